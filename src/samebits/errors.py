@@ -1,0 +1,37 @@
+"""Everything that samebits raises or warns with."""
+
+
+class SamebitsError(Exception):
+    """Base of every error that samebits raises on purpose."""
+
+
+class InvalidModelError(SamebitsError):
+    """The file is damaged, or the model breaks a rule of its format."""
+
+
+class UnsupportedError(SamebitsError):
+    """The model is valid, but uses something that samebits cannot run exactly."""
+
+
+class InputError(SamebitsError):
+    """An argument or an input tensor does not fit the model."""
+
+
+class BackendError(SamebitsError):
+    """A compiler, a device or an outside runtime failed."""
+
+
+class SamebitsWarning(UserWarning):
+    """The model runs, but probably does not mean what its author intended."""
+
+
+def require(condition: object, rule: str) -> None:
+    """Refuse the model as invalid unless `condition` holds."""
+    if not condition:
+        raise InvalidModelError(rule)
+
+
+def support(condition: object, feature: str) -> None:
+    """Refuse `feature` as unsupported unless `condition` holds."""
+    if not condition:
+        raise UnsupportedError(feature)
