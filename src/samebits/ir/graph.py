@@ -1,0 +1,240 @@
+"""The graph: values, the nodes that compute them, and the operator interface.
+
+There is no builder. Calling an operator on values makes a node, and a `Graph` is whatever its
+outputs depend on, so dead code never exists and constants fold as they are met.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits.errors import InvalidModelError
+from samebits.ir.types import Array, DType, Quantization, Shape, TensorType
+
+# Values and nodes are numbered as they are made, which is always a valid order of execution.
+next_serial = itertools.count().__next__
+_current_sources: ContextVar[tuple[str, ...]] = ContextVar("sources", default=())
+
+
+@dataclass(frozen=True)
+class Label:
+    """Which tensor of the source file a value holds.
+
+    The value, transposed by `perm` (if any) and then reshaped, is the file's tensor `name`.
+    """
+
+    name: str
+    perm: tuple[int, ...] | None = None
+
+
+class Value:
+    """A tensor: a constant (`data`), the result of a `node`, or else an input of its graph."""
+
+    __slots__ = ("data", "label", "node", "serial", "shared", "type")
+
+    def __init__(self, type: TensorType, node: Node | None = None, data: Array | None = None):
+        self.type, self.node, self.data = type, node, data
+        self.serial = next_serial()
+        self.label: Label | None = None
+        self.shared = False  # during a rewrite: whether more than one place reads this value
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.type.quantization
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    def set_label(self, label: Label | None) -> None:
+        """Name this value if it has no name, and likewise the values that it is a view of."""
+        value = self
+        while label is not None and value.label is None:
+            value.label = label
+            if value.node is None:
+                break
+            label, value = value.node.op.input_label(value.node, label), value.node.inputs[0]
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'value'}: {self.type}>"
+
+
+def constant(
+    data: ArrayLike, dtype: DType | None = None, quantization: Quantization | None = None
+) -> Value:
+    dtype = quantization.dtype if quantization else dtype
+    array = np.asarray(data, dtype and dtype.numpy)
+    return Value(TensorType(dtype or DType.of(array.dtype), array.shape, quantization), data=array)
+
+
+class Node:
+    """One use of an operator. `sources` names the nodes of the source file that it came from."""
+
+    __slots__ = ("inputs", "op", "outputs", "serial", "sources")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], results: Sequence[TensorType]):
+        self.op, self.inputs, self.sources = op, tuple(inputs), _current_sources.get()
+        self.serial = next_serial()
+        self.outputs = tuple(Value(result, self) for result in results)
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} from {', '.join(self.sources) or 'nowhere'}>"
+
+
+@contextmanager
+def sources(*origins: str | Node | None) -> Iterator[None]:
+    """Record that the nodes made in this block come from `origins`: source names, or nodes."""
+    groups = ((o,) if isinstance(o, str) else o.sources for o in origins if o is not None)
+    token = _current_sources.set(tuple(dict.fromkeys(itertools.chain(*groups))))
+    try:
+        yield
+    finally:
+        _current_sources.reset(token)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator with its attributes: the fields of a frozen dataclass.
+
+    A subclass gives `infer` and `evaluate` one parameter for each operand.
+    """
+
+    NAME: ClassVar[str] = ""
+
+    @property
+    def name(self) -> str:
+        return self.NAME or type(self).__name__
+
+    def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
+        """The result types, given the operands' types. Raises if the operands break a rule."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Any, **_: Any) -> Array | Sequence[Array]:
+        """What the operator means, on NumPy arrays."""
+        raise NotImplementedError
+
+    def permuted(self, perm: Shape) -> Op | None:
+        """The `op` for which `self(transpose(x, perm)) == transpose(op(x), perm)`, if one exists.
+
+        Every operand and result of such an operator has the same rank.
+        """
+        return None
+
+    def input_label(self, node: Node, label: Label) -> Label | None:
+        """For an operator that only rearranges its operand: what its result's label implies."""
+        return None
+
+    def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
+        """The results as constants, given constant operands. None keeps the node."""
+        arrays = self.run(*(value.data for value in inputs))
+        return [Value(result, data=array) for result, array in zip(results, arrays, strict=True)]
+
+    def run(self, *operands: Array | None) -> list[Array]:
+        with np.errstate(all="ignore"):  # overflow, NaN and infinity all have defined results
+            arrays = self.evaluate(*operands)
+        return list(map(np.asarray, arrays if isinstance(arrays, Sequence) else [arrays]))
+
+    def apply(self, *inputs: Value) -> tuple[Value, ...]:
+        """Use the operator, and return all its results."""
+        try:
+            inferred = self.infer(*(value.type for value in inputs))
+        except InvalidModelError as error:
+            operands = ", ".join(str(value.type.plain) for value in inputs)
+            raise InvalidModelError(f"{self.name} of {operands}: {error}") from None
+        results = [inferred] if isinstance(inferred, TensorType) else inferred
+        if not any(result.size for result in results):
+            return tuple(Value(r, data=np.zeros(r.shape, r.dtype.numpy)) for r in results)
+        if all(value.data is not None for value in inputs):
+            if (folded := self.fold(inputs, results)) is not None:
+                return tuple(folded)
+        return Node(self, inputs, results).outputs
+
+    def __call__(self, *inputs: Value) -> Value:
+        (result,) = self.apply(*inputs)
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A tensor kept between runs: `value` is what a run finds, and `update` what it leaves."""
+
+    name: str
+    initial: Array
+    value: Value
+    update: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function from named inputs and state to named outputs and new state.
+
+    `notices` are things that the user should be told about the model.
+    """
+
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+    states: tuple[State, ...] = ()
+    notices: tuple[str, ...] = field(default=(), repr=False)
+
+    @staticmethod
+    def of(inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
+        """A graph whose inputs and outputs are named by position."""
+        return Graph(
+            {str(position): value for position, value in enumerate(inputs)},
+            {str(position): value for position, value in enumerate(outputs)},
+        )
+
+    @property
+    def parameters(self) -> list[Value]:
+        return [*self.inputs.values(), *(state.value for state in self.states)]
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs.values(), *(state.update for state in self.states)]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """What the results depend on, in order. Any value may serve as a parameter."""
+        return nodes_between(self.parameters, self.results)
+
+
+def nodes_between(starts: Iterable[Value], ends: Iterable[Value]) -> list[Node]:
+    """The nodes that compute `ends` once `starts` are known, in order of execution."""
+    known, pending = set(starts), list(ends)
+    found: set[Node] = set()
+    while pending:
+        value = pending.pop()
+        if value not in known and value.node is not None and value.node not in found:
+            found.add(value.node)
+            pending += value.node.inputs
+    return sorted(found, key=lambda node: node.serial)

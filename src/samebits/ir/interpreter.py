@@ -1,0 +1,31 @@
+"""Running a graph by asking each operator what it means."""
+
+from collections.abc import Callable, Sequence
+
+from samebits.ir.graph import Graph, Value
+from samebits.ir.types import Array
+
+Observer = Callable[[Value, Array], None]
+
+
+def interpret(
+    graph: Graph, arguments: Sequence[Array], observe: Observer | None = None
+) -> list[Array]:
+    """`graph.results` for these `graph.parameters`. `observe` sees every tensor on the way."""
+    arrays = dict(zip(graph.parameters, arguments, strict=True))
+    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    results = set(graph.results)
+
+    def read(value: Value) -> Array:
+        return arrays[value] if value.data is None else value.data
+
+    for node in graph.nodes:
+        for value, array in zip(node.outputs, node.op.run(*map(read, node.inputs)), strict=True):
+            assert (array.dtype, array.shape) == (value.dtype.numpy, value.shape), node
+            arrays.setdefault(value, array)
+            if observe:
+                observe(value, array)
+        for value in node.inputs:
+            if last_reader[value] is node and value not in results:
+                arrays.pop(value, None)
+    return [read(value) for value in graph.results]

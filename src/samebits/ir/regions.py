@@ -1,0 +1,48 @@
+"""Graphs nested in an operator, for control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+
+from samebits.ir.graph import Graph, Op, Value, next_serial
+from samebits.ir.types import TensorType
+
+Body = Callable[..., Sequence[Value]]
+
+
+def regions_of(op: Op) -> dict[str, Graph]:
+    attributes = ((field.name, getattr(op, field.name)) for field in fields(op))
+    return {name: value for name, value in attributes if isinstance(value, Graph)}
+
+
+def map_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:
+    regions = {name: change(region) for name, region in regions_of(op).items()}
+    return replace(op, **regions) if regions else op
+
+
+def trace_regions(
+    bodies: Sequence[Body], parameters: Sequence[TensorType]
+) -> tuple[list[Graph], list[Value]]:
+    """Call each body on new values of the given types, and return the regions and their captures.
+
+    The captures are the outer values that any body used. Every region takes them after its own
+    parameters, so the operator that holds the regions must pass them as its last operands.
+    """
+    start = next_serial()
+    traced = []
+    for body in bodies:
+        inputs = [Value(parameter) for parameter in parameters]
+        traced.append((inputs, list(body(*inputs))))
+
+    captures: dict[Value, None] = {}
+    pending, seen = [value for _, outputs in traced for value in outputs], set()
+    while pending:
+        value = pending.pop()
+        if value.data is None and value not in seen:
+            seen.add(value)
+            if value.serial < start:
+                captures[value] = None
+            else:
+                pending += value.operands
+    return [Graph.of([*inputs, *captures], outputs) for inputs, outputs in traced], list(captures)

@@ -1,0 +1,105 @@
+"""Rebuilding graphs: the one driver that every pass goes through."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from samebits.errors import InvalidModelError, UnsupportedError
+from samebits.ir.graph import Graph, Node, Op, Value, sources
+from samebits.ir.regions import map_regions
+
+Rule = Callable[[Node], Value | Sequence[Value] | None]
+"""Looks at a node and its ancestors, and returns values to use instead of its results, or None."""
+
+Translate = Callable[[Node, list[Value]], Sequence[Value]]
+"""Given an old node and its new operands, returns its new results."""
+
+log = logging.getLogger("samebits")
+MAX_SWEEPS = 100
+
+
+@contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Attribute new nodes, and any refusal, to the source of `node`."""
+    try:
+        with sources(node):
+            yield
+    except (InvalidModelError, UnsupportedError) as error:
+        if not node.sources:
+            raise
+        kind = "unsupported: " if isinstance(error, UnsupportedError) else ""
+        raise type(error)(f"{kind}{error} (at {', '.join(map(repr, node.sources))})") from None
+
+
+def _copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    return node.op.apply(*inputs)
+
+
+def inline(graph: Graph, arguments: Sequence[Value], translate: Translate = _copy) -> list[Value]:
+    """Compute `graph.results` anew, with `arguments` in place of `graph.parameters`."""
+    new = dict(zip(graph.parameters, arguments, strict=True))
+    uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
+    carried: Counter[Value] = Counter()
+    for node in graph.nodes:
+        with blaming(node):
+            results = translate(node, [new.get(value, value) for value in node.inputs])
+        for old, result in zip(node.outputs, results, strict=True):
+            new.setdefault(old, result)
+            result.set_label(old.label)
+            carried[result] += uses[old]
+            result.shared = carried[result] > 1
+    return [new.get(value, value) for value in graph.results]
+
+
+def with_values(graph: Graph, parameters: Sequence[Value], results: Sequence[Value]) -> Graph:
+    """A graph with the names and notices of `graph`, from other parameters to other results."""
+    states = zip(graph.states, parameters[len(graph.inputs) :], results[len(graph.outputs) :])
+    return Graph(
+        dict(zip(graph.inputs, parameters)),
+        dict(zip(graph.outputs, results)),
+        tuple(replace(state, value=value, update=update) for state, value, update in states),
+        graph.notices,
+    )
+
+
+def fresh_parameters(graph: Graph) -> list[Value]:
+    """New inputs with the types and labels of the graph's own."""
+    parameters = [Value(old.type) for old in graph.parameters]
+    for old, new in zip(graph.parameters, parameters):
+        new.set_label(old.label)
+    return parameters
+
+
+def rebuild(graph: Graph, translate: Translate) -> Graph:
+    """Pass every node of `graph` through `translate`, in order."""
+    parameters = fresh_parameters(graph)
+    return with_values(graph, parameters, inline(graph, parameters, translate))
+
+
+def rewrite(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
+    """Apply `rules`, indexed by the class of their root operator, until none matches."""
+    fired = False
+
+    def translate(old: Node, inputs: list[Value]) -> Sequence[Value]:
+        nonlocal fired
+        op = map_regions(old.op, lambda region: rewrite(region, rules))
+        node = Node(op, inputs, [value.type for value in old.outputs])
+        for rule in (rule for kind in type(op).__mro__ for rule in rules.get(kind, ())):
+            if (found := rule(node)) is not None:
+                results = [found] if isinstance(found, Value) else found
+                assert [r.type for r in results] == [o.type for o in old.outputs], rule
+                log.debug("%s rewrote %r", rule.__name__, node)
+                fired = True
+                return results
+        return op.apply(*inputs) if all(v.data is not None for v in inputs) else node.outputs
+
+    for _ in range(MAX_SWEEPS):
+        fired = False
+        graph = rebuild(graph, translate)
+        if not fired:
+            return graph
+    raise AssertionError("the rules undo each other")
