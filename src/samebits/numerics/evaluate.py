@@ -1,0 +1,126 @@
+"""The scalar language on NumPy arrays."""
+
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits.ir import Array, DType
+from samebits.numerics.scalar import Expr, leaf, postorder
+
+_FLOAT32_TIE = 1 << 28  # the 29 bits that narrowing a float64 drops, at an exact half
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+
+
+def compute(function: Callable[..., Expr], *operands: ArrayLike) -> Array:
+    """`function` of each element of the broadcast operands."""
+    arrays = [np.asarray(operand) for operand in operands]
+    result = evaluate(function(*(leaf(array, DType.of(array.dtype)) for array in arrays)))
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    return result if result.shape == shape else np.broadcast_to(result, shape)
+
+
+def evaluate(root: Expr) -> Array:
+    """The value of an expression whose leaves hold arrays."""
+    order = postorder([root])
+    last_reader = {arg: expr for expr in order for arg in expr.args}
+    arrays: dict[Expr, Array] = {}
+    with np.errstate(all="ignore"):
+        for expr in order:
+            arrays[expr] = np.asarray(_primitive(expr, *(arrays[arg] for arg in expr.args)))
+            for arg in expr.args:
+                if last_reader[arg] is expr:
+                    arrays.pop(arg, None)
+    return arrays[root]
+
+
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` with one rounding, which NumPy lacks. `c` decides the type."""
+    if c.dtype == np.float64:
+        return np.asarray(np.frompyfunc(_fma64, 3, 1)(a, b, c), np.float64)
+    product = np.atleast_1d(np.multiply(a, b, dtype=np.float64))  # exact: 48 bits fit in 53
+    total = product + c
+    result: Array = total.astype(np.float32)
+    # Rounding twice can only go wrong at a float32 tie. Subnormal ties lie on other bits.
+    doubtful = (total.view(np.int64) & (2 * _FLOAT32_TIE - 1)) == _FLOAT32_TIE
+    doubtful |= (abs(result) <= _SMALLEST_NORMAL) & (total != 0)
+    if doubtful.any():
+        operands = (np.broadcast_to(x, total.shape)[doubtful] for x in (product, c))
+        result[doubtful] = _add_to_odd(*operands)
+    return result.reshape(np.broadcast_shapes(a.shape, b.shape, c.shape))
+
+
+def _add_to_odd(a: Array, b: Array) -> Array:
+    """The float64 sum with an inexact result moved to its odd neighbour, which narrows safely."""
+    total = a + b
+    b_part = total - a
+    error = (a - (total - b_part)) + (b - b_part)
+    move = (error != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
+    return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
+
+
+def _fma64(a: float, b: float, c: float) -> float:
+    if not (np.isfinite(a) and np.isfinite(b)) or a == 0 or b == 0:
+        return a * b + c
+    if not np.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return np.inf if exact > 0 else -np.inf
+
+
+def _divide(a: Array, b: Array) -> Array:
+    quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+def _count_leading_zeros(x: Array) -> Array:
+    smeared = x.astype(f"u{x.itemsize}")
+    for step in (1, 2, 4, 8, 16, 32)[: (8 * x.itemsize).bit_length() - 1]:
+        smeared = smeared | smeared >> step
+    return np.asarray(8 * x.itemsize - np.bitwise_count(smeared), x.dtype)
+
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "mul_high": lambda a, b: (a.astype(np.int64) * b >> 32).astype(np.int32),
+    "fma": fma,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "rint": np.rint,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "clz": _count_leading_zeros,
+    "eq": np.equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "select": np.where,
+}
+
+
+def _primitive(expr: Expr, *args: Array) -> Array:
+    match expr.op:
+        case "constant" | "leaf":
+            return np.asarray(expr.value)
+        case "cast":
+            return args[0].astype(expr.dtype.numpy)
+        case "bitcast":
+            return args[0].view(expr.dtype.numpy)
+        case "lookup":
+            return np.asarray(expr.value[args[0]])
+    return _FUNCTIONS[expr.op](*args)
