@@ -1,0 +1,252 @@
+"""Operators that move elements without computing. They keep their operand's quantisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from samebits.errors import require, support
+from samebits.ir import Array, Label, Node, Op, Quantization, Shape, TensorType, Value, constant
+
+
+def inverse(perm: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+def check_axis(axis: int, x: TensorType) -> None:
+    require(0 <= axis < x.rank, f"axis {axis} does not exist")
+
+
+@dataclass(frozen=True)
+class Movement(Op):
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        """Where `axis` of the first operand is in the result, if it comes through whole."""
+        return None
+
+    def moved(self, x: TensorType, shape: Iterable[int]) -> TensorType:
+        quantization = x.quantization
+        if quantization and quantization.axis is not None:
+            axis = self.axis_after(x.shape, quantization.axis)
+            support(axis is not None, f"{self.name} across per-channel scales")
+            quantization = replace(quantization, axis=axis)
+        return TensorType(x.dtype, tuple(shape), quantization)
+
+
+@dataclass(frozen=True)
+class Annotate(Op):
+    """The same stored values under other quantisation parameters. Lowering removes it."""
+
+    quantization: Quantization | None
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, x.shape, self.quantization)
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def permuted(self, perm: Shape) -> Op | None:
+        q = self.quantization
+        return self if q is None or q.axis is None else Annotate(replace(q, axis=perm[q.axis]))
+
+    def input_label(self, node: Node, label: Label) -> Label | None:
+        return label
+
+
+@dataclass(frozen=True)
+class Reshape(Movement):
+    NAME: ClassVar = "RESHAPE"
+    shape: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(math.prod(self.shape) == x.size, f"{list(self.shape)} has another element count")
+        return self.moved(x, self.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        wanted = math.prod(shape[:axis]), shape[axis]
+        found = [(math.prod(self.shape[:at]), size) for at, size in enumerate(self.shape)]
+        return found.index(wanted) if wanted in found else None
+
+    def input_label(self, node: Node, label: Label) -> Label | None:
+        return label if label.perm is None else None
+
+
+@dataclass(frozen=True)
+class Transpose(Movement):
+    NAME: ClassVar = "TRANSPOSE"
+    perm: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} is not a permutation")
+        return self.moved(x, (x.shape[axis] for axis in self.perm))
+
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.perm)
+
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        return self.perm.index(axis)
+
+    def input_label(self, node: Node, label: Label) -> Label | None:
+        perm = tuple(self.perm[axis] for axis in label.perm or range(len(self.perm)))
+        return Label(label.name, None if list(perm) == sorted(perm) else perm)
+
+
+@dataclass(frozen=True)
+class Slice(Movement):
+    NAME: ClassVar = "SLICE"
+    start: Shape
+    size: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.start) == len(self.size) == x.rank, "each axis needs a start and a size")
+        require(
+            all(0 <= at <= at + n <= end for at, n, end in zip(self.start, self.size, x.shape)),
+            f"{list(self.size)} elements from {list(self.start)} do not lie inside the tensor",
+        )
+        return self.moved(x, self.size)
+
+    def evaluate(self, x: Array) -> Array:
+        return x[tuple(slice(at, at + n) for at, n in zip(self.start, self.size))]
+
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        return axis if self.size[axis] == shape[axis] else None
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return Slice(*(tuple(xs[at] for at in inverse(perm)) for xs in (self.start, self.size)))
+
+
+@dataclass(frozen=True)
+class Pad(Movement):
+    """`padding` holds (before, after) for each axis. The second operand is the one fill value."""
+
+    NAME: ClassVar = "PAD"
+    padding: tuple[tuple[int, int], ...]
+
+    def infer(self, x: TensorType, fill: TensorType) -> TensorType:
+        require(len(self.padding) == x.rank, "each axis needs a pair of paddings")
+        require(all(min(pair) >= 0 for pair in self.padding), "padding must not be negative")
+        require(fill.size == 1 and fill.dtype is x.dtype, f"the fill must be one {x.dtype} value")
+        return self.moved(x, (size + sum(pair) for size, pair in zip(x.shape, self.padding)))
+
+    def evaluate(self, x: Array, fill: Array) -> Array:
+        return np.pad(x, self.padding, constant_values=fill.reshape(())) if x.ndim else x
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return Pad(tuple(self.padding[axis] for axis in inverse(perm)))
+
+
+@dataclass(frozen=True)
+class Concat(Movement):
+    NAME: ClassVar = "CONCAT"
+    axis: int
+
+    def infer(self, *parts: TensorType) -> TensorType:
+        require(parts, "there must be at least one operand")
+        first, axis = parts[0], self.axis
+        check_axis(axis, first)
+        others = {(p.dtype, p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}
+        require(len(others) == 1, f"the operands must differ only along axis {axis}")
+        require(len({p.quantization for p in parts}) == 1, "the operands must have equal scales")
+        total = sum(part.shape[axis] for part in parts)
+        return self.moved(first, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
+
+    def evaluate(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return Concat(perm[self.axis])
+
+
+@dataclass(frozen=True)
+class Tile(Movement):
+    NAME: ClassVar = "TILE"
+    multiples: Shape
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.multiples) == x.rank, "each axis needs a multiple")
+        return self.moved(x, (size * times for size, times in zip(x.shape, self.multiples)))
+
+    def evaluate(self, x: Array) -> Array:
+        return np.tile(x, self.multiples)
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return Tile(tuple(self.multiples[axis] for axis in inverse(perm)))
+
+
+@dataclass(frozen=True)
+class Reverse(Movement):
+    NAME: ClassVar = "REVERSE"
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        check_axis(self.axis, x)
+        return self.moved(x, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.flip(x, self.axis)
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return Reverse(perm[self.axis])
+
+
+def annotate(x: Value, quantization: Quantization | None) -> Value:
+    if isinstance(x.op, Annotate):
+        (x,) = x.operands
+    return x if x.quantization == quantization else Annotate(quantization)(x)
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    """One size may be -1, for whatever remains."""
+    sizes = tuple(map(int, shape))
+    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
+        sizes = tuple(x.type.size // rest if size == -1 else size for size in sizes)
+    if isinstance(x.op, Reshape):
+        (x,) = x.operands
+    return x if sizes == x.shape else Reshape(sizes)(x)
+
+
+def transpose(x: Value, perm: Iterable[int]) -> Value:
+    order = tuple(map(int, perm))
+    if isinstance(x.op, Transpose) and sorted(order) == list(range(x.rank)):
+        order, (x,) = tuple(x.op.perm[axis] for axis in order), x.operands
+    return x if order == tuple(range(x.rank)) else Transpose(order)(x)
+
+
+def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
+    if (start, stop) == (0, x.shape[axis]):
+        return x
+    starts = tuple(start if at == axis else 0 for at in range(x.rank))
+    return Slice(starts, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))(x)
+
+
+def pad(x: Value, padding: Iterable[Sequence[int]], fill: Value | float | None = None) -> Value:
+    """`fill` is a stored value. By default it is the one that means zero."""
+    pairs = tuple((int(before), int(after)) for before, after in padding)
+    if len(pairs) == x.rank and not np.any(pairs):
+        return x
+    if fill is None:
+        fill = x.quantization.zero_point if x.quantization else 0
+    if not isinstance(fill, Value):
+        fill = constant(fill, x.dtype)
+    return Pad(pairs)(x, annotate(reshape(fill, (1,) * x.rank), x.quantization))
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    filled = [part for part in parts if part.type.size] or parts
+    return filled[0] if len(filled) == 1 else Concat(axis)(*filled)
+
+
+def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
+    x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+    require(
+        x.rank == len(shape) and all(have in (1, want) for have, want in zip(x.shape, shape)),
+        f"{list(x.shape)} does not broadcast to {list(shape)}",
+    )
+    multiples = tuple(1 if have == want else want for have, want in zip(x.shape, shape))
+    return x if x.shape == tuple(shape) else Tile(multiples)(x)

@@ -1,0 +1,161 @@
+"""Operators made of dot products: the convolutions and MATMUL.
+
+An integer dot product wraps in its accumulator. A float one is a single chain of fused
+multiply-adds from +0, in (row, column, channel) order, with padding as zeros and the bias last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from samebits.errors import require
+from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.numerics.evaluate import fma
+from samebits.tosa.window import Window
+
+_CACHED_ELEMENTS = 1 << 15  # chains advance in blocks of this size, whose temporaries fit in cache
+
+
+def product_dtype(x: DType, weights: DType) -> DType:
+    """The type of a dot product's result."""
+    if x.is_float:
+        require(weights is x, "the operands must have one element type")
+        return x
+    require(x.is_integer and weights.is_integer, "the operands must both be integers or floats")
+    if x.bits > 16:
+        return x
+    return DType.INT48 if x is DType.INT16 else DType.INT32
+
+
+def accumulator_dtype(result: DType) -> DType:
+    return DType.FLOAT32 if result is DType.FLOAT16 else result.storage
+
+
+def centred(x: Array, zero_point: int) -> Array:
+    """`x` less its zero point, in the type that its products are computed in."""
+    if x.dtype.kind == "f":
+        return x.astype(np.promote_types(x.dtype, np.float32), copy=False)
+    return x.astype(np.int64) - zero_point
+
+
+def accumulate(terms: Iterable[tuple[Array, Array]]) -> Array:
+    """The sum of the batched matrix products `a[B, M, K] @ b[B, K, N]`, chained in order."""
+    total: Array | None = None
+    for a, b in terms:
+        if total is None:
+            total = np.zeros((*a.shape[:2], b.shape[2]), a.dtype)
+        if a.dtype.kind != "f":
+            total += _integer_product(a, b)
+            continue
+        rows = max(_CACHED_ELEMENTS // max(total.shape[0] * total.shape[2], 1), 1)
+        for block in (slice(at, at + rows) for at in range(0, a.shape[1], rows)):
+            chain = total[:, block]
+            for k in range(a.shape[2]):
+                chain = fma(a[:, block, k, None], b[:, None, k], chain)
+            total[:, block] = chain
+    assert total is not None
+    return total
+
+
+def _integer_product(a: Array, b: Array) -> Array:
+    largest = [max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in (a, b)]
+    if largest[0] * largest[1] * a.shape[2] < 2**53:  # exact in float64, and far faster
+        return np.asarray(a.astype(np.float64) @ b.astype(np.float64), np.int64)
+    return np.asarray(a @ b)
+
+
+def finished(total: Array, bias: Array) -> Array:
+    return np.asarray(total + bias.astype(total.dtype)).astype(bias.dtype)
+
+
+def biased_type(x: TensorType, weights: TensorType, bias: TensorType, shape: Shape) -> TensorType:
+    dtype = product_dtype(x.dtype, weights.dtype)
+    require(bias.dtype is dtype, f"the bias must be {dtype}")
+    require(bias.shape in ((1,), shape[-1:]), "the bias must have one value, or one per channel")
+    return TensorType(dtype, shape)
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """CONV2D or CONV3D of `x[N, *spatial, C]` with `weights[O, *kernel, C / groups]`.
+
+    More than one group is an extension.
+    """
+
+    window: Window = field(default_factory=Window)
+    input_zp: int = 0
+    weight_zp: int = 0
+    groups: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"CONV{len(self.window.stride)}D"
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
+        rank = len(self.window.stride) + 2
+        require(x.rank == weights.rank == rank, f"the input and the weights must have rank {rank}")
+        outputs, *kernel, inputs = weights.shape
+        require(inputs * self.groups == x.shape[-1], "the weights must match the input's channels")
+        require(outputs % self.groups == 0, "the groups must divide the output channels")
+        sizes = self.window.exact_output_sizes(x.shape[1:-1], kernel)
+        return biased_type(x, weights, bias, (x.shape[0], *sizes, outputs))
+
+    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+        outputs, *kernel, inputs = weights.shape
+        grouped = centred(weights, self.weight_zp).reshape(self.groups, -1, *kernel, inputs)
+        by_tap = np.moveaxis(grouped, (0, 1), (-3, -1))
+        total = accumulate(
+            (met.reshape(-1, self.groups, inputs).swapaxes(0, 1), by_tap[tap])
+            for tap, met in self.window.taps(centred(x, self.input_zp), kernel, 0)
+        )
+        sizes = self.window.output_sizes(x.shape[1:-1], kernel)
+        return finished(total.swapaxes(0, 1).reshape(len(x), *sizes, outputs), bias)
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Op):
+    """`x[N, H, W, C]` with `weights[KH, KW, C, M]`: M outputs from each channel."""
+
+    NAME: ClassVar = "DEPTHWISE_CONV2D"
+    window: Window = field(default_factory=Window)
+    input_zp: int = 0
+    weight_zp: int = 0
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
+        require(x.rank == weights.rank == 4, "the input and the weights must have rank 4")
+        *kernel, channels, multiplier = weights.shape
+        require(channels == x.shape[3], "the weights must match the input's channels")
+        sizes = self.window.exact_output_sizes(x.shape[1:3], kernel)
+        return biased_type(x, weights, bias, (x.shape[0], *sizes, channels * multiplier))
+
+    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+        filters = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
+        grouped = Conv(self.window, self.input_zp, self.weight_zp, groups=x.shape[3])
+        return grouped.evaluate(x, filters, bias)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`a[B, M, K] @ b[B, K, N]`. `widen` keeps the float32 accumulator of float16 operands."""
+
+    NAME: ClassVar = "MATMUL"
+    a_zp: int = 0
+    b_zp: int = 0
+    widen: bool = False
+
+    def result_dtype(self, a: DType, b: DType) -> DType:
+        dtype = product_dtype(a, b)
+        return accumulator_dtype(dtype) if self.widen else dtype
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require(a.rank == b.rank == 3, "both operands must have rank 3")
+        require(a.shape[::2] == b.shape[:2], "the batch and the inner sizes must match")
+        return TensorType(self.result_dtype(a.dtype, b.dtype), (*a.shape[:2], b.shape[2]))
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        total = accumulate([(centred(a, self.a_zp), centred(b, self.b_zp))])
+        return total.astype(self.result_dtype(DType.of(a.dtype), DType.of(b.dtype)).numpy)
