@@ -1,0 +1,37 @@
+"""The composite operators of the model graph, and how each is lowered to TOSA."""
+
+from samebits.layers.binary import Binary, binary
+from samebits.layers.layer import RELU, UNBOUNDED, Activated, Bounds, Layer
+from samebits.layers.linear import BatchMatMul, Convolution, FullyConnected, Linear, zero_bias
+from samebits.layers.lowering import lower
+from samebits.layers.pooling import AveragePooling, MaxPooling, Mean, Pooling
+from samebits.layers.quantize import Dequantize, Quantize, Requantize, requantize
+from samebits.layers.softmax import Softmax
+from samebits.layers.unary import Clip, Unary
+
+__all__ = [
+    "RELU",
+    "UNBOUNDED",
+    "Activated",
+    "AveragePooling",
+    "BatchMatMul",
+    "Binary",
+    "Bounds",
+    "Clip",
+    "Convolution",
+    "Dequantize",
+    "FullyConnected",
+    "Layer",
+    "Linear",
+    "MaxPooling",
+    "Mean",
+    "Pooling",
+    "Quantize",
+    "Requantize",
+    "Softmax",
+    "Unary",
+    "binary",
+    "lower",
+    "requantize",
+    "zero_bias",
+]

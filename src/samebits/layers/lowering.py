@@ -1,0 +1,67 @@
+"""From the model graph to TOSA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from samebits import tosa
+from samebits.ir import DType, Graph, Node, Value
+from samebits.ir.regions import map_regions
+from samebits.ir.rewrite import fresh_parameters, inline, with_values
+from samebits.layers.layer import Layer
+from samebits.layers.scaling import rebase
+from samebits.numerics.profiles import Profile
+
+
+def lower(graph: Graph, profile: Profile) -> Graph:
+    """A graph of TOSA operators on plain types, with the arithmetic of `profile` spelled out."""
+    return _without_quantization(_expand(graph, profile))
+
+
+def _expand(graph: Graph, profile: Profile) -> Graph:
+    """Replace each layer. Quantised uint8 travels as int8, since TOSA cannot compute on it."""
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        inputs = [_to_signed(x) if x.data is not None else x for x in inputs]
+        if isinstance(node.op, tosa.Movement):
+            return node.op.apply(*inputs)
+        if not isinstance(node.op, Layer):
+            op = map_regions(node.op, lambda region: _expand(region, profile))
+            return [_to_signed(y) for y in op.apply(*map(_as_declared, inputs, node.inputs))]
+        lowered = node.op.lower(profile, *inputs)
+        results = [lowered] if isinstance(lowered, Value) else lowered
+        return [
+            tosa.annotate(new, old.quantization and old.quantization.signed)
+            for old, new in zip(node.outputs, results, strict=True)
+        ]
+
+    parameters = fresh_parameters(graph)
+    results = inline(graph, [_to_signed(x) for x in parameters], translate)
+    return with_values(graph, parameters, list(map(_as_declared, results, graph.results)))
+
+
+def _to_signed(x: Value) -> Value:
+    if x.quantization is None or x.dtype is not DType.UINT8:
+        return x
+    return tosa.annotate(rebase(x, DType.INT8, input_zp=128), x.quantization.signed)
+
+
+def _as_declared(x: Value, declared: Value) -> Value:
+    if x.dtype is declared.dtype:
+        return x
+    return tosa.annotate(rebase(x, DType.UINT8, output_zp=128), declared.quantization)
+
+
+def _without_quantization(graph: Graph) -> Graph:
+    def plain(x: Value) -> Value:
+        return Value(x.type.plain, data=x.data) if x.quantization else x
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        assert not isinstance(node.op, Layer), node
+        operands = [plain(x) for x in inputs]
+        if isinstance(node.op, tosa.Annotate):
+            return operands
+        return map_regions(node.op, _without_quantization).apply(*operands)
+
+    parameters = [plain(x) for x in fresh_parameters(graph)]
+    return with_values(graph, parameters, [plain(y) for y in inline(graph, parameters, translate)])
