@@ -1,0 +1,37 @@
+"""Passes over the model graph. `canonicalize` is the pipeline."""
+
+from collections.abc import Sequence
+
+from samebits import layers, tosa
+from samebits.ir import Graph, Node, Op, Value
+from samebits.ir.rewrite import rebuild, rewrite
+from samebits.passes.layout import SINK, TIDY
+from samebits.passes.merging import MERGE
+from samebits.passes.qdq import QDQ
+
+_VIEWS = (tosa.Transpose, tosa.Reshape, tosa.Annotate, layers.Quantize, layers.Dequantize)
+
+
+def canonicalize(graph: Graph, fuse_qdq: bool) -> Graph:
+    """The form that defines the model's bits: whole layers, with channels last.
+
+    `fuse_qdq` is for formats that write a quantised layer as a float one between conversions.
+    """
+    graph = share_views(rewrite(graph, SINK))
+    graph = rewrite(graph, MERGE | QDQ if fuse_qdq else MERGE)
+    graph = rewrite(rewrite(graph, SINK), MERGE)  # fusing may have brought transposes together
+    return share_views(rewrite(graph, TIDY))
+
+
+def share_views(graph: Graph) -> Graph:
+    """Compute each view of a tensor once, however many readers asked for it."""
+    made: dict[tuple[Op, Value], Sequence[Value]] = {}
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if not isinstance(node.op, _VIEWS):
+            return node.op.apply(*inputs)
+        if (key := (node.op, inputs[0])) not in made:
+            made[key] = node.op.apply(*inputs)
+        return made[key]
+
+    return rebuild(graph, translate)

@@ -1,0 +1,150 @@
+"""Turning dequantise, float layer, quantise into one quantised layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import UnsupportedError
+from samebits.ir import DType, Node, Op, Quantization, Value, constant, sources
+from samebits.ir.rewrite import Rule
+from samebits.layers.layer import quantization_of
+from samebits.numerics.profiles import ONNX
+from samebits.passes.merging import real_constant
+
+_SAME_SCALE = 2.0**-21  # two float32 roundings of the same product differ by less
+
+
+def _stored(x: Value) -> Value | None:
+    """The quantised tensor behind a dequantised one."""
+    return x.operands[0] if isinstance(x.op, layers.Dequantize) else None
+
+
+def _is_narrow(q: Quantization | None, per_channel: bool = False) -> bool:
+    return q is not None and q.dtype.bits <= 8 and (q.axis is None or (per_channel and q.axis == 0))
+
+
+def drop_annotation(node: Node) -> Value | None:
+    (x,) = node.inputs
+    if isinstance(x.op, tosa.Annotate) or x.type == node.output.type:
+        return tosa.annotate(x, node.output.quantization)
+    return None
+
+
+def sink_dequantize(node: Node) -> Value | None:
+    """move(dequantize(q)) -> dequantize(move(q)), which holds for picking a maximum too."""
+    first, *others = node.inputs
+    op = node.op
+    if (stored := _stored(first)) is None or first.op is None or node.output.quantization:
+        return None
+    q = quantization_of(stored)
+    if isinstance(op, tosa.Concat):
+        parts = [_stored(x) for x in others]
+        others = [part for part in parts if part and part.quantization == q]
+        if len(others) < len(parts):
+            return None
+    elif isinstance(op, tosa.Pad):
+        if q.axis is not None or others[0].data is None or others[0].data.any():
+            return None
+        others = [constant(np.full(others[0].shape, q.zero_point), quantization=q)]
+    elif isinstance(op, layers.MaxPooling):
+        if op.activation != layers.UNBOUNDED or not _is_narrow(q):
+            return None
+        op = replace(op, output=q)
+    elif any(x.dtype.is_float for x in others):
+        return None
+    try:
+        moved = op(stored, *others)
+    except UnsupportedError:  # per-channel scales do not survive this move
+        return None
+    with sources(first.node):
+        return first.op(moved)
+
+
+def hoist_quantize(node: Node) -> Value | None:
+    """quantize(move(x)) -> move(quantize(x)), to bring it next to the layer that makes `x`."""
+    (x,) = node.inputs
+    if not isinstance(x.op, tosa.Reshape | tosa.Transpose | tosa.Concat):
+        return None
+    if x.shared or not _is_narrow(node.output.quantization):
+        return None
+    parts = [node.op(part) for part in x.operands]
+    with sources(x.node):
+        return x.op(*parts)
+
+
+def fuse_requantize(node: Node) -> Value | None:
+    (x,) = node.inputs
+    stored, output = _stored(x), node.output.quantization
+    if stored is None or x.dtype is not DType.FLOAT32:
+        return None
+    if stored.dtype.bits <= 16 and stored.quantization == output:
+        return stored
+    if _is_narrow(stored.quantization) and _is_narrow(output):
+        return layers.Requantize(output=output)(stored)
+    return None
+
+
+def fold_quantize(node: Node) -> Value | None:
+    """Weights that a file stores as floats are quantised as ONNX defines it, under any profile."""
+    assert isinstance(node.op, layers.Quantize)
+    (x,), output = node.inputs, quantization_of(node.output)
+    if x.data is None:
+        return None
+    stored = node.op.lower(ONNX, x).data
+    assert stored is not None
+    raised = output.zero_points[0] - output.signed.zero_points[0]
+    return constant(stored.astype(np.int64) + raised, quantization=output)
+
+
+def fuse_layer(node: Node) -> Value | None:
+    (y,), output = node.inputs, node.output.quantization
+    layer = y.op
+    if not isinstance(layer, layers.Layer) or isinstance(layer, layers.Dequantize):
+        return None
+    if y.shared or y.dtype is not DType.FLOAT32 or not _is_narrow(output):
+        return None
+    linear = isinstance(layer, layers.Linear)
+    operands = []
+    for position, x in enumerate(y.operands[:2] if linear else y.operands):
+        stored = _stored(x)
+        if stored is None or not _is_narrow(stored.quantization, linear and position == 1):
+            return None
+        operands.append(stored)
+    if linear:
+        if (bias := _integer_bias(y.operands[2], *operands)) is None:
+            return None
+        operands.append(bias)
+    with sources(y.node):
+        if isinstance(layer, layers.MaxPooling):
+            pooled = replace(layer, output=operands[0].quantization)(*operands)
+            return layers.requantize(pooled, output)
+        return replace(layer, output=output)(*operands)
+
+
+def _integer_bias(bias: Value, x: Value, weights: Value) -> Value | None:
+    """The bias in steps of the accumulator, or None if it has no such int32 form."""
+    steps = np.float32(quantization_of(x).scale) * np.array(quantization_of(weights).scales, "f4")
+    if not np.all(np.isfinite(steps) & (steps > 0)):
+        return None
+    wanted, stored = Quantization.of(DType.INT32, steps, axis=0), _stored(bias)
+    if stored is not None and stored.dtype is DType.INT32:
+        declared = quantization_of(stored)
+        ratio = np.array(declared.scales) / steps
+        if np.all(abs(ratio - 1) <= _SAME_SCALE) and not any(declared.zero_points):
+            return tosa.annotate(stored, wanted)
+    if (real := real_constant(bias)) is None:
+        return None
+    with np.errstate(all="ignore"):
+        counts = np.rint(real / steps)
+    return constant(counts, quantization=wanted) if np.all(abs(counts) < 2**31) else None
+
+
+QDQ: dict[type[Op], list[Rule]] = {
+    tosa.Annotate: [drop_annotation],
+    tosa.Movement: [sink_dequantize],
+    layers.MaxPooling: [sink_dequantize],
+    layers.Quantize: [fold_quantize, fuse_requantize, fuse_layer, hoist_quantize],
+}
