@@ -1,0 +1,125 @@
+"""What every reader provides, and the pieces that readers share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import ClassVar
+
+from samebits.errors import InputError, InvalidModelError, UnsupportedError, support
+from samebits.ir import (
+    Array,
+    DType,
+    Graph,
+    Label,
+    Shape,
+    TensorInfo,
+    TensorType,
+    Value,
+    constant,
+    sources,
+)
+from samebits.ir.graph import nodes_between
+
+MAX_SHAPE_ELEMENTS = 64  # an input that determines a shape is small; a larger one is data
+
+
+class Model(ABC):
+    """A parsed file. It becomes a graph once the shapes of its inputs are known."""
+
+    format: ClassVar[str]
+    default_numerics: ClassVar[str]
+
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    aliases: Mapping[str, str] = {}
+    """Other accepted names for inputs and outputs."""
+    resizable: Mapping[str, frozenset[int]] = {}
+    """Axes of inputs that have a declared size, but accept any."""
+    dependencies: Sequence[Path] = ()
+    """Other files that hold part of the model."""
+
+    @abstractmethod
+    def build(self, inputs: Mapping[str, Value]) -> Graph:
+        """The canonical model graph, given a value for each input. Constants are not inputs."""
+
+    def read(
+        self,
+        shapes: Mapping[str, Shape] | None = None,
+        constants: Mapping[str, Array] | None = None,
+    ) -> Graph:
+        """The model graph for these input shapes, with the inputs in `constants` frozen."""
+        inputs = {}
+        for info in self.inputs:
+            if constants and info.name in constants:
+                value = constant(constants[info.name], DType.of(info.dtype), info.quantization)
+            elif (shape := (shapes or {}).get(info.name, info.static_shape)) is not None:
+                value = Value(TensorType(DType.of(info.dtype), shape, info.quantization))
+            else:
+                raise InputError(
+                    f"input {info.name!r} is {info}, which leaves its shape open. "
+                    f"Give it with --shape NAME=1x2x3."
+                )
+            value.set_label(Label(info.name))
+            inputs[info.name] = value
+        return self.build(inputs)
+
+
+class NeedsValuesError(InputError):
+    """The graph cannot be built until the values of these inputs are known."""
+
+    def __init__(self, names: Sequence[str]):
+        listed = ", ".join(map(repr, names))
+        super().__init__(f"the model's shapes depend on {listed}. Freeze with --const NAME=VALUE.")
+        self.names = names
+
+
+def known(value: Value, role: str) -> Array:
+    """The contents of an operand that must be known before the model runs."""
+    if value.data is not None:
+        return value.data
+    ancestors = [value, *(x for node in nodes_between([], [value]) for x in node.inputs)]
+    roots = dict.fromkeys(x for x in ancestors if x.node is None and x.data is None)
+    names = [x.label.name for x in roots if x.label and x.type.size <= MAX_SHAPE_ELEMENTS]
+    support(names and len(names) == len(roots), f"{role} computed from the input's data")
+    raise NeedsValuesError(names)
+
+
+def normalized_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+class Refusals:
+    """Collects everything unsupported in a model, to report it in one message."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, list[str]] = {}
+
+    def add(self, feature: str, place: str) -> None:
+        self.places.setdefault(feature, []).append(place)
+
+    @contextmanager
+    def reading(self, operator: str, place: str) -> Iterator[None]:
+        """Read one source node. If it is refused, the block is left and reading goes on."""
+        try:
+            with sources(place):
+                yield
+        except UnsupportedError as error:
+            self.add(f"{operator} with {error}", place)
+        except InvalidModelError as error:
+            raise InvalidModelError(f"{operator} node {place!r} is invalid: {error}") from None
+
+    def check(self) -> None:
+        if not self.places:
+            return
+        lines = [
+            f"  {feature}, at {places[0]!r}"
+            + (f" and {len(places) - 1} more" if places[1:] else "")
+            for feature, places in self.places.items()
+        ]
+        advice = "Export the model without them, or cut it before the first."
+        raise UnsupportedError("\n".join(["the model has unsupported parts:", *lines, advice]))
