@@ -1,0 +1,1 @@
+"""From a TOSA graph to kernels and a schedule. Everything here is shared by all targets."""

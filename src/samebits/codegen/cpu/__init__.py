@@ -1,0 +1,7 @@
+"""Schedules for CPUs."""
+
+from samebits.codegen.cpu.isa import GENERIC
+from samebits.codegen.cpu.x86 import AVX2, AVX512, AVX512_VNNI
+
+ISAS = {isa.name: isa for isa in (GENERIC, AVX2, AVX512, AVX512_VNNI)}
+"""Within an architecture, each is preferred to those before it."""

@@ -1,0 +1,294 @@
+"""What each operator computes at one position of its result, as loop IR.
+
+This is the portable form of every kernel. It is written apart from the operators' NumPy
+evaluation, so that each tests the other.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import singledispatch
+
+import numpy as np
+
+from samebits import tosa
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Computed, Index, Position, flatten, unflatten
+from samebits.codegen.loops import Builder
+from samebits.codegen.ranges import Ranges
+from samebits.codegen.rescale import rescale_in_32_bits
+from samebits.ir import Array, DType, Node, Op, Shape, Value
+from samebits.numerics.scalar import Expr, clamp, const, select
+from samebits.tosa.elementwise import widened
+from samebits.tosa.products import accumulator_dtype
+from samebits.tosa.reduction import PARTIALS, join_partials
+
+
+class Elements:
+    """Reads the tensors of a group: from memory, or by computing them in place."""
+
+    def __init__(self, builder: Builder, group: Group):
+        self.builder, self.group, self.ranges = builder, group, Ranges()
+        self.given: dict[Value, Expr] = {}  # what a schedule has computed in its own way
+        self.derived: dict[object, tuple[Array, ...]] = {}  # constants made from other constants
+        self._read: dict[tuple[Value, Position], Expr] = {}
+
+    def read(self, value: Value, position: Sequence[Index | int]) -> Expr:
+        """One element. An axis of size one is broadcast."""
+        if value in self.given:
+            return self.given[value]
+        at = tuple(Index.of(0 if n == 1 else i) for i, n in zip(position, value.shape, strict=True))
+        if value.data is not None:
+            return self.constant(value.data, at)
+        if value.node is None or value.node not in self.group.nodes:
+            return self.builder.tensor(value).load(flatten(at, value.shape))
+        if (value, at) not in self._read:
+            self._read[value, at] = element(value.node.op, self, value.node, at)
+        return self._read[value, at]
+
+    def constant(self, data: Array, position: Position) -> Expr:
+        bits = data.view(f"u{data.itemsize}")
+        if data.size and bits.flat[0] == bits.flat[-1] and np.all(bits == bits.flat[0]):
+            return const(data.flat[0], DType.of(data.dtype))
+        at = [0 if n == 1 else index for index, n in zip(position, data.shape, strict=True)]
+        return self.builder.constant(data).load(flatten(at, data.shape))
+
+    def result(self, position: Position, anchor: Expr | None = None) -> Expr:
+        """The group's result. `anchor` is the anchor's value there, if the caller has it."""
+        self._read.clear()
+        if anchor is not None and self.group.anchor:
+            self.given[self.group.anchor.output] = anchor
+        return self.ranges.simplify(self.read(self.group.root.output, position))
+
+    def index(self, expr: Expr, size: int) -> Index:
+        """An int32 from data, clamped to an axis of `size`."""
+        return Index.of(Computed(clamp(expr, 0, size - 1), 0, size - 1))
+
+    @contextmanager
+    def loops(self, shape: Sequence[int]) -> Iterator[Position]:
+        with ExitStack() as stack:
+            yield tuple(stack.enter_context(self.builder.loop(size)) for size in shape)
+
+
+@singledispatch
+def element(op: Op, tensors: Elements, node: Node, at: Position) -> Expr:
+    """The result of `node` at one position. An anchor may first add statements to the kernel."""
+    raise NotImplementedError(op.name)
+
+
+def has_element(node: Node) -> bool:
+    return element.dispatch(type(node.op)) is not element.dispatch(object)
+
+
+def replaced(at: Position, axis: int, index: Index) -> Position:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+@element.register
+def _elementwise(op: tosa.Elementwise, tensors: Elements, node: Node, at: Position) -> Expr:
+    return op.element(*(tensors.read(x, at) for x in node.inputs))
+
+
+@element.register
+def _rescale(op: tosa.Rescale, tensors: Elements, node: Node, at: Position) -> Expr:
+    fast = rescale_in_32_bits(tensors, node, at)
+    return _elementwise(op, tensors, node, at) if fast is None else fast
+
+
+@element.register
+def _reshape(op: tosa.Reshape, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,) = node.inputs
+    return tensors.read(x, unflatten(flatten(at, op.shape), x.shape))
+
+
+@element.register
+def _transpose(op: tosa.Transpose, tensors: Elements, node: Node, at: Position) -> Expr:
+    return tensors.read(node.inputs[0], [at[axis] for axis in tosa.inverse(op.perm)])
+
+
+@element.register
+def _slice(op: tosa.Slice, tensors: Elements, node: Node, at: Position) -> Expr:
+    return tensors.read(node.inputs[0], [index + start for index, start in zip(at, op.start)])
+
+
+@element.register
+def _tile(op: tosa.Tile, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,) = node.inputs
+    return tensors.read(x, [index % size for index, size in zip(at, x.shape)])
+
+
+@element.register
+def _reverse(op: tosa.Reverse, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,) = node.inputs
+    return tensors.read(x, replaced(at, op.axis, x.shape[op.axis] - 1 - at[op.axis]))
+
+
+def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | float) -> Expr:
+    """`fill` outside the tensor. The load itself is clamped, since both sides are computed."""
+    fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
+    if not x.type.size:
+        return fill
+    inside = const(True, DType.BOOL)
+    for index, size in zip(at, x.shape):
+        inside &= index.inside(size)
+    return select(inside, tensors.read(x, [i.clamped(n) for i, n in zip(at, x.shape)]), fill)
+
+
+@element.register
+def _pad(op: tosa.Pad, tensors: Elements, node: Node, at: Position) -> Expr:
+    x, fill = node.inputs
+    inner = [index - before for index, (before, _) in zip(at, op.padding)]
+    return read_padded(tensors, x, inner, tensors.read(fill, [0] * fill.rank))
+
+
+@element.register
+def _concat(op: tosa.Concat, tensors: Elements, node: Node, at: Position) -> Expr:
+    index, result = at[op.axis], None
+    edges = itertools.pairwise(
+        itertools.accumulate((x.shape[op.axis] for x in node.inputs), initial=0)
+    )
+    for x, (start, stop) in zip(node.inputs, edges):
+        if max(start, index.low) < min(stop, index.high + 1):
+            part = tensors.read(x, replaced(at, op.axis, (index - start).clamped(stop - start)))
+            result = part if result is None else select(index.expr < start, result, part)
+    assert result is not None
+    return result
+
+
+@element.register
+def _gather(op: tosa.Gather, tensors: Elements, node: Node, at: Position) -> Expr:
+    values, indices = node.inputs
+    row = tensors.index(tensors.read(indices, at[:2]), values.shape[1])
+    return tensors.read(values, replaced(at, 1, row))
+
+
+def under_window(window: tosa.Window, at: Position, tap: Sequence[Index | int]) -> list[Index]:
+    """The spatial input position that a kernel's `tap` meets for the output position `at`."""
+    axes = zip(at[1:-1], tap, window.stride, window.dilation, window.padding)
+    return [out * stride + k * dilation - before for out, k, stride, dilation, (before, _) in axes]
+
+
+def multiply_add(total: Expr, a: Expr, a_zp: int, b: Expr, b_zp: int) -> Expr:
+    a, b = a.cast(total.dtype), b.cast(total.dtype)
+    return a.fma(b, total) if total.dtype.is_float else total + (a - a_zp) * (b - b_zp)
+
+
+def accumulator_bounds(node: Node) -> tuple[int, int] | None:
+    """What the integer sum of a convolution with constant weights can reach, bias included."""
+    (x, weights, bias), op = node.inputs, node.op
+    assert isinstance(op, tosa.Conv | tosa.DepthwiseConv)
+    if x.dtype.is_float or x.dtype.bits > 16 or weights.data is None or bias.data is None:
+        return None
+    channels = node.output.shape[-1]
+    rows = (
+        weights.data.reshape(channels, -1)
+        if isinstance(op, tosa.Conv)
+        else weights.data.reshape(-1, channels).T
+    )
+    reach = max(x.dtype.max - op.input_zp, op.input_zp - x.dtype.min)
+    sums = abs(rows.astype(np.int32) - op.weight_zp).sum(axis=1, dtype=np.int64)
+    largest = int((sums * reach + abs(bias.data.astype(np.int64))).max())
+    return (-largest, largest) if largest <= node.output.dtype.max else None
+
+
+@element.register(tosa.Conv)
+@element.register(tosa.DepthwiseConv)
+def _convolution(
+    op: tosa.Conv | tosa.DepthwiseConv, tensors: Elements, node: Node, at: Position
+) -> Expr:
+    (x, weights, bias), b, channel = node.inputs, tensors.builder, at[-1]
+    total = b.let(const(0, accumulator_dtype(node.output.dtype)))
+    dense = isinstance(op, tosa.Conv)
+    kernel: Shape = weights.shape[1:-1] if dense else weights.shape[:2]
+    with tensors.loops(kernel) as tap, b.loop(weights.shape[-1] if dense else 1) as k:
+        if isinstance(op, tosa.Conv):
+            source = channel // (weights.shape[0] // op.groups) * weights.shape[-1] + k
+            weight = tensors.read(weights, (channel, *tap, k))
+        else:
+            source, copy = divmod(channel, weights.shape[3])
+            weight = tensors.read(weights, (*tap, source, copy))
+        met = read_padded(
+            tensors, x, (at[0], *under_window(op.window, at, tap), source), op.input_zp
+        )
+        b.assign(total, multiply_add(total, met, op.input_zp, weight, op.weight_zp))
+    total += tensors.read(bias, [channel]).cast(total.dtype)
+    return b.let(total, accumulator_bounds(node)).cast(node.output.dtype)
+
+
+@element.register
+def _matmul(op: tosa.MatMul, tensors: Elements, node: Node, at: Position) -> Expr:
+    (left, right), (batch, row, column), b = node.inputs, at, tensors.builder
+    total = b.let(const(0, accumulator_dtype(node.output.dtype)))
+    with b.loop(left.shape[2]) as k:
+        factors = tensors.read(left, (batch, row, k)), tensors.read(right, (batch, k, column))
+        b.assign(total, multiply_add(total, factors[0], op.a_zp, factors[1], op.b_zp))
+    return total.cast(node.output.dtype)
+
+
+@element.register
+def _avg_pool(op: tosa.AvgPool, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,), b = node.inputs, tensors.builder
+    total = b.let(const(0, accumulator_dtype(x.dtype) if x.dtype.is_float else DType.INT32))
+    with tensors.loops(op.kernel) as tap:
+        met = read_padded(
+            tensors, x, (at[0], *under_window(op.window, at, tap), at[3]), op.input_zp
+        )
+        b.assign(total, total + (met.cast(total.dtype) - op.input_zp))
+    count = const(1, DType.INT32)
+    for start, length, size in zip(under_window(op.window, at, (0, 0)), op.kernel, x.shape[1:3]):
+        count *= ((start + length).at_most(size) - start.at_least(0)).expr
+    return op.average(total, count, x.dtype)
+
+
+@element.register
+def _max_pool(op: tosa.MaxPool, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,), b = node.inputs, tensors.builder
+    best = b.let(const(op.identity(x.dtype), x.dtype))
+    with tensors.loops(op.kernel) as tap:
+        # Clamping meets an edge element twice where padding would be skipped: the same maximum.
+        spatial = (i.clamped(n) for i, n in zip(under_window(op.window, at, tap), x.shape[1:3]))
+        b.assign(best, op.combine(best, tensors.read(x, (at[0], *spatial, at[3]))))
+    return best
+
+
+@element.register
+def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,), b = node.inputs, tensors.builder
+    dtype, length = accumulator_dtype(x.dtype), x.shape[op.axis]
+    identity = const(op.identity(dtype), dtype)
+
+    def term(index: Index) -> Expr:
+        return tensors.read(x, replaced(at, op.axis, index)).cast(dtype)
+
+    if not dtype.is_float:  # any order gives the same result
+        total = b.let(identity)
+        with b.loop(length) as index:
+            b.assign(total, op.combine(total, term(index)))
+        return total
+    partials = b.local(dtype, PARTIALS)
+    with b.loop(PARTIALS) as lane:
+        b.store(partials, lane, identity)
+    blocks, rest = divmod(length, PARTIALS)
+    with b.loop(blocks) as block, b.loop(PARTIALS) as lane:
+        b.store(partials, lane, op.combine(partials.load(lane), term(block * PARTIALS + lane)))
+    with b.loop(rest) as lane:
+        b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
+    total = join_partials([partials.load(lane) for lane in range(PARTIALS)], op.combine)
+    return b.let(total).cast(x.dtype)
+
+
+@element.register
+def _arg_max(op: tosa.ArgMax, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,), b = node.inputs, tensors.builder
+
+    def candidate(index: Index | int) -> Expr:
+        return widened(tensors.read(x, (*at[: op.axis], index, *at[op.axis :])))
+
+    best, where = b.let(candidate(0)), b.let(const(0, DType.INT32))
+    with b.loop(x.shape[op.axis], start=1) as index:
+        better = b.let(op.replaces(best, value := b.let(candidate(index))))
+        b.assign(best, select(better, value, best))
+        b.assign(where, select(better, index.expr, where))
+    return where

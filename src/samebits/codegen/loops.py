@@ -1,0 +1,206 @@
+"""The loop IR: statements over scalar expressions, and the builder that makes a kernel of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from samebits.codegen.index import Counter, Index
+from samebits.ir import Array, DType, Value
+from samebits.numerics.scalar import Expr, leaf
+
+ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that a kernel uses.
+
+    A "tensor" holds a value of the graph, and a "constant" holds `data`. "scratch" is private to
+    the thread, and "local" lives on its stack.
+    """
+
+    kind: Literal["tensor", "constant", "scratch", "local"]
+    dtype: DType
+    size: int
+    value: Value | None = None
+    data: Array | None = None
+
+    def load(self, index: Index | int, lanes: int = 1, dtype: DType | None = None) -> Expr:
+        """`lanes` elements from `index` on. With `dtype`, the bytes there are read as that type."""
+        return leaf(Load(self, Index.of(index), lanes), dtype or self.dtype, lanes)
+
+
+@dataclass(frozen=True)
+class Load:
+    """A leaf that reads `count` elements. Any further lanes of the expression are zero."""
+
+    buffer: Buffer
+    index: Index
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A leaf that names a value. `bounds` is a promise about every value that it takes."""
+
+    bounds: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`start` and `stop` are None for the kernel's range of work, which its caller chooses."""
+
+    counter: Counter
+    start: Index | None
+    stop: Index | None
+    body: list[Statement]
+    unroll: bool | None = None  # None leaves it to the compiler
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Expr
+    body: list[Statement]
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Expr
+    value: Expr
+    declares: bool
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes the first `count` lanes of `value`, whose type need not be the buffer's."""
+
+    buffer: Buffer
+    index: Index
+    value: Expr
+    count: int
+
+
+Statement = Loop | When | Assign | Store
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A loop over `work` independent items, any range of which one thread may run.
+
+    `cost` estimates the cycles that all the items take together.
+    """
+
+    body: list[Statement] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    written: set[Buffer] = field(default_factory=set)
+    work: int = 1
+    cost: float = 0
+
+    @property
+    def operands(self) -> list[Buffer]:
+        """The buffers whose addresses the schedule passes, in order."""
+        return [buffer for buffer in self.buffers if buffer.kind in ("tensor", "constant")]
+
+    @property
+    def scratch(self) -> dict[Buffer, range]:
+        """Where each scratch buffer lies in the thread's scratch memory."""
+        places, start = {}, 0
+        for buffer in self.buffers:
+            if buffer.kind == "scratch":
+                places[buffer] = range(
+                    start, start := start + aligned(buffer.size * buffer.dtype.size)
+                )
+        return places
+
+
+class Builder:
+    """Appends statements to a kernel. Blocks are `with` statements."""
+
+    def __init__(self) -> None:
+        self.kernel = Kernel()
+        self._block = self.kernel.body
+        self._known: dict[Value | int, Buffer] = {}
+
+    def _add(self, buffer: Buffer) -> Buffer:
+        self.kernel.buffers.append(buffer)
+        return buffer
+
+    def tensor(self, value: Value) -> Buffer:
+        if value.data is not None:
+            return self.constant(value.data)
+        if value not in self._known:
+            self._known[value] = self._add(
+                Buffer("tensor", value.dtype.storage, value.type.size, value)
+            )
+        return self._known[value]
+
+    def constant(self, data: Array) -> Buffer:
+        """A whole vector may be loaded from any element of a constant, even the last."""
+        if id(data) not in self._known:
+            buffer = Buffer("constant", DType.of(data.dtype), data.size, data=data)
+            self._known[id(data)] = self._add(buffer)
+        return self._known[id(data)]
+
+    def scratch(self, dtype: DType, size: int) -> Buffer:
+        return self._add(Buffer("scratch", dtype.storage, size))
+
+    def local(self, dtype: DType, size: int) -> Buffer:
+        return self._add(Buffer("local", dtype.storage, size))
+
+    @contextmanager
+    def _inside(self, statement: Loop | When) -> Iterator[None]:
+        outer = self._block
+        outer.append(statement)
+        self._block = statement.body
+        yield
+        self._block = outer
+
+    @contextmanager
+    def work(self, items: int) -> Iterator[Index]:
+        """The kernel's one outermost loop."""
+        self.kernel.work, counter = items, Counter(0, items - 1)
+        with self._inside(Loop(counter, None, None, [])):
+            yield Index.of(counter)
+
+    @contextmanager
+    def loop(
+        self, stop: Index | int, start: Index | int = 0, unroll: bool | None = None
+    ) -> Iterator[Index]:
+        start, stop = Index.of(start), Index.of(stop)
+        if stop - start == Index.of(1):
+            yield start
+        elif stop.high <= start.low:
+            with self._inside(Loop(Counter(0, 0), start, stop, [])):
+                yield start
+            self._block.pop()
+        else:
+            counter = Counter(start.low, stop.high - 1)
+            with self._inside(Loop(counter, start, stop, [], unroll)):
+                yield Index.of(counter)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._inside(When(condition, [])):
+            yield
+
+    def let(self, value: Expr, bounds: tuple[int, int] | None = None) -> Expr:
+        """A new variable that starts as `value`."""
+        variable = leaf(Variable(bounds), value.dtype, value.lanes)
+        self._block.append(Assign(variable, value, declares=True))
+        return variable
+
+    def assign(self, variable: Expr, value: Expr) -> None:
+        self._block.append(Assign(variable, variable.like(value), declares=False))
+
+    def store(
+        self, buffer: Buffer, index: Index | int, value: Expr, count: int | None = None
+    ) -> None:
+        self.kernel.written.add(buffer)
+        self._block.append(Store(buffer, Index.of(index), value, count or value.lanes))

@@ -1,0 +1,316 @@
+"""Kernels as C. Only this module makes their text: names, brackets, casts and literals.
+
+Vectors use the extension that gcc and clang share. A vector of bool is a mask in int32 lanes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter as Tally
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from samebits.codegen.index import Atom, Computed, Counter, Index
+from samebits.codegen.loops import (
+    ALIGNMENT,
+    Assign,
+    Buffer,
+    Kernel,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    When,
+)
+from samebits.codegen.ranges import Ranges
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr, postorder
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"shl": "<<", "shr": ">>", "eq": "==", "lt": "<", "le": "<="}
+_MAY_OVERFLOW = ("add", "sub", "mul", "shl")
+_MAX_INLINE = 72  # characters; a longer subexpression gets a name
+
+
+def comment(text: str) -> str:
+    """A one-line comment that no `text` can end, continue or turn into a trigraph."""
+    safe = "".join(
+        c if c.isascii() and (c.isalnum() or c in " _.,:;+-=()[]#") else "_" for c in text
+    )
+    return f"/* {safe[:200]} */"
+
+
+def short_name(dtype: DType, lanes: int = 1) -> str:
+    """`f32`, or `i8x16` for a vector."""
+    return f"{dtype.numpy.kind}{8 * dtype.size}" + (f"x{lanes}" if lanes > 1 else "")
+
+
+def integer_like(dtype: DType, signed: bool) -> DType:
+    return DType(f"{'int' if signed else 'uint'}{8 * dtype.size}")
+
+
+class Printer:
+    """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
+
+    `natives` are the functions in the target's header, such as `sb_fma_f32x8`. A vector operation
+    that is neither there nor a C operator is done lane by lane.
+    """
+
+    def __init__(self, kernel: Kernel, natives: Collection[str] = ()):
+        self.kernel, self.natives, self.ranges = kernel, natives, Ranges()
+        self.lines: list[str] = []
+        self.depth = 1
+        self.names: dict[object, str] = {}
+        self.numbers = itertools.count()
+        self.tables: dict[int, Buffer] = {}
+
+    def body(self) -> str:
+        """Everything between the function's braces. Call it before asking for the operands."""
+        self.block(self.kernel.body)
+        statements, self.lines = self.lines, []
+        for declaration in self.declarations():
+            self.line(declaration)
+        return "\n".join(self.lines + statements)
+
+    def declarations(self) -> Iterator[str]:
+        operands, scratch = self.kernel.operands, self.kernel.scratch
+        for buffer in (buffer for buffer in self.kernel.buffers if buffer in self.names):
+            name, element = self.names[buffer], self.type(buffer.dtype)
+            if buffer.kind == "local":
+                yield f"SB_ALIGNED({ALIGNMENT}) {element} {name}[{buffer.size}];"
+                continue
+            pointer = f"{'' if buffer in self.kernel.written else 'const '}{element} *"
+            start = (
+                f"(scratch + {scratch[buffer].start})"
+                if buffer in scratch
+                else f"SB_OPERAND({operands.index(buffer)})"
+            )
+            yield f"{pointer}restrict {name} = ({pointer}){start};"
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def name(self, thing: object, prefix: str) -> str:
+        if thing not in self.names:
+            self.names[thing] = f"{prefix}{next(self.numbers)}"
+        return self.names[thing]
+
+    def buffer(self, buffer: Buffer) -> str:
+        return self.name(
+            buffer,
+            "out" if buffer.kind == "tensor" and buffer in self.kernel.written else buffer.kind,
+        )
+
+    # Statements
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case Loop():
+                    self.braces(self.loop_header(statement), statement.body)
+                case When(condition, body):
+                    if (condition := self.ranges.simplify(condition)).op != "constant":
+                        self.braces(f"if ({self.expression(condition)})", body)
+                    elif condition.value:
+                        self.block(body)
+                case Assign(variable, value, declares):
+                    kind = f"{self.type(variable.dtype, variable.lanes)} " if declares else ""
+                    self.line(f"{kind}{self.name(variable.value, 'v')} = {self.expression(value)};")
+                case Store():
+                    self.store(statement)
+
+    def braces(self, header: str, body: Sequence[Statement]) -> None:
+        self.line(header + " {")
+        self.depth += 1
+        self.block(body)
+        self.depth -= 1
+        self.line("}")
+
+    def loop_header(self, loop: Loop) -> str:
+        start = "begin" if loop.start is None else self.index(loop.start)
+        stop = "end" if loop.stop is None else self.index(loop.stop)
+        if loop.unroll is not None:
+            self.line("SB_UNROLL" if loop.unroll else "SB_NO_UNROLL")
+        i = self.name(loop.counter, "i")
+        return f"for (sb_index {i} = {start}; {i} < {stop}; ++{i})"
+
+    def store(self, store: Store) -> None:
+        value, text = store.value, self.expression(store.value)
+        place = f"{self.buffer(store.buffer)}[{self.index(store.index)}]"
+        if value.lanes == 1 and value.dtype is store.buffer.dtype:
+            self.line(f"{place} = {text};")
+        else:
+            named = self.temporary(value, text)
+            self.line(f"SB_COPY(&{place}, &{named}, {store.count * value.dtype.size});")
+
+    # Indices
+
+    def index(self, index: Index) -> str:
+        parts = [self.atom(atom) + ("" if n == 1 else f" * {n}") for atom, n in index.terms]
+        if index.offset or not parts:
+            parts.append(str(index.offset))
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def atom(self, atom: Atom) -> str:
+        if isinstance(atom, Counter):
+            return self.names[atom]
+        if isinstance(atom, Computed):
+            return f"(sb_index){self.expression(atom.expr)}"
+        return f"sb_index_{atom.op}({self.index(atom.operand)}, {atom.amount})"
+
+    # Expressions
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if lanes > 1:
+            stored = {DType.BOOL: DType.INT32, DType.FLOAT16: DType.UINT16}.get(dtype, dtype)
+            return f"sb_{short_name(stored, lanes)}"
+        special = {DType.BOOL: "uint8_t", DType.FLOAT16: "sb_f16", DType.FLOAT32: "float"}
+        return special.get(dtype, "double" if dtype.is_float else f"{dtype}_t")
+
+    def literal(self, value: np.generic, dtype: DType) -> str:
+        if dtype is DType.FLOAT16:
+            return f"(sb_f16){value.view(np.uint16):#x}"
+        number = value.item()
+        assert isinstance(number, int | float)
+        if isinstance(number, float):
+            if not np.isfinite(number):
+                bits = value.view(integer_like(dtype, False).numpy)
+                return f"sb_bitcast_{short_name(dtype)}({bits:#x}u)"
+            mantissa, exponent = number.hex().split("p")
+            return f"({mantissa.rstrip('0')}p{exponent}{'f' * (dtype is DType.FLOAT32)})"
+        if dtype.is_signed and number == dtype.min:
+            return f"INT{dtype.bits}_MIN"
+        text = f"{number:d}{'' if dtype.is_signed else 'u'}"
+        text = f"({text})" if number < 0 else text
+        return text if dtype is DType.INT32 else f"({self.type(dtype)}){text}"
+
+    def temporary(self, expr: Expr, text: str) -> str:
+        if text.isidentifier() and expr.op != "constant":
+            return text
+        name = f"t{next(self.numbers)}"
+        self.line(f"const {self.type(expr.dtype, expr.lanes)} {name} = {text};")
+        return name
+
+    def expression(self, root: Expr) -> str:
+        order = postorder([self.ranges.simplify(root)])
+        uses = Tally(arg for expr in order for arg in expr.args)
+        texts: dict[Expr, str] = {}
+        for expr in order:
+            text = self.operation(expr, [texts[arg] for arg in expr.args])
+            needs_name = uses[expr] > 1 or (uses[expr] and len(text) > _MAX_INLINE)
+            texts[expr] = self.temporary(expr, text) if needs_name else text
+        return texts[order[-1]]
+
+    def operation(self, expr: Expr, args: list[str]) -> str:
+        kind = self.type(expr.dtype, expr.lanes)
+        match expr.op:
+            case "constant":
+                if expr.lanes == 1:
+                    return self.literal(expr.value, expr.dtype)
+                mask = expr.dtype is DType.BOOL
+                lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
+                return f"SB_SPLAT{expr.lanes}({kind}, {lane})"
+            case "leaf":
+                return self.leaf(expr)
+            case "vector" if len(args) == 1:
+                return f"SB_SPLAT{expr.lanes}({kind}, {self.temporary(expr.args[0], args[0])})"
+            case "vector":
+                return f"(({kind}){{{', '.join(args)}}})"
+            case "shuffle":
+                lanes = ", ".join(map(str, expr.value))
+                return f"__builtin_shufflevector({args[0]}, {args[-1]}, {lanes})"
+            case "call":
+                return f"{expr.value}({', '.join(args)})"
+        if (native := self.function(expr, expr.lanes)) in self.natives:
+            table = [self.table(expr)] if expr.op == "lookup" else []
+            return f"{native}({', '.join(table + args)})"
+        if expr.lanes == 1:
+            return self.scalar(expr, args)
+        named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
+        if (text := self.vector(expr, named)) is not None:
+            return text
+        lanes_apart = (self.scalar(expr, [f"{x}[{at}]" for x in named]) for at in range(expr.lanes))
+        return f"(({kind}){{{', '.join(lanes_apart)}}})"
+
+    def leaf(self, expr: Expr) -> str:
+        match expr.value:
+            case Index() as index:
+                return f"(int32_t)({self.index(index)})"
+            case Load(buffer, index, count):
+                place = f"{self.buffer(buffer)}[{self.index(index)}]"
+                if expr.lanes == 1 and expr.dtype is buffer.dtype:
+                    return place
+                name, kind = f"t{next(self.numbers)}", self.type(expr.dtype, expr.lanes)
+                self.line(f"SB_LOAD({kind}, {name}, &{place}, {count * expr.dtype.size});")
+                return name
+        return self.names[expr.value]
+
+    def table(self, expr: Expr) -> str:
+        if (key := id(expr.value)) not in self.tables:
+            self.tables[key] = Buffer("constant", expr.dtype, expr.value.size, data=expr.value)
+            self.kernel.buffers.append(self.tables[key])
+        return self.buffer(self.tables[key])
+
+    def function(self, expr: Expr, lanes: int = 1) -> str:
+        """The name that a header gives this operation."""
+        source = f"{short_name(expr.args[0].dtype)}_to_" if expr.op == "cast" else ""
+        return f"sb_{expr.op}_{source}{short_name(expr.dtype, lanes)}"
+
+    def scalar(self, expr: Expr, args: list[str]) -> str:
+        op, dtype, kind = expr.op, expr.dtype, self.type(expr.dtype)
+        # Unsigned arithmetic wraps where signed would be undefined, and is not promoted to int.
+        wrapping = f"(uint{max(32, dtype.bits)}_t)" if dtype.is_integer else ""
+        match op:
+            case _ if op in _MAY_OVERFLOW and dtype.is_integer:
+                return f"({kind})({wrapping}{args[0]} {_INFIX[op]} {wrapping}{args[1]})"
+            case _ if op in _INFIX:
+                return f"{f'({kind})' * (dtype.size < 4)}({args[0]} {_INFIX[op]} {args[1]})"
+            case "neg":
+                return f"({kind})(0u - {wrapping}{args[0]})" if wrapping else f"(-{args[0]})"
+            case "not":
+                return f"(!{args[0]})" if dtype is DType.BOOL else f"({kind})~{args[0]}"
+            case "select":
+                return f"({args[0]} ? {args[1]} : {args[2]})"
+            case "cast" if DType.FLOAT16 not in (dtype, expr.args[0].dtype):
+                return f"({kind}){args[0]}"
+            case "bitcast" if dtype.is_integer and expr.args[0].dtype.is_integer:
+                return f"({kind}){args[0]}"
+            case "bitcast" if dtype.is_integer:
+                return f"({kind})sb_bits_of_{short_name(expr.args[0].dtype)}({args[0]})"
+            case "lookup":
+                return f"{self.table(expr)}[{args[0]}]"
+        return f"{self.function(expr)}({', '.join(args)})"
+
+    def vector(self, expr: Expr, args: list[str]) -> str | None:
+        """The operation on whole vectors, if C has an operator for it."""
+        op, dtype, lanes = expr.op, expr.dtype, expr.lanes
+        kind, source = self.type(dtype, lanes), expr.args[0].dtype
+        lane = DType.INT32 if dtype is DType.BOOL else dtype
+        signed, unsigned = (self.type(integer_like(lane, s), lanes) for s in (True, False))
+
+        def blend(mask: str, then: str, otherwise: str) -> str:
+            return f"SB_BLEND({kind}, {signed}, {mask}, {then}, {otherwise})"
+
+        match op:
+            case "eq" | "lt" | "le":
+                return f"__builtin_convertvector({args[0]} {_INFIX[op]} {args[1]}, {kind})"
+            case _ if op in _MAY_OVERFLOW and dtype.is_signed:
+                return f"({kind})(({unsigned}){args[0]} {_INFIX[op]} ({unsigned}){args[1]})"
+            case _ if op in _INFIX:
+                return f"({args[0]} {_INFIX[op]} {args[1]})"
+            case "neg":
+                return f"(-{args[0]})" if dtype.is_float else f"({kind})-({unsigned}){args[0]}"
+            case "abs" if dtype.is_float:
+                return f"({kind})(({unsigned}){args[0]} << 1 >> 1)"
+            case "not":
+                return f"(~{args[0]})"
+            case "select":
+                return blend(*args)
+            case "min" | "max":
+                return blend(f"{args[0]} {'<' if op == 'min' else '>'} {args[1]}", *args)
+            case "cast" if DType.FLOAT16 not in (dtype, source):
+                return f"__builtin_convertvector({'-' * (source is DType.BOOL)}{args[0]}, {kind})"
+            case "bitcast":
+                return f"({kind}){args[0]}"
+        return None

@@ -1,0 +1,194 @@
+"""A compiled program: a schedule of kernels and jumps over planned memory.
+
+`runtime/program.h` is the same thing in C.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import samebits.codegen.operators  # noqa: F401  (registers kernels)
+from samebits import tosa
+from samebits.codegen.elements import has_element
+from samebits.codegen.fusion import Group, fuse
+from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
+from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
+from samebits.ir import Graph, Node, Value
+
+
+class Target(ABC):
+    """The part of code generation that differs between kinds of processor."""
+
+    alignment = ALIGNMENT
+
+    @abstractmethod
+    def absorbs(self, anchor: Node, producer: Node) -> bool:
+        """Whether the anchor's kernel should compute a producer of its first operand in place."""
+
+    @abstractmethod
+    def kernels(self, group: Group) -> Sequence[Kernel]:
+        """What computes the group's results, in order. Tensors of their own making are allowed."""
+
+    @abstractmethod
+    def code(self, kernel: Kernel) -> str:
+        """The kernel's text. Printing adds the tables that it looks up to its operands."""
+
+
+@dataclass(eq=False)
+class Launch:
+    """Runs a kernel, with a block for each of its operands."""
+
+    kernel: Kernel
+    code: str
+    operands: list[Block]
+    group: Group
+
+
+@dataclass(eq=False)
+class Jump:
+    """Goes on at step `target`, unless there is a `condition` and it holds."""
+
+    condition: Block | None = None
+    target: int = 0
+
+
+Step = Launch | Jump
+
+
+@dataclass
+class Program:
+    weights: Image
+    state: Image  # as it is before the first run
+    steps: list[Step] = field(default_factory=list)
+    arena_size: int = 0
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def scratch_size(self) -> int:
+        """For each thread."""
+        places = (place for step in self.launches for place in step.kernel.scratch.values())
+        return max((place.stop for place in places), default=0)
+
+
+def build_program(graph: Graph, target: Target) -> Program:
+    scheduler = _Scheduler(target)
+    program = scheduler.program
+    tensors = [*graph.inputs.values(), *graph.outputs.values()]
+    ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
+    states = [program.state.append(state.initial) for state in graph.states]
+    # The old state may be read until the very end, so the new one is made beside it.
+    updates = [scheduler.new_block(state.update) for state in graph.states]
+    scheduler.schedule(
+        graph, ports[: len(graph.inputs)] + states, ports[len(graph.inputs) :] + updates
+    )
+    for state, update, block in zip(graph.states, updates, states):
+        scheduler.copy(state.update, update, block)
+    program.arena_size = plan_arena(scheduler.arena, target.alignment)
+    return program
+
+
+class _Scheduler:
+    def __init__(self, target: Target):
+        self.target = target
+        self.program = Program(Image(WEIGHTS, target.alignment), Image(STATE, target.alignment))
+        self.arena: list[Block] = []
+
+    def new_block(self, value: Value) -> Block:
+        self.arena.append(Block(value.type.nbytes))
+        return self.arena[-1]
+
+    def add(self, step: Step, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            block.use(len(self.program.steps))
+        self.program.steps.append(step)
+
+    def launch(
+        self, group: Group, blocks: dict[Value, Block], aliases: Mapping[Value, Value]
+    ) -> None:
+        def place(buffer: Buffer) -> Block:
+            if buffer.data is not None:
+                return self.program.weights.intern(buffer.data)
+            assert buffer.value is not None
+            return self.block_of(buffer.value, blocks, aliases)
+
+        for kernel in self.target.kernels(group):
+            code = self.target.code(kernel)
+            operands = [place(buffer) for buffer in kernel.operands]
+            self.add(Launch(kernel, code, operands, group), operands)
+
+    def block_of(
+        self, value: Value, blocks: dict[Value, Block], aliases: Mapping[Value, Value]
+    ) -> Block:
+        value = aliases.get(value, value)
+        if value not in blocks:
+            blocks[value] = (
+                self.program.weights.intern(value.data)
+                if value.data is not None
+                else self.new_block(value)
+            )
+        return blocks[value]
+
+    def copy(self, like: Value, source: Block, destination: Block) -> None:
+        if source is not destination and like.type.size:
+            flat = Value(like.type.with_shape([like.type.size]))
+            node = Node(tosa.Reshape(flat.shape), [flat], [flat.type])
+            self.launch(Group(node, [node]), {flat: source, node.output: destination}, {})
+
+    def schedule(self, graph: Graph, arguments: Sequence[Block], results: Sequence[Block]) -> None:
+        """Add steps that leave `graph.results` in `results`."""
+        groups = fuse(graph, has_element, self.target.absorbs)
+        aliases: dict[Value, Value] = {}
+        for group in groups:
+            if isinstance(group.root.op, tosa.Reshape):
+                (source,) = group.root.inputs
+                aliases[group.root.output] = aliases.get(source, source)
+        blocks = dict(zip(graph.parameters, arguments, strict=True))
+        for value, block in zip(graph.results, results, strict=True):
+            value = aliases.get(value, value)
+            if value.node is not None and not isinstance(value.op, tosa.WhileLoop):
+                blocks.setdefault(value, block)
+
+        for group in groups:
+            node = group.root
+            if isinstance(node.op, tosa.ControlFlow):
+                operands = [self.block_of(x, blocks, aliases) for x in node.inputs]
+                if isinstance(node.op, tosa.CondIf):
+                    self.branch(
+                        node.op, operands, [self.block_of(y, blocks, aliases) for y in node.outputs]
+                    )
+                elif isinstance(node.op, tosa.WhileLoop):
+                    blocks.update(zip(node.outputs, self.repeat(node.op, operands)))
+            elif node.outputs[0] not in aliases:
+                self.launch(group, blocks, aliases)
+        for value, block in zip(graph.results, results):
+            self.copy(value, self.block_of(value, blocks, aliases), block)
+
+    def branch(self, op: tosa.CondIf, operands: list[Block], results: list[Block]) -> None:
+        self.add(skip_then := Jump(operands[0]), operands[:1])
+        self.schedule(op.then, operands[1:], results)
+        self.add(skip_otherwise := Jump(), [])
+        skip_then.target = len(self.program.steps)
+        self.schedule(op.otherwise, operands[1:], results)
+        skip_otherwise.target = len(self.program.steps)
+
+    def repeat(self, op: tosa.WhileLoop, initial: list[Block]) -> list[Block]:
+        values = op.body.parameters
+        carried, following = list(initial), list(initial)
+        for at, (before, after) in enumerate(zip(values, op.body.results)):
+            if before is not after:  # what the loop only reads stays where it is
+                carried[at], following[at] = self.new_block(before), self.new_block(before)
+                self.copy(before, initial[at], carried[at])
+        start, condition = len(self.program.steps), self.new_block(op.condition.results[0])
+        self.schedule(op.condition, carried, [condition])
+        self.add(leave := Jump(condition), [condition])
+        self.schedule(op.body, carried, following)
+        for value, source, destination in zip(values, following, carried):
+            self.copy(value, source, destination)
+        self.add(Jump(target=start), carried)  # all of them live until the jump back
+        leave.target = len(self.program.steps)
+        return carried

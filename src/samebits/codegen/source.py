@@ -1,0 +1,50 @@
+"""A program as C source: its distinct kernels, and its schedule as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from samebits.codegen.printer import comment
+from samebits.codegen.program import Jump, Program
+
+PARALLEL_COST = 40_000  # cycles; a cheaper kernel is over before other threads would be of use
+
+
+def program_source(
+    program: Program, name: str, headers: Sequence[str], units: int = 1
+) -> list[str]:
+    """C files that together define `const sb_program NAME`. They can be compiled in parallel."""
+    symbols: dict[str, str] = {}
+    places: list[str] = []
+    definitions, steps = [], []
+    for step in program.steps:
+        if isinstance(step, Jump):
+            kind = "SB_JUMP_UNLESS" if step.condition else "SB_JUMP"
+            steps.append(f"{{NULL, {len(places)}, {step.target}, {kind}}},")
+            blocks = [step.condition] if step.condition else []
+        else:
+            note = comment(f"{step.group.title}: {', '.join(step.group.sources)}")
+            if (body := step.code) not in symbols:
+                symbols[body] = f"{name}_kernel{len(symbols)}"
+                definitions.append(f"{note}\nSB_KERNEL({symbols[body]}) {{\n{body}\n}}\n")
+            shared = step.kernel.work > 1 and step.kernel.cost >= PARALLEL_COST
+            kind = "SB_PARALLEL" if shared else "SB_SERIAL"
+            steps.append(f"{{{symbols[body]}, {len(places)}, {step.kernel.work}, {kind}}}, {note}")
+            blocks = step.operands
+        places += [f"{{{block.space}, {block.offset}}}," for block in blocks]
+
+    files: list[list[str]] = [[] for _ in range(max(min(units, len(definitions)), 1))]
+    for definition in sorted(definitions, key=len, reverse=True) if units > 1 else definitions:
+        min(files, key=lambda file: sum(map(len, file))).append(definition)
+    files[0] += [
+        *(f"SB_HIDDEN sb_kernel {symbol};" for symbol in symbols.values()),
+        _table("sb_place", "places", places or ["{0, 0},"]),
+        _table("sb_step", "steps", steps or ["{NULL, 0, 0, SB_JUMP},"]),
+        f"const sb_program {name} = {{steps, places, {len(steps)}}};\n",
+    ]
+    includes = "".join(f'#include "{header}"\n' for header in ("program.h", *headers))
+    return ["\n".join([includes, *file]) for file in files]
+
+
+def _table(kind: str, name: str, rows: Sequence[str]) -> str:
+    return "\n  ".join([f"\nstatic const {kind} {name}[] = {{", *rows]) + "\n};"

@@ -1,0 +1,5 @@
+"""The hand-written C that generated code includes and runs on."""
+
+from pathlib import Path
+
+DIRECTORY = Path(__file__).parent

@@ -1,0 +1,79 @@
+/* The calling convention between generated code and the runtime.
+ *
+ * A program is constant data: a table of steps, and the places of their operands. A place is an
+ * offset into a space, and a run is given one pointer for each space. Nothing here is global or
+ * mutable, so any number of runs may share a program. */
+#ifndef SAMEBITS_PROGRAM_H
+#define SAMEBITS_PROGRAM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__) && !defined(_WIN32)
+#define SB_HIDDEN __attribute__((visibility("hidden")))
+#else
+#define SB_HIDDEN
+#endif
+
+/* The inputs follow these, and the outputs follow the inputs. */
+enum { SB_WEIGHTS, SB_ARENA, SB_STATE, SB_FIRST_TENSOR };
+
+typedef ptrdiff_t sb_index;
+
+typedef struct {
+  size_t space, offset;
+} sb_place;
+
+/* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
+#define SB_KERNEL_PARAMETERS \
+  const sb_place *places, uint8_t *const *spaces, uint8_t *scratch, sb_index begin, sb_index end
+typedef void sb_kernel(SB_KERNEL_PARAMETERS);
+#define SB_KERNEL(name) SB_HIDDEN void name(SB_KERNEL_PARAMETERS)
+#define SB_OPERAND(n) (spaces[places[n].space] + places[n].offset)
+
+enum {
+  SB_SERIAL,     /* a kernel that is not worth sharing between threads */
+  SB_PARALLEL,   /* a kernel that is */
+  SB_JUMP,       /* go on at step `count` */
+  SB_JUMP_UNLESS /* the same, if the step's one operand is false */
+};
+
+typedef struct {
+  sb_kernel *kernel;
+  uint32_t first_place;
+  uint32_t count; /* of work items */
+  uint8_t kind;
+} sb_step;
+
+typedef struct {
+  const sb_step *steps;
+  const sb_place *places;
+  uint32_t step_count;
+} sb_program;
+
+typedef enum { SB_FINISHED, SB_PAUSED, SB_CANCELLED, SB_LAUNCH_FAILED } sb_progress;
+
+typedef struct sb_run sb_run;
+struct sb_run {
+  const sb_program *program;
+  uint8_t *const *spaces;
+  uint8_t *scratch;
+  /* Runs a kernel step in some other way: on threads, on a device, timed or traced. It returns
+   * nonzero on failure. Null runs every kernel on the calling thread. */
+  int (*launch)(sb_run *run, const sb_step *step);
+  void *launcher;
+  uint32_t next_step; /* zero, unless the run is paused */
+  int cancel;         /* any thread may set this, to stop the run before its next step */
+};
+
+/* Runs the program to its end. If `max_jumps` is not zero, it pauses after that many jumps back,
+ * so that the caller can attend to other things during a long loop, and then call again. */
+sb_progress sb_execute(sb_run *run, uint32_t max_jumps);
+
+/* Runs part of a kernel step on this thread. */
+static inline void sb_run_items(const sb_run *run, const sb_step *step, uint8_t *scratch,
+                                sb_index begin, sb_index end) {
+  step->kernel(run->program->places + step->first_place, run->spaces, scratch, begin, end);
+}
+
+#endif
