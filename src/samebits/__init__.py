@@ -1,0 +1,36 @@
+"""One model, the same bits everywhere, and when another runtime disagrees, the reason."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from samebits.errors import (
+    BackendError,
+    InputError,
+    InvalidModelError,
+    SamebitsError,
+    SamebitsWarning,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from samebits.session import Session
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "InputError",
+    "InvalidModelError",
+    "SamebitsError",
+    "SamebitsWarning",
+    "Session",
+    "UnsupportedError",
+]
+
+# Where each name lives. They are imported on first use, which keeps `import samebits` quick.
+_HOMES = {"Session": "session"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)

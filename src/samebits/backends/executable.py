@@ -1,0 +1,63 @@
+"""What a back end is given, and what it returns."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samebits.ir import Array, Graph, TensorInfo
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`lower` makes a TOSA graph. `key` identifies it, so that a cached build need not ask."""
+
+    key: str
+    lower: Callable[[], Graph]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The static inputs and outputs of a graph, and its notices."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    notices: tuple[str, ...]
+
+    @staticmethod
+    def of(graph: Graph) -> Signature:
+        inputs, outputs = (
+            tuple(TensorInfo.of(name, value.type) for name, value in values.items())
+            for values in (graph.inputs, graph.outputs)
+        )
+        return Signature(inputs, outputs, graph.notices)
+
+    def to_json(self) -> list[Any]:
+        sides = (self.inputs, self.outputs)
+        return [*([(x.name, x.shape, x.dtype.name) for x in side] for side in sides), self.notices]
+
+    @staticmethod
+    def from_json(data: list[Any]) -> Signature:
+        inputs, outputs = (
+            tuple(TensorInfo(name, tuple(shape), np.dtype(dtype)) for name, shape, dtype in side)
+            for side in data[:2]
+        )
+        return Signature(inputs, outputs, tuple(data[2]))
+
+
+class Executable(ABC):
+    """One graph, ready to run, with its own state. Only one thread may use it at a time."""
+
+    signature: Signature
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """New arrays that the caller owns. The inputs have exactly the signature's types."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Return to the initial state."""

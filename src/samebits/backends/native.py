@@ -1,0 +1,94 @@
+"""The C runtime as Python sees it: its structures, its functions, and the processor's features."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+from ctypes import c_int, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from samebits import runtime
+from samebits.codegen.cpu import ISAS
+from samebits.codegen.cpu.isa import Isa
+from samebits.deploy.cache import cached
+from samebits.deploy.toolchain import build_host_library
+from samebits.errors import InputError
+from samebits.ir import Array
+
+FINISHED, PAUSED = 0, 1  # of `sb_progress`
+_SOURCES = ("execute.c", "threads.c", "timing.c", "features.c")
+_PAGE = 4096
+
+
+class Run(ctypes.Structure):
+    """`sb_run`."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("program", "spaces", "scratch", "launch", "launcher")),
+        ("next_step", c_uint32),
+        ("cancel", c_int),
+    )
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def host_key() -> str:
+    """What a cache shared between machines must tell apart."""
+    return f"{platform.system()} {architecture()}"
+
+
+@functools.cache
+def runtime_library() -> ctypes.CDLL:
+    def write(folder: Path) -> None:
+        build_host_library(
+            [runtime.DIRECTORY / name for name in _SOURCES], [], folder / "runtime.so"
+        )
+
+    library = cached(f"runtime {host_key()}", write, lambda at: ctypes.CDLL(str(at / "runtime.so")))
+    library.sb_execute.argtypes = c_void_p, c_uint32
+    library.sb_pool_create.argtypes, library.sb_pool_create.restype = (c_int, c_size_t), c_void_p
+    library.sb_pool_destroy.argtypes, library.sb_pool_destroy.restype = (c_void_p,), None
+    return library
+
+
+def address_of(function: object) -> int | None:
+    return ctypes.cast(function, c_void_p).value  # type: ignore[arg-type]
+
+
+def host_isas() -> list[Isa]:
+    """The instruction sets that this processor has, with the best last."""
+    features = runtime_library().sb_cpu_features()
+    return [
+        isa
+        for isa in ISAS.values()
+        if isa.architecture in (None, architecture()) and isa.features & ~features == 0
+    ]
+
+
+def chosen_isa() -> Isa:
+    """The best instruction set that the processor has and `SAMEBITS_ISA` allows."""
+    cap = os.environ.get("SAMEBITS_ISA")
+    if not cap:
+        return host_isas()[-1]
+    if cap not in ISAS:
+        raise InputError(f"SAMEBITS_ISA is {cap!r}. Set it to one of {', '.join(ISAS)}.")
+    allowed = ISAS[cap]
+    return [
+        isa
+        for isa in host_isas()
+        if isa.architecture in (None, allowed.architecture)
+        and isa.features & ~allowed.features == 0
+    ][-1]
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.zeros(size + _PAGE, np.uint8)
+    start = -memory.ctypes.data % _PAGE
+    return memory[start : start + size]

@@ -1,0 +1,26 @@
+"""The `reference` back end: each operator's own NumPy evaluation. It defines the bits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.backends.executable import Executable, Recipe, Signature
+from samebits.ir import Array, interpret
+
+
+class ReferenceExecutable(Executable):
+    _state: list[Array]
+
+    def __init__(self, recipe: Recipe, threads: int = 1):
+        self._graph = recipe.lower()
+        self.signature = Signature.of(self._graph)
+        self.reset()
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        results = [np.array(y, order="C") for y in interpret(self._graph, [*inputs, *self._state])]
+        count = len(self.signature.outputs)
+        self._state = results[count:]
+        return results[:count]
+
+    def reset(self) -> None:
+        self._state = [state.initial for state in self._graph.states]

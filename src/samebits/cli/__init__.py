@@ -1,0 +1,51 @@
+"""The command line: arguments and display only."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import pkgutil
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import samebits
+from samebits.cli import commands
+from samebits.cli.display import note
+
+BAD_INPUT = 2
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"samebits {samebits.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """One model, the same bits everywhere, and when another runtime disagrees, the reason."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False)
+    for found in pkgutil.iter_modules(commands.__path__):
+        app.command()(
+            getattr(importlib.import_module(f"{commands.__name__}.{found.name}"), found.name)
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            app(arguments, prog_name="samebits")
+    except (samebits.SamebitsError, MemoryError) as error:
+        message = str(error) or "there is not enough memory for this model"
+        note(f"error: {message}")
+        if "--json" in arguments:
+            print(json.dumps({"error": message}))
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,108 @@
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from samebits.cli import display
+from samebits.cli.options import (
+    Backend,
+    InputOptions,
+    Json,
+    ModelPath,
+    Numerics,
+    Threads,
+    with_option_groups,
+)
+from samebits.compiler import Source
+from samebits.files import check_not_an_input, write_file
+from samebits.inputs.files import read_labels
+from samebits.ir import Array, TensorInfo
+from samebits.numerics.hashing import tensor_hash
+from samebits.session import Session
+
+_TOP = 5
+
+
+@with_option_groups
+def run(
+    model: ModelPath,
+    inputs: InputOptions,
+    backend: Backend = "cpu",
+    numerics: Numerics = None,
+    threads: Threads = None,
+    labels: Annotated[
+        Path | None, Option(help="Class names, one a line: shows the top five.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs as .npz.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Run a model, and print a summary and a hash of each output."""
+    source = Source(model, numerics)
+    if output:
+        check_not_an_input(output, [model, *(x.split("=")[-1] for x in inputs.input or ())])
+    arrays = inputs.arrays(source.model)
+    with display.working("compiling"):
+        shapes = {name: x.shape for name, x in arrays.items()}
+        constants = inputs.constants(source.model)
+        session = Session(
+            source, backend=backend, threads=threads, shapes=shapes, constants=constants
+        )
+        results = session.run(arrays)
+    names = read_labels(labels, [y.size for y in results.values()]) if labels else []
+    summaries = [_summary(info, results[info.name], names) for info in session.outputs]
+    if output:
+        write_file(output, _npz(results))
+    if json:
+        display.print_json(
+            {"backend": backend, "numerics": source.profile.name, "outputs": summaries}
+        )
+        return
+    display.table(
+        ["output", "type", ">min", ">max", ">mean", "hash"],
+        (
+            [
+                s["name"],
+                f"{s['dtype']}{list(s['shape'])}",
+                *(f"{s[k]:.6g}" for k in ("min", "max", "mean")),
+                s["hash"],
+            ]
+            for s in summaries
+        ),
+    )
+    for top in (summary["top"] for summary in summaries if "top" in summary):
+        display.say()
+        display.table(
+            [">class", ">score", "label"],
+            ([t["class"], f"{t['score']:.4g}", t["label"]] for t in top),
+        )
+
+
+def _summary(info: TensorInfo, y: Array, labels: list[str]) -> dict[str, Any]:
+    summary = display.tensor_json(info) | {"shape": y.shape, "hash": tensor_hash(y)}
+    values = y.astype(np.float64).ravel() if y.size else np.array([np.nan])
+    with np.errstate(all="ignore"):
+        summary |= {"min": values.min(), "max": values.max(), "mean": values.mean()}
+    if labels and y.size == len(labels):
+        if (q := info.quantization) and q.axis is None:
+            values = (values - q.zero_point) * q.scale
+        best = np.argsort(-values, kind="stable")[:_TOP].tolist()
+        summary["top"] = [{"class": at, "score": values[at], "label": labels[at]} for at in best]
+    return summary
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    """As `np.savez`, which cannot take a tensor called `file`."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array)
+    return content.getvalue()

@@ -1,0 +1,108 @@
+"""Writing to the terminal. Whatever comes from a user's file stays plain text."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from samebits.ir import TensorInfo
+
+
+def printable(text: object) -> str:
+    """With control characters, which could command the terminal, spelled out."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def console(errors: bool = False) -> Console:
+    stream = sys.stderr if errors else sys.stdout
+    width = None if stream.isatty() else 1000  # a pipe has no edge to wrap at
+    return Console(file=stream, markup=False, highlight=False, emoji=False, width=width)
+
+
+def say(text: object = "", style: str | None = None) -> None:
+    console().print(printable(text), style=style, soft_wrap=True)
+
+
+def note(text: object) -> None:
+    """For everything that is not the command's result."""
+    console(errors=True).print(printable(text), soft_wrap=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with `>` aligns its column to the right."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        side = "right" if heading.startswith(">") else "left"
+        grid.add_column(printable(heading.removeprefix(">")), justify=side, overflow="fold")  # type: ignore[arg-type]
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console().print(grid)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(_finite(document), indent=2))
+
+
+def _finite(item: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(item, dict):
+        return {key: _finite(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_finite(value) for value in item]
+    return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def tensor_json(info: TensorInfo) -> dict[str, Any]:
+    q = info.quantization
+    quantization = q and {"scales": q.scales, "zero_points": q.zero_points, "axis": q.axis}
+    return {
+        "name": info.name,
+        "shape": info.shape,
+        "dtype": info.dtype.name,
+        "quantization": quantization,
+    }
+
+
+def duration(seconds: float) -> str:
+    for unit, factor in (("µs", 1e6), ("ms", 1e3)):
+        if seconds * factor < 999.5:
+            return f"{seconds * factor:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def size(count: int) -> str:
+    for unit, factor in (("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} bytes"
+
+
+@contextmanager
+def working(activity: str) -> Iterator[None]:
+    """On a terminal, show a spinner with the latest thing that samebits has logged."""
+    log, level = logging.getLogger("samebits"), logging.getLogger("samebits").level
+    with console(errors=True).status(Text(activity)) as status:
+
+        class Progress(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                if record.levelno >= logging.WARNING:
+                    note(f"warning: {record.getMessage()}")
+                else:
+                    status.update(Text(printable(record.getMessage())))
+
+        log.addHandler(handler := Progress())
+        log.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)

@@ -1,0 +1,124 @@
+"""Options that several commands share, and what they resolve to."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+from typer import Argument, Option
+
+from samebits.cli.display import note
+from samebits.errors import InputError
+from samebits.formats.model import Model
+from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
+from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
+from samebits.inputs.images import Fit, Layout, Preprocessing
+from samebits.ir import Array, Shape
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or TOSA file.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document instead.")]
+Backend = Annotated[str, Option(help="cpu, gpu or reference.")]
+Numerics = Annotated[
+    str | None, Option(help="The arithmetic to follow. By default, the format's own.")
+]
+Threads = Annotated[int | None, Option(help="Threads for the cpu back end.")]
+
+
+def _image_option(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Images")
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    mean: Annotated[str | None, _image_option("Subtracted after scaling: M, or R,G,B.")] = None
+    std: Annotated[str | None, _image_option("Then divided by: S, or R,G,B.")] = None
+    scale: Annotated[float | None, _image_option("Multiplies each pixel; 1/255 by default.")] = None
+    bgr: Annotated[bool, _image_option("Put blue first.", "--bgr")] = False
+    layout: Annotated[Layout | None, _image_option("Where the shape does not show it.")] = None
+    fit: Annotated[Fit, _image_option("How an image gets the input's proportions.")] = "stretch"
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        try:
+            mean, std = (
+                tuple(map(float, (x or "").replace(",", " ").split()))
+                for x in (self.mean, self.std)
+            )
+        except ValueError:
+            raise InputError("write --mean and --std as numbers, like 0.485,0.456,0.406.") from None
+        return Preprocessing(mean, std, self.scale, self.bgr, self.layout, self.fit)
+
+
+@dataclass(frozen=True)
+class ShapeOptions:
+    shape: Annotated[
+        list[str] | None, Option(metavar="NAME=1x3x224x224", help="Fix an input's shape.")
+    ] = None
+    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input.")] = None
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return parse_shapes(self.shape or [])
+
+    def constants(self, model: Model) -> dict[str, Array]:
+        return parse_constants(self.const or [], model)
+
+
+@dataclass(frozen=True)
+class InputOptions(ImageOptions, ShapeOptions):
+    input: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]FILE", help=".npz, .npy, .pb, .bin or an image. Else, random data."),
+    ] = None
+
+    def arrays(self, model: Model) -> dict[str, Array]:
+        """A checked value for each input that is not frozen, in the model's order."""
+        inputs = open_inputs(model, self.shapes, self.constants(model))
+        if not self.input:
+            arrays = random_inputs(inputs)
+            note("No --input was given, so this uses seeded random data.")
+            return arrays
+        given = read_inputs(self.input, model, inputs, self.preprocessing)
+        if missing := [info for info in inputs if info.name not in given]:
+            raise InputError(f"no value was given for {listed(missing)}. Add --input NAME=FILE.")
+        for info in inputs:
+            checked_shape(model, info, given[info.name].shape)
+        return {info.name: checked_type(info, given[info.name]) for info in inputs}
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer the fields of each dataclass parameter of `command` as options of their own."""
+    hints = get_type_hints(command, include_extras=True)
+    groups = {
+        name: hint for name, hint in hints.items() if isinstance(hint, type) and is_dataclass(hint)
+    }
+    parameters = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if name not in groups:
+            parameters.append(
+                parameter.replace(annotation=hints[name], kind=parameter.KEYWORD_ONLY)
+            )
+            continue
+        members = get_type_hints(groups[name], include_extras=True)
+        parameters += [
+            inspect.Parameter(
+                f.name, parameter.KEYWORD_ONLY, default=f.default, annotation=members[f.name]
+            )
+            for f in fields(groups[name])
+        ]
+
+    @functools.wraps(command)
+    def expanded(**options: Any) -> None:
+        for name, group in groups.items():
+            options[name] = group(
+                **{field.name: options.pop(field.name) for field in fields(group)}
+            )
+        command(**options)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded

@@ -1,0 +1,1 @@
+"""Getting tensors into a model: checking arrays, and reading them from files."""

@@ -1,0 +1,166 @@
+"""Input tensors from files, from the command line's text, or from a seed."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from samebits.errors import InputError
+from samebits.files import StrPath, read_file
+from samebits.formats.model import Model
+from samebits.inputs.checking import by_input_name, checked_type, listed
+from samebits.inputs.images import Preprocessing
+from samebits.ir import Array, Shape, TensorInfo
+
+
+def read_inputs(
+    arguments: Sequence[str], model: Model, inputs: Sequence[TensorInfo], images: Preprocessing
+) -> dict[str, Array]:
+    """Each argument is `FILE` or `NAME=FILE`. `inputs` are those of `model` that need a value."""
+    arrays: dict[str, Array] = {}
+    for argument in arguments:
+        name, path = _split(argument, model)
+        content = read_file(path)
+        archive = load_numpy(content, path) if content.startswith(b"PK") else None
+        if isinstance(archive, dict) and name is None and (len(archive), len(inputs)) != (1, 1):
+            found = by_input_name(model, archive)
+        else:
+            if name is None and len(inputs) != 1:
+                raise InputError(
+                    f"say which input {path} is: --input NAME=FILE, for {listed(inputs)}."
+                )
+            (name,) = by_input_name(model, {name or inputs[0].name: path})
+            info = next(x for x in (*inputs, *model.inputs) if x.name == name)
+            found = {name: read_tensor(content, path, info, images)}
+        if repeated := found.keys() & arrays.keys():
+            raise InputError(f"input {repeated.pop()!r} is given twice. Leave one out.")
+        arrays |= found
+    return arrays
+
+
+def _split(argument: str, model: Model) -> tuple[str | None, str]:
+    """Both names and paths may contain an equals sign."""
+    names = [*(info.name for info in model.inputs), *model.aliases]
+    for name in sorted(names, key=len, reverse=True):
+        if argument.startswith(f"{name}="):
+            return name, argument[len(name) + 1 :]
+    name, equals, path = argument.partition("=")
+    return (name, path) if equals and not Path(argument).exists() else (None, argument)
+
+
+def load_numpy(content: bytes, path: StrPath) -> Array | dict[str, Array]:
+    try:
+        loaded = np.load(io.BytesIO(content), allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read the arrays in {path}: {error}. Save them again.") from None
+
+
+def read_tensor(content: bytes, path: StrPath, info: TensorInfo, images: Preprocessing) -> Array:
+    """One input's value. Raw bytes and protobuf have no mark of their own, so they go by suffix."""
+    suffix = Path(path).suffix.lower()
+    if suffix in (".bin", ".raw"):
+        if (
+            info.static_shape is None
+            or len(content) != math.prod(info.static_shape) * info.dtype.itemsize
+        ):
+            raise InputError(
+                f"{path} has {len(content)} bytes, which is not input {info.name!r} {info}. "
+                "Check the file, or give the input's sizes with --shape."
+            )
+        return np.frombuffer(content, info.dtype).reshape(info.static_shape)
+    if suffix == ".pb":
+        from samebits.formats.onnx.tensors import parse_tensor
+
+        return parse_tensor(content, str(path))
+    if not content.startswith((b"PK", b"\x93NUMPY")):
+        return images.tensor(content, info, str(path))
+    loaded = load_numpy(content, path)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    if info.name in loaded:
+        return loaded[info.name]
+    if list(loaded) == ["arr_0"]:  # what np.savez calls an array that has no name
+        return loaded["arr_0"]
+    held = ", ".join(map(repr, loaded)) or "nothing"
+    raise InputError(
+        f"{path} holds {held}, but the input is called {info.name!r}. Rename the array."
+    )
+
+
+def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:
+    shapes = {}
+    for argument in arguments:
+        name, _, text = argument.rpartition("=")
+        sizes = text.lower().replace(",", "x").split("x") if text else []
+        if not name or not all(size.strip().isdecimal() for size in sizes):
+            raise InputError(f"cannot read --shape {argument}. Write it as NAME=1x3x224x224.")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes
+
+
+def parse_constants(arguments: Sequence[str], model: Model) -> dict[str, Array]:
+    """Each argument is `NAME=VALUE`, with a number, true, false or a JSON list."""
+    constants = {}
+    for argument in arguments:
+        name, _, text = argument.rpartition("=")
+        try:
+            value = json.loads(text.lower())
+        except ValueError:
+            raise InputError(f"cannot read --const {argument}. Write it as NAME=16000.") from None
+        (name,) = by_input_name(model, {name: value})
+        info = next(x for x in model.inputs if x.name == name)
+        array = checked_type(info, value)
+        constants[name] = array.reshape([1] * len(info.shape or ())) if array.ndim == 0 else array
+    return constants
+
+
+def default_shape(info: TensorInfo) -> Shape:
+    """The declared shape, with a free batch size taken as one."""
+    sizes = [1 if at == 0 and isinstance(n, str) else n for at, n in enumerate(info.shape or ())]
+    if info.shape is None or any(isinstance(size, str) for size in sizes):
+        raise InputError(
+            f"input {info.name!r} is {info}, which leaves its shape open. "
+            "Give it with --shape NAME=1x2x3, or pass --input."
+        )
+    return tuple(map(int, sizes))
+
+
+def random_inputs(inputs: Sequence[TensorInfo], seed: int = 0) -> dict[str, Array]:
+    """Normal floats, and narrow integers over their range. Wide ones may be indices: 0 or 1."""
+    generator, arrays = np.random.default_rng(seed), {}
+    for info in inputs:
+        shape = default_shape(info)
+        if info.dtype.kind == "f":
+            values: Array = generator.standard_normal(shape)
+        elif info.dtype.kind in "iu" and info.dtype.itemsize <= 2:
+            limits = np.iinfo(info.dtype)
+            values = generator.integers(limits.min, limits.max, shape, endpoint=True)
+        else:
+            values = generator.integers(0, 2, shape)
+        arrays[info.name] = np.asarray(values).astype(info.dtype)
+    return arrays
+
+
+def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
+    """The lines of a labels file, for an output whose class count is one of `classes`."""
+    try:
+        text = read_file(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that, one label a line.") from None
+    labels = [line.strip() for line in text.rstrip().splitlines()]
+    if len(labels) in classes:
+        return labels
+    if len(labels) - 1 in classes and labels[0].lower().strip("_").endswith("background"):
+        return labels[1:]
+    counts = " or ".join(map(str, dict.fromkeys(classes)))
+    raise InputError(
+        f"{path} has {len(labels)} lines, but there are {counts} classes. Give one a line."
+    )

@@ -1,0 +1,1 @@
+"""Other people's runtimes behind one interface. Each is imported only when it is used."""

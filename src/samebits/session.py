@@ -1,0 +1,171 @@
+"""`Session`: a model, ready to run."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits.backends import backend_named
+from samebits.backends.executable import Executable
+from samebits.compiler import ModelSource, Source
+from samebits.deploy.toolchain import usable_cores
+from samebits.errors import InputError, SamebitsWarning
+from samebits.formats.model import NeedsValuesError
+from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
+from samebits.ir import Array, Shape, TensorInfo
+
+log = logging.getLogger("samebits")
+
+MAX_SPECIALIZATIONS = 16  # the least recently used one is dropped to make room
+MAX_THREADS = 256
+_DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    """Runs a model. The output bits depend only on the model, `numerics` and the inputs.
+
+    Args:
+        model: a path, or the contents of an ONNX, TFLite or TOSA file.
+        backend: "cpu", "gpu" or "reference".
+        threads: for the "cpu" back end. By default, one for each core, up to eight.
+        numerics: the profile whose arithmetic to follow. By default, the format's own.
+        shapes: sizes for inputs with symbolic dimensions. Other such inputs may change shape from
+            run to run, and each new set of shapes is compiled on first use.
+        constants: values for inputs, which then stop being inputs.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | Source,
+        *,
+        backend: str = "cpu",
+        threads: int | None = None,
+        numerics: str | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        constants: Mapping[str, ArrayLike] | None = None,
+    ):
+        if threads is not None and not 1 <= threads <= MAX_THREADS:
+            raise InputError(f"threads is {threads}. Pass a number from 1 to {MAX_THREADS}.")
+        self._backend = backend_named(backend)
+        self._threads = threads or min(usable_cores(), _DEFAULT_THREADS)
+        self._source = model if isinstance(model, Source) else Source(model, numerics)
+        self._model = parsed = self._source.model
+        self._lock = threading.Lock()
+        self._executables: dict[object, Executable] = {}
+        self._shape_inputs: list[str] = []  # those whose values decide a shape
+        self._warned: set[str] = set()
+        self._current: Executable | None = None
+        _sessions.add(self)
+
+        declared = {info.name: info for info in parsed.inputs}
+        self._constants = {
+            name: self._checked(declared[name], value).copy()
+            for name, value in by_input_name(parsed, constants or {}).items()
+        }
+        self.inputs = open_inputs(parsed, shapes or {}, self._constants)
+        self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
+        self._compile_if_static()
+
+    def _compile_if_static(self) -> None:
+        shapes = {x.name: x.static_shape for x in self.inputs if x.static_shape is not None}
+        if len(shapes) < len(self.inputs):
+            return
+        try:
+            self._current = self._specialized(shapes, {})
+        except NeedsValuesError as needed:
+            self._shape_inputs += needed.names
+        else:
+            found = self._current.signature.outputs
+            self.outputs = tuple(replace(a, shape=b.shape) for a, b in zip(self.outputs, found))
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. The caller owns the arrays."""
+        with self._lock:
+            executable, arrays = self._prepare(inputs)
+            outputs = executable.run(arrays)
+        return {info.name: y for info, y in zip(executable.signature.outputs, outputs)}
+
+    def reset(self) -> None:
+        """Return a stateful model to its initial state."""
+        with self._lock:
+            for executable in self._executables.values():
+                executable.reset()
+
+    def _prepare(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
+        """The executable for these inputs, and its arguments."""
+        # Most runs look like the last one, and a small model takes only microseconds.
+        if (current := self._current) and type(inputs) is dict and len(inputs) == len(self.inputs):
+            arguments = []
+            for info in current.signature.inputs:
+                x = inputs.get(info.name)
+                if type(x) is not np.ndarray or x.shape != info.shape or x.dtype != info.dtype:
+                    break
+                arguments.append(x)
+            else:
+                return current, arguments
+
+        arrays = self._checked_inputs(inputs)
+        while True:
+            frozen = {name: arrays[name] for name in self._shape_inputs}
+            try:
+                executable = self._specialized({n: x.shape for n, x in arrays.items()}, frozen)
+            except NeedsValuesError as needed:
+                self._shape_inputs += needed.names
+                self._current = None
+            else:
+                self._current = None if frozen else executable
+                return executable, [arrays[info.name] for info in executable.signature.inputs]
+
+    def _checked(self, info: TensorInfo, value: ArrayLike) -> Array:
+        array = checked_type(info, value)
+        checked_shape(self._model, info, array.shape)
+        return array
+
+    def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"pass a dict from name to array. The inputs are {listed(self.inputs)}."
+            )
+        given = by_input_name(self._model, inputs)
+        if frozen := [name for name in given if name in self._constants]:
+            raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
+        if missing := [info for info in self.inputs if info.name not in given]:
+            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
+        return {info.name: self._checked(info, given[info.name]) for info in self.inputs}
+
+    def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
+        key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())
+        executable = self._executables.pop(key, None)
+        if executable is None:
+            if self._executables:
+                log.info("specialising the model again, for the shapes %s", shapes)
+            copies = {name: x.copy() for name, x in frozen.items()}
+            recipe = self._source.recipe(shapes, self._constants | copies)
+            executable = self._backend(recipe, self._threads)
+            for notice in executable.signature.notices:
+                if notice not in self._warned:
+                    self._warned.add(notice)
+                    warnings.warn(notice, SamebitsWarning, stacklevel=4)
+        self._executables[key] = executable
+        if len(self._executables) > MAX_SPECIALIZATIONS:
+            del self._executables[next(iter(self._executables))]
+        return executable
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a session's lock does not exist in the child."""
+    for session in _sessions:
+        session._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -1,0 +1,39 @@
+"""The two ways in which tests compare results."""
+
+import secrets
+
+import numpy as np
+
+from samebits.backends.cpu import CpuExecutable
+from samebits.backends.executable import Recipe
+from samebits.backends.native import host_isas
+from samebits.backends.reference import ReferenceExecutable
+from samebits.numerics.hashing import canonical_bytes
+
+
+def assert_same_bits(found, expected):
+    """Between our own back ends, and against an integer oracle. Both are lists of arrays."""
+    for a, b in zip(found, expected, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if canonical_bytes(a) != canonical_bytes(b):
+            np.testing.assert_array_equal(a, b)
+            raise AssertionError("the arrays differ in the sign of a zero")
+
+
+def assert_floats_agree(found, expected, factor=1e-4):
+    """Against another runtime, which adds in another order. docs/numerics.md gives the bound."""
+    for a, b in zip(found, expected, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        b = b.astype(np.float64)
+        reach = max(np.ptp(b), abs(b).max()) if b.size else 0
+        np.testing.assert_allclose(a, b, rtol=0, atol=factor * reach + 1e-6, equal_nan=False)
+
+
+def run_everywhere(graph, inputs, isas=None, threads=(1,)):
+    """The reference's outputs for a TOSA graph, once each instruction set has given the same."""
+    recipe = Recipe(secrets.token_hex(), lambda: graph)
+    expected = ReferenceExecutable(recipe).run(inputs)
+    for isa in isas or host_isas():
+        for count in threads:
+            assert_same_bits(CpuExecutable(recipe, count, isa).run(inputs), expected)
+    return expected
