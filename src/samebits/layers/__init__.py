@@ -6,7 +6,9 @@ from samebits.layers.linear import BatchMatMul, Convolution, FullyConnected, Lin
 from samebits.layers.lowering import lower
 from samebits.layers.pooling import AveragePooling, MaxPooling, Mean, Pooling
 from samebits.layers.quantize import Dequantize, Quantize, Requantize, requantize
+from samebits.layers.resize import Resize
 from samebits.layers.softmax import Softmax
+from samebits.layers.transposed import TransposeConvolution
 from samebits.layers.unary import Clip, Unary
 
 __all__ = [
@@ -28,7 +30,9 @@ __all__ = [
     "Pooling",
     "Quantize",
     "Requantize",
+    "Resize",
     "Softmax",
+    "TransposeConvolution",
     "Unary",
     "binary",
     "lower",

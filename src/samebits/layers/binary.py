@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
+from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value, constant
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.quantize import through_float
 from samebits.layers.scaling import (
     activate,
     centred,
+    in_float32,
     rescale,
     rounded,
     scale_accumulator,
@@ -24,14 +26,80 @@ from samebits.numerics.evaluate import fma
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import fixed_point
 
+
+def _mul(a: Value, b: Value) -> Value:
+    return tosa.cast(tosa.mul(a, b), a.dtype)
+
+
+def _squared_difference(a: Value, b: Value) -> Value:
+    difference = tosa.sub(a, b)
+    return _mul(difference, difference)
+
+
+def _truncated_mod(a: Value, b: Value) -> Value:
+    if a.dtype.is_integer:
+        return tosa.sub(a, _mul(tosa.intdiv(a, b), b))
+    # The rounded quotient may be one too large, which the exact remainder then shows.
+    size, step = tosa.absolute(a), tosa.absolute(b)
+    rest = tosa.fma(tosa.negate(tosa.floor(tosa.divide(size, step))), step, size)
+    rest = tosa.select(tosa.greater(0, rest), tosa.add(rest, step), rest)
+    return tosa.select(
+        tosa.greater(step, size), a, tosa.select(tosa.greater(0, a), tosa.negate(rest), rest)
+    )
+
+
+def _overshoots(rest: Value, b: Value) -> Value:
+    """Whether a truncated quotient that leaves `rest` lies above the true one."""
+    opposed = tosa.logical_xor(tosa.greater(0, rest), tosa.greater(0, b))
+    return tosa.logical_and(opposed, tosa.logical_not(tosa.equal(rest, 0)))
+
+
+def _floor_div(a: Value, b: Value) -> Value:
+    if a.dtype.is_float:
+        return tosa.floor(tosa.divide(a, b))
+    return tosa.sub(tosa.intdiv(a, b), tosa.cast(_overshoots(_truncated_mod(a, b), b), a.dtype))
+
+
+def _floor_mod(a: Value, b: Value) -> Value:
+    rest = _truncated_mod(a, b)
+    return tosa.select(_overshoots(rest, b), tosa.add(rest, b), rest)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    """The angle within an octant by its series, then mirrored into place."""
+    rise, run = tosa.absolute(y), tosa.absolute(x)
+    slope = tosa.divide(tosa.minimum(rise, run), tosa.maximum(rise, run))
+    slope = tosa.select(tosa.equal(rise, run), tosa.cast(tosa.greater(run, 0), x.dtype), slope)
+    steep = tosa.greater(slope, math.sqrt(2) - 1)
+    t = tosa.select(steep, tosa.divide(tosa.sub(slope, 1), tosa.add(slope, 1)), slope)
+    square, series = tosa.mul(t, t), constant(0, x.dtype)
+    for n in reversed(range(9 if x.dtype.bits <= 32 else 21)):
+        series = tosa.add(tosa.mul(series, square), (-1) ** n / (2 * n + 1))
+    angle = tosa.mul(series, t)
+    angle = tosa.select(steep, tosa.add(angle, math.pi / 4), angle)
+    angle = tosa.select(tosa.greater(rise, run), tosa.sub(math.pi / 2, angle), angle)
+    angle = tosa.select(_has_sign(x), tosa.sub(math.pi, angle), angle)
+    return tosa.select(_has_sign(y), tosa.negate(angle), angle)
+
+
+def _has_sign(x: Value) -> Value:
+    """True for -0 too."""
+    return tosa.greater(0, tosa.add(x, tosa.reciprocal(x)))
+
+
 BINARY_FUNCTIONS: dict[str, Callable[[Value, Value], Value]] = {
     "add": tosa.add,
     "sub": tosa.sub,
-    "mul": lambda a, b: tosa.cast(tosa.mul(a, b), a.dtype),
+    "mul": _mul,
     "div": lambda a, b: tosa.divide(a, b) if a.dtype.is_float else tosa.intdiv(a, b),
+    "floor_div": _floor_div,
+    "floor_mod": _floor_mod,  # with the sign of the divisor
+    "truncated_mod": _truncated_mod,  # with the sign of the dividend
+    "atan2": lambda y, x: in_float32(_atan2, y, x),
+    "squared_difference": _squared_difference,
     "maximum": tosa.maximum,
     "minimum": tosa.minimum,
-    "prelu": lambda x, slope: tosa.select(tosa.greater(0, x), tosa.mul(x, slope), x),
+    "prelu": lambda x, slope: tosa.select(tosa.greater(0, x), _mul(x, slope), x),
 }
 """What each kind of `Binary` means without quantisation."""
 

@@ -57,6 +57,18 @@ class Linear(Activated):
             "weight scales along an axis other than the output channels",
         )
 
+    def check_filters(
+        self, x: TensorType, weights: TensorType, bias: TensorType, groups: int
+    ) -> None:
+        require(x.rank == weights.rank >= 4, "the input and the weights must have equal rank")
+        require(
+            groups > 0
+            and weights.shape[-1] * groups == x.shape[-1]
+            and weights.shape[0] % groups == 0,
+            f"the weights do not fit {x.shape[-1]} channels in {groups} group(s)",
+        )
+        self.check_parameters(weights, bias)
+
     def finish(self, profile: Profile, rule: Scaling, total: Value, x: Value, w: Value) -> Value:
         """The layer's result from its accumulator."""
         if self.output:
@@ -73,13 +85,8 @@ class Convolution(Linear):
     groups: int = 1
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
-        require(x.rank == weights.rank >= 4, "the input and the weights must have equal rank")
-        outputs, *kernel, inputs = weights.shape
-        require(
-            self.groups > 0 and inputs * self.groups == x.shape[-1] and outputs % self.groups == 0,
-            f"the weights do not fit {x.shape[-1]} channels in {self.groups} group(s)",
-        )
-        self.check_parameters(weights, bias)
+        self.check_filters(x, weights, bias, self.groups)
+        outputs, *kernel, _ = weights.shape
         sizes = self.window.output_sizes(x.shape[1:-1], kernel)
         return self.result((x.shape[0], *sizes, outputs), x, weights)
 
@@ -90,7 +97,9 @@ class Convolution(Linear):
 
 @dataclass(frozen=True)
 class FullyConnected(Linear):
-    """`x[..., K]` with `weights[O, K]`."""
+    """`x[..., K]` with `weights[O, K]`. `asymmetric` concerns the hybrid form alone."""
+
+    asymmetric: bool = False
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
         require(weights.rank == 2 and x.shape[-1:] == weights.shape[1:], "the inner sizes differ")
@@ -108,6 +117,8 @@ class FullyConnected(Linear):
 @dataclass(frozen=True)
 class BatchMatMul(Activated):
     """`a[..., M, K] @ b[..., K, N]`. The leading axes have equal rank, and broadcast."""
+
+    asymmetric: bool = False
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "the inner sizes differ")

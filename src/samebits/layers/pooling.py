@@ -8,28 +8,55 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import require, support
-from samebits.ir import DType, Op, Shape, TensorType, Value
+from samebits.errors import require
+from samebits.ir import DType, Op, Shape, TensorType, Value, constant
+from samebits.layers.arranging import take
 from samebits.layers.layer import Activated, Layer, quantization_of
 from samebits.layers.quantize import dequantize, through_float
-from samebits.layers.scaling import activate, centred, rescale, rounded, scale_accumulator
+from samebits.layers.scaling import (
+    activate,
+    centred,
+    in_float32,
+    rescale,
+    rounded,
+    scale_accumulator,
+)
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import MAX_SHIFT, fixed_point
 from samebits.tosa import Window
+from samebits.tosa.reduction import Reduction
 
 
 @dataclass(frozen=True)
 class Pooling(Activated):
-    """Over the middle axes of `x[N, H, W, C]`. Padding takes no part."""
+    """Over the middle axes of `x[N, *spatial, C]`. Padding takes no part."""
 
     kernel: Shape
     window: Window = field(default_factory=Window)
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.rank == 4, "the input must have rank 4")
-        support(self.window.dilation == (1, 1), "a dilated pool")
-        sizes = self.window.output_sizes(x.shape[1:3], self.kernel)
-        return self.result((x.shape[0], *sizes, x.shape[3]), x)
+        sizes = self.window.output_sizes(x.shape[1:-1], self.kernel)
+        return self.result((x.shape[0], *sizes, x.shape[-1]), x)
+
+    def is_plain(self, x: Value) -> bool:
+        """Whether TOSA's pools can do it."""
+        fits = all(max(pair) < size for pair, size in zip(self.window.padding, self.kernel))
+        narrow = x.dtype.is_float or x.dtype in (DType.INT8, DType.INT16)
+        return fits and narrow and self.window.dilation == (1, 1)
+
+    def gathered(self, kind: Reduction, x: Value) -> Value:
+        """Any other pool, as a reduction of gathered taps along one axis after another."""
+        x, window = tosa.annotate(x, None), self.window
+        fill = tosa.Reduce(kind, 0).identity(x.dtype)
+        for at, count in enumerate(window.output_sizes(x.shape[1:-1], self.kernel)):
+            axis, (before, _) = at + 1, window.padding[at]
+            starts = np.arange(count)[:, None] * window.stride[at] - before
+            taps = starts + np.arange(self.kernel[at]) * window.dilation[at]
+            padded = tosa.pad(x, [(0, other == axis) for other in range(x.rank)], fill)
+            inside = np.where((taps < 0) | (taps >= x.shape[axis]), x.shape[axis], taps)
+            reduced = tosa.Reduce(kind, axis + 1)(take(padded, axis, inside))
+            x = tosa.reshape(reduced, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        return x
 
 
 @dataclass(frozen=True)
@@ -37,18 +64,25 @@ class MaxPooling(Pooling):
     """Picks stored values, so the output's scale is taken to be the input's."""
 
     def lower(self, profile: Profile, x: Value) -> Value:
-        window, x = self.window.fitted(x, self.kernel)
-        return activate(tosa.MaxPool(self.kernel, window)(x), self.activation, self.output, profile)
+        if self.is_plain(x):
+            window, x = self.window.fitted(x, self.kernel)
+            y = tosa.MaxPool(self.kernel, window)(x)
+        else:
+            y = self.gathered("MAX", x)
+        return activate(y, self.activation, self.output, profile)
 
 
 @dataclass(frozen=True)
 class AveragePooling(Pooling):
     def is_global(self, x: Value) -> bool:
-        return self.kernel == x.shape[1:3] and not np.any(self.window.padding)
+        return self.kernel == x.shape[1:-1] == self.window.spans(self.kernel) and not np.any(
+            self.window.padding
+        )
 
     def lower(self, profile: Profile, x: Value) -> Value:
+        spatial = tuple(range(1, x.rank - 1))
         if self.output is None:
-            y = _float_mean(x, (1, 2)) if self.is_global(x) else self._pool(x)
+            y = _float_mean(x, spatial) if self.is_global(x) else self._pool(x)
         elif profile.average_pool == "tflite":
             # The kernel averages stored values and never reads the scales. Ties go away from a
             # stored zero, which for uint8 is the int8 form's -128.
@@ -58,7 +92,7 @@ class AveragePooling(Pooling):
             divisor = np.float32(self.output.scale) * np.float32(math.prod(self.kernel))
             ratio = np.asarray(np.float32(quantization_of(x).scale) / divisor)
             y = scale_accumulator(
-                tosa.reduce("SUM", centred(x), (1, 2)), "fp32", ratio, self.stored
+                tosa.reduce("SUM", centred(x), spatial), "fp32", ratio, self.stored
             )
         else:
             # ONNX Runtime adds the zero point before it rounds.
@@ -70,15 +104,23 @@ class AveragePooling(Pooling):
         return activate(y, self.activation, self.output, profile)
 
     def _pool(self, x: Value, zero_point: int = 0) -> Value:
-        window, x = self.window.fitted(x, self.kernel)
-        return tosa.AvgPool(self.kernel, window, zero_point, zero_point)(x)
+        if self.is_plain(x):
+            window, x = self.window.fitted(x, self.kernel)
+            return tosa.AvgPool(self.kernel, window, zero_point, zero_point)(x)
+        counts = np.maximum(self.window.counts(x.shape[1:-1], self.kernel), 1)
+        if x.dtype.is_float:
+            return in_float32(lambda x: tosa.divide(self.gathered("SUM", x), counts), x)
+        total = self.gathered("SUM", tosa.sub(tosa.cast(x, DType.INT32), zero_point))
+        half = tosa.select(
+            tosa.greater(0, total), constant(-(counts // 2), DType.INT32), counts // 2
+        )
+        return tosa.cast(tosa.add(tosa.intdiv(tosa.add(total, half), counts), zero_point), x.dtype)
 
 
 def _float_mean(x: Value, axes: Shape) -> Value:
-    wide = tosa.cast(x, DType.FLOAT32) if x.dtype is DType.FLOAT16 else x
     divide = tosa.divide if x.dtype.is_float else tosa.intdiv
     count = math.prod(x.shape[axis] for axis in axes)
-    return tosa.cast(divide(tosa.reduce("SUM", wide, axes), count), x.dtype)
+    return in_float32(lambda x: divide(tosa.reduce("SUM", x, axes), count), x)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,13 @@ def activate(y: Value, bounds: Bounds, output: Quantization | None, profile: Pro
     return y if (low, high) == (y.dtype.min, y.dtype.max) else tosa.Clamp(low, high)(y)
 
 
+def in_float32(function: Callable[..., Value], *operands: Value) -> Value:
+    """float16 operands are widened, so that only the result of `function` is rounded."""
+    if operands[0].dtype is not DType.FLOAT16:
+        return function(*operands)
+    return tosa.cast(function(*(tosa.cast(x, DType.FLOAT32) for x in operands)), DType.FLOAT16)
+
+
 def tabulated(function: Callable[[Value], Value], x: Value) -> Value:
     """An elementwise `function` of `x`. For int8 it runs now, on every value, to fill a TABLE."""
     if x.dtype is not DType.INT8 or (x.quantization and x.quantization.axis is not None):

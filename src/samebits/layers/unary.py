@@ -9,7 +9,7 @@ from samebits import tosa
 from samebits.ir import Op, Shape, TensorType, Value
 from samebits.layers.layer import Activated, Layer
 from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import activate, tabulated
+from samebits.layers.scaling import activate, in_float32, tabulated
 from samebits.numerics.profiles import Profile
 
 
@@ -17,10 +17,27 @@ def _hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
     return tosa.Clamp(0.0, 1.0)(tosa.add(tosa.mul(x, slope), offset))
 
 
+def _elu(x: Value, alpha: float = 1.0) -> Value:
+    below = tosa.sub(tosa.exp(x), 1)
+    return tosa.select(tosa.greater(0, x), below if alpha == 1 else tosa.mul(below, alpha), x)
+
+
+def _sign(x: Value) -> Value:
+    ones = tosa.select(tosa.greater(x, 0), 1, x)
+    return ones if x.dtype.numpy.kind == "u" else tosa.select(tosa.greater(0, x), -1, ones)
+
+
 UNARY_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "abs": tosa.absolute,
     "neg": tosa.negate,
+    "sign": _sign,
+    "floor": tosa.floor,
+    "ceil": tosa.ceil,
+    "round": tosa.rint,  # ties to even
+    "square": lambda x: tosa.cast(tosa.mul(x, x), x.dtype),
+    "reciprocal": tosa.reciprocal,
     "exp": tosa.exp,
+    "elu": _elu,
     "sqrt": tosa.sqrt,
     "rsqrt": tosa.rsqrt,
     "sigmoid": tosa.sigmoid,
@@ -50,7 +67,7 @@ class Unary(Layer):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:
-            return UNARY_FUNCTIONS[self.function](x, *self.parameters)
+            return in_float32(lambda x: UNARY_FUNCTIONS[self.function](x, *self.parameters), x)
         return tabulated(lambda q: through_float(self, profile, q), x)
 
 

@@ -15,6 +15,7 @@ Family = Literal["tflite", "onnx"]
 @dataclass(frozen=True)
 class Profile:
     name: str
+    legalize: bool  # whether a model first takes the form that the TFLite writer would give it
     convolution: Scaling
     fully_connected: Scaling
     mul: Scaling
@@ -25,10 +26,12 @@ class Profile:
     activation: Family
     quantize: Family
     requantize: Family
+    resize: Family
 
 
 MICRO = Profile(
     name="micro",
+    legalize=True,
     convolution="double",
     fully_connected="double",
     mul="double",
@@ -39,9 +42,11 @@ MICRO = Profile(
     activation="tflite",
     quantize="tflite",
     requantize="tflite",
+    resize="tflite",
 )
 ONNX = Profile(
     name="onnx",
+    legalize=False,
     convolution="fp32",
     fully_connected="fp32",
     mul="fp32",
@@ -52,6 +57,7 @@ ONNX = Profile(
     activation="onnx",
     quantize="onnx",
     requantize="onnx",
+    resize="onnx",
 )
 PROFILES = {profile.name: profile for profile in (MICRO, ONNX)}
 

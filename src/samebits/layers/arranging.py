@@ -1,0 +1,43 @@
+"""Ways to rearrange elements that several layers need, in TOSA."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits import tosa
+from samebits.ir import Array, DType, Value, constant
+
+
+def take(x: Value, axis: int, positions: Array) -> Value:
+    """`np.take` with positions that are known now."""
+    size, shape = x.shape[axis], (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
+    rows = tosa.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
+    times = positions.size // size
+    if np.array_equal(positions.ravel(), np.repeat(np.arange(size), times)):
+        slices = tosa.reshape(rows, (rows.shape[0] * size, 1, rows.shape[2]))
+        repeated = tosa.broadcast_to(slices, (slices.shape[0], times, slices.shape[2]))
+        return tosa.reshape(repeated, shape)
+    indices = constant(np.tile(positions.ravel(), (rows.shape[0], 1)), DType.INT32)
+    return tosa.reshape(tosa.Gather()(rows, indices), shape)
+
+
+def along(axis: int, rank: int, values: ArrayLike) -> Array:
+    """A vector shaped to broadcast along `axis`."""
+    return np.reshape(values, [-1 if at == axis else 1 for at in range(rank)])
+
+
+def shuffled(x: Value, split: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Value:
+    """Reshape to `split`, transpose and reshape to `shape`, with as few axes as will do."""
+    moving = [axis for axis in range(len(split)) if split[axis] != 1]
+    runs: list[list[int]] = []
+    for axis in (axis for axis in perm if axis in moving):
+        if runs and moving.index(axis) == moving.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    merged = tosa.reshape(x, (math.prod(split[axis] for axis in run) for run in sorted(runs)))
+    return tosa.reshape(tosa.transpose(merged, map(sorted(runs).index, runs)), shape)

@@ -1,0 +1,117 @@
+"""Resizing images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require, support
+from samebits.ir import Array, DType, Shape, TensorType, Value
+from samebits.layers.arranging import along, take
+from samebits.layers.layer import Layer
+from samebits.layers.quantize import Requantize, through_float
+from samebits.layers.scaling import in_float32
+from samebits.numerics.profiles import Profile
+from samebits.numerics.rounding import round_away
+
+Taps = tuple[Array, Array, Array]
+"""For each output position: the inputs before and after it, and the weight of the second."""
+
+
+@dataclass(frozen=True)
+class Resize(Layer):
+    """`x[N, H, W, C]` to a height and width of `size`, with TFLite's two flags.
+
+    Output `i` lies at input `i * n / size`, or `i * (n - 1) / (size - 1)` with `align_corners`.
+    With `half_pixel_centers` pixels are measured from their middles. `nearest` takes the pixel
+    in which that point falls, but with `align_corners` it rounds, and ties go up.
+    """
+
+    size: Shape
+    mode: Literal["nearest", "bilinear"] = "bilinear"
+    align_corners: bool = False
+    half_pixel_centers: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.rank == 4 and len(self.size) == 2, "the input must have rank 4")
+        require(min(*self.size, *x.shape[1:3]) >= 1, "the images must not be empty")
+        if self.mode == "bilinear":
+            require(
+                not (self.align_corners and self.half_pixel_centers),
+                "align_corners and half_pixel_centers exclude each other",
+            )
+            support(x.dtype.is_float or x.dtype.bits <= 16, f"bilinear resizing of {x.dtype}")
+        return self.result((x.shape[0], *self.size, x.shape[3]), x)
+
+    def lower(self, profile: Profile, x: Value) -> Value:
+        if self.mode == "nearest":
+            y = take(take(x, 2, self._nearest(x, 2)), 1, self._nearest(x, 1))
+        elif x.dtype.is_float:
+            y = in_float32(self._blend_floats, x)
+        elif self.output and profile.resize == "onnx":
+            return through_float(self, profile, x)
+        else:
+            y = tosa.annotate(self._blend_fixed(tosa.annotate(x, None)), x.quantization)
+        return Requantize(output=self.output).lower(profile, y) if self.output else y
+
+    def _lengths(self, x: Value, axis: int) -> tuple[int, int]:
+        """Distances in the input and the output that correspond."""
+        less = self.align_corners and self.size[axis - 1] > 1
+        return x.shape[axis] - less, self.size[axis - 1] - less
+
+    def _points(self, x: Value, axis: int) -> Array:
+        step = np.divide(*self._lengths(x, axis), dtype=np.float32)
+        outputs = np.arange(self.size[axis - 1], dtype=np.float32)
+        return np.asarray((outputs + np.float32(self.half_pixel_centers / 2)) * step)
+
+    def _nearest(self, x: Value, axis: int) -> Array:
+        points = self._points(x, axis)
+        whole = round_away(points) if self.align_corners else points.astype(np.int64)
+        return np.minimum(whole, x.shape[axis] - 1)
+
+    def _blend_floats(self, x: Value) -> Value:
+        for axis in (2, 1):
+            points = self._points(x, axis) - np.float32(self.half_pixel_centers / 2)
+            x = _blend(x, axis, _taps(points, x.shape[axis], 1), 1)
+        return x
+
+    def _fixed_taps(self, x: Value, axis: int) -> Taps:
+        source, target = self._lengths(x, axis)
+        step = (1024 * source + target // 2) // target
+        start = step // 2 - 512 if self.half_pixel_centers else 0
+        return _taps(start + step * np.arange(self.size[axis - 1]), x.shape[axis], 1024)
+
+    def _blend_fixed(self, x: Value) -> Value:
+        """Stored values, with coordinates and weights in Q10. Ties go away from zero."""
+        rows = _blend(tosa.cast(x, DType.INT32), 2, self._fixed_taps(x, 2), 1024)
+        shift, taps = tosa.ArithmeticRightShift(), self._fixed_taps(x, 1)
+        if x.dtype.bits == 8:
+            total = _blend(rows, 1, taps, 1024)
+            nudged = tosa.add(tosa.add(total, shift(total, 31)), 1 << 19)
+            return tosa.cast(shift(nudged, 20), x.dtype)
+        # The total has 36 bits, so its last ten are blended apart.
+        high, low = (
+            _blend(p, 1, taps, 1024) for p in (shift(rows, 10), tosa.bitwise_and(rows, 1023))
+        )
+        sign = shift(tosa.add(high, shift(low, 10)), 31)
+        carry = shift(tosa.add(tosa.add(low, sign), 1 << 19), 10)
+        return tosa.cast(shift(tosa.add(high, carry), 10), x.dtype)
+
+
+def _taps(points: Array, size: int, one: int) -> Taps:
+    before, weight = np.divmod(np.clip(points, 0, (size - 1) * one), one)
+    before = before.astype(np.int64)
+    return before, before + (weight > 0), weight
+
+
+def _blend(x: Value, axis: int, taps: Taps, one: int) -> Value:
+    before, after, weight = taps
+    if one == 1 and not weight.any():
+        return take(x, axis, before)
+    weight = along(axis, 4, weight)
+    return tosa.add(
+        tosa.mul(take(x, axis, before), one - weight), tosa.mul(take(x, axis, after), weight)
+    )

@@ -1,0 +1,63 @@
+"""Layers with windows and coordinates, against their definitions written as plain loops."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from samebits import layers
+from samebits.tosa import Window
+from tests.layers.running import run_layer
+
+
+def whole_numbers(rng, *shape):
+    """Floats whose sums are exact in any order."""
+    return rng.integers(-9, 10, shape).astype(np.float32)
+
+
+def scattered(layer, x, weights, bias):
+    sizes = layer.sizes(x.shape[1:-1], weights.shape[1:-1])
+    y = np.zeros((len(x), *sizes, len(weights)), np.float32) + bias
+    grouped = weights.reshape(layer.groups, -1, *weights.shape[1:])
+    for at, tap in itertools.product(np.ndindex(x.shape[1:-1]), np.ndindex(weights.shape[1:-1])):
+        to = np.multiply(at, layer.stride) + np.multiply(tap, layer.dilation)
+        to -= [before for before, _ in layer.crop]
+        if np.all((to >= 0) & (to < sizes)):
+            pixel = x[:, *at].reshape(len(x), layer.groups, -1)
+            y[:, *to] += np.einsum("ngc,goc->ngo", pixel, grouped[:, :, *tap]).reshape(len(x), -1)
+    return y
+
+
+def test_transposed_convolution_scatters():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        axes, groups = rng.choice([2, 2, 3]), int(rng.integers(1, 3))
+        spatial, kernel, stride, dilation = (
+            tuple(rng.integers(1, limit, axes).tolist()) for limit in (4, 5, 4, 3)
+        )
+        crop = tuple(map(tuple, rng.integers(-3, 5, (axes, 2)).tolist()))
+        layer = layers.TransposeConvolution(stride, dilation, crop, groups)
+        if min(layer.sizes(spatial, kernel)) < 1:
+            continue
+        x = whole_numbers(rng, 2, *spatial, groups * 2)
+        weights, bias = whole_numbers(rng, groups * 3, *kernel, 2), whole_numbers(rng, groups * 3)
+        expected = scattered(layer, x, weights, bias)
+        np.testing.assert_array_equal(run_layer(layer, x, weights, bias), expected, str(layer))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window"),
+    [
+        ((2, 3), Window((1, 2), (2, 2), ((1, 0), (2, 2)))),
+        ((2, 2), Window((3, 3), (1, 1), ((1, 2), (0, 2)))),
+        ((2, 1, 3), Window((1, 2, 2), (1, 1, 1), ((1, 1), (0, 0), (1, 0)))),
+    ],
+)
+def test_pools_that_tosa_lacks(kernel, window):
+    x = whole_numbers(np.random.default_rng(0), 2, *(6, 7, 5)[: len(kernel)], 3)
+    taps = np.array([met for _, met in window.taps(x, kernel, np.nan)])
+    counts = np.maximum((~np.isnan(taps)).sum(0), 1).astype(np.float32)
+    largest = np.fmax.reduce(taps, initial=-np.inf)
+    np.testing.assert_array_equal(run_layer(layers.MaxPooling(kernel, window), x), largest)
+    found = run_layer(layers.AveragePooling(kernel, window), x)
+    np.testing.assert_array_equal(found, np.nansum(taps, 0) / counts)
