@@ -12,8 +12,12 @@ from typing import ClassVar
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, TensorType
+from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.numerics.evaluate import compute
+from samebits.numerics.scalar import Expr
+from samebits.tosa.elementwise import widened
 from samebits.tosa.movement import Movement
+from samebits.tosa.reduction import Reduce, Reduction
 
 
 @dataclass(frozen=True)
@@ -32,3 +36,58 @@ class Gather(Movement):
     def evaluate(self, values: Array, indices: Array) -> Array:
         batches = np.arange(len(values))[:, None]
         return np.asarray(values[batches, np.clip(indices, 0, values.shape[1] - 1)])
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """`values[N, K, C]` with the rows `indices[N, W]` replaced by `updates[N, W, C]`.
+
+    Updates are made in order, so the last of equal indices wins. As an extension, `reduction`
+    combines each update with what is there.
+    """
+
+    NAME: ClassVar = "SCATTER"
+    reduction: Reduction | None = None
+
+    def combine(self, old: Expr, new: Expr) -> Expr:
+        if self.reduction is None:
+            return new
+        return Reduce(self.reduction, 0).combine(widened(old), widened(new)).cast(old.dtype)
+
+    def infer(self, values: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        expected = Gather().infer(values, indices)
+        require(updates == expected, f"the updates must be {expected}")
+        return values
+
+    def evaluate(self, values: Array, indices: Array, updates: Array) -> Array:
+        result, batches = values.copy(), np.arange(len(values))
+        for rows, update in zip(np.clip(indices.T, 0, values.shape[1] - 1), updates.swapaxes(0, 1)):
+            result[batches, rows] = (
+                compute(self.combine, result[batches, rows], update) if self.reduction else update
+            )
+        return result
+
+
+@dataclass(frozen=True)
+class DynamicSlice(Movement):
+    """An extension: SLICE from `starts[rank]`, which is moved as far as needed for it to fit."""
+
+    NAME: ClassVar = "dynamic_slice"
+    size: Shape
+
+    def infer(self, x: TensorType, starts: TensorType) -> TensorType:
+        require(
+            starts.plain == TensorType(DType.INT32, (x.rank,)), "each axis needs an int32 start"
+        )
+        require(
+            len(self.size) == x.rank and all(n <= end for n, end in zip(self.size, x.shape)),
+            f"{list(self.size)} elements do not fit inside the tensor",
+        )
+        return self.moved(x, self.size)
+
+    def evaluate(self, x: Array, starts: Array) -> Array:
+        inside = np.clip(starts, 0, np.subtract(x.shape, self.size))
+        return x[tuple(slice(at, at + n) for at, n in zip(inside, self.size))]
+
+    def axis_after(self, shape: Shape, axis: int) -> int | None:
+        return axis if self.size[axis] == shape[axis] else None

@@ -1,0 +1,48 @@
+"""Kernels of the operators whose positions come from data."""
+
+from __future__ import annotations
+
+import math
+
+from samebits import tosa
+from samebits.codegen.elements import Elements, element
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Position, flatten, unflatten
+from samebits.codegen.loops import Builder, Kernel
+from samebits.codegen.portable import operations, whole_kernels
+from samebits.ir import Node
+from samebits.numerics.scalar import Expr
+
+_MAX_RUN = 64  # neighbouring channels in one work item
+
+
+@element.register
+def _dynamic_slice(op: tosa.DynamicSlice, tensors: Elements, node: Node, at: Position) -> Expr:
+    x, starts = node.inputs
+    position = [
+        index + tensors.index(tensors.read(starts, [axis]), x.shape[axis] - op.size[axis] + 1)
+        for axis, index in enumerate(at)
+    ]
+    return tensors.read(x, position)
+
+
+@whole_kernels.register
+def _scatter(op: tosa.Scatter, group: Group) -> list[Kernel]:
+    """A work item owns a few channels of every row, so equal indices never race."""
+    (values, indices, updates), b = group.root.inputs, Builder()
+    tensors, result = Elements(b, group), b.tensor(group.root.output)
+    batches, rows, channels = values.shape
+    run = math.gcd(channels, _MAX_RUN)
+    with b.work(batches * channels // run) as item:
+        batch, block = unflatten(item, (batches, channels // run))
+        with tensors.loops((rows, run)) as (row, lane):
+            at = (batch, row, block * run + lane)
+            b.store(result, flatten(at, values.shape), tensors.read(values, at))
+        with b.loop(indices.shape[1]) as update:
+            row = tensors.index(b.let(tensors.read(indices, (batch, update))), rows)
+            with b.loop(run) as lane:
+                place = flatten((batch, row, block * run + lane), values.shape)
+                new = tensors.read(updates, (batch, update, block * run + lane))
+                b.store(result, place, op.combine(result.load(place), new))
+    b.kernel.cost = operations(group)
+    return [b.kernel]

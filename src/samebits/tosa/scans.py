@@ -1,0 +1,61 @@
+"""Two extensions that walk along one axis: the cumulative sum and top-k."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from samebits.errors import require
+from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.tosa.movement import check_axis
+from samebits.tosa.products import accumulator_dtype
+
+
+@dataclass(frozen=True)
+class CumSum(Op):
+    """Each element plus all before it, added one at a time."""
+
+    NAME: ClassVar = "cumsum"
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        check_axis(self.axis, x)
+        require(x.dtype is not DType.BOOL, "bool input is not allowed")
+        return x.plain
+
+    def evaluate(self, x: Array) -> Array:
+        return x.cumsum(self.axis, accumulator_dtype(DType.of(x.dtype)).numpy).astype(x.dtype)
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return replace(self, axis=perm[self.axis])
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The `k` largest values in descending order, or the smallest ascending, and their positions.
+
+    Equal values keep their order, and NaN is above every number. Positions are int32.
+    """
+
+    NAME: ClassVar = "top_k"
+    k: int
+    axis: int
+    largest: bool = True
+
+    def infer(self, x: TensorType) -> list[TensorType]:
+        check_axis(self.axis, x)
+        require(x.dtype is not DType.BOOL, "bool input is not allowed")
+        require(0 <= self.k <= x.shape[self.axis], f"the axis does not have {self.k} elements")
+        shape = (*x.shape[: self.axis], self.k, *x.shape[self.axis + 1 :])
+        return [x.with_shape(shape), TensorType(DType.INT32, shape)]
+
+    def evaluate(self, x: Array) -> list[Array]:
+        if self.largest:
+            ascending = np.flip(x, self.axis).argsort(self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(ascending, self.axis)
+        else:
+            order = x.argsort(self.axis, kind="stable")
+        positions = order.take(range(self.k), self.axis)
+        return [np.take_along_axis(x, positions, self.axis), positions.astype(np.int32)]

@@ -1,0 +1,72 @@
+"""TRANSPOSE_CONV2D."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.errors import require
+from samebits.ir import Array, Op, Shape, TensorType
+from samebits.tosa.products import Conv, biased_type, finished
+from samebits.tosa.window import Window
+
+
+@dataclass(frozen=True)
+class TransposeConv(Op):
+    """Each element of `x[N, *spatial, C]` adds `weights[O, *kernel, C / groups]` to the result.
+
+    Copies of the kernel lie `stride` apart. `padding` grows the result, or crops it if negative.
+    A float result is a convolution's chain over the input positions that reach it, in their
+    (row, column, channel) order, with zeros outside the input. More than one group, and other than
+    two spatial axes, are extensions.
+    """
+
+    stride: Shape = (1, 1)
+    padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
+    input_zp: int = 0
+    weight_zp: int = 0
+    groups: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"TRANSPOSE_CONV{len(self.stride)}D"
+
+    def output_sizes(self, sizes: Shape, kernel: Shape) -> Shape:
+        axes = zip(sizes, kernel, self.stride, self.padding)
+        return tuple((n - 1) * stride + k + sum(pair) for n, k, stride, pair in axes)
+
+    def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
+        rank = len(self.stride) + 2
+        require(x.rank == weights.rank == rank, f"the input and the weights must have rank {rank}")
+        require(len(self.padding) == len(self.stride), "each spatial axis needs a pair of paddings")
+        require(min(self.stride) >= 1, "strides must be positive")
+        require(x.size and weights.size, "the input and the weights must not be empty")
+        outputs, inputs = weights.shape[0], weights.shape[-1]
+        require(inputs * self.groups == x.shape[-1], "the weights must match the input's channels")
+        require(outputs % self.groups == 0, "the groups must divide the output channels")
+        sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
+        return biased_type(x, weights, bias, (x.shape[0], *sizes, outputs))
+
+    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+        """The outputs that are a whole number of strides apart are one ordinary convolution."""
+        sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
+        zeros = np.zeros((len(x), *sizes, len(weights)), bias.dtype)
+        result, ones = finished(zeros, bias), (1,) * len(sizes)
+        conv = Conv(
+            Window(ones, ones, ((0, 0),) * len(ones)), self.input_zp, self.weight_zp, self.groups
+        )
+        for firsts in itertools.product(*map(range, self.stride)):
+            outputs = result[:, *(slice(at, None, s) for at, s in zip(firsts, self.stride))]
+            met, taps = x, weights
+            for axis, (first, stride) in enumerate(zip(firsts, self.stride), start=1):
+                latest, phase = divmod(first - self.padding[axis - 1][0], stride)
+                taps = taps.take(np.arange(phase, taps.shape[axis], stride)[::-1], axis)
+                read = np.arange(latest + 1 - taps.shape[axis], latest + outputs.shape[axis])
+                border = [(int(at == axis),) * 2 for at in range(x.ndim)]
+                met = np.pad(met, border, constant_values=self.input_zp)
+                met = met.take(read + 1, axis, mode="clip")
+            if outputs.size and taps.size:
+                outputs[...] = conv.evaluate(met, taps, bias)
+        return result
