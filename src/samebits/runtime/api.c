@@ -1,0 +1,216 @@
+/* Models and instances. SB_THREADS comes from the generated config.h. */
+#include "config.h"
+#include "model.h"
+
+#if __STDC_HOSTED__
+#include <stdlib.h>
+#endif
+#if SB_THREADS
+#include "threads.h"
+#endif
+
+enum { MAX_THREADS = 256 };
+
+const char *samebits_status_text(samebits_status status) {
+  static const char *const texts[] = {
+      "no error",
+      "a pointer is null",
+      "the model has no tensor with that index",
+      "the size is not the tensor's byte_size",
+      "an option names a thread count or an instruction set that this library lacks",
+      "the arena is too small: give it samebits_arena_size() bytes",
+      "there is not enough memory",
+      "the threads could not be started: ask for one",
+      "the run was cancelled",
+      "this device gives other bits than were recorded: check the compiler's flags",
+      "tracing needs a library compiled with --trace, and no delegate",
+      "a file could not be written: check that the directory exists",
+      "the delegate found no device: run without it",
+      "the delegate's device failed: run without it",
+  };
+  const int known = status >= 0 && status < (int)(sizeof texts / sizeof *texts);
+  return known ? texts[status] : "unknown status";
+}
+
+static int same_text(const char *a, const char *b) {
+  while (*a && *a == *b) ++a, ++b;
+  return *a == *b;
+}
+
+int samebits_model_count(void) { return sb_model_count; }
+
+const samebits_model *samebits_model_at(int index) {
+  return index >= 0 && index < sb_model_count ? &sb_models[index] : NULL;
+}
+
+const samebits_model *samebits_model_named(const char *name) {
+  for (int at = 0; name && at < sb_model_count; ++at) {
+    if (same_text(sb_models[at].name, name)) return &sb_models[at];
+  }
+  return NULL;
+}
+
+const char *samebits_model_name(const samebits_model *model) { return model ? model->name : NULL; }
+int samebits_input_count(const samebits_model *model) { return model ? model->input_count : 0; }
+int samebits_output_count(const samebits_model *model) { return model ? model->output_count : 0; }
+size_t samebits_arena_size(const samebits_model *model) { return model ? model->arena_size : 0; }
+
+const samebits_tensor *samebits_input(const samebits_model *model, int index) {
+  return index >= 0 && index < samebits_input_count(model) ? &model->tensors[index] : NULL;
+}
+
+const samebits_tensor *samebits_output(const samebits_model *model, int index) {
+  if (index < 0 || index >= samebits_output_count(model)) return NULL;
+  return &model->tensors[model->input_count + index];
+}
+
+/* The best one that the processor has, up to `cap`. Null if none has that name. */
+static const sb_variant *choose_variant(const samebits_model *model, const char *cap) {
+  const uint32_t features = sb_cpu_features();
+  const sb_variant *best = model->variants;
+  for (int at = 0; at < model->variant_count; ++at) {
+    const sb_variant *variant = &model->variants[at];
+    if (!(variant->features & ~features)) best = variant;
+    if (cap && same_text(variant->isa, cap)) return best;
+  }
+  return cap ? NULL : best;
+}
+
+static samebits_instance *lay_out(const samebits_model *model, const sb_variant *variant,
+                                  void *arena) {
+  __builtin_memset(arena, 0, model->arena_size);
+  uint8_t *memory = (uint8_t *)arena + (0 - (uintptr_t)arena) % model->alignment;
+  samebits_instance *instance = (samebits_instance *)(void *)memory;
+  const int spaces = SB_FIRST_TENSOR + model->tensor_count;
+  for (int at = 0; at < spaces; ++at) instance->spaces[at] = memory + variant->offsets[at];
+  instance->spaces[SB_WEIGHTS] = (uint8_t *)(uintptr_t)model->weights; /* kernels only read it */
+  instance->model = model;
+  instance->variant = variant;
+  instance->run.program = variant->program;
+  instance->run.spaces = instance->spaces;
+  instance->run.scratch = memory + variant->offsets[spaces];
+  return instance;
+}
+
+static samebits_status start(samebits_instance *instance, const samebits_options *options) {
+  const int threads = options->threads ? options->threads : 1;
+  samebits_delegate *delegate = options->delegate;
+  if (delegate) {
+    const samebits_status status =
+        delegate->attach(delegate, instance->model, threads, &instance->session);
+    if (status != SAMEBITS_OK) return status;
+    instance->delegate = delegate;
+  } else if (threads > 1) {
+#if SB_THREADS
+    instance->run.launcher = sb_pool_create(threads, instance->variant->scratch_size);
+    instance->run.launch = sb_pool_launch;
+#endif
+    if (!instance->run.launcher) return SAMEBITS_NO_THREADS;
+  }
+  return samebits_reset(instance);
+}
+
+samebits_status samebits_create(const samebits_model *model, const samebits_options *options,
+                                samebits_instance **instance) {
+  static const samebits_options defaults = {NULL, 0, 0, NULL, NULL};
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  *instance = NULL;
+  if (!model) return SAMEBITS_NULL_POINTER;
+  if (!options) options = &defaults;
+  const sb_variant *variant = choose_variant(model, options->isa);
+  if (!variant || options->threads < 0 || options->threads > MAX_THREADS) return SAMEBITS_BAD_OPTION;
+
+  void *arena = options->arena, *allocation = NULL;
+  if (!arena) {
+    if (options->arena_size) return SAMEBITS_NULL_POINTER;
+#if __STDC_HOSTED__
+    arena = allocation = malloc(model->arena_size);
+    if (!arena) return SAMEBITS_OUT_OF_MEMORY;
+#else
+    return SAMEBITS_ARENA_TOO_SMALL;
+#endif
+  } else if (options->arena_size < model->arena_size) {
+    return SAMEBITS_ARENA_TOO_SMALL;
+  }
+  samebits_instance *made = lay_out(model, variant, arena);
+  made->allocation = allocation;
+  const samebits_status status = start(made, options);
+  if (status == SAMEBITS_OK) {
+    *instance = made;
+  } else {
+    samebits_destroy(made);
+  }
+  return status;
+}
+
+void samebits_destroy(samebits_instance *instance) {
+  if (!instance) return;
+  if (instance->delegate) instance->delegate->detach(instance->session);
+#if SB_THREADS
+  sb_pool_destroy((sb_pool *)instance->run.launcher);
+#endif
+#if __STDC_HOSTED__
+  free(instance->allocation);
+#endif
+}
+
+const char *samebits_isa(const samebits_instance *instance) {
+  return instance ? instance->variant->isa : NULL;
+}
+
+void *samebits_input_data(samebits_instance *instance, int index) {
+  const samebits_tensor *tensor = instance ? samebits_input(instance->model, index) : NULL;
+  return tensor ? sb_data_of(instance, tensor) : NULL;
+}
+
+const void *samebits_output_data(const samebits_instance *instance, int index) {
+  const samebits_tensor *tensor = instance ? samebits_output(instance->model, index) : NULL;
+  return tensor ? sb_data_of(instance, tensor) : NULL;
+}
+
+static samebits_status copy(const samebits_tensor *tensor, void *to, const void *from, size_t size) {
+  if (!tensor) return SAMEBITS_BAD_INDEX;
+  if (size != tensor->byte_size) return SAMEBITS_WRONG_SIZE;
+  if (size && !(to && from)) return SAMEBITS_NULL_POINTER;
+  if (size) __builtin_memmove(to, from, size);
+  return SAMEBITS_OK;
+}
+
+samebits_status samebits_set_input(samebits_instance *instance, int index, const void *data,
+                                   size_t size) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  return copy(samebits_input(instance->model, index), samebits_input_data(instance, index), data,
+              size);
+}
+
+samebits_status samebits_get_output(const samebits_instance *instance, int index, void *data,
+                                    size_t size) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  return copy(samebits_output(instance->model, index), data, samebits_output_data(instance, index),
+              size);
+}
+
+samebits_status samebits_run(samebits_instance *instance) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  if (instance->delegate) {
+    return instance->delegate->run(instance->session, instance->spaces + SB_FIRST_TENSOR);
+  }
+  __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
+  return sb_execute(&instance->run, 0) == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
+}
+
+samebits_status samebits_cancel(samebits_instance *instance) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  __atomic_store_n(&instance->run.cancel, 1, __ATOMIC_RELAXED);
+  return SAMEBITS_OK;
+}
+
+samebits_status samebits_reset(samebits_instance *instance) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  if (instance->delegate) return instance->delegate->reset(instance->session);
+  const samebits_model *model = instance->model;
+  if (model->state_size) {
+    __builtin_memcpy(instance->spaces[SB_STATE], model->initial_state, model->state_size);
+  }
+  return SAMEBITS_OK;
+}

@@ -1,0 +1,83 @@
+/* TensorFlow Lite's C API, served by the models that were compiled into this library.
+ *
+ * A model is recognised by the hash of its bytes, and no other can be loaded. Messages go to the
+ * error reporter, or else to standard error (the log, on Android). */
+#ifndef SAMEBITS_TFLITE_C_API_H
+#define SAMEBITS_TFLITE_C_API_H
+
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#include "common.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct TfLiteModel TfLiteModel;
+typedef struct TfLiteInterpreterOptions TfLiteInterpreterOptions;
+typedef struct TfLiteInterpreter TfLiteInterpreter;
+typedef void TfLiteReporter(void *user_data, const char *format, va_list args);
+
+TFL_CAPI_EXPORT const char *TfLiteVersion(void);
+
+TFL_CAPI_EXPORT TfLiteModel *TfLiteModelCreate(const void *data, size_t size);
+TFL_CAPI_EXPORT TfLiteModel *TfLiteModelCreateFromFile(const char *path);
+TFL_CAPI_EXPORT TfLiteModel *TfLiteModelCreateWithErrorReporter(const void *data, size_t size,
+                                                                TfLiteReporter *reporter,
+                                                                void *user_data);
+TFL_CAPI_EXPORT TfLiteModel *TfLiteModelCreateFromFileWithErrorReporter(const char *path,
+                                                                        TfLiteReporter *reporter,
+                                                                        void *user_data);
+TFL_CAPI_EXPORT void TfLiteModelDelete(TfLiteModel *model);
+
+TFL_CAPI_EXPORT TfLiteInterpreterOptions *TfLiteInterpreterOptionsCreate(void);
+TFL_CAPI_EXPORT TfLiteInterpreterOptions *TfLiteInterpreterOptionsCopy(
+    const TfLiteInterpreterOptions *options);
+TFL_CAPI_EXPORT void TfLiteInterpreterOptionsDelete(TfLiteInterpreterOptions *options);
+TFL_CAPI_EXPORT void TfLiteInterpreterOptionsSetNumThreads(TfLiteInterpreterOptions *options,
+                                                           int32_t threads);
+/* The first delegate that is added takes the whole model. */
+TFL_CAPI_EXPORT void TfLiteInterpreterOptionsAddDelegate(TfLiteInterpreterOptions *options,
+                                                         TfLiteOpaqueDelegate *delegate);
+TFL_CAPI_EXPORT void TfLiteInterpreterOptionsSetErrorReporter(TfLiteInterpreterOptions *options,
+                                                              TfLiteReporter *reporter,
+                                                              void *user_data);
+
+TFL_CAPI_EXPORT TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
+                                                           const TfLiteInterpreterOptions *options);
+TFL_CAPI_EXPORT void TfLiteInterpreterDelete(TfLiteInterpreter *interpreter);
+/* An error, unless the model was compiled for this shape. Allocate again afterwards. */
+TFL_CAPI_EXPORT TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *interpreter,
+                                                                int32_t index, const int *dims,
+                                                                int32_t count);
+TFL_CAPI_EXPORT TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *interpreter);
+TFL_CAPI_EXPORT TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *interpreter);
+TFL_CAPI_EXPORT TfLiteStatus TfLiteInterpreterResetVariableTensors(TfLiteInterpreter *interpreter);
+TFL_CAPI_EXPORT int32_t TfLiteInterpreterGetInputTensorCount(const TfLiteInterpreter *interpreter);
+TFL_CAPI_EXPORT int32_t TfLiteInterpreterGetOutputTensorCount(const TfLiteInterpreter *interpreter);
+TFL_CAPI_EXPORT TfLiteTensor *TfLiteInterpreterGetInputTensor(const TfLiteInterpreter *interpreter,
+                                                              int32_t index);
+TFL_CAPI_EXPORT const TfLiteTensor *TfLiteInterpreterGetOutputTensor(
+    const TfLiteInterpreter *interpreter, int32_t index);
+
+TFL_CAPI_EXPORT TfLiteType TfLiteTensorType(const TfLiteTensor *tensor);
+TFL_CAPI_EXPORT int32_t TfLiteTensorNumDims(const TfLiteTensor *tensor);
+TFL_CAPI_EXPORT int32_t TfLiteTensorDim(const TfLiteTensor *tensor, int32_t index);
+TFL_CAPI_EXPORT size_t TfLiteTensorByteSize(const TfLiteTensor *tensor);
+TFL_CAPI_EXPORT void *TfLiteTensorData(const TfLiteTensor *tensor);
+TFL_CAPI_EXPORT const char *TfLiteTensorName(const TfLiteTensor *tensor);
+TFL_CAPI_EXPORT TfLiteQuantizationParams TfLiteTensorQuantizationParams(const TfLiteTensor *tensor);
+/* `size` must equal TfLiteTensorByteSize. */
+TFL_CAPI_EXPORT TfLiteStatus TfLiteTensorCopyFromBuffer(TfLiteTensor *tensor, const void *data,
+                                                        size_t size);
+TFL_CAPI_EXPORT TfLiteStatus TfLiteTensorCopyToBuffer(const TfLiteTensor *tensor, void *data,
+                                                      size_t size);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,70 @@
+/* What lies behind samebits.h. The generated models.c fills in the constant structures. */
+#ifndef SAMEBITS_MODEL_H
+#define SAMEBITS_MODEL_H
+
+#include "program.h"
+#include "samebits.h"
+#include "sha256.h"
+
+/* A model as one instruction set runs it. */
+typedef struct {
+  const char *isa;
+  uint32_t features; /* what `sb_cpu_features` must report */
+  const sb_program *program;
+  const size_t *offsets;       /* in the instance's memory: of each space, then of the scratch */
+  const uint32_t *trace_steps; /* how many steps must be over before each trace is complete */
+  size_t scratch_size;
+} sb_variant;
+
+/* A tensor inside the model, for samebits_run_traced. */
+typedef struct {
+  const samebits_tensor *tensor;
+  const char *file_name;
+} sb_trace;
+
+struct samebits_model {
+  const char *name;
+  int index;
+  int input_count, output_count, trace_count, variant_count;
+  const samebits_tensor *tensors; /* the inputs, then the outputs, then what only traces show */
+  int tensor_count;
+  const sb_trace *traces;     /* in order of execution */
+  const sb_variant *variants; /* each is preferred to those before it */
+  const uint8_t *weights, *initial_state;
+  size_t state_size, alignment, arena_size;
+  uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
+};
+
+SB_HIDDEN extern const samebits_model sb_models[];
+SB_HIDDEN extern const int sb_model_count;
+
+/* Takes over the runs of an instance. `tensors` points at the inputs, then the outputs. */
+struct samebits_delegate {
+  samebits_status (*attach)(samebits_delegate *self, const samebits_model *model, int threads,
+                            void **session);
+  samebits_status (*run)(void *session, uint8_t *const *tensors);
+  samebits_status (*reset)(void *session);
+  void (*detach)(void *session);
+  const char *message; /* why `attach` failed, if there is more to say than its status */
+};
+
+/* Lies at the start of its own arena. library/layout.py leaves room for it. */
+struct samebits_instance {
+  const samebits_model *model;
+  const sb_variant *variant;
+  sb_run run;
+  void *allocation; /* null if the caller owns the arena */
+  samebits_delegate *delegate;
+  void *session;
+  uint8_t *spaces[];
+};
+
+static inline void *sb_session_of(const samebits_instance *instance) { return instance->session; }
+
+static inline uint8_t *sb_data_of(const samebits_instance *instance, const samebits_tensor *tensor) {
+  return instance->spaces[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
+}
+
+SB_HIDDEN uint32_t sb_cpu_features(void);
+
+#endif

@@ -1,0 +1,73 @@
+/* Generates inputs and hashes outputs exactly as library/self_test.py did at compile time. */
+#include "arithmetic.h"
+#include "model.h"
+
+enum { ROUNDS = 2 }; /* the second meets the state that the first left */
+
+static uint32_t scramble(uint32_t x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+/* Floats lie in [-1, 1), and narrow integers anywhere. Wide ones may be indices, so are 0 or 1. */
+static uint64_t element_bits(const samebits_tensor *tensor, uint32_t random) {
+  const float real = (float)((int32_t)(random >> 8) - 0x800000) * 0x1p-23f;
+  switch (tensor->type) {
+    case SAMEBITS_FLOAT16: return sb_cast_f32_to_f16(real);
+    case SAMEBITS_FLOAT32: return sb_bits_of_f32(real);
+    case SAMEBITS_FLOAT64: return sb_bits_of_f64(real);
+    default: return tensor->type == SAMEBITS_BOOL || tensor->element_size > 2 ? random & 1 : random;
+  }
+}
+
+static void fill(const samebits_tensor *tensor, uint8_t *data, uint32_t *counter) {
+  for (size_t at = 0; at < tensor->byte_size; at += tensor->element_size) {
+    const uint64_t bits = element_bits(tensor, scramble(++*counter));
+    SB_COPY(data + at, &bits, tensor->element_size);
+  }
+}
+
+/* Processors disagree about a NaN's sign and payload, so all count as the plain quiet one. */
+static uint64_t canonical(samebits_type type, uint64_t bits) {
+  switch (type) {
+    case SAMEBITS_FLOAT16: return (bits & 0x7fffu) > 0x7c00u ? 0x7e00u : bits;
+    case SAMEBITS_FLOAT32: return (bits & 0x7fffffffu) > 0x7f800000u ? 0x7fc00000u : bits;
+    case SAMEBITS_FLOAT64: return bits << 1 > UINT64_C(0x7ff) << 53 ? UINT64_C(0x7ff8) << 48 : bits;
+    default: return bits;
+  }
+}
+
+static void absorb(sb_sha256 *hash, const samebits_tensor *tensor, const uint8_t *data) {
+  for (size_t at = 0; at < tensor->byte_size; at += tensor->element_size) {
+    SB_LOAD(uint64_t, bits, data + at, tensor->element_size);
+    bits = canonical(tensor->type, bits);
+    sb_sha256_add(hash, &bits, tensor->element_size);
+  }
+}
+
+samebits_status samebits_self_test(samebits_instance *instance) {
+  samebits_status status = samebits_reset(instance);
+  if (status != SAMEBITS_OK) return status;
+  const samebits_model *model = instance->model;
+  const samebits_tensor *outputs = model->tensors + model->input_count;
+  uint32_t counter = 0;
+  sb_sha256 hash;
+  sb_sha256_start(&hash);
+  for (int round = 0; round < ROUNDS; ++round) {
+    for (const samebits_tensor *x = model->tensors; x < outputs; ++x) {
+      fill(x, sb_data_of(instance, x), &counter);
+    }
+    if ((status = samebits_run(instance)) != SAMEBITS_OK) return status;
+    for (const samebits_tensor *y = outputs; y < outputs + model->output_count; ++y) {
+      absorb(&hash, y, sb_data_of(instance, y));
+    }
+  }
+  uint8_t digest[SB_HASH_SIZE];
+  sb_sha256_finish(&hash, digest);
+  status = samebits_reset(instance);
+  for (int at = 0; at < SB_HASH_SIZE; ++at) {
+    if (digest[at] != model->self_test_hash[at]) return SAMEBITS_DIFFERENT_BITS;
+  }
+  return status;
+}

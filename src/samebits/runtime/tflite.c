@@ -1,0 +1,317 @@
+/* TensorFlow Lite's models, options and interpreters, on top of samebits.h.
+ *
+ * A file that was compiled for several shapes is several of our models with one hash. Resizing an
+ * input moves the interpreter to another of them. */
+#include <stdio.h>
+#include <string.h>
+
+#include "config.h"
+#include "model.h"
+#include "tensorflow/lite/c/c_api.h"
+
+enum { MAX_RANK = 12, MAX_THREADS = SB_THREADS ? 256 : 1 };
+
+typedef struct {
+  TfLiteReporter *function;
+  void *user_data;
+} reporter;
+
+struct TfLiteModel {
+  const samebits_model *compiled;
+  reporter errors;
+};
+
+struct TfLiteInterpreterOptions {
+  samebits_options ours;
+  reporter errors;
+};
+
+typedef struct {
+  TfLiteTensor tensor;
+  TfLiteAffineQuantization affine;
+} port;
+
+struct TfLiteInterpreter {
+  TfLiteInterpreterOptions options;
+  samebits_instance *instance;
+  bool allocated;
+  int port_count;
+  port ports[]; /* the inputs, then the outputs */
+};
+
+#if defined(__ANDROID__)
+int __android_log_vprint(int priority, const char *tag, const char *format, va_list arguments);
+enum { ANDROID_LOG_ERROR = 6 };
+#endif
+
+__attribute__((format(printf, 2, 3))) static TfLiteStatus fail(reporter to, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  if (to.function) {
+    to.function(to.user_data, format, arguments);
+  } else {
+#if defined(__ANDROID__)
+    __android_log_vprint(ANDROID_LOG_ERROR, "samebits", format, arguments);
+#else
+    fputs("samebits: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputs("\n", stderr);
+#endif
+  }
+  va_end(arguments);
+  return kTfLiteError;
+}
+
+const char *TfLiteVersion(void) { return "2.20.0+samebits." SB_VERSION; }
+
+/* Models */
+
+static TfLiteModel *recognise(sb_sha256 *hash, reporter errors) {
+  uint8_t digest[SB_HASH_SIZE];
+  sb_sha256_finish(hash, digest);
+  for (int at = 0; at < sb_model_count; ++at) {
+    if (memcmp(digest, sb_models[at].file_hash, sizeof digest) == 0) {
+      TfLiteModel *model = malloc(sizeof *model);
+      if (model) *model = (TfLiteModel){&sb_models[at], errors};
+      return model;
+    }
+  }
+  fail(errors, "this model was not compiled into the library, which holds %s%s. "
+               "Run `samebits compile` on it, and link again.",
+       sb_models[0].name, sb_model_count > 1 ? " and others" : "");
+  return NULL;
+}
+
+TfLiteModel *TfLiteModelCreateWithErrorReporter(const void *data, size_t size,
+                                                TfLiteReporter *function, void *user_data) {
+  const reporter errors = {function, user_data};
+  if (!data) {
+    fail(errors, "the model's data is null");
+    return NULL;
+  }
+  sb_sha256 hash;
+  sb_sha256_start(&hash);
+  sb_sha256_add(&hash, data, size);
+  return recognise(&hash, errors);
+}
+
+TfLiteModel *TfLiteModelCreateFromFileWithErrorReporter(const char *path, TfLiteReporter *function,
+                                                        void *user_data) {
+  const reporter errors = {function, user_data};
+  FILE *file = path ? fopen(path, "rb") : NULL;
+  if (!file) {
+    fail(errors, "cannot open %s. Check the path.", path ? path : "a null path");
+    return NULL;
+  }
+  uint8_t chunk[4096];
+  sb_sha256 hash;
+  sb_sha256_start(&hash);
+  for (size_t size; (size = fread(chunk, 1, sizeof chunk, file));) sb_sha256_add(&hash, chunk, size);
+  fclose(file);
+  return recognise(&hash, errors);
+}
+
+TfLiteModel *TfLiteModelCreate(const void *data, size_t size) {
+  return TfLiteModelCreateWithErrorReporter(data, size, NULL, NULL);
+}
+
+TfLiteModel *TfLiteModelCreateFromFile(const char *path) {
+  return TfLiteModelCreateFromFileWithErrorReporter(path, NULL, NULL);
+}
+
+void TfLiteModelDelete(TfLiteModel *model) { free(model); }
+
+/* Options */
+
+TfLiteInterpreterOptions *TfLiteInterpreterOptionsCreate(void) {
+  return calloc(1, sizeof(TfLiteInterpreterOptions));
+}
+
+TfLiteInterpreterOptions *TfLiteInterpreterOptionsCopy(const TfLiteInterpreterOptions *options) {
+  TfLiteInterpreterOptions *copy = options ? malloc(sizeof *copy) : NULL;
+  if (copy) *copy = *options;
+  return copy;
+}
+
+void TfLiteInterpreterOptionsDelete(TfLiteInterpreterOptions *options) { free(options); }
+
+void TfLiteInterpreterOptionsSetNumThreads(TfLiteInterpreterOptions *options, int32_t threads) {
+  if (options) options->ours.threads = threads < 1 ? 1 : threads < MAX_THREADS ? threads : MAX_THREADS;
+}
+
+void TfLiteInterpreterOptionsAddDelegate(TfLiteInterpreterOptions *options,
+                                         TfLiteOpaqueDelegate *delegate) {
+  if (options && !options->ours.delegate) options->ours.delegate = (samebits_delegate *)delegate;
+}
+
+void TfLiteInterpreterOptionsSetErrorReporter(TfLiteInterpreterOptions *options,
+                                              TfLiteReporter *function, void *user_data) {
+  if (options) options->errors = (reporter){function, user_data};
+}
+
+/* Interpreters */
+
+static void set_shape(TfLiteTensor *tensor, const samebits_tensor *like) {
+  tensor->bytes = like->byte_size;
+  tensor->dims->size = like->rank;
+  for (int axis = 0; axis < like->rank; ++axis) tensor->dims->data[axis] = like->shape[axis];
+}
+
+static bool has_shape(const samebits_tensor *tensor, const int *dims, int count) {
+  return tensor->rank == count &&
+         (!count || memcmp(tensor->shape, dims, (size_t)count * sizeof *dims) == 0);
+}
+
+/* False if there is no memory. */
+static bool describe(port *into, const samebits_tensor *from) {
+  TfLiteTensor *tensor = &into->tensor;
+  TfLiteAffineQuantization *affine = &into->affine;
+  const size_t scales = (size_t)from->scale_count;
+  tensor->dims = malloc(sizeof *tensor->dims + MAX_RANK * sizeof(int));
+  affine->scale = malloc(sizeof *affine->scale + scales * sizeof(float));
+  affine->zero_point = malloc(sizeof *affine->zero_point + scales * sizeof(int));
+  if (!tensor->dims || !affine->scale || !affine->zero_point) return false;
+  tensor->name = from->name;
+  tensor->type = (TfLiteType)from->type;
+  tensor->allocation_type = kTfLiteArenaRw;
+  tensor->buffer_handle = -1;
+  tensor->dims_signature = tensor->dims;
+  set_shape(tensor, from);
+  if (scales) {
+    affine->scale->size = affine->zero_point->size = from->scale_count;
+    affine->quantized_dimension = from->scale_axis;
+    memcpy(affine->scale->data, from->scales, scales * sizeof(float));
+    memcpy(affine->zero_point->data, from->zero_points, scales * sizeof(int));
+    tensor->quantization = (TfLiteQuantization){kTfLiteAffineQuantization, affine};
+  }
+  if (scales == 1) tensor->params = (TfLiteQuantizationParams){*from->scales, *from->zero_points};
+  return true;
+}
+
+static TfLiteStatus instantiate(TfLiteInterpreter *self, const samebits_model *model) {
+  const samebits_delegate *delegate = self->options.ours.delegate;
+  samebits_instance *instance;
+  const samebits_status status = samebits_create(model, &self->options.ours, &instance);
+  if (status != SAMEBITS_OK) {
+    const char *detail = delegate ? delegate->message : NULL;
+    return fail(self->options.errors, "%s", detail ? detail : samebits_status_text(status));
+  }
+  samebits_destroy(self->instance);
+  self->instance = instance;
+  return kTfLiteOk;
+}
+
+TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
+                                           const TfLiteInterpreterOptions *options) {
+  if (!model) return NULL;
+  const samebits_model *compiled = model->compiled;
+  const int ports = compiled->input_count + compiled->output_count;
+  TfLiteInterpreter *self = calloc(1, sizeof *self + (size_t)ports * sizeof(port));
+  if (!self) return NULL;
+  if (options) self->options = *options;
+  if (!self->options.errors.function) self->options.errors = model->errors;
+  self->port_count = ports;
+  bool ready = true;
+  for (int at = 0; ready && at < ports; ++at) {
+    ready = describe(&self->ports[at], &compiled->tensors[at]);
+  }
+  if (ready && instantiate(self, compiled) == kTfLiteOk) return self;
+  TfLiteInterpreterDelete(self);
+  return NULL;
+}
+
+void TfLiteInterpreterDelete(TfLiteInterpreter *self) {
+  if (!self) return;
+  for (int at = 0; at < self->port_count; ++at) {
+    free(self->ports[at].tensor.dims);
+    free(self->ports[at].affine.scale);
+    free(self->ports[at].affine.zero_point);
+  }
+  samebits_destroy(self->instance);
+  free(self);
+}
+
+/* The interpreter's file as compiled for another shape: the next after `model`, or the first. */
+static const samebits_model *next_sibling(const TfLiteInterpreter *self, const samebits_model *model) {
+  const samebits_model *own = self->instance->model;
+  for (model = model ? model + 1 : sb_models; model < sb_models + sb_model_count; ++model) {
+    if (memcmp(model->file_hash, own->file_hash, SB_HASH_SIZE) == 0) return model;
+  }
+  return NULL;
+}
+
+TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t index,
+                                                const int *dims, int32_t count) {
+  TfLiteTensor *tensor = TfLiteInterpreterGetInputTensor(self, index);
+  if (!tensor || (count && !dims)) return kTfLiteError;
+  for (const samebits_model *model = NULL; (model = next_sibling(self, model));) {
+    const samebits_tensor *compiled = &model->tensors[index];
+    if (!has_shape(compiled, dims, count)) continue;
+    if (!has_shape(compiled, tensor->dims->data, tensor->dims->size)) {
+      set_shape(tensor, compiled);
+      self->allocated = false;
+      for (int at = 0; at < self->port_count; ++at) self->ports[at].tensor.data.data = NULL;
+    }
+    return kTfLiteOk;
+  }
+  return fail(self->options.errors,
+              "input %s was not compiled for that shape. Add it with `samebits compile --shape`.",
+              tensor->name);
+}
+
+static bool takes_inputs(const samebits_model *model, const TfLiteInterpreter *self) {
+  for (int at = 0; at < model->input_count; ++at) {
+    const TfLiteIntArray *dims = self->ports[at].tensor.dims;
+    if (!has_shape(&model->tensors[at], dims->data, dims->size)) return false;
+  }
+  return true;
+}
+
+TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
+  if (!self) return kTfLiteError;
+  const samebits_model *model = next_sibling(self, NULL);
+  while (model && !takes_inputs(model, self)) model = next_sibling(self, model);
+  if (!model) {
+    return fail(self->options.errors, "the inputs' shapes were not compiled in this combination. "
+                                      "Add it with `samebits compile --shape`.");
+  }
+  if (model != self->instance->model && instantiate(self, model) != kTfLiteOk) return kTfLiteError;
+  for (int at = 0; at < self->port_count; ++at) {
+    set_shape(&self->ports[at].tensor, &model->tensors[at]);
+    self->ports[at].tensor.data.data = sb_data_of(self->instance, &model->tensors[at]);
+  }
+  self->allocated = true;
+  return kTfLiteOk;
+}
+
+static TfLiteStatus perform(samebits_status (*action)(samebits_instance *), TfLiteInterpreter *self) {
+  if (!self) return kTfLiteError;
+  if (!self->allocated) return fail(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
+  const samebits_status status = action(self->instance);
+  if (status == SAMEBITS_OK) return kTfLiteOk;
+  return fail(self->options.errors, "%s", samebits_status_text(status));
+}
+
+TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) { return perform(samebits_run, self); }
+
+TfLiteStatus TfLiteInterpreterResetVariableTensors(TfLiteInterpreter *self) {
+  return perform(samebits_reset, self);
+}
+
+int32_t TfLiteInterpreterGetInputTensorCount(const TfLiteInterpreter *self) {
+  return self ? self->instance->model->input_count : 0;
+}
+
+int32_t TfLiteInterpreterGetOutputTensorCount(const TfLiteInterpreter *self) {
+  return self ? self->instance->model->output_count : 0;
+}
+
+TfLiteTensor *TfLiteInterpreterGetInputTensor(const TfLiteInterpreter *self, int32_t index) {
+  if (index < 0 || index >= TfLiteInterpreterGetInputTensorCount(self)) return NULL;
+  return (TfLiteTensor *)(uintptr_t)&self->ports[index].tensor; /* the API drops the const */
+}
+
+const TfLiteTensor *TfLiteInterpreterGetOutputTensor(const TfLiteInterpreter *self, int32_t index) {
+  if (index < 0 || index >= TfLiteInterpreterGetOutputTensorCount(self)) return NULL;
+  return &self->ports[self->instance->model->input_count + index].tensor;
+}
