@@ -1,1 +1,18 @@
-"""Other people's runtimes behind one interface. Each is imported only when it is used."""
+"""Ways to run a model, behind one interface. Each runtime is imported only when it is used."""
+
+from samebits.runners.isolation import Failure, Result, execute
+from samebits.runners.runtime import Job, Runtime
+from samebits.runners.table import RUNNERS, Runner, runner_named, runners_for, split_runner
+
+__all__ = [
+    "RUNNERS",
+    "Failure",
+    "Job",
+    "Result",
+    "Runner",
+    "Runtime",
+    "execute",
+    "runner_named",
+    "runners_for",
+    "split_runner",
+]

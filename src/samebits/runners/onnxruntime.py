@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from samebits.ir import Array
-from samebits.runners.runtime import Runtime, import_runtime
+from samebits.runners.runtime import Job, Runtime, import_runtime
 
 FUSE_INT8 = {"session.qdqisint8allowed": "1"}
 """On x86, ONNX Runtime otherwise leaves many int8 layers in float."""
@@ -15,17 +19,59 @@ NO_PAIR_SATURATION = {"session.x64quantprecision": "1"}
 """Without VNNI it otherwise clips pairs of uint8 by int8 products."""
 
 
+def _session(
+    model: Path | bytes,
+    threads: int,
+    config: Mapping[str, str] | None,
+    level: str = "ORT_ENABLE_ALL",
+    save_as: Path | None = None,
+) -> Any:
+    ort = import_runtime("onnxruntime", "onnxruntime")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.optimized_model_filepath = str(save_as or "")
+    for key, value in (config or {}).items():
+        options.add_session_config_entry(key, value)
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 class OnnxRuntime(Runtime):
     def __init__(
         self, model: Path | bytes, threads: int = 1, config: Mapping[str, str] | None = None
     ):
-        ort = import_runtime("onnxruntime", "onnxruntime")
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
-        for key, value in (config or {}).items():
-            options.add_session_config_entry(key, value)
-        self.session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self.session = _session(model, threads, config)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         outputs: list[Array] = self.session.run(None, inputs)
         return outputs
+
+
+class WatchedOnnxRuntime(Runtime):
+    """A tensor that is made an output stops fusion, so the model is fused first and opened after.
+
+    The last level of optimisation, which only changes layouts, is left out.
+    """
+
+    def __init__(self, job: Job, config: Mapping[str, str] | None = None):
+        from samebits.formats.onnx import surgery
+
+        named = surgery.with_named_nodes(job.content, job.path)
+        with tempfile.TemporaryDirectory() as folder:
+            saved = Path(folder, "fused.onnx")
+            fused = _session(named, 1, config, "ORT_ENABLE_EXTENDED", saved)
+            self._outputs = [output.name for output in fused.get_outputs()]
+            opened, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
+        self._session = _session(opened, 1, config, "ORT_DISABLE_ALL")
+        self._last: dict[str, Array] = {}
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        names = [output.name for output in self._session.get_outputs()]
+        self._last = dict(zip(names, self._session.run(None, inputs)))
+        return [self._last[name] for name in self._outputs]
+
+    def watched(self) -> dict[str, Array]:
+        return {
+            name: self._last[now] if now == name else (self._last[now] ^ 128).view(np.int8)
+            for name, now in self._names.items()
+        }

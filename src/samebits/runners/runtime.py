@@ -1,15 +1,26 @@
-"""What an outside runtime looks like from here."""
+"""What a runtime looks like from here."""
 
 from __future__ import annotations
 
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from samebits.errors import BackendError
 from samebits.ir import Array
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model to load. `watch` names the tensors to keep, and `path` is where the file lies."""
+
+    content: bytes
+    path: Path | None = None
+    watch: Sequence[str] = ()
 
 
 class Runtime(ABC):
@@ -18,6 +29,10 @@ class Runtime(ABC):
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         """The outputs in the model's order. `inputs` is in the model's order too."""
+
+    def watched(self) -> dict[str, Array]:
+        """Those of the watched tensors that the last run computed, as the file lays them out."""
+        return {}
 
 
 def import_runtime(module: str, requirement: str) -> Any:

@@ -1,0 +1,151 @@
+"""Running a model so that a refusal, a crash or a hang is a result.
+
+Outside runtimes run in a child process, which is kept for the next job unless anything went wrong.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from samebits.errors import SamebitsError
+from samebits.ir import Array
+from samebits.runners.runtime import Job
+from samebits.runners.table import RUNNERS, Runner
+
+TIMEOUT = 120.0
+_LOG_LINES = 3
+_MESSAGE_LENGTH = 300
+_SERVE = "import sys; sys.path[:] = sys.argv[1:]; import samebits.runners.isolation as i; i.serve()"
+
+Runs = Sequence[Mapping[str, Array]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run's outputs in the model's order, and the watched tensors by name."""
+
+    outputs: list[Array]
+    tensors: dict[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["missing", "refused", "crash", "hang"]
+    message: str
+
+
+def execute(
+    runner: Runner, job: Job, runs: Runs, timeout: float = TIMEOUT
+) -> list[Result] | Failure:
+    """Load the model once, and run it on each of `runs` in turn, keeping its state."""
+    if not runner.installed:
+        return Failure("missing", f"the Python package {runner.package} is not installed")
+    if runner.package is None:
+        try:
+            return _run(runner, job, runs)
+        except SamebitsError as error:
+            return Failure("refused", str(error))
+    key = os.getpid(), runner.package
+    child = _idle.pop(key, None) or _Child()
+    outcome: list[Result] | Failure | None = None
+    try:
+        job = replace(job, path=job.path and job.path.absolute())
+        outcome = child.ask((runner.name, job, runs), timeout)
+        return outcome
+    finally:
+        if not isinstance(outcome, list) or _idle.setdefault(key, child) is not child:
+            child.stop()
+
+
+def _run(runner: Runner, job: Job, runs: Runs) -> list[Result]:
+    runtime = runner.load(job)
+    return [Result(runtime.run(inputs), runtime.watched()) for inputs in runs]
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `stop`)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _SERVE, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        )
+
+    def ask(self, request: object, timeout: float) -> list[Result] | Failure:
+        assert self.process.stdin and self.process.stdout
+        self._log.truncate(0)
+        expired = threading.Event()
+
+        def give_up() -> None:
+            expired.set()
+            self.process.kill()
+
+        timer = threading.Timer(timeout, give_up)
+        timer.start()
+        try:
+            pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            self.process.stdin.flush()
+            answer: list[Result] | str = pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self.process.wait()
+            if expired.is_set():
+                return Failure("hang", f"it gave no answer within {timeout:g} s")
+            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            return Failure("crash", self._with_log(f"it died ({ending})"))
+        finally:
+            timer.cancel()
+        return Failure("refused", self._with_log(answer)) if isinstance(answer, str) else answer
+
+    def _with_log(self, message: str) -> str:
+        """TFLite Micro prints its reason, and raises only that it failed."""
+        self._log.seek(0)
+        lines = map(str.strip, self._log.read().decode(errors="replace").splitlines())
+        said = [line for line in lines if line and not line.startswith(("INFO", "WARNING"))]
+        parts = [message, *said[-_LOG_LINES:]]
+        return "; ".join(textwrap.shorten(part, _MESSAGE_LENGTH) for part in parts)
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError), self._log, self.process:
+            pass
+
+
+_idle: dict[tuple[int, str], _Child] = {}
+
+
+@atexit.register
+def stop_children() -> None:
+    for key in [key for key in _idle if key[0] == os.getpid()]:
+        _idle.pop(key).stop()
+
+
+def serve() -> None:
+    """The child's loop. Whatever a runtime prints goes to the log, and not into the answers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        name, job, runs = pickle.load(requests)
+        answer: list[Result] | str
+        try:
+            answer = _run(RUNNERS[name], job, runs)
+        except Exception as error:  # each runtime has its own kinds
+            answer = str(error) or type(error).__name__
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+        del answer, job, runs

@@ -1,0 +1,62 @@
+"""samebits' back ends as runners."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from samebits import tosa
+from samebits.backends import backend_named
+from samebits.backends.executable import Executable, Recipe
+from samebits.compiler import Source, to_tosa
+from samebits.formats.model import Model, NeedsValuesError
+from samebits.ir import Array, Graph
+from samebits.runners.runtime import Job, Runtime
+
+
+def read_for(model: Model, inputs: Mapping[str, Array]) -> Graph:
+    """The model graph for these inputs. Those whose values decide a shape are frozen."""
+    shapes, frozen = {name: x.shape for name, x in inputs.items()}, dict[str, Array]()
+    while True:
+        try:
+            return model.read(shapes, frozen)
+        except NeedsValuesError as needed:
+            frozen |= {name: inputs[name] for name in needed.names}
+
+
+class Own(Runtime):
+    """It is built for the shapes of its first inputs."""
+
+    def __init__(self, job: Job, backend: str):
+        self._job, self._backend = job, backend_named(backend)
+        self._source = Source(job.path or job.content)
+        self._executable: Executable | None = None
+        self._watched: list[str] = []
+        self._last: list[Array] = []
+
+    def _build(self, inputs: Mapping[str, Array]) -> Executable:
+        graph, watch = read_for(self._source.model, inputs), set(self._job.watch)
+        exposed = {
+            y.label.name: tosa.transpose(y, y.label.perm or range(y.rank))
+            for node in graph.nodes
+            for y in node.outputs
+            if y.label and y.label.name in watch
+        }
+        self._watched = list(exposed)
+        results = [*graph.outputs.values(), *exposed.values()]
+        graph = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
+        frozen = {name: x for name, x in inputs.items() if name not in graph.inputs}
+        key = self._source.recipe({name: x.shape for name, x in inputs.items()}, frozen).key
+        digest = hashlib.sha256(repr((key, self._watched)).encode()).hexdigest()
+        return self._backend(Recipe(digest, lambda: to_tosa(graph, self._source.profile)), 1)
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        executable = self._executable = self._executable or self._build(inputs)
+        results = executable.run([inputs[x.name] for x in executable.signature.inputs])
+        count = len(results) - len(self._watched)
+        self._last = results[count:]
+        return results[:count]
+
+    def watched(self) -> dict[str, Array]:
+        return dict(zip(self._watched, self._last))

@@ -1,0 +1,121 @@
+"""The runners by name."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from samebits.backends import BACKENDS
+from samebits.errors import InputError
+from samebits.files import StrPath
+from samebits.runners import onnxruntime
+from samebits.runners.runtime import Job, Runtime
+
+DUMP = "dump:"
+DEFAULTS = {"onnx": "onnxruntime", "tflite": "litert"}
+
+
+@dataclass(frozen=True)
+class Runner:
+    """One way to run a model.
+
+    Attributes:
+        format: the one that it reads, or None for all.
+        package: what must be installed. A runner that has one is run in a child process.
+        numerics: the profile that comes closest to it, or None for the format's own.
+    """
+
+    name: str
+    title: str
+    load: Callable[[Job], Runtime]
+    format: str | None = None
+    package: str | None = None
+    numerics: str | None = None
+
+    @property
+    def installed(self) -> bool:
+        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+
+# Each loader imports its runtime's module itself, since most commands need only one.
+
+
+def _own(backend: str, job: Job) -> Runtime:
+    from samebits.runners.own import Own
+
+    return Own(job, backend)
+
+
+def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
+    if job.watch:
+        return onnxruntime.WatchedOnnxRuntime(job, config)
+    return onnxruntime.OnnxRuntime(job.path or job.content, config=config)
+
+
+def _litert(name: str, kernels: str, title: str, numerics: str) -> Runner:
+    def load(job: Job) -> Runtime:
+        from samebits.runners.litert import LiteRt
+
+        return LiteRt(job.content, kernels=kernels, watch=job.watch)  # type: ignore[arg-type]
+
+    return Runner(name, f"LiteRT's {title}", load, "tflite", "ai_edge_litert", numerics)
+
+
+def _micro(job: Job) -> Runtime:
+    from samebits.runners.litert import Micro
+
+    return Micro(job.content, job.watch)
+
+
+RUNNERS = {
+    runner.name: runner
+    for runner in (
+        *(Runner(name, f"samebits' {name} back end", partial(_own, name)) for name in BACKENDS),
+        Runner("onnxruntime", "ONNX Runtime", partial(_onnxruntime, {}), "onnx", "onnxruntime"),
+        Runner(
+            "onnxruntime-exact",
+            "ONNX Runtime with session.x64quantprecision",
+            partial(_onnxruntime, onnxruntime.NO_PAIR_SATURATION),
+            "onnx",
+            "onnxruntime",
+        ),
+        _litert("litert", "xnnpack", "XNNPACK delegate", "xnnpack"),
+        _litert("litert-opt", "optimized", "optimised kernels", "micro"),
+        _litert("litert-ref", "reference", "reference kernels", "litert-ref"),
+        Runner("micro", "TFLite Micro", _micro, "tflite", "tflite_micro", "micro"),
+    )
+}
+
+
+def runners_for(format: str) -> list[Runner]:
+    return [runner for runner in RUNNERS.values() if runner.format in (None, format)]
+
+
+def runner_named(name: str | None, format: str) -> Runner:
+    """The runner called `name`, or else the default one, for a model of this format."""
+    fitting = {runner.name: runner for runner in runners_for(format)}
+    name = name or DEFAULTS.get(format, "reference")
+    if name not in fitting:
+        problem = f"{name} does not run {format} files" if name in RUNNERS else None
+        raise InputError(
+            f"{problem or f'there is no runner {name!r}'}. Use one of {', '.join(fitting)}."
+        )
+    return fitting[name]
+
+
+def split_runner(argument: StrPath) -> tuple[Path, str | None]:
+    """`MODEL@RUNNER` as its two parts. Both a path and a dump's folder may contain an @."""
+    text = os.fspath(argument)
+    if "@" not in text or Path(text).is_file():
+        return Path(text), None
+    model, marker, folder = text.partition(f"@{DUMP}")
+    if marker:
+        return Path(model), DUMP + folder
+    model, _, runner = text.rpartition("@")
+    return (
+        (Path(model), runner) if Path(model).is_file() or runner in RUNNERS else (Path(text), None)
+    )
