@@ -1,0 +1,226 @@
+"""NumPy-like indexing, casting and scanning, which ONNX and TFLite define alike, in TOSA.
+
+An index may be negative, to count from the end. A constant one is checked, and a computed one
+that is out of range is clamped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require
+from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.regions import Body, trace_regions
+from samebits.ir.rewrite import inline
+from samebits.layers.arranging import along
+from samebits.tosa.reduction import Reduction
+
+
+def without_axis(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    return tosa.transpose(x, [*order[:target], source, *order[target:]])
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Value:
+    declared = TensorType(dtype, tuple(shape))  # refuses a shape that is too large to allocate
+    return Value(declared, data=np.zeros(declared.shape, dtype.numpy))
+
+
+def strided_slice(x: Value, axis: int, positions: range) -> Value:
+    """The elements at `positions`, which all lie inside the axis."""
+    count, step = len(positions), positions.step
+    if count <= 1 or step == 1:
+        start = positions[0] if count else 0
+        return tosa.slice_axis(x, axis, start, start + count)
+    if step < 0:
+        return tosa.Reverse(axis)(strided_slice(x, axis, positions[::-1]))
+    start = min(positions[0], x.shape[axis] - count * step)
+    if start < 0:
+        return gather(x, constant(positions), axis)
+    blocks = tosa.slice_axis(x, axis, start, start + count * step)
+    blocks = tosa.reshape(blocks, with_size(x.shape, axis, count, step))
+    picked = tosa.slice_axis(blocks, axis + 1, positions[0] - start, positions[0] - start + 1)
+    return tosa.reshape(picked, with_size(x.shape, axis, count))
+
+
+def _positions(indices: Value, sizes: int | Shape) -> Value:
+    """int32 indices from zero up. Several `sizes` apply along the last axis."""
+    require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
+    if (data := indices.data) is not None:
+        inside = (-np.asarray(sizes) <= data) & (data < np.asarray(sizes))
+        require(inside.all(), f"an index is out of range for the size {sizes}")
+    narrow = tosa.cast(indices, DType.INT32)
+    return tosa.select(tosa.greater(0, narrow), tosa.add(narrow, sizes), narrow)
+
+
+def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
+    """`np.take`. The first `batch_dims` axes of `indices` pair up with those of `x`."""
+    batch = x.shape[:batch_dims]
+    require(batch_dims <= axis and indices.shape[:batch_dims] == batch, "the batch axes differ")
+    shape = with_size(x.shape, axis, *indices.shape[batch_dims:])
+    positions = _positions(indices, x.shape[axis])
+    if positions.data is not None and positions.data.size and not batch_dims:
+        start, count = int(positions.data.flat[0]), positions.data.size
+        if np.array_equal(positions.data.ravel(), np.arange(start, start + count)):
+            return tosa.reshape(tosa.slice_axis(x, axis, start, start + count), shape)
+    batches, outer = math.prod(batch), math.prod(x.shape[batch_dims:axis])
+    count = math.prod(indices.shape[batch_dims:])
+    each = tosa.broadcast_to(tosa.reshape(positions, (batches, 1, count)), (batches, outer, count))
+    rows = tosa.reshape(x, (batches * outer, x.shape[axis], math.prod(x.shape[axis + 1 :])))
+    return tosa.reshape(tosa.Gather()(rows, tosa.reshape(each, (batches * outer, count))), shape)
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _element_offsets(x: Value, indices: Value, axis: int) -> Value:
+    """`[1, W]`: where in flat `x` each index points, if it replaces its coordinate on `axis`."""
+    others = zip(without_axis(indices.shape, axis), without_axis(x.shape, axis))
+    require(
+        indices.rank == x.rank and all(count <= size for count, size in others),
+        "the indices do not fit the data",
+    )
+    strides = _strides(x.shape)
+    offsets = tosa.mul(_positions(indices, x.shape[axis]), strides[axis])
+    for other in (at for at in range(x.rank) if at != axis and indices.shape[at] > 1):
+        steps = np.arange(indices.shape[other]) * strides[other]
+        offsets = tosa.add(offsets, along(other, x.rank, steps))
+    return tosa.reshape(offsets, (1, indices.type.size))
+
+
+def _column(x: Value) -> Value:
+    return tosa.reshape(x, (1, x.type.size, 1))
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    """`np.take_along_axis`."""
+    picked = tosa.Gather()(_column(x), _element_offsets(x, indices, axis))
+    return tosa.reshape(picked, indices.shape)
+
+
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, axis: int, reduction: Reduction | None = None
+) -> Value:
+    """`np.put_along_axis`, on a copy."""
+    require(indices.shape == updates.shape, "each index needs one update")
+    offsets = _element_offsets(x, indices, axis)
+    return tosa.reshape(_scatter(_column(x), offsets, _column(updates), reduction), x.shape)
+
+
+def _scatter(rows: Value, offsets: Value, updates: Value, reduction: Reduction | None) -> Value:
+    return tosa.Scatter(reduction)(rows, offsets, updates) if updates.type.size else rows
+
+
+def _addressed_rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, Shape]:
+    """`x` as rows, the row that each tuple of `indices` means, and the shape of those rows."""
+    require(0 <= batch_dims < indices.rank, "the indices need an axis of coordinates")
+    end = batch_dims + indices.shape[-1]
+    require(end <= x.rank, "there are more coordinates than axes")
+    batch, indexed, rest = x.shape[:batch_dims], x.shape[batch_dims:end], x.shape[end:]
+    require(indices.shape[:batch_dims] == batch, "the batch axes differ")
+    terms = tosa.mul(_positions(indices, indexed), _strides(indexed))
+    offsets = tosa.Reduce("SUM", indices.rank - 1)(terms)
+    return (
+        tosa.reshape(x, map(math.prod, (batch, indexed, rest))),
+        tosa.reshape(offsets, map(math.prod, (batch, indices.shape[batch_dims:-1]))),
+        indices.shape[:-1] + rest,
+    )
+
+
+def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    rows, offsets, shape = _addressed_rows(x, indices, batch_dims)
+    return tosa.reshape(tosa.Gather()(rows, offsets), shape)
+
+
+def scatter_nd(
+    x: Value, indices: Value, updates: Value, reduction: Reduction | None = None
+) -> Value:
+    rows, offsets, shape = _addressed_rows(x, indices, 0)
+    require(updates.shape == shape, f"the updates must have the shape {list(shape)}")
+    updates = tosa.reshape(updates, (*offsets.shape, rows.shape[2]))
+    return tosa.reshape(_scatter(rows, offsets, updates, reduction), x.shape)
+
+
+def pad_from_within(
+    x: Value,
+    padding: Sequence[Sequence[int]],
+    mode: Literal["edge", "reflect", "symmetric", "wrap"],
+) -> Value:
+    """`np.pad` in the modes that repeat the tensor's own elements."""
+    for axis, (before, after) in enumerate(padding):
+        if before or after:
+            size = x.shape[axis]
+            require(size and min(before, after) >= 0, f"axis {axis} cannot be padded this way")
+            x.type.with_shape(with_size(x.shape, axis, before + size + after))  # checks the size
+            x = gather(x, constant(np.pad(np.arange(size), (before, after), mode)), axis)
+    return x
+
+
+def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:
+    """`on` where the position along the new `axis` equals the index, and elsewhere `off`."""
+    spread = tosa.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    spread.type.with_shape(with_size(spread.shape, axis, depth))  # checks the size
+    wide = spread if spread.dtype.bits >= 32 else tosa.cast(spread, DType.INT32)
+    hot = tosa.equal(wide, along(axis, spread.rank, np.arange(depth)))
+    return tosa.select(hot, tosa.reshape(on, ()), tosa.reshape(off, ()))
+
+
+def truncating_cast(x: Value, dtype: DType) -> Value:
+    """C's conversion: a float loses its fraction, where TOSA's CAST would round it."""
+    if x.dtype.is_float and dtype.is_integer:
+        x = tosa.select(tosa.greater(0, x), tosa.ceil(x), tosa.floor(x))
+    return tosa.cast(x, dtype)
+
+
+def arg_min(x: Value, axis: int) -> Value:
+    return tosa.ArgMax(axis)(tosa.negate(x) if x.dtype.is_float else tosa.bitwise_not(x))
+
+
+def scan(
+    body: Body, states: Sequence[Value], sequences: Sequence[Value], steps: int | None = None
+) -> tuple[list[Value], list[Value]]:
+    """Repeat `*states, *items = body(*states, *rows)` for the rows of `sequences`, as one loop.
+
+    Returns the last states, and each item stacked along a new first axis.
+    """
+    count = sequences[0].shape[0] if steps is None else steps
+    require(all(x.shape[:1] == (count,) for x in sequences), "the sequences differ in length")
+    rows = [x.type.with_shape(x.shape[1:]) for x in sequences]
+    (region,), captures = trace_regions([body], [*(state.type for state in states), *rows])
+    carried, items = len(states), region.results[len(states) :]
+
+    def step(position: Value, *values: Value) -> list[Value]:
+        at = tosa.reshape(position, (1, 1))
+        current = (
+            tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
+            for x, row in zip(sequences, rows)
+        )
+        results = inline(region, [*values[:carried], *current, *captures])
+        stacks = [tosa.reshape(item, (1, 1, item.type.size)) for item in results[carried:]]
+        if count > 1:
+            stacks = [_scatter(old, at, new, None) for old, new in zip(values[carried:], stacks)]
+        return [tosa.add(position, 1), *results[:carried], *stacks]
+
+    empty = (tosa.annotate(zeros((1, count, y.type.size), y.dtype), y.quantization) for y in items)
+    values: Sequence[Value] = [constant(0, DType.INT32), *states, *empty]
+    if count > 1:
+        values = tosa.while_loop(lambda position, *_: [tosa.greater(count, position)], step, values)
+    elif count:
+        values = step(*values)
+    stacked = [tosa.reshape(y, (count, *x.shape)) for x, y in zip(items, values[1 + carried :])]
+    return list(values[1 : 1 + carried]), stacked
