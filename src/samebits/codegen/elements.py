@@ -7,8 +7,8 @@ evaluation, so that each tests the other.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import singledispatch
 
 import numpy as np
@@ -33,6 +33,8 @@ class Elements:
         self.builder, self.group, self.ranges = builder, group, Ranges()
         self.given: dict[Value, Expr] = {}  # what a schedule has computed in its own way
         self.derived: dict[object, tuple[Array, ...]] = {}  # constants made from other constants
+        # How a few independent steps run: as a loop, unless the target has something better.
+        self.side_by_side: Callable[[int], AbstractContextManager[Index]] = builder.loop
         self._read: dict[tuple[Value, Position], Expr] = {}
 
     def read(self, value: Value, position: Sequence[Index | int]) -> Expr:
@@ -268,13 +270,14 @@ def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Exp
             b.assign(total, op.combine(total, term(index)))
         return total
     partials = b.local(dtype, PARTIALS)
-    with b.loop(PARTIALS) as lane:
+    with tensors.side_by_side(PARTIALS) as lane:
         b.store(partials, lane, identity)
     blocks, rest = divmod(length, PARTIALS)
-    with b.loop(blocks) as block, b.loop(PARTIALS) as lane:
+    with b.loop(blocks) as block, tensors.side_by_side(PARTIALS) as lane:
         b.store(partials, lane, op.combine(partials.load(lane), term(block * PARTIALS + lane)))
-    with b.loop(rest) as lane:
-        b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
+    if rest:
+        with tensors.side_by_side(rest) as lane:
+            b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
     total = join_partials([partials.load(lane) for lane in range(PARTIALS)], op.combine)
     return b.let(total).cast(x.dtype)
 

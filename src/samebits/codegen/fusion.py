@@ -73,6 +73,8 @@ def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> 
             return group
         if not is_loop_free(node) or (len(users) > 1 and not elementwise):
             return None
+        if isinstance(node.op, tosa.Concat | tosa.Pad):  # its tests only fold away in step
+            return None
         if group.anchor and (group.anchor in users or not feeds_anchor.isdisjoint(users)):
             if node.output in group.anchor.inputs[1:] or not absorbs(group.anchor, node):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,6 +91,15 @@ class Index:
         whole, rest = whole + rest.low // divisor, rest - rest.low // divisor * divisor
         if rest.high < divisor:
             return whole, rest
+        for count in range(1, len(rest.terms) + 1):  # a short tail cannot reach the quotient
+            unit = math.gcd(divisor, *(n for _, n in rest.terms[:count]))
+            head, tail = (
+                Index(tuple((a, n // unit) for a, n in rest.terms[:count])),
+                Index(rest.terms[count:], rest.offset),
+            )
+            if unit > 1 and (carry := tail.low // unit) == tail.high // unit:
+                high, low = divmod(head + carry, divisor // unit)
+                return whole + high, low * unit + tail - carry * unit
         quotient = Derived("div", rest, divisor, 0, rest.high // divisor)
         return whole + Index.of(quotient), Index.of(Derived("mod", rest, divisor, 0, divisor - 1))
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from samebits.codegen.index import Counter, Index
+from samebits.codegen.index import Computed, Counter, Index
 from samebits.ir import Array, DType, Value
-from samebits.numerics.scalar import Expr, leaf
+from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
 
@@ -90,6 +90,30 @@ class Store:
 Statement = Loop | When | Assign | Store
 
 
+def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from walk(statement.body)
+
+
+def expressions(statements: Iterable[Statement]) -> list[Expr]:
+    found = (s for s in walk(statements) if not isinstance(s, Loop))
+    return [s.condition if isinstance(s, When) else s.value for s in found]
+
+
+def indices(statements: Sequence[Statement]) -> list[Index]:
+    """Every index that the statements load from, store to or compute with."""
+    found = [statement.index for statement in walk(statements) if isinstance(statement, Store)]
+    pending = expressions(statements)
+    while pending:
+        leaves = (expr.value for expr in postorder(pending) if expr.op == "leaf")
+        new = [x.index if isinstance(x, Load) else x for x in leaves if isinstance(x, Load | Index)]
+        pending = [atom.expr for index in new for atom in index.atoms if isinstance(atom, Computed)]
+        found += new
+    return found
+
+
 @dataclass(eq=False)
 class Kernel:
     """A loop over `work` independent items, any range of which one thread may run.
@@ -128,6 +152,16 @@ class Builder:
         self._block = self.kernel.body
         self._known: dict[Value | int, Buffer] = {}
 
+    @contextmanager
+    def aside(self) -> Iterator[list[Statement]]:
+        """Collect the block's statements in a list, and leave them out of the kernel."""
+        outer, self._block = self._block, []
+        yield self._block
+        self._block = outer
+
+    def extend(self, statements: Iterable[Statement]) -> None:
+        self._block += statements
+
     def _add(self, buffer: Buffer) -> Buffer:
         self.kernel.buffers.append(buffer)
         return buffer
@@ -149,18 +183,18 @@ class Builder:
         return self._known[id(data)]
 
     def scratch(self, dtype: DType, size: int) -> Buffer:
-        return self._add(Buffer("scratch", dtype.storage, size))
+        """It has room after it for a whole vector to be loaded from its last element."""
+        return self._add(Buffer("scratch", dtype.storage, size + ALIGNMENT // dtype.size))
 
     def local(self, dtype: DType, size: int) -> Buffer:
         return self._add(Buffer("local", dtype.storage, size))
 
     @contextmanager
     def _inside(self, statement: Loop | When) -> Iterator[None]:
-        outer = self._block
-        outer.append(statement)
-        self._block = statement.body
-        yield
-        self._block = outer
+        with self.aside() as body:
+            yield
+        statement.body.extend(body)
+        self._block.append(statement)
 
     @contextmanager
     def work(self, items: int) -> Iterator[Index]:
@@ -177,9 +211,8 @@ class Builder:
         if stop - start == Index.of(1):
             yield start
         elif stop.high <= start.low:
-            with self._inside(Loop(Counter(0, 0), start, stop, [])):
+            with self.aside():
                 yield start
-            self._block.pop()
         else:
             counter = Counter(start.low, stop.high - 1)
             with self._inside(Loop(counter, start, stop, [], unroll)):

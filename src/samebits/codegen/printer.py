@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter as Tally
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from samebits.codegen.loops import (
     When,
 )
 from samebits.codegen.ranges import Ranges
-from samebits.ir import DType
+from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, postorder
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -216,22 +216,34 @@ class Printer:
             case "vector" if len(args) == 1:
                 return f"SB_SPLAT{expr.lanes}({kind}, {self.temporary(expr.args[0], args[0])})"
             case "vector":
-                return f"(({kind}){{{', '.join(args)}}})"
+                return self.pack(kind, args)
             case "shuffle":
                 lanes = ", ".join(map(str, expr.value))
                 return f"__builtin_shufflevector({args[0]}, {args[-1]}, {lanes})"
+            case "call" if isinstance(expr.value, tuple):  # a name, and a table to pass first
+                return f"{expr.value[0]}({self.table(expr.value[1])}, {', '.join(args)})"
+            case "select" if expr.args[0].lanes == 1:
+                return f"({args[0]} ? {args[1]} : {args[2]})"
             case "call":
                 return f"{expr.value}({', '.join(args)})"
         if (native := self.function(expr, expr.lanes)) in self.natives:
-            table = [self.table(expr)] if expr.op == "lookup" else []
+            table = [self.table(expr.value)] if expr.op == "lookup" else []
             return f"{native}({', '.join(table + args)})"
         if expr.lanes == 1:
             return self.scalar(expr, args)
         named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
         if (text := self.vector(expr, named)) is not None:
             return text
-        lanes_apart = (self.scalar(expr, [f"{x}[{at}]" for x in named]) for at in range(expr.lanes))
-        return f"(({kind}){{{', '.join(lanes_apart)}}})"
+        lanes_apart = (
+            self.scalar(expr, [self.lane(x, at) for x in named]) for at in range(expr.lanes)
+        )
+        return self.pack(kind, lanes_apart)
+
+    def lane(self, vector: str, at: int) -> str:
+        return f"{vector}[{at}]"
+
+    def pack(self, kind: str, lanes: Iterable[str]) -> str:
+        return f"(({kind}){{{', '.join(lanes)}}})"
 
     def leaf(self, expr: Expr) -> str:
         match expr.value:
@@ -246,9 +258,11 @@ class Printer:
                 return name
         return self.names[expr.value]
 
-    def table(self, expr: Expr) -> str:
-        if (key := id(expr.value)) not in self.tables:
-            self.tables[key] = Buffer("constant", expr.dtype, expr.value.size, data=expr.value)
+    def table(self, entries: Array) -> str:
+        if (key := id(entries)) not in self.tables:
+            self.tables[key] = Buffer(
+                "constant", DType.of(entries.dtype), entries.size, data=entries
+            )
             self.kernel.buffers.append(self.tables[key])
         return self.buffer(self.tables[key])
 
@@ -270,8 +284,6 @@ class Printer:
                 return f"({kind})(0u - {wrapping}{args[0]})" if wrapping else f"(-{args[0]})"
             case "not":
                 return f"(!{args[0]})" if dtype is DType.BOOL else f"({kind})~{args[0]}"
-            case "select":
-                return f"({args[0]} ? {args[1]} : {args[2]})"
             case "cast" if DType.FLOAT16 not in (dtype, expr.args[0].dtype):
                 return f"({kind}){args[0]}"
             case "bitcast" if dtype.is_integer and expr.args[0].dtype.is_integer:
@@ -279,7 +291,7 @@ class Printer:
             case "bitcast" if dtype.is_integer:
                 return f"({kind})sb_bits_of_{short_name(expr.args[0].dtype)}({args[0]})"
             case "lookup":
-                return f"{self.table(expr)}[{args[0]}]"
+                return f"{self.table(expr.value)}[{args[0]}]"
         return f"{self.function(expr)}({', '.join(args)})"
 
     def vector(self, expr: Expr, args: list[str]) -> str | None:

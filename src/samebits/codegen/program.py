@@ -23,6 +23,10 @@ class Target(ABC):
 
     alignment = ALIGNMENT
 
+    def ordered(self, groups: list[Group]) -> list[Group]:
+        """The groups in the order to run them, which must respect their dependencies."""
+        return groups
+
     @abstractmethod
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         """Whether the anchor's kernel should compute a producer of its first operand in place."""
@@ -75,8 +79,9 @@ class Program:
         return max((place.stop for place in places), default=0)
 
 
-def build_program(graph: Graph, target: Target) -> Program:
-    scheduler = _Scheduler(target)
+def build_program(graph: Graph, target: Target, weights: Image | None = None) -> Program:
+    """Several programs may share one image of `weights`."""
+    scheduler = _Scheduler(target, weights or Image(WEIGHTS, target.alignment))
     program = scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
@@ -93,9 +98,9 @@ def build_program(graph: Graph, target: Target) -> Program:
 
 
 class _Scheduler:
-    def __init__(self, target: Target):
+    def __init__(self, target: Target, weights: Image):
         self.target = target
-        self.program = Program(Image(WEIGHTS, target.alignment), Image(STATE, target.alignment))
+        self.program = Program(weights, Image(STATE, target.alignment))
         self.arena: list[Block] = []
 
     def new_block(self, value: Value) -> Block:
@@ -141,7 +146,7 @@ class _Scheduler:
 
     def schedule(self, graph: Graph, arguments: Sequence[Block], results: Sequence[Block]) -> None:
         """Add steps that leave `graph.results` in `results`."""
-        groups = fuse(graph, has_element, self.target.absorbs)
+        groups = self.target.ordered(fuse(graph, has_element, self.target.absorbs))
         aliases: dict[Value, Value] = {}
         for group in groups:
             if isinstance(group.root.op, tosa.Reshape):

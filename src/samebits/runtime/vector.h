@@ -29,6 +29,25 @@ SB_VECTORS(f64, double)
 #define SB_SPLAT32(type, x) ((type){SB_TIMES16(x), SB_TIMES16(x)})
 #define SB_SPLAT64(type, x) ((type){SB_TIMES16(x), SB_TIMES16(x), SB_TIMES16(x), SB_TIMES16(x)})
 
+/* Lists of lanes, for shuffles. */
+#define SB_FIRST4 0, 1, 2, 3
+#define SB_FIRST8 SB_FIRST4, 4, 5, 6, 7
+#define SB_FIRST16 SB_FIRST8, 8, 9, 10, 11, 12, 13, 14, 15
+#define SB_FIRST32 SB_FIRST16, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
+
+/* Defines a table look-up on `lanes` bytes by the one on twice as many. */
+#define SB_NARROWER_TABLE(lanes, twice)                                                   \
+  SB_INLINE sb_i8x##lanes sb_table_i8x##lanes(const int8_t *table, sb_i8x##lanes x) {     \
+    const sb_i8x##twice found =                                                           \
+        sb_table_i8x##twice(table, __builtin_shufflevector(x, x, SB_FIRST##lanes, SB_FIRST##lanes)); \
+    return __builtin_shufflevector(found, found, SB_FIRST##lanes);                        \
+  }
+
+/* Stops the compiler from regrouping a chain of integer sums, which would spill the tile. */
+#ifndef SB_KEEP_IN_ORDER
+#define SB_KEEP_IN_ORDER(sum) __asm__("" : "+v"(sum))
+#endif
+
 /* `mask ? a : b` in each lane. `bits` is the signed integer vector of the same shape as `type`. */
 #define SB_BLEND(type, bits, mask, a, b)                    \
   ((type)((__builtin_convertvector(mask, bits) & (bits)a) | \

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from samebits.ir import DType
+
 
 @dataclass(frozen=True)
 class Isa:
     """`lanes` counts 32-bit lanes, and one means scalar code.
 
-    `dot_group` is how many 8-bit products one instruction adds into a lane. `features` is what the
-    processor must report: the bits of `sb_cpu_features` in `runtime/features.c`.
+    `features` is what the processor must report: the bits of `sb_cpu_features` in
+    `runtime/features.c`. `dot_bytes` is the type of activations that a four-way product with int8
+    weights takes, if there is such an instruction.
+
+    With vectors, `header` defines `sb_dot2`, `sb_widen_pairs` and `sb_interleave2`, and with
+    `dot_bytes` also `sb_dot4` and `sb_interleave4`; `runtime/avx2.h` says what they do. `natives`
+    lists the optional functions in it, each of which replaces slower generic code.
     """
 
     name: str
@@ -20,7 +27,7 @@ class Isa:
     header: str | None = None
     lanes: int = 1
     registers: int = 16
-    dot_group: int = 2
+    dot_bytes: DType | None = None
     natives: frozenset[str] = frozenset()
 
 

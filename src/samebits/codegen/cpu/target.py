@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from samebits import tosa
+from samebits.codegen.cpu.dense import DenseKernel
+from samebits.codegen.cpu.depthwise import DepthwiseKernel
+from samebits.codegen.cpu.dots import FLOATS, choose_dot
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.elements import has_element
+from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.elements import Elements, has_element
 from samebits.codegen.fusion import Group
-from samebits.codegen.loops import Kernel
-from samebits.codegen.portable import element_kernel, whole_kernels
+from samebits.codegen.index import Position, flatten, unflatten
+from samebits.codegen.loops import Builder, Kernel
+from samebits.codegen.portable import element_kernel, operations, whole_kernels
 from samebits.codegen.printer import Printer
 from samebits.codegen.program import Target
-from samebits.ir import Node
+from samebits.codegen.vectorize import Vectors
+from samebits.ir import DType, Node, Shape
+from samebits.tosa.reduction import PARTIALS
+
+_REUSED = 100  # pixels; weights that serve fewer cost more to fetch wide than to widen
 
 
 class CpuTarget(Target):
@@ -21,17 +32,55 @@ class CpuTarget(Target):
 
     @property
     def headers(self) -> list[str]:
-        return ["arithmetic.h", *(["vector.h", self.isa.header] if self.isa.header else [])]
+        return [self.isa.header or "arithmetic.h"]
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
-        return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
-            producer.op, tosa.Slice
-        )
+        if isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
+            return True
+        return isinstance(producer.op, tosa.Slice)
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
         if not has_element(group.root):
             return whole_kernels(group.root.op, group)
-        return [element_kernel(group, inner_axes=1)]
+        if self.isa.lanes == 1:
+            return [element_kernel(group, inner_axes=1)]
+        return [self._tiled(group) or self._vectorized(group)]
 
     def code(self, kernel: Kernel) -> str:
         return Printer(kernel, self.isa.natives).body()
+
+    def _tiled(self, group: Group) -> Kernel | None:
+        node = group.anchor
+        if node is None or not isinstance(node.op, tosa.Conv | tosa.DepthwiseConv | tosa.MatMul):
+            return None
+        if (filter := Filter.of(node)) is None:
+            return None
+        if filter.weights is None:
+            return DenseKernel(group, self.isa, filter, FLOATS).build()
+        x, depthwise = node.inputs[0].dtype, filter.groups > 1 and filter.weights.shape[3] == 1
+        reused = depthwise or math.prod(node.output.shape[:-1]) >= _REUSED
+        dot = choose_dot(self.isa, x, filter.weights, reused)
+        if dot is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
+            return None
+        return (DepthwiseKernel if depthwise else DenseKernel)(group, self.isa, filter, dot).build()
+
+    def _vectorized(self, group: Group) -> Kernel:
+        """The portable form, with lanes across outputs, or else along a reduced last axis."""
+        builder, output, anchor = Builder(), group.root.output, group.anchor
+        tensors = Elements(builder, group)
+        vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.natives)
+
+        def store(at: Position) -> None:
+            builder.store(builder.tensor(output), flatten(at, output.shape), tensors.result(at))
+
+        reduced: Shape = ()
+        if anchor and isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
+            reduced = anchor.inputs[0].shape[anchor.op.axis :]
+        if reduced and math.prod(reduced) == reduced[0] >= PARTIALS:
+            tensors.side_by_side = vectors.over
+            with builder.work(output.type.size) as item:
+                store(unflatten(item, output.shape))
+        else:
+            sweep(vectors, output.shape, store, as_work=True)
+        builder.kernel.cost = operations(group) / self.isa.lanes
+        return builder.kernel

@@ -1,0 +1,249 @@
+"""Convolutions and matrix products, as tiles of pixels by output channels.
+
+A work item is a band of pixels and a block of channels. The band's input is first staged in scratch
+memory, with its border and in the form that the dot instruction takes. A kernel row is then one
+contiguous run, so there is no im2col and no test for padding.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from samebits.codegen.cpu.dots import Dot
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.ir import Array, DType
+from samebits.numerics.scalar import Expr, const
+
+_BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
+_LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
+_CACHED_WEIGHTS = 128 << 10
+_LATENCY = 4  # cycles from one dot instruction to the next on the same sum
+
+
+def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tuple[int, int]:
+    """The pixels and the vectors of channels in a tile, by an estimate of the cycles."""
+    needed = ceil_div(channels, isa.lanes)
+    spare = 1 + (dot.group == 2)  # for the broadcast input, and for a product not yet added
+
+    def cycles(pixels: int, vectors: int) -> float:
+        def block(n: int) -> float:
+            widening = n / 4 if dot.weights.size < dot.staged.size else 0
+            step = max(pixels * n / 2 + widening, (pixels + n) / 2, _LATENCY) + (pixels + n) / 16
+            return steps * step + pixels * (3 * n + 2 * ceil_div(n, 4)) + 10 if n else 0
+
+        return ceil_div(width, pixels) * (
+            needed // vectors * block(vectors) + block(needed % vectors)
+        )
+
+    tiles = itertools.product(range(1, min(width, 14) + 1), range(1, min(needed, 8) + 1))
+    fitting = [(p, n) for p, n in tiles if p * n + (n if p > 1 else 0) + spare <= isa.registers]
+    return min(fitting, key=lambda tile: cycles(*tile))
+
+
+class DenseKernel(TiledKernel):
+    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
+        super().__init__(group, isa, filter, dot)
+        window, self.channels = filter.window, self.x.shape[-1]
+        self.kernel_size = (1, 1) if filter.weights is None else filter.weights.shape[1:3]
+        self.outputs = self.output.shape[-1] // filter.groups
+        # Without a window, all the pixels that share their weights are one long row.
+        self.pointwise = self.kernel_size == window.stride == (1, 1) and not np.any(window.padding)
+        self.batch = self.x.shape[0] if filter.weights is None or not self.pointwise else 1
+        pixels = math.prod(self.output.shape[:-1]) // self.batch
+        self.height, self.width = (1, pixels) if self.pointwise else self.output.shape[1:3]
+
+        joined = filter.groups == 1 and window.dilation[1] == 1
+        self.runs = (self.kernel_size[0], 1) if joined else self.kernel_size
+        self.run_length = (
+            self.channels * self.kernel_size[1] if joined else self.channels // filter.groups
+        )
+        self.steps = ceil_div(self.run_length, dot.group)
+        self.pixels, vectors = choose_tile(
+            isa, dot, self.width, self.outputs, math.prod(self.runs) * self.steps
+        )
+        self.block_size = vectors * isa.lanes
+        self.block_count = ceil_div(self.outputs, self.block_size)
+        self.tiles = ceil_div(self.width, self.pixels)
+        self.packed = (
+            None if filter.weights is None else self.builder.constant(self._packed_weights())
+        )
+
+        large = self.packed is None or self.packed.size * self.packed.dtype.size > _CACHED_WEIGHTS
+        self.budget = (
+            (_LARGE_BAND_BYTES if large else _BAND_BYTES) // dot.staged.size // self.channels
+        )
+        self.staged_width = 0 if self.pointwise else self.x.shape[2] + sum(window.padding[1])
+
+    def _packed_weights(self) -> Array:
+        """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
+        assert self.filter.weights is not None
+        runs, group = math.prod(self.runs), self.dot.group
+        rows = self.filter.weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
+        room = -self.outputs % self.isa.lanes, -self.run_length % group
+        rows = np.pad(rows, ((0, 0), (0, room[0]), (0, 0), (0, room[1])))
+        lanes = self.dot.pack(rows.reshape(*rows.shape[:2], -1, group))[..., 0]
+        starts = range(0, self.outputs, self.block_size)
+        return np.concatenate(
+            [g[at : at + self.block_size].T.ravel() for g in lanes for at in starts]
+        )
+
+    def build(self) -> Kernel:
+        self._row_of_pixels() if self.pointwise else self._rows_of_windows()
+        sums = self.node.output.type.size * math.prod(self.runs) * self.steps
+        self.builder.kernel.cost = (sums / 2 + 4 * self.output.type.size) / self.isa.lanes
+        return self.builder.kernel
+
+    def _items(
+        self, bands: int, stage: Callable[[Index, Index], None] | None
+    ) -> Iterator[tuple[Index, Index, Index, Index, int]]:
+        """Yields the image, band, group, block and channel count, with the band staged."""
+        b, shape = self.builder, (self.batch, bands, self.filter.groups, self.block_count)
+        staged = b.let(const(-1, DType.INT32))
+        with b.work(math.prod(shape)) as item:
+            image, band, group, block = unflatten(item, shape)
+            if stage:
+                with b.when(~staged.eq(wanted := (image * bands + band).expr)):
+                    b.assign(staged, wanted)
+                    stage(image, band)
+            for block_here, count in self.blocks(block, self.outputs, self.block_size):
+                yield image, band, group, block_here, count
+
+    def _row_of_pixels(self) -> None:
+        b, channels, width = self.builder, self.channels, self.width
+        per_band = ceil_div(self.tiles, ceil_div(self.tiles, max(self.budget // self.pixels, 4)))
+        # The last tile steps back over the one before it, so one thread must have both.
+        while width % self.pixels and self.tiles > 1 and (self.tiles - 1) % per_band == 0:
+            per_band += 1
+        band_pixels = min(per_band * self.pixels, width)
+        in_place = self.x.dtype is self.dot.staged and self.x.node not in self.tensors.group.nodes
+        in_place = in_place and self.run_length % self.dot.group == 0
+        source = (
+            b.tensor(self.x) if in_place else b.scratch(self.dot.staged, band_pixels * channels)
+        )
+
+        def first_pixel(band: Index) -> Index:
+            return (band * band_pixels).at_most(width - band_pixels)
+
+        def stage(image: Index, band: Index) -> None:
+            def copy(at: Position) -> None:
+                pixel = unflatten(image * width + first_pixel(band) + at[0], self.x.shape[:-1])
+                value = self.dot.stage(self.tensors.read(self.x, (*pixel, at[1])))
+                b.store(source, at[0] * channels + at[1], self.tensors.ranges.simplify(value))
+
+            sweep(self.vectors, (band_pixels, channels), copy)
+
+        bands = ceil_div(self.tiles, per_band)
+        for image, band, group, block, count in self._items(bands, None if in_place else stage):
+            with b.loop(
+                ((band + 1) * per_band).at_most(self.tiles), band * per_band, unroll=False
+            ) as tile:
+                pixel = (tile * self.pixels).at_most(width - self.pixels)
+                start = image * width + pixel if in_place else pixel - first_pixel(band)
+                self._tile(
+                    source, start * channels, image, image * width + pixel, group, block, count
+                )
+
+    def _rows_of_windows(self) -> None:
+        b, window, channels = self.builder, self.filter.window, self.channels
+        (top, _), (left, right) = window.padding
+        (down, across), span = window.stride, window.spans(self.kernel_size)[0]
+        rows = max(
+            (self.budget // self.staged_width - span) // down + 1, ceil_div(span, down) - 1, 1
+        )
+        bands = ceil_div(self.height, rows)
+        rows, row_size = ceil_div(self.height, bands), self.staged_width * channels
+        source = b.scratch(self.dot.staged, ((rows - 1) * down + span) * row_size)
+
+        def fill(start: Index, pixels: int) -> None:
+            sweep(
+                self.vectors,
+                [pixels * channels],
+                lambda at: b.store(source, start + at[0], self.padding),
+            )
+
+        def copy(image: Index, y: Index, start: Index, at: Position) -> None:
+            value = self.dot.stage(self.tensors.read(self.x, (image, y, *at)))
+            b.store(source, start + at[0] * channels + at[1], self.tensors.ranges.simplify(value))
+
+        def stage(image: Index, band: Index) -> None:
+            with b.loop((rows - 1) * down + span, unroll=False) as row:
+                y, start = band * rows * down - top + row, row * row_size
+                with b.when(y.inside(self.x.shape[1])):
+                    fill(start, left)
+                    inside = partial(
+                        copy, image, y.clamped(self.x.shape[1]), start + left * channels
+                    )
+                    sweep(self.vectors, self.x.shape[2:], inside)
+                    fill(start + row_size - right * channels, right)
+                with b.when(~y.inside(self.x.shape[1])):
+                    fill(start, self.staged_width)
+
+        for image, band, group, block, count in self._items(bands, stage):
+            last = ((band + 1) * rows).at_most(self.height)
+            with (
+                b.loop(last, band * rows, unroll=False) as y,
+                b.loop(self.tiles, unroll=False) as tile,
+            ):
+                x = (tile * self.pixels).at_most(self.width - self.pixels)
+                start = (y - band * rows) * down * row_size + x * across * channels
+                pixel = flatten((image, y, x), self.output.shape[:-1])
+                self._tile(source, start, image, pixel, group, block, count, (image, y, x))
+
+    def _tile(
+        self,
+        source: Buffer,
+        start: Index,
+        image: Index,
+        pixel: Index,
+        group: Index,
+        block: Index,
+        count: int,
+        corner: Position | None = None,
+    ) -> None:
+        b, dot, window = self.builder, self.dot, self.filter.window
+        first = group * self.outputs + block * self.block_size
+        length, padded = math.prod(self.runs) * self.steps, aligned(count, self.isa.lanes)
+        packed_start = (
+            group * aligned(self.outputs, self.isa.lanes) + block * self.block_size
+        ) * length
+        start += group * (self.channels // self.filter.groups)
+
+        def weight(step: Index, lane: Index) -> Expr:
+            if self.packed:
+                return dot.weight(self.packed, packed_start + step * padded + lane)
+            return self.tensors.read(
+                self.node.inputs[1], (image, step, first + lane.at_most(count - 1))
+            )
+
+        def totals(lane: Index) -> list[Expr]:
+            sums = [b.let(self.initial(first + lane)) for _ in range(self.pixels)]
+            with (
+                b.loop(self.runs[0], unroll=False) as ky,
+                b.loop(self.runs[1], unroll=False) as kx,
+                b.loop(self.steps, unroll=self.steps <= 5) as step,
+            ):
+                w = b.let(weight(flatten((ky, kx, step), (*self.runs, self.steps)), lane))
+                tap = ky * window.dilation[0] * self.staged_width + kx * window.dilation[1]
+                for at, total in enumerate(sums):
+                    offset = (tap + at * window.stride[1]) * self.channels + step * dot.group
+                    b.assign(
+                        total, dot.add(total, b.let(source.load(start + offset, dtype=dot.lane)), w)
+                    )
+            return sums
+
+        def place(row: Index, lane: Index) -> Position:
+            if corner:
+                return (*corner[:2], corner[2] + row, first + lane)
+            return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
+
+        self.finish(count, totals, place)

@@ -1,0 +1,118 @@
+"""Visiting every position of a box with vectors, whatever its shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from samebits.codegen.index import Counter, Derived, Index, Position, unflatten
+from samebits.codegen.loops import Statement, expressions, indices
+from samebits.codegen.vectorize import Vectors
+from samebits.numerics.scalar import postorder
+
+Visit = Callable[[Position], None]
+"""Adds the statements for one position. It may be called several times."""
+
+_ITEM_ELEMENTS = 4096  # a longer run is split into several work items
+_HEAVY_BODY = 40  # operations; such a body gets one register a step instead of four
+_MAX_CUTS = 16
+
+
+def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = False) -> None:
+    """With `as_work`, the outer axes become the kernel's work items."""
+    builder, lanes = vectors.builder, vectors.register_bytes // 4
+    if not math.prod(shape):
+        return
+    counters = [Counter(0, size - 1) for size in shape]
+    with builder.aside() as probe:
+        visit(tuple(map(Index.of, counters)))
+    runs = _runs(counters, indices(probe)) or [[]]
+    sizes = [math.prod(shape[axis] for axis in run) for run in runs]
+    step = lanes * (1 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
+
+    def visit_runs(*at: Index) -> None:
+        position = [Index()] * len(shape)
+        for run, index in zip(runs, at, strict=True):
+            for axis, part in zip(run, unflatten(index, [shape[axis] for axis in run])):
+                position[axis] = part
+        visit(tuple(position))
+
+    # A short last axis cannot fill a vector, so several steps of the axis before it share one.
+    inner = sizes[-1] if len(sizes) > 1 and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2 else 0
+    along = len(sizes) - 1 - bool(inner)
+    if inner:
+        unit = lanes // math.gcd(lanes, inner)
+        step = max(step // inner // unit, 1) * unit
+    length = sizes[along]
+    cuts = _cuts(counters[runs[along][0]], probe) if len(runs[along]) == 1 else []
+    chunk = _ITEM_ELEMENTS // step * step if as_work and not cuts else length
+    chunks = max(length // chunk, 1)
+
+    def lanes_from(outer: Position, start: Index, count: int) -> None:
+        with vectors.over(count * (inner or 1)) as lane:
+            if inner:
+                visit_runs(*outer, start + lane // inner, lane % inner)
+            else:
+                visit_runs(*outer, start + lane if count > 1 else start)
+
+    with ExitStack() as stack:
+        if as_work:
+            item = stack.enter_context(builder.work(math.prod(sizes[:along]) * chunks))
+            *outer, part = unflatten(item, [*sizes[:along], chunks])
+        else:
+            outer, part = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
+        for low, high in itertools.pairwise([0, *cuts, length]):
+            steps, rest = divmod(high - low, step)
+            first, stop = _share(steps, part, chunks)
+            with builder.loop(stop, first, unroll=False) as at:
+                lanes_from(tuple(outer), (at * step + low).at_most(max(high - step, low)), step)
+            if rest:
+                with builder.when(part.expr.eq(chunks - 1)):
+                    lanes_from(tuple(outer), Index.of(high - rest), rest)
+
+
+def _share(steps: int, part: Index, parts: int) -> tuple[Index, Index]:
+    each = -(-steps // parts)
+    return part * each, ((part + 1) * each).at_most(steps)
+
+
+def _runs(counters: Sequence[Counter], used: Sequence[Index]) -> list[list[int]]:
+    """The axes longer than one, grouped where every index treats neighbours as a single axis."""
+    tangled = {
+        c
+        for index in used
+        for atom, _ in index.terms
+        if isinstance(atom, Derived)
+        for c in atom.operand.atoms
+    }
+    factors = [dict(index.terms) for index in used]
+    runs: list[list[int]] = []
+    for axis, counter in enumerate(counters):
+        if not counter.high:
+            continue
+        outer = counters[runs[-1][-1]] if runs else None
+        if outer and tangled.isdisjoint((outer, counter)):
+            if all(f.get(outer, 0) == f.get(counter, 0) * (counter.high + 1) for f in factors):
+                runs[-1].append(axis)
+                continue
+        runs.append([axis])
+    return runs
+
+
+def _cuts(counter: Counter, probe: list[Statement]) -> list[int]:
+    """Where a comparison of `counter` changes its answer. Between those, it folds away."""
+    cuts = set()
+    for expr in postorder(expressions(probe)):
+        if expr.op in ("lt", "le"):
+            for side, (moving, fixed) in enumerate((expr.args, expr.args[::-1])):
+                index = moving.value
+                if (
+                    isinstance(index, Index)
+                    and index.terms == ((counter, 1),)
+                    and fixed.op == "constant"
+                ):
+                    cuts.add(int(fixed.value) - index.offset + ((expr.op == "le") != side))
+    inside = sorted(cut for cut in cuts if 0 < cut <= counter.high)
+    return inside if len(inside) <= _MAX_CUTS else []

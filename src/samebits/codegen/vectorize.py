@@ -1,0 +1,286 @@
+"""Turning scalar statements into vector ones.
+
+A schedule writes what one lane does, inside `with vectors.over(count) as lane`. Each lane then does
+exactly that, so vectorising can never change a bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from samebits.codegen.index import Computed, Counter, Index
+from samebits.codegen.loops import (
+    Assign,
+    Buffer,
+    Builder,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    Variable,
+    When,
+    expressions,
+    walk,
+)
+from samebits.codegen.printer import short_name
+from samebits.codegen.ranges import Ranges
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
+
+_MAX_WINDOWS = 4  # vector loads that may be shuffled into one vector, before single loads win
+_LIGHT_BODY = 12  # operations; with fewer, lanes loaded one by one might as well stay apart
+
+
+class _NoVectorFormError(Exception):
+    pass
+
+
+def call(name: str, dtype: DType, *args: Expr) -> Expr:
+    """A function of the target's header that works on each lane alone: `sb_NAME_i32x8`."""
+    return Expr("call", dtype, args, f"sb_{name}")
+
+
+class Vectors:
+    """`natives` are the functions in the header of a target with `register_bytes` in a vector."""
+
+    def __init__(self, builder: Builder, register_bytes: int, natives: Collection[str] = ()):
+        self.builder, self.register_bytes, self.natives = builder, register_bytes, natives
+
+    @contextmanager
+    def over(self, count: int) -> Iterator[Index]:
+        """Run the block for `count` independent lanes, in as many registers as that takes."""
+        lane = Counter(0, max(count - 1, 1))
+        with self.builder.aside() as body:
+            yield Index.of(lane)
+        try:
+            self.builder.extend(_Widening(self, lane, count, body).block(body))
+        except _NoVectorFormError:
+            self.builder.extend([Loop(lane, Index.of(0), Index.of(count), body)])
+
+
+class _Widening:
+    def __init__(self, target: Vectors, lane: Counter, count: int, body: list[Statement]):
+        self.target, self.lane, self.count, self.ranges = target, lane, count, Ranges()
+        self.varying: set[object] = set()  # variables and local buffers that differ between lanes
+        self._varies: dict[Expr, bool] = {}
+        while self._find_varying(body):
+            self._varies.clear()
+        wide = [expr for expr in postorder(expressions(body)) if self.varies(expr)]
+        self.light = len(wide) < _LIGHT_BODY and not any(expr.op == "call" for expr in wide)
+        widest = max((4 if e.dtype is DType.BOOL else e.dtype.size for e in wide), default=1)
+        self.width = max(target.register_bytes // widest, 2)
+        if widest < 4:  # narrow data may not fill a register, and half of one loads as cheaply
+            self.width = min(self.width, max(1 << (count - 1).bit_length(), 4))
+        self.pieces = [range(at, min(at + self.width, count)) for at in range(0, count, self.width)]
+        self._wide: dict[tuple[Expr, range], Expr] = {}
+        self._private: dict[tuple[Buffer, range], Buffer] = {}
+
+    def _find_varying(self, body: list[Statement]) -> bool:
+        before = len(self.varying)
+        for statement in walk(body):
+            if isinstance(statement, Assign) and self.varies(statement.value):
+                self.varying.add(statement.variable.value)
+            elif isinstance(statement, Store) and not self.index_varies(statement.index):
+                self.varying.add(statement.buffer)
+        return len(self.varying) > before
+
+    def index_varies(self, index: Index) -> bool:
+        if any(isinstance(atom, Computed) and self.varies(atom.expr) for atom in index.atoms):
+            raise _NoVectorFormError
+        return self.lane in index.atoms
+
+    def varies(self, root: Expr) -> bool:
+        for expr in postorder([root]) if root not in self._varies else ():
+            match expr.value:
+                case Index() as index:
+                    found = self.index_varies(index)
+                case Load(buffer, index):
+                    found = self.index_varies(index) or buffer in self.varying
+                case Variable() as variable:
+                    found = variable in self.varying
+                case _:
+                    found = any(self._varies[arg] for arg in expr.args)
+            self._varies[expr] = found
+        return self._varies[root]
+
+    def at(self, index: Index, lane: int) -> Index:
+        return index.substitute({self.lane: Index.of(lane)})
+
+    def offsets(self, index: Index, lanes: range) -> list[int] | None:
+        """How far each of the lanes' indices lies from that of lane 0, if that is constant."""
+        base = self.at(index, 0)
+        steps = [self.at(index, lane) - base for lane in lanes]
+        return None if any(step.terms for step in steps) else [step.offset for step in steps]
+
+    # Statements
+
+    def block(self, statements: Sequence[Statement]) -> list[Statement]:
+        return [new for statement in statements for new in self.statement(statement)]
+
+    def statement(self, statement: Statement) -> Iterator[Statement]:
+        match statement:
+            case Loop(_, start, stop, body):
+                if any(bound and self.index_varies(bound) for bound in (start, stop)):
+                    raise _NoVectorFormError
+                yield replace(statement, body=self.block(body))
+            case When(condition, body):
+                if self.varies(condition):
+                    raise _NoVectorFormError
+                yield When(condition, self.block(body))
+            case Assign(variable, value, declares) if variable.value in self.varying:
+                for piece in self.pieces:
+                    yield Assign(self.widen(variable, piece), self.widen(value, piece), declares)
+            case Assign():
+                yield statement
+            case Store():
+                yield from self.store(statement)
+
+    def private(self, buffer: Buffer, piece: range) -> Buffer:
+        """A local buffer that each lane has to itself, with the lanes side by side."""
+        if buffer.kind != "local":
+            raise _NoVectorFormError
+        if (buffer, piece) not in self._private:
+            copy = self.target.builder.local(buffer.dtype, buffer.size * self.width)
+            self.target.builder.kernel.written.add(copy)
+            self._private[buffer, piece] = copy
+        return self._private[buffer, piece]
+
+    def store(self, store: Store) -> Iterator[Store]:
+        buffer, index, value = store.buffer, store.index, store.value
+        value = value.cast(DType.UINT8) if value.dtype is DType.BOOL else value
+        if buffer in self.varying:
+            for piece in self.pieces:
+                wide = self.widen(value, piece)
+                yield Store(self.private(buffer, piece), index * self.width, wide, self.width)
+            return
+        if self.offsets(index, range(self.count)) != list(range(self.count)):
+            raise _NoVectorFormError
+        pieces = list(self.pieces)
+        while pieces:
+            taken = min(len(pieces), 4)
+            if (stored := self.packed(value, pieces[:taken])) is None:
+                taken, stored = 1, self.widen(value, pieces[0])
+            first, stop = pieces[0].start, pieces[taken - 1].stop
+            yield Store(buffer, self.at(index, first), stored, stop - first)
+            del pieces[:taken]
+
+    def packed(self, value: Expr, pieces: list[range]) -> Expr | None:
+        """An int8 result of 32-bit lanes, with several registers narrowed into one."""
+        registers = 1 << (len(pieces) - 1).bit_length()
+        lanes = registers * self.width
+        if value.dtype is not DType.INT8 or 4 * self.width != self.target.register_bytes:
+            return None
+        if value.op == "lookup" and (table := f"sb_table_i8x{lanes}") in self.target.natives:
+            (position,) = value.args
+            if value.value.size != 256 or not self.ranges[position].fits(DType.UINT8):
+                return None
+            is_raised = position.op == "add" and self.ranges[position.args[1]][:2] == (128, 128)
+            signed = position.args[0] if is_raised else position - 128
+            operand = self.packed(signed.cast(DType.INT8), pieces)
+            return (
+                None
+                if operand is None
+                else Expr("call", value.dtype, (operand,), (table, value.value), lanes)
+            )
+        if value.op != "cast" or value.args[0].dtype is not DType.INT32:
+            return None
+        (inner,), pack = value.args, f"sb_pack_i8x{lanes}"
+        bounds = self.ranges[inner]
+        if pack not in self.target.natives or not bounds.fits(DType.INT8):
+            return None
+        # Packing saturates, so the clamps can wait until there are fewer registers to clamp.
+        while inner.op in ("min", "max") and inner.args[1].op == "constant":
+            inner = inner.args[0]
+        parts = [self.widen(inner, piece) for piece in pieces]
+        parts += parts[-1:] * (registers - len(parts))
+        reach = self.ranges[inner]
+        low = bounds.low if bounds.low > max(reach.low, DType.INT8.min) else None
+        high = bounds.high if bounds.high < min(reach.high, DType.INT8.max) else None
+        return clamp(Expr("call", DType.INT8, tuple(parts), pack, lanes), low, high)
+
+    # Expressions
+
+    def widen(self, expr: Expr, piece: range) -> Expr:
+        if (expr, piece) not in self._wide:
+            for part in postorder([expr]):
+                if (part, piece) not in self._wide and (part is expr or self.varies(part)):
+                    self._wide[part, piece] = self._widened(part, piece)
+        return self._wide[expr, piece]
+
+    def _widened(self, expr: Expr, piece: range) -> Expr:
+        if not self.varies(expr):
+            return self.vector_of([expr])
+        match expr.value:
+            case Variable(bounds):
+                return leaf(Variable(bounds), expr.dtype, self.width)
+            case Index() as index:
+                return self.vector_of([self.at(index, lane).expr for lane in piece])
+            case Load() as load if expr.dtype is DType.BOOL:
+                return ~self.load(load, DType.UINT8, piece).eq(0)
+            case Load() as load:
+                return self.load(load, expr.dtype, piece)
+        args, value = list(expr.args), expr.value
+        if expr.op == "lookup" and expr.dtype is DType.BOOL:
+            raise _NoVectorFormError
+        nearest = f"sb_nearest_{short_name(expr.dtype, self.width)}"
+        if expr.op == "cast" and args[0].op == "rint" and args[0].dtype is DType.FLOAT32:
+            if nearest in self.target.natives:
+                operand = self.widen(args[0].args[0], piece)
+                return Expr("call", expr.dtype, (operand,), nearest, self.width)
+        if expr.op == "call":
+            value = f"{value}_{short_name(expr.dtype, self.width)}"
+        one_condition = expr.op == "select" and not self.varies(args[0])
+        args[one_condition:] = (self.widen(arg, piece) for arg in args[one_condition:])
+        return Expr(expr.op, expr.dtype, tuple(args), value, self.width)
+
+    def vector_of(self, scalars: Sequence[Expr]) -> Expr:
+        """One scalar fills every lane. Otherwise, missing lanes repeat the last."""
+        first = scalars[0]
+        if len(scalars) == 1 and first.op == "constant":
+            return const(first.value, first.dtype, self.width)
+        if first.dtype is DType.BOOL:
+            return ~self.vector_of([scalar.cast(DType.INT32) for scalar in scalars]).eq(0)
+        if len(scalars) > 1:
+            scalars = [*scalars, *[scalars[-1]] * (self.width - len(scalars))]
+        return Expr("vector", first.dtype, tuple(scalars), lanes=self.width)
+
+    def load(self, load: Load, dtype: DType, piece: range) -> Expr:
+        buffer, width = load.buffer, self.width
+        if buffer in self.varying:
+            return self.private(buffer, piece).load(load.index * width, width, dtype)
+
+        def window(start: Index, count: int) -> Expr:
+            exact = buffer.kind in ("tensor", "local")  # the other kinds have room to spare
+            return leaf(Load(buffer, start, count if exact else width), dtype, width)
+
+        base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
+        if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece))):
+            return window(base + wanted[0], len(piece))
+        # Cover what all the pieces read with whole vectors, which they share, and shuffle those.
+        everything = self.offsets(load.index, range(self.count))
+        starts: list[int] = []
+        for offset in sorted(everything or ()):
+            if not starts or offset >= starts[-1] + width:
+                starts.append(offset)
+        homes = [max(start for start in starts if start <= o) for o in wanted or () if starts]
+        if wanted and everything and len(set(homes)) <= min(_MAX_WINDOWS, len(piece) - 1):
+            result = None
+            for home in dict.fromkeys(homes):
+                used = max(o for o in everything if o < home + width) - home + 1
+                start = max(home + used - width, min(everything))
+                vector = window(base + start, home + used - start)
+                picks = [
+                    width + o - start if h == home else at
+                    for at, (o, h) in enumerate(zip(wanted, homes))
+                ]
+                picks += range(len(picks), width)
+                result = Expr(
+                    "shuffle", dtype, (vector if result is None else result, vector), picks, width
+                )
+            assert result is not None
+            return result
+        if self.light and len(piece) > 1:
+            raise _NoVectorFormError
+        return self.vector_of([buffer.load(self.at(load.index, lane), 1, dtype) for lane in piece])

@@ -1,0 +1,101 @@
+/* AVX-512 F, BW, DQ and VL, and VNNI where a program uses it. avx2.h says what each function does. */
+#ifndef SAMEBITS_AVX512_H
+#define SAMEBITS_AVX512_H
+
+#include <immintrin.h>
+
+#include "vector.h"
+
+#define SB_ROUND(name, mode)                                   \
+  SB_INLINE sb_f32x16 sb_##name##_f32x16(sb_f32x16 x) {        \
+    return _mm512_roundscale_ps(x, mode | _MM_FROUND_NO_EXC);  \
+  }
+SB_ROUND(rint, _MM_FROUND_TO_NEAREST_INT)
+SB_ROUND(floor, _MM_FROUND_TO_NEG_INF)
+SB_ROUND(ceil, _MM_FROUND_TO_POS_INF)
+
+SB_INLINE sb_f32x16 sb_fma_f32x16(sb_f32x16 a, sb_f32x16 b, sb_f32x16 c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+SB_INLINE sb_f32x16 sb_sqrt_f32x16(sb_f32x16 x) { return _mm512_sqrt_ps(x); }
+SB_INLINE sb_i32x16 sb_nearest_i32x16(sb_f32x16 x) { return (sb_i32x16)_mm512_cvtps_epi32(x); }
+SB_INLINE sb_f32x16 sb_cast_f16_to_f32x16(sb_u16x16 x) { return _mm512_cvtph_ps((__m256i)x); }
+SB_INLINE sb_u16x16 sb_cast_f32_to_f16x16(sb_f32x16 x) {
+  return (sb_u16x16)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+SB_INLINE sb_i32x16 sb_mul_high_i32x16(sb_i32x16 a, sb_i32x16 b) {
+  const __m512i x = (__m512i)a, y = (__m512i)b;
+  const __m512i even = _mm512_mul_epi32(x, y);
+  const __m512i odd = _mm512_mul_epi32(_mm512_srli_epi64(x, 32), _mm512_srli_epi64(y, 32));
+  return __builtin_shufflevector((sb_i32x16)even, (sb_i32x16)odd, 1, 17, 3, 19, 5, 21, 7, 23, 9, 25,
+                                 11, 27, 13, 29, 15, 31);
+}
+
+SB_INLINE sb_i32x16 sb_dot2_i32x16(sb_i32x16 total, sb_i32x16 x, sb_i32x16 weights) {
+  __m512i sum = _mm512_add_epi32((__m512i)total, _mm512_madd_epi16((__m512i)x, (__m512i)weights));
+  SB_KEEP_IN_ORDER(sum);
+  return (sb_i32x16)sum;
+}
+
+/* Adds to each lane the four products of its bytes: unsigned in `x`, signed in `weights`. */
+SB_INLINE sb_i32x16 sb_dot4_i32x16(sb_i32x16 total, sb_i32x16 x, sb_i32x16 weights) {
+  return (sb_i32x16)_mm512_dpbusd_epi32((__m512i)total, (__m512i)x, (__m512i)weights);
+}
+
+SB_INLINE sb_i32x16 sb_widen_pairs_i32x16(sb_i16x16 pairs) {
+  return (sb_i32x16)_mm512_cvtepi8_epi16((__m256i)pairs);
+}
+
+SB_INLINE sb_i32x16 sb_interleave2_i32x16(sb_i8x16 a, sb_i8x16 b) {
+  const sb_u32x16 low = (sb_u32x16)_mm512_cvtepi8_epi32((__m128i)a);
+  return (sb_i32x16)((low & 0xffff) | (sb_u32x16)_mm512_cvtepi8_epi32((__m128i)b) << 16);
+}
+
+/* The 4 by 4 transpose of a vector's 32-bit lanes. */
+SB_INLINE __m512i sb_transpose_lanes(__m512i x) {
+  const sb_i32x16 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return _mm512_permutexvar_epi32((__m512i)order, x);
+}
+
+/* Lane i holds a[i], b[i], c[i] and d[i]. */
+SB_INLINE sb_i32x16 sb_interleave4_i32x16(sb_i8x16 a, sb_i8x16 b, sb_i8x16 c, sb_i8x16 d) {
+  const sb_i8x16 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  __m512i all = _mm512_broadcast_i32x4((__m128i)d);
+  all = _mm512_mask_broadcast_i32x4(all, 0x000f, (__m128i)a);
+  all = _mm512_mask_broadcast_i32x4(all, 0x00f0, (__m128i)b);
+  all = _mm512_mask_broadcast_i32x4(all, 0x0f00, (__m128i)c);
+  return (sb_i32x16)_mm512_shuffle_epi8(sb_transpose_lanes(all),
+                                        _mm512_broadcast_i32x4((__m128i)order));
+}
+
+SB_INLINE sb_i8x64 sb_pack_i8x64(sb_i32x16 a, sb_i32x16 b, sb_i32x16 c, sb_i32x16 d) {
+  return (sb_i8x64)sb_transpose_lanes(_mm512_packs_epi16(
+      _mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_packs_epi32((__m512i)c, (__m512i)d)));
+}
+SB_INLINE sb_i8x32 sb_pack_i8x32(sb_i32x16 a, sb_i32x16 b) {
+  const sb_i8x64 twice = sb_pack_i8x64(a, b, a, b);
+  return __builtin_shufflevector(twice, twice, SB_FIRST32);
+}
+SB_INLINE sb_i8x16 sb_pack_i8x16(sb_i32x16 a) {
+  return (sb_i8x16)_mm512_cvtsepi32_epi8((__m512i)a);
+}
+
+/* vpermi2w looks up 64 pairs of entries at a time. A vector's even and odd bytes go apart. */
+SB_INLINE sb_u16x32 sb_table_words(const int8_t *table, sb_u16x32 position) {
+  const __m512i pair = (__m512i)(position >> 1);
+#define SB_HALF(n)                                                      \
+  _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 128 * n), pair, \
+                            _mm512_loadu_si512(table + 128 * n + 64))
+  const __mmask32 negative = _mm512_test_epi16_mask((__m512i)position, _mm512_set1_epi16(128));
+  const sb_u16x32 both = (sb_u16x32)_mm512_mask_blend_epi16(negative, SB_HALF(1), SB_HALF(0));
+  return both >> ((position & 1) << 3);
+}
+SB_INLINE sb_i8x64 sb_table_i8x64(const int8_t *table, sb_i8x64 bytes) {
+  const sb_u16x32 x = (sb_u16x32)bytes;
+  return (sb_i8x64)((sb_table_words(table, x) & 0xff) | sb_table_words(table, x >> 8) << 8);
+}
+SB_NARROWER_TABLE(32, 64)
+SB_NARROWER_TABLE(16, 32)
+
+#endif
