@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from samebits import layers
 from samebits.errors import require, support
-from samebits.formats.tflite.schema import ACTIVATIONS
+from samebits.formats.model import known
+from samebits.formats.tflite.schema import ACTIVATIONS, integers
+from samebits.formats.tflite.variables import Variable
 from samebits.ir import Quantization, TensorType, Value
+
+if TYPE_CHECKING:
+    from samebits.formats.tflite.subgraph import Reading, Subgraph
+
+Operand = Value | Variable
 
 BOUNDS = {
     "NONE": layers.UNBOUNDED,
@@ -22,13 +30,31 @@ BOUNDS = {
 
 @dataclass
 class Call:
-    """`results` are the types that the file declares. Their shapes are stale after a resize."""
+    """`table` is the operator's `OperatorT`, and `name` is that of its first result."""
 
     name: str
-    results: Sequence[TensorType]
-    options: Any
-    notices: list[str]
+    table: Any
+    subgraph: Subgraph
+    reading: Reading
     consumed: set[str] = field(default_factory=set)
+
+    @cached_property
+    def results(self) -> list[TensorType]:
+        """The types that the file declares. Their shapes are stale after a resize."""
+        require(integers(self.table.outputs), "it has no result")
+        return [self.subgraph.type(index) for index in integers(self.table.outputs)]
+
+    @property
+    def intermediates(self) -> list[Quantization | None]:
+        return [self.subgraph.type(at).quantization for at in integers(self.table.intermediates)]
+
+    @property
+    def options(self) -> Any:
+        return self.table.builtinOptions or self.table.builtinOptions2
+
+    @property
+    def custom_options(self) -> bytes:
+        return b"" if self.table.customOptions is None else bytes(self.table.customOptions)
 
     @property
     def output(self) -> Quantization | None:
@@ -42,10 +68,35 @@ class Call:
         require(hasattr(self.options, name), f"it lacks the option {name}")
         return getattr(self.options, name)
 
+    def activation_name(self) -> str:
+        return ACTIVATIONS.get(self.option("fusedActivationFunction", 0), "of an unknown kind")
+
     def activation(self) -> layers.Bounds:
-        name = ACTIVATIONS.get(self.option("fusedActivationFunction", 0), "of an unknown kind")
+        name = self.activation_name()
         support(name in BOUNDS, f"the fused activation {name}")
         return BOUNDS[name]
+
+    def activated(self, y: Value) -> Value:
+        """`y` after the fused activation, for operators whose layer has no clamp of its own."""
+        if self.activation_name() == "TANH":
+            return layers.Unary("tanh", output=y.quantization)(y)
+        if (bounds := self.activation()) == layers.UNBOUNDED:
+            return y
+        return layers.Clip(activation=bounds, output=y.quantization)(y)
+
+    def is_resized(self, position: int, x: Value) -> bool:
+        """Whether an operand differs from its declared shape, other than in the batch size."""
+        return x.shape[1:] != integers(self.subgraph.tensor(self.table.inputs[position]).shape)[1:]
+
+    def notice(self, message: str) -> None:
+        self.reading.notices[message] = None
+
+    def overwrite(self, position: int, value: Value) -> None:
+        """Store `value` in the variable tensor that is the operand at `position`."""
+        variable = self.subgraph.variable(self.table.inputs[position])
+        require(variable, f"operand {position} must be a variable tensor")
+        assert variable is not None
+        self.reading.variables.write(variable, value)
 
     def check_all_consumed(self) -> None:
         if self.options is not None:
@@ -55,16 +106,30 @@ class Call:
                 support(ignorable, f"the option {name} = {value}")
 
 
-Reader = Callable[..., Value | Sequence[Value]]
+Reader = Callable[..., Operand | Sequence[Operand]]
 READERS: dict[str, Reader] = {}
 F = TypeVar("F", bound=Reader)
 
 
 def reads(name: str) -> Callable[[F], F]:
-    """Register `reader(call, *operands)`. An operand that the file leaves out is None."""
+    """Register `reader(call, *operands)`. Its annotations say what each operand may be.
+
+    An operand that the file leaves out is None.
+    """
 
     def register(reader: F) -> F:
         READERS[name] = reader
         return reader
 
     return register
+
+
+def whole_numbers(value: Value, role: str) -> list[int]:
+    """The elements of an integer operand that must be known before the model runs."""
+    require(value.dtype.is_integer, f"{role} must be integers")
+    return [int(number) for number in known(value, role).ravel()]
+
+
+def whole_number(value: Value, role: str) -> int:
+    require(value.type.size == 1, f"{role} must be one number")
+    return whole_numbers(value, role)[0]

@@ -1,14 +1,28 @@
 """The TFLite schema, as the Python classes that LiteRT generates from it."""
 
 import struct
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from ai_edge_litert import schema_py_generated as schema
 
 from samebits.errors import InvalidModelError
-from samebits.ir import DType
+from samebits.ir import DType, Shape
 
-__all__ = ["ACTIVATIONS", "DTYPES", "OPERATORS", "TYPE_NAMES", "operator_name", "schema", "unpack"]
+__all__ = [
+    "ACTIVATIONS",
+    "DTYPES",
+    "OPERATORS",
+    "TYPE_NAMES",
+    "integers",
+    "item",
+    "operator_name",
+    "schema",
+    "text",
+    "unpack",
+]
+
+T = TypeVar("T")
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -31,9 +45,23 @@ def unpack(content: bytes, name: str) -> Any:
         ) from None
 
 
+def item(items: Sequence[T] | None, index: int, kind: str) -> T:
+    if items is None or not 0 <= index < len(items):
+        raise InvalidModelError(f"the file refers to {kind} {index}, which it does not have")
+    return items[index]
+
+
+def integers(vector: Any) -> Shape:
+    return () if vector is None else tuple(map(int, vector))
+
+
+def text(string: bytes | None) -> str:
+    return (string or b"").decode(errors="replace")
+
+
 def operator_name(code: Any) -> str:
     """A built-in operator's name in the schema, or a custom operator's own."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)  # old files set only the second
     if number == schema.BuiltinOperator.CUSTOM:
-        return "custom operator " + (code.customCode or b"").decode(errors="replace")
+        return "custom operator " + text(code.customCode)
     return OPERATORS.get(number, f"built-in operator {number}")

@@ -1,0 +1,172 @@
+"""Control flow and resource variables.
+
+A region cannot have side effects, so the variables that it writes become extra results. Each
+region is read once just to learn which those are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from samebits import tosa
+from samebits.errors import UnsupportedError, require, support
+from samebits.formats.model import Refusals, known
+from samebits.formats.tflite.call import Call, Operand, reads
+from samebits.formats.tflite.schema import text
+from samebits.formats.tflite.variables import Variable, Variables
+from samebits.ir import DType, Value
+
+MAX_UNROLLED = 2048  # iterations
+
+
+@reads("VAR_HANDLE")
+def var_handle(call: Call) -> Variable:
+    return Variable(text(call.option("sharedName")), text(call.option("container")))
+
+
+@reads("READ_VARIABLE")
+def read_variable(call: Call, variable: Variable) -> Value:
+    return call.reading.variables.read(variable, call.results[0])
+
+
+@reads("ASSIGN_VARIABLE")
+def assign_variable(call: Call, variable: Variable, value: Value) -> list[Value]:
+    call.reading.variables.write(variable, value)
+    return []
+
+
+@reads("CALL_ONCE")
+def call_once(call: Call) -> list[Value]:
+    support(len(call.reading.callers) == 1, "a place inside a branch or a loop")
+    first_run = replace(call.reading, variables=Variables({}))
+    first_run.enter(call.option("initSubgraphIndex"), [])
+    call.reading.variables.initialize(first_run.variables)
+    return []
+
+
+@reads("STABLEHLO_COMPOSITE")
+def composite(call: Call, *operands: Operand) -> list[Operand]:
+    """A hint for delegates. Its decomposition defines it."""
+    call.consumed |= {"name", "compositeAttributes", "compositeAttributesFormat", "version"}
+    return call.reading.enter(call.option("decompositionSubgraphIndex"), operands)
+
+
+def _tensors(operands: Sequence[Operand]) -> list[Value]:
+    tensors = [x for x in operands if isinstance(x, Value)]
+    support(len(tensors) == len(operands), "a variable that is chosen while the model runs")
+    return tensors
+
+
+def _condition(results: Sequence[Operand]) -> Value:
+    tensors = _tensors(results)
+    kinds = [(x.dtype, x.type.size) for x in tensors]
+    require(kinds == [(DType.BOOL, 1)], "the condition must be one bool value")
+    return tensors[0]
+
+
+@reads("IF")
+def if_(call: Call, condition: Value, *operands: Operand) -> Sequence[Operand]:
+    reading, variables = call.reading, call.reading.variables
+    indices = call.option("thenSubgraphIndex"), call.option("elseSubgraphIndex")
+    if _condition([condition]).data is not None:
+        return reading.enter(indices[not known(condition, "a condition").item()], operands)
+
+    changed: dict[Variable, Value] = {}
+    types = set()
+    for index in indices:
+        with variables.within({}) as written:
+            types.add(tuple(y.type.plain for y in _tensors(reading.enter(index, operands))))
+        changed |= written
+    support(len(types) == 1, "branches whose results differ in shape")
+    count = len(types.pop())
+
+    def branch(index: int) -> list[Value]:
+        with variables.within({}):
+            results = _tensors(reading.enter(index, operands))
+            return [*(tosa.annotate(y, None) for y in results), *(variables[v] for v in changed)]
+
+    results = tosa.cond_if(condition, *(partial(branch, index) for index in indices))
+    for variable, value in zip(changed, results[count:]):
+        variables.write(variable, value)
+    return results[:count]
+
+
+@reads("WHILE")
+def while_(call: Call, *operands: Operand) -> Sequence[Operand]:
+    test, body = call.option("condSubgraphIndex"), call.option("bodySubgraphIndex")
+    table = call.reading.subgraph(body)
+    require(
+        len(table.inputs) == len(table.outputs) == len(operands),
+        "the body must take and give one tensor for each operand",
+    )
+    # What the body hands on untouched, such as weights, stays outside and so stays constant.
+    carried = [
+        at
+        for at, x in enumerate(operands)
+        if isinstance(x, Value) and table.inputs[at] != table.outputs[at]
+    ]
+    try:
+        return _loop(call, test, body, operands, carried)
+    except UnsupportedError:
+        return _unrolled(call, test, body, operands)
+
+
+def _loop(
+    call: Call, test: int, body: int, operands: Sequence[Operand], carried: Sequence[int]
+) -> list[Operand]:
+    """A WHILE_LOOP. It is refused if a shape depends on the iteration."""
+    reading, variables = replace(call.reading, refusals=Refusals()), call.reading.variables
+    initial = _tensors([operands[at] for at in carried])
+    changed: dict[Variable, Value] = {}
+
+    def all_operands(values: Sequence[Value]) -> list[Operand]:
+        given = dict(zip(carried, values))
+        return [given.get(at, x) for at, x in enumerate(operands)]
+
+    def condition(*values: Value) -> list[Value]:
+        with variables.within(dict(zip(changed, values[len(carried) :]))) as written:
+            result = _condition(reading.enter(test, all_operands(values)))
+        support(not written, "a condition that writes a variable")
+        return [result]
+
+    def step(*values: Value) -> list[Value]:
+        with variables.within(dict(zip(changed, values[len(carried) :]))) as written:
+            results = reading.enter(body, all_operands(values))
+        changed.update(written)
+        support(
+            all(x == y for x, y in zip(operands, results) if isinstance(x, Variable)),
+            "a variable that is chosen while the model runs",
+        )
+        following = _tensors([results[at] for at in carried])
+        support(
+            [y.type.plain for y in following] == [x.type.plain for x in initial],
+            "a tensor that changes its shape",
+        )
+        return [
+            *map(tosa.annotate, following, (x.quantization for x in initial)),
+            *changed.values(),
+        ]
+
+    rehearsals: list[Callable[..., list[Value]]] = [condition, step]
+    for region in rehearsals:
+        region(*(Value(x.type) for x in initial))
+    results = tosa.while_loop(condition, step, [*initial, *(variables[v] for v in changed)])
+    for variable, value in zip(changed, results[len(carried) :]):
+        variables.write(variable, value)
+    return all_operands(results)
+
+
+def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> Sequence[Operand]:
+    """Each iteration on its own. TensorFlow's tensor lists become slices that grow each time."""
+    for _ in range(MAX_UNROLLED + 1):
+        condition = _condition(call.reading.enter(test, operands))
+        following = None
+        if condition.data is None or condition.data.item():
+            following = call.reading.enter(body, operands)  # names what is unsupported in it
+        known(condition, "shapes that change in each iteration, and a trip count")
+        if following is None:
+            return operands
+        operands = following
+    raise UnsupportedError(f"shapes that change in each of more than {MAX_UNROLLED} iterations")

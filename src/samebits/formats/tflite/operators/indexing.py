@@ -1,0 +1,132 @@
+"""Operators whose positions are data: gathers, scatters and segments."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import normalized_axis
+from samebits.formats.tflite.call import READERS, Call, reads, whole_number, whole_numbers
+from samebits.ir import DType, Value, constant
+from samebits.tosa.reduction import Reduction
+
+
+@reads("GATHER")
+def gather(call: Call, x: Value, indices: Value) -> Value:
+    batch_axes = call.option("batchDims", 0)
+    batch_axes += indices.rank if batch_axes < 0 else 0
+    require(0 <= batch_axes <= indices.rank, "the indices do not have that many batch axes")
+    axis = normalized_axis(call.option("axis", 0), x.rank)
+    return arrays.gather(tosa.annotate(x, call.output), indices, axis, batch_axes)
+
+
+@reads("GATHER_ND")
+def gather_nd(call: Call, x: Value, indices: Value) -> Value:
+    return arrays.gather_nd(x, indices)
+
+
+@reads("EMBEDDING_LOOKUP")
+def embedding_lookup(call: Call, indices: Value, table: Value) -> Value:
+    """A quantised table with a float result is symmetric, and may have a scale for each row."""
+    rows, q = arrays.gather(tosa.annotate(table, None), indices, 0), table.quantization
+    if q is None or not call.results[0].dtype.is_float:
+        return rows
+    support(q.axis in (None, 0), "scales along an axis other than the rows")
+    scales = constant(q.arrays(table.rank)[0])
+    scales = scales if q.axis is None else arrays.gather(scales, indices, 0)
+    real = tosa.mul(tosa.cast(tosa.cast(rows, DType.INT8), DType.FLOAT32), scales)
+    return tosa.cast(real, call.results[0].dtype)
+
+
+@reads("ONE_HOT")
+def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+    axis = normalized_axis(call.option("axis"), indices.rank + 1)
+    on, off = (tosa.annotate(x, None) for x in (on, off))
+    return arrays.one_hot(indices, whole_number(depth, "a depth"), on, off, axis)
+
+
+@reads("BUCKETIZE")
+def bucketize(call: Call, x: Value) -> Value:
+    boundaries = call.option("boundaries")
+    require(boundaries is not None, "it has no boundaries")
+    real = x if x.dtype.is_float else tosa.cast(x, DType.FLOAT32)
+    passed = tosa.logical_not(tosa.greater(boundaries, tosa.reshape(real, (*x.shape, 1))))
+    return tosa.reshape(tosa.reduce("SUM", tosa.cast(passed, DType.INT32), [x.rank]), x.shape)
+
+
+@reads("SCATTER_ND")
+def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
+    zeros = arrays.zeros(whole_numbers(shape, "a shape"), updates.dtype)
+    reduction: Reduction = "ANY" if updates.dtype is DType.BOOL else "SUM"
+    return arrays.scatter_nd(zeros, indices, tosa.annotate(updates, None), reduction)
+
+
+@reads("SPARSE_TO_DENSE")
+def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fill: Value) -> Value:
+    call.consumed.add("validateIndices")  # no runtime reads it
+    dense = tosa.broadcast_to(tosa.reshape(fill, ()), whole_numbers(shape, "a shape"))
+    indices = indices if indices.rank == 2 else tosa.reshape(indices, (indices.type.size, 1))
+    values = tosa.broadcast_to(tosa.annotate(values, dense.quantization), indices.shape[:1])
+    return arrays.scatter_nd(dense, indices, values)
+
+
+def _segments(kind: Reduction, x: Value, ids: Value, count: int) -> Value:
+    """Rows with a negative id are dropped: they go to one more segment, which is cut off."""
+    support(x.dtype in (DType.FLOAT32, DType.INT32), f"{x.dtype} input")
+    limits = np.finfo(np.float32) if x.dtype.is_float else np.iinfo(np.int32)
+    empty = {"SUM": 0, "PRODUCT": 1, "MAX": limits.min, "MIN": limits.max}[kind]
+    table = tosa.broadcast_to(constant(empty, x.dtype), (count + 1, *x.shape[ids.rank :]))
+    rows = tosa.reshape(tosa.select(tosa.greater(0, ids), count, ids), (*ids.shape, 1))
+    return tosa.slice_axis(arrays.scatter_nd(table, rows, x, kind), 0, 0, count)
+
+
+def _unsorted_segments(kind: Reduction, call: Call, x: Value, ids: Value, count: Value) -> Value:
+    return _segments(kind, x, ids, whole_number(count, "a number of segments"))
+
+
+READERS |= {
+    "UNSORTED_SEGMENT_SUM": partial(_unsorted_segments, "SUM"),
+    "UNSORTED_SEGMENT_PROD": partial(_unsorted_segments, "PRODUCT"),
+    "UNSORTED_SEGMENT_MAX": partial(_unsorted_segments, "MAX"),
+    "UNSORTED_SEGMENT_MIN": partial(_unsorted_segments, "MIN"),
+}
+
+
+@reads("SEGMENT_SUM")
+def segment_sum(call: Call, x: Value, ids: Value) -> Value:
+    count = max(whole_numbers(ids, "a number of segments"), default=-1) + 1
+    return _segments("SUM", x, ids, count)
+
+
+@reads("REVERSE_SEQUENCE")
+def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+    axes = [normalized_axis(call.option(name), x.rank) for name in ("batchDim", "seqDim")]
+    order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
+    x = tosa.transpose(x, order)
+    require(lengths.shape == x.shape[:1], "each sequence needs a length")
+    time = constant(np.arange(x.shape[1]), DType.INT32)
+    last = tosa.sub(tosa.cast(lengths, DType.INT32), 1)
+    mirrored = tosa.sub(tosa.reshape(last, (x.shape[0], 1)), time)
+    picks = tosa.select(tosa.greater(0, mirrored), time, mirrored)
+    return tosa.transpose(arrays.gather(x, picks, 1, 1), tosa.inverse(order))
+
+
+@reads("MATRIX_SET_DIAG")
+def matrix_set_diag(call: Call, x: Value, diagonal: Value) -> Value:
+    require(x.rank >= 2, "the input must be a matrix")
+    *batch, rows, columns = x.shape
+    require(diagonal.shape == (*batch, min(rows, columns)), "the diagonal does not fit")
+    lined_up = (*batch, rows, 1) if rows <= columns else (*batch, 1, columns)
+    on_diagonal = constant(np.eye(rows, columns, dtype=bool))
+    diagonal = tosa.reshape(tosa.annotate(diagonal, None), lined_up)
+    return tosa.select(on_diagonal, diagonal, tosa.annotate(x, None))
+
+
+@reads("MATRIX_DIAG")
+def matrix_diag(call: Call, diagonal: Value) -> Value:
+    zeros = arrays.zeros(diagonal.shape + diagonal.shape[-1:], diagonal.dtype)
+    return matrix_set_diag(call, zeros, diagonal)

@@ -1,0 +1,117 @@
+"""Operators that rearrange, join, repeat or pad whole tensors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require
+from samebits.formats import arrays
+from samebits.formats.model import normalized_axis
+from samebits.formats.tflite.call import Call, reads, whole_number, whole_numbers
+from samebits.formats.tflite.operators.slicing import pieces
+from samebits.formats.tflite.schema import integers, schema
+from samebits.ir import DType, Value
+from samebits.layers.concatenation import ConcatenationOperand
+
+
+@reads("RESHAPE")
+def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
+    option = integers(call.option("newShape", ()))
+    if shape is not None and shape.rank == 1 and shape.dtype is DType.INT32:
+        return tosa.reshape(x, whole_numbers(shape, "a shape"))
+    if option == (0,) and x.type.size == 1:  # how old files write a scalar
+        return tosa.reshape(x, ())
+    return tosa.reshape(x, option or call.results[0].shape)
+
+
+@reads("SQUEEZE")
+def squeeze(call: Call, x: Value) -> Value:
+    axes = {normalized_axis(axis, x.rank) for axis in integers(call.option("squeezeDims", ()))}
+    axes = axes or {axis for axis, size in enumerate(x.shape) if size == 1}
+    return tosa.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+def _with_new_axis(x: Value, axis: int) -> Value:
+    axis = normalized_axis(axis, x.rank + 1)
+    return tosa.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@reads("EXPAND_DIMS")
+def expand_dims(call: Call, x: Value, axis: Value) -> Value:
+    return _with_new_axis(x, whole_number(axis, "an axis"))
+
+
+@reads("TRANSPOSE")
+def transpose(call: Call, x: Value, perm: Value) -> Value:
+    return tosa.transpose(x, (normalized_axis(a, x.rank) for a in whole_numbers(perm, "axes")))
+
+
+@reads("REVERSE_V2")
+def reverse(call: Call, x: Value, axes: Value) -> Value:
+    for axis in {normalized_axis(axis, x.rank) for axis in whole_numbers(axes, "axes")}:
+        x = tosa.Reverse(axis)(x)
+    return x
+
+
+@reads("TILE")
+def tile(call: Call, x: Value, multiples: Value) -> Value:
+    return tosa.Tile(tuple(whole_numbers(multiples, "multiples")))(x)
+
+
+def _pairs(padding: Value, x: Value) -> list[tuple[int, int]]:
+    require(padding.shape == (x.rank, 2), "each axis needs a pair of paddings")
+    flat = whole_numbers(padding, "padding")
+    return list(zip(flat[::2], flat[1::2]))
+
+
+@reads("PAD")
+@reads("PADV2")
+def pad(call: Call, x: Value, padding: Value, fill: Value | None = None) -> Value:
+    return tosa.pad(tosa.annotate(x, call.output), _pairs(padding, x), fill)
+
+
+@reads("MIRROR_PAD")
+def mirror_pad(call: Call, x: Value, padding: Value) -> Value:
+    reflects = call.option("mode", 0) == schema.MirrorPadMode.REFLECT
+    return arrays.pad_from_within(x, _pairs(padding, x), "reflect" if reflects else "symmetric")
+
+
+@reads("DILATE")
+def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
+    steps = whole_numbers(dilations, "dilations")
+    require(len(steps) == x.rank, "each axis needs a dilation")
+    spread = tosa.reshape(x, np.column_stack([x.shape, [1] * x.rank]).ravel())
+    spread = tosa.pad(spread, [pair for step in steps for pair in ((0, 0), (0, step - 1))], fill)
+    spread = tosa.reshape(spread, np.multiply(x.shape, steps))
+    sizes = tuple(max((size - 1) * step + 1, 0) for size, step in zip(x.shape, steps))
+    return tosa.Slice((0,) * x.rank, sizes)(spread)
+
+
+@reads("CONCATENATION")
+def concatenation(call: Call, first: Value, *others: Value) -> Value:
+    axis = normalized_axis(call.option("axis", 0), max(first.rank, 1))
+    parts = [
+        _at_output_scale(call, x if x.rank else tosa.reshape(x, [1])) for x in (first, *others)
+    ]
+    return call.activated(tosa.concat([piece for x in parts for piece in pieces(x, axis)], axis))
+
+
+def _at_output_scale(call: Call, x: Value) -> Value:
+    if not (x.quantization and call.output) or x.quantization == call.output:
+        return tosa.annotate(x, call.output)
+    if x.dtype is not DType.UINT8:
+        call.notice(
+            f"the operands of {call.name!r} have unequal scales, which TFLite runtimes allow only "
+            "for uint8. samebits converts them as it does those."
+        )
+    return ConcatenationOperand(output=call.output)(x)
+
+
+@reads("PACK")
+def pack(call: Call, first: Value, *others: Value) -> Value:
+    require(call.option("valuesCount") == 1 + len(others), "it miscounts its operands")
+    require(all(x.shape == first.shape for x in others), "the operands must have one shape")
+    axis = normalized_axis(call.option("axis"), first.rank + 1)
+    parts = [_with_new_axis(tosa.annotate(x, call.output), axis) for x in (first, *others)]
+    return tosa.concat(parts, axis)

@@ -1,0 +1,93 @@
+"""Operators that work along whole axes."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import normalized_axis
+from samebits.formats.tflite.call import READERS, Call, reads, whole_number, whole_numbers
+from samebits.formats.tflite.operators.elementwise import notice_micros_offset
+from samebits.ir import DType, Value
+from samebits.layers.sums import CumulativeSum, Product, Sum
+from samebits.tosa.reduction import Reduction
+
+
+def _reduce(kind: Reduction | None, call: Call, x: Value, axes: Value) -> Value:
+    """No `kind` is the mean."""
+    listed = whole_numbers(axes, "axes") if x.rank else []
+    reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in listed}))
+    if kind is None:
+        y = layers.Mean(reduced, output=call.output)(x)
+    elif call.output and kind in ("SUM", "PRODUCT"):
+        y = (Sum if kind == "SUM" else Product)(reduced, output=call.output)(x)
+    else:
+        y = tosa.reduce(kind, tosa.annotate(x, None), reduced)
+    if call.option("keepDims", False):
+        return y
+    return tosa.reshape(y, (size for axis, size in enumerate(x.shape) if axis not in reduced))
+
+
+READERS |= {
+    "MEAN": partial(_reduce, None),
+    "SUM": partial(_reduce, "SUM"),
+    "REDUCE_PROD": partial(_reduce, "PRODUCT"),
+    "REDUCE_MAX": partial(_reduce, "MAX"),
+    "REDUCE_MIN": partial(_reduce, "MIN"),
+    "REDUCE_ALL": partial(_reduce, "ALL"),
+    "REDUCE_ANY": partial(_reduce, "ANY"),
+}
+
+
+def _arg_extreme(largest: bool, call: Call, x: Value, axis: Value) -> Value:
+    call.consumed.add("outputType")  # the result has its own type
+    along = normalized_axis(whole_number(axis, "an axis"), x.rank)
+    x = tosa.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
+    position = tosa.ArgMax(along)(x) if largest else arrays.arg_min(x, along)
+    return tosa.cast(position, call.results[0].dtype)
+
+
+READERS |= {"ARG_MAX": partial(_arg_extreme, True), "ARG_MIN": partial(_arg_extreme, False)}
+
+
+@reads("TOPK_V2")
+def top_k(call: Call, x: Value, k: Value) -> list[Value]:
+    require(len(call.results) == 2, "it must have two results")
+    values, positions = tosa.TopK(whole_number(k, "a count"), x.rank - 1).apply(x)
+    return [values, tosa.cast(positions, call.results[1].dtype)]
+
+
+@reads("CUMSUM")
+def cumsum(call: Call, x: Value, axis: Value) -> Value:
+    along = normalized_axis(whole_number(axis, "an axis"), x.rank)
+    backwards = call.option("reverse", False)
+    x = tosa.Reverse(along)(x) if backwards else x
+    if call.option("exclusive", False):
+        later = tosa.pad(x, [(at == along, 0) for at in range(x.rank)])
+        x = tosa.slice_axis(later, along, 0, x.shape[along])
+    notice_micros_offset(call, x)
+    y = CumulativeSum(along, output=call.output)(x) if call.output else tosa.CumSum(along)(x)
+    return tosa.Reverse(along)(y) if backwards else y
+
+
+@reads("SOFTMAX")
+def softmax(call: Call, x: Value) -> Value:
+    return layers.Softmax(x.rank - 1, call.option("beta"), output=call.output)(x)
+
+
+@reads("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(call: Call, x: Value) -> Value:
+    support(x.dtype.is_float, f"{x.dtype} input")
+    require(x.rank == 4 and call.option("radius") >= 0, "it needs rank 4 and a radius")
+    channels = x.shape[3]
+    radius = min(call.option("radius"), channels)
+    squares = tosa.pad(tosa.mul(x, x), [(0, 0)] * 3 + [(radius, radius)])
+    total = reduce(
+        tosa.add, (tosa.slice_axis(squares, 3, at, at + channels) for at in range(2 * radius + 1))
+    )
+    base = tosa.add(tosa.mul(total, call.option("alpha")), call.option("bias"))
+    return tosa.mul(x, tosa.power(base, -np.float32(call.option("beta"))))

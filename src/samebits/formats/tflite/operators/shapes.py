@@ -1,0 +1,78 @@
+"""Operators that give shapes, or make tensors from them. Most fold to constants."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require
+from samebits.formats import arrays
+from samebits.formats.model import known
+from samebits.formats.tflite.call import Call, reads, whole_numbers
+from samebits.ir import DType, TensorType, Value, constant
+
+
+@reads("SHAPE")
+def shape(call: Call, x: Value) -> Value:
+    call.consumed.add("outType")  # the result has its own type
+    dtype = call.results[0].dtype
+    require(dtype in (DType.INT32, DType.INT64), "the result must be int32 or int64")
+    return constant(x.shape, dtype)
+
+
+@reads("RANK")
+def rank(call: Call, x: Value) -> Value:
+    return constant(x.rank, DType.INT32)
+
+
+@reads("BROADCAST_ARGS")
+def broadcast_args(call: Call, a: Value, b: Value) -> Value:
+    shapes = [whole_numbers(x, "a shape") for x in (a, b)]
+    length = max(map(len, shapes))
+    aligned = ((1,) * (length - len(sizes)) + tuple(sizes) for sizes in shapes)
+    return constant(tosa.broadcast_shape(*aligned), a.dtype)
+
+
+@reads("BROADCAST_TO")
+def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
+    return tosa.broadcast_to(x, whole_numbers(shape, "a shape"))
+
+
+@reads("FILL")
+def fill(call: Call, shape: Value, value: Value) -> Value:
+    return broadcast_to(call, tosa.reshape(value, ()), shape)
+
+
+@reads("ZEROS_LIKE")
+def zeros_like(call: Call, x: Value) -> Value:
+    """The kernels store zeros, whatever the zero point."""
+    return arrays.zeros(x.shape, x.dtype)
+
+
+@reads("RANGE")
+def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
+    operands = start, limit, delta
+    require(
+        {(x.dtype, x.type.size) for x in operands} == {(start.dtype, 1)}
+        and start.dtype in (DType.INT32, DType.INT64, DType.FLOAT32),
+        "the operands must be three numbers of one type",
+    )
+    first, last, step = (known(x, "a range").ravel()[0] for x in operands)
+    with np.errstate(all="ignore"):
+        steps = (last - first) / step
+    require(0 <= steps < math.inf, "the steps never reach the limit")
+    terms = np.full(TensorType(start.dtype, (math.ceil(steps),)).shape, step)
+    terms[:1] = first
+    return constant(np.cumsum(terms, dtype=terms.dtype))  # the kernel adds, and does not multiply
+
+
+@reads("WHERE")
+def where(call: Call, condition: Value) -> Value:
+    return constant(np.argwhere(known(condition, "a result whose shape is")), DType.INT64)
+
+
+@reads("DENSIFY")
+def densify(call: Call, x: Value) -> Value:
+    return x  # sparse constants are made dense as they are read

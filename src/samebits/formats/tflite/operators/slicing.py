@@ -1,0 +1,155 @@
+"""Operators that cut parts out of a tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require
+from samebits.formats import arrays
+from samebits.formats.model import normalized_axis
+from samebits.formats.tflite.call import Call, reads, whole_number, whole_numbers
+from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import along
+
+
+def pieces(x: Value, axis: int) -> Sequence[Value]:
+    """What a concatenation inside a loop joined, or else `x` alone.
+
+    TensorFlow appends to a tensor list by slicing it in two and concatenating. Seeing through
+    that leaves one concatenation of an unrolled loop's results, instead of one per iteration.
+    """
+    return x.operands if x.op == tosa.Concat(axis) and x.label is None else [x]
+
+
+def _cut(x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
+    whole = tosa.Slice(tuple(starts), tuple(sizes))(x)
+    if not whole.type.size or whole.shape[1:] != x.shape[1:] or len(pieces(x, 0)) == 1:
+        return x if whole.shape == x.shape else whole
+    parts, start = [], starts[0]
+    for piece in pieces(x, 0):
+        first, stop = (min(max(at, 0), piece.shape[0]) for at in (start, start + sizes[0]))
+        if first < stop:
+            parts.append(tosa.slice_axis(piece, 0, first, stop))
+        start -= piece.shape[0]
+    return tosa.concat(parts, 0)
+
+
+@reads("SLICE")
+def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
+    require(begin.shape == size.shape == (x.rank,), "each axis needs a start and a size")
+    sizes = whole_numbers(size, "a size")
+    if begin.data is None and -1 not in sizes:
+        return tosa.DynamicSlice(tuple(sizes))(x, tosa.cast(begin, DType.INT32))
+    starts = whole_numbers(begin, "a size")
+    return _cut(
+        x, starts, [end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape)]
+    )
+
+
+@reads("STRIDED_SLICE")
+def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
+    """Python's `x[...]`. Bit `n` of each mask concerns the `n`th entry between the brackets."""
+    steps = whole_numbers(strides, "strides")
+    require(begin.shape == end.shape == (len(steps),), "each stride needs a start and an end")
+    require(all(steps), "a stride is zero")
+    open_start, open_end, ellipsis, new_axis, shrink = (
+        [call.option(f"{name}Mask", 0) >> entry & 1 for entry in range(len(steps))]
+        for name in ("begin", "end", "ellipsis", "newAxis", "shrinkAxis")
+    )
+    named = sum(not (dots or new) for dots, new in zip(ellipsis, new_axis))
+    require(named <= x.rank and sum(ellipsis) <= 1, "it has more entries than there are axes")
+    relative = call.option("offset", False)
+
+    axis, shape = 0, list[int]()
+    for entry, step in enumerate(steps):
+        if ellipsis[entry]:
+            shape += x.shape[axis : axis + x.rank - named]
+            axis += x.rank - named
+            continue
+        if new_axis[entry]:
+            shape.append(1)
+            continue
+        size, start = x.shape[axis], _entry(begin, entry)
+        if shrink[entry] and start.data is None and not open_start[entry]:
+            x = arrays.gather(x, start, axis)
+        else:
+            first = None if open_start[entry] else whole_number(start, "a slice's start")
+            picks = range(size)[first::step]
+            if shrink[entry]:
+                require(picks, f"the index {first} is beyond an axis of {size}")
+                picks = picks[:1]
+            elif not open_end[entry]:
+                stop = whole_number(_entry(end, entry), "a slice's end")
+                picks = range(size)[first : stop + relative * picks.start : step]
+            x = arrays.strided_slice(x, axis, picks)
+        shape += [] if shrink[entry] else [x.shape[axis]]
+        axis += 1
+    return tosa.reshape(x, (*shape, *x.shape[axis:]))
+
+
+def _entry(vector: Value, position: int) -> Value:
+    """One element, which may be known although others are not."""
+    if isinstance(vector.op, tosa.Concat) and len(vector.operands) == vector.type.size:
+        return vector.operands[position]
+    return tosa.slice_axis(vector, 0, position, position + 1)
+
+
+def _split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    require(sum(sizes) == x.shape[axis], f"the parts do not add up to {x.shape[axis]}")
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [tosa.slice_axis(x, axis, start, stop) for start, stop in bounds]
+
+
+def _count(call: Call, option: str) -> int:
+    require(call.option(option) == len(call.results), "it miscounts its results")
+    return len(call.results)
+
+
+@reads("SPLIT")
+def split(call: Call, axis: Value, x: Value) -> list[Value]:
+    position, count = (
+        normalized_axis(whole_number(axis, "an axis"), x.rank),
+        _count(call, "numSplits"),
+    )
+    return _split(x, position, [x.shape[position] // count] * count)
+
+
+@reads("SPLIT_V")
+def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
+    position, given = (
+        normalized_axis(whole_number(axis, "an axis"), x.rank),
+        whole_numbers(sizes, "sizes"),
+    )
+    require(len(given) == _count(call, "numSplits"), "each result needs a size")
+    rest = x.shape[position] - sum(given) - 1
+    return _split(x, position, [rest if size == -1 else size for size in given])
+
+
+@reads("UNPACK")
+def unpack(call: Call, x: Value) -> list[Value]:
+    axis = normalized_axis(call.option("axis"), x.rank)
+    shape = arrays.without_axis(x.shape, axis)
+    return [tosa.reshape(part, shape) for part in _split(x, axis, [1] * _count(call, "num"))]
+
+
+@reads("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
+    """The start is moved as far as needed for the update to fit."""
+    require(update.rank == x.rank and start.shape == (x.rank,), "each axis needs a start")
+    room = np.subtract(x.shape, update.shape)
+    require(np.all(room >= 0), "the update is larger than the tensor")
+    # The axes after the last one that the update does not cover make one row.
+    depth = int(np.flatnonzero(room).max(initial=-1)) + 1
+    rows = constant(np.zeros((1,) * depth), DType.INT32)
+    for axis in range(depth):
+        first = tosa.Clamp(0, int(room[axis]))(tosa.cast(_entry(start, axis), DType.INT32))
+        positions = tosa.add(along(axis, depth, range(update.shape[axis])), first)
+        rows = tosa.add(tosa.mul(rows, x.shape[axis]), positions)
+    table = tosa.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:]))
+    rows, update = tosa.reshape(rows, (*rows.shape, 1)), tosa.annotate(update, x.quantization)
+    return tosa.reshape(arrays.scatter_nd(table, rows, update), x.shape)

@@ -1,0 +1,156 @@
+"""Reading a subgraph: its operators in order, each by its function in `operators`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
+from samebits import tosa
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.formats.model import Refusals
+from samebits.formats.tflite.call import READERS, Call, Operand
+from samebits.formats.tflite.schema import integers, item, operator_name, text
+from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
+from samebits.formats.tflite.variables import Variable, Variables
+from samebits.ir import Label, TensorType, Value
+
+MAX_NESTING = 8  # a body is read twice, so the work doubles with each level
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the subgraphs share while one graph is built. `callers` are those being read."""
+
+    subgraphs: Sequence[Subgraph]
+    variables: Variables
+    refusals: Refusals = field(default_factory=Refusals)
+    notices: dict[str, None] = field(default_factory=dict)
+    callers: tuple[int, ...] = (0,)
+
+    def subgraph(self, index: int) -> Subgraph:
+        return item(self.subgraphs, index, "subgraph")
+
+    def enter(self, index: int, arguments: Sequence[Operand]) -> list[Operand]:
+        """The results of another subgraph."""
+        require(index not in self.callers, f"subgraph {index} calls itself")
+        support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
+        inner = replace(self, callers=(*self.callers, index))
+        results = self.subgraph(index).read(arguments, inner)
+        if results is None:
+            raise UnsupportedError("an unsupported operator inside it")
+        return results
+
+
+class Subgraph:
+    def __init__(self, content: bytes, file: Any, table: Any):
+        self._content, self._file, self._table = content, file, table
+        self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
+        self.names: list[str] = []
+        self._constants: dict[int, Value] = {}
+        taken = {""}
+        for index, tensor in enumerate(table.tensors or ()):
+            name = text(tensor.name)
+            self.names.append(f"{name or 'tensor'}#{index}" if name in taken else name)
+            taken.add(name)
+        for index in self.inputs + self.outputs:
+            self.tensor(index)
+
+    def tensor(self, index: int) -> Any:
+        return item(self._table.tensors, index, "tensor")
+
+    def type(self, index: int) -> TensorType:
+        """The type of a tensor that is not a constant."""
+        support(not is_packed(self.tensor(index)), "activations of fewer than 8 bits")
+        return tensor_type(self.tensor(index))
+
+    def variable(self, index: int) -> Variable | None:
+        return Variable(self.names[index], self) if self.tensor(index).isVariable else None
+
+    def constant(self, index: int) -> Value:
+        if index not in self._constants:
+            tensor = self.tensor(index)
+            support(not tensor.externalBuffer, "weights in another file")
+            buffer = item(self._file.buffers, tensor.buffer, "buffer")
+            if buffer.offset > 1:  # large models keep their weights after the flatbuffer
+                content = memoryview(self._content)[buffer.offset : buffer.offset + buffer.size]
+            else:
+                content = memoryview(b"" if buffer.data is None else buffer.data)
+            self._constants[index] = tensor_constant(tensor, self.names[index], content)
+            self._constants[index].set_label(Label(self.names[index]))
+        return self._constants[index]
+
+    def read(self, arguments: Sequence[Operand], reading: Reading) -> list[Operand] | None:
+        """The results, or None if an operator was refused."""
+        require(len(arguments) == len(self.inputs), "a subgraph has the wrong number of inputs")
+        values = {at: self._as_declared(at, x) for at, x in zip(self.inputs, arguments)}
+        refused: set[int] = set()
+        complete = True
+
+        def operand(index: int) -> Operand:
+            if index in values:
+                return values[index]
+            if variable := self.variable(index):
+                return reading.variables.read(variable, self.type(index))
+            return self.constant(index)
+
+        for table in self._table.operators or ():
+            kind = operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))
+            inputs, outputs = integers(table.inputs), integers(table.outputs)
+            place = item(self.names, outputs[0], "tensor") if outputs else kind
+            results = None
+            if kind not in READERS:
+                reading.refusals.add(kind, place)
+            elif refused.isdisjoint(inputs):
+                with reading.refusals.reading(kind, place):
+                    operands = [None if at < 0 else operand(at) for at in inputs]
+                    found = _read_operator(kind, Call(place, table, self, reading), operands)
+                    require(len(found) == len(outputs), f"it must have {len(found)} result(s)")
+                    results = {at: self._as_declared(at, y) for at, y in zip(outputs, found)}
+            if results is None:
+                complete = False
+                refused.update(outputs)
+                continue
+            values |= results
+            for index, result in results.items():
+                # A tensor of a loop's body has no one value that its name could stand for.
+                if isinstance(result, Value) and len(reading.callers) == 1:
+                    result.set_label(Label(self.names[index]))
+        return [operand(index) for index in self.outputs] if complete else None
+
+    def _as_declared(self, index: int, value: Operand) -> Operand:
+        """Operators that only move data never read the scales, so the declared ones apply."""
+        if isinstance(value, Variable):
+            return value
+        # Constants may be unpacked.
+        declared = self.type(index) if value.data is None else tensor_type(self.tensor(index))
+        require(
+            value.dtype is declared.dtype,
+            f"tensor {self.names[index]!r} is declared as {declared.dtype}, but gets {value.dtype}",
+        )
+        return tosa.annotate(value, declared.quantization)
+
+
+@cache
+def _signature(kind: str) -> inspect.Signature:
+    return inspect.signature(READERS[kind], eval_str=True)
+
+
+def _read_operator(kind: str, call: Call, operands: list[Operand | None]) -> Sequence[Operand]:
+    signature = _signature(kind)
+    try:
+        _, *bound = signature.bind(call, *operands).arguments.items()
+    except TypeError:
+        raise InvalidModelError(f"it cannot have {len(operands)} operands") from None
+    for name, given in bound:
+        for x in given if isinstance(given, tuple) else [given]:
+            fits = isinstance(x, signature.parameters[name].annotation)
+            require(
+                fits, f"its operand `{name}` is {'missing' if x is None else 'of a wrong kind'}"
+            )
+    found = READERS[kind](call, *operands)
+    call.check_all_consumed()
+    return found if isinstance(found, Sequence) else [found]

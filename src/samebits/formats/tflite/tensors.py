@@ -1,0 +1,105 @@
+"""The types and contents of a TFLite file's tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from samebits.errors import require, support
+from samebits.formats.tflite.schema import DTYPES, TYPE_NAMES, integers, schema
+from samebits.ir import Array, DType, Quantization, TensorType, Value
+
+_PACKED = {"INT4": (DType.INT8, 4), "INT2": (DType.INT8, 2), "UINT4": (DType.UINT8, 4)}
+"""Types with several elements to a byte: what kernels unpack them to, and their bits."""
+
+
+def is_packed(tensor: Any) -> bool:
+    return TYPE_NAMES.get(tensor.type) in _PACKED
+
+
+def tensor_type(tensor: Any) -> TensorType:
+    name = TYPE_NAMES.get(tensor.type, "unknown")
+    support(tensor.type in DTYPES or name in _PACKED, f"tensors of type {name}")
+    dtype = _PACKED[name][0] if name in _PACKED else DTYPES[tensor.type]
+    shape, q = integers(tensor.shape), tensor.quantization
+    support(q is None or not q.detailsType, "blockwise or custom quantisation")
+    if q is None or q.scale is None or not np.any(q.scale) or not dtype.is_integer:
+        return TensorType(dtype, shape)
+    # Old converters gave a depthwise bias the axis of its weights.
+    axis = 0 if len(shape) == 1 else q.quantizedDimension
+    zero_point = 0 if q.zeroPoint is None or not len(q.zeroPoint) else q.zeroPoint
+    # A channel of zeros may have the scale zero. The smallest scale has the same effect.
+    scale = np.where(q.scale == 0, np.finfo(np.float32).tiny, q.scale)
+    return TensorType(dtype, shape, Quantization.of(dtype, scale, zero_point, axis))
+
+
+def tensor_constant(tensor: Any, name: str, content: memoryview) -> Value:
+    declared = tensor_type(tensor)
+    positions = None if tensor.sparsity is None else _positions(tensor.sparsity, declared)
+    count = declared.size if positions is None else len(positions)
+    bits = _PACKED[TYPE_NAMES[tensor.type]][1] if is_packed(tensor) else 8 * declared.dtype.size
+    needed = (count * bits + 7) // 8
+    require(content or not count, f"tensor {name!r} is read, but is neither stored nor computed")
+    require(len(content) >= needed, f"tensor {name!r} has {len(content)} bytes, but needs {needed}")
+
+    data = np.frombuffer(content[:needed], declared.dtype.numpy)
+    if is_packed(tensor):
+        # The first element is in the low bits. Shifting it up and down again extends its sign.
+        data = (
+            data[:, None] << np.arange(8 - bits, -1, -bits, dtype=data.dtype)
+        ).ravel() >> 8 - bits
+    elif declared.dtype is DType.BOOL:
+        data = data.view(np.uint8) != 0
+    if positions is not None:
+        stored, data = data, np.zeros(declared.size, data.dtype)
+        data[positions] = stored[:count]
+    return Value(
+        declared, data=np.require(data[: declared.size], None, "A").reshape(declared.shape)
+    )
+
+
+def _positions(sparsity: Any, dense: TensorType) -> Array:
+    """Where each stored element of a sparse tensor lies in the flat dense one.
+
+    The tensor is cut into blocks, which adds an axis for each entry of `blockMap`. The axes are
+    nested in `traversalOrder`, and each level is either dense or compressed, as CSR's columns are.
+    """
+    order, blocked = integers(sparsity.traversalOrder), integers(sparsity.blockMap)
+    levels = sparsity.dimMetadata or []
+    require(
+        sorted(order) == list(range(len(levels)))
+        and len(levels) == dense.rank + len(blocked)
+        and all(0 <= axis < dense.rank for axis in blocked),
+        "a sparse tensor's axes do not match its shape",
+    )
+    sizes = list(dense.shape)
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(dense.rank)]
+    for extra, axis in enumerate(blocked, dense.rank):
+        block = levels[order.index(extra)].denseSize
+        require(block > 0 and sizes[axis] % block == 0, "a sparse tensor's blocks do not tile it")
+        sizes.append(block)
+        strides.append(strides[axis])
+        sizes[axis] //= block
+        strides[axis] *= block
+
+    positions = np.zeros(1, np.int64)
+    for axis, level in zip(order, levels):
+        if level.format == schema.DimensionType.DENSE:
+            positions = np.add.outer(positions, np.arange(sizes[axis]) * strides[axis]).ravel()
+            continue
+        starts, indices = (
+            np.array(integers(vector and vector.values), np.int64)
+            for vector in (level.arraySegments, level.arrayIndices)
+        )
+        counts = np.diff(starts)
+        require(
+            len(counts) == len(positions)
+            and np.all((counts >= 0) & (counts <= sizes[axis]))
+            and counts.sum() == len(indices)
+            and np.all((indices >= 0) & (indices < sizes[axis])),
+            "a sparse tensor's indices do not match its shape",
+        )
+        positions = np.repeat(positions, counts) + indices * strides[axis]
+    return positions

@@ -1,0 +1,102 @@
+"""Variable tensors and resource variables, which become the graph's states.
+
+In the file an operator overwrites a variable. Here reading goes in the file's order, and keeps
+track of which value each variable holds at that point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import support
+from samebits.ir import Graph, State, TensorType, Value
+from samebits.ir.rewrite import inline
+from samebits.numerics.profiles import MICRO
+
+
+@dataclass(frozen=True)
+class Variable:
+    """What a tensor of type RESOURCE holds. `home` tells apart variables of the same name."""
+
+    name: str
+    home: object = field(default=None, repr=False)
+
+
+class Variables:
+    """`constants` are variables that are known never to change, and so need no state."""
+
+    def __init__(self, constants: Mapping[Variable, Value]):
+        self._constants = constants
+        self._states: dict[Variable, State] = {}
+        self._written: dict[Variable, Value] = {}
+        self._changed: set[Variable] = set()
+
+    def read(self, variable: Variable, declared: TensorType) -> Value:
+        """A variable that nothing has written holds zeros of the `declared` type."""
+        if variable not in self._states:
+            zero = declared.quantization.zero_point if declared.quantization else 0
+            initial = np.broadcast_to(np.array(zero, declared.dtype.numpy), declared.shape)
+            self._add(variable, Value(declared, data=initial))
+        return self[variable]
+
+    def __getitem__(self, variable: Variable) -> Value:
+        return self._written.get(variable, self._states[variable].value)
+
+    def write(self, variable: Variable, value: Value) -> None:
+        old = self.read(variable, value.type)
+        support(old.type.plain == value.type.plain, "a variable that changes its shape or type")
+        self._changed.add(variable)
+        self._written[variable] = tosa.annotate(value, old.quantization)
+
+    @contextmanager
+    def within(self, values: Mapping[Variable, Value]) -> Iterator[dict[Variable, Value]]:
+        """Start from `values`. Afterwards the block's writes are undone, and are in the result."""
+        outer, self._written = self._written, {**self._written, **values}
+        before = {variable: self[variable] for variable in self._written}
+        written: dict[Variable, Value] = {}
+        try:
+            yield written
+            written |= {
+                variable: value
+                for variable, value in self._written.items()
+                if value is not before.get(variable, self._states[variable].value)
+            }
+        finally:
+            self._written = outer
+
+    def initialize(self, assignments: Variables) -> None:
+        """Start each variable with what another reading, from zeros, has left in it."""
+        states = assignments.states()
+        graph = Graph.of([state.value for state in states], [state.update for state in states])
+        zeros = [Value(state.value.type, data=state.initial) for state in states]
+        # Lowering folds the quantised layers, which wait for a profile.
+        folded = layers.lower(Graph.of([], inline(graph, zeros)), MICRO).results
+        for (variable, state), result in zip(assignments._states.items(), folded):
+            support(variable not in self._states, "a variable that has been used already")
+            support(result.data is not None, "an initial value that takes a loop to compute")
+            self._add(variable, Value(state.value.type, data=result.data))
+
+    def _add(self, variable: Variable, initial: Value) -> None:
+        assert initial.data is not None
+        value = self._constants.get(variable) or Value(initial.type)
+        self._states[variable] = State(variable.name, initial.data, value, value)
+
+    def constants(self) -> dict[Variable, Value]:
+        """The variables that no run writes, with their lasting values."""
+        return {
+            variable: Value(state.value.type, data=state.initial)
+            for variable, state in self._states.items()
+            if variable not in self._changed
+        }
+
+    def states(self) -> tuple[State, ...]:
+        return tuple(
+            replace(state, update=self[variable])
+            for variable, state in self._states.items()
+            if variable not in self._constants
+        )

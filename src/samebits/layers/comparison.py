@@ -1,0 +1,46 @@
+"""Comparisons of quantised tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from samebits import tosa
+from samebits.ir import DType, Op, Shape, TensorType, Value
+from samebits.layers.layer import Layer, quantization_of
+from samebits.layers.scaling import centred, rescale
+from samebits.numerics.profiles import Profile
+from samebits.numerics.rounding import fixed_point
+
+RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "equal": tosa.equal,
+    "not_equal": lambda a, b: tosa.logical_not(tosa.equal(a, b)),
+    "greater": tosa.greater,
+    "greater_equal": tosa.greater_equal,
+    "less": lambda a, b: tosa.greater(b, a),
+    "less_equal": lambda a, b: tosa.greater_equal(b, a),
+}
+
+
+@dataclass(frozen=True)
+class Comparison(Layer):
+    """`relation` is a key of `RELATIONS`. TFLite compares the real values rounded to 1/256."""
+
+    relation: str
+
+    @property
+    def name(self) -> str:
+        return self.relation.title().replace("_", "")
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return TensorType(DType.BOOL, tosa.broadcast_shape(a.shape, b.shape))
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return self
+
+    def lower(self, profile: Profile, a: Value, b: Value) -> Value:
+        def in_256ths(x: Value) -> Value:
+            fixed = fixed_point(quantization_of(x).scale)
+            return rescale(tosa.mul(centred(x), 256), fixed, DType.INT32, double_round=True)
+
+        return RELATIONS[self.relation](in_256ths(a), in_256ths(b))
