@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.ir import DType, TensorType, Value, constant
+from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.layers.hybrid import DynamicQuantization
 from samebits.layers.layer import Activated, quantization_of
-from samebits.layers.scaling import activate, centred, scale_accumulator, scale_ratio
-from samebits.numerics.profiles import Profile, Scaling
+from samebits.layers.scaling import activate, centred, scale_ratio, scaled
+from samebits.numerics.profiles import LITERT_REF, Profile, Scaling
 from samebits.tosa import Window
 
 
 def zero_bias(x: Value, channels: int) -> Value:
-    return constant(np.zeros(channels), x.dtype if x.dtype.is_float else DType.INT32)
+    integer = DType.INT64 if x.dtype is DType.INT16 else DType.INT32
+    return constant(np.zeros(channels), x.dtype if x.dtype.is_float else integer)
 
 
 def _zero_point(x: Value) -> int:
@@ -36,6 +38,8 @@ def convolve(x: Value, weights: Value, bias: Value, window: Window, groups: int 
     weights, weight_zp = _with_one_zero_point(weights)
     window, x = window.fitted(x, weights.shape[1:-1])
     bias = tosa.annotate(bias, None)
+    if x.dtype is DType.INT16:
+        bias = tosa.cast(bias, DType.INT48)
     if x.rank == 4 and 1 < groups == x.shape[3]:
         filters = tosa.reshape(weights, (groups, -1, *weights.shape[1:3]))
         depthwise = tosa.DepthwiseConv(window, _zero_point(x), weight_zp)
@@ -44,10 +48,38 @@ def convolve(x: Value, weights: Value, bias: Value, window: Window, groups: int 
 
 
 @dataclass(frozen=True)
-class Linear(Activated):
+class Product(Activated):
+    """A layer of dot products. Its *hybrid* form has a float input and quantised weights."""
+
+    def result(self, shape: Shape, *operands: TensorType) -> TensorType:
+        x, weights = operands
+        if self.output is None and x.dtype is DType.FLOAT32 and weights.quantization:
+            support(weights.dtype.bits == 8, f"float input with {weights.dtype} weights")
+            return x.with_shape(shape)
+        return super().result(shape, *operands)
+
+    def finish(self, profile: Profile, rule: Scaling, total: Value, x: Value, w: Value) -> Value:
+        """The layer's result from its accumulator."""
+        if self.output:
+            if x.dtype is DType.INT16 and rule == "fp32":
+                rule = profile.rescale  # XNNPACK leaves these to LiteRT
+            scales = np.array([quantization_of(x).scale]), np.array(quantization_of(w).scales)
+            if profile.legalize and rule == "double" and self.rounds_scale_product():
+                scales = scale_ratio("fp32", *scales, 1), np.ones(1)
+            total = scaled(total, rule, scale_ratio(rule, *scales, self.output.scale), self.stored)
+        return activate(total, self.activation, self.output, profile)
+
+    def rounds_scale_product(self) -> bool:
+        """Whether TFLite multiplies the operands' scales in float32."""
+        return self.output is not None and self.output.dtype is DType.UINT8
+
+
+@dataclass(frozen=True)
+class Linear(Product):
     """A layer whose operands are an input, weights with output channels first, and a bias.
 
-    A quantised bias is added to the accumulator as it is stored, whatever scale it declares.
+    A quantised bias is added to the accumulator as it is stored, whatever scale it declares. With
+    int16 input, its type (int32 or int64) is the accumulator's.
     """
 
     def check_parameters(self, weights: TensorType, bias: TensorType) -> None:
@@ -69,12 +101,35 @@ class Linear(Activated):
         )
         self.check_parameters(weights, bias)
 
-    def finish(self, profile: Profile, rule: Scaling, total: Value, x: Value, w: Value) -> Value:
-        """The layer's result from its accumulator."""
-        if self.output:
-            scales = quantization_of(x).scale, quantization_of(w).scales, self.output.scale
-            total = scale_accumulator(total, rule, scale_ratio(rule, *scales), self.stored)
-        return activate(total, self.activation, self.output, profile)
+    def rule(self, profile: Profile) -> Scaling:
+        return profile.convolution
+
+    def is_asymmetric(self, weights: Value) -> bool:
+        """Whether the hybrid form gives its input a zero point."""
+        return True
+
+    def convolved(
+        self, profile: Profile, x: Value, weights: Value, bias: Value, window: Window, groups: int
+    ) -> Value:
+        if x.dtype.is_float and weights.quantization:
+            y = tosa.add(self._hybrid(x, weights, window, groups), bias)
+            return activate(y, self.activation, None, profile)
+        total = convolve(x, weights, bias, window, groups)
+        if self.output and total.dtype is DType.INT48 and bias.dtype is DType.INT32:
+            total = scaled(total, "single", 1.0)
+        return self.finish(profile, self.rule(profile), total, x, weights)
+
+    def _hybrid(self, x: Value, weights: Value, window: Window, groups: int) -> Value:
+        """Each image, or each row of a fully connected layer, has its own scale."""
+        axes = (3,) if isinstance(self, FullyConnected) else tuple(range(1, x.rank))
+        dynamic = DynamicQuantization.over(x, axes, self.is_asymmetric(weights))
+        if dynamic.zero_point is not None:  # padding must become the zero point
+            x = tosa.pad(x, ((0, 0), *window.padding, (0, 0)))
+            window = replace(window, padding=((0, 0),) * (x.rank - 2))
+        stored = dynamic.quantize(x)
+        total = convolve(stored, weights, zero_bias(stored, weights.shape[0]), window, groups)
+        sums = tosa.reshape(tosa.reduce("SUM", centred(weights), range(1, weights.rank)), [-1])
+        return dynamic.dequantize(total, sums, np.array(quantization_of(weights).scales))
 
 
 @dataclass(frozen=True)
@@ -91,8 +146,10 @@ class Convolution(Linear):
         return self.result((x.shape[0], *sizes, outputs), x, weights)
 
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
-        total = convolve(x, weights, bias, self.window, self.groups)
-        return self.finish(profile, profile.convolution, total, x, weights)
+        return self.convolved(profile, x, weights, bias, self.window, self.groups)
+
+    def is_asymmetric(self, weights: Value) -> bool:
+        return self.groups > 1 or len(set(quantization_of(weights).scales)) > 1
 
 
 @dataclass(frozen=True)
@@ -109,13 +166,20 @@ class FullyConnected(Linear):
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
         outputs, inputs = weights.shape
         pixels = tosa.reshape(x, (1, 1, math.prod(x.shape[:-1]), inputs))
-        total = convolve(pixels, tosa.reshape(weights, (outputs, 1, 1, inputs)), bias, Window())
-        y = self.finish(profile, profile.fully_connected, total, x, weights)
+        filters = tosa.reshape(weights, (outputs, 1, 1, inputs))
+        y = self.convolved(profile, pixels, filters, bias, Window(), 1)
         return tosa.reshape(y, (*x.shape[:-1], outputs))
+
+    def rule(self, profile: Profile) -> Scaling:
+        lacking = profile.kernels == "micro" and self.output and self.output.dtype is DType.UINT8
+        return LITERT_REF.fully_connected if lacking else profile.fully_connected
+
+    def is_asymmetric(self, weights: Value) -> bool:
+        return self.asymmetric
 
 
 @dataclass(frozen=True)
-class BatchMatMul(Activated):
+class BatchMatMul(Product):
     """`a[..., M, K] @ b[..., K, N]`. The leading axes have equal rank, and broadcast."""
 
     asymmetric: bool = False
@@ -123,20 +187,34 @@ class BatchMatMul(Activated):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "the inner sizes differ")
         batch = tosa.broadcast_shape(a.shape[:-2], b.shape[:-2])
+        support(
+            b.quantization is None or b.quantization.axis in (None, b.rank - 1),
+            "scales along an axis other than the columns",
+        )
         return self.result((*batch, a.shape[-2], b.shape[-1]), a, b)
 
     def lower(self, profile: Profile, a: Value, b: Value) -> Value:
-        batch = tosa.broadcast_shape(a.shape[:-2], b.shape[:-2])
-        stacks = (
-            tosa.reshape(
-                tosa.broadcast_to(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:])
-            )
-            for x in (a, b)
+        shape = (*tosa.broadcast_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        if a.dtype.is_float and b.quantization:
+            dynamic = DynamicQuantization.over(a, (a.rank - 1,), self.asymmetric)
+            sums, scales = tosa.Reduce("SUM", b.rank - 2)(centred(b)), b.quantization.scales
+            total = tosa.reshape(_stacked_matmul(dynamic.quantize(a), b), shape)
+            y = dynamic.dequantize(total, sums, np.array(scales))
+            return activate(y, self.activation, None, profile)
+        return tosa.reshape(
+            self.finish(profile, profile.matmul, _stacked_matmul(a, b), a, b), shape
         )
-        y = tosa.MatMul(_zero_point(a), _zero_point(b))(*stacks)
-        if self.output:
-            rule = profile.fully_connected
-            scales = quantization_of(a).scale, quantization_of(b).scale, self.output.scale
-            y = scale_accumulator(y, rule, scale_ratio(rule, *scales), self.stored)
-        y = activate(y, self.activation, self.output, profile)
-        return tosa.reshape(y, batch + y.shape[1:])
+
+    def rounds_scale_product(self) -> bool:
+        return True
+
+
+def _stacked_matmul(a: Value, b: Value) -> Value:
+    """The accumulators, with the leading axes merged."""
+    batch = tosa.broadcast_shape(a.shape[:-2], b.shape[:-2])
+    b, b_zp = _with_one_zero_point(b)
+    stacks = (
+        tosa.reshape(tosa.broadcast_to(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:]))
+        for x in (a, b)
+    )
+    return tosa.MatMul(_zero_point(a), b_zp)(*stacks)

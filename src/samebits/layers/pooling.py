@@ -12,14 +12,18 @@ from samebits.errors import require
 from samebits.ir import DType, Op, Shape, TensorType, Value, constant
 from samebits.layers.arranging import take
 from samebits.layers.layer import Activated, Layer, quantization_of
-from samebits.layers.quantize import dequantize, through_float
+from samebits.layers.linear import convolve, zero_bias
+from samebits.layers.quantize import Requantize, dequantize, through_float
 from samebits.layers.scaling import (
     activate,
     centred,
     in_float32,
-    rescale,
-    rounded,
-    scale_accumulator,
+    raised,
+    rounded_raw,
+    rounded_with_zero_point,
+    scale_ratio,
+    scaled,
+    scaled_by,
 )
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import MAX_SHIFT, fixed_point
@@ -86,22 +90,28 @@ class AveragePooling(Pooling):
         elif profile.average_pool == "tflite":
             # The kernel averages stored values and never reads the scales. Ties go away from a
             # stored zero, which for uint8 is the int8 form's -128.
-            origin = self.stored.zero_point - self.output.zero_point
-            y = self._pool(x, origin)
+            y = self._pool(x, -raised(self.output))
+        elif profile.average_pool == "tosa":
+            y = self._with_one_rounding(profile, x)
         elif self.is_global(x):
             divisor = np.float32(self.output.scale) * np.float32(math.prod(self.kernel))
-            ratio = np.asarray(np.float32(quantization_of(x).scale) / divisor)
-            y = scale_accumulator(
-                tosa.reduce("SUM", centred(x), spatial), "fp32", ratio, self.stored
-            )
+            ratio = scale_ratio("fp32", quantization_of(x).scale, 1, divisor)
+            y = scaled(tosa.reduce("SUM", centred(x), spatial), "fp32", ratio, self.stored)
         else:
-            # ONNX Runtime adds the zero point before it rounds.
             steps = tosa.divide(self._pool(dequantize(x)), self.output.scale)
-            origin = self.stored.zero_point - self.output.zero_point
-            y = rounded(
-                tosa.add(steps, self.output.zero_point), replace(self.stored, zero_points=(origin,))
-            )
+            y = rounded_with_zero_point(steps, self.output)
         return activate(y, self.activation, self.output, profile)
+
+    def _with_one_rounding(self, profile: Profile, x: Value) -> Value:
+        """Except where padding varies the count and the scales differ too."""
+        q = quantization_of(x)
+        if q == self.stored or np.any(self.window.padding) or x.rank != 4:
+            pooled = tosa.annotate(self._pool(x, q.zero_point), q)
+            return Requantize(output=self.output).lower(profile, pooled)
+        channels, ratio = x.shape[3], q.scale / (self.stored.scale * math.prod(self.kernel))
+        ones = constant(np.ones((channels, *self.kernel, 1)), DType.INT8)
+        total = convolve(x, ones, zero_bias(x, channels), self.window, channels)
+        return scaled(total, profile.rescale, ratio, self.stored)
 
     def _pool(self, x: Value, zero_point: int = 0) -> Value:
         if self.is_plain(x):
@@ -141,10 +151,23 @@ class Mean(Layer):
             return _float_mean(x, self.axes)
         if profile.mean == "onnx":
             return through_float(self, profile, x)
-        # The division is folded into the multiplier, keeping as many of its bits as will fit.
         count = max(math.prod(x.shape[axis] for axis in self.axes), 1)
+        if profile.mean == "xnnpack" and x.dtype is self.stored.dtype is DType.INT8:
+            return self._in_floats_from_raw_sum(x, count)
+        # The division is folded into the multiplier, keeping as many of its bits as will fit.
         multiplier, shift = map(int, fixed_point(quantization_of(x).scale / self.output.scale))
         extra = min(count.bit_length() - 1, MAX_SHIFT - shift)
         fixed = (multiplier << extra) // count, shift + extra
         total = tosa.reduce("SUM", centred(x), self.axes)
-        return rescale(total, fixed, self.stored.dtype, 0, self.stored.zero_point, True)
+        return scaled_by(total, profile.rescale, fixed, self.stored)
+
+    def _in_floats_from_raw_sum(self, x: Value, count: int) -> Value:
+        assert self.output is not None
+        q, rise = quantization_of(x), raised(self.output)
+        ratio = scale_ratio("fp32", q.scale, 1, self.output.scale) * (1 / np.float32(count))
+        offset = (
+            np.float32(self.output.zero_point) - np.float32(count * (q.zero_point + rise)) * ratio
+        )
+        total = tosa.add(tosa.reduce("SUM", tosa.cast(x, DType.INT32), self.axes), count * rise)
+        steps = tosa.add(tosa.mul(tosa.cast(total, DType.FLOAT32), ratio), offset)
+        return rounded_raw(steps, self.output)

@@ -10,11 +10,8 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rescale, rounded, tabulated
+from samebits.layers.scaling import centred, rounded, scale_ratio, scaled, tabulated, ties_away
 from samebits.numerics.profiles import Profile
-from samebits.numerics.rounding import fixed_point
-
-_BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
 def dequantize(x: Value) -> Value:
@@ -22,10 +19,14 @@ def dequantize(x: Value) -> Value:
 
 
 def quantize(x: Value, output: Quantization, profile: Profile) -> Value:
-    steps = tosa.divide(tosa.cast(x, DType.FLOAT32), output.arrays(x.rank)[0])
-    if profile.quantize == "tflite":  # ties away from zero
-        size = tosa.floor(tosa.add(tosa.absolute(steps), _BELOW_HALF))
-        steps = tosa.select(tosa.greater(steps, 0), size, tosa.negate(size))
+    real, scales = tosa.cast(x, DType.FLOAT32), output.arrays(x.rank)[0]
+    if profile.quantize == "xnnpack" and output.dtype is DType.INT8 and output.axis is None:
+        with np.errstate(all="ignore"):
+            steps = tosa.mul(real, 1 / scales)
+    elif profile.quantize == "onnx":
+        steps = tosa.divide(real, scales)
+    else:
+        steps = ties_away(tosa.divide(real, scales))
     if output.dtype.bits > 16:
         return tosa.cast(steps, output.dtype)
     return rounded(steps, output)
@@ -81,12 +82,15 @@ class Requantize(Recoding):
         before, after = quantization_of(x), self.stored
         if before == after:
             return x
-        if profile.requantize == "tflite":
-            fixed = fixed_point(before.scale / after.scale)
-            return rescale(x, fixed, after.dtype, before.zero_point, after.zero_point, True)
-        if after.axis is not None:
+        if before.axis is not None or after.axis is not None:
             return quantize(dequantize(x), after, profile)
-        return tabulated(lambda q: quantize(dequantize(q), after, profile), x)
+        if profile.requantize == "onnx":
+            return tabulated(lambda q: quantize(dequantize(q), after, profile), x)
+        if profile.requantize == "xnnpack" and before.dtype is after.dtype is DType.INT8:
+            ratio = float(scale_ratio("fp32", before.scale, 1, after.scale))
+            if 2**-8 <= ratio <= 2**7:
+                return scaled(x, "single", round(256 * ratio) / 256, after)
+        return scaled(x, profile.rescale, before.scale / after.scale, after)
 
 
 def requantize(x: Value, output: Quantization | None) -> Value:

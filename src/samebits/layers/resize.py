@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +12,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Shape, TensorType, Value
+from samebits.layers import fixed_point as fixed
 from samebits.layers.arranging import along, take
 from samebits.layers.layer import Layer
 from samebits.layers.quantize import Requantize, through_float
@@ -54,7 +57,7 @@ class Resize(Layer):
         elif self.output and profile.resize == "onnx":
             return through_float(self, profile, x)
         else:
-            y = tosa.annotate(self._blend_fixed(tosa.annotate(x, None)), x.quantization)
+            y = tosa.annotate(self._blend_stored(profile, tosa.annotate(x, None)), x.quantization)
         return Requantize(output=self.output).lower(profile, y) if self.output else y
 
     def _lengths(self, x: Value, axis: int) -> tuple[int, int]:
@@ -72,11 +75,47 @@ class Resize(Layer):
         whole = round_away(points) if self.align_corners else points.astype(np.int64)
         return np.minimum(whole, x.shape[axis] - 1)
 
+    def _centres(self, x: Value, axis: int) -> Array:
+        """`_points`, measured from the middle of the first pixel."""
+        return np.asarray(self._points(x, axis) - np.float32(self.half_pixel_centers / 2))
+
     def _blend_floats(self, x: Value) -> Value:
         for axis in (2, 1):
-            points = self._points(x, axis) - np.float32(self.half_pixel_centers / 2)
-            x = _blend(x, axis, _taps(points, x.shape[axis], 1), 1)
+            x = _blend(x, axis, _taps(self._centres(x, axis), x.shape[axis], 1), 1)
         return x
+
+    def _blend_stored(self, profile: Profile, x: Value) -> Value:
+        if profile.resize == "xnnpack" and x.dtype is DType.INT8:
+            return self._blend_in_q11(x)
+        if profile.resize == "tflite" and self.output and self.output.dtype is DType.UINT8:
+            return self._blend_unsigned(x)
+        return self._blend_fixed(x)
+
+    def _blend_in_q11(self, x: Value) -> Value:
+        """XNNPACK: float coordinates, Q11 weights, and ties up."""
+        y = tosa.cast(x, DType.INT32)
+        for axis in (2, 1):
+            step = np.divide(*self._lengths(x, axis), dtype=np.float32)
+            start = step / 2 - np.float32(0.5) if self.half_pixel_centers else 0
+            points = np.arange(self.size[axis - 1], dtype=np.float32) * step + start
+            before, after, weight = _taps(points, x.shape[axis], 1)
+            y = _blend(y, axis, (before, after, np.rint(weight * 2048)), 2048)
+        return tosa.cast(fixed.round_right(y, 22), DType.INT8)
+
+    def _blend_unsigned(self, x: Value) -> Value:
+        """LiteRT adds up four float32 products for uint8, and their order decides ties."""
+        sides = []
+        for axis in (1, 2):
+            points = self._centres(x, axis)
+            before, after, _ = _taps(points, x.shape[axis], 1)
+            weight = along(axis, 4, points - before.astype(np.float32))
+            sides.append([(before, 1 - weight), (after, weight)])
+        terms = []
+        for (columns, across), (rows, down) in itertools.product(sides[1], sides[0]):
+            raw = tosa.add(tosa.cast(take(take(x, 2, columns), 1, rows), DType.FLOAT32), 128)
+            terms.append(tosa.mul(tosa.mul(raw, down), across))
+        whole = tosa.floor(tosa.add(functools.reduce(tosa.add, terms), 0.5))
+        return tosa.cast(tosa.sub(whole, 128), DType.INT8)
 
     def _fixed_taps(self, x: Value, axis: int) -> Taps:
         source, target = self._lengths(x, axis)
@@ -87,11 +126,9 @@ class Resize(Layer):
     def _blend_fixed(self, x: Value) -> Value:
         """Stored values, with coordinates and weights in Q10. Ties go away from zero."""
         rows = _blend(tosa.cast(x, DType.INT32), 2, self._fixed_taps(x, 2), 1024)
-        shift, taps = tosa.ArithmeticRightShift(), self._fixed_taps(x, 1)
+        shift, taps = fixed.shift_right, self._fixed_taps(x, 1)
         if x.dtype.bits == 8:
-            total = _blend(rows, 1, taps, 1024)
-            nudged = tosa.add(tosa.add(total, shift(total, 31)), 1 << 19)
-            return tosa.cast(shift(nudged, 20), x.dtype)
+            return tosa.cast(fixed.shift_away(_blend(rows, 1, taps, 1024), 20), x.dtype)
         # The total has 36 bits, so its last ten are blended apart.
         high, low = (
             _blend(p, 1, taps, 1024) for p in (shift(rows, 10), tosa.bitwise_and(rows, 1023))

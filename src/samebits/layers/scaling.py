@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,9 @@ from samebits.errors import support
 from samebits.ir import Array, DType, Quantization, Value, constant
 from samebits.layers.layer import UNBOUNDED, Bounds, quantization_of
 from samebits.numerics.profiles import Profile, Scaling
-from samebits.numerics.rounding import fixed_point, round_away
+from samebits.numerics.rounding import MIN_SHIFT, fixed_point, round_away
+
+_WIDE = Quantization.of(DType.INT32, 1.0)
 
 
 def rescale(
@@ -52,10 +55,32 @@ def narrowed(x: Value, output: Quantization) -> Value:
     return rebase(x, output.dtype)
 
 
+def raised(output: Quantization) -> int:
+    """How far a declared value lies above its stored form: 128 for uint8."""
+    return output.zero_points[0] - output.signed.zero_points[0]
+
+
+def ties_away(real: Value) -> Value:
+    """Rounded to a whole number as C's `round` does."""
+    kind = real.dtype.numpy.type
+    size = tosa.floor(tosa.add(tosa.absolute(real), np.nextafter(kind(0.5), kind(0))))
+    return tosa.select(tosa.greater(real, 0), size, tosa.negate(size))
+
+
 def rounded(real: Value, output: Quantization) -> Value:
-    """A float32 count of output steps, rounded with ties to even and stored."""
+    """A float count of output steps, rounded with ties to even and stored."""
     reach = float(1 << min(output.dtype.bits + 1, 29))  # keeps RESCALE's operand in its domain
     return narrowed(tosa.cast(tosa.Clamp(-reach, reach)(real), DType.INT32), output)
+
+
+def rounded_raw(real: Value, output: Quantization) -> Value:
+    """`rounded`, for a value that includes the zero point of `output` as it is declared."""
+    return rounded(real, replace(output.signed, zero_points=(-raised(output),)))
+
+
+def rounded_with_zero_point(real: Value, output: Quantization) -> Value:
+    """`rounded` for kernels that add the declared zero point first, which can move a near tie."""
+    return rounded_raw(tosa.add(real, output.zero_point), output)
 
 
 def scale_ratio(rule: Scaling, a: ArrayLike, b: ArrayLike, divisor: ArrayLike) -> Array:
@@ -65,15 +90,53 @@ def scale_ratio(rule: Scaling, a: ArrayLike, b: ArrayLike, divisor: ArrayLike) -
         return np.asarray(np.multiply(a, b, dtype=precision) / np.asarray(divisor, precision))
 
 
-def scale_accumulator(total: Value, rule: Scaling, ratio: Array, output: Quantization) -> Value:
-    """Bring an int32 accumulator to the output's scale."""
-    support(total.dtype is DType.INT32, "a quantised product of 16-bit operands")
-    if rule != "fp32":
-        return rescale(
-            total, fixed_point(ratio), output.dtype, 0, output.zero_point, rule == "double"
+def reduced_to_16_bits(multiplier: Array, shift: Array) -> tuple[Array, Array]:
+    return np.minimum((multiplier.astype(np.int64) + (1 << 15)) >> 16, 0x7FFF), shift - 16
+
+
+def scaled(x: Value, rule: Scaling, ratio: ArrayLike, output: Quantization = _WIDE) -> Value:
+    """`x`, less any zero point, times `ratio`, rounded by `rule` and stored as `output`.
+
+    `ratio` may have an entry for each slice of the last axis.
+    """
+    if rule in ("fp32", "fp64"):
+        return _scaled_in_floats(centred(x) if x.quantization else x, rule, ratio, output)
+    if x.dtype is not DType.INT48:
+        return scaled_by(x, rule, fixed_point(ratio), output)
+    multiplier, shift = reduced_to_16_bits(*fixed_point(ratio))  # the product must fit 64 bits
+    support(shift.min() >= MIN_SHIFT, "a scale ratio above 2^13 on 16-bit operands")
+    op = tosa.Rescale(DType.INT32 if output.zero_point else output.dtype)
+    y = op(x, constant(multiplier, DType.INT16), constant(shift, DType.INT8))
+    return narrowed(y, output) if output.zero_point else y
+
+
+def scaled_by(
+    x: Value, rule: Scaling, fixed: tuple[ArrayLike, ArrayLike], output: Quantization = _WIDE
+) -> Value:
+    """`scaled`, for a (multiplier, shift) pair."""
+    # RESCALE has zero points only for int8.
+    if output.dtype is not DType.INT8 and output.zero_point:
+        return narrowed(scaled_by(x, rule, fixed), output)
+    input_zp = x.quantization.zero_point if x.quantization else 0
+    if input_zp and x.dtype is not DType.INT8:
+        x, input_zp = centred(x), 0
+    multiplier, shift = map(np.asarray, fixed)
+    if rule == "double-up":
+        x = rescale(x, (multiplier, np.minimum(shift, 31)), DType.INT32, input_zp)
+        multiplier, shift, input_zp = (
+            np.full_like(multiplier, 1 << 30),
+            np.maximum(shift - 1, 30),
+            0,
         )
-    steps = tosa.mul(tosa.cast(total, DType.FLOAT32), ratio)
-    if ratio.max() < 1 / 8:  # then no int32 can leave RESCALE's domain
+    double = rule == "double" and shift.max() > 31
+    return rescale(x, (multiplier, shift), output.dtype, input_zp, output.zero_point, bool(double))
+
+
+def _scaled_in_floats(x: Value, rule: Scaling, ratio: ArrayLike, output: Quantization) -> Value:
+    if rule == "fp64":
+        return rounded(ties_away(tosa.mul(tosa.cast(x, DType.FLOAT64), ratio)), output)
+    steps = tosa.mul(tosa.cast(x, DType.FLOAT32), ratio)
+    if x.dtype is DType.INT32 and np.max(ratio) < 1 / 8:  # then none can leave RESCALE's domain
         return narrowed(tosa.cast(steps, DType.INT32), output)
     return rounded(steps, output)
 
@@ -87,8 +150,11 @@ def activate(y: Value, bounds: Bounds, output: Quantization | None, profile: Pro
     with np.errstate(all="ignore"):
         steps = np.array(bounds, np.float32) / np.float32(output.scale) if output else bounds
     steps = np.clip(steps, -(2.0**62), 2.0**62)
-    whole = round_away(steps) if profile.quantize == "tflite" else np.rint(steps)
     zero_point = output.signed.zero_point if output else 0
+    if output and profile.quantize == "xnnpack":
+        whole = np.rint(steps + np.float32(output.zero_point)) - output.zero_point
+    else:
+        whole = round_away(steps) if profile.quantize == "tflite" else np.rint(steps)
     low, high = (min(max(int(n) + zero_point, y.dtype.min), y.dtype.max) for n in whole)
     return y if (low, high) == (y.dtype.min, y.dtype.max) else tosa.Clamp(low, high)(y)
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.quantize import through_float
-from samebits.layers.scaling import rebase, rounded
+from samebits.layers.quantize import Requantize, through_float
+from samebits.layers.scaling import narrowed, rebase, rounded, scale_ratio, scaled, ties_away
 from samebits.numerics import gemmlowp, tables
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import round_away
 
 _DISTANCES = np.arange(-255, 1)  # how far an 8-bit value can lie below the largest in its row
-_high_multiply = tosa.Mul(shift=31)
-_round_right = tosa.ArithmeticRightShift(round=True)
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,30 @@ class Softmax(Layer):
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:
             return self._in_floats(x)
-        if x.dtype is self.stored.dtype is DType.INT8:
-            return self._fixed_point(x) if profile.softmax == "tflite" else self._float_table(x)
-        support(profile.softmax == "onnx", "a quantised softmax with 16-bit tensors")
-        return through_float(self, profile, x)
+        if x.dtype is DType.INT8 and profile.softmax == "xnnpack":
+            return self._float_table_as_in_litert(x)
+        if x.dtype is self.stored.dtype is DType.INT8 and profile.softmax == "onnx":
+            return self._float_table_as_in_onnx(x)
+        if profile.softmax == "onnx" or x.dtype.bits > 16:
+            return through_float(self, profile, x)
+        if x.dtype is DType.INT16:
+            y, own = self._interpolated(profile, x), Quantization.of(DType.INT16, 2.0**-15)
+        else:
+            dtype = DType.INT8 if self.stored.dtype is DType.INT8 else DType.INT16
+            own = Quantization.of(dtype, 2.0**-dtype.bits, dtype.min)
+            y = self._fixed_point(x, dtype)
+        # The kernels have one output scale. They check a signed output against it, to a thousandth.
+        near = (
+            replace(own, scales=self.stored.scales) == self.stored
+            and abs(self.stored.scale / own.scale - 1) <= 1e-3
+        )
+        if (
+            profile.legalize
+            and (near or self.output.dtype is DType.UINT8)
+            and y.dtype is self.stored.dtype
+        ):
+            return y
+        return Requantize(output=self.output).lower(profile, tosa.annotate(y, own))
 
     def _in_floats(self, x: Value) -> Value:
         wide = tosa.cast(x, DType.FLOAT32) if x.dtype is DType.FLOAT16 else x
@@ -48,57 +70,90 @@ class Softmax(Layer):
         share = tosa.reciprocal(tosa.Reduce("SUM", self.axis)(powers))
         return tosa.cast(tosa.mul(powers, share), x.dtype)
 
-    def _distances(self, x: Value) -> Value:
-        """Each element's position in `_DISTANCES`, as the int8 operand of a TABLE."""
-        largest = tosa.Reduce("MAX", self.axis)(x)
-        below = tosa.sub(tosa.cast(x, DType.INT32), tosa.cast(largest, DType.INT32))
-        return rebase(below, DType.INT8, output_zp=127)
-
-    def _fixed_point(self, x: Value) -> Value:
-        support(
-            self.stored == Quantization.of(DType.INT8, 1 / 256, -128),
-            f"TFLite's softmax with an output of {self.output} (it has only the scale 1/256)",
-        )
-        # Distances are taken to Q5.26, and those that do not fit contribute nothing.
-        ratio = min(float(np.float32(self.beta)) * quantization_of(x).scale * 2**26, gemmlowp.ONE)
-        support(ratio > 1, "a quantised softmax whose input scale times beta is below 2^-26")
-        fraction, left = np.frexp(ratio)
-        fits = (31 << 26) >> int(left) >= -_DISTANCES
-        scaled = gemmlowp.high_multiply(_DISTANCES * fits << left, round_away(fraction * 2**31))
-        table = np.where(fits, gemmlowp.exp_of_negative(scaled, 5), 0).astype(np.int32)
-
-        powers = tosa.Table(table)(self._distances(x))
-        total = tosa.Reduce("SUM", self.axis)(_round_right(powers, 12))  # Q12.19
+    def _fixed_point(self, x: Value, dtype: DType) -> Value:
+        table = fixed_point_powers(float(np.float32(self.beta)) * quantization_of(x).scale)
+        powers = tosa.Table(table)(distances(x, self.axis))
+        total = tosa.Reduce("SUM", self.axis)(fixed.round_right(powers, 12))  # Q12.19
         headroom = tosa.clz(total)
-        share = _high_multiply(powers, _reciprocal(tosa.logical_left_shift(total, headroom)))
-        # The shift is 35 - headroom. In two steps, because a long row takes it beyond 31.
-        steps = _round_right(tosa.ArithmeticRightShift()(share, tosa.sub(12, headroom)), 23)
-        return rebase(steps, DType.INT8, output_zp=-128)
+        share = fixed.high_multiply(powers, fixed.reciprocal(fixed.shift_left(total, headroom)))
+        # In two steps, because a long row takes the shift beyond 31.
+        steps = fixed.round_right(fixed.shift_right(share, tosa.sub(12, headroom)), 31 - dtype.bits)
+        return narrowed(steps, Quantization.of(dtype, 1.0, dtype.min))
 
-    def _float_table(self, x: Value) -> Value:
-        """ONNX Runtime's QLinearSoftmax, whose table is scaled up as far as a row's sum allows."""
+    def _interpolated(self, profile: Profile, x: Value) -> Value:
+        """For int16: one table holds `exp` on [-10, 0], and another `1 / x` on [1, 2]."""
+        litert = profile.kernels == "litert"
+        gain = scale_ratio(
+            "fp32" if litert else "fp64", quantization_of(x).scale, np.float32(self.beta), 1
+        )
+        exp_table, reciprocal_table = _tables_for_int16(np.float64 if litert else np.float32)
+        below = scaled(_below_largest(x, self.axis), profile.rescale, float(gain) / (10 / 65535))
+        powers = fixed.interpolate(exp_table, rebase(tosa.add(below, 32767), DType.INT16))
+        total = tosa.Reduce("SUM", self.axis)(powers)
+        headroom = tosa.clz(total)
+        mantissa = fixed.round_right(fixed.shift_left(total, tosa.sub(headroom, 1)), 14)
+        position = rebase(tosa.sub(mantissa, 3 << 15), DType.INT16)
+        product = tosa.mul(powers, fixed.interpolate(reciprocal_table, position))
+        return rebase(fixed.round_right(product, tosa.sub(31, headroom)), DType.INT16)
+
+    def _powers_and_total(self, x: Value, entries: ArrayLike) -> tuple[Value, Value]:
+        """Float powers from a table. A row is added up from left to right, as a dot product is."""
+        powers = tosa.Table(np.array(entries, np.float32))(distances(x, self.axis))
+        length = x.shape[self.axis]
+        order = [*(axis for axis in range(x.rank) if axis != self.axis), self.axis]
+        rows = tosa.reshape(tosa.transpose(powers, order), (1, -1, length))
+        total = tosa.MatMul()(rows, constant(np.ones((1, length, 1), np.float32)))
+        return powers, tosa.reshape(total, (*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
+
+    def _float_table_as_in_litert(self, x: Value) -> Value:
+        gain = np.float32(self.beta) * np.float32(quantization_of(x).scale)
+        entries = [tables.exp(float(gain * np.float32(d))) for d in _DISTANCES]
+        powers, total = self._powers_and_total(x, entries)
+        steps = tosa.mul(powers, tosa.reciprocal(tosa.mul(total, self.stored.scale)))
+        return rounded(ties_away(steps), self.stored)
+
+    def _float_table_as_in_onnx(self, x: Value) -> Value:
+        """QLinearSoftmax, whose table is scaled up as far as a row's sum allows."""
         length, scale = x.shape[self.axis], float(np.float32(self.beta * quantization_of(x).scale))
         headroom = tables.log(float(np.finfo(np.float32).max / np.float32(length))) - 5
         entries = [tables.exp((int(d) + headroom / scale) * scale) for d in _DISTANCES]
         # A further 2^-16 changes no rounding, and stops the product below from overflowing.
-        table = np.array(entries, np.float32) * np.float32(2.0**-16)
-        powers = tosa.Table(table)(self._distances(x))
-
-        # The row is added up from left to right, as a dot product is.
-        order = [*(axis for axis in range(x.rank) if axis != self.axis), self.axis]
-        rows = tosa.reshape(tosa.transpose(powers, order), (1, -1, length))
-        total = tosa.MatMul()(rows, constant(np.ones((1, length, 1), np.float32)))
-        total = tosa.reshape(total, (*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
+        powers, total = self._powers_and_total(x, np.array(entries, np.float32) * 2.0**-16)
         steps = np.floor(np.float32(1) / np.float32(self.stored.scale))
         return rounded(tosa.divide(tosa.mul(powers, steps), total), self.stored)
 
 
-def _reciprocal(x: Value) -> Value:
-    """`1 / x` in Q0.31 by three Newton steps, where `x` is an unsigned Q1.31 in [1, 2)."""
-    half = tosa.logical_right_shift(x, 1)
-    guess = tosa.add(round(2**29 * 48 / 17), _high_multiply(half, round(2**29 * -32 / 17)))  # Q2.29
-    for _ in range(3):
-        error = tosa.sub(1 << 29, _high_multiply(half, guess))
-        guess = tosa.add(guess, tosa.logical_left_shift(_high_multiply(guess, error), 2))
-    doubled = tosa.logical_left_shift(guess, 1)
-    return tosa.select(tosa.greater_equal(guess, 1 << 30), gemmlowp.ONE, doubled)
+def _below_largest(x: Value, axis: int) -> Value:
+    largest = tosa.Reduce("MAX", axis)(x)
+    return tosa.sub(tosa.cast(x, DType.INT32), tosa.cast(largest, DType.INT32))
+
+
+def distances(x: Value, axis: int) -> Value:
+    """How far each int8 element lies below the largest, as the int8 operand of a TABLE."""
+    return rebase(_below_largest(x, axis), DType.INT8, output_zp=127)
+
+
+def fixed_point_distances(gain: float) -> tuple[Array, Array]:
+    """For each of the `distances` in steps of `gain`: whether it fits Q5.26, and its value."""
+    ratio = min(gain * 2**26, gemmlowp.ONE)
+    support(ratio > 1, "a quantised softmax whose input scale times beta is below 2^-26")
+    fraction, left = np.frexp(ratio)
+    fits = (31 << 26) >> int(left) >= -_DISTANCES
+    return fits, gemmlowp.high_multiply(_DISTANCES * fits << left, round_away(fraction * 2**31))
+
+
+def fixed_point_powers(gain: float) -> Array:
+    """The table from `distances` to their exponentials in Q0.31."""
+    fits, fine = fixed_point_distances(gain)
+    return np.where(fits, gemmlowp.exp_of_negative(fine, 5), 0).astype(np.int32)
+
+
+@cache
+def _tables_for_int16(precision: type[np.floating[Any]]) -> tuple[Array, Array]:
+    def exp(x: Array) -> Array:
+        return np.array([tables.exp(float(each)) for each in x])
+
+    return (
+        tables.interpolated(exp, (10 / 65535, 32767), 2 / 65535, precision),
+        tables.interpolated(lambda x: 1 / (1 + x), (1 / 65535, -32768), 2 / 65535, precision),
+    )

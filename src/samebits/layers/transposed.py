@@ -11,7 +11,7 @@ from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, Quantization, Shape, TensorType, Value
 from samebits.layers.arranging import shuffled, take
-from samebits.layers.linear import Convolution, Linear
+from samebits.layers.linear import Linear
 from samebits.numerics.profiles import Profile
 from samebits.tosa import Window
 
@@ -58,15 +58,13 @@ class TransposeConvolution(Linear):
         for axis, (stride, (before, _)) in enumerate(zip(self.stride, self.crop), start=1):
             reach = (filters.shape[axis] - 1) * dilation[axis - 1]
             first, last = before // stride, (before + sizes[axis - 1] - 1) // stride
-            unread = min(max(first - reach, 0), x.shape[axis] - 1)
-            x = tosa.slice_axis(x, axis, unread, max(min(last + 1, x.shape[axis]), unread + 1))
             ahead = max(reach - first, 0)
-            padding.append((ahead, max(last + 1 - unread - x.shape[axis], 0, -first)))
-            starts.append(before - (reach + unread - ahead) * stride)
+            padding.append((ahead, max(last + 1 - x.shape[axis], 0)))
+            starts.append(before - (reach - ahead) * stride)
 
         window = Window((1,) * len(sizes), dilation, tuple(padding))
-        layer = Convolution(window, self.groups, output=self.output, activation=self.activation)
-        y = layer.lower(profile, x, filters, take(tosa.annotate(bias, None), 0, channels))
+        biases = take(tosa.annotate(bias, None), 0, channels)
+        y = self.convolved(profile, x, filters, biases, window, self.groups)
         y = self._interleaved(y)
         whole = (x.shape[0], *sizes, outputs)
         return y if y.shape == whole else tosa.Slice((0, *starts, 0), whole)(y)

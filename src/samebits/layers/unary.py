@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from samebits import tosa
-from samebits.ir import Op, Shape, TensorType, Value
-from samebits.layers.layer import Activated, Layer
-from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import activate, in_float32, tabulated
+from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.layers import activations
+from samebits.layers.fixed_point import interpolate
+from samebits.layers.layer import Activated, Layer, quantization_of
+from samebits.layers.quantize import Requantize, dequantize, through_float
+from samebits.layers.scaling import (
+    activate,
+    in_float32,
+    rounded,
+    rounded_with_zero_point,
+    scale_ratio,
+    scaled,
+    tabulated,
+    ties_away,
+)
+from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
 
 
@@ -18,8 +33,18 @@ def _hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
 
 
 def _elu(x: Value, alpha: float = 1.0) -> Value:
-    below = tosa.sub(tosa.exp(x), 1)
+    below = tosa.expm1(x)
     return tosa.select(tosa.greater(0, x), below if alpha == 1 else tosa.mul(below, alpha), x)
+
+
+def _gelu(x: Value) -> Value:
+    return tosa.mul(tosa.mul(x, 0.5), tosa.add(tosa.erf(tosa.mul(x, math.sqrt(0.5))), 1))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    cubic = tosa.add(x, tosa.mul(tosa.mul(tosa.mul(x, 0.044715), x), x))
+    gate = tosa.tanh(tosa.mul(cubic, math.sqrt(2 / math.pi)))
+    return tosa.mul(tosa.mul(x, 0.5), tosa.add(gate, 1))
 
 
 def _sign(x: Value) -> Value:
@@ -37,7 +62,14 @@ UNARY_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "square": lambda x: tosa.cast(tosa.mul(x, x), x.dtype),
     "reciprocal": tosa.reciprocal,
     "exp": tosa.exp,
+    "log": tosa.log,
+    "sin": tosa.sin,
+    "cos": tosa.cos,
+    "tanh": tosa.tanh,
+    "erf": tosa.erf,
     "elu": _elu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
     "sqrt": tosa.sqrt,
     "rsqrt": tosa.rsqrt,
     "sigmoid": tosa.sigmoid,
@@ -46,6 +78,17 @@ UNARY_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "leaky_relu": lambda x, slope: tosa.select(tosa.greater(0, x), tosa.mul(x, slope), x),
 }
 """What each kind of `Unary` means without quantisation, given its operand and parameters."""
+
+_TFLITE_KERNELS: dict[str, Callable[..., Value | None]] = {
+    "abs": activations.absolute,
+    "hard_swish": activations.hard_swish,
+    "leaky_relu": activations.leaky_relu,
+    "rsqrt": activations.rsqrt,
+    "sigmoid": activations.sigmoid,
+    "tanh": activations.tanh,
+}
+_INTERPOLATED = {"exp", "log", "rsqrt", "gelu", "gelu_tanh"}  # what LiteRT interpolates for int16
+_TABULATED = _INTERPOLATED | {"sigmoid", "tanh", "elu"}  # and what it makes 8-bit tables for
 
 
 @dataclass(frozen=True)
@@ -67,8 +110,47 @@ class Unary(Layer):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:
-            return in_float32(lambda x: UNARY_FUNCTIONS[self.function](x, *self.parameters), x)
-        return tabulated(lambda q: through_float(self, profile, q), x)
+            return in_float32(self._real, x)
+        if profile.activation == "onnx" or x.dtype.bits > 16 or quantization_of(x).axis is not None:
+            return tabulated(lambda q: through_float(self, profile, q), x)
+        return tabulated(lambda q: self._as_in_tflite(profile, q), x)
+
+    def _real(self, x: Value) -> Value:
+        return UNARY_FUNCTIONS[self.function](x, *self.parameters)
+
+    def _as_in_tflite(self, profile: Profile, x: Value) -> Value:
+        assert self.output is not None
+        output, kernel = self.stored, _TFLITE_KERNELS.get(self.function)
+        if self.output.dtype is DType.UINT8 and profile.activation == "micro":
+            profile = replace(profile, activation="litert")
+        exact_table = profile.activation == "tosa" and x.dtype is DType.INT8
+        if kernel and not exact_table and (y := kernel(profile, x, output, *self.parameters)):
+            return y
+        symmetric = x.dtype is output.dtype is DType.INT16 and not output.zero_point
+        if symmetric and self.function in _INTERPOLATED:
+            return tosa.cast(interpolate(self._knots(quantization_of(x)), x), DType.INT16)
+        if self.function not in _TABULATED or exact_table:
+            return through_float(self, profile, x)
+        steps = tosa.mul(self._real(dequantize(x)), np.float32(1) / np.float32(output.scale))
+        if profile.activation == "xnnpack" and self.function in ("sigmoid", "tanh", "elu"):
+            return rounded_with_zero_point(steps, self.output)
+        return rounded(ties_away(steps), output)
+
+    def _knots(self, source: Quantization) -> Array:
+        """An entry has 16 bits, so the last bit of the maths library's result can show in it."""
+        limit = np.float32(self.stored.scale) * 32767
+
+        def function(x: Array) -> Array:
+            if self.function == "exp":
+                return np.array([tables.exp(each) for each in x.tolist()])
+            if self.function == "log":
+                inside = [tables.log(each) for each in x.tolist()]
+                return np.where(x > 0, inside, np.float32(self.stored.scale) * -32768)
+            y = self._real(constant(x)).data
+            assert y is not None
+            return np.where(x > 0, y, limit) if self.function == "rsqrt" else y
+
+        return tables.interpolated(function, (source.scale, source.zero_point), self.stored.scale)
 
 
 @dataclass(frozen=True)
@@ -82,6 +164,9 @@ class Clip(Activated):
         return self
 
     def lower(self, profile: Profile, x: Value) -> Value:
-        if self.output:
+        if self.output and profile.legalize and quantization_of(x) != self.stored:
+            ratio = scale_ratio("fp32", quantization_of(x).scale, 1, self.output.scale)
+            x = scaled(x, profile.rescale, ratio, self.stored)
+        elif self.output:
             x = Requantize(output=self.output).lower(profile, x)
         return activate(x, self.activation, self.output, profile)

@@ -1,54 +1,94 @@
-"""Numerics profiles: which rule each quantised operator follows. `layers` spells the rules out."""
+"""Numerics profiles: which rule each quantised operator follows. `layers` spells the rules out.
 
-from dataclasses import dataclass
+docs/numerics.md gives the formulas. Where runtimes differ by more than one rounding, a rule is
+named after its runtime, and `tflite` is what Micro and LiteRT's reference kernels share.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from samebits.errors import InputError
 
-Scaling = Literal["double", "single", "fp32"]
-"""How an accumulator is brought to the output's scale. docs/numerics.md gives the formulas."""
-
-Family = Literal["tflite", "onnx"]
-"""Whose algorithm an operator follows, where runtimes differ by more than one rounding."""
+Scaling = Literal["double", "double-up", "single", "fp32", "fp64"]
+"""How an integer is multiplied by a ratio of scales."""
 
 
 @dataclass(frozen=True)
 class Profile:
     name: str
-    legalize: bool  # whether a model first takes the form that the TFLite writer would give it
+    legalize: bool
+    """Whether a model first takes the form that the TFLite writer would give it. Layers then
+    ignore the scales that TFLite's kernels ignore."""
+    kernels: Literal["micro", "litert", "tosa", "onnx"]
+    """Whose kernels run the layers that have no rule of their own below."""
+    rescale: Scaling
+    """The multiplications inside those kernels, and inside the rules named `tflite`."""
     convolution: Scaling
     fully_connected: Scaling
+    matmul: Scaling
     mul: Scaling
-    add: Family
-    average_pool: Family
-    mean: Family
-    softmax: Family
-    activation: Family
-    quantize: Family
-    requantize: Family
-    resize: Family
+    add: Literal["tflite", "xnnpack", "onnx"]
+    average_pool: Literal["tflite", "tosa", "onnx"]
+    mean: Literal["tflite", "xnnpack", "onnx"]
+    softmax: Literal["tflite", "xnnpack", "onnx"]
+    activation: Literal["micro", "litert", "xnnpack", "tosa", "onnx"]
+    quantize: Literal["tflite", "xnnpack", "onnx"]
+    requantize: Literal["tflite", "xnnpack", "onnx"]
+    resize: Literal["tflite", "xnnpack", "tosa", "onnx"]
+    lstm_sum: Literal["saturated", "wide"] = "saturated"
+    lstm_functions: Literal["table", "gemmlowp"] = "table"
 
 
 MICRO = Profile(
     name="micro",
     legalize=True,
+    kernels="micro",
+    rescale="double",
     convolution="double",
     fully_connected="double",
+    matmul="double",
     mul="double",
     add="tflite",
     average_pool="tflite",
     mean="tflite",
     softmax="tflite",
-    activation="tflite",
+    activation="micro",
     quantize="tflite",
     requantize="tflite",
     resize="tflite",
 )
+LITERT_REF = replace(
+    MICRO,
+    name="litert-ref",
+    kernels="litert",
+    fully_connected="fp64",
+    activation="litert",
+    lstm_sum="wide",
+    lstm_functions="gemmlowp",
+)
+XNNPACK = replace(
+    LITERT_REF,
+    name="xnnpack",
+    convolution="fp32",
+    fully_connected="fp32",
+    matmul="fp32",
+    mul="fp32",
+    add="xnnpack",
+    mean="xnnpack",
+    softmax="xnnpack",
+    activation="xnnpack",
+    quantize="xnnpack",
+    requantize="xnnpack",
+    resize="xnnpack",
+)
 ONNX = Profile(
     name="onnx",
     legalize=False,
+    kernels="onnx",
+    rescale="fp32",
     convolution="fp32",
     fully_connected="fp32",
+    matmul="fp32",
     mul="fp32",
     add="onnx",
     average_pool="onnx",
@@ -59,7 +99,22 @@ ONNX = Profile(
     requantize="onnx",
     resize="onnx",
 )
-PROFILES = {profile.name: profile for profile in (MICRO, ONNX)}
+TOSA = replace(
+    MICRO,
+    name="tosa",
+    legalize=False,
+    kernels="tosa",
+    rescale="single",
+    convolution="single",
+    fully_connected="single",
+    matmul="single",
+    mul="single",
+    average_pool="tosa",
+    activation="tosa",
+    quantize="onnx",
+    resize="tosa",
+)
+PROFILES = {profile.name: profile for profile in (MICRO, LITERT_REF, XNNPACK, ONNX, TOSA)}
 
 
 def profile_named(name: str) -> Profile:

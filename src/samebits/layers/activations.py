@@ -1,0 +1,142 @@
+"""The integer kernels that TFLite runtimes have for functions of one quantised tensor.
+
+Each returns None where its runtime has no such kernel, or would ignore the output's scale.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from samebits import tosa
+from samebits.ir import DType, Quantization, Value, constant
+from samebits.layers import fixed_point as fixed
+from samebits.layers.layer import quantization_of
+from samebits.layers.scaling import (
+    centred,
+    narrowed,
+    rebase,
+    reduced_to_16_bits,
+    scale_ratio,
+    scaled,
+)
+from samebits.numerics import gemmlowp
+from samebits.numerics.profiles import Profile
+from samebits.numerics.rounding import fixed_point, round_away
+
+
+def _ratio(x: Value, output: Quantization, factor: float = 1.0) -> float:
+    return float(scale_ratio("fp32", quantization_of(x).scale, factor, output.scale))
+
+
+def absolute(profile: Profile, x: Value, output: Quantization) -> Value:
+    return scaled(tosa.absolute(centred(x)), profile.rescale, _ratio(x, output), output)
+
+
+def leaky_relu(profile: Profile, x: Value, output: Quantization, slope: float) -> Value:
+    value, ratio = centred(x), _ratio(x, output)
+    lower = float(np.float32(ratio) * np.float32(slope))
+    fits = min(ratio, abs(lower)) >= 2**-8 and max(ratio, abs(lower)) <= 128 and lower != -128
+    if profile.activation == "xnnpack" and x.dtype is DType.INT8 and fits:
+        factor = tosa.select(
+            tosa.greater(0, value), constant(round(256 * lower), DType.INT32), round(256 * ratio)
+        )
+        return scaled(tosa.mul(value, factor), "single", 2**-8, output)
+    below = scaled(value, profile.rescale, abs(_ratio(x, output, slope)))
+    below = narrowed(tosa.negate(below) if slope < 0 else below, output)
+    return tosa.select(tosa.greater(0, value), below, scaled(x, profile.rescale, ratio, output))
+
+
+def hard_swish(profile: Profile, x: Value, output: Quantization) -> Value | None:
+    """In 16 bits: the input at the output's scale, times a gate that takes [-3, 3] to [0, 1]."""
+    fine = np.float32(quantization_of(x).scale) / np.float32(128)
+    (to_output, right), (to_gate, gate_right) = (
+        map(int, reduced_to_16_bits(*fixed_point(fine / np.float32(scale))))
+        for scale in (output.scale, 3 / 32768)
+    )
+    if x.dtype is not DType.INT8 or right < 15 or gate_right < 0:
+        return None
+    multiply, value = tosa.Mul(shift=15), fixed.shift_left(centred(x), 7)
+    if gate_right < 15:
+        gate = multiply(fixed.saturating_left(value, 14 - gate_right, 16), to_gate)
+        gate = fixed.saturating_left(gate, 1, 16)
+    else:
+        gate = fixed.shift_away(multiply(value, to_gate), gate_right - 15)
+    gate = fixed.shift_right(tosa.add(gate, 32768), 1)
+    product = tosa.intdiv(tosa.mul(gate, multiply(value, to_output)), 32768)
+    return narrowed(fixed.shift_away(product, right - 15), output)
+
+
+def rsqrt(profile: Profile, x: Value, output: Quantization) -> Value | None:
+    """Zero gives the largest value. So do negative values, at which the runtimes stop."""
+    if x.dtype is not DType.INT8:
+        return None
+    value = centred(x)
+    root, right = fixed.inverse_sqrt(value)
+    fine = fixed.high_multiply(fixed.shift_left(1, tosa.sub(20, right)), root)
+    divisor = np.sqrt(np.float32(quantization_of(x).scale)) * np.float32(output.scale)
+    y = scaled(fine, profile.rescale, 2.0**-20 / float(divisor), output)
+    return tosa.select(tosa.greater(value, 0), y, output.dtype.max)
+
+
+def sigmoid(profile: Profile, x: Value, output: Quantization) -> Value | None:
+    if _is_q15(x, output):
+        return fixed.sigmoid_16(_in_thirds_of_q12(x, (2.0**-12,)))
+    if not _has_gemmlowp_form(profile, x, output, 1 / 256, -128):
+        return None
+    value, power = _exp_of_negative_size(x, 1)
+    y = fixed.reciprocal(tosa.bitwise_or(power, -(1 << 31)))
+    y = tosa.select(tosa.greater(0, value), tosa.sub(gemmlowp.ONE, y), y)
+    return rebase(fixed.round_right(y, 23), DType.INT8, output_zp=-128)
+
+
+def tanh(profile: Profile, x: Value, output: Quantization) -> Value | None:
+    if _is_q15(x, output):
+        return fixed.tanh_16(_in_thirds_of_q12(x, (2.0**-12, 2.0**-11)))
+    if not _has_gemmlowp_form(profile, x, output, 1 / 128, 0):
+        return None
+    value, power = _exp_of_negative_size(x, 2)
+    size = tosa.sub(fixed.twice_reciprocal(tosa.bitwise_or(power, -(1 << 31))), 1 << 29)
+    size = fixed.round_right(fixed.saturating_left(size, 2), 24)
+    return rebase(tosa.select(tosa.greater(0, value), tosa.negate(size), size), DType.INT8)
+
+
+def _is_q15(x: Value, output: Quantization) -> bool:
+    symmetric = quantization_of(x).zero_point == output.zero_point == 0
+    fits = quantization_of(x).scale < 2 and _is_near(output.scale, 2.0**-15)
+    return x.dtype is output.dtype is DType.INT16 and symmetric and fits
+
+
+def _is_near(scale: float, power_of_two: float) -> bool:
+    """TFLite lets the logarithm miss by a thousandth."""
+    return 0.999307 < scale / power_of_two < 1.000693
+
+
+def _in_thirds_of_q12(x: Value, exact_scales: tuple[float, ...]) -> Value:
+    scale = quantization_of(x).scale
+    ratio, shift = 3 * 4096 * next((s for s in exact_scales if _is_near(scale, s)), scale), 0
+    while ratio <= 32767 / 2 and shift <= 30:
+        ratio, shift = ratio * 2, shift + 1
+    return fixed.round_right(tosa.mul(centred(x), int(ratio)), shift)
+
+
+def _has_gemmlowp_form(
+    profile: Profile, x: Value, output: Quantization, scale: float, zero_point: int
+) -> bool:
+    usual = Quantization.of(DType.INT8, scale, zero_point)
+    fits = x.dtype is DType.INT8 and 2.0**-28 <= quantization_of(x).scale < 8
+    return profile.activation == "micro" and output == usual and fits
+
+
+def _exp_of_negative_size(x: Value, times: int) -> tuple[Value, Value]:
+    """The constant `x` less its zero point, and `exp(-times * |x|)` in Q0.31 by way of Q4.27."""
+    value = centred(x)
+    assert value.data is not None
+    fraction, left = math.frexp(quantization_of(x).scale * 2**27)
+    fits = abs(value.data) < (15 << 27) >> left
+    fine = gemmlowp.high_multiply(
+        value.data.astype(np.int64) * fits << left, round_away(fraction * 2**31)
+    )
+    power = np.where(fits, gemmlowp.exp_of_negative(-abs(fine), 3 + times), 0)
+    return value, constant(power, DType.INT32)
