@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 
 from samebits.backends.executable import Executable, Recipe
 from samebits.errors import InputError
@@ -9,15 +10,19 @@ from samebits.errors import InputError
 BACKENDS = {
     "reference": "reference.ReferenceExecutable",
     "cpu": "cpu.CpuExecutable",
+    "gpu": "gpu.GpuExecutable",
 }
+_CHOICES = BACKENDS | {"auto": "auto.AutoExecutable"}
 
 
-def backend_named(name: str) -> Callable[[Recipe, int], Executable]:
+def backend_named(name: str, allow_flush: bool = False) -> Callable[[Recipe, int], Executable]:
     """What makes an executable from a recipe and a thread count. It is imported only now."""
-    if name not in BACKENDS:
-        raise InputError(f"there is no back end {name!r}. Use one of {', '.join(BACKENDS)}.")
-    module, factory = BACKENDS[name].split(".")
-    found: Callable[[Recipe, int], Executable] = getattr(
+    if name not in _CHOICES:
+        raise InputError(f"there is no back end {name!r}. Use one of {', '.join(_CHOICES)}.")
+    if allow_flush and name != "gpu":
+        raise InputError(f"allow_flush is for the gpu back end, not {name}. Leave it out.")
+    module, factory = _CHOICES[name].split(".")
+    found: Callable[..., Executable] = getattr(
         importlib.import_module(f"{__name__}.{module}"), factory
     )
-    return found
+    return partial(found, allow_flush=True) if allow_flush else found

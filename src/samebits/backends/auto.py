@@ -1,0 +1,57 @@
+"""The `auto` back end: whichever of `cpu` and `gpu` is faster. Their bits are the same."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+
+from samebits.backends.cpu import CpuExecutable
+from samebits.backends.executable import Executable, Recipe
+from samebits.backends.gpu import GpuExecutable
+from samebits.errors import BackendError
+from samebits.ir import Array
+
+log = logging.getLogger("samebits")
+
+_TRIALS = 4  # the best counts, so the first may be slow
+
+
+class AutoExecutable(Executable):
+    """The first run measures both, on its inputs, and drops the slower."""
+
+    def __init__(self, recipe: Recipe, threads: int = 1):
+        self.candidates: dict[str, Executable] = {"cpu": CpuExecutable(recipe, threads)}
+        self.signature = self.candidates["cpu"].signature
+        try:
+            self.candidates["gpu"] = GpuExecutable(recipe, threads)
+        except BackendError as error:
+            log.info("auto uses cpu, since %s", error)
+
+    def _keep_the_fastest(self, inputs: Sequence[Array]) -> None:
+        best = dict.fromkeys(self.candidates, float("inf"))
+        try:
+            for _ in range(_TRIALS):
+                for name, candidate in self.candidates.items():
+                    start = time.perf_counter()
+                    candidate.run(inputs)
+                    best[name] = min(best[name], time.perf_counter() - start)
+        except BackendError as error:
+            log.info("auto uses cpu, since %s", error)
+            best["gpu"] = float("inf")
+        finally:
+            self.reset()
+        winner = min(best, key=best.__getitem__)
+        found = ", ".join(f"{name} takes {seconds * 1e3:.3g} ms" for name, seconds in best.items())
+        log.info("auto uses %s: %s", winner, found)
+        self.candidates = {winner: self.candidates[winner]}
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if len(self.candidates) > 1:
+            self._keep_the_fastest(inputs)
+        (chosen,) = self.candidates.values()
+        return chosen.run(inputs)
+
+    def reset(self) -> None:
+        for candidate in self.candidates.values():
+            candidate.reset()

@@ -1,0 +1,171 @@
+"""The OpenCL host as Python sees it, and the device that this process uses."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import NoReturn
+
+from samebits import runtime
+from samebits.backends.native import host_key
+from samebits.codegen.opencl.capabilities import Capability
+from samebits.deploy.cache import cached
+from samebits.deploy.toolchain import build_host_library
+from samebits.errors import BackendError, InputError
+
+_NO_DEVICE = 1  # of `sb_gpu_failure`
+_OPTIONAL = {c.name.lower(): c for c in Capability if c.name and c is not Capability.ANY_OPERANDS}
+
+
+class NoDeviceError(BackendError):
+    """There is no OpenCL library, or it has no device."""
+
+
+class Error(ctypes.Structure):
+    """`sb_gpu_error`."""
+
+    _fields_ = (("failure", c_int), ("message", c_char * 1024))
+
+    def throw(self) -> NoReturn:
+        message = self.message.decode(errors="replace").rstrip()
+        if self.failure == _NO_DEVICE:
+            raise NoDeviceError(
+                f"the gpu back end has no device: {message}. Install your GPU's OpenCL driver, "
+                "or use the cpu back end, which gives the same bits."
+            )
+        raise BackendError(
+            f"the gpu back end failed: {message}. The cpu back end gives the same bits."
+        )
+
+
+class _DeviceFacts(ctypes.Structure):
+    """The start of `sb_gpu_device`."""
+
+    _fields_ = (
+        ("name", c_char * 128),
+        ("driver", c_char * 128),
+        ("capabilities", c_uint32),
+        ("is_gpu", c_int),
+    )
+
+
+class Part(ctypes.Structure):
+    """`sb_gpu_part`."""
+
+    _fields_ = (
+        ("first_step", c_uint32),
+        ("kernel_count", c_uint32),
+        ("on_device", c_int),
+        ("bytes_to_device", c_uint64),
+        ("bytes_from_device", c_uint64),
+        ("reason", c_char * 256),
+    )
+
+
+class Plan(ctypes.Structure):
+    """`sb_gpu_plan`."""
+
+    _fields_ = (
+        ("parts", POINTER(Part)),
+        ("part_count", c_uint32),
+        ("capabilities", c_uint32),
+        ("waives_promise", c_int),
+        ("on_device", POINTER(c_uint8)),
+    )
+
+
+class Times(ctypes.Structure):
+    """`sb_gpu_times`."""
+
+    _fields_ = (("steps", c_void_p), ("copying", c_int64))
+
+
+@functools.cache
+def host() -> ctypes.CDLL:
+    def write(folder: Path) -> None:
+        from samebits.deploy.opencl_host import host_files
+
+        for name, text in host_files().items():
+            (folder / name).write_text(text)
+        sources = [
+            *folder.glob("*.c"),
+            *(runtime.DIRECTORY / n for n in ("execute.c", "threads.c")),
+        ]
+        build_host_library(sources, [], folder / "host.so")
+
+    library = cached(
+        f"opencl host {host_key()}", write, lambda at: ctypes.CDLL(str(at / "host.so"))
+    )
+    error, plan = POINTER(Error), POINTER(Plan)
+    for name, (result, *arguments) in {
+        "open": (c_void_p, c_char_p, c_char_p, c_uint32, c_char_p, error),
+        "close": (None, c_void_p),
+        "plan_create": (plan, c_void_p, c_uint32, c_int, error),
+        "plan_destroy": (None, plan),
+        "create": (c_void_p, c_void_p, c_void_p, plan, c_void_p, c_void_p, c_int, c_char_p, error),
+        "destroy": (None, c_void_p),
+        "reset": (None, c_void_p),
+        "start": (None, c_void_p, c_void_p, POINTER(Times)),
+        "execute": (c_int, c_void_p, c_uint32, error),
+    }.items():
+        function = getattr(library, f"sb_gpu_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+class Device:
+    """An open device, which stays so until the process ends."""
+
+    def __init__(self, library: str, name: str, without: Capability):
+        def open_with_cache_in(folder: Path) -> int:
+            texts, error = (os.fsencode(text) or None for text in (library, name)), Error()
+            address: int | None = host().sb_gpu_open(*texts, without, os.fsencode(folder), error)
+            return address or error.throw()
+
+        self.address = cached(
+            f"opencl probe {host_key()} {library} {name} {without:d}",
+            lambda folder: host().sb_gpu_close(open_with_cache_in(folder)),
+            open_with_cache_in,
+        )
+        facts = _DeviceFacts.from_address(self.address)
+        self.name, self.driver = (x.decode(errors="replace") for x in (facts.name, facts.driver))
+        self.capabilities, self.is_gpu = Capability(facts.capabilities), bool(facts.is_gpu)
+
+    @property
+    def lacks(self) -> list[str]:
+        return [name for name, wanted in _OPTIONAL.items() if not self.capabilities & wanted]
+
+
+_devices: dict[tuple[str, str, Capability], Device] = {}
+_opening = threading.Lock()
+_opened_in: list[int] = []
+
+
+def is_inherited() -> bool:
+    """Whether this process was forked from one that had opened a driver, whose threads are gone."""
+    return _opened_in not in ([], [os.getpid()])
+
+
+def refuse_if_inherited() -> None:
+    if is_inherited():
+        raise BackendError("OpenCL does not survive fork. Start workers with the spawn method.")
+
+
+def chosen_device() -> Device:
+    """The best device that `SAMEBITS_OPENCL`, `SAMEBITS_GPU` and `SAMEBITS_GPU_WITHOUT` allow."""
+    refuse_if_inherited()
+    without = Capability.NONE
+    for name in os.environ.get("SAMEBITS_GPU_WITHOUT", "").replace(",", " ").split():
+        if name not in _OPTIONAL:
+            raise InputError(f"SAMEBITS_GPU_WITHOUT has {name!r}. Use {', '.join(_OPTIONAL)}.")
+        without |= _OPTIONAL[name]
+    key = os.environ.get("SAMEBITS_OPENCL", ""), os.environ.get("SAMEBITS_GPU", ""), without
+    with _opening:
+        if key not in _devices:
+            _devices[key] = Device(*key)
+            _opened_in[:] = [os.getpid()]
+        return _devices[key]

@@ -1,0 +1,1 @@
+"""Schedules and text for OpenCL devices. `runtime/gpu` is the host that runs them."""

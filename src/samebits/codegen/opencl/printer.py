@@ -1,0 +1,203 @@
+"""Kernels as OpenCL C, where that differs from C. `runtime/gpu/arithmetic.cl` is their header."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from samebits.codegen.loops import Kernel, Load, Loop, Statement, Store
+from samebits.codegen.opencl.capabilities import Capability, is_wide_integer, needs_of_operation
+from samebits.codegen.printer import Printer, integer_like, short_name
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr
+
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
+_WRAPPING = {"add": "+", "sub": "-", "mul": "*"}
+_BUILT_IN = {name: name for name in ("min", "max", "clz", "fma", "floor", "ceil", "rint")}
+_BUILT_IN |= {"mul_high": "mul_hi"}
+_SIGN_BLIND = ("add", "sub", "mul", "neg", "shl", "eq", "clz")
+
+
+class OpenClPrinter(Printer):
+    """One work item runs one item of the kernel's work. Printing finds out what it `needs`.
+
+    64-bit values are never in vectors, since a device may hold each of them in two words.
+    """
+
+    def __init__(self, kernel: Kernel):
+        assert not kernel.scratch
+        super().__init__(kernel)
+        self.needs = Capability.NONE
+
+    def function_text(self) -> str:
+        """The kernel's definition, from just after its name."""
+        body = self.body()
+        operands = enumerate(self.kernel.operands)
+        parameters = (f"SB_{'OUT' if x in self.kernel.written else 'IN'}({n})" for n, x in operands)
+        return f"({', '.join(parameters)}) {{\n{body}\n}}"
+
+    def declarations(self) -> Iterator[str]:
+        for buffer in (buffer for buffer in self.kernel.buffers if buffer in self.names):
+            name, element = self.names[buffer], self.type(buffer.dtype)
+            if buffer.kind == "local":
+                yield f"{element} {name}[{buffer.size}];"
+            else:
+                pointer = f"__global {'' if buffer in self.kernel.written else 'const '}{element} *"
+                operand = self.kernel.operands.index(buffer)
+                yield f"{pointer}{name} = ({pointer})SB_OPERAND({operand});"
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop) and statement.start is None:
+                item = self.name(statement.counter, "i")
+                self.line(f"const sb_index {item} = get_global_id(0);")
+                self.line(f"if ({item} >= {self.kernel.work}) return;")
+                super().block(statement.body)
+            else:
+                super().block([statement])
+
+    # Memory
+
+    def leaf(self, expr: Expr) -> str:
+        if not isinstance(load := expr.value, Load):
+            return super().leaf(expr)
+        name, kind = self.buffer(load.buffer), self.type(expr.dtype, expr.lanes)
+        if load.count < expr.lanes:
+            places = (f"{name}[{self.index(load.index + n)}]" for n in range(load.count))
+            return self.pack(kind, [*places, *"0" * (expr.lanes - load.count)])
+        place = f"{name}[{self.index(load.index)}]"
+        count = expr.lanes * expr.dtype.size // load.buffer.dtype.size
+        text = place if count == 1 else f"vload{count}(0, &{place})"
+        return text if expr.dtype is load.buffer.dtype else f"as_{kind}({text})"
+
+    def store(self, store: Store) -> None:
+        value, text, name = store.value, self.expression(store.value), self.buffer(store.buffer)
+        assert self.type(value.dtype) == self.type(store.buffer.dtype)
+        if value.lanes == 1:
+            self.line(f"{name}[{self.index(store.index)}] = {text};")
+        elif store.count == value.lanes:
+            self.line(f"vstore{value.lanes}({text}, 0, &{name}[{self.index(store.index)}]);")
+        else:
+            vector = self.temporary(value, text)
+            for n in range(store.count):
+                self.line(f"{name}[{self.index(store.index + n)}] = {self.lane(vector, n)};")
+
+    # Expressions
+
+    def type(self, dtype: DType, lanes: int = 1) -> str:
+        if is_wide_integer(dtype):
+            return "sb_wide"
+        if dtype is DType.BOOL and lanes > 1:
+            return f"int{lanes}"
+        floats = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
+        name = floats.get(dtype) or "u" * (not dtype.is_signed) + _INTEGERS[dtype.size]
+        return f"{name}{lanes}" if lanes > 1 else name
+
+    def literal(self, value: np.generic, dtype: DType) -> str:
+        bits = int(value.view(f"u{dtype.size}"))
+        if is_wide_integer(dtype):
+            return f"sb_wide_of({bits >> 32:#x}u, {bits & 0xFFFFFFFF:#x}u)"
+        if dtype is DType.FLOAT16 or (dtype.is_signed and value == dtype.min):
+            return f"({self.type(dtype)}){bits:#x}u"
+        if dtype.is_float and not np.isfinite(value):
+            return f"as_{self.type(dtype)}({bits:#x}u)"
+        return super().literal(value, dtype)
+
+    def lane(self, vector: str, at: int) -> str:
+        return f"{vector}.s{at:x}"
+
+    def pack(self, kind: str, lanes: Iterable[str]) -> str:
+        return f"(({kind})({', '.join(lanes)}))"
+
+    def operation(self, expr: Expr, args: list[str]) -> str:
+        self.needs |= needs_of_operation(expr)
+        kind = self.type(expr.dtype, expr.lanes)
+        match expr.op:
+            case "constant" if expr.lanes > 1:
+                mask = expr.dtype is DType.BOOL
+                lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
+                return self.pack(kind, [lane])
+            case "vector":
+                return self.pack(kind, args)
+            case "shuffle":
+                named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
+                picks = (divmod(at, expr.args[0].lanes) for at in expr.value)
+                lanes = [self.lane(named[-which], at) for which, at in picks]
+                return self.pack(kind, lanes[:1] if len(set(lanes)) == 1 else lanes)
+            case "select" if expr.args[0].lanes == 1 and expr.lanes == 1 and expr.dtype.size < 4:
+                return f"({kind})({args[0]} ? {args[1]} : {args[2]})"
+        return super().operation(expr, args)
+
+    def built_in(self, expr: Expr, args: list[str]) -> str | None:
+        """The operations that OpenCL spells alike for scalars and vectors."""
+        op, kind, operands = expr.op, self.type(expr.dtype, expr.lanes), ", ".join(args)
+        match op:
+            case _ if op in _BUILT_IN:
+                if expr.lanes == 1 and expr.dtype.is_integer:  # C would promote the operands
+                    operands = ", ".join(f"({kind}){arg}" for arg in args)
+                return f"{_BUILT_IN[op]}({operands})"
+            case "abs":
+                return f"fabs({operands})" if expr.dtype.is_float else f"as_{kind}(abs({operands}))"
+            case "bitcast":
+                return f"as_{kind}({operands})"
+        return None
+
+    def scalar(self, expr: Expr, args: list[str]) -> str:
+        op, dtype, source = expr.op, expr.dtype, expr.args[0].dtype
+        if op == "lookup":
+            index = f"sb_wide_low({args[0]})" if is_wide_integer(source) else args[0]
+            return super().scalar(expr, [index])
+        if is_wide_integer(dtype) or is_wide_integer(source):
+            return self.wide(expr, args)
+        if op == "sqrt" and dtype is DType.FLOAT64:
+            return f"sqrt({args[0]})"
+        if op == "div" and dtype is DType.FLOAT32:
+            return f"sb_div_f32({args[0]}, {args[1]})"
+        return self.built_in(expr, args) or super().scalar(expr, args)
+
+    def wide(self, expr: Expr, args: list[str]) -> str:
+        """An operation on 64-bit integers, which are all of one type."""
+        op, dtype, source = expr.op, expr.dtype, expr.args[0].dtype
+        kind, x = self.type(dtype), args[0]
+        match op:
+            case "cast" | "bitcast" if is_wide_integer(dtype) and is_wide_integer(source):
+                return x
+            case "bitcast":
+                return f"as_{'double' if dtype.is_float else 'ulong'}({x})"
+            case "cast" if source.is_float:
+                return f"(ulong){'(long)' * dtype.is_signed}{x}"
+            case "cast" if dtype.is_float:
+                return f"({kind}){'(long)' * source.is_signed}{x}"
+            case "cast" if is_wide_integer(source):
+                return f"({kind})sb_wide_low({x})"
+            case "cast":
+                return f"sb_wide_from_int({x})" if source.is_signed else f"sb_wide_of(0, {x})"
+            case "and" | "or" | "xor" | "not":
+                return super().scalar(expr, args)
+        return f"sb_{'wide' if op in _SIGN_BLIND else short_name(source)}_{op}({', '.join(args)})"
+
+    def vector(self, expr: Expr, args: list[str]) -> str | None:
+        op, dtype, source, lanes = expr.op, expr.dtype, expr.args[0].dtype, expr.lanes
+        kind, lane = self.type(dtype, lanes), DType.INT32 if dtype is DType.BOOL else dtype
+        signed, unsigned = (self.type(integer_like(lane, s), lanes) for s in (True, False))
+        match op:
+            case _ if op in _COMPARISONS:
+                comparison = f"({args[0]} {_COMPARISONS[op]} {args[1]})"
+                return comparison if source.size == 4 else f"convert_{kind}{comparison}"
+            case _ if op in _WRAPPING and dtype.is_signed:
+                a, b = (f"as_{unsigned}({arg})" for arg in args)
+                return f"as_{kind}({a} {_WRAPPING[op]} {b})"
+            case "neg" if dtype.is_integer:
+                return f"as_{kind}(-as_{unsigned}({args[0]}))"
+            case "shl":  # OpenCL defines this on the bits, whatever the sign
+                return f"({args[0]} << {args[1]})"
+            case "select":
+                mask = args[0] if lane.size == 4 else f"convert_{signed}({args[0]})"
+                return f"select({args[2]}, {args[1]}, {mask})"
+            case "cast" if DType.FLOAT16 not in (dtype, source):
+                return f"convert_{kind}({'-' * (source is DType.BOOL)}{args[0]})"
+            case "div" if dtype.is_float:
+                return None
+        return self.built_in(expr, args) or super().vector(expr, args)

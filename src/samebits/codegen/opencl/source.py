@@ -1,0 +1,140 @@
+"""A graph as the C tables of `runtime/gpu/gpu.h`, with its OpenCL source inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from samebits.codegen.memory import FIRST_TENSOR, Block
+from samebits.codegen.opencl.capabilities import Capability
+from samebits.codegen.opencl.target import OpenClTarget, only_moves
+from samebits.codegen.printer import comment
+from samebits.codegen.program import Jump, Launch, build_program
+from samebits.codegen.source import program_source
+from samebits.errors import support
+from samebits.ir import Graph
+
+_MAX_LITERAL = 4000  # characters; C99 promises no more in one string
+_MAX_SPACE = 2**32 - 1
+
+
+def _string(text: str) -> str:
+    """A C literal. Octal escapes keep any text from ending it or forming a trigraph."""
+    plain = {*range(32, 127)} - {*b'"?\\'}
+    parts = (
+        chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")
+    )
+    return '"' + "".join(parts).replace("\\012", "\\n") + '"'
+
+
+def _array(declaration: str, rows: Iterable[str], last: str) -> str:
+    """`last` keeps the array from being empty."""
+    return "\n  ".join([f"\n{declaration}[] = {{", *(f"{row}," for row in rows), last]) + "\n};"
+
+
+def text_array(declaration: str, text: str) -> str:
+    """`text` as a null-terminated array of strings."""
+    pieces = (text[at : at + _MAX_LITERAL] for at in range(0, len(text), _MAX_LITERAL))
+    rows = ("\n  ".join(map(_string, piece.splitlines(keepends=True))) for piece in pieces)
+    return _array(declaration, rows, "NULL")
+
+
+class DeviceProgram:
+    """A graph compiled for any device, in the order that suits one with `expected`."""
+
+    def __init__(self, graph: Graph, expected: Capability):
+        self.target = OpenClTarget(expected)
+        self.program = program = build_program(graph, self.target)
+        self._ports = len(graph.inputs), len(graph.outputs)
+        self.space_sizes = [
+            sum(map(len, program.weights.chunks())),
+            program.arena_size,
+            program.state.size,
+            *(x.type.nbytes for x in (*graph.inputs.values(), *graph.outputs.values())),
+        ]
+        assert len(self.space_sizes) == FIRST_TENSOR + sum(self._ports)
+        support(max(self.space_sizes) <= _MAX_SPACE, "more than 4 GB in one buffer on a GPU")
+        texts = dict.fromkeys(launch.code for launch in program.launches)
+        self._numbers = {text: number for number, text in enumerate(texts)}
+
+    def _needs(self, launch: Launch) -> Capability:
+        return self.target.printed[launch.kernel].needs
+
+    @property
+    def leaves_device(self) -> bool:
+        """Whether the expected device would leave any step to the CPU."""
+        return any(self._needs(launch) & ~self.target.expected for launch in self.program.launches)
+
+    @property
+    def opencl(self) -> str:
+        """A kernel is built only on a device that has what it needs."""
+        first_uses = {launch.code: launch for launch in reversed(self.program.launches)}
+        return "".join(
+            f"\n#if SB_HAS({self._needs(first_uses[text]):#x})\n"
+            f"{comment(first_uses[text].group.title)}\n__kernel void k{number}{text}\n#endif\n"
+            for text, number in self._numbers.items()
+        )
+
+    def c_source(
+        self,
+        name: str,
+        cpu_kernels: bool = True,
+        headers: Sequence[str] = (),
+        natives: Collection[str] = (),
+    ) -> str:
+        """Defines `const sb_gpu_program NAME`. `headers` and `natives` are the CPU's."""
+        steps = [
+            replace(step, code=self.target.cpu_code(step.kernel, natives) if cpu_kernels else "")
+            if isinstance(step, Launch)
+            else step
+            for step in self.program.steps
+        ]
+        headers = ["gpu_kernels.h", *headers] if cpu_kernels else ["gpu.h"]
+        (cpu,) = program_source(replace(self.program, steps=steps), f"{name}_cpu", headers)
+        tensors: dict[Block, int] = {}
+        tables = [
+            *self._step_tables(tensors),
+            _array(
+                "static const sb_gpu_tensor tensors", self._tensor_rows(tensors), "{0, 0, 0, 0}"
+            ),
+            _array("static const uint32_t space_sizes", map(str, self.space_sizes), "0"),
+            text_array("static const char *const source", self.opencl),
+        ]
+        counts = ", ".join(map(str, (len(tensors), *self._ports, int(cpu_kernels))))
+        fields = f"&{name}_cpu, gpu_steps, operands, tensors, space_sizes, source, {counts}"
+        return "\n".join([cpu, *tables, f"\nconst sb_gpu_program {name} = {{{fields}}};\n"])
+
+    def _step_tables(self, tensors: dict[Block, int]) -> list[str]:
+        steps: list[str] = []
+        operands: list[str] = []
+        begun: set[tuple[object, Block]] = set()  # a group's later kernel may add to a result
+        for step in self.program.steps:
+            if isinstance(step, Jump):
+                steps.append('{0, 0, 0, 0, 1, "", ""}')
+                continue
+            group, kernel = step.group, step.kernel
+            numbers = (
+                self._numbers[step.code],
+                self._needs(step),
+                len(operands),
+                len(step.operands),
+            )
+            texts = (_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
+            fields = [*(f"{n:d}" for n in (*numbers, only_moves(group))), *texts]
+            steps.append(f"{{{', '.join(fields)}}}")
+            for buffer, block in zip(kernel.operands, step.operands):
+                writes = buffer in kernel.written
+                reads = not writes or (group, block) in begun
+                operands.append(
+                    f"{{{tensors.setdefault(block, len(tensors))}, {reads:d}, {writes:d}}}"
+                )
+                begun.add((group, block))
+        return [
+            _array("static const sb_gpu_step gpu_steps", steps, '{0, 0, 0, 0, 0, "", ""}'),
+            _array("static const sb_gpu_operand operands", operands, "{0, 0, 0}"),
+        ]
+
+    def _tensor_rows(self, tensors: Iterable[Block]) -> Iterator[str]:
+        conditions = {step.condition for step in self.program.steps if isinstance(step, Jump)}
+        for block in tensors:
+            yield f"{{{block.space}, {block.offset}, {block.size}, {block in conditions:d}}}"

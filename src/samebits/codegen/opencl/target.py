@@ -1,0 +1,117 @@
+"""Which schedule a device gives each group, and the order that makes the fewest parts."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from samebits import tosa
+from samebits.codegen.elements import has_element
+from samebits.codegen.fusion import Group
+from samebits.codegen.loops import Kernel
+from samebits.codegen.opencl import tiles
+from samebits.codegen.opencl.capabilities import Capability, needs_of_call
+from samebits.codegen.opencl.printer import OpenClPrinter
+from samebits.codegen.portable import whole_kernels
+from samebits.codegen.printer import Printer
+from samebits.codegen.program import Target
+from samebits.ir import Node
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A kernel in OpenCL, and the printer that made it."""
+
+    text: str
+    needs: Capability
+    printer: OpenClPrinter
+
+
+def only_moves(group: Group) -> bool:
+    return all(isinstance(node.op, tosa.Movement) for node in group.nodes)
+
+
+class OpenClTarget(Target):
+    """The kernels suit any device. Only their order is chosen for one with `expected`."""
+
+    def __init__(self, expected: Capability):
+        self.expected = expected
+        self.printed: dict[Kernel, Printed] = {}
+        self._kernels: dict[Group, Sequence[Kernel]] = {}
+
+    def absorbs(self, anchor: Node, producer: Node) -> bool:
+        return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
+            producer.op, tosa.Slice
+        )
+
+    def kernels(self, group: Group) -> Sequence[Kernel]:
+        if group not in self._kernels:
+            self._kernels[group] = _scheduled(group)
+            for kernel in self._kernels[group]:
+                printer = OpenClPrinter(kernel)
+                text = printer.function_text()
+                needs = printer.needs | needs_of_call(len(kernel.operands))
+                self.printed[kernel] = Printed(text, needs, printer)
+        return self._kernels[group]
+
+    def code(self, kernel: Kernel) -> str:
+        return self.printed[kernel].text
+
+    def cpu_code(self, kernel: Kernel, natives: Collection[str]) -> str:
+        """The same kernel in C, with the same operands, for a device that cannot run it."""
+        printer = Printer(kernel, natives)
+        printer.tables = self.printed[kernel].printer.tables
+        return printer.body()
+
+    def ordered(self, groups: list[Group]) -> list[Group]:
+        sides = {group: self._runs_on_device(group) for group in groups}
+        if False not in sides.values():
+            return groups
+        return min((_by_turns(sides, first) for first in (True, False)), key=lambda x: x[0])[1]
+
+    def _runs_on_device(self, group: Group) -> bool | None:
+        """None for a group that may go with either side."""
+        if isinstance(group.root.op, tosa.ControlFlow | tosa.Reshape):
+            return None
+        if any(self.printed[kernel].needs & ~self.expected for kernel in self.kernels(group)):
+            return False
+        return None if only_moves(group) else True
+
+
+def _scheduled(group: Group) -> Sequence[Kernel]:
+    if not has_element(group.root):
+        return whole_kernels(group.root.op, group)
+    if group.anchor and tiles.has_tiles(group.anchor):
+        return [tiles.tiled(group)]
+    return [tiles.elements(group)]
+
+
+def _by_turns(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list[Group]]:
+    """The number of turns, and the order, when each side in turn runs all that it can.
+
+    Running a group early never holds another back, so no order from this first side has fewer.
+    """
+    groups = list(sides)
+    maker = {y: at for at, group in enumerate(groups) for y in group.root.outputs}
+    awaited = [{maker[x] for n in group.nodes for x in n.inputs if x in maker} for group in groups]
+    readers = defaultdict(list)
+    for at, makers in enumerate(awaited):
+        for other in makers:
+            readers[other].append(at)
+    ready, order, turns = [at for at, makers in enumerate(awaited) if not makers], [], 0
+    while ready:
+        postponed = []
+        while ready:
+            at = heapq.heappop(ready)
+            if sides[groups[at]] not in (None, side):
+                postponed.append(at)
+                continue
+            order.append(groups[at])
+            for reader in readers[at]:
+                awaited[reader].remove(at)
+                if not awaited[reader]:
+                    heapq.heappush(ready, reader)
+        ready, side, turns = sorted(postponed), not side, turns + 1
+    return turns, order

@@ -1,0 +1,320 @@
+"""Schedules in which a work item computes a tile: a few channels of a few neighbouring pixels.
+
+Neighbouring work items take neighbouring channels, so that their loads and stores coalesce. Every
+accumulator follows the one chain that defines the bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits import tosa
+from samebits.codegen.elements import Elements, accumulator_bounds, under_window
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.loops import Builder, Kernel, expressions
+from samebits.codegen.portable import element_kernel, operations
+from samebits.codegen.vectorize import Vectors
+from samebits.ir import Array, DType, Node, Value
+from samebits.numerics.scalar import Expr, const, postorder, select
+
+# 32 accumulators and their operands fit in the 64 registers that keep a phone's GPU fully busy.
+CHANNELS, PIXELS = 8, 4
+RUN = 4  # elements in one load of the input, and products in one dot-product instruction
+_MAX_UNROLLED_TAPS = 7
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis of `size` cut into tiles. A last tile that would jut out is moved back instead."""
+
+    size: int
+    tile: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.tile)
+
+    def start(self, number: Index) -> Index:
+        return (number * self.tile).at_most(self.size - self.tile)
+
+    def owns(self, number: Index, step: Index) -> Expr:
+        """Whether an element of a tile is not in the tile before it too."""
+        return (self.start(number) + step - number * self.tile).expr >= 0
+
+    def gathered(self, data: Array) -> Array:
+        """`data[size, ...]` as `[count, ..., tile]`."""
+        starts = np.minimum(np.arange(self.count) * self.tile, self.size - self.tile)
+        return np.moveaxis(data[starts[:, None] + np.arange(self.tile)], 1, -1)
+
+
+def _channel_axis(size: int) -> Axis:
+    whole = math.gcd(size, CHANNELS)
+    return Axis(size, whole if whole >= RUN else min(CHANNELS, 1 << size.bit_length() - 1))
+
+
+def _splat(x: Expr, lanes: int) -> Expr:
+    return x if lanes == 1 else Expr("vector", x.dtype, (x,), lanes=lanes)
+
+
+def _spread(x: Expr, lane: int, lanes: int) -> Expr:
+    """One lane of `x` in each of `lanes`."""
+    if x.lanes == 1:
+        return _splat(x, lanes)
+    return Expr("shuffle", x.dtype, (x,), [lane] * lanes, lanes)
+
+
+def _side_by_side(b: Builder, count: int, write: Callable[[Index], None]) -> None:
+    """`write(lane)` for each of `count` lanes: as vectors, unless that needs 64 bits in one."""
+    if count > 1:
+        with b.aside() as body, Vectors(b, 4 * count).over(count) as lane:
+            write(lane)
+        if all(expr.lanes == 1 or expr.dtype.size < 8 for expr in postorder(expressions(body))):
+            b.extend(body)
+            return
+    with b.loop(count) as lane:
+        write(lane)
+
+
+def elements(group: Group) -> Kernel:
+    """Any group with a portable form, a short run of the last axis at a time."""
+    b, output = Builder(), group.root.output
+    if not output.rank or output.shape[-1] % RUN:
+        return element_kernel(group, inner_axes=0)
+    tensors = Elements(b, group)
+    with b.work(output.type.size // RUN) as item:
+        *outer, run = unflatten(item, (*output.shape[:-1], output.shape[-1] // RUN))
+
+        def write(lane: Index) -> None:
+            at = (*outer, run * RUN + lane)
+            b.store(b.tensor(output), flatten(at, output.shape), tensors.result(at))
+
+        _side_by_side(b, RUN, write)
+    b.kernel.cost = operations(group)
+    return b.kernel
+
+
+class Tile:
+    """The accumulators of one work item, for a group whose anchor is made of dot products.
+
+    With `across_rows`, a tile's pixels run on from one row of the result into the next.
+    """
+
+    def __init__(self, group: Group, channels: Axis, across_rows: bool = False):
+        assert group.anchor
+        self.group, self.anchor, self.channels = group, group.anchor, channels
+        self.builder = Builder()
+        self.tensors = Elements(self.builder, group)
+        shape = self.anchor.output.shape
+        split = 0 if across_rows else len(shape) - 2
+        self._outer, self._inner = shape[:split], shape[split:-1]
+        length = math.prod(self._inner)
+        self.pixels = Axis(length, min(PIXELS, length))
+        self.lanes = channels.tile
+        self.dtype = DType.FLOAT32 if self.anchor.output.dtype.is_float else DType.INT32
+
+    @contextmanager
+    def accumulating(self, finish: Callable[[Expr, Index], Expr]) -> Iterator[list[Expr]]:
+        """The block adds to a vector for each pixel. `finish(sum, channel)` ends the anchor."""
+        b, sizes = self.builder, (*self._outer, self.pixels.count, self.channels.count)
+        with b.work(math.prod(sizes)) as item:
+            *self._row, self._strip, self.block = unflatten(item, sizes)
+            self.channel = self.channels.start(self.block)
+            totals = [b.let(const(0, self.dtype, self.lanes)) for _ in range(self.pixels.tile)]
+            yield totals
+            self._store(totals, finish)
+        b.kernel.cost = operations(self.group) / self.lanes
+
+    def position(self, pixel: Index | int) -> Position:
+        """Of one pixel of the tile in the result, at the tile's first channel."""
+        along = unflatten(self.pixels.start(self._strip) + pixel, self._inner)
+        return (*self._row, *along, self.channel)
+
+    def _store(self, totals: Sequence[Expr], finish: Callable[[Expr, Index], Expr]) -> None:
+        """A loop keeps the text short. Compilers unroll it, unless the epilogue is long."""
+        b, output = self.builder, self.group.root.output
+        sums = b.local(self.dtype, len(totals) * self.lanes)
+        for number, total in enumerate(totals):
+            b.store(sums, number * self.lanes, total)
+        with b.loop(len(totals)) as pixel, b.when(self.pixels.owns(self._strip, pixel)):
+
+            def write(lane: Index) -> None:
+                at = (*self.position(pixel)[:-1], self.channel + lane)
+                with b.when(self.tensors.ranges.simplify(self.channels.owns(self.block, lane))):
+                    value = finish(sums.load(pixel * self.lanes + lane), at[-1])
+                    result = self.tensors.result(at, value.cast(self.anchor.output.dtype))
+                    b.store(b.tensor(output), flatten(at, output.shape), result)
+
+            _side_by_side(b, self.lanes, write)
+
+    def load(self, x: Value, at: Sequence[Index], lanes: int, dtype: DType | None = None) -> Expr:
+        """Neighbouring elements of an operand, which may be a slice that the group absorbed."""
+        while x.node in self.group.nodes:
+            assert isinstance(x.op, tosa.Slice)
+            at = [index + start for index, start in zip(at, x.op.start)]
+            (x,) = x.operands
+        return self.builder.tensor(x).load(flatten(at, x.shape), lanes, dtype)
+
+    def centred(self, x: Expr, zero_point: int) -> Expr:
+        return x.cast(self.dtype) - zero_point if zero_point else x.cast(self.dtype)
+
+    def add(self, total: Expr, x: Expr, weight: Expr) -> None:
+        self.builder.assign(total, x.fma(weight, total) if x.dtype.is_float else total + x * weight)
+
+
+def _with_bias(tile: Tile, bias: Array) -> Callable[[Expr, Index], Expr]:
+    bias = bias.astype(tile.dtype.numpy)
+    bounds = accumulator_bounds(tile.anchor)
+    return lambda total, channel: tile.builder.let(
+        total + tile.tensors.constant(bias, (channel,)), bounds
+    )
+
+
+def _under_tap(
+    tile: Tile, window: tosa.Window, pixel: int, tap: Position
+) -> tuple[list[Index], Expr]:
+    """The input pixel nearest to where a tap lies, and whether it lies there and not in padding."""
+    at, sizes = tile.position(pixel), tile.anchor.inputs[0].shape[1:-1]
+    met, inside = under_window(window, at, tap), const(True, DType.BOOL)
+    for index, size in zip(met, sizes):
+        inside &= index.inside(size)
+    return [at[0], *(index.clamped(size) for index, size in zip(met, sizes))], inside
+
+
+def _narrowest(weights: Array, zero_point: int) -> Array:
+    """The weights less their zero point, in the smallest type that holds them."""
+    if weights.dtype.kind == "f":
+        return weights
+    centred = weights.astype(np.int32) - zero_point
+    fits = (t for t in (np.int8, np.int16, np.int32) if np.array_equal(centred.astype(t), centred))
+    return centred.astype(next(fits))
+
+
+def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Kernel:
+    assert group.anchor
+    x, (outputs, *kernel, depth) = group.anchor.inputs[0], weights.shape
+    per_group = outputs // op.groups
+    lanes = _channel_axis(outputs).tile if op.groups == 1 else math.gcd(per_group, CHANNELS)
+    pointwise = x.shape[:-1] == group.anchor.output.shape[:-1] and max(kernel) == 1
+    tile = Tile(group, Axis(outputs, lanes), across_rows=pointwise)
+    b, run = tile.builder, math.gcd(depth, RUN)
+    weights = _narrowest(weights, op.weight_zp)
+    packed = tile.channels.gathered(weights.reshape(outputs, -1))
+    dots = run == RUN and x.dtype.storage is DType.INT8 and weights.dtype == np.int8
+    fill = const(op.input_zp, x.dtype, run)
+    if dots:  # the input is taken as it is stored, and the bias makes up for its zero point
+        quads = packed.reshape(len(packed), -1, RUN, lanes).swapaxes(2, 3)
+        packed = np.ascontiguousarray(quads).view(np.int32)
+        bias = bias - op.input_zp * weights.reshape(outputs, -1).sum(axis=1, dtype=np.int64)
+        fill = const(np.full(RUN, op.input_zp, np.int8).view(np.int32)[0], DType.INT32)
+    table, steps = b.constant(np.ascontiguousarray(packed)), 1 if dots else run
+
+    with (
+        tile.accumulating(_with_bias(tile, bias)) as totals,
+        tile.tensors.loops(kernel) as tap,
+        b.loop(depth // run, unroll=False) as k,
+    ):
+        source, inputs = tile.channel // per_group * depth + k * run, []
+        for pixel in range(len(totals)):
+            at, inside = _under_tap(tile, op.window, pixel, tap)
+            met = select(inside, tile.load(x, [*at, source], fill.lanes, fill.dtype), fill)
+            inputs.append(b.let(met if dots else tile.centred(met, op.input_zp)))
+        row = flatten((tile.block, *tap, k), (len(packed), *kernel, depth // run))
+        for step in range(steps):
+            weight = b.let(table.load((row * steps + step) * lanes, lanes).cast(tile.dtype))
+            for total, met in zip(totals, inputs):
+                if dots:
+                    dot = Expr("call", DType.INT32, (met, weight), f"sb_dot{lanes}", lanes)
+                    b.assign(total, total + dot)
+                else:
+                    tile.add(total, _spread(met, step, lanes), weight)
+    return b.kernel
+
+
+def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array) -> Kernel:
+    assert group.anchor
+    x, (height, width, channels, copies) = group.anchor.inputs[0], weights.shape
+    axis = (
+        _channel_axis(channels)
+        if copies == 1
+        else Axis(channels * copies, math.gcd(copies, CHANNELS))
+    )
+    tile, lanes = Tile(group, axis), axis.tile
+    b, loaded = tile.builder, lanes if copies == 1 else 1
+    table = b.constant(np.ascontiguousarray(_narrowest(weights, op.weight_zp)))
+    stride, dilation = op.window.stride[1], op.window.dilation[1]
+    unrolled = width if width <= _MAX_UNROLLED_TAPS else 1
+
+    with (
+        tile.accumulating(_with_bias(tile, bias)) as totals,
+        b.loop(height, unroll=False) as row,
+        b.loop(width // unrolled) as first,
+    ):
+        columns: dict[int, Expr] = {}  # neighbouring pixels share most of them
+        for step in range(unrolled):
+            tap = (row, first + step)
+            place = flatten(tap, (height, width)) * axis.size + tile.channel
+            weight = b.let(table.load(place, lanes).cast(tile.dtype))
+            for pixel, total in enumerate(totals):
+                if (column := pixel * stride + step * dilation) not in columns:
+                    at, inside = _under_tap(tile, op.window, pixel, tap)
+                    met = tile.load(x, [*at, tile.channel // copies], loaded)
+                    met = tile.centred(select(inside, met, op.input_zp), op.input_zp)
+                    columns[column] = b.let(met if loaded == lanes else _splat(met, lanes))
+                tile.add(total, columns[column], weight)
+    return b.kernel
+
+
+def matrix_product(group: Group, op: tosa.MatMul) -> Kernel:
+    assert group.anchor
+    left, right = group.anchor.inputs
+    tile, run = Tile(group, _channel_axis(right.shape[2])), math.gcd(left.shape[2], RUN)
+    b, lanes = tile.builder, tile.lanes
+    with (
+        tile.accumulating(lambda total, _: total) as totals,
+        b.loop(left.shape[2] // run, unroll=False) as k,
+    ):
+        rows = [tile.position(pixel)[:2] for pixel in range(len(totals))]
+        inputs = [
+            b.let(tile.centred(tile.load(left, (*row, k * run), run), op.a_zp)) for row in rows
+        ]
+        for step in range(run):
+            factor = tile.load(right, (rows[0][0], k * run + step, tile.channel), lanes)
+            factor = b.let(tile.centred(factor, op.b_zp))
+            for total, met in zip(totals, inputs):
+                tile.add(total, _spread(met, step, lanes), factor)
+    return b.kernel
+
+
+def has_tiles(node: Node) -> bool:
+    """Whether a node's weights can be packed, if it has any, and its sums fit in 32 bits."""
+    if not isinstance(node.op, tosa.Conv | tosa.DepthwiseConv | tosa.MatMul):
+        return False
+    if not all(x.type.size for x in node.inputs):
+        return False
+    if isinstance(node.op, tosa.MatMul):
+        return node.output.dtype.size <= 4
+    if any(x.data is None for x in node.inputs[1:]):
+        return False
+    if node.output.dtype.size <= 4:
+        return True
+    bounds = accumulator_bounds(node)
+    return bounds is not None and bounds[1] <= DType.INT32.max
+
+
+def tiled(group: Group) -> Kernel:
+    assert group.anchor
+    op, operands = group.anchor.op, group.anchor.inputs
+    if isinstance(op, tosa.MatMul):
+        return matrix_product(group, op)
+    weights, bias = (x.data for x in operands[1:])
+    assert weights is not None and bias is not None
+    if isinstance(op, tosa.Conv):
+        return convolution(group, op, weights, bias)
+    assert isinstance(op, tosa.DepthwiseConv)
+    return depthwise(group, op, weights, bias)

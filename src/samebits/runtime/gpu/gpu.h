@@ -1,0 +1,144 @@
+/* The OpenCL host: a launcher that runs each step of a program on a device if the device gives the
+ * exact result, and on the CPU if not. Both sides follow one memory plan, each in its own memory. */
+#ifndef SAMEBITS_GPU_HOST_H
+#define SAMEBITS_GPU_HOST_H
+
+#include "capabilities.h"
+#include "opencl.h"
+#include "program.h"
+
+/* Generated: what a program says about itself beyond its `sb_program`. */
+
+typedef struct {
+  uint32_t space, offset, size;
+  uint8_t is_condition; /* a jump reads it, on the CPU */
+} sb_gpu_tensor;
+
+typedef struct {
+  uint32_t tensor;
+  uint8_t is_read, is_written;
+} sb_gpu_operand;
+
+typedef struct {
+  uint32_t kernel; /* its name in the source is "k" and this number */
+  uint32_t needs;  /* capabilities */
+  uint32_t first_operand, operand_count;
+  uint8_t only_moves; /* it computes nothing, so it is not worth a part of its own */
+  const char *operators, *layer;
+} sb_gpu_step;
+
+typedef struct {
+  const sb_program *cpu;
+  const sb_gpu_step *steps;
+  const sb_gpu_operand *operands;
+  const sb_gpu_tensor *tensors;
+  const uint32_t *space_sizes;
+  const char *const *source; /* pieces of OpenCL C, and then null */
+  uint32_t tensor_count, input_count, output_count;
+  uint8_t has_cpu_kernels; /* they are left out where the device is known to need none */
+} sb_gpu_program;
+
+/* arithmetic.cl and probe.cl, in the same form. */
+extern const char *const sb_gpu_arithmetic_source[], *const sb_gpu_probe_source[];
+
+/* Errors. A function that fails fills one in, and keeps nothing that it allocated. */
+
+typedef enum { SB_GPU_NO_DEVICE = 1, SB_GPU_NO_MEMORY, SB_GPU_FAILED } sb_gpu_failure;
+
+typedef struct {
+  int failure;
+  char message[1024];
+} sb_gpu_error;
+
+/* Both return zero on failure. `code` is what an OpenCL function gave while `doing` something. */
+int sb_gpu_fail(sb_gpu_error *error, sb_gpu_failure failure, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+int sb_gpu_check(sb_gpu_error *error, int32_t code, const char *doing);
+
+/* A device. Once open it never changes, so threads may share it. */
+
+typedef struct {
+  char name[128], driver[128];
+  uint32_t capabilities;
+  int is_gpu, is_opencl3;
+  sb_opencl cl;
+  cl_device *id;
+  cl_context *context;
+} sb_gpu_device;
+
+/* Opens the first device whose name contains `name`, GPUs first, and probes it. It is taken to
+ * lack the capabilities in `without`. Any of the strings may be null. */
+sb_gpu_device *sb_gpu_open(const char *library, const char *name, uint32_t without,
+                           const char *cache_directory, sb_gpu_error *error);
+void sb_gpu_close(sb_gpu_device *device);
+
+/* Builds `source` after arithmetic.cl, or loads what an earlier build left in the directory. */
+cl_program *sb_gpu_build(const sb_gpu_device *device, uint32_t capabilities,
+                         const char *const *source, const char *cache_directory,
+                         sb_gpu_error *error);
+
+/* A plan: where each step runs. */
+
+typedef struct {
+  uint32_t first_step, kernel_count;
+  int on_device;
+  uint64_t bytes_to_device, bytes_from_device; /* in a run that takes each step once */
+  char reason[256];
+} sb_gpu_part;
+
+typedef struct {
+  sb_gpu_part *parts;
+  uint32_t part_count;
+  uint32_t capabilities; /* the device's, and any that were waived */
+  int waives_promise;    /* some float kernel runs on a device that flushes denormals */
+  uint8_t *on_device;    /* for each step */
+} sb_gpu_plan;
+
+sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabilities,
+                                int allow_flush, sb_gpu_error *error);
+void sb_gpu_plan_destroy(sb_gpu_plan *plan);
+
+static inline int sb_gpu_is_kernel(const sb_gpu_program *program, uint32_t step) {
+  return program->cpu->steps[step].kernel != NULL;
+}
+
+/* Which side holds each tensor's latest value. A run and its explanation share these rules. */
+
+enum { SB_ON_HOST = 1, SB_ON_DEVICE = 2, SB_ON_BOTH = 3 };
+
+typedef struct {
+  const sb_gpu_program *program;
+  uint8_t *sides; /* for each tensor */
+  int (*copy)(void *context, const sb_gpu_tensor *tensor, int to_side); /* zero on failure */
+  void *context;
+} sb_gpu_traffic;
+
+void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count);
+int sb_gpu_before_step(sb_gpu_traffic *traffic, uint32_t step, int side);
+int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side);
+int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic);
+
+/* A program on a device, with its own memory and state. One thread may use it at a time. */
+
+typedef struct sb_gpu sb_gpu;
+
+/* Nanoseconds. Each step is waited for, so the run as a whole is slower than an untimed one. */
+typedef struct {
+  int64_t *steps; /* each kernel's own time, by the clock of the side that runs it */
+  int64_t copying;
+} sb_gpu_times;
+
+/* Everything passed must outlive the result. `threads` is for the steps on the CPU. */
+sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program,
+                      const sb_gpu_plan *plan, const uint8_t *weights, const uint8_t *initial_state,
+                      int threads, const char *cache_directory, sb_gpu_error *error);
+void sb_gpu_destroy(sb_gpu *gpu);
+void sb_gpu_reset(sb_gpu *gpu);
+
+/* Begins a run. `tensors` is the inputs and then the outputs. `times`, if any, is added to. */
+void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, sb_gpu_times *times);
+
+/* Carries it on, as `sb_execute` does. */
+sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error);
+
+#endif

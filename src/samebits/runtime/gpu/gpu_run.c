@@ -1,0 +1,250 @@
+/* Runs a program by its plan. Every kernel's arguments are set once, so a run only enqueues. */
+#define _POSIX_C_SOURCE 200809L
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "gpu.h"
+#include "threads.h"
+
+enum { GROUP_SIZE = 64, ALIGNMENT = 64 }; /* the group is a whole number of every GPU's waves */
+
+typedef struct {
+  cl_kernel *kernel;
+  size_t items, group_size;
+} launch;
+
+struct sb_gpu {
+  sb_run run;
+  const sb_gpu_device *device;
+  const sb_gpu_program *program;
+  const sb_gpu_plan *plan;
+  const uint8_t *initial_state;
+  uint32_t space_count;
+  uint8_t **spaces;    /* the host's */
+  cl_buffer **buffers; /* the device's */
+  launch *launches;
+  cl_program *built;
+  cl_queue *queue;
+  sb_pool *pool;
+  sb_gpu_traffic traffic;
+  sb_gpu_times *times;
+  sb_gpu_error *error;
+};
+
+static int64_t now(const sb_gpu *gpu) {
+  struct timespec time = {0, 0};
+  if (gpu->times) clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* Copies block, since the CPU's next step may reuse the memory. */
+static int copy(void *context, const sb_gpu_tensor *tensor, int to_side) {
+  sb_gpu *gpu = context;
+  const sb_opencl *cl = &gpu->device->cl;
+  cl_buffer *buffer = gpu->buffers[tensor->space];
+  const size_t offset = tensor->offset, size = tensor->size;
+  uint8_t *host = gpu->spaces[tensor->space] + offset;
+  const int64_t start = now(gpu);
+  const int32_t code =
+      to_side == SB_ON_DEVICE
+          ? cl->EnqueueWriteBuffer(gpu->queue, buffer, 1, offset, size, host, 0, NULL, NULL)
+          : cl->EnqueueReadBuffer(gpu->queue, buffer, 1, offset, size, host, 0, NULL, NULL);
+  if (gpu->times) gpu->times->copying += now(gpu) - start;
+  return sb_gpu_check(gpu->error, code, "copying a tensor");
+}
+
+static int32_t time_event(sb_gpu *gpu, uint32_t at, cl_event *event) {
+  const sb_opencl *cl = &gpu->device->cl;
+  uint64_t start = 0, end = 0;
+  int32_t code = cl->Finish(gpu->queue);
+  if (!code) code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
+  if (!code) code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
+  gpu->times->steps[at] += (int64_t)(end - start);
+  cl->ReleaseEvent(event);
+  return code;
+}
+
+static int run_on_device(sb_gpu *gpu, uint32_t at) {
+  const launch *own = &gpu->launches[at];
+  cl_event *event = NULL;
+  int32_t code = gpu->device->cl.EnqueueNDRangeKernel(
+      gpu->queue, own->kernel, 1, NULL, &own->items, &own->group_size, 0, NULL, gpu->times ? &event : NULL);
+  if (!code && event) code = time_event(gpu, at, event);
+  return sb_gpu_check(gpu->error, code, "running a kernel");
+}
+
+static void run_on_host(sb_gpu *gpu, uint32_t at) {
+  const sb_step *step = &gpu->run.program->steps[at];
+  const int64_t start = now(gpu);
+  sb_run pooled = gpu->run;
+  pooled.launcher = gpu->pool;
+  sb_pool_launch(&pooled, step);
+  if (gpu->times) gpu->times->steps[at] += now(gpu) - start;
+}
+
+static int launch_step(sb_run *run, const sb_step *step) {
+  sb_gpu *gpu = run->launcher;
+  const uint32_t at = (uint32_t)(step - run->program->steps);
+  const int side = gpu->plan->on_device[at] ? SB_ON_DEVICE : SB_ON_HOST;
+  if (!sb_gpu_before_step(&gpu->traffic, at, side)) return 1;
+  if (side == SB_ON_HOST) {
+    run_on_host(gpu, at);
+  } else if (!run_on_device(gpu, at)) {
+    return 1;
+  }
+  return !sb_gpu_after_step(&gpu->traffic, at, side);
+}
+
+void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, sb_gpu_times *times) {
+  for (uint32_t space = SB_FIRST_TENSOR; space < gpu->space_count; ++space) {
+    gpu->spaces[space] = tensors[space - SB_FIRST_TENSOR];
+  }
+  sb_gpu_host_wrote(&gpu->traffic, SB_FIRST_TENSOR, gpu->program->input_count);
+  gpu->run.next_step = 0;
+  gpu->times = times;
+}
+
+sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error) {
+  gpu->error = error;
+  const sb_progress progress = sb_execute(&gpu->run, max_jumps);
+  const int fine = progress == SB_PAUSED || (progress == SB_FINISHED && sb_gpu_fetch_outputs(&gpu->traffic));
+  const int32_t code = gpu->device->cl.Finish(gpu->queue);
+  return fine && sb_gpu_check(error, code, "running a kernel") ? progress : SB_LAUNCH_FAILED;
+}
+
+void sb_gpu_reset(sb_gpu *gpu) {
+  const size_t size = gpu->program->space_sizes[SB_STATE];
+  if (size) memcpy(gpu->spaces[SB_STATE], gpu->initial_state, size);
+  sb_gpu_host_wrote(&gpu->traffic, SB_STATE, 1);
+}
+
+/* Setting up */
+
+static int has_part(const sb_gpu_plan *plan, int on_device) {
+  return plan->part_count > 1 || (plan->part_count && plan->parts[0].on_device == on_device);
+}
+
+static uint8_t *aligned_bytes(size_t size) {
+  void *memory;
+  return posix_memalign(&memory, ALIGNMENT, size + 1) ? NULL : memory;
+}
+
+static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
+  const sb_gpu_program *program = gpu->program;
+  if (has_part(gpu->plan, 0) && !program->has_cpu_kernels) {
+    return sb_gpu_fail(gpu->error, SB_GPU_FAILED, "the program was compiled for another device");
+  }
+  gpu->space_count = SB_FIRST_TENSOR + program->input_count + program->output_count;
+  gpu->spaces = calloc(gpu->space_count, sizeof *gpu->spaces);
+  gpu->buffers = calloc(gpu->space_count, sizeof *gpu->buffers);
+  gpu->launches = calloc(program->cpu->step_count + 1, sizeof *gpu->launches);
+  gpu->traffic = (sb_gpu_traffic){program, malloc(program->tensor_count + 1), copy, gpu};
+  gpu->pool = sb_pool_create(has_part(gpu->plan, 0) ? threads : 1, 0);
+  /* Pages of the arena that the CPU never touches take no memory. */
+  if (!gpu->spaces || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
+      !(gpu->spaces[SB_ARENA] = aligned_bytes(program->space_sizes[SB_ARENA])) ||
+      !(gpu->spaces[SB_STATE] = aligned_bytes(program->space_sizes[SB_STATE]))) {
+    return sb_gpu_check(gpu->error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
+  }
+  gpu->spaces[SB_WEIGHTS] = (uint8_t *)weights;
+  gpu->run.program = program->cpu;
+  gpu->run.spaces = gpu->spaces;
+  gpu->run.launch = launch_step;
+  gpu->run.launcher = gpu;
+  memset(gpu->traffic.sides, SB_ON_BOTH, program->tensor_count);
+  sb_gpu_reset(gpu);
+  return 1;
+}
+
+static int allocate_buffers(sb_gpu *gpu) {
+  const uint32_t *sizes = gpu->program->space_sizes;
+  int32_t code = 0;
+  for (uint32_t space = 0; !code && space < gpu->space_count; ++space) {
+    const uint64_t access = space == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
+    const size_t size = sizes[space] ? sizes[space] : 1;
+    gpu->buffers[space] = gpu->device->cl.CreateBuffer(gpu->device->context, access, size, NULL, &code);
+  }
+  const sb_gpu_tensor weights = {SB_WEIGHTS, 0, sizes[SB_WEIGHTS], 0};
+  return sb_gpu_check(gpu->error, code, "allocating the device's memory") &&
+         (!weights.size || copy(gpu, &weights, SB_ON_DEVICE));
+}
+
+static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
+  const sb_opencl *cl = &gpu->device->cl;
+  const sb_gpu_program *program = gpu->program;
+  const sb_gpu_step *step = &program->steps[at];
+  launch *own = &gpu->launches[at];
+  char name[16];
+  snprintf(name, sizeof name, "k%u", (unsigned)step->kernel);
+  int32_t code = 0;
+  own->kernel = cl->CreateKernel(gpu->built, name, &code);
+  for (uint32_t n = 0; !code && n < step->operand_count; ++n) {
+    const sb_gpu_tensor *tensor = &program->tensors[program->operands[step->first_operand + n].tensor];
+    code = cl->SetKernelArg(own->kernel, 2 * n, sizeof *gpu->buffers, &gpu->buffers[tensor->space]);
+    if (!code) code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
+  }
+  size_t limit = 1;
+  if (!code) code = cl->GetKernelWorkGroupInfo(own->kernel, gpu->device->id, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit, NULL);
+  own->group_size = limit && limit < GROUP_SIZE ? limit : GROUP_SIZE;
+  own->items = (program->cpu->steps[at].count + own->group_size - 1) / own->group_size * own->group_size;
+  return code;
+}
+
+static int prepare_device(sb_gpu *gpu, const char *cache_directory) {
+  const sb_gpu_device *device = gpu->device;
+  const sb_gpu_program *program = gpu->program;
+  int32_t code = 0;
+  gpu->queue = device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
+  if (!sb_gpu_check(gpu->error, code, "creating a queue")) return 0;
+  if (!has_part(gpu->plan, 1)) return 1;
+  if (!allocate_buffers(gpu)) return 0;
+  gpu->built = sb_gpu_build(device, gpu->plan->capabilities, program->source, cache_directory, gpu->error);
+  if (!gpu->built) return 0;
+  for (uint32_t at = 0; !code && at < program->cpu->step_count; ++at) {
+    if (gpu->plan->on_device[at] && sb_gpu_is_kernel(program, at)) code = prepare_launch(gpu, at);
+  }
+  return sb_gpu_check(gpu->error, code, "preparing the kernels");
+}
+
+sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program,
+                      const sb_gpu_plan *plan, const uint8_t *weights, const uint8_t *initial_state,
+                      int threads, const char *cache_directory, sb_gpu_error *error) {
+  sb_gpu *gpu = calloc(1, sizeof *gpu);
+  if (!gpu) {
+    sb_gpu_check(error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
+    return NULL;
+  }
+  gpu->device = device;
+  gpu->program = program;
+  gpu->plan = plan;
+  gpu->initial_state = initial_state;
+  gpu->error = error;
+  if (prepare_host(gpu, weights, threads) && prepare_device(gpu, cache_directory)) return gpu;
+  sb_gpu_destroy(gpu);
+  return NULL;
+}
+
+void sb_gpu_destroy(sb_gpu *gpu) {
+  if (!gpu) return;
+  const sb_opencl *cl = &gpu->device->cl;
+  for (uint32_t at = 0; gpu->launches && at < gpu->program->cpu->step_count; ++at) {
+    if (gpu->launches[at].kernel) cl->ReleaseKernel(gpu->launches[at].kernel);
+  }
+  for (uint32_t space = 0; gpu->buffers && space < gpu->space_count; ++space) {
+    if (gpu->buffers[space]) cl->ReleaseMemObject(gpu->buffers[space]);
+  }
+  if (gpu->built) cl->ReleaseProgram(gpu->built);
+  if (gpu->queue) cl->ReleaseCommandQueue(gpu->queue);
+  if (gpu->spaces) {
+    free(gpu->spaces[SB_ARENA]);
+    free(gpu->spaces[SB_STATE]);
+  }
+  sb_pool_destroy(gpu->pool);
+  free(gpu->traffic.sides);
+  free(gpu->launches);
+  free(gpu->buffers);
+  free(gpu->spaces);
+  free(gpu);
+}
