@@ -53,6 +53,9 @@ def _write_entry(recipe: Recipe, isa: Isa, folder: Path) -> None:
             "operators": step.group.title,
             "sources": step.group.sources,
             "result": str(step.group.root.outputs[0].type),
+            "arithmetic": "float"
+            if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
+            else "integer",
             "macs": sum(map(multiply_adds, step.group.nodes)),
         }
         if isinstance(step, Launch)

@@ -17,8 +17,8 @@ from samebits import tosa
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Computed, Index, Position, flatten, unflatten
 from samebits.codegen.loops import Builder
-from samebits.codegen.ranges import Ranges
-from samebits.codegen.rescale import rescale_in_32_bits
+from samebits.codegen.ranges import Range, Ranges
+from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
 from samebits.numerics.scalar import Expr, clamp, const, select
 from samebits.tosa.elementwise import widened
@@ -32,7 +32,7 @@ class Elements:
     def __init__(self, builder: Builder, group: Group):
         self.builder, self.group, self.ranges = builder, group, Ranges()
         self.given: dict[Value, Expr] = {}  # what a schedule has computed in its own way
-        self.derived: dict[object, tuple[Array, ...]] = {}  # constants made from other constants
+        self.rescales: dict[tuple[Node, Range], NarrowRescale | None] = {}
         # How a few independent steps run: as a loop, unless the target has something better.
         self.side_by_side: Callable[[int], AbstractContextManager[Index]] = builder.loop
         self._read: dict[tuple[Value, Position], Expr] = {}
@@ -95,8 +95,15 @@ def _elementwise(op: tosa.Elementwise, tensors: Elements, node: Node, at: Positi
 
 @element.register
 def _rescale(op: tosa.Rescale, tensors: Elements, node: Node, at: Position) -> Expr:
-    fast = rescale_in_32_bits(tensors, node, at)
-    return _elementwise(op, tensors, node, at) if fast is None else fast
+    x = tensors.ranges.simplify(tensors.read(node.inputs[0], at))
+    if (key := (node, reach := tensors.ranges[x])) not in tensors.rescales:
+        known = channel_bounds(node.inputs[0]) or (np.array(reach.low), np.array(reach.high))
+        readers = [reader.op for reader in tensors.group.nodes if node.output in reader.inputs]
+        floors = [int(r.low) if isinstance(r, tosa.Clamp) else op.dtype.min for r in readers]
+        tensors.rescales[key] = NarrowRescale.plan(node, *known, min(floors, default=op.dtype.min))
+    if (narrow := tensors.rescales[key]) is None:
+        return _elementwise(op, tensors, node, at)
+    return narrow.element(x, lambda parameter: tensors.constant(parameter, at))
 
 
 @element.register
@@ -177,22 +184,27 @@ def multiply_add(total: Expr, a: Expr, a_zp: int, b: Expr, b_zp: int) -> Expr:
     return a.fma(b, total) if total.dtype.is_float else total + (a - a_zp) * (b - b_zp)
 
 
-def accumulator_bounds(node: Node) -> tuple[int, int] | None:
-    """What the integer sum of a convolution with constant weights can reach, bias included."""
-    (x, weights, bias), op = node.inputs, node.op
-    assert isinstance(op, tosa.Conv | tosa.DepthwiseConv)
+def channel_bounds(total: Value) -> tuple[Array, Array] | None:
+    """The least and the most that each channel of an integer convolution can hold."""
+    op = total.op
+    if not isinstance(op, tosa.Conv | tosa.DepthwiseConv):
+        return None
+    x, weights, bias = total.operands
     if x.dtype.is_float or x.dtype.bits > 16 or weights.data is None or bias.data is None:
         return None
-    channels = node.output.shape[-1]
-    rows = (
-        weights.data.reshape(channels, -1)
-        if isinstance(op, tosa.Conv)
-        else weights.data.reshape(-1, channels).T
-    )
+    dense, channels = isinstance(op, tosa.Conv), total.shape[-1]
+    rows = weights.data.reshape(channels, -1) if dense else weights.data.reshape(-1, channels).T
     reach = max(x.dtype.max - op.input_zp, op.input_zp - x.dtype.min)
-    sums = abs(rows.astype(np.int32) - op.weight_zp).sum(axis=1, dtype=np.int64)
-    largest = int((sums * reach + abs(bias.data.astype(np.int64))).max())
-    return (-largest, largest) if largest <= node.output.dtype.max else None
+    spread = abs(rows.astype(np.int32) - op.weight_zp).sum(axis=1, dtype=np.int64) * reach
+    low, high = bias.data - spread, bias.data + spread
+    wraps = (low < total.dtype.min) | (high > total.dtype.max)
+    return np.where(wraps, total.dtype.min, low), np.where(wraps, total.dtype.max, high)
+
+
+def accumulator_bounds(node: Node) -> tuple[int, int] | None:
+    """The same for all channels together."""
+    bounds = channel_bounds(node.output)
+    return bounds and (int(bounds[0].min()), int(bounds[1].max()))
 
 
 @element.register(tosa.Conv)

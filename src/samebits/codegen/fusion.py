@@ -51,6 +51,20 @@ def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> 
     in_step: set[Node] = set()  # nodes read only at the position that their group is writing
     feeds_anchor: set[Node] = set()
 
+    trailing: set[Node] = set()  # anchors, and nodes that could be in an anchor's epilogue
+    for node in graph.nodes:
+        follows = isinstance(node.op, tosa.Elementwise) and any(
+            x.node in trailing and len(readers[x]) == 1 and x.shape == node.output.shape
+            for x in node.inputs
+        )
+        if follows or (not is_loop_free(node) and can_anchor(node)):
+            trailing.add(node)
+
+    def better_with_its_anchor(node: Node) -> bool:
+        """Storing this node's result costs no more than storing its operand, and saves a pass."""
+        sizes = [x.dtype.size for x in node.inputs if x.node in trailing]
+        return node in trailing and node.output.dtype.size <= min(sizes, default=0)
+
     def join(node: Node) -> Group | None:
         if len(node.outputs) > 1 or node.output in results:
             return None
@@ -64,7 +78,10 @@ def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> 
             isinstance(user.op, tosa.Elementwise) and user.output.shape == node.output.shape
             for user in users
         )
-        if elementwise and in_step.issuperset(users):
+        stays_in_step = elementwise and in_step.issuperset(users)
+        if (group.anchor or not stays_in_step) and better_with_its_anchor(node):
+            return None
+        if stays_in_step:
             if not is_loop_free(node):
                 if group.anchor or not can_anchor(node):
                     return None

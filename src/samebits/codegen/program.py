@@ -15,6 +15,7 @@ from samebits.codegen.elements import has_element
 from samebits.codegen.fusion import Group, fuse
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
+from samebits.codegen.shortcuts import take_shortcuts
 from samebits.ir import Graph, Node, Value
 
 
@@ -79,10 +80,9 @@ class Program:
         return max((place.stop for place in places), default=0)
 
 
-def build_program(graph: Graph, target: Target, weights: Image | None = None) -> Program:
-    """Several programs may share one image of `weights`."""
-    scheduler = _Scheduler(target, weights or Image(WEIGHTS, target.alignment))
-    program = scheduler.program
+def build_program(graph: Graph, target: Target) -> Program:
+    scheduler = _Scheduler(target)
+    graph, program = take_shortcuts(graph), scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
     states = [program.state.append(state.initial) for state in graph.states]
@@ -98,9 +98,9 @@ def build_program(graph: Graph, target: Target, weights: Image | None = None) ->
 
 
 class _Scheduler:
-    def __init__(self, target: Target, weights: Image):
+    def __init__(self, target: Target):
         self.target = target
-        self.program = Program(weights, Image(STATE, target.alignment))
+        self.program = Program(Image(WEIGHTS, target.alignment), Image(STATE, target.alignment))
         self.arena: list[Block] = []
 
     def new_block(self, value: Value) -> Block:

@@ -137,6 +137,15 @@ class Ranges:
                 return first if (a.high <= b.low) == (expr.op == "min") else last
             case "min" | "max" if last.op == "constant" and (wide := self._before_narrowing(first)):
                 return self._simpler(wide[0].apply(expr.op, int(last.value))).cast(expr.dtype)
+            case "add" | "sub" if (
+                exact
+                and last.op == "constant"
+                and first.op == "add"
+                and first.args[1].op == "constant"
+            ):
+                return self._simpler(
+                    first.args[0] + self._simpler(first.args[1].apply(expr.op, last))
+                )
             case "cast" if wide := self._before_narrowing(first):
                 return wide[0].cast(expr.dtype)
         return expr

@@ -7,59 +7,76 @@ adding them afterwards gives the same result as adding them to the whole product
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.index import Position
 from samebits.ir import Array, DType, Node
 from samebits.numerics.rounding import MAX_SHIFT, saturate
 from samebits.numerics.scalar import Expr
 
-if TYPE_CHECKING:
-    from samebits.codegen.elements import Elements
 
+@dataclass(frozen=True)
+class NarrowRescale:
+    """`(mul_high(x << headroom, multiplier) + addend + (negative if x < 0)) >> shift`.
 
-def rescale_in_32_bits(tensors: Elements, node: Node, at: Position) -> Expr | None:
-    op, (x, multiplier, shift) = node.op, node.inputs
-    assert isinstance(op, tosa.Rescale)
-    if multiplier.data is None or shift.data is None or x.dtype.bits > 32 or op.dtype.bits > 32:
-        return None
-    operand = tensors.ranges.simplify(tensors.read(x, at))
-    reach = int(tensors.ranges[operand].magnitude) + abs(op.input_zp)
-    m, s = np.broadcast_arrays(multiplier.data.astype(np.int64), shift.data.astype(np.int64))
-    if reach >= 2**30 or m.min() < 0 or s.min() < 1 or s.max() > MAX_SHIFT:
-        return None
-    centred = operand.cast(DType.INT32) - op.input_zp
+    Without a multiplier, the left shift is all there is to do.
+    """
 
-    if np.all(m == 1 << 30) and s.min() == s.max() <= 30 and reach << 30 - int(s.min()) < 2**30:
-        return saturate((centred << 30 - int(s.min())) + op.output_zp, op.dtype)
+    op: tosa.Rescale
+    headroom: int
+    multiplier: Array | None = None
+    addend: Array | None = None
+    negative: Array | None = None
+    shift: Array | None = None
+    zero_point: int = 0  # what is not in `addend` already
 
-    vanishes = reach * m + (1 << 30) < 1 << s - 1
-    m, s = np.where(vanishes, 0, m), np.where(vanishes, 33, s)
-    headroom = max(2 if op.double_round else 0, 33 - int(s.min()))
-    right = s - 32 + headroom
-    if reach << headroom >= 2**31 or right.max() > 30:
-        return None
-    nudge = np.where(op.double_round & (s > 31), 1 << max(headroom - 2, 0), 0)
-    rounding = (1 << right - 1) + nudge
-    folds_zero_point = abs(op.output_zp) << int(right.max()) < 2**28
-    addend = rounding + (op.output_zp << right if folds_zero_point else 0)
+    @staticmethod
+    def plan(node: Node, low: Array, high: Array, floor: int) -> NarrowRescale | None:
+        """For an operand between `low` and `high`, and a result that is then clamped at `floor`."""
+        op, (x, multiplier, shift) = node.op, node.inputs
+        assert isinstance(op, tosa.Rescale)
+        if multiplier.data is None or shift.data is None or max(x.dtype.bits, op.dtype.bits) > 32:
+            return None
+        m, s = multiplier.data.astype(np.int64), shift.data.astype(np.int64)
+        if m.min() < 0 or s.min() < 1 or s.max() > MAX_SHIFT:
+            return None
+        reach = np.maximum(high - op.input_zp, op.input_zp - low)
+        if np.all(m == 1 << 30) and s.min() == s.max() <= 30:
+            if int(reach.max()) << (left := 30 - int(s.min())) < 2**30:
+                return NarrowRescale(op, left, zero_point=op.output_zp)
 
-    arrays: tuple[Array, ...] = tuple(a.astype(np.int32) for a in (m, addend, right, -2 * nudge))
-    arrays = tensors.derived.setdefault((node, reach), arrays)
-    total = (centred << headroom).apply("mul_high", tensors.constant(arrays[0], at))
-    total += tensors.constant(arrays[1], at)
-    if nudge.any() and not _hides_negatives(tensors, node):
-        total += (centred >> 31) & tensors.constant(arrays[3], at)
-    result = total >> tensors.constant(arrays[2], at)
-    return saturate(result if folds_zero_point else result + op.output_zp, op.dtype)
+        # A dead channel often has a huge bias and a tiny multiplier. Its result is a constant.
+        least, most = (
+            op.run(end, multiplier.data, shift.data)[0].astype(np.int64) for end in (low, high)
+        )
+        dead = (least == most) & (abs(least) < 2**27)
+        m, s, reach, dead = np.broadcast_arrays(m, s, reach, dead)
+        live_shifts = s[~dead] if not dead.all() else np.array([33])
+        headroom = max(2 if op.double_round else 0, 33 - int(live_shifts.min()))
+        right = np.where(dead, live_shifts.min(), s) - 32 + headroom
+        if int(reach[~dead].max(initial=0)) << headroom >= 2**31 or right.max() > 30:
+            return None
+        nudge = np.where(op.double_round & (s > 31) & ~dead, 1 << max(headroom - 2, 0), 0)
+        base = np.where(dead, least - op.output_zp, 0)
+        folded = op.output_zp if abs((base + op.output_zp) << right).max() < 2**28 else 0
+        addend = (1 << right - 1) + nudge + (base + folded << right)
+        if abs(addend).max() > 2**30 - 2**27:
+            return None
+        # Where all that is below the zero point gets clamped, its rounding cannot show.
+        negative = (-2 * nudge).astype(np.int32) if nudge.any() and floor < op.output_zp else None
+        times, plus, down = (a.astype(np.int32) for a in (np.where(dead, 0, m), addend, right))
+        return NarrowRescale(op, headroom, times, plus, negative, down, op.output_zp - folded)
 
-
-def _hides_negatives(tensors: Elements, node: Node) -> bool:
-    """Whether every result below the zero point is clamped, so that its rounding cannot show."""
-    assert isinstance(node.op, tosa.Rescale)
-    readers = [reader.op for reader in tensors.group.nodes if node.output in reader.inputs]
-    floors = [op.low if isinstance(op, tosa.Clamp) else node.op.dtype.min for op in readers]
-    return min(floors, default=node.op.dtype.min) >= node.op.output_zp
+    def element(self, x: Expr, read: Callable[[Array], Expr]) -> Expr:
+        """`read` gives the entry of a parameter that belongs with `x`."""
+        centred = x.cast(DType.INT32) - self.op.input_zp
+        total = centred << self.headroom
+        if self.multiplier is not None and self.addend is not None and self.shift is not None:
+            total = total.apply("mul_high", read(self.multiplier)) + read(self.addend)
+            if self.negative is not None:
+                total += (centred >> 31) & read(self.negative)
+            total >>= read(self.shift)
+        return saturate(total + self.zero_point, self.op.dtype)

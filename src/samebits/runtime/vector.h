@@ -48,6 +48,12 @@ SB_VECTORS(f64, double)
 #define SB_KEEP_IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
+/* One lane of the interleaves, for a tensor too small to need more. */
+SB_INLINE int32_t sb_interleave2(int8_t a, int8_t b) { return (uint16_t)a + b * 0x10000; }
+SB_INLINE int32_t sb_interleave4(int8_t a, int8_t b, int8_t c, int8_t d) {
+  return (uint8_t)a + (uint8_t)b * 0x100 + (uint8_t)c * 0x10000 + d * 0x1000000;
+}
+
 /* `mask ? a : b` in each lane. `bits` is the signed integer vector of the same shape as `type`. */
 #define SB_BLEND(type, bits, mask, a, b)                    \
   ((type)((__builtin_convertvector(mask, bits) & (bits)a) | \

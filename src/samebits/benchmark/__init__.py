@@ -1,0 +1,1 @@
+"""Measuring speed: of samebits, of its peers, and of the processor."""

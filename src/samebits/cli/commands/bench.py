@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from samebits.cli import display
+from samebits.cli.options import (
+    Backend,
+    InputOptions,
+    Json,
+    ModelPath,
+    Numerics,
+    with_option_groups,
+)
+from samebits.compiler import Source
+
+if TYPE_CHECKING:
+    from samebits.benchmark.measure import Measurement
+
+_NAME_WIDTH = 40
+
+
+@with_option_groups
+def bench(
+    model: ModelPath,
+    inputs: InputOptions,
+    vs: Annotated[bool, Option("--vs", help="Time the installed peers too, interleaved.")] = False,
+    backend: Backend = "cpu",
+    numerics: Numerics = None,
+    threads: Annotated[int, Option(help="Threads, for samebits and for each peer.")] = 1,
+    seconds: Annotated[float, Option(min=0, help="How long to measure for.")] = 2,
+    json: Json = False,
+) -> None:
+    """Measure latency, and the time in each layer."""
+    from samebits.benchmark.measure import measure
+
+    source = Source(model, numerics)
+    arrays, constants = inputs.arrays(source.model), inputs.constants(source.model)
+    with display.working("compiling"):
+        found = measure(
+            source, arrays, constants, backend=backend, threads=threads, versus=vs, seconds=seconds
+        )
+    if json:
+        display.print_json({"backend": backend} | asdict(found))
+    else:
+        _show(found, backend)
+
+
+def _show(found: Measurement, backend: str) -> None:
+    if found.kernels:
+        display.table(
+            [">time", ">share", ">of limit", "operators", "result", "source"],
+            (
+                [
+                    display.duration(kernel.seconds),
+                    f"{kernel.share:.1%}",
+                    "" if kernel.of_limit is None else f"{kernel.of_limit:.0%}",
+                    kernel.operators[:_NAME_WIDTH],
+                    kernel.result,
+                    "".join(kernel.sources[:1])[:_NAME_WIDTH],
+                ]
+                for kernel in found.kernels
+            ),
+        )
+        display.say()
+    rows = [[f"samebits ({found.isa or backend})", display.duration(found.seconds), "", ""]]
+    for peer in found.peers:
+        timed = [display.duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
+        rows.append([peer.name, *timed, peer.failure or f"outputs within {peer.error:.2%}"])
+    display.table([f"{found.threads} thread(s)", ">median", ">ratio" * bool(found.peers), ""], rows)

@@ -1,0 +1,85 @@
+"""Cheaper forms of 8-bit arithmetic, each proved equal by trying every input."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits import tosa
+from samebits.ir import Array, DType, Graph, Node, Value, constant
+from samebits.ir.rewrite import rewrite
+
+_Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
+_ALL_INT8 = np.arange(-128, 128)
+_NEARBY = (0, 1, -1, 2, -2)
+
+
+def take_shortcuts(graph: Graph) -> Graph:
+    return rewrite(graph, {tosa.Rescale: [sum_in_one_step]})
+
+
+def _scalings(x: Value) -> tuple[Value, tuple[_Scaling, ...]]:
+    """Where a chain of per-tensor RESCALEs to int32 starts, and its links in order."""
+    chain: tuple[_Scaling, ...] = ()
+    while x.dtype is DType.INT32 and x.node and (link := _scaling(x.node)):
+        chain, x = (link, *chain), x.operands[0]
+    return x, chain
+
+
+def _scaling(node: Node) -> _Scaling | None:
+    if not isinstance(node.op, tosa.Rescale):
+        return None
+    multiplier, shift = (x.data for x in node.inputs[1:])
+    if multiplier is None or shift is None or multiplier.size * shift.size != 1:
+        return None
+    return node.op, multiplier.item(), shift.item()
+
+
+def sum_in_one_step(node: Node) -> Value | None:
+    """TFLite's int8 sum rounds three times. Rounding a linear form once usually equals it."""
+    total, last = node.inputs[0], _scaling(node)
+    if last is None or node.output.dtype is not DType.INT8 or total.op not in (tosa.add, tosa.sub):
+        return None
+    (a, a_chain), (b, b_chain) = map(_scalings, total.operands)
+    if a.dtype is not DType.INT8 or b.dtype is not DType.INT8 or total.shared:
+        return None
+    if (form := _linear_form(a_chain, b_chain, 1 if total.op == tosa.add else -1, last)) is None:
+        return None
+    a_factor, b_factor, offset, shift = form
+    terms = (tosa.mul(tosa.cast(x, DType.INT32), n) for x, n in ((a, a_factor), (b, b_factor)))
+    steps = tosa.ArithmeticRightShift()(tosa.add(tosa.add(*terms), offset), shift)
+    one = constant(1 << 30, DType.INT32), constant(30, DType.INT8)
+    return tosa.Rescale(DType.INT8)(steps, *one)
+
+
+@functools.lru_cache(256)
+def _linear_form(
+    a_chain: tuple[_Scaling, ...], b_chain: tuple[_Scaling, ...], sign: int, last: _Scaling
+) -> tuple[int, int, int, int] | None:
+    """(A, B, C, n) such that `(a * A + b * B + C) >> n`, saturated, is the sum for all int8."""
+
+    def scaled(x: Array, chain: Sequence[_Scaling]) -> Array:
+        for op, multiplier, shift in chain:
+            (x,) = op.run(x, np.array(multiplier, np.int32), np.array(shift, np.int8))
+        return x
+
+    a, b = _ALL_INT8[:, None], _ALL_INT8[None]
+    terms = scaled(a.astype(np.int8), a_chain), scaled(b.astype(np.int8), b_chain)
+    wanted = scaled(terms[0] + sign * terms[1], [last]).astype(np.int64)
+    slopes = [math.prod(m / 2.0**s for _, m, s in (*chain, last)) for chain in (a_chain, b_chain)]
+    shift = min(31 - math.ceil(math.log2(128 * sum(map(abs, slopes)) + 128)), 24)
+    if shift < 1:
+        return None
+    for a_step, b_step in itertools.product(_NEARBY, repeat=2):
+        factors = round(slopes[0] * 2**shift) + a_step, sign * round(slopes[1] * 2**shift) + b_step
+        linear = a * factors[0] + b * factors[1]
+        needed = (wanted << shift) - linear  # the least offset that gives each result
+        low = needed[wanted > -128].max(initial=-(2**31))
+        high = needed[wanted < 127].min(initial=2**31) + (1 << shift)
+        if low < high and max(abs(linear + low).max(), abs(low)) < 2**31:
+            return *factors, int(low), shift
+    return None
