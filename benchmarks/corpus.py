@@ -1,0 +1,98 @@
+"""Every corpus model against its fastest peer, as a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from samebits import SamebitsError
+from samebits.benchmark.measure import measure
+from samebits.cli.display import duration
+from samebits.compiler import Source
+from samebits.inputs.checking import open_inputs
+from samebits.inputs.files import random_inputs
+
+CORPUS = Path(os.environ.get("SAMEBITS_CORPUS") or Path(__file__).parents[2] / "shared")
+SETS = {
+    "int8": [
+        *("kws_int8", "vww_int8", "resnet8_int8", "mobilenet_v2_224_int8"),
+        *("ssd_mobilenet_v3_int8", "mobilenet_v2_224_qdq_int8", "resnet18_224_qdq_int8"),
+    ],
+    "float": [
+        *("vww_float", "resnet8_float", "blazeface_short_fp16", "mobilenet_v2_224_float"),
+        *("yunet_n_320", "ultraface_rfb_320_opset9"),
+    ],
+}
+SHAPES = {
+    "yunet_n_dynamic": {"input": (1, 3, 256, 320)},
+    "ppocr_v4_det": {"x": (1, 3, 192, 384)},
+    "ppocr_v2_cls": {"x": (1, 3, 48, 192)},
+    "silero_vad": {"input": (1, 576), "state": (2, 1, 128)},
+}
+CONSTANTS = {"silero_vad": {"sr": np.array(16000)}}
+TOKENS = 128  # for a model from outside the corpus whose inputs are [batch, sequence]
+
+
+def corpus_models() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(CORPUS.glob("models/*/*.[ot][nf][nl]*"))}
+
+
+def prepared(name: str, path: Path) -> tuple[Source, dict, dict]:
+    """The model, seeded inputs for it, and its frozen inputs."""
+    source, constants = Source(path), CONSTANTS.get(name, {})
+    sequences = [x for x in source.model.inputs if x.dtype == np.int64 and len(x.shape) == 2]
+    shapes = SHAPES.get(name) or {x.name: (1, TOKENS) for x in sequences}
+    return source, random_inputs(open_inputs(source.model, shapes, constants)), constants
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="names, sets (int8, float, others) or paths")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--json", type=Path, help="also write every measurement here")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    paths = corpus_models()
+    if not paths:
+        parser.error(f"there are no models in {CORPUS}; set SAMEBITS_CORPUS")
+    sets = SETS | {"others": [name for name in paths if not any(name in s for s in SETS.values())]}
+
+    print("| Model | samebits | Fastest peer | Its time | Ratio |\n|---|--:|---|--:|--:|")
+    results = {}
+    for wanted in arguments.models or sets:
+        ratios = []
+        for name in sets.get(wanted, [wanted]):
+            try:
+                case = prepared(name, paths.get(name, Path(name)))
+                found = measure(
+                    *case, threads=arguments.threads, versus=True, seconds=arguments.seconds
+                )
+            except SamebitsError as error:
+                print(f"| `{name}` | {str(error).splitlines()[0]} | | | |", flush=True)
+                continue
+            peer, results[name] = found.fastest_peer, asdict(found)
+            rival = (
+                f"{peer.name} | {duration(peer.seconds)} | {peer.ratio:.2f}×"
+                if peer
+                else "none | |"
+            )
+            print(f"| `{name}` | {duration(found.seconds)} | {rival} |", flush=True)
+            ratios += [peer.ratio] if peer else []
+        if len(ratios) > 1:
+            print(
+                f"| **{wanted}, geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}×** |"
+            )
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The instruction sets that tests can run on this machine."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from samebits.backends.native import host_isas
+from samebits.codegen.cpu.x86 import AVX2, AVX512, AVX512_VNNI
+
+X86 = {isa.name: isa for isa in (AVX2, AVX512, AVX512_VNNI)}
+NAMES = ["generic", *X86]
+_SIMDE = Path("/usr/include/simde")
+
+
+def runnable(name):
+    """The named set. AVX-512 that the processor lacks is emulated by SIMDe, or else skipped."""
+    native = {isa.name: isa for isa in host_isas()}
+    if name in native:
+        return native[name]
+    if "avx2" not in native or not _SIMDE.is_dir():
+        pytest.skip(f"{name} needs a processor that has it, or AVX2 and Debian's libsimde-dev")
+    flags = (*AVX2.flags, "-w", f"-I{Path(__file__).with_name('simde')}")
+    return replace(X86[name], flags=flags)

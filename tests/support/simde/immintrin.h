@@ -1,0 +1,22 @@
+/* Stands in for the compiler's header, so that AVX-512 code can be tested on any x86 processor. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <simde/x86/avx512.h>
+
+#define SB_KEEP_IN_ORDER(sum)
+
+/* What SIMDe 0.7 lacks or gets wrong. */
+#define __mmask32 simde__mmask32
+#undef _MM_FROUND_NO_EXC
+#define _MM_FROUND_NO_EXC 8
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define EMULATED(type, lanes) type __attribute__((vector_size(lanes * sizeof(type))))
+#define WIDENED(x, from, to) ((__m512i) __builtin_convertvector((from)(x), to))
+#define _mm512_cvtepi8_epi32(x) WIDENED(x, EMULATED(int8_t, 16), EMULATED(int32_t, 16))
+#define _mm512_cvtps_epi32(x) \
+  WIDENED(__builtin_elementwise_roundeven(x), EMULATED(float, 16), EMULATED(int32_t, 16))
+#define _mm512_cvtph_ps(x) __builtin_convertvector((EMULATED(_Float16, 16))(x), EMULATED(float, 16))
+#define _mm512_cvtps_ph(x, mode) __builtin_convertvector(x, EMULATED(_Float16, 16))
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps __builtin_elementwise_fma
