@@ -15,6 +15,7 @@ from samebits.files import StrPath, read_file
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
 from samebits.numerics.profiles import Profile, profile_named
+from samebits.passes.legalize import legalize
 
 
 @runtime_checkable
@@ -52,11 +53,17 @@ class Source:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         frozen = sorted((name, x.shape, x.tobytes()) for name, x in constants.items())
         digest.update(repr((self.profile.name, sorted(shapes.items()), frozen)).encode())
-        return Recipe(
-            digest.hexdigest(), lambda: to_tosa(self.model.read(shapes, constants), self.profile)
-        )
+        return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
+
+    def legalized(self, graph: Graph) -> Graph:
+        """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""
+        return graph if self.model.format == "tflite" else legalize(graph)
+
+    def to_tosa(self, graph: Graph) -> Graph:
+        """The TOSA graph that one of this model's graphs means under its profile."""
+        return to_tosa(self.legalized(graph) if self.profile.legalize else graph, self.profile)
 
 
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
-    """The TOSA graph that a model graph means under `profile`."""
+    """The TOSA graph that a model graph means under `profile`, taking each layer as it is."""
     return layers.lower(graph, profile)

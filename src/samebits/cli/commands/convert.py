@@ -1,0 +1,137 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from samebits.cli import display
+from samebits.cli.options import InputOptions, Json, ModelPath, with_option_groups
+from samebits.compiler import Source
+from samebits.files import check_not_an_input
+
+if TYPE_CHECKING:
+    from samebits.conversion import Report
+
+_LISTED = 8  # of a long list, the terminal shows this many and --json all
+
+
+@with_option_groups
+def convert(
+    model: ModelPath,
+    output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .mlir file.")],
+    inputs: InputOptions,
+    io_layout: Annotated[
+        str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
+    ] = None,
+    io_type: Annotated[
+        str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")
+    ] = None,
+    target: Annotated[
+        str | None, Option("--for", metavar="micro", help="Refuse what this runtime cannot run.")
+    ] = None,
+    numerics: Annotated[
+        str | None, Option(help="The arithmetic that a TOSA file spells out.")
+    ] = None,
+    keep_failed: Annotated[
+        bool, Option("--keep-failed", help="Write the file even if verification fails.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Convert a model, and verify the result in a real runtime."""
+    from samebits import conversion
+
+    source = Source(model, numerics)
+    check_not_an_input(output, [x.split("=")[-1] for x in inputs.input or ()])
+    arrays = inputs.arrays(source.model) if inputs.input else None
+    if arrays is None:
+        display.note("No --input was given, so this verifies on seeded random data.")
+    try:
+        with display.working("converting"):
+            report = conversion.convert(
+                source,
+                output,
+                inputs=arrays,
+                shapes=inputs.shapes,
+                constants=inputs.constants(source.model),
+                io_layout=io_layout,
+                io_type=io_type,
+                target=target,
+                numerics=numerics,
+                keep_failed=keep_failed,
+            )
+    except conversion.VerificationError as failure:
+        report = failure.report
+    for notice in report.notices:
+        display.note(f"note: {notice}")
+    if json:
+        display.print_json(_document(report))
+    else:
+        _show(report)
+    if not report.verification.passed:
+        raise Exit(1)
+
+
+def _document(report: Report) -> dict[str, Any]:
+    checked = report.verification
+    return {
+        "output": str(report.path),
+        "written": report.written,
+        "bytes": report.size,
+        "inputs": list(map(display.tensor_json, report.inputs)),
+        "outputs": list(map(display.tensor_json, report.outputs)),
+        "operators": report.operators,
+        "approximations": list(map(asdict, report.approximations)),
+        "float_parts": report.float_parts,
+        "notices": report.notices,
+        "verification": {
+            "passed": checked.passed,
+            "method": checked.method,
+            "failure": checked.failure,
+            "comparisons": [asdict(c) | {"agrees": c.agrees} for c in checked.comparisons],
+        },
+    }
+
+
+def _some(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - _LISTED} more"] if items[_LISTED:] else []
+    return separator.join(items[:_LISTED] + more)
+
+
+def _show(report: Report) -> None:
+    sides = ("input", report.inputs), ("output", report.outputs)
+    display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+    display.say()
+    display.say("Operators: " + ", ".join(f"{n} {name}" for name, n in report.operators.items()))
+    if report.float_parts:
+        display.say("Left in float: " + _some(list(map(repr, report.float_parts)), ", "))
+    lines = [
+        (f"at {a.sources[0]!r}: " if a.sources else "")
+        + a.description
+        + (f" (up to {a.steps} steps)" if a.steps else "")
+        for a in report.approximations
+    ]
+    if lines:
+        display.say("Not exact:\n  " + _some(lines, "\n  "))
+    display.say()
+    checked = report.verification
+    if checked.passed:
+        display.say(f"Verified: {checked.method}.", "green")
+        display.say(f"  {_largest_differences(report)}")
+    else:
+        display.say(f"Verification failed: {checked.failure}.", "bold red")
+    if report.written:
+        display.say(f"Wrote {report.path} ({display.size(report.size)}).")
+    else:
+        display.say("Nothing was written. --keep-failed keeps the file, for `samebits diff`.")
+
+
+def _largest_differences(report: Report) -> str:
+    comparisons, parts = report.verification.comparisons, []
+    if steps := [c.error for c in comparisons if c.unit == "steps"]:
+        parts.append(f"{max(steps):g} step{'s' * (max(steps) != 1)} in integers")
+    if floats := [c.error for c in comparisons if c.unit == "absolute"]:
+        parts.append(f"{max(floats):.2g} in floats")
+    count = len({c.tensor for c in comparisons})
+    return f"{count} tensor{'s' * (count != 1)} compared; at most {' and '.join(parts) or 0} apart."

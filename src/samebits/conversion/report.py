@@ -1,0 +1,117 @@
+"""What a conversion did, and how it was checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from samebits.errors import SamebitsError
+from samebits.ir import Array, TensorInfo
+from samebits.passes.approximations import Approximation
+
+FLOAT32_FACTOR = 1e-4
+FLOAT16_FACTOR = 1e-2
+_FLOAT_FLOOR = 1e-6
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The largest difference in one of the source's tensors. Integers differ by steps."""
+
+    tensor: str
+    runner: str
+    error: float
+    allowed: float
+    unit: Literal["steps", "absolute"]
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.allowed
+
+    @staticmethod
+    def of(
+        tensor: str,
+        runner: str,
+        found: Array,
+        expected: Array,
+        steps: int = 0,
+        factor: float = FLOAT32_FACTOR,
+    ) -> Comparison:
+        """Integers may differ by `steps`, and floats by `factor` of their range or magnitude."""
+        is_float = expected.dtype.kind == "f"
+        unit: Literal["steps", "absolute"] = "absolute" if is_float else "steps"
+        if (found.dtype, found.shape) != (expected.dtype, expected.shape):
+            return Comparison(tensor, runner, np.inf, 0, unit)
+        # TFLite's kernels turn an infinity into the largest float.
+        limit = float(np.finfo(np.float32).max)
+        a, b = (np.clip(x.astype(np.float64).ravel(), -limit, limit) for x in (found, expected))
+        differences = np.where(np.isnan(a) & np.isnan(b), 0, np.nan_to_num(abs(a - b), nan=np.inf))
+        error = float(differences.max(initial=0))
+        if not is_float:
+            return Comparison(
+                tensor, runner, max(error, float(np.any(found != expected))), steps, unit
+            )
+        finite = b[abs(b) < limit]
+        reach = float(finite.max(initial=0) - finite.min(initial=0))
+        return Comparison(tensor, runner, error, factor * reach + _FLOAT_FLOOR, unit)
+
+    def __str__(self) -> str:
+        unit = " steps" if self.unit == "steps" else ""
+        return (
+            f"{self.tensor!r} differs by {self.error:.3g}{unit} in {self.runner}, "
+            f"where {self.allowed:.3g} would be allowed"
+        )
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`method` says what was compared with what. `problem` is why a comparison could not be made."""
+
+    method: str
+    comparisons: tuple[Comparison, ...] = ()
+    problem: str | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong first."""
+        return next((str(c) for c in self.comparisons if not c.agrees), self.problem)
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `samebits.convert`.
+
+    Attributes:
+        written: whether `path` now holds the converted model, of `size` bytes.
+        operators: how many of each kind the file has.
+        approximations: each place where the format could not keep the source's arithmetic.
+        float_parts: in a quantised model, the source nodes that stay in float.
+    """
+
+    path: Path
+    written: bool
+    size: int
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    operators: Mapping[str, int]
+    approximations: tuple[Approximation, ...]
+    float_parts: tuple[str, ...]
+    notices: tuple[str, ...]
+    verification: Verification
+
+
+class VerificationError(SamebitsError):
+    """The converted model was not shown to agree with its source. `report` has the details."""
+
+    def __init__(self, report: Report):
+        kept = "It was written all the same." if report.written else "Nothing was written."
+        super().__init__(f"verification failed: {report.verification.failure}. {kept}")
+        self.report = report

@@ -1,0 +1,76 @@
+"""The shapes that a conversion fixes, and the inputs that it is verified on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits import layers
+from samebits.errors import InputError
+from samebits.formats.model import Model
+from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
+from samebits.inputs.files import default_shape, random_inputs
+from samebits.ir import Array, Graph, TensorInfo
+
+
+class Samples:
+    def __init__(
+        self,
+        model: Model,
+        inputs: Mapping[str, ArrayLike] | None,
+        shapes: Mapping[str, Sequence[int]],
+        constants: Mapping[str, ArrayLike],
+    ):
+        self._model = model
+        self.constants = self._checked(model.inputs, constants)
+        infos = open_inputs(model, shapes, self.constants)
+        self.notices: list[str] = []
+        self._given = None if inputs is None else self._checked(infos, inputs)
+        if self._given is None:
+            self.shapes = {info.name: default_shape(info) for info in infos}
+            self.notices += [
+                f"input {info.name!r} has a free batch size, which is now 1. --shape sets another."
+                for info in infos
+                if info.static_shape is None
+            ]
+        elif missing := [info for info in infos if info.name not in self._given]:
+            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
+        else:
+            self.shapes = {name: x.shape for name, x in self._given.items()}
+        self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]
+
+    def _checked(
+        self, infos: Sequence[TensorInfo], given: Mapping[str, ArrayLike]
+    ) -> dict[str, Array]:
+        declared, arrays = {info.name: info for info in infos}, {}
+        for name, value in by_input_name(self._model, given).items():
+            if name not in declared:
+                raise InputError(f"input {name!r} was frozen as a constant. Leave it out.")
+            arrays[name] = checked_type(declared[name], value)
+            checked_shape(self._model, declared[name], arrays[name].shape)
+        return arrays
+
+    def arrays(self, graph: Graph) -> list[dict[str, Array]]:
+        """Every input in the model's order, for each run. There are two, so that state counts."""
+        if self._given is not None:
+            runs = [self._given] * (2 if graph.states else 1)
+        else:
+            runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _spanning(graph)]
+        return [
+            {x.name: (run | self.constants)[x.name] for x in self._model.inputs} for run in runs
+        ]
+
+
+def _spanning(graph: Graph) -> dict[str, Array]:
+    """Float inputs that the model quantises, spread over the whole range that it expects."""
+    generator, arrays = np.random.default_rng(0), {}
+    names = {x: name for name, x in graph.inputs.items()}
+    for node in graph.nodes:
+        x, q = node.inputs[0], node.outputs[0].quantization
+        if isinstance(node.op, layers.Quantize) and x in names and q and q.axis is None:
+            steps = generator.uniform(q.dtype.min, q.dtype.max, x.shape) - q.zero_point
+            arrays[names[x]] = np.asarray(steps * q.scale, x.dtype.numpy)
+    return arrays

@@ -1,0 +1,50 @@
+"""Exporting to TFLite."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+from samebits.conversion.exporting import Export, Request
+from samebits.conversion.verification import verify
+from samebits.errors import InputError
+from samebits.formats.tflite.writer import TfliteFile, write_tflite
+from samebits.formats.tflite.writer.micro import check_for_micro
+from samebits.runners import RUNNERS
+
+log = logging.getLogger("samebits")
+
+
+def export(request: Request) -> Export:
+    if request.target not in (None, "micro"):
+        raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
+    log.info("writing TFLite")
+    file = write_tflite(request.source.legalized(request.graph))
+    runners, notices = ["litert"], []
+    if request.target == "micro":
+        check_for_micro(file.nodes)
+        if RUNNERS["micro"].installed:
+            runners.append("micro")
+        else:
+            notices.append("to verify in TFLite Micro too, run `pip install 'samebits[micro]'`.")
+    log.info("verifying")
+    operators = Counter(node.op.name for node in file.nodes)
+    verification = verify(request, file, runners)
+    return Export(
+        file.content,
+        dict(operators.most_common()),
+        verification,
+        _float_parts(file),
+        tuple(notices),
+    )
+
+
+def _float_parts(file: TfliteFile) -> tuple[str, ...]:
+    if not any(y.quantization for node in file.nodes for y in node.outputs):
+        return ()
+    floats = (
+        node
+        for node in file.nodes
+        if node.outputs[0].dtype.is_float and node.op.name not in ("DEQUANTIZE", "RESHAPE", "CAST")
+    )
+    return tuple(dict.fromkeys(source for node in floats for source in node.sources))

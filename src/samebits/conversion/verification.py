@@ -1,0 +1,188 @@
+"""Verifying a TFLite file: its source runs in one real runtime, and it runs in another.
+
+Rounding moves a deep quantised network's outputs by tens of steps, so such a model is compared
+layer by layer. The source is cut at each quantised tensor, and every layer is fed what the file
+computed there. Our own graph only proposes where the tensors correspond: if that is wrong, the
+comparison fails, so no fault of ours can make it pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.conversion.exporting import Request
+from samebits.conversion.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Comparison, Verification
+from samebits.formats.tflite.surgery import tensor_names
+from samebits.formats.tflite.writer import TfliteFile
+from samebits.ir import Array, DType, Label, Value
+from samebits.ir.graph import nodes_between
+from samebits.passes.approximations import recorded
+from samebits.runners import RUNNERS, Failure, Job, Result, execute
+
+_ORACLE = "onnxruntime-plain"
+_TFLITE_HOMES = ("litert-ref", "micro", "litert")
+_JUMPS = ("FLOOR", "CEIL", "ROUND")
+
+
+class _CannotRun(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The file's tensor `name` holds the source's tensor `label`, whose type is `dtype`."""
+
+    name: str
+    value: Value
+    label: Label
+    dtype: DType
+
+    def as_in_source(self, x: Array) -> Array:
+        """Flat, because only the source knows its own shape."""
+        x = x.transpose(self.label.perm) if self.label.perm else x
+        if {self.dtype.numpy, x.dtype} == {np.dtype(np.uint8), np.dtype(np.int8)}:
+            return (x.view(np.uint8) ^ 128).view(self.dtype.numpy).ravel()
+        return x.astype(self.dtype.numpy).ravel()
+
+
+def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verification:
+    """Compare the file in each of `runners` with its source."""
+    verifier = _Verifier(request, file)
+    try:
+        if request.source.model.format == "onnx":
+            found = [verifier.against_onnx(runner) for runner in runners]
+        else:
+            found = [verifier.against_own_format(runners)]
+    except _CannotRun as problem:
+        return Verification("not compared", problem=str(problem))
+    comparisons = tuple(c for verification in found for c in verification.comparisons)
+    return Verification("; ".join(verification.method for verification in found), comparisons)
+
+
+def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[Result]:
+    outcome = execute(RUNNERS[runner], job, runs)
+    if isinstance(outcome, Failure):
+        raise _CannotRun(f"{RUNNERS[runner].title} cannot run {what}: {outcome.message}")
+    return outcome
+
+
+def _worst(runs: Iterable[Sequence[Comparison]]) -> tuple[Comparison, ...]:
+    return tuple(max(each, key=lambda c: (not c.agrees, c.error)) for each in zip(*runs))
+
+
+class _Verifier:
+    def __init__(self, request: Request, file: TfliteFile):
+        self.request, self.file, self.source = request, file, request.source
+        feeds = [request.interface.feeds(sample) for sample in request.samples]
+        self.source_runs, self.file_runs = ([pair[side] for pair in feeds] for side in (0, 1))
+        values = [y for node in request.graph.nodes for y in node.outputs]
+        self.dtypes = {y.label.name: y.dtype for y in reversed(values) if y.label}
+        halves = any(y.dtype is DType.FLOAT16 for y in values)
+        self.factor = FLOAT16_FACTOR if halves else FLOAT32_FACTOR
+
+    def against_onnx(self, runner: str) -> Verification:
+        def is_narrow(y: Value) -> bool:
+            return y.dtype.is_integer and (y.quantization is not None or y.dtype.bits <= 8)
+
+        values = [y for node in self.file.graph.nodes for y in node.outputs]
+        first = self._layer_by_layer(runner, filter(is_narrow, values))
+        if first.passed or any(y.quantization for y in values):
+            return first
+        # Cutting at floats too finds the layer at fault. It also excuses a model with a threshold
+        # or a maximum in it, where a difference in the last bit can have any effect.
+        try:
+            closer = self._layer_by_layer(runner, values)
+        except _CannotRun:
+            return first
+        return closer if not closer.passed or self._has_jumps() else first
+
+    def _has_jumps(self) -> bool:
+        return any(
+            node.inputs[0].dtype.is_float
+            and (node.op.name in _JUMPS or not node.outputs[-1].dtype.is_float)
+            for node in self.file.nodes
+        )
+
+    def _cuts(self, values: Iterable[Value]) -> dict[str, _Cut]:
+        names = tensor_names(self.file.content)
+        return {
+            y.label.name: _Cut(names[self.file.tensors[y]], y, y.label, self.dtypes[y.label.name])
+            for y in values
+            if y.label and y.label.name in self.dtypes
+        }
+
+    def _allowed_steps(self, cut: _Cut, others: Iterable[_Cut]) -> int:
+        """One for rounding, or what was reported for the layers since the cuts before."""
+        if not cut.value.quantization:
+            return int(cut.dtype.is_integer and cut.dtype.bits <= 8)
+        starts = (other.value for other in others if other is not cut)
+        sources = {source for node in nodes_between(starts, [cut.value]) for source in node.sources}
+        reported = (a.steps or 0 for a in recorded() if sources.intersection(a.sources))
+        return max(sum(reported), 1)
+
+    def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
+        from samebits.formats.onnx.cutting import cut
+
+        cuts = self._cuts(values)
+        dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
+        opened = cut(self.source.content, self.source.path, dtypes)
+        cuts = {name: cuts[name] for name in opened.feeds}
+        steps = {name: self._allowed_steps(each, cuts.values()) for name, each in cuts.items()}
+
+        job = Job(self.file.content, watch=[each.name for each in cuts.values()])
+        results = _run(runner, job, self.file_runs, "the converted model")
+        traces = [
+            {name: each.as_in_source(result.tensors[each.name]) for name, each in cuts.items()}
+            for result in results
+        ]
+        runs = [
+            inputs | {opened.feeds[name]: x for name, x in trace.items()}
+            for inputs, trace in zip(self.source_runs, traces)
+        ]
+        expected = _run(_ORACLE, Job(opened.content), runs, "the source")
+
+        def compare(trace: Mapping[str, Array], found: Result, wanted: Result) -> list[Comparison]:
+            own = wanted.outputs[len(self.source.model.outputs) :]
+            return [
+                Comparison.of(name, runner, x, y.ravel(), steps[name], self.factor)
+                for (name, x), y in zip(trace.items(), own, strict=True)
+            ] + self._outputs(runner, found, wanted)
+
+        comparisons = _worst(map(compare, traces, results, expected))
+        if cuts:  # the file as it is written must do what it did with its tensors exposed
+            plain = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
+            again = _worst(self._outputs(runner, *pair) for pair in zip(plain, expected))
+            comparisons += tuple(c for c in again if not c.agrees and c not in comparisons)
+        how = "layer by layer" if cuts else "end to end"
+        return Verification(f"{RUNNERS[runner].title} against ONNX Runtime, {how}", comparisons)
+
+    def _outputs(self, runner: str, found: Result, wanted: Result) -> list[Comparison]:
+        outputs = self.request.interface.source_outputs(found.outputs)
+        return [
+            Comparison.of(name, runner, y, expected, factor=self.factor)
+            for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
+        ]
+
+    def against_own_format(self, runners: Sequence[str]) -> Verification:
+        """Both files in the first runtime that runs the source, where integers must be equal."""
+        for runner in runners:
+            _run(runner, Job(self.file.content), self.file_runs, "the converted model")
+        homes = _TFLITE_HOMES if self.source.model.format == "tflite" else ("reference",)
+        source, problems = Job(self.source.content, self.source.path), []
+        for home in homes:
+            try:
+                expected = _run(home, source, self.source_runs, "the source")
+            except _CannotRun as problem:
+                problems.append(problem)
+                continue
+            runner = home if home in _TFLITE_HOMES else "litert-ref"
+            found = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
+            comparisons = _worst(self._outputs(runner, *pair) for pair in zip(found, expected))
+            against = "the source there" if runner == home else RUNNERS[home].title
+            return Verification(
+                f"{RUNNERS[runner].title} against {against}, end to end", comparisons
+            )
+        raise problems[0]

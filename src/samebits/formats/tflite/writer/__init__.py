@@ -1,0 +1,86 @@
+"""Writing the model graph as a TFLite file.
+
+Rules rewrite the graph until it holds built-in operators only. A layer without a rule of its own
+is lowered, and an elementwise operator without one is spelled out from its scalar expression, so
+whatever the readers can express can be written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from samebits import layers, tosa
+from samebits.formats.model import Refusals
+from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
+    elementwise,
+    movement,
+    products,
+    reductions,
+    windows,
+)
+from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
+from samebits.formats.tflite.writer.flatbuffer import File
+from samebits.formats.tflite.writer.precision import in_float32
+from samebits.ir import Graph, Node, Value
+from samebits.ir.regions import regions_of
+from samebits.ir.rewrite import inline, rewrite
+from samebits.numerics.profiles import MICRO
+from samebits.passes.layout import compose_reshapes
+from samebits.passes.qdq import drop_annotation
+
+
+@dataclass(frozen=True)
+class TfliteFile:
+    """`graph` holds the file's operators, and `tensors` the index of each of its values."""
+
+    content: bytes
+    graph: Graph
+    tensors: Mapping[Value, int]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The operators of every subgraph."""
+        return [node for node in _nested(self.graph) if not isinstance(node.op, tosa.Annotate)]
+
+
+def write_tflite(graph: Graph) -> TfliteFile:
+    """A file that means what `graph` does under the TFLite profiles.
+
+    The graph of any other format must go through `passes.legalize` first.
+    """
+    selected = rewrite(in_float32(graph), SELECT)
+    selected = rewrite(selected, {tosa.Reshape: [_reshape]})
+    refusals = Refusals()
+    for node in _nested(selected):
+        if not isinstance(node.op, Builtin | tosa.ControlFlow | tosa.Annotate):
+            operand = node.inputs[0].type.plain
+            refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
+    refusals.check()
+    file = File(selected)
+    return TfliteFile(file.pack(), selected, file.tensors)
+
+
+def _nested(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for region in regions_of(node.op).values():
+            yield from _nested(region)
+
+
+def _reshape(node: Node) -> Value:
+    """Reshapes are written last, when those that the other rules made have been composed."""
+    return builtin("RESHAPE", node.output.type, node.inputs[0], int32(node.output.shape))
+
+
+@writes(layers.Layer)
+def _lower(op: layers.Layer, y: Value, *operands: Value) -> Sequence[Value]:
+    assert y.node is not None
+    variables = list(dict.fromkeys(x for x in operands if x.data is None))
+    lowered = layers.lower(Graph.of(variables, y.node.outputs), MICRO)
+    results = inline(lowered, [tosa.annotate(x, None) for x in variables])
+    return [tosa.annotate(new, old.quantization) for old, new in zip(y.node.outputs, results)]
+
+
+SELECT[tosa.Reshape] = [compose_reshapes]
+SELECT[tosa.Annotate] = [drop_annotation]

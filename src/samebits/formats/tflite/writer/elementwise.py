@@ -1,0 +1,178 @@
+"""Elementwise operators and layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.formats.tflite.writer.activations import activated
+from samebits.formats.tflite.writer.builtin import builtin, int32, writes
+from samebits.formats.tflite.writer.primitives import raw_cast, spelled_out, widest
+from samebits.formats.tflite.writer.ranks import broadcasting
+from samebits.ir import DType, Quantization, Value, constant
+from samebits.passes.approximations import approximated
+
+_FLOAT_KERNELS = {
+    "ABS": "ABS",
+    "CEIL": "CEIL",
+    "COS": "COS",
+    "EXP": "EXP",
+    "FLOOR": "FLOOR",
+    "LOG": "LOG",
+    "POW": "POW",
+    "RSQRT": "RSQRT",
+    "SIGMOID": "LOGISTIC",
+    "SIN": "SIN",
+    "TANH": "TANH",
+    "divide": "DIV",
+    "rint": "ROUND",
+    "sqrt": "SQRT",
+}
+_LOGICAL_KERNELS = {
+    "EQUAL": "EQUAL",
+    "LOGICAL_AND": "LOGICAL_AND",
+    "LOGICAL_NOT": "LOGICAL_NOT",
+    "LOGICAL_OR": "LOGICAL_OR",
+    "LOGICAL_XOR": "NOT_EQUAL",
+}
+_NUMBER_KERNELS = {
+    name: name
+    for name in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "EQUAL", "GREATER", "GREATER_EQUAL")
+} | {"NEGATE": "NEG"}
+_KERNELS = {
+    DType.BOOL: _LOGICAL_KERNELS,
+    DType.FLOAT32: _NUMBER_KERNELS | _FLOAT_KERNELS,
+    DType.INT32: _NUMBER_KERNELS,
+    DType.INT64: _NUMBER_KERNELS,
+}
+"""For each type of operand, the built-in operator that is the TOSA operator of this name."""
+
+_IDENTITIES: dict[str, Callable[..., Value]] = {
+    "RECIPROCAL": lambda x: tosa.divide(1, x),
+    "fma": lambda a, b, c: tosa.add(tosa.mul(a, b), c),
+    "expm1": lambda x: tosa.sub(tosa.exp(x), 1),
+    "log1p": lambda x: tosa.log(tosa.add(x, 1)),
+    "atan": lambda x: builtin("ATAN2", x.type, x, constant(np.ones(x.shape), x.dtype)),
+}
+
+_UNARY_LAYERS = {
+    "abs": "ABS",
+    "exp": "EXP",
+    "gelu": "GELU",
+    "gelu_tanh": "GELU",
+    "hard_swish": "HARD_SWISH",
+    "leaky_relu": "LEAKY_RELU",
+    "rsqrt": "RSQRT",
+    "sigmoid": "LOGISTIC",
+    "tanh": "TANH",
+}
+
+
+def _has_plain_meaning(op: tosa.Elementwise, x: Value) -> bool:
+    """Whether no attribute takes the operator away from what its name says."""
+    if isinstance(op, tosa.Negate):
+        return x.dtype not in (DType.INT8, DType.INT16)
+    return not getattr(op, "shift", 0) and not getattr(op, "ignore_nan", False)
+
+
+@writes(tosa.Elementwise)
+def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value:
+    xs = [tosa.annotate(x, None) for x in operands]
+    dtype = widest(xs[0].dtype)
+    code = _KERNELS.get(dtype, {}).get(op.name)
+    if code and _has_plain_meaning(op, xs[0]):
+        if xs[0].dtype is dtype:
+            return broadcasting(code, y.type, *xs)
+        return tosa.cast(op(*(tosa.cast(x, dtype) for x in xs)), y.dtype)
+    if op.name in _IDENTITIES:
+        return _IDENTITIES[op.name](*xs)
+    if op.name == "INTDIV" and dtype is DType.INT64:
+        approximated(y.node, "TFLite divides only 32-bit integers, so larger operands will wrap")
+    return tosa.cast(tosa.broadcast_to(spelled_out(op.element, *xs), y.shape), y.dtype)
+
+
+@writes(tosa.Select)
+def select(op: tosa.Select, y: Value, condition: Value, *arms: Value) -> Value:
+    if y.dtype is DType.UINT16:
+        return tosa.cast(op(condition, *(tosa.cast(x, DType.INT32) for x in arms)), y.dtype)
+    return broadcasting("SELECT_V2", y.type, condition, *(tosa.annotate(x, None) for x in arms))
+
+
+@writes(tosa.Cast)
+def cast(op: tosa.Cast, y: Value, x: Value) -> Value | None:
+    if x.data is not None or DType.UINT64 in (x.dtype, y.dtype):
+        return None
+    x = tosa.annotate(x, None)
+    if x.dtype.is_float and y.dtype.is_integer:  # CAST truncates, and is undefined out of range
+        highest = np.floor(np.nextafter(np.float32(y.dtype.max + 1), np.float32(0)))
+        x = tosa.rint(tosa.Clamp(y.dtype.min, float(highest))(tosa.cast(x, DType.FLOAT32)))
+    return raw_cast(x, y.dtype)
+
+
+@writes(tosa.Table)
+def table(op: tosa.Table, y: Value, x: Value) -> Value | None:
+    if x.dtype is not DType.INT8:
+        return None
+    positions = tosa.add(tosa.cast(x, DType.INT32), int32(128))
+    return builtin("GATHER", y.type, constant(op.table), positions)
+
+
+@writes(layers.Unary)
+def unary(op: layers.Unary, y: Value, x: Value) -> Value | None:
+    if op.function == "elu" and op.parameters in ((), (1.0,)):
+        return builtin("ELU", y.type, x)
+    if (code := _UNARY_LAYERS.get(op.function)) is None or not (op.output or x.dtype.is_float):
+        return None
+    if code == "LEAKY_RELU":
+        return builtin(code, y.type, x, alpha=op.parameters[0])
+    if code == "GELU":
+        return builtin(code, y.type, x, approximate=op.function == "gelu_tanh")
+    return builtin(code, y.type, x)
+
+
+@writes(layers.Binary)
+def binary(op: layers.Binary, y: Value, a: Value, b: Value) -> Value | None:
+    code = op.function.upper()
+    if not (op.output or a.dtype.is_float):
+        return None
+    if code in ("ADD", "SUB", "MUL", "DIV"):
+        general = {"potScaleInt16": False} if code in ("ADD", "SUB") and y.dtype.bits == 16 else {}
+        return activated(
+            lambda name: broadcasting(code, y.type, a, b, fusedActivationFunction=name, **general),
+            op.activation,
+            y.type,
+        )
+    if code == "PRELU" and a.shape == y.shape and b.shape[-1:] == (b.type.size,):
+        plain = builtin(code, y.type, a, tosa.reshape(b, [-1]))  # the form that XNNPACK takes
+    elif code in ("MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE") or (code == "PRELU" and op.output):
+        plain = broadcasting(code, y.type, a, b)
+    else:
+        return None
+    if op.activation == layers.UNBOUNDED:
+        return plain
+    return layers.Clip(activation=op.activation, output=op.output)(plain)
+
+
+def _has_conversion_kernel(q: Quantization | None) -> bool:
+    if q is None or q.axis is not None:
+        return False
+    return q.dtype in (DType.INT8, DType.UINT8) or (q.dtype is DType.INT16 and not q.zero_point)
+
+
+@writes(layers.Quantize, layers.Requantize)
+def quantize(op: layers.Layer, y: Value, x: Value) -> Value | None:
+    if x.type == y.type:
+        return x
+    readable = x.dtype.is_float or _has_conversion_kernel(x.quantization)
+    return (
+        builtin("QUANTIZE", y.type, x) if readable and _has_conversion_kernel(op.output) else None
+    )
+
+
+@writes(layers.Dequantize)
+def dequantize(op: layers.Dequantize, y: Value, x: Value) -> Value | None:
+    if x.data is None and _has_conversion_kernel(x.quantization):
+        return builtin("DEQUANTIZE", y.type, x)
+    return None

@@ -1,0 +1,261 @@
+"""From a graph of built-in operators to the bytes of a file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import support
+from samebits.formats.tflite.schema import schema
+from samebits.formats.tflite.writer.builtin import Builtin, int32
+from samebits.formats.tflite.writer.versions import version
+from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
+
+_ALIGNMENT = 16  # what the schema asks of buffers, and vector kernels rely on
+_MAX_BYTES = 2**31 - 2**24
+_SIGNATURE = "serving_default"
+
+_TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions)}
+_SHARED_TABLES = {
+    "pool2d": ("AVERAGE_POOL_2D", "MAX_POOL_2D"),
+    "reducer": (
+        "MEAN",
+        "SUM",
+        *(f"REDUCE_{kind}" for kind in ("ALL", "ANY", "MAX", "MIN", "PROD")),
+    ),
+    "maximumminimum": ("MAXIMUM", "MINIMUM"),
+}
+_ENUMERATIONS = {
+    "padding": schema.Padding,
+    "fusedActivationFunction": schema.ActivationFunctionType,
+}
+
+
+def _type_code(dtype: DType) -> int:
+    return int(getattr(schema.TensorType, dtype.storage.name))
+
+
+def _options_table(code: str) -> str | None:
+    shared = (stem for stem, codes in _SHARED_TABLES.items() if code in codes)
+    return _TABLES.get(next(shared, code.replace("_", "").lower()) + "options")
+
+
+def _option(name: str, value: Any) -> Any:
+    if isinstance(value, DType):
+        return _type_code(value)
+    return getattr(_ENUMERATIONS[name], value) if name in _ENUMERATIONS else value
+
+
+class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class File:
+    """`tensors` gives the index of each value of the main subgraph."""
+
+    def __init__(self, graph: Graph):
+        self._codes: dict[tuple[str, int], int] = {}
+        self._buffers: dict[bytes, int] = {b"": 0}
+        self._subgraphs: list[Any] = []
+        main = self.new_subgraph("main")
+        main.declare_inputs(graph.inputs)
+        main.read_state(graph)
+        main.compute(graph)
+        main.declare_outputs(graph.outputs)
+        main.write_state(graph)
+        self.tensors = main.tensors
+        self._signature = schema.SignatureDefT(
+            [schema.TensorMapT(*entry) for entry in zip(graph.inputs, main.table.inputs)],
+            [schema.TensorMapT(*entry) for entry in zip(graph.outputs, main.table.outputs)],
+            _SIGNATURE,
+        )
+
+    def new_subgraph(self, name: str) -> _Subgraph:
+        subgraph = _Subgraph(self, name, len(self._subgraphs))
+        self._subgraphs.append(subgraph.table)
+        return subgraph
+
+    def region(self, graph: Graph, name: str) -> int:
+        subgraph = self.new_subgraph(f"{name}_{len(self._subgraphs)}")
+        subgraph.declare_inputs({f"argument_{at}": x for at, x in enumerate(graph.parameters)})
+        subgraph.compute(graph)
+        subgraph.declare_outputs({f"result_{at}": y for at, y in enumerate(graph.results)})
+        return subgraph.index
+
+    def code(self, name: str, version: int) -> int:
+        return self._codes.setdefault((name, version), len(self._codes))
+
+    def buffer(self, content: bytes) -> int:
+        return self._buffers.setdefault(content, len(self._buffers))
+
+    def pack(self) -> bytes:
+        size = sum(map(len, self._buffers))
+        support(size < _MAX_BYTES, "a TFLite file with 2 GB of weights or more")
+        model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
+        model.buffers += [_AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
+        model.signatureDefs = [self._signature]
+        for name, version in self._codes:
+            number = getattr(schema.BuiltinOperator, name)
+            old = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+            model.operatorCodes.append(schema.OperatorCodeT(old, None, version, number))
+        builder = flatbuffers.Builder(size + (1 << 20))
+        builder.Finish(model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+
+class _Subgraph:
+    def __init__(self, file: File, name: str, index: int):
+        self.file, self.index = file, index
+        self.table = schema.SubGraphT([], [], [], [], name)
+        self.tensors: dict[Value, int] = {}
+        self._names: dict[str, int] = {}
+        self._constants: dict[tuple[TensorType, int], int] = {}
+        self._handles: list[int] = []
+
+    def declare_inputs(self, inputs: Mapping[str, Value]) -> None:
+        for name, x in inputs.items():
+            self.tensors[x] = self._new_tensor(x.type, name)
+            self.table.inputs.append(self.tensors[x])
+
+    def declare_outputs(self, outputs: Mapping[str, Value]) -> None:
+        """Each output gets a tensor of its own, because a tensor has one name."""
+        for position, (name, y) in enumerate(outputs.items()):
+            index = self._tensor(y)
+            passed_on = self.index and self.table.inputs[position : position + 1] == [index]
+            if passed_on or (self._names.get(name) == index and y.data is None):
+                self.table.outputs.append(index)
+                continue
+            if y.data is not None or index in self.table.inputs + self.table.outputs:
+                index = self._copy(index, y.type, name)
+            self._rename(index, name)
+            self.table.outputs.append(index)
+
+    def compute(self, graph: Graph) -> None:
+        readers = [x for node in graph.nodes for x in node.inputs] + graph.results
+        for node in graph.nodes:
+            operands = [self._tensor(x) for x in node.inputs]
+            if isinstance(node.op, tosa.Annotate):
+                self.tensors[node.output] = self._annotated(node, graph, readers)
+                continue
+            place = node.sources[-1] if node.sources else "tensor"
+            for y in node.outputs:
+                name = y.label.name if y.label else f"{place}/{node.op.name.lower()}"
+                self.tensors[y] = self._new_tensor(y.type, name)
+            results = [self.tensors[y] for y in node.outputs]
+            code, options = self._operator(node)
+            self._emit(code, operands, results, options, version(node))
+
+    def read_state(self, graph: Graph) -> None:
+        if not graph.states:
+            return
+        setup = self.file.new_subgraph("initial_state")
+        self._emit("CALL_ONCE", [], [], {"initSubgraphIndex": setup.index})
+        for position, state in enumerate(graph.states):
+            key, initial = f"{position}:{state.name}", Value(state.value.type, data=state.initial)
+            setup._emit("ASSIGN_VARIABLE", [setup._handle(key), setup._tensor(initial)], [])
+            self.tensors[state.value] = self._new_tensor(state.value.type, state.name)
+            self._emit("READ_VARIABLE", [self._handle(key)], [self.tensors[state.value]])
+
+    def write_state(self, graph: Graph) -> None:
+        for handle, state in zip(self._handles, graph.states):
+            self._emit("ASSIGN_VARIABLE", [handle, self._tensor(state.update)], [])
+
+    def _handle(self, key: str) -> int:
+        self._handles.append(index := self._new_tensor(TensorType(DType.INT32, ()), "variable"))
+        self.table.tensors[index].type = schema.TensorType.RESOURCE
+        self._emit("VAR_HANDLE", [], [index], {"container": "", "sharedName": key})
+        return index
+
+    def _operator(self, node: Node) -> tuple[str, Mapping[str, Any]]:
+        match op := node.op:
+            case tosa.CondIf():
+                return "IF", {
+                    "thenSubgraphIndex": self.file.region(op.then, "then"),
+                    "elseSubgraphIndex": self.file.region(op.otherwise, "else"),
+                }
+            case tosa.WhileLoop():
+                return "WHILE", {
+                    "condSubgraphIndex": self.file.region(op.condition, "condition"),
+                    "bodySubgraphIndex": self.file.region(op.body, "body"),
+                }
+        assert isinstance(op, Builtin), node
+        return op.code, op.options
+
+    def _annotated(self, node: Node, graph: Graph, readers: Sequence[Value]) -> int:
+        """One tensor serves with and without its scale where no kernel can tell."""
+        (x,), y = node.inputs, node.output
+        index = self.tensors[x]
+        if y.quantization is None:
+            users = {other.op.name for other in graph.nodes if y in other.inputs}
+            if users <= {"CAST"} and not (self.index and y in graph.results):
+                return index
+        elif x.quantization is None and readers.count(x) == 1:
+            if not self.index if x in graph.inputs.values() else x.op and x.op.name == "CAST":
+                self.table.tensors[index].quantization = _quantization(y.quantization)
+                return index
+        return self._copy(index, y.type, y.label.name if y.label else "rescaled")
+
+    def _copy(self, index: int, result: TensorType, name: str) -> int:
+        copy = self._new_tensor(result, name)
+        self._emit("RESHAPE", [index, self._tensor(int32(result.shape))], [copy])
+        return copy
+
+    def _emit(
+        self,
+        code: str,
+        operands: Sequence[int],
+        results: Sequence[int],
+        options: Mapping[str, Any] | None = None,
+        version: int = 1,
+    ) -> None:
+        operator = schema.OperatorT(self.file.code(code, version), list(operands), list(results))
+        if (table := _options_table(code)) and code not in ("CAST", "RESHAPE"):
+            fields = {name: _option(name, value) for name, value in (options or {}).items()}
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+            operator.builtinOptions = getattr(schema, f"{table}T")(**fields)
+        self.table.operators.append(operator)
+
+    def _tensor(self, x: Value) -> int:
+        if x.data is None:
+            return self.tensors[x]
+        buffer = self.file.buffer(x.data.astype(x.dtype.numpy.newbyteorder("<")).tobytes())
+        if (key := (x.type, buffer)) not in self._constants:
+            name = x.label.name if x.label else f"constant_{len(self._constants)}"
+            self._constants[key] = self._new_tensor(x.type, name, buffer)
+        return self._constants[key]
+
+    def _new_tensor(self, kind: TensorType, name: str, buffer: int = 0) -> int:
+        index, shape = len(self.table.tensors), np.array(kind.shape, np.int32)
+        name = self._free_name(name, index)
+        tensor = schema.TensorT(shape, _type_code(kind.dtype), buffer, name, hasRank=True)
+        tensor.quantization = kind.quantization and _quantization(kind.quantization)
+        self.table.tensors.append(tensor)
+        return index
+
+    def _free_name(self, wanted: str, index: int) -> str:
+        while wanted in self._names:
+            wanted = f"{wanted}_{index}"
+        self._names[wanted] = index
+        return wanted
+
+    def _rename(self, index: int, name: str) -> None:
+        holder = self._names.get(name, index)
+        if holder in self.table.inputs and holder != index:
+            return  # the signature still has the name
+        if holder != index:
+            self.table.tensors[holder].name = self._free_name(name, holder)
+        self.table.tensors[index].name, self._names[name] = name, index
+
+
+def _quantization(q: Quantization) -> Any:
+    return schema.QuantizationParametersT(
+        scale=np.array(q.scales, np.float32),
+        zeroPoint=np.array(q.zero_points, np.int64),
+        quantizedDimension=q.axis or 0,
+    )

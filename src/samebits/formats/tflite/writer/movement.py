@@ -1,0 +1,174 @@
+"""Operators that move elements. Above the portable rank they work on one axis at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import partial
+
+import numpy as np
+
+from samebits import tosa
+from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
+from samebits.formats.tflite.writer.ranks import along, around
+from samebits.ir import DType, Op, TensorType, Value, constant
+
+_MAX_TRANSPOSE_RANK = 5
+_MAX_CONCATENATED = 10  # the limit of TFLite Micro's kernel
+_SEGMENT_KERNELS = {"SUM": "SUM", "PRODUCT": "PROD", "MAX": "MAX", "MIN": "MIN"}
+
+
+@writes(tosa.Transpose, tosa.Slice, tosa.Pad, tosa.Concat, tosa.Tile, tosa.Reverse, tosa.Gather)
+def widen(op: Op, y: Value, *operands: Value) -> Value | None:
+    """Few kernels move unsigned integers wider than a byte."""
+    if y.dtype not in (DType.UINT16, DType.UINT32):
+        return None
+    wide = op(*(tosa.cast(x, DType.INT32) for x in operands))
+    return tosa.annotate(tosa.cast(wide, y.dtype), y.quantization)
+
+
+@writes(tosa.Transpose)
+def transpose(op: tosa.Transpose, y: Value, x: Value) -> Value:
+    axes = [axis for axis in op.perm if x.shape[axis] > 1]
+    if axes == sorted(axes):
+        return tosa.reshape(x, y.shape)
+    if x.rank <= PORTABLE_RANK:
+        return builtin("TRANSPOSE", y.type, x, int32(op.perm))
+    # Axes that stay neighbours move as one.
+    places = [sorted(axes).index(axis) for axis in axes]
+    together = itertools.groupby(enumerate(axes), lambda entry: places[entry[0]] - entry[0])
+    runs = [[axis for _, axis in run] for _, run in together]
+    perm = [sorted(runs).index(run) for run in runs]
+    x = tosa.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
+    if x.rank > _MAX_TRANSPOSE_RANK:  # put the first axis in place, and then the rest
+        first = [perm[0], *sorted(perm[1:])] if perm[0] else [0, perm[1], *sorted(perm[2:])]
+        moved = tosa.Transpose(tuple(map(first.index, perm)))(tosa.Transpose(tuple(first))(x))
+    else:
+        moved = builtin("TRANSPOSE", x.type.with_shape(x.shape[at] for at in perm), x, int32(perm))
+    return tosa.reshape(moved, y.shape)
+
+
+@writes(tosa.Slice)
+def slice_(op: tosa.Slice, y: Value, x: Value) -> Value:
+    if x.rank <= PORTABLE_RANK:
+        return builtin("SLICE", y.type, x, int32(op.start), int32(op.size)) if x.rank else x
+    for axis, (start, size) in enumerate(zip(op.start, op.size)):
+        x = along(x, axis, partial(tosa.slice_axis, axis=1, start=start, stop=start + size))
+    return x
+
+
+@writes(tosa.Pad)
+def pad(op: tosa.Pad, y: Value, x: Value, fill: Value) -> Value:
+    if not x.type.size:
+        return tosa.broadcast_to(fill, y.shape)
+    if x.rank > PORTABLE_RANK:
+        for axis, pair in enumerate(op.padding):
+            x = along(x, axis, partial(tosa.pad, padding=((0, 0), pair, (0, 0)), fill=fill))
+        return x
+    zero = x.quantization.zero_point if x.quantization else 0
+    if fill.data is not None and fill.data.item() == zero:
+        return builtin("PAD", y.type, x, int32(op.padding))
+    return builtin("PADV2", y.type, x, int32(op.padding), tosa.reshape(fill, ()))
+
+
+@writes(tosa.Concat)
+def concat(op: tosa.Concat, y: Value, *parts: Value) -> Value:
+    if len(parts) > (most := _MAX_CONCATENATED):
+        groups = (parts[at : at + most] for at in range(0, len(parts), most))
+        return tosa.concat([tosa.concat(group, op.axis) for group in groups], op.axis)
+    if y.rank > PORTABLE_RANK:
+        return tosa.reshape(tosa.concat([around(x, op.axis) for x in parts], 1), y.shape)
+    return builtin("CONCATENATION", y.type, *parts, axis=op.axis)
+
+
+@writes(tosa.Tile)
+def tile(op: tosa.Tile, y: Value, x: Value) -> Value:
+    """As BROADCAST_TO, since TFLite Micro has no TILE."""
+    if x.rank <= PORTABLE_RANK and all(1 in pair for pair in zip(x.shape, op.multiples)):
+        return builtin("BROADCAST_TO", y.type, x, int32(y.shape))
+
+    def repeated(rows: Value, times: int) -> Value:
+        before, size, after = rows.shape
+        copies = tosa.broadcast_to(
+            tosa.reshape(rows, (before, 1, -1)), (before, times, size * after)
+        )
+        return tosa.reshape(copies, (before, -1, after))
+
+    for axis, times in enumerate(op.multiples):
+        x = along(x, axis, partial(repeated, times=times))
+    return x
+
+
+@writes(tosa.Reverse)
+def reverse(op: tosa.Reverse, y: Value, x: Value) -> Value:
+    if x.rank > PORTABLE_RANK:
+        return along(x, op.axis, tosa.Reverse(1))
+    return builtin("REVERSE_V2", y.type, x, int32([op.axis]))
+
+
+@writes(tosa.Gather)
+def gather(op: tosa.Gather, y: Value, values: Value, indices: Value) -> Value:
+    batches, rows, width = values.shape
+    indices = tosa.Clamp(0, rows - 1)(indices)
+    if indices.data is not None and (indices.data == indices.data[0]).all():
+        first, *others = positions = indices.data[0].tolist()
+        stride = others[0] - first if others else 1
+        if stride > 0 and positions == list(range(first, positions[-1] + 1, stride)):
+            corners = int32([0, first, 0]), int32([batches, positions[-1] + 1, width])
+            return builtin("STRIDED_SLICE", y.type, values, *corners, int32([1, stride, 1]))
+        return builtin("GATHER", y.type, values, int32(positions), axis=1)
+    if batches == 1:
+        return builtin("GATHER", y.type, values, tosa.reshape(indices, [-1]), axis=1)
+    return builtin("GATHER", y.type, values, indices, axis=1, batchDims=1)
+
+
+def take(x: Value, axis: int, positions: Value) -> Value:
+    def taken(rows: Value) -> Value:
+        shape = (rows.shape[0], positions.type.size, rows.shape[2])
+        return builtin("GATHER", rows.type.with_shape(shape), rows, positions, axis=1)
+
+    return along(x, axis, taken)
+
+
+@writes(tosa.DynamicSlice)
+def dynamic_slice(op: tosa.DynamicSlice, y: Value, x: Value, starts: Value) -> Value:
+    """As gathers, because a SLICE from a computed start has a dynamic shape in LiteRT."""
+    for axis, size in enumerate(op.size):
+        if size < x.shape[axis]:
+            start = tosa.Clamp(0, x.shape[axis] - size)(tosa.slice_axis(starts, 0, axis, axis + 1))
+            x = take(x, axis, tosa.add(start, np.arange(size)))
+    return x
+
+
+@writes(tosa.Scatter)
+def scatter(
+    op: tosa.Scatter, y: Value, values: Value, indices: Value, updates: Value
+) -> Value | None:
+    batches, rows, width = values.shape
+    if not indices.type.size:
+        return values
+    indices = tosa.Clamp(0, rows - 1)(indices)
+    if op.reduction is None and indices.shape == (1, 1):
+        corner = tosa.pad(tosa.reshape(indices, [1]), [(1, 1)])
+        return builtin("DYNAMIC_UPDATE_SLICE", y.type, values, updates, corner)
+    count = batches * rows
+    targets = tosa.reshape(tosa.add(indices, np.arange(batches)[:, None] * rows), [-1])
+    segments = tosa.concat([int32(np.arange(count)), targets], 0)
+    candidates = tosa.concat([tosa.reshape(x, (-1, width)) for x in (values, updates)], 0)
+    if op.reduction is None:  # the last candidate for each row wins
+        winners = _by_segment("MAX", int32(np.arange(segments.type.size)), segments, count)
+        return tosa.reshape(take(candidates, 0, winners), y.shape)
+    if y.dtype.is_integer and y.dtype.bits > 32:
+        return None
+    kind = _SEGMENT_KERNELS.get(op.reduction) or ("MIN" if op.reduction == "ALL" else "MAX")
+    wide = candidates if y.dtype.is_float else tosa.cast(candidates, DType.INT32)
+    return tosa.reshape(tosa.cast(_by_segment(kind, wide, segments, count), y.dtype), y.shape)
+
+
+def _by_segment(kind: str, x: Value, segments: Value, count: int) -> Value:
+    result = TensorType(x.dtype, (count, *x.shape[1:]))
+    if kind == "MAX" and x.data is not None and segments.data is not None:
+        largest = np.full(result.shape, x.data.min())
+        np.maximum.at(largest, segments.data, x.data)
+        return constant(largest)
+    return builtin(f"UNSORTED_SEGMENT_{kind}", result, x, segments, int32([count]))

@@ -1,0 +1,47 @@
+"""TFLite computes in float32, so other floats are cast around the operators that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from samebits import layers, tosa
+from samebits.ir import DType, Graph, Node, Op, Value
+from samebits.ir.rewrite import rewrite
+from samebits.passes.approximations import approximated
+
+_OTHER_FLOATS = (DType.FLOAT16, DType.FLOAT64)
+
+
+@dataclass(frozen=True)
+class _CastBack(tosa.Cast):
+    """A cast that the model did not ask for, and that the next operator may therefore undo."""
+
+
+def _as_float32(x: Value) -> Value:
+    if isinstance(x.op, _CastBack):
+        return x.operands[0]
+    return tosa.cast(x, DType.FLOAT32) if x.dtype in _OTHER_FLOATS else x
+
+
+def _compute_in_float32(node: Node) -> Sequence[Value] | None:
+    op, others = node.op, {x.dtype for x in node.inputs + node.outputs} & set(_OTHER_FLOATS)
+    if not others or isinstance(op, tosa.ControlFlow):
+        return None
+    if isinstance(op, tosa.Cast) and not isinstance(node.inputs[0].op, _CastBack):
+        return None
+    for dtype in others:
+        approximated(None, f"TFLite has no {dtype} arithmetic, so the file computes in float32")
+    if isinstance(op, layers.Dequantize):
+        op = replace(op, dtype=DType.FLOAT32)
+    if isinstance(op, tosa.Table) and node.output.dtype in others:
+        op = tosa.Table(op.table.astype("float32"))
+    results = op.apply(*map(_as_float32, node.inputs))
+    return [
+        new if new.dtype is old.dtype else _CastBack(old.dtype)(new)
+        for old, new in zip(node.outputs, results)
+    ]
+
+
+def in_float32(graph: Graph) -> Graph:
+    return rewrite(graph, {Op: [_compute_in_float32]})

@@ -1,0 +1,194 @@
+"""The scalar language on whole tensors: the way to write any elementwise operator.
+
+TFLite has exclusive or, and a right shift of up to 32 bits. The other bit operations are built
+from those and from arithmetic that wraps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import tosa
+from samebits.formats.tflite.writer.builtin import builtin
+from samebits.formats.tflite.writer.ranks import broadcasting
+from samebits.ir import Array, DType, TensorType, Value, constant
+from samebits.numerics.evaluate import compute
+from samebits.numerics.scalar import Expr, leaf, postorder
+
+_INT32, _INT64 = DType.INT32, DType.INT64
+
+
+def widest(dtype: DType) -> DType:
+    """The type with arithmetic kernels that holds every value of `dtype`."""
+    if not dtype.is_integer or dtype is DType.UINT64:
+        return dtype
+    return _INT32 if dtype.max <= _INT32.max else _INT64
+
+
+def raw_cast(x: Value, dtype: DType) -> Value:
+    """As in C: integers wrap, and floats are truncated."""
+    if x.data is not None:
+        return constant(x.data.astype(dtype.numpy), dtype)
+    return x if x.dtype is dtype else builtin("CAST", TensorType(dtype, x.shape), x)
+
+
+def _kernel(code: str, a: Value, b: Value) -> Value:
+    a, b = tosa.align_ranks(a, b)
+    return broadcasting(code, TensorType(a.dtype, tosa.broadcast_shape(a.shape, b.shape)), a, b)
+
+
+def _bitcast(x: Value, dtype: DType) -> Value:
+    return builtin("BITCAST", TensorType(dtype, x.shape), x)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """The lower and the upper 32 bits of an int64."""
+    pairs = builtin("BITCAST", TensorType(_INT32, (x.type.size, 2)), tosa.reshape(x, [-1]))
+    low, high = (tosa.reshape(tosa.slice_axis(pairs, 1, at, at + 1), x.shape) for at in (0, 1))
+    return low, high
+
+
+def _unsigned(x: Value) -> Value:
+    """The bits of an int32, as an int64 that is not negative."""
+    return tosa.cast(tosa.cast(x, DType.UINT32), _INT64)
+
+
+def _times(a: Value, b: Value) -> Value:
+    return tosa.cast(tosa.mul(a, b), a.dtype)
+
+
+def _lookup(table: Array, index: Value) -> Value:
+    if index.data is not None:
+        return constant(table[index.data])
+    entries = constant(table)
+    return builtin(
+        "GATHER", entries.type.with_shape(index.shape), entries, tosa.cast(index, _INT32)
+    )
+
+
+def _shift_left(x: Value, count: Value) -> Value:
+    powers = (np.uint64(1) << np.arange(64, dtype=np.uint64)).astype(x.dtype.numpy)
+    return _times(x, _lookup(powers, count))
+
+
+def _shift_right(x: Value, count: Value) -> Value:
+    if x.dtype.bits <= 32:
+        return _kernel("RIGHT_SHIFT", x, count)
+    (low, high), count = _halves(x), tosa.cast(count, _INT32)
+    beyond = _shift_right(high, tosa.maximum(tosa.sub(count, 32), 0))
+    near = tosa.minimum(count, 31)
+    kept = _shift_right(tosa.cast(low, DType.UINT32), tosa.cast(near, DType.UINT32))
+    within = tosa.add(
+        _shift_left(tosa.cast(high, _INT64), tosa.sub(32, near)), tosa.cast(kept, _INT64)
+    )
+    return tosa.select(tosa.greater(count, 31), tosa.cast(beyond, _INT64), within)
+
+
+def _by_halves(combine: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    low, high = map(combine, _halves(a), _halves(b))
+    return tosa.add(tosa.mul(tosa.cast(high, _INT64), 1 << 32), _unsigned(low))
+
+
+def _xor(a: Value, b: Value) -> Value:
+    if a.dtype is DType.BOOL:
+        return tosa.logical_xor(a, b)
+    return _kernel("BITWISE_XOR", a, b) if a.dtype.bits <= 32 else _by_halves(_xor, a, b)
+
+
+def _and(a: Value, b: Value) -> Value:
+    """Twice the carries of a sum are the sum less the exclusive or."""
+    if a.dtype is DType.BOOL:
+        return tosa.logical_and(a, b)
+    if a.dtype.bits > 32:
+        return _by_halves(_and, a, b)
+    one = constant(1, a.dtype)
+    # Without their lowest bits the operands add up within the type, and those bits multiply.
+    upper = [_shift_right(x, one) for x in (a, b)]
+    lowest = [tosa.sub(x, tosa.add(half, half)) for x, half in zip((a, b), upper)]
+    return tosa.add(tosa.sub(tosa.add(*upper), _xor(*upper)), _times(*lowest))
+
+
+def _or(a: Value, b: Value) -> Value:
+    return tosa.logical_or(a, b) if a.dtype is DType.BOOL else tosa.sub(tosa.add(a, b), _and(a, b))
+
+
+def _not(x: Value) -> Value:
+    if x.dtype is DType.BOOL:
+        return tosa.logical_not(x)
+    return tosa.sub(-1 if x.dtype.is_signed else x.dtype.max, x)
+
+
+def _leading_zeros(x: Value) -> Value:
+    """How many powers of two lie above `x`."""
+    powers = constant([1 << bit for bit in range(x.dtype.bits - x.dtype.is_signed)], x.dtype)
+    above = tosa.cast(tosa.greater(powers, tosa.reshape(x, (-1, 1))), _INT32)
+    count = tosa.cast(tosa.reshape(tosa.Reduce("SUM", 1)(above), x.shape), x.dtype)
+    return tosa.select(tosa.greater(0, x), 0, tosa.add(count, int(x.dtype.is_signed)))
+
+
+def _negate(x: Value) -> Value:
+    return tosa.negate(x) if x.dtype.is_float else tosa.sub(0, x)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.dtype.is_float:
+        return tosa.divide(a, b)
+    return tosa.cast(_kernel("DIV", tosa.cast(a, _INT32), tosa.cast(b, _INT32)), a.dtype)
+
+
+_PRIMITIVES: dict[str, Callable[..., Value]] = {
+    "add": tosa.add,
+    "sub": tosa.sub,
+    "mul": _times,
+    "div": _divide,
+    "neg": _negate,
+    "abs": lambda x: tosa.absolute(x) if x.dtype.is_float else tosa.maximum(x, _negate(x)),
+    "min": tosa.minimum,
+    "max": tosa.maximum,
+    "fma": tosa.fma,
+    "sqrt": tosa.sqrt,
+    "floor": tosa.floor,
+    "ceil": tosa.ceil,
+    "rint": tosa.rint,
+    "and": _and,
+    "or": _or,
+    "xor": _xor,
+    "not": _not,
+    "shl": _shift_left,
+    "shr": _shift_right,
+    "clz": _leading_zeros,
+    "eq": tosa.equal,
+    "lt": lambda a, b: tosa.greater(b, a),
+    "le": lambda a, b: tosa.greater_equal(b, a),
+    "select": tosa.select,
+}
+
+
+def spelled_out(function: Callable[..., Expr], *operands: Value) -> Value:
+    """`function` of each element, with one operator or a few for each primitive in it."""
+    root = function(*(leaf(x, x.dtype) for x in operands))
+    values: dict[Expr, Value] = {}
+    for expr in postorder([root]):
+        values[expr] = _primitive(expr, [values[arg] for arg in expr.args])
+    return values[root]
+
+
+def _primitive(expr: Expr, operands: list[Value]) -> Value:
+    if expr.op == "leaf":
+        return raw_cast(expr.value, expr.dtype)
+    if expr.op == "constant":
+        return constant(expr.value, expr.dtype)
+    if all(x.data is not None for x in operands):
+        arrays = [x.data for x in operands if x.data is not None]
+        return constant(compute(lambda *args: replace(expr, args=args), *arrays), expr.dtype)
+    match expr.op:
+        case "cast":
+            return raw_cast(operands[0], expr.dtype)
+        case "bitcast":
+            return _bitcast(operands[0], expr.dtype)
+        case "lookup":
+            return _lookup(expr.value, operands[0])
+    return _PRIMITIVES[expr.op](*operands)

@@ -1,0 +1,79 @@
+"""Operators that walk along axes: reductions, softmax, sums and sorting."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from samebits import layers, tosa
+from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, builtin, int32, writes
+from samebits.formats.tflite.writer.primitives import widest
+from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
+from samebits.ir import DType, TensorType, Value
+
+_REDUCTIONS = {"SUM": "SUM", "PRODUCT": "REDUCE_PROD"}
+
+
+@writes(tosa.Reduce)
+def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
+    x = tosa.annotate(x, None)
+    if not x.type.size:
+        return tosa.broadcast_to(tosa.cast(int32(op.identity(y.dtype)), y.dtype), y.shape)
+    if x.rank > PORTABLE_RANK:
+        return along(x, op.axis, replace(op, axis=1))
+    if x.dtype is not widest(x.dtype):
+        return tosa.cast(op(tosa.cast(x, widest(x.dtype))), y.dtype)
+    if op.ignore_nan and x.dtype.is_float:
+        x = tosa.select(tosa.equal(x, x), x, replace(op, ignore_nan=False).identity(x.dtype))
+    code = _REDUCTIONS.get(op.kind, op.name)
+    return builtin(code, y.type, x, int32([op.axis]), keepDims=True)
+
+
+@writes(layers.Mean)
+def mean(op: layers.Mean, y: Value, x: Value) -> Value | None:
+    if not (op.output or x.dtype.is_float) or not x.type.size:
+        return None
+    if x.rank <= PORTABLE_RANK:
+        return builtin("MEAN", y.type, x, int32(op.axes), keepDims=True)
+    kept = [axis for axis in range(x.rank) if axis not in op.axes]
+    first = min(op.axes, default=0)
+    order = [*kept[:first], *op.axes, *kept[first:]]
+    before, _, after = around(y, first).shape
+    rows = tosa.reshape(tosa.transpose(x, order), (before, -1, after))
+    return tosa.reshape(replace(op, axes=(1,))(rows), y.shape)
+
+
+@writes(layers.Softmax)
+def softmax(op: layers.Softmax, y: Value, x: Value) -> Value:
+    rows, restore = on_last_axis(x, op.axis)
+    return restore(builtin("SOFTMAX", y.type.with_shape(rows.shape), rows, beta=op.beta))
+
+
+@writes(tosa.ArgMax)
+def arg_max(op: tosa.ArgMax, y: Value, x: Value) -> Value:
+    if x.rank > PORTABLE_RANK:
+        return tosa.reshape(replace(op, axis=1)(around(x, op.axis)), y.shape)
+    if widest(x.dtype) is DType.INT64:  # no kernel takes it
+        x = tosa.cast(tosa.equal(x, tosa.Reduce("MAX", op.axis)(x)), DType.INT32)
+    elif x.dtype.bits == 16:
+        x = tosa.cast(x, DType.INT32)
+    return builtin("ARG_MAX", y.type, x, int32(op.axis), outputType=DType.INT32)
+
+
+@writes(tosa.CumSum)
+def cumulative_sum(op: tosa.CumSum, y: Value, x: Value) -> Value:
+    wide = tosa.cast(tosa.annotate(x, None), widest(x.dtype))
+    return tosa.cast(builtin("CUMSUM", wide.type, wide, int32(op.axis)), y.dtype)
+
+
+@writes(tosa.TopK)
+def top_k(op: tosa.TopK, y: Value, x: Value) -> list[Value]:
+    def ordered(values: Value) -> Value:
+        """Its own inverse, which puts what is wanted first on top."""
+        return values if op.largest else tosa.sub(0 if x.dtype.is_float else -1, values)
+
+    wide = tosa.cast(tosa.annotate(x, None), widest(x.dtype))
+    rows, restore = on_last_axis(ordered(wide), op.axis)
+    shape = (*rows.shape[:-1], op.k)
+    results = [rows.type.with_shape(shape), TensorType(DType.INT32, shape)]
+    values, positions = map(restore, Builtin("TOPK_V2", results, {}).apply(rows, int32(op.k)))
+    return [tosa.annotate(tosa.cast(ordered(values), y.dtype), y.quantization), positions]

@@ -1,0 +1,101 @@
+"""The oldest version of each built-in operator that can do a job, as LiteRT numbers them."""
+
+from __future__ import annotations
+
+from samebits.formats.tflite.writer.builtin import Builtin
+from samebits.ir import Node, Value
+
+# A feature is the type of the data operand, or one of the words that `_features` gives.
+_NARROW = {"int8": 2, "int16": 3}
+_VERSIONS: dict[str, dict[str, int]] = {
+    "ABS": {"int8": 2, "uint8": 2, "int16": 3},
+    "ADD": _NARROW | {"int64": 4},
+    "ARG_MAX": {"int8": 2, "bool": 3},
+    "AVERAGE_POOL_2D": _NARROW,
+    "BATCH_MATMUL": _NARROW | {"asymmetric": 4},
+    "BROADCAST_TO": {"always": 2, "int8": 3, "int16": 3},
+    "CAST": {"any uint32": 2, "any int8": 3, "any uint16": 4, "any float16": 5, "any float64": 5},
+    "CONCATENATION": _NARROW,
+    "CONV_2D": {"hybrid": 2, "int8": 3, "int16": 4, "hybrid per channel": 5, "grouped": 6},
+    "DEPTHWISE_CONV_2D": {
+        "dilated": 2,
+        "int8": 3,
+        "hybrid": 4,
+        "int16": 5,
+        "hybrid per channel": 6,
+    },
+    "DEQUANTIZE": _NARROW | {"float16": 3, "per channel": 5},
+    "DYNAMIC_UPDATE_SLICE": {"float16": 3, "int16": 4},
+    "EXP": {"int8": 2, "int16": 2},
+    "FULLY_CONNECTED": {
+        "hybrid": 3,
+        "int8": 4,
+        "int16": 7,
+        "asymmetric": 9,
+        "hybrid per channel": 12,
+    },
+    "GATHER": {"int8": 2, "bool": 3, "int16": 4, "batched": 5},
+    "GELU": {"int8": 2, "uint8": 2},
+    "LEAKY_RELU": {"int16": 2},
+    "LOGISTIC": _NARROW,
+    "MAXIMUM": {"int8": 2, "int16": 4},
+    "MAX_POOL_2D": _NARROW,
+    "MEAN": _NARROW,
+    "MINIMUM": {"int8": 2, "int16": 4},
+    "MUL": {"int8": 2, "enlarging": 3, "int16": 4, "int64": 5},
+    "PAD": _NARROW | {"bool": 5},
+    "PADV2": _NARROW | {"bool": 5},
+    "QUANTIZE": {"any int16": 2},
+    "RELU": _NARROW | {"uint8": 2},
+    "RELU6": _NARROW,
+    "RESIZE_BILINEAR": {"int8": 2, "half pixel": 3, "int16": 4},
+    "RESIZE_NEAREST_NEIGHBOR": {"int8": 2, "half pixel": 3, "aligned": 3, "int16": 4},
+    "REVERSE_V2": {"bool": 2, "int8": 3},
+    "RSQRT": _NARROW,
+    "SELECT_V2": {"any uint32": 2},
+    "SLICE": {"int8": 2, "int16": 4},
+    "SOFTMAX": _NARROW,
+    "SQUARED_DIFFERENCE": {"int8": 2},
+    "STRIDED_SLICE": {"int8": 2, "bool": 3},
+    "SUB": {"int8": 2, "int64": 4, "int16": 5},
+    "TANH": _NARROW,
+    "TRANSPOSE": {"int8": 2, "bool": 3, "five axes": 4, "int16": 5},
+    "TRANSPOSE_CONV": {"always": 3, "activated": 4},  # it is always given a bias
+}
+_OPTIONS = {
+    "asymmetricQuantizeInputs": "asymmetric",
+    "batchDims": "batched",
+    "halfPixelCenters": "half pixel",
+    "alignCorners": "aligned",
+}
+
+
+def data_operand(node: Node) -> Value:
+    """The operand whose type chooses the kernel."""
+    position = {"TRANSPOSE_CONV": 2, "SELECT_V2": 1}.get(node.op.name, 0)
+    return node.inputs[position]
+
+
+def features(node: Node) -> set[str]:
+    assert isinstance(node.op, Builtin)
+    x, y, options = data_operand(node), node.outputs[0], node.op.options
+    weights = node.inputs[1] if node.inputs[1:] else x
+    q, w, out = x.quantization, weights.quantization, y.quantization
+    holds = {
+        "hybrid": x.dtype.is_float and w,
+        "hybrid per channel": x.dtype.is_float and w and w.axis is not None,
+        "per channel": q and q.axis is not None,
+        "grouped": node.op.code == "CONV_2D" and x.shape[-1] != weights.shape[-1],
+        "dilated": any(options.get(f"dilation{axis}Factor", 1) > 1 for axis in "HW"),
+        "activated": options.get("fusedActivationFunction", "NONE") != "NONE",
+        "enlarging": q and w and out and q.scales[0] * w.scales[0] >= out.scales[0],
+        "five axes": x.rank > 4,
+    } | {feature: options.get(option) for option, feature in _OPTIONS.items()}
+    types = {str(x.dtype.storage), *(f"any {value.dtype.storage}" for value in (x, y))}
+    return {"always", *types, *(feature for feature, true in holds.items() if true)}
+
+
+def version(node: Node) -> int:
+    if (table := _VERSIONS.get(node.op.name)) is None:
+        return 1
+    return max(table.get(feature, 1) for feature in features(node))

@@ -1,0 +1,116 @@
+"""Pools and resizing, and the padding that they share with convolutions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.formats.tflite.writer.activations import activated, is_rectified
+from samebits.formats.tflite.writer.builtin import builtin, int32, writes
+from samebits.formats.tflite.writer.movement import take
+from samebits.formats.tflite.writer.primitives import spelled_out
+from samebits.ir import DType, Shape, Value, constant
+from samebits.passes.pool_pieces import in_unpadded_pieces
+from samebits.tosa import Window
+
+
+def named_padding(window: Window, x: Value, kernel: Shape) -> str | None:
+    """VALID or SAME, if that puts every window where `window` does."""
+    sizes = x.shape[1:-1]
+
+    def placement(candidate: Window) -> tuple[Shape, Shape]:
+        return tuple(before for before, _ in candidate.padding), candidate.output_sizes(
+            sizes, kernel
+        )
+
+    fits = all(span <= size for span, size in zip(window.spans(kernel), sizes))
+    if fits and placement(replace(window, padding=((0, 0),) * len(sizes))) == placement(window):
+        return "VALID"
+    return "SAME" if placement(window.same(sizes, kernel)) == placement(window) else None
+
+
+def padded(window: Window, x: Value, kernel: Shape, fill: float | None = None) -> tuple[str, Value]:
+    """The padding option, and the input, with a PAD before it if neither option will do."""
+    if name := named_padding(window, x, kernel):
+        return name, x
+    return "VALID", tosa.pad(x, ((0, 0), *window.padding, (0, 0)), fill)
+
+
+@writes(layers.Pooling)
+def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
+    if x.rank != 4 or op.window.dilation != (1, 1) or not (op.output or x.dtype.is_float):
+        return None
+    padding = named_padding(op.window, x, op.kernel)
+    if isinstance(op, layers.MaxPooling):
+        lowest = 0 if is_rectified(x) else np.finfo(np.float32).min
+        fill = float(lowest) if x.dtype.is_float else x.dtype.min
+        code, (padding, x) = "MAX_POOL_2D", padded(op.window, x, op.kernel, fill)
+    elif padding:
+        code = "AVERAGE_POOL_2D"
+    elif any(max(pair) >= size for pair, size in zip(op.window.padding, op.kernel)):
+        return None
+    else:
+        return in_unpadded_pieces(op, x)
+    (rows, columns), (height, width) = op.window.stride, op.kernel
+    options = {"strideH": rows, "strideW": columns, "filterHeight": height, "filterWidth": width}
+    return activated(
+        lambda name: builtin(
+            code, y.type, x, padding=padding, fusedActivationFunction=name, **options
+        ),
+        op.activation,
+        y.type,
+    )
+
+
+@writes(tosa.MaxPool)
+def max_pool(op: tosa.MaxPool, y: Value, x: Value) -> Value:
+    real = tosa.cast(x, DType.FLOAT32)
+    if op.ignore_nan:
+        real = tosa.select(tosa.equal(real, real), real, -np.inf)
+    return tosa.cast(layers.MaxPooling(op.kernel, op.window)(real), y.dtype)
+
+
+@writes(tosa.AvgPool)
+def average_pool(op: tosa.AvgPool, y: Value, x: Value) -> Value:
+    if x.dtype.is_float:
+        return layers.AveragePooling(op.kernel, op.window)(x)
+    ones = constant(np.ones((*op.kernel, x.shape[3], 1)), DType.INT32)
+    wide = tosa.sub(tosa.cast(x, DType.INT32), op.input_zp)
+    total = tosa.DepthwiseConv(op.window)(wide, ones, int32([0]))
+    counts = int32(op.window.counts(x.shape[1:3], op.kernel))
+    return spelled_out(lambda t, n: op.average(t, n, x.dtype), total, counts)
+
+
+@writes(layers.Resize)
+def resize_layer(op: layers.Resize, y: Value, x: Value) -> Value | None:
+    if not (op.output or x.dtype.is_float):
+        return None
+    resized = builtin(
+        "RESIZE_BILINEAR" if op.mode == "bilinear" else "RESIZE_NEAREST_NEIGHBOR",
+        x.type.with_shape(y.shape),
+        x,
+        int32(op.size),
+        alignCorners=op.align_corners,
+        halfPixelCenters=op.half_pixel_centers,
+    )
+    return layers.requantize(resized, op.output)
+
+
+@writes(tosa.Resize)
+def resize(op: tosa.Resize, y: Value, x: Value) -> Value:
+    (top, down), (left, across) = (
+        np.divmod(np.arange(axis.size) * axis.step + axis.offset, axis.unit)
+        for axis in (op.rows, op.columns)
+    )
+
+    def sampled(rows: np.typing.ArrayLike, columns: np.typing.ArrayLike) -> Value:
+        picked = take(x, 1, int32(np.clip(rows, 0, x.shape[1] - 1)))
+        return take(picked, 2, int32(np.clip(columns, 0, x.shape[2] - 1)))
+
+    if not op.bilinear:
+        return sampled(top + (2 * down >= op.rows.unit), left + (2 * across >= op.columns.unit))
+    corners = (tosa.annotate(sampled(top + dy, left + dx), None) for dy in (0, 1) for dx in (0, 1))
+    blended = spelled_out(op.blend, int32(down[:, None, None]), int32(across[:, None]), *corners)
+    return tosa.cast(blended, y.dtype)

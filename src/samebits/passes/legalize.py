@@ -1,0 +1,220 @@
+"""Legalisation: quantised layers in the forms that TFLite's int8 kernels have.
+
+It is for graphs from other formats, whose layers mean real arithmetic. Each step that cannot keep
+the result within one rounding is recorded as an approximation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.ir import DType, Graph, Node, Quantization, Value, constant
+from samebits.ir.regions import map_regions
+from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
+from samebits.layers.layer import quantization_of
+from samebits.layers.quantize import through_float
+from samebits.layers.scaling import tabulated
+from samebits.numerics.profiles import ONNX
+from samebits.passes.approximations import approximated
+from samebits.passes.pool_pieces import in_unpadded_pieces
+
+_PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
+_FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
+_MAX_ENLARGEMENT = 2  # of a fixed output's steps. Beyond it a table is worth its slower lookup
+_WEIGHT_LIMIT = 127
+_DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds their sum
+
+
+def legalize(graph: Graph) -> Graph:
+    """The graph with the same interface, whose every quantised layer is a TFLite operator."""
+    return rewrite(_in_int8(graph), {layers.Layer: [_legalize_layer]})
+
+
+def _in_int8(graph: Graph) -> Graph:
+    """uint8 becomes int8, 128 lower, except where its stored values are seen."""
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        op, inputs = node.op, [_signed(x) if x.data is not None else x for x in inputs]
+        if isinstance(op, layers.Layer):
+            return replace(op, output=op.output and op.output.signed).apply(*inputs)
+        if isinstance(op, tosa.Movement):
+            return op.apply(*inputs)
+        results = map_regions(op, _in_int8).apply(*map(_as_declared, inputs, node.inputs))
+        return list(map(_signed, results))
+
+    parameters = fresh_parameters(graph)
+    results = inline(graph, list(map(_signed, parameters)), translate)
+    return with_values(graph, parameters, list(map(_as_declared, results, graph.results)))
+
+
+def _recoded(x: Value, q: Quantization) -> Value:
+    """`x` under parameters that differ from its own only in their type and zero points."""
+    if x.data is not None:
+        shift = q.zero_points[0] - quantization_of(x).zero_points[0]
+        return constant(x.data.astype(np.int16) + shift, quantization=q)
+    if isinstance(x.op, layers.Requantize) and x.operands[0].quantization == q:
+        return x.operands[0]
+    return layers.requantize(x, q)
+
+
+def _signed(x: Value) -> Value:
+    q = x.quantization
+    if q and q.dtype is DType.INT4 and x.data is not None:
+        return _recoded(x, replace(q, dtype=DType.INT8))
+    return _recoded(x, q.signed) if q and q.dtype is DType.UINT8 else x
+
+
+def _as_declared(x: Value, declared: Value) -> Value:
+    return x if x.dtype is declared.dtype else _recoded(x, quantization_of(declared))
+
+
+def _legalize_layer(node: Node) -> Value | None:
+    op, inputs = node.op, node.inputs
+    assert isinstance(op, layers.Layer)
+    if op.output is None:
+        return None
+    if all(x.data is not None for x in inputs):
+        return _as_in_source(node, lambda: op.lower(ONNX, *inputs))
+    if isinstance(op, layers.Quantize | layers.Requantize):
+        return None
+    if any(x.dtype is not DType.INT8 for x in (node.output, *inputs[:2])):
+        return _in_float(node)
+    match op:
+        case layers.Linear():
+            return _linear(op, node)
+        case layers.Pooling():
+            return _pool(op, node)
+        case layers.Unary():
+            return _unary(op, node)
+        case layers.Binary():
+            return _binary(op, node)
+        case layers.Softmax():
+            return _with_output(op, node, _PROBABILITY)
+        case layers.Resize():
+            return _resize(op, node)
+        case layers.Clip() if inputs[0].quantization != op.output:
+            return op(layers.requantize(inputs[0], op.output))
+        case layers.Clip() | layers.Mean() | layers.BatchMatMul():
+            return None
+    return _in_float(node)
+
+
+def _as_in_source(node: Node, lower: Callable[[], Value | Sequence[Value]]) -> Value:
+    """A constant or a table, computed by the source's own rule."""
+    stored = lower()
+    assert isinstance(stored, Value)
+    q = quantization_of(node.output)
+    return _recoded(tosa.annotate(stored, q.signed), q)
+
+
+def _in_float(node: Node) -> Value:
+    assert isinstance(node.op, layers.Layer)
+    reals = (layers.Dequantize()(x) if x.quantization else x for x in node.inputs)
+    return layers.Quantize(output=node.op.output)(replace(node.op, output=None)(*reals))
+
+
+def _steps(error: float, unit: Quantization, node: Node) -> int:
+    """An `error` in steps of `unit`, as steps of the node's result once both sides have rounded."""
+    return math.ceil(error * unit.scale / quantization_of(node.output).scale) + 1
+
+
+def _with_output(op: layers.Layer, node: Node, fixed: Quantization) -> Value | None:
+    """For kernels that have only one output scale."""
+    if op.output == fixed:
+        return None
+    description = f"TFLite's {op.name} gives only {fixed}, so it is requantised to {op.output}"
+    approximated(node, description, _steps(1, fixed, node))
+    return layers.requantize(replace(op, output=fixed)(*node.inputs), op.output)
+
+
+def _unary(op: layers.Unary, node: Node) -> Value | None:
+    if op.function in ("hard_swish", "leaky_relu"):
+        return None
+    fixed = _FIXED_OUTPUTS.get(op.function)
+    if fixed and fixed.scale <= _MAX_ENLARGEMENT * op.stored.scale:
+        return _with_output(op, node, fixed)
+    return _as_in_source(
+        node, lambda: tabulated(lambda x: through_float(op, ONNX, x), *node.inputs)
+    )
+
+
+def _binary(op: layers.Binary, node: Node) -> Value | None:
+    a, b = node.inputs
+    if op.function in ("add", "sub", "mul", "prelu"):
+        return None
+    if op.function in ("maximum", "minimum"):  # which commute with requantising
+        if a.quantization == b.quantization == op.output:
+            return None
+        return op(*(layers.requantize(x, op.output) for x in (a, b)))
+    if b.data is None or b.type.size > 1:
+        return _in_float(node)
+    scalar = tosa.reshape(b, [1])
+    return _as_in_source(node, lambda: tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
+
+
+def _pool(op: layers.Pooling, node: Node) -> Value | None:
+    """TFLite's pools never read the scales, but its MEAN and its convolutions do."""
+    (x,) = node.inputs
+    overhangs = (max(pair) >= size for pair, size in zip(op.window.padding, op.kernel))
+    if x.rank != 4 or op.window.dilation != (1, 1) or any(overhangs):
+        return _in_float(node)
+    if x.quantization == op.output:
+        return None
+    if isinstance(op, layers.MaxPooling):
+        return layers.requantize(replace(op, output=x.quantization)(x), op.output)
+    if np.any(op.window.padding):
+        return in_unpadded_pieces(op, x)
+    if op.kernel == x.shape[1:3] and op.activation == layers.UNBOUNDED:
+        return layers.Mean((1, 2), output=op.output)(x)
+    channels, share = x.shape[3], Quantization.of(DType.INT8, 1 / math.prod(op.kernel))
+    ones = constant(np.ones((channels, *op.kernel, 1)), quantization=share)
+    average = layers.Convolution(op.window, channels, activation=op.activation, output=op.output)
+    return average(x, ones, layers.zero_bias(x, channels))
+
+
+def _resize(op: layers.Resize, node: Node) -> Value | None:
+    (x,) = node.inputs
+    if op.mode == "bilinear":
+        less = op.align_corners
+        strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
+        drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
+        if drift or x.quantization != op.output:
+            description = (
+                "TFLite's int8 bilinear resize has ten-bit coordinates and keeps its scale"
+            )
+            steps = _steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
+            approximated(node, description, steps)
+    return None
+
+
+def _linear(op: layers.Linear, node: Node) -> Value | None:
+    x, weights, bias = node.inputs
+    q = quantization_of(weights)
+    if weights.rank > 4 or (isinstance(op, layers.TransposeConvolution) and max(op.dilation) > 1):
+        return _in_float(node)
+    if not any(q.zero_points):
+        return None
+    if weights.data is None or bias.data is None:
+        return _in_float(node)
+
+    # TFLite's weights are symmetric. A channel that does not fit once centred gets coarser steps.
+    centred = (weights.data - q.arrays(weights.rank)[1]).reshape(len(weights.data), -1)
+    coarser = np.maximum(abs(centred).max(axis=1) / _WEIGHT_LIMIT, 1)
+    symmetric = np.rint(centred / coarser[:, None])
+    scales = np.array(q.scales) * (coarser if (coarser > 1).any() else 1)
+    if (coarser > 1).any():
+        error, inputs = abs(symmetric * coarser[:, None] - centred), quantization_of(x)
+        reach = np.minimum(error.sum(axis=1), _DEVIATIONS * np.linalg.norm(error, axis=1))
+        largest = max(127 - inputs.zero_point, inputs.zero_point + 128)
+        steps = _steps(float((reach * q.scales).max()) * largest, inputs, node)
+        count = f"{np.count_nonzero(coarser > 1)} of {len(coarser)} channels"
+        approximated(node, f"TFLite has no weight zero point, so {count} were requantised", steps)
+    weights = constant(
+        symmetric.reshape(weights.shape), None, Quantization.of(DType.INT8, scales, axis=0)
+    )
+    return op(x, weights, constant(np.rint(bias.data / coarser), DType.INT32))
