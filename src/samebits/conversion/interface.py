@@ -92,7 +92,7 @@ def _unchanged(graph: Graph, interface: Interface, nhwc: bool, int8: bool) -> It
         )
     for (name, value), port in zip(named, ports):
         if int8 and not port.int8 and port.dtype.is_float:
-            yield f"{name!r} stays {port.dtype}, because the model has no single 8-bit scale for it."
+            yield f"{name!r} stays {port.dtype}, as the model has no single 8-bit scale for it."
         if nhwc and not port.nhwc and value.rank == 4:
             yield f"{name!r} keeps its layout, because no layer treats it as an NCHW image."
 

@@ -69,7 +69,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verification:
-    """`method` says what was compared with what. `problem` is why a comparison could not be made."""
+    """`method` says what was compared with what. `problem` is why that could not be done."""
 
     method: str
     comparisons: tuple[Comparison, ...] = ()

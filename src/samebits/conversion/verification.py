@@ -8,6 +8,7 @@ comparison fails, so no fault of ours can make it pass.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,6 @@ from samebits.ir.graph import nodes_between
 from samebits.passes.approximations import recorded
 from samebits.runners import RUNNERS, Failure, Job, Result, execute
 
-_ORACLE = "onnxruntime-plain"
 _TFLITE_HOMES = ("litert-ref", "micro", "litert")
 _JUMPS = ("FLOOR", "CEIL", "ROUND")
 
@@ -67,6 +67,19 @@ def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) 
     if isinstance(outcome, Failure):
         raise _CannotRun(f"{RUNNERS[runner].title} cannot run {what}: {outcome.message}")
     return outcome
+
+
+def _run_source(
+    content: bytes, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
+) -> list[Result]:
+    """Each node on its own, as the specification has it, since fused kernels take short cuts.
+
+    But on AVX2, integer products are exact only with an optimisation, which refuses some files.
+    """
+    if has_integer_products:
+        with contextlib.suppress(_CannotRun):
+            return _run("onnxruntime-exact", Job(content), runs, "the source")
+    return _run("onnxruntime-plain", Job(content), runs, "the source")
 
 
 def _worst(runs: Iterable[Sequence[Comparison]]) -> tuple[Comparison, ...]:
@@ -142,7 +155,7 @@ class _Verifier:
             inputs | {opened.feeds[name]: x for name, x in trace.items()}
             for inputs, trace in zip(self.source_runs, traces)
         ]
-        expected = _run(_ORACLE, Job(opened.content), runs, "the source")
+        expected = _run_source(opened.content, runs, opened.has_integer_products)
 
         def compare(trace: Mapping[str, Array], found: Result, wanted: Result) -> list[Comparison]:
             own = wanted.outputs[len(self.source.model.outputs) :]

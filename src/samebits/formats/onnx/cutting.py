@@ -11,6 +11,8 @@ import onnx
 
 from samebits.formats.onnx.surgery import load
 
+_INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
+
 
 @dataclass(frozen=True)
 class CutModel:
@@ -21,6 +23,7 @@ class CutModel:
 
     content: bytes
     feeds: dict[str, str]
+    has_integer_products: bool
 
 
 def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.generic]]) -> CutModel:
@@ -42,4 +45,5 @@ def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.gen
     rewired = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(rewired.node)
-    return CutModel(model.SerializeToString(), feeds)
+    products = any(node.op_type in _INTEGER_PRODUCTS for node in nodes)
+    return CutModel(model.SerializeToString(), feeds, products)

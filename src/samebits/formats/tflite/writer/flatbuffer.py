@@ -100,10 +100,10 @@ class File:
         model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
         model.buffers += [_AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
         model.signatureDefs = [self._signature]
-        for name, version in self._codes:
+        for name, needed in self._codes:
             number = getattr(schema.BuiltinOperator, name)
             old = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-            model.operatorCodes.append(schema.OperatorCodeT(old, None, version, number))
+            model.operatorCodes.append(schema.OperatorCodeT(old, None, needed, number))
         builder = flatbuffers.Builder(size + (1 << 20))
         builder.Finish(model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
