@@ -8,9 +8,11 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from samebits import runtime
+from samebits.deploy.cache import directory
 from samebits.errors import BackendError
 
 EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
@@ -21,13 +23,30 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def zig(arguments: Sequence[str | Path], cache: Path) -> None:
-    """Run a zig command, which keeps its own intermediate files in `cache`."""
+def zig_directory() -> Path:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise BackendError("the C compiler is missing. Install it with `pip install ziglang`.")
-    caches = {f"ZIG_{scope}_CACHE_DIR": str(cache) for scope in ("GLOBAL", "LOCAL")}
-    command = [Path(package.origin).with_name("zig"), *arguments]
+    return Path(package.origin).parent
+
+
+def lasting_cache() -> Path | None:
+    """A folder for zig beside our own cache, if that can be had and nobody else can write to it."""
+    folder = directory().with_name("zig")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and not folder.stat().st_mode & 0o022:
+            return folder
+    return None
+
+
+def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None) -> None:
+    """Run a zig command, which keeps its own intermediate files in `cache`.
+
+    A target's support libraries take seconds to build, and go to `lasting` if there is one.
+    """
+    caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
+    command = [zig_directory() / "zig", *arguments]
     try:
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=False)
     except OSError as error:

@@ -5,6 +5,13 @@
 
 #include "program.h"
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || __FLT_EVAL_METHOD__ == 2
+#error "-ffast-math, -Ofast and x87 arithmetic change the bits. Compile this file without them."
+#endif
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The weights are stored for a little-endian processor."
+#endif
+
 #define SB_INLINE static inline __attribute__((always_inline, unused))
 #define SB_ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define SB_COPY __builtin_memcpy
@@ -17,6 +24,7 @@
 #define SB_UNROLL _Pragma("clang loop unroll(full)")
 #define SB_NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
+#pragma GCC optimize("fp-contract=off", "no-strict-aliasing") /* for builds that forget the flags */
 #define SB_UNROLL _Pragma("GCC unroll 64")
 #define SB_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
@@ -88,7 +96,7 @@ SB_FLOAT(f64, double, uint64_t, , 0x1p52)
 
 SB_INLINE double sb_fma_f64(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__riscv_flen)
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__riscv_flen) || defined(__hexagon__)
 SB_INLINE float sb_fma_f32(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #else
 /* The product is exact in a double. An inexact sum moves to its odd neighbour, which then narrows

@@ -1,4 +1,5 @@
 /* What this processor can do. The bits match `Isa.features` in codegen/cpu/isa.py. */
+#include <stddef.h>
 #include <stdint.h>
 
 #if defined(__x86_64__)
@@ -19,6 +20,30 @@ uint32_t sb_cpu_features(void) {
   const uint32_t wide = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
   if (!has_all(saved, 0xe6) || !has_all(b, wide)) return AVX2;
   return AVX2 | AVX512 | (has_all(c, bit_AVX512VNNI) ? AVX512_VNNI : 0);
+}
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+enum { DOTPROD = 1, I8MM = 2 };
+
+uint32_t sb_cpu_features(void) {
+  if (!(getauxval(AT_HWCAP) >> 20 & 1)) return 0;
+  return DOTPROD | (getauxval(AT_HWCAP2) >> 13 & 1 ? I8MM : 0);
+}
+#elif defined(__aarch64__) && defined(__APPLE__)
+int sysctlbyname(const char *name, void *value, size_t *size, void *new_value, size_t new_size);
+
+enum { DOTPROD = 1, I8MM = 2 };
+
+static int has(const char *feature) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(feature, &value, &size, NULL, 0) == 0 && value;
+}
+
+uint32_t sb_cpu_features(void) {
+  if (!has("hw.optional.arm.FEAT_DotProd")) return 0;
+  return DOTPROD | (has("hw.optional.arm.FEAT_I8MM") ? I8MM : 0);
 }
 #else
 uint32_t sb_cpu_features(void) { return 0; }

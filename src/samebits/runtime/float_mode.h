@@ -21,6 +21,23 @@ static inline sb_float_mode sb_swap_float_mode(sb_float_mode mode) {
   __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
   return before;
 }
+#elif defined(__arm__) && defined(__ARM_FP)
+#if __ARM_ARCH_PROFILE == 'M'
+#define SB_IEEE_MODE 0x40000 /* FPSCR, whose LTPSIZE field must be 4 outside a predicated loop */
+#else
+#define SB_IEEE_MODE 0
+#endif
+static inline sb_float_mode sb_swap_float_mode(sb_float_mode mode) {
+  sb_float_mode before;
+  __asm__ volatile("vmrs %0, fpscr\n\tvmsr fpscr, %1" : "=&r"(before) : "r"(mode) : "memory");
+  return before;
+}
+#elif defined(__riscv_flen)
+#define SB_IEEE_MODE 0
+static inline sb_float_mode sb_swap_float_mode(sb_float_mode mode) {
+  __asm__ volatile("fsrm %0, %0" : "+r"(mode) : : "memory");
+  return mode;
+}
 #else
 #define SB_IEEE_MODE 0
 static inline sb_float_mode sb_swap_float_mode(sb_float_mode mode) { return mode; }

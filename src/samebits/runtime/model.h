@@ -6,29 +6,27 @@
 #include "samebits.h"
 #include "sha256.h"
 
+/* A tensor for samebits_run_traced, which is complete once `steps_over` steps are. */
+typedef struct {
+  uint32_t steps_over, tensor;
+} sb_trace;
+
 /* A model as one instruction set runs it. */
 typedef struct {
   const char *isa;
   uint32_t features; /* what `sb_cpu_features` must report */
   const sb_program *program;
-  const size_t *offsets;       /* in the instance's memory: of each space, then of the scratch */
-  const uint32_t *trace_steps; /* how many steps must be over before each trace is complete */
+  const size_t *offsets;  /* in the instance's memory: of each space, then of the scratch */
+  const sb_trace *traces; /* one for each tensor, in order of execution; null without --trace */
   size_t scratch_size;
 } sb_variant;
-
-/* A tensor inside the model, for samebits_run_traced. */
-typedef struct {
-  const samebits_tensor *tensor;
-  const char *file_name;
-} sb_trace;
 
 struct samebits_model {
   const char *name;
   int index;
-  int input_count, output_count, trace_count, variant_count;
+  int input_count, output_count, tensor_count, variant_count;
   const samebits_tensor *tensors; /* the inputs, then the outputs, then what only traces show */
-  int tensor_count;
-  const sb_trace *traces;     /* in order of execution */
+  const char *const *dump_names; /* of the tensors' files */
   const sb_variant *variants; /* each is preferred to those before it */
   const uint8_t *weights, *initial_state;
   size_t state_size, alignment, arena_size;

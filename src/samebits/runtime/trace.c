@@ -8,7 +8,7 @@
 
 typedef struct tracer tracer;
 struct tracer {
-  void (*show)(tracer *self, const sb_trace *trace, const void *data);
+  void (*show)(tracer *self, const samebits_tensor *tensor, const void *data);
   samebits_observer *observer;
   void *context;
   const char *directory;
@@ -19,10 +19,10 @@ struct tracer {
 
 static void show_complete(tracer *self, uint32_t steps_over) {
   const samebits_instance *instance = self->instance;
-  while (self->shown < instance->model->trace_count &&
-         instance->variant->trace_steps[self->shown] <= steps_over) {
-    const sb_trace *trace = &instance->model->traces[self->shown++];
-    self->show(self, trace, sb_data_of(instance, trace->tensor));
+  const sb_trace *traces = instance->variant->traces;
+  while (self->shown < instance->model->tensor_count && traces[self->shown].steps_over <= steps_over) {
+    const samebits_tensor *tensor = &instance->model->tensors[traces[self->shown++].tensor];
+    self->show(self, tensor, sb_data_of(instance, tensor));
   }
 }
 
@@ -33,7 +33,7 @@ static int launch(sb_run *run, const sb_step *step) {
 }
 
 static samebits_status run_with(tracer *self, samebits_instance *instance) {
-  if (!instance->model->trace_count || instance->delegate) return SAMEBITS_NOT_TRACED;
+  if (!instance->variant->traces || instance->delegate) return SAMEBITS_NOT_TRACED;
   int (*const usual_launch)(sb_run *, const sb_step *) = instance->run.launch;
   void *const usual_launcher = instance->run.launcher;
   self->instance = instance;
@@ -47,8 +47,8 @@ static samebits_status run_with(tracer *self, samebits_instance *instance) {
   return self->status;
 }
 
-static void tell_observer(tracer *self, const sb_trace *trace, const void *data) {
-  self->observer(self->context, trace->tensor, data);
+static void tell_observer(tracer *self, const samebits_tensor *tensor, const void *data) {
+  self->observer(self->context, tensor, data);
 }
 
 samebits_status samebits_run_traced(samebits_instance *instance, samebits_observer *observer,
@@ -78,16 +78,18 @@ static int write_npy(FILE *file, const samebits_tensor *tensor, const void *data
   return !ferror(file);
 }
 
-static void dump(tracer *self, const sb_trace *trace, const void *data) {
+static void dump(tracer *self, const samebits_tensor *tensor, const void *data) {
+  const samebits_model *model = self->instance->model;
+  const char *name = model->dump_names[tensor - model->tensors];
   char path[FILENAME_MAX];
-  const int length = snprintf(path, sizeof path, "%s/%s", self->directory, trace->file_name);
+  const int length = snprintf(path, sizeof path, "%s/%s", self->directory, name);
   FILE *file = length > 0 && length < (int)sizeof path ? fopen(path, "wb") : NULL;
-  const int written = file && write_npy(file, trace->tensor, data);
+  const int written = file && write_npy(file, tensor, data);
   if (!file || fclose(file) || !written) self->status = SAMEBITS_CANNOT_WRITE;
 }
 #else
-static void dump(tracer *self, const sb_trace *trace, const void *data) {
-  (void)trace, (void)data;
+static void dump(tracer *self, const samebits_tensor *tensor, const void *data) {
+  (void)tensor, (void)data;
   self->status = SAMEBITS_CANNOT_WRITE;
 }
 #endif

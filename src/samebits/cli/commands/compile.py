@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from samebits.cli import display
+from samebits.cli.options import Json, Numerics, ShapeOptions, with_option_groups
+
+_TARGETS = (
+    "host, linux-x86_64, linux-arm64, android-arm64, android-x86_64, cortex-m4, cortex-m55, "
+    "hexagon, riscv64, wasm, or c for portable source alone."
+)
+
+
+@with_option_groups
+def compile(
+    models: Annotated[list[Path], Argument(metavar="MODEL...", help="ONNX, TFLite or TOSA files.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The library's folder.")],
+    fixed: ShapeOptions,
+    target: Annotated[str, Option(help=_TARGETS)] = "host",
+    name: Annotated[str | None, Option(help="As in libNAME.so. By default, the model's.")] = None,
+    isa: Annotated[
+        str | None, Option(help="Leave out instruction sets newer than this, to save space.")
+    ] = None,
+    numerics: Numerics = None,
+    trace: Annotated[
+        bool, Option("--trace", help="Let the library show or save every tensor, for diff.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Build a C library of the models. Repeat --shape for an input to compile several sizes."""
+    from samebits.library.package import library_name, write_package
+    from samebits.library.platforms import platform_named
+    from samebits.library.requests import requested_models
+
+    platform, name = platform_named(target).up_to(isa), library_name(name, models)
+    with display.working("compiling"):
+        found = requested_models(models, fixed.shape or (), fixed.const or (), numerics, trace)
+        package = write_package(found, platform, name, output)
+    for notice in dict.fromkeys(notice for model in found for notice in model.graph.notices):
+        display.note(f"warning: {notice}")
+    isas, footprint = [isa.name for isa in platform.isas], package.footprint
+    if json:
+        described = [
+            {
+                "name": model.name,
+                "inputs": [display.tensor_json(info) for info in model.inputs],
+                "outputs": [display.tensor_json(info) for info in model.outputs],
+                "arena": arena,
+                "self_test_hash": model.self_test_hash.hex(),
+            }
+            for model, arena in zip(found, package.arena_sizes)
+        ]
+        report = {"name": name, "target": platform.name, "isas": isas, "models": described}
+        report |= {"weights": package.weights_size, "files": package.files}
+        return display.print_json(report | (asdict(footprint) if footprint else {}))
+
+    for model, arena in zip(found, package.arena_sizes):
+        display.say(f"{model.name}: arena {display.size(arena)}", "bold")
+        for side, tensors in (("input", model.inputs), ("output", model.outputs)):
+            for index, info in enumerate(tensors):
+                display.say(f"  {side} {index}: {info.name}, {info}")
+    display.say(f"\n{platform.name} ({', '.join(isas)}), weights {display.size(package.weights_size)}")
+    for path, size in package.files.items():
+        if path.endswith((".so", ".a", ".wasm")):
+            display.say(f"  {output / path}: {display.size(size)}")
+    display.say(f"  headers, sources, CMake files and an example are in {output}")
+    if footprint:
+        flash, ram, stack = map(display.size, (footprint.flash, footprint.ram, footprint.stack))
+        display.say(f"flash {flash}, RAM {ram} with {stack} of stack, for all of the example firmware")
+    return None

@@ -1,0 +1,5 @@
+"""Arm64."""
+
+from samebits.codegen.cpu.isa import Isa
+
+NEON = Isa("neon", "aarch64")

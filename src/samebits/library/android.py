@@ -1,0 +1,37 @@
+"""Building for Android without its NDK.
+
+The compiler reads musl's headers, which agree with bionic's on everything in `IMPORTS`. The linker
+sees stand-ins that define those names and no others, so a library cannot come to need more.
+"""
+
+from __future__ import annotations
+
+from samebits.deploy.toolchain import zig_directory
+from samebits.library.platforms import Platform
+
+PAGE_SIZE = 16384
+
+IMPORTS = {
+    "c": """
+        calloc free malloc posix_memalign realloc getauxval getenv clock_gettime sched_yield
+        memchr memcmp memcpy memmove memset strchr strcmp strlen strncmp strstr
+        fclose ferror fopen fprintf fputc fputs fread fwrite remove rename snprintf vsnprintf
+        pthread_create pthread_join pthread_once
+        pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock
+        pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait
+    """,
+    "m": "fma",
+    "dl": "dlclose dlerror dlopen dlsym",
+    "log": "__android_log_vprint",
+}
+"""By library. All of these are in API level 21."""
+
+
+def stand_in(library: str) -> str:
+    return "".join(f"void {name}(void) {{}}\n" for name in IMPORTS[library].split())
+
+
+def compiler_flags(platform: Platform) -> list[str]:
+    headers = zig_directory() / "lib/libc/include"
+    folders = f"{platform.triple.partition('-')[0]}-linux-musl", "generic-musl"
+    return ["-nostdlib", "-fno-builtin-bcmp", *(f"-isystem{headers / name}" for name in folders)]

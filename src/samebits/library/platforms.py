@@ -1,0 +1,99 @@
+"""The platforms that `--target` names."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from samebits.backends.native import architecture
+from samebits.codegen.cpu import ISAS
+from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.errors import InputError, UnsupportedError
+
+System = Literal["linux", "android", "cortex-m", "wasm", "bare", "any"]
+
+_X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
+_ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
+
+OTHER_COMPILERS_FLAGS = {
+    "avx2": "-march=x86-64-v3",
+    "avx512": "-march=x86-64-v4 -mprefer-vector-width=512",
+    "avx512vnni": "-march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512",
+    "dotprod": "-march=armv8.2-a+dotprod",
+    "i8mm": "-march=armv8.2-a+dotprod+i8mm",
+}
+"""`Isa.flags` are zig's. These are the same for gcc and plain clang."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Every processor of the platform has the first of `isas`. The rest are chosen at run time.
+
+    `triple` and `cpu` are as zig spells them.
+    """
+
+    name: str
+    system: System
+    triple: str
+    isas: tuple[Isa, ...] = (GENERIC,)
+    cpu: str = "baseline"
+
+    def up_to(self, isa: str | None) -> Platform:
+        """Without the instruction sets after `isa`."""
+        names = [found.name for found in self.isas]
+        if isa is not None and isa not in names:
+            raise InputError(f"{self.name} has no --isa {isa!r}. Use one of {', '.join(names)}.")
+        return replace(self, isas=self.isas[: names.index(isa) + 1]) if isa else self
+
+    @property
+    def flags(self) -> list[str]:
+        return ["-target", self.triple, f"-mcpu={self.cpu}"]
+
+    @property
+    def has_threads(self) -> bool:
+        """Such a platform also has shared libraries."""
+        return self.system in ("linux", "android")
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """What a program that uses the static library must link, besides the C library."""
+        linux, android = ("m", "dl", "pthread"), ("m", "dl", "log")
+        return {"linux": linux, "android": android}.get(self.system, ())
+
+    @property
+    def has_libc(self) -> bool:
+        return self.has_threads or self.system == "any"
+
+
+_THUMB = "thumb-freestanding-eabihf"
+PLATFORMS = {
+    found.name: found
+    for found in (
+        Platform("linux-x86_64", "linux", "x86_64-linux-gnu.2.17", _X86),
+        Platform("linux-arm64", "linux", "aarch64-linux-gnu.2.17", _ARM64),
+        Platform("android-arm64", "android", "aarch64-linux-android", _ARM64),
+        Platform("android-x86_64", "android", "x86_64-linux-android", _X86),
+        Platform("cortex-m4", "cortex-m", _THUMB, cpu="cortex_m4+vfp4d16sp"),
+        # MVE's float instructions flush denormals, so only its integer ones are turned on.
+        Platform("cortex-m55", "cortex-m", _THUMB, cpu="cortex_m55+mve+fp_armv8d16"),
+        Platform("hexagon", "bare", "hexagon-linux-musl", cpu="hexagonv67"),
+        Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
+        Platform("wasm", "wasm", "wasm32-freestanding", cpu="generic+simd128"),
+        Platform("c", "any", ""),
+    )
+}
+_HOSTS = {"x86_64": "linux-x86_64", "aarch64": "linux-arm64", "riscv64": "riscv64"}
+
+
+def platform_named(name: str) -> Platform:
+    if name == "host":
+        if platform.system() != "Linux" or architecture() not in _HOSTS:
+            raise UnsupportedError(
+                f"there are no ready-made libraries for {platform.system()} on {architecture()}. "
+                "Use --target c, and build its CMake project."
+            )
+        name = _HOSTS[architecture()]
+    if name not in PLATFORMS:
+        raise InputError(f"there is no target {name!r}. Use one of host, {', '.join(PLATFORMS)}.")
+    return PLATFORMS[name]

@@ -1,0 +1,136 @@
+"""Every file of a library that is not a binary."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import samebits
+from samebits import runtime
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.memory import WEIGHTS, Image
+from samebits.codegen.program import Program, build_program
+from samebits.codegen.source import program_source
+from samebits.deploy.toolchain import EXACT_FLAGS
+from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
+from samebits.library.models import LibraryModel
+from samebits.library.platforms import OTHER_COMPILERS_FLAGS, Platform
+from samebits.library.text import c_string, identifier, numbered, render
+
+log = logging.getLogger("samebits")
+
+Files = dict[str, str | bytes]
+"""Contents, by path in the output folder."""
+
+_CORE = (
+    *("api.c", "execute.c", "features.c", "self_test.c", "sha256.c", "trace.c"),
+    *("arithmetic.h", "float_mode.h", "model.h", "program.h", "sha256.h"),
+)
+_TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
+_EXAMPLES = {"cortex-m": ("firmware.c", "mps2.c", "mps2.ld"), "wasm": ("main.mjs",)}
+_MAX_AS_TEXT = 1 << 20  # bytes; any compiler takes text, but slowly and at four times the size
+_TEXT_PER_LINE = 32
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model as one instruction set runs it."""
+
+    symbol: str
+    isa: Isa
+    program: Program
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Sources:
+    files: Files
+    arena_sizes: list[int]  # for each model
+    weights_size: int
+
+
+def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
+    """The files that define `const uint8_t symbol[]`."""
+    path = f"src/{symbol.removeprefix('sb_')}.c"
+    lines, files = [], Files()
+    if len(data) <= _MAX_AS_TEXT:
+        starts = range(0, len(data) + 1, _TEXT_PER_LINE)
+        lines = [c_string(data[start : start + _TEXT_PER_LINE]) for start in starts]
+    else:
+        files[f"{path}.bin"] = data
+    name = path.removeprefix("src/")
+    files[path] = render("embedded.c", symbol=symbol, alignment=alignment, lines=lines, name=name)
+    return files
+
+
+def library_sources(models: Sequence[LibraryModel], platform: Platform, name: str) -> Sources:
+    targets = [CpuTarget(isa) for isa in platform.isas]
+    alignment = targets[0].alignment
+    weights, variants = Image(WEIGHTS, alignment), []
+    files = _fixed_files(platform, [header for target in targets for header in target.headers])
+    for index, model in enumerate(models):
+        variants.append(list[Variant]())
+        for target in targets:
+            log.info("generating %s for %s", model.name, target.isa.name)
+            program = build_program(model.graph, target)
+            share_weights(program, weights)
+            layout = lay_out(model, program, alignment, overlay=platform.system == "cortex-m")
+            symbol = f"sb_model{index}_{target.isa.name}"
+            variants[-1].append(Variant(symbol, target.isa, program, layout))
+            folder = "src" if target is targets[0] else f"src/{target.isa.name}"
+            (files[f"{folder}/model{index}.c"],) = program_source(program, symbol, target.headers)
+        if program.state.size:
+            files |= embedded(f"sb_state{index}", b"".join(program.state.chunks()), alignment)
+    files |= embedded("sb_weights", b"".join(weights.chunks()), alignment)
+
+    arena_sizes = [max(variant.layout.size for variant in found) for found in variants]
+    values = {
+        "name": name,
+        "version": samebits.__version__,
+        "platform": platform,
+        "alignment": alignment,
+        "instance_size": INSTANCE_SIZE,
+        "exact_flags": EXACT_FLAGS,
+        "system_libraries": platform.libraries,
+        "models": list(zip(models, variants, arena_sizes)),
+        "macros": numbered(identifier(model.name).upper() for model in models),
+        "isa_flags": {isa.name: OTHER_COMPILERS_FLAGS[isa.name] for isa in platform.isas[1:]},
+    }
+    for path in ("src/models.c", "src/config.h", "include/samebits_models.h", "CMakeLists.txt"):
+        files[path] = render(path.rpartition("/")[2], **values)
+    files[f"lib/cmake/{name}/{name}Config.cmake"] = render("Config.cmake", **values)
+    return Sources(files, arena_sizes, weights.size)
+
+
+def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:
+    sources, public = [*_CORE, *headers], ["samebits.h"]
+    if platform.has_threads:
+        sources += ["threads.c", "threads.h"]
+    if platform.has_libc:
+        sources += ["tflite.c", "tflite_tensor.c"]
+        public += [f"tensorflow/lite/c/{header}" for header in _TFLITE_HEADERS]
+    origins = {f"src/{name}": name for name in sources}
+    copied = [f"include/{header}" for header in public]
+    copied += [f"examples/{name}" for name in _EXAMPLES.get(platform.system, ["main.c"])]
+    origins |= {path: path for path in copied}
+    if platform.system == "wasm":
+        origins["lib/samebits.mjs"] = "samebits.mjs"
+    return {path: (runtime.DIRECTORY / origin).read_text() for path, origin in origins.items()}
+
+
+def tflite_header_aliases(files: Mapping[str, object]) -> Files:
+    """The other paths at which apps include TensorFlow Lite's headers, and LiteRT's."""
+    prefix = "include/tensorflow/lite/"
+    real = {path.removeprefix(prefix): path for path in files if path.startswith(prefix)}
+    if real:
+        real["c/c_api_experimental.h"] = real["c/c_api.h"]
+    real |= {f"core/{name}": path for name, path in real.items() if name.startswith("c/")}
+    return {
+        alias: f'#include "{os.path.relpath(path, alias.rpartition("/")[0])}"\n'
+        for name, path in real.items()
+        for alias in (prefix + name, f"include/tflite/{name}")
+        if alias != path
+    }

@@ -1,0 +1,71 @@
+"""Templates, and the only ways in which users' text may enter them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+
+from samebits.codegen.printer import comment
+
+_ESCAPES = [
+    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+    for byte in range(256)
+]
+_MAX_FILE_NAME = 240
+
+
+def c_string(text: str | bytes) -> str:
+    """A literal. An escape has three digits, so it cannot swallow the character after it."""
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return f'"{"".join(map(_ESCAPES.__getitem__, data))}"'
+
+
+def identifier(text: str) -> str:
+    """Letters, digits and underscores, which may start with a digit."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_") or "model"
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """`names`, with `_2`, `_3` and so on after any that is taken."""
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, number = name, 1
+        while candidate in taken:
+            candidate = f"{name}_{(number := number + 1)}"
+        taken[candidate] = None
+    return list(taken)
+
+
+def dump_name(tensor: str) -> str:
+    """The file in which `diff` looks for a tensor."""
+    data = tensor.encode(errors="replace")
+    name = re.sub(rb"[^A-Za-z0-9_.-]", lambda found: b"%%%02X" % ord(found[0]), data).decode()
+    if len(name) > _MAX_FILE_NAME:
+        name = f"{name[:200]}~{hashlib.sha256(data).hexdigest()[:16]}"
+    return f"{name}.npy"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters |= {
+    "c_string": c_string,
+    "comment": comment,
+    "dump_name": dump_name,
+    "c_float": lambda number: f"{float(number).hex()}f",
+    "product": math.prod,
+    "braced": lambda items: f"{{{', '.join(map(str, items))}}}",
+}
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(f"{template}.jinja").render(values)

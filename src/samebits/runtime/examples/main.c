@@ -1,0 +1,86 @@
+/* Checks each model's bits on this device, or runs one model on raw tensors in files.
+ *
+ *   cc -Iinclude examples/main.c lib/lib*.a -lm -ldl -lpthread -o example
+ *   ./example
+ *   ./example [--model NAME] [--threads N] [--isa NAME] [--dump DIR] INPUT... OUTPUT... */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "samebits.h"
+
+static void require(int condition, const char *subject, const char *problem) {
+  if (condition) return;
+  fprintf(stderr, "%s: %s\n", subject, problem);
+  exit(1);
+}
+
+static void check(samebits_status status) {
+  require(status == SAMEBITS_OK, "error", samebits_status_text(status));
+}
+
+static void self_test(const samebits_model *model, samebits_instance *net) {
+  check(samebits_self_test(net));
+  printf("%s: same bits on %s\n", samebits_model_name(model), samebits_isa(net));
+}
+
+static void run(const samebits_model *model, samebits_instance *net, char **paths,
+                const char *dump) {
+  for (int at = 0; at < samebits_input_count(model); ++at, ++paths) {
+    const size_t size = samebits_input(model, at)->byte_size;
+    FILE *file = fopen(*paths, "rb");
+    require(file != NULL, *paths, "cannot be read");
+    const size_t found = fread(samebits_input_data(net, at), 1, size, file);
+    require(found == size && fgetc(file) == EOF, *paths, "is not the size of the input");
+    fclose(file);
+  }
+  check(dump ? samebits_run_and_dump(net, dump) : samebits_run(net));
+  for (int at = 0; at < samebits_output_count(model); ++at, ++paths) {
+    const size_t size = samebits_output(model, at)->byte_size;
+    FILE *file = fopen(*paths, "wb");
+    require(file && fwrite(samebits_output_data(net, at), 1, size, file) == size && !fclose(file),
+            *paths, "cannot be written");
+  }
+  printf("%s: ran on %s\n", samebits_model_name(model), samebits_isa(net));
+}
+
+int main(int count, char **arguments) {
+  samebits_options options = {NULL, 0, 0, NULL, NULL};
+  const samebits_model *chosen = NULL;
+  const char *dump = NULL;
+  for (++arguments, --count; count && strncmp(*arguments, "--", 2) == 0; arguments += 2, count -= 2) {
+    const char *option = arguments[0], *value = arguments[1];
+    require(value != NULL, option, "needs a value");
+    if (strcmp(option, "--model") == 0) {
+      chosen = samebits_model_named(value);
+      require(chosen != NULL, value, "is not in this library");
+    } else if (strcmp(option, "--threads") == 0) {
+      options.threads = atoi(value);
+    } else if (strcmp(option, "--isa") == 0) {
+      options.isa = value;
+    } else {
+      require(strcmp(option, "--dump") == 0, option, "is not an option");
+      dump = value;
+    }
+  }
+  if (!chosen && (count || dump)) chosen = samebits_model_at(0);
+
+  for (int at = 0; at < samebits_model_count(); ++at) {
+    const samebits_model *model = samebits_model_at(at);
+    if (chosen && model != chosen) continue;
+    options.arena_size = samebits_arena_size(model);
+    options.arena = malloc(options.arena_size);
+    samebits_instance *net;
+    check(samebits_create(model, &options, &net));
+    if (count || dump) {
+      require(count == samebits_input_count(model) + samebits_output_count(model),
+              samebits_model_name(model), "needs a file for each input, then for each output");
+      run(model, net, arguments, dump);
+    } else {
+      self_test(model, net);
+    }
+    samebits_destroy(net);
+    free(options.arena);
+  }
+  return 0;
+}

@@ -1,0 +1,74 @@
+// samebits.h for JavaScript, in a browser or in Node. The WebAssembly module imports nothing.
+
+// By samebits_type. A bool is a byte, and a float16 is given as its bits.
+const ARRAY_TYPES = {
+  1: Float32Array, 2: Int32Array, 3: Uint8Array, 4: BigInt64Array, 6: Uint8Array, 7: Int16Array,
+  9: Int8Array, 10: Uint16Array, 11: Float64Array, 13: BigUint64Array, 16: Uint32Array,
+  17: Uint16Array,
+};
+const PAGE = 65536;
+
+/** The models in the bytes of a .wasm file, each {name, inputs, outputs, create()}. */
+export async function load(bytes) {
+  const api = (await WebAssembly.instantiate(bytes)).instance.exports;
+  const view = (Type, address, length) => new Type(api.memory.buffer, address >>> 0, length);
+  const times = (count, make) => Array.from({ length: count }, (_, at) => make(at));
+
+  function text(address) {
+    const rest = view(Uint8Array, address);
+    return new TextDecoder().decode(rest.subarray(0, rest.indexOf(0)));
+  }
+
+  function check(status) {
+    if (status) throw new Error(text(api.samebits_status_text(status)));
+  }
+
+  function describe(tensor) {
+    const [name, type, rank, shape, elementSize, byteSize, scaleCount, scaleAxis, scales, zeroPoints] =
+      view(Uint32Array, tensor, 10);
+    return {
+      name: text(name),
+      ArrayType: ARRAY_TYPES[type],
+      shape: [...view(Int32Array, shape, rank)],
+      length: byteSize / elementSize,
+      scales: [...view(Float32Array, scales, scaleCount)],
+      zeroPoints: [...view(Int32Array, zeroPoints, scaleCount)],
+      scaleAxis,
+    };
+  }
+
+  // An instance keeps its memory for as long as the module lives, so create few and reuse them.
+  function create(model, inputs, outputs) {
+    const size = api.samebits_arena_size(model) >>> 0, OPTIONS = 20, HEADER = OPTIONS + 4;
+    const start = api.memory.grow(Math.ceil((HEADER + size) / PAGE)) * PAGE;
+    view(Uint32Array, start, 2).set([start + HEADER, size]);
+    check(api.samebits_create(model, start, start + OPTIONS));
+    const [net] = view(Uint32Array, start + OPTIONS, 1);
+    return {
+      /** From typed arrays by name, to new typed arrays by name. */
+      run(arrays) {
+        inputs.forEach(({ name, ArrayType, length }, at) => {
+          const given = arrays[name];
+          if (!(given instanceof ArrayType) || given.length !== length) {
+            throw new TypeError(`input ${JSON.stringify(name)} must be a ${ArrayType.name}(${length})`);
+          }
+          view(ArrayType, api.samebits_input_data(net, at), length).set(given);
+        });
+        check(api.samebits_run(net));
+        return Object.fromEntries(outputs.map(({ name, ArrayType, length }, at) => (
+          [name, view(ArrayType, api.samebits_output_data(net, at), length).slice()]
+        )));
+      },
+      reset: () => check(api.samebits_reset(net)),
+      selfTest: () => check(api.samebits_self_test(net)),
+    };
+  }
+
+  return times(api.samebits_model_count(), (index) => {
+    const model = api.samebits_model_at(index);
+    const inputs = times(api.samebits_input_count(model), (at) => describe(api.samebits_input(model, at)));
+    const outputs = times(api.samebits_output_count(model), (at) => describe(api.samebits_output(model, at)));
+    const name = text(api.samebits_model_name(model));
+    return { name, inputs, outputs, create: () => create(model, inputs, outputs) };
+  });
+}
