@@ -23,7 +23,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def zig_directory() -> Path:
+def _zig_directory() -> Path:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise BackendError("the C compiler is missing. Install it with `pip install ziglang`.")
@@ -46,7 +46,7 @@ def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = Non
     A target's support libraries take seconds to build, and go to `lasting` if there is one.
     """
     caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
-    command = [zig_directory() / "zig", *arguments]
+    command = [_zig_directory() / "zig", *arguments]
     try:
         done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=False)
     except OSError as error:

@@ -1,15 +1,13 @@
 """Building for Android without its NDK.
 
-The compiler reads musl's headers, which agree with bionic's on everything in `IMPORTS`. The linker
+The compiler targets musl, whose headers agree with bionic's on everything in `IMPORTS`. The linker
 sees stand-ins that define those names and no others, so a library cannot come to need more.
 """
 
 from __future__ import annotations
 
-from samebits.deploy.toolchain import zig_directory
-from samebits.library.platforms import Platform
-
 PAGE_SIZE = 16384
+FLAGS = ("-D__ANDROID__", "-nostdlib", "-fno-builtin-bcmp")
 
 IMPORTS = {
     "c": """
@@ -29,9 +27,3 @@ IMPORTS = {
 
 def stand_in(library: str) -> str:
     return "".join(f"void {name}(void) {{}}\n" for name in IMPORTS[library].split())
-
-
-def compiler_flags(platform: Platform) -> list[str]:
-    headers = zig_directory() / "lib/libc/include"
-    folders = f"{platform.triple.partition('-')[0]}-linux-musl", "generic-musl"
-    return ["-nostdlib", "-fno-builtin-bcmp", *(f"-isystem{headers / name}" for name in folders)]

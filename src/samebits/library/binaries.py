@@ -16,6 +16,7 @@ from samebits.library.platforms import Platform
 
 log = logging.getLogger("samebits")
 
+_RAM_START = 0x20000000
 _STACK_MARGIN = 128  # bytes, for the compiler's own routines such as memcpy
 
 
@@ -39,11 +40,11 @@ class Toolchain:
         if platform.system == "cortex-m":
             self.flags += ["-fomit-frame-pointer", "-fno-unwind-tables"]
         if platform.system == "android":
-            self.flags += android.compiler_flags(platform)
+            self.flags += android.FLAGS
 
     def compile(self, sources: Sequence[Path]) -> list[Path]:
         """A source in a folder named after an instruction set gets that one's flags."""
-        further = {isa.name: isa.flags for isa in self.platform.isas[1:]}
+        further = {isa.name: self.platform.flags_of(isa) for isa in self.platform.isas[1:]}
         common = ["cc", *self.flags, f"-I{self.root / 'src'}", f"-I{self.root / 'include'}"]
         common += [f"-DSB_WITH_{name.upper()}" for name in further]
 
@@ -86,7 +87,7 @@ class Toolchain:
 
     def _stack_bound(self) -> int:
         """Nothing recurses and one kernel runs at a time, so each other frame counts once."""
-        kernels, others = [0], []
+        kernels, others = [0], [0]
         for report in self.work.glob("*.su"):
             for line in report.read_text().splitlines():
                 function, size, _ = line.rsplit("\t", 2)
@@ -97,12 +98,10 @@ class Toolchain:
 def _loaded_sizes(elf: bytes) -> tuple[int, int]:
     """Flash and RAM, from the program headers of a 32-bit ELF file."""
     start, entry_size, count = struct.unpack_from("<I10xHH", elf, 28)
-    headers = (struct.unpack_from("<I12xIII", elf, start + at * entry_size) for at in range(count))
+    headers = (struct.unpack_from("<I4xI4xII", elf, start + at * entry_size) for at in range(count))
     loaded = [header[1:] for header in headers if header[0] == 1]
-    return (
-        sum(stored for stored, _, _ in loaded),
-        sum(size for _, size, flags in loaded if flags & 2),
-    )
+    flash = sum(stored for _, stored, _ in loaded)
+    return flash, sum(size for address, _, size in loaded if address >= _RAM_START)
 
 
 def build_binaries(root: Path, platform: Platform, name: str) -> Footprint | None:

@@ -72,7 +72,9 @@ def write_package(
 
 
 def _files_under(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+    )
 
 
 def _check_replaceable(folder: Path, paths: Sequence[str]) -> set[str]:

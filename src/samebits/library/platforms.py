@@ -30,7 +30,7 @@ OTHER_COMPILERS_FLAGS = {
 class Platform:
     """Every processor of the platform has the first of `isas`. The rest are chosen at run time.
 
-    `triple` and `cpu` are as zig spells them.
+    `triple` and `cpu` are as zig spells them, and `extras` are features that its ABI adds to any CPU.
     """
 
     name: str
@@ -38,6 +38,7 @@ class Platform:
     triple: str
     isas: tuple[Isa, ...] = (GENERIC,)
     cpu: str = "baseline"
+    extras: str = ""
 
     def up_to(self, isa: str | None) -> Platform:
         """Without the instruction sets after `isa`."""
@@ -48,7 +49,10 @@ class Platform:
 
     @property
     def flags(self) -> list[str]:
-        return ["-target", self.triple, f"-mcpu={self.cpu}"]
+        return ["-target", self.triple, f"-mcpu={self.cpu}{self.extras}"]
+
+    def flags_of(self, isa: Isa) -> list[str]:
+        return [flag + self.extras * flag.startswith("-mcpu=") for flag in isa.flags]
 
     @property
     def has_threads(self) -> bool:
@@ -72,8 +76,8 @@ PLATFORMS = {
     for found in (
         Platform("linux-x86_64", "linux", "x86_64-linux-gnu.2.17", _X86),
         Platform("linux-arm64", "linux", "aarch64-linux-gnu.2.17", _ARM64),
-        Platform("android-arm64", "android", "aarch64-linux-android", _ARM64),
-        Platform("android-x86_64", "android", "x86_64-linux-android", _X86),
+        Platform("android-arm64", "android", "aarch64-linux-musl", _ARM64, extras="+reserve_x18"),
+        Platform("android-x86_64", "android", "x86_64-linux-musl", _X86),
         Platform("cortex-m4", "cortex-m", _THUMB, cpu="cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.
         Platform("cortex-m55", "cortex-m", _THUMB, cpu="cortex_m55+mve+fp_armv8d16"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from samebits.codegen.memory import WEIGHTS, Image
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.deploy.toolchain import EXACT_FLAGS
-from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
+from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out
 from samebits.library.models import LibraryModel
 from samebits.library.platforms import OTHER_COMPILERS_FLAGS, Platform
 from samebits.library.text import c_string, identifier, numbered, render
@@ -25,10 +26,7 @@ log = logging.getLogger("samebits")
 Files = dict[str, str | bytes]
 """Contents, by path in the output folder."""
 
-_CORE = (
-    *("api.c", "execute.c", "features.c", "self_test.c", "sha256.c", "trace.c"),
-    *("arithmetic.h", "float_mode.h", "model.h", "program.h", "sha256.h"),
-)
+_CORE = ("api.c", "execute.c", "features.c", "self_test.c", "sha256.c", "trace.c")
 _TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
 _EXAMPLES = {"cortex-m": ("firmware.c", "mps2.c", "mps2.ld"), "wasm": ("main.mjs",)}
 _MAX_AS_TEXT = 1 << 20  # bytes; any compiler takes text, but slowly and at four times the size
@@ -75,8 +73,7 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
         variants.append(list[Variant]())
         for target in targets:
             log.info("generating %s for %s", model.name, target.isa.name)
-            program = build_program(model.graph, target)
-            share_weights(program, weights)
+            program = build_program(model.graph, target, weights)
             layout = lay_out(model, program, alignment, overlay=platform.system == "cortex-m")
             symbol = f"sb_model{index}_{target.isa.name}"
             variants[-1].append(Variant(symbol, target.isa, program, layout))
@@ -108,17 +105,26 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
 def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:
     sources, public = [*_CORE, *headers], ["samebits.h"]
     if platform.has_threads:
-        sources += ["threads.c", "threads.h"]
+        sources += ["threads.c"]
     if platform.has_libc:
         sources += ["tflite.c", "tflite_tensor.c"]
         public += [f"tensorflow/lite/c/{header}" for header in _TFLITE_HEADERS]
-    origins = {f"src/{name}": name for name in sources}
+    origins = {f"src/{name}": name for name in _with_includes(sources)}
     copied = [f"include/{header}" for header in public]
     copied += [f"examples/{name}" for name in _EXAMPLES.get(platform.system, ["main.c"])]
     origins |= {path: path for path in copied}
     if platform.system == "wasm":
         origins["lib/samebits.mjs"] = "samebits.mjs"
     return {path: (runtime.DIRECTORY / origin).read_text() for path, origin in origins.items()}
+
+
+def _with_includes(names: Sequence[str]) -> list[str]:
+    """These files of the runtime, and those beside them that they include."""
+    found = list(dict.fromkeys(names))
+    for name in found:
+        included = re.findall(r'#include "(.+)"', (runtime.DIRECTORY / name).read_text())
+        found += (x for x in included if x not in found and (runtime.DIRECTORY / x).exists())
+    return found
 
 
 def tflite_header_aliases(files: Mapping[str, object]) -> Files:

@@ -54,7 +54,7 @@ def compile(
             }
             for model, arena in zip(found, package.arena_sizes)
         ]
-        report = {"name": name, "target": platform.name, "isas": isas, "models": described}
+        report: dict[str, object] = {"name": name, "target": platform.name, "isas": isas, "models": described}
         report |= {"weights": package.weights_size, "files": package.files}
         return display.print_json(report | (asdict(footprint) if footprint else {}))
 
@@ -63,12 +63,16 @@ def compile(
         for side, tensors in (("input", model.inputs), ("output", model.outputs)):
             for index, info in enumerate(tensors):
                 display.say(f"  {side} {index}: {info.name}, {info}")
-    display.say(f"\n{platform.name} ({', '.join(isas)}), weights {display.size(package.weights_size)}")
+    display.say(
+        f"\n{platform.name} ({', '.join(isas)}), weights {display.size(package.weights_size)}"
+    )
     for path, size in package.files.items():
         if path.endswith((".so", ".a", ".wasm")):
             display.say(f"  {output / path}: {display.size(size)}")
     display.say(f"  headers, sources, CMake files and an example are in {output}")
     if footprint:
         flash, ram, stack = map(display.size, (footprint.flash, footprint.ram, footprint.stack))
-        display.say(f"flash {flash}, RAM {ram} with {stack} of stack, for all of the example firmware")
+        display.say(
+            f"flash {flash}, RAM {ram} with {stack} of stack, for all of the example firmware"
+        )
     return None
