@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from samebits import tosa
-from samebits.compiler import Source, to_tosa
+from samebits.compiler import Source
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.library.self_test import self_test_hash
 
@@ -38,11 +38,11 @@ def prepare(
     trace: bool = False,
 ) -> LibraryModel:
     declared = source.model.read(shapes, constants)
-    graph = to_tosa(declared, source.profile)
+    graph = source.to_tosa(declared)
     expected, count = self_test_hash(graph), len(declared.outputs)
     if trace:
         declared = _with_inner_tensors(declared)
-        graph = to_tosa(declared, source.profile)
+        graph = source.to_tosa(declared)
     inputs, results = (
         tuple(TensorInfo.of(key, value.type) for key, value in side.items())
         for side in (declared.inputs, declared.outputs)
