@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import DType, Graph, Node, Quantization, Value, constant
+from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import quantization_of
@@ -193,28 +193,49 @@ def _resize(op: layers.Resize, node: Node) -> Value | None:
 
 
 def _linear(op: layers.Linear, node: Node) -> Value | None:
-    x, weights, bias = node.inputs
-    q = quantization_of(weights)
+    _, weights, bias = node.inputs
     if weights.rank > 4 or (isinstance(op, layers.TransposeConvolution) and max(op.dilation) > 1):
         return _in_float(node)
-    if not any(q.zero_points):
-        return None
+    symmetric = not any(quantization_of(weights).zero_points)
     if weights.data is None or bias.data is None:
-        return _in_float(node)
+        return None if symmetric else _in_float(node)
+    mend = _without_overflow if symmetric else _with_symmetric_weights
+    return mend(node, weights.data.reshape(len(weights.data), -1).astype(np.int64), bias.data)
 
-    # TFLite's weights are symmetric. A channel that does not fit once centred gets coarser steps.
-    centred = (weights.data - q.arrays(weights.rank)[1]).reshape(len(weights.data), -1)
+
+def _with_symmetric_weights(node: Node, rows: Array, bias: Array) -> Value:
+    """A channel that does not fit int8 without its zero point gets coarser steps."""
+    x, weights, _ = node.inputs
+    inputs, q = quantization_of(x), quantization_of(weights)
+    centred = rows - q.arrays(2)[1]
     coarser = np.maximum(abs(centred).max(axis=1) / _WEIGHT_LIMIT, 1)
-    symmetric = np.rint(centred / coarser[:, None])
-    scales = np.array(q.scales) * (coarser if (coarser > 1).any() else 1)
-    if (coarser > 1).any():
-        error, inputs = abs(symmetric * coarser[:, None] - centred), quantization_of(x)
+    symmetric, scales = np.rint(centred / coarser[:, None]), np.array(q.scales)
+    if changed := np.count_nonzero(coarser > 1):
+        error = abs(symmetric * coarser[:, None] - centred)
         reach = np.minimum(error.sum(axis=1), _DEVIATIONS * np.linalg.norm(error, axis=1))
         largest = max(127 - inputs.zero_point, inputs.zero_point + 128)
-        steps = _steps(float((reach * q.scales).max()) * largest, inputs, node)
-        count = f"{np.count_nonzero(coarser > 1)} of {len(coarser)} channels"
-        approximated(node, f"TFLite has no weight zero point, so {count} were requantised", steps)
-    weights = constant(
-        symmetric.reshape(weights.shape), None, Quantization.of(DType.INT8, scales, axis=0)
-    )
-    return op(x, weights, constant(np.rint(bias.data / coarser), DType.INT32))
+        approximated(
+            node,
+            f"TFLite has no weight zero point, so {changed} of {len(rows)} channels were requantised",
+            _steps(float((reach * scales).max()) * largest, inputs, node),
+        )
+        scales = scales * coarser
+    q = Quantization.of(DType.INT8, scales, axis=0)
+    weights = constant(symmetric.reshape(weights.shape), quantization=q)
+    return node.op(x, weights, constant(np.rint(bias / coarser), DType.INT32))
+
+
+def _without_overflow(node: Node, rows: Array, bias: Array) -> Value | None:
+    """Quantisers give an almost dead channel a bias so large that its sum can wrap around."""
+    x, weights, old = node.inputs
+    inputs = quantization_of(x)
+    ends = rows * (-128 - inputs.zero_point), rows * (127 - inputs.zero_point)
+    lowest, highest = np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
+    safe = np.clip(bias, DType.INT32.min - lowest, DType.INT32.max - highest)
+    ratio = inputs.scale * np.array(quantization_of(weights).scales) / quantization_of(node.output).scale
+    worthwhile = (ratio * 2**31 >= 0.5) & (abs(safe - bias) * ratio < 0.25)
+    if not (changed := np.count_nonzero(worthwhile & (safe != bias))):
+        return None
+    description = f"{changed} of {len(rows)} biases moved slightly, so that no int32 sum overflows"
+    approximated(node, description, 1)
+    return node.op(x, weights, constant(np.where(worthwhile, safe, bias), old.dtype, old.quantization))
