@@ -7,7 +7,7 @@ import ctypes
 import json
 import logging
 import os
-import time
+import timeit
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -49,7 +49,6 @@ class Times:
     launch: float
     compute: float
     cpu: float
-    steps: Array
 
 
 def _write_entry(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> None:
@@ -186,21 +185,22 @@ class GpuExecutable(Executable):
     def reset(self) -> None:
         self._host.sb_gpu_reset(self._address)
 
-    def times(self, inputs: Sequence[Array], runs: int) -> Times:
-        """Medians. A run timed step by step is slower, so whole runs are timed between those."""
+    def _timed(self, inputs: Sequence[Array], runs: int) -> tuple[Array, float]:
+        """The median seconds of each step, and of copying."""
         self.run(inputs)
-        steps, copying, whole = np.zeros((runs, len(self.steps)), np.int64), [], []
+        steps, copying = np.zeros((runs, len(self.steps)), np.int64), []
         for row in steps:
             self.run(inputs, timer := opencl.Times(row.ctypes.data))
-            copying.append(timer.copying / 1e9)
-            start = time.perf_counter()
-            self.run(inputs)
-            whole.append(time.perf_counter() - start)
-        seconds, on_device = np.median(steps, axis=0) / 1e9, self.placement.on_device
-        copy, compute, cpu = np.median(copying), seconds[on_device].sum(), seconds[~on_device].sum()
-        launch = max(np.median(whole) - copy - compute - cpu, 0.0)
-        return Times(float(copy), float(launch), float(compute), float(cpu), seconds)
+            copying.append(timer.copying)
+        return np.median(steps, axis=0) / 1e9, float(np.median(copying)) / 1e9
 
     def step_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
         """The median time of each step."""
-        return self.times(inputs, runs).steps
+        return self._timed(inputs, runs)[0]
+
+    def times(self, inputs: Sequence[Array], runs: int) -> Times:
+        """Waiting for each step slows a run, so whole runs are timed apart."""
+        (steps, copy), on_device = self._timed(inputs, runs), self.placement.on_device
+        whole = float(np.median(timeit.repeat(lambda: self.run(inputs), number=1, repeat=runs)))
+        compute, cpu = float(steps[on_device].sum()), float(steps[~on_device].sum())
+        return Times(copy, max(whole - copy - compute - cpu, 0.0), compute, cpu)

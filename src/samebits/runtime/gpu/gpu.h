@@ -38,6 +38,13 @@ typedef struct {
   uint8_t has_cpu_kernels; /* they are left out where the device is known to need none */
 } sb_gpu_program;
 
+/* A library has one of these for each of its models. */
+typedef struct {
+  const sb_gpu_program *program;
+  const uint8_t *weights, *initial_state;
+} sb_gpu_model;
+extern const sb_gpu_model sb_gpu_models[];
+
 /* arithmetic.cl and probe.cl, in the same form. */
 extern const char *const sb_gpu_arithmetic_source[], *const sb_gpu_probe_source[];
 
@@ -97,6 +104,10 @@ typedef struct {
 sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabilities,
                                 int allow_flush, sb_gpu_error *error);
 void sb_gpu_plan_destroy(sb_gpu_plan *plan);
+
+static inline int sb_gpu_has_part(const sb_gpu_plan *plan, int on_device) {
+  return plan->part_count > 1 || (plan->part_count && plan->parts[0].on_device == on_device);
+}
 
 static inline int sb_gpu_is_kernel(const sb_gpu_program *program, uint32_t step) {
   return program->cpu->steps[step].kernel != NULL;

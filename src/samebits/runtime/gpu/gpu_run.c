@@ -122,10 +122,6 @@ void sb_gpu_reset(sb_gpu *gpu) {
 
 /* Setting up */
 
-static int has_part(const sb_gpu_plan *plan, int on_device) {
-  return plan->part_count > 1 || (plan->part_count && plan->parts[0].on_device == on_device);
-}
-
 static uint8_t *aligned_bytes(size_t size) {
   void *memory;
   return posix_memalign(&memory, ALIGNMENT, size + 1) ? NULL : memory;
@@ -133,7 +129,7 @@ static uint8_t *aligned_bytes(size_t size) {
 
 static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   const sb_gpu_program *program = gpu->program;
-  if (has_part(gpu->plan, 0) && !program->has_cpu_kernels) {
+  if (sb_gpu_has_part(gpu->plan, 0) && !program->has_cpu_kernels) {
     return sb_gpu_fail(gpu->error, SB_GPU_FAILED, "the program was compiled for another device");
   }
   gpu->space_count = SB_FIRST_TENSOR + program->input_count + program->output_count;
@@ -141,7 +137,7 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   gpu->buffers = calloc(gpu->space_count, sizeof *gpu->buffers);
   gpu->launches = calloc(program->cpu->step_count + 1, sizeof *gpu->launches);
   gpu->traffic = (sb_gpu_traffic){program, malloc(program->tensor_count + 1), copy, gpu};
-  gpu->pool = sb_pool_create(has_part(gpu->plan, 0) ? threads : 1, 0);
+  gpu->pool = sb_pool_create(sb_gpu_has_part(gpu->plan, 0) ? threads : 1, 0);
   /* Pages of the arena that the CPU never touches take no memory. */
   if (!gpu->spaces || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
       !(gpu->spaces[SB_ARENA] = aligned_bytes(program->space_sizes[SB_ARENA])) ||
@@ -198,7 +194,7 @@ static int prepare_device(sb_gpu *gpu, const char *cache_directory) {
   int32_t code = 0;
   gpu->queue = device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
   if (!sb_gpu_check(gpu->error, code, "creating a queue")) return 0;
-  if (!has_part(gpu->plan, 1)) return 1;
+  if (!sb_gpu_has_part(gpu->plan, 1)) return 1;
   if (!allocate_buffers(gpu)) return 0;
   gpu->built = sb_gpu_build(device, gpu->plan->capabilities, program->source, cache_directory, gpu->error);
   if (!gpu->built) return 0;

@@ -1,0 +1,177 @@
+/* samebits_gpu.h: the OpenCL host as a delegate. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpu.h"
+#include "model.h"
+#include "samebits_gpu.h"
+
+typedef struct {
+  samebits_delegate base;
+  samebits_status status; /* of opening the device and planning */
+  sb_gpu_error error;
+  char *cache_directory;
+  sb_gpu_device *device;
+  sb_gpu_plan *plans[]; /* for each model */
+} gpu_delegate;
+
+/* A model of which nothing can go to the device has an ordinary instance, with its tuned kernels. */
+typedef struct {
+  sb_gpu *gpu;
+  samebits_instance *cpu;
+} session;
+
+static samebits_status failed(gpu_delegate *self) {
+  self->base.message = self->error.message;
+  if (self->error.failure == SB_GPU_NO_DEVICE) return SAMEBITS_NO_DEVICE;
+  return self->error.failure == SB_GPU_NO_MEMORY ? SAMEBITS_OUT_OF_MEMORY : SAMEBITS_DEVICE_FAILED;
+}
+
+/* Leaves a message about whatever an app that asked for the GPU would not expect. */
+static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
+  const sb_gpu_part *first_left = NULL;
+  unsigned left = 0, total = 0;
+  for (const sb_gpu_part *part = plan->parts; part < plan->parts + plan->part_count; ++part) {
+    if (!part->on_device && !first_left) first_left = part;
+    left += part->on_device ? 0 : part->kernel_count;
+    total += part->kernel_count;
+  }
+  char *text = self->error.message;
+  size_t length = 0;
+  if (first_left) {
+    length = (size_t)snprintf(text, sizeof self->error.message,
+                              "%u of %u kernels run on the CPU and not on %s: %s.%s", left, total,
+                              self->device->name, first_left->reason, plan->waives_promise ? " " : "");
+  }
+  if (plan->waives_promise) {
+    snprintf(text + length, sizeof self->error.message - length,
+             "%s flushes denormals to zero, which was allowed. That waives the promise of the same bits.",
+             self->device->name);
+  }
+  self->base.message = first_left || plan->waives_promise ? text : NULL;
+}
+
+static void detach(void *opaque) {
+  session *own = opaque;
+  sb_gpu_destroy(own->gpu);
+  samebits_destroy(own->cpu);
+  free(own);
+}
+
+static samebits_status attach(samebits_delegate *delegate, const samebits_model *model, int threads,
+                              void **result) {
+  gpu_delegate *self = (gpu_delegate *)delegate;
+  if (self->status != SAMEBITS_OK) return self->status;
+  const sb_gpu_model *compiled = &sb_gpu_models[model->index];
+  const sb_gpu_plan *plan = self->plans[model->index];
+  self->base.message = NULL;
+  session *own = calloc(1, sizeof *own);
+  if (!own) return SAMEBITS_OUT_OF_MEMORY;
+  samebits_status status;
+  if (sb_gpu_has_part(plan, 1)) {
+    own->gpu = sb_gpu_create(self->device, compiled->program, plan, compiled->weights,
+                             compiled->initial_state, threads, self->cache_directory, &self->error);
+    status = own->gpu ? SAMEBITS_OK : failed(self);
+  } else {
+    const samebits_options options = {.threads = threads};
+    status = samebits_create(model, &options, &own->cpu);
+  }
+  if (status == SAMEBITS_OK) {
+    give_notice(self, plan);
+    *result = own;
+  } else {
+    detach(own);
+  }
+  return status;
+}
+
+static samebits_status run_on_cpu(samebits_instance *cpu, uint8_t *const *tensors) {
+  const samebits_model *model = cpu->model;
+  for (int at = 0; at < model->input_count; ++at) {
+    samebits_set_input(cpu, at, *tensors++, samebits_input(model, at)->byte_size);
+  }
+  const samebits_status status = samebits_run(cpu);
+  for (int at = 0; at < model->output_count; ++at) {
+    samebits_get_output(cpu, at, *tensors++, samebits_output(model, at)->byte_size);
+  }
+  return status;
+}
+
+static samebits_status run(void *opaque, uint8_t *const *tensors) {
+  session *own = opaque;
+  if (own->cpu) return run_on_cpu(own->cpu, tensors);
+  sb_gpu_error error;
+  sb_gpu_start(own->gpu, tensors, NULL);
+  return sb_gpu_execute(own->gpu, 0, &error) == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_DEVICE_FAILED;
+}
+
+static samebits_status reset(void *opaque) {
+  session *own = opaque;
+  if (own->cpu) return samebits_reset(own->cpu);
+  sb_gpu_reset(own->gpu);
+  return SAMEBITS_OK;
+}
+
+static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
+  if (options->cache_directory) {
+    const size_t size = strlen(options->cache_directory) + 1;
+    self->cache_directory = malloc(size);
+    if (!self->cache_directory) return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "starting");
+    memcpy(self->cache_directory, options->cache_directory, size);
+  }
+  self->device = sb_gpu_open(options->library, options->device, 0, self->cache_directory, &self->error);
+  for (int at = 0; self->device && at < sb_model_count; ++at) {
+    self->plans[at] = sb_gpu_plan_create(sb_gpu_models[at].program, self->device->capabilities,
+                                         options->allow_flush, &self->error);
+    if (!self->plans[at]) return 0;
+  }
+  return self->device != NULL;
+}
+
+samebits_delegate *samebits_gpu_create(const samebits_gpu_options *options) {
+  static const samebits_gpu_options defaults = {NULL, NULL, NULL, 0};
+  gpu_delegate *self = calloc(1, sizeof *self + (size_t)sb_model_count * sizeof *self->plans);
+  if (!self) return NULL;
+  self->base = (samebits_delegate){.attach = attach, .run = run, .reset = reset, .detach = detach};
+  self->status = prepare(self, options ? options : &defaults) ? SAMEBITS_OK : failed(self);
+  return &self->base;
+}
+
+void samebits_gpu_destroy(samebits_delegate *delegate) {
+  gpu_delegate *self = (gpu_delegate *)delegate;
+  if (!self) return;
+  for (int at = 0; at < sb_model_count; ++at) sb_gpu_plan_destroy(self->plans[at]);
+  sb_gpu_close(self->device);
+  free(self->cache_directory);
+  free(self);
+}
+
+const char *samebits_gpu_message(const samebits_delegate *delegate) {
+  return delegate && delegate->message ? delegate->message : "";
+}
+
+samebits_status samebits_gpu_explain(const samebits_delegate *delegate, const samebits_model *model,
+                                     samebits_gpu_report *report) {
+  const gpu_delegate *self = (const gpu_delegate *)delegate;
+  if (!self || !model || !report) return SAMEBITS_NULL_POINTER;
+  if (self->status != SAMEBITS_OK) return self->status;
+  const sb_gpu_plan *plan = self->plans[model->index];
+  *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, (int)plan->part_count};
+  return SAMEBITS_OK;
+}
+
+samebits_status samebits_gpu_explain_part(const samebits_delegate *delegate,
+                                          const samebits_model *model, int index,
+                                          samebits_gpu_part *part) {
+  samebits_gpu_report report;
+  const samebits_status status = part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
+  if (status != SAMEBITS_OK) return status;
+  if (index < 0 || index >= report.part_count) return SAMEBITS_BAD_INDEX;
+  const sb_gpu_part *found = &((const gpu_delegate *)delegate)->plans[model->index]->parts[index];
+  const sb_gpu_step *first = &sb_gpu_models[model->index].program->steps[found->first_step];
+  *part = (samebits_gpu_part){found->on_device, (int)found->kernel_count, first->layer,
+                              first->operators, found->reason, found->bytes_to_device,
+                              found->bytes_from_device};
+  return SAMEBITS_OK;
+}
