@@ -7,7 +7,7 @@ sees stand-ins that define those names and no others, so a library cannot come t
 from __future__ import annotations
 
 PAGE_SIZE = 16384
-FLAGS = ("-D__ANDROID__", "-nostdlib", "-fno-builtin-bcmp")
+FLAGS = ("-D__ANDROID__", "-fno-builtin-bcmp")
 
 IMPORTS = {
     "c": """

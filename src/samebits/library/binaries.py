@@ -61,6 +61,7 @@ class Toolchain:
 
     def link(self, inputs: Sequence[str | Path], output: Path) -> None:
         arguments = ["cc", *self.flags, "-s", "-Wl,--gc-sections", *inputs, "-o", str(output)]
+        arguments += ["-nostdlib"] if self.platform.system == "android" else []
         zig(arguments, self.work, lasting_cache())
 
     def link_shared(self, objects: Sequence[Path], output: Path) -> None:

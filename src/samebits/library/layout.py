@@ -1,12 +1,14 @@
-"""Where everything lies in the arena of an instance."""
+"""Where everything lies: the one weight image of a library, and the arena of an instance."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from samebits.codegen.loops import aligned
-from samebits.codegen.memory import ARENA, FIRST_TENSOR, Block
+from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS, Block, Image
 from samebits.codegen.program import Launch, Program
 from samebits.codegen.tight_plan import plan_tightly
 from samebits.library.models import LibraryModel
@@ -24,14 +26,26 @@ class Layout:
     size: int
 
 
+def _blocks(program: Program) -> list[Block]:
+    operands = (s.operands if isinstance(s, Launch) else [s.condition] for s in program.steps)
+    return [block for block in dict.fromkeys(itertools.chain(*operands)) if block]
+
+
+def share_weights(program: Program, shared: Image) -> None:
+    """Move the program's weights into `shared`, which stores equal arrays once."""
+    content = np.frombuffer(b"".join(program.weights.chunks()), np.uint8)
+    for block in _blocks(program):
+        if block.space == WEIGHTS:
+            block.offset = shared.intern(content[block.offset :][: block.size]).offset
+
+
 def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool) -> Layout:
     """Plan the arena again, with the model's tensors in it.
 
     With `overlay`, an input's memory is reused after its last reader, and an output's before its
     writer. Otherwise both keep their contents between runs.
     """
-    operands = (s.operands if isinstance(s, Launch) else [s.condition] for s in program.steps)
-    blocks, end = list(filter(None, dict.fromkeys(itertools.chain(*operands)))), len(program.steps)
+    blocks, end = _blocks(program), len(program.steps)
     used = {block.space - FIRST_TENSOR: block for block in blocks if block.space >= FIRST_TENSOR}
     sizes = (x.type.nbytes for x in (*model.graph.inputs.values(), *model.graph.outputs.values()))
     tensors = []

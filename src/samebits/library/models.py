@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from samebits import tosa
-from samebits.compiler import Source
+from samebits.compiler import Source, to_tosa
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.library.self_test import self_test_hash
 
@@ -40,9 +40,10 @@ def prepare(
     declared = source.model.read(shapes, constants)
     graph = source.to_tosa(declared)
     expected, count = self_test_hash(graph), len(declared.outputs)
-    if trace:
+    if trace:  # after every pass that a further output could hinder, so that the bits stay
+        declared = source.legalized(declared) if source.profile.legalize else declared
         declared = _with_inner_tensors(declared)
-        graph = source.to_tosa(declared)
+        graph = to_tosa(declared, source.profile)
     inputs, results = (
         tuple(TensorInfo.of(key, value.type) for key, value in side.items())
         for side in (declared.inputs, declared.outputs)

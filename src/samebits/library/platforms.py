@@ -30,7 +30,7 @@ OTHER_COMPILERS_FLAGS = {
 class Platform:
     """Every processor of the platform has the first of `isas`. The rest are chosen at run time.
 
-    `triple` and `cpu` are as zig spells them, and `extras` are features that its ABI adds to any CPU.
+    `triple` and `cpu` are as zig spells them. The ABI adds the features in `extras` to any CPU.
     """
 
     name: str

@@ -16,7 +16,7 @@ from samebits.codegen.memory import WEIGHTS, Image
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.deploy.toolchain import EXACT_FLAGS
-from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out
+from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
 from samebits.library.models import LibraryModel
 from samebits.library.platforms import OTHER_COMPILERS_FLAGS, Platform
 from samebits.library.text import c_string, identifier, numbered, render
@@ -73,7 +73,8 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
         variants.append(list[Variant]())
         for target in targets:
             log.info("generating %s for %s", model.name, target.isa.name)
-            program = build_program(model.graph, target, weights)
+            program = build_program(model.graph, target)
+            share_weights(program, weights)
             layout = lay_out(model, program, alignment, overlay=platform.system == "cortex-m")
             symbol = f"sb_model{index}_{target.isa.name}"
             variants[-1].append(Variant(symbol, target.isa, program, layout))
