@@ -38,9 +38,13 @@ def _session(
 
 class OnnxRuntime(Runtime):
     def __init__(
-        self, model: Path | bytes, threads: int = 1, config: Mapping[str, str] | None = None
+        self,
+        model: Path | bytes,
+        threads: int = 1,
+        config: Mapping[str, str] | None = None,
+        level: str = "ORT_ENABLE_ALL",
     ):
-        self.session = _session(model, threads, config)
+        self.session = _session(model, threads, config, level)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         outputs: list[Array] = self.session.run(None, inputs)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from samebits import tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Executable, Recipe
-from samebits.compiler import Source, to_tosa
+from samebits.compiler import Source
 from samebits.formats.model import Model, NeedsValuesError
 from samebits.ir import Array, Graph
 from samebits.runners.runtime import Job, Runtime
@@ -49,7 +49,7 @@ class Own(Runtime):
         frozen = {name: x for name, x in inputs.items() if name not in graph.inputs}
         key = self._source.recipe({name: x.shape for name, x in inputs.items()}, frozen).key
         digest = hashlib.sha256(repr((key, self._watched)).encode()).hexdigest()
-        return self._backend(Recipe(digest, lambda: to_tosa(graph, self._source.profile)), 1)
+        return self._backend(Recipe(digest, lambda: self._source.to_tosa(graph)), 1)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         executable = self._executable = self._executable or self._build(inputs)

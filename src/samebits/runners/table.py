@@ -56,6 +56,10 @@ def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, config=config)
 
 
+def _plain(job: Job) -> Runtime:
+    return onnxruntime.OnnxRuntime(job.path or job.content, level="ORT_DISABLE_ALL")
+
+
 def _litert(name: str, kernels: str, title: str, numerics: str) -> Runner:
     def load(job: Job) -> Runtime:
         from samebits.runners.litert import LiteRt
@@ -82,6 +86,9 @@ RUNNERS = {
             partial(_onnxruntime, onnxruntime.NO_PAIR_SATURATION),
             "onnx",
             "onnxruntime",
+        ),
+        Runner(
+            "onnxruntime-plain", "ONNX Runtime without optimisations", _plain, "onnx", "onnxruntime"
         ),
         _litert("litert", "xnnpack", "XNNPACK delegate", "xnnpack"),
         _litert("litert-opt", "optimized", "optimised kernels", "micro"),
