@@ -18,7 +18,6 @@ from samebits.layers.scaling import (
     narrowed,
     rebase,
     reduced_to_16_bits,
-    scale_ratio,
     scaled,
 )
 from samebits.numerics import gemmlowp
@@ -27,7 +26,7 @@ from samebits.numerics.rounding import fixed_point, round_away
 
 
 def _ratio(x: Value, output: Quantization, factor: float = 1.0) -> float:
-    return float(scale_ratio("fp32", quantization_of(x).scale, factor, output.scale))
+    return quantization_of(x).scale * factor / output.scale
 
 
 def absolute(profile: Profile, x: Value, output: Quantization) -> Value:
@@ -40,7 +39,9 @@ def leaky_relu(profile: Profile, x: Value, output: Quantization, slope: float) -
     fits = min(ratio, abs(lower)) >= 2**-8 and max(ratio, abs(lower)) <= 128 and lower != -128
     if profile.activation == "xnnpack" and x.dtype is DType.INT8 and fits:
         factor = tosa.select(
-            tosa.greater(0, value), constant(round(256 * lower), DType.INT32), round(256 * ratio)
+            tosa.greater(0, value),
+            constant(round(256 * lower), DType.INT32),
+            round(256 * float(np.float32(ratio))),
         )
         return scaled(tosa.mul(value, factor), "single", 2**-8, output)
     below = scaled(value, profile.rescale, abs(_ratio(x, output, slope)))

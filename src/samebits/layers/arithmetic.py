@@ -41,7 +41,8 @@ def _are_bytes(a: Value, b: Value, output: Quantization) -> bool:
     return a.dtype is b.dtype is output.signed.dtype is DType.INT8
 
 
-def _at_common_scale(x: Value, rule: Scaling, headroom: int, ratio: float) -> Value:
+def _at_common_scale(x: Value, rule: Scaling, headroom: int, common: float) -> Value:
+    ratio = quantization_of(x).scale / common
     if rule == "single" or ratio == 0.5:  # one rounding at most, so the two steps merge
         return scaled(x, "single", ratio * 2**headroom)
     return scaled(scaled(x, "single", 2.0**headroom), rule, ratio)
@@ -58,14 +59,9 @@ def _sum(sign: int, profile: Profile, a: Value, b: Value, output: Quantization) 
             terms = (tosa.mul(centred(x), round(r / unit)) for x, r in zip((a, b), ratios))
             return scaled(combine(*terms), "single", unit, output.signed)
     headroom, common = 20 if a.dtype is b.dtype is DType.INT8 else 15, 2 * max(scales)
-    in_floats = sign < 0 and profile.kernels == "micro" and output.dtype is not DType.UINT8
-    ratio = partial(scale_ratio, "fp32" if in_floats else "fp64")
-    terms = (
-        _at_common_scale(x, profile.rescale, headroom, float(ratio(scale, 1, common)))
-        for x, scale in zip((a, b), scales)
-    )
-    last = ratio(common, 2.0**-headroom, output.scale)
-    return scaled(combine(*terms), profile.rescale, last, output.signed)
+    terms = (_at_common_scale(x, profile.rescale, headroom, common) for x in (a, b))
+    ratio = common / (2**headroom * output.scale)
+    return scaled(combine(*terms), profile.rescale, ratio, output.signed)
 
 
 def _add_with_fma(a: Value, b: Value, output: Quantization) -> Value:
@@ -85,11 +81,6 @@ def _add_with_fma(a: Value, b: Value, output: Quantization) -> Value:
     return rounded_raw(tosa.fma(raw(a), ra, tosa.fma(raw(b), rb, offset)), output)
 
 
-def _has_own_micro_kernel(profile: Profile, output: Quantization) -> bool:
-    """LiteRT divides these scales in float32, and runs the uint8 forms that Micro lacks."""
-    return profile.kernels != "litert" and output.dtype is not DType.UINT8
-
-
 def _mul(profile: Profile, a: Value, b: Value, output: Quantization) -> Value | None:
     product, scales = tosa.mul(centred(a), centred(b)), (*_scales(a, b), output.scale)
     ratio, rule = scale_ratio("fp32", *scales), profile.mul
@@ -99,17 +90,14 @@ def _mul(profile: Profile, a: Value, b: Value, output: Quantization) -> Value | 
         return rounded_with_zero_point(tosa.mul(tosa.cast(product, DType.FLOAT32), ratio), output)
     if rule == "fp32" and not (_are_bytes(a, b, output) and 2**-16 <= ratio < 2**8):
         rule = profile.rescale  # beyond XNNPACK's kernel
-    if _has_own_micro_kernel(profile, output):
-        ratio = scale_ratio(rule, *scales)
-    return scaled(product, rule, ratio, output.signed)
+    return scaled(product, rule, scale_ratio(rule, *scales), output.signed)
 
 
 def _prelu(profile: Profile, x: Value, slope: Value, output: Quantization) -> Value:
-    precision: Scaling = "fp64" if _has_own_micro_kernel(profile, output) else "fp32"
     scale, slope_scale = _scales(x, slope)
     value = centred(x)
     below, above = (
-        scaled(y, profile.rescale, scale_ratio(precision, scale, by, output.scale), output.signed)
+        scaled(y, profile.rescale, scale * by / output.scale, output.signed)
         for y, by in ((tosa.mul(value, centred(slope)), slope_scale), (value, 1))
     )
     return tosa.select(tosa.greater(0, value), below, above)
@@ -117,12 +105,7 @@ def _prelu(profile: Profile, x: Value, slope: Value, output: Quantization) -> Va
 
 def _squared_difference(profile: Profile, a: Value, b: Value, output: Quantization) -> Value:
     headroom, common = 7 if a.dtype is b.dtype is DType.INT8 else 0, 2 * max(_scales(a, b))
-    difference = tosa.sub(
-        *(
-            _at_common_scale(x, profile.rescale, headroom, quantization_of(x).scale / common)
-            for x in (a, b)
-        )
-    )
+    difference = tosa.sub(*(_at_common_scale(x, profile.rescale, headroom, common) for x in (a, b)))
     ratio = common * common / (4**headroom * output.scale)
     return scaled(tosa.mul(difference, difference), profile.rescale, ratio, output.signed)
 
@@ -137,8 +120,8 @@ def _div(profile: Profile, a: Value, b: Value, output: Quantization) -> Value:
     inverse = fixed.reciprocal(fixed.shift_left(size, zeros))
     quotient = fixed.high_multiply(fixed.shift_left(top, headroom), inverse)
 
-    above, below = map(np.float32, _scales(a, b))
-    multiplier, shift = map(int, fixed_point(above / (below * np.float32(output.scale))))
+    above, below = _scales(a, b)
+    multiplier, shift = map(int, fixed_point(above / (below * output.scale)))
     right = tosa.select(tosa.equal(bottom, 0), 8, tosa.add(tosa.sub(headroom, zeros), shift))
     # Any shift below eight leaves more than an output can hold.
     steps = fixed.shift_away(
@@ -150,10 +133,7 @@ def _div(profile: Profile, a: Value, b: Value, output: Quantization) -> Value:
 def _pick(
     op: tosa.Elementwise, profile: Profile, a: Value, b: Value, output: Quantization
 ) -> Value:
-    """TFLite compares stored values, whatever their scales."""
-    if not (profile.legalize and a.dtype is b.dtype is output.signed.dtype):
-        a, b = (Requantize(output=output).lower(profile, x) for x in (a, b))
-    return op(a, b)
+    return op(*(Requantize(output=output).lower(profile, x) for x in (a, b)))
 
 
 KERNELS: dict[str, Kernel] = {"add": partial(_sum, 1), "sub": partial(_sum, -1), "mul": _mul}

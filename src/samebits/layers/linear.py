@@ -63,15 +63,9 @@ class Product(Activated):
         if self.output:
             if x.dtype is DType.INT16 and rule == "fp32":
                 rule = profile.rescale  # XNNPACK leaves these to LiteRT
-            scales = np.array([quantization_of(x).scale]), np.array(quantization_of(w).scales)
-            if profile.legalize and rule == "double" and self.rounds_scale_product():
-                scales = scale_ratio("fp32", *scales, 1), np.ones(1)
+            scales = quantization_of(x).scale, quantization_of(w).scales
             total = scaled(total, rule, scale_ratio(rule, *scales, self.output.scale), self.stored)
         return activate(total, self.activation, self.output, profile)
-
-    def rounds_scale_product(self) -> bool:
-        """Whether TFLite multiplies the operands' scales in float32."""
-        return self.output is not None and self.output.dtype is DType.UINT8
 
 
 @dataclass(frozen=True)
@@ -171,8 +165,9 @@ class FullyConnected(Linear):
         return tosa.reshape(y, (*x.shape[:-1], outputs))
 
     def rule(self, profile: Profile) -> Scaling:
-        lacking = profile.kernels == "micro" and self.output and self.output.dtype is DType.UINT8
-        return LITERT_REF.fully_connected if lacking else profile.fully_connected
+        lacking = {"micro": DType.UINT8, "litert": DType.INT16}.get(profile.kernels)
+        is_lacking = self.output and self.output.dtype is lacking
+        return LITERT_REF.fully_connected if is_lacking else profile.fully_connected
 
     def is_asymmetric(self, weights: Value) -> bool:
         return self.asymmetric
@@ -201,12 +196,10 @@ class BatchMatMul(Product):
             total = tosa.reshape(_stacked_matmul(dynamic.quantize(a), b), shape)
             y = dynamic.dequantize(total, sums, np.array(scales))
             return activate(y, self.activation, None, profile)
-        return tosa.reshape(
-            self.finish(profile, profile.matmul, _stacked_matmul(a, b), a, b), shape
-        )
-
-    def rounds_scale_product(self) -> bool:
-        return True
+        rule = profile.matmul
+        if profile.kernels == "litert" and rule == "fp32" and _zero_point(b):
+            rule = profile.rescale  # XNNPACK leaves this to LiteRT
+        return tosa.reshape(self.finish(profile, rule, _stacked_matmul(a, b), a, b), shape)
 
 
 def _stacked_matmul(a: Value, b: Value) -> Value:

@@ -19,8 +19,6 @@ from samebits.layers.scaling import (
     in_float32,
     rounded,
     rounded_with_zero_point,
-    scale_ratio,
-    scaled,
     tabulated,
     ties_away,
 )
@@ -129,6 +127,8 @@ class Unary(Layer):
         symmetric = x.dtype is output.dtype is DType.INT16 and not output.zero_point
         if symmetric and self.function in _INTERPOLATED:
             return tosa.cast(interpolate(self._knots(quantization_of(x)), x), DType.INT16)
+        if self.function == "sqrt" and profile.activation != "tosa":  # LiteRT truncates
+            return rounded(tosa.floor(tosa.divide(self._real(dequantize(x)), output.scale)), output)
         if self.function not in _TABULATED or exact_table:
             return through_float(self, profile, x)
         steps = tosa.mul(self._real(dequantize(x)), np.float32(1) / np.float32(output.scale))
@@ -164,9 +164,8 @@ class Clip(Activated):
         return self
 
     def lower(self, profile: Profile, x: Value) -> Value:
-        if self.output and profile.legalize and quantization_of(x) != self.stored:
-            ratio = scale_ratio("fp32", quantization_of(x).scale, 1, self.output.scale)
-            x = scaled(x, profile.rescale, ratio, self.stored)
-        elif self.output:
+        if self.output:
+            if profile.requantize == "xnnpack":  # XNNPACK leaves these to LiteRT
+                profile = replace(profile, requantize="tflite", quantize="tflite")
             x = Requantize(output=self.output).lower(profile, x)
         return activate(x, self.activation, self.output, profile)
