@@ -13,6 +13,7 @@ from samebits.errors import (
 )
 
 if TYPE_CHECKING:
+    from samebits.conversion import VerificationError, convert
     from samebits.session import Session
 
 __version__ = "0.1.0"
@@ -24,10 +25,12 @@ __all__ = [
     "SamebitsWarning",
     "Session",
     "UnsupportedError",
+    "VerificationError",
+    "convert",
 ]
 
 # Where each name lives. They are imported on first use, which keeps `import samebits` quick.
-_HOMES = {"Session": "session"}
+_HOMES = {"Session": "session", "VerificationError": "conversion", "convert": "conversion"}
 
 
 def __getattr__(name: str) -> Any:

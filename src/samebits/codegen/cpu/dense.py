@@ -27,13 +27,13 @@ from samebits.numerics.scalar import Expr, const
 _BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
 _LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
 _CACHED_WEIGHTS = 128 << 10
+_SPARE = 2  # registers: for the broadcast input, and for a product not yet added
 _LATENCY = 4  # cycles from one dot instruction to the next on the same sum
 
 
 def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tuple[int, int]:
     """The pixels and the vectors of channels in a tile, by an estimate of the cycles."""
     needed = ceil_div(channels, isa.lanes)
-    spare = 1 + (dot.group == 2)  # for the broadcast input, and for a product not yet added
 
     def cycles(pixels: int, vectors: int) -> float:
         def block(n: int) -> float:
@@ -46,7 +46,7 @@ def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tu
         )
 
     tiles = itertools.product(range(1, min(width, 14) + 1), range(1, min(needed, 8) + 1))
-    fitting = [(p, n) for p, n in tiles if p * n + (n if p > 1 else 0) + spare <= isa.registers]
+    fitting = [(p, n) for p, n in tiles if p * n + (n if p > 1 else 0) + _SPARE <= isa.registers]
     return min(fitting, key=lambda tile: cycles(*tile))
 
 
