@@ -17,6 +17,13 @@ def round_away(real: ArrayLike) -> Array:
     return np.asarray(whole + np.sign(x) * (abs(x - whole) >= 0.5), np.int64)
 
 
+def ties_away(x: Expr) -> Expr:
+    """The nearest whole float, as C's `round` gives it."""
+    kind = x.dtype.numpy.type
+    size = (abs(x) + np.nextafter(kind(0.5), kind(0))).floor()
+    return select(x < 0, -size, select(x > 0, size, x))
+
+
 def fixed_point(real: ArrayLike) -> tuple[Array, Array]:
     """An int32 multiplier in [2^30, 2^31) and an int8 shift with `real ≈ multiplier / 2^shift`.
 

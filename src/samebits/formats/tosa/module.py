@@ -1,0 +1,127 @@
+"""A TOSA program as the specification lays it out, which both `.tosa` and MLIR spell directly.
+
+Unlike in a `Graph`, zero points and shapes are constant operands, integers have no sign, and
+variables are read and written in order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from samebits.ir import Array, DType, Shape, TensorType
+
+SHAPE = "shape"
+"""The element type of an operand that holds sizes. Its data is int64."""
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`dtype` is the name of a `DType`, or of a type that only an unsupported extension has."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    data: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(DType(self.dtype), self.shape)
+
+    @property
+    def integers(self) -> Shape:
+        assert self.data is not None
+        return tuple(map(int, self.data.flat))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(eq=False)
+class Operator:
+    """Attributes have the specification's names. A region is a `Block`, an enumeration a string.
+
+    VARIABLE_READ has its variable as an input, and VARIABLE_WRITE has it as an output.
+    """
+
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()
+
+    @property
+    def place(self) -> str:
+        """What messages call this operator."""
+        return next(iter([*self.sources, *(y.name for y in self.outputs)]), self.name)
+
+    @property
+    def regions(self) -> list[Block]:
+        return [value for value in self.attributes.values() if isinstance(value, Block)]
+
+
+@dataclass(eq=False)
+class Block:
+    """`operators` is in order of execution."""
+
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    operators: list[Operator]
+
+    def walk(self, depth: int = 0) -> Iterator[tuple[Operator, int]]:
+        """Each operator here and in the regions within, and how deeply it is nested."""
+        for operator in self.operators:
+            yield operator, depth
+            for region in operator.regions:
+                yield from region.walk(depth + 1)
+
+
+@dataclass(eq=False)
+class Module:
+    """A variable's `data` is its initial value."""
+
+    main: Block
+    variables: list[Tensor] = field(default_factory=list)
+
+
+def unsigned(dtype: DType) -> DType:
+    return DType(f"uint{dtype.bits}")
+
+
+def signless(dtype: DType) -> DType:
+    """The type that holds the same bits in a file."""
+    return DType(f"int{dtype.bits}") if dtype.numpy.kind == "u" else dtype
+
+
+def pack(data: Array, dtype: str) -> bytes:
+    """Little-endian, with two int4 to a byte (the first is low) and six bytes to an int48."""
+    flat = data.astype(data.dtype.newbyteorder("<")).ravel()
+    if dtype == "int4":
+        nibbles = np.append(flat.view(np.uint8) & 15, np.zeros(flat.size % 2, np.uint8))
+        flat = nibbles[::2] | nibbles[1::2] << 4
+    elif dtype == "int48":
+        flat = flat.view(np.uint8).reshape(-1, 8)[:, :6]
+    return flat.tobytes()
+
+
+def unpack(raw: Array, dtype: str, shape: Shape) -> Array:
+    """The inverse of `pack`. Padding at the end is ignored, and too few bytes are a ValueError."""
+    count = math.prod(shape)
+    if dtype == "int4":
+        flat = np.stack([raw << 4, raw], 1).view(np.int8).ravel() >> 4
+    elif dtype == "int48":
+        flat = np.pad(raw[: 6 * count].reshape(-1, 6), ((0, 0), (2, 0))).view("<i8").ravel() >> 16
+    elif dtype == "bool":
+        flat = raw != 0
+    else:
+        flat = np.frombuffer(raw, (DType.INT64 if dtype == SHAPE else DType(dtype)).numpy, count)
+    return np.require(flat[:count].reshape(shape), requirements="A")

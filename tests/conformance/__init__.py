@@ -1,0 +1,1 @@
+"""Arm's TOSA conformance suite. Run it with `make conformance`."""
