@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import _ctypes
 import ctypes
-import json
 import logging
 import os
 import timeit
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from samebits.backends import native, opencl
-from samebits.backends.executable import Executable, Recipe, Signature
+from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
+from samebits.backends.executable import Executable, Recipe
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.deploy.cache import cached
@@ -24,8 +24,6 @@ from samebits.deploy.toolchain import build_host_library
 from samebits.ir import Array
 
 log = logging.getLogger("samebits")
-
-_JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,9 @@ class Times:
     cpu: float
 
 
-def _write_entry(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> None:
+def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> None:
     from samebits.codegen.cpu.target import CpuTarget
     from samebits.codegen.opencl.source import DeviceProgram
-    from samebits.codegen.portable import multiply_adds
-    from samebits.codegen.program import Launch
     from samebits.deploy.opencl_host import DIRECTORY
 
     graph = recipe.lower()
@@ -67,22 +63,7 @@ def _write_entry(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -
     build_host_library(
         [folder / "program.c"], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so"
     )
-    for name, image in (("weights", compiled.program.weights), ("state", compiled.program.state)):
-        with (folder / name).open("wb") as file:
-            file.writelines(image.chunks())
-    steps = [
-        {
-            "operators": step.group.title,
-            "sources": step.group.sources,
-            "result": str(step.group.root.outputs[0].type),
-            "macs": sum(map(multiply_adds, step.group.nodes)),
-        }
-        if isinstance(step, Launch)
-        else None
-        for step in compiled.program.steps
-    ]
-    facts = {"steps": steps, "signature": Signature.of(graph).to_json()}
-    (folder / "program.json").write_text(json.dumps(facts))
+    write_entry(graph, compiled.program, folder)
 
 
 class Placement:
@@ -92,30 +73,21 @@ class Placement:
         self.device, isa = opencl.chosen_device(), native.chosen_isa()
         expected = self.device.capabilities | (Capability.DENORMALS if allow_flush else 0)
         self.key = f"opencl {recipe.key} {expected:d} {native.host_key()} {isa.name} {isa.flags}"
-        cached(self.key, lambda folder: _write_entry(recipe, expected, isa, folder), self._load)
-        self.program = ctypes.addressof(ctypes.c_char.in_dll(self._library, "program"))
+        self.entry = cached(self.key, partial(_compile, recipe, expected, isa), Entry)
         host, error = opencl.host(), opencl.Error()
         self.plan = host.sb_gpu_plan_create(
-            self.program, self.device.capabilities, allow_flush, error
+            self.entry.address, self.device.capabilities, allow_flush, error
         )
         if not self.plan:
             error.throw()
         weakref.finalize(self, host.sb_gpu_plan_destroy, self.plan).atexit = False
         plan = self.plan.contents
         self.waives_promise = bool(plan.waives_promise)
-        self.on_device = np.array(plan.on_device[: len(self.steps)], bool)
+        self.on_device = np.array(plan.on_device[: len(self.entry.steps)], bool)
         self.parts = tuple(map(self._part, plan.parts[: plan.part_count]))
 
-    def _load(self, folder: Path) -> None:
-        facts = json.loads((folder / "program.json").read_text())
-        self.signature, self.steps = Signature.from_json(facts["signature"]), facts["steps"]
-        self.weights, self.state = (np.fromfile(folder / n, np.uint8) for n in ("weights", "state"))
-        self._library = ctypes.CDLL(str(folder / "program.so"))
-        if unload := getattr(_ctypes, "dlclose", None):
-            weakref.finalize(self, unload, self._library._handle).atexit = False
-
     def _part(self, part: opencl.Part) -> Part:
-        steps = list(filter(None, self.steps[part.first_step :]))[: part.kernel_count]
+        steps = list(filter(None, self.entry.steps[part.first_step :]))[: part.kernel_count]
         return Part(
             "gpu" if part.on_device else "cpu",
             part.kernel_count,
@@ -154,13 +126,13 @@ def _destroy(address: int, placement: Placement) -> None:
 class GpuExecutable(Executable):
     def __init__(self, recipe: Recipe, threads: int = 1, allow_flush: bool = False):
         self.placement = placed = Placement(recipe, allow_flush)
-        self.steps, notices = placed.steps, (*placed.signature.notices, *placed.notices)
-        self.signature = replace(placed.signature, notices=notices)
+        self.steps, notices = placed.entry.steps, (*placed.entry.signature.notices, *placed.notices)
+        self.signature = replace(placed.entry.signature, notices=notices)
         self._host, self._error, self._address = opencl.host(), opencl.Error(), 0
 
         def create_with_cache_in(folder: Path) -> None:
-            images = (x.ctypes.data for x in (placed.weights, placed.state))
-            arguments = placed.device.address, placed.program, placed.plan, *images, threads
+            images = (x.ctypes.data for x in (placed.entry.weights, placed.entry.state))
+            arguments = placed.device.address, placed.entry.address, placed.plan, *images, threads
             self._address = (
                 self._address
                 or self._host.sb_gpu_create(*arguments, os.fsencode(folder), self._error)
@@ -179,7 +151,7 @@ class GpuExecutable(Executable):
         self._host.sb_gpu_start(self._address, addresses, times)
         progress = native.PAUSED
         while progress == native.PAUSED:
-            progress = self._host.sb_gpu_execute(self._address, _JUMPS_BETWEEN_SIGNALS, self._error)
+            progress = self._host.sb_gpu_execute(self._address, JUMPS_BETWEEN_SIGNALS, self._error)
         return outputs if progress == native.FINISHED else self._error.throw()
 
     def reset(self) -> None:

@@ -54,4 +54,6 @@ def show_placement(report: dict[str, Any]) -> None:
 
 def show_times(times: Times) -> None:
     shares = {name: seconds for name, seconds in asdict(times).items() if seconds or name != "cpu"}
-    display.say(", ".join(f"{name} {display.duration(seconds)}" for name, seconds in shares.items()))
+    display.say(
+        ", ".join(f"{name} {display.duration(seconds)}" for name, seconds in shares.items())
+    )

@@ -232,10 +232,16 @@ def _without_overflow(node: Node, rows: Array, bias: Array) -> Value | None:
     ends = rows * (-128 - inputs.zero_point), rows * (127 - inputs.zero_point)
     lowest, highest = np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
     safe = np.clip(bias, DType.INT32.min - lowest, DType.INT32.max - highest)
-    ratio = inputs.scale * np.array(quantization_of(weights).scales) / quantization_of(node.output).scale
+    ratio = (
+        inputs.scale
+        * np.array(quantization_of(weights).scales)
+        / quantization_of(node.output).scale
+    )
     worthwhile = (ratio * 2**31 >= 0.5) & (abs(safe - bias) * ratio < 0.25)
     if not (changed := np.count_nonzero(worthwhile & (safe != bias))):
         return None
     description = f"{changed} of {len(rows)} biases moved slightly, so that no int32 sum overflows"
     approximated(node, description, 1)
-    return node.op(x, weights, constant(np.where(worthwhile, safe, bias), old.dtype, old.quantization))
+    return node.op(
+        x, weights, constant(np.where(worthwhile, safe, bias), old.dtype, old.quantization)
+    )

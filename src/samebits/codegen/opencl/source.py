@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from samebits.codegen.literals import c_string
 from samebits.codegen.memory import FIRST_TENSOR, Block
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
@@ -18,15 +19,6 @@ _MAX_LITERAL = 4000  # characters; C99 promises no more in one string
 _MAX_SPACE = 2**32 - 1
 
 
-def _string(text: str) -> str:
-    """A C literal. Octal escapes keep any text from ending it or forming a trigraph."""
-    plain = {*range(32, 127)} - {*b'"?\\'}
-    parts = (
-        chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")
-    )
-    return '"' + "".join(parts).replace("\\012", "\\n") + '"'
-
-
 def _array(declaration: str, rows: Iterable[str], last: str) -> str:
     """`last` keeps the array from being empty."""
     return "\n  ".join([f"\n{declaration}[] = {{", *(f"{row}," for row in rows), last]) + "\n};"
@@ -35,7 +27,7 @@ def _array(declaration: str, rows: Iterable[str], last: str) -> str:
 def text_array(declaration: str, text: str) -> str:
     """`text` as a null-terminated array of strings."""
     pieces = (text[at : at + _MAX_LITERAL] for at in range(0, len(text), _MAX_LITERAL))
-    rows = ("\n  ".join(map(_string, piece.splitlines(keepends=True))) for piece in pieces)
+    rows = ("\n  ".join(map(c_string, piece.splitlines(keepends=True))) for piece in pieces)
     return _array(declaration, rows, "NULL")
 
 
@@ -119,7 +111,7 @@ class DeviceProgram:
                 len(operands),
                 len(step.operands),
             )
-            texts = (_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
+            texts = (c_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
             fields = [*(f"{n:d}" for n in (*numbers, only_moves(group))), *texts]
             steps.append(f"{{{', '.join(fields)}}}")
             for buffer, block in zip(kernel.operands, step.operands):

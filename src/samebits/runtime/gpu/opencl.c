@@ -6,7 +6,7 @@
 
 static const char *const library_names[] = {
 #if defined(__ANDROID__)
-    "libOpenCL.so", "libOpenCL-pixel.so", "libOpenCL-car.so", "libGLES_mali.so", "libPVROCL.so",
+    "libOpenCL.so", "libOpenCL-pixel.so", "libOpenCL-car.so",
 #elif defined(__APPLE__)
     "/System/Library/Frameworks/OpenCL.framework/OpenCL",
 #else

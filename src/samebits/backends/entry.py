@@ -1,0 +1,67 @@
+"""A compiled program in the cache: `program.so`, its two images, and what there is to say of it."""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import json
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samebits.backends.executable import Signature
+from samebits.backends.native import aligned_bytes
+from samebits.ir import Array, Graph
+
+if TYPE_CHECKING:
+    from samebits.codegen.program import Program
+
+JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
+
+
+def write_entry(graph: Graph, program: Program, folder: Path) -> None:
+    """Everything but `program.so`, which is to define the symbol `program`."""
+    from samebits.codegen.portable import multiply_adds
+    from samebits.codegen.program import Launch
+
+    for name, image in (("weights", program.weights), ("state", program.state)):
+        with (folder / name).open("wb") as file:
+            file.writelines(image.chunks())
+    steps = [
+        {
+            "operators": step.group.title,
+            "sources": step.group.sources,
+            "result": str(step.group.root.outputs[0].type),
+            "arithmetic": "float"
+            if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
+            else "integer",
+            "macs": sum(map(multiply_adds, step.group.nodes)),
+        }
+        if isinstance(step, Launch)
+        else None
+        for step in program.steps
+    ]
+    facts = {"arena": program.arena_size, "scratch": program.scratch_size, "steps": steps}
+    facts["signature"] = Signature.of(graph).to_json()
+    (folder / "program.json").write_text(json.dumps(facts))
+
+
+def _read_aligned(path: Path) -> Array:
+    memory = aligned_bytes(path.stat().st_size)
+    with path.open("rb") as file:
+        file.readinto(memory.data)
+    return memory
+
+
+class Entry:
+    """`address` is that of `program`, and is valid for as long as this object lives."""
+
+    def __init__(self, folder: Path):
+        facts = json.loads((folder / "program.json").read_text())
+        self.signature, self.steps = Signature.from_json(facts["signature"]), facts["steps"]
+        self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
+        self.weights, self.state = (_read_aligned(folder / name) for name in ("weights", "state"))
+        library = ctypes.CDLL(str(folder / "program.so"))
+        self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
+        if unload := getattr(_ctypes, "dlclose", None):
+            weakref.finalize(self, unload, library._handle).atexit = False
