@@ -35,12 +35,14 @@ class Session:
 
     Args:
         model: a path, or the contents of an ONNX, TFLite or TOSA file.
-        backend: "cpu", "gpu" or "reference".
+        backend: "cpu", "gpu", "reference", or "auto" for the faster of the first two.
         threads: for the "cpu" back end. By default, one for each core, up to eight.
         numerics: the profile whose arithmetic to follow. By default, the format's own.
         shapes: sizes for inputs with symbolic dimensions. Other such inputs may change shape from
             run to run, and each new set of shapes is compiled on first use.
         constants: values for inputs, which then stop being inputs.
+        allow_flush: for "gpu": keep floats on a device that flushes denormals, which waives the
+            promise of the same bits.
     """
 
     def __init__(
@@ -52,10 +54,11 @@ class Session:
         numerics: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         constants: Mapping[str, ArrayLike] | None = None,
+        allow_flush: bool = False,
     ):
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads}. Pass a number from 1 to {MAX_THREADS}.")
-        self._backend = backend_named(backend)
+        self._backend = backend_named(backend, allow_flush)
         self._threads = threads or min(usable_cores(), _DEFAULT_THREADS)
         self._source = model if isinstance(model, Source) else Source(model, numerics)
         self._model = parsed = self._source.model

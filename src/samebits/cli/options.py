@@ -21,7 +21,11 @@ from samebits.ir import Array, Shape
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or TOSA file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead.")]
-Backend = Annotated[str, Option(help="cpu, gpu or reference.")]
+Backend = Annotated[str, Option(help="cpu, gpu, auto or reference.")]
+AllowFlush = Annotated[
+    bool,
+    Option("--allow-flush", help="Keep floats on a GPU that flushes denormals. Bits may differ."),
+]
 Numerics = Annotated[
     str | None, Option(help="The arithmetic to follow. By default, the format's own.")
 ]

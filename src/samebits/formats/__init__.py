@@ -14,6 +14,11 @@ _IMPOSTORS = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first.",
     b"\x89png": "a PNG image. Pass the model first, and the image with --input.",
     b"\xff\xd8\xff": "a JPEG image. Pass the model first, and the image with --input.",
+    **dict.fromkeys(
+        (b"module ", b'"builtin.module"'),
+        "MLIR text, which samebits writes but does not read. "
+        "Turn it into a .tosa file with `tosa-translate --serialize`.",
+    ),
     b"\x93numpy": "a NumPy array. Pass the model first, and the array with --input.",
 }
 
@@ -25,7 +30,7 @@ def parse(content: bytes, path: Path | None = None) -> Model:
         raise InvalidModelError(f"{name} is empty. Copy or download it again.")
     start = content[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for magic, explanation in _IMPOSTORS.items():
-        if start.startswith(magic) and content[4:8] != b"TFL3":
+        if start.startswith(magic) and content[4:8] not in (b"TFL3", b"TOSA"):
             raise InvalidModelError(f"{name} is not a model but {explanation}")
 
     # Each reader's libraries take a while to import, so only the one that is needed is.
@@ -33,6 +38,10 @@ def parse(content: bytes, path: Path | None = None) -> Model:
         from samebits.formats.tflite.reader import TfliteModel
 
         return TfliteModel(content, name)
+    if content[4:8] == b"TOSA":
+        from samebits.formats.tosa.reader import TosaModel
+
+        return TosaModel.parse(content, name)
     from samebits.formats.onnx.reader import OnnxModel
 
-    return OnnxModel(content, name, path.parent if path else None)
+    return OnnxModel(content, name, path)

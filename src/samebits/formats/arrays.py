@@ -1,4 +1,4 @@
-"""NumPy-like indexing, casting and scanning, which ONNX and TFLite define alike, in TOSA.
+"""NumPy-like indexing and casting, which ONNX and TFLite define alike, in TOSA.
 
 An index may be negative, to count from the end. A constant one is checked, and a computed one
 that is out of range is clamped.
@@ -15,8 +15,6 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Shape, TensorType, Value, constant
-from samebits.ir.regions import Body, trace_regions
-from samebits.ir.rewrite import inline
 from samebits.layers.arranging import along
 from samebits.tosa.reduction import Reduction
 
@@ -189,38 +187,3 @@ def truncating_cast(x: Value, dtype: DType) -> Value:
 
 def arg_min(x: Value, axis: int) -> Value:
     return tosa.ArgMax(axis)(tosa.negate(x) if x.dtype.is_float else tosa.bitwise_not(x))
-
-
-def scan(
-    body: Body, states: Sequence[Value], sequences: Sequence[Value], steps: int | None = None
-) -> tuple[list[Value], list[Value]]:
-    """Repeat `*states, *items = body(*states, *rows)` for the rows of `sequences`, as one loop.
-
-    Returns the last states, and each item stacked along a new first axis.
-    """
-    count = sequences[0].shape[0] if steps is None else steps
-    require(all(x.shape[:1] == (count,) for x in sequences), "the sequences differ in length")
-    rows = [x.type.with_shape(x.shape[1:]) for x in sequences]
-    (region,), captures = trace_regions([body], [*(state.type for state in states), *rows])
-    carried, items = len(states), region.results[len(states) :]
-
-    def step(position: Value, *values: Value) -> list[Value]:
-        at = tosa.reshape(position, (1, 1))
-        current = (
-            tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
-            for x, row in zip(sequences, rows)
-        )
-        results = inline(region, [*values[:carried], *current, *captures])
-        stacks = [tosa.reshape(item, (1, 1, item.type.size)) for item in results[carried:]]
-        if count > 1:
-            stacks = [_scatter(old, at, new, None) for old, new in zip(values[carried:], stacks)]
-        return [tosa.add(position, 1), *results[:carried], *stacks]
-
-    empty = (tosa.annotate(zeros((1, count, y.type.size), y.dtype), y.quantization) for y in items)
-    values: Sequence[Value] = [constant(0, DType.INT32), *states, *empty]
-    if count > 1:
-        values = tosa.while_loop(lambda position, *_: [tosa.greater(count, position)], step, values)
-    elif count:
-        values = step(*values)
-    stacked = [tosa.reshape(y, (count, *x.shape)) for x, y in zip(items, values[1 + carried :])]
-    return list(values[1 : 1 + carried]), stacked

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
-from samebits.errors import InputError, InvalidModelError, UnsupportedError, support
+from samebits.errors import InputError, InvalidModelError, UnsupportedError, require, support
 from samebits.ir import (
     Array,
     DType,
@@ -87,10 +87,28 @@ def known(value: Value, role: str) -> Array:
     raise NeedsValuesError(names)
 
 
+def known_integers(value: Value, role: str) -> Shape:
+    require(value.dtype.is_integer, f"{role} must be integers, not {value.dtype}")
+    return tuple(known(value, role).ravel().tolist())
+
+
+def known_integer(value: Value, role: str) -> int:
+    require(value.type.size == 1, f"{role} must be one value")
+    return known_integers(value, role)[0]
+
+
 def normalized_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise InvalidModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return int(axis) % rank
+
+
+class RefusedError(UnsupportedError):
+    """Everything unsupported in a graph: `places` lists the source nodes for each feature."""
+
+    def __init__(self, message: str, places: Mapping[str, Sequence[str]] | None = None):
+        super().__init__(message)
+        self.places = places or {}
 
 
 class Refusals:
@@ -108,12 +126,17 @@ class Refusals:
         try:
             with sources(place):
                 yield
+        except RefusedError as nested:
+            for feature, places in nested.places.items():
+                self.places.setdefault(feature, []).extend(places)
         except UnsupportedError as error:
             self.add(f"{operator} with {error}", place)
         except InvalidModelError as error:
             raise InvalidModelError(f"{operator} node {place!r} is invalid: {error}") from None
 
-    def check(self) -> None:
+    def check(
+        self, advice: str = "Export the model without them, or cut it before the first."
+    ) -> None:
         if not self.places:
             return
         lines = [
@@ -121,5 +144,5 @@ class Refusals:
             + (f" and {len(places) - 1} more" if places[1:] else "")
             for feature, places in self.places.items()
         ]
-        advice = "Export the model without them, or cut it before the first."
-        raise UnsupportedError("\n".join(["the model has unsupported parts:", *lines, advice]))
+        message = "\n".join(["the model has unsupported parts:", *lines, advice])
+        raise RefusedError(message, self.places)

@@ -11,6 +11,7 @@ from typer import Option
 
 from samebits.cli import display
 from samebits.cli.options import (
+    AllowFlush,
     Backend,
     InputOptions,
     Json,
@@ -36,6 +37,7 @@ def run(
     backend: Backend = "cpu",
     numerics: Numerics = None,
     threads: Threads = None,
+    allow_flush: AllowFlush = False,
     labels: Annotated[
         Path | None, Option(help="Class names, one a line: shows the top five.")
     ] = None,
@@ -53,7 +55,12 @@ def run(
         shapes = {name: x.shape for name, x in arrays.items()}
         constants = inputs.constants(source.model)
         session = Session(
-            source, backend=backend, threads=threads, shapes=shapes, constants=constants
+            source,
+            backend=backend,
+            threads=threads,
+            shapes=shapes,
+            constants=constants,
+            allow_flush=allow_flush,
         )
         results = session.run(arrays)
     names = read_labels(labels, [y.size for y in results.values()]) if labels else []

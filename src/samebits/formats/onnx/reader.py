@@ -2,93 +2,123 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import onnx
+import onnx.parser
 from google.protobuf.message import DecodeError
 
-import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
-from samebits.errors import InvalidModelError, require, support
-from samebits.formats.model import Model, Refusals
-from samebits.formats.onnx.registry import Context, call_reader, find_reader
-from samebits.formats.onnx.tensors import tensor_info, tensor_value
-from samebits.ir import Graph, Label, Value
+from samebits import tosa
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.formats.model import Model
+from samebits.formats.onnx.edges import Edges
+from samebits.formats.onnx.scope import Environment, Scope, opsets_of
+from samebits.formats.onnx.structure import all_tensors, initializers, ordered, qualified
+from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
+from samebits.ir import Array, Graph, Shape, Value
 from samebits.passes import canonicalize
 
-OLDEST_OPSET = 7
+OPSETS = range(7, 30)
+
+_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*<\s*[a-z_]+\s*:")
+_ADVICE = (
+    "Run them in ONNX Runtime with --fallback, define your own with --plugin, "
+    "or export the model without them."
+)
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
+    """A model in ONNX's binary or text format."""
+    if _TEXT.match(content[:65536]):
+        try:
+            return onnx.parser.parse_model(content.decode("utf-8-sig").replace("\r\n", "\n"))
+        except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+            detail = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
+            detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
+            raise InvalidModelError(f"{name} is not valid ONNX text: {detail}") from None
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError:
+        return onnx.ModelProto()
 
 
 class OnnxModel(Model):
     format = "onnx"
     default_numerics = "onnx"
 
-    def __init__(self, content: bytes, name: str, folder: Path | None):
-        try:
-            proto = onnx.ModelProto.FromString(content)
-        except DecodeError:
-            proto = onnx.ModelProto()
+    def __init__(self, content: bytes, name: str, path: Path | None):
+        self.proto = proto = parse_proto(content, name)
+        graph, self._tensors = proto.graph, Tensors(path)
         require(
-            proto.graph.output and proto.opset_import,
+            graph.output and proto.opset_import,
             f"{name} is not a model that samebits reads, or it is truncated. "
             "Pass a whole ONNX or TFLite file.",
         )
-        self._graph, self._folder = proto.graph, folder
-        self._opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-        self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
-        self.inputs = [
-            tensor_info(x) for x in proto.graph.input if x.name not in self._initializers
-        ]
-        self.outputs = [tensor_info(y) for y in proto.graph.output]
+        constants = initializers(graph)
+        self._inputs = [x for x in graph.input if x.name not in constants]
+        names = [x.name for x in self._inputs]
+        require(
+            all(isinstance(x.name, str) and x.name for x in (*self._inputs, *graph.output))
+            and len(set(names)) == len(names),
+            f"the names of the inputs and outputs of {name} are damaged. Export it again.",
+        )
+        self.inputs = [tensor_info(x) for x in self._inputs]
+        self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
+        if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
+            edges = Edges(graph, self._tensors)
+            self.inputs = list(map(edges.input, self.inputs))
+            self.outputs = list(map(edges.output, self.outputs))
+        external = (x for x in all_tensors(proto) if x.data_location == x.EXTERNAL)
+        self.dependencies = list(dict.fromkeys(map(self._tensors.file_of, external)))
+
+    def scope(self, values: Mapping[str, Value]) -> Scope:
+        """The main graph's scope, in which nothing but `values` has been computed yet."""
+        opsets = {"": OPSETS[0]} | opsets_of(self.proto.opset_import)
+        support(
+            opsets[""] in OPSETS,
+            f"the model has opset {opsets['']}. Export with one from {OPSETS[0]} to {OPSETS[-1]}",
+        )
+        functions = {(qualified(f.domain, f.name), f.overload): f for f in self.proto.functions}
+        return Scope(Environment(self._tensors, opsets, functions, {}), values, self.proto.graph)
+
+    def read(
+        self,
+        shapes: Mapping[str, Shape] | None = None,
+        constants: Mapping[str, Array] | None = None,
+    ) -> Graph:
+        scope = self.scope({})
+        for declared in self._inputs:
+            require(declared.type.WhichOneof("value"), f"input {declared.name!r} has no type")
+            with scope.refusals.reading("an input", declared.name):
+                check_type(declared.type)
+        if scope.refusals.places:  # nothing can be read, but unknown operators can be named
+            nodes = self._nodes()
+            scope.unknown.update(name for node in nodes for name in node.input)
+            scope.walk(nodes)
+            scope.refusals.check(_ADVICE)
+        return super().read(shapes, constants)
+
+    def _nodes(self) -> list[onnx.NodeProto]:
+        return ordered(self.proto.graph.node, [info.name for info in self.outputs])
 
     def build(self, inputs: Mapping[str, Value]) -> Graph:
-        opset = self._opsets.get("", OLDEST_OPSET)
-        support(
-            opset >= OLDEST_OPSET, f"opset {opset} is too old. Export with {OLDEST_OPSET} or later."
-        )
-        values, refusals = dict(inputs), Refusals()
-        refused: set[str] = set()
-
-        def operand(name: str) -> Value:
-            if name not in values:
-                if name not in self._initializers:
-                    raise InvalidModelError(f"nothing computes the tensor {name!r} before its use")
-                values[name] = tensor_value(self._initializers[name], self._folder)
-            return values[name]
-
-        for node in self._graph.node:
-            domain = _domain(node.domain)
-            kind = f"{domain}.{node.op_type}" if domain else node.op_type
-            place = node.name or next(iter(node.output), kind)
-            context = Context(self._opsets.get(domain, 1), len(node.output))
-            if (reader := find_reader(kind, context.opset)) is None:
-                refusals.add(kind, place)
-            elif refused.isdisjoint(node.input):
-                with refusals.reading(kind, place):
-                    operands = [operand(name) if name else None for name in node.input]
-                    attributes = {a.name: self._attribute(a) for a in node.attribute}
-                    results = call_reader(reader, context, operands, attributes)
-                    support(not any(node.output[len(results) :]), f"{len(node.output)} outputs")
-                    for name, result in zip(node.output, results):
-                        result.set_label(Label(name))
-                        values[name] = result
-            refused.update(name for name in node.output if name and name not in values)
-        refusals.check()
+        scope = self.scope(inputs)
+        scope.walk(self._nodes())
+        scope.refusals.check(_ADVICE)
+        outputs = {}
+        for info in self.outputs:
+            with scope.refusals.reading("an output", info.name):
+                y = scope.required(info.name)
+                if info.dtype not in (y.dtype.numpy, np.dtype(object)):
+                    raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
+                outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
+        scope.refusals.check(_ADVICE)
         graph = Graph(
             {name: value for name, value in inputs.items() if value.data is None},
-            {info.name: operand(info.name) for info in self.outputs},
+            outputs,
+            notices=tuple(dict.fromkeys(scope.notices)),
         )
         return canonicalize(graph, fuse_qdq=True)
-
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return tensor_value(value, self._folder)
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        return tuple(value) if isinstance(value, list) else value

@@ -1,5 +1,7 @@
-"""How each ONNX operator is read. Importing a module registers its operators."""
+"""How each ONNX operator is read. Importing this package registers them all."""
 
-from samebits.formats.onnx.operators import arithmetic, linear, pooling, quantized, shapes
+import importlib
+import pkgutil
 
-__all__ = ["arithmetic", "linear", "pooling", "quantized", "shapes"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

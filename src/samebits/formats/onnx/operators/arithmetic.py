@@ -1,74 +1,200 @@
-"""Elementwise arithmetic, activations and reductions."""
+"""Elementwise arithmetic, comparisons and conversions."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 
-from samebits import layers, tosa
-from samebits.errors import require
-from samebits.formats.model import known, normalized_axis
+from samebits import tosa
+from samebits.errors import require, support
+from samebits.formats.arrays import truncating_cast
+from samebits.formats.onnx.operators.common import (
+    add,
+    binary,
+    check_choice,
+    div,
+    in_floats,
+    mul,
+    sub,
+    unary,
+    widened,
+)
 from samebits.formats.onnx.registry import reads
-from samebits.ir import Shape, Value
-
-for _name in ("Add", "Sub", "Mul", "Div"):
-    reads(_name)(partial(layers.binary, _name.lower()))
+from samebits.formats.onnx.tensors import dtype_of
+from samebits.ir import DType, Value, constant
 
 
-@reads("Relu")
-def relu(x: Value) -> Value:
-    return layers.Clip(activation=layers.RELU)(x)
+def _read_one(name: str, function: Callable[[Value], Value]) -> None:
+    reads(name)(lambda x: function(x))
 
 
-@reads("Sigmoid")
-def sigmoid(x: Value) -> Value:
-    return layers.Unary("sigmoid")(x)
+def _read_two(name: str, function: Callable[[Value, Value], Value]) -> None:
+    reads(name)(lambda a, b: function(a, b))
 
 
-@reads("Clip")
-def clip_1(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
-    return layers.Clip(activation=layers.Bounds(min if min < max else max, max))(x)
+for _name in "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sign Sin Sqrt".split():  # noqa: SIM905
+    _read_one(_name, partial(unary, _name.lower()))
+
+_ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
+    "Not": tosa.logical_not,
+    "BitwiseNot": tosa.bitwise_not,
+    "Expm1": tosa.expm1,
+    "Log1p": tosa.log1p,
+    "IsNaN": lambda x: tosa.logical_not(tosa.equal(x, x)),
+}
+_TWO_OPERANDS: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": add,
+    "Sub": sub,
+    "Mul": mul,
+    "Div": div,
+    "And": tosa.logical_and,
+    "Or": tosa.logical_or,
+    "Xor": tosa.logical_xor,
+    "BitwiseAnd": tosa.bitwise_and,
+    "BitwiseOr": tosa.bitwise_or,
+    "BitwiseXor": tosa.bitwise_xor,
+    "Equal": tosa.equal,
+    "Greater": tosa.greater,
+    "GreaterOrEqual": tosa.greater_equal,
+    "Less": lambda a, b: tosa.greater(b, a),
+    "LessOrEqual": lambda a, b: tosa.greater_equal(b, a),
+}
 
 
-@reads("Clip", since=11)
-def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    require(all(b is None or b.type.size == 1 for b in (low, high)), "each bound must be one value")
-    bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
-    if all(bound.data is not None for bound in bounds.values()):
-        return clip_1(x, **{name: known(bound, "a bound").item() for name, bound in bounds.items()})
-    x = x if low is None else layers.binary("maximum", x, low)
-    return x if high is None else layers.binary("minimum", x, high)
+def _leg(x: Value) -> Value:
+    """`sqrt(1 - x^2)`, without the cancellation near one."""
+    return unary("sqrt", mul(sub(1, x), add(1, x)))
 
 
-@reads("Softmax")
-def softmax_1(x: Value, *, axis: int = 1) -> Value:
-    """Before opset 13, all axes from `axis` on count as one."""
-    axis = normalized_axis(axis, x.rank)
-    if math.prod(x.shape[axis:]) == x.shape[axis]:
-        return layers.Softmax(axis)(x)
-    rows = tosa.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-    return tosa.reshape(layers.Softmax(1)(rows), x.shape)
+def _odd(function: Callable[[Value], Value], x: Value) -> Value:
+    y = function(tosa.absolute(x))
+    return tosa.select(tosa.greater(0, x), tosa.negate(y), y)
 
 
-@reads("Softmax", since=13)
-def softmax_13(x: Value, *, axis: int = -1) -> Value:
-    return layers.Softmax(normalized_axis(axis, x.rank))(x)
+def _cosh(x: Value) -> Value:
+    root = tosa.exp(tosa.mul(tosa.absolute(x), 0.5))  # exp(x) itself would overflow too early
+    return tosa.add(tosa.mul(tosa.mul(root, 0.5), root), tosa.divide(0.5, tosa.mul(root, root)))
 
 
-@reads("ReduceMean")
-def reduce_mean(
-    x: Value,
-    axes_operand: Value | None = None,
-    *,
-    axes: Shape = (),
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Value:
-    if axes_operand is not None:
-        axes = tuple(known(axes_operand, "axes").ravel())
-    if not axes and noop_with_empty_axes:
-        return x
-    reduced = sorted({normalized_axis(axis, x.rank) for axis in axes or range(x.rank)})
-    y = layers.Mean(tuple(reduced))(x)
-    kept = (size for axis, size in enumerate(x.shape) if axis not in reduced)
-    return y if keepdims else tosa.reshape(y, kept)
+def _sinh(x: Value) -> Value:
+    small = tosa.mul(tosa.sub(tosa.expm1(x), tosa.expm1(tosa.negate(x))), 0.5)
+    return tosa.select(tosa.greater(x, 32), _cosh(x), small)
+
+
+def _or_logarithm(x: Value, moderate: Value) -> Value:
+    """Where a square might overflow, asinh and acosh have both become `log(2x)`."""
+    return tosa.select(tosa.greater(x, 2.0**28), tosa.add(tosa.log(x), math.log(2)), moderate)
+
+
+def _asinh(x: Value) -> Value:
+    square = tosa.mul(x, x)
+    excess = tosa.divide(square, tosa.add(tosa.sqrt(tosa.add(square, 1)), 1))
+    return _or_logarithm(x, tosa.log1p(tosa.add(x, excess)))
+
+
+def _acosh(x: Value) -> Value:
+    over = tosa.sub(x, 1)
+    root = tosa.mul(tosa.sqrt(over), tosa.sqrt(tosa.add(x, 1)))
+    return _or_logarithm(x, tosa.log1p(tosa.add(over, root)))
+
+
+def _atanh(x: Value) -> Value:
+    return tosa.mul(tosa.log1p(tosa.divide(tosa.add(x, x), tosa.sub(1, x))), 0.5)
+
+
+_TRIGONOMETRY: dict[str, Callable[[Value], Value]] = {
+    "Tan": lambda x: div(unary("sin", x), unary("cos", x)),
+    "Atan": lambda x: binary("atan2", x, 1),
+    "Asin": lambda x: binary("atan2", x, _leg(x)),
+    "Acos": lambda x: binary("atan2", _leg(x), x),
+    "Sinh": partial(_odd, _sinh),
+    "Cosh": _cosh,
+    "Asinh": partial(_odd, _asinh),
+    "Acosh": _acosh,
+    "Atanh": partial(_odd, _atanh),
+}
+
+for _name, _one in _ONE_OPERAND.items():
+    _read_one(_name, _one)
+for _name, _one in _TRIGONOMETRY.items():
+    _read_one(_name, partial(in_floats, _one))
+for _name, _two in _TWO_OPERANDS.items():
+    _read_two(_name, _two)
+
+
+def _fold(function: str, first: Value, /, *others: Value) -> Value:
+    return reduce(partial(binary, function), others, first)
+
+
+reads("Max")(partial(_fold, "maximum"))
+reads("Min")(partial(_fold, "minimum"))
+reads("Sum")(partial(_fold, "add"))
+
+
+@reads("Mean")
+def mean(first: Value, *others: Value) -> Value:
+    total = _fold("add", *map(widened, (first, *others)))
+    return tosa.cast(div(total, len(others) + 1), first.dtype)
+
+
+@reads("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return binary("truncated_mod" if fmod else "floor_mod", a, b)
+
+
+@reads("Pow")
+def power(x: Value, exponent: Value) -> Value:
+    if exponent.data is not None and exponent.data.size == 1 and exponent.rank <= x.rank:
+        if exponent.data.item() == 2:
+            return unary("square", x)
+        if exponent.data.item() == 3:  # as in the tanh form of GELU
+            return tosa.cast(mul(unary("square", widened(x)), widened(x)), x.dtype)
+    if x.dtype is exponent.dtype or (x.dtype.is_integer and exponent.dtype.is_integer):
+        return binary("pow", x, tosa.cast(exponent, x.dtype))
+    return in_floats(lambda real: binary("pow", real, tosa.cast(exponent, real.dtype)), x)
+
+
+@reads("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
+    """A count outside the type's width shifts every bit out."""
+    check_choice("direction", direction, "LEFT", "RIGHT")
+    inside = tosa.logical_and(tosa.greater_equal(count, 0), tosa.greater(x.dtype.bits, count))
+    if direction == "RIGHT" and x.dtype.is_signed:
+        return tosa.ArithmeticRightShift()(x, tosa.select(inside, count, x.dtype.bits - 1))
+    shift = tosa.logical_left_shift if direction == "LEFT" else tosa.logical_right_shift
+    return tosa.select(inside, shift(x, count), 0)
+
+
+@reads("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    require(x.dtype.is_float, "the operand must be a float")
+    below = tosa.equal(x, -math.inf if detect_negative else math.nan)
+    return tosa.logical_or(below, tosa.equal(x, math.inf if detect_positive else math.nan))
+
+
+@reads("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return tosa.select(condition, a, b)
+
+
+@reads("Cast")
+def cast(x: Value, *, to: int, round_mode: str = "up", saturate: int = 1) -> Value:
+    """`round_mode` and `saturate` concern only float8, which is refused."""
+    return truncating_cast(x, dtype_of(to))
+
+
+@reads("CastLike")
+def cast_like(x: Value, like: Value, *, round_mode: str = "up", saturate: int = 1) -> Value:
+    return truncating_cast(x, like.dtype)
+
+
+@reads("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = dtype_of(to)
+    require(dtype.size == x.dtype.size, "the two types must have one size")
+    if x.data is not None:
+        return constant(x.data.view(dtype.numpy))
+    support(dtype is x.dtype or not (dtype.is_float or x.dtype.is_float), "computed floats")
+    support(dtype is not DType.BOOL or x.dtype is dtype, "a bool result")
+    return tosa.cast(x, dtype)

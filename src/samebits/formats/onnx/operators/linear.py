@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from samebits import layers, tosa
-from samebits.errors import require
-from samebits.formats.onnx.operators.windows import channels_last, window_of, with_channels_last
+from samebits.errors import require, support
+from samebits.formats.arrays import move_axis
+from samebits.formats.onnx.operators.common import add, check_choice, scaled
+from samebits.formats.onnx.operators.windows import (
+    at_least_2d,
+    channels_last,
+    convolution_window,
+    with_channels_last,
+)
 from samebits.formats.onnx.registry import reads
-from samebits.ir import Shape, Value, constant
+from samebits.ir import Shape, Value
 from samebits.passes.layout import is_constant
 
 
@@ -23,10 +30,51 @@ def conv(
     pads: Shape = (),
     strides: Shape = (),
 ) -> Value:
-    require(kernel_shape in ((), weights.shape[2:]), "kernel_shape differs from the weights")
-    window = window_of(x, weights.shape[2:], auto_pad, strides, dilations, pads)
+    window = convolution_window(x, weights, auto_pad, kernel_shape, strides, dilations, pads)
     parameters = channels_last(weights), bias or layers.zero_bias(x, weights.shape[0])
     return with_channels_last(lambda x: layers.Convolution(window, group)(x, *parameters), x)
+
+
+@reads("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Shape = (),
+    group: int = 1,
+    kernel_shape: Shape = (),
+    output_padding: Shape = (),
+    output_shape: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Value:
+    check_choice("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    explicit = "NOTSET" if auto_pad == "NOTSET" else "VALID"
+    window = convolution_window(x, weights, explicit, kernel_shape, strides, dilations, pads)
+    sizes, spans = at_least_2d(x.shape[2:]), window.spans(at_least_2d(weights.shape[2:]))
+    extra = ((0,) * len(sizes) + output_padding)[-len(sizes) :]
+    wanted = at_least_2d(output_shape[2 - x.rank :])
+    crop = []
+    for axis, (size, stride, span) in enumerate(zip(sizes, window.stride, spans)):
+        before, after = window.padding[axis]
+        if wanted or auto_pad.startswith("SAME"):
+            total = (size - 1) * stride + span + extra[axis]
+            total -= wanted[axis] if wanted else min(size * stride, total)
+            before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        crop.append((before, after - extra[axis]))
+
+    # From [C, O / groups, *kernel] to [O, C / groups, *kernel].
+    inputs, each, *kernel = weights.shape
+    require(group > 0 and inputs % group == 0, "the groups must divide the channels")
+    filters = weights if group == 1 else tosa.reshape(weights, (group, -1, each, *kernel))
+    filters = move_axis(filters, int(group > 1), 1 + (group > 1))
+    filters = tosa.reshape(filters, (group * each, inputs // group, *kernel))
+    layer = layers.TransposeConvolution(window.stride, window.dilation, tuple(crop), group)
+    parameters = channels_last(filters), bias or layers.zero_bias(x, group * each)
+    return with_channels_last(lambda x: layer(x, *parameters), x)
 
 
 @reads("MatMul")
@@ -38,6 +86,7 @@ def matmul(a: Value, b: Value) -> Value:
         return layers.FullyConnected()(
             a, tosa.transpose(b, (1, 0)), layers.zero_bias(a, b.shape[1])
         )
+    support(a.dtype.is_float or a.dtype.bits >= 32, f"{a.dtype} operands")
     y = layers.BatchMatMul()(*tosa.align_ranks(a, b))
     return tosa.reshape(y, y.shape[:-2] + y.shape[-1:]) if a.rank == 1 else y
 
@@ -53,14 +102,16 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(a.rank == b.rank == 2, "both operands must be matrices")
-    a = tosa.transpose(a, (1, 0)) if transA else a
-    b = tosa.transpose(b, (1, 0)) if transB else b
-    if c is not None and alpha == beta == 1 and c.shape == b.shape[1:] and is_constant(b):
-        return layers.FullyConnected()(a, tosa.transpose(b, (1, 0)), c)
-
-    def scaled(x: Value, factor: float) -> Value:
-        return x if factor == 1 else layers.binary("mul", x, constant(factor, x.dtype))
-
+    require(a.rank >= 1 and b.rank == 2, "the second operand must be a matrix")
+    a = swap_last_axes(a) if transA and a.rank > 1 else a
+    b = swap_last_axes(b) if transB else b
+    if c is not None and alpha == beta == 1 and a.dtype.is_float and is_constant(b):
+        if c.shape in (b.shape[1:], (1, b.shape[1])):
+            return layers.FullyConnected()(a, swap_last_axes(b), tosa.reshape(c, b.shape[1:]))
+    support(a.dtype.is_float or alpha % 1 == beta % 1 == 0, "fractions of integers")
     y = scaled(matmul(a, b), alpha)
-    return y if c is None else layers.binary("add", y, scaled(c, beta))
+    return y if c is None or beta == 0 else add(y, scaled(c, beta))
+
+
+def swap_last_axes(x: Value) -> Value:
+    return move_axis(x, x.rank - 1, x.rank - 2)

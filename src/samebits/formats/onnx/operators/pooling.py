@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
+import numpy as np
+
 from samebits import layers, tosa
-from samebits.errors import support
+from samebits.errors import require
+from samebits.formats import arrays
+from samebits.formats.model import known_integers
+from samebits.formats.onnx.operators.common import binary, in_floats, unary
 from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
-from samebits.formats.onnx.registry import reads
-from samebits.ir import Shape, Value
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.ir import DType, Shape, Value, constant
 from samebits.tosa import Window
 
 
@@ -24,24 +30,62 @@ def _rounded_up(window: Window, x: Value, kernel: Shape) -> Window:
 
 
 @reads("MaxPool")
+@keeps_scales
 def max_pool(
     x: Value,
     *,
+    context: Context,
     kernel_shape: Shape,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Shape = (),
     pads: Shape = (),
-    storage_order: int = 0,  # concerns only the second output
+    storage_order: int = 0,
+    strides: Shape = (),
+) -> list[Value]:
+    window = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
+    kernel = at_least_2d(kernel_shape)
+    window = _rounded_up(window, x, kernel) if ceil_mode else window
+    y = with_channels_last(layers.MaxPooling(kernel, window, output=x.quantization), x)
+    if context.outputs < 2:
+        return [y]
+    return [y, _positions_of_maxima(tosa.annotate(x, None), y.shape, kernel, window, storage_order)]
+
+
+def _positions_of_maxima(
+    x: Value, shape: Shape, kernel: Shape, window: Window, column_major: int
+) -> Value:
+    planes, area = math.prod(x.shape[:2]), math.prod(x.shape[2:])
+    grid = np.arange(area).reshape(1, *at_least_2d(x.shape[2:]), 1)
+    taps = np.stack([met.ravel() for _, met in window.taps(grid, kernel, area)], axis=1)
+    # A tap in the padding repeats the window's first, and so never wins.
+    taps = np.where(taps == area, np.minimum(taps.min(1, keepdims=True), area - 1), taps)
+    best = tosa.ArgMax(2)(arrays.gather(tosa.reshape(x, (planes, area)), constant(taps), 1))
+    names = np.arange(area).reshape(x.shape[2:], order="F" if column_major else "C").ravel()[taps]
+    picked = tosa.add(best, np.arange(len(taps)) * taps.shape[1])
+    within = arrays.gather(constant(names.ravel(), DType.INT64), picked, 0)
+    return tosa.reshape(tosa.add(within, np.arange(planes)[:, None] * area), shape)
+
+
+@reads("MaxUnpool")
+def max_unpool(
+    x: Value,
+    positions: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Shape,
+    pads: Shape = (),
     strides: Shape = (),
 ) -> Value:
-    support(x.rank <= 4, "three spatial axes")
-    window, kernel = (
-        window_of(x, kernel_shape, auto_pad, strides, dilations, pads),
-        at_least_2d(kernel_shape),
-    )
-    window = _rounded_up(window, x, kernel) if ceil_mode else window
-    return with_channels_last(layers.MaxPooling(kernel, window, output=x.quantization), x)
+    window = window_of(x, kernel_shape, "NOTSET", strides, (), pads)
+    axes = zip(at_least_2d(x.shape[2:]), at_least_2d(kernel_shape), window.stride, window.padding)
+    sizes = [(size - 1) * stride + kernel - sum(pair) for size, kernel, stride, pair in axes]
+    shape = (*x.shape[:2], *sizes[2 - x.rank :])
+    at, values = (tosa.reshape(operand, (-1,)) for operand in (positions, x))
+    y = arrays.scatter_elements(arrays.zeros([math.prod(shape)], x.dtype), at, values, 0)
+    wanted = known_integers(output_shape, "a shape") if output_shape else shape
+    require(len(wanted) == x.rank, "output_shape must have the input's rank")
+    return tosa.pad(tosa.reshape(y, shape), [(0, want - have) for want, have in zip(wanted, shape)])
 
 
 @reads("AveragePool")
@@ -56,11 +100,8 @@ def average_pool(
     pads: Shape = (),
     strides: Shape = (),
 ) -> Value:
-    support(x.rank <= 4, "three spatial axes")
-    declared, kernel = (
-        window_of(x, kernel_shape, auto_pad, strides, dilations, pads),
-        at_least_2d(kernel_shape),
-    )
+    declared = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
+    kernel = at_least_2d(kernel_shape)
     window = _rounded_up(declared, x, kernel) if ceil_mode else declared
 
     def pool(x: Value) -> Value:
@@ -79,3 +120,38 @@ def global_average_pool(x: Value) -> Value:
     if x.rank > 4:
         return layers.Mean(tuple(range(2, x.rank)))(x)
     return average_pool(x, kernel_shape=x.shape[2:])
+
+
+@reads("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return max_pool(x, context=Context(1), kernel_shape=x.shape[2:])[0]
+
+
+@reads("LpPool")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Shape,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Shape = (),
+    p: int = 2,
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Value:
+    window = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
+    kernel = at_least_2d(kernel_shape)
+    window = _rounded_up(window, x, kernel) if ceil_mode else window
+
+    def norm(x: Value) -> Value:
+        powers = tosa.pad(binary("pow", unary("abs", x), p), ((0, 0), *window.padding, (0, 0)))
+        unpadded = replace(window, padding=((0, 0),) * len(kernel))
+        total = binary("mul", layers.AveragePooling(kernel, unpadded)(powers), math.prod(kernel))
+        return binary("pow", total, 1 / p)
+
+    return with_channels_last(lambda x: in_floats(norm, x), x)
+
+
+@reads("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return lp_pool(x, kernel_shape=x.shape[2:], p=p)

@@ -1,63 +1,36 @@
-"""Quantisation. A QOperator is read as its QDQ form, which the same pass then fuses."""
+"""Quantised operators. Each is read as its QDQ form, which the same pass then fuses."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from samebits import layers, tosa
-from samebits.errors import require, support
-from samebits.formats.model import known, normalized_axis
-from samebits.formats.onnx.operators import arithmetic, linear, pooling, shapes
-from samebits.formats.onnx.registry import Context, Reader, call_reader, reads
-from samebits.formats.onnx.tensors import dtype_of
-from samebits.ir import DType, Quantization, Shape, Value, constant
-
-
-def _quantization(
-    x: Value, dtype: DType, scale: Value, zero_point: Value | None, axis: int
-) -> Quantization:
-    support(scale.data is not None and (zero_point or scale).data is not None, "a computed scale")
-    zero = 0 if zero_point is None else known(zero_point, "a zero point")
-    along = normalized_axis(axis, x.rank) if scale.type.size > 1 else None
-    return Quantization.of(dtype, known(scale, "a scale"), zero, along)
-
-
-@reads("QuantizeLinear")
-def quantize(
-    x: Value,
-    scale: Value,
-    zero_point: Value | None = None,
-    *,
-    axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    saturate: int = 1,  # concerns only float8
-) -> Value:
-    support(not block_size, "blocks")
-    dtype = (
-        zero_point.dtype if zero_point else dtype_of(output_dtype) if output_dtype else DType.UINT8
-    )
-    return layers.Quantize(output=_quantization(x, dtype, scale, zero_point, axis))(x)
-
-
-@reads("DequantizeLinear")
-def dequantize(
-    x: Value, scale: Value, zero_point: Value | None = None, *, axis: int = 1, block_size: int = 0
-) -> Value:
-    support(not block_size, "blocks")
-    stored = tosa.annotate(x, _quantization(x, x.dtype, scale, zero_point, axis))
-    return layers.Dequantize(scale.dtype)(stored)
+from samebits.errors import require
+from samebits.formats.onnx.operators import activations, integer, linear, pooling, shapes
+from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
+from samebits.formats.onnx.registry import Context, Reader, call_reader, passes_attributes_to, reads
+from samebits.ir import DType, Value, constant
 
 
 def _real_bias(bias: Value, x_scale: Value, w_scale: Value) -> Value:
-    steps = np.asarray(known(x_scale, "a scale") * known(w_scale, "a scale"), np.float32)
-    return dequantize(bias, constant(steps), axis=-1)
+    return dequantize(bias, tosa.mul(tosa.reshape(x_scale, ()), w_scale), axis=-1)
+
+
+def _are_constant(*parameters: Value) -> bool:
+    return all(parameter.data is not None for parameter in parameters)
+
+
+def _requantized(total: Value, scales: tuple[Value, Value, Value], zero_point: Value) -> Value:
+    """An accumulator as ONNX Runtime stores it, for scales that are only known at run time."""
+    a, b, y = (tosa.cast(scale, DType.FLOAT32) for scale in scales)
+    ratio = tosa.divide(tosa.mul(a, b), tosa.reshape(y, ()))
+    steps = tosa.mul(tosa.cast(total, DType.FLOAT32), ratio)
+    return stored(steps, tosa.reshape(zero_point, ()), zero_point.dtype)
 
 
 @reads("QLinearConv")
+@passes_attributes_to(linear.conv)
 def qlinear_conv(
     x: Value,
     x_scale: Value,
@@ -68,25 +41,15 @@ def qlinear_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Shape = (),
-    group: int = 1,
-    kernel_shape: Shape = (),
-    pads: Shape = (),
-    strides: Shape = (),
+    **attributes: Any,
 ) -> Value:
-    y = linear.conv(
-        dequantize(x, x_scale, x_zero),
-        dequantize(w, w_scale, w_zero, axis=0),
-        bias and _real_bias(bias, x_scale, w_scale),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    if not _are_constant(x_scale, x_zero, w_scale, w_zero, y_scale, y_zero):
+        total = integer.conv_integer(x, w, x_zero, w_zero, **attributes)
+        total = tosa.add(total, spread(bias, total, 1)) if bias else total
+        scales = tosa.reshape(x_scale, ()), spread(w_scale, total, 1), y_scale
+        return _requantized(total, scales, y_zero)
+    operands = dequantize(x, x_scale, x_zero), dequantize(w, w_scale, w_zero, axis=0)
+    y = linear.conv(*operands, bias and _real_bias(bias, x_scale, w_scale), **attributes)
     return quantize(y, y_scale, y_zero)
 
 
@@ -101,6 +64,9 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
+    if not _are_constant(a_scale, a_zero, b_scale, b_zero, y_scale, y_zero):
+        scales = spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale
+        return _requantized(integer.matmul_integer(a, b, a_zero, b_zero), scales, y_zero)
     operands = dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)
     return quantize(linear.matmul(*operands), y_scale, y_zero)
 
@@ -138,30 +104,25 @@ def _qlinear_unary(
     y_zero: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    y = call_reader(function, Context(1, 1), [dequantize(x, x_scale, x_zero)], attributes)
+    y = call_reader(function, Context(1), [dequantize(x, x_scale, x_zero)], attributes)
     return _quantize_like(x, y[0], y_scale, y_zero)
 
 
 def _pool(pool: Reader, x: Value, *, channels_last: int = 0, **attributes: Any) -> Value:
     perm = (0, x.rank - 1, *range(1, x.rank - 1)) if channels_last else tuple(range(x.rank))
-    (y,) = call_reader(pool, Context(1, 1), [tosa.transpose(x, perm)], attributes)
+    (y,) = call_reader(pool, Context(1), [tosa.transpose(x, perm)], attributes)
     return tosa.transpose(y, tosa.inverse(perm))
 
 
 def _softmax(x: Value, *, opset: int, **attributes: Any) -> Value:
-    reader = arithmetic.softmax_13 if opset >= 13 else arithmetic.softmax_1
-    return call_reader(reader, Context(opset, 1), [x], attributes)[0]
-
-
-def _leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return layers.Unary("leaky_relu", (alpha,))(x)
+    return call_reader(activations.softmax, Context(opset), [x], attributes)[0]
 
 
 _UNARY: dict[str, Reader] = {
     "AveragePool": partial(_pool, pooling.average_pool),
     "GlobalAveragePool": partial(_pool, pooling.global_average_pool),
-    "LeakyRelu": _leaky_relu,
-    "Sigmoid": arithmetic.sigmoid,
+    "LeakyRelu": activations.leaky_relu,
+    "Sigmoid": activations.sigmoid,
     "Softmax": _softmax,
 }
 for _name, _function in _UNARY.items():
@@ -203,5 +164,17 @@ def qgemm(
     return y if y_scale is None else _quantize_like(a, y, y_scale, y_zero)
 
 
-reads("com.microsoft.QuantizeLinear")(quantize)
-reads("com.microsoft.DequantizeLinear")(dequantize)
+@reads("com.microsoft.QLinearWhere")
+def qlinear_where(
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    y = tosa.select(condition, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+    return quantize(y, y_scale, y_zero)

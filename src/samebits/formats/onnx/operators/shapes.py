@@ -1,48 +1,89 @@
-"""Constants, and operators that rearrange elements."""
+"""Operators that rearrange, cut or extend a tensor."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from typing import Literal
+
+import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import known, normalized_axis
-from samebits.formats.onnx.registry import Context, reads
-from samebits.ir import Shape, Value
-
-
-@reads("Constant")
-def constant_node(*, value: Value) -> Value:
-    return value
+from samebits.formats import arrays
+from samebits.formats.model import known_integers, normalized_axis
+from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.ir import DType, Shape, Value, constant
+from samebits.layers.arranging import shuffled
 
 
 @reads("Identity")
+@keeps_scales
 def identity(x: Value) -> Value:
     return x
 
 
 @reads("Reshape")
+@keeps_scales
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = known(shape, "a shape").ravel().tolist()
+    sizes = known_integers(shape, "a shape")
     if not allowzero:
         require(0 not in sizes[x.rank :], "a size of 0 copies an axis that does not exist")
-        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+        sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
     return tosa.reshape(x, sizes)
 
 
 @reads("Flatten")
+@keeps_scales
 def flatten(x: Value, *, axis: int = 1) -> Value:
     require(-x.rank <= axis <= x.rank, f"axis {axis} does not exist")
     return tosa.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
+@reads("Squeeze")
+@keeps_scales
+def squeeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) -> Value:
+    axes = known_integers(axes_operand, "axes") if axes_operand else axes
+    ones = {axis for axis, size in enumerate(x.shape) if size == 1}
+    dropped = {normalized_axis(axis, x.rank) for axis in axes} or ones
+    require(dropped <= ones, f"the axes {list(axes)} of {list(x.shape)} must have size one")
+    return tosa.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+
+
+@reads("Unsqueeze", "com.microsoft.ExpandDims")
+@keeps_scales
+def unsqueeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) -> Value:
+    axes = known_integers(axes_operand, "axes") if axes_operand else axes
+    rank, sizes = x.rank + len(axes), iter(x.shape)
+    added = normalized_axes(axes, rank)
+    return tosa.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
+
+
 @reads("Transpose")
+@keeps_scales
 def transpose(x: Value, *, perm: Shape = ()) -> Value:
     return tosa.transpose(x, perm or reversed(range(x.rank)))
 
 
+@reads("Expand")
+@keeps_scales
+def expand(x: Value, shape: Value) -> Value:
+    sizes = known_integers(shape, "a shape")
+    rank = max(x.rank, len(sizes))
+    aligned = ((1,) * (rank - len(given)) + given for given in (x.shape, sizes))
+    return tosa.broadcast_to(x, tosa.broadcast_shape(*aligned))
+
+
+@reads("Tile")
+@keeps_scales
+def tile(x: Value, repeats: Value) -> Value:
+    multiples = known_integers(repeats, "repeats")
+    return x if multiples == (1,) * x.rank else tosa.Tile(multiples)(x)
+
+
 @reads("Concat")
+@keeps_scales
 def concat(first: Value, *others: Value, axis: int) -> Value:
     parts = [first, *others]
     if len({part.quantization for part in parts}) > 1:
@@ -51,6 +92,7 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
 
 
 @reads("Split")
+@keeps_scales
 def split_node(
     x: Value,
     sizes: Value | None = None,
@@ -61,12 +103,128 @@ def split_node(
     split: Shape = (),
 ) -> list[Value]:
     axis = normalized_axis(axis, x.rank)
-    length, count = x.shape[axis], num_outputs or context.outputs
-    if sizes is not None:
-        split = tuple(known(sizes, "sizes").ravel().tolist())
-    if not split:
+    length, count = x.shape[axis], context.outputs
+    require(num_outputs in (None, count), "num_outputs differs from the number of outputs")
+    if not (split := known_integers(sizes, "sizes") if sizes else split):
         each = -(-length // count)
         split = tuple(max(min(each, length - each * part), 0) for part in range(count))
     require(sum(split) == length, f"the parts {list(split)} do not add up to {length}")
     edges = itertools.pairwise(itertools.accumulate(split, initial=0))
     return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
+
+
+def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape = ()) -> Value:
+    axes, steps = normalized_axes(axes or range(len(starts)), x.rank), steps or (1,) * len(starts)
+    require(len(starts) == len(ends) == len(axes) == len(steps), "the lists differ in length")
+    require(all(steps), "a step must not be zero")
+    for start, end, axis, step in zip(starts, ends, axes, steps):
+        # Unlike Python, ONNX starts a backward slice at the first element if it lies before that.
+        start = max(start, -x.shape[axis])
+        x = arrays.strided_slice(x, axis, range(x.shape[axis])[start:end:step])
+    return x
+
+
+@reads("Slice")
+@keeps_scales
+def slice_1(x: Value, *, starts: Shape, ends: Shape, axes: Shape = ()) -> Value:
+    return _sliced(x, starts, ends, axes)
+
+
+@reads("Slice", since=10)
+@reads("DynamicSlice")
+@keeps_scales
+def slice_10(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    bounds = (known_integers(v, "bounds") if v else () for v in (starts, ends, axes, steps))
+    return _sliced(x, *bounds)
+
+
+@reads("Crop")
+def crop(x: Value, *, border: Shape, scale: Shape = ()) -> Value:
+    require(x.rank == len(border) == 4, "it needs an image and four borders")
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return tosa.Slice((0, 0, top, left), (*x.shape[:2], height, width))(x)
+
+
+_REPEATING: dict[str, Literal["edge", "reflect", "wrap"]] = {
+    "edge": "edge",
+    "reflect": "reflect",
+    "wrap": "wrap",
+}
+
+
+def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) -> Value:
+    """Negative amounts cut, which happens first."""
+    require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
+    padding = [(0, 0)] * x.rank
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        x = tosa.slice_axis(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        padding[axis] = max(before, 0), max(after, 0)
+    if mode == "constant":
+        return tosa.pad(x, padding, fill)
+    return arrays.pad_from_within(x, padding, chosen(_REPEATING, "mode", mode))
+
+
+@reads("Pad")
+def pad_2(x: Value, *, pads: Shape, mode: str = "constant", value: float = 0.0) -> Value:
+    return _padded(x, tuple(range(x.rank)), pads, mode, value)
+
+
+@reads("Pad", since=11)
+@reads("com.microsoft.Pad")
+@keeps_scales
+def pad_11(
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    padded = normalized_axes(known_integers(axes, "axes") if axes else range(x.rank), x.rank)
+    given = fill if fill and fill.type.size else 0
+    return _padded(x, padded, known_integers(pads, "pads"), mode, given)
+
+
+@reads("CenterCropPad")
+def center_crop_pad(x: Value, shape: Value, *, axes: Shape = ()) -> Value:
+    axes, sizes = normalized_axes(axes or range(x.rank), x.rank), known_integers(shape, "a shape")
+    require(len(axes) == len(sizes), "each axis needs a size")
+    growth = [size - x.shape[axis] for axis, size in zip(axes, sizes)]
+    before = [int(total / 2) for total in growth]
+    return _padded(x, axes, (*before, *(g - b for g, b in zip(growth, before))), "constant", 0)
+
+
+@reads("DepthToSpace")
+@keeps_scales
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    check_choice("mode", mode, "DCR", "CRD")
+    require(x.rank == 4 and blocksize > 0, "it needs an image and a positive block size")
+    (batch, channels, height, width), side = x.shape, blocksize
+    depth = channels // side**2
+    shape = (batch, depth, height * side, width * side)
+    if mode == "CRD":
+        return shuffled(x, (batch, depth, side, side, height, width), (0, 1, 4, 2, 5, 3), shape)
+    return shuffled(x, (batch, side, side, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+
+
+@reads("SpaceToDepth")
+@keeps_scales
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    perm = chosen({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, "mode", mode)
+    require(x.rank == 4 and blocksize > 0, "it needs an image and a positive block size")
+    (batch, channels, *sizes), side = x.shape, blocksize
+    height, width = (size // side for size in sizes)
+    split = (batch, channels, height, side, width, side)
+    return shuffled(x, split, perm, (batch, channels * side**2, height, width))
+
+
+@reads("Trilu", "com.microsoft.Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    require(x.rank >= 2, "the operand must hold matrices")
+    rows, columns = (constant(np.arange(size), DType.INT64) for size in x.shape[-2:])
+    edge = tosa.add(tosa.reshape(rows, (*rows.shape, 1)), tosa.reshape(k, ()) if k else 0)
+    kept = tosa.greater_equal(columns, edge) if upper else tosa.greater_equal(edge, columns)
+    return tosa.select(kept, x, 0)

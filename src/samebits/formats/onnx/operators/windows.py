@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from samebits import tosa
-from samebits.errors import require
+from samebits.errors import require, support
 from samebits.ir import Shape, Value
 from samebits.tosa import Window
 
@@ -33,6 +33,7 @@ def window_of(
     """The window that these attributes describe, over the axes of `channels_last(x)`."""
     axes = x.rank - 2
     require(len(kernel) == axes > 0, "the kernel must have one size for each spatial axis")
+    auto_pad = auto_pad or "NOTSET"
     require(len(pads) in (0, 2 * axes), "each spatial axis needs a pair of pads")
     padding = tuple(zip(pads[:axes], pads[axes:])) if pads and auto_pad == "NOTSET" else ()
     window = Window(
@@ -44,3 +45,17 @@ def window_of(
         return window
     require(auto_pad in ("SAME_UPPER", "SAME_LOWER"), f"{auto_pad!r} is not a kind of auto_pad")
     return window.same(at_least_2d(x.shape[2:]), at_least_2d(kernel), auto_pad == "SAME_UPPER")
+
+
+def convolution_window(
+    x: Value,
+    weights: Value,
+    auto_pad: str,
+    kernel_shape: Shape,
+    strides: Shape,
+    dilations: Shape,
+    pads: Shape,
+) -> Window:
+    require(kernel_shape in ((), weights.shape[2:]), "kernel_shape differs from the weights")
+    support(x.rank <= 5, "more than three spatial axes")
+    return window_of(x, weights.shape[2:], auto_pad, strides, dilations, pads)

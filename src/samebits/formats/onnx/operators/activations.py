@@ -1,0 +1,207 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known, normalized_axis
+from samebits.formats.onnx.operators import common
+from samebits.formats.onnx.operators.common import (
+    add,
+    binary,
+    chosen,
+    div,
+    in_floats,
+    mul,
+    scaled,
+    sub,
+    unary,
+)
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.ir import DType, Value, constant
+
+
+@reads("Relu")
+def relu(x: Value) -> Value:
+    return layers.Clip(activation=layers.RELU)(x)
+
+
+@reads("Clip")
+def clip_1(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
+    return common.clip(x, min if min < max else max, max)
+
+
+@reads("Clip", since=11)
+def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
+    require(all(bound.type.size == 1 for bound in bounds.values()), "a bound must be one value")
+    if all(bound.data is not None for bound in bounds.values()):
+        return clip_1(x, **{name: known(bound, "a bound").item() for name, bound in bounds.items()})
+    x = x if low is None else common.maximum(x, tosa.reshape(low, ()))
+    return x if high is None else common.minimum(x, tosa.reshape(high, ()))
+
+
+@reads("Sigmoid")
+def sigmoid(x: Value) -> Value:
+    return unary("sigmoid", x)
+
+
+@reads("Tanh")
+def tanh(x: Value) -> Value:
+    return unary("tanh", x)
+
+
+@reads("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return unary("hard_sigmoid", x, alpha, beta)
+
+
+@reads("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return unary("hard_swish", x)
+
+
+@reads("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return unary("leaky_relu", x, alpha)
+
+
+@reads("PRelu")
+def prelu(x: Value, slope: Value) -> Value:
+    return binary("prelu", x, slope)
+
+
+@reads("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return tosa.select(tosa.greater(x, alpha), x, 0)
+
+
+@reads("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return unary("elu", x) if alpha == 1 else unary("elu", x, alpha)
+
+
+@reads("Selu")
+def selu(
+    x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Value:
+    return in_floats(lambda x: mul(elu(x, alpha=alpha), gamma), x)
+
+
+@reads("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    def curve(x: Value) -> Value:
+        return tosa.select(tosa.greater(0, x), mul(tosa.expm1(div(x, alpha)), alpha), x)
+
+    return in_floats(curve, x)
+
+
+@reads("Gelu", "com.microsoft.Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    return unary(chosen({"none": "gelu", "tanh": "gelu_tanh"}, "approximate", approximate), x)
+
+
+@reads("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return in_floats(lambda x: mul(x, sigmoid(scaled(x, alpha))), x)
+
+
+@reads("Softplus")
+def softplus(x: Value) -> Value:
+    return in_floats(
+        lambda x: add(relu(x), tosa.log1p(unary("exp", unary("neg", unary("abs", x))))), x
+    )
+
+
+@reads("Mish")
+def mish(x: Value) -> Value:
+    return in_floats(lambda x: mul(x, tanh(softplus(x))), x)
+
+
+@reads("Softsign")
+def softsign(x: Value) -> Value:
+    return in_floats(lambda x: div(x, add(unary("abs", x), 1)), x)
+
+
+@reads("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    def shrunk(x: Value) -> Value:
+        above = tosa.select(tosa.greater(x, lambd), sub(x, bias), 0)
+        return tosa.select(tosa.greater(-lambd, x), add(x, bias), above)
+
+    return in_floats(shrunk, x)
+
+
+@reads("Affine")
+def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return add(mul(x, alpha), beta)
+
+
+@reads("ScaledTanh")
+def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return mul(tanh(mul(x, beta)), alpha)
+
+
+@reads("ParametricSoftplus")
+def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return mul(softplus(mul(x, beta)), alpha)
+
+
+@reads("Dropout")
+@keeps_scales
+def dropout(
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
+    *,
+    context: Context,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> list[Value]:
+    if training is not None and known(training, "training_mode").any():
+        support(rate is not None and not known(rate, "a ratio").any(), "random numbers")
+    if context.outputs < 2:
+        return [x]
+    kept = constant(1, x.dtype if context.opset < 10 else DType.BOOL)
+    return [x, tosa.broadcast_to(kept, x.shape)]
+
+
+def _softmax(x: Value, axis: int) -> Value:
+    return layers.Softmax(axis)(x)
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    def logarithms(x: Value) -> Value:
+        shifted = sub(x, tosa.Reduce("MAX", axis)(x))
+        return sub(shifted, unary("log", tosa.Reduce("SUM", axis)(unary("exp", shifted))))
+
+    return in_floats(logarithms, x)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    on, off = constant(1, x.dtype), constant(0, x.dtype)
+    return arrays.one_hot(tosa.ArgMax(axis)(x), x.shape[axis], on, off, axis)
+
+
+def along_axis(
+    function: Callable[[Value, int], Value], x: Value, *, context: Context, axis: int | None = None
+) -> Value:
+    """Before opset 13, all axes from `axis` on count as one."""
+    flattens = context.opset < 13
+    axis = normalized_axis(
+        (min(1, x.rank - 1) if flattens else -1) if axis is None else axis, x.rank
+    )
+    if not flattens or math.prod(x.shape[axis:]) == x.shape[axis]:
+        return function(x, axis)
+    rows = tosa.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return tosa.reshape(function(rows, 1), x.shape)
+
+
+softmax = reads("Softmax")(partial(along_axis, _softmax))
+reads("LogSoftmax")(partial(along_axis, _log_softmax))
+reads("Hardmax")(partial(along_axis, _hardmax))

@@ -1,0 +1,89 @@
+"""Operators whose results are known before the model runs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known, known_integers, normalized_axis
+from samebits.formats.onnx.registry import Floats, keeps_scales, reads
+from samebits.formats.onnx.tensors import dtype_of
+from samebits.ir import Array, DType, Shape, TensorType, Value, constant
+
+
+@reads("Constant")
+def constant_node(
+    *,
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Shape | None = None,
+) -> Value:
+    given = [
+        *(x for x in (value, sparse_value) if x is not None),
+        *(constant(x, DType.FLOAT32) for x in (value_float, value_floats) if x is not None),
+        *(constant(x, DType.INT64) for x in (value_int, value_ints) if x is not None),
+    ]
+    require(len(given) == 1, "it must have one value")
+    return given[0]
+
+
+@reads("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    fill = tosa.reshape(value or constant(0, DType.FLOAT32), ())
+    return tosa.broadcast_to(fill, known_integers(shape, "a shape"))
+
+
+@reads("Shape")
+@keeps_scales
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return constant(x.shape[start:end], DType.INT64)
+
+
+@reads("Size")
+@keeps_scales
+def size_of(x: Value) -> Value:
+    return constant(x.type.size, DType.INT64)
+
+
+@reads("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    require(x.rank == 2, "the operand must be a matrix")
+    return constant(np.eye(x.shape[0], x.shape[1], k), dtype_of(dtype) if dtype else x.dtype)
+
+
+@reads("Range", "com.microsoft.Range")
+def range_node(
+    start: Value, limit: Value, delta: Value | None = None, *, stash_type: int = 1
+) -> Value:
+    first, end = (known(x, "a bound").item() for x in (start, limit))
+    step = 1 if delta is None else known(delta, "a step").item()
+    require(step, "the step must not be zero")
+    count = -((first - end) // step) if start.dtype.is_integer else math.ceil((end - first) / step)
+    (count,) = TensorType(start.dtype, (max(count, 0),)).shape
+    return constant(first + step * np.arange(count), start.dtype)
+
+
+def _constant_only(x: Value) -> Array:
+    """Exporters spell some constants with operators whose result's shape depends on values."""
+    support(x.data is not None, "a result whose shape depends on the data")
+    return known(x, "an operand")
+
+
+@reads("NonZero")
+def non_zero(x: Value) -> Value:
+    return constant(np.nonzero(np.atleast_1d(_constant_only(x))), DType.INT64)
+
+
+@reads("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    positions = constant(np.flatnonzero(_constant_only(condition)))
+    if axis is None:
+        return arrays.gather(tosa.reshape(x, (x.type.size,)), positions, 0)
+    return arrays.gather(x, positions, normalized_axis(axis, x.rank))

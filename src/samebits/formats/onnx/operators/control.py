@@ -1,0 +1,196 @@
+"""If, Loop and Scan, as TOSA's control flow wherever the shapes allow it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.formats import arrays
+from samebits.formats.model import RefusedError, known, known_integer, normalized_axis
+from samebits.formats.onnx.registry import Subgraph, reads
+from samebits.ir import DType, Shape, Value, constant
+from samebits.ir.graph import nodes_between
+from samebits.ir.regions import trace_regions
+from samebits.layers.scanning import scan
+
+MAX_UNROLLED = 1024  # iterations of a loop whose shapes change from one to the next
+
+
+def _flag(x: Value) -> Value:
+    require(x.dtype is DType.BOOL and x.type.size == 1, "a condition must be one bool value")
+    return tosa.reshape(x, ())
+
+
+def _is_setting(x: Value) -> bool:
+    """Whether only integer and bool inputs decide `x`, as a sample rate or a mode does."""
+    ancestors = [x, *(value for node in nodes_between([], [x]) for value in node.inputs)]
+    return not any(v.dtype.is_float for v in ancestors if v.node is None and v.data is None)
+
+
+@reads("If")
+def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+    condition = _flag(condition)
+    if condition.data is None:
+        try:
+            return _both_branches(condition, then_branch, else_branch)
+        except (InvalidModelError, UnsupportedError) as error:
+            # A branch may not fit these shapes at all. Then the session specialises on the setting.
+            if not _is_setting(condition):
+                raise
+            try:
+                known(condition, "a condition")
+            except UnsupportedError:
+                raise error from None
+    return (then_branch if known(condition, "a condition").item() else else_branch)()
+
+
+def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Sequence[Value]:
+    regions, captures = trace_regions([then, otherwise], [])
+    shapes = [[y.shape for y in region.results] for region in regions]
+    support(shapes[0] == shapes[1], "branches whose shapes differ")
+    return tosa.CondIf(*regions).apply(condition, *captures)
+
+
+@reads("Loop")
+def loop(
+    limit: Value | None = None, condition: Value | None = None, *initial: Value, body: Subgraph
+) -> Sequence[Value]:
+    require(limit or condition, "it has neither a trip count nor a condition, and so never ends")
+    require(
+        limit is None or (limit.dtype, limit.type.size) == (DType.INT64, 1),
+        "the trip count must be one int64 value",
+    )
+    require(body.outputs > len(initial), "its body has too few outputs")
+    try:
+        if body.outputs == 1 + len(initial):
+            return _while_loop(limit, condition, initial, body)
+        return _counted_loop(limit, condition, initial, body)
+    except (InvalidModelError, UnsupportedError) as error:
+        # Shapes that depend on the iteration are static once the loop is unrolled.
+        try:
+            return _unrolled(limit, condition, initial, body)
+        except UnsupportedError as unrolling:
+            raise (unrolling if isinstance(unrolling, RefusedError) else error) from None
+
+
+def _check_carried(before: Sequence[Value], after: Sequence[Value]) -> None:
+    shapes = [[x.shape for x in values] for values in (before, after[: len(before)])]
+    support(shapes[0] == shapes[1], "values whose shapes change from one iteration to the next")
+
+
+def _while_loop(
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
+) -> Sequence[Value]:
+    def goes_on(count: Value, flag: Value, *_: Value) -> list[Value]:
+        tests = [tosa.greater(tosa.reshape(limit, ()), count)] if limit else []
+        tests += [_flag(flag)] if condition else []
+        return [tests[0] if len(tests) == 1 else tosa.logical_and(*tests)]
+
+    def step(count: Value, flag: Value, *carried: Value) -> list[Value]:
+        next_flag, *results = body(count, flag, *carried)
+        _check_carried(carried, results)
+        return [tosa.add(count, 1), tosa.reshape(_flag(next_flag), flag.shape), *results]
+
+    start = [constant(0, DType.INT64), condition or constant(True), *initial]
+    return tosa.while_loop(goes_on, step, start)[2:]
+
+
+def _counted_loop(
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
+) -> Sequence[Value]:
+    """Scan outputs have a static shape only if nothing can end the loop early."""
+    varies = "scan outputs whose length depends on the data"
+    support(limit, varies)
+    assert limit is not None
+    start = constant(known(condition, "a condition")) if condition else constant(True)
+    steps = max(known_integer(limit, "a trip count"), 0) * bool(known(_flag(start), "a condition"))
+
+    def step(count: Value, *carried: Value) -> list[Value]:
+        flag, *results = body(count, start, *carried)
+        support(not condition or (flag.data is not None and flag.data.all()), varies)
+        _check_carried(carried, results)
+        return [tosa.add(count, 1), *results]
+
+    (_, *last), stacked = scan(step, [constant(0, DType.INT64), *initial], [], steps)
+    return [*last, *stacked]
+
+
+def _unrolled(
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
+) -> Sequence[Value]:
+    steps = known_integer(limit, "a trip count") if limit else None
+    flag, carried, rows = condition or constant(True), list(initial), []
+    for count in itertools.count() if steps is None else range(steps):
+        if condition:
+            support(flag.data is not None or _is_setting(flag), "a computed condition")
+            if not known(_flag(flag), "a condition").item():
+                break
+        support(count < MAX_UNROLLED, "too many iterations")
+        flag, *results = body(constant(count, DType.INT64), flag, *carried)
+        carried = results[: len(initial)]
+        rows.append([tosa.reshape(y, (1, *y.shape)) for y in results[len(initial) :]])
+    support(rows or body.outputs == 1 + len(initial), "no iteration")
+    return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
+
+
+@reads("Scan", since=9)
+def scan_9(
+    *operands: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Shape = (),
+    scan_input_directions: Shape = (),
+    scan_output_axes: Shape = (),
+    scan_output_directions: Shape = (),
+) -> list[Value]:
+    require(0 < num_scan_inputs <= len(operands), "num_scan_inputs does not fit the inputs")
+    states, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
+
+    def settings(values: Sequence[Value], axes: Shape, ways: Shape) -> list[tuple[Value, int, int]]:
+        default = (0,) * len(values)
+        require({len(axes), len(ways)} <= {0, len(values)}, "an axis or a direction is missing")
+        axes = tuple(normalized_axis(axis, x.rank) for x, axis in zip(values, axes or default))
+        return list(zip(values, axes, ways or default))
+
+    def step(*values: Value) -> list[Value]:
+        results = body(*values)
+        _check_carried(states, results)
+        return results
+
+    def flipped(x: Value, backward: int) -> Value:
+        return tosa.Reverse(0)(x) if backward else x
+
+    sequences = [
+        flipped(arrays.move_axis(x, axis, 0), backward)
+        for x, axis, backward in settings(scanned, scan_input_axes, scan_input_directions)
+    ]
+    last, stacked = scan(step, states, sequences)
+    return last + [
+        arrays.move_axis(flipped(y, backward), 0, axis)
+        for y, axis, backward in settings(stacked, scan_output_axes, scan_output_directions)
+    ]
+
+
+@reads("Scan")
+def scan_8(
+    lengths: Value | None,
+    *operands: Value,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Shape = (),
+) -> list[Value]:
+    """In opset 8 every operand has a batch axis in front."""
+    if lengths is not None:
+        full = np.all(known(lengths, "sequence_lens") == operands[-1].shape[1])
+        support(full, "sequences of different lengths")
+
+    def one(*rows: Value) -> list[Value]:
+        return scan_9(
+            *rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+        )
+
+    return scan(one, [], operands)[1]

@@ -1,0 +1,114 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require
+from samebits.formats import arrays
+from samebits.formats.model import known, normalized_axis
+from samebits.formats.onnx.operators.common import binary, check_choice, chosen
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import along
+from samebits.tosa.reduction import Reduction
+
+_NUMERIC: dict[str, Reduction | None] = {
+    "none": None,
+    "add": "SUM",
+    "mul": "PRODUCT",
+    "max": "MAX",
+    "min": "MIN",
+}
+_LOGICAL: dict[str, Reduction | None] = {
+    "none": None,
+    "add": "ANY",
+    "mul": "ALL",
+    "max": "ANY",
+    "min": "ALL",
+}
+
+
+def _reduction(x: Value, name: str) -> Reduction | None:
+    return chosen(_LOGICAL if x.dtype is DType.BOOL else _NUMERIC, "reduction", name)
+
+
+@reads("Gather")
+@keeps_scales
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return arrays.gather(x, indices, normalized_axis(axis, x.rank))
+
+
+@reads("GatherElements")
+@keeps_scales
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return arrays.gather_elements(x, indices, normalized_axis(axis, x.rank))
+
+
+@reads("GatherND", "com.microsoft.GatherND")
+@keeps_scales
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return arrays.gather_nd(x, indices, batch_dims)
+
+
+@reads("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis = normalized_axis(axis, x.rank)
+    return arrays.scatter_elements(x, indices, updates, axis, _reduction(x, reduction))
+
+
+@reads("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    return arrays.scatter_nd(x, indices, updates, _reduction(x, reduction))
+
+
+@reads("TensorScatter")
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    check_choice("mode", mode, "linear", "circular")
+    axis = normalized_axis(axis, cache.rank)
+    positions = constant(along(axis, cache.rank, np.arange(update.shape[axis])), DType.INT64)
+    if starts is not None:
+        positions = tosa.add(positions, tosa.reshape(starts, (-1, *[1] * (cache.rank - 1))))
+    if mode == "circular":
+        positions = binary("floor_mod", positions, cache.shape[axis])
+    return arrays.scatter_elements(cache, tosa.broadcast_to(positions, update.shape), update, axis)
+
+
+@reads("OneHot")
+def one_hot(
+    indices: Value, depth: Value, values: Value, *, context: Context, axis: int = -1
+) -> Value:
+    require(values.shape == (2,), "the values must be a pair")
+    count = int(known(depth, "a depth").item())
+    whole = arrays.truncating_cast(indices, DType.INT64)
+    if context.opset >= 11:
+        whole = tosa.select(tosa.greater(0, whole), tosa.add(whole, count), whole)
+    off, on = (tosa.slice_axis(values, 0, at, at + 1) for at in (0, 1))
+    return arrays.one_hot(whole, count, on, off, normalized_axis(axis, indices.rank + 1))
+
+
+def reversed_prefixes(x: Value, lengths: Value) -> Value:
+    """`x[time, batch, ...]` with the first `lengths[batch]` steps of each sequence reversed."""
+    require(lengths.shape == x.shape[1:2], "each sequence needs a length")
+    steps, batch = x.shape[:2]
+    time, ends = constant(np.arange(steps)[:, None], DType.INT32), tosa.cast(lengths, DType.INT32)
+    source = tosa.select(tosa.greater(ends, time), tosa.sub(tosa.sub(ends, 1), time), time)
+    rows = tosa.reshape(x, (steps * batch, *x.shape[2:]))
+    return arrays.gather(rows, tosa.add(tosa.mul(source, batch), np.arange(batch)), 0)
+
+
+@reads("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    require({batch_axis, time_axis} == {0, 1} and x.rank >= 2, "the axes must be 0 and 1")
+    y = reversed_prefixes(arrays.move_axis(x, time_axis, 0), lengths)
+    return arrays.move_axis(y, 0, time_axis)

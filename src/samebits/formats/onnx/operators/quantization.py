@@ -1,0 +1,113 @@
+"""Conversions between real numbers and their stored form.
+
+With constant parameters they are layers, which the QDQ pass fuses with their neighbours.
+Otherwise they are plain arithmetic.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import normalized_axis
+from samebits.formats.onnx.registry import keeps_scales, reads
+from samebits.formats.onnx.tensors import dtype_of
+from samebits.ir import DType, Quantization, Value, constant
+from samebits.layers.arranging import take
+
+
+def static_parameters(
+    x: Value, dtype: DType, scale: Value, zero_point: Value | None, axis: int
+) -> Quantization | None:
+    """The parameters as part of a type, if they can be."""
+    zero = np.asarray(0) if zero_point is None else zero_point.data
+    if scale.data is None or zero is None or not dtype.is_integer:
+        return None
+    if scale.type.size != max(scale.shape, default=1) or zero.size not in (1, scale.type.size):
+        return None
+    if not np.all(np.isfinite(scale.data) & (scale.data > 0)):
+        return None  # quantisers give a channel of zeros the scale zero
+    along = normalized_axis(axis, x.rank) if scale.type.size > 1 else None
+    return Quantization.of(dtype, scale.data, zero, along)
+
+
+def spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or a zero point, shaped to broadcast against `x`."""
+    if parameter.type.size == 1:
+        return tosa.reshape(parameter, ())
+    axis = normalized_axis(axis, x.rank)
+    if block_size:
+        blocks = -(-x.shape[axis] // block_size)
+        require(parameter.shape == arrays.with_size(x.shape, axis, blocks), "the blocks do not fit")
+        return take(parameter, axis, np.arange(x.shape[axis]) // block_size)
+    if parameter.rank > 1:
+        return parameter
+    require(parameter.shape == (x.shape[axis],), f"the scales do not fit axis {axis}")
+    return tosa.reshape(parameter, (-1, *[1] * (x.rank - 1 - axis)))
+
+
+def _float(x: Value) -> Value:
+    return tosa.cast(tosa.annotate(x, None), DType.FLOAT32)
+
+
+def stored(steps: Value, zero_point: Value | None, dtype: DType) -> Value:
+    """A float32 count of steps, rounded with ties to even, moved and saturated."""
+    whole = tosa.rint(steps)
+    return tosa.cast(tosa.add(whole, _float(zero_point)) if zero_point else whole, dtype)
+
+
+@reads("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns only float8
+) -> Value:
+    support(not precision or dtype_of(precision) is DType.FLOAT32, "a precision below float32")
+    declared = dtype_of(output_dtype) if output_dtype else DType.UINT8
+    dtype = zero_point.dtype if zero_point else declared
+    require(dtype.is_integer, f"{dtype} is not a type to quantise to")
+    if not block_size and (q := static_parameters(x, dtype, scale, zero_point, axis)):
+        return layers.Quantize(output=q)(x if x.dtype.is_float else _float(x))
+    steps = tosa.divide(_float(x), _float(spread(scale, x, axis, block_size)))
+    return stored(steps, zero_point and spread(zero_point, x, axis, block_size), dtype)
+
+
+@reads("DequantizeLinear", "com.microsoft.DequantizeLinear")
+@keeps_scales
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    require(dtype.is_float, f"the scale must be a float, not {dtype}")
+    if not block_size and (q := static_parameters(x, x.dtype, scale, zero_point, axis)):
+        return layers.Dequantize(dtype)(tosa.annotate(x, q))
+    steps = _float(x)
+    if zero_point is not None:
+        steps = tosa.sub(steps, _float(spread(zero_point, x, axis, block_size)))
+    return tosa.cast(tosa.mul(steps, _float(spread(scale, x, axis, block_size))), dtype)
+
+
+@reads("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> list[Value]:
+    require(x.dtype is DType.FLOAT32, "the operand must be float32")
+    flat = tosa.reshape(x, (x.type.size,))
+    low = tosa.minimum(tosa.reshape(tosa.Reduce("MIN", 0)(flat), ()), 0)
+    high = tosa.maximum(tosa.reshape(tosa.Reduce("MAX", 0)(flat), ()), 0)
+    scale = tosa.divide(tosa.sub(high, low), 255)
+    scale = tosa.select(tosa.equal(high, low), constant(1, DType.FLOAT32), scale)
+    zero_point = tosa.cast(tosa.negate(tosa.divide(low, scale)), DType.UINT8)
+    return [stored(tosa.divide(x, scale), zero_point, DType.UINT8), scale, zero_point]

@@ -1,0 +1,141 @@
+"""Reductions, and other operators that walk along an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from samebits import layers, tosa
+from samebits.formats import arrays
+from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.onnx.operators.common import add, in_floats, mul, sub, unary, widened
+from samebits.formats.onnx.registry import reads
+from samebits.ir import DType, Shape, Value
+from samebits.tosa.reduction import Reduction
+
+
+def sum_of(x: Value, axes: Shape) -> Value:
+    return tosa.reduce("SUM", x, axes)
+
+
+def mean_of(x: Value, axes: Shape) -> Value:
+    return layers.Mean(axes)(x) if axes else x
+
+
+def _extreme(kind: Reduction, logical: Reduction, x: Value, axes: Shape) -> Value:
+    return tosa.reduce(logical if x.dtype is DType.BOOL else kind, x, axes)
+
+
+def sum_of_squares(x: Value, axes: Shape) -> Value:
+    return tosa.cast(sum_of(unary("square", widened(x)), axes), x.dtype)
+
+
+def _log_sum_exp(x: Value, axes: Shape) -> Value:
+    largest = tosa.reduce("MAX", x, axes)
+    shift = tosa.select(tosa.greater(math.inf, tosa.absolute(largest)), largest, 0)
+    return add(unary("log", sum_of(unary("exp", sub(x, shift)), axes)), shift)
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Shape], Value]] = {
+    "Sum": sum_of,
+    "Mean": mean_of,
+    "Prod": partial(tosa.reduce, "PRODUCT"),
+    "Max": partial(_extreme, "MAX", "ANY"),
+    "Min": partial(_extreme, "MIN", "ALL"),
+    "SumSquare": sum_of_squares,
+    "L1": lambda x, axes: sum_of(unary("abs", x), axes),
+    "L2": lambda x, axes: in_floats(lambda x: unary("sqrt", sum_of_squares(x, axes)), x),
+    "LogSum": lambda x, axes: in_floats(lambda x: unary("log", sum_of(x, axes)), x),
+    "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
+}
+
+
+def _reduce(
+    function: Callable[[Value, Shape], Value],
+    x: Value,
+    axes_operand: Value | None = None,
+    *,
+    axes: Shape = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    if axes_operand is not None:
+        axes = known_integers(axes_operand, "axes")
+    if not axes and not noop_with_empty_axes:
+        axes = tuple(range(x.rank))
+    reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in axes}))
+    y = function(x, reduced)
+    kept = (size for axis, size in enumerate(x.shape) if axis not in reduced)
+    return y if keepdims else tosa.reshape(y, kept)
+
+
+for _name, _function in _REDUCTIONS.items():
+    reads(f"Reduce{_name}")(partial(_reduce, _function))
+
+
+def _position(
+    find: Callable[[Value, int], Value],
+    x: Value,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Value:
+    axis = normalized_axis(axis, x.rank)
+    if select_last_index:
+        found = tosa.sub(x.shape[axis] - 1, find(tosa.Reverse(axis)(x), axis))
+    else:
+        found = find(x, axis)
+    found = tosa.cast(found, DType.INT64)
+    return tosa.reshape(found, arrays.with_size(x.shape, axis, 1)) if keepdims else found
+
+
+reads("ArgMax")(partial(_position, lambda x, axis: tosa.ArgMax(axis)(x)))
+reads("ArgMin")(partial(_position, arrays.arg_min))
+
+
+@reads("TopK")
+def top_k_1(x: Value, *, k: int, axis: int = -1, largest: int = 1) -> list[Value]:
+    values, positions = tosa.TopK(k, normalized_axis(axis, x.rank), bool(largest)).apply(x)
+    return [values, tosa.cast(positions, DType.INT64)]
+
+
+@reads("TopK", since=10)
+def top_k_10(
+    x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Value]:
+    """Without `sorted` any order is allowed, and so the sorted one is."""
+    return top_k_1(x, k=known_integer(k, "k"), axis=axis, largest=largest)
+
+
+def _shifted(x: Value, axis: int, distance: int, fill: int) -> Value:
+    padded = tosa.pad(x, [(distance * (at == axis), 0) for at in range(x.rank)], fill)
+    return tosa.slice_axis(padded, axis, 0, x.shape[axis])
+
+
+def _running_product(x: Value, axis: int) -> Value:
+    """Each step doubles the number of factors."""
+    y = widened(x)
+    for level in range((x.shape[axis] - 1).bit_length()):
+        y = mul(y, _shifted(y, axis, 1 << level, 1))
+    return tosa.cast(y, x.dtype)
+
+
+def _cumulative(
+    run: Callable[[Value, int], Value],
+    identity: int,
+    x: Value,
+    axis_operand: Value,
+    *,
+    exclusive: int = 0,
+    reverse: int = 0,
+) -> Value:
+    axis = normalized_axis(known_integer(axis_operand, "an axis"), x.rank)
+    x = tosa.Reverse(axis)(x) if reverse else x
+    y = run(_shifted(x, axis, 1, identity) if exclusive else x, axis)
+    return tosa.Reverse(axis)(y) if reverse else y
+
+
+reads("CumSum")(partial(_cumulative, lambda x, axis: tosa.CumSum(axis)(x), 0))
+reads("CumProd")(partial(_cumulative, _running_product, 1))

@@ -1,0 +1,264 @@
+"""Resize and Upsample: the `Resize` layer where it means the same, and else one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known, known_integers
+from samebits.formats.onnx.operators.common import add, check_choice, chosen, mul, normalized_axes
+from samebits.formats.onnx.registry import Context, Floats, keeps_scales, reads
+from samebits.ir import Array, DType, Shape, Value, constant
+from samebits.layers.arranging import along, take
+
+F32 = np.float32
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda points: np.ceil(points - 0.5),
+    "round_prefer_ceil": lambda points: np.floor(points + 0.5),
+}
+_FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corners": (True, False)}
+
+
+@dataclass(frozen=True)
+class Axis:
+    index: int
+    size: int
+    resized: int
+    scale: np.float32
+    region: tuple[np.float32, np.float32]
+
+    def points(self, transformation: str, fractional: bool) -> Array:
+        """Where each output lies in the input. In float32, as ONNX Runtime decides ties in it."""
+        at, last, scale = np.arange(self.resized, dtype=F32), F32(self.size - 1), self.scale
+        centres = (at + 0.5) / scale - 0.5
+        steps = (self.size * scale if fractional else F32(self.resized)) - 1
+        start, end = self.region
+        with np.errstate(all="ignore"):
+            cropped = start * last + at * (end - start) * last / steps
+            options = {
+                "asymmetric": at / scale,
+                "half_pixel": centres,
+                "half_pixel_symmetric": centres + (self.size - self.resized / scale) / 2,
+                "pytorch_half_pixel": centres * (self.resized > 1),
+                "tf_half_pixel_for_nn": (at + 0.5) / scale,
+                "align_corners": at * last / steps if self.resized > 1 else at,
+                "tf_crop_and_resize": cropped
+                if self.resized > 1
+                else at + (start + end) * last / 2,
+            }
+        points = chosen(options, "coordinate_transformation_mode", transformation)
+        require(np.all(abs(points) < 2**31), "the region must be finite")
+        return np.asarray(points, np.float64)
+
+
+def cubic_weight(a: float, distance: Array) -> Array:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _linear_weight(distance: Array) -> Array:
+    return np.asarray(np.maximum(1 - distance, 0))
+
+
+def _taps(
+    axis: Axis,
+    points: Array,
+    weight: Callable[[Array], Array],
+    radius: int,
+    antialias: int,
+    exclude_outside: int,
+) -> tuple[Array, Array]:
+    """The inputs that each output blends, and their weights, both as `[outputs, taps]`."""
+    squeeze = min(float(axis.scale), 1) if antialias else 1
+    reach = math.ceil(radius / squeeze)
+    positions = np.floor(points)[:, None] + np.arange(1 - reach, reach + 1)
+    weights = weight(abs(positions - points[:, None]) * squeeze)
+    if exclude_outside:
+        weights = weights * ((positions >= 0) & (positions < axis.size))
+    if antialias or exclude_outside:
+        totals = weights.cumsum(1)[:, -1:]  # np.sum's order depends on the processor
+        weights = weights / np.where(totals == 0, 1, totals)
+    used = weights.any(0) if weights.any() else slice(1)
+    return np.clip(positions, 0, axis.size - 1).astype(np.int64)[:, used], weights[:, used]
+
+
+def _blended(x: Value, axis: int, positions: Array, weights: Array) -> Value:
+    if np.array_equal(weights, np.ones((len(weights), 1))):
+        return arrays.gather(x, constant(positions[:, 0]), axis)
+    terms = (mul(take(x, axis, p), along(axis, x.rank, w)) for p, w in zip(positions.T, weights.T))
+    return reduce(add, terms)
+
+
+def _layout(x: Value, axes: list[Axis]) -> Shape | None:
+    """The transpose that makes `x` a batch of images with channels last, if one does."""
+    changed = {axis.index for axis in axes}
+    if x.rank != 4 or not (changed <= {2, 3} or changed <= {1, 2}):
+        return None
+    return (0, 2, 3, 1) if changed <= {2, 3} else (0, 1, 2, 3)
+
+
+def _nearest_layer(x: Value, picks: dict[int, Array], perm: Shape) -> layers.Resize | None:
+    """A layer that picks the same pixels. Trying it on their numbers tells."""
+    sizes = [x.shape[axis] for axis in perm[1:3]]
+    rows, columns = (picks.get(axis, np.arange(x.shape[axis])) for axis in perm[1:3])
+    numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
+    for flags in _FLAGS.values():
+        layer = layers.Resize((len(rows), len(columns)), "nearest", *flags)
+        found = known(layer(constant(numbers[None, :, :, None])), "pixels")
+        if np.array_equal(found[0, :, :, 0], numbers[rows[:, None], columns]):
+            return layers.Resize(layer.size, "nearest", *flags, output=x.quantization)
+    return None
+
+
+def _bilinear_layer(x: Value, axes: list[Axis], mode: str, perm: Shape) -> layers.Resize | None:
+    if mode == "pytorch_half_pixel" and all(axis.resized > 1 for axis in axes):
+        mode = "half_pixel"
+    exact = all(axis.scale == F32(axis.resized) / F32(axis.size) for axis in axes)
+    if mode not in _FLAGS or not exact or not x.dtype.is_float:
+        return None
+    resized = {axis.index: axis.resized for axis in axes}
+    size = tuple(resized.get(axis, x.shape[axis]) for axis in perm[1:3])
+    return layers.Resize(size, "bilinear", *_FLAGS[mode])
+
+
+def _through(layer: layers.Resize, x: Value, perm: Shape) -> Value:
+    return tosa.transpose(layer(tosa.transpose(x, perm)), tosa.inverse(perm))
+
+
+def _nearest(x: Value, axes: list[Axis], picks: dict[int, Array]) -> Value:
+    picks = {at: np.clip(p, 0, x.shape[at] - 1).astype(np.int64) for at, p in picks.items()}
+    if (perm := _layout(x, axes)) and (layer := _nearest_layer(x, picks, perm)):
+        return _through(layer, x, perm)
+    for index in sorted(picks, reverse=True):
+        x = take(x, index, picks[index])
+    return x
+
+
+def _axes(
+    x: Value, indices: Shape, roi: Array, scales: Array, sizes: Shape, policy: str
+) -> list[Axis]:
+    require(sorted((len(scales), len(sizes))) == [0, len(indices)], "it needs scales or sizes")
+    have = np.array([x.shape[index] for index in indices], F32)
+    if sizes:
+        require(min(sizes) >= 0, "the sizes must not be negative")
+        scales = np.array(sizes, F32) / np.maximum(have, 1)
+        common = chosen({"stretch": None, "not_larger": min, "not_smaller": max}, "policy", policy)
+        if common:
+            scales = np.full_like(scales, common(scales))
+            sizes = tuple(int(size + 0.5) for size in scales * have)
+    else:
+        require(np.all((scales > 0) & (scales < 2**31)), "the scales must be positive")
+        sizes = tuple(map(int, scales.astype(F32) * have))
+    if not roi.size:
+        roi = np.repeat([0, 1], len(indices))
+    require(roi.size == 2 * len(indices), "each axis needs a start and an end in roi")
+    regions = zip(*roi.astype(F32).reshape(2, -1))
+    found = map(
+        Axis, indices, map(x.shape.__getitem__, indices), sizes, scales.astype(F32), regions
+    )
+    return [a for a in found if a.resized != a.size or a.scale != 1 or list(a.region) != [0, 1]]
+
+
+@reads("Resize", since=11)
+@keeps_scales
+def resize_11(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    context: Context,
+    antialias: int = 0,
+    axes: Shape = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    check_choice("mode", mode, "nearest", "linear", "cubic")
+    transformation = coordinate_transformation_mode
+    crops = transformation == "tf_crop_and_resize"
+    wanted = known_integers(sizes, "sizes") if sizes else ()
+    changed = _axes(
+        x,
+        normalized_axes(axes or range(x.rank), x.rank),
+        known(roi, "a region").ravel() if roi and crops else np.zeros(0),
+        known(scales, "scales").ravel() if scales else np.zeros(0),
+        wanted,
+        keep_aspect_ratio_policy,
+    )
+    resized = {axis.index: axis.resized for axis in changed}
+    result = x.type.with_shape(resized.get(at, size) for at, size in enumerate(x.shape))
+    if not changed or not result.size:
+        return arrays.zeros(result.shape, x.dtype) if changed else x
+    require(x.type.size, "an empty tensor cannot grow")
+
+    fractional = transformation == "align_corners" and not wanted and context.opset >= 19
+    if fractional and any(axis.size * axis.scale != axis.resized for axis in changed):
+        context.notices.append(
+            "Resize with align_corners has scales that give no whole size. samebits follows ONNX's "
+            "definition, from which ONNX Runtime differs here. Export with sizes instead."
+        )
+    points = {axis.index: axis.points(transformation, fractional) for axis in changed}
+    if mode == "nearest":
+        rounding = chosen(_ROUNDINGS, "nearest_mode", nearest_mode)
+        y = _nearest(x, changed, {at: rounding(p) for at, p in points.items()})
+    else:
+        x, perm = tosa.annotate(x, None), _layout(x, changed)
+        smooths = antialias and any(axis.scale < 1 for axis in changed)
+        if mode == "linear" and perm and not smooths:
+            if layer := _bilinear_layer(x, changed, transformation, perm):
+                return _through(layer, x, perm)
+        weight = _linear_weight if mode == "linear" else partial(cubic_weight, cubic_coeff_a)
+        radius = 1 if mode == "linear" else 2
+        y = x if x.dtype is DType.FLOAT64 else tosa.cast(x, DType.FLOAT32)
+        for axis in sorted(changed, key=lambda axis: -axis.index):
+            taps = _taps(axis, points[axis.index], weight, radius, antialias, exclude_outside)
+            y = _blended(y, axis.index, *taps)
+        y = (tosa.cast if antialias or mode == "cubic" else arrays.truncating_cast)(y, x.dtype)
+    for at, found in points.items() if crops else ():
+        inside = along(at, x.rank, (found >= 0) & (found <= x.shape[at] - 1))
+        y = tosa.select(constant(inside), tosa.annotate(y, None), extrapolation_value)
+    return y
+
+
+@reads("Upsample", since=9)
+@reads("Resize", since=10)
+@keeps_scales
+def resize_10(x: Value, scales: Value, *, context: Context, mode: str = "nearest") -> Value:
+    """The coordinates are asymmetric. `nearest` rounds down, except on an axis that shrinks."""
+    mode = {"bilinear": "linear"}.get(mode, mode)
+    factors = known(scales, "scales").ravel()
+    support(mode != "cubic", "mode 'cubic'")
+    passes = [("floor", factors)]
+    if mode == "nearest":
+        passes = [("ceil", np.minimum(factors, 1)), ("floor", np.maximum(factors, 1))]
+    for rounding, some in passes:
+        x = resize_11(
+            x,
+            scales=constant(some),
+            context=context,
+            coordinate_transformation_mode="asymmetric",
+            mode=mode,
+            nearest_mode=rounding,
+        )
+    return x
+
+
+@reads("Upsample")
+@keeps_scales
+def upsample_7(x: Value, *, context: Context, scales: Floats, mode: str = "nearest") -> Value:
+    return resize_10(x, constant(scales, DType.FLOAT32), context=context, mode=mode)

@@ -1,0 +1,216 @@
+"""Reading the nodes of one ONNX graph or function body, in terms of the values around it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import onnx
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
+
+import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
+from samebits import tosa
+from samebits.errors import InvalidModelError, require, support
+from samebits.formats.model import Refusals
+from samebits.formats.onnx.functions import standard_body, standard_schema
+from samebits.formats.onnx.registry import Context, Reader, Subgraph, call_reader, find_reader
+from samebits.formats.onnx.structure import (
+    domain_of,
+    initializers,
+    operands_of,
+    ordered,
+    place_of,
+    qualified,
+)
+from samebits.formats.onnx.tensors import Tensors
+from samebits.ir import Label, Value
+
+MAX_DEPTH = 40  # of subgraphs and function calls within each other
+
+_WIDENING = ("Cast", "DequantizeLinear")
+"""Operators that mean the same when a constant of a narrow type is given in a wider one."""
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a subgraph inherits. Inside a function, `caller` is the place of the calling node."""
+
+    tensors: Tensors
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str], FunctionProto]
+    custom: Mapping[str, Reader]
+    notices: list[str] = field(default_factory=list)
+    attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
+    caller: str | None = None
+    depth: int = 0
+
+
+class Scope:
+    def __init__(
+        self,
+        environment: Environment,
+        values: Mapping[str, Value | None],
+        graph: GraphProto | None = None,
+        parent: Scope | None = None,
+    ):
+        support(environment.depth <= MAX_DEPTH, f"more than {MAX_DEPTH} levels of nesting")
+        self._environment, self._parent = environment, parent
+        self._initializers = initializers(graph) if graph else {}
+        self.values = dict(values)
+        self.notices = environment.notices
+        self.refusals = Refusals()
+        self.refused: list[NodeProto] = []
+        self.unknown: set[str] = set()
+        """The results of refused nodes, and whatever depends on them."""
+
+    def walk(self, nodes: Iterable[NodeProto]) -> None:
+        """Read `nodes`, which are in order. Reading goes on after a refusal, to find them all."""
+        for node in nodes:
+            kind = qualified(node.domain, node.op_type)
+            place = self._environment.caller or place_of(node)
+            ready = not self.unknown or self.unknown.isdisjoint(operands_of(node))
+            if (reader := self._reader(kind, node)) is None:
+                self.refusals.add(kind, place)
+            elif ready:
+                with self.refusals.reading(kind, place):
+                    self._read(node, reader)
+                    continue
+            if reader is None or ready:
+                self.refused.append(node)
+            self.unknown.update(filter(None, node.output))
+
+    def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
+        self.walk(ordered(nodes, outputs))
+        self.refusals.check()
+        return [self.required(name) for name in outputs]
+
+    def required(self, name: str) -> Value:
+        if (value := self._operand(name)) is None:
+            raise InvalidModelError(f"nothing computes the tensor {name!r}")
+        return value
+
+    def _operand(self, name: str, widen: bool = False) -> Value | None:
+        if name in self.values or not name:
+            return self.values.get(name)
+        if name in self._initializers:
+            value = self._environment.tensors.value(self._initializers[name], widen)
+            return value if widen else self.values.setdefault(name, value)
+        if self._parent is None:
+            raise InvalidModelError(f"nothing computes the tensor {name!r}")
+        return self._parent._operand(name, widen)
+
+    def _opset(self, node: NodeProto) -> int:
+        return self._environment.opsets.get(domain_of(node.domain), 1)
+
+    def _reader(
+        self, kind: str, node: NodeProto
+    ) -> Reader | FunctionProto | onnx.defs.OpSchema | None:
+        """A model's own function cannot replace an operator of the default domain."""
+        domain, opset = domain_of(node.domain), self._opset(node)
+        local = self._environment.functions.get((kind, node.overload))
+        return (
+            self._environment.custom.get(kind)
+            or (local if domain else None)
+            or find_reader(kind, opset)
+            or standard_schema(domain, node.op_type, opset)
+            or local
+        )
+
+    def _read(self, node: NodeProto, reader: Reader | FunctionProto | onnx.defs.OpSchema) -> None:
+        operands = [self._operand(name, node.op_type in _WIDENING) for name in node.input]
+        while operands and operands[-1] is None:
+            operands.pop()
+        attributes = self._attributes(node.attribute)
+        try:
+            if isinstance(reader, onnx.defs.OpSchema):
+                # Within a function, the body must see which operands and attributes there are.
+                names = [name if x else "" for name, x in zip(node.input, operands)]
+                plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
+                for name, attribute in attributes.items():
+                    if isinstance(attribute, AttributeProto):
+                        plain.attribute.append(attribute)
+                        plain.attribute[-1].name = name
+                reader = standard_body(reader, self._opset(node), plain, operands)
+            if isinstance(reader, FunctionProto):
+                results = self._call(reader, node, operands, attributes)
+            else:
+                context = Context(self._opset(node), len(node.output), self.notices)
+                decoded = {name: self._decoded(x) for name, x in attributes.items()}
+                results = dict(zip(node.output, call_reader(reader, context, operands, decoded)))
+        except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+            raise InvalidModelError(f"its inputs and attributes do not fit ({error})") from error
+        names = list(filter(None, node.output))
+        support(all(name in results for name in names), f"{len(node.output)} outputs")
+        for name in names:
+            self.values[name] = results[name]
+            if not self._environment.depth:
+                results[name].set_label(Label(name))
+
+    def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | Subgraph]:
+        """By name, with references to the calling node's attributes followed."""
+        found: dict[str, AttributeProto | Subgraph] = {}
+        for attribute in given:
+            if reference := attribute.ref_attr_name:
+                if reference in self._environment.attributes:
+                    found[attribute.name] = self._environment.attributes[reference]
+            elif attribute.HasField("g"):
+                read = partial(self._subgraph, attribute.g)
+                found[attribute.name] = Subgraph(read, len(attribute.g.output))
+            else:
+                found[attribute.name] = attribute
+        return found
+
+    def _decoded(self, attribute: AttributeProto | Subgraph) -> Any:
+        def decoded(item: Any) -> Any:
+            if isinstance(item, TensorProto | SparseTensorProto):
+                return self._environment.tensors.value(item)
+            return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+        if isinstance(attribute, Subgraph):
+            return attribute
+        value = onnx.helper.get_attribute_value(attribute)
+        return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
+
+    def _subgraph(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+        constants = initializers(graph)
+        names = [x.name for x in graph.input]
+        if len(names) != len(arguments):
+            names = [name for name in names if name not in constants]
+        require(len(names) == len(arguments), f"its subgraph must take {len(arguments)} inputs")
+        inner = replace(self._environment, depth=self._environment.depth + 1)
+        scope = Scope(inner, dict(zip(names, arguments)), graph, self)
+        results = scope.results(graph.node, [y.name for y in graph.output])
+        return [tosa.annotate(y, None) for y in results]
+
+    def _call(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        operands: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto | Subgraph],
+    ) -> dict[str, Value]:
+        require(len(operands) <= len(function.input), "it has too many inputs")
+        outer = self._environment
+        inner = replace(
+            outer,
+            opsets={**outer.opsets, **opsets_of(function.opset_import)},
+            attributes={**self._attributes(function.attribute_proto), **attributes},
+            caller=outer.caller or place_of(node),
+            depth=outer.depth + 1,
+        )
+        scope = Scope(inner, dict.fromkeys(function.input) | dict(zip(function.input, operands)))
+        wanted = {name: formal for name, formal in zip(node.output, function.output) if name}
+        return dict(zip(wanted, scope.results(function.node, list(wanted.values()))))

@@ -1,0 +1,90 @@
+"""How the nodes of an ONNX graph depend on each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+
+from samebits.errors import require
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def qualified(domain: str, operator: str) -> str:
+    return f"{domain}.{operator}" if domain_of(domain) else operator
+
+
+def place_of(node: NodeProto) -> str:
+    """What messages call a node."""
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    found: dict[str, TensorProto | SparseTensorProto] = {x.name: x for x in graph.initializer}
+    return found | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+
+
+def operands_of(node: NodeProto) -> list[str]:
+    """The names that a node reads, with those that its subgraphs capture."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        local = {x.name for x in graph.input} | {y for inner in graph.node for y in inner.output}
+        local |= initializers(graph).keys()
+        used = [x for inner in graph.node for x in operands_of(inner)]
+        names += (x for x in (*used, *(y.name for y in graph.output)) if x not in local)
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that `outputs` depend on, in the file's order as far as that can be executed."""
+    producer: dict[str, int] = {}
+    for at, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            require(name not in producer, f"two nodes compute the tensor {name!r}")
+            producer[name] = at
+
+    needs: dict[int, list[int]] = {}
+    pending = [producer[name] for name in outputs if name in producer]
+    while pending:
+        if (at := pending.pop()) not in needs:
+            needs[at] = [producer[name] for name in operands_of(nodes[at]) if name in producer]
+            pending += needs[at]
+
+    done: dict[int, NodeProto] = {}
+    entered: set[int] = set()
+    pending = sorted(needs, reverse=True)
+    while pending:
+        at = pending[-1]
+        if waiting := [other for other in needs[at] if other not in done]:
+            require(at not in entered, f"node {place_of(nodes[at])!r} depends on its own result")
+            entered.add(at)
+            pending += waiting
+        else:
+            done.setdefault(pending.pop(), nodes[at])
+    return list(done.values())
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Every node, with those in subgraphs and functions."""
+    pending = [model.graph.node, *(function.node for function in model.functions)]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending += (graph.node for graph in subgraphs(node))
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    graphs = [model.graph]
+    for node in all_nodes(model):
+        graphs += subgraphs(node)
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for graph in graphs:
+        yield from graph.initializer
+        yield from (part for x in graph.sparse_initializer for part in (x.values, x.indices))
