@@ -5,16 +5,22 @@ Whatever the type, one 32-bit lane of each operand holds `group` neighbouring te
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer
+from samebits.codegen.loops import Buffer, Builder, Load
+from samebits.codegen.printer import short_name
 from samebits.codegen.vectorize import call
 from samebits.ir import Array, DType
-from samebits.numerics.scalar import Expr
+from samebits.numerics.scalar import Expr, leaf
+
+Weight = Callable[[Index], Expr]
+_SPARE = 2  # registers: for the broadcast input, and for a product not yet added
+_HALVES = ("low", "high")
 
 
 @dataclass(frozen=True)
@@ -50,12 +56,112 @@ class Dot:
     def add(self, total: Expr, x: Expr, weight: Expr) -> Expr:
         if self.staged.is_float:
             return x.fma(weight, total)
+        if self.group == 1:
+            return total + x * weight
         return call(f"dot{self.group}", self.lane, total, x, weight)
 
     def offset(self, weights: Array, input_zp: int) -> Array:
         """What to add to each row's sum, since staging leaves the zero point in."""
         sums = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int64)
         return np.asarray(-(input_zp + self.raised) * sums)
+
+    # The rest is for tiles of pixels by channels, in which every channel meets the same input.
+
+    def for_tiles(self, isa: Isa, steps: int, width: int) -> Dot:
+        """The best form for runs of `steps` lanes, in a row of `width` pixels."""
+        if "sb_matrix_i32x4" in isa.natives and self.group == 4 and steps % 2 == 0 and width > 1:
+            return MatrixDot(self.staged, self.weights, self.raised)
+        if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.natives:
+            return LaneDot(self.staged, self.weights, self.raised)
+        return self
+
+    def by_lane(self, lane: int) -> str:
+        return f"dot{self.group}_lane{lane}"
+
+    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
+        return pixels * vectors + (vectors if pixels > 1 else 0) + _SPARE <= registers
+
+    def swapped(self, sums: list[Expr]) -> list[Expr]:
+        """From a sum for each pixel to the arrangement that `add_run` keeps, or back."""
+        return sums
+
+    def add_run(
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], steps: int, w: Weight
+    ) -> None:
+        """Add `steps` lanes of `x`, from each pixel's start, times the weights for each step."""
+        with b.loop(steps, unroll=steps <= 5) as step:
+            weight = b.let(w(step))
+            for total, start in zip(sums, starts):
+                lane = b.let(x.load(start + step * self.group, dtype=self.lane))
+                b.assign(total, self.add(total, lane, weight))
+
+
+class LaneDot(Dot):
+    """Arm64 multiplies by one lane of a register, so one load of a pixel serves four steps."""
+
+    def pack(self, weights: Array) -> Array:
+        if self.group == 2:  # `smlal` takes the first terms of four channels, then their second
+            groups, channels, steps, _ = weights.shape
+            terms = weights.reshape(groups, -1, 4, steps, 2).transpose(0, 1, 3, 4, 2)
+            pairs = terms.reshape(groups, -1, steps, 4, 2).transpose(0, 1, 3, 2, 4)
+            weights = pairs.reshape(groups, channels, steps, 2)
+        return super().pack(weights)
+
+    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
+        return pixels * vectors + pixels + vectors <= registers
+
+    def add_run(
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], steps: int, w: Weight
+    ) -> None:
+        def add_steps(first: Index, count: int) -> None:
+            loads = (Load(x, start + first * self.group, count) for start in starts)
+            inputs = [b.let(leaf(load, self.lane, 4)) for load in loads]
+            self.add_loaded(b, sums, inputs, (b.let(w(first + at)) for at in range(count)))
+
+        with b.loop(steps // 4, unroll=False) as block:
+            add_steps(block * 4, 4)
+        if steps % 4:
+            add_steps(Index.of(steps - steps % 4), steps % 4)
+
+    def add_loaded(
+        self, b: Builder, sums: list[Expr], inputs: list[Expr], weights: Iterable[Expr]
+    ) -> None:
+        for lane, weight in enumerate(weights):
+            for total, x in zip(sums, inputs):
+                b.assign(total, call(self.by_lane(lane), self.lane, total, x, weight))
+
+
+class MatrixDot(LaneDot):
+    """i8mm multiplies eight terms of two pixels by eight terms of two channels.
+
+    Of two neighbouring sums, the first holds both pixels for two channels, and the second for the
+    other two. Two neighbouring steps of weights are divided in the same way.
+    """
+
+    def pack(self, weights: Array) -> Array:
+        groups, _, steps, _ = weights.shape
+        split = weights.reshape(groups, -1, 2, 2, steps // 2, 2, 4)
+        return super().pack(split.transpose(0, 1, 3, 5, 4, 2, 6).reshape(weights.shape))
+
+    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
+        fed_in_time = vectors <= 4  # a wider tile has few pixels, and waits for its weights
+        return pixels % 2 == 0 and fed_in_time and super().fits(pixels, vectors, registers - 1)
+
+    def swapped(self, sums: list[Expr]) -> list[Expr]:
+        pairs = zip(sums[::2], sums[1::2])
+        return [call(f"{half}_halves", self.lane, *pair) for pair in pairs for half in _HALVES]
+
+    def add_loaded(
+        self, b: Builder, sums: list[Expr], inputs: list[Expr], weights: Iterable[Expr]
+    ) -> None:
+        pairs = zip(inputs[::2], inputs[1::2])
+        halves = [
+            [b.let(Expr("call", self.lane, pair, f"sb_{half}_halves_i32x4", 4)) for half in _HALVES]
+            for pair in pairs
+        ]
+        for step, weight in enumerate(weights):
+            for total, x in zip(sums[step % 2 :: 2], halves):
+                b.assign(total, call("matrix", self.lane, total, x[step // 2], weight))
 
 
 FLOATS = Dot(DType.FLOAT32, DType.FLOAT32)
@@ -72,4 +178,6 @@ def choose_dot(isa: Isa, x: DType, weights: Array, reused: bool = True) -> Dot |
         return Dot(isa.dot_bytes, DType.INT8, raised)
     if x.max > DType.INT16.max or max(-low, high) > DType.INT16.max:
         return None
+    if weights.shape[3] == 1 and "sb_dot2_lane0_i32x4" in isa.natives:
+        return Dot(DType.INT32, DType.INT32)  # NEON's pairs are quick only with a shared input
     return Dot(DType.INT16, DType.INT8 if narrow and not reused else DType.INT16)
