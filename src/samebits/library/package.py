@@ -13,6 +13,7 @@ from pathlib import Path
 import samebits
 from samebits.errors import InputError
 from samebits.library.binaries import Footprint, build_binaries
+from samebits.library.gpu import gpu_files
 from samebits.library.models import LibraryModel
 from samebits.library.platforms import Platform
 from samebits.library.sources import library_sources, tflite_header_aliases
@@ -46,10 +47,11 @@ def library_name(given: str | None, models: Sequence[Path]) -> str:
 
 
 def write_package(
-    models: Sequence[LibraryModel], platform: Platform, name: str, folder: Path
+    models: Sequence[LibraryModel], platform: Platform, name: str, folder: Path, gpu: bool = False
 ) -> Package:
+    files = gpu_files([model.graph for model in models], platform) if gpu else {}
     sources = library_sources(models, platform, name)
-    files = sources.files
+    files |= sources.files
     files |= tflite_header_aliases(files)
     try:
         _check_replaceable(folder, list(files))  # before the slow part, and again after it

@@ -12,6 +12,7 @@ import samebits
 from samebits import runtime
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.literals import c_string
 from samebits.codegen.memory import WEIGHTS, Image
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
@@ -19,7 +20,7 @@ from samebits.deploy.toolchain import EXACT_FLAGS
 from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
 from samebits.library.models import LibraryModel
 from samebits.library.platforms import OTHER_COMPILERS_FLAGS, Platform
-from samebits.library.text import c_string, identifier, numbered, render
+from samebits.library.text import identifier, numbered, render
 
 log = logging.getLogger("samebits")
 

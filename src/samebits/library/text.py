@@ -10,19 +10,10 @@ from pathlib import Path
 
 import jinja2
 
+from samebits.codegen.literals import c_string
 from samebits.codegen.printer import comment
 
-_ESCAPES = [
-    chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
-    for byte in range(256)
-]
 _MAX_FILE_NAME = 240
-
-
-def c_string(text: str | bytes) -> str:
-    """A literal. An escape has three digits, so it cannot swallow the character after it."""
-    data = text.encode(errors="replace") if isinstance(text, str) else text
-    return f'"{"".join(map(_ESCAPES.__getitem__, data))}"'
 
 
 def identifier(text: str) -> str:

@@ -192,10 +192,11 @@ samebits_status samebits_get_output(const samebits_instance *instance, int index
 
 samebits_status samebits_run(samebits_instance *instance) {
   if (!instance) return SAMEBITS_NULL_POINTER;
-  if (instance->delegate) {
-    return instance->delegate->run(instance->session, instance->spaces + SB_FIRST_TENSOR);
-  }
   __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
+  if (instance->delegate) {
+    uint8_t *const *tensors = instance->spaces + SB_FIRST_TENSOR;
+    return instance->delegate->run(instance->session, tensors, &instance->run.cancel);
+  }
   return sb_execute(&instance->run, 0) == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
 }
 

@@ -40,10 +40,10 @@ SB_HIDDEN extern const int sb_model_count;
 struct samebits_delegate {
   samebits_status (*attach)(samebits_delegate *self, const samebits_model *model, int threads,
                             void **session);
-  samebits_status (*run)(void *session, uint8_t *const *tensors);
+  samebits_status (*run)(void *session, uint8_t *const *tensors, const int *cancel);
   samebits_status (*reset)(void *session);
   void (*detach)(void *session);
-  const char *message; /* why `attach` failed, if there is more to say than its status */
+  const char *message; /* from `attach`: why it failed, or what the user should know. May be null */
 };
 
 /* Lies at the start of its own arena. library/layout.py leaves room for it. */

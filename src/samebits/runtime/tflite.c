@@ -44,7 +44,8 @@ int __android_log_vprint(int priority, const char *tag, const char *format, va_l
 enum { ANDROID_LOG_ERROR = 6 };
 #endif
 
-__attribute__((format(printf, 2, 3))) static TfLiteStatus fail(reporter to, const char *format, ...) {
+/* Returns an error, for the caller to pass on if it is one. */
+__attribute__((format(printf, 2, 3))) static TfLiteStatus report(reporter to, const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
   if (to.function) {
@@ -76,7 +77,7 @@ static TfLiteModel *recognise(sb_sha256 *hash, reporter errors) {
       return model;
     }
   }
-  fail(errors, "this model was not compiled into the library, which holds %s%s. "
+  report(errors, "this model was not compiled into the library, which holds %s%s. "
                "Run `samebits compile` on it, and link again.",
        sb_models[0].name, sb_model_count > 1 ? " and others" : "");
   return NULL;
@@ -86,7 +87,7 @@ TfLiteModel *TfLiteModelCreateWithErrorReporter(const void *data, size_t size,
                                                 TfLiteReporter *function, void *user_data) {
   const reporter errors = {function, user_data};
   if (!data) {
-    fail(errors, "the model's data is null");
+    report(errors, "the model's data is null");
     return NULL;
   }
   sb_sha256 hash;
@@ -100,7 +101,7 @@ TfLiteModel *TfLiteModelCreateFromFileWithErrorReporter(const char *path, TfLite
   const reporter errors = {function, user_data};
   FILE *file = path ? fopen(path, "rb") : NULL;
   if (!file) {
-    fail(errors, "cannot open %s. Check the path.", path ? path : "a null path");
+    report(errors, "cannot open %s. Check the path.", path ? path : "a null path");
     return NULL;
   }
   uint8_t chunk[4096];
@@ -192,10 +193,10 @@ static TfLiteStatus instantiate(TfLiteInterpreter *self, const samebits_model *m
   const samebits_delegate *delegate = self->options.ours.delegate;
   samebits_instance *instance;
   const samebits_status status = samebits_create(model, &self->options.ours, &instance);
-  if (status != SAMEBITS_OK) {
-    const char *detail = delegate ? delegate->message : NULL;
-    return fail(self->options.errors, "%s", detail ? detail : samebits_status_text(status));
-  }
+  const char *message = delegate ? delegate->message : NULL;
+  if (!message && status != SAMEBITS_OK) message = samebits_status_text(status);
+  if (message) report(self->options.errors, "%s", message);
+  if (status != SAMEBITS_OK) return kTfLiteError;
   samebits_destroy(self->instance);
   self->instance = instance;
   return kTfLiteOk;
@@ -254,7 +255,7 @@ TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t
     }
     return kTfLiteOk;
   }
-  return fail(self->options.errors,
+  return report(self->options.errors,
               "input %s was not compiled for that shape. Add it with `samebits compile --shape`.",
               tensor->name);
 }
@@ -272,7 +273,7 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   const samebits_model *model = next_sibling(self, NULL);
   while (model && !takes_inputs(model, self)) model = next_sibling(self, model);
   if (!model) {
-    return fail(self->options.errors, "the inputs' shapes were not compiled in this combination. "
+    return report(self->options.errors, "the inputs' shapes were not compiled in this combination. "
                                       "Add it with `samebits compile --shape`.");
   }
   if (model != self->instance->model && instantiate(self, model) != kTfLiteOk) return kTfLiteError;
@@ -286,10 +287,10 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
 
 static TfLiteStatus perform(samebits_status (*action)(samebits_instance *), TfLiteInterpreter *self) {
   if (!self) return kTfLiteError;
-  if (!self->allocated) return fail(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
+  if (!self->allocated) return report(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
   const samebits_status status = action(self->instance);
   if (status == SAMEBITS_OK) return kTfLiteOk;
-  return fail(self->options.errors, "%s", samebits_status_text(status));
+  return report(self->options.errors, "%s", samebits_status_text(status));
 }
 
 TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) { return perform(samebits_run, self); }

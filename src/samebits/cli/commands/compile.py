@@ -26,6 +26,7 @@ def compile(
         str | None, Option(help="Leave out instruction sets newer than this, to save space.")
     ] = None,
     numerics: Numerics = None,
+    gpu: Annotated[bool, Option("--gpu", help="Add the OpenCL delegate.")] = False,
     trace: Annotated[
         bool, Option("--trace", help="Let the library show or save every tensor, for diff.")
     ] = False,
@@ -39,7 +40,7 @@ def compile(
     platform, name = platform_named(target).up_to(isa), library_name(name, models)
     with display.working("compiling"):
         found = requested_models(models, fixed.shape or (), fixed.const or (), numerics, trace)
-        package = write_package(found, platform, name, output)
+        package = write_package(found, platform, name, output, gpu)
     for notice in dict.fromkeys(notice for model in found for notice in model.graph.notices):
         display.note(f"warning: {notice}")
     isas, footprint = [isa.name for isa in platform.isas], package.footprint
@@ -75,6 +76,8 @@ def compile(
         if path.endswith((".so", ".a", ".wasm")):
             display.say(f"  {output / path}: {display.size(size)}")
     display.say(f"  headers, sources, CMake files and an example are in {output}")
+    if "AndroidManifest.xml" in package.files:
+        display.say(f"  to reach the GPU, an app needs the lines in {output}/AndroidManifest.xml")
     if footprint:
         flash, ram, stack = map(display.size, (footprint.flash, footprint.ram, footprint.stack))
         display.say(

@@ -98,7 +98,8 @@ static samebits_status run_on_cpu(samebits_instance *cpu, uint8_t *const *tensor
   return status;
 }
 
-static samebits_status run(void *opaque, uint8_t *const *tensors) {
+static samebits_status run(void *opaque, uint8_t *const *tensors, const int *cancel) {
+  (void)cancel;
   session *own = opaque;
   if (own->cpu) return run_on_cpu(own->cpu, tensors);
   sb_gpu_error error;
