@@ -84,7 +84,7 @@ def test_softmax(dtype, axis):
             "y_scale": np.float32(1 / (256 - m.trial % 2)),
             "y_zero": np.array(m.limits.min, dtype),
         }
-        check(m, call, {"x": m.values((50, 7, 30))}, {"x": 8, "y": 1}, **y)
+        check(m, call, {"x": m.values((500, 7, 30))}, {"x": 8, "y": 1}, **y)
 
 
 def test_concatenation(dtype):

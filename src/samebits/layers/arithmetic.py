@@ -43,6 +43,8 @@ def _are_bytes(a: Value, b: Value, output: Quantization) -> bool:
 
 def _at_common_scale(x: Value, rule: Scaling, headroom: int, common: float) -> Value:
     ratio = quantization_of(x).scale / common
+    if x.dtype is not DType.INT8:  # RESCALE cannot shift 16 bits so far
+        return scaled(fixed.shift_left(centred(x), headroom), rule, ratio)
     if rule == "single" or ratio == 0.5:  # one rounding at most, so the two steps merge
         return scaled(x, "single", ratio * 2**headroom)
     return scaled(scaled(x, "single", 2.0**headroom), rule, ratio)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from samebits import tosa
 from samebits.ir import Array, DType, Shape, Value
-from samebits.layers.scaling import ties_away
 
 
 class DynamicQuantization(NamedTuple):
@@ -27,13 +26,15 @@ class DynamicQuantization(NamedTuple):
         span = tosa.sub(tosa.maximum(tosa.reduce("MAX", x, axes), 0), low)
         span = tosa.select(tosa.equal(span, 0), 255, span)
         scale, offset = tosa.divide(span, 255), tosa.mul(tosa.divide(low, span), 255)
-        return DynamicQuantization(scale, tosa.reciprocal(scale), ties_away(tosa.sub(-128, offset)))
+        return DynamicQuantization(
+            scale, tosa.reciprocal(scale), tosa.round_away(tosa.sub(-128, offset))
+        )
 
     def quantize(self, x: Value) -> Value:
         steps = tosa.mul(x, self.inverse)
         if self.zero_point is not None:
             steps = tosa.add(steps, self.zero_point)
-        return tosa.cast(ties_away(steps), DType.INT8)
+        return tosa.cast(tosa.round_away(steps), DType.INT8)
 
     def dequantize(self, total: Value, weight_sums: Value, weight_scales: Array) -> Value:
         """The real value of dot products with the result of `quantize`."""

@@ -10,7 +10,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rounded, scale_ratio, scaled, tabulated, ties_away
+from samebits.layers.scaling import centred, rounded, scale_ratio, scaled, tabulated
 from samebits.numerics.profiles import Profile
 
 
@@ -26,7 +26,7 @@ def quantize(x: Value, output: Quantization, profile: Profile) -> Value:
     elif profile.quantize == "onnx":
         steps = tosa.divide(real, scales)
     else:
-        steps = ties_away(tosa.divide(real, scales))
+        steps = tosa.round_away(tosa.divide(real, scales))
     if output.dtype.bits > 16:
         return tosa.cast(steps, output.dtype)
     return rounded(steps, output)

@@ -60,13 +60,6 @@ def raised(output: Quantization) -> int:
     return output.zero_points[0] - output.signed.zero_points[0]
 
 
-def ties_away(real: Value) -> Value:
-    """Rounded to a whole number as C's `round` does."""
-    kind = real.dtype.numpy.type
-    size = tosa.floor(tosa.add(tosa.absolute(real), np.nextafter(kind(0.5), kind(0))))
-    return tosa.select(tosa.greater(real, 0), size, tosa.negate(size))
-
-
 def rounded(real: Value, output: Quantization) -> Value:
     """A float count of output steps, rounded with ties to even and stored."""
     reach = float(1 << min(output.dtype.bits + 1, 29))  # keeps RESCALE's operand in its domain
@@ -134,7 +127,7 @@ def scaled_by(
 
 def _scaled_in_floats(x: Value, rule: Scaling, ratio: ArrayLike, output: Quantization) -> Value:
     if rule == "fp64":
-        return rounded(ties_away(tosa.mul(tosa.cast(x, DType.FLOAT64), ratio)), output)
+        return rounded(tosa.round_away(tosa.mul(tosa.cast(x, DType.FLOAT64), ratio)), output)
     steps = tosa.mul(tosa.cast(x, DType.FLOAT32), ratio)
     if x.dtype is DType.INT32 and np.max(ratio) < 1 / 8:  # then none can leave RESCALE's domain
         return narrowed(tosa.cast(steps, DType.INT32), output)

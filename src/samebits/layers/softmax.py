@@ -15,7 +15,8 @@ from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Layer, quantization_of
 from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import narrowed, rebase, rounded, scale_ratio, scaled, ties_away
+from samebits.layers.scaling import narrowed, rebase, rounded, scale_ratio, scaled
+from samebits.layers.unary import UNARY_FUNCTIONS
 from samebits.numerics import gemmlowp, tables
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import round_away
@@ -110,17 +111,24 @@ class Softmax(Layer):
         entries = [tables.exp(float(gain * np.float32(d))) for d in _DISTANCES]
         powers, total = self._powers_and_total(x, entries)
         steps = tosa.mul(powers, tosa.reciprocal(tosa.mul(total, self.stored.scale)))
-        return rounded(ties_away(steps), self.stored)
+        return rounded(tosa.round_away(steps), self.stored)
 
     def _float_table_as_in_onnx(self, x: Value) -> Value:
         """QLinearSoftmax, whose table is scaled up as far as a row's sum allows."""
         length, scale = x.shape[self.axis], float(np.float32(self.beta * quantization_of(x).scale))
-        headroom = tables.log(float(np.finfo(np.float32).max / np.float32(length))) - 5
+        largest = float(np.finfo(np.float32).max / np.float32(length))
+        headroom = float(np.float32(tables.log(largest))) - 5
         entries = [tables.exp((int(d) + headroom / scale) * scale) for d in _DISTANCES]
         # A further 2^-16 changes no rounding, and stops the product below from overflowing.
         powers, total = self._powers_and_total(x, np.array(entries, np.float32) * 2.0**-16)
         steps = np.floor(np.float32(1) / np.float32(self.stored.scale))
-        return rounded(tosa.divide(tosa.mul(powers, steps), total), self.stored)
+        # The kernel divides in float64. An exact remainder tells the side of a tie just as well.
+        product = tosa.mul(powers, steps)
+        middle = tosa.add(tosa.floor(tosa.divide(product, total)), 0.5)
+        lost = tosa.fma(powers, steps, tosa.negate(product))
+        rest = tosa.add(tosa.fma(tosa.negate(middle), total, product), lost)
+        lean = tosa.mul(UNARY_FUNCTIONS["sign"](rest), 0.5)
+        return rounded(tosa.add(middle, lean), self.stored)
 
 
 def _below_largest(x: Value, axis: int) -> Value:

@@ -20,7 +20,6 @@ from samebits.layers.scaling import (
     rounded,
     rounded_with_zero_point,
     tabulated,
-    ties_away,
 )
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
@@ -134,7 +133,7 @@ class Unary(Layer):
         steps = tosa.mul(self._real(dequantize(x)), np.float32(1) / np.float32(output.scale))
         if profile.activation == "xnnpack" and self.function in ("sigmoid", "tanh", "elu"):
             return rounded_with_zero_point(steps, self.output)
-        return rounded(ties_away(steps), output)
+        return rounded(tosa.round_away(steps), output)
 
     def _knots(self, source: Quantization) -> Array:
         """An entry has 16 bits, so the last bit of the maths library's result can show in it."""
