@@ -42,74 +42,96 @@ def is_loop_free(node: Node) -> bool:
 
 def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> list[Group]:
     """The groups in order of execution. A RESHAPE left alone needs no kernel: it is an alias."""
-    readers: defaultdict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for value in dict.fromkeys(node.inputs):
-            readers[value].append(node)
-    results = set(graph.results)
-    group_of: dict[Node, Group] = {}
-    in_step: set[Node] = set()  # nodes read only at the position that their group is writing
-    feeds_anchor: set[Node] = set()
+    fusion = _Fusion(graph, can_anchor, absorbs)
+    groups = [group for node in reversed(graph.nodes) if (group := fusion.place(node)).root is node]
+    return groups[::-1]
 
-    trailing: set[Node] = set()  # anchors, and nodes that could be in an anchor's epilogue
-    for node in graph.nodes:
-        follows = isinstance(node.op, tosa.Elementwise) and any(
-            x.node in trailing and len(readers[x]) == 1 and x.shape == node.output.shape
-            for x in node.inputs
-        )
-        if follows or (not is_loop_free(node) and can_anchor(node)):
-            trailing.add(node)
 
-    def better_with_its_anchor(node: Node) -> bool:
-        """Storing this node's result costs no more than storing its operand, and saves a pass."""
-        sizes = [x.dtype.size for x in node.inputs if x.node in trailing]
-        return node in trailing and node.output.dtype.size <= min(sizes, default=0)
+class _Fusion:
+    """Places nodes from the last to the first, so that a node's readers already have a group."""
 
-    def join(node: Node) -> Group | None:
-        if len(node.outputs) > 1 or node.output in results:
-            return None
-        users = readers[node.output]
-        group = group_of[users[0]]
-        if any(group_of[user] is not group for user in users) or len(group.nodes) >= MAX_GROUP:
-            return None
-        if isinstance(group.root.op, tosa.Reshape) and len(group.nodes) == 1:
-            return None
-        elementwise = all(
-            isinstance(user.op, tosa.Elementwise) and user.output.shape == node.output.shape
-            for user in users
-        )
-        stays_in_step = elementwise and in_step.issuperset(users)
-        if (group.anchor or not stays_in_step) and better_with_its_anchor(node):
-            return None
-        if stays_in_step:
-            if not is_loop_free(node):
-                if group.anchor or not can_anchor(node):
-                    return None
-                group.anchor = node
-            in_step.add(node)
-            return group
-        if not is_loop_free(node) or (len(users) > 1 and not elementwise):
-            return None
-        if isinstance(node.op, tosa.Concat | tosa.Pad):  # its tests only fold away in step
-            return None
-        if group.anchor and (group.anchor in users or not feeds_anchor.isdisjoint(users)):
-            if node.output in group.anchor.inputs[1:] or not absorbs(group.anchor, node):
-                return None
-            feeds_anchor.add(node)
-        elif not all(map(is_loop_free, users)):
-            return None
-        repeats = isinstance(users[0].op, tosa.Elementwise | tosa.Tile | tosa.Gather)
-        if repeats and users[0].output.type.size > node.output.type.size:
-            return None
+    def __init__(self, graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs):
+        self.absorbs, self.results = absorbs, set(graph.results)
+        self.anchors = {node for node in graph.nodes if not is_loop_free(node) and can_anchor(node)}
+        self.readers: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in dict.fromkeys(node.inputs):
+                self.readers[value].append(node)
+        self.trailing = set(self.anchors)  # with the nodes that could be in their epilogues
+        for node in graph.nodes:
+            alone = (
+                x for x in node.inputs if x.node in self.trailing and self.readers[x] == [node]
+            )
+            if any(_same_positions(node, x) for x in alone):
+                self.trailing.add(node)
+        self.group_of: dict[Node, Group] = {}
+        self.in_step: set[Node] = set()  # read only at the position that their group is writing
+        self.feeds_anchor: set[Node] = set()
+        self.repeated: set[Node] = set()  # each of their elements is computed several times
+
+    def place(self, node: Node) -> Group:
+        group = self.readers_group(node)
+        if group is None or not self.joins(node, group):
+            group = Group(node, anchor=node if node in self.anchors else None)
+            self.in_step.add(node)
+        group.nodes.insert(0, node)
+        self.group_of[node] = group
         return group
 
-    groups = []
-    for node in reversed(graph.nodes):
-        if (group := join(node)) is None:
-            groups.append(group := Group(node))
-            in_step.add(node)
-            if not is_loop_free(node) and can_anchor(node):
+    def readers_group(self, node: Node) -> Group | None:
+        """The one group that reads the node's result, if nothing else needs that to be stored."""
+        if len(node.outputs) > 1 or node.output in self.results:
+            return None
+        group, *others = {self.group_of[reader] for reader in self.readers[node.output]}
+        is_alias = isinstance(group.root.op, tosa.Reshape)
+        return None if others or is_alias or len(group.nodes) >= MAX_GROUP else group
+
+    def joins(self, node: Node, group: Group) -> bool:
+        readers = self.readers[node.output]
+        aligned = all(_same_positions(reader, node.output) for reader in readers)
+        in_step = aligned and self.in_step.issuperset(readers)
+        if (group.anchor or not in_step) and self.belongs_in_an_epilogue(node):
+            return False
+        if in_step:
+            if not is_loop_free(node):
+                if group.anchor or node not in self.anchors:
+                    return False
                 group.anchor = node
-        group.nodes.insert(0, node)
-        group_of[node] = group
-    return groups[::-1]
+            self.in_step.add(node)
+            return True
+        # The tests inside CONCAT and PAD only fold away where they are in step.
+        if not is_loop_free(node) or isinstance(node.op, tosa.Concat | tosa.Pad):
+            return False
+        if (len(readers) > 1 and not aligned) or not self.repeated.isdisjoint(readers):
+            return False
+        if _repeats(readers[0], node.output) and not _only_widens(node):
+            return False
+        if group.anchor and (group.anchor in readers or not self.feeds_anchor.isdisjoint(readers)):
+            if node.output in group.anchor.inputs[1:] or not self.absorbs(group.anchor, node):
+                return False
+            self.feeds_anchor.add(node)
+        elif not all(map(is_loop_free, readers)):
+            return False
+        if _repeats(readers[0], node.output):
+            self.repeated.add(node)
+        return True
+
+    def belongs_in_an_epilogue(self, node: Node) -> bool:
+        """Storing its result costs no more than storing its operand, and saves a pass."""
+        sizes = [x.dtype.size for x in node.inputs if x.node in self.trailing]
+        return node in self.trailing and node.output.dtype.size <= min(sizes, default=0)
+
+
+def _same_positions(reader: Node, x: Value) -> bool:
+    return isinstance(reader.op, tosa.Elementwise) and reader.output.shape == x.shape
+
+
+def _repeats(reader: Node, x: Value) -> bool:
+    broadcasts = isinstance(reader.op, tosa.Elementwise | tosa.Tile | tosa.Gather)
+    return broadcasts and reader.output.type.size > x.type.size
+
+
+def _only_widens(node: Node) -> bool:
+    """Cheap to repeat, and its reader learns how narrow the values really are."""
+    converts = isinstance(node.op, tosa.Cast | tosa.Rescale)
+    return converts and node.output.dtype.size > node.inputs[0].dtype.size

@@ -6,6 +6,7 @@ exactly that, so vectorising can never change a bit.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,6 +41,17 @@ class _NoVectorFormError(Exception):
 def call(name: str, dtype: DType, *args: Expr) -> Expr:
     """A function of the target's header that works on each lane alone: `sb_NAME_i32x8`."""
     return Expr("call", dtype, args, f"sb_{name}")
+
+
+def _part(vector: Expr, start: int, count: int) -> Expr:
+    """The smallest vector that begins with these lanes."""
+    lanes = max(1 << (count - 1).bit_length(), 2)
+    picks = [min(start + at, vector.lanes - 1) for at in range(lanes)]
+    return (
+        vector
+        if lanes == vector.lanes and not start
+        else Expr("shuffle", vector.dtype, (vector,), picks, lanes)
+    )
 
 
 class Vectors:
@@ -147,7 +159,7 @@ class _Widening:
             self._private[buffer, piece] = copy
         return self._private[buffer, piece]
 
-    def store(self, store: Store) -> Iterator[Store]:
+    def store(self, store: Store) -> Iterator[Statement]:
         buffer, index, value = store.buffer, store.index, store.value
         value = value.cast(DType.UINT8) if value.dtype is DType.BOOL else value
         if buffer in self.varying:
@@ -155,7 +167,11 @@ class _Widening:
                 wide = self.widen(value, piece)
                 yield Store(self.private(buffer, piece), index * self.width, wide, self.width)
             return
-        if self.offsets(index, range(self.count)) != list(range(self.count)):
+        offsets = self.offsets(index, range(self.count))
+        if offsets is None:
+            raise _NoVectorFormError
+        breaks = [at for at in range(1, self.count) if offsets[at] != offsets[at - 1] + 1]
+        if len(breaks) > _MAX_WINDOWS * len(self.pieces):
             raise _NoVectorFormError
         pieces = list(self.pieces)
         while pieces:
@@ -163,7 +179,14 @@ class _Widening:
             if (stored := self.packed(value, pieces[:taken])) is None:
                 taken, stored = 1, self.widen(value, pieces[0])
             first, stop = pieces[0].start, pieces[taken - 1].stop
-            yield Store(buffer, self.at(index, first), stored, stop - first)
+            edges = [first, *(at for at in breaks if first < at < stop), stop]
+            if len(edges) > 2:
+                whole, stored = stored, leaf(Variable(), stored.dtype, stored.lanes)
+                yield Assign(stored, whole, declares=True)
+            for low, high in itertools.pairwise(edges):
+                yield Store(
+                    buffer, self.at(index, low), _part(stored, low - first, high - low), high - low
+                )
             del pieces[:taken]
 
     def packed(self, value: Expr, pieces: list[range]) -> Expr | None:

@@ -17,7 +17,7 @@ Visit = Callable[[Position], None]
 
 _ITEM_ELEMENTS = 4096  # a longer run is split into several work items
 _HEAVY_BODY = 40  # operations; such a body gets one register a step instead of four
-_MAX_CUTS = 16
+MAX_CUTS = 16
 
 
 def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = False) -> None:
@@ -46,8 +46,8 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         unit = lanes // math.gcd(lanes, inner)
         step = max(step // inner // unit, 1) * unit
     length = sizes[along]
-    cuts = _cuts(counters[runs[along][0]], probe) if len(runs[along]) == 1 else []
-    chunk = _ITEM_ELEMENTS // step * step if as_work and not cuts else length
+    edges = cuts(counters[runs[along][0]], probe) if len(runs[along]) == 1 else []
+    chunk = _ITEM_ELEMENTS // step * step if as_work and not edges else length
     chunks = max(length // chunk, 1)
 
     def lanes_from(outer: Position, start: Index, count: int) -> None:
@@ -55,7 +55,7 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
             if inner:
                 visit_runs(*outer, start + lane // inner, lane % inner)
             else:
-                visit_runs(*outer, start + lane if count > 1 else start)
+                visit_runs(*outer, start + lane)
 
     with ExitStack() as stack:
         if as_work:
@@ -63,7 +63,7 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
             *outer, part = unflatten(item, [*sizes[:along], chunks])
         else:
             outer, part = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
-        for low, high in itertools.pairwise([0, *cuts, length]):
+        for low, high in itertools.pairwise([0, *edges, length]):
             steps, rest = divmod(high - low, step)
             first, stop = _share(steps, part, chunks)
             with builder.loop(stop, first, unroll=False) as at:
@@ -101,9 +101,9 @@ def _runs(counters: Sequence[Counter], used: Sequence[Index]) -> list[list[int]]
     return runs
 
 
-def _cuts(counter: Counter, probe: list[Statement]) -> list[int]:
+def cuts(counter: Counter, probe: list[Statement]) -> list[int]:
     """Where a comparison of `counter` changes its answer. Between those, it folds away."""
-    cuts = set()
+    found = set()
     for expr in postorder(expressions(probe)):
         if expr.op in ("lt", "le"):
             for side, (moving, fixed) in enumerate((expr.args, expr.args[::-1])):
@@ -113,6 +113,6 @@ def _cuts(counter: Counter, probe: list[Statement]) -> list[int]:
                     and index.terms == ((counter, 1),)
                     and fixed.op == "constant"
                 ):
-                    cuts.add(int(fixed.value) - index.offset + ((expr.op == "le") != side))
-    inside = sorted(cut for cut in cuts if 0 < cut <= counter.high)
-    return inside if len(inside) <= _MAX_CUTS else []
+                    found.add(int(fixed.value) - index.offset + ((expr.op == "le") != side))
+    inside = sorted(cut for cut in found if 0 < cut <= counter.high)
+    return inside if len(inside) <= MAX_CUTS else []

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import DenseKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.dots import FLOATS, choose_dot
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.elements import Elements, has_element
 from samebits.codegen.fusion import Group
@@ -44,7 +44,9 @@ class CpuTarget(Target):
             return whole_kernels(group.root.op, group)
         if self.isa.lanes == 1:
             return [element_kernel(group, inner_axes=1)]
-        return [self._tiled(group) or self._vectorized(group)]
+        if tiled := self._tiled(group):
+            return [tiled]
+        return [self._vectorized(group, *box) for box in _boxes(group)]
 
     def code(self, kernel: Kernel) -> str:
         return Printer(kernel, self.isa.natives).body()
@@ -64,13 +66,14 @@ class CpuTarget(Target):
             return None
         return (DepthwiseKernel if depthwise else DenseKernel)(group, self.isa, filter, dot).build()
 
-    def _vectorized(self, group: Group) -> Kernel:
+    def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""
         builder, output, anchor = Builder(), group.root.output, group.anchor
         tensors = Elements(builder, group)
         vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.natives)
 
-        def store(at: Position) -> None:
+        def store(inside: Position) -> None:
+            at = tuple(index + start for index, start in zip(inside, origin))
             builder.store(builder.tensor(output), flatten(at, output.shape), tensors.result(at))
 
         reduced: Shape = ()
@@ -78,9 +81,29 @@ class CpuTarget(Target):
             reduced = anchor.inputs[0].shape[anchor.op.axis :]
         if reduced and math.prod(reduced) == reduced[0] >= PARTIALS:
             tensors.side_by_side = vectors.over
-            with builder.work(output.type.size) as item:
-                store(unflatten(item, output.shape))
+            with builder.work(math.prod(shape)) as item:
+                store(unflatten(item, shape))
         else:
-            sweep(vectors, output.shape, store, as_work=True)
-        builder.kernel.cost = operations(group) / self.isa.lanes
+            sweep(vectors, shape, store, as_work=True)
+        builder.kernel.cost = (
+            operations(group) * math.prod(shape) / output.type.size / self.isa.lanes
+        )
         return builder.kernel
+
+
+def _boxes(group: Group) -> Iterator[tuple[Shape, Shape]]:
+    """The origin and shape of each part of the result that gets a kernel of its own.
+
+    Where a CONCAT joins whole rows, the parts need no test for which operand to read.
+    """
+    shape = group.root.output.shape
+    for node in group.nodes:
+        if isinstance(node.op, tosa.Concat) and node.output.shape == shape and not group.anchor:
+            if math.prod(shape[(axis := node.op.axis) + 1 :]) > 1 or len(node.inputs) > MAX_CUTS:
+                origin = [0] * len(shape)
+                for part in node.inputs:
+                    if part.type.size:
+                        yield tuple(origin), part.shape
+                    origin[axis] += part.shape[axis]
+                return
+    yield (0,) * len(shape), shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,15 +11,16 @@ import numpy as np
 from samebits import tosa
 from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.sweep import cuts
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten
-from samebits.codegen.loops import Builder
+from samebits.codegen.index import Counter, Index, Position, flatten
+from samebits.codegen.loops import Builder, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr, const, postorder
 
-_UNROLLED_EPILOGUE = 12  # operations; a longer one loops over the tile, to keep the code small
+_UNROLLED_EPILOGUE = 14  # operations; a longer one loops over the tile, to keep the code small
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -101,14 +103,19 @@ class TiledKernel:
         return self.builder.constant(self.start).load(channel)
 
     def blocks(self, index: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
-        """Block `index` of `total` channels, with its length. A short last one has its own code."""
-        whole, rest = divmod(total, size)
-        if whole:
-            with self.builder.when(index.expr < whole):
-                yield index.at_most(whole - 1), size
-        if rest:
-            with self.builder.when(index.expr >= whole):
-                yield Index.of(whole), rest
+        """Block `index` of `total` channels, with its length.
+
+        A short last block has its own code, and so has each side of a PAD or a CONCAT.
+        """
+        counters = [Counter(0, extent - 1) for extent in self.output.shape]
+        with self.builder.aside() as probe:
+            total_here = self.builder.let(const(0, self.node.output.dtype))
+            self.builder.let(self.tensors.result(tuple(map(Index.of, counters)), total_here))
+        inside = cuts(counters[-1], probe) if total == self.output.shape[-1] else []
+        ends = {edge for cut in [*inside, total] for edge in (cut // size, ceil_div(cut, size))}
+        for first, stop in itertools.pairwise(sorted({0, *ends})):
+            with self.builder.when((index - first).inside(stop - first)):
+                yield index.at_least(first).at_most(stop - 1), min(size, total - first * size)
 
     def finish(
         self,
@@ -121,23 +128,31 @@ class TiledKernel:
         `totals(lane)` gives the sum for each row of the tile, and `place(row, lane)` says where in
         the result that belongs.
         """
-        b, padded = self.builder, ceil_div(count, self.isa.lanes) * self.isa.lanes
+        b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
+        padded = aligned(count, lanes)
         with self.vectors.over(padded) as lane:
             rows = totals(lane)
             tile = b.local(self.dot.lane, len(rows) * padded)
             for number, total in enumerate(rows):
                 b.store(tile, lane + number * padded, total)
 
-        def result(row: Index, lane: Index) -> tuple[Position, Expr]:
-            at, dtype = place(row, lane), self.node.output.dtype
-            total = b.let(tile.load(row * padded + lane), self.bounds)
+        def store(row: Index, lane: Index) -> None:
+            at, total = place(row, lane), b.let(tile.load(row * padded + lane), self.bounds)
             total = total if dtype.is_float else total.cast(dtype)
             if self.late_bias is not None:
                 total += self.tensors.constant(self.late_bias, at[-1:]).cast(total.dtype)
-            return at, self.tensors.result(at, total.cast(dtype))
-
-        with b.aside():
-            light = len(postorder([result(Index(), Index())[1]])) <= _UNROLLED_EPILOGUE
-        with b.loop(len(rows), unroll=light) as row, self.vectors.over(count) as lane:
-            at, value = result(row, lane if count > 1 else Index())
+            value = self.tensors.result(at, total.cast(dtype))
             b.store(b.tensor(self.output), flatten(at, self.output.shape), value)
+
+        with b.aside() as probe:
+            store(Index(), Index())
+        light = len(postorder(expressions(probe))) <= _UNROLLED_EPILOGUE
+        # It takes four registers of sums to fill one of bytes, so short rows go together.
+        joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
+        together = max(4 * lanes // count, 1) if joinable else 1
+        steps, rest = divmod(len(rows), together)
+        with b.loop(steps, unroll=light) as step, self.vectors.over(together * count) as lane:
+            store(step * together + lane // count, lane % count)
+        if rest:
+            with self.vectors.over(rest * count) as lane:
+                store(steps * together + lane // count, lane % count)
