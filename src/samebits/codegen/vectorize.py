@@ -234,7 +234,7 @@ class _Widening:
 
     def _widened(self, expr: Expr, piece: range) -> Expr:
         if not self.varies(expr):
-            return self.vector_of([expr])
+            return expr if expr.lanes > 1 else self.vector_of([expr])
         match expr.value:
             case Variable(bounds):
                 return leaf(Variable(bounds), expr.dtype, self.width)

@@ -27,7 +27,6 @@ from samebits.numerics.scalar import Expr, const
 _BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
 _LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
 _CACHED_WEIGHTS = 128 << 10
-_SPARE = 2  # registers: for the broadcast input, and for a product not yet added
 _LATENCY = 4  # cycles from one dot instruction to the next on the same sum
 
 
@@ -46,7 +45,7 @@ def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tu
         )
 
     tiles = itertools.product(range(1, min(width, 14) + 1), range(1, min(needed, 8) + 1))
-    fitting = [(p, n) for p, n in tiles if p * n + (n if p > 1 else 0) + _SPARE <= isa.registers]
+    fitting = [(p, n) for p, n in tiles if dot.fits(p, n, isa.registers)]
     return min(fitting, key=lambda tile: cycles(*tile))
 
 
@@ -68,6 +67,7 @@ class DenseKernel(TiledKernel):
             self.channels * self.kernel_size[1] if joined else self.channels // filter.groups
         )
         self.steps = ceil_div(self.run_length, dot.group)
+        self.dot = dot = dot.for_tiles(isa, self.steps, self.width)
         self.pixels, vectors = choose_tile(
             isa, dot, self.width, self.outputs, math.prod(self.runs) * self.steps
         )
@@ -226,20 +226,14 @@ class DenseKernel(TiledKernel):
             )
 
         def totals(lane: Index) -> list[Expr]:
-            sums = [b.let(self.initial(first + lane)) for _ in range(self.pixels)]
-            with (
-                b.loop(self.runs[0], unroll=False) as ky,
-                b.loop(self.runs[1], unroll=False) as kx,
-                b.loop(self.steps, unroll=self.steps <= 5) as step,
-            ):
-                w = b.let(weight(flatten((ky, kx, step), (*self.runs, self.steps)), lane))
+            sums = [b.let(x) for x in dot.swapped([self.initial(first + lane)] * self.pixels)]
+            with b.loop(self.runs[0], unroll=False) as ky, b.loop(self.runs[1], unroll=False) as kx:
                 tap = ky * window.dilation[0] * self.staged_width + kx * window.dilation[1]
-                for at, total in enumerate(sums):
-                    offset = (tap + at * window.stride[1]) * self.channels + step * dot.group
-                    b.assign(
-                        total, dot.add(total, b.let(source.load(start + offset, dtype=dot.lane)), w)
-                    )
-            return sums
+                taps = (tap + at * window.stride[1] for at in range(self.pixels))
+                starts = [start + x * self.channels for x in taps]
+                run = flatten((ky, kx), self.runs) * self.steps
+                dot.add_run(b, sums, source, starts, self.steps, lambda k: weight(run + k, lane))
+            return dot.swapped(sums)
 
         def place(row: Index, lane: Index) -> Position:
             if corner:
