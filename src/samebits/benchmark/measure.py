@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends.cpu import CpuExecutable
+from samebits.backends.gpu import GpuExecutable, Times
 from samebits.benchmark.peak import peak_rates
 from samebits.benchmark.peers import peers
 from samebits.benchmark.timing import interleaved_medians
@@ -56,9 +57,10 @@ class PeerTime:
 class Measurement:
     seconds: float
     threads: int
-    isa: str | None
-    kernels: list[KernelTime]
     peers: list[PeerTime]
+    kernels: list[KernelTime]
+    isa: str | None = None
+    gpu: Times | None = None
 
     @property
     def fastest_peer(self) -> PeerTime | None:
@@ -103,11 +105,15 @@ def measure(
         for p in found
     ]
     executable, arguments = session._prepare(inputs)
-    if not isinstance(executable, CpuExecutable):
-        return Measurement(ours, threads, None, [], found)
     runs = min(max(int(seconds / 4 / ours), 3), 1000)
-    kernels = _kernel_times(executable, arguments, runs, threads)
-    return Measurement(ours, threads, executable.isa.name, kernels, found)
+    if isinstance(executable, CpuExecutable):
+        limits = {kind: rate * threads for kind, rate in peak_rates(executable.isa).items()}
+        kernels = _kernel_times(executable, arguments, runs, limits)
+        return Measurement(ours, threads, found, kernels, isa=executable.isa.name)
+    if isinstance(executable, GpuExecutable):
+        kernels = _kernel_times(executable, arguments, runs, {})
+        return Measurement(ours, threads, found, kernels, gpu=executable.times(arguments, runs))
+    return Measurement(ours, threads, found, [])
 
 
 def _error(found: Sequence[Array], expected: Sequence[Array]) -> float:
@@ -121,13 +127,16 @@ def _error(found: Sequence[Array], expected: Sequence[Array]) -> float:
 
 
 def _kernel_times(
-    executable: CpuExecutable, arguments: list[Array], runs: int, threads: int
+    executable: CpuExecutable | GpuExecutable,
+    arguments: list[Array],
+    runs: int,
+    limits: Mapping[str, float],
 ) -> list[KernelTime]:
-    times, limits = executable.step_seconds(arguments, runs), peak_rates(executable.isa)
+    times = executable.step_seconds(arguments, runs)
     kernels = []
     for step, seconds in zip(executable.steps, times.tolist()):
         if step and seconds:
-            limit = limits.get(step["arithmetic"], 0) * threads
+            limit = limits.get(step["arithmetic"], 0)
             of_limit = step["macs"] / seconds / limit if step["macs"] and limit else None
             facts = {key: step[key] for key in ("operators", "sources", "result", "macs")}
             share = seconds / times.sum()

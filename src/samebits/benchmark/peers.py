@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from samebits.compiler import Source
-from samebits.ir import Array
+from samebits.conversion import convert
+from samebits.ir import Array, Shape
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.openvino import OpenVino
@@ -31,5 +32,14 @@ def peers(
         yield "ONNX Runtime", functools.partial(OnnxRuntime, source.path or path, threads)
         if unsigned := with_unsigned_activations(source.content):
             yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
+        yield (
+            "XNNPACK, on our conversion",
+            functools.partial(_converted, path, shapes, threads, folder),
+        )
     if source.model.format in ("onnx", "tflite"):
         yield "OpenVINO", functools.partial(OpenVino, path, shapes, threads)
+
+
+def _converted(path: Path, shapes: Mapping[str, Shape], threads: int, folder: Path) -> Runtime:
+    convert(path, converted := folder / "converted.tflite", shapes=shapes)
+    return LiteRt(converted.read_bytes(), threads)

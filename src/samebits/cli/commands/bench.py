@@ -14,6 +14,7 @@ from samebits.cli.options import (
     Numerics,
     with_option_groups,
 )
+from samebits.cli.placement import show_times
 from samebits.compiler import Source
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ def _show(found: Measurement, backend: str) -> None:
             ),
         )
         display.say()
+    if found.gpu:
+        show_times(found.gpu)
     rows = [[f"samebits ({found.isa or backend})", display.duration(found.seconds), "", ""]]
     for peer in found.peers:
         timed = [display.duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
