@@ -19,7 +19,7 @@ def export(request: Request) -> Export:
     if request.target not in (None, "micro"):
         raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
     log.info("writing TFLite")
-    file = write_tflite(request.source.legalized(request.graph))
+    file = write_tflite(request.source.legalized(request.graph), small_weights=not request.target)
     runners, notices = ["litert"], []
     if request.target == "micro":
         check_for_micro(file.nodes)

@@ -22,7 +22,8 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.flatbuffer import File
 from samebits.formats.tflite.writer.precision import in_float32
-from samebits.ir import Graph, Node, Value
+from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, with_float16_weights
+from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import regions_of
 from samebits.ir.rewrite import inline, rewrite
 from samebits.numerics.profiles import MICRO
@@ -44,21 +45,33 @@ class TfliteFile:
         return [node for node in _nested(self.graph) if not isinstance(node.op, tosa.Annotate)]
 
 
-def write_tflite(graph: Graph) -> TfliteFile:
+def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
-    The graph of any other format must go through `passes.legalize` first.
+    The graph of any other format must go through `passes.legalize` first. Without
+    `small_weights`, the weights of float layers are stored as float32, so that they need no RAM.
     """
-    selected = rewrite(in_float32(graph), SELECT)
+    first = KEEP_QUANTIZED if small_weights else {}
+    rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
+    selected = rewrite(in_float32(graph), rules)
+    if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
+        selected = with_float16_weights(selected)
     selected = rewrite(selected, {tosa.Reshape: [_reshape]})
     refusals = Refusals()
     for node in _nested(selected):
-        if not isinstance(node.op, Builtin | tosa.ControlFlow | tosa.Annotate):
+        if not _has_kernel(node):
             operand = node.inputs[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
     file = File(selected)
     return TfliteFile(file.pack(), selected, file.tensors)
+
+
+def _has_kernel(node: Node) -> bool:
+    if isinstance(node.op, Builtin):
+        types = {x.dtype for x in node.inputs + node.outputs}
+        return DType.UINT64 not in types or node.op.code in ("RESHAPE", "BITCAST")
+    return isinstance(node.op, tosa.ControlFlow | tosa.Annotate)
 
 
 def _nested(graph: Graph) -> Iterator[Node]:

@@ -78,7 +78,9 @@ def _has_plain_meaning(op: tosa.Elementwise, x: Value) -> bool:
 
 
 @writes(tosa.Elementwise)
-def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value:
+def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | None:
+    if any(x.dtype is DType.UINT64 for x in operands):
+        return None
     xs = [tosa.annotate(x, None) for x in operands]
     dtype = widest(xs[0].dtype)
     code = _KERNELS.get(dtype, {}).get(op.name)
@@ -101,22 +103,12 @@ def select(op: tosa.Select, y: Value, condition: Value, *arms: Value) -> Value:
 
 
 @writes(tosa.Cast)
-def cast(op: tosa.Cast, y: Value, x: Value) -> Value | None:
-    if x.data is not None or DType.UINT64 in (x.dtype, y.dtype):
-        return None
+def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
     x = tosa.annotate(x, None)
     if x.dtype.is_float and y.dtype.is_integer:  # CAST truncates, and is undefined out of range
         highest = np.floor(np.nextafter(np.float32(y.dtype.max + 1), np.float32(0)))
         x = tosa.rint(tosa.Clamp(y.dtype.min, float(highest))(tosa.cast(x, DType.FLOAT32)))
     return raw_cast(x, y.dtype)
-
-
-@writes(tosa.Table)
-def table(op: tosa.Table, y: Value, x: Value) -> Value | None:
-    if x.dtype is not DType.INT8:
-        return None
-    positions = tosa.add(tosa.cast(x, DType.INT32), int32(128))
-    return builtin("GATHER", y.type, constant(op.table), positions)
 
 
 @writes(layers.Unary)

@@ -81,11 +81,11 @@ class File:
         self._subgraphs.append(subgraph.table)
         return subgraph
 
-    def region(self, graph: Graph, name: str) -> int:
+    def region(self, graph: Graph, name: str, carries: bool = False) -> int:
         subgraph = self.new_subgraph(f"{name}_{len(self._subgraphs)}")
         subgraph.declare_inputs({f"argument_{at}": x for at, x in enumerate(graph.parameters)})
         subgraph.compute(graph)
-        subgraph.declare_outputs({f"result_{at}": y for at, y in enumerate(graph.results)})
+        subgraph.declare_outputs({f"result_{at}": y for at, y in enumerate(graph.results)}, carries)
         return subgraph.index
 
     def code(self, name: str, version: int) -> int:
@@ -123,11 +123,11 @@ class _Subgraph:
             self.tensors[x] = self._new_tensor(x.type, name)
             self.table.inputs.append(self.tensors[x])
 
-    def declare_outputs(self, outputs: Mapping[str, Value]) -> None:
-        """Each output gets a tensor of its own, because a tensor has one name."""
+    def declare_outputs(self, outputs: Mapping[str, Value], carries: bool = False) -> None:
+        """Each output gets a tensor of its own, unless a loop's body just `carries` it along."""
         for position, (name, y) in enumerate(outputs.items()):
             index = self._tensor(y)
-            passed_on = self.index and self.table.inputs[position : position + 1] == [index]
+            passed_on = carries and self.table.inputs[position : position + 1] == [index]
             if passed_on or (self._names.get(name) == index and y.data is None):
                 self.table.outputs.append(index)
                 continue
@@ -182,7 +182,7 @@ class _Subgraph:
             case tosa.WhileLoop():
                 return "WHILE", {
                     "condSubgraphIndex": self.file.region(op.condition, "condition"),
-                    "bodySubgraphIndex": self.file.region(op.body, "body"),
+                    "bodySubgraphIndex": self.file.region(op.body, "body", carries=True),
                 }
         assert isinstance(op, Builtin), node
         return op.code, op.options

@@ -63,6 +63,8 @@ def _times(a: Value, b: Value) -> Value:
 def _lookup(table: Array, index: Value) -> Value:
     if index.data is not None:
         return constant(table[index.data])
+    if table.dtype in (np.uint16, np.uint32):  # which GATHER does not take
+        return raw_cast(_lookup(table.astype(np.int32), index), DType.of(table.dtype))
     entries = constant(table)
     return builtin(
         "GATHER", entries.type.with_shape(index.shape), entries, tosa.cast(index, _INT32)
@@ -133,6 +135,12 @@ def _negate(x: Value) -> Value:
     return tosa.negate(x) if x.dtype.is_float else tosa.sub(0, x)
 
 
+def _absolute(x: Value) -> Value:
+    if x.dtype.is_float:
+        return tosa.absolute(x)
+    return tosa.maximum(x, _negate(x)) if x.dtype.is_signed else x
+
+
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return tosa.divide(a, b)
@@ -145,7 +153,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     "mul": _times,
     "div": _divide,
     "neg": _negate,
-    "abs": lambda x: tosa.absolute(x) if x.dtype.is_float else tosa.maximum(x, _negate(x)),
+    "abs": _absolute,
     "min": tosa.minimum,
     "max": tosa.maximum,
     "fma": tosa.fma,
