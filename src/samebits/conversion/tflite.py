@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
 
 from samebits.conversion.exporting import Export, Request
 from samebits.conversion.verification import verify
@@ -28,11 +27,10 @@ def export(request: Request) -> Export:
         else:
             notices.append("to verify in TFLite Micro too, run `pip install 'samebits[micro]'`.")
     log.info("verifying")
-    operators = Counter(node.op.name for node in file.nodes)
     verification = verify(request, file, runners)
     return Export(
         file.content,
-        dict(operators.most_common()),
+        file.operator_counts,
         verification,
         _float_parts(file),
         tuple(notices),

@@ -9,6 +9,7 @@ comparison fails, so no fault of ours can make it pass.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ from samebits.passes.approximations import recorded
 from samebits.runners import RUNNERS, Failure, Job, Result, execute
 
 _TFLITE_HOMES = ("litert-ref", "micro", "litert")
+_SQUASHING = ("LOGISTIC", "SOFTMAX", "TANH")
+_MOVING = ("CAST", "CONCATENATION", "RESHAPE", "TRANSPOSE")
 _JUMPS = ("FLOOR", "CEIL", "ROUND")
 
 
@@ -82,8 +85,12 @@ def _run_source(
     return _run("onnxruntime-plain", Job(content), runs, "the source")
 
 
-def _worst(runs: Iterable[Sequence[Comparison]]) -> tuple[Comparison, ...]:
-    return tuple(max(each, key=lambda c: (not c.agrees, c.error)) for each in zip(*runs))
+def _worst(*groups: Iterable[Comparison]) -> tuple[Comparison, ...]:
+    """The worst comparison of each tensor, in the order in which the tensors first appear."""
+    by_tensor: dict[str, list[Comparison]] = {}
+    for comparison in itertools.chain(*groups):
+        by_tensor.setdefault(comparison.tensor, []).append(comparison)
+    return tuple(max(each, key=lambda c: (not c.agrees, c.error)) for each in by_tensor.values())
 
 
 class _Verifier:
@@ -102,8 +109,14 @@ class _Verifier:
 
         values = [y for node in self.file.graph.nodes for y in node.outputs]
         first = self._layer_by_layer(runner, filter(is_narrow, values))
-        if first.passed or any(y.quantization for y in values):
+        if any(y.quantization for y in values):
             return first
+        if first.passed:
+            if not (logits := self._logits()):
+                return first
+            # A saturated probability hides what came before it.
+            hidden = self._layer_by_layer(runner, logits).comparisons
+            return replace(first, comparisons=_worst(hidden, first.comparisons))
         # Cutting at floats too finds the layer at fault. It also excuses a model with a threshold
         # or a maximum in it, where a difference in the last bit can have any effect.
         try:
@@ -111,6 +124,17 @@ class _Verifier:
         except _CannotRun:
             return first
         return closer if not closer.passed or self._has_jumps() else first
+
+    def _logits(self) -> list[Value]:
+        """What each output is a probability of."""
+        found, pending = [], list(self.file.graph.outputs.values())
+        while pending:
+            y = pending.pop()
+            if y.op and y.op.name in _SQUASHING:
+                found += [x for x in y.operands if x.node]
+            elif y.op and y.op.name in _MOVING:
+                pending += y.operands
+        return found
 
     def _has_jumps(self) -> bool:
         return any(
@@ -164,11 +188,10 @@ class _Verifier:
                 for (name, x), y in zip(trace.items(), own, strict=True)
             ] + self._outputs(runner, found, wanted)
 
-        comparisons = _worst(map(compare, traces, results, expected))
+        comparisons = _worst(*map(compare, traces, results, expected))
         if cuts:  # the file as it is written must do what it did with its tensors exposed
             plain = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
-            again = _worst(self._outputs(runner, *pair) for pair in zip(plain, expected))
-            comparisons += tuple(c for c in again if not c.agrees and c not in comparisons)
+            comparisons = _worst(comparisons, *map(partial(self._outputs, runner), plain, expected))
         how = "layer by layer" if cuts else "end to end"
         return Verification(f"{RUNNERS[runner].title} against ONNX Runtime, {how}", comparisons)
 
@@ -193,7 +216,7 @@ class _Verifier:
                 continue
             runner = home if home in _TFLITE_HOMES else "litert-ref"
             found = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
-            comparisons = _worst(self._outputs(runner, *pair) for pair in zip(found, expected))
+            comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
             against = "the source there" if runner == home else RUNNERS[home].title
             return Verification(
                 f"{RUNNERS[runner].title} against {against}, end to end", comparisons

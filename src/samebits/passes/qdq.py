@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from samebits.ir import DType, Node, Op, Quantization, Value, constant, sources
 from samebits.ir.rewrite import Rule
 from samebits.layers.layer import quantization_of
 from samebits.numerics.profiles import ONNX
+from samebits.passes.approximations import approximated
 from samebits.passes.merging import real_constant
 
 _SAME_SCALE = 2.0**-21  # two float32 roundings of the same product differ by less
@@ -114,7 +116,7 @@ def fuse_layer(node: Node) -> Value | None:
             return None
         operands.append(stored)
     if linear:
-        if (bias := _integer_bias(y.operands[2], *operands)) is None:
+        if (bias := _integer_bias(y, quantization_of(node.output), *operands)) is None:
             return None
         operands.append(bias)
     with sources(y.node):
@@ -124,8 +126,9 @@ def fuse_layer(node: Node) -> Value | None:
         return replace(layer, output=output)(*operands)
 
 
-def _integer_bias(bias: Value, x: Value, weights: Value) -> Value | None:
-    """The bias in steps of the accumulator, or None if it has no such int32 form."""
+def _integer_bias(y: Value, output: Quantization, x: Value, weights: Value) -> Value | None:
+    """The bias of the layer `y` in steps of the accumulator, or None if it has no int32 form."""
+    bias = y.operands[2]
     steps = np.float32(quantization_of(x).scale) * np.array(quantization_of(weights).scales, "f4")
     if not np.all(np.isfinite(steps) & (steps > 0)):
         return None
@@ -139,7 +142,12 @@ def _integer_bias(bias: Value, x: Value, weights: Value) -> Value | None:
         return None
     with np.errstate(all="ignore"):
         counts = np.rint(real / steps)
-    return constant(counts, quantization=wanted) if np.all(abs(counts) < 2**31) else None
+    if not np.all(abs(counts) < 2**31):
+        return None
+    if np.any(counts * steps != real):
+        description = "the bias was rounded to the input's scale times the weights'"
+        approximated(y.node, description, math.ceil(steps.max() / 2 / output.scales[0]))
+    return constant(counts, quantization=wanted)
 
 
 QDQ: dict[type[Op], list[Rule]] = {

@@ -38,6 +38,7 @@ class TfliteFile:
     content: bytes
     graph: Graph
     tensors: Mapping[Value, int]
+    operator_counts: Mapping[str, int]
 
     @property
     def nodes(self) -> list[Node]:
@@ -64,7 +65,7 @@ def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
     file = File(selected)
-    return TfliteFile(file.pack(), selected, file.tensors)
+    return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 
 def _has_kernel(node: Node) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated
-from samebits.formats.tflite.writer.builtin import builtin, int32, writes
+from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.primitives import raw_cast, spelled_out, widest
 from samebits.formats.tflite.writer.ranks import broadcasting
 from samebits.ir import DType, Quantization, Value, constant
@@ -109,6 +109,21 @@ def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
         highest = np.floor(np.nextafter(np.float32(y.dtype.max + 1), np.float32(0)))
         x = tosa.rint(tosa.Clamp(y.dtype.min, float(highest))(tosa.cast(x, DType.FLOAT32)))
     return raw_cast(x, y.dtype)
+
+
+@writes(tosa.Rescale)
+def rebase(op: tosa.Rescale, y: Value, x: Value, multiplier: Value, shift: Value) -> Value | None:
+    """A RESCALE by one, which lowerings use to move a zero point, needs no 64-bit product."""
+    if multiplier.data is None or shift.data is None or x.shape != y.shape or x.dtype.bits > 16:
+        return None
+    if np.any(multiplier.data != 2.0 ** shift.data.astype(np.int64)) or y.dtype.bits > 32:
+        return None
+    offset = op.output_zp - op.input_zp
+    moved = tosa.cast(x, DType.INT32)
+    moved = tosa.add(moved, offset) if offset else moved
+    if x.dtype.min + offset < y.dtype.min or x.dtype.max + offset > y.dtype.max:
+        moved = tosa.Clamp(y.dtype.min, min(y.dtype.max, DType.INT32.max))(moved)
+    return tosa.cast(moved, y.dtype)
 
 
 @writes(layers.Unary)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,9 +58,10 @@ class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
 
 
 class File:
-    """`tensors` gives the index of each value of the main subgraph."""
+    """`tensors` gives the index of each value of the main subgraph. `operators` counts."""
 
     def __init__(self, graph: Graph):
+        self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}
         self._subgraphs: list[Any] = []
@@ -89,6 +91,7 @@ class File:
         return subgraph.index
 
     def code(self, name: str, version: int) -> int:
+        self.operators[name] += 1
         return self._codes.setdefault((name, version), len(self._codes))
 
     def buffer(self, content: bytes) -> int:

@@ -51,8 +51,10 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
         code = "AVERAGE_POOL_2D"
     elif any(max(pair) >= size for pair, size in zip(op.window.padding, op.kernel)):
         return None
-    else:
+    elif op.output:
         return in_unpadded_pieces(op, x)
+    else:
+        return _average_without_padding(op, x)
     (rows, columns), (height, width) = op.window.stride, op.kernel
     options = {"strideH": rows, "strideW": columns, "filterHeight": height, "filterWidth": width}
     return activated(
@@ -62,6 +64,14 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
         op.activation,
         y.type,
     )
+
+
+def _average_without_padding(op: layers.Pooling, x: Value) -> Value:
+    """Zeros are averaged in, and each result is then scaled up by their share of its window."""
+    whole = layers.AveragePooling(op.kernel, Window(op.window.stride))
+    means = whole(tosa.pad(x, ((0, 0), *op.window.padding, (0, 0))))
+    factors = constant(np.prod(op.kernel) / op.window.counts(x.shape[1:3], op.kernel), x.dtype)
+    return layers.Binary("mul", activation=op.activation)(means, factors)
 
 
 @writes(tosa.MaxPool)
