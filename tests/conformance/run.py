@@ -13,6 +13,8 @@ from samebits.backends.executable import Recipe
 from samebits.errors import InvalidModelError, SamebitsError
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.reader import TosaModel
+from samebits.formats.tosa.specification import LEVELS
+from samebits.formats.tosa.validator import validate
 from samebits.ir import Graph, interpret
 from samebits.numerics.hashing import canonical_bytes
 from tests.conformance.judge import conforms, describe
@@ -55,6 +57,9 @@ def lift_constants(module):
 
 def load(test):
     desc, module = describe(test), flatbuffer.decode((test / "test.tosa").read_bytes(), test.name)
+    validate(
+        module, LEVELS[0]
+    )  # the suite is for level 8K, and has ranks beyond it among its errors
     if desc["expected_failure"]:
         return Case(test, TosaModel(module).read(), [])
     arrays = {name: np.load(test / file) for name, file in zip(desc["ifm_name"], desc["ifm_file"])}

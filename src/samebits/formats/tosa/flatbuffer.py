@@ -90,7 +90,7 @@ def decode(content: bytes, name: str) -> Module:
         major, minor, _, draft = tables.decode(content, _HEADER)["version"].values()
         if major != 1 or minor > (1 if draft else 0):  # Arm's tools stamp 1.0 graphs as 1.1 draft
             raise UnsupportedError(
-                f"{name} is TOSA {major}.{minor}, and samebits reads 1.0. Export it for that version."
+                f"{name} is TOSA {major}.{minor}, and samebits reads 1.0. Export it for 1.0."
             )
         return _Decoder(content).module()
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):

@@ -69,7 +69,7 @@ def _sizes(name: str) -> Operand:
 
 
 def _plain(count: int, types: Types, *attributes: str, more: tuple[Operand, ...] = ()) -> Signature:
-    """`count` operands of the first type and any rank, then `more`, to a result of the last type."""
+    """`count` operands of the first type and any rank, then `more`, to one of the last type."""
     inputs = (Operand(f"input{n + 1}" if count > 1 else "input") for n in range(count))
     return Signature((*inputs, *more), (Operand("output", -1),), types, attributes)
 

@@ -1,4 +1,4 @@
-"""FlatBuffer tables by field name, so that the schema is a few lines and needs no generated code."""
+"""FlatBuffer tables by field name, so that a schema is a few lines and no generated code."""
 
 from __future__ import annotations
 

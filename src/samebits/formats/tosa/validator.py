@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
 from samebits.formats.tosa import specification as spec
-from samebits.formats.tosa.module import Module, Operator, Tensor
+from samebits.formats.tosa.module import SHAPE, Module, Operator, Tensor
 from samebits.formats.tosa.specification import FOREIGN_TYPES, LEVELS, SIGNATURES, Level, Operand
 from samebits.ir import DType, Shape
 from samebits.tosa import Sampling
@@ -34,13 +34,13 @@ class Requirements:
         return f"{', '.join(self.profiles + self.extensions)}; level {self.level}"
 
 
-def validate(module: Module) -> Requirements:
+def validate(module: Module, highest: Level = LEVELS[-1]) -> Requirements:
     """Raises InvalidModelError at the first broken rule, else lists all that is unsupported."""
     needs, levels, refusals = {spec.VARIABLE} if module.variables else set(), {0}, Refusals()
     for operator, depth in module.main.walk():
         with refusals.reading(operator.name, operator.place):
             needs |= check(operator)
-            levels.add(LEVELS.index(_level(operator, depth)))
+            levels.add(LEVELS.index(_level(operator, depth, highest)))
     for tensor in (*module.main.inputs, *module.variables):
         if tensor.dtype not in map(str, DType):
             refusals.add(_foreign(tensor.dtype), tensor.name)
@@ -57,7 +57,7 @@ def check(operator: Operator) -> set[str]:
     if operator.name == "CUSTOM":
         raise UnsupportedError(f"the operator_name {operator.attributes['operator_name']!r}")
     for tensor in (*operator.inputs, *operator.outputs):
-        empty = tensor.dtype != spec.SHAPE and min(tensor.shape, default=1) < 1
+        empty = tensor.dtype != SHAPE and min(tensor.shape, default=1) < 1
         require(not empty, f"{tensor.name!r} is {tensor}, but every size must be at least 1")
     if operator.regions:
         return {spec.CONTROL_FLOW}
@@ -107,7 +107,7 @@ def _check_types(operator: Operator, operands: list[tuple[Operand, Tensor]]) -> 
     if (requirement := need({})) is not None:
         return requirement
     # An extension's float type goes where the profile's own does.
-    known = {spec.SHAPE, *map(str, DType)} - {"int64"}
+    known = {SHAPE, *map(str, DType)} - {"int64"}
     for foreign in (dtype for _, dtype in found if dtype not in known):
         stand_in = "float32" if foreign == "bfloat16" else "float16"
         allowed = foreign == "bfloat16" or operator.name in _TAKE_FLOAT8
@@ -216,7 +216,7 @@ def _extents(operator: Operator) -> Shape:
     return tuple(sizes)
 
 
-def _level(operator: Operator, depth: int) -> Level:
+def _level(operator: Operator, depth: int, highest: Level) -> Level:
     tensors = [x for x in (*operator.inputs, *operator.outputs) if x.dtype in map(str, DType)]
     resized = samplings(operator) if operator.name == "RESIZE" else []
     used = Level(
@@ -228,10 +228,10 @@ def _level(operator: Operator, depth: int) -> Level:
         nesting=depth,
         operands=max(len(operator.inputs), len(operator.outputs)),
     )
-    for level in LEVELS:
+    for level in LEVELS[: LEVELS.index(highest) + 1]:
         beyond = [
             name for name, n, limit in zip(Level._fields[1:], used[1:], level[1:]) if n > limit
         ]
         if not beyond:
             return level
-    raise InvalidModelError(f"it exceeds every level's limit on {' and '.join(beyond)}")
+    raise InvalidModelError(f"it exceeds level {highest.name}'s limit on {' and '.join(beyond)}")
