@@ -216,7 +216,7 @@ def _with_symmetric_weights(node: Node, rows: Array, bias: Array) -> Value:
         largest = max(127 - inputs.zero_point, inputs.zero_point + 128)
         approximated(
             node,
-            f"TFLite has no weight zero point, so {changed} of {len(rows)} channels were requantised",
+            f"TFLite has no weight zero point: {changed} of {len(rows)} channels were requantised",
             _steps(float((reach * scales).max()) * largest, inputs, node),
         )
         scales = scales * coarser
