@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import samebits
 from samebits.errors import InputError
 from samebits.library.binaries import Footprint, build_binaries
 from samebits.library.gpu import gpu_files
@@ -65,7 +64,7 @@ def write_package(
                 )
             footprint = build_binaries(staged, platform, name)
             sizes = {x: (staged / x).stat().st_size for x in _files_under(staged)}
-            manifest = {"samebits": samebits.__version__, "target": platform.name, "files": sizes}
+            manifest = {"target": platform.name, "files": sizes}
             (staged / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             _move_in(staged, folder)
     except OSError as error:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import samebits
 from samebits import runtime
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
@@ -88,7 +87,6 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
     arena_sizes = [max(variant.layout.size for variant in found) for found in variants]
     values = {
         "name": name,
-        "version": samebits.__version__,
         "platform": platform,
         "alignment": alignment,
         "instance_size": INSTANCE_SIZE,

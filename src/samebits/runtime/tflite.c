@@ -63,7 +63,7 @@ __attribute__((format(printf, 2, 3))) static TfLiteStatus report(reporter to, co
   return kTfLiteError;
 }
 
-const char *TfLiteVersion(void) { return "2.20.0+samebits." SB_VERSION; }
+const char *TfLiteVersion(void) { return "2.20.0+samebits"; }
 
 /* Models */
 
