@@ -68,6 +68,7 @@ class Session:
         self._warned: set[str] = set()
         self._current: Executable | None = None
         _sessions.add(self)
+        parsed.check_interface()
 
         declared = {info.name: info for info in parsed.inputs}
         self._constants = {

@@ -41,9 +41,19 @@ class Model(ABC):
     dependencies: Sequence[Path] = ()
     """Other files that hold part of the model."""
 
+    binary: bytes | None = None
+    """For a file in a text format: the model as other runtimes need it."""
+
     @abstractmethod
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         """The canonical model graph, given a value for each input. Constants are not inputs."""
+
+    def check_interface(self) -> None:  # noqa: B027
+        """Refuse inputs and outputs that the back ends cannot hold, whatever their shapes."""
+
+    def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
+        """Identifies whatever decides the graph, besides these arguments and the model's files."""
+        return ""
 
     def read(
         self,
@@ -51,6 +61,12 @@ class Model(ABC):
         constants: Mapping[str, Array] | None = None,
     ) -> Graph:
         """The model graph for these input shapes, with the inputs in `constants` frozen."""
+        return self.build(self.input_values(shapes, constants))
+
+    def input_values(
+        self, shapes: Mapping[str, Shape] | None, constants: Mapping[str, Array] | None
+    ) -> dict[str, Value]:
+        self.check_interface()
         inputs = {}
         for info in self.inputs:
             if constants and info.name in constants:
@@ -64,7 +80,7 @@ class Model(ABC):
                 )
             value.set_label(Label(info.name))
             inputs[info.name] = value
-        return self.build(inputs)
+        return inputs
 
 
 class NeedsValuesError(InputError):

@@ -14,16 +14,17 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Model
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
-from samebits.formats.onnx.structure import all_tensors, initializers, ordered, qualified
+from samebits.formats.onnx.structure import all_nodes, all_tensors, initializers, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.ir import Array, Graph, Shape, Value
 from samebits.passes import canonicalize
 
 OPSETS = range(7, 30)
 
-_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*<\s*[a-z_]+\s*:")
+_TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 _ADVICE = (
     "Run them in ONNX Runtime with --fallback, define your own with --plugin, "
     "or export the model without them."
@@ -32,7 +33,7 @@ _ADVICE = (
 
 def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
     """A model in ONNX's binary or text format."""
-    if _TEXT.match(content[:65536]):
+    if _TEXT.match(content):
         try:
             return onnx.parser.parse_model(content.decode("utf-8-sig").replace("\r\n", "\n"))
         except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
@@ -51,12 +52,13 @@ class OnnxModel(Model):
 
     def __init__(self, content: bytes, name: str, path: Path | None):
         self.proto = proto = parse_proto(content, name)
-        graph, self._tensors = proto.graph, Tensors(path)
+        graph, self.tensors = proto.graph, Tensors(path)
         require(
             graph.output and proto.opset_import,
             f"{name} is not a model that samebits reads, or it is truncated. "
             "Pass a whole ONNX or TFLite file.",
         )
+        self.binary = proto.SerializeToString() if _TEXT.match(content) else None
         constants = initializers(graph)
         self._inputs = [x for x in graph.input if x.name not in constants]
         names = [x.name for x in self._inputs]
@@ -68,11 +70,11 @@ class OnnxModel(Model):
         self.inputs = [tensor_info(x) for x in self._inputs]
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
-            edges = Edges(graph, self._tensors)
+            edges = Edges(graph, self.tensors)
             self.inputs = list(map(edges.input, self.inputs))
             self.outputs = list(map(edges.output, self.outputs))
         external = (x for x in all_tensors(proto) if x.data_location == x.EXTERNAL)
-        self.dependencies = list(dict.fromkeys(map(self._tensors.file_of, external)))
+        self.dependencies = list(dict.fromkeys(map(self.tensors.file_of, external)))
 
     def scope(self, values: Mapping[str, Value]) -> Scope:
         """The main graph's scope, in which nothing but `values` has been computed yet."""
@@ -82,31 +84,42 @@ class OnnxModel(Model):
             f"the model has opset {opsets['']}. Export with one from {OPSETS[0]} to {OPSETS[-1]}",
         )
         functions = {(qualified(f.domain, f.name), f.overload): f for f in self.proto.functions}
-        return Scope(Environment(self._tensors, opsets, functions, {}), values, self.proto.graph)
+        return Scope(Environment(self.tensors, opsets, functions), values, self.proto.graph)
 
-    def read(
-        self,
-        shapes: Mapping[str, Shape] | None = None,
-        constants: Mapping[str, Array] | None = None,
-    ) -> Graph:
+    def check_interface(self) -> None:
         scope = self.scope({})
         for declared in self._inputs:
             require(declared.type.WhichOneof("value"), f"input {declared.name!r} has no type")
-            with scope.refusals.reading("an input", declared.name):
-                check_type(declared.type)
+        for side, values in (("an input", self._inputs), ("an output", self.proto.graph.output)):
+            for declared in values:
+                with scope.refusals.reading(side, declared.name):
+                    check_type(declared.type)
         if scope.refusals.places:  # nothing can be read, but unknown operators can be named
-            nodes = self._nodes()
+            nodes = self.nodes()
             scope.unknown.update(name for node in nodes for name in node.input)
             scope.walk(nodes)
             scope.refusals.check(_ADVICE)
-        return super().read(shapes, constants)
 
-    def _nodes(self) -> list[onnx.NodeProto]:
+    def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
+        """The nodes that custom operators expand to. Their source alone would miss much."""
+        if not self.custom_operators:
+            return ""
+        scope = self.scope(self.input_values(shapes, constants))
+        scope.walk(self.nodes())
+        return scope.expansions
+
+    @property
+    def custom_operators(self) -> list[str]:
+        """Those that this model uses and that a user has defined."""
+        used = (qualified(node.domain, node.op_type) for node in all_nodes(self.proto))
+        return sorted(CUSTOM_OPERATORS.keys() & used) if CUSTOM_OPERATORS else []
+
+    def nodes(self) -> list[onnx.NodeProto]:
         return ordered(self.proto.graph.node, [info.name for info in self.outputs])
 
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         scope = self.scope(inputs)
-        scope.walk(self._nodes())
+        scope.walk(self.nodes())
         scope.refusals.check(_ADVICE)
         outputs = {}
         for info in self.outputs:

@@ -86,7 +86,7 @@ def find_reader(name: str, opset: int) -> Reader | None:
     return READERS[name][max(versions)] if versions else None
 
 
-_signature = functools.cache(inspect.signature)
+_signature = functools.lru_cache(1024)(inspect.signature)
 _SCALARS: dict[str, type | tuple[type, ...]] = {
     "int": int,
     "float": (int, float),

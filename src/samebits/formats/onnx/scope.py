@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +22,7 @@ import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, require, support
 from samebits.formats.model import Refusals
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.formats.onnx.functions import standard_body, standard_schema
 from samebits.formats.onnx.registry import Context, Reader, Subgraph, call_reader, find_reader
 from samebits.formats.onnx.structure import (
@@ -51,8 +53,8 @@ class Environment:
     tensors: Tensors
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str], FunctionProto]
-    custom: Mapping[str, Reader]
     notices: list[str] = field(default_factory=list)
+    expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None
     depth: int = 0
@@ -75,6 +77,11 @@ class Scope:
         self.refused: list[NodeProto] = []
         self.unknown: set[str] = set()
         """The results of refused nodes, and whatever depends on them."""
+
+    @property
+    def expansions(self) -> str:
+        """A digest of everything that custom operators have built so far."""
+        return self._environment.expansions.hexdigest()
 
     def walk(self, nodes: Iterable[NodeProto]) -> None:
         """Read `nodes`, which are in order. Reading goes on after a refusal, to find them all."""
@@ -121,9 +128,10 @@ class Scope:
         """A model's own function cannot replace an operator of the default domain."""
         domain, opset = domain_of(node.domain), self._opset(node)
         local = self._environment.functions.get((kind, node.overload))
+        if custom := CUSTOM_OPERATORS.get(kind):
+            return partial(custom.expand, partial(self._apply, node))
         return (
-            self._environment.custom.get(kind)
-            or (local if domain else None)
+            (local if domain else None)
             or find_reader(kind, opset)
             or standard_schema(domain, node.op_type, opset)
             or local
@@ -158,6 +166,24 @@ class Scope:
             self.values[name] = results[name]
             if not self._environment.depth:
                 results[name].set_label(Label(name))
+
+    def _apply(
+        self, caller: NodeProto, node: NodeProto, operands: Mapping[str, Value], opset: int
+    ) -> list[Value]:
+        """Read one of the nodes that a custom operator expands to."""
+        outer = self._environment
+        outer.expansions.update(node.SerializeToString() + str(opset).encode())
+        for x in operands.values():
+            outer.expansions.update(
+                str(x.type).encode() + (b"" if x.data is None else x.data.tobytes())
+            )
+        inner = replace(
+            outer,
+            opsets={**outer.opsets, "": opset},
+            caller=outer.caller or place_of(caller),
+            depth=outer.depth + 1,
+        )
+        return Scope(inner, operands).results([node], node.output)
 
     def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | Subgraph]:
         """By name, with references to the calling node's attributes followed."""

@@ -1,0 +1,110 @@
+"""ONNX's backend node tests, through `samebits.onnx_backend` and judged by ONNX's own comparison.
+
+    python -m tests.onnx.node_suite [--backend B] [--data FOLDER] [--update] [NAME...]
+
+Without `--data` the cases are those of the installed onnx. With it they are those that a release
+up to 1.21 keeps in `onnx/backend/test/data/node`.
+"""
+
+import argparse
+import json
+import sys
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from samebits import SamebitsWarning, UnsupportedError, onnx_backend
+from tests.support.checks import assert_same_bits
+
+
+def refused_list(release):
+    return Path(__file__).with_name(f"refused-{release}.txt")
+
+
+def stored_cases(data):
+    """Each case as (name, model, data sets, rtol, atol). Only tensors can be decoded."""
+    for folder in sorted(data.glob("test_*")):
+        sets = [
+            [_stored_tensors(sample, side) for side in ("input", "output")]
+            for sample in sorted(folder.glob("test_data_set_*"))
+        ]
+        given = json.loads(path.read_text()) if (path := folder / "data.json").exists() else {}
+        model = onnx.load(folder / "model.onnx")
+        yield folder.name, model, sets, given.get("rtol", 1e-3), given.get("atol", 1e-7)
+
+
+def _stored_tensors(sample, side):
+    for position in range(len(list(sample.glob(f"{side}_*.pb")))):
+        yield onnx.load_tensor(sample / f"{side}_{position}.pb")
+
+
+def installed_cases():
+    with warnings.catch_warnings(action="ignore"):  # from the NumPy that makes the expected values
+        cases = load_model_tests(kind="node")
+    return [(case.name, case.model, case.data_sets, case.rtol, case.atol) for case in cases]
+
+
+def _arrays(tensors):
+    return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in tensors]
+
+
+def outcome(case, backend):
+    """("passed", ""), ("refused", the features) or ("failed", what went wrong)."""
+    _, model, sets, rtol, atol = case
+    try:
+        with warnings.catch_warnings(action="ignore", category=SamebitsWarning):
+            prepared = onnx_backend.prepare(model, backend=backend, threads=1)
+            for inputs, expected in sets:
+                found = prepared.run(arrays := _arrays(inputs))
+                Runner.assert_similar_outputs(_arrays(expected), found, rtol, atol)
+                if backend != "reference":
+                    assert_same_bits(
+                        found, onnx_backend.run_model(model, arrays, backend="reference")
+                    )
+    except UnsupportedError as error:
+        return "refused", "; ".join(getattr(error, "places", [str(error)]))
+    except Exception:
+        return "failed", traceback.format_exc(-3)
+    return "passed", ""
+
+
+def run(cases, backend):
+    """The outcome of each case, and the list of refusals as it is checked in."""
+    outcomes = {case[0]: outcome(case, backend) for case in cases}
+    refused = [f"{name}: {why}" for name, (kind, why) in outcomes.items() if kind == "refused"]
+    return outcomes, sorted(refused)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="run only cases whose names contain one of these")
+    parser.add_argument("--backend", default="reference")
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--update", action="store_true", help="rewrite the list of refusals")
+    options = parser.parse_args()
+    release = "1.21" if options.data else ".".join(onnx.__version__.split(".")[:2])
+    cases = stored_cases(options.data) if options.data else installed_cases()
+    chosen = (case for case in cases if any(name in case[0] for name in options.names or [""]))
+    outcomes, refused = run(chosen, options.backend)
+
+    problems = [f"{name}\n{why}" for name, (kind, why) in outcomes.items() if kind == "failed"]
+    if options.update and not options.names:
+        refused_list(release).write_text("".join(f"{line}\n" for line in refused))
+    elif not options.names:
+        listed = set(refused_list(release).read_text().splitlines())
+        problems += [f"refused, but not listed: {line}" for line in set(refused) - listed]
+        problems += [f"listed, but not refused: {line}" for line in listed - set(refused)]
+    counts = Counter(kind for kind, _ in outcomes.values())
+    totals = ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "refused", "failed"))
+    print(*problems, f"onnx {release} on {options.backend}, of {len(outcomes)}: {totals}", sep="\n")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
