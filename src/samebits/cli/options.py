@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import runpy
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
@@ -13,6 +17,7 @@ from typer import Argument, Option
 
 from samebits.cli.display import note
 from samebits.errors import InputError
+from samebits.files import read_file
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
@@ -57,12 +62,34 @@ class ImageOptions:
         return Preprocessing(mean, std, self.scale, self.bgr, self.layout, self.fit)
 
 
+def _load_plugin(path: Path) -> None:
+    read_file(path)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # which keeps --json output whole
+            runpy.run_path(str(path), run_name="samebits_plugin")
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
+        ]
+        where = f" at line {lines[-1]}" if lines else ""
+        raise InputError(
+            f"the plugin {path} failed{where} with {type(error).__name__}: {error}. Correct it."
+        ) from error
+
+
 @dataclass(frozen=True)
 class ShapeOptions:
     shape: Annotated[
         list[str] | None, Option(metavar="NAME=1x3x224x224", help="Fix an input's shape.")
     ] = None
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input.")] = None
+    plugin: Annotated[
+        list[Path] | None, Option(metavar="FILE.py", help="Run this file, which defines operators.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        for path in self.plugin or ():
+            _load_plugin(path)
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -6,27 +6,19 @@ from functools import partial
 from typing import Any
 
 from samebits import layers, tosa
-from samebits.errors import require
-from samebits.formats.onnx.operators import activations, integer, linear, pooling, shapes
-from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
+from samebits.errors import require, support
+from samebits.formats.onnx.operators import activations, linear, pooling, shapes
+from samebits.formats.onnx.operators.quantization import dequantize, quantize
 from samebits.formats.onnx.registry import Context, Reader, call_reader, passes_attributes_to, reads
-from samebits.ir import DType, Value, constant
+from samebits.ir import Value, constant
 
 
 def _real_bias(bias: Value, x_scale: Value, w_scale: Value) -> Value:
     return dequantize(bias, tosa.mul(tosa.reshape(x_scale, ()), w_scale), axis=-1)
 
 
-def _are_constant(*parameters: Value) -> bool:
-    return all(parameter.data is not None for parameter in parameters)
-
-
-def _requantized(total: Value, scales: tuple[Value, Value, Value], zero_point: Value) -> Value:
-    """An accumulator as ONNX Runtime stores it, for scales that are only known at run time."""
-    a, b, y = (tosa.cast(scale, DType.FLOAT32) for scale in scales)
-    ratio = tosa.divide(tosa.mul(a, b), tosa.reshape(y, ()))
-    steps = tosa.mul(tosa.cast(total, DType.FLOAT32), ratio)
-    return stored(steps, tosa.reshape(zero_point, ()), zero_point.dtype)
+def _check_constant(*parameters: Value) -> None:
+    support(all(x.data is not None for x in parameters), "scales or zero points that are computed")
 
 
 @reads("QLinearConv")
@@ -43,11 +35,7 @@ def qlinear_conv(
     bias: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    if not _are_constant(x_scale, x_zero, w_scale, w_zero, y_scale, y_zero):
-        total = integer.conv_integer(x, w, x_zero, w_zero, **attributes)
-        total = tosa.add(total, spread(bias, total, 1)) if bias else total
-        scales = tosa.reshape(x_scale, ()), spread(w_scale, total, 1), y_scale
-        return _requantized(total, scales, y_zero)
+    _check_constant(x_scale, x_zero, w_scale, w_zero, y_scale, y_zero)
     operands = dequantize(x, x_scale, x_zero), dequantize(w, w_scale, w_zero, axis=0)
     y = linear.conv(*operands, bias and _real_bias(bias, x_scale, w_scale), **attributes)
     return quantize(y, y_scale, y_zero)
@@ -64,9 +52,7 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    if not _are_constant(a_scale, a_zero, b_scale, b_zero, y_scale, y_zero):
-        scales = spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale
-        return _requantized(integer.matmul_integer(a, b, a_zero, b_zero), scales, y_zero)
+    _check_constant(a_scale, a_zero, b_scale, b_zero, y_scale, y_zero)
     operands = dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)
     return quantize(linear.matmul(*operands), y_scale, y_zero)
 
