@@ -16,6 +16,8 @@ from flatbuffers import flexbuffers
 _OPTIONS = {
     "AVERAGE_POOL_2D|MAX_POOL_2D|L2_POOL_2D": "Pool2D",
     "MEAN|SUM|REDUCE_.*": "Reducer",
+    "CONV_3D_TRANSPOSE": "Conv3D",
+    "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
     "L2_NORMALIZATION": "L2Norm",
     "MAXIMUM|MINIMUM": "MaximumMinimum",
 }

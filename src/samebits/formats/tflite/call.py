@@ -17,7 +17,16 @@ from samebits.ir import Quantization, TensorType, Value
 if TYPE_CHECKING:
     from samebits.formats.tflite.subgraph import Reading, Subgraph
 
-Operand = Value | Variable
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor. The graph has no such type, so it lasts only while the file is read."""
+
+    real: Value
+    imaginary: Value
+
+
+Operand = Value | Variable | Complex
 
 BOUNDS = {
     "NONE": layers.UNBOUNDED,

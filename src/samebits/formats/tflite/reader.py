@@ -8,6 +8,7 @@ from samebits.errors import UnsupportedError, require
 from samebits.formats.model import Model
 from samebits.formats.tflite.schema import integers, item, text, unpack
 from samebits.formats.tflite.subgraph import Reading, Subgraph
+from samebits.formats.tflite.tensors import tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
 from samebits.ir import Graph, TensorInfo, Value
 from samebits.passes import canonicalize
@@ -46,6 +47,7 @@ class TfliteModel(Model):
 
     def _info(self, name: str, index: int) -> TensorInfo:
         try:
+            tensor_type(self._main.tensor(index))  # only tensors inside the model may be complex
             return TensorInfo.of(name, self._main.type(index))
         except UnsupportedError as error:
             raise UnsupportedError(

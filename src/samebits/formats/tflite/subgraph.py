@@ -12,13 +12,15 @@ import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
-from samebits.formats.tflite.call import READERS, Call, Operand
-from samebits.formats.tflite.schema import integers, item, operator_name, text
+from samebits.formats.tflite.call import READERS, Call, Complex, Operand
+from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
 from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
-from samebits.ir import Label, TensorType, Value
+from samebits.ir import DType, Label, TensorType, Value
 
 MAX_NESTING = 8  # a body is read twice, so the work doubles with each level
+_MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
+"""Operators that treat the two parts of a complex tensor alike."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,12 @@ class Subgraph:
         return item(self._table.tensors, index, "tensor")
 
     def type(self, index: int) -> TensorType:
-        """The type of a tensor that is not a constant."""
-        support(not is_packed(self.tensor(index)), "activations of fewer than 8 bits")
-        return tensor_type(self.tensor(index))
+        """The type of a tensor that is not a constant, or of each part of a complex one."""
+        tensor = self.tensor(index)
+        support(not is_packed(tensor), "activations of fewer than 8 bits")
+        if tensor.type == schema.TensorType.COMPLEX64:
+            return TensorType(DType.FLOAT32, integers(tensor.shape))
+        return tensor_type(tensor)
 
     def variable(self, index: int) -> Variable | None:
         return Variable(self.names[index], self) if self.tensor(index).isVariable else None
@@ -123,10 +128,10 @@ class Subgraph:
 
     def _as_declared(self, index: int, value: Operand) -> Operand:
         """Operators that only move data never read the scales, so the declared ones apply."""
-        if isinstance(value, Variable):
+        if not isinstance(value, Value):
             return value
-        # Constants may be unpacked.
-        declared = self.type(index) if value.data is None else tensor_type(self.tensor(index))
+        declared = tensor_type(self.tensor(index))
+        support(value.data is not None or not is_packed(self.tensor(index)), "a packed result")
         require(
             value.dtype is declared.dtype,
             f"tensor {self.names[index]!r} is declared as {declared.dtype}, but gets {value.dtype}",
@@ -139,7 +144,13 @@ def _signature(kind: str) -> inspect.Signature:
     return inspect.signature(READERS[kind], eval_str=True)
 
 
-def _read_operator(kind: str, call: Call, operands: list[Operand | None]) -> Sequence[Operand]:
+def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) -> Sequence[Operand]:
+    if kind in _MOVERS.split() and isinstance(operands[0] if operands else None, Complex):
+        real = [x.real if isinstance(x, Complex) else x for x in operands]
+        imaginary = [x.imaginary if isinstance(x, Complex) else x for x in operands]
+        (a,), (b,) = (_read_operator(kind, call, parts) for parts in (real, imaginary))
+        assert isinstance(a, Value) and isinstance(b, Value)
+        return [Complex(a, b)]
     signature = _signature(kind)
     try:
         _, *bound = signature.bind(call, *operands).arguments.items()
@@ -148,9 +159,8 @@ def _read_operator(kind: str, call: Call, operands: list[Operand | None]) -> Seq
     for name, given in bound:
         for x in given if isinstance(given, tuple) else [given]:
             fits = isinstance(x, signature.parameters[name].annotation)
-            require(
-                fits, f"its operand `{name}` is {'missing' if x is None else 'of a wrong kind'}"
-            )
+            require(fits or x, f"its operand `{name}` is missing")
+            support(fits, f"an operand that is a {type(x).__name__.lower()}")
     found = READERS[kind](call, *operands)
     call.check_all_consumed()
     return found if isinstance(found, Sequence) else [found]

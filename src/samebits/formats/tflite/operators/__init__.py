@@ -2,24 +2,30 @@
 
 from samebits.formats.tflite.operators import (
     control,
+    detection,
     elementwise,
     images,
     indexing,
     linear,
     movement,
+    recurrent,
     reductions,
     shapes,
     slicing,
+    spectra,
 )
 
 __all__ = [
     "control",
+    "detection",
     "elementwise",
     "images",
     "indexing",
     "linear",
     "movement",
+    "recurrent",
     "reductions",
     "shapes",
     "slicing",
+    "spectra",
 ]

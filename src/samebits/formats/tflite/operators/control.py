@@ -55,7 +55,7 @@ def composite(call: Call, *operands: Operand) -> list[Operand]:
 
 def _tensors(operands: Sequence[Operand]) -> list[Value]:
     tensors = [x for x in operands if isinstance(x, Value)]
-    support(len(tensors) == len(operands), "a variable that is chosen while the model runs")
+    support(len(tensors) == len(operands), "a complex tensor or a handle among its results")
     return tensors
 
 
@@ -105,7 +105,7 @@ def while_(call: Call, *operands: Operand) -> Sequence[Operand]:
     carried = [
         at
         for at, x in enumerate(operands)
-        if isinstance(x, Value) and table.inputs[at] != table.outputs[at]
+        if not isinstance(x, Variable) and table.inputs[at] != table.outputs[at]
     ]
     try:
         return _loop(call, test, body, operands, carried)

@@ -37,9 +37,11 @@ def _window(call: Call, x: Value, weights: Value, axes: str, dilated: bool = Tru
 
 def _bias(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
     """The bias as the file has it, so that what is wrong with it can be diagnosed."""
-    call.consumed.add("quantizedBiasType")  # the bias tensor has its own type
+    call.consumed.add("quantizedBiasType")  # a bias tensor has its own type
     if bias is None or not bias.type.size:
-        return layers.zero_bias(x, weights.shape[0])
+        zeros = layers.zero_bias(x, weights.shape[0])
+        narrow = getattr(call.options, "quantizedBiasType", None) == schema.TensorType.INT32
+        return tosa.cast(zeros, DType.INT32) if narrow and x.quantization else zeros
     bias = tosa.reshape(bias, [-1])
     if not (x.quantization and weights.quantization):
         return bias
@@ -60,7 +62,7 @@ def _bias(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
     return bias
 
 
-def _weights(x: Value, weights: Value) -> Value:
+def weights_for(x: Value, weights: Value) -> Value:
     """Weights for a float input may be float16, or symmetric int8 that old files call uint8."""
     if x.dtype.is_float and weights.dtype.is_float:
         return tosa.cast(weights, x.dtype)
@@ -74,7 +76,7 @@ def _convolution(call: Call, x: Value, weights: Value, bias: Value | None, axes:
     window = padded(call, _window(call, x, weights, axes), x.shape[1:-1], weights.shape[1:-1])
     groups = x.shape[-1] // weights.shape[-1]
     layer = layers.Convolution(window, groups, activation=call.activation(), output=call.output)
-    return layer(x, _weights(x, weights), _bias(call, x, weights, bias))
+    return layer(x, weights_for(x, weights), _bias(call, x, weights, bias))
 
 
 @reads("CONV_2D")
@@ -103,7 +105,7 @@ def _transposed(
     layer = layers.TransposeConvolution(
         window.stride, window.dilation, crop, activation=call.activation(), output=call.output
     )
-    return layer(x, _weights(x, weights), _bias(call, x, weights, bias))
+    return layer(x, weights_for(x, weights), _bias(call, x, weights, bias))
 
 
 def _output_sizes(shape: Value, x: Value) -> list[int]:
@@ -150,7 +152,7 @@ def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = N
         x = tosa.reshape(x, (-1, weights.shape[1]))
     asymmetric = call.option("asymmetricQuantizeInputs", False) and _is_hybrid(x, weights)
     layer = layers.FullyConnected(asymmetric, activation=call.activation(), output=call.output)
-    return layer(x, _weights(x, weights), _bias(call, x, weights, bias))
+    return layer(x, weights_for(x, weights), _bias(call, x, weights, bias))
 
 
 @reads("BATCH_MATMUL")

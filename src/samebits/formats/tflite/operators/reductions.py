@@ -13,6 +13,7 @@ from samebits.formats.model import normalized_axis
 from samebits.formats.tflite.call import READERS, Call, reads, whole_number, whole_numbers
 from samebits.formats.tflite.operators.elementwise import notice_micros_offset
 from samebits.ir import DType, Value
+from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.sums import CumulativeSum, Product, Sum
 from samebits.tosa.reduction import Reduction
 
@@ -77,6 +78,16 @@ def cumsum(call: Call, x: Value, axis: Value) -> Value:
 @reads("SOFTMAX")
 def softmax(call: Call, x: Value) -> Value:
     return layers.Softmax(x.rank - 1, call.option("beta"), output=call.output)(x)
+
+
+@reads("LOG_SOFTMAX")
+def log_softmax(call: Call, x: Value) -> Value:
+    return LogSoftmax(output=call.output)(x)
+
+
+@reads("L2_NORMALIZATION")
+def l2_normalization(call: Call, x: Value) -> Value:
+    return call.activated(L2Normalization(output=call.output)(x))
 
 
 @reads("LOCAL_RESPONSE_NORMALIZATION")

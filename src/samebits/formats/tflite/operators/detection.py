@@ -1,0 +1,189 @@
+"""Non-maximum suppression, whose results TFLite pads to a fixed size.
+
+A box that is out of the running has the score minus infinity.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from flatbuffers import flexbuffers
+
+from samebits import layers, tosa
+from samebits.errors import InvalidModelError, require, support
+from samebits.formats import arrays
+from samebits.formats.model import known
+from samebits.formats.tflite.call import Call, reads, whole_number
+from samebits.ir import DType, Value, constant
+from samebits.layers.scanning import scan
+
+_OPTIONS: dict[str, float | None] = {
+    "max_detections": None,
+    "max_classes_per_detection": 1,
+    "detections_per_class": 100,
+    "use_regular_nms": 0,
+    "nms_score_threshold": 0,
+    "nms_iou_threshold": None,
+    "num_classes": None,
+    **dict.fromkeys(["y_scale", "x_scale", "h_scale", "w_scale"]),
+}
+"""The options of TFLite_Detection_PostProcess, with the defaults of those that have one."""
+
+Corners = Sequence[Value]
+"""Top, left, bottom and right, each with one entry for each box."""
+
+
+def _overlap(a: Corners, b: Corners) -> Value:
+    """Intersection over union, which is zero where a box is empty."""
+
+    def area(box: Corners) -> Value:
+        height, width = (tosa.maximum(tosa.sub(box[n + 2], box[n]), 0) for n in (0, 1))
+        return tosa.mul(height, width)
+
+    shared = area([*map(tosa.maximum, a[:2], b[:2]), *map(tosa.minimum, a[2:], b[2:])])
+    ratio = tosa.divide(shared, tosa.sub(tosa.add(area(a), area(b)), shared))
+    return tosa.select(tosa.greater(shared, 0), ratio, 0)
+
+
+def _suppress(
+    scores: Value, corners: Corners, count: int, too_close: Callable[[Value], Value]
+) -> tuple[Value, Value]:
+    """The best `count` boxes for each row of `scores[rows, boxes]`, and their scores."""
+    everyone = constant(np.arange(scores.shape[1]), DType.INT32)
+
+    def step(alive: Value) -> list[Value]:
+        best = tosa.reshape(tosa.ArgMax(1)(alive), (-1, 1))
+        overlap = _overlap([arrays.gather(corner, best, 0) for corner in corners], corners)
+        dropped = tosa.logical_or(tosa.equal(everyone, best), too_close(overlap))
+        return [tosa.select(dropped, -np.inf, alive), best, arrays.gather(alive, best, 1, 1)]
+
+    _, found = scan(step, [scores], [], count)
+    boxes, best_scores = (tosa.transpose(tosa.reshape(y, y.shape[:2]), (1, 0)) for y in found)
+    return boxes, best_scores
+
+
+def _padded(scores: Value, *columns: Value) -> list[Value]:
+    """`columns` with zeros where a score shows that nothing was found, then how many were."""
+    found = tosa.greater(scores, -np.inf)
+    results = [
+        tosa.select(tosa.reshape(found, found.shape + (1,) * (x.rank - 1)), x, 0) for x in columns
+    ]
+    return [*results, tosa.Reduce("SUM", 0)(tosa.cast(found, DType.INT32))]
+
+
+def _columns(x: Value) -> list[Value]:
+    return [tosa.reshape(tosa.slice_axis(x, 1, n, n + 1), [-1]) for n in range(4)]
+
+
+def _options(call: Call) -> dict[str, float]:
+    try:
+        table = flexbuffers.GetRoot(call.custom_options).AsMap
+        require(len(table) < 100, "its options are damaged")
+        given = {key.AsKey: value for key, value in zip(table.Keys, table.Values)}
+        numbers = {name: float(given[name].AsFloat) for name in _OPTIONS if name in given}
+    except (struct.error, IndexError, KeyError, TypeError, ValueError, OverflowError):
+        raise InvalidModelError("its options are damaged") from None
+    options = {}
+    for name, default in _OPTIONS.items():
+        value = numbers.get(name, default)
+        require(value is not None and abs(value) < 2**31, f"it lacks the option {name}")
+        options[name] = value or 0
+    return options
+
+
+def _decoded(encodings: Value, anchors: Value, options: dict[str, float]) -> Corners:
+    """Each box is an offset from its anchor's centre, and the logarithm of its relative size."""
+    scales = (options[f"{name}_scale"] for name in "yxhw")
+    offsets, anchor = list(map(tosa.divide, _columns(encodings), scales)), _columns(anchors)
+    centres = [tosa.fma(offsets[n], anchor[n + 2], anchor[n]) for n in (0, 1)]
+    halves = [tosa.mul(tosa.mul(tosa.exp(offsets[n]), 0.5), anchor[n]) for n in (2, 3)]
+    return [*map(tosa.sub, centres, halves), *map(tosa.add, centres, halves)]
+
+
+@reads("custom operator TFLite_Detection_PostProcess")
+def detection_postprocess(
+    call: Call, encodings: Value, scores: Value, anchors: Value
+) -> list[Value]:
+    """Gives the boxes, their classes, their scores and their number."""
+    options = _options(call)
+    most, classes = int(options["max_detections"]), int(options["num_classes"])
+    per_box, per_class = (
+        int(options[n]) for n in ("max_classes_per_detection", "detections_per_class")
+    )
+    require(min(most, classes, per_box, per_class) > 0, "its counts must be positive")
+    require(
+        (encodings.rank, scores.rank, anchors.shape[1:]) == (3, 3, (4,))
+        and encodings.shape[:2] == scores.shape[:2] == (1, anchors.shape[0])
+        and scores.shape[2] - classes in (0, 1)
+        and scores.type.size,
+        "it needs a batch of one, with a box, an anchor and scores for each candidate",
+    )
+    encodings, scores, anchors = (
+        tosa.reshape(layers.Dequantize()(x) if x.quantization else x, x.shape[-2:])
+        for x in (encodings, scores, anchors)
+    )
+    corners = _decoded(encodings, anchors, options)
+    scores = tosa.slice_axis(scores, 1, scores.shape[1] - classes, scores.shape[1])  # no background
+
+    def suppress(rows: Value, count: int) -> list[Value]:
+        rows = tosa.transpose(rows, (1, 0))
+        alive = tosa.select(tosa.greater_equal(rows, options["nms_score_threshold"]), rows, -np.inf)
+        limit = options["nms_iou_threshold"]
+        found = _suppress(alive, corners, count, lambda overlap: tosa.greater(overlap, limit))
+        return [tosa.reshape(y, [-1]) for y in found]
+
+    if options["use_regular_nms"]:  # each class on its own, and then the best of all
+        per_class = min(per_class, most)
+        boxes, best = suppress(scores, per_class)
+        best, order = tosa.TopK(min(most, best.shape[0]), 0).apply(best)
+        boxes, labels, shown = arrays.gather(boxes, order, 0), tosa.intdiv(order, per_class), best
+    else:  # each box with its best score, and then its best classes
+        boxes, best = suppress(tosa.Reduce("MAX", 1)(scores), most)
+        shown, labels = tosa.TopK(min(per_box, classes), 1).apply(arrays.gather(scores, boxes, 0))
+    table = tosa.concat([tosa.reshape(corner, (-1, 1)) for corner in corners], 1)
+    picked = arrays.gather(table, boxes, 0)
+    if shown.rank == 2:
+        picked = tosa.broadcast_to(tosa.reshape(picked, (most, 1, 4)), (*shown.shape, 4))
+    *columns, count = _padded(best, picked, tosa.cast(labels, DType.FLOAT32), shown)
+    if shown.rank == 2:
+        columns = [tosa.reshape(_lengthened(x, 1, per_box), (-1, *x.shape[2:])) for x in columns]
+    columns = [_lengthened(x, 0, most * per_box) for x in columns]
+    return [*(tosa.reshape(x, (1, *x.shape)) for x in columns), tosa.cast(count, DType.FLOAT32)]
+
+
+def _lengthened(x: Value, axis: int, size: int) -> Value:
+    return tosa.pad(x, [(0, size - n if at == axis else 0) for at, n in enumerate(x.shape)])
+
+
+@reads("NON_MAX_SUPPRESSION_V5")
+def non_max_suppression_v5(
+    call: Call,
+    boxes: Value,
+    scores: Value,
+    most: Value,
+    overlap_limit: Value,
+    score_limit: Value,
+    softness: Value | None = None,
+) -> list[Value]:
+    """Gives the boxes' positions, their scores and their number."""
+    support(not (softness and known(softness, "a softness").any()), "soft suppression")
+    require(scores.rank == 1 and boxes.shape == (*scores.shape, 4), "each box needs one score")
+    support(scores.type.size, "no boxes at all")
+    overlap_limit, score_limit = (tosa.reshape(x, ()) for x in (overlap_limit, score_limit))
+    ends = _columns(boxes)
+    corners = [*map(tosa.minimum, ends[:2], ends[2:]), *map(tosa.maximum, ends[:2], ends[2:])]
+    alive = tosa.reshape(tosa.select(tosa.greater(scores, score_limit), scores, -np.inf), (1, -1))
+    count = whole_number(most, "a number of boxes")
+    found = _suppress(alive, corners, count, lambda x: tosa.greater_equal(x, overlap_limit))
+    positions, best = (tosa.reshape(y, [count]) for y in found)
+    *columns, total = _padded(best, positions, best)
+    return [*columns, tosa.reshape(total, ())]
+
+
+@reads("NON_MAX_SUPPRESSION_V4")
+def non_max_suppression_v4(
+    call: Call, boxes: Value, scores: Value, most: Value, overlap_limit: Value, score_limit: Value
+) -> list[Value]:
+    return non_max_suppression_v5(call, boxes, scores, most, overlap_limit, score_limit)[::2]
