@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from samebits import layers
+from samebits.ir import DType, Quantization
 from samebits.tosa import Window
-from tests.layers.running import run_layer
+from tests.layers.running import lowered, run_layer
 
 
 def whole_numbers(rng, *shape):
@@ -61,3 +62,16 @@ def test_pools_that_tosa_lacks(kernel, window):
     np.testing.assert_array_equal(run_layer(layers.MaxPooling(kernel, window), x), largest)
     found = run_layer(layers.AveragePooling(kernel, window), x)
     np.testing.assert_array_equal(found, np.nansum(taps, 0) / counts)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("flags", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("size", [(12, 10), (31, 7), (3, 4)])
+def test_tosa_profile_resizes_with_one_operator_and_exact_positions(mode, flags, size):
+    q = Quantization.of(DType.INT8, 0.1, 7)
+    x = np.random.default_rng(0).integers(-128, 128, (2, 6, 5, 3)).astype(np.int8)
+    layer = layers.Resize(size, mode, *flags, output=q)
+    assert "RESIZE" in [node.op.name for node in lowered(layer, [x], [q], "tosa").nodes]
+    ideal = run_layer(layers.Resize(size, mode, *flags), x.astype(np.float32))
+    found = run_layer(layer, x, quantizations=[q], numerics="tosa")
+    assert abs(found - ideal).max() <= 0.501

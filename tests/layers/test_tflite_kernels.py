@@ -133,7 +133,7 @@ unary("GELU", "", "int8 uint8", approximate=True)
 unary("HARD_SWISH", "int8", "int8 uint8")
 unary("LEAKY_RELU", "int8 int16", "int8 uint8 int16", alpha=0.2)
 unary("LEAKY_RELU", "int8 int16", "int8 uint8 int16", alpha=-0.5)
-unary("LOG", "", "int8 int16", positive=True)
+unary("LOG", "", "int8 int16")
 unary("LOGISTIC", "int8 int16", "int8 uint8 int16")
 unary("RELU", "int8 int16", "int8 uint8 int16")
 unary("RELU6", "int8 int16", "int8 uint8 int16")
@@ -187,6 +187,13 @@ def quantize(m):
 def requantize(m):
     values, other = m.every_value(), Maker("int8" if m.dtype == "int16" else "int16", m.trial)
     return op("QUANTIZE", [m.tensor(values.shape)], other.tensor(values.shape, 3)), values
+
+
+@case("QUANTIZE to the other sign", "int8 uint8", "int8 uint8")
+def change_sign(m):
+    values, other = m.every_value(), Maker("int8" if m.dtype == "uint8" else "uint8", m.trial)
+    x, y = m.tensor(values.shape), other.tensor(values.shape, 3)
+    return op("QUANTIZE", [x], y), values
 
 
 @case("DEQUANTIZE", "int8 uint8 int16")
@@ -285,7 +292,8 @@ for _flags in ({}, {"alignCorners": True}, {"halfPixelCenters": True}):
 def _forms():
     for name, (_, in_micro, in_litert) in CASES.items():
         for dtype in TYPES:
-            for numerics in PROFILES[: 2 if dtype == "int16" else 3]:  # XNNPACK has no int16
+            delegated = dtype != "int16" and name != "QUANTIZE to the other sign"
+            for numerics in PROFILES if delegated else PROFILES[:2]:  # see docs/numerics.md
                 if dtype in in_litert.split() or (
                     numerics == "micro" and dtype in in_micro.split()
                 ):
@@ -312,6 +320,16 @@ def test_scales_are_multiplied_in_float64(scales):
     bias = const(np.zeros(256, np.int32), scales[0] * scales[1])
     operator = op("CONV_2D", [x, weights, bias], y)
     assert_same_bits(*results(operator, [values.reshape(x.shape)], "micro", micro_has_it=False))
+
+
+@pytest.mark.parametrize("flags", [{}, {"alignCorners": True}, {"halfPixelCenters": True}], ids=str)
+@pytest.mark.parametrize("size", [(18, 48), (31, 7), (1, 33)])
+def test_float_resize(size, flags):
+    x, y = tensor("float32", [2, 9, 12, 5]), tensor("float32", [2, *size, 5])
+    real = np.random.default_rng(0).normal(size=x.shape).astype(np.float32)
+    assert_floats_agree(
+        *results(op("RESIZE_BILINEAR", [x, list(size)], y, **flags), [real], "micro")
+    )
 
 
 def hybrid_operator(kind, per_channel, asymmetric, rng):
@@ -341,7 +359,7 @@ def hybrid_operator(kind, per_channel, asymmetric, rng):
     ],
 )
 def test_hybrid_layers_quantise_their_input_as_litert_does(kind, per_channel, asymmetric):
-    """The bound is a tenth of what quantising the input changes, so float arithmetic would fail."""
+    """The bound is far below what quantising the input changes, so float arithmetic would fail."""
     rng = np.random.default_rng(0)
     operator, x = hybrid_operator(kind, per_channel, asymmetric, rng)
     real = rng.normal(0.5, 1, x.shape).astype(np.float32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import samebits
 from samebits.compiler import Source
@@ -28,7 +29,15 @@ def test_same_bits_as_the_runtime(name, numerics):
     peer = runtime(model, numerics, micro_has_it="uint8" not in name)
     for seed in range(2):
         inputs = random_inputs(session.inputs, seed)
-        assert_same_bits(list(session.run(inputs).values()), peer.run(inputs))
+        if name.startswith("deeplab"):  # noise is all background to it
+            picture = Image.open(corpus.shared("models/inputs/astronaut.png")).convert("RGB")
+            inputs = {
+                k: np.array(picture.rotate(90 * seed).resize(x.shape[1:3]))[None]
+                for k, x in inputs.items()
+            }
+        expected = peer.run(inputs)
+        assert np.ptp(expected[0].astype(int)) > 0
+        assert_same_bits(list(session.run(inputs).values()), expected)
 
 
 @pytest.mark.parametrize(

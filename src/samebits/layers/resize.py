@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,9 +15,9 @@ from samebits.errors import require, support
 from samebits.ir import Array, DType, Shape, TensorType, Value
 from samebits.layers import fixed_point as fixed
 from samebits.layers.arranging import along, take
-from samebits.layers.layer import Layer
+from samebits.layers.layer import Layer, quantization_of
 from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import in_float32
+from samebits.layers.scaling import in_float32, scaled
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import round_away
 
@@ -50,6 +51,8 @@ class Resize(Layer):
         return self.result((x.shape[0], *self.size, x.shape[3]), x)
 
     def lower(self, profile: Profile, x: Value) -> Value:
+        if profile.resize == "tosa" and self.output and (y := self._as_one_operator(profile, x)):
+            return y
         if self.mode == "nearest":
             y = take(take(x, 2, self._nearest(x, 2)), 1, self._nearest(x, 1))
         elif x.dtype.is_float:
@@ -64,6 +67,37 @@ class Resize(Layer):
         """Distances in the input and the output that correspond."""
         less = self.align_corners and self.size[axis - 1] > 1
         return x.shape[axis] - less, self.size[axis - 1] - less
+
+    def _sampling(self, x: Value, axis: int) -> tosa.Sampling | None:
+        """The exact positions along `axis`, if they are within the limits of TOSA's RESIZE."""
+        source, target = self._lengths(x, axis)
+        offset = source - target if self.half_pixel_centers else 0
+        if self.mode == "nearest" and not self.align_corners:
+            offset = source * self.half_pixel_centers - target  # RESIZE rounds, and this floors
+        common = math.gcd(2 * target, 2 * source, offset)
+        unit, step, offset = (n // common for n in (2 * target, 2 * source, offset))
+        sampling = tosa.Sampling(self.size[axis - 1], unit, step, offset)
+        fits = (
+            unit <= 2048
+            and 0 < step < 16 * unit
+            and unit <= 256 * step
+            and max(source, target) < 16383
+        )
+        if self.mode == "nearest":
+            picked = (2 * (np.arange(sampling.size) * step + offset) + unit) // (2 * unit)
+            fits &= np.array_equal(np.minimum(picked, x.shape[axis] - 1), self._nearest(x, axis))
+        return sampling if fits and -16 * unit <= sampling.border(x.shape[axis]) < unit else None
+
+    def _as_one_operator(self, profile: Profile, x: Value) -> Value | None:
+        rows, columns, q = self._sampling(x, 1), self._sampling(x, 2), quantization_of(x)
+        if not (rows and columns and x.dtype is DType.INT8):
+            return None
+        y = tosa.Resize(rows, columns, self.mode == "bilinear")(x)
+        if self.mode == "nearest":
+            return Requantize(output=self.output).lower(profile, y)
+        units = rows.unit * columns.unit
+        total = tosa.sub(y, q.zero_point * units) if q.zero_point else y
+        return scaled(total, profile.rescale, q.scale / (self.stored.scale * units), self.stored)
 
     def _points(self, x: Value, axis: int) -> Array:
         step = np.divide(*self._lengths(x, axis), dtype=np.float32)

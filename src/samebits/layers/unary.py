@@ -130,7 +130,9 @@ class Unary(Layer):
             return rounded(tosa.floor(tosa.divide(self._real(dequantize(x)), output.scale)), output)
         if self.function not in _TABULATED or exact_table:
             return through_float(self, profile, x)
-        steps = tosa.mul(self._real(dequantize(x)), np.float32(1) / np.float32(output.scale))
+        real = dequantize(x)
+        real = tosa.maximum(real, 0) if self.function == "log" else real  # not NaN, but the lowest
+        steps = tosa.mul(self._real(real), np.float32(1) / np.float32(output.scale))
         if profile.activation == "xnnpack" and self.function in ("sigmoid", "tanh", "elu"):
             return rounded_with_zero_point(steps, self.output)
         return rounded(tosa.round_away(steps), output)
