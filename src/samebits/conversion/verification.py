@@ -56,10 +56,11 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
     """Compare the file in each of `runners` with its source."""
     verifier = _Verifier(request, file)
     try:
-        if request.source.model.format == "onnx":
+        model = request.source.model
+        if model.format == "onnx" and not getattr(model, "custom_operators", ()):
             found = [verifier.against_onnx(runner) for runner in runners]
         else:
-            found = [verifier.against_own_format(runners)]
+            found = [verifier.at_home(runners)]
     except _CannotRun as problem:
         return Verification("not compared", problem=str(problem))
     comparisons = tuple(c for verification in found for c in verification.comparisons)
@@ -203,8 +204,11 @@ class _Verifier:
             for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
         ]
 
-    def against_own_format(self, runners: Sequence[str]) -> Verification:
-        """Both files in the first runtime that runs the source, where integers must be equal."""
+    def at_home(self, runners: Sequence[str]) -> Verification:
+        """A TFLite source and the file in the first runtime that runs it, where integers are equal.
+
+        No outside runtime is at hand for other sources, so our reference back end stands in.
+        """
         for runner in runners:
             _run(runner, Job(self.file.content), self.file_runs, "the converted model")
         homes = _TFLITE_HOMES if self.source.model.format == "tflite" else ("reference",)

@@ -20,6 +20,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     windows,
 )
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
+from samebits.formats.tflite.writer.control import pass_constant_results
 from samebits.formats.tflite.writer.flatbuffer import File
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, with_float16_weights
@@ -57,7 +58,9 @@ def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
     selected = rewrite(in_float32(graph), rules)
     if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
         selected = with_float16_weights(selected)
-    selected = rewrite(selected, {tosa.Reshape: [_reshape]})
+    selected = rewrite(
+        selected, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]}
+    )
     refusals = Refusals()
     for node in _nested(selected):
         if not _has_kernel(node):
