@@ -136,4 +136,4 @@ def test_every_profile_honours_unusual_scales(layer, dtype):
 def test_compiled_code_gives_the_same_bits(numerics, dtype):
     for layer in [*LAYERS[1::2], layers.Binary("div")]:
         quantised, arrays, parameters = quantised_case(layer, dtype, np.random.default_rng(0))
-        run_everywhere(lowered(quantised, arrays, parameters, numerics), arrays, isas=["generic"])
+        run_everywhere(lowered(quantised, arrays, parameters, numerics), arrays)
