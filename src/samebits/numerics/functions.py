@@ -56,8 +56,8 @@ _ERF_TAIL = [0.12837921, 0.63661623, 0.10281739, -0.01933354]
 _ERF_TAIL += [0.0002270338, 0.0012328629, -0.00037303072, 3.9433904e-05]
 # (f(x) - x) / x^3 in x^2: up to pi / 2 for sin, and up to 1 for atan.
 _SIN_TAIL = [-0.1666666, 0.008333069, -0.00019809778, 2.6061032e-06]
-_ATAN_TAIL = [-0.33333153, 0.19993769, -0.14211024, 0.10665893]
-_ATAN_TAIL += [-0.075519934, 0.043209426, -0.01636652, 0.0029203598]
+ATAN_TAIL = [-0.33333153, 0.19993769, -0.14211024, 0.10665893]
+ATAN_TAIL += [-0.075519934, 0.043209426, -0.01636652, 0.0029203598]
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 2^192 / (2 pi)
 # For each float32 exponent: the angle of one unit in the last place, in 2^-64 of a turn.
@@ -244,5 +244,5 @@ def cos(x: Expr) -> Expr:
 def atan(x: Expr) -> Expr:
     support(x.dtype is DType.FLOAT32, f"atan of {x.dtype}")
     size = abs(x)
-    angle = _odd_series(select(size > 1, 1 / size, size), _ATAN_TAIL)
+    angle = _odd_series(select(size > 1, 1 / size, size), ATAN_TAIL)
     return _times_sign_of(select(size > 1, math.pi / 2 - angle, angle), x)

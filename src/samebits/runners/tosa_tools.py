@@ -22,6 +22,10 @@ INSTALL = "pip install --no-deps tosa-tools"
 _VERDICTS = {1: "found a result that TOSA leaves unpredictable", 2: "refused the graph"}
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("tosa_tools") is not None
+
+
 def tool(name: str) -> Path:
     package = importlib.util.find_spec("tosa_tools")
     if package is None or not package.submodule_search_locations:

@@ -16,6 +16,7 @@ from samebits.formats.tosa.tables import BOOL, BYTES, INT32, INT32S, STRING, UIN
 from samebits.ir import DType
 
 IDENTIFIER = b"TOSA"
+_STATIC_SHAPES = "Export the model with static shapes."
 Fields = Mapping[str, Any]
 
 # Enumerations are numbered from 1.
@@ -122,10 +123,7 @@ class _Decoder:
 
     def tensor(self, fields: Fields) -> Tensor:
         tensor = Tensor(fields["name"], _member("acc_type", fields["type"]), fields["shape"])
-        support(
-            not fields["is_unranked"] and -1 not in tensor.shape,
-            f"the shape of {tensor.name!r} is open. Export the model with static shapes.",
-        )
+        support(not fields["is_unranked"], f"{tensor.name!r} has no rank. {_STATIC_SHAPES}")
         raw = (
             self.content[fields["offset"] :][: fields["size"]] if fields["size"] else fields["data"]
         )
@@ -167,6 +165,7 @@ class _Decoder:
             operators.append(self.operator(name, entry, *ends(entry, name)))
         inputs, outputs = ends(fields, "the graph")
         for tensor in inputs:
+            support(-1 not in tensor.shape, f"input {tensor.name!r} is {tensor}. {_STATIC_SHAPES}")
             tensor.data = None
         ordered = list(_in_order(operators, {*inputs, *self.variables.values()}))
         return Block(fields["name"], inputs, outputs, ordered)

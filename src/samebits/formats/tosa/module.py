@@ -87,10 +87,11 @@ class Block:
 
 @dataclass(eq=False)
 class Module:
-    """A variable's `data` is its initial value."""
+    """A variable's `data` is its initial value. `notices` are for the user, and in no file."""
 
     main: Block
     variables: list[Tensor] = field(default_factory=list)
+    notices: tuple[str, ...] = ()
 
 
 def unsigned(dtype: DType) -> DType:

@@ -37,7 +37,7 @@ def write_module(graph: Graph) -> Module:
     for variable, state in zip(variables, graph.states):
         writer.emit("VARIABLE_WRITE", [writer.tensor(state.update)], [variable])
     outputs = [writer.output(y, name) for name, y in graph.outputs.items()]
-    return Module(writer.finish("main", inputs, outputs), variables)
+    return Module(writer.finish("main", inputs, outputs), variables, graph.notices)
 
 
 class _Names:

@@ -1,0 +1,23 @@
+"""From a lowered graph to a module that has passed the validator."""
+
+from __future__ import annotations
+
+from samebits.errors import InvalidModelError, UnsupportedError
+from samebits.formats.model import Refusals
+from samebits.formats.tosa.legalize import legalize
+from samebits.formats.tosa.module import Module
+from samebits.formats.tosa.validator import check
+from samebits.formats.tosa.writer import write_module
+from samebits.ir import Graph
+
+
+def export_module(graph: Graph) -> Module:
+    """Raises UnsupportedError, with every place that TOSA cannot express."""
+    module, refusals = write_module(legalize(graph)), Refusals()
+    for operator, _ in module.main.walk():
+        try:
+            check(operator)
+        except (InvalidModelError, UnsupportedError) as error:
+            refusals.add(f"{operator.name} in TOSA ({error})", operator.place)
+    refusals.check()
+    return module

@@ -1,0 +1,176 @@
+"""Operators that TOSA lacks, from those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import support
+from samebits.formats.tosa.legalize.steps import clip, counting, look_up, take
+from samebits.ir import DType, Node, Value, constant
+from samebits.numerics.functions import ATAN_TAIL
+from samebits.passes.approximations import approximated
+
+MAX_TOP_K = 256  # each further result costs a dozen operators
+
+
+def _divide(a: Value, b: Value) -> Value:
+    return tosa.mul(a, tosa.reciprocal(b))
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    return tosa.select(
+        tosa.greater(0, x), tosa.negate(size), tosa.select(tosa.greater(x, 0), size, x)
+    )
+
+
+def _rint(x: Value) -> Value:
+    below = tosa.floor(x)
+    middle, half = tosa.add(below, 0.5), tosa.mul(below, 0.5)
+    up = tosa.select(
+        tosa.greater(half, tosa.floor(half)), tosa.greater_equal(x, middle), tosa.greater(x, middle)
+    )
+    return tosa.select(up, tosa.ceil(x), below)
+
+
+def _round_away(x: Value) -> Value:
+    below = tosa.floor(size := tosa.absolute(x))
+    up = tosa.greater_equal(tosa.sub(size, below), 0.5)
+    return _with_sign_of(x, tosa.select(up, tosa.ceil(size), below))
+
+
+def _atan(x: Value) -> Value:
+    size = tosa.absolute(x)
+    slope = tosa.minimum(size, tosa.reciprocal(size))
+    square, series = tosa.mul(slope, slope), constant(ATAN_TAIL[-1], x.dtype)
+    for coefficient in reversed([1, *ATAN_TAIL[:-1]]):
+        series = tosa.add(tosa.mul(series, square), coefficient)
+    angle = tosa.mul(series, slope)
+    return _with_sign_of(x, tosa.select(tosa.greater(size, 1), tosa.sub(math.pi / 2, angle), angle))
+
+
+# Each expansion, and what it becomes if that changes the result.
+_FUNCTIONS: dict[str, tuple[Callable[..., Value], str | None]] = {
+    "rint": (_rint, None),
+    "round_away": (_round_away, None),
+    "divide": (_divide, "RECIPROCAL and MUL"),
+    "sqrt": (lambda x: tosa.reciprocal(tosa.rsqrt(x)), "RSQRT and RECIPROCAL"),
+    "fma": (lambda a, b, c: tosa.add(tosa.mul(a, b), c), "MUL and ADD"),
+    "expm1": (lambda x: tosa.sub(tosa.exp(x), 1), "EXP and SUB"),
+    "log1p": (lambda x: tosa.log(tosa.add(x, 1)), "ADD and LOG"),
+    "atan": (_atan, "a polynomial"),
+}
+
+
+def expand_function(node: Node) -> Value | None:
+    if node.op.name not in _FUNCTIONS:
+        return None
+    expansion, becomes = _FUNCTIONS[node.op.name]
+    divisor = node.inputs[-1].data if node.op is tosa.divide else None
+    if becomes and (divisor is None or np.any(abs(np.frexp(divisor)[0]) != 0.5)):
+        approximated(
+            node, f"TOSA has no {node.op.name}: it becomes {becomes}, which rounds more often"
+        )
+    return expansion(*node.inputs)
+
+
+def expand_whole_power(node: Node) -> Value | None:
+    """TOSA's POW is unpredictable for a negative base."""
+    x, exponent = node.inputs[0], node.inputs[-1].data
+    if node.op is not tosa.power or exponent is None or x.op is tosa.absolute:
+        return None
+    if not np.all(np.isfinite(exponent) & (exponent == np.floor(exponent))):
+        return None
+    if np.all(exponent == 2) and x.shape == node.output.shape:
+        return tosa.mul(x, x)
+    size = tosa.power(tosa.absolute(x), node.inputs[1])
+    flips = tosa.logical_and(tosa.greater(0, x), exponent % 2 == 1)
+    return tosa.select(constant(exponent == 0), 1, tosa.select(flips, tosa.negate(size), size))
+
+
+def gather_wide_table(node: Node) -> Value | None:
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.Table)
+    if x.dtype is not DType.INT8 or op.table.dtype == np.int8:
+        return None
+    if op.table.dtype == np.uint8:
+        return tosa.cast(tosa.Table(op.table.view(np.int8))(x), DType.UINT8)
+    return look_up(op.table, tosa.add(tosa.cast(x, DType.INT32), 128))
+
+
+def gather_dynamic_slice(node: Node) -> Value:
+    x, starts = node.inputs
+    for axis, (size, whole) in enumerate(zip(node.output.shape, x.shape)):
+        if size < whole:
+            start = clip(tosa.slice_axis(starts, 0, axis, axis + 1), 0, whole - size)
+            x = take(x, axis, tosa.add(start, counting(size)))
+    return x
+
+
+def double_cumulative_sum(node: Node) -> Value:
+    """Each step doubles the number of elements in every sum."""
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.CumSum)
+    length = x.shape[op.axis]
+    if x.dtype.is_float and length > 2:
+        approximated(
+            node, "TOSA has no cumulative sum: it becomes a tree, which adds in another order"
+        )
+    for distance in (1 << step for step in range((length - 1).bit_length())):
+        padding = [(distance * (axis == op.axis), 0) for axis in range(x.rank)]
+        x = tosa.add(x, tosa.pad(tosa.slice_axis(x, op.axis, 0, length - distance), padding))
+    return x
+
+
+def multiply_integers_pairwise(node: Node) -> Value | None:
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.Reduce)
+    if op.kind != "PRODUCT" or not x.dtype.is_integer:
+        return None
+    while (length := x.shape[op.axis]) > 1:
+        x = tosa.pad(x, [(0, length % 2 * (axis == op.axis)) for axis in range(x.rank)], 1)
+        half = x.shape[op.axis] // 2
+        halves = (tosa.slice_axis(x, op.axis, at, at + half) for at in (0, half))
+        x = tosa.cast(tosa.mul(*halves), x.dtype)
+    return x
+
+
+def _first_true(flags: Value, axis: int) -> Value:
+    return tosa.ArgMax(axis)(tosa.cast(flags, DType.INT8))
+
+
+def arg_max_of_wide_integers(node: Node) -> Value | None:
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.ArgMax)
+    if x.dtype.is_float or x.dtype in (DType.INT8, DType.INT16):
+        return None
+    x = tosa.cast(x, DType.INT32) if x.dtype.bits < 32 else x
+    return _first_true(tosa.equal(x, tosa.Reduce("MAX", op.axis)(x)), op.axis)
+
+
+def select_top_k(node: Node) -> list[Value]:
+    """The best element that has not been taken yet, `k` times."""
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.TopK)
+    support(op.k <= MAX_TOP_K, f"the top {op.k} elements in TOSA (the limit is {MAX_TOP_K})")
+    reduction = tosa.Reduce("MAX" if op.largest else "MIN", op.axis, ignore_nan=not op.largest)
+    everywhere = counting(x.shape[op.axis], op.axis, x.rank)
+    free, values, positions = constant(True), [], []
+    for _ in range(op.k):
+        values.append(reduction(tosa.select(free, x, reduction.identity(x.dtype))))
+        is_best = tosa.equal(x, values[-1])
+        if x.dtype.is_float:
+            are_nan = (tosa.logical_not(tosa.equal(y, y)) for y in (x, values[-1]))
+            is_best = tosa.logical_or(is_best, tosa.logical_and(*are_nan))
+        first = _first_true(tosa.logical_and(free, is_best), op.axis)
+        positions.append(tosa.reshape(first, values[-1].shape))
+        free = tosa.logical_and(free, tosa.logical_not(tosa.equal(everywhere, positions[-1])))
+    return [tosa.concat(values, op.axis), tosa.concat(positions, op.axis)]
+
+
+def refuse_scatter_reduction(node: Node) -> None:
+    assert isinstance(node.op, tosa.Scatter)
+    support(node.op.reduction is None, "a scatter that combines its updates, in TOSA")

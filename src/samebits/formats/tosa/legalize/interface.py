@@ -1,0 +1,92 @@
+"""Inputs, outputs and state, in the types that a file can have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import support
+from samebits.formats.tosa.legalize.bounds import Bounds
+from samebits.formats.tosa.legalize.types import (
+    INT32,
+    WIDE,
+    can_be_carried,
+    carried,
+    carrier,
+    restored,
+)
+from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant
+from samebits.ir.rewrite import inline
+
+_KEPT = (DType.INT4, DType.INT48)  # TOSA has these, though few operators take them
+
+
+def _stored(dtype: DType) -> DType:
+    return dtype if dtype in _KEPT else carrier(dtype)
+
+
+def _pieces(x: Value) -> list[Value]:
+    """A variable is int8 or a float, so other integers are kept a byte at a time."""
+    x = carried(x)
+    if x.dtype.is_float or x.dtype.size == 1:
+        return [x if x.dtype.is_float else tosa.cast(x, DType.INT8)]
+    return [
+        tosa.cast(tosa.ArithmeticRightShift()(x, 8 * n) if n else x, DType.INT8)
+        for n in range(x.dtype.size)
+    ]
+
+
+def _joined(pieces: list[Value], dtype: DType) -> Value:
+    *lower, x = pieces
+    for piece in reversed(lower):
+        x = tosa.logical_left_shift(tosa.cast(x, INT32), 8)
+        x = tosa.bitwise_or(x, tosa.bitwise_and(tosa.cast(piece, INT32), 255))
+    return tosa.cast(x, carrier(dtype))
+
+
+def retype_interface(graph: Graph, input_bits: int) -> Graph:
+    """An input that is wider than int32 is taken to need only `input_bits` beside its sign."""
+    reach = Bounds(-(1 << input_bits), (1 << input_bits) - 1)
+
+    def assumed(x: Value, like: Value) -> Value:
+        known = reach if like.dtype.is_signed else reach._replace(low=0)
+        return x if x.dtype is like.dtype else restored(x, like.dtype, known)
+
+    inputs = {
+        name: Value(TensorType(_stored(x.dtype), x.shape)) for name, x in graph.inputs.items()
+    }
+    for name, x in inputs.items():
+        x.set_label(Label(name))
+    initial = [_pieces(constant(state.initial, state.value.dtype)) for state in graph.states]
+    found = [[Value(piece.type) for piece in pieces] for pieces in initial]
+    joined = (_joined(pieces, state.value.dtype) for pieces, state in zip(found, graph.states))
+    results = inline(graph, list(map(assumed, [*inputs.values(), *joined], graph.parameters)))
+    for name, y in zip([*graph.outputs, *(state.name for state in graph.states)], results):
+        support(
+            y.dtype in _KEPT or can_be_carried(y),
+            f"TOSA has no {y.dtype}, and {name!r} may not fit int32",
+        )
+    states = [
+        State(
+            f"{state.name}/byte{n}" if first[1:] else state.name, np.asarray(start.data), old, new
+        )
+        for state, first, olds, update in zip(
+            graph.states, initial, found, results[len(graph.outputs) :]
+        )
+        for n, (start, old, new) in enumerate(zip(first, olds, _pieces(update)))
+    ]
+    outputs = {name: tosa.cast(y, _stored(y.dtype)) for name, y in zip(graph.outputs, results)}
+    return Graph(inputs, outputs, tuple(states), tuple(_notices(graph, input_bits)))
+
+
+def _notices(graph: Graph, input_bits: int) -> Iterator[str]:
+    for side, values in (("input", graph.inputs), ("output", graph.outputs)):
+        for name, x in values.items():
+            if (stored := _stored(x.dtype)) is not x.dtype:
+                notice = f"TOSA has no {x.dtype}, so {side} {name!r} is {stored}"
+                if x.dtype in WIDE and side == "input":
+                    yield f"{notice}, and its values must lie within ±2^{input_bits}."
+                else:
+                    yield notice + (", with the same bits." if x.dtype.bits <= 16 else ".")

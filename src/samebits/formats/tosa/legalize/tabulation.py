@@ -1,0 +1,172 @@
+"""Elementwise float arithmetic from integers to integers, as integer tables.
+
+TOSA only bounds the error of a float operator, so it could round a quantised result either way.
+A table of our own results keeps the bits on every implementation, and needs no floats.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from samebits import tosa
+from samebits.formats.tosa.legalize.bounds import Bounds, bounds
+from samebits.formats.tosa.legalize.steps import clip, look_up, rescale
+from samebits.ir import Array, DType, Graph, Node, Value, constant
+from samebits.ir.regions import map_regions
+from samebits.ir.rewrite import rebuild
+
+MAX_COMBINATIONS = 1 << 16  # of the operands' values: two 8-bit tensors, or a 16-bit one
+MAX_ENTRIES = 1 << 22
+_ROUNDINGS = ("CAST", "CLAMP", "rint", "round_away")
+
+
+class _Formula:
+    """The nodes that compute `result` from the integer tensors `operands`, and from constants."""
+
+    def __init__(self, result: Value, floating: set[Value]):
+        self.result, self.operands = result, list[Value]()
+        pending, seen = list(result.operands), set()
+        while pending:
+            if (value := pending.pop()).data is None and value not in seen:
+                seen.add(value)
+                if value in floating:
+                    pending += value.operands
+                else:
+                    self.operands.append(value)
+        self.nodes = Graph.of(self.operands, [result]).nodes
+        constants = (x.shape for node in self.nodes for x in node.inputs if x.data is not None)
+        self.channels = tosa.broadcast_shape((1,) * result.rank, *constants)
+
+    def __call__(self, *arguments: Array) -> Array:
+        """The arguments broadcast against `channels`, and may have further leading axes."""
+        arrays = {x: array.astype(x.dtype.numpy) for x, array in zip(self.operands, arguments)}
+        for node in self.nodes:
+            (arrays[node.output],) = node.op.run(*(arrays.get(x, x.data) for x in node.inputs))
+        return arrays[self.result]
+
+
+def tabulate(graph: Graph) -> Graph:
+    floating: set[Value] = set()  # elementwise results that are floats, or follow from one
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        results = map_regions(node.op, tabulate).apply(*inputs)
+        if isinstance(node.op, tosa.Elementwise) and (y := results[0]).data is None:
+            if y.dtype.is_float or not floating.isdisjoint(inputs):
+                if y.dtype.is_integer and y.dtype.bits <= 16:
+                    return [_replacement(_Formula(y, floating)) or y]
+                floating.add(y)
+        return results
+
+    return rebuild(graph, translate)
+
+
+def _replacement(formula: _Formula) -> Value | None:
+    if any(x.dtype.is_float or x.dtype.bits > 32 for x in formula.operands):
+        return None
+    return _table(formula) or _thresholds(formula)
+
+
+def _table(formula: _Formula) -> Value | None:
+    """The result for every combination of the operands' values."""
+    y, operands, channels = formula.result, formula.operands, formula.channels
+    if [x.dtype for x in operands] == [DType.INT8] and math.prod(channels) == 1:
+        return tosa.Table(formula(np.arange(-128, 128)).ravel())(operands[0])
+    ranges = [range(low, high + 1) for low, high in map(bounds, operands)]
+    combinations, stride = math.prod(map(len, ranges)), math.prod(channels)
+    if combinations > MAX_COMBINATIONS or combinations * stride > MAX_ENTRIES:
+        return None
+    grids = (grid.reshape(grid.shape + (1,) * y.rank) for grid in np.ix_(*ranges))
+    table = np.broadcast_to(formula(*grids), (*map(len, ranges), *channels))
+    index = constant(np.arange(stride).reshape(channels), DType.INT32)
+    for x, values in reversed(list(zip(operands, ranges))):
+        position = tosa.sub(tosa.cast(x, DType.INT32), values.start)
+        index = tosa.add(index, tosa.mul(position, stride) if stride > 1 else position)
+        stride *= len(values)
+    return look_up(table, index)
+
+
+def _line(formula: _Formula) -> tuple[Array, Array] | None:
+    """The slope and offset of a formula that scales, shifts, rounds and clamps, and so rises."""
+    slope, offset = np.ones(formula.channels), np.zeros(formula.channels)
+    for node in formula.nodes:
+        others = [x.data.astype(np.float64) for x in node.inputs[1:] if x.data is not None]
+        if len(others) != len(node.inputs) - 1:
+            return None
+        if isinstance(op := node.op, tosa.Rescale):
+            gain = others[0] / 2 ** others[1]
+            slope, offset = slope * gain, (offset - op.input_zp) * gain + op.output_zp
+        elif op.name in ("MUL", "divide") and node.output.dtype.is_float:
+            gain = others[0] if op.name == "MUL" else 1 / others[0]
+            slope, offset = slope * gain, offset * gain
+        elif op is tosa.add:
+            offset = offset + others[0]
+        elif op.name not in _ROUNDINGS or node.output.dtype.bits < 32:
+            return None
+    return (slope, offset) if np.all((slope > 0) & (slope < 2**20)) else None
+
+
+def _thresholds(formula: _Formula) -> Value | None:
+    """A rising formula with few levels: estimate the level, and look up where the next begins."""
+    y, (x, *more) = formula.result, formula.operands
+    by_last_axis = math.prod(formula.channels[:-1]) == 1
+    if more or x.dtype is not DType.INT32 or y.dtype.bits != 8 or not by_last_axis:
+        return None
+    with np.errstate(all="ignore"):
+        line = _line(formula)
+    if line is None or np.ptp(line[1]) or not (offset := float(line[1].flat[0])).is_integer():
+        return None
+    slope, reach = line[0].ravel(), bounds(x)
+
+    def exact(points: Array) -> Array:
+        return formula(points).reshape(len(points), -1).astype(np.int64)
+
+    lowest, highest = (
+        int(exact(np.array([[reach.low]])).min()),
+        int(exact(np.array([[reach.high]])).max()),
+    )
+    levels = np.arange(lowest + 1, max(highest, lowest + 1) + 1)[:, None]
+    starts = _first_reaching(exact, levels, (levels - 0.5 - offset) / slope, reach)
+    ends = np.broadcast_to(np.array(reach)[:, None], (2, len(slope)))
+    points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach)
+
+    def rescaled(total: Value) -> Value:
+        return rescale(total, slope, DType.INT8, int(offset))
+
+    def corrected(total: Value) -> Value:
+        # Twice the slope and a shift put the estimate at the right level or the one below.
+        total = clip(
+            total, np.maximum(starts[0] - 1, reach.low), np.minimum(starts[-1], DType.INT32.max - 1)
+        )
+        steps = tosa.ArithmeticRightShift()(rescale(total, 2 * slope, DType.INT32), 1)
+        below = clip(tosa.add(steps, int(offset) - lowest), 0, len(levels) - 1)
+        next_start = np.minimum(starts, DType.INT32.max).astype(np.int32).T
+        index = tosa.add(below, np.arange(len(slope)) * len(levels))
+        above = tosa.greater_equal(total, look_up(next_start, index))
+        return tosa.cast(tosa.add(tosa.add(below, tosa.cast(above, DType.INT32)), lowest), y.dtype)
+
+    # Both forms rise, so one that is right on both sides of every step is right everywhere.
+    plain = y.dtype is DType.INT8 and Bounds(int(offset), int(offset)).fit(DType.INT8)
+    expected = exact(points)
+    for form in [rescaled, corrected] if plain else [corrected]:
+        if np.array_equal(np.asarray(form(constant(points, DType.INT32)).data), expected):
+            return form(tosa.broadcast_to(x, y.shape))
+    return None
+
+
+def _first_reaching(
+    function: Callable[[Array], Array], levels: Array, near: Array, reach: Bounds
+) -> Array:
+    """The least argument at which `function` has each level, or one past the range if none has."""
+    doubt = 2 + abs(near) * 2.0**-14
+    low, high = (
+        np.clip(end, reach.low, reach.high + 1).astype(np.int64)
+        for end in (near - doubt, near + doubt)
+    )
+    while np.any(low < high):
+        middle = (low + high) >> 1
+        reached = (function(np.minimum(middle, reach.high)) >= levels) | (low == high)
+        low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
+    return np.asarray(low)

@@ -1,0 +1,179 @@
+"""Element types that TOSA lacks, or lacks for some operator.
+
+Such an operator runs on another type, between casts that then cancel with their neighbours'.
+Unsigned tensors are left as the same bits in a signed type, and wider ones as int32 where
+their bounds show that nothing is lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import tosa
+from samebits.formats.tosa.legalize.bounds import Assume, Bounds, bounds
+from samebits.formats.tosa.legalize.steps import clip
+from samebits.formats.tosa.module import signless
+from samebits.formats.tosa.specification import SIGNATURES
+from samebits.ir import DType, Graph, Node, TensorType, Value, constant
+from samebits.ir.regions import regions_of
+from samebits.ir.rewrite import inline
+from samebits.passes.approximations import approximated
+
+INT32 = DType.INT32
+WIDE = frozenset([DType.INT48, DType.INT64, DType.UINT32, DType.UINT64])
+SMALL_UNSIGNED = frozenset([DType.UINT8, DType.UINT16])
+_CARRIERS = dict.fromkeys(WIDE, INT32) | {dtype: signless(dtype) for dtype in SMALL_UNSIGNED}
+_CARRIERS |= {DType.INT4: DType.INT8, DType.FLOAT64: DType.FLOAT32}
+
+_COMPARING = ("EQUAL", "GREATER", "GREATER_EQUAL", "MAXIMUM", "MINIMUM")
+_ON_BITS = ("SELECT", "SCATTER", "BITWISE_", "LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT")
+_COUNTER = Bounds(-(1 << 30), 1 << 30)
+_MAX_COUNTER_STEP = 16  # a loop's wide counter would take 2^26 turns to leave int32
+
+
+def carrier(dtype: DType) -> DType:
+    """The type that stands for `dtype` in a file."""
+    return _CARRIERS.get(dtype, dtype)
+
+
+def can_be_carried(x: Value) -> bool:
+    return x.dtype not in WIDE or bounds(x).fit(INT32)
+
+
+def carried(x: Value) -> Value:
+    return tosa.cast(x, carrier(x.dtype))
+
+
+def restored(x: Value, dtype: DType, known: Bounds | None) -> Value:
+    """The inverse of `carried`."""
+    return tosa.cast(Assume(known)(x) if known and dtype in WIDE else x, dtype)
+
+
+def simplify_cast(node: Node) -> Value | None:
+    (x,), source, target = node.inputs, node.inputs[0].dtype, node.output.dtype
+    if source is target:
+        return x
+    if isinstance(x.op, tosa.Cast) and source in _CARRIERS and _can_skip(x, target):
+        return tosa.cast(x.operands[0], target)
+    if DType.BOOL in (source, target) and (source.is_float or target.is_float):
+        if target is DType.BOOL:
+            return tosa.logical_not(tosa.equal(x, 0))
+        return tosa.cast(tosa.cast(x, DType.INT8), target)
+    if source in SMALL_UNSIGNED and target is not carrier(source):
+        return tosa.cast(tosa.bitwise_and(tosa.cast(carried(x), INT32), source.max), target)
+    if source is DType.INT48 and not isinstance(x.op, tosa.Cast) and can_be_carried(x):
+        one = constant(1 << 14, DType.INT16), constant(14, DType.INT8)
+        return tosa.cast(tosa.Rescale(INT32)(x, *one), target)
+    if source is carrier(target) or not can_be_carried(node.output):
+        return None
+    if target in SMALL_UNSIGNED and source.is_float:
+        x = clip(tosa.cast(x, INT32), 0, target.max)
+    return tosa.cast(tosa.cast(x, carrier(target)), target) if target in _CARRIERS else None
+
+
+def _can_skip(middle: Value, target: DType) -> bool:
+    """Whether a cast straight to `target` gives the same as one by way of `middle`."""
+    (x,) = middle.operands
+    if x.dtype.is_float or middle.dtype.is_float:
+        return x.dtype.is_float and middle.dtype is DType.FLOAT64
+    truncates = target.is_integer and target.bits <= middle.dtype.bits
+    return truncates or bounds(x).fit(middle.dtype)
+
+
+def narrow_float64(node: Node) -> Sequence[Value] | None:
+    computes = not isinstance(node.op, tosa.Cast | tosa.ControlFlow)
+    if not computes or all(x.dtype is not DType.FLOAT64 for x in node.inputs):
+        return None
+    approximated(node, "TOSA has no float64: this is computed in float32")
+    results = node.op.apply(*(carried(x) if x.dtype.is_float else x for x in node.inputs))
+    return [tosa.cast(new, old.dtype) for new, old in zip(results, node.outputs)]
+
+
+def retype(node: Node) -> Value | None:
+    """An operator on integers or bools, on the nearest type that TOSA allows it."""
+    op = node.op
+    dtype = node.inputs[isinstance(op, tosa.Select)].dtype
+    if isinstance(op, tosa.Cast | tosa.Rescale | tosa.Table) or op.name not in SIGNATURES:
+        return None
+    allowed = {DType(row[0]) for row in SIGNATURES[op.name].types}
+    if dtype in allowed or dtype.is_float or op is tosa.clz:
+        return None
+    inputs = list(node.inputs)
+    if dtype in WIDE:
+        inputs = _saturated_limits(inputs) if op.name in _COMPARING else inputs
+        if not all(map(can_be_carried, [*inputs, node.output])):
+            return None
+        if "SHIFT" in op.name and not bounds(inputs[1]).within(0, 31):
+            return None
+    holding = [
+        kind for kind in (INT32, DType.INT16) if kind in allowed and Bounds.of(dtype).fit(kind)
+    ]
+    moves_bits = isinstance(op, tosa.Movement) or op.name.startswith(_ON_BITS)
+    if (moves_bits or dtype in WIDE) and carrier(dtype) in allowed:
+        holding = [carrier(dtype)]
+    if not holding:
+        return None
+    result = op(*(tosa.cast(x, holding[0]) if x.dtype is dtype else x for x in inputs))
+    return tosa.cast(result, node.output.dtype)
+
+
+def _saturated_limits(operands: list[Value]) -> list[Value]:
+    """A constant beyond int32, such as "no limit", compares like the end of int32."""
+    computed = (bounds(x) for x in operands if x.data is None)
+    if not all(found.within(INT32.min + 1, INT32.max - 1) for found in computed):
+        return operands
+    low = max(INT32.min, operands[0].dtype.min)
+    return [
+        x if x.data is None else constant(np.clip(x.data, low, INT32.max), x.dtype)
+        for x in operands
+    ]
+
+
+def split_clamp(node: Node) -> Value | None:
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, tosa.Clamp)
+    if x.dtype.is_float or x.dtype in (DType.INT8, DType.INT16):
+        return None
+    x = tosa.maximum(x, op.low) if op.low > x.dtype.min else x
+    return tosa.minimum(x, op.high) if op.high < x.dtype.max else x
+
+
+def retype_regions(node: Node) -> Sequence[Value] | None:
+    """Control flow on the types that stand for its operands and results."""
+    values = [*node.inputs, *node.outputs]
+    if not any(x.dtype in _CARRIERS for x in values) or not all(map(can_be_carried, node.inputs)):
+        return None
+    operands = node.inputs[1:] if isinstance(node.op, tosa.CondIf) else node.inputs
+    known = [bounds(x) if x.dtype in WIDE else None for x in operands]
+    if isinstance(node.op, tosa.WhileLoop):
+        changing = (a is not b for a, b in zip(node.op.body.parameters, node.op.body.results))
+        known = [
+            Bounds.around(first + _COUNTER) if first and changes else first
+            for first, changes in zip(known, changing)
+        ]
+    regions, results = {}, []
+    for name, region in regions_of(node.op).items():
+        parameters = [Value(TensorType(carrier(x.dtype), x.shape)) for x in operands]
+        arguments = [
+            restored(new, old.dtype, k) for new, old, k in zip(parameters, operands, known)
+        ]
+        results.append(inline(region, arguments))
+        regions[name] = Graph.of(parameters, map(carried, results[-1]))
+    if isinstance(node.op, tosa.WhileLoop):
+        results = results[-1:]
+        for before, y in zip(known, results[0]):
+            if before and not bounds(y).within(
+                before.low - _MAX_COUNTER_STEP, before.high + _MAX_COUNTER_STEP
+            ):
+                return None
+    if not all(can_be_carried(y) for ys in results for y in ys):
+        return None
+    outputs = replace(node.op, **regions).apply(*map(carried, node.inputs))
+    candidates = zip(*results, *([operands] if isinstance(node.op, tosa.WhileLoop) else []))
+    return [
+        restored(new, old.dtype, Bounds.around(n for y in ys if y.dtype in WIDE for n in bounds(y)))
+        for new, old, ys in zip(outputs, node.outputs, candidates)
+    ]
