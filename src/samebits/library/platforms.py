@@ -9,6 +9,7 @@ from typing import Literal
 from samebits.backends.native import architecture
 from samebits.codegen.cpu import ISAS
 from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.codegen.micro import DSP, MVE
 from samebits.errors import InputError, UnsupportedError
 
 System = Literal["linux", "android", "cortex-m", "wasm", "bare", "any"]
@@ -78,10 +79,10 @@ PLATFORMS = {
         Platform("linux-arm64", "linux", "aarch64-linux-gnu.2.17", _ARM64),
         Platform("android-arm64", "android", "aarch64-linux-musl", _ARM64, extras="+reserve_x18"),
         Platform("android-x86_64", "android", "x86_64-linux-musl", _X86),
-        Platform("cortex-m4", "cortex-m", _THUMB, cpu="cortex_m4+vfp4d16sp"),
+        Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.
-        Platform("cortex-m55", "cortex-m", _THUMB, cpu="cortex_m55+mve+fp_armv8d16"),
-        Platform("hexagon", "bare", "hexagon-linux-musl", cpu="hexagonv67"),
+        Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
+        Platform("hexagon", "bare", "hexagon-freestanding", cpu="hexagonv67"),
         Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
         Platform("wasm", "wasm", "wasm32-freestanding", cpu="generic+simd128"),
         Platform("c", "any", ""),

@@ -13,6 +13,7 @@ from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
 from samebits.codegen.memory import WEIGHTS, Image
+from samebits.codegen.micro import MicroTarget
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.deploy.toolchain import EXACT_FLAGS
@@ -65,7 +66,7 @@ def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
 
 
 def library_sources(models: Sequence[LibraryModel], platform: Platform, name: str) -> Sources:
-    targets = [CpuTarget(isa) for isa in platform.isas]
+    targets = [(MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas]
     alignment = targets[0].alignment
     weights, variants = Image(WEIGHTS, alignment), []
     files = _fixed_files(platform, [header for target in targets for header in target.headers])

@@ -1,0 +1,82 @@
+"""Depthwise int8 convolutions, a pixel at a time, read where they lie.
+
+The zero point is subtracted as a byte is widened, so taps in the padding can be skipped.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index, flatten, unflatten
+from samebits.codegen.loops import Kernel
+from samebits.codegen.micro.pixels import PixelKernel, instruction
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr, const
+
+_UNROLLED_TAPS = 9
+
+
+class DepthwiseKernel(PixelKernel):
+    def __init__(self, group: Group, isa: Isa, filter: Filter):
+        super().__init__(group, isa, replace(filter, input_zp=0))
+        self.offset = -filter.input_zp
+        self.block = 8 if isa.lanes > 1 and self.channels % 8 == 0 else 4
+        # Multiplying parts even channels from odd ones.
+        order = np.arange(self.channels).reshape(-1, self.block // 2, 2).swapaxes(1, 2).ravel()
+        taps = self.weights.reshape(self.channels, -1)
+        narrow = self.block == 8 and taps.min() >= -128 and taps.max() <= 127
+        taps = (taps if self.block == 8 else taps[order]).astype(np.int8 if narrow else np.int16)
+        packed = taps.reshape(-1, self.block, taps.shape[1]).swapaxes(1, 2).ravel()
+        self.packed = self.builder.constant(packed)
+        assert self.start is not None
+        self.biases = self.builder.constant(self.start[order])
+
+    def build(self) -> Kernel:
+        b, (_, height, width, _) = self.builder, self.x.shape
+        _, rows, columns, _ = self.weights.shape
+        lanes, add = (4, self._add_vector) if self.block == 8 else (1, self._add_word)
+        sums = self.exact_scratch(DType.INT32, self.channels)
+        with b.work(self.pixel_count) as pixel:
+            at = unflatten(pixel, self.output.shape[:-1])
+            with b.loop(self.channels // self.block, unroll=False) as block:
+                first = block * self.block
+                starts = range(0, self.block, lanes)
+                totals = [b.let(self.biases.load(first + start, lanes)) for start in starts]
+                with b.loop(rows, unroll=rows * columns <= _UNROLLED_TAPS) as ky:
+                    with b.when(self.tap(at, ky, Index())[0].inside(height)):
+                        with b.loop(columns, unroll=columns <= _UNROLLED_TAPS) as kx:
+                            y, x = self.tap(at, ky, kx)
+                            with b.when(x.inside(width)):
+                                place = flatten((block, ky, kx, 0), (1, rows, columns, self.block))
+                                add(totals, flatten((at[0], y, x, first), self.x.shape), place)
+                for start, total in zip(starts, self._in_order(totals)):
+                    b.store(sums, first + start, total)
+            self.store_results(sums, pixel, 1)
+        return b.kernel
+
+    def _add_word(self, totals: list[Expr], source: Index, place: Index) -> None:
+        b = self.builder
+        word = b.let(self.source.load(source, dtype=DType.INT32))
+        offsets = const(np.full(2, self.offset, np.int16).view(np.int32)[0], DType.INT32)
+        for at, half in ((0, "even"), (2, "odd")):
+            x = b.let(instruction(f"add_{half}_bytes", offsets, word))
+            weights = b.let(self.packed.load(place + at, dtype=DType.INT32))
+            for total, name in zip(totals[at:], ("dot_low", "dot_high")):
+                b.assign(total, instruction(name, total, x, weights))
+
+    def _add_vector(self, totals: list[Expr], source: Index, place: Index) -> None:
+        b = self.builder
+        x = b.let(self.source.load(source, 8).cast(DType.INT16) + self.offset)
+        weights = b.let(self.packed.load(place, 8).cast(DType.INT16))
+        for total, half in zip(totals, ("even", "odd")):
+            b.assign(total, total + instruction(f"{half}_products", x, weights, lanes=4))
+
+    def _in_order(self, totals: list[Expr]) -> list[Expr]:
+        if self.block == 4:
+            return [totals[at] for at in (0, 2, 1, 3)]
+        return [Expr("shuffle", DType.INT32, tuple(totals), [0, 4, 1, 5, 2, 6, 3, 7], 8)]

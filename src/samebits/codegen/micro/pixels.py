@@ -1,0 +1,63 @@
+"""What the two convolution schedules share: a few whole pixels of sums, and then their epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from samebits.codegen.cpu.dots import FLOATS, Dot
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.tiling import Filter, TiledKernel
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index, flatten, unflatten
+from samebits.codegen.loops import Buffer
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr
+
+
+def instruction(name: str, *operands: Expr, lanes: int = 1) -> Expr:
+    """A function of `runtime/cortex_m.h`."""
+    return Expr("call", DType.INT32, operands, f"sb_{name}", lanes)
+
+
+class PixelKernel(TiledKernel):
+    """The sums wait in scratch memory, which leaves every register to the loop that makes them."""
+
+    def __init__(self, group: Group, isa: Isa, filter: Filter):
+        assert group.anchor is not None and filter.weights is not None
+        is_float = group.anchor.inputs[0].dtype.is_float
+        super().__init__(group, isa, filter, FLOATS if is_float else Dot(DType.INT8, DType.INT8))
+        self.weights, self.channels = filter.weights, len(filter.weights)
+        self.pixel_count = self.output.type.size // self.channels
+        self.source = self.builder.tensor(self.x)
+
+    def tap(self, pixel: Sequence[Index], ky: Index, kx: Index) -> tuple[Index, Index]:
+        """The row and column of the input, which may lie in the padding."""
+        window = self.filter.window
+        axes = zip(pixel[1:], (ky, kx), window.stride, window.dilation, window.padding)
+        y, x = (at * stride + k * step - before for at, k, stride, step, (before, _) in axes)
+        return y, x
+
+    def store_results(self, sums: Buffer, first: Index, pixels: int) -> None:
+        """`sums` has a row of channels for each pixel from `first` on."""
+        b, lanes, row = self.builder, self.isa.lanes, sums.size // pixels
+
+        def store(channel: Index) -> None:
+            for pixel in range(pixels):
+                at = (*unflatten(first + pixel, self.output.shape[:-1]), channel)
+                total = b.let(sums.load(pixel * row + channel), self.bounds)
+                if self.late_bias is not None:
+                    total += self.tensors.constant(self.late_bias, at[-1:])
+                value = self.tensors.result(at, total)
+                b.store(b.tensor(self.output), flatten(at, self.output.shape), value)
+
+        whole = self.channels // lanes * lanes if lanes > 1 else 0
+        if whole:
+            with b.loop(whole // lanes, unroll=False) as block, self.vectors.over(lanes) as lane:
+                store(block * lanes + lane)
+        with b.loop(self.channels, whole, unroll=False) as channel:
+            store(channel)
+
+    def exact_scratch(self, dtype: DType, size: int) -> Buffer:
+        """Without the room that `Builder.scratch` leaves for vectors to overrun."""
+        self.builder.kernel.buffers.append(buffer := Buffer("scratch", dtype, size))
+        return buffer

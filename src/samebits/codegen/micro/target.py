@@ -1,0 +1,51 @@
+"""Which schedule a microcontroller gives each group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from samebits import tosa
+from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.fusion import Group
+from samebits.codegen.loops import Kernel
+from samebits.codegen.micro.dense import DenseKernel
+from samebits.codegen.micro.depthwise import DepthwiseKernel
+from samebits.ir import DType, Node
+
+DSP = Isa("dsp", "thumb", header="cortex_m.h")
+MVE = Isa("mve", "thumb", header="cortex_m.h", lanes=4, natives=frozenset(["sb_mul_high_i32x4"]))
+
+_Product = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
+
+
+class MicroTarget(CpuTarget):
+    def __init__(self, isa: Isa):
+        super().__init__(isa)
+        self.alignment = 16 if isa.lanes > 1 else 8
+
+    def absorbs(self, anchor: Node, producer: Node) -> bool:
+        return not isinstance(anchor.op, _Product) and super().absorbs(anchor, producer)
+
+    def kernels(self, group: Group) -> Sequence[Kernel]:
+        # MVE has no 64-bit arithmetic to speak of, and its floats flush denormals.
+        dtypes = {x.dtype for node in group.nodes for x in (*node.inputs, *node.outputs)}
+        isa = self.isa if all(x.size <= 4 and not x.is_float for x in dtypes) else DSP
+        if group.anchor and isinstance(group.anchor.op, _Product):
+            kernel = _product_kernel(group, group.anchor, isa)
+            return [kernel] if kernel else CpuTarget(GENERIC).kernels(group)
+        return CpuTarget(isa).kernels(group)
+
+
+def _product_kernel(group: Group, node: Node, isa: Isa) -> Kernel | None:
+    x, filter = node.inputs[0], Filter.of(node)
+    if filter is None or (weights := filter.weights) is None:
+        return None
+    narrow = x.dtype is DType.INT8 and weights.min() >= -128 and weights.max() <= 127
+    if filter.groups == 1 and (narrow or x.dtype is DType.FLOAT32):
+        return DenseKernel(group, isa, filter).build()
+    if x.dtype is DType.INT8 and filter.groups == len(weights) == x.shape[-1]:
+        if len(weights) % 4 == 0 and node.inputs[1].dtype.bits <= 8:
+            return DepthwiseKernel(group, isa, filter).build()
+    return None

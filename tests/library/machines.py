@@ -1,0 +1,150 @@
+"""The processors on which libraries are run, most of them emulated."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from samebits.deploy.toolchain import lasting_cache, zig
+from samebits.library.binaries import Toolchain
+from samebits.library.platforms import platform_named
+from samebits.library.sources import embedded
+
+PROGRAMS = Path(__file__).with_name("programs")
+_TIMEOUT = 3000
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`isa` is what a library must choose here. `tick` is the instructions in a timer's tick."""
+
+    name: str
+    target: str
+    command: tuple[str, ...] = ()
+    isa: str | None = None
+    tick: float = 0
+
+    @property
+    def missing(self):
+        """What must be installed first, if anything."""
+        if self.command and not shutil.which(self.command[0]):
+            return self.command[0]
+        return next((x for x in self.command if x.startswith("/") and not Path(x).exists()), None)
+
+
+def _user(architecture, cpu):
+    return f"qemu-{architecture}", "-L", f"/usr/{architecture}-linux-gnu", "-cpu", cpu
+
+
+def _board(name):
+    quiet = "-nographic", "-monitor", "none", "-serial", "none", "-nic", "none"
+    console = "-chardev", "stdio,id=out", "-semihosting-config", "enable=on,chardev=out"
+    return "qemu-system-arm", "-M", name, *quiet, *console, "-icount", "shift=0", "-kernel"
+
+
+MACHINES = {
+    machine.name: machine
+    for machine in (
+        Machine("host", "host"),
+        Machine("nehalem", "linux-x86_64", ("qemu-x86_64", "-cpu", "Nehalem"), "generic"),
+        Machine("cortex-a53", "linux-arm64", _user("aarch64", "cortex-a53"), "neon"),
+        Machine("cortex-a76", "linux-arm64", _user("aarch64", "cortex-a76"), "dotprod"),
+        Machine("i8mm", "linux-arm64", _user("aarch64", "max,pauth=off"), "i8mm"),
+        Machine("riscv64", "riscv64", _user("riscv64", "rv64")),
+        Machine("hexagon", "hexagon", ("qemu-hexagon",)),
+        Machine("wasm", "wasm", ("node",)),
+        Machine("cortex-m4", "cortex-m4", _board("mps2-an386"), tick=40),
+        Machine("cortex-m55", "cortex-m55", _board("mps3-an547"), tick=31.25),
+    )
+}
+
+
+@dataclass
+class Result:
+    """What one model did. Only a microcontroller measures instructions and stack."""
+
+    outputs: list[np.ndarray]
+    passed_self_test: bool
+    instructions: int = 0
+    stack: int = 0
+
+
+def execute(*command, **options):
+    done = subprocess.run(
+        list(map(str, command)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=_TIMEOUT,
+        **options,
+    )
+    assert done.returncode == 0, f"{command[0]} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def run_on(machine, folder, models, inputs, work, self_test=True):
+    """A result for each of the models of the library in `folder`, given a list of arrays each."""
+    platform = platform_named(machine.target)
+    if platform.has_threads:
+        return _run_example(machine, platform, folder, models, inputs, work, self_test)
+    given = b"".join(x.tobytes() for arrays in inputs for x in arrays)
+    if platform.system == "wasm":
+        (work / "given").write_bytes(given)
+        (module,) = folder.glob("lib/*.wasm")
+        arguments = PROGRAMS / "run.mjs", folder / "lib/samebits.mjs", module, work / "given"
+    else:
+        arguments = [_link_bare(platform, folder, given, work)]
+    results = []
+    for model, line in zip(models, execute(*machine.command, *arguments).splitlines(), strict=True):
+        ticks, outputs, status, stack = line.split(" ")
+        arrays = _arrays(model, bytes.fromhex(outputs))
+        instructions = round(int(ticks, 16) * machine.tick)
+        results.append(Result(arrays, int(status, 16) == 0, instructions, int(stack, 16)))
+    return results
+
+
+def _arrays(model, data):
+    arrays, start = [], 0
+    for info in model.outputs:
+        count = int(np.prod(info.shape))
+        arrays.append(np.frombuffer(data, info.dtype, count, start).reshape(info.shape))
+        start += arrays[-1].nbytes
+    assert start == len(data)
+    return arrays
+
+
+def _link_bare(platform, folder, given, work):
+    for path, content in embedded("given", given).items():
+        (work / Path(path).name).write_bytes(content.encode() if type(content) is str else content)
+    tools, program = Toolchain(platform, folder, work), work / "program.elf"
+    sources, (archive,) = [PROGRAMS / "bare.c", work / "given.c"], folder.glob("lib/*.a")
+    if platform.system == "cortex-m":
+        objects = tools.compile([*sources, folder / "examples/mps2.c"])
+        tools.link([*objects, archive, f"-Wl,-T,{folder}/examples/mps2.ld", "-Wl,-e,reset"], program)
+    else:
+        objects = tools.compile([*sources, PROGRAMS / "hexagon.c"])
+        tools.link([*objects, archive, "-static"], program)
+    return program
+
+
+def _run_example(machine, platform, folder, models, inputs, work, self_test):
+    """Through the shared library, with the example program that comes with it."""
+    (library,) = folder.glob("lib/*.so")
+    sources = f"-I{folder}/include", folder / "examples/main.c", library
+    zig(["cc", *platform.flags, "-O2", *sources, "-o", work / "example"], work, lasting_cache())
+    environment = os.environ | {"LD_LIBRARY_PATH": str(library.parent)}
+    results = []
+    for model, arrays in zip(models, inputs, strict=True):
+        paths = [work / f"tensor{at}" for at in range(len(arrays) + len(model.outputs))]
+        for path, x in zip(paths, arrays):
+            path.write_bytes(x.tobytes())
+        command = *machine.command, work / "example", "--threads", 2, "--model", model.name
+        said = execute(*command, *paths, env=environment)
+        assert machine.isa in (None, said.split()[-1]), said
+        outputs = _arrays(model, b"".join(path.read_bytes() for path in paths[len(arrays) :]))
+        passed = self_test and "same bits" in execute(*command, env=environment)
+        results.append(Result(outputs, passed))
+    return results
