@@ -123,7 +123,9 @@ def _link_bare(platform, folder, given, work):
     sources, (archive,) = [PROGRAMS / "bare.c", work / "given.c"], folder.glob("lib/*.a")
     if platform.system == "cortex-m":
         objects = tools.compile([*sources, folder / "examples/mps2.c"])
-        tools.link([*objects, archive, f"-Wl,-T,{folder}/examples/mps2.ld", "-Wl,-e,reset"], program)
+        tools.link(
+            [*objects, archive, f"-Wl,-T,{folder}/examples/mps2.ld", "-Wl,-e,reset"], program
+        )
     else:
         objects = tools.compile([*sources, PROGRAMS / "hexagon.c"])
         tools.link([*objects, archive, "-static"], program)

@@ -2,51 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.codegen.loops import aligned
-from samebits.codegen.memory import Block, plan_arena
+from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.codegen.memory import Block
 
-_PLACEMENTS = 40_000  # the search gives up after placing this many blocks
+_PLACEMENTS = 30_000  # a search gives up after placing this many blocks
+
+Leads = Mapping[tuple[Block, Block], int]
+"""For a result and an operand: how far below the operand the result must start, to overlap it."""
 
 
-def plan_tightly(blocks: Sequence[Block], alignment: int) -> int:
+@dataclass(eq=False, kw_only=True)
+class TrailingKernel(Kernel):
+    """Its writes trail its reads of `source`, provided that they start `lead` bytes earlier.
+
+    That holds only if one thread takes the work items in order.
+    """
+
+    source: Buffer
+    lead: int
+
+
+def plan_tightly(blocks: Sequence[Block], alignment: int, leads: Leads) -> int:
     """Like `plan_arena`, but searches for a plan no larger than what is live at the busiest step.
 
     Placing each block as low as it fits gives the best plan for some order of the blocks. So a
     block that ends up too high moves towards the front, and all are placed again.
     """
-    best = plan_arena(blocks, alignment)
-    order = sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size)
-    sizes = {block: aligned(block.size, alignment) for block in order}
-    live = np.zeros(max((block.last for block in order), default=0) + 1, np.int64)
-    for block in order:
-        live[block.first : block.last + 1] += sizes[block]
-    floor, generator = int(live.max()), np.random.default_rng(0)
-    if best == floor:
-        return best
+    if not blocks:
+        return 0
+    sizes = {block: aligned(block.size, alignment) for block in blocks}
 
-    first, last = np.array([(block.first, block.last) for block in order]).T
-    rivals = {
-        block: [order[at] for at in np.flatnonzero((first <= block.last) & (last >= block.first))]
-        for block in order
-    }
-    for _ in range(_PLACEMENTS // len(order)):
-        spans: dict[Block, tuple[int, int]] = {}
-        for block in order:
-            start = 0
-            for low, high in sorted(spans[rival] for rival in rivals[block] if rival in spans):
-                start = start if start + sizes[block] <= low else max(start, high)
-            spans[block] = start, start + sizes[block]
-        if (size := max(stop for _, stop in spans.values())) < best:
-            best = size
+    def gap(lower: Block, upper: Block) -> int:
+        """The least distance between the starts of two blocks that are live together."""
+        lead = leads.get((lower, upper)) if upper.last == lower.first else None
+        return sizes[lower] if lead is None else min(aligned(lead, alignment), sizes[lower])
+
+    first, last = np.array([(block.first, block.last) for block in blocks]).T
+    rivals, live = {}, np.zeros(last.max() + 1, np.int64)
+    for block in blocks:
+        meeting = np.flatnonzero((first <= block.last) & (last >= block.first))
+        found = (blocks[at] for at in meeting.tolist())
+        rivals[block] = [(x, gap(block, x), gap(x, block)) for x in found if x is not block]
+        live[block.first : block.last + 1] += sizes[block]
+    for result, operand in leads:
+        if result in sizes and operand in sizes:
+            saved = sizes[result] - gap(result, operand)
+            live[result.first] -= min(saved, sizes[operand])
+
+    floor, best, generator = int(live.max()), sum(sizes.values()) + 1, np.random.default_rng(0)
+    largest_first = sorted(blocks, key=lambda block: -block.size)
+    latest_first = sorted(blocks, key=lambda block: -block.first)  # which suits trailing kernels
+    for order in (largest_first, latest_first):
+        for _ in range(max(_PLACEMENTS // len(order), 1)):
+            starts: dict[Block, int] = {}
             for block in order:
-                block.offset = spans[block][0]
-        if best == floor:
-            break
-        for at, block in enumerate(list(order)):
-            if spans[block][1] > floor:
-                order.insert(int(generator.integers(at)), order.pop(at))
+                start, placed = 0, (rival for rival in rivals[block] if rival[0] in starts)
+                for low, high in sorted((starts[x] - a, starts[x] + b) for x, a, b in placed):
+                    start = high if low < start < high else start
+                starts[block] = start
+            if (size := max(starts[block] + sizes[block] for block in order)) < best:
+                best = size
+                for block in order:
+                    block.offset = starts[block]
+            if best <= floor:
+                return best
+            for at, block in enumerate(list(order)):
+                if at and starts[block] + sizes[block] >= best:
+                    order.insert(int(generator.integers(at)), order.pop(at))
     return best

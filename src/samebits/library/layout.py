@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from samebits.codegen.loops import aligned
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS, Block, Image
 from samebits.codegen.program import Launch, Program
-from samebits.codegen.tight_plan import plan_tightly
+from samebits.codegen.tight_plan import TrailingKernel, plan_tightly
 from samebits.library.models import LibraryModel
 
 _POINTER = 8  # bytes, at most
@@ -56,13 +57,31 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
         elif at < len(model.inputs) + len(model.outputs):
             first, last = first if overlay else 0, end
         tensors.append(Block(size, first=first, last=last))
-    arena_size = plan_tightly([*tensors, *(b for b in blocks if b.space == ARENA)], alignment)
+    planned = {used[at]: block for at, block in enumerate(tensors) if at in used}
+    leads = {
+        (planned.get(result, result), planned.get(operand, operand)): lead
+        for result, operand, lead in _leads(program)
+    }
+    arena_size = plan_tightly(
+        [*tensors, *(b for b in blocks if b.space == ARENA)], alignment, leads
+    )
 
     header = aligned(INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(tensors)), alignment)
     regions = header, program.state.size, aligned(program.scratch_size, alignment), arena_size
     state, scratch, arena, size = itertools.accumulate(regions)
     offsets = [0, arena, state, *(arena + block.offset for block in tensors), scratch]
     return Layout(offsets, _traces(program, len(tensors)), size + alignment - 1)
+
+
+def _leads(program: Program) -> Iterator[tuple[Block, Block, int]]:
+    """Each result that may overlap the operand that it consumes, and by how much it must lead."""
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Launch) and isinstance(kernel := step.kernel, TrailingKernel):
+            blocks = dict(zip(kernel.operands, step.operands))
+            (result,) = (block for buffer, block in blocks.items() if buffer in kernel.written)
+            operand = blocks[kernel.source]
+            if result.first == number and step.operands.count(operand) == 1:
+                yield result, operand, kernel.lead
 
 
 def _traces(program: Program, count: int) -> list[tuple[int, int]]:

@@ -9,6 +9,7 @@ from typing import Literal
 from samebits.backends.native import architecture
 from samebits.codegen.cpu import ISAS
 from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.codegen.cpu.wasm import SIMD128
 from samebits.codegen.micro import DSP, MVE
 from samebits.errors import InputError, UnsupportedError
 
@@ -84,7 +85,7 @@ PLATFORMS = {
         Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
         Platform("hexagon", "bare", "hexagon-freestanding", cpu="hexagonv67"),
         Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
-        Platform("wasm", "wasm", "wasm32-freestanding", cpu="generic+simd128"),
+        Platform("wasm", "wasm", "wasm32-freestanding", (SIMD128,), "generic+simd128"),
         Platform("c", "any", ""),
     )
 }

@@ -66,7 +66,9 @@ def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
 
 
 def library_sources(models: Sequence[LibraryModel], platform: Platform, name: str) -> Sources:
-    targets = [(MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas]
+    targets = [
+        (MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas
+    ]
     alignment = targets[0].alignment
     weights, variants = Image(WEIGHTS, alignment), []
     files = _fixed_files(platform, [header for target in targets for header in target.headers])

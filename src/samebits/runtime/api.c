@@ -99,8 +99,9 @@ static samebits_status start(samebits_instance *instance, const samebits_options
     const samebits_status status =
         delegate->attach(delegate, instance->model, threads, &instance->session);
     if (status != SAMEBITS_OK) return status;
-    instance->delegate = delegate;
-  } else if (threads > 1) {
+    if (instance->session) instance->delegate = delegate;
+  }
+  if (!instance->delegate && threads > 1) {
 #if SB_THREADS
     instance->run.launcher = sb_pool_create(threads, instance->variant->scratch_size);
     instance->run.launch = sb_pool_launch;

@@ -101,12 +101,22 @@ SB_INLINE float sb_fma_f32(float a, float b, float c) { return __builtin_fmaf(a,
 #else
 /* The product is exact in a double. An inexact sum moves to its odd neighbour, which then narrows
  * as the exact sum would. Some C libraries round twice instead, so theirs is not used. */
-static inline __attribute__((unused)) float sb_fma_f32(float a, float b, float c) {
+static __attribute__((noinline, unused)) float sb_fma_to_odd(float a, float b, float c) {
   const double product = (double)a * b, sum = product + c;
   const double c_part = sum - product, error = (product - (sum - c_part)) + (c - c_part);
   uint64_t bits = sb_bits_of_f64(sum);
   if (error < 0 || error > 0) bits = (bits - ((error < 0) != (sum < 0))) | 1;
   return (float)sb_bitcast_f64(bits);
+}
+
+/* Narrowing the sum as it is can go wrong only if it is a tie, or if the result is subnormal. */
+#define SB_ROUNDED_TWICE(sum_bits, result_bits) \
+  (((sum_bits) << 3 == 0x80000000u) | (((result_bits) << 1) - 1 < 0x01000000u))
+
+SB_INLINE float sb_fma_f32(float a, float b, float c) {
+  const double sum = (double)a * b + c;
+  const int in_doubt = SB_ROUNDED_TWICE((uint32_t)sb_bits_of_f64(sum), sb_bits_of_f32((float)sum));
+  return __builtin_expect(in_doubt, 0) ? sb_fma_to_odd(a, b, c) : (float)sum;
 }
 #endif
 

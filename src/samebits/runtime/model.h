@@ -36,7 +36,8 @@ struct samebits_model {
 SB_HIDDEN extern const samebits_model sb_models[];
 SB_HIDDEN extern const int sb_model_count;
 
-/* Takes over the runs of an instance. `tensors` points at the inputs, then the outputs. */
+/* Takes over the runs of an instance. `tensors` points at the inputs, then the outputs.
+ * `attach` may leave `session` null, and the instance then runs as if it had no delegate. */
 struct samebits_delegate {
   samebits_status (*attach)(samebits_delegate *self, const samebits_model *model, int threads,
                             void **session);

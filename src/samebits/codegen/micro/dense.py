@@ -62,7 +62,7 @@ class DenseKernel(PixelKernel):
             with b.loop(self.padded // self.block, unroll=False) as block:
                 self._sum_block(sums, runs, start, block * self.block)
             self.store_results(sums, first, pixels)
-        return b.kernel
+        return self.finished(pixels)
 
     def _copy(self, to: Buffer, start: Index, source: Index | None, count: int) -> None:
         """From the input, or else the padding, in the widest pieces that fit."""
@@ -123,7 +123,9 @@ class DenseKernel(PixelKernel):
             for row, place in zip(totals, places):
                 w = b.let(self.packed.load(place, terms))
                 for total, x in zip(row, inputs):
-                    more = x.fma(w, total) if self.is_float else instruction("dot_bytes", total, x, w)
+                    more = (
+                        x.fma(w, total) if self.is_float else instruction("dot_bytes", total, x, w)
+                    )
                     b.assign(total, more)
 
         steps = self.run // terms

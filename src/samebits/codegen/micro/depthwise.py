@@ -47,17 +47,19 @@ class DepthwiseKernel(PixelKernel):
                 first = block * self.block
                 starts = range(0, self.block, lanes)
                 totals = [b.let(self.biases.load(first + start, lanes)) for start in starts]
-                with b.loop(rows, unroll=rows * columns <= _UNROLLED_TAPS) as ky:
-                    with b.when(self.tap(at, ky, Index())[0].inside(height)):
-                        with b.loop(columns, unroll=columns <= _UNROLLED_TAPS) as kx:
-                            y, x = self.tap(at, ky, kx)
-                            with b.when(x.inside(width)):
-                                place = flatten((block, ky, kx, 0), (1, rows, columns, self.block))
-                                add(totals, flatten((at[0], y, x, first), self.x.shape), place)
+                with (
+                    b.loop(rows, unroll=rows * columns <= _UNROLLED_TAPS) as ky,
+                    b.when(self.tap(at, ky, Index())[0].inside(height)),
+                    b.loop(columns, unroll=columns <= _UNROLLED_TAPS) as kx,
+                ):
+                    y, x = self.tap(at, ky, kx)
+                    with b.when(x.inside(width)):
+                        place = flatten((block, ky, kx, 0), (1, rows, columns, self.block))
+                        add(totals, flatten((at[0], y, x, first), self.x.shape), place)
                 for start, total in zip(starts, self._in_order(totals)):
                     b.store(sums, first + start, total)
             self.store_results(sums, pixel, 1)
-        return b.kernel
+        return self.finished(1)
 
     def _add_word(self, totals: list[Expr], source: Index, place: Index) -> None:
         b = self.builder

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from samebits.codegen.cpu.dots import FLOATS, Dot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.tiling import Filter, TiledKernel
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
-from samebits.codegen.loops import Buffer
+from samebits.codegen.loops import Buffer, Kernel
+from samebits.codegen.tight_plan import TrailingKernel
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
 
@@ -42,13 +45,15 @@ class PixelKernel(TiledKernel):
         b, lanes, row = self.builder, self.isa.lanes, sums.size // pixels
 
         def store(channel: Index) -> None:
+            results = {}  # stored together, so that the pixels share their parameters' loads
             for pixel in range(pixels):
                 at = (*unflatten(first + pixel, self.output.shape[:-1]), channel)
                 total = b.let(sums.load(pixel * row + channel), self.bounds)
                 if self.late_bias is not None:
                     total += self.tensors.constant(self.late_bias, at[-1:])
-                value = self.tensors.result(at, total)
-                b.store(b.tensor(self.output), flatten(at, self.output.shape), value)
+                results[flatten(at, self.output.shape)] = self.tensors.result(at, total)
+            for place, value in {x: b.let(y) for x, y in results.items()}.items():
+                b.store(b.tensor(self.output), place, value)
 
         whole = self.channels // lanes * lanes if lanes > 1 else 0
         if whole:
@@ -56,6 +61,24 @@ class PixelKernel(TiledKernel):
                 store(block * lanes + lane)
         with b.loop(self.channels, whole, unroll=False) as channel:
             store(channel)
+
+    def finished(self, pixels: int) -> Kernel:
+        """The kernel, whose work items are tiles of `pixels`. Each reads all before it writes."""
+        kernel, nodes = self.builder.kernel, self.tensors.group.nodes
+        if any(self.x in node.inputs for node in nodes if node is not self.node):
+            return kernel
+        # The first input pixel that each output pixel, or any after it, reads.
+        image, *corner = np.indices(self.output.shape[:-1]).reshape(self.x.rank - 1, -1)
+        window, lowest = self.filter.window, image
+        for at, size, stride, (before, _) in zip(
+            corner, self.x.shape[1:-1], window.stride, window.padding
+        ):
+            lowest = lowest * size + np.maximum(at * stride - before, 0)
+        needed = np.minimum.accumulate(lowest[::-1])[::-1] * self.x.shape[-1] * self.x.dtype.size
+        starts = np.minimum(np.arange(0, self.pixel_count, pixels), self.pixel_count - pixels)
+        written = (starts + pixels) * self.channels * self.output.dtype.size
+        lead = int((written[:-1] - needed[starts[1:]]).max(initial=0))
+        return TrailingKernel(**vars(kernel), source=self.source, lead=lead)
 
     def exact_scratch(self, dtype: DType, size: int) -> Buffer:
         """Without the room that `Builder.scratch` leaves for vectors to overrun."""

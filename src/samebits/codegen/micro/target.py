@@ -12,6 +12,7 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.loops import Kernel
 from samebits.codegen.micro.dense import DenseKernel
 from samebits.codegen.micro.depthwise import DepthwiseKernel
+from samebits.codegen.tight_plan import TrailingKernel
 from samebits.ir import DType, Node
 
 DSP = Isa("dsp", "thumb", header="cortex_m.h")
@@ -36,6 +37,10 @@ class MicroTarget(CpuTarget):
             kernel = _product_kernel(group, group.anchor, isa)
             return [kernel] if kernel else CpuTarget(GENERIC).kernels(group)
         return CpuTarget(isa).kernels(group)
+
+    def code(self, kernel: Kernel) -> str:
+        text = super().code(kernel)
+        return text.replace("*restrict ", "*") if isinstance(kernel, TrailingKernel) else text
 
 
 def _product_kernel(group: Group, node: Node, isa: Isa) -> Kernel | None:
