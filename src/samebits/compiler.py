@@ -41,8 +41,8 @@ class Source:
             content = bytes(model)
         else:
             raise InputError(f"a model is a path or bytes, not {type(model).__name__}")
-        self.content = content
         self.model: Model = formats.parse(content, self.path)
+        self.content = self.model.binary or content  # as other runtimes need a text model
         self.profile: Profile = profile_named(numerics or self.model.default_numerics)
         self._digest = hashlib.sha256(content)
 
@@ -53,6 +53,7 @@ class Source:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         frozen = sorted((name, x.shape, x.tobytes()) for name, x in constants.items())
         digest.update(repr((self.profile.name, sorted(shapes.items()), frozen)).encode())
+        digest.update(self.model.fingerprint(shapes, constants).encode())
         return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
 
     def legalized(self, graph: Graph) -> Graph:

@@ -9,14 +9,17 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import InputError
-from samebits.ir import Array, DType, Graph, Node, Quantization, Shape, TensorType, Value
-from samebits.ir.rewrite import inline, rewrite, with_values
+from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Shape, TensorType, Value
+from samebits.ir.rewrite import Rule, inline, rewrite, with_values
 from samebits.passes import share_views
 from samebits.passes.layout import SINK, TIDY, keeps_order
-from samebits.passes.qdq import drop_annotation
+from samebits.passes.qdq import drop_annotation, sink_dequantize
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_IMAGE_LAYERS = (layers.Convolution, layers.TransposeConvolution, layers.Pooling, layers.Resize)
+_DEQUANTIZE_LAST: dict[type[Op], list[Rule]] = {
+    tosa.Transpose: [sink_dequantize],
+    tosa.Reshape: [sink_dequantize],
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Interface:
 
 def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Interface]:
     """With channels last, and in int8, wherever the graph shows that to make sense."""
+    graph = rewrite(graph, _DEQUANTIZE_LAST)
     readers: dict[Value, list[Node]] = {}
     for node in graph.nodes:
         for x in node.inputs:
@@ -97,10 +101,8 @@ def _unchanged(graph: Graph, interface: Interface, nhwc: bool, int8: bool) -> It
             yield f"{name!r} keeps its layout, because no layer treats it as an NCHW image."
 
 
-def _is_layout_free(op: object) -> bool:
-    return isinstance(op, tosa.Annotate | tosa.Elementwise | layers.Layer | tosa.Movement) and (
-        op.permuted(TO_NHWC) is not None
-    )
+def _is_layout_free(op: Op | None) -> bool:
+    return op is not None and op.permuted(TO_NHWC) is not None
 
 
 def _moves_channels(before: Value, after: Value, perm: Shape) -> bool:
@@ -119,7 +121,7 @@ def _enters_as_nchw(x: Value, readers: Mapping[Value, list[Node]]) -> bool:
                 return True
             if _is_layout_free(node.op) and node not in seen:
                 seen.add(node)
-                pending += node.outputs
+                pending += (y for y in node.outputs if y.rank == 4)
     return False
 
 
@@ -179,7 +181,7 @@ def _rewired(graph: Graph, interface: Interface) -> Graph:
         results[position] = tosa.transpose(y, TO_NHWC) if port.nhwc else y
     graph = rewrite(with_values(graph, parameters + states, results), SINK)
     cancel = {layers.Quantize: [_cancel_quantize], tosa.Annotate: [drop_annotation]}
-    return share_views(rewrite(graph, TIDY | cancel))
+    return share_views(rewrite(rewrite(graph, _DEQUANTIZE_LAST), TIDY | cancel))
 
 
 def _requantized(x: Value, q: Quantization | None) -> Value:

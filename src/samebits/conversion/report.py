@@ -27,6 +27,7 @@ class Comparison:
     error: float
     allowed: float
     unit: Literal["steps", "absolute"]
+    mismatch: str | None = None  # of the shapes or the types
 
     @property
     def agrees(self) -> bool:
@@ -45,11 +46,14 @@ class Comparison:
         is_float = expected.dtype.kind == "f"
         unit: Literal["steps", "absolute"] = "absolute" if is_float else "steps"
         if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-            return Comparison(tensor, runner, np.inf, 0, unit)
+            mismatch = " instead of ".join(f"{x.dtype}{list(x.shape)}" for x in (found, expected))
+            return Comparison(tensor, runner, np.inf, 0, unit, mismatch)
         # TFLite's kernels turn an infinity into the largest float.
         limit = float(np.finfo(np.float32).max)
         a, b = (np.clip(x.astype(np.float64).ravel(), -limit, limit) for x in (found, expected))
-        differences = np.where(np.isnan(a) & np.isnan(b), 0, np.nan_to_num(abs(a - b), nan=np.inf))
+        differences = np.where(
+            np.isnan(a) & np.isnan(b), 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)
+        )
         error = float(differences.max(initial=0))
         if not is_float:
             return Comparison(
@@ -60,6 +64,10 @@ class Comparison:
         return Comparison(tensor, runner, error, factor * reach + _FLOAT_FLOOR, unit)
 
     def __str__(self) -> str:
+        if self.mismatch:
+            return f"{self.tensor!r} is {self.mismatch} in {self.runner}"
+        if self.error == np.inf:
+            return f"{self.tensor!r} has NaN in other places in {self.runner}"
         unit = " steps" if self.unit == "steps" else ""
         return (
             f"{self.tensor!r} differs by {self.error:.3g}{unit} in {self.runner}, "

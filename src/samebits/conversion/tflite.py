@@ -9,6 +9,7 @@ from samebits.conversion.verification import verify
 from samebits.errors import InputError
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
+from samebits.ir import Graph
 from samebits.runners import RUNNERS
 
 log = logging.getLogger("samebits")
@@ -32,13 +33,13 @@ def export(request: Request) -> Export:
         file.content,
         file.operator_counts,
         verification,
-        _float_parts(file),
+        _float_parts(request.graph, file),
         tuple(notices),
     )
 
 
-def _float_parts(file: TfliteFile) -> tuple[str, ...]:
-    if not any(y.quantization for node in file.nodes for y in node.outputs):
+def _float_parts(graph: Graph, file: TfliteFile) -> tuple[str, ...]:
+    if not any(x.quantization for node in graph.nodes for x in node.inputs + node.outputs):
         return ()
     floats = (
         node

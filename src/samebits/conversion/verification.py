@@ -18,9 +18,10 @@ import numpy as np
 
 from samebits.conversion.exporting import Request
 from samebits.conversion.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Comparison, Verification
+from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import TfliteFile
-from samebits.ir import Array, DType, Label, Value
+from samebits.ir import Array, DType, Label, Quantization, Value
 from samebits.ir.graph import nodes_between
 from samebits.passes.approximations import recorded
 from samebits.runners import RUNNERS, Failure, Job, Result, execute
@@ -54,6 +55,8 @@ class _Cut:
 
 def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verification:
     """Compare the file in each of `runners` with its source."""
+    if problem := _misdeclared(request, file.content):
+        return Verification("not compared", problem=problem)
     verifier = _Verifier(request, file)
     try:
         model = request.source.model
@@ -65,6 +68,25 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
         return Verification("not compared", problem=str(problem))
     comparisons = tuple(c for verification in found for c in verification.comparisons)
     return Verification("; ".join(verification.method for verification in found), comparisons)
+
+
+def _misdeclared(request: Request, content: bytes) -> str | None:
+    """Runtimes go by position and ignore the scales at the edges, but their users do not."""
+    main = unpack(content, "the converted model").subgraphs[0]
+    sides = (request.interface.inputs, main.inputs), (request.interface.outputs, main.outputs)
+    for ports, indices in sides:
+        if len(ports) != len(indices):
+            return f"the file has {len(indices)} tensors in place of {list(ports)}"
+        for (name, port), tensor in zip(ports.items(), (main.tensors[at] for at in indices)):
+            if tensor.name.decode() != name:
+                return f"the file calls {name!r} {tensor.name.decode()!r}"
+            q = tensor.quantization
+            declared = (
+                q and Quantization.of(DType.INT8, q.scale, q.zeroPoint) if port.int8 else None
+            )
+            if declared != port.int8:
+                return f"the file gives {name!r} {declared} in place of {port.int8}"
+    return None
 
 
 def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[Result]:
@@ -102,16 +124,18 @@ class _Verifier:
         self.source_runs, self.file_runs = ([pair[side] for pair in feeds] for side in (0, 1))
         values = [y for node in request.graph.nodes for y in node.outputs]
         self.dtypes = {y.label.name: y.dtype for y in reversed(values) if y.label}
+        self.quantized = {y.label.name for y in values if y.label and y.quantization}
         halves = any(y.dtype is DType.FLOAT16 for y in values)
         self.factor = FLOAT16_FACTOR if halves else FLOAT32_FACTOR
 
     def against_onnx(self, runner: str) -> Verification:
-        def is_narrow(y: Value) -> bool:
-            return y.dtype.is_integer and (y.quantization is not None or y.dtype.bits <= 8)
+        def is_rounded(y: Value) -> bool:
+            bytewide = y.dtype in (DType.INT8, DType.UINT8)
+            return bytewide or (y.label is not None and y.label.name in self.quantized)
 
         values = [y for node in self.file.graph.nodes for y in node.outputs]
-        first = self._layer_by_layer(runner, filter(is_narrow, values))
-        if any(y.quantization for y in values):
+        first = self._layer_by_layer(runner, filter(is_rounded, values))
+        if any(y.label and y.label.name in self.quantized for y in values):
             return first
         if first.passed:
             if not (logits := self._logits()):
@@ -155,10 +179,11 @@ class _Verifier:
 
     def _allowed_steps(self, cut: _Cut, others: Iterable[_Cut]) -> int:
         """One for rounding, or what was reported for the layers since the cuts before."""
-        if not cut.value.quantization:
-            return int(cut.dtype.is_integer and cut.dtype.bits <= 8)
-        starts = (other.value for other in others if other is not cut)
-        sources = {source for node in nodes_between(starts, [cut.value]) for source in node.sources}
+        nodes = nodes_between((other.value for other in others if other is not cut), [cut.value])
+        if cut.label.name not in self.quantized:  # but a scale may be computed, from floats
+            from_floats = any(x.dtype.is_float for node in nodes for x in node.inputs)
+            return int(from_floats and cut.dtype in (DType.INT8, DType.UINT8))
+        sources = {source for node in nodes for source in node.sources}
         reported = (a.steps or 0 for a in recorded() if sources.intersection(a.sources))
         return max(sum(reported), 1)
 

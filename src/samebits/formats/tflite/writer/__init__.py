@@ -23,6 +23,7 @@ from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int
 from samebits.formats.tflite.writer.control import pass_constant_results
 from samebits.formats.tflite.writer.flatbuffer import File
 from samebits.formats.tflite.writer.precision import in_float32
+from samebits.formats.tflite.writer.recurrent import fuse_lstms
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, with_float16_weights
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import regions_of
@@ -55,7 +56,7 @@ def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
-    selected = rewrite(in_float32(graph), rules)
+    selected = rewrite(in_float32(fuse_lstms(graph)), rules)
     if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
         selected = with_float16_weights(selected)
     selected = rewrite(

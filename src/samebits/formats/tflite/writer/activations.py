@@ -14,7 +14,7 @@ from samebits.layers import Bounds
 from samebits.layers.scaling import activate
 from samebits.numerics.profiles import MICRO
 
-_FUSED = {
+FUSED = {
     "NONE": layers.UNBOUNDED,
     "RELU": layers.RELU,
     "RELU6": Bounds(0.0, 6.0),
@@ -46,9 +46,9 @@ def _limited(x: Value, have: Bounds, want: Bounds) -> Value:
 def activated(layer: Callable[[str], Value], bounds: Bounds, y: TensorType) -> Value:
     """`layer(fused activation)`, whose result has the type `y`, clamped to `bounds`."""
     wanted = _stored(bounds, y)
-    same = (name for name, fused in _FUSED.items() if _stored(fused, y) == wanted)
+    same = (name for name, fused in FUSED.items() if _stored(fused, y) == wanted)
     name = next(same, "RELU" if bounds.low == 0 else "NONE")
-    return _limited(layer(name), _FUSED[name], bounds)
+    return _limited(layer(name), FUSED[name], bounds)
 
 
 def is_rectified(x: Value) -> bool:
@@ -61,7 +61,7 @@ def is_rectified(x: Value) -> bool:
 def clip(op: layers.Clip, y: Value, x: Value) -> Value | None:
     if not (x.quantization or x.dtype.is_float):
         return None
-    if op.activation in (layers.RELU, _FUSED["RELU6"]) and x.dtype is y.dtype:
+    if op.activation in (layers.RELU, FUSED["RELU6"]) and x.dtype is y.dtype:
         return builtin("RELU" if op.activation == layers.RELU else "RELU6", y.type, x)
     return _limited(layers.requantize(x, op.output), layers.UNBOUNDED, op.activation)
 

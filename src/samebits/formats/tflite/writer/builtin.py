@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
-from samebits.ir import DType, Node, Op, TensorType, Value, constant
+from samebits.ir import DType, Node, Op, Quantization, TensorType, Value, constant
 from samebits.ir.rewrite import Rule
 
 PORTABLE_RANK = 4  # every kernel of every runtime takes this many axes
+
+ABSENT = constant(False)  # stands for an optional operand that is left out
 
 SELECT: dict[type[Op], list[Rule]] = {}
 F = TypeVar("F", bound=Callable[..., Value | Sequence[Value] | None])
@@ -25,6 +27,7 @@ class Builtin(Op):
     code: str
     results: Sequence[TensorType]
     options: Mapping[str, Any]
+    intermediates: Sequence[Quantization | None] = ()
 
     @property
     def name(self) -> str:

@@ -12,7 +12,8 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import support
 from samebits.formats.tflite.schema import schema
-from samebits.formats.tflite.writer.builtin import Builtin, int32
+from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
+from samebits.formats.tflite.writer.recurrent import LSTM
 from samebits.formats.tflite.writer.versions import version
 from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
 
@@ -70,7 +71,7 @@ class File:
         main.read_state(graph)
         main.compute(graph)
         main.declare_outputs(graph.outputs)
-        main.write_state(graph)
+        main.write_state()
         self.tensors = main.tensors
         self._signature = schema.SignatureDefT(
             [schema.TensorMapT(*entry) for entry in zip(graph.inputs, main.table.inputs)],
@@ -119,7 +120,7 @@ class _Subgraph:
         self.tensors: dict[Value, int] = {}
         self._names: dict[str, int] = {}
         self._constants: dict[tuple[TensorType, int], int] = {}
-        self._handles: list[int] = []
+        self._updates: dict[int, Value] = {}  # by the tensor that holds the variable's handle
 
     def declare_inputs(self, inputs: Mapping[str, Value]) -> None:
         for name, x in inputs.items():
@@ -153,24 +154,38 @@ class _Subgraph:
             results = [self.tensors[y] for y in node.outputs]
             code, options = self._operator(node)
             self._emit(code, operands, results, options, version(node))
+            if isinstance(node.op, Builtin) and node.op.intermediates:
+                self.table.operators[-1].intermediates = [
+                    self._new_tensor(TensorType(q.dtype if q else DType.FLOAT32, (0,), q), "inner")
+                    for q in node.op.intermediates
+                ]
 
     def read_state(self, graph: Graph) -> None:
-        if not graph.states:
+        in_place = {x for node in graph.nodes if node.op.name == LSTM for x in node.inputs}
+        for state in graph.states:
+            self.tensors[state.value] = index = self._new_tensor(state.value.type, state.name)
+            self.table.tensors[index].isVariable = (
+                state.value is state.update and state.value in in_place
+            )
+        states = [
+            s for s in graph.states if not self.table.tensors[self.tensors[s.value]].isVariable
+        ]
+        if not states:
             return
         setup = self.file.new_subgraph("initial_state")
         self._emit("CALL_ONCE", [], [], {"initSubgraphIndex": setup.index})
-        for position, state in enumerate(graph.states):
+        for position, state in enumerate(states):
             key, initial = f"{position}:{state.name}", Value(state.value.type, data=state.initial)
             setup._emit("ASSIGN_VARIABLE", [setup._handle(key), setup._tensor(initial)], [])
-            self.tensors[state.value] = self._new_tensor(state.value.type, state.name)
-            self._emit("READ_VARIABLE", [self._handle(key)], [self.tensors[state.value]])
+            self._updates[handle := self._handle(key)] = state.update
+            self._emit("READ_VARIABLE", [handle], [self.tensors[state.value]])
 
-    def write_state(self, graph: Graph) -> None:
-        for handle, state in zip(self._handles, graph.states):
-            self._emit("ASSIGN_VARIABLE", [handle, self._tensor(state.update)], [])
+    def write_state(self) -> None:
+        for handle, update in self._updates.items():
+            self._emit("ASSIGN_VARIABLE", [handle, self._tensor(update)], [])
 
     def _handle(self, key: str) -> int:
-        self._handles.append(index := self._new_tensor(TensorType(DType.INT32, ()), "variable"))
+        index = self._new_tensor(TensorType(DType.INT32, ()), "variable")
         self.table.tensors[index].type = schema.TensorType.RESOURCE
         self._emit("VAR_HANDLE", [], [index], {"container": "", "sharedName": key})
         return index
@@ -225,6 +240,8 @@ class _Subgraph:
         self.table.operators.append(operator)
 
     def _tensor(self, x: Value) -> int:
+        if x is ABSENT:
+            return -1
         if x.data is None:
             return self.tensors[x]
         buffer = self.file.buffer(x.data.astype(x.dtype.numpy.newbyteorder("<")).tobytes())

@@ -111,6 +111,8 @@ def fully_connected(
 ) -> Value | None:
     if not (x.dtype.is_float or op.output):
         return None
+    if not x.type.size:
+        return None
     if x.rank != 2:
         return tosa.reshape(op(tosa.reshape(x, (-1, x.shape[-1])), weights, bias), y.shape)
     operands = x, weights, _scaled_bias(bias, x, weights)
@@ -119,7 +121,7 @@ def fully_connected(
 
 @writes(layers.BatchMatMul)
 def batch_matmul(op: layers.BatchMatMul, y: Value, a: Value, b: Value) -> Value | None:
-    if not (a.dtype.is_float or op.output):
+    if not (a.dtype.is_float or op.output) or not a.type.size:
         return None
     if y.rank > PORTABLE_RANK:
         stacks = (tosa.broadcast_to(x, y.shape[:-2] + x.shape[-2:]) for x in (a, b))
@@ -132,6 +134,8 @@ def batch_matmul(op: layers.BatchMatMul, y: Value, a: Value, b: Value) -> Value 
 
 @writes(tosa.MatMul)
 def matmul(op: tosa.MatMul, y: Value, a: Value, b: Value) -> Value | None:
+    if not a.type.size:
+        return constant(np.zeros(y.shape), y.dtype)
     if a.dtype.is_float:
         return layers.BatchMatMul()(a, b)
     if a.dtype.bits <= 16:
@@ -158,6 +162,8 @@ def conv(
     else:
         crop = tuple((-before, -after) for before, after in op.padding)
         layer = layers.TransposeConvolution(op.stride, (1,) * len(crop), crop, op.groups)
+    if not x.shape[-1]:
+        return tosa.broadcast_to(bias, y.shape)
     if x.rank > 5:
         return None
     if x.dtype.is_float:

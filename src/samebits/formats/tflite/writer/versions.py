@@ -61,6 +61,7 @@ _VERSIONS: dict[str, dict[str, int]] = {
     "TANH": _NARROW,
     "TRANSPOSE": {"int8": 2, "bool": 3, "five axes": 4, "int16": 5},
     "TRANSPOSE_CONV": {"always": 3, "activated": 4},  # it is always given a bias
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": {"hybrid": 2, "asymmetric": 3, "int16": 5},
 }
 _OPTIONS = {
     "asymmetricQuantizeInputs": "asymmetric",
