@@ -35,13 +35,18 @@ def compose_reshapes(node: Node) -> Value | None:
     return None
 
 
+def _precedence(x: Value) -> tuple[bool, int, int]:
+    """Whose layout wins. Sinking does not change the answer, so no later sweep undoes it."""
+    source = x.operands[0] if isinstance(x.op, tosa.Transpose) else x
+    return not is_constant(x), x.type.size, source.serial
+
+
 def sink_transposes(node: Node) -> Sequence[Value] | None:
     """op(transpose(x), y) -> transpose(op(x, untranspose(y))), unless that moves more data."""
     transposed = [x for x in node.inputs if isinstance(x.op, tosa.Transpose)]
-    if not transposed:
+    largest = max(node.inputs, key=_precedence).op if transposed else None
+    if not isinstance(largest, tosa.Transpose):
         return None
-    largest = max(transposed, key=lambda x: x.type.size).op
-    assert isinstance(largest, tosa.Transpose)
     perm, undo = largest.perm, tosa.inverse(largest.perm)
     if (op := node.op.permuted(perm)) is None:
         return None
