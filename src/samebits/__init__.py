@@ -14,6 +14,7 @@ from samebits.errors import (
 
 if TYPE_CHECKING:
     from samebits.conversion import VerificationError, convert
+    from samebits.formats.onnx.custom import custom_operator
     from samebits.session import Session
 
 __version__ = "0.1.0"
@@ -27,13 +28,21 @@ __all__ = [
     "UnsupportedError",
     "VerificationError",
     "convert",
+    "custom_operator",
 ]
 
 # Where each name lives. They are imported on first use, which keeps `import samebits` quick.
-_HOMES = {"Session": "session", "VerificationError": "conversion", "convert": "conversion"}
+_HOMES = {
+    "Session": "session",
+    "VerificationError": "conversion",
+    "convert": "conversion",
+    "custom_operator": "formats.onnx.custom",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module("samebits.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
     return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)
