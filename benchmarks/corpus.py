@@ -18,8 +18,8 @@ from samebits.cli.display import duration
 from samebits.compiler import Source
 from samebits.inputs.checking import open_inputs
 from samebits.inputs.files import random_inputs
+from tests.support.corpus import CONSTANTS, SHAPES, SHARED
 
-CORPUS = Path(os.environ.get("SAMEBITS_CORPUS") or Path(__file__).parents[2] / "shared")
 SETS = {
     "int8": [
         *("kws_int8", "vww_int8", "resnet8_int8", "mobilenet_v2_224_int8"),
@@ -30,18 +30,15 @@ SETS = {
         *("yunet_n_320", "ultraface_rfb_320_opset9"),
     ],
 }
-SHAPES = {
-    "yunet_n_dynamic": {"input": (1, 3, 256, 320)},
-    "ppocr_v4_det": {"x": (1, 3, 192, 384)},
-    "ppocr_v2_cls": {"x": (1, 3, 48, 192)},
-    "silero_vad": {"input": (1, 576), "state": (2, 1, 128)},
-}
-CONSTANTS = {"silero_vad": {"sr": np.array(16000)}}
 TOKENS = 128  # for a model from outside the corpus whose inputs are [batch, sequence]
 
 
 def corpus_models() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(CORPUS.glob("models/*/*.[ot][nf][nl]*"))}
+    return {
+        path.stem: path
+        for path in sorted(SHARED.glob("models/*/*"))
+        if path.parent.name != "inputs"
+    }
 
 
 def prepared(name: str, path: Path) -> tuple[Source, dict, dict]:
@@ -62,7 +59,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     paths = corpus_models()
     if not paths:
-        parser.error(f"there are no models in {CORPUS}; set SAMEBITS_CORPUS")
+        parser.error(f"there are no models in {SHARED}; set SAMEBITS_CORPUS")
     sets = SETS | {"others": [name for name in paths if not any(name in s for s in SETS.values())]}
 
     print("| Model | samebits | Fastest peer | Its time | Ratio |\n|---|--:|---|--:|--:|")
@@ -87,9 +84,8 @@ def main() -> None:
             print(f"| `{name}` | {duration(found.seconds)} | {rival} |", flush=True)
             ratios += [peer.ratio] if peer else []
         if len(ratios) > 1:
-            print(
-                f"| **{wanted}, geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}×** |"
-            )
+            mean = statistics.geometric_mean(ratios)
+            print(f"| **{wanted}, geometric mean** | | | | **{mean:.2f}×** |")
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
 

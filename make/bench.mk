@@ -1,5 +1,5 @@
 .PHONY: bench
 
 # For example: make bench BENCH="--threads 2 kws_int8"
-bench: $(VENV)/bench.no-deps.installed
+bench: $(VENV)/test.installed $(VENV)/bench.no-deps.installed
 	$(BIN)/python -m benchmarks.corpus $(BENCH)

@@ -3,9 +3,19 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 SHARED = Path(os.environ.get("SAMEBITS_CORPUS") or Path(__file__).parents[3] / "shared")
+
+# What it takes to run the models whose files leave something open.
+SHAPES = {
+    "yunet_n_dynamic": {"input": (1, 3, 256, 320)},
+    "ppocr_v4_det": {"x": (1, 3, 192, 384)},
+    "ppocr_v2_cls": {"x": (1, 3, 48, 192)},
+    "silero_vad": {"input": (1, 576), "state": (2, 1, 128)},
+}
+CONSTANTS = {"silero_vad": {"sr": np.array(16000)}}
 
 
 def shared(relative):

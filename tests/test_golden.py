@@ -1,0 +1,67 @@
+"""Hashes that pin the bits. One may change only to correct a wrong result.
+
+`python -m tests.test_golden` adds the hashes that are missing, and never replaces one.
+"""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from samebits import Session
+from samebits.backends.native import host_isas
+from samebits.inputs.files import default_shape
+from samebits.numerics.hashing import tensor_hash
+from tests.support import corpus
+
+GOLDEN_FILE = Path(__file__).with_name("golden.json")
+GOLDEN = json.loads(GOLDEN_FILE.read_text())
+QUICK = ["kws_int8", "resnet8_float", "micro_kws_qop_int8"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::samebits.SamebitsWarning")
+
+
+def stable_input(info):
+    """From a hash function, since NumPy does not promise to keep its random streams."""
+    shape = default_shape(info)
+    stream = hashlib.shake_128(info.name.encode()).digest(2 * math.prod(shape))
+    numbers = np.frombuffer(stream, "<i2").reshape(shape)
+    return (numbers / 2**15 if info.dtype.kind == "f" else numbers).astype(info.dtype)
+
+
+def output_hash(name, **options):
+    shapes, constants = corpus.SHAPES.get(name), corpus.CONSTANTS.get(name)
+    session = Session(corpus.model(name), shapes=shapes, constants=constants, **options)
+    outputs = session.run({info.name: stable_input(info) for info in session.inputs})
+    return "".join(tensor_hash(y)[: max(16 // len(outputs), 4)] for y in outputs.values())
+
+
+def cases():
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in GOLDEN]
+
+
+@pytest.mark.parametrize("name", cases())
+def test_reference(name):
+    assert output_hash(name, backend="reference") == GOLDEN[name]
+
+
+@pytest.mark.parametrize("name", cases())
+def test_cpu_with_every_instruction_set_and_thread_count(name, monkeypatch):
+    for isa in host_isas():
+        monkeypatch.setenv("SAMEBITS_ISA", isa.name)
+        for threads in (1, 2, 3):
+            assert output_hash(name, threads=threads) == GOLDEN[name], (isa.name, threads)
+
+
+if __name__ == "__main__":
+    names = [
+        path.stem
+        for kind in ("onnx", "tflite")
+        for path in corpus.shared(f"models/{kind}").iterdir()
+    ]
+    for name in sorted(set(names) - set(GOLDEN)):
+        GOLDEN[name] = output_hash(name, backend="reference")
+        GOLDEN_FILE.write_text(json.dumps(GOLDEN, indent=2, sort_keys=True) + "\n")
