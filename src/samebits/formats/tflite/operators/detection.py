@@ -124,6 +124,7 @@ def detection_postprocess(
         tosa.reshape(layers.Dequantize()(x) if x.quantization else x, x.shape[-2:])
         for x in (encodings, scores, anchors)
     )
+    support(all(x.dtype.is_float for x in (encodings, scores, anchors)), "integers without a scale")
     corners = _decoded(encodings, anchors, options)
     scores = tosa.slice_axis(scores, 1, scores.shape[1] - classes, scores.shape[1])  # no background
 
@@ -170,6 +171,7 @@ def non_max_suppression_v5(
     """Gives the boxes' positions, their scores and their number."""
     support(not (softness and known(softness, "a softness").any()), "soft suppression")
     require(scores.rank == 1 and boxes.shape == (*scores.shape, 4), "each box needs one score")
+    require(scores.dtype.is_float and boxes.dtype.is_float, "boxes and scores must be floats")
     support(scores.type.size, "no boxes at all")
     overlap_limit, score_limit = (tosa.reshape(x, ()) for x in (overlap_limit, score_limit))
     ends = _columns(boxes)

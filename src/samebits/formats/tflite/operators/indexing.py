@@ -32,6 +32,7 @@ def gather_nd(call: Call, x: Value, indices: Value) -> Value:
 @reads("EMBEDDING_LOOKUP")
 def embedding_lookup(call: Call, indices: Value, table: Value) -> Value:
     """A quantised table with a float result is symmetric, and may have a scale for each row."""
+    require(table.rank >= 2, "the table must have rows")
     rows, q = arrays.gather(tosa.annotate(table, None), indices, 0), table.quantization
     if q is None or not call.results[0].dtype.is_float:
         return rows
