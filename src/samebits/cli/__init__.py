@@ -6,7 +6,9 @@ import importlib
 import json
 import pkgutil
 import sys
+import traceback
 import warnings
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,6 +34,18 @@ def _options(
     """One model, the same bits everywhere, and when another runtime disagrees, the reason."""
 
 
+def _explain(error: Exception) -> str:
+    if isinstance(error, samebits.SamebitsError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for this model. Try smaller inputs."
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"samebits has a bug: {error!r} in {Path(place.filename).name}, line {place.lineno}. "
+        "Please report it, with the model if you can."
+    )
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False)
@@ -43,8 +57,8 @@ def main(arguments: list[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             app(arguments, prog_name="samebits")
-    except (samebits.SamebitsError, MemoryError) as error:
-        message = str(error) or "there is not enough memory for this model"
+    except Exception as error:
+        message = _explain(error)
         note(f"error: {message}")
         if "--json" in arguments:
             print(json.dumps({"error": message}))

@@ -26,6 +26,7 @@ class Group:
     root: Node
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
+    in_place: bool = False  # the result shares its memory with the root's first operand
 
     @property
     def sources(self) -> tuple[str, ...]:

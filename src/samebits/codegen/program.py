@@ -169,6 +169,7 @@ class _Scheduler:
                 elif isinstance(node.op, tosa.WhileLoop):
                     blocks.update(zip(node.outputs, self.repeat(node.op, operands)))
             elif node.outputs[0] not in aliases:
+                group.in_place = blocks.get(node.outputs[0]) is blocks.get(node.inputs[0], group)
                 self.launch(group, blocks, aliases)
         for value, block in zip(graph.results, results):
             self.copy(value, self.block_of(value, blocks, aliases), block)
@@ -188,6 +189,8 @@ class _Scheduler:
             if before is not after:  # what the loop only reads stays where it is
                 carried[at], following[at] = self.new_block(before), self.new_block(before)
                 self.copy(before, initial[at], carried[at])
+                if _only_patches(op.body, before, after):
+                    following[at] = carried[at]
         start, condition = len(self.program.steps), self.new_block(op.condition.results[0])
         self.schedule(op.condition, carried, [condition])
         self.add(leave := Jump(condition), [condition])
@@ -197,3 +200,10 @@ class _Scheduler:
         self.add(Jump(target=start), carried)  # all of them live until the jump back
         leave.target = len(self.program.steps)
         return carried
+
+
+def _only_patches(body: Graph, before: Value, after: Value) -> bool:
+    """Whether a loop can update a value in place, or else collecting rows takes quadratic time."""
+    uses = [*body.results, *(x for node in body.nodes for x in node.inputs)]
+    patches = isinstance(after.op, tosa.Scatter) and after.operands[0] is before
+    return patches and uses.count(before) == 1 and body.results.count(after) == 1
