@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.primitives import widest
 from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
-from samebits.ir import DType, TensorType, Value
+from samebits.ir import DType, TensorType, Value, constant
 
 _REDUCTIONS = {"SUM": "SUM", "PRODUCT": "REDUCE_PROD"}
 
@@ -17,7 +19,7 @@ _REDUCTIONS = {"SUM": "SUM", "PRODUCT": "REDUCE_PROD"}
 def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
     x = tosa.annotate(x, None)
     if not x.type.size:
-        return tosa.broadcast_to(tosa.cast(int32(op.identity(y.dtype)), y.dtype), y.shape)
+        return constant(np.full(y.shape, op.identity(y.dtype)), y.dtype)
     if x.rank > PORTABLE_RANK:
         return along(x, op.axis, replace(op, axis=1))
     if x.dtype is not widest(x.dtype):
