@@ -66,7 +66,10 @@ CASES = {
     "sub": (quantised("r = Sub(a, b)", IMAGE, dtype="uint8"), "SUB", None),
     "mul": (quantised("r = Mul(a, b)", IMAGE), "MUL", None),
     "max": (quantised("r = Max(a, b)", IMAGE), "MAXIMUM", None),
-    "divide": (quantised("r = Div(a, k)", IMAGE, k=(np.int8(99), 0.03, 0, 0)), "GATHER", None),
+    "divide": (quantised("r = Div(a, k)", IMAGE, k=(np.int8(99), 0.03, 0, 0)), "MUL", None),
+    "divide_by_float": (quantised("r = Div(a, k)", IMAGE, k=np.float32(6)), "MUL", None),
+    "from_float": (quantised("r = Sub(k, a)", IMAGE, k=np.float32(-1.7)), "SUB", None),
+    "square": (quantised("r = Pow(b, k)", IMAGE, k=np.float32(2)), "GATHER", None),
     "prelu": (
         quantised("r = PRelu(a, k)", IMAGE, k=(random("int8", 4, 1, 1), 0.004, 0, 0)),
         "PRELU",

@@ -7,17 +7,17 @@ the result within one rounding is recorded as an approximation.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
+from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant, sources
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import quantization_of
-from samebits.layers.quantize import through_float
+from samebits.layers.quantize import dequantize, through_float
 from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import ONNX
 from samebits.passes.approximations import approximated
@@ -32,7 +32,9 @@ _DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds 
 
 def legalize(graph: Graph) -> Graph:
     """The graph with the same interface, whose every quantised layer is a TFLite operator."""
-    return rewrite(_in_int8(graph), {layers.Layer: [_legalize_layer]})
+    return rewrite(
+        _in_int8(graph), {layers.Quantize: [_fuse_scalar], layers.Layer: [_legalize_layer]}
+    )
 
 
 def _in_int8(graph: Graph) -> Graph:
@@ -73,13 +75,41 @@ def _as_declared(x: Value, declared: Value) -> Value:
     return x if x.dtype is declared.dtype else _recoded(x, quantization_of(declared))
 
 
+def _as_int8(number: float, rank: int) -> Value:
+    """Exactly, as its scale is a power of two times the number."""
+    scale = Quantization.of(DType.INT8, abs(number) / 64)
+    return constant(np.full((1,) * rank, 64 * np.sign(number)), quantization=scale)
+
+
+def _fuse_scalar(node: Node) -> Value | None:
+    """Quantisers leave arithmetic with a plain number in float, between the usual conversions."""
+    (y,), output = node.inputs, quantization_of(node.output)
+    if not isinstance(y.op, layers.Binary) or y.shared or y.dtype is not DType.FLOAT32:
+        return None
+    if all(x.data is None for x in y.operands):
+        return None
+    operands = []
+    for x in y.operands:
+        if x.data is not None and x.type.size == 1 and 1e-30 < abs(x.data.item()) < 1e30:
+            operands.append(_as_int8(x.data.item(), x.rank))
+        elif isinstance(x.op, layers.Dequantize):
+            operands.append(x.operands[0])
+        else:
+            return None
+    scales = [output, *map(quantization_of, operands)]
+    if any(q.dtype is not DType.INT8 or q.axis is not None for q in scales):
+        return None
+    with sources(y.node):
+        return replace(y.op, output=output)(*operands)
+
+
 def _legalize_layer(node: Node) -> Value | None:
     op, inputs = node.op, node.inputs
     assert isinstance(op, layers.Layer)
     if op.output is None:
         return None
     if all(x.data is not None for x in inputs):
-        return _as_in_source(node, lambda: op.lower(ONNX, *inputs))
+        return _as_in_source(node, op.lower(ONNX, *inputs))
     if isinstance(op, layers.Quantize | layers.Requantize):
         return None
     if any(x.dtype is not DType.INT8 for x in (node.output, *inputs[:2])):
@@ -104,9 +134,8 @@ def _legalize_layer(node: Node) -> Value | None:
     return _in_float(node)
 
 
-def _as_in_source(node: Node, lower: Callable[[], Value | Sequence[Value]]) -> Value:
+def _as_in_source(node: Node, stored: Value | Sequence[Value]) -> Value:
     """A constant or a table, computed by the source's own rule."""
-    stored = lower()
     assert isinstance(stored, Value)
     q = quantization_of(node.output)
     return _recoded(tosa.annotate(stored, q.signed), q)
@@ -138,9 +167,7 @@ def _unary(op: layers.Unary, node: Node) -> Value | None:
     fixed = _FIXED_OUTPUTS.get(op.function)
     if fixed and fixed.scale <= _MAX_ENLARGEMENT * op.stored.scale:
         return _with_output(op, node, fixed)
-    return _as_in_source(
-        node, lambda: tabulated(lambda x: through_float(op, ONNX, x), *node.inputs)
-    )
+    return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
 
 
 def _binary(op: layers.Binary, node: Node) -> Value | None:
@@ -151,10 +178,15 @@ def _binary(op: layers.Binary, node: Node) -> Value | None:
         if a.quantization == b.quantization == op.output:
             return None
         return op(*(layers.requantize(x, op.output) for x in (a, b)))
-    if b.data is None or b.type.size > 1:
-        return _in_float(node)
-    scalar = tosa.reshape(b, [1])
-    return _as_in_source(node, lambda: tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
+    if b.data is not None and b.type.size == 1:
+        scalar = tosa.reshape(b, [1])
+        if op.function == "div" and (divisor := np.asarray(dequantize(scalar).data).item()):
+            return replace(op, function="mul")(a, _as_int8(1 / divisor, b.rank))
+        return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
+    if a.data is not None and a.type.size == 1:
+        scalar = tosa.reshape(a, [1])
+        return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, scalar, x), b))
+    return _in_float(node)
 
 
 def _pool(op: layers.Pooling, node: Node) -> Value | None:
