@@ -88,9 +88,24 @@ def tensor_list_model(steps):
     )
 
 
-def test_a_tensor_list_is_filled_without_copying_it_at_each_step():
+def test_a_loop_that_fills_a_tensor_list_stays_a_loop():
     model = tensor_list_model(6)
-    assert operators_of(model).count(tosa.Concat) <= 1
+    assert operators_of(model) == [tosa.WhileLoop]
+    check(model, "litert-ref")
+
+
+def test_a_loop_whose_tensors_grow_is_unrolled():
+    def growing():
+        return tensor("float32", [2], shapeSignature=[-1])
+
+    count, x, next_count, y, result = i(), growing(), i(), growing(), growing()
+    body = subgraph(op("ADD", [count, 1], next_count), op("CONCATENATION", [x, x], y))
+    model = tflite_model(
+        loop([0, growing()], [i(), result]),
+        outputs=[result],
+        subgraphs=[counting_to(3, growing()), body],
+    )
+    assert Session(model, backend="reference").outputs[0].shape == (16,)
     check(model, "litert-ref")
 
 

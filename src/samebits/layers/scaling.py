@@ -16,6 +16,7 @@ from samebits.numerics.profiles import Profile, Scaling
 from samebits.numerics.rounding import MIN_SHIFT, fixed_point, round_away
 
 _WIDE = Quantization.of(DType.INT32, 1.0)
+_SATURATING = 2.0**17  # a ratio that takes anything but zero beyond 16 bits
 
 
 def rescale(
@@ -92,6 +93,8 @@ def scaled(x: Value, rule: Scaling, ratio: ArrayLike, output: Quantization = _WI
 
     `ratio` may have an entry for each slice of the last axis.
     """
+    if output.dtype.bits <= 16 and np.max(ratio) > _SATURATING:
+        ratio = np.minimum(ratio, _SATURATING)  # a range that was never calibrated may be 1e-35
     if rule in ("fp32", "fp64"):
         return _scaled_in_floats(centred(x) if x.quantization else x, rule, ratio, output)
     if x.dtype is not DType.INT48:

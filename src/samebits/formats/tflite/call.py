@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from samebits import layers
 from samebits.errors import require, support
-from samebits.formats.model import known
 from samebits.formats.tflite.schema import ACTIVATIONS, integers
 from samebits.formats.tflite.variables import Variable
 from samebits.ir import Quantization, TensorType, Value
@@ -26,7 +25,16 @@ class Complex:
     imaginary: Value
 
 
-Operand = Value | Variable | Complex
+@dataclass(frozen=True)
+class OpenSlice:
+    """`x[start:stop]` with a bound that is data. It has no shape, and only a list can use it."""
+
+    x: Value
+    start: Value | None = None
+    stop: Value | None = None
+
+
+Operand = Value | Variable | Complex | OpenSlice
 
 BOUNDS = {
     "NONE": layers.UNBOUNDED,
@@ -131,14 +139,3 @@ def reads(name: str) -> Callable[[F], F]:
         return reader
 
     return register
-
-
-def whole_numbers(value: Value, role: str) -> list[int]:
-    """The elements of an integer operand that must be known before the model runs."""
-    require(value.dtype.is_integer, f"{role} must be integers")
-    return [int(number) for number in known(value, role).ravel()]
-
-
-def whole_number(value: Value, role: str) -> int:
-    require(value.type.size == 1, f"{role} must be one number")
-    return whole_numbers(value, role)[0]

@@ -20,6 +20,10 @@ class TfliteModel(Model):
 
     def __init__(self, content: bytes, name: str):
         file = unpack(content, name)
+        if any(entry.name == b"COMPRESSION_METADATA" for entry in file.metadata or ()):
+            raise UnsupportedError(
+                f"{name} has weights that TFLite Micro's tools compressed. Pass the original."
+            )
         self._subgraphs = [Subgraph(content, file, table) for table in file.subgraphs or ()]
         self._main = main = item(self._subgraphs, 0, "subgraph")
         require(main.outputs, f"{name} has no outputs")
@@ -44,6 +48,9 @@ class TfliteModel(Model):
             if signature.subgraphIndex == 0
             for entry in (*(signature.outputs or ()), *(signature.inputs or ()))
         }
+        others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
+        notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
+        self._notices = [notice] if others else []
 
     def _info(self, name: str, index: int) -> TensorInfo:
         try:
@@ -64,12 +71,10 @@ class TfliteModel(Model):
         self, inputs: Mapping[str, Value], constants: Mapping[Variable, Value]
     ) -> tuple[Graph, dict[Variable, Value]]:
         """The graph, and the variables that it turned out never to write."""
-        reading = Reading(self._subgraphs, Variables(constants))
+        reading = Reading(self._subgraphs, Variables(constants), dict.fromkeys(self._notices))
         results = self._main.read(list(inputs.values()), reading)
-        reading.refusals.check()
-        assert results is not None
         values = [result for result in results if isinstance(result, Value)]
-        require(len(values) == len(results), "an output is the handle of a variable")
+        require(len(values) == len(results), "an output is not a tensor")
         graph = Graph(
             {name: value for name, value in inputs.items() if value.data is None},
             {info.name: value for info, value in zip(self.outputs, values)},

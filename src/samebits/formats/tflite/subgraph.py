@@ -10,9 +10,9 @@ from typing import Any
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
-from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.errors import InvalidModelError, require, support
 from samebits.formats.model import Refusals
-from samebits.formats.tflite.call import READERS, Call, Complex, Operand
+from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
 from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
 from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
@@ -21,6 +21,12 @@ from samebits.ir import DType, Label, TensorType, Value
 MAX_NESTING = 8  # a body is read twice, so the work doubles with each level
 _MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
 """Operators that treat the two parts of a complex tensor alike."""
+_MISFITS: dict[type, str] = {
+    Value: "an ordinary tensor as its operand",
+    Variable: "a resource as its operand",
+    Complex: "complex operands",
+    OpenSlice: "an operand whose size is computed from the input's data",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,6 @@ class Reading:
 
     subgraphs: Sequence[Subgraph]
     variables: Variables
-    refusals: Refusals = field(default_factory=Refusals)
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)
 
@@ -41,10 +46,7 @@ class Reading:
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
         inner = replace(self, callers=(*self.callers, index))
-        results = self.subgraph(index).read(arguments, inner)
-        if results is None:
-            raise UnsupportedError("an unsupported operator inside it")
-        return results
+        return self.subgraph(index).read(arguments, inner)
 
 
 class Subgraph:
@@ -88,12 +90,10 @@ class Subgraph:
             self._constants[index].set_label(Label(self.names[index]))
         return self._constants[index]
 
-    def read(self, arguments: Sequence[Operand], reading: Reading) -> list[Operand] | None:
-        """The results, or None if an operator was refused."""
+    def read(self, arguments: Sequence[Operand], reading: Reading) -> list[Operand]:
         require(len(arguments) == len(self.inputs), "a subgraph has the wrong number of inputs")
         values = {at: self._as_declared(at, x) for at, x in zip(self.inputs, arguments)}
-        refused: set[int] = set()
-        complete = True
+        refusals, refused = Refusals(), set[int]()
 
         def operand(index: int) -> Operand:
             if index in values:
@@ -108,15 +108,14 @@ class Subgraph:
             place = item(self.names, outputs[0], "tensor") if outputs else kind
             results = None
             if kind not in READERS:
-                reading.refusals.add(kind, place)
+                refusals.add(kind, place)
             elif refused.isdisjoint(inputs):
-                with reading.refusals.reading(kind, place):
+                with refusals.reading(kind, place):
                     operands = [None if at < 0 else operand(at) for at in inputs]
                     found = _read_operator(kind, Call(place, table, self, reading), operands)
                     require(len(found) == len(outputs), f"it must have {len(found)} result(s)")
                     results = {at: self._as_declared(at, y) for at, y in zip(outputs, found)}
             if results is None:
-                complete = False
                 refused.update(outputs)
                 continue
             values |= results
@@ -124,7 +123,8 @@ class Subgraph:
                 # A tensor of a loop's body has no one value that its name could stand for.
                 if isinstance(result, Value) and len(reading.callers) == 1:
                     result.set_label(Label(self.names[index]))
-        return [operand(index) for index in self.outputs] if complete else None
+        refusals.check()
+        return [operand(index) for index in self.outputs]
 
     def _as_declared(self, index: int, value: Operand) -> Operand:
         """Operators that only move data never read the scales, so the declared ones apply."""
@@ -160,7 +160,7 @@ def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) ->
         for x in given if isinstance(given, tuple) else [given]:
             fits = isinstance(x, signature.parameters[name].annotation)
             require(fits or x, f"its operand `{name}` is missing")
-            support(fits, f"an operand that is a {type(x).__name__.lower()}")
+            support(fits, _MISFITS.get(type(x), ""))
     found = READERS[kind](call, *operands)
     call.check_all_consumed()
     return found if isinstance(found, Sequence) else [found]

@@ -6,13 +6,13 @@ region is read once just to learn which those are.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
-from samebits.formats.model import Refusals, known
+from samebits.formats.model import known
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
 from samebits.formats.tflite.variables import Variable, Variables
@@ -117,7 +117,7 @@ def _loop(
     call: Call, test: int, body: int, operands: Sequence[Operand], carried: Sequence[int]
 ) -> list[Operand]:
     """A WHILE_LOOP. It is refused if a shape depends on the iteration."""
-    reading, variables = replace(call.reading, refusals=Refusals()), call.reading.variables
+    reading, variables = call.reading, call.reading.variables
     initial = _tensors([operands[at] for at in carried])
     changed: dict[Variable, Value] = {}
 
@@ -149,9 +149,7 @@ def _loop(
             *changed.values(),
         ]
 
-    rehearsals: list[Callable[..., list[Value]]] = [condition, step]
-    for region in rehearsals:
-        region(*(Value(x.type) for x in initial))
+    step(*(Value(x.type) for x in initial))
     results = tosa.while_loop(condition, step, [*initial, *(variables[v] for v in changed)])
     for variable, value in zip(changed, results[len(carried) :]):
         variables.write(variable, value)
@@ -159,7 +157,7 @@ def _loop(
 
 
 def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> Sequence[Operand]:
-    """Each iteration on its own. TensorFlow's tensor lists become slices that grow each time."""
+    """Each iteration on its own, with the shapes that it has."""
     for _ in range(MAX_UNROLLED + 1):
         condition = _condition(call.reading.enter(test, operands))
         following = None

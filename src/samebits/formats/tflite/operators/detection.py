@@ -14,8 +14,8 @@ from flatbuffers import flexbuffers
 from samebits import layers, tosa
 from samebits.errors import InvalidModelError, require, support
 from samebits.formats import arrays
-from samebits.formats.model import known
-from samebits.formats.tflite.call import Call, reads, whole_number
+from samebits.formats.model import known, known_integer
+from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.scanning import scan
 
@@ -177,7 +177,7 @@ def non_max_suppression_v5(
     ends = _columns(boxes)
     corners = [*map(tosa.minimum, ends[:2], ends[2:]), *map(tosa.maximum, ends[:2], ends[2:])]
     alive = tosa.reshape(tosa.select(tosa.greater(scores, score_limit), scores, -np.inf), (1, -1))
-    count = whole_number(most, "a number of boxes")
+    count = known_integer(most, "a number of boxes")
     found = _suppress(alive, corners, count, lambda x: tosa.greater_equal(x, overlap_limit))
     positions, best = (tosa.reshape(y, [count]) for y in found)
     *columns, total = _padded(best, positions, best)

@@ -27,7 +27,7 @@ def _unary(function: str, call: Call, x: Value) -> Value:
 
 
 def _binary(function: str, call: Call, a: Value, b: Value) -> Value:
-    call.consumed.add("potScaleInt16")  # a faster way to the same result
+    call.consumed.add("potScaleInt16")  # only LiteRT reads it, and moves a rounding by it
     activation = call.activation() if function in ("add", "sub", "mul", "div") else layers.UNBOUNDED
     return layers.Binary(function, activation=activation, output=call.output)(
         *tosa.align_ranks(a, b)

@@ -9,8 +9,8 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats import arrays
-from samebits.formats.model import normalized_axis
-from samebits.formats.tflite.call import READERS, Call, reads, whole_number, whole_numbers
+from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.tosa.reduction import Reduction
 
@@ -47,7 +47,7 @@ def embedding_lookup(call: Call, indices: Value, table: Value) -> Value:
 def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = normalized_axis(call.option("axis"), indices.rank + 1)
     on, off = (tosa.annotate(x, None) for x in (on, off))
-    return arrays.one_hot(indices, whole_number(depth, "a depth"), on, off, axis)
+    return arrays.one_hot(indices, known_integer(depth, "a depth"), on, off, axis)
 
 
 @reads("BUCKETIZE")
@@ -61,7 +61,7 @@ def bucketize(call: Call, x: Value) -> Value:
 
 @reads("SCATTER_ND")
 def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
-    zeros = arrays.zeros(whole_numbers(shape, "a shape"), updates.dtype)
+    zeros = arrays.zeros(known_integers(shape, "a shape"), updates.dtype)
     reduction: Reduction = "ANY" if updates.dtype is DType.BOOL else "SUM"
     return arrays.scatter_nd(zeros, indices, tosa.annotate(updates, None), reduction)
 
@@ -69,7 +69,7 @@ def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Valu
 @reads("SPARSE_TO_DENSE")
 def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fill: Value) -> Value:
     call.consumed.add("validateIndices")  # no runtime reads it
-    dense = tosa.broadcast_to(tosa.reshape(fill, ()), whole_numbers(shape, "a shape"))
+    dense = tosa.broadcast_to(tosa.reshape(fill, ()), known_integers(shape, "a shape"))
     indices = indices if indices.rank == 2 else tosa.reshape(indices, (indices.type.size, 1))
     values = tosa.broadcast_to(tosa.annotate(values, dense.quantization), indices.shape[:1])
     return arrays.scatter_nd(dense, indices, values)
@@ -86,7 +86,7 @@ def _segments(kind: Reduction, x: Value, ids: Value, count: int) -> Value:
 
 
 def _unsorted_segments(kind: Reduction, call: Call, x: Value, ids: Value, count: Value) -> Value:
-    return _segments(kind, x, ids, whole_number(count, "a number of segments"))
+    return _segments(kind, x, ids, known_integer(count, "a number of segments"))
 
 
 READERS |= {
@@ -99,7 +99,7 @@ READERS |= {
 
 @reads("SEGMENT_SUM")
 def segment_sum(call: Call, x: Value, ids: Value) -> Value:
-    count = max(whole_numbers(ids, "a number of segments"), default=-1) + 1
+    count = max(known_integers(ids, "a number of segments"), default=-1) + 1
     return _segments("SUM", x, ids, count)
 
 

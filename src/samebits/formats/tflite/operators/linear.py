@@ -9,7 +9,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.tflite.call import Call, reads, whole_numbers
+from samebits.formats.model import known_integers
+from samebits.formats.tflite.call import Call, reads
 from samebits.formats.tflite.schema import schema
 from samebits.ir import DType, Quantization, Shape, Value
 from samebits.tosa import Window
@@ -108,9 +109,9 @@ def _transposed(
     return layer(x, weights_for(x, weights), _bias(call, x, weights, bias))
 
 
-def _output_sizes(shape: Value, x: Value) -> list[int]:
+def _output_sizes(shape: Value, x: Value) -> Shape:
     require(shape.shape == (x.rank,), "the output shape must have the input's rank")
-    return whole_numbers(shape, "an output shape")[1:-1]
+    return known_integers(shape, "an output shape")[1:-1]
 
 
 @reads("TRANSPOSE_CONV")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import require
+from samebits.errors import require, support
 from samebits.formats import arrays
-from samebits.formats.model import normalized_axis
-from samebits.formats.tflite.call import Call, reads, whole_number, whole_numbers
-from samebits.formats.tflite.operators.slicing import pieces
+from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.tflite.call import Call, OpenSlice, reads
+from samebits.formats.tflite.operators.slicing import with_row_replaced
 from samebits.formats.tflite.schema import integers, schema
 from samebits.ir import DType, Value
 from samebits.layers.concatenation import ConcatenationOperand
@@ -19,7 +19,7 @@ from samebits.layers.concatenation import ConcatenationOperand
 def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
     option = integers(call.option("newShape", ()))
     if shape is not None and shape.rank == 1 and shape.dtype is DType.INT32:
-        return tosa.reshape(x, whole_numbers(shape, "a shape"))
+        return tosa.reshape(x, known_integers(shape, "a shape"))
     if option == (0,) and x.type.size == 1:  # how old files write a scalar
         return tosa.reshape(x, ())
     return tosa.reshape(x, option or call.results[0].shape)
@@ -39,29 +39,29 @@ def _with_new_axis(x: Value, axis: int) -> Value:
 
 @reads("EXPAND_DIMS")
 def expand_dims(call: Call, x: Value, axis: Value) -> Value:
-    return _with_new_axis(x, whole_number(axis, "an axis"))
+    return _with_new_axis(x, known_integer(axis, "an axis"))
 
 
 @reads("TRANSPOSE")
 def transpose(call: Call, x: Value, perm: Value) -> Value:
-    return tosa.transpose(x, (normalized_axis(a, x.rank) for a in whole_numbers(perm, "axes")))
+    return tosa.transpose(x, (normalized_axis(a, x.rank) for a in known_integers(perm, "axes")))
 
 
 @reads("REVERSE_V2")
 def reverse(call: Call, x: Value, axes: Value) -> Value:
-    for axis in {normalized_axis(axis, x.rank) for axis in whole_numbers(axes, "axes")}:
+    for axis in {normalized_axis(axis, x.rank) for axis in known_integers(axes, "axes")}:
         x = tosa.Reverse(axis)(x)
     return x
 
 
 @reads("TILE")
 def tile(call: Call, x: Value, multiples: Value) -> Value:
-    return tosa.Tile(tuple(whole_numbers(multiples, "multiples")))(x)
+    return tosa.Tile(known_integers(multiples, "multiples"))(x)
 
 
 def _pairs(padding: Value, x: Value) -> list[tuple[int, int]]:
     require(padding.shape == (x.rank, 2), "each axis needs a pair of paddings")
-    flat = whole_numbers(padding, "padding")
+    flat = known_integers(padding, "padding")
     return list(zip(flat[::2], flat[1::2]))
 
 
@@ -79,7 +79,7 @@ def mirror_pad(call: Call, x: Value, padding: Value) -> Value:
 
 @reads("DILATE")
 def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
-    steps = whole_numbers(dilations, "dilations")
+    steps = known_integers(dilations, "dilations")
     require(len(steps) == x.rank, "each axis needs a dilation")
     spread = tosa.reshape(x, np.column_stack([x.shape, [1] * x.rank]).ravel())
     spread = tosa.pad(spread, [pair for step in steps for pair in ((0, 0), (0, step - 1))], fill)
@@ -89,12 +89,19 @@ def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
 
 
 @reads("CONCATENATION")
-def concatenation(call: Call, first: Value, *others: Value) -> Value:
-    axis = normalized_axis(call.option("axis", 0), max(first.rank, 1))
-    parts = [
-        _at_output_scale(call, x if x.rank else tosa.reshape(x, [1])) for x in (first, *others)
-    ]
-    return call.activated(tosa.concat([piece for x in parts for piece in pieces(x, axis)], axis))
+def concatenation(call: Call, *operands: Value | OpenSlice) -> Value:
+    require(operands, "there must be at least one operand")
+    parts = [x if x.rank else tosa.reshape(x, [1]) for x in operands if isinstance(x, Value)]
+    parts = [_at_output_scale(call, x) for x in parts]
+    if len(parts) < len(operands):
+        quantizations = {
+            x.quantization if isinstance(x, Value) else x.x.quantization for x in operands
+        }
+        support(quantizations == {call.output}, "a list whose scale changes")
+        return call.activated(with_row_replaced(operands, call.option("axis", 0)))
+    return call.activated(
+        tosa.concat(parts, normalized_axis(call.option("axis", 0), parts[0].rank))
+    )
 
 
 def _at_output_scale(call: Call, x: Value) -> Value:

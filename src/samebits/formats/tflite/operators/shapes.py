@@ -9,8 +9,8 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats import arrays
-from samebits.formats.model import known
-from samebits.formats.tflite.call import Call, reads, whole_numbers
+from samebits.formats.model import known, known_integers
+from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, TensorType, Value, constant
 
 
@@ -29,15 +29,15 @@ def rank(call: Call, x: Value) -> Value:
 
 @reads("BROADCAST_ARGS")
 def broadcast_args(call: Call, a: Value, b: Value) -> Value:
-    shapes = [whole_numbers(x, "a shape") for x in (a, b)]
+    shapes = [known_integers(x, "a shape") for x in (a, b)]
     length = max(map(len, shapes))
-    aligned = ((1,) * (length - len(sizes)) + tuple(sizes) for sizes in shapes)
+    aligned = ((1,) * (length - len(sizes)) + sizes for sizes in shapes)
     return constant(tosa.broadcast_shape(*aligned), a.dtype)
 
 
 @reads("BROADCAST_TO")
 def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
-    return tosa.broadcast_to(x, whole_numbers(shape, "a shape"))
+    return tosa.broadcast_to(x, known_integers(shape, "a shape"))
 
 
 @reads("FILL")

@@ -8,53 +8,71 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samebits import tosa
-from samebits.errors import require
+from samebits import layers, tosa
+from samebits.errors import UnsupportedError, require
 from samebits.formats import arrays
-from samebits.formats.model import normalized_axis
-from samebits.formats.tflite.call import Call, reads, whole_number, whole_numbers
+from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
 
 
-def pieces(x: Value, axis: int) -> Sequence[Value]:
-    """What a concatenation inside a loop joined, or else `x` alone.
-
-    TensorFlow appends to a tensor list by slicing it in two and concatenating. Seeing through
-    that leaves one concatenation of an unrolled loop's results, instead of one per iteration.
-    """
-    return x.operands if x.op == tosa.Concat(axis) and x.label is None else [x]
-
-
-def _cut(x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
-    whole = tosa.Slice(tuple(starts), tuple(sizes))(x)
-    if not whole.type.size or whole.shape[1:] != x.shape[1:] or len(pieces(x, 0)) == 1:
-        return x if whole.shape == x.shape else whole
-    parts, start = [], starts[0]
-    for piece in pieces(x, 0):
-        first, stop = (min(max(at, 0), piece.shape[0]) for at in (start, start + sizes[0]))
-        if first < stop:
-            parts.append(tosa.slice_axis(piece, 0, first, stop))
-        start -= piece.shape[0]
-    return tosa.concat(parts, 0)
-
-
 @reads("SLICE")
-def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value:
+def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value | OpenSlice:
     require(begin.shape == size.shape == (x.rank,), "each axis needs a start and a size")
-    sizes = whole_numbers(size, "a size")
+    if len(call.reading.callers) > 1 and (part := _part_of_list(x, begin, size)):
+        return part
+    sizes = known_integers(size, "a size")
     if begin.data is None and -1 not in sizes:
-        return tosa.DynamicSlice(tuple(sizes))(x, tosa.cast(begin, DType.INT32))
-    starts = whole_numbers(begin, "a size")
-    return _cut(
-        x, starts, [end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape)]
-    )
+        return tosa.DynamicSlice(sizes)(x, tosa.cast(begin, DType.INT32))
+    starts = known_integers(begin, "a size")
+    sizes = tuple(end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape))
+    return x if (starts, sizes) == ((0,) * x.rank, x.shape) else tosa.Slice(starts, sizes)(x)
+
+
+def _part_of_list(x: Value, begin: Value, size: Value) -> OpenSlice | None:
+    """The rows before a position that is data, or those from it on."""
+    starts, sizes = ([_number(_entry(v, axis)) for axis in range(x.rank)] for v in (begin, size))
+    if any(at != 0 or n not in (-1, end) for at, n, end in zip(starts[1:], sizes[1:], x.shape[1:])):
+        return None
+    if (starts[:1], sizes[:1]) == ([0], [None]):
+        return OpenSlice(x, stop=_entry(size, 0))
+    if (starts[:1], sizes[:1]) == ([None], [-1]):
+        return OpenSlice(x, start=_entry(begin, 0))
+    return None
+
+
+def with_row_replaced(parts: Sequence[Value | OpenSlice], axis: int) -> Value:
+    """`concat(x[:n], row, x[n + 1:])`, which is how TensorFlow writes to a list in a loop."""
+    match parts, axis:
+        case [
+            OpenSlice(x, None, Value() as stop),
+            Value() as row,
+            OpenSlice(y, Value() as start),
+        ], 0:
+            after = _unshaped(start)
+            terms = {
+                _unshaped(term) if term.data is None else _number(term) for term in after.operands
+            }
+            adds = after.op == layers.Binary("add")
+            if x is y and row.shape[:1] == (1,) and adds and terms == {_unshaped(stop), 1}:
+                starts = tosa.pad(tosa.reshape(stop, [1]), [(0, x.rank - 1)])
+                return _updated(x, row, starts)
+    raise UnsupportedError("an operand whose size is computed from the input's data")
+
+
+def _unshaped(x: Value) -> Value:
+    return x.operands[0] if isinstance(x.op, tosa.Reshape) else x
+
+
+def _number(x: Value) -> float | None:
+    return x.data.item() if x.data is not None and x.type.size == 1 else None
 
 
 @reads("STRIDED_SLICE")
 def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     """Python's `x[...]`. Bit `n` of each mask concerns the `n`th entry between the brackets."""
-    steps = whole_numbers(strides, "strides")
+    steps = known_integers(strides, "strides")
     require(begin.shape == end.shape == (len(steps),), "each stride needs a start and an end")
     require(all(steps), "a stride is zero")
     open_start, open_end, ellipsis, new_axis, shrink = (
@@ -78,13 +96,13 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
         if shrink[entry] and start.data is None and not open_start[entry]:
             x = arrays.gather(x, start, axis)
         else:
-            first = None if open_start[entry] else whole_number(start, "a slice's start")
+            first = None if open_start[entry] else known_integer(start, "a slice's start")
             picks = range(size)[first::step]
             if shrink[entry]:
                 require(picks, f"the index {first} is beyond an axis of {size}")
                 picks = picks[:1]
             elif not open_end[entry]:
-                stop = whole_number(_entry(end, entry), "a slice's end")
+                stop = known_integer(_entry(end, entry), "a slice's end")
                 picks = range(size)[first : stop + relative * picks.start : step]
             x = arrays.strided_slice(x, axis, picks)
         shape += [] if shrink[entry] else [x.shape[axis]]
@@ -94,8 +112,10 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
 
 def _entry(vector: Value, position: int) -> Value:
     """One element, which may be known although others are not."""
-    if isinstance(vector.op, tosa.Concat) and len(vector.operands) == vector.type.size:
-        return vector.operands[position]
+    for part in vector.operands if vector.op == tosa.Concat(0) else ():
+        if position < part.shape[0]:
+            return _entry(part, position)
+        position -= part.shape[0]
     return tosa.slice_axis(vector, 0, position, position + 1)
 
 
@@ -113,7 +133,7 @@ def _count(call: Call, option: str) -> int:
 @reads("SPLIT")
 def split(call: Call, axis: Value, x: Value) -> list[Value]:
     position, count = (
-        normalized_axis(whole_number(axis, "an axis"), x.rank),
+        normalized_axis(known_integer(axis, "an axis"), x.rank),
         _count(call, "numSplits"),
     )
     return _split(x, position, [x.shape[position] // count] * count)
@@ -122,8 +142,8 @@ def split(call: Call, axis: Value, x: Value) -> list[Value]:
 @reads("SPLIT_V")
 def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
     position, given = (
-        normalized_axis(whole_number(axis, "an axis"), x.rank),
-        whole_numbers(sizes, "sizes"),
+        normalized_axis(known_integer(axis, "an axis"), x.rank),
+        known_integers(sizes, "sizes"),
     )
     require(len(given) == _count(call, "numSplits"), "each result needs a size")
     rest = x.shape[position] - sum(given) - 1
@@ -139,6 +159,10 @@ def unpack(call: Call, x: Value) -> list[Value]:
 
 @reads("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> Value:
+    return _updated(x, update, start)
+
+
+def _updated(x: Value, update: Value, start: Value) -> Value:
     """The start is moved as far as needed for the update to fit."""
     require(update.rank == x.rank and start.shape == (x.rank,), "each axis needs a start")
     room = np.subtract(x.shape, update.shape)
