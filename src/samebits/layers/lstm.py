@@ -17,7 +17,7 @@ from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Bounds, Layer, quantization_of
 from samebits.layers.linear import FullyConnected, convolve, zero_bias
 from samebits.layers.quantize import dequantize
-from samebits.layers.scaling import narrowed, rebase, scale_ratio, scaled
+from samebits.layers.scaling import centred, narrowed, rebase, scale_ratio, scaled
 from samebits.layers.scanning import scan
 from samebits.numerics import gemmlowp
 from samebits.numerics.profiles import LITERT_REF, MICRO, Profile
@@ -149,9 +149,9 @@ class _FloatCell(_Cell):
             total = tosa.add(total, tosa.mul(peephole, cell))
         if gain := self.parameters.get(f"norm {name}"):
             size = total.shape[1]
-            centred = tosa.sub(total, tosa.divide(tosa.Reduce("SUM", 1)(total), size))
-            variance = tosa.divide(tosa.Reduce("SUM", 1)(tosa.mul(centred, centred)), size)
-            normal = tosa.mul(centred, tosa.rsqrt(tosa.add(variance, 1e-8)))
+            offset = tosa.sub(total, tosa.divide(tosa.Reduce("SUM", 1)(total), size))
+            variance = tosa.divide(tosa.Reduce("SUM", 1)(tosa.mul(offset, offset)), size)
+            normal = tosa.mul(offset, tosa.rsqrt(tosa.add(variance, 1e-8)))
             total = tosa.add(tosa.mul(normal, gain), self.parameters[f"bias {name}"])
         return self.activated(total) if name == "cell" else tosa.sigmoid(total)
 
@@ -311,13 +311,17 @@ class _IntegerCell(_Cell):
         )
         q = self.intermediate(4) if self.like_litert else self.hidden
         shown = self.scaled(shown, _UNIT_SCALE, _UNIT_SCALE, q.scale)
-        hidden = narrowed(shown, replace(q, dtype=self.hidden.dtype))
-        if projection := self.parameters.get("projection"):
-            bias = self.parameters.get("projection bias")
-            steps = self.product(tosa.annotate(hidden, q), projection, bias, self.hidden.scale)
-            limit = _steps(self.layer.projection_clip, self.hidden)
-            hidden = _clipped(narrowed(steps, self.hidden), limit)
-        return hidden, stored
+        projection = self.parameters.get("projection")
+        if projection is None:
+            return narrowed(shown, replace(q, dtype=self.hidden.dtype)), stored
+        # LiteRT stores this value with its zero point negated, which moves where it saturates.
+        shown = rebase(tosa.sub(shown, q.zero_point), DType.INT8)
+        shown = tosa.annotate(shown, Quantization.of(DType.INT8, q.scale))
+        bias = tosa.mul(tosa.reshape(tosa.Reduce("SUM", 1)(centred(projection)), [-1]), q.zero_point)
+        if given := self.parameters.get("projection bias"):
+            bias = tosa.add(bias, tosa.annotate(given, None))
+        hidden = narrowed(self.product(shown, projection, bias, self.hidden.scale), self.hidden)
+        return _clipped(hidden, _steps(self.layer.projection_clip, self.hidden)), stored
 
 
 def _normalized(x: Value, gain: Value, bias: Value) -> Value:
@@ -328,7 +332,7 @@ def _normalized(x: Value, gain: Value, bias: Value) -> Value:
     variance = tosa.cast(tosa.intdiv(tosa.sub(squares, tosa.mul(mean, mean)), 2**20), DType.INT32)
     guard = min(max(int(np.float32(10000) * np.float32(scale)), 1), 2**30)
     root, right = fixed.inverse_sqrt(tosa.select(tosa.greater(1, variance), guard, variance))
-    centred = tosa.sub(tosa.mul(x, 1024), tosa.cast(mean, DType.INT32))
-    normal = fixed.shift_away(fixed.high_multiply(centred, root), right)
+    offset = tosa.sub(tosa.mul(x, 1024), tosa.cast(mean, DType.INT32))
+    normal = fixed.shift_away(fixed.high_multiply(offset, root), right)
     fine = tosa.add(tosa.mul(normal, tosa.cast(gain, DType.INT32)), tosa.annotate(bias, None))
     return _saturated(scaled(fixed.shift_away(fine, 10), "double", scale / _GATE_SCALE))
