@@ -259,12 +259,12 @@ def _avg_pool(op: tosa.AvgPool, tensors: Elements, node: Node, at: Position) -> 
 @element.register
 def _max_pool(op: tosa.MaxPool, tensors: Elements, node: Node, at: Position) -> Expr:
     (x,), b = node.inputs, tensors.builder
-    best = b.let(const(op.identity(x.dtype), x.dtype))
+    best = b.let(widened(const(op.identity(x.dtype), x.dtype)))
     with tensors.loops(op.kernel) as tap:
         # Clamping meets an edge element twice where padding would be skipped: the same maximum.
         spatial = (i.clamped(n) for i, n in zip(under_window(op.window, at, tap), x.shape[1:3]))
-        b.assign(best, op.combine(best, tensors.read(x, (at[0], *spatial, at[3]))))
-    return best
+        b.assign(best, op.combine(best, widened(tensors.read(x, (at[0], *spatial, at[3])))))
+    return best.cast(x.dtype)
 
 
 @element.register

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.codegen.index import Index
-from samebits.codegen.loops import Variable
-from samebits.ir import DType
+from samebits.codegen.loops import Buffer, Load, Variable
+from samebits.ir import Array, DType
 from samebits.numerics.evaluate import evaluate
 from samebits.numerics.scalar import Expr, const, postorder, transform
 
@@ -54,6 +54,7 @@ _AT_CORNERS: dict[str, Callable[..., float]] = {
     "cast": lambda x: x,
 }
 _ROUNDING_SLACK = 2.0**-10  # covers the rounding of any float type, float16 included
+_MAX_SCANNED = 1 << 16  # elements; larger constants are weights, whose range decides nothing
 _OPAQUE = ("constant", "leaf", "vector", "shuffle", "call")
 
 
@@ -62,6 +63,7 @@ class Ranges:
 
     def __init__(self) -> None:
         self._known: dict[Expr, Range] = {}
+        self._of_data: dict[int, Range] = {}  # by id; the expressions above keep the arrays alive
 
     def __getitem__(self, root: Expr) -> Range:
         if root not in self._known:
@@ -76,8 +78,9 @@ class Ranges:
         args, anything = [self._known[arg] for arg in expr.args], Range.of(expr.dtype)
         match expr.op, expr.value:
             case (("constant" | "lookup"), np.generic() | np.ndarray() as data):
-                low, high = data.min().item(), data.max().item()
-                return anything if math.isnan(low) else Range(low, high)
+                return self._range_of_data(data)
+            case "leaf", Load(Buffer(data=np.ndarray() as data)) if data.dtype == expr.dtype.numpy:
+                return self._range_of_data(data) if expr.lanes == 1 else anything
             case "leaf", Index() as index:
                 return Range(index.low, index.high)
             case "leaf", Variable(bounds=(low, high)):
@@ -98,6 +101,17 @@ class Ranges:
         slack = max(-low, high) * _ROUNDING_SLACK + float(np.finfo(expr.dtype.numpy).tiny)
         finite = max(-low, high) + slack < float(np.finfo(expr.dtype.numpy).max)
         return Range(low - slack, high + slack) if finite else anything
+
+    def _range_of_data(self, data: Array | np.generic) -> Range:
+        if id(data) not in self._of_data:
+            usable = 0 < data.size <= _MAX_SCANNED and not np.isnan(data).any()
+            found = (
+                Range(data.min().item(), data.max().item())
+                if usable
+                else Range.of(DType.of(data.dtype))
+            )
+            self._of_data[id(data)] = found
+        return self._of_data[id(data)]
 
     def _range_of_select(self, condition: Expr, then: Expr, otherwise: Expr) -> Range:
         a, b = self._known[then], self._known[otherwise]

@@ -16,7 +16,7 @@ Visit = Callable[[Position], None]
 """Adds the statements for one position. It may be called several times."""
 
 _ITEM_ELEMENTS = 4096  # a longer run is split into several work items
-_HEAVY_BODY = 40  # operations; such a body gets one register a step instead of four
+_HEAVY_BODY = 40  # operations; such a body gets two registers a step instead of four
 MAX_CUTS = 16
 
 
@@ -30,7 +30,7 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         visit(tuple(map(Index.of, counters)))
     runs = _runs(counters, indices(probe)) or [[]]
     sizes = [math.prod(shape[axis] for axis in run) for run in runs]
-    step = lanes * (1 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
+    step = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
 
     def visit_runs(*at: Index) -> None:
         position = [Index()] * len(shape)
