@@ -19,12 +19,6 @@ IMAGENET = ["mobilenet_v2_224_qdq_int8", "resnet18_224_qdq_int8"]
 QUANTISED = SMALL + [
     pytest.param(name, marks=pytest.mark.slow) for name in (*IMAGENET, "shufflenet_v2_qop_int8")
 ]
-OPTIONS = {
-    "ppocr_v2_cls": {"shapes": {"x": (1, 3, 48, 192)}},
-    "ppocr_v4_det": {"shapes": {"x": (1, 3, 192, 384)}},
-    "silero_vad": {"shapes": {"input": (1, 576), "state": (2, 1, 128)}, "constants": {"sr": 16000}},
-    "yunet_n_dynamic": {"shapes": {"input": (1, 3, 256, 320)}},
-}
 
 
 def stems(pattern):
@@ -34,7 +28,12 @@ def stems(pattern):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", stems("models/onnx/*") + stems("models/tflite/*"))
 def test_every_model_converts(name, tmp_path):
-    report = convert(corpus.model(name), tmp_path / "out.tflite", **OPTIONS.get(name, {}))
+    report = convert(
+        corpus.model(name),
+        tmp_path / "out.tflite",
+        shapes=corpus.SHAPES.get(name),
+        constants=corpus.CONSTANTS.get(name),
+    )
     assert report.verification.comparisons
 
 
@@ -55,14 +54,15 @@ def test_a_fused_lstm_stays_fused(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", QUANTISED)
-def test_the_micro_profile_predicts_the_converted_files_bytes(name, tmp_path):
+def test_the_profiles_predict_the_converted_files_bytes(name, tmp_path):
     pytest.importorskip("tflite_micro")
     report = convert(corpus.model(name), path := tmp_path / "out.tflite", target="micro")
     assert not report.float_parts
     runs = [random_inputs(report.inputs, seed) for seed in range(3)]
-    session = Session(corpus.model(name), backend="reference", numerics="micro")
-    for inputs, result in zip(runs, execute(RUNNERS["micro"], Job(path.read_bytes()), runs)):
-        assert_same_bits(list(session.run(inputs).values()), result.outputs)
+    for runner in (RUNNERS[each] for each in ("micro", "litert-ref", "litert")):
+        session = Session(corpus.model(name), backend="reference", numerics=runner.numerics)
+        for inputs, result in zip(runs, execute(runner, Job(path.read_bytes()), runs)):
+            assert_same_bits(list(session.run(inputs).values()), result.outputs)
 
 
 @pytest.mark.slow

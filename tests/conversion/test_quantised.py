@@ -111,7 +111,7 @@ def test_a_layer_stays_in_integers_and_its_bytes_are_predicted(name, tmp_path):
         approximation
     )
     inputs = {"x": np.random.default_rng(5).standard_normal(IMAGE, np.float32)}
-    for runner in (RUNNERS[name] for name in ("micro", "litert-ref")):
+    for runner in (RUNNERS[name] for name in ("micro", "litert-ref", "litert")):
         if runner.installed:
             (result,) = execute(runner, Job(path.read_bytes()), [inputs])
             ours = Session(model, backend="reference", numerics=runner.numerics).run(inputs)

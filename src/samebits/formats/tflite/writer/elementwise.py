@@ -49,7 +49,29 @@ _KERNELS = {
 }
 """For each type of operand, the built-in operator that is the TOSA operator of this name."""
 
+# A minimax fit of atanh(erf(x)) / x on [0, 4], in powers of x squared, highest first.
+_ERF = (
+    1.39744969e-7,
+    -5.61998786e-6,
+    8.72331511e-5,
+    -6.18258142e-4,
+    -1.94491091e-4,
+    0.102770969,
+    1.12837887,
+)
+
+
+def _erf(x: Value) -> Value:
+    """Within 2e-7, from operators that every runtime and delegate has."""
+    x = tosa.Clamp(-4.0, 4.0)(x)
+    square, total = tosa.mul(x, x), constant(_ERF[0], x.dtype)
+    for coefficient in _ERF[1:]:
+        total = tosa.add(tosa.mul(square, total), coefficient)
+    return tosa.tanh(tosa.mul(x, total))
+
+
 _IDENTITIES: dict[str, Callable[..., Value]] = {
+    "ERF": _erf,
     "RECIPROCAL": lambda x: tosa.divide(1, x),
     "fma": lambda a, b, c: tosa.add(tosa.mul(a, b), c),
     "expm1": lambda x: tosa.sub(tosa.exp(x), 1),
@@ -93,6 +115,14 @@ def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | Non
     if op.name == "INTDIV" and dtype is DType.INT64:
         approximated(y.node, "TFLite divides only 32-bit integers, so larger operands will wrap")
     return tosa.cast(tosa.broadcast_to(spelled_out(op.element, *xs), y.shape), y.dtype)
+
+
+@writes(tosa.Function)
+def integer_divide(op: tosa.Function, y: Value, a: Value, *others: Value) -> Value | None:
+    """A known divisor needs none of the guards of the general form."""
+    if op != tosa.intdiv or a.dtype is not DType.INT32 or (divisor := others[0].data) is None:
+        return None
+    return broadcasting("DIV", y.type, a, *others) if np.all(divisor > 0) else None
 
 
 @writes(tosa.Select)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -181,34 +183,41 @@ def _integer_product(
 
     The operands are split into digits that are short enough for every sum to fit a float32.
     """
-    centred, bits = [], []
-    for x, zero_point in operands:
-        centred.append(tosa.sub(tosa.cast(x, DType.INT32), zero_point))
-        ends = (x.dtype.min, x.dtype.max) if x.data is None else (x.data.min(), x.data.max())
-        bits.append(max(abs(int(end) - zero_point) for end in ends).bit_length())
+    bits = [_centred_bits(*operand) for operand in operands]
     room = (_EXACT_IN_FLOAT32 // max(length, 1)).bit_length() - 1
     if room < 2 or max(bits) > 32:
         return None
-    second = max(min(bits[1], max(room - bits[0], room // 2)), 1)
-    total = constant(0, y.dtype)
-    for a, a_weight in _digits(centred[0], bits[0], room - second):
-        for b, b_weight in _digits(centred[1], bits[1], second):
-            weight = np.asarray((a_weight * b_weight) % 2**64, np.uint64).astype(y.dtype.numpy)
-            term = raw_cast(product(a, b), y.dtype)
-            term = term if weight == 1 else tosa.mul(term, weight)
-            total = (
-                term if total.data is not None and not total.data.any() else tosa.add(total, term)
-            )
-    return total
+
+    def cost(width: int) -> tuple[int, int]:
+        """The products, and the copies of the second operand, if its digits have this width."""
+        copies = math.ceil(bits[1] / width)
+        return math.ceil(bits[0] / (room - width)) * copies, copies
+
+    width, terms = min(range(1, room), key=cost), []
+    for (a, a_shift), (b, b_shift) in itertools.product(
+        _digits(*operands[0], room - width), _digits(*operands[1], width)
+    ):
+        term = raw_cast(product(a, b), y.dtype)
+        weight = np.asarray(2 ** (a_shift + b_shift), np.uint64).astype(y.dtype.numpy)
+        terms.append(term if weight == 1 else tosa.mul(term, weight))
+    return functools.reduce(tosa.add, terms)
 
 
-def _digits(x: Value, bits: int, width: int) -> list[tuple[Value, int]]:
-    """Floats of at most `width` bits, and the weights with which they add up to `x`."""
-    digits = []
-    for position in range(0, max(bits, 1), width):
+def _centred_bits(x: Value, zero_point: int) -> int:
+    ends = (x.dtype.min, x.dtype.max) if x.data is None else (x.data.min(), x.data.max())
+    return max(*(abs(int(end) - zero_point) for end in ends), 1).bit_length()
+
+
+def _digits(x: Value, zero_point: int, width: int) -> list[tuple[Value, int]]:
+    """Floats of at most `width` bits, and the left shifts with which they add up to centred `x`."""
+    bits, digits = _centred_bits(x, zero_point), []
+    if bits <= width and x.dtype.bits == 8:  # in this form, weights keep their size in the file
+        return [(layers.Dequantize()(tosa.annotate(x, Quantization.of(x.dtype, 1, zero_point))), 0)]
+    x = tosa.sub(tosa.cast(x, DType.INT32), zero_point)
+    for shift in range(0, bits, width):
         digit = x
-        if position + width < bits:
+        if shift + width < bits:
             x = tosa.intdiv(x, 1 << width)
             digit = tosa.sub(digit, tosa.mul(x, 1 << width))
-        digits.append((tosa.cast(digit, DType.FLOAT32), 1 << position))
+        digits.append((tosa.cast(digit, DType.FLOAT32), shift))
     return digits
