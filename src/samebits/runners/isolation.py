@@ -51,7 +51,7 @@ def execute(
 ) -> list[Result] | Failure:
     """Load the model once, and run it on each of `runs` in turn, keeping its state."""
     if not runner.installed:
-        return Failure("missing", f"the Python package {runner.package} is not installed")
+        return Failure("missing", f"it is not installed. Run `pip install {runner.requirement}`.")
     if runner.package is None:
         try:
             return _run(runner, job, runs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from samebits import tosa
@@ -15,9 +15,10 @@ from samebits.ir import Array, Graph
 from samebits.runners.runtime import Job, Runtime
 
 
-def read_for(model: Model, inputs: Mapping[str, Array]) -> Graph:
-    """The model graph for these inputs. Those whose values decide a shape are frozen."""
-    shapes, frozen = {name: x.shape for name, x in inputs.items()}, dict[str, Array]()
+def read_for(model: Model, inputs: Mapping[str, Array], constants: Collection[str] = ()) -> Graph:
+    """The model graph for these inputs. `constants`, and those that decide a shape, are frozen."""
+    shapes = {name: x.shape for name, x in inputs.items()}
+    frozen = {name: inputs[name] for name in constants}
     while True:
         try:
             return model.read(shapes, frozen)
@@ -36,7 +37,8 @@ class Own(Runtime):
         self._last: list[Array] = []
 
     def _build(self, inputs: Mapping[str, Array]) -> Executable:
-        graph, watch = read_for(self._source.model, inputs), set(self._job.watch)
+        graph = read_for(self._source.model, inputs, self._job.constants)
+        watch = set(self._job.watch)
         exposed = {
             y.label.name: tosa.transpose(y, y.label.perm or range(y.rank))
             for node in graph.nodes

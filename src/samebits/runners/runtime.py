@@ -16,11 +16,15 @@ from samebits.ir import Array
 
 @dataclass(frozen=True)
 class Job:
-    """A model to load. `watch` names the tensors to keep, and `path` is where the file lies."""
+    """A model to load. `path` is where the file lies.
+
+    `watch` names the tensors to keep, and `constants` the inputs that never change.
+    """
 
     content: bytes
     path: Path | None = None
     watch: Sequence[str] = ()
+    constants: Sequence[str] = ()
 
 
 class Runtime(ABC):

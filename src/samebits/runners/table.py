@@ -15,6 +15,7 @@ from samebits.files import StrPath
 from samebits.runners import onnxruntime
 from samebits.runners.runtime import Job, Runtime
 
+_REQUIREMENTS = {"tflite_micro": "'samebits[micro]'", "tosa_tools": "--no-deps tosa-tools"}
 DUMP = "dump:"
 DEFAULTS = {"onnx": "onnxruntime", "tflite": "litert"}
 
@@ -35,6 +36,11 @@ class Runner:
     format: str | None = None
     package: str | None = None
     numerics: str | None = None
+
+    @property
+    def requirement(self) -> str:
+        """What to give pip."""
+        return _REQUIREMENTS.get(self.package or "", self.package or "samebits")
 
     @property
     def installed(self) -> bool:
@@ -75,6 +81,12 @@ def _micro(job: Job) -> Runtime:
     return Micro(job.content, job.watch)
 
 
+def _tosa_reference(job: Job) -> Runtime:
+    from samebits.runners.tosa_tools import ReferenceModel
+
+    return ReferenceModel(job)
+
+
 RUNNERS = {
     runner.name: runner
     for runner in (
@@ -94,6 +106,7 @@ RUNNERS = {
         _litert("litert-opt", "optimized", "optimised kernels", "micro"),
         _litert("litert-ref", "reference", "reference kernels", "litert-ref"),
         Runner("micro", "TFLite Micro", _micro, "tflite", "tflite_micro", "micro"),
+        Runner("tosa-ref", "Arm's TOSA reference model", _tosa_reference, "tosa", "tosa_tools"),
     )
 }
 

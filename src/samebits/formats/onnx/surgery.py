@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import onnx
+
+from samebits.errors import support
+from samebits.ir import Array
 
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
@@ -53,3 +56,40 @@ def expose_optimized(
         if name not in outputs:
             model.graph.output.add(name=name)
     return model.SerializeToString(), found
+
+
+def computed_names(content: bytes) -> list[str]:
+    return [name for node in onnx.ModelProto.FromString(content).graph.node for name in node.output]
+
+
+def _operands(node: onnx.NodeProto) -> Iterator[str]:
+    """Those that its subgraphs capture too."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _operands(inner)
+
+
+def extract(
+    content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> bytes:
+    """The part of a model between these tensors, which are given by example."""
+    model = load(content, path)
+    old, needed, nodes = model.graph, set(outputs), []
+    for node in reversed(old.node):
+        if not (needed - inputs.keys()).isdisjoint(node.output):
+            nodes.append(node)
+            needed.update(_operands(node))
+    kept = [tensor for tensor in old.initializer if tensor.name in needed]
+    others = {x.name for x in old.input} - inputs.keys() - {tensor.name for tensor in kept}
+    support(needed.isdisjoint(others), "cutting out a layer that needs another input")
+
+    def declared(arrays: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
+        kinds = map(onnx.helper.np_dtype_to_tensor_dtype, (x.dtype for x in arrays.values()))
+        shapes = (x.shape for x in arrays.values())
+        return list(map(onnx.helper.make_tensor_value_info, arrays, kinds, shapes))
+
+    part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
+    model.graph.CopyFrom(part)
+    model.ir_version = max(model.ir_version, 4)  # before that, initialisers had to be inputs
+    return bytes(model.SerializeToString())

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from samebits.cli import display
+from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
+from samebits.compiler import Source
+from samebits.errors import InputError
+
+
+@with_option_groups
+def check(
+    model: ModelPath,
+    shapes: ShapeOptions,
+    runner: Annotated[
+        str | None, Option("--for", metavar="RUNNER", help="Such as micro, litert or onnxruntime.")
+    ] = None,
+    fix: Annotated[bool, Option("--fix", help="Repair what is certain, in a copy.")] = False,
+    output: Annotated[Path | None, Option("--output", "-o", help="Where the copy goes.")] = None,
+    json: Json = False,
+) -> None:
+    """Find what may make a model give another answer elsewhere. It needs no input."""
+    from samebits import diagnose
+
+    if fix != (output is not None):
+        raise InputError("a repair is written to a new file. Pass both --fix and -o OUT.")
+    source = Source(model)
+    with display.working("checking"):
+        constants = shapes.constants(source.model)
+        report = diagnose.check(
+            source, runner, fix=output, shapes=shapes.shapes, constants=constants
+        )
+    if json:
+        display.print_json(report.to_json())
+    else:
+        colour = "bold red" if report.remaining else "bold green"
+        styles = {"verdict": colour, "heading": "bold", "aside": "dim"}
+        for line, kind in report.lines():
+            display.say(line, styles.get(kind))
+    if report.remaining:
+        raise Exit(1)

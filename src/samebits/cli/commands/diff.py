@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from samebits.cli import display
+from samebits.cli.options import InputOptions, Json, with_option_groups
+from samebits.files import check_not_an_input
+
+_COLOURS = {"identical": "bold green", "rounding": "bold yellow", "diverged": "bold red"}
+
+
+@with_option_groups
+def diff(
+    a: Annotated[str, Argument(metavar="A[@RUNNER]", help="A model, and what runs it.")],
+    inputs: InputOptions,
+    b: Annotated[
+        str | None,
+        Argument(metavar="[B[@RUNNER]]", help="Without it, every runner of A is compared."),
+    ] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
+    repro: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the first faulty layer alone.")
+    ] = None,
+    exact: Annotated[bool, Option("--exact", help="Fail on rounding too.")] = False,
+    timeout: Annotated[float, Option(help="Seconds after which a runtime has hung.")] = 120,
+    json: Json = False,
+) -> None:
+    """Find where two models or runtimes disagree, name the cause, and prove it.
+
+    Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro and dump:DIR.
+    """
+    from samebits import diagnose
+
+    first = diagnose.Subject.parse(a)
+    model = first.source.model
+    if html:
+        check_not_an_input(html, [x.split("=")[-1] for x in inputs.input or ()])
+    arrays = inputs.arrays(model) if inputs.input else None
+    with _progress_bar() as progress:
+        report = diagnose.diff(
+            first,
+            b,
+            inputs=arrays,
+            shapes=inputs.shapes,
+            constants=inputs.constants(model),
+            timeout=timeout,
+            progress=progress,
+        )
+    if html:
+        report.write_html(html)
+    written = report.write_repro(repro) if repro else []
+    if json:
+        display.print_json(report.to_json())
+    else:
+        styles = {"verdict": _COLOURS[report.verdict], "heading": "bold", "aside": "dim"}
+        for line, kind in report.lines():
+            display.say(line, styles.get(kind))
+    if html:
+        display.note(f"wrote {html}")
+    if repro:
+        display.note(f"wrote {', '.join(map(str, written))}" if written else "no layer to write")
+    if report.verdict == "diverged" or (exact and report.verdict == "rounding"):
+        raise Exit(1)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[str, float], None]]:
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    console = display.console(errors=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda activity, done: bar.update(
+            task, description=escape(display.printable(activity)), completed=done
+        )

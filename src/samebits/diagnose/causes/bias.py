@@ -1,0 +1,122 @@
+"""Ways to get a bias wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from samebits.diagnose.causes.suspect import Hypothesis, Suspect
+from samebits.diagnose.reals import Constant, step_of
+from samebits.diagnose.trials import same_numbers
+from samebits.ir import Array
+from samebits.layers import UNBOUNDED
+
+
+def _could_be(s: Suspect, real: Array) -> bool:
+    """Whether the other file, if there is one, has this bias, give or take its rounding."""
+    theirs = s.their_bias
+    return theirs is None or np.allclose(real, theirs.real, 0.02, 0.02 * abs(theirs.real).max())
+
+
+def missing(s: Suspect) -> Iterator[Hypothesis]:
+    if s.bias_in_doubt and (s.their_bias is None or not s.their_bias.real.any()):
+        yield s.with_bias("adds no bias", np.zeros_like(s.bias.real))
+
+
+def wrong_type(s: Suspect) -> Iterator[Hypothesis]:
+    if not s.bias_in_doubt:
+        return
+    claim = "reads the bits of a float32 bias as int32"
+    stored = s.step.node.inputs[2].operands
+    floats = stored[0].data if stored and stored[0].dtype.is_float else None
+    bits = np.asarray(s.bias.real if floats is None else floats, np.float32).ravel().view(np.int32)
+    if (theirs := s.their_bias) is None:
+        if s.bias.step.all():
+            yield s.with_bias(claim, bits * s.bias.step)
+    elif theirs.step.all() and (held := theirs.origin.data) is not None and held.dtype == np.int32:
+        slack = s.bias.step + theirs.step + 1e-3 * abs(s.bias.real)
+        with np.errstate(invalid="ignore"):
+            if np.all(abs(held.view(np.float32) - s.bias.real) <= slack):
+                yield s.with_bias(claim, theirs.real)
+
+
+def _is_shuffle(mine: Constant, theirs: Constant) -> bool:
+    """Whether the real numbers, or else the stored ones, are the same in another order."""
+    slack = mine.step.max() + theirs.step.max() + 1e-6 * abs(mine.real).max()
+    if np.all(abs(np.sort(mine.real) - np.sort(theirs.real)) <= slack):
+        return True
+    if not (mine.step.all() and theirs.step.all()) or np.array_equal(mine.counts, theirs.counts):
+        return False
+    return np.array_equal(np.sort(mine.counts), np.sort(theirs.counts))
+
+
+def permuted(s: Suspect) -> Iterator[Hypothesis]:
+    if not s.bias_in_doubt or (implied := s.implied_bias) is None:
+        return
+    claim, mine, theirs = "has the right bias values on the wrong channels", s.bias, s.their_bias
+    if theirs is not None:
+        if _is_shuffle(mine, theirs):
+            yield s.with_bias(claim, theirs.real)
+        return
+    positions = np.arange(len(implied))
+    by_rank = np.argsort(mine.real)[np.argsort(np.argsort(implied))]
+    for order in (np.roll(positions, 1), np.roll(positions, -1), positions[::-1], by_rank):
+        yield s.with_bias(claim, mine.real[order])
+        if mine.step.all() and np.ptp(mine.step):
+            yield s.with_bias(claim, mine.counts[order] * mine.step)
+
+
+def after_requantize(s: Suspect) -> Iterator[Hypothesis]:
+    if not s.step.is_linear or not s.bias.real.any():
+        return
+    bias, output_step = s.bias, step_of(s.step.node.output)
+    if s.bias_in_doubt and output_step and bias.step.all():
+        if _could_be(s, coarse := bias.counts * output_step):
+            yield s.with_bias("adds the bias's integers after requantising, not before", coarse)
+    if s.twin is not None and s.twin.constants[2].real.any():
+        return
+    early = (s.twin or s.step).clamp(saturating=True)
+    claim = f"clamps the sum to {early} and adds the bias only afterwards"
+    bare = s.with_bias(claim, np.zeros_like(bias.real)).segment
+    late = bare.edited(s.step, after=lambda y, _: np.clip(y, *early) + bias.real)
+    if early != UNBOUNDED:
+        yield Hypothesis(claim, late)
+        yield Hypothesis(claim, late.edited(s.step, activation=UNBOUNDED))
+
+
+def wrong_scale(s: Suspect) -> Iterator[Hypothesis]:
+    if not s.bias_in_doubt or not s.bias.real.any():
+        return
+    mine, theirs = s.bias, s.their_bias
+    if theirs is not None and theirs.quantized:
+        declared = Constant.of(theirs.origin, s.segment.profile)
+        if declared.real.shape == mine.real.shape and same_numbers(mine, declared):
+            times = np.median(theirs.step / declared.step)
+            claim = "stores the bias at a scale of its own, which TFLite's kernels ignore: they use"
+            yield s.with_bias(
+                f"{claim} input scale × weight scale, {times:.3g} times it", theirs.real
+            )
+        elif mine.step.all() and np.array_equal(mine.counts, theirs.counts):
+            yield s.with_bias(
+                "has the bias's integers, but counts them in other steps", theirs.real
+            )
+    if mine.quantized and s.in_runtime:
+        own = Constant.of(mine.origin, s.segment.profile).real
+        if own.shape == mine.real.shape and not np.allclose(own, mine.real, 1e-3, 0):
+            yield s.with_bias("honours the scale that the bias declares", own)
+
+    shapes = {"": mine.real}
+    if (steps := s.channel_steps) is not None:
+        shapes[" and by each channel's weight scale"] = mine.real * steps / steps[0]
+        shapes[" and divided by each channel's weight scale"] = mine.real / steps * steps[0]
+    for detail, shape in shapes.items():
+        if theirs is not None:
+            factor = float(
+                shape.astype(np.float64) @ theirs.real / np.sum(np.square(shape, dtype="f8"))
+            )
+        else:
+            zeroed = s.supposing(s.with_bias("", 0 * shape))
+            factor = zeroed.fit(zeroed.with_bias("", shape)) or 0.0
+        if factor and _could_be(s, factor * shape):
+            yield s.with_bias(f"has the bias multiplied by {factor:.3g}{detail}", factor * shape)

@@ -1,0 +1,159 @@
+"""Ways to get scales, zero points and clamps wrong."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.diagnose.causes.geometry import padded_by_hand
+from samebits.diagnose.causes.suspect import Hypothesis, Suspect
+from samebits.diagnose.reals import step_of
+from samebits.diagnose.segments import Segment, Step
+from samebits.layers import RELU, UNBOUNDED, Bounds
+
+_USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
+
+
+def _offsets(s: Suspect, shifted: Callable[[int], Hypothesis], *usual: int) -> Iterator[Hypothesis]:
+    """A zero point that is off by the count that fits best, or by one of the usual mistakes."""
+    fitted = s.fit(shifted(1))
+    counts = dict.fromkeys([round(fitted or 0), *(usual if s.in_runtime else ())])
+    return (shifted(count) for count in counts if count)
+
+
+def _mistakes(zero_point: int) -> tuple[int, ...]:
+    """Ignored, with the wrong sign, or taken for uint8's."""
+    return zero_point, 2 * zero_point, 128, -128
+
+
+def zero_point(s: Suspect) -> Iterator[Hypothesis]:
+    if s.step.is_view and not isinstance(s.step.op, tosa.Pad):
+        return
+    x, y = s.step.node.inputs[0], s.step.node.outputs[0]
+    if s.weights_in_doubt:
+        yield from _weight_zero_point(s)
+    if (step := s.input_step) and 0 not in s.step.constants:
+        own = x.quantization.zero_points[0] if x.quantization else 0
+        claim = "takes the input's zero point to be {:+d} steps from what it is"
+        yield from _offsets(
+            s, lambda n: s.edit(claim.format(-n), before=lambda x: x + n * step), *_mistakes(own)
+        )
+        if s.bias_in_doubt:
+            sums = s.weights.real.reshape(len(s.bias.real), -1).sum(axis=1) * step
+            folded = "has {:+d} steps of the input's zero point folded into the bias by mistake"
+            yield from _offsets(s, lambda n: s.with_bias(folded.format(n), s.bias.real + n * sums))
+        yield from _unshifted_padding(s, step)
+    if out := step_of(y):
+        claim_out = "takes the output's zero point to be {:+d} steps from what it is"
+        own = y.quantization.zero_points[0] if y.quantization else 0
+        yield from _offsets(
+            s, lambda n: s.edit(claim_out.format(n), after=lambda y, _: y + n * out), -own
+        )
+    if s.twin and UNBOUNDED not in (s.step.limits, s.twin.limits):
+        shift = round((s.step.limits.low - s.twin.limits.low) / out)
+        if shift and math.isclose(out, step_of(s.twin.node.outputs[0]), rel_tol=1e-5):
+            claim = f"has the output's zero point {shift:+d} steps off, so it saturates elsewhere"
+            yield s.edit(claim, limits=s.twin.limits)
+
+
+def _weight_zero_point(s: Suspect) -> Iterator[Hypothesis]:
+    mine, theirs = s.weights, s.their_weights
+    step = mine.step if mine.quantized or theirs is None else theirs.step
+    if not np.all(step):
+        return
+    claim = "takes the weights' zero point to be {:+d} steps from what it is"
+    if theirs is not None:
+        apart = ((mine.real - theirs.real) / step).reshape(len(mine.real), -1)
+        offsets = np.rint(apart.mean(axis=1))
+        if apart.shape[1] > 1 and np.all(abs(apart - offsets[:, None]) < 0.6):
+            yield s.with_weights(claim.format(int(max(offsets, key=abs))), theirs.real)
+        return
+    yield from _offsets(s, lambda n: s.with_weights(claim.format(-n), mine.real + n * step), 128)
+    q = mine.origin.quantization
+    if q and any(q.zero_points) and mine.origin.shape == mine.real.shape:
+        ignored = mine.real + q.arrays(mine.real.ndim)[1] * step
+        yield s.with_weights("ignores the weights' zero points", ignored)
+
+
+def _unshifted_padding(s: Suspect, step: float) -> Iterator[Hypothesis]:
+    sides = (side.node.inputs[0].quantization for side in (s.twin or s.step, s.step))
+    if (q := next((q for q in sides if q), None)) is None or not q.zero_points[0]:
+        return
+    claim, fill = "pads with the stored value 0, not with the zero point", -q.zero_points[0] * step
+    if isinstance(s.step.op, tosa.Pad) and 1 in s.step.constants:
+        yield s.edit(claim, s.step.with_constant(1, np.full_like(s.step.constants[1].real, fill)))
+    elif isinstance(op := s.step.op, layers.Convolution) and np.any(op.window.padding):
+        yield padded_by_hand(s, claim, constant_values=fill)
+
+
+def per_channel(s: Suspect) -> Iterator[Hypothesis]:
+    if not s.weights_in_doubt or (steps := s.channel_steps) is None:
+        return
+    mine, theirs, column = s.weights, s.their_weights, (-1, *[1] * (s.weights.real.ndim - 1))
+    used = {
+        "the first channel's weight scale for all": steps[:1],
+        "the last channel's weight scale for all": steps[-1:],
+        "the largest weight scale for all channels": steps.max(keepdims=True),
+        "the mean weight scale for all channels": steps.mean(keepdims=True),
+        "the weight scales in reverse order": steps[::-1],
+    }
+    if theirs is not None and theirs.quantized:
+        actual = theirs.step.reshape(len(steps), -1)[:, 0]
+        if mine.quantized and np.array_equal(mine.counts, theirs.counts):
+            named = (name for name, scales in used.items() if np.allclose(scales, actual, 1e-5, 0))
+            used = {next(named, "the right weights with the wrong scale for each channel"): actual}
+            steps = np.broadcast_to(mine.step, mine.real.shape).reshape(len(steps), -1)[:, 0]
+        elif not mine.quantized:
+            # The scales that the weights were made for follow from the two sets of numbers.
+            rows, counts = (x.reshape(len(steps), -1) for x in (mine.real, theirs.counts))
+            steps = np.sum(rows * counts, axis=1) / np.maximum(np.sum(counts * counts, axis=1), 1)
+            used = {"the right weights with the wrong scale for each channel": actual}
+    for name, scales in used.items():
+        factors = scales / np.where(steps > 0, steps, scales)
+        scaled = s.with_weights(f"uses {name}", mine.real * factors.reshape(column))
+        yield scaled
+        yield s.with_bias(scaled.claim, s.bias.real * factors, scaled.segment)
+    if mine.quantized and len(steps) == mine.real.shape[-1]:
+        yield s.with_weights("applies the weight scales along the wrong axis", mine.counts * steps)
+
+
+def _last_steps(segment: Segment) -> list[Step]:
+    """The last step that changes a value, and those after it, which can only clamp."""
+    chain = segment.following(segment.main) if segment.main else []
+    shifts = [at for at, step in enumerate(chain) if isinstance(step.op, layers.Binary)]
+    return chain[max(shifts, default=0) :]
+
+
+def final_clamp(segment: Segment, saturating: bool) -> Bounds:
+    clamps = (step.clamp(saturating) for step in _last_steps(segment))
+    return functools.reduce(Bounds.then, clamps, UNBOUNDED)
+
+
+def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
+    if theirs == UNBOUNDED:
+        return f"has lost the clamp to {mine}"
+    if mine == UNBOUNDED:
+        return f"adds a clamp to {theirs}"
+    return f"clamps to {theirs}, not to {mine}"
+
+
+def activation(s: Suspect) -> Iterator[Hypothesis]:
+    other = s.trial.other
+    if other is not None and s.step is s.segment.main:
+        mine, theirs = final_clamp(s.segment, False), final_clamp(other, False)
+        if mine == theirs:
+            mine, theirs = final_clamp(s.segment, True), final_clamp(other, True)
+        bare = s.segment.unclamped(chain := _last_steps(s.segment))
+        limits = final_clamp(other, True)
+        if mine != theirs:
+            yield Hypothesis(
+                _clamp_claim(mine, theirs), bare.edited(chain[-1], activation=theirs, limits=limits)
+            )
+    elif s.step.is_anchor or (s.in_runtime and s.step.is_light):
+        for bounds in _USUAL_CLAMPS:
+            if bounds != s.step.activation:
+                yield s.edit(_clamp_claim(s.step.activation, bounds), activation=bounds)

@@ -1,0 +1,205 @@
+"""The two questions that are put to each layer alone.
+
+Does the runner compute what its file says? And do the two files say the same?
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from samebits.diagnose.alignment import Pair, pair_up
+from samebits.diagnose.causes import Explanation, explain
+from samebits.diagnose.causes.quantization import final_clamp
+from samebits.diagnose.reals import rms, to_real, to_stored
+from samebits.diagnose.rules import Rule, find_rule
+from samebits.diagnose.segments import Segment
+from samebits.diagnose.sides import Trace
+from samebits.diagnose.trials import Trial
+from samebits.ir import Array, Node, Value
+
+_MAX_JOINS = 4  # layers over which a converter may have moved an operation
+_SATURATION = 0.5  # of a tensor's spread: a range that cuts off more is no longer only a range
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """A trial that failed, and what explains it, if anything does."""
+
+    trial: Trial
+    explanation: Explanation | None
+
+    @property
+    def claims(self) -> list[str]:
+        return [charge.claim for charge in self.explanation.charges] if self.explanation else []
+
+
+def judge(trial: Trial) -> Fault | None:
+    if trial.score()[0] or trial.replays():
+        return None
+    if trial.agrees_as_floats():
+        explanation = explain(trial, only="fp16")
+        return Fault(trial, explanation) if explanation else None
+    return Fault(trial, explain(trial))
+
+
+@dataclass(eq=False)
+class Conformance:
+    """Where a runner strays from its own file, and the rule that it follows elsewhere."""
+
+    faults: list[Fault] = field(default_factory=list)
+    rules: dict[Node, Rule] = field(default_factory=dict)
+
+    @property
+    def strayed(self) -> set[Node]:
+        return {step.node for fault in self.faults for step in fault.trial.segment.steps}
+
+
+def observed_segments(trace: Trace) -> Iterator[Segment]:
+    """Each observed tensor, from the nearest observed ones before it."""
+    states = {state.update for state in trace.network.graph.states if not state.update.label}
+    for step in trace.network.steps.values():
+        for value in step.node.outputs:
+            if value in trace.observed and value.type.size and value not in states:
+                yield trace.network.segment(value, trace.observed.keys() - {value})
+
+
+def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conformance:
+    """Later runs of a stateful model are judged until one shows a fault."""
+    found = Conformance()
+    for trace in traces:
+        for segment in observed_segments(trace):
+            advance()
+            stored = [trace.stored(x) for x in segment.inputs]
+            if not segment.is_float:
+                rule = find_rule(segment, stored, trace.observed[segment.output])
+                for step in segment.steps:
+                    if trace is traces[0] or rule.profile != segment.profile or not rule.exact:
+                        found.rules[step.node], trace.rules[step.node] = rule, rule.profile
+                if rule.exact:
+                    continue
+            inputs = [trace.real(x) for x in segment.inputs]
+            if fault := judge(Trial.against_itself(segment, inputs, trace.real(segment.output))):
+                found.faults.append(fault)
+        if found.faults:
+            break
+    return found
+
+
+def carried(pair: Pair, a: Trace, b: Trace) -> list[Array]:
+    """B's inputs of a pair as real numbers, laid out as A's segment takes them."""
+    links = {link.a: link for link in pair.inputs}
+    inputs = []
+    for value in pair.a.inputs:
+        if (link := links.get(value)) is None or link.layout is None:
+            inputs.append(a.real(value))  # each side has its own state
+            continue
+        real = link.layout.inverse(b.real(link.b))
+        plain = value.quantization is None and not value.dtype.is_float
+        inputs.append(to_stored(real, value.type) if plain else real.astype(a.real(value).dtype))
+    return inputs
+
+
+def result_of(segment: Segment, trace: Trace, strayed: set[Node]) -> Array:
+    """What a side's file makes of its own inputs: the observed values, if they can be trusted."""
+    ends: list[Value] = [*segment.inputs, segment.output]
+    seen = all(x in trace.observed or x.node is None for x in ends)
+    if seen and strayed.isdisjoint(step.node for step in segment.steps):
+        return trace.real(segment.output)
+    stored = trace.run(segment, [trace.stored(x) for x in segment.inputs])
+    return to_real(stored, segment.output.type)
+
+
+@dataclass(frozen=True, eq=False)
+class FileFault(Fault):
+    """`trial.segment` is A's unless `swapped`."""
+
+    pair: Pair
+    swapped: bool
+
+
+class FileJudge:
+    """Replays A's layers on B's inputs, and B's on A's."""
+
+    def __init__(self, a: Trace, b: Trace, strayed: set[Node], pairs: Sequence[Pair]):
+        self._a, self._b, self._strayed, self._pairs = a, b, strayed, pairs
+        self._links = [*{x: None for pair in pairs for x in (*pair.inputs, pair.output)}]
+
+    def _trials(self, pair: Pair) -> Iterator[Trial]:
+        for one, mine, theirs in ((pair, self._a, self._b), (pair.swapped, self._b, self._a)):
+            yield Trial.between(
+                one.a,
+                carried(one, mine, theirs),
+                one.b,
+                [theirs.real(x) for x in one.b.inputs],
+                result_of(one.b, theirs, self._strayed),
+                one.output.layout and one.output.layout.inverse,
+            )
+
+    def _agrees(self, pair: Pair) -> bool:
+        return all(trial.score()[0] or trial.replays() for trial in self._trials(pair))
+
+    def faults(self, advance: Callable[[], None]) -> Iterator[FileFault]:
+        failing = []
+        for pair in self._pairs:
+            advance()
+            if not self._agrees(pair):
+                failing.append(pair)
+            elif fault := self._overflowing(pair):
+                yield fault
+        excused = self._cancelling(failing)
+        for pair in failing:
+            if pair not in excused and (fault := self._explain(pair)):
+                yield fault
+
+    def _explain(self, pair: Pair) -> FileFault | None:
+        faults = []
+        for swapped, trial in enumerate(self._trials(pair)):
+            if fault := judge(trial):
+                faults.append(FileFault(trial, fault.explanation, pair, bool(swapped)))
+                if fault.explanation:
+                    return faults[-1]
+        return faults[0] if faults else None
+
+    def _overflowing(self, pair: Pair) -> FileFault | None:
+        """The layers agree where their results fit, but one side's range loses most of them."""
+        if final_clamp(pair.a, True) == final_clamp(pair.b, True):
+            return None
+        for swapped, trial in enumerate(self._trials(pair)):
+            if trial.meant is None:
+                continue
+            found = trial.segment.evaluate(trial.inputs)
+            lost = np.minimum(abs(trial.meant - trial.target), abs(found - trial.target))
+            if rms(lost) > _SATURATION * float(found.std()) > 0:
+                strict = Trial(
+                    trial.segment, trial.inputs, trial.target, trial.tolerance, trial.other
+                )
+                return FileFault(strict, explain(strict), pair, bool(swapped))
+        return None
+
+    def _cancelling(self, failing: Sequence[Pair]) -> set[Pair]:
+        """Those whose differences undo each other, as when a converter moves a ReLU past a pool."""
+        excused: set[Pair] = set()
+        outputs = {*self._a.network.graph.outputs.values()}
+        for first in failing:
+            group, rim = [first], [first]
+            for _ in range(0 if first in excused else _MAX_JOINS):
+                ends = {pair.output for pair in rim}
+                readers = [pair for pair in self._pairs if not ends.isdisjoint(pair.inputs)]
+                if not {*readers} & {*failing} or any(link.a in outputs for link in ends):
+                    break
+                kept = [x for x in self._links if all(x is not pair.output for pair in group)]
+                networks = self._a.network, self._b.network
+                joined = [pair_up(*networks, pair.output, kept) for pair in readers]
+                rim = [
+                    pair
+                    for pair, whole in zip(readers, joined)
+                    if not (whole and self._agrees(whole))
+                ]
+                if not rim:
+                    excused.update(group, readers)
+                    break
+                group += rim
+        return excused

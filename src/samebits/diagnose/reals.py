@@ -1,0 +1,172 @@
+"""Tensors and operators as the real numbers that they stand for, with nothing rounded.
+
+This is the common ground of two files that store one network differently. It is also quick: its
+sums run in any order, since nothing that is computed here is compared bit for bit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import SamebitsError
+from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value, constant, interpret
+from samebits.layers import UNBOUNDED, Bounds
+from samebits.layers.quantize import Recoding
+from samebits.numerics.profiles import ONNX, Profile
+from samebits.tosa import Window
+
+
+def to_real(stored: Array, tensor: TensorType) -> Array:
+    """Integers that have no scale, such as indices, stay as they are."""
+    if tensor.quantization is None:
+        return stored.astype(np.float32) if stored.dtype == np.float16 else stored
+    scales, zero_points = tensor.quantization.arrays(stored.ndim)
+    return np.asarray((stored.astype(np.float32) - zero_points.astype(np.float32)) * scales)
+
+
+def to_stored(real: Array, tensor: TensorType) -> Array:
+    with np.errstate(all="ignore"):
+        if tensor.quantization is not None:
+            scales, zero_points = tensor.quantization.arrays(real.ndim)
+            real = np.rint(real / scales) + zero_points
+        if tensor.dtype.is_integer and real.dtype.kind == "f":
+            real = np.clip(np.rint(real), tensor.dtype.min, tensor.dtype.max)
+        return np.asarray(real, tensor.dtype.numpy)
+
+
+def step_of(value: Value) -> float:
+    """The distance between the numbers that `value` can hold, or zero for a float."""
+    while value.quantization is None and isinstance(value.op, layers.Dequantize | tosa.Movement):
+        value = value.operands[0]
+    return max(value.quantization.scales) if value.quantization else 0.0
+
+
+def limits_of(tensor: TensorType) -> Bounds:
+    """The real numbers at which a quantised tensor saturates."""
+    if (q := tensor.quantization) is None or q.axis is not None:
+        return UNBOUNDED
+    return Bounds(*((end - q.zero_point) * q.scale for end in (q.dtype.min, q.dtype.max)))
+
+
+def rms(x: Array) -> float:
+    return math.sqrt(np.mean(np.square(x, dtype=np.float64))) if x.size else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """`step` broadcasts against `real`, and is zero for floats. `origin` is the stored tensor."""
+
+    real: Array
+    step: Array
+    origin: Value
+
+    @staticmethod
+    def of(value: Value, profile: Profile) -> Constant:
+        """The numbers of a value that depends on no input."""
+        if isinstance(value.op, layers.Dequantize):
+            return Constant.of(value.operands[0], profile)
+        if isinstance(value.op, tosa.Reshape | tosa.Transpose):
+            inner = Constant.of(value.operands[0], profile)
+            step = np.broadcast_to(inner.step, inner.real.shape)
+            return Constant(value.op.run(inner.real)[0], value.op.run(step)[0], inner.origin)
+        stored = value.data if value.data is not None else replay([], [value], [], profile)[0]
+        step = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
+        return Constant(to_real(stored, value.type), step, value)
+
+    @property
+    def counts(self) -> Array:
+        """The stored integers less their zero point."""
+        return np.asarray(np.rint(self.real / self.step))
+
+    @property
+    def quantized(self) -> bool:
+        return self.origin.quantization is not None
+
+
+def replay(
+    inputs: Sequence[Value], outputs: Sequence[Value], stored: Sequence[Array], profile: Profile
+) -> list[Array]:
+    """The exact bits that a part of a model graph gives under `profile`."""
+    return interpret(layers.lower(Graph.of(inputs, outputs), profile), stored)
+
+
+def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
+    outputs, *kernel, inputs = weights.shape
+    total = np.zeros((len(x), *window.output_sizes(x.shape[1:-1], kernel), outputs), x.dtype)
+    for tap, met in window.taps(x, kernel, 0):
+        slab = np.moveaxis(weights, 0, -2)[tap]
+        if inputs == 1 and groups == outputs:
+            total += met * slab[:, 0]
+        else:
+            rows = met.reshape(-1, groups, inputs).swapaxes(0, 1)
+            products = rows @ slab.reshape(groups, -1, inputs).swapaxes(1, 2)
+            total += products.swapaxes(0, 1).reshape(total.shape)
+    return total
+
+
+@dataclass(frozen=True)
+class Formula(Op):
+    """An operator that exists only as a hypothesis. `evaluate` takes real numbers."""
+
+
+def compute(node: Node, op: Op, operands: Sequence[Array], profile: Profile) -> list[Array]:
+    """What `op`, standing in for the node's own, makes of real operands, before any clamp."""
+    first = operands[0]
+    if isinstance(op, Recoding | layers.Clip):
+        return [first]
+    if isinstance(op, tosa.Movement | Formula):
+        return op.run(*operands)
+    if isinstance(op, tosa.Annotate):
+        return [to_real(to_stored(first, node.inputs[0].type), node.output.type)]
+    if first.dtype.kind == "f" and isinstance(op, layers.Convolution):
+        return [convolve(first, operands[1], op.window, op.groups) + operands[2]]
+    if first.dtype.kind == "f" and isinstance(op, layers.FullyConnected):
+        return [first @ operands[1].T + operands[2]]
+    if isinstance(op, layers.Activated):
+        op = replace(op, activation=UNBOUNDED)
+    if isinstance(op, layers.Layer) and len(node.outputs) == 1:
+        try:
+            types = [TensorType(DType.of(x.dtype), x.shape) for x in operands]
+            return _apply(replace(op, output=None), node, types, operands, ONNX)
+        except SamebitsError:
+            pass  # the layer exists only in quantised form
+    types = [x.type for x in node.inputs]
+    return _apply(op, node, types, list(map(to_stored, operands, types)), profile)
+
+
+def _apply(
+    op: Op, node: Node, types: Sequence[TensorType], arrays: Sequence[Array], profile: Profile
+) -> list[Array]:
+    values = [
+        Value(tensor) if original.data is None else constant(x, tensor.dtype, tensor.quantization)
+        for original, tensor, x in zip(node.inputs, types, arrays)
+    ]
+    results = op.apply(*values)
+    given = {value: x for value, x in zip(values, arrays) if value.data is None}
+    graph = layers.lower(Graph.of(given, results), profile)
+    stored = _interpret_quickly(graph, list(given.values()))
+    return [to_real(y, result.type) for y, result in zip(stored, results)]
+
+
+def _interpret_quickly(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+    """As `interpret`, but with the float dot products left to BLAS."""
+    arrays = dict(zip(graph.parameters, arguments))
+
+    def read(value: Value) -> Array:
+        return arrays[value] if value.data is None else value.data
+
+    for node in graph.nodes:
+        op, operands = node.op, [read(x) for x in node.inputs]
+        if isinstance(op, tosa.MatMul) and node.output.dtype is DType.FLOAT32:
+            results = [np.matmul(*operands, dtype=np.float32)]
+        elif isinstance(op, tosa.Conv) and node.output.dtype is DType.FLOAT32:
+            results = [convolve(operands[0], operands[1], op.window, op.groups) + operands[2]]
+        else:
+            results = op.run(*operands)
+        arrays.update(zip(node.outputs, results))
+    return [read(value) for value in graph.results]

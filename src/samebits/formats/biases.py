@@ -1,0 +1,28 @@
+"""The bias of a quantised layer as a file stores it, which the model graph does not keep."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from samebits.ir import Array
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBias:
+    """
+    Attributes:
+        place: where the layer is in its file, for the function that replaces its bias.
+        tensor: the name of the layer's output.
+        declared: the scales that the bias declares, if it does.
+        steps: input scale times weight scale, which is what integer kernels count the bias in.
+        output_step: the output's scale, or zero if it is not known.
+        wide: whether the layer's accumulator may be int64.
+    """
+
+    place: tuple[int, int]
+    tensor: str
+    stored: Array
+    declared: Array | None
+    steps: Array
+    output_step: float
+    wide: bool = False

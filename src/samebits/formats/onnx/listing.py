@@ -1,0 +1,86 @@
+"""The biases of an ONNX file's QDQ layers as they are stored. The reader requantises them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from samebits.formats.biases import StoredBias
+from samebits.formats.onnx.surgery import load
+from samebits.ir import Array
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    nodes = (x for x in graph.node if x.op_type == "Constant" and x.attribute[0].name == "value")
+    return {x.name: x for x in graph.initializer} | {x.output[0]: x.attribute[0].t for x in nodes}
+
+
+def has_int8_constants(content: bytes) -> bool:
+    """Whether any weights are int8. The model graph may carry uint8 ones in that form too."""
+    constants = _constants(onnx.ModelProto.FromString(content).graph).values()
+    return any(tensor.data_type == onnx.TensorProto.INT8 for tensor in constants)
+
+
+def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
+    graph = load(content, path).graph
+    constants = _constants(graph)
+    dequantized = {x.output[0]: x for x in graph.node if x.op_type == "DequantizeLinear"}
+    quantizers = {x.input[0]: x for x in graph.node if x.op_type == "QuantizeLinear"}
+
+    def operand(node: onnx.NodeProto | None, position: int) -> Array | None:
+        name = node.input[position] if node and position < len(node.input) else ""
+        return numpy_helper.to_array(constants[name]).ravel() if name in constants else None
+
+    for position, node in enumerate(graph.node):
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.input) < 3:
+            continue
+        x, weights, bias = (dequantized.get(name) for name in node.input)
+        x_scale, weight_scales, declared = (operand(part, 1) for part in (x, weights, bias))
+        stored, zero_points = operand(bias, 0), operand(bias, 2)
+        if x_scale is None or weight_scales is None or declared is None or stored is None:
+            continue
+        plain = all(a.name not in ("alpha", "beta") or a.f == 1 for a in node.attribute)
+        fits = x_scale.size == 1 and {weight_scales.size, declared.size} <= {1, stored.size}
+        if plain and fits and stored.dtype == np.int32 and not np.any(zero_points):
+            quantizer = quantizers.get(node.output[0])
+            output = operand(quantizer, 1)
+            yield StoredBias(
+                (0, position),
+                (quantizer or node).output[0],
+                stored,
+                declared.astype(np.float64),
+                x_scale.astype(np.float64) * weight_scales,
+                0.0 if output is None else float(output.min()),
+            )
+
+
+def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, Array]) -> bytes:
+    """Each of these layers gets a new bias, since other layers may share the old one."""
+    model = load(content, path)
+    graph, nodes = model.graph, []
+    changed = {bias.place[1]: (bias, integer) for bias, integer in counts.items()}
+    taken = {name for node in graph.node for name in (*node.input, *node.output)}
+    for position, node in enumerate(graph.node):
+        if position in changed:
+            (bias, integer), stem = changed[position], f"{node.input[2]}_requantized_{position}"
+            while any(name.startswith(stem) for name in taken):
+                stem += "_"
+            scales = bias.steps.astype(np.float32).squeeze()
+            parts = {"q": integer, "scale": scales, "zero": np.zeros(scales.shape, np.int32)}
+            names = [f"{stem}_{role}" for role in parts]
+            graph.initializer.extend(map(numpy_helper.from_array, parts.values(), names))
+            nodes.append(
+                onnx.helper.make_node(
+                    "DequantizeLinear", names, [stem], axis=0 if scales.ndim else None
+                )
+            )
+            node.input[2] = stem
+        nodes.append(node)
+    rewired = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(rewired.node)
+    return bytes(model.SerializeToString())
