@@ -84,7 +84,7 @@ FIXES = {cause.name: cause.fix for cause in CAUSES}
 _MAX_FAULTS = 3  # in one segment
 _LEADS = 3  # partial explanations that are followed up
 _MAX_SUSPECTS = 12  # a longer segment needs more observed tensors, not more guesses
-_AS_GOOD = 1.1
+_AS_GOOD = 0.03  # of the tolerance: scores this close differ only by noise
 _PROGRESS = 0.97
 
 
@@ -134,7 +134,7 @@ def explain(trial: Trial, only: str | None = None) -> Explanation | None:
         ]
         if matching := [explanation for explanation in found if explanation.matches]:
             best = min(explanation.score for explanation in matching)
-            chosen = next(x for x in matching if x.score <= _AS_GOOD * best + 1e-3)
+            chosen = next(x for x in matching if x.score <= best + _AS_GOOD)
             charges = sorted(
                 chosen.charges, key=lambda x: (x.step.node.serial, CAUSES.index(x.cause))
             )
