@@ -22,7 +22,7 @@ from samebits.formats.onnx.operators.common import (
     sub,
     unary,
 )
-from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, attribute_names, keeps_scales, reads
 from samebits.ir import DType, Value, constant
 
 
@@ -150,6 +150,35 @@ def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
 @reads("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return mul(softplus(mul(x, beta)), alpha)
+
+
+_NAMED: dict[str, Callable[..., Value]] = {
+    "affine": affine,
+    "clip": clip_1,
+    "elu": elu,
+    "hardsigmoid": hard_sigmoid,
+    "hardswish": hard_swish,
+    "leakyrelu": leaky_relu,
+    "parametricsoftplus": parametric_softplus,
+    "relu": relu,
+    "scaledtanh": scaled_tanh,
+    "selu": selu,
+    "sigmoid": sigmoid,
+    "softplus": softplus,
+    "softsign": softsign,
+    "tanh": tanh,
+    "thresholdedrelu": thresholded_relu,
+}
+
+
+def parameter_names(name: str) -> list[str]:
+    return attribute_names(chosen(_NAMED, "the activation", name.lower()))
+
+
+def named(name: str, *parameters: float) -> Callable[[Value], Value]:
+    """An activation that another operator's attributes describe."""
+    given = dict(zip(parameter_names(name), parameters))
+    return partial(_NAMED[name.lower()], **given)
 
 
 @reads("Dropout")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.arrays import move_axis
-from samebits.formats.onnx.operators.common import add, check_choice, scaled
+from samebits.formats.arrays import gather, move_axis, without_axis
+from samebits.formats.onnx.operators.common import add, check_choice, mul, scaled, sub, widened
 from samebits.formats.onnx.operators.windows import (
     at_least_2d,
     channels_last,
@@ -13,7 +13,7 @@ from samebits.formats.onnx.operators.windows import (
     with_channels_last,
 )
 from samebits.formats.onnx.registry import reads
-from samebits.ir import Shape, Value
+from samebits.ir import Shape, Value, constant
 from samebits.passes.layout import is_constant
 
 
@@ -111,6 +111,26 @@ def gemm(
     support(a.dtype.is_float or alpha % 1 == beta % 1 == 0, "fractions of integers")
     y = scaled(matmul(a, b), alpha)
     return y if c is None or beta == 0 else add(y, scaled(c, beta))
+
+
+@reads("Det")
+def determinant(x: Value) -> Value:
+    """By Laplace's expansion, which needs no pivots, and suits the matrices of geometry."""
+    require(x.rank >= 2 and x.shape[-1] == x.shape[-2] > 0, "the matrices must be square")
+    size, batch = x.shape[-1], x.shape[:-2]
+    support(size <= 4, "matrices larger than 4 by 4")
+    flat = tosa.reshape(widened(x), (*batch, size * size))
+
+    def minor(row: int, columns: Shape) -> Value:
+        total = None
+        for at, column in enumerate(columns):
+            term = gather(flat, constant(row * size + column), len(batch))
+            term = mul(term, minor(row + 1, without_axis(columns, at))) if columns[1:] else term
+            total = (sub if at % 2 else add)(total, term) if total else term
+        assert total is not None
+        return total
+
+    return tosa.cast(minor(0, tuple(range(size))), x.dtype)
 
 
 def swap_last_axes(x: Value) -> Value:

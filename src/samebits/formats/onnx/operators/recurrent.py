@@ -12,31 +12,24 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import require
 from samebits.formats import arrays
+from samebits.formats.model import known
 from samebits.formats.onnx.operators import common
+from samebits.formats.onnx.operators.activations import named, parameter_names
 from samebits.formats.onnx.operators.common import add, chosen, mul, sub, widened
 from samebits.formats.onnx.operators.indexing import reversed_prefixes
+from samebits.formats.onnx.operators.microsoft import dynamic_quantize_matmul
 from samebits.formats.onnx.registry import (
-    READERS,
     Floats,
     Strings,
-    attribute_names,
     passes_attributes_to,
     reads,
 )
-from samebits.ir import DType, Value, constant
+from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.scanning import scan
 
 Activation = Callable[[Value], Value]
 Step = Callable[..., list[Value]]
 """From the projected input and the states, of which the first is the output, to new states."""
-
-_ACTIVATIONS = {
-    name.lower(): name
-    for name in (
-        *("Relu", "Tanh", "Sigmoid", "Affine", "LeakyRelu", "ThresholdedRelu", "ScaledTanh"),
-        *("HardSigmoid", "Elu", "Softsign", "Softplus"),
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -64,6 +57,10 @@ Cell = Callable[[Direction], tuple[Value, Step]]
 
 
 def _project(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    if q := weights.quantization:
+        parameters = constant(q.scales, DType.FLOAT32), constant(q.zero_points, q.dtype)
+        columns = tosa.transpose(tosa.annotate(weights, None), (1, 0))
+        return dynamic_quantize_matmul(x, columns, *parameters, bias)
     return layers.FullyConnected()(x, weights, bias or layers.zero_bias(x, weights.shape[0]))
 
 
@@ -71,19 +68,31 @@ def _activations(names: Strings, alphas: Floats, betas: Floats) -> Iterator[Acti
     """Each function that has an alpha or a beta takes the next one."""
     supply = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
-        (reader,) = READERS[chosen(_ACTIVATIONS, "the activation", name.lower())].values()
-        given = {key: supply[key].pop(0) for key in attribute_names(reader) if supply[key]}
-        yield partial(reader, **given)  # type: ignore[misc]
+        keys = [key for key in parameter_names(name) if supply.get(key)]
+        yield named(name, *(supply[key].pop(0) for key in keys))
 
 
 def _row(x: Value, index: int) -> Value:
     return widened(arrays.gather(x, constant(index), 0))
 
 
+def _directions(x: Value) -> list[Value]:
+    require(x.rank == 3 and x.shape[0] in (1, 2), "the weights must be one or two matrices")
+    return [_row(x, index) for index in range(x.shape[0])]
+
+
+def _float_operands(
+    x: Value, weights: Value, recurrence: Value
+) -> tuple[Value, list[Value], list[Value]]:
+    return x, _directions(weights), _directions(recurrence)
+
+
 def _recur(
     cell: Cell,
     defaults: Strings,
-    operands: Sequence[Value],
+    x: Value,
+    weights: Sequence[Value],
+    recurrence: Sequence[Value],
     bias: Value | None,
     lengths: Value | None,
     initial: Sequence[Value | None],
@@ -97,12 +106,9 @@ def _recur(
     layout: int = 0,
 ) -> list[Value]:
     """Every step's output, and the last value of each state."""
-    x, weights, recurrence = operands
     ways = chosen({"forward": [0], "reverse": [1], "bidirectional": [0, 1]}, "direction", direction)
-    require(
-        x.rank == weights.rank == recurrence.rank == 3, "the input and weights must have rank 3"
-    )
-    count, gates, hidden = recurrence.shape
+    require(x.rank == 3, "the input must have rank 3")
+    count, (gates, hidden) = len(recurrence), recurrence[0].shape
     require(count == len(ways) and hidden_size in (None, hidden), "the weights do not fit")
     functions = list(
         _activations(activations or defaults * count, activation_alpha, activation_beta)
@@ -122,9 +128,9 @@ def _recur(
         biases = _row(bias or arrays.zeros((count, 2 * gates), x.dtype), index)
         halves = tosa.slice_axis(biases, 0, 0, gates), tosa.slice_axis(biases, 0, gates, 2 * gates)
         own = functions[index * len(defaults) :][: len(defaults)]
-        input_bias, step = cell(Direction(index, _row(recurrence, index), *halves, own, bounded))
+        input_bias, step = cell(Direction(index, recurrence[index], *halves, own, bounded))
         states = [_row(s or arrays.zeros((count, batch, hidden), x.dtype), index) for s in initial]
-        projected = _project(widened(x), _row(weights, index), input_bias)
+        projected = _project(widened(x), weights[index], input_bias)
         y, *last = _one_pass(step, projected, states, lengths, backward)
         last = [tosa.reshape(state, (1, batch, hidden)) for state in last]
         passes.append([tosa.reshape(y, (steps, 1, batch, hidden)), *last])
@@ -175,7 +181,15 @@ def rnn(
         (activate,) = d.activations
         return d.bias, lambda row, h: [activate(d.clip(add(row, _project(h, d.recurrence))))]
 
-    return _recur(cell, ("Tanh",), (x, weights, recurrence), bias, lengths, [initial], **attributes)
+    return _recur(
+        cell,
+        ("Tanh",),
+        *_float_operands(x, weights, recurrence),
+        bias,
+        lengths,
+        [initial],
+        **attributes,
+    )
 
 
 @reads("GRU")
@@ -211,7 +225,38 @@ def gru(
         return d.input_bias, step
 
     defaults = ("Sigmoid", "Tanh")
-    return _recur(cell, defaults, (x, weights, recurrence), bias, lengths, [initial], **attributes)
+    return _recur(
+        cell,
+        defaults,
+        *_float_operands(x, weights, recurrence),
+        bias,
+        lengths,
+        [initial],
+        **attributes,
+    )
+
+
+_LSTM = ("Sigmoid", "Tanh", "Tanh")
+
+
+def _lstm_cell(peepholes: Value | None, input_forget: int, d: Direction) -> tuple[Value, Step]:
+    sigmoid, squash_input, squash_cell = d.activations
+
+    def step(row: Value, h: Value, c: Value) -> list[Value]:
+        totals = add(row, _project(h, d.recurrence))  # input, output, forget, cell
+
+        def gate(number: int, seen: Value) -> Value:
+            total = d.part(totals, number)
+            if peepholes:
+                total = add(total, mul(d.part(_row(peepholes, d.index), number), seen))
+            return sigmoid(d.clip(total))
+
+        admitted = gate(0, c)
+        kept = sub(1, admitted) if input_forget else gate(2, c)
+        c = add(mul(kept, c), mul(admitted, squash_input(d.clip(d.part(totals, 3)))))
+        return [mul(gate(1, c), squash_cell(c)), c]
+
+    return d.bias, step
 
 
 @reads("LSTM")
@@ -229,24 +274,38 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(d: Direction) -> tuple[Value, Step]:
-        sigmoid, squash_input, squash_cell = d.activations
+    cell, operands = (
+        partial(_lstm_cell, peepholes, input_forget),
+        _float_operands(x, weights, recurrence),
+    )
+    return _recur(cell, _LSTM, *operands, bias, lengths, [initial_h, initial_c], **attributes)
 
-        def step(row: Value, h: Value, c: Value) -> list[Value]:
-            totals = add(row, _project(h, d.recurrence))  # input, output, forget, cell
 
-            def gate(number: int, seen: Value) -> Value:
-                total = d.part(totals, number)
-                if peepholes:
-                    total = add(total, mul(d.part(_row(peepholes, d.index), number), seen))
-                return sigmoid(d.clip(total))
+@reads("com.microsoft.DynamicQuantizeLSTM")
+@passes_attributes_to(lstm)
+def dynamic_quantize_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    **attributes: Any,
+) -> list[Value]:
+    """Its weights are transposed, with a scale for each direction or for each of their columns."""
 
-            admitted = gate(0, c)
-            kept = sub(1, admitted) if input_forget else gate(2, c)
-            c = add(mul(kept, c), mul(admitted, squash_input(d.clip(d.part(totals, 3)))))
-            return [mul(gate(1, c), squash_cell(c)), c]
+    def matrices(stored: Value, scale: Value, zero_point: Value) -> Iterator[Value]:
+        scales, zeros = known(scale, "a scale"), known(zero_point, "a zero point")
+        for matrix, *parameters in zip(_directions(stored), scales, zeros, strict=True):
+            q = Quantization.of(stored.dtype, parameters[0], parameters[1], 0)
+            yield tosa.annotate(tosa.transpose(matrix, (1, 0)), q)
 
-        return d.bias, step
-
-    defaults, initial = ("Sigmoid", "Tanh", "Tanh"), [initial_h, initial_c]
-    return _recur(cell, defaults, (x, weights, recurrence), bias, lengths, initial, **attributes)
+    operands = x, [*matrices(weights, w_scale, w_zero)], [*matrices(recurrence, r_scale, r_zero)]
+    cell = partial(_lstm_cell, peepholes, attributes.pop("input_forget", 0))
+    return _recur(cell, _LSTM, *operands, bias, lengths, [initial_h, initial_c], **attributes)

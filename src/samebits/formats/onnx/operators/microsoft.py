@@ -1,0 +1,204 @@
+"""Operators that ONNX Runtime's optimiser and quantisers fuse from standard ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.onnx.operators import activations, linear, normalization
+from samebits.formats.onnx.operators.common import add, mul, scaled, widened
+from samebits.formats.onnx.operators.integer import matmul_integer
+from samebits.formats.onnx.operators.quantization import dynamic_quantize, spread
+from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
+from samebits.ir import Array, DType, Value, constant
+
+
+@reads("com.microsoft.BiasGelu")
+def bias_gelu(x: Value, bias: Value) -> Value:
+    return activations.gelu(add(x, bias))
+
+
+@reads("com.microsoft.FastGelu")
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return activations.gelu(add(x, bias) if bias else x, approximate="tanh")
+
+
+@reads("com.microsoft.QuickGelu")
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return activations.swish(x, alpha=alpha)
+
+
+@reads("com.microsoft.FusedConv")
+@passes_attributes_to(linear.conv)
+def fused_conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats = (),
+    **attributes: Any,
+) -> Value:
+    y = linear.conv(x, weights, bias, **attributes)
+    y = add(y, residual) if residual else y
+    return activations.named(activation, *activation_params)(y) if activation else y
+
+
+@reads("com.microsoft.FusedGemm")
+@passes_attributes_to(linear.gemm)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attributes: Any,
+) -> Value:
+    given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
+    support(activation_alpha is not None or not given, "an activation without its alpha")
+    y = linear.gemm(a, b, c, **attributes)
+    return activations.named(activation, *given)(y) if activation else y
+
+
+@reads("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(x: Value, batch_first: int, transposed: int) -> Value:
+        x = arrays.move_axis(x, 0, x.rank - 2) if batch_first else x
+        return linear.swap_last_axes(x) if transposed and x.rank > 1 else x
+
+    product = linear.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return scaled(product, alpha)
+
+
+def _residual(x: Value, skip: Value, bias: Value | None) -> Value:
+    total = add(widened(x), widened(skip))
+    return add(total, widened(bias)) if bias else total
+
+
+@reads("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    total = _residual(x, skip, bias)
+    y, *statistics = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)
+    return [tosa.cast(y, x.dtype), *statistics, tosa.cast(total, x.dtype)]
+
+
+@reads("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    total = _residual(x, skip, bias)
+    y, reciprocal = normalization.rms_normalization(total, gamma, epsilon=epsilon)
+    mean = arrays.zeros(reciprocal.shape, reciprocal.dtype)
+    return [y, mean, reciprocal, tosa.cast(total, x.dtype)]
+
+
+@reads("com.microsoft.EmbedLayerNormalization")
+def embed_layer_normalization(
+    ids: Value,
+    segment_ids: Value | None,
+    words: Value,
+    places: Value,
+    segments: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 0,  # only says whether anything reads the second output
+) -> list[Value]:
+    require(ids.rank == 2, "the ids must have rank 2")
+    position_ids = position_ids or constant(np.arange(ids.shape[1]))
+    segment = arrays.gather(segments, segment_ids, 0) if segments and segment_ids else None
+    total = _residual(arrays.gather(words, ids, 0), arrays.gather(places, position_ids, 0), segment)
+    y = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    lengths = arrays.zeros(ids.shape[:1], DType.INT32)
+    if mask:
+        ones = tosa.cast(tosa.equal(mask, 1), DType.INT32)
+        lengths = tosa.reshape(tosa.Reduce("SUM", 1)(ones), lengths.shape)
+    return [tosa.cast(y, words.dtype), lengths, tosa.cast(total, words.dtype)]
+
+
+@reads("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    total = tosa.cast(matmul_integer(a, b, a_zero, b_zero), DType.FLOAT32)
+    y = mul(total, mul(widened(spread(a_scale, total, -1)), widened(spread(b_scale, b, -1))))
+    return tosa.cast(add(y, widened(bias)) if bias else y, a_scale.dtype)
+
+
+@reads("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    stored, scale, zero_point = dynamic_quantize(a)
+    return matmul_integer_to_float(stored, b, scale, b_scale, zero_point, b_zero, bias)
+
+
+def _unpacked(packed: Array, rows: int, bits: int) -> Array:
+    """Each byte holds several values, the first in its lowest bits."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.asarray((packed.reshape(rows, -1, 1) >> shifts) & (1 << bits) - 1).reshape(rows, -1)
+
+
+@reads("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,  # the least precision allowed, which floats always meet
+    bits: int = 4,
+) -> Value:
+    """The weights become floats as the model is read."""
+    support(bits in (2, 4, 8) and not groups, f"g_idx or {bits}-bit weights")
+    zeros = np.asarray(1 << bits - 1) if zero_points is None else zero_points.data
+    support(
+        b.data is not None and scales.data is not None and zeros is not None, "computed weights"
+    )
+    assert b.data is not None and scales.data is not None and zeros is not None
+    blocks = -(-K // block_size)
+    if zero_points:
+        zeros = zeros.reshape(N, -1) if zero_points.dtype.is_float else _unpacked(zeros, N, bits)
+        zeros = zeros[:, :blocks, None]
+    steps = _unpacked(b.data, N, bits).reshape(N, blocks, block_size) - zeros.astype(np.float32)
+    weights = (steps * scales.data.reshape(N, blocks, 1)).reshape(N, -1)[:, :K]
+    return layers.FullyConnected()(a, constant(weights, a.dtype), bias or layers.zero_bias(a, N))

@@ -1,0 +1,230 @@
+"""The attention operators that ONNX Runtime's optimiser and model builder write."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known_integer
+from samebits.formats.onnx.operators import attention
+from samebits.formats.onnx.operators.attention import barrier, merge_heads, positions, split_heads
+from samebits.formats.onnx.operators.common import add
+from samebits.formats.onnx.operators.linear import gemm
+from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
+from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.ir import Shape, Value, constant
+
+_FILTERED = -10000.0
+
+
+def _visible(mask: Value, batch: int, keys: int) -> Value:
+    """From a length for each row, or a flag for each key or for each pair of query and key."""
+    if mask.shape == (batch,):
+        return tosa.greater(positions(1, mask), np.arange(keys))
+    support(mask.rank in (2, 3), f"a mask of shape {list(mask.shape)}")
+    return tosa.greater(tosa.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])), 0)
+
+
+@reads("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    *unsupported: Value | None,
+    num_heads: int,
+    mask_filter_value: float = _FILTERED,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    support(key and value and query.rank == 3, "packed inputs")
+    support(not any(unsupported), "a shared cache")
+    assert key and value
+    parts, width = [query, key, value], query.shape[2]
+    if bias:
+        edges = itertools.pairwise((0, width, 2 * width, bias.type.size))
+        slices = (tosa.slice_axis(bias, 0, start, stop) for start, stop in edges)
+        parts = [add(x, offset) if x.rank == 3 else x for x, offset in zip(parts, slices)]
+    q, k, v = (split_heads(x, num_heads) for x in parts)
+    if past_key and past_value:
+        k, v = tosa.concat([past_key, k], 2), tosa.concat([past_value, v], 2)
+    scores, keys = attention.scores_of(q, k, scale), k.shape[2]
+    if attention_bias:
+        scores = add(scores, tosa.cast(attention_bias, scores.dtype))
+    if mask:
+        visible = _visible(mask, q.shape[0], keys)
+        scores = add(scores, barrier([visible], scores.dtype, mask_filter_value))
+    if unidirectional and q.shape[2] > 1:
+        at = positions(q.shape[2], past_key.shape[2] if past_key else 0)
+        scores = add(scores, barrier([tosa.greater_equal(at, np.arange(keys))], scores.dtype))
+    return [merge_heads(attention.weighted(layers.Softmax(3)(scores), v)), k, v]
+
+
+def _self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _FILTERED,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Shape = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    support(not do_rotary and not past_present_share_buffer, "rotation or a shared cache")
+    sizes = qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    q, k, v = (tosa.slice_axis(projected, 2, start, stop) for start, stop in edges)
+    past_key, past_value = (past and arrays.gather(past, constant(at), 0) for at in (0, 1))
+    y, *present = multi_head_attention(
+        *(q, k, v, None, mask, attention_bias, past_key, past_value),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    if sizes[1] != sizes[2]:
+        return [y]
+    return [y, tosa.concat([tosa.reshape(x, (1, *x.shape)) for x in present], 0)]
+
+
+@reads("com.microsoft.Attention")
+@passes_attributes_to(_self_attention)
+def packed_attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_length: Value | None = None,  # concerns only a shared cache
+    **attributes: Any,
+) -> list[Value]:
+    return _self_attention(gemm(x, weights, bias), mask, past, attention_bias, **attributes)
+
+
+@reads("com.microsoft.QAttention")
+@passes_attributes_to(_self_attention)
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    projected = matmul_integer_to_float(x, weights, x_scale, w_scale, x_zero, w_zero, bias)
+    return _self_attention(projected, mask, past, None, **attributes)
+
+
+def _cached(past: Value | None, new: Value, at: Value, length: int) -> Value:
+    """A cache of `length` positions: what `past` holds before `at`, then `new`, then zeros."""
+    kept = past or arrays.zeros(arrays.with_size(new.shape, 2, 0), new.dtype)
+    padded = tosa.pad(kept, ((0, 0), (0, 0), (0, length - kept.shape[2]), (0, 0)))
+    source = tosa.sub(np.arange(length)[:, None], tosa.slice_axis(at, 2, 0, 1))
+    rows = tosa.reshape(tosa.Clamp(0, new.shape[2] - 1)(source), (-1, length))
+    moved = arrays.gather(new, tosa.broadcast_to(rows, (new.shape[0], length)), 2, batch_dims=1)
+    later = tosa.select(tosa.greater(new.shape[2], source), moved, 0)
+    return tosa.select(tosa.greater(0, source), padded, later)
+
+
+@reads("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    *unsupported: Value | None,
+    num_heads: int,
+    kv_num_heads: int,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+) -> list[Value]:
+    support(not any(unsupported) and smooth_softmax != 1, "head sinks, norms or a quantised cache")
+    support(not position_ids, "position_ids")
+    if key and value:
+        q, k, v = (
+            split_heads(query, num_heads),
+            *(split_heads(x, kv_num_heads) for x in (key, value)),
+        )
+    else:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        edges = itertools.pairwise((0, num_heads, num_heads + kv_num_heads, packed.shape[1]))
+        q, k, v = (tosa.slice_axis(packed, 1, start, stop) for start, stop in edges)
+    count, total = q.shape[2], known_integer(total_length, "a length")
+    at = positions(count, 0 if count == total else tosa.sub(last_positions, count - 1))
+    if do_rotary:
+        require(cos and sin, "do_rotary needs the two caches")
+        assert cos and sin
+        ids = tosa.reshape(at, (-1, count))
+        tables = arrays.gather(cos, ids, 0), arrays.gather(sin, ids, 0)
+        q, k = (attention.rotated(x, *tables, rotary_interleaved) for x in (q, k))
+    length = max(total, past_key.shape[2] if past_key else 0)
+    k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
+
+    keys = np.arange(total)
+    scores = attention.capped(
+        attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale), softcap
+    )
+    if attention_bias:
+        scores = add(scores, tosa.cast(attention_bias, scores.dtype))
+    allowed = [tosa.greater_equal(tosa.minimum(at, positions(1, last_positions)), keys)]
+    if local_window_size >= 0:
+        allowed.append(
+            tosa.greater(
+                keys, tosa.sub(tosa.minimum(at, positions(1, last_positions)), local_window_size)
+            )
+        )
+    shares = layers.Softmax(3)(add(scores, barrier(allowed, scores.dtype)))
+    return [merge_heads(attention.weighted(shares, tosa.slice_axis(v, 2, 0, total))), k, v]
+
+
+@reads("com.microsoft.RotaryEmbedding")
+def rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    support(scale == 1 and not is_packed_batching, "a scale or packed batches")
+    if position_ids.rank < 2:  # the first position
+        position_ids = tosa.reshape(positions(x.shape[-2], position_ids), (1, -1))
+    return attention.rotary_embedding(
+        *(x, cos, sin, position_ids),
+        interleaved=interleaved,
+        num_heads=num_heads or x.shape[-1] // (2 * cos.shape[-1]),
+        rotary_embedding_dim=rotary_embedding_dim,
+    )

@@ -1,0 +1,220 @@
+"""Operators that read an image at computed positions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known_integers
+from samebits.formats.onnx.operators.common import add, binary, check_choice, chosen, mul, widened
+from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
+from samebits.formats.onnx.operators.windows import at_least_2d, convolution_window, window_of
+from samebits.formats.onnx.registry import Context, reads
+from samebits.ir import DType, Shape, Value, constant
+
+_CUBIC = -0.75
+_MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # each one's radius
+
+
+def _cubic_weight(distance: Value, near: bool) -> Value:
+    a = _CUBIC
+    first, *others = (a + 2, -(a + 3), 0, 1) if near else (a, -5 * a, 8 * a, -4 * a)
+    total = tosa.add(tosa.mul(distance, first), others[0])
+    for coefficient in others[1:]:
+        total = tosa.add(tosa.mul(total, distance), coefficient)
+    return total
+
+
+def _taps(point: Value, radius: int) -> list[tuple[Value, Value]]:
+    """The int32 positions around a point, with their weights."""
+    point = tosa.Clamp(-(2.0**30), 2.0**30, ignore_nan=True)(point)
+    if not radius:
+        return [(tosa.cast(point, DType.INT32), constant(np.ones((1, 1)), point.dtype))]
+    whole = tosa.floor(point)
+    fraction, taps = tosa.sub(point, whole), []
+    for step in range(1 - radius, radius + 1):
+        distance = tosa.sub(step, fraction) if step > 0 else tosa.sub(fraction, step)
+        weight = tosa.sub(1, distance) if radius == 1 else _cubic_weight(distance, step in (0, 1))
+        taps.append((tosa.add(tosa.cast(whole, DType.INT32), step), weight))
+    return taps
+
+
+def _inside(position: Value, size: int, padding: str, align_corners: int) -> Value:
+    if padding != "reflection" or size == 1:
+        return tosa.Clamp(0, size - 1)(position)
+    period = 2 * (size - bool(align_corners))
+    turned = binary("floor_mod", position, period)
+    return tosa.minimum(turned, tosa.sub(period - (not align_corners), turned))
+
+
+def _sample(
+    x: Value, points: Sequence[Value], radius: int, padding: str, align_corners: int = 0
+) -> Value:
+    """`x[N, *spatial, C]` as `[N, P, C]`, given a coordinate `[N, P]` for each spatial axis."""
+    batch, *sizes, channels = x.shape
+    rows, terms = tosa.reshape(x, (batch, math.prod(sizes), channels)), []
+    for corner in itertools.product(*(_taps(point, radius) for point in points)):
+        offset, within = constant(0, DType.INT32), constant(True)
+        for (position, _), size in zip(corner, sizes):
+            moved = _inside(position, size, padding, align_corners)
+            offset = tosa.add(tosa.mul(offset, size), moved)
+            within = tosa.logical_and(within, tosa.equal(moved, position))
+        pixels = tosa.Gather()(rows, offset)
+        if padding == "zeros":
+            pixels = tosa.select(tosa.reshape(within, (*within.shape, 1)), pixels, 0)
+        weight = reduce(tosa.mul, (weight for _, weight in corner))
+        terms.append(mul(pixels, tosa.reshape(weight, (*weight.shape, 1))) if radius else pixels)
+    return reduce(add, terms)
+
+
+def _coordinate(x: Value, axis: int, index: int, shape: Sequence[int]) -> Value:
+    return tosa.reshape(tosa.slice_axis(x, axis, index, index + 1), shape)
+
+
+@reads("GridSample", "com.microsoft.GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    check_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
+    radius, (batch, channels, *sizes) = chosen(_MODES, "mode", mode), x.shape
+    require(
+        grid.rank == x.rank and grid.shape[:: x.rank - 1] == (batch, len(sizes)),
+        "the grid does not fit",
+    )
+    support(x.dtype.is_float or not radius, f"interpolation of {x.dtype}")
+    support(len(sizes) <= 3, "more than three spatial axes")
+    source, points = widened(x), []
+    grid = tosa.cast(grid, source.dtype) if radius else widened(grid)
+    for index, size in enumerate(reversed(sizes)):
+        unit = _coordinate(grid, x.rank - 1, index, (batch, math.prod(grid.shape[1:-1])))
+        doubled = tosa.mul(tosa.add(unit, 1), size - bool(align_corners))
+        points.insert(0, tosa.mul(doubled if align_corners else tosa.sub(doubled, 1), 0.5))
+    y = _sample(
+        arrays.move_axis(source, 1, x.rank - 1), points, radius, padding_mode, align_corners
+    )
+    y = tosa.reshape(tosa.cast(y, x.dtype), (*grid.shape[:-1], channels))
+    return arrays.move_axis(y, x.rank - 1, 1)
+
+
+@reads("RoiAlign")
+def roi_align(
+    x: Value,
+    regions: Value,
+    images: Value,
+    *,
+    context: Context,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    check_choice("mode", mode, "avg")
+    support(sampling_ratio > 0, "as many samples as the data asks for (sampling_ratio 0)")
+    default = "half_pixel" if context.opset >= 16 else "output_half_pixel"
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    shift = chosen(shifts, "the transformation", coordinate_transformation_mode or default)
+    require(x.rank == 4 and regions.shape == (*images.shape, 4), "the regions do not fit")
+    (count,), (batch, channels, *sizes) = images.shape, x.shape
+    corners = tosa.sub(tosa.mul(widened(regions), spatial_scale), shift)
+    shape = (count, output_height, output_width, sampling_ratio, sampling_ratio)
+
+    points, within = [], constant(True)
+    for axis, size in enumerate(sizes):
+        start, end = (_coordinate(corners, 1, at - axis, (count, 1, 1, 1, 1)) for at in (1, 3))
+        extent = tosa.sub(end, start) if shift else tosa.maximum(tosa.sub(end, start), 1)
+        grid = np.indices(shape[1:], sparse=True)
+        steps = (grid[axis] + (grid[axis + 2] + 0.5) / sampling_ratio) / shape[1 + axis]
+        point = tosa.add(start, tosa.mul(extent, steps))
+        near = tosa.logical_and(tosa.greater_equal(point, -1), tosa.greater_equal(size, point))
+        within = tosa.logical_and(within, near)
+        points.append(tosa.Clamp(0, size - 1)(point))
+    # The batch is one more spatial axis, on which every point is a whole number.
+    points[:0] = [tosa.reshape(tosa.cast(images, corners.dtype), (count, 1, 1, 1, 1))] * (batch > 1)
+    volume = (1, *[batch] * (batch > 1), *sizes, channels)
+    flat = [
+        tosa.reshape(tosa.broadcast_to(point, shape), (1, math.prod(shape))) for point in points
+    ]
+    y = _sample(tosa.reshape(arrays.move_axis(widened(x), 1, 3), volume), flat, 1, "border")
+    y = tosa.select(
+        tosa.reshape(within, (*within.shape, 1)), tosa.reshape(y, (*shape, channels)), 0
+    )
+    y = layers.Mean((3,))(tosa.reshape(y, (*shape[:3], sampling_ratio**2, channels)))
+    return arrays.move_axis(tosa.reshape(tosa.cast(y, x.dtype), (*shape[:3], channels)), 3, 1)
+
+
+@reads("DeformConv")
+def deform_conv(
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Shape = (),
+    group: int = 1,
+    kernel_shape: Shape = (),
+    offset_group: int = 1,
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Value:
+    support(x.rank == 4, "other than two spatial axes")
+    window = convolution_window(x, weights, "NOTSET", kernel_shape, strides, dilations, pads)
+    (batch, channels, *sizes), (outputs, _, *kernel) = x.shape, weights.shape
+    results = window.output_sizes(sizes, kernel)
+    planes, taps, area = batch * offset_group, math.prod(kernel), math.prod(results)
+    pairs, grid = (
+        tosa.reshape(widened(offsets), (planes, taps, 2, area)),
+        np.indices((*kernel, *results)),
+    )
+    points = []
+    for axis, (before, _) in enumerate(window.padding):
+        regular = grid[axis] * window.dilation[axis] + grid[axis + 2] * window.stride[axis] - before
+        points.append(tosa.add(_coordinate(pairs, 2, axis, (planes, taps * area)), regular.ravel()))
+    source = tosa.reshape(widened(x), (planes, channels // offset_group, *sizes))
+    met = _sample(arrays.move_axis(source, 1, 3), points, 1, "zeros")
+    met = mul(met, tosa.reshape(widened(mask), (planes, taps * area, 1))) if mask else met
+    columns = tosa.reshape(swap_last_axes(met), (batch, group, channels // group * taps, area))
+    filters = tosa.reshape(widened(weights), (1, group, outputs // group, -1))
+    y = tosa.reshape(matmul(filters, columns), (batch, outputs, *results))
+    y = add(y, tosa.reshape(widened(bias), (outputs, 1, 1))) if bias else y
+    return tosa.cast(y, x.dtype)
+
+
+@reads("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Value:
+    require(x.rank == 3, "the input must have rank 3")
+    sizes, block = known_integers(image_shape, "a shape"), known_integers(block_shape, "a shape")
+    image = arrays.zeros((x.shape[0], x.shape[1] // math.prod(block), *sizes), x.dtype)
+    window = window_of(image, block, "NOTSET", strides, dilations, pads)
+    planes, area = math.prod(image.shape[:2]), math.prod(sizes)
+    # What falls into the padding goes to one more pixel, which is then cut off.
+    pixels = np.arange(area).reshape(1, *at_least_2d(sizes), 1)
+    targets = np.concatenate(
+        [met.ravel() for _, met in window.taps(pixels, at_least_2d(block), area)]
+    )
+    updates = swap_last_axes(tosa.reshape(x, (planes, len(targets))))
+    empty = arrays.zeros((area + 1, planes), x.dtype)
+    total = arrays.scatter_nd(empty, constant(targets[:, None]), updates, "SUM")
+    return tosa.reshape(swap_last_axes(tosa.slice_axis(total, 0, 0, area)), image.shape)

@@ -1,0 +1,127 @@
+"""Fourier transforms."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import require, support
+from samebits.formats import arrays
+from samebits.formats.model import known, known_integer, normalized_axis
+from samebits.formats.onnx.operators.common import add, div, mul, sub, widened
+from samebits.formats.onnx.operators.linear import matmul
+from samebits.formats.onnx.registry import Context, reads
+from samebits.formats.onnx.tensors import dtype_of
+from samebits.ir import Array, DType, TensorType, Value, constant
+
+
+def _sines(quarters: Array, length: int) -> Array:
+    """`sin(quarters / length * pi / 2)`, with its zeros and symmetries exact."""
+    turned = (quarters + length) % (4 * length)
+    folded = length - abs(turned - 2 * length)
+    return known(tosa.sin(constant(folded / length * (math.pi / 2), DType.FLOAT32)), "sines")
+
+
+def _transform(real: Value, imaginary: Value | None, inverse: int, bins: int) -> list[Value]:
+    """The first `bins` of the unnormalised transform along the last axis."""
+    length, shape = real.shape[-1], (*real.shape[:-1], bins)
+    if length.bit_count() == 1:
+        rows = (math.prod(shape[:-1]), 1, length)
+        parts = (tosa.reshape(x, rows) for x in (real, imaginary or arrays.zeros(rows, real.dtype)))
+        found = tosa.Fft(bool(inverse)).apply(*parts)
+        return [tosa.reshape(tosa.slice_axis(y, 2, 0, bins), shape) for y in found]
+    TensorType(real.dtype, (length, bins))  # checks the size
+    turns, quarters = np.outer(np.arange(length), np.arange(bins)) % length, 4 * np.arange(length)
+    cos = constant(_sines(quarters + length, length)[turns])
+    sin = constant(_sines(quarters if inverse else -quarters, length)[turns])
+    if imaginary is None:
+        return [matmul(real, cos), matmul(real, sin)]
+    return [
+        sub(matmul(real, cos), matmul(imaginary, sin)),
+        add(matmul(real, sin), matmul(imaginary, cos)),
+    ]
+
+
+def _resized(x: Value, length: int) -> Value:
+    cut = tosa.slice_axis(x, x.rank - 1, 0, min(length, x.shape[-1]))
+    return tosa.pad(cut, [*[(0, 0)] * (x.rank - 1), (0, length - cut.shape[-1])])
+
+
+@reads("DFT")
+def dft(
+    x: Value,
+    dft_length: Value | None = None,
+    axis_operand: Value | None = None,
+    *,
+    context: Context,
+    axis: int | None = None,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    support(x.dtype is not DType.FLOAT64, "float64 operands")
+    if axis is None:
+        default = -2 if context.opset >= 20 else 1
+        axis = known_integer(axis_operand, "an axis") if axis_operand else default
+    axis = normalized_axis(axis, x.rank)
+    require(axis < x.rank - 1 and x.shape[-1] in (1, 2), "the last axis must be real or complex")
+    rows, last = arrays.move_axis(widened(x), axis, x.rank - 2), x.rank - 1
+    parts = [arrays.gather(rows, constant(part), last) for part in range(x.shape[-1])]
+    to_real = inverse and onesided
+    length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
+    length = known_integer(dft_length, "a length") if dft_length else length
+    require(length > 0, "the length must be positive")
+    parts = [_resized(part, length) for part in parts]
+    if to_real:  # each bin but the first and the middle one also stands for its mirror image
+        shares = 1 + np.sign(length - 2 * np.arange(length))
+        parts = [mul(part, [1, *shares[1:]]) for part in parts]
+    bins = length // 2 + 1 if onesided and not inverse else length
+    found = _transform(parts[0], parts[1] if parts[1:] else None, inverse, bins)
+    y = tosa.concat([tosa.reshape(y, (*y.shape, 1)) for y in found[: 1 if to_real else 2]], last)
+    return arrays.move_axis(tosa.cast(div(y, length) if inverse else y, x.dtype), last - 1, axis)
+
+
+@reads("STFT")
+def stft(
+    signal: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    signal = tosa.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
+    require(signal.rank == 3, "the signal must have rank 3")
+    length = window.type.size if window else signal.shape[1]
+    length = known_integer(frame_length, "a length") if frame_length else length
+    step = known_integer(frame_step, "a step")
+    require(step > 0 and 0 < length <= signal.shape[1], "the frames do not fit the signal")
+    starts = np.arange(0, signal.shape[1] - length + 1, step)
+    frames = arrays.gather(widened(signal), constant(starts[:, None] + np.arange(length)), 1)
+    frames = mul(frames, tosa.reshape(widened(window), (length, 1))) if window else frames
+    y = dft(frames, context=Context(20), onesided=onesided)
+    return tosa.cast(y, signal.dtype)
+
+
+@reads("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: int = 1
+) -> Value:
+    """Triangles between whole bins, whose corners are evenly spaced in `log(1 + hertz / 700)`."""
+    count, size, hertz = (known_integer(x, "a size") for x in (bands, length, rate))
+    shape = TensorType(DType.FLOAT32, (size // 2 + 1, count)).shape
+    edges = (constant(known(x, "a frequency").reshape(()), DType.FLOAT64) for x in (low, high))
+    first, last = (tosa.log1p(div(edge, 700)) for edge in edges)
+    mels = add(first, mul(sub(last, first), np.arange(count + 2) / (count + 2)))
+    corners = known(mul(tosa.expm1(mels), 700), "corners") * (size + 1) // hertz
+    left, centre, right, bins = (
+        corners[:-2],
+        corners[1:-1],
+        corners[2:],
+        np.arange(shape[0])[:, None],
+    )
+    rising = (bins - left) / np.maximum(centre - left, 1)
+    falling = (right - bins) / np.maximum(right - centre, 1)
+    weights = np.where(bins == centre, 1, np.maximum(np.where(bins < centre, rising, falling), 0))
+    return constant(weights, dtype_of(output_datatype))
