@@ -7,8 +7,10 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +20,8 @@ from samebits.backends.executable import Executable
 from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
 from samebits.errors import InputError, SamebitsWarning
-from samebits.formats.model import NeedsValuesError
+from samebits.fallback import HOME_RUNTIMES, Fallback, SplitModel
+from samebits.formats.model import NeedsValuesError, RefusedError
 from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
 from samebits.ir import Array, Shape, TensorInfo
 
@@ -41,6 +44,8 @@ class Session:
         shapes: sizes for inputs with symbolic dimensions. Other such inputs may change shape from
             run to run, and each new set of shapes is compiled on first use.
         constants: values for inputs, which then stop being inputs.
+        fallback: run the nodes that samebits refuses in ONNX Runtime or LiteRT. A warning and
+            `fallbacks` say which. Their results are outside the promise of the same bits.
         allow_flush: for "gpu": keep floats on a device that flushes denormals, which waives the
             promise of the same bits.
     """
@@ -54,6 +59,7 @@ class Session:
         numerics: str | None = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
         constants: Mapping[str, ArrayLike] | None = None,
+        fallback: bool = False,
         allow_flush: bool = False,
     ):
         if threads is not None and not 1 <= threads <= MAX_THREADS:
@@ -68,7 +74,14 @@ class Session:
         self._warned: set[str] = set()
         self._current: Executable | None = None
         _sessions.add(self)
-        parsed.check_interface()
+        self._split: SplitModel | None = None
+        options = {
+            "threads": threads,
+            "numerics": self._source.profile.name,
+            "allow_flush": allow_flush,
+        }
+        possible = fallback and parsed.format in HOME_RUNTIMES
+        self._open_part = partial(_open_part, backend, options) if possible else None
 
         declared = {info.name: info for info in parsed.inputs}
         self._constants = {
@@ -77,7 +90,29 @@ class Session:
         }
         self.inputs = open_inputs(parsed, shapes or {}, self._constants)
         self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
-        self._compile_if_static()
+        try:
+            parsed.check_interface()
+            self._compile_if_static()
+        except RefusedError as refusal:
+            self._fall_back(refusal)
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        """The nodes that run elsewhere. A run may find more, once it has seen their operands."""
+        return tuple(self._split.fallbacks) if self._split else ()
+
+    def _fall_back(self, refusal: RefusedError) -> SplitModel:
+        if self._open_part is None:
+            raise refusal
+        self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
+        self._warn([self._split.notice])
+        return self._split
+
+    def _warn(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._warned:
+                self._warned.add(notice)
+                warnings.warn(notice, SamebitsWarning, stacklevel=5)
 
     def _compile_if_static(self) -> None:
         shapes = {x.name: x.static_shape for x in self.inputs if x.static_shape is not None}
@@ -94,13 +129,25 @@ class Session:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs by name, in the model's order. The caller owns the arrays."""
         with self._lock:
-            executable, arrays = self._prepare(inputs)
+            if self._split:
+                return self._run_split(self._split, inputs)
+            try:
+                executable, arrays = self._prepare(inputs)
+            except RefusedError as refusal:
+                return self._run_split(self._fall_back(refusal), inputs)
             outputs = executable.run(arrays)
         return {info.name: y for info, y in zip(executable.signature.outputs, outputs)}
+
+    def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        outputs = split.run(self._checked_inputs(inputs) | self._constants)
+        self._warn([split.notice])
+        return outputs
 
     def reset(self) -> None:
         """Return a stateful model to its initial state."""
         with self._lock:
+            if self._split:
+                self._split.reset()
             for executable in self._executables.values():
                 executable.reset()
 
@@ -129,7 +176,9 @@ class Session:
                 self._current = None if frozen else executable
                 return executable, [arrays[info.name] for info in executable.signature.inputs]
 
-    def _checked(self, info: TensorInfo, value: ArrayLike) -> Array:
+    def _checked(self, info: TensorInfo, value: Any) -> Any:
+        if info.dtype == object:  # strings or a sequence, which only another runtime will see
+            return value if info.shape is None else np.asarray(value, object)
         array = checked_type(info, value)
         checked_shape(self._model, info, array.shape)
         return array
@@ -155,14 +204,17 @@ class Session:
             copies = {name: x.copy() for name, x in frozen.items()}
             recipe = self._source.recipe(shapes, self._constants | copies)
             executable = self._backend(recipe, self._threads)
-            for notice in executable.signature.notices:
-                if notice not in self._warned:
-                    self._warned.add(notice)
-                    warnings.warn(notice, SamebitsWarning, stacklevel=4)
+            self._warn(executable.signature.notices)
         self._executables[key] = executable
         if len(self._executables) > MAX_SPECIALIZATIONS:
             del self._executables[next(iter(self._executables))]
         return executable
+
+
+def _open_part(
+    backend: str, options: Mapping[str, Any], content: bytes, interpreted: bool
+) -> Session:
+    return Session(content, backend="reference" if interpreted else backend, **options)
 
 
 def _unlock_after_fork() -> None:

@@ -12,6 +12,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from fnmatch import fnmatch
 from pathlib import Path
 
 import onnx
@@ -21,6 +22,34 @@ from onnx.backend.test.runner import Runner
 
 from samebits import SamebitsWarning, UnsupportedError, onnx_backend
 from tests.support.checks import assert_same_bits
+
+
+DISPUTED = {
+    "1.21": {
+        "resize_downsample_scales_*_align_corners": "ONNX has since corrected the expected values",
+        "maxunpool_export_with_output_shape": "ONNX has since corrected the expected values",
+        "dft_inverse*": "it expects a rounding error of 2e-7 where the answer is 0",
+    },
+    "1.24": {
+        "dft_inverse*": "it expects a rounding error of 2e-7 where the answer is 0",
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+            "it counts what ceil_mode adds, unlike ONNX Runtime and the same test in 1.21"
+        ),
+        "attention_4d_causal_fp16_expanded": "its tolerance is below one step of float16",
+        "logsoftmax_small_log_probability_*_expanded*": "the given nodes round 1 + tiny to 1",
+    },
+}
+"""Cases that run, but whose expected values cannot be met, or are wrong. None counts as passed."""
+
+
+def _judged(name, kind, why, release):
+    patterns = DISPUTED.get(release, {}).items()
+    reasons = [reason for pattern, reason in patterns if fnmatch(name, f"test_{pattern}")]
+    if not reasons:
+        return kind, why
+    if kind == "failed" and "Not equal to tolerance" in why:
+        return "disputed", reasons[0]
+    return "failed", why or "it passes, but is listed as disputed"
 
 
 def refused_list(release):
@@ -74,9 +103,9 @@ def outcome(case, backend):
     return "passed", ""
 
 
-def run(cases, backend):
+def run(cases, backend, release):
     """The outcome of each case, and the list of refusals as it is checked in."""
-    outcomes = {case[0]: outcome(case, backend) for case in cases}
+    outcomes = {case[0]: _judged(case[0], *outcome(case, backend), release) for case in cases}
     refused = [f"{name}: {why}" for name, (kind, why) in outcomes.items() if kind == "refused"]
     return outcomes, sorted(refused)
 
@@ -91,7 +120,7 @@ def main():
     release = "1.21" if options.data else ".".join(onnx.__version__.split(".")[:2])
     cases = stored_cases(options.data) if options.data else installed_cases()
     chosen = (case for case in cases if any(name in case[0] for name in options.names or [""]))
-    outcomes, refused = run(chosen, options.backend)
+    outcomes, refused = run(chosen, options.backend, release)
 
     problems = [f"{name}\n{why}" for name, (kind, why) in outcomes.items() if kind == "failed"]
     if options.update and not options.names:
@@ -101,7 +130,9 @@ def main():
         problems += [f"refused, but not listed: {line}" for line in set(refused) - listed]
         problems += [f"listed, but not refused: {line}" for line in listed - set(refused)]
     counts = Counter(kind for kind, _ in outcomes.values())
-    totals = ", ".join(f"{counts[kind]} {kind}" for kind in ("passed", "refused", "failed"))
+    totals = ", ".join(
+        f"{counts[kind]} {kind}" for kind in ("passed", "refused", "disputed", "failed")
+    )
     print(*problems, f"onnx {release} on {options.backend}, of {len(outcomes)}: {totals}", sep="\n")
     return bool(problems)
 

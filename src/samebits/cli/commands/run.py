@@ -37,6 +37,9 @@ def run(
     backend: Backend = "cpu",
     numerics: Numerics = None,
     threads: Threads = None,
+    fallback: Annotated[
+        bool, Option("--fallback", help="Run unsupported nodes in ONNX Runtime or LiteRT.")
+    ] = False,
     allow_flush: AllowFlush = False,
     labels: Annotated[
         Path | None, Option(help="Class names, one a line: shows the top five.")
@@ -50,6 +53,8 @@ def run(
     source = Source(model, numerics)
     if output:
         check_not_an_input(output, [model, *(x.split("=")[-1] for x in inputs.input or ())])
+    if not fallback:
+        source.model.check_interface()
     arrays = inputs.arrays(source.model)
     with display.working("compiling"):
         shapes = {name: x.shape for name, x in arrays.items()}
@@ -60,17 +65,17 @@ def run(
             threads=threads,
             shapes=shapes,
             constants=constants,
+            fallback=fallback,
             allow_flush=allow_flush,
         )
-        results = session.run(arrays)
+        results = {name: _as_array(y) for name, y in session.run(arrays).items()}
     names = read_labels(labels, [y.size for y in results.values()]) if labels else []
     summaries = [_summary(info, results[info.name], names) for info in session.outputs]
     if output:
         write_file(output, _npz(results))
     if json:
-        display.print_json(
-            {"backend": backend, "numerics": source.profile.name, "outputs": summaries}
-        )
+        report = {"backend": backend, "numerics": source.profile.name, "outputs": summaries}
+        display.print_json(report | {"fallback": [node._asdict() for node in session.fallbacks]})
         return
     display.table(
         ["output", "type", ">min", ">max", ">mean", "hash"],
@@ -92,9 +97,18 @@ def run(
         )
 
 
+def _as_array(y: Any) -> Array:
+    """A fallback may give strings, sequences and maps, which are shown and saved as text."""
+    if isinstance(y, np.ndarray):
+        return y.astype(str) if y.dtype == object else y
+    return np.array(
+        [str(item.tolist() if isinstance(item, np.ndarray) else item) for item in y or ()], str
+    )
+
+
 def _summary(info: TensorInfo, y: Array, labels: list[str]) -> dict[str, Any]:
     summary = display.tensor_json(info) | {"shape": y.shape, "hash": tensor_hash(y)}
-    values = y.astype(np.float64).ravel() if y.size else np.array([np.nan])
+    values = y.astype(np.float64).ravel() if y.size and y.dtype.kind != "U" else np.array([np.nan])
     with np.errstate(all="ignore"):
         summary |= {"min": values.min(), "max": values.max(), "mean": values.mean()}
     if labels and y.size == len(labels):

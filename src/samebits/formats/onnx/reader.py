@@ -129,9 +129,5 @@ class OnnxModel(Model):
                     raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
                 outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
         scope.refusals.check(_ADVICE)
-        graph = Graph(
-            {name: value for name, value in inputs.items() if value.data is None},
-            outputs,
-            notices=tuple(dict.fromkeys(scope.notices)),
-        )
-        return canonicalize(graph, fuse_qdq=True)
+        computed = {name: value for name, value in inputs.items() if value.data is None}
+        return canonicalize(Graph(computed, outputs), fuse_qdq=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from samebits import tosa
@@ -29,7 +29,6 @@ class Context:
 
     opset: int
     outputs: int = 1
-    notices: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,6 @@ class Environment:
     tensors: Tensors
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str], FunctionProto]
-    notices: list[str] = field(default_factory=list)
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None
@@ -72,9 +71,7 @@ class Scope:
         self._environment, self._parent = environment, parent
         self._initializers = initializers(graph) if graph else {}
         self.values = dict(values)
-        self.notices = environment.notices
         self.refusals = Refusals()
-        self.refused: list[NodeProto] = []
         self.unknown: set[str] = set()
         """The results of refused nodes, and whatever depends on them."""
 
@@ -95,8 +92,6 @@ class Scope:
                 with self.refusals.reading(kind, place):
                     self._read(node, reader)
                     continue
-            if reader is None or ready:
-                self.refused.append(node)
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
@@ -148,14 +143,14 @@ class Scope:
                 names = [name if x else "" for name, x in zip(node.input, operands)]
                 plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
                 for name, attribute in attributes.items():
-                    if isinstance(attribute, AttributeProto):
-                        plain.attribute.append(attribute)
-                        plain.attribute[-1].name = name
+                    support(isinstance(attribute, AttributeProto), f"the subgraph {name}")
+                    plain.attribute.add().CopyFrom(attribute)
+                    plain.attribute[-1].name = name
                 reader = standard_body(reader, self._opset(node), plain, operands)
             if isinstance(reader, FunctionProto):
                 results = self._call(reader, node, operands, attributes)
             else:
-                context = Context(self._opset(node), len(node.output), self.notices)
+                context = Context(self._opset(node), len(node.output))
                 decoded = {name: self._decoded(x) for name, x in attributes.items()}
                 results = dict(zip(node.output, call_reader(reader, context, operands, decoded)))
         except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:

@@ -121,6 +121,12 @@ class Tensors:
             )
         return path
 
+    def internalize(self, tensor: TensorProto) -> None:
+        """Move an external tensor's data into it."""
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.raw_data, tensor.data_location = bytes(self._external(tensor)), tensor.DEFAULT
+            tensor.ClearField("external_data")
+
     def _external(self, tensor: TensorProto) -> memoryview:
         if (path := self.file_of(tensor)) not in self._mapped:
             try:

@@ -40,7 +40,8 @@ def clip_1(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
 def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
     require(all(bound.type.size == 1 for bound in bounds.values()), "a bound must be one value")
-    if all(bound.data is not None for bound in bounds.values()):
+    exact = x.dtype.is_float or x.dtype.bits < 64  # a layer's bounds are floats
+    if exact and all(bound.data is not None for bound in bounds.values()):
         return clip_1(x, **{name: known(bound, "a bound").item() for name, bound in bounds.items()})
     x = x if low is None else common.maximum(x, tosa.reshape(low, ()))
     return x if high is None else common.minimum(x, tosa.reshape(high, ()))
@@ -207,7 +208,10 @@ def _softmax(x: Value, axis: int) -> Value:
 def _log_softmax(x: Value, axis: int) -> Value:
     def logarithms(x: Value) -> Value:
         shifted = sub(x, tosa.Reduce("MAX", axis)(x))
-        return sub(shifted, unary("log", tosa.Reduce("SUM", axis)(unary("exp", shifted))))
+        # The largest terms are 1, and would swallow the others in a sum.
+        total, largest = tosa.Reduce("SUM", axis), tosa.equal(shifted, 0)
+        others = total(tosa.select(largest, 0, unary("exp", shifted)))
+        return sub(shifted, tosa.log1p(add(others, sub(total(tosa.cast(largest, x.dtype)), 1))))
 
     return in_floats(logarithms, x)
 

@@ -82,7 +82,7 @@ def matmul(a: Value, b: Value) -> Value:
     require(a.rank and b.rank, "the operands must not be scalars")
     if b.rank == 1:
         return tosa.reshape(matmul(a, tosa.reshape(b, (*b.shape, 1))), a.shape[:-1])
-    if b.rank == 2 and is_constant(b) and a.dtype.is_float:
+    if b.rank == 2 and is_constant(b) and a.dtype.is_float and b.shape[0]:
         return layers.FullyConnected()(
             a, tosa.transpose(b, (1, 0)), layers.zero_bias(a, b.shape[1])
         )
@@ -105,7 +105,7 @@ def gemm(
     require(a.rank >= 1 and b.rank == 2, "the second operand must be a matrix")
     a = swap_last_axes(a) if transA and a.rank > 1 else a
     b = swap_last_axes(b) if transB else b
-    if c is not None and alpha == beta == 1 and a.dtype.is_float and is_constant(b):
+    if c is not None and alpha == beta == 1 and a.dtype.is_float and is_constant(b) and b.shape[0]:
         if c.shape in (b.shape[1:], (1, b.shape[1])):
             return layers.FullyConnected()(a, swap_last_axes(b), tosa.reshape(c, b.shape[1:]))
     support(a.dtype.is_float or alpha % 1 == beta % 1 == 0, "fractions of integers")

@@ -81,11 +81,10 @@ def max_unpool(
     axes = zip(at_least_2d(x.shape[2:]), at_least_2d(kernel_shape), window.stride, window.padding)
     sizes = [(size - 1) * stride + kernel - sum(pair) for size, kernel, stride, pair in axes]
     shape = (*x.shape[:2], *sizes[2 - x.rank :])
+    shape = known_integers(output_shape, "a shape") if output_shape else shape
     at, values = (tosa.reshape(operand, (-1,)) for operand in (positions, x))
     y = arrays.scatter_elements(arrays.zeros([math.prod(shape)], x.dtype), at, values, 0)
-    wanted = known_integers(output_shape, "a shape") if output_shape else shape
-    require(len(wanted) == x.rank, "output_shape must have the input's rank")
-    return tosa.pad(tosa.reshape(y, shape), [(0, want - have) for want, have in zip(wanted, shape)])
+    return tosa.reshape(y, shape)
 
 
 @reads("AveragePool")

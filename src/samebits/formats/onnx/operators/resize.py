@@ -14,7 +14,7 @@ from samebits.errors import require, support
 from samebits.formats import arrays
 from samebits.formats.model import known, known_integers
 from samebits.formats.onnx.operators.common import add, check_choice, chosen, mul, normalized_axes
-from samebits.formats.onnx.registry import Context, Floats, keeps_scales, reads
+from samebits.formats.onnx.registry import Floats, keeps_scales, reads
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
 
@@ -36,11 +36,11 @@ class Axis:
     scale: np.float32
     region: tuple[np.float32, np.float32]
 
-    def points(self, transformation: str, fractional: bool) -> Array:
+    def points(self, transformation: str) -> Array:
         """Where each output lies in the input. In float32, as ONNX Runtime decides ties in it."""
         at, last, scale = np.arange(self.resized, dtype=F32), F32(self.size - 1), self.scale
         centres = (at + 0.5) / scale - 0.5
-        steps = (self.size * scale if fractional else F32(self.resized)) - 1
+        steps = F32(self.resized - 1)
         start, end = self.region
         with np.errstate(all="ignore"):
             cropped = start * last + at * (end - start) * last / steps
@@ -177,7 +177,6 @@ def resize_11(
     scales: Value | None = None,
     sizes: Value | None = None,
     *,
-    context: Context,
     antialias: int = 0,
     axes: Shape = (),
     coordinate_transformation_mode: str = "half_pixel",
@@ -206,13 +205,7 @@ def resize_11(
         return arrays.zeros(result.shape, x.dtype) if changed else x
     require(x.type.size, "an empty tensor cannot grow")
 
-    fractional = transformation == "align_corners" and not wanted and context.opset >= 19
-    if fractional and any(axis.size * axis.scale != axis.resized for axis in changed):
-        context.notices.append(
-            "Resize with align_corners has scales that give no whole size. samebits follows ONNX's "
-            "definition, from which ONNX Runtime differs here. Export with sizes instead."
-        )
-    points = {axis.index: axis.points(transformation, fractional) for axis in changed}
+    points = {axis.index: axis.points(transformation) for axis in changed}
     if mode == "nearest":
         rounding = chosen(_ROUNDINGS, "nearest_mode", nearest_mode)
         y = _nearest(x, changed, {at: rounding(p) for at, p in points.items()})
@@ -238,7 +231,7 @@ def resize_11(
 @reads("Upsample", since=9)
 @reads("Resize", since=10)
 @keeps_scales
-def resize_10(x: Value, scales: Value, *, context: Context, mode: str = "nearest") -> Value:
+def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """The coordinates are asymmetric. `nearest` rounds down, except on an axis that shrinks."""
     mode = {"bilinear": "linear"}.get(mode, mode)
     factors = known(scales, "scales").ravel()
@@ -250,7 +243,6 @@ def resize_10(x: Value, scales: Value, *, context: Context, mode: str = "nearest
         x = resize_11(
             x,
             scales=constant(some),
-            context=context,
             coordinate_transformation_mode="asymmetric",
             mode=mode,
             nearest_mode=rounding,
@@ -260,5 +252,5 @@ def resize_10(x: Value, scales: Value, *, context: Context, mode: str = "nearest
 
 @reads("Upsample")
 @keeps_scales
-def upsample_7(x: Value, *, context: Context, scales: Floats, mode: str = "nearest") -> Value:
-    return resize_10(x, constant(scales, DType.FLOAT32), context=context, mode=mode)
+def upsample_7(x: Value, *, scales: Floats, mode: str = "nearest") -> Value:
+    return resize_10(x, constant(scales, DType.FLOAT32), mode=mode)

@@ -95,7 +95,7 @@ def grid_sample(
     )
     support(x.dtype.is_float or not radius, f"interpolation of {x.dtype}")
     support(len(sizes) <= 3, "more than three spatial axes")
-    source, points = widened(x), []
+    source, points = widened(x), list[Value]()
     grid = tosa.cast(grid, source.dtype) if radius else widened(grid)
     for index, size in enumerate(reversed(sizes)):
         unit = _coordinate(grid, x.rank - 1, index, (batch, math.prod(grid.shape[1:-1])))

@@ -113,6 +113,9 @@ def split_node(
     return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
 
 
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+
+
 def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape = ()) -> Value:
     axes, steps = normalized_axes(axes or range(len(starts)), x.rank), steps or (1,) * len(starts)
     require(len(starts) == len(ends) == len(axes) == len(steps), "the lists differ in length")
@@ -120,7 +123,8 @@ def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape
     for start, end, axis, step in zip(starts, ends, axes, steps):
         # Unlike Python, ONNX starts a backward slice at the first element if it lies before that.
         start = max(start, -x.shape[axis])
-        x = arrays.strided_slice(x, axis, range(x.shape[axis])[start:end:step])
+        stop = None if end in _TO_THE_END else end
+        x = arrays.strided_slice(x, axis, range(x.shape[axis])[start:stop:step])
     return x
 
 
@@ -160,6 +164,8 @@ def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) 
     require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
     padding = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        if (size := x.shape[axis]) + min(before, after) < 0:  # the cut reaches the other padding
+            before, after = -size, size + before + after
         x = tosa.slice_axis(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
         padding[axis] = max(before, 0), max(after, 0)
     if mode == "constant":

@@ -1,0 +1,92 @@
+"""Cutting an ONNX model into smaller ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from samebits.errors import UnsupportedError
+from samebits.formats.onnx.reader import OnnxModel
+from samebits.formats.onnx.structure import (
+    all_tensors,
+    initializers,
+    operands_of,
+    place_of,
+    qualified,
+    subgraphs,
+)
+from samebits.formats.onnx.tensors import check_type
+from samebits.formats.parts import Parts, SourceNode
+
+
+def _places(node: NodeProto) -> Iterator[str]:
+    yield place_of(node)
+    for graph in subgraphs(node):
+        for inner in graph.node:
+            yield from _places(inner)
+
+
+def _is_opaque(declared: onnx.TypeProto) -> bool:
+    try:
+        check_type(declared)
+    except UnsupportedError:
+        return True
+    return False
+
+
+class OnnxParts(Parts):
+    def __init__(self, model: OnnxModel):
+        self._model, self._nodes = model, model.nodes()
+        self._constants, typed = initializers(model.proto.graph), model.proto
+        self.nodes = [
+            SourceNode(
+                position,
+                qualified(node.domain, node.op_type),
+                tuple(_places(node)),
+                tuple(name for name in operands_of(node) if name not in self._constants),
+                tuple(filter(None, node.output)),
+            )
+            for position, node in enumerate(self._nodes)
+        ]
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            typed = onnx.shape_inference.infer_shapes(typed)
+        declared = (*typed.graph.value_info, *typed.graph.output, *typed.graph.input)
+        self.opaque: dict[str, onnx.TypeProto] = {
+            x.name: x.type for x in declared if _is_opaque(x.type)
+        }
+
+    def _type(self, name: str, sample: Any) -> onnx.TypeProto:
+        if name in self.opaque:
+            return self.opaque[name]
+        if isinstance(sample, list):
+            return helper.make_sequence_type_proto(self._type("", (*sample, np.float32(0))[0]))
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(sample.dtype), None)
+
+    def extract(
+        self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> bytes:
+        whole = self._model.proto
+        part = onnx.ModelProto(
+            ir_version=max(whole.ir_version, 4),  # from which constants need not be inputs
+            opset_import=whole.opset_import,
+            functions=whole.functions,
+        )
+        graph = part.graph
+        graph.name = "part"
+        graph.node.extend(self._nodes[node.position] for node in nodes)
+        graph.input.extend(helper.make_value_info(x, self._type(x, inputs[x])) for x in inputs)
+        graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+        used = dict.fromkeys([*outputs, *(x for node in graph.node for x in operands_of(node))])
+        for tensor in (self._constants[name] for name in used if name in self._constants):
+            if isinstance(tensor, TensorProto):
+                graph.initializer.append(tensor)
+            else:
+                graph.sparse_initializer.append(tensor)
+        for tensor in all_tensors(part):
+            self._model.tensors.internalize(tensor)
+        return bytes(part.SerializeToString())

@@ -1,0 +1,32 @@
+"""A source file seen as a list of nodes, any of which can be saved as a model of their own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class SourceNode:
+    """`inputs` leaves out the file's constants. `places` are what refusals call the node."""
+
+    position: int
+    operator: str
+    places: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Parts(ABC):
+    nodes: Sequence[SourceNode]
+    """In order of execution."""
+    opaque: Container[str]
+    """The tensors of types that no back end can hold."""
+
+    @abstractmethod
+    def extract(
+        self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
+    ) -> bytes:
+        """A model of just these nodes. It takes values like `inputs`, of any size."""
