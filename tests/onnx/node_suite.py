@@ -23,7 +23,6 @@ from onnx.backend.test.runner import Runner
 from samebits import SamebitsWarning, UnsupportedError, onnx_backend
 from tests.support.checks import assert_same_bits
 
-
 DISPUTED = {
     "1.21": {
         "resize_downsample_scales_*_align_corners": "ONNX has since corrected the expected values",
@@ -110,13 +109,13 @@ def run(cases, backend, release):
     return outcomes, sorted(refused)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run only cases whose names contain one of these")
     parser.add_argument("--backend", default="reference")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--update", action="store_true", help="rewrite the list of refusals")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     release = "1.21" if options.data else ".".join(onnx.__version__.split(".")[:2])
     cases = stored_cases(options.data) if options.data else installed_cases()
     chosen = (case for case in cases if any(name in case[0] for name in options.names or [""]))
@@ -134,7 +133,7 @@ def main():
         f"{counts[kind]} {kind}" for kind in ("passed", "refused", "disputed", "failed")
     )
     print(*problems, f"onnx {release} on {options.backend}, of {len(outcomes)}: {totals}", sep="\n")
-    return bool(problems)
+    return int(bool(problems))
 
 
 if __name__ == "__main__":

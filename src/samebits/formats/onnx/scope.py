@@ -56,6 +56,7 @@ class Environment:
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None
+    calling: tuple[FunctionProto, ...] = ()
     depth: int = 0
 
 
@@ -225,8 +226,10 @@ class Scope:
     ) -> dict[str, Value]:
         require(len(operands) <= len(function.input), "it has too many inputs")
         outer = self._environment
+        require(not any(function is other for other in outer.calling), "the function calls itself")
         inner = replace(
             outer,
+            calling=(*outer.calling, function),
             opsets={**outer.opsets, **opsets_of(function.opset_import)},
             attributes={**self._attributes(function.attribute_proto), **attributes},
             caller=outer.caller or place_of(node),

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.errors import require
 from samebits.formats import arrays
 from samebits.formats.model import known_integers
 from samebits.formats.onnx.operators.common import binary, in_floats, unary
