@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.portable import multiply_adds
 from samebits.codegen.program import build_program
-from samebits.ir import Graph, Node
-from samebits.ir.regions import regions_of
+from samebits.errors import UnsupportedError
+from samebits.formats.model import Model
+from samebits.formats.tosa.export import export_module
+from samebits.formats.tosa.reader import TosaModel
+from samebits.formats.tosa.validator import Requirements, validate
+from samebits.ir import Graph
+from samebits.tosa.control import all_nodes
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,6 @@ class Costs:
     state: int
 
 
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for region in regions_of(node.op).values():
-            yield from all_nodes(region)
-
-
 def operator_counts(graph: Graph) -> dict[str, int]:
     return dict(Counter(node.op.name for node in all_nodes(graph)).most_common())
 
@@ -42,3 +39,13 @@ def costs(lowered: Graph) -> Costs:
     return Costs(
         macs, len(program.launches), program.weights.size, program.arena_size, program.state.size
     )
+
+
+def tosa_requirements(model: Model, lowered: Graph) -> Requirements | UnsupportedError:
+    """What a TOSA file needs, or what the model's export would need, or why it has none."""
+    if isinstance(model, TosaModel):
+        return model.requirements
+    try:
+        return validate(export_module(lowered))
+    except UnsupportedError as error:
+        return error

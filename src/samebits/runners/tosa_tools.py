@@ -66,7 +66,8 @@ class ReferenceModel(Runtime):
         self._results = list(dict.fromkeys([*module.main.outputs, *self._watched]))
         self._last: dict[Tensor, Array] = {}
         exposed = replace(module, main=replace(module.main, outputs=self._results))
-        content = flatbuffer.encode(exposed) if self._watched else job.content
+        # The model finds a variable by its tensor's name, which only our writer makes the same.
+        content = flatbuffer.encode(exposed) if self._watched or module.variables else job.content
         (self._folder / "model.tosa").write_bytes(content)
         for number, variable in enumerate(module.variables):
             zeros = np.zeros(variable.shape, variable.type.dtype.numpy)

@@ -214,6 +214,7 @@ class Negate(Elementwise):
     output_zp: int = 0
 
     def scalar(self, x: Expr) -> Expr:
+        require(x.dtype is not DType.BOOL, "bool operands are not allowed")
         if x.dtype not in (DType.INT8, DType.INT16):
             return -x
         return rounding.saturate(self.output_zp - (x.cast(DType.INT32) - self.input_zp), x.dtype)

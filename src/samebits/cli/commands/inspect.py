@@ -5,10 +5,21 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from samebits.backends import backend_named
+from samebits.backends.executable import Recipe
 from samebits.cli import display
-from samebits.cli.options import Json, ModelPath, Numerics, ShapeOptions, with_option_groups
-from samebits.compiler import Source, to_tosa
-from samebits.errors import InputError
+from samebits.cli.options import (
+    AllowFlush,
+    Backend,
+    Json,
+    ModelPath,
+    Numerics,
+    ShapeOptions,
+    with_option_groups,
+)
+from samebits.cli.placement import placement_report, show_placement
+from samebits.compiler import Source
+from samebits.errors import InputError, UnsupportedError
 from samebits.inputs.checking import open_inputs
 from samebits.inputs.files import default_shape
 from samebits.ir import format_graph
@@ -19,12 +30,15 @@ def inspect(
     model: ModelPath,
     fixed: ShapeOptions,
     numerics: Numerics = None,
+    backend: Backend = "cpu",
+    allow_flush: AllowFlush = False,
     ir: Annotated[bool, Option("--ir", help="Print the layers, and the TOSA program.")] = False,
     json: Json = False,
 ) -> None:
-    """Show a model's interface, operators, work and memory, or what in it is unsupported."""
-    from samebits.inspection import costs, operator_counts
+    """Show a model's interface, operators, work, memory and TOSA needs, or what is unsupported."""
+    from samebits.inspection import costs, operator_counts, tosa_requirements
 
+    backend_named(backend, allow_flush)  # refuses a wrong name
     source = Source(model, numerics)
     parsed, constants = source.model, fixed.constants(source.model)
     inputs = open_inputs(parsed, fixed.shapes, constants)
@@ -39,29 +53,43 @@ def inspect(
         sides = (("input", inputs), ("output", parsed.outputs))
         display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
     try:
-        graph = parsed.read({info.name: default_shape(info) for info in inputs}, constants)
+        shapes = {info.name: default_shape(info) for info in inputs}
+        graph = parsed.read(shapes, constants)
     except InputError as error:  # the interface is worth showing even so
         display.note(f"There is no more to say yet: {error}")
         return display.print_json(report) if json else None
 
-    lowered = to_tosa(graph, source.profile)
-    needs = costs(lowered)
+    lowered = source.to_tosa(graph)
+    needs = tosa_requirements(parsed, lowered)
+    refused = isinstance(needs, UnsupportedError)
     report |= {"layers": operator_counts(graph), "operators": operator_counts(lowered)}
-    report |= asdict(needs) | {"notices": graph.notices}
+    report["tosa"] = (
+        {"unsupported": str(needs)} if isinstance(needs, UnsupportedError) else asdict(needs)
+    )
+    report |= asdict(costs(lowered)) | {"notices": graph.notices}
+    if backend in ("gpu", "auto"):
+        recipe = Recipe(source.recipe(shapes, constants).key, lambda: lowered)
+        report["gpu"] = placement_report(recipe, allow_flush)
     if ir:
         report["ir"] = {"layers": format_graph(graph), "tosa": format_graph(lowered)}
     for notice in graph.notices:
         display.note(f"warning: {notice}")
     if json:
         return display.print_json(report)
+    return _show(report, f"not possible: {needs}" if refused else f"needs {needs}")
+
+
+def _show(report: dict[str, Any], export: str) -> None:
     display.say()
     for title, key in (("layers", "layers"), ("TOSA", "operators")):
         display.say(f"{title}: " + ", ".join(f"{name} {n}" for name, n in report[key].items()))
-    display.say(f"work: {needs.macs:,} multiply-adds in {needs.kernels} kernels")
-    memory = {"weights": needs.weights, "arena": needs.arena, "state": needs.state}
-    display.say(
-        "memory: " + ", ".join(f"{use} {display.size(n)}" for use, n in memory.items() if n)
+    display.say(f"as a TOSA 1.0 file: {export}")
+    display.say(f"work: {report['macs']:,} multiply-adds in {report['kernels']} kernels")
+    sizes = (
+        f"{use} {display.size(report[use])}" for use in ("weights", "arena", "state") if report[use]
     )
+    display.say(f"memory: {', '.join(sizes) or 'none'}")
+    if "gpu" in report:
+        show_placement(report["gpu"])
     for title, text in report.get("ir", {}).items():
         display.say(f"\n{title} {text}")
-    return None

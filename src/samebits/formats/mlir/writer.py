@@ -97,7 +97,7 @@ class _Printer:
         profiles = ", ".join(name.lower().replace("-", "_") for name in needs.profiles)
         extensions = ", ".join(name.removeprefix("EXT-").lower() for name in needs.extensions)
         target = f'specification_version = "1.0", level = "{needs.level.lower()}", '
-        target += f"profiles = [{profiles}], extensions = [{extensions}]"
+        target += f"profiles = [{profiles}], extensions = [{extensions or 'none'}]"
         yield f"module attributes {{tosa.target_env = #tosa.target_env<{target}>}} {{"
         yield from _indented(map(self.variable, module.variables))
 

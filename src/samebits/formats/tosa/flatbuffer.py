@@ -112,6 +112,7 @@ class _Decoder:
         self.content = np.frombuffer(content, np.uint8)
         regions = tables.decode(content, _FILE)["regions"]
         self.blocks = {block["name"]: block for region in regions for block in region["blocks"]}
+        self.blocks |= {region["name"]: region["blocks"][0] for region in regions}
         self.variables: dict[str, Tensor] = {}
         self.open: list[str] = []
         self.done: dict[str, Block] = {}

@@ -64,10 +64,11 @@ def _legalized(graph: Graph, input_bits: int) -> Graph:
     graph = rewrite(retype_interface(graph, input_bits), _RULES)
     refusals = Refusals()
     for node in all_nodes(graph):
-        place, y = next(iter(node.sources), node.op.name), node.outputs[0]
+        place = next(iter(node.sources), node.op.name)
         if node.op.name not in SIGNATURES and not isinstance(node.op, Assume):
             refusals.add(f"{node.op.name}, which has no form in TOSA", place)
-        elif y.dtype in types.WIDE - {DType.INT48} and not types.can_be_carried(y):
-            refusals.add(f"{y.dtype} values that may not fit TOSA's int32", place)
+        for y in node.outputs:
+            if y.dtype is not DType.INT48 and not types.can_be_carried(y):
+                refusals.add(f"{y.dtype} values that may not fit TOSA's int32", place)
     refusals.check()
-    return add_guards(graph)
+    return rewrite(add_guards(graph), _RULES)

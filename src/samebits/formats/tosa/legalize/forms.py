@@ -11,7 +11,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.tosa.legalize.bounds import bounds, zero_points
-from samebits.formats.tosa.legalize.steps import clip, take
+from samebits.formats.tosa.legalize.steps import centred, saturated, take
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
@@ -69,13 +69,10 @@ def rescale_ends(node: Node) -> Value | None:
     if not (takes_int48 or is_allowed(source, op.input_zp, target)):
         if not can_be_carried(x):
             return None
-        x = tosa.cast(x, INT32)
-        return replace(op, input_zp=0)(tosa.sub(x, op.input_zp) if op.input_zp else x, *factors)
+        return replace(op, input_zp=0)(centred(x, op.input_zp), *factors)
     if is_allowed(target, op.output_zp, source) or not can_be_carried(node.output):
         return None
-    y = replace(op, dtype=INT32, output_zp=0)(*node.inputs)
-    low, high = max(target.min - op.output_zp, INT32.min), min(target.max - op.output_zp, INT32.max)
-    return tosa.cast(tosa.add(clip(y, low, high), op.output_zp), target)
+    return saturated(replace(op, dtype=INT32, output_zp=0)(*node.inputs), op.output_zp, target)
 
 
 def ungroup(node: Node) -> Value | None:
@@ -121,8 +118,7 @@ def _bytes_of(x: Value, zero_point: int) -> list[tuple[Value, int]]:
         return [(x, zero_point)]
     if x.dtype is DType.UINT8:
         return [(tosa.bitwise_xor(tosa.cast(x, _INT8), -128), zero_point - 128)]
-    rest, parts = tosa.cast(x, INT32), []
-    rest = tosa.sub(rest, zero_point) if zero_point else rest
+    rest, parts = centred(x, zero_point), []
     while True:
         parts.append((tosa.cast(rest, _INT8), 0))
         if bounds(rest).fit(_INT8) or len(parts) == INT32.size:
@@ -147,9 +143,7 @@ def split_product(node: Node) -> Value | None:
         return None
     if x.dtype is _INT16 and not input_zp:
         if is_matmul and weights.dtype.bits <= 8:
-            return product(
-                (x, 0), (tosa.cast(tosa.sub(tosa.cast(weights, INT32), weight_zp), _INT16), 0)
-            )
+            return product((x, 0), (tosa.cast(centred(weights, weight_zp), _INT16), 0))
         if is_matmul and weights.dtype is _INT16 and not weight_zp:
             return None
         if not is_matmul and weights.dtype is _INT8 and bias[0].data is not None:

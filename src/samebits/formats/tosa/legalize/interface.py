@@ -7,12 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import support
 from samebits.formats.tosa.legalize.bounds import Bounds
 from samebits.formats.tosa.legalize.types import (
     INT32,
     WIDE,
-    can_be_carried,
     carried,
     carrier,
     restored,
@@ -63,11 +61,6 @@ def retype_interface(graph: Graph, input_bits: int) -> Graph:
     found = [[Value(piece.type) for piece in pieces] for pieces in initial]
     joined = (_joined(pieces, state.value.dtype) for pieces, state in zip(found, graph.states))
     results = inline(graph, list(map(assumed, [*inputs.values(), *joined], graph.parameters)))
-    for name, y in zip([*graph.outputs, *(state.name for state in graph.states)], results):
-        support(
-            y.dtype in _KEPT or can_be_carried(y),
-            f"TOSA has no {y.dtype}, and {name!r} may not fit int32",
-        )
     states = [
         State(
             f"{state.name}/byte{n}" if first[1:] else state.name, np.asarray(start.data), old, new

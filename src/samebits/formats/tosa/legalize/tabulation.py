@@ -13,7 +13,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.tosa.legalize.bounds import Bounds, bounds
-from samebits.formats.tosa.legalize.steps import clip, look_up, rescale
+from samebits.formats.tosa.legalize.steps import centred, clip, look_up, rescale
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
@@ -82,7 +82,7 @@ def _table(formula: _Formula) -> Value | None:
     table = np.broadcast_to(formula(*grids), (*map(len, ranges), *channels))
     index = constant(np.arange(stride).reshape(channels), DType.INT32)
     for x, values in reversed(list(zip(operands, ranges))):
-        position = tosa.sub(tosa.cast(x, DType.INT32), values.start)
+        position = centred(x, values.start)
         index = tosa.add(index, tosa.mul(position, stride) if stride > 1 else position)
         stride *= len(values)
     return look_up(table, index)
@@ -137,10 +137,10 @@ def _thresholds(formula: _Formula) -> Value | None:
 
     def corrected(total: Value) -> Value:
         # Twice the slope and a shift put the estimate at the right level or the one below.
-        total = clip(
-            total, np.maximum(starts[0] - 1, reach.low), np.minimum(starts[-1], DType.INT32.max - 1)
-        )
-        steps = tosa.ArithmeticRightShift()(rescale(total, 2 * slope, DType.INT32), 1)
+        doubled = tosa.cast(rescale(total, 2 * slope, DType.INT16), DType.INT32)
+        steps = tosa.ArithmeticRightShift()(doubled, 1)
+        if reach.high == DType.INT32.max:  # that one marks a level that is never reached
+            total = tosa.minimum(total, reach.high - 1)
         below = clip(tosa.add(steps, int(offset) - lowest), 0, len(levels) - 1)
         next_start = np.minimum(starts, DType.INT32.max).astype(np.int32).T
         index = tosa.add(below, np.arange(len(slope)) * len(levels))
