@@ -35,9 +35,10 @@ def _scatter(op: tosa.Scatter, group: Group) -> list[Kernel]:
     run = math.gcd(channels, _MAX_RUN)
     with b.work(batches * channels // run) as item:
         batch, block = unflatten(item, (batches, channels // run))
-        with tensors.loops((rows, run)) as (row, lane):
-            at = (batch, row, block * run + lane)
-            b.store(result, flatten(at, values.shape), tensors.read(values, at))
+        if not group.in_place:
+            with tensors.loops((rows, run)) as (row, lane):
+                at = (batch, row, block * run + lane)
+                b.store(result, flatten(at, values.shape), tensors.read(values, at))
         with b.loop(indices.shape[1]) as update:
             row = tensors.index(b.let(tensors.read(indices, (batch, update))), rows)
             with b.loop(run) as lane:
