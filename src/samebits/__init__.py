@@ -14,6 +14,7 @@ from samebits.errors import (
 
 if TYPE_CHECKING:
     from samebits.conversion import VerificationError, convert
+    from samebits.diagnose import check, diff
     from samebits.formats.onnx.custom import custom_operator
     from samebits.session import Session
 
@@ -27,14 +28,18 @@ __all__ = [
     "Session",
     "UnsupportedError",
     "VerificationError",
+    "check",
     "convert",
     "custom_operator",
+    "diff",
 ]
 
 # Where each name lives. They are imported on first use, which keeps `import samebits` quick.
 _HOMES = {
     "Session": "session",
     "VerificationError": "conversion",
+    "check": "diagnose",
+    "diff": "diagnose",
     "convert": "conversion",
     "custom_operator": "formats.onnx.custom",
 }

@@ -9,7 +9,7 @@ from samebits.ir import Array
 
 INPUT, INPUT_SHAPE = "features", (1, 1, 49, 10)
 OUTPUT, CLASSES = "scores", 12
-ODD_LAYER = "block2/pointwise"
+ODD_LAYER, ODD_FACTOR = "block2/pointwise", 16
 """Its bias has a scale of its own. ONNX allows that, and TFLite runtimes silently ignore it."""
 
 _CHANNELS = 64
@@ -40,7 +40,7 @@ class _Network:
         weights = np.clip(np.rint(self.random.normal(0, 32, shape)), -64, 64).astype(np.int8)
         gains = self.random.uniform(1.2, 1.8, shape[0]) / 32 / np.sqrt(np.prod(shape[1:]))
         scales = gains.astype(np.float32)
-        steps = scales * _STEP * (16 if name == ODD_LAYER else 1)
+        steps = scales * _STEP * (ODD_FACTOR if name == ODD_LAYER else 1)
         bias = np.rint(self.random.normal(0, 1 if name == ODD_LAYER else 0.2, shape[0]) / steps)
         zeros = np.zeros(shape[0], np.int8)
         return (

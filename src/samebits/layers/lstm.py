@@ -317,7 +317,9 @@ class _IntegerCell(_Cell):
         # LiteRT stores this value with its zero point negated, which moves where it saturates.
         shown = rebase(tosa.sub(shown, q.zero_point), DType.INT8)
         shown = tosa.annotate(shown, Quantization.of(DType.INT8, q.scale))
-        bias = tosa.mul(tosa.reshape(tosa.Reduce("SUM", 1)(centred(projection)), [-1]), q.zero_point)
+        bias = tosa.mul(
+            tosa.reshape(tosa.Reduce("SUM", 1)(centred(projection)), [-1]), q.zero_point
+        )
         if given := self.parameters.get("projection bias"):
             bias = tosa.add(bias, tosa.annotate(given, None))
         hidden = narrowed(self.product(shown, projection, bias, self.hidden.scale), self.hidden)
