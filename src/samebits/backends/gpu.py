@@ -148,7 +148,7 @@ class GpuExecutable(Executable):
         outputs = [np.empty(y.static_shape or (), y.dtype) for y in self.signature.outputs]
         tensors = [*(np.require(x, None, ["C", "A"]) for x in inputs), *outputs]
         addresses = (ctypes.c_void_p * len(tensors))(*(x.ctypes.data for x in tensors))
-        self._host.sb_gpu_start(self._address, addresses, times)
+        self._host.sb_gpu_start(self._address, addresses, None, times)
         progress = native.PAUSED
         while progress == native.PAUSED:
             progress = self._host.sb_gpu_execute(self._address, JUMPS_BETWEEN_SIGNALS, self._error)

@@ -146,8 +146,9 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
 void sb_gpu_destroy(sb_gpu *gpu);
 void sb_gpu_reset(sb_gpu *gpu);
 
-/* Begins a run. `tensors` is the inputs and then the outputs. `times`, if any, is added to. */
-void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, sb_gpu_times *times);
+/* Begins a run. `tensors` is the inputs and then the outputs. Any thread may set `*cancel`, and
+ * `times` is added to. Either of those may be null. */
+void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gpu_times *times);
 
 /* Carries it on, as `sb_execute` does. */
 sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error);

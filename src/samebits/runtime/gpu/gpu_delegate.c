@@ -16,12 +16,6 @@ typedef struct {
   sb_gpu_plan *plans[]; /* for each model */
 } gpu_delegate;
 
-/* A model of which nothing can go to the device has an ordinary instance, with its tuned kernels. */
-typedef struct {
-  sb_gpu *gpu;
-  samebits_instance *cpu;
-} session;
-
 static samebits_status failed(gpu_delegate *self) {
   self->base.message = self->error.message;
   if (self->error.failure == SB_GPU_NO_DEVICE) return SAMEBITS_NO_DEVICE;
@@ -52,67 +46,36 @@ static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
   self->base.message = first_left || plan->waives_promise ? text : NULL;
 }
 
-static void detach(void *opaque) {
-  session *own = opaque;
-  sb_gpu_destroy(own->gpu);
-  samebits_destroy(own->cpu);
-  free(own);
-}
-
+/* A model of which nothing can go to the device is declined, and so keeps its tuned kernels. */
 static samebits_status attach(samebits_delegate *delegate, const samebits_model *model, int threads,
-                              void **result) {
+                              void **session) {
   gpu_delegate *self = (gpu_delegate *)delegate;
   if (self->status != SAMEBITS_OK) return self->status;
   const sb_gpu_model *compiled = &sb_gpu_models[model->index];
   const sb_gpu_plan *plan = self->plans[model->index];
-  self->base.message = NULL;
-  session *own = calloc(1, sizeof *own);
-  if (!own) return SAMEBITS_OUT_OF_MEMORY;
-  samebits_status status;
   if (sb_gpu_has_part(plan, 1)) {
-    own->gpu = sb_gpu_create(self->device, compiled->program, plan, compiled->weights,
+    *session = sb_gpu_create(self->device, compiled->program, plan, compiled->weights,
                              compiled->initial_state, threads, self->cache_directory, &self->error);
-    status = own->gpu ? SAMEBITS_OK : failed(self);
-  } else {
-    const samebits_options options = {.threads = threads};
-    status = samebits_create(model, &options, &own->cpu);
+    if (!*session) return failed(self);
   }
-  if (status == SAMEBITS_OK) {
-    give_notice(self, plan);
-    *result = own;
-  } else {
-    detach(own);
-  }
-  return status;
-}
-
-static samebits_status run_on_cpu(samebits_instance *cpu, uint8_t *const *tensors) {
-  const samebits_model *model = cpu->model;
-  for (int at = 0; at < model->input_count; ++at) {
-    samebits_set_input(cpu, at, *tensors++, samebits_input(model, at)->byte_size);
-  }
-  const samebits_status status = samebits_run(cpu);
-  for (int at = 0; at < model->output_count; ++at) {
-    samebits_get_output(cpu, at, *tensors++, samebits_output(model, at)->byte_size);
-  }
-  return status;
-}
-
-static samebits_status run(void *opaque, uint8_t *const *tensors, const int *cancel) {
-  (void)cancel;
-  session *own = opaque;
-  if (own->cpu) return run_on_cpu(own->cpu, tensors);
-  sb_gpu_error error;
-  sb_gpu_start(own->gpu, tensors, NULL);
-  return sb_gpu_execute(own->gpu, 0, &error) == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_DEVICE_FAILED;
-}
-
-static samebits_status reset(void *opaque) {
-  session *own = opaque;
-  if (own->cpu) return samebits_reset(own->cpu);
-  sb_gpu_reset(own->gpu);
+  give_notice(self, plan);
   return SAMEBITS_OK;
 }
+
+static samebits_status run(void *session, uint8_t *const *tensors, const int *cancel) {
+  sb_gpu_error error;
+  sb_gpu_start(session, tensors, cancel, NULL);
+  const sb_progress progress = sb_gpu_execute(session, 0, &error);
+  if (progress == SB_FINISHED) return SAMEBITS_OK;
+  return progress == SB_CANCELLED ? SAMEBITS_CANCELLED : SAMEBITS_DEVICE_FAILED;
+}
+
+static samebits_status reset(void *session) {
+  sb_gpu_reset(session);
+  return SAMEBITS_OK;
+}
+
+static void detach(void *session) { sb_gpu_destroy(session); }
 
 static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
   if (options->cache_directory) {

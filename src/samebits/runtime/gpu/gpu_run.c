@@ -29,6 +29,7 @@ struct sb_gpu {
   cl_queue *queue;
   sb_pool *pool;
   sb_gpu_traffic traffic;
+  const int *cancel;
   sb_gpu_times *times;
   sb_gpu_error *error;
 };
@@ -88,6 +89,7 @@ static int launch_step(sb_run *run, const sb_step *step) {
   sb_gpu *gpu = run->launcher;
   const uint32_t at = (uint32_t)(step - run->program->steps);
   const int side = gpu->plan->on_device[at] ? SB_ON_DEVICE : SB_ON_HOST;
+  if (gpu->cancel) run->cancel = __atomic_load_n(gpu->cancel, __ATOMIC_RELAXED);
   if (!sb_gpu_before_step(&gpu->traffic, at, side)) return 1;
   if (side == SB_ON_HOST) {
     run_on_host(gpu, at);
@@ -97,19 +99,21 @@ static int launch_step(sb_run *run, const sb_step *step) {
   return !sb_gpu_after_step(&gpu->traffic, at, side);
 }
 
-void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, sb_gpu_times *times) {
+void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gpu_times *times) {
   for (uint32_t space = SB_FIRST_TENSOR; space < gpu->space_count; ++space) {
     gpu->spaces[space] = tensors[space - SB_FIRST_TENSOR];
   }
   sb_gpu_host_wrote(&gpu->traffic, SB_FIRST_TENSOR, gpu->program->input_count);
   gpu->run.next_step = 0;
+  gpu->run.cancel = 0;
+  gpu->cancel = cancel;
   gpu->times = times;
 }
 
 sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error) {
   gpu->error = error;
   const sb_progress progress = sb_execute(&gpu->run, max_jumps);
-  const int fine = progress == SB_PAUSED || (progress == SB_FINISHED && sb_gpu_fetch_outputs(&gpu->traffic));
+  const int fine = progress == SB_FINISHED ? sb_gpu_fetch_outputs(&gpu->traffic) : progress != SB_LAUNCH_FAILED;
   const int32_t code = gpu->device->cl.Finish(gpu->queue);
   return fine && sb_gpu_check(error, code, "running a kernel") ? progress : SB_LAUNCH_FAILED;
 }

@@ -1,0 +1,109 @@
+"""Checks the bits and measures the speed of the gpu back end, on whatever device is present."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.corpus import corpus_models, prepared
+from samebits import SamebitsError
+from samebits.backends.cpu import CpuExecutable
+from samebits.backends.executable import Recipe
+from samebits.backends.gpu import GpuExecutable
+from samebits.backends.opencl import chosen_device
+from samebits.benchmark.timing import interleaved_medians
+from samebits.cli.display import duration
+from samebits.ir import Array, DType
+from samebits.numerics.hashing import canonical_bytes
+from tests.support.random_graphs import RandomGraph
+
+DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16]
+COLUMNS = [
+    "Model",
+    "Bits",
+    "Kernels on gpu",
+    "Start",
+    "cpu",
+    "gpu",
+    "Ratio",
+    "Copy",
+    "Launch",
+    "Compute",
+]
+
+Case = tuple[str, Recipe, list[Array]]
+
+
+def generated_cases(count: int) -> Iterator[Case]:
+    """Graphs with odd sizes, ties, denormals and extremes, which real inputs seldom have."""
+    for seed in range(count):
+        case = RandomGraph(seed, dtype := DTYPES[seed % len(DTYPES)])
+        recipe = Recipe(f"gpu check {time.time_ns()}", lambda graph=case.graph: graph)
+        yield f"random {dtype} {seed}", recipe, case.inputs
+
+
+def model_cases(names: list[str]) -> Iterator[Case]:
+    paths = corpus_models()
+    for name in names or paths:
+        source, inputs, constants = prepared(name, paths.get(name, Path(name)))
+        shapes = {key: x.shape for key, x in inputs.items()}
+        yield f"`{name}`", source.recipe(shapes, constants), list(inputs.values())
+
+
+def check(recipe: Recipe, inputs: list[Array], threads: int, seconds: float) -> list[str]:
+    cpu, start = CpuExecutable(recipe, threads), time.perf_counter()
+    gpu = GpuExecutable(recipe, threads)
+    found = gpu.run(inputs)
+    started = time.perf_counter() - start
+    found += gpu.run(inputs)  # a second run shows the state
+    expected = cpu.run(inputs) + cpu.run(inputs)
+    same = all(
+        canonical_bytes(a) == canonical_bytes(b) for a, b in zip(found, expected, strict=True)
+    )
+    parts = gpu.placement.parts
+    placed = sum(part.kernels for part in parts if part.where == "gpu")
+    on_cpu, on_gpu = interleaved_medians(
+        [lambda: cpu.run(inputs), lambda: gpu.run(inputs)], seconds
+    )
+    times = gpu.times(inputs, runs=3)
+    return [
+        "same" if same else "DIFFERENT",
+        f"{placed} of {sum(part.kernels for part in parts)}",
+        *map(duration, (started, on_cpu, on_gpu)),
+        f"{on_gpu / on_cpu:.1f}×",
+        *map(duration, (times.copy, times.launch, times.compute)),
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="names or paths; by default the whole corpus")
+    parser.add_argument("--generated", type=int, default=8, help="how many random graphs to add")
+    parser.add_argument("--threads", type=int, default=1, help="for the cpu back end")
+    parser.add_argument("--seconds", type=float, default=0.5)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    device, failures = chosen_device(), 0
+    print(f"{device.name} (driver {device.driver}), {'a' if device.is_gpu else 'not a'} GPU")
+    print(f"It lacks: {', '.join(device.lacks) or 'nothing'}\n")
+    print(f"| {' | '.join(COLUMNS)} |\n|---|---|{'--:|' * (len(COLUMNS) - 2)}")
+    for cases in (generated_cases(arguments.generated), model_cases(arguments.models)):
+        for name, recipe, inputs in cases:
+            try:
+                row = check(recipe, inputs, arguments.threads, arguments.seconds)
+            except SamebitsError as error:
+                row = [str(error).splitlines()[0]]
+            failures += row[0] != "same"
+            print(f"| {name} | {' | '.join(row)} |", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except SamebitsError as error:
+        sys.exit(f"error: {error}")

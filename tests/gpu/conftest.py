@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from samebits.backends import opencl
+from tests.gpu.devices import faulty_driver
+
+
+@pytest.fixture(scope="session")
+def device(private_cache):
+    """The settings keep PoCL's files out of the home folder, and halve its compile time."""
+    os.environ.setdefault("POCL_CACHE_DIR", os.environ["SAMEBITS_CACHE"] + "/pocl")
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    try:
+        return opencl.chosen_device()
+    except opencl.NoDeviceError:
+        pytest.skip("there is no OpenCL device; install pocl-opencl-icd to test the gpu back end")
+
+
+@pytest.fixture(scope="session")
+def pocl(device):
+    """For tests that count on a device that can do everything, and on PoCL's build options."""
+    if not device.name.startswith(("pthread", "cpu")):
+        pytest.skip(f"the device is {device.name}; set SAMEBITS_GPU to part of the name of PoCL's")
+    return device
+
+
+@pytest.fixture(scope="session")
+def flushing_driver(pocl, tmp_path_factory):
+    """It claims to keep denormals, so only the probe can tell."""
+    return faulty_driver(tmp_path_factory.mktemp("flushing"), options="-cl-denorms-are-zero")
+
+
+@pytest.fixture
+def flushing(flushing_driver, monkeypatch):
+    monkeypatch.setenv("SAMEBITS_OPENCL", str(flushing_driver))
