@@ -139,7 +139,7 @@ class GpuExecutable(Executable):
                 or self._error.throw()
             )
 
-        key = f"{placed.key} on {placed.device.name} {placed.device.driver}"
+        key = f"{placed.key} on {placed.device.key}"
         cached(key, create_with_cache_in, create_with_cache_in)
         weakref.finalize(self, _destroy, self._address, placed).atexit = False
 

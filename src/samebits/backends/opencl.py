@@ -133,6 +133,7 @@ class Device:
         )
         facts = _DeviceFacts.from_address(self.address)
         self.name, self.driver = (x.decode(errors="replace") for x in (facts.name, facts.driver))
+        self.key = f"{library} {self.name} {self.driver}"
         self.capabilities, self.is_gpu = Capability(facts.capabilities), bool(facts.is_gpu)
 
     @property
