@@ -41,7 +41,8 @@ static word forward(const char *name, word *x) {
     memcpy(pieces + 1, (void *)x[2], (uint32_t)x[1] * sizeof *pieces);
     x[1] = (uint32_t)x[1] + 1;
     x[2] = (word)pieces;
-  } else if (!strcmp(name, "clGetDeviceInfo") && (uint32_t)x[1] == CL_DEVICE_EXTENSIONS && *EXTENSION) {
+  } else if (!strcmp(name, "clGetDeviceInfo") && (uint32_t)x[1] == CL_DEVICE_EXTENSIONS &&
+             *EXTENSION) {
     if (x[3]) strcpy((char *)x[3], EXTENSION);
     if (x[4]) *(size_t *)x[4] = sizeof EXTENSION;
     return 0;
@@ -52,9 +53,9 @@ static word forward(const char *name, word *x) {
   return result;
 }
 
-#define DEFINE(result, name, ...)                                                              \
+#define DEFINE(result, name, ...)                                                            \
   static word name(word a, word b, word c, word d, word e, word f, word g, word h, word i) { \
-    return forward("cl" #name, (word[]){a, b, c, d, e, f, g, h, i});                           \
+    return forward("cl" #name, (word[]){a, b, c, d, e, f, g, h, i});                         \
   }
 SB_OPENCL_FUNCTIONS(DEFINE)
 

@@ -11,7 +11,8 @@ int main(int argc, char **argv) {
     samebits_gpu_report report;
     samebits_gpu_part part;
     samebits_instance *net;
-    if (samebits_gpu_explain(options.delegate, model, &report) || samebits_create(model, &options, &net)) {
+    if (samebits_gpu_explain(options.delegate, model, &report) ||
+        samebits_create(model, &options, &net)) {
       puts(samebits_gpu_message(options.delegate));
       break;
     }

@@ -14,7 +14,9 @@ int __real_posix_memalign(void **, size_t, size_t);
 
 static int may_allocate(void) { return heap_countdown && !--heap_countdown ? 0 : ++blocks; }
 void *__wrap_malloc(size_t size) { return may_allocate() ? __real_malloc(size) : NULL; }
-void *__wrap_calloc(size_t n, size_t size) { return may_allocate() ? __real_calloc(n, size) : NULL; }
+void *__wrap_calloc(size_t n, size_t size) {
+  return may_allocate() ? __real_calloc(n, size) : NULL;
+}
 int __wrap_posix_memalign(void **result, size_t alignment, size_t size) {
   return may_allocate() ? __real_posix_memalign(result, alignment, size) : ENOMEM;
 }

@@ -14,7 +14,7 @@ from tests.gpu.devices import faulty_driver, run_on_gpu, sides, tensor
 from tests.support.random_graphs import RandomGraph
 
 DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16]
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))]
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 40))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

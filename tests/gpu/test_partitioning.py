@@ -124,6 +124,7 @@ def test_the_cpu_runs_any_kernel_of_the_device(pocl, monkeypatch, seed):
             {"prelude": "#undef vstore_half_rte\n#define vstore_half_rte vstore_half_rtz\n"},
             "float16",
         ),
+        ({"prelude": "#if SB_CAPABILITIES & 0x100\n#error no exact division\n#endif\n"}, "divide"),
         ({"options": "-cl-fast-relaxed-math"}, "floats"),
     ],
 )

@@ -1,4 +1,5 @@
-/* An app that knows only TensorFlow Lite: MODEL's input comes on stdin, its output goes to stdout. */
+/* An app that knows only TensorFlow Lite: MODEL's input comes on stdin, its output goes to stdout.
+ */
 #include <stdio.h>
 
 #include "tensorflow/lite/c/c_api.h"
@@ -17,7 +18,8 @@ int main(int argc, char **argv) {
   TfLiteInterpreter *interpreter = TfLiteInterpreterCreate(model, options);
   if (!interpreter) return 3;
   if (TfLiteInterpreterAllocateTensors(interpreter) ||
-      TfLiteTensorCopyFromBuffer(TfLiteInterpreterGetInputTensor(interpreter, 0), input, input_size) ||
+      TfLiteTensorCopyFromBuffer(TfLiteInterpreterGetInputTensor(interpreter, 0), input,
+                                 input_size) ||
       TfLiteInterpreterInvoke(interpreter)) {
     return 4;
   }

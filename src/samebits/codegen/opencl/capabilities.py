@@ -25,7 +25,7 @@ class Capability(enum.IntFlag):
     DOT_PRODUCT = enum.auto()
 
 
-_KEEP_BITS = ("constant", "leaf", "vector", "shuffle", "select", "lookup", "bitcast", "neg", "abs")
+_KEEP_BITS = ("constant", "leaf", "vector", "shuffle", "select", "lookup", "bitcast")
 _BYTES_PER_OPERAND = 16  # a pointer and an offset, padded
 _ARGUMENT_BYTES = {Capability.MANY_OPERANDS: 256, Capability.ANY_OPERANDS: 1024}
 

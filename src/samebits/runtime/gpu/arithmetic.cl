@@ -135,7 +135,8 @@ uint sb_unpack(uint bits, int *exponent) {
 uint sb_pack(uint significand, int exponent) {
   if (exponent > 254) return SB_INFINITY;
   const uint dropped = clamp(3 - exponent, 2, 28), odd = significand >> dropped & 1;
-  return ((max(exponent, 1) - 1) << 23) + ((significand + (1u << (dropped - 1)) - 1 + odd) >> dropped);
+  const uint rounded = (significand + (1u << (dropped - 1)) - 1 + odd) >> dropped;
+  return ((max(exponent, 1) - 1) << 23) + rounded; /* the top bit carries into the exponent */
 }
 
 uint sb_integer_div(uint x, uint y) {

@@ -1,5 +1,6 @@
 /* The OpenCL host: a launcher that runs each step of a program on a device if the device gives the
- * exact result, and on the CPU if not. Both sides follow one memory plan, each in its own memory. */
+ * exact result, and on the CPU if not. Both sides follow one memory plan, each in its own memory.
+ */
 #ifndef SAMEBITS_GPU_HOST_H
 #define SAMEBITS_GPU_HOST_H
 
@@ -119,7 +120,7 @@ enum { SB_ON_HOST = 1, SB_ON_DEVICE = 2, SB_ON_BOTH = 3 };
 
 typedef struct {
   const sb_gpu_program *program;
-  uint8_t *sides; /* for each tensor */
+  uint8_t *sides;                                                       /* for each tensor */
   int (*copy)(void *context, const sb_gpu_tensor *tensor, int to_side); /* zero on failure */
   void *context;
 } sb_gpu_traffic;

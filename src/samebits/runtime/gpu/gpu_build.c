@@ -37,8 +37,8 @@ static cl_program *load(const sb_gpu_device *device, const char *path, const cha
   cl_program *program = NULL;
   if (binary && fread(binary, size, 1, file) && fnv1a(FNV_BASIS, binary, size) == expected.hash) {
     const uint8_t *bytes = binary;
-    program =
-        device->cl.CreateProgramWithBinary(device->context, 1, &device->id, &size, &bytes, NULL, NULL);
+    program = device->cl.CreateProgramWithBinary(device->context, 1, &device->id, &size, &bytes,
+                                                 NULL, NULL);
   }
   if (program && device->cl.BuildProgram(program, 1, &device->id, options, NULL, NULL)) {
     device->cl.ReleaseProgram(program);
@@ -56,7 +56,8 @@ static void save(const sb_opencl *cl, cl_program *program, const char *path) {
   size_t size = 0;
   cl->GetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof size, &size, NULL);
   uint8_t *binary = size ? malloc(size) : NULL;
-  int written = binary && !cl->GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL);
+  int written =
+      binary && !cl->GetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof binary, &binary, NULL);
   if (written) {
     const header start = {size, fnv1a(FNV_BASIS, binary, size)};
     written = fwrite(&start, sizeof start, 1, file) && fwrite(binary, size, 1, file);
@@ -70,7 +71,8 @@ static void report(const sb_gpu_device *device, cl_program *program, int32_t cod
   size_t size = 0;
   device->cl.GetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
   char *log = calloc(size + 1, 1);
-  if (log) device->cl.GetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, size, log, NULL);
+  if (log)
+    device->cl.GetProgramBuildInfo(program, device->id, CL_PROGRAM_BUILD_LOG, size, log, NULL);
   sb_gpu_fail(error, SB_GPU_FAILED, "%s cannot build the kernels (OpenCL error %d): %s",
               device->name, (int)code, log ? log : "");
   free(log);
@@ -91,7 +93,8 @@ static cl_program *compile(const sb_gpu_device *device, const char *const *sourc
   if (pieces) {
     memcpy(pieces, sb_gpu_arithmetic_source, before * sizeof *pieces);
     memcpy(pieces + before, source, own * sizeof *pieces);
-    program = device->cl.CreateProgramWithSource(device->context, before + own, pieces, NULL, &code);
+    program =
+        device->cl.CreateProgramWithSource(device->context, before + own, pieces, NULL, &code);
     free(pieces);
   }
   if (!sb_gpu_check(error, code, "building the kernels")) return NULL;
@@ -112,8 +115,9 @@ cl_program *sb_gpu_build(const sb_gpu_device *device, uint32_t capabilities,
   const char *const settings[] = {device->name, device->driver, options, NULL};
   const uint64_t key =
       hash_texts(hash_texts(hash_texts(FNV_BASIS, settings), sb_gpu_arithmetic_source), source);
-  const int caches = cache_directory && snprintf(path, sizeof path, "%s/samebits-%016llx.bin",
-                                                 cache_directory, (unsigned long long)key) < MAX_PATH;
+  const int caches =
+      cache_directory && snprintf(path, sizeof path, "%s/samebits-%016llx.bin", cache_directory,
+                                  (unsigned long long)key) < MAX_PATH;
   cl_program *program = caches ? load(device, path, options) : NULL;
   if (program) return program;
   program = compile(device, source, options, error);

@@ -34,13 +34,14 @@ static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
   char *text = self->error.message;
   size_t length = 0;
   if (first_left) {
-    length = (size_t)snprintf(text, sizeof self->error.message,
-                              "%u of %u kernels run on the CPU and not on %s: %s.%s", left, total,
-                              self->device->name, first_left->reason, plan->waives_promise ? " " : "");
+    length = (size_t)snprintf(
+        text, sizeof self->error.message, "%u of %u kernels run on the CPU and not on %s: %s.%s",
+        left, total, self->device->name, first_left->reason, plan->waives_promise ? " " : "");
   }
   if (plan->waives_promise) {
     snprintf(text + length, sizeof self->error.message - length,
-             "%s flushes denormals to zero, which was allowed. That waives the promise of the same bits.",
+             "%s flushes denormals to zero, which was allowed. That waives the promise of the same "
+             "bits.",
              self->device->name);
   }
   self->base.message = first_left || plan->waives_promise ? text : NULL;
@@ -81,10 +82,12 @@ static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
   if (options->cache_directory) {
     const size_t size = strlen(options->cache_directory) + 1;
     self->cache_directory = malloc(size);
-    if (!self->cache_directory) return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "starting");
+    if (!self->cache_directory)
+      return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "starting");
     memcpy(self->cache_directory, options->cache_directory, size);
   }
-  self->device = sb_gpu_open(options->library, options->device, 0, self->cache_directory, &self->error);
+  self->device =
+      sb_gpu_open(options->library, options->device, 0, self->cache_directory, &self->error);
   for (int at = 0; self->device && at < sb_model_count; ++at) {
     self->plans[at] = sb_gpu_plan_create(sb_gpu_models[at].program, self->device->capabilities,
                                          options->allow_flush, &self->error);
@@ -129,13 +132,18 @@ samebits_status samebits_gpu_explain_part(const samebits_delegate *delegate,
                                           const samebits_model *model, int index,
                                           samebits_gpu_part *part) {
   samebits_gpu_report report;
-  const samebits_status status = part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
+  const samebits_status status =
+      part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
   if (status != SAMEBITS_OK) return status;
   if (index < 0 || index >= report.part_count) return SAMEBITS_BAD_INDEX;
   const sb_gpu_part *found = &((const gpu_delegate *)delegate)->plans[model->index]->parts[index];
   const sb_gpu_step *first = &sb_gpu_models[model->index].program->steps[found->first_step];
-  *part = (samebits_gpu_part){found->on_device, (int)found->kernel_count, first->layer,
-                              first->operators, found->reason, found->bytes_to_device,
+  *part = (samebits_gpu_part){found->on_device,
+                              (int)found->kernel_count,
+                              first->layer,
+                              first->operators,
+                              found->reason,
+                              found->bytes_to_device,
                               found->bytes_from_device};
   return SAMEBITS_OK;
 }

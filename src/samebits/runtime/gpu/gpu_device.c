@@ -34,7 +34,8 @@ int sb_gpu_check(sb_gpu_error *error, int32_t code, const char *doing) {
 /* The caller frees the text. It is null if the driver will not say. */
 static char *text_of(const sb_gpu_device *device, uint32_t what) {
   size_t size = 0;
-  char *text = device->cl.GetDeviceInfo(device->id, what, 0, NULL, &size) ? NULL : calloc(size + 1, 1);
+  char *text =
+      device->cl.GetDeviceInfo(device->id, what, 0, NULL, &size) ? NULL : calloc(size + 1, 1);
   if (text) device->cl.GetDeviceInfo(device->id, what, size, text, NULL);
   return text;
 }
@@ -61,7 +62,8 @@ static int is_usable(const sb_gpu_device *device, const char *name) {
 
 /* Sets `device->id`, and returns its platform. */
 static cl_platform *choose(sb_gpu_device *device, const char *name) {
-  static const uint64_t kinds[] = {CL_DEVICE_TYPE_GPU, CL_DEVICE_TYPE_ACCELERATOR, CL_DEVICE_TYPE_CPU};
+  static const uint64_t kinds[] = {CL_DEVICE_TYPE_GPU, CL_DEVICE_TYPE_ACCELERATOR,
+                                   CL_DEVICE_TYPE_CPU};
   cl_platform *platforms[MAX_LISTED];
   cl_device *ids[MAX_LISTED];
   uint32_t platform_count = 0, count = 0;
@@ -69,7 +71,8 @@ static cl_platform *choose(sb_gpu_device *device, const char *name) {
   for (size_t kind = 0; kind < sizeof kinds / sizeof *kinds; ++kind) {
     device->is_gpu = kinds[kind] == CL_DEVICE_TYPE_GPU;
     for (uint32_t platform = 0; platform < platform_count && platform < MAX_LISTED; ++platform) {
-      if (device->cl.GetDeviceIDs(platforms[platform], kinds[kind], MAX_LISTED, ids, &count)) continue;
+      if (device->cl.GetDeviceIDs(platforms[platform], kinds[kind], MAX_LISTED, ids, &count))
+        continue;
       for (uint32_t at = 0; at < count && at < MAX_LISTED; ++at) {
         device->id = ids[at];
         if (is_usable(device, name)) return platforms[platform];
@@ -85,7 +88,7 @@ static uint32_t claimed(const sb_gpu_device *device) {
   size_t argument_bytes = 0;
   QUERY(device, CL_DEVICE_SINGLE_FP_CONFIG, floats);
   QUERY(device, CL_DEVICE_MAX_PARAMETER_SIZE, argument_bytes);
-  uint32_t claims = SB_FMA | SB_FLOAT16 | SB_DOT_PRODUCT;
+  uint32_t claims = SB_FMA | SB_FLOAT16;
   if ((floats & CL_FP_INF_NAN) && (floats & CL_FP_ROUND_TO_NEAREST)) claims |= SB_FLOATS;
   if (floats & CL_FP_DENORM) claims |= SB_DENORMALS;
   if (floats & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) claims |= SB_DIVIDE | SB_SQRT;
@@ -95,7 +98,7 @@ static uint32_t claimed(const sb_gpu_device *device) {
       mentions(device, CL_DEVICE_EXTENSIONS, "cles_khr_int64")) {
     claims |= SB_INT64;
   }
-  if (!mentions(device, CL_DEVICE_EXTENSIONS, "_integer_dot_product")) claims ^= SB_DOT_PRODUCT;
+  if (mentions(device, CL_DEVICE_EXTENSIONS, "_integer_dot_product")) claims |= SB_DOT_PRODUCT;
   return claims;
 }
 
@@ -111,11 +114,13 @@ static int probe(sb_gpu_device *device, const char *cache_directory, sb_gpu_erro
   cl_kernel *kernel = cl->CreateKernel(program, "probe", &code);
   cl_queue *queue = code ? NULL : cl->CreateCommandQueue(device->context, device->id, 0, &code);
   cl_buffer *buffer =
-      code ? NULL : cl->CreateBuffer(device->context, CL_MEM_READ_WRITE, sizeof failures, NULL, &code);
+      code ? NULL
+           : cl->CreateBuffer(device->context, CL_MEM_READ_WRITE, sizeof failures, NULL, &code);
   if (!code) code = cl->SetKernelArg(kernel, 0, sizeof buffer, &buffer);
   if (!code) code = cl->SetKernelArg(kernel, 1, sizeof zero, &zero);
   if (!code) code = cl->EnqueueNDRangeKernel(queue, kernel, 1, NULL, &items, NULL, 0, NULL, NULL);
-  if (!code) code = cl->EnqueueReadBuffer(queue, buffer, 1, 0, sizeof failures, failures, 0, NULL, NULL);
+  if (!code)
+    code = cl->EnqueueReadBuffer(queue, buffer, 1, 0, sizeof failures, failures, 0, NULL, NULL);
   for (size_t item = 0; !code && item < items; ++item) device->capabilities &= ~failures[item];
   if (queue) cl->Finish(queue);
   if (buffer) cl->ReleaseMemObject(buffer);
@@ -153,6 +158,9 @@ sb_gpu_device *sb_gpu_open(const char *library, const char *name, uint32_t witho
   } else if (connect_to(device, library, name, error)) {
     device->capabilities = claimed(device) & ~without;
     if (probe(device, cache_directory, error)) return device;
+    /* A compiler may refuse what its driver claims, and none of this is essential. */
+    device->capabilities &= ~(uint32_t)(SB_DOT_PRODUCT | SB_DIVIDE | SB_SQRT | SB_FLOAT64);
+    if (error->failure == SB_GPU_FAILED && probe(device, cache_directory, error)) return device;
   }
   sb_gpu_close(device);
   return NULL;

@@ -8,7 +8,7 @@
 #include "gpu.h"
 #include "threads.h"
 
-enum { GROUP_SIZE = 64, ALIGNMENT = 64 }; /* the group is a whole number of every GPU's waves */
+enum { GROUP_SIZE = 64, ALIGNMENT = 64 };
 
 typedef struct {
   cl_kernel *kernel;
@@ -60,8 +60,10 @@ static int32_t time_event(sb_gpu *gpu, uint32_t at, cl_event *event) {
   const sb_opencl *cl = &gpu->device->cl;
   uint64_t start = 0, end = 0;
   int32_t code = cl->Finish(gpu->queue);
-  if (!code) code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
-  if (!code) code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
+  if (!code)
+    code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
+  if (!code)
+    code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
   gpu->times->steps[at] += (int64_t)(end - start);
   cl->ReleaseEvent(event);
   return code;
@@ -70,8 +72,9 @@ static int32_t time_event(sb_gpu *gpu, uint32_t at, cl_event *event) {
 static int run_on_device(sb_gpu *gpu, uint32_t at) {
   const launch *own = &gpu->launches[at];
   cl_event *event = NULL;
-  int32_t code = gpu->device->cl.EnqueueNDRangeKernel(
-      gpu->queue, own->kernel, 1, NULL, &own->items, &own->group_size, 0, NULL, gpu->times ? &event : NULL);
+  int32_t code =
+      gpu->device->cl.EnqueueNDRangeKernel(gpu->queue, own->kernel, 1, NULL, &own->items,
+                                           &own->group_size, 0, NULL, gpu->times ? &event : NULL);
   if (!code && event) code = time_event(gpu, at, event);
   return sb_gpu_check(gpu->error, code, "running a kernel");
 }
@@ -113,7 +116,8 @@ void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gp
 sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error) {
   gpu->error = error;
   const sb_progress progress = sb_execute(&gpu->run, max_jumps);
-  const int fine = progress == SB_FINISHED ? sb_gpu_fetch_outputs(&gpu->traffic) : progress != SB_LAUNCH_FAILED;
+  const int fine =
+      progress == SB_FINISHED ? sb_gpu_fetch_outputs(&gpu->traffic) : progress != SB_LAUNCH_FAILED;
   const int32_t code = gpu->device->cl.Finish(gpu->queue);
   return fine && sb_gpu_check(error, code, "running a kernel") ? progress : SB_LAUNCH_FAILED;
 }
@@ -164,7 +168,8 @@ static int allocate_buffers(sb_gpu *gpu) {
   for (uint32_t space = 0; !code && space < gpu->space_count; ++space) {
     const uint64_t access = space == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
     const size_t size = sizes[space] ? sizes[space] : 1;
-    gpu->buffers[space] = gpu->device->cl.CreateBuffer(gpu->device->context, access, size, NULL, &code);
+    gpu->buffers[space] =
+        gpu->device->cl.CreateBuffer(gpu->device->context, access, size, NULL, &code);
   }
   const sb_gpu_tensor weights = {SB_WEIGHTS, 0, sizes[SB_WEIGHTS], 0};
   return sb_gpu_check(gpu->error, code, "allocating the device's memory") &&
@@ -181,14 +186,19 @@ static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
   int32_t code = 0;
   own->kernel = cl->CreateKernel(gpu->built, name, &code);
   for (uint32_t n = 0; !code && n < step->operand_count; ++n) {
-    const sb_gpu_tensor *tensor = &program->tensors[program->operands[step->first_operand + n].tensor];
+    const sb_gpu_tensor *tensor =
+        &program->tensors[program->operands[step->first_operand + n].tensor];
     code = cl->SetKernelArg(own->kernel, 2 * n, sizeof *gpu->buffers, &gpu->buffers[tensor->space]);
-    if (!code) code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
+    if (!code)
+      code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
   }
   size_t limit = 1;
-  if (!code) code = cl->GetKernelWorkGroupInfo(own->kernel, gpu->device->id, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit, NULL);
+  if (!code)
+    code = cl->GetKernelWorkGroupInfo(own->kernel, gpu->device->id, CL_KERNEL_WORK_GROUP_SIZE,
+                                      sizeof limit, &limit, NULL);
   own->group_size = limit && limit < GROUP_SIZE ? limit : GROUP_SIZE;
-  own->items = (program->cpu->steps[at].count + own->group_size - 1) / own->group_size * own->group_size;
+  own->items =
+      (program->cpu->steps[at].count + own->group_size - 1) / own->group_size * own->group_size;
   return code;
 }
 
@@ -196,11 +206,13 @@ static int prepare_device(sb_gpu *gpu, const char *cache_directory) {
   const sb_gpu_device *device = gpu->device;
   const sb_gpu_program *program = gpu->program;
   int32_t code = 0;
-  gpu->queue = device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
+  gpu->queue =
+      device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
   if (!sb_gpu_check(gpu->error, code, "creating a queue")) return 0;
   if (!sb_gpu_has_part(gpu->plan, 1)) return 1;
   if (!allocate_buffers(gpu)) return 0;
-  gpu->built = sb_gpu_build(device, gpu->plan->capabilities, program->source, cache_directory, gpu->error);
+  gpu->built =
+      sb_gpu_build(device, gpu->plan->capabilities, program->source, cache_directory, gpu->error);
   if (!gpu->built) return 0;
   for (uint32_t at = 0; !code && at < program->cpu->step_count; ++at) {
     if (gpu->plan->on_device[at] && sb_gpu_is_kernel(program, at)) code = prepare_launch(gpu, at);

@@ -13,11 +13,14 @@ TfLiteGpuDelegateOptionsV2 TfLiteGpuDelegateOptionsV2Default(void) {
 }
 
 TfLiteDelegate *TfLiteGpuDelegateV2Create(const TfLiteGpuDelegateOptionsV2 *options) {
-  const TfLiteGpuDelegateOptionsV2 theirs = options ? *options : TfLiteGpuDelegateOptionsV2Default();
-  const int caches = (theirs.experimental_flags & TFLITE_GPU_EXPERIMENTAL_FLAGS_ENABLE_SERIALIZATION) != 0;
+  const TfLiteGpuDelegateOptionsV2 theirs =
+      options ? *options : TfLiteGpuDelegateOptionsV2Default();
+  const int caches =
+      (theirs.experimental_flags & TFLITE_GPU_EXPERIMENTAL_FLAGS_ENABLE_SERIALIZATION) != 0;
   const samebits_gpu_options ours = {
       .cache_directory = caches ? theirs.serialization_dir : NULL,
-      .allow_flush = theirs.is_precision_loss_allowed != 0 && theirs.is_precision_loss_allowed != -1,
+      .allow_flush =
+          theirs.is_precision_loss_allowed != 0 && theirs.is_precision_loss_allowed != -1,
   };
   return (TfLiteDelegate *)samebits_gpu_create(&ours);
 }

@@ -6,11 +6,14 @@
 
 static const char *const library_names[] = {
 #if defined(__ANDROID__)
-    "libOpenCL.so", "libOpenCL-pixel.so", "libOpenCL-car.so",
+    "libOpenCL.so",
+    "libOpenCL-pixel.so",
+    "libOpenCL-car.so",
 #elif defined(__APPLE__)
     "/System/Library/Frameworks/OpenCL.framework/OpenCL",
 #else
-    "libOpenCL.so.1", "libOpenCL.so",
+    "libOpenCL.so.1",
+    "libOpenCL.so",
 #endif
 };
 

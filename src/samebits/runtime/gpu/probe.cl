@@ -46,7 +46,7 @@ __kernel void probe(__global uint *failures, uint zero) {
     EXPECT_BITS(SB_DENORMALS, fma(F32(0x97000800), F32(0x1cfff001), F32(0x00010002)), 0x00010001);
   }
 
-  /* Each float16 of the sample must come back, and the midpoint after it must go to the even one. */
+  /* Each float16 must come back, and the midpoint after it must go to the even neighbour. */
   const ushort half_bits = (item * 31 ^ zero) % 0x7bff;
   const float low = sb_cast_f16_to_f32(half_bits), high = sb_cast_f16_to_f32(half_bits + 1);
   EXPECT(SB_FLOAT16, sb_cast_f32_to_f16(-low) == (half_bits | 0x8000));
