@@ -66,6 +66,19 @@ def test_a_loop_and_its_state_may_span_both_sides(flushing):
     assert {"cpu", "gpu"} == set(sides(executable))
 
 
+def test_a_tensor_patched_in_place_crosses_first(flushing):
+    """The device makes the tensor, and the CPU adds to one row of it in each turn of a loop."""
+    rows = tensor(DType.INT32, 1, 4, 4)
+
+    def add_to_row(i, table):
+        update = constant(np.full((1, 1, 4), DENORMAL))
+        return [tosa.add(i, 1), tosa.Scatter("SUM")(table, tosa.reshape(i, (1, 1)), update)]
+
+    initial = [constant(0, DType.INT32), tosa.cast(square(rows), DType.FLOAT32)]
+    _, table = tosa.while_loop(lambda i, _: [tosa.greater(3, i)], add_to_row, initial)
+    run_on_gpu(Graph.of([rows], [table]), [np.eye(4, dtype="i4")[None]])
+
+
 def test_allow_flush_keeps_floats_on_the_device_and_says_so(flushing):
     x = tensor(DType.FLOAT32, 2)
     executable = GpuExecutable(recipe_of(Graph.of([x], [tosa.add(x, x)])), allow_flush=True)

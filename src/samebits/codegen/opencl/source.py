@@ -116,7 +116,7 @@ class DeviceProgram:
             steps.append(f"{{{', '.join(fields)}}}")
             for buffer, block in zip(kernel.operands, step.operands):
                 writes = buffer in kernel.written
-                reads = not writes or (group, block) in begun
+                reads = not writes or group.in_place or (group, block) in begun
                 operands.append(
                     f"{{{tensors.setdefault(block, len(tensors))}, {reads:d}, {writes:d}}}"
                 )

@@ -39,7 +39,7 @@ class OpenClTarget(Target):
     def __init__(self, expected: Capability):
         self.expected = expected
         self.printed: dict[Kernel, Printed] = {}
-        self._kernels: dict[Group, Sequence[Kernel]] = {}
+        self._kernels: dict[tuple[Group, bool], Sequence[Kernel]] = {}
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
@@ -47,14 +47,15 @@ class OpenClTarget(Target):
         )
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
-        if group not in self._kernels:
-            self._kernels[group] = _scheduled(group)
-            for kernel in self._kernels[group]:
+        key = group, group.in_place  # which is decided only after the order
+        if key not in self._kernels:
+            self._kernels[key] = _scheduled(group)
+            for kernel in self._kernels[key]:
                 printer = OpenClPrinter(kernel)
                 text = printer.function_text()
                 needs = printer.needs | needs_of_call(len(kernel.operands))
                 self.printed[kernel] = Printed(text, needs, printer)
-        return self._kernels[group]
+        return self._kernels[key]
 
     def code(self, kernel: Kernel) -> str:
         return self.printed[kernel].text
