@@ -59,7 +59,7 @@ def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_
         "gpu, 32 to, 24 from: the device gives the exact result",
         "mixed: promise 1, self-test 0",
         "gpu, 32 to, 0 from: the device gives the exact result",
-        "cpu, 0 to, 24 from: the device flushes denormals to zero",
+        "cpu, 0 to, 16 from: the device flushes denormals to zero",
         "float: promise 1, self-test 0",
         "cpu, 0 to, 0 from: the device flushes denormals to zero",
     ]

@@ -17,6 +17,7 @@ _COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*"}
 _BUILT_IN = {name: name for name in ("min", "max", "clz", "fma", "floor", "ceil", "rint")}
 _BUILT_IN |= {"mul_high": "mul_hi"}
+_NATIVES = {f"sb_cast_{way}x{lanes}" for way in ("f16_to_f32", "f32_to_f16") for lanes in (4, 8)}
 _SIGN_BLIND = ("add", "sub", "mul", "neg", "shl", "eq", "clz")
 
 
@@ -28,7 +29,7 @@ class OpenClPrinter(Printer):
 
     def __init__(self, kernel: Kernel):
         assert not kernel.scratch
-        super().__init__(kernel)
+        super().__init__(kernel, _NATIVES)
         self.needs = Capability.NONE
 
     def function_text(self) -> str:

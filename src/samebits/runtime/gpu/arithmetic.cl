@@ -185,13 +185,16 @@ uint sb_integer_sqrt(uint x) {
 
 /* float16 is stored in a ushort. These conversions are core OpenCL, and need no cl_khr_fp16. */
 
-float sb_cast_f16_to_f32(ushort x) { return vload_half(0, (const half *)&x); }
-
-ushort sb_cast_f32_to_f16(float x) {
-  ushort result;
-  vstore_half_rte(x, 0, (half *)&result);
-  return result;
-}
+#define SB_HALVES(n, suffix)                                                                    \
+  float##n sb_cast_f16_to_f32##suffix(ushort##n x) { return vload_half##n(0, (const half *)&x); } \
+  ushort##n sb_cast_f32_to_f16##suffix(float##n x) {                                            \
+    ushort##n result;                                                                           \
+    vstore_half##n##_rte(x, 0, (half *)&result);                                                \
+    return result;                                                                              \
+  }
+SB_HALVES(, )
+SB_HALVES(4, x4)
+SB_HALVES(8, x8)
 
 #if SB_HAS(SB_FLOAT64)
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable

@@ -50,7 +50,11 @@ __kernel void probe(__global uint *failures, uint zero) {
   const ushort half_bits = (item * 31 ^ zero) % 0x7bff;
   const float low = sb_cast_f16_to_f32(half_bits), high = sb_cast_f16_to_f32(half_bits + 1);
   EXPECT(SB_FLOAT16, sb_cast_f32_to_f16(-low) == (half_bits | 0x8000));
-  EXPECT(SB_FLOAT16, sb_cast_f32_to_f16((low + high) * 0.5f) == ((half_bits + 1) & ~1));
+  const float middle = (low + high) * 0.5f;
+  const ushort even = (half_bits + 1) & ~1;
+  EXPECT(SB_FLOAT16, sb_cast_f32_to_f16(middle) == even);
+  EXPECT(SB_FLOAT16, all(sb_cast_f32_to_f16x4((float4)middle) == even));
+  EXPECT(SB_FLOAT16, all(sb_cast_f16_to_f32x8((ushort8)half_bits) == low));
   EXPECT_BITS(SB_FLOAT16, sb_cast_f16_to_f32(1 ^ zero), 0x33800000);
   EXPECT(SB_FLOAT16, sb_cast_f32_to_f16(F32(0x477ff000)) == 0x7c00);
 
