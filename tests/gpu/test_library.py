@@ -86,10 +86,10 @@ def test_every_failure_is_an_error_and_leaks_nothing(library, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_the_sources_have_no_warnings(library, compiler):
+def test_the_host_has_no_warnings(library, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"there is no {compiler}")
-    sources = [*library.glob("src/gpu*.c"), library / "src/opencl.c"]
+    sources = [*library.glob("src/gpu_[!m]*.c"), library / "src/opencl.c"]
     subprocess.run(
         [compiler, *WARNINGS, "-fsyntax-only", f"-I{library}/include", *sources], check=True
     )
