@@ -10,6 +10,7 @@ from samebits.deploy import cache
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "SWEEP_INTERVAL", 0)
     return cache.directory()
 
 

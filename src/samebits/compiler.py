@@ -1,21 +1,27 @@
-"""The pipeline from a file to a TOSA graph."""
+"""The pipeline from a file to a TOSA graph.
+
+A cached program needs no reader, pass or layer, so those are imported only when they are used.
+"""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from samebits import formats, layers
+from samebits import formats
 from samebits.backends.executable import Recipe
+from samebits.deploy.cache import cached
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
+from samebits.formats.interface import Interface, StoredInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
 from samebits.numerics.profiles import Profile, profile_named
-from samebits.passes.legalize import legalize
 
 
 @runtime_checkable
@@ -41,23 +47,58 @@ class Source:
             content = bytes(model)
         else:
             raise InputError(f"a model is a path or bytes, not {type(model).__name__}")
-        self.model: Model = formats.parse(content, self.path)
-        self.content = self.model.binary or content  # as other runtimes need a text model
-        self.profile: Profile = profile_named(numerics or self.model.default_numerics)
-        self._digest = hashlib.sha256(content)
+        self._content, self._digest = content, hashlib.sha256(content)
+        # Parsing, and importing the parser, take longer than the rest of a cached start.
+        self._stored = self._stored_interface() if self.path else None
+        self.interface: Interface = self._stored or self.model
+        self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return formats.parse(self._content, self.path)
+
+    @property
+    def content(self) -> bytes:
+        """The model as other runtimes need it, which is never as text."""
+        return self.model.binary or self._content
+
+    def release(self) -> Interface:
+        """Free the file and its parsed form. Only the interface may be used afterwards."""
+        self.interface = StoredInterface.from_json(StoredInterface.to_json(self.interface))
+        self._content = b""
+        vars(self).pop("model", None)
+        return self.interface
+
+    def _stored_interface(self) -> StoredInterface | None:
+        """From the cache, for a model that its own bytes say everything about."""
+
+        def write(folder: Path) -> None:
+            complete = not (self.model.dependencies or self.model.extensible)
+            (folder / "interface.json").write_text(
+                json.dumps(StoredInterface.to_json(self.model) if complete else None)
+            )
+
+        def load(folder: Path) -> StoredInterface | None:
+            data = json.loads((folder / "interface.json").read_text())
+            return None if data is None else StoredInterface.from_json(data)
+
+        return cached(f"interface {self._digest.hexdigest()}", write, load)
 
     def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
         digest = self._digest.copy()
-        for path in self.model.dependencies:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
         frozen = sorted((name, x.shape, x.tobytes()) for name, x in constants.items())
         digest.update(repr((self.profile.name, sorted(shapes.items()), frozen)).encode())
-        digest.update(self.model.fingerprint(shapes, constants).encode())
+        if self._stored is None:
+            for path in self.model.dependencies:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(self.model.fingerprint(shapes, constants).encode())
         return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
 
     def legalized(self, graph: Graph) -> Graph:
         """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""
+        from samebits.passes.legalize import legalize
+
         return graph if self.model.format == "tflite" else legalize(graph)
 
     def to_tosa(self, graph: Graph) -> Graph:
@@ -67,4 +108,6 @@ class Source:
 
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
     """The TOSA graph that a model graph means under `profile`, taking each layer as it is."""
-    return layers.lower(graph, profile)
+    from samebits.layers import lower
+
+    return lower(graph, profile)

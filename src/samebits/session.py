@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,10 +20,12 @@ from samebits.backends.executable import Executable
 from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
 from samebits.errors import InputError, SamebitsWarning
-from samebits.fallback import HOME_RUNTIMES, Fallback, SplitModel
 from samebits.formats.model import NeedsValuesError, RefusedError
 from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
 from samebits.ir import Array, Shape, TensorInfo
+
+if TYPE_CHECKING:
+    from samebits.fallback import Fallback, SplitModel
 
 log = logging.getLogger("samebits")
 
@@ -66,8 +68,8 @@ class Session:
             raise InputError(f"threads is {threads}. Pass a number from 1 to {MAX_THREADS}.")
         self._backend = backend_named(backend, allow_flush)
         self._threads = threads or min(usable_cores(), _DEFAULT_THREADS)
-        self._source = model if isinstance(model, Source) else Source(model, numerics)
-        self._model = parsed = self._source.model
+        self._source = source = model if isinstance(model, Source) else Source(model, numerics)
+        self._interface = parsed = source.interface
         self._lock = threading.Lock()
         self._executables: dict[object, Executable] = {}
         self._shape_inputs: list[str] = []  # those whose values decide a shape
@@ -75,13 +77,8 @@ class Session:
         self._current: Executable | None = None
         _sessions.add(self)
         self._split: SplitModel | None = None
-        options = {
-            "threads": threads,
-            "numerics": self._source.profile.name,
-            "allow_flush": allow_flush,
-        }
-        possible = fallback and parsed.format in HOME_RUNTIMES
-        self._open_part = partial(_open_part, backend, options) if possible else None
+        options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
+        self._open_part = partial(_open_part, backend, options) if fallback else None
 
         declared = {info.name: info for info in parsed.inputs}
         self._constants = {
@@ -91,10 +88,13 @@ class Session:
         self.inputs = open_inputs(parsed, shapes or {}, self._constants)
         self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
         try:
-            parsed.check_interface()
             self._compile_if_static()
+            if self._current is None:
+                source.model.check_interface()
         except RefusedError as refusal:
             self._fall_back(refusal)
+        if self._current and source is not model and not any(parsed.resizable.values()):
+            self._interface = source.release()  # no other shape can be asked for
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
@@ -102,7 +102,9 @@ class Session:
         return tuple(self._split.fallbacks) if self._split else ()
 
     def _fall_back(self, refusal: RefusedError) -> SplitModel:
-        if self._open_part is None:
+        from samebits.fallback import HOME_RUNTIMES, SplitModel
+
+        if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
             raise refusal
         self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
         self._warn([self._split.notice])
@@ -180,7 +182,7 @@ class Session:
         if info.dtype == object:  # strings or a sequence, which only another runtime will see
             return value if info.shape is None else np.asarray(value, object)
         array = checked_type(info, value)
-        checked_shape(self._model, info, array.shape)
+        checked_shape(self._interface, info, array.shape)
         return array
 
     def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -188,7 +190,7 @@ class Session:
             raise InputError(
                 f"pass a dict from name to array. The inputs are {listed(self.inputs)}."
             )
-        given = by_input_name(self._model, inputs)
+        given = by_input_name(self._interface, inputs)
         if frozen := [name for name in given if name in self._constants]:
             raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
         if missing := [info for info in self.inputs if info.name not in given]:

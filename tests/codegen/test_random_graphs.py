@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebits.codegen import source
+from samebits.codegen import loops
 from samebits.ir import DType
 from tests.support import isas
 from tests.support.checks import run_everywhere
@@ -15,6 +15,6 @@ SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 @pytest.mark.parametrize("isa", isas.NAMES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_same_bits(seed, isa, monkeypatch):
-    monkeypatch.setattr(source, "PARALLEL_COST", 0)  # or these small kernels would use one thread
+    monkeypatch.setattr(loops, "PARALLEL_COST", 0)  # or these small kernels would use one thread
     case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 3))

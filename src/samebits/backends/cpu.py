@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import logging
 import os
 import weakref
@@ -72,16 +73,20 @@ class CpuExecutable(Executable):
             native.aligned_bytes, (entry.arena_size, entry.scratch_size)
         )
         self.reset()
-        self._threads = threads
+        self._threads = threads if any(step and step["parallel"] for step in entry.steps) else 1
         self._pool: _Pool | None = None
         self._execute = native.runtime_library().sb_execute
 
         # A small tensor has a permanent place. A large one is used where the caller has it.
-        tensors = [*self.signature.inputs, *self.signature.outputs]
-        self._kinds = [(x.static_shape or (), x.dtype) for x in tensors]
-        empties = (np.empty(*kind) for kind in self._kinds)
-        self._places = [x if x.nbytes <= _COPIED_BYTES else None for x in empties]
-        spaces = entry.weights, self._arena, self._state, *self._places
+        tensors, count = (
+            [*self.signature.inputs, *self.signature.outputs],
+            len(entry.signature.inputs),
+        )
+        empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)
+        places = [x if x.nbytes <= _COPIED_BYTES else None for x in empties]
+        ports = list(zip(itertools.count(FIRST_TENSOR), places, tensors))
+        self._inputs, self._outputs = ports[:count], ports[count:]
+        spaces = entry.weights, self._arena, self._state, *places
         addresses = (None if space is None else space.ctypes.data for space in spaces)
         self._spaces = (ctypes.c_void_p * len(spaces))(*addresses)
         self._run = native.Run(
@@ -97,22 +102,24 @@ class CpuExecutable(Executable):
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         if self._threads > 1 and (self._pool is None or self._pool.process != os.getpid()):
             self._start_threads()
-        places, held, count = self._places, [], len(inputs)
-        for at, place in enumerate(places):
+        lent = {}
+        for (space, place, _), x in zip(self._inputs, inputs):
             if place is None:
-                place = (
-                    np.require(inputs[at], None, ["C", "A"])
-                    if at < count
-                    else np.empty(*self._kinds[at])
-                )
-                self._spaces[FIRST_TENSOR + at] = place.ctypes.data
-            elif at < count:
-                place[...] = inputs[at]
-            held.append(place)
-        self._run.next_step = 0
-        while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
-            pass
-        return [y if place is None else y.copy() for y, place in zip(held[count:], places[count:])]
+                lent[space] = x if x.flags.c_contiguous and x.flags.aligned else x.copy(order="C")
+            else:
+                place[...] = x
+        for space, place, info in self._outputs:
+            if place is None:
+                lent[space] = np.empty(info.static_shape or (), info.dtype)
+        for space, x in lent.items():
+            self._spaces[space] = x.ctypes.data
+        try:
+            while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
+                pass
+        except BaseException:  # Ctrl-C during a loop: the next run starts afresh
+            self._run.next_step = 0
+            raise
+        return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
 
     def reset(self) -> None:
         self._state[:] = self._entry.state

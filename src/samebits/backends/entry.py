@@ -35,6 +35,7 @@ def write_entry(graph: Graph, program: Program, folder: Path) -> None:
             "arithmetic": "float"
             if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
             else "integer",
+            "parallel": step.kernel.is_parallel,
             "macs": sum(map(multiply_adds, step.group.nodes)),
         }
         if isinstance(step, Launch)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from samebits.ir import Array, Graph, TensorInfo
 
 
@@ -37,15 +35,14 @@ class Signature:
         return Signature(inputs, outputs, graph.notices)
 
     def to_json(self) -> list[Any]:
-        sides = (self.inputs, self.outputs)
-        return [*([(x.name, x.shape, x.dtype.name) for x in side] for side in sides), self.notices]
+        return [
+            *([x.to_json() for x in side] for side in (self.inputs, self.outputs)),
+            self.notices,
+        ]
 
     @staticmethod
     def from_json(data: list[Any]) -> Signature:
-        inputs, outputs = (
-            tuple(TensorInfo(name, tuple(shape), np.dtype(dtype)) for name, shape, dtype in side)
-            for side in data[:2]
-        )
+        inputs, outputs = (tuple(map(TensorInfo.from_json, side)) for side in data[:2])
         return Signature(inputs, outputs, tuple(data[2]))
 
 

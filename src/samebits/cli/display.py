@@ -62,14 +62,7 @@ def _finite(item: Any) -> Any:
 
 
 def tensor_json(info: TensorInfo) -> dict[str, Any]:
-    q = info.quantization
-    quantization = q and {"scales": q.scales, "zero_points": q.zero_points, "axis": q.axis}
-    return {
-        "name": info.name,
-        "shape": info.shape,
-        "dtype": info.dtype.name,
-        "quantization": quantization,
-    }
+    return info.to_json()
 
 
 def duration(seconds: float) -> str:

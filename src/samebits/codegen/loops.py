@@ -12,6 +12,7 @@ from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
+PARALLEL_COST = 40_000  # cycles; a cheaper kernel is over before other threads would be of use
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -126,6 +127,10 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
     work: int = 1
     cost: float = 0
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.work > 1 and self.cost >= PARALLEL_COST
 
     @property
     def operands(self) -> list[Buffer]:

@@ -94,13 +94,13 @@ class Ranges:
         if expr.op not in _AT_CORNERS or any(a.nan or math.isinf(a.magnitude) for a in args):
             return anything
         corners = [_AT_CORNERS[expr.op](*c) for c in itertools.product(*(a[:2] for a in args))]
-        low, high = min(corners), max(corners)
+        least, most = min(corners), max(corners)
         if not expr.dtype.is_float:
-            found = Range(math.trunc(low), math.trunc(high))
+            found = Range(math.trunc(least), math.trunc(most))
             return found if found.fits(expr.dtype) else anything
-        slack = max(-low, high) * _ROUNDING_SLACK + float(np.finfo(expr.dtype.numpy).tiny)
-        finite = max(-low, high) + slack < float(np.finfo(expr.dtype.numpy).max)
-        return Range(low - slack, high + slack) if finite else anything
+        slack = max(-least, most) * _ROUNDING_SLACK + float(np.finfo(expr.dtype.numpy).tiny)
+        finite = max(-least, most) + slack < float(np.finfo(expr.dtype.numpy).max)
+        return Range(least - slack, most + slack) if finite else anything
 
     def _range_of_data(self, data: Array | np.generic) -> Range:
         if id(data) not in self._of_data:

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from samebits.codegen.printer import comment
 from samebits.codegen.program import Jump, Program
 
-PARALLEL_COST = 40_000  # cycles; a cheaper kernel is over before other threads would be of use
-
 
 def program_source(
     program: Program, name: str, headers: Sequence[str], units: int = 1
@@ -27,8 +25,7 @@ def program_source(
             if (body := step.code) not in symbols:
                 symbols[body] = f"{name}_kernel{len(symbols)}"
                 definitions.append(f"{note}\nSB_KERNEL({symbols[body]}) {{\n{body}\n}}\n")
-            shared = step.kernel.work > 1 and step.kernel.cost >= PARALLEL_COST
-            kind = "SB_PARALLEL" if shared else "SB_SERIAL"
+            kind = "SB_PARALLEL" if step.kernel.is_parallel else "SB_SERIAL"
             steps.append(f"{{{symbols[body]}, {len(places)}, {step.kernel.work}, {kind}}}, {note}")
             blocks = step.operands
         places += [f"{{{block.space}, {block.offset}}}," for block in blocks]

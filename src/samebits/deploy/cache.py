@@ -25,6 +25,7 @@ T = TypeVar("T")
 log = logging.getLogger("samebits")
 
 MAX_BYTES = 4 << 30  # the least recently used entries go once there is more
+SWEEP_INTERVAL = 20  # seconds; a sweep looks at every entry
 _CHECKSUMS = "checksums.json"
 _ABANDONED_AFTER = 24 * 3600  # seconds; an unfinished entry this old belongs to a dead process
 
@@ -112,6 +113,10 @@ def _checksums(entry: Path) -> dict[str, int]:
 
 
 def _evict(root: Path) -> None:
+    stamp = root.with_name("last-sweep")
+    if stamp.exists() and 0 <= time.time() - stamp.stat().st_mtime < SWEEP_INTERVAL:
+        return
+    stamp.touch()
     total = 0
     entries = sorted(((entry.stat().st_mtime, entry) for entry in root.iterdir()), reverse=True)
     for rank, (used, entry) in enumerate(entries):

@@ -51,6 +51,11 @@ class Model(ABC):
     def check_interface(self) -> None:  # noqa: B027
         """Refuse inputs and outputs that the back ends cannot hold, whatever their shapes."""
 
+    @property
+    def extensible(self) -> bool:
+        """Whether users' code could change what the model means. If not, it has no fingerprint."""
+        return False
+
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
         """Identifies whatever decides the graph, besides these arguments and the model's files."""
         return ""

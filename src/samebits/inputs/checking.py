@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
-from samebits.formats.model import Model
+from samebits.formats.interface import Interface
 from samebits.ir import Array, Shape, TensorInfo
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ def listed(infos: Sequence[TensorInfo]) -> str:
     return ", ".join(f"{info.name!r} {info}" for info in infos) or "none"
 
 
-def by_input_name(model: Model, given: Mapping[str, T]) -> dict[str, T]:
+def by_input_name(model: Interface, given: Mapping[str, T]) -> dict[str, T]:
     """`given`, with signature keys replaced by the names of their tensors."""
     names, found = {info.name for info in model.inputs}, {}
     for key, item in given.items():
@@ -35,7 +35,7 @@ def by_input_name(model: Model, given: Mapping[str, T]) -> dict[str, T]:
     return found
 
 
-def checked_shape(model: Model, info: TensorInfo, shape: Sequence[int]) -> Shape:
+def checked_shape(model: Interface, info: TensorInfo, shape: Sequence[int]) -> Shape:
     free = model.resizable.get(info.name, frozenset())
 
     def fits(sizes: Sequence[int]) -> bool:
@@ -63,7 +63,7 @@ def checked_shape(model: Model, info: TensorInfo, shape: Sequence[int]) -> Shape
 
 
 def open_inputs(
-    model: Model, shapes: Mapping[str, Sequence[int]], frozen: Container[str]
+    model: Interface, shapes: Mapping[str, Sequence[int]], frozen: Container[str]
 ) -> tuple[TensorInfo, ...]:
     """The inputs that are not `frozen`, with `shapes` in place of what they declare."""
     fixed = by_input_name(model, shapes)

@@ -212,6 +212,21 @@ class TensorInfo:
     def of(name: str, tensor: TensorType) -> TensorInfo:
         return TensorInfo(name, tensor.shape, tensor.dtype.numpy, tensor.quantization)
 
+    def to_json(self) -> dict[str, Any]:
+        q = self.quantization
+        quantization = q and {"scales": q.scales, "zero_points": q.zero_points, "axis": q.axis}
+        fields = {"name": self.name, "shape": self.shape, "dtype": self.dtype.name}
+        return fields | {"quantization": quantization}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> TensorInfo:
+        dtype, q = np.dtype(data["dtype"]), data["quantization"]
+        shape = None if data["shape"] is None else tuple(data["shape"])
+        quantization = q and Quantization.of(
+            DType.of(dtype), q["scales"], q["zero_points"], q["axis"]
+        )
+        return TensorInfo(data["name"], shape, dtype, quantization)
+
     @property
     def static_shape(self) -> Shape | None:
         if self.shape is None or any(isinstance(size, str) for size in self.shape):
