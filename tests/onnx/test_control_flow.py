@@ -12,14 +12,14 @@ CONSTANTS = {"zero": np.float32(0), "limit": np.float32(40), "first": [0], "one"
 CONSTANTS |= {"yes": True, "w": floats(3, 3)}
 
 NESTED = """(float[2,3] x) => (float[2,3] y, float[3,2,3] all) {
-    y, all = Loop(three, yes, x) <body = g (int64 i, bool c, float[2,3] h) => (bool d, float[2,3] next, float[2,3] item) {
+    y, all = Loop(three, yes, x) <body = g (int64 i, bool c, h) => (d, next, item) {
         d = Identity(c)
         total = ReduceSum<keepdims=0>(h)
         up = Greater(total, zero)
         next = If(up) <
             then_branch = t () => (float[2,3] a) { p = MatMul(h, w)  a = Sub(p, x) },
             else_branch = e () => (float[2,3] b) {
-                b = Loop(i, "", h) <body = k (int64 j, bool f, float[2,3] v) => (bool o, float[2,3] u) {
+                b = Loop(i, "", h) <body = k (int64 j, bool f, v) => (o, u) {
                     o = Identity(f)  u = Add(v, x)
                 }>
             }>
@@ -33,13 +33,14 @@ UNTIL = """(float[2,3] x) => (float[2,3] y) {
 }"""
 SCAN = """(float[2,3] x) => (float[2] y, float[2,3] z) {
     start = ReduceMax<keepdims=0>(x, one)
-    y, z = Scan(start, x, x) <num_scan_inputs=2, scan_input_axes=[1,-1], scan_input_directions=[1,0],
-        scan_output_axes=[1], scan_output_directions=[1],
-        body = g (float[2] s, float[2] a, float[2] b) => (float[2] t, float[2] u) { t = Mul(s, a)  u = Sub(t, b) }>
+    y, z = Scan(start, x, x) <num_scan_inputs=2, scan_input_axes=[1,-1],
+        scan_input_directions=[1,0], scan_output_axes=[1], scan_output_directions=[1],
+        body = g (s, a, b) => (t, u) { t = Mul(s, a)  u = Sub(t, b) }>
 }"""
 GROWING = """(float[2,3] x) => (float[N,3] y) {
-    y = Loop(three, yes, x) <body = g (int64 i, bool c, float[N,3] h) => (bool d, float[M,3] next) {
-        d = Identity(c)  end = Unsqueeze(i, first)  part = Slice(x, first, end)  next = Concat<axis=0>(h, part)
+    y = Loop(three, yes, x) <body = g (int64 i, bool c, float[N,3] h) => (d, next) {
+        d = Identity(c)  end = Unsqueeze(i, first)
+        part = Slice(x, first, end)  next = Concat<axis=0>(h, part)
     }>
 }"""
 

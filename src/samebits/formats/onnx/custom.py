@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
+import samebits.formats.onnx.operators  # noqa: F401  (fills READERS)
 from samebits.errors import InputError, SamebitsError, support
+from samebits.formats.onnx.registry import READERS
 from samebits.formats.onnx.structure import domain_of, qualified
 from samebits.ir import Array, Shape, Value, constant
 
@@ -122,6 +124,10 @@ class CustomOperator:
 CUSTOM_OPERATORS: dict[str, CustomOperator] = {}
 
 
+def is_definable(domain: str, name: str) -> bool:
+    return bool(domain_of(domain)) and qualified(domain, name) not in READERS
+
+
 def custom_operator(domain: str, name: str, *, opset: int = 21) -> Callable[[F], F]:
     """Define the ONNX operator `name` of your own `domain`, for every back end and export.
 
@@ -132,8 +138,8 @@ def custom_operator(domain: str, name: str, *, opset: int = 21) -> Callable[[F],
         def add_eye_like(op, x, k=0):
             return op.Add(x, np.eye(*x.shape, k))
     """
-    if not domain_of(domain):
-        raise InputError(f"{name} needs a domain of your own, such as 'my.domain'.")
+    if not is_definable(domain, name):
+        raise InputError(f"{name} is built in. Use a domain of your own, such as 'my.domain'.")
 
     def register(function: F) -> F:
         kind = qualified(domain, name)

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Model
-from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.structure import all_nodes, all_tensors, initializers, ordered, qualified
@@ -109,10 +109,18 @@ class OnnxModel(Model):
         return scope.expansions
 
     @property
+    def extensible(self) -> bool:
+        """Whether a custom operator could define any of the model's nodes."""
+        return any(is_definable(*operator) for operator in self._operators())
+
+    def _operators(self) -> set[tuple[str, str]]:
+        return {(node.domain, node.op_type) for node in all_nodes(self.proto)}
+
+    @property
     def custom_operators(self) -> list[str]:
         """Those that this model uses and that a user has defined."""
-        used = (qualified(node.domain, node.op_type) for node in all_nodes(self.proto))
-        return sorted(CUSTOM_OPERATORS.keys() & used) if CUSTOM_OPERATORS else []
+        used = (qualified(*operator) for operator in self._operators())
+        return sorted(CUSTOM_OPERATORS.keys() & used)
 
     def nodes(self) -> list[onnx.NodeProto]:
         return ordered(self.proto.graph.node, [info.name for info in self.outputs])

@@ -20,7 +20,7 @@ from onnx import (
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
-from samebits.errors import InvalidModelError, require, support
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.formats.onnx.functions import standard_body, standard_schema
@@ -140,13 +140,7 @@ class Scope:
         attributes = self._attributes(node.attribute)
         try:
             if isinstance(reader, onnx.defs.OpSchema):
-                # Within a function, the body must see which operands and attributes there are.
-                names = [name if x else "" for name, x in zip(node.input, operands)]
-                plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
-                for name, attribute in attributes.items():
-                    support(isinstance(attribute, AttributeProto), f"the subgraph {name}")
-                    plain.attribute.add().CopyFrom(attribute)
-                    plain.attribute[-1].name = name
+                plain = _resolved(node, operands, attributes)
                 reader = standard_body(reader, self._opset(node), plain, operands)
             if isinstance(reader, FunctionProto):
                 results = self._call(reader, node, operands, attributes)
@@ -238,3 +232,19 @@ class Scope:
         scope = Scope(inner, dict.fromkeys(function.input) | dict(zip(function.input, operands)))
         wanted = {name: formal for name, formal in zip(node.output, function.output) if name}
         return dict(zip(wanted, scope.results(function.node, list(wanted.values()))))
+
+
+def _resolved(
+    node: NodeProto,
+    operands: Sequence[Value | None],
+    attributes: Mapping[str, AttributeProto | Subgraph],
+) -> NodeProto:
+    """`node` with the operands and attributes that it has in this call of its function."""
+    names = [name if x else "" for name, x in zip(node.input, operands)]
+    plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
+    for name, attribute in attributes.items():
+        if isinstance(attribute, Subgraph):
+            raise UnsupportedError(f"the subgraph {name}")
+        plain.attribute.append(attribute)
+        plain.attribute[-1].name = name
+    return plain

@@ -1,0 +1,20 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.onnx import node_suite
+
+DATA = Path(sys.prefix, "onnx-1.21/onnx/backend/test/data/node")
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="`make test` fetches onnx 1.21's tests")
+
+
+@needs_data
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_onnx_1_21(backend):
+    assert node_suite.main(["--data", str(DATA), "--backend", backend]) == 0
+
+
+@pytest.mark.slow
+def test_the_installed_onnx():
+    assert node_suite.main([]) == 0
