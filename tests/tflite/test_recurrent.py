@@ -75,7 +75,9 @@ def lstm(
         else (BATCH, STEPS)
     )
     between = [tensor("int16", [0], 2.0**-11 + n * 1e-5) for n in range(4)]
-    between.append(tensor("int8", [0], *((0.0078, -3) if "projection" in without else (0.004, -60))))
+    between.append(
+        tensor("int8", [0], *((0.0078, -3) if "projection" in without else (0.004, -60)))
+    )
     operator = op(
         kind,
         [activations(form, *leading, INPUTS), *parameters[:17], *states, *parameters[17:]],

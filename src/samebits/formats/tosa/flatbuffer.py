@@ -16,6 +16,7 @@ from samebits.formats.tosa.tables import BOOL, BYTES, INT32, INT32S, STRING, UIN
 from samebits.ir import DType
 
 IDENTIFIER = b"TOSA"
+VERSION = {"major": 1, "minor": 0, "patch": 0, "draft": False}
 _STATIC_SHAPES = "Export the model with static shapes."
 Fields = Mapping[str, Any]
 
@@ -216,8 +217,7 @@ def _in_order(operators: list[Operator], ready: set[Tensor]) -> Iterator[Operato
 def encode(module: Module) -> bytes:
     blocks = [module.main, *(block for op, _ in module.main.walk() for block in op.regions)]
     regions = [{"name": block.name, "blocks": [_block_fields(block, module)]} for block in blocks]
-    version = {"major": 1, "minor": 0, "patch": 0, "draft": False}
-    return tables.encode({"version": version, "regions": regions}, _FILE, IDENTIFIER)
+    return tables.encode({"version": VERSION, "regions": regions}, _FILE, IDENTIFIER)
 
 
 def _block_fields(block: Block, module: Module) -> Fields:
