@@ -25,8 +25,10 @@ typedef struct {
 } sb_place;
 
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
-#define SB_KERNEL_PARAMETERS \
-  const sb_place *places, uint8_t *const *spaces, uint8_t *scratch, sb_index begin, sb_index end
+#define SB_UNUSED __attribute__((unused))
+#define SB_KERNEL_PARAMETERS                                                   \
+  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *scratch,  \
+      SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 #define SB_KERNEL(name) SB_HIDDEN void name(SB_KERNEL_PARAMETERS)
 #define SB_OPERAND(n) (spaces[places[n].space] + places[n].offset)
