@@ -1,6 +1,6 @@
 """ONNX's backend node tests, through `samebits.onnx_backend` and judged by ONNX's own comparison.
 
-    python -m tests.onnx.node_suite [--backend B] [--data FOLDER] [--update] [NAME...]
+    python -m tests.onnx.node_suite [--backend B] [--batches] [--data FOLDER] [--update] [NAME...]
 
 Without `--data` the cases are those of the installed onnx. With it they are those that a release
 up to 1.21 keeps in `onnx/backend/test/data/node`.
@@ -15,14 +15,20 @@ from collections import Counter
 from fnmatch import fnmatch
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from samebits import SamebitsWarning, UnsupportedError, onnx_backend
-from tests.support.checks import assert_same_bits
+from samebits.backends.native import chosen_isa
+from samebits.compiler import Source
+from samebits.formats.model import NeedsValuesError
+from samebits.ir import Graph
+from tests.support.checks import assert_same_bits, run_everywhere
 
+BATCH = 100
 DISPUTED = {
     "1.21": {
         "resize_downsample_scales_*_align_corners": "ONNX has since corrected the expected values",
@@ -59,7 +65,7 @@ def stored_cases(data):
     """Each case as (name, model, data sets, rtol, atol). Only tensors can be decoded."""
     for folder in sorted(data.glob("test_*")):
         sets = [
-            [_stored_tensors(sample, side) for side in ("input", "output")]
+            [list(_stored_tensors(sample, side)) for side in ("input", "output")]
             for sample in sorted(folder.glob("test_data_set_*"))
         ]
         given = json.loads(path.read_text()) if (path := folder / "data.json").exists() else {}
@@ -109,19 +115,54 @@ def run(cases, backend, release):
     return outcomes, sorted(refused)
 
 
+def _lowered(model, arrays):
+    """The TOSA graph that a session runs for these inputs, and its arguments."""
+    source, frozen = Source(model), {}
+    inputs = {info.name: np.asarray(x) for info, x in zip(source.model.inputs, arrays)}
+    while True:
+        try:
+            graph = source.recipe({name: x.shape for name, x in inputs.items()}, frozen).lower()
+        except NeedsValuesError as needed:
+            frozen |= {name: inputs[name] for name in needed.names}
+        else:
+            return graph, [inputs[name] for name in graph.inputs]
+
+
+def compile_together(cases):
+    """The cases whose bytes on `cpu` are not the reference's. They share one compiler run."""
+    graphs, arguments = zip(*(_lowered(model, _arrays(sets[0][0])) for _, model, sets, *_ in cases))
+    joined = Graph.of(
+        [x for graph in graphs for x in graph.parameters],
+        [y for graph in graphs for y in graph.results],
+    )
+    try:
+        run_everywhere(joined, [x for arrays in arguments for x in arrays], [chosen_isa()])
+    except Exception:
+        if len(cases) == 1:
+            return [f"{cases[0][0]} on cpu\n{traceback.format_exc(-3)}"]
+        half = len(cases) // 2
+        return compile_together(cases[:half]) + compile_together(cases[half:]) or ["a batch failed"]
+    return []
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run only cases whose names contain one of these")
     parser.add_argument("--backend", default="reference")
+    parser.add_argument("--batches", action="store_true", help="also check cpu, in batches")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--update", action="store_true", help="rewrite the list of refusals")
     options = parser.parse_args(arguments)
     release = "1.21" if options.data else ".".join(onnx.__version__.split(".")[:2])
     cases = stored_cases(options.data) if options.data else installed_cases()
-    chosen = (case for case in cases if any(name in case[0] for name in options.names or [""]))
+    chosen = [case for case in cases if any(name in case[0] for name in options.names or [""])]
     outcomes, refused = run(chosen, options.backend, release)
 
     problems = [f"{name}\n{why}" for name, (kind, why) in outcomes.items() if kind == "failed"]
+    if options.batches:
+        ran = [case for case in chosen if outcomes[case[0]][0] in ("passed", "disputed")]
+        for at in range(0, len(ran), BATCH):
+            problems += compile_together(ran[at : at + BATCH])
     if options.update and not options.names:
         refused_list(release).write_text("".join(f"{line}\n" for line in refused))
     elif not options.names:

@@ -10,9 +10,9 @@ needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="`make test` fetches o
 
 
 @needs_data
-@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
-def test_onnx_1_21(backend):
-    assert node_suite.main(["--data", str(DATA), "--backend", backend]) == 0
+@pytest.mark.parametrize("options", [[], pytest.param(["--batches"], marks=pytest.mark.slow)])
+def test_onnx_1_21(options):
+    assert node_suite.main(["--data", str(DATA), *options]) == 0
 
 
 @pytest.mark.slow

@@ -118,7 +118,10 @@ class InputOptions(ImageOptions, ShapeOptions):
             raise InputError(f"no value was given for {listed(missing)}. Add --input NAME=FILE.")
         for info in inputs:
             checked_shape(model, info, given[info.name].shape)
-        return {info.name: checked_type(info, given[info.name]) for info in inputs}
+        return {
+            x.name: given[x.name] if x.dtype == object else checked_type(x, given[x.name])
+            for x in inputs
+        }
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

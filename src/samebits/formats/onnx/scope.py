@@ -22,7 +22,7 @@ import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
-from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import standard_body, standard_schema
 from samebits.formats.onnx.registry import Context, Reader, Subgraph, call_reader, find_reader
 from samebits.formats.onnx.structure import (
@@ -36,6 +36,7 @@ from samebits.formats.onnx.structure import (
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Label, Value
 
+Definition = Reader | CustomOperator | FunctionProto | onnx.defs.OpSchema
 MAX_DEPTH = 40  # of subgraphs and function calls within each other
 
 _WIDENING = ("Cast", "DequantizeLinear")
@@ -118,22 +119,19 @@ class Scope:
     def _opset(self, node: NodeProto) -> int:
         return self._environment.opsets.get(domain_of(node.domain), 1)
 
-    def _reader(
-        self, kind: str, node: NodeProto
-    ) -> Reader | FunctionProto | onnx.defs.OpSchema | None:
+    def _reader(self, kind: str, node: NodeProto) -> Definition | None:
         """A model's own function cannot replace an operator of the default domain."""
         domain, opset = domain_of(node.domain), self._opset(node)
         local = self._environment.functions.get((kind, node.overload))
-        if custom := CUSTOM_OPERATORS.get(kind):
-            return partial(custom.expand, partial(self._apply, node))
         return (
-            (local if domain else None)
+            CUSTOM_OPERATORS.get(kind)
+            or (local if domain else None)
             or find_reader(kind, opset)
             or standard_schema(domain, node.op_type, opset)
             or local
         )
 
-    def _read(self, node: NodeProto, reader: Reader | FunctionProto | onnx.defs.OpSchema) -> None:
+    def _read(self, node: NodeProto, reader: Definition) -> None:
         operands = [self._operand(name, node.op_type in _WIDENING) for name in node.input]
         while operands and operands[-1] is None:
             operands.pop()
@@ -145,9 +143,13 @@ class Scope:
             if isinstance(reader, FunctionProto):
                 results = self._call(reader, node, operands, attributes)
             else:
-                context = Context(self._opset(node), len(node.output))
                 decoded = {name: self._decoded(x) for name, x in attributes.items()}
-                results = dict(zip(node.output, call_reader(reader, context, operands, decoded)))
+                if isinstance(reader, CustomOperator):
+                    found = reader.expand(partial(self._apply, node), *operands, **decoded)
+                else:
+                    context = Context(self._opset(node), len(node.output))
+                    found = call_reader(reader, context, operands, decoded)
+                results = dict(zip(node.output, found))
         except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
             raise InvalidModelError(f"its inputs and attributes do not fit ({error})") from error
         names = list(filter(None, node.output))
