@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from samebits.deploy.toolchain import lasting_cache, zig
+from samebits.library import android
 from samebits.library.binaries import Toolchain
 from samebits.library.platforms import platform_named
 from samebits.library.sources import embedded
@@ -53,6 +54,8 @@ MACHINES = {
         Machine("cortex-a53", "linux-arm64", _user("aarch64", "cortex-a53"), "neon"),
         Machine("cortex-a76", "linux-arm64", _user("aarch64", "cortex-a76"), "dotprod"),
         Machine("i8mm", "linux-arm64", _user("aarch64", "max,pauth=off"), "i8mm"),
+        Machine("android-arm64", "android-arm64", _user("aarch64", "max,pauth=off"), "i8mm"),
+        Machine("android-x86_64", "android-x86_64", ("qemu-x86_64", "-cpu", "Haswell"), "avx2"),
         Machine("riscv64", "riscv64", _user("riscv64", "rv64")),
         Machine("hexagon", "hexagon", ("qemu-hexagon",)),
         Machine("wasm", "wasm", ("node",)),
@@ -135,9 +138,13 @@ def _link_bare(platform, folder, given, work):
 def _run_example(machine, platform, folder, models, inputs, work, self_test):
     """Through the shared library, with the example program that comes with it."""
     (library,) = folder.glob("lib/*.so")
+    architecture = platform.triple.partition("-")[0]
+    cc = "cc", "-target", f"{architecture}-linux-gnu.2.27", "-O2", "-Wl,--allow-shlib-undefined"
     sources = f"-I{folder}/include", folder / "examples/main.c", library
-    zig(["cc", *platform.flags, "-O2", *sources, "-o", work / "example"], work, lasting_cache())
-    environment = os.environ | {"LD_LIBRARY_PATH": str(library.parent)}
+    zig([*cc, *sources, "-o", work / "example"], work, lasting_cache())
+    if platform.system == "android":
+        _imitate_android(architecture, cc, work)
+    environment = os.environ | {"LD_LIBRARY_PATH": f"{library.parent}:{work}"}
     results = []
     for model, arrays in zip(models, inputs, strict=True):
         paths = [work / f"tensor{at}" for at in range(len(arrays) + len(model.outputs))]
@@ -150,3 +157,13 @@ def _run_example(machine, platform, folder, models, inputs, work, self_test):
         passed = self_test and "same bits" in execute(*command, env=environment)
         results.append(Result(outputs, passed))
     return results
+
+
+def _imitate_android(architecture, cc, work):
+    """glibc under bionic's file names. This shows nothing about Android's own loader."""
+    homes = f"/usr/{architecture}-linux-gnu/lib", f"/usr/lib/{architecture}-linux-gnu"
+    home = next(Path(x) for x in homes if Path(x, "libc.so.6").exists())
+    for name in ("libc.so", "libm.so"):
+        (work / name).symlink_to(home / f"{name}.6")
+    (work / "log.c").write_text(android.stand_in("log"))
+    zig([*cc, "-shared", work / "log.c", "-o", work / "liblog.so"], work, lasting_cache())

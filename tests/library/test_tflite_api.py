@@ -1,0 +1,85 @@
+"""Apps that know only TensorFlow Lite's C API."""
+
+import numpy as np
+import pytest
+
+from samebits.inputs.files import random_inputs
+from samebits.library.platforms import platform_named
+from samebits.library.requests import requested_models
+from samebits.runners.litert import Micro
+from tests.library.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
+from tests.library.machines import PROGRAMS, execute
+from tests.support import corpus
+from tests.support.command import samebits
+
+
+def compiled(model, folder):
+    outcome = samebits("compile", model, "--name", "tensorflowlite_c", "-o", folder)
+    assert outcome.status == 0, outcome.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def library(classifier, tmp_path_factory):
+    return compiled(classifier, tmp_path_factory.mktemp("with space"))
+
+
+def assert_gives_micros_bytes(app, model, work):
+    pytest.importorskip("tflite_micro")
+    inputs = random_inputs(requested_models([model])[0].inputs)
+    (expected,) = Micro(model.read_bytes()).run(inputs)
+    (work / "input").write_bytes(next(iter(inputs.values())).tobytes())
+    execute(app, model, work / "input", work / "output")
+    assert (work / "output").read_bytes() == expected.tobytes()
+    assert len(np.unique(expected)) > 1
+
+
+def build_app(compiler, library, work, *flags):
+    links = f"-L{library}/lib", "-ltensorflowlite_c", f"-Wl,-rpath,{library}/lib"
+    sources = f"-I{library}/include", PROGRAMS / "tflite_app.c"
+    execute(tool(compiler), *STRICT, *flags, *sources, *links, "-o", work / "app")
+    return work / "app"
+
+
+@pytest.mark.parametrize(("compiler", "standard"), [("cc", "-std=c99"), ("c++", "-std=c++11")])
+def test_with_a_plain_compiler(compiler, standard, library, classifier, tmp_path):
+    app = build_app(compiler, library, tmp_path, standard, "-include", "samebits_models.h")
+    assert_gives_micros_bytes(app, classifier, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "target"),
+    [
+        ("find_package(tensorflowlite_c REQUIRED)", "tensorflowlite_c"),
+        ("find_package(tensorflowlite_c REQUIRED)", "static"),
+        ('add_subdirectory("${CMAKE_PREFIX_PATH}" built)', "tensorflowlite_c"),
+    ],
+    ids=["shared", "static", "source"],
+)
+def test_with_cmake(line, target, library, classifier, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.16)
+        project(app C)
+        {line}
+        add_executable(app "{PROGRAMS}/tflite_app.c")
+        target_link_libraries(app PRIVATE tensorflowlite_c::{target})
+    """)
+    execute(tool("cmake"), "-S", tmp_path, "-B", tmp_path / "b", f"-DCMAKE_PREFIX_PATH={library}")
+    execute("cmake", "--build", tmp_path / "b")
+    assert_gives_micros_bytes(tmp_path / "b/app", classifier, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kws_int8", "vww_int8", "resnet8_int8", "ad_int8"])
+def test_real_models(name, tmp_path):
+    model = corpus.model(name)
+    app = build_app("cc", compiled(model, tmp_path / "library"), tmp_path)
+    assert_gives_micros_bytes(app, model, tmp_path)
+
+
+def test_errors_and_resizing(classifier, tmp_path):
+    models = requested_models([classifier], ["image=1x12x12x3", "image=3x12x12x3"])
+    write_sources(models, platform_named("c"), tmp_path)
+    sources = f"-I{tmp_path}/include", PROGRAMS / "tflite_edges.c", *tmp_path.glob("src/*.c")
+    execute(tool("gcc"), *STRICT, *MEMORY_SANITIZERS, *sources, "-lm", "-o", tmp_path / "app")
+    execute(tmp_path / "app", classifier)

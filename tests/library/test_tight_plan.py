@@ -1,0 +1,39 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from samebits.codegen.memory import Block, plan_arena
+from samebits.codegen.tight_plan import plan_tightly
+
+
+def chain(sizes):
+    return [Block(size, first=max(at - 1, 0), last=at) for at, size in enumerate(sizes)]
+
+
+def test_a_chain_needs_only_its_two_largest_neighbours():
+    sizes = [27, 18, 18, 36, 9]
+    assert plan_tightly(chain(sizes), 1, {}) == 54 < plan_arena(chain(sizes), 1)
+
+
+def test_results_trail_their_operands():
+    blocks = chain([100, 100, 100, 100])
+    leads = {(result, operand): 5 for operand, result in itertools.pairwise(blocks)}
+    assert plan_tightly(blocks, 1, leads) == 115
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_live_blocks_overlap_only_with_their_lead(seed):
+    rng = np.random.default_rng(seed)
+    draws = rng.integers([0, 0, 0], [200, 20, 5], (30, 3)).tolist()
+    blocks = [Block(size, first=first, last=first + span) for size, first, span in draws]
+    leads = {pair: int(rng.integers(60)) for pair in itertools.permutations(blocks[:15], 2)}
+    size = plan_tightly(blocks, 8, leads)
+    assert all(x.offset % 8 == 0 and 0 <= x.offset <= size - x.size for x in blocks)
+
+    def is_below(a, b):
+        lead = leads.get((a, b), a.size) if a.first == b.last else a.size
+        return a.offset + min(lead, a.size) <= b.offset
+
+    for a, b in itertools.combinations(blocks, 2):
+        assert a.last < b.first or b.last < a.first or is_below(a, b) or is_below(b, a)
