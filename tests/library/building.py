@@ -30,6 +30,8 @@ def compile_sources(compiler, folder, work, *flags):
     common = tool(compiler), "-std=c99", *STRICT, *flags, f"-I{folder}/include", f"-I{folder}/src"
     for isa in ["", *isas]:
         (work / isa).mkdir(exist_ok=True)
-        own = OTHER_COMPILERS_FLAGS[isa].split() if isa else [f"-DSB_WITH_{x.upper()}" for x in isas]
+        own = (
+            OTHER_COMPILERS_FLAGS[isa].split() if isa else [f"-DSB_WITH_{x.upper()}" for x in isas]
+        )
         execute(*common, *own, "-c", *(folder / "src" / isa).glob("*.c"), cwd=work / isa)
     return list(work.rglob("*.o"))

@@ -53,6 +53,7 @@ def arithmetic(count=512):
         data[:, 128:256] = rng.choice(SPECIAL_FLOATS, (3, 128))
         tiny = float(np.finfo(dtype.numpy).smallest_normal)
         data[:, 256:384] = rng.standard_normal((3, 128)) * [[tiny**0.5], [tiny**0.5], [tiny / 4]]
+        data[:2, 384:448] = rng.standard_normal((2, 64)) * [[tiny**0.5], [2 / tiny**0.5]]
         if dtype is DType.FLOAT32:
             data[:, : len(HARD_FMAS)] = np.array(list(HARD_FMAS), np.uint32).T.view(np.float32)
         a, b, c = (Value(TensorType(dtype, (count,))) for _ in range(3))
@@ -60,6 +61,7 @@ def arithmetic(count=512):
         parameters += a, b, c
         outputs += tosa.fma(a, b, c), tosa.add(tosa.mul(a, b), c), tosa.divide(a, b)
         outputs += (f(a) for f in (tosa.sqrt, tosa.rint, tosa.floor, tosa.exp, tosa.tanh))
+        outputs += tosa.maximum(a, b), tosa.minimum(a, b), tosa.Clamp(0, 6)(a)
         outputs += (tosa.cast(a, to) for to in (DType.FLOAT16, DType.INT32, DType.INT64))
     sample = Sample.of_graph("arithmetic", Graph.of(parameters, outputs), inputs)
     assert sample.expected[0][: len(HARD_FMAS)].view(np.uint32).tolist() == [*HARD_FMAS.values()]

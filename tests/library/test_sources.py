@@ -27,7 +27,9 @@ def run_api_test(compiler, flags, platform, models, classifier, tmp_path):
     folder = write_sources(models, platform, tmp_path / "library")
     (work := tmp_path / "work").mkdir()
     objects = compile_sources(compiler, folder, work, *flags)
-    threads = f'-DBASELINE="{platform.isas[0].name}"' if platform.has_threads else "-DSINGLE_THREADED"
+    threads = (
+        f'-DBASELINE="{platform.isas[0].name}"' if platform.has_threads else "-DSINGLE_THREADED"
+    )
     inputs = f"-I{folder}/include", threads, PROGRAMS / "api.c", *objects
     execute(compiler, *STRICT, *flags, *inputs, WRAP, "-pthread", "-lm", "-o", work / "api")
     # The thread sanitizer cannot cope with how far recent kernels randomise addresses.
@@ -41,7 +43,9 @@ def small_host(monkeypatch):
     return host.up_to(host.isas[:2][-1].name)
 
 
-@pytest.mark.parametrize("flags", [MEMORY_SANITIZERS, ["-fsanitize=thread"]], ids=["memory", "thread"])
+@pytest.mark.parametrize(
+    "flags", [MEMORY_SANITIZERS, ["-fsanitize=thread"]], ids=["memory", "thread"]
+)
 def test_the_api_under_sanitizers(flags, small_host, classifier, tmp_path):
     run_api_test("gcc", ["-O1", *flags], small_host, [], classifier, tmp_path)
 

@@ -17,6 +17,7 @@ System = Literal["linux", "android", "cortex-m", "wasm", "bare", "any"]
 
 _X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
 _ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
+_HEXAGON = Isa("scalar", "hexagon", header="hexagon.h", natives=frozenset(["sb_lt_b8", "sb_le_b8"]))
 
 OTHER_COMPILERS_FLAGS = {
     "avx2": "-march=x86-64-v3",
@@ -83,7 +84,7 @@ PLATFORMS = {
         Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.
         Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
-        Platform("hexagon", "bare", "hexagon-freestanding", cpu="hexagonv67"),
+        Platform("hexagon", "bare", "hexagon-freestanding", (_HEXAGON,), "hexagonv67"),
         Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
         Platform("wasm", "wasm", "wasm32-freestanding", (SIMD128,), "generic+simd128"),
         Platform("c", "any", ""),

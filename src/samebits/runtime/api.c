@@ -119,7 +119,8 @@ samebits_status samebits_create(const samebits_model *model, const samebits_opti
   if (!model) return SAMEBITS_NULL_POINTER;
   if (!options) options = &defaults;
   const sb_variant *variant = choose_variant(model, options->isa);
-  if (!variant || options->threads < 0 || options->threads > MAX_THREADS) return SAMEBITS_BAD_OPTION;
+  if (!variant || options->threads < 0 || options->threads > MAX_THREADS)
+    return SAMEBITS_BAD_OPTION;
 
   void *arena = options->arena, *allocation = NULL;
   if (!arena) {
@@ -169,7 +170,8 @@ const void *samebits_output_data(const samebits_instance *instance, int index) {
   return tensor ? sb_data_of(instance, tensor) : NULL;
 }
 
-static samebits_status copy(const samebits_tensor *tensor, void *to, const void *from, size_t size) {
+static samebits_status copy(const samebits_tensor *tensor, void *to, const void *from,
+                            size_t size) {
   if (!tensor) return SAMEBITS_BAD_INDEX;
   if (size != tensor->byte_size) return SAMEBITS_WRONG_SIZE;
   if (size && !(to && from)) return SAMEBITS_NULL_POINTER;

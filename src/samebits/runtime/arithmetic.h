@@ -111,7 +111,7 @@ static __attribute__((noinline, unused)) float sb_fma_to_odd(float a, float b, f
 
 /* Narrowing the sum as it is can go wrong only if it is a tie, or if the result is subnormal. */
 #define SB_ROUNDED_TWICE(sum_bits, result_bits) \
-  (((sum_bits) << 3 == 0x80000000u) | (((result_bits) << 1) - 1 < 0x01000000u))
+  (((sum_bits) << 3 == 0x80000000u) + (((result_bits) << 1) - 1 < 0x01000000u))
 
 SB_INLINE float sb_fma_f32(float a, float b, float c) {
   const double sum = (double)a * b + c;

@@ -5,6 +5,19 @@
 
 #include "vector.h"
 
+/* Zig's software division misrounds subnormal results. So such a quotient is found scaled up, and
+ * if scaling it down is a tie, the remainder says on which side the true one lies. */
+static inline __attribute__((unused)) double sb_div_f64(double a, double b) {
+  const double plain = a / b;
+  if (!(sb_abs_f64(plain) <= 0x1p-1022 && sb_abs_f64(a) < 8)) return plain;
+  const double large = a * 0x1p108 / b, narrowed = large * 0x1p-108;
+  if (sb_abs_f64(large - narrowed * 0x1p108) != 0x1p-967) return narrowed;
+  const double rest = sb_fma_f64(-large, b, a * 0x1p108);
+  if (rest == 0) return narrowed;
+  const double neighbour = large + ((rest < 0) == (b < 0) ? 0x1p-967 : -0x1p-967);
+  return __builtin_copysign(neighbour * 0x1p-108, large);
+}
+
 /* sb_even_bytes and sb_odd_bytes widen two bytes of a word to its two int16 halves. */
 #if defined(__ARM_FEATURE_SIMD32)
 #define SB_DSP(name, parameters, instruction, ...)     \
@@ -17,9 +30,9 @@ SB_DSP(even_bytes, (int32_t x), "sxtb16 %0, %1", "r"(x))
 SB_DSP(odd_bytes, (int32_t x), "sxtb16 %0, %1, ror #8", "r"(x))
 SB_DSP(add_even_bytes, (int32_t to, int32_t x), "sxtab16 %0, %1, %2", "r"(to), "r"(x))
 SB_DSP(add_odd_bytes, (int32_t to, int32_t x), "sxtab16 %0, %1, %2, ror #8", "r"(to), "r"(x))
-#define SB_MULTIPLY(name, instruction)                                             \
-  SB_DSP(name, (int32_t total, int32_t x, int32_t w), instruction " %0, %2, %3, %1", \
-         "r"(total), "r"(x), "r"(w))
+#define SB_MULTIPLY(name, instruction)                                                           \
+  SB_DSP(name, (int32_t total, int32_t x, int32_t w), instruction " %0, %2, %3, %1", "r"(total), \
+         "r"(x), "r"(w))
 SB_MULTIPLY(dot_halves, "smlad")
 SB_MULTIPLY(dot_low, "smlabb")
 SB_MULTIPLY(dot_high, "smlatt")

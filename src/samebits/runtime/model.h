@@ -26,8 +26,8 @@ struct samebits_model {
   int index;
   int input_count, output_count, tensor_count, variant_count;
   const samebits_tensor *tensors; /* the inputs, then the outputs, then what only traces show */
-  const char *const *dump_names; /* of the tensors' files */
-  const sb_variant *variants; /* each is preferred to those before it */
+  const char *const *dump_names;  /* of the tensors' files */
+  const sb_variant *variants;     /* each is preferred to those before it */
   const uint8_t *weights, *initial_state;
   size_t state_size, alignment, arena_size;
   uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
@@ -60,7 +60,8 @@ struct samebits_instance {
 
 static inline void *sb_session_of(const samebits_instance *instance) { return instance->session; }
 
-static inline uint8_t *sb_data_of(const samebits_instance *instance, const samebits_tensor *tensor) {
+static inline uint8_t *sb_data_of(const samebits_instance *instance,
+                                  const samebits_tensor *tensor) {
   return instance->spaces[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
 }
 

@@ -29,7 +29,9 @@ SB_INLINE int8x8_t sb_zip_bytes(sb_i8x4 a, sb_i8x4 b) {
   return vzip1_s8(sb_in_low_bytes(a), sb_in_low_bytes(b));
 }
 
-SB_INLINE sb_i32x4 sb_widen_pairs_i32x4(sb_i16x4 pairs) { return (sb_i32x4)vmovl_s8((int8x8_t)pairs); }
+SB_INLINE sb_i32x4 sb_widen_pairs_i32x4(sb_i16x4 pairs) {
+  return (sb_i32x4)vmovl_s8((int8x8_t)pairs);
+}
 
 SB_INLINE int8x8_t sb_narrow(sb_i32x4 a, sb_i32x4 b) {
   return vqmovn_s16(vqmovn_high_s32(vqmovn_s32(a), b));
@@ -54,21 +56,21 @@ SB_NARROWER_TABLE(4, 8)
 /* sb_dotN_laneK adds to every lane the N products of its weights with lane K of `x`. For N = 2,
  * the weights hold the four lanes' first terms and then their second. */
 #define SB_EACH_LANE(define) define(0) define(1) define(2) define(3)
-#define SB_BY_LANE(k)                                                                    \
-  SB_INLINE sb_f32x4 sb_dot1_lane##k##_f32x4(sb_f32x4 total, sb_f32x4 x, sb_f32x4 w) {   \
-    return vfmaq_laneq_f32(total, w, x, k);                                              \
-  }                                                                                      \
-  SB_INLINE sb_i32x4 sb_dot1_lane##k##_i32x4(sb_i32x4 total, sb_i32x4 x, sb_i32x4 w) {   \
+#define SB_BY_LANE(k)                                                                      \
+  SB_INLINE sb_f32x4 sb_dot1_lane##k##_f32x4(sb_f32x4 total, sb_f32x4 x, sb_f32x4 w) {     \
+    return vfmaq_laneq_f32(total, w, x, k);                                                \
+  }                                                                                        \
+  SB_INLINE sb_i32x4 sb_dot1_lane##k##_i32x4(sb_i32x4 total, sb_i32x4 x, sb_i32x4 w) {     \
     total = (sb_i32x4)vmlaq_laneq_u32((uint32x4_t)total, (uint32x4_t)w, (uint32x4_t)x, k); \
-    SB_KEEP_IN_ORDER(total);                                                             \
-    return total;                                                                        \
-  }                                                                                      \
-  SB_INLINE sb_i32x4 sb_dot2_lane##k##_i32x4(sb_i32x4 total, sb_i32x4 x, sb_i32x4 w) {   \
-    total = vmlal_laneq_s16(total, vget_low_s16((int16x8_t)w), (int16x8_t)x, 2 * k);     \
-    SB_KEEP_IN_ORDER(total);                                                             \
-    total = vmlal_high_laneq_s16(total, (int16x8_t)w, (int16x8_t)x, 2 * k + 1);          \
-    SB_KEEP_IN_ORDER(total);                                                             \
-    return total;                                                                        \
+    SB_KEEP_IN_ORDER(total);                                                               \
+    return total;                                                                          \
+  }                                                                                        \
+  SB_INLINE sb_i32x4 sb_dot2_lane##k##_i32x4(sb_i32x4 total, sb_i32x4 x, sb_i32x4 w) {     \
+    total = vmlal_laneq_s16(total, vget_low_s16((int16x8_t)w), (int16x8_t)x, 2 * k);       \
+    SB_KEEP_IN_ORDER(total);                                                               \
+    total = vmlal_high_laneq_s16(total, (int16x8_t)w, (int16x8_t)x, 2 * k + 1);            \
+    SB_KEEP_IN_ORDER(total);                                                               \
+    return total;                                                                          \
   }
 SB_EACH_LANE(SB_BY_LANE)
 

@@ -45,7 +45,8 @@ enum { ANDROID_LOG_ERROR = 6 };
 #endif
 
 /* Returns an error, for the caller to pass on if it is one. */
-__attribute__((format(printf, 2, 3))) static TfLiteStatus report(reporter to, const char *format, ...) {
+__attribute__((format(printf, 2, 3))) static TfLiteStatus report(reporter to, const char *format,
+                                                                 ...) {
   va_list arguments;
   va_start(arguments, format);
   if (to.function) {
@@ -77,9 +78,10 @@ static TfLiteModel *recognise(sb_sha256 *hash, reporter errors) {
       return model;
     }
   }
-  report(errors, "this model was not compiled into the library, which holds %s%s. "
-               "Run `samebits compile` on it, and link again.",
-       sb_models[0].name, sb_model_count > 1 ? " and others" : "");
+  report(errors,
+         "this model was not compiled into the library, which holds %s%s. "
+         "Run `samebits compile` on it, and link again.",
+         sb_models[0].name, sb_model_count > 1 ? " and others" : "");
   return NULL;
 }
 
@@ -107,7 +109,8 @@ TfLiteModel *TfLiteModelCreateFromFileWithErrorReporter(const char *path, TfLite
   uint8_t chunk[4096];
   sb_sha256 hash;
   sb_sha256_start(&hash);
-  for (size_t size; (size = fread(chunk, 1, sizeof chunk, file));) sb_sha256_add(&hash, chunk, size);
+  for (size_t size; (size = fread(chunk, 1, sizeof chunk, file));)
+    sb_sha256_add(&hash, chunk, size);
   fclose(file);
   return recognise(&hash, errors);
 }
@@ -137,7 +140,8 @@ TfLiteInterpreterOptions *TfLiteInterpreterOptionsCopy(const TfLiteInterpreterOp
 void TfLiteInterpreterOptionsDelete(TfLiteInterpreterOptions *options) { free(options); }
 
 void TfLiteInterpreterOptionsSetNumThreads(TfLiteInterpreterOptions *options, int32_t threads) {
-  if (options) options->ours.threads = threads < 1 ? 1 : threads < MAX_THREADS ? threads : MAX_THREADS;
+  if (options)
+    options->ours.threads = threads < 1 ? 1 : threads < MAX_THREADS ? threads : MAX_THREADS;
 }
 
 void TfLiteInterpreterOptionsAddDelegate(TfLiteInterpreterOptions *options,
@@ -233,7 +237,8 @@ void TfLiteInterpreterDelete(TfLiteInterpreter *self) {
 }
 
 /* The interpreter's file as compiled for another shape: the next after `model`, or the first. */
-static const samebits_model *next_sibling(const TfLiteInterpreter *self, const samebits_model *model) {
+static const samebits_model *next_sibling(const TfLiteInterpreter *self,
+                                          const samebits_model *model) {
   const samebits_model *own = self->instance->model;
   for (model = model ? model + 1 : sb_models; model < sb_models + sb_model_count; ++model) {
     if (memcmp(model->file_hash, own->file_hash, SB_HASH_SIZE) == 0) return model;
@@ -256,8 +261,8 @@ TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t
     return kTfLiteOk;
   }
   return report(self->options.errors,
-              "input %s was not compiled for that shape. Add it with `samebits compile --shape`.",
-              tensor->name);
+                "input %s was not compiled for that shape. Add it with `samebits compile --shape`.",
+                tensor->name);
 }
 
 static bool takes_inputs(const samebits_model *model, const TfLiteInterpreter *self) {
@@ -273,8 +278,9 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   const samebits_model *model = next_sibling(self, NULL);
   while (model && !takes_inputs(model, self)) model = next_sibling(self, model);
   if (!model) {
-    return report(self->options.errors, "the inputs' shapes were not compiled in this combination. "
-                                      "Add it with `samebits compile --shape`.");
+    return report(self->options.errors,
+                  "the inputs' shapes were not compiled in this combination. "
+                  "Add it with `samebits compile --shape`.");
   }
   if (model != self->instance->model && instantiate(self, model) != kTfLiteOk) return kTfLiteError;
   for (int at = 0; at < self->port_count; ++at) {
@@ -285,15 +291,19 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   return kTfLiteOk;
 }
 
-static TfLiteStatus perform(samebits_status (*action)(samebits_instance *), TfLiteInterpreter *self) {
+static TfLiteStatus perform(samebits_status (*action)(samebits_instance *),
+                            TfLiteInterpreter *self) {
   if (!self) return kTfLiteError;
-  if (!self->allocated) return report(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
+  if (!self->allocated)
+    return report(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
   const samebits_status status = action(self->instance);
   if (status == SAMEBITS_OK) return kTfLiteOk;
   return report(self->options.errors, "%s", samebits_status_text(status));
 }
 
-TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) { return perform(samebits_run, self); }
+TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) {
+  return perform(samebits_run, self);
+}
 
 TfLiteStatus TfLiteInterpreterResetVariableTensors(TfLiteInterpreter *self) {
   return perform(samebits_reset, self);

@@ -5,10 +5,10 @@
 
 const char *TfLiteTypeGetName(TfLiteType type) {
   static const char *const names[] = {
-      "NOTYPE", "FLOAT32",   "INT32", "UINT8",   "INT64",   "STRING",        "BOOL",
-      "INT16",  "COMPLEX64", "INT8",  "FLOAT16", "FLOAT64", "COMPLEX128",    "UINT64",
-      "RESOURCE", "VARIANT", "UINT32", "UINT16", "INT4",    "BFLOAT16",      "INT2",
-      "UINT4",  "FLOAT8_E4M3FN", "FLOAT8_E5M2",
+      "NOTYPE",     "FLOAT32",  "INT32",     "UINT8",   "INT64",         "STRING",
+      "BOOL",       "INT16",    "COMPLEX64", "INT8",    "FLOAT16",       "FLOAT64",
+      "COMPLEX128", "UINT64",   "RESOURCE",  "VARIANT", "UINT32",        "UINT16",
+      "INT4",       "BFLOAT16", "INT2",      "UINT4",   "FLOAT8_E4M3FN", "FLOAT8_E5M2",
   };
   return (size_t)type < sizeof names / sizeof *names ? names[type] : "Unknown type";
 }

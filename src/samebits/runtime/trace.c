@@ -20,7 +20,8 @@ struct tracer {
 static void show_complete(tracer *self, uint32_t steps_over) {
   const samebits_instance *instance = self->instance;
   const sb_trace *traces = instance->variant->traces;
-  while (self->shown < instance->model->tensor_count && traces[self->shown].steps_over <= steps_over) {
+  while (self->shown < instance->model->tensor_count &&
+         traces[self->shown].steps_over <= steps_over) {
     const samebits_tensor *tensor = &instance->model->tensors[traces[self->shown++].tensor];
     self->show(self, tensor, sb_data_of(instance, tensor));
   }
@@ -61,8 +62,13 @@ samebits_status samebits_run_traced(samebits_instance *instance, samebits_observ
 static char numpy_kind(samebits_type type) {
   switch (type) {
     case SAMEBITS_BOOL: return 'b';
-    case SAMEBITS_FLOAT16: case SAMEBITS_FLOAT32: case SAMEBITS_FLOAT64: return 'f';
-    case SAMEBITS_INT8: case SAMEBITS_INT16: case SAMEBITS_INT32: case SAMEBITS_INT64: return 'i';
+    case SAMEBITS_FLOAT16:
+    case SAMEBITS_FLOAT32:
+    case SAMEBITS_FLOAT64: return 'f';
+    case SAMEBITS_INT8:
+    case SAMEBITS_INT16:
+    case SAMEBITS_INT32:
+    case SAMEBITS_INT64: return 'i';
     default: return 'u';
   }
 }
@@ -72,7 +78,8 @@ static int write_npy(FILE *file, const samebits_tensor *tensor, const void *data
   fwrite("\x93NUMPY\1\0\366\0", 1, PREAMBLE, file);
   int length = fprintf(file, "{'descr': '<%c%d', 'fortran_order': False, 'shape': (",
                        numpy_kind(tensor->type), (int)tensor->element_size);
-  for (int axis = 0; axis < tensor->rank; ++axis) length += fprintf(file, "%d,", tensor->shape[axis]);
+  for (int axis = 0; axis < tensor->rank; ++axis)
+    length += fprintf(file, "%d,", tensor->shape[axis]);
   fprintf(file, "%-*s\n", HEADER - length - 1, ")}");
   fwrite(data, 1, tensor->byte_size, file);
   return !ferror(file);

@@ -7,11 +7,11 @@
 #include "samebits_models.h"
 
 static int allocations;
-#define COUNTED(type, name, parameters, arguments)           \
-  type __real_##name parameters;                             \
-  type __wrap_##name parameters {                            \
-    __atomic_fetch_add(&allocations, 1, __ATOMIC_RELAXED);   \
-    return __real_##name arguments;                          \
+#define COUNTED(type, name, parameters, arguments)         \
+  type __real_##name parameters;                           \
+  type __wrap_##name parameters {                          \
+    __atomic_fetch_add(&allocations, 1, __ATOMIC_RELAXED); \
+    return __real_##name arguments;                        \
   }
 COUNTED(void *, malloc, (size_t size), (size))
 COUNTED(void *, calloc, (size_t count, size_t size), (count, size))
@@ -41,7 +41,8 @@ static void test_null_pointers(void) {
   CHECK(!samebits_input_data(NULL, 0) && !samebits_output_data(NULL, 0));
   CHECK(samebits_set_input(NULL, 0, data, 1) == SAMEBITS_NULL_POINTER);
   CHECK(samebits_get_output(NULL, 0, data, 1) == SAMEBITS_NULL_POINTER);
-  CHECK(samebits_run(NULL) == SAMEBITS_NULL_POINTER && samebits_reset(NULL) == SAMEBITS_NULL_POINTER);
+  CHECK(samebits_run(NULL) == SAMEBITS_NULL_POINTER &&
+        samebits_reset(NULL) == SAMEBITS_NULL_POINTER);
   CHECK(samebits_cancel(NULL) == SAMEBITS_NULL_POINTER);
   CHECK(samebits_self_test(NULL) == SAMEBITS_NULL_POINTER);
   CHECK(samebits_run_traced(NULL, NULL, NULL) == SAMEBITS_NULL_POINTER);
@@ -53,9 +54,11 @@ static void test_bad_arguments(void) {
   samebits_instance *net;
   char data[433] = {0};
   const samebits_options bad[] = {{.threads = -1}, {.threads = 257}, {.isa = "abacus"}};
-  for (int at = 0; at < 3; ++at) CHECK(samebits_create(counter, &bad[at], &net) == SAMEBITS_BAD_OPTION);
+  for (int at = 0; at < 3; ++at)
+    CHECK(samebits_create(counter, &bad[at], &net) == SAMEBITS_BAD_OPTION);
   CHECK(!samebits_model_at(-1) && !samebits_model_at(samebits_model_count()));
-  CHECK(!samebits_model_named("class") && !samebits_input(counter, 1) && !samebits_output(counter, -1));
+  CHECK(!samebits_model_named("class") && !samebits_input(counter, 1) &&
+        !samebits_output(counter, -1));
   CHECK(samebits_create(classifier, NULL, &net) == SAMEBITS_OK);
   CHECK(samebits_set_input(net, 0, data, 431) == SAMEBITS_WRONG_SIZE);
   CHECK(samebits_set_input(net, 0, data, 433) == SAMEBITS_WRONG_SIZE);
@@ -142,7 +145,8 @@ static void test_instances_on_threads(const samebits_model *model) {
   }
   CHECK(strcmp(samebits_isa(nets[1]), BASELINE) == 0);
   const int before = allocations;
-  for (int at = 0; at < COUNT; ++at) CHECK(!pthread_create(&threads[at], NULL, self_test, nets[at]));
+  for (int at = 0; at < COUNT; ++at)
+    CHECK(!pthread_create(&threads[at], NULL, self_test, nets[at]));
   for (int at = 0; at < COUNT; ++at) pthread_join(threads[at], NULL);
   CHECK(allocations == before);
   for (int at = 0; at < COUNT; ++at) samebits_destroy(nets[at]);
@@ -165,7 +169,8 @@ int main(void) {
   CHECK(samebits_create(counter, &(samebits_options){.threads = 2}, &net) == SAMEBITS_NO_THREADS);
 #else
   test_cancel();
-  for (int at = 0; at < samebits_model_count(); ++at) test_instances_on_threads(samebits_model_at(at));
+  for (int at = 0; at < samebits_model_count(); ++at)
+    test_instances_on_threads(samebits_model_at(at));
 #endif
   return 0;
 }

@@ -37,7 +37,8 @@ static void test_null_pointers(void) {
 static void test_tensors(TfLiteInterpreter *net, TfLiteTensor *x) {
   const TfLiteAffineQuantization *affine = x->quantization.params;
   CHECK(TfLiteInterpreterGetInputTensorCount(net) == 1 && !TfLiteInterpreterGetInputTensor(net, 1));
-  CHECK(TfLiteInterpreterGetOutputTensorCount(net) == 1 && !TfLiteInterpreterGetOutputTensor(net, -1));
+  CHECK(TfLiteInterpreterGetOutputTensorCount(net) == 1 &&
+        !TfLiteInterpreterGetOutputTensor(net, -1));
   CHECK(strcmp(TfLiteTensorName(x), "image") == 0 && TfLiteTensorType(x) == kTfLiteInt8);
   CHECK(strcmp(TfLiteTypeGetName(x->type), "INT8") == 0 && TfLiteTensorByteSize(x) == 432);
   CHECK(TfLiteTensorNumDims(x) == 4 && TfLiteTensorDim(x, 3) == 3 && TfLiteTensorDim(x, 4) == -1);
@@ -56,7 +57,8 @@ static void test_resizing(TfLiteInterpreter *net, TfLiteTensor *x) {
   const int one[] = {1, 12, 12, 3}, two[] = {2, 12, 12, 3}, three[] = {3, 12, 12, 3};
   int8_t alone[10];
   CHECK(TfLiteInterpreterResizeInputTensor(net, 0, one, 4) == kTfLiteOk);
-  CHECK(TfLiteInterpreterResizeInputTensor(net, 0, two, 4) == kTfLiteError && strstr(message, "--shape"));
+  CHECK(TfLiteInterpreterResizeInputTensor(net, 0, two, 4) == kTfLiteError &&
+        strstr(message, "--shape"));
   CHECK(TfLiteInterpreterResizeInputTensor(net, 0, one, 3) == kTfLiteError);
   CHECK(TfLiteInterpreterResizeInputTensor(net, 0, one, -1) == kTfLiteError);
   CHECK(TfLiteInterpreterResizeInputTensor(net, 0, NULL, 4) == kTfLiteError);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from samebits import tosa
 from samebits.codegen.cpu.isa import GENERIC, Isa
@@ -15,8 +16,8 @@ from samebits.codegen.micro.depthwise import DepthwiseKernel
 from samebits.codegen.tight_plan import TrailingKernel
 from samebits.ir import DType, Node
 
-DSP = Isa("dsp", "thumb", header="cortex_m.h")
-MVE = Isa("mve", "thumb", header="cortex_m.h", lanes=4, natives=frozenset(["sb_mul_high_i32x4"]))
+DSP = Isa("dsp", "thumb", header="cortex_m.h", natives=frozenset(["sb_div_f64"]))
+MVE = replace(DSP, name="mve", lanes=4, natives=frozenset(["sb_mul_high_i32x4"]))
 
 _Product = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
 

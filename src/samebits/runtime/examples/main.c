@@ -48,7 +48,8 @@ int main(int count, char **arguments) {
   samebits_options options = {NULL, 0, 0, NULL, NULL};
   const samebits_model *chosen = NULL;
   const char *dump = NULL;
-  for (++arguments, --count; count && strncmp(*arguments, "--", 2) == 0; arguments += 2, count -= 2) {
+  for (++arguments, --count; count && strncmp(*arguments, "--", 2) == 0;
+       arguments += 2, count -= 2) {
     const char *option = arguments[0], *value = arguments[1];
     require(value != NULL, option, "needs a value");
     if (strcmp(option, "--model") == 0) {

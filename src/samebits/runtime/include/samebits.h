@@ -52,18 +52,18 @@ SAMEBITS_API const char *samebits_status_text(samebits_status status);
 
 typedef int samebits_type;
 enum { /* numbered as in TFLite */
-  SAMEBITS_FLOAT32 = 1,
-  SAMEBITS_INT32 = 2,
-  SAMEBITS_UINT8 = 3,
-  SAMEBITS_INT64 = 4,
-  SAMEBITS_BOOL = 6, /* one byte, 0 or 1 */
-  SAMEBITS_INT16 = 7,
-  SAMEBITS_INT8 = 9,
-  SAMEBITS_FLOAT16 = 10,
-  SAMEBITS_FLOAT64 = 11,
-  SAMEBITS_UINT64 = 13,
-  SAMEBITS_UINT32 = 16,
-  SAMEBITS_UINT16 = 17
+       SAMEBITS_FLOAT32 = 1,
+       SAMEBITS_INT32 = 2,
+       SAMEBITS_UINT8 = 3,
+       SAMEBITS_INT64 = 4,
+       SAMEBITS_BOOL = 6, /* one byte, 0 or 1 */
+       SAMEBITS_INT16 = 7,
+       SAMEBITS_INT8 = 9,
+       SAMEBITS_FLOAT16 = 10,
+       SAMEBITS_FLOAT64 = 11,
+       SAMEBITS_UINT64 = 13,
+       SAMEBITS_UINT32 = 16,
+       SAMEBITS_UINT16 = 17
 };
 
 /* Describes a dense, row-major tensor. If quantised, real = scale * (stored - zero_point). */
@@ -131,7 +131,8 @@ SAMEBITS_API const void *samebits_output_data(const samebits_instance *instance,
 /* Never allocates. */
 SAMEBITS_API samebits_status samebits_run(samebits_instance *instance);
 
-/* Stops the run in progress before its next kernel, from any thread. Reset a stateful model then. */
+/* Stops the run in progress before its next kernel, from any thread. Reset a stateful model then.
+ */
 SAMEBITS_API samebits_status samebits_cancel(samebits_instance *instance);
 
 /* Returns a stateful model to its initial state. */
