@@ -29,6 +29,10 @@
 #define SB_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+/* Kernels share one signature, and range analysis may fold away every use of a variable. */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+
 typedef uint16_t sb_f16;
 
 /* Indices. The operand of a division is never negative. */
