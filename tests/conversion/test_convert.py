@@ -7,6 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 from samebits import InputError, Session, UnsupportedError, convert
 from samebits.formats.tflite.schema import operator_name, schema, unpack
 from tests.conversion.models import conv, float_network, quantised
+from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
@@ -142,6 +143,12 @@ def test_a_tflite_model_converts_to_the_same_bits(out, tmp_path):
     inputs = {"x": np.ones((1, 4, 7, 6), np.float32)}
     ours = [list(Session(path, backend="reference").run(inputs).values()) for path in (first, out)]
     assert_same_bits(*ours)
+
+
+def test_a_tflite_models_signature_keys_survive(out):
+    convert(source := corpus.model("mnist_lstm_float"), out)
+    before, after = (Interpreter(str(path)).get_signature_list() for path in (source, out))
+    assert before == after
 
 
 def test_for_micro_refuses_by_source_node(out):

@@ -10,6 +10,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import InputError
 from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Shape, TensorType, Value
+from samebits.ir.readers import readers_of
 from samebits.ir.rewrite import Rule, inline, rewrite, with_values
 from samebits.passes import share_views
 from samebits.passes.layout import SINK, TIDY, keeps_order
@@ -65,10 +66,7 @@ class Interface:
 def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Interface]:
     """With channels last, and in int8, wherever the graph shows that to make sense."""
     graph = rewrite(graph, _DEQUANTIZE_LAST)
-    readers: dict[Value, list[Node]] = {}
-    for node in graph.nodes:
-        for x in node.inputs:
-            readers.setdefault(x, []).append(node)
+    readers = readers_of(graph)
     inputs = {
         name: Port(
             x.dtype, nhwc and _enters_as_nchw(x, readers), _entry(x, readers) if int8 else None

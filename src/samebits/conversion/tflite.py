@@ -19,7 +19,9 @@ def export(request: Request) -> Export:
     if request.target not in (None, "micro"):
         raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
     log.info("writing TFLite")
-    file = write_tflite(request.source.legalized(request.graph), small_weights=not request.target)
+    source = request.source
+    keys = {name: key for key, name in source.model.aliases.items()}
+    file = write_tflite(source.legalized(request.graph), request.target != "micro", keys)
     runners, notices = ["litert"], []
     if request.target == "micro":
         check_for_micro(file.nodes)

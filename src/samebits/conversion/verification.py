@@ -54,7 +54,7 @@ class _Cut:
 
 
 def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verification:
-    """Compare the file in each of `runners` with its source."""
+    """Compare the file with its source in each of `runners`: LiteRT, then any target."""
     if problem := _misdeclared(request, file.content):
         return Verification("not compared", problem=problem)
     verifier = _Verifier(request, file)
@@ -80,19 +80,20 @@ def _misdeclared(request: Request, content: bytes) -> str | None:
         for (name, port), tensor in zip(ports.items(), (main.tensors[at] for at in indices)):
             if tensor.name.decode() != name:
                 return f"the file calls {name!r} {tensor.name.decode()!r}"
-            q = tensor.quantization
-            declared = (
-                q and Quantization.of(DType.INT8, q.scale, q.zeroPoint) if port.int8 else None
-            )
-            if declared != port.int8:
-                return f"the file gives {name!r} {declared} in place of {port.int8}"
+            if port.int8:
+                q = tensor.quantization
+                declared = q and Quantization.of(DType.INT8, q.scale, q.zeroPoint)
+                if declared != port.int8:
+                    return f"the file gives {name!r} {declared} in place of {port.int8}"
     return None
 
 
 def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[Result]:
     outcome = execute(RUNNERS[runner], job, runs)
     if isinstance(outcome, Failure):
-        raise _CannotRun(f"{RUNNERS[runner].title} cannot run {what}: {outcome.message}")
+        raise _CannotRun(
+            f"{RUNNERS[runner].title} cannot run {what}: {outcome.message.rstrip('.')}"
+        )
     return outcome
 
 
@@ -236,7 +237,9 @@ class _Verifier:
         """
         for runner in runners:
             _run(runner, Job(self.file.content), self.file_runs, "the converted model")
-        homes = _TFLITE_HOMES if self.source.model.format == "tflite" else ("reference",)
+        homes = ["reference"]
+        if self.source.model.format == "tflite":
+            homes = [*runners[1:], *_TFLITE_HOMES]
         source, problems = Job(self.source.content, self.source.path), []
         for home in homes:
             try:

@@ -68,7 +68,7 @@ def convert(
     if json:
         display.print_json(_document(report))
     else:
-        _show(report)
+        _show(report, had_inputs=arrays is not None)
     if not report.verification.passed:
         raise Exit(1)
 
@@ -99,7 +99,7 @@ def _some(items: list[str], separator: str) -> str:
     return separator.join(items[:_LISTED] + more)
 
 
-def _show(report: Report) -> None:
+def _show(report: Report, had_inputs: bool) -> None:
     sides = ("input", report.inputs), ("output", report.outputs)
     display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
     display.say()
@@ -109,7 +109,7 @@ def _show(report: Report) -> None:
     lines = [
         (f"at {a.sources[0]!r}: " if a.sources else "")
         + a.description
-        + (f" (up to {a.steps} steps)" if a.steps else "")
+        + (f" (up to {_counted(a.steps, 'step')})" if a.steps else "")
         for a in report.approximations
     ]
     if lines:
@@ -121,17 +121,24 @@ def _show(report: Report) -> None:
         display.say(f"  {_largest_differences(report)}")
     else:
         display.say(f"Verification failed: {checked.failure}.", "bold red")
+        if checked.problem and not had_inputs:
+            display.say("If the model refuses random data, pass real inputs with --input.")
     if report.written:
         display.say(f"Wrote {report.path} ({display.size(report.size)}).")
     else:
         display.say("Nothing was written. --keep-failed keeps the file, for `samebits diff`.")
 
 
+def _counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'s' * (count != 1)}"
+
+
 def _largest_differences(report: Report) -> str:
-    comparisons, parts = report.verification.comparisons, []
-    if steps := [c.error for c in comparisons if c.unit == "steps"]:
-        parts.append(f"{max(steps):g} step{'s' * (max(steps) != 1)} in integers")
-    if floats := [c.error for c in comparisons if c.unit == "absolute"]:
-        parts.append(f"{max(floats):.2g} in floats")
-    count = len({c.tensor for c in comparisons})
-    return f"{count} tensor{'s' * (count != 1)} compared; at most {' and '.join(parts) or 0} apart."
+    comparisons = report.verification.comparisons
+    steps, floats = (
+        max((c.error for c in comparisons if c.unit == unit), default=0)
+        for unit in ("steps", "absolute")
+    )
+    parts = ([_counted(steps, "step")] if steps else []) + ([f"{floats:.2g}"] if floats else [])
+    tensors = _counted(len({c.tensor for c in comparisons}), "tensor")
+    return f"Largest difference in {tensors}: {', and in floats '.join(parts) or 'none'}."

@@ -48,11 +48,14 @@ class TfliteFile:
         return [node for node in _nested(self.graph) if not isinstance(node.op, tosa.Annotate)]
 
 
-def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
+def write_tflite(
+    graph: Graph, small_weights: bool = True, signature_keys: Mapping[str, str] | None = None
+) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
     The graph of any other format must go through `passes.legalize` first. Without
     `small_weights`, the weights of float layers are stored as float32, so that they need no RAM.
+    The signature calls each input and output by its name, unless `signature_keys` has another.
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
@@ -68,7 +71,7 @@ def write_tflite(graph: Graph, small_weights: bool = True) -> TfliteFile:
             operand = node.inputs[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
-    file = File(selected)
+    file = File(selected, signature_keys or {})
     return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import support
 from samebits.formats.tflite.schema import schema
+from samebits.formats.tflite.surgery import AlignedBuffer
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
 from samebits.formats.tflite.writer.recurrent import LSTM
 from samebits.formats.tflite.writer.versions import version
 from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
+from samebits.ir.readers import readers_of
 
-_ALIGNMENT = 16  # what the schema asks of buffers, and vector kernels rely on
 _MAX_BYTES = 2**31 - 2**24
 _SIGNATURE = "serving_default"
 
@@ -27,10 +28,15 @@ _SHARED_TABLES = {
     "reducer": (
         "MEAN",
         "SUM",
-        *(f"REDUCE_{kind}" for kind in ("ALL", "ANY", "MAX", "MIN", "PROD")),
+        "REDUCE_ALL",
+        "REDUCE_ANY",
+        "REDUCE_MAX",
+        "REDUCE_MIN",
+        "REDUCE_PROD",
     ),
     "maximumminimum": ("MAXIMUM", "MINIMUM"),
 }
+_OPTIONS_REPEAT_OPERANDS = ("CAST", "RESHAPE")  # so they are left out
 _ENUMERATIONS = {
     "padding": schema.Padding,
     "fusedActivationFunction": schema.ActivationFunctionType,
@@ -52,16 +58,10 @@ def _option(name: str, value: Any) -> Any:
     return getattr(_ENUMERATIONS[name], value) if name in _ENUMERATIONS else value
 
 
-class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
-    def Pack(self, builder: Any) -> Any:
-        builder.Prep(_ALIGNMENT, len(self.data))
-        return super().Pack(builder)
-
-
 class File:
     """`tensors` gives the index of each value of the main subgraph. `operators` counts."""
 
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, signature_keys: Mapping[str, str]):
         self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}
@@ -73,11 +73,11 @@ class File:
         main.declare_outputs(graph.outputs)
         main.write_state()
         self.tensors = main.tensors
-        self._signature = schema.SignatureDefT(
-            [schema.TensorMapT(*entry) for entry in zip(graph.inputs, main.table.inputs)],
-            [schema.TensorMapT(*entry) for entry in zip(graph.outputs, main.table.outputs)],
-            _SIGNATURE,
+        inputs, outputs = (
+            [schema.TensorMapT(signature_keys.get(name, name), at) for name, at in zip(*side)]
+            for side in ((graph.inputs, main.table.inputs), (graph.outputs, main.table.outputs))
         )
+        self._signature = schema.SignatureDefT(inputs, outputs, _SIGNATURE)
 
     def new_subgraph(self, name: str) -> _Subgraph:
         subgraph = _Subgraph(self, name, len(self._subgraphs))
@@ -102,7 +102,7 @@ class File:
         size = sum(map(len, self._buffers))
         support(size < _MAX_BYTES, "a TFLite file with 2 GB of weights or more")
         model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
-        model.buffers += [_AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
+        model.buffers += [AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
         model.signatureDefs = [self._signature]
         for name, needed in self._codes:
             number = getattr(schema.BuiltinOperator, name)
@@ -141,7 +141,7 @@ class _Subgraph:
             self.table.outputs.append(index)
 
     def compute(self, graph: Graph) -> None:
-        readers = [x for node in graph.nodes for x in node.inputs] + graph.results
+        readers = readers_of(graph)
         for node in graph.nodes:
             operands = [self._tensor(x) for x in node.inputs]
             if isinstance(node.op, tosa.Annotate):
@@ -162,14 +162,10 @@ class _Subgraph:
 
     def read_state(self, graph: Graph) -> None:
         in_place = {x for node in graph.nodes if node.op.name == LSTM for x in node.inputs}
+        states = [s for s in graph.states if s.value is not s.update or s.value not in in_place]
         for state in graph.states:
             self.tensors[state.value] = index = self._new_tensor(state.value.type, state.name)
-            self.table.tensors[index].isVariable = (
-                state.value is state.update and state.value in in_place
-            )
-        states = [
-            s for s in graph.states if not self.table.tensors[self.tensors[s.value]].isVariable
-        ]
+            self.table.tensors[index].isVariable = state not in states
         if not states:
             return
         setup = self.file.new_subgraph("initial_state")
@@ -205,16 +201,16 @@ class _Subgraph:
         assert isinstance(op, Builtin), node
         return op.code, op.options
 
-    def _annotated(self, node: Node, graph: Graph, readers: Sequence[Value]) -> int:
-        """One tensor serves with and without its scale where no kernel can tell."""
+    def _annotated(self, node: Node, graph: Graph, readers: Mapping[Value, list[Node]]) -> int:
+        """One tensor serves with and without its scale where only casts see it without."""
         (x,), y = node.inputs, node.output
         index = self.tensors[x]
         if y.quantization is None:
-            users = {other.op.name for other in graph.nodes if y in other.inputs}
-            if users <= {"CAST"} and not (self.index and y in graph.results):
+            leaves_region = self.index and y in graph.results
+            if not leaves_region and all(n.op.name == "CAST" for n in readers.get(y, ())):
                 return index
-        elif x.quantization is None and readers.count(x) == 1:
-            if not self.index if x in graph.inputs.values() else x.op and x.op.name == "CAST":
+        elif x.op and x.op.name == "CAST" and readers[x] == [node]:
+            if x not in graph.parameters and x not in graph.results:
                 self.table.tensors[index].quantization = _quantization(y.quantization)
                 return index
         return self._copy(index, y.type, y.label.name if y.label else "rescaled")
@@ -233,7 +229,7 @@ class _Subgraph:
         version: int = 1,
     ) -> None:
         operator = schema.OperatorT(self.file.code(code, version), list(operands), list(results))
-        if (table := _options_table(code)) and code not in ("CAST", "RESHAPE"):
+        if (table := _options_table(code)) and code not in _OPTIONS_REPEAT_OPERANDS:
             fields = {name: _option(name, value) for name, value in (options or {}).items()}
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, table)
             operator.builtinOptions = getattr(schema, f"{table}T")(**fields)
