@@ -7,7 +7,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +61,16 @@ def load_numpy(content: bytes, path: StrPath) -> Array | dict[str, Array]:
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read the arrays in {path}: {error}. Save them again.") from None
+
+
+def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+    """As `np.savez`, which cannot take a tensor called `file`."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array)
+    return content.getvalue()
 
 
 def read_tensor(content: bytes, path: StrPath, info: TensorInfo, images: Preprocessing) -> Array:
@@ -149,13 +159,17 @@ def random_inputs(inputs: Sequence[TensorInfo], seed: int = 0) -> dict[str, Arra
     return arrays
 
 
-def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
-    """The lines of a labels file, for an output whose class count is one of `classes`."""
+def label_lines(path: StrPath) -> list[str]:
     try:
         text = read_file(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as that, one label a line.") from None
-    labels = [line.strip() for line in text.rstrip().splitlines()]
+    return [line.strip() for line in text.rstrip().splitlines()]
+
+
+def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
+    """The lines of a labels file, for an output whose class count is one of `classes`."""
+    labels = label_lines(path)
     if len(labels) in classes:
         return labels
     if len(labels) - 1 in classes and labels[0].lower().strip("_").endswith("background"):

@@ -45,6 +45,15 @@ class Preprocessing:
         values = values.transpose(2, 0, 1) if channels_first else values
         return np.ascontiguousarray(values[None] if len(info.shape or ()) == 4 else values)
 
+    def normalized(self, pixels: Array, info: TensorInfo) -> Array:
+        """An array that has the input's shape already, after `scale`, `mean` and `std`."""
+        if max(len(self.mean), len(self.std)) <= 1:
+            return self._values(pixels.reshape(1, -1, 1), info).reshape(pixels.shape)
+        axis = -3 if self._geometry(info)[0] else -1
+        last = np.moveaxis(pixels, axis, -1)
+        values = self._values(last.reshape(1, -1, last.shape[-1]), info).reshape(last.shape)
+        return np.ascontiguousarray(np.moveaxis(values, -1, axis))
+
     def _geometry(self, info: TensorInfo) -> tuple[bool, tuple[int, int, int]]:
         """Whether channels come first, and the height, width and channels. Zero is any size."""
         sizes = [size if isinstance(size, int) else 0 for size in info.shape or ()]
@@ -90,4 +99,4 @@ def _decode(content: bytes, name: str) -> Image.Image:
         ) from None
     if image.mode.startswith("I;16"):  # Pillow would clip these rather than scale them
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+    return image.convert("RGBA") if image.mode == "P" else image  # else its transparency warns

@@ -1,0 +1,123 @@
+"""Rewriting a float graph into equivalent layers that lose less when each is rounded."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.ir import Graph, Node, Op, Value, constant, sources
+from samebits.ir.rewrite import Rule, rewrite
+from samebits.passes.merging import MERGE, real_constant
+
+_GATE = (1 / 6, 0.5)  # the slope and the offset of the hard sigmoid in a hard swish
+
+
+def prepare(graph: Graph, bits: int) -> Graph:
+    """No runtime has a 16-bit hard swish, nor an integer hard sigmoid or division."""
+    rules: dict[type[Op], list[Rule]] = {
+        layers.Binary: [_divide_by_constant],
+        layers.Dequantize: [_fold_weights],
+        layers.AveragePooling: [_global_pool_as_mean],
+    }
+    graph = rewrite(graph, rules)
+    graph = rewrite(graph, {layers.Binary: [_fuse_hard_swish]})
+    unary = [_split_hard_sigmoid, _split_hard_swish] if bits == 16 else [_split_hard_sigmoid]
+    return rewrite(graph, MERGE | {layers.Unary: unary})
+
+
+def _scalar(x: Value) -> float:
+    """NaN for anything but one known number."""
+    return float(x.data.item()) if x.data is not None and x.type.size == 1 else math.nan
+
+
+def _with_scalar(y: Value, function: str) -> tuple[Value, float]:
+    """The operands of `y`, if it is `function` of a tensor and a number. Else the number is NaN."""
+    if not (isinstance(y.op, layers.Binary) and y.op.function == function):
+        return y, math.nan
+    a, b = y.operands
+    return (b, _scalar(a)) if a.data is not None else (a, _scalar(b))
+
+
+def _is_near(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-3)  # float16 models round a sixth this much
+
+
+def _is_unclamped(y: Value) -> bool:
+    return isinstance(y.op, layers.Activated) and y.op.activation == layers.UNBOUNDED
+
+
+def _fold_weights(node: Node) -> Value | None:
+    return None if (data := real_constant(node.output)) is None else constant(data)
+
+
+def _divide_by_constant(node: Node) -> Value | None:
+    assert isinstance(node.op, layers.Binary)
+    x, divisor = node.inputs
+    if node.op.function != "div" or not x.dtype.is_float or divisor.data is None:
+        return None
+    with np.errstate(all="ignore"):
+        factor = constant(1 / divisor.data, x.dtype)
+    if factor.data is None or not np.isfinite(factor.data).all():
+        return None
+    return replace(node.op, function="mul")(x, factor)
+
+
+def _global_pool_as_mean(node: Node) -> Value | None:
+    """Unlike a pool, a mean can give its smaller results a finer scale."""
+    assert isinstance(node.op, layers.AveragePooling)
+    (x,) = node.inputs
+    if x.dtype.is_float and node.op.is_global(x) and _is_unclamped(node.output):
+        return layers.Mean(tuple(range(1, x.rank - 1)))(x)
+    return None
+
+
+def _gate_of(gate: Value, x: Value) -> float:
+    """The `k` for which `gate` is `k * clip(x + 3, 0, 6)`, or NaN."""
+    if isinstance(gate.op, layers.Unary) and gate.op.function == "hard_sigmoid":
+        fits = gate.operands[0] is x and all(map(_is_near, gate.op.parameters, _GATE))
+        return 1 / 6 if fits else math.nan
+    inner, factor = _with_scalar(gate, "mul")
+    if not math.isnan(factor) and _is_unclamped(gate):
+        return factor * _gate_of(inner, x)
+    inner, offset = _with_scalar(gate, "add")
+    is_relu6 = isinstance(gate.op, layers.Activated) and gate.op.activation == layers.Bounds(0, 6)
+    return 1 if inner is x and offset == 3 and is_relu6 else math.nan
+
+
+def _fuse_hard_swish(node: Node) -> Value | None:
+    """Exporters spell it as up to four layers, and each would round."""
+    product, factor = _with_scalar(node.output, "mul")
+    if math.isnan(factor):
+        product, factor = node.output, 1
+    if not (isinstance(product.op, layers.Binary) and product.op.function == "mul"):
+        return None
+    if not (product.dtype.is_float and _is_unclamped(product) and _is_unclamped(node.output)):
+        return None
+    for x, gate in (product.operands, product.operands[::-1]):
+        if _is_near(factor * _gate_of(gate, x), 1 / 6) and x.shape == node.output.shape:
+            with sources(gate.node, product.node, node):
+                return layers.Unary("hard_swish")(x)
+    return None
+
+
+def _split_hard_sigmoid(node: Node) -> Value | None:
+    """As a product and a clamped sum, which the layer before can often absorb."""
+    assert isinstance(node.op, layers.Unary)
+    if node.op.function != "hard_sigmoid" or node.op.output:
+        return None
+    (x,) = node.inputs
+    slope, offset = (tosa.align_ranks(x, constant(p, x.dtype))[1] for p in node.op.parameters)
+    return layers.Binary("add", activation=layers.Bounds(0, 1))(
+        layers.binary("mul", x, slope), offset
+    )
+
+
+def _split_hard_swish(node: Node) -> Value | None:
+    assert isinstance(node.op, layers.Unary)
+    if node.op.function != "hard_swish" or node.op.output:
+        return None
+    (x,) = node.inputs
+    return layers.binary("mul", x, layers.Unary("hard_sigmoid", _GATE)(x))

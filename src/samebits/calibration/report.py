@@ -1,0 +1,55 @@
+"""What quantising a model cost. Errors are ratios of signal to noise, in decibels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from samebits.inputs.samples import Unreadable
+from samebits.ir import Quantization, TensorInfo
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """A quantised layer, or one that stays in float for `reason`.
+
+    Attributes:
+        sqnr: of its result against the float model's, with the errors of all layers before it.
+        sensitivity: of the model's outputs when this layer alone is quantised, if that was tried.
+    """
+
+    name: str
+    operator: str
+    quantization: Quantization | None
+    sqnr: float | None
+    sensitivity: float | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    name: str
+    sqnr: float
+    largest_error: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `samebits.quantize`.
+
+    Attributes:
+        samples: how many it was calibrated and measured on, without the `unreadable` ones.
+        errors: of the written file in `runner`, against the float model.
+    """
+
+    path: Path
+    size: int
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    samples: int
+    unreadable: tuple[Unreadable, ...]
+    layers: tuple[LayerReport, ...]
+    runner: str
+    errors: tuple[OutputReport, ...]
+    warnings: tuple[str, ...]
+    notices: tuple[str, ...]

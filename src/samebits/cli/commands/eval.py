@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from samebits.cli import display
+from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
+from samebits.cli.options import Json, with_option_groups
+from samebits.compiler import Source
+from samebits.deploy import cache
+from samebits.inputs.files import label_lines
+
+if TYPE_CHECKING:
+    from samebits.evaluation.report import Report, Result, WorstSample
+
+
+@with_option_groups
+def eval(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL[@RUNNER]...", help="Each is compared with the first.")
+    ],
+    data: DataPath,
+    options: DataOptions,
+    labels: Annotated[
+        Path | None, Option(help="Class names, one a line, which number the subfolders.")
+    ] = None,
+    save_worst: Annotated[
+        Path | None, Option(metavar="DIR", help="For the worst samples. By default, the cache.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Measure accuracy on a data set, and how often models or runners disagree."""
+    from samebits import evaluation
+    from samebits.runners import split_runner
+
+    first = Source(split_runner(models[0])[0]).model
+    with progress_bars() as progress:
+        report = evaluation.evaluate(
+            models,
+            data,
+            preprocessing=options.preprocessing,
+            labels=label_lines(labels) if labels else (),
+            shapes=options.shapes,
+            constants=options.constants(first),
+            save_worst=save_worst or cache.directory().with_name("samples"),
+            jobs=options.jobs,
+            scheduler=options.scheduler,
+            progress=progress,
+        )
+    tell_about(report.unreadable, report.notices)
+    if json:
+        display.print_json(_document(report, options))
+    else:
+        _show(report, options)
+
+
+def _name(result: Result) -> str:
+    return f"{result.model}@{result.runner}"
+
+
+def _diff(report: Report, result: Result, sample: WorstSample, options: DataOptions) -> str:
+    frozen = (f"--const={x}" for x in options.const or ())
+    plugins = (f"--plugin={x}" for x in options.plugin or ())
+    arguments = _name(report.results[0]), _name(result), "--input", str(sample.input)
+    return shlex.join(["samebits", "diff", *arguments, *frozen, *plugins])
+
+
+def _document(report: Report, options: DataOptions) -> dict[str, Any]:
+    def agreement(result: Result) -> dict[str, Any] | None:
+        if result.agreement is None:
+            return None
+        worst = [
+            asdict(x) | {"input": str(x.input), "diff": _diff(report, result, x, options)}
+            for x in result.agreement.worst
+        ]
+        return asdict(result.agreement) | {"worst": worst}
+
+    return {
+        "samples": report.samples,
+        "results": [
+            asdict(x) | {"accuracy": x.accuracy, "agreement": agreement(x)} for x in report.results
+        ],
+        "unreadable": list(map(asdict, report.unreadable)),
+        "notices": report.notices,
+    }
+
+
+def _share(count: int | None, total: int) -> str:
+    return "" if count is None else f"{count} ({count / total:.1%})"
+
+
+def _show(report: Report, options: DataOptions) -> None:
+    def row(x: Result) -> dict[str, str]:
+        cells = {"model": x.model, "runner": x.runner, ">correct": _share(x.correct, x.labelled)}
+        if agreement := x.agreement:
+            cells[">identical"] = _share(agreement.identical, report.samples)
+            cells[">different"] = str(agreement.different)
+            cells[">top-1 flips"] = _share(agreement.flips, report.samples)
+            cells[">largest difference"] = f"{agreement.largest_difference:.3g}"
+            cells[">least SQNR"] = f"{min(agreement.sqnr.values()):.1f} dB"
+        return cells
+
+    display.say(f"{counted(report.samples, report.unreadable)}.")
+    if 0 < (labelled := max(x.labelled for x in report.results)) < report.samples:
+        display.say(f"{labelled} of them have a label.")
+    rows = list(map(row, report.results))
+    headings = [key for key in rows[-1] if any(cells.get(key) for cells in rows)]
+    display.table(headings, ([cells.get(key, "") for key in headings] for cells in rows))
+    if len(rows) == 1 and not labelled:
+        display.say("There is no class to check. Add labels, or a second model to compare with.")
+    for result in report.results:
+        if result.agreement and result.agreement.worst:
+            display.say()
+            display.say(f"The worst samples for {_name(result)}:", "bold")
+            for x in result.agreement.worst:
+                flipped = ", and another class" if x.flipped else ""
+                display.say(f"  {x.name}: {x.largest_difference:.3g} apart{flipped}")
+                display.say(f"    {_diff(report, result, x, options)}", "dim")

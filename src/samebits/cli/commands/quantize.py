@@ -1,0 +1,146 @@
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from samebits.cli import display
+from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
+from samebits.cli.options import Json, ModelPath, with_option_groups
+from samebits.compiler import Source
+
+if TYPE_CHECKING:
+    from samebits.calibration import Report
+
+
+@with_option_groups
+def quantize(
+    model: ModelPath,
+    data: DataPath,
+    output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .onnx file.")],
+    options: DataOptions,
+    method: Annotated[
+        Literal["mse", "minmax", "percentile"], Option(help="How ranges are chosen.")
+    ] = "mse",
+    percentile: Annotated[float | None, Option(help="For that method; 99.99 by default.")] = None,
+    activations: Annotated[Literal["int8", "int16"], Option(help="Weights stay int8.")] = "int8",
+    bias_correction: Annotated[
+        bool, Option(help="Cancel the average effect of rounding the weights.")
+    ] = True,
+    keep_float: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Leave this layer in float. * matches any.")
+    ] = None,
+    keep_sensitive: Annotated[
+        int, Option(metavar="N", help="Leave the N most harmful layers in float.")
+    ] = 0,
+    io_layout: Annotated[
+        str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
+    ] = None,
+    io_type: Annotated[
+        str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")
+    ] = None,
+    target: Annotated[
+        str | None, Option("--for", metavar="micro", help="Refuse what this runtime cannot run.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Quantise a float model on a data set, and report the error of each layer."""
+    from samebits import calibration
+
+    source = Source(model)
+    with progress_bars() as progress:
+        report = calibration.quantize(
+            source,
+            output,
+            data,
+            method=method,
+            percentile=percentile,
+            activations=activations,
+            bias_correction=bias_correction,
+            keep_float=keep_float or (),
+            keep_sensitive=keep_sensitive,
+            io_layout=io_layout,
+            io_type=io_type,
+            target=target,
+            preprocessing=options.preprocessing,
+            shapes=options.shapes,
+            constants=options.constants(source.model),
+            jobs=options.jobs,
+            scheduler=options.scheduler,
+            progress=progress,
+        )
+    if json:
+        display.print_json(_document(report))
+    else:
+        _show(report)
+    tell_about(report.unreadable, report.notices)
+    for warning in report.warnings:
+        display.note(f"warning: {warning}")
+
+
+def _document(report: Report) -> dict[str, Any]:
+    return {
+        "output": str(report.path),
+        "bytes": report.size,
+        "inputs": list(map(display.tensor_json, report.inputs)),
+        "outputs": list(map(display.tensor_json, report.outputs)),
+        "samples": report.samples,
+        "unreadable": list(map(asdict, report.unreadable)),
+        "layers": [
+            {
+                "name": x.name,
+                "operator": x.operator,
+                "scale": x.quantization and x.quantization.scale,
+                "zero_point": x.quantization and x.quantization.zero_point,
+                "sqnr": x.sqnr,
+                "sensitivity": x.sensitivity,
+                "float_because": x.reason,
+            }
+            for x in report.layers
+        ],
+        "runner": report.runner,
+        "errors": list(map(asdict, report.errors)),
+        "warnings": report.warnings,
+        "notices": report.notices,
+    }
+
+
+def _decibels(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.1f} dB"
+
+
+def _show(report: Report) -> None:
+    from samebits.runners import RUNNERS
+
+    probed = any(x.sensitivity is not None for x in report.layers)
+    display.table(
+        ["layer", "operator", ">SQNR", *[">alone"] * probed, "result"],
+        (
+            [
+                x.name,
+                x.operator,
+                _decibels(x.sqnr),
+                *[_decibels(x.sensitivity)] * probed,
+                x.quantization or f"float: {x.reason}",
+            ]
+            for x in report.layers
+        ),
+    )
+    display.say()
+    samples = counted(report.samples, report.unreadable)
+    display.say(f"The file in {RUNNERS[report.runner].title}, on {samples}:")
+    display.table(
+        ["output", "type", ">SQNR", ">largest error"],
+        (
+            [x.name, info, _decibels(x.sqnr), f"{x.largest_error:.3g}"]
+            for x, info in zip(report.errors, report.outputs)
+        ),
+    )
+    display.say()
+    integer = sum(x.quantization is not None for x in report.layers)
+    display.say(
+        f"Wrote {report.path} ({display.size(report.size)}), "
+        f"with {integer} of {len(report.layers)} layers in integers."
+    )

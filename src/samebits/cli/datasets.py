@@ -1,0 +1,61 @@
+"""The options and the display that `quantize` and `eval` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from samebits.cli import display
+from samebits.cli.options import ImageOptions, ShapeOptions
+
+if TYPE_CHECKING:
+    from samebits.inputs.samples import Unreadable
+
+DataPath = Annotated[
+    Path, Option("--data", metavar="DATA", help="An .npz, or a folder of images or .npy files.")
+]
+
+
+@dataclass(frozen=True)
+class DataOptions(ImageOptions, ShapeOptions):
+    jobs: Annotated[int, Option("--jobs", "-j", help="Local processes that share the work.")] = 1
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers do the work.")
+    ] = None
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """One bar for each activity, on a terminal."""
+    from rich import progress
+
+    console = display.console(errors=True)
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def update(activity: str, done: int, total: int) -> None:
+            if activity not in tasks:
+                tasks[activity] = bars.add_task(activity, total=total)
+            bars.update(tasks[activity], completed=done)
+
+        yield update
+
+
+def tell_about(unreadable: Sequence[Unreadable], notices: Sequence[str]) -> None:
+    for notice in notices:
+        display.note(f"note: {notice}")
+    for sample in unreadable:
+        display.note(f"warning: cannot use {sample.name}: {sample.reason}")
+
+
+def counted(samples: int, unreadable: Sequence[Unreadable]) -> str:
+    left_out = f" ({len(unreadable)} more could not be used)" if unreadable else ""
+    return f"{samples} sample{'s' * (samples != 1)}{left_out}"

@@ -1,0 +1,52 @@
+"""How far tensors lie from what they should be, in sums that merge exactly."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from samebits.ir import Array, Quantization
+
+_HUGE = 1e100  # whose square can still be summed
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """The sums of squares of the expected values and of the errors, and the largest error."""
+
+    signal: Fraction = Fraction()
+    noise: Fraction = Fraction()
+    largest: float = 0.0
+
+    @staticmethod
+    def of(found: Array, expected: Array) -> Deviation:
+        """A NaN or an infinity on one side only is an infinite error."""
+        a, b = (x.astype(np.float64).ravel() for x in (found, expected))
+        usual, unmatched = (abs(a) < _HUGE) & (abs(b) < _HUGE), False
+        if not usual.all():
+            unmatched = not np.array_equal(a[~usual], b[~usual], equal_nan=True)
+            a, b = a[usual], b[usual]
+        error = abs(a - b)
+        largest = math.inf if unmatched else float(error.max(initial=0))
+        return Deviation(Fraction(np.square(b).sum()), Fraction(np.square(error).sum()), largest)
+
+    def __add__(self, other: Deviation) -> Deviation:
+        largest = max(self.largest, other.largest)
+        return Deviation(self.signal + other.signal, self.noise + other.noise, largest)
+
+    @property
+    def sqnr(self) -> float:
+        """The ratio of signal to noise in decibels. Each 6 dB is worth one bit."""
+        if self.largest == math.inf or (self.noise and not self.signal):
+            return -math.inf
+        return 10 * (math.log10(self.signal) - math.log10(self.noise)) if self.noise else math.inf
+
+
+def real_values(x: Array, quantization: Quantization | None) -> Array:
+    if quantization is None:
+        return x
+    scales, zero_points = quantization.arrays(x.ndim)
+    return np.asarray((x.astype(np.float32) - zero_points.astype(np.float32)) * scales)

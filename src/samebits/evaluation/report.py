@@ -1,0 +1,64 @@
+"""What an evaluation found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from samebits.inputs.samples import Unreadable
+
+
+@dataclass(frozen=True)
+class WorstSample:
+    """`input` is a file with the first model's inputs, if they were saved."""
+
+    index: int
+    name: str
+    flipped: bool
+    largest_difference: float
+    input: Path | None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """With the first model, in real numbers.
+
+    Attributes:
+        identical: the samples on which every output is the same. On the others it is `different`.
+        flips: those on which the best class differs, or None if the model is no classifier.
+        sqnr: for each output of the first model, the ratio of signal to difference in decibels.
+        worst: flips first, and then by the largest difference.
+    """
+
+    identical: int
+    different: int
+    flips: int | None
+    largest_difference: float
+    sqnr: Mapping[str, float]
+    worst: tuple[WorstSample, ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`correct` of the `labelled` samples were right. It is None where there are none."""
+
+    model: str
+    runner: str
+    correct: int | None
+    labelled: int
+    agreement: Agreement | None
+
+    @property
+    def accuracy(self) -> float | None:
+        return None if self.correct is None else self.correct / self.labelled
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones."""
+
+    samples: int
+    results: tuple[Result, ...]
+    unreadable: tuple[Unreadable, ...]
+    notices: tuple[str, ...]

@@ -1,0 +1,117 @@
+"""The nodes, constants and names of an ONNX graph that is being written."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from samebits import layers
+from samebits.ir import DType, Quantization, TensorType, Value
+
+
+def element_type(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+class File:
+    """`names` has the tensor that stores each value. New nodes are named after `source`."""
+
+    def __init__(self, reserved: Iterable[str]):
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.names: dict[Value, str] = {}
+        self.source = ""
+        self._taken, self._node_names = set(reserved), set[str]()
+        self._reals: dict[Value, str] = {}
+        self._constants: dict[object, str] = {}
+
+    def unique(self, wanted: str, taken: set[str] | None = None) -> str:
+        taken = self._taken if taken is None else taken
+        numbered = (f"{wanted}_{n}" if n else wanted for n in itertools.count())
+        taken.add(name := next(name for name in numbered if name not in taken))
+        return name
+
+    def constant(self, data: ArrayLike, dtype: DType | None = None) -> str:
+        array = np.asarray(data, dtype and dtype.numpy)
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.unique(f"{self.source}/constant")
+            self.initializers.append(onnx.numpy_helper.from_array(array, self._constants[key]))
+        return self._constants[key]
+
+    def integers(self, values: Iterable[int]) -> str:
+        return self.constant(list(values), DType.INT64)
+
+    def add_many(self, results: int, kind: str, *inputs: Value | str, **options: Any) -> list[str]:
+        """A node on real numbers: a quantised operand is dequantised first."""
+        operands = [x if isinstance(x, str) else self.real(x) for x in inputs]
+        outputs = [self.unique(f"{self.source}/{kind}") for _ in range(results)]
+        is_conversion = kind in ("QuantizeLinear", "DequantizeLinear")
+        name = self.unique(outputs[0] if is_conversion else self.source, self._node_names)
+        self.nodes.append(onnx.helper.make_node(kind, operands, outputs, name, **options))
+        return outputs
+
+    def add(self, kind: str, *inputs: Value | str, **options: Any) -> str:
+        return self.add_many(1, kind, *inputs, **options)[0]
+
+    def cast(self, x: Value | str, dtype: DType) -> str:
+        return self.add("Cast", x, to=element_type(dtype))
+
+    def rename(self, value: Value, name: str) -> None:
+        """Possible while the last node makes the value's tensor, and nothing else refers to it."""
+        old = self.names[value]
+        users = [*self.names.values(), *self._reals.values()]
+        if self.nodes and old in self.nodes[-1].output and users.count(old) == 1:
+            outputs = self.nodes[-1].output
+            outputs[list(outputs).index(old)] = self.names[value] = name
+
+    def stored(self, x: Value) -> str:
+        return self.names[x] if x.data is None else self.constant(x.data)
+
+    def real(self, x: Value) -> str:
+        if x.quantization is None:
+            return self.stored(x)
+        if x not in self._reals:
+            self._reals[x] = self.dequantized(x)
+        return self._reals[x]
+
+    def as_real(self, x: Value) -> Value:
+        """A value without quantisation that stands for the real numbers in `x`."""
+        if x.quantization is None:
+            return x
+        real = Value(TensorType(DType.FLOAT32, x.shape))
+        self.names[real] = self.real(x)
+        return real
+
+    def dequantized(self, x: Value) -> str:
+        assert x.quantization is not None
+        return self._convert("DequantizeLinear", self.stored(x), x.quantization)
+
+    def quantized(self, real: str, q: Quantization) -> str:
+        return self._convert("QuantizeLinear", real, q)
+
+    def rounded(self, real: str, q: Quantization | None) -> str:
+        return self._convert("DequantizeLinear", self.quantized(real, q), q) if q else real
+
+    def _convert(self, kind: str, x: str, q: Quantization) -> str:
+        shape = () if q.axis is None else (-1,)
+        scales = self.constant(np.reshape(q.scales, shape), DType.FLOAT32)
+        zero_points = self.constant(np.reshape(q.zero_points, shape), q.dtype)
+        return self.add(kind, x, scales, zero_points, axis=q.axis)
+
+    def clamped(self, x: str, bounds: layers.Bounds, y: Value) -> str:
+        """`x` within `bounds`, unless rounding it to `y` will see to that, which lets it fuse."""
+        if (q := y.quantization) and q.axis is None:
+            low, high = np.rint(np.array(bounds) / q.scale) + q.zero_point
+            if low <= q.dtype.min and high >= q.dtype.max:
+                return x
+        dtype = DType.FLOAT32 if q else y.dtype
+        if bounds == layers.RELU and dtype.is_float:
+            return self.add("Relu", x)
+        ends = ["" if np.isinf(bound) else self.constant(bound, dtype) for bound in bounds]
+        return self.add("Clip", x, *ends) if any(ends) else x

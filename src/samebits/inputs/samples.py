@@ -1,0 +1,116 @@
+"""From one sample of a data set to a model's inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits.errors import InputError
+from samebits.formats.model import Model
+from samebits.inputs.checking import checked_shape, checked_type, listed
+from samebits.inputs.files import load_numpy
+from samebits.inputs.images import Preprocessing
+from samebits.ir import Array, TensorInfo
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`content` is arrays by name, a file that is yet to be decoded, or why it was not read."""
+
+    index: int
+    name: str
+    label: int | None
+    content: Mapping[str, Array] | bytes | OSError
+
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.content, Mapping):
+            return sum(x.nbytes for x in self.content.values())
+        return len(self.content) if isinstance(self.content, bytes) else 0
+
+
+@dataclass(frozen=True, order=True)
+class Unreadable:
+    """A sample that was left out."""
+
+    index: int
+    name: str
+    reason: str
+
+    @staticmethod
+    def of(sample: Sample, error: InputError) -> Unreadable:
+        return Unreadable(sample.index, sample.name, str(error))
+
+    def as_only_outcome(self) -> InputError:
+        return InputError(f"no sample can be used. The first is {self.name}: {self.reason}")
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """`inputs` are those of `model` that need a value."""
+
+    model: Model
+    inputs: Sequence[TensorInfo]
+    preprocessing: Preprocessing
+
+    def __call__(self, sample: Sample) -> dict[str, Array]:
+        """A checked value for each input. Raises `InputError` if the sample does not give one."""
+        content = sample.content
+        if isinstance(content, OSError):
+            raise InputError(f"{content.strerror}.")
+        if isinstance(content, bytes):
+            if not content.startswith((b"PK", b"\x93NUMPY")):
+                return self._from_image(content)
+            loaded = load_numpy(content, "the file")
+            content = loaded if isinstance(loaded, dict) else {"x": loaded}
+        return {x.name: self._fitted(self._find(content, x), x) for x in self.inputs}
+
+    def _from_image(self, content: bytes) -> dict[str, Array]:
+        if len(self.inputs) != 1:
+            raise InputError(f"an image cannot fill {listed(self.inputs)}. Use .npz files.")
+        (info,) = self.inputs
+        x = self.preprocessing.tensor(content, info, "the file")
+        checked_shape(self.model, info, x.shape)
+        return {info.name: x}
+
+    def _find(self, arrays: Mapping[str, Array], info: TensorInfo) -> Array:
+        names = [info.name, *(k for k, name in self.model.aliases.items() if name == info.name)]
+        if len(self.inputs) == 1:
+            names += arrays if len(arrays) == 1 else ["x"]
+        for name in names:
+            if name in arrays:
+                return arrays[name]
+        raise InputError(f"there is no array for input {info.name!r}. Add one of that name.")
+
+    def _fitted(self, x: Array, info: TensorInfo) -> Array:
+        x, options = self._shaped(x, info), self.preprocessing
+        if x.dtype.kind in "iuf" and (options.mean or options.std or options.scale):
+            return options.normalized(x, info)
+        if x.dtype.kind == "f" and info.dtype.kind == "f":
+            return x.astype(info.dtype, copy=False)
+        if x.dtype.kind == "f" and info.quantization:
+            return Preprocessing(scale=1).normalized(x, info)
+        if x.dtype.kind in "iu" and info.dtype.kind == "f":
+            raise InputError(
+                f"input {info.name!r} is {info}, but the data is {x.dtype}. "
+                "Say how to scale it, as with --scale 1 or --std 255."
+            )
+        if x.dtype.kind in "biu" and info.dtype.kind in "biu" and not info.quantization:
+            if np.array_equal(converted := x.astype(info.dtype), x):
+                return converted
+        return checked_type(info, x)
+
+    def _shaped(self, x: Array, info: TensorInfo) -> Array:
+        """With the axes of size one that the input has and a row of a data set often lacks."""
+        ones = [1 if isinstance(size, str) else size for size in info.shape or ()]
+        shapes = [x.shape, (1, *x.shape)] if info.shape is not None else [(1, *x.shape)]
+        if [size for size in ones if size != 1] == [size for size in x.shape if size != 1]:
+            shapes.append(tuple(ones))
+        for shape in shapes:
+            with contextlib.suppress(InputError):
+                return x.reshape(checked_shape(self.model, info, shape))
+        batched = x if x.ndim == len(ones) else x[None]
+        return batched.reshape(checked_shape(self.model, info, batched.shape))
