@@ -67,8 +67,9 @@ def test_a_supported_model_is_not_split():
         ),
         ("narrow = Cast<to=16>(a) b = Cast<to=1>(narrow)", ["Cast", "Cast"]),
         ("text = Cast<to=8>(a) b = Cast<to=1>(text)", ["Cast", "Cast"]),
-        # The second refusal shows only once the first node's result has a shape.
         ("u = Unique(a) c = Greater(u, zero) b = Compress(u, c)", ["Unique", "Compress"]),
+        # The second refusal shows only once the first node's result has a shape.
+        ("u = Unique(a) d = Cast<to=11>(u) s = Sin(d) b = Cast<to=1>(s)", ["Unique", "Sin"]),
         (
             """top = ReduceMax(a) c = Greater(top, zero) b = If(c) <
             then_branch = g () => (float[N] u) { u = Unique(a) },

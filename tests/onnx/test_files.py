@@ -105,10 +105,10 @@ def test_files_that_the_checker_rejects():
 
 
 def test_everything_unsupported_is_in_one_message():
-    nodes = "a = Relu<new=1>(x)  b = Unique(a)  c = Cast<to=16>(x)  y = Sum(b, c)"
+    nodes = "a = Relu<new=1>(x)  u = Unique(a)  b = NonZero(u)  c = Cast<to=16>(x)  y = Sum(b, c)"
     graph = f"(float[4] x) => (y) {{ {nodes} }}"
     with pytest.raises(
-        UnsupportedError, match=r"(?s)Relu with the attribute new.*Unique.*bfloat16"
+        UnsupportedError, match=r"(?s)Relu with the attribute new.*Unique.*NonZero.*bfloat16"
     ):
         run(proto(graph))
     with pytest.raises(UnsupportedError, match="opset 99"):

@@ -95,9 +95,8 @@ class OnnxModel(Model):
                 with scope.refusals.reading(side, declared.name):
                     check_type(declared.type)
         if scope.refusals.places:  # nothing can be read, but unknown operators can be named
-            nodes = self.nodes()
-            scope.unknown.update(name for node in nodes for name in node.input)
-            scope.walk(nodes)
+            scope.unknown.update(info.name for info in self.inputs)
+            scope.walk(self.nodes())
             scope.refusals.check(_ADVICE)
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ READERS: dict[str, dict[int, Reader]] = {}
 """By qualified operator name, then by the first opset in which the reader's meaning holds."""
 
 _KEEP_SCALES: set[Reader] = set()
+_FOLD_ONLY: set[Reader] = set()
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def keeps_scales(reader: F) -> F:
     move them pass the scale on, so that the model graph stays quantised from layer to layer.
     """
     _KEEP_SCALES.add(reader)
+    return reader
+
+
+def folds_only(reader: F) -> F:
+    """For an operator whose last operand decides the result's shape, and so must be a constant."""
+    _FOLD_ONLY.add(reader)
     return reader
 
 
@@ -108,6 +115,16 @@ def attribute_names(reader: Reader) -> list[str]:
     return [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "context"]
 
 
+def check_node(reader: Reader, computed: Sequence[bool], attributes: Iterable[str]) -> None:
+    """The refusals that need no operand, only whether each is computed at run time."""
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in _signature(reader).parameters.values())
+    for name in attributes:
+        honoured = name in attribute_names(reader) or (takes_any and name != "context")
+        support(honoured, f"the attribute {name}")
+    if reader in _FOLD_ONLY:
+        support(not any(computed[-1:]), "a result whose shape depends on the data")
+
+
 def call_reader(
     reader: Reader,
     context: Context,
@@ -115,15 +132,12 @@ def call_reader(
     attributes: Mapping[str, Any],
 ) -> Sequence[Value]:
     """Check a node's operands and attributes against the signature of `reader`, and call it."""
-    signature, honoured = _signature(reader), attribute_names(reader)
+    check_node(reader, [x is not None and x.data is None for x in operands], attributes)
+    signature = _signature(reader)
     parameters = signature.parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    for name, attribute in attributes.items():
-        if name in honoured:
-            fits = _has_type(attribute, parameters[name].annotation)
-            require(fits, f"its attribute {name} has the wrong type")
-        else:
-            support(takes_any and name != "context", f"the attribute {name}")
+    for name in attributes.keys() & parameters.keys():
+        fits = _has_type(attributes[name], parameters[name].annotation)
+        require(fits, f"its attribute {name} has the wrong type")
     if "context" in parameters:
         attributes = {**attributes, "context": context}
     operands = [x and _as_seen_by(reader, x) for x in operands]

@@ -24,7 +24,14 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.formats.model import Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import standard_body, standard_schema
-from samebits.formats.onnx.registry import Context, Reader, Subgraph, call_reader, find_reader
+from samebits.formats.onnx.registry import (
+    Context,
+    Reader,
+    Subgraph,
+    call_reader,
+    check_node,
+    find_reader,
+)
 from samebits.formats.onnx.structure import (
     domain_of,
     initializers,
@@ -94,6 +101,10 @@ class Scope:
                 with self.refusals.reading(kind, place):
                     self._read(node, reader)
                     continue
+            elif callable(reader):
+                with self.refusals.reading(kind, place):
+                    computed = [name in self.unknown for name in node.input]
+                    check_node(reader, computed, self._attributes(node.attribute))
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:

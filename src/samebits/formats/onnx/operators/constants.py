@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import require, support
+from samebits.errors import require
 from samebits.formats import arrays
 from samebits.formats.model import known, known_integers, normalized_axis
-from samebits.formats.onnx.registry import Floats, keeps_scales, reads
+from samebits.formats.onnx.registry import Floats, folds_only, keeps_scales, reads
 from samebits.formats.onnx.tensors import dtype_of
-from samebits.ir import Array, DType, Shape, TensorType, Value, constant
+from samebits.ir import DType, Shape, TensorType, Value, constant
 
 
 @reads("Constant")
@@ -70,20 +70,16 @@ def range_node(
     return constant(first + step * np.arange(count), start.dtype)
 
 
-def _constant_only(x: Value) -> Array:
-    """Exporters spell some constants with operators whose result's shape depends on values."""
-    support(x.data is not None, "a result whose shape depends on the data")
-    return known(x, "an operand")
-
-
 @reads("NonZero")
+@folds_only
 def non_zero(x: Value) -> Value:
-    return constant(np.nonzero(np.atleast_1d(_constant_only(x))), DType.INT64)
+    return constant(np.nonzero(np.atleast_1d(known(x, "an operand"))), DType.INT64)
 
 
 @reads("Compress")
+@folds_only
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    positions = constant(np.flatnonzero(_constant_only(condition)))
+    positions = constant(np.flatnonzero(known(condition, "a condition")))
     if axis is None:
         return arrays.gather(tosa.reshape(x, (x.type.size,)), positions, 0)
     return arrays.gather(x, positions, normalized_axis(axis, x.rank))
