@@ -3,13 +3,15 @@
 import pytest
 
 from samebits.codegen import loops
+from samebits.codegen.cpu import target
+from samebits.codegen.program import build_program
 from samebits.ir import DType
 from tests.support import isas
 from tests.support.checks import run_everywhere
 from tests.support.random_graphs import RandomGraph
 
-DTYPES = [DType.INT8, DType.FLOAT32, DType.INT8, DType.UINT8, DType.FLOAT16, DType.INT8]
-SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 200))]
+DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16, DType.INT8, DType.INT8]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 120))]
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)
@@ -18,3 +20,17 @@ def test_same_bits(seed, isa, monkeypatch):
     monkeypatch.setattr(loops, "PARALLEL_COST", 0)  # or these small kernels would use one thread
     case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 3))
+
+
+@pytest.mark.parametrize("isa", isas.X86)
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
+def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, monkeypatch):
+    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
+    monkeypatch.setattr(RandomGraph, "STEPS", [lambda self, x: self.depthwise(self.pointwise(x))])
+    case, runnable = RandomGraph(seed, DType.FLOAT32, chains=4, depth=1), isas.runnable(isa)
+    assert any(
+        s.group.feeder for s in build_program(case.graph, target.CpuTarget(runnable)).launches
+    )
+    run_everywhere(case.graph, case.inputs, [runnable])

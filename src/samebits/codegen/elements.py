@@ -137,7 +137,7 @@ def _reverse(op: tosa.Reverse, tensors: Elements, node: Node, at: Position) -> E
 def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | float) -> Expr:
     """`fill` outside the tensor. The load itself is clamped, since both sides are computed."""
     fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
-    if not x.type.size:
+    if not x.type.size or any(i.high < 0 or i.low >= size for i, size in zip(at, x.shape)):
         return fill
     inside = const(True, DType.BOOL)
     for index, size in zip(at, x.shape):

@@ -26,15 +26,21 @@ class Group:
     root: Node
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
+    sole_reader: Node | None = None  # the one node that needs the result, if that is so
+    feeder: Group | None = None  # makes the anchor's input inside this kernel, never storing it
     in_place: bool = False  # the result shares its memory with the root's first operand
 
     @property
+    def all_nodes(self) -> list[Node]:
+        return [*(self.feeder.nodes if self.feeder else ()), *self.nodes]
+
+    @property
     def sources(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for node in self.nodes for name in node.sources))
+        return tuple(dict.fromkeys(name for node in self.all_nodes for name in node.sources))
 
     @property
     def title(self) -> str:
-        return "+".join(dict.fromkeys(node.op.name for node in self.nodes))
+        return "+".join(dict.fromkeys(node.op.name for node in self.all_nodes))
 
 
 def is_loop_free(node: Node) -> bool:
@@ -75,6 +81,8 @@ class _Fusion:
         if group is None or not self.joins(node, group):
             group = Group(node, anchor=node if node in self.anchors else None)
             self.in_step.add(node)
+            if self.results.isdisjoint(node.outputs) and len(self.readers[node.outputs[0]]) == 1:
+                (group.sole_reader,) = self.readers[node.outputs[0]]
         group.nodes.insert(0, node)
         self.group_of[node] = group
         return group

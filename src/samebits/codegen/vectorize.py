@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from samebits.codegen.index import Computed, Counter, Index
+from samebits.codegen.index import Computed, Counter, Derived, Index
 from samebits.codegen.loops import (
     Assign,
     Buffer,
@@ -122,6 +122,8 @@ class _Widening:
 
     def offsets(self, index: Index, lanes: range) -> list[int] | None:
         """How far each of the lanes' indices lies from that of lane 0, if that is constant."""
+        if not any(isinstance(a, Derived) and self.lane in a.operand.atoms for a, _ in index.terms):
+            return [dict(index.terms).get(self.lane, 0) * lane for lane in lanes]
         base = self.at(index, 0)
         steps = [self.at(index, lane) - base for lane in lanes]
         return None if any(step.terms for step in steps) else [step.offset for step in steps]

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
-from samebits.codegen.cpu.dots import Dot
+from samebits.codegen.cpu.dots import FLOATS, Dot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.codegen.loops import Buffer, Builder, Kernel, aligned
 from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, const
 
@@ -30,8 +30,13 @@ _CACHED_WEIGHTS = 128 << 10
 _LATENCY = 4  # cycles from one dot instruction to the next on the same sum
 
 
-def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tuple[int, int]:
-    """The pixels and the vectors of channels in a tile, by an estimate of the cycles."""
+def choose_tile(
+    isa: Isa, dot: Dot, width: int, channels: int, steps: int, choices: Iterable[int] = ()
+) -> tuple[int, int]:
+    """The pixels and the vectors of channels in a tile, by an estimate of the cycles.
+
+    `choices` limits the vectors.
+    """
     needed = ceil_div(channels, isa.lanes)
 
     def cycles(pixels: int, vectors: int) -> float:
@@ -44,14 +49,16 @@ def choose_tile(isa: Isa, dot: Dot, width: int, channels: int, steps: int) -> tu
             needed // vectors * block(vectors) + block(needed % vectors)
         )
 
-    tiles = itertools.product(range(1, min(width, 14) + 1), range(1, min(needed, 8) + 1))
+    tiles = itertools.product(range(1, min(width, 14) + 1), choices or range(1, min(needed, 8) + 1))
     fitting = [(p, n) for p, n in tiles if dot.fits(p, n, isa.registers)]
     return min(fitting, key=lambda tile: cycles(*tile))
 
 
 class DenseKernel(TiledKernel):
-    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
-        super().__init__(group, isa, filter, dot)
+    def __init__(
+        self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
+    ):
+        super().__init__(group, isa, filter, dot, builder)
         window, self.channels = filter.window, self.x.shape[-1]
         self.kernel_size = (1, 1) if filter.weights is None else filter.weights.shape[1:3]
         self.outputs = self.output.shape[-1] // filter.groups
@@ -68,9 +75,7 @@ class DenseKernel(TiledKernel):
         )
         self.steps = ceil_div(self.run_length, dot.group)
         self.dot = dot = dot.for_tiles(isa, self.steps, self.width)
-        self.pixels, vectors = choose_tile(
-            isa, dot, self.width, self.outputs, math.prod(self.runs) * self.steps
-        )
+        self.pixels, vectors = self.tile_size()
         self.block_size = vectors * isa.lanes
         self.block_count = ceil_div(self.outputs, self.block_size)
         self.tiles = ceil_div(self.width, self.pixels)
@@ -83,6 +88,10 @@ class DenseKernel(TiledKernel):
             (_LARGE_BAND_BYTES if large else _BAND_BYTES) // dot.staged.size // self.channels
         )
         self.staged_width = 0 if self.pointwise else self.x.shape[2] + sum(window.padding[1])
+
+    def tile_size(self) -> tuple[int, int]:
+        steps = math.prod(self.runs) * self.steps
+        return choose_tile(self.isa, self.dot, self.width, self.outputs, steps)
 
     def _packed_weights(self) -> Array:
         """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
@@ -97,10 +106,16 @@ class DenseKernel(TiledKernel):
             [g[at : at + self.block_size].T.ravel() for g in lanes for at in starts]
         )
 
+    @property
+    def cost(self) -> float:
+        return self.output.type.size * (math.prod(self.runs) * self.steps / 2 + 4) / self.isa.lanes
+
     def build(self) -> Kernel:
-        self._row_of_pixels() if self.pointwise else self._rows_of_windows()
-        sums = self.node.output.type.size * math.prod(self.runs) * self.steps
-        self.builder.kernel.cost = (sums / 2 + 4 * self.output.type.size) / self.isa.lanes
+        if self.pointwise:
+            self._row_of_pixels()
+        else:
+            self._rows_of_windows()
+        self.builder.kernel.cost = self.cost
         return self.builder.kernel
 
     def _items(
@@ -241,3 +256,34 @@ class DenseKernel(TiledKernel):
             return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
 
         self.finish(count, totals, place)
+
+
+class RowFeeder(DenseKernel):
+    """A pointwise float convolution that hands single rows to another kernel's scratch memory."""
+
+    def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int):
+        filter = Filter.of(group.anchor) if group.anchor else None
+        assert filter is not None
+        self.wanted_vectors = vectors
+        super().__init__(group, isa, filter, FLOATS, builder)
+
+    def tile_size(self) -> tuple[int, int]:
+        sizes = self.output.shape[2], self.outputs, self.steps
+        return choose_tile(self.isa, self.dot, *sizes, choices=[self.wanted_vectors])
+
+    def put(self, at: Position, value: Expr) -> None:
+        self.receive(at, value)
+
+    def row(
+        self,
+        image: Index,
+        y: Index,
+        block: Index,
+        count: int,
+        receive: Callable[[Position, Expr], None],
+    ) -> None:
+        self.receive, width, source = receive, self.output.shape[2], self.builder.tensor(self.x)
+        with self.builder.loop(ceil_div(width, self.pixels), unroll=False) as tile:
+            corner = image, y, (tile * self.pixels).at_most(width - self.pixels)
+            pixel = flatten(corner, self.output.shape[:-1])
+            self._tile(source, pixel * self.channels, image, pixel, Index(), block, count, corner)

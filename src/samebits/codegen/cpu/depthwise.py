@@ -14,6 +14,7 @@ import operator
 
 import numpy as np
 
+from samebits.codegen.cpu.dense import RowFeeder
 from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
@@ -28,6 +29,7 @@ from samebits.numerics.scalar import Expr, const
 
 _BAND_BYTES = 96 << 10  # of input, which every block of channels passes over in turn
 _MIN_BAND_ROWS = 14  # rows at the edge of a band are staged twice
+_RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
 _UNROLLED_TAPS = 9
 
 
@@ -52,7 +54,8 @@ class DepthwiseKernel(TiledKernel):
             (self.width - 1) * self.per_pixel + (self.tap_groups - 1) * self.per_group + 1
         )
 
-        vectors = 2 if dot.staged.is_float and isa.registers < 32 else 4
+        crowded = 4 * lanes * self.columns * self.span * dot.lane.size > _RING_BYTES
+        vectors = 2 if crowded or (dot.staged.is_float and isa.registers < 32) else 4
         self.block_size = min(vectors * lanes, self.channels)
         fitting = range(1, min(vectors * lanes // self.block_size, self.width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % lanes == 0), default=1)
@@ -68,11 +71,15 @@ class DepthwiseKernel(TiledKernel):
             self.start = np.tile(self.start, self.fold)
         self.row_size = aligned(self.columns * self.block_size, lanes)
         self.ring = self.builder.scratch(dot.lane, self.span * self.row_size + lanes)
+        self.feeder = group.feeder and RowFeeder(
+            group.feeder, isa, self.builder, ceil_div(self.block_size, lanes)
+        )
 
     def build(self) -> Kernel:
         b, down = self.builder, self.filter.window.stride[0]
         row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down
-        bands = ceil_div(self.height, max(_BAND_BYTES // row_bytes, _MIN_BAND_ROWS))
+        fewest = _MIN_BAND_ROWS * (3 if self.feeder else 1)
+        bands = ceil_div(self.height, max(_BAND_BYTES // row_bytes, fewest))
         rows = ceil_div(self.height, bands)
         shape = self.x.shape[0], bands, ceil_div(self.channels, self.block_size)
         with b.work(math.prod(shape)) as item:
@@ -83,7 +90,7 @@ class DepthwiseKernel(TiledKernel):
                     y = (band * rows + row).at_most(self.height - 1)
                     kept = row.at_most(1) * max(self.span - down, 0)  # rows already in the ring
                     with b.loop(self.span, kept, unroll=False) as new:
-                        self._stage(image, y * down + new, first, count)
+                        self._stage(image, y * down + new, block_here, count)
                     with b.loop(ceil_div(self.width, self.tile * self.fold), unroll=False) as tile:
                         x = (tile * self.tile * self.fold).at_most(
                             self.width - self.tile * self.fold
@@ -97,13 +104,15 @@ class DepthwiseKernel(TiledKernel):
         b.kernel.cost = (
             self.output.type.size * (self.kernel_height * self.tap_groups + 4) / self.isa.lanes
         )
+        b.kernel.cost += self.feeder.cost if self.feeder else 0
         return b.kernel
 
-    def _stage(self, image: Index, padded_row: Index, first: Index, count: int) -> None:
+    def _stage(self, image: Index, padded_row: Index, block: Index, count: int) -> None:
         b, dot, window = self.builder, self.dot, self.filter.window
         (top, _), (left, _) = window.padding
         _, height, width, inputs = self.x.shape
         y, start = padded_row - top, padded_row % self.span * self.row_size
+        first = block * self.block_size
         taps = [
             min(tap, self.kernel_width - 1) * window.dilation[1] - left for tap in range(dot.group)
         ]
@@ -116,11 +125,17 @@ class DepthwiseKernel(TiledKernel):
             ]
             b.store(self.ring, start + column * self.block_size + at[1], self._lane_of(values))
 
+        def receive(at: Position, value: Expr) -> None:
+            b.store(self.ring, start + (at[2] + left) * self.block_size + at[3] - first, value)
+
         # The columns in the middle need no test for padding.
         inner = ceil_div(-taps[0], self.column_step), (width - 1 - taps[-1]) // self.column_step + 1
         edges = sorted({0, self.columns, *(min(max(edge, 0), self.columns) for edge in inner)})
         with b.when(y.inside(height)):
             for low, high in itertools.pairwise(edges):
+                if self.feeder and low == left:
+                    self.feeder.row(image, y.clamped(height), block, count, receive)
+                    continue
                 sweep(
                     self.vectors,
                     (high - low, count),

@@ -23,6 +23,7 @@ from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Node, Shape
 from samebits.tosa.reduction import PARTIALS
 
+_UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
 _REUSED = 100  # pixels; weights that serve fewer cost more to fetch wide than to widen
 
 
@@ -38,6 +39,16 @@ class CpuTarget(Target):
         if isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
             return True
         return isinstance(producer.op, tosa.Slice)
+
+    def ordered(self, groups: list[Group]) -> list[Group]:
+        producers = {group.root.outputs[0]: group for group in groups}
+        has_float_vectors = f"sb_fma_f32x{self.isa.lanes}" in self.isa.natives
+        for group in groups if has_float_vectors else ():
+            feeder = producers.get(group.anchor.inputs[0]) if group.anchor else None
+            if feeder and _can_feed(feeder, group):
+                group.feeder = feeder
+        absorbed = {group.feeder for group in groups}
+        return [group for group in groups if group not in absorbed]
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
         if not has_element(group.root):
@@ -89,6 +100,27 @@ class CpuTarget(Target):
             operations(group) * math.prod(shape) / output.type.size / self.isa.lanes
         )
         return builder.kernel
+
+
+def _can_feed(feeder: Group, group: Group) -> bool:
+    """A pointwise float convolution whose large result only a depthwise one reads."""
+    first, second = feeder.anchor, group.anchor
+    if not (first and second and feeder.sole_reader is second):
+        return False
+    if not (isinstance(first.op, tosa.Conv) and isinstance(second.op, tosa.DepthwiseConv)):
+        return False
+    (x, weights, _), between = first.inputs, second.inputs[0]
+    return (
+        x.dtype is between.dtype is DType.FLOAT32
+        and between.type.nbytes >= _UNCACHED_BYTES
+        and first.op == tosa.Conv()
+        and weights.shape[1:3] == (1, 1)
+        and x.node not in feeder.nodes
+        and second.op.window.dilation[1] == second.inputs[1].shape[3] == 1
+        and second.inputs[1].shape[1] > 1
+        and between.shape[3] > 1
+        and all(Filter.of(node) for node in (first, second))
+    )
 
 
 def _boxes(group: Group) -> Iterator[tuple[Shape, Shape]]:

@@ -79,10 +79,12 @@ class Filter:
 class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
 
-    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
+    def __init__(
+        self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
+    ):
         assert group.anchor is not None
         self.isa, self.filter, self.dot, self.node = isa, filter, dot, group.anchor
-        self.builder = Builder()
+        self.builder = builder or Builder()
         self.tensors = Elements(self.builder, group)
         self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.natives)
         self.x, self.output = self.node.inputs[0], group.root.output
@@ -96,6 +98,9 @@ class TiledKernel:
                 self.start, self.late_bias = self.start + filter.bias, None
                 self.bounds = accumulator_bounds(self.node)
             self.start = self.start.astype(np.int32)
+
+    def put(self, at: Position, value: Expr) -> None:
+        self.builder.store(self.builder.tensor(self.output), flatten(at, self.output.shape), value)
 
     def initial(self, channel: Index) -> Expr:
         if self.start is None:
@@ -141,8 +146,7 @@ class TiledKernel:
             total = total if dtype.is_float else total.cast(dtype)
             if self.late_bias is not None:
                 total += self.tensors.constant(self.late_bias, at[-1:]).cast(total.dtype)
-            value = self.tensors.result(at, total.cast(dtype))
-            b.store(b.tensor(self.output), flatten(at, self.output.shape), value)
+            self.put(at, self.tensors.result(at, total.cast(dtype)))
 
         with b.aside() as probe:
             store(Index(), Index())
