@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.chart import chart
 from samebits import SamebitsError
 from samebits.benchmark.measure import measure
 from samebits.cli.display import duration
@@ -54,6 +55,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--json", type=Path, help="also write every measurement here")
+    parser.add_argument("--chart", type=Path, help="draw the int8 and float sets here, as SVG")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     paths = corpus_models()
@@ -62,9 +64,9 @@ def main() -> None:
     sets = SETS | {"others": [name for name in paths if not any(name in s for s in SETS.values())]}
 
     print("| Model | samebits | Fastest peer | Its time | Ratio |\n|---|--:|---|--:|--:|")
-    results = {}
+    results, charted = {}, {}
     for wanted in arguments.models or sets:
-        ratios = []
+        ratios = {}
         for name in sets.get(wanted, [wanted]):
             try:
                 case = prepared(name, paths.get(name, Path(name)))
@@ -72,7 +74,7 @@ def main() -> None:
                     *case, threads=arguments.threads, versus=True, seconds=arguments.seconds
                 )
             except SamebitsError as error:
-                print(f"| `{name}` | {str(error).splitlines()[0]} | | | |", flush=True)
+                print(f"| `{Path(name).stem}` | {str(error).splitlines()[0]} | | | |", flush=True)
                 continue
             peer, results[name] = found.fastest_peer, asdict(found)
             rival = (
@@ -80,11 +82,14 @@ def main() -> None:
                 if peer
                 else "none | |"
             )
-            print(f"| `{name}` | {duration(found.seconds)} | {rival} |", flush=True)
-            ratios += [peer.ratio] if peer else []
+            print(f"| `{Path(name).stem}` | {duration(found.seconds)} | {rival} |", flush=True)
+            ratios |= {name: peer.ratio} if peer else {}
         if len(ratios) > 1:
-            mean = statistics.geometric_mean(ratios)
+            mean = statistics.geometric_mean(ratios.values())
             print(f"| **{wanted}, geometric mean** | | | | **{mean:.2f}×** |")
+        charted |= {wanted: ratios} if wanted in SETS else {}
+    if arguments.chart:
+        arguments.chart.write_text(chart(charted))
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
 

@@ -1,0 +1,83 @@
+"""What threads, batches and start-up cost."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+
+import numpy as np
+
+from benchmarks.corpus import SETS, corpus_models, prepared
+from samebits import Session
+from samebits.benchmark.timing import interleaved_medians
+from samebits.cli.display import duration
+
+START_UP = """
+import sys, time
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+start = time.perf_counter()
+import samebits
+imported = time.perf_counter()
+session = samebits.Session(sys.argv[1])
+opened, before = time.perf_counter(), resident()
+import numpy
+sessions = [samebits.Session(sys.argv[1]) for _ in range(4)]
+for each in sessions:
+    each.run({x.name: numpy.zeros(x.shape, x.dtype) for x in each.inputs})
+print(imported - start, opened - imported, (resident() - before) / 4, session._current._arena.size)
+"""
+
+
+def threads() -> None:
+    print("| Model | One thread | Two | Speed-up |\n|---|--:|--:|--:|")
+    for name in (name for names in SETS.values() for name in names):
+        source, inputs, constants = prepared(name, corpus_models()[name])
+        sessions = [Session(source, threads=n, constants=constants) for n in (1, 2)]
+        one, two = interleaved_medians([functools.partial(s.run, inputs) for s in sessions], 2)
+        print(f"| `{name}` | {duration(one)} | {duration(two)} | {one / two:.2f}× |", flush=True)
+    time.sleep(0.01)
+    before = time.process_time()
+    time.sleep(1)
+    print(f"\nIdle for a second, the process uses {duration(time.process_time() - before)} of CPU.")
+
+
+def batches() -> None:
+    for name in ("kws_int8", "vww_int8", "resnet8_float", "yunet_n_dynamic"):
+        source, inputs, _ = prepared(name, corpus_models()[name])
+        batch = {key: np.repeat(x, 10, axis=0) for key, x in inputs.items()}
+        calls = [functools.partial(Session(source, threads=1).run, x) for x in (inputs, batch)]
+        one, ten = interleaved_medians(calls, 2)
+        print(f"{name}: batch 10 takes {ten / one:.1f} times as long as batch 1")
+
+
+def start_up() -> None:
+    for name in ("mobilenet_v2_224_int8", "mobilenet_v2_224_qdq_int8", "mobilenet_v2_224_float"):
+        path = corpus_models()[name]
+        with tempfile.TemporaryDirectory() as cache:
+            command, env = (
+                [sys.executable, "-c", START_UP, path],
+                os.environ | {"SAMEBITS_CACHE": cache},
+            )
+            cold, warm = (
+                list(map(float, subprocess.check_output(command, env=env).split())) for _ in "12"
+            )
+        print(
+            f"{name}: import {duration(warm[0])}, cold {duration(cold[1])}, cached {duration(warm[1])}; "
+            f"a session holds its arena and {(warm[2] - warm[3]) / path.stat().st_size:.2f} times its file"
+        )
+
+
+if __name__ == "__main__":
+    parts = {"threads": threads, "batches": batches, "start-up": start_up}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    warnings.simplefilter("ignore")
+    for part in parser.parse_args().parts or parts:
+        parts[part]()
