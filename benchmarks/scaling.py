@@ -68,10 +68,9 @@ def start_up() -> None:
             cold, warm = (
                 list(map(float, subprocess.check_output(command, env=env).split())) for _ in "12"
             )
-        print(
-            f"{name}: import {duration(warm[0])}, cold {duration(cold[1])}, cached {duration(warm[1])}; "
-            f"a session holds its arena and {(warm[2] - warm[3]) / path.stat().st_size:.2f} times its file"
-        )
+        times = f"import {duration(warm[0])}, cold {duration(cold[1])}, cached {duration(warm[1])}"
+        held = (warm[2] - warm[3]) / path.stat().st_size
+        print(f"{name}: {times}; a session holds its arena and {held:.2f} times its file")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,12 @@ from samebits.errors import (
 )
 
 if TYPE_CHECKING:
+    from samebits.calibration import quantize
     from samebits.conversion import VerificationError, convert
     from samebits.diagnose import check, diff
+    from samebits.evaluation import evaluate
     from samebits.formats.onnx.custom import custom_operator
+    from samebits.inputs.images import Preprocessing
     from samebits.session import Session
 
 __version__ = "0.1.0"
@@ -23,6 +26,7 @@ __all__ = [
     "BackendError",
     "InputError",
     "InvalidModelError",
+    "Preprocessing",
     "SamebitsError",
     "SamebitsWarning",
     "Session",
@@ -32,12 +36,17 @@ __all__ = [
     "convert",
     "custom_operator",
     "diff",
+    "evaluate",
+    "quantize",
 ]
 
 # Where each name lives. They are imported on first use, which keeps `import samebits` quick.
 _HOMES = {
     "Session": "session",
     "VerificationError": "conversion",
+    "Preprocessing": "inputs.images",
+    "evaluate": "evaluation",
+    "quantize": "calibration",
     "check": "diagnose",
     "diff": "diagnose",
     "convert": "conversion",
