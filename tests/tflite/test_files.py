@@ -110,6 +110,14 @@ def test_a_wrong_bias_scale_is_ignored_as_the_runtimes_do_and_stays_visible():
     assert bias.quantization.scales == tuple(SCALES)
 
 
+def test_an_uncalibrated_scale_saturates():
+    x, y = tensor("int8", [3], 0.1), tensor("int8", [3], 3e-35, 5)
+    (found,) = ours(
+        tflite_model(op("MUL", [x, const(np.int8([1]), 0.1)], y)), [{"t0": np.int8([-1, 0, 1])}]
+    )
+    assert found.tolist() == [-128, 5, 127]
+
+
 def test_an_output_may_be_listed_twice_or_be_an_input():
     x, y = f(3), f(3)
     model = tflite_model(op("NEG", [x], y), outputs=[y, x, y])

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from samebits import tosa
 from samebits.ir import DType, Op, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rescale
+from samebits.layers.scaling import centred, scaled
 from samebits.numerics.profiles import Profile
-from samebits.numerics.rounding import fixed_point
 
 RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "equal": tosa.equal,
@@ -40,7 +39,6 @@ class Comparison(Layer):
 
     def lower(self, profile: Profile, a: Value, b: Value) -> Value:
         def in_256ths(x: Value) -> Value:
-            fixed = fixed_point(quantization_of(x).scale)
-            return rescale(tosa.mul(centred(x), 256), fixed, DType.INT32, double_round=True)
+            return scaled(tosa.mul(centred(x), 256), profile.rescale, quantization_of(x).scale)
 
         return RELATIONS[self.relation](in_256ths(a), in_256ths(b))

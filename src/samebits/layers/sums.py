@@ -10,17 +10,12 @@ from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rescale
+from samebits.layers.scaling import centred, reduced_to_16_bits, scaled
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import fixed_point
 
 _MAX_FACTORS = 256  # each becomes an operator
-
-
-def _to_output(total: Value, scale: float, output: Quantization) -> Value:
-    fixed = fixed_point(scale / output.scale)
-    return rescale(total, fixed, output.dtype, 0, output.zero_point, double_round=True)
 
 
 @dataclass(frozen=True)
@@ -40,22 +35,24 @@ class Sum(_Reduction):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         total = tosa.reduce("SUM", centred(x), self.axes)
-        return _to_output(total, quantization_of(x).scale, self.stored)
+        return scaled(
+            total, profile.rescale, quantization_of(x).scale / self.stored.scale, self.stored
+        )
 
 
 @dataclass(frozen=True)
-class Product(_Reduction):
+class ReducedProduct(_Reduction):
     """Each of the `n` factors is followed by the `n`th root of the whole change of scale."""
 
     def lower(self, profile: Profile, x: Value) -> Value:
         count = math.prod(x.shape[axis] for axis in self.axes)
         support(0 < count <= _MAX_FACTORS, f"a quantised product of {count} factors")
         root = tables.exp(tables.log(self.stored.scale) / count)
-        multiplier, shift = map(int, fixed_point(quantization_of(x).scale / root))
-        multiplier, shift = min((multiplier + 2**15) >> 16, 2**15 - 1), shift - 16
+        ratio = quantization_of(x).scale / root
+        multiplier, shift = map(int, reduced_to_16_bits(*fixed_point(ratio)))
         require(shift > 7, "the output's scale is too small")
 
-        def scaled(product: Value) -> Value:
+        def by_root(product: Value) -> Value:
             shifted = tosa.ArithmeticRightShift(round=True)(tosa.mul(product, multiplier), shift)
             return tosa.cast(tosa.cast(shifted, DType.INT32), DType.INT64)
 
@@ -63,23 +60,22 @@ class Product(_Reduction):
         factors = tosa.transpose(tosa.cast(centred(x), DType.INT64), [*self.axes, *kept])
         factors = tosa.reshape(factors, (count, -1))
         rows = (tosa.slice_axis(factors, 0, at, at + 1) for at in range(count))
-        product = reduce(lambda a, b: scaled(tosa.mul(a, b)), rows)
-        steps = tosa.add(scaled(product), self.stored.zero_point)
+        product = reduce(lambda a, b: by_root(tosa.mul(a, b)), rows)
+        steps = tosa.add(by_root(product), self.stored.zero_point)
         dtype = self.stored.dtype
         y = tosa.cast(tosa.Clamp(dtype.min, dtype.max)(steps), dtype)
         return tosa.reshape(y, self.infer(x.type).shape)
 
 
-def _fine_sum(total: Value, x: Value, output: Quantization) -> Value:
+def _fine_sum(profile: Profile, total: Value, x: Value, output: Quantization) -> Value:
     """A sum of centred values of `x` at the output's scale, rounded as TFLite's ADD rounds.
 
     That gives it 19 bits of fraction first. TFLite's sum then overflows at 4096, and this does not.
     """
-    scale = quantization_of(x).scale
-    fine = _to_output(tosa.mul(total, 1 << 19), scale / 2**19, output)
-    return tosa.select(
-        tosa.greater(tosa.absolute(total), 4095), _to_output(total, scale, output), fine
-    )
+    ratio = quantization_of(x).scale / output.scale
+    fine = scaled(tosa.mul(total, 1 << 19), profile.rescale, ratio / 2**19, output)
+    coarse = scaled(total, profile.rescale, ratio, output)
+    return tosa.select(tosa.greater(tosa.absolute(total), 4095), coarse, fine)
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,9 @@ class AddN(Layer):
         return self
 
     def lower(self, profile: Profile, *operands: Value) -> Value:
-        return _fine_sum(reduce(tosa.add, map(centred, operands)), operands[0], self.stored)
+        return _fine_sum(
+            profile, reduce(tosa.add, map(centred, operands)), operands[0], self.stored
+        )
 
 
 @dataclass(frozen=True)
@@ -108,4 +106,4 @@ class CumulativeSum(Layer):
         return replace(self, axis=perm[self.axis])
 
     def lower(self, profile: Profile, x: Value) -> Value:
-        return _fine_sum(tosa.CumSum(self.axis)(centred(x)), x, self.stored)
+        return _fine_sum(profile, tosa.CumSum(self.axis)(centred(x)), x, self.stored)

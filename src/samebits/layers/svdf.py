@@ -54,7 +54,7 @@ class Svdf(Activated):
             pixels, kernel = (tosa.reshape(v, (-1, 1, 1, x.shape[1])) for v in (x, features))
             total, q = convolve(pixels, kernel, zeros, Window()), quantization_of(state)
             # The kernel saturates before it adds the zero point, and then wraps.
-            newest = _scaled(total, x, features, Quantization.of(q.dtype, q.scale))
+            newest = _scaled(profile, total, x, features, Quantization.of(q.dtype, q.scale))
             newest = tosa.add(newest, q.zero_point) if q.zero_point else newest
         else:
             newest = FullyConnected(self.asymmetric).lower(profile, x, features, zeros)
@@ -69,10 +69,15 @@ class Svdf(Activated):
         total = tosa.Reduce("SUM", 2)(tosa.reshape(products, (batch, -1, self.rank * memory)))
         y = tosa.add(tosa.reshape(total, (batch, -1)), tosa.annotate(bias, None))
         if self.output:
-            return [_scaled(y, state, times, self.stored), tosa.reshape(history, state.shape)]
+            return [
+                _scaled(profile, y, state, times, self.stored),
+                tosa.reshape(history, state.shape),
+            ]
         return [activate(y, self.activation, None, profile), tosa.reshape(history, state.shape)]
 
 
-def _scaled(total: Value, a: Value, b: Value, output: Quantization) -> Value:
-    ratio = scale_ratio("fp32", quantization_of(a).scale, quantization_of(b).scale, output.scale)
-    return scaled(total, "double", ratio, output)
+def _scaled(profile: Profile, total: Value, a: Value, b: Value, output: Quantization) -> Value:
+    ratio = scale_ratio(
+        profile.rescale, quantization_of(a).scale, quantization_of(b).scale, output.scale
+    )
+    return scaled(total, profile.rescale, ratio, output)

@@ -13,6 +13,8 @@ from samebits.ir import Array, DType, Quantization, TensorType, Value
 
 _PACKED = {"INT4": (DType.INT8, 4), "INT2": (DType.INT8, 2), "UINT4": (DType.UINT8, 4)}
 """Types with several elements to a byte: what kernels unpack them to, and their bits."""
+NO_SCALE = np.finfo(np.float32).tiny
+"""Stands for the scale zero, which converters give to a tensor or a channel of zeros."""
 
 
 def is_packed(tensor: Any) -> bool:
@@ -30,8 +32,7 @@ def tensor_type(tensor: Any) -> TensorType:
     # Old converters gave a depthwise bias the axis of its weights.
     axis = 0 if len(shape) == 1 else q.quantizedDimension
     zero_point = 0 if q.zeroPoint is None or not len(q.zeroPoint) else q.zeroPoint
-    # A channel of zeros may have the scale zero. The smallest scale has the same effect.
-    scale = np.where(q.scale == 0, np.finfo(np.float32).tiny, q.scale)
+    scale = np.where(q.scale == 0, NO_SCALE, q.scale)
     return TensorType(dtype, shape, Quantization.of(dtype, scale, zero_point, axis))
 
 

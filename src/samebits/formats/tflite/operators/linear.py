@@ -12,6 +12,7 @@ from samebits.errors import require, support
 from samebits.formats.model import known_integers
 from samebits.formats.tflite.call import Call, reads
 from samebits.formats.tflite.schema import schema
+from samebits.formats.tflite.tensors import NO_SCALE
 from samebits.ir import DType, Quantization, Shape, Value
 from samebits.tosa import Window
 
@@ -55,7 +56,7 @@ def _bias(call: Call, x: Value, weights: Value, bias: Value | None) -> Value:
         return layers.Quantize(output=Quantization.of(DType.INT32, steps, 0, 0))(bias)
     declared = bias.quantization.scales if bias.quantization else steps
     comparable = 1 in (len(declared), len(steps)) or len(declared) == len(steps)
-    if comparable and not np.allclose(declared, steps, _SAME_SCALE, np.finfo(np.float32).tiny):
+    if comparable and not np.allclose(declared, steps, _SAME_SCALE, NO_SCALE):
         call.notice(
             f"the bias of {call.name!r} declares a scale that is not its input's scale times "
             "its weights'. TFLite runtimes ignore that scale, and so does samebits."

@@ -14,7 +14,7 @@ from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.elementwise import notice_micros_offset
 from samebits.ir import DType, Value
 from samebits.layers.row_functions import L2Normalization, LogSoftmax
-from samebits.layers.sums import CumulativeSum, Product, Sum
+from samebits.layers.sums import CumulativeSum, ReducedProduct, Sum
 from samebits.tosa.reduction import Reduction
 
 
@@ -25,7 +25,7 @@ def _reduce(kind: Reduction | None, call: Call, x: Value, axes: Value) -> Value:
     if kind is None:
         y = layers.Mean(reduced, output=call.output)(x)
     elif call.output and kind in ("SUM", "PRODUCT"):
-        y = (Sum if kind == "SUM" else Product)(reduced, output=call.output)(x)
+        y = (Sum if kind == "SUM" else ReducedProduct)(reduced, output=call.output)(x)
     else:
         y = tosa.reduce(kind, tosa.annotate(x, None), reduced)
     if call.option("keepDims", False):
