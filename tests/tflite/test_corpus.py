@@ -37,6 +37,7 @@ LARGE = {
     "vww_int8": "micro",
 }
 HOMES = SMALL | LARGE
+QUICK = ("dtln_lstm_int8", "kws_int8", "mnist_lstm_float")
 
 
 def picture(info):
@@ -50,7 +51,8 @@ def picture(info):
 
 
 @pytest.mark.parametrize(
-    "name", [*SMALL, *(pytest.param(name, marks=pytest.mark.slow) for name in LARGE)]
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in HOMES],
 )
 def test_model_agrees_with_its_home_runtime(name):
     model = corpus.model(name).read_bytes()

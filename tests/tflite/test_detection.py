@@ -61,7 +61,7 @@ def test_detections_are_litert_s(form, options):
     assert not any(y[:, filled:].any() for y in found[:3])
 
 
-@pytest.mark.parametrize("regular", [False, True])
+@pytest.mark.parametrize("regular", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_compiled_detections_have_the_same_bits(regular):
     model = detector("uint8", use_regular_nms=regular, nms_score_threshold=0.9)
     runs = feeds(model, 2)

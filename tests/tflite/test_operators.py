@@ -238,7 +238,6 @@ add(LITERT, "GELU", [f(99)], f(99), "tanh", approximate=True)
 add(BOTH, "LEAKY_RELU", [f(99)], f(99), alpha=0.3)
 add(LITERT, "ATAN2", [f(99), f(99)], f(99))
 add(LITERT, "POW", [f(99), 3.0], f(99))
-add(BOTH, "SUB", [tensor("int16", [99], 0.0), t("int16", 99)], t("int16", 99), "scale zero")
 add(BOTH, "ADD_N", [f(9), f(9), f(9)], f(9))
 add(
     MICRO,

@@ -14,7 +14,7 @@ from samebits.ir import Array, DType, Quantization, TensorType, Value
 _PACKED = {"INT4": (DType.INT8, 4), "INT2": (DType.INT8, 2), "UINT4": (DType.UINT8, 4)}
 """Types with several elements to a byte: what kernels unpack them to, and their bits."""
 NO_SCALE = np.finfo(np.float32).tiny
-"""Stands for the scale zero, which converters give to a tensor or a channel of zeros."""
+"""Stands for the scale zero, which converters give to a channel of zeros."""
 
 
 def is_packed(tensor: Any) -> bool:

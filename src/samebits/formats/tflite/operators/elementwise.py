@@ -11,8 +11,7 @@ from samebits.errors import require, support
 from samebits.formats import arrays
 from samebits.formats.model import known
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
-from samebits.formats.tflite.tensors import NO_SCALE
-from samebits.ir import DType, Op, Quantization, Value, constant
+from samebits.ir import DType, Op, Value, constant
 from samebits.layers.comparison import RELATIONS, Comparison
 from samebits.layers.sums import AddN
 from samebits.numerics.rounding import round_away
@@ -30,11 +29,6 @@ def _unary(function: str, call: Call, x: Value) -> Value:
 def _binary(function: str, call: Call, a: Value, b: Value) -> Value:
     call.consumed.add("potScaleInt16")  # only LiteRT reads it, and moves a rounding by it
     activation = call.activation() if function in ("add", "sub", "mul", "div") else layers.UNBOUNDED
-    if call.output and (a.quantization or b.quantization):
-        a, b = (
-            x if x.quantization else tosa.annotate(x, Quantization.of(x.dtype, NO_SCALE))
-            for x in (a, b)
-        )
     return layers.Binary(function, activation=activation, output=call.output)(
         *tosa.align_ranks(a, b)
     )
