@@ -1,6 +1,8 @@
+import ctypes
 import gc
 import logging
 import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +12,8 @@ import pytest
 
 import samebits
 from samebits import InputError, Session
+from samebits.backends.native import architecture
+from samebits.deploy.toolchain import build_host_library
 from samebits.session import MAX_SPECIALIZATIONS
 from tests.support.onnx_models import onnx_model
 
@@ -128,3 +132,32 @@ def test_sessions_leave_no_threads_or_mappings_behind():
     for _ in range(20):
         Session(LARGE, threads=3).run(LARGE_INPUT)
     assert held() == before
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_ctrl_c_stops_a_runaway_loop_and_the_session_lives_on(backend):
+    graph = """(int64 turns, float[1] x) => (float[1] y) {
+        y = Loop(turns, , x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+            on = Identity(go)  b = Neg(a) }> }"""
+    session = Session(onnx_model(graph), backend=backend)
+    assert session.run({"turns": 1, "x": floats(2)})["y"] == -2
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.run({"turns": 2**62, "x": floats(2)})
+    assert session.run({"turns": 3, "x": floats(5)})["y"] == -5
+
+
+@pytest.mark.skipif(architecture() != "x86_64", reason="sets x86's control register")
+def test_a_library_that_turned_on_flush_to_zero_changes_nothing(tmp_path):
+    (source := tmp_path / "flush.c").write_text("void set(int x) { __builtin_ia32_ldmxcsr(x); }")
+    build_host_library([source], [], tmp_path / "flush.so")
+    control, tiny = ctypes.CDLL(str(tmp_path / "flush.so")), LARGE_INPUT["x"] * np.float32(1e-41)
+    tiny[..., 4:, :] = 0  # denormals are slow
+    expected = Session(LARGE, threads=1).run({"x": tiny})["y"]
+    session = Session(LARGE, threads=2)
+    control.set(0x9FC0)
+    try:
+        found, flushed = session.run({"x": tiny})["y"], tiny * np.float32(0.5)
+    finally:
+        control.set(0x1F80)
+    assert not flushed.any() and expected.any() and found.tobytes() == expected.tobytes()

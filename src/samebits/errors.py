@@ -1,5 +1,7 @@
 """Everything that samebits raises or warns with."""
 
+OUT_OF_MEMORY = "there is not enough memory for this model. Try smaller inputs."
+
 
 class SamebitsError(Exception):
     """Base of every error that samebits raises on purpose."""
@@ -18,7 +20,7 @@ class InputError(SamebitsError):
 
 
 class BackendError(SamebitsError):
-    """A compiler, a device or an outside runtime failed."""
+    """A compiler, a device or an outside runtime failed, or memory ran out."""
 
 
 class SamebitsWarning(UserWarning):

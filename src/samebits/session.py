@@ -19,7 +19,7 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Executable
 from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
-from samebits.errors import InputError, SamebitsWarning
+from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning
 from samebits.formats.model import NeedsValuesError, RefusedError
 from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
 from samebits.ir import Array, Shape, TensorInfo
@@ -137,7 +137,10 @@ class Session:
                 executable, arrays = self._prepare(inputs)
             except RefusedError as refusal:
                 return self._run_split(self._fall_back(refusal), inputs)
-            outputs = executable.run(arrays)
+            try:
+                outputs = executable.run(arrays)
+            except MemoryError:
+                raise BackendError(OUT_OF_MEMORY) from None
         return {info.name: y for info, y in zip(executable.signature.outputs, outputs)}
 
     def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -204,8 +207,11 @@ class Session:
             if self._executables:
                 log.info("specialising the model again, for the shapes %s", shapes)
             copies = {name: x.copy() for name, x in frozen.items()}
-            recipe = self._source.recipe(shapes, self._constants | copies)
-            executable = self._backend(recipe, self._threads)
+            try:
+                recipe = self._source.recipe(shapes, self._constants | copies)
+                executable = self._backend(recipe, self._threads)
+            except MemoryError:
+                raise BackendError(OUT_OF_MEMORY) from None
             self._warn(executable.signature.notices)
         self._executables[key] = executable
         if len(self._executables) > MAX_SPECIALIZATIONS:

@@ -16,6 +16,7 @@ import typer
 import samebits
 from samebits.cli import commands
 from samebits.cli.display import note
+from samebits.errors import OUT_OF_MEMORY
 
 BAD_INPUT = 2
 
@@ -38,7 +39,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, samebits.SamebitsError):
         return str(error)
     if isinstance(error, MemoryError):
-        return "there is not enough memory for this model. Try smaller inputs."
+        return OUT_OF_MEMORY
     place = traceback.extract_tb(error.__traceback__)[-1]
     return (
         f"samebits has a bug: {error!r} in {Path(place.filename).name}, line {place.lineno}. "
