@@ -90,6 +90,7 @@ CASES = {
     "relu": (quantised("r = Relu(a)", IMAGE), "RELU", None),
     "leaky_relu": (quantised("r = LeakyRelu<alpha = 0.1>(a)", IMAGE), "LEAKY_RELU", None),
     "hard_swish": (quantised("r = HardSwish(a)", IMAGE), "HARD_SWISH", None),
+    "hard_swish_fine": (quantised("r = HardSwish(a)", IMAGE, (0.0002, 0)), "GATHER", None),
     "hard_sigmoid": (quantised("r = HardSigmoid(a)", IMAGE, (0.004, -128)), "GATHER", None),
     "sigmoid": (quantised("r = Sigmoid(a)", IMAGE, (1 / 255, -128)), "LOGISTIC", "requantised"),
     "sigmoid_fine": (quantised("r = Sigmoid(a)", IMAGE, (0.001, -128)), "GATHER", None),

@@ -26,6 +26,7 @@ from samebits.passes.pool_pieces import in_unpadded_pieces
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
 _MAX_ENLARGEMENT = 2  # of a fixed output's steps. Beyond it a table is worth its slower lookup
+_MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice as much
 _WEIGHT_LIMIT = 127
 _DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds their sum
 
@@ -162,10 +163,12 @@ def _with_output(op: layers.Layer, node: Node, fixed: Quantization) -> Value | N
 
 
 def _unary(op: layers.Unary, node: Node) -> Value | None:
-    if op.function in ("hard_swish", "leaky_relu"):
+    """The kernel, within the scales that its fixed-point steps are sound for. Else a table."""
+    before, after = quantization_of(node.inputs[0]).scale, op.stored.scale
+    if op.function in ("hard_swish", "leaky_relu") and before < _MAX_RATIO * after:
         return None
     fixed = _FIXED_OUTPUTS.get(op.function)
-    if fixed and fixed.scale <= _MAX_ENLARGEMENT * op.stored.scale:
+    if fixed and fixed.scale <= _MAX_ENLARGEMENT * after and before <= 1:
         return _with_output(op, node, fixed)
     return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
 
