@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samebits import InvalidModelError, Session, UnsupportedError, tosa
+from samebits import InvalidModelError, SamebitsWarning, Session, UnsupportedError, tosa
 from samebits.compiler import Source
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import const, op, subgraph, tensor, tflite_model
@@ -196,6 +196,23 @@ def test_variables_are_written_inside_a_branch_inside_a_loop():
     check(model, "litert-ref")
 
 
+def test_a_loop_s_condition_may_read_a_variable_that_its_body_writes_or_nobody_does():
+    now, limit, first, going = f(4), f(4), f(), tensor("bool", [])
+    gap, count, result = f(4), i(), i()
+    condition = subgraph(
+        *reading("total", now),
+        *reading("limit", limit),
+        op("SUB", [limit, now], gap),
+        op("REDUCE_MIN", [gap, 0], first),
+        op("GREATER", [first, -7.0], going),
+        inputs=[i()],
+    )
+    body = subgraph(*accumulate("total", [2.0] * 4), op("ADD", [count, 1], i()))
+    model = tflite_model(loop([i()], [result]), subgraphs=[condition, body])
+    counts = ours(model, [{"t0": np.array(10, np.int32)}] * 2)
+    assert counts == [14, 10]
+
+
 def branching(condition, then, otherwise, form=("float32",)):
     def t():
         return tensor(form[0], [5], *form[1:])
@@ -226,6 +243,16 @@ def test_what_is_unsupported_in_a_loop_is_named():
     body = subgraph(op("NoSuchOperator", [i()], i()))
     with pytest.raises(UnsupportedError, match="NoSuchOperator"):
         Session(tflite_model(loop([i()], [i()]), subgraphs=[counting_to(3), body]))
+
+
+def test_a_branch_with_something_unsupported_falls_back_whole():
+    x, found, count = f(5), f(5), f()
+    then = subgraph(op("UNIQUE", [x], [found, i(5)]), op("SUM", [found, 0], count), outputs=[count])
+    choice = op("IF", [tensor("bool", [1]), f(5)], f(), thenSubgraphIndex=1, elseSubgraphIndex=2)
+    model = tflite_model(choice, subgraphs=[then, subgraph(op("SUM", [f(5), 0], f()))])
+    inputs = {"t0": np.array([True]), "t1": np.float32([1, 1, 2, 2, 4])}
+    with pytest.warns(SamebitsWarning, match="IF"):
+        assert ours(model, [inputs], fallback=True) == [7]
 
 
 def test_a_subgraph_that_calls_itself_is_refused():

@@ -10,15 +10,15 @@ from typing import Any
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
-from samebits.errors import InvalidModelError, require, support
-from samebits.formats.model import Refusals
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.formats.model import Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
 from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
 from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
 from samebits.ir import DType, Label, TensorType, Value
 
-MAX_NESTING = 8  # a body is read twice, so the work doubles with each level
+MAX_NESTING = 8  # a body is read several times, so the work multiplies with each level
 _MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
 """Operators that treat the two parts of a complex tensor alike."""
 _MISFITS: dict[type, str] = {
@@ -46,7 +46,10 @@ class Reading:
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
         inner = replace(self, callers=(*self.callers, index))
-        return self.subgraph(index).read(arguments, inner)
+        try:
+            return self.subgraph(index).read(arguments, inner)
+        except RefusedError as refusal:  # only the caller can fall back, so it takes the blame
+            raise UnsupportedError(f"{' and '.join(refusal.places)} inside it") from None
 
 
 class Subgraph:
@@ -123,7 +126,7 @@ class Subgraph:
                 # A tensor of a loop's body has no one value that its name could stand for.
                 if isinstance(result, Value) and len(reading.callers) == 1:
                     result.set_label(Label(self.names[index]))
-        refusals.check()
+        refusals.check("Run them in LiteRT with --fallback, or export the model without them.")
         return [operand(index) for index in self.outputs]
 
     def _as_declared(self, index: int, value: Operand) -> Operand:

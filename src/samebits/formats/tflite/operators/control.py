@@ -1,7 +1,7 @@
 """Control flow and resource variables.
 
 A region cannot have side effects, so the variables that it writes become extra results. Each
-region is read once just to learn which those are.
+region is first read just to learn which those are.
 """
 
 from __future__ import annotations
@@ -134,6 +134,7 @@ def _loop(
     def step(*values: Value) -> list[Value]:
         with variables.within(dict(zip(changed, values[len(carried) :]))) as written:
             results = reading.enter(body, all_operands(values))
+            stored = [variables[variable] for variable in changed]
         changed.update(written)
         support(
             all(x == y for x, y in zip(operands, results) if isinstance(x, Variable)),
@@ -146,11 +147,16 @@ def _loop(
         )
         return [
             *map(tosa.annotate, following, (x.quantization for x in initial)),
-            *changed.values(),
+            *stored,
         ]
 
-    step(*(Value(x.type) for x in initial))
-    results = tosa.while_loop(condition, step, [*initial, *(variables[v] for v in changed)])
+    # Carrying a variable makes it data, which may open a branch that writes another.
+    start = None
+    while start is None or len(start) < len(initial) + len(changed):
+        start = [*initial, *(variables[variable] for variable in changed)]
+        condition(*(Value(x.type) for x in start))
+        step(*(Value(x.type) for x in start))
+    results = tosa.while_loop(condition, step, start)
     for variable, value in zip(changed, results[len(carried) :]):
         variables.write(variable, value)
     return all_operands(results)

@@ -31,6 +31,7 @@ _OPTIONS: dict[str, float | None] = {
 }
 """The options of TFLite_Detection_PostProcess, with the defaults of those that have one."""
 
+Options = dict[str, float]
 Corners = Sequence[Value]
 """Top, left, bottom and right, each with one entry for each box."""
 
@@ -77,7 +78,7 @@ def _columns(x: Value) -> list[Value]:
     return [tosa.reshape(tosa.slice_axis(x, 1, n, n + 1), [-1]) for n in range(4)]
 
 
-def _options(call: Call) -> dict[str, float]:
+def _options(call: Call) -> Options:
     try:
         table = flexbuffers.GetRoot(call.custom_options).AsMap
         require(len(table) < 100, "its options are damaged")
@@ -90,10 +91,15 @@ def _options(call: Call) -> dict[str, float]:
         value = numbers.get(name, default)
         require(value is not None and abs(value) < 2**31, f"it lacks the option {name}")
         options[name] = value or 0
+    counts = "max_detections", "max_classes_per_detection", "detections_per_class", "num_classes"
+    require(
+        all(options[name] >= 1 and options[name] % 1 == 0 for name in counts),
+        "its counts must be positive",
+    )
     return options
 
 
-def _decoded(encodings: Value, anchors: Value, options: dict[str, float]) -> Corners:
+def _decoded(encodings: Value, anchors: Value, options: Options) -> Corners:
     """Each box is an offset from its anchor's centre, and the logarithm of its relative size."""
     scales = (options[f"{name}_scale"] for name in "yxhw")
     offsets, anchor = list(map(tosa.divide, _columns(encodings), scales)), _columns(anchors)
@@ -108,11 +114,7 @@ def detection_postprocess(
 ) -> list[Value]:
     """Gives the boxes, their classes, their scores and their number."""
     options = _options(call)
-    most, classes = int(options["max_detections"]), int(options["num_classes"])
-    per_box, per_class = (
-        int(options[n]) for n in ("max_classes_per_detection", "detections_per_class")
-    )
-    require(min(most, classes, per_box, per_class) > 0, "its counts must be positive")
+    classes = int(options["num_classes"])
     require(
         (encodings.rank, scores.rank, anchors.shape[1:]) == (3, 3, (4,))
         and encodings.shape[:2] == scores.shape[:2] == (1, anchors.shape[0])
@@ -128,30 +130,45 @@ def detection_postprocess(
     corners = _decoded(encodings, anchors, options)
     scores = tosa.slice_axis(scores, 1, scores.shape[1] - classes, scores.shape[1])  # no background
 
-    def suppress(rows: Value, count: int) -> list[Value]:
-        rows = tosa.transpose(rows, (1, 0))
-        alive = tosa.select(tosa.greater_equal(rows, options["nms_score_threshold"]), rows, -np.inf)
-        limit = options["nms_iou_threshold"]
-        found = _suppress(alive, corners, count, lambda overlap: tosa.greater(overlap, limit))
-        return [tosa.reshape(y, [-1]) for y in found]
+    choose = _class_by_class if options["use_regular_nms"] else _by_best_class
+    *columns, count = choose(scores, corners, options)
+    size = int(options["max_detections"] * options["max_classes_per_detection"])
+    columns = [tosa.reshape(_lengthened(x, 0, size), (1, size, *x.shape[1:])) for x in columns]
+    return [*columns, tosa.cast(count, DType.FLOAT32)]
 
-    if options["use_regular_nms"]:  # each class on its own, and then the best of all
-        per_class = min(per_class, most)
-        boxes, best = suppress(scores, per_class)
-        best, order = tosa.TopK(min(most, best.shape[0]), 0).apply(best)
-        boxes, labels, shown = arrays.gather(boxes, order, 0), tosa.intdiv(order, per_class), best
-    else:  # each box with its best score, and then its best classes
-        boxes, best = suppress(tosa.Reduce("MAX", 1)(scores), most)
-        shown, labels = tosa.TopK(min(per_box, classes), 1).apply(arrays.gather(scores, boxes, 0))
+
+def _survivors(scores: Value, corners: Corners, count: int, options: Options) -> list[Value]:
+    """The boxes that each column of `scores` keeps, column after column, and their scores."""
+    rows, limit = tosa.transpose(scores, (1, 0)), options["nms_iou_threshold"]
+    alive = tosa.select(tosa.greater_equal(rows, options["nms_score_threshold"]), rows, -np.inf)
+    found = _suppress(alive, corners, count, lambda overlap: tosa.greater(overlap, limit))
+    return [tosa.reshape(y, [-1]) for y in found]
+
+
+def _picked(corners: Corners, boxes: Value) -> Value:
     table = tosa.concat([tosa.reshape(corner, (-1, 1)) for corner in corners], 1)
-    picked = arrays.gather(table, boxes, 0)
-    if shown.rank == 2:
-        picked = tosa.broadcast_to(tosa.reshape(picked, (most, 1, 4)), (*shown.shape, 4))
+    return arrays.gather(table, boxes, 0)
+
+
+def _class_by_class(scores: Value, corners: Corners, options: Options) -> list[Value]:
+    """Suppresses within each class, and then takes the best of all."""
+    most = int(options["max_detections"])
+    per_class = min(int(options["detections_per_class"]), most)
+    boxes, best = _survivors(scores, corners, per_class, options)
+    best, order = tosa.TopK(min(most, best.shape[0]), 0).apply(best)
+    labels = tosa.cast(tosa.intdiv(order, per_class), DType.FLOAT32)
+    return _padded(best, _picked(corners, arrays.gather(boxes, order, 0)), labels, best)
+
+
+def _by_best_class(scores: Value, corners: Corners, options: Options) -> list[Value]:
+    """Suppresses by each box's best score, and then lists the best classes of each survivor."""
+    most, per_box = int(options["max_detections"]), int(options["max_classes_per_detection"])
+    boxes, best = _survivors(tosa.Reduce("MAX", 1)(scores), corners, most, options)
+    top = tosa.TopK(min(per_box, scores.shape[1]), 1)
+    shown, labels = top.apply(arrays.gather(scores, boxes, 0))
+    picked = tosa.broadcast_to(_picked(corners, tosa.reshape(boxes, (-1, 1))), (*shown.shape, 4))
     *columns, count = _padded(best, picked, tosa.cast(labels, DType.FLOAT32), shown)
-    if shown.rank == 2:
-        columns = [tosa.reshape(_lengthened(x, 1, per_box), (-1, *x.shape[2:])) for x in columns]
-    columns = [_lengthened(x, 0, most * per_box) for x in columns]
-    return [*(tosa.reshape(x, (1, *x.shape)) for x in columns), tosa.cast(count, DType.FLOAT32)]
+    return [*(tosa.reshape(_lengthened(x, 1, per_box), (-1, *x.shape[2:])) for x in columns), count]
 
 
 def _lengthened(x: Value, axis: int, size: int) -> Value:
