@@ -3,6 +3,7 @@
 import secrets
 from pathlib import Path
 
+from samebits import tosa
 from samebits.backends.executable import Recipe
 from samebits.backends.gpu import GpuExecutable
 from samebits.backends.reference import ReferenceExecutable
@@ -15,6 +16,11 @@ from tests.support.checks import assert_same_bits
 
 def tensor(dtype, *shape):
     return Value(TensorType(dtype, shape))
+
+
+def square(x):
+    """A kernel of its own, which nothing before it fuses into."""
+    return tosa.MatMul()(x, x)
 
 
 def recipe_of(graph):

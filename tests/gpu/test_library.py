@@ -59,7 +59,7 @@ def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_
         "gpu, 32 to, 24 from: the device gives the exact result",
         "mixed: promise 1, self-test 0",
         "gpu, 32 to, 0 from: the device gives the exact result",
-        "cpu, 0 to, 16 from: the device flushes denormals to zero",
+        "cpu, 0 to, 64 from: the device flushes denormals to zero",
         "float: promise 1, self-test 0",
         "cpu, 0 to, 0 from: the device flushes denormals to zero",
     ]
@@ -89,7 +89,7 @@ def test_every_failure_is_an_error_and_leaks_nothing(library, tmp_path):
 def test_the_host_has_no_warnings(library, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"there is no {compiler}")
-    sources = [*library.glob("src/gpu_[!m]*.c"), library / "src/opencl.c"]
+    sources = [*library.glob("src/gpu_*.c"), library / "src/opencl.c"]
     subprocess.run(
         [compiler, *WARNINGS, "-fsyntax-only", f"-I{library}/include", *sources], check=True
     )

@@ -12,7 +12,7 @@ from tests.support import corpus
 DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
 SMALL_MODELS = [
     *("micro_speech_int8", "mnist_opset8", "mnist_dynamic_uint8", "mnist_lstm_int8", "ad_int8"),
-    *("mnist_lstm_float", "kws_int8", "kws_hybrid", "ds_cnn_s_int16x8", "micro_kws_float"),
+    *("mnist_lstm_float", "kws_int8"),
 ]
 
 

@@ -7,16 +7,11 @@ from samebits import tosa
 from samebits.backends import opencl
 from samebits.backends.gpu import GpuExecutable, Placement
 from samebits.ir import DType, Graph, State, constant
-from tests.gpu.devices import faulty_driver, recipe_of, run_on_gpu, sides, tensor
+from tests.gpu.devices import faulty_driver, recipe_of, run_on_gpu, sides, square, tensor
 from tests.support.random_graphs import RandomGraph
 
 RNG = np.random.default_rng(0)
 DENORMAL = np.float32(1e-40)
-
-
-def square(x):
-    """A kernel of its own, which nothing before it fuses into."""
-    return tosa.MatMul()(x, x)
 
 
 def through_floats(x):
@@ -30,15 +25,14 @@ def test_the_probe_finds_out_a_driver_that_flushes(flushing):
     runs = [[RNG.integers(-128, 128, x.shape, "i1")] for _ in range(2)]
     executable = run_on_gpu(Graph.of([x], [through_floats(x)]), *runs, threads=2)
     assert "denormals" in executable.placement.device.lacks
-    assert sides(executable) == ["cpu", "gpu"]
-    assert executable.placement.parts[0].reason == "the device flushes denormals to zero"
-    assert "2 of 3 kernels run on the CPU" in executable.signature.notices[0]
+    assert sides(executable) == ["gpu", "cpu", "gpu"]
+    assert executable.placement.parts[1].reason == "the device flushes denormals to zero"
+    assert "1 of 3 kernels run on the CPU" in executable.signature.notices[0]
 
 
 def test_independent_branches_share_their_parts(flushing):
     def branch(x):
-        floats = square(tosa.cast(square(square(x)), DType.FLOAT32))
-        return square(tosa.cast(floats, DType.INT32))
+        return through_floats(square(x))
 
     inputs = [tensor(DType.INT32, 1, 4, 4) for _ in range(3)]
     data = [RNG.integers(-3, 3, x.shape, "i4") for x in inputs]

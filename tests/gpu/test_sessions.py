@@ -79,7 +79,7 @@ def test_inspect_shows_each_part(flushing, model_file):
     report = samebits("inspect", model_file, "--backend", "gpu", "--json").json["gpu"]
     assert [(part["where"], part["bytes_from_device"]) for part in report["parts"]] == [
         ("gpu", 0),
-        ("cpu", 16),
+        ("cpu", 64),
     ]
     assert (
         "the device flushes denormals" in samebits("inspect", model_file, "--backend", "gpu").stdout

@@ -11,7 +11,7 @@ from samebits.cli import display
 if TYPE_CHECKING:
     from samebits.backends.gpu import Times
 
-_MAX_OPERATORS = 4
+_MAX_OPERATORS, _NAME_WIDTH = 4, 32
 
 
 def placement_report(recipe: Recipe, allow_flush: bool = False) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def show_placement(report: dict[str, Any]) -> None:
                 part["kernels"],
                 display.size(part["bytes_to_device"]),
                 display.size(part["bytes_from_device"]),
-                "".join(part["layers"][:1]),
+                "".join(part["layers"][:1])[:_NAME_WIDTH],
                 " ".join(part["operators"][:_MAX_OPERATORS])
                 + " ..." * (len(part["operators"]) > _MAX_OPERATORS),
                 part["reason"],

@@ -8,6 +8,7 @@ import numpy as np
 
 from samebits.codegen.loops import Kernel, Load, Loop, Statement, Store
 from samebits.codegen.opencl.capabilities import Capability, is_wide_integer, needs_of_operation
+from samebits.codegen.opencl.denormals import Grains
 from samebits.codegen.printer import Printer, integer_like, short_name
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
@@ -27,10 +28,10 @@ class OpenClPrinter(Printer):
     64-bit values are never in vectors, since a device may hold each of them in two words.
     """
 
-    def __init__(self, kernel: Kernel):
+    def __init__(self, kernel: Kernel, grains: Grains):
         assert not kernel.scratch
         super().__init__(kernel, _NATIVES)
-        self.needs = Capability.NONE
+        self.needs, self.grains = Capability.NONE, grains
 
     def function_text(self) -> str:
         """The kernel's definition, from just after its name."""
@@ -113,7 +114,7 @@ class OpenClPrinter(Printer):
         return f"(({kind})({', '.join(lanes)}))"
 
     def operation(self, expr: Expr, args: list[str]) -> str:
-        self.needs |= needs_of_operation(expr)
+        self.needs |= needs_of_operation(expr, self.grains)
         kind = self.type(expr.dtype, expr.lanes)
         match expr.op:
             case "constant" if expr.lanes > 1:

@@ -13,11 +13,12 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.loops import Kernel
 from samebits.codegen.opencl import tiles
 from samebits.codegen.opencl.capabilities import Capability, needs_of_call
+from samebits.codegen.opencl.denormals import Grains
 from samebits.codegen.opencl.printer import OpenClPrinter
 from samebits.codegen.portable import whole_kernels
 from samebits.codegen.printer import Printer
 from samebits.codegen.program import Target
-from samebits.ir import Node
+from samebits.ir import Node, Value
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class OpenClTarget(Target):
         self.expected = expected
         self.printed: dict[Kernel, Printed] = {}
         self._kernels: dict[tuple[Group, bool], Sequence[Kernel]] = {}
+        self._grains: dict[Value, int] = {}
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
@@ -50,12 +52,18 @@ class OpenClTarget(Target):
         key = group, group.in_place  # which is decided only after the order
         if key not in self._kernels:
             self._kernels[key] = _scheduled(group)
-            for kernel in self._kernels[key]:
-                printer = OpenClPrinter(kernel)
-                text = printer.function_text()
-                needs = printer.needs | needs_of_call(len(kernel.operands))
-                self.printed[kernel] = Printed(text, needs, printer)
+            printed = [self._print(kernel) for kernel in self._kernels[key]]
+            if len(printed) == 1 and not group.in_place:  # so it writes the whole of its results
+                self._grains |= printed[0].printer.grains.stored
         return self._kernels[key]
+
+    def _print(self, kernel: Kernel) -> Printed:
+        printer = OpenClPrinter(kernel, Grains(kernel, self._grains))
+        text = printer.function_text()
+        self.printed[kernel] = Printed(
+            text, printer.needs | needs_of_call(len(kernel.operands)), printer
+        )
+        return self.printed[kernel]
 
     def code(self, kernel: Kernel) -> str:
         return self.printed[kernel].text
@@ -74,7 +82,10 @@ class OpenClTarget(Target):
 
     def _runs_on_device(self, group: Group) -> bool | None:
         """None for a group that may go with either side."""
-        if isinstance(group.root.op, tosa.ControlFlow | tosa.Reshape):
+        node = group.root
+        if isinstance(node.op, tosa.Reshape) and node.inputs[0] in self._grains:
+            self._grains[node.output] = self._grains[node.inputs[0]]
+        if isinstance(node.op, tosa.ControlFlow | tosa.Reshape):
             return None
         if any(self.printed[kernel].needs & ~self.expected for kernel in self.kernels(group)):
             return False
