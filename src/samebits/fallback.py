@@ -92,7 +92,13 @@ class SplitModel:
 
     @property
     def notice(self) -> str:
-        listed = ", ".join(f"{node.operator} at {node.node!r}" for node in self.fallbacks)
+        places = defaultdict(list)
+        for node in self.fallbacks:
+            places[node.operator].append(repr(node.node))
+        listed = "; ".join(
+            f"{operator} at {', '.join(at[:3])}" + (f" and {len(at) - 3} more" if at[3:] else "")
+            for operator, at in places.items()
+        )
         return f"{HOME_RUNTIMES[self._format]} runs these nodes, so their bits may vary: {listed}"
 
     def _foreign(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:

@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-import io
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +19,7 @@ from samebits.cli.options import (
 )
 from samebits.compiler import Source
 from samebits.files import check_not_an_input, write_file
-from samebits.inputs.files import read_labels
+from samebits.inputs.files import npz_bytes, read_labels
 from samebits.ir import Array, TensorInfo
 from samebits.numerics.hashing import tensor_hash
 from samebits.session import Session
@@ -72,7 +69,7 @@ def run(
     names = read_labels(labels, [y.size for y in results.values()]) if labels else []
     summaries = [_summary(info, results[info.name], names) for info in session.outputs]
     if output:
-        write_file(output, _npz(results))
+        write_file(output, npz_bytes(results))
     if json:
         report = {"backend": backend, "numerics": source.profile.name, "outputs": summaries}
         display.print_json(report | {"fallback": [node._asdict() for node in session.fallbacks]})
@@ -117,13 +114,3 @@ def _summary(info: TensorInfo, y: Array, labels: list[str]) -> dict[str, Any]:
         best = np.argsort(-values, kind="stable")[:_TOP].tolist()
         summary["top"] = [{"class": at, "score": values[at], "label": labels[at]} for at in best]
     return summary
-
-
-def _npz(arrays: Mapping[str, Array]) -> bytes:
-    """As `np.savez`, which cannot take a tensor called `file`."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array)
-    return content.getvalue()
