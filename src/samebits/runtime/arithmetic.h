@@ -29,8 +29,7 @@
 #define SB_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
-/* Kernels share one signature, and range analysis may fold away every use of a variable. */
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+/* Range analysis may fold away every use of a variable. */
 #pragma GCC diagnostic ignored "-Wunused-variable"
 
 typedef uint16_t sb_f16;
