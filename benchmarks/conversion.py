@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,8 +29,10 @@ def main() -> None:
         for options in ([], ["--io-layout", "nhwc", "--io-type", "int8"]):
             command = [sys.executable, "-m", "samebits", "convert", source, "-o", output, *options]
             start, name = time.perf_counter(), " ".join(["convert", *options])
+            before = sum(os.times()[2:4])
             subprocess.run(command, check=True, capture_output=True)
-            print(f"{name}: {time.perf_counter() - start:.1f} s")
+            busy = sum(os.times()[2:4]) - before
+            print(f"{name}: {time.perf_counter() - start:.1f} s, and {busy:.1f} s of CPU time")
             files[name] = output.read_bytes()
 
     runtimes = {name: LiteRt(content) for name, content in files.items()}
@@ -37,9 +40,9 @@ def main() -> None:
     best = dict.fromkeys(files, float("inf"))
     for _ in range(ROUNDS):  # interleaved, so that the machine's moods affect all alike
         for name, runtime in runtimes.items():
-            start = time.perf_counter()
+            start = time.thread_time()
             runtime.run(inputs[name])
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], time.thread_time() - start)
     for name, seconds in best.items():
         ratio = seconds / best["mobilenet_v2_224_int8"]
         print(f"XNNPACK, one thread, {name}: {seconds * 1e3:.2f} ms ({ratio:.2f}×)")
