@@ -17,18 +17,31 @@ def run(arguments):
     tests = [test for test in tests if test.name.startswith(tuple(arguments.ops or [""]))]
     if arguments.sample:
         tests = sample(tests, arguments.sample, arguments.seed)
-    batches = [tests[at : at + BATCH] for at in range(0, len(tests), BATCH)]
     failed = 0
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(arguments.jobs) as pool:
-        os.environ["SAMEBITS_CACHE"] = cache
-        for lines in pool.map(partial(failures, backend=arguments.backend), batches):
-            print(*lines, sep="\n", end="\n" * bool(lines), flush=True)
-            failed += len(lines)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        (arguments.resume or Path(scratch, "passed")).open("a+", buffering=1) as record,
+        ProcessPoolExecutor(arguments.jobs) as pool,
+    ):
+        os.environ["SAMEBITS_CACHE"] = scratch
+        record.seek(0)
+        passed = set(record.read().split())
+        pending = sorted((test for test in tests if test.name not in passed), key=size)
+        batches = [pending[at : at + BATCH] for at in range(0, len(pending), BATCH)]
+        for batch, found in zip(
+            batches, pool.map(partial(failures, backend=arguments.backend), batches)
+        ):
+            record.writelines(f"{test.name}\n" for test in batch if test not in found)
+            for test, reason in found.items():
+                print(f"{test.name}: {reason}", flush=True)
+            failed += len(found)
     invalid = sum(describe(test)["expected_failure"] for test in tests)
-    print(
-        f"{arguments.backend}: {len(tests) - failed} of {len(tests)} pass ({invalid} are ERROR_IF)"
-    )
+    print(f"{arguments.backend}: {len(tests) - failed} of {len(tests)} pass ({invalid} ERROR_IF)")
     return int(failed > 0 or not tests)
+
+
+def size(test):
+    return sum(file.stat().st_size for file in test.rglob("*.*"))
 
 
 def generate(arguments):
@@ -51,6 +64,7 @@ def main():
     command.add_argument("--backend", default="reference")
     command.add_argument("--sample", type=int, help="run only this many valid tests")
     command.add_argument("--jobs", type=int, help="processes; one for each core by default")
+    command.add_argument("--resume", type=Path, help="a file of the tests that have passed so far")
     command.set_defaults(action=run)
     arguments = parser.parse_args()
     return arguments.action(arguments)

@@ -90,21 +90,21 @@ def same_as_reference(case, outputs):
 
 
 def failures(tests, backend):
-    """A line for each of `tests` that fails. An ERROR_IF test must raise InvalidModelError."""
-    cases, found = [], []
+    """Why each of `tests` that fails does. An ERROR_IF test must raise InvalidModelError."""
+    cases, found = [], {}
     for test in tests:
         invalid = describe(test)["expected_failure"]
         try:
             cases.append(load(test))
         except SamebitsError as error:
             if not (invalid and isinstance(error, InvalidModelError)):
-                found.append(f"{test.name}: {type(error).__name__}: {error}")
+                found[test] = f"{type(error).__name__}: {error}"
         else:
             if invalid:
-                found.append(f"{cases.pop().test.name}: not refused")
+                found[cases.pop().test] = "not refused"
     for case, outputs in zip(cases, run_together(cases, backend) if cases else []):
         if not conforms(case.test, outputs):
-            found.append(f"{case.test.name}: outside the bounds")
+            found[case.test] = "outside the bounds"
         elif backend != "reference" and not same_as_reference(case, outputs):
-            found.append(f"{case.test.name}: other bytes than the reference back end")
+            found[case.test] = "other bytes than the reference back end"
     return found

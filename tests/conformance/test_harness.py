@@ -21,7 +21,7 @@ def tests(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_a_sample_passes(tests, backend):
     assert {describe(test)["expected_failure"] for test in tests} == {False, True}
-    assert run.failures(tests, backend) == []
+    assert run.failures(tests, backend) == {}
 
 
 def test_wrong_outputs_fail(tests):
