@@ -44,15 +44,14 @@ def exported(name, path, **options):
     if "PRO-FP" not in needs.profiles:
         assert not any(comparison.error for comparison in report.verification.comparisons)
         assert not report.approximations
-    print(name, options, needs, report.size, report.float_parts, report.verification.method)
     return report, needs
 
 
 @pytest.mark.parametrize("name", TFLITE)
 def test_a_tflite_model_keeps_its_bytes(name, tmp_path):
     report, needs = exported(name, tmp_path / "model.tosa")
-    has_float_ends = any(x.dtype.kind == "f" for x in (*report.inputs, *report.outputs))
-    assert ("PRO-FP" in needs.profiles) == has_float_ends
+    # LiteRT resizes uint8 in floats.
+    assert ("PRO-FP" in needs.profiles) == bool(report.float_parts) == name.startswith("deeplabv3")
 
 
 @pytest.mark.parametrize("numerics", ["onnx", "tosa"])

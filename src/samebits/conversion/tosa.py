@@ -77,7 +77,7 @@ def _export(
         verification = verifier.on_own_backend()
         notices.append(f"to verify on Arm's reference model, run `{tosa_tools.INSTALL}`.")
 
-    quantized = any(y.quantization for node in request.graph.nodes for y in node.outputs)
+    quantized = any(x.quantization for node in request.graph.nodes for x in node.inputs)
     return Export(
         content,
         dict(Counter(op.name for op in operators if not op.name.startswith("CONST")).most_common()),

@@ -96,7 +96,7 @@ class ReferenceModel(Runtime):
             y: np.load(folder / f"ofm{number}.npy").astype(y.type.dtype.numpy).reshape(y.shape)
             for number, y in enumerate(self._results)
         }
-        return [self._last[y] for y in main.outputs]
+        return [self._last[y] for y in dict.fromkeys(main.outputs)]
 
     def watched(self) -> dict[str, Array]:
         return {y.name: self._last[y] for y in self._watched}

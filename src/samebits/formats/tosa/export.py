@@ -14,6 +14,9 @@ from samebits.ir import Graph
 def export_module(graph: Graph) -> Module:
     """Raises UnsupportedError, with every place that TOSA cannot express."""
     module, refusals = write_module(legalize(graph)), Refusals()
+    for x in module.main.inputs:
+        if not x.size:
+            refusals.add("an empty input, which TOSA does not allow", x.name)
     for operator, _ in module.main.walk():
         try:
             check(operator)

@@ -17,6 +17,7 @@ from samebits.ir import DType
 
 IDENTIFIER = b"TOSA"
 VERSION = {"major": 1, "minor": 0, "patch": 0, "draft": False}
+_MAX_WEIGHTS = 2_000_000_000  # a FlatBuffer's offsets have 31 bits
 _STATIC_SHAPES = "Export the model with static shapes."
 Fields = Mapping[str, Any]
 
@@ -215,6 +216,8 @@ def _in_order(operators: list[Operator], ready: set[Tensor]) -> Iterator[Operato
 
 
 def encode(module: Module) -> bytes:
+    weights = (y.data for op, _ in module.main.walk() for y in op.outputs if y.data is not None)
+    support(sum(data.nbytes for data in weights) < _MAX_WEIGHTS, "2 GB of weights in a .tosa file")
     blocks = [module.main, *(block for op, _ in module.main.walk() for block in op.regions)]
     regions = [{"name": block.name, "blocks": [_block_fields(block, module)]} for block in blocks]
     return tables.encode({"version": VERSION, "regions": regions}, _FILE, IDENTIFIER)

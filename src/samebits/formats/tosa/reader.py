@@ -27,7 +27,7 @@ class TosaModel(Model):
     def __init__(self, module: Module):
         self.module, self.requirements = module, validate(module)
         self.inputs, self.outputs = (
-            [TensorInfo.of(tensor.name, tensor.type) for tensor in side]
+            [TensorInfo.of(tensor.name, tensor.type) for tensor in dict.fromkeys(side)]
             for side in (module.main.inputs, module.main.outputs)
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -42,13 +42,32 @@ def _round_away(x: Value) -> Value:
     return _with_sign_of(x, tosa.select(up, tosa.ceil(size), below))
 
 
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    """For coefficients listed from the constant term up."""
+    result = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = tosa.add(tosa.mul(result, x), coefficient)
+    return result
+
+
+def _series_near_zero(x: Value, divisors: Iterable[int], elsewhere: Value) -> Value:
+    """The sum of `x^n / divisor` for a small `x`, whose digits a sum with 1 would lose."""
+    series = tosa.mul(_polynomial(x, [1 / divisor for divisor in divisors]), x)
+    return tosa.select(tosa.greater(0.125, tosa.absolute(x)), series, elsewhere)
+
+
+def _expm1(x: Value) -> Value:
+    return _series_near_zero(x, map(math.factorial, range(1, 6)), tosa.sub(tosa.exp(x), 1))
+
+
+def _log1p(x: Value) -> Value:
+    return _series_near_zero(x, [1, -2, 3, -4, 5, -6, 7], tosa.log(tosa.add(x, 1)))
+
+
 def _atan(x: Value) -> Value:
     size = tosa.absolute(x)
     slope = tosa.minimum(size, tosa.reciprocal(size))
-    square, series = tosa.mul(slope, slope), constant(ATAN_TAIL[-1], x.dtype)
-    for coefficient in reversed([1, *ATAN_TAIL[:-1]]):
-        series = tosa.add(tosa.mul(series, square), coefficient)
-    angle = tosa.mul(series, slope)
+    angle = tosa.mul(_polynomial(tosa.mul(slope, slope), [1, *ATAN_TAIL]), slope)
     return _with_sign_of(x, tosa.select(tosa.greater(size, 1), tosa.sub(math.pi / 2, angle), angle))
 
 
@@ -59,8 +78,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value], str | None]] = {
     "divide": (_divide, "RECIPROCAL and MUL"),
     "sqrt": (lambda x: tosa.reciprocal(tosa.rsqrt(x)), "RSQRT and RECIPROCAL"),
     "fma": (lambda a, b, c: tosa.add(tosa.mul(a, b), c), "MUL and ADD"),
-    "expm1": (lambda x: tosa.sub(tosa.exp(x), 1), "EXP and SUB"),
-    "log1p": (lambda x: tosa.log(tosa.add(x, 1)), "ADD and LOG"),
+    "expm1": (_expm1, "EXP or a series"),
+    "log1p": (_log1p, "LOG or a series"),
     "atan": (_atan, "a polynomial"),
 }
 
