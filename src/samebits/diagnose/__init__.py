@@ -46,7 +46,7 @@ def diff(
     work = Diff(inputs, shapes or {}, constants or {}, timeout, progress or (lambda *_: None))
     first = Subject.parse(a)
     if b is not None:
-        return work.two(first, Subject.parse(b))
+        return work.two(first, Subject.parse(b, first.source))
     if not first.chosen:
         return work.one(first)
     reference = runner_named("reference", first.source.model.format)

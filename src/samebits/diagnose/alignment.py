@@ -23,6 +23,7 @@ from samebits.ir import Array, Value
 _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.Resize
 _SAMPLES = 2048
 _SAME = 0.02  # of a tensor's spread: what requantised weights may add to the steps of rounding
+_PROPORTIONAL = 1e-6
 _CANDIDATES = 16  # the unlinked tensors of A, in order, among which one of B is looked for
 
 
@@ -211,7 +212,12 @@ class Alignment:
             if (pair := pair_up(self._a, self._b, link, self.links)) and _are_twins(pair):
                 ranked.append((score + _weights_apart(pair), len(ranked), pair))
         if ranked:
-            return min(ranked)[-1]
+            # Proportional values may be a scale that was folded in here: the next layer will tell.
+            best = min(ranked)[-1]
+            assert best.output.layout is not None
+            theirs = _sample(best.output.layout.transposed(self._real(best.output.a)))
+            proportional = real.size > 8 and _unlikeness(theirs, _sample(real)) < _PROPORTIONAL
+            return None if proportional else best
         for candidate in self._free[:_CANDIDATES]:  # wrong padding can change the size
             pair = pair_up(self._a, self._b, Link(candidate, value, None), self.links)
             if pair and len(pair.a.anchors) == 1 and _are_twins(pair):

@@ -11,7 +11,7 @@ import numpy as np
 from samebits.diagnose import evidence, repro
 from samebits.diagnose.alignment import Alignment, Link, Pair
 from samebits.diagnose.findings import fault_findings
-from samebits.diagnose.judging import Fault, FileJudge, conformance, judge, observed_segments
+from samebits.diagnose.judging import Fault, FileJudge, Judge, conformance, observed_segments
 from samebits.diagnose.layouts import Layout
 from samebits.diagnose.outputs import compare_outputs, floats_agree
 from samebits.diagnose.reals import step_of, to_real
@@ -166,7 +166,7 @@ class Comparison:
             )
             whole = trace.network.segment(value, ())
             inputs = [trace.real(x) for x in whole.inputs]
-            if fault := judge(Trial.against_itself(whole, inputs, plain)):
+            if fault := Judge()(Trial.against_itself(whole, inputs, plain)):
                 pair, runner = self._pair_with(whole, position), side.subject.runner_name
                 yield from fault_findings(fault, pair, f"{who}, when it is not watched,", runner)
 

@@ -30,7 +30,7 @@ Progress = Callable[[str, float], None]
 
 _STATEFUL_STEPS = 8
 _LARGE_FOR_NUMPY = 50_000_000  # float multiply-adds that the reference back end takes seconds over
-_ON_REQUEST = ("onnxruntime-plain",)
+ON_REQUEST = ("onnxruntime-plain",)
 
 
 @dataclass
@@ -248,7 +248,7 @@ class Diff:
         feed = self._feed([subject])
         base = Side(subject, feed, self._frozen)
         runs = self._feeds(base, base, (), feed)
-        runners = [x for x in runners_for(subject.source.model.format) if x.name not in _ON_REQUEST]
+        runners = [x for x in runners_for(subject.source.model.format) if x.name not in ON_REQUEST]
         if _float_products(base) > _LARGE_FOR_NUMPY:
             runners.remove(RUNNERS["reference"])
             self._notes.append("The reference back end is slow on this model, and was left out.")

@@ -6,12 +6,12 @@ Does the runner compute what its file says? And do the two files say the same?
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from samebits.diagnose.alignment import Pair, pair_up
-from samebits.diagnose.causes import Explanation, explain
+from samebits.diagnose.causes import MAX_FAULTS, Explanation, explain
 from samebits.diagnose.causes.quantization import final_clamp
 from samebits.diagnose.reals import rms, to_real, to_stored
 from samebits.diagnose.rules import Rule, find_rule
@@ -20,6 +20,7 @@ from samebits.diagnose.sides import Trace
 from samebits.diagnose.trials import Trial
 from samebits.ir import Array, Node, Value
 
+_PATIENCE = 4  # failed searches, after which causes are no longer combined
 _MAX_JOINS = 4  # layers over which a converter may have moved an operation
 _SATURATION = 0.5  # of a tensor's spread: a range that cuts off more is no longer only a range
 
@@ -36,13 +37,24 @@ class Fault:
         return [charge.claim for charge in self.explanation.charges] if self.explanation else []
 
 
-def judge(trial: Trial) -> Fault | None:
-    if trial.score()[0] or trial.replays():
-        return None
-    if trial.agrees_as_floats():
-        explanation = explain(trial, only="fp16")
-        return Fault(trial, explanation) if explanation else None
-    return Fault(trial, explain(trial))
+class Judge:
+    """A search that fails is the costly one, so each failure makes the next search shorter."""
+
+    def __init__(self) -> None:
+        self._failures = 0
+
+    def __call__(self, trial: Trial) -> Fault | None:
+        if trial.score()[0] or trial.replays():
+            return None
+        if trial.agrees_as_floats():
+            explanation = explain(trial, "fp16", most=1)
+            return Fault(trial, explanation) if explanation else None
+        # Pair saturation tends to strike most layers, and nothing else can pass for it.
+        explanation = explain(trial, "pair-saturation", most=1) or explain(
+            trial, most=MAX_FAULTS if self._failures < _PATIENCE else 1
+        )
+        self._failures += explanation is None
+        return Fault(trial, explanation)
 
 
 @dataclass(eq=False)
@@ -68,7 +80,7 @@ def observed_segments(trace: Trace) -> Iterator[Segment]:
 
 def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conformance:
     """Later runs of a stateful model are judged until one shows a fault."""
-    found = Conformance()
+    found, judge = Conformance(), Judge()
     for trace in traces:
         for segment in observed_segments(trace):
             advance()
@@ -120,11 +132,17 @@ class FileFault(Fault):
     swapped: bool
 
 
+def _loses_much(saturated: Array, meant: Array, other: Array) -> bool:
+    lost = np.minimum(abs(meant - saturated), abs(other - saturated))
+    return rms(lost) > _SATURATION * float(other.std()) > 0
+
+
 class FileJudge:
     """Replays A's layers on B's inputs, and B's on A's."""
 
     def __init__(self, a: Trace, b: Trace, strayed: set[Node], pairs: Sequence[Pair]):
         self._a, self._b, self._strayed, self._pairs = a, b, strayed, pairs
+        self._judge = Judge()
         self._links = [*{x: None for pair in pairs for x in (*pair.inputs, pair.output)}]
 
     def _trials(self, pair: Pair) -> Iterator[Trial]:
@@ -157,7 +175,7 @@ class FileJudge:
     def _explain(self, pair: Pair) -> FileFault | None:
         faults = []
         for swapped, trial in enumerate(self._trials(pair)):
-            if fault := judge(trial):
+            if fault := self._judge(trial):
                 faults.append(FileFault(trial, fault.explanation, pair, bool(swapped)))
                 if fault.explanation:
                     return faults[-1]
@@ -165,17 +183,19 @@ class FileJudge:
 
     def _overflowing(self, pair: Pair) -> FileFault | None:
         """The layers agree where their results fit, but one side's range loses most of them."""
-        if final_clamp(pair.a, True) == final_clamp(pair.b, True):
+        if pair.output.layout is None or final_clamp(pair.a, True) == final_clamp(pair.b, True):
             return None
-        for swapped, trial in enumerate(self._trials(pair)):
+        trials = list(self._trials(pair))
+        for swapped, (trial, mirrored) in enumerate(zip(trials, trials[::-1])):
             if trial.meant is None:
                 continue
             found = trial.segment.evaluate(trial.inputs)
-            lost = np.minimum(abs(trial.meant - trial.target), abs(found - trial.target))
-            if rms(lost) > _SATURATION * float(found.std()) > 0:
-                strict = Trial(
-                    trial.segment, trial.inputs, trial.target, trial.tolerance, trial.other
-                )
+            if not _loses_much(trial.target, trial.meant, found):
+                continue
+            # On the other side's input too, or else an earlier fault has only driven it there.
+            results = (mirrored.segment.evaluate(mirrored.inputs, x) for x in (True, False))
+            if _loses_much(next(results), next(results), mirrored.target):
+                strict = replace(trial, meant=None)
                 return FileFault(strict, explain(strict), pair, bool(swapped))
         return None
 
@@ -190,6 +210,8 @@ class FileJudge:
                 readers = [pair for pair in self._pairs if not ends.isdisjoint(pair.inputs)]
                 if not {*readers} & {*failing} or any(link.a in outputs for link in ends):
                     break
+                needed = {link for pair in readers for link in pair.inputs}
+                group += [pair for pair in failing if pair.output in needed and pair not in group]
                 kept = [x for x in self._links if all(x is not pair.output for pair in group)]
                 networks = self._a.network, self._b.network
                 joined = [pair_up(*networks, pair.output, kept) for pair in readers]

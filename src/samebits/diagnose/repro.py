@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import io
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from samebits.diagnose.segments import Segment
 from samebits.diagnose.sides import Side, as_value
 from samebits.diagnose.trials import Trial
 from samebits.errors import SamebitsError, UnsupportedError, support
+from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
 from samebits.runners import Failure, Job, execute
 
@@ -60,15 +59,6 @@ def rerun(side: Side, segment: Segment, reals: Sequence[Array]) -> Array | None:
     return to_real(as_value(outcome[0].outputs[0], segment.output), segment.output.type)
 
 
-def _npz(arrays: Mapping[str, Array]) -> bytes:
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-    return content.getvalue()
-
-
 def files(a: Side, b: Side, pair: Pair, position: int, trial: Trial) -> dict[str, bytes]:
     """Both sides of `pair` as models, and A's input. `trial` failed on side `position`."""
     reals = {x: side.traces[0].real(x) for side, s in ((a, pair.a), (b, pair.b)) for x in s.inputs}
@@ -84,4 +74,4 @@ def files(a: Side, b: Side, pair: Pair, position: int, trial: Trial) -> dict[str
             found[f"{letter}.{side.subject.source.model.format}"] = content
     except UnsupportedError as error:
         raise UnsupportedError(f"--repro does not support {error}.") from None
-    return dict(sorted(found.items())) | {"input.npz": _npz(inputs)}
+    return dict(sorted(found.items())) | {"input.npz": npz_bytes(inputs)}

@@ -143,7 +143,7 @@ class Segment:
             for value, y in zip(step.node.outputs, self._results(step, operands, saturating)):
                 arrays.setdefault(value, observe(step, value, y) if observe else y)
             for x in step.node.inputs:
-                if last_reader[x] is step:
+                if last_reader[x] is step and x is not self.output:
                     arrays.pop(x, None)
         return arrays[self.output]
 

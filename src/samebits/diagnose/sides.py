@@ -34,11 +34,16 @@ class Subject:
     chosen: bool = False
 
     @staticmethod
-    def parse(given: ModelSource | Subject) -> Subject:
+    def parse(given: ModelSource | Subject, before: Source | None = None) -> Subject:
+        """A bare `@RUNNER` stands for the model `before`."""
         if isinstance(given, Subject):
             return given
-        model, name = split_runner(given) if isinstance(given, str | Path) else (given, None)
-        source = Source(model)
+        name: str | None
+        if before and isinstance(given, str) and given[:1] == "@" and not Path(given).exists():
+            source, name = before, given[1:]
+        else:
+            model, name = split_runner(given) if isinstance(given, str | Path) else (given, None)
+            source = Source(model)
         if name and name.startswith(DUMP):
             return Subject(source, None, Path(name.removeprefix(DUMP)).expanduser(), True)
         return Subject(source, runner_named(name, source.model.format), None, name is not None)

@@ -60,9 +60,11 @@ class WatchedOnnxRuntime(Runtime):
     def __init__(self, job: Job, config: Mapping[str, str] | None = None):
         from samebits.formats.onnx import surgery
 
-        named = surgery.with_named_nodes(job.content, job.path)
         with tempfile.TemporaryDirectory() as folder:
-            saved = Path(folder, "fused.onnx")
+            saved = Path(folder, "optimized.onnx")
+            # The first level moves transposes past nodes, which keep their names all the same.
+            _session(job.path or job.content, 1, config, "ORT_ENABLE_BASIC", saved)
+            named = surgery.with_named_nodes(saved.read_bytes(), job.path)
             fused = _session(named, 1, config, "ORT_ENABLE_EXTENDED", saved)
             self._outputs = [output.name for output in fused.get_outputs()]
             opened, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
@@ -71,7 +73,8 @@ class WatchedOnnxRuntime(Runtime):
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         names = [output.name for output in self._session.get_outputs()]
-        self._last = dict(zip(names, self._session.run(None, inputs)))
+        read = {x.name: inputs[x.name] for x in self._session.get_inputs()}
+        self._last = dict(zip(names, self._session.run(None, read)))
         return [self._last[name] for name in self._outputs]
 
     def watched(self) -> dict[str, Array]:

@@ -81,11 +81,11 @@ CAUSES = (
 )
 FIXES = {cause.name: cause.fix for cause in CAUSES}
 
-_MAX_FAULTS = 3  # in one segment
+MAX_FAULTS = 3  # in one segment
 _LEADS = 3  # partial explanations that are followed up
 _MAX_SUSPECTS = 12  # a longer segment needs more observed tensors, not more guesses
 _AS_GOOD = 0.03  # of the tolerance: scores this close differ only by noise
-_PROGRESS = 0.97
+_PROGRESS = 0.95  # of the score, which a partial explanation must get below
 
 
 @dataclass(frozen=True)
@@ -118,14 +118,14 @@ def _extensions(trial: Trial, lead: Explanation, causes: tuple[Cause, ...]) -> l
     return found
 
 
-def explain(trial: Trial, only: str | None = None) -> Explanation | None:
+def explain(trial: Trial, only: str | None = None, most: int = MAX_FAULTS) -> Explanation | None:
     """The fewest faults that make the segment reproduce its target, if any in the table do."""
     if sum(not step.is_view for step in trial.segment.steps) > _MAX_SUSPECTS:
         return None
     causes = tuple(cause for cause in CAUSES if only in (None, cause.name))
     start = Explanation((), trial.segment, trial.score()[1])
     leads = [start]
-    for _ in range(_MAX_FAULTS):
+    for _ in range(most):
         found = [
             longer
             for lead in leads

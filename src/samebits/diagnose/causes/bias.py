@@ -45,10 +45,13 @@ def _is_shuffle(mine: Constant, theirs: Constant) -> bool:
     """Whether the real numbers, or else the stored ones, are the same in another order."""
     slack = mine.step.max() + theirs.step.max() + 1e-6 * abs(mine.real).max()
     if np.all(abs(np.sort(mine.real) - np.sort(theirs.real)) <= slack):
-        return True
-    if not (mine.step.all() and theirs.step.all()) or np.array_equal(mine.counts, theirs.counts):
+        return bool(np.any(abs(mine.real - theirs.real) > slack))
+    if not theirs.step.all():
         return False
-    return np.array_equal(np.sort(mine.counts), np.sort(theirs.counts))
+    counts = mine.real / (mine.step if mine.step.all() else theirs.step)
+    near = 1 + 1e-6 * abs(counts).max()
+    moved = np.any(abs(counts - theirs.counts) > near)
+    return bool(moved and np.all(abs(np.sort(counts) - np.sort(theirs.counts)) <= near))
 
 
 def permuted(s: Suspect) -> Iterator[Hypothesis]:
@@ -59,12 +62,12 @@ def permuted(s: Suspect) -> Iterator[Hypothesis]:
         if _is_shuffle(mine, theirs):
             yield s.with_bias(claim, theirs.real)
         return
-    positions = np.arange(len(implied))
-    by_rank = np.argsort(mine.real)[np.argsort(np.argsort(implied))]
-    for order in (np.roll(positions, 1), np.roll(positions, -1), positions[::-1], by_rank):
-        yield s.with_bias(claim, mine.real[order])
-        if mine.step.all() and np.ptp(mine.step):
-            yield s.with_bias(claim, mine.counts[order] * mine.step)
+    # A converter may have moved the real numbers, or the integers under unmoved scales.
+    for unit in (1, mine.step) if mine.step.all() and np.ptp(mine.step) else (1,):
+        own, wanted = mine.real / unit, implied / unit
+        by_rank = np.sort(own)[np.argsort(np.argsort(wanted))]
+        for moved in (np.roll(own, 1), np.roll(own, -1), own[::-1], by_rank):
+            yield s.with_bias(claim, moved * unit)
 
 
 def after_requantize(s: Suspect) -> Iterator[Hypothesis]:
@@ -92,11 +95,11 @@ def wrong_scale(s: Suspect) -> Iterator[Hypothesis]:
     if theirs is not None and theirs.quantized:
         declared = Constant.of(theirs.origin, s.segment.profile)
         if declared.real.shape == mine.real.shape and same_numbers(mine, declared):
-            times = np.median(theirs.step / declared.step)
-            claim = "stores the bias at a scale of its own, which TFLite's kernels ignore: they use"
-            yield s.with_bias(
-                f"{claim} input scale × weight scale, {times:.3g} times it", theirs.real
+            claim = (
+                f"gives the bias {np.median(declared.step / theirs.step):.3g} times the scale that "
+                "integer kernels use whatever it declares: input scale × weight scale"
             )
+            yield s.with_bias(claim, theirs.real)
         elif mine.step.all() and np.array_equal(mine.counts, theirs.counts):
             yield s.with_bias(
                 "has the bias's integers, but counts them in other steps", theirs.real

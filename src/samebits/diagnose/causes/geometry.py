@@ -31,9 +31,10 @@ def _rearranged_weights(s: Suspect, claim: str, rearrange: Rearrange) -> Iterato
     if mine.quantized and np.ptp(mine.step):
         moved.append(rearrange(mine.counts) * mine.step)
     for real in moved:
-        if theirs is None or np.all(
-            abs(real - theirs.real) <= (mine.step.max() + theirs.step) + 1e-3 * abs(real)
-        ):
+        slack = mine.step.max() + (0 if theirs is None else theirs.step) + 1e-3 * abs(real)
+        if np.all(abs(real - mine.real) <= slack):
+            continue
+        if theirs is None or np.all(abs(real - theirs.real) <= slack):
             yield s.with_weights(claim, real if theirs is None else theirs.real)
 
 
@@ -75,7 +76,8 @@ def _matching_slices(mine: Array, theirs: Array, axis: int) -> list[int] | None:
     apart = np.sum(b * b, axis=1)[:, None] - 2 * b @ a.T + np.sum(a * a, axis=1)
     order = apart.argmin(axis=1)
     close = np.abs(a[order] - b).max() <= 0.02 * np.abs(a).max()
-    return order.tolist() if close and len(set(order)) > 0.9 * len(order) else None
+    moved = np.abs(a - b).max() > 0.1 * np.abs(a).max()
+    return order.tolist() if close and moved and len(set(order)) > 0.9 * len(order) else None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from samebits.diagnose.causes.geometry import padded_by_hand
 from samebits.diagnose.causes.suspect import Hypothesis, Suspect
 from samebits.diagnose.reals import step_of
 from samebits.diagnose.segments import Segment, Step
+from samebits.ir import Array
 from samebits.layers import RELU, UNBOUNDED, Bounds
 
 _USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
@@ -53,7 +54,7 @@ def zero_point(s: Suspect) -> Iterator[Hypothesis]:
         yield from _offsets(
             s, lambda n: s.edit(claim_out.format(n), after=lambda y, _: y + n * out), -own
         )
-    if s.twin and UNBOUNDED not in (s.step.limits, s.twin.limits):
+    if out and s.twin and UNBOUNDED not in (s.step.limits, s.twin.limits):
         shift = round((s.step.limits.low - s.twin.limits.low) / out)
         if shift and math.isclose(out, step_of(s.twin.node.outputs[0]), rel_tol=1e-5):
             claim = f"has the output's zero point {shift:+d} steps off, so it saturates elsewhere"
@@ -69,7 +70,7 @@ def _weight_zero_point(s: Suspect) -> Iterator[Hypothesis]:
     if theirs is not None:
         apart = ((mine.real - theirs.real) / step).reshape(len(mine.real), -1)
         offsets = np.rint(apart.mean(axis=1))
-        if apart.shape[1] > 1 and np.all(abs(apart - offsets[:, None]) < 0.6):
+        if apart.shape[1] > 1 and offsets.any() and np.all(abs(apart - offsets[:, None]) < 0.6):
             yield s.with_weights(claim.format(int(max(offsets, key=abs))), theirs.real)
         return
     yield from _offsets(s, lambda n: s.with_weights(claim.format(-n), mine.real + n * step), 128)
@@ -90,34 +91,39 @@ def _unshifted_padding(s: Suspect, step: float) -> Iterator[Hypothesis]:
         yield padded_by_hand(s, claim, constant_values=fill)
 
 
+def _wrong_scales(s: Suspect) -> Iterator[tuple[str, Array]]:
+    """Factors by which each output channel's weights may be off."""
+    mine, theirs = s.weights, s.their_weights
+    usual = {}
+    if (steps := s.channel_steps) is not None:
+        usual = {
+            "the first channel's weight scale for all": steps[0] / steps,
+            "the last channel's weight scale for all": steps[-1] / steps,
+            "the largest weight scale for all channels": steps.max() / steps,
+            "the mean weight scale for all channels": steps.mean() / steps,
+            "the weight scales in reverse order": steps[::-1] / steps,
+        }
+    if theirs is None:
+        yield from usual.items()
+    elif mine.quantized or theirs.quantized:
+        a, b = (x.real.reshape(len(x.real), -1).astype(np.float64) for x in (mine, theirs))
+        energy = np.sum(a * a, axis=1)
+        factors = np.divide(np.sum(a * b, axis=1), energy, np.ones(len(a)), where=energy > 0)
+        if factors.min() > 0 and np.ptp(factors) > 0.02 * factors.max():
+            named = (name for name, x in usual.items() if np.allclose(x, factors, 1e-3, 0))
+            yield next(named, "the right weights, with the wrong scale for each channel"), factors
+
+
 def per_channel(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.weights_in_doubt or (steps := s.channel_steps) is None:
+    if not s.weights_in_doubt:
         return
-    mine, theirs, column = s.weights, s.their_weights, (-1, *[1] * (s.weights.real.ndim - 1))
-    used = {
-        "the first channel's weight scale for all": steps[:1],
-        "the last channel's weight scale for all": steps[-1:],
-        "the largest weight scale for all channels": steps.max(keepdims=True),
-        "the mean weight scale for all channels": steps.mean(keepdims=True),
-        "the weight scales in reverse order": steps[::-1],
-    }
-    if theirs is not None and theirs.quantized:
-        actual = theirs.step.reshape(len(steps), -1)[:, 0]
-        if mine.quantized and np.array_equal(mine.counts, theirs.counts):
-            named = (name for name, scales in used.items() if np.allclose(scales, actual, 1e-5, 0))
-            used = {next(named, "the right weights with the wrong scale for each channel"): actual}
-            steps = np.broadcast_to(mine.step, mine.real.shape).reshape(len(steps), -1)[:, 0]
-        elif not mine.quantized:
-            # The scales that the weights were made for follow from the two sets of numbers.
-            rows, counts = (x.reshape(len(steps), -1) for x in (mine.real, theirs.counts))
-            steps = np.sum(rows * counts, axis=1) / np.maximum(np.sum(counts * counts, axis=1), 1)
-            used = {"the right weights with the wrong scale for each channel": actual}
-    for name, scales in used.items():
-        factors = scales / np.where(steps > 0, steps, scales)
+    mine, column = s.weights, (-1, *[1] * (s.weights.real.ndim - 1))
+    for name, factors in _wrong_scales(s):
         scaled = s.with_weights(f"uses {name}", mine.real * factors.reshape(column))
         yield scaled
         yield s.with_bias(scaled.claim, s.bias.real * factors, scaled.segment)
-    if mine.quantized and len(steps) == mine.real.shape[-1]:
+    steps = s.channel_steps
+    if mine.quantized and steps is not None and len(steps) == mine.real.shape[-1]:
         yield s.with_weights("applies the weight scales along the wrong axis", mine.counts * steps)
 
 
@@ -143,17 +149,18 @@ def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
 
 def activation(s: Suspect) -> Iterator[Hypothesis]:
     other = s.trial.other
-    if other is not None and s.step is s.segment.main:
+    chain = _last_steps(s.segment)
+    if other is not None and s.step is chain[0]:
         mine, theirs = final_clamp(s.segment, False), final_clamp(other, False)
         if mine == theirs:
             mine, theirs = final_clamp(s.segment, True), final_clamp(other, True)
-        bare = s.segment.unclamped(chain := _last_steps(s.segment))
+        bare = s.segment.unclamped(chain)
         limits = final_clamp(other, True)
         if mine != theirs:
             yield Hypothesis(
                 _clamp_claim(mine, theirs), bare.edited(chain[-1], activation=theirs, limits=limits)
             )
-    elif s.step.is_anchor or (s.in_runtime and s.step.is_light):
+    elif not s.step.is_view and (s.in_runtime or s.step not in chain):
         for bounds in _USUAL_CLAMPS:
             if bounds != s.step.activation:
                 yield s.edit(_clamp_claim(s.step.activation, bounds), activation=bounds)

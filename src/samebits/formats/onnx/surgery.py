@@ -10,6 +10,7 @@ import onnx
 from samebits.errors import support
 from samebits.ir import Array
 
+_FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
@@ -26,6 +27,13 @@ def with_named_nodes(content: bytes, path: Path | None) -> bytes:
     model = load(content, path)
     for position, node in enumerate(model.graph.node):
         node.name = f"#{position}"
+    # Old files list their constants as inputs, and those that were folded away would be missed.
+    read = {name for node in model.graph.node for name in _operands(node)}
+    read.update(output.name for output in model.graph.output)
+    constants = {tensor.name for tensor in model.graph.initializer}
+    for listed in [x for x in model.graph.input if x.name in constants or x.name not in read]:
+        model.graph.input.remove(listed)
+    model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
     return bytes(model.SerializeToString())
 
 
@@ -91,5 +99,5 @@ def extract(
 
     part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
     model.graph.CopyFrom(part)
-    model.ir_version = max(model.ir_version, 4)  # before that, initialisers had to be inputs
+    model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
     return bytes(model.SerializeToString())

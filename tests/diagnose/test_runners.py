@@ -1,0 +1,102 @@
+"""Runners survive their runtimes, and show tensors without changing them."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from samebits.diagnose import diff, sides
+from samebits.runners import RUNNERS, Job, Result, execute, isolation, split_runner
+from tests.diagnose import networks
+from tests.support.onnx_models import onnx_model
+
+FOREVER = onnx_model(
+    """(float[1] x) => (float[1] y) {
+        y = Loop<body = again (int64 i, bool go, float[1] v) => (bool on, float[1] w) {
+            on = Identity(go) w = Sin(v)
+        }>(trips, yes, x)
+    }""",
+    trips=np.int64(2**62),
+    yes=np.True_,
+)
+ONE = [{"x": np.ones(1, np.float32)}]
+RELU = onnx_model("(float[1] x) => (float[1] y) { y = Relu(x) }")
+
+
+def test_a_hang_is_a_result_and_the_next_job_runs():
+    assert execute(RUNNERS["onnxruntime"], Job(FOREVER), ONE, timeout=1).kind == "hang"
+    assert execute(RUNNERS["onnxruntime"], Job(RELU), ONE)[0].outputs[0] == 1
+
+
+def test_a_crash_is_a_result():
+    execute(RUNNERS["onnxruntime"], Job(RELU), ONE)
+    child = isolation._idle[os.getpid(), "onnxruntime"].process
+    threading.Timer(0.2, child.send_signal, [signal.SIGTERM]).start()
+    failure = execute(RUNNERS["onnxruntime"], Job(FOREVER), ONE)
+    assert failure.kind == "crash" and "Terminated" in failure.message
+
+
+def test_a_refusal_is_a_finding_with_the_runtimes_reason(saved):
+    path = saved("m.onnx", onnx_model("(int16[2] x) => (int16[2] y) { y = Max(x, x) }", opset=99))
+    (finding,) = diff(path, path).faults[:1]
+    assert finding.cause == "refused" and "opset" in finding.explanation.lower()
+
+
+def test_watching_keeps_xnnpack_on():
+    job, rng = Job(networks.as_tflite(), watch=["t_dw", "t_head"]), np.random.default_rng(0)
+    runs = [{"x": rng.standard_normal(networks.PIXELS.shape, np.float32)} for _ in range(4)]
+    plain, watched, builtin = (
+        [result.outputs[0].tobytes() for result in execute(RUNNERS[name], given, runs)]
+        for name, given in (("litert", Job(job.content)), ("litert", job), ("litert-opt", job))
+    )
+    assert plain == watched != builtin
+
+
+def test_watching_keeps_onnx_runtime_fused():
+    """A fused Gemm ignores the scale of its bias, and an unfused one honours it."""
+    model = onnx_model(
+        """(float[1, 4] x) => (float[1, 2] y) {
+            q = QuantizeLinear(x, tenth, zero) d = DequantizeLinear(q, tenth, zero)
+            w = DequantizeLinear(wq, tenth, zero) b = DequantizeLinear(bq, bias_scale)
+            s = Gemm<transB = 1>(d, w, b)
+            r = QuantizeLinear(s, tenth, zero) y = DequantizeLinear(r, tenth, zero)
+        }""",
+        wq=np.int8([[1, 2, 0, -1], [0, 1, 1, 0]]),
+        bq=np.int32([40, -70]),
+        tenth=np.float32(0.1),
+        bias_scale=np.float32(0.04),
+        zero=np.int8(0),
+    )
+    runs = [{"x": np.zeros((1, 4), np.float32)}]
+    (plain,) = execute(RUNNERS["onnxruntime"], Job(model), runs)
+    (watched,) = execute(RUNNERS["onnxruntime"], Job(model, watch=["q", "r"]), runs)
+    np.testing.assert_array_equal(watched.outputs[0], plain.outputs[0])
+    np.testing.assert_allclose(watched.tensors["r"] * 0.1, plain.outputs[0], 1e-6)
+
+
+def test_a_fault_that_watching_hides_is_still_reported(saved, monkeypatch):
+    def shy(runner, job, runs, timeout):
+        results = execute(runner, job, runs, timeout)
+        hidden = runner.name == "litert" and not job.watch
+        return [Result([-y for y in x.outputs]) for x in results] if hidden else results
+
+    monkeypatch.setattr(sides, "execute", shy)
+    path = saved("m.tflite", networks.as_tflite())
+    report = diff(f"{path}@litert-ref", path)
+    assert report.verdict == "diverged" and "not watched" in report.faults[0].explanation
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("m.onnx", ("m.onnx", None)),
+        ("v@2/m.onnx", ("v@2/m.onnx", None)),
+        ("v@2/m.tflite@micro", ("v@2/m.tflite", "micro")),
+        ("m.tflite@dump:me@board", ("m.tflite", "dump:me@board")),
+    ],
+)
+def test_splitting_a_runner_from_its_model(text, parts):
+    path, runner = split_runner(text)
+    assert (str(path), runner) == parts
