@@ -106,8 +106,11 @@ def _scaled(x: Expr, exponent: Expr) -> Expr:
 
 def exp(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
-    whole, rest, exponent = _in_octaves(clamp(x, *form.exp_domain), 2 * form.bias)
-    return _scaled(polynomial(whole.fma(-form.ln2[1], rest), [1, 1, *form.exp_tail]), exponent)
+    vanishes = x <= form.exp_domain[0]  # common in attention masks, and slow to underflow on Intel
+    inside = clamp(select(vanishes, 0, x), None, form.exp_domain[1])
+    whole, rest, exponent = _in_octaves(inside, 2 * form.bias)
+    series = polynomial(whole.fma(-form.ln2[1], rest), [1, 1, *form.exp_tail])
+    return select(vanishes, 0, _scaled(series, exponent))
 
 
 def _moderate_expm1(x: Expr) -> Expr:
