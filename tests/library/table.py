@@ -79,17 +79,18 @@ def show_bits(machines, everything):
 
 
 def show_costs(machines, everything):
-    rows, fine = [], True
+    rows = []
     for sample in everything:
         for machine in (machine for machine in machines if machine.tick):
             tuned = platform_named(machine.target)
             ((_, _, ours, size),) = run([machine], tuned, [sample])
             ((_, _, plain, _),) = run([machine], replace(tuned, isas=(GENERIC,)), [sample])
-            fine &= verdict(sample, ours) == verdict(sample, plain) == "same"
+            bits = min(verdict(sample, ours), verdict(sample, plain))  # failures are upper case
             figures = size.flash, size.ram, ours.instructions, plain.instructions
-            rows.append([sample.model.name, machine.name, *(f"{n:,}" for n in figures)])
-    display.table(["model", "core", ">flash", ">RAM", ">instructions", ">portable C"], rows)
-    return fine
+            rows.append([sample.model.name, machine.name, *(f"{n:,}" for n in figures), bits])
+    headings = "model", "core", ">flash", ">RAM", ">instructions", ">portable C", "bits"
+    display.table(headings, rows)
+    return all(row[-1] == "same" for row in rows)
 
 
 def main():
