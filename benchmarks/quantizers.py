@@ -1,12 +1,11 @@
 """samebits' quantiser beside ONNX Runtime's: how close each gets to the float model.
 
 Both calibrate on the same random crops of the corpus's pictures, and are judged on other crops.
-Usage: python -m benchmarks.quantizers [MODEL...]
 """
 
+import argparse
 import logging
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from samebits.calibration import quantize
 from samebits.evaluation import evaluate
 from tests.support import corpus
 
-CALIBRATION, HELD_OUT = 64, 64
 PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png", "rocket.jpg")
 IMAGENET = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
 # The pictures, the width and the height, and what becomes of an RGB pixel.
@@ -68,9 +66,9 @@ def quantize_with_onnxruntime(source, output, rows, method="MinMax"):
     )
 
 
-def compare(name, folder):
+def compare(name, folder, samples=64):
     """For each quantised file and runner: the SQNR of each output, on the held-out crops."""
-    source, rows = corpus.model(name), crops(name, CALIBRATION, 0)
+    source, rows = corpus.model(name), crops(name, samples, 0)
     quantize_with_onnxruntime(source, folder / "theirs.onnx", rows)
     for file in ("ours.onnx", "ours.tflite"):
         quantize(source, folder / file, {"x": rows})
@@ -78,17 +76,21 @@ def compare(name, folder):
         *(f"{x}.onnx@onnxruntime{y}" for y in ("-plain", "") for x in ("theirs", "ours")),
         "ours.tflite@litert",
     ]
-    held_out = {"x": crops(name, HELD_OUT, 1)}
+    held_out = {"x": crops(name, samples, 1)}
     report = evaluate([source, *(f"{folder}/{x}" for x in entrants)], held_out)
     return {x: result.agreement.sqnr for x, result in zip(entrants, report.results[1:])}
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--samples", type=int, default=64, help="to calibrate on, and to judge on")
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    for name in sys.argv[1:] or MODELS:
+    for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
             print(f"{name}: mean SQNR in dB, and that of each output")
-            for entrant, ratios in compare(name, Path(folder)).items():
+            for entrant, ratios in compare(name, Path(folder), arguments.samples).items():
                 each = " ".join(f"{x:5.1f}" for x in ratios.values())
                 print(f"  {entrant:30} {np.mean(list(ratios.values())):5.1f}  {each}", flush=True)
 

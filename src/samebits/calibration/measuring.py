@@ -51,6 +51,8 @@ class Measuring:
             answers = engine.run([interface.feeds(feed)[1] for feed in feeds])
             for feed, answer in zip(feeds, answers):
                 tensors, outputs = observe(feed)
+                for at, bounds in self.plan.useful.items():
+                    tensors[at] = np.clip(tensors[at], *bounds)
                 inner = (
                     Deviation.of(real_values(x, value.quantization), tensors[at])
                     for x, value, at in zip(run(feed), watched, self.plan.layers)

@@ -36,12 +36,14 @@ class Plan:
         layers: the results of the layers to quantise.
         scales: for those, and for the floats that they read.
         means: of each channel that a layer with weights reads, if its bias is to be corrected.
+        useful: for tensors that are clipped where it cannot matter to their only reader.
     """
 
     settings: Settings
     layers: tuple[int, ...]
     scales: Mapping[int, Quantization]
     means: Mapping[int, tuple[float, ...]]
+    useful: Mapping[int, Bounds]
 
 
 def keeps_scale(node: Node) -> bool:
@@ -61,6 +63,7 @@ def make_plan(
     quantized, results = set(chosen), set(network.graph.results)
     wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
     scales: dict[Value, Quantization] = {}
+    useful: dict[Value, Bounds] = {}
     final = set(results)  # in these the extremes are the answer, so they are never clipped
     for x in reversed(network.tensors):
         readers = network.readers[x]
@@ -72,11 +75,12 @@ def make_plan(
         if x.node in quantized and (fixed := _fixed_output(x, settings)):
             scales[x] = fixed
         elif only and only in quantized and _only_picks(only):
-            scales[x] = scales[only.output]  # so that it is rounded once
+            q = scales[x] = scales[only.output]  # so that it is rounded once
+            useful[x] = Bounds(*((n - q.zero_point) * q.scale for n in (q.dtype.min, q.dtype.max)))
         else:
-            useful = _useful_range(only, seen[x], settings.dtype) if only else Bounds()
+            useful[x] = _useful_range(only, seen[x], settings.dtype) if only else Bounds()
             method: Method = "minmax" if x in final else settings.method
-            ends = chosen_range(seen[x], useful, settings.dtype, method, settings.percentile)
+            ends = chosen_range(seen[x], useful[x], settings.dtype, method, settings.percentile)
             scales[x] = covering(settings.dtype, *ends)
     for node in filter(keeps_scale, chosen):
         first, *others = data_operands(node)
@@ -90,6 +94,7 @@ def make_plan(
         tuple(at[node.output] for node in chosen),
         {at[x]: q for x, q in scales.items()},
         {at[x]: seen[x].means() for x in read if settings.bias_correction and x in seen},
+        {at[x]: bounds for x, bounds in useful.items() if bounds != Bounds()},
     )
 
 

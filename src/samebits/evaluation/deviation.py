@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.ir import Array, Quantization
 
-_HUGE = 1e100  # whose square can still be summed
+_HUGE = np.float64(1e100)  # whose square can still be summed
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,16 @@ class Deviation:
     @staticmethod
     def of(found: Array, expected: Array) -> Deviation:
         """A NaN or an infinity on one side only is an infinite error."""
-        a, b = (x.astype(np.float64).ravel() for x in (found, expected))
-        usual, unmatched = (abs(a) < _HUGE) & (abs(b) < _HUGE), False
-        if not usual.all():
-            unmatched = not np.array_equal(a[~usual], b[~usual], equal_nan=True)
-            a, b = a[usual], b[usual]
-        error = abs(a - b)
-        largest = math.inf if unmatched else float(error.max(initial=0))
-        return Deviation(Fraction(np.square(b).sum()), Fraction(np.square(error).sum()), largest)
+        a, b = found.ravel(), expected.ravel()
+        with np.errstate(all="ignore"):
+            error = np.subtract(a, b, dtype=np.float64)
+            largest = abs(float(max(error.max(initial=0), -error.min(initial=0))))
+            signal, noise = np.square(b, dtype=np.float64).sum(), np.square(error, out=error).sum()
+        if math.isfinite(signal) and math.isfinite(noise):
+            return Deviation(Fraction(signal), Fraction(noise), largest)
+        usual = (abs(a) < _HUGE) & (abs(b) < _HUGE)
+        matched = np.array_equal(a[~usual], b[~usual], equal_nan=True)
+        return Deviation.of(a[usual], b[usual]) + Deviation(largest=0 if matched else math.inf)
 
     def __add__(self, other: Deviation) -> Deviation:
         largest = max(self.largest, other.largest)
@@ -49,4 +51,4 @@ def real_values(x: Array, quantization: Quantization | None) -> Array:
     if quantization is None:
         return x
     scales, zero_points = quantization.arrays(x.ndim)
-    return np.asarray((x.astype(np.float32) - zero_points.astype(np.float32)) * scales)
+    return np.asarray(np.subtract(x, zero_points.astype(np.float32), dtype=np.float32) * scales)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from samebits.errors import InputError
+from samebits.errors import BackendError, InputError
 from samebits.evaluation.deviation import Deviation, real_values
 from samebits.evaluation.engines import Engine, PortableModel
 from samebits.inputs.images import Preprocessing
@@ -85,7 +85,10 @@ class Evaluation:
                     unreadable.append(Unreadable.of(sample, error))
             tallies, first = [Tally() for _ in engines], list[_Answer]()
             for at, (engine, tally) in enumerate(zip(engines, tallies)):
-                results = engine.run([feed[at] for feed in feeds])
+                try:
+                    results = engine.run([feed[at] for feed in feeds])
+                except BackendError as error:
+                    raise BackendError(f"{self.entrants[at].name}: {error}") from None
                 answers = [_Answer(models[at].outputs, outputs) for outputs in results]
                 first = first or answers
                 for sample, answer, expected in zip(samples, answers, first):

@@ -96,9 +96,7 @@ class _Folder(DataSet):
 
     def _numbered(self, subfolders: list[str], labels: Sequence[str]) -> Sequence[int]:
         if labels:
-            if unknown := [name for name in subfolders if name not in labels]:
-                raise InputError(f"no label is called {unknown[0]!r}. Rename that folder.")
-            return [labels.index(name) for name in subfolders]
+            return [_label_number(name, labels) for name in subfolders]
         if all(name.isdecimal() for name in subfolders):
             return list(map(int, subfolders))
         self.classes = subfolders
@@ -113,6 +111,18 @@ class _Folder(DataSet):
                 except OSError as error:
                     content = error
                 yield Sample(index, path, label, content)
+
+
+def _label_number(folder: str, labels: Sequence[str]) -> int:
+    """A line may list synonyms, or start with a code: `n01440764 tench, Tinca tinca`."""
+    found = [at for at, line in enumerate(labels) if line == folder] or [
+        at for at, line in enumerate(labels) if folder in (*line.split(", "), *line.split()[:1])
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"{len(found) or 'no'} labels fit the folder {folder!r}. Give it one line's whole text."
+        )
+    return found[0]
 
 
 class _Column(ABC):

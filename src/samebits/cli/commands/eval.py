@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import shlex
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,8 @@ from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars,
 from samebits.cli.options import Json, with_option_groups
 from samebits.compiler import Source
 from samebits.deploy import cache
-from samebits.inputs.files import label_lines
+from samebits.inputs.files import label_lines, read_labels
+from samebits.ir import TensorInfo
 
 if TYPE_CHECKING:
     from samebits.evaluation.report import Report, Result, WorstSample
@@ -43,7 +45,7 @@ def eval(
             models,
             data,
             preprocessing=options.preprocessing,
-            labels=label_lines(labels) if labels else (),
+            labels=_labels(labels, first.outputs[0]) if labels else (),
             shapes=options.shapes,
             constants=options.constants(first),
             save_worst=save_worst or cache.directory().with_name("samples"),
@@ -56,6 +58,12 @@ def eval(
         display.print_json(_document(report, options))
     else:
         _show(report, options)
+
+
+def _labels(path: Path, scores: TensorInfo) -> list[str]:
+    """Checked against the number of classes, where the model declares that."""
+    classes = math.prod(size for size in scores.shape or () if isinstance(size, int))
+    return read_labels(path, [classes]) if classes > 1 else label_lines(path)
 
 
 def _name(result: Result) -> str:

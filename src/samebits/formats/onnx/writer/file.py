@@ -11,11 +11,17 @@ import onnx
 from numpy.typing import ArrayLike
 
 from samebits import layers
-from samebits.ir import DType, Quantization, TensorType, Value
+from samebits.ir import Array, DType, Quantization, TensorType, Value
 
 
 def element_type(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+def _parameters(q: Quantization) -> tuple[Array, Array]:
+    scales, zero_points = q.arrays(0 if q.axis is None else q.axis + 1)
+    shape = () if q.axis is None else (-1,)
+    return scales.reshape(shape), zero_points.astype(q.dtype.numpy).reshape(shape)
 
 
 class File:
@@ -40,9 +46,13 @@ class File:
         array = np.asarray(data, dtype and dtype.numpy)
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = self.unique(f"{self.source}/constant")
-            self.initializers.append(onnx.numpy_helper.from_array(array, self._constants[key]))
+            self._constants[key] = self._initializer(array)
         return self._constants[key]
+
+    def _initializer(self, array: Array) -> str:
+        name = self.unique(f"{self.source}/constant")
+        self.initializers.append(onnx.numpy_helper.from_array(array, name))
+        return name
 
     def integers(self, values: Iterable[int]) -> str:
         return self.constant(list(values), DType.INT64)
@@ -76,7 +86,7 @@ class File:
     def real(self, x: Value) -> str:
         if x.quantization is None:
             return self.stored(x)
-        if x not in self._reals:
+        if x not in self._reals or x.data is not None:
             self._reals[x] = self.dequantized(x)
         return self._reals[x]
 
@@ -90,7 +100,11 @@ class File:
 
     def dequantized(self, x: Value) -> str:
         assert x.quantization is not None
-        return self._convert("DequantizeLinear", self.stored(x), x.quantization)
+        if x.data is None:
+            return self._convert("DequantizeLinear", self.stored(x), x.quantization)
+        # With session.x64quantprecision, ONNX Runtime refuses weights that share a tensor.
+        parts = map(self._initializer, (x.data, *_parameters(x.quantization)))
+        return self.add("DequantizeLinear", *parts, axis=x.quantization.axis)
 
     def quantized(self, real: str, q: Quantization) -> str:
         return self._convert("QuantizeLinear", real, q)
@@ -99,10 +113,7 @@ class File:
         return self._convert("DequantizeLinear", self.quantized(real, q), q) if q else real
 
     def _convert(self, kind: str, x: str, q: Quantization) -> str:
-        shape = () if q.axis is None else (-1,)
-        scales = self.constant(np.reshape(q.scales, shape), DType.FLOAT32)
-        zero_points = self.constant(np.reshape(q.zero_points, shape), q.dtype)
-        return self.add(kind, x, scales, zero_points, axis=q.axis)
+        return self.add(kind, x, *map(self.constant, _parameters(q)), axis=q.axis)
 
     def clamped(self, x: str, bounds: layers.Bounds, y: Value) -> str:
         """`x` within `bounds`, unless rounding it to `y` will see to that, which lets it fuse."""

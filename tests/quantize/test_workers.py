@@ -1,0 +1,89 @@
+"""However the work is split, and whichever worker dies, the file and the figures are the same."""
+
+import multiprocessing
+import os
+import signal
+from dataclasses import dataclass, replace
+
+import pytest
+
+from samebits import BackendError
+from samebits.calibration import quantize
+from samebits.evaluation import evaluate
+from samebits.workers import open_workers
+from tests.quantize.models import classifier, images, saved
+
+DATA = {"x": images(100), "y": [0, 1, 2, 3] * 25}
+
+
+def outcome(folder, **options):
+    source = saved(folder, classifier())
+    report = quantize(source, folder / "q.tflite", DATA, **options)
+    figures = evaluate([f"{source}@cpu", report.path], DATA, **options)
+    results = [replace(x, model="") for x in figures.results]
+    return report.path.read_bytes(), replace(report, path=None), figures.samples, results
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return outcome(tmp_path_factory.mktemp("alone"))
+
+
+class Killer:
+    """Kills the next of `victims()` once each activity is under way."""
+
+    def __init__(self, victims, *activities):
+        self.victims, self.pending = victims, set(activities)
+
+    def __call__(self, activity, done, total):
+        if activity in self.pending and total / 5 < done < total / 2:
+            self.pending.remove(activity)
+            os.kill(self.victims()[0], signal.SIGKILL)
+
+
+def test_two_processes_of_which_one_is_killed(tmp_path, alone):
+    before = set(multiprocessing.active_children())
+    killer = Killer(
+        lambda: [x.pid for x in set(multiprocessing.active_children()) - before], "calibrating"
+    )
+    assert outcome(tmp_path, jobs=2, progress=killer) == alone
+    assert not killer.pending
+
+
+@pytest.mark.slow
+def test_two_processes(tmp_path, alone):
+    assert outcome(tmp_path, jobs=2) == alone
+
+
+@pytest.fixture
+def cluster():
+    distributed = pytest.importorskip("distributed")
+    private = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs=private,
+    ) as started:
+        yield started
+
+
+def test_a_dask_cluster_whole_and_with_a_worker_killed(tmp_path, alone, cluster):
+    assert outcome(tmp_path, scheduler=cluster.scheduler_address) == alone
+    nannies = list(cluster.workers.values())
+    killer = Killer(lambda: [nannies.pop().pid], "calibrating", "evaluating")
+    assert outcome(tmp_path, scheduler=cluster.scheduler_address, progress=killer) == alone
+    assert not killer.pending
+
+
+@dataclass
+class Fatal:
+    def start(self):
+        os._exit(1)
+
+
+@pytest.mark.slow
+def test_work_that_kills_every_worker_ends_in_an_error():
+    with open_workers(2, None) as workers, pytest.raises(BackendError, match="keep dying"):
+        list(workers.map(Fatal(), range(3)))
