@@ -20,6 +20,7 @@ from samebits.ir.rewrite import rebuild
 
 MAX_COMBINATIONS = 1 << 16  # of the operands' values: two 8-bit tensors, or a 16-bit one
 MAX_ENTRIES = 1 << 22
+_ROUNDING_ERROR = 2.0**-12  # in output steps: well above what float32 loses on an 8-bit result
 _ROUNDINGS = ("CAST", "CLAMP", "rint", "round_away")
 
 
@@ -128,7 +129,9 @@ def _thresholds(formula: _Formula) -> Value | None:
         int(exact(np.array([[reach.high]])).max()),
     )
     levels = np.arange(lowest + 1, max(highest, lowest + 1) + 1)[:, None]
-    starts = _first_reaching(exact, levels, (levels - 0.5 - offset) / slope, reach)
+    starts = _first_reaching(
+        exact, levels, (levels - 0.5 - offset) / slope, _ROUNDING_ERROR / slope, reach
+    )
     ends = np.broadcast_to(np.array(reach)[:, None], (2, len(slope)))
     points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach)
 
@@ -149,21 +152,25 @@ def _thresholds(formula: _Formula) -> Value | None:
 
     # Both forms rise, so one that is right on both sides of every step is right everywhere.
     plain = y.dtype is DType.INT8 and Bounds(int(offset), int(offset)).fit(DType.INT8)
-    expected = exact(points)
+
+    def is_right(form: Callable[[Value], Value], rows: slice) -> bool:
+        found = form(constant(points[rows], DType.INT32)).data
+        return np.array_equal(np.asarray(found), exact(points[rows]))
+
+    # A sample goes first, since the plain form seldom passes.
     for form in [rescaled, corrected] if plain else [corrected]:
-        if np.array_equal(np.asarray(form(constant(points, DType.INT32)).data), expected):
+        if all(is_right(form, rows) for rows in (slice(0, None, 8), slice(None))):
             return form(tosa.broadcast_to(x, y.shape))
     return None
 
 
 def _first_reaching(
-    function: Callable[[Array], Array], levels: Array, near: Array, reach: Bounds
+    function: Callable[[Array], Array], levels: Array, near: Array, doubt: Array, reach: Bounds
 ) -> Array:
     """The least argument at which `function` has each level, or one past the range if none has."""
-    doubt = 2 + abs(near) * 2.0**-14
     low, high = (
         np.clip(end, reach.low, reach.high + 1).astype(np.int64)
-        for end in (near - doubt, near + doubt)
+        for end in (np.ceil(near - doubt), np.ceil(near + doubt))
     )
     while np.any(low < high):
         middle = (low + high) >> 1
