@@ -41,7 +41,8 @@ DISPUTED = {
             "it counts what ceil_mode adds, unlike ONNX Runtime and the same test in 1.21"
         ),
         "attention_4d_causal_fp16_expanded": "its tolerance is below one step of float16",
-        "logsoftmax_small_log_probability_*_expanded*": "the given nodes round 1 + tiny to 1",
+        "logsoftmax_small_log_probability_*_expanded": "the given nodes round 1 + tiny to 1",
+        "logsoftmax_small_log_probability_*_expanded_ver18": "the given nodes round 1 + tiny to 1",
     },
 }
 """Cases that run, but whose expected values cannot be met, or are wrong. None counts as passed."""
@@ -166,9 +167,10 @@ def main(arguments=None):
     if options.update and not options.names:
         refused_list(release).write_text("".join(f"{line}\n" for line in refused))
     elif not options.names:
-        listed = set(refused_list(release).read_text().splitlines())
-        problems += [f"refused, but not listed: {line}" for line in set(refused) - listed]
-        problems += [f"listed, but not refused: {line}" for line in listed - set(refused)]
+        lines = refused, refused_list(release).read_text().splitlines()
+        found, listed = ({line.partition(":")[0] for line in side} for side in lines)
+        problems += [f"refused, but not listed: {name}" for name in found - listed]
+        problems += [f"listed, but not refused: {name}" for name in listed - found]
     counts = Counter(kind for kind, _ in outcomes.values())
     totals = ", ".join(
         f"{counts[kind]} {kind}" for kind in ("passed", "refused", "disputed", "failed")

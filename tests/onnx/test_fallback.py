@@ -120,3 +120,16 @@ def test_tflite(monkeypatch):
     session = Session(content, backend="reference", fallback=True)
     assert_floats_agree(list(session.run(inputs).values()), LiteRt(content).run(inputs))
     assert operators(session) == ["ADD"] * 3
+
+
+def test_the_command_shows_and_saves_maps(tmp_path):
+    (path := tmp_path / "model.onnxtxt").write_text(
+        """<ir_version: 10, opset_import: ["": 19, "ai.onnx.ml": 1]>
+        classifier (float[1,2] x) => (seq(map(int64, float)) y) {
+            p = Softmax(x)
+            y = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 7]>(p)
+        }"""
+    )
+    saved = tmp_path / "out.npz"
+    assert samebits("run", path, "--fallback", "--backend", "reference", "-o", saved).status == 0
+    assert np.load(saved)["y"][0].startswith("{4: 0.")

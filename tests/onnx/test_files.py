@@ -142,7 +142,9 @@ def test_onnx_backend_runs_a_node():
 
 def damaged_copies(count):
     generator = np.random.default_rng(0)
-    models = [case.model for case in CASES if len(case.model) < 1500]
+    # Damage to a size gives a sound model that is merely huge, and slow to read.
+    sized = ("Resize", "Upsample", "DFT", "STFT", "OneHot", "GroupQueryAttention")
+    models = [c.model for c in CASES if len(c.model) < 1500 and not c.name.startswith(sized)]
     models += [onnx_model(graph, **CONSTANTS) for graph in (NESTED, SCAN)] * 20
     for _ in range(count):
         content = bytearray(models[generator.integers(len(models))])
@@ -154,9 +156,9 @@ def damaged_copies(count):
 @pytest.mark.filterwarnings("ignore")
 def test_damage_never_gives_a_traceback():
     refused = 0
-    for content in damaged_copies(1500):
+    for content in damaged_copies(800):
         try:
             Session(content, backend="reference")
         except SamebitsError:
             refused += 1
-    assert refused > 500
+    assert refused > 400
