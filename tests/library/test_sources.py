@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from samebits.codegen import source
+from samebits.codegen import loops
 from samebits.ir import DType
 from samebits.library import sources
 from samebits.library.platforms import platform_named
@@ -38,7 +38,7 @@ def run_api_test(compiler, flags, platform, models, classifier, tmp_path):
 
 @pytest.fixture
 def small_host(monkeypatch):
-    monkeypatch.setattr(source, "PARALLEL_COST", 0)  # or these small kernels would use one thread
+    monkeypatch.setattr(loops, "PARALLEL_COST", 0)  # or these small kernels would use one thread
     host = platform_named("host")
     return host.up_to(host.isas[:2][-1].name)
 
