@@ -4,14 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY := 1
+# Tests start many Python processes side by side, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+test test-slow: export OPENBLAS_NUM_THREADS := 1
 
+.DEFAULT_GOAL := demo
 .PHONY: demo test test-slow lint format
 
 demo: $(VENV)/base.installed
 	$(BIN)/samebits demo
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 test-slow: $(VENV)/test.installed
 	$(BIN)/python -m pytest -n auto -m slow

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import json
-import pkgutil
 import sys
 import traceback
 import warnings
@@ -14,11 +13,22 @@ from typing import Annotated
 import typer
 
 import samebits
-from samebits.cli import commands
 from samebits.cli.display import note
 from samebits.errors import OUT_OF_MEMORY
 
 BAD_INPUT = 2
+COMMANDS = (
+    "demo",
+    "inspect",
+    "run",
+    "convert",
+    "diff",
+    "check",
+    "compile",
+    "quantize",
+    "eval",
+    "bench",
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,10 +60,9 @@ def _explain(error: Exception) -> str:
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False)
-    for found in pkgutil.iter_modules(commands.__path__):
-        app.command()(
-            getattr(importlib.import_module(f"{commands.__name__}.{found.name}"), found.name)
-        )
+    # Only the command that was asked for is imported, unless all are to be listed.
+    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+        app.command()(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
