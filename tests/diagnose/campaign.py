@@ -1,8 +1,7 @@
-"""Many planted faults in real models: `python -m tests.diagnose.campaign [TRIALS [SEED]]`.
+"""Many planted faults in real models: `python -m tests.diagnose.campaign [TRIALS [SEED [FIRST]]]`.
 
 Faults of a file are found by comparing it with the original, in ONNX or TFLite. Some trials instead
-present the spoiled file's tensors as a device's dump of the sound one. The causes that only a
-runtime has are drawn from the runtimes that have them.
+present the spoiled file's tensors as a device's dump of the sound one.
 """
 
 import sys
@@ -78,7 +77,7 @@ def run_trial(cause, rng, dumped=False):
         other.write_bytes(content if dumped else planted.content)
         if dumped:
             dump(Path(folder, "dump"), content, planted.content, inputs)
-            report = diff(f"{other}@dump:{folder}/dump", inputs=inputs)
+            report = diff(f"{other}@litert-opt", f"@dump:{folder}/dump", inputs=inputs)
         else:
             report = diff(path, f"{other}@litert-opt", inputs=inputs)
     names = {planted.old_name} if dumped else planted.names
@@ -101,13 +100,9 @@ if __name__ == "__main__":
     for outcome in campaign(*map(int, sys.argv[1:] or [200])):
         tally.update(trials=1, found=outcome.found, wrong=bool(outcome.wrong))
         if outcome.wrong or not outcome.found:
-            print(
-                tally["trials"],
-                outcome.cause,
-                outcome.model,
-                "dumped" * outcome.dumped,
-                outcome.report.verdict,
-            )
+            print(outcome.cause, outcome.model, "dumped" * outcome.dumped, outcome.report.verdict)
             for x in outcome.report.faults[:4]:
                 print(f"    {x.cause} in {x.operator}: {x.explanation} {x.error}", flush=True)
+        if tally["trials"] % len(PLANTS) == 0:
+            print(dict(tally), flush=True)
     print(dict(tally))

@@ -39,7 +39,7 @@ def test_a_crash_is_a_result():
 
 
 def test_a_refusal_is_a_finding_with_the_runtimes_reason(saved):
-    path = saved("m.onnx", onnx_model("(int16[2] x) => (int16[2] y) { y = Max(x, x) }", opset=99))
+    path = saved("m.onnx", onnx_model("(float[2] x) => (float[2] y) { y = Relu(x) }", opset=99))
     (finding,) = diff(path, path).faults[:1]
     assert finding.cause == "refused" and "opset" in finding.explanation.lower()
 

@@ -44,9 +44,10 @@ class Comparison:
         self._sides, self._alignment, self._advance = (a, b), alignment, advance
         self._traces = a.traces[0], b.traces[0]
         self._notes = [*a.notes, *b.notes]
-        names = [side.subject.runner_name for side in self._sides]
+        names = ["the device" if x.subject.dump else x.subject.runner_name for x in self._sides]
         self._who = names if names[0] != names[1] else [f"{names[0]} on {x}" for x in "AB"]
         self._checked = [conformance(side.traces, advance) for side in self._sides]
+        self._strayed = self._checked[0].strayed | self._checked[1].strayed
         if alignment:
             self._pairs = alignment.pairs()
         else:
@@ -67,9 +68,9 @@ class Comparison:
         outputs, unpaired = compare_outputs(*self._sides, partners if self._alignment else None)
         if all(floats_agree(output.error) for output in outputs):
             findings = [replace(x, fault=x.cause != "fp16") for x in findings]
-        findings = sorted([*findings, *unpaired], key=lambda finding: not finding.fault)
+        rows, others = self._layers(faults)
+        findings = sorted([*findings, *unpaired, *others], key=lambda finding: not finding.fault)
 
-        rows, rounding = self._layers(faults)
         errors = [x.error for x in outputs] or [x.accumulated for x in rows if x.accumulated]
         verdict: Verdict = "rounding" if any(error.differing for error in errors) else "identical"
         if any(finding.fault for finding in findings):
@@ -80,7 +81,7 @@ class Comparison:
             verdict,
             str(a.subject),
             str(b.subject),
-            findings=(*findings, *rounding) if verdict != "identical" else (),
+            findings=tuple(findings) if verdict != "identical" else (),
             outputs=tuple(outputs),
             layers=tuple(rows),
             unaligned=(*self._unaligned(0), *self._unaligned(1)),
@@ -94,6 +95,12 @@ class Comparison:
         for pair in self._pairs:
             self._advance()
             row, finding = layer_error(pair, *self._traces, self._checked, self._who)
+            if (
+                finding
+                and finding.fault
+                and self._strayed.intersection(x.node for x in pair.a.steps)
+            ):
+                finding = None  # it was reported, or both runners stray alike
             rows.append(replace(row, faulty=True, alone=faulty[pair]) if pair in faulty else row)
             if finding and pair not in faulty:
                 if not any(x.explanation == finding.explanation == FLOAT_ORDER for x in findings):
@@ -145,8 +152,7 @@ class Comparison:
     def _file_faults(self) -> Iterator[_Placed]:
         if self._alignment is None:
             return
-        strayed = self._checked[0].strayed | self._checked[1].strayed
-        for fault in FileJudge(*self._traces, strayed, self._pairs).faults(self._advance):
+        for fault in FileJudge(*self._traces, self._strayed, self._pairs).faults(self._advance):
             findings = fault_findings(fault, fault.pair, "A" if fault.swapped else "B", None)
             yield _Placed(fault, fault.pair, fault.swapped, list(findings))
 

@@ -23,7 +23,7 @@ from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array
 from samebits.layers import UNBOUNDED
 from samebits.layers.lstm import Lstm
-from samebits.runners import RUNNERS, Failure, Result, execute, runners_for
+from samebits.runners import RUNNERS, Result, execute, runners_for
 
 Progress = Callable[[str, float], None]
 """Is told what is being done, and the share of the work that is finished."""
@@ -123,7 +123,7 @@ class Diff:
         self.progress("reading the models", 0)
         feed = self._feed([first, second])
         a = Side(first, feed, self._frozen)
-        if first.source.content == second.source.content:
+        if one_file := first.source.content == second.source.content:
             wirings: list[Wiring] = [()]
             b = Side(second, feed, self._frozen, like=a)
         elif wirings := feeds.wirings(first.source.model, second.source.model, feed, self._frozen):
@@ -131,7 +131,6 @@ class Diff:
         else:
             return self._unwired(first, second)
         runs = self._feeds(a, b, wirings[0], feed)
-        one_file = first.source.content == second.source.content
 
         self.progress(f"running {first.runner_name}", 0.1)
         self._run(a, runs, one_file)
@@ -170,11 +169,10 @@ class Diff:
     def _run(self, side: Side, runs: Sequence[Feed], one_file: bool) -> None:
         """Between two files, this processor's pair saturation would bury the answer."""
         subject = side.subject
-        if subject.runner_name == "onnxruntime" and not subject.chosen and not one_file:
+        by_default = subject.runner_name == "onnxruntime" and not subject.chosen
+        if by_default and not one_file and _has_int8(side):
             plain, exact = (
                 execute(RUNNERS[name], side.job(), runs[:1], self.timeout)
-                if _has_int8(side)
-                else None
                 for name in ("onnxruntime", "onnxruntime-exact")
             )
             if isinstance(plain, list) and isinstance(exact, list):
@@ -303,8 +301,7 @@ def _merged(reports: Sequence[Report], name: str, outcomes: Sequence[RunnerOutco
     )
 
 
-def _same_bits(a: Sequence[Result], b: Sequence[Result] | Failure) -> bool:
-    assert not isinstance(b, Failure)
+def _same_bits(a: Sequence[Result], b: Sequence[Result]) -> bool:
     pairs = (pair for x, y in zip(a, b) for pair in zip(x.outputs, y.outputs))
     return all(np.array_equal(x, y, equal_nan=np.asarray(x).dtype.kind == "f") for x, y in pairs)
 

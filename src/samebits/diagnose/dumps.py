@@ -38,7 +38,14 @@ class Dump:
             loose.setdefault(_sanitized(name), []).append(name)
         hashes = {hashlib.sha256(name.encode()).hexdigest()[:16]: name for name in names}
 
+        paths = sorted(filter(Path.is_file, folder.rglob("*")))
+        # Tensors may have numbers for names. The files' numbers are then all names or all indices.
+        numbers = {path.stem for path in paths if path.stem.isdecimal()}
+        by_index = indexed and not numbers <= exact
+
         def tensor_for(stem: str) -> str | None:
+            if by_index and stem.isdecimal():
+                return names[int(stem)] if int(stem) < len(names) else None
             if found := exact & {stem, unquote(stem)}:
                 return min(found)
             if (match := _HASHED.search(stem)) and match[1] in hashes:
@@ -48,7 +55,7 @@ class Dump:
             match = _INDEX.fullmatch(stem) if indexed else None
             return names[int(match[1])] if match and int(match[1]) < len(names) else None
 
-        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        for path in paths:
             relative = path.relative_to(folder).as_posix()
             stem = relative.removesuffix(path.suffix) if path.suffix in _SUFFIXES else relative
             if (tensor := tensor_for(stem)) is None:

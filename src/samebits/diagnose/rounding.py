@@ -17,6 +17,7 @@ from samebits.diagnose.report import Error, Finding, LayerError
 from samebits.diagnose.rules import Rule, presumed_rule
 from samebits.diagnose.sides import Trace
 
+_NO_ROUNDING = 32  # steps
 FLOAT_ORDER = "float results differ from here on, by what another order of operations gives."
 
 
@@ -45,8 +46,18 @@ def layer_error(
     row = replace(row, alone=alone, accumulated=accumulated)
     if not alone.differing or not accumulated.differing:
         return row, None
+    if link.a is link.b and (alone.steps or 0) > _NO_ROUNDING and _is_one_product(pair):
+        text = "The runners are too far apart for rounding, as when only one sum overflows."
+        fix = "`samebits check` shows whether its accumulator can overflow."
+        return replace(row, faulty=True), located(
+            Finding("unknown", False, text, fix, error=alone), pair
+        )
     explanation, proved = _explanation(pair, first, second, who)
     return row, replace(blank, explanation=explanation, proved=proved, error=alone)
+
+
+def _is_one_product(pair: Pair) -> bool:
+    return [step.is_linear for step in pair.a.anchors] == [True]
 
 
 def _explanation(

@@ -28,7 +28,7 @@ class Step:
     """One node on real numbers: `before`, `op`, `after`, then the activation and the limits.
 
     `constants` holds the operands that depend on no input, by position. `after` takes the result
-    and the first operand.
+    and the first operand. `slack` is for a hypothesis that has a rounding of its own.
     """
 
     node: Node
@@ -38,6 +38,7 @@ class Step:
     limits: Bounds
     before: Callable[[Array], Array] | None = None
     after: Callable[[Array, Array], Array] | None = None
+    slack: float = 0.0
 
     @property
     def is_view(self) -> bool:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from samebits import layers
+from samebits import layers, tosa
 from samebits.diagnose.layouts import Layout
 from samebits.diagnose.reals import Constant, rms, step_of, to_real, to_stored
 from samebits.diagnose.segments import Segment, Step
@@ -23,6 +23,9 @@ from samebits.ir import Array, DType, Value
 FLOAT_AGREEMENT = 1e-4
 HALF_AGREEMENT = 1e-2
 """Floats agree within these shares of their range. See docs/numerics.md."""
+
+MISFITS = (SamebitsError, ValueError, IndexError)
+"""What a hypothesis raises on a layer whose shapes it does not fit."""
 
 _FLOAT_NOISE = 1e-5  # another order of summation stays below this, and fp16 does not
 _ONE_STEP = 1.02  # double rounding strays by up to one step, and float32 sums add a little
@@ -151,7 +154,7 @@ class Trial:
             if self.meant is None:
                 return distance(found, self.target)
             free = segment.evaluate(self.inputs, saturating=False)
-        except (SamebitsError, ValueError):
+        except MISFITS:
             if segment is self.segment:
                 raise
             return None
@@ -163,9 +166,10 @@ class Trial:
         """Whether every value is within tolerance, and the typical gap as a share of it."""
         if (gap := self.gap(segment)) is None:
             return False, math.inf
+        slack = sum(step.slack for step in (segment or self.segment).steps)
         with np.errstate(all="ignore"):
             shares = np.minimum(gap / np.maximum(self.tolerance, 1e-30), 1e30)
-        return bool(np.all(shares <= 1)), rms(shares)
+        return bool(np.all(gap <= self.tolerance + slack)), rms(shares)
 
     def replays(self) -> bool:
         """Whether the segment's exact arithmetic gives the target, where real numbers do not."""
@@ -224,13 +228,29 @@ def _is_hybrid(step: Step) -> bool:
     return x.dtype.is_float and not step.is_view and any(w.quantization for w in others)
 
 
+def _quantizes_dynamically(segment: Segment) -> bool:
+    """Whether floats are rounded to plain 8-bit integers, where a last bit can flip a step."""
+    nodes = [step.node for step in segment.steps]
+    narrow = any(y.dtype.bits == 8 and not y.quantization for x in nodes for y in x.outputs)
+    casts = (x for x in nodes if isinstance(x.op, tosa.Cast) and x.output.dtype.is_integer)
+    return narrow and any(node.inputs[0].dtype.is_float for node in casts)
+
+
+def _last_rounding(value: Value) -> Value:
+    """The tensor whose stored values `value` only rearranges or dequantises."""
+    while isinstance(value.op, layers.Dequantize | tosa.Movement | tosa.Annotate):
+        value = value.operands[0]
+    return value
+
+
 def _tolerance(
     maker: Segment, inputs: Sequence[Array], target: Array, rounded: list[Constant], judge: Segment
 ) -> Array:
     """What the arithmetic of `maker`, which made the target, may add to its real numbers."""
+    dynamic = _quantizes_dynamically(maker) or _quantizes_dynamically(judge)
     if target.dtype.kind != "f":
-        return np.zeros(())
-    share = HALF_AGREEMENT if has_halves(maker, judge) else _FLOAT_NOISE
+        return np.asarray(float(dynamic))
+    share = HALF_AGREEMENT if dynamic or has_halves(maker, judge) else _FLOAT_NOISE
     floor = _ONE_STEP * step_of(maker.output) + share * reach(target) + 1e-7
     if maker is not judge:
         floor += _bias_steps(maker)
@@ -244,11 +264,7 @@ def _shaking(
 
     With `rounds`, so does the rounding of the tensors inside the segment.
     """
-    last = segment.output
-    while (last.operands and not isinstance(last.op, layers.Layer | None)) or isinstance(
-        last.op, layers.Dequantize
-    ):
-        last = last.operands[0]
+    last = _last_rounding(segment.output)
     inner = {
         y
         for step in segment.steps

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from samebits.cli import display
+from samebits.cli.commands.diff import show
 from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
 from samebits.compiler import Source
 from samebits.errors import InputError
@@ -36,9 +37,6 @@ def check(
     if json:
         display.print_json(report.to_json())
     else:
-        colour = "bold red" if report.remaining else "bold green"
-        styles = {"verdict": colour, "heading": "bold", "aside": "dim"}
-        for line, kind in report.lines():
-            display.say(line, styles.get(kind))
+        show(report.lines(), "bold red" if report.remaining else "bold green")
     if report.remaining:
         raise Exit(1)

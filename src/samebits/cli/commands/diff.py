@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -38,8 +38,8 @@ def diff(
 
     first = diagnose.Subject.parse(a)
     model = first.source.model
-    if html:
-        check_not_an_input(html, [x.split("=")[-1] for x in inputs.input or ()])
+    for target in filter(None, (html, repro and repro / "input.npz")):
+        check_not_an_input(target, [x.split("=")[-1] for x in inputs.input or ()])
     arrays = inputs.arrays(model) if inputs.input else None
     with _progress_bar() as progress:
         report = diagnose.diff(
@@ -51,21 +51,24 @@ def diff(
             timeout=timeout,
             progress=progress,
         )
+    if not json:  # first, so that a file that cannot be written does not cost the answer
+        show(report.lines(), _COLOURS[report.verdict])
     if html:
         report.write_html(html)
-    written = report.write_repro(repro) if repro else []
-    if json:
-        display.print_json(report.to_json())
-    else:
-        styles = {"verdict": _COLOURS[report.verdict], "heading": "bold", "aside": "dim"}
-        for line, kind in report.lines():
-            display.say(line, styles.get(kind))
-    if html:
         display.note(f"wrote {html}")
     if repro:
-        display.note(f"wrote {', '.join(map(str, written))}" if written else "no layer to write")
+        written = ", ".join(map(str, report.write_repro(repro)))
+        display.note(f"wrote {written}" if written else "there is no faulty layer to write")
+    if json:
+        display.print_json(report.to_json())
     if report.verdict == "diverged" or (exact and report.verdict == "rounding"):
         raise Exit(1)
+
+
+def show(lines: Iterable[tuple[str, str]], verdict_style: str) -> None:
+    styles = {"verdict": verdict_style, "heading": "bold", "aside": "dim"}
+    for line, kind in lines:
+        display.say(line, styles.get(kind))
 
 
 @contextmanager

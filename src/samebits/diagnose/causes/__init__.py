@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from dataclasses import dataclass, replace
 
 from samebits.diagnose.causes import arithmetic, bias, geometry, quantization
 from samebits.diagnose.causes.suspect import Cause, Suspect
 from samebits.diagnose.segments import Segment, Step
-from samebits.diagnose.trials import Trial
+from samebits.diagnose.trials import MISFITS, Trial
 
 # Of two causes that reproduce the values equally well, the earlier is the more specific.
 CAUSES = (
@@ -110,7 +111,9 @@ def _extensions(trial: Trial, lead: Explanation, causes: tuple[Cause, ...]) -> l
     used = {(charge.cause, charge.step.node) for charge in lead.charges}
     suspects = [Suspect(trial, lead.segment, step) for step in lead.segment.steps]
     for cause, suspect in itertools.product(causes, suspects):
-        if (cause, suspect.step.node) not in used:
+        if (cause, suspect.step.node) in used:
+            continue
+        with contextlib.suppress(*MISFITS):
             for claim, segment in cause.rule(suspect):
                 matches, score = trial.score(segment)
                 charges = (*lead.charges, Charge(cause, suspect.step, claim))

@@ -82,7 +82,7 @@ def after_requantize(s: Suspect) -> Iterator[Hypothesis]:
     early = (s.twin or s.step).clamp(saturating=True)
     claim = f"clamps the sum to {early} and adds the bias only afterwards"
     bare = s.with_bias(claim, np.zeros_like(bias.real)).segment
-    late = bare.edited(s.step, after=lambda y, _: np.clip(y, *early) + bias.real)
+    late = bare.edited(s.step, after=lambda y, _: np.clip(y, *early) + bias.real, slack=output_step)
     if early != UNBOUNDED:
         yield Hypothesis(claim, late)
         yield Hypothesis(claim, late.edited(s.step, activation=UNBOUNDED))
