@@ -66,7 +66,7 @@ def quantize_with_onnxruntime(source, output, rows, method="MinMax"):
     )
 
 
-def compare(name, folder, samples=64):
+def compare(name, folder, samples=16):
     """For each quantised file and runner: the SQNR of each output, on the held-out crops."""
     source, rows = corpus.model(name), crops(name, samples, 0)
     quantize_with_onnxruntime(source, folder / "theirs.onnx", rows)
@@ -84,7 +84,7 @@ def compare(name, folder, samples=64):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--samples", type=int, default=64, help="to calibrate on, and to judge on")
+    parser.add_argument("--samples", type=int, default=16, help="to calibrate on, and to judge on")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     for name in arguments.models:

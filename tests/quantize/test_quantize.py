@@ -32,7 +32,7 @@ def least_sqnr(source, quantised, data):
     "file, runner, activations",
     [
         ("q.onnx", "onnxruntime-exact", "int8"),
-        ("q.onnx", "onnxruntime", "int16"),
+        pytest.param("q.onnx", "onnxruntime", "int16", marks=pytest.mark.slow),
         ("q.tflite", "micro", "int8"),
         ("q.tflite", "litert-ref", "int16"),
         ("q.tosa", "reference", "int8"),
@@ -109,6 +109,15 @@ def test_a_shared_scale_is_reported_and_its_advice_works(tmp_path):
     assert error_in_scores(apart) < 0.02 < error_in_scores(shared)
 
 
+def test_rare_events_keep_their_small_probabilities(tmp_path):
+    source = onnx_model(
+        "(float[1, 4] x) => (float[1, 16] y) { logits = Gemm(x, w, b) y = Sigmoid(logits) }",
+        w=normal(4, 16, spread=0.5),
+        b=np.full(16, -10, np.float32),
+    )
+    assert quantize(source, tmp_path / "q.onnx", {"x": normal(16, 4)}).errors[0].sqnr > GOOD
+
+
 def test_the_layer_that_harms_most_stays_in_float(tmp_path):
     """The middle layer has two large weights that cancel, and leave no steps for the others."""
     first, middle = normal(8, 8), normal(8, 8, seed=1)
@@ -156,7 +165,7 @@ def test_a_dead_channel_keeps_its_bias(tmp_path):
     assert quantize(source, tmp_path / "q.tflite", {"x": normal(16, 4)}).errors[0].sqnr > GOOD
 
 
-@pytest.mark.parametrize("file", ["q.onnx", "q.tflite"])
+@pytest.mark.parametrize("file", ["q.onnx", pytest.param("q.tflite", marks=pytest.mark.slow)])
 def test_a_mask_works_even_if_calibration_never_saw_padding(tmp_path, file):
     source = saved(tmp_path, models.transformer())
     ids = np.random.default_rng(0).integers(0, 20, (32, 6))

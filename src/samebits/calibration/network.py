@@ -91,5 +91,6 @@ class Network:
 def name_of(x: Value) -> str:
     """What the user can call the layer that makes `x`, or the input `x`."""
     if x.node and x.node.sources:
-        return x.node.sources[0]
+        first = x.node.sources[0]  # TensorFlow's converter joins the names of all that it fused
+        return first.partition(";")[0] or first
     return x.label.name if x.label else "an unnamed layer"

@@ -15,7 +15,8 @@ from samebits.ir import DType, Node, Quantization, Value
 from samebits.layers import Bounds
 
 _FEW_STEPS = 32  # a part that gets no more of a shared scale has lost three of eight bits
-_SATURATION = {"sigmoid": 7.0, "tanh": 3.5}  # from here on, less than half a step is left to gain
+_SQUASHING = ("sigmoid", "tanh")
+_LOG_2 = 0.6931471805599453
 _SWISH_KNEE = -3.0
 
 
@@ -78,7 +79,9 @@ def make_plan(
             q = scales[x] = scales[only.output]  # so that it is rounded once
             useful[x] = Bounds(*((n - q.zero_point) * q.scale for n in (q.dtype.min, q.dtype.max)))
         else:
-            useful[x] = _useful_range(only, seen[x], settings.dtype) if only else Bounds()
+            useful[x] = Bounds()
+            if only and only in quantized:
+                useful[x] = _useful_range(only, seen[x], scales[only.output])
             method: Method = "minmax" if x in final else settings.method
             ends = chosen_range(seen[x], useful[x], settings.dtype, method, settings.percentile)
             scales[x] = covering(settings.dtype, *ends)
@@ -108,7 +111,7 @@ def _passes_extremes(node: Node) -> bool:
 def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
     """TFLite's kernels for these functions have only one scale. ONNX has room for an exact one."""
     function = y.op.function if isinstance(y.op, layers.Unary) else None
-    if not (isinstance(y.op, layers.Softmax) or function in _SATURATION):
+    if not (isinstance(y.op, layers.Softmax) or function in _SQUASHING):
         return None
     if settings.dtype is DType.INT16:
         return Quantization.of(DType.INT16, 2.0**-15)
@@ -117,14 +120,16 @@ def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
     return Quantization.of(DType.INT8, *((1 / 128, 0) if function == "tanh" else (1 / 256, -128)))
 
 
-def _useful_range(reader: Node, seen: Statistics, dtype: DType) -> Bounds:
+def _useful_range(reader: Node, seen: Statistics, result: Quantization) -> Bounds:
     """Steps are wasted where a tensor's only reader is flat."""
     function = reader.op.function if isinstance(reader.op, layers.Unary) else None
     if function == "hard_swish":  # with a step to spare, as the zero point is rounded
         return Bounds(_SWISH_KNEE - (seen.high - _SWISH_KNEE) / 254, math.inf)
-    if function in _SATURATION and dtype is DType.INT8:
-        return Bounds(-_SATURATION[function], _SATURATION[function])
-    return Bounds()
+    if function not in _SQUASHING:
+        return Bounds()
+    # A sigmoid is within exp(-|x|) of its limit, so from here on within a quarter of a step.
+    reach = (3 - math.frexp(result.scale)[1]) * _LOG_2
+    return Bounds(-reach, reach) if function == "sigmoid" else Bounds(-reach / 2, reach / 2)
 
 
 def shared_scale_warnings(

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.calibration.network import Network
+from samebits.calibration.network import Network, name_of
 from samebits.calibration.statistics import Statistics
 from samebits.errors import InputError
 from samebits.ir import Node, Value
@@ -32,7 +32,11 @@ def data_operands(node: Node) -> list[Value]:
 def named_layers(network: Network, patterns: Sequence[str]) -> list[Node]:
     """A layer goes by the names of its source nodes and of its result."""
     names = {
-        node: [*node.sources, *(y.label.name for y in node.outputs if y.label)]
+        node: [
+            name_of(node.outputs[0]),
+            *node.sources,
+            *(y.label.name for y in node.outputs if y.label),
+        ]
         for node in network.graph.nodes
     }
     known, found = list(dict.fromkeys(name for each in names.values() for name in each)), []
