@@ -16,7 +16,7 @@ from typing import Protocol, runtime_checkable
 from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.deploy.cache import cached
-from samebits.errors import InputError
+from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import Interface, StoredInterface
 from samebits.formats.model import Model
@@ -62,6 +62,11 @@ class Source:
         """The model as other runtimes need it, which is never as text."""
         return self.model.binary or self._content
 
+    def check_interface(self) -> None:
+        """Refuse inputs and outputs that the back ends cannot hold. A stored interface has none."""
+        if self._stored is None:
+            self.model.check_interface()
+
     def release(self) -> Interface:
         """Free the file and its parsed form. Only the interface may be used afterwards."""
         self.interface = StoredInterface.from_json(StoredInterface.to_json(self.interface))
@@ -73,7 +78,11 @@ class Source:
         """From the cache, for a model that its own bytes say everything about."""
 
         def write(folder: Path) -> None:
-            complete = not (self.model.dependencies or self.model.extensible)
+            try:
+                self.model.check_interface()
+                complete = not (self.model.dependencies or self.model.extensible)
+            except SamebitsError:
+                complete = False
             (folder / "interface.json").write_text(
                 json.dumps(StoredInterface.to_json(self.model) if complete else None)
             )

@@ -88,9 +88,8 @@ class Session:
         self.inputs = open_inputs(parsed, shapes or {}, self._constants)
         self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
         try:
+            source.check_interface()
             self._compile_if_static()
-            if self._current is None:
-                source.model.check_interface()
         except RefusedError as refusal:
             self._fall_back(refusal)
         if self._current and source is not model and not any(parsed.resizable.values()):

@@ -14,8 +14,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from samebits.ir import TensorInfo
-
 
 def printable(text: object) -> str:
     """With control characters, which could command the terminal, spelled out."""
@@ -59,10 +57,6 @@ def _finite(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_finite(value) for value in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item
-
-
-def tensor_json(info: TensorInfo) -> dict[str, Any]:
-    return info.to_json()
 
 
 def duration(seconds: float) -> str:

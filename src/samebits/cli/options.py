@@ -18,7 +18,7 @@ from typer import Argument, Option
 from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import read_file
-from samebits.formats.model import Model
+from samebits.formats.interface import Interface
 from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
 from samebits.inputs.images import Fit, Layout, Preprocessing
@@ -95,7 +95,7 @@ class ShapeOptions:
     def shapes(self) -> dict[str, Shape]:
         return parse_shapes(self.shape or [])
 
-    def constants(self, model: Model) -> dict[str, Array]:
+    def constants(self, model: Interface) -> dict[str, Array]:
         return parse_constants(self.const or [], model)
 
 
@@ -106,7 +106,7 @@ class InputOptions(ImageOptions, ShapeOptions):
         Option(metavar="[NAME=]FILE", help=".npz, .npy, .pb, .bin or an image. Else, random data."),
     ] = None
 
-    def arrays(self, model: Model) -> dict[str, Array]:
+    def arrays(self, model: Interface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""
         inputs = open_inputs(model, self.shapes, self.constants(model))
         if not self.input:

@@ -14,14 +14,14 @@ import numpy as np
 
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
-from samebits.formats.model import Model
+from samebits.formats.interface import Interface
 from samebits.inputs.checking import by_input_name, checked_type, listed
 from samebits.inputs.images import Preprocessing
 from samebits.ir import Array, Shape, TensorInfo
 
 
 def read_inputs(
-    arguments: Sequence[str], model: Model, inputs: Sequence[TensorInfo], images: Preprocessing
+    arguments: Sequence[str], model: Interface, inputs: Sequence[TensorInfo], images: Preprocessing
 ) -> dict[str, Array]:
     """Each argument is `FILE` or `NAME=FILE`. `inputs` are those of `model` that need a value."""
     arrays: dict[str, Array] = {}
@@ -45,7 +45,7 @@ def read_inputs(
     return arrays
 
 
-def _split(argument: str, model: Model) -> tuple[str | None, str]:
+def _split(argument: str, model: Interface) -> tuple[str | None, str]:
     """Both names and paths may contain an equals sign."""
     names = [*(info.name for info in model.inputs), *model.aliases]
     for name in sorted(names, key=len, reverse=True):
@@ -116,7 +116,7 @@ def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:
     return shapes
 
 
-def parse_constants(arguments: Sequence[str], model: Model) -> dict[str, Array]:
+def parse_constants(arguments: Sequence[str], model: Interface) -> dict[str, Array]:
     """Each argument is `NAME=VALUE`, with a number, true, false or a JSON list."""
     constants = {}
     for argument in arguments:

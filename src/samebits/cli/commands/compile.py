@@ -48,8 +48,8 @@ def compile(
         described = [
             {
                 "name": model.name,
-                "inputs": [display.tensor_json(info) for info in model.inputs],
-                "outputs": [display.tensor_json(info) for info in model.outputs],
+                "inputs": [info.to_json() for info in model.inputs],
+                "outputs": [info.to_json() for info in model.outputs],
                 "arena": arena,
                 "self_test_hash": model.self_test_hash.hex(),
             }

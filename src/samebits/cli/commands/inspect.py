@@ -45,8 +45,8 @@ def inspect(
     report: dict[str, Any] = {
         "format": parsed.format,
         "numerics": source.profile.name,
-        "inputs": [display.tensor_json(info) for info in inputs],
-        "outputs": [display.tensor_json(info) for info in parsed.outputs],
+        "inputs": [info.to_json() for info in inputs],
+        "outputs": [info.to_json() for info in parsed.outputs],
     }
     if not json:
         display.say(f"{model}: {parsed.format}, with {source.profile.name} numerics\n")

@@ -84,8 +84,8 @@ def _document(report: Report) -> dict[str, Any]:
     return {
         "output": str(report.path),
         "bytes": report.size,
-        "inputs": list(map(display.tensor_json, report.inputs)),
-        "outputs": list(map(display.tensor_json, report.outputs)),
+        "inputs": [info.to_json() for info in report.inputs],
+        "outputs": [info.to_json() for info in report.outputs],
         "samples": report.samples,
         "unreadable": list(map(asdict, report.unreadable)),
         "layers": [

@@ -51,11 +51,11 @@ def run(
     if output:
         check_not_an_input(output, [model, *(x.split("=")[-1] for x in inputs.input or ())])
     if not fallback:
-        source.model.check_interface()
-    arrays = inputs.arrays(source.model)
+        source.check_interface()
+    arrays = inputs.arrays(source.interface)
     with display.working("compiling"):
         shapes = {name: x.shape for name, x in arrays.items()}
-        constants = inputs.constants(source.model)
+        constants = inputs.constants(source.interface)
         session = Session(
             source,
             backend=backend,
@@ -104,7 +104,7 @@ def _as_array(y: Any) -> Array:
 
 
 def _summary(info: TensorInfo, y: Array, labels: list[str]) -> dict[str, Any]:
-    summary = display.tensor_json(info) | {"shape": y.shape, "hash": tensor_hash(y)}
+    summary = info.to_json() | {"shape": y.shape, "hash": tensor_hash(y)}
     values = y.astype(np.float64).ravel() if y.size and y.dtype.kind != "U" else np.array([np.nan])
     with np.errstate(all="ignore"):
         summary |= {"min": values.min(), "max": values.max(), "mean": values.mean()}
