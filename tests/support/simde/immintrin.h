@@ -20,3 +20,8 @@
 #define _mm512_cvtps_ph(x, mode) __builtin_convertvector(x, EMULATED(_Float16, 16))
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps __builtin_elementwise_fma
+#undef _mm512_roundscale_ps
+#define _mm512_roundscale_ps(x, mode)                                         \
+  (((mode) & 3) == _MM_FROUND_TO_NEG_INF   ? __builtin_elementwise_floor(x)   \
+   : ((mode) & 3) == _MM_FROUND_TO_POS_INF ? __builtin_elementwise_ceil(x)    \
+                                           : __builtin_elementwise_roundeven(x))
