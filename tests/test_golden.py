@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from samebits import Session
+from samebits.backends import cpu
 from samebits.backends.native import host_isas
 from samebits.inputs.files import default_shape
 from samebits.numerics.hashing import tensor_hash
@@ -50,6 +51,7 @@ def test_reference(name):
 
 @pytest.mark.parametrize("name", cases())
 def test_cpu_with_every_instruction_set_and_thread_count(name, monkeypatch):
+    monkeypatch.setattr(cpu, "THREADED_COST", 0)  # or small models would keep to one thread
     for isa in host_isas():
         monkeypatch.setenv("SAMEBITS_ISA", isa.name)
         for threads in (1, 2, 3):

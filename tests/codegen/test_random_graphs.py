@@ -2,6 +2,7 @@
 
 import pytest
 
+from samebits.backends import cpu
 from samebits.codegen import loops
 from samebits.codegen.cpu import target
 from samebits.codegen.program import build_program
@@ -18,6 +19,7 @@ SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 @pytest.mark.parametrize("seed", SEEDS)
 def test_same_bits(seed, isa, monkeypatch):
     monkeypatch.setattr(loops, "PARALLEL_COST", 0)  # or these small kernels would use one thread
+    monkeypatch.setattr(cpu, "THREADED_COST", 0)
     case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 3))
 

@@ -24,6 +24,7 @@ from samebits.ir import Array
 
 log = logging.getLogger("samebits")
 
+THREADED_COST = 600_000  # cycles; in a shorter run, moving data between cores eats the gain
 _COPIED_BYTES = 1 << 14  # copying a tensor this small is quicker than asking for its address
 _CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler process of its own
 
@@ -73,7 +74,8 @@ class CpuExecutable(Executable):
             native.aligned_bytes, (entry.arena_size, entry.scratch_size)
         )
         self.reset()
-        self._threads = threads if any(step and step["parallel"] for step in entry.steps) else 1
+        shared_cost = sum(step["shared_cost"] for step in entry.steps if step)
+        self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
         self._execute = native.runtime_library().sb_execute
 

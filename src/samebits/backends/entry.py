@@ -35,7 +35,7 @@ def write_entry(graph: Graph, program: Program, folder: Path) -> None:
             "arithmetic": "float"
             if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
             else "integer",
-            "parallel": step.kernel.is_parallel,
+            "shared_cost": step.kernel.cost * step.kernel.is_parallel,
             "macs": sum(map(multiply_adds, step.group.all_nodes)),
         }
         if isinstance(step, Launch)
