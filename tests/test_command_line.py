@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -174,3 +175,10 @@ def test_as_a_process_json_is_alone_on_standard_output():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)["outputs"][0]["shape"] == [1, 3, 2, 4]
     assert "seeded random data" in done.stderr
+
+
+def test_an_ascii_terminal_gets_escapes(folder):
+    (folder / "é.onnx").write_bytes(RELU)
+    command = [sys.executable, "-m", "samebits", "inspect", "é.onnx"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert output.startswith(rb"\xe9.onnx")

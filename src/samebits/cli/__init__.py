@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import json
 import sys
 import traceback
@@ -59,6 +60,8 @@ def _explain(error: Exception) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False)
     # Only the command that was asked for is imported, unless all are to be listed.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
