@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from samebits.compiler import Source
-from samebits.diagnose import diff
+from samebits.diagnose import diff, driver
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.files import default_shape
 from tests.diagnose import networks
@@ -147,6 +147,7 @@ def test_no_false_alarm_on_a_conversion(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in corpus_models("tflite") if x != "dtln_lstm_int8"])
-def test_no_false_alarm_across_runners(name):
+def test_no_false_alarm_across_runners(name, monkeypatch):
+    monkeypatch.setattr(driver, "ON_REQUEST", ("gpu",))  # one model runs only in XNNPACK and ours
     report = diff(corpus.model(name))
     assert report.verdict != "diverged", str(report)
