@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 
 from samebits import Session
-from samebits.backends import cpu
-from samebits.backends.native import host_isas
+from samebits.backends import cpu, native
 from samebits.inputs.files import default_shape
 from samebits.numerics.hashing import tensor_hash
-from tests.support import corpus
+from tests.support import corpus, isas
 
 GOLDEN_FILE = Path(__file__).with_name("golden.json")
 GOLDEN = json.loads(GOLDEN_FILE.read_text())
@@ -52,10 +51,19 @@ def test_reference(name):
 @pytest.mark.parametrize("name", cases())
 def test_cpu_with_every_instruction_set_and_thread_count(name, monkeypatch):
     monkeypatch.setattr(cpu, "THREADED_COST", 0)  # or small models would keep to one thread
-    for isa in host_isas():
+    for isa in native.host_isas():
         monkeypatch.setenv("SAMEBITS_ISA", isa.name)
         for threads in (1, 2, 3):
             assert output_hash(name, threads=threads) == GOLDEN[name], (isa.name, threads)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ["avx512vnni", "avx512"])
+@pytest.mark.parametrize("name", GOLDEN)
+def test_avx512_even_where_it_must_be_emulated(name, isa, monkeypatch):
+    runnable = isas.runnable(isa)
+    monkeypatch.setattr(native, "chosen_isa", lambda: runnable)
+    assert output_hash(name, threads=2) == GOLDEN[name]
 
 
 if __name__ == "__main__":
