@@ -35,6 +35,15 @@ Numerics = Annotated[
     str | None, Option(help="The arithmetic to follow. By default, the format's own.")
 ]
 Threads = Annotated[int | None, Option(help="Threads for the cpu back end.")]
+IoLayout = Annotated[
+    str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
+]
+IoType = Annotated[
+    str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")
+]
+ForRuntime = Annotated[
+    str | None, Option("--for", metavar="micro", help="Refuse what this runtime cannot run.")
+]
 
 
 def _image_option(text: str, *names: str) -> Any:
