@@ -1,76 +1,222 @@
-"""Feeds damaged files to samebits. Each must run or raise a SamebitsError, within the caps."""
+"""Feeds damaged files to samebits. Each must run or raise a SamebitsError, within the caps.
+
+A file that loads is run on hostile inputs. A sample of those is compiled too, and must give the
+same bits without touching the guard pages around its tensors.
+"""
 
 import argparse
 import collections
+import contextlib
+import faulthandler
+import itertools
 import math
+import os
 import resource
 import signal
 import sys
+import time
 import traceback
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import samebits
+from samebits.backends.native import host_isas
+from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.micro import DSP, MVE, MicroTarget
+from samebits.compiler import Source
+from samebits.errors import OUT_OF_MEMORY
+from samebits.formats.model import NeedsValuesError
 from samebits.inputs.files import random_inputs
-from tests.fuzz.cases import FORMATS, ORIGINALS, case, original
+from samebits.ir import Graph, interpret
+from samebits.runners.onnxruntime import OnnxRuntime
+from samebits.runners.runtime import import_runtime
+from samebits.tosa.control import WhileLoop, all_nodes
+from tests.fuzz.damage import case
+from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
-MEMORY = 3 << 30
+MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
-LARGEST_INPUT = 1 << 16  # elements; a model that asks for more is only loaded
+LOOP_SECONDS = 0.5  # a loop that damage has made endless is stopped, as Ctrl-C would stop it
+SMALL = 1 << 16  # elements
+BATCH = 25  # programs that share one run of the C compiler
 
 
-class HangError(BaseException):
+class Interrupted(BaseException):
     pass
 
 
-def hang(*_):
-    raise HangError
+@contextlib.contextmanager
+def time_limit():
+    deadline = time.process_time() + CPU_SECONDS
+
+    def look(_, frame):
+        codes = (outer.f_code for outer, _ in traceback.walk_stack(frame))
+        if WhileLoop.evaluate.__code__ in codes:
+            raise Interrupted("looping")
+        if time.process_time() > deadline:
+            raise TimeoutError(f"still busy after {CPU_SECONDS} s")
+
+    signal.signal(signal.SIGPROF, look)
+    signal.setitimer(signal.ITIMER_PROF, LOOP_SECONDS, LOOP_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def attempt(content, backend):
-    session = samebits.Session(content, backend=backend, threads=1)
-    if all(math.prod(x.static_shape or [np.inf]) <= LARGEST_INPUT for x in session.inputs):
-        session.run(random_inputs(session.inputs))
+def inputs_for(declared, rng):
+    inputs = {}
+    for info in declared:
+        shape = [2 if isinstance(size, str) else size for size in info.shape or ()]
+        if 0 < math.prod(shape) <= SMALL and min(shape, default=1) > 0:
+            inputs[info.name] = hostile_values(shape, info.dtype, rng)
+        else:
+            try:
+                inputs[info.name] = np.broadcast_to(np.ones((), info.dtype), shape)
+            except ValueError:  # NumPy has no such shape, so nobody could pass it
+                inputs[info.name] = np.ones((), info.dtype)
+    return inputs
+
+
+def run(number, content):
+    session = samebits.Session(content, backend="reference")
+    inputs = inputs_for(session.inputs, np.random.default_rng(number))
+    session.run(inputs)
+    return inputs
+
+
+def causes(error):
+    while error := error.__context__:
+        yield error
+
+
+def run_in_onnx_runtime(content):
+    with contextlib.suppress(Exception):
+        OnnxRuntime(content).run(random_inputs(Source(content).model.inputs))
+        os._exit(0)
+    os._exit(1)
+
+
+def hidden_by(refusal, kind, content):
+    """The exception that a reader caught and blamed on a model which ONNX Runtime can run."""
+    caught = [x for x in causes(refusal) if not isinstance(x, samebits.SamebitsError | MemoryError)]
+    if kind == "onnx" and caught and str(caught[0]) in str(refusal):
+        if exit_code_of(run_in_onnx_runtime, content, seconds=5) == 0:
+            return caught[0]
+    return None
+
+
+@dataclass
+class Survivor:
+    number: int
+    graph: Graph
+    arguments: list
+    results: list
+
+
+def survivor(number, content, inputs):
+    """What compiling the model should give, unless it is too large to be worth the time."""
+    source, frozen = Source(content), {}
+    while True:
+        try:
+            graph = source.recipe({name: x.shape for name, x in inputs.items()}, frozen).lower()
+            break
+        except NeedsValuesError as needed:
+            frozen |= {name: inputs[name] for name in needed.names}
+    sizes = [x.type.size for node in all_nodes(graph) for x in node.inputs + node.outputs]
+    if not 0 < len(sizes) < 1000 or max(sizes) > SMALL:
+        return None
+    arguments = [inputs[name] for name in graph.inputs] + [x.initial for x in graph.states]
+    return Survivor(number, graph, arguments, interpret(graph, arguments))
+
+
+def faults_when_compiled(batch, target):
+    arguments = [x for member in batch for x in member.arguments]
+    results = [y for member in batch for y in member.results]
+    try:
+        program = GuardedProgram(joined([member.graph for member in batch]), target)
+        fault = program.fault(arguments, results)
+    except Exception as error:
+        fault = f"{place_of(error)}: {error}"
+    if fault is None or len(batch) == 1:
+        return [(batch[0].number, fault)] if fault else []
+    halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    found = [fault for half in halves for fault in faults_when_compiled(half, target)]
+    return found or [(batch[0].number, f"{fault}, with the next {len(batch) - 1} compiled cases")]
+
+
+def place_of(error):
+    package = str(Path(samebits.__file__).parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([frame for frame in frames if frame.filename.startswith(package)] or frames)[-1]
+    return f"{type(error).__name__} at {frame.filename.removeprefix(package + os.sep)}:{frame.lineno}"
+
+
+class Campaign:
+    def __init__(self, compile_every, keep):
+        self.compile_every, self.keep = compile_every, keep
+        self.tally, self.failures = collections.Counter(), collections.defaultdict(list)
+        self.batch = []
+        self.targets = [*map(CpuTarget, host_isas()[::-1]), MicroTarget(DSP), MicroTarget(MVE)]
+        self.turns = itertools.cycle([x for other in self.targets[1:] for x in (self.targets[0], other)])
+
+    def fail(self, number, symptom, detail=""):
+        if symptom not in self.failures:
+            kind, family, content = case(number)
+            print(f"case {number} ({kind}, {family}): {symptom}: {detail!s:.200}", flush=True)
+            if self.keep:
+                (self.keep / f"{number}.{kind}").write_bytes(content)
+        self.failures[symptom].append(number)
+
+    def attempt(self, number):
+        kind, _, content = case(number)
+        try:
+            with time_limit():
+                inputs = run(number, content)
+                if number % self.compile_every == 0:
+                    self.batch += filter(None, [survivor(number, content, inputs)])
+            self.tally["ran"] += 1
+        except Interrupted:
+            self.tally["were stopped in a loop"] += 1
+        except samebits.SamebitsError as refusal:
+            self.tally["ran out of memory" if str(refusal) == OUT_OF_MEMORY else "were refused"] += 1
+            if hidden := hidden_by(refusal, kind, content):
+                self.fail(number, f"hidden {place_of(hidden)}", refusal)
+        except Exception as error:
+            self.fail(number, place_of(error), error)
+        if len(self.batch) == BATCH:
+            self.compile(next(self.turns))
+
+    def compile(self, *targets):
+        for target in targets if self.batch else ():
+            for number, fault in faults_when_compiled(self.batch, target):
+                self.fail(number, f"compiled for {target.isa.name}, case {number}", fault)
+        self.tally["also ran compiled"] += len(self.batch)
+        self.batch = []
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cases", type=int, default=100_000)
-    parser.add_argument("--compile-every", type=int, default=200, help="use the cpu back end too")
-    arguments = parser.parse_args()
+    parser.add_argument("--compile-every", type=int, default=20, metavar="N")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the files that fail")
+    options = parser.parse_args()
+    faulthandler.enable()
     warnings.simplefilter("ignore")
-    for kind in FORMATS:
-        for seed in range(ORIGINALS):
-            original(kind, seed)
+    import_runtime("onnxruntime", "onnxruntime")
+    alone = options.cases == 1
+    campaign = Campaign(1 if alone else options.compile_every, options.keep)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
-    signal.signal(signal.SIGPROF, hang)
-
-    tally, failures = collections.Counter(), collections.defaultdict(list)
-    for number in range(arguments.first, arguments.first + arguments.cases):
-        content = case(number)
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        try:
-            attempt(content, "reference")
-            tally["ran"] += 1
-            if tally["ran"] % arguments.compile_every == 0:
-                attempt(content, "cpu")
-        except samebits.SamebitsError:
-            tally["refused"] += 1
-        except (Exception, HangError) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            place = [frame for frame in frames if "samebits" in frame.filename][-1]
-            where = (
-                f"{type(error).__name__} at {Path(*Path(place.filename).parts[-2:])}:{place.lineno}"
-            )
-            if where not in failures:
-                print(f"case {number}: {where}: {str(error)[:120]}", flush=True)
-            failures[where].append(number)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-    failed = sum(map(len, failures.values()))
-    print(f"{tally['ran']} ran, {tally['refused']} were refused, and {failed} failed otherwise")
+    for number in range(options.first, options.first + options.cases):
+        campaign.attempt(number)
+    campaign.compile(*campaign.targets[: None if alone else 1])
+    failed = sum(map(len, campaign.failures.values()))
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in campaign.tally.items())
+    print(f"Of {options.cases} cases, {counts}, and {failed} failed.")
     return bool(failed)
 
 

@@ -1,0 +1,123 @@
+"""Running generated code with every tensor between pages that may not be touched."""
+
+import ctypes
+import faulthandler
+import mmap
+import multiprocessing
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from samebits.backends import native
+from samebits.codegen.memory import FIRST_TENSOR, WEIGHTS
+from samebits.codegen.program import Launch, build_program
+from samebits.codegen.source import program_source
+from samebits.deploy.toolchain import build_host_library
+from samebits.ir import Graph
+from tests.support.checks import assert_same_bits
+
+GUARD = 1 << 20  # bytes on each side
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def exit_code_of(function, *arguments, seconds=60):
+    """Calls it in a child process. A signal gives a negative code."""
+
+    def quietly():
+        faulthandler.disable()
+        function(*arguments)
+
+    child = multiprocessing.get_context("fork").Process(target=quietly)
+    child.start()
+    child.join(seconds)
+    child.kill()
+    child.join()
+    return child.exitcode
+
+
+def guarded_bytes(size, at_end, alignment=1):
+    """Memory that starts at the start of a page, or else ends at the end of one."""
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * GUARD), np.uint8)
+    for start in (0, GUARD + room):
+        assert _protect(memory.ctypes.data + start, GUARD, 0) == 0
+    start = GUARD + (room - size) // alignment * alignment * at_end
+    memory[GUARD : GUARD + room] = 0xA5  # so that reading what nothing wrote changes the result
+    return memory[start:][:size]
+
+
+def joined(graphs):
+    """Side by side, so that the C compiler runs once. State becomes inputs and outputs."""
+    return Graph.of(
+        [x for graph in graphs for x in graph.parameters],
+        [y for graph in graphs for y in graph.results],
+    )
+
+
+class GuardedProgram:
+    """A graph without state, compiled as a session would, but with a space for each tensor."""
+
+    def __init__(self, graph, target):
+        self.graph, self.alignment = graph, target.alignment
+        program = build_program(graph, target)
+        self.scratch_size, weights = program.scratch_size, b"".join(program.weights.chunks())
+        self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
+        self.constants = {}
+        uses = (x.operands if isinstance(x, Launch) else [x.condition] for x in program.steps)
+        for block in dict.fromkeys(block for blocks in uses for block in blocks):
+            if block and block.space < FIRST_TENSOR:
+                size = block.size
+                if block.space == WEIGHTS:  # the image promises room for a vector load after them
+                    size += target.alignment
+                    self.constants[len(self.sizes)] = weights[block.offset :][:size]
+                block.space, block.offset = len(self.sizes), 0
+                self.sizes.append(size)
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(folder, "kernels.c"), Path(folder, "program.so")
+            source.write_text(*program_source(program, "program", target.headers))
+            build_host_library([source], target.isa.flags, library)
+            self.library, self.runtime = ctypes.CDLL(str(library)), native.runtime_library()
+
+    def run(self, inputs, at_end):
+        spaces = [
+            guarded_bytes(size, at_end, self.alignment if at in self.constants else 1)
+            for at, size in enumerate(self.sizes)
+        ]
+        given = {at: x.tobytes() for at, x in enumerate(inputs, FIRST_TENSOR)}
+        for at, content in (self.constants | given).items():
+            spaces[at][:] = np.frombuffer(content, np.uint8)
+        scratch = guarded_bytes(self.scratch_size, at_end, self.alignment)
+        pointers = (ctypes.c_void_p * len(spaces))(*(x.ctypes.data for x in spaces))
+        program = ctypes.addressof(ctypes.c_char.in_dll(self.library, "program"))
+        run = native.Run(program, ctypes.addressof(pointers), scratch.ctypes.data)
+        assert self.runtime.sb_execute(ctypes.addressof(run), 0) == native.FINISHED
+        outputs = zip(spaces[FIRST_TENSOR + len(inputs) :], self.graph.results)
+        return [space.view(y.dtype.numpy).reshape(y.shape) for space, y in outputs]
+
+    def fault(self, inputs, expected):
+        """What went wrong, if the program left its tensors or gave other bits than `expected`."""
+
+        def check():
+            for at_end in (False, True):
+                assert_same_bits(self.run(inputs, at_end), expected)
+
+        code = exit_code_of(check)
+        return None if code == 0 else f"signal {-code}" if code < 0 else "other bits"
+
+
+def hostile_values(shape, dtype, rng):
+    """Ordinary values, among extremes and what would be indices just out of range."""
+    if dtype.kind == "f":
+        limits = np.finfo(dtype)
+        extremes = [np.nan, np.inf, -np.inf, limits.max, limits.min, limits.tiny / 4, -0.0, 6e4]
+        ordinary = rng.standard_normal(shape) * 2
+    elif dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        extremes = [limits.min, limits.max, limits.max // 2 + 1, min(limits.max, 2**32 + 1), 100]
+        ordinary = rng.integers(-4, 8, shape) if dtype.itemsize > 2 else rng.integers(2**16, size=shape)
+    else:
+        return np.asarray(rng.random(shape) < 0.5)
+    chosen = rng.choice(np.array(extremes, dtype), shape)
+    return np.where(rng.random(shape) < rng.choice([0, 0.1, 0.5]), chosen, ordinary.astype(dtype))
