@@ -152,7 +152,9 @@ def place_of(error):
     package = str(Path(samebits.__file__).parent)
     frames = traceback.extract_tb(error.__traceback__)
     frame = ([frame for frame in frames if frame.filename.startswith(package)] or frames)[-1]
-    return f"{type(error).__name__} at {frame.filename.removeprefix(package + os.sep)}:{frame.lineno}"
+    return (
+        f"{type(error).__name__} at {frame.filename.removeprefix(package + os.sep)}:{frame.lineno}"
+    )
 
 
 class Campaign:
@@ -161,7 +163,9 @@ class Campaign:
         self.tally, self.failures = collections.Counter(), collections.defaultdict(list)
         self.batch = []
         self.targets = [*map(CpuTarget, host_isas()[::-1]), MicroTarget(DSP), MicroTarget(MVE)]
-        self.turns = itertools.cycle([x for other in self.targets[1:] for x in (self.targets[0], other)])
+        self.turns = itertools.cycle(
+            [x for other in self.targets[1:] for x in (self.targets[0], other)]
+        )
 
     def fail(self, number, symptom, detail=""):
         if symptom not in self.failures:
@@ -182,7 +186,9 @@ class Campaign:
         except Interrupted:
             self.tally["were stopped in a loop"] += 1
         except samebits.SamebitsError as refusal:
-            self.tally["ran out of memory" if str(refusal) == OUT_OF_MEMORY else "were refused"] += 1
+            self.tally[
+                "ran out of memory" if str(refusal) == OUT_OF_MEMORY else "were refused"
+            ] += 1
             if hidden := hidden_by(refusal, kind, content):
                 self.fail(number, f"hidden {place_of(hidden)}", refusal)
         except Exception as error:

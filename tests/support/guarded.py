@@ -116,7 +116,9 @@ def hostile_values(shape, dtype, rng):
     elif dtype.kind in "iu":
         limits = np.iinfo(dtype)
         extremes = [limits.min, limits.max, limits.max // 2 + 1, min(limits.max, 2**32 + 1), 100]
-        ordinary = rng.integers(-4, 8, shape) if dtype.itemsize > 2 else rng.integers(2**16, size=shape)
+        ordinary = (
+            rng.integers(-4, 8, shape) if dtype.itemsize > 2 else rng.integers(2**16, size=shape)
+        )
     else:
         return np.asarray(rng.random(shape) < 0.5)
     chosen = rng.choice(np.array(extremes, dtype), shape)
