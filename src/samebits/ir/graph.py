@@ -22,7 +22,10 @@ from samebits.ir.types import Array, DType, Quantization, Shape, TensorType
 
 # Values and nodes are numbered as they are made, which is always a valid order of execution.
 next_serial = itertools.count().__next__
-_current_sources: ContextVar[tuple[str, ...]] = ContextVar("sources", default=())
+
+# Names, nested as they were merged. Joining them at each merge would take quadratic time.
+Origins = tuple["str | Origins", ...]
+current_origins: ContextVar[Origins] = ContextVar("origins", default=())
 
 
 @dataclass(frozen=True)
@@ -93,14 +96,27 @@ def constant(
 
 
 class Node:
-    """One use of an operator. `sources` names the nodes of the source file that it came from."""
+    """One use of an operator."""
 
-    __slots__ = ("inputs", "op", "outputs", "serial", "sources")
+    __slots__ = ("inputs", "op", "origins", "outputs", "serial")
 
     def __init__(self, op: Op, inputs: Sequence[Value], results: Sequence[TensorType]):
-        self.op, self.inputs, self.sources = op, tuple(inputs), _current_sources.get()
+        self.op, self.inputs, self.origins = op, tuple(inputs), current_origins.get()
         self.serial = next_serial()
-        self.outputs = tuple(Value(result, self) for result in results)
+        self.outputs = tuple([Value(result, self) for result in results])
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the source file's nodes that this one came from."""
+        names: dict[str, None] = {}
+        pending, seen = list(reversed(self.origins)), set()
+        while pending:
+            if isinstance(origin := pending.pop(), str):
+                names[origin] = None
+            elif id(origin) not in seen:
+                seen.add(id(origin))
+                pending += reversed(origin)
+        return tuple(names)
 
     @property
     def output(self) -> Value:
@@ -114,12 +130,12 @@ class Node:
 @contextmanager
 def sources(*origins: str | Node | None) -> Iterator[None]:
     """Record that the nodes made in this block come from `origins`: source names, or nodes."""
-    groups = ((o,) if isinstance(o, str) else o.sources for o in origins if o is not None)
-    token = _current_sources.set(tuple(dict.fromkeys(itertools.chain(*groups))))
+    nested = (o if isinstance(o, str) else o.origins for o in origins if o is not None)
+    token = current_origins.set(tuple(nested))
     try:
         yield
     finally:
-        _current_sources.reset(token)
+        current_origins.reset(token)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from samebits.ir.graph import Graph, Op, Value, next_serial
 from samebits.ir.types import TensorType
@@ -12,8 +12,7 @@ Body = Callable[..., Sequence[Value]]
 
 
 def regions_of(op: Op) -> dict[str, Graph]:
-    attributes = ((field.name, getattr(op, field.name)) for field in fields(op))
-    return {name: value for name, value in attributes if isinstance(value, Graph)}
+    return {name: value for name, value in vars(op).items() if isinstance(value, Graph)}
 
 
 def map_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir.graph import Graph, Node, Op, Value, sources
+from samebits.ir.graph import Graph, Node, Op, Value, current_origins
 from samebits.ir.regions import map_regions
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
@@ -19,20 +19,22 @@ Translate = Callable[[Node, list[Value]], Sequence[Value]]
 """Given an old node and its new operands, returns its new results."""
 
 log = logging.getLogger("samebits")
-MAX_SWEEPS = 100
+_SPARE_SWEEPS = 100  # beyond one for each node, which a rule that works backwards may need
 
 
 @contextmanager
 def blaming(node: Node) -> Iterator[None]:
     """Attribute new nodes, and any refusal, to the source of `node`."""
+    token = current_origins.set(node.origins)
     try:
-        with sources(node):
-            yield
+        yield
     except (InvalidModelError, UnsupportedError) as error:
         if not node.sources:
             raise
         kind = "unsupported: " if isinstance(error, UnsupportedError) else ""
         raise type(error)(f"{kind}{error} (at {', '.join(map(repr, node.sources))})") from None
+    finally:
+        current_origins.reset(token)
 
 
 def _copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
@@ -88,7 +90,7 @@ def rewrite(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
         nonlocal fired
         op = map_regions(old.op, lambda region: rewrite(region, rules))
         node = Node(op, inputs, [value.type for value in old.outputs])
-        for rule in (rule for kind in type(op).__mro__ for rule in rules.get(kind, ())):
+        for rule in [rule for kind in type(op).__mro__ if kind in rules for rule in rules[kind]]:
             if (found := rule(node)) is not None:
                 results = [found] if isinstance(found, Value) else found
                 assert [r.type for r in results] == [o.type for o in old.outputs], rule
@@ -97,7 +99,7 @@ def rewrite(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
                 return results
         return op.apply(*inputs) if all(v.data is not None for v in inputs) else node.outputs
 
-    for _ in range(MAX_SWEEPS):
+    for _ in range(len(graph.nodes) + _SPARE_SWEEPS):
         fired = False
         graph = rebuild(graph, translate)
         if not fired:

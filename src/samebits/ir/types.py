@@ -143,6 +143,12 @@ class Quantization:
         shape = [-1 if axis == self.axis else 1 for axis in range(rank)]
         return np.array(self.scales, np.float32).reshape(shape), np.reshape(self.zero_points, shape)
 
+    def real(self, stored: Array) -> Array:
+        """The float32 numbers that `stored` stands for."""
+        scales, zero_points = self.arrays(stored.ndim)
+        steps = np.subtract(stored, zero_points, dtype=np.float32, casting="unsafe")
+        return np.asarray(steps * scales)
+
     def __str__(self) -> str:
         if self.axis is None:
             return f"scale {self.scale:.6g}, zero point {self.zero_point}"

@@ -43,9 +43,11 @@ def merge_channel_constant(node: Node) -> Value | None:
         return None
     if x.dtype is not DType.FLOAT32 or x.shape != node.output.shape:
         return None
+    if math.prod(other.shape[:-1]) != 1:
+        return None
     source, weights, bias = x.operands
     numbers, offsets = real_constant(other), real_constant(bias)
-    if numbers is None or offsets is None or math.prod(other.shape[:-1]) != 1:
+    if numbers is None or offsets is None:
         return None
     if not np.isfinite(numbers := numbers.ravel()).all():
         return None

@@ -29,13 +29,10 @@ def in_unpadded_pieces(op: layers.Pooling, x: Value) -> Value:
     """Windows that overhang a border become pools of their own, with smaller kernels."""
     unpadded, rows = Window(op.window.stride), []
     for top, bottom, height in _runs(op, x, 0):
-        pieces = [
-            replace(op, kernel=(height, width), window=unpadded)(
-                tosa.Slice((0, top, left, 0), (x.shape[0], bottom - top, right - left, x.shape[3]))(
-                    x
-                )
-            )
-            for left, right, width in _runs(op, x, 1)
-        ]
+        pieces = []
+        for left, right, width in _runs(op, x, 1):
+            size = x.shape[0], bottom - top, right - left, x.shape[3]
+            part = tosa.Slice((0, top, left, 0), size)(x)
+            pieces.append(replace(op, kernel=(height, width), window=unpadded)(part))
         rows.append(tosa.concat(pieces, 2))
     return tosa.concat(rows, 1)

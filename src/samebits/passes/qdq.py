@@ -67,14 +67,22 @@ def sink_dequantize(node: Node) -> Value | None:
 
 def hoist_quantize(node: Node) -> Value | None:
     """quantize(move(x)) -> move(quantize(x)), to bring it next to the layer that makes `x`."""
-    (x,) = node.inputs
-    if not isinstance(x.op, tosa.Reshape | tosa.Transpose | tosa.Concat):
+
+    def is_move(x: Value) -> bool:
+        return isinstance(x.op, tosa.Reshape | tosa.Transpose | tosa.Concat) and not x.shared
+
+    (last,) = node.inputs
+    if not is_move(last) or not _is_narrow(node.output.quantization):
         return None
-    if x.shared or not _is_narrow(node.output.quantization):
-        return None
-    parts = [node.op(part) for part in x.operands]
-    with sources(x.node):
-        return x.op(*parts)
+    moves, hoisted = [last], dict[Value, Value]()
+    for moved in moves:  # all of them now, or each would cost a sweep of the whole graph
+        moves += filter(is_move, moved.operands)
+    for moved in reversed(moves):
+        assert moved.op is not None
+        parts = [hoisted.get(part) or node.op(part) for part in moved.operands]
+        with sources(moved.node):
+            hoisted[moved] = moved.op(*parts)
+    return hoisted[last]
 
 
 def fuse_requantize(node: Node) -> Value | None:
