@@ -9,6 +9,8 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from samebits.backends.executable import Signature
 from samebits.backends.native import aligned_bytes
 from samebits.ir import Array, Graph
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from samebits.codegen.program import Program
 
 JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
+_READ_BYTES = 64 << 20  # a larger image is mapped, so that sessions and processes share one copy
 
 
 def write_entry(graph: Graph, program: Program, folder: Path) -> None:
@@ -48,7 +51,9 @@ def write_entry(graph: Graph, program: Program, folder: Path) -> None:
 
 
 def _read_aligned(path: Path) -> Array:
-    memory = aligned_bytes(path.stat().st_size)
+    if (size := path.stat().st_size) > _READ_BYTES:
+        return np.memmap(path, mode="r")
+    memory = aligned_bytes(size)
     with path.open("rb") as file:
         file.readinto(memory.data)
     return memory

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from samebits.codegen.loops import ALIGNMENT, aligned
+from samebits.errors import BackendError
 from samebits.ir import Array
 
 # A run gets one pointer for each space: these three, then the inputs, then the outputs.
 WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
+
+_HELD_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -35,44 +41,53 @@ def plan_arena(blocks: Sequence[Block], alignment: int = ALIGNMENT) -> int:
     order = sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size)
     first, last, start, stop = np.zeros((4, len(order)), np.int64)
     for count, block in enumerate(order):
+        # Thousands may be live at once, so the search is NumPy's.
         (rivals,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
-        block.offset, size = 0, aligned(block.size, alignment)
-        for taken_from, taken_to in sorted(zip(start[rivals].tolist(), stop[rivals].tolist())):
-            if block.offset + size <= taken_from:
-                break
-            block.offset = max(block.offset, taken_to)
+        rivals = rivals[np.argsort(start[rivals], kind="stable")]
+        free_from = np.maximum.accumulate(np.append(0, stop[rivals]))
+        size = aligned(block.size, alignment)
+        fits = np.append(free_from[:-1] + size <= start[rivals], True)
+        block.offset = int(free_from[fits.argmax()])
         first[count], last[count] = block.first, block.last
         start[count], stop[count] = block.offset, block.offset + size
     return int(stop.max(initial=0))
 
 
 class Image:
-    """Arrays laid out one after another in a space, without copying them until they are written."""
+    """Arrays laid out one after another in a space. A large image waits in a temporary file."""
 
     def __init__(self, space: int, alignment: int = ALIGNMENT):
         self.space, self.alignment, self.size = space, alignment, 0
-        self._parts: list[Array] = []
+        self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._by_content: dict[bytes, Block] = {}
 
     def append(self, data: Array) -> Block:
         block = Block(data.nbytes, self.space, self.size)
-        self._parts.append(data)
         self.size += aligned(data.nbytes, self.alignment)
+        try:
+            if self.size > _HELD_BYTES:  # before the write, which would go through memory
+                self._file.rollover()
+            self._file.seek(block.offset)
+            self._file.writelines([_bytes_of(data), bytes(-data.nbytes % self.alignment)])
+        except OSError as error:
+            raise BackendError(f"cannot store the weights: {error}. Check TMPDIR.") from None
         return block
 
     def intern(self, data: Array) -> Block:
         """Like `append`, but equal bytes are stored once."""
+        data = np.ascontiguousarray(data)
         digest = hashlib.sha256(_bytes_of(data)).digest()
         if digest not in self._by_content:
             self._by_content[digest] = self.append(data)
         return self._by_content[digest]
 
-    def chunks(self) -> Iterator[memoryview]:
+    def chunks(self) -> Iterator[bytes]:
         """The bytes of the whole image, and enough zeros after it for any vector load."""
-        for data in self._parts:
-            yield _bytes_of(data)
-            yield memoryview(bytes(-data.nbytes % self.alignment))
-        yield memoryview(bytes(self.alignment))
+        for offset in range(0, self.size, _CHUNK_BYTES):
+            self._file.seek(offset)
+            yield self._file.read(_CHUNK_BYTES)
+        yield bytes(self.alignment)
 
 
 def _bytes_of(data: Array) -> memoryview:

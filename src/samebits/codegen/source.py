@@ -31,8 +31,11 @@ def program_source(
         places += [f"{{{block.space}, {block.offset}}}," for block in blocks]
 
     files: list[list[str]] = [[] for _ in range(max(min(units, len(definitions)), 1))]
+    sizes = [0] * len(files)
     for definition in sorted(definitions, key=len, reverse=True) if units > 1 else definitions:
-        min(files, key=lambda file: sum(map(len, file))).append(definition)
+        smallest = sizes.index(min(sizes))
+        files[smallest].append(definition)
+        sizes[smallest] += len(definition)
     files[0] += [
         *(f"SB_HIDDEN sb_kernel {symbol};" for symbol in symbols.values()),
         _table("sb_place", "places", places or ["{0, 0},"]),

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.codegen.loops import Buffer, Kernel, aligned
-from samebits.codegen.memory import Block
+from samebits.codegen.memory import Block, plan_arena
 
 _PLACEMENTS = 30_000  # a search gives up after placing this many blocks
+_MAX_RIVALS = 64  # on average; where more blocks live together, the search takes quadratic time
 
 Leads = Mapping[tuple[Block, Block], int]
 """For a result and an operand: how far below the operand the result must start, to overlap it."""
@@ -43,6 +44,11 @@ def plan_tightly(blocks: Sequence[Block], alignment: int, leads: Leads) -> int:
         return sizes[lower] if lead is None else min(aligned(lead, alignment), sizes[lower])
 
     first, last = np.array([(block.first, block.last) for block in blocks]).T
+    meetings = np.searchsorted(np.sort(first), last, "right") - np.searchsorted(
+        np.sort(last), first
+    )
+    if meetings.mean() > _MAX_RIVALS:
+        return plan_arena(blocks, alignment)
     rivals, live = {}, np.zeros(last.max() + 1, np.int64)
     for block in blocks:
         meeting = np.flatnonzero((first <= block.last) & (last >= block.first))
