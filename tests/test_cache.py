@@ -40,12 +40,12 @@ def test_an_interrupted_build_leaves_nothing(root):
 
     with pytest.raises(KeyboardInterrupt):
         cache.cached("a", write, str)
-    assert not list(root.iterdir())
+    assert not list(root.glob("*/"))
 
 
 def test_what_a_killed_process_left_is_ignored_and_later_removed(root):
     fetch("a", "1")
-    (left := root / "unfinished-x").mkdir()
+    (left := root / "samebits-unfinished-x").mkdir()
     fetch("b", "2")
     assert left.exists()  # its process might still be working
     os.utime(left, (0, 0))

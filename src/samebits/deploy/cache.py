@@ -8,6 +8,7 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -25,28 +26,39 @@ T = TypeVar("T")
 log = logging.getLogger("samebits")
 
 MAX_BYTES = 4 << 30  # the least recently used entries go once there is more
-SWEEP_INTERVAL = 20  # seconds; a sweep looks at every entry
+SWEEP_INTERVAL = 20  # seconds between sweeps for small entries; a sweep looks at every entry
+_SMALL_BYTES = 1 << 20
 _CHECKSUMS = "checksums.json"
-_ABANDONED_AFTER = 24 * 3600  # seconds; an unfinished entry this old belongs to a dead process
+_UNFINISHED = "samebits-unfinished-"
+_ABANDONED_AFTER = 3 * 3600  # seconds; an unfinished entry this old belongs to a dead process
+_ENTRY_NAME = re.compile("[0-9a-f]{40}")
+# They compile the C, fold constants, and define ONNX's functions and TFLite's defaults.
+_TOOLS = ("ziglang", "numpy", "ml_dtypes", "onnx", "ai_edge_litert")
 
 
 def directory() -> Path:
-    return (
-        Path(os.environ.get("SAMEBITS_CACHE") or platformdirs.user_cache_dir("samebits")) / "code"
-    )
+    chosen = os.environ.get("SAMEBITS_CACHE") or platformdirs.user_cache_dir("samebits")
+    return Path(chosen, "code")
 
 
 @functools.cache
 def _compiler_digest() -> bytes:
-    """Covers everything besides the model that shapes the code: our source, and clang's version."""
-    package, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted(package.rglob("*.*")):
-        if path.suffix in (".py", ".c", ".h", ".cl"):
-            digest.update(path.read_bytes())
-    if (ziglang := importlib.util.find_spec("ziglang")) and ziglang.origin:
-        versions = Path(ziglang.origin).parent.parent.glob("ziglang-*.dist-info")
-        digest.update(repr(sorted(path.name for path in versions)).encode())
+    """Covers everything besides the model that shapes the code: our source, and our tools."""
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(Path(__file__).parent.parent)):
+        for name in sorted(names):
+            if name.endswith((".py", ".c", ".h", ".cl")):
+                digest.update(Path(folder, name).read_bytes())
+    digest.update(repr(_tool_versions()).encode())
     return digest.digest()
+
+
+def _tool_versions() -> list[str]:
+    """From the names of their records, since `importlib.metadata` is slow to import."""
+    specs = filter(None, map(importlib.util.find_spec, _TOOLS))
+    sites = {Path(spec.origin).parent.parent for spec in specs if spec.origin}
+    names = (path.name for site in sites for path in site.iterdir())
+    return sorted(name for name in names if name.startswith(_TOOLS) and name.endswith("-info"))
 
 
 def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -> T:
@@ -56,43 +68,50 @@ def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -
     """
     root = directory()
     entry = root / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
-    with suppress(OSError, ValueError):
-        if _is_private(root) and json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry):
-            with suppress(OSError):
-                os.utime(entry)
-            return load(entry)
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(root):
             raise PermissionError("other users can write to it")
-        return _build(root, write, load, keep_as=entry)
+        if entry.exists():
+            with suppress(OSError, ValueError):
+                if json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry):
+                    with suppress(OSError):
+                        os.utime(entry)
+                    return load(entry)
+            _remove(entry)
+        return _build(write, load, keep_as=entry)
     except OSError as error:
-        log.warning("cannot use the cache in %s (%s). Set SAMEBITS_CACHE to move it.", root, error)
+        _warn_once(root, error.strerror or str(error))
     try:
-        return _build(None, write, load, keep_as=None)
+        return _build(write, load, keep_as=None)
     except OSError as error:
         raise BackendError(f"cannot store compiled code: {error}. Check TMPDIR.") from None
 
 
-def _build(
-    root: Path | None,
-    write: Callable[[Path], None],
-    load: Callable[[Path], T],
-    keep_as: Path | None,
-) -> T:
-    folder = Path(tempfile.mkdtemp(prefix="unfinished-", dir=root))
+@functools.cache
+def _warn_once(root: Path, reason: str) -> None:
+    log.warning("cannot use the cache in %s (%s). Set SAMEBITS_CACHE to move it.", root, reason)
+
+
+def _build(write: Callable[[Path], None], load: Callable[[Path], T], keep_as: Path | None) -> T:
+    folder = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=keep_as and keep_as.parent))
     try:
         write(folder)
         loaded = load(folder)
-        if root and keep_as:
-            (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
-            shutil.rmtree(keep_as, ignore_errors=True)
-            with suppress(OSError):  # another process has just stored the same entry
+        if keep_as:
+            with suppress(OSError):  # the disk is full, or another process stored the entry first
+                (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
                 folder.rename(keep_as)
-                _evict(root)
+                _make_room_for(keep_as)
         return loaded
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _is_private(root: Path) -> bool:
@@ -112,18 +131,29 @@ def _checksums(entry: Path) -> dict[str, int]:
     return sums
 
 
-def _evict(root: Path) -> None:
-    stamp = root.with_name("last-sweep")
-    if stamp.exists() and 0 <= time.time() - stamp.stat().st_mtime < SWEEP_INTERVAL:
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())
+
+
+def _make_room_for(newest: Path) -> None:
+    """Only what the cache itself named is ever deleted, wherever the user has put it."""
+    root, now, total = newest.parent, time.time(), _size(newest)
+    stamp = root / "last-sweep"
+    if (
+        total < _SMALL_BYTES
+        and stamp.exists()
+        and abs(now - stamp.stat().st_mtime) < SWEEP_INTERVAL
+    ):
         return
     stamp.touch()
-    total = 0
-    entries = sorted(((entry.stat().st_mtime, entry) for entry in root.iterdir()), reverse=True)
-    for rank, (used, entry) in enumerate(entries):
-        if entry.name.startswith("unfinished-"):
-            expired = time.time() - used > _ABANDONED_AFTER
-        else:
-            total += sum(file.stat().st_size for file in os.scandir(entry))
-            expired = total > MAX_BYTES and rank > 0
-        if expired:
-            shutil.rmtree(entry, ignore_errors=True)
+    entries = []
+    for path in root.iterdir():
+        with suppress(OSError):  # another process may be sweeping too
+            used = path.stat().st_mtime
+            if path.name.startswith(_UNFINISHED) and now - used > _ABANDONED_AFTER:
+                _remove(path)
+            elif _ENTRY_NAME.fullmatch(path.name) and path != newest:
+                entries.append((used, _size(path), path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (total := total + size) > MAX_BYTES:
+            _remove(path)
