@@ -17,7 +17,7 @@ from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.deploy.cache import cached
 from samebits.errors import InputError, SamebitsError
-from samebits.files import StrPath, read_file
+from samebits.files import StrPath, read_file, reading
 from samebits.formats.interface import Interface, StoredInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
@@ -34,20 +34,31 @@ class Message(Protocol):
 ModelSource = StrPath | bytes | Message
 
 
+def _content_of(model: ModelSource) -> bytes:
+    if isinstance(model, str | os.PathLike):
+        return read_file(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if not isinstance(model, Message):
+        raise InputError(f"a model is a path or bytes, not {type(model).__name__}")
+    from google.protobuf.message import EncodeError
+
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError):
+        raise InputError(
+            "the model is over protobuf's 2 GB. Save it with external data, and pass its path."
+        ) from None
+
+
 class Source:
     """A model with its numerics profile: everything but the shapes that decides the bits."""
 
     def __init__(self, model: ModelSource, numerics: str | None = None):
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
-        if self.path:
-            content = read_file(self.path)
-        elif isinstance(model, Message):
-            content = model.SerializeToString()
-        elif isinstance(model, bytes | bytearray | memoryview):
-            content = bytes(model)
-        else:
-            raise InputError(f"a model is a path or bytes, not {type(model).__name__}")
-        self._content, self._digest = content, hashlib.sha256(content)
+        self._content = _content_of(model)
+        self._digest = hashlib.sha256(self._content)
+        self._dependencies: dict[Path, tuple[object, bytes]] = {}  # the version and digest of each
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._stored = self._stored_interface() if self.path else None
         self.interface: Interface = self._stored or self.model
@@ -61,6 +72,11 @@ class Source:
     def content(self) -> bytes:
         """The model as other runtimes need it, which is never as text."""
         return self.model.binary or self._content
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Every file that holds part of the model."""
+        return (*filter(None, [self.path]), *self.model.dependencies)
 
     def check_interface(self) -> None:
         """Refuse inputs and outputs that the back ends cannot hold. A stored interface has none."""
@@ -95,14 +111,27 @@ class Source:
 
     def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
         digest = self._digest.copy()
-        frozen = sorted((name, x.shape, x.tobytes()) for name, x in constants.items())
-        digest.update(repr((self.profile.name, sorted(shapes.items()), frozen)).encode())
+        digest.update(repr((self.profile.name, sorted(shapes.items()))).encode())
+        for name, x in sorted(constants.items()):
+            digest.update(repr((name, x.dtype, x.shape)).encode() + x.tobytes())
         if self._stored is None:
             for path in self.model.dependencies:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(self._digest_of(path))
             digest.update(self.model.fingerprint(shapes, constants).encode())
         return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
+
+    def _digest_of(self, dependency: Path) -> bytes:
+        """Gigabytes are hashed once, and must then stay as they are, or code gets a wrong key."""
+        with reading(dependency) as file:
+            status = os.fstat(file.fileno())
+            version = status.st_ino, status.st_size, status.st_mtime_ns
+            if dependency not in self._dependencies:
+                digest = hashlib.file_digest(file, "sha256").digest()
+                self._dependencies[dependency] = version, digest
+        first_version, digest = self._dependencies[dependency]
+        if version != first_version:
+            raise InputError(f"{dependency} has changed since the model was opened. Open it again.")
+        return digest
 
     def legalized(self, graph: Graph) -> Graph:
         """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""

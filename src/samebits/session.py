@@ -64,10 +64,10 @@ class Session:
         fallback: bool = False,
         allow_flush: bool = False,
     ):
-        if threads is not None and not 1 <= threads <= MAX_THREADS:
-            raise InputError(f"threads is {threads}. Pass a number from 1 to {MAX_THREADS}.")
+        if threads is not None and threads not in range(1, MAX_THREADS + 1):
+            raise InputError(f"threads is {threads!r}. Pass a number from 1 to {MAX_THREADS}.")
         self._backend = backend_named(backend, allow_flush)
-        self._threads = threads or min(usable_cores(), _DEFAULT_THREADS)
+        self._threads = int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
         self._source = source = model if isinstance(model, Source) else Source(model, numerics)
         self._interface = parsed = source.interface
         self._lock = threading.Lock()

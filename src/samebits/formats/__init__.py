@@ -1,25 +1,33 @@
 """Readers and writers. Protobuf and FlatBuffers go no further than this package."""
 
+import re
 from pathlib import Path
 
 from samebits.errors import InvalidModelError
 from samebits.formats.model import Model
 
+# What people pass by mistake, by how the file starts.
 _IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model itself.",
-    b"<!doctype html": "an HTML page. Download the raw file instead of the page that shows it.",
-    b"<html": "an HTML page. Download the raw file instead of the page that shows it.",
-    b"pk\x03\x04": "a zip archive, such as .npz, .pt or .keras. Export to ONNX or TFLite.",
-    b"\x89hdf": "an HDF5 file. Export the model to ONNX or TFLite.",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first.",
-    b"\x89png": "a PNG image. Pass the model first, and the image with --input.",
-    b"\xff\xd8\xff": "a JPEG image. Pass the model first, and the image with --input.",
-    **dict.fromkeys(
-        (b"module ", b'"builtin.module"'),
-        "MLIR text, which samebits writes but does not read. "
-        "Turn it into a .tosa file with `tosa-translate --serialize`.",
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model itself.",
+    rb"/annex/objects/": "a git-annex pointer. Run `git annex get` to get the model itself.",
+    rb"<(?i:!doctype|!--|html|head|body)": (
+        "an HTML page. Download the raw file instead of the page that shows it."
     ),
-    b"\x93numpy": "a NumPy array. Pass the model first, and the array with --input.",
+    rb"<\?xml": "XML: a server's error page, or OpenVINO's IR. Pass an ONNX or TFLite file.",
+    rb'\{\s*"': "JSON, perhaps a server's error message. Pass an ONNX or TFLite file.",
+    rb"PK\x03\x04": "a zip archive, such as .npz, .pt or .keras. Export to ONNX or TFLite.",
+    rb"\x89HDF": "an HDF5 file. Export the model to ONNX or TFLite.",
+    rb"GGUF": "a GGUF file. Export the model to ONNX or TFLite.",
+    rb'.{4}\0{4}\{"': "safetensors, which are weights alone. Export the model to ONNX or TFLite.",
+    rb".{4}ORTM": "ONNX Runtime's own format. Pass the .onnx file that it was made from.",
+    rb"\x1f\x8b": "compressed with gzip. Unpack it first.",
+    rb"\x89PNG": "a PNG image. Pass the model first, and the image with --input.",
+    rb"\xff\xd8\xff": "a JPEG image. Pass the model first, and the image with --input.",
+    rb"\x93NUMPY": "a NumPy array. Pass the model first, and the array with --input.",
+    rb'module |"builtin\.module"': (
+        "MLIR text, which samebits writes but does not read. "
+        "Turn it into a .tosa file with `tosa-translate --serialize`."
+    ),
 }
 
 
@@ -28,10 +36,6 @@ def parse(content: bytes, path: Path | None = None) -> Model:
     name = str(path) if path else "the model"
     if not content:
         raise InvalidModelError(f"{name} is empty. Copy or download it again.")
-    start = content[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    for magic, explanation in _IMPOSTORS.items():
-        if start.startswith(magic) and content[4:8] not in (b"TFL3", b"TOSA"):
-            raise InvalidModelError(f"{name} is not a model but {explanation}")
 
     # Each reader's libraries take a while to import, so only the one that is needed is.
     if content[4:8] == b"TFL3":
@@ -42,6 +46,9 @@ def parse(content: bytes, path: Path | None = None) -> Model:
         from samebits.formats.tosa.reader import TosaModel
 
         return TosaModel.parse(content, name)
+    for start, explanation in _IMPOSTORS.items():
+        if re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*(?:%b)" % start, content[:1024]):
+            raise InvalidModelError(f"{name} is not a model but {explanation}")
     from samebits.formats.onnx.reader import OnnxModel
 
-    return OnnxModel(content, name, path)
+    return OnnxModel(content, name, path and path.absolute())  # its data is read much later

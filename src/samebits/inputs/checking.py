@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +16,14 @@ from samebits.formats.interface import Interface
 from samebits.ir import Array, Shape, TensorInfo
 
 T = TypeVar("T")
+
+_LAYOUT_MISTAKES = (
+    *permutations(("NHWC", "NCHW")),
+    *permutations(("NDHWC", "NCDHW")),
+    ("HWC", "NCHW"),
+    ("CHW", "NHWC"),
+    *permutations(("NLC", "NCL")),
+)
 
 
 def listed(infos: Sequence[TensorInfo]) -> str:
@@ -39,27 +49,38 @@ def checked_shape(model: Interface, info: TensorInfo, shape: Sequence[int]) -> S
     free = model.resizable.get(info.name, frozenset())
 
     def fits(sizes: Sequence[int]) -> bool:
-        return info.shape is None or (
-            len(sizes) == len(info.shape)
-            and all(
-                have == want or (have >= 0 and (isinstance(want, str) or axis in free))
-                for axis, (have, want) in enumerate(zip(sizes, info.shape))
-            )
+        if info.shape is None:
+            return min(sizes, default=0) >= 0
+        return len(sizes) == len(info.shape) and all(
+            have == want or (have >= 0 and (isinstance(want, str) or axis in free))
+            for axis, (have, want) in enumerate(zip(sizes, info.shape))
         )
 
-    sizes = tuple(map(int, shape))
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise InputError(
+            f"the shape for input {info.name!r} is {shape!r}. Pass a list of integers."
+        ) from None
     if fits(sizes):
         return sizes
-    advice = "Pass an array of that shape."
-    if fits((1, *sizes)):
-        advice = "Add a batch axis with x[None]."
-    elif len(sizes) == 4 and fits((sizes[0], sizes[3], *sizes[1:3])):
-        advice = "The array is NHWC, but the model wants NCHW: use x.transpose(0, 3, 1, 2)."
-    elif len(sizes) == 4 and fits((sizes[0], *sizes[2:], sizes[1])):
-        advice = "The array is NCHW, but the model wants NHWC: use x.transpose(0, 2, 3, 1)."
     raise InputError(
-        f"input {info.name!r} is {info}, but was given the shape {list(sizes)}. {advice}"
+        f"input {info.name!r} is {info}, but was given the shape {list(sizes)}. "
+        + _shape_advice(sizes, fits)
     )
+
+
+def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
+    if fits((1, *sizes)):
+        return "Add a batch axis with x[None]."
+    for have, want in _LAYOUT_MISTAKES:
+        if len(have) == len(sizes):
+            perm = tuple(have.index(axis) for axis in want if axis in have)
+            batch = (1,) * (len(want) - len(have))
+            if fits(batch + tuple(sizes[axis] for axis in perm)):
+                cure = f"x.transpose{perm}" + "[None]" * len(batch)
+                return f"The array is {have}, but the model wants {want}: use {cure}."
+    return "Pass an array of that shape."
 
 
 def open_inputs(
@@ -78,11 +99,12 @@ def checked_type(info: TensorInfo, given: ArrayLike) -> Array:
     """`given` in the input's type. Only conversions that users make without thinking are made."""
     try:
         array = np.asarray(given)
-    except ValueError as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {info.name!r} is not an array: {error}") from None
     have, want = array.dtype, info.dtype
     if have.name == want.name or (have.name == "float64" and want.kind == "f"):
-        return array.astype(want, copy=False)
+        with np.errstate(over="ignore"):  # narrowing rounds, up to infinity
+            return array.astype(want, copy=False)
     if not isinstance(given, np.ndarray | np.generic) and have.kind in "biu":
         if np.array_equal(converted := array.astype(want), array):
             return converted
