@@ -27,7 +27,7 @@ _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
 _MAX_ENLARGEMENT = 2  # of a fixed output's steps. Beyond it a table is worth its slower lookup
 _MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice as much
-_WEIGHT_LIMIT = 127
+WEIGHT_LIMIT = 127  # TFLite's int8 weights are symmetric, and leave out -128
 _DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds their sum
 
 
@@ -243,7 +243,7 @@ def _with_symmetric_weights(node: Node, rows: Array, bias: Array) -> Value:
     x, weights, _ = node.inputs
     inputs, q = quantization_of(x), quantization_of(weights)
     centred = rows - q.arrays(2)[1]
-    coarser = np.maximum(abs(centred).max(axis=1) / _WEIGHT_LIMIT, 1)
+    coarser = np.maximum(abs(centred).max(axis=1) / WEIGHT_LIMIT, 1)
     symmetric, scales = np.rint(centred / coarser[:, None]), np.array(q.scales)
     if changed := np.count_nonzero(coarser > 1):
         error = abs(symmetric * coarser[:, None] - centred)

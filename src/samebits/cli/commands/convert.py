@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from samebits.cli import display
-from samebits.cli.options import InputOptions, Json, ModelPath, with_option_groups
+from samebits.cli.options import (
+    ForRuntime,
+    InputOptions,
+    IoLayout,
+    IoType,
+    Json,
+    ModelPath,
+    with_option_groups,
+)
 from samebits.compiler import Source
 from samebits.files import check_not_an_input
 
@@ -22,15 +30,9 @@ def convert(
     model: ModelPath,
     output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .mlir file.")],
     inputs: InputOptions,
-    io_layout: Annotated[
-        str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
-    ] = None,
-    io_type: Annotated[
-        str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")
-    ] = None,
-    target: Annotated[
-        str | None, Option("--for", metavar="micro", help="Refuse what this runtime cannot run.")
-    ] = None,
+    io_layout: IoLayout = None,
+    io_type: IoType = None,
+    target: ForRuntime = None,
     numerics: Annotated[
         str | None, Option(help="The arithmetic that a TOSA file spells out.")
     ] = None,

@@ -1,7 +1,7 @@
 """The TFLite schema, as the Python classes that LiteRT generates from it."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from ai_edge_litert import schema_py_generated as schema
@@ -14,6 +14,8 @@ __all__ = [
     "DTYPES",
     "OPERATORS",
     "TYPE_NAMES",
+    "buffer_content",
+    "distinct_names",
     "integers",
     "item",
     "operator_name",
@@ -57,6 +59,23 @@ def integers(vector: Any) -> Shape:
 
 def text(string: bytes | None) -> str:
     return (string or b"").decode(errors="replace")
+
+
+def distinct_names(names: Iterable[bytes | None]) -> list[str]:
+    """What we call a subgraph's tensors. One without a name of its own gets its index."""
+    taken = {"": None}
+    for index, name in enumerate(map(text, names)):
+        while name in taken:
+            name = f"{name or 'tensor'}#{index}"
+        taken[name] = None
+    return list(taken)[1:]
+
+
+def buffer_content(buffer: Any, content: bytes) -> memoryview:
+    """The bytes of a `BufferT`, which a large file keeps after the flatbuffer."""
+    if buffer.offset > 1:
+        return memoryview(content)[buffer.offset : buffer.offset + buffer.size]
+    return memoryview(b"" if buffer.data is None else buffer.data)
 
 
 def operator_name(code: Any) -> str:

@@ -13,7 +13,14 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
-from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
+from samebits.formats.tflite.schema import (
+    buffer_content,
+    distinct_names,
+    integers,
+    item,
+    operator_name,
+    schema,
+)
 from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
 from samebits.ir import DType, Label, TensorType, Value
@@ -56,13 +63,8 @@ class Subgraph:
     def __init__(self, content: bytes, file: Any, table: Any):
         self._content, self._file, self._table = content, file, table
         self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
-        self.names: list[str] = []
+        self.names = distinct_names(tensor.name for tensor in table.tensors or ())
         self._constants: dict[int, Value] = {}
-        taken = {""}
-        for index, tensor in enumerate(table.tensors or ()):
-            name = text(tensor.name)
-            self.names.append(f"{name or 'tensor'}#{index}" if name in taken else name)
-            taken.add(name)
         for index in self.inputs + self.outputs:
             self.tensor(index)
 
@@ -85,10 +87,7 @@ class Subgraph:
             tensor = self.tensor(index)
             support(not tensor.externalBuffer, "weights in another file")
             buffer = item(self._file.buffers, tensor.buffer, "buffer")
-            if buffer.offset > 1:  # large models keep their weights after the flatbuffer
-                content = memoryview(self._content)[buffer.offset : buffer.offset + buffer.size]
-            else:
-                content = memoryview(b"" if buffer.data is None else buffer.data)
+            content = buffer_content(buffer, self._content)
             self._constants[index] = tensor_constant(tensor, self.names[index], content)
             self._constants[index].set_label(Label(self.names[index]))
         return self._constants[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -12,21 +13,25 @@ import flatbuffers
 import numpy as np
 
 from samebits.errors import support
-from samebits.formats.tflite.schema import integers, schema, unpack
-from samebits.ir import Array
+from samebits.formats.tflite.schema import (
+    buffer_content,
+    distinct_names,
+    integers,
+    item,
+    schema,
+    unpack,
+)
+from samebits.ir import Array, Shape
 
 _ROLES = ("inputs", "outputs", "intermediates")
+_MAX_WEIGHTS = 2**31 - 2**24  # bytes. A flatbuffer's offsets have 31 bits
 _OUTPUTS_FIELD = 8  # where a SubGraph's vtable has the offset of `outputs`
 
 
 def tensor_names(content: bytes) -> list[str]:
     """The main graph's tensors by index, named as the reader names them."""
-    graph, names, taken = schema.Model.GetRootAs(content).Subgraphs(0), [], {""}
-    for index in range(graph.TensorsLength()):
-        name = (graph.Tensors(index).Name() or b"").decode(errors="replace")
-        names.append(f"{name or 'tensor'}#{index}" if name in taken else name)
-        taken.add(name)
-    return names
+    graph = schema.Model.GetRootAs(content).Subgraphs(0)
+    return distinct_names(graph.Tensors(index).Name() for index in range(graph.TensorsLength()))
 
 
 def output_indices(content: bytes) -> list[int]:
@@ -56,16 +61,43 @@ def opened(content: bytes) -> Any:
     """The file as a `ModelT` that can be changed and packed again."""
     model = unpack(content, "the model")
     for position, buffer in enumerate(model.buffers or ()):
-        outside = content[buffer.offset : buffer.offset + buffer.size] if buffer.offset > 1 else b""
-        data = np.frombuffer(outside, np.uint8) if buffer.data is None else buffer.data
+        data = np.frombuffer(buffer_content(buffer, content), np.uint8)
         model.buffers[position] = AlignedBuffer(data) if len(data) else schema.BufferT()
     return model
 
 
 def pack(model: Any) -> bytes:
-    builder = flatbuffers.Builder(1 << 20)
+    weights = sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None)
+    support(weights < _MAX_WEIGHTS, "a TFLite file with 2 GB of weights or more")
+    builder = flatbuffers.Builder(weights + (1 << 20))
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
+
+
+def part_of(
+    model: Any, operators: Sequence[Any], inputs: Mapping[int, Shape], outputs: Sequence[int]
+) -> Any:
+    """An opened model with only these operators in its main graph, and inputs of these shapes."""
+    part, main = copy.copy(model), copy.copy(model.subgraphs[0])
+    names = distinct_names(tensor.name for tensor in main.tensors)
+    used = (at for node in operators for role in _ROLES for at in integers(getattr(node, role)))
+    kept = sorted({*inputs, *outputs, *used} - {-1})
+    renumbered = {old: new for new, old in enumerate(kept)} | {-1: -1}
+
+    main.tensors = [copy.copy(item(main.tensors, index, "tensor")) for index in kept]
+    for index, tensor in zip(kept, main.tensors):
+        tensor.name, tensor.shape = names[index], inputs.get(index, tensor.shape)
+    main.operators = list(map(copy.copy, operators))
+    for node in main.operators:
+        for role in _ROLES:
+            setattr(node, role, [renumbered[at] for at in integers(getattr(node, role))])
+    main.inputs, main.outputs = ([renumbered[at] for at in side] for side in (inputs, outputs))
+
+    part.subgraphs = [main, *model.subgraphs[1:]]
+    read = {tensor.buffer for graph in part.subgraphs for tensor in graph.tensors or ()}
+    part.buffers = [x if at in read else schema.BufferT() for at, x in enumerate(model.buffers)]
+    part.signatureDefs = part.metadata = part.metadataBuffer = None
+    return part
 
 
 def extract(
@@ -73,29 +105,17 @@ def extract(
 ) -> bytes:
     """The part of a model between these tensors, which are given by example."""
     model, names = opened(content), tensor_names(content)
-    graph = model.subgraphs[0]
-    starts, ends = ([names.index(name) for name in side] for side in (inputs, outputs))
-    needed, operators = {*starts, *ends}, []
-    for operator in reversed(graph.operators):
-        if not (needed - {*starts}).isdisjoint(integers(operator.outputs)):
+    main, shapes = model.subgraphs[0], {}
+    for name, x in inputs.items():
+        declared = integers(main.tensors[index := names.index(name)].shape)
+        shapes[index] = declared if math.prod(declared) == x.size else x.shape
+    ends = [names.index(name) for name in outputs]
+    needed, operators = set(ends) - shapes.keys(), []
+    for operator in reversed(main.operators):
+        if not needed.isdisjoint(integers(operator.outputs)):
             operators.append(operator)
-            needed.update(at for role in _ROLES for at in integers(getattr(operator, role)))
-    others = {*integers(graph.inputs)} - {*starts}
-    support(needed.isdisjoint(others), "cutting out a layer that needs another input")
-
-    kept = sorted(needed - {-1})
-    renumbered = {old: new for new, old in enumerate(kept)} | {-1: -1}
-    for index, x in zip(starts, inputs.values()):
-        if x.size != math.prod(integers(graph.tensors[index].shape)):
-            graph.tensors[index].shape = list(x.shape)
-    for index in kept:
-        graph.tensors[index].name = names[index]
-    for operator in operators:
-        for role in _ROLES:
-            setattr(operator, role, [renumbered[at] for at in integers(getattr(operator, role))])
-    graph.tensors, graph.operators = [graph.tensors[at] for at in kept], operators[::-1]
-    graph.inputs, graph.outputs = ([renumbered[at] for at in side] for side in (starts, ends))
-    used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors or ()}
-    model.buffers = [x if at in used else schema.BufferT() for at, x in enumerate(model.buffers)]
-    model.signatureDefs = model.metadata = model.metadataBuffer = None
-    return pack(model)
+            needed.update(at for at in integers(operator.inputs) if at not in shapes)
+    support(
+        needed.isdisjoint(integers(main.inputs)), "cutting out a layer that needs another input"
+    )
+    return pack(part_of(model, operators[::-1], shapes, ends))

@@ -6,20 +6,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import support
 from samebits.formats.tflite.schema import schema
-from samebits.formats.tflite.surgery import AlignedBuffer
+from samebits.formats.tflite.surgery import AlignedBuffer, pack
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
 from samebits.formats.tflite.writer.recurrent import LSTM
 from samebits.formats.tflite.writer.versions import version
 from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
 from samebits.ir.readers import readers_of
 
-_MAX_BYTES = 2**31 - 2**24
 _SIGNATURE = "serving_default"
 
 _TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions)}
@@ -99,8 +96,6 @@ class File:
         return self._buffers.setdefault(content, len(self._buffers))
 
     def pack(self) -> bytes:
-        size = sum(map(len, self._buffers))
-        support(size < _MAX_BYTES, "a TFLite file with 2 GB of weights or more")
         model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
         model.buffers += [AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
         model.signatureDefs = [self._signature]
@@ -108,9 +103,7 @@ class File:
             number = getattr(schema.BuiltinOperator, name)
             old = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
             model.operatorCodes.append(schema.OperatorCodeT(old, None, needed, number))
-        builder = flatbuffers.Builder(size + (1 << 20))
-        builder.Finish(model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return pack(model)
 
 
 class _Subgraph:
