@@ -65,7 +65,7 @@ def test_uint8_edges_give_the_bytes_of_the_reference_kernels():
 )
 def test_int8_onnx_gives_the_bytes_of_the_fused_kernels(name, tmp_path):
     """Equal to the last output, which asks more than that each layer agrees."""
-    path, ort = corpus.model(name), import_runtime("onnxruntime", "onnxruntime")
+    path, ort = corpus.model(name), import_runtime("onnxruntime")
     options = ort.SessionOptions()
     options.add_session_config_entry(*next(iter(FUSE_INT8.items())))
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3

@@ -15,7 +15,7 @@ from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.reader import TosaModel
 from samebits.formats.tosa.validator import Requirements, validate
 from samebits.ir import Graph
-from samebits.tosa.control import all_nodes
+from samebits.ir.regions import all_nodes
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,13 @@ from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
 from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning
 from samebits.formats.model import NeedsValuesError, RefusedError
-from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
+from samebits.inputs.checking import (
+    by_input_name,
+    checked_constants,
+    checked_value,
+    listed,
+    open_inputs,
+)
 from samebits.ir import Array, Shape, TensorInfo
 
 if TYPE_CHECKING:
@@ -80,11 +86,7 @@ class Session:
         options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
         self._open_part = partial(_open_part, backend, options) if fallback else None
 
-        declared = {info.name: info for info in parsed.inputs}
-        self._constants = {
-            name: self._checked(declared[name], value).copy()
-            for name, value in by_input_name(parsed, constants or {}).items()
-        }
+        self._constants = checked_constants(parsed, constants or {})
         self.inputs = open_inputs(parsed, shapes or {}, self._constants)
         self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
         try:
@@ -180,13 +182,6 @@ class Session:
                 self._current = None if frozen else executable
                 return executable, [arrays[info.name] for info in executable.signature.inputs]
 
-    def _checked(self, info: TensorInfo, value: Any) -> Any:
-        if info.dtype == object:  # strings or a sequence, which only another runtime will see
-            return value if info.shape is None else np.asarray(value, object)
-        array = checked_type(info, value)
-        checked_shape(self._interface, info, array.shape)
-        return array
-
     def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             raise InputError(
@@ -197,7 +192,7 @@ class Session:
             raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
         if missing := [info for info in self.inputs if info.name not in given]:
             raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
-        return {info.name: self._checked(info, given[info.name]) for info in self.inputs}
+        return {x.name: checked_value(self._interface, x, given[x.name]) for x in self.inputs}
 
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
         key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())

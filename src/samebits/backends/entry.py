@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import gc
 import json
 import weakref
 from pathlib import Path
@@ -52,6 +53,7 @@ def write_entry(graph: Graph, program: Program, folder: Path) -> None:
 
 def _read_aligned(path: Path) -> Array:
     if (size := path.stat().st_size) > _READ_BYTES:
+        gc.collect()  # a graph that was just compiled has cycles, and holds the same weights
         return np.memmap(path, mode="r")
     memory = aligned_bytes(size)
     with path.open("rb") as file:
@@ -69,5 +71,5 @@ class Entry:
         self.weights, self.state = (_read_aligned(folder / name) for name in ("weights", "state"))
         library = ctypes.CDLL(str(folder / "program.so"))
         self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
-        if unload := getattr(_ctypes, "dlclose", None):
+        if unload := getattr(_ctypes, "dlclose", None) or getattr(_ctypes, "FreeLibrary", None):
             weakref.finalize(self, unload, library._handle).atexit = False

@@ -70,7 +70,7 @@ def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -
     entry = root / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_private(root):
+        if not is_private(root):
             raise PermissionError("other users can write to it")
         if entry.exists():
             with suppress(OSError, ValueError):
@@ -97,15 +97,21 @@ def _build(write: Callable[[Path], None], load: Callable[[Path], T], keep_as: Pa
     folder = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=keep_as and keep_as.parent))
     try:
         write(folder)
-        loaded = load(folder)
-        if keep_as:
-            with suppress(OSError):  # the disk is full, or another process stored the entry first
-                (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
-                folder.rename(keep_as)
-                _make_room_for(keep_as)
-        return loaded
+        return load(keep_as if keep_as and _publish(folder, keep_as) else folder)
     finally:
         _remove(folder)
+
+
+def _publish(folder: Path, entry: Path) -> bool:
+    """This comes before loading, since Windows cannot rename a folder that is in use."""
+    try:
+        (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+        folder.rename(entry)
+    except OSError:  # the disk is full, or another process stored the entry first
+        return False
+    with suppress(OSError):
+        _make_room_for(entry)
+    return True
 
 
 def _remove(path: Path) -> None:
@@ -114,7 +120,7 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _is_private(root: Path) -> bool:
+def is_private(root: Path) -> bool:
     """Code is loaded from here, so nobody else may be able to put any in."""
     status = root.stat()
     return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)

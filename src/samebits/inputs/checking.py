@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,6 +93,24 @@ def open_inputs(
         for x in model.inputs
         if x.name not in frozen
     )
+
+
+def checked_constants(model: Interface, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """Copies of the values of frozen inputs, by the names of their tensors and in their types."""
+    declared = {info.name: info for info in model.inputs}
+    return {
+        name: checked_value(model, declared[name], value).copy()
+        for name, value in by_input_name(model, given).items()
+    }
+
+
+def checked_value(model: Interface, info: TensorInfo, given: Any) -> Any:
+    """`given` as an array of the input's type, if it has a shape that the input takes."""
+    if info.dtype == object:  # strings or a sequence, which only another runtime will see
+        return given if info.shape is None else np.asarray(given, object)
+    array = checked_type(info, given)
+    checked_shape(model, info, array.shape)
+    return array
 
 
 def checked_type(info: TensorInfo, given: ArrayLike) -> Array:

@@ -95,6 +95,11 @@ def constant(
     return Value(TensorType(dtype or DType.of(array.dtype), array.shape, quantization), data=array)
 
 
+def _empty(type: TensorType) -> Value:
+    """A tensor without elements is a constant, wherever it comes from."""
+    return Value(type, data=np.zeros(type.shape, type.dtype.numpy))
+
+
 class Node:
     """One use of an operator."""
 
@@ -189,9 +194,10 @@ class Op:
             raise InvalidModelError(f"{self.name} of {operands}: {error}") from None
         results = [inferred] if isinstance(inferred, TensorType) else inferred
         if not any(result.size for result in results):
-            return tuple(Value(r, data=np.zeros(r.shape, r.dtype.numpy)) for r in results)
-        if all(value.data is not None for value in inputs):
-            if (folded := self.fold(inputs, results)) is not None:
+            return tuple(map(_empty, results))
+        if all(value.data is not None or 0 in value.shape for value in inputs):
+            known = [_empty(value.type) if value.data is None else value for value in inputs]
+            if (folded := self.fold(known, results)) is not None:
                 return tuple(folded)
         return Node(self, inputs, results).outputs
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from samebits.ir.graph import Graph, Op, Value, next_serial
+from samebits.ir.graph import Graph, Node, Op, Value, next_serial
 from samebits.ir.types import TensorType
 
 Body = Callable[..., Sequence[Value]]
@@ -13,6 +13,14 @@ Body = Callable[..., Sequence[Value]]
 
 def regions_of(op: Op) -> dict[str, Graph]:
     return {name: value for name, value in vars(op).items() if isinstance(value, Graph)}
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """The nodes of a graph and of its regions."""
+    for node in graph.nodes:
+        yield node
+        for region in regions_of(node.op).values():
+            yield from all_nodes(region)
 
 
 def map_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:
