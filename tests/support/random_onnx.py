@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-OPSETS = [helper.make_opsetid("", 20)]  # from 21 on, ONNX Runtime breaks int8 models as it optimises
-LARGEST = 3000  # elements in a tensor
+OPSETS = [
+    helper.make_opsetid("", 20)
+]  # from 21 on, ONNX Runtime breaks int8 models as it optimises
+LARGEST = 1500  # elements in a step's result
 
 
 class MisfitError(Exception):
@@ -51,7 +53,7 @@ class Builder:
             self.types |= onnx.shape_inference.infer_node_outputs(
                 schema, node, self.types, self.constants, opset_imports=OPSETS
             )
-        self.require(all(n > 0 for n in self.shape(name)) and math.prod(self.shape(name)) < LARGEST)
+        self.require(all(n > 0 for n in self.shape(name)))
         return name
 
     def require(self, condition):
@@ -92,7 +94,9 @@ class RandomOnnx(Builder):
             x, count = self.pick(self.images[-2:]), len(self.nodes)
             step = self.pick(self.pick([self.COMMON, self.RARE]))
             try:
-                self.images.append(self.rounded(step(self, x, self.shape(x))))
+                y = step(self, x, self.shape(x))
+                self.require(math.prod(self.shape(y)) <= LARGEST)
+                self.images.append(self.rounded(y))
             except MisfitError:
                 del self.nodes[count:]
         outputs = [self.pick(self.images[1:]), self.images[-1], self.head(self.images[-1])]
@@ -310,17 +314,19 @@ class RandomOnnx(Builder):
 
     def control(self, x, shape):
         def body(text):
-            return onnx.parser.parse_graph(text.replace("OUTER", f'"{x}"').replace("'", suffix))
+            """A prime marks a name of the subgraph's own, which must be unique in the model."""
+            text = text.replace("OUTER", f'"{x}"').replace("IMAGE", "float[?,?,?,?]")
+            return onnx.parser.parse_graph(text.replace("'", suffix))
 
         suffix = f"_{len(self.nodes)}"
         if self.pick([0, 1]):
-            step = body("""step (int64 i', bool go', float[?,?,?,?] h') => (bool on', float[?,?,?,?] y') {
+            step = body("""step (int64 i', bool go', IMAGE h') => (bool on', IMAGE y') {
                 on' = Identity(go')  t' = Tanh(h')  y' = Sub(OUTER, t') }""")
             return self.add("Loop", self.pick([0, 1, 3]), "", x, body=step, shape=shape)
         peak = self.add("ReduceMax", self.images[0], keepdims=0)
         branches = {
-            "then_branch": body("yes () => (float[?,?,?,?] a') { a' = Relu(OUTER) }"),
-            "else_branch": body("no () => (float[?,?,?,?] b') { b' = Neg(OUTER) }"),
+            "then_branch": body("yes () => (IMAGE a') { a' = Relu(OUTER) }"),
+            "else_branch": body("no () => (IMAGE b') { b' = Neg(OUTER) }"),
         }
         return self.add("If", self.add("Greater", peak, np.float32(2.2)), **branches, shape=shape)
 
