@@ -1,14 +1,19 @@
+import io
 import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
+from samebits.compiler import Source
 from samebits.demo.model import keyword_model
+from samebits.formats.tflite.writer import write_tflite
+from samebits.inputs.datasets import open_data
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 
@@ -22,6 +27,11 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "relu.onnx").write_bytes(RELU)
     return tmp_path
+
+
+def npy_bytes(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
 def assert_refused(done, message):
@@ -67,6 +77,7 @@ def test_everything_unsupported_is_named_at_once(folder):
     [
         ({"z": X}, "holds 'z', but the input is called 'x'"),
         ({"x": X[..., :3]}, "given the shape [1, 3, 2, 3]"),
+        ({"x": X.transpose(0, 2, 3, 1)}, "The array is NHWC, but the model wants NCHW"),
         ({"x": X.astype("i4")}, "given int32 values"),
     ],
 )
@@ -82,6 +93,11 @@ def test_a_wrong_input(arrays, message):
         ("in.npz", lambda path: np.savez(path, x=X)),
         ("unnamed.npz", lambda path: np.savez(path, X)),
         ("IN.BIN", X.tofile),
+        ("float64.npy", lambda path: np.save(path, X.astype("f8"))),
+        ("big-endian.npz", lambda path: np.savez_compressed(path, x=X.astype(">f4"))),
+        ("fortran.npy", lambda path: np.save(path, np.asfortranarray(X, ">f8"))),
+        ("入力 1.NPY", lambda path: path.write_bytes(npy_bytes(X))),
+        ("no suffix", lambda path: path.write_bytes(npy_bytes(X))),
         (
             "a=b é.pb",
             lambda path: path.write_bytes(onnx.numpy_helper.from_array(X).SerializeToString()),
@@ -118,6 +134,50 @@ def test_an_image_is_resized_and_normalised(options):
     np.testing.assert_allclose(np.load("out.npz")["y"][0, :, 1, 1], [2, 1, 0], atol=1e-6)
 
 
+def test_raw_bytes_may_start_like_an_archive(folder):
+    (folder / "in.bin").write_bytes(b"PK" + X.tobytes()[2:])
+    assert samebits("run", "relu.onnx", "--input", "in.bin", *REFERENCE).status == 0
+
+
+def test_an_archive_of_other_files():
+    with zipfile.ZipFile("in.pt", "w") as archive:
+        archive.writestr("x", "no array")
+    assert_refused(samebits("run", "relu.onnx", "--input", "in.pt"), "no NumPy array")
+
+
+def test_an_array_with_a_damaged_header(folder):
+    (folder / "in.npy").write_bytes(npy_bytes(X).replace(b"}", b" "))
+    assert_refused(samebits("run", "relu.onnx", "--input", "in.npy"), "cannot read the arrays")
+
+
+def test_an_archive_may_use_the_signature_key(folder):
+    graph = Source(RELU).model.read()
+    (folder / "relu.tflite").write_bytes(
+        write_tflite(graph, signature_keys={"x": "picture"}).content
+    )
+    np.savez("in.npz", picture=X)
+    assert samebits("run", "relu.tflite", "--input", "in.npz", *REFERENCE).status == 0
+
+
+@pytest.mark.parametrize("name", ["in.PNG", "in.pgm", "in.tif"])
+def test_a_16_bit_image_is_scaled_and_not_clipped(name):
+    Image.fromarray(np.full((2, 4), 51 << 8, "u2")).save(name)
+    samebits("run", "relu.onnx", "--input", name, "--layout", "nchw", "-o", "out.npz", *REFERENCE)
+    np.testing.assert_allclose(np.load("out.npz")["y"], 0.2, rtol=1e-6)
+
+
+def test_an_image_of_floats_is_not_taken_for_bytes():
+    Image.fromarray(np.full((2, 4), 0.5, "f4")).save("in.tif")
+    assert_refused(samebits("run", "relu.onnx", "--input", "in.tif", "--layout", "nchw"), ".npy")
+
+
+def test_a_folder_named_by_macos_finds_its_label(folder):
+    (cafe := folder / "data" / "cafe\u0301").mkdir(parents=True)
+    np.save(cafe / "1.npy", X)
+    (sample,) = open_data("data", ["x"], ["tea", "caf\xe9"]).samples()
+    assert sample.label == 1
+
+
 def test_an_unclear_layout_is_not_guessed():
     Image.new("RGB", (4, 4)).save("in.png")
     assert_refused(samebits("run", "relu.onnx", "--input", "in.png"), "--layout")
@@ -139,9 +199,16 @@ def test_labels(folder, start, newline):
     ]
 
 
-def test_an_input_is_never_overwritten(folder):
-    assert_refused(samebits("run", "relu.onnx", "-o", "relu.onnx"), "would overwrite an input")
-    assert (folder / "relu.onnx").read_bytes() == RELU
+@pytest.mark.parametrize("name", ["relu.onnx", "a=b.npz", "labels.txt"])
+def test_an_input_is_never_overwritten(folder, name):
+    np.savez("a=b.npz", x=X)
+    (folder / "labels.txt").write_text("label\n" * X.size)
+    before = (folder / name).read_bytes()
+    done = samebits(
+        "run", "relu.onnx", "--input", "x=a=b.npz", "--labels", "labels.txt", "-o", name
+    )
+    assert_refused(done, "would overwrite an input")
+    assert (folder / name).read_bytes() == before
 
 
 def test_names_stay_text_in_c_and_in_the_terminal(folder):

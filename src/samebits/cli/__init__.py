@@ -62,7 +62,12 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name
         sys.stdout.reconfigure(errors="backslashreplace")
-    app = typer.Typer(callback=_options, no_args_is_help=True, add_completion=False)
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     # Only the command that was asked for is imported, unless all are to be listed.
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
         app.command()(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))

@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from samebits.cli.display import note
 from samebits.errors import InputError
-from samebits.files import read_file
+from samebits.files import StrPath, read_file
 from samebits.formats.interface import Interface
 from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
@@ -114,6 +114,13 @@ class InputOptions(ImageOptions, ShapeOptions):
         list[str] | None,
         Option(metavar="[NAME=]FILE", help=".npz, .npy, .pb, .bin or an image. Else, random data."),
     ] = None
+
+    @property
+    def files(self) -> list[StrPath]:
+        """What no output may overwrite. A path may follow any equals sign, or none."""
+        splits = (argument.split("=") for argument in self.input or ())
+        paths = ("=".join(parts[at:]) for parts in splits for at in range(len(parts)))
+        return [*paths, *(self.plugin or ())]
 
     def arrays(self, model: Interface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""

@@ -45,7 +45,7 @@ class Story:
         write_file(self.original, model.keyword_model())
         self.source = Source(self.original)
         self.inputs = random_inputs(self.source.model.inputs)
-        self.conversion = conversion.convert(self.original, self.converted, inputs=self.inputs)
+        conversion.convert(self.original, self.converted, inputs=self.inputs)
         write_file(self.careless, _with_bias_as_stored(self.converted.read_bytes()))
 
     def answer(self, path: Path) -> Answer:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import unicodedata
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
 from samebits.files import StrPath
+from samebits.inputs.files import DAMAGED_ARRAYS
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
 
@@ -115,6 +116,8 @@ class _Folder(DataSet):
 
 def _label_number(folder: str, labels: Sequence[str]) -> int:
     """A line may list synonyms, or start with a code: `n01440764 tench, Tinca tinca`."""
+    # macOS stores an accented letter in a file's name as two characters.
+    folder, *labels = (unicodedata.normalize("NFC", text) for text in (folder, *labels))
     found = [at for at, line in enumerate(labels) if line == folder] or [
         at for at, line in enumerate(labels) if folder in (*line.split(", "), *line.split()[:1])
     ]
@@ -193,7 +196,7 @@ class _Stored(_Column):
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGED_ARRAYS as error:
         raise InputError(
             f"cannot read the arrays in {path}: {error}. "
             "Pass an .npz, or a folder of images or .npy."
@@ -206,7 +209,7 @@ def _stored_arrays(path: Path) -> Mapping[str, _Column]:
     if path.suffix.lower() == ".npy":
         return {"x": _Stored(path, None)}
     with _reading(path), zipfile.ZipFile(path) as archive:
-        members = (name for name in archive.namelist() if name.endswith(".npy"))
+        members = (x for x in archive.namelist() if x.endswith(".npy") and "__MACOSX/" not in x)
         return {name.removesuffix(".npy"): _Stored(path, name) for name in members}
 
 

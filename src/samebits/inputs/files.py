@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -19,26 +20,33 @@ from samebits.inputs.checking import by_input_name, checked_type, listed
 from samebits.inputs.images import Preprocessing
 from samebits.ir import Array, Shape, TensorInfo
 
+DAMAGED_ARRAYS = (
+    *(ValueError, EOFError, tokenize.TokenError, SyntaxError),  # NumPy's, for an .npy
+    *(zipfile.BadZipFile, zlib.error, RuntimeError),  # the last for passwords and rare compression
+)
+
 
 def read_inputs(
     arguments: Sequence[str], model: Interface, inputs: Sequence[TensorInfo], images: Preprocessing
 ) -> dict[str, Array]:
     """Each argument is `FILE` or `NAME=FILE`. `inputs` are those of `model` that need a value."""
+
+    def read(name: str | None, path: str) -> dict[str, Array]:
+        content = read_file(path)
+        loaded = load_numpy(content, path) if is_numpy(content) else None
+        if isinstance(loaded, dict) and name is None and (len(loaded), len(inputs)) != (1, 1):
+            return by_input_name(model, loaded)
+        if name is None and len(inputs) != 1:
+            raise InputError(f"say which input {path} is: --input NAME=FILE, for {listed(inputs)}.")
+        (name,) = by_input_name(model, {name or inputs[0].name: path})
+        if loaded is not None:
+            return {name: _array_for(name, loaded, model, path)}
+        info = next(x for x in (*inputs, *model.inputs) if x.name == name)
+        return {name: _decoded(content, path, info, images)}
+
     arrays: dict[str, Array] = {}
     for argument in arguments:
-        name, path = _split(argument, model)
-        content = read_file(path)
-        archive = load_numpy(content, path) if content.startswith(b"PK") else None
-        if isinstance(archive, dict) and name is None and (len(archive), len(inputs)) != (1, 1):
-            found = by_input_name(model, archive)
-        else:
-            if name is None and len(inputs) != 1:
-                raise InputError(
-                    f"say which input {path} is: --input NAME=FILE, for {listed(inputs)}."
-                )
-            (name,) = by_input_name(model, {name or inputs[0].name: path})
-            info = next(x for x in (*inputs, *model.inputs) if x.name == name)
-            found = {name: read_tensor(content, path, info, images)}
+        found = read(*_split(argument, model))
         if repeated := found.keys() & arrays.keys():
             raise InputError(f"input {repeated.pop()!r} is given twice. Leave one out.")
         arrays |= found
@@ -55,12 +63,21 @@ def _split(argument: str, model: Interface) -> tuple[str | None, str]:
     return (name, path) if equals and not Path(argument).exists() else (None, argument)
 
 
+def is_numpy(content: bytes) -> bool:
+    return content.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06"))
+
+
 def load_numpy(content: bytes, path: StrPath) -> Array | dict[str, Array]:
     try:
         loaded = np.load(io.BytesIO(content), allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        arrays = {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
+    except (*DAMAGED_ARRAYS, OSError, MemoryError) as error:
         raise InputError(f"cannot read the arrays in {path}: {error}. Save them again.") from None
+    if not arrays:
+        raise InputError(f"{path} is an archive with no NumPy array. Save it with np.savez.")
+    return arrays
 
 
 def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
@@ -73,8 +90,24 @@ def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
     return content.getvalue()
 
 
-def read_tensor(content: bytes, path: StrPath, info: TensorInfo, images: Preprocessing) -> Array:
-    """One input's value. Raw bytes and protobuf have no mark of their own, so they go by suffix."""
+def names_of(name: str, model: Interface) -> list[str]:
+    """What an array for this input may be called."""
+    return [name, *(key for key, tensor in model.aliases.items() if tensor == name)]
+
+
+def _array_for(name: str, loaded: Array | dict[str, Array], model: Interface, path: str) -> Array:
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    unnamed = ["arr_0"] if len(loaded) == 1 else []  # what np.savez calls an array with no name
+    for key in names_of(name, model) + unnamed:
+        if key in loaded:
+            return loaded[key]
+    held = ", ".join(map(repr, loaded))
+    raise InputError(f"{path} holds {held}, but the input is called {name!r}. Rename the array.")
+
+
+def _decoded(content: bytes, path: str, info: TensorInfo, images: Preprocessing) -> Array:
+    """Raw bytes and protobuf have no mark of their own, so they go by suffix."""
     suffix = Path(path).suffix.lower()
     if suffix in (".bin", ".raw"):
         if (
@@ -89,20 +122,8 @@ def read_tensor(content: bytes, path: StrPath, info: TensorInfo, images: Preproc
     if suffix == ".pb":
         from samebits.formats.onnx.tensors import parse_tensor
 
-        return parse_tensor(content, str(path))
-    if not content.startswith((b"PK", b"\x93NUMPY")):
-        return images.tensor(content, info, str(path))
-    loaded = load_numpy(content, path)
-    if isinstance(loaded, np.ndarray):
-        return loaded
-    if info.name in loaded:
-        return loaded[info.name]
-    if list(loaded) == ["arr_0"]:  # what np.savez calls an array that has no name
-        return loaded["arr_0"]
-    held = ", ".join(map(repr, loaded)) or "nothing"
-    raise InputError(
-        f"{path} holds {held}, but the input is called {info.name!r}. Rename the array."
-    )
+        return parse_tensor(content, path)
+    return images.tensor(content, info, path)
 
 
 def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:

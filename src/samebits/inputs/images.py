@@ -35,7 +35,7 @@ class Preprocessing:
     def tensor(self, content: bytes, info: TensorInfo, name: str) -> Array:
         """The image file `content`, called `name` in errors, as a value for the input `info`."""
         channels_first, (height, width, channels) = self._geometry(info)
-        image = _decode(content, name).convert(_MODES[channels])
+        image = _decode(content, name, _MODES[channels])
         size = width or image.width, height or image.height
         resize = ImageOps.fit if self.fit == "crop" else Image.Image.resize
         pixels = np.asarray(resize(image, size, Image.Resampling.BILINEAR)).reshape(*size[::-1], -1)
@@ -89,14 +89,20 @@ class Preprocessing:
         return np.asarray(np.clip(stored, limits.min, limits.max), info.dtype)
 
 
-def _decode(content: bytes, name: str) -> Image.Image:
+def _decode(content: bytes, name: str, mode: str) -> Image.Image:
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        file = Image.open(io.BytesIO(content))
+        image = ImageOps.exif_transpose(file)
+        # Pillow would clip samples of more than eight bits, rather than scale them.
+        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise InputError(f"{name} has 32-bit samples, of no known range. Save them as .npy.")
+        if image.mode == "P":  # or else its transparency warns
+            image = image.convert("RGBA")
+        return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         raise InputError(
             f"{name} is damaged, or is not an input that samebits reads. "
             "Pass .npz, .npy, ONNX .pb, raw .bin or an image."
         ) from None
-    if image.mode.startswith("I;16"):  # Pillow would clip these rather than scale them
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGBA") if image.mode == "P" else image  # else its transparency warns

@@ -11,7 +11,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape, checked_type, listed
-from samebits.inputs.files import load_numpy
+from samebits.inputs.files import is_numpy, load_numpy, names_of
 from samebits.inputs.images import Preprocessing
 from samebits.ir import Array, TensorInfo
 
@@ -62,7 +62,7 @@ class Feeder:
         if isinstance(content, OSError):
             raise InputError(f"{content.strerror}.")
         if isinstance(content, bytes):
-            if not content.startswith((b"PK", b"\x93NUMPY")):
+            if not is_numpy(content):
                 return self._from_image(content)
             loaded = load_numpy(content, "the file")
             content = loaded if isinstance(loaded, dict) else {"x": loaded}
@@ -77,7 +77,7 @@ class Feeder:
         return {info.name: x}
 
     def _find(self, arrays: Mapping[str, Array], info: TensorInfo) -> Array:
-        names = [info.name, *(k for k, name in self.model.aliases.items() if name == info.name)]
+        names = names_of(info.name, self.model)
         if len(self.inputs) == 1:
             names += arrays if len(arrays) == 1 else ["x"]
         for name in names:

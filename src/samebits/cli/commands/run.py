@@ -49,7 +49,8 @@ def run(
     """Run a model, and print a summary and a hash of each output."""
     source = Source(model, numerics)
     if output:
-        check_not_an_input(output, [model, *(x.split("=")[-1] for x in inputs.input or ())])
+        read = model, *source.model.dependencies, *inputs.files, labels
+        check_not_an_input(output, filter(None, read))
     if not fallback:
         source.check_interface()
     arrays = inputs.arrays(source.interface)
