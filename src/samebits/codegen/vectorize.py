@@ -281,10 +281,11 @@ class _Widening:
             return leaf(Load(buffer, start, count if exact else width), dtype, width)
 
         base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
-        if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece))):
+        stride = dtype.size // buffer.dtype.size
+        if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece) * stride, stride)):
             return window(base + wanted[0], len(piece))
         # Cover what all the pieces read with whole vectors, which they share, and shuffle those.
-        everything = self.offsets(load.index, range(self.count))
+        everything = self.offsets(load.index, range(self.count)) if stride == 1 else None
         starts: list[int] = []
         for offset in sorted(everything or ()):
             if not starts or offset >= starts[-1] + width:

@@ -21,8 +21,8 @@ from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, Kernel, aligned
-from samebits.ir import Array, DType
-from samebits.numerics.scalar import Expr, const
+from samebits.ir import Array
+from samebits.numerics.scalar import Expr
 
 _BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
 _LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
@@ -123,12 +123,11 @@ class DenseKernel(TiledKernel):
     ) -> Iterator[tuple[Index, Index, Index, Index, int]]:
         """Yields the image, band, group, block and channel count, with the band staged."""
         b, shape = self.builder, (self.batch, bands, self.filter.groups, self.block_count)
-        staged = b.let(const(-1, DType.INT32))
+        when_new = self.once_for_each()
         with b.work(math.prod(shape)) as item:
             image, band, group, block = unflatten(item, shape)
             if stage:
-                with b.when(~staged.eq(wanted := (image * bands + band).expr)):
-                    b.assign(staged, wanted)
+                with when_new(image * bands + band):
                     stage(image, band)
             for block_here, count in self.blocks(block, self.outputs, self.block_size):
                 yield image, band, group, block_here, count

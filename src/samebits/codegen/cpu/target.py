@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from samebits import tosa
+from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.dense import DenseKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.dots import FLOATS, choose_dot
@@ -75,6 +76,8 @@ class CpuTarget(Target):
         dot = choose_dot(self.isa, x, filter.weights, reused)
         if dot is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
+        if winograd.suits(node, filter, self.isa, dot):
+            return winograd.WinogradKernel(group, self.isa, filter).build()
         return (DepthwiseKernel if depthwise else DenseKernel)(group, self.isa, filter, dot).build()
 
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:

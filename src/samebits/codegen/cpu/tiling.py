@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,6 +90,7 @@ class TiledKernel:
         self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.natives)
         self.x, self.output = self.node.inputs[0], group.root.output
         self.padding = dot.stage(const(filter.input_zp, self.x.dtype))
+        self.zero = const(0, dot.lane)
 
         # A float bias is added last. One that wraps in 32 bits may as well be there from the start.
         self.start, self.late_bias, self.bounds = None, filter.bias, None
@@ -103,9 +105,19 @@ class TiledKernel:
         self.builder.store(self.builder.tensor(self.output), flatten(at, self.output.shape), value)
 
     def initial(self, channel: Index) -> Expr:
-        if self.start is None:
-            return const(0, self.dot.lane)
-        return self.builder.constant(self.start).load(channel)
+        return self.zero if self.start is None else self.builder.constant(self.start).load(channel)
+
+    def once_for_each(self) -> Callable[[Index], AbstractContextManager[None]]:
+        """Makes a block that is skipped while a thread's items keep giving it the same key."""
+        last = self.builder.let(const(-1, DType.INT32))
+
+        @contextmanager
+        def when_new(key: Index) -> Iterator[None]:
+            with self.builder.when(~last.eq(key.expr)):
+                self.builder.assign(last, key.expr)
+                yield
+
+        return when_new
 
     def blocks(self, index: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
         """Block `index` of `total` channels, with its length.

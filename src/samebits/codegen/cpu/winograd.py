@@ -1,0 +1,215 @@
+"""8-bit 3x3 convolutions by Winograd's F(4x4, 3x3), which is exact on integers.
+
+A 4x4 square of the result takes 36 products for each pair of channels, where the plain form takes
+144. Both operands grow to int16, so this pays only where the processor multiplies nothing narrower.
+
+The transforms evaluate polynomials at 0, 1, -1, 2, -2 and infinity, and interpolate. They are
+scaled to whole numbers, so a sum comes out 576 times too large, modulo 2^32. Weights are
+transformed as they are needed, since storing them that way would take eight times the memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from samebits.codegen.cpu.dense import choose_tile
+from samebits.codegen.cpu.dots import Dot
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
+from samebits.codegen.elements import read_padded
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.loops import ALIGNMENT, Kernel, aligned
+from samebits.ir import Array, DType, Node
+from samebits.numerics.scalar import Expr
+
+_SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
+_WEIGHT_GROWTH = 7 * 7
+_INVERSE_OF_9, _TWOS = 0x38E38E39, 6  # 576 is 9 * 2^6
+_BAND_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
+_FEWEST_SQUARES = 16  # in a band, over which the weights' transform is spread
+_PAIRS = Dot(DType.INT16, DType.INT16)
+
+
+def _spread_input(x: Sequence[Expr]) -> list[Expr]:
+    even, odd = x[4] - x[2], x[3] - x[1]
+    even1, odd1 = x[4] - (x[2] << 2), x[3] - (x[1] << 2)
+    first, last = ((x[0] - x[2]) << 2) + even, x[5] - x[3] - (odd << 2)
+    return [first, even1 + odd1, even1 - odd1, even + (odd << 1), even - (odd << 1), last]
+
+
+def _spread_weights(w: Sequence[Expr]) -> list[Expr]:
+    even1, even2, odd2 = w[0] + w[2], w[0] + (w[2] << 2), w[1] << 1
+    return [w[0] * 6, even1 + w[1], even1 - w[1], even2 + odd2, even2 - odd2, w[2] * 6]
+
+
+def _gather_sums(m: Sequence[Expr]) -> list[Expr]:
+    even1, odd1, even2, odd2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    third = (odd2 << 1) - odd1 + m[5]
+    return [m[0] + even2 - (even1 << 2), odd2 - (odd1 << 1) << 1, even2 - even1 << 2, third << 2]
+
+
+def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
+    """Whether the form is exact for this convolution, and saves at least a third of the work."""
+    weights, x = filter.weights, node.inputs[0]
+    if weights is None or weights.shape[1:3] != (3, 3) or x.dtype is not DType.INT8:
+        return False
+    if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
+        return False
+    if dot.staged is not DType.INT16 or dot.for_tiles(isa, 1, 1) != dot:
+        return False
+    sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
+    if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or sizes.sum(1).max() * 128 >> 31 - _TWOS:
+        return False
+    (batch, height, width, outputs), channels = node.output.shape, x.shape[3]
+    squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
+    # In products. Transforming the weights costs as much as two more squares would.
+    spread = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
+    return _POINTS**2 * spread < 9 * batch * height * width * channels * outputs * 2 / 3
+
+
+class WinogradKernel(TiledKernel):
+    """A work item is a band of squares and a block of output channels."""
+
+    def __init__(self, group: Group, isa: Isa, filter: Filter):
+        super().__init__(group, isa, filter, _PAIRS)
+        batch, self.height, self.width, self.outputs = self.output.shape
+        self.grid = batch, ceil_div(self.height, _SIDE), ceil_div(self.width, _SIDE)
+        self.squares, self.channels = math.prod(self.grid), aligned(self.x.shape[3], 2)
+        self.steps = self.channels // 2
+
+        square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
+        bands = ceil_div(self.squares, max(_BAND_BYTES // square_bytes, _FEWEST_SQUARES))
+        per_band = ceil_div(self.squares, bands)
+        self.tile, vectors = choose_tile(isa, _PAIRS, per_band, self.outputs, self.steps, (1, 2))
+        self.band, self.block_size = aligned(per_band, self.tile), vectors * isa.lanes
+
+        # A spare line after each point's plane keeps the 36 of them in different cache sets.
+        b = self.builder
+        self.input_plane = aligned(self.band * self.channels, ALIGNMENT) + ALIGNMENT // 2
+        self.sum_plane = aligned(self.band * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
+        self.patch = b.scratch(DType.INT16, _POINTS**2 * self.channels)
+        self.inputs = b.scratch(DType.INT16, _POINTS**2 * self.input_plane)
+        self.weights = b.scratch(DType.INT16, _POINTS * self.channels * self.block_size)
+        self.sums = b.scratch(DType.INT32, _POINTS**2 * self.sum_plane)
+        self.packed = b.constant(self._packed_weights())
+
+    def _packed_weights(self) -> Array:
+        """In the order of reading: block, step, tap, channel, and the two terms of a lane."""
+        weights = self.filter.weights
+        assert weights is not None
+        room = (0, -self.outputs % self.block_size), (0, 0), (0, 0), (0, weights.shape[3] % 2)
+        blocks = np.pad(weights, room).reshape(-1, self.block_size, 9, self.steps, 2)
+        narrow = np.array_equal(weights, weights.astype(np.int8))
+        return blocks.transpose(0, 3, 2, 1, 4).astype(np.int8 if narrow else np.int16).ravel()
+
+    def build(self) -> Kernel:
+        b = self.builder
+        shape = ceil_div(self.squares, self.band), ceil_div(self.outputs, self.block_size)
+        when_new = self.once_for_each()
+        with b.work(math.prod(shape)) as item:
+            band, block = unflatten(item, shape)
+            first = band * self.band
+            count = (self.squares - first).at_most(self.band)
+            with when_new(band), b.loop(count, unroll=False) as square:
+                self._spread_square(self._corner(first + square), square)
+            with b.loop(_POINTS, unroll=False) as row:
+                for number in range(_POINTS):
+                    with b.when(row.expr.eq(number)):
+                        self._spread_block(block, number)
+                with (
+                    b.loop(_POINTS, unroll=False) as column,
+                    b.loop((count + self.tile - 1) // self.tile, unroll=False) as tile,
+                ):
+                    self._multiply(row * _POINTS + column, column, tile * self.tile)
+            for here, channels in self.blocks(block, self.outputs, self.block_size):
+                with b.loop(count, unroll=False) as square:
+                    corner = *self._corner(first + square), here * self.block_size
+                    self._finish_square(corner, square, channels)
+        vectors = self.squares * _POINTS**2 * self.outputs / self.isa.lanes
+        b.kernel.cost = vectors * (self.steps / 2 + 4)
+        return b.kernel
+
+    def _corner(self, square: Index) -> Position:
+        image, y, x = unflatten(square.at_most(self.squares - 1), self.grid)
+        return image, y * _SIDE, x * _SIDE
+
+    def _spread_square(self, corner: Position, square: Index) -> None:
+        b, channels = self.builder, self.channels
+        (top, _), (left, _) = self.filter.window.padding
+
+        def along_row(row: Index, at: Position) -> None:
+            image, y, x = corner[0], corner[1] + row - top, corner[2] - left
+            places = ((image, y, x + column, *at) for column in range(_POINTS))
+            read = (read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in places)
+            values = [b.let(self.tensors.ranges.simplify(v.cast(DType.INT16))) for v in read]
+            for column, value in enumerate(_spread_input(values)):
+                b.store(self.patch, (row * _POINTS + column) * channels + at[0], value)
+
+        def down_column(column: Index, at: Position) -> None:
+            points = [column + row * _POINTS for row in range(_POINTS)]
+            values = [b.let(self.patch.load(point * channels + at[0])) for point in points]
+            for point, value in zip(points, _spread_input(values)):
+                b.store(self.inputs, point * self.input_plane + square * channels + at[0], value)
+
+        for one_pass in (along_row, down_column):
+            with b.loop(_POINTS, unroll=False) as line:
+                sweep(self.vectors, self.x.shape[3:], partial(one_pass, line))
+
+    def _spread_block(self, block: Index, row: int) -> None:
+        """One row of the 6x6 points, for every pair of channels in the block."""
+        b, size = self.builder, 2 * self.block_size
+        with b.loop(self.steps, unroll=False) as step, self.vectors.over(size) as lane:
+            start = flatten((block, step, 0, lane), (self.outputs, self.steps, 9, size))
+            taps = [self.packed.load(start + tap * size).cast(DType.INT16) for tap in range(9)]
+            columns = [b.let(_spread_weights(taps[column::3])[row]) for column in range(3)]
+            for column, value in enumerate(_spread_weights(columns)):
+                b.store(self.weights, (step + column * self.steps) * size + lane, value)
+
+    def _multiply(self, point: Index, column: Index, first: Index) -> None:
+        b, size = self.builder, self.block_size
+        squares = [first + at for at in range(self.tile)]
+        starts = [point * self.input_plane + square * self.channels for square in squares]
+        with self.vectors.over(size) as lane:
+
+            def weight(step: Index) -> Expr:
+                at = (column * self.steps + step) * size + lane
+                return self.weights.load(at * 2, dtype=DType.INT32)
+
+            totals = [b.let(self.zero) for _ in squares]
+            self.dot.add_run(b, totals, self.inputs, starts, self.steps, weight)
+            for square, total in zip(squares, totals):
+                b.store(self.sums, point * self.sum_plane + square * size + lane, total)
+
+    def _finish_square(self, corner: Position, square: Index, count: int) -> None:
+        b, size, (image, y, x, first) = self.builder, self.block_size, corner
+        rows = b.local(DType.INT32, _SIDE * _POINTS * size)
+        with b.loop(_POINTS, unroll=False) as column, self.vectors.over(size) as lane:
+            start = column * self.sum_plane + square * size + lane
+            points = range(0, _POINTS**2 * self.sum_plane, _POINTS * self.sum_plane)
+            values = [b.let(self.sums.load(start + point)) for point in points]
+            for number, value in enumerate(_gather_sums(values)):
+                b.store(rows, (column + number * _POINTS) * size + lane, value)
+
+        def totals(row: Index, pixels: int, lane: Index) -> list[Expr]:
+            start = row * _POINTS * size + lane
+            values = [b.let(rows.load(start + column * size)) for column in range(_POINTS)]
+            exact = (total * _INVERSE_OF_9 >> _TWOS for total in _gather_sums(values)[:pixels])
+            return [total + self.initial(first + lane) for total in exact]
+
+        whole = self.width - self.width % _SIDE
+        for inside, pixels in ((x.expr < whole, _SIDE), (x.expr >= whole, self.width - whole)):
+            if pixels and pixels <= self.width:
+                with b.when(inside), b.loop((self.height - y).at_most(_SIDE), unroll=False) as row:
+                    pixel = (y + row).at_most(self.height - 1), x.at_most(self.width - pixels)
+                    place = partial(_place, (image, *pixel, first))
+                    self.finish(count, partial(totals, row, pixels), place)
+
+
+def _place(start: Position, pixel: Index, lane: Index) -> Position:
+    return *start[:2], start[2] + pixel, start[3] + lane
