@@ -88,7 +88,15 @@ class Store:
     count: int
 
 
-Statement = Loop | When | Assign | Store
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that an element will soon be read. It may lie outside the buffer."""
+
+    buffer: Buffer
+    index: Index
+
+
+Statement = Loop | When | Assign | Store | Prefetch
 
 
 def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
@@ -99,7 +107,7 @@ def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def expressions(statements: Iterable[Statement]) -> list[Expr]:
-    found = (s for s in walk(statements) if not isinstance(s, Loop))
+    found = (s for s in walk(statements) if isinstance(s, When | Assign | Store))
     return [s.condition if isinstance(s, When) else s.value for s in found]
 
 
@@ -236,6 +244,9 @@ class Builder:
 
     def assign(self, variable: Expr, value: Expr) -> None:
         self._block.append(Assign(variable, variable.like(value), declares=False))
+
+    def prefetch(self, buffer: Buffer, index: Index) -> None:
+        self._block.append(Prefetch(buffer, index))
 
     def store(
         self, buffer: Buffer, index: Index | int, value: Expr, count: int | None = None

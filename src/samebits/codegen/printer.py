@@ -19,6 +19,7 @@ from samebits.codegen.loops import (
     Kernel,
     Load,
     Loop,
+    Prefetch,
     Statement,
     Store,
     When,
@@ -119,6 +120,8 @@ class Printer:
                     self.line(f"{kind}{self.name(variable.value, 'v')} = {self.expression(value)};")
                 case Store():
                     self.store(statement)
+                case Prefetch(buffer, index):
+                    self.line(f"SB_PREFETCH({self.buffer(buffer)}, {self.index(index)});")
 
     def braces(self, header: str, body: Sequence[Statement]) -> None:
         self.line(header + " {")

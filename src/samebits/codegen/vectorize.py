@@ -18,6 +18,7 @@ from samebits.codegen.loops import (
     Builder,
     Load,
     Loop,
+    Prefetch,
     Statement,
     Store,
     Variable,
@@ -146,7 +147,7 @@ class _Widening:
             case Assign(variable, value, declares) if variable.value in self.varying:
                 for piece in self.pieces:
                     yield Assign(self.widen(variable, piece), self.widen(value, piece), declares)
-            case Assign():
+            case Assign() | Prefetch():
                 yield statement
             case Store():
                 yield from self.store(statement)

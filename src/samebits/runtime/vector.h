@@ -48,6 +48,10 @@ SB_VECTORS(f64, double)
 #define SB_KEEP_IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
+/* In integers, since a pointer may not leave its array. */
+#define SB_PREFETCH(array, index) \
+  __builtin_prefetch((const void *)((uintptr_t)(array) + (size_t)(index) * sizeof *(array)), 0, 2)
+
 /* One lane of the interleaves, for a tensor too small to need more. */
 SB_INLINE int32_t sb_interleave2(int8_t a, int8_t b) { return (uint16_t)a + b * 0x10000; }
 SB_INLINE int32_t sb_interleave4(int8_t a, int8_t b, int8_t c, int8_t d) {

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,119 +26,175 @@ from samebits.numerics.scalar import Expr
 
 _BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
 _LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
-_CACHED_WEIGHTS = 128 << 10
-_LATENCY = 4  # cycles from one dot instruction to the next on the same sum
+_CACHED_WEIGHTS = 64 << 10
+_LATENCY = 4.5  # cycles between dot instructions on the same sum: four, and some slack
+_ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
+_POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+
+
+class Tile(NamedTuple):
+    """`cycles` estimates the time for a whole line of pixels."""
+
+    cycles: float
+    pixels: int
+    vectors: int
 
 
 def choose_tile(
-    isa: Isa, dot: Dot, width: int, channels: int, steps: int, choices: Iterable[int] = ()
-) -> tuple[int, int]:
-    """The pixels and the vectors of channels in a tile, by an estimate of the cycles.
-
-    `choices` limits the vectors.
-    """
+    isa: Isa,
+    dot: Dot,
+    line: int,
+    channels: int,
+    steps: int,
+    vectors: Iterable[int] = range(1, 9),
+    most_pixels: int = 14,
+) -> Tile:
+    """The quickest for `line` pixels by `channels`, whose sums take `steps` dot instructions."""
     needed = ceil_div(channels, isa.lanes)
 
-    def cycles(pixels: int, vectors: int) -> float:
+    def tile(pixels: int, vectors: int) -> Tile:
         def block(n: int) -> float:
             widening = n / 4 if dot.weights.size < dot.staged.size else 0
             step = max(pixels * n / 2 + widening, (pixels + n) / 2, _LATENCY) + (pixels + n) / 16
             return steps * step + pixels * (3 * n + 2 * ceil_div(n, 4)) + 10 if n else 0
 
-        return ceil_div(width, pixels) * (
-            needed // vectors * block(vectors) + block(needed % vectors)
-        )
+        blocks = needed // vectors * block(vectors) + block(needed % vectors)
+        return Tile(ceil_div(line, pixels) * blocks, pixels, vectors)
 
-    tiles = itertools.product(range(1, min(width, 14) + 1), choices or range(1, min(needed, 8) + 1))
-    fitting = [(p, n) for p, n in tiles if dot.fits(p, n, isa.registers)]
-    return min(fitting, key=lambda tile: cycles(*tile))
+    sizes = itertools.product(range(1, min(line, most_pixels) + 1), vectors)
+    return min(tile(*size) for size in sizes if dot.fits(*size, isa.registers))
+
+
+class Block(NamedTuple):
+    """`count` output channels, from the `first` of a group."""
+
+    group: Index
+    first: Index
+    count: int
 
 
 class DenseKernel(TiledKernel):
+    """What the ways of walking over the pixels share: the weights, and the work on one tile."""
+
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
     ):
         super().__init__(group, isa, filter, dot, builder)
-        window, self.channels = filter.window, self.x.shape[-1]
-        self.kernel_size = (1, 1) if filter.weights is None else filter.weights.shape[1:3]
-        self.outputs = self.output.shape[-1] // filter.groups
-        # Without a window, all the pixels that share their weights are one long row.
-        self.pointwise = self.kernel_size == window.stride == (1, 1) and not np.any(window.padding)
-        self.batch = self.x.shape[0] if filter.weights is None or not self.pointwise else 1
-        pixels = math.prod(self.output.shape[:-1]) // self.batch
-        self.height, self.width = (1, pixels) if self.pointwise else self.output.shape[1:3]
-
-        joined = filter.groups == 1 and window.dilation[1] == 1
-        self.runs = (self.kernel_size[0], 1) if joined else self.kernel_size
+        self.channels, self.outputs = self.x.shape[-1], self.output.shape[-1] // filter.groups
+        joined = filter.groups == 1 and filter.window.dilation[1] == 1
+        self.runs = (filter.size[0], 1) if joined else filter.size
         self.run_length = (
-            self.channels * self.kernel_size[1] if joined else self.channels // filter.groups
+            self.channels * filter.size[1] if joined else self.channels // filter.groups
         )
         self.steps = ceil_div(self.run_length, dot.group)
-        self.dot = dot = dot.for_tiles(isa, self.steps, self.width)
-        self.pixels, vectors = self.tile_size()
-        self.block_size = vectors * isa.lanes
-        self.block_count = ceil_div(self.outputs, self.block_size)
-        self.tiles = ceil_div(self.width, self.pixels)
-        self.packed = (
-            None if filter.weights is None else self.builder.constant(self._packed_weights())
+        self.length = math.prod(self.runs) * self.steps
+        self.row_pitch = 0  # of the staged input, in pixels
+
+        weight_bytes = (
+            math.inf if filter.weights is None else filter.weights.size * dot.weights.size
         )
+        self.streams = weight_bytes > _CACHED_WEIGHTS
+        room = _LARGE_BAND_BYTES if self.streams else _BAND_BYTES
+        self.budget = room // dot.staged.size // self.channels  # pixels in a band
 
-        large = self.packed is None or self.packed.size * self.packed.dtype.size > _CACHED_WEIGHTS
-        self.budget = (
-            (_LARGE_BAND_BYTES if large else _BAND_BYTES) // dot.staged.size // self.channels
-        )
-        self.staged_width = 0 if self.pointwise else self.x.shape[2] + sum(window.padding[1])
+    def best_tile(self, line: int, **limits: Any) -> Tile:
+        dot = self.dot.for_tiles(self.isa, self.steps, line)
+        return choose_tile(self.isa, dot, line, self.outputs, self.length, **limits)
 
-    def tile_size(self) -> tuple[int, int]:
-        steps = math.prod(self.runs) * self.steps
-        return choose_tile(self.isa, self.dot, self.width, self.outputs, steps)
+    def use(self, tile: Tile, line: int) -> None:
+        self.dot = self.dot.for_tiles(self.isa, self.steps, line)
+        self.pixels, self.block_size = tile.pixels, tile.vectors * self.isa.lanes
+        self.packed = None if self.filter.weights is None else self._packed(self.filter.weights)
+        self.builder.kernel.cost += self.output.type.size * (self.length / 2 + 4) / self.isa.lanes
 
-    def _packed_weights(self) -> Array:
+    def _packed(self, weights: Array) -> Buffer:
         """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
-        assert self.filter.weights is not None
         runs, group = math.prod(self.runs), self.dot.group
-        rows = self.filter.weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
+        rows = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
         room = -self.outputs % self.isa.lanes, -self.run_length % group
         rows = np.pad(rows, ((0, 0), (0, room[0]), (0, 0), (0, room[1])))
         lanes = self.dot.pack(rows.reshape(*rows.shape[:2], -1, group))[..., 0]
         starts = range(0, self.outputs, self.block_size)
-        return np.concatenate(
-            [g[at : at + self.block_size].T.ravel() for g in lanes for at in starts]
-        )
+        blocks = [g[at : at + self.block_size].T.ravel() for g in lanes for at in starts]
+        return self.builder.constant(np.concatenate(blocks))
 
-    @property
-    def cost(self) -> float:
-        return self.output.type.size * (math.prod(self.runs) * self.steps / 2 + 4) / self.isa.lanes
-
-    def build(self) -> Kernel:
-        if self.pointwise:
-            self._row_of_pixels()
-        else:
-            self._rows_of_windows()
-        self.builder.kernel.cost = self.cost
-        return self.builder.kernel
-
-    def _items(
-        self, bands: int, stage: Callable[[Index, Index], None] | None
-    ) -> Iterator[tuple[Index, Index, Index, Index, int]]:
-        """Yields the image, band, group, block and channel count, with the band staged."""
-        b, shape = self.builder, (self.batch, bands, self.filter.groups, self.block_count)
+    def items(
+        self, images: int, bands: int, stage: Callable[[Index, Index], None] | None
+    ) -> Iterator[tuple[Index, Index, Block]]:
+        """Yields the image, the band and the channels of a work item, with the band staged."""
+        shape = images, bands, self.filter.groups, ceil_div(self.outputs, self.block_size)
         when_new = self.once_for_each()
-        with b.work(math.prod(shape)) as item:
+        with self.builder.work(math.prod(shape)) as item:
             image, band, group, block = unflatten(item, shape)
             if stage:
                 with when_new(image * bands + band):
                     stage(image, band)
-            for block_here, count in self.blocks(block, self.outputs, self.block_size):
-                yield image, band, group, block_here, count
+            for number, count in self.blocks(block, self.outputs, self.block_size):
+                yield image, band, Block(group, number * self.block_size, count)
 
-    def _row_of_pixels(self) -> None:
-        b, channels, width = self.builder, self.channels, self.width
-        per_band = ceil_div(self.tiles, ceil_div(self.tiles, max(self.budget // self.pixels, 4)))
+    def staged(self, at: Position) -> Expr:
+        return self.tensors.ranges.simplify(self.dot.stage(self.tensors.read(self.x, at)))
+
+    def tile(
+        self,
+        source: Buffer,
+        starts: list[Index],
+        pixel: Index,
+        block: Block,
+        turn: Index,
+        turns: int,
+    ) -> None:
+        """The result from `pixel` on, whose windows start at the pixels `starts` of `source`.
+
+        It is tile number `turn` of the `turns` that use this block of weights in a row.
+        """
+        b, dot, dilation = self.builder, self.dot, self.filter.window.dilation
+        first, padded = (
+            block.group * self.outputs + block.first,
+            aligned(block.count, self.isa.lanes),
+        )
+        weights = (block.group * aligned(self.outputs, self.isa.lanes) + block.first) * self.length
+        channel = block.group * (self.channels // self.filter.groups)
+
+        def weight(step: Index, lane: Index) -> Expr:
+            if self.packed is None:
+                image = pixel // self.output.shape[1]
+                column = first + lane.at_most(block.count - 1)
+                return self.tensors.read(self.node.inputs[1], (image, step, column))
+            if self.streams and turns > 1:  # each tile fetches its share of the next block
+                share = (turn * self.length + step) * ceil_div(padded, turns)
+                b.prefetch(self.packed, weights + self.length * padded + share)
+            return dot.weight(self.packed, weights + step * padded + lane)
+
+        def totals(lane: Index) -> list[Expr]:
+            sums = [b.let(x) for x in dot.swapped([self.initial(first + lane)] * self.pixels)]
+            with b.loop(self.runs[0], unroll=False) as ky, b.loop(self.runs[1], unroll=False) as kx:
+                tap = ky * dilation[0] * self.row_pitch + kx * dilation[1]
+                met = [(start + tap) * self.channels + channel for start in starts]
+                run = flatten((ky, kx), self.runs) * self.steps
+                dot.add_run(b, sums, source, met, self.steps, lambda k: weight(run + k, lane))
+            return dot.swapped(sums)
+
+        def place(row: Index, lane: Index) -> Position:
+            return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
+
+        self.finish(block.count, totals, place)
+
+
+class PointwiseKernel(DenseKernel):
+    """Without a window, all the pixels that share their weights are one long line."""
+
+    def build(self) -> Kernel:
+        b, channels = self.builder, self.channels
+        images = self.x.shape[0] if self.filter.weights is None else 1
+        line = math.prod(self.output.shape[:-1]) // images
+        self.use(self.best_tile(line), line)
+        tiles = ceil_div(line, self.pixels)
+        turns = ceil_div(tiles, ceil_div(tiles, max(self.budget // self.pixels, 4)))
         # The last tile steps back over the one before it, so one thread must have both.
-        while width % self.pixels and self.tiles > 1 and (self.tiles - 1) % per_band == 0:
-            per_band += 1
-        band_pixels = min(per_band * self.pixels, width)
+        while line % self.pixels and tiles > 1 and (tiles - 1) % turns == 0:
+            turns += 1
+        band_pixels = min(turns * self.pixels, line)
         in_place = self.x.dtype is self.dot.staged and self.x.node not in self.tensors.group.nodes
         in_place = in_place and self.run_length % self.dot.group == 0
         source = (
@@ -146,115 +202,89 @@ class DenseKernel(TiledKernel):
         )
 
         def first_pixel(band: Index) -> Index:
-            return (band * band_pixels).at_most(width - band_pixels)
+            return (band * band_pixels).at_most(line - band_pixels)
 
         def stage(image: Index, band: Index) -> None:
             def copy(at: Position) -> None:
-                pixel = unflatten(image * width + first_pixel(band) + at[0], self.x.shape[:-1])
-                value = self.dot.stage(self.tensors.read(self.x, (*pixel, at[1])))
-                b.store(source, at[0] * channels + at[1], self.tensors.ranges.simplify(value))
+                pixel = unflatten(image * line + first_pixel(band) + at[0], self.x.shape[:-1])
+                b.store(source, at[0] * channels + at[1], self.staged((*pixel, at[1])))
 
             sweep(self.vectors, (band_pixels, channels), copy)
 
-        bands = ceil_div(self.tiles, per_band)
-        for image, band, group, block, count in self._items(bands, None if in_place else stage):
-            with b.loop(
-                ((band + 1) * per_band).at_most(self.tiles), band * per_band, unroll=False
-            ) as tile:
-                pixel = (tile * self.pixels).at_most(width - self.pixels)
-                start = image * width + pixel if in_place else pixel - first_pixel(band)
-                self._tile(
-                    source, start * channels, image, image * width + pixel, group, block, count
-                )
+        bands = ceil_div(tiles, turns)
+        for image, band, block in self.items(images, bands, None if in_place else stage):
+            with b.loop((tiles - band * turns).at_most(turns), unroll=False) as turn:
+                pixel = ((band * turns + turn) * self.pixels).at_most(line - self.pixels)
+                start = image * line + pixel if in_place else pixel - first_pixel(band)
+                starts = [start + at for at in range(self.pixels)]
+                self.tile(source, starts, image * line + pixel, block, turn, turns)
+        return b.kernel
 
-    def _rows_of_windows(self) -> None:
-        b, window, channels = self.builder, self.filter.window, self.channels
-        (top, _), (left, right) = window.padding
-        (down, across), span = window.stride, window.spans(self.kernel_size)[0]
-        rows = max(
-            (self.budget // self.staged_width - span) // down + 1, ceil_div(span, down) - 1, 1
-        )
-        bands = ceil_div(self.height, rows)
-        rows, row_size = ceil_div(self.height, bands), self.staged_width * channels
-        source = b.scratch(self.dot.staged, ((rows - 1) * down + span) * row_size)
 
-        def fill(start: Index, pixels: int) -> None:
+class WindowKernel(DenseKernel):
+    """A band is some whole rows of the result."""
+
+    def build(self) -> Kernel:
+        b, window, (images, height, width, _) = self.builder, self.filter.window, self.output.shape
+        (down, across), span = window.stride, window.spans(self.filter.size)[0]
+        self.row_pitch = self.x.shape[2] + sum(window.padding[1])
+        fitting = (self.budget // self.row_pitch - span) // down + 1
+        bands = ceil_div(height, max(fitting, ceil_div(span, down) - 1, 1))
+        rows = ceil_div(height, bands)
+
+        # A tile steps back at the end of a line. Short rows suit more tiles if they are one line.
+        line, tile = width, self.best_tile(width)
+        joined = min(n for n in range(rows, height + 1) if height % n == 0)
+        if joined <= 2 * rows:
+            other = self.best_tile(joined * width, most_pixels=_POINTERS)
+            blocks = ceil_div(self.outputs, other.vectors * self.isa.lanes)
+            if other.cycles + _ADDRESSING * joined * width * blocks < tile.cycles * joined:
+                rows, line, tile = joined, joined * width, other
+        self.use(tile, line)
+
+        staged_rows, tiles = (rows - 1) * down + span, ceil_div(line, self.pixels)
+        source = b.scratch(self.dot.staged, staged_rows * self.row_pitch * self.channels)
+
+        def stage(image: Index, band: Index) -> None:
+            with b.loop(staged_rows, unroll=False) as row:
+                y = band * rows * down + row - window.padding[0][0]
+                self._stage_row(source, row * self.row_pitch, image, y)
+
+        lines = rows * width // line
+        for image, band, block in self.items(images, ceil_div(height, rows), stage):
+            with (
+                b.loop((height - band * rows).at_most(lines), unroll=False) as number,
+                b.loop(tiles, unroll=False) as turn,
+            ):
+                pixel = number * line + (turn * self.pixels).at_most(line - self.pixels)
+                places = (divmod(pixel + at, width) for at in range(self.pixels))
+                starts = [y * down * self.row_pitch + x * across for y, x in places]
+                pixel += (image * height + band * rows) * width
+                self.tile(source, starts, pixel, block, number * tiles + turn, lines * tiles)
+        return b.kernel
+
+    def _stage_row(self, source: Buffer, start: Index, image: Index, y: Index) -> None:
+        b, (_, height, width, channels) = self.builder, self.x.shape
+        left, right = self.filter.window.padding[1]
+
+        def fill(first: int, pixels: int) -> None:
+            at = (start + first) * channels
             sweep(
                 self.vectors,
                 [pixels * channels],
-                lambda at: b.store(source, start + at[0], self.padding),
+                lambda i: b.store(source, at + i[0], self.padding),
             )
 
-        def copy(image: Index, y: Index, start: Index, at: Position) -> None:
-            value = self.dot.stage(self.tensors.read(self.x, (image, y, *at)))
-            b.store(source, start + at[0] * channels + at[1], self.tensors.ranges.simplify(value))
+        def copy(at: Position) -> None:
+            value = self.staged((image, y.clamped(height), *at))
+            b.store(source, (start + left + at[0]) * channels + at[1], value)
 
-        def stage(image: Index, band: Index) -> None:
-            with b.loop((rows - 1) * down + span, unroll=False) as row:
-                y, start = band * rows * down - top + row, row * row_size
-                with b.when(y.inside(self.x.shape[1])):
-                    fill(start, left)
-                    inside = partial(
-                        copy, image, y.clamped(self.x.shape[1]), start + left * channels
-                    )
-                    sweep(self.vectors, self.x.shape[2:], inside)
-                    fill(start + row_size - right * channels, right)
-                with b.when(~y.inside(self.x.shape[1])):
-                    fill(start, self.staged_width)
-
-        for image, band, group, block, count in self._items(bands, stage):
-            last = ((band + 1) * rows).at_most(self.height)
-            with (
-                b.loop(last, band * rows, unroll=False) as y,
-                b.loop(self.tiles, unroll=False) as tile,
-            ):
-                x = (tile * self.pixels).at_most(self.width - self.pixels)
-                start = (y - band * rows) * down * row_size + x * across * channels
-                pixel = flatten((image, y, x), self.output.shape[:-1])
-                self._tile(source, start, image, pixel, group, block, count, (image, y, x))
-
-    def _tile(
-        self,
-        source: Buffer,
-        start: Index,
-        image: Index,
-        pixel: Index,
-        group: Index,
-        block: Index,
-        count: int,
-        corner: Position | None = None,
-    ) -> None:
-        b, dot, window = self.builder, self.dot, self.filter.window
-        first = group * self.outputs + block * self.block_size
-        length, padded = math.prod(self.runs) * self.steps, aligned(count, self.isa.lanes)
-        packed_start = (
-            group * aligned(self.outputs, self.isa.lanes) + block * self.block_size
-        ) * length
-        start += group * (self.channels // self.filter.groups)
-
-        def weight(step: Index, lane: Index) -> Expr:
-            if self.packed:
-                return dot.weight(self.packed, packed_start + step * padded + lane)
-            return self.tensors.read(
-                self.node.inputs[1], (image, step, first + lane.at_most(count - 1))
-            )
-
-        def totals(lane: Index) -> list[Expr]:
-            sums = [b.let(x) for x in dot.swapped([self.initial(first + lane)] * self.pixels)]
-            with b.loop(self.runs[0], unroll=False) as ky, b.loop(self.runs[1], unroll=False) as kx:
-                tap = ky * window.dilation[0] * self.staged_width + kx * window.dilation[1]
-                taps = (tap + at * window.stride[1] for at in range(self.pixels))
-                starts = [start + x * self.channels for x in taps]
-                run = flatten((ky, kx), self.runs) * self.steps
-                dot.add_run(b, sums, source, starts, self.steps, lambda k: weight(run + k, lane))
-            return dot.swapped(sums)
-
-        def place(row: Index, lane: Index) -> Position:
-            if corner:
-                return (*corner[:2], corner[2] + row, first + lane)
-            return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
-
-        self.finish(count, totals, place)
+        with b.when(y.inside(height)):
+            fill(0, left)
+            sweep(self.vectors, (width, channels), copy)
+            fill(left + width, right)
+        with b.when(~y.inside(height)):
+            fill(0, self.row_pitch)
 
 
 class RowFeeder(DenseKernel):
@@ -263,26 +293,20 @@ class RowFeeder(DenseKernel):
     def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int):
         filter = Filter.of(group.anchor) if group.anchor else None
         assert filter is not None
-        self.wanted_vectors = vectors
         super().__init__(group, isa, filter, FLOATS, builder)
-
-    def tile_size(self) -> tuple[int, int]:
-        sizes = self.output.shape[2], self.outputs, self.steps
-        return choose_tile(self.isa, self.dot, *sizes, choices=[self.wanted_vectors])
+        self.width = self.output.shape[2]
+        self.use(self.best_tile(self.width, vectors=[vectors]), self.width)
 
     def put(self, at: Position, value: Expr) -> None:
         self.receive(at, value)
 
     def row(
-        self,
-        image: Index,
-        y: Index,
-        block: Index,
-        count: int,
-        receive: Callable[[Position, Expr], None],
+        self, image: Index, y: Index, block: Block, receive: Callable[[Position, Expr], None]
     ) -> None:
-        self.receive, width, source = receive, self.output.shape[2], self.builder.tensor(self.x)
-        with self.builder.loop(ceil_div(width, self.pixels), unroll=False) as tile:
-            corner = image, y, (tile * self.pixels).at_most(width - self.pixels)
-            pixel = flatten(corner, self.output.shape[:-1])
-            self._tile(source, pixel * self.channels, image, pixel, Index(), block, count, corner)
+        self.receive, source = receive, self.builder.tensor(self.x)
+        tiles = ceil_div(self.width, self.pixels)
+        with self.builder.loop(tiles, unroll=False) as turn:
+            x = (turn * self.pixels).at_most(self.width - self.pixels)
+            pixel = flatten((image, y, x), self.output.shape[:-1])
+            starts = [pixel + at for at in range(self.pixels)]
+            self.tile(source, starts, pixel, block, y * tiles + turn, self.output.shape[1] * tiles)

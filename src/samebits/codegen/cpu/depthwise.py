@@ -14,7 +14,7 @@ import operator
 
 import numpy as np
 
-from samebits.codegen.cpu.dense import RowFeeder
+from samebits.codegen.cpu.dense import Block, RowFeeder
 from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
@@ -101,10 +101,9 @@ class DepthwiseKernel(TiledKernel):
                             functools.partial(self._totals, y * down, x, first),
                             place,
                         )
-        b.kernel.cost = (
+        b.kernel.cost += (
             self.output.type.size * (self.kernel_height * self.tap_groups + 4) / self.isa.lanes
         )
-        b.kernel.cost += self.feeder.cost if self.feeder else 0
         return b.kernel
 
     def _stage(self, image: Index, padded_row: Index, block: Index, count: int) -> None:
@@ -134,7 +133,7 @@ class DepthwiseKernel(TiledKernel):
         with b.when(y.inside(height)):
             for low, high in itertools.pairwise(edges):
                 if self.feeder and low == left:
-                    self.feeder.row(image, y.clamped(height), block, count, receive)
+                    self.feeder.row(image, y.clamped(height), Block(Index(), first, count), receive)
                     continue
                 sweep(
                     self.vectors,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.dense import DenseKernel
+from samebits.codegen.cpu.dense import PointwiseKernel, WindowKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.dots import FLOATS, choose_dot
 from samebits.codegen.cpu.isa import Isa
@@ -70,7 +70,7 @@ class CpuTarget(Target):
         if (filter := Filter.of(node)) is None:
             return None
         if filter.weights is None:
-            return DenseKernel(group, self.isa, filter, FLOATS).build()
+            return PointwiseKernel(group, self.isa, filter, FLOATS).build()
         x, depthwise = node.inputs[0].dtype, filter.groups > 1 and filter.weights.shape[3] == 1
         reused = depthwise or math.prod(node.output.shape[:-1]) >= _REUSED
         dot = choose_dot(self.isa, x, filter.weights, reused)
@@ -78,7 +78,8 @@ class CpuTarget(Target):
             return None
         if winograd.suits(node, filter, self.isa, dot):
             return winograd.WinogradKernel(group, self.isa, filter).build()
-        return (DepthwiseKernel if depthwise else DenseKernel)(group, self.isa, filter, dot).build()
+        dense = PointwiseKernel if filter.is_pointwise else WindowKernel
+        return (DepthwiseKernel if depthwise else dense)(group, self.isa, filter, dot).build()
 
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""

@@ -70,6 +70,14 @@ class Filter:
         offsets = np.broadcast_to(np.asarray(bias[0].data), len(data))
         return Filter(centred(data, op.weight_zp), offsets, op.window, groups, op.input_zp)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return (1, 1) if self.weights is None else (self.weights.shape[1], self.weights.shape[2])
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.size == self.window.stride == (1, 1) and not np.any(self.window.padding)
+
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""
         assert self.weights is not None

@@ -86,7 +86,7 @@ class WinogradKernel(TiledKernel):
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
         bands = ceil_div(self.squares, max(_BAND_BYTES // square_bytes, _FEWEST_SQUARES))
         per_band = ceil_div(self.squares, bands)
-        self.tile, vectors = choose_tile(isa, _PAIRS, per_band, self.outputs, self.steps, (1, 2))
+        _, self.tile, vectors = choose_tile(isa, _PAIRS, per_band, self.outputs, self.steps, (1, 2))
         self.band, self.block_size = aligned(per_band, self.tile), vectors * isa.lanes
 
         # A spare line after each point's plane keeps the 36 of them in different cache sets.
