@@ -1,5 +1,6 @@
 """Building a library's sources with the system's compilers, as a user of another toolchain does."""
 
+import re
 import shutil
 
 import pytest
@@ -14,6 +15,11 @@ MEMORY_SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sa
 
 def tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def declared_functions(folder):
+    public = "".join(path.read_text() for path in folder.glob("include/**/*.h"))
+    return set(re.findall(r"^(?:SAMEBITS_API|TFL_CAPI_EXPORT) [^(]*?(\w+)\(", public, re.MULTILINE))
 
 
 def write_sources(models, platform, folder):

@@ -9,8 +9,9 @@ import pytest
 
 from samebits.errors import BackendError
 from samebits.library import android, package
+from samebits.library.platforms import PLATFORMS
 from samebits.runners.litert import Micro
-from tests.library.building import tool
+from tests.library.building import declared_functions, tool
 from tests.library.machines import MACHINES, execute
 from tests.library.test_sources import build_example
 from tests.support import corpus
@@ -39,9 +40,7 @@ def test_an_android_library_is_fit_for_a_phone(classifier, tmp_path):
     rows = [line.split() for line in execute("readelf", "-W", "--dyn-syms", library).splitlines()]
     symbols = {row[7]: row[6] for row in rows if len(row) == 8 and row[4] in ("GLOBAL", "WEAK")}
     imported = {name for name, section in symbols.items() if section == "UND"}
-    public = "".join(path.read_text() for path in tmp_path.glob("include/**/*.h"))
-    declared = re.findall(r"^(?:SAMEBITS_API|TFL_CAPI_EXPORT) [^(]*?(\w+)\(", public, re.MULTILINE)
-    assert symbols.keys() - imported == set(declared)
+    assert symbols.keys() - imported == declared_functions(tmp_path)
     assert imported <= set(" ".join(android.IMPORTS.values()).split())
 
 
@@ -109,6 +108,10 @@ def test_bad_options(arguments, advice, classifier, tmp_path):
     outcome = samebits("compile", classifier, *arguments, "-o", tmp_path / "out")
     assert outcome.status == 2 and advice in outcome.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_help_names_every_target():
+    assert set(PLATFORMS) <= set(re.findall(r"[\w-]+", samebits("compile", "--help").stdout))
 
 
 def test_a_second_build_replaces_only_its_own_files(classifier, tmp_path):

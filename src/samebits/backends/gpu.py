@@ -59,7 +59,7 @@ def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> No
     log.info("compiling %d kernels for OpenCL", len(compiled.program.launches))
     headers = CpuTarget(isa).headers if compiled.leaves_device else []
     text = compiled.c_source("program", compiled.leaves_device, headers, isa.natives)
-    (folder / "program.c").write_text(text)
+    (folder / "program.c").write_text(text, "utf-8")
     build_host_library(
         [folder / "program.c"], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so"
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import platform
 from ctypes import c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from samebits import runtime
 from samebits.codegen.cpu import ISAS
 from samebits.codegen.cpu.isa import Isa
 from samebits.deploy.cache import cached
-from samebits.deploy.toolchain import build_host_library
+from samebits.deploy.toolchain import architecture, build_host_library, operating_system
 from samebits.errors import InputError
 from samebits.ir import Array
 
@@ -34,14 +33,9 @@ class Run(ctypes.Structure):
     )
 
 
-def architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-
-
 def host_key() -> str:
     """What a cache shared between machines must tell apart."""
-    return f"{platform.system()} {architecture()}"
+    return f"{operating_system()} {architecture()}"
 
 
 @functools.cache

@@ -90,7 +90,7 @@ def host() -> ctypes.CDLL:
         from samebits.deploy.opencl_host import host_files
 
         for name, text in host_files().items():
-            (folder / name).write_text(text)
+            (folder / name).write_text(text, "utf-8")
         sources = [
             *folder.glob("*.c"),
             *(runtime.DIRECTORY / n for n in ("execute.c", "threads.c")),

@@ -12,10 +12,10 @@ _SOURCES = ("opencl.c", "gpu_device.c", "gpu_build.c", "gpu_plan.c", "gpu_run.c"
 
 def host_files() -> dict[str, str]:
     """By name. They need `execute.c` and `threads.c` beside them."""
-    files = {name: (DIRECTORY / name).read_text() for name in (*_HEADERS, *_SOURCES)}
+    files = {name: runtime.text_of(f"gpu/{name}") for name in (*_HEADERS, *_SOURCES)}
     texts = {
-        "arithmetic": files["capabilities.h"] + (DIRECTORY / "arithmetic.cl").read_text(),
-        "probe": (DIRECTORY / "probe.cl").read_text(),
+        "arithmetic": files["capabilities.h"] + runtime.text_of("gpu/arithmetic.cl"),
+        "probe": runtime.text_of("gpu/probe.cl"),
     }
     arrays = (text_array(f"const char *const sb_gpu_{n}_source", text) for n, text in texts.items())
     return files | {"gpu_sources.c": "\n".join(['#include "gpu.h"', *arrays, ""])}

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import platform
+import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +16,33 @@ from contextlib import suppress
 from pathlib import Path
 
 from samebits import runtime
+from samebits.deploy import windows
 from samebits.deploy.cache import directory
 from samebits.errors import BackendError
 
 EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 """What every build of generated code needs."""
+
+
+_OPERATING_SYSTEMS = {"linux": "linux-gnu", "macos": "macos.11.0", "windows": "windows-gnu"}
+_ARCHITECTURES = ("x86_64", "aarch64")
+
+
+def operating_system() -> str:
+    return {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
+
+
+def architecture() -> str:
+    """This process's. On Windows, `platform.machine` is the processor's even under emulation."""
+    on_windows = sys.platform == "win32"
+    machine = sysconfig.get_platform().removeprefix("win-") if on_windows else platform.machine()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def triple_of(system: str, architecture: str) -> str:
+    """Given a triple, zig uses its own headers. Only for "native" does it need the system's."""
+    known = system in _OPERATING_SYSTEMS and architecture in _ARCHITECTURES
+    return f"{architecture}-{_OPERATING_SYSTEMS[system]}" if known else "native"
 
 
 def usable_cores() -> int:
@@ -57,23 +83,38 @@ def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = Non
         )
 
 
+def system_libraries(triple: str, work: Path) -> list[str | Path]:
+    """What lets a shared library call the C library, without building any of zig's own first.
+
+    Linux finds the functions in the process, and on macOS zig always links libSystem.
+    """
+    inputs: list[str | Path] = ["-nostdlib"]
+    machine, _, system = triple.partition("-")
+    if system.startswith("windows"):
+        start_up, source = work / "windows_dll.o", runtime.DIRECTORY / "windows_dll.c"
+        zig(["cc", "-target", triple, "-O2", "-g0", "-c", source, "-o", start_up], work)
+        inputs.append(start_up)
+        for name in windows.IMPORTS:
+            listing, library = work / f"{name}.def", work / f"{name}.lib"
+            listing.write_text(windows.definition(name))
+            zig(["dlltool", "-m", windows.MACHINES[machine], "-d", listing, "-l", library], work)
+            inputs.append(library)
+    return inputs
+
+
 def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
-    """A shared library for this process, which already holds whatever it needs of the C library."""
-    common = [
-        "cc",
-        *EXACT_FLAGS,
-        "-mcpu=baseline",
-        *flags,
-        "-fPIC",
-        "-g0",
-        f"-I{runtime.DIRECTORY}",
-    ]
+    """A shared library for this process. Every system loads one whatever its suffix."""
+    triple = triple_of(operating_system(), architecture())
+    common = ["cc", "-target", triple, "-mcpu=baseline", *EXACT_FLAGS, *flags, "-fPIC", "-g0"]
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
-        cache = Path(folder)
-        inputs = list(sources)
-        if len(sources) > 1:
-            inputs = [cache / f"{number}.o" for number in range(len(sources))]
-            commands = [[*common, "-c", str(c), "-o", str(o)] for c, o in zip(sources, inputs)]
-            with ThreadPoolExecutor(usable_cores()) as pool:
-                list(pool.map(lambda command: zig(command, cache), commands))
-        zig([*common, "-shared", "-nostdlib", *inputs, "-o", library], cache)
+        work = Path(folder)
+        objects = [work / f"{number}.o" for number in range(len(sources))]
+
+        def compile_one(source: Path, target: Path) -> None:
+            zig([*common, f"-I{runtime.DIRECTORY}", "-c", source, "-o", target], work)
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(compile_one, sources, objects))
+        linked = work / library.name
+        zig([*common, "-shared", *objects, *system_libraries(triple, work), "-o", linked], work)
+        shutil.copy(linked, library)  # so that a full cache is an OSError, which it survives

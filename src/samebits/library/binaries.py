@@ -10,12 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from samebits.deploy.toolchain import EXACT_FLAGS, lasting_cache, usable_cores, zig
+from samebits.deploy.toolchain import (
+    EXACT_FLAGS,
+    lasting_cache,
+    system_libraries,
+    usable_cores,
+    zig,
+)
 from samebits.library import android
 from samebits.library.platforms import Platform
 
 log = logging.getLogger("samebits")
 
+_SELF_CONTAINED = ("-Wl,-Bsymbolic", "-Wl,-z,defs")
 _RAM_START = 0x20000000
 _STACK_MARGIN = 128  # bytes, for the compiler's own routines such as memcpy
 
@@ -46,7 +53,7 @@ class Toolchain:
         """A source in a folder named after an instruction set gets that one's flags."""
         further = {isa.name: self.platform.flags_of(isa) for isa in self.platform.isas[1:]}
         common = ["cc", *self.flags, f"-I{self.root / 'src'}", f"-I{self.root / 'include'}"]
-        common += [f"-DSB_WITH_{name.upper()}" for name in further]
+        common += ["-DSAMEBITS_BUILDING", *(f"-DSB_WITH_{name.upper()}" for name in further)]
 
         def compile_one(source: Path) -> Path:
             target = self.work / f"{source.parent.name}_{source.stem}.o"
@@ -65,10 +72,21 @@ class Toolchain:
         zig(arguments, self.work, lasting_cache())
 
     def link_shared(self, objects: Sequence[Path], output: Path) -> None:
-        inputs: list[str | Path] = ["-shared", f"-Wl,-soname,{output.name}", *objects]
-        if self.platform.system == "android":
-            inputs += [f"-Wl,-z,max-page-size={android.PAGE_SIZE}", *self._android_stand_ins()]
-        self.link([*inputs, "-Wl,-Bsymbolic", "-Wl,-z,defs"], output)
+        options = self._shared_options(output)
+        self.link(["-shared", *objects, *options], output)
+
+    def _shared_options(self, output: Path) -> list[str | Path]:
+        triple, elf = self.platform.triple, [f"-Wl,-soname,{output.name}", *_SELF_CONTAINED]
+        match self.platform.system:
+            case "macos":
+                name = f"-Wl,-install_name,@rpath/{output.name}"
+                return [name, *system_libraries(triple, self.work)]
+            case "windows":  # zig writes the import library beside the DLL
+                return system_libraries(triple, self.work)
+            case "android":
+                pages = f"-Wl,-z,max-page-size={android.PAGE_SIZE}"
+                return [*elf, pages, *self._android_stand_ins()]
+        return [*elf]
 
     def _android_stand_ins(self) -> list[Path]:
         paths = [self.work / f"lib{library}.so" for library in android.IMPORTS]
@@ -90,9 +108,10 @@ class Toolchain:
         """Nothing recurses and one kernel runs at a time, so each other frame counts once."""
         kernels, others = [0], [0]
         for report in self.work.glob("*.su"):
-            for line in report.read_text().splitlines():
-                function, size, _ = line.rsplit("\t", 2)
-                (kernels if "_kernel" in function.rpartition(":")[2] else others).append(int(size))
+            for line in report.read_bytes().splitlines():
+                function, size, _ = line.rsplit(b"\t", 2)
+                is_kernel = b"_kernel" in function.rpartition(b":")[2]
+                (kernels if is_kernel else others).append(int(size))
         return (max(kernels) + sum(others) + _STACK_MARGIN + 7) // 8 * 8
 
 
@@ -113,10 +132,11 @@ def build_binaries(root: Path, platform: Platform, name: str) -> Footprint | Non
         log.info("compiling for %s", platform.name)
         tools, archive = Toolchain(platform, root, Path(work)), root / f"lib/lib{name}.a"
         objects = tools.compile(sorted((root / "src").rglob("*.c")))
-        zig(["ar", "rcsD", "--format=gnu", archive, *objects], tools.work)
+        kind = "darwin" if platform.system == "macos" else "gnu"
+        zig(["ar", "rcsD", f"--format={kind}", archive, *objects], tools.work)
         log.info("linking")
         if platform.has_threads:
-            tools.link_shared(objects, archive.with_suffix(".so"))
+            tools.link_shared(objects, archive.with_name(platform.shared_library(name)))
         elif platform.system == "wasm":
             tools.link([*objects, "-Wl,--no-entry", "-rdynamic"], root / f"lib/{name}.wasm")
         elif platform.system == "cortex-m":

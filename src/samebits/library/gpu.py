@@ -9,7 +9,7 @@ from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.source import DeviceProgram
 from samebits.deploy.opencl_host import host_files
 from samebits.errors import InputError
-from samebits.ir import Graph
+from samebits.library.models import LibraryModel
 from samebits.library.platforms import PLATFORMS, Platform
 from samebits.library.sources import Files, embedded
 
@@ -26,18 +26,17 @@ _COPIED = {
 }
 
 
-def gpu_files(graphs: Sequence[Graph], platform: Platform) -> Files:
-    """`graphs` are the TOSA graphs of the library's models, in order."""
+def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
     if not platform.has_threads:
         able = ", ".join(name for name, other in PLATFORMS.items() if other.has_threads)
         raise InputError(f"--gpu does not work with --target {platform.name}. Use host, {able}.")
     files: Files = {f"src/{name}": text for name, text in host_files().items()}
-    files |= {path: (runtime.DIRECTORY / origin).read_text() for path, origin in _COPIED.items()}
+    files |= {path: runtime.text_of(origin) for path, origin in _COPIED.items()}
     if platform.system == "android":
-        files["AndroidManifest.xml"] = (runtime.DIRECTORY / "gpu/AndroidManifest.xml").read_text()
+        files["AndroidManifest.xml"] = runtime.text_of("gpu/AndroidManifest.xml")
     declarations, rows = [], []
-    for index, graph in enumerate(graphs):
-        compiled, name = DeviceProgram(graph, _EXPECTED), f"sb_gpu_model{index}"
+    for index, model in enumerate(models):
+        compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"
         files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
         images = {
             f"{name}_weights": compiled.program.weights,

@@ -29,6 +29,13 @@ class LibraryModel:
         """One for each of the program's spaces, from `FIRST_TENSOR` on."""
         return *self.inputs, *self.outputs, *(self.inner or ())
 
+    @property
+    def untraced(self) -> Graph:
+        """For a delegate, since traced tensors share memory in a way that suits only our order."""
+        return replace(
+            self.graph, outputs={y.name: self.graph.outputs[y.name] for y in self.outputs}
+        )
+
 
 def prepare(
     name: str,

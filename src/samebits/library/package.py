@@ -19,7 +19,7 @@ from samebits.library.sources import library_sources, tflite_header_aliases
 from samebits.library.text import identifier
 
 _MANIFEST = "samebits.json"  # lists our files, so that the next build replaces those alone
-_TAKEN_NAMES = ("c", "m", "dl", "log", "pthread", "rt", "z", "gcc", "android", "static")
+_TAKEN_NAMES = ("c", "m", "dl", "log", "pthread", "rt", "z", "gcc", "android", "static", "system")
 _MAX_NAME = 64
 
 
@@ -35,12 +35,12 @@ def library_name(given: str | None, models: Sequence[Path]) -> str:
     """The NAME of libNAME.so, which is also that of a CMake package."""
     if given is None:
         name = identifier(models[0].stem)[:_MAX_NAME] if len(models) == 1 else "models"
-        return f"{name}_model" if name in _TAKEN_NAMES else name
+        return f"{name}_model" if name.lower() in _TAKEN_NAMES else name
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", given) or len(given) > _MAX_NAME:
         raise InputError(
             f"cannot name a library {given!r}. Use up to {_MAX_NAME} letters, digits, _ and -."
         )
-    if given in _TAKEN_NAMES:
+    if given.lower() in _TAKEN_NAMES:
         raise InputError(f"the name {given!r} belongs to the toolchain. Choose another --name.")
     return given
 
@@ -48,7 +48,7 @@ def library_name(given: str | None, models: Sequence[Path]) -> str:
 def write_package(
     models: Sequence[LibraryModel], platform: Platform, name: str, folder: Path, gpu: bool = False
 ) -> Package:
-    files = gpu_files([model.graph for model in models], platform) if gpu else {}
+    files = gpu_files(models, platform) if gpu else {}
     sources = library_sources(models, platform, name)
     files |= sources.files
     files |= tflite_header_aliases(files)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import platform
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from samebits.backends.native import architecture
 from samebits.codegen.cpu import ISAS
 from samebits.codegen.cpu.isa import GENERIC, Isa
 from samebits.codegen.cpu.wasm import SIMD128
 from samebits.codegen.micro import DSP, MVE
+from samebits.deploy.toolchain import architecture, operating_system, triple_of
 from samebits.errors import InputError, UnsupportedError
 
-System = Literal["linux", "android", "cortex-m", "wasm", "bare", "any"]
+System = Literal["linux", "android", "macos", "windows", "cortex-m", "wasm", "bare", "any"]
 
 _X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
 _ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
 _HEXAGON = Isa("scalar", "hexagon", header="hexagon.h", natives=frozenset(["sb_lt_b8", "sb_le_b8"]))
+
+_SHARED_LIBRARIES = {
+    "linux": "lib{}.so",
+    "android": "lib{}.so",
+    "macos": "lib{}.dylib",
+    "windows": "{}.dll",
+}
 
 OTHER_COMPILERS_FLAGS = {
     "avx2": "-march=x86-64-v3",
@@ -60,7 +66,10 @@ class Platform:
     @property
     def has_threads(self) -> bool:
         """Such a platform also has shared libraries."""
-        return self.system in ("linux", "android")
+        return self.system in _SHARED_LIBRARIES
+
+    def shared_library(self, name: str) -> str:
+        return _SHARED_LIBRARIES[self.system].format(name)
 
     @property
     def libraries(self) -> tuple[str, ...]:
@@ -81,6 +90,11 @@ PLATFORMS = {
         Platform("linux-arm64", "linux", "aarch64-linux-gnu.2.17", _ARM64),
         Platform("android-arm64", "android", "aarch64-linux-musl", _ARM64, extras="+reserve_x18"),
         Platform("android-x86_64", "android", "x86_64-linux-musl", _X86),
+        Platform("macos-arm64", "macos", triple_of("macos", "aarch64"), _ARM64),
+        Platform("macos-x86_64", "macos", triple_of("macos", "x86_64"), _X86),
+        Platform("windows-x86_64", "windows", triple_of("windows", "x86_64"), _X86),
+        # Nothing asks Windows which of the further Arm instruction sets it has.
+        Platform("windows-arm64", "windows", triple_of("windows", "aarch64"), _ARM64[:1]),
         Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.
         Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
@@ -90,17 +104,22 @@ PLATFORMS = {
         Platform("c", "any", ""),
     )
 }
-_HOSTS = {"x86_64": "linux-x86_64", "aarch64": "linux-arm64", "riscv64": "riscv64"}
+
+
+def _host() -> Platform:
+    system, machine = operating_system(), architecture()
+    for found in PLATFORMS.values():
+        if found.system == system and found.triple.startswith(f"{machine}-"):
+            return found
+    raise UnsupportedError(
+        f"there are no ready-made libraries for {system} on {machine}. "
+        "Use --target c, and build its CMake project."
+    )
 
 
 def platform_named(name: str) -> Platform:
     if name == "host":
-        if platform.system() != "Linux" or architecture() not in _HOSTS:
-            raise UnsupportedError(
-                f"there are no ready-made libraries for {platform.system()} on {architecture()}. "
-                "Use --target c, and build its CMake project."
-            )
-        name = _HOSTS[architecture()]
+        return _host()
     if name not in PLATFORMS:
         raise InputError(f"there is no target {name!r}. Use one of host, {', '.join(PLATFORMS)}.")
     return PLATFORMS[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -118,14 +118,14 @@ def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:
     origins |= {path: path for path in copied}
     if platform.system == "wasm":
         origins["lib/samebits.mjs"] = "samebits.mjs"
-    return {path: (runtime.DIRECTORY / origin).read_text() for path, origin in origins.items()}
+    return {path: runtime.text_of(origin) for path, origin in origins.items()}
 
 
 def _with_includes(names: Sequence[str]) -> list[str]:
     """These files of the runtime, and those beside them that they include."""
     found = list(dict.fromkeys(names))
     for name in found:
-        included = re.findall(r'#include "(.+)"', (runtime.DIRECTORY / name).read_text())
+        included = re.findall(r'#include "(.+)"', runtime.text_of(name))
         found += (x for x in included if x not in found and (runtime.DIRECTORY / x).exists())
     return found
 
@@ -138,7 +138,7 @@ def tflite_header_aliases(files: Mapping[str, object]) -> Files:
         real["c/c_api_experimental.h"] = real["c/c_api.h"]
     real |= {f"core/{name}": path for name, path in real.items() if name.startswith("c/")}
     return {
-        alias: f'#include "{os.path.relpath(path, alias.rpartition("/")[0])}"\n'
+        alias: f'#include "{posixpath.relpath(path, alias.rpartition("/")[0])}"\n'
         for name, path in real.items()
         for alias in (prefix + name, f"include/tflite/{name}")
         if alias != path

@@ -3,3 +3,7 @@
 from pathlib import Path
 
 DIRECTORY = Path(__file__).parent
+
+
+def text_of(path: str) -> str:
+    return (DIRECTORY / path).read_text("utf-8")

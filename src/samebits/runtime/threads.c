@@ -1,15 +1,12 @@
 /* Each thread owns a contiguous share of a step's items, which keeps its data in its own cache
  * from one step to the next, and helps with the other shares when it is done. The caller never
  * waits for a worker that has not started, so a sleeping or descheduled one costs nothing. */
-#define _POSIX_C_SOURCE 200809L
-#include "threads.h"
+#include "system.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "float_mode.h"
+#include "threads.h"
 
 #define LOAD(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_SEQ_CST)
@@ -25,14 +22,13 @@ typedef struct __attribute__((aligned(CACHE_LINE))) {
   sb_index next, end;
   sb_pool *pool;
   uint8_t *scratch;
-  pthread_t thread;
+  sb_thread thread;
 } share;
 
 struct sb_pool {
   share *shares;
   int threads, started;
-  pthread_mutex_t mutex;
-  pthread_cond_t wake;
+  sb_monitor monitor;
   const sb_run *run;
   const sb_step *step;
   sb_index chunk;
@@ -63,29 +59,29 @@ static void await_change(sb_pool *pool, unsigned seen) {
     if (LOAD(&pool->generation) != seen) return;
     relax();
   }
-  pthread_mutex_lock(&pool->mutex);
+  sb_monitor_enter(&pool->monitor);
   ADD(&pool->sleeping, 1);
-  while (LOAD(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+  while (LOAD(&pool->generation) == seen) sb_monitor_wait(&pool->monitor);
   ADD(&pool->sleeping, -1);
-  pthread_mutex_unlock(&pool->mutex);
+  sb_monitor_leave(&pool->monitor);
 }
 
 static void advance(sb_pool *pool, unsigned by) {
   ADD(&pool->generation, by);
   if (LOAD(&pool->sleeping)) {
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    sb_monitor_enter(&pool->monitor);
+    sb_monitor_wake_all(&pool->monitor);
+    sb_monitor_leave(&pool->monitor);
   }
 }
 
-static void *work(void *argument) {
+static sb_thread_result work(void *argument) {
   share *own = argument;
   sb_pool *pool = own->pool;
   sb_swap_float_mode(SB_IEEE_MODE);
   for (;;) {
     const unsigned seen = LOAD(&pool->generation);
-    if (LOAD(&pool->closing)) return NULL;
+    if (LOAD(&pool->closing)) return 0;
     if (seen % 2) {
       ADD(&pool->working, 1);
       if (LOAD(&pool->generation) == seen) take_items(pool, (int)(own - pool->shares), own->scratch);
@@ -116,30 +112,29 @@ int sb_pool_launch(sb_run *run, const sb_step *step) {
     if (spin < SPINS) {
       relax();
     } else {
-      sched_yield();
+      sb_thread_yield();
     }
   }
   return 0;
 }
 
 static void *allocate(size_t size) {
-  void *memory;
-  return posix_memalign(&memory, CACHE_LINE, size + 1) ? NULL : memset(memory, 0, size);
+  void *memory = sb_aligned_allocate(size, CACHE_LINE);
+  return memory ? memset(memory, 0, size) : NULL;
 }
 
 sb_pool *sb_pool_create(int threads, size_t scratch_size) {
   sb_pool *pool = allocate(sizeof *pool);
   if (!pool) return NULL;
-  pthread_mutex_init(&pool->mutex, NULL);
-  pthread_cond_init(&pool->wake, NULL);
+  sb_monitor_create(&pool->monitor);
   pool->threads = threads;
   pool->shares = allocate((size_t)threads * sizeof *pool->shares);
   for (pool->started = 1; pool->shares && pool->started < threads; ++pool->started) {
     share *own = &pool->shares[pool->started];
     own->pool = pool;
     own->scratch = allocate(scratch_size);
-    if (!own->scratch || pthread_create(&own->thread, NULL, work, own)) {
-      free(own->scratch);
+    if (!own->scratch || !sb_thread_start(&own->thread, work, own)) {
+      sb_aligned_free(own->scratch);
       break;
     }
   }
@@ -153,11 +148,10 @@ void sb_pool_destroy(sb_pool *pool) {
   STORE(&pool->closing, 1);
   advance(pool, 2);
   for (int at = 1; at < pool->started; ++at) {
-    pthread_join(pool->shares[at].thread, NULL);
-    free(pool->shares[at].scratch);
+    sb_thread_join(pool->shares[at].thread);
+    sb_aligned_free(pool->shares[at].scratch);
   }
-  pthread_cond_destroy(&pool->wake);
-  pthread_mutex_destroy(&pool->mutex);
-  free(pool->shares);
-  free(pool);
+  sb_monitor_destroy(&pool->monitor);
+  sb_aligned_free(pool->shares);
+  sb_aligned_free(pool);
 }

@@ -10,8 +10,9 @@ from samebits.cli import display
 from samebits.cli.options import Json, Numerics, ShapeOptions, with_option_groups
 
 _TARGETS = (
-    "host, linux-x86_64, linux-arm64, android-arm64, android-x86_64, cortex-m4, cortex-m55, "
-    "hexagon, riscv64, wasm, or c for portable source alone."
+    "host, linux-x86_64, linux-arm64, android-arm64, android-x86_64, macos-arm64, macos-x86_64, "
+    "windows-x86_64, windows-arm64, cortex-m4, cortex-m55, hexagon, riscv64, wasm, "
+    "or c for portable source alone."
 )
 
 
@@ -73,7 +74,7 @@ def compile(
         f"\n{platform.name} ({', '.join(isas)}), weights {display.size(package.weights_size)}"
     )
     for path, size in package.files.items():
-        if path.endswith((".so", ".a", ".wasm")):
+        if path.endswith((".so", ".dylib", ".dll", ".a", ".wasm")):
             display.say(f"  {output / path}: {display.size(size)}")
     display.say(f"  headers, sources, CMake files and an example are in {output}")
     if "AndroidManifest.xml" in package.files:

@@ -9,7 +9,7 @@
 
 #include "gpu.h"
 
-enum { MAX_PATH = 4096, MAX_BINARY = 1 << 30 };
+enum { LONGEST_PATH = 4096, MAX_BINARY = 1 << 30 };
 
 typedef struct {
   uint64_t size, hash;
@@ -108,7 +108,7 @@ static cl_program *compile(const sb_gpu_device *device, const char *const *sourc
 cl_program *sb_gpu_build(const sb_gpu_device *device, uint32_t capabilities,
                          const char *const *source, const char *cache_directory,
                          sb_gpu_error *error) {
-  char options[128], path[MAX_PATH];
+  char options[128], path[LONGEST_PATH];
   snprintf(options, sizeof options, "-w -DSB_CAPABILITIES=%u%s%s", (unsigned)capabilities,
            capabilities & (SB_DIVIDE | SB_SQRT) ? " -cl-fp32-correctly-rounded-divide-sqrt" : "",
            capabilities & SB_DOT_PRODUCT && device->is_opencl3 ? " -cl-std=CL3.0" : "");
@@ -117,7 +117,7 @@ cl_program *sb_gpu_build(const sb_gpu_device *device, uint32_t capabilities,
       hash_texts(hash_texts(hash_texts(FNV_BASIS, settings), sb_gpu_arithmetic_source), source);
   const int caches =
       cache_directory && snprintf(path, sizeof path, "%s/samebits-%016llx.bin", cache_directory,
-                                  (unsigned long long)key) < MAX_PATH;
+                                  (unsigned long long)key) < LONGEST_PATH;
   cl_program *program = caches ? load(device, path, options) : NULL;
   if (program) return program;
   program = compile(device, source, options, error);

@@ -1,9 +1,9 @@
 /* Runs a program by its plan. Every kernel's arguments are set once, so a run only enqueues. */
-#define _POSIX_C_SOURCE 200809L
+#include "system.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "gpu.h"
 #include "threads.h"
@@ -34,11 +34,7 @@ struct sb_gpu {
   sb_gpu_error *error;
 };
 
-static int64_t now(const sb_gpu *gpu) {
-  struct timespec time = {0, 0};
-  if (gpu->times) clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
+static int64_t now(const sb_gpu *gpu) { return gpu->times ? sb_nanoseconds() : 0; }
 
 /* Copies block, since the CPU's next step may reuse the memory. */
 static int copy(void *context, const sb_gpu_tensor *tensor, int to_side) {
@@ -130,11 +126,6 @@ void sb_gpu_reset(sb_gpu *gpu) {
 
 /* Setting up */
 
-static uint8_t *aligned_bytes(size_t size) {
-  void *memory;
-  return posix_memalign(&memory, ALIGNMENT, size + 1) ? NULL : memory;
-}
-
 static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   const sb_gpu_program *program = gpu->program;
   if (sb_gpu_has_part(gpu->plan, 0) && !program->has_cpu_kernels) {
@@ -147,9 +138,10 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   gpu->traffic = (sb_gpu_traffic){program, malloc(program->tensor_count + 1), copy, gpu};
   gpu->pool = sb_pool_create(sb_gpu_has_part(gpu->plan, 0) ? threads : 1, 0);
   /* Pages of the arena that the CPU never touches take no memory. */
+  const uint32_t *sizes = program->space_sizes;
   if (!gpu->spaces || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
-      !(gpu->spaces[SB_ARENA] = aligned_bytes(program->space_sizes[SB_ARENA])) ||
-      !(gpu->spaces[SB_STATE] = aligned_bytes(program->space_sizes[SB_STATE]))) {
+      !(gpu->spaces[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], ALIGNMENT)) ||
+      !(gpu->spaces[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], ALIGNMENT))) {
     return sb_gpu_check(gpu->error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
   }
   gpu->spaces[SB_WEIGHTS] = (uint8_t *)weights;
@@ -250,8 +242,8 @@ void sb_gpu_destroy(sb_gpu *gpu) {
   if (gpu->built) cl->ReleaseProgram(gpu->built);
   if (gpu->queue) cl->ReleaseCommandQueue(gpu->queue);
   if (gpu->spaces) {
-    free(gpu->spaces[SB_ARENA]);
-    free(gpu->spaces[SB_STATE]);
+    sb_aligned_free(gpu->spaces[SB_ARENA]);
+    sb_aligned_free(gpu->spaces[SB_STATE]);
   }
   sb_pool_destroy(gpu->pool);
   free(gpu->traffic.sides);

@@ -16,7 +16,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__GNUC__) && !defined(_WIN32)
+#if defined(_WIN32) && defined(SAMEBITS_BUILDING)
+#define SAMEBITS_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
 #define SAMEBITS_API __attribute__((visibility("default")))
 #else
 #define SAMEBITS_API

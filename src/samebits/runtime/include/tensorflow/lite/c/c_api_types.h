@@ -4,7 +4,9 @@
 
 #include <stdint.h>
 
-#if defined(__GNUC__) && !defined(_WIN32)
+#if defined(_WIN32) && defined(SAMEBITS_BUILDING)
+#define TFL_CAPI_EXPORT __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32)
 #define TFL_CAPI_EXPORT __attribute__((visibility("default")))
 #else
 #define TFL_CAPI_EXPORT
