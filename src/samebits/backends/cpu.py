@@ -115,12 +115,9 @@ class CpuExecutable(Executable):
                 lent[space] = np.empty(info.static_shape or (), info.dtype)
         for space, x in lent.items():
             self._spaces[space] = x.ctypes.data
-        try:
-            while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
-                pass
-        except BaseException:  # Ctrl-C during a loop: the next run starts afresh
-            self._run.next_step = 0
-            raise
+        self._run.next_step = 0  # Ctrl-C, or a fork by another thread, may have cut a run short
+        while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
+            pass
         return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
 
     def reset(self) -> None:

@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 
 from samebits import tosa
 from samebits.ir import Graph, Node, Value
+from samebits.ir.rewrite import rewrite
 
 MAX_GROUP = 48  # nodes; keeps expressions shallow, and compile time linear
+MAX_JOINED = 64  # operands of one CONCAT
 
 Absorbs = Callable[[Node, Node], bool]
 """Whether an anchor's kernel should compute the given producer of its first operand in place."""
@@ -45,6 +47,19 @@ class Group:
 
 def is_loop_free(node: Node) -> bool:
     return isinstance(node.op, tosa.Elementwise | tosa.Movement)
+
+
+def split_wide_joins(graph: Graph) -> Graph:
+    """Join very many tensors in stages, since each element of a CONCAT looks at every operand."""
+
+    def in_stages(node: Node) -> Value | None:
+        assert isinstance(node.op, tosa.Concat)
+        if len(node.inputs) <= MAX_JOINED:
+            return None
+        runs = (node.inputs[at : at + MAX_JOINED] for at in range(0, len(node.inputs), MAX_JOINED))
+        return node.op(*(tosa.concat(run, node.op.axis) for run in runs))
+
+    return rewrite(graph, {tosa.Concat: [in_stages]})
 
 
 def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> list[Group]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import samebits.codegen.operators  # noqa: F401  (registers kernels)
 from samebits import tosa
 from samebits.codegen.elements import has_element
-from samebits.codegen.fusion import Group, fuse
+from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
 from samebits.codegen.shortcuts import take_shortcuts
@@ -82,7 +82,7 @@ class Program:
 
 def build_program(graph: Graph, target: Target) -> Program:
     scheduler = _Scheduler(target)
-    graph, program = take_shortcuts(graph), scheduler.program
+    graph, program = split_wide_joins(take_shortcuts(graph)), scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
     states = [program.state.append(state.initial) for state in graph.states]
@@ -125,6 +125,8 @@ class _Scheduler:
             code = self.target.code(kernel)
             operands = [place(buffer) for buffer in kernel.operands]
             self.add(Launch(kernel, code, operands, group), operands)
+            for buffer in kernel.buffers:
+                buffer.data = None  # the image has it now, and packed weights can be gigabytes
 
     def block_of(
         self, value: Value, blocks: dict[Value, Block], aliases: Mapping[Value, Value]

@@ -66,11 +66,11 @@ def choose_tile(
 
 
 class Block(NamedTuple):
-    """`count` output channels, from the `first` of a group."""
+    """`size` output channels, from the `first` of a group."""
 
     group: Index
     first: Index
-    count: int
+    size: int
 
 
 class DenseKernel(TiledKernel):
@@ -111,12 +111,14 @@ class DenseKernel(TiledKernel):
         """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
         runs, group = math.prod(self.runs), self.dot.group
         rows = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
-        room = -self.outputs % self.isa.lanes, -self.run_length % group
-        rows = np.pad(rows, ((0, 0), (0, room[0]), (0, 0), (0, room[1])))
-        lanes = self.dot.pack(rows.reshape(*rows.shape[:2], -1, group))[..., 0]
-        starts = range(0, self.outputs, self.block_size)
-        blocks = [g[at : at + self.block_size].T.ravel() for g in lanes for at in starts]
-        return self.builder.constant(np.concatenate(blocks))
+        packed = bytearray()  # it grows a block at a time, since one tensor may be gigabytes
+        for each, at in itertools.product(rows, range(0, self.outputs, self.block_size)):
+            block = each[at : at + self.block_size]
+            room = -len(block) % self.isa.lanes, -self.run_length % group
+            block = np.pad(block, ((0, room[0]), (0, 0), (0, room[1]))) if any(room) else block
+            lanes = self.dot.pack(block.reshape(1, len(block), -1, group))[0, ..., 0]
+            packed += lanes.T.tobytes()
+        return self.builder.constant(np.frombuffer(packed, lanes.dtype))
 
     def items(
         self, images: int, bands: int, stage: Callable[[Index, Index], None] | None
@@ -151,7 +153,7 @@ class DenseKernel(TiledKernel):
         b, dot, dilation = self.builder, self.dot, self.filter.window.dilation
         first, padded = (
             block.group * self.outputs + block.first,
-            aligned(block.count, self.isa.lanes),
+            aligned(block.size, self.isa.lanes),
         )
         weights = (block.group * aligned(self.outputs, self.isa.lanes) + block.first) * self.length
         channel = block.group * (self.channels // self.filter.groups)
@@ -159,7 +161,7 @@ class DenseKernel(TiledKernel):
         def weight(step: Index, lane: Index) -> Expr:
             if self.packed is None:
                 image = pixel // self.output.shape[1]
-                column = first + lane.at_most(block.count - 1)
+                column = first + lane.at_most(block.size - 1)
                 return self.tensors.read(self.node.inputs[1], (image, step, column))
             if self.streams and turns > 1:  # each tile fetches its share of the next block
                 share = (turn * self.length + step) * ceil_div(padded, turns)
@@ -178,7 +180,7 @@ class DenseKernel(TiledKernel):
         def place(row: Index, lane: Index) -> Position:
             return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
 
-        self.finish(block.count, totals, place)
+        self.finish(block.size, totals, place)
 
 
 class PointwiseKernel(DenseKernel):
