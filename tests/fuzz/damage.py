@@ -111,15 +111,16 @@ def edit_list(items, rng):
 
 def edit_place(holder, key, peers, rng):
     """`peers` are the places of the same name."""
-    value, (peer, peer_key) = holder[key], rng.choice(peers)
+    value = holder[key]
+    peer = rng.choice([x[name] for x, name in peers if type(x[name]) is type(value)])
     if isinstance(value, MutableSequence) and rng.random() < 0.9:
         edit_list(value, rng)
     elif isinstance(value, int | float):
-        holder[key] = other_number(value, rng) if rng.random() < 0.8 else peer[peer_key]
+        holder[key] = other_number(value, rng) if rng.random() < 0.8 else peer
     elif isinstance(value, str | bytes):
         word = rng.choice(WORDS)
         others = [word] if isinstance(value, str) else [word.encode(), damage_bytes(value, rng)]
-        holder[key] = rng.choice([peer[peer_key], *others])
+        holder[key] = rng.choice([peer, *others])
     else:
         holder[key] = None
 
