@@ -20,11 +20,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import cloudpickle
+
 import samebits
 from samebits.errors import BackendError, InputError
 
 Chunk = TypeVar("Chunk", contravariant=True)
 Result = TypeVar("Result", covariant=True)
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being done, and how many of how many samples are finished."""
 
 MAX_JOBS = 256
 _QUEUED = 2  # chunks for each worker
@@ -87,7 +92,13 @@ class _Remote(Workers):
         raise NotImplementedError
 
     def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
-        pickled = pickle.dumps(task)
+        try:
+            pickled = cloudpickle.dumps(task)  # which also sends the functions of a plugin
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"a custom operator cannot be sent to the workers: {error}. "
+                "Leave out --jobs and --scheduler."
+            ) from None
         key = hashlib.sha256(pickled).hexdigest()
         shared = self.share(key, pickled)
         waiting = (pickle.dumps(chunk) for chunk in chunks)
@@ -120,6 +131,10 @@ class _Remote(Workers):
                 yield result
 
 
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+
+
 class _Processes(_Remote):
     def __init__(self, count: int, stack: ExitStack):
         self.count, self._restarts = count, 0
@@ -129,11 +144,7 @@ class _Processes(_Remote):
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks
-        ignore_interrupts: Any = (
-            signal.signal,
-            (signal.SIGINT, signal.SIG_IGN),
-        )  # the parent decides
-        self.executor = futures.ProcessPoolExecutor(self.count, context, *ignore_interrupts)
+        self.executor = futures.ProcessPoolExecutor(self.count, context, _ignore_interrupts)
 
     def share(self, key: str, task: bytes) -> Path:
         (self._folder / key).write_bytes(task)

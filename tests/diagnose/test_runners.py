@@ -2,15 +2,19 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
+from samebits import BackendError, evaluate
 from samebits.diagnose import diff, sides
 from samebits.runners import RUNNERS, Job, Result, execute, isolation, split_runner
 from tests.diagnose import networks
 from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import op, tensor, tflite_model
 
 FOREVER = onnx_model(
     """(float[1] x) => (float[1] y) {
@@ -86,6 +90,37 @@ def test_a_fault_that_watching_hides_is_still_reported(saved, monkeypatch):
     path = saved("m.tflite", networks.as_tflite())
     report = diff(f"{path}@litert-ref", path)
     assert report.verdict == "diverged" and "not watched" in report.faults[0].explanation
+
+
+def test_litert_prints_no_banner():
+    code = "import sys, samebits.runners.litert as x; x.LiteRt(sys.stdin.buffer.read())"
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=networks.as_tflite(), capture_output=True, check=True
+    )
+    assert done.stderr == b""
+
+
+def test_places_after_the_last_detection_raise_no_alarm(saved):
+    """The runtimes leave in them what an earlier layer had in that memory."""
+    raw, once, twice, boxes = (tensor("float32", [1, 64, 4]) for _ in range(4))
+    scores = tensor("float32", [1, 64, 3])
+    options = {"max_detections": 20, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= {"nms_score_threshold": 99.0, "nms_iou_threshold": 0.5}
+    options |= dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 5.0)
+    operands = [boxes, scores, np.full((64, 4), 0.5, np.float32)]
+    results = [tensor("float32", shape) for shape in ([1, 20, 4], [1, 20], [1, 20], [1])]
+    model = tflite_model(
+        *(op("NEG", [x], y) for x, y in ((raw, once), (once, twice), (twice, boxes))),
+        op("TFLite_Detection_PostProcess", operands, results, **options),
+    )
+    assert diff(saved("m.tflite", model)).verdict == "identical"
+
+
+@pytest.mark.parametrize("command", [diff, lambda model: evaluate(model, {})])
+def test_a_missing_runtime_says_how_to_install_it(command, saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)
+    with pytest.raises(BackendError, match=r"pip install 'samebits\[micro]'"):
+        command(f"{saved('m.tflite', networks.as_tflite())}@micro")
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_a_folder_of_ordinary_pictures(tmp_path):
     (blue / "gone.png").symlink_to("nowhere")
     for stray in ("notes.txt", "._rotated.JPEG"):
         (blue / stray).write_text("no picture")
-    (tmp_path / "labels.txt").write_text("red\ngreen\nblue\n")
+    (tmp_path / "labels.txt").write_bytes("red\r\ngreen\r\nblue\r\n".encode("utf-8-sig"))
 
     arguments = "eval", f"{model}@reference", "--data", tmp_path / "data"
     outcome = samebits(*arguments, "--labels", tmp_path / "labels.txt")

@@ -3,15 +3,20 @@
 import multiprocessing
 import os
 import signal
+import sys
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 from samebits import BackendError
 from samebits.calibration import quantize
 from samebits.evaluation import evaluate
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.workers import open_workers
 from tests.quantize.models import classifier, images, saved
+from tests.support.command import samebits
+from tests.support.onnx_models import onnx_model
 
 DATA = {"x": images(100), "y": [0, 1, 2, 3] * 25}
 
@@ -53,6 +58,27 @@ def test_two_processes_of_which_one_is_killed(tmp_path, alone):
 @pytest.mark.slow
 def test_two_processes(tmp_path, alone):
     assert outcome(tmp_path, jobs=2) == alone
+
+
+def test_workers_get_the_operators_of_a_plugin(tmp_path):
+    graph = "(float[1, 2] x) => (float[1, 2] y) { y = com.microsoft.Backwards(x) }"
+    (plugin := tmp_path / "plugin.py").write_text(
+        "import samebits\n"
+        "samebits.custom_operator('com.microsoft', 'Backwards')(lambda op, x: op.Neg(x))"
+    )
+    np.savez(data := tmp_path / "data.npz", x=np.eye(2, dtype=np.float32), y=[1, 0])
+    model = f"{saved(tmp_path, onnx_model(graph))}@reference"
+    try:
+        found = samebits("eval", model, "--data", data, "--plugin", plugin, "-j", 2, "--json").json
+    finally:
+        CUSTOM_OPERATORS.pop("com.microsoft.Backwards", None)
+    assert found["results"][0]["correct"] == 2
+
+
+def test_without_dask_the_message_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(BackendError, match=r"pip install 'samebits\[cluster]'"):
+        open_workers(1, "tcp://127.0.0.1:1").__enter__()
 
 
 @pytest.fixture

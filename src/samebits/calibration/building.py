@@ -16,10 +16,10 @@ from samebits.ir import Array, DType, Graph, Node, Quantization, TensorType, Val
 from samebits.ir.rewrite import blaming, fresh_parameters, inline, with_values
 from samebits.layers.arranging import along
 from samebits.layers.layer import quantization_of
+from samebits.passes.legalize import WEIGHT_LIMIT
 
 SWITCHES = "samebits/switches"
 
-_WEIGHT_LIMIT = 127
 _BIAS_LIMIT = 2**30  # leaves half of an int32 to the products
 _SMALLEST_RATIO = 2.0**-30  # of an accumulator's step to a result's. XNNPACK refuses 2^-32
 
@@ -110,7 +110,7 @@ def _parameters(
     rows = weights.reshape(len(weights), -1)
     # An almost dead channel gets coarser steps than its weights need, so that its bias fits.
     least = np.maximum(abs(bias) / _BIAS_LIMIT, output_scale * _SMALLEST_RATIO) / input_scale
-    scales = np.maximum(abs(rows).max(axis=1) / _WEIGHT_LIMIT, least)
+    scales = np.maximum(abs(rows).max(axis=1) / WEIGHT_LIMIT, least)
     q = Quantization.of(DType.INT8, scales, axis=0)
     steps = np.rint(rows / q.arrays(2)[0])
     if means is not None:

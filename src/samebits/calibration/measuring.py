@@ -12,10 +12,12 @@ from samebits.calibration.network import Blueprint, Network
 from samebits.calibration.planning import Plan
 from samebits.calibration.writing import Written, profile_for
 from samebits.errors import InputError
-from samebits.evaluation.deviation import Deviation, real_values
+from samebits.evaluation.deviation import Deviation
 from samebits.evaluation.engines import Engine, PortableModel
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
+from samebits.layers.layer import quantization_of
+from samebits.runners import Job
 
 Work = Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]
 
@@ -44,7 +46,7 @@ class Measuring:
         graph, watched = quantized_graph(network, self.plan)
         observe = network.observer()
         run = network.compile(graph, watched, self.plan, profile_for(self.plan.settings))
-        engine = Engine(PortableModel(self.file.content), self.file.runner, {})
+        engine = Engine(PortableModel(Job(self.file.content)), self.file.runner, {})
 
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
             feeds, totals = _feeds(network, chunk), list[Deviation]()
@@ -54,7 +56,7 @@ class Measuring:
                 for at, bounds in self.plan.useful.items():
                     tensors[at] = np.clip(tensors[at], *bounds)
                 inner = (
-                    Deviation.of(real_values(x, value.quantization), tensors[at])
+                    Deviation.of(quantization_of(value).real(x), tensors[at])
                     for x, value, at in zip(run(feed), watched, self.plan.layers)
                 )
                 outer = map(Deviation.of, interface.source_outputs(answer), outputs)

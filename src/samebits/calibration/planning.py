@@ -10,6 +10,7 @@ from samebits import layers, tosa
 from samebits.calibration.network import Network, name_of
 from samebits.calibration.ranges import Method, chosen_range, covering
 from samebits.calibration.selection import data_operands, value_range
+from samebits.calibration.settings import Settings
 from samebits.calibration.statistics import Statistics
 from samebits.ir import DType, Node, Quantization, Value
 from samebits.layers import Bounds
@@ -18,15 +19,6 @@ _FEW_STEPS = 32  # a part that gets no more of a shared scale has lost three of 
 _SQUASHING = ("sigmoid", "tanh")
 _LOG_2 = 0.6931471805599453
 _SWISH_KNEE = -3.0
-
-
-@dataclass(frozen=True)
-class Settings:
-    format: str
-    dtype: DType
-    method: Method
-    percentile: float
-    bias_correction: bool
 
 
 @dataclass(frozen=True)

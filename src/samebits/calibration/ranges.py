@@ -14,6 +14,7 @@ Method = Literal["mse", "minmax", "percentile"]
 
 _SHRINKAGES = np.linspace(1, 0.02, 99)  # what the search multiplies an end by
 _ROUNDS = 2
+_PERCENTILE = 99.99
 _SMALLEST_SCALE = 2.0**-40  # so that a product of scales is still a normal float32
 
 
@@ -29,7 +30,7 @@ def covering(dtype: DType, low: float, high: float) -> Quantization:
 
 
 def chosen_range(
-    seen: Statistics, useful: Bounds, dtype: DType, method: Method, percentile: float
+    seen: Statistics, useful: Bounds, dtype: DType, method: Method, percentile: float | None
 ) -> tuple[float, float]:
     """Values beyond `useful` make no difference to the tensor's readers."""
     low, high = max(seen.low, useful.low), min(seen.high, useful.high)
@@ -38,7 +39,7 @@ def chosen_range(
     if method == "mse":
         return _least_squares(values, counts, low, high, dtype)
     if method == "percentile":
-        tail = counts.sum() * (1 - percentile / 100)
+        tail = counts.sum() * (1 - (percentile or _PERCENTILE) / 100)
         below, above = (
             np.searchsorted(np.cumsum(c), tail, "right") for c in (counts, counts[::-1])
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -123,8 +123,3 @@ def _has_integer_form(node: Node, bits: int) -> bool:
             return bits == 8 or op.mode == "nearest"
     others = layers.BatchMatMul, layers.Mean, layers.Softmax, layers.Clip, tosa.Movement
     return isinstance(op, others)
-
-
-def computing(nodes: Collection[Node]) -> list[Node]:
-    """Without those that only move elements."""
-    return [node for node in nodes if not isinstance(node.op, tosa.Movement)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from samebits.calibration.planning import Settings
+from samebits.calibration.settings import Settings
 from samebits.conversion import convert
 from samebits.conversion.interface import Interface, change_interface
 from samebits.formats.tflite.writer import write_tflite
@@ -16,8 +16,6 @@ from samebits.ir import Array, DType, Graph, TensorInfo
 from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
 from samebits.passes.legalize import legalize
 from samebits.runners import RUNNERS
-
-FORMATS = ("tflite", "tosa", "onnx")
 
 _PAIR_SATURATION = (
     "on x86 without VNNI, ONNX Runtime clips sums of int8 products unless "
@@ -44,15 +42,9 @@ def profile_for(settings: Settings) -> Profile:
     return TOSA if settings.format == "tosa" else MICRO
 
 
-def write(
-    graph: Graph,
-    settings: Settings,
-    sample: Mapping[str, Array],
-    nhwc: bool,
-    int8: bool,
-    for_micro: bool,
-) -> Written:
-    graph, interface = change_interface(graph, nhwc, int8)
+def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Written:
+    for_micro = settings.target == "micro"
+    graph, interface = change_interface(graph, bool(settings.io_layout), bool(settings.io_type))
     inputs, outputs = (
         tuple(TensorInfo.of(name, x.type) for name, x in side.items())
         for side in (graph.inputs, graph.outputs)

@@ -114,12 +114,8 @@ class Diff:
         return advance
 
     def two(self, first: Subject, second: Subject) -> Report:
-        for subject in (first, second):
-            if subject.runner and not subject.runner.installed:
-                extra = subject.runner.requirement
-                raise BackendError(
-                    f"{subject.runner.name} is not installed. Run `pip install {extra}`."
-                )
+        for runner in filter(None, (first.runner, second.runner)):
+            runner.check_installed()
         self.progress("reading the models", 0)
         feed = self._feed([first, second])
         a = Side(first, feed, self._frozen)
@@ -162,9 +158,9 @@ class Diff:
         return self._finished(report, *subjects)
 
     def _finished(self, report: Report, *subjects: Subject) -> Report:
-        paths = [path for x in subjects for path in (x.source.path, *x.source.model.dependencies)]
+        paths = tuple(path for subject in subjects for path in subject.source.files)
         notes = tuple(dict.fromkeys([*report.notes, *self._notes]))
-        return replace(report, notes=notes, _sources=tuple(filter(None, paths)))
+        return replace(report, notes=notes, _sources=paths)
 
     def _run(self, side: Side, runs: Sequence[Feed], one_file: bool) -> None:
         """Between two files, this processor's pair saturation would bury the answer."""

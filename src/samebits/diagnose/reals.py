@@ -25,8 +25,7 @@ def to_real(stored: Array, tensor: TensorType) -> Array:
     """Integers that have no scale, such as indices, stay as they are."""
     if tensor.quantization is None:
         return stored.astype(np.float32) if stored.dtype == np.float16 else stored
-    scales, zero_points = tensor.quantization.arrays(stored.ndim)
-    return np.asarray((stored.astype(np.float32) - zero_points.astype(np.float32)) * scales)
+    return tensor.quantization.real(stored)
 
 
 def to_stored(real: Array, tensor: TensorType) -> Array:

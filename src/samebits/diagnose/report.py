@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from samebits.errors import InputError
-from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.files import StrPath, check_not_an_input, make_folder, write_file
 
 Verdict = Literal["identical", "rounding", "diverged"]
 Line = tuple[str, Literal["verdict", "heading", "text", "aside"]]
@@ -163,12 +162,7 @@ class Report:
         for path in files:
             check_not_an_input(path, self._sources)
         for path, content in files.items():
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(
-                    f"cannot make {folder}: {error.strerror}. Choose another."
-                ) from None
+            make_folder(folder)
             write_file(path, content)
         return list(files)
 

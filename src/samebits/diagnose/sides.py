@@ -182,10 +182,7 @@ class Side:
             self.unread = str(error)
 
     def job(self, watch: Sequence[str] = ()) -> Job:
-        source = self.subject.source
-        return Job(
-            source.content, source.path if source.model.dependencies else None, watch, self.frozen
-        )
+        return Job.of(self.subject.source, watch, self.frozen)
 
     def run(self, feeds: Sequence[Feed], timeout: float, watch: bool = True) -> None:
         """Run once as a user would, for `outputs`, and once more watched, for `traces`."""

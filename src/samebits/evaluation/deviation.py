@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from samebits.ir import Array, Quantization
+from samebits.ir import Array
 
 _HUGE = np.float64(1e100)  # whose square can still be summed
 
@@ -45,10 +45,3 @@ class Deviation:
         if self.largest == math.inf or (self.noise and not self.signal):
             return -math.inf
         return 10 * (math.log10(self.signal) - math.log10(self.noise)) if self.noise else math.inf
-
-
-def real_values(x: Array, quantization: Quantization | None) -> Array:
-    if quantization is None:
-        return x
-    scales, zero_points = quantization.arrays(x.ndim)
-    return np.asarray(np.subtract(x, zero_points.astype(np.float32), dtype=np.float32) * scales)

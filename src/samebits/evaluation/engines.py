@@ -5,34 +5,47 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samebits.backends import BACKENDS
 from samebits.compiler import Source
-from samebits.errors import BackendError, InputError, SamebitsError, SamebitsWarning
+from samebits.errors import BackendError, SamebitsError, SamebitsWarning
+from samebits.formats.model import Model
 from samebits.ir import Array
 from samebits.runners import RUNNERS, Failure, Job, execute
 from samebits.runners.isolation import TIMEOUT
 from samebits.runners.own import read_for
 from samebits.session import Session
 
+if TYPE_CHECKING:
+    from samebits.formats.onnx.custom import CustomOperator
+
+
+def input_names(model: Model) -> set[str]:
+    return {*(info.name for info in model.inputs), *model.aliases}
+
 
 @dataclass(frozen=True)
 class PortableModel:
-    """`path` is set only for a model whose weights lie in other files, which workers must see."""
+    """A model, with the definitions of those of its operators that the user wrote."""
 
-    content: bytes
-    path: Path | None = None
+    job: Job
+    operators: tuple[CustomOperator, ...] = ()
 
     @staticmethod
-    def of(source: Source, stays_here: bool) -> PortableModel:
-        if not stays_here and getattr(source.model, "custom_operators", False):
-            raise InputError("workers do not load plugins. Leave out --jobs and --scheduler.")
-        path = source.path if source.model.dependencies else None
-        return PortableModel(source.content, path and path.absolute())
+    def of(source: Source) -> PortableModel:
+        if not (used := getattr(source.model, "custom_operators", ())):
+            return PortableModel(Job.of(source))
+        from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+
+        return PortableModel(Job.of(source), tuple(CUSTOM_OPERATORS[name] for name in used))
 
     def open(self) -> Source:
-        return Source(self.path or self.content)
+        if self.operators:
+            from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+
+            CUSTOM_OPERATORS.update((operator.name, operator) for operator in self.operators)
+        return Source(self.job.path or self.job.content)
 
 
 class Engine:
@@ -40,7 +53,7 @@ class Engine:
 
     def __init__(self, model: PortableModel, runner: str, constants: Mapping[str, Array]):
         self.source, self._runner, self._constants = model.open(), RUNNERS[runner], constants
-        self._job = Job(model.content, model.path)
+        self._job = model.job
         self._session: Session | None = None
         self._is_stateless: bool | None = None
 

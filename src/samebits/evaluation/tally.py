@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from samebits.errors import BackendError, InputError
-from samebits.evaluation.deviation import Deviation, real_values
+from samebits.evaluation.deviation import Deviation
 from samebits.evaluation.engines import Engine, PortableModel
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import Feeder, Sample, Unreadable
@@ -105,7 +105,9 @@ class _Answer:
 
     def __init__(self, infos: Sequence[TensorInfo], outputs: Sequence[Array]):
         pairs = list(zip(infos, outputs))
-        self.reals = {info.name: real_values(y, info.quantization) for info, y in pairs}
+        self.reals = {
+            info.name: info.quantization.real(y) if info.quantization else y for info, y in pairs
+        }
         self.classes, self.top = _top_class(next(iter(self.reals.values())))
 
     def scored(self, sample: Sample) -> Tally:

@@ -21,7 +21,7 @@ from typing import Literal
 
 from samebits.errors import SamebitsError
 from samebits.ir import Array
-from samebits.runners.runtime import Job
+from samebits.runners.runtime import Job, how_to_install
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
@@ -50,8 +50,8 @@ def execute(
     runner: Runner, job: Job, runs: Runs, timeout: float = TIMEOUT
 ) -> list[Result] | Failure:
     """Load the model once, and run it on each of `runs` in turn, keeping its state."""
-    if not runner.installed:
-        return Failure("missing", f"it is not installed. Run `pip install {runner.requirement}`.")
+    if runner.package and not runner.installed:
+        return Failure("missing", f"it is not installed. {how_to_install(runner.package)}")
     if runner.package is None:
         try:
             return _run(runner, job, runs)

@@ -26,7 +26,7 @@ def _session(
     level: str = "ORT_ENABLE_ALL",
     save_as: Path | None = None,
 ) -> Any:
-    ort = import_runtime("onnxruntime", "onnxruntime")
+    ort = import_runtime("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)

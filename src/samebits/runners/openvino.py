@@ -13,7 +13,7 @@ from samebits.runners.runtime import Runtime, import_runtime
 class OpenVino(Runtime):
     def __init__(self, model: Path, shapes: Mapping[str, Shape], threads: int = 1):
         sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        core = import_runtime("openvino", "--no-deps openvino").Core()
+        core = import_runtime("openvino").Core()
         graph = core.read_model(model)
         graph.reshape({name: list(shape) for name, shape in shapes.items()})
         config = {

@@ -10,13 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samebits.compiler import Source
 from samebits.errors import BackendError
 from samebits.ir import Array
+
+_REQUIREMENTS = {
+    "tflite_micro": "'samebits[micro]'",
+    "tosa_tools": "--no-deps tosa-tools",
+    "openvino": "--no-deps openvino",
+}
 
 
 @dataclass(frozen=True)
 class Job:
-    """A model to load. `path` is where the file lies.
+    """A model to load. `path` is set only if its weights lie in files beside it.
 
     `watch` names the tensors to keep, and `constants` the inputs that never change.
     """
@@ -25,6 +32,11 @@ class Job:
     path: Path | None = None
     watch: Sequence[str] = ()
     constants: Sequence[str] = ()
+
+    @staticmethod
+    def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:
+        path = source.path.absolute() if source.path and source.model.dependencies else None
+        return Job(source.content, path, watch, constants)
 
 
 class Runtime(ABC):
@@ -39,9 +51,14 @@ class Runtime(ABC):
         return {}
 
 
-def import_runtime(module: str, requirement: str) -> Any:
+def how_to_install(package: str) -> str:
+    return f"Run `pip install {_REQUIREMENTS.get(package, package)}`."
+
+
+def import_runtime(module: str, *_: str) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         return importlib.import_module(module)
-    except ImportError:
-        raise BackendError(f"{module} is not installed. Run `pip install {requirement}`.") from None
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise BackendError(f"cannot load {package}: {error}. {how_to_install(package)}") from None

@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samebits.backends import BACKENDS
-from samebits.errors import InputError
+from samebits.errors import BackendError, InputError
 from samebits.files import StrPath
 from samebits.runners import onnxruntime
-from samebits.runners.runtime import Job, Runtime
+from samebits.runners.runtime import Job, Runtime, how_to_install
 
-_REQUIREMENTS = {"tflite_micro": "'samebits[micro]'", "tosa_tools": "--no-deps tosa-tools"}
+if TYPE_CHECKING:
+    from samebits.runners.litert import Kernels
+
 DUMP = "dump:"
 DEFAULTS = {"onnx": "onnxruntime", "tflite": "litert"}
 
@@ -38,13 +41,12 @@ class Runner:
     numerics: str | None = None
 
     @property
-    def requirement(self) -> str:
-        """What to give pip."""
-        return _REQUIREMENTS.get(self.package or "", self.package or "samebits")
-
-    @property
     def installed(self) -> bool:
         return self.package is None or importlib.util.find_spec(self.package) is not None
+
+    def check_installed(self) -> None:
+        if self.package and not self.installed:
+            raise BackendError(f"{self.title} is not installed. {how_to_install(self.package)}")
 
 
 # Each loader imports its runtime's module itself, since most commands need only one.
@@ -66,11 +68,11 @@ def _plain(job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, level="ORT_DISABLE_ALL")
 
 
-def _litert(name: str, kernels: str, title: str, numerics: str) -> Runner:
+def _litert(name: str, kernels: Kernels, title: str, numerics: str) -> Runner:
     def load(job: Job) -> Runtime:
         from samebits.runners.litert import LiteRt
 
-        return LiteRt(job.content, kernels=kernels, watch=job.watch)  # type: ignore[arg-type]
+        return LiteRt(job.content, kernels=kernels, watch=job.watch)
 
     return Runner(name, f"LiteRT's {title}", load, "tflite", "ai_edge_litert", numerics)
 

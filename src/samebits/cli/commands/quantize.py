@@ -8,7 +8,7 @@ from typer import Option
 
 from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
-from samebits.cli.options import Json, ModelPath, with_option_groups
+from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
 from samebits.compiler import Source
 
 if TYPE_CHECKING:
@@ -35,15 +35,9 @@ def quantize(
     keep_sensitive: Annotated[
         int, Option(metavar="N", help="Leave the N most harmful layers in float.")
     ] = 0,
-    io_layout: Annotated[
-        str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
-    ] = None,
-    io_type: Annotated[
-        str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")
-    ] = None,
-    target: Annotated[
-        str | None, Option("--for", metavar="micro", help="Refuse what this runtime cannot run.")
-    ] = None,
+    io_layout: IoLayout = None,
+    io_type: IoType = None,
+    target: ForRuntime = None,
     json: Json = False,
 ) -> None:
     """Quantise a float model on a data set, and report the error of each layer."""

@@ -38,7 +38,7 @@ def check(
     """
     source = model if isinstance(model, Source) else Source(model)
     if fix is not None:
-        check_not_an_input(fix, [*filter(None, [source.path]), *source.model.dependencies])
+        check_not_an_input(fix, source.files)
     converting = runner in RUNNERS and RUNNERS[runner].format == "tflite" != source.model.format
     target = (
         runner_named(runner, "tflite" if converting else source.model.format) if runner else None
@@ -62,7 +62,7 @@ def check(
             for x in _range_hazards(source, graph)
             if x.tensor not in misread or x.cause != "accumulator-overflow"
         )
-    job = Job(source.content, source.path if source.model.dependencies else None)
+    job = Job.of(source)
     if converting:
         from samebits.formats.tflite.writer import write_tflite
 

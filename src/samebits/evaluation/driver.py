@@ -1,0 +1,161 @@
+"""`evaluate` from start to end: open the models and the data, share out the work, and report."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from numpy.typing import ArrayLike
+
+from samebits.compiler import Source
+from samebits.errors import InputError
+from samebits.evaluation.engines import PortableModel, input_names
+from samebits.evaluation.report import Agreement, Report, Result, WorstSample
+from samebits.evaluation.tally import Entrant, Evaluation, Tally
+from samebits.files import StrPath, make_folder, write_file
+from samebits.inputs.checking import by_input_name, checked_type, open_inputs
+from samebits.inputs.datasets import Data, DataSet, open_data
+from samebits.inputs.files import npz_bytes
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import Feeder, Unreadable
+from samebits.runners import runner_named, split_runner
+from samebits.workers import Progress, open_workers
+
+T = TypeVar("T")
+
+
+def evaluate(
+    models: StrPath | Sequence[StrPath],
+    data: Data,
+    *,
+    preprocessing: Preprocessing | None = None,
+    labels: Sequence[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    save_worst: StrPath | None = None,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Run each of `models` on `data`, and compare the others with the first.
+
+    Args:
+        models: paths, each of which may end in `@RUNNER`.
+        data: an .npz, a folder, or a dict of arrays with one row for each sample.
+        preprocessing: how images become inputs.
+        labels: the classes in order, to number the subfolders of `data` by.
+        shapes: sizes for inputs with symbolic dimensions, to which images are resized.
+        constants: values for inputs that the data does not hold.
+        save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
+        jobs: how many local processes share the work. The figures do not depend on it.
+        scheduler: the address of a Dask scheduler, whose workers then do the work.
+        progress: called with an activity, the samples done and their total.
+    """
+    arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
+    if not arguments:
+        raise InputError("there is no model to evaluate. Pass at least one.")
+    named = [split_runner(argument) for argument in arguments]
+    sources = [Source(path) for path, _ in named]
+    names = {name for x in sources for name in input_names(x.model)}
+    shapes, constants = shapes or {}, constants or {}
+    preprocessing = preprocessing or Preprocessing()
+    if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
+        by_input_name(sources[0].model, unknown)  # which refuses them
+    entrants = [
+        _entrant(source, runner, shapes, constants) for source, (_, runner) in zip(sources, named)
+    ]
+    dataset = open_data(data, names, labels)
+
+    tallies, unreadable, done = [Tally() for _ in entrants], list[Unreadable](), 0
+    with open_workers(jobs, scheduler) as workers:
+        task = Evaluation(entrants, preprocessing)
+        for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
+            unreadable += left_out
+            for tally, part in zip(tallies, parts):
+                tally.merge(part)
+            done += count
+            if progress:
+                progress("evaluating", done, dataset.count)
+    if not (samples := done - len(unreadable)):
+        raise min(unreadable).as_only_outcome()
+
+    saved = {}
+    if save_worst is not None:
+        feeder = Feeder(sources[0].model, entrants[0].inputs, preprocessing)
+        worst = {x.index for tally in tallies for x in tally.worst}
+        saved = _save(dataset, worst, feeder, Path(save_worst))
+    results = tuple(
+        Result(
+            entrant.name,
+            entrant.runner,
+            tally.counts["correct"] if tally.counts["labelled"] else None,
+            tally.counts["labelled"],
+            _agreement(tally, samples, saved) if position else None,
+        )
+        for position, (entrant, tally) in enumerate(zip(entrants, tallies))
+    )
+    notices = (*dataset.notices, *(x for tally in tallies for x in _doubts(dataset, tally)))
+    return Report(samples, results, tuple(sorted(unreadable)), tuple(dict.fromkeys(notices)))
+
+
+def _entrant(
+    source: Source,
+    runner_name: str | None,
+    shapes: Mapping[str, Sequence[int]],
+    constants: Mapping[str, ArrayLike],
+) -> Entrant:
+    model, runner = source.model, runner_named(runner_name, source.model.format)
+    runner.check_installed()
+
+    def own(given: Mapping[str, T]) -> dict[str, T]:
+        return by_input_name(model, {k: x for k, x in given.items() if k in input_names(model)})
+
+    values = own(constants)
+    frozen = {x.name: checked_type(x, values[x.name]) for x in model.inputs if x.name in values}
+    return Entrant(
+        str(source.path),
+        PortableModel.of(source),
+        runner.name,
+        open_inputs(model, own(shapes), frozen),
+        frozen,
+    )
+
+
+def _save(dataset: DataSet, indices: set[int], feeder: Feeder, folder: Path) -> dict[int, Path]:
+    """Files are named after their contents, so that none replaces another."""
+    paths = {}
+    for sample in dataset.samples(indices) if indices else ():
+        make_folder(folder)
+        content = npz_bytes(feeder(sample))
+        name = f"sample-{sample.index}-{hashlib.sha256(content).hexdigest()[:8]}.npz"
+        paths[sample.index] = folder / name
+        write_file(folder / name, content)
+    return paths
+
+
+def _agreement(tally: Tally, samples: int, saved: Mapping[int, Path]) -> Agreement:
+    return Agreement(
+        tally.counts["identical"],
+        samples - tally.counts["identical"],
+        tally.counts["flips"] if tally.counts["ranked"] else None,
+        max(x.largest for x in tally.deviations.values()),
+        {name: x.sqnr for name, x in tally.deviations.items()},
+        tuple(
+            WorstSample(x.index, x.name, x.flipped, x.deviation.largest, saved.get(x.index))
+            for x in tally.worst
+        ),
+    )
+
+
+def _doubts(dataset: DataSet, tally: Tally) -> Iterator[str]:
+    """Signs that the labels are not the model's."""
+    if dataset.classes and tally.classes not in (0, len(dataset.classes)):
+        yield (
+            f"{len(dataset.classes)} folders were numbered in sorted order, but the model has "
+            f"{tally.classes} classes. Name the folders by number, or pass --labels."
+        )
+    if strange := tally.counts["strange"]:
+        yield f"{strange} labels are not among the model's {tally.classes} classes."
