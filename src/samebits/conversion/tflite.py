@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 from samebits.conversion.exporting import Export, Request
 from samebits.conversion.verification import verify
 from samebits.errors import InputError
+from samebits.formats.tflite.metadata import with_metadata_of
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Graph
@@ -23,6 +25,13 @@ def export(request: Request) -> Export:
     keys = {name: key for key, name in source.model.aliases.items()}
     file = write_tflite(source.legalized(request.graph), request.target != "micro", keys)
     runners, notices = ["litert"], []
+    if source.model.format == "tflite":
+        content, left_out = with_metadata_of(source.content, file.content)
+        file = replace(file, content=content)
+        notices += [
+            f"the metadata entry {name!r} fits only the source, and was left out."
+            for name in left_out
+        ]
     if request.target == "micro":
         check_for_micro(file.nodes)
         if RUNNERS["micro"].installed:

@@ -1,0 +1,52 @@
+"""What a TFLite file says about itself: its description, and an appended zip of labels."""
+
+from __future__ import annotations
+
+import io
+import shutil
+import zipfile
+
+from samebits.errors import InvalidModelError
+from samebits.formats.tflite.schema import item, schema, text
+from samebits.formats.tflite.surgery import opened, pack
+
+_DESCRIPTION = "TFLITE_METADATA"
+_OF_THE_CONVERTER = ("min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant")
+
+
+def with_metadata_of(source: bytes, content: bytes) -> tuple[bytes, list[str]]:
+    """`content` with the metadata of `source`, and the names of the entries that were left out.
+
+    Other entries may refer to the source's tensors by index, as a memory plan does. So does
+    the description to its inputs, which is why it is left out if some of those are gone.
+    """
+    old = opened(source)
+    entries = {text(entry.name): entry.buffer for entry in old.metadata or ()}
+    if _DESCRIPTION in entries:
+        new = opened(content)
+        if len(new.subgraphs[0].inputs) == len(old.subgraphs[0].inputs):
+            new.metadata = [schema.MetadataT(_DESCRIPTION, len(new.buffers))]
+            new.buffers.append(item(old.buffers, entries.pop(_DESCRIPTION), "buffer"))
+            content = pack(new)
+    left_out = [name for name in entries if name not in _OF_THE_CONVERTER]
+    return _with_files_of(source, content), left_out
+
+
+def _with_files_of(source: bytes, content: bytes) -> bytes:
+    """The archive is written anew, because its offsets count from the start of the model."""
+    if not zipfile.is_zipfile(io.BytesIO(source)):
+        return content
+    combined = io.BytesIO(content)
+    combined.seek(0, io.SEEK_END)
+    try:
+        with zipfile.ZipFile(io.BytesIO(source)) as old, zipfile.ZipFile(combined, "w") as new:
+            for member in old.infolist():
+                copy = zipfile.ZipInfo(member.filename, member.date_time)
+                copy.compress_type = member.compress_type
+                with old.open(member) as given, new.open(copy, "w") as written:
+                    shutil.copyfileobj(given, written)
+    except Exception as error:  # each way of compressing has its own kinds
+        raise InvalidModelError(
+            f"the files appended to the model are damaged ({error}). Copy or download it again."
+        ) from None
+    return combined.getvalue()
