@@ -9,6 +9,7 @@ from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import DType, Graph, State, TensorType, Value, constant, interpret, sources
 from samebits.layers.binary import BINARY_FUNCTIONS
+from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.scaling import rescale
 from samebits.layers.unary import UNARY_FUNCTIONS
 from samebits.numerics.profiles import MICRO
@@ -106,6 +107,14 @@ CASES = {
         data("int32", 99, 2, low=-4000, high=4000),
     ),
     "rescale_up": (lambda x: rescale(x, (1234567890, 20), DType.INT32, 5), data("int8", 99)),
+    "rescale_by_one": (
+        lambda x: rescale(x, (1 << 30, 30), DType.INT8, 0, 100),
+        np.int32([-(2**29), -229, -228, 0, 27, 28, 2**29 - 1]),
+    ),
+    "fft": (tosa.Fft().apply, f32(2, 4, 16), f32(2, 4, 16)),
+    "fft_inverse": (tosa.Fft(True).apply, f32(3, 1, 8), f32(3, 1, 8)),
+    "log_softmax_5d": (LogSoftmax(), f32(2, 1, 2, 3, 4)),
+    "l2_normalization": (L2Normalization(), f32(3, 4)),
     "clamp": (tosa.Clamp(-0.5, 1.5), f32(99)),
     "clamp_int8": (tosa.Clamp(-5, 15), data("int8", 99)),
     "cast_saturates": (tosa.Cast(DType.INT8), np.float32([-300, -2.5, 0.5, 1.5, 127.4, 1e9])),

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant, sources
+from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import quantization_of
@@ -21,6 +21,7 @@ from samebits.layers.quantize import dequantize, through_float
 from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import ONNX
 from samebits.passes.approximations import approximated
+from samebits.passes.lone_operators import IN_INT8, as_int8
 from samebits.passes.pool_pieces import in_unpadded_pieces
 
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
@@ -33,9 +34,7 @@ _DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds 
 
 def legalize(graph: Graph) -> Graph:
     """The graph with the same interface, whose every quantised layer is a TFLite operator."""
-    return rewrite(
-        _in_int8(graph), {layers.Quantize: [_fuse_scalar], layers.Layer: [_legalize_layer]}
-    )
+    return rewrite(_in_int8(graph), {layers.Quantize: IN_INT8, layers.Layer: [_legalize_layer]})
 
 
 def _in_int8(graph: Graph) -> Graph:
@@ -76,34 +75,6 @@ def _as_declared(x: Value, declared: Value) -> Value:
     return x if x.dtype is declared.dtype else _recoded(x, quantization_of(declared))
 
 
-def _as_int8(number: float, rank: int) -> Value:
-    """Exactly, as its scale is a power of two times the number."""
-    scale = Quantization.of(DType.INT8, abs(number) / 64)
-    return constant(np.full((1,) * rank, 64 * np.sign(number)), quantization=scale)
-
-
-def _fuse_scalar(node: Node) -> Value | None:
-    """Quantisers leave arithmetic with a plain number in float, between the usual conversions."""
-    (y,), output = node.inputs, quantization_of(node.output)
-    if not isinstance(y.op, layers.Binary) or y.shared or y.dtype is not DType.FLOAT32:
-        return None
-    if all(x.data is None for x in y.operands):
-        return None
-    operands = []
-    for x in y.operands:
-        if x.data is not None and x.type.size == 1 and 1e-30 < abs(x.data.item()) < 1e30:
-            operands.append(_as_int8(x.data.item(), x.rank))
-        elif isinstance(x.op, layers.Dequantize):
-            operands.append(x.operands[0])
-        else:
-            return None
-    scales = [output, *map(quantization_of, operands)]
-    if any(q.dtype is not DType.INT8 or q.axis is not None for q in scales):
-        return None
-    with sources(y.node):
-        return replace(y.op, output=output)(*operands)
-
-
 def _legalize_layer(node: Node) -> Value | None:
     op, inputs = node.op, node.inputs
     assert isinstance(op, layers.Layer)
@@ -111,13 +82,15 @@ def _legalize_layer(node: Node) -> Value | None:
         return None
     if all(x.data is not None for x in inputs):
         return _as_in_source(node, op.lower(ONNX, *inputs))
-    if isinstance(op, layers.Quantize | layers.Requantize):
+    if isinstance(op, layers.Quantize):
+        return None if has_conversion_kernel(op.output) else _quantized(inputs[0], op.output)
+    if isinstance(op, layers.Requantize):
         return None
     if any(x.dtype is not DType.INT8 for x in (node.output, *inputs[:2])):
         return _in_float(node)
     match op:
         case layers.Linear():
-            return _linear(op, node)
+            return _linear(node)
         case layers.Pooling():
             return _pool(op, node)
         case layers.Unary():
@@ -133,6 +106,20 @@ def _legalize_layer(node: Node) -> Value | None:
         case layers.Clip() | layers.Mean() | layers.BatchMatMul():
             return None
     return _in_float(node)
+
+
+def has_conversion_kernel(q: Quantization | None) -> bool:
+    """Whether QUANTIZE and DEQUANTIZE take these parameters."""
+    if q is None or q.axis is not None:
+        return False
+    return q.dtype in (DType.INT8, DType.UINT8) or (q.dtype is DType.INT16 and not q.zero_point)
+
+
+def _quantized(x: Value, q: Quantization) -> Value:
+    """By ONNX's formula, which takes far fewer operators than rounding ties away from zero."""
+    scales, zero_points = q.arrays(x.rank)
+    steps = tosa.rint(tosa.divide(tosa.cast(x, DType.FLOAT32), scales))
+    return tosa.annotate(tosa.cast(tosa.add(steps, zero_points), q.dtype), q)
 
 
 def _as_in_source(node: Node, stored: Value | Sequence[Value]) -> Value:
@@ -184,7 +171,7 @@ def _binary(op: layers.Binary, node: Node) -> Value | None:
     if b.data is not None and b.type.size == 1:
         scalar = tosa.reshape(b, [1])
         if op.function == "div" and (divisor := np.asarray(dequantize(scalar).data).item()):
-            return replace(op, function="mul")(a, _as_int8(1 / divisor, b.rank))
+            return replace(op, function="mul")(a, as_int8(1 / divisor, b.rank))
         return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
     if a.data is not None and a.type.size == 1:
         scalar = tosa.reshape(a, [1])
@@ -227,9 +214,9 @@ def _resize(op: layers.Resize, node: Node) -> Value | None:
     return None
 
 
-def _linear(op: layers.Linear, node: Node) -> Value | None:
+def _linear(node: Node) -> Value | None:
     _, weights, bias = node.inputs
-    if weights.rank > 4 or (isinstance(op, layers.TransposeConvolution) and max(op.dilation) > 1):
+    if weights.rank > 4:
         return _in_float(node)
     symmetric = not any(quantization_of(weights).zero_points)
     if weights.data is None or bias.data is None:

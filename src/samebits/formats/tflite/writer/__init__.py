@@ -17,6 +17,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     movement,
     products,
     reductions,
+    spectra,
     windows,
 )
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.formats.tflite.call import BOUNDS
 from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.ranks import broadcasting
 from samebits.ir import DType, TensorType, Value, constant
@@ -14,12 +15,7 @@ from samebits.layers import Bounds
 from samebits.layers.scaling import activate
 from samebits.numerics.profiles import MICRO
 
-FUSED = {
-    "NONE": layers.UNBOUNDED,
-    "RELU": layers.RELU,
-    "RELU6": Bounds(0.0, 6.0),
-    "RELU_N1_TO_1": Bounds(-1.0, 1.0),
-}
+FUSED = {name: BOUNDS[name] for name in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")}
 
 
 def _stored(bounds: Bounds, y: TensorType) -> tuple[float, float]:

@@ -11,8 +11,9 @@ from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.primitives import raw_cast, spelled_out, widest
 from samebits.formats.tflite.writer.ranks import broadcasting
-from samebits.ir import DType, Quantization, Value, constant
+from samebits.ir import DType, Value, constant
 from samebits.passes.approximations import approximated
+from samebits.passes.legalize import has_conversion_kernel
 
 _FLOAT_KERNELS = {
     "ABS": "ABS",
@@ -144,16 +145,17 @@ def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
 @writes(tosa.Rescale)
 def rebase(op: tosa.Rescale, y: Value, x: Value, multiplier: Value, shift: Value) -> Value | None:
     """A RESCALE by one, which lowerings use to move a zero point, needs no 64-bit product."""
-    if multiplier.data is None or shift.data is None or x.shape != y.shape or x.dtype.bits > 16:
+    if multiplier.data is None or shift.data is None or x.shape != y.shape:
         return None
-    if np.any(multiplier.data != 2.0 ** shift.data.astype(np.int64)) or y.dtype.bits > 32:
+    narrow = widest(x.dtype) is widest(y.dtype) is DType.INT32
+    if not narrow or np.any(multiplier.data != 2.0 ** shift.data.astype(np.int64)):
         return None
     offset = op.output_zp - op.input_zp
-    moved = tosa.cast(x, DType.INT32)
-    moved = tosa.add(moved, offset) if offset else moved
-    if x.dtype.min + offset < y.dtype.min or x.dtype.max + offset > y.dtype.max:
-        moved = tosa.Clamp(y.dtype.min, min(y.dtype.max, DType.INT32.max))(moved)
-    return tosa.cast(moved, y.dtype)
+    low, high = max(x.dtype.min, y.dtype.min - offset), min(x.dtype.max, y.dtype.max - offset)
+    kept = tosa.cast(x, DType.INT32)
+    if (low, high) != (x.dtype.min, x.dtype.max):
+        kept = tosa.Clamp(low, high)(kept)
+    return tosa.cast(tosa.add(kept, offset) if offset else kept, y.dtype)
 
 
 @writes(layers.Unary)
@@ -192,24 +194,16 @@ def binary(op: layers.Binary, y: Value, a: Value, b: Value) -> Value | None:
     return layers.Clip(activation=op.activation, output=op.output)(plain)
 
 
-def _has_conversion_kernel(q: Quantization | None) -> bool:
-    if q is None or q.axis is not None:
-        return False
-    return q.dtype in (DType.INT8, DType.UINT8) or (q.dtype is DType.INT16 and not q.zero_point)
-
-
 @writes(layers.Quantize, layers.Requantize)
 def quantize(op: layers.Layer, y: Value, x: Value) -> Value | None:
     if x.type == y.type:
         return x
-    readable = x.dtype.is_float or _has_conversion_kernel(x.quantization)
-    return (
-        builtin("QUANTIZE", y.type, x) if readable and _has_conversion_kernel(op.output) else None
-    )
+    readable = x.dtype.is_float or has_conversion_kernel(x.quantization)
+    return builtin("QUANTIZE", y.type, x) if readable and has_conversion_kernel(op.output) else None
 
 
 @writes(layers.Dequantize)
 def dequantize(op: layers.Dequantize, y: Value, x: Value) -> Value | None:
-    if x.data is None and _has_conversion_kernel(x.quantization):
+    if x.data is None and has_conversion_kernel(x.quantization):
         return builtin("DEQUANTIZE", y.type, x)
     return None

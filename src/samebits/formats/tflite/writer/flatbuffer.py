@@ -31,6 +31,7 @@ _SHARED_TABLES = {
         "REDUCE_MIN",
         "REDUCE_PROD",
     ),
+    "l2norm": ("L2_NORMALIZATION",),
     "maximumminimum": ("MAXIMUM", "MINIMUM"),
 }
 _OPTIONS_REPEAT_OPERANDS = ("CAST", "RESHAPE")  # so they are left out

@@ -11,7 +11,10 @@ from samebits.ir import DType, Node
 
 _KERNELS = {
     "float32": "CEIL COS EXP FLOOR LOG NEG ROUND SIN SQRT",
-    "float32 int8": "ARG_MAX ELU GATHER HARD_SWISH REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR CUMSUM",
+    "float32 int8": (
+        "ARG_MAX CUMSUM ELU GATHER HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX REDUCE_MAX REDUCE_MIN "
+        "RESIZE_BILINEAR"
+    ),
     "float32 int8 int16": (
         "ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LEAKY_RELU "
         "LOGISTIC MAX_POOL_2D MEAN PRELU RELU RELU6 RESIZE_NEAREST_NEIGHBOR RSQRT SELECT_V2 "
@@ -33,6 +36,12 @@ _KERNELS = {
 _TYPES = {code: types.split() for types, codes in _KERNELS.items() for code in codes.split()}
 _ANY_TYPE = ("BROADCAST_TO", "RESHAPE")
 _CASTS_TO = (DType.FLOAT32, DType.INT8, DType.INT16, DType.INT32, DType.UINT32, DType.BOOL)
+_MISSING_CONVERSIONS = {
+    ("QUANTIZE", DType.FLOAT32, DType.UINT8),
+    ("QUANTIZE", DType.UINT8, DType.UINT8),
+    ("QUANTIZE", DType.UINT8, DType.INT16),
+    ("QUANTIZE", DType.INT16, DType.UINT8),
+}
 
 
 def micro_lacks(node: Node) -> str | None:
@@ -54,14 +63,6 @@ def micro_lacks(node: Node) -> str | None:
     if op.code == "TRANSPOSE_CONV" and x is DType.INT16 and node.inputs[3].dtype is DType.INT32:
         return "TRANSPOSE_CONV of int16 with an int32 bias"
     return None
-
-
-_MISSING_CONVERSIONS = {
-    ("QUANTIZE", DType.FLOAT32, DType.UINT8),
-    ("QUANTIZE", DType.UINT8, DType.UINT8),
-    ("QUANTIZE", DType.UINT8, DType.INT16),
-    ("QUANTIZE", DType.INT16, DType.UINT8),
-}
 
 
 def check_for_micro(nodes: Iterable[Node]) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
 from samebits.formats.tflite.writer.primitives import raw_cast
+from samebits.formats.tflite.writer.ranks import along
 from samebits.formats.tflite.writer.windows import padded
 from samebits.ir import DType, Quantization, Value, constant
 
@@ -38,20 +39,16 @@ def _linear(code: str, op: layers.Linear, y: Value, *operands: Value, **options:
     )
 
 
-def _group_by_group(op: layers.Linear, groups: int, x: Value, weights: Value, bias: Value) -> Value:
+def _group_by_group(op: layers.Convolution, x: Value, weights: Value, bias: Value) -> Value:
     def part(whole: Value, axis: int, group: int) -> Value:
-        size, q = whole.shape[axis] // groups, whole.quantization
-        at = slice(group * size, (group + 1) * size)
-        if q and q.axis == axis:
-            q = Quantization.of(q.dtype, q.scales[at], q.zero_points[at], axis)
-        return tosa.annotate(
-            tosa.slice_axis(tosa.annotate(whole, None), axis, at.start, at.stop), q
-        )
+        size = whole.shape[axis] // op.groups
+        return tosa.slice_axis(whole, axis, group * size, (group + 1) * size)
 
-    parts = [
-        op(part(x, x.rank - 1, g), part(weights, 0, g), part(bias, 0, g)) for g in range(groups)
-    ]
-    return tosa.concat(parts, x.rank - 1)
+    single, last = replace(op, groups=1), x.rank - 1
+    groups = range(op.groups)
+    return tosa.concat(
+        [single(part(x, last, g), part(weights, 0, g), part(bias, 0, g)) for g in groups], last
+    )
 
 
 @writes(layers.Convolution)
@@ -61,7 +58,7 @@ def convolution(
     if not (x.dtype.is_float or op.output) or x.rank > 5 or (x.rank == 5 and weights.quantization):
         return None
     if x.rank == 5 and op.groups > 1:
-        return _group_by_group(replace(op, groups=1), op.groups, x, weights, bias)
+        return _group_by_group(op, x, weights, bias)
     bias = _scaled_bias(bias, x, weights)
     padding, x = padded(op.window, x, weights.shape[1:-1])
     options: dict[str, Any] = {"padding": padding}
@@ -81,14 +78,10 @@ def convolution(
 def transpose_convolution(
     op: layers.TransposeConvolution, y: Value, x: Value, weights: Value, bias: Value
 ) -> Value | None:
-    if x.rank != 4 or op.dilation != (1, 1) or not (x.dtype.is_float or op.output):
+    if x.rank != 4 or not (x.dtype.is_float or op.output):
         return None
-    if op.groups > 1:
-        return (
-            _group_by_group(replace(op, groups=1), op.groups, x, weights, bias)
-            if op.output
-            else None
-        )
+    if op.groups > 1 or op.dilation != (1, 1):  # lowering has a quicker form, for floats only
+        return _as_convolution(op, y, x, weights, bias) if op.output else None
     axes = list(zip(x.shape[1:3], weights.shape[1:3], op.stride, op.crop))
     # SAME gives `size * stride` positions, and cuts the smaller half of the excess from the start.
     same = all(crop == (max(k - s, 0) // 2, k - s - max(k - s, 0) // 2) for _, k, s, crop in axes)
@@ -107,13 +100,34 @@ def transpose_convolution(
     )
 
 
+def _as_convolution(
+    op: layers.TransposeConvolution, y: Value, x: Value, weights: Value, bias: Value
+) -> Value:
+    """Of the input with zeros between its positions, by the reversed kernel."""
+    padding, starts, stored = [], [], tosa.annotate(weights, None)
+    for axis, stride, dilation, (before, after) in zip((1, 2), op.stride, op.dilation, op.crop):
+        x, stored = along(x, axis, partial(_spread, stride)), tosa.Reverse(axis)(stored)
+        reach = (weights.shape[axis] - 1) * dilation
+        padding.append((max(reach - before, 0), max(reach - after - stride + 1, 0)))
+        starts.append(max(before - reach, 0))
+    window = tosa.Window((1, 1), op.dilation, tuple(padding))
+    layer = layers.Convolution(window, op.groups, activation=op.activation, output=op.output)
+    whole = layer(x, tosa.annotate(stored, weights.quantization), bias)
+    return whole if whole.shape == y.shape else tosa.Slice((0, *starts, 0), y.shape)(whole)
+
+
+def _spread(stride: int, rows: Value) -> Value:
+    before, size, after = rows.shape
+    if stride > 1:
+        rows = tosa.pad(rows, [(0, 0), (0, 0), (0, (stride - 1) * after)])
+    return tosa.reshape(rows, (before, size * stride, after))
+
+
 @writes(layers.FullyConnected)
 def fully_connected(
     op: layers.FullyConnected, y: Value, x: Value, weights: Value, bias: Value
 ) -> Value | None:
-    if not (x.dtype.is_float or op.output):
-        return None
-    if not x.type.size:
+    if not (x.dtype.is_float or op.output) or not x.type.size:
         return None
     if x.rank != 2:
         return tosa.reshape(op(tosa.reshape(x, (-1, x.shape[-1])), weights, bias), y.shape)
@@ -200,7 +214,7 @@ def _integer_product(
         term = raw_cast(product(a, b), y.dtype)
         weight = np.asarray(2 ** (a_shift + b_shift), np.uint64).astype(y.dtype.numpy)
         terms.append(term if weight == 1 else tosa.mul(term, weight))
-    return functools.reduce(tosa.add, terms)
+    return reduce(tosa.add, terms)
 
 
 def _centred_bits(x: Value, zero_point: int) -> int:

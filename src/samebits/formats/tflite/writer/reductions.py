@@ -11,6 +11,8 @@ from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, built
 from samebits.formats.tflite.writer.primitives import widest
 from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
 from samebits.ir import DType, TensorType, Value, constant
+from samebits.layers.row_functions import L2Normalization, LogSoftmax
+from samebits.layers.sums import Sum
 
 _REDUCTIONS = {"SUM": "SUM", "PRODUCT": "REDUCE_PROD"}
 
@@ -22,12 +24,17 @@ def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
         return constant(np.full(y.shape, op.identity(y.dtype)), y.dtype)
     if x.rank > PORTABLE_RANK:
         return along(x, op.axis, replace(op, axis=1))
+    code, axis = _REDUCTIONS.get(op.kind, op.name), int32([op.axis])
+    if op.kind in ("MAX", "MIN") and isinstance(x.op, tosa.Annotate) and x.dtype is DType.INT8:
+        (stored,) = x.operands  # the int8 kernel needs a scale, which it leaves as it is
+        if stored.quantization and stored.quantization.axis is None:
+            picked = builtin(code, stored.type.with_shape(y.shape), stored, axis, keepDims=True)
+            return tosa.annotate(picked, None)
     if x.dtype is not widest(x.dtype):
         return tosa.cast(op(tosa.cast(x, widest(x.dtype))), y.dtype)
     if op.ignore_nan and x.dtype.is_float:
         x = tosa.select(tosa.equal(x, x), x, replace(op, ignore_nan=False).identity(x.dtype))
-    code = _REDUCTIONS.get(op.kind, op.name)
-    return builtin(code, y.type, x, int32([op.axis]), keepDims=True)
+    return builtin(code, y.type, x, axis, keepDims=True)
 
 
 @writes(layers.Mean)
@@ -42,6 +49,20 @@ def mean(op: layers.Mean, y: Value, x: Value) -> Value | None:
     before, _, after = around(y, first).shape
     rows = tosa.reshape(tosa.transpose(x, order), (before, -1, after))
     return tosa.reshape(replace(op, axes=(1,))(rows), y.shape)
+
+
+@writes(Sum)
+def quantized_sum(op: Sum, y: Value, x: Value) -> Value | None:
+    if not x.type.size or x.rank > PORTABLE_RANK:
+        return None
+    return builtin("SUM", y.type, x, int32(op.axes), keepDims=True)
+
+
+@writes(L2Normalization, LogSoftmax)
+def row_function(op: layers.Layer, y: Value, x: Value) -> Value:
+    code = "LOG_SOFTMAX" if isinstance(op, LogSoftmax) else "L2_NORMALIZATION"
+    rows, restore = on_last_axis(x, x.rank - 1)
+    return restore(builtin(code, y.type.with_shape(rows.shape), rows))
 
 
 @writes(layers.Softmax)

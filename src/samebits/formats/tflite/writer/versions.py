@@ -5,7 +5,7 @@ from __future__ import annotations
 from samebits.formats.tflite.writer.builtin import Builtin
 from samebits.ir import Node, Value
 
-# A feature is the type of the data operand, or one of the words that `_features` gives.
+# A feature is the type of the data operand, or one of the words that `features` gives.
 _NARROW = {"int8": 2, "int16": 3}
 _VERSIONS: dict[str, dict[str, int]] = {
     "ABS": {"int8": 2, "uint8": 2, "int16": 3},
@@ -36,8 +36,10 @@ _VERSIONS: dict[str, dict[str, int]] = {
     },
     "GATHER": {"int8": 2, "bool": 3, "int16": 4, "batched": 5},
     "GELU": {"int8": 2, "uint8": 2},
+    "L2_NORMALIZATION": {"int8": 2},
     "LEAKY_RELU": {"int16": 2},
     "LOGISTIC": _NARROW,
+    "LOG_SOFTMAX": {"int8": 2},
     "MAXIMUM": {"int8": 2, "int16": 4},
     "MAX_POOL_2D": _NARROW,
     "MEAN": _NARROW,
@@ -46,6 +48,8 @@ _VERSIONS: dict[str, dict[str, int]] = {
     "PAD": _NARROW | {"bool": 5},
     "PADV2": _NARROW | {"bool": 5},
     "QUANTIZE": {"any int16": 2},
+    "REDUCE_MAX": _NARROW,
+    "REDUCE_MIN": _NARROW,
     "RELU": _NARROW | {"uint8": 2},
     "RELU6": _NARROW,
     "RESIZE_BILINEAR": {"int8": 2, "half pixel": 3, "int16": 4},
@@ -58,6 +62,7 @@ _VERSIONS: dict[str, dict[str, int]] = {
     "SQUARED_DIFFERENCE": {"int8": 2},
     "STRIDED_SLICE": {"int8": 2, "bool": 3},
     "SUB": {"int8": 2, "int64": 4, "int16": 5},
+    "SUM": {"int8": 2, "int16": 2},
     "TANH": _NARROW,
     "TRANSPOSE": {"int8": 2, "bool": 3, "five axes": 4, "int16": 5},
     "TRANSPOSE_CONV": {"always": 3, "activated": 4},  # it is always given a bias
