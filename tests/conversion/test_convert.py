@@ -1,16 +1,21 @@
 """The command and the function: the interface of the result, options and errors."""
 
+import io
+import zipfile
+
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from samebits import InputError, Session, UnsupportedError, convert
+from samebits import InputError, InvalidModelError, Session, UnsupportedError, convert
 from samebits.formats.tflite.schema import operator_name, schema, unpack
 from tests.conversion.models import conv, float_network, quantised
 from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import edited, op, tensor, tflite_model
 
 
 @pytest.fixture
@@ -149,6 +154,48 @@ def test_a_tflite_models_signature_keys_survive(out):
     convert(source := corpus.model("mnist_lstm_float"), out)
     before, after = (Interpreter(str(path)).get_signature_list() for path in (source, out))
     assert before == after
+
+
+def test_a_tflite_models_description_and_labels_survive(out):
+    def describe(model):
+        for name, content in [("TFLITE_METADATA", b"a cat or a dog"), ("plan", b"offsets")]:
+            model.metadata = [*(model.metadata or ()), schema.MetadataT(name, len(model.buffers))]
+            model.buffers.append(schema.BufferT(np.frombuffer(content, np.uint8)))
+
+    x, y = tensor("float32", [2]), tensor("float32", [2])
+    source = io.BytesIO(edited(tflite_model(op("NEG", [x], y)), describe))
+    with zipfile.ZipFile(source, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("labels.txt", "cat\ndog\n")
+    (notice,) = convert(source.getvalue(), out).notices
+    assert "'plan'" in notice
+    file = unpack(out.read_bytes(), "the file")
+    assert [bytes(file.buffers[entry.buffer].data) for entry in file.metadata] == [
+        b"a cat or a dog"
+    ]
+    with zipfile.ZipFile(out) as archive:
+        assert archive.read("labels.txt") == b"cat\ndog\n"
+    with pytest.raises(InvalidModelError, match="appended"):
+        convert(source.getvalue().replace(b"PK\x03\x04", b"oops"), out)
+
+
+def test_an_opset_newer_than_onnx_runtime_is_verified(out):
+    model = onnx_model("(float[4] x) => (y) { y = Relu(x) }", onnx.defs.onnx_opset_version())
+    assert convert(model, out).verification.comparisons
+
+
+def test_a_model_that_needs_positive_inputs_is_verified_on_them(out):
+    model = onnx_model(
+        "(float[1, 40] x) => (y) { l = Log(x) m = MatMul(l, w) y = Relu(m) }",
+        w=np.random.default_rng(0).standard_normal((40, 5), np.float32),
+    )
+    report = convert(model, out)
+    assert report.verification.comparisons and not report.verification.met_nan
+
+
+def test_agreeing_on_nan_is_pointed_out(out):
+    model = onnx_model("(float[9] x) => (y) { e = Exp(x) n = Neg(e) y = Sqrt(n) }")
+    (notice,) = convert(model, out).notices
+    assert "NaN" in notice
 
 
 def test_for_micro_refuses_by_source_node(out):

@@ -8,6 +8,7 @@ from samebits.formats.tflite.schema import unpack
 from samebits.runners import RUNNERS, Job, execute
 from tests.conversion.models import BIAS, IMAGE, SCALES, WEIGHTS, conv, quantised, random
 from tests.support.checks import assert_same_bits
+from tests.support.onnx_models import onnx_model
 
 POOL = "r = AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [{0}, {0}, {0}, {0}]>(a)"
 MATRIX = random("int8", 6, 5), 0.002, 0, 0
@@ -56,6 +57,47 @@ CASES = {
         "TRANSPOSE_CONV",
         None,
     ),
+    "transposed_depthwise": (
+        quantised(
+            "r = ConvTranspose<group = 4, strides = [2, 3], pads = [3, 0, 1, 1]>(a, w)",
+            IMAGE,
+            w=(WEIGHTS[0][:, :1], 0.003, 0, 0),
+        ),
+        "DEPTHWISE_CONV_2D",
+        None,
+    ),
+    "transposed_dilated": (
+        quantised(
+            "r = ConvTranspose<dilations=[2, 1], strides=[1, 2], output_padding=[0, 1]>(a, w)",
+            IMAGE,
+            w=(WEIGHTS[0], SCALES, 0, 1),
+        ),
+        "CONV_2D",
+        None,
+    ),
+    "batch_norm": (
+        quantised(
+            """p = MaxPool<kernel_shape = [2, 2]>(a) q = QuantizeLinear(p, a_s, a_z)
+            d = DequantizeLinear(q, a_s, a_z) n = BatchNormalization(d, g, h, h, v) r = Relu(n)""",
+            IMAGE,
+            g=np.float32([1.3, -0.4, 0, 1e-12]),
+            h=np.float32([0.5, -1, 2, 3]),
+            v=np.float32([0.5, 1, 2, 3]),
+        ),
+        "DEPTHWISE_CONV_2D",
+        None,
+    ),
+    "channel_offset": (
+        quantised("r = Add(k, a)", IMAGE, k=np.float32([0.5, -1, 2, 3, 0, 1e6])),
+        "DEPTHWISE_CONV_2D",
+        None,
+    ),
+    "reduce_max": (
+        quantised("r = ReduceMax<keepdims = 0>(a, k)", IMAGE, k=np.int64([2, 3])),
+        "REDUCE_MAX",
+        None,
+    ),
+    "reduce_min": (quantised("r = ReduceMin(a, k)", IMAGE, k=np.int64([1])), "REDUCE_MIN", None),
     "matmul": (quantised("r = MatMul(a, w)", IMAGE, w=MATRIX), "FULLY_CONNECTED", None),
     "attention": (
         quantised("t = Transpose<perm = [0, 1, 3, 2]>(b) r = MatMul(a, t)", IMAGE, (0.1, 0)),
@@ -145,6 +187,25 @@ def test_the_file_holds_the_sources_own_numbers(tmp_path):
 )
 def test_what_has_no_integer_form_stays_in_float_and_is_listed(model, tmp_path):
     assert "r" in convert(model, tmp_path / "model.tflite").float_parts
+
+
+def test_a_conversion_without_a_kernel_takes_few_operators(tmp_path):
+    model = quantised("r = Abs(a)", IMAGE, dtype="uint16")
+    assert sum(convert(model, tmp_path / "model.tflite").operators.values()) < 30
+
+
+def test_integer_products_may_share_their_constants(tmp_path):
+    """Without its exact mode, ONNX Runtime clips these sums on AVX2."""
+    layer = "{} = QLinearConv({}, s, z, w, w_s, w_z, s, z)"
+    model = onnx_model(
+        f"(uint8[1, 4, 7, 6] x) => (y) {{ {layer.format('c', 'x')} {layer.format('y', 'c')} }}",
+        s=np.float32(0.03),
+        z=np.uint8(128),
+        w=WEIGHTS[0],
+        w_s=np.float32(0.001),
+        w_z=np.int8(0),
+    )
+    assert convert(model, tmp_path / "model.tflite").operators["CONV_2D"] == 2
 
 
 @pytest.mark.parametrize("group", [1, 128])

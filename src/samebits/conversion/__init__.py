@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -72,10 +73,17 @@ def convert(
     samples = Samples(source.model, inputs, shapes or {}, constants or {})
     with recording() as approximations:
         log.info("reading the model")
-        graph = source.model.read(samples.shapes, samples.constants)
-        arrays = samples.arrays(graph)
-        graph, interface = change_interface(graph, io_layout is not None, io_type is not None)
-        exported = export(Request(source, graph, interface, arrays, target))
+        original = source.model.read(samples.shapes, samples.constants)
+        graph, interface = change_interface(original, io_layout is not None, io_type is not None)
+        request = Request(source, graph, interface, samples.arrays(original), target)
+        exported = export(request)
+        if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
+            exported = export(replace(request, samples=samples.arrays(original, positive=True)))
+    notices = [*samples.notices, *graph.notices, *exported.notices]
+    if exported.verification.met_nan:
+        notices.append(
+            "the source gives NaN, which hides errors. Verify on real data with --input."
+        )
     report = Report(
         path,
         written=exported.verification.passed or keep_failed,
@@ -85,7 +93,7 @@ def convert(
         operators=exported.operators,
         approximations=tuple(approximations),
         float_parts=exported.float_parts,
-        notices=(*samples.notices, *graph.notices, *exported.notices),
+        notices=tuple(notices),
         verification=exported.verification,
     )
     if report.written:

@@ -28,6 +28,7 @@ class Comparison:
     allowed: float
     unit: Literal["steps", "absolute"]
     mismatch: str | None = None  # of the shapes or the types
+    has_nan: bool = False  # in the source, where it hides what went before
 
     @property
     def agrees(self) -> bool:
@@ -61,7 +62,8 @@ class Comparison:
             )
         finite = b[abs(b) < limit]
         reach = float(finite.max(initial=0) - finite.min(initial=0))
-        return Comparison(tensor, runner, error, factor * reach + _FLOAT_FLOOR, unit)
+        allowed = factor * reach + _FLOAT_FLOOR
+        return Comparison(tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any()))
 
     def __str__(self) -> str:
         if self.mismatch:
@@ -87,6 +89,12 @@ class Verification:
     def failure(self) -> str | None:
         """What went wrong first."""
         return next((str(c) for c in self.comparisons if not c.agrees), self.problem)
+
+    @property
+    def met_nan(self) -> bool:
+        """Whether the source has NaN where the two first disagree, or anywhere if they do not."""
+        first = [c for c in self.comparisons if not c.agrees][:1]
+        return any(c.has_nan for c in first or self.comparisons)
 
     @property
     def passed(self) -> bool:

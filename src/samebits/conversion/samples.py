@@ -17,6 +17,8 @@ from samebits.ir import Array, Graph, TensorInfo
 
 
 class Samples:
+    """`shapes` and `constants` are checked against the model, and complete."""
+
     def __init__(
         self,
         model: Model,
@@ -53,12 +55,17 @@ class Samples:
             checked_shape(self._model, declared[name], arrays[name].shape)
         return arrays
 
-    def arrays(self, graph: Graph) -> list[dict[str, Array]]:
-        """Every input in the model's order, for each run. There are two, so that state counts."""
+    def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:
+        """Every input in the model's order, for each run. There are two, so that state counts.
+
+        `positive` leaves out the signs of random floats.
+        """
         if self._given is not None:
             runs = [self._given] * (2 if graph.states else 1)
         else:
             runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _spanning(graph)]
+            for run in runs if positive else ():
+                run |= {name: np.asarray(abs(x)) for name, x in run.items() if x.dtype.kind == "f"}
         return [
             {x.name: (run | self.constants)[x.name] for x in self._model.inputs} for run in runs
         ]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,8 +23,7 @@ from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import TfliteFile
 from samebits.ir import Array, DType, Label, Quantization, Value
-from samebits.ir.graph import nodes_between
-from samebits.passes.approximations import recorded
+from samebits.passes.approximations import Approximation, recorded
 from samebits.runners import RUNNERS, Failure, Job, Result, execute
 
 _TFLITE_HOMES = ("litert-ref", "micro", "litert")
@@ -115,7 +115,9 @@ def _worst(*groups: Iterable[Comparison]) -> tuple[Comparison, ...]:
     by_tensor: dict[str, list[Comparison]] = {}
     for comparison in itertools.chain(*groups):
         by_tensor.setdefault(comparison.tensor, []).append(comparison)
-    return tuple(max(each, key=lambda c: (not c.agrees, c.error)) for each in by_tensor.values())
+    return tuple(
+        max(each, key=lambda c: (not c.agrees, c.has_nan, c.error)) for each in by_tensor.values()
+    )
 
 
 class _Verifier:
@@ -178,15 +180,31 @@ class _Verifier:
             if y.label and y.label.name in self.dtypes
         }
 
-    def _allowed_steps(self, cut: _Cut, others: Iterable[_Cut]) -> int:
+    def _allowed_steps(self, cuts: Mapping[str, _Cut]) -> dict[str, int]:
         """One for rounding, or what was reported for the layers since the cuts before."""
-        nodes = nodes_between((other.value for other in others if other is not cut), [cut.value])
-        if cut.label.name not in self.quantized:  # but a scale may be computed, from floats
-            from_floats = any(x.dtype.is_float for node in nodes for x in node.inputs)
-            return int(from_floats and cut.dtype in (DType.INT8, DType.UINT8))
-        sources = {source for node in nodes for source in node.sources}
-        reported = (a.steps or 0 for a in recorded() if sources.intersection(a.sources))
-        return max(sum(reported), 1)
+        reported = defaultdict(set)
+        for approximation in recorded():
+            for source in approximation.sources:
+                reported[source].add(approximation)
+        fed = {cut.value for cut in cuts.values()}
+        behind: dict[Value, set[Approximation]] = {}
+        from_floats: set[Value] = set()
+        for node in self.file.graph.nodes:
+            earlier = [x for x in node.inputs if x in behind and x not in fed]
+            found = set[Approximation]().union(
+                *(behind[x] for x in earlier), *(reported[source] for source in node.sources)
+            )
+            behind |= dict.fromkeys(node.outputs, found)
+            if any(x.dtype.is_float for x in node.inputs) or not from_floats.isdisjoint(earlier):
+                from_floats.update(node.outputs)
+
+        def allowed(name: str, cut: _Cut) -> int:
+            if name in self.quantized:
+                return max(sum(each.steps or 0 for each in behind[cut.value]), 1)
+            # A tensor has no scale of its own where the model computes one, from floats.
+            return int(cut.value in from_floats and cut.dtype in (DType.INT8, DType.UINT8))
+
+        return {name: allowed(name, cut) for name, cut in cuts.items()}
 
     def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
         from samebits.formats.onnx.cutting import cut
@@ -195,10 +213,9 @@ class _Verifier:
         dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
         opened = cut(self.source.content, self.source.path, dtypes)
         cuts = {name: cuts[name] for name in opened.feeds}
-        steps = {name: self._allowed_steps(each, cuts.values()) for name, each in cuts.items()}
+        steps = self._allowed_steps(cuts)
 
-        job = Job(self.file.content, watch=[each.name for each in cuts.values()])
-        results = _run(runner, job, self.file_runs, "the converted model")
+        results = self._run_file(runner, [each.name for each in cuts.values()])
         traces = [
             {name: each.as_in_source(result.tensors[each.name]) for name, each in cuts.items()}
             for result in results
@@ -218,10 +235,14 @@ class _Verifier:
 
         comparisons = _worst(*map(compare, traces, results, expected))
         if cuts:  # the file as it is written must do what it did with its tensors exposed
-            plain = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
+            plain = self._run_file(runner)
             comparisons = _worst(comparisons, *map(partial(self._outputs, runner), plain, expected))
         how = "layer by layer" if cuts else "end to end"
         return Verification(f"{RUNNERS[runner].title} against ONNX Runtime, {how}", comparisons)
+
+    def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[Result]:
+        job = Job(self.file.content, watch=watch)
+        return _run(runner, job, self.file_runs, "the converted model")
 
     def _outputs(self, runner: str, found: Result, wanted: Result) -> list[Comparison]:
         outputs = self.request.interface.source_outputs(found.outputs)
@@ -235,8 +256,6 @@ class _Verifier:
 
         No outside runtime is at hand for other sources, so our reference back end stands in.
         """
-        for runner in runners:
-            _run(runner, Job(self.file.content), self.file_runs, "the converted model")
         homes = ["reference"]
         if self.source.model.format == "tflite":
             homes = [*runners[1:], *_TFLITE_HOMES]
@@ -248,7 +267,9 @@ class _Verifier:
                 problems.append(problem)
                 continue
             runner = home if home in _TFLITE_HOMES else "litert-ref"
-            found = _run(runner, Job(self.file.content), self.file_runs, "the converted model")
+            for other in (name for name in runners if name != runner):  # they must run it too
+                self._run_file(other)
+            found = self._run_file(runner)
             comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
             against = "the source there" if runner == home else RUNNERS[home].title
             return Verification(

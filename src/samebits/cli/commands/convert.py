@@ -45,7 +45,7 @@ def convert(
     from samebits import conversion
 
     source = Source(model, numerics)
-    check_not_an_input(output, [x.split("=")[-1] for x in inputs.input or ()])
+    check_not_an_input(output, inputs.files)
     arrays = inputs.arrays(source.model) if inputs.input else None
     if arrays is None:
         display.note("No --input was given, so this verifies on seeded random data.")

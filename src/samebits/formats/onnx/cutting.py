@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from samebits.formats.onnx.structure import all_nodes
 from samebits.formats.onnx.surgery import load
 
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
+_ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
 
 
 @dataclass(frozen=True)
@@ -45,5 +47,30 @@ def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.gen
     rewired = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(rewired.node)
-    products = any(node.op_type in _INTEGER_PRODUCTS for node in nodes)
-    return CutModel(model.SerializeToString(), feeds, products)
+    products = [node for node in graph.node if node.op_type in _INTEGER_PRODUCTS]
+    _unshare_constants(graph, products)
+    _lower_opset(model)
+    return CutModel(model.SerializeToString(), feeds, bool(products))
+
+
+def _unshare_constants(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """ONNX Runtime's exact mode rewrites each node's int8 constants, and fails on shared ones."""
+    signed = {x.name: x for x in graph.initializer if x.data_type == x.INT8}
+    seen = set()
+    for node in nodes:
+        for position, name in enumerate(node.input):
+            if name in signed and name in seen:
+                copy = graph.initializer.add()
+                copy.CopyFrom(signed[name])
+                copy.name = node.input[position] = f"samebits:copy:{len(graph.initializer)}"
+            seen.add(name)
+
+
+def _lower_opset(model: onnx.ModelProto) -> None:
+    """ONNX Runtime refuses an opset newer than itself, even if no operator here changed in it."""
+    standard = {node.op_type for node in all_nodes(model) if not node.domain}
+    for opset in model.opset_import:
+        if not opset.domain and opset.version > _ESTABLISHED_OPSET and not model.functions:
+            known = (name for name in standard if onnx.defs.has(name, opset.version))
+            changes = (onnx.defs.get_schema(name, opset.version).since_version for name in known)
+            opset.version = max([_ESTABLISHED_OPSET, *changes])
