@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from samebits import layers
+from samebits.errors import UnsupportedError
 from samebits.ir import DType, Quantization
 from samebits.tosa import Window
 from tests.layers.running import lowered, run_layer
@@ -51,12 +53,17 @@ def test_transposed_convolution_scatters():
     [
         ((2, 3), Window((1, 2), (2, 2), ((1, 0), (2, 2)))),
         ((2, 2), Window((3, 3), (1, 1), ((1, 2), (0, 2)))),
+        ((20, 9), Window((2, 3), (1, 1), ((11, 9), (8, 1)))),
         ((2, 1, 3), Window((1, 2, 2), (1, 1, 1), ((1, 1), (0, 0), (1, 0)))),
     ],
 )
-def test_pools_that_tosa_lacks(kernel, window):
+def test_pools_of_any_geometry(kernel, window):
     x = whole_numbers(np.random.default_rng(0), 2, *(6, 7, 5)[: len(kernel)], 3)
-    taps = np.array([met for _, met in window.taps(x, kernel, np.nan)])
+    padded = np.pad(x, [(0, 0), *window.padding, (0, 0)], constant_values=np.nan)
+    views = sliding_window_view(padded, window.spans(kernel), tuple(range(1, x.ndim - 1)))
+    steps = (1, *window.stride, 1, *window.dilation)
+    views = views[*(slice(None, None, step) for step in steps)]
+    taps = np.moveaxis(views.reshape(*views.shape[: x.ndim], -1), -1, 0)
     counts = np.maximum((~np.isnan(taps)).sum(0), 1).astype(np.float32)
     largest = np.fmax.reduce(taps, initial=-np.inf)
     np.testing.assert_array_equal(run_layer(layers.MaxPooling(kernel, window), x), largest)
@@ -75,3 +82,15 @@ def test_tosa_profile_resizes_with_one_operator_and_exact_positions(mode, flags,
     ideal = run_layer(layers.Resize(size, mode, *flags), x.astype(np.float32))
     found = run_layer(layer, x, quantizations=[q], numerics="tosa")
     assert abs(found - ideal).max() <= 0.501
+
+
+def test_a_pool_far_larger_than_its_image_costs_only_the_image():
+    x, kernel = whole_numbers(np.random.default_rng(0), 1, 3, 3, 1), (2**28, 3)
+    found = run_layer(layers.MaxPooling(kernel, Window().same((3, 3), kernel)), x)
+    assert found[0, :, 1, 0].tolist() == [x.max()] * 3
+
+
+def test_a_transposed_convolution_with_absurd_strides_is_refused():
+    x, weights = np.zeros((2, 1, 1, 1, 1), np.float32)
+    with pytest.raises(UnsupportedError, match="strides"):
+        run_layer(layers.TransposeConvolution((20000, 20000)), x, weights, x.ravel())

@@ -74,6 +74,10 @@ def test_integer_functions_of_two(function, oracle, dtype):
     np.testing.assert_array_equal(run_layer(layers.Binary(function), a, b), oracle(a, b))
 
 
+def test_a_mean_of_plain_bytes_does_not_wrap():
+    assert run_layer(layers.Mean((0,)), np.full(300, -99, np.int8)).tolist() == [-99]
+
+
 UNARY = ["abs", "neg", "exp", "sigmoid", "tanh", "hard_swish", "elu", "gelu", "erf", "square"]
 BINARY = ["add", "sub", "mul", "maximum", "minimum", "prelu", "squared_difference"]
 LAYERS = [

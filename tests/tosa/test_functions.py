@@ -1,13 +1,16 @@
 """The float functions against the host's float64 library."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 from samebits import tosa
+from samebits.backends.native import host_isas
 from samebits.ir import DType, Graph, TensorType, Value
 from tests.support.checks import run_everywhere
+from tests.tosa.graphs import graph_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-45, -1e-45, 3e38, np.inf, -np.inf, np.nan]
@@ -52,10 +55,15 @@ def test_a_function_is_accurate(name):
     assert_within(getattr(tosa, name).run(x)[0], oracle(x.astype(np.float64)), ulps, floor)
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sigmoid", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sigmoid", "tanh", "sin", "cos"])
 def test_a_function_is_accurate_in_float64(name):
     oracle, ulps = FUNCTIONS[name]
-    x = np.append(samples(40).astype(np.float64), [5e-324, 1e300, 709.7, -700])
+    x = np.append(samples(2000).astype(np.float64) / 0.9, [5e-324, 1e300, 709.7, -700])
+    if name in ("sin", "cos"):
+        x = np.append(x, np.arange(999) * np.pi / 2)
+        huge = abs(x) >= 2.0**46
+        assert np.isnan(getattr(tosa, name).run(x[huge])[0]).all()
+        x = x[~huge]
     assert_within(getattr(tosa, name).run(x)[0], oracle(x), ulps + 1)  # the oracle rounds too
 
 
@@ -78,3 +86,23 @@ def test_compiled_functions_give_the_same_bits(dtype):
     x, y = (Value(TensorType(dtype, array.shape)) for array in arrays)
     results = [*(getattr(tosa, name)(x) for name in FUNCTIONS), tosa.power(x, y)]
     run_everywhere(Graph.of([x, y], results), arrays)
+
+
+def test_compiled_float64_gives_the_same_bits():
+    x = samples(200).astype(np.float64) / 0.9
+    graph = graph_of(lambda x: [tosa.sin(x), tosa.cos(x), tosa.exp(x)], [x])
+    run_everywhere(graph, [x], host_isas()[-1:])
+
+
+@pytest.mark.parametrize("spread", [3, 600])
+def test_float64_fma_rounds_once(spread):
+    """Short factors make ties, and an addend near the product cancels."""
+    rng = np.random.default_rng(0)
+    fractions = 1 + rng.integers(-9, 9, (3, 3000)) * 2.0 ** -rng.integers(20, 54, (3, 3000))
+    a, b, c = np.ldexp(
+        fractions * rng.choice([-1, 1], (3, 3000)),
+        rng.integers(-spread, min(spread, 500), (3, 3000)),
+    )
+    for addend in (c, -a * b, a * b * 2.0**53):
+        exact = [Fraction(x) * Fraction(y) + Fraction(z) for x, y, z in zip(a, b, addend)]
+        assert tosa.fma.run(a, b, addend)[0].tolist() == list(map(float, exact))

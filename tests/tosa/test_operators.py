@@ -6,19 +6,14 @@ import numpy as np
 import pytest
 
 from samebits import tosa
-from samebits.ir import DType, Graph, TensorType, Value
+from samebits.errors import SamebitsError
+from samebits.ir import DType, constant
 from tests.support.checks import assert_floats_agree, assert_same_bits, run_everywhere
-
-rng = np.random.default_rng(0)
+from tests.tosa.graphs import graph_of, noise
 
 
 def run(function, *arrays):
-    inputs = [Value(TensorType(DType.of(array.dtype), array.shape)) for array in arrays]
-    return run_everywhere(Graph.of(inputs, function(*inputs)), arrays)
-
-
-def noise(dtype, *shape):
-    return rng.uniform(-100, 100, shape).astype(dtype)
+    return run_everywhere(graph_of(function, arrays), arrays)
 
 
 @pytest.mark.parametrize(("dtype", "total", "zero"), [("i1", "i4", 3), ("f4", "f4", 0)])
@@ -32,7 +27,7 @@ def test_transpose_conv_adds_copies_of_its_kernel(
     x, weights, bias = (
         noise(dtype, 2, 3, 4, 6),
         noise(dtype, 4, *kernel, 6 // groups),
-        noise(total, 4),
+        noise(total, 4, reach=99),
     )
     op = tosa.TransposeConv(stride, padding, zero, -zero, groups)
     (found,) = run(op.apply, x, weights, bias)
@@ -89,7 +84,50 @@ def test_top_k_is_stable_and_puts_nan_above_numbers(k):
 
 @pytest.mark.parametrize("shape", [(2, 4, 16), (3, 1, 1)])
 def test_fourier_transforms_agree_with_numpy(shape):
-    real, imaginary = noise("f4", *shape), noise("f4", *shape)
+    real, imaginary = noise("f4", 2, *shape)
     found = run(lambda a, b: [*tosa.Fft(True).apply(a, b), *tosa.real_fft(a)], real, imaginary)
     spectra = np.fft.ifft2(real + 1j * imaginary, norm="forward"), np.fft.rfft2(real)
     assert_floats_agree(found, [part for z in spectra for part in (z.real, z.imag)], 1e-6)
+
+
+def test_edge_cases_have_one_result_everywhere():
+    flags, image = np.array([[[0], [1], [1]]], bool), noise("i1", 1, 1, 1, 2)
+    weights, bias = constant(np.ones((1, 2, 2, 2), "i1")), constant(np.zeros(1, "i4"))
+
+    def results(flags, image, real, bright):
+        return {
+            "first true": tosa.ArgMax(1)(flags),
+            "sum of bools": tosa.Scatter("SUM")(flags, constant([[0, 1, 1]], DType.INT32), flags),
+            "bounds beyond the type": tosa.Clamp(-300, 300)(image),
+            "infinite lower bound": tosa.Clamp(np.inf, np.inf)(real),
+            "stride beyond the result": tosa.TransposeConv((2**29, 2**29))(image, weights, bias),
+            "sum that wraps": tosa.AvgPool((257, 257))(bright),
+        }.values()
+
+    bright = np.full((1, 257, 257, 1), 2**15 - 1, "i2")
+    found = run(results, flags, image, noise("f4", 1), bright)
+    expected = [[1], [False, True, True], image.ravel().tolist(), [np.inf], [image.sum()] * 4]
+    assert [y.ravel().tolist() for y in found[:-1]] == expected
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "message"),
+    [
+        (tosa.MaxPool((2, 2), tosa.Window(padding=((1, 1),) * 2)), [(1, 0, 2, 1)], "not be empty"),
+        (tosa.Conv(), [(1, 3, 3, 0), (2, 1, 1, 0), (2,)], "not be empty"),
+        (tosa.Conv(groups=-1), [(1, 3, 3, 1), (2, 1, 1, 1), (2,)], "-1 group"),
+        (
+            tosa.Conv(tosa.Window((2**30, 1), padding=((2**30, 2**30), (0, 0)))),
+            [(1, 1, 1, 1), (1, 1, 1, 1), (1,)],
+            "padding to",
+        ),
+        (
+            tosa.TransposeConv((2**30, 1), ((-(2**30), -(2**30)), (0, 0))),
+            [(1, 3, 1, 1), (1, 1, 1, 1), (1,)],
+            "beyond 31 bits",
+        ),
+    ],
+)
+def test_what_no_back_end_could_index_is_refused(op, shapes, message):
+    with pytest.raises(SamebitsError, match=message):
+        graph_of(op, [np.zeros(shape, "f4") for shape in shapes])

@@ -4,10 +4,11 @@ from samebits.layers.binary import Binary, binary
 from samebits.layers.layer import RELU, UNBOUNDED, Activated, Bounds, Layer
 from samebits.layers.linear import BatchMatMul, Convolution, FullyConnected, Linear, zero_bias
 from samebits.layers.lowering import lower
-from samebits.layers.pooling import AveragePooling, MaxPooling, Mean, Pooling
+from samebits.layers.pooling import AveragePooling, MaxPooling, Pooling
 from samebits.layers.quantize import Dequantize, Quantize, Requantize, requantize
 from samebits.layers.resize import Resize
 from samebits.layers.softmax import Softmax
+from samebits.layers.sums import Mean
 from samebits.layers.transposed import TransposeConvolution
 from samebits.layers.unary import Clip, Unary
 

@@ -5,24 +5,15 @@ Each returns None where its runtime has no such kernel, or would ignore the outp
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from samebits import tosa
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import quantization_of
-from samebits.layers.scaling import (
-    centred,
-    narrowed,
-    rebase,
-    reduced_to_16_bits,
-    scaled,
-)
-from samebits.numerics import gemmlowp
+from samebits.layers.scaling import centred, narrowed, rebase, reduced_to_16_bits, scaled
 from samebits.numerics.profiles import Profile
-from samebits.numerics.rounding import fixed_point, round_away
+from samebits.numerics.rounding import fixed_point
 
 
 def _ratio(x: Value, output: Quantization, factor: float = 1.0) -> float:
@@ -83,24 +74,18 @@ def rsqrt(profile: Profile, x: Value, output: Quantization) -> Value | None:
 
 def sigmoid(profile: Profile, x: Value, output: Quantization) -> Value | None:
     if _is_q15(x, output):
-        return fixed.sigmoid_16(_in_thirds_of_q12(x, (2.0**-12,)))
+        return fixed.interpolated_sigmoid(_in_thirds_of_q12(x, (2.0**-12,)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 256, -128):
         return None
-    value, power = _exp_of_negative_size(x, 1)
-    y = fixed.reciprocal(tosa.bitwise_or(power, -(1 << 31)))
-    y = tosa.select(tosa.greater(0, value), tosa.sub(gemmlowp.ONE, y), y)
-    return rebase(fixed.round_right(y, 23), DType.INT8, output_zp=-128)
+    return rebase(fixed.round_right(fixed.sigmoid(_in_q4(x), 4), 23), DType.INT8, output_zp=-128)
 
 
 def tanh(profile: Profile, x: Value, output: Quantization) -> Value | None:
     if _is_q15(x, output):
-        return fixed.tanh_16(_in_thirds_of_q12(x, (2.0**-12, 2.0**-11)))
+        return fixed.interpolated_tanh(_in_thirds_of_q12(x, (2.0**-12, 2.0**-11)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 128, 0):
         return None
-    value, power = _exp_of_negative_size(x, 2)
-    size = tosa.sub(fixed.twice_reciprocal(tosa.bitwise_or(power, -(1 << 31))), 1 << 29)
-    size = fixed.round_right(fixed.saturating_left(size, 2), 24)
-    return rebase(tosa.select(tosa.greater(0, value), tosa.negate(size), size), DType.INT8)
+    return rebase(fixed.shift_away(fixed.tanh(_in_q4(x), 4), 24), DType.INT8)
 
 
 def _is_q15(x: Value, output: Quantization) -> bool:
@@ -130,14 +115,9 @@ def _has_gemmlowp_form(
     return profile.activation == "micro" and output == usual and fits
 
 
-def _exp_of_negative_size(x: Value, times: int) -> tuple[Value, Value]:
-    """The constant `x` less its zero point, and `exp(-times * |x|)` in Q0.31 by way of Q4.27."""
+def _in_q4(x: Value) -> Value:
+    """`x` in Q4.27. The kernels saturate a little early, at the radius."""
     value = centred(x)
-    assert value.data is not None
-    fraction, left = math.frexp(quantization_of(x).scale * 2**27)
-    fits = abs(value.data) < (15 << 27) >> left
-    fine = gemmlowp.high_multiply(
-        value.data.astype(np.int64) * fits << left, round_away(fraction * 2**31)
-    )
-    power = np.where(fits, gemmlowp.exp_of_negative(-abs(fine), 3 + times), 0)
-    return value, constant(power, DType.INT32)
+    fine, radius = fixed.from_steps(value, quantization_of(x).scale, 4)
+    end = tosa.select(tosa.greater(value, 0), constant(fixed.ONE, DType.INT32), -fixed.ONE)
+    return tosa.select(tosa.greater(radius, tosa.absolute(value)), fine, end)

@@ -12,17 +12,25 @@ from samebits import tosa
 from samebits.ir import Array, DType, Value, constant
 
 
-def take(x: Value, axis: int, positions: Array) -> Value:
-    """`np.take` with positions that are known now."""
+def take(x: Value, axis: int, positions: Array | Value) -> Value:
+    """`np.take`. Computed positions are int32."""
     size, shape = x.shape[axis], (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     rows = tosa.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
-    times = positions.size // size
-    if np.array_equal(positions.ravel(), np.repeat(np.arange(size), times)):
-        slices = tosa.reshape(rows, (rows.shape[0] * size, 1, rows.shape[2]))
-        repeated = tosa.broadcast_to(slices, (slices.shape[0], times, slices.shape[2]))
-        return tosa.reshape(repeated, shape)
-    indices = constant(np.tile(positions.ravel(), (rows.shape[0], 1)), DType.INT32)
+    if not isinstance(positions, Value):
+        times = positions.size // max(size, 1)
+        if np.array_equal(positions.ravel(), np.repeat(np.arange(size), times)):
+            slices = tosa.reshape(rows, (rows.shape[0] * size, 1, rows.shape[2]))
+            repeated = tosa.broadcast_to(slices, (slices.shape[0], times, slices.shape[2]))
+            return tosa.reshape(repeated, shape)
+        positions = constant(positions, DType.INT32)
+    count = positions.type.size
+    indices = tosa.broadcast_to(tosa.reshape(positions, (1, count)), (rows.shape[0], count))
     return tosa.reshape(tosa.Gather()(rows, indices), shape)
+
+
+def look_up(table: Array, index: Value) -> Value:
+    """Entries of the flattened `table`, in the shape of the int32 `index`."""
+    return take(constant(table.ravel()), 0, index)
 
 
 def along(axis: int, rank: int, values: ArrayLike) -> Array:

@@ -14,10 +14,7 @@ from samebits.ir import Op, Shape, TensorType, Value
 from samebits.layers.arithmetic import KERNELS, TFLITE_KERNELS
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.quantize import through_float
-from samebits.layers.scaling import (
-    activate,
-    in_float32,
-)
+from samebits.layers.scaling import activate, in_float32
 from samebits.numerics.profiles import Profile
 
 

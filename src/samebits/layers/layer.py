@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from samebits.errors import require, support
-from samebits.ir import Op, Quantization, Shape, TensorType, Value
+from samebits.ir import Array, Op, Quantization, Shape, TensorType, Value
 from samebits.numerics.profiles import ONNX, Profile
 
 
@@ -79,3 +79,9 @@ class Activated(Layer):
 def quantization_of(x: Value) -> Quantization:
     assert x.quantization is not None
     return x.quantization
+
+
+def data_of(x: Value) -> Array:
+    """The contents of a value that was computed from constants alone."""
+    assert x.data is not None
+    return x.data

@@ -15,6 +15,7 @@ from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.scaling import activate, centred, scale_ratio, scaled
 from samebits.numerics.profiles import LITERT_REF, Profile, Scaling
 from samebits.tosa import Window
+from samebits.tosa.products import check_filters, depthwise
 
 
 def zero_bias(x: Value, channels: int) -> Value:
@@ -40,11 +41,9 @@ def convolve(x: Value, weights: Value, bias: Value, window: Window, groups: int 
     bias = tosa.annotate(bias, None)
     if x.dtype is DType.INT16:
         bias = tosa.cast(bias, DType.INT48)
-    if x.rank == 4 and 1 < groups == x.shape[3]:
-        filters = tosa.reshape(weights, (groups, -1, *weights.shape[1:3]))
-        depthwise = tosa.DepthwiseConv(window, _zero_point(x), weight_zp)
-        return depthwise(x, tosa.transpose(filters, (2, 3, 0, 1)), bias)
-    return tosa.Conv(window, _zero_point(x), weight_zp, groups)(x, weights, bias)
+    op = tosa.Conv(window, _zero_point(x), weight_zp, groups)
+    is_depthwise = x.rank == 4 and 1 < groups == x.shape[3]
+    return depthwise(op, x, weights, bias) if is_depthwise else op(x, weights, bias)
 
 
 @dataclass(frozen=True)
@@ -82,18 +81,6 @@ class Linear(Product):
             weights.quantization is None or weights.quantization.axis in (None, 0),
             "weight scales along an axis other than the output channels",
         )
-
-    def check_filters(
-        self, x: TensorType, weights: TensorType, bias: TensorType, groups: int
-    ) -> None:
-        require(x.rank == weights.rank >= 4, "the input and the weights must have equal rank")
-        require(
-            groups > 0
-            and weights.shape[-1] * groups == x.shape[-1]
-            and weights.shape[0] % groups == 0,
-            f"the weights do not fit {x.shape[-1]} channels in {groups} group(s)",
-        )
-        self.check_parameters(weights, bias)
 
     def rule(self, profile: Profile) -> Scaling:
         return profile.convolution
@@ -134,7 +121,8 @@ class Convolution(Linear):
     groups: int = 1
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
-        self.check_filters(x, weights, bias, self.groups)
+        check_filters(x, weights, len(self.window.stride), self.groups)
+        self.check_parameters(weights, bias)
         outputs, *kernel, _ = weights.shape
         sizes = self.window.output_sizes(x.shape[1:-1], kernel)
         return self.result((x.shape[0], *sizes, outputs), x, weights)
@@ -154,6 +142,7 @@ class FullyConnected(Linear):
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
         require(weights.rank == 2 and x.shape[-1:] == weights.shape[1:], "the inner sizes differ")
+        support(weights.shape[1], "an input without features")
         self.check_parameters(weights, bias)
         return self.result((*x.shape[:-1], weights.shape[0]), x, weights)
 

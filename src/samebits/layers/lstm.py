@@ -14,12 +14,12 @@ from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Quantization, TensorType, Value, constant
 from samebits.layers import fixed_point as fixed
-from samebits.layers.layer import Bounds, Layer, quantization_of
+from samebits.layers.arranging import look_up
+from samebits.layers.layer import Bounds, Layer, data_of, quantization_of
 from samebits.layers.linear import FullyConnected, convolve, zero_bias
 from samebits.layers.quantize import dequantize
 from samebits.layers.scaling import centred, narrowed, rebase, scale_ratio, scaled
 from samebits.layers.scanning import scan
-from samebits.numerics import gemmlowp
 from samebits.numerics.profiles import LITERT_REF, MICRO, Profile
 from samebits.tosa import Window
 
@@ -192,9 +192,9 @@ def _power(scale: float) -> int:
 @cache
 def _gemmlowp_table(integer_bits: int | None) -> Array:
     """The sigmoid, or the tanh of a number with `integer_bits`, for every int16."""
-    x = np.arange(-(2**15), 2**15)
-    y = gemmlowp.sigmoid_16(x) if integer_bits is None else gemmlowp.tanh_16(x, integer_bits)
-    return y.astype(np.int16).reshape(1, -1, 1)
+    x = constant(np.arange(-(2**15), 2**15), DType.INT32)
+    y = fixed.sigmoid(x, 3, 15) if integer_bits is None else fixed.tanh(x, integer_bits, 15)
+    return data_of(y).astype(np.int16)
 
 
 class _IntegerCell(_Cell):
@@ -204,12 +204,11 @@ class _IntegerCell(_Cell):
     def rules(self) -> Profile:
         """The profile, unless its runtime lacks this form. Then it is that of the other one."""
         assert self.hidden is not None
+        is_basic = self.layer.names == _BASIC
         if self.hidden.dtype is DType.INT16:
-            support(self.layer.names == _BASIC, "16-bit activations and more than the four gates")
+            support(is_basic, "16-bit activations and more than the four gates")
             other = MICRO
-        elif self.profile.kernels == "micro" and not (
-            self.layer.sequence and self.layer.names == _BASIC
-        ):
+        elif self.profile.kernels == "micro" and not (self.layer.sequence and is_basic):
             other = LITERT_REF
         else:
             return self.profile
@@ -263,15 +262,14 @@ class _IntegerCell(_Cell):
     def function(self, x: Value, power: int | None) -> Value:
         """The sigmoid of a Q3.12, or else the tanh of a number with the scale `2^power`."""
         if self.like_litert:
-            table = constant(_gemmlowp_table(None if power is None else 15 + power))
-            y = tosa.Gather()(table, tosa.reshape(tosa.add(x, 2**15), (1, -1)))
-            y = tosa.reshape(y, x.shape)
+            table = _gemmlowp_table(None if power is None else 15 + power)
+            y = look_up(table, tosa.add(x, 2**15))
         elif power is None:
-            y = fixed.sigmoid_16(tosa.mul(x, 3))
+            y = fixed.interpolated_sigmoid(tosa.mul(x, 3))
         elif power >= -12:
-            y = fixed.tanh_16(tosa.mul(x, 3 << power + 12))
+            y = fixed.interpolated_tanh(tosa.mul(x, 3 << power + 12))
         else:
-            y = fixed.tanh_16(fixed.round_right(tosa.mul(x, 3), -12 - power))
+            y = fixed.interpolated_tanh(fixed.round_right(tosa.mul(x, 3), -12 - power))
         return tosa.cast(y, DType.INT32)
 
     def gate(self, name: str, total: Value, cell: Value) -> Value:

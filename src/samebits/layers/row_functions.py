@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import DType, Quantization, TensorType, Value
 from samebits.layers import fixed_point as fixed
-from samebits.layers.layer import Layer, quantization_of
+from samebits.layers.layer import Layer, data_of, quantization_of
 from samebits.layers.quantize import through_float
 from samebits.layers.scaling import centred, in_float32, narrowed
 from samebits.layers.softmax import distances, fixed_point_distances, fixed_point_powers
@@ -81,7 +79,7 @@ class LogSoftmax(_RowFunction):
         powers = fixed.round_right(tosa.Table(fixed_point_powers(scale))(below), 12)
         fits, fine = fixed_point_distances(scale)
         far = -17 << 26  # beyond the output's range, and leaves room to subtract the logarithm
-        shifted = tosa.Table(np.where(fits, np.maximum(fine, far), far).astype(np.int32))(below)
+        shifted = tosa.Table(data_of(tosa.select(fits, tosa.maximum(fine, far), far)))(below)
         return fixed.shift_away(tosa.sub(shifted, _log(tosa.Reduce("SUM", x.rank - 1)(powers))), 22)
 
 

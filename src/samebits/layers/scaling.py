@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from samebits import tosa
 from samebits.errors import support
 from samebits.ir import Array, DType, Quantization, Value, constant
-from samebits.layers.layer import UNBOUNDED, Bounds, quantization_of
+from samebits.layers.layer import UNBOUNDED, Bounds, data_of, quantization_of
 from samebits.numerics.profiles import Profile, Scaling
 from samebits.numerics.rounding import MIN_SHIFT, fixed_point, round_away
 
@@ -119,11 +119,8 @@ def scaled_by(
     multiplier, shift = map(np.asarray, fixed)
     if rule == "double-up":
         x = rescale(x, (multiplier, np.minimum(shift, 31)), DType.INT32, input_zp)
-        multiplier, shift, input_zp = (
-            np.full_like(multiplier, 1 << 30),
-            np.maximum(shift - 1, 30),
-            0,
-        )
+        rest = np.full_like(multiplier, 1 << 30), np.maximum(shift - 1, 30)
+        return rescale(x, rest, output.dtype, output_zp=output.zero_point)
     double = rule == "double" and shift.max() > 31
     return rescale(x, (multiplier, shift), output.dtype, input_zp, output.zero_point, bool(double))
 
@@ -166,6 +163,5 @@ def tabulated(function: Callable[[Value], Value], x: Value) -> Value:
     """An elementwise `function` of `x`. For int8 it runs now, on every value, to fill a TABLE."""
     if x.dtype is not DType.INT8 or (x.quantization and x.quantization.axis is not None):
         return function(x)
-    table = function(constant(np.arange(-128, 128), DType.INT8, x.quantization)).data
-    assert table is not None
-    return tosa.Table(table)(x)
+    every_value = constant(np.arange(-128, 128), DType.INT8, x.quantization)
+    return tosa.Table(data_of(function(every_value)))(x)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits import tosa
-from samebits.errors import require, support
+from samebits.errors import support
 from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
 from samebits.layers import fixed_point as fixed
-from samebits.layers.layer import Layer, quantization_of
+from samebits.layers.layer import Layer, data_of, quantization_of
 from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import narrowed, rebase, rounded, scale_ratio, scaled
+from samebits.layers.scaling import in_float32, narrowed, rebase, rounded, scale_ratio, scaled
 from samebits.layers.unary import UNARY_FUNCTIONS
-from samebits.numerics import gemmlowp, tables
+from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
-from samebits.numerics.rounding import round_away
+from samebits.tosa.movement import check_axis
 
 _DISTANCES = np.arange(-255, 1)  # how far an 8-bit value can lie below the largest in its row
 
@@ -30,7 +30,7 @@ class Softmax(Layer):
     beta: float = 1.0
 
     def infer(self, x: TensorType) -> TensorType:
-        require(0 <= self.axis < x.rank, f"axis {self.axis} does not exist")
+        check_axis(self.axis, x)
         return self.result(x.shape, x)
 
     def permuted(self, perm: Shape) -> Op | None:
@@ -38,7 +38,7 @@ class Softmax(Layer):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:
-            return self._in_floats(x)
+            return in_float32(self._in_floats, x)
         if x.dtype is DType.INT8 and profile.softmax == "xnnpack":
             return self._float_table_as_in_litert(x)
         if x.dtype is self.stored.dtype is DType.INT8 and profile.softmax == "onnx":
@@ -52,24 +52,18 @@ class Softmax(Layer):
             own = Quantization.of(dtype, 2.0**-dtype.bits, dtype.min)
             y = self._fixed_point(x, dtype)
         # The kernels have one output scale. They check a signed output against it, to a thousandth.
-        near = (
-            replace(own, scales=self.stored.scales) == self.stored
-            and abs(self.stored.scale / own.scale - 1) <= 1e-3
-        )
-        if (
-            profile.legalize
-            and (near or self.output.dtype is DType.UINT8)
-            and y.dtype is self.stored.dtype
-        ):
+        stored = self.stored
+        near = stored.zero_point == own.zero_point and abs(stored.scale / own.scale - 1) <= 1e-3
+        ignored = near or self.output.dtype is DType.UINT8
+        if profile.legalize and ignored and y.dtype is stored.dtype:
             return y
         return Requantize(output=self.output).lower(profile, tosa.annotate(y, own))
 
     def _in_floats(self, x: Value) -> Value:
-        wide = tosa.cast(x, DType.FLOAT32) if x.dtype is DType.FLOAT16 else x
-        shifted = tosa.sub(wide, tosa.Reduce("MAX", self.axis)(wide))
+        shifted = tosa.sub(x, tosa.Reduce("MAX", self.axis)(x))
         powers = tosa.exp(shifted if self.beta == 1 else tosa.mul(shifted, self.beta))
         share = tosa.reciprocal(tosa.Reduce("SUM", self.axis)(powers))
-        return tosa.cast(tosa.mul(powers, share), x.dtype)
+        return tosa.mul(powers, share)
 
     def _fixed_point(self, x: Value, dtype: DType) -> Value:
         table = fixed_point_powers(float(np.float32(self.beta)) * quantization_of(x).scale)
@@ -141,19 +135,18 @@ def distances(x: Value, axis: int) -> Value:
     return rebase(_below_largest(x, axis), DType.INT8, output_zp=127)
 
 
-def fixed_point_distances(gain: float) -> tuple[Array, Array]:
+def fixed_point_distances(gain: float) -> tuple[Value, Value]:
     """For each of the `distances` in steps of `gain`: whether it fits Q5.26, and its value."""
-    ratio = min(gain * 2**26, gemmlowp.ONE)
-    support(ratio > 1, "a quantised softmax whose input scale times beta is below 2^-26")
-    fraction, left = np.frexp(ratio)
-    fits = (31 << 26) >> int(left) >= -_DISTANCES
-    return fits, gemmlowp.high_multiply(_DISTANCES * fits << left, round_away(fraction * 2**31))
+    support(gain > 2**-26, "a quantised softmax whose input scale times beta is below 2^-26")
+    fine, radius = fixed.from_steps(constant(_DISTANCES, DType.INT32), gain, 5)
+    return constant(radius >= -_DISTANCES), fine
 
 
+@lru_cache
 def fixed_point_powers(gain: float) -> Array:
     """The table from `distances` to their exponentials in Q0.31."""
     fits, fine = fixed_point_distances(gain)
-    return np.where(fits, gemmlowp.exp_of_negative(fine, 5), 0).astype(np.int32)
+    return data_of(tosa.select(fits, fixed.exp_of_negative(fine, 5), 0))
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Sums and products of many quantised values, as TFLite's kernels compute them."""
+"""Means, sums and products of many values. All but `Mean` are for quantised tensors alone."""
 
 from __future__ import annotations
 
@@ -6,14 +6,27 @@ import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
+
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, reduced_to_16_bits, scaled
+from samebits.layers.quantize import through_float
+from samebits.layers.scaling import (
+    centred,
+    in_float32,
+    raised,
+    reduced_to_16_bits,
+    rounded_raw,
+    scale_ratio,
+    scaled,
+    scaled_by,
+)
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
-from samebits.numerics.rounding import fixed_point
+from samebits.numerics.rounding import MAX_SHIFT, fixed_point
+from samebits.tosa.movement import check_axis
 
 _MAX_FACTORS = 256  # each becomes an operator
 
@@ -25,19 +38,61 @@ class _Reduction(Layer):
     axes: Shape
 
     def infer(self, x: TensorType) -> TensorType:
+        for axis in self.axes:
+            check_axis(axis, x)
         return self.result(tuple(1 if at in self.axes else n for at, n in enumerate(x.shape)), x)
 
 
 @dataclass(frozen=True)
-class Sum(_Reduction):
+class _Additive(_Reduction):
     def permuted(self, perm: Shape) -> Op | None:
         return replace(self, axes=tuple(sorted(perm[axis] for axis in self.axes)))
 
+
+def plain_mean(x: Value, axes: Shape) -> Value:
+    """Without quantisation. An integer mean is truncated."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype.is_float:
+        return in_float32(lambda x: tosa.divide(tosa.reduce("SUM", x, axes), count), x)
+    wide = tosa.cast(x, DType.INT32) if x.dtype.bits < 32 else x
+    return tosa.cast(tosa.intdiv(tosa.reduce("SUM", wide, axes), count), x.dtype)
+
+
+@dataclass(frozen=True)
+class Mean(_Additive):
+    def lower(self, profile: Profile, x: Value) -> Value:
+        if self.output is None:
+            return plain_mean(x, self.axes)
+        if profile.mean == "onnx":
+            return through_float(self, profile, x)
+        count = max(math.prod(x.shape[axis] for axis in self.axes), 1)
+        if profile.mean == "xnnpack" and x.dtype is self.stored.dtype is DType.INT8:
+            return self._in_floats_from_raw_sum(x, count)
+        # The division is folded into the multiplier, keeping as many of its bits as will fit.
+        multiplier, shift = map(int, fixed_point(quantization_of(x).scale / self.output.scale))
+        extra = min(count.bit_length() - 1, MAX_SHIFT - shift)
+        fixed = (multiplier << extra) // count, shift + extra
+        total = tosa.reduce("SUM", centred(x), self.axes)
+        return scaled_by(total, profile.rescale, fixed, self.stored)
+
+    def _in_floats_from_raw_sum(self, x: Value, count: int) -> Value:
+        assert self.output is not None
+        q, rise = quantization_of(x), raised(self.output)
+        ratio = scale_ratio("fp32", q.scale, 1, self.output.scale) * (1 / np.float32(count))
+        offset = (
+            np.float32(self.output.zero_point) - np.float32(count * (q.zero_point + rise)) * ratio
+        )
+        total = tosa.add(tosa.reduce("SUM", tosa.cast(x, DType.INT32), self.axes), count * rise)
+        steps = tosa.add(tosa.mul(tosa.cast(total, DType.FLOAT32), ratio), offset)
+        return rounded_raw(steps, self.output)
+
+
+@dataclass(frozen=True)
+class Sum(_Additive):
     def lower(self, profile: Profile, x: Value) -> Value:
         total = tosa.reduce("SUM", centred(x), self.axes)
-        return scaled(
-            total, profile.rescale, quantization_of(x).scale / self.stored.scale, self.stored
-        )
+        ratio = quantization_of(x).scale / self.stored.scale
+        return scaled(total, profile.rescale, ratio, self.stored)
 
 
 @dataclass(frozen=True)
@@ -88,9 +143,8 @@ class AddN(Layer):
         return self
 
     def lower(self, profile: Profile, *operands: Value) -> Value:
-        return _fine_sum(
-            profile, reduce(tosa.add, map(centred, operands)), operands[0], self.stored
-        )
+        total = reduce(tosa.add, map(centred, operands))
+        return _fine_sum(profile, total, operands[0], self.stored)
 
 
 @dataclass(frozen=True)

@@ -69,15 +69,12 @@ class Svdf(Activated):
         total = tosa.Reduce("SUM", 2)(tosa.reshape(products, (batch, -1, self.rank * memory)))
         y = tosa.add(tosa.reshape(total, (batch, -1)), tosa.annotate(bias, None))
         if self.output:
-            return [
-                _scaled(profile, y, state, times, self.stored),
-                tosa.reshape(history, state.shape),
-            ]
-        return [activate(y, self.activation, None, profile), tosa.reshape(history, state.shape)]
+            y = _scaled(profile, y, state, times, self.stored)
+        else:
+            y = activate(y, self.activation, None, profile)
+        return [y, tosa.reshape(history, state.shape)]
 
 
 def _scaled(profile: Profile, total: Value, a: Value, b: Value, output: Quantization) -> Value:
-    ratio = scale_ratio(
-        profile.rescale, quantization_of(a).scale, quantization_of(b).scale, output.scale
-    )
-    return scaled(total, profile.rescale, ratio, output)
+    scales = quantization_of(a).scale, quantization_of(b).scale, output.scale
+    return scaled(total, profile.rescale, scale_ratio(profile.rescale, *scales), output)

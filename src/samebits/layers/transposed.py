@@ -14,6 +14,9 @@ from samebits.layers.arranging import shuffled, take
 from samebits.layers.linear import Linear
 from samebits.numerics.profiles import Profile
 from samebits.tosa import Window
+from samebits.tosa.products import check_filters
+
+MAX_PHASES = 1 << 16  # each has its own copy of the output channels
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,13 @@ class TransposeConvolution(Linear):
             x.rank - 2 == len(self.stride) == len(self.dilation) == len(self.crop),
             "each spatial axis needs a stride, a dilation and a pair of paddings",
         )
-        self.check_filters(x, weights, bias, self.groups)
+        check_filters(x, weights, len(self.stride), self.groups)
+        self.check_parameters(weights, bias)
         require(min(self.stride + self.dilation) >= 1, "strides and dilations must be positive")
-        require(weights.size, "the kernel must not be empty")
+        support(
+            math.prod(self.stride) <= MAX_PHASES,
+            f"the strides {list(self.stride)} (the limit on their product is {MAX_PHASES})",
+        )
         sizes = self.sizes(x.shape[1:-1], weights.shape[1:-1])
         require(min(sizes) >= 1, "the padding leaves no output")
         return self.result((x.shape[0], *sizes, weights.shape[0]), x, weights)

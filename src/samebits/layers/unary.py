@@ -12,7 +12,7 @@ from samebits import tosa
 from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
 from samebits.layers import activations
 from samebits.layers.fixed_point import interpolate
-from samebits.layers.layer import Activated, Layer, quantization_of
+from samebits.layers.layer import Activated, Layer, data_of, quantization_of
 from samebits.layers.quantize import Requantize, dequantize, through_float
 from samebits.layers.scaling import (
     activate,
@@ -147,8 +147,7 @@ class Unary(Layer):
             if self.function == "log":
                 inside = [tables.log(each) for each in x.tolist()]
                 return np.where(x > 0, inside, np.float32(self.stored.scale) * -32768)
-            y = self._real(constant(x)).data
-            assert y is not None
+            y = data_of(self._real(constant(x)))
             return np.where(x > 0, y, limit) if self.function == "rsqrt" else y
 
         return tables.interpolated(function, (source.scale, source.zero_point), self.stored.scale)

@@ -1,5 +1,6 @@
 """The scalar language on NumPy arrays."""
 
+import math
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -11,6 +12,8 @@ from samebits.numerics.scalar import Expr, leaf, postorder
 
 _FLOAT32_TIE = 1 << 28  # the 29 bits that narrowing a float64 drops, at an exact half
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
+_SMALLEST_EXACT_PRODUCT = 2.0**-900  # the error of a larger float64 product cannot underflow
+_SPLITTER = 2.0**27 + 1
 
 
 def compute(function: Callable[..., Expr], *operands: ArrayLike) -> Array:
@@ -37,9 +40,12 @@ def evaluate(root: Expr) -> Array:
 
 def fma(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` with one rounding, which NumPy lacks. `c` decides the type."""
-    if c.dtype == np.float64:
-        return np.asarray(np.frompyfunc(_fma64, 3, 1)(a, b, c), np.float64)
-    product = np.atleast_1d(np.multiply(a, b, dtype=np.float64))  # exact: 48 bits fit in 53
+    by_type = _fma64 if c.dtype == np.float64 else _fma32
+    return by_type(np.atleast_1d(a), b, c).reshape(np.broadcast_shapes(a.shape, b.shape, c.shape))
+
+
+def _fma32(a: Array, b: Array, c: Array) -> Array:
+    product = np.multiply(a, b, dtype=np.float64)  # exact: 48 bits fit in 53
     total = product + c
     result: Array = total.astype(np.float32)
     # Rounding twice can only go wrong at a float32 tie. Subnormal ties lie on other bits.
@@ -48,22 +54,44 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     if doubtful.any():
         operands = (np.broadcast_to(x, total.shape)[doubtful] for x in (product, c))
         result[doubtful] = _add_to_odd(*operands)
-    return result.reshape(np.broadcast_shapes(a.shape, b.shape, c.shape))
+    return result
+
+
+def _fma64(a: Array, b: Array, c: Array) -> Array:
+    """From exact sums and products, unless one of those overflows or underflows."""
+    product, product_error = _product_and_error(a, b)
+    total, total_error = _sum_and_error(product, c)
+    result: Array = total + _add_to_odd(total_error, product_error)
+    doubtful = ~np.isfinite(result) | (abs(product) < _SMALLEST_EXACT_PRODUCT)
+    operands = (np.broadcast_to(x, result.shape)[doubtful].tolist() for x in (a, b, c))
+    result[doubtful] = list(map(_fma_of_fractions, *operands))
+    return result
+
+
+def _sum_and_error(a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def _product_and_error(a: Array, b: Array) -> tuple[Array, Array]:
+    """Halves of 26 bits multiply exactly in float64."""
+    a_high, b_high = (x * _SPLITTER - (x * _SPLITTER - x) for x in (a, b))
+    a_low, b_low, product = a - a_high, b - b_high, a * b
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
 def _add_to_odd(a: Array, b: Array) -> Array:
-    """The float64 sum with an inexact result moved to its odd neighbour, which narrows safely."""
-    total = a + b
-    b_part = total - a
-    error = (a - (total - b_part)) + (b - b_part)
+    """The float64 sum with an inexact result moved to its odd neighbour, to be rounded again."""
+    total, error = _sum_and_error(a, b)
     move = (error != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
     return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
-def _fma64(a: float, b: float, c: float) -> float:
-    if not (np.isfinite(a) and np.isfinite(b)) or a == 0 or b == 0:
+def _fma_of_fractions(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b)) or a == 0 or b == 0:
         return a * b + c
-    if not np.isfinite(c):
+    if not math.isfinite(c):
         return c
     exact = Fraction(a) * Fraction(b) + Fraction(c)
     try:

@@ -21,9 +21,7 @@ class _Format(NamedTuple):
     fraction_bits: int
     bias: int
     exp_domain: tuple[int, int]  # beyond it, exp is 0 or infinity
-    ln2: tuple[
-        float, float
-    ]  # the first part ends in zeros, so its product with an exponent is exact
+    ln2: tuple[float, float]  # the first part ends in zeros, so its multiples are exact
     exp_tail: list[float]  # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
     log_tail: list[float]  # (2 atanh(s) - 2 s) / s^3 in s^2, for |s| <= 0.172
 
@@ -56,9 +54,12 @@ _ERF_TAIL = [0.12837921, 0.63661623, 0.10281739, -0.01933354]
 _ERF_TAIL += [0.0002270338, 0.0012328629, -0.00037303072, 3.9433904e-05]
 # (f(x) - x) / x^3 in x^2: up to pi / 2 for sin, and up to 1 for atan.
 _SIN_TAIL = [-0.1666666, 0.008333069, -0.00019809778, 2.6061032e-06]
+_SIN_TAIL_64 = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)]
 ATAN_TAIL = [-0.33333153, 0.19993769, -0.14211024, 0.10665893]
 ATAN_TAIL += [-0.075519934, 0.043209426, -0.01636652, 0.0029203598]
 
+_PI_PARTS = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
+_MAX_ANGLE_64 = 2.0**46  # beyond it, a rounded quotient may miss the nearest half turn by too much
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 2^192 / (2 pi)
 # For each float32 exponent: the angle of one unit in the last place, in 2^-64 of a turn.
 _TURNS_PER_UNIT = np.array(
@@ -80,6 +81,10 @@ def _bits(x: Expr) -> Expr:
 
 def _times_sign_of(x: Expr, sign: Expr) -> Expr:
     return (_bits(x) ^ (_bits(sign) & _bits(sign).dtype.min)).bitcast(x.dtype)
+
+
+def _is_whole(x: Expr) -> Expr:
+    return x.floor().eq(x)
 
 
 def _odd_series(x: Expr, tail: list[float]) -> Expr:
@@ -207,20 +212,34 @@ def power(x: Expr, y: Expr) -> Expr:
     high = select(size.eq(0), -math.inf, select(size < math.inf, high, size))
     product = y * high
     result = _precise_exp(product, y.fma(low, y.fma(high, -product)))
-    whole = y.floor().eq(y)
-    odd = whole & ~(y * 0.5).floor().eq(y * 0.5)
+    whole = _is_whole(y)
+    odd = whole & ~_is_whole(y * 0.5)
     result = select(odd, _times_sign_of(result, x), result)
     result = select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
     return select(y.eq(0) | x.eq(1) | (size.eq(1) & abs(y).eq(math.inf)), 1, result)
 
 
 def _sine(x: Expr, quarter_turns: int) -> Expr:
-    """`sin(|x| + quarter_turns * pi / 2)`.
+    """`sin(|x| + quarter_turns * pi / 2)`."""
+    return (_sine32 if x.dtype is DType.FLOAT32 else _sine64)(x, quarter_turns)
 
-    The angle becomes a 64-bit fraction of a turn. Whole turns wrap away in the integer product, so
-    a huge `x` is as accurate as a small one.
+
+def _sine64(x: Expr, quarter_turns: int) -> Expr:
+    """Half turns are taken off in three parts. An angle too large for that gives NaN."""
+    rest = abs(x)
+    half_turns = rest.fma(1 / math.pi, quarter_turns / 2).rint()
+    for part in _PI_PARTS:
+        rest = (half_turns - quarter_turns / 2).fma(-part, rest)
+    result = clamp(_odd_series(rest, _SIN_TAIL_64), -1, 1)
+    return select(
+        abs(x) < _MAX_ANGLE_64, select(_is_whole(half_turns * 0.5), result, -result), math.nan
+    )
+
+
+def _sine32(x: Expr, quarter_turns: int) -> Expr:
+    """The angle becomes a 64-bit fraction of a turn. Whole turns wrap away in the integer product,
+    so a huge `x` is as accurate as a small one.
     """
-    support(x.dtype is DType.FLOAT32, f"sin and cos of {x.dtype}")
     units = (_bits(x) & 0x7FFFFF | 0x800000).cast(DType.UINT64)
     phase = units * lookup(_TURNS_PER_UNIT, _bits(x) >> 23 & 255) + (quarter_turns << 62)
     # The distance from the nearest half turn, in two parts that float32 holds exactly.
@@ -236,12 +255,15 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
 
 
 def sin(x: Expr) -> Expr:
-    far, near = _sine(x, 0), _odd_series(abs(x), _SIN_TAIL)
-    return _times_sign_of(select(abs(x) < 1, near, far), x)
+    y = _sine(x, 0)
+    if x.dtype is DType.FLOAT32:  # a fraction of a turn has too few places for a small angle
+        y = select(abs(x) < 1, _odd_series(abs(x), _SIN_TAIL), y)
+    return _times_sign_of(y, x)
 
 
 def cos(x: Expr) -> Expr:
-    return select(abs(x) < 2.0**-12, 1, _sine(x, 1))
+    rounds_to_one = abs(x) < 2.0 ** -(_FORMATS[x.dtype].fraction_bits // 2 + 1)
+    return select(rounds_to_one, 1, _sine(x, 1))
 
 
 def atan(x: Expr) -> Expr:

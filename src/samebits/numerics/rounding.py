@@ -5,16 +5,10 @@ from numpy.typing import ArrayLike
 
 from samebits.errors import support
 from samebits.ir import Array, DType
+from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, clamp, const, select
 
 MIN_SHIFT, MAX_SHIFT = 2, 62  # what TOSA's RESCALE accepts
-
-
-def round_away(real: ArrayLike) -> Array:
-    """Parameters rounded to int64 with ties away from zero, as C's `round` does."""
-    x = np.asarray(real, np.float64)
-    whole = np.trunc(x)
-    return np.asarray(whole + np.sign(x) * (abs(x - whole) >= 0.5), np.int64)
 
 
 def ties_away(x: Expr) -> Expr:
@@ -22,6 +16,11 @@ def ties_away(x: Expr) -> Expr:
     kind = x.dtype.numpy.type
     size = (abs(x) + np.nextafter(kind(0.5), kind(0))).floor()
     return select(x < 0, -size, select(x > 0, size, x))
+
+
+def round_away(real: ArrayLike) -> Array:
+    """`ties_away` for parameters, as int64."""
+    return compute(ties_away, np.asarray(real, np.float64)).astype(np.int64)
 
 
 def fixed_point(real: ArrayLike) -> tuple[Array, Array]:

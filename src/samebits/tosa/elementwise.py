@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import require
@@ -34,6 +34,10 @@ def align_ranks(*values: Value) -> list[Value]:
     """Add leading axes of size one, as NumPy's broadcasting does and TOSA's does not."""
     rank = max(value.rank for value in values)
     return [reshape(value, (1,) * (rank - value.rank) + value.shape) for value in values]
+
+
+def unsigned(dtype: DType) -> DType:
+    return DType(f"uint{dtype.bits}")
 
 
 def widened(x: Expr) -> Expr:
@@ -105,8 +109,7 @@ def _shift_count(count: Expr) -> Expr:
 
 
 def _logical_right_shift(x: Expr, count: Expr) -> Expr:
-    unsigned = DType(f"uint{x.dtype.bits}")
-    return x.cast(unsigned) >> _shift_count(count).cast(unsigned)
+    return x.cast(unsigned(x.dtype)) >> _shift_count(count).cast(unsigned(x.dtype))
 
 
 def _integer_divide(a: Expr, b: Expr) -> Expr:
@@ -159,7 +162,14 @@ atan = Function("atan", FLOATS, functions.atan)
 
 
 @dataclass(frozen=True)
-class Mul(Elementwise):
+class _Numeric(Elementwise):
+    def result_dtype(self, *dtypes: DType) -> DType:
+        require(DType.BOOL not in dtypes, "bool operands are not allowed")
+        return super().result_dtype(*dtypes)
+
+
+@dataclass(frozen=True)
+class Mul(_Numeric):
     """int8 and int16 operands give int32. An int32 product is rounded and shifted right."""
 
     NAME: ClassVar = "MUL"
@@ -167,7 +177,6 @@ class Mul(Elementwise):
 
     def result_dtype(self, *dtypes: DType) -> DType:
         dtype = super().result_dtype(*dtypes)
-        require(dtype in NUMBERS, "bool operands are not allowed")
         require(0 <= self.shift <= 63, "the shift must lie between 0 and 63")
         require(dtype is DType.INT32 or not self.shift, "only an int32 product may be shifted")
         return DType.INT32 if dtype in (DType.INT8, DType.INT16) else dtype
@@ -179,7 +188,7 @@ class Mul(Elementwise):
 
 
 @dataclass(frozen=True)
-class Maximum(Elementwise):
+class Maximum(_Numeric):
     NAME: ClassVar = "MAXIMUM"
     ignore_nan: bool = False
 
@@ -188,7 +197,7 @@ class Maximum(Elementwise):
 
 
 @dataclass(frozen=True)
-class Minimum(Elementwise):
+class Minimum(_Numeric):
     NAME: ClassVar = "MINIMUM"
     ignore_nan: bool = False
 
@@ -208,20 +217,19 @@ class ArithmeticRightShift(Elementwise):
 
 
 @dataclass(frozen=True)
-class Negate(Elementwise):
+class Negate(_Numeric):
     NAME: ClassVar = "NEGATE"
     input_zp: int = 0
     output_zp: int = 0
 
     def scalar(self, x: Expr) -> Expr:
-        require(x.dtype is not DType.BOOL, "bool operands are not allowed")
         if x.dtype not in (DType.INT8, DType.INT16):
             return -x
         return rounding.saturate(self.output_zp - (x.cast(DType.INT32) - self.input_zp), x.dtype)
 
 
 @dataclass(frozen=True)
-class Clamp(Elementwise):
+class Clamp(_Numeric):
     """With `ignore_nan`, NaN becomes `low`."""
 
     NAME: ClassVar = "CLAMP"
@@ -231,13 +239,22 @@ class Clamp(Elementwise):
 
     def result_dtype(self, *dtypes: DType) -> DType:
         require(self.low <= self.high, f"the bounds {self.low} and {self.high} are not in order")
-        return dtypes[0]
+        return super().result_dtype(*dtypes)
+
+    def bounds(self, dtype: DType) -> tuple[float, float]:
+        """Held to the range of an integer type."""
+        if dtype.is_float:
+            return self.low, self.high
+        low, high = (min(max(bound, dtype.min), dtype.max) for bound in (self.low, self.high))
+        return low, high
 
     def scalar(self, x: Expr) -> Expr:
+        low, high = self.bounds(x.dtype)
         if self.ignore_nan and x.dtype.is_float:
-            x = scalar.select(x.is_nan(), self.low, x)
-        low, high = (None if np.isinf(float(b)) else b for b in (self.low, self.high))
-        return scalar.clamp(x, low, high)
+            x = scalar.select(x.is_nan(), low, x)
+        return scalar.clamp(
+            x, None if self.low == -math.inf else low, None if self.high == math.inf else high
+        )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebits.errors import require
 from samebits.ir import Array, DType, Op, Shape, TensorType, Value, constant
+from samebits.numerics import functions
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr
 from samebits.tosa.movement import slice_axis
@@ -34,14 +35,6 @@ def butterfly(
     return second.fma(second_weight, first.fma(first_weight, even))
 
 
-def _quarter_sine(fraction: Array) -> Array:
-    """`sin(fraction * pi / 2)` from its Taylor series, because maths libraries differ."""
-    angle, series = fraction * (math.pi / 2), np.zeros_like(fraction)
-    for n in range(21, 0, -2):
-        series = 1 / math.factorial(n) - series * angle * angle
-    return np.asarray(series * angle)
-
-
 @dataclass(frozen=True)
 class Fft(Op):
     """Of `real[N, H, W]` and `imaginary[N, H, W]`. Neither direction is normalised."""
@@ -58,7 +51,9 @@ class Fft(Op):
     def twiddles(self, length: int) -> tuple[Array, Array]:
         """The real and imaginary parts of the roots of unity, as `[2, length]`."""
         quarters = np.arange(length) * 2 / length
-        cos, sin = _quarter_sine(1 - quarters), _quarter_sine(1 - abs(1 - quarters))
+        # Both as sines within a quarter turn, so that the zeros are exact.
+        angles = np.array([1 - quarters, 1 - abs(1 - quarters)]) * (math.pi / 2)
+        cos, sin = compute(functions.sin, angles)
         sin = sin if self.inverse else -sin
         return np.array([cos, -cos], np.float32), np.array([sin, -sin], np.float32)
 
@@ -82,5 +77,5 @@ class Fft(Op):
 
 def real_fft(x: Value) -> list[Value]:
     """RFFT2D: the real and imaginary parts of the first `W / 2 + 1` columns of the transform."""
-    parts = Fft().apply(x, constant(np.zeros(x.shape), x.dtype))
+    parts = Fft().apply(x, constant(np.zeros(x.shape, x.dtype.numpy)))
     return [slice_axis(part, 2, 0, x.shape[2] // 2 + 1) for part in parts]

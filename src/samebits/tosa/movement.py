@@ -74,7 +74,15 @@ class Reshape(Movement):
         return found.index(wanted) if wanted in found else None
 
     def input_label(self, node: Node, label: Label) -> Label | None:
-        return label if label.perm is None else None
+        """A transposed label survives only the adding and dropping of axes of size one."""
+        if label.perm is None:
+            return label
+        shape = node.inputs[0].shape
+        old, new = ([at for at, n in enumerate(sizes) if n != 1] for sizes in (shape, self.shape))
+        if [shape[at] for at in old] != [self.shape[at] for at in new]:
+            return None
+        ones = (at for at in range(len(shape)) if at not in old)
+        return Label(label.name, (*ones, *(old[new.index(at)] for at in label.perm if at in new)))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import ClassVar
 
 import numpy as np
@@ -24,19 +25,19 @@ class Pool(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4, "the input must have rank 4")
+        require(min(x.shape[1:3]) > 0, "the image must not be empty")
         require(x.dtype.is_float or 8 <= x.dtype.bits <= 16, f"{x.dtype} input is not allowed")
         require(self.window.dilation == (1, 1), "the window must not be dilated")
         sizes = self.window.exact_output_sizes(x.shape[1:3], self.kernel)
         require(
-            all(max(pair) < size for pair, size in zip(self.window.padding, self.kernel)),
-            "the padding must be smaller than the kernel",
+            self.window.pads_less_than(self.kernel), "the padding must be smaller than the kernel"
         )
         return TensorType(x.dtype, (x.shape[0], *sizes, x.shape[3]))
 
 
 @dataclass(frozen=True)
 class AvgPool(Pool):
-    """Padding is not counted."""
+    """Padding is not counted. An integer sum wraps in 32 bits."""
 
     NAME: ClassVar = "AVG_POOL2D"
     input_zp: int = 0
@@ -55,6 +56,7 @@ class AvgPool(Pool):
     def evaluate(self, x: Array) -> Array:
         taps = self.window.taps(centred(x, self.input_zp), self.kernel, 0)
         total = np.asarray(sum(met for _, met in taps))
+        total = total if x.dtype.kind == "f" else total.astype(np.int32)
         counts = self.window.counts(x.shape[1:3], self.kernel).astype(np.int32)
         return compute(lambda t, n: self.average(t, n, DType.of(x.dtype)), total, counts)
 
@@ -71,10 +73,5 @@ class MaxPool(Pool):
         return maximum(widened(best), widened(x), self.ignore_nan).cast(x.dtype)
 
     def evaluate(self, x: Array) -> Array:
-        taps = (
-            met for _, met in self.window.taps(x, self.kernel, self.identity(DType.of(x.dtype)))
-        )
-        best = next(taps)
-        for met in taps:
-            best = compute(self.combine, best, met)
-        return best
+        taps = self.window.taps(x, self.kernel, self.identity(DType.of(x.dtype)))
+        return reduce(partial(compute, self.combine), (met for _, met in taps))

@@ -13,8 +13,9 @@ from typing import ClassVar
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.ir import Array, DType, Op, Shape, TensorType, Value
 from samebits.numerics.evaluate import fma
+from samebits.tosa.movement import reshape, transpose
 from samebits.tosa.window import Window
 
 _CACHED_ELEMENTS = 1 << 15  # chains advance in blocks of this size, whose temporaries fit in cache
@@ -72,6 +73,18 @@ def finished(total: Array, bias: Array) -> Array:
     return np.asarray(total + bias.astype(total.dtype)).astype(bias.dtype)
 
 
+def check_filters(x: TensorType, weights: TensorType, axes: int, groups: int) -> None:
+    """For `x[N, *spatial, C]` and `weights[O, *kernel, C / groups]` over so many spatial `axes`."""
+    require(
+        x.rank == weights.rank == axes + 2, f"the input and the weights must have rank {axes + 2}"
+    )
+    require(min(weights.shape[1:]) > 0, "the kernel must not be empty")
+    require(
+        groups > 0 and weights.shape[-1] * groups == x.shape[-1] and weights.shape[0] % groups == 0,
+        f"the weights do not fit {x.shape[-1]} channels in {groups} group(s)",
+    )
+
+
 def biased_type(x: TensorType, weights: TensorType, bias: TensorType, shape: Shape) -> TensorType:
     dtype = product_dtype(x.dtype, weights.dtype)
     require(bias.dtype is dtype, f"the bias must be {dtype}")
@@ -96,11 +109,8 @@ class Conv(Op):
         return f"CONV{len(self.window.stride)}D"
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
-        rank = len(self.window.stride) + 2
-        require(x.rank == weights.rank == rank, f"the input and the weights must have rank {rank}")
-        outputs, *kernel, inputs = weights.shape
-        require(inputs * self.groups == x.shape[-1], "the weights must match the input's channels")
-        require(outputs % self.groups == 0, "the groups must divide the output channels")
+        check_filters(x, weights, len(self.window.stride), self.groups)
+        outputs, *kernel, _ = weights.shape
         sizes = self.window.exact_output_sizes(x.shape[1:-1], kernel)
         return biased_type(x, weights, bias, (x.shape[0], *sizes, outputs))
 
@@ -136,6 +146,12 @@ class DepthwiseConv(Op):
         filters = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
         grouped = Conv(self.window, self.input_zp, self.weight_zp, groups=x.shape[3])
         return grouped.evaluate(x, filters, bias)
+
+
+def depthwise(op: Conv, x: Value, weights: Value, bias: Value) -> Value:
+    """A convolution with a group for each channel, as DEPTHWISE_CONV2D."""
+    filters = transpose(reshape(weights, (op.groups, -1, *weights.shape[1:3])), (2, 3, 0, 1))
+    return DepthwiseConv(op.window, op.input_zp, op.weight_zp)(x, filters, bias)
 
 
 @dataclass(frozen=True)

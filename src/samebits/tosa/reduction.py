@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar
@@ -49,6 +50,8 @@ class Reduce(Op):
         return np.nan if self.ignore_nan else -np.inf if self.kind == "MAX" else np.inf
 
     def combine(self, a: Expr, b: Expr) -> Expr:
+        if a.dtype is DType.BOOL:  # SCATTER combines bools under the other names too
+            return a & b if self.kind in ("ALL", "PRODUCT", "MIN") else a | b
         match self.kind:
             case "SUM":
                 return a + b
@@ -56,9 +59,7 @@ class Reduce(Op):
                 return a * b
             case "MAX":
                 return maximum(a, b, self.ignore_nan)
-            case "MIN":
-                return minimum(a, b, self.ignore_nan)
-        return a & b if self.kind == "ALL" else a | b
+        return minimum(a, b, self.ignore_nan)
 
     def infer(self, x: TensorType) -> TensorType:
         check_axis(self.axis, x)
@@ -91,7 +92,7 @@ class ArgMax(Op):
     def replaces(self, best: Expr, x: Expr) -> Expr:
         """Whether `x`, which comes later, beats `best`."""
         if not x.dtype.is_float:
-            return x > best
+            return x & ~best if x.dtype is DType.BOOL else x > best
         wins, loses = (best, x) if self.ignore_nan else (x, best)
         return (x > best) | (wins.is_nan() & ~loses.is_nan())
 
@@ -119,6 +120,6 @@ def reduce(kind: Reduction, x: Value, axes: Iterable[int]) -> Value:
     first = reduced[0]
     after = [axis for axis in range(first, x.rank) if axis not in reduced]
     x = transpose(x, [*range(first), *reduced, *after])
-    count = int(np.prod(x.shape[first : first + len(reduced)]))
+    count = math.prod(x.shape[first : first + len(reduced)])
     merged = reshape(x, (*x.shape[:first], count, *x.shape[first + len(reduced) :]))
     return reshape(Reduce(kind, first)(merged), shape)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.errors import require
+from samebits.errors import require, support
 from samebits.ir import Array, Op, Shape, TensorType
-from samebits.tosa.products import Conv, biased_type, finished
+from samebits.ir.types import MAX_ELEMENTS
+from samebits.tosa.products import Conv, biased_type, check_filters, finished
 from samebits.tosa.window import Window
 
 
@@ -38,16 +39,15 @@ class TransposeConv(Op):
         return tuple((n - 1) * stride + k + sum(pair) for n, k, stride, pair in axes)
 
     def infer(self, x: TensorType, weights: TensorType, bias: TensorType) -> TensorType:
-        rank = len(self.stride) + 2
-        require(x.rank == weights.rank == rank, f"the input and the weights must have rank {rank}")
+        check_filters(x, weights, len(self.stride), self.groups)
         require(len(self.padding) == len(self.stride), "each spatial axis needs a pair of paddings")
         require(min(self.stride) >= 1, "strides must be positive")
-        require(x.size and weights.size, "the input and the weights must not be empty")
-        outputs, inputs = weights.shape[0], weights.shape[-1]
-        require(inputs * self.groups == x.shape[-1], "the weights must match the input's channels")
-        require(outputs % self.groups == 0, "the groups must divide the output channels")
+        require(min(x.shape[1:-1]) > 0, "the image must not be empty")
         sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
-        return biased_type(x, weights, bias, (x.shape[0], *sizes, outputs))
+        for size, stride, pair in zip(sizes, self.stride, self.padding):
+            reach = size + stride + sum(map(abs, pair))
+            support(reach <= MAX_ELEMENTS, "strides and paddings that reach beyond 31 bits")
+        return biased_type(x, weights, bias, (x.shape[0], *sizes, weights.shape[0]))
 
     def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
         """The outputs that are a whole number of strides apart are one ordinary convolution."""
@@ -57,7 +57,7 @@ class TransposeConv(Op):
         conv = Conv(
             Window(ones, ones, ((0, 0),) * len(ones)), self.input_zp, self.weight_zp, self.groups
         )
-        for firsts in itertools.product(*map(range, self.stride)):
+        for firsts in itertools.product(*map(range, map(min, self.stride, sizes))):
             outputs = result[:, *(slice(at, None, s) for at, s in zip(firsts, self.stride))]
             met, taps = x, weights
             for axis, (first, stride) in enumerate(zip(firsts, self.stride), start=1):
@@ -67,6 +67,6 @@ class TransposeConv(Op):
                 border = [(int(at == axis),) * 2 for at in range(x.ndim)]
                 met = np.pad(met, border, constant_values=self.input_zp)
                 met = met.take(read + 1, axis, mode="clip")
-            if outputs.size and taps.size:
+            if taps.size:
                 outputs[...] = conv.evaluate(met, taps, bias)
         return result

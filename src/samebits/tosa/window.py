@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samebits.errors import require
+from samebits.errors import require, support
 from samebits.ir import Array, Shape, Value
+from samebits.ir.types import MAX_ELEMENTS
 from samebits.tosa.movement import slice_axis
 
 
@@ -28,15 +31,26 @@ class Window:
         )
         require(min(self.stride + self.dilation) >= 1, "strides and dilations must be positive")
         require(min(map(min, self.padding)) >= 0, "padding must not be negative")
+        support(
+            max(self.stride + self.dilation) <= MAX_ELEMENTS, "a stride or dilation beyond 31 bits"
+        )
 
     def spans(self, kernel: Sequence[int]) -> Shape:
         return tuple((size - 1) * step + 1 for size, step in zip(kernel, self.dilation))
+
+    def pads_less_than(self, kernel: Sequence[int]) -> bool:
+        return all(max(pair) < size for pair, size in zip(self.padding, kernel))
 
     def _travel(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
         """For each axis, the steps that the kernel takes and the positions that it leaves over."""
         require(len(sizes) == len(kernel) == len(self.stride), "the spatial axes do not match")
         require(min(kernel) >= 1, "the kernel must not be empty")
-        room = [n + sum(p) - span for n, p, span in zip(sizes, self.padding, self.spans(kernel))]
+        padded = [size + sum(pair) for size, pair in zip(sizes, self.padding)]
+        support(
+            math.prod(padded) <= MAX_ELEMENTS,
+            f"padding to {padded} (the limit is {MAX_ELEMENTS} positions)",
+        )
+        room = [size - span for size, span in zip(padded, self.spans(kernel))]
         require(min(room) >= 0, "the kernel is larger than the padded input")
         return [divmod(distance, stride) for distance, stride in zip(room, self.stride)]
 
@@ -67,19 +81,47 @@ class Window:
             x = slice_axis(x, axis, 0, x.shape[axis] - unread)
         return replace(self, padding=tuple(padding)), x
 
+    def trimmed(self, sizes: Sequence[int], kernel: Sequence[int]) -> tuple[Window, Shape]:
+        """An undilated window and its kernel, without the taps that only ever meet padding."""
+        padding, taps = [], []
+        for axis, (steps, _) in enumerate(self._travel(sizes, kernel)):
+            before, after = self.padding[axis]
+            early = max(before - steps * self.stride[axis], 0)
+            late = max(kernel[axis] - before - sizes[axis], 0)
+            padding.append((before - early, after - late))
+            taps.append(kernel[axis] - early - late)
+        return replace(self, padding=tuple(padding)), tuple(taps)
+
+    def _overlaps(self, axis: int, size: int, count: int, taps: int) -> list[tuple[slice, slice]]:
+        """For each tap: at which of the `count` outputs it is inside the input, and where."""
+        stride, overlaps = self.stride[axis], []
+        for tap in range(taps):
+            start = tap * self.dilation[axis] - self.padding[axis][0]
+            positions = range(start, start + count * stride, stride)
+            outputs = slice(bisect_left(positions, 0), bisect_left(positions, size))
+            inside = positions[outputs] or range(0)
+            overlaps.append((outputs, slice(inside.start, inside.stop, stride)))
+        return overlaps
+
     def taps(self, x: Array, kernel: Sequence[int], fill: float) -> Iterator[tuple[Shape, Array]]:
         """Each kernel position in row-major order, with the input that it meets at each output."""
-        padded = np.pad(x, ((0, 0), *self.padding, (0, 0)), constant_values=fill)
         sizes = self.output_sizes(x.shape[1:-1], kernel)
-        for tap in itertools.product(*map(range, kernel)):
-            axes = zip(tap, self.dilation, sizes, self.stride)
-            slices = (slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, n, s in axes)
-            yield tap, padded[:, *slices]
+        overlaps = map(self._overlaps, itertools.count(), x.shape[1:-1], sizes, kernel)
+        for tap, pairs in zip(np.ndindex(*kernel), itertools.product(*overlaps)):
+            outputs, inputs = zip(*pairs)
+            met = np.full((len(x), *sizes, x.shape[-1]), fill, x.dtype)
+            met[:, *outputs] = x[:, *inputs]
+            yield tap, met
 
     def counts(self, sizes: Sequence[int], kernel: Sequence[int]) -> Array:
-        """How many taps fall inside the input, for each output position."""
-        ones = np.ones((1, *sizes, 1), np.int64)
-        return np.asarray(sum(inside for _, inside in self.taps(ones, kernel, 0)))
+        """How many taps fall inside the input, for each output position: `[1, *outputs, 1]`."""
+        counts = np.ones(1, np.int64)
+        for axis, count in enumerate(self.output_sizes(sizes, kernel)):
+            inside = np.zeros(count, np.int64)
+            for outputs, _ in self._overlaps(axis, sizes[axis], count, kernel[axis]):
+                inside[outputs] += 1
+            counts = np.multiply.outer(counts, inside)
+        return counts[..., None]
 
     def __str__(self) -> str:
         return f"(stride {self.stride}, dilation {self.dilation}, padding {self.padding})"

@@ -129,9 +129,8 @@ def _of_node(node: Node, operands: list[Bounds]) -> Bounds | None:
     if op.name in _MONOTONIC:
         return _at_corners(_MONOTONIC[op.name], *operands)
     if op.name in _SHIFTS:
-        if not last.within(0, x.dtype.bits - 1) or (
-            op is tosa.logical_right_shift and first.low < 0
-        ):
+        shifts_sign = op is tosa.logical_right_shift and first.low < 0
+        if shifts_sign or not last.within(0, x.dtype.bits - 1):
             return None
         low, high = _at_corners(_SHIFTS[op.name], *operands)
         return Bounds(low, high + getattr(op, "round", False))
@@ -191,15 +190,11 @@ def _of_product(node: Node, operands: list[Bounds]) -> Bounds:
         terms = weights.shape[1] if isinstance(op, tosa.MatMul) else weights.type.size // channels
         gain = terms * _at_corners(operator.sub, operands[1], [weight_zp]).magnitude
     else:
-        by_channel = (
-            weights.data.reshape(-1, channels).T
-            if isinstance(op, tosa.DepthwiseConv)
-            else weights.data
-        )
-        gain = int(abs(by_channel.reshape(channels, -1).astype(np.int64) - weight_zp).sum(1).max())
-    return _at_corners(
-        operator.add, [-reach * gain, reach * gain], operands[2] if operands[2:] else [0]
-    )
+        rows = weights.data.astype(np.int64) - weight_zp
+        rows = rows.reshape(-1, channels).T if isinstance(op, tosa.DepthwiseConv) else rows
+        gain = int(abs(rows.reshape(channels, -1)).sum(1).max())
+    bias = operands[2] if operands[2:] else Bounds(0, 0)
+    return Bounds(bias.low - reach * gain, bias.high + reach * gain)
 
 
 def zero_points(op: Op) -> tuple[int, int]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.tosa.legalize.steps import clip, counting, look_up, take
+from samebits.formats.tosa.legalize.steps import clip
 from samebits.ir import DType, Node, Value, constant
+from samebits.layers.arranging import along, look_up, take
 from samebits.numerics.functions import ATAN_TAIL
 from samebits.passes.approximations import approximated
 
@@ -125,7 +126,7 @@ def gather_dynamic_slice(node: Node) -> Value:
     for axis, (size, whole) in enumerate(zip(node.output.shape, x.shape)):
         if size < whole:
             start = clip(tosa.slice_axis(starts, 0, axis, axis + 1), 0, whole - size)
-            x = take(x, axis, tosa.add(start, counting(size)))
+            x = take(x, axis, tosa.add(start, np.arange(size)))
     return x
 
 
@@ -176,7 +177,7 @@ def select_top_k(node: Node) -> list[Value]:
     assert isinstance(op, tosa.TopK)
     support(op.k <= MAX_TOP_K, f"the top {op.k} elements in TOSA (the limit is {MAX_TOP_K})")
     reduction = tosa.Reduce("MAX" if op.largest else "MIN", op.axis, ignore_nan=not op.largest)
-    everywhere = counting(x.shape[op.axis], op.axis, x.rank)
+    everywhere = along(op.axis, x.rank, np.arange(x.shape[op.axis]))
     free, values, positions = constant(True), [], []
     for _ in range(op.k):
         values.append(reduction(tosa.select(free, x, reduction.identity(x.dtype))))

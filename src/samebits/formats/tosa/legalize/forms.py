@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.tosa.legalize.bounds import bounds, zero_points
-from samebits.formats.tosa.legalize.steps import centred, saturated, take
+from samebits.formats.tosa.legalize.steps import centred, saturated
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
 from samebits.ir import Array, DType, Graph, Node, Value, constant
+from samebits.layers.arranging import take
 from samebits.numerics.rounding import MAX_SHIFT, MIN_SHIFT
+from samebits.tosa.products import depthwise
 
 _INT8, _INT16 = DType.INT8, DType.INT16
 
@@ -81,10 +84,7 @@ def ungroup(node: Node) -> Value | None:
     if op.groups == 1:
         return None
     if isinstance(op, tosa.Conv) and x.rank == 4 and weights.shape[3] == 1:
-        filters = tosa.transpose(
-            tosa.reshape(weights, (op.groups, -1, *weights.shape[1:3])), (2, 3, 0, 1)
-        )
-        return tosa.DepthwiseConv(op.window, op.input_zp, op.weight_zp)(x, filters, bias)
+        return depthwise(op, x, weights, bias)
     bias = tosa.broadcast_to(bias, weights.shape[:1])
 
     def part(value: Value, axis: int, group: int) -> Value:
@@ -150,17 +150,13 @@ def split_product(node: Node) -> Value | None:
             return None
     if not all(map(can_be_carried, [*node.inputs, y])):
         return None
-    total: Value | None = None
+    terms = []
     for n, a in enumerate(_bytes_of(x, input_zp)):
-        for shift, b in enumerate(_bytes_of(weights, weight_zp)[: INT32.size - n], start=n):
-            term = product(
-                a, b, *(constant([0], INT32) if shift else tosa.cast(c, INT32) for c in bias)
-            )
-            total = (
-                term if total is None else tosa.add(total, tosa.logical_left_shift(term, 8 * shift))
-            )
-    assert total is not None
-    return tosa.cast(total, y.dtype)
+        for place, b in enumerate(_bytes_of(weights, weight_zp)[: INT32.size - n], start=n):
+            addends = (constant([0], INT32) if place else tosa.cast(c, INT32) for c in bias)
+            term = product(a, b, *addends)
+            terms.append(tosa.logical_left_shift(term, 8 * place) if place else term)
+    return tosa.cast(reduce(tosa.add, terms), y.dtype)
 
 
 def gather_resize(node: Node) -> Value | None:
@@ -207,9 +203,8 @@ def pad_with_computed_fill(node: Node) -> Value | None:
         return tosa.broadcast_to(fill, node.output.shape)
     if fill.data is not None:
         return None
-    return tosa.select(
-        tosa.pad(constant(np.ones(x.shape, bool)), op.padding), tosa.pad(x, op.padding), fill
-    )
+    inside = tosa.pad(constant(np.ones(x.shape, bool)), op.padding)
+    return tosa.select(inside, tosa.pad(x, op.padding), fill)
 
 
 def drop_scalar_movement(node: Node) -> Value | None:

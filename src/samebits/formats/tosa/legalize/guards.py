@@ -32,10 +32,9 @@ def add_guards(graph: Graph) -> Graph:
         if isinstance(op, tosa.Gather | tosa.Scatter):
             if not bounds(node.inputs[1]).within(0, last := inputs[0].shape[1] - 1):
                 inputs[1] = clip(inputs[1], 0, last)
-        elif "SHIFT" in op.name and not bounds(node.inputs[1]).within(
-            0, last := inputs[0].dtype.bits - 1
-        ):
-            inputs[1] = tosa.bitwise_and(inputs[1], last)
+        elif "SHIFT" in op.name:
+            if not bounds(node.inputs[1]).within(0, last := inputs[0].dtype.bits - 1):
+                inputs[1] = tosa.bitwise_and(inputs[1], last)
         return op.apply(*inputs)
 
     return rebuild(graph, translate)

@@ -8,13 +8,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.tosa.legalize.bounds import Bounds
-from samebits.formats.tosa.legalize.types import (
-    INT32,
-    WIDE,
-    carried,
-    carrier,
-    restored,
-)
+from samebits.formats.tosa.legalize.types import INT32, WIDE, carried, carrier, restored
 from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant
 from samebits.ir.rewrite import inline
 
@@ -61,15 +55,11 @@ def retype_interface(graph: Graph, input_bits: int) -> Graph:
     found = [[Value(piece.type) for piece in pieces] for pieces in initial]
     joined = (_joined(pieces, state.value.dtype) for pieces, state in zip(found, graph.states))
     results = inline(graph, list(map(assumed, [*inputs.values(), *joined], graph.parameters)))
-    states = [
-        State(
-            f"{state.name}/byte{n}" if first[1:] else state.name, np.asarray(start.data), old, new
-        )
-        for state, first, olds, update in zip(
-            graph.states, initial, found, results[len(graph.outputs) :]
-        )
-        for n, (start, old, new) in enumerate(zip(first, olds, _pieces(update)))
-    ]
+    updates, states = map(_pieces, results[len(graph.outputs) :]), []
+    for state, starts, olds, news in zip(graph.states, initial, found, updates):
+        for n, (start, old, new) in enumerate(zip(starts, olds, news)):
+            name = f"{state.name}/byte{n}" if len(starts) > 1 else state.name
+            states.append(State(name, np.asarray(start.data), old, new))
     outputs = {name: tosa.cast(y, _stored(y.dtype)) for name, y in zip(graph.outputs, results)}
     return Graph(inputs, outputs, tuple(states), tuple(_notices(graph, input_bits)))
 

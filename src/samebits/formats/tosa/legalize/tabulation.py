@@ -13,10 +13,13 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.tosa.legalize.bounds import Bounds, bounds
-from samebits.formats.tosa.legalize.steps import centred, clip, look_up, rescale
+from samebits.formats.tosa.legalize.steps import centred, clip
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
+from samebits.layers.arranging import look_up
+from samebits.layers.scaling import rescale
+from samebits.numerics.rounding import fixed_point
 
 MAX_COMBINATIONS = 1 << 16  # of the operands' values: two 8-bit tensors, or a 16-bit one
 MAX_ENTRIES = 1 << 22
@@ -124,10 +127,8 @@ def _thresholds(formula: _Formula) -> Value | None:
     def exact(points: Array) -> Array:
         return formula(points).reshape(len(points), -1).astype(np.int64)
 
-    lowest, highest = (
-        int(exact(np.array([[reach.low]])).min()),
-        int(exact(np.array([[reach.high]])).max()),
-    )
+    extremes = exact(np.array(reach)[:, None])
+    lowest, highest = int(extremes.min()), int(extremes.max())
     levels = np.arange(lowest + 1, max(highest, lowest + 1) + 1)[:, None]
     starts = _first_reaching(
         exact, levels, (levels - 0.5 - offset) / slope, _ROUNDING_ERROR / slope, reach
@@ -136,11 +137,11 @@ def _thresholds(formula: _Formula) -> Value | None:
     points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach)
 
     def rescaled(total: Value) -> Value:
-        return rescale(total, slope, DType.INT8, int(offset))
+        return rescale(total, fixed_point(slope), DType.INT8, output_zp=int(offset))
 
     def corrected(total: Value) -> Value:
         # Twice the slope and a shift put the estimate at the right level or the one below.
-        doubled = tosa.cast(rescale(total, 2 * slope, DType.INT16), DType.INT32)
+        doubled = tosa.cast(rescale(total, fixed_point(2 * slope), DType.INT16), DType.INT32)
         steps = tosa.ArithmeticRightShift()(doubled, 1)
         if reach.high == DType.INT32.max:  # that one marks a level that is never reached
             total = tosa.minimum(total, reach.high - 1)

@@ -31,7 +31,7 @@ _CARRIERS |= {DType.INT4: DType.INT8, DType.FLOAT64: DType.FLOAT32}
 _COMPARING = ("EQUAL", "GREATER", "GREATER_EQUAL", "MAXIMUM", "MINIMUM")
 _ON_BITS = ("SELECT", "SCATTER", "BITWISE_", "LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT")
 _COUNTER = Bounds(-(1 << 30), 1 << 30)
-_MAX_COUNTER_STEP = 16  # a loop's wide counter would take 2^26 turns to leave int32
+_MAX_STEP = 16  # a loop's wide counter would take 2^26 turns to leave int32
 
 
 def carrier(dtype: DType) -> DType:
@@ -165,9 +165,7 @@ def retype_regions(node: Node) -> Sequence[Value] | None:
     if isinstance(node.op, tosa.WhileLoop):
         results = results[-1:]
         for before, y in zip(known, results[0]):
-            if before and not bounds(y).within(
-                before.low - _MAX_COUNTER_STEP, before.high + _MAX_COUNTER_STEP
-            ):
+            if before and not bounds(y).within(before.low - _MAX_STEP, before.high + _MAX_STEP):
                 return None
     if not all(can_be_carried(y) for ys in results for y in ys):
         return None
