@@ -57,9 +57,7 @@ def lift_constants(module):
 
 def load(test):
     desc, module = describe(test), flatbuffer.decode((test / "test.tosa").read_bytes(), test.name)
-    validate(
-        module, LEVELS[0]
-    )  # the suite is for level 8K, and has ranks beyond it among its errors
+    validate(module, LEVELS[0])  # the suite is for level 8K: ranks beyond it are among its errors
     if desc["expected_failure"]:
         return Case(test, TosaModel(module).read(), [])
     arrays = {name: np.load(test / file) for name, file in zip(desc["ifm_name"], desc["ifm_file"])}

@@ -1,5 +1,6 @@
 """TOSA files as users meet them: converted, run, inspected, invalid and damaged."""
 
+import flatbuffers
 import numpy as np
 import pytest
 
@@ -7,12 +8,12 @@ import samebits
 from samebits import tosa
 from samebits.errors import InvalidModelError, SamebitsError, UnsupportedError
 from samebits.formats import parse
-from samebits.formats.tosa import flatbuffer
+from samebits.formats.tosa import flatbuffer, tables
 from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.module import Block, Module, Operator, Tensor, pack, unpack
 from samebits.formats.tosa.reader import TosaModel
 from samebits.inputs.files import random_inputs
-from samebits.ir import DType, constant, sources
+from samebits.ir import DType, constant, interpret, sources
 from samebits.layers.scaling import rescale
 from samebits.runners import tosa_tools
 from tests.support import corpus
@@ -127,6 +128,52 @@ def test_a_damaged_file_raises_only_our_errors():
             except SamebitsError:
                 refused += 1
     assert refused > 500
+
+
+def nested(depth, shared):
+    """Branches within branches. With `shared`, both branches of each are one region."""
+    flag, inner = Tensor("flag", "bool", ()), []
+    for level in range(depth):
+        then = Block(f"then{level}", [flag], [], inner)
+        otherwise = then if shared else Block(f"else{level}", [flag], [], [])
+        inner = [
+            Operator("COND_IF", [flag, flag], [], {"then_graph": then, "else_graph": otherwise})
+        ]
+    return Module(Block("main", [flag], [flag], inner))
+
+
+def test_regions_cannot_multiply_the_work_or_exhaust_the_stack():
+    assert list(read_back(nested(flatbuffer.MAX_NESTING, shared=False)).outputs) == ["flag"]
+    with pytest.raises(UnsupportedError, match="nested more than"):
+        read_back(nested(200, shared=False))
+    with pytest.raises(UnsupportedError, match="used twice"):
+        read_back(nested(3, shared=True))
+
+
+def test_vectors_that_overlap_cannot_multiply_the_work():
+    builder, layout = flatbuffers.Builder(), tables.STRING
+    offset = builder.CreateString("")
+    for _ in range(5):
+        builder.StartVector(4, 100, 4)
+        for _ in range(100):
+            builder.PrependUOffsetTRelative(offset)
+        offset, layout = builder.EndVector(), tables.Vector(layout)
+    builder.Finish(offset)
+    with pytest.raises(ValueError, match="overlap"):
+        tables.decode(bytes(builder.Output()), layout)
+
+
+def test_a_shape_as_an_output_is_refused():
+    sizes = Tensor("sizes", "shape", (1,), np.array([3]))
+    with pytest.raises(UnsupportedError, match="a shape as an input or output"):
+        read_back(Module(Block("main", [], [sizes], [Operator("CONST_SHAPE", [], [sizes])])))
+
+
+def test_operators_may_come_in_any_order():
+    module, x = convolution()[0], noise("i1", 1, 4, 4, 3)
+    expected = interpret(read_back(module), [x])
+    module.main.operators.reverse()
+    assert_same_bits(interpret(read_back(module), [x]), expected)
 
 
 @pytest.mark.parametrize(

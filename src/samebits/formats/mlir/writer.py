@@ -27,17 +27,14 @@ def write_mlir(module: Module) -> str:
 def _string(text: str) -> str:
     """Any byte that could end or break the literal is written by its number."""
     raw = text.encode(errors="replace")
-    return (
-        '"'
-        + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in raw)
-        + '"'
-    )
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in raw)
+    return '"' + "".join(escaped) + '"'
 
 
 def _element_type(dtype: str) -> str:
-    return (
-        "index" if dtype == SHAPE else f"{'f' if DType(dtype).is_float else 'i'}{DType(dtype).bits}"
-    )
+    if dtype == SHAPE:
+        return "index"
+    return f"{'f' if DType(dtype).is_float else 'i'}{DType(dtype).bits}"
 
 
 def _tensor_type(tensor: Tensor) -> str:

@@ -10,44 +10,44 @@ import numpy as np
 
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.tosa import tables
-from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor, pack, unpack
+from samebits.formats.tosa.module import (
+    ELEMENT_TYPES,
+    SHAPE,
+    Block,
+    Module,
+    Operator,
+    Tensor,
+    pack,
+    unpack,
+)
 from samebits.formats.tosa.specification import LEVELS, SIGNATURES
 from samebits.formats.tosa.tables import BOOL, BYTES, INT32, INT32S, STRING, UINT32, Vector
 from samebits.ir import DType
 
 IDENTIFIER = b"TOSA"
 VERSION = {"major": 1, "minor": 0, "patch": 0, "draft": False}
+MAX_NESTING = 40  # of regions: far above level 8K's, and far below what Python's stack takes
 _MAX_WEIGHTS = 2_000_000_000  # a FlatBuffer's offsets have 31 bits
 _STATIC_SHAPES = "Export the model with static shapes."
 Fields = Mapping[str, Any]
 
 # Enumerations are numbered from 1.
 _OPERATORS = tuple(SIGNATURES)
-_TYPES = (
-    "bool",
-    "int4",
-    "int8",
-    "int16",
-    "int32",
-    "int48",
-    "float32",
-    "float16",
-    "bfloat16",
-    SHAPE,
-)
-_TYPES_OF_EXTENSIONS = ("float8e4m3", "float8e5m2", "float6e2m3", "float6e3m2", "float4e2m1")
+_TYPES = ("bool", "int4", "int8", "int16", "int32", "int48", "float32", "float16", "bfloat16")
+_LATER_TYPES = ("float8e4m3", "float8e5m2", "float6e2m3", "float6e3m2", "float4e2m1", "float8ue8m0")
 _ENUMERATIONS = {
-    "acc_type": (*_TYPES, *_TYPES_OF_EXTENSIONS, "float8ue8m0", "int64", "mxint8"),
+    "acc_type": (*_TYPES, SHAPE, *_LATER_TYPES, "int64", "mxint8"),
     "mode": ("NEAREST", "BILINEAR"),
     "nan_mode": ("PROPAGATE", "IGNORE"),
     "rounding_mode": ("SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"),
 }
 _REGIONS = ("then_graph", "else_graph", "cond_graph", "body_graph")
+_BOUNDS = ("min_val", "max_val")  # one element each, of the operand's type
 _VARIABLE_ACCESSES = ("VARIABLE_READ", "VARIABLE_WRITE")
 _ATTRIBUTE_KINDS: dict[str, tables.Kind] = {
     "axis": INT32,
     **dict.fromkeys(["kernel", "stride", "dilation", "pad", "out_pad", "perms"], INT32S),
-    **dict.fromkeys(["min_val", "max_val"], BYTES),
+    **dict.fromkeys(_BOUNDS, BYTES),
     **dict.fromkeys([*_REGIONS, "operator_name", "domain_name"], STRING),
     **dict.fromkeys(_ENUMERATIONS, UINT32),
 }
@@ -117,7 +117,7 @@ class _Decoder:
         self.blocks |= {region["name"]: region["blocks"][0] for region in regions}
         self.variables: dict[str, Tensor] = {}
         self.open: list[str] = []
-        self.done: dict[str, Block] = {}
+        self.seen: set[str] = set()
 
     def module(self) -> Module:
         require(self.blocks, "the file has no graph")
@@ -127,27 +127,31 @@ class _Decoder:
     def tensor(self, fields: Fields) -> Tensor:
         tensor = Tensor(fields["name"], _member("acc_type", fields["type"]), fields["shape"])
         support(not fields["is_unranked"], f"{tensor.name!r} has no rank. {_STATIC_SHAPES}")
-        raw = (
-            self.content[fields["offset"] :][: fields["size"]] if fields["size"] else fields["data"]
-        )
+        require(len(tensor.shape) <= LEVELS[-1].rank, f"{tensor.name!r} has too many axes")
+        require(tensor.dtype != SHAPE, f"{tensor.name!r} is a shape, and not a tensor")
+        outside = self.content[fields["offset"] :][: fields["size"]]
+        raw = outside if fields["size"] else fields["data"]
         if raw.size and min(tensor.shape, default=1) > 0:
-            tensor.data = (
-                unpack(raw, tensor.dtype, tensor.shape) if tensor.dtype in map(str, DType) else raw
-            )
+            runs = tensor.dtype in ELEMENT_TYPES
+            tensor.data = unpack(raw, tensor.dtype, tensor.shape) if runs else raw
         if not fields["variable"]:
             return tensor
         tensor.name = fields["variable_name"] or tensor.name
         return self.variables.setdefault(tensor.name, tensor)
 
+    def is_variable(self, tensor: Tensor) -> bool:
+        return self.variables.get(tensor.name) is tensor
+
     def block(self, name: str) -> Block:
         require(name in self.blocks, f"the region {name!r} does not exist")
         require(name not in self.open, f"the region {name!r} contains itself")
-        require(len(self.open) <= LEVELS[-1].nesting, "regions are nested too deeply")
-        if name not in self.done:
-            self.open.append(name)
-            self.done[name] = self.new_block(self.blocks[name])
-            self.open.pop()
-        return self.done[name]
+        support(name not in self.seen, f"the region {name!r} is used twice. Give each use a copy.")
+        support(len(self.open) <= MAX_NESTING, f"regions are nested more than {MAX_NESTING} deep")
+        self.seen.add(name)
+        self.open.append(name)
+        block = self.new_block(self.blocks[name])
+        self.open.pop()
+        return block
 
     def new_block(self, fields: Fields) -> Block:
         tensors = {entry["name"]: self.tensor(entry) for entry in fields["tensors"]}
@@ -176,15 +180,11 @@ class _Decoder:
     def operator(
         self, name: str, entry: Fields, inputs: list[Tensor], outputs: list[Tensor]
     ) -> Operator:
-        variables = self.variables.values()
-        if name == "IDENTITY" and any(x in variables for x in (*inputs, *outputs)):
-            name = "VARIABLE_WRITE" if any(y in variables for y in outputs) else "VARIABLE_READ"
+        if name == "IDENTITY" and any(map(self.is_variable, inputs + outputs)):
+            name = "VARIABLE_WRITE" if any(map(self.is_variable, outputs)) else "VARIABLE_READ"
         operator = Operator(name, inputs, outputs)
-        if name == "CAST":
-            support(
-                not any(entry["attribute"].values()),
-                "CAST with input_unsigned, from after TOSA 1.0",
-            )
+        has_flag = name == "CAST" and any(entry["attribute"].values())
+        support(not has_flag, "CAST with input_unsigned, from after TOSA 1.0")
         for key in SIGNATURES[name].attributes if name in SIGNATURES else ():
             require(key in entry["attribute"], f"{name} node {operator.place!r} has no {key}")
             value = entry["attribute"][key]
@@ -192,9 +192,7 @@ class _Decoder:
                 value = _member(key, value)
             elif key in _REGIONS:
                 value = self.block(value)
-            elif (
-                _ATTRIBUTE_KINDS.get(key) == BYTES and inputs and inputs[0].dtype in map(str, DType)
-            ):
+            elif key in _BOUNDS and inputs and inputs[0].dtype in ELEMENT_TYPES:
                 value = unpack(np.pad(value, (0, 8)), inputs[0].dtype, ()).item()
             operator.attributes[key] = value
         return operator
@@ -203,23 +201,25 @@ class _Decoder:
 def _in_order(operators: list[Operator], ready: set[Tensor]) -> Iterator[Operator]:
     """The file's order, except that an operator waits until its inputs have been computed."""
     awaited = {y for operator in operators for y in operator.outputs} - ready
-    while operators:
-        waiting = []
-        for operator in operators:
-            if awaited.isdisjoint(operator.inputs):
-                awaited.difference_update(operator.outputs)
-                yield operator
-            else:
-                waiting.append(operator)
-        require(len(waiting) < len(operators), f"{operators[0].place!r} depends on a cycle")
-        operators = waiting
+    waiting: dict[Tensor, list[Operator]] = {}
+    pending = operators[::-1]
+    while pending:
+        operator = pending.pop()
+        if missing := next((x for x in operator.inputs if x in awaited), None):
+            waiting.setdefault(missing, []).append(operator)
+            continue
+        yield operator
+        awaited.difference_update(operator.outputs)
+        for y in operator.outputs:
+            pending += waiting.pop(y, [])[::-1]
+    for tensor in waiting:
+        raise InvalidModelError(f"{tensor.name!r} depends on a cycle")
 
 
 def encode(module: Module) -> bytes:
     weights = (y.data for op, _ in module.main.walk() for y in op.outputs if y.data is not None)
     support(sum(data.nbytes for data in weights) < _MAX_WEIGHTS, "2 GB of weights in a .tosa file")
-    blocks = [module.main, *(block for op, _ in module.main.walk() for block in op.regions)]
-    regions = [{"name": block.name, "blocks": [_block_fields(block, module)]} for block in blocks]
+    regions = [{"name": b.name, "blocks": [_block_fields(b, module)]} for b in module.blocks]
     return tables.encode({"version": VERSION, "regions": regions}, _FILE, IDENTIFIER)
 
 
@@ -262,7 +262,7 @@ def _operator_fields(operator: Operator) -> Fields:
             value = _ENUMERATIONS[key].index(value) + 1
         elif key in _REGIONS:
             value = value.name
-        elif _ATTRIBUTE_KINDS.get(key) == BYTES:
+        elif key in _BOUNDS:
             dtype = DType(operator.inputs[0].dtype)
             value = pack(np.array(value, dtype.numpy), dtype.value).ljust(8, b"\0")
         attribute[key] = value

@@ -17,6 +17,8 @@ from samebits.ir import Array, DType, Shape, TensorType
 
 SHAPE = "shape"
 """The element type of an operand that holds sizes. Its data is int64."""
+ELEMENT_TYPES = frozenset(map(str, DType))
+"""The others that samebits runs."""
 
 
 @dataclass(eq=False)
@@ -93,9 +95,9 @@ class Module:
     variables: list[Tensor] = field(default_factory=list)
     notices: tuple[str, ...] = ()
 
-
-def unsigned(dtype: DType) -> DType:
-    return DType(f"uint{dtype.bits}")
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.main, *(block for op, _ in self.main.walk() for block in op.regions)]
 
 
 def signless(dtype: DType) -> DType:

@@ -11,10 +11,11 @@ from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.model import Model, Refusals
 from samebits.formats.tosa import flatbuffer
-from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor, unsigned
+from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.formats.tosa.validator import samplings, validate
-from samebits.ir import DType, Graph, Label, Op, Shape, State, TensorInfo, Value
+from samebits.ir import Array, DType, Graph, Label, Op, Shape, State, TensorInfo, Value
+from samebits.tosa.elementwise import unsigned
 from samebits.tosa.reduction import Reduction
 
 _FUNCTIONS = {op.name: op for op in vars(tosa).values() if isinstance(op, tosa.Function)}
@@ -43,20 +44,20 @@ class TosaModel(Model):
         for name, value in inputs.items():
             value.set_label(Label(name))
         results = _read_block(main, variables, [*inputs.values(), *found])
-        states = (
-            State(
-                x.name,
-                np.zeros(x.shape, x.type.dtype.numpy) if x.data is None else x.data,
-                old,
-                new,
-            )
-            for x, old, new in zip(variables, found, results[len(main.outputs) :])
-        )
+        updates = results[len(main.outputs) :]
+        states = map(State, (x.name for x in variables), map(_initial, variables), found, updates)
         return Graph(
             {name: value for name, value in inputs.items() if value.data is None},
             {y.name: value for y, value in zip(main.outputs, results)},
             tuple(states),
         )
+
+
+def _initial(variable: Tensor) -> Array:
+    zeros = variable.data is None
+    return (
+        np.zeros(variable.shape, variable.type.dtype.numpy) if zeros else np.asarray(variable.data)
+    )
 
 
 def _read_block(
@@ -81,12 +82,10 @@ def _read_block(
             results = _apply(operator, operands, shared)
             require(len(results) == len(targets), f"it gives {len(results) - len(shared)} outputs")
             for tensor, result in zip(targets, results):
-                require(
-                    tensor in variables or tensor not in values, f"{tensor.name!r} is set twice"
-                )
-                require(
-                    result.type == tensor.type, f"it gives {result.type}, not the declared {tensor}"
-                )
+                is_free = tensor not in values or tensor in variables
+                require(is_free, f"{tensor.name!r} is set twice")
+                as_declared = result.type == tensor.type
+                require(as_declared, f"it gives {result.type}, not the declared {tensor}")
                 result.set_label(Label(tensor.name))
             values.update(zip(targets, results))
         refusals.check()
@@ -124,10 +123,8 @@ def _apply(operator: Operator, operands: list[Value], shared: Sequence[Tensor]) 
             x, fill = operands
             pad = tosa.Pad(_pairs(operator.inputs[1].integers))
             return pad.apply(x, tosa.reshape(fill, (1,) * x.rank))
-    constants = sum(
-        operand.constant and operand.dtype != SHAPE for operand in SIGNATURES[operator.name].inputs
-    )
-    return _op(operator).apply(*operands[: len(operands) - constants])
+    attributes = sum(x.constant and x.dtype != SHAPE for x in SIGNATURES[operator.name].inputs)
+    return _op(operator).apply(*operands[: len(operands) - attributes])
 
 
 def _pairs(numbers: Shape) -> tuple[tuple[int, int], ...]:
@@ -184,10 +181,8 @@ def _op(operator: Operator) -> Op:
         case "CONCAT":
             return tosa.Concat(given["axis"])
         case "RESHAPE":  # MLIR allows one size of -1
-            agrees = len(sizes[0]) == len(y.shape) and all(
-                a in (b, -1) for a, b in zip(sizes[0], y.shape)
-            )
-            return tosa.Reshape(y.shape if agrees else sizes[0])
+            shape = [size if n == -1 else n for n, size in zip(sizes[0], y.shape)]
+            return tosa.Reshape((*shape, *sizes[0][len(shape) :]))
         case "REVERSE":
             return tosa.Reverse(given["axis"])
         case "SLICE":
@@ -220,7 +215,6 @@ def _rescale(operator: Operator, x: Value, multiplier: Value, shift: Value) -> V
         for tensor, dtype in zip(operator.inputs[3:], (source, target))
     )
     op = tosa.Rescale(target, input_zp, output_zp, given["rounding_mode"] == "DOUBLE_ROUND")
-    factors = (
-        tosa.reshape(part, [*[1] * (x.rank - 1), -1][: x.rank]) for part in (multiplier, shift)
-    )
+    by_last_axis = (*[1] * (x.rank - 1), -1) if x.rank else ()
+    factors = (tosa.reshape(part, by_last_axis) for part in (multiplier, shift))
     return tosa.cast(op(tosa.cast(x, source), *factors), stored)

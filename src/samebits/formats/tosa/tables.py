@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,29 +45,50 @@ _DATA_ALIGNMENT = 8
 
 def decode(content: bytes, layout: Layout) -> dict[str, Any]:
     """The root table. What is absent reads as its default, or as empty."""
-    root: dict[str, Any] = _read(Table(content, 0), 0, layout)
+    root: dict[str, Any] = _Reader(content).read(0, layout)
     return root
 
 
-def _read(file: Table, at: int, kind: Kind) -> Any:
-    """The field whose value, or offset, lies at `at`."""
-    if isinstance(kind, Scalar):
-        return file.Get(kind.flags, at)
-    if kind == STRING:
-        return file.String(at).decode(errors="replace")
-    start = file.Indirect(at)
-    if isinstance(kind, Mapping):
-        table, fields = Table(file.Bytes, start), dict[str, Any]()
-        for slot, (name, inner) in enumerate(kind.items()):
-            inner = inner.layouts.get(fields[inner.tag], {}) if isinstance(inner, Union) else inner
+class _Reader:
+    """Offsets may point anywhere, so the work is capped at what a file of this size can hold."""
+
+    def __init__(self, content: bytes):
+        self.file, self.budget = Table(content, 0), len(content)
+        self.strings: dict[int, str] = {}  # writers share them
+
+    def length(self, start: int) -> int:
+        count: int = self.file.Get(UINT32.flags, start)
+        self.budget -= count
+        if self.budget < 0:
+            raise ValueError("the vectors overlap")
+        return count
+
+    def read(self, at: int, kind: Kind) -> Any:
+        """The field whose value, or offset, lies at `at`."""
+        file = self.file
+        if isinstance(kind, Scalar):
+            return file.Get(kind.flags, at)
+        start = file.Indirect(at)
+        if isinstance(kind, Mapping):
+            return self.table(Table(file.Bytes, start), kind)
+        if isinstance(kind, Vector):
+            return [self.read(start + 4 + 4 * n, kind.item) for n in range(self.length(start))]
+        if kind == BYTES:
+            return np.frombuffer(file.Bytes, np.uint8, file.Get(UINT32.flags, start), start + 4)
+        if kind == INT32S:
+            return struct.unpack_from(f"<{self.length(start)}i", file.Bytes, start + 4)
+        if start not in self.strings:
+            (raw,) = struct.unpack_from(f"{self.length(start)}s", file.Bytes, start + 4)
+            self.strings[start] = raw.decode(errors="replace")
+        return self.strings[start]
+
+    def table(self, table: Table, layout: Layout) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for slot, (name, kind) in enumerate(layout.items()):
+            kind = kind.layouts.get(fields[kind.tag], {}) if isinstance(kind, Union) else kind
             offset = table.Offset(4 + 2 * slot)
-            fields[name] = _read(file, start + offset, inner) if offset else _absent(inner)
+            fields[name] = self.read(table.Pos + offset, kind) if offset else _absent(kind)
         return fields
-    count = file.Get(UINT32.flags, start)
-    if isinstance(kind, Vector):
-        return [_read(file, start + 4 + 4 * n, kind.item) for n in range(count)]
-    numbers = np.frombuffer(file.Bytes, np.uint8 if kind == BYTES else "<i4", count, start + 4)
-    return numbers if kind == BYTES else tuple(numbers.tolist())
 
 
 def _absent(kind: Kind) -> Any:

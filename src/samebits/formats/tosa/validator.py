@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
 from samebits.formats.tosa import specification as spec
-from samebits.formats.tosa.module import SHAPE, Module, Operator, Tensor
+from samebits.formats.tosa.module import ELEMENT_TYPES, SHAPE, Module, Operator, Tensor
 from samebits.formats.tosa.specification import FOREIGN_TYPES, LEVELS, SIGNATURES, Level, Operand
 from samebits.ir import DType, Shape
 from samebits.tosa import Sampling
@@ -41,8 +41,9 @@ def validate(module: Module, highest: Level = LEVELS[-1]) -> Requirements:
         with refusals.reading(operator.name, operator.place):
             needs |= check(operator)
             levels.add(LEVELS.index(_level(operator, depth, highest)))
-    for tensor in (*module.main.inputs, *module.variables):
-        if tensor.dtype not in map(str, DType):
+    ends = (x for block in module.blocks for x in (*block.inputs, *block.outputs))
+    for tensor in dict.fromkeys([*ends, *module.variables]):
+        if tensor.dtype not in ELEMENT_TYPES:
             refusals.add(_foreign(tensor.dtype), tensor.name)
     refusals.check()
     needs |= {spec.PROFILE_OF[need] for need in needs if need in spec.PROFILE_OF}
@@ -60,6 +61,8 @@ def check(operator: Operator) -> set[str]:
         empty = tensor.dtype != SHAPE and min(tensor.shape, default=1) < 1
         require(not empty, f"{tensor.name!r} is {tensor}, but every size must be at least 1")
     if operator.regions:
+        for tensor in (*operator.inputs, *operator.outputs):
+            support(tensor.dtype in ELEMENT_TYPES, _foreign(tensor.dtype))
         return {spec.CONTROL_FLOW}
     operands = list(_operands(operator))
     needs = {_check_types(operator, operands)}
@@ -74,6 +77,8 @@ def check(operator: Operator) -> set[str]:
 
 
 def _foreign(dtype: str) -> str:
+    if dtype == SHAPE:
+        return "a shape as an input or output (EXT-DYNAMIC)"
     return f"{dtype} tensors ({FOREIGN_TYPES.get(dtype, 'from after TOSA 1.0')})"
 
 
@@ -84,9 +89,8 @@ def _operands(operator: Operator) -> Iterator[tuple[Operand, Tensor]]:
         ("inputs", signature.inputs * repeats, operator.inputs),
         ("outputs", signature.outputs, operator.outputs),
     ):
-        require(
-            len(found) == len(expected), f"it must have {len(expected)} {side}, not {len(found)}"
-        )
+        count = len(expected)
+        require(len(found) == count, f"it must have {count} {side}, not {len(found)}")
         yield from zip(expected, found)
 
 
@@ -107,7 +111,7 @@ def _check_types(operator: Operator, operands: list[tuple[Operand, Tensor]]) -> 
     if (requirement := need({})) is not None:
         return requirement
     # An extension's float type goes where the profile's own does.
-    known = {SHAPE, *map(str, DType)} - {"int64"}
+    known = {SHAPE, *ELEMENT_TYPES} - {"int64"}
     for foreign in (dtype for _, dtype in found if dtype not in known):
         stand_in = "float32" if foreign == "bfloat16" else "float16"
         allowed = foreign == "bfloat16" or operator.name in _TAKE_FLOAT8
@@ -124,9 +128,8 @@ def _check_operand(operator: Operator, operand: Operand, tensor: Tensor) -> None
     if name.endswith("_zp") and tensor.dtype != "int8":
         assert tensor.data is not None
         if tensor.dtype == "int16" and operator.attributes.get(name.replace("zp", "unsigned")):
-            require(
-                tensor.integers[0] in (0, -32768), f"an unsigned 16-bit {name} must be 0 or 32768"
-            )
+            (zero_point,) = tensor.integers
+            require(zero_point in (0, -32768), f"an unsigned 16-bit {name} must be 0 or 32768")
         else:
             require(not tensor.data.any(), f"{name} must be 0 for {tensor.dtype}")
 
@@ -170,9 +173,8 @@ def check_sampling(axis: Sampling, input_size: int) -> None:
 
 def samplings(operator: Operator) -> list[Sampling]:
     (_, scale, offset, _), (y,) = operator.inputs, operator.outputs
-    return list(
-        map(Sampling, y.shape[1:3], scale.integers[::2], scale.integers[1::2], offset.integers)
-    )
+    units, steps = scale.integers[::2], scale.integers[1::2]
+    return list(map(Sampling, y.shape[1:3], units, steps, offset.integers))
 
 
 def _check_resize(operator: Operator) -> None:
@@ -217,7 +219,7 @@ def _extents(operator: Operator) -> Shape:
 
 
 def _level(operator: Operator, depth: int, highest: Level) -> Level:
-    tensors = [x for x in (*operator.inputs, *operator.outputs) if x.dtype in map(str, DType)]
+    tensors = [x for x in (*operator.inputs, *operator.outputs) if x.dtype in ELEMENT_TYPES]
     resized = samplings(operator) if operator.name == "RESIZE" else []
     used = Level(
         name="",
@@ -229,9 +231,7 @@ def _level(operator: Operator, depth: int, highest: Level) -> Level:
         operands=max(len(operator.inputs), len(operator.outputs)),
     )
     for level in LEVELS[: LEVELS.index(highest) + 1]:
-        beyond = [
-            name for name, n, limit in zip(Level._fields[1:], used[1:], level[1:]) if n > limit
-        ]
+        beyond = [name for name in Level._fields[1:] if getattr(used, name) > getattr(level, name)]
         if not beyond:
             return level
     raise InvalidModelError(f"it exceeds level {highest.name}'s limit on {' and '.join(beyond)}")

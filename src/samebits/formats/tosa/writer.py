@@ -28,10 +28,8 @@ def write_module(graph: Graph) -> Module:
     inputs = [writer.declare(x, name) for name, x in graph.inputs.items()]
     variables = []
     for state in graph.states:
-        value = state.value
-        variables.append(
-            Tensor(names.unique(state.name), str(value.dtype), value.shape, state.initial)
-        )
+        name, value = names.unique(state.name), state.value
+        variables.append(Tensor(name, str(value.dtype), value.shape, state.initial))
         writer.emit("VARIABLE_READ", variables[-1:], [writer.declare(value)])
     writer.write(graph)
     for variable, state in zip(variables, graph.states):
@@ -54,9 +52,9 @@ class _Names:
 
 
 def _only_changes_sign(node: Node) -> bool:
-    return isinstance(node.op, tosa.Cast) and signless(node.op.dtype) is signless(
-        node.inputs[0].dtype
-    )
+    if not isinstance(node.op, tosa.Cast):
+        return False
+    return signless(node.op.dtype) is signless(node.inputs[0].dtype)
 
 
 class _BlockWriter:
@@ -97,9 +95,8 @@ class _BlockWriter:
     def output(self, value: Value, name: str) -> Tensor:
         tensor = self.tensor(value)
         if tensor.data is not None or tensor.name not in ("", name):
-            (tensor,) = self.emit(
-                "IDENTITY", [tensor], [Tensor("", tensor.dtype, tensor.shape)]
-            ).outputs
+            original, tensor = tensor, Tensor("", tensor.dtype, tensor.shape)
+            self.emit("IDENTITY", [original], [tensor])
         tensor.name = name
         return tensor
 
@@ -194,10 +191,9 @@ def _attribute(name: str, node: Node) -> object:
         case "nan_mode":
             return "IGNORE" if op.ignore_nan else "PROPAGATE"
         case "min_val" | "max_val":
-            bound = op.low if name == "min_val" else op.high
+            low, high = op.bounds(x.dtype)
             with np.errstate(over="ignore"):
-                inside = bound if x.dtype.is_float else min(max(bound, x.dtype.min), x.dtype.max)
-                return x.dtype.numpy.type(inside).item()
+                return x.dtype.numpy.type(low if name == "min_val" else high).item()
         case "perms":
             return op.perm
         case "mode":
