@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value, interpret
-from samebits.ir.regions import Body, regions_of, trace_regions
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Those of the regions too."""
-    for node in graph.nodes:
-        yield node
-        for region in regions_of(node.op).values():
-            yield from all_nodes(region)
+from samebits.ir import Array, DType, Graph, Op, TensorType, Value, interpret
+from samebits.ir.regions import Body, trace_regions
 
 
 def _types(values: Sequence[Value]) -> list[TensorType]:

@@ -17,8 +17,8 @@ from samebits.formats.tosa.legalize.interface import retype_interface
 from samebits.formats.tosa.legalize.tabulation import tabulate
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.ir import DType, Graph, Op
+from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
-from samebits.tosa.control import all_nodes
 
 _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Function: [extensions.expand_function, extensions.expand_whole_power],
