@@ -26,20 +26,23 @@ import samebits
 from samebits.backends.native import host_isas
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.micro import DSP, MVE, MicroTarget
+from samebits.codegen.portable import multiply_adds
 from samebits.compiler import Source
 from samebits.errors import OUT_OF_MEMORY
 from samebits.formats.model import NeedsValuesError
 from samebits.inputs.files import random_inputs
 from samebits.ir import Graph, interpret
+from samebits.ir.regions import all_nodes
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
-from samebits.tosa.control import WhileLoop, all_nodes
+from samebits.tosa import WhileLoop
 from tests.fuzz.damage import case
 from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
 MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
-LOOP_SECONDS = 0.5  # a loop that damage has made endless is stopped, as Ctrl-C would stop it
+LOOK_SECONDS = 0.5
+MUCH_WORK = 2_000_000  # elements and multiply-adds
 SMALL = 1 << 16  # elements
 BATCH = 25  # programs that share one run of the C compiler
 
@@ -48,19 +51,26 @@ class Interrupted(BaseException):
     pass
 
 
+def asks_for_long(graph):
+    nodes = list(all_nodes(graph))
+    work = sum(multiply_adds(node) + node.outputs[0].type.size for node in nodes)
+    return work > MUCH_WORK or any(isinstance(node.op, WhileLoop) for node in nodes)
+
+
 @contextlib.contextmanager
 def time_limit():
+    """Damage may leave a sound model that is huge or endless. Its run is stopped, as by Ctrl-C."""
     deadline = time.process_time() + CPU_SECONDS
 
     def look(_, frame):
-        codes = (outer.f_code for outer, _ in traceback.walk_stack(frame))
-        if WhileLoop.evaluate.__code__ in codes:
-            raise Interrupted("looping")
+        for outer, _ in traceback.walk_stack(frame):
+            if outer.f_code is interpret.__code__ and asks_for_long(outer.f_locals["graph"]):
+                raise Interrupted
         if time.process_time() > deadline:
             raise TimeoutError(f"still busy after {CPU_SECONDS} s")
 
     signal.signal(signal.SIGPROF, look)
-    signal.setitimer(signal.ITIMER_PROF, LOOP_SECONDS, LOOP_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, LOOK_SECONDS, LOOK_SECONDS)
     try:
         yield
     finally:
@@ -184,7 +194,7 @@ class Campaign:
                     self.batch += filter(None, [survivor(number, content, inputs)])
             self.tally["ran"] += 1
         except Interrupted:
-            self.tally["were stopped in a loop"] += 1
+            self.tally["were stopped in a long run"] += 1
         except samebits.SamebitsError as refusal:
             self.tally[
                 "ran out of memory" if str(refusal) == OUT_OF_MEMORY else "were refused"
