@@ -85,7 +85,7 @@ class Printer:
             start = (
                 f"(scratch + {scratch[buffer].start})"
                 if buffer in scratch
-                else f"SB_OPERAND({operands.index(buffer)})"
+                else f"SB_{'CONSTANT' if buffer.kind == 'constant' else 'OPERAND'}({operands.index(buffer)})"
             )
             yield f"{pointer}restrict {name} = ({pointer}){start};"
 

@@ -26,8 +26,9 @@ SB_INLINE sb_u16x8 sb_cast_f32_to_f16x8(sb_f32x8 x) {
 
 SB_INLINE sb_i32x8 sb_mul_high_i32x8(sb_i32x8 a, sb_i32x8 b) {
   const __m256i x = (__m256i)a, y = (__m256i)b;
-  const __m256i even = _mm256_mul_epi32(x, y);
-  const __m256i odd = _mm256_mul_epi32(_mm256_srli_epi64(x, 32), _mm256_srli_epi64(y, 32));
+  __m256i even, odd;
+  SB_MULTIPLY_EVEN(even, x, y);
+  SB_MULTIPLY_EVEN(odd, _mm256_shuffle_epi32(x, 0xf5), _mm256_shuffle_epi32(y, 0xf5));
   return (sb_i32x8)_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa);
 }
 

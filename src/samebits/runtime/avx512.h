@@ -26,8 +26,9 @@ SB_INLINE sb_u16x16 sb_cast_f32_to_f16x16(sb_f32x16 x) {
 
 SB_INLINE sb_i32x16 sb_mul_high_i32x16(sb_i32x16 a, sb_i32x16 b) {
   const __m512i x = (__m512i)a, y = (__m512i)b;
-  const __m512i even = _mm512_mul_epi32(x, y);
-  const __m512i odd = _mm512_mul_epi32(_mm512_srli_epi64(x, 32), _mm512_srli_epi64(y, 32));
+  __m512i even, odd;
+  SB_MULTIPLY_EVEN(even, x, y);
+  SB_MULTIPLY_EVEN(odd, _mm512_shuffle_epi32(x, 0xf5), _mm512_shuffle_epi32(y, 0xf5));
   return __builtin_shufflevector((sb_i32x16)even, (sb_i32x16)odd, 1, 17, 3, 19, 5, 21, 7, 23, 9, 25,
                                  11, 27, 13, 29, 15, 31);
 }

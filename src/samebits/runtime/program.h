@@ -27,11 +27,22 @@ typedef struct {
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
 #define SB_UNUSED __attribute__((unused))
 #define SB_KERNEL_PARAMETERS                                                   \
-  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *scratch,  \
+  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *restrict scratch,  \
       SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
-#define SB_KERNEL(name) SB_HIDDEN void name(SB_KERNEL_PARAMETERS)
+
+/* Compilers heed `restrict` only on parameters. It lets them keep constants in registers. */
+#define SB_KERNEL_BODY(name)                                                                   \
+  static inline __attribute__((always_inline)) void name##_body(                               \
+      SB_UNUSED const uint8_t *restrict weights, SB_KERNEL_PARAMETERS)
+#define SB_KERNEL(name)                                                                        \
+  SB_KERNEL_BODY(name);                                                                        \
+  SB_HIDDEN void name(SB_KERNEL_PARAMETERS) {                                                  \
+    name##_body(spaces[SB_WEIGHTS], places, spaces, scratch, begin, end);                      \
+  }                                                                                            \
+  SB_KERNEL_BODY(name)
 #define SB_OPERAND(n) (spaces[places[n].space] + places[n].offset)
+#define SB_CONSTANT(n) (weights + places[n].offset)
 
 enum {
   SB_SERIAL,     /* a kernel that is not worth sharing between threads */

@@ -4,6 +4,7 @@
 #include <simde/x86/avx512.h>
 
 #define SB_KEEP_IN_ORDER(sum)
+#define SB_MULTIPLY_EVEN(product, a, b) product = _mm512_mul_epi32(a, b)
 
 /* What SIMDe 0.7 lacks or gets wrong. */
 #define __mmask32 simde__mmask32
