@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from samebits.codegen.program import Program
 
 JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
-_READ_BYTES = 64 << 20  # a larger image is mapped, so that sessions and processes share one copy
+# A larger image is mapped, so that sessions and processes share it. A smaller one gets huge pages.
+_READ_BYTES = 256 << 20
 
 
 def write_entry(graph: Graph, program: Program, folder: Path) -> None:

@@ -7,7 +7,7 @@ outputs depend on, so dead code never exists and constants fold as they are met.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -252,7 +252,7 @@ class Graph:
 
 def nodes_between(starts: Iterable[Value], ends: Iterable[Value]) -> list[Node]:
     """The nodes that compute `ends` once `starts` are known, in order of execution."""
-    known, pending = set(starts), list(ends)
+    known, pending = starts if isinstance(starts, Set) else set(starts), list(ends)
     found: set[Node] = set()
     while pending:
         value = pending.pop()

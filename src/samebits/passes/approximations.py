@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,24 +19,23 @@ class Approximation:
     steps: int | None = None
 
 
-_record: ContextVar[list[Approximation] | None] = ContextVar("approximations", default=None)
+_record: ContextVar[dict[Approximation, None] | None] = ContextVar("approximations", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[list[Approximation]]:
-    """Collect the approximations that are made in this block."""
-    found: list[Approximation] = []
+def recording() -> Iterator[Collection[Approximation]]:
+    """Collect the approximations that are made in this block, each once and in order."""
+    found: dict[Approximation, None] = {}
     token = _record.set(found)
     try:
-        yield found
+        yield found.keys()
     finally:
         _record.reset(token)
 
 
 def approximated(node: Node | None, description: str, steps: int | None = None) -> None:
-    entry = Approximation(node.sources if node else (), description, steps)
-    if (found := _record.get()) is not None and entry not in found:
-        found.append(entry)
+    if (found := _record.get()) is not None:
+        found[Approximation(node.sources if node else (), description, steps)] = None
 
 
 def recorded() -> list[Approximation]:
