@@ -20,5 +20,6 @@ def runnable(name):
         return native[name]
     if "avx2" not in native or not _SIMDE.is_dir():
         pytest.skip(f"{name} needs a processor that has it, or AVX2 and Debian's libsimde-dev")
-    flags = (*AVX2.flags, "-w", f"-I{Path(__file__).with_name('simde')}")
+    shim = Path(__file__).with_name("simde")
+    flags = (*AVX2.flags, "-w", f"-I{shim}", "-idirafter", str(_SIMDE.parent))
     return replace(X86[name], flags=flags)

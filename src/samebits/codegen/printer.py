@@ -82,11 +82,11 @@ class Printer:
                 yield f"SB_ALIGNED({ALIGNMENT}) {element} {name}[{buffer.size}];"
                 continue
             pointer = f"{'' if buffer in self.kernel.written else 'const '}{element} *"
-            start = (
-                f"(scratch + {scratch[buffer].start})"
-                if buffer in scratch
-                else f"SB_{'CONSTANT' if buffer.kind == 'constant' else 'OPERAND'}({operands.index(buffer)})"
-            )
+            if buffer in scratch:
+                start = f"(scratch + {scratch[buffer].start})"
+            else:
+                macro = "SB_CONSTANT" if buffer.kind == "constant" else "SB_OPERAND"
+                start = f"{macro}({operands.index(buffer)})"
             yield f"{pointer}restrict {name} = ({pointer}){start};"
 
     def line(self, text: str) -> None:

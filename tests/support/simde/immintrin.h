@@ -19,6 +19,10 @@
   WIDENED(__builtin_elementwise_roundeven(x), EMULATED(float, 16), EMULATED(int32_t, 16))
 #define _mm512_cvtph_ps(x) __builtin_convertvector((EMULATED(_Float16, 16))(x), EMULATED(float, 16))
 #define _mm512_cvtps_ph(x, mode) __builtin_convertvector(x, EMULATED(_Float16, 16))
+#define QUARTER(at, n) at + (n & 3), at + (n >> 2 & 3), at + (n >> 4 & 3), at + (n >> 6)
+#define _mm512_shuffle_epi32(x, n)                                                             \
+  ((__m512i)__builtin_shufflevector((EMULATED(int32_t, 16))(x), (EMULATED(int32_t, 16))(x),    \
+                                    QUARTER(0, n), QUARTER(4, n), QUARTER(8, n), QUARTER(12, n)))
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps __builtin_elementwise_fma
 #undef _mm512_roundscale_ps
