@@ -270,12 +270,7 @@ class WindowKernel(DenseKernel):
         left, right = self.filter.window.padding[1]
 
         def fill(first: int, pixels: int) -> None:
-            at = (start + first) * channels
-            sweep(
-                self.vectors,
-                [pixels * channels],
-                lambda i: b.store(source, at + i[0], self.padding),
-            )
+            self.fill(source, (start + first) * channels, pixels * channels, self.padding)
 
         def copy(at: Position) -> None:
             value = self.staged((image, y.clamped(height), *at))

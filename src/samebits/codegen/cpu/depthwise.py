@@ -21,10 +21,10 @@ from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, unflatten
-from samebits.codegen.loops import Kernel, aligned
+from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.loops import Buffer, Kernel, aligned
 from samebits.codegen.vectorize import call
-from samebits.ir import DType
+from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, const
 
 _BAND_BYTES = 96 << 10  # of input, which every block of channels passes over in turn
@@ -38,42 +38,51 @@ class DepthwiseKernel(TiledKernel):
         super().__init__(group, isa, filter, dot)
         assert filter.weights is not None
         window, lanes = filter.window, isa.lanes
-        self.channels, self.kernel_height, self.kernel_width, _ = filter.weights.shape
-        _, self.height, self.width, _ = self.output.shape
-        self.span = window.spans(filter.weights.shape[1:3])[0]
+        _, self.height, self.width, self.channels = self.output.shape
+        self.span = window.spans(filter.size)[0]
+        self.tap_groups = ceil_div(filter.size[1], dot.group)
+        self._choose_tile()
 
         # Only the columns at which some group of taps starts are staged.
-        self.tap_groups = ceil_div(self.kernel_width, dot.group)
+        across = window.stride[1] * self.phases
         reach = dot.group * window.dilation[1] if self.tap_groups > 1 else 0
-        self.column_step = math.gcd(window.stride[1], reach)
-        self.per_pixel, self.per_group = (
-            window.stride[1] // self.column_step,
-            reach // self.column_step,
-        )
-        self.columns = (
-            (self.width - 1) * self.per_pixel + (self.tap_groups - 1) * self.per_group + 1
-        )
-
-        crowded = 4 * lanes * self.columns * self.span * dot.lane.size > _RING_BYTES
-        vectors = 2 if crowded or (dot.staged.is_float and isa.registers < 32) else 4
-        self.block_size = min(vectors * lanes, self.channels)
-        fitting = range(1, min(vectors * lanes // self.block_size, self.width) + 1)
-        self.fold = max((n for n in fitting if n * self.block_size % lanes == 0), default=1)
-        most = max((isa.registers - 4) * lanes // aligned(self.fold * self.block_size, lanes), 1)
-        folds = self.width // self.fold
-        sizes = range(1, min(most, folds, 7) + 1)
-        self.tile = min(sizes, key=lambda n: ceil_div(self.width, n * self.fold) * (n + 0.5))
-
-        room = ((0, 0), (0, 0), (0, -self.kernel_width % dot.group))
-        taps = np.pad(filter.weights[..., 0], room).reshape(self.channels, -1, dot.group)
-        self.packed = self.builder.constant(np.tile(dot.pack(taps)[..., 0].T, self.fold).ravel())
-        if self.start is not None:
-            self.start = np.tile(self.start, self.fold)
+        self.column_step = math.gcd(across, reach)
+        self.per_pixel, self.per_group = across // self.column_step, reach // self.column_step
+        last = (self.width - 1) // self.phases * self.per_pixel
+        self.columns = last + (self.tap_groups - 1) * self.per_group + 1
         self.row_size = aligned(self.columns * self.block_size, lanes)
         self.ring = self.builder.scratch(dot.lane, self.span * self.row_size + lanes)
-        self.feeder = group.feeder and RowFeeder(
-            group.feeder, isa, self.builder, ceil_div(self.block_size, lanes)
-        )
+
+        self.packed = self._packed(filter.weights[..., 0])
+        if self.start is not None:
+            self.start = np.tile(self.start, self.fold)
+        vectors = ceil_div(self.block_size, lanes)
+        self.feeder = group.feeder and RowFeeder(group.feeder, isa, self.builder, vectors)
+
+    def _choose_tile(self) -> None:
+        """A tile is `tile` rows of lanes, each of `fold` pixels by `block_size` channels."""
+        isa, dot, window, width = self.isa, self.dot, self.filter.window, self.width
+        crowded = 4 * isa.lanes * width * self.span * dot.lane.size > _RING_BYTES
+        row = isa.lanes * (2 if crowded or (dot.staged.is_float and isa.registers < 32) else 4)
+        self.block_size = min(row, self.channels)
+        fitting = range(1, min(row // self.block_size, width) + 1)
+        self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
+        most = (isa.registers - 4) // ceil_div(self.fold * self.block_size, isa.lanes)
+        sizes = list(range(1, min(most, width // self.fold, 7) + 1))
+
+        # If a lane has a tap to spare, two pixels read the same lanes, with shifted weights.
+        spare = self.tap_groups * dot.group > self.filter.size[1]
+        paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
+        adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
+        self.phases, sizes = (2, paired) if spare and paired and adjacent else (1, sizes)
+        self.tile = min(sizes, key=lambda n: ceil_div(width, n * self.fold) * (n + 0.5))
+
+    def _packed(self, weights: Array) -> Buffer:
+        """By phase, kernel row, group of taps, and then as a row of the tile."""
+        room = self.tap_groups * self.dot.group - weights.shape[2]
+        shifted = [np.pad(weights, ((0, 0), (0, 0), (n, room - n))) for n in range(self.phases)]
+        lanes = self.dot.pack(np.stack(shifted, 1).reshape(self.channels, -1, self.dot.group))
+        return self.builder.constant(np.tile(lanes[..., 0].T, self.fold).ravel())
 
     def build(self) -> Kernel:
         b, down = self.builder, self.filter.window.stride[0]
@@ -83,49 +92,38 @@ class DepthwiseKernel(TiledKernel):
         rows = ceil_div(self.height, bands)
         shape = self.x.shape[0], bands, ceil_div(self.channels, self.block_size)
         with b.work(math.prod(shape)) as item:
-            image, band, block = unflatten(item, shape)
-            for block_here, count in self.blocks(block, self.channels, self.block_size):
-                first = block_here * self.block_size
+            image, band, number = unflatten(item, shape)
+            for here, count in self.blocks(number, self.channels, self.block_size):
+                block = Block(Index(), here * self.block_size, count)
                 with b.loop((self.height - band * rows).at_most(rows), unroll=False) as row:
                     y = (band * rows + row).at_most(self.height - 1)
                     kept = row.at_most(1) * max(self.span - down, 0)  # rows already in the ring
                     with b.loop(self.span, kept, unroll=False) as new:
-                        self._stage(image, y * down + new, block_here, count)
-                    with b.loop(ceil_div(self.width, self.tile * self.fold), unroll=False) as tile:
-                        x = (tile * self.tile * self.fold).at_most(
-                            self.width - self.tile * self.fold
-                        )
-                        place = functools.partial(self._place, (image, y, x, first))
-                        self.finish(
-                            count * self.fold,
-                            functools.partial(self._totals, y * down, x, first),
-                            place,
-                        )
-        b.kernel.cost += (
-            self.output.type.size * (self.kernel_height * self.tap_groups + 4) / self.isa.lanes
-        )
+                        self._stage(image, y * down + new, block)
+                    self._row(image, y, block)
+        steps = self.filter.size[0] * self.tap_groups
+        b.kernel.cost += self.output.type.size * (steps + 4) / self.isa.lanes
         return b.kernel
 
-    def _stage(self, image: Index, padded_row: Index, block: Index, count: int) -> None:
+    def _stage(self, image: Index, padded_row: Index, block: Block) -> None:
         b, dot, window = self.builder, self.dot, self.filter.window
         (top, _), (left, _) = window.padding
         _, height, width, inputs = self.x.shape
         y, start = padded_row - top, padded_row % self.span * self.row_size
-        first = block * self.block_size
-        taps = [
-            min(tap, self.kernel_width - 1) * window.dilation[1] - left for tap in range(dot.group)
-        ]
+        last_tap = self.filter.size[1] - 1 + self.phases - 1
+        taps = [min(tap, last_tap) * window.dilation[1] - left for tap in range(dot.group)]
 
-        def put(low: int, row: Index, at: Position) -> None:
-            column, channel = at[0] + low, (first + at[1]) // (self.channels // inputs)
-            positions = ((image, row, column * self.column_step + tap, channel) for tap in taps)
-            values = [
-                read_padded(self.tensors, self.x, at, self.filter.input_zp) for at in positions
-            ]
+        def put(low: int, at: Position) -> None:
+            column, channel = at[0] + low, (block.first + at[1]) // (self.channels // inputs)
+            row, x = y.clamped(height), column * self.column_step
+            places = ((image, row, x + tap, channel) for tap in taps)
+            values = [read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in places]
             b.store(self.ring, start + column * self.block_size + at[1], self._lane_of(values))
 
         def receive(at: Position, value: Expr) -> None:
-            b.store(self.ring, start + (at[2] + left) * self.block_size + at[3] - first, value)
+            b.store(
+                self.ring, start + (at[2] + left) * self.block_size + at[3] - block.first, value
+            )
 
         # The columns in the middle need no test for padding.
         inner = ceil_div(-taps[0], self.column_step), (width - 1 - taps[-1]) // self.column_step + 1
@@ -133,18 +131,12 @@ class DepthwiseKernel(TiledKernel):
         with b.when(y.inside(height)):
             for low, high in itertools.pairwise(edges):
                 if self.feeder and low == left:
-                    self.feeder.row(image, y.clamped(height), Block(Index(), first, count), receive)
-                    continue
-                sweep(
-                    self.vectors,
-                    (high - low, count),
-                    functools.partial(put, low, y.clamped(height)),
-                )
+                    self.feeder.row(image, y.clamped(height), block, receive)
+                else:
+                    sweep(self.vectors, (high - low, block.size), functools.partial(put, low))
         with b.when(~y.inside(height)):
             padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * dot.group)
-            sweep(
-                self.vectors, [self.row_size], lambda at: b.store(self.ring, start + at[0], padding)
-            )
+            self.fill(self.ring, start, self.row_size, padding)
 
     def _lane_of(self, values: list[Expr]) -> Expr:
         dot, simplify = self.dot, self.tensors.ranges.simplify
@@ -160,27 +152,40 @@ class DepthwiseKernel(TiledKernel):
         )
         return simplify(functools.reduce(operator.or_, parts))
 
-    def _totals(self, padded_row: Index, x: Index, first: Index, lane: Index) -> list[Expr]:
-        b, dot, size = self.builder, self.dot, self.block_size
-        pixel, channel = divmod(lane, size) if self.fold > 1 else (Index(), lane)
-        sums = [b.let(self.initial(first + lane)) for _ in range(self.tile)]
-        with b.loop(
-            self.kernel_height, unroll=self.kernel_height * self.tap_groups <= _UNROLLED_TAPS
-        ) as ky:
-            row = (padded_row + ky * self.filter.window.dilation[0]) % self.span * self.row_size
-            for group in range(self.tap_groups):
-                at = (ky * self.tap_groups + group) * self.channels * self.fold + first + lane
-                weight = b.let(dot.weight(self.packed, at))
-                for step, total in enumerate(sums):
-                    column = (
-                        x + step * self.fold + pixel
-                    ) * self.per_pixel + group * self.per_group
-                    b.assign(
-                        total, dot.add(total, self.ring.load(row + column * size + channel), weight)
-                    )
-        return sums
+    def _row(self, image: Index, y: Index, block: Block) -> None:
+        pixels = self.tile * self.fold
+        with self.builder.loop(ceil_div(self.width, pixels), unroll=False) as tile:
+            pair = (tile * (pixels // self.phases)).at_most((self.width - pixels) // self.phases)
 
-    def _place(self, corner: Position, step: Index, lane: Index) -> Position:
-        image, y, x, first = corner
-        pixel, channel = divmod(lane, self.block_size) if self.fold > 1 else (Index(), lane)
-        return image, y, x + step * self.fold + pixel, first + channel
+            def place(step: Index, lane: Index) -> Position:
+                pixel, channel = self._in_fold(lane)
+                return (
+                    image,
+                    y,
+                    pair * self.phases + step * self.fold + pixel,
+                    block.first + channel,
+                )
+
+            totals = functools.partial(self._totals, y, pair, block.first)
+            self.finish(block.size * self.fold, totals, place)
+
+    def _in_fold(self, lane: Index) -> tuple[Index, Index]:
+        return divmod(lane, self.block_size) if self.fold > 1 else (Index(), lane)
+
+    def _totals(self, y: Index, pair: Index, first: Index, lane: Index) -> list[Expr]:
+        """`pair` counts the pixels before the tile, by twos if there are two phases."""
+        b, dot, window, height = self.builder, self.dot, self.filter.window, self.filter.size[0]
+        pixel, channel = self._in_fold(lane)
+        sums = [b.let(self.initial(first + lane)) for _ in range(self.tile)]
+        with b.loop(height, unroll=height * self.tap_groups <= _UNROLLED_TAPS) as ky:
+            row = (y * window.stride[0] + ky * window.dilation[0]) % self.span * self.row_size
+            for group, phase in itertools.product(range(self.tap_groups), range(self.phases)):
+                tap = flatten((phase, ky, group), (self.phases, height, self.tap_groups))
+                at = tap * self.channels * self.fold + first + lane
+                weight = b.let(dot.weight(self.packed, at))
+                for step, total in enumerate(sums[phase :: self.phases]):
+                    column = (pair + step * self.fold + pixel) * self.per_pixel
+                    column += group * self.per_group
+                    met = self.ring.load(row + column * self.block_size + channel)
+                    b.assign(total, dot.add(total, met, weight))
+        return sums

@@ -12,11 +12,11 @@ import numpy as np
 from samebits import tosa
 from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.sweep import cuts
+from samebits.codegen.cpu.sweep import cuts, sweep
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Counter, Index, Position, flatten
-from samebits.codegen.loops import Builder, aligned, expressions
+from samebits.codegen.loops import Buffer, Builder, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr, const, postorder
@@ -114,6 +114,9 @@ class TiledKernel:
 
     def initial(self, channel: Index) -> Expr:
         return self.zero if self.start is None else self.builder.constant(self.start).load(channel)
+
+    def fill(self, buffer: Buffer, start: Index, count: int, value: Expr) -> None:
+        sweep(self.vectors, [count], lambda at: self.builder.store(buffer, start + at[0], value))
 
     def once_for_each(self) -> Callable[[Index], AbstractContextManager[None]]:
         """Makes a block that is skipped while a thread's items keep giving it the same key."""
