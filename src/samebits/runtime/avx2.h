@@ -40,6 +40,17 @@ SB_INLINE sb_i32x8 sb_dot2_i32x8(sb_i32x8 total, sb_i32x8 x, sb_i32x8 weights) {
   return (sb_i32x8)sum;
 }
 
+/* The same in two steps, which the compiler must leave in the order that they are written. */
+SB_INLINE sb_i32x8 sb_pairs_i32x8(sb_i32x8 x, sb_i32x8 weights) {
+  sb_i32x8 products;
+  __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(x), "x"(weights));
+  return products;
+}
+SB_INLINE sb_i32x8 sb_in_order_i32x8(sb_i32x8 sum) {
+  __asm__ volatile("" : "+x"(sum));
+  return sum;
+}
+
 /* The two int8 in each lane, as two int16. */
 SB_INLINE sb_i32x8 sb_widen_pairs_i32x8(sb_i16x8 pairs) {
   return (sb_i32x8)_mm256_cvtepi8_epi16((__m128i)pairs);

@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 
 from samebits.codegen.cpu.dense import choose_tile
-from samebits.codegen.cpu.dots import Dot
+from samebits.codegen.cpu.dots import Dot, LaneDot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
@@ -61,7 +61,7 @@ def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False
-    if dot.staged is not DType.INT16 or dot.for_tiles(isa, 1, 1) != dot:
+    if dot.staged is not DType.INT16 or isinstance(dot.for_tiles(isa, 1, 1), LaneDot):
         return False
     sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
     if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or sizes.sum(1).max() * 128 >> 31 - _TWOS:
@@ -77,7 +77,7 @@ class WinogradKernel(TiledKernel):
     """A work item is a band of squares and a block of output channels."""
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
-        super().__init__(group, isa, filter, _PAIRS)
+        super().__init__(group, isa, filter, _PAIRS.for_tiles(isa, 1, 1))
         batch, self.height, self.width, self.outputs = self.output.shape
         self.grid = batch, ceil_div(self.height, _SIDE), ceil_div(self.width, _SIDE)
         self.squares, self.channels = math.prod(self.grid), aligned(self.x.shape[3], 2)
@@ -86,7 +86,9 @@ class WinogradKernel(TiledKernel):
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
         bands = ceil_div(self.squares, max(_BAND_BYTES // square_bytes, _FEWEST_SQUARES))
         per_band = ceil_div(self.squares, bands)
-        _, self.tile, vectors = choose_tile(isa, _PAIRS, per_band, self.outputs, self.steps, (1, 2))
+        _, self.tile, vectors = choose_tile(
+            isa, self.dot, per_band, self.outputs, self.steps, (1, 2)
+        )
         self.band, self.block_size = aligned(per_band, self.tile), vectors * isa.lanes
 
         # A spare line after each point's plane keeps the 36 of them in different cache sets.

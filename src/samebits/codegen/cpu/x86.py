@@ -20,7 +20,7 @@ AVX2 = Isa(
     flags=("-mcpu=x86_64_v3",),
     header="avx2.h",
     lanes=8,
-    natives=_natives(8),
+    natives=_natives(8) | {"sb_pairs_i32x8"},
 )
 AVX512 = Isa(
     "avx512",
