@@ -3,6 +3,7 @@ import pytest
 
 from samebits import InvalidModelError, Session, UnsupportedError
 from samebits.compiler import Source
+from samebits.formats.onnx import scope
 from samebits.inspection import operator_counts
 from tests.onnx.nodes import assert_agrees, floats
 from tests.support.checks import assert_same_bits
@@ -59,6 +60,46 @@ def test_loops_and_branches(graph, regions):
         assert_same_bits(assert_agrees(model, inputs, "cpu"), assert_agrees(model, inputs))
 
 
+LISTS = """(float[2,3] x) => (y, joined, last) {
+    columns = SplitToSequence<axis=1, keepdims=0>(x)
+    count = SequenceLength(columns)
+    empty = SequenceEmpty()
+    all = Loop(count, yes, empty) <body = g (int64 i, bool c, seq(float[2]) old) => (d, new) {
+        d = Identity(c)  column = SequenceAt(columns, i)  e = Exp(column)
+        new = SequenceInsert(old, e)
+    }>
+    y = ConcatFromSequence<axis=-1, new_axis=1>(all)
+    two = Constant<value_int=2>()  back = Constant<value_int=-1>()
+    uneven = SplitToSequence<axis=-1>(x, two)
+    longer = SequenceInsert(uneven, x, back)
+    shorter = SequenceErase(longer)
+    mapped = SequenceMap(shorter) <body = m (float[2,N] a) => (float[2,N] b) { b = Neg(a) }>
+    joined = ConcatFromSequence<axis=1>(mapped)
+    pair = SequenceConstruct(y, x)
+    last = SequenceAt(pair, back)
+}"""
+
+
+def test_sequences_of_known_length_leave_no_trace():
+    assert_agrees(onnx_model(LISTS, **CONSTANTS), {"x": floats(2, 3)})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error", "message"),
+    [
+        ("y = SequenceAt(s, three)", InvalidModelError, "2 items have no position 3"),
+        ("y = Neg(s)", InvalidModelError, "operand x has the wrong type"),
+        ("y = SequenceLength(x)", InvalidModelError, "operand sequence has the wrong type"),
+        ("y = Identity(s)", UnsupportedError, "an output with a sequence"),
+        ("i = ArgMax(x) y = SequenceAt(s, i)", UnsupportedError, "a position computed from"),
+    ],
+)
+def test_misused_sequences(nodes, error, message):
+    graph = f"(float[99] x) => (y) {{ s = SequenceConstruct(x, x) {nodes} }}"
+    with pytest.raises(error, match=message):
+        Session(onnx_model(graph, **CONSTANTS))
+
+
 def branching(condition, otherwise, inputs="float[4] x"):
     graph = f"""({inputs}) => (float[N] y) {{ {condition}
         y = If(c) <then_branch = t () => (float[N] a) {{ a = Neg(x) }},
@@ -105,3 +146,20 @@ def test_functions_pass_attributes_and_defaults_on():
 def test_a_function_that_calls_itself():
     with pytest.raises(InvalidModelError, match="calls itself"):
         Session(with_functions("y = my.F(x)", ["F (a) => (b) { t = my.F(a)  b = my.F(t) }"]))
+
+
+def test_functions_that_double_at_each_level():
+    doubling = [f"F{n} (a) => (b) {{ t = my.F{n + 1}(a)  b = my.F{n + 1}(t) }}" for n in range(35)]
+    model = with_functions("y = my.F0(x)", [*doubling, "F35 (a) => (b) { b = Neg(a) }"])
+    with pytest.raises(UnsupportedError, match="expand to more than 200000 nodes"):
+        Session(model)
+
+
+def test_unrolled_loops_within_each_other(monkeypatch):
+    monkeypatch.setattr(scope, "MAX_NESTED_NODES", 300)
+    body = "r = Concat<axis=0>(h, x)"
+    for _ in range(12):
+        body = f"r = Loop(three, yes, h) <body = g (i, c, h) => (c, r) {{ {body} }}>"
+    model = onnx_model(f"(float[1] x) => (r) {{ h = Neg(x) {body} }}", **CONSTANTS)
+    with pytest.raises(UnsupportedError, match="loops that expand to more than"):
+        Session(model)

@@ -62,8 +62,8 @@ def test_a_supported_model_is_not_split():
     ("nodes", "expected"),
     [
         (
-            "s = SplitToSequence(a) b = ConcatFromSequence<axis=0>(s)",
-            ["SplitToSequence", "ConcatFromSequence"],
+            "u = Unique(a) s = SplitToSequence(u) b = ConcatFromSequence<axis=0>(s)",
+            ["Unique", "SplitToSequence", "ConcatFromSequence"],
         ),
         ("narrow = Cast<to=16>(a) b = Cast<to=1>(narrow)", ["Cast", "Cast"]),
         ("text = Cast<to=8>(a) b = Cast<to=1>(text)", ["Cast", "Cast"]),
@@ -90,7 +90,7 @@ def test_strings_and_sequences_at_the_edges():
     graph = (
         "(string[2] x) => (seq(float[1]) y) { a = Cast<to=1>(x) b = Neg(a) y = SplitToSequence(b) }"
     )
-    with pytest.raises(UnsupportedError, match=r"(?s)string.*sequence.*SplitToSequence"):
+    with pytest.raises(UnsupportedError, match=r"(?s)string.*sequence"):
         Session(onnx_model(graph))
     session = Session(onnx_model(graph), backend="reference", fallback=True)
     assert np.array_equal(session.run({"x": ["1", "2.5"]})["y"], [[-1], [-2.5]])

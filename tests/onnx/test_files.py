@@ -14,6 +14,7 @@ from samebits import (
     onnx_backend,
 )
 from samebits.compiler import Source
+from samebits.formats.onnx import surgery
 from tests.onnx.nodes import assert_agrees
 from tests.onnx.test_control_flow import CONSTANTS, NESTED, SCAN
 from tests.onnx.test_operators import CASES
@@ -53,6 +54,17 @@ def test_narrow_constants_are_dequantised():
     assert run(model) == [-16, 14, 0, 2]
 
 
+@pytest.mark.parametrize("code", [TensorProto.INT4, TensorProto.UINT4])
+def test_activations_of_four_bits(code):
+    nodes = "q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z)"
+    model = proto(f"(float[50] x) => (float[50] y) {{ {nodes} }}", opset=21, s=W[2])
+    model.graph.initializer.append(helper.make_tensor("z", code, [], [3]))
+    assert_agrees(model.SerializeToString(), {"x": np.arange(-25, 25, dtype="f4")}, factor=0)
+    model.graph.node[1].CopyFrom(helper.make_node("Neg", ["q"], ["y"]))
+    with pytest.raises(UnsupportedError, match=r"Neg with tensors of type u?int4"):
+        Session(model)
+
+
 @pytest.fixture
 def external(tmp_path):
     (path := tmp_path / "model" / "model.onnx").parent.mkdir()
@@ -73,6 +85,8 @@ def test_external_data_in_a_download_cache(external, tmp_path):
         (snapshot := tmp_path / "snapshot").mkdir(exist_ok=True)
         (snapshot / name).symlink_to(external.with_name(name))
     assert run(snapshot / "model.onnx") == W.tolist()
+    whole = surgery.load(external.read_bytes(), snapshot / "model.onnx")  # as `diff` needs it
+    assert run(whole) == W.tolist()
 
 
 def test_external_data_stays_inside_the_folder(external, tmp_path):
@@ -95,6 +109,22 @@ def test_external_data_that_is_not_there(external):
     external.with_name("data").unlink()
     with pytest.raises(InvalidModelError, match="'data', which is missing"):
         run(external)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("location", "loop"), ("location", "n" * 5000), ("location", ""), ("offset", "0x")],
+    ids=["a loop of links", "a long name", "no name", "no number"],
+)
+def test_external_data_with_a_damaged_place(external, key, value):
+    external.with_name("loop").symlink_to("loop")
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data.add(key=key, value=value)
+    external.write_bytes(content := model.SerializeToString())
+    with pytest.raises(InvalidModelError):
+        run(external)
+    with pytest.raises(InvalidModelError):
+        surgery.load(content, external)
 
 
 def test_files_that_the_checker_rejects():

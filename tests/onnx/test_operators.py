@@ -1,8 +1,10 @@
 """What ONNX's node tests leave out, against ONNX Runtime: constant operands, old opsets, rarer
 attributes and the com.microsoft domain."""
 
+from functools import partial
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -144,6 +146,30 @@ def integer_products():
             bits=bits,
             block_size=16,
         )
+
+
+def computed_scales():
+    """Both operands are uint8, since ONNX Runtime clips products of uint8 and int8 on AVX2."""
+    x, result = (F32(0.02), U8(77)), (F32(0.11), U8(120))
+    for scales, zero in ((F32(0.003), U8(140)), (abs(floats(6)) / 300, np.full(6, 9, U8))):
+        weights = fixed(integers(U8, 6, 2, 3, 2)), scales, zero
+        bias = fixed(integers(I32, 6, low=-9000, high=9000))
+        image = integers(U8, 2, 4, 5, 6)
+        yield node("QLinearConv", image, *x, *weights, *result, bias, group=2, pads=[1, 0, 2, 1])
+        matrix = integers(U8, 9, 6), scales, zero
+        yield node("QLinearMatMul", integers(U8, 2, 3, 9), *x, *matrix, *result)
+
+
+def packed_tables():
+    rows, gather = [[4, 0], [-1, 2]], partial(node, MS + "GatherBlockQuantized", block_size=16)
+    scales = fixed(floats(5, 3))
+    for bits, zero_bytes in ((2, 1), (4, 2), (8, 3)):
+        for zeros in (None, fixed(integers(U8, 5, zero_bytes))):
+            yield gather(fixed(integers(U8, 5, 6 * bits)), rows, scales, zeros, bits=bits)
+    for narrow, low in ((ml_dtypes.int4, -8), (ml_dtypes.uint4, 0)):
+        table, zeros = (fixed(integers(I8, 5, n, low=low, high=7), narrow) for n in (40, 3))
+        yield gather(table, rows, scales)
+        yield gather(table, rows, scales, zeros)
 
 
 def recurrences():
@@ -341,7 +367,8 @@ def others():
     yield node("STFT", floats(2, 50, 1), fixed(7), fixed(floats(20)))
 
 
-GROUPS = (old_opsets, resizes, convolutions, integer_products, recurrences, transformers, others)
+GROUPS = (old_opsets, resizes, convolutions, integer_products, computed_scales, packed_tables)
+GROUPS += (recurrences, transformers, others)
 CASES = [case for group in GROUPS for case in group()]
 
 

@@ -15,6 +15,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills READERS)
 from samebits.errors import InputError, SamebitsError, support
+from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.registry import READERS
 from samebits.formats.onnx.structure import domain_of, qualified
 from samebits.ir import Array, Shape, Value, constant
@@ -104,7 +105,9 @@ class CustomOperator:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         for name, given in attributes.items():
             support(takes_any or name in parameters, f"the attribute {name}")
-            attributes[name] = given.data if isinstance(given, Value) else given
+            attributes[name] = (
+                numbers_of(given).data if isinstance(given, Value | Narrow) else given
+            )
         op = Operators(apply, self.opset)
         try:
             found = self.function(op, *(x and op._tensor(x) for x in operands), **attributes)

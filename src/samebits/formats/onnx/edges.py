@@ -9,9 +9,9 @@ from dataclasses import replace
 from onnx import GraphProto, NodeProto
 
 from samebits.errors import SamebitsError
-from samebits.formats.onnx.structure import initializers
+from samebits.formats.onnx.structure import dense_constants
 from samebits.formats.onnx.tensors import Tensors
-from samebits.ir import Array, DType, Quantization, TensorInfo
+from samebits.ir import DType, Quantization, TensorInfo
 
 _VIEWS = ("Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _OUTPUT_SCALE = {
@@ -28,12 +28,10 @@ _TAKE_SCALES = {"DequantizeLinear", *_OUTPUT_SCALE} - {"QuantizeLinear"}
 
 class Edges:
     def __init__(self, graph: GraphProto, tensors: Tensors):
-        self._tensors, self._constants = tensors, initializers(graph)
+        self._tensors, self._constants = tensors, dense_constants(graph)
         self._producers = {node.output[0]: node for node in graph.node if node.output}
         self._readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self._producers.values():
-            if node.op_type == "Constant" and node.attribute:
-                self._constants[node.output[0]] = node.attribute[0].t
             for name in node.input:
                 self._readers[name].append(node)
 
@@ -61,13 +59,9 @@ class Edges:
 
     def _parameters(self, info: TensorInfo, node: NodeProto, at: int) -> Quantization | None:
         names = list(filter(None, node.input[at : at + 2]))
-        arrays: list[Array] = []
         if info.dtype.name not in ("int8", "uint8", "int16", "uint16") or not names:
             return None
         with suppress(SamebitsError, KeyError):  # reading the node reports what is wrong with it
-            for name in names:
-                data = self._tensors.value(self._constants[name]).data
-                assert data is not None
-                arrays.append(data)
-            return Quantization.of(DType.of(info.dtype), arrays[0], arrays[1] if arrays[1:] else 0)
+            arrays = (self._tensors.array(self._constants[name]) for name in names)
+            return Quantization.of(DType.of(info.dtype), next(arrays), next(arrays, 0))
         return None

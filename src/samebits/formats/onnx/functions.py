@@ -1,8 +1,9 @@
-"""Operators that ONNX itself defines as a function of other operators."""
+"""Operators that are functions of other operators: a model's own, and those that ONNX defines."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import graphlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import onnx
@@ -10,7 +11,37 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
 from samebits.errors import InvalidModelError, support
+from samebits.formats.onnx.registry import READERS
+from samebits.formats.onnx.structure import domain_of, nested_nodes, qualified
 from samebits.ir import Value
+
+MAX_NESTED_NODES = 200_000  # read in function calls and subgraphs, counting each repetition
+TOO_MANY_NODES = f"functions or loops that expand to more than {MAX_NESTED_NODES} nodes"
+
+Functions = dict[tuple[str, str], FunctionProto]
+"""By qualified name and overload."""
+
+
+def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions:
+    """Those that nodes can call: none replaces an operator of the default domain."""
+    found = {
+        (qualified(f.domain, f.name), f.overload): f
+        for f in functions
+        if domain_of(f.domain) or not (f.name in READERS or standard_schema("", f.name, opset))
+    }
+    calls = {
+        key: [(qualified(x.domain, x.op_type), x.overload) for x in nested_nodes(function.node)]
+        for key, function in found.items()
+    }
+    # A few lines can double at each level, and counting them is far quicker than reading them.
+    sizes: dict[tuple[str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            sizes[key] = 1 + sum(sizes[callee] for callee in calls.get(key, ()))
+            support(sizes[key] <= MAX_NESTED_NODES, f"the model has {TOO_MANY_NODES}")
+    except graphlib.CycleError as error:
+        raise InvalidModelError(f"the function {error.args[1][0][0]!r} calls itself") from None
+    return found
 
 
 def standard_schema(domain: str, operator: str, opset: int) -> OpSchema | None:

@@ -10,24 +10,20 @@ import onnx
 from onnx import numpy_helper
 
 from samebits.formats.biases import StoredBias
-from samebits.formats.onnx.surgery import load
+from samebits.formats.onnx.structure import dense_constants
+from samebits.formats.onnx.surgery import load, serialized, set_nodes
 from samebits.ir import Array
-
-
-def _constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    nodes = (x for x in graph.node if x.op_type == "Constant" and x.attribute[0].name == "value")
-    return {x.name: x for x in graph.initializer} | {x.output[0]: x.attribute[0].t for x in nodes}
 
 
 def has_int8_constants(content: bytes) -> bool:
     """Whether any weights are int8. The model graph may carry uint8 ones in that form too."""
-    constants = _constants(onnx.ModelProto.FromString(content).graph).values()
+    constants = dense_constants(onnx.ModelProto.FromString(content).graph).values()
     return any(tensor.data_type == onnx.TensorProto.INT8 for tensor in constants)
 
 
 def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
     graph = load(content, path).graph
-    constants = _constants(graph)
+    constants = dense_constants(graph)
     dequantized = {x.output[0]: x for x in graph.node if x.op_type == "DequantizeLinear"}
     quantizers = {x.input[0]: x for x in graph.node if x.op_type == "QuantizeLinear"}
 
@@ -80,7 +76,5 @@ def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, A
             )
             node.input[2] = stem
         nodes.append(node)
-    rewired = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(rewired.node)
-    return bytes(model.SerializeToString())
+    set_nodes(graph, nodes)
+    return serialized(model)

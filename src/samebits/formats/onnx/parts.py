@@ -2,33 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from samebits.errors import UnsupportedError
 from samebits.formats.onnx.reader import OnnxModel
 from samebits.formats.onnx.structure import (
     all_tensors,
     initializers,
+    nested_nodes,
     operands_of,
     place_of,
     qualified,
-    subgraphs,
 )
 from samebits.formats.onnx.tensors import check_type
 from samebits.formats.parts import Parts, SourceNode
-
-
-def _places(node: NodeProto) -> Iterator[str]:
-    yield place_of(node)
-    for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from _places(inner)
 
 
 def _is_opaque(declared: onnx.TypeProto) -> bool:
@@ -47,7 +40,7 @@ class OnnxParts(Parts):
             SourceNode(
                 position,
                 qualified(node.domain, node.op_type),
-                tuple(_places(node)),
+                tuple(map(place_of, nested_nodes([node]))),
                 tuple(name for name in operands_of(node) if name not in self._constants),
                 tuple(filter(None, node.output)),
             )

@@ -16,6 +16,8 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.formats.model import Model
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
+from samebits.formats.onnx.functions import local_functions
+from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.structure import all_nodes, all_tensors, initializers, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
@@ -81,9 +83,10 @@ class OnnxModel(Model):
         opsets = {"": OPSETS[0]} | opsets_of(self.proto.opset_import)
         support(
             opsets[""] in OPSETS,
-            f"the model has opset {opsets['']}. Export with one from {OPSETS[0]} to {OPSETS[-1]}",
+            f"the model has opset {opsets['']}. Export with one from {OPSETS[0]} to {OPSETS[-1]}, "
+            "or change it with onnx.version_converter.",
         )
-        functions = {(qualified(f.domain, f.name), f.overload): f for f in self.proto.functions}
+        functions = local_functions(self.proto.functions, opsets[""])
         return Scope(Environment(self.tensors, opsets, functions), values, self.proto.graph)
 
     def check_interface(self) -> None:
@@ -131,7 +134,7 @@ class OnnxModel(Model):
         outputs = {}
         for info in self.outputs:
             with scope.refusals.reading("an output", info.name):
-                y = scope.required(info.name)
+                y = tensor_of(scope.required(info.name))
                 if info.dtype not in (y.dtype.numpy, np.dtype(object)):
                     raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
                 outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)

@@ -6,13 +6,15 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, TypeVar
 
 from samebits import tosa
-from samebits.errors import InvalidModelError, require, support
+from samebits.errors import InvalidModelError, support
+from samebits.formats.onnx.operands import Narrow, Operand, TensorList, refusal_of, tensor_of
 from samebits.ir import Value
 
-Reader = Callable[..., Value | Sequence[Value]]
+Reader = Callable[..., Operand | Sequence[Operand]]
 F = TypeVar("F", bound=Reader)
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
@@ -36,11 +38,11 @@ class Context:
 class Subgraph:
     """A graph attribute. Calling it reads its nodes anew, on the given values."""
 
-    read: Callable[[Sequence[Value]], list[Value]]
+    read: Callable[[Sequence[Operand]], list[Operand]]
     outputs: int
 
     def __call__(self, *arguments: Value) -> list[Value]:
-        return self.read(arguments)
+        return list(map(tensor_of, self.read(arguments)))
 
 
 def reads(*names: str, since: int = 1) -> Callable[[F], F]:
@@ -93,21 +95,36 @@ def find_reader(name: str, opset: int) -> Reader | None:
 
 
 _signature = functools.lru_cache(1024)(inspect.signature)
-_SCALARS: dict[str, type | tuple[type, ...]] = {
+_KINDS: dict[str, type | UnionType] = {
     "int": int,
-    "float": (int, float),
+    "float": int | float,
     "str": str,
-    "Value": Value,
-    "Subgraph": Subgraph,
+    "None": type(None),
+    "Operand": Operand,
+    **{kind.__name__: kind for kind in (Narrow, Subgraph, TensorList, Value)},
 }
 _LISTS = {"Shape": "int", "Floats": "float", "Strings": "str"}
 
 
-def _has_type(attribute: object, annotation: object) -> bool:
-    kind = str(annotation).removesuffix(" | None")
-    if kind in _LISTS:
-        return isinstance(attribute, tuple) and all(_has_type(x, _LISTS[kind]) for x in attribute)
-    return isinstance(attribute, _SCALARS.get(kind, object))
+def _has_type(given: object, annotation: str) -> bool:
+    return any(
+        isinstance(given, tuple) and all(_has_type(x, _LISTS[kind]) for x in given)
+        if kind in _LISTS
+        else isinstance(given, _KINDS[kind])
+        for kind in annotation.split(" | ")
+    )
+
+
+def _check_argument(parameter: inspect.Parameter, given: object) -> None:
+    """A reader's annotations are its schema. A parameter without one is a tensor."""
+    annotation = "Value" if parameter.annotation is parameter.empty else parameter.annotation
+    if _has_type(given, annotation):
+        return
+    if isinstance(given, Narrow):
+        raise refusal_of(given)
+    role = "attribute" if parameter.kind is parameter.KEYWORD_ONLY else "operand"
+    fault = "is missing" if given is None else "has the wrong type"
+    raise InvalidModelError(f"its {role} {parameter.name} {fault}")
 
 
 def attribute_names(reader: Reader) -> list[str]:
@@ -128,32 +145,27 @@ def check_node(reader: Reader, computed: Sequence[bool], attributes: Iterable[st
 def call_reader(
     reader: Reader,
     context: Context,
-    operands: Sequence[Value | None],
+    operands: Sequence[Operand | None],
     attributes: Mapping[str, Any],
-) -> Sequence[Value]:
+) -> Sequence[Operand]:
     """Check a node's operands and attributes against the signature of `reader`, and call it."""
-    check_node(reader, [x is not None and x.data is None for x in operands], attributes)
+    check_node(reader, [isinstance(x, Value) and x.data is None for x in operands], attributes)
     signature = _signature(reader)
-    parameters = signature.parameters
-    for name in attributes.keys() & parameters.keys():
-        fits = _has_type(attributes[name], parameters[name].annotation)
-        require(fits, f"its attribute {name} has the wrong type")
-    if "context" in parameters:
-        attributes = {**attributes, "context": context}
-    operands = [x and _as_seen_by(reader, x) for x in operands]
+    extra = {"context": context} if "context" in signature.parameters else {}
     try:
-        bound = signature.bind(*operands, **attributes)
+        bound = signature.bind(*operands, **attributes, **extra)
     except TypeError as error:
         raise InvalidModelError(str(error).replace("positional arguments", "inputs")) from None
     for name, given in bound.arguments.items():
-        optional = "None" in str(parameters[name].annotation)
-        missing = any(x is None for x in (given if isinstance(given, tuple) else [given]))
-        require(optional or not missing, f"its operand {name} is missing")
-    found = reader(*operands, **attributes)
-    return [found] if isinstance(found, Value) else found
+        parameter = signature.parameters[name]
+        if name not in extra and parameter.kind is not parameter.VAR_KEYWORD:
+            for x in given if parameter.kind is parameter.VAR_POSITIONAL else [given]:
+                _check_argument(parameter, x)
+    found = reader(*(x and _as_seen_by(reader, x) for x in operands), **attributes, **extra)
+    return found if isinstance(found, Sequence) else [found]
 
 
-def _as_seen_by(reader: Reader, x: Value) -> Value:
-    if x.quantization is None or (reader in _KEEP_SCALES and x.quantization.axis is None):
+def _as_seen_by(reader: Reader, x: Operand) -> Operand:
+    if not isinstance(x, Value) or x.quantization is None:
         return x
-    return tosa.annotate(x, None)
+    return x if reader in _KEEP_SCALES and x.quantization.axis is None else tosa.annotate(x, None)

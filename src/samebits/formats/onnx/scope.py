@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -23,7 +24,14 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
-from samebits.formats.onnx.functions import standard_body, standard_schema
+from samebits.formats.onnx.functions import (
+    MAX_NESTED_NODES,
+    TOO_MANY_NODES,
+    Functions,
+    standard_body,
+    standard_schema,
+)
+from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.registry import (
     Context,
     Reader,
@@ -46,9 +54,6 @@ from samebits.ir import Label, Value
 Definition = Reader | CustomOperator | FunctionProto | onnx.defs.OpSchema
 MAX_DEPTH = 40  # of subgraphs and function calls within each other
 
-_WIDENING = ("Cast", "DequantizeLinear")
-"""Operators that mean the same when a constant of a narrow type is given in a wider one."""
-
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in imports}
@@ -60,11 +65,11 @@ class Environment:
 
     tensors: Tensors
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str], FunctionProto]
+    functions: Functions
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
+    nested_count: Iterator[int] = field(default_factory=itertools.count)
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None
-    calling: tuple[FunctionProto, ...] = ()
     depth: int = 0
 
 
@@ -72,7 +77,7 @@ class Scope:
     def __init__(
         self,
         environment: Environment,
-        values: Mapping[str, Value | None],
+        values: Mapping[str, Operand | None],
         graph: GraphProto | None = None,
         parent: Scope | None = None,
     ):
@@ -107,68 +112,72 @@ class Scope:
                     check_node(reader, computed, self._attributes(node.attribute))
             self.unknown.update(filter(None, node.output))
 
-    def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
+    def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
+        """Read a subgraph or the body of a function."""
+        for _ in range(1 + len(nodes)):
+            support(next(self._environment.nested_count) < MAX_NESTED_NODES, TOO_MANY_NODES)
         self.walk(ordered(nodes, outputs))
         self.refusals.check()
         return [self.required(name) for name in outputs]
 
-    def required(self, name: str) -> Value:
+    def required(self, name: str) -> Operand:
         if (value := self._operand(name)) is None:
             raise InvalidModelError(f"nothing computes the tensor {name!r}")
         return value
 
-    def _operand(self, name: str, widen: bool = False) -> Value | None:
+    def _operand(self, name: str) -> Operand | None:
         if name in self.values or not name:
             return self.values.get(name)
         if name in self._initializers:
-            value = self._environment.tensors.value(self._initializers[name], widen)
-            return value if widen else self.values.setdefault(name, value)
+            self.values[name] = self._environment.tensors.operand(self._initializers[name])
+            return self.values[name]
         if self._parent is None:
             raise InvalidModelError(f"nothing computes the tensor {name!r}")
-        return self._parent._operand(name, widen)
+        return self._parent._operand(name)
 
     def _opset(self, node: NodeProto) -> int:
         return self._environment.opsets.get(domain_of(node.domain), 1)
 
     def _reader(self, kind: str, node: NodeProto) -> Definition | None:
-        """A model's own function cannot replace an operator of the default domain."""
-        domain, opset = domain_of(node.domain), self._opset(node)
-        local = self._environment.functions.get((kind, node.overload))
+        opset = self._opset(node)
         return (
             CUSTOM_OPERATORS.get(kind)
-            or (local if domain else None)
+            or self._environment.functions.get((kind, node.overload))
             or find_reader(kind, opset)
-            or standard_schema(domain, node.op_type, opset)
-            or local
+            or standard_schema(domain_of(node.domain), node.op_type, opset)
         )
 
     def _read(self, node: NodeProto, reader: Definition) -> None:
-        operands = [self._operand(name, node.op_type in _WIDENING) for name in node.input]
+        operands = [self._operand(name) for name in node.input]
         while operands and operands[-1] is None:
             operands.pop()
-        attributes = self._attributes(node.attribute)
         try:
-            if isinstance(reader, onnx.defs.OpSchema):
-                plain = _resolved(node, operands, attributes)
-                reader = standard_body(reader, self._opset(node), plain, operands)
-            if isinstance(reader, FunctionProto):
-                results = self._call(reader, node, operands, attributes)
-            else:
-                decoded = {name: self._decoded(x) for name, x in attributes.items()}
-                if isinstance(reader, CustomOperator):
-                    found = reader.expand(partial(self._apply, node), *operands, **decoded)
-                else:
-                    context = Context(self._opset(node), len(node.output))
-                    found = call_reader(reader, context, operands, decoded)
-                results = dict(zip(node.output, found))
+            results = self._results_of(node, reader, operands)
         except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
             raise InvalidModelError(f"its inputs and attributes do not fit ({error})") from error
         names = list(filter(None, node.output))
         support(all(name in results for name in names), f"{len(node.output)} outputs")
         for name in names:
-            self.values[name] = results[name]
-            if not self._environment.depth:
-                results[name].set_label(Label(name))
+            self.values[name] = y = results[name]
+            if isinstance(y, Value) and not self._environment.depth:
+                y.set_label(Label(name))
+
+    def _results_of(
+        self, node: NodeProto, reader: Definition, operands: Sequence[Operand | None]
+    ) -> Mapping[str, Operand]:
+        attributes, opset = self._attributes(node.attribute), self._opset(node)
+        if isinstance(reader, onnx.defs.OpSchema):
+            plain = _resolved(node, operands, attributes)
+            reader = standard_body(reader, opset, plain, optional_tensors(operands))
+        if isinstance(reader, FunctionProto):
+            return self._call(reader, node, operands, attributes)
+        decoded = {name: self._decoded(x) for name, x in attributes.items()}
+        if isinstance(reader, CustomOperator):
+            tensors = optional_tensors(operands)
+            expansion = reader.expand(partial(self._apply, node), *tensors, **decoded)
+            return dict(zip(node.output, expansion))
+        found = call_reader(reader, Context(opset, len(node.output)), operands, decoded)
+        return dict(zip(node.output, found))
 
     def _apply(
         self, caller: NodeProto, node: NodeProto, operands: Mapping[str, Value], opset: int
@@ -186,7 +195,7 @@ class Scope:
             caller=outer.caller or place_of(caller),
             depth=outer.depth + 1,
         )
-        return Scope(inner, operands).results([node], node.output)
+        return list(map(tensor_of, Scope(inner, operands).results([node], node.output)))
 
     def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | Subgraph]:
         """By name, with references to the calling node's attributes followed."""
@@ -205,7 +214,7 @@ class Scope:
     def _decoded(self, attribute: AttributeProto | Subgraph) -> Any:
         def decoded(item: Any) -> Any:
             if isinstance(item, TensorProto | SparseTensorProto):
-                return self._environment.tensors.value(item)
+                return self._environment.tensors.operand(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
         if isinstance(attribute, Subgraph):
@@ -213,7 +222,7 @@ class Scope:
         value = onnx.helper.get_attribute_value(attribute)
         return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
 
-    def _subgraph(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, graph: GraphProto, arguments: Sequence[Operand]) -> list[Operand]:
         constants = initializers(graph)
         names = [x.name for x in graph.input]
         if len(names) != len(arguments):
@@ -222,21 +231,19 @@ class Scope:
         inner = replace(self._environment, depth=self._environment.depth + 1)
         scope = Scope(inner, dict(zip(names, arguments)), graph, self)
         results = scope.results(graph.node, [y.name for y in graph.output])
-        return [tosa.annotate(y, None) for y in results]
+        return [tosa.annotate(y, None) if isinstance(y, Value) else y for y in results]
 
     def _call(
         self,
         function: FunctionProto,
         node: NodeProto,
-        operands: Sequence[Value | None],
+        operands: Sequence[Operand | None],
         attributes: Mapping[str, AttributeProto | Subgraph],
-    ) -> dict[str, Value]:
+    ) -> dict[str, Operand]:
         require(len(operands) <= len(function.input), "it has too many inputs")
         outer = self._environment
-        require(not any(function is other for other in outer.calling), "the function calls itself")
         inner = replace(
             outer,
-            calling=(*outer.calling, function),
             opsets={**outer.opsets, **opsets_of(function.opset_import)},
             attributes={**self._attributes(function.attribute_proto), **attributes},
             caller=outer.caller or place_of(node),
@@ -249,7 +256,7 @@ class Scope:
 
 def _resolved(
     node: NodeProto,
-    operands: Sequence[Value | None],
+    operands: Sequence[Operand | None],
     attributes: Mapping[str, AttributeProto | Subgraph],
 ) -> NodeProto:
     """`node` with the operands and attributes that it has in this call of its function."""

@@ -31,6 +31,15 @@ def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto
     return found | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
 
 
+def dense_constants(graph: GraphProto) -> dict[str, TensorProto]:
+    """The initialisers, and the tensors of Constant nodes."""
+    found = {x.name: x for x in graph.initializer}
+    for node in graph.node:
+        values = [x.t for x in node.attribute if node.op_type == "Constant" and x.name == "value"]
+        found.update(zip(node.output, values))
+    return found
+
+
 def operands_of(node: NodeProto) -> list[str]:
     """The names that a node reads, with those that its subgraphs capture."""
     names = list(node.input)
@@ -71,13 +80,20 @@ def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProt
     return list(done.values())
 
 
-def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Every node, with those in subgraphs and functions."""
-    pending = [model.graph.node, *(function.node for function in model.functions)]
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those in their subgraphs."""
+    pending = [nodes]
     while pending:
         for node in pending.pop():
             yield node
             pending += (graph.node for graph in subgraphs(node))
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Every node, with those in subgraphs and functions."""
+    yield from nested_nodes(model.graph.node)
+    for function in model.functions:
+        yield from nested_nodes(function.node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 
-from samebits.errors import support
+from samebits.errors import UnsupportedError, support
+from samebits.formats.onnx.structure import all_tensors, operands_of
+from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Array
 
 _FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
+_TOO_LARGE = "this needs the model in one piece, which ONNX limits to 2 GB. Cut out a part of it."
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
 def load(content: bytes, path: Path | None) -> onnx.ModelProto:
     """The model, with any external data inside it."""
-    model = onnx.ModelProto.FromString(content)
-    if path is not None:
-        onnx.load_external_data_for_model(model, str(path.parent))
+    model, tensors = onnx.ModelProto.FromString(content), Tensors(path)
+    for tensor in all_tensors(model):
+        tensors.internalize(tensor)
     return model
+
+
+def serialized(model: onnx.ModelProto) -> bytes:
+    try:
+        return bytes(model.SerializeToString())
+    except (EncodeError, ValueError):
+        raise UnsupportedError(_TOO_LARGE) from None
+
+
+def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """`nodes` may be the graph's own."""
+    copies = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(copies.node)
 
 
 def with_named_nodes(content: bytes, path: Path | None) -> bytes:
@@ -28,13 +46,13 @@ def with_named_nodes(content: bytes, path: Path | None) -> bytes:
     for position, node in enumerate(model.graph.node):
         node.name = f"#{position}"
     # Old files list their constants as inputs, and those that were folded away would be missed.
-    read = {name for node in model.graph.node for name in _operands(node)}
+    read = {name for node in model.graph.node for name in operands_of(node)}
     read.update(output.name for output in model.graph.output)
     constants = {tensor.name for tensor in model.graph.initializer}
     for listed in [x for x in model.graph.input if x.name in constants or x.name not in read]:
         model.graph.input.remove(listed)
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
-    return bytes(model.SerializeToString())
+    return serialized(model)
 
 
 def expose_optimized(
@@ -70,14 +88,6 @@ def computed_names(content: bytes) -> list[str]:
     return [name for node in onnx.ModelProto.FromString(content).graph.node for name in node.output]
 
 
-def _operands(node: onnx.NodeProto) -> Iterator[str]:
-    """Those that its subgraphs capture too."""
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _operands(inner)
-
-
 def extract(
     content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> bytes:
@@ -87,7 +97,7 @@ def extract(
     for node in reversed(old.node):
         if not (needed - inputs.keys()).isdisjoint(node.output):
             nodes.append(node)
-            needed.update(_operands(node))
+            needed.update(operands_of(node))
     kept = [tensor for tensor in old.initializer if tensor.name in needed]
     others = {x.name for x in old.input} - inputs.keys() - {tensor.name for tensor in kept}
     support(needed.isdisjoint(others), "cutting out a layer that needs another input")
@@ -100,4 +110,4 @@ def extract(
     part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
     model.graph.CopyFrom(part)
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
-    return bytes(model.SerializeToString())
+    return serialized(model)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import mmap
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from samebits.errors import (
     require,
     support,
 )
+from samebits.formats.onnx.operands import Narrow
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
 
 _NATIVE: dict[int, DType] = {
@@ -27,12 +28,7 @@ _NATIVE: dict[int, DType] = {
     for dtype in DType
     if dtype.storage is dtype
 }
-_SUB_BYTE_INTEGERS = {
-    "int2": DType.INT8,
-    "int4": DType.INT8,
-    "uint2": DType.UINT8,
-    "uint4": DType.UINT8,
-}
+SUB_BYTE_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint2": (0, 3), "uint4": (0, 15)}
 
 
 def _type_name(code: int) -> str:
@@ -47,12 +43,20 @@ def dtype_of(code: int) -> DType:
     return _NATIVE[code]
 
 
-def _widened_dtype(code: int) -> DType:
-    """A type that holds every value of a narrow one exactly."""
+def _holding_dtype(code: int) -> DType:
+    """The type itself, or one that holds every value of a narrow type exactly."""
     name = _type_name(code)
     if name.startswith(("float4", "float8", "bfloat16")):
         return DType.FLOAT32
-    return _SUB_BYTE_INTEGERS.get(name) or dtype_of(code)
+    if name in SUB_BYTE_RANGES:
+        return DType.UINT8 if name.startswith("u") else DType.INT8
+    return dtype_of(code)
+
+
+def converted(numbers: Array, code: int) -> Value | Narrow:
+    """A constant of one of ONNX's types."""
+    value = constant(numbers, _holding_dtype(code))
+    return value if code in _NATIVE else Narrow(value, _type_name(code))
 
 
 class Tensors:
@@ -62,40 +66,41 @@ class Tensors:
         self._model_path = model_path
         self._mapped: dict[Path, memoryview] = {}
 
-    def value(self, tensor: TensorProto | SparseTensorProto, widen: bool = False) -> Value:
-        """`widen` admits the narrow types that no back end has, as wider ones."""
+    def operand(self, tensor: TensorProto | SparseTensorProto) -> Value | Narrow:
         if isinstance(tensor, SparseTensorProto):
-            return self._densified(tensor, widen)
-        dtype = (_widened_dtype if widen else dtype_of)(tensor.data_type)
-        shape = TensorType(dtype, tuple(tensor.dims)).shape
+            return converted(self._densified(tensor), tensor.values.data_type)
+        return converted(self.array(tensor), tensor.data_type)
+
+    def array(self, tensor: TensorProto) -> Array:
+        code = tensor.data_type
+        declared = TensorType(_holding_dtype(code), tuple(tensor.dims))
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
-                return constant(numpy_helper.to_array(tensor).astype(dtype.numpy, copy=False))
-            if tensor.data_type in _NATIVE:
-                data = np.frombuffer(self._external(tensor), dtype.numpy, math.prod(shape))
-                return constant(data.reshape(shape))
-            content = bytes(self._external(tensor))
-            inside = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=content)
-            return self.value(inside, widen)
+                return numpy_helper.to_array(tensor)
+            content = self._external(tensor)
+            if code in _NATIVE:
+                flat = np.frombuffer(content, declared.dtype.numpy, declared.size)
+                return flat.reshape(declared.shape)
+            inside = TensorProto(data_type=code, dims=declared.shape, raw_data=bytes(content))
+            return numpy_helper.to_array(inside)
         except (ValueError, TypeError, OverflowError):
             raise InvalidModelError(
                 f"tensor {tensor.name!r} does not hold what its shape needs"
             ) from None
 
-    def _densified(self, sparse: SparseTensorProto, widen: bool) -> Value:
-        values, indices = self.value(sparse.values, widen), self.value(sparse.indices).data
-        assert indices is not None and values.data is not None
-        declared = TensorType(values.dtype, tuple(sparse.dims))
-        dense = np.zeros(declared.size, values.dtype.numpy)
+    def _densified(self, sparse: SparseTensorProto) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        declared = TensorType(_holding_dtype(sparse.values.data_type), tuple(sparse.dims))
+        dense = np.zeros(declared.size, declared.dtype.numpy)
         try:
             if indices.ndim == 2:
                 indices = np.asarray(np.ravel_multi_index(tuple(indices.T), declared.shape))
-            dense[indices] = values.data
+            dense[indices] = values
         except (ValueError, TypeError, IndexError):
             raise InvalidModelError(
                 f"the indices of sparse tensor {sparse.values.name!r} do not fit it"
             ) from None
-        return constant(dense.reshape(declared.shape))
+        return dense.reshape(declared.shape)
 
     def file_of(self, tensor: TensorProto) -> Path:
         """The file that holds an external tensor. A model may not reach outside its folder."""
@@ -107,7 +112,7 @@ class Tensors:
             )
         require(isinstance(location, str) and "\0" not in location, "a file's name is damaged")
         folder = self._model_path.parent
-        path = (folder / location).resolve()
+        path = Path(os.path.realpath(folder / location))  # unlike `resolve`, it survives a loop
         # A download cache links both the model and its data into one other folder.
         homes = folder.resolve(), self._model_path.resolve().parent
         require(
@@ -115,7 +120,7 @@ class Tensors:
             f"tensor {tensor.name!r} is in {location!r}, outside the model's folder. "
             "Save the model again with its data beside it.",
         )
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  (`is_file` raises if the name is too long)
             raise InvalidModelError(
                 f"the model keeps tensors in {location!r}, which is missing. Put it in {homes[0]}."
             )
@@ -137,8 +142,12 @@ class Tensors:
                 raise InputError(f"cannot read {path}: {error.strerror}.") from None
             self._mapped[path] = memoryview(content)
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        whole, start = self._mapped[path], int(entries.get("offset", 0))
-        end = start + int(entries["length"]) if "length" in entries else len(whole)
+        whole = self._mapped[path]
+        try:
+            start = int(entries.get("offset", 0))
+            end = start + int(entries["length"]) if "length" in entries else len(whole)
+        except ValueError:
+            raise InvalidModelError(f"the place of tensor {tensor.name!r} is damaged") from None
         require(
             0 <= start <= end <= len(whole),
             f"tensor {tensor.name!r} lies beyond the end of {path}. Copy that file again.",
@@ -149,11 +158,11 @@ class Tensors:
 def parse_tensor(content: bytes, name: str) -> Array:
     """A serialised TensorProto, as ONNX's test data sets hold."""
     try:
-        data = Tensors().value(TensorProto.FromString(content)).data
+        tensor = TensorProto.FromString(content)
+        dtype_of(tensor.data_type)
+        return Tensors().array(tensor)
     except (DecodeError, SamebitsError):
         raise InputError(f"{name} is not a tensor in ONNX's format. Save it as .npy.") from None
-    assert data is not None
-    return data
 
 
 def check_type(declared: onnx.TypeProto) -> None:

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.arrays import truncating_cast
+from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.operators.common import (
     add,
     binary,
@@ -179,14 +180,16 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 @reads("Cast")
-def cast(x: Value, *, to: int, round_mode: str = "up", saturate: int = 1) -> Value:
+def cast(x: Value | Narrow, *, to: int, round_mode: str = "up", saturate: int = 1) -> Value:
     """`round_mode` and `saturate` concern only float8, which is refused."""
-    return truncating_cast(x, dtype_of(to))
+    return truncating_cast(numbers_of(x), dtype_of(to))
 
 
 @reads("CastLike")
-def cast_like(x: Value, like: Value, *, round_mode: str = "up", saturate: int = 1) -> Value:
-    return truncating_cast(x, like.dtype)
+def cast_like(
+    x: Value | Narrow, like: Value, *, round_mode: str = "up", saturate: int = 1
+) -> Value:
+    return truncating_cast(numbers_of(x), like.dtype)
 
 
 @reads("BitCast")

@@ -59,11 +59,7 @@ def barrier(allowed: Sequence[Value], dtype: DType, low: float = -math.inf) -> V
 
 def positions(count: int, offset: Value | int = 0) -> Value:
     """Those of the queries, as `[batch or 1, 1, count, 1]`."""
-    start = (
-        tosa.cast(offset, DType.INT32)
-        if isinstance(offset, Value)
-        else constant(offset, DType.INT32)
-    )
+    start = tosa.cast(offset if isinstance(offset, Value) else constant(offset), DType.INT32)
     return tosa.add(tosa.reshape(start, (-1, 1, 1, 1)), np.arange(count)[:, None])
 
 
@@ -99,9 +95,8 @@ def attention(
     if lengths:
         allowed.append(tosa.greater(positions(1, lengths), keys))
     if is_causal or right_window_size >= 0:
-        allowed.append(
-            tosa.greater_equal(tosa.add(at, 0 if is_causal else right_window_size), keys)
-        )
+        latest = tosa.add(at, 0 if is_causal else right_window_size)
+        allowed.append(tosa.greater_equal(latest, keys))
     if left_window_size >= 0:
         allowed.append(tosa.greater_equal(keys, tosa.sub(at, left_window_size)))
     if mask:
@@ -111,14 +106,11 @@ def attention(
         else:
             biases.append(tosa.pad(tosa.cast(mask, raw.dtype), rest, -math.inf))
     biases += [barrier(allowed, raw.dtype)] if allowed else []
+    # ONNX has exchanged these two stages, without a new opset. They meet if nothing is capped.
+    ambiguous = qk_matmul_output_mode == 1 or (qk_matmul_output_mode == 2 and softcap)
     support(
-        not (
-            biases
-            and context.opset < 25
-            and context.outputs > 3
-            and qk_matmul_output_mode in (1, 2)
-        ),
-        "a mask and qk_matmul_output_mode 1 or 2, which releases of ONNX define differently",
+        not (ambiguous and biases and context.opset < 25 and context.outputs > 3),
+        "a mask and a qk_matmul_output_mode that releases of ONNX define differently",
     )
 
     limited = capped(raw, softcap)
@@ -151,9 +143,8 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     if interleaved:
         woven = tosa.concat([tosa.reshape(half, (*half.shape, 1)) for half in turned], 4)
         turned = [tosa.reshape(woven, (*x.shape[:3], 2 * pairs))]
-    return tosa.cast(
-        tosa.concat([*turned, tosa.slice_axis(wide, 3, 2 * pairs, x.shape[3])], 3), x.dtype
-    )
+    rest = tosa.slice_axis(wide, 3, 2 * pairs, x.shape[3])
+    return tosa.cast(tosa.concat([*turned, rest], 3), x.dtype)
 
 
 @reads("RotaryEmbedding", since=23)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -59,6 +60,13 @@ def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
     """For the few operators that ONNX allows on integers, although they need fractions."""
     real = widened(x) if x.dtype.is_float else tosa.cast(x, DType.FLOAT64)
     return truncating_cast(function(real), x.dtype)
+
+
+def pieces(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    length = x.shape[axis]
+    require(sum(sizes) == length, f"the parts {list(sizes)} do not add up to {length}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
 
 
 def normalized_axes(axes: Iterable[int], rank: int) -> Shape:

@@ -10,6 +10,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.formats import arrays
 from samebits.formats.model import known, known_integers, normalized_axis
+from samebits.formats.onnx.operands import Narrow
 from samebits.formats.onnx.registry import Floats, folds_only, keeps_scales, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.ir import DType, Shape, TensorType, Value, constant
@@ -18,13 +19,13 @@ from samebits.ir import DType, Shape, TensorType, Value, constant
 @reads("Constant")
 def constant_node(
     *,
-    value: Value | None = None,
-    sparse_value: Value | None = None,
+    value: Value | Narrow | None = None,
+    sparse_value: Value | Narrow | None = None,
     value_float: float | None = None,
     value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Shape | None = None,
-) -> Value:
+) -> Value | Narrow:
     given = [
         *(x for x in (value, sparse_value) if x is not None),
         *(constant(x, DType.FLOAT32) for x in (value_float, value_floats) if x is not None),

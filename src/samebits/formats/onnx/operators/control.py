@@ -11,6 +11,7 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats import arrays
 from samebits.formats.model import RefusedError, known, known_integer, normalized_axis
+from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import Subgraph, reads
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.graph import nodes_between
@@ -20,7 +21,8 @@ from samebits.layers.scanning import scan
 MAX_UNROLLED = 1024  # iterations of a loop whose shapes change from one to the next
 
 
-def _flag(x: Value) -> Value:
+def _flag(operand: Operand) -> Value:
+    x = tensor_of(operand)
     require(x.dtype is DType.BOOL and x.type.size == 1, "a condition must be one bool value")
     return tosa.reshape(x, ())
 
@@ -32,7 +34,7 @@ def _is_setting(x: Value) -> bool:
 
 
 @reads("If")
-def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Operand]:
     condition = _flag(condition)
     if condition.data is None:
         try:
@@ -45,7 +47,7 @@ def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -
                 known(condition, "a condition")
             except UnsupportedError:
                 raise error from None
-    return (then_branch if known(condition, "a condition").item() else else_branch)()
+    return (then_branch if known(condition, "a condition").item() else else_branch).read([])
 
 
 def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Sequence[Value]:
@@ -57,20 +59,19 @@ def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Seq
 
 @reads("Loop")
 def loop(
-    limit: Value | None = None, condition: Value | None = None, *initial: Value, body: Subgraph
-) -> Sequence[Value]:
+    limit: Value | None = None, condition: Value | None = None, *initial: Operand, body: Subgraph
+) -> Sequence[Operand]:
     require(limit or condition, "it has neither a trip count nor a condition, and so never ends")
     require(
         limit is None or (limit.dtype, limit.type.size) == (DType.INT64, 1),
         "the trip count must be one int64 value",
     )
     require(body.outputs > len(initial), "its body has too few outputs")
+    rolled = _while_loop if body.outputs == 1 + len(initial) else _counted_loop
     try:
-        if body.outputs == 1 + len(initial):
-            return _while_loop(limit, condition, initial, body)
-        return _counted_loop(limit, condition, initial, body)
+        return rolled(limit, condition, list(map(tensor_of, initial)), body)
     except (InvalidModelError, UnsupportedError) as error:
-        # Shapes that depend on the iteration are static once the loop is unrolled.
+        # Shapes and sequences that depend on the iteration are static once the loop is unrolled.
         try:
             return _unrolled(limit, condition, initial, body)
         except UnsupportedError as unrolling:
@@ -120,8 +121,8 @@ def _counted_loop(
 
 
 def _unrolled(
-    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
-) -> Sequence[Value]:
+    limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: Subgraph
+) -> Sequence[Operand]:
     steps = known_integer(limit, "a trip count") if limit else None
     flag, carried, rows = condition or constant(True), list(initial), []
     for count in itertools.count() if steps is None else range(steps):
@@ -129,10 +130,11 @@ def _unrolled(
             support(flag.data is not None or _is_setting(flag), "a computed condition")
             if not known(_flag(flag), "a condition").item():
                 break
-        support(count < MAX_UNROLLED, "too many iterations")
-        flag, *results = body(constant(count, DType.INT64), flag, *carried)
-        carried = results[: len(initial)]
-        rows.append([tosa.reshape(y, (1, *y.shape)) for y in results[len(initial) :]])
+        support(count < MAX_UNROLLED, f"more than {MAX_UNROLLED} iterations to unroll")
+        next_flag, *results = body.read([constant(count, DType.INT64), flag, *carried])
+        flag, carried = tensor_of(next_flag), results[: len(initial)]
+        items = map(tensor_of, results[len(initial) :])
+        rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 

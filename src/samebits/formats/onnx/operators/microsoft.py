@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits import layers, tosa
+from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats import arrays
 from samebits.formats.onnx.operators import activations, linear, normalization
@@ -14,7 +14,7 @@ from samebits.formats.onnx.operators.common import add, mul, scaled, widened
 from samebits.formats.onnx.operators.integer import matmul_integer
 from samebits.formats.onnx.operators.quantization import dynamic_quantize, spread
 from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
-from samebits.ir import Array, DType, Value, constant
+from samebits.ir import DType, Value, constant
 
 
 @reads("com.microsoft.BiasGelu")
@@ -165,40 +165,3 @@ def dynamic_quantize_matmul(
 ) -> Value:
     stored, scale, zero_point = dynamic_quantize(a)
     return matmul_integer_to_float(stored, b, scale, b_scale, zero_point, b_zero, bias)
-
-
-def _unpacked(packed: Array, rows: int, bits: int) -> Array:
-    """Each byte holds several values, the first in its lowest bits."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return np.asarray((packed.reshape(rows, -1, 1) >> shifts) & (1 << bits) - 1).reshape(rows, -1)
-
-
-@reads("com.microsoft.MatMulNBits")
-def matmul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    accuracy_level: int = 0,  # the least precision allowed, which floats always meet
-    bits: int = 4,
-) -> Value:
-    """The weights become floats as the model is read."""
-    support(bits in (2, 4, 8) and not groups, f"g_idx or {bits}-bit weights")
-    zeros = np.asarray(1 << bits - 1) if zero_points is None else zero_points.data
-    support(
-        b.data is not None and scales.data is not None and zeros is not None, "computed weights"
-    )
-    assert b.data is not None and scales.data is not None and zeros is not None
-    blocks = -(-K // block_size)
-    if zero_points:
-        zeros = zeros.reshape(N, -1) if zero_points.dtype.is_float else _unpacked(zeros, N, bits)
-        zeros = zeros[:, :blocks, None]
-    steps = _unpacked(b.data, N, bits).reshape(N, blocks, block_size) - zeros.astype(np.float32)
-    weights = (steps * scales.data.reshape(N, blocks, 1)).reshape(N, -1)[:, :K]
-    return layers.FullyConnected()(a, constant(weights, a.dtype), bias or layers.zero_bias(a, N))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from samebits.formats import arrays
 from samebits.formats.model import known_integer
 from samebits.formats.onnx.operators import attention
 from samebits.formats.onnx.operators.attention import barrier, merge_heads, positions, split_heads
-from samebits.formats.onnx.operators.common import add
+from samebits.formats.onnx.operators.common import add, pieces
 from samebits.formats.onnx.operators.linear import gemm
 from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
 from samebits.formats.onnx.registry import passes_attributes_to, reads
@@ -51,8 +50,7 @@ def multi_head_attention(
     assert key and value
     parts, width = [query, key, value], query.shape[2]
     if bias:
-        edges = itertools.pairwise((0, width, 2 * width, bias.type.size))
-        slices = (tosa.slice_axis(bias, 0, start, stop) for start, stop in edges)
+        slices = pieces(bias, 0, (width, width, bias.type.size - 2 * width))
         parts = [add(x, offset) if x.rank == 3 else x for x, offset in zip(parts, slices)]
     q, k, v = (split_heads(x, num_heads) for x in parts)
     if past_key and past_value:
@@ -85,8 +83,7 @@ def _self_attention(
 ) -> list[Value]:
     support(not do_rotary and not past_present_share_buffer, "rotation or a shared cache")
     sizes = qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    q, k, v = (tosa.slice_axis(projected, 2, start, stop) for start, stop in edges)
+    q, k, v = pieces(projected, 2, sizes)
     past_key, past_value = (past and arrays.gather(past, constant(at), 0) for at in (0, 1))
     y, *present = multi_head_attention(
         *(q, k, v, None, mask, attention_bias, past_key, past_value),
@@ -170,14 +167,11 @@ def group_query_attention(
     support(not any(unsupported) and smooth_softmax != 1, "head sinks, norms or a quantised cache")
     support(not position_ids, "position_ids")
     if key and value:
-        q, k, v = (
-            split_heads(query, num_heads),
-            *(split_heads(x, kv_num_heads) for x in (key, value)),
-        )
+        q = split_heads(query, num_heads)
+        k, v = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     else:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        edges = itertools.pairwise((0, num_heads, num_heads + kv_num_heads, packed.shape[1]))
-        q, k, v = (tosa.slice_axis(packed, 1, start, stop) for start, stop in edges)
+        heads = num_heads, kv_num_heads, kv_num_heads
+        q, k, v = pieces(split_heads(query, sum(heads)), 1, heads)
     count, total = q.shape[2], known_integer(total_length, "a length")
     at = positions(count, 0 if count == total else tosa.sub(last_positions, count - 1))
     if do_rotary:
@@ -190,18 +184,14 @@ def group_query_attention(
     k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
 
     keys = np.arange(total)
-    scores = attention.capped(
-        attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale), softcap
-    )
+    scores = attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale)
+    scores = attention.capped(scores, softcap)
     if attention_bias:
         scores = add(scores, tosa.cast(attention_bias, scores.dtype))
-    allowed = [tosa.greater_equal(tosa.minimum(at, positions(1, last_positions)), keys)]
+    latest = tosa.minimum(at, positions(1, last_positions))
+    allowed = [tosa.greater_equal(latest, keys)]
     if local_window_size >= 0:
-        allowed.append(
-            tosa.greater(
-                keys, tosa.sub(tosa.minimum(at, positions(1, last_positions)), local_window_size)
-            )
-        )
+        allowed.append(tosa.greater(keys, tosa.sub(latest, local_window_size)))
     shares = layers.Softmax(3)(add(scores, barrier(allowed, scores.dtype)))
     return [merge_heads(attention.weighted(shares, tosa.slice_axis(v, 2, 0, total))), k, v]
 

@@ -7,13 +7,15 @@ Otherwise they are plain arithmetic.
 from __future__ import annotations
 
 import numpy as np
+from onnx import TensorProto
 
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats import arrays
 from samebits.formats.model import normalized_axis
+from samebits.formats.onnx.operands import Narrow, numbers_of, tensor_of
 from samebits.formats.onnx.registry import keeps_scales, reads
-from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.onnx.tensors import SUB_BYTE_RANGES, converted, dtype_of
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.arranging import take
 
@@ -52,45 +54,54 @@ def _float(x: Value) -> Value:
     return tosa.cast(tosa.annotate(x, None), DType.FLOAT32)
 
 
-def stored(steps: Value, zero_point: Value | None, dtype: DType) -> Value:
+def stored(steps: Value, zero_point: Value) -> Value:
     """A float32 count of steps, rounded with ties to even, moved and saturated."""
-    whole = tosa.rint(steps)
-    return tosa.cast(tosa.add(whole, _float(zero_point)) if zero_point else whole, dtype)
+    return tosa.cast(tosa.add(tosa.rint(steps), _float(zero_point)), zero_point.dtype)
+
+
+def quantize(
+    x: Value, scale: Value, zero_point: Value, axis: int = 1, block_size: int = 0
+) -> Value:
+    dtype = zero_point.dtype
+    require(dtype.is_integer, f"{dtype} is not a type to quantise to")
+    if not block_size and (q := static_parameters(x, dtype, scale, zero_point, axis)):
+        return layers.Quantize(output=q)(x if x.dtype.is_float else _float(x))
+    steps = tosa.divide(_float(x), _float(spread(scale, x, axis, block_size)))
+    return stored(steps, spread(zero_point, x, axis, block_size))
 
 
 @reads("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def quantize(
+def quantize_node(
     x: Value,
     scale: Value,
-    zero_point: Value | None = None,
+    zero_point: Value | Narrow | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,  # concerns only float8
-) -> Value:
+) -> Value | Narrow:
     support(not precision or dtype_of(precision) is DType.FLOAT32, "a precision below float32")
-    declared = dtype_of(output_dtype) if output_dtype else DType.UINT8
-    dtype = zero_point.dtype if zero_point else declared
-    require(dtype.is_integer, f"{dtype} is not a type to quantise to")
-    if not block_size and (q := static_parameters(x, dtype, scale, zero_point, axis)):
-        return layers.Quantize(output=q)(x if x.dtype.is_float else _float(x))
-    steps = tosa.divide(_float(x), _float(spread(scale, x, axis, block_size)))
-    return stored(steps, zero_point and spread(zero_point, x, axis, block_size), dtype)
+    zero_point = zero_point or converted(np.zeros(()), output_dtype or TensorProto.UINT8)
+    if isinstance(zero_point, Narrow) and zero_point.type_name in SUB_BYTE_RANGES:
+        y = tosa.annotate(quantize(x, scale, zero_point.value, axis, block_size), None)
+        return Narrow(tosa.Clamp(*SUB_BYTE_RANGES[zero_point.type_name])(y), zero_point.type_name)
+    return quantize(x, scale, tensor_of(zero_point), axis, block_size)
 
 
 @reads("DequantizeLinear", "com.microsoft.DequantizeLinear")
 @keeps_scales
 def dequantize(
-    x: Value,
+    x: Value | Narrow,
     scale: Value,
-    zero_point: Value | None = None,
+    zero_point: Value | Narrow | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
+    x, zero_point = numbers_of(x), numbers_of(zero_point) if zero_point else None
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     require(dtype.is_float, f"the scale must be a float, not {dtype}")
     if not block_size and (q := static_parameters(x, x.dtype, scale, zero_point, axis)):
@@ -110,4 +121,4 @@ def dynamic_quantize(x: Value) -> list[Value]:
     scale = tosa.divide(tosa.sub(high, low), 255)
     scale = tosa.select(tosa.equal(high, low), constant(1, DType.FLOAT32), scale)
     zero_point = tosa.cast(tosa.negate(tosa.divide(low, scale)), DType.UINT8)
-    return [stored(tosa.divide(x, scale), zero_point, DType.UINT8), scale, zero_point]
+    return [stored(tosa.divide(x, scale), zero_point), scale, zero_point]

@@ -1,4 +1,7 @@
-"""Quantised operators. Each is read as its QDQ form, which the same pass then fuses."""
+"""Quantised operators. Each is read as its QDQ form, which the same pass then fuses.
+
+A layer's scales are constants, so with computed ones a product is spelled out on integers.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,28 @@ from functools import partial
 from typing import Any
 
 from samebits import layers, tosa
-from samebits.errors import require, support
+from samebits.errors import require
+from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.operators import activations, linear, pooling, shapes
-from samebits.formats.onnx.operators.quantization import dequantize, quantize
+from samebits.formats.onnx.operators.common import widened
+from samebits.formats.onnx.operators.integer import conv_integer, matmul_integer
+from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
 from samebits.formats.onnx.registry import Context, Reader, call_reader, passes_attributes_to, reads
-from samebits.ir import Value, constant
+from samebits.ir import DType, Value, constant
 
 
 def _real_bias(bias: Value, x_scale: Value, w_scale: Value) -> Value:
     return dequantize(bias, tosa.mul(tosa.reshape(x_scale, ()), w_scale), axis=-1)
 
 
-def _check_constant(*parameters: Value) -> None:
-    support(all(x.data is not None for x in parameters), "scales or zero points that are computed")
+def _are_constant(*parameters: Value) -> bool:
+    return all(x.data is not None for x in parameters)
+
+
+def _rescaled(total: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value) -> Value:
+    """An int32 accumulator as the result, in the float32 steps that ONNX Runtime takes."""
+    ratio = tosa.divide(tosa.mul(x_scale, w_scale), tosa.reshape(y_scale, ()))
+    return stored(tosa.mul(tosa.cast(total, DType.FLOAT32), ratio), tosa.reshape(y_zero, ()))
 
 
 @reads("QLinearConv")
@@ -35,7 +47,11 @@ def qlinear_conv(
     bias: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    _check_constant(x_scale, x_zero, w_scale, w_zero, y_scale, y_zero)
+    if not _are_constant(x_scale, x_zero, w_scale, w_zero, y_scale, y_zero):
+        total = conv_integer(x, w, x_zero, w_zero, **attributes)
+        total = tosa.add(total, spread(bias, total, 1)) if bias else total
+        scales = tosa.reshape(x_scale, ()), spread(w_scale, total, 1), y_scale
+        return _rescaled(total, *scales, y_zero)
     operands = dequantize(x, x_scale, x_zero), dequantize(w, w_scale, w_zero, axis=0)
     y = linear.conv(*operands, bias and _real_bias(bias, x_scale, w_scale), **attributes)
     return quantize(y, y_scale, y_zero)
@@ -52,7 +68,10 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    _check_constant(a_scale, a_zero, b_scale, b_zero, y_scale, y_zero)
+    a_scale, b_scale, y_scale = map(widened, (a_scale, b_scale, y_scale))
+    if not _are_constant(a_scale, a_zero, b_scale, b_zero, y_scale, y_zero):
+        scales = spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale
+        return _rescaled(matmul_integer(a, b, a_zero, b_zero), *scales, y_zero)
     operands = dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)
     return quantize(linear.matmul(*operands), y_scale, y_zero)
 
@@ -81,6 +100,10 @@ reads("com.microsoft.QLinearAdd")(partial(_qlinear_binary, "add"))
 reads("com.microsoft.QLinearMul")(partial(_qlinear_binary, "mul"))
 
 
+def _applied(function: Reader, x: Value, attributes: dict[str, Any], opset: int = 1) -> Value:
+    return tensor_of(call_reader(function, Context(opset), [x], attributes)[0])
+
+
 def _qlinear_unary(
     function: Reader,
     x: Value,
@@ -90,18 +113,17 @@ def _qlinear_unary(
     y_zero: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    y = call_reader(function, Context(1), [dequantize(x, x_scale, x_zero)], attributes)
-    return _quantize_like(x, y[0], y_scale, y_zero)
+    y = _applied(function, dequantize(x, x_scale, x_zero), attributes)
+    return _quantize_like(x, y, y_scale, y_zero)
 
 
 def _pool(pool: Reader, x: Value, *, channels_last: int = 0, **attributes: Any) -> Value:
     perm = (0, x.rank - 1, *range(1, x.rank - 1)) if channels_last else tuple(range(x.rank))
-    (y,) = call_reader(pool, Context(1), [tosa.transpose(x, perm)], attributes)
-    return tosa.transpose(y, tosa.inverse(perm))
+    return tosa.transpose(_applied(pool, tosa.transpose(x, perm), attributes), tosa.inverse(perm))
 
 
 def _softmax(x: Value, *, opset: int, **attributes: Any) -> Value:
-    return call_reader(activations.softmax, Context(opset), [x], attributes)[0]
+    return _applied(activations.softmax, x, attributes, opset)
 
 
 _UNARY: dict[str, Reader] = {

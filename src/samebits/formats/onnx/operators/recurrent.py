@@ -18,12 +18,7 @@ from samebits.formats.onnx.operators.activations import named, parameter_names
 from samebits.formats.onnx.operators.common import add, chosen, mul, sub, widened
 from samebits.formats.onnx.operators.indexing import reversed_prefixes
 from samebits.formats.onnx.operators.microsoft import dynamic_quantize_matmul
-from samebits.formats.onnx.registry import (
-    Floats,
-    Strings,
-    passes_attributes_to,
-    reads,
-)
+from samebits.formats.onnx.registry import Floats, Strings, passes_attributes_to, reads
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.scanning import scan
 
@@ -79,12 +74,6 @@ def _row(x: Value, index: int) -> Value:
 def _directions(x: Value) -> list[Value]:
     require(x.rank == 3 and x.shape[0] in (1, 2), "the weights must be one or two matrices")
     return [_row(x, index) for index in range(x.shape[0])]
-
-
-def _float_operands(
-    x: Value, weights: Value, recurrence: Value
-) -> tuple[Value, list[Value], list[Value]]:
-    return x, _directions(weights), _directions(recurrence)
 
 
 def _recur(
@@ -181,15 +170,8 @@ def rnn(
         (activate,) = d.activations
         return d.bias, lambda row, h: [activate(d.clip(add(row, _project(h, d.recurrence))))]
 
-    return _recur(
-        cell,
-        ("Tanh",),
-        *_float_operands(x, weights, recurrence),
-        bias,
-        lengths,
-        [initial],
-        **attributes,
-    )
+    matrices = _directions(weights), _directions(recurrence)
+    return _recur(cell, ("Tanh",), x, *matrices, bias, lengths, [initial], **attributes)
 
 
 @reads("GRU")
@@ -224,16 +206,8 @@ def gru(
 
         return d.input_bias, step
 
-    defaults = ("Sigmoid", "Tanh")
-    return _recur(
-        cell,
-        defaults,
-        *_float_operands(x, weights, recurrence),
-        bias,
-        lengths,
-        [initial],
-        **attributes,
-    )
+    matrices = _directions(weights), _directions(recurrence)
+    return _recur(cell, ("Sigmoid", "Tanh"), x, *matrices, bias, lengths, [initial], **attributes)
 
 
 _LSTM = ("Sigmoid", "Tanh", "Tanh")
@@ -274,10 +248,8 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    cell, operands = (
-        partial(_lstm_cell, peepholes, input_forget),
-        _float_operands(x, weights, recurrence),
-    )
+    cell = partial(_lstm_cell, peepholes, input_forget)
+    operands = x, _directions(weights), _directions(recurrence)
     return _recur(cell, _LSTM, *operands, bias, lengths, [initial_h, initial_c], **attributes)
 
 

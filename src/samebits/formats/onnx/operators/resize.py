@@ -44,6 +44,7 @@ class Axis:
         start, end = self.region
         with np.errstate(all="ignore"):
             cropped = start * last + at * (end - start) * last / steps
+            middle = at + (start + end) * last / 2
             options = {
                 "asymmetric": at / scale,
                 "half_pixel": centres,
@@ -51,16 +52,14 @@ class Axis:
                 "pytorch_half_pixel": centres * (self.resized > 1),
                 "tf_half_pixel_for_nn": (at + 0.5) / scale,
                 "align_corners": at * last / steps if self.resized > 1 else at,
-                "tf_crop_and_resize": cropped
-                if self.resized > 1
-                else at + (start + end) * last / 2,
+                "tf_crop_and_resize": cropped if self.resized > 1 else middle,
             }
         points = chosen(options, "coordinate_transformation_mode", transformation)
         require(np.all(abs(points) < 2**31), "the region must be finite")
         return np.asarray(points, np.float64)
 
 
-def cubic_weight(a: float, distance: Array) -> Array:
+def _cubic_weight(a: float, distance: Array) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -215,7 +214,7 @@ def resize_11(
         if mode == "linear" and perm and not smooths:
             if layer := _bilinear_layer(x, changed, transformation, perm):
                 return _through(layer, x, perm)
-        weight = _linear_weight if mode == "linear" else partial(cubic_weight, cubic_coeff_a)
+        weight = _linear_weight if mode == "linear" else partial(_cubic_weight, cubic_coeff_a)
         radius = 1 if mode == "linear" else 2
         y = x if x.dtype is DType.FLOAT64 else tosa.cast(x, DType.FLOAT32)
         for axis in sorted(changed, key=lambda axis: -axis.index):

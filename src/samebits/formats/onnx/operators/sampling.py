@@ -176,10 +176,8 @@ def deform_conv(
     (batch, channels, *sizes), (outputs, _, *kernel) = x.shape, weights.shape
     results = window.output_sizes(sizes, kernel)
     planes, taps, area = batch * offset_group, math.prod(kernel), math.prod(results)
-    pairs, grid = (
-        tosa.reshape(widened(offsets), (planes, taps, 2, area)),
-        np.indices((*kernel, *results)),
-    )
+    pairs = tosa.reshape(widened(offsets), (planes, taps, 2, area))
+    grid = np.indices((*kernel, *results))
     points = []
     for axis, (before, _) in enumerate(window.padding):
         regular = grid[axis] * window.dilation[axis] + grid[axis + 2] * window.stride[axis] - before

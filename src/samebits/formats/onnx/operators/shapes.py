@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Literal
 
@@ -12,7 +11,8 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.formats import arrays
 from samebits.formats.model import known_integers, normalized_axis
-from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes
+from samebits.formats.onnx.operands import Operand
+from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes, pieces
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
 from samebits.ir import DType, Shape, Value, constant
 from samebits.layers.arranging import shuffled
@@ -20,7 +20,7 @@ from samebits.layers.arranging import shuffled
 
 @reads("Identity")
 @keeps_scales
-def identity(x: Value) -> Value:
+def identity(x: Operand) -> Operand:
     return x
 
 
@@ -108,9 +108,7 @@ def split_node(
     if not (split := known_integers(sizes, "sizes") if sizes else split):
         each = -(-length // count)
         split = tuple(max(min(each, length - each * part), 0) for part in range(count))
-    require(sum(split) == length, f"the parts {list(split)} do not add up to {length}")
-    edges = itertools.pairwise(itertools.accumulate(split, initial=0))
-    return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
+    return pieces(x, axis, split)
 
 
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction

@@ -97,7 +97,9 @@ def stft(
     length = known_integer(frame_length, "a length") if frame_length else length
     step = known_integer(frame_step, "a step")
     require(step > 0 and 0 < length <= signal.shape[1], "the frames do not fit the signal")
-    starts = np.arange(0, signal.shape[1] - length + 1, step)
+    count = (signal.shape[1] - length) // step + 1
+    TensorType(signal.dtype, (count, length))  # checks the size
+    starts = np.arange(count) * step
     frames = arrays.gather(widened(signal), constant(starts[:, None] + np.arange(length)), 1)
     frames = mul(frames, tosa.reshape(widened(window), (length, 1))) if window else frames
     y = dft(frames, context=Context(20), onesided=onesided)
@@ -115,12 +117,8 @@ def mel_weight_matrix(
     first, last = (tosa.log1p(div(edge, 700)) for edge in edges)
     mels = add(first, mul(sub(last, first), np.arange(count + 2) / (count + 2)))
     corners = known(mul(tosa.expm1(mels), 700), "corners") * (size + 1) // hertz
-    left, centre, right, bins = (
-        corners[:-2],
-        corners[1:-1],
-        corners[2:],
-        np.arange(shape[0])[:, None],
-    )
+    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
+    bins = np.arange(shape[0])[:, None]
     rising = (bins - left) / np.maximum(centre - left, 1)
     falling = (right - bins) / np.maximum(right - centre, 1)
     weights = np.where(bins == centre, 1, np.maximum(np.where(bins < centre, rising, falling), 0))
