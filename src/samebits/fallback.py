@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,7 +48,7 @@ class _Part:
     shapes: object = None
     runner: Runnable | Runtime | None = None
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         own = {name for node in self.nodes for name in node.outputs}
         return list(dict.fromkeys(x for node in self.nodes for x in node.inputs if x not in own))
@@ -137,10 +138,8 @@ class SplitModel:
         for turn in sorted(turns, reverse=True):
             outputs = [name for node in turns[turn] for name in node.outputs if name in wanted]
             outputs += [] if parts else [name for name in whole.outputs if name not in available]
-            nodes, pending = (
-                set(turns[turn]),
-                [*outputs, *(x for n in turns[turn] for x in n.inputs)],
-            )
+            nodes = set(turns[turn])
+            pending = [*outputs, *(name for node in nodes for name in node.inputs)]
             for name in pending:
                 if name in constants and constants[name] not in nodes:
                     nodes.add(constants[name])

@@ -61,7 +61,8 @@ def test_loops_and_branches(graph, regions):
 
 
 LISTS = """(float[2,3] x) => (y, joined, last) {
-    columns = SplitToSequence<axis=1, keepdims=0>(x)
+    each = Constant<value_int=1>()
+    columns = SplitToSequence<axis=1, keepdims=0>(x, each)
     count = SequenceLength(columns)
     empty = SequenceEmpty()
     all = Loop(count, yes, empty) <body = g (int64 i, bool c, seq(float[2]) old) => (d, new) {

@@ -1,5 +1,9 @@
 """The forms in which an ONNX model arrives, sound and damaged."""
 
+import gc
+import mmap
+import weakref
+
 import numpy as np
 import onnx
 import pytest
@@ -40,6 +44,13 @@ def test_text(prefix, newline):
         run(text.replace("=>", "").encode())
 
 
+@pytest.mark.parametrize("depth", [50, 5000])
+def test_text_that_is_nested_too_deeply(depth):
+    nodes = "y = If(c) <then_branch = g () => (y) {" * depth + "y = Not(c)" + "}>" * depth
+    with pytest.raises(InvalidModelError, match="not valid ONNX text"):
+        Session(f'<opset_import: ["": 19]> test (bool c) => (y) {{ {nodes} }}'.encode())
+
+
 def test_a_sparse_initializer():
     for indices in ([1, 3], [[1], [3]]):
         model = proto(unused=0)
@@ -72,9 +83,20 @@ def external(tmp_path):
     return path
 
 
-def test_external_data_is_mapped_and_part_of_the_cache_key(external):
-    (node,) = Source(external).model.read().nodes
-    assert not node.inputs[1].data.flags.writeable and not node.inputs[1].data.flags.owndata
+def test_large_external_data_is_mapped_while_it_is_used(tmp_path):
+    model = proto("(float[1] x) => (y) { y = Add(x, w) }", w=np.ones(1 << 18, np.float32))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    source = Source(tmp_path / "model.onnx")
+    owner = source.model.read().nodes[0].inputs[1].data
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner.obj, mmap.mmap)
+    mapped, owner = weakref.ref(owner.obj), None
+    gc.collect()
+    assert mapped() is None
+
+
+def test_external_data_is_part_of_the_cache_key(external):
     assert run(external, "cpu") == W.tolist()
     external.with_name("data").write_bytes((2 * W).tobytes())
     assert run(external, "cpu") == (2 * W).tolist()

@@ -227,6 +227,9 @@ def transformers():
         mask,
         outputs=3,
     )
+    stored = [fixed(integers(U8, *shape, 8)) for shape in ([9], [4], [2], [], [])]
+    parameters = [*map(fixed, abs(floats(5)) / 99), *map(fixed, integers(U8, 5))]
+    yield node(MS + "QEmbedLayerNormalization", mask, mask, *stored, mask, *parameters, outputs=2)
     yield node(
         MS + "FusedMatMul", floats(3, 2, 4), floats(2, 5, 4), alpha=0.5, transB=1, transBatchA=1
     )

@@ -37,12 +37,13 @@ class Edges:
 
     def input(self, info: TensorInfo) -> TensorInfo:
         """With a scale, if all that dequantise the input agree on one."""
-        found, names = set(), [info.name]
-        for name in names:
+        found, seen, pending = set(), set(), [info.name]
+        while pending:
+            seen.add(name := pending.pop())
             for node in self._readers[name]:
                 position = list(node.input).index(name)
-                if node.op_type in _VIEWS and position == 0 and node.output[0] not in names:
-                    names.append(node.output[0])
+                if node.op_type in _VIEWS and position == 0 and node.output[0] not in seen:
+                    pending.append(node.output[0])
                 elif node.op_type in _TAKE_SCALES:
                     found.add(self._parameters(info, node, position + 1))
         return replace(info, quantization=found.pop()) if len(found) == 1 else info

@@ -20,6 +20,7 @@ from samebits.formats.onnx.structure import (
     place_of,
     qualified,
 )
+from samebits.formats.onnx.surgery import serialized
 from samebits.formats.onnx.tensors import check_type
 from samebits.formats.parts import Parts, SourceNode
 
@@ -82,4 +83,4 @@ class OnnxParts(Parts):
                 graph.sparse_initializer.append(tensor)
         for tensor in all_tensors(part):
             self._model.tensors.internalize(tensor)
-        return bytes(part.SerializeToString())
+        return serialized(part)

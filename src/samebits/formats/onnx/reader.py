@@ -38,10 +38,10 @@ def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
     if _TEXT.match(content):
         try:
             return onnx.parser.parse_model(content.decode("utf-8-sig").replace("\r\n", "\n"))
-        except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+        except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
             detail = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
             detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
-            raise InvalidModelError(f"{name} is not valid ONNX text: {detail}") from None
+            raise InvalidModelError(f"{name} is not valid ONNX text: {detail[:500]}") from None
     try:
         return onnx.ModelProto.FromString(content)
     except DecodeError:

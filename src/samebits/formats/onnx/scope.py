@@ -219,6 +219,7 @@ class Scope:
 
         if isinstance(attribute, Subgraph):
             return attribute
+        require(attribute.type, f"its attribute {attribute.name} has no type")
         value = onnx.helper.get_attribute_value(attribute)
         return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from samebits.errors import (
     require,
     support,
 )
+from samebits.files import reading
 from samebits.formats.onnx.operands import Narrow
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
 
@@ -28,6 +30,7 @@ _NATIVE: dict[int, DType] = {
     for dtype in DType
     if dtype.storage is dtype
 }
+_MIN_MAPPED = 1 << 20  # bytes. A map holds a descriptor, and each tensor may have a file of its own
 SUB_BYTE_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint2": (0, 3), "uint4": (0, 15)}
 
 
@@ -60,11 +63,12 @@ def converted(numbers: Array, code: int) -> Value | Narrow:
 
 
 class Tensors:
-    """Reads a model's tensors. Those in other files are mapped, not copied."""
+    """Reads a model's tensors. Large ones in other files are mapped, not copied."""
 
     def __init__(self, model_path: Path | None = None):
         self._model_path = model_path
-        self._mapped: dict[Path, memoryview] = {}
+        self._files: dict[str, Path] = {}
+        self._mapped = weakref.WeakValueDictionary[Path, mmap.mmap]()  # while an array uses one
 
     def operand(self, tensor: TensorProto | SparseTensorProto) -> Value | Narrow:
         if isinstance(tensor, SparseTensorProto):
@@ -105,6 +109,8 @@ class Tensors:
     def file_of(self, tensor: TensorProto) -> Path:
         """The file that holds an external tensor. A model may not reach outside its folder."""
         location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        if location in self._files:
+            return self._files[location]
         if self._model_path is None:
             raise InputError(
                 f"tensor {tensor.name!r} is in the file {location!r}. "
@@ -124,7 +130,7 @@ class Tensors:
             raise InvalidModelError(
                 f"the model keeps tensors in {location!r}, which is missing. Put it in {homes[0]}."
             )
-        return path
+        return self._files.setdefault(location, path)
 
     def internalize(self, tensor: TensorProto) -> None:
         """Move an external tensor's data into it."""
@@ -132,17 +138,17 @@ class Tensors:
             tensor.raw_data, tensor.data_location = bytes(self._external(tensor)), tensor.DEFAULT
             tensor.ClearField("external_data")
 
-    def _external(self, tensor: TensorProto) -> memoryview:
-        if (path := self.file_of(tensor)) not in self._mapped:
-            try:
-                with path.open("rb") as file:
-                    empty = not path.stat().st_size  # which cannot be mapped
-                    content = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}.") from None
-            self._mapped[path] = memoryview(content)
+    def _contents(self, path: Path) -> memoryview:
+        if (mapped := self._mapped.get(path)) is None:
+            with reading(path) as file:
+                if not path.stat().st_size:
+                    return memoryview(b"")  # which cannot be mapped
+                mapped = self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(mapped)
+
+    def _external(self, tensor: TensorProto) -> memoryview | bytes:
+        whole = self._contents(path := self.file_of(tensor))
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        whole = self._mapped[path]
         try:
             start = int(entries.get("offset", 0))
             end = start + int(entries["length"]) if "length" in entries else len(whole)
@@ -152,7 +158,7 @@ class Tensors:
             0 <= start <= end <= len(whole),
             f"tensor {tensor.name!r} lies beyond the end of {path}. Copy that file again.",
         )
-        return whole[start:end]
+        return whole[start:end] if end - start >= _MIN_MAPPED else bytes(whole[start:end])
 
 
 def parse_tensor(content: bytes, name: str) -> Array:

@@ -74,8 +74,12 @@ def loop(
         # Shapes and sequences that depend on the iteration are static once the loop is unrolled.
         try:
             return _unrolled(limit, condition, initial, body)
+        except RefusedError:
+            raise
         except UnsupportedError as unrolling:
-            raise (unrolling if isinstance(unrolling, RefusedError) else error) from None
+            if isinstance(error, InvalidModelError | RefusedError) or error.args == unrolling.args:
+                raise error from None
+            raise UnsupportedError(f"{error} and {unrolling}") from None
 
 
 def _check_carried(before: Sequence[Value], after: Sequence[Value]) -> None:

@@ -12,7 +12,7 @@ from samebits.formats import arrays
 from samebits.formats.onnx.operators import activations, linear, normalization
 from samebits.formats.onnx.operators.common import add, mul, scaled, widened
 from samebits.formats.onnx.operators.integer import matmul_integer
-from samebits.formats.onnx.operators.quantization import dynamic_quantize, spread
+from samebits.formats.onnx.operators.quantization import dequantize, dynamic_quantize, spread
 from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
 from samebits.ir import DType, Value, constant
 
@@ -142,6 +142,23 @@ def embed_layer_normalization(
         ones = tosa.cast(tosa.equal(mask, 1), DType.INT32)
         lengths = tosa.reshape(tosa.Reduce("SUM", 1)(ones), lengths.shape)
     return [tosa.cast(y, words.dtype), lengths, tosa.cast(total, words.dtype)]
+
+
+@reads("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    ids: Value, segment_ids: Value | None, *operands: Value | None, epsilon: float = 1e-12
+) -> list[Value]:
+    """After the ids come five 8-bit tables, a mask, and the tables' scales and zero points."""
+    tables, mask, scales, zeros = operands[:5], operands[5], operands[6:11], operands[11:]
+    words, places, segments, gamma, beta = (
+        dequantize(table, scale, zero) if table and scale else None
+        for table, scale, zero in zip(tables, scales, zeros, strict=True)
+    )
+    require(words and places and gamma and beta, "a table or its scale is missing")
+    assert words and places and gamma and beta
+    return embed_layer_normalization(
+        ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon
+    )[:2]
 
 
 @reads("com.microsoft.MatMulIntegerToFloat")

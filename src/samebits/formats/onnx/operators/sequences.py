@@ -75,7 +75,7 @@ def split_to_sequence(
     require(each > 0, "the size must be positive")
     support(length <= each * MAX_ITEMS, f"more than {MAX_ITEMS} items")
     items = pieces(x, axis, [min(each, length - start) for start in range(0, length, each)])
-    if not split and not keepdims:
+    if each == 1 and not keepdims:  # even if the 1 is given: PyTorch and ONNX Runtime agree on that
         items = [tosa.reshape(item, without_axis(x.shape, axis)) for item in items]
     return TensorList(tuple(items))
 
