@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 from samebits import Session
+from samebits.library.gpu import gpu_files
+from samebits.library.platforms import platform_named
+from samebits.library.requests import requested_models
 from tests.gpu import models
 from tests.gpu.devices import faulty_driver
 from tests.support.command import samebits
@@ -106,6 +109,15 @@ def test_android_gets_its_manifest_lines(tmp_path):
         in (tmp_path / "AndroidManifest.xml").read_text()
     )
     assert b"TfLiteGpuDelegateV2Create" in (tmp_path / "lib/libnet.so").read_bytes()
+
+
+def test_the_delegate_gets_no_traced_tensors(tmp_path):
+    """They overlap in the arena, which is safe only in the order of the CPU's own steps."""
+    (model := tmp_path / "net.tflite").write_bytes(models.mixed_model())
+    plain, traced = (requested_models([model], trace=trace) for trace in (False, True))
+    assert traced[0].inner
+    android = platform_named("android-arm64")
+    assert gpu_files(traced, android) == gpu_files(plain, android)
 
 
 def test_a_target_without_opencl_is_refused(tmp_path):

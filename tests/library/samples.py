@@ -34,7 +34,7 @@ class Sample:
 
     @staticmethod
     def of_graph(name, graph, inputs):
-        found, expected = Signature.of(graph), self_test_hash(graph)
+        found, expected = Signature.of(graph), self_test_hash(graph, secrets.token_hex())
         model = LibraryModel(name, graph, found.inputs, found.outputs, None, bytes(32), expected)
         return Sample(model, inputs)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from samebits import runtime
 from samebits.deploy import windows
-from samebits.deploy.cache import directory
+from samebits.deploy.cache import directory, is_private
 from samebits.errors import BackendError
 
 EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
@@ -61,7 +61,7 @@ def lasting_cache() -> Path | None:
     folder = directory().with_name("zig")
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK) and not folder.stat().st_mode & 0o022:
+        if os.access(folder, os.W_OK) and is_private(folder):
             return folder
     return None
 

@@ -46,7 +46,8 @@ def prepare(
 ) -> LibraryModel:
     declared = source.model.read(shapes, constants)
     graph = source.to_tosa(declared)
-    expected, count = self_test_hash(graph), len(declared.outputs)
+    expected = self_test_hash(graph, source.recipe(shapes, constants).key)
+    count = len(declared.outputs)
     if trace:  # after every pass that a further output could hinder, so that the bits stay
         declared = source.legalized(declared) if source.profile.legalize else declared
         declared = _with_inner_tensors(declared)

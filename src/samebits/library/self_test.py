@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import secrets
 
 import numpy as np
 
@@ -17,10 +16,11 @@ ROUNDS = 2
 _REFERENCE_LIMIT = 50_000_000  # multiply-adds; for more, compiling is quicker than NumPy
 
 
-def self_test_hash(graph: Graph) -> bytes:
+def self_test_hash(graph: Graph, key: str) -> bytes:
+    """`key` is that of the graph's recipe, so that a session and each target share one build."""
     small = sum(map(multiply_adds, graph.nodes)) <= _REFERENCE_LIMIT
     backend = backend_named("reference" if small else "cpu")
-    executable = backend(Recipe(secrets.token_hex(), lambda: graph), 1)
+    executable = backend(Recipe(key, lambda: graph), 1)
     digest, counter = hashlib.sha256(), 1
     for _ in range(ROUNDS):
         inputs = []
