@@ -61,8 +61,11 @@ MACHINES = {
         Machine("wasm", "wasm", ("node",)),
         Machine("cortex-m4", "cortex-m4", _board("mps2-an386"), tick=40),
         Machine("cortex-m55", "cortex-m55", _board("mps3-an547"), tick=31.25),
+        Machine("wine", "windows-x86_64", ("wine",)),
     )
 }
+# Wine is large, and zig takes minutes to build the C library of a Windows program.
+USUAL = [name for name in MACHINES if name != "wine"]
 
 
 @dataclass
@@ -137,26 +140,39 @@ def _link_bare(platform, folder, given, work):
 
 def _run_example(machine, platform, folder, models, inputs, work, self_test):
     """Through the shared library, with the example program that comes with it."""
-    (library,) = folder.glob("lib/*.so")
-    architecture = platform.triple.partition("-")[0]
-    cc = "cc", "-target", f"{architecture}-linux-gnu.2.27", "-O2", "-Wl,--allow-shlib-undefined"
-    sources = f"-I{folder}/include", folder / "examples/main.c", library
-    zig([*cc, *sources, "-o", work / "example"], work, lasting_cache())
-    if platform.system == "android":
-        _imitate_android(architecture, cc, work)
-    environment = os.environ | {"LD_LIBRARY_PATH": f"{library.parent}:{work}"}
+    build = _windows_example if platform.system == "windows" else _linux_example
+    example, environment = build(platform, folder, work)
     results = []
     for model, arrays in zip(models, inputs, strict=True):
         paths = [work / f"tensor{at}" for at in range(len(arrays) + len(model.outputs))]
         for path, x in zip(paths, arrays):
             path.write_bytes(x.tobytes())
-        command = *machine.command, work / "example", "--threads", 2, "--model", model.name
+        command = *machine.command, example, "--threads", 2, "--model", model.name
         said = execute(*command, *paths, env=environment)
         assert machine.isa in (None, said.split()[-1]), said
         outputs = _arrays(model, b"".join(path.read_bytes() for path in paths[len(arrays) :]))
         passed = self_test and "same bits" in execute(*command, env=environment)
         results.append(Result(outputs, passed))
     return results
+
+
+def _windows_example(platform, folder, work):
+    (library,), example = folder.glob("lib/*.dll"), work / "example.exe"
+    sources = f"-I{folder}/include", folder / "examples/main.c", library.with_suffix(".lib")
+    zig(["cc", *platform.flags, "-O2", "-s", *sources, "-o", example], work, lasting_cache())
+    shutil.copy(library, work)
+    return example, {"WINEPREFIX": str(work / "prefix"), "WINEDEBUG": "-all"} | os.environ
+
+
+def _linux_example(platform, folder, work):
+    (library,), example = folder.glob("lib/*.so"), work / "example"
+    architecture = platform.triple.partition("-")[0]
+    cc = "cc", "-target", f"{architecture}-linux-gnu.2.27", "-O2", "-Wl,--allow-shlib-undefined"
+    sources = f"-I{folder}/include", folder / "examples/main.c", library
+    zig([*cc, *sources, "-o", example], work, lasting_cache())
+    if platform.system == "android":
+        _imitate_android(architecture, cc, work)
+    return example, os.environ | {"LD_LIBRARY_PATH": f"{library.parent}:{work}"}
 
 
 def _imitate_android(architecture, cc, work):

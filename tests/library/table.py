@@ -14,7 +14,7 @@ from samebits.library.platforms import platform_named
 from samebits.library.requests import requested_models
 from samebits.numerics.hashing import canonical_bytes
 from tests.library import samples
-from tests.library.machines import MACHINES, run_on
+from tests.library.machines import MACHINES, USUAL, run_on
 from tests.library.samples import Sample
 from tests.support.corpus import SHARED
 
@@ -100,7 +100,7 @@ def main():
     parser.add_argument("--costs", action="store_true", help="Cortex-M's memory and instructions")
     parser.add_argument("--on", action="append", choices=MACHINES, help="only this processor")
     options = parser.parse_args()
-    machines = [MACHINES[name] for name in options.on or MACHINES]
+    machines = [MACHINES[name] for name in options.on or USUAL]
     if missing := sorted({machine.missing for machine in machines} - {None}):
         sys.exit(f"cannot find {', '.join(missing)}. Install those in .ci/packages/targets.txt.")
     names = options.models or (TINY if options.costs else [*TINY, "silero_vad", *LARGE])
