@@ -99,8 +99,9 @@ def test_racing_builders_all_get_a_whole_entry():
         assert set(pool.map(fetch, "abcd" * 30, ["whole"] * 120)) == {"whole"}
 
 
-def test_the_least_recently_used_entries_make_room(root, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 2500)
+@pytest.mark.parametrize("limit", [("MAX_BYTES", 2500), ("MAX_ENTRIES", 2)])
+def test_the_least_recently_used_entries_make_room(root, monkeypatch, limit):
+    monkeypatch.setattr(cache, *limit)
     for key in "ab":
         fetch(key, key * 1000)
     for entry in root.iterdir():

@@ -38,6 +38,10 @@ log = logging.getLogger("samebits")
 MAX_SPECIALIZATIONS = 16  # the least recently used one is dropped to make room
 MAX_THREADS = 256
 _DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
+_SEPARATE_STATE = (
+    "each set of input shapes has a state of its own, so this run does not follow on from the "
+    "last. To carry the state along, keep the shapes the same."
+)
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -108,14 +112,14 @@ class Session:
         if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
             raise refusal
         self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
-        self._warn([self._split.notice])
+        self._warn([self._split.notice], stacklevel=4)
         return self._split
 
-    def _warn(self, notices: Iterable[str]) -> None:
+    def _warn(self, notices: Iterable[str], stacklevel: int) -> None:
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)
-                warnings.warn(notice, SamebitsWarning, stacklevel=5)
+                warnings.warn(notice, SamebitsWarning, stacklevel=stacklevel)
 
     def _compile_if_static(self) -> None:
         shapes = {x.name: x.static_shape for x in self.inputs if x.static_shape is not None}
@@ -146,7 +150,7 @@ class Session:
 
     def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         outputs = split.run(self._checked_inputs(inputs) | self._constants)
-        self._warn([split.notice])
+        self._warn([split.notice], stacklevel=4)
         return outputs
 
     def reset(self) -> None:
@@ -206,7 +210,9 @@ class Session:
                 executable = self._backend(recipe, self._threads)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
-            self._warn(executable.signature.notices)
+            self._warn(executable.signature.notices, stacklevel=5)
+            if self._executables and executable.signature.is_stateful:
+                self._warn([_SEPARATE_STATE], stacklevel=5)
         self._executables[key] = executable
         if len(self._executables) > MAX_SPECIALIZATIONS:
             del self._executables[next(iter(self._executables))]

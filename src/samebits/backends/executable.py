@@ -25,6 +25,7 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     notices: tuple[str, ...]
+    is_stateful: bool
 
     @staticmethod
     def of(graph: Graph) -> Signature:
@@ -32,18 +33,16 @@ class Signature:
             tuple(TensorInfo.of(name, value.type) for name, value in values.items())
             for values in (graph.inputs, graph.outputs)
         )
-        return Signature(inputs, outputs, graph.notices)
+        return Signature(inputs, outputs, graph.notices, bool(graph.states))
 
     def to_json(self) -> list[Any]:
-        return [
-            *([x.to_json() for x in side] for side in (self.inputs, self.outputs)),
-            self.notices,
-        ]
+        sides = ([x.to_json() for x in side] for side in (self.inputs, self.outputs))
+        return [*sides, self.notices, self.is_stateful]
 
     @staticmethod
     def from_json(data: list[Any]) -> Signature:
         inputs, outputs = (tuple(map(TensorInfo.from_json, side)) for side in data[:2])
-        return Signature(inputs, outputs, tuple(data[2]))
+        return Signature(inputs, outputs, tuple(data[2]), data[3])
 
 
 class Executable(ABC):

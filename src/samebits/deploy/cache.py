@@ -25,7 +25,7 @@ from samebits.errors import BackendError
 T = TypeVar("T")
 log = logging.getLogger("samebits")
 
-MAX_BYTES = 4 << 30  # the least recently used entries go once there is more
+MAX_BYTES, MAX_ENTRIES = 4 << 30, 10_000  # beyond either, the least recently used entries go
 SWEEP_INTERVAL = 20  # seconds between sweeps for small entries; a sweep looks at every entry
 _SMALL_BYTES = 1 << 20
 _CHECKSUMS = "checksums.json"
@@ -160,6 +160,6 @@ def _make_room_for(newest: Path) -> None:
                 _remove(path)
             elif _ENTRY_NAME.fullmatch(path.name) and path != newest:
                 entries.append((used, _size(path), path))
-    for _, size, path in sorted(entries, reverse=True):
-        if (total := total + size) > MAX_BYTES:
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 2):
+        if (total := total + size) > MAX_BYTES or count > MAX_ENTRIES:
             _remove(path)

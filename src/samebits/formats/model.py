@@ -66,7 +66,17 @@ class Model(ABC):
         constants: Mapping[str, Array] | None = None,
     ) -> Graph:
         """The model graph for these input shapes, with the inputs in `constants` frozen."""
-        return self.build(self.input_values(shapes, constants))
+        inputs = self.input_values(shapes, constants)
+        try:
+            return self.build(inputs)
+        except NeedsValuesError as needed:
+            for name in needed.names:  # state and what a loop carries have names too
+                support(
+                    name in inputs and inputs[name].data is None,
+                    f"the model's shapes depend on {name!r}, which changes as it runs. "
+                    "Export it with fixed shapes.",
+                )
+            raise
 
     def input_values(
         self, shapes: Mapping[str, Shape] | None, constants: Mapping[str, Array] | None
@@ -92,9 +102,12 @@ class NeedsValuesError(InputError):
     """The graph cannot be built until the values of these inputs are known."""
 
     def __init__(self, names: Sequence[str]):
-        listed = ", ".join(map(repr, names))
-        super().__init__(f"the model's shapes depend on {listed}. Freeze with --const NAME=VALUE.")
+        super().__init__(names)
         self.names = names
+
+    def __str__(self) -> str:
+        listed = ", ".join(map(repr, self.names))
+        return f"the model's shapes depend on {listed}. Freeze with --const NAME=VALUE."
 
 
 def known(value: Value, role: str) -> Array:
