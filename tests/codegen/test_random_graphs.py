@@ -2,8 +2,6 @@
 
 import pytest
 
-from samebits.backends import cpu
-from samebits.codegen import loops
 from samebits.codegen.cpu import target
 from samebits.codegen.program import build_program
 from samebits.ir import DType
@@ -17,11 +15,9 @@ SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in ran
 
 @pytest.mark.parametrize("isa", isas.NAMES)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_same_bits(seed, isa, monkeypatch):
-    monkeypatch.setattr(loops, "PARALLEL_COST", 0)  # or these small kernels would use one thread
-    monkeypatch.setattr(cpu, "THREADED_COST", 0)
+def test_same_bits(seed, isa):
     case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
-    run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 3))
+    run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 7))
 
 
 @pytest.mark.parametrize("isa", isas.X86)
@@ -35,4 +31,4 @@ def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, monkeypatch):
     assert any(
         s.group.feeder for s in build_program(case.graph, target.CpuTarget(runnable)).launches
     )
-    run_everywhere(case.graph, case.inputs, [runnable])
+    run_everywhere(case.graph, case.inputs, [runnable], threads=(1, 3))

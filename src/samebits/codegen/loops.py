@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from samebits.codegen.index import Computed, Counter, Index
 from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
-PARALLEL_COST = 40_000  # cycles; a cheaper kernel is over before other threads would be of use
+PARALLEL_COST = 10_000  # cycles; a cheaper kernel is over before other threads would be of use
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -56,13 +56,17 @@ class Variable:
 
 @dataclass(frozen=True)
 class Loop:
-    """`start` and `stop` are None for the kernel's range of work, which its caller chooses."""
+    """`start` and `stop` are None for the kernel's range of work, which its caller chooses.
+
+    `step` may depend on the counter.
+    """
 
     counter: Counter
     start: Index | None
     stop: Index | None
     body: list[Statement]
     unroll: bool | None = None  # None leaves it to the compiler
+    step: Index | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,7 @@ class Kernel:
     buffers: list[Buffer] = field(default_factory=list)
     written: set[Buffer] = field(default_factory=set)
     work: int = 1
+    end: Counter | None = None  # of the range, if the body needs to know it
     cost: float = 0
 
     @property
@@ -155,6 +160,14 @@ class Kernel:
                     start, start := start + aligned(buffer.size * buffer.dtype.size)
                 )
         return places
+
+
+class Band(NamedTuple):
+    """`size` lines of an image, from the `first`."""
+
+    image: Index
+    first: Index
+    size: Index
 
 
 class Builder:
@@ -211,10 +224,22 @@ class Builder:
 
     @contextmanager
     def work(self, items: int) -> Iterator[Index]:
-        """The kernel's one outermost loop."""
+        """The kernel's one loop over its range of items."""
         self.kernel.work, counter = items, Counter(0, items - 1)
         with self._inside(Loop(counter, None, None, [])):
             yield Index.of(counter)
+
+    @contextmanager
+    def work_in_bands(self, images: int, lines: int, most: int) -> Iterator[Band]:
+        """The same, where an item is a line of an image, taking up to `most` at a time."""
+        items = self.kernel.work = images * lines
+        counter, self.kernel.end = Counter(0, items - 1), Counter(1, items)
+        image, first = divmod(Index.of(counter), lines)
+        in_range = Index.of(self.kernel.end) - Index.of(counter)
+        beyond = (in_range - (lines - first)).at_least(0) if images > 1 else 0
+        count = (in_range - beyond).at_least(1).at_most(min(most, lines))
+        with self._inside(Loop(counter, None, None, [], False, count)):
+            yield Band(image, first, count)
 
     @contextmanager
     def loop(

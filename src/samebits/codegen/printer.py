@@ -62,7 +62,7 @@ class Printer:
         self.kernel, self.natives, self.ranges = kernel, natives, Ranges()
         self.lines: list[str] = []
         self.depth = 1
-        self.names: dict[object, str] = {}
+        self.names: dict[object, str] = {kernel.end: "end"}
         self.numbers = itertools.count()
         self.tables: dict[int, Buffer] = {}
 
@@ -136,7 +136,8 @@ class Printer:
         if loop.unroll is not None:
             self.line("SB_UNROLL" if loop.unroll else "SB_NO_UNROLL")
         i = self.name(loop.counter, "i")
-        return f"for (sb_index {i} = {start}; {i} < {stop}; ++{i})"
+        step = f"{i} += {self.index(loop.step)}" if loop.step else f"++{i}"
+        return f"for (sb_index {i} = {start}; {i} < {stop}; {step})"
 
     def store(self, store: Store) -> None:
         value, text = store.value, self.expression(store.value)

@@ -1,6 +1,6 @@
-/* Each thread owns a contiguous share of a step's items, which keeps its data in its own cache
- * from one step to the next, and helps with the other shares when it is done. The caller never
- * waits for a worker that has not started, so a sleeping or descheduled one costs nothing. */
+/* Each thread takes one contiguous share of a step's items, so its part of a tensor is still in its
+ * own cache at the next step. Shares follow the speed that each thread has lately shown, since cores
+ * differ. The caller never waits for a worker that has not started: it does that share itself. */
 #include "system.h"
 
 #include <string.h>
@@ -13,27 +13,30 @@
 #define ADD(place, value) __atomic_fetch_add(place, value, __ATOMIC_SEQ_CST)
 
 enum {
-  CACHE_LINE = 64,
-  CHUNKS_PER_SHARE = 8,
-  SPINS = 4000 /* some 100 microseconds: longer than a serial step, too short to show when idle */
+  CACHE_LINES = 128, /* processors fetch them in pairs */
+  SPINS = 8000,      /* some 200 microseconds: longer than a serial step, too short to show idle */
+  MEMORY = 1000000   /* nanoseconds of work over which a thread's speed is averaged */
 };
 
-typedef struct __attribute__((aligned(CACHE_LINE))) {
-  sb_index next, end;
+enum { IDLE, OFFERED, TAKEN, CLOSING };
+
+/* All that passes between the caller and a worker is in one line, which may take 0.3 us to move. */
+typedef struct __attribute__((aligned(CACHE_LINES))) {
+  int state;
+  const sb_run *run;
+  const sb_step *step;
+  sb_index begin, end;
+  int64_t nanoseconds; /* that the share took */
   sb_pool *pool;
   uint8_t *scratch;
   sb_thread thread;
 } share;
 
 struct sb_pool {
-  share *shares;
-  int threads, started;
+  share *shares; /* the first is the caller's */
+  float *speeds; /* they add up to one */
+  int threads, started, sleeping;
   sb_monitor monitor;
-  const sb_run *run;
-  const sb_step *step;
-  sb_index chunk;
-  unsigned generation; /* odd while a step is open to workers */
-  int working, sleeping, closing;
 };
 
 static void relax(void) {
@@ -44,31 +47,31 @@ static void relax(void) {
 #endif
 }
 
-static void take_items(sb_pool *pool, int self, uint8_t *scratch) {
-  for (int turn = 0; turn < pool->threads; ++turn) {
-    share *from = &pool->shares[(self + turn) % pool->threads];
-    for (sb_index begin; (begin = ADD(&from->next, pool->chunk)) < from->end;) {
-      const sb_index end = begin + pool->chunk;
-      sb_run_items(pool->run, pool->step, scratch, begin, end < from->end ? end : from->end);
-    }
-  }
+static int change(share *own, int from, int to) {
+  return __atomic_compare_exchange_n(&own->state, &from, to, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 
-static void await_change(sb_pool *pool, unsigned seen) {
+static void run_share(share *own, uint8_t *scratch) {
+  const int64_t start = sb_nanoseconds();
+  sb_run_items(own->run, own->step, scratch, own->begin, own->end);
+  own->nanoseconds = sb_nanoseconds() - start + 1;
+}
+
+static void await_offer(share *own) {
+  sb_pool *pool = own->pool;
   for (int spin = 0; spin < SPINS; ++spin) {
-    if (LOAD(&pool->generation) != seen) return;
+    if (LOAD(&own->state) != IDLE) return;
     relax();
   }
   sb_monitor_enter(&pool->monitor);
   ADD(&pool->sleeping, 1);
-  while (LOAD(&pool->generation) == seen) sb_monitor_wait(&pool->monitor);
+  if (LOAD(&own->state) == IDLE) sb_monitor_wait(&pool->monitor);
   ADD(&pool->sleeping, -1);
   sb_monitor_leave(&pool->monitor);
 }
 
-static void advance(sb_pool *pool, unsigned by) {
-  ADD(&pool->generation, by);
-  if (LOAD(&pool->sleeping)) {
+static void wake_sleepers(sb_pool *pool) {
+  if (ADD(&pool->sleeping, 0)) { /* unlike a load, this cannot overtake the offers */
     sb_monitor_enter(&pool->monitor);
     sb_monitor_wake_all(&pool->monitor);
     sb_monitor_leave(&pool->monitor);
@@ -77,18 +80,66 @@ static void advance(sb_pool *pool, unsigned by) {
 
 static sb_thread_result work(void *argument) {
   share *own = argument;
-  sb_pool *pool = own->pool;
   sb_swap_float_mode(SB_IEEE_MODE);
-  for (;;) {
-    const unsigned seen = LOAD(&pool->generation);
-    if (LOAD(&pool->closing)) return 0;
-    if (seen % 2) {
-      ADD(&pool->working, 1);
-      if (LOAD(&pool->generation) == seen) take_items(pool, (int)(own - pool->shares), own->scratch);
-      ADD(&pool->working, -1);
+  while (LOAD(&own->state) != CLOSING) {
+    if (change(own, OFFERED, TAKEN)) {
+      run_share(own, own->scratch);
+      STORE(&own->state, IDLE);
     }
-    await_change(pool, seen);
+    await_offer(own);
   }
+  return 0;
+}
+
+static void offer(sb_pool *pool, const sb_run *run, const sb_step *step) {
+  sb_index end = (sb_index)step->count;
+  double before = 1;
+  for (int at = pool->threads - 1; at >= 0; --at) {
+    share *own = &pool->shares[at];
+    before -= pool->speeds[at];
+    const sb_index wanted = at ? (sb_index)(before * step->count + 0.5) : 0;
+    own->run = run;
+    own->step = step;
+    own->end = end;
+    own->begin = end = wanted < 0 ? 0 : wanted < end ? wanted : end;
+    if (at && own->begin < own->end) __atomic_store_n(&own->state, OFFERED, __ATOMIC_RELEASE);
+  }
+  wake_sleepers(pool);
+}
+
+/* Returns whether every thread did a share of its own. */
+static int collect(sb_pool *pool, uint8_t *scratch) {
+  int all = 1;
+  for (int at = 1; at < pool->threads; ++at) {
+    share *own = &pool->shares[at];
+    if (LOAD(&own->state) == OFFERED && change(own, OFFERED, IDLE)) {
+      run_share(own, scratch);
+      all = 0;
+    }
+  }
+  for (int at = 0; at < pool->threads; ++at) {
+    for (int spin = 0; LOAD(&pool->shares[at].state) != IDLE; spin += spin < SPINS) {
+      spin < SPINS ? relax() : sb_thread_yield();
+    }
+    all &= pool->shares[at].begin < pool->shares[at].end;
+  }
+  return all;
+}
+
+static float rate(const share *own) { return (float)(own->end - own->begin) / own->nanoseconds; }
+
+/* No speed may fall far, or its thread would get no share with which to show that it is back. */
+static void learn_speeds(sb_pool *pool) {
+  const float time = (float)pool->shares[0].nanoseconds, step = time / (time + MEMORY);
+  const float least = 0.25f / pool->threads;
+  float total = 0;
+  for (int at = 0; at < pool->threads; ++at) total += rate(&pool->shares[at]);
+  float kept = 0;
+  for (int at = 0; at < pool->threads; ++at) {
+    const float shown = rate(&pool->shares[at]) / total;
+    kept += pool->speeds[at] += step * ((shown > least ? shown : least) - pool->speeds[at]);
+  }
+  for (int at = 0; at < pool->threads; ++at) pool->speeds[at] /= kept;
 }
 
 int sb_pool_launch(sb_run *run, const sb_step *step) {
@@ -97,29 +148,14 @@ int sb_pool_launch(sb_run *run, const sb_step *step) {
     sb_run_items(run, step, run->scratch, 0, (sb_index)step->count);
     return 0;
   }
-  const int64_t items = step->count;
-  pool->run = run;
-  pool->step = step;
-  pool->chunk = (sb_index)((items - 1) / (pool->threads * CHUNKS_PER_SHARE) + 1);
-  for (int at = 0; at < pool->threads; ++at) {
-    pool->shares[at].next = (sb_index)(items * at / pool->threads);
-    pool->shares[at].end = (sb_index)(items * (at + 1) / pool->threads);
-  }
-  advance(pool, 1);
-  take_items(pool, 0, run->scratch);
-  ADD(&pool->generation, 1);
-  for (int spin = 0; LOAD(&pool->working); spin += spin < SPINS) {
-    if (spin < SPINS) {
-      relax();
-    } else {
-      sb_thread_yield();
-    }
-  }
+  offer(pool, run, step);
+  if (pool->shares[0].end) run_share(pool->shares, run->scratch);
+  if (collect(pool, run->scratch)) learn_speeds(pool);
   return 0;
 }
 
 static void *allocate(size_t size) {
-  void *memory = sb_aligned_allocate(size, CACHE_LINE);
+  void *memory = sb_aligned_allocate(size, CACHE_LINES);
   return memory ? memset(memory, 0, size) : NULL;
 }
 
@@ -129,7 +165,10 @@ sb_pool *sb_pool_create(int threads, size_t scratch_size) {
   sb_monitor_create(&pool->monitor);
   pool->threads = threads;
   pool->shares = allocate((size_t)threads * sizeof *pool->shares);
-  for (pool->started = 1; pool->shares && pool->started < threads; ++pool->started) {
+  pool->speeds = allocate((size_t)threads * sizeof *pool->speeds);
+  const int allocated = pool->shares && pool->speeds;
+  for (int at = 0; allocated && at < threads; ++at) pool->speeds[at] = 1.0f / threads;
+  for (pool->started = 1; allocated && pool->started < threads; ++pool->started) {
     share *own = &pool->shares[pool->started];
     own->pool = pool;
     own->scratch = allocate(scratch_size);
@@ -138,20 +177,21 @@ sb_pool *sb_pool_create(int threads, size_t scratch_size) {
       break;
     }
   }
-  if (pool->shares && pool->started == threads) return pool;
+  if (allocated && pool->started == threads) return pool;
   sb_pool_destroy(pool);
   return NULL;
 }
 
 void sb_pool_destroy(sb_pool *pool) {
   if (!pool) return;
-  STORE(&pool->closing, 1);
-  advance(pool, 2);
+  for (int at = 1; at < pool->started; ++at) STORE(&pool->shares[at].state, CLOSING);
+  wake_sleepers(pool);
   for (int at = 1; at < pool->started; ++at) {
     sb_thread_join(pool->shares[at].thread);
     sb_aligned_free(pool->shares[at].scratch);
   }
   sb_monitor_destroy(&pool->monitor);
   sb_aligned_free(pool->shares);
+  sb_aligned_free(pool->speeds);
   sb_aligned_free(pool);
 }

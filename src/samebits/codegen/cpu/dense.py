@@ -1,8 +1,8 @@
 """Convolutions and matrix products, as tiles of pixels by output channels.
 
-A work item is a band of pixels and a block of channels. The band's input is first staged in scratch
-memory, with its border and in the form that the dot instruction takes. A kernel row is then one
-contiguous run, so there is no im2col and no test for padding.
+A band's input is first staged in scratch memory, with its border and in the form that the dot
+instruction takes. A kernel row is then one contiguous run, so there is no im2col and no test for
+padding.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,10 @@ import numpy as np
 from samebits.codegen.cpu.dots import FLOATS, Dot
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
+from samebits.codegen.cpu.tiling import Filter, Stage, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Buffer, Builder, Kernel, aligned
+from samebits.codegen.loops import Band, Buffer, Builder, Kernel, aligned
 from samebits.ir import Array
 from samebits.numerics.scalar import Expr
 
@@ -29,6 +30,7 @@ _LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come f
 _CACHED_WEIGHTS = 64 << 10
 _LATENCY = 4.5  # cycles between dot instructions on the same sum: four, and some slack
 _ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
+_LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 
 
@@ -120,19 +122,14 @@ class DenseKernel(TiledKernel):
             packed += lanes.T.tobytes()
         return self.builder.constant(np.frombuffer(packed, lanes.dtype))
 
-    def items(
-        self, images: int, bands: int, stage: Callable[[Index, Index], None] | None
-    ) -> Iterator[tuple[Index, Index, Block]]:
-        """Yields the image, the band and the channels of a work item, with the band staged."""
-        shape = images, bands, self.filter.groups, ceil_div(self.outputs, self.block_size)
-        when_new = self.once_for_each()
-        with self.builder.work(math.prod(shape)) as item:
-            image, band, group, block = unflatten(item, shape)
-            if stage:
-                with when_new(image * bands + band):
-                    stage(image, band)
-            for number, count in self.blocks(block, self.outputs, self.block_size):
-                yield image, band, Block(group, number * self.block_size, count)
+    def bands_and_blocks(
+        self, images: int, lines: int, most: int, stage: Stage | None
+    ) -> Iterator[tuple[Band, Block]]:
+        shape = self.filter.groups, ceil_div(self.outputs, self.block_size)
+        for band, item in self.items(images, lines, most, math.prod(shape), stage):
+            group, block = unflatten(item, shape)
+            for number, size in self.blocks(block, self.outputs, self.block_size):
+                yield band, Block(group, number * self.block_size, size)
 
     def staged(self, at: Position) -> Expr:
         return self.tensors.ranges.simplify(self.dot.stage(self.tensors.read(self.x, at)))
@@ -191,79 +188,80 @@ class PointwiseKernel(DenseKernel):
         images = self.x.shape[0] if self.filter.weights is None else 1
         line = math.prod(self.output.shape[:-1]) // images
         self.use(self.best_tile(line), line)
-        tiles = ceil_div(line, self.pixels)
-        turns = ceil_div(tiles, ceil_div(tiles, max(self.budget // self.pixels, 4)))
-        # The last tile steps back over the one before it, so one thread must have both.
-        while line % self.pixels and tiles > 1 and (tiles - 1) % turns == 0:
-            turns += 1
-        band_pixels = min(turns * self.pixels, line)
+        pixels, (whole, rest) = self.pixels, divmod(line, self.pixels)
+        most = min(max(self.budget // pixels, 4), whole)
         in_place = self.x.dtype is self.dot.staged and self.x.node not in self.tensors.group.nodes
         in_place = in_place and self.run_length % self.dot.group == 0
-        source = (
-            b.tensor(self.x) if in_place else b.scratch(self.dot.staged, band_pixels * channels)
-        )
+        room = (most * pixels + rest) * channels
+        source = b.tensor(self.x) if in_place else b.scratch(self.dot.staged, room)
 
-        def first_pixel(band: Index) -> Index:
-            return (band * band_pixels).at_most(line - band_pixels)
+        def tiles(band: Band) -> Iterator[tuple[Index, Index, Index]]:
+            """Each one's number in the band, its first pixel, and where `source` has that."""
+            # A last tile steps back over the one before it, so one thread must have both.
+            extra = (band.first + band.size + 1 - whole).clamped(2) if rest else 0
+            with b.loop(band.size + extra, unroll=False) as turn:
+                start = ((band.first + turn) * pixels).at_most(line - pixels)
+                pixel = band.image * line + start
+                yield turn, pixel, pixel if in_place else start - band.first * pixels
 
-        def stage(image: Index, band: Index) -> None:
-            def copy(at: Position) -> None:
-                pixel = unflatten(image * line + first_pixel(band) + at[0], self.x.shape[:-1])
-                b.store(source, at[0] * channels + at[1], self.staged((*pixel, at[1])))
+        def copy(pixel: Index, start: Index, at: Position) -> None:
+            value = self.staged((*unflatten(pixel + at[0], self.x.shape[:-1]), at[1]))
+            b.store(source, (start + at[0]) * channels + at[1], value)
 
-            sweep(self.vectors, (band_pixels, channels), copy)
+        def stage(band: Band) -> None:
+            for _, pixel, start in tiles(band):
+                sweep(self.vectors, (pixels, channels), partial(copy, pixel, start))
 
-        bands = ceil_div(tiles, turns)
-        for image, band, block in self.items(images, bands, None if in_place else stage):
-            with b.loop((tiles - band * turns).at_most(turns), unroll=False) as turn:
-                pixel = ((band * turns + turn) * self.pixels).at_most(line - self.pixels)
-                start = image * line + pixel if in_place else pixel - first_pixel(band)
-                starts = [start + at for at in range(self.pixels)]
-                self.tile(source, starts, image * line + pixel, block, turn, turns)
+        turns = ceil_div(whole, ceil_div(whole, most))
+        for band, block in self.bands_and_blocks(images, whole, most, None if in_place else stage):
+            for turn, pixel, start in tiles(band):
+                self.tile(source, [start + at for at in range(pixels)], pixel, block, turn, turns)
         return b.kernel
 
 
 class WindowKernel(DenseKernel):
-    """A band is some whole rows of the result."""
+    """A line is a row of the result, or several if that suits the tiles better."""
 
     def build(self) -> Kernel:
         b, window, (images, height, width, _) = self.builder, self.filter.window, self.output.shape
         (down, across), span = window.stride, window.spans(self.filter.size)[0]
         self.row_pitch = self.x.shape[2] + sum(window.padding[1])
-        fitting = (self.budget // self.row_pitch - span) // down + 1
-        bands = ceil_div(height, max(fitting, ceil_div(span, down) - 1, 1))
-        rows = ceil_div(height, bands)
-
-        # A tile steps back at the end of a line. Short rows suit more tiles if they are one line.
-        line, tile = width, self.best_tile(width)
-        joined = min(n for n in range(rows, height + 1) if height % n == 0)
-        if joined <= 2 * rows:
-            other = self.best_tile(joined * width, most_pixels=_POINTERS)
-            blocks = ceil_div(self.outputs, other.vectors * self.isa.lanes)
-            if other.cycles + _ADDRESSING * joined * width * blocks < tile.cycles * joined:
-                rows, line, tile = joined, joined * width, other
+        rows, tile = self._best_line()
+        line, lines = rows * width, height // rows
         self.use(tile, line)
+        fitting = (self.budget // self.row_pitch - span) // down + 1
+        most = min(ceil_div(max(fitting, ceil_div(span, down) - 1, 1), rows), lines)
+        room = ((most * rows - 1) * down + span) * self.row_pitch * self.channels
+        source, tiles = b.scratch(self.dot.staged, room), ceil_div(line, self.pixels)
 
-        staged_rows, tiles = (rows - 1) * down + span, ceil_div(line, self.pixels)
-        source = b.scratch(self.dot.staged, staged_rows * self.row_pitch * self.channels)
+        def stage(band: Band) -> None:
+            with b.loop((band.size * rows - 1) * down + span, unroll=False) as row:
+                y = band.first * rows * down + row - window.padding[0][0]
+                self._stage_row(source, row * self.row_pitch, band.image, y)
 
-        def stage(image: Index, band: Index) -> None:
-            with b.loop(staged_rows, unroll=False) as row:
-                y = band * rows * down + row - window.padding[0][0]
-                self._stage_row(source, row * self.row_pitch, image, y)
-
-        lines = rows * width // line
-        for image, band, block in self.items(images, ceil_div(height, rows), stage):
-            with (
-                b.loop((height - band * rows).at_most(lines), unroll=False) as number,
-                b.loop(tiles, unroll=False) as turn,
-            ):
-                pixel = number * line + (turn * self.pixels).at_most(line - self.pixels)
-                places = (divmod(pixel + at, width) for at in range(self.pixels))
+        turns = ceil_div(lines, ceil_div(lines, most)) * tiles
+        for band, block in self.bands_and_blocks(images, lines, most, stage):
+            with b.loop(band.size, unroll=False) as number, b.loop(tiles, unroll=False) as turn:
+                start = (turn * self.pixels).at_most(line - self.pixels)
+                places = (divmod(number * line + start + at, width) for at in range(self.pixels))
                 starts = [y * down * self.row_pitch + x * across for y, x in places]
-                pixel += (image * height + band * rows) * width
-                self.tile(source, starts, pixel, block, number * tiles + turn, lines * tiles)
+                pixel = (
+                    band.image * lines + (band.first + number).at_most(lines - 1)
+                ) * line + start
+                self.tile(source, starts, pixel, block, number * tiles + turn, turns)
         return b.kernel
+
+    def _best_line(self) -> tuple[int, Tile]:
+        _, height, width, _ = self.output.shape
+        tiles = {1: self.best_tile(width)}
+        for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
+            if height % rows == 0:
+                tile = self.best_tile(rows * width, most_pixels=_POINTERS)
+                blocks = ceil_div(self.outputs, tile.vectors * self.isa.lanes)
+                tiles[rows] = tile._replace(
+                    cycles=tile.cycles / rows + _ADDRESSING * width * blocks
+                )
+        return min(tiles.items(), key=lambda choice: choice[1].cycles)
 
     def _stage_row(self, source: Buffer, start: Index, image: Index, y: Index) -> None:
         b, (_, height, width, channels) = self.builder, self.x.shape

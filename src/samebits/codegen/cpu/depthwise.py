@@ -1,8 +1,8 @@
 """Depthwise convolutions.
 
-A work item is a band of rows and a block of channels. Input rows pass through a ring in scratch
-memory, in which one lane holds a channel's values at neighbouring taps, so that one dot instruction
-covers several taps of a kernel row. With few channels, several pixels share a vector.
+Input rows pass through a ring in scratch memory, a block of channels at a time. One lane holds a
+channel's values at neighbouring taps, so that one dot instruction covers several taps of a kernel
+row. With few channels, several pixels share a vector.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.codegen.index import Index, Position, flatten
+from samebits.codegen.loops import ALIGNMENT, Band, Buffer, Kernel, aligned
 from samebits.codegen.vectorize import call
 from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, const
@@ -88,22 +88,37 @@ class DepthwiseKernel(TiledKernel):
         b, down = self.builder, self.filter.window.stride[0]
         row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down
         fewest = _MIN_BAND_ROWS * (3 if self.feeder else 1)
-        bands = ceil_div(self.height, max(_BAND_BYTES // row_bytes, fewest))
-        rows = ceil_div(self.height, bands)
-        shape = self.x.shape[0], bands, ceil_div(self.channels, self.block_size)
-        with b.work(math.prod(shape)) as item:
-            image, band, number = unflatten(item, shape)
-            for here, count in self.blocks(number, self.channels, self.block_size):
-                block = Block(Index(), here * self.block_size, count)
-                with b.loop((self.height - band * rows).at_most(rows), unroll=False) as row:
-                    y = (band * rows + row).at_most(self.height - 1)
+        most, blocks = (
+            max(_BAND_BYTES // row_bytes, fewest),
+            ceil_div(self.channels, self.block_size),
+        )
+        for band, number in self.items(
+            self.x.shape[0], self.height, most, blocks, self._fetch_edges
+        ):
+            for here, size in self.blocks(number, self.channels, self.block_size):
+                block = Block(Index(), here * self.block_size, size)
+                with b.loop(band.size, unroll=False) as row:
+                    y = (band.first + row).at_most(self.height - 1)
                     kept = row.at_most(1) * max(self.span - down, 0)  # rows already in the ring
                     with b.loop(self.span, kept, unroll=False) as new:
-                        self._stage(image, y * down + new, block)
-                    self._row(image, y, block)
+                        self._stage(band.image, y * down + new, block)
+                    self._row(band.image, y, block)
         steps = self.filter.size[0] * self.tap_groups
         b.kernel.cost += self.output.type.size * (steps + 4) / self.isa.lanes
         return b.kernel
+
+    def _fetch_edges(self, band: Band) -> None:
+        """Another thread may have made the rows around a band. One request at a time is slow."""
+        b, window = self.builder, self.filter.window
+        x = self.feeder.x if self.feeder else self.x
+        (down, _), top, row = window.stride, window.padding[0][0], math.prod(x.shape[2:])
+        if x.node in self.tensors.group.nodes:
+            return
+        after = self.span - down - top
+        for y, rows in ((band.first * down - top, top), ((band.first + band.size) * down, after)):
+            line = ALIGNMENT // x.dtype.size
+            with b.when(y.inside(x.shape[1])), b.loop(max(rows, 0) * row // line) as at:
+                b.prefetch(b.tensor(x), (band.image * x.shape[1] + y) * row + at * line)
 
     def _stage(self, image: Index, padded_row: Index, block: Block) -> None:
         b, dot, window = self.builder, self.dot, self.filter.window

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,11 +17,14 @@ from samebits.codegen.cpu.sweep import cuts, sweep
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Counter, Index, Position, flatten
-from samebits.codegen.loops import Buffer, Builder, aligned, expressions
+from samebits.codegen.loops import Band, Buffer, Builder, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr, const, postorder
 
+Stage = Callable[[Band], None]
+
+_FEW_PIXELS, _FEW_LINES = 64, 4
 _UNROLLED_EPILOGUE = 14  # operations; a longer one loops over the tile, to keep the code small
 
 
@@ -118,17 +122,29 @@ class TiledKernel:
     def fill(self, buffer: Buffer, start: Index, count: int, value: Expr) -> None:
         sweep(self.vectors, [count], lambda at: self.builder.store(buffer, start + at[0], value))
 
-    def once_for_each(self) -> Callable[[Index], AbstractContextManager[None]]:
-        """Makes a block that is skipped while a thread's items keep giving it the same key."""
-        last = self.builder.let(const(-1, DType.INT32))
+    def items(
+        self, images: int, lines: int, most: int, blocks: int, stage: Stage | None = None
+    ) -> Iterator[tuple[Band, Index]]:
+        """The loops over bands of at most `most` lines, and within each over blocks of channels.
 
-        @contextmanager
-        def when_new(key: Index) -> Iterator[None]:
-            with self.builder.when(~last.eq(key.expr)):
-                self.builder.assign(last, key.expr)
-                yield
-
-        return when_new
+        Threads share out the lines, so that each keeps its part of the image from one layer to the
+        next. They share out the channels where there are more weights than pixels to move.
+        """
+        b, weights = self.builder, self.node.inputs[1].type.size
+        few_pixels = math.prod(self.output.shape[:-1]) < _FEW_PIXELS or images * lines < _FEW_LINES
+        heavy = weights > self.x.type.size + self.output.type.size
+        most = ceil_div(lines, bands := ceil_div(lines, most))
+        with ExitStack() as stack:
+            if by_channel := (few_pixels or heavy) and blocks >= min(images * lines, _FEW_LINES):
+                image = stack.enter_context(b.loop(images, unroll=False))
+                first = stack.enter_context(b.loop(bands, unroll=False)) * most
+                band = Band(image, first, (lines - first).at_most(most))
+            else:
+                band = stack.enter_context(b.work_in_bands(images, lines, most))
+            if stage:
+                stage(band)
+            with b.work(blocks) if by_channel else b.loop(blocks, unroll=False) as block:
+                yield band, block
 
     def blocks(self, index: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
         """Block `index` of `total` channels, with its length.

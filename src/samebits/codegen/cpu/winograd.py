@@ -24,7 +24,7 @@ from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import ALIGNMENT, Kernel, aligned
+from samebits.codegen.loops import ALIGNMENT, Band, Kernel, aligned
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr
 
@@ -74,7 +74,7 @@ def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
 
 
 class WinogradKernel(TiledKernel):
-    """A work item is a band of squares and a block of output channels."""
+    """A line is one square, and a band may run on from one image into the next."""
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, filter, _PAIRS.for_tiles(isa, 1, 1))
@@ -112,14 +112,13 @@ class WinogradKernel(TiledKernel):
 
     def build(self) -> Kernel:
         b = self.builder
-        shape = ceil_div(self.squares, self.band), ceil_div(self.outputs, self.block_size)
-        when_new = self.once_for_each()
-        with b.work(math.prod(shape)) as item:
-            band, block = unflatten(item, shape)
-            first = band * self.band
-            count = (self.squares - first).at_most(self.band)
-            with when_new(band), b.loop(count, unroll=False) as square:
-                self._spread_square(self._corner(first + square), square)
+
+        def stage(band: Band) -> None:
+            with b.loop(band.size, unroll=False) as square:
+                self._spread_square(self._corner(band.first + square), square)
+
+        blocks = ceil_div(self.outputs, self.block_size)
+        for (_, first, count), block in self.items(1, self.squares, self.band, blocks, stage):
             with b.loop(_POINTS, unroll=False) as row:
                 for number in range(_POINTS):
                     with b.when(row.expr.eq(number)):
