@@ -6,8 +6,10 @@ from itertools import product
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
+from samebits.runners.runtime import import_runtime
 from tests.onnx.nodes import assert_agrees, fixed, floats, integers, node
 
 F32, I32, I8, U8 = np.float32, np.int32, np.int8, np.uint8
@@ -378,3 +380,17 @@ CASES = [case for group in GROUPS for case in group()]
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_agrees_with_onnx_runtime(case):
     assert_agrees(case.model, case.inputs)
+
+
+@pytest.mark.parametrize("name", ["Attention", "GroupQueryAttention", "MatMulNBits"])
+def test_every_default_may_be_written_out(name):
+    schemas = import_runtime(
+        "onnxruntime"
+    ).capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    (schema,) = (x for x in schemas if f"{x.domain}.{x.name}" == MS + name)
+    case = next(case for case in CASES if case.name.startswith(name))
+    given = (model := onnx.load_from_string(case.model)).graph.node[0].attribute
+    for key in schema.attributes.keys() - {attribute.name for attribute in given}:
+        if default := schema.attributes[key]._default_value:
+            given.append(onnx.AttributeProto.FromString(default))
+    assert_agrees(model.SerializeToString(), case.inputs)

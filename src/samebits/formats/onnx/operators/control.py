@@ -128,13 +128,15 @@ def _unrolled(
     limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: Subgraph
 ) -> Sequence[Operand]:
     steps = known_integer(limit, "a trip count") if limit else None
+    too_many = f"more than {MAX_UNROLLED} iterations to unroll"
+    support(condition or (steps or 0) <= MAX_UNROLLED, too_many)
     flag, carried, rows = condition or constant(True), list(initial), []
     for count in itertools.count() if steps is None else range(steps):
         if condition:
             support(flag.data is not None or _is_setting(flag), "a computed condition")
             if not known(_flag(flag), "a condition").item():
                 break
-        support(count < MAX_UNROLLED, f"more than {MAX_UNROLLED} iterations to unroll")
+        support(count < MAX_UNROLLED, too_many)
         next_flag, *results = body.read([constant(count, DType.INT64), flag, *carried])
         flag, carried = tensor_of(next_flag), results[: len(initial)]
         items = map(tensor_of, results[len(initial) :])

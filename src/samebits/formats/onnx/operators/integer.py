@@ -7,6 +7,7 @@ and leaves the products at 8 bits: `sum((x - z) * w) = sum(x * w) - z * sum(w)`.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from samebits.formats.onnx.operators.windows import (
     convolution_window,
     with_channels_last,
 )
-from samebits.formats.onnx.registry import reads
-from samebits.ir import DType, Quantization, Shape, Value, constant
+from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.linear import convolve
 from samebits.layers.scaling import rebase
 from samebits.tosa import Window
@@ -80,20 +81,17 @@ def _accumulate(
 
 
 @reads("ConvInteger")
+@passes_attributes_to(convolution_window)
 def conv_integer(
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
     w_zero: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Shape = (),
     group: int = 1,
-    kernel_shape: Shape = (),
-    pads: Shape = (),
-    strides: Shape = (),
+    **attributes: Any,
 ) -> Value:
-    window = convolution_window(x, weights, auto_pad, kernel_shape, strides, dilations, pads)
+    window = convolution_window(x, weights, **attributes)
     (x, x_signed), (weights, w_signed) = _signed(x, x_zero), _signed(weights, w_zero)
     parameters = tosa.reshape(x_signed, ()), channels_last(weights), w_signed
     return with_channels_last(lambda x: _accumulate(x, *parameters, window, group), x)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.arrays import gather, move_axis, without_axis
@@ -12,47 +14,37 @@ from samebits.formats.onnx.operators.windows import (
     convolution_window,
     with_channels_last,
 )
-from samebits.formats.onnx.registry import reads
+from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.ir import Shape, Value, constant
 from samebits.passes.layout import is_constant
 
 
 @reads("Conv")
+@passes_attributes_to(convolution_window)
 def conv(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Shape = (),
-    group: int = 1,
-    kernel_shape: Shape = (),
-    pads: Shape = (),
-    strides: Shape = (),
+    x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **attributes: Any
 ) -> Value:
-    window = convolution_window(x, weights, auto_pad, kernel_shape, strides, dilations, pads)
+    window = convolution_window(x, weights, **attributes)
     parameters = channels_last(weights), bias or layers.zero_bias(x, weights.shape[0])
     return with_channels_last(lambda x: layers.Convolution(window, group)(x, *parameters), x)
 
 
 @reads("ConvTranspose")
+@passes_attributes_to(convolution_window)
 def conv_transpose(
     x: Value,
     weights: Value,
     bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Shape = (),
     group: int = 1,
-    kernel_shape: Shape = (),
     output_padding: Shape = (),
     output_shape: Shape = (),
-    pads: Shape = (),
-    strides: Shape = (),
+    **attributes: Any,
 ) -> Value:
     check_choice("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     explicit = "NOTSET" if auto_pad == "NOTSET" else "VALID"
-    window = convolution_window(x, weights, explicit, kernel_shape, strides, dilations, pads)
+    window = convolution_window(x, weights, auto_pad=explicit, **attributes)
     sizes, spans = at_least_2d(x.shape[2:]), window.spans(at_least_2d(weights.shape[2:]))
     extra = ((0,) * len(sizes) + output_padding)[-len(sizes) :]
     wanted = at_least_2d(output_shape[2 - x.rank :])

@@ -157,14 +157,23 @@ def group_query_attention(
     *unsupported: Value | None,
     num_heads: int,
     kv_num_heads: int,
+    causal: int = 1,
     do_rotary: int = 0,
+    k_quant_type: str = "NONE",
     local_window_size: int = -1,
+    qk_norm_epsilon: float = 0.0,  # concerns only the norms, which are refused
+    qk_output: int = 0,  # concerns only the fourth output, which is refused
     rotary_interleaved: int = 0,
     scale: float = 0.0,
+    sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> list[Value]:
-    support(not any(unsupported) and smooth_softmax != 1, "head sinks, norms or a quantised cache")
+    support(not any(unsupported) and smooth_softmax != 1, "head sinks, norms or query_seqlens")
+    support(k_quant_type == v_quant_type == "NONE", "a quantised cache")
+    support(not sliding_window_cache, "a cache of just the window")
+    support(causal, "no causal mask")
     support(not position_ids, "position_ids")
     if key and value:
         q = split_heads(query, num_heads)

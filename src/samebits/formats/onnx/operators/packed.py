@@ -43,9 +43,11 @@ def matmul_n_bits(
     block_size: int,
     accuracy_level: int = 0,  # the least precision allowed, which floats always meet
     bits: int = 4,
+    weight_prepacked: int = 0,
 ) -> Value:
     """The weights become floats as the model is read."""
     support(not groups, "g_idx")
+    support(not weight_prepacked, "weights that are laid out for a GPU")
     blocks = -(-K // block_size)
     steps = _contents(_unpacked(b, bits)).reshape(N, blocks, block_size).astype(np.float32)
     if zero_points:

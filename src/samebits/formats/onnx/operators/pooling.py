@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from samebits.formats import arrays
 from samebits.formats.model import known_integers
 from samebits.formats.onnx.operators.common import binary, in_floats, unary
 from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
-from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, keeps_scales, passes_attributes_to, reads
 from samebits.ir import DType, Shape, Value, constant
 from samebits.tosa import Window
 
@@ -28,23 +29,28 @@ def _rounded_up(window: Window, x: Value, kernel: Shape) -> Window:
     return replace(window, padding=tuple(padding))
 
 
-@reads("MaxPool")
-@keeps_scales
-def max_pool(
+def _pool_window(
     x: Value,
     *,
-    context: Context,
     kernel_shape: Shape,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Shape = (),
     pads: Shape = (),
-    storage_order: int = 0,
     strides: Shape = (),
-) -> list[Value]:
+) -> tuple[Shape, Window]:
     window = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
     kernel = at_least_2d(kernel_shape)
-    window = _rounded_up(window, x, kernel) if ceil_mode else window
+    return kernel, _rounded_up(window, x, kernel) if ceil_mode else window
+
+
+@reads("MaxPool")
+@keeps_scales
+@passes_attributes_to(_pool_window)
+def max_pool(
+    x: Value, *, context: Context, storage_order: int = 0, **attributes: Any
+) -> list[Value]:
+    kernel, window = _pool_window(x, **attributes)
     y = with_channels_last(layers.MaxPooling(kernel, window, output=x.quantization), x)
     if context.outputs < 2:
         return [y]
@@ -87,19 +93,11 @@ def max_unpool(
 
 
 @reads("AveragePool")
+@passes_attributes_to(_pool_window)
 def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Shape,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Shape = (),
-    pads: Shape = (),
-    strides: Shape = (),
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
-    declared = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
-    kernel = at_least_2d(kernel_shape)
+    kernel, declared = _pool_window(x, **attributes)
     window = _rounded_up(declared, x, kernel) if ceil_mode else declared
 
     def pool(x: Value) -> Value:
@@ -126,20 +124,9 @@ def global_max_pool(x: Value) -> Value:
 
 
 @reads("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Shape,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Shape = (),
-    p: int = 2,
-    pads: Shape = (),
-    strides: Shape = (),
-) -> Value:
-    window = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
-    kernel = at_least_2d(kernel_shape)
-    window = _rounded_up(window, x, kernel) if ceil_mode else window
+@passes_attributes_to(_pool_window)
+def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    kernel, window = _pool_window(x, **attributes)
 
     def norm(x: Value) -> Value:
         powers = tosa.pad(binary("pow", unary("abs", x), p), ((0, 0), *window.padding, (0, 0)))

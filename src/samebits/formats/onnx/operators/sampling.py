@@ -172,7 +172,9 @@ def deform_conv(
     strides: Shape = (),
 ) -> Value:
     support(x.rank == 4, "other than two spatial axes")
-    window = convolution_window(x, weights, "NOTSET", kernel_shape, strides, dilations, pads)
+    window = convolution_window(
+        x, weights, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads
+    )
     (batch, channels, *sizes), (outputs, _, *kernel) = x.shape, weights.shape
     results = window.output_sizes(sizes, kernel)
     planes, taps, area = batch * offset_group, math.prod(kernel), math.prod(results)

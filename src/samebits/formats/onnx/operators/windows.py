@@ -50,11 +50,12 @@ def window_of(
 def convolution_window(
     x: Value,
     weights: Value,
-    auto_pad: str,
-    kernel_shape: Shape,
-    strides: Shape,
-    dilations: Shape,
-    pads: Shape,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Shape = (),
+    kernel_shape: Shape = (),
+    pads: Shape = (),
+    strides: Shape = (),
 ) -> Window:
     require(kernel_shape in ((), weights.shape[2:]), "kernel_shape differs from the weights")
     support(x.rank <= 5, "more than three spatial axes")
