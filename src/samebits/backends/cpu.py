@@ -30,12 +30,14 @@ _CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler p
 
 
 def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
+    from samebits.codegen.batches import split_batch
     from samebits.codegen.cpu.target import CpuTarget
     from samebits.codegen.program import build_program
     from samebits.codegen.source import program_source
 
     graph, target = recipe.lower(), CpuTarget(isa)
-    program = build_program(graph, target)
+    part, passes = split_batch(graph)
+    program = build_program(part, target)
     log.info("compiling %d kernels for %s", len(program.launches), isa.name)
     characters = sum(map(len, {launch.code for launch in program.launches}))
     units = min(usable_cores(), characters // _CHARACTERS_PER_UNIT + 1)
@@ -44,7 +46,7 @@ def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
         sources.append(folder / f"kernels{number}.c")
         sources[-1].write_text(text)
     build_host_library(sources, isa.flags, folder / "program.so")
-    write_entry(graph, program, folder)
+    write_entry(graph, program, folder, passes)
 
 
 class _Pool:
@@ -85,7 +87,7 @@ class CpuExecutable(Executable):
             len(entry.signature.inputs),
         )
         empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)
-        places = [x if x.nbytes <= _COPIED_BYTES else None for x in empties]
+        places = [x if x.nbytes <= _COPIED_BYTES and entry.passes == 1 else None for x in empties]
         ports = list(zip(itertools.count(FIRST_TENSOR), places, tensors))
         self._inputs, self._outputs = ports[:count], ports[count:]
         spaces = entry.weights, self._arena, self._state, *places
@@ -113,11 +115,12 @@ class CpuExecutable(Executable):
         for space, place, info in self._outputs:
             if place is None:
                 lent[space] = np.empty(info.static_shape or (), info.dtype)
-        for space, x in lent.items():
-            self._spaces[space] = x.ctypes.data
         self._run.next_step = 0  # Ctrl-C, or a fork by another thread, may have cut a run short
-        while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
-            pass
+        for part in range(passes := self._entry.passes):
+            for space, x in lent.items():
+                self._spaces[space] = x.ctypes.data + x.nbytes // passes * part
+            while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
+                pass
         return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
 
     def reset(self) -> None:

@@ -24,8 +24,11 @@ JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctr
 _READ_BYTES = 256 << 20
 
 
-def write_entry(graph: Graph, program: Program, folder: Path) -> None:
-    """Everything but `program.so`, which is to define the symbol `program`."""
+def write_entry(graph: Graph, program: Program, folder: Path, passes: int = 1) -> None:
+    """Everything but `program.so`, which is to define the symbol `program`.
+
+    The program computes one of `passes` equal parts of the graph's batch.
+    """
     from samebits.codegen.portable import multiply_adds
     from samebits.codegen.program import Launch
 
@@ -41,14 +44,14 @@ def write_entry(graph: Graph, program: Program, folder: Path) -> None:
             if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
             else "integer",
             "shared_cost": step.kernel.cost * step.kernel.is_parallel,
-            "macs": sum(map(multiply_adds, step.group.all_nodes)),
+            "macs": passes * sum(map(multiply_adds, step.group.all_nodes)),
         }
         if isinstance(step, Launch)
         else None
         for step in program.steps
     ]
     facts = {"arena": program.arena_size, "scratch": program.scratch_size, "steps": steps}
-    facts["signature"] = Signature.of(graph).to_json()
+    facts |= {"signature": Signature.of(graph).to_json(), "passes": passes}
     (folder / "program.json").write_text(json.dumps(facts))
 
 
@@ -69,6 +72,7 @@ class Entry:
         facts = json.loads((folder / "program.json").read_text())
         self.signature, self.steps = Signature.from_json(facts["signature"]), facts["steps"]
         self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
+        self.passes: int = facts["passes"]
         self.weights, self.state = (_read_aligned(folder / name) for name in ("weights", "state"))
         library = ctypes.CDLL(str(folder / "program.so"))
         self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))

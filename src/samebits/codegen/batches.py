@@ -1,0 +1,99 @@
+"""Running a large batch in several passes, so that its tensors stay in the cache.
+
+A tensor that depends on the inputs must then be equal parts laid end to end, each made from the
+same part of the inputs by the same operators. It is cut along its first axis longer than one.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from samebits import tosa
+from samebits.ir import Graph, Node, Op, Shape, Value
+from samebits.ir.rewrite import inline, with_values
+
+_CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
+
+
+class _MixesPartsError(Exception):
+    pass
+
+
+def split_batch(graph: Graph) -> tuple[Graph, int]:
+    """The graph of one pass, and how many it takes. That is 1 unless more would be quicker."""
+    passes = _worthwhile_passes(graph)
+    try:
+        return (one_pass(graph, passes), passes) if passes > 1 else (graph, 1)
+    except _MixesPartsError:
+        return graph, 1
+
+
+def _worthwhile_passes(graph: Graph) -> int:
+    if graph.states or not all(x.rank for x in graph.inputs.values()):
+        return 1
+    batch = math.gcd(*(x.shape[0] for x in graph.inputs.values()))
+    computed = [y.type.nbytes for node in graph.nodes for y in node.outputs]
+    weights = sum(x.type.nbytes for n in graph.nodes for x in n.inputs if x.data is not None)
+    wanted = min(max(computed, default=0) // _CACHED_BYTES, batch)
+    passes = next(n for n in range(max(wanted, 1), 0, -1) if batch % n == 0)
+    return passes if sum(computed) > weights * passes else 1  # each pass reads all the weights
+
+
+def one_pass(graph: Graph, passes: int) -> Graph:
+    def translate(node: Node, operands: list[Value]) -> list[Value]:
+        if len(node.outputs) > 1:
+            raise _MixesPartsError
+        shape = _part(node.output.shape, passes)
+        return [_for_a_part(node, shape)(*operands)]
+
+    if any(y.data is not None for y in graph.results):
+        raise _MixesPartsError
+    parts = [Value(x.type.with_shape(_part(x.shape, passes))) for x in graph.parameters]
+    return with_values(graph, parts, inline(graph, parts, translate))
+
+
+def _cut_axis(shape: Shape) -> int:
+    return next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+
+
+def _part(shape: Shape, passes: int) -> Shape:
+    axis = _cut_axis(shape)
+    if axis == len(shape) or shape[axis] % passes:
+        raise _MixesPartsError
+    return (*shape[:axis], shape[axis] // passes, *shape[axis + 1 :])
+
+
+def _for_a_part(node: Node, part: Shape) -> Op:
+    """The operator that makes a part of the node's result, of shape `part`."""
+    op, full, axis = node.op, node.output.shape, _cut_axis(node.output.shape)
+    is_cut = [x.data is None for x in node.inputs]
+    first_only = is_cut[0] and not any(is_cut[1:])
+    # Whether each operand is either cut just as the result is, or the same for every part.
+    in_step = all(
+        x.shape[: axis + 1] == (full[: axis + 1] if cut else (1,) * (axis + 1))
+        for x, cut in zip(node.inputs, is_cut)
+    )
+    same_rows = first_only and node.inputs[0].shape[: axis + 1] == full[: axis + 1]
+    match op:
+        case tosa.Reshape():
+            return replace(op, shape=part)
+        case tosa.Slice() if same_rows:
+            return replace(op, size=part)
+        case tosa.Elementwise() if in_step:
+            return op
+        case tosa.Transpose() if op.perm[axis] == _cut_axis(node.inputs[0].shape):
+            return op
+        case tosa.Concat() | tosa.Reduce() | tosa.ArgMax() | tosa.Reverse():
+            if in_step and all(is_cut) and op.axis > axis:
+                return op
+        case tosa.Pad() | tosa.Tile() if same_rows:
+            return op
+        case (
+            tosa.Conv() | tosa.DepthwiseConv() | tosa.TransposeConv() | tosa.Pool() | tosa.Resize()
+        ):
+            if first_only and axis == 0:
+                return op
+        case tosa.MatMul() if (all(is_cut) and axis == 0) or (first_only and axis == 1):
+            return op
+    raise _MixesPartsError
