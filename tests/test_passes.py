@@ -20,6 +20,7 @@ CONSTANTS = {
     "pads": np.array([0, 0, 1, 2, 0, 0, 0, 1]),
 }
 IN, OUT = ["TRANSPOSE", "Convolution"], ["Convolution", "TRANSPOSE"]
+EDGES = ["SLICE", "CONCAT", "SLICE", "TILE", "SLICE", "CONCAT"]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,7 @@ IN, OUT = ["TRANSPOSE", "Convolution"], ["Convolution", "TRANSPOSE"]
     [
         ("b = Mul(a, c) d = Add(c, b) e = Relu(d) y = Conv(e, w)", IN + OUT),
         ("b = Pad(a, pads) y = Conv(b, w)", IN + OUT),
+        ('b = Pad<mode = "edge">(a, pads) y = Conv(b, w)', [*IN, *EDGES, *OUT]),
         ("b = Add(a, x) y = Conv(b, w)", [*IN, "Add", *OUT]),
         ("b = Relu(a) d = Add(a, b) y = Conv(d, w)", [*IN, "Clip", "Add", *OUT]),
         ("b = Softmax<axis = 2>(a) y = Conv(b, w)", [*IN, "Softmax", *OUT]),

@@ -165,8 +165,22 @@ def pad_from_within(
             size = x.shape[axis]
             require(size and min(before, after) >= 0, f"axis {axis} cannot be padded this way")
             x.type.with_shape(with_size(x.shape, axis, before + size + after))  # checks the size
-            x = gather(x, constant(np.pad(np.arange(size), (before, after), mode)), axis)
+            positions = np.pad(np.arange(size), (before, after), mode)
+            start = [_border(x, axis, positions[:before])] if before else []
+            end = [_border(x, axis, positions[-after:])] if after else []
+            x = tosa.concat([*start, x, *end], axis)
     return x
+
+
+def _border(x: Value, axis: int, positions: Array) -> Value:
+    """From slices where it can be, since transposes sink through those and not through a gather."""
+    first, steps = int(positions[0]), set(np.diff(positions).tolist()) or {1}
+    if len(steps) > 1:
+        return gather(x, constant(positions), axis)
+    if step := steps.pop():
+        return strided_slice(x, axis, range(first, first + step * len(positions), step))
+    edge = tosa.slice_axis(x, axis, first, first + 1)
+    return tosa.broadcast_to(edge, with_size(x.shape, axis, len(positions)))
 
 
 def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:
