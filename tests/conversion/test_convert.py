@@ -16,6 +16,7 @@ from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import edited, op, tensor, tflite_model
+from tests.tflite.test_recurrent import CASES as RECURRENT
 
 
 @pytest.fixture
@@ -93,6 +94,38 @@ def test_nhwc_leaves_no_transpose(network, out):
     assert_floats_agree([found["map"]], [expected["map"].transpose(0, 2, 3, 1)])
 
 
+CONV = "Conv<pads = [1, 1, 1, 1]>"
+TO_NCHW, TO_NHWC = "Transpose<perm = [0, 3, 1, 2]>", "Transpose<perm = [0, 2, 3, 1]>"
+IMAGES = {
+    "shuffled": f"""a = SpaceToDepth<blocksize = 2>(x) b = Slice(a, zero, four, one)
+        c = {CONV}(b, w) y = DepthToSpace<blocksize = 2, mode = "CRD">(c)""",
+    "strided": f"a = Slice(x, zero, four, three, two) c = {CONV}(a, w) y = ArgMax<axis = 1>(c)",
+    "gathered": f"""a = Pad<mode = "reflect">(x, pads) c = {CONV}(a, w)
+        y = Resize<mode = "cubic">(c, "", scales)""",
+    "pooled": f"c = {CONV}(x, w) y = GlobalAveragePool(c)",
+}
+NOT_IMAGES = {
+    "channels_last": f"""a = Pad<mode = "reflect">(x, pads) t = {TO_NCHW}(a) c = {CONV}(t, w)
+        u = {TO_NHWC}(c) y = Softmax(u)""",
+    "attention": f"t = {TO_NHWC}(x) p = MatMul(t, x) y = {TO_NCHW}(p)",
+}
+
+
+@pytest.mark.parametrize("name", IMAGES | NOT_IMAGES)
+def test_nhwc_follows_the_axes_to_a_window_although_all_sizes_are_equal(name, out):
+    numbers = {
+        word: np.int64([n]) for n, word in enumerate(["zero", "one", "two", "three", "four"])
+    }
+    model = onnx_model(
+        f"(float[1, 4, 4, 4] x) => (y) {{ {(IMAGES | NOT_IMAGES)[name]} }}",
+        w=np.random.default_rng(0).standard_normal((4, 4, 3, 3), np.float32),
+        pads=np.int64([0, 0, 1, 0, 0, 0, 1, 0]),
+        scales=np.float32([1, 1, 2, 2]),
+        **numbers,
+    )
+    assert len(convert(model, out, io_layout="nhwc").notices) == (0 if name in IMAGES else 2)
+
+
 def test_nhwc_leaves_alone_what_is_not_an_nchw_image(out):
     model = onnx_model(
         """(float[1, 5, 6, 3] x) => (y) {
@@ -148,6 +181,13 @@ def test_a_tflite_model_converts_to_the_same_bits(out, tmp_path):
     inputs = {"x": np.ones((1, 4, 7, 6), np.float32)}
     ours = [list(Session(path, backend="reference").run(inputs).values()) for path in (first, out)]
     assert_same_bits(*ours)
+
+
+@pytest.mark.parametrize("name", ["svdf-int8-state", "lstm-int16"])
+def test_a_model_that_only_micro_runs_converts(name, out):
+    pytest.importorskip("tflite_micro")
+    report = convert(tflite_model(*RECURRENT[name].operators), out)
+    assert "Micro" in report.verification.method
 
 
 def test_a_tflite_models_signature_keys_survive(out):

@@ -182,11 +182,21 @@ def test_the_file_holds_the_sources_own_numbers(tmp_path):
         quantised("r = Add(a, b)", IMAGE, dtype="int16"),
         quantised("r = Add(a, b)", IMAGE, dtype="uint16"),
         quantised("r = MaxPool<kernel_shape = [2, 2], dilations = [2, 2]>(a)", IMAGE),
+        quantised("r = Add(a, b)", IMAGE, (1e-5, 0)),
+        conv(output=(1e-8, 0)),
     ],
-    ids=["pow", "two_functions", "int16", "uint16", "dilated_pool"],
+    ids=["pow", "two_functions", "int16", "uint16", "dilated_pool", "steep_sum", "steep_conv"],
 )
 def test_what_has_no_integer_form_stays_in_float_and_is_listed(model, tmp_path):
     assert "r" in convert(model, tmp_path / "model.tflite").float_parts
+
+
+def test_layers_over_one_axis_are_verified_one_by_one(tmp_path):
+    body = """c = Conv(a, w) q = QuantizeLinear(c, a_s, a_z) d = DequantizeLinear(q, a_s, a_z)
+        r = Conv(d, w)"""
+    model = quantised(body, (1, 4, 20), w=(WEIGHTS[0][:, :, 0], SCALES, 0, 0))
+    compared = convert(model, tmp_path / "model.tflite").verification.comparisons
+    assert "q" in {comparison.tensor for comparison in compared}
 
 
 def test_a_conversion_without_a_kernel_takes_few_operators(tmp_path):

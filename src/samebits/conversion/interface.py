@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.conversion.images import enters_as_nchw, leaves_as_nchw
 from samebits.errors import InputError
-from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Shape, TensorType, Value
+from samebits.ir import Array, DType, Graph, Node, Op, Quantization, TensorType, Value
 from samebits.ir.readers import readers_of
 from samebits.ir.rewrite import Rule, inline, rewrite, with_values
 from samebits.passes import share_views
-from samebits.passes.layout import SINK, TIDY, keeps_order
+from samebits.passes.layout import SINK, TIDY
 from samebits.passes.qdq import drop_annotation, sink_dequantize
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -69,12 +70,12 @@ def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Inter
     readers = readers_of(graph)
     inputs = {
         name: Port(
-            x.dtype, nhwc and _enters_as_nchw(x, readers), _entry(x, readers) if int8 else None
+            x.dtype, nhwc and enters_as_nchw(x, readers), _entry(x, readers) if int8 else None
         )
         for name, x in graph.inputs.items()
     }
     outputs = {
-        name: Port(y.dtype, nhwc and _leaves_as_nchw(y), _exit(y) if int8 else None)
+        name: Port(y.dtype, nhwc and leaves_as_nchw(y), _exit(y) if int8 else None)
         for name, y in graph.outputs.items()
     }
     interface = Interface(inputs, outputs)
@@ -97,39 +98,6 @@ def _unchanged(graph: Graph, interface: Interface, nhwc: bool, int8: bool) -> It
             yield f"{name!r} stays {port.dtype}, as the model has no single 8-bit scale for it."
         if nhwc and not port.nhwc and value.rank == 4:
             yield f"{name!r} keeps its layout, because no layer treats it as an NCHW image."
-
-
-def _is_layout_free(op: Op | None) -> bool:
-    return op is not None and op.permuted(TO_NHWC) is not None
-
-
-def _moves_channels(before: Value, after: Value, perm: Shape) -> bool:
-    """Whether `after` is `before` transposed, even if that has since become a reshape."""
-    if isinstance(after.op, tosa.Transpose):
-        return after.op.perm == perm
-    moved = before.rank == 4 and after.shape == tuple(before.shape[axis] for axis in perm)
-    return isinstance(after.op, tosa.Reshape) and moved and keeps_order(before.shape, perm)
-
-
-def _enters_as_nchw(x: Value, readers: Mapping[Value, list[Node]]) -> bool:
-    pending, seen = [x] if x.rank == 4 else [], set()
-    while pending:
-        for node in readers.get(value := pending.pop(), ()):
-            if _moves_channels(value, node.outputs[0], TO_NHWC):
-                return True
-            if _is_layout_free(node.op) and node not in seen:
-                seen.add(node)
-                pending += (y for y in node.outputs if y.rank == 4)
-    return False
-
-
-def _leaves_as_nchw(y: Value) -> bool:
-    while y.rank == 4 and _is_layout_free(y.op):
-        y = max(y.operands, key=lambda x: (x.data is None, x.type.size))
-    if y.rank != 4 or not y.operands:
-        return False
-    single_channel = isinstance(y.op, tosa.Reshape) and y.shape[1] == 1 < y.shape[3]
-    return single_channel or _moves_channels(y.operands[0], y, TO_NCHW)
 
 
 def _narrow(q: Quantization | None) -> Quantization | None:

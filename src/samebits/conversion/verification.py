@@ -22,6 +22,7 @@ from samebits.conversion.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Compariso
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import TfliteFile
+from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Label, Quantization, Value
 from samebits.passes.approximations import Approximation, recorded
 from samebits.runners import RUNNERS, Failure, Job, Result, execute
@@ -267,8 +268,10 @@ class _Verifier:
                 problems.append(problem)
                 continue
             runner = home if home in _TFLITE_HOMES else "litert-ref"
-            for other in (name for name in runners if name != runner):  # they must run it too
-                self._run_file(other)
+            if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
+                runner = "litert-ref"  # what only Micro has was spelled out in other operators
+            elif runner != "micro":
+                self._run_file(runners[0])  # its users' default kernels must run it too
             found = self._run_file(runner)
             comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
             against = "the source there" if runner == home else RUNNERS[home].title

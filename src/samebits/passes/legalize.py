@@ -28,6 +28,7 @@ _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
 _MAX_ENLARGEMENT = 2  # of a fixed output's steps. Beyond it a table is worth its slower lookup
 _MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice as much
+_MAX_GAIN = 255  # XNNPACK refuses a product that multiplies by more, and gets a sum wrong
 WEIGHT_LIMIT = 127  # TFLite's int8 weights are symmetric, and leave out -128
 _DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds their sum
 
@@ -88,6 +89,8 @@ def _legalize_layer(node: Node) -> Value | None:
         return None
     if any(x.dtype is not DType.INT8 for x in (node.output, *inputs[:2])):
         return _in_float(node)
+    if _gain(node) > _MAX_GAIN:
+        return _in_float(node)
     match op:
         case layers.Linear():
             return _linear(node)
@@ -106,6 +109,16 @@ def _legalize_layer(node: Node) -> Value | None:
         case layers.Clip() | layers.Mean() | layers.BatchMatMul():
             return None
     return _in_float(node)
+
+
+def _gain(node: Node) -> float:
+    """The largest factor by which a product or a sum rescales its integers."""
+    scales = [max(x.quantization.scales) for x in node.inputs[:2] if x.quantization]
+    if isinstance(node.op, layers.Linear | layers.BatchMatMul):
+        return math.prod(scales) / quantization_of(node.output).scale
+    if isinstance(node.op, layers.Binary) and node.op.function in ("add", "sub"):
+        return max(scales) / quantization_of(node.output).scale
+    return 1
 
 
 def has_conversion_kernel(q: Quantization | None) -> bool:
