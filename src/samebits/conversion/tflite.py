@@ -37,7 +37,7 @@ def export(request: Request) -> Export:
         if RUNNERS["micro"].installed:
             runners.append("micro")
         else:
-            notices.append("to verify in TFLite Micro too, run `pip install 'samebits[micro]'`.")
+            notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
     log.info("verifying")
     verification = verify(request, file, runners)
     return Export(

@@ -16,7 +16,7 @@ from samebits import layers, tosa
 from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
-from samebits.layers.layer import quantization_of
+from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.quantize import dequantize, through_float
 from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import ONNX
@@ -183,7 +183,7 @@ def _binary(op: layers.Binary, node: Node) -> Value | None:
         return op(*(layers.requantize(x, op.output) for x in (a, b)))
     if b.data is not None and b.type.size == 1:
         scalar = tosa.reshape(b, [1])
-        if op.function == "div" and (divisor := np.asarray(dequantize(scalar).data).item()):
+        if op.function == "div" and (divisor := data_of(dequantize(scalar)).item()):
             return replace(op, function="mul")(a, as_int8(1 / divisor, b.rank))
         return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
     if a.data is not None and a.type.size == 1:
@@ -195,8 +195,7 @@ def _binary(op: layers.Binary, node: Node) -> Value | None:
 def _pool(op: layers.Pooling, node: Node) -> Value | None:
     """TFLite's pools never read the scales, but its MEAN and its convolutions do."""
     (x,) = node.inputs
-    overhangs = (max(pair) >= size for pair, size in zip(op.window.padding, op.kernel))
-    if x.rank != 4 or op.window.dilation != (1, 1) or any(overhangs):
+    if x.rank != 4 or op.window.dilation != (1, 1) or not op.window.pads_less_than(op.kernel):
         return _in_float(node)
     if x.quantization == op.output:
         return None

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from samebits.formats.onnx.structure import all_nodes
-from samebits.formats.onnx.surgery import load
+from samebits.formats.onnx.surgery import load, serialized, set_nodes
 
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 _ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
@@ -44,13 +44,11 @@ def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.gen
             kind = onnx.helper.np_dtype_to_tensor_dtype(tensors[name])
             graph.input.append(onnx.helper.make_tensor_value_info(feed, kind, [None]))
             graph.output.add(name=own)
-    rewired = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(rewired.node)
+    set_nodes(graph, nodes)
     products = [node for node in graph.node if node.op_type in _INTEGER_PRODUCTS]
     _unshare_constants(graph, products)
     _lower_opset(model)
-    return CutModel(model.SerializeToString(), feeds, bool(products))
+    return CutModel(serialized(model), feeds, bool(products))
 
 
 def _unshare_constants(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:

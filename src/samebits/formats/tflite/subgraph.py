@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -26,6 +27,7 @@ from samebits.formats.tflite.variables import Variable, Variables
 from samebits.ir import DType, Label, TensorType, Value
 
 MAX_NESTING = 8  # a body is read several times, so the work multiplies with each level
+MAX_INNER_OPERATORS = 100_000  # read in subgraphs, counting each call and unrolled iteration
 _MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
 """Operators that treat the two parts of a complex tensor alike."""
 _MISFITS: dict[type, str] = {
@@ -44,6 +46,7 @@ class Reading:
     variables: Variables
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)
+    operator_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def subgraph(self, index: int) -> Subgraph:
         return item(self.subgraphs, index, "subgraph")
@@ -52,6 +55,11 @@ class Reading:
         """The results of another subgraph."""
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
+        *_, total = itertools.islice(self.operator_numbers, len(self.subgraph(index).operators) + 1)
+        support(
+            total <= MAX_INNER_OPERATORS,
+            f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators",
+        )
         inner = replace(self, callers=(*self.callers, index))
         try:
             return self.subgraph(index).read(arguments, inner)
@@ -63,6 +71,7 @@ class Subgraph:
     def __init__(self, content: bytes, file: Any, table: Any):
         self._content, self._file, self._table = content, file, table
         self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
+        self.operators = table.operators or ()
         self.names = distinct_names(tensor.name for tensor in table.tensors or ())
         self._constants: dict[int, Value] = {}
         for index in self.inputs + self.outputs:
@@ -104,7 +113,7 @@ class Subgraph:
                 return reading.variables.read(variable, self.type(index))
             return self.constant(index)
 
-        for table in self._table.operators or ():
+        for table in self.operators:
             kind = operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))
             inputs, outputs = integers(table.inputs), integers(table.outputs)
             place = item(self.names, outputs[0], "tensor") if outputs else kind

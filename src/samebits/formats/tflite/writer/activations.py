@@ -12,6 +12,7 @@ from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.ranks import broadcasting
 from samebits.ir import DType, TensorType, Value, constant
 from samebits.layers import Bounds
+from samebits.layers.layer import data_of
 from samebits.layers.scaling import activate
 from samebits.numerics.profiles import MICRO
 
@@ -24,8 +25,7 @@ def _stored(bounds: Bounds, y: TensorType) -> tuple[float, float]:
         return bounds
     q = y.quantization
     signed = q.signed.dtype if q else y.dtype
-    ends = activate(constant([signed.min, signed.max], signed), bounds, q, MICRO).data
-    assert ends is not None
+    ends = data_of(activate(constant([signed.min, signed.max], signed), bounds, q, MICRO))
     low, high = (int(end) + y.dtype.min - signed.min for end in ends)
     return low, high
 

@@ -49,7 +49,7 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
         code, (padding, x) = "MAX_POOL_2D", padded(op.window, x, op.kernel, fill)
     elif padding:
         code = "AVERAGE_POOL_2D"
-    elif any(max(pair) >= size for pair, size in zip(op.window.padding, op.kernel)):
+    elif not op.window.pads_less_than(op.kernel):
         return None
     elif op.output:
         return in_unpadded_pieces(op, x)
