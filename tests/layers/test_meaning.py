@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from samebits import layers
+from samebits.errors import InvalidModelError
 from samebits.ir import DType, Quantization, constant
 from samebits.layers.scaling import scaled
 from samebits.numerics.profiles import PROFILES
@@ -76,6 +77,20 @@ def test_integer_functions_of_two(function, oracle, dtype):
 
 def test_a_mean_of_plain_bytes_does_not_wrap():
     assert run_layer(layers.Mean((0,)), np.full(300, -99, np.int8)).tolist() == [-99]
+
+
+def test_a_clip_of_int64_keeps_every_bit():
+    x = np.array([-(2**63), 2**63 - 1], np.int64)
+    found = run_layer(layers.Clip(activation=layers.Bounds(2**53 + 1)), x)
+    assert found.tolist() == [2**53 + 1, 2**63 - 1]
+
+
+@pytest.mark.parametrize(
+    "layer", [layers.Unary("hard_sigmoid", (np.nan, 0)), layers.Softmax(0, np.nan)]
+)
+def test_a_real_function_refuses_plain_integers(layer):
+    with pytest.raises(InvalidModelError, match="uint16 input is not allowed"):
+        run_layer(layer, np.zeros(3, np.uint16))
 
 
 UNARY = ["abs", "neg", "exp", "sigmoid", "tanh", "hard_swish", "elu", "gelu", "erf", "square"]

@@ -332,6 +332,15 @@ def test_float_resize(size, flags):
     )
 
 
+@pytest.mark.parametrize("kind", ["EQUAL", "NOT_EQUAL", "GREATER", "LESS_EQUAL"])
+def test_comparisons_of_int16(kind):
+    """Micro has only GREATER, and never sets the scales that it uses."""
+    first, second = (x >> 8 for x in Maker("int16", 0).pairs())
+    inputs = [tensor("int16", first.shape, scale) for scale in (1e-4, 2e-4)]
+    operator = op(kind, inputs, tensor("bool", first.shape))
+    assert_same_bits(*results(operator, [first, second], "micro", micro_has_it=False))
+
+
 def hybrid_operator(kind, per_channel, asymmetric, rng):
     x_shape, w_shape, axis, y_shape = {
         "CONV_2D": ([2, 7, 6, 5], [4, 3, 3, 5], 0, [2, 7, 6, 4]),

@@ -23,7 +23,10 @@ RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 @dataclass(frozen=True)
 class Comparison(Layer):
-    """`relation` is a key of `RELATIONS`. TFLite compares the real values rounded to 1/256."""
+    """`relation` is a key of `RELATIONS`.
+
+    TFLite compares the real values rounded to 1/256, but orders int16 by the stored values.
+    """
 
     relation: str
 
@@ -38,6 +41,11 @@ class Comparison(Layer):
         return self
 
     def lower(self, profile: Profile, a: Value, b: Value) -> Value:
+        is_ordering = self.relation not in ("equal", "not_equal")
+        stored_will_do = profile.legalize or a.quantization == b.quantization
+        if a.dtype is b.dtype is DType.INT16 and is_ordering and stored_will_do:
+            return RELATIONS[self.relation](*(tosa.cast(x, DType.INT32) for x in (a, b)))
+
         def in_256ths(x: Value) -> Value:
             return scaled(tosa.mul(centred(x), 256), profile.rescale, quantization_of(x).scale)
 

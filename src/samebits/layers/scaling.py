@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits import tosa
-from samebits.errors import support
+from samebits.errors import require, support
 from samebits.ir import Array, DType, Quantization, Value, constant
 from samebits.layers.layer import UNBOUNDED, Bounds, data_of, quantization_of
+from samebits.numerics.evaluate import compute
 from samebits.numerics.profiles import Profile, Scaling
-from samebits.numerics.rounding import MIN_SHIFT, fixed_point, round_away
+from samebits.numerics.rounding import MIN_SHIFT, fixed_point, ties_away
 
 _WIDE = Quantization.of(DType.INT32, 1.0)
 _SATURATING = 2.0**17  # a ratio that takes anything but zero beyond 16 bits
@@ -140,16 +141,20 @@ def activate(y: Value, bounds: Bounds, output: Quantization | None, profile: Pro
         return y
     if y.dtype.is_float:
         return tosa.Clamp(*bounds)(y)
+    require(bounds.low <= bounds.high, f"the bounds {bounds} are not in order")
+    stored = _stored_bounds(bounds, output, profile) if output else bounds
+    low, high = map(round, tosa.Clamp(*stored).bounds(y.dtype))
+    return y if (low, high) == (y.dtype.min, y.dtype.max) else tosa.Clamp(low, high)(y)
+
+
+def _stored_bounds(bounds: Bounds, output: Quantization, profile: Profile) -> Bounds:
     with np.errstate(all="ignore"):
-        steps = np.array(bounds, np.float32) / np.float32(output.scale) if output else bounds
-    steps = np.clip(steps, -(2.0**62), 2.0**62)
-    zero_point = output.signed.zero_point if output else 0
-    if output and profile.quantize == "xnnpack":
+        steps = np.array(bounds, np.float32) / np.float32(output.scale)
+    if profile.quantize == "xnnpack":
         whole = np.rint(steps + np.float32(output.zero_point)) - output.zero_point
     else:
-        whole = round_away(steps) if profile.quantize == "tflite" else np.rint(steps)
-    low, high = (min(max(int(n) + zero_point, y.dtype.min), y.dtype.max) for n in whole)
-    return y if (low, high) == (y.dtype.min, y.dtype.max) else tosa.Clamp(low, high)(y)
+        whole = compute(ties_away, steps) if profile.quantize == "tflite" else np.rint(steps)
+    return Bounds(*(n + output.signed.zero_point for n in whole.tolist()))
 
 
 def in_float32(function: Callable[..., Value], *operands: Value) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits import tosa
-from samebits.errors import support
+from samebits.errors import require, support
 from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Layer, data_of, quantization_of
@@ -31,6 +31,7 @@ class Softmax(Layer):
 
     def infer(self, x: TensorType) -> TensorType:
         check_axis(self.axis, x)
+        require(x.dtype.is_float or x.quantization, f"{x.dtype} input is not allowed")
         return self.result(x.shape, x)
 
     def permuted(self, perm: Shape) -> Op | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from samebits import tosa
+from samebits.errors import require
 from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
 from samebits.layers import activations
 from samebits.layers.fixed_point import interpolate
@@ -84,6 +85,7 @@ _TFLITE_KERNELS: dict[str, Callable[..., Value | None]] = {
     "sigmoid": activations.sigmoid,
     "tanh": activations.tanh,
 }
+_OF_INTEGERS = {"abs", "neg", "sign", "square"}
 _INTERPOLATED = {"exp", "log", "rsqrt", "gelu", "gelu_tanh"}  # what LiteRT interpolates for int16
 _TABULATED = _INTERPOLATED | {"sigmoid", "tanh", "elu"}  # and what it makes 8-bit tables for
 
@@ -100,6 +102,8 @@ class Unary(Layer):
         return self.function.title().replace("_", "")
 
     def infer(self, x: TensorType) -> TensorType:
+        is_real = x.dtype.is_float or x.quantization
+        require(is_real or self.function in _OF_INTEGERS, f"{x.dtype} input is not allowed")
         return self.result(x.shape, x)
 
     def permuted(self, perm: Shape) -> Op | None:
