@@ -67,7 +67,7 @@ class DepthwiseKernel(TiledKernel):
         self.block_size = min(row, self.channels)
         fitting = range(1, min(row // self.block_size, width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
-        most = (isa.registers - 4) // ceil_div(self.fold * self.block_size, isa.lanes)
+        most = isa.registers // 2 // ceil_div(self.fold * self.block_size, isa.lanes)
         sizes = list(range(1, min(most, width // self.fold, 7) + 1))
 
         # If a lane has a tap to spare, two pixels read the same lanes, with shifted weights.
