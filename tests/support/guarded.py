@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends import native
-from samebits.codegen.memory import FIRST_TENSOR, WEIGHTS
+from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
 from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
 from samebits.deploy.toolchain import build_host_library
@@ -57,23 +57,22 @@ def joined(graphs):
 
 
 class GuardedProgram:
-    """A graph without state, compiled as a session would, but with a space for each tensor."""
+    """A graph without state, compiled as a session would, but with a space for each tensor.
+
+    The constants share one, since kernels find them from a single pointer.
+    """
 
     def __init__(self, graph, target):
         self.graph, self.alignment = graph, target.alignment
         program = build_program(graph, target)
-        self.scratch_size, weights = program.scratch_size, b"".join(program.weights.chunks())
+        self.scratch_size, self.weights = program.scratch_size, b"".join(program.weights.chunks())
         self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
-        self.constants = {}
+        self.sizes[WEIGHTS] = len(self.weights)
         uses = (x.operands if isinstance(x, Launch) else [x.condition] for x in program.steps)
         for block in dict.fromkeys(block for blocks in uses for block in blocks):
-            if block and block.space < FIRST_TENSOR:
-                size = block.size
-                if block.space == WEIGHTS:  # the image promises room for a vector load after them
-                    size += target.alignment
-                    self.constants[len(self.sizes)] = weights[block.offset :][:size]
+            if block and block.space == ARENA:
                 block.space, block.offset = len(self.sizes), 0
-                self.sizes.append(size)
+                self.sizes.append(block.size)
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(folder, "kernels.c"), Path(folder, "program.so")
             source.write_text(*program_source(program, "program", target.headers))
@@ -82,11 +81,11 @@ class GuardedProgram:
 
     def run(self, inputs, at_end):
         spaces = [
-            guarded_bytes(size, at_end, self.alignment if at in self.constants else 1)
+            guarded_bytes(size, at_end, self.alignment if at == WEIGHTS else 1)
             for at, size in enumerate(self.sizes)
         ]
         given = {at: x.tobytes() for at, x in enumerate(inputs, FIRST_TENSOR)}
-        for at, content in (self.constants | given).items():
+        for at, content in ({WEIGHTS: self.weights} | given).items():
             spaces[at][:] = np.frombuffer(content, np.uint8)
         scratch = guarded_bytes(self.scratch_size, at_end, self.alignment)
         pointers = (ctypes.c_void_p * len(spaces))(*(x.ctypes.data for x in spaces))
@@ -100,8 +99,8 @@ class GuardedProgram:
         """What went wrong, if the program left its tensors or gave other bits than `expected`."""
 
         def check():
-            for at_end in (False, True):
-                assert_same_bits(self.run(inputs, at_end), expected)
+            for outputs in [self.run(inputs, at_end) for at_end in (False, True)]:
+                assert_same_bits(outputs, expected)
 
         code = exit_code_of(check)
         return None if code == 0 else f"signal {-code}" if code < 0 else "other bits"
