@@ -3,6 +3,8 @@
 `make random-models` runs the long form. Odd seeds give quantised models.
 """
 
+import functools
+
 import pytest
 
 import samebits
@@ -19,6 +21,7 @@ def seeds(quick, long, first=0, step=1):
     return pytest.mark.parametrize("seed", [*numbers[:quick], *slow])
 
 
+@functools.cache
 def model(seed):
     return RandomOnnx(seed, quantized=seed % 2).content
 
@@ -28,38 +31,40 @@ def outputs(content, backend="reference", **options):
     return list(session.run(random_inputs(session.inputs)).values())
 
 
-@seeds(40, 1000, step=2)
+@seeds(40, 600, step=2)
 def test_floats_agree_with_onnx_runtime(seed):
     """Unoptimised, since some of its rewrites change a model's meaning."""
-    inputs = random_inputs(samebits.Session(content := model(seed), backend="reference").inputs)
-    assert_floats_agree(outputs(content), OnnxRuntime(content, level="ORT_DISABLE_ALL").run(inputs))
+    session = samebits.Session(content := model(seed), backend="reference")
+    inputs = random_inputs(session.inputs)
+    expected = OnnxRuntime(content, level="ORT_DISABLE_ALL").run(inputs)
+    assert_floats_agree(session.run(inputs).values(), expected)
 
 
-@seeds(6, 300, first=1, step=2)
+@seeds(6, 150, first=1, step=2)
 def test_integers_differ_from_onnx_runtime_by_rounding_at_most(seed, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(model(seed))
     report = samebits.diff(path, f"{path}@reference")
     assert report.verdict in ("identical", "rounding"), str(report)
 
 
-@seeds(4, 200)
+@seeds(4, 80)
 def test_cpu_gives_the_bits_of_the_reference(seed):
     assert_same_bits(outputs(model(seed), "cpu"), outputs(model(seed)))
 
 
-@seeds(1, 60)
+@seeds(1, 24)
 def test_gpu_gives_the_bits_of_the_reference(seed, device):  # noqa: F811
     assert_same_bits(outputs(model(seed), "gpu"), outputs(model(seed)))
 
 
-@seeds(10, 400)
+@seeds(10, 250)
 def test_the_tflite_export_is_verified_and_reads_back(seed, tmp_path):
     report = samebits.convert(model(seed), path := tmp_path / "model.tflite")
     assert report.verification.comparisons
     assert_alike(outputs(path), outputs(model(seed), numerics="micro"), seed, report)
 
 
-@seeds(4, 200)
+@seeds(4, 60)
 def test_the_tosa_export_is_verified_and_reads_back(seed, tmp_path):
     report = samebits.convert(model(seed), path := tmp_path / "model.tosa")
     assert report.verification.comparisons

@@ -111,7 +111,10 @@ def run_in_onnx_runtime(content):
 
 
 def hidden_by(refusal, kind, content):
-    """The exception that a reader caught and blamed on a model which ONNX Runtime can run."""
+    """The exception that a reader caught and blamed on a model which ONNX Runtime can run.
+
+    That is worth a look but is no proof, since ONNX Runtime runs some invalid models too.
+    """
     caught = [x for x in causes(refusal) if not isinstance(x, samebits.SamebitsError | MemoryError)]
     if kind == "onnx" and caught and str(caught[0]) in str(refusal):
         if exit_code_of(run_in_onnx_runtime, content, seconds=5) == 0:
@@ -200,7 +203,7 @@ class Campaign:
                 "ran out of memory" if str(refusal) == OUT_OF_MEMORY else "were refused"
             ] += 1
             if hidden := hidden_by(refusal, kind, content):
-                self.fail(number, f"hidden {place_of(hidden)}", refusal)
+                print(f"doubtful: case {number} was refused for {place_of(hidden)}", flush=True)
         except Exception as error:
             self.fail(number, place_of(error), error)
         if len(self.batch) == BATCH:

@@ -73,7 +73,7 @@ def onnx_families():
                 yield from ((operator, partial(node_test, folder, x)) for x in (False, True))
     for case in onnx_operators.CASES:
         yield f"{case.name.partition('-')[0]} of ours", partial(bytes, case.model)
-    for name in ("NESTED", "UNTIL", "SCAN", "GROWING"):
+    for name in ("NESTED", "UNTIL", "SCAN", "GROWING", "LISTS"):
         yield name, partial(onnx_model, getattr(onnx_control, name), **onnx_control.CONSTANTS)
     yield "function", with_function
     for seed in range(20 * VARIANTS):

@@ -118,11 +118,12 @@ class RandomOnnx(Builder):
             self.require(all(k >= s for k, s in zip(kernel, strides)))
             return window | {"auto_pad": self.pick("SAME_UPPER SAME_LOWER")}
         dilations = self.picks([1, 1, 1, 2]) if dilated else [1, 1]
+        window |= {"dilations": dilations} if dilated else {}
         spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
         pads = [int(self.rng.integers(k)) for k in kernel * 2]
         self.require(all(n + a + b >= s for n, a, b, s in zip(shape[2:], pads, pads[2:], spans)))
         self.require(all(n >= d for n, d in zip(shape[2:], dilations)))  # no window is all padding
-        return window | {"pads": pads, "dilations": dilations}
+        return window | {"pads": pads}
 
     def conv(self, x, shape):
         window = self.window(shape, dilated=True)
