@@ -287,6 +287,8 @@ def transformers():
         fixed(U8(130)),
         num_heads=2,
     )
+    heads = (floats(1, 2, 3, 4) for _ in "qkv")
+    yield node("Attention", *heads, floats(3, 3), opset=23, outputs=4, qk_matmul_output_mode=2)
     caches = fixed(floats(9, 8)), fixed(floats(9, 8))
     for interleaved in (0, 1):
         for ids in ([2], [[0, 1, 5], [3, 2, 8]]):
@@ -388,7 +390,7 @@ def test_every_default_may_be_written_out(name):
         "onnxruntime"
     ).capi.onnxruntime_pybind11_state.get_all_operator_schema()
     (schema,) = (x for x in schemas if f"{x.domain}.{x.name}" == MS + name)
-    case = next(case for case in CASES if case.name.startswith(name))
+    case = next(case for case in CASES if case.name.startswith(f"{name}-21"))
     given = (model := onnx.load_from_string(case.model)).graph.node[0].attribute
     for key in schema.attributes.keys() - {attribute.name for attribute in given}:
         if default := schema.attributes[key]._default_value:

@@ -11,7 +11,7 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
 from samebits.errors import InvalidModelError, support
-from samebits.formats.onnx.registry import READERS
+from samebits.formats.onnx.registry import find_reader
 from samebits.formats.onnx.structure import domain_of, nested_nodes, qualified
 from samebits.ir import Value
 
@@ -27,7 +27,8 @@ def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions
     found = {
         (qualified(f.domain, f.name), f.overload): f
         for f in functions
-        if domain_of(f.domain) or not (f.name in READERS or standard_schema("", f.name, opset))
+        if domain_of(f.domain)
+        or not (find_reader(f.name, opset) or standard_schema("", f.name, opset))
     }
     calls = {
         key: [(qualified(x.domain, x.op_type), x.overload) for x in nested_nodes(function.node)]
