@@ -171,7 +171,7 @@ class _Cluster(_Remote):
         try:
             import distributed
         except ImportError:
-            raise BackendError("Dask is missing. Run `pip install 'samebits[cluster]'`.") from None
+            raise BackendError('Dask is missing. Run `pip install "samebits[cluster]"`.') from None
         try:
             self._client = distributed.Client(address, timeout=_PATIENCE, set_as_default=False)
             stack.enter_context(self._client)

@@ -1,6 +1,6 @@
 import pytest
 
-from samebits.diagnose import driver
+from samebits.diagnose import survey
 
 
 @pytest.fixture
@@ -15,4 +15,4 @@ def saved(tmp_path):
 @pytest.fixture(autouse=True)
 def without_compilers(monkeypatch):
     """The compiled back ends have their own tests, and take most of the time here."""
-    monkeypatch.setattr(driver, "ON_REQUEST", (*driver.ON_REQUEST, "cpu", "gpu"))
+    monkeypatch.setattr(survey, "ON_REQUEST", (*survey.ON_REQUEST, "cpu", "gpu"))

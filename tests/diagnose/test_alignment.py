@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from samebits import quantize
 from samebits.compiler import Source
-from samebits.diagnose import diff, driver
+from samebits.diagnose import diff, survey
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.files import default_shape
 from tests.diagnose import networks
@@ -15,6 +16,7 @@ from tests.support.tflite_models import op, tensor, tflite_model
 RNG = np.random.default_rng(0)
 W1, W2 = (RNG.standard_normal((4, 4, 3, 3)).astype(np.float32) / 6 for _ in range(2))
 BIAS = RNG.standard_normal(4).astype(np.float32)
+GAIN, SHIFT = np.float32([[0.5, 1, 2, 3], [1, -2, 0.3, 0]]).reshape(2, 4, 1, 1)
 
 
 def image_model(body, output="float[1, 4, 6, 6] y", **constants):
@@ -101,6 +103,82 @@ def test_another_operator_is_blamed_and_not_its_successor():
     assert "Sigmoid against Tanh" in finding.explanation
 
 
+def test_a_lost_function_is_named_where_it_is_missing():
+    first = conv("c", "x", "w1")
+    whole = image_model(first + "h = HardSwish(c)\n" + conv("y", "h", "w2"))
+    (finding,) = diff(whole, image_model(first + conv("y", "c", "w2"))).faults
+    assert (finding.cause, finding.a_tensor, finding.b_tensor) == ("activation", "h", "c")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "tensor"),
+    [
+        ({"gain": GAIN[::-1]}, "channel-order", "m"),
+        ({"gain": GAIN + 1}, "unknown", "m"),
+        ({"shift": 0 * SHIFT}, "bias-missing", "y"),
+        ({"shift": SHIFT[::-1]}, "bias-permuted", "y"),
+    ],
+)
+def test_a_fault_in_a_normalisation_is_not_its_neighbours(changes, cause, tensor):
+    body, sound = "t = Tanh(x) m = Mul(t, gain) y = Add(m, shift)", {"gain": GAIN, "shift": SHIFT}
+    (finding,) = diff(image_model(body, **sound), image_model(body, **sound | changes)).faults
+    assert (finding.cause, finding.b_tensor) == (cause, tensor)
+
+
+def test_a_faulty_branch_does_not_take_its_siblings_partner():
+    body = conv("p", "x", "w1") + conv("q", "x", "w2") + "t = Tanh(p) y = Sub(t, q)"
+    noisy = W2 + RNG.standard_normal(W2.shape).astype(np.float32) / 10
+    assert [x.b_tensor for x in diff(image_model(body), image_model(body, w1=noisy)).faults] == [
+        "p"
+    ]
+
+
+def rounded(y, x, scale):
+    return f"{y}_q = QuantizeLinear({x}, {scale}, z) {y} = DequantizeLinear({y}_q, {scale}, z)\n"
+
+
+def quantized_model(body, output="float[1, 4, 6, 6] y", **constants):
+    scales = {"fine": np.float32(0.002), "coarse": np.float32(0.05), "z": np.int8(0)}
+    return image_model(rounded("i", "x", "coarse") + body, output, **scales | constants)
+
+
+def test_a_bias_that_was_rounded_coarsely():
+    body = conv("c", "i", "w1", "b") + rounded("y", "c", "coarse")
+    assert_agree(image_model(conv("y", "x", "w1", "b")), quantized_model(body, b=BIAS + 0.01))
+
+
+def test_a_normalisation_with_quantised_parameters():
+    body = "{} = InstanceNormalization({}, gain, b)\n"
+    stored = {"g": np.int8([127, 100, 80, 61]), "step": np.float32(0.01)}
+    dequantized = "gain = DequantizeLinear(g, step, z) " + body.format("y", "i")
+    a = image_model(body.format("y", "x"), gain=np.float32([1.27, 1.004, 0.796, 0.614]))
+    assert_agree(a, quantized_model(dequantized, **stored))
+
+
+def test_a_slice_between_two_roundings():
+    cut, output = "{} = Slice({}, start, end, axes)\n", "float[1, 4, 2, 6] y"
+    ends = {"start": [0], "end": [2], "axes": [2]}
+    a = image_model(conv("c", "x", "w1") + cut.format("s", "c") + "y = Abs(s)", output, **ends)
+    body = conv("c", "i", "w1") + cut.format("s", "c") + rounded("r", "s", "coarse") + "y = Abs(r)"
+    assert_agree(a, quantized_model(body, output, **ends))
+
+
+def test_only_a_real_input_shows_that_a_range_is_too_narrow():
+    a = image_model(conv("y", "x", "w1"))
+    b = quantized_model(conv("c", "i", "w1") + rounded("y", "c", "fine"))
+    report = diff(a, b)
+    assert report.verdict == "rounding" and "beyond the range" in report.notes[0]
+    x = RNG.standard_normal((1, 4, 6, 6)).astype(np.float32)
+    assert [finding.cause for finding in diff(a, b, inputs={"x": x}).faults] == ["activation"]
+
+
+def test_our_own_quantiser_raises_no_alarm(tmp_path):
+    """It corrects each bias for the rounding of the weights."""
+    a, x = image_model(conv("y", "x", "w1", "b")), RNG.normal(3, 0.1, (8, 4, 6, 6)).astype("f4")
+    path = quantize(a, tmp_path / "q.tflite", {"x": x}).path
+    assert diff(a, path, inputs={"x": x[:1]}).verdict == "rounding"
+
+
 def test_padding_that_changes_the_size():
     valid = image_model("y = Conv(x, w1, b)", "float[1, 4, 4, 4] y")
     report = diff(image_model(conv("y", "x", "w1", "b")), valid)
@@ -148,6 +226,6 @@ def test_no_false_alarm_on_a_conversion(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in corpus_models("tflite") if x != "dtln_lstm_int8"])
 def test_no_false_alarm_across_runners(name, monkeypatch):
-    monkeypatch.setattr(driver, "ON_REQUEST", ("gpu",))  # one model runs only in XNNPACK and ours
+    monkeypatch.setattr(survey, "ON_REQUEST", ("gpu",))  # one model runs only in XNNPACK and ours
     report = diff(corpus.model(name))
     assert report.verdict != "diverged", str(report)

@@ -13,7 +13,7 @@ from tests.diagnose.campaign import campaign, dump
 from tests.diagnose.planter import PLANTS, plant
 from tests.support import corpus
 from tests.support.onnx_models import onnx_model
-from tests.support.tflite_models import edited
+from tests.support.tflite_models import const, edited, op, tensor, tflite_model
 
 needs_micro = pytest.mark.skipif(not RUNNERS["micro"].installed, reason="needs tflite-micro")
 SAMPLES = (
@@ -44,8 +44,8 @@ def test_a_fault_in_a_file(cause, original, saved):
     )
     name = {"tflite": "t_image" if cause == "fp16" else "t_pixels", "float onnx": "image"}[original]
     report = diff(a, f"{saved('b.tflite', planted.content)}@litert-opt", inputs={name: x})
-    ((found, tensor, proved),) = named(report)
-    assert (found, proved) == (cause, True) and tensor in planted.names
+    ((found, place, proved),) = named(report)
+    assert (found, proved) == (cause, True) and place in planted.names
 
 
 @pytest.mark.parametrize("cause", PLANTS)
@@ -90,6 +90,27 @@ def test_a_fault_of_no_known_kind_is_located_and_not_named():
     report = diff(networks.as_onnx(), edited(networks.as_int8(), spoil))
     assert named(report) == [("unknown", "t_mix", False)]
     assert "the weights" in report.faults[0].explanation
+
+
+def dense(weights, scales):
+    x, y = tensor("int8", [1, weights.shape[1]], 0.02), tensor("int8", [1, 4], 0.02, name="y")
+    operands = [x, const(weights, scales), None]
+    return tflite_model(op("FULLY_CONNECTED", operands, y, fusedActivationFunction="RELU"))
+
+
+def test_weights_of_the_other_sign():
+    weights = np.random.default_rng(0).integers(-127, 128, (4, 16)).astype(np.int8)
+    report = diff(dense(weights, 0.002), dense(weights ^ np.int8(-128), 0.002))
+    assert named(report) == [("zero-point", "y", True)]
+
+
+def test_other_weights_are_not_proved_a_wrong_scale_by_one_value():
+    weights, scales = np.full((4, 16), 50, np.int8), [0.001, 0.002, 0.003, 0.004]
+    other = weights.copy()
+    other[3, ::2] = 0
+    x = {"t0": np.full((1, 16), 20, np.int8)}
+    report = diff(dense(weights, scales), dense(other, scales), inputs=x)
+    assert named(report) == [("unknown", "y", False)]
 
 
 def test_rounding_names_both_rules(saved):

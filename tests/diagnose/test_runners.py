@@ -92,6 +92,23 @@ def test_a_fault_that_watching_hides_is_still_reported(saved, monkeypatch):
     assert report.verdict == "diverged" and "not watched" in report.faults[0].explanation
 
 
+def test_exact_onnx_runtime_takes_weights_that_are_shared():
+    model = onnx_model(
+        """(uint8[1, 2] x) => (int32[1, 2] y) {
+            a = QLinearMatMul(x, one, u0, w, one, s0, large, u0)
+            b = QLinearMatMul(a, one, u0, w, one, s0, large, u0)
+            y = Cast<to = 6>(b)
+        }""",
+        w=np.full((2, 2), 100, np.int8),
+        u0=np.uint8(0),
+        s0=np.int8(0),
+        one=np.float32(1),
+        large=np.float32(200),
+    )
+    (result,) = execute(RUNNERS["onnxruntime-exact"], Job(model), [{"x": np.uint8([[250, 250]])}])
+    assert result.outputs[0].tolist() == [[250, 250]]
+
+
 def test_litert_prints_no_banner():
     code = "import sys, samebits.runners.litert as x; x.LiteRt(sys.stdin.buffer.read())"
     done = subprocess.run(
@@ -119,7 +136,7 @@ def test_places_after_the_last_detection_raise_no_alarm(saved):
 @pytest.mark.parametrize("command", [diff, lambda model: evaluate(model, {})])
 def test_a_missing_runtime_says_how_to_install_it(command, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite_micro", None)
-    with pytest.raises(BackendError, match=r"pip install 'samebits\[micro]'"):
+    with pytest.raises(BackendError, match=r'pip install "samebits\[micro]"'):
         command(f"{saved('m.tflite', networks.as_tflite())}@micro")
 
 

@@ -77,7 +77,7 @@ def test_workers_get_the_operators_of_a_plugin(tmp_path):
 
 def test_without_dask_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(BackendError, match=r"pip install 'samebits\[cluster]'"):
+    with pytest.raises(BackendError, match=r'pip install "samebits\[cluster]"'):
         open_workers(1, "tcp://127.0.0.1:1").__enter__()
 
 

@@ -25,7 +25,7 @@ from samebits.errors import InputError
 from samebits.evaluation.deviation import Deviation
 from samebits.evaluation.engines import PortableModel, input_names
 from samebits.files import StrPath, check_not_an_input, write_file
-from samebits.inputs.checking import by_input_name, checked_type, open_inputs
+from samebits.inputs.checking import checked_constants, open_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import Feeder
@@ -95,9 +95,7 @@ def quantize(
     dataset = open_data(data, input_names(source.model))
     check_not_an_input(path, [*source.files, *dataset.files])
 
-    declared = {info.name: info for info in source.model.inputs}
-    given = by_input_name(source.model, constants or {})
-    frozen = {name: checked_type(declared[name], value) for name, value in given.items()}
+    frozen = checked_constants(source.model, constants or {})
     inputs = open_inputs(source.model, shapes or {}, frozen)
     feeder = Feeder(source.model, inputs, preprocessing or Preprocessing())
     first = first_inputs(dataset, feeder)

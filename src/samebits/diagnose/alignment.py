@@ -24,6 +24,7 @@ _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.Resize
 _SAMPLES = 2048
 _SAME = 0.02  # of a tensor's spread: what requantised weights may add to the steps of rounding
 _PROPORTIONAL = 1e-6
+_TIE = 0.02  # of unlikeness
 _CANDIDATES = 16  # the unlinked tensors of A, in order, among which one of B is looked for
 
 
@@ -110,8 +111,14 @@ def _weights_apart(pair: Pair) -> float:
     return min(10 * rms(x - y) / (rms(x) or 1), 1)
 
 
+def _surplus(pair: Pair) -> float:
+    """Settles a tie between a tensor and a requantised copy of it."""
+    mine, theirs = (sum(step.is_light for step in segment.steps) for segment in (pair.a, pair.b))
+    return _TIE * abs(mine - theirs)
+
+
 class Alignment:
-    """`links` in B's order, of which `outputs` join the graphs' outputs, by A's names.
+    """`links`, of which `outputs` join the graphs' outputs, by A's names.
 
     `real` gives A's value for any tensor. `misfit` is zero if every link was found by its numbers.
     """
@@ -126,8 +133,9 @@ class Alignment:
         self._boundaries = {*self._free, *(boundaries := b.boundaries())}
         self._linked = {link.b: link for link in inputs}
         self._computed = {state.value: state.initial for state in b.graph.states}
-        for value in boundaries:
-            self._place(value)
+        for position, value in enumerate(boundaries):
+            if value not in self._linked:
+                self._place(value, boundaries[position + 1 :])
         self.outputs = self._pair_outputs()
 
     def _value(self, value: Value) -> Array | None:
@@ -147,18 +155,38 @@ class Alignment:
             self._computed[value] = segment.evaluate(known)
         return self._computed[value]
 
-    def _place(self, value: Value) -> None:
-        if (real := self._value(value)) is None:
+    def _fitting(self, value: Value) -> list[Value]:
+        return [x for x in self._free if x.type.size == value.type.size][:_CANDIDATES]
+
+    def _place(self, value: Value, later: Sequence[Value]) -> None:
+        if (real := self._value(value)) is None or self._placed_by_numbers(value, real):
             return
-        fitting = [x for x in self._free if x.type.size == value.type.size][:_CANDIDATES]
-        if link := self._by_numbers(value, real, fitting):
-            self._add(link)
-        elif pair := self._by_structure(value, real, fitting):
-            self.misfit += 1
+        self.misfit += 1
+        # A faulty layer must not take the partner of a sound one that runs beside it.
+        for sibling in self._siblings(value, later):
+            if (theirs := self._value(sibling)) is not None:
+                self._placed_by_numbers(sibling, theirs)
+        if pair := self._by_structure(value, real, self._fitting(value)):
             self._link_operands(pair)
             self._add(pair.output)
-        else:
-            self.misfit += 1
+
+    def _siblings(self, value: Value, later: Sequence[Value]) -> list[Value]:
+        """The tensors of its size that one layer makes of the same inputs."""
+        inputs = self._b.segment(value, self._linked).inputs
+        alike = [x for x in later if x.type.size == value.type.size and x not in self._linked]
+        segments = (self._b.segment(x, self._linked) for x in alike[:_CANDIDATES])
+        return [
+            segment.output
+            for segment in segments
+            if segment.inputs == inputs
+            and len(segment.anchors) == 1
+            and all(step.node is not value.node for step in segment.steps)
+        ]
+
+    def _placed_by_numbers(self, value: Value, real: Array) -> bool:
+        if link := self._by_numbers(value, real, self._fitting(value)):
+            self._add(link)
+        return link is not None
 
     def _add(self, link: Link) -> None:
         self.links.append(link)
@@ -210,7 +238,7 @@ class Alignment:
                 layouts = layouts[:1]
             score, link = self._likeliest(candidate, value, real, layouts)
             if (pair := pair_up(self._a, self._b, link, self.links)) and _are_twins(pair):
-                ranked.append((score + _weights_apart(pair), len(ranked), pair))
+                ranked.append((score + _weights_apart(pair) + _surplus(pair), len(ranked), pair))
         if ranked:
             # Proportional values may be a scale that was folded in here: the next layer will tell.
             best = min(ranked)[-1]

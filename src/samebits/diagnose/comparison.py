@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -33,14 +35,63 @@ class _Placed:
     findings: list[Finding]
 
 
+def compare(
+    a: Side,
+    b: Side,
+    alignment: Alignment | None,
+    is_random: bool,
+    progress: Callable[[float], None],
+) -> Report:
+    """`alignment` is None for two runners on one file. `progress` gets the share that is done."""
+    if not (a.network and b.network):
+        return _by_outputs(a, b)
+    observed = [len(trace.observed) for side in (a, b) for trace in side.traces]
+    total, done = (
+        sum(observed) + (2 * len(alignment.links) if alignment else max(observed)),
+        count(1),
+    )
+
+    def advance() -> None:
+        progress(min(next(done) / max(total, 1), 1))
+
+    return _Comparison(a, b, alignment, advance, is_random).report()
+
+
+def _by_outputs(a: Side, b: Side) -> Report:
+    outputs, findings = compare_outputs(a, b, None)
+    for output in outputs:
+        if not floats_agree(output.error) and (output.error.steps or math.inf) > 1.01:
+            text = "The outputs differ, and without the layers there is no telling why."
+            names = output.a_tensor, output.b_tensor
+            findings.append(Finding("unknown", False, text, "", True, *names, error=output.error))
+    verdict: Verdict = "rounding" if any(x.error.differing for x in outputs) else "identical"
+    return Report(
+        "diverged" if findings else verdict,
+        str(a.subject),
+        str(b.subject),
+        tuple(findings),
+        tuple(outputs),
+        unaligned=(f"every layer, since samebits cannot read the model: {a.unread or b.unread}",),
+        notes=(*a.notes, *b.notes),
+    )
+
+
 def _identity(value: Value) -> Link:
     return Link(value, value, Layout.same_order(value.shape, value.shape))
 
 
-class Comparison:
-    """`alignment` is None for two runners on one file. `advance` is called for each layer."""
+class _Comparison:
+    """`advance` is called for each layer."""
 
-    def __init__(self, a: Side, b: Side, alignment: Alignment | None, advance: Callable[[], None]):
+    def __init__(
+        self,
+        a: Side,
+        b: Side,
+        alignment: Alignment | None,
+        advance: Callable[[], None],
+        is_random: bool,
+    ):
+        self._is_random = is_random
         self._sides, self._alignment, self._advance = (a, b), alignment, advance
         self._traces = a.traces[0], b.traces[0]
         self._notes = [*a.notes, *b.notes]
@@ -153,8 +204,16 @@ class Comparison:
         if self._alignment is None:
             return
         for fault in FileJudge(*self._traces, self._strayed, self._pairs).faults(self._advance):
-            findings = fault_findings(fault, fault.pair, "A" if fault.swapped else "B", None)
-            yield _Placed(fault, fault.pair, fault.swapped, list(findings))
+            who = "A" if fault.swapped else "B"
+            findings = list(fault_findings(fault, fault.pair, who, None))
+            if fault.saturates and self._is_random:
+                tensor = findings[0].a_tensor if fault.swapped else findings[0].b_tensor
+                self._notes.append(
+                    f"Random data goes far beyond the range of {tensor} in {who}. Pass a real "
+                    "input, to see whether that range is too narrow."
+                )
+            else:
+                yield _Placed(fault, fault.pair, fault.swapped, findings)
 
     def _disturbance(self, position: int) -> Iterator[Finding]:
         """The layers were judged in a watched run. The undisturbed one must follow from them."""

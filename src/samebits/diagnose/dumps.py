@@ -57,7 +57,9 @@ class Dump:
 
         for path in paths:
             relative = path.relative_to(folder).as_posix()
-            stem = relative.removesuffix(path.suffix) if path.suffix in _SUFFIXES else relative
+            stem = (
+                relative.removesuffix(path.suffix) if path.suffix.lower() in _SUFFIXES else relative
+            )
             if (tensor := tensor_for(stem)) is None:
                 self.strangers.append(relative)
             elif self.files.setdefault(tensor, path) != path:
@@ -90,5 +92,11 @@ def _read(path: Path, tensor: TensorType) -> Array:
         raise InputError(
             f"{path} holds {array.dtype}{list(array.shape)}, but its tensor is {tensor.plain}. "
             "Capture it again, or remove the file."
+        )
+    sizes = [[size for size in shape if size != 1] for shape in (array.shape, tensor.shape)]
+    if array.ndim == tensor.rank and sizes[0] != sizes[1] and sorted(sizes[0]) == sorted(sizes[1]):
+        raise InputError(
+            f"{path} has the shape {list(array.shape)}, but in the model's file its tensor is "
+            f"{tensor.plain}. Transpose it to that order."
         )
     return to_stored(array, tensor) if array.dtype.kind == "f" else array.astype(tensor.dtype.numpy)

@@ -7,10 +7,11 @@ from dataclasses import fields
 
 import numpy as np
 
+from samebits.diagnose.counterparts import counterpart, same_numbers
 from samebits.diagnose.reals import Constant
 from samebits.diagnose.report import Error
 from samebits.diagnose.segments import Segment, Step
-from samebits.diagnose.trials import distance, reach, same_numbers
+from samebits.diagnose.trials import distance, reach
 from samebits.ir import Array, Graph
 from samebits.layers import UNBOUNDED
 from samebits.tosa import Window
@@ -80,22 +81,33 @@ def side_by_side(
     return tuple((name, mine.get(name, ""), theirs.get(name, "")) for name in mine | theirs)
 
 
-def differences(a: Segment, b: Segment) -> list[str]:
-    """What two segments do not share, as far as reading them shows."""
-    kinds = [[step.op.name for step in segment.anchors] for segment in (a, b)]
-    if kinds[0] != kinds[1] or a.main is None or b.main is None:
-        return ["the operators ({} against {})".format(*(", ".join(x) or "none" for x in kinds))]
-    rows = side_by_side(a, a.main, b, b.main)
-    skipped = ("input", "output", "weights", "bias", "operand")
-    found = [
-        f"the {name} ({mine} against {theirs})"
-        for name, mine, theirs in rows
-        if mine != theirs and not name.startswith(skipped)
+def _other_constants(mine: Step, theirs: Step) -> list[str]:
+    names = {1: "the weights", 2: "the bias"} if mine.is_linear else {}
+    return [
+        names.get(at, f"constant operand {at}")
+        for at, constant in mine.constants.items()
+        if at not in theirs.constants or not same_numbers(constant, theirs.constants[at])
     ]
-    names = {1: "the weights", 2: "the bias"} if a.main.is_linear else {}
-    for at, constant in a.main.constants.items():
-        if at not in b.main.constants or not same_numbers(constant, b.main.constants[at]):
-            found.append(names.get(at, f"constant operand {at}"))
-    if a.main.node.outputs[0].shape != b.main.node.outputs[0].shape:
-        found.append("the output's shape")
-    return found
+
+
+def _other_attributes(a: Segment, mine: Step, b: Segment, theirs: Step) -> list[str]:
+    skipped = ("operators", "input", "output", "weights", "bias", "operand")
+    return [
+        f"the {name} ({x} against {y})"
+        for name, x, y in side_by_side(a, mine, b, theirs)
+        if x != y and not name.startswith(skipped)
+    ]
+
+
+def differences(a: Segment, b: Segment) -> tuple[Step | None, list[str]]:
+    """The first step of `a` that differs from its counterpart, as far as reading shows, and how."""
+    working = [[x for x in segment.steps if x.computes] for segment in (a, b)]
+    names = [", ".join(step.op.name for step in steps) or "none" for steps in working]
+    found = ["the operators ({} against {})".format(*names)] * (names[0] != names[1])
+    for mine in working[0]:
+        if (theirs := counterpart(mine, a, b)) is None:
+            if mine.is_anchor:
+                return mine, found
+        elif own := _other_attributes(a, mine, b, theirs) + _other_constants(mine, theirs):
+            return mine, found + own
+    return a.main, found + ["the output's size"] * (a.output.type.size != b.output.type.size)

@@ -9,31 +9,37 @@ import numpy as np
 
 from samebits.diagnose import evidence
 from samebits.diagnose.alignment import Pair
+from samebits.diagnose.counterparts import counterpart
 from samebits.diagnose.judging import Fault
 from samebits.diagnose.reals import step_of
 from samebits.diagnose.report import Finding
 from samebits.diagnose.segments import Segment, Step, tensor_name
-from samebits.diagnose.trials import counterpart
+from samebits.diagnose.trials import Trial
 
 
 def _names(segment: Segment, step: Step | None) -> tuple[str | None, str | None]:
     if step is None:
-        return tensor_name(segment.output), None
+        return tensor_name(segment.inputs[0] if segment.inputs else segment.output), None
     value = segment.output if segment.output in step.node.outputs else step.node.outputs[0]
     return tensor_name(value, segment), ", ".join(step.node.sources) or None
+
+
+def _opposite(step: Step, mine: Segment, theirs: Segment) -> Step | None:
+    """None if the other side lacks this first layer, and so is best named by its input."""
+    if twin := counterpart(step, mine, theirs):
+        return twin
+    is_first = len(mine.anchors) > len(theirs.anchors) > 0 and step.node is mine.anchors[0].node
+    is_lost = is_first and len(theirs.inputs) == 1 and counterpart(mine.anchors[-1], mine, theirs)
+    return None if is_lost else theirs.main
 
 
 def located(finding: Finding, pair: Pair, step: Step | None = None) -> Finding:
     """`finding` with the names, on both sides, of a step of either segment or else of the last."""
     a_step, b_step = pair.a.main, pair.b.main
     if step and any(step.node is other.node for other in pair.a.steps):
-        a_step, b_step = step, counterpart(step, pair.a, pair.b) or b_step
+        a_step, b_step = pair.a.step_for(step.node), _opposite(step, pair.a, pair.b)
     elif step:
-        a_step, b_step = counterpart(step, pair.b, pair.a) or a_step, step
-    a_step, b_step = (
-        step and next(own for own in segment.steps if own.node is step.node)
-        for segment, step in ((pair.a, a_step), (pair.b, b_step))
-    )
+        a_step, b_step = _opposite(step, pair.b, pair.a), pair.b.step_for(step.node)
     (a_tensor, a_layer), (b_tensor, b_layer) = _names(pair.a, a_step), _names(pair.b, b_step)
     named = a_step or b_step
     return replace(
@@ -52,8 +58,8 @@ def fault_findings(fault: Fault, pair: Pair, who: str, runner: str | None) -> It
     trial = fault.trial
     found = trial.segment.evaluate(trial.inputs)
     step = max(step_of(trial.segment.output), step_of((trial.other or trial.segment).output))
-    if step and found.shape == trial.target.shape:  # real numbers are never exactly on the grid
-        found = np.where(abs(found - trial.target) <= step / 2, trial.target, found)
+    if step and (gap := trial.gap()) is not None:  # real numbers are never exactly on the grid
+        found = np.where(gap <= step / 2, trial.target, found)
     blank = Finding(
         "unknown",
         False,
@@ -63,8 +69,7 @@ def fault_findings(fault: Fault, pair: Pair, who: str, runner: str | None) -> It
         channel_errors=evidence.channel_errors(found, trial.target),
     )
     if fault.explanation is None:
-        explanation, fix = _unexplained(fault, pair, who)
-        yield located(replace(blank, explanation=explanation, fix=fix), pair, trial.segment.main)
+        yield _unexplained(blank, trial, pair, who)
         return
     for charge in fault.explanation.charges:
         proved = replace(
@@ -77,16 +82,17 @@ def fault_findings(fault: Fault, pair: Pair, who: str, runner: str | None) -> It
         yield located(proved, pair, charge.step)
 
 
-def _unexplained(fault: Fault, pair: Pair, who: str) -> tuple[str, str]:
-    segment, fix = fault.trial.segment, "--repro writes this layer alone, with its input."
-    if fault.trial.other is not None:
-        seen = evidence.differences(pair.a, pair.b)
-        detail = f" They differ in {', '.join(seen)}." if seen else ""
-        return f"The layers disagree, and no known cause reproduces the values.{detail}", fix
+def _unexplained(blank: Finding, trial: Trial, pair: Pair, who: str) -> Finding:
+    segment, fix = trial.segment, "--repro writes this layer alone, with its input."
+    if trial.other is not None:
+        step, seen = evidence.differences(pair.a, pair.b)
+        text = "The layers disagree, and no known cause reproduces the values."
+        text += f" They differ in {', '.join(seen)}." if seen else ""
+        return located(replace(blank, explanation=text, fix=fix), pair, step)
     text = f"{who} does not compute what the file says, and no known cause reproduces its values."
     if len(segment.anchors) > 1:
         start = ", ".join(str(tensor_name(x)) for x in segment.inputs)
         middle = segment.anchors[(len(segment.anchors) - 1) // 2].node.outputs[0]
         text += f" The fault lies in the {len(segment.anchors)} layers after {start}."
         fix = f"Capture {tensor_name(middle, segment)} as well, to halve the search."
-    return text, fix
+    return located(replace(blank, explanation=text, fix=fix), pair, segment.main)

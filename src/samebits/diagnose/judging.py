@@ -126,10 +126,11 @@ def result_of(segment: Segment, trace: Trace, strayed: set[Node]) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class FileFault(Fault):
-    """`trial.segment` is A's unless `swapped`."""
+    """`trial.segment` is A's unless `swapped`. If it `saturates`, only a range is too narrow."""
 
     pair: Pair
     swapped: bool
+    saturates: bool = False
 
 
 def _loses_much(saturated: Array, meant: Array, other: Array) -> bool:
@@ -196,7 +197,7 @@ class FileJudge:
             results = (mirrored.segment.evaluate(mirrored.inputs, x) for x in (True, False))
             if _loses_much(next(results), next(results), mirrored.target):
                 strict = replace(trial, meant=None)
-                return FileFault(strict, explain(strict), pair, bool(swapped))
+                return FileFault(strict, explain(strict), pair, bool(swapped), saturates=True)
         return None
 
     def _cancelling(self, failing: Sequence[Pair]) -> set[Pair]:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from samebits.diagnose import evidence
-from samebits.diagnose.feeds import tensor_type
 from samebits.diagnose.layouts import Layout, interface_layouts
 from samebits.diagnose.reals import step_of, to_real
 from samebits.diagnose.report import Error, Finding, OutputError
 from samebits.diagnose.sides import Side
 from samebits.diagnose.trials import FLOAT_AGREEMENT
+from samebits.diagnose.wiring import tensor_type
 from samebits.ir import Array
 
 Partners = Mapping[str, tuple[str, Layout | None]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -193,8 +193,7 @@ class Report:
         if self.unaligned:
             yield "\nNot compared", "heading"
             yield from ((f"  {part}", "text") for part in self.unaligned)
-        for position, note in enumerate(self.notes):
-            yield "\n" * (position == 0) + f"note: {note}", "aside"
+        yield from note_lines(self.notes)
 
     def _agreement(self) -> Iterator[Line]:
         yield f"\n{self.a}: runners on one line give the same bits", "heading"
@@ -241,10 +240,19 @@ def _fault_lines(number: int, finding: Finding, with_b: bool) -> Iterator[Line]:
         "A" if with_b else "layer": finding.a_tensor,
         "B": finding.b_tensor if with_b else None,
         "cause": finding.explanation,
-        "error": finding.error and f"on the same input, {finding.error}",
+        "error": f"on the same input, {finding.error}" if finding.error else None,
         "fix": finding.fix,
     }
-    yield from ((f"   {name:6} {text}", "text") for name, text in rows.items() if text)
+    yield from row_lines(rows)
+
+
+def row_lines(rows: Mapping[str, str | None]) -> Iterator[Line]:
+    return ((f"   {name:6} {text}", "text") for name, text in rows.items() if text)
+
+
+def note_lines(notes: Sequence[str]) -> Iterator[Line]:
+    for position, note in enumerate(notes):
+        yield "\n" * (position == 0) + f"note: {note}", "aside"
 
 
 def some_of(names: list[str]) -> str:

@@ -53,6 +53,11 @@ class Step:
         return isinstance(self.op, Recoding | layers.Clip) or (affine and bool(self.constants))
 
     @property
+    def computes(self) -> bool:
+        """Whether it changes the real numbers by more than a rounding."""
+        return not (self.is_view or isinstance(self.op, Recoding))
+
+    @property
     def is_anchor(self) -> bool:
         return not (self.is_view or self.is_light)
 
@@ -110,6 +115,9 @@ class Segment:
         nodes = [step.node for step in self.steps]
         hybrid = any(x.quantization for node in nodes for x in node.inputs)
         return not hybrid and all(y.dtype.is_float for node in nodes for y in node.outputs)
+
+    def step_for(self, node: Node) -> Step:
+        return next(step for step in self.steps if step.node is node)
 
     def edited(self, step: Step, new: Step | None = None, **changes: Any) -> Segment:
         """With `new`, or else `step` with `changes`, in place of the step for the same node."""
@@ -232,7 +240,8 @@ class Network:
             readers = self.readers[value]
             if value in outputs or len(readers) != 1 or readers[0].is_anchor:
                 return False
-            return readers[0].is_light or fuses_onward(readers[0].node.output)
+            y = readers[0].node.output
+            return readers[0].is_light or (y.type.size == value.type.size and fuses_onward(y))
 
         return [
             y
@@ -248,7 +257,7 @@ def _effective_bias(node: Node, weights: Constant, bias: Constant) -> Constant:
     assert x.quantization is not None
     step = np.broadcast_to(x.quantization.scale * weights.step.ravel(), value.shape)
     if value.data is None:
-        return replace(bias, step=step)
+        return replace(bias, step=np.maximum(step, bias.step.ravel()))
     return Constant((value.data * step).astype(np.float32), step, value)
 
 

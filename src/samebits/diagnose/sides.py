@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from samebits.diagnose.dumps import Dump
 from samebits.diagnose.reals import to_real, to_stored
 from samebits.diagnose.segments import Network, Segment
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir import Array, Graph, Node, Value
+from samebits.ir import Array, Graph, Node, TensorType, Value
 from samebits.layers.lstm import Lstm
 from samebits.numerics.profiles import Profile, profile_named
 from samebits.runners import Failure, Job, Result, Runner, execute, runner_named, split_runner
@@ -22,6 +22,8 @@ from samebits.runners.own import read_for
 from samebits.runners.table import DUMP
 
 Feed = Mapping[str, Array]
+Progress = Callable[[str, float], None]
+"""Is told what is being done, and the share of the work that is finished."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,8 @@ class Subject:
         numerics = self.runner and self.runner.numerics
         return profile_named(numerics) if numerics else self.source.profile
 
-    def open_dump(self, graph: Graph | None = None) -> Dump | None:
-        if self.dump is None:
-            return None
+    def open_dump(self, graph: Graph | None = None) -> Dump:
+        assert self.dump is not None
         if self.source.model.format == "tflite":
             from samebits.formats.tflite.surgery import tensor_names
 
@@ -82,6 +83,10 @@ class Subject:
         return f"{self.file}@{self.runner_name}"
 
 
+def same_bits(a: Iterable[Array], b: Iterable[Array]) -> bool:
+    return all(np.array_equal(x, y, np.asarray(x).dtype.kind == "f") for x, y in zip(a, b))
+
+
 def labelled(graph: Graph) -> dict[str, list[Value]]:
     """The values that hold each of the file's tensors: a view shares its operand's label."""
     found: dict[str, list[Value]] = {}
@@ -90,6 +95,12 @@ def labelled(graph: Graph) -> dict[str, list[Value]]:
             if value.label:
                 found.setdefault(value.label.name, []).append(value)
     return found
+
+
+def _type_in_file(value: Value) -> TensorType:
+    if not (value.label and value.label.perm):
+        return value.type
+    return tosa.transpose(value, value.label.perm).type
 
 
 def as_value(tensor: Array, value: Value) -> Array:
@@ -214,8 +225,7 @@ class Side:
         assert self.network is not None
         graph = self.network.graph
         dump = self.subject.open_dump(graph)
-        assert dump is not None
-        types = {name: values[0].type for name, values in labelled(graph).items()}
+        types = {name: _type_in_file(values[-1]) for name, values in labelled(graph).items()}
         ends = {name: x.type for name, x in (*graph.inputs.items(), *graph.outputs.items())}
         tensors = dump.read(types | ends)
         tensors |= {name: tensors[name].reshape(ends[name].shape) for name in ends.keys() & tensors}

@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.diagnose.counterparts import equivalent_constants
 from samebits.diagnose.layouts import Layout
 from samebits.diagnose.reals import Constant, rms, step_of, to_real, to_stored
 from samebits.diagnose.segments import Segment, Step
@@ -56,31 +57,6 @@ def has_halves(*segments: Segment) -> bool:
     return any(value.dtype is DType.FLOAT16 for value in values)
 
 
-def same_numbers(a: Constant, b: Constant) -> bool:
-    """Whether both could be roundings of the same real numbers."""
-    if a.real.size != b.real.size or a.real.shape[:1] != b.real.shape[:1]:
-        return False
-    theirs, step = (
-        np.broadcast_to(x, b.real.shape).reshape(a.real.shape) for x in (b.real, b.step)
-    )
-    slack = 0.501 * (a.step + step) + 1e-6 * (abs(a.real) + rms(a.real))
-    if np.allclose(a.step, step, 1e-6, 0):
-        slack = slack - a.step  # one grid gives one rounding
-    return bool(np.all(abs(a.real - theirs) <= slack))
-
-
-def counterpart(step: Step, mine: Segment, theirs: Segment) -> Step | None:
-    """The step of the other segment that does the same job."""
-
-    def alike(segment: Segment) -> list[Step]:
-        if step.is_linear:
-            return [other for other in segment.steps if other.is_linear]
-        return [other for other in segment.steps if type(other.node.op) is type(step.node.op)]
-
-    own, others = [other.node for other in alike(mine)], alike(theirs)
-    return others[own.index(step.node)] if len(own) == len(others) else None
-
-
 @dataclass(frozen=True, eq=False)
 class Trial:
     """`segment`, given `inputs`, should give `target`. All are real, and laid out as the segment's.
@@ -112,13 +88,12 @@ class Trial:
     ) -> Trial:
         """`other` made `target` of `their_inputs`, and `layout` takes it to the segment's."""
         mine, theirs = _unshared(segment, other), _unshared(other, segment)
-        for step in segment.steps:
-            twin = counterpart(step, segment, other) if step.is_linear else None
-            if twin and same_numbers(own := step.constants[1], weights := twin.constants[1]):
-                # Working with the other's weights leaves their rounding out of the comparison.
-                adopted = step.with_constant(1, weights.real.reshape(own.real.shape))
-                segment = segment.edited(step, adopted)
-                mine, theirs = ([c for c in x if c not in (own, weights)] for x in (mine, theirs))
+        # Working with the other's constants leaves their rounding out of the comparison.
+        for step, at, twin in list(equivalent_constants(segment, inputs, other)):
+            own, current = step.constants[at], segment.step_for(step.node)
+            adopted = current.with_constant(at, twin.real.reshape(own.real.shape))
+            segment = segment.edited(step, adopted)
+            mine, theirs = ([c for c in x if c not in (own, twin)] for x in (mine, theirs))
         tolerance = _tolerance(other, their_inputs, target, theirs, segment)
         tolerance = tolerance + _kernel_error(other, their_inputs, target)
         meant = None
@@ -251,7 +226,8 @@ def _tolerance(
     if target.dtype.kind != "f":
         return np.asarray(float(dynamic))
     share = HALF_AGREEMENT if dynamic or has_halves(maker, judge) else _FLOAT_NOISE
-    floor = _ONE_STEP * step_of(maker.output) + share * reach(target) + 1e-7
+    step = max(step_of(maker.output), step_of(judge.output))
+    floor = _ONE_STEP * step + share * reach(target) + 1e-7
     if maker is not judge:
         floor += _bias_steps(maker)
     return np.asarray(floor + _shaking(maker, inputs, rounded, rounds=True), np.float32)

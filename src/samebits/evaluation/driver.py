@@ -16,7 +16,7 @@ from samebits.evaluation.engines import PortableModel, input_names
 from samebits.evaluation.report import Agreement, Report, Result, WorstSample
 from samebits.evaluation.tally import Entrant, Evaluation, Tally
 from samebits.files import StrPath, make_folder, write_file
-from samebits.inputs.checking import by_input_name, checked_type, open_inputs
+from samebits.inputs.checking import by_input_name, checked_constants, open_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
@@ -113,8 +113,7 @@ def _entrant(
     def own(given: Mapping[str, T]) -> dict[str, T]:
         return by_input_name(model, {k: x for k, x in given.items() if k in input_names(model)})
 
-    values = own(constants)
-    frozen = {x.name: checked_type(x, values[x.name]) for x in model.inputs if x.name in values}
+    frozen = checked_constants(model, own(constants))
     return Entrant(
         str(source.path),
         PortableModel.of(source),

@@ -33,7 +33,11 @@ def _session(
     options.optimized_model_filepath = str(save_as or "")
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
-    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    # Merging equal zero points makes them shared, which x64quantprecision cannot cope with.
+    disabled = ["ConstantSharing"] if NO_PAIR_SATURATION.keys() & (config or {}).keys() else []
+    return ort.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled
+    )
 
 
 class OnnxRuntime(Runtime):

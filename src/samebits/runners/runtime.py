@@ -15,7 +15,7 @@ from samebits.errors import BackendError
 from samebits.ir import Array
 
 _REQUIREMENTS = {
-    "tflite_micro": "'samebits[micro]'",
+    "tflite_micro": '"samebits[micro]"',
     "tosa_tools": "--no-deps tosa-tools",
     "openvino": "--no-deps openvino",
 }

@@ -64,6 +64,19 @@ def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, config=config)
 
 
+def _exact(job: Job) -> Runtime:
+    """With this option ONNX Runtime rewrites int8 weights, and fails on those that are shared."""
+    try:
+        return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, job)
+    except Exception as error:
+        if "replace the existing tensor" not in str(error):
+            raise
+    from samebits.formats.onnx.unsharing import with_private_weights
+
+    private = Job(with_private_weights(job.content, job.path), watch=job.watch)
+    return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, private)
+
+
 def _plain(job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, level="ORT_DISABLE_ALL")
 
@@ -97,7 +110,7 @@ RUNNERS = {
         Runner(
             "onnxruntime-exact",
             "ONNX Runtime with session.x64quantprecision",
-            partial(_onnxruntime, onnxruntime.NO_PAIR_SATURATION),
+            _exact,
             "onnx",
             "onnxruntime",
         ),

@@ -127,10 +127,9 @@ def flipped_kernel(layer, design):
 
 @fault("flatten-order", "dense")
 def columns_not_reordered(layer, design):
-    if len(shape := design.layers[layer.inputs[0]].shape) < 4:
-        return False
-    images = layer.weights.reshape(-1, *shape[1:]).transpose(0, 3, 1, 2)
-    layer.weights = images.reshape(layer.weights.shape)
+    if len(shape := design.layers[layer.inputs[0]].shape) == 4:
+        images = layer.weights.reshape(-1, *shape[1:]).transpose(0, 3, 1, 2)
+        layer.weights = images.reshape(layer.weights.shape)
 
 
 @fault("activation", *LINEAR, "add", "mul", "max_pool", "scale")
@@ -194,7 +193,7 @@ def other_attribute(layer, design):
     layer.options |= {"alpha": 0.5, "beta": 2.0}
 
 
-@fault("unknown", "max_pool", "average_pool", "add", "hard_swish")
+@fault("unknown", "max_pool", "average_pool", "add")
 def other_operator(layer, design):
     others = {"max_pool": "average_pool", "average_pool": "max_pool", "add": "mul"}
-    layer.kind = others.get(layer.kind, "relu")
+    layer.kind = others[layer.kind]

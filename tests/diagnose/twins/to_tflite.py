@@ -100,6 +100,19 @@ class TfliteWriter:
         weights = const(self.spoiled("weights", stored), used, 0, axis)
         return [x, weights, self.spoiled("bias", const(counts, steps), layer.bias)]
 
+    def in_halves(self, x, weights, bias, options):
+        """As converters write a convolution that is too large for an accelerator."""
+
+        def half(whole, at):
+            data = np.frombuffer(whole.data, whole.dtype.lower()).reshape(whole.shape)
+            scale = whole.scale if np.size(whole.scale) == 1 else np.split(whole.scale, 2)[at]
+            return const(np.split(data, 2)[at], scale)
+
+        shape = (*self.layer.shape[:-1], self.layer.shape[-1] // 2)
+        operands = ([x, half(weights, at), bias and half(bias, at)] for at in range(2))
+        parts = [self.clamped("CONV_2D", each, shape, **options) for each in operands]
+        return self.op("CONCATENATION", parts, self.result(), axis=-1)
+
     def linear(self, layer, x):
         if layer.kind == "transposed":
             x, weights, bias = self.parameters(x, layer.weights)
@@ -108,6 +121,13 @@ class TfliteWriter:
         if layer.kind != "dense":
             x, options = self.padded(x)
             operands = self.parameters(x, layer.weights)
+            if layer.kind == "conv" and "split convolutions" in self.style and layer.shape[-1] > 6:
+                return self.in_halves(*operands, options)
+            if layer.kind == "conv" and "separate bias" in self.style and not self.scales:
+                x, weights, bias = operands
+                zeros = np.zeros(layer.shape[-1], np.float32)
+                bare = self.op("CONV_2D", [x, weights, zeros], self.result(), **options)
+                return self.clamped("ADD", [bare, bias or zeros])
             if layer.kind == "conv":
                 return self.clamped("CONV_2D", operands, **options)
             multiplier = layer.shape[-1] // x.shape[-1]
@@ -156,6 +176,11 @@ class TfliteWriter:
                 return self.clamped(kind, [x], **window)
             case "add" | "mul":
                 return self.clamped(kind, xs)
+            case "mean" if "pool for mean" in self.style:
+                window = dict(zip(("filterHeight", "filterWidth"), xs[0].shape[1:3]))
+                y = self.like(*xs, layer.shape)
+                self.op("AVERAGE_POOL_2D", xs, y, padding="VALID", **window)
+                return self.op("QUANTIZE", [y], self.result()) if self.scales else y
             case "mean":
                 return self.op(kind, [*xs, [1, 2]], self.result(), keepDims=True)
             case "concat":

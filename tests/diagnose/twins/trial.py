@@ -20,7 +20,8 @@ from tests.diagnose.twins.to_tflite import TfliteWriter
 _STYLES = (
     *("unsigned", "implied clamps", "per tensor", "matmul", "batch norm", "reversed outputs"),
     *("channels first", "integer ends", "separate clamps", "explicit padding", "no reshape"),
-    *("bias follows scales", "dense as convolution"),
+    *("bias follows scales", "dense as convolution", "split convolutions", "separate bias"),
+    "pool for mean",
 )
 _FIXED = {"sigmoid": (1 / 256, -128), "softmax": (1 / 256, -128), "tanh": (1 / 128, 0)}
 _VISIBLE_STEPS = 6

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from samebits.cli import display
-from samebits.cli.commands.diff import show
 from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
+from samebits.cli.reports import show
 from samebits.compiler import Source
 from samebits.errors import InputError
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from samebits.cli import display
 from samebits.cli.options import InputOptions, Json, with_option_groups
+from samebits.cli.reports import show
 from samebits.files import check_not_an_input
 
 _COLOURS = {"identical": "bold green", "rounding": "bold yellow", "diverged": "bold red"}
@@ -39,7 +40,7 @@ def diff(
     first = diagnose.Subject.parse(a)
     model = first.source.model
     for target in filter(None, (html, repro and repro / "input.npz")):
-        check_not_an_input(target, [x.split("=")[-1] for x in inputs.input or ()])
+        check_not_an_input(target, inputs.files)
     arrays = inputs.arrays(model) if inputs.input else None
     with _progress_bar() as progress:
         report = diagnose.diff(
@@ -63,12 +64,6 @@ def diff(
         display.print_json(report.to_json())
     if report.verdict == "diverged" or (exact and report.verdict == "rounding"):
         raise Exit(1)
-
-
-def show(lines: Iterable[tuple[str, str]], verdict_style: str) -> None:
-    styles = {"verdict": verdict_style, "heading": "bold", "aside": "dim"}
-    for line, kind in lines:
-        display.say(line, styles.get(kind))
 
 
 @contextmanager

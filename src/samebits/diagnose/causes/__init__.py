@@ -60,7 +60,9 @@ CAUSES = (
         geometry.padding,
         "Pad explicitly before the layer. TFLite's SAME puts the odd row and column last.",
     ),
-    Cause("activation", quantization.activation, "Give the layer the same clamp on both sides."),
+    Cause(
+        "activation", quantization.activation, "Give the layer the same activation on both sides."
+    ),
     Cause("axis", geometry.axis, "Renumber the axis for the layout that the tensor has here."),
     Cause(
         "resize-mode",
@@ -86,6 +88,7 @@ MAX_FAULTS = 3  # in one segment
 _LEADS = 3  # partial explanations that are followed up
 _MAX_SUSPECTS = 12  # a longer segment needs more observed tensors, not more guesses
 _AS_GOOD = 0.03  # of the tolerance: scores this close differ only by noise
+_FITTING = 0.1  # of the tolerance: what a number that was fitted to the values gains from noise
 _PROGRESS = 0.95  # of the score, which a partial explanation must get below
 
 
@@ -104,6 +107,7 @@ class Explanation:
     segment: Segment
     score: float
     matches: bool = False
+    fitted: bool = False
 
 
 def _extensions(trial: Trial, lead: Explanation, causes: tuple[Cause, ...]) -> list[Explanation]:
@@ -114,10 +118,15 @@ def _extensions(trial: Trial, lead: Explanation, causes: tuple[Cause, ...]) -> l
         if (cause, suspect.step.node) in used:
             continue
         with contextlib.suppress(*MISFITS):
-            for claim, segment in cause.rule(suspect):
+            for claim, segment, fitted in cause.rule(suspect):
+                if fitted and lead.fitted:  # enough free numbers would fit anything
+                    continue
+                fitted = fitted or lead.fitted
                 matches, score = trial.score(segment)
                 charges = (*lead.charges, Charge(cause, suspect.step, claim))
-                found.append(Explanation(charges, segment, score, matches))
+                found.append(
+                    Explanation(charges, segment, score + _FITTING * fitted, matches, fitted)
+                )
     return found
 
 

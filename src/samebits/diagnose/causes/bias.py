@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits.diagnose.causes.suspect import Hypothesis, Suspect
+from samebits.diagnose.counterparts import same_numbers
 from samebits.diagnose.reals import Constant, step_of
-from samebits.diagnose.trials import same_numbers
 from samebits.ir import Array
 from samebits.layers import UNBOUNDED
 
@@ -25,7 +25,7 @@ def missing(s: Suspect) -> Iterator[Hypothesis]:
 
 
 def wrong_type(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.bias_in_doubt:
+    if not (s.step.is_linear and s.bias_in_doubt):
         return
     claim = "reads the bits of a float32 bias as int32"
     stored = s.step.node.inputs[2].operands
@@ -41,17 +41,20 @@ def wrong_type(s: Suspect) -> Iterator[Hypothesis]:
                 yield s.with_bias(claim, theirs.real)
 
 
-def _is_shuffle(mine: Constant, theirs: Constant) -> bool:
+def is_shuffle(mine: Constant, theirs: Constant) -> bool:
     """Whether the real numbers, or else the stored ones, are the same in another order."""
+
+    def moved(a: Array, b: Array, slack: float) -> bool:
+        same_set = np.all(abs(np.sort(a, None) - np.sort(b, None)) <= slack)
+        return bool(same_set and np.any(abs(a.ravel() - b.ravel()) > slack))
+
     slack = mine.step.max() + theirs.step.max() + 1e-6 * abs(mine.real).max()
-    if np.all(abs(np.sort(mine.real) - np.sort(theirs.real)) <= slack):
-        return bool(np.any(abs(mine.real - theirs.real) > slack))
+    if moved(mine.real, theirs.real, slack):
+        return True
     if not theirs.step.all():
         return False
-    counts = mine.real / (mine.step if mine.step.all() else theirs.step)
-    near = 1 + 1e-6 * abs(counts).max()
-    moved = np.any(abs(counts - theirs.counts) > near)
-    return bool(moved and np.all(abs(np.sort(counts) - np.sort(theirs.counts)) <= near))
+    counts = mine.real.ravel() / (mine.step if mine.step.all() else theirs.step).ravel()
+    return moved(counts, theirs.counts, 1 + 1e-6 * abs(counts).max())
 
 
 def permuted(s: Suspect) -> Iterator[Hypothesis]:
@@ -59,15 +62,16 @@ def permuted(s: Suspect) -> Iterator[Hypothesis]:
         return
     claim, mine, theirs = "has the right bias values on the wrong channels", s.bias, s.their_bias
     if theirs is not None:
-        if _is_shuffle(mine, theirs):
+        if is_shuffle(mine, theirs):
             yield s.with_bias(claim, theirs.real)
         return
     # A converter may have moved the real numbers, or the integers under unmoved scales.
     for unit in (1, mine.step) if mine.step.all() and np.ptp(mine.step) else (1,):
         own, wanted = mine.real / unit, implied / unit
-        by_rank = np.sort(own)[np.argsort(np.argsort(wanted))]
-        for moved in (np.roll(own, 1), np.roll(own, -1), own[::-1], by_rank):
+        for moved in (np.roll(own, 1), np.roll(own, -1), own[::-1]):
             yield s.with_bias(claim, moved * unit)
+        by_rank = np.sort(own)[np.argsort(np.argsort(wanted))]
+        yield s.with_bias(claim, by_rank * unit)._replace(fitted=True)
 
 
 def after_requantize(s: Suspect) -> Iterator[Hypothesis]:
@@ -115,11 +119,11 @@ def wrong_scale(s: Suspect) -> Iterator[Hypothesis]:
         shapes[" and divided by each channel's weight scale"] = mine.real / steps * steps[0]
     for detail, shape in shapes.items():
         if theirs is not None:
-            factor = float(
-                shape.astype(np.float64) @ theirs.real / np.sum(np.square(shape, dtype="f8"))
-            )
+            wide = shape.astype(np.float64)
+            factor = float(wide @ theirs.real / (wide @ wide))
         else:
             zeroed = s.supposing(s.with_bias("", 0 * shape))
             factor = zeroed.fit(zeroed.with_bias("", shape)) or 0.0
         if factor and _could_be(s, factor * shape):
-            yield s.with_bias(f"has the bias multiplied by {factor:.3g}{detail}", factor * shape)
+            claim = f"has the bias multiplied by {factor:.3g}{detail}"
+            yield s.with_bias(claim, factor * shape)._replace(fitted=theirs is None)

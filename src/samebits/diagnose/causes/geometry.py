@@ -11,12 +11,14 @@ from typing import Any, cast
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.diagnose.causes.suspect import Hypothesis, Suspect
+from samebits.diagnose.causes.bias import is_shuffle
+from samebits.diagnose.causes.suspect import Hypothesis, Suspect, channel_constant
 from samebits.diagnose.reals import Formula
 from samebits.ir import Array, Shape
 
 Rearrange = Callable[[Array], Array]
 _WINDOWED = layers.Convolution | layers.Pooling
+_FILLS = ("edge", "reflect", "symmetric")
 
 
 def _reads_input(s: Suspect) -> bool:
@@ -31,14 +33,27 @@ def _rearranged_weights(s: Suspect, claim: str, rearrange: Rearrange) -> Iterato
     if mine.quantized and np.ptp(mine.step):
         moved.append(rearrange(mine.counts) * mine.step)
     for real in moved:
-        slack = mine.step.max() + (0 if theirs is None else theirs.step) + 1e-3 * abs(real)
-        if np.all(abs(real - mine.real) <= slack):
-            continue
-        if theirs is None or np.all(abs(real - theirs.real) <= slack):
+        changes = np.any(abs(real - mine.real) > mine.step.max() + 1e-3 * abs(real))
+        if changes and s.could_have_weights(real, mine.step.max()):
             yield s.with_weights(claim, real if theirs is None else theirs.real)
 
 
+def _reordered_factors(s: Suspect) -> Iterator[Hypothesis]:
+    """The slopes of a PReLU, or the gains of a normalisation."""
+    if s.step.is_linear or (at := channel_constant(s.step)) is None or s.bias_in_doubt:
+        return
+    claim, mine = (
+        f"has the {s.step.op.name}'s constants on the wrong channels",
+        s.step.constants[at],
+    )
+    if s.twin is None or (theirs := s.twin.constants.get(at)) is None:
+        yield s.edit(claim, s.step.with_constant(at, np.flip(mine.real)))
+    elif theirs.real.size == mine.real.size and is_shuffle(mine, theirs):
+        yield s.edit(claim, s.step.with_constant(at, theirs.real.reshape(mine.real.shape)))
+
+
 def channel_order(s: Suspect) -> Iterator[Hypothesis]:
+    yield from _reordered_factors(s)
     if not _reads_input(s) or not s.x.ndim:
         return
     channels = s.x.shape[-1]
@@ -102,7 +117,10 @@ def _misreadings(shape: Shape) -> Iterator[tuple[str, Rearrange]]:
 
 def flatten_order(s: Suspect) -> Iterator[Hypothesis]:
     flat = s.step.node.inputs[0]
-    if not isinstance(s.step.op, layers.FullyConnected | tosa.Reshape):
+    is_dense = s.step.is_linear and (
+        isinstance(s.step.op, layers.FullyConnected) or s.weights.real.shape[1:] == flat.shape[1:]
+    )
+    if not (is_dense or isinstance(s.step.op, tosa.Reshape)):
         return
     shapes = []
     for x in (flat, *([s.twin.node.inputs[0]] if s.twin else [])):
@@ -178,12 +196,23 @@ def padded_by_hand(s: Suspect, claim: str, **how: Any) -> Hypothesis:
     return s.edit(claim, op=bare, before=lambda x: np.pad(x, widths, **how))
 
 
+@dataclass(frozen=True)
+class _Filled(Formula):
+    op: tosa.Pad
+    mode: Any
+
+    def evaluate(self, x: Array, _: Array) -> Array:
+        return np.asarray(np.pad(x, self.op.padding, self.mode))
+
+
 def padding(s: Suspect) -> Iterator[Hypothesis]:
     op, twin = s.step.op, s.twin and s.twin.op
     if isinstance(op, tosa.Pad):
         swapped = tuple((after, before) for before, after in op.padding)
         for pairs in {swapped, twin.padding if isinstance(twin, tosa.Pad) else swapped}:
             yield s.edit(f"pads by {pairs}, not by {op.padding}", op=tosa.Pad(pairs))
+        for mode in _FILLS:
+            yield s.edit(f"fills the padding from the image ({mode})", op=_Filled(op, mode))
     if isinstance(op, layers.TransposeConvolution):
         for shift in (-1, 1):
             crop = tuple((before + shift, after - shift) for before, after in op.crop)
@@ -201,7 +230,7 @@ def padding(s: Suspect) -> Iterator[Hypothesis]:
             claim = f"pads (before, after) by {pairs}, not by {own}"
             yield s.edit(claim, op=replace(op, window=replace(op.window, padding=pairs)))
     if np.any(own):
-        for mode in ("edge", "reflect", "symmetric"):
+        for mode in _FILLS:
             yield padded_by_hand(s, f"fills the padding from the image ({mode})", mode=mode)
         if isinstance(op, layers.Pooling):
             yield padded_by_hand(s, "lets the padding take part in the pool, as zeros")

@@ -11,19 +11,37 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.diagnose.causes.geometry import padded_by_hand
 from samebits.diagnose.causes.suspect import Hypothesis, Suspect
-from samebits.diagnose.reals import step_of
+from samebits.diagnose.reals import Constant, step_of, to_real, to_stored
 from samebits.diagnose.segments import Segment, Step
-from samebits.ir import Array
+from samebits.ir import Array, Value
 from samebits.layers import RELU, UNBOUNDED, Bounds
 
 _USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
+_ACTIVATIONS = {"elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu"}
+_ACTIVATIONS |= {"sigmoid", "tanh"}
 
 
 def _offsets(s: Suspect, shifted: Callable[[int], Hypothesis], *usual: int) -> Iterator[Hypothesis]:
-    """A zero point that is off by the count that fits best, or by one of the usual mistakes."""
-    fitted = s.fit(shifted(1))
-    counts = dict.fromkeys([round(fitted or 0), *(usual if s.in_runtime else ())])
-    return (shifted(count) for count in counts if count)
+    """A zero point that is off by one of the usual mistakes, or by the count that fits best."""
+    counts = dict.fromkeys([*(usual if s.in_runtime else ()), *_relabellings(s)])
+    yield from (shifted(count) for count in counts if count)
+    if (best := round(s.fit(shifted(1)) or 0)) and best not in counts:
+        yield shifted(best)._replace(fitted=True)
+
+
+def _relabellings(s: Suspect) -> Iterator[int]:
+    """By how much either file changes the zero point of integers that it does not convert."""
+    for step in (*s.segment.steps, *(s.trial.other.steps if s.trial.other else ())):
+        before, after = step.node.inputs[0].quantization, step.node.outputs[0].quantization
+        if isinstance(step.op, tosa.Annotate) and before and after:
+            yield from (sign * (before.zero_points[0] - after.zero_points[0]) for sign in (1, -1))
+
+
+def _other_sign(real: Array, value: Value) -> Array:
+    """What the bytes that store `real` mean if uint8 is taken for int8, or the reverse."""
+    return to_real(
+        (to_stored(real, value.type).view(np.uint8) ^ 128).view(value.dtype.numpy), value.type
+    )
 
 
 def _mistakes(zero_point: int) -> tuple[int, ...]:
@@ -43,7 +61,10 @@ def zero_point(s: Suspect) -> Iterator[Hypothesis]:
         yield from _offsets(
             s, lambda n: s.edit(claim.format(-n), before=lambda x: x + n * step), *_mistakes(own)
         )
-        if s.bias_in_doubt:
+        if x.quantization and x.dtype.bits == 8:
+            mixed = "takes the input's bytes for int8 where they are uint8, or the reverse"
+            yield s.edit(mixed, before=lambda real: _other_sign(real, x))
+        if s.step.is_linear and s.bias_in_doubt:
             sums = s.weights.real.reshape(len(s.bias.real), -1).sum(axis=1) * step
             folded = "has {:+d} steps of the input's zero point folded into the bias by mistake"
             yield from _offsets(s, lambda n: s.with_bias(folded.format(n), s.bias.real + n * sums))
@@ -61,12 +82,30 @@ def zero_point(s: Suspect) -> Iterator[Hypothesis]:
             yield s.edit(claim, limits=s.twin.limits)
 
 
+def _weights_of_other_sign(s: Suspect) -> Iterator[Hypothesis]:
+    def misread(weights: Constant) -> Array | None:
+        origin = weights.origin
+        if origin.dtype.bits != 8 or not weights.quantized or origin.shape != weights.real.shape:
+            return None
+        return _other_sign(weights.real, origin)
+
+    claim = "takes the weights' bytes for int8 where they are uint8, or the reverse"
+    mine, theirs = s.weights, s.their_weights
+    if theirs is None:
+        if (real := misread(mine)) is not None:
+            yield s.with_weights(claim, real)
+    elif (real := misread(theirs)) is not None:
+        if np.all(abs(real - mine.real) <= mine.step + theirs.step):
+            yield s.with_weights(claim, theirs.real)
+
+
 def _weight_zero_point(s: Suspect) -> Iterator[Hypothesis]:
     mine, theirs = s.weights, s.their_weights
     step = mine.step if mine.quantized or theirs is None else theirs.step
     if not np.all(step):
         return
     claim = "takes the weights' zero point to be {:+d} steps from what it is"
+    yield from _weights_of_other_sign(s)
     if theirs is not None:
         apart = ((mine.real - theirs.real) / step).reshape(len(mine.real), -1)
         offsets = np.rint(apart.mean(axis=1))
@@ -102,6 +141,8 @@ def _wrong_scales(s: Suspect) -> Iterator[tuple[str, Array]]:
             "the largest weight scale for all channels": steps.max() / steps,
             "the mean weight scale for all channels": steps.mean() / steps,
             "the weight scales in reverse order": steps[::-1] / steps,
+            "the weight scale of the channel before": np.roll(steps, 1) / steps,
+            "the weight scale of the channel after": np.roll(steps, -1) / steps,
         }
     if theirs is None:
         yield from usual.items()
@@ -119,12 +160,14 @@ def per_channel(s: Suspect) -> Iterator[Hypothesis]:
         return
     mine, column = s.weights, (-1, *[1] * (s.weights.real.ndim - 1))
     for name, factors in _wrong_scales(s):
-        scaled = s.with_weights(f"uses {name}", mine.real * factors.reshape(column))
-        yield scaled
-        yield s.with_bias(scaled.claim, s.bias.real * factors, scaled.segment)
+        real, step = (x * factors.reshape(column) for x in (mine.real, mine.step))
+        if s.could_have_weights(real, step):
+            yield (scaled := s.with_weights(f"uses {name}", real))
+            yield s.with_bias(scaled.claim, s.bias.real * factors, scaled.segment)
     steps = s.channel_steps
     if mine.quantized and steps is not None and len(steps) == mine.real.shape[-1]:
-        yield s.with_weights("applies the weight scales along the wrong axis", mine.counts * steps)
+        if s.could_have_weights(real := mine.counts * steps, steps):
+            yield s.with_weights("applies the weight scales along the wrong axis", real)
 
 
 def _last_steps(segment: Segment) -> list[Step]:
@@ -148,6 +191,10 @@ def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
 
 
 def activation(s: Suspect) -> Iterator[Hypothesis]:
+    if isinstance(op := s.step.op, layers.Unary) and op.function in _ACTIVATIONS and not s.twin:
+        for bounds in _USUAL_CLAMPS[:3]:
+            instead = "" if bounds == UNBOUNDED else f", and clamps to {bounds} instead"
+            yield s.edit(f"has lost the {op.name}{instead}", op=layers.Clip(), activation=bounds)
     other = s.trial.other
     chain = _last_steps(s.segment)
     if other is not None and s.step is chain[0]:

@@ -10,17 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits import layers
+from samebits.diagnose.counterparts import counterpart, same_numbers
 from samebits.diagnose.reals import Constant, step_of
 from samebits.diagnose.segments import Segment, Step
-from samebits.diagnose.trials import Trial, counterpart, same_numbers
+from samebits.diagnose.trials import Trial
 from samebits.ir import Array
+
+_FEWEST_TO_FIT = 3  # values: some number fits fewer by chance
 
 
 class Hypothesis(NamedTuple):
-    """`claim` completes a sentence whose subject is the side that made the target."""
+    """`claim` completes a sentence whose subject is the side that made the target.
+
+    One that was `fitted` took a number from the very values that it must reproduce.
+    """
 
     claim: str
     segment: Segment
+    fitted: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,22 +39,33 @@ class Cause:
     fix: str
 
 
-def _bias_terms(segment: Segment, linear: Step) -> list[tuple[Step, int]]:
-    """Where the layer's bias is: among its own operands, or in an addition that follows."""
-    terms = [(linear, 2)]
-    for step in segment.following(linear)[1:]:
-        if isinstance(step.op, layers.Binary):
-            ((at, constant),) = step.constants.items()
-            if step.op.function != "add" or constant.real.size != len(linear.constants[2].real):
-                break
-            terms.append((step, at))
+def channel_constant(step: Step) -> int | None:
+    """The position of the step's operand that has one number for each channel, if it has one."""
+    if step.is_linear:
+        return 2
+    if not isinstance(step.op, layers.Binary) or len(step.constants) != 1:
+        return None
+    ((at, constant),) = step.constants.items()
+    return at if constant.real.size in constant.real.shape else None
+
+
+def _bias_terms(segment: Segment, first: Step) -> list[tuple[Step, int]]:
+    """Where a bias is: among a layer's own operands, in additions that follow, or in both."""
+    terms: list[tuple[Step, int]] = []
+    for step in segment.following(first):
+        if step is not first and not isinstance(step.op, layers.Binary):
+            continue
+        at = channel_constant(step)
+        if at is None or (isinstance(step.op, layers.Binary) and step.op.function != "add"):
+            break
+        if terms and step.constants[at].real.size != first.constants[terms[0][1]].real.size:
+            break
+        terms.append((step, at))
     return terms
 
 
-def _total_bias(segment: Segment, linear: Step) -> Constant:
-    terms = [step.constants[at] for step, at in _bias_terms(segment, linear)]
-    if len(terms) == 1:
-        return terms[0]
+def _total_bias(segment: Segment, first: Step) -> Constant:
+    terms = [step.constants[at] for step, at in _bias_terms(segment, first)]
     real, step = (sum(np.ravel(getattr(x, part)) for x in terms) for part in ("real", "step"))
     return Constant(np.asarray(real), np.asarray(step), terms[-1].origin)
 
@@ -102,6 +120,12 @@ class Suspect:
             return False
         return self.their_weights is None or not same_numbers(self.weights, self.their_weights)
 
+    def could_have_weights(self, real: Array, step: Array) -> bool:
+        """Whether the other file, if there is one, has these, give or take their rounding."""
+        if (theirs := self.their_weights) is None:
+            return True
+        return bool(np.all(abs(real - theirs.real) <= step + theirs.step + 1e-3 * abs(real)))
+
     def with_weights(self, claim: str, real: Array) -> Hypothesis:
         return self.edit(claim, self.step.with_constant(1, real))
 
@@ -111,21 +135,21 @@ class Suspect:
 
     @cached_property
     def their_bias(self) -> Constant | None:
-        if self.twin is None or self.trial.other is None:
+        other = self.trial.other
+        if self.twin is None or other is None or not _bias_terms(other, self.twin):
             return None
-        theirs = _total_bias(self.trial.other, self.twin)
+        theirs = _total_bias(other, self.twin)
         return theirs if theirs.real.shape == self.bias.real.shape else None
 
     @cached_property
     def bias_in_doubt(self) -> bool:
-        if not self.step.is_linear:
+        if not _bias_terms(self.segment, self.step):
             return False
         return self.their_bias is None or not same_numbers(self.bias, self.their_bias)
 
     def with_bias(self, claim: str, real: Array, base: Segment | None = None) -> Hypothesis:
         segment = base or self.segment
-        linear = next(step for step in segment.steps if step.node is self.step.node)
-        step, at = _bias_terms(segment, linear)[-1]
+        step, at = _bias_terms(segment, segment.step_for(self.step.node))[-1]
         held = step.constants[at].real
         rest = self.bias.real - held.ravel()
         changed = step.with_constant(at, (real - rest).reshape(held.shape))
@@ -140,7 +164,7 @@ class Suspect:
     def _baseline(self) -> Array | None:
         found = self._unclamped(self.segment)
         usable = found.shape == self.trial.target.shape and found.dtype.kind == "f"
-        return found if usable and self.trial.unsaturated.sum() > 1 else None
+        return found if usable and self.trial.unsaturated.sum() >= _FEWEST_TO_FIT else None
 
     def fit(self, unit: Hypothesis) -> float | None:
         """The multiple of an edit that best closes the gap, by least squares."""
@@ -169,13 +193,12 @@ class Suspect:
 
     def supposing(self, hypothesis: Hypothesis) -> Suspect:
         """The same layer, once `hypothesis` has been applied."""
-        step = next(step for step in hypothesis.segment.steps if step.node is self.step.node)
-        return Suspect(self.trial, hypothesis.segment, step)
+        return Suspect(self.trial, hypothesis.segment, hypothesis.segment.step_for(self.step.node))
 
     @cached_property
     def channel_steps(self) -> Array | None:
         """The weights' scale for each output channel, from whichever side has several."""
-        for weights in (self.weights, self.their_weights):
+        for weights in (self.weights, self.their_weights) if self.step.is_linear else ():
             if weights is not None and weights.step.size > 1 and np.ptp(weights.step):
                 steps = np.broadcast_to(weights.step, weights.real.shape)
                 return steps.reshape(len(steps), -1)[:, 0]

@@ -13,7 +13,7 @@ from samebits.diagnose.hazards.hazard import CheckReport, Hazard
 from samebits.diagnose.segments import Network
 from samebits.errors import InputError, UnsupportedError
 from samebits.files import StrPath, check_not_an_input, write_file
-from samebits.inputs.checking import by_input_name, checked_type, open_inputs
+from samebits.inputs.checking import checked_constants, open_inputs
 from samebits.ir import Graph
 from samebits.runners import RUNNERS, Failure, Job, Runner, execute, runner_named
 
@@ -88,10 +88,7 @@ def check(
 def _read(
     source: Source, shapes: Mapping[str, Sequence[int]], constants: Mapping[str, ArrayLike]
 ) -> Graph:
-    model = source.model
-    declared = {info.name: info for info in model.inputs}
-    given = by_input_name(model, constants)
-    frozen = {name: checked_type(declared[name], x) for name, x in given.items()}
+    model, frozen = source.model, checked_constants(source.model, constants)
     sizes = {
         info.name: tuple(
             size if isinstance(size, int) else _ANY_SIZE if axis else 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from samebits.diagnose.report import Line, some_of
+from samebits.diagnose.report import Line, note_lines, row_lines, some_of
 
 LITERT = ("litert", "litert-opt", "litert-ref")
 TFLITE = (*LITERT, "micro")
@@ -65,11 +65,10 @@ class CheckReport:
                 "cause": explanation,
                 "fix": first.fix * (first not in self.repaired),
             }
-            yield from ((f"   {name:6} {text}", "text") for name, text in rows.items() if text)
+            yield from row_lines(rows)
         if self.written:
             yield f"\nWrote {self.written}, with {len(self.repaired)} repaired.", "text"
-        for position, note in enumerate(self.notes):
-            yield "\n" * (position == 0) + f"note: {note}", "aside"
+        yield from note_lines(self.notes)
 
     def __str__(self) -> str:
         return "\n".join(line for line, _ in self.lines())

@@ -9,15 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits import layers
 from samebits.diagnose.layouts import Layout, interface_layouts
-from samebits.diagnose.reals import limits_of, to_real, to_stored
-from samebits.diagnose.segments import Network
+from samebits.diagnose.reals import to_real, to_stored
 from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape
 from samebits.ir import Array, DType, Shape, TensorInfo, TensorType
-from samebits.layers import UNBOUNDED, Bounds
 
 _MAX_WIRINGS = 24
 
@@ -65,7 +62,7 @@ def _layouts(shape: Shape, model: Model, info: TensorInfo) -> list[Layout]:
     return []
 
 
-def _is_numeric(info: TensorInfo) -> bool:
+def is_numeric(info: TensorInfo) -> bool:
     """Whether it holds measurements, as opposed to indices or flags."""
     return info.dtype.kind == "f" or (info.dtype.kind in "iu" and info.dtype.itemsize <= 2)
 
@@ -80,7 +77,7 @@ def wirings(
         fitting = [
             Wire(mine, theirs, layout)
             for mine in a.inputs
-            if _is_numeric(mine) == _is_numeric(theirs)
+            if is_numeric(mine) == is_numeric(theirs)
             for layout in _layouts(feed[mine.name].shape, b, theirs)
         ]
         return sorted(fitting, key=lambda wire: wire.a.name not in names)
@@ -105,26 +102,3 @@ def wirings(
 
 def through(wiring: Wiring, feed: Mapping[str, Array]) -> dict[str, Array]:
     return {wire.b.name: wire(feed[wire.a.name]) for wire in wiring}
-
-
-def input_range(network: Network | None, name: str) -> Bounds:
-    """The real numbers that an input can hold, or that the model quantises it to at once."""
-    value = network and network.graph.inputs.get(name)
-    while network and value:
-        if value.quantization:
-            return limits_of(value.type)
-        readers = network.readers[value]
-        if not readers or not (readers[0].is_view or isinstance(readers[0].op, layers.Quantize)):
-            break
-        value = readers[0].node.output
-    return UNBOUNDED
-
-
-def within(x: Array, info: TensorInfo, bounds: Bounds, seed: int) -> Array:
-    """Random data in the place of `x`, which neither side will saturate."""
-    if not bounds.low < bounds.high or bounds == UNBOUNDED or not _is_numeric(info):
-        return x
-    if info.quantization is None and info.dtype.kind != "f":
-        return x
-    real = np.random.default_rng(seed).uniform(*bounds, x.shape).astype(np.float32)
-    return to_stored(real, tensor_type(info, x.shape))

@@ -1,0 +1,20 @@
+"""Networks and faults that were written apart from the rules that must find them."""
+
+from collections import Counter
+
+import pytest
+
+from tests.diagnose.twins.trial import judged
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_network(seed):
+    mistakes, story = judged(seed)
+    assert not mistakes, story
+
+
+@pytest.mark.slow
+def test_many_random_networks():
+    """Dumps of a few values, and two faults in one fused layer, may leave a cause unnamed."""
+    tally = Counter(mistake for seed in range(12, 312) for mistake in judged(seed)[0])
+    assert not tally["alarm"] and not tally["wrong"] and tally.total() <= 15
