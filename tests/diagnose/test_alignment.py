@@ -150,7 +150,8 @@ def test_a_bias_that_was_rounded_coarsely():
 def test_a_normalisation_with_quantised_parameters():
     body = "{} = InstanceNormalization({}, gain, b)\n"
     stored = {"g": np.int8([127, 100, 80, 61]), "step": np.float32(0.01)}
-    dequantized = "gain = DequantizeLinear(g, step, z) " + body.format("y", "i")
+    dequantized = "gain = DequantizeLinear(g, step, z) " + body.format("n", "i")
+    dequantized += rounded("y", "n", "coarse")
     a = image_model(body.format("y", "x"), gain=np.float32([1.27, 1.004, 0.796, 0.614]))
     assert_agree(a, quantized_model(dequantized, **stored))
 
@@ -163,11 +164,17 @@ def test_a_slice_between_two_roundings():
     assert_agree(a, quantized_model(body, output, **ends))
 
 
+def test_a_comparison_of_rounded_numbers():
+    output, zero = "bool[1, 4, 6, 6] y", np.float32(0)
+    a = image_model(conv("c", "x", "w1") + "y = Greater(c, zero)", output, zero=zero)
+    body = conv("c", "i", "w1") + rounded("r", "c", "coarse") + "y = Greater(r, zero)"
+    assert_agree(a, quantized_model(body, output, zero=zero))
+
+
 def test_only_a_real_input_shows_that_a_range_is_too_narrow():
-    a = image_model(conv("y", "x", "w1"))
-    b = quantized_model(conv("c", "i", "w1") + rounded("y", "c", "fine"))
+    a, b = image_model("y = Tanh(x)"), quantized_model("t = Tanh(i)\n" + rounded("y", "t", "fine"))
     report = diff(a, b)
-    assert report.verdict == "rounding" and "beyond the range" in report.notes[0]
+    assert report.verdict == "rounding" and "beyond the range" in str(report)
     x = RNG.standard_normal((1, 4, 6, 6)).astype(np.float32)
     assert [finding.cause for finding in diff(a, b, inputs={"x": x}).faults] == ["activation"]
 

@@ -11,7 +11,8 @@ from samebits.diagnose.reals import Constant, rms
 from samebits.diagnose.segments import Segment, Step
 from samebits.ir import Array
 
-_FOLDED_ROUNDING = 0.02  # of a constant's size: what the roundings of a few 8-bit factors add up to
+_ONE_ROUNDING = 0.004  # of the largest value: half a step of int8
+_FEW_ROUNDINGS = 0.02  # as in the gain of a normalisation, which is made of several constants
 _CORRECTION_SIGMAS = 4
 
 
@@ -43,16 +44,19 @@ def equivalent_constants(
     mine: Segment, inputs: Sequence[Array], theirs: Segment
 ) -> Iterator[tuple[Step, int, Constant]]:
     """A step, an operand's position, and what quantising has made of it in the other segment."""
+    rounds = not (mine.is_float and theirs.is_float)
     for step in mine.steps:
         if not step.constants or (twin := counterpart(step, mine, theirs)) is None:
             continue
-        if step.is_linear and same_numbers(step.constants[1], twin.constants[1]):
-            yield step, 1, twin.constants[1]
-            if _is_corrected_bias(step, twin, mine, inputs):
-                yield step, 2, twin.constants[2]
-        elif isinstance(step.op, layers.Binary) and not (mine.is_float and theirs.is_float):
+        if step.is_linear:
+            own, other = step.constants[1], twin.constants[1]
+            if same_numbers(own, other) or (rounds and _are_near(own, other, _ONE_ROUNDING)):
+                yield step, 1, other
+                if _is_corrected_bias(step, twin, mine, inputs):
+                    yield step, 2, twin.constants[2]
+        elif rounds and isinstance(step.op, layers.Binary):
             ((at, own),), (other,) = step.constants.items(), twin.constants.values()
-            if _is_folded_rounding(own, other):
+            if _are_near(own, other, _FEW_ROUNDINGS):
                 yield step, at, other
 
 
@@ -73,9 +77,9 @@ def _is_corrected_bias(step: Step, twin: Step, segment: Segment, inputs: Sequenc
     return bool(np.all(abs(bias.real - their_bias.real) <= most + bias.step + their_bias.step))
 
 
-def _is_folded_rounding(a: Constant, b: Constant) -> bool:
-    """Readers fold a normalisation's quantised parameters into floats, which declare no step."""
+def _are_near(a: Constant, b: Constant, share: float) -> bool:
+    """Floats that were made from quantised numbers have been rounded, but declare no step."""
     if a.quantized or b.quantized or a.real.dtype.kind != "f" or a.real.size != b.real.size:
         return False
     apart = abs(a.real.ravel() - b.real.ravel())
-    return bool(np.all(apart <= _FOLDED_ROUNDING * abs(a.real).max(initial=0)))
+    return bool(np.all(apart <= share * abs(a.real).max(initial=0)))

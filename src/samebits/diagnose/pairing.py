@@ -76,7 +76,7 @@ def _run_exactly(side: Side, runs: Sequence[Feed], timeout: float) -> None:
                 side.notes.append(
                     "With its default options, ONNX Runtime gives other outputs on this "
                     "processor, where it clips pairs of int8 products. That was switched off "
-                    f"here. `samebits diff {subject.file}` shows it."
+                    "here. A diff of that model alone shows it."
                 )
     side.run(runs, timeout)
 

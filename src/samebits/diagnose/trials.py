@@ -97,10 +97,7 @@ class Trial:
         tolerance = _tolerance(other, their_inputs, target, theirs, segment)
         tolerance = tolerance + _kernel_error(other, their_inputs, target)
         meant = None
-        if not math.isclose(step_of(segment.output), step_of(other.output), rel_tol=1e-5) or (
-            not step_of(other.output)
-            and any(step_of(y) for x in (segment, other) for s in x.steps for y in s.node.outputs)
-        ):
+        if target.dtype.kind == "f" and _have_other_ranges(segment, other):
             meant = target + (other.evaluate(their_inputs, False) - other.evaluate(their_inputs))
         if layout is None:
             return Trial(segment, inputs, target, tolerance, other, meant)
@@ -170,6 +167,14 @@ class Trial:
         return np.asarray(inside if self.meant is None else inside & (self.meant == self.target))
 
 
+def _have_other_ranges(a: Segment, b: Segment) -> bool:
+    """Whether one may saturate where the other does not, without that being a fault."""
+    if not math.isclose(step_of(a.output), step_of(b.output), rel_tol=1e-5):
+        return True
+    results = (y for segment in (a, b) for step in segment.steps for y in step.node.outputs)
+    return not step_of(a.output) and any(map(step_of, results))
+
+
 def _grid(constant: Constant) -> frozenset[float]:
     q = constant.origin.quantization
     return frozenset(q.scales if q and q.dtype.bits <= 16 else ())
@@ -223,8 +228,8 @@ def _tolerance(
 ) -> Array:
     """What the arithmetic of `maker`, which made the target, may add to its real numbers."""
     dynamic = _quantizes_dynamically(maker) or _quantizes_dynamically(judge)
-    if target.dtype.kind != "f":
-        return np.asarray(float(dynamic))
+    if target.dtype.kind != "f":  # a rounding before a comparison can turn its result
+        return np.asarray(dynamic + _shaking(maker, inputs, rounded, rounds=True))
     share = HALF_AGREEMENT if dynamic or has_halves(maker, judge) else _FLOAT_NOISE
     step = max(step_of(maker.output), step_of(judge.output))
     floor = _ONE_STEP * step + share * reach(target) + 1e-7
