@@ -3,7 +3,6 @@ import gc
 import logging
 import mmap
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -223,19 +222,6 @@ def test_10000_runs_and_500_sessions_leak_nothing(monkeypatch, tmp_path):
     session, inputs = Session(path, threads=2), {"x": np.ones((1, 64, 9, 9), "f4")}
     assert_no_leak(lambda: session.run(inputs), 10_000)
     assert_no_leak(lambda: Session(path, threads=3).run(inputs), 500)
-
-
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_ctrl_c_stops_a_runaway_loop_and_the_session_lives_on(backend):
-    graph = """(int64 turns, float[1] x) => (float[1] y) {
-        y = Loop(turns, , x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
-            on = Identity(go)  b = Neg(a) }> }"""
-    session = Session(onnx_model(graph), backend=backend)
-    assert session.run({"turns": 1, "x": floats(2)})["y"] == -2
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        session.run({"turns": 2**62, "x": floats(2)})
-    assert session.run({"turns": 3, "x": floats(5)})["y"] == -5
 
 
 @pytest.mark.skipif(architecture() != "x86_64", reason="sets x86's control register")

@@ -14,7 +14,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, Shape, TensorType, Value, constant
 from samebits.layers.arranging import along
 from samebits.tosa.reduction import Reduction
 
