@@ -75,6 +75,13 @@ def test_integer_functions_of_two(function, oracle, dtype):
     np.testing.assert_array_equal(run_layer(layers.Binary(function), a, b), oracle(a, b))
 
 
+@pytest.mark.parametrize(("dtype", "exponent"), [("i1", -128), ("u1", 128)])
+def test_an_integer_power_takes_every_exponent(dtype, exponent):
+    x, n = np.array([[2], [exponent]], dtype)
+    assert run_layer(layers.Binary("pow"), x, n).tolist() == [0]
+    assert run_layer(lambda x: layers.binary("pow", x, constant(n)), x).tolist() == [0]
+
+
 def test_a_mean_of_plain_bytes_does_not_wrap():
     assert run_layer(layers.Mean((0,)), np.full(300, -99, np.int8)).tolist() == [-99]
 

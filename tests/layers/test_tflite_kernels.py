@@ -91,9 +91,9 @@ def results(operator, arrays, numerics, micro_has_it=True):
     return list(session.run(inputs).values()), runtime(model, numerics, micro_has_it).run(inputs)
 
 
-def check(case, dtype, numerics, in_micro):
+def check(case, dtype, numerics, in_micro, maker=Maker):
     for trial in range(TRIALS):
-        operator, *arrays = case(Maker(dtype, trial))
+        operator, *arrays = case(maker(dtype, trial))
         assert_same_bits(*results(operator, arrays, numerics, dtype in in_micro.split()))
 
 
@@ -304,6 +304,24 @@ def _forms():
 def test_same_bits_as_the_runtime(name, dtype, numerics):
     make, in_micro, _ = CASES[name]
     check(make, dtype, numerics, in_micro)
+
+
+class AtTheEnds(Maker):
+    def parameters(self, reach):
+        return super().parameters(reach)[0], int(
+            self.rng.choice([self.limits.min, self.limits.max])
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dtype", "numerics"),
+    # DIV's case steps over the divisor's zero point, which has no room here.
+    [form for form in _forms() if form[1] != "int16" and form[0] != "DIV"],
+)
+def test_zero_points_at_the_ends(name, dtype, numerics):
+    make, in_micro, _ = CASES[name]
+    check(make, dtype, numerics, in_micro, AtTheEnds)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,8 @@ def _power(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return tosa.power(a, b)
     result, square = tosa.add(tosa.bitwise_and(a, 0), 1), a
-    for bit in range(a.dtype.bits - 1 if b.data is None else int(b.data.max()).bit_length()):
+    largest = b.dtype.max if b.data is None else int(b.data.max(initial=0))
+    for bit in range(largest.bit_length()):
         is_clear = tosa.equal(tosa.bitwise_and(b, 1 << bit), 0)
         result, square = _mul(result, tosa.select(is_clear, 1, square)), _mul(square, square)
     # A negative power truncates to zero, except that of 1 or -1.

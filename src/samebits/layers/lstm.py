@@ -63,7 +63,8 @@ class Lstm(Layer):
     def infer(
         self, x: TensorType, hidden: TensorType, cell: TensorType, *parameters: TensorType
     ) -> list[TensorType]:
-        require(x.rank == 3 and x.size and hidden.rank == cell.rank == 2, "a rank is wrong")
+        require(x.rank == 3 and x.size, "the input must have rank 3, and not be empty")
+        require(hidden.rank == cell.rank == 2, "the states must have rank 2")
         require(x.shape[1] == hidden.shape[0] == cell.shape[0], "the batch sizes differ")
         inputs, outputs, cells = x.shape[2], hidden.shape[1], cell.shape[1]
         shapes = {

@@ -17,6 +17,7 @@ from samebits.numerics.profiles import Profile, Scaling
 from samebits.numerics.rounding import MIN_SHIFT, fixed_point, ties_away
 
 _WIDE = Quantization.of(DType.INT32, 1.0)
+_UNITY = fixed_point(1.0)
 _SATURATING = 2.0**17  # a ratio that takes anything but zero beyond 16 bits
 
 
@@ -35,7 +36,7 @@ def rescale(
 
 def rebase(x: Value, dtype: DType, input_zp: int = 0, output_zp: int = 0) -> Value:
     """`x - input_zp + output_zp`, saturated to `dtype`."""
-    return rescale(x, fixed_point(1.0), dtype, input_zp, output_zp)
+    return rescale(x, _UNITY, dtype, input_zp, output_zp)
 
 
 def centred(x: Value) -> Value:

@@ -33,7 +33,8 @@ class Svdf(Activated):
         bias: TensorType,
         state: TensorType,
     ) -> list[TensorType]:
-        require(x.rank == times.rank == 2 and times.size and self.rank > 0, "a rank is wrong")
+        require(x.rank == times.rank == 2, "the input and the time weights must be matrices")
+        require(times.size and self.rank > 0, "it must have a filter and a memory")
         require(
             features.shape == (times.shape[0], x.shape[1])
             and (bias.rank, bias.size * self.rank) == (1, times.shape[0])

@@ -231,9 +231,8 @@ def _sine64(x: Expr, quarter_turns: int) -> Expr:
     for part in _PI_PARTS:
         rest = (half_turns - quarter_turns / 2).fma(-part, rest)
     result = clamp(_odd_series(rest, _SIN_TAIL_64), -1, 1)
-    return select(
-        abs(x) < _MAX_ANGLE_64, select(_is_whole(half_turns * 0.5), result, -result), math.nan
-    )
+    result = select(_is_whole(half_turns * 0.5), result, -result)
+    return select(abs(x) < _MAX_ANGLE_64, result, math.nan)
 
 
 def _sine32(x: Expr, quarter_turns: int) -> Expr:

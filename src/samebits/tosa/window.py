@@ -31,9 +31,7 @@ class Window:
         )
         require(min(self.stride + self.dilation) >= 1, "strides and dilations must be positive")
         require(min(map(min, self.padding)) >= 0, "padding must not be negative")
-        support(
-            max(self.stride + self.dilation) <= MAX_ELEMENTS, "a stride or dilation beyond 31 bits"
-        )
+        support(max(self.stride + self.dilation) <= MAX_ELEMENTS, "steps beyond 31 bits")
 
     def spans(self, kernel: Sequence[int]) -> Shape:
         return tuple((size - 1) * step + 1 for size, step in zip(kernel, self.dilation))
