@@ -81,8 +81,9 @@ class Toolchain:
             case "macos":
                 name = f"-Wl,-install_name,@rpath/{output.name}"
                 return [name, *system_libraries(triple, self.work)]
-            case "windows":  # zig writes the import library beside the DLL
-                return system_libraries(triple, self.work)
+            case "windows":
+                imports = "-Xlinker", "--out-implib", "-Xlinker", output.with_suffix(".lib")
+                return [*imports, *system_libraries(triple, self.work)]
             case "android":
                 pages = f"-Wl,-z,max-page-size={android.PAGE_SIZE}"
                 return [*elf, pages, *self._android_stand_ins()]
