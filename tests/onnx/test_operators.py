@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+from samebits import InvalidModelError, Session
 from samebits.runners.runtime import import_runtime
 from tests.onnx.nodes import assert_agrees, fixed, floats, integers, node
 
@@ -396,3 +397,9 @@ def test_every_default_may_be_written_out(name):
         if default := schema.attributes[key]._default_value:
             given.append(onnx.AttributeProto.FromString(default))
     assert_agrees(model.SerializeToString(), case.inputs)
+
+
+@pytest.mark.parametrize("limit", [np.inf, np.nan])
+def test_a_range_without_an_end(limit):
+    with pytest.raises(InvalidModelError, match="must be finite"):
+        Session(node("Range", *map(fixed, F32([0, limit, 1]))).model)

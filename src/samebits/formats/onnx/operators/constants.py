@@ -66,6 +66,7 @@ def range_node(
     first, end = (known(x, "a bound").item() for x in (start, limit))
     step = 1 if delta is None else known(delta, "a step").item()
     require(step, "the step must not be zero")
+    require(math.isfinite((end - first) / step), "the range must be finite")
     count = -((first - end) // step) if start.dtype.is_integer else math.ceil((end - first) / step)
     (count,) = TensorType(start.dtype, (max(count, 0),)).shape
     return constant(first + step * np.arange(count), start.dtype)
