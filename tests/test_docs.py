@@ -30,8 +30,8 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 C_PROGRAM = """#include <stdio.h>
-#include "samebits_gpu.h"
 #include "samebits_models.h"
+#include "tensorflow/lite/c/c_api.h"
 {includes}
 int main(void) {{
   {context}
@@ -85,12 +85,13 @@ def run_command(line, shown=""):
 
 
 def run_c(code):
-    includes, statements = re.findall("^#include.*", code, re.M), re.sub("#include.*", "", code)
-    context = TFLITE_CONTEXT if "TfLite" in code else OUR_CONTEXT
-    program = C_PROGRAM.format(includes="\n".join(includes), context=context, statements=statements)
     on_gpu = "gpu" in code.lower()
+    includes = re.findall("^#include.*", code, re.M) + ['#include "samebits_gpu.h"'] * on_gpu
+    context = TFLITE_CONTEXT if "TfLite" in code else OUR_CONTEXT
     Path("app.c").write_text(
-        program if on_gpu else program.replace('#include "samebits_gpu.h"', "")
+        C_PROGRAM.format(
+            includes="\n".join(includes), context=context, statements=re.sub("#include.*", "", code)
+        )
     )
     built = library("for-c", "--isa", "generic", *["--gpu"] * on_gpu)
     links = built / "lib/libkws.a", "-lm", "-ldl", "-lpthread"

@@ -41,7 +41,7 @@ from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, 
 
 MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
-LOOK_SECONDS = 0.5
+LOOK_SECONDS = 0.2
 MUCH_WORK = 2_000_000  # elements and multiply-adds
 SMALL = 1 << 16  # elements
 BATCH = 25  # programs that share one run of the C compiler
