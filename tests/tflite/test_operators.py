@@ -234,6 +234,12 @@ for kind in ["LOG", "RSQRT", "SQRT"]:
     add(BOTH, kind, [f(99)], f(99), given=[abs(noise(99))])
 for kind in ["ADD", "DIV", "FLOOR_DIV", "FLOOR_MOD", "MUL", "PRELU", "SQUARED_DIFFERENCE", "SUB"]:
     add(BOTH, kind, [f(1, 2, 9, 5), weights(1, 1, 5)], f(1, 2, 9, 5))
+# These kernels never read the scales that their tensors declare.
+add(LITERT, "NEG", [t("int8", 256)], tensor("int8", [256], 0.1, 4))
+for kind in ("FLOOR_DIV", "FLOOR_MOD"):
+    add(LITERT, kind, [t("int8", 256), const(np.int8([7]), 0.3, 2)], t("int8", 256))
+for kind in ("ADD", "MUL"):
+    add(LITERT, kind, [tensor("int32", [19], 0.1), const([7], 0.2)], tensor("int32", [19], 0.3))
 add(LITERT, "GELU", [f(99)], f(99), "tanh", approximate=True)
 add(BOTH, "LEAKY_RELU", [f(99)], f(99), alpha=0.3)
 add(LITERT, "ATAN2", [f(99), f(99)], f(99))

@@ -54,6 +54,7 @@ class Call:
     subgraph: Subgraph
     reading: Reading
     consumed: set[str] = field(default_factory=set)
+    ignores_scales: bool = False
 
     @cached_property
     def results(self) -> list[TensorType]:
@@ -75,7 +76,7 @@ class Call:
 
     @property
     def output(self) -> Quantization | None:
-        return self.results[0].quantization
+        return None if self.ignores_scales else self.results[0].quantization
 
     def option(self, name: str, default: Any = None) -> Any:
         """`default` stands in where the file has no options table at all."""

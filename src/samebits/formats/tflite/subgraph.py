@@ -155,6 +155,16 @@ def _signature(kind: str) -> inspect.Signature:
     return inspect.signature(READERS[kind], eval_str=True)
 
 
+def _ignores_scales(kind: str, call: Call, operands: Sequence[Operand | None]) -> bool:
+    """Whether the kernel computes on stored values, as all do from int32 or int64 to the same."""
+    if kind in ("FLOOR_DIV", "FLOOR_MOD", "NEG"):
+        return True
+    first = operands[0] if operands else None
+    if kind == "QUANTIZE" or not (isinstance(first, Value) and first.quantization):
+        return False
+    return first.dtype.bits >= 32 and call.results[0].dtype is first.dtype
+
+
 def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) -> Sequence[Operand]:
     if kind in _MOVERS.split() and isinstance(operands[0] if operands else None, Complex):
         real = [x.real if isinstance(x, Complex) else x for x in operands]
@@ -162,6 +172,9 @@ def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) ->
         (a,), (b,) = (_read_operator(kind, call, parts) for parts in (real, imaginary))
         assert isinstance(a, Value) and isinstance(b, Value)
         return [Complex(a, b)]
+    if _ignores_scales(kind, call, operands):
+        call.ignores_scales = True
+        operands = [tosa.annotate(x, None) if isinstance(x, Value) else x for x in operands]
     signature = _signature(kind)
     try:
         _, *bound = signature.bind(call, *operands).arguments.items()

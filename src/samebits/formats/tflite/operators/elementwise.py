@@ -16,7 +16,7 @@ from samebits.layers.comparison import RELATIONS, Comparison
 from samebits.layers.sums import AddN
 from samebits.numerics.rounding import round_away
 
-_UNARY = "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG NEG ROUND RSQRT SIGN SIN SQRT SQUARE TANH"
+_UNARY = "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOG ROUND RSQRT SIGN SIN SQRT SQUARE TANH"
 _BINARY = "ADD ATAN2 DIV FLOOR_DIV FLOOR_MOD MUL POW PRELU SQUARED_DIFFERENCE SUB"
 _CLIPS = "RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1"
 _LOGIC = {"LOGICAL_AND": tosa.logical_and, "LOGICAL_OR": tosa.logical_or}
@@ -72,6 +72,12 @@ def gelu(call: Call, x: Value) -> Value:
 @reads("LEAKY_RELU")
 def leaky_relu(call: Call, x: Value) -> Value:
     return layers.Unary("leaky_relu", (call.option("alpha"),), output=call.output)(x)
+
+
+@reads("NEG")
+def neg(call: Call, x: Value) -> Value:
+    """The smallest integer wraps, where TOSA's NEGATE would saturate."""
+    return tosa.sub(0, x) if x.dtype.is_integer else _unary("neg", call, x)
 
 
 @reads("LOGICAL_NOT")
