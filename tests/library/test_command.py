@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from samebits.errors import BackendError
-from samebits.library import android, package
+from samebits.library import android, package, sources
 from samebits.library.platforms import PLATFORMS
 from samebits.runners.litert import Micro
 from tests.library.building import declared_functions, tool
@@ -107,6 +107,13 @@ def test_options_reach_the_models_that_have_the_input(classifier, tmp_path):
 def test_bad_options(arguments, advice, classifier, tmp_path):
     outcome = samebits("compile", classifier, *arguments, "-o", tmp_path / "out")
     assert outcome.status == 2 and advice in outcome.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_many_weights_are_refused_before_linking(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_MAX_WEIGHTS", 1000)
+    outcome = samebits("compile", classifier, "--target", "c", "-o", tmp_path / "out")
+    assert outcome.status == 2 and "Compile fewer models" in outcome.stderr
     assert not list(tmp_path.iterdir())
 
 

@@ -17,6 +17,7 @@ from samebits.codegen.micro import MicroTarget
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.deploy.toolchain import EXACT_FLAGS
+from samebits.errors import UnsupportedError
 from samebits.library.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
 from samebits.library.models import LibraryModel
 from samebits.library.platforms import OTHER_COMPILERS_FLAGS, Platform
@@ -32,6 +33,7 @@ _TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
 _EXAMPLES = {"cortex-m": ("firmware.c", "mps2.c", "mps2.ld"), "wasm": ("main.mjs",)}
 _MAX_AS_TEXT = 1 << 20  # bytes; any compiler takes text, but slowly and at four times the size
 _TEXT_PER_LINE = 32
+_MAX_WEIGHTS = 2_000_000_000  # bytes; code finds its data by a signed 32-bit distance
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
             (files[f"{folder}/model{index}.c"],) = program_source(program, symbol, target.headers)
         if program.state.size:
             files |= embedded(f"sb_state{index}", b"".join(program.state.chunks()), alignment)
+    if weights.size > _MAX_WEIGHTS:
+        raise UnsupportedError(
+            f"the library would hold {weights.size:,} bytes of weights, and linkers reach only "
+            f"{_MAX_WEIGHTS:,}. Compile fewer models, or fewer instruction sets with --isa."
+        )
     files |= embedded("sb_weights", b"".join(weights.chunks()), alignment)
 
     arena_sizes = [max(variant.layout.size for variant in found) for found in variants]
