@@ -58,8 +58,6 @@ struct samebits_instance {
   uint8_t *spaces[];
 };
 
-static inline void *sb_session_of(const samebits_instance *instance) { return instance->session; }
-
 static inline uint8_t *sb_data_of(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
   return instance->spaces[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
