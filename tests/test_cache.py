@@ -151,8 +151,8 @@ def test_a_model_runs_whatever_disk_the_cache_is_on(mount, tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o {mount} none "$0" && "$@"', disk]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
         pytest.skip("needs to mount a file system")
-    (path := tmp_path / "sum.onnx").write_bytes(onnx_model(SUM, w=np.ones(9000, "f4")))
-    command = [*mounted, sys.executable, "-m", "samebits", "run", path, "--shape", "x=9000"]
+    (path := tmp_path / "sum.onnx").write_bytes(onnx_model(SUM, w=np.arange(20000, dtype="f4")))
+    command = [*mounted, sys.executable, "-m", "samebits", "run", path, "--shape", "x=20000"]
     environment = os.environ | {"SAMEBITS_CACHE": str(disk)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "cannot use the cache" in done.stderr, done.stderr
