@@ -146,7 +146,7 @@ class Session:
                 outputs = executable.run(arrays)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
-        return {info.name: y for info, y in zip(executable.signature.outputs, outputs)}
+        return dict(zip(executable.signature.output_names, outputs))
 
     def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         outputs = split.run(self._checked_inputs(inputs) | self._constants)

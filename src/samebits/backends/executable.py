@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from samebits.ir import Array, Graph, TensorInfo
@@ -34,6 +35,10 @@ class Signature:
             for values in (graph.inputs, graph.outputs)
         )
         return Signature(inputs, outputs, graph.notices, bool(graph.states))
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(info.name for info in self.outputs)
 
     def to_json(self) -> list[Any]:
         sides = ([x.to_json() for x in side] for side in (self.inputs, self.outputs))
