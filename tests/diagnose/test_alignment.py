@@ -133,6 +133,17 @@ def test_a_faulty_branch_does_not_take_its_siblings_partner():
     ]
 
 
+def test_a_fault_in_a_convolution_that_was_split_into_its_groups():
+    rest, w = "t = Tanh(c)\n" + conv("y", "t", "w2"), W1[:, :2]
+    whole = image_model("c = Conv<group = 2, pads = [1, 1, 1, 1]>(x, w)\n" + rest, w=w)
+    body = (
+        "p, q = Split<axis = 1, num_outputs = 2>(x)\n" + conv("r", "p", "u") + conv("s", "q", "v")
+    )
+    body += "c = Concat<axis = 1>(r, s)\n" + rest
+    assert_agree(whole, image_model(body, u=w[:2], v=w[2:]))
+    assert [x.b_tensor for x in diff(whole, image_model(body, u=w[:2], v=w[:2])).faults] == ["c"]
+
+
 def rounded(y, x, scale):
     return f"{y}_q = QuantizeLinear({x}, {scale}, z) {y} = DequantizeLinear({y}_q, {scale}, z)\n"
 
@@ -169,6 +180,17 @@ def test_a_comparison_of_rounded_numbers():
     a = image_model(conv("c", "x", "w1") + "y = Greater(c, zero)", output, zero=zero)
     body = conv("c", "i", "w1") + rounded("r", "c", "coarse") + "y = Greater(r, zero)"
     assert_agree(a, quantized_model(body, output, zero=zero))
+
+
+def test_arithmetic_on_bare_integers():
+    resize, output = 'Resize<mode = "linear">({}, , twice)\n', "float[1, 4, 12, 12] y"
+    twice = np.float32([1, 1, 2, 2])
+    a = image_model(f"m = Mul(x, x) r = {resize.format('m')} y = Tanh(r)", output, twice=twice)
+    body = f"m = Mul(i, i) {rounded('n', 'm', 'coarse')} u = {resize.format('n_q')}"
+    body += "r = DequantizeLinear(u, coarse, z) y = Tanh(r)"
+    x = RNG.uniform(-2.6, 2.6, (1, 4, 6, 6)).astype(np.float32)  # a few squares saturate
+    report = diff(a, quantized_model(body, output, twice=twice), inputs={"x": x})
+    assert report.verdict == "rounding", str(report)
 
 
 def test_only_a_real_input_shows_that_a_range_is_too_narrow():

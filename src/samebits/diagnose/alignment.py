@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits import layers
+from samebits import layers, tosa
 from samebits.diagnose.layouts import Layout, all_layouts, interface_layouts, transposes
 from samebits.diagnose.reals import rms, step_of, to_stored
 from samebits.diagnose.segments import Network, Segment, Step
@@ -81,9 +81,20 @@ def _kind(step: Step) -> object:
     return "mean" if isinstance(step.op, layers.AveragePooling | layers.Mean) else step.op.name
 
 
+def _is_split(whole: Sequence[Step], parts: Sequence[Step]) -> bool:
+    """Whether `parts` join several layers that have the weights of one, as for a grouped one."""
+    if len(whole) != 1 or not whole[0].is_linear or len(parts) < 3:
+        return False
+    *pieces, last = parts
+    sizes = [step.constants[1].real.size if step.is_linear else math.inf for step in pieces]
+    return isinstance(last.op, tosa.Concat) and sum(sizes) == whole[0].constants[1].real.size
+
+
 def _are_twins(pair: Pair) -> bool:
     """Whether the segments have the same layers, or at least the same weighted ones."""
     mine, theirs = pair.a.anchors, pair.b.anchors
+    if _is_split(mine, theirs) or _is_split(theirs, mine):
+        return True
     if not mine or not theirs or _kind(mine[-1]) != _kind(theirs[-1]):
         return False
     if mine[-1].is_linear:

@@ -58,8 +58,9 @@ def fault_findings(fault: Fault, pair: Pair, who: str, runner: str | None) -> It
     trial = fault.trial
     found = trial.segment.evaluate(trial.inputs)
     step = max(step_of(trial.segment.output), step_of((trial.other or trial.segment).output))
-    if step and (gap := trial.gap()) is not None:  # real numbers are never exactly on the grid
-        found = np.where(gap <= step / 2, trial.target, found)
+    if step and (gap := trial.gap()) is not None:
+        # Real numbers are never exactly on the grid, and the gap leaves out excusable saturation.
+        found = trial.target + np.where(gap <= step / 2, 0, gap)
     blank = Finding(
         "unknown",
         False,

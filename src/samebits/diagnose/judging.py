@@ -12,7 +12,6 @@ import numpy as np
 
 from samebits.diagnose.alignment import Pair, pair_up
 from samebits.diagnose.causes import MAX_FAULTS, Explanation, explain
-from samebits.diagnose.causes.quantization import final_clamp
 from samebits.diagnose.reals import rms, to_real, to_stored
 from samebits.diagnose.rules import Rule, find_rule
 from samebits.diagnose.segments import Segment
@@ -44,7 +43,7 @@ class Judge:
         self._failures = 0
 
     def __call__(self, trial: Trial) -> Fault | None:
-        if trial.score()[0] or trial.replays():
+        if trial.holds():
             return None
         if trial.agrees_as_floats():
             explanation = explain(trial, "fp16", most=1)
@@ -158,7 +157,7 @@ class FileJudge:
             )
 
     def _agrees(self, pair: Pair) -> bool:
-        return all(trial.score()[0] or trial.replays() for trial in self._trials(pair))
+        return all(trial.holds() for trial in self._trials(pair))
 
     def faults(self, advance: Callable[[], None]) -> Iterator[FileFault]:
         failing = []
@@ -184,7 +183,7 @@ class FileJudge:
 
     def _overflowing(self, pair: Pair) -> FileFault | None:
         """The layers agree where their results fit, but one side's range loses most of them."""
-        if pair.output.layout is None or final_clamp(pair.a, True) == final_clamp(pair.b, True):
+        if pair.output.layout is None or pair.a.final_clamp(True) == pair.b.final_clamp(True):
             return None
         trials = list(self._trials(pair))
         for swapped, (trial, mirrored) in enumerate(zip(trials, trials[::-1])):

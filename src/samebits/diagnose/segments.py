@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -116,6 +117,12 @@ class Segment:
         hybrid = any(x.quantization for node in nodes for x in node.inputs)
         return not hybrid and all(y.dtype.is_float for node in nodes for y in node.outputs)
 
+    @property
+    def strips_scales(self) -> bool:
+        """Whether it computes on the bare integers of a quantised tensor."""
+        nodes = (step.node for step in self.steps if isinstance(step.op, tosa.Annotate))
+        return any(node.output.quantization is None for node in nodes)
+
     def step_for(self, node: Node) -> Step:
         return next(step for step in self.steps if step.node is node)
 
@@ -131,6 +138,17 @@ class Segment:
             if not later.is_anchor and chain[-1].node.outputs[0] in later.node.inputs:
                 chain.append(later)
         return chain
+
+    @property
+    def last_steps(self) -> list[Step]:
+        """The last step that changes a value, and those after it, which can only clamp."""
+        chain = self.following(self.main) if self.main else []
+        shifts = [at for at, step in enumerate(chain) if isinstance(step.op, layers.Binary)]
+        return chain[max(shifts, default=0) :]
+
+    def final_clamp(self, saturating: bool) -> Bounds:
+        clamps = (step.clamp(saturating) for step in self.last_steps)
+        return functools.reduce(Bounds.then, clamps, UNBOUNDED)
 
     def unclamped(self, steps: Collection[Step]) -> Segment:
         segment = self
@@ -236,18 +254,23 @@ class Network:
         """The values that end a layer together with whatever a converter might fuse into it."""
         outputs = set(self.graph.outputs.values())
 
+        def can_end(step: Step) -> bool:
+            """Integers that were computed bare mean nothing until they have their scale again."""
+            x, y = step.node.inputs[0], step.node.outputs[0]
+            return not step.is_view or bool(x.node and not x.quantization and y.quantization)
+
         def fuses_onward(value: Value) -> bool:
             readers = self.readers[value]
             if value in outputs or len(readers) != 1 or readers[0].is_anchor:
                 return False
             y = readers[0].node.output
-            return readers[0].is_light or (y.type.size == value.type.size and fuses_onward(y))
+            return can_end(readers[0]) or (y.type.size == value.type.size and fuses_onward(y))
 
         return [
             y
             for step in self.steps.values()
             for y in step.node.outputs
-            if y in outputs or (self.readers[y] and not step.is_view and not fuses_onward(y))
+            if y in outputs or (self.readers[y] and can_end(step) and not fuses_onward(y))
         ]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.diagnose.counterparts import equivalent_constants
 from samebits.diagnose.layouts import Layout
-from samebits.diagnose.reals import Constant, rms, step_of, to_real, to_stored
+from samebits.diagnose.reals import Constant, limits_of, rms, step_of, to_real, to_stored
 from samebits.diagnose.segments import Segment, Step
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Value
@@ -98,15 +98,19 @@ class Trial:
         tolerance = tolerance + _kernel_error(other, their_inputs, target)
         meant = None
         if target.dtype.kind == "f" and _have_other_ranges(segment, other):
-            meant = target + (other.evaluate(their_inputs, False) - other.evaluate(their_inputs))
+            cut_off = other.evaluate(their_inputs, False) - other.evaluate(their_inputs)
+            meant = np.asarray(target + cut_off)
+            if other.strips_scales:  # where it saturated, it does not say by how much
+                low, high = limits_of(other.output.type)
+                half = step_of(other.output) / 2
+                meant[target < low + half], meant[target > high - half] = -np.inf, np.inf
         if layout is None:
             return Trial(segment, inputs, target, tolerance, other, meant)
         tolerance = (
             layout(np.broadcast_to(tolerance, target.shape)) if tolerance.ndim else tolerance
         )
         tolerance = tolerance + _bias_steps(segment)
-        if mine:
-            tolerance = tolerance + _shaking(segment, inputs, mine, rounds=False)
+        tolerance = tolerance + _shaking(segment, inputs, mine, rounds=not step_of(other.output))
         return Trial(
             segment,
             inputs,
@@ -143,7 +147,13 @@ class Trial:
             shares = np.minimum(gap / np.maximum(self.tolerance, 1e-30), 1e30)
         return bool(np.all(gap <= self.tolerance + slack)), rms(shares)
 
-    def replays(self) -> bool:
+    def holds(self) -> bool:
+        """Arithmetic on bare integers cannot follow another file's numbers, and need not."""
+        if self.other and self.segment.strips_scales and not self.other.strips_scales:
+            return True
+        return self.score()[0] or self._replays()
+
+    def _replays(self) -> bool:
         """Whether the segment's exact arithmetic gives the target, where real numbers do not."""
         segment = self.segment
         if segment.output.shape != self.target.shape or segment.is_float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 import numpy as np
@@ -57,21 +58,32 @@ def is_shuffle(mine: Constant, theirs: Constant) -> bool:
     return moved(counts, theirs.counts, 1 + 1e-6 * abs(counts).max())
 
 
+def _dealt(values: Array, low: Array, high: Array) -> Array | None:
+    """`values` in an order that puts each between its bounds, if there is one."""
+    left, dealt = sorted(values.tolist()), np.empty_like(values)
+    for channel in np.argsort(high):
+        if (at := bisect_left(left, low[channel])) == len(left) or left[at] > high[channel]:
+            return None
+        dealt[channel] = left.pop(at)
+    return dealt
+
+
 def permuted(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.bias_in_doubt or (implied := s.implied_bias) is None:
+    if not s.bias_in_doubt:
         return
     claim, mine, theirs = "has the right bias values on the wrong channels", s.bias, s.their_bias
     if theirs is not None:
         if is_shuffle(mine, theirs):
             yield s.with_bias(claim, theirs.real)
         return
+    bounds = s.bias_bounds()
     # A converter may have moved the real numbers, or the integers under unmoved scales.
     for unit in (1, mine.step) if mine.step.all() and np.ptp(mine.step) else (1,):
-        own, wanted = mine.real / unit, implied / unit
+        own = mine.real / unit
         for moved in (np.roll(own, 1), np.roll(own, -1), own[::-1]):
             yield s.with_bias(claim, moved * unit)
-        by_rank = np.sort(own)[np.argsort(np.argsort(wanted))]
-        yield s.with_bias(claim, by_rank * unit)._replace(fitted=True)
+        if bounds and (dealt := _dealt(own, bounds[0] / unit, bounds[1] / unit)) is not None:
+            yield s.with_bias(claim, dealt * unit)._replace(fitted=True)
 
 
 def after_requantize(s: Suspect) -> Iterator[Hypothesis]:

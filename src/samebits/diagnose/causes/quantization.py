@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,7 +11,6 @@ from samebits import layers, tosa
 from samebits.diagnose.causes.geometry import padded_by_hand
 from samebits.diagnose.causes.suspect import Hypothesis, Suspect
 from samebits.diagnose.reals import Constant, step_of, to_real, to_stored
-from samebits.diagnose.segments import Segment, Step
 from samebits.ir import Array, Value
 from samebits.layers import RELU, UNBOUNDED, Bounds
 
@@ -170,18 +168,6 @@ def per_channel(s: Suspect) -> Iterator[Hypothesis]:
             yield s.with_weights("applies the weight scales along the wrong axis", real)
 
 
-def _last_steps(segment: Segment) -> list[Step]:
-    """The last step that changes a value, and those after it, which can only clamp."""
-    chain = segment.following(segment.main) if segment.main else []
-    shifts = [at for at, step in enumerate(chain) if isinstance(step.op, layers.Binary)]
-    return chain[max(shifts, default=0) :]
-
-
-def final_clamp(segment: Segment, saturating: bool) -> Bounds:
-    clamps = (step.clamp(saturating) for step in _last_steps(segment))
-    return functools.reduce(Bounds.then, clamps, UNBOUNDED)
-
-
 def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
     if theirs == UNBOUNDED:
         return f"has lost the clamp to {mine}"
@@ -196,18 +182,21 @@ def activation(s: Suspect) -> Iterator[Hypothesis]:
             instead = "" if bounds == UNBOUNDED else f", and clamps to {bounds} instead"
             yield s.edit(f"has lost the {op.name}{instead}", op=layers.Clip(), activation=bounds)
     other = s.trial.other
-    chain = _last_steps(s.segment)
+    chain = s.segment.last_steps
     if other is not None and s.step is chain[0]:
-        mine, theirs = final_clamp(s.segment, False), final_clamp(other, False)
+        mine, theirs = s.segment.final_clamp(False), other.final_clamp(False)
         if mine == theirs:
-            mine, theirs = final_clamp(s.segment, True), final_clamp(other, True)
+            mine, theirs = s.segment.final_clamp(True), other.final_clamp(True)
         bare = s.segment.unclamped(chain)
-        limits = final_clamp(other, True)
+        limits = other.final_clamp(True)
         if mine != theirs:
             yield Hypothesis(
                 _clamp_claim(mine, theirs), bare.edited(chain[-1], activation=theirs, limits=limits)
             )
     elif not s.step.is_view and (s.in_runtime or s.step not in chain):
+        # A runtime keeps to its file's ranges. Another file need not.
+        mine = s.step.activation if s.in_runtime else s.step.clamp(saturating=False)
+        limits = s.step.limits if s.in_runtime or mine == s.step.activation else UNBOUNDED
         for bounds in _USUAL_CLAMPS:
-            if bounds != s.step.activation:
-                yield s.edit(_clamp_claim(s.step.activation, bounds), activation=bounds)
+            if bounds != mine:
+                yield s.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)

@@ -176,20 +176,16 @@ class Suspect:
             amount = float(effect @ (self.trial.target - baseline)[where] / (effect @ effect))
         return amount if np.isfinite(amount) else None
 
-    @cached_property
-    def implied_bias(self) -> Array | None:
-        """The other file's bias, or else the one that the values suggest."""
-        if self.their_bias is not None:
-            return self.their_bias.real
+    def bias_bounds(self) -> tuple[Array, Array] | None:
+        """The least and the greatest bias of each channel that the values allow."""
         if (baseline := self._baseline) is None or baseline.shape[-1:] != self.bias.real.shape:
             return None
-        rows = (-1, baseline.shape[-1])
-        gaps, where = (
-            (self.trial.target - baseline).reshape(rows),
-            self.trial.unsaturated.reshape(rows),
-        )
-        inside = np.sum(gaps, axis=0, where=where) / np.maximum(where.sum(axis=0), 1)
-        return np.asarray(self.bias.real + np.where(where.any(axis=0), inside, gaps.min(axis=0)))
+        target, rows = self.trial.target, (-1, baseline.shape[-1])
+        wanted, slack = self.bias.real + target - baseline, self.trial.tolerance
+        floor, ceiling = self.segment.final_clamp(saturating=True)
+        low = np.where(target - slack > floor, wanted - slack, -np.inf)
+        high = np.where(target + slack < ceiling, wanted + slack, np.inf)
+        return low.reshape(rows).max(axis=0), high.reshape(rows).min(axis=0)
 
     def supposing(self, hypothesis: Hypothesis) -> Suspect:
         """The same layer, once `hypothesis` has been applied."""
