@@ -50,23 +50,13 @@ def test_a_planted_bias_is_found_and_cured(cause, tmp_path):
 
 
 def test_a_bias_scale_in_onnx_is_repaired_to_the_same_meaning(tmp_path):
-    model = onnx_model(
-        """(int8[1, 4] q) => (int8[1, 2] y) {
-            x = DequantizeLinear(q, tenth, zero) w = DequantizeLinear(wq, tenth, zero)
-            b = DequantizeLinear(bq, bias_scale) s = Gemm<transB = 1>(x, w, b)
-            y = QuantizeLinear(s, tenth, zero)
-        }""",
-        wq=np.int8([[1, 2, 0, -1], [0, 1, 1, 0]]),
-        bq=np.int32([40, -70]),
-        tenth=np.float32(0.1),
-        bias_scale=np.float32(0.04),
-        zero=np.int8(0),
-    )
-    assert causes(model) == [("bias-scale", "y")]
+    model = networks.with_a_wrong_bias_scale()
+    assert causes(model) == [("bias-scale", "r")]
     check(model, fix=tmp_path / "fixed.onnx")
     assert causes(tmp_path / "fixed.onnx") == []
-    job, inputs = Job((tmp_path / "fixed.onnx").read_bytes()), {"q": np.zeros((1, 4), np.int8)}
-    assert execute(RUNNERS["onnxruntime"], job, [inputs])[0].outputs[0].tolist() == [[16, -28]]
+    job, inputs = Job((tmp_path / "fixed.onnx").read_bytes()), {"x": np.zeros((1, 4), np.float32)}
+    (result,) = execute(RUNNERS["onnxruntime"], job, [inputs])
+    np.testing.assert_allclose(result.outputs[0], [[1.6, -2.8]], 1e-6)
 
 
 def test_accumulator_overflow_is_found_at_its_exact_bound():

@@ -60,19 +60,7 @@ def test_watching_keeps_xnnpack_on():
 
 def test_watching_keeps_onnx_runtime_fused():
     """A fused Gemm ignores the scale of its bias, and an unfused one honours it."""
-    model = onnx_model(
-        """(float[1, 4] x) => (float[1, 2] y) {
-            q = QuantizeLinear(x, tenth, zero) d = DequantizeLinear(q, tenth, zero)
-            w = DequantizeLinear(wq, tenth, zero) b = DequantizeLinear(bq, bias_scale)
-            s = Gemm<transB = 1>(d, w, b)
-            r = QuantizeLinear(s, tenth, zero) y = DequantizeLinear(r, tenth, zero)
-        }""",
-        wq=np.int8([[1, 2, 0, -1], [0, 1, 1, 0]]),
-        bq=np.int32([40, -70]),
-        tenth=np.float32(0.1),
-        bias_scale=np.float32(0.04),
-        zero=np.int8(0),
-    )
+    model = networks.with_a_wrong_bias_scale()
     runs = [{"x": np.zeros((1, 4), np.float32)}]
     (plain,) = execute(RUNNERS["onnxruntime"], Job(model), runs)
     (watched,) = execute(RUNNERS["onnxruntime"], Job(model, watch=["q", "r"]), runs)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from samebits.diagnose.alignment import Pair, pair_up
-from samebits.diagnose.causes import MAX_FAULTS, Explanation, explain
 from samebits.diagnose.reals import rms, to_real, to_stored
 from samebits.diagnose.rules import Rule, find_rule
+from samebits.diagnose.search import MAX_FAULTS, Explanation, explain
 from samebits.diagnose.segments import Segment
 from samebits.diagnose.sides import Trace
 from samebits.diagnose.trials import Trial
