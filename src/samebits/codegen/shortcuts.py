@@ -1,4 +1,4 @@
-"""Cheaper forms of 8-bit arithmetic, each proved equal by trying every input."""
+"""Cheaper forms of some operators, which give the same bits."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,11 +16,28 @@ from samebits.ir.rewrite import rewrite
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
+_PASS_COST = 3  # of storing a tensor and loading it again, in comparisons for each element
 _NEARBY = (0, 1, -1, 2, -2)
 
 
 def take_shortcuts(graph: Graph) -> Graph:
-    return rewrite(graph, {tosa.Rescale: [sum_in_one_step]})
+    return rewrite(graph, {tosa.Rescale: [sum_in_one_step], tosa.MaxPool: [rows_then_columns]})
+
+
+def rows_then_columns(node: Node) -> Value | None:
+    """Of equal maxima, such as 0 and -0, this too finds the first in row-major order."""
+    assert isinstance(node.op, tosa.MaxPool)
+    (height, width), (down, across) = node.op.kernel, node.op.window.stride
+    above, beside = node.op.window.padding
+    if height * width <= down * (width + _PASS_COST) + height + _PASS_COST:
+        return None
+    rows = replace(
+        node.op, kernel=(1, width), window=tosa.Window((1, across), padding=((0, 0), beside))
+    )
+    columns = replace(
+        node.op, kernel=(height, 1), window=tosa.Window((down, 1), padding=(above, (0, 0)))
+    )
+    return columns(rows(*node.inputs))
 
 
 def _scalings(x: Value) -> tuple[Value, tuple[_Scaling, ...]]:
@@ -40,7 +58,10 @@ def _scaling(node: Node) -> _Scaling | None:
 
 
 def sum_in_one_step(node: Node) -> Value | None:
-    """TFLite's int8 sum rounds three times. Rounding a linear form once usually equals it."""
+    """TFLite's int8 sum rounds three times. Rounding a linear form once usually equals it.
+
+    That is proved by trying every pair of inputs.
+    """
     total, last = node.inputs[0], _scaling(node)
     if last is None or node.output.dtype is not DType.INT8 or total.op not in (tosa.add, tosa.sub):
         return None
