@@ -15,12 +15,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Computed, Index, Position, flatten, unflatten
+from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Builder
 from samebits.codegen.ranges import Range, Ranges
 from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
-from samebits.numerics.scalar import Expr, clamp, const, select
+from samebits.numerics.scalar import Expr, const, select
 from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS, join_partials
@@ -64,14 +64,10 @@ class Elements:
             self.given[self.group.anchor.output] = anchor
         return self.ranges.simplify(self.read(self.group.root.output, position))
 
-    def index(self, expr: Expr, size: int) -> Index:
-        """An int32 from data, clamped to an axis of `size`."""
-        return Index.of(Computed(clamp(expr, 0, size - 1), 0, size - 1))
-
     @contextmanager
-    def loops(self, shape: Sequence[int]) -> Iterator[Position]:
+    def loops(self, shape: Sequence[int], unroll: bool | None = None) -> Iterator[Position]:
         with ExitStack() as stack:
-            yield tuple(stack.enter_context(self.builder.loop(size)) for size in shape)
+            yield tuple(stack.enter_context(self.builder.loop(size, 0, unroll)) for size in shape)
 
 
 @singledispatch
@@ -139,10 +135,7 @@ def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | f
     fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
     if not x.type.size or any(i.high < 0 or i.low >= size for i, size in zip(at, x.shape)):
         return fill
-    inside = const(True, DType.BOOL)
-    for index, size in zip(at, x.shape):
-        inside &= index.inside(size)
-    return select(inside, tensors.read(x, [i.clamped(n) for i, n in zip(at, x.shape)]), fill)
+    return select(inside(at, x.shape), tensors.read(x, [*map(Index.clamped, at, x.shape)]), fill)
 
 
 @element.register
@@ -169,7 +162,7 @@ def _concat(op: tosa.Concat, tensors: Elements, node: Node, at: Position) -> Exp
 @element.register
 def _gather(op: tosa.Gather, tensors: Elements, node: Node, at: Position) -> Expr:
     values, indices = node.inputs
-    row = tensors.index(tensors.read(indices, at[:2]), values.shape[1])
+    row = Index.within(tensors.read(indices, at[:2]), values.shape[1])
     return tensors.read(values, replaced(at, 1, row))
 
 

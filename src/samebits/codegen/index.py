@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from samebits.ir import DType
-from samebits.numerics.scalar import Expr, const, leaf
+from samebits.numerics.scalar import Expr, clamp, const, leaf
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,11 @@ class Index:
         if not isinstance(value, Atom):
             return Index((), int(value))
         return Index((), value.low) if value.low == value.high else Index(((value, 1),))
+
+    @staticmethod
+    def within(expr: Expr, size: int) -> Index:
+        """An int32 from data, clamped to an axis of `size`."""
+        return Index.of(Computed(clamp(expr, 0, size - 1), 0, size - 1))
 
     @cached_property
     def low(self) -> int:
@@ -169,6 +176,11 @@ def _sum(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
                 return _sum([*others, *(atom.operand * n).terms], offset + atom.operand.offset * n)
     kept = (term for term in factors.items() if term[1])
     return Index(tuple(sorted(kept, key=lambda term: -abs(term[1]))), offset)
+
+
+def inside(position: Sequence[Index], shape: Sequence[int]) -> Expr:
+    tests = map(Index.inside, position, shape)
+    return functools.reduce(operator.and_, tests, const(True, DType.BOOL))
 
 
 def flatten(position: Sequence[Index | int], shape: Sequence[int]) -> Index:

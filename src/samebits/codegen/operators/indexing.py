@@ -7,7 +7,7 @@ import math
 from samebits import tosa
 from samebits.codegen.elements import Elements, element
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Position, flatten, unflatten
+from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import operations, whole_kernels
 from samebits.ir import Node
@@ -20,7 +20,7 @@ _MAX_RUN = 64  # neighbouring channels in one work item
 def _dynamic_slice(op: tosa.DynamicSlice, tensors: Elements, node: Node, at: Position) -> Expr:
     x, starts = node.inputs
     position = [
-        index + tensors.index(tensors.read(starts, [axis]), x.shape[axis] - op.size[axis] + 1)
+        index + Index.within(tensors.read(starts, [axis]), x.shape[axis] - op.size[axis] + 1)
         for axis, index in enumerate(at)
     ]
     return tensors.read(x, position)
@@ -40,7 +40,7 @@ def _scatter(op: tosa.Scatter, group: Group) -> list[Kernel]:
                 at = (batch, row, block * run + lane)
                 b.store(result, flatten(at, values.shape), tensors.read(values, at))
         with b.loop(indices.shape[1]) as update:
-            row = tensors.index(b.let(tensors.read(indices, (batch, update))), rows)
+            row = Index.within(b.let(tensors.read(indices, (batch, update))), rows)
             with b.loop(run) as lane:
                 place = flatten((batch, row, block * run + lane), values.shape)
                 new = tensors.read(updates, (batch, update, block * run + lane))

@@ -11,11 +11,13 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import operations, whole_kernels
-from samebits.ir import Shape, Value
+from samebits.ir import DType, Shape, Value
 from samebits.numerics.scalar import Expr, const
 from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
 
+Entry = list[Expr]
+"""A value and its position."""
 Place = Callable[[Value, Index | int], Index]
 """The offset in a tensor of a position on the current line."""
 
@@ -43,29 +45,53 @@ def _cumulative_sum(op: tosa.CumSum, group: Group) -> list[Kernel]:
 
 @whole_kernels.register
 def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
-    """Insertion into the results. Most elements of a long line fail the first comparison."""
+    """The results are kept as a heap with the worst of them on top, and sorted at the end."""
     (x,), (y, _), b = group.root.inputs, group.root.outputs, Builder()
-    values, positions = map(b.tensor, group.root.outputs)
+    results = [b.tensor(result) for result in group.root.outputs]
 
-    def beats(later: Expr, earlier: Expr) -> Expr:
-        low, high = (earlier, later) if op.largest else (later, earlier)
-        return tosa.ArgMax(op.axis).replaces(widened(low), widened(high))
+    def beats(entry: Entry, other: Entry) -> Expr:
+        low, high = (other[0], entry[0]) if op.largest else (entry[0], other[0])
+        exceeds = tosa.ArgMax(op.axis).replaces
+        return exceeds(*map(widened, (low, high))) | (
+            ~exceeds(*map(widened, (high, low))) & (entry[1] < other[1])
+        )
 
-    with each_line(b, x.shape, op.axis) as place, b.loop(x.shape[op.axis]) as index:
-        last = index.at_most(op.k - 1)
-        new = b.let(b.tensor(x).load(place(x, index)))
-        filling = index.expr < op.k
-        with b.when(filling):
-            b.store(values, place(y, last), new)
-        with b.when(filling | beats(new, values.load(place(y, last)))):
-            b.store(values, place(y, last), new)
-            b.store(positions, place(y, last), index.expr)
-            with b.loop(last) as step:
-                upper = (last - 1 - step).clamped(op.k)
-                above, below = place(y, upper), place(y, (upper + 1).clamped(op.k))
-                with b.when(beats(new, values.load(above))):
-                    for buffer, entry in ((values, new), (positions, index.expr)):
-                        b.store(buffer, below, buffer.load(above))
-                        b.store(buffer, above, entry)
-    b.kernel.cost = operations(group) + y.type.size * op.k
+    def get(slot: Index) -> Entry:
+        return [b.let(result.load(place(y, slot))) for result in results]
+
+    def put(slot: Index, entry: Entry) -> None:
+        for result, part in zip(results, entry):
+            b.store(result, place(y, slot), part)
+
+    def sink(entry: Entry, start: Index, size: Index) -> None:
+        """Put `entry` in its place, at or below `start`, among the first `size` slots."""
+        hole, moving = b.let(start.expr), b.let(const(True, DType.BOOL))
+        with b.loop(op.k.bit_length() - 1, unroll=False), b.when(moving):
+            left, right = (Index.within(hole * 2 + n, op.k) for n in (1, 2))
+            child = b.let(hole * 2 + 1)
+            with b.when((child + 1 < size.expr) & beats(get(left), get(right))):
+                b.assign(child, child + 1)
+            worse = get(Index.within(child, op.k))
+            b.assign(moving, (hole < (size // 2).expr) & beats(entry, worse))
+            with b.when(moving):
+                put(Index.within(hole, op.k), worse)
+                b.assign(hole, child)
+        put(Index.within(hole, op.k), entry)
+
+    def read(index: Index) -> Entry:
+        return [b.let(b.tensor(x).load(place(x, index))), index.expr]
+
+    top, k = Index(), Index.of(op.k)
+    with each_line(b, x.shape, op.axis) as place:
+        with b.loop(op.k) as slot:
+            put(slot, read(slot))
+        with b.loop(op.k // 2) as step:
+            sink(get(parent := op.k // 2 - 1 - step), parent, k)
+        with b.loop(x.shape[op.axis], op.k) as index, b.when(beats(new := read(index), get(top))):
+            sink(new, top, k)
+        with b.loop(op.k - 1) as step:
+            displaced = get(last := k - 1 - step)
+            put(last, get(top))
+            sink(displaced, top, last)
+    b.kernel.cost = operations(group) + 8 * y.type.size * op.k.bit_length()
     return [b.kernel]
