@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 
 import numpy as np
 
-from samebits.codegen.cpu.dense import Block, RowFeeder
+from samebits.codegen.cpu.dense import Block
 from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.pointwise import RowFeeder
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
@@ -155,17 +155,11 @@ class DepthwiseKernel(TiledKernel):
 
     def _lane_of(self, values: list[Expr]) -> Expr:
         dot, simplify = self.dot, self.tensors.ranges.simplify
-        if dot.group == 1:
-            return simplify(dot.stage(values[0]))
-        if values[0].dtype is DType.INT8 and any(simplify(x).op != "constant" for x in values):
+        loaded = any(simplify(x).op != "constant" for x in values)
+        if dot.group > 1 and values[0].dtype is DType.INT8 and loaded:
             lane = call(f"interleave{dot.group}", dot.lane, *map(simplify, values))
             return lane ^ -0x7F7F7F80 if dot.raised else lane
-        bits = dot.staged.bits
-        parts = (
-            (dot.stage(x).cast(dot.lane) & (1 << bits) - 1) << bits * at
-            for at, x in enumerate(values)
-        )
-        return simplify(functools.reduce(operator.or_, parts))
+        return simplify(dot.lane_of([dot.stage(x) for x in values]))
 
     def _row(self, image: Index, y: Index, block: Block) -> None:
         pixels = self.tile * self.fold

@@ -5,7 +5,9 @@ Whatever the type, one 32-bit lane of each operand holds `group` neighbouring te
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +45,14 @@ class Dot:
         if not self.raised:
             return x.cast(self.staged)
         return (x.bitcast(DType.UINT8) ^ 128).bitcast(self.staged)
+
+    def lane_of(self, terms: Sequence[Expr]) -> Expr:
+        """`group` staged terms as one lane."""
+        if self.group == 1:
+            return terms[0]
+        bits = self.staged.bits
+        parts = ((x.cast(self.lane) & (1 << bits) - 1) << bits * at for at, x in enumerate(terms))
+        return functools.reduce(operator.or_, parts)
 
     def pack(self, weights: Array) -> Array:
         """`weights[..., group]` as one stored element for each lane."""
@@ -180,7 +190,7 @@ class MatrixDot(LaneDot):
 FLOATS = Dot(DType.FLOAT32, DType.FLOAT32)
 
 
-def choose_dot(isa: Isa, x: DType, weights: Array, reused: bool = True) -> Dot | None:
+def choose_dot(isa: Isa, x: DType, weights: Array, depthwise: bool, reused: bool) -> Dot | None:
     """For `weights` without their zero point. Those that are not much `reused` are kept narrow."""
     if x.is_float:
         return FLOATS if x.bits <= 32 else None
@@ -191,6 +201,19 @@ def choose_dot(isa: Isa, x: DType, weights: Array, reused: bool = True) -> Dot |
         return Dot(isa.dot_bytes, DType.INT8, raised)
     if x.max > DType.INT16.max or max(-low, high) > DType.INT16.max:
         return None
-    if weights.shape[3] == 1 and "sb_dot2_lane0_i32x4" in isa.natives:
-        return Dot(DType.INT32, DType.INT32)  # NEON's pairs are quick only with a shared input
+    if depthwise:
+        return _plain_integers(isa)
     return Dot(DType.INT16, DType.INT8 if narrow and not reused else DType.INT16)
+
+
+def dot_for_computed(isa: Isa, x: DType) -> Dot | None:
+    """For a product of two computed matrices, each of which is staged without its zero point."""
+    if x.is_float:
+        return FLOATS if x.bits <= 32 else None
+    return _plain_integers(isa) if x.size == 1 else None
+
+
+def _plain_integers(isa: Isa) -> Dot:
+    """NEON's pairs need an input that all lanes share, and weights in an order of their own."""
+    wide = DType.INT32 if "sb_dot2_lane0_i32x4" in isa.natives else DType.INT16
+    return Dot(wide, wide)

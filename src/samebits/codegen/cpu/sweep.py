@@ -28,16 +28,9 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
     counters = [Counter(0, size - 1) for size in shape]
     with builder.aside() as probe:
         visit(tuple(map(Index.of, counters)))
-    runs = _runs(counters, indices(probe)) or [[]]
-    sizes = [math.prod(shape[axis] for axis in run) for run in runs]
+    runs = Runs(counters, probe)
+    sizes = runs.sizes
     step = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
-
-    def visit_runs(*at: Index) -> None:
-        position = [Index()] * len(shape)
-        for run, index in zip(runs, at, strict=True):
-            for axis, part in zip(run, unflatten(index, [shape[axis] for axis in run])):
-                position[axis] = part
-        visit(tuple(position))
 
     # A short last axis cannot fill a vector, so several steps of the axis before it share one.
     inner = sizes[-1] if len(sizes) > 1 and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2 else 0
@@ -46,16 +39,16 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         unit = lanes // math.gcd(lanes, inner)
         step = max(step // inner // unit, 1) * unit
     length = sizes[along]
-    edges = cuts(counters[runs[along][0]], probe) if len(runs[along]) == 1 else []
+    edges = cuts(counters[runs.axes[along][0]], probe) if len(runs.axes[along]) == 1 else []
     chunk = _ITEM_ELEMENTS // step * step if as_work and not edges else length
     chunks = max(length // chunk, 1)
 
     def lanes_from(outer: Position, start: Index, count: int) -> None:
         with vectors.over(count * (inner or 1)) as lane:
             if inner:
-                visit_runs(*outer, start + lane // inner, lane % inner)
+                visit(runs.position(*outer, start + lane // inner, lane % inner))
             else:
-                visit_runs(*outer, start + lane)
+                visit(runs.position(*outer, start + lane))
 
     with ExitStack() as stack:
         if as_work:
@@ -78,27 +71,34 @@ def _share(steps: int, part: Index, parts: int) -> tuple[Index, Index]:
     return part * each, ((part + 1) * each).at_most(steps)
 
 
-def _runs(counters: Sequence[Counter], used: Sequence[Index]) -> list[list[int]]:
+class Runs:
     """The axes longer than one, grouped where every index treats neighbours as a single axis."""
-    tangled = {
-        c
-        for index in used
-        for atom, _ in index.terms
-        if isinstance(atom, Derived)
-        for c in atom.operand.atoms
-    }
-    factors = [dict(index.terms) for index in used]
-    runs: list[list[int]] = []
-    for axis, counter in enumerate(counters):
-        if not counter.high:
-            continue
-        outer = counters[runs[-1][-1]] if runs else None
-        if outer and tangled.isdisjoint((outer, counter)):
-            if all(f.get(outer, 0) == f.get(counter, 0) * (counter.high + 1) for f in factors):
-                runs[-1].append(axis)
-                continue
-        runs.append([axis])
-    return runs
+
+    def __init__(self, counters: Sequence[Counter], probe: list[Statement]):
+        used = indices(probe)
+        derived = (atom for index in used for atom, _ in index.terms if isinstance(atom, Derived))
+        tangled = {counter for atom in derived for counter in atom.operand.atoms}
+        factors = [dict(index.terms) for index in used]
+
+        def continues(outer: Counter, inner: Counter) -> bool:
+            in_step = (f.get(outer, 0) == f.get(inner, 0) * (inner.high + 1) for f in factors)
+            return tangled.isdisjoint((outer, inner)) and all(in_step)
+
+        self.shape = [counter.high + 1 for counter in counters]
+        self.axes: list[list[int]] = [[]]
+        for axis in (axis for axis, size in enumerate(self.shape) if size > 1):
+            if self.axes[-1] and not continues(counters[self.axes[-1][-1]], counters[axis]):
+                self.axes.append([])
+            self.axes[-1].append(axis)
+        self.sizes = [math.prod(self.shape[axis] for axis in run) for run in self.axes]
+
+    def position(self, *at: Index) -> Position:
+        """From an index into each run to one into each axis."""
+        position = [Index()] * len(self.shape)
+        for run, index in zip(self.axes, at, strict=True):
+            for axis, part in zip(run, unflatten(index, [self.shape[axis] for axis in run])):
+                position[axis] = part
+        return tuple(position)
 
 
 def cuts(counter: Counter, probe: list[Statement]) -> list[int]:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.dense import PointwiseKernel, WindowKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
-from samebits.codegen.cpu.dots import FLOATS, choose_dot
+from samebits.codegen.cpu.dots import choose_dot, dot_for_computed
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.pointwise import PointwiseKernel, ProductKernel
 from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.cpu.transpose import transposing_kernel
+from samebits.codegen.cpu.windows import WindowKernel
 from samebits.codegen.elements import Elements, has_element
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Position, flatten, unflatten
@@ -58,7 +60,7 @@ class CpuTarget(Target):
             return whole_kernels(group.root.op, group)
         if self.isa.lanes == 1:
             return [element_kernel(group, inner_axes=1)]
-        if tiled := self._tiled(group):
+        if tiled := self._tiled(group) or transposing_kernel(group, self.isa):
             return [tiled]
         return [self._vectorized(group, *box) for box in _boxes(group)]
 
@@ -71,11 +73,13 @@ class CpuTarget(Target):
             return None
         if (filter := Filter.of(node)) is None:
             return None
+        x = node.inputs[0].dtype
         if filter.weights is None:
-            return PointwiseKernel(group, self.isa, filter, FLOATS).build()
-        x, depthwise = node.inputs[0].dtype, filter.groups > 1 and filter.weights.shape[3] == 1
-        reused = depthwise or math.prod(node.output.shape[:-1]) >= _REUSED
-        dot = choose_dot(self.isa, x, filter.weights, reused)
+            dot = dot_for_computed(self.isa, x)
+            return ProductKernel(group, self.isa, filter, dot).build() if dot else None
+        depthwise = filter.is_depthwise
+        reused = math.prod(node.output.shape[:-1]) >= _REUSED
+        dot = choose_dot(self.isa, x, filter.weights, depthwise, reused)
         if dot is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
         if winograd.suits(node, filter, self.isa, dot):

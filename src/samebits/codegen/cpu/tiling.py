@@ -19,7 +19,7 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.index import Counter, Index, Position, flatten
 from samebits.codegen.loops import Band, Buffer, Builder, aligned, expressions
 from samebits.codegen.vectorize import Vectors
-from samebits.ir import Array, DType, Node
+from samebits.ir import Array, DType, Node, Shape
 from samebits.numerics.scalar import Expr, const, postorder
 
 Stage = Callable[[Band], None]
@@ -34,7 +34,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Filter:
-    """A convolution or a matrix product, as `weights[O, KH, KW, C / groups]` less their zero point.
+    """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
 
     A product of two computed matrices has no `weights`.
     """
@@ -50,7 +50,7 @@ class Filter:
         op, (x, weights, *bias) = node.op, node.inputs
         data = weights.data
         if isinstance(op, tosa.MatMul) and (data is None or len(data) > 1):
-            return Filter(None, None, tosa.Window(), 1, 0) if x.dtype is DType.FLOAT32 else None
+            return Filter(None, None, tosa.Window(), 1, op.a_zp) if x.type.size else None
         if data is None or not data.size or not x.type.size or any(b.data is None for b in bias):
             return None
 
@@ -62,7 +62,7 @@ class Filter:
                 return Filter(
                     centred(data[0].T[:, None, None], op.b_zp), None, tosa.Window(), 1, op.a_zp
                 )
-            case tosa.Conv() if x.rank == 4:
+            case tosa.Conv():
                 groups = op.groups
             case tosa.DepthwiseConv():
                 data, groups = (
@@ -75,12 +75,16 @@ class Filter:
         return Filter(centred(data, op.weight_zp), offsets, op.window, groups, op.input_zp)
 
     @property
-    def size(self) -> tuple[int, int]:
-        return (1, 1) if self.weights is None else (self.weights.shape[1], self.weights.shape[2])
+    def size(self) -> Shape:
+        return (1, 1) if self.weights is None else self.weights.shape[1:-1]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.weights is not None and self.groups > 1 and self.weights.shape[3:] == (1,)
 
     @property
     def is_pointwise(self) -> bool:
-        return self.size == self.window.stride == (1, 1) and not np.any(self.window.padding)
+        return {*self.size, *self.window.stride} == {1} and not np.any(self.window.padding)
 
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""

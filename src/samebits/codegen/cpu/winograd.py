@@ -57,7 +57,7 @@ def _gather_sums(m: Sequence[Expr]) -> list[Expr]:
 def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
     """Whether the form is exact for this convolution, and saves at least a third of the work."""
     weights, x = filter.weights, node.inputs[0]
-    if weights is None or weights.shape[1:3] != (3, 3) or x.dtype is not DType.INT8:
+    if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False

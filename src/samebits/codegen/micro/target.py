@@ -46,7 +46,7 @@ class MicroTarget(CpuTarget):
 
 def _product_kernel(group: Group, node: Node, isa: Isa) -> Kernel | None:
     x, filter = node.inputs[0], Filter.of(node)
-    if filter is None or (weights := filter.weights) is None:
+    if filter is None or (weights := filter.weights) is None or x.rank > 4:
         return None
     narrow = x.dtype is DType.INT8 and weights.min() >= -128 and weights.max() <= 127
     if filter.groups == 1 and (narrow or x.dtype is DType.FLOAT32):

@@ -1,0 +1,87 @@
+"""Groups that read along one axis and write along another.
+
+A square is computed with its lanes along the axis that is contiguous in the operands, turned in
+registers, and stored with its lanes along the last axis. Every access is then a whole vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from samebits import tosa
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.sweep import Runs
+from samebits.codegen.elements import Elements
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Counter, Index, flatten, unflatten
+from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
+from samebits.codegen.portable import operations
+from samebits.codegen.vectorize import Vectors
+from samebits.ir import DType
+from samebits.numerics.scalar import Expr, postorder
+
+_MAX_SIDE = 16
+
+
+def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
+    """None unless the group's tensors are mostly contiguous along some other axis than its last."""
+    b, output = Builder(), group.root.output
+    tensors, vectors = Elements(b, group), Vectors(b, 4 * isa.lanes, isa.natives)
+    side = min(4 * isa.lanes // output.dtype.size, _MAX_SIDE)
+    joins = any(isinstance(node.op, tosa.Concat) for node in group.nodes)
+    if group.anchor or joins or output.dtype is DType.BOOL or not output.type.size:
+        return None
+    counters = [Counter(0, size - 1) for size in output.shape]
+    with b.aside() as probe:
+        at = tuple(map(Index.of, counters))
+        b.store(result := b.tensor(output), flatten(at, output.shape), tensors.result(at))
+    loads = [x.value for x in postorder(expressions(probe)) if isinstance(x.value, Load)]
+    runs = Runs(counters, probe)
+
+    def contiguous_loads(run: int) -> int:
+        along = counters[runs.axes[run][-1]], 1
+        return sum(load.buffer.kind == "tensor" and along in load.index.terms for load in loads)
+
+    long_runs = [run for run, size in enumerate(runs.sizes) if size >= side]
+    last = len(runs.sizes) - 1
+    if last not in long_runs or (read := max(reversed(long_runs), key=contiguous_loads)) == last:
+        return None
+
+    def square(outer: Sequence[Index], row: Index, column: Index) -> None:
+        def position(down: Index | int, across: Index | int) -> tuple[Index, ...]:
+            return runs.position(*outer[:read], row + down, *outer[read:], column + across)
+
+        tile = b.local(output.dtype, side * side)
+        with b.loop(side) as across, vectors.over(side) as lane:
+            b.store(tile, across * side + lane, tensors.result(position(lane, across)))
+        for down, vector in enumerate(_turned(b, [tile.load(n * side, side) for n in range(side)])):
+            b.store(result, flatten(position(down, 0), output.shape), vector)
+
+    # An item reads whole cache lines. The last one of a run also takes what is left over.
+    rows, columns = runs.sizes[read], runs.sizes[last]
+    each = max(ALIGNMENT // output.dtype.size // side, 1)
+    strips, squares = max(rows // side // each, 1), -(-rows // side)
+    others = [size for run, size in enumerate(runs.sizes[:-1]) if run != read]
+    with b.work(math.prod(others) * strips) as item:
+        *outer, strip = unflatten(item, (*others, strips))
+        count = (strip + 2 - strips).clamped(2) * (squares - strips * each) + each
+        with b.loop(-(-columns // side), unroll=False) as x, b.loop(count, unroll=False) as y:
+            row = ((strip * each + y) * side).at_most(rows - side)
+            square(outer, row, (x * side).at_most(columns - side))
+    b.kernel.cost = 2 * operations(group) / isa.lanes
+    return b.kernel
+
+
+def _turned(b: Builder, rows: list[Expr]) -> list[Expr]:
+    """Swap the two off-diagonal quarters of the square, then those of each quarter, and so on."""
+    side, rows = len(rows), [b.let(row) for row in rows]
+    for half in (side >> n for n in range(1, side.bit_length())):
+        firsts = [side + at - half if at & half else at for at in range(side)]
+        for upper in (at for at in range(side) if not at & half):
+            pair = rows[upper], rows[upper + half]
+            rows[upper], rows[upper + half] = (
+                b.let(Expr("shuffle", pair[0].dtype, pair, [at + n for at in firsts], side))
+                for n in (0, half)
+            )
+    return rows

@@ -1,0 +1,89 @@
+"""Dense convolutions with a window, over images or volumes."""
+
+from __future__ import annotations
+
+import math
+
+from samebits.codegen.cpu.dense import DenseKernel, Tile
+from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.tiling import ceil_div
+from samebits.codegen.elements import under_window
+from samebits.codegen.index import Index, Position, flatten, inside, unflatten
+from samebits.codegen.loops import Band, Buffer, Kernel
+
+_ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
+_LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
+_POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+
+
+class WindowKernel(DenseKernel):
+    """A line is a row of the result, or several if that suits the tiles better.
+
+    Each plane of a volume counts as an image, for which every plane under the kernel is staged.
+    """
+
+    def build(self) -> Kernel:
+        b, window, (*images, height, width, _) = self.builder, self.filter.window, self.output.shape
+        (*_, down, across), span = window.stride, window.spans(self.filter.size)[-2]
+        planes, pitch = self.filter.size[:-2], self.x.shape[-2] + sum(window.padding[-1])
+        rows, tile = self._best_line()
+        line, lines = rows * width, height // rows
+        self.use(tile, line)
+        fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
+        most = min(ceil_div(max(fitting, ceil_div(span, down) - 1, 1), rows), lines)
+        plane_size = ((most * rows - 1) * down + span) * pitch
+        self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
+        self.tap_pitches[:-2] = [plane_size] * len(planes)
+        source = b.scratch(self.dot.staged, math.prod(planes) * plane_size * self.channels)
+
+        def stage(band: Band) -> None:
+            corner = *unflatten(band.image, images), band.first * rows, Index(), Index()
+            with (
+                self.tensors.loops(planes, unroll=False) as plane,
+                b.loop((band.size * rows - 1) * down + span, unroll=False) as row,
+            ):
+                *depth, top, _ = under_window(window, corner, (*plane, 0, 0))
+                start = flatten(plane, planes) * plane_size + row * pitch
+                self._stage_row(source, start, (corner[0], *depth, top + row))
+
+        tiles = ceil_div(line, self.pixels)
+        turns = ceil_div(lines, ceil_div(lines, most)) * tiles
+        for band, block in self.bands_and_blocks(math.prod(images), lines, most, stage):
+            with b.loop(band.size, unroll=False) as number, b.loop(tiles, unroll=False) as turn:
+                start = (turn * self.pixels).at_most(line - self.pixels)
+                places = (divmod(number * line + start + at, width) for at in range(self.pixels))
+                starts = [y * down * pitch + x * across for y, x in places]
+                before = band.image * lines + (band.first + number).at_most(lines - 1)
+                self.tile(
+                    source, starts, before * line + start, block, number * tiles + turn, turns
+                )
+        return b.kernel
+
+    def _best_line(self) -> tuple[int, Tile]:
+        height, width = self.output.shape[-3:-1]
+        tiles = {1: self.best_tile(width)}
+        for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
+            if height % rows == 0:
+                tile = self.best_tile(rows * width, most_pixels=_POINTERS)
+                blocks = ceil_div(self.outputs, tile.vectors * self.isa.lanes)
+                cycles = tile.cycles / rows + _ADDRESSING * width * blocks
+                tiles[rows] = tile._replace(cycles=cycles)
+        return min(tiles.items(), key=lambda choice: choice[1].cycles)
+
+    def _stage_row(self, source: Buffer, start: Index, row: Position) -> None:
+        b, (*outer, width, channels) = self.builder, self.x.shape
+        left, right = self.filter.window.padding[-1]
+
+        def fill(first: int, pixels: int) -> None:
+            self.fill(source, (start + first) * channels, pixels * channels, self.padding)
+
+        def copy(at: Position) -> None:
+            value = self.staged((*map(Index.clamped, row, outer), *at))
+            b.store(source, (start + left + at[0]) * channels + at[1], value)
+
+        with b.when(exists := inside(row, outer)):
+            fill(0, left)
+            sweep(self.vectors, (width, channels), copy)
+            fill(left + width, right)
+        with b.when(~exists):
+            fill(0, left + width + right)

@@ -1,0 +1,55 @@
+"""The schedules that only some shapes get give the reference's bytes."""
+
+import numpy as np
+import pytest
+
+from samebits import tosa
+from samebits.codegen.cpu import winograd
+from samebits.codegen.cpu.dots import choose_dot
+from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.cpu.x86 import AVX2
+from samebits.ir import DType, Graph, TensorType, Value, constant
+from samebits.library.platforms import platform_named
+from tests.library import table
+from tests.library.machines import MACHINES
+from tests.library.samples import Sample
+from tests.support import isas, schedules
+from tests.support.checks import assert_same_bits, run_everywhere
+
+
+@pytest.mark.parametrize("isa", isas.NAMES)
+@pytest.mark.parametrize("name", schedules.NAMES)
+def test_same_bits(name, isa):
+    case = schedules.Case(name)
+    run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4"])
+def test_same_bits_on_emulated_processors(target):
+    machines = [machine for machine in MACHINES.values() if machine.target == target]
+    if missing := machines[0].missing:
+        pytest.skip(f"{missing} is not installed")
+    cases = {name: schedules.Case(name) for name in schedules.NAMES}
+    group = [Sample.of_graph(name, case.graph, case.inputs) for name, case in cases.items()]
+    for _, sample, result, _ in table.run(machines, platform_named(target), group):
+        assert_same_bits(result.outputs, sample.expected)
+
+
+def takes_winograds_form(y):
+    filter = Filter.of(y.node)
+    dot = choose_dot(AVX2, DType.INT8, filter.weights, depthwise=False, reused=True)
+    return winograd.suits(y.node, filter, AVX2, dot)
+
+
+def test_the_cases_for_winograds_form_take_it():
+    assert all(map(takes_winograds_form, schedules.Case("winograd").graph.results))
+
+
+@pytest.mark.parametrize(("channels", "fits"), [(227, True), (228, False)])
+def test_winograds_form_is_refused_once_a_scaled_sum_could_overflow(channels, fits):
+    x = Value(TensorType(DType.INT8, (1, 10, 10, channels)))
+    weights = np.full((32, 3, 3, channels), -128, np.int8)
+    y = tosa.Conv()(x, constant(weights), constant([0], DType.INT32))
+    assert takes_winograds_form(y) == fits
+    run_everywhere(Graph.of([x], [y]), [np.full(x.shape, -128, np.int8)], [isas.runnable("avx2")])

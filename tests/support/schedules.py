@@ -1,0 +1,75 @@
+"""A graph for each schedule that random graphs seldom reach, with inputs that have ties."""
+
+import numpy as np
+
+from samebits import tosa
+from samebits.ir import DType, Graph, TensorType, Value, constant
+
+
+class Case:
+    def __init__(self, name):
+        self.rng, self.values, self.inputs = np.random.default_rng(0), [], []
+        outputs = list(getattr(self, name)())
+        self.graph = Graph.of(self.values, outputs)
+
+    def data(self, dtype, *shape):
+        if dtype.is_float:
+            return self.rng.standard_normal(shape).astype(dtype.numpy)
+        return self.rng.integers(-128, 128, shape).astype(dtype.numpy)
+
+    def input(self, dtype, *shape, among=None):
+        self.values.append(Value(TensorType(dtype, shape)))
+        data = self.data(dtype, *shape) if among is None else self.rng.choice(among, shape)
+        self.inputs.append(data.astype(dtype.numpy))
+        return self.values[-1]
+
+    def transposes(self):
+        for dtype in (DType.INT8, DType.FLOAT16, DType.FLOAT32, DType.INT64):
+            yield tosa.transpose(self.input(dtype, 2, 17, 3, 151), (2, 3, 0, 1))
+        x, bias = self.input(DType.FLOAT32, 2, 16, 5, 7), self.input(DType.FLOAT32, 1, 1, 1, 16)
+        yield tosa.cast(tosa.add(tosa.transpose(x, (0, 2, 3, 1)), bias), DType.INT16)
+
+    def volumes(self):
+        window = tosa.Window((2, 1, 2), (2, 1, 1), ((1, 2), (1, 1), (0, 1)))
+        for dtype, total, zero_point in ((DType.FLOAT32,) * 2 + (0,), (DType.INT8, DType.INT32, 3)):
+            for groups in (1, 3):
+                x = self.input(dtype, 2, 6, 4, 6, 3)
+                weights, bias = self.data(dtype, 9, 2, 3, 3, 3 // groups), self.data(total, 9)
+                convolution = tosa.Conv(window, zero_point, groups=groups)
+                yield convolution(x, constant(weights), constant(bias))
+
+    def products(self):
+        for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):
+            for rows in (1, 23):
+                operands = self.input(dtype, 2, rows, 13), self.input(dtype, 2, 13, 37)
+                yield tosa.MatMul(*zero_points)(*operands)
+
+    def winograd(self):
+        """Ragged squares, odd counts of channels, several bands, and weights of nine bits."""
+        same, uneven = (tosa.Window(padding=p) for p in (((1, 1), (1, 1)), ((0, 2), (2, 0))))
+        for shape, count, convolution in (
+            ((2, 19, 22, 17), 21, tosa.Conv(same, input_zp=-128)),
+            ((1, 45, 41, 32), 40, tosa.Conv(input_zp=5, weight_zp=-128)),
+            ((3, 31, 3, 64), 48, tosa.Conv(uneven, input_zp=127)),
+        ):
+            x = self.input(DType.INT8, *shape, among=[-128, 127, -1, 60])
+            weights, bias = (
+                self.data(DType.INT8, count, 3, 3, shape[3]),
+                self.data(DType.INT32, count),
+            )
+            yield convolution(x, constant(weights), constant(bias))
+
+    def wide_pools(self):
+        window = tosa.Window(padding=((3, 3), (1, 4)))
+        for ignore_nan in (False, True):
+            among = [0.0, -0.0, -1.0] * 40 + [np.nan]
+            x = self.input(DType.FLOAT32, 1, 9, 8, 9, among=among)
+            yield tosa.MaxPool((7, 6), window, ignore_nan)(x)
+
+    def rankings(self):
+        for k, largest in ((1, True), (2, False), (11, True), (32, False), (45, True)):
+            x = self.input(DType.FLOAT32, 3, 45, 2, among=[0.0, -0.0, np.nan, *range(-6, 6)])
+            yield from tosa.TopK(k, 1, largest).apply(x)
+
+
+NAMES = ["transposes", "volumes", "products", "winograd", "wide_pools", "rankings"]
