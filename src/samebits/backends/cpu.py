@@ -79,7 +79,7 @@ class CpuExecutable(Executable):
         shared_cost = sum(step["shared_cost"] for step in entry.steps if step)
         self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
-        self._execute = native.runtime_library().sb_execute
+        self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
 
         # A small tensor has a permanent place. A large one is used where the caller has it.
         tensors, count = (
@@ -96,7 +96,7 @@ class CpuExecutable(Executable):
         self._run = native.Run(
             entry.address, ctypes.addressof(self._spaces), self._scratch.ctypes.data
         )
-        self._run_address = ctypes.addressof(self._run)
+        self._run_address, self._passes = ctypes.byref(self._run), range(entry.passes)
 
     def _start_threads(self) -> None:
         self._pool = _Pool(self._threads, self._scratch.size)
@@ -116,9 +116,9 @@ class CpuExecutable(Executable):
             if place is None:
                 lent[space] = np.empty(info.static_shape or (), info.dtype)
         self._run.next_step = 0  # Ctrl-C, or a fork by another thread, may have cut a run short
-        for part in range(passes := self._entry.passes):
+        for part in self._passes:
             for space, x in lent.items():
-                self._spaces[space] = x.ctypes.data + x.nbytes // passes * part
+                self._spaces[space] = x.ctypes.data + x.nbytes // len(self._passes) * part
             while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
                 pass
         return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
