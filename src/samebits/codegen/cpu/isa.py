@@ -15,9 +15,10 @@ class Isa:
     `runtime/features.c`. `dot_bytes` is the type of activations that a four-way product with int8
     weights takes, if there is such an instruction.
 
-    With vectors, `header` defines `sb_dot2`, `sb_widen_pairs` and `sb_interleave2`, and with
-    `dot_bytes` also `sb_dot4` and `sb_interleave4`; `runtime/avx2.h` says what they do. `natives`
-    lists the optional functions in it, each of which replaces slower generic code.
+    With vectors, `header` defines `sb_widen_pairs`, and either `sb_dot2` and `sb_interleave2` or
+    Arm's products by lane. With `dot_bytes` it also defines `sb_dot4` and `sb_interleave4`. The x86
+    headers say what they do. `natives` lists its optional functions, each of which replaces slower
+    generic code.
     """
 
     name: str

@@ -39,9 +39,8 @@ class CpuTarget(Target):
         return [self.isa.header or "arithmetic.h"]
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
-        if isinstance(
-            anchor.op, tosa.ArgMax
-        ):  # along the last axis, it takes one element at a time
+        if isinstance(anchor.op, tosa.ArgMax):
+            # Along the last axis it takes one element at a time, and so would the producer.
             return self.isa.lanes == 1 or anchor.op.axis < anchor.inputs[0].rank - 1
         return isinstance(anchor.op, tosa.Reduce) or isinstance(producer.op, tosa.Slice)
 

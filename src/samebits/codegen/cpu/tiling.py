@@ -24,7 +24,7 @@ from samebits.numerics.scalar import Expr, const, postorder
 
 Stage = Callable[[Band], None]
 
-_FEW_PIXELS, _FEW_LINES = 64, 4
+_FEW_PIXELS, _FEW_ITEMS = 64, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 14  # operations; a longer one loops over the tile, to keep the code small
 
 
@@ -135,11 +135,13 @@ class TiledKernel:
         next. They share out the channels where there are more weights than pixels to move.
         """
         b, weights = self.builder, self.node.inputs[1].type.size
-        few_pixels = math.prod(self.output.shape[:-1]) < _FEW_PIXELS or images * lines < _FEW_LINES
+        few_pixels = math.prod(self.output.shape[:-1]) < _FEW_PIXELS or images * lines < _FEW_ITEMS
         heavy = weights > self.x.type.size + self.output.type.size
-        most = ceil_div(lines, bands := ceil_div(lines, most))
+        by_channel = (few_pixels or heavy) and blocks >= min(images * lines, _FEW_ITEMS)
+        bands = ceil_div(lines, most)
+        most = ceil_div(lines, bands)
         with ExitStack() as stack:
-            if by_channel := (few_pixels or heavy) and blocks >= min(images * lines, _FEW_LINES):
+            if by_channel:
                 image = stack.enter_context(b.loop(images, unroll=False))
                 first = stack.enter_context(b.loop(bands, unroll=False)) * most
                 band = Band(image, first, (lines - first).at_most(most))
