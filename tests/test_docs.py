@@ -196,3 +196,10 @@ def test_links(page):
 def test_every_page_is_listed_in_the_readme():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_readmes_figures_stand_on_the_pages_that_it_links():
+    rows = re.findall(r"^\| \[.*?\]\((.*?)\).*\| (.*\d.*) \|$", PAGES[0].read_text(), re.M)
+    figures = [(page, x) for page, text in rows for x in re.findall(r"\d[\d,.]*\d", text)]
+    assert figures
+    assert [(page, x) for page, x in figures if x not in (ROOT / page).read_text()] == []
