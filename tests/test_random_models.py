@@ -5,6 +5,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 import samebits
@@ -12,6 +13,7 @@ from samebits.inputs.files import random_inputs
 from samebits.runners.onnxruntime import OnnxRuntime
 from tests.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.checks import assert_floats_agree, assert_same_bits
+from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx
 
 
@@ -77,3 +79,15 @@ def assert_alike(exported, original, seed, report):
         assert_floats_agree(exported, original)
     elif not report.float_parts:
         assert_same_bits(exported, original)
+
+
+def test_a_quantised_pool_does_not_count_what_ceil_mode_adds():
+    """ONNX Runtime's fused kernel does count it, unlike its float one and the specification."""
+    graph = """(float[1,1,3,3] x) => (float[1,1,2,2] y) {
+        q = QuantizeLinear(x, step)  real = DequantizeLinear(q, step)
+        m = AveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1>(real)
+        stored = QuantizeLinear(m, step)  y = DequantizeLinear(stored, step) }"""
+    content, inputs = onnx_model(graph, step=np.float32(0.25)), {"x": np.ones((1, 1, 3, 3), "f4")}
+    found = samebits.Session(content, backend="reference").run(inputs)["y"]
+    assert_same_bits([found], OnnxRuntime(content, level="ORT_DISABLE_ALL").run(inputs))
+    assert found.ravel().tolist() == [1, 1, 1, 1]

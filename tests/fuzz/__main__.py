@@ -226,7 +226,7 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    import_runtime("onnxruntime", "onnxruntime")
+    import_runtime("onnxruntime")
     alone = options.cases == 1
     campaign = Campaign(1 if alone else options.compile_every, options.keep)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))

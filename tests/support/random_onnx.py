@@ -148,7 +148,9 @@ class RandomOnnx(Builder):
         if "pads" in window:
             window["ceil_mode"] = self.pick([0, 0, 1])
         if kind == "AveragePool":
-            window["count_include_pad"] = self.pick([0, 1])
+            # ONNX Runtime's integer kernel would also count what ceil_mode adds.
+            unreliable = self.storage and window.get("ceil_mode")
+            window["count_include_pad"] = 0 if unreliable else self.pick([0, 1])
         y = self.add(kind, x, **window)
         # Shape inference of this opset keeps a last window that starts beyond the input.
         axes = zip(self.shape(y)[2:], window["strides"], shape[2:], window.get("pads", []))
