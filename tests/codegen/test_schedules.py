@@ -6,8 +6,10 @@ import pytest
 from samebits import tosa
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.dots import choose_dot
+from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.x86 import AVX2
+from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.library.platforms import platform_named
 from tests.library import table
@@ -34,6 +36,15 @@ def test_same_bits_on_emulated_processors(target):
     group = [Sample.of_graph(name, case.graph, case.inputs) for name, case in cases.items()]
     for _, sample, result, _ in table.run(machines, platform_named(target), group):
         assert_same_bits(result.outputs, sample.expected)
+
+
+def test_a_vast_border_is_not_stored():
+    window = tosa.Window(dilation=(20_000, 20_000), padding=((20_000, 20_000),) * 2)
+    x = Value(TensorType(DType.FLOAT32, (1, 4, 4, 2)))
+    y = tosa.Conv(window)(x, constant(np.ones((2, 3, 3, 2), "f4")), constant([0], DType.FLOAT32))
+    graph = Graph.of([x], [y])
+    assert build_program(graph, CpuTarget(AVX2)).scratch_size < 1 << 20
+    run_everywhere(graph, [np.arange(32, dtype="f4").reshape(x.shape)])
 
 
 def takes_winograds_form(y):

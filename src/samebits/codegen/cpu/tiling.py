@@ -24,6 +24,7 @@ from samebits.numerics.scalar import Expr, const, postorder
 
 Stage = Callable[[Band], None]
 
+_MAX_BORDER = 1 << 16  # pixels; staging stores the padding, which a huge dilation can make vast
 _FEW_PIXELS, _FEW_ITEMS = 64, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 14  # operations; a longer one loops over the tile, to keep the code small
 
@@ -71,6 +72,10 @@ class Filter:
                 )
             case _:
                 return None
+        (*spans, _), width = op.window.spans(data.shape[1:-1]), x.shape[-2]
+        under_a_row = math.prod(spans) * (width + sum(op.window.padding[-1]))
+        if under_a_row > 4 * math.prod(x.shape[1:-1]) + _MAX_BORDER:
+            return None
         offsets = np.broadcast_to(np.asarray(bias[0].data), len(data))
         return Filter(centred(data, op.weight_zp), offsets, op.window, groups, op.input_zp)
 
