@@ -22,7 +22,7 @@ from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
 from samebits.numerics.scalar import Expr, const, select
 from samebits.tosa.elementwise import widened
-from samebits.tosa.products import accumulator_dtype
+from samebits.tosa.products import accumulator_dtype, channel_gains
 from samebits.tosa.reduction import PARTIALS, join_partials
 
 
@@ -185,10 +185,8 @@ def channel_bounds(total: Value) -> tuple[Array, Array] | None:
     x, weights, bias = total.operands
     if x.dtype.is_float or x.dtype.bits > 16 or weights.data is None or bias.data is None:
         return None
-    dense, channels = isinstance(op, tosa.Conv), total.shape[-1]
-    rows = weights.data.reshape(channels, -1) if dense else weights.data.reshape(-1, channels).T
     reach = max(x.dtype.max - op.input_zp, op.input_zp - x.dtype.min)
-    spread = abs(rows.astype(np.int32) - op.weight_zp).sum(axis=1, dtype=np.int64) * reach
+    spread = channel_gains(op, weights.data, op.weight_zp) * reach
     low, high = bias.data - spread, bias.data + spread
     wraps = (low < total.dtype.min) | (high > total.dtype.max)
     return np.where(wraps, total.dtype.min, low), np.where(wraps, total.dtype.max, high)

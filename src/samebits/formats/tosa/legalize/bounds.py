@@ -12,6 +12,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Node, Op, TensorType, Value
+from samebits.tosa.products import channel_gains
 
 
 class Bounds(NamedTuple):
@@ -190,9 +191,7 @@ def _of_product(node: Node, operands: list[Bounds]) -> Bounds:
         terms = weights.shape[1] if isinstance(op, tosa.MatMul) else weights.type.size // channels
         gain = terms * _at_corners(operator.sub, operands[1], [weight_zp]).magnitude
     else:
-        rows = weights.data.astype(np.int64) - weight_zp
-        rows = rows.reshape(-1, channels).T if isinstance(op, tosa.DepthwiseConv) else rows
-        gain = int(abs(rows.reshape(channels, -1)).sum(1).max())
+        gain = int(channel_gains(op, weights.data, weight_zp).max())
     bias = operands[2] if operands[2:] else Bounds(0, 0)
     return Bounds(bias.low - reach * gain, bias.high + reach * gain)
 
