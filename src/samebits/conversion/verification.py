@@ -271,7 +271,8 @@ class _Verifier:
             if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
                 runner = "litert-ref"  # what only Micro has was spelled out in other operators
             elif runner != "micro":
-                self._run_file(runners[0])  # its users' default kernels must run it too
+                for other in runners:  # which must at least run it
+                    self._run_file(other)
             found = self._run_file(runner)
             comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
             against = "the source there" if runner == home else RUNNERS[home].title
