@@ -159,6 +159,8 @@ CASES = {
     "resize_nearest": (tosa.Resize(*SAMPLING), f32(1, 4, 4, 2)),
     "resize_bilinear": (tosa.Resize(*SAMPLING, True), f32(1, 4, 4, 2)),
     "resize_int8": (tosa.Resize(*SAMPLING, True), data("int8", 1, 4, 4, 2)),
+    "floor_mod_large": (layers.Binary("floor_mod"), f32(99) * 1e6, f32(99)),
+    "truncated_mod_large": (layers.Binary("truncated_mod"), f32(99) * 1e6, f32(99)),
     "power": (tosa.power, f32(9, low=0.1), f32(9)),
 }
 for kernel, stride, crop in [(4, 2, (1, 1)), (3, 2, (1, 0)), (2, 3, (0, -2)), (3, 2, (-1, 2))]:

@@ -187,6 +187,11 @@ def binary(op: layers.Binary, y: Value, a: Value, b: Value) -> Value | None:
         plain = builtin(code, y.type, a, tosa.reshape(b, [-1]))  # the form that XNNPACK takes
     elif code in ("MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE") or (code == "PRELU" and op.output):
         plain = broadcasting(code, y.type, a, b)
+    elif code == "FLOOR_MOD" and not op.output:  # its lowering is exact only with a fused fma
+        plain = broadcasting(code, y.type, a, b)
+    elif code == "TRUNCATED_MOD" and not op.output:
+        rest = broadcasting("FLOOR_MOD", y.type, tosa.absolute(a), tosa.absolute(b))
+        plain = tosa.select(tosa.greater(0, a), tosa.negate(rest), rest)
     else:
         return None
     if op.activation == layers.UNBOUNDED:

@@ -10,7 +10,7 @@ from samebits.formats.tflite.writer.versions import data_operand, features
 from samebits.ir import DType, Node
 
 _KERNELS = {
-    "float32": "CEIL COS EXP FLOOR LOG NEG ROUND SIN SQRT",
+    "float32": "CEIL COS EXP FLOOR FLOOR_MOD LOG NEG ROUND SIN SQRT",
     "float32 int8": (
         "ARG_MAX CUMSUM ELU GATHER HARD_SWISH L2_NORMALIZATION LOG_SOFTMAX REDUCE_MAX REDUCE_MIN "
         "RESIZE_BILINEAR"
