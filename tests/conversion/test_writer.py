@@ -60,6 +60,12 @@ def branching(flag, x):
     return tosa.cond_if(flag, lambda: [x, x, fixed("float32", 2)], lambda: [tosa.exp(x), x, x])
 
 
+def overwriting_a_view(x, row):
+    needed = tosa.add(tosa.exp(x), x)
+    product = tosa.mul(tosa.reshape(needed, (2, 3)), row)
+    return tosa.sub(tosa.reshape(product, [6]), needed)
+
+
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
 PADDED = Window((2, 1), (1, 1), ((1, 1), (2, 0)))
 CUBE = Window((1, 2, 1), (1, 1, 2), ((1, 0), (0, 0), (1, 1)))
@@ -161,6 +167,7 @@ CASES = {
     "resize_int8": (tosa.Resize(*SAMPLING, True), data("int8", 1, 4, 4, 2)),
     "floor_mod_large": (layers.Binary("floor_mod"), f32(99) * 1e6, f32(99)),
     "truncated_mod_large": (layers.Binary("truncated_mod"), f32(99) * 1e6, f32(99)),
+    "view_of_a_tensor_still_needed": (overwriting_a_view, f32(6), f32(3)),
     "power": (tosa.power, f32(9, low=0.1), f32(9)),
 }
 for kernel, stride, crop in [(4, 2, (1, 1)), (3, 2, (1, 0)), (2, 3, (0, -2)), (3, 2, (-1, 2))]:

@@ -20,6 +20,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     spectra,
     windows,
 )
+from samebits.formats.tflite.writer.aliasing import copy_before_overwriting
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.control import pass_constant_results
 from samebits.formats.tflite.writer.flatbuffer import File
@@ -66,6 +67,7 @@ def write_tflite(
     selected = rewrite(
         selected, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]}
     )
+    selected = rewrite(selected, {Builtin: [copy_before_overwriting]})
     refusals = Refusals()
     for node in _nested(selected):
         if not _has_kernel(node):

@@ -183,11 +183,10 @@ def binary(op: layers.Binary, y: Value, a: Value, b: Value) -> Value | None:
             op.activation,
             y.type,
         )
+    kernels = "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU" if op.output else "FLOOR_MOD"
     if code == "PRELU" and a.shape == y.shape and b.shape[-1:] == (b.type.size,):
         plain = builtin(code, y.type, a, tosa.reshape(b, [-1]))  # the form that XNNPACK takes
-    elif code in ("MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE") or (code == "PRELU" and op.output):
-        plain = broadcasting(code, y.type, a, b)
-    elif code == "FLOOR_MOD" and not op.output:  # its lowering is exact only with a fused fma
+    elif code in kernels:
         plain = broadcasting(code, y.type, a, b)
     elif code == "TRUNCATED_MOD" and not op.output:
         rest = broadcasting("FLOOR_MOD", y.type, tosa.absolute(a), tosa.absolute(b))
