@@ -191,7 +191,7 @@ def exported(function, arrays):
     with sources("the node"):
         graph = graph_of(function, arrays)
     with recording() as approximations:
-        return export_module(graph), interpret(graph, arrays), approximations
+        return export_module(graph), interpret(graph, arrays), list(approximations)
 
 
 @pytest.mark.parametrize(("case", "profile"), CASES)
