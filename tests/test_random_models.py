@@ -91,3 +91,11 @@ def test_a_quantised_pool_does_not_count_what_ceil_mode_adds():
     found = samebits.Session(content, backend="reference").run(inputs)["y"]
     assert_same_bits([found], OnnxRuntime(content, level="ORT_DISABLE_ALL").run(inputs))
     assert found.ravel().tolist() == [1, 1, 1, 1]
+
+
+def test_an_integer_product_with_one_computed_column_compiles():
+    """No index then depends on the lane, but the dot instruction has only a vector form."""
+    graph = """(int8[4,1,4] a, int8[4,4,1] b) => (int8[4,1,1] y) {
+        y = QLinearMatMul(a, step, zero, b, step, zero, step, zero) }"""
+    content = onnx_model(graph, step=np.float32(0.01), zero=np.int8(-19))
+    assert_same_bits(outputs(content, "cpu"), outputs(content))

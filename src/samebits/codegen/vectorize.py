@@ -113,6 +113,8 @@ class _Widening:
                     found = self.index_varies(index) or buffer in self.varying
                 case Variable() as variable:
                     found = variable in self.varying
+                case _ if expr.op == "call" and expr.lanes == 1:  # it has only a vector form
+                    found = True
                 case _:
                     found = any(self._varies[arg] for arg in expr.args)
             self._varies[expr] = found
