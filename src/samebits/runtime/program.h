@@ -26,8 +26,8 @@ typedef struct {
 
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
 #define SB_UNUSED __attribute__((unused))
-#define SB_KERNEL_PARAMETERS                                                   \
-  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *restrict scratch,  \
+#define SB_KERNEL_PARAMETERS                                                           \
+  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *restrict scratch, \
       SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 
