@@ -17,6 +17,7 @@ RNG = np.random.default_rng(0)
 W1, W2 = (RNG.standard_normal((4, 4, 3, 3)).astype(np.float32) / 6 for _ in range(2))
 BIAS = RNG.standard_normal(4).astype(np.float32)
 GAIN, SHIFT = np.float32([[0.5, 1, 2, 3], [1, -2, 0.3, 0]]).reshape(2, 4, 1, 1)
+POOL = "<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>"
 
 
 def image_model(body, output="float[1, 4, 6, 6] y", **constants):
@@ -101,6 +102,19 @@ def test_another_operator_is_blamed_and_not_its_successor():
     (finding,) = diff(a, b).faults
     assert (finding.cause, finding.b_tensor, finding.proved) == ("unknown", "h", False)
     assert "Sigmoid against Tanh" in finding.explanation
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Add(c, x)", "Mul(c, x)"), (f"MaxPool{POOL}(c)", f"AveragePool{POOL}(c)")],
+    ids=["sum", "pool"],
+)
+def test_another_operator_is_named_on_both_sides(one, other):
+    a, b = (
+        image_model(conv("c", "x", "w1") + f"h = {layer}\n" + conv("y", "h", "w2"))
+        for layer in (one, other)
+    )
+    assert [(x.cause, x.a_tensor, x.b_tensor) for x in diff(a, b).faults] == [("unknown", "h", "h")]
 
 
 def test_a_lost_function_is_named_where_it_is_missing():

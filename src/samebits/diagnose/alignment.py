@@ -78,7 +78,7 @@ def pair_up(a: Network, b: Network, output: Link, links: Iterable[Link]) -> Pair
 def _kind(step: Step) -> object:
     if step.is_linear:
         return step.constants[1].real.size
-    return "mean" if isinstance(step.op, layers.AveragePooling | layers.Mean) else step.op.name
+    return "pool" if isinstance(step.op, layers.Pooling | layers.Mean) else step.op.name
 
 
 def _is_split(whole: Sequence[Step], parts: Sequence[Step]) -> bool:

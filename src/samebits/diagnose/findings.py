@@ -28,6 +28,9 @@ def _opposite(step: Step, mine: Segment, theirs: Segment) -> Step | None:
     """None if the other side lacks this first layer, and so is best named by its input."""
     if twin := counterpart(step, mine, theirs):
         return twin
+    places = [x.node for x in mine.anchors]
+    if step.node in places and len(places) == len(theirs.anchors):
+        return theirs.anchors[places.index(step.node)]
     is_first = len(mine.anchors) > len(theirs.anchors) > 0 and step.node is mine.anchors[0].node
     is_lost = is_first and len(theirs.inputs) == 1 and counterpart(mine.anchors[-1], mine, theirs)
     return None if is_lost else theirs.main

@@ -36,6 +36,12 @@ class Fault:
         return [charge.claim for charge in self.explanation.charges] if self.explanation else []
 
 
+def _has_like_layers(trial: Trial) -> bool:
+    segments = trial.segment, trial.other or trial.segment
+    mine, theirs = ([x.is_linear or x.op.name for x in segment.anchors] for segment in segments)
+    return mine == theirs
+
+
 class Judge:
     """A search that fails is the costly one, so each failure makes the next search shorter."""
 
@@ -48,9 +54,11 @@ class Judge:
         if trial.agrees_as_floats():
             explanation = explain(trial, "fp16", most=1)
             return Fault(trial, explanation) if explanation else None
+        # Among unlike layers, enough wrong causes together could fit a result by chance.
+        combines = self._failures < _PATIENCE and _has_like_layers(trial)
         # Pair saturation tends to strike most layers, and nothing else can pass for it.
         explanation = explain(trial, "pair-saturation", most=1) or explain(
-            trial, most=MAX_FAULTS if self._failures < _PATIENCE else 1
+            trial, most=MAX_FAULTS if combines else 1
         )
         self._failures += explanation is None
         return Fault(trial, explanation)

@@ -55,7 +55,7 @@ def how_to_install(package: str) -> str:
     return f"Run `pip install {_REQUIREMENTS.get(package, package)}`."
 
 
-def import_runtime(module: str, *_: str) -> Any:
+def import_runtime(module: str) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         return importlib.import_module(module)

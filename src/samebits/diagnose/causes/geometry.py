@@ -54,6 +54,8 @@ def _reordered_factors(s: Suspect) -> Iterator[Hypothesis]:
 
 def channel_order(s: Suspect) -> Iterator[Hypothesis]:
     yield from _reordered_factors(s)
+    if isinstance(s.step.op, tosa.Reverse) and s.step.op.axis == s.x.ndim - 1:
+        yield s.edit("does not reverse the channels", before=lambda x: x[..., ::-1])
     if not _reads_input(s) or not s.x.ndim:
         return
     channels = s.x.shape[-1]
@@ -238,7 +240,7 @@ def padding(s: Suspect) -> Iterator[Hypothesis]:
 
 def axis(s: Suspect) -> Iterator[Hypothesis]:
     op, rank = s.step.op, s.step.node.inputs[0].rank
-    if isinstance(own := getattr(op, "axis", None), int):
+    if isinstance(own := getattr(op, "axis", None), int) and not isinstance(op, tosa.Reverse):
         for other in range(rank):
             if other != own:
                 claim = (
