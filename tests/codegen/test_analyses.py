@@ -7,7 +7,7 @@ import pytest
 
 from samebits import layers
 from samebits.codegen.index import Counter, Index, flatten, unflatten
-from samebits.codegen.memory import Block, plan_arena
+from samebits.codegen.memory import Block, centre_blocks, plan_arena
 from samebits.codegen.shortcuts import take_shortcuts
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
 from samebits.numerics.profiles import MICRO
@@ -42,11 +42,15 @@ def test_a_reshape_and_its_inverse_leave_no_division():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_blocks_that_live_together_never_overlap(seed):
+@pytest.mark.parametrize("centred", [False, True])
+def test_blocks_that_live_together_never_overlap(seed, centred):
     rng = np.random.default_rng(seed)
     spans = [(int(first), int(first + rng.integers(9))) for first in rng.integers(0, 40, 60)]
     blocks = [Block(int(rng.integers(1, 999)), first=first, last=last) for first, last in spans]
     size = plan_arena(blocks)
+    if centred:
+        size = centre_blocks(blocks, sum(b.size for b in blocks))
+        assert len({(2 * b.offset + b.size + 127) // 256 for b in blocks}) < len(blocks) / 2
     assert max(block.offset + block.size for block in blocks) <= size < sum(b.size for b in blocks)
     for a, b in itertools.combinations(blocks, 2):
         if a.first <= b.last and b.first <= a.last:

@@ -27,14 +27,15 @@ def test_same_bits(name, isa):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4"])
-def test_same_bits_on_emulated_processors(target):
+@pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("name", schedules.NAMES)
+def test_same_bits_on_emulated_processors(name, target):
     machines = [machine for machine in MACHINES.values() if machine.target == target]
     if missing := machines[0].missing:
         pytest.skip(f"{missing} is not installed")
-    cases = {name: schedules.Case(name) for name in schedules.NAMES}
-    group = [Sample.of_graph(name, case.graph, case.inputs) for name, case in cases.items()]
-    for _, sample, result, _ in table.run(machines, platform_named(target), group):
+    case = schedules.Case(name)
+    sample = Sample.of_graph(name, case.graph, case.inputs)
+    for _, _, result, _ in table.run(machines, platform_named(target), [sample]):
         assert_same_bits(result.outputs, sample.expected)
 
 

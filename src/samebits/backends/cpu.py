@@ -16,7 +16,7 @@ from samebits.backends import native
 from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
 from samebits.backends.executable import Executable, Recipe
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.memory import FIRST_TENSOR
+from samebits.codegen.memory import FIRST_TENSOR, centre_blocks
 from samebits.deploy.cache import cached
 from samebits.deploy.toolchain import build_host_library, usable_cores
 from samebits.errors import BackendError
@@ -38,6 +38,7 @@ def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
     graph, target = recipe.lower(), CpuTarget(isa)
     part, passes = split_batch(graph)
     program = build_program(part, target)
+    program.arena_size = centre_blocks(program.arena, program.arena_size)
     log.info("compiling %d kernels for %s", len(program.launches), isa.name)
     characters = sum(map(len, {launch.code for launch in program.launches}))
     units = min(usable_cores(), characters // _CHARACTERS_PER_UNIT + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from samebits.ir import Array
 # A run gets one pointer for each space: these three, then the inputs, then the outputs.
 WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
 
+_MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
 _HELD_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20
 
@@ -51,6 +53,33 @@ def plan_arena(blocks: Sequence[Block], alignment: int = ALIGNMENT) -> int:
         first[count], last[count] = block.first, block.last
         start[count], stop[count] = block.offset, block.offset + size
     return int(stop.max(initial=0))
+
+
+def centre_blocks(blocks: Sequence[Block], size: int) -> int:
+    """Plan an arena of `size` again, so that blocks that share memory have the same centre.
+
+    Each of two threads then keeps to its own side, and never writes a line that the other holds.
+    The plan stays as it is if that would take much more room.
+    """
+    slots: list[list[Block]] = []
+    busy: list[int] = []  # a bit for each step
+    for block in sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size):
+        steps = (2 << block.last) - (1 << block.first)
+        at = next((at for at, taken in enumerate(busy) if not taken & steps), len(slots))
+        if at == _MAX_SLOTS:
+            return size
+        if at == len(slots):
+            slots.append([])
+            busy.append(0)
+        slots[at].append(block)
+        busy[at] |= steps
+    *starts, total = itertools.accumulate((aligned(slot[0].size) for slot in slots), initial=0)
+    if total > size * _CENTRED_GROWTH:
+        return size
+    for slot, start in zip(slots, starts):
+        for block in slot:
+            block.offset = start + (slot[0].size - block.size) // 2 // ALIGNMENT * ALIGNMENT
+    return total
 
 
 class Image:

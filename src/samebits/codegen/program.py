@@ -67,6 +67,7 @@ class Program:
     weights: Image
     state: Image  # as it is before the first run
     steps: list[Step] = field(default_factory=list)
+    arena: list[Block] = field(default_factory=list)
     arena_size: int = 0
 
     @property
@@ -93,7 +94,7 @@ def build_program(graph: Graph, target: Target) -> Program:
     )
     for state, update, block in zip(graph.states, updates, states):
         scheduler.copy(state.update, update, block)
-    program.arena_size = plan_arena(scheduler.arena, target.alignment)
+    program.arena_size = plan_arena(program.arena, target.alignment)
     return program
 
 
@@ -101,11 +102,10 @@ class _Scheduler:
     def __init__(self, target: Target):
         self.target = target
         self.program = Program(Image(WEIGHTS, target.alignment), Image(STATE, target.alignment))
-        self.arena: list[Block] = []
 
     def new_block(self, value: Value) -> Block:
-        self.arena.append(Block(value.type.nbytes))
-        return self.arena[-1]
+        self.program.arena.append(block := Block(value.type.nbytes))
+        return block
 
     def add(self, step: Step, blocks: Sequence[Block]) -> None:
         for block in blocks:
