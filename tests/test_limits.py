@@ -13,7 +13,7 @@ import pytest
 from samebits import Session, UnsupportedError
 from samebits.backends.native import chosen_isa
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.elements import Elements
+from samebits.codegen.index import Index
 from samebits.compiler import Source
 from samebits.formats.tflite import subgraph as tflite_subgraph
 from samebits.ir import interpret
@@ -188,6 +188,6 @@ def test_no_index_leads_outside_a_tensor():
 
 
 def test_the_guard_pages_notice_an_index_that_is_one_too_large(monkeypatch):
-    clamped = Elements.index
-    monkeypatch.setattr(Elements, "index", lambda self, x, size: clamped(self, x, size) + 1)
+    within = Index.within
+    monkeypatch.setattr(Index, "within", lambda x, size: within(x, size) + 1)
     assert f"signal {signal.SIGSEGV}" in faults_on_hostile_inputs(DRIVEN_BY_INDICES[:1])
