@@ -54,7 +54,12 @@ def choose_tile(
         def block(n: int) -> float:
             widening = n / 4 if dot.weights.size < dot.staged.size else 0
             step = max(pixels * n / 2 + widening, (pixels + n) / 2, _LATENCY) + (pixels + n) / 16
-            return steps * step + pixels * (3 * n + 2 * ceil_div(n, 4)) + 10 if n else 0
+            ragged = (
+                n.bit_count() > 1 and not dot.staged.is_float
+            )  # such rows pack into bytes badly
+            return (
+                steps * step + pixels * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged) + 10 if n else 0
+            )
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
         return Tile(ceil_div(line, pixels) * blocks, pixels, vectors)

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class Dot:
     staged: DType
     weights: DType
     raised: int = 0
+    UNROLLED_STEPS: ClassVar = 5
 
     @property
     def group(self) -> int:
@@ -101,7 +103,7 @@ class Dot:
         self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], steps: int, w: Weight
     ) -> None:
         """Add `steps` lanes of `x`, from each pixel's start, times the weights for each step."""
-        with b.loop(steps, unroll=steps <= 5) as step:
+        with b.loop(steps, unroll=steps <= self.UNROLLED_STEPS) as step:
             weight = b.let(w(step))
             for total, start in zip(sums, starts):
                 lane = b.let(x.load(start + step * self.group, dtype=self.lane))
@@ -113,6 +115,8 @@ class Dot:
 
 class SplitDot(Dot):
     """AVX2 takes a product and then a sum. Zen 3 is 7% faster with a pixel's products together."""
+
+    UNROLLED_STEPS: ClassVar = 8  # the compiler cannot reorder these, and so spills nothing
 
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         products = b.let(call("pairs", self.lane, x, weight))

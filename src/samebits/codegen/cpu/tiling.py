@@ -26,7 +26,7 @@ Stage = Callable[[Band], None]
 
 _MAX_BORDER = 1 << 16  # pixels; staging stores the padding, which a huge dilation can make vast
 _FEW_PIXELS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
-_UNROLLED_EPILOGUE = 14  # operations; a longer one loops over the tile, to keep the code small
+_UNROLLED_EPILOGUE = 24  # operations; a longer one loops over the tile, to keep the code small
 
 
 def ceil_div(a: int, b: int) -> int:
