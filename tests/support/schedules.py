@@ -38,6 +38,13 @@ class Case:
                 convolution = tosa.Conv(window, zero_point, groups=groups)
                 yield convolution(x, constant(weights), constant(bias))
 
+    def planar_images(self):
+        window = tosa.Window((2, 2), padding=((1, 1), (1, 1)))
+        for dtype, total in ((DType.FLOAT32, DType.FLOAT32), (DType.INT8, DType.INT32)):
+            x = tosa.transpose(self.input(dtype, 2, 3, 13, 39), (0, 2, 3, 1))
+            weights, bias = self.data(dtype, 8, 3, 3, 3), self.data(total, 8)
+            yield tosa.Conv(window)(x, constant(weights), constant(bias))
+
     def products(self):
         for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):
             for rows in (1, 23):
@@ -72,4 +79,4 @@ class Case:
             yield from tosa.TopK(k, 1, largest).apply(x)
 
 
-NAMES = ["transposes", "volumes", "products", "winograd", "wide_pools", "rankings"]
+NAMES = ["transposes", "volumes", "planar_images", "products", "winograd", "wide_pools", "rankings"]

@@ -42,6 +42,10 @@ class CpuTarget(Target):
         if isinstance(anchor.op, tosa.ArgMax):
             # Along the last axis it takes one element at a time, and so would the producer.
             return self.isa.lanes == 1 or anchor.op.axis < anchor.inputs[0].rank - 1
+        if isinstance(anchor.op, tosa.Conv) and isinstance(producer.op, tosa.Transpose):
+            # Staging can interleave an image's few planes as it copies them.
+            x, weights = anchor.inputs[:2]
+            return x is producer.output and x.shape[-1] < self.isa.lanes and weights.shape[1] > 1
         return isinstance(anchor.op, tosa.Reduce) or isinstance(producer.op, tosa.Slice)
 
     def ordered(self, groups: list[Group]) -> list[Group]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from samebits import tosa
 from samebits.codegen.cpu.dense import DenseKernel, Tile
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import ceil_div
@@ -30,7 +31,10 @@ class WindowKernel(DenseKernel):
         line, lines = rows * width, height // rows
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
-        most = min(ceil_div(max(fitting, ceil_div(span, down) - 1, 1), rows), lines)
+        # Neighbouring bands both stage the rows between them, which costs more with a transpose.
+        turned = isinstance(self.x.op, tosa.Transpose) and self.x.node in self.tensors.group.nodes
+        fewest = (ceil_div(span, down) - 1) * (4 if turned else 1)
+        most = min(ceil_div(max(fitting, fewest, 1), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
         self.tap_pitches[:-2] = [plane_size] * len(planes)
