@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,23 +45,9 @@ def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.gen
             graph.input.append(onnx.helper.make_tensor_value_info(feed, kind, [None]))
             graph.output.add(name=own)
     set_nodes(graph, nodes)
-    products = [node for node in graph.node if node.op_type in _INTEGER_PRODUCTS]
-    _unshare_constants(graph, products)
     _lower_opset(model)
-    return CutModel(serialized(model), feeds, bool(products))
-
-
-def _unshare_constants(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    """ONNX Runtime's exact mode rewrites each node's int8 constants, and fails on shared ones."""
-    signed = {x.name: x for x in graph.initializer if x.data_type == x.INT8}
-    seen = set()
-    for node in nodes:
-        for position, name in enumerate(node.input):
-            if name in signed and name in seen:
-                copy = graph.initializer.add()
-                copy.CopyFrom(signed[name])
-                copy.name = node.input[position] = f"samebits:copy:{len(graph.initializer)}"
-            seen.add(name)
+    has_products = any(node.op_type in _INTEGER_PRODUCTS for node in graph.node)
+    return CutModel(serialized(model), feeds, has_products)
 
 
 def _lower_opset(model: onnx.ModelProto) -> None:

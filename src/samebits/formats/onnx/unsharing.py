@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from samebits.formats.onnx.surgery import load
+from samebits.formats.onnx.surgery import load, serialized, set_nodes
 
 
 def with_private_weights(content: bytes, path: Path | None) -> bytes:
@@ -41,7 +41,5 @@ def with_private_weights(content: bytes, path: Path | None) -> bytes:
 
     for node in graph.node:
         add(node)
-    ordered = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(ordered.node)
-    return bytes(model.SerializeToString())
+    set_nodes(graph, nodes)
+    return serialized(model)
