@@ -137,6 +137,17 @@ def normalized_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
+class Allowance:
+    """Counts the nodes read inside subgraphs, which a small file can multiply without end."""
+
+    def __init__(self, limit: int, refusal: str):
+        self._left, self._refusal = limit, refusal
+
+    def spend(self, nodes: int) -> None:
+        self._left -= nodes + 1  # an empty subgraph takes time too
+        support(self._left >= 0, self._refusal)
+
+
 class RefusedError(UnsupportedError):
     """Everything unsupported in a graph: `places` lists the source nodes for each feature."""
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from onnx import (
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Refusals
+from samebits.formats.model import Allowance, Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import (
     MAX_NESTED_NODES,
@@ -67,7 +66,9 @@ class Environment:
     opsets: Mapping[str, int]
     functions: Functions
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
-    nested_count: Iterator[int] = field(default_factory=itertools.count)
+    allowance: Allowance = field(
+        default_factory=lambda: Allowance(MAX_NESTED_NODES, TOO_MANY_NODES)
+    )
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None
     depth: int = 0
@@ -114,8 +115,7 @@ class Scope:
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
         """Read a subgraph or the body of a function."""
-        for _ in range(1 + len(nodes)):
-            support(next(self._environment.nested_count) < MAX_NESTED_NODES, TOO_MANY_NODES)
+        self._environment.allowance.spend(len(nodes))
         self.walk(ordered(nodes, outputs))
         self.refusals.check()
         return [self.required(name) for name in outputs]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Refusals, RefusedError
+from samebits.formats.model import Allowance, Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
 from samebits.formats.tflite.schema import (
     buffer_content,
@@ -38,6 +37,11 @@ _MISFITS: dict[type, str] = {
 }
 
 
+def _allowance() -> Allowance:
+    refusal = f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators"
+    return Allowance(MAX_INNER_OPERATORS, refusal)
+
+
 @dataclass(frozen=True)
 class Reading:
     """What the subgraphs share while one graph is built. `callers` are those being read."""
@@ -46,7 +50,7 @@ class Reading:
     variables: Variables
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)
-    operator_numbers: Iterator[int] = field(default_factory=itertools.count)
+    allowance: Allowance = field(default_factory=_allowance)
 
     def subgraph(self, index: int) -> Subgraph:
         return item(self.subgraphs, index, "subgraph")
@@ -55,11 +59,7 @@ class Reading:
         """The results of another subgraph."""
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
-        *_, total = itertools.islice(self.operator_numbers, len(self.subgraph(index).operators) + 1)
-        support(
-            total <= MAX_INNER_OPERATORS,
-            f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators",
-        )
+        self.allowance.spend(len(self.subgraph(index).operators))
         inner = replace(self, callers=(*self.callers, index))
         try:
             return self.subgraph(index).read(arguments, inner)
