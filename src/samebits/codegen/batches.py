@@ -24,7 +24,7 @@ def split_batch(graph: Graph) -> tuple[Graph, int]:
     """The graph of one pass, and how many it takes. That is 1 unless more would be quicker."""
     passes = _worthwhile_passes(graph)
     try:
-        return (one_pass(graph, passes), passes) if passes > 1 else (graph, 1)
+        return (_one_pass(graph, passes), passes) if passes > 1 else (graph, 1)
     except _MixesPartsError:
         return graph, 1
 
@@ -40,7 +40,7 @@ def _worthwhile_passes(graph: Graph) -> int:
     return passes if sum(computed) > weights * passes else 1  # each pass reads all the weights
 
 
-def one_pass(graph: Graph, passes: int) -> Graph:
+def _one_pass(graph: Graph, passes: int) -> Graph:
     def translate(node: Node, operands: list[Value]) -> list[Value]:
         if len(node.outputs) > 1:
             raise _MixesPartsError

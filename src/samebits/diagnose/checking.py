@@ -100,11 +100,17 @@ def _read(
     return model.read(sizes, frozen)
 
 
+def _has_int8_onnx_weights(source: Source) -> bool:
+    if source.model.format != "onnx":
+        return False
+    from samebits.formats.onnx.listing import has_int8_constants
+
+    return has_int8_constants(source.content)
+
+
 def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:
     rules = list(ranges.RULES)
-    if source.model.format == "onnx":
-        from samebits.formats.onnx.listing import has_int8_constants
-    if source.model.format != "onnx" or not has_int8_constants(source.content):
+    if not _has_int8_onnx_weights(source):
         rules.remove(ranges.pair_saturation)
     steps = Network(graph, source.profile).steps.values()
     return (hazard for rule in rules for step in steps for hazard in rule(step))
