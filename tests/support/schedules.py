@@ -73,10 +73,26 @@ class Case:
             x = self.input(DType.FLOAT32, 1, 9, 8, 9, among=among)
             yield tosa.MaxPool((7, 6), window, ignore_nan)(x)
 
+    def spare_lanes(self):
+        """Range analysis drops the guards, which the unused lanes of a short vector would need."""
+        x = tosa.cast(self.input(DType.INT8, 13), DType.INT32)
+        near = tosa.sub(tosa.add(x, np.arange(13) + 10**9), 10**9)
+        yield tosa.Table(np.arange(513, dtype="i2"))(tosa.cast(near, DType.INT16))
+        yield tosa.intdiv(self.input(DType.INT32, 5), np.arange(2, 7))
+
     def rankings(self):
         for k, largest in ((1, True), (2, False), (11, True), (32, False), (45, True)):
             x = self.input(DType.FLOAT32, 3, 45, 2, among=[0.0, -0.0, np.nan, *range(-6, 6)])
             yield from tosa.TopK(k, 1, largest).apply(x)
 
 
-NAMES = ["transposes", "volumes", "planar_images", "products", "winograd", "wide_pools", "rankings"]
+NAMES = [
+    "transposes",
+    "volumes",
+    "planar_images",
+    "products",
+    "winograd",
+    "wide_pools",
+    "spare_lanes",
+    "rankings",
+]

@@ -261,6 +261,10 @@ class _Widening:
             value = f"{value}_{short_name(expr.dtype, self.width)}"
         one_condition = expr.op == "select" and not self.varies(args[0])
         args[one_condition:] = (self.widen(arg, piece) for arg in args[one_condition:])
+        may_fault = expr.op == "lookup" or (expr.op == "div" and expr.dtype.is_integer)
+        if may_fault and len(piece) < self.width:  # ranges say nothing of the spare lanes
+            picks = [min(at, len(piece) - 1) for at in range(self.width)]
+            args[-1] = Expr("shuffle", args[-1].dtype, (args[-1],), picks, self.width)
         return Expr(expr.op, expr.dtype, tuple(args), value, self.width)
 
     def vector_of(self, scalars: Sequence[Expr]) -> Expr:
