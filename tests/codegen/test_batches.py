@@ -1,9 +1,13 @@
 """A batch runs in several passes only where that cannot change the result."""
 
+import secrets
+
 import numpy as np
 import pytest
 
 from samebits import tosa
+from samebits.backends import cpu
+from samebits.backends.executable import Recipe
 from samebits.codegen import batches
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
 from tests.support.checks import assert_same_bits, run_everywhere
@@ -55,6 +59,14 @@ def test_the_passes_of_random_graphs_add_up_to_the_whole():
             joined = [np.concatenate(parts, None) for parts in zip(*results)]
             assert_same_bits(joined, [y.ravel() for y in interpret(case.graph, case.inputs)])
     assert split > 10
+
+
+def test_the_threads_are_chosen_for_the_whole_batch(monkeypatch):
+    x = Value(TensorType(DType.FLOAT32, (16, 4, 8192)))
+    recipe = Recipe(secrets.token_hex(), lambda: Graph.of([x], [tosa.exp(x)]))
+    one_pass = sum(step["shared_cost"] for step in cpu.CpuExecutable(recipe).steps)
+    monkeypatch.setattr(cpu, "THREADED_COST", 2 * one_pass)
+    assert one_pass and cpu.CpuExecutable(recipe, threads=2)._threads == 2
 
 
 def test_the_cpu_back_end_runs_every_pass():

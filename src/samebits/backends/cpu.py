@@ -77,7 +77,7 @@ class CpuExecutable(Executable):
             native.aligned_bytes, (entry.arena_size, entry.scratch_size)
         )
         self.reset()
-        shared_cost = sum(step["shared_cost"] for step in entry.steps if step)
+        shared_cost = entry.passes * sum(step["shared_cost"] for step in entry.steps if step)
         self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
         self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
