@@ -39,13 +39,17 @@ def test_same_bits_on_emulated_processors(name, target):
         assert_same_bits(result.outputs, sample.expected)
 
 
-def test_a_vast_border_is_not_stored():
-    window = tosa.Window(dilation=(20_000, 20_000), padding=((20_000, 20_000),) * 2)
-    x = Value(TensorType(DType.FLOAT32, (1, 4, 4, 2)))
-    y = tosa.Conv(window)(x, constant(np.ones((2, 3, 3, 2), "f4")), constant([0], DType.FLOAT32))
-    graph = Graph.of([x], [y])
-    assert build_program(graph, CpuTarget(AVX2)).scratch_size < 1 << 20
-    run_everywhere(graph, [np.arange(32, dtype="f4").reshape(x.shape)])
+@pytest.mark.parametrize(
+    ("shape", "stride", "dilation", "padding"),
+    [((4, 4, 2), 1, 20_000, 20_000), ((3, 3, 16), 10_000, 1, 10_000), ((65, 65, 256), 1, 36, 36)],
+)
+def test_rows_that_no_tap_meets_are_not_staged(shape, stride, dilation, padding):
+    window = tosa.Window((stride,) * 2, (dilation,) * 2, ((padding, padding),) * 2)
+    x, weights = Value(TensorType(DType.FLOAT32, (1, *shape))), np.ones((2, 3, 3, shape[2]), "f4")
+    graph = Graph.of([x], [tosa.Conv(window)(x, constant(weights), constant([0], DType.FLOAT32))])
+    assert build_program(graph, CpuTarget(AVX2)).scratch_size < 4 << 20
+    data = np.random.default_rng(0).standard_normal(x.shape, "f4")
+    run_everywhere(graph, [data], [isas.runnable("avx2")])
 
 
 def takes_winograds_form(y):

@@ -38,6 +38,18 @@ class Case:
                 convolution = tosa.Conv(window, zero_point, groups=groups)
                 yield convolution(x, constant(weights), constant(bias))
 
+    def distant_rows(self):
+        window = tosa.Window((1, 1), (7, 2), ((7, 7), (2, 2)))
+        weights, bias = self.data(DType.FLOAT32, 5, 3, 3, 40), self.data(DType.FLOAT32, 5)
+        x = self.input(DType.FLOAT32, 2, 10, 9, 40)
+        yield tosa.Conv(window)(x, constant(weights), constant(bias))
+        window = tosa.Window((1, 2, 1), (1, 6, 1), ((1, 0), (6, 6), (1, 1)))
+        weights, x = (
+            self.data(DType.FLOAT32, 5, 2, 3, 3, 40),
+            self.input(DType.FLOAT32, 1, 3, 9, 8, 40),
+        )
+        yield tosa.Conv(window)(x, constant(weights), constant(bias))
+
     def planar_images(self):
         window = tosa.Window((2, 2), padding=((1, 1), (1, 1)))
         for dtype, total in ((DType.FLOAT32, DType.FLOAT32), (DType.INT8, DType.INT32)):
@@ -89,6 +101,7 @@ class Case:
 NAMES = [
     "transposes",
     "volumes",
+    "distant_rows",
     "planar_images",
     "products",
     "winograd",

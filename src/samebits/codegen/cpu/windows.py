@@ -21,13 +21,16 @@ class WindowKernel(DenseKernel):
     """A line is a row of the result, or several if that suits the tiles better.
 
     Each plane of a volume counts as an image, for which every plane under the kernel is staged.
+    Kernel rows that a dilation puts far apart are staged as planes too, without the rows between.
     """
 
     def build(self) -> Kernel:
         b, window, (*images, height, width, _) = self.builder, self.filter.window, self.output.shape
         (*_, down, across), span = window.stride, window.spans(self.filter.size)[-2]
         planes, pitch = self.filter.size[:-2], self.x.shape[-2] + sum(window.padding[-1])
-        rows, tile = self._best_line()
+        if window.dilation[-2] > 1 and span * pitch > self.budget:
+            planes, span = self.filter.size[:-1], 1
+        rows, tile = self._best_line(may_join=down <= span)
         line, lines = rows * width, height // rows
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
@@ -37,7 +40,8 @@ class WindowKernel(DenseKernel):
         most = min(ceil_div(max(fitting, fewest, 1), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
-        self.tap_pitches[:-2] = [plane_size] * len(planes)
+        for axis in range(len(planes)):
+            self.tap_pitches[axis] = plane_size * math.prod(planes[axis + 1 :])
         source = b.scratch(self.dot.staged, math.prod(planes) * plane_size * self.channels)
 
         def stage(band: Band) -> None:
@@ -63,11 +67,11 @@ class WindowKernel(DenseKernel):
                 )
         return b.kernel
 
-    def _best_line(self) -> tuple[int, Tile]:
+    def _best_line(self, may_join: bool) -> tuple[int, Tile]:
         height, width = self.output.shape[-3:-1]
         tiles = {1: self.best_tile(width)}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
-            if height % rows == 0:
+            if may_join and height % rows == 0:
                 tile = self.best_tile(rows * width, most_pixels=_POINTERS)
                 blocks = ceil_div(self.outputs, tile.vectors * self.isa.lanes)
                 cycles = tile.cycles / rows + _ADDRESSING * width * blocks
