@@ -13,15 +13,15 @@
 #define ADD(place, value) __atomic_fetch_add(place, value, __ATOMIC_SEQ_CST)
 
 enum {
-  CACHE_LINES = 128, /* processors fetch them in pairs */
-  SPINS = 8000,      /* some 200 microseconds: longer than a serial step, too short to show idle */
-  MEMORY = 1000000   /* nanoseconds of work over which a thread's speed is averaged */
+  LINE_PAIR_BYTES = 128, /* processors fetch cache lines in pairs */
+  SPINS = 8000, /* some 200 microseconds: longer than a serial step, too short to show when idle */
+  AVERAGING_NANOSECONDS = 1000000 /* of work, for a thread's speed */
 };
 
 enum { IDLE, OFFERED, TAKEN, CLOSING };
 
 /* All that passes between the caller and a worker is in one line, which may take 0.3 us to move. */
-typedef struct __attribute__((aligned(CACHE_LINES))) {
+typedef struct __attribute__((aligned(LINE_PAIR_BYTES))) {
   int state;
   const sb_run *run;
   const sb_step *step;
@@ -130,8 +130,8 @@ static float rate(const share *own) { return (float)(own->end - own->begin) / ow
 
 /* No speed may fall far, or its thread would get no share with which to show that it is back. */
 static void learn_speeds(sb_pool *pool) {
-  const float time = (float)pool->shares[0].nanoseconds, step = time / (time + MEMORY);
-  const float least = 0.25f / pool->threads;
+  const float time = (float)pool->shares[0].nanoseconds;
+  const float step = time / (time + AVERAGING_NANOSECONDS), least = 0.25f / pool->threads;
   float total = 0;
   for (int at = 0; at < pool->threads; ++at) total += rate(&pool->shares[at]);
   float kept = 0;
@@ -155,7 +155,7 @@ int sb_pool_launch(sb_run *run, const sb_step *step) {
 }
 
 static void *allocate(size_t size) {
-  void *memory = sb_aligned_allocate(size, CACHE_LINES);
+  void *memory = sb_aligned_allocate(size, LINE_PAIR_BYTES);
   return memory ? memset(memory, 0, size) : NULL;
 }
 

@@ -60,7 +60,7 @@ class DepthwiseKernel(TiledKernel):
         self.feeder = group.feeder and RowFeeder(group.feeder, isa, self.builder, vectors)
 
     def _choose_tile(self) -> None:
-        """A tile is `tile` rows of lanes, each of `fold` pixels by `block_size` channels."""
+        """A tile is `tile_rows` rows of lanes, each of `fold` pixels by `block_size` channels."""
         isa, dot, window, width = self.isa, self.dot, self.filter.window, self.width
         crowded = 4 * isa.lanes * width * self.span * dot.lane.size > _RING_BYTES
         row = isa.lanes * (2 if crowded or (dot.staged.is_float and isa.registers < 32) else 4)
@@ -75,7 +75,7 @@ class DepthwiseKernel(TiledKernel):
         paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
         adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
         self.phases, sizes = (2, paired) if spare and paired and adjacent else (1, sizes)
-        self.tile = min(sizes, key=lambda n: ceil_div(width, n * self.fold) * (n + 0.5))
+        self.tile_rows = min(sizes, key=lambda n: ceil_div(width, n * self.fold) * (n + 0.5))
 
     def _packed(self, weights: Array) -> Buffer:
         """By phase, kernel row, group of taps, and then as a row of the tile."""
@@ -162,7 +162,7 @@ class DepthwiseKernel(TiledKernel):
         return simplify(dot.lane_of([dot.stage(x) for x in values]))
 
     def _row(self, image: Index, y: Index, block: Block) -> None:
-        pixels = self.tile * self.fold
+        pixels = self.tile_rows * self.fold
         with self.builder.loop(ceil_div(self.width, pixels), unroll=False) as tile:
             pair = (tile * (pixels // self.phases)).at_most((self.width - pixels) // self.phases)
 
@@ -185,7 +185,7 @@ class DepthwiseKernel(TiledKernel):
         """`pair` counts the pixels before the tile, by twos if there are two phases."""
         b, dot, window, height = self.builder, self.dot, self.filter.window, self.filter.size[0]
         pixel, channel = self._in_fold(lane)
-        sums = [b.let(self.initial(first + lane)) for _ in range(self.tile)]
+        sums = [b.let(self.initial(first + lane)) for _ in range(self.tile_rows)]
         with b.loop(height, unroll=height * self.tap_groups <= _UNROLLED_TAPS) as ky:
             row = (y * window.stride[0] + ky * window.dilation[0]) % self.span * self.row_size
             for group, phase in itertools.product(range(self.tap_groups), range(self.phases)):

@@ -61,6 +61,8 @@ class PointwiseKernel(DenseKernel):
 class ProductKernel(PointwiseKernel):
     """The second matrix is computed too, so each block of it is packed when its turn comes."""
 
+    image: Index  # of the band that is being built
+
     def pack(self) -> Buffer:
         return self.builder.scratch(self.dot.lane, self.steps * self.block_size)
 
@@ -102,6 +104,8 @@ def _less(x: Expr, zero_point: int) -> Expr:
 
 class RowFeeder(DenseKernel):
     """A pointwise float convolution that hands single rows to another kernel's scratch memory."""
+
+    receive: Callable[[Position, Expr], None]  # takes the row that is being built
 
     def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int):
         filter = Filter.of(group.anchor) if group.anchor else None

@@ -23,7 +23,7 @@ from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.index import Index, Position, unflatten
 from samebits.codegen.loops import ALIGNMENT, Band, Kernel, aligned
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr
@@ -50,8 +50,8 @@ def _spread_weights(w: Sequence[Expr]) -> list[Expr]:
 
 def _gather_sums(m: Sequence[Expr]) -> list[Expr]:
     even1, odd1, even2, odd2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    third = (odd2 << 1) - odd1 + m[5]
-    return [m[0] + even2 - (even1 << 2), odd2 - (odd1 << 1) << 1, even2 - even1 << 2, third << 2]
+    first, last = m[0] + even2 - (even1 << 2), ((odd2 << 1) - odd1 + m[5]) << 2
+    return [first, (odd2 - (odd1 << 1)) << 1, (even2 - even1) << 2, last]
 
 
 def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
@@ -64,7 +64,8 @@ def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
     if dot.staged is not DType.INT16 or isinstance(dot.for_tiles(isa, 1, 1), LaneDot):
         return False
     sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
-    if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or sizes.sum(1).max() * 128 >> 31 - _TWOS:
+    largest_sum = int(sizes.sum(1).max()) * 128
+    if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or largest_sum << _TWOS > DType.INT32.max:
         return False
     (batch, height, width, outputs), channels = node.output.shape, x.shape[3]
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
@@ -86,10 +87,10 @@ class WinogradKernel(TiledKernel):
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
         bands = ceil_div(self.squares, max(_BAND_BYTES // square_bytes, _FEWEST_SQUARES))
         per_band = ceil_div(self.squares, bands)
-        _, self.tile, vectors = choose_tile(
+        _, self.tile_squares, vectors = choose_tile(
             isa, self.dot, per_band, self.outputs, self.steps, (1, 2)
         )
-        self.band, self.block_size = aligned(per_band, self.tile), vectors * isa.lanes
+        self.band, self.block_size = aligned(per_band, self.tile_squares), vectors * isa.lanes
 
         # A spare line after each point's plane keeps the 36 of them in different cache sets.
         b = self.builder
@@ -125,9 +126,11 @@ class WinogradKernel(TiledKernel):
                         self._spread_block(block, number)
                 with (
                     b.loop(_POINTS, unroll=False) as column,
-                    b.loop((count + self.tile - 1) // self.tile, unroll=False) as tile,
+                    b.loop(
+                        (count + self.tile_squares - 1) // self.tile_squares, unroll=False
+                    ) as tile,
                 ):
-                    self._multiply(row * _POINTS + column, column, tile * self.tile)
+                    self._multiply(row * _POINTS + column, column, tile * self.tile_squares)
             for here, channels in self.blocks(block, self.outputs, self.block_size):
                 with b.loop(count, unroll=False) as square:
                     corner = *self._corner(first + square), here * self.block_size
@@ -166,7 +169,7 @@ class WinogradKernel(TiledKernel):
         """One row of the 6x6 points, for every pair of channels in the block."""
         b, size = self.builder, 2 * self.block_size
         with b.loop(self.steps, unroll=False) as step, self.vectors.over(size) as lane:
-            start = flatten((block, step, 0, lane), (self.outputs, self.steps, 9, size))
+            start = (block * self.steps + step) * 9 * size + lane
             taps = [self.packed.load(start + tap * size).cast(DType.INT16) for tap in range(9)]
             columns = [b.let(_spread_weights(taps[column::3])[row]) for column in range(3)]
             for column, value in enumerate(_spread_weights(columns)):
@@ -174,7 +177,7 @@ class WinogradKernel(TiledKernel):
 
     def _multiply(self, point: Index, column: Index, first: Index) -> None:
         b, size = self.builder, self.block_size
-        squares = [first + at for at in range(self.tile)]
+        squares = [first + at for at in range(self.tile_squares)]
         starts = [point * self.input_plane + square * self.channels for square in squares]
         with self.vectors.over(size) as lane:
 
@@ -200,7 +203,7 @@ class WinogradKernel(TiledKernel):
         def totals(row: Index, pixels: int, lane: Index) -> list[Expr]:
             start = row * _POINTS * size + lane
             values = [b.let(rows.load(start + column * size)) for column in range(_POINTS)]
-            exact = (total * _INVERSE_OF_9 >> _TWOS for total in _gather_sums(values)[:pixels])
+            exact = ((total * _INVERSE_OF_9) >> _TWOS for total in _gather_sums(values)[:pixels])
             return [total + self.initial(first + lane) for total in exact]
 
         whole = self.width - self.width % _SIDE
