@@ -24,6 +24,7 @@ def peak_rates(isa: Isa) -> dict[str, float]:
         *isa.flags,
         f'-DSB_HEADER="{isa.header}"',
         f"-DSB_LANES={isa.lanes}",
+        f"-DSB_REGISTERS={isa.registers}",
         f"-DSB_GROUP={group}",
     ]
 

@@ -1,12 +1,12 @@
 /* Dot instructions and nothing else, to measure the most that this processor can do.
- * SB_HEADER, SB_LANES and SB_GROUP describe the instruction set. */
+ * SB_HEADER, SB_LANES, SB_REGISTERS and SB_GROUP describe the instruction set. */
 #include SB_HEADER
 
 #define JOIN_EXPANDED(a, b) a##b
 #define JOIN(a, b) JOIN_EXPANDED(a, b)
 #define WIDE(name) JOIN(name, SB_LANES)
 
-enum { ROWS = 5, COLUMNS = 2, STEPS = 64 };
+enum { ROWS = 5, COLUMNS = SB_REGISTERS / 8, STEPS = 64 };
 
 /* The operands come from memory, so that the compiler cannot do the work in advance. */
 #define PEAK(name, type, terms, add)                                                  \
