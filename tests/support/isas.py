@@ -6,20 +6,21 @@ from pathlib import Path
 import pytest
 
 from samebits.backends.native import host_isas
-from samebits.codegen.cpu.x86 import AVX2, AVX512, AVX512_VNNI
+from samebits.codegen.cpu.x86 import AVX2, AVX512, AVX512_VNNI, AVX_VNNI
 
-X86 = {isa.name: isa for isa in (AVX2, AVX512, AVX512_VNNI)}
+X86 = {isa.name: isa for isa in (AVX2, AVX_VNNI, AVX512, AVX512_VNNI)}
 NAMES = ["generic", *X86]
 _SIMDE = Path("/usr/include/simde")
 
 
 def runnable(name):
-    """The named set. AVX-512 that the processor lacks is emulated by SIMDe, or else skipped."""
+    """The named set. One that the processor lacks is emulated by SIMDe, or else skipped."""
     native = {isa.name: isa for isa in host_isas()}
     if name in native:
         return native[name]
     if "avx2" not in native or not _SIMDE.is_dir():
         pytest.skip(f"{name} needs a processor that has it, or AVX2 and Debian's libsimde-dev")
-    shim = Path(__file__).with_name("simde")
-    flags = (*AVX2.flags, "-w", f"-I{shim}", "-idirafter", str(_SIMDE.parent))
+    here = Path(__file__).parent
+    shim = ("-include", here / "dpbusd.h") if name == AVX_VNNI.name else ("-I", here / "simde")
+    flags = (*AVX2.flags, "-w", *map(str, shim), "-idirafter", str(_SIMDE.parent))
     return replace(X86[name], flags=flags)

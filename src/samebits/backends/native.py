@@ -73,12 +73,12 @@ def chosen_isa() -> Isa:
         return host_isas()[-1]
     if cap not in ISAS:
         raise InputError(f"SAMEBITS_ISA is {cap!r}. Set it to one of {', '.join(ISAS)}.")
-    allowed = ISAS[cap]
+    order = list(ISAS)
     return [
         isa
         for isa in host_isas()
-        if isa.architecture in (None, allowed.architecture)
-        and isa.features & ~allowed.features == 0
+        if isa.architecture in (None, ISAS[cap].architecture)
+        and order.index(isa.name) <= order.index(cap)
     ][-1]
 
 

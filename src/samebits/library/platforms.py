@@ -27,6 +27,7 @@ _SHARED_LIBRARIES = {
 
 OTHER_COMPILERS_FLAGS = {
     "avx2": "-march=x86-64-v3",
+    "avxvnni": "-march=x86-64-v3 -mavxvnni",
     "avx512": "-march=x86-64-v4 -mprefer-vector-width=512",
     "avx512vnni": "-march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512",
     "dotprod": "-march=armv8.2-a+dotprod",

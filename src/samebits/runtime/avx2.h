@@ -56,10 +56,12 @@ SB_INLINE sb_i32x8 sb_widen_pairs_i32x8(sb_i16x8 pairs) {
   return (sb_i32x8)_mm256_cvtepi8_epi16((__m128i)pairs);
 }
 
+#define SB_ZIP8(a, b) \
+  __builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15)
+
 /* Lane i holds a[i] and then b[i], as int16. */
 SB_INLINE sb_i32x8 sb_interleave2_i32x8(sb_i8x8 a, sb_i8x8 b) {
-  return sb_widen_pairs_i32x8(
-      (sb_i16x8)__builtin_shufflevector(a, b, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+  return sb_widen_pairs_i32x8((sb_i16x8)SB_ZIP8(a, b));
 }
 
 /* The operands end to end, saturated to int8. The instructions pack each half on its own. */

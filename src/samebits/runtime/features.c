@@ -5,7 +5,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { AVX2 = 1, AVX512 = 2, AVX512_VNNI = 4 };
+enum { AVX2 = 1, AVX512 = 2, AVX512_VNNI = 4, AVX_VNNI = 8 };
 
 static int has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
@@ -18,8 +18,13 @@ uint32_t sb_cpu_features(void) {
   if (!has_all(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
   if (!has_all(b, bit_AVX2 | bit_BMI | bit_BMI2)) return 0;
   const uint32_t wide = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
-  if (!has_all(saved, 0xe6) || !has_all(b, wide)) return AVX2;
-  return AVX2 | AVX512 | (has_all(c, bit_AVX512VNNI) ? AVX512_VNNI : 0);
+  uint32_t found = AVX2;
+  if (has_all(saved, 0xe6) && has_all(b, wide)) {
+    found |= AVX512 | (has_all(c, bit_AVX512VNNI) ? AVX512_VNNI : 0);
+  }
+  if (a < 1) return found; /* the last subleaf */
+  __cpuid_count(7, 1, a, b, c, d);
+  return found | (has_all(a, bit_AVXVNNI) ? AVX_VNNI : 0);
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

@@ -22,6 +22,14 @@ AVX2 = Isa(
     lanes=8,
     natives=_natives(8) | {"sb_pairs_i32x8"},
 )
+AVX_VNNI = replace(
+    AVX2,
+    name="avxvnni",
+    features=9,
+    flags=("-mcpu=x86_64_v3+avxvnni",),
+    header="avxvnni.h",
+    dot_bytes=DType.UINT8,
+)
 AVX512 = Isa(
     "avx512",
     "x86_64",
