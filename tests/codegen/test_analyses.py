@@ -10,7 +10,7 @@ from samebits.codegen.index import Counter, Index, flatten, unflatten
 from samebits.codegen.memory import Block, centre_blocks, plan_arena
 from samebits.codegen.shortcuts import take_shortcuts
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
-from samebits.numerics.profiles import MICRO
+from samebits.numerics.profiles import MICRO, ONNX
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -75,3 +75,19 @@ def test_the_shortcut_for_a_sum_is_usually_found_and_always_exact():
         inputs = [every[:, None], every[None]]
         np.testing.assert_array_equal(interpret(shorter, inputs), interpret(graph, inputs))
     assert found >= 6
+
+
+@pytest.mark.parametrize("profile", [MICRO, ONNX], ids=["micro", "onnx"])
+@pytest.mark.parametrize("activation", ["silu", "nested", "gate"])
+def test_a_function_of_one_int8_tensor_becomes_one_table(activation, profile):
+    wide, unit = Quantization.of(DType.INT8, 0.05, 7), Quantization.of(DType.INT8, 1 / 256, -128)
+    x, other = (Value(TensorType(DType.INT8, (2, 128), wide)) for _ in range(2))
+    factor = layers.Unary("sigmoid", output=unit)(other if activation == "gate" else x)
+    if activation == "nested":
+        factor = layers.Unary("tanh", output=Quantization.of(DType.INT8, 1 / 128, 0))(factor)
+    y = layers.Binary("mul", output=Quantization.of(DType.INT8, 0.03, -100))(x, factor)
+    shorter = take_shortcuts(graph := layers.lower(Graph.of([x, other], [y]), profile))
+    assert ([node.op.name for node in shorter.nodes] == ["TABLE"]) == (activation != "gate")
+    every = np.arange(-128, 128, dtype="i1").reshape(x.shape)
+    inputs = [every, every[::-1]]
+    np.testing.assert_array_equal(interpret(shorter, inputs), interpret(graph, inputs))

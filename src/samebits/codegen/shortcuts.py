@@ -12,16 +12,49 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Graph, Node, Value, constant
-from samebits.ir.rewrite import rewrite
+from samebits.ir.rewrite import inline, rewrite
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
 _PASS_COST = 3  # of storing a tensor and loading it again, in comparisons for each element
 _NEARBY = (0, 1, -1, 2, -2)
+_LONGEST_FORMULA = 64  # nodes; keeps the search for tables linear in the graph
 
 
 def take_shortcuts(graph: Graph) -> Graph:
-    return rewrite(graph, {tosa.Rescale: [sum_in_one_step], tosa.MaxPool: [rows_then_columns]})
+    return rewrite(
+        graph,
+        {
+            tosa.Rescale: [sum_in_one_step],
+            tosa.Elementwise: [one_table],
+            tosa.MaxPool: [rows_then_columns],
+        },
+    )
+
+
+def one_table(node: Node) -> Value | None:
+    """Several steps from one int8 tensor to another, such as `x * sigmoid(x)`, are one TABLE."""
+    y = node.output
+    if y.dtype is not DType.INT8 or y.type.size < _ALL_INT8.size:
+        return None
+    steps, operands, pending = {node}, set[Value](), list(node.inputs)
+    while pending:
+        x = pending.pop()
+        if x.type.size == 1 and x.data is not None:
+            continue
+        if x.dtype is DType.INT8 and (x.shared or not isinstance(x.op, tosa.Table)):
+            operands.add(x)
+        elif not (x.node and isinstance(x.op, tosa.Elementwise)) or len(steps) > _LONGEST_FORMULA:
+            return None
+        elif x.node not in steps:
+            steps.add(x.node)
+            pending += x.operands
+    if len(steps) == 1 or len(operands) != 1:
+        return None
+    (x,) = operands
+    every_value = constant(_ALL_INT8.reshape(-1, *[1] * (x.rank - 1)), DType.INT8)
+    (entries,) = inline(Graph.of([x], [y]), [every_value])
+    return tosa.Table(np.asarray(entries.data).ravel())(x)
 
 
 def rows_then_columns(node: Node) -> Value | None:
