@@ -10,6 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 
+from samebits.benchmark import measure
 from samebits.compiler import Source
 from samebits.demo.model import keyword_model
 from samebits.formats.tflite.writer import write_tflite
@@ -235,6 +236,12 @@ def test_bench_checks_each_peer_and_accounts_for_all_the_time(folder):
     for peer in (peers["ONNX Runtime"], peers["XNNPACK, on our conversion"]):
         assert peer["failure"] is None and peer["ratio"] == peer["seconds"] / report["seconds"]
     assert sum(kernel["share"] for kernel in report["kernels"]) == pytest.approx(1)
+
+
+def test_bench_outlives_a_peer_that_crashes(monkeypatch):
+    monkeypatch.setattr(measure, "peers", lambda *_: [("Fragile", os.abort)])
+    (peer,) = samebits("bench", "relu.onnx", "--vs", "--seconds", "0", "--json").json["peers"]
+    assert "it died" in peer["failure"] and peer["ratio"] is None
 
 
 def test_as_a_process_json_is_alone_on_standard_output():

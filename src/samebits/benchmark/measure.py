@@ -18,6 +18,7 @@ from samebits.benchmark.peers import peers
 from samebits.benchmark.timing import interleaved_medians
 from samebits.compiler import Source
 from samebits.ir import Array
+from samebits.runners.isolation import Failure, try_out
 from samebits.session import Session
 
 log = logging.getLogger("samebits")
@@ -88,13 +89,13 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         for name, load in peers(source, everything, threads, Path(folder)) if versus else ():
             log.info("loading the model into %s", name)
-            try:
-                call = functools.partial(load().run, everything)
-                error = _error(call(), expected)
-            except Exception as failure:  # whatever another runtime throws is its own affair
-                found.append(PeerTime(name, failure=str(failure).strip().split("\n")[0][:160]))
+            if isinstance(load, Failure):
+                found.append(PeerTime(name, failure=load.message))
+            elif isinstance(trial := try_out(load, everything), Failure):
+                found.append(PeerTime(name, failure=trial.message))
             else:
-                calls[name] = call
+                calls[name] = call = functools.partial(load().run, everything)
+                error = _error(call(), expected)
                 wrong = None if error <= WRONG else "its outputs are wrong"
                 found.append(PeerTime(name, error=error, failure=wrong))
         log.info("timing")
@@ -117,8 +118,11 @@ def measure(
 
 
 def _error(found: Sequence[Array], expected: Sequence[Array]) -> float:
+    """A peer whose outputs have other sizes is off by their whole spread."""
+    if [x.size for x in found] != [x.size for x in expected]:
+        return 1.0
     worst = 0.0
-    for a, b in zip(found, expected, strict=True):
+    for a, b in zip(found, expected):
         theirs, ours = (np.nan_to_num(x.astype(np.float64)).ravel() for x in (a, b))
         if ours.size:
             spread = max(float(np.ptp(ours)), float(abs(ours).max()), 1e-3)

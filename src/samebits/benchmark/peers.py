@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from samebits.compiler import Source
 from samebits.conversion import convert
+from samebits.errors import SamebitsError
 from samebits.ir import Array, Shape
+from samebits.runners.isolation import Failure, Loader
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.openvino import OpenVino
-from samebits.runners.runtime import Runtime
-
-Opener = Callable[[], Runtime]
 
 
 def peers(
     source: Source, inputs: Mapping[str, Array], threads: int, folder: Path
-) -> Iterator[tuple[str, Opener]]:
+) -> Iterator[tuple[str, Loader | Failure]]:
     """Each peer's name, and a function that loads the model into it. `folder` is for copies."""
     path, shapes = source.path, {name: x.shape for name, x in inputs.items()}
     if path is None or path.suffix != f".{source.model.format}":  # OpenVINO goes by the suffix
@@ -32,14 +31,16 @@ def peers(
         yield "ONNX Runtime", functools.partial(OnnxRuntime, source.path or path, threads)
         if unsigned := with_unsigned_activations(source.content):
             yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
-        yield (
-            "XNNPACK, on our conversion",
-            functools.partial(_converted, path, shapes, threads, folder),
-        )
+        yield "XNNPACK, on our conversion", _converted(path, shapes, threads, folder)
     if source.model.format in ("onnx", "tflite"):
         yield "OpenVINO", functools.partial(OpenVino, path, shapes, threads)
 
 
-def _converted(path: Path, shapes: Mapping[str, Shape], threads: int, folder: Path) -> Runtime:
-    convert(path, converted := folder / "converted.tflite", shapes=shapes)
-    return LiteRt(converted.read_bytes(), threads)
+def _converted(
+    path: Path, shapes: Mapping[str, Shape], threads: int, folder: Path
+) -> Loader | Failure:
+    try:
+        convert(path, converted := folder / "converted.tflite", shapes=shapes)
+    except SamebitsError as error:
+        return Failure("refused", str(error).partition("\n")[0])
+    return functools.partial(LiteRt, converted.read_bytes(), threads)

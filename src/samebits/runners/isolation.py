@@ -15,13 +15,14 @@ import sys
 import tempfile
 import textwrap
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from samebits.errors import SamebitsError
 from samebits.ir import Array
-from samebits.runners.runtime import Job, how_to_install
+from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
@@ -29,6 +30,7 @@ _LOG_LINES = 3
 _MESSAGE_LENGTH = 300
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; import samebits.runners.isolation as i; i.serve()"
 
+Loader = Callable[[], Runtime]
 Runs = Sequence[Mapping[str, Array]]
 
 
@@ -54,7 +56,7 @@ def execute(
         return Failure("missing", f"it is not installed. {how_to_install(runner.package)}")
     if runner.package is None:
         try:
-            return _run(runner, job, runs)
+            return _run(partial(runner.load, job), runs)
         except SamebitsError as error:
             return Failure("refused", str(error))
     key = os.getpid(), runner.package
@@ -62,15 +64,28 @@ def execute(
     outcome: list[Result] | Failure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())
-        outcome = child.ask((runner.name, job, runs), timeout)
+        outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
         return outcome
     finally:
         if not isinstance(outcome, list) or _idle.setdefault(key, child) is not child:
             child.stop()
 
 
-def _run(runner: Runner, job: Job, runs: Runs) -> list[Result]:
-    runtime = runner.load(job)
+def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[Result] | Failure:
+    """One run in a child of its own, before a runtime is let into this process."""
+    child = _Child()
+    try:
+        return child.ask(load, [inputs], threading.TIMEOUT_MAX)
+    finally:
+        child.stop()
+
+
+def _load(runner: str, job: Job) -> Runtime:
+    return RUNNERS[runner].load(job)
+
+
+def _run(load: Loader, runs: Runs) -> list[Result]:
+    runtime = load()
     return [Result(runtime.run(inputs), runtime.watched()) for inputs in runs]
 
 
@@ -85,7 +100,7 @@ class _Child:
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
 
-    def ask(self, request: object, timeout: float) -> list[Result] | Failure:
+    def ask(self, load: Loader, runs: Runs, timeout: float) -> list[Result] | Failure:
         assert self.process.stdin and self.process.stdout
         self._log.truncate(0)
         expired = threading.Event()
@@ -97,7 +112,7 @@ class _Child:
         timer = threading.Timer(timeout, give_up)
         timer.start()
         try:
-            pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((load, runs), self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
             answer: list[Result] | str = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -140,12 +155,12 @@ def serve() -> None:
     os.dup2(2, 1)
     requests = os.fdopen(0, "rb")
     while requests.peek(1):
-        name, job, runs = pickle.load(requests)
+        load, runs = pickle.load(requests)
         answer: list[Result] | str
         try:
-            answer = _run(RUNNERS[name], job, runs)
+            answer = _run(load, runs)
         except Exception as error:  # each runtime has its own kinds
             answer = str(error) or type(error).__name__
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
-        del answer, job, runs
+        del answer, load, runs
