@@ -8,7 +8,7 @@ from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.dots import choose_dot
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
-from samebits.codegen.cpu.x86 import AVX2
+from samebits.codegen.cpu.x86 import AVX2, AVX512_VNNI
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.library.platforms import platform_named
@@ -50,6 +50,14 @@ def test_rows_that_no_tap_meets_are_not_staged(shape, stride, dilation, padding)
     assert build_program(graph, CpuTarget(AVX2)).scratch_size < 4 << 20
     data = np.random.default_rng(0).standard_normal(x.shape, "f4")
     run_everywhere(graph, [data], [isas.runnable("avx2")])
+
+
+def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
+    folds, folded = [], Filter.folded
+    monkeypatch.setattr(Filter, "folded", lambda self, n: folds.append(n) or folded(self, n))
+    case = schedules.Case("few_outputs")
+    build_program(case.graph, CpuTarget(AVX512_VNNI))
+    assert len(folds) == len(case.graph.outputs)
 
 
 def takes_winograds_form(y):

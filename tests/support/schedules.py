@@ -57,6 +57,28 @@ class Case:
             weights, bias = self.data(dtype, 8, 3, 3, 3), self.data(total, 8)
             yield tosa.Conv(window)(x, constant(weights), constant(bias))
 
+    def few_outputs(self):
+        """Pixels that share a vector, before epilogues that differ by channel and by pixel."""
+        for shape, size, count, convolution in (
+            ((2, 8, 24, 3), (3, 3), 8, tosa.Conv(tosa.Window((2, 2), padding=((0, 1),) * 2), -128)),
+            ((1, 5, 30, 5), (2, 5), 3, tosa.Conv(tosa.Window(padding=((1, 0), (3, 1))), 9, -128)),
+            ((1, 4, 18, 1), (3, 3), 1, tosa.Conv(input_zp=127)),
+            (
+                (1, 3, 3, 13, 2),
+                (2, 2, 2),
+                2,
+                tosa.Conv(tosa.Window((1,) * 3, (1,) * 3, ((0, 0),) * 3)),
+            ),
+        ):
+            x, weights = (
+                self.input(DType.INT8, *shape),
+                self.data(DType.INT8, count, *size, shape[-1]),
+            )
+            total = convolution(x, constant(weights), constant(self.data(DType.INT32, count)))
+            multipliers = constant(self.rng.integers(1 << 30, 1 << 31, count), DType.INT32)
+            y = tosa.Rescale(DType.INT8)(total, multipliers, constant([39] * count, DType.INT8))
+            yield tosa.maximum(y, self.input(DType.INT8, *y.shape[:-1], 1))
+
     def products(self):
         for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):
             for rows in (1, 23):
@@ -103,6 +125,7 @@ NAMES = [
     "volumes",
     "distant_rows",
     "planar_images",
+    "few_outputs",
     "products",
     "winograd",
     "wide_pools",

@@ -83,7 +83,8 @@ class DenseKernel(TiledKernel):
         self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
     ):
         super().__init__(group, isa, filter, dot, builder)
-        self.channels, self.outputs = self.x.shape[-1], self.output.shape[-1] // filter.groups
+        self.channels = self.x.shape[-1]
+        self.outputs = self.output.shape[-1] * filter.fold // filter.groups
         joined = filter.groups == 1 and filter.window.dilation[-1] == 1
         self.runs = (*filter.size[:-1], 1) if joined else filter.size
         self.run_length = self.channels // filter.groups * (filter.size[-1] if joined else 1)
@@ -172,6 +173,8 @@ class DenseKernel(TiledKernel):
             return dot.swapped(sums)
 
         def place(row: Index, lane: Index) -> Position:
-            return (*unflatten(pixel + row, self.output.shape[:-1]), first + lane)
+            (*outer, channels), fold = self.output.shape, self.filter.fold
+            within, channel = divmod(lane, channels) if fold > 1 else (Index(), first + lane)
+            return (*unflatten((pixel + row) * fold + within, outer), channel)
 
         self.finish(block.size, totals, place)

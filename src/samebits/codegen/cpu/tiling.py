@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,8 @@ def ceil_div(a: int, b: int) -> int:
 class Filter:
     """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
 
-    A product of two computed matrices has no `weights`.
+    A product of two computed matrices has no `weights`. The outputs are those of `fold`
+    neighbouring pixels.
     """
 
     weights: Array | None
@@ -45,6 +46,7 @@ class Filter:
     window: tosa.Window
     groups: int
     input_zp: int
+    fold: int = 1
 
     @staticmethod
     def of(node: Node) -> Filter | None:
@@ -90,6 +92,16 @@ class Filter:
     @property
     def is_pointwise(self) -> bool:
         return {*self.size, *self.window.stride} == {1} and not np.any(self.window.padding)
+
+    def folded(self, fold: int) -> Filter:
+        """One wider filter with shifted copies of these weights, and zeros beside each."""
+        assert self.weights is not None and self.bias is not None
+        *strides, across = self.window.stride
+        before, channels = [(0, 0)] * (self.weights.ndim - 2), (0, 0)
+        shifts = ((at * across, (fold - 1 - at) * across) for at in range(fold))
+        weights = np.concatenate([np.pad(self.weights, (*before, n, channels)) for n in shifts])
+        window = replace(self.window, stride=(*strides, across * fold))
+        return Filter(weights, np.tile(self.bias, fold), window, 1, self.input_zp, fold)
 
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""

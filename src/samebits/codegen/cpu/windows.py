@@ -6,15 +6,35 @@ import math
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import DenseKernel, Tile
+from samebits.codegen.cpu.dots import Dot
+from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import ceil_div
+from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.elements import under_window
+from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Band, Buffer, Kernel
 
 _ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+
+
+def _filling_the_lanes(filter: Filter, width: int, isa: Isa, dot: Dot) -> Filter:
+    """With few output channels, neighbouring pixels share a vector.
+
+    Only integers can, since a zero weight does not cancel an infinity.
+    """
+    if dot.staged.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
+        return filter
+    assert filter.weights is not None
+    outputs, *_, taps, channels = filter.weights.shape
+
+    def steps(fold: int) -> float:
+        return ceil_div((taps + (fold - 1) * filter.window.stride[-1]) * channels, dot.group) / fold
+
+    folds = (n for n in range(1, isa.lanes // outputs + 1) if width % n == 0)
+    return filter.folded(best) if (best := min(folds, key=steps, default=1)) > 1 else filter
 
 
 class WindowKernel(DenseKernel):
@@ -24,8 +44,14 @@ class WindowKernel(DenseKernel):
     Kernel rows that a dilation puts far apart are staged as planes too, without the rows between.
     """
 
+    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
+        *_, width, _ = group.root.output.shape
+        super().__init__(group, isa, _filling_the_lanes(filter, width, isa, dot), dot)
+        self.width = width // self.filter.fold
+
     def build(self) -> Kernel:
-        b, window, (*images, height, width, _) = self.builder, self.filter.window, self.output.shape
+        b, window, (*images, height, _, _) = self.builder, self.filter.window, self.output.shape
+        width = self.width
         (*_, down, across), span = window.stride, window.spans(self.filter.size)[-2]
         planes, pitch = self.filter.size[:-2], self.x.shape[-2] + sum(window.padding[-1])
         if window.dilation[-2] > 1 and span * pitch > self.budget:
@@ -68,7 +94,7 @@ class WindowKernel(DenseKernel):
         return b.kernel
 
     def _best_line(self, may_join: bool) -> tuple[int, Tile]:
-        height, width = self.output.shape[-3:-1]
+        height, width = self.output.shape[-3], self.width
         tiles = {1: self.best_tile(width)}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
             if may_join and height % rows == 0:
