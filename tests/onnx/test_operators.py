@@ -403,3 +403,8 @@ def test_every_default_may_be_written_out(name):
 def test_a_range_without_an_end(limit):
     with pytest.raises(InvalidModelError, match="must be finite"):
         Session(node("Range", *map(fixed, F32([0, limit, 1]))).model)
+
+
+def test_a_norm_of_order_zero():
+    with pytest.raises(InvalidModelError, match="p cannot be 0"):
+        Session(node("GlobalLpPool", floats(1, 2, 3, 3), p=0).model)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.errors import require
 from samebits.formats import arrays
 from samebits.formats.model import known_integers
 from samebits.formats.onnx.operators.common import binary, in_floats, unary
@@ -126,6 +127,7 @@ def global_max_pool(x: Value) -> Value:
 @reads("LpPool")
 @passes_attributes_to(_pool_window)
 def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    require(p != 0, "p cannot be 0")
     kernel, window = _pool_window(x, **attributes)
 
     def norm(x: Value) -> Value:
