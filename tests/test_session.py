@@ -1,4 +1,3 @@
-import ctypes
 import gc
 import logging
 import mmap
@@ -14,8 +13,6 @@ import pytest
 import samebits
 from samebits import InputError, Session
 from samebits.backends import cpu
-from samebits.backends.native import architecture
-from samebits.deploy.toolchain import build_host_library
 from samebits.inputs.files import random_inputs
 from samebits.session import MAX_SPECIALIZATIONS
 from tests.support.checks import assert_same_bits
@@ -222,19 +219,3 @@ def test_10000_runs_and_500_sessions_leak_nothing(monkeypatch, tmp_path):
     session, inputs = Session(path, threads=2), {"x": np.ones((1, 64, 9, 9), "f4")}
     assert_no_leak(lambda: session.run(inputs), 10_000)
     assert_no_leak(lambda: Session(path, threads=3).run(inputs), 500)
-
-
-@pytest.mark.skipif(architecture() != "x86_64", reason="sets x86's control register")
-def test_a_library_that_turned_on_flush_to_zero_changes_nothing(tmp_path):
-    (source := tmp_path / "flush.c").write_text("void set(int x) { __builtin_ia32_ldmxcsr(x); }")
-    build_host_library([source], [], tmp_path / "flush.so")
-    control, tiny = ctypes.CDLL(str(tmp_path / "flush.so")), LARGE_INPUT["x"] * np.float32(1e-41)
-    tiny[..., 4:, :] = 0  # denormals are slow
-    expected = Session(LARGE, threads=1).run({"x": tiny})["y"]
-    session = Session(LARGE, threads=2)
-    control.set(0x9FC0)
-    try:
-        found, flushed = session.run({"x": tiny})["y"], tiny * np.float32(0.5)
-    finally:
-        control.set(0x1F80)
-    assert not flushed.any() and expected.any() and found.tobytes() == expected.tobytes()

@@ -1,6 +1,7 @@
 """One model, the same bits everywhere, and when another runtime disagrees, the reason."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from samebits.errors import (
@@ -11,6 +12,7 @@ from samebits.errors import (
     SamebitsWarning,
     UnsupportedError,
 )
+from samebits.float_mode import IeeeImporter
 
 if TYPE_CHECKING:
     from samebits.calibration import quantize
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from samebits.formats.onnx.custom import custom_operator
     from samebits.inputs.images import Preprocessing
     from samebits.session import Session
+
+sys.meta_path.insert(0, IeeeImporter)
 
 __version__ = "0.1.0"
 __all__ = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -20,6 +21,7 @@ from samebits.backends.executable import Executable
 from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
 from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning
+from samebits.float_mode import ieee_mode
 from samebits.formats.model import NeedsValuesError, RefusedError
 from samebits.inputs.checking import (
     by_input_name,
@@ -62,6 +64,7 @@ class Session:
             promise of the same bits.
     """
 
+    @ieee_mode()
     def __init__(
         self,
         model: ModelSource | Source,
@@ -106,20 +109,21 @@ class Session:
         """The nodes that run elsewhere. A run may find more, once it has seen their operands."""
         return tuple(self._split.fallbacks) if self._split else ()
 
+    @ieee_mode()
     def _fall_back(self, refusal: RefusedError) -> SplitModel:
         from samebits.fallback import HOME_RUNTIMES, SplitModel
 
         if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
             raise refusal
         self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
-        self._warn([self._split.notice], stacklevel=4)
+        self._warn([self._split.notice])
         return self._split
 
-    def _warn(self, notices: Iterable[str], stacklevel: int) -> None:
+    def _warn(self, notices: Iterable[str]) -> None:
         for notice in notices:
             if notice not in self._warned:
                 self._warned.add(notice)
-                warnings.warn(notice, SamebitsWarning, stacklevel=stacklevel)
+                warnings.warn(notice, SamebitsWarning, stacklevel=_callers_level())
 
     def _compile_if_static(self) -> None:
         shapes = {x.name: x.static_shape for x in self.inputs if x.static_shape is not None}
@@ -148,9 +152,10 @@ class Session:
                 raise BackendError(OUT_OF_MEMORY) from None
         return dict(zip(executable.signature.output_names, outputs))
 
+    @ieee_mode()
     def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         outputs = split.run(self._checked_inputs(inputs) | self._constants)
-        self._warn([split.notice], stacklevel=4)
+        self._warn([split.notice])
         return outputs
 
     def reset(self) -> None:
@@ -173,7 +178,10 @@ class Session:
                 arguments.append(x)
             else:
                 return current, arguments
+        return self._prepare_anew(inputs)
 
+    @ieee_mode()
+    def _prepare_anew(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
         arrays = self._checked_inputs(inputs)
         while True:
             frozen = {name: arrays[name] for name in self._shape_inputs}
@@ -210,13 +218,21 @@ class Session:
                 executable = self._backend(recipe, self._threads)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
-            self._warn(executable.signature.notices, stacklevel=5)
+            self._warn(executable.signature.notices)
             if self._executables and executable.signature.is_stateful:
-                self._warn([_SEPARATE_STATE], stacklevel=5)
+                self._warn([_SEPARATE_STATE])
         self._executables[key] = executable
         if len(self._executables) > MAX_SPECIALIZATIONS:
             del self._executables[next(iter(self._executables))]
         return executable
+
+
+def _callers_level() -> int:
+    """The `stacklevel` at which a warning names the line that called samebits."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _open_part(

@@ -24,6 +24,7 @@ import cloudpickle
 
 import samebits
 from samebits.errors import BackendError, InputError
+from samebits.float_mode import ieee_mode
 
 Chunk = TypeVar("Chunk", contravariant=True)
 Result = TypeVar("Result", covariant=True)
@@ -68,6 +69,7 @@ def open_workers(jobs: int, scheduler: str | None) -> Iterator[Workers]:
             yield _Processes(jobs, stack) if jobs > 1 else Workers()
 
 
+@ieee_mode()
 def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
     if version != samebits.__version__:
         raise BackendError(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.backends.executable import Executable, Recipe, Signature
+from samebits.float_mode import ieee_mode
 from samebits.ir import Array, interpret
 
 
@@ -16,6 +17,7 @@ class ReferenceExecutable(Executable):
         self.signature = Signature.of(self._graph)
         self.reset()
 
+    @ieee_mode()
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         results = [np.array(y, order="C") for y in interpret(self._graph, [*inputs, *self._state])]
         count = len(self.signature.outputs)

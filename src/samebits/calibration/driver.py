@@ -25,6 +25,7 @@ from samebits.errors import InputError
 from samebits.evaluation.deviation import Deviation
 from samebits.evaluation.engines import PortableModel, input_names
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.float_mode import ieee_mode
 from samebits.inputs.checking import checked_constants, open_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
@@ -35,6 +36,7 @@ from samebits.workers import Progress, open_workers
 _POOR = 10.0  # decibels: the noise is a third of the signal
 
 
+@ieee_mode()
 def quantize(
     model: ModelSource | Source,
     output: StrPath,
@@ -112,7 +114,7 @@ def quantize(
     kept = dict.fromkeys(named_layers(network, names), "it was named")
 
     with open_workers(jobs, scheduler) as workers:
-        passes = Passes(network, dataset, workers, progress)
+        passes = Passes(network, dataset, workers, progress and ieee_mode()(progress))
         seen, sensitivities = passes.observe(), {}
         plan, reasons = _planned(network, seen, kept, settings)
         if keep_sensitive:

@@ -16,6 +16,7 @@ import typer
 import samebits
 from samebits.cli.display import note
 from samebits.errors import OUT_OF_MEMORY
+from samebits.float_mode import ieee_mode
 
 BAD_INPUT = 2
 COMMANDS = (
@@ -58,6 +59,7 @@ def _explain(error: Exception) -> str:
     )
 
 
+@ieee_mode()
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name

@@ -18,6 +18,7 @@ from typer import Argument, Option
 from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
+from samebits.float_mode import ieee_mode
 from samebits.formats.interface import Interface
 from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
@@ -71,6 +72,7 @@ class ImageOptions:
         return Preprocessing(mean, std, self.scale, self.bgr, self.layout, self.fit)
 
 
+@ieee_mode()
 def _load_plugin(path: Path) -> None:
     read_file(path)
     try:

@@ -17,6 +17,7 @@ from samebits.conversion.report import Report, VerificationError
 from samebits.conversion.samples import Samples
 from samebits.errors import InputError
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.float_mode import ieee_mode
 from samebits.ir import TensorInfo
 from samebits.passes.approximations import recording
 
@@ -32,6 +33,7 @@ _EXPORTERS = {
 }
 
 
+@ieee_mode()
 def convert(
     model: ModelSource | Source,
     output: StrPath,

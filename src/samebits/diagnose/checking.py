@@ -13,6 +13,7 @@ from samebits.diagnose.hazards.hazard import CheckReport, Hazard
 from samebits.diagnose.segments import Network
 from samebits.errors import InputError, UnsupportedError
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.float_mode import ieee_mode
 from samebits.inputs.checking import checked_constants, open_inputs
 from samebits.ir import Graph
 from samebits.runners import RUNNERS, Failure, Job, Runner, execute, runner_named
@@ -20,6 +21,7 @@ from samebits.runners import RUNNERS, Failure, Job, Runner, execute, runner_name
 _ANY_SIZE = 64  # for a symbolic dimension: no hazard depends on it
 
 
+@ieee_mode()
 def check(
     model: ModelSource | Source,
     runner: str | None = None,

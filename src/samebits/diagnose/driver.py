@@ -14,10 +14,12 @@ from samebits.diagnose.sides import Progress, Subject
 from samebits.diagnose.stimulus import Stimulus
 from samebits.diagnose.survey import survey
 from samebits.errors import InputError
+from samebits.float_mode import ieee_mode
 from samebits.runners import runner_named
 from samebits.runners.isolation import TIMEOUT
 
 
+@ieee_mode()
 def diff(
     a: ModelSource | Subject,
     b: ModelSource | Subject | None = None,

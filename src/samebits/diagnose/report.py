@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from samebits.files import StrPath, check_not_an_input, make_folder, write_file
+from samebits.float_mode import ieee_mode
 
 Verdict = Literal["identical", "rounding", "diverged"]
 Line = tuple[str, Literal["verdict", "heading", "text", "aside"]]
@@ -147,6 +148,7 @@ class Report:
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.name[0] != "_"}
 
+    @ieee_mode()
     def write_html(self, path: StrPath) -> None:
         """One self-contained page, with charts."""
         from samebits.diagnose.page import render
@@ -154,6 +156,7 @@ class Report:
         check_not_an_input(path, self._sources)
         write_file(path, render(self).encode(errors="replace"))
 
+    @ieee_mode()
     def write_repro(self, folder: StrPath) -> list[Path]:
         """The first faulty layer alone, from each file, and its input. Returns what was written."""
         files = {

@@ -16,6 +16,7 @@ from samebits.evaluation.engines import PortableModel, input_names
 from samebits.evaluation.report import Agreement, Report, Result, WorstSample
 from samebits.evaluation.tally import Entrant, Evaluation, Tally
 from samebits.files import StrPath, make_folder, write_file
+from samebits.float_mode import ieee_mode
 from samebits.inputs.checking import by_input_name, checked_constants, open_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
@@ -27,6 +28,7 @@ from samebits.workers import Progress, open_workers
 T = TypeVar("T")
 
 
+@ieee_mode()
 def evaluate(
     models: StrPath | Sequence[StrPath],
     data: Data,
@@ -78,7 +80,8 @@ def evaluate(
                 tally.merge(part)
             done += count
             if progress:
-                progress("evaluating", done, dataset.count)
+                with ieee_mode():
+                    progress("evaluating", done, dataset.count)
     if not (samples := done - len(unreadable)):
         raise min(unreadable).as_only_outcome()
 

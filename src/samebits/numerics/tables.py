@@ -17,11 +17,11 @@ _PRECISE = Context(prec=40, traps=[])
 
 
 def exp(x: float) -> float:
-    return float(_PRECISE.exp(Decimal(x)))
+    return float(_PRECISE.exp(Decimal.from_float(x)))
 
 
 def log(x: float) -> float:
-    return float(_PRECISE.ln(Decimal(x)))
+    return float(_PRECISE.ln(Decimal.from_float(x)))
 
 
 _SIGMOID_EXCESS = (

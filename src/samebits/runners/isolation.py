@@ -21,6 +21,7 @@ from functools import partial
 from typing import Literal
 
 from samebits.errors import SamebitsError
+from samebits.float_mode import ieee_mode
 from samebits.ir import Array
 from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.table import RUNNERS, Runner
@@ -84,6 +85,7 @@ def _load(runner: str, job: Job) -> Runtime:
     return RUNNERS[runner].load(job)
 
 
+@ieee_mode()
 def _run(load: Loader, runs: Runs) -> list[Result]:
     runtime = load()
     return [Result(runtime.run(inputs), runtime.watched()) for inputs in runs]

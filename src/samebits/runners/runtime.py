@@ -12,6 +12,7 @@ from typing import Any
 
 from samebits.compiler import Source
 from samebits.errors import BackendError
+from samebits.float_mode import ieee_mode
 from samebits.ir import Array
 
 _REQUIREMENTS = {
@@ -55,6 +56,7 @@ def how_to_install(package: str) -> str:
     return f"Run `pip install {_REQUIREMENTS.get(package, package)}`."
 
 
+@ieee_mode()
 def import_runtime(module: str) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:

@@ -15,6 +15,7 @@ from onnx import NodeProto, helper, numpy_helper
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills READERS)
 from samebits.errors import InputError, SamebitsError, support
+from samebits.float_mode import ieee_mode
 from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.registry import READERS
 from samebits.formats.onnx.structure import domain_of, qualified
@@ -110,7 +111,8 @@ class CustomOperator:
             )
         op = Operators(apply, self.opset)
         try:
-            found = self.function(op, *(x and op._tensor(x) for x in operands), **attributes)
+            with ieee_mode():
+                found = self.function(op, *(x and op._tensor(x) for x in operands), **attributes)
             results = found if isinstance(found, tuple | list) else [found]
             if any(y is None for y in results):
                 raise TypeError("it returned None")
