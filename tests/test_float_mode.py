@@ -109,7 +109,7 @@ def test_every_tool_writes_and_says_the_same(control, tmp_path):
 
 
 def test_modules_that_are_imported_in_such_a_mode(control, tmp_path):
-    path = saved(tmp_path, onnx_model("(double[256] x) => (double[256] y) {y = Sin(x)}"))
+    path = saved(tmp_path, onnx_model("(double[256] x) => (double[256] y) {y = Exp(x)}"))
     script = f"""
 import ctypes, sys, numpy
 ctypes.CDLL(sys.argv[1]).set({MODES["up"]})
