@@ -1,6 +1,7 @@
 """Whatever floating-point mode another library leaves on, the bits are those of IEEE 754."""
 
 import ctypes
+import pickle
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import pytest
 import samebits
 from samebits import Session, float_mode
 from samebits.deploy.toolchain import architecture, build_host_library
+from samebits.numerics import functions
 from tests.quantize.models import classifier, images, normal, saved
 from tests.support.command import samebits as command
 from tests.support.onnx_models import onnx_model
@@ -108,20 +110,16 @@ def test_every_tool_writes_and_says_the_same(control, tmp_path):
     assert found == expected
 
 
-def test_modules_that_are_imported_in_such_a_mode(control, tmp_path):
-    path = saved(tmp_path, onnx_model("(double[256] x) => (double[256] y) {y = Exp(x)}"))
+def test_the_coefficients_of_a_module_that_is_imported_in_such_a_mode(control):
     script = f"""
-import ctypes, sys, numpy
+import ctypes, pickle, sys
 ctypes.CDLL(sys.argv[1]).set({MODES["up"]})
-import samebits.numerics.functions, samebits.onnx_backend
-x = numpy.frombuffer(sys.stdin.buffer.read())
-sys.stdout.buffer.write(samebits.Session(sys.argv[2], backend="reference").run({{"x": x}})["y"])
+from samebits.numerics import functions
+pickle.dump([functions._FORMATS, functions._SIN_TAIL_64], sys.stdout.buffer)
 """
-    x, arguments = np.linspace(-3, 3, 256), [sys.executable, "-c", script, control._name, path]
-    found = subprocess.check_output(
-        arguments, input=x.tobytes(), cwd=Path(*samebits.__path__).parent
-    )
-    assert found == Session(path, backend="reference").run({"x": x})["y"].tobytes()
+    arguments, root = [sys.executable, "-c", script, control._name], Path(*samebits.__path__).parent
+    found = pickle.loads(subprocess.check_output(arguments, cwd=root))
+    assert found == [functions._FORMATS, functions._SIN_TAIL_64]
 
 
 @pytest.mark.parametrize("mode", ["flush", "down", "up"])

@@ -17,7 +17,6 @@ from samebits.inputs.files import random_inputs
 from samebits.session import MAX_SPECIALIZATIONS
 from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
-from tests.support.tflite_models import op, tensor, tflite_model
 
 PAIR = onnx_model(
     "(float[2] b, float[2] a) => (float[2] z, float[2] y) {y = Add(a, b) z = Sub(a, b)}"
@@ -118,30 +117,6 @@ def test_each_new_shape_is_compiled_once_and_only_so_many_are_kept(caplog):
     assert recompilations([1, 2, 1, 2]) == 1
     assert recompilations(range(3, MAX_SPECIALIZATIONS + 2)) == MAX_SPECIALIZATIONS - 1
     assert recompilations([1]) == 1
-
-
-def with_a_variable(reader):
-    """A TFLite model whose variable takes the value of `n`, once `reader` has seen the old one."""
-    handle, old = tensor("resource", []), tensor("int32", [1])
-    x, n = tensor("int32", [2], name="x", shapeSignature=[-1]), tensor("int32", [1], name="n")
-    return tflite_model(
-        op("VAR_HANDLE", [], handle, sharedName="variable", container=""),
-        op("READ_VARIABLE", [handle], old),
-        op(reader, [x, old], tensor("int32", [2], shapeSignature=[-1])),
-        op("ASSIGN_VARIABLE", [handle, n], []),
-    )
-
-
-def test_state_does_not_silently_start_again_with_a_new_shape():
-    session = Session(with_a_variable("ADD"), backend="reference")
-    session.run({"x": [1, 2], "n": [5]})
-    with pytest.warns(samebits.SamebitsWarning, match="a state of its own"):
-        session.run({"x": [1, 2, 3], "n": [5]})
-
-
-def test_a_shape_that_depends_on_state_is_refused():
-    with pytest.raises(samebits.UnsupportedError, match="changes as it runs"):
-        Session(with_a_variable("TILE"), backend="reference").run({"x": [1, 2], "n": [1]})
 
 
 def test_threads_may_share_a_session():

@@ -19,6 +19,16 @@ class InputError(SamebitsError):
     """An argument or an input tensor does not fit the model."""
 
 
+class StateLostError(InputError):
+    """A stateful model cannot take its state along to inputs of other shapes. Give the reason."""
+
+    def __str__(self) -> str:
+        return (
+            f"the model's state cannot carry over to inputs of these shapes, since {self.args[0]}. "
+            "Keep the shapes the same, or call reset() first."
+        )
+
+
 class BackendError(SamebitsError):
     """A compiler, a device or an outside runtime failed, or memory ran out."""
 

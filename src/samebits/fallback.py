@@ -6,7 +6,7 @@ like is only known once the part before it has run, so a part that is then refus
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from samebits.compiler import Source
-from samebits.errors import BackendError, SamebitsError
+from samebits.errors import BackendError, SamebitsError, StateLostError, support
 from samebits.formats.model import RefusedError
 from samebits.formats.parts import Parts, SourceNode
 from samebits.runners.runtime import Runtime
@@ -47,11 +47,20 @@ class _Part:
     content: bytes = b""
     shapes: object = None
     runner: Runnable | Runtime | None = None
+    has_run: bool = False
 
     @cached_property
     def inputs(self) -> list[str]:
         own = {name for node in self.nodes for name in node.outputs}
         return list(dict.fromkeys(x for node in self.nodes for x in node.inputs if x not in own))
+
+    @cached_property
+    def variables(self) -> set[str]:
+        return {name for node in self.nodes for name in node.variables}
+
+    def check_resizable(self) -> None:
+        if self.foreign and self.variables and self.has_run:
+            raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
 def _parts_of(source: Source) -> Parts:
@@ -88,6 +97,7 @@ class SplitModel:
         self._format, self._file = source.model.format, _parts_of(source)
         self._open_session, self._threads = open_session, threads
         self._outputs = [info.name for info in source.model.outputs]
+        self._last_shapes: object = None
         self.fallbacks: list[Fallback] = []
         self._parts = self._split(_Part(self._file.nodes, False, self._outputs), refusal)
 
@@ -124,7 +134,8 @@ class SplitModel:
         ready: dict[str, int] = {}
         constants: dict[str, SourceNode] = {}
         for node in whole.nodes:
-            if node not in foreign and all(name in constants for name in node.inputs):
+            is_pure = node not in foreign and not node.variables
+            if is_pure and all(name in constants for name in node.inputs):
                 constants |= dict.fromkeys(node.outputs, node)
                 continue
             turn = max((ready.get(name, 0) for name in node.inputs), default=0)
@@ -147,10 +158,16 @@ class SplitModel:
             if outputs:
                 parts.append(_Part(sorted(nodes, key=lambda n: n.position), turn % 2 == 1, outputs))
                 wanted.update(parts[-1].inputs)
+        for name, count in Counter(name for part in parts for name in part.variables).items():
+            support(count == 1, f"two parts would need the state {name!r}. Run it all in LiteRT.")
         return parts[::-1]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        values, at = dict(inputs), 0
+        shapes = [getattr(x, "shape", None) for x in inputs.values()]
+        if shapes != self._last_shapes:  # refuse before any part has advanced its state
+            for part in self._parts:
+                part.check_resizable()
+        self._last_shapes, values, at = shapes, dict(inputs), 0
         while at < len(self._parts):
             part = self._parts[at]
             given = {name: values[name] for name in part.inputs}
@@ -160,9 +177,13 @@ class SplitModel:
                     self._run_foreign(part, given) if part.foreign else self._run_own(part, given)
                 )
             except RefusedError as refusal:
+                if part.variables and part.has_run:
+                    raise StateLostError(
+                        "more nodes would have to run in another runtime"
+                    ) from None
                 self._parts[at : at + 1] = self._split(part, refusal)
             else:
-                at += 1
+                part.has_run, at = True, at + 1
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
     def _run_own(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,12 +193,15 @@ class SplitModel:
         varies = part.shapes not in (None, shapes) and part is not self._parts[0]
         if part.runner is None:
             part.runner, part.shapes = self._open_session(part.content, False), shapes
-        elif varies and len(part.content) <= _LIGHT_BYTES:
+        elif varies and not part.variables and len(part.content) <= _LIGHT_BYTES:
             part.runner, part.shapes = self._open_session(part.content, True), None
         assert not isinstance(part.runner, Runtime)
         return dict(part.runner.run(inputs))
 
     def _run_foreign(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if part.variables and (shapes := [x.shape for x in inputs.values()]) != part.shapes:
+            part.check_resizable()
+            part.shapes = shapes
         try:
             part.runner = part.runner or _home_runtime(self._format, part.content, self._threads)
             return dict(zip(part.outputs, part.runner.run(inputs), strict=True))
@@ -191,4 +215,4 @@ class SplitModel:
 
     def reset(self) -> None:
         for part in self._parts:
-            part.runner = None
+            part.runner, part.has_run = None, False

@@ -20,7 +20,7 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Executable
 from samebits.compiler import ModelSource, Source
 from samebits.deploy.toolchain import usable_cores
-from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning
+from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning, StateLostError
 from samebits.float_mode import ieee_mode
 from samebits.formats.model import NeedsValuesError, RefusedError
 from samebits.inputs.checking import (
@@ -40,10 +40,6 @@ log = logging.getLogger("samebits")
 MAX_SPECIALIZATIONS = 16  # the least recently used one is dropped to make room
 MAX_THREADS = 256
 _DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
-_SEPARATE_STATE = (
-    "each set of input shapes has a state of its own, so this run does not follow on from the "
-    "last. To carry the state along, keep the shapes the same."
-)
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -88,6 +84,7 @@ class Session:
         self._shape_inputs: list[str] = []  # those whose values decide a shape
         self._warned: set[str] = set()
         self._current: Executable | None = None
+        self._last_run: Executable | None = None  # it holds the state; None after a reset
         _sessions.add(self)
         self._split: SplitModel | None = None
         options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
@@ -115,6 +112,8 @@ class Session:
 
         if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
             raise refusal
+        if self._last_run and self._last_run.signature.states:
+            raise StateLostError("some nodes would have to run in another runtime")
         self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
         self._warn([self._split.notice])
         return self._split
@@ -150,6 +149,7 @@ class Session:
                 outputs = executable.run(arrays)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
+            self._last_run = executable
         return dict(zip(executable.signature.output_names, outputs))
 
     @ieee_mode()
@@ -163,8 +163,9 @@ class Session:
         with self._lock:
             if self._split:
                 self._split.reset()
-            for executable in self._executables.values():
+            for executable in filter(None, {*self._executables.values(), self._current}):
                 executable.reset()
+            self._last_run = None
 
     def _prepare(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
         """The executable for these inputs, and its arguments."""
@@ -191,8 +192,19 @@ class Session:
                 self._shape_inputs += needed.names
                 self._current = None
             else:
+                self._pass_state_to(executable)
                 self._current = None if frozen else executable
                 return executable, [arrays[info.name] for info in executable.signature.inputs]
+
+    def _pass_state_to(self, executable: Executable) -> None:
+        """A session has one state, whatever the shapes of its inputs."""
+        last = self._last_run
+        if last is None or last is executable or not last.signature.states:
+            return
+        have, want = last.signature.states, executable.signature.states
+        if have != want:
+            raise StateLostError(f"it is {listed(have)}, and would have to be {listed(want)}")
+        executable.set_state(last.get_state())
 
     def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
@@ -219,8 +231,6 @@ class Session:
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
             self._warn(executable.signature.notices)
-            if self._executables and executable.signature.is_stateful:
-                self._warn([_SEPARATE_STATE])
         self._executables[key] = executable
         if len(self._executables) > MAX_SPECIALIZATIONS:
             del self._executables[next(iter(self._executables))]

@@ -15,6 +15,7 @@ from tests.gpu.devices import faulty_driver
 from tests.gpu.models import integer_model, mixed_model
 from tests.support.checks import assert_same_bits
 from tests.support.command import samebits
+from tests.support.stateful_models import running_total
 
 
 def assert_runs_like_the_reference(model, **options):
@@ -120,3 +121,10 @@ def test_a_damaged_binary_is_built_again(device, tmp_path):
     binary.write_bytes(damaged)
     open_and_close()
     assert binary.read_bytes() != damaged
+
+
+@pytest.mark.parametrize("backend", ["gpu", "auto"])
+def test_state_follows_the_shapes(device, backend):
+    session = Session(running_total(), backend=backend)
+    found = [session.run({"x": [1] * length})["y"].tolist() for length in (2, 3, 3, 2)]
+    assert found == [[1, 1], [3, 3, 3], [6, 6, 6], [9, 9]]

@@ -29,10 +29,11 @@ class AutoExecutable(Executable):
             log.info("auto uses cpu, since %s", error)
 
     def _keep_the_fastest(self, inputs: Sequence[Array]) -> None:
-        best = dict.fromkeys(self.candidates, float("inf"))
+        best, state = dict.fromkeys(self.candidates, float("inf")), self.get_state()
         try:
             for _ in range(_TRIALS):
                 for name, candidate in self.candidates.items():
+                    candidate.set_state(state)  # a state that the trials made might be invalid
                     start = time.perf_counter()
                     candidate.run(inputs)
                     best[name] = min(best[name], time.perf_counter() - start)
@@ -40,7 +41,7 @@ class AutoExecutable(Executable):
             log.info("auto uses cpu, since %s", error)
             best["gpu"] = float("inf")
         finally:
-            self.reset()
+            self.set_state(state)
         winner = min(best, key=best.__getitem__)
         found = ", ".join(f"{name} takes {seconds * 1e3:.3g} ms" for name, seconds in best.items())
         log.info("auto uses %s: %s", winner, found)
@@ -55,3 +56,10 @@ class AutoExecutable(Executable):
     def reset(self) -> None:
         for candidate in self.candidates.values():
             candidate.reset()
+
+    def get_state(self) -> list[Array]:
+        return next(iter(self.candidates.values())).get_state()
+
+    def set_state(self, state: Sequence[Array]) -> None:
+        for candidate in self.candidates.values():
+            candidate.set_state(state)

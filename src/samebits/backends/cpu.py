@@ -125,7 +125,13 @@ class CpuExecutable(Executable):
         return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
 
     def reset(self) -> None:
-        self._state[:] = self._entry.state
+        self.set_state([self._entry.state])
+
+    def get_state(self) -> list[Array]:
+        return [self._state.copy()]
+
+    def set_state(self, state: Sequence[Array]) -> None:
+        (self._state[:],) = state
 
     def step_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
         """The median time of each step."""

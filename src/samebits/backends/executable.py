@@ -21,12 +21,12 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Signature:
-    """The static inputs and outputs of a graph, and its notices."""
+    """The static inputs, outputs and state of a graph, and its notices."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    states: tuple[TensorInfo, ...]
     notices: tuple[str, ...]
-    is_stateful: bool
 
     @staticmethod
     def of(graph: Graph) -> Signature:
@@ -34,20 +34,21 @@ class Signature:
             tuple(TensorInfo.of(name, value.type) for name, value in values.items())
             for values in (graph.inputs, graph.outputs)
         )
-        return Signature(inputs, outputs, graph.notices, bool(graph.states))
+        states = tuple(TensorInfo.of(state.name, state.value.type) for state in graph.states)
+        return Signature(inputs, outputs, states, graph.notices)
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(info.name for info in self.outputs)
 
     def to_json(self) -> list[Any]:
-        sides = ([x.to_json() for x in side] for side in (self.inputs, self.outputs))
-        return [*sides, self.notices, self.is_stateful]
+        sides = ([x.to_json() for x in side] for side in (self.inputs, self.outputs, self.states))
+        return [*sides, self.notices]
 
     @staticmethod
     def from_json(data: list[Any]) -> Signature:
-        inputs, outputs = (tuple(map(TensorInfo.from_json, side)) for side in data[:2])
-        return Signature(inputs, outputs, tuple(data[2]), data[3])
+        inputs, outputs, states = (tuple(map(TensorInfo.from_json, side)) for side in data[:3])
+        return Signature(inputs, outputs, states, tuple(data[3]))
 
 
 class Executable(ABC):
@@ -62,3 +63,11 @@ class Executable(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Return to the initial state."""
+
+    @abstractmethod
+    def get_state(self) -> list[Array]:
+        """The state as it is now. `cpu` and `gpu` both give it as one array of bytes."""
+
+    @abstractmethod
+    def set_state(self, state: Sequence[Array]) -> None:
+        """Carry on from the state of a like back end whose signature has the same `states`."""

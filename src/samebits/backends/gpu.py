@@ -157,6 +157,18 @@ class GpuExecutable(Executable):
     def reset(self) -> None:
         self._host.sb_gpu_reset(self._address)
 
+    def get_state(self) -> list[Array]:
+        opencl.refuse_if_inherited()
+        state = np.zeros_like(self.placement.entry.state)
+        if not self._host.sb_gpu_get_state(self._address, state.ctypes.data, self._error):
+            self._error.throw()
+        return [state]
+
+    def set_state(self, state: Sequence[Array]) -> None:
+        (image,) = state
+        assert image.size == self.placement.entry.state.size
+        self._host.sb_gpu_set_state(self._address, image.ctypes.data)
+
     def _timed(self, inputs: Sequence[Array], runs: int) -> tuple[Array, float]:
         """The median seconds of each step, and of copying."""
         self.run(inputs)

@@ -109,6 +109,8 @@ def host() -> ctypes.CDLL:
         "create": (c_void_p, c_void_p, c_void_p, plan, c_void_p, c_void_p, c_int, c_char_p, error),
         "destroy": (None, c_void_p),
         "reset": (None, c_void_p),
+        "get_state": (c_int, c_void_p, c_void_p, error),
+        "set_state": (None, c_void_p, c_void_p),
         "start": (None, c_void_p, c_void_p, c_void_p, POINTER(Times)),
         "execute": (c_int, c_void_p, c_uint32, error),
     }.items():

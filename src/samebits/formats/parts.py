@@ -10,13 +10,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class SourceNode:
-    """`inputs` leaves out the file's constants. `places` are what refusals call the node."""
+    """`inputs` leaves out the file's constants and `variables`, which last from run to run.
+
+    `places` are what refusals call the node.
+    """
 
     position: int
     operator: str
     places: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    variables: tuple[str, ...] = ()
 
 
 class Parts(ABC):

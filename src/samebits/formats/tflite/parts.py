@@ -22,19 +22,25 @@ class TfliteParts(Parts):
         computed = {at for node in operators for at in integers(node.outputs)}
         computed.update(integers(table.inputs))
 
-        def names(indices: Any) -> tuple[str, ...]:
-            return tuple(
-                item(all_names, at, "tensor") for at in integers(indices) if at in computed
-            )
+        variables = {at for at, tensor in enumerate(table.tensors) if tensor.isVariable}
+
+        def names(indices: Any, among: set[int] = computed) -> tuple[str, ...]:
+            return tuple(item(all_names, at, "tensor") for at in integers(indices) if at in among)
 
         self.nodes = []
         for position, node in enumerate(operators):
             kind = operator_name(item(self._file.operatorCodes, node.opcodeIndex, "operator code"))
             inputs, outputs = names(node.inputs), names(node.outputs)
-            self.nodes.append(SourceNode(position, kind, outputs[:1] or (kind,), inputs, outputs))
+            places, state = outputs[:1] or (kind,), names(node.inputs, variables)
+            self.nodes.append(SourceNode(position, kind, places, inputs, outputs, state))
+        inner = [tensor for graph in self._file.subgraphs[1:] for tensor in graph.tensors or ()]
         support(
-            all(tensor.type != schema.TensorType.RESOURCE for tensor in table.tensors),
+            all(tensor.type != schema.TensorType.RESOURCE for tensor in (*table.tensors, *inner)),
             "a model with resource variables cannot be split. Run all of it in LiteRT.",
+        )
+        support(
+            not any(tensor.isVariable for tensor in inner),
+            "a model with state in a branch or loop cannot be split. Run all of it in LiteRT.",
         )
         opaque = [getattr(schema.TensorType, name) for name in _OPAQUE]
         self.opaque = {name for name, x in zip(all_names, table.tensors) if x.type in opaque}

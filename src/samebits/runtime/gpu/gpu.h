@@ -128,6 +128,7 @@ typedef struct {
 void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count);
 int sb_gpu_before_step(sb_gpu_traffic *traffic, uint32_t step, int side);
 int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side);
+int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count);
 int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic);
 
 /* A program on a device, with its own memory and state. One thread may use it at a time. */
@@ -146,6 +147,10 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
                       int threads, const char *cache_directory, sb_gpu_error *error);
 void sb_gpu_destroy(sb_gpu *gpu);
 void sb_gpu_reset(sb_gpu *gpu);
+
+/* These copy the state, which is laid out as on the CPU. Getting it gives zero on failure. */
+void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state);
+int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error);
 
 /* Begins a run. `tensors` is the inputs and then the outputs. Any thread may set `*cancel`, and
  * `times` is added to. Either of those may be null. */

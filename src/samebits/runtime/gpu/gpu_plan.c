@@ -43,13 +43,18 @@ int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side) {
   return 1;
 }
 
-int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic) {
-  const sb_gpu_program *program = traffic->program;
-  for (uint32_t tensor = 0; tensor < program->tensor_count; ++tensor) {
-    const int is_output = program->tensors[tensor].space >= SB_FIRST_TENSOR + program->input_count;
-    if (is_output && !bring(traffic, tensor, SB_ON_HOST)) return 0;
+int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count) {
+  for (uint32_t tensor = 0; tensor < traffic->program->tensor_count; ++tensor) {
+    const uint32_t space = traffic->program->tensors[tensor].space;
+    const int is_wanted = space >= first_space && space < first_space + count;
+    if (is_wanted && !bring(traffic, tensor, SB_ON_HOST)) return 0;
   }
   return 1;
+}
+
+int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic) {
+  const sb_gpu_program *program = traffic->program;
+  return sb_gpu_fetch(traffic, SB_FIRST_TENSOR + program->input_count, program->output_count);
 }
 
 /* Placement */

@@ -118,10 +118,21 @@ sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error)
   return fine && sb_gpu_check(error, code, "running a kernel") ? progress : SB_LAUNCH_FAILED;
 }
 
-void sb_gpu_reset(sb_gpu *gpu) {
+void sb_gpu_reset(sb_gpu *gpu) { sb_gpu_set_state(gpu, gpu->initial_state); }
+
+void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state) {
   const size_t size = gpu->program->space_sizes[SB_STATE];
-  if (size) memcpy(gpu->spaces[SB_STATE], gpu->initial_state, size);
+  if (size) memcpy(gpu->spaces[SB_STATE], state, size);
   sb_gpu_host_wrote(&gpu->traffic, SB_STATE, 1);
+}
+
+int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error) {
+  const size_t size = gpu->program->space_sizes[SB_STATE];
+  gpu->error = error;
+  gpu->times = NULL;
+  if (!sb_gpu_fetch(&gpu->traffic, SB_STATE, 1)) return 0;
+  if (size) memcpy(state, gpu->spaces[SB_STATE], size);
+  return 1;
 }
 
 /* Setting up */
