@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import io
 import json
 import sys
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +15,7 @@ import typer
 
 import samebits
 from samebits.cli.display import note
+from samebits.cli.streams import OutputLost, guarded_streams
 from samebits.errors import OUT_OF_MEMORY
 from samebits.float_mode import ieee_mode
 
@@ -61,9 +62,19 @@ def _explain(error: Exception) -> str:
 
 @ieee_mode()
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name
-        sys.stdout.reconfigure(errors="backslashreplace")
+    with guarded_streams():
+        try:
+            _execute(sys.argv[1:] if arguments is None else arguments)
+        except OutputLost as lost:
+            if not isinstance(lost.cause, BrokenPipeError):  # a reader such as `head` has enough
+                note(
+                    f"error: cannot write to standard output: {lost.cause.strerror}. "
+                    "Send it elsewhere."
+                )
+            sys.exit(BAD_INPUT)
+
+
+def _execute(arguments: list[str]) -> None:
     app = typer.Typer(
         callback=_options,
         no_args_is_help=True,
@@ -81,5 +92,6 @@ def main(arguments: list[str] | None = None) -> None:
         message = _explain(error)
         note(f"error: {message}")
         if "--json" in arguments:
-            print(json.dumps({"error": message}))
+            with suppress(OutputLost):  # one error is enough
+                print(json.dumps({"error": message}))
         sys.exit(BAD_INPUT)
