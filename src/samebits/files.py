@@ -1,8 +1,10 @@
 """Reading and writing users' files, with errors that say what to do."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+import stat
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
@@ -25,32 +27,79 @@ def read_file(path: StrPath) -> bytes:
         return file.read()
 
 
-def write_file(path: StrPath, content: bytes) -> None:
-    """Write `path` whole or not at all. A link, a pipe or a device stays what it is."""
+def write_file(path: StrPath, content: bytes, private: bool = False) -> None:
+    """Write `path` whole or not at all. A link, a pipe or a device stays what it is.
+
+    A file that is replaced keeps its permissions. A new one gets the usual ones, or if it is
+    `private`, can be read by this user alone.
+    """
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if (exists := Path(path).exists()) and not Path(path).is_file():
             Path(path).write_bytes(content)
             return
-        target = Path(os.path.realpath(path))
-        partial = target.parent / f".samebits-{os.urandom(8).hex()}.partial"
+        partial = Path(os.path.realpath(path)).parent / f".samebits-{os.urandom(8).hex()}.partial"
+        mode = 0o600 if private or exists else 0o666
         try:
-            partial.write_bytes(content)
-            partial.replace(target)
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                file.write(content)
+            move_into_place(partial, Path(path))
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def make_folder(path: StrPath) -> None:
+def move_into_place(new: Path, path: Path) -> None:
+    """Rename `new` to `path`, or to where that links. It takes over who may use the old file."""
+    target = Path(os.path.realpath(path))
+    with suppress(FileNotFoundError):
+        _copy_permissions(target, new)
+    new.replace(target)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    if os.name != "posix":
+        return
+    with suppress(OSError):  # only to a group that this user is in
+        os.chown(new, -1, status.st_gid)
+    with suppress(OSError):  # some file systems have no permissions
+        if new.stat().st_gid == status.st_gid:
+            shutil.copystat(old, new)  # which also copies an access control list
+            os.utime(new)
+        else:  # this other group may do only what everyone could
+            new.chmod(stat.S_IMODE(status.st_mode) & (~stat.S_IRWXG | (status.st_mode & 0o7) << 3))
+    with suppress(OSError):  # only root may give a file away
+        os.chown(new, status.st_uid, -1)
+
+
+def make_folder(path: StrPath, private: bool = False) -> None:
     try:
-        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path).mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make {path}: {error.strerror}. Choose another path.") from None
 
 
+def write_into(folder: StrPath, files: Mapping[str, bytes], ours: Container[str] = ()) -> None:
+    """Write files whose names the user did not choose. Only those in `ours` may be replaced."""
+    make_folder(folder)
+    for name, content in files.items():
+        path = Path(folder, name)
+        is_free = name in ours or not os.path.lexists(path)
+        if not is_free and not (path.is_file() and read_file(path) == content):
+            raise in_the_way(path)
+    for name, content in files.items():
+        write_file(Path(folder, name), content)
+
+
+def in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists, and samebits did not write it. Choose an empty or new folder."
+    )
+
+
 def check_not_an_input(output: StrPath, inputs: Iterable[StrPath]) -> None:
-    target = Path(output)
-    for given in map(Path, inputs):
-        if target.exists() and given.exists() and target.samefile(given):
-            raise InputError(f"writing {output} would overwrite an input. Choose another path.")
+    for given in inputs if os.path.lexists(output) else ():
+        with suppress(OSError):  # what cannot be found was not read
+            if Path(output).samefile(given):
+                raise InputError(f"writing {output} would overwrite an input. Choose another path.")

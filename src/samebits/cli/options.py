@@ -103,6 +103,11 @@ class ShapeOptions:
             _load_plugin(path)
 
     @property
+    def files(self) -> list[StrPath]:
+        """What no output may overwrite."""
+        return list(self.plugin or ())
+
+    @property
     def shapes(self) -> dict[str, Shape]:
         return parse_shapes(self.shape or [])
 
@@ -119,10 +124,10 @@ class InputOptions(ImageOptions, ShapeOptions):
 
     @property
     def files(self) -> list[StrPath]:
-        """What no output may overwrite. A path may follow any equals sign, or none."""
+        """A path may follow any equals sign, or none."""
         splits = (argument.split("=") for argument in self.input or ())
         paths = ("=".join(parts[at:]) for parts in splits for at in range(len(parts)))
-        return [*paths, *(self.plugin or ())]
+        return [*paths, *super().files]
 
     def arrays(self, model: Interface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""

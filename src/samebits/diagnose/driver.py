@@ -62,5 +62,5 @@ def diff(
     return replace(
         report,
         notes=tuple(dict.fromkeys([*report.notes, *stimulus.notes])),
-        _sources=tuple(path for subject in subjects for path in subject.source.files),
+        _sources=tuple(path for subject in subjects for path in subject.files),
     )

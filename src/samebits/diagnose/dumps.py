@@ -16,7 +16,7 @@ from samebits.files import read_file
 from samebits.inputs.files import load_numpy
 from samebits.ir import Array, TensorType
 
-_SUFFIXES = (".npy", ".bin", ".raw", ".dat")
+TENSOR_SUFFIXES = (".npy", ".bin", ".raw", ".dat")
 _INDEX = re.compile(r"(?:t|tensor)?[_-]?(\d+)")
 _HASHED = re.compile(r"~([0-9a-f]{16})$")  # how a traced library ends a name that is too long
 
@@ -58,7 +58,9 @@ class Dump:
         for path in paths:
             relative = path.relative_to(folder).as_posix()
             stem = (
-                relative.removesuffix(path.suffix) if path.suffix.lower() in _SUFFIXES else relative
+                relative.removesuffix(path.suffix)
+                if path.suffix.lower() in TENSOR_SUFFIXES
+                else relative
             )
             if (tensor := tensor_for(stem)) is None:
                 self.strangers.append(relative)

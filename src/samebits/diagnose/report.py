@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from samebits.files import StrPath, check_not_an_input, make_folder, write_file
+from samebits.files import StrPath, check_not_an_input, write_file, write_into
 from samebits.float_mode import ieee_mode
 
 Verdict = Literal["identical", "rounding", "diverged"]
@@ -159,15 +159,16 @@ class Report:
     @ieee_mode()
     def write_repro(self, folder: StrPath) -> list[Path]:
         """The first faulty layer alone, from each file, and its input. Returns what was written."""
-        files = {
-            Path(folder, name): x for name, x in (self._repro() if self._repro else {}).items()
-        }
-        for path in files:
+        from samebits.diagnose.repro import earlier_files
+
+        if self._repro is None:
+            return []
+        files = self._repro()
+        paths = [Path(folder, name) for name in files]
+        for path in paths:
             check_not_an_input(path, self._sources)
-        for path, content in files.items():
-            make_folder(folder)
-            write_file(path, content)
-        return list(files)
+        write_into(folder, files, earlier_files(Path(folder)))
+        return paths
 
     @property
     def headline(self) -> str:

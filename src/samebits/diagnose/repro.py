@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +20,9 @@ from samebits.errors import SamebitsError, UnsupportedError, support
 from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
 from samebits.runners import Failure, Job, execute
+
+_INPUT = "input.npz"
+_MARK = b"samebits repro of"  # starts that archive's comment, which the models' hashes follow
 
 
 def _in_file(side: Side, value: Value, stored: Array) -> tuple[str, Array]:
@@ -74,4 +81,18 @@ def files(a: Side, b: Side, pair: Pair, position: int, trial: Trial) -> dict[str
             found[f"{letter}.{side.subject.source.model.format}"] = content
     except UnsupportedError as error:
         raise UnsupportedError(f"--repro does not support {error}.") from None
-    return dict(sorted(found.items())) | {"input.npz": npz_bytes(inputs)}
+    comment = b" ".join([_MARK, *map(_digest, found.values())])
+    return dict(sorted(found.items())) | {_INPUT: npz_bytes(inputs, comment)}
+
+
+def earlier_files(folder: Path) -> set[str]:
+    """Those in `folder` that are still as an earlier repro left them, and so may be replaced."""
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(folder / _INPUT) as archive:
+        if archive.comment.startswith(_MARK):
+            models = folder.glob("[ab].*")
+            return {_INPUT, *(x.name for x in models if _digest(x.read_bytes()) in archive.comment)}
+    return set()
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.compiler import ModelSource, Source
-from samebits.diagnose.dumps import Dump
+from samebits.diagnose.dumps import TENSOR_SUFFIXES, Dump
 from samebits.diagnose.reals import to_real, to_stored
 from samebits.diagnose.segments import Network, Segment
 from samebits.errors import InvalidModelError, UnsupportedError
@@ -62,6 +62,12 @@ class Subject:
     def profile(self) -> Profile:
         numerics = self.runner and self.runner.numerics
         return profile_named(numerics) if numerics else self.source.profile
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Those of the model, and the tensors of its dump."""
+        dumped = self.dump.rglob("*") if self.dump else ()
+        return (*self.source.files, *(x for x in dumped if x.suffix.lower() in TENSOR_SUFFIXES))
 
     def open_dump(self, graph: Graph | None = None) -> Dump:
         assert self.dump is not None

@@ -127,14 +127,17 @@ def _entrant(
 
 
 def _save(dataset: DataSet, indices: set[int], feeder: Feeder, folder: Path) -> dict[int, Path]:
-    """Files are named after their contents, so that none replaces another."""
+    """Files are named after their contents, so that none replaces another.
+
+    They are copies of data that may be confidential, so only this user can read them.
+    """
     paths = {}
     for sample in dataset.samples(indices) if indices else ():
-        make_folder(folder)
+        make_folder(folder, private=True)
         content = npz_bytes(feeder(sample))
         name = f"sample-{sample.index}-{hashlib.sha256(content).hexdigest()[:8]}.npz"
         paths[sample.index] = folder / name
-        write_file(folder / name, content)
+        write_file(folder / name, content, private=True)
     return paths
 
 

@@ -80,10 +80,11 @@ def load_numpy(content: bytes, path: StrPath) -> Array | dict[str, Array]:
     return arrays
 
 
-def npz_bytes(arrays: Mapping[str, Array]) -> bytes:
+def npz_bytes(arrays: Mapping[str, Array], comment: bytes = b"") -> bytes:
     """As `np.savez`, which cannot take a tensor called `file`."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
+        archive.comment = comment
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samebits.errors import InputError
+from samebits.files import in_the_way, move_into_place
 from samebits.library.binaries import Footprint, build_binaries
 from samebits.library.gpu import gpu_files
 from samebits.library.models import LibraryModel
@@ -86,14 +88,11 @@ def _check_replaceable(folder: Path, paths: Sequence[str]) -> set[str]:
         inside = (x for x in listed if (folder / x).resolve().is_relative_to(folder.resolve()))
         ours = {_MANIFEST, *inside}
     for path in (_MANIFEST, *paths):
-        in_the_way = [x for x in Path(path).parents if (folder / x).is_file()]
-        if path not in ours and (folder / path).exists():
-            in_the_way.append(Path(path))
-        if in_the_way:
-            raise InputError(
-                f"{folder / in_the_way[0]} exists, and samebits did not write it. "
-                "Choose an empty or new folder."
-            )
+        obstacles = [x for x in Path(path).parents if (folder / x).is_file()]
+        if path not in ours and os.path.lexists(folder / path):
+            obstacles.append(Path(path))
+        if obstacles:
+            raise in_the_way(folder / obstacles[0])
     return ours
 
 
@@ -106,4 +105,4 @@ def _move_in(staged: Path, folder: Path) -> None:
                 (folder / parent).rmdir()
     for path in sorted(paths, key=lambda path: path != _MANIFEST):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (staged / path).replace(folder / path)
+        move_into_place(staged / path, folder / path)

@@ -10,6 +10,7 @@ from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_grou
 from samebits.cli.reports import show
 from samebits.compiler import Source
 from samebits.errors import InputError
+from samebits.files import check_not_an_input
 
 
 @with_option_groups
@@ -28,6 +29,8 @@ def check(
 
     if fix != (output is not None):
         raise InputError("a repair is written to a new file. Pass both --fix and -o OUT.")
+    if output:
+        check_not_an_input(output, shapes.files)
     source = Source(model)
     with display.working("checking"):
         constants = shapes.constants(source.model)

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from samebits.cli import display
 from samebits.cli.options import Json
-from samebits.errors import InputError
+from samebits.files import write_into
 
 if TYPE_CHECKING:
     from samebits.demo.story import Answer, Story
@@ -26,17 +26,11 @@ def demo(
     from samebits.demo.story import Story
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        folder = output or Path(scratch)
-        if not folder.is_dir():
-            try:
-                folder.mkdir(parents=True)
-            except OSError as error:
-                raise InputError(
-                    f"cannot make {folder}: {error.strerror}. Choose another."
-                ) from None
-        with contextlib.chdir(folder):
-            with display.working("making the model"):
-                story = Story(Path())
+        with contextlib.chdir(scratch), display.working("making the model"):
+            story = Story(Path())  # so that the reports name the files without a folder
+        if output:
+            write_into(output, {path.name: path.read_bytes() for path in Path(scratch).iterdir()})
+        with contextlib.chdir(scratch):
             hashes = _print_json(story) if json else _tell(story)
     if len({text for text in hashes.values() if not text.startswith("not run")}) > 1:
         raise Exit(1)

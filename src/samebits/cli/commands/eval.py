@@ -48,7 +48,7 @@ def eval(
             labels=_labels(labels, first.outputs[0]) if labels else (),
             shapes=options.shapes,
             constants=options.constants(first),
-            save_worst=save_worst or cache.directory().with_name("samples"),
+            save_worst=save_worst or (_cached_samples() if models[1:] else None),
             jobs=options.jobs,
             scheduler=options.scheduler,
             progress=progress,
@@ -58,6 +58,20 @@ def eval(
         display.print_json(_document(report, options))
     else:
         _show(report, options)
+
+
+def _cached_samples() -> Path | None:
+    folder = cache.directory().with_name("samples")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)  # it may have been there already
+    except OSError as error:
+        display.note(
+            f"warning: cannot keep the worst samples in {folder}: {error.strerror}. "
+            "Pass --save-worst DIR."
+        )
+        return None
+    return folder
 
 
 def _labels(path: Path, scores: TensorInfo) -> list[str]:
@@ -70,7 +84,9 @@ def _name(result: Result) -> str:
     return f"{result.model}@{result.runner}"
 
 
-def _diff(report: Report, result: Result, sample: WorstSample, options: DataOptions) -> str:
+def _diff(report: Report, result: Result, sample: WorstSample, options: DataOptions) -> str | None:
+    if sample.input is None:
+        return None
     frozen = (f"--const={x}" for x in options.const or ())
     plugins = (f"--plugin={x}" for x in options.plugin or ())
     arguments = _name(report.results[0]), _name(result), "--input", str(sample.input)
@@ -82,7 +98,8 @@ def _document(report: Report, options: DataOptions) -> dict[str, Any]:
         if result.agreement is None:
             return None
         worst = [
-            asdict(x) | {"input": str(x.input), "diff": _diff(report, result, x, options)}
+            asdict(x)
+            | {"input": x.input and str(x.input), "diff": _diff(report, result, x, options)}
             for x in result.agreement.worst
         ]
         return asdict(result.agreement) | {"worst": worst}
@@ -127,4 +144,5 @@ def _show(report: Report, options: DataOptions) -> None:
             for x in result.agreement.worst:
                 flipped = ", and another class" if x.flipped else ""
                 display.say(f"  {x.name}: {x.largest_difference:.3g} apart{flipped}")
-                display.say(f"    {_diff(report, result, x, options)}", "dim")
+                if command := _diff(report, result, x, options):
+                    display.say(f"    {command}", "dim")

@@ -10,6 +10,7 @@ from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
 from samebits.compiler import Source
+from samebits.files import check_not_an_input
 
 if TYPE_CHECKING:
     from samebits.calibration import Report
@@ -43,6 +44,7 @@ def quantize(
     """Quantise a float model on a data set, and report the error of each layer."""
     from samebits import calibration
 
+    check_not_an_input(output, options.files)
     source = Source(model)
     with progress_bars() as progress:
         report = calibration.quantize(
