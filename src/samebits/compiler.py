@@ -17,7 +17,7 @@ from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.deploy.cache import cached
 from samebits.errors import InputError, SamebitsError
-from samebits.files import StrPath, read_file, reading
+from samebits.files import StrPath, read_file
 from samebits.formats.interface import Interface, StoredInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
@@ -58,7 +58,6 @@ class Source:
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._content = _content_of(model)
         self._digest = hashlib.sha256(self._content)
-        self._dependencies: dict[Path, tuple[object, bytes]] = {}  # the version and digest of each
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._stored = self._stored_interface() if self.path else None
         self.interface: Interface = self._stored or self.model
@@ -109,29 +108,18 @@ class Source:
 
         return cached(f"interface {self._digest.hexdigest()}", write, load)
 
+    def digest(self) -> bytes:
+        """Identifies the model's files. From now on, no other contents will be read from them."""
+        return self._digest.digest() + (b"" if self._stored else self.model.external.digest())
+
     def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
-        digest = self._digest.copy()
+        digest = hashlib.sha256(self.digest())
         digest.update(repr((self.profile.name, sorted(shapes.items()))).encode())
         for name, x in sorted(constants.items()):
             digest.update(repr((name, x.dtype, x.shape)).encode() + x.tobytes())
         if self._stored is None:
-            for path in self.model.dependencies:
-                digest.update(self._digest_of(path))
             digest.update(self.model.fingerprint(shapes, constants).encode())
         return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
-
-    def _digest_of(self, dependency: Path) -> bytes:
-        """Gigabytes are hashed once, and must then stay as they are, or code gets a wrong key."""
-        with reading(dependency) as file:
-            status = os.fstat(file.fileno())
-            version = status.st_ino, status.st_size, status.st_mtime_ns
-            if dependency not in self._dependencies:
-                digest = hashlib.file_digest(file, "sha256").digest()
-                self._dependencies[dependency] = version, digest
-        first_version, digest = self._dependencies[dependency]
-        if version != first_version:
-            raise InputError(f"{dependency} has changed since the model was opened. Open it again.")
-        return digest
 
     def legalized(self, graph: Graph) -> Graph:
         """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""

@@ -78,6 +78,7 @@ class Session:
         self._backend = backend_named(backend, allow_flush)
         self._threads = int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
         self._source = source = model if isinstance(model, Source) else Source(model, numerics)
+        source.digest()  # so that a later compilation notices if the files have changed
         self._interface = parsed = source.interface
         self._lock = threading.Lock()
         self._executables: dict[object, Executable] = {}

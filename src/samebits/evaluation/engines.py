@@ -45,7 +45,7 @@ class PortableModel:
             from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 
             CUSTOM_OPERATORS.update((operator.name, operator) for operator in self.operators)
-        return Source(self.job.path or self.job.content)
+        return self.job.open()
 
 
 class Engine:

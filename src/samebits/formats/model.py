@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from samebits.errors import InputError, InvalidModelError, UnsupportedError, require, support
+from samebits.formats.snapshot import Snapshot
 from samebits.ir import (
     Array,
     DType,
@@ -38,11 +39,15 @@ class Model(ABC):
     """Other accepted names for inputs and outputs."""
     resizable: Mapping[str, frozenset[int]] = {}
     """Axes of inputs that have a declared size, but accept any."""
-    dependencies: Sequence[Path] = ()
+    external: Snapshot = Snapshot()
     """Other files that hold part of the model."""
 
     binary: bytes | None = None
     """For a file in a text format: the model as other runtimes need it."""
+
+    @property
+    def dependencies(self) -> Sequence[Path]:
+        return self.external.paths
 
     @abstractmethod
     def build(self, inputs: Mapping[str, Value]) -> Graph:

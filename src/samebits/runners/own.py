@@ -9,7 +9,6 @@ from dataclasses import replace
 from samebits import tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Executable, Recipe
-from samebits.compiler import Source
 from samebits.formats.model import Model, NeedsValuesError
 from samebits.ir import Array, Graph
 from samebits.runners.runtime import Job, Runtime
@@ -31,7 +30,7 @@ class Own(Runtime):
 
     def __init__(self, job: Job, backend: str):
         self._job, self._backend = job, backend_named(backend)
-        self._source = Source(job.path or job.content)
+        self._source = job.open()
         self._executable: Executable | None = None
         self._watched: list[str] = []
         self._last: list[Array] = []

@@ -13,6 +13,7 @@ from typing import Any
 from samebits.compiler import Source
 from samebits.errors import BackendError
 from samebits.float_mode import ieee_mode
+from samebits.formats.snapshot import changed
 from samebits.ir import Array
 
 _REQUIREMENTS = {
@@ -33,11 +34,18 @@ class Job:
     path: Path | None = None
     watch: Sequence[str] = ()
     constants: Sequence[str] = ()
+    digest: bytes | None = None  # what the files at `path` must still hold
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:
         path = source.path.absolute() if source.path and source.model.dependencies else None
-        return Job(source.content, path, watch, constants)
+        return Job(source.content, path, watch, constants, source.digest() if path else None)
+
+    def open(self) -> Source:
+        source = Source(self.path or self.content)
+        if self.path and self.digest and source.digest() != self.digest:
+            raise changed(self.path)
+        return source
 
 
 class Runtime(ABC):

@@ -54,7 +54,7 @@ class OnnxModel(Model):
 
     def __init__(self, content: bytes, name: str, path: Path | None):
         self.proto = proto = parse_proto(content, name)
-        graph, self.tensors = proto.graph, Tensors(path)
+        graph = proto.graph
         require(
             graph.output and proto.opset_import,
             f"{name} is not a model that samebits reads, or it is truncated. "
@@ -71,12 +71,12 @@ class OnnxModel(Model):
         )
         self.inputs = [tensor_info(x) for x in self._inputs]
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
+        self.tensors = Tensors(path, all_tensors(proto))
+        self.external = self.tensors.snapshot
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
             edges = Edges(graph, self.tensors)
             self.inputs = list(map(edges.input, self.inputs))
             self.outputs = list(map(edges.output, self.outputs))
-        external = (x for x in all_tensors(proto) if x.data_location == x.EXTERNAL)
-        self.dependencies = list(dict.fromkeys(map(self.tensors.file_of, external)))
 
     def scope(self, values: Mapping[str, Value]) -> Scope:
         """The main graph's scope, in which nothing but `values` has been computed yet."""

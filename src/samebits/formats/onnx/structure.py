@@ -98,9 +98,16 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     graphs = [model.graph]
+    attributes = [x for function in model.functions for x in function.attribute_proto]
     for node in all_nodes(model):
         graphs += subgraphs(node)
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        attributes += node.attribute
+    for attribute in attributes:
+        yield from attribute.tensors
+        if attribute.HasField("t"):
+            yield attribute.t
+        for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
+            yield from (sparse.values, sparse.indices) if sparse.HasField("values") else ()
     for graph in graphs:
         yield from graph.initializer
         yield from (part for x in graph.sparse_initializer for part in (x.values, x.indices))

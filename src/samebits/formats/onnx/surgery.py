@@ -20,7 +20,8 @@ _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 def load(content: bytes, path: Path | None) -> onnx.ModelProto:
     """The model, with any external data inside it."""
-    model, tensors = onnx.ModelProto.FromString(content), Tensors(path)
+    model = onnx.ModelProto.FromString(content)
+    tensors = Tensors(path, all_tensors(model))
     for tensor in all_tensors(model):
         tensors.internalize(tensor)
     return model

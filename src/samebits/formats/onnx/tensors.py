@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
 import os
-import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ from samebits.errors import (
     require,
     support,
 )
-from samebits.files import reading
 from samebits.formats.onnx.operands import Narrow
+from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
 
 _NATIVE: dict[int, DType] = {
@@ -30,7 +29,7 @@ _NATIVE: dict[int, DType] = {
     for dtype in DType
     if dtype.storage is dtype
 }
-_MIN_MAPPED = 1 << 20  # bytes. A map holds a descriptor, and each tensor may have a file of its own
+_MIN_MAPPED = 1 << 20  # bytes; a small tensor should not keep gigabytes mapped
 SUB_BYTE_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint2": (0, 3), "uint4": (0, 15)}
 
 
@@ -63,12 +62,13 @@ def converted(numbers: Array, code: int) -> Value | Narrow:
 
 
 class Tensors:
-    """Reads a model's tensors. Large ones in other files are mapped, not copied."""
+    """Reads a model's tensors. Those of `tensors` that are in other files come from a snapshot."""
 
-    def __init__(self, model_path: Path | None = None):
+    def __init__(self, model_path: Path | None = None, tensors: Iterable[TensorProto] = ()):
         self._model_path = model_path
         self._files: dict[str, Path] = {}
-        self._mapped = weakref.WeakValueDictionary[Path, mmap.mmap]()  # while an array uses one
+        external = (x for x in tensors if x.data_location == x.EXTERNAL)
+        self.snapshot = Snapshot(dict.fromkeys(map(self.file_of, external)))
 
     def operand(self, tensor: TensorProto | SparseTensorProto) -> Value | Narrow:
         if isinstance(tensor, SparseTensorProto):
@@ -138,16 +138,8 @@ class Tensors:
             tensor.raw_data, tensor.data_location = bytes(self._external(tensor)), tensor.DEFAULT
             tensor.ClearField("external_data")
 
-    def _contents(self, path: Path) -> memoryview:
-        if (mapped := self._mapped.get(path)) is None:
-            with reading(path) as file:
-                if not path.stat().st_size:
-                    return memoryview(b"")  # which cannot be mapped
-                mapped = self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(mapped)
-
     def _external(self, tensor: TensorProto) -> memoryview | bytes:
-        whole = self._contents(path := self.file_of(tensor))
+        whole = self.snapshot.contents(path := self.file_of(tensor))
         entries = {entry.key: entry.value for entry in tensor.external_data}
         try:
             start = int(entries.get("offset", 0))
