@@ -15,6 +15,7 @@ from samebits.library.requests import requested_models
 from tests.gpu import models
 from tests.gpu.devices import faulty_driver
 from tests.support.command import samebits
+from tests.support.stateful_models import running_total
 
 WARNINGS = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
@@ -33,7 +34,7 @@ def library(pocl, tmp_path_factory):
 
 
 def built(library, name, *flags, kind="so"):
-    source, program = Path(__file__).with_name(f"{name}.c"), library / name
+    source, program = Path(__file__).parent / f"{name}.c", library / Path(name).name
     inputs = [source, library / f"lib/libnet.{kind}", f"-Wl,-rpath,{library}/lib", "-lm", "-ldl"]
     subprocess.run(
         ["cc", *WARNINGS, f"-I{library}/include", *inputs, *flags, "-o", program], check=True
@@ -52,6 +53,19 @@ def test_the_tflite_sequence_needs_the_device_and_gives_the_cpus_bytes(library, 
     done = subprocess.run(command, input=x.tobytes(), capture_output=True, env=no_drivers)
     assert done.returncode == 3
     assert b"there is no OpenCL device" in done.stderr
+
+
+def test_foreign_and_deleted_delegates_are_reported(library):
+    subprocess.run([built(library, "delegates_app"), library / "integer.tflite"], check=True)
+
+
+def test_state_on_the_device_outlasts_a_resize(pocl, tmp_path):
+    (model := tmp_path / "total.tflite").write_bytes(running_total())
+    options = "--shape", "x=2", "--shape", "x=3", "--gpu", "--isa", "generic", "--name", "net"
+    assert samebits("compile", model, *options, "-o", tmp_path).status == 0
+    app = built(tmp_path, "../library/programs/tflite_resizing", "-DWITH_GPU")
+    said = subprocess.check_output([app, model, "2", "3", "2"], text=True)
+    assert said.splitlines() == ["1 1", "3 3 3", "6 6"]
 
 
 def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_path):

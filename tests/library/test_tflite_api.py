@@ -6,11 +6,19 @@ import pytest
 from samebits.inputs.files import random_inputs
 from samebits.library.platforms import platform_named
 from samebits.library.requests import requested_models
-from samebits.runners.litert import Micro
+from samebits.runners.litert import LiteRt, Micro
 from tests.library.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
 from tests.library.machines import PROGRAMS, execute
 from tests.support import corpus
 from tests.support.command import samebits
+from tests.support.stateful_models import last_input, running_total, sequence, summing_rnn
+from tests.support.tflite_models import tflite_model
+
+STATEFUL = {
+    "resource": (running_total(), "{}"),
+    "tensor": (tflite_model(summing_rnn(sequence("x"), sequence("y"))), "1x{}x1"),
+    "shaped": (last_input(), "{}"),
+}
 
 
 def compiled(model, folder):
@@ -83,3 +91,30 @@ def test_errors_and_resizing(classifier, tmp_path):
     sources = f"-I{tmp_path}/include", PROGRAMS / "tflite_edges.c", *tmp_path.glob("src/*.c")
     execute(tool("gcc"), *STRICT, *MEMORY_SANITIZERS, *sources, "-lm", "-o", tmp_path / "app")
     execute(tmp_path / "app", classifier)
+
+
+@pytest.fixture(scope="module")
+def resizing(tmp_path_factory):
+    """Runs one of three stateful models on ones of each length in turn."""
+    folder, models = tmp_path_factory.mktemp("resizing"), []
+    for name, (content, shape) in STATEFUL.items():
+        (folder / name).write_bytes(content)
+        models += requested_models([folder / name], [f"x={shape.format(n)}" for n in (2, 3)])
+    write_sources(models, platform_named("c"), folder)
+    sources = f"-I{folder}/include", PROGRAMS / "tflite_resizing.c", *folder.glob("src/*.c")
+    execute(tool("gcc"), *STRICT, *MEMORY_SANITIZERS, *sources, "-lm", "-o", folder / "app")
+    return lambda name, *steps: execute(folder / "app", folder / name, *steps).splitlines()
+
+
+@pytest.mark.parametrize("name", ["resource", "tensor"])
+def test_resizing_treats_state_as_litert_does(name, resizing):
+    litert, lengths = LiteRt(STATEFUL[name][0], 1, "reference"), (2, 2, 3, 3, 2)
+    ones = (np.ones((1, n, 1), "f4") if name == "tensor" else np.ones(n, "i4") for n in lengths)
+    expected = [" ".join(f"{y:g}" for y in litert.run({"x": x})[0].flat) for x in ones]
+    assert resizing(name, *lengths) == expected
+
+
+def test_a_variable_that_cannot_be_resized_is_reported(resizing):
+    first, refused, again, _, after_a_reset = resizing("shaped", 3, 2, 3, 2, "reset", 2)
+    assert "the variable last int32[3] cannot carry over" in refused
+    assert [first, again, after_a_reset] == ["2 2 2", "2 2 2", "2 2"]

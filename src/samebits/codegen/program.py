@@ -69,6 +69,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     arena: list[Block] = field(default_factory=list)
     arena_size: int = 0
+    state_blocks: list[Block] = field(default_factory=list)  # one for each of the graph's states
 
     @property
     def launches(self) -> list[Launch]:
@@ -86,7 +87,7 @@ def build_program(graph: Graph, target: Target) -> Program:
     graph, program = split_wide_joins(take_shortcuts(graph)), scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
-    states = [program.state.append(state.initial) for state in graph.states]
+    states = program.state_blocks = [program.state.append(state.initial) for state in graph.states]
     # The old state may be read until the very end, so the new one is made beside it.
     updates = [scheduler.new_block(state.update) for state in graph.states]
     scheduler.schedule(

@@ -208,12 +208,16 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """A tensor kept between runs: `value` is what a run finds, and `update` what it leaves."""
+    """A tensor kept between runs: `value` is what a run finds, and `update` what it leaves.
+
+    TFLite's API clears a variable tensor whenever an input is resized, but not a resource variable.
+    """
 
     name: str
     initial: Array
     value: Value
     update: Value
+    is_variable_tensor: bool = False
 
 
 @dataclass(frozen=True, eq=False)

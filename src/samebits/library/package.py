@@ -51,7 +51,7 @@ def write_package(
     models: Sequence[LibraryModel], platform: Platform, name: str, folder: Path, gpu: bool = False
 ) -> Package:
     files = gpu_files(models, platform) if gpu else {}
-    sources = library_sources(models, platform, name)
+    sources = library_sources(models, platform, name, gpu)
     files |= sources.files
     files |= tflite_header_aliases(files)
     try:

@@ -67,7 +67,9 @@ def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
     return files
 
 
-def library_sources(models: Sequence[LibraryModel], platform: Platform, name: str) -> Sources:
+def library_sources(
+    models: Sequence[LibraryModel], platform: Platform, name: str, gpu: bool = False
+) -> Sources:
     targets = [
         (MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas
     ]
@@ -98,6 +100,7 @@ def library_sources(models: Sequence[LibraryModel], platform: Platform, name: st
     values = {
         "name": name,
         "platform": platform,
+        "gpu": gpu,
         "alignment": alignment,
         "instance_size": INSTANCE_SIZE,
         "exact_flags": EXACT_FLAGS,

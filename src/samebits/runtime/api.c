@@ -17,7 +17,7 @@ const char *samebits_status_text(samebits_status status) {
       "a pointer is null",
       "the model has no tensor with that index",
       "the size is not the tensor's byte_size",
-      "an option names a thread count or an instruction set that this library lacks",
+      "an option names a thread count, an instruction set or a delegate that this library lacks",
       "the arena is too small: give it samebits_arena_size() bytes",
       "there is not enough memory",
       "the threads could not be started: ask for one",
@@ -96,6 +96,7 @@ static samebits_status start(samebits_instance *instance, const samebits_options
   const int threads = options->threads ? options->threads : 1;
   samebits_delegate *delegate = options->delegate;
   if (delegate) {
+    if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
     const samebits_status status =
         delegate->attach(delegate, instance->model, threads, &instance->session);
     if (status != SAMEBITS_OK) return status;
@@ -147,7 +148,7 @@ samebits_status samebits_create(const samebits_model *model, const samebits_opti
 
 void samebits_destroy(samebits_instance *instance) {
   if (!instance) return;
-  if (instance->delegate) instance->delegate->detach(instance->session);
+  if (instance->delegate) instance->delegate->detach(instance->delegate, instance->session);
 #if SB_THREADS
   sb_pool_destroy((sb_pool *)instance->run.launcher);
 #endif

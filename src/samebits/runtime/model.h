@@ -2,6 +2,7 @@
 #ifndef SAMEBITS_MODEL_H
 #define SAMEBITS_MODEL_H
 
+#include "config.h"
 #include "program.h"
 #include "samebits.h"
 #include "sha256.h"
@@ -21,6 +22,12 @@ typedef struct {
   size_t scratch_size;
 } sb_variant;
 
+/* A part of the state that outlasts a change of the inputs' shapes. */
+typedef struct {
+  const char *description; /* its name and type. Null ends a list */
+  size_t offset, size;
+} sb_resource;
+
 struct samebits_model {
   const char *name;
   int index;
@@ -29,6 +36,7 @@ struct samebits_model {
   const char *const *dump_names;  /* of the tensors' files */
   const sb_variant *variants;     /* each is preferred to those before it */
   const uint8_t *weights, *initial_state;
+  const sb_resource *resources; /* null if there is no state */
   size_t state_size, alignment, arena_size;
   uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
 };
@@ -43,9 +51,19 @@ struct samebits_delegate {
                             void **session);
   samebits_status (*run)(void *session, uint8_t *const *tensors, const int *cancel);
   samebits_status (*reset)(void *session);
-  void (*detach)(void *session);
+  samebits_status (*get_state)(void *session, uint8_t *state);
+  void (*set_state)(void *session, const uint8_t *state);
+  void (*detach)(samebits_delegate *self, void *session);
   const char *message; /* from `attach`: why it failed, or what the user should know. May be null */
 };
+
+/* Whether this library made the delegate, and has yet to destroy it. Nothing is read through the
+ * pointer, since another library's delegate has another layout. */
+#if SB_GPU
+SB_HIDDEN int sb_is_our_delegate(const samebits_delegate *delegate);
+#else
+#define sb_is_our_delegate(delegate) 0
+#endif
 
 /* Lies at the start of its own arena. library/layout.py leaves room for it. */
 struct samebits_instance {

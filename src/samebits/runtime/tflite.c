@@ -23,6 +23,7 @@ struct TfLiteModel {
 
 struct TfLiteInterpreterOptions {
   samebits_options ours;
+  bool has_more_delegates;
   reporter errors;
 };
 
@@ -35,6 +36,7 @@ struct TfLiteInterpreter {
   TfLiteInterpreterOptions options;
   samebits_instance *instance;
   bool allocated;
+  bool has_run; /* since its state was last reset */
   int port_count;
   port ports[]; /* the inputs, then the outputs */
 };
@@ -146,7 +148,12 @@ void TfLiteInterpreterOptionsSetNumThreads(TfLiteInterpreterOptions *options, in
 
 void TfLiteInterpreterOptionsAddDelegate(TfLiteInterpreterOptions *options,
                                          TfLiteOpaqueDelegate *delegate) {
-  if (options && !options->ours.delegate) options->ours.delegate = (samebits_delegate *)delegate;
+  if (!options || !delegate) return;
+  if (options->ours.delegate) {
+    options->has_more_delegates = true;
+  } else {
+    options->ours.delegate = (samebits_delegate *)delegate; /* `instantiate` checks whose it is */
+  }
 }
 
 void TfLiteInterpreterOptionsSetErrorReporter(TfLiteInterpreterOptions *options,
@@ -193,14 +200,56 @@ static bool describe(port *into, const samebits_tensor *from) {
   return true;
 }
 
+/* The first of one model's resource variables that the other does not have in the same form. */
+static const char *unshared_resource(const samebits_model *from, const samebits_model *to) {
+  const sb_resource *theirs = to->resources;
+  for (const sb_resource *own = from->resources; own && own->description; ++own, ++theirs) {
+    if (!theirs || !theirs->description || strcmp(own->description, theirs->description) != 0)
+      return own->description;
+  }
+  return NULL;
+}
+
+/* As in TensorFlow Lite, resource variables outlast a resize, and variable tensors start again. */
+static samebits_status pass_state(samebits_instance *from, samebits_instance *to) {
+  const sb_resource *own = from->model->resources, *theirs = to->model->resources;
+  if (!own || !own->description) return SAMEBITS_OK;
+  uint8_t *before = from->spaces[SB_STATE], *after = to->spaces[SB_STATE];
+  if (from->delegate) {
+    const samebits_status status = from->delegate->get_state(from->session, before);
+    if (status != SAMEBITS_OK) return status;
+  }
+  memcpy(after, to->model->initial_state, to->model->state_size);
+  for (; own->description; ++own, ++theirs)
+    memcpy(after + theirs->offset, before + own->offset, own->size);
+  if (to->delegate) to->delegate->set_state(to->session, after);
+  return SAMEBITS_OK;
+}
+
 static TfLiteStatus instantiate(TfLiteInterpreter *self, const samebits_model *model) {
   const samebits_delegate *delegate = self->options.ours.delegate;
+  if (delegate && !sb_is_our_delegate(delegate)) {
+    return report(self->options.errors,
+                  "the delegate was made by another library, or has been deleted. Leave it out, or "
+                  "use TfLiteGpuDelegateV2Create from a library made by `samebits compile --gpu`.");
+  }
+  const char *lost = self->has_run ? unshared_resource(self->instance->model, model) : NULL;
+  if (lost) {
+    return report(self->options.errors,
+                  "the variable %s cannot carry over to inputs of these shapes. Keep the shapes "
+                  "the same, or call TfLiteInterpreterResetVariableTensors first.",
+                  lost);
+  }
   samebits_instance *instance;
-  const samebits_status status = samebits_create(model, &self->options.ours, &instance);
+  samebits_status status = samebits_create(model, &self->options.ours, &instance);
+  if (status == SAMEBITS_OK && self->has_run) status = pass_state(self->instance, instance);
   const char *message = delegate ? delegate->message : NULL;
   if (!message && status != SAMEBITS_OK) message = samebits_status_text(status);
   if (message) report(self->options.errors, "%s", message);
-  if (status != SAMEBITS_OK) return kTfLiteError;
+  if (status != SAMEBITS_OK) {
+    samebits_destroy(instance);
+    return kTfLiteError;
+  }
   samebits_destroy(self->instance);
   self->instance = instance;
   return kTfLiteOk;
@@ -215,6 +264,8 @@ TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
   if (!self) return NULL;
   if (options) self->options = *options;
   if (!self->options.errors.function) self->options.errors = model->errors;
+  if (self->options.has_more_delegates)
+    report(self->options.errors, "only the first delegate is used, since it takes the whole model");
   self->port_count = ports;
   bool ready = true;
   for (int at = 0; ready && at < ports; ++at) {
@@ -249,7 +300,9 @@ static const samebits_model *next_sibling(const TfLiteInterpreter *self,
 TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t index,
                                                 const int *dims, int32_t count) {
   TfLiteTensor *tensor = TfLiteInterpreterGetInputTensor(self, index);
-  if (!tensor || (count && !dims)) return kTfLiteError;
+  if (!self) return kTfLiteError;
+  if (!tensor) return report(self->options.errors, "the model has no input %d", (int)index);
+  if (count && !dims) return report(self->options.errors, "the new shape is a null pointer");
   for (const samebits_model *model = NULL; (model = next_sibling(self, model));) {
     const samebits_tensor *compiled = &model->tensors[index];
     if (!has_shape(compiled, dims, count)) continue;
@@ -282,7 +335,9 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
                   "the inputs' shapes were not compiled in this combination. "
                   "Add it with `samebits compile --shape`.");
   }
-  if (model != self->instance->model && instantiate(self, model) != kTfLiteOk) return kTfLiteError;
+  const bool restarts = !self->allocated && self->has_run && model->state_size;
+  if ((model != self->instance->model || restarts) && instantiate(self, model) != kTfLiteOk)
+    return kTfLiteError;
   for (int at = 0; at < self->port_count; ++at) {
     set_shape(&self->ports[at].tensor, &model->tensors[at]);
     self->ports[at].tensor.data.data = sb_data_of(self->instance, &model->tensors[at]);
@@ -291,22 +346,20 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   return kTfLiteOk;
 }
 
-static TfLiteStatus perform(samebits_status (*action)(samebits_instance *),
-                            TfLiteInterpreter *self) {
+TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) {
   if (!self) return kTfLiteError;
   if (!self->allocated)
     return report(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
-  const samebits_status status = action(self->instance);
+  self->has_run = true;
+  const samebits_status status = samebits_run(self->instance);
   if (status == SAMEBITS_OK) return kTfLiteOk;
   return report(self->options.errors, "%s", samebits_status_text(status));
 }
 
-TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) {
-  return perform(samebits_run, self);
-}
-
 TfLiteStatus TfLiteInterpreterResetVariableTensors(TfLiteInterpreter *self) {
-  return perform(samebits_reset, self);
+  if (!self) return kTfLiteError;
+  self->has_run = false;
+  return samebits_reset(self->instance) == SAMEBITS_OK ? kTfLiteOk : kTfLiteError;
 }
 
 int32_t TfLiteInterpreterGetInputTensorCount(const TfLiteInterpreter *self) {

@@ -14,7 +14,7 @@ const char *TfLiteTypeGetName(TfLiteType type) {
 }
 
 TfLiteType TfLiteTensorType(const TfLiteTensor *x) { return x ? x->type : kTfLiteNoType; }
-int32_t TfLiteTensorNumDims(const TfLiteTensor *x) { return x ? x->dims->size : -1; }
+int32_t TfLiteTensorNumDims(const TfLiteTensor *x) { return x && x->dims ? x->dims->size : -1; }
 size_t TfLiteTensorByteSize(const TfLiteTensor *x) { return x ? x->bytes : 0; }
 void *TfLiteTensorData(const TfLiteTensor *x) { return x ? x->data.data : NULL; }
 const char *TfLiteTensorName(const TfLiteTensor *x) { return x ? x->name : NULL; }

@@ -34,6 +34,18 @@ static void test_null_pointers(void) {
   TfLiteModelDelete(NULL);
 }
 
+/* The sanitizer forbids reading the delegate, of which nothing is known. */
+static void test_another_librarys_delegate(const TfLiteModel *model) {
+  char *foreign = malloc(1);
+  TfLiteInterpreterOptions *options = TfLiteInterpreterOptionsCreate();
+  TfLiteInterpreterOptionsAddDelegate(options, NULL);
+  TfLiteInterpreterOptionsAddDelegate(options, (TfLiteDelegate *)(foreign + 1));
+  TfLiteInterpreterOptionsSetErrorReporter(options, remember, message);
+  CHECK(!TfLiteInterpreterCreate(model, options) && strstr(message, "another library"));
+  TfLiteInterpreterOptionsDelete(options);
+  free(foreign);
+}
+
 static void test_tensors(TfLiteInterpreter *net, TfLiteTensor *x) {
   const TfLiteAffineQuantization *affine = x->quantization.params;
   CHECK(TfLiteInterpreterGetInputTensorCount(net) == 1 && !TfLiteInterpreterGetInputTensor(net, 1));
@@ -79,6 +91,7 @@ int main(int count, char **arguments) {
   test_null_pointers();
 
   TfLiteModel *model = TfLiteModelCreate(content, size);
+  test_another_librarys_delegate(model);
   TfLiteInterpreterOptions *options = TfLiteInterpreterOptionsCreate();
   TfLiteInterpreterOptionsSetNumThreads(options, -1);
   TfLiteInterpreterOptionsSetErrorReporter(options, remember, message);

@@ -89,7 +89,8 @@ class Subgraph:
         return tensor_type(tensor)
 
     def variable(self, index: int) -> Variable | None:
-        return Variable(self.names[index], self) if self.tensor(index).isVariable else None
+        is_variable = self.tensor(index).isVariable
+        return Variable(self.names[index], self, is_tensor=True) if is_variable else None
 
     def constant(self, index: int) -> Value:
         if index not in self._constants:

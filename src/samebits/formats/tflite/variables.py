@@ -25,6 +25,7 @@ class Variable:
 
     name: str
     home: object = field(default=None, repr=False)
+    is_tensor: bool = field(default=False, repr=False)
 
 
 class Variables:
@@ -84,7 +85,9 @@ class Variables:
     def _add(self, variable: Variable, initial: Value) -> None:
         assert initial.data is not None
         value = self._constants.get(variable) or Value(initial.type)
-        self._states[variable] = State(variable.name, initial.data, value, value)
+        self._states[variable] = State(
+            variable.name, initial.data, value, value, variable.is_tensor
+        )
 
     def constants(self) -> dict[Variable, Value]:
         """The variables that no run writes, with their lasting values."""

@@ -1,20 +1,58 @@
 /* samebits_gpu.h: the OpenCL host as a delegate. */
+#include "system.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "float_mode.h"
 #include "gpu.h"
 #include "model.h"
 #include "samebits_gpu.h"
 
-typedef struct {
+typedef struct gpu_delegate gpu_delegate;
+struct gpu_delegate {
   samebits_delegate base;
+  gpu_delegate *next; /* in `living` */
+  int users;          /* the app until it destroys the delegate, and each session */
   samebits_status status; /* of opening the device and planning */
   sb_gpu_error error;
   char *cache_directory;
   sb_gpu_device *device;
   sb_gpu_plan *plans[]; /* for each model */
-} gpu_delegate;
+};
+
+/* Every delegate that the app holds. The lock is only ever held for a walk along the list. */
+static gpu_delegate *living;
+static char is_locked;
+
+static void lock(void) {
+  while (__atomic_test_and_set(&is_locked, __ATOMIC_ACQUIRE)) sb_thread_yield();
+}
+
+static void unlock(void) { __atomic_clear(&is_locked, __ATOMIC_RELEASE); }
+
+/* The link that points at `delegate`, or else the null one at the end. */
+static gpu_delegate **link_to(const samebits_delegate *delegate) {
+  gpu_delegate **link = &living;
+  while (*link && &(*link)->base != delegate) link = &(*link)->next;
+  return link;
+}
+
+int sb_is_our_delegate(const samebits_delegate *delegate) {
+  lock();
+  const int is_ours = *link_to(delegate) != NULL;
+  unlock();
+  return is_ours;
+}
+
+static void release(gpu_delegate *self) {
+  if (__atomic_sub_fetch(&self->users, 1, __ATOMIC_ACQ_REL)) return;
+  for (int at = 0; at < sb_model_count; ++at) sb_gpu_plan_destroy(self->plans[at]);
+  sb_gpu_close(self->device);
+  free(self->cache_directory);
+  free(self);
+}
 
 static samebits_status failed(gpu_delegate *self) {
   self->base.message = self->error.message;
@@ -55,9 +93,12 @@ static samebits_status attach(samebits_delegate *delegate, const samebits_model 
   const sb_gpu_model *compiled = &sb_gpu_models[model->index];
   const sb_gpu_plan *plan = self->plans[model->index];
   if (sb_gpu_has_part(plan, 1)) {
+    const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* for the driver's compiler */
     *session = sb_gpu_create(self->device, compiled->program, plan, compiled->weights,
                              compiled->initial_state, threads, self->cache_directory, &self->error);
+    sb_swap_float_mode(callers);
     if (!*session) return failed(self);
+    __atomic_add_fetch(&self->users, 1, __ATOMIC_RELAXED);
   }
   give_notice(self, plan);
   return SAMEBITS_OK;
@@ -76,7 +117,17 @@ static samebits_status reset(void *session) {
   return SAMEBITS_OK;
 }
 
-static void detach(void *session) { sb_gpu_destroy(session); }
+static samebits_status get_state(void *session, uint8_t *state) {
+  sb_gpu_error error;
+  return sb_gpu_get_state(session, state, &error) ? SAMEBITS_OK : SAMEBITS_DEVICE_FAILED;
+}
+
+static void set_state(void *session, const uint8_t *state) { sb_gpu_set_state(session, state); }
+
+static void detach(samebits_delegate *delegate, void *session) {
+  sb_gpu_destroy(session);
+  release((gpu_delegate *)delegate);
+}
 
 static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
   if (options->cache_directory) {
@@ -86,8 +137,10 @@ static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
       return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "starting");
     memcpy(self->cache_directory, options->cache_directory, size);
   }
+  const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* which new threads inherit */
   self->device =
       sb_gpu_open(options->library, options->device, 0, self->cache_directory, &self->error);
+  sb_swap_float_mode(callers);
   for (int at = 0; self->device && at < sb_model_count; ++at) {
     self->plans[at] = sb_gpu_plan_create(sb_gpu_models[at].program, self->device->capabilities,
                                          options->allow_flush, &self->error);
@@ -100,28 +153,33 @@ samebits_delegate *samebits_gpu_create(const samebits_gpu_options *options) {
   static const samebits_gpu_options defaults = {NULL, NULL, NULL, 0};
   gpu_delegate *self = calloc(1, sizeof *self + (size_t)sb_model_count * sizeof *self->plans);
   if (!self) return NULL;
-  self->base = (samebits_delegate){.attach = attach, .run = run, .reset = reset, .detach = detach};
+  self->base = (samebits_delegate){attach, run, reset, get_state, set_state, detach, NULL};
+  self->users = 1;
   self->status = prepare(self, options ? options : &defaults) ? SAMEBITS_OK : failed(self);
+  lock();
+  self->next = living;
+  living = self;
+  unlock();
   return &self->base;
 }
 
 void samebits_gpu_destroy(samebits_delegate *delegate) {
-  gpu_delegate *self = (gpu_delegate *)delegate;
-  if (!self) return;
-  for (int at = 0; at < sb_model_count; ++at) sb_gpu_plan_destroy(self->plans[at]);
-  sb_gpu_close(self->device);
-  free(self->cache_directory);
-  free(self);
+  lock();
+  gpu_delegate **link = link_to(delegate), *self = *link;
+  if (self) *link = self->next;
+  unlock();
+  if (self) release(self);
 }
 
 const char *samebits_gpu_message(const samebits_delegate *delegate) {
-  return delegate && delegate->message ? delegate->message : "";
+  return sb_is_our_delegate(delegate) && delegate->message ? delegate->message : "";
 }
 
 samebits_status samebits_gpu_explain(const samebits_delegate *delegate, const samebits_model *model,
                                      samebits_gpu_report *report) {
   const gpu_delegate *self = (const gpu_delegate *)delegate;
   if (!self || !model || !report) return SAMEBITS_NULL_POINTER;
+  if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
   if (self->status != SAMEBITS_OK) return self->status;
   const sb_gpu_plan *plan = self->plans[model->index];
   *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, (int)plan->part_count};

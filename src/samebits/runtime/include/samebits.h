@@ -107,7 +107,7 @@ typedef struct samebits_options {
   size_t arena_size;
   int threads;                 /* up to 256, the caller's included. The default is one */
   const char *isa;             /* uses nothing newer than this, such as "avx2" or "neon" */
-  samebits_delegate *delegate; /* runs the model instead, and must outlive the instance */
+  samebits_delegate *delegate; /* one of this library's, which runs the model instead */
 } samebits_options;
 
 /* `options` may be null. Given an arena and one thread, this allocates nothing. */

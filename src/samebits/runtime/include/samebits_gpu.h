@@ -30,6 +30,8 @@ typedef struct samebits_gpu_options {
 /* Opens and probes the device. `options` may be null. The result is null only without memory: a
  * missing device is the status of samebits_gpu_explain, and of samebits_create. */
 SAMEBITS_API samebits_delegate *samebits_gpu_create(const samebits_gpu_options *options);
+
+/* Instances that use the delegate keep working. Any pointer but a delegate of ours is ignored. */
 SAMEBITS_API void samebits_gpu_destroy(samebits_delegate *delegate);
 
 /* Why the delegate failed, or what it left on the CPU for the latest instance, or else "". */

@@ -39,7 +39,8 @@ TFL_CAPI_EXPORT TfLiteInterpreterOptions *TfLiteInterpreterOptionsCopy(
 TFL_CAPI_EXPORT void TfLiteInterpreterOptionsDelete(TfLiteInterpreterOptions *options);
 TFL_CAPI_EXPORT void TfLiteInterpreterOptionsSetNumThreads(TfLiteInterpreterOptions *options,
                                                            int32_t threads);
-/* The first delegate that is added takes the whole model. */
+/* The first delegate that is added takes the whole model. If another library made it,
+ * TfLiteInterpreterCreate reports that and gives null. */
 TFL_CAPI_EXPORT void TfLiteInterpreterOptionsAddDelegate(TfLiteInterpreterOptions *options,
                                                          TfLiteOpaqueDelegate *delegate);
 TFL_CAPI_EXPORT void TfLiteInterpreterOptionsSetErrorReporter(TfLiteInterpreterOptions *options,
@@ -49,7 +50,8 @@ TFL_CAPI_EXPORT void TfLiteInterpreterOptionsSetErrorReporter(TfLiteInterpreterO
 TFL_CAPI_EXPORT TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
                                                            const TfLiteInterpreterOptions *options);
 TFL_CAPI_EXPORT void TfLiteInterpreterDelete(TfLiteInterpreter *interpreter);
-/* An error, unless the model was compiled for this shape. Allocate again afterwards. */
+/* An error, unless the model was compiled for this shape. Allocate again afterwards, which keeps
+ * resource variables and clears variable tensors. */
 TFL_CAPI_EXPORT TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *interpreter,
                                                                 int32_t index, const int *dims,
                                                                 int32_t count);
