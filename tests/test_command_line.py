@@ -185,7 +185,8 @@ def test_an_unclear_layout_is_not_guessed():
 
 
 @pytest.mark.parametrize(
-    ("start", "newline"), [("", "\n"), ("\ufeff", "\r\n"), ("background\n", "\n")]
+    ("start", "newline"),
+    [("", "\n"), ("\ufeff", "\r\n"), ("background\n", "\n"), ("\n", "\r\r\n"), ("", " \r")],
 )
 def test_labels(folder, start, newline):
     np.save("in.npy", X[::-1, ::-1, ::-1, ::-1])
@@ -198,6 +199,21 @@ def test_labels(folder, start, newline):
     assert [entry["label"] for entry in done.json["outputs"][0]["top"]] == [
         f"é{n}" for n in range(5)
     ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_labels_in_utf_16_are_not_misread(folder, encoding):
+    (folder / "labels.txt").write_bytes("\n".join("a" * X.size).encode(encoding))
+    assert_refused(samebits("run", "relu.onnx", "--labels", "labels.txt", *REFERENCE), "not UTF-8")
+
+
+def test_scores_with_nan_are_not_ranked(folder):
+    np.save("in.npy", X * np.nan)
+    (folder / "labels.txt").write_text("label\n" * X.size)
+    done = samebits(
+        "run", "relu.onnx", "--input", "in.npy", "--labels", "labels.txt", "--json", *REFERENCE
+    )
+    assert "top" not in done.json["outputs"][0] and "holds NaN" in done.stderr
 
 
 @pytest.mark.parametrize("name", ["relu.onnx", "a=b.npz", "labels.txt"])
@@ -227,6 +243,15 @@ def test_inspect_counts_the_work(folder):
     (folder / "conv.onnx").write_bytes(onnx_model(graph, w=np.ones((2, 4, 3, 3), "f4")))
     assert samebits("inspect", "conv.onnx", "--json").json["macs"] == 18 * 36
     assert "CONV2D(" in samebits("inspect", "conv.onnx", "--ir").stdout
+
+
+def test_inspect_lists_the_operators_without_shapes(folder):
+    graph = "(float[N,T] x) => (float[N,T] y) {a = Relu(x)  b = Exp(a)  y = Relu(b)}"
+    (folder / "open.onnx").write_bytes(onnx_model(graph))
+    done = samebits("inspect", "open.onnx")
+    assert done.status == 0 and "operators: Relu 2, Exp 1" in done.stdout
+    assert "--shape" in done.stderr and "--input" not in done.stderr
+    assert samebits("inspect", "open.onnx", "--json").json["source_operators"]["Relu"] == 2
 
 
 def test_bench_checks_each_peer_and_accounts_for_all_the_time(folder):

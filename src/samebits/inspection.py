@@ -29,6 +29,10 @@ class Costs:
     state: int
 
 
+def source_operator_counts(model: Model) -> dict[str, int]:
+    return dict(Counter(model.operator_names()).most_common())
+
+
 def operator_counts(graph: Graph) -> dict[str, int]:
     return dict(Counter(node.op.name for node in all_nodes(graph)).most_common())
 

@@ -23,6 +23,7 @@ from typing import Any, Protocol, TypeVar
 import cloudpickle
 
 import samebits
+from samebits.advice import called_by, current_caller
 from samebits.errors import BackendError, InputError
 from samebits.float_mode import ieee_mode
 
@@ -77,9 +78,14 @@ def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
         )
     if getattr(_started, "key", None) != key:
         _started.key = _started.work = None  # frees the last task before the next one loads
-        _started.work = pickle.loads(task if isinstance(task, bytes) else task.read_bytes()).start()
+        loaded, _started.caller = pickle.loads(
+            task if isinstance(task, bytes) else task.read_bytes()
+        )
+        with called_by(_started.caller):
+            _started.work = loaded.start()
         _started.key = key
-    return _started.work(pickle.loads(chunk))
+    with called_by(_started.caller):
+        return _started.work(pickle.loads(chunk))
 
 
 class _Remote(Workers):
@@ -95,7 +101,8 @@ class _Remote(Workers):
 
     def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
         try:
-            pickled = cloudpickle.dumps(task)  # which also sends the functions of a plugin
+            # Unlike pickle, this also sends the functions of a plugin.
+            pickled = cloudpickle.dumps((task, current_caller()))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"a custom operator cannot be sent to the workers: {error}. "

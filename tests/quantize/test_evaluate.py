@@ -129,3 +129,75 @@ def test_keyword_spotting_gives_the_published_accuracy():
     model, data = corpus.model("kws_int8"), corpus.shared("models/inputs/kws_mlperf_1000.npz")
     exact, delegated = evaluate([f"{model}@litert-ref", f"{model}@litert"], data).results
     assert (exact.correct, delegated.agreement.different) == (901, 368)
+
+
+def test_nan_scores_name_no_class(tmp_path):
+    first = saved(tmp_path, identity(3))
+    graph = "(float[1, 3] x) => (float[1, 3] y) { y = Sqrt(x) }"
+    second = saved(tmp_path, onnx_model(graph), "root.onnx")
+    data = {"x": np.float32([[-1, -2, -3], [4, 1, -1], [4, 1, 0]]), "y": [0, 0, 0]}
+    report = evaluate([f"{first}@reference", f"{second}@reference"], data)
+    assert [(x.correct, x.with_nan) for x in report.results] == [(3, 0), (1, 2)]
+    agreement = report.results[1].agreement
+    assert (agreement.flips, *agreement.sqnr.values()) == (2, -np.inf)
+    assert "gives NaN for 2" in report.notices[0]
+
+
+def test_flips_are_counted_in_outputs_that_pair_up(tmp_path):
+    body = "{ a = Identity(x)  b = Neg(x) }"
+    models = [
+        saved(tmp_path, onnx_model(f"(float[3] x) => (float[3] {p}, float[3] {q}) {body}"), p)
+        for p, q in ("ab", "ba")
+    ]
+    report = evaluate([f"{model}@reference" for model in models], {"x": SCORES})
+    assert report.results[1].agreement.flips == 0
+
+
+def class_folders(root, *names):
+    """With one sample in each, which `identity(3)` gives the folder's position as its class."""
+    for position, name in enumerate(names):
+        (root / name).mkdir(parents=True)
+        np.save(root / name / "a.npy", np.eye(3)[position])
+    return root
+
+
+def test_it_says_how_it_numbered_the_folders(tmp_path):
+    data = class_folders(tmp_path / "data", "Zebra", "class10", "class2")
+    done = samebits("eval", f"{saved(tmp_path, identity(3))}@reference", "--data", data, "--json")
+    assert "0 'Zebra', 1 'class10', 2 'class2'" in done.stderr
+    assert done.json["classes"] == ["Zebra", "class10", "class2"]
+    assert done.json["results"][0]["correct"] == 3
+
+
+def test_linked_folders_are_read_once_and_bad_links_are_named(tmp_path):
+    data = class_folders(tmp_path / "data", "a", "b", "c")
+    elsewhere = class_folders(tmp_path / "elsewhere", "more")
+    links = {"a/linked": elsewhere, "a/twice": elsewhere, "b/up": data, "around": tmp_path}
+    for name, target in (links | {"c/gone": "nowhere", "c/self": "self"}).items():
+        (data / name).symlink_to(target)
+    (elsewhere / "more/back").symlink_to(data / "a")
+    report = evaluate(f"{saved(tmp_path, identity(3))}@reference", data)
+    assert (report.samples, report.results[0].correct, report.classes) == (4, 4, ("a", "b", "c"))
+    assert "around and 3 more" in report.notices[0]
+    assert "a broken link" in report.notices[1] and "gone and 1 more" in report.notices[1]
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels", "reason"),
+    [
+        ("123", "", "has the label 3"),
+        ("ac", "", "2 folders cannot number"),
+        ("ac", "abcd", "4 labels were given"),
+    ],
+)
+def test_there_is_no_accuracy_for_labels_that_are_not_the_models(tmp_path, folders, labels, reason):
+    data = class_folders(tmp_path / "data", *folders)
+    report = evaluate(f"{saved(tmp_path, identity(3))}@reference", data, labels=list(labels))
+    assert report.results[0].accuracy is None and reason in report.notices[-1]
+
+
+def test_labels_number_names_in_y_and_leave_numbered_folders_alone(tmp_path):
+    model, labels = f"{saved(tmp_path, identity(3))}@reference", ["yes", "no", "up, above"]
+    for data in ({"x": np.eye(3), "y": ["yes", "no", "up"]}, class_folders(tmp_path / "d", *"012")):
+        assert evaluate(model, data, labels=labels).results[0].correct == 3
+    assert "were not used" in evaluate(model, {"x": SCORES}, labels=labels).notices[0]

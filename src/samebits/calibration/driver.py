@@ -9,6 +9,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from samebits import tosa
+from samebits.advice import offers_its_keywords
 from samebits.calibration.building import quantized_graph
 from samebits.calibration.measuring import Measuring
 from samebits.calibration.network import Blueprint, Network, name_of
@@ -37,6 +38,7 @@ _POOR = 10.0  # decibels: the noise is a third of the signal
 
 
 @ieee_mode()
+@offers_its_keywords
 def quantize(
     model: ModelSource | Source,
     output: StrPath,
@@ -73,7 +75,7 @@ def quantize(
         io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
         io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
         target: "micro" refuses whatever TFLite Micro cannot run, and measures the file there.
-        preprocessing: how images become inputs.
+        preprocessing: how images and arrays of pixels become inputs.
         shapes: sizes for inputs with symbolic dimensions. By default, those of the first sample.
         constants: values for inputs, which then stop being inputs.
         jobs: how many local processes share the work. The file does not depend on it.
@@ -142,7 +144,7 @@ def quantize(
         file.runner,
         errors,
         (*shared_scale_warnings(network, seen, plan), *_poor_outputs(errors)),
-        (*dataset.notices, *notices, *file.notices),
+        (*dataset.notices, *feeder.notices(dataset.samples()), *notices, *file.notices),
     )
 
 

@@ -7,13 +7,16 @@ import json
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer.core import TyperGroup
 
 import samebits
+from samebits.advice import Caller, called_by
 from samebits.cli.display import note
 from samebits.cli.streams import OutputLost, guarded_streams
 from samebits.errors import OUT_OF_MEMORY
@@ -74,20 +77,38 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(BAD_INPUT)
 
 
-def _execute(arguments: list[str]) -> None:
+def command_group(names: Iterable[str]) -> TyperGroup:
     app = typer.Typer(
         callback=_options,
         no_args_is_help=True,
         add_completion=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    # Only the command that was asked for is imported, unless all are to be listed.
-    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+    for name in names:
         app.command()(getattr(importlib.import_module(f"{__name__}.commands.{name}"), name))
+    return typer.main.get_group(app)
+
+
+def _execute(arguments: list[str]) -> None:
+    # Only the command that was asked for is imported, unless all are to be listed.
+    asked = [name for name in COMMANDS if [name] == arguments[:1]]
+    group = command_group(asked or COMMANDS)
+    options = frozenset(
+        option
+        for name in asked
+        for parameter in group.commands[name].params
+        for option in parameter.opts
+        if not (getattr(parameter, "is_flag", False) and option in arguments)  # it did not help
+    )
+    with called_by(Caller(options)), _errors_explained(arguments), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        group(arguments, prog_name="samebits")
+
+
+@contextmanager
+def _errors_explained(arguments: list[str]) -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-            app(arguments, prog_name="samebits")
+        yield
     except Exception as error:
         message = _explain(error)
         note(f"error: {message}")

@@ -20,9 +20,10 @@ from samebits.errors import InputError
 from samebits.files import StrPath, read_file
 from samebits.float_mode import ieee_mode
 from samebits.formats.interface import Interface
-from samebits.inputs.checking import checked_shape, checked_type, listed, open_inputs
+from samebits.inputs.checking import checked_shape, checked_value, listed, open_inputs
+from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
-from samebits.inputs.images import Fit, Layout, Preprocessing
+from samebits.inputs.images import Fit, Given, Layout, Preprocessing
 from samebits.ir import Array, Shape
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or TOSA file.")]
@@ -55,10 +56,11 @@ def _image_option(text: str, *names: str) -> Any:
 class ImageOptions:
     mean: Annotated[str | None, _image_option("Subtracted after scaling: M, or R,G,B.")] = None
     std: Annotated[str | None, _image_option("Then divided by: S, or R,G,B.")] = None
-    scale: Annotated[float | None, _image_option("Multiplies each pixel; 1/255 by default.")] = None
+    scale: Annotated[str | None, _image_option("Multiplies each pixel first: 1, 1/255...")] = None
     bgr: Annotated[bool, _image_option("Put blue first.", "--bgr")] = False
     layout: Annotated[Layout | None, _image_option("Where the shape does not show it.")] = None
     fit: Annotated[Fit, _image_option("How an image gets the input's proportions.")] = "stretch"
+    background: Annotated[str, _image_option("The colour behind transparent pixels.")] = "white"
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -69,7 +71,16 @@ class ImageOptions:
             )
         except ValueError:
             raise InputError("write --mean and --std as numbers, like 0.485,0.456,0.406.") from None
-        return Preprocessing(mean, std, self.scale, self.bgr, self.layout, self.fit)
+        scale = None if self.scale is None else _fraction(self.scale)
+        return Preprocessing(mean, std, scale, self.bgr, self.layout, self.fit, self.background)
+
+
+def _fraction(text: str) -> float:
+    above, slash, below = text.partition("/")
+    try:
+        return float(above) / float(below if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"cannot read --scale {text}. Write it like 0.5 or 1/255.") from None
 
 
 @ieee_mode()
@@ -122,6 +133,11 @@ class InputOptions(ImageOptions, ShapeOptions):
         Option(metavar="[NAME=]FILE", help=".npz, .npy, .pb, .bin or an image. Else, random data."),
     ] = None
 
+    def __post_init__(self) -> None:
+        if not self.input and self.preprocessing != Preprocessing():
+            raise InputError("the image options do not apply to random data. Add --input FILE.")
+        super().__post_init__()
+
     @property
     def files(self) -> list[StrPath]:
         """A path may follow any equals sign, or none."""
@@ -136,13 +152,18 @@ class InputOptions(ImageOptions, ShapeOptions):
             arrays = random_inputs(inputs)
             note("No --input was given, so this uses seeded random data.")
             return arrays
-        given = read_inputs(self.input, model, inputs, self.preprocessing)
-        if missing := [info for info in inputs if info.name not in given]:
+        found = read_inputs(self.input, model, inputs)
+        if missing := [info for info in inputs if info.name not in found]:
             raise InputError(f"no value was given for {listed(missing)}. Add --input NAME=FILE.")
-        for info in inputs:
-            checked_shape(model, info, given[info.name].shape)
+        given = [Given(info, found[info.name]) for info in inputs]
+        for info, value in given:
+            if not isinstance(value, ImageFile):  # before its channels are looked for
+                checked_shape(model, info, value.shape)
+        arrays = self.preprocessing.prepare(given)
+        for notice in self.preprocessing.notices(given):
+            note(f"note: {notice}")
         return {
-            x.name: given[x.name] if x.dtype == object else checked_type(x, given[x.name])
+            x.name: arrays[x.name] if x.dtype == object else checked_value(model, x, arrays[x.name])
             for x in inputs
         }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
+from samebits.advice import offers_its_keywords
 from samebits.compiler import ModelSource, Source
 from samebits.conversion.exporting import Exporter, Request
 from samebits.conversion.interface import change_interface
@@ -34,6 +35,7 @@ _EXPORTERS = {
 
 
 @ieee_mode()
+@offers_its_keywords
 def convert(
     model: ModelSource | Source,
     output: StrPath,

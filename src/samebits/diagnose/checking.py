@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
+from samebits.advice import offers_its_keywords
 from samebits.compiler import ModelSource, Source
 from samebits.diagnose.hazards import ranges
 from samebits.diagnose.hazards.biases import bias_hazards, repaired
@@ -22,6 +23,7 @@ _ANY_SIZE = 64  # for a symbolic dimension: no hazard depends on it
 
 
 @ieee_mode()
+@offers_its_keywords
 def check(
     model: ModelSource | Source,
     runner: str | None = None,

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
+from samebits.advice import offers_its_keywords
 from samebits.compiler import ModelSource
 from samebits.diagnose.pairing import compare_pair
 from samebits.diagnose.report import Report
@@ -20,6 +21,7 @@ from samebits.runners.isolation import TIMEOUT
 
 
 @ieee_mode()
+@offers_its_keywords
 def diff(
     a: ModelSource | Subject,
     b: ModelSource | Subject | None = None,

@@ -87,7 +87,8 @@ def fault_findings(fault: Fault, pair: Pair, who: str, runner: str | None) -> It
 
 
 def _unexplained(blank: Finding, trial: Trial, pair: Pair, who: str) -> Finding:
-    segment, fix = trial.segment, "--repro writes this layer alone, with its input."
+    segment = trial.segment
+    fix = "From ONNX and TFLite files, --repro writes the first faulty layer alone, with its input."
     if trial.other is not None:
         step, seen = evidence.differences(pair.a, pair.b)
         text = "The layers disagree, and no known cause reproduces the values."

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from numpy.typing import ArrayLike
 
+from samebits.advice import advice, offers_its_keywords
 from samebits.compiler import Source
 from samebits.errors import InputError
 from samebits.evaluation.engines import PortableModel, input_names
@@ -27,8 +28,11 @@ from samebits.workers import Progress, open_workers
 
 T = TypeVar("T")
 
+_SHOWN_CLASSES = 20
+
 
 @ieee_mode()
+@offers_its_keywords
 def evaluate(
     models: StrPath | Sequence[StrPath],
     data: Data,
@@ -47,8 +51,8 @@ def evaluate(
     Args:
         models: paths, each of which may end in `@RUNNER`.
         data: an .npz, a folder, or a dict of arrays with one row for each sample.
-        preprocessing: how images become inputs.
-        labels: the classes in order, to number the subfolders of `data` by.
+        preprocessing: how images and arrays of pixels become inputs.
+        labels: the classes in order, which number those that `data` gives by name.
         shapes: sizes for inputs with symbolic dimensions, to which images are resized.
         constants: values for inputs that the data does not hold.
         save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
@@ -85,23 +89,34 @@ def evaluate(
     if not (samples := done - len(unreadable)):
         raise min(unreadable).as_only_outcome()
 
-    saved = {}
+    saved, feeder = {}, Feeder(sources[0].model, entrants[0].inputs, preprocessing)
     if save_worst is not None:
-        feeder = Feeder(sources[0].model, entrants[0].inputs, preprocessing)
         worst = {x.index for tally in tallies for x in tally.worst}
         saved = _save(dataset, worst, feeder, Path(save_worst))
+    doubts = [_why_not_scored(dataset, labels, tally) for tally in tallies]
     results = tuple(
         Result(
             entrant.name,
             entrant.runner,
-            tally.counts["correct"] if tally.counts["labelled"] else None,
+            tally.counts["correct"] if tally.counts["labelled"] and not doubt else None,
             tally.counts["labelled"],
             _agreement(tally, samples, saved) if position else None,
+            tally.counts["with_nan"],
         )
-        for position, (entrant, tally) in enumerate(zip(entrants, tallies))
+        for position, (entrant, tally, doubt) in enumerate(zip(entrants, tallies, doubts))
     )
-    notices = (*dataset.notices, *(x for tally in tallies for x in _doubts(dataset, tally)))
-    return Report(samples, results, tuple(sorted(unreadable)), tuple(dict.fromkeys(notices)))
+    notices = [*dataset.notices, *feeder.notices(dataset.samples())]
+    if dataset.classes and any(x.labelled for x in results):
+        notices.append(_numbering(dataset.classes))
+    notices += (f"there is no accuracy, since {doubt}" for doubt in dict.fromkeys(doubts) if doubt)
+    notices += (
+        f"{x.model}@{x.runner} gives NaN for {x.with_nan} sample(s). Scores with NaN name no class."
+        for x in results
+        if x.with_nan
+    )
+    return Report(
+        samples, results, tuple(sorted(unreadable)), tuple(notices), tuple(dataset.classes)
+    )
 
 
 def _entrant(
@@ -155,12 +170,28 @@ def _agreement(tally: Tally, samples: int, saved: Mapping[int, Path]) -> Agreeme
     )
 
 
-def _doubts(dataset: DataSet, tally: Tally) -> Iterator[str]:
-    """Signs that the labels are not the model's."""
-    if dataset.classes and tally.classes not in (0, len(dataset.classes)):
-        yield (
-            f"{len(dataset.classes)} folders were numbered in sorted order, but the model has "
-            f"{tally.classes} classes. Name the folders by number, or pass --labels."
+def _why_not_scored(dataset: DataSet, labels: Sequence[str], tally: Tally) -> str | None:
+    """Why the labels cannot be the model's classes, so that an accuracy would be wrong."""
+    if not (tally.classes and tally.counts["labelled"]):
+        return None
+    model = f"the model has {tally.classes} classes"
+    if len(dataset.classes) not in (0, tally.classes):
+        return (
+            f"{model}, which the sorted order of {len(dataset.classes)} folders cannot number. "
+            + advice("name the folders by number", "pass --labels")
         )
-    if strange := tally.counts["strange"]:
-        yield f"{strange} labels are not among the model's {tally.classes} classes."
+    if len(labels) not in (0, tally.classes):
+        return f"{model}, but {len(labels)} labels were given. Give one for each class."
+    if tally.strange:
+        _, name, label = tally.strange
+        return f"{model}, but {name} has the label {label}. Number the classes from 0."
+    return None
+
+
+def _numbering(classes: Sequence[str]) -> str:
+    shown = [f"{number} {name!r}" for number, name in enumerate(classes)]
+    if len(shown) > _SHOWN_CLASSES:
+        shown[_SHOWN_CLASSES - 2 : -1] = ["..."]
+    return f"the folders were numbered in sorted order: {', '.join(shown)}. " + advice(
+        "for another order, pass --labels"
+    )

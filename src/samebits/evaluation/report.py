@@ -41,13 +41,18 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Result:
-    """`correct` of the `labelled` samples were right. It is None where there are none."""
+    """`correct` of the `labelled` samples were right.
+
+    It is None where there are none, or where the labels cannot be the model's classes. `with_nan`
+    counts the samples for which an output holds NaN. Scores with a NaN name no class.
+    """
 
     model: str
     runner: str
     correct: int | None
     labelled: int
     agreement: Agreement | None
+    with_nan: int = 0
 
     @property
     def accuracy(self) -> float | None:
@@ -56,9 +61,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones."""
+    """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones.
+
+    `classes` lists the subfolders by number, where nothing but their sorted order numbered them.
+    """
 
     samples: int
     results: tuple[Result, ...]
     unreadable: tuple[Unreadable, ...]
     notices: tuple[str, ...]
+    classes: tuple[str, ...] = ()

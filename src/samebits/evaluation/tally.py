@@ -46,14 +46,15 @@ class Disagreement:
 class Tally:
     """One model's figures. All but the first are compared with the first.
 
-    `counts` has: labelled, correct, strange (a label that is no class), ranked (both models name a
-    class), flips and identical.
+    `counts` has: labelled, correct, with_nan, ranked (both models are classifiers), flips and
+    identical. `strange` is the first sample whose label is no class: its index, name and label.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     classes: int = 0
     deviations: dict[str, Deviation] = field(default_factory=dict)
     worst: list[Disagreement] = field(default_factory=list)
+    strange: tuple[int, str, int] | None = None
 
     def merge(self, other: Tally) -> None:
         self.counts.update(other.counts)
@@ -61,6 +62,7 @@ class Tally:
         for name, deviation in other.deviations.items():
             self.deviations[name] = self.deviations.get(name, Deviation()) + deviation
         self.worst = sorted(self.worst + other.worst, key=lambda x: x.rank)[:WORST]
+        self.strange = min(filter(None, (self.strange, other.strange)), default=None)
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,13 @@ class _Answer:
         self.classes, self.top = _top_class(next(iter(self.reals.values())))
 
     def scored(self, sample: Sample) -> Tally:
-        if sample.label is None or self.top is None:
-            return Tally()
-        strange = bool(self.classes) and not 0 <= sample.label < self.classes
-        counts = Counter(labelled=1, correct=int(self.top == sample.label), strange=int(strange))
-        return Tally(counts, self.classes)
+        with_nan = any(y.dtype.kind == "f" and np.isnan(y).any() for y in self.reals.values())
+        tally = Tally(Counter(with_nan=int(with_nan)), self.classes or 0)
+        if sample.label is not None and self.classes is not None:
+            tally.counts.update(labelled=1, correct=int(self.top == sample.label))
+            if self.classes and not 0 <= sample.label < self.classes:
+                tally.strange = sample.index, sample.name, sample.label
+        return tally
 
     def compared(self, expected: _Answer, sample: Sample, model: str) -> Tally:
         """Outputs pair up by name if both models have the same names, and else by position."""
@@ -129,8 +133,9 @@ class _Answer:
             )
         deviations = dict(zip(expected.reals, map(Deviation.of, found, wanted)))
         identical = all(map(_identical, found, wanted))
-        ranked = self.top is not None and expected.top is not None
-        flipped = ranked and self.top != expected.top
+        classes, top = _top_class(found[0])
+        ranked = classes is not None and expected.classes is not None
+        flipped = ranked and top != expected.top
         counts = Counter(ranked=int(ranked), flips=int(flipped), identical=int(identical))
         total = sum(deviations.values(), Deviation())
         worst = [] if identical else [Disagreement(sample.index, sample.name, flipped, total)]
@@ -143,8 +148,13 @@ def _identical(a: Array, b: Array) -> bool:
     return np.array_equal(a.ravel(), b.ravel(), equal_nan=True)
 
 
-def _top_class(y: Array) -> tuple[int, int | None]:
-    """How many classes a vector of scores has, and its first best. One integer names a class."""
+def _top_class(y: Array) -> tuple[int | None, int | None]:
+    """How many classes a vector of scores has, and its first best, which a NaN leaves it without.
+
+    One integer names a class, of a number that is not known and is given as 0.
+    """
     if y.size == 1 and y.dtype.kind != "f":
         return 0, int(y.item())
-    return (y.size, int(y.argmax())) if y.size > 1 and y.size in y.shape else (0, None)
+    if y.size < 2 or y.size not in y.shape:
+        return None, None
+    return y.size, None if y.dtype.kind == "f" and np.isnan(y).any() else int(y.argmax())

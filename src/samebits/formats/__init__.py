@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from samebits.advice import advice
 from samebits.errors import InvalidModelError
 from samebits.formats.model import Model
 
@@ -21,13 +22,15 @@ _IMPOSTORS = {
     rb'.{4}\0{4}\{"': "safetensors, which are weights alone. Export the model to ONNX or TFLite.",
     rb".{4}ORTM": "ONNX Runtime's own format. Pass the .onnx file that it was made from.",
     rb"\x1f\x8b": "compressed with gzip. Unpack it first.",
-    rb"\x89PNG": "a PNG image. Pass the model first, and the image with --input.",
-    rb"\xff\xd8\xff": "a JPEG image. Pass the model first, and the image with --input.",
-    rb"\x93NUMPY": "a NumPy array. Pass the model first, and the array with --input.",
     rb'module |"builtin\.module"': (
         "MLIR text, which samebits writes but does not read. "
         "Turn it into a .tosa file with `tosa-translate --serialize`."
     ),
+}
+_DATA = {
+    rb"\x89PNG": "a PNG image",
+    rb"\xff\xd8\xff": "a JPEG image",
+    rb"\x93NUMPY": "a NumPy array",
 }
 
 
@@ -49,6 +52,13 @@ def parse(content: bytes, path: Path | None = None) -> Model:
     for start, explanation in _IMPOSTORS.items():
         if re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*(?:%b)" % start, content[:1024]):
             raise InvalidModelError(f"{name} is not a model but {explanation}")
+    for start, kind in _DATA.items():
+        if re.match(start, content):
+            step = advice("pass the model first, and this with --input")
+            step = step or advice("pass the model first, and data with --data")
+            raise InvalidModelError(
+                f"{name} is not a model but {kind}. {step or 'Pass an ONNX or TFLite file.'}"
+            )
     from samebits.formats.onnx.reader import OnnxModel
 
     return OnnxModel(content, name, path and path.absolute())  # its data is read much later

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
+from samebits.advice import advice
 from samebits.errors import InputError, InvalidModelError, UnsupportedError, require, support
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import (
@@ -53,6 +54,10 @@ class Model(ABC):
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         """The canonical model graph, given a value for each input. Constants are not inputs."""
 
+    @abstractmethod
+    def operator_names(self) -> Iterable[str]:
+        """One for each node in the file, as its format spells it. This needs no shapes."""
+
     def check_interface(self) -> None:  # noqa: B027
         """Refuse inputs and outputs that the back ends cannot hold, whatever their shapes."""
 
@@ -96,7 +101,7 @@ class Model(ABC):
             else:
                 raise InputError(
                     f"input {info.name!r} is {info}, which leaves its shape open. "
-                    f"Give it with --shape NAME=1x2x3."
+                    + advice("give it with --shape NAME=1x2x3")
                 )
             value.set_label(Label(info.name))
             inputs[info.name] = value
@@ -112,7 +117,7 @@ class NeedsValuesError(InputError):
 
     def __str__(self) -> str:
         listed = ", ".join(map(repr, self.names))
-        return f"the model's shapes depend on {listed}. Freeze with --const NAME=VALUE."
+        return f"the model's shapes depend on {listed}. " + advice("freeze with --const NAME=VALUE")
 
 
 def known(value: Value, role: str) -> Array:
@@ -184,8 +189,12 @@ class Refusals:
         except InvalidModelError as error:
             raise InvalidModelError(f"{operator} node {place!r} is invalid: {error}") from None
 
+    @property
+    def operators(self) -> set[str]:
+        return {feature.partition(" with ")[0] for feature in self.places}
+
     def check(
-        self, advice: str = "Export the model without them, or cut it before the first."
+        self, next_step: str = "Export the model without them, or cut it before the first."
     ) -> None:
         if not self.places:
             return
@@ -194,5 +203,5 @@ class Refusals:
             + (f" and {len(places) - 1} more" if places[1:] else "")
             for feature, places in self.places.items()
         ]
-        message = "\n".join(["the model has unsupported parts:", *lines, advice])
+        message = "\n".join(["the model has unsupported parts:", *lines, next_step])
         raise RefusedError(message, self.places)

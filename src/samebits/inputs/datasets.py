@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-import unicodedata
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError
 from samebits.files import StrPath
 from samebits.inputs.files import DAMAGED_ARRAYS
+from samebits.inputs.labels import ClassNames
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
 
@@ -57,16 +58,18 @@ class DataSet(ABC):
 
 
 def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) -> DataSet:
-    """`inputs` are the names that the models take. `labels` number the subfolders of a folder."""
+    """`inputs` are the names that the models take. `labels` number the classes that have names."""
     found: DataSet
     if isinstance(data, Mapping):
-        found = _Arrays("data", {k: _Loaded(np.asarray(x)) for k, x in data.items()}, inputs)
+        found = _Arrays(
+            "data", {k: _Loaded(np.asarray(x)) for k, x in data.items()}, inputs, labels
+        )
     elif not isinstance(data, str | os.PathLike):
         raise InputError(f"data is a path or a dict of arrays, not {type(data).__name__}")
     elif Path(data).is_dir():
         found = _Folder(Path(data), labels)
     else:
-        found = _Arrays(str(data), _stored_arrays(Path(data)), inputs)
+        found = _Arrays(str(data), _stored_arrays(Path(data)), inputs, labels)
         found.files = [Path(data)]
     if not found.count:
         name = "the data" if isinstance(data, Mapping) else data
@@ -76,30 +79,59 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
 
 class _Folder(DataSet):
     def __init__(self, root: Path, labels: Sequence[str]):
-        def refuse(error: OSError) -> None:
-            raise InputError(f"cannot list {error.filename}: {error.strerror}. Check the folder.")
+        self._root = root
+        self._left_out = defaultdict[str, list[Path]](list)  # by the reason
+        self._entries: list[tuple[Path, int | None]] = []
+        subfolders, loose = _listed(root)
+        self._add(loose, None)
+        names = [folder.name for folder in subfolders if self._leads_on(folder, set())]
+        for name, label in zip(names, self._numbered(names, labels)):
+            self._add(self._files_under(root / name), label)
+        self.count, self.files = len(self._entries), [path for path, _ in self._entries]
+        self.notices = [
+            f"left out, as {reason}: {first}{f' and {len(more)} more' if more else ''}."
+            for reason, (first, *more) in self._left_out.items()
+        ]
+        if labels and not names:
+            self.notices.append(f"the labels were not used, since {root} has no subfolders.")
 
-        def visible(names: Sequence[str]) -> list[str]:
-            return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
+    def _add(self, paths: Iterable[Path], label: int | None) -> None:
+        for path in paths:
+            if path.suffix.lower() in _SUFFIXES:
+                self._entries.append((path, label))
+            elif path.is_symlink() and not os.access(path, os.F_OK):
+                self._left_out["a broken link"].append(path)
+            else:
+                self._left_out["neither an image nor an array"].append(path)
 
-        _, subfolders, loose = next(os.walk(root, onerror=refuse))
-        subfolders = visible(subfolders)
-        entries: list[tuple[str, int | None]] = [(str(root / x), None) for x in visible(loose)]
-        for name, label in zip(subfolders, self._numbered(subfolders, labels)):
-            for folder, deeper, names in os.walk(root / name, onerror=refuse):
-                deeper[:] = visible(deeper)
-                entries += ((str(Path(folder, x)), label) for x in visible(names))
-        self._entries = [x for x in entries if Path(x[0]).suffix.lower() in _SUFFIXES]
-        self.count = len(self._entries)
-        if strays := [path for path, _ in entries if Path(path).suffix.lower() not in _SUFFIXES]:
-            more = f" and {len(strays) - 1} more" if strays[1:] else ""
-            self.notices = [f"left out, as neither an image nor an array: {strays[0]}{more}."]
+    def _files_under(self, top: Path) -> Iterator[Path]:
+        """Links are followed, and each folder is read once."""
+        waiting, seen = [top], {top.resolve()}
+        while waiting:
+            deeper, files = _listed(waiting.pop())
+            yield from files
+            waiting += reversed([folder for folder in deeper if self._leads_on(folder, seen)])
+
+    def _leads_on(self, folder: Path, seen: set[Path]) -> bool:
+        """Whether `folder` is not one of those `seen`, which it then joins, nor a link upwards."""
+        real = folder.resolve()
+        above = (self._root / x for x in folder.relative_to(self._root).parents)
+        if real in seen or (
+            folder.is_symlink() and any(x.resolve().is_relative_to(real) for x in above)
+        ):
+            self._left_out["a second way to the same files"].append(folder)
+            return False
+        seen.add(real)
+        return True
 
     def _numbered(self, subfolders: list[str], labels: Sequence[str]) -> Sequence[int]:
-        if labels:
-            return [_label_number(name, labels) for name in subfolders]
-        if all(name.isdecimal() for name in subfolders):
+        classes = ClassNames(labels)
+        if all(name.isdecimal() for name in subfolders) and not any(
+            x in classes for x in subfolders
+        ):
             return list(map(int, subfolders))
+        if labels:
+            return list(map(classes.number_of, subfolders))
         self.classes = subfolders
         return range(len(subfolders))
 
@@ -108,24 +140,23 @@ class _Folder(DataSet):
             if wanted is None or index in wanted:
                 content: bytes | OSError
                 try:
-                    content = Path(path).read_bytes()
+                    content = path.read_bytes()
                 except OSError as error:
                     content = error
-                yield Sample(index, path, label, content)
+                yield Sample(index, str(path), label, content)
 
 
-def _label_number(folder: str, labels: Sequence[str]) -> int:
-    """A line may list synonyms, or start with a code: `n01440764 tench, Tinca tinca`."""
-    # macOS stores an accented letter in a file's name as two characters.
-    folder, *labels = (unicodedata.normalize("NFC", text) for text in (folder, *labels))
-    found = [at for at, line in enumerate(labels) if line == folder] or [
-        at for at, line in enumerate(labels) if folder in (*line.split(", "), *line.split()[:1])
-    ]
-    if len(found) != 1:
-        raise InputError(
-            f"{len(found) or 'no'} labels fit the folder {folder!r}. Give it one line's whole text."
-        )
-    return found[0]
+def _listed(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The subfolders and the files that are not hidden, each in sorted order."""
+
+    def visible(names: Sequence[str]) -> list[Path]:
+        return [folder / x for x in sorted(names) if not x.startswith((".", "__MACOSX"))]
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot list {folder}: {error.strerror}. Check the folder.")
+
+    _, subfolders, files = next(os.walk(folder, onerror=refuse))
+    return visible(subfolders), visible(files)
 
 
 class _Column(ABC):
@@ -214,7 +245,14 @@ def _stored_arrays(path: Path) -> Mapping[str, _Column]:
 
 
 class _Arrays(DataSet):
-    def __init__(self, name: str, columns: Mapping[str, _Column], inputs: Container[str]):
+    def __init__(
+        self,
+        name: str,
+        columns: Mapping[str, _Column],
+        inputs: Container[str],
+        labels: Sequence[str],
+    ):
+        self._classes = ClassNames(labels) if labels else None
         self._name, self._labelled = name, "y" in columns and "y" not in inputs
         others = [key for key in columns if key != "y"]
         used = [key for key in columns if key in inputs or key == "x"] or others
@@ -230,8 +268,11 @@ class _Arrays(DataSet):
             lengths = ", ".join(f"{key!r} has {n or 'none'}" for key, n in counts.items())
             raise InputError(f"each array in {name} needs one row for each sample, but {lengths}.")
         self.count = count
+        self.notices = []
         if unused := [key for key in columns if key not in self._columns]:
-            self.notices = [f"no input is called {' or '.join(map(repr, unused))}, in {name}."]
+            self.notices.append(f"no input is called {' or '.join(map(repr, unused))}, in {name}.")
+        if labels and not self._labelled:
+            self.notices.append(f"the labels were not used, since {name} has no array y.")
 
     def samples(self, wanted: Container[int] | None = None) -> Iterator[Sample]:
         for index, rows in enumerate(zip(*(x.rows() for x in self._columns.values()))):
@@ -240,9 +281,11 @@ class _Arrays(DataSet):
                 label = self._label(arrays.pop("y")) if self._labelled else None
                 yield Sample(index, f"{self._name}[{index}]", label, arrays)
 
-    @staticmethod
-    def _label(y: Array) -> int | None:
-        """The class that `y` names, by number or one-hot. Any other target is no class."""
+    def _label(self, y: Array) -> int | None:
+        """The class that `y` gives, by name, by number or one-hot. Any other target is no class."""
+        if y.dtype.kind in "SU" and y.size == 1 and self._classes:
+            name = y.item()
+            return self._classes.number_of(name if isinstance(name, str) else os.fsdecode(name))
         if y.dtype.kind not in "biuf":
             return None
         if y.size == 1:

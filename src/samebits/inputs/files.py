@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits.advice import advice
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import Interface
 from samebits.inputs.checking import by_input_name, checked_type, listed
-from samebits.inputs.images import Preprocessing
+from samebits.inputs.decoding import ImageFile
 from samebits.ir import Array, Shape, TensorInfo
 
 DAMAGED_ARRAYS = (
@@ -27,24 +28,28 @@ DAMAGED_ARRAYS = (
 
 
 def read_inputs(
-    arguments: Sequence[str], model: Interface, inputs: Sequence[TensorInfo], images: Preprocessing
-) -> dict[str, Array]:
+    arguments: Sequence[str], model: Interface, inputs: Sequence[TensorInfo]
+) -> dict[str, Array | ImageFile]:
     """Each argument is `FILE` or `NAME=FILE`. `inputs` are those of `model` that need a value."""
 
-    def read(name: str | None, path: str) -> dict[str, Array]:
+    def read(name: str | None, path: str) -> Mapping[str, Array | ImageFile]:
         content = read_file(path)
         loaded = load_numpy(content, path) if is_numpy(content) else None
         if isinstance(loaded, dict) and name is None and (len(loaded), len(inputs)) != (1, 1):
             return by_input_name(model, loaded)
         if name is None and len(inputs) != 1:
-            raise InputError(f"say which input {path} is: --input NAME=FILE, for {listed(inputs)}.")
+            raise InputError(
+                f"{path} does not say which of {listed(inputs)} it is. "
+                + advice("write it as --input NAME=FILE")
+            )
         (name,) = by_input_name(model, {name or inputs[0].name: path})
+        if (info := next((x for x in inputs if x.name == name), None)) is None:
+            raise InputError(f"input {name!r} is given twice, once as a constant. Leave one out.")
         if loaded is not None:
             return {name: _array_for(name, loaded, model, path)}
-        info = next(x for x in (*inputs, *model.inputs) if x.name == name)
-        return {name: _decoded(content, path, info, images)}
+        return {name: _decoded(content, path, info)}
 
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Array | ImageFile] = {}
     for argument in arguments:
         found = read(*_split(argument, model))
         if repeated := found.keys() & arrays.keys():
@@ -107,7 +112,7 @@ def _array_for(name: str, loaded: Array | dict[str, Array], model: Interface, pa
     raise InputError(f"{path} holds {held}, but the input is called {name!r}. Rename the array.")
 
 
-def _decoded(content: bytes, path: str, info: TensorInfo, images: Preprocessing) -> Array:
+def _decoded(content: bytes, path: str, info: TensorInfo) -> Array | ImageFile:
     """Raw bytes and protobuf have no mark of their own, so they go by suffix."""
     suffix = Path(path).suffix.lower()
     if suffix in (".bin", ".raw"):
@@ -117,14 +122,14 @@ def _decoded(content: bytes, path: str, info: TensorInfo, images: Preprocessing)
         ):
             raise InputError(
                 f"{path} has {len(content)} bytes, which is not input {info.name!r} {info}. "
-                "Check the file, or give the input's sizes with --shape."
+                + advice("check the file", "give the input's open sizes with --shape")
             )
         return np.frombuffer(content, info.dtype).reshape(info.static_shape)
     if suffix == ".pb":
         from samebits.formats.onnx.tensors import parse_tensor
 
         return parse_tensor(content, path)
-    return images.tensor(content, info, path)
+    return ImageFile(content, path)
 
 
 def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:
@@ -160,7 +165,7 @@ def default_shape(info: TensorInfo) -> Shape:
     if info.shape is None or any(isinstance(size, str) for size in sizes):
         raise InputError(
             f"input {info.name!r} is {info}, which leaves its shape open. "
-            "Give it with --shape NAME=1x2x3, or pass --input."
+            + advice("give it with --shape NAME=1x2x3", "pass --input")
         )
     return tuple(map(int, sizes))
 
@@ -179,24 +184,3 @@ def random_inputs(inputs: Sequence[TensorInfo], seed: int = 0) -> dict[str, Arra
             values = generator.integers(0, 2, shape)
         arrays[info.name] = np.asarray(values).astype(info.dtype)
     return arrays
-
-
-def label_lines(path: StrPath) -> list[str]:
-    try:
-        text = read_file(path).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as that, one label a line.") from None
-    return [line.strip() for line in text.rstrip().splitlines()]
-
-
-def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
-    """The lines of a labels file, for an output whose class count is one of `classes`."""
-    labels = label_lines(path)
-    if len(labels) in classes:
-        return labels
-    if len(labels) - 1 in classes and labels[0].lower().strip("_").endswith("background"):
-        return labels[1:]
-    counts = " or ".join(map(str, dict.fromkeys(classes)))
-    raise InputError(
-        f"{path} has {len(labels)} lines, but there are {counts} classes. Give one a line."
-    )

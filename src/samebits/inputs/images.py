@@ -1,28 +1,39 @@
-"""From a picture to a model's input."""
+"""From pictures, as files or as arrays, to a model's inputs. Every command goes through here."""
 
 from __future__ import annotations
 
-import io
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageColor, ImageOps
 
+from samebits.advice import advice
 from samebits.errors import InputError
+from samebits.inputs.decoding import MODES, ImageFile
 from samebits.ir import Array, TensorInfo
 
 Layout = Literal["nchw", "nhwc"]
 Fit = Literal["stretch", "crop"]
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LEVELS = 16, 256  # where the mean and the deviation of a picture's bytes lie
+
+
+class Given(NamedTuple):
+    """What the user has for one input. An array has the input's shape."""
+
+    info: TensorInfo
+    value: Array | ImageFile
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The input is `(pixel * scale - mean) / std`, with pixels from 0 to 255.
+    """The input is `(pixel * scale - mean) / std`, for the pixels of an image file or an array.
 
-    `scale` is 1/255 by default, or 1 if a mean or a deviation above one shows that they are in
-    pixels. With none of the three, an 8-bit input takes the pixels themselves (less 128 for int8).
+    Without `scale`, bytes count from 0 to 1, or from 0 to 255 if `mean` and `std` can only mean
+    that. Where the unit is in doubt, `scale` is required. With none of the three, an array stays
+    as it is, and an 8-bit input takes an image's pixels themselves (less 128 for int8).
     """
 
     mean: tuple[float, ...] = ()
@@ -31,78 +42,187 @@ class Preprocessing:
     bgr: bool = False
     layout: Layout | None = None
     fit: Fit = "stretch"
+    background: str = "white"
 
-    def tensor(self, content: bytes, info: TensorInfo, name: str) -> Array:
-        """The image file `content`, called `name` in errors, as a value for the input `info`."""
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):  # a number, a list or an array will do
+            given = getattr(self, name)
+            numbers = np.ravel(() if given is None else given).tolist()
+            object.__setattr__(self, name, tuple(numbers))
+        factors = *self.std, 1 if self.scale is None else self.scale
+        if 0 in factors or not all(map(math.isfinite, (*self.mean, *factors))):
+            raise InputError("mean, std and scale must be finite, and std and scale not zero.")
+        if self.layout not in (None, *get_args(Layout)):
+            raise InputError(f"the layout cannot be {self.layout!r}. Use nchw or nhwc.")
+        if self.fit not in get_args(Fit):
+            raise InputError(f"the fit cannot be {self.fit!r}. Use stretch or crop.")
+        try:
+            ImageColor.getrgb(self.background)
+        except ValueError:
+            raise InputError(
+                f"the background {self.background!r} is no colour. Write it like black or #808080."
+            ) from None
+
+    def prepare(self, given: Sequence[Given]) -> dict[str, Array]:
+        """An array for each input. Those that hold no pixels stay as they are."""
+        pictures = self._pictures(given)
+        arrays = {}
+        for info, x in given:
+            if isinstance(x, ImageFile):
+                x = self._from_image(x, info)
+            elif info.name in pictures:
+                x = self._from_array(x, info)
+            if _needs_scaling(x, info) and (len(given) == 1 or _is_unprepared(info, x)):
+                raise InputError(
+                    f"input {info.name!r} is {info}, but was given {x.dtype.name} values. "
+                    + advice("say how to scale them, as with --scale 1 or --scale 1/255")
+                )
+            arrays[info.name] = x
+        return arrays
+
+    def notices(self, given: Sequence[Given]) -> Iterator[str]:
+        """About options that reach only a part of `given`."""
+        pictures = self._pictures(given)
+        if pictures and (others := [x.info.name for x in given if x.info.name not in pictures]):
+            yield (
+                f"the image options apply to {', '.join(map(repr, pictures))}, "
+                f"and not to {', '.join(map(repr, others))}."
+            )
+        if (self.fit, self.background) != (Preprocessing.fit, Preprocessing.background):
+            if not any(isinstance(x.value, ImageFile) for x in given):
+                yield "the fit and the background apply to image files, and not to arrays."
+
+    @property
+    def _normalizes(self) -> bool:
+        return bool(self.mean or self.std or self.scale)
+
+    def _pictures(self, given: Sequence[Given]) -> list[str]:
+        """The inputs that the options are meant for: those of the first kind that there is."""
+        if not (self._normalizes or self.bgr or self.layout):
+            return []
+        reals = [x.info for x in given if x.info.dtype.kind == "f" or x.info.quantization]
+        found = (
+            [x.info for x in given if len(given) == 1 or _is_unprepared(*x)]
+            or [x for x in reals if len(x.shape or ()) == 4 and _readings(x)]
+            or reals
+        )
+        if not found:
+            raise InputError("no input of the model takes pixels. Leave out the image options.")
+        return [info.name for info in found]
+
+    def _from_image(self, file: ImageFile, info: TensorInfo) -> Array:
         channels_first, (height, width, channels) = self._geometry(info)
-        image = _decode(content, name, _MODES[channels])
+        image = file.decode(channels, self.background)
         size = width or image.width, height or image.height
         resize = ImageOps.fit if self.fit == "crop" else Image.Image.resize
         pixels = np.asarray(resize(image, size, Image.Resampling.BILINEAR)).reshape(*size[::-1], -1)
-        if self.bgr and channels > 1:
-            pixels = pixels[..., [2, 1, 0, 3][:channels]]
-        values = self._values(pixels, info)
+        pixels = self._in_channel_order(pixels)
+        if info.dtype in (np.int8, np.uint8) and not self._normalizes:
+            values = (pixels.astype(np.int16) + np.iinfo(info.dtype).min).astype(info.dtype)
+        else:
+            values = self._normalized(pixels, info)
         values = values.transpose(2, 0, 1) if channels_first else values
         return np.ascontiguousarray(values[None] if len(info.shape or ()) == 4 else values)
 
-    def normalized(self, pixels: Array, info: TensorInfo) -> Array:
-        """An array that has the input's shape already, after `scale`, `mean` and `std`."""
-        if max(len(self.mean), len(self.std)) <= 1:
-            return self._values(pixels.reshape(1, -1, 1), info).reshape(pixels.shape)
+    def _from_array(self, x: Array, info: TensorInfo) -> Array:
+        if x.dtype.kind not in "iuf":
+            raise InputError(
+                f"the {x.dtype.name} values for input {info.name!r} are no pixels. "
+                "Leave out the image options."
+            )
+        by_channel = self.bgr or self.layout or max(len(self.mean), len(self.std)) > 1
+        if not by_channel:  # so any shape will do
+            return self._normalized(x[..., None], info).reshape(x.shape)
         axis = -3 if self._geometry(info)[0] else -1
-        last = np.moveaxis(pixels, axis, -1)
-        values = self._values(last.reshape(1, -1, last.shape[-1]), info).reshape(last.shape)
+        pixels = self._in_channel_order(np.moveaxis(x, axis, -1))
+        values = self._normalized(pixels, info) if self._normalizes else pixels
         return np.ascontiguousarray(np.moveaxis(values, -1, axis))
 
     def _geometry(self, info: TensorInfo) -> tuple[bool, tuple[int, int, int]]:
         """Whether channels come first, and the height, width and channels. Zero is any size."""
-        sizes = [size if isinstance(size, int) else 0 for size in info.shape or ()]
-        if len(sizes) not in (3, 4):
-            raise InputError(f"input {info.name!r} is {info}, which is no image. Pass an array.")
-        a, b, c = sizes[-3:]
-        readings = {"nchw": (b, c, a), "nhwc": (a, b, c)}
-        fitting = [k for k, r in readings.items() if r[2] in _MODES and self.layout in (None, k)]
-        if len(fitting) != 1:
+        readings, subject = _readings(info), f"input {info.name!r} is {info}"
+        if not readings:
             raise InputError(
-                f"input {info.name!r} is {info}, which does not show where an image's channels go. "
-                "Say so with --layout, or pass an array."
+                f"{subject}, which is no image with 1, 3 or 4 channels. "
+                "Pass an array, and no option that refers to channels."
             )
-        return fitting[0] == "nchw", readings[fitting[0]]
+        if self.layout is None and len(readings) > 1:
+            raise InputError(
+                f"{subject}, which does not show where an image's channels go. "
+                + advice("say so with --layout nchw or --layout nhwc")
+            )
+        if (layout := self.layout or next(iter(readings))) not in readings:
+            raise InputError(f"{subject}, which cannot be {layout}. Leave the layout out.")
+        return layout == "nchw", readings[layout]
 
-    def _values(self, pixels: Array, info: TensorInfo) -> Array:
-        if info.dtype in (np.int8, np.uint8) and not (self.mean or self.std or self.scale):
-            return (pixels.astype(np.int16) + np.iinfo(info.dtype).min).astype(info.dtype)
-        if {len(self.mean), len(self.std)} - {0, 1, pixels.shape[2]} or 0 in self.std:
+    def _in_channel_order(self, pixels: Array) -> Array:
+        channels = pixels.shape[-1]
+        return pixels[..., [2, 1, 0, 3][:channels]] if self.bgr and channels > 1 else pixels
+
+    def _normalized(self, pixels: Array, info: TensorInfo) -> Array:
+        """`pixels`, whose channels are last, in the input's type."""
+        if {len(self.mean), len(self.std)} - {0, 1, channels := pixels.shape[-1]}:
             raise InputError(
-                f"--mean and --std take one number, or {pixels.shape[2]} with commas between, "
-                "and a deviation cannot be zero."
+                f"input {info.name!r} has {channels} channel(s). "
+                "Give the mean and the std as one number, or as one for each channel."
             )
-        in_pixels = max((*self.mean, *self.std), default=0) > 1
-        scaled = pixels * np.float32(self.scale or (1 if in_pixels else 1 / 255))
+        scaled = pixels * np.float32(self.scale or self._implied_scale(pixels, info))
         real = (scaled - np.array(self.mean or 0, "f4")) / np.array(self.std or 1, "f4")
-        if info.dtype.kind == "f":
-            return np.asarray(real, info.dtype)
-        if info.quantization is None:
-            raise InputError(f"input {info.name!r} is {info} with no scale. Pass an array.")
-        stored = np.rint(real / np.float32(info.quantization.scale)) + info.quantization.zero_point
-        limits = np.iinfo(info.dtype)
-        return np.asarray(np.clip(stored, limits.min, limits.max), info.dtype)
+        return in_input_type(real, info)
 
-
-def _decode(content: bytes, name: str, mode: str) -> Image.Image:
-    try:
-        file = Image.open(io.BytesIO(content))
-        image = ImageOps.exif_transpose(file)
-        # Pillow would clip samples of more than eight bits, rather than scale them.
-        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode in ("I", "F"):
-            raise InputError(f"{name} has 32-bit samples, of no known range. Save them as .npy.")
-        if image.mode == "P":  # or else its transparency warns
-            image = image.convert("RGBA")
-        return image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    def _implied_scale(self, pixels: Array, info: TensorInfo) -> float:
+        """The scale where only one unit fits the mean and the deviation. 0 and 1 fit any."""
+        numbers = [x for x in self.mean if x != 0] + [x for x in self.std if x != 1]
+        if pixels.dtype == np.uint8:
+            if all(abs(x) <= 1 for x in numbers):
+                return 1 / 255
+            if all(_LEVELS[0] <= x <= _LEVELS[1] for x in numbers):
+                return 1
+            raise InputError(
+                "the mean and the std do not show whether pixels run from 0 to 1 or from 0 to 255. "
+                + advice("pass --scale 1/255 for the first", "--scale 1 for the second")
+            )
+        if any(x > 1 for x in numbers):  # so they are not for values from 0 to 1
+            return 1
         raise InputError(
-            f"{name} is damaged, or is not an input that samebits reads. "
-            "Pass .npz, .npy, ONNX .pb, raw .bin or an image."
-        ) from None
+            f"the {pixels.dtype.name} values for input {info.name!r} have no known range. "
+            + advice(
+                "pass --scale 1 to take them as they are",
+                "--scale 1/255 if they run to 255 and should run to 1",
+            )
+        )
+
+
+def in_input_type(real: Array, info: TensorInfo) -> Array:
+    """Real numbers as the input's floats, or quantised."""
+    if info.dtype.kind == "f":
+        return np.asarray(real, info.dtype)
+    if info.quantization is None:
+        raise InputError(
+            f"input {info.name!r} is {info} with no scale, so it cannot hold real numbers. "
+            "Pass an array, and no mean, std or scale."
+        )
+    if np.isnan(real).any():
+        raise InputError(f"input {info.name!r} is {info}, which cannot hold NaN. Check the data.")
+    stored = np.rint(real / np.float32(info.quantization.scale)) + info.quantization.zero_point
+    limits = np.iinfo(info.dtype)
+    return np.asarray(np.clip(stored, limits.min, limits.max), info.dtype)
+
+
+def _needs_scaling(x: Array, info: TensorInfo) -> bool:
+    return x.dtype.kind in "iu" and info.dtype.kind == "f"
+
+
+def _is_unprepared(info: TensorInfo, x: Array | ImageFile) -> bool:
+    """Whether it is an image file, or 8-bit or 16-bit samples for an input of floats."""
+    return isinstance(x, ImageFile) or (_needs_scaling(x, info) and x.dtype.itemsize <= 2)
+
+
+def _readings(info: TensorInfo) -> dict[Layout, tuple[int, int, int]]:
+    """The height, width and channels under each layout in which the input could be an image."""
+    sizes = [size if isinstance(size, int) else 0 for size in info.shape or ()]
+    if len(sizes) not in (3, 4):
+        return {}
+    a, b, c = sizes[-3:]
+    readings: dict[Layout, tuple[int, int, int]] = {"nchw": (b, c, a), "nhwc": (a, b, c)}
+    return {layout: sizes for layout, sizes in readings.items() if sizes[2] in MODES}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape, checked_type, listed
+from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import is_numpy, load_numpy, names_of
-from samebits.inputs.images import Preprocessing
+from samebits.inputs.images import Given, Preprocessing, in_input_type
 from samebits.ir import Array, TensorInfo
 
 
@@ -58,23 +59,28 @@ class Feeder:
 
     def __call__(self, sample: Sample) -> dict[str, Array]:
         """A checked value for each input. Raises `InputError` if the sample does not give one."""
+        arrays = self.preprocessing.prepare(self._given(sample))
+        return {x.name: self._fitted(arrays[x.name], x) for x in self.inputs}
+
+    def notices(self, samples: Iterable[Sample]) -> list[str]:
+        """What the preprocessing leaves alone, in the first sample that can be read."""
+        for sample in samples:
+            with contextlib.suppress(InputError):
+                return list(self.preprocessing.notices(self._given(sample)))
+        return []
+
+    def _given(self, sample: Sample) -> list[Given]:
         content = sample.content
         if isinstance(content, OSError):
             raise InputError(f"{content.strerror}.")
         if isinstance(content, bytes):
             if not is_numpy(content):
-                return self._from_image(content)
+                if len(self.inputs) != 1:
+                    raise InputError(f"an image cannot fill {listed(self.inputs)}. Use .npz files.")
+                return [Given(self.inputs[0], ImageFile(content, "the file"))]
             loaded = load_numpy(content, "the file")
             content = loaded if isinstance(loaded, dict) else {"x": loaded}
-        return {x.name: self._fitted(self._find(content, x), x) for x in self.inputs}
-
-    def _from_image(self, content: bytes) -> dict[str, Array]:
-        if len(self.inputs) != 1:
-            raise InputError(f"an image cannot fill {listed(self.inputs)}. Use .npz files.")
-        (info,) = self.inputs
-        x = self.preprocessing.tensor(content, info, "the file")
-        checked_shape(self.model, info, x.shape)
-        return {info.name: x}
+        return [Given(x, self._shaped(self._find(content, x), x)) for x in self.inputs]
 
     def _find(self, arrays: Mapping[str, Array], info: TensorInfo) -> Array:
         names = names_of(info.name, self.model)
@@ -86,18 +92,9 @@ class Feeder:
         raise InputError(f"there is no array for input {info.name!r}. Add one of that name.")
 
     def _fitted(self, x: Array, info: TensorInfo) -> Array:
-        x, options = self._shaped(x, info), self.preprocessing
-        if x.dtype.kind in "iuf" and (options.mean or options.std or options.scale):
-            return options.normalized(x, info)
-        if x.dtype.kind == "f" and info.dtype.kind == "f":
-            return x.astype(info.dtype, copy=False)
-        if x.dtype.kind == "f" and info.quantization:
-            return Preprocessing(scale=1).normalized(x, info)
-        if x.dtype.kind in "iu" and info.dtype.kind == "f":
-            raise InputError(
-                f"input {info.name!r} is {info}, but the data is {x.dtype}. "
-                "Say how to scale it, as with --scale 1 or --std 255."
-            )
+        checked_shape(self.model, info, x.shape)
+        if x.dtype.kind == "f" and (info.dtype.kind == "f" or info.quantization):
+            return in_input_type(x, info)
         if x.dtype.kind in "biu" and info.dtype.kind in "biu" and not info.quantization:
             if np.array_equal(converted := x.astype(info.dtype), x):
                 return converted

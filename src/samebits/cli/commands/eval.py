@@ -13,7 +13,7 @@ from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars,
 from samebits.cli.options import Json, with_option_groups
 from samebits.compiler import Source
 from samebits.deploy import cache
-from samebits.inputs.files import label_lines, read_labels
+from samebits.inputs.labels import label_lines, read_labels
 from samebits.ir import TensorInfo
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def eval(
     data: DataPath,
     options: DataOptions,
     labels: Annotated[
-        Path | None, Option(help="Class names, one a line, which number the subfolders.")
+        Path | None, Option(help="Class names, one a line, which number named classes.")
     ] = None,
     save_worst: Annotated[
         Path | None, Option(metavar="DIR", help="For the worst samples. By default, the cache.")
@@ -109,6 +109,7 @@ def _document(report: Report, options: DataOptions) -> dict[str, Any]:
         "results": [
             asdict(x) | {"accuracy": x.accuracy, "agreement": agreement(x)} for x in report.results
         ],
+        "classes": report.classes,
         "unreadable": list(map(asdict, report.unreadable)),
         "notices": report.notices,
     }
@@ -121,6 +122,7 @@ def _share(count: int | None, total: int) -> str:
 def _show(report: Report, options: DataOptions) -> None:
     def row(x: Result) -> dict[str, str]:
         cells = {"model": x.model, "runner": x.runner, ">correct": _share(x.correct, x.labelled)}
+        cells[">with NaN"] = _share(x.with_nan or None, report.samples)
         if agreement := x.agreement:
             cells[">identical"] = _share(agreement.identical, report.samples)
             cells[">different"] = str(agreement.different)

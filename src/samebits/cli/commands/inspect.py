@@ -36,7 +36,12 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a model's interface, operators, work, memory and TOSA needs, or what is unsupported."""
-    from samebits.inspection import costs, operator_counts, tosa_requirements
+    from samebits.inspection import (
+        costs,
+        operator_counts,
+        source_operator_counts,
+        tosa_requirements,
+    )
 
     backend_named(backend, allow_flush)  # refuses a wrong name
     source = Source(model, numerics)
@@ -47,16 +52,18 @@ def inspect(
         "numerics": source.profile.name,
         "inputs": [info.to_json() for info in inputs],
         "outputs": [info.to_json() for info in parsed.outputs],
+        "source_operators": source_operator_counts(parsed),
     }
     if not json:
         display.say(f"{model}: {parsed.format}, with {source.profile.name} numerics\n")
         sides = (("input", inputs), ("output", parsed.outputs))
         display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+        display.say(f"\noperators: {_counts(report['source_operators'])}")
     try:
         shapes = {info.name: default_shape(info) for info in inputs}
         graph = parsed.read(shapes, constants)
-    except InputError as error:  # the interface is worth showing even so
-        display.note(f"There is no more to say yet: {error}")
+    except InputError as error:  # the interface and the operators are worth showing even so
+        display.note(f"note: the work and the memory are not known yet: {error}")
         return display.print_json(report) if json else None
 
     lowered = source.to_tosa(graph)
@@ -79,10 +86,13 @@ def inspect(
     return _show(report, f"not possible: {needs}" if refused else f"needs {needs}")
 
 
+def _counts(operators: dict[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in operators.items()) or "none"
+
+
 def _show(report: dict[str, Any], export: str) -> None:
-    display.say()
     for title, key in (("layers", "layers"), ("TOSA", "operators")):
-        display.say(f"{title}: " + ", ".join(f"{name} {n}" for name, n in report[key].items()))
+        display.say(f"{title}: {_counts(report[key])}")
     display.say(f"as a TOSA 1.0 file: {export}")
     display.say(f"work: {report['macs']:,} multiply-adds in {report['kernels']} kernels")
     sizes = (

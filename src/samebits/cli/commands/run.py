@@ -19,7 +19,8 @@ from samebits.cli.options import (
 )
 from samebits.compiler import Source
 from samebits.files import check_not_an_input, write_file
-from samebits.inputs.files import npz_bytes, read_labels
+from samebits.inputs.files import npz_bytes
+from samebits.inputs.labels import read_labels
 from samebits.ir import Array, TensorInfo
 from samebits.numerics.hashing import tensor_hash
 from samebits.session import Session
@@ -109,7 +110,10 @@ def _summary(info: TensorInfo, y: Array, labels: list[str]) -> dict[str, Any]:
     values = y.astype(np.float64).ravel() if y.size and y.dtype.kind != "U" else np.array([np.nan])
     with np.errstate(all="ignore"):
         summary |= {"min": values.min(), "max": values.max(), "mean": values.mean()}
-    if labels and y.size == len(labels):
+    is_scores = bool(labels) and y.size == len(labels)
+    if is_scores and np.isnan(values).any():
+        display.note(f"warning: output {info.name!r} holds NaN, so its classes have no order.")
+    elif is_scores:
         if (q := info.quantization) and q.axis is None:
             values = (values - q.zero_point) * q.scale
         best = np.argsort(-values, kind="stable")[:_TOP].tolist()

@@ -12,8 +12,9 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from samebits import tosa
+from samebits.advice import advice
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Model
+from samebits.formats.model import Model, Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.functions import local_functions
@@ -26,11 +27,9 @@ from samebits.passes import canonicalize
 
 OPSETS = range(7, 30)
 
+# Those whose operators ONNX Runtime has.
+_RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
-_ADVICE = (
-    "Run them in ONNX Runtime with --fallback, define your own with --plugin, "
-    "or export the model without them."
-)
 
 
 def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
@@ -100,7 +99,24 @@ class OnnxModel(Model):
         if scope.refusals.places:  # nothing can be read, but unknown operators can be named
             scope.unknown.update(info.name for info in self.inputs)
             scope.walk(self.nodes())
-            scope.refusals.check(_ADVICE)
+            self._refuse(scope.refusals)
+
+    def _refuse(self, refusals: Refusals) -> None:
+        if not refusals.places:
+            return
+        refused = [x for x in self._operators() if qualified(*x) in refusals.operators]
+        can_fall_back = all(domain in _RUNTIME_DOMAINS for domain, _ in refused)
+        can_define = any(is_definable(*x) for x in refused)
+        refusals.check(
+            advice(
+                "run them in ONNX Runtime with --fallback" if can_fall_back else None,
+                "define your own with --plugin" if can_define else None,
+                "export the model without them",
+            )
+        )
+
+    def operator_names(self) -> list[str]:
+        return [qualified(node.domain, node.op_type) for node in all_nodes(self.proto)]
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
         """The nodes that custom operators expand to. Their source alone would miss much."""
@@ -130,7 +146,7 @@ class OnnxModel(Model):
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         scope = self.scope(inputs)
         scope.walk(self.nodes())
-        scope.refusals.check(_ADVICE)
+        self._refuse(scope.refusals)
         outputs = {}
         for info in self.outputs:
             with scope.refusals.reading("an output", info.name):
@@ -138,6 +154,6 @@ class OnnxModel(Model):
                 if info.dtype not in (y.dtype.numpy, np.dtype(object)):
                     raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
                 outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
-        scope.refusals.check(_ADVICE)
+        scope.refusals.check()
         computed = {name: value for name, value in inputs.items() if value.data is None}
         return canonicalize(Graph(computed, outputs), fuse_qdq=True)

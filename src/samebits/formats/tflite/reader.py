@@ -61,6 +61,9 @@ class TfliteModel(Model):
                 f"the model has {error}, at {name!r}. Export it with other inputs and outputs."
             ) from None
 
+    def operator_names(self) -> list[str]:
+        return [graph.kind_of(table) for graph in self._subgraphs for table in graph.operators]
+
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         graph, constants = self._read(inputs, {})
         if constants:  # weights may sit in variables, and are worth folding and packing

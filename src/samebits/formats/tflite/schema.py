@@ -17,6 +17,7 @@ __all__ = [
     "buffer_content",
     "distinct_names",
     "integers",
+    "is_in_litert",
     "item",
     "operator_name",
     "schema",
@@ -78,9 +79,17 @@ def buffer_content(buffer: Any, content: bytes) -> memoryview:
     return memoryview(b"" if buffer.data is None else buffer.data)
 
 
+_LITERT_CUSTOM = ("AudioSpectrogram", "Mfcc", "TFLite_Detection_PostProcess")
+
+
 def operator_name(code: Any) -> str:
     """A built-in operator's name in the schema, or a custom operator's own."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)  # old files set only the second
     if number == schema.BuiltinOperator.CUSTOM:
         return "custom operator " + text(code.customCode)
     return OPERATORS.get(number, f"built-in operator {number}")
+
+
+def is_in_litert(name: str) -> bool:
+    """Whether LiteRT's reference kernels include the operator of that `operator_name`."""
+    return name in OPERATORS.values() or name.removeprefix("custom operator ") in _LITERT_CUSTOM

@@ -10,6 +10,7 @@ from typing import Any
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
+from samebits.advice import advice
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.model import Allowance, Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
@@ -17,6 +18,7 @@ from samebits.formats.tflite.schema import (
     buffer_content,
     distinct_names,
     integers,
+    is_in_litert,
     item,
     operator_name,
     schema,
@@ -102,6 +104,9 @@ class Subgraph:
             self._constants[index].set_label(Label(self.names[index]))
         return self._constants[index]
 
+    def kind_of(self, table: Any) -> str:
+        return operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))
+
     def read(self, arguments: Sequence[Operand], reading: Reading) -> list[Operand]:
         require(len(arguments) == len(self.inputs), "a subgraph has the wrong number of inputs")
         values = {at: self._as_declared(at, x) for at, x in zip(self.inputs, arguments)}
@@ -115,7 +120,7 @@ class Subgraph:
             return self.constant(index)
 
         for table in self.operators:
-            kind = operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))
+            kind = self.kind_of(table)
             inputs, outputs = integers(table.inputs), integers(table.outputs)
             place = item(self.names, outputs[0], "tensor") if outputs else kind
             results = None
@@ -135,7 +140,13 @@ class Subgraph:
                 # A tensor of a loop's body has no one value that its name could stand for.
                 if isinstance(result, Value) and len(reading.callers) == 1:
                     result.set_label(Label(self.names[index]))
-        refusals.check("Run them in LiteRT with --fallback, or export the model without them.")
+        can_fall_back = all(map(is_in_litert, refusals.operators))
+        refusals.check(
+            advice(
+                "run them in LiteRT with --fallback" if can_fall_back else None,
+                "export the model without them",
+            )
+        )
         return [operand(index) for index in self.outputs]
 
     def _as_declared(self, index: int, value: Operand) -> Operand:

@@ -36,6 +36,9 @@ class TosaModel(Model):
     def parse(content: bytes, name: str) -> TosaModel:
         return TosaModel(flatbuffer.decode(content, name))
 
+    def operator_names(self) -> list[str]:
+        return [operator.name for operator, _ in self.module.main.walk()]
+
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         main, variables = self.module.main, self.module.variables
         found = [Value(variable.type) for variable in variables]

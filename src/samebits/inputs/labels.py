@@ -1,0 +1,72 @@
+"""The names of classes: the files that list them, and the numbers that they stand for."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from samebits.errors import InputError
+from samebits.files import StrPath, read_file
+
+
+def label_lines(path: StrPath) -> list[str]:
+    content = read_file(path)
+    try:
+        if b"\0" in content:  # UTF-16 with no mark, which would decode
+            raise UnicodeError
+        lines = [line.decode("utf-8-sig").strip() for line in content.splitlines()]
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that, one label a line.") from None
+    while lines and not lines[-1]:
+        lines.pop()
+    if not lines:
+        raise InputError(f"{path} is empty. Give one label a line.")
+    return lines
+
+
+def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
+    """The lines of a labels file, for an output whose class count is one of `classes`.
+
+    A blank line is a class with no name if the count needs it, and is otherwise skipped.
+    """
+    lines = label_lines(path)
+    for labels in (lines, list(filter(None, lines))):
+        if len(labels) in classes:
+            return labels
+        if len(labels) - 1 in classes and labels[0].lower().strip("_").endswith("background"):
+            return labels[1:]
+    counts = " or ".join(map(str, dict.fromkeys(classes)))
+    raise InputError(
+        f"{path} has {len(lines)} lines, but there are {counts} classes. Give one a line."
+    )
+
+
+class ClassNames:
+    """A line may list synonyms, or start with a code: `n01440764 tench, Tinca tinca`."""
+
+    def __init__(self, lines: Sequence[str]):
+        self._whole, self._parts = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+        for number, line in enumerate(map(_composed, lines)):
+            self._whole[line].add(number)
+            for part in (*line.split(", "), *line.split()[:1]):
+                self._parts[part].add(number)
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._numbers(name))
+
+    def number_of(self, name: str) -> int:
+        if len(found := self._numbers(name)) != 1:
+            raise InputError(
+                f"{len(found) or 'no'} labels fit the class {name!r}. "
+                "Give it one line's whole text."
+            )
+        return min(found)
+
+    def _numbers(self, name: str) -> set[int]:
+        return self._whole.get(_composed(name)) or self._parts.get(_composed(name), set())
+
+
+def _composed(text: str) -> str:
+    """macOS stores an accented letter in a file's name as two characters."""
+    return unicodedata.normalize("NFC", text)
