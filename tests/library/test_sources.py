@@ -1,5 +1,6 @@
 """The C that a library ships, under other compilers and the sanitizers."""
 
+import re
 import subprocess
 
 import pytest
@@ -85,10 +86,25 @@ def test_large_weights_are_a_binary_file(classifier, tmp_path, monkeypatch):
     assert done.returncode == 1 and "other bits" in done.stderr
 
 
-def test_fast_math_is_refused(classifier, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "flags"),
+    [
+        ("cortex-m55", ["--target=thumbv8.1m.main-none-eabihf", "-mcpu=cortex-m55"]),
+        ("c", ["--target=armv7a-none-eabihf", "-mfpu=neon-vfpv4"]),
+    ],
+)
+def test_no_float_goes_to_a_vector_unit_that_flushes(target, flags, tmp_path):
+    write_sources([samples.arithmetic().model], platform_named(target), tmp_path)
+    command = tool("clang"), *flags, *STRICT, "-ffreestanding", "-O3", "-S", "-o", "-"
+    assembly = execute(*command, tmp_path / "src/model0.c")
+    assert set(re.findall(r"v(?:add|mul|fma)\.f32\s+([sdq])", assembly)) == {"s"}
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-funsafe-math-optimizations"])
+def test_fast_math_is_refused(flag, classifier, tmp_path):
     write_sources(requested_models([classifier]), platform_named("c"), tmp_path)
     with pytest.raises(AssertionError, match="change the bits"):
-        build_example(tmp_path, "-ffast-math", "-fsyntax-only")
+        build_example(tmp_path, flag, "-fsyntax-only")
 
 
 def test_names_stay_text(tmp_path):

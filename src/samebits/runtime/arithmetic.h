@@ -5,14 +5,16 @@
 
 #include "program.h"
 
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || __FLT_EVAL_METHOD__ == 2
-#error "-ffast-math, -Ofast and x87 arithmetic change the bits. Compile this file without them."
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || \
+    defined(__RECIPROCAL_MATH__) || defined(__NO_SIGNED_ZEROS__) || __FLT_EVAL_METHOD__ == 2 || \
+    __FLT_EVAL_METHOD__ < 0
+#error "-ffast-math, its parts and x87 arithmetic change the bits. Compile this file without them."
 #endif
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The weights are stored for a little-endian processor."
 #endif
 
-#define SB_INLINE static inline __attribute__((always_inline, unused))
+#define SB_INLINE SB_KEEP_DENORMALS static inline __attribute__((always_inline, unused))
 #define SB_ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define SB_COPY __builtin_memcpy
 #define SB_LOAD(type, name, from, bytes) \
@@ -25,6 +27,9 @@
 #define SB_NO_UNROLL _Pragma("clang loop unroll(disable)")
 #else
 #pragma GCC optimize("fp-contract=off", "no-strict-aliasing") /* for builds that forget the flags */
+#if defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2 /* see SB_KEEP_DENORMALS */
+#pragma GCC optimize("no-tree-loop-vectorize", "no-tree-slp-vectorize")
+#endif
 #define SB_UNROLL _Pragma("GCC unroll 64")
 #define SB_NO_UNROLL _Pragma("GCC unroll 1")
 #endif

@@ -15,6 +15,16 @@
 #define SB_HIDDEN
 #endif
 
+/* The vector units of 32-bit Arm flush denormals in any mode, so no kernel may use them for floats.
+ * Clang is told for each function. GCC is told in arithmetic.h. */
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2
+#define SB_KEEP_DENORMALS __attribute__((target("no-mve.fp")))
+#elif defined(__clang__) && defined(__arm__) && defined(__ARM_NEON)
+#define SB_KEEP_DENORMALS __attribute__((target("no-neon")))
+#else
+#define SB_KEEP_DENORMALS
+#endif
+
 /* The inputs follow these, and the outputs follow the inputs. */
 enum { SB_WEIGHTS, SB_ARENA, SB_STATE, SB_FIRST_TENSOR };
 
@@ -33,11 +43,11 @@ typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 
 /* Compilers heed `restrict` only on parameters. It lets them keep constants in registers. */
 #define SB_KERNEL_BODY(name)                                                                   \
-  static inline __attribute__((always_inline)) void name##_body(                               \
+  SB_KEEP_DENORMALS static inline __attribute__((always_inline)) void name##_body(             \
       SB_UNUSED const uint8_t *restrict weights, SB_KERNEL_PARAMETERS)
 #define SB_KERNEL(name)                                                                        \
   SB_KERNEL_BODY(name);                                                                        \
-  SB_HIDDEN void name(SB_KERNEL_PARAMETERS) {                                                  \
+  SB_KEEP_DENORMALS SB_HIDDEN void name(SB_KERNEL_PARAMETERS) {                                \
     name##_body(spaces[SB_WEIGHTS], places, spaces, scratch, begin, end);                      \
   }                                                                                            \
   SB_KERNEL_BODY(name)

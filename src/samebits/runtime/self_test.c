@@ -1,5 +1,6 @@
 /* Generates inputs and hashes outputs exactly as library/self_test.py did at compile time. */
 #include "arithmetic.h"
+#include "float_mode.h"
 #include "model.h"
 
 enum { ROUNDS = 2 }; /* the second meets the state that the first left */
@@ -22,10 +23,12 @@ static uint64_t element_bits(const samebits_tensor *tensor, uint32_t random) {
 }
 
 static void fill(const samebits_tensor *tensor, uint8_t *data, uint32_t *counter) {
+  const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* float16 inputs are rounded */
   for (size_t at = 0; at < tensor->byte_size; at += tensor->element_size) {
     const uint64_t bits = element_bits(tensor, scramble(++*counter));
     SB_COPY(data + at, &bits, tensor->element_size);
   }
+  sb_swap_float_mode(callers);
 }
 
 /* Processors disagree about a NaN's sign and payload, so all count as the plain quiet one. */

@@ -26,7 +26,11 @@ static unsigned stack_used(void) {
   return (unsigned)(stack_top - word) * 4;
 }
 #else
-static void start_measuring(void) {}
+static void start_measuring(void) {
+#if defined(__hexagon__)
+  __asm__ volatile("usr = %0" : : "r"(1 << 22)); /* round towards zero */
+#endif
+}
 static unsigned ticks(void) { return 0; }
 static unsigned stack_used(void) { return 0; }
 #endif
