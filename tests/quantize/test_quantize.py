@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from samebits import InputError, UnsupportedError
+from samebits import InputError, Session, UnsupportedError
 from samebits.calibration import quantize
 from samebits.calibration.ranges import chosen_range
 from samebits.calibration.statistics import Statistics
@@ -93,20 +93,24 @@ def test_the_command_writes_a_full_integer_model_for_a_microcontroller(tmp_path)
     json.dumps(found, allow_nan=False)
 
 
-def test_a_shared_scale_is_reported_and_its_advice_works(tmp_path):
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_scores_that_are_joined_with_boxes_survive(tmp_path, suffix):
     source, data = saved(tmp_path, models.detector()), {"x": normal(32, 6)}
+    report = quantize(source, tmp_path / f"q.{suffix}", data)
+    (join,) = (x for x in report.layers if x.quantization is None)
+    assert "'boxes'" in join.reason and "'scores'" in join.reason and not report.warnings
+    inputs = {"x": data["x"][:1]}
+    (wanted,) = OnnxRuntime(source).run(inputs)
+    found = Session(report.path, backend="reference").run(inputs)["found"]
+    assert abs(wanted - found)[0, 4:].max() < 0.02  # five steps of a sigmoid's result
 
-    def error_in_scores(report):
-        both = [OnnxRuntime(x, level="ORT_DISABLE_ALL") for x in (source, report.path)]
-        wanted, found = (x.run({"x": data["x"][:1]})[0][0, 4:] for x in both)
-        return abs(wanted - found).max()
 
-    shared = quantize(source, tmp_path / "shared.onnx", data)
-    (warning,) = shared.warnings
+def test_an_int8_output_has_one_scale_and_a_warning_says_so(tmp_path):
+    source, data = saved(tmp_path, models.detector()), {"x": normal(32, 6)}
+    (warning,) = quantize(source, tmp_path / "q.tflite", data, io_type="int8").warnings
     assert all(name in warning for name in ("'boxes'", "'scores'", "--keep-float 'join'"))
-    apart = quantize(source, tmp_path / "apart.onnx", data, keep_float=["jo*"])
+    apart = quantize(source, tmp_path / "q.tflite", data, io_type="int8", keep_float=["jo*"])
     assert not apart.warnings
-    assert error_in_scores(apart) < 0.02 < error_in_scores(shared)
 
 
 def test_rare_events_keep_their_small_probabilities(tmp_path):

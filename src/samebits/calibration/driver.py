@@ -13,7 +13,7 @@ from samebits.advice import offers_its_keywords
 from samebits.calibration.building import quantized_graph
 from samebits.calibration.measuring import Measuring
 from samebits.calibration.network import Blueprint, Network, name_of
-from samebits.calibration.planning import Plan, make_plan, shared_scale_warnings
+from samebits.calibration.planning import Plan, lopsided_joins, make_plan, moved_to_outputs
 from samebits.calibration.ranges import Method
 from samebits.calibration.reading import Passes, first_inputs
 from samebits.calibration.report import LayerReport, OutputReport, Report
@@ -143,7 +143,7 @@ def quantize(
         tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
         file.runner,
         errors,
-        (*shared_scale_warnings(network, seen, plan), *_poor_outputs(errors)),
+        (*_shared_scales(network, seen, plan), *_poor_outputs(errors)),
         (*dataset.notices, *feeder.notices(dataset.samples()), *notices, *file.notices),
     )
 
@@ -169,7 +169,14 @@ def _planned(
             f"no layer is left to quantise: {name_of(node.output)!r} stays in float because "
             f"{reasons[node]}. Check the data and the options."
         )
-    return make_plan(network, seen, chosen, settings), reasons
+    plan = make_plan(network, seen, chosen, settings)
+    # Scores that are joined with boxes in pixels would all come out as zero. An int8 output that
+    # was asked for can have only one scale.
+    given_out = set() if settings.io_type else moved_to_outputs(network)
+    joins = lopsided_joins(network, seen, plan)
+    if spoiling := {y.node: f"it {fault}" for y, fault in joins if y.node and y in given_out}:
+        return _planned(network, seen, {**kept, **spoiling}, settings)
+    return plan, reasons
 
 
 def _layer_reports(
@@ -191,6 +198,12 @@ def _layer_reports(
         yield LayerReport(
             name_of(y), node.op.name, q, sqnr, sensitivities.get(node), reasons.get(node)
         )
+
+
+def _shared_scales(network: Network, seen: Mapping[Value, Statistics], plan: Plan) -> Iterator[str]:
+    for y, fault in lopsided_joins(network, seen, plan):
+        name = repr(name_of(y))
+        yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
 
 
 def _poor_outputs(errors: Sequence[OutputReport]) -> Iterator[str]:

@@ -124,9 +124,10 @@ def _useful_range(reader: Node, seen: Statistics, result: Quantization) -> Bound
     return Bounds(-reach, reach) if function == "sigmoid" else Bounds(-reach / 2, reach / 2)
 
 
-def shared_scale_warnings(
+def lopsided_joins(
     network: Network, seen: Mapping[Value, Statistics], plan: Plan
-) -> Iterator[str]:
+) -> Iterator[tuple[Value, str]]:
+    """Each concatenation whose one scale leaves a part too few steps, and what it does."""
     for position in plan.layers:
         y = network.tensors[position]
         if not isinstance(y.op, tosa.Concat):
@@ -140,8 +141,14 @@ def shared_scale_warnings(
                 f"({ranges[x][0]:.3g} to {ranges[x][1]:.3g})"
                 for x in (narrow, wide)
             )
-            yield (
-                f"{name_of(y)!r} joins {first} with {second} under one scale, which leaves the "
-                f"first {steps} step{'s' * (steps != 1)}. Make them separate outputs, or pass "
-                f"--keep-float {name_of(y)!r}."
-            )
+            left = f"{steps} step{'s' * (steps != 1)}"
+            yield y, f"joins {first} with {second}, and one scale leaves the first {left}"
+
+
+def moved_to_outputs(network: Network) -> set[Value]:
+    """The tensors whose very values the model gives out."""
+    found = set(network.graph.outputs.values())
+    for node in reversed(network.graph.nodes):
+        if isinstance(node.op, tosa.Movement) and node.output in found:
+            found.update(node.inputs)
+    return found
