@@ -201,3 +201,10 @@ def test_labels_number_names_in_y_and_leave_numbered_folders_alone(tmp_path):
     for data in ({"x": np.eye(3), "y": ["yes", "no", "up"]}, class_folders(tmp_path / "d", *"012")):
         assert evaluate(model, data, labels=labels).results[0].correct == 3
     assert "were not used" in evaluate(model, {"x": SCORES}, labels=labels).notices[0]
+
+
+def test_one_model_has_no_worst_samples_to_save(tmp_path):
+    report = evaluate(
+        f"{saved(tmp_path, identity(3))}@reference", {"x": SCORES}, save_worst=tmp_path
+    )
+    assert "no sample was saved" in report.notices[0]

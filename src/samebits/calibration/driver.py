@@ -143,7 +143,7 @@ def quantize(
         tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
         file.runner,
         errors,
-        (*_shared_scales(network, seen, plan), *_poor_outputs(errors)),
+        (*_shared_scales(network, seen, plan), *_poor_outputs(errors, settings)),
         (*dataset.notices, *feeder.notices(dataset.samples()), *notices, *file.notices),
     )
 
@@ -206,9 +206,10 @@ def _shared_scales(network: Network, seen: Mapping[Value, Statistics], plan: Pla
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
 
 
-def _poor_outputs(errors: Sequence[OutputReport]) -> Iterator[str]:
+def _poor_outputs(errors: Sequence[OutputReport], settings: Settings) -> Iterator[str]:
     if poor := [repr(x.name) for x in errors if x.sqnr < _POOR]:
+        can_widen = settings.dtype.bits == 8 and not settings.io_type
         yield (
             f"the SQNR of {', '.join(poor)} is below {_POOR:g} dB. Check the preprocessing, "
-            "then try --keep-sensitive 3 or --activations int16."
+            f"then try --keep-sensitive 3{' or --activations int16' * can_widen}."
         )

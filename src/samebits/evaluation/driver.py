@@ -106,6 +106,8 @@ def evaluate(
         for position, (entrant, tally, doubt) in enumerate(zip(entrants, tallies, doubts))
     )
     notices = [*dataset.notices, *feeder.notices(dataset.samples())]
+    if save_worst is not None and len(entrants) == 1:
+        notices.append("no sample was saved, since the worst are those on which two models differ.")
     if dataset.classes and any(x.labelled for x in results):
         notices.append(_numbering(dataset.classes))
     notices += (f"there is no accuracy, since {doubt}" for doubt in dict.fromkeys(doubts) if doubt)
