@@ -212,3 +212,12 @@ def test_data_that_changes_under_a_session_is_not_compiled(tmp_path):
     os.utime(path.with_name("data"), (0, 0))
     with pytest.raises(InputError, match="data has changed"):
         session.run({"x": [1.0, 1.0], "k": [0.0]})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux loads a copy")
+def test_truncating_the_cache_does_not_reach_an_open_session(root):
+    session = Session(onnx_model(SUM, w=np.float32(2)), shapes={"x": [1]})
+    assert list(root.glob("*/program.so"))
+    for path in root.glob("*/*"):
+        os.truncate(path, 0)
+    assert session.run({"x": [1.0], "k": [0.0]})["y"] == 3

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samebits.backends.executable import Signature
-from samebits.backends.native import aligned_bytes
+from samebits.backends.native import aligned_bytes, load_library
 from samebits.ir import Array, Graph
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Entry:
         self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
         self.passes: int = facts["passes"]
         self.weights, self.state = (_read_aligned(folder / name) for name in ("weights", "state"))
-        library = ctypes.CDLL(str(folder / "program.so"))
+        library = load_library(folder / "program.so")
         self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
         if unload := getattr(_ctypes, "dlclose", None) or getattr(_ctypes, "FreeLibrary", None):
             weakref.finalize(self, unload, library._handle).atexit = False

@@ -5,6 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import shutil
+import tempfile
+from contextlib import suppress
 from ctypes import c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
@@ -38,6 +41,19 @@ def host_key() -> str:
     return f"{operating_system()} {architecture()}"
 
 
+def load_library(path: Path) -> ctypes.CDLL:
+    """Loaded code is mapped, so a tool that rewrote the cache in place would crash the process.
+
+    Linux therefore loads a private copy if it can. Windows locks the file, and macOS would spend
+    time scanning each new copy.
+    """
+    if operating_system() == "linux":
+        with suppress(OSError), tempfile.NamedTemporaryFile(prefix="samebits-") as copy:
+            shutil.copyfile(path, copy.name)
+            return ctypes.CDLL(copy.name)
+    return ctypes.CDLL(str(path))
+
+
 @functools.cache
 def runtime_library() -> ctypes.CDLL:
     def write(folder: Path) -> None:
@@ -45,7 +61,7 @@ def runtime_library() -> ctypes.CDLL:
             [runtime.DIRECTORY / name for name in _SOURCES], [], folder / "runtime.so"
         )
 
-    library = cached(f"runtime {host_key()}", write, lambda at: ctypes.CDLL(str(at / "runtime.so")))
+    library = cached(f"runtime {host_key()}", write, lambda at: load_library(at / "runtime.so"))
     library.sb_execute.argtypes = c_void_p, c_uint32
     library.sb_pool_create.argtypes, library.sb_pool_create.restype = (c_int, c_size_t), c_void_p
     library.sb_pool_destroy.argtypes, library.sb_pool_destroy.restype = (c_void_p,), None

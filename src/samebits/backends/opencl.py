@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from samebits import runtime
-from samebits.backends.native import host_key
+from samebits.backends.native import host_key, load_library
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.deploy.cache import cached
 from samebits.deploy.toolchain import build_host_library
@@ -97,9 +97,7 @@ def host() -> ctypes.CDLL:
         ]
         build_host_library(sources, [], folder / "host.so")
 
-    library = cached(
-        f"opencl host {host_key()}", write, lambda at: ctypes.CDLL(str(at / "host.so"))
-    )
+    library = cached(f"opencl host {host_key()}", write, lambda at: load_library(at / "host.so"))
     error, plan = POINTER(Error), POINTER(Plan)
     for name, (result, *arguments) in {
         "open": (c_void_p, c_char_p, c_char_p, c_uint32, c_char_p, error),
