@@ -27,7 +27,32 @@ CASES = {
     "conv_uint8": (conv(dtype="uint8"), "CONV_2D", None),
     "conv_uint8_weights": (conv((random("uint8", 4, 4, 3, 3), SCALES, 128, 0)), "CONV_2D", None),
     "conv_small_zero_point": (conv((WEIGHTS[0] // 2, SCALES, 9, 0)), "CONV_2D", None),
-    "conv_asymmetric": (conv((WEIGHTS[0], SCALES, 40, 0)), "CONV_2D", "zero point"),
+    "conv_asymmetric": (conv((WEIGHTS[0], SCALES, 40, 0)), "CONV_2D", None),
+    "conv_one_sided": (conv((np.full((4, 4, 3, 3), 255, "u1"), SCALES, 0, 0)), "CONV_2D", None),
+    "depthwise_asymmetric": (
+        quantised(
+            "r = Conv<group = 4, strides = [1, 2], dilations = [1, 2], pads = [1, 2, 0, 1]>(a, w)",
+            IMAGE,
+            w=(WEIGHTS[0][:, :1], SCALES, -70, 0),
+        ),
+        "DEPTHWISE_CONV_2D",
+        None,
+    ),
+    "grouped_asymmetric": (
+        quantised("r = Conv<group = 2>(a, w)", IMAGE, w=(WEIGHTS[0][:, :2], SCALES, 40, 0)),
+        "CONV_2D",
+        None,
+    ),
+    "transposed_asymmetric": (
+        quantised("r = ConvTranspose(a, w)", IMAGE, w=(WEIGHTS[0], SCALES, 40, 1)),
+        "TRANSPOSE_CONV",
+        None,
+    ),
+    "matmul_asymmetric": (
+        quantised("r = MatMul(a, w)", IMAGE, w=(MATRIX[0], 0.002, 90, 0)),
+        "FULLY_CONNECTED",
+        None,
+    ),
     "conv_bias_scale": (conv(c=(BIAS[0], BIAS[1] * 0.37, 0, 0)), "CONV_2D", "bias"),
     "conv_float_bias": (conv(c=np.float32([0.1, -0.7, 1.3, 0])), "CONV_2D", "bias"),
     "conv_overflow": (conv((WEIGHTS[0], 5e-8, 0, 0), DEAD_BIAS), "CONV_2D", "overflows"),
@@ -184,8 +209,13 @@ def test_the_file_holds_the_sources_own_numbers(tmp_path):
         quantised("r = MaxPool<kernel_shape = [2, 2], dilations = [2, 2]>(a)", IMAGE),
         quantised("r = Add(a, b)", IMAGE, (1e-5, 0)),
         conv(output=(1e-8, 0)),
+        quantised("r = Softmax(a)", IMAGE, (0.0005, -128)),
+        resize("linear", output=(0.001, 0)),
     ],
-    ids=["pow", "two_functions", "int16", "uint16", "dilated_pool", "steep_sum", "steep_conv"],
+    ids=[
+        *("pow", "two_functions", "int16", "uint16", "dilated_pool", "steep_sum", "steep_conv"),
+        *("fine_softmax", "fine_resize"),
+    ],
 )
 def test_what_has_no_integer_form_stays_in_float_and_is_listed(model, tmp_path):
     assert "r" in convert(model, tmp_path / "model.tflite").float_parts

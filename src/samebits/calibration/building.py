@@ -16,7 +16,7 @@ from samebits.ir import Array, DType, Graph, Node, Quantization, TensorType, Val
 from samebits.ir.rewrite import blaming, fresh_parameters, inline, with_values
 from samebits.layers.arranging import along
 from samebits.layers.layer import quantization_of
-from samebits.passes.legalize import WEIGHT_LIMIT
+from samebits.passes.symmetric_weights import WEIGHT_LIMIT
 
 SWITCHES = "samebits/switches"
 

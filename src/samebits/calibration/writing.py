@@ -55,7 +55,8 @@ def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Writ
         # Without its optimisations ONNX Runtime follows the specification on every processor.
         notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
         return Written(write_onnx(graph), "onnxruntime-plain", interface, inputs, outputs, notices)
-    file = write_tflite(legalize(graph) if settings.dtype is DType.INT8 else graph, not for_micro)
+    legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
+    file = write_tflite(legal, not for_micro)
     content, runner = file.content, "litert"
     if for_micro:
         check_for_micro(file.nodes)

@@ -1,7 +1,7 @@
 """Legalisation: quantised layers in the forms that TFLite's int8 kernels have.
 
-It is for graphs from other formats, whose layers mean real arithmetic. Each step that cannot keep
-the result within one rounding is recorded as an approximation.
+It is for graphs from other formats, whose layers mean real arithmetic. Each step that adds a
+rounding is recorded as an approximation.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
+from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Value, constant
 from samebits.ir.regions import map_regions
-from samebits.ir.rewrite import fresh_parameters, inline, rewrite, with_values
+from samebits.ir.rewrite import Rule, fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.quantize import dequantize, through_float
 from samebits.layers.scaling import tabulated
@@ -23,19 +23,26 @@ from samebits.numerics.profiles import ONNX
 from samebits.passes.approximations import approximated
 from samebits.passes.lone_operators import IN_INT8, as_int8
 from samebits.passes.pool_pieces import in_unpadded_pieces
+from samebits.passes.symmetric_weights import with_symmetric_weights
 
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
-_MAX_ENLARGEMENT = 2  # of a fixed output's steps. Beyond it a table is worth its slower lookup
+_MAX_ERROR = 2  # in output steps, of a kernel that first rounds to another scale
 _MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice as much
 _MAX_GAIN = 255  # XNNPACK refuses a product that multiplies by more, and gets a sum wrong
-WEIGHT_LIMIT = 127  # TFLite's int8 weights are symmetric, and leave out -128
-_DEVIATIONS = 4  # roundings of many weights add up like noise, and this bounds their sum
 
 
-def legalize(graph: Graph) -> Graph:
-    """The graph with the same interface, whose every quantised layer is a TFLite operator."""
-    return rewrite(_in_int8(graph), {layers.Quantize: IN_INT8, layers.Layer: [_legalize_layer]})
+def legalize(graph: Graph, all_integer: bool = False) -> Graph:
+    """The graph with the same interface, whose every quantised layer is a TFLite operator.
+
+    `all_integer` keeps a resize in int8 whatever that adds to its error, which the caller measures.
+    """
+    rules: dict[type[Op], Sequence[Rule]] = {
+        layers.Quantize: IN_INT8,
+        layers.Resize: [] if all_integer else [_float_resize],
+        layers.Layer: [_legalize_layer],
+    }
+    return rewrite(_in_int8(graph), rules)
 
 
 def _in_int8(graph: Graph) -> Graph:
@@ -103,7 +110,8 @@ def _legalize_layer(node: Node) -> Value | None:
         case layers.Softmax():
             return _with_output(op, node, _PROBABILITY)
         case layers.Resize():
-            return _resize(op, node)
+            _report_resize(op, node)
+            return None
         case layers.Clip() if inputs[0].quantization != op.output:
             return op(layers.requantize(inputs[0], op.output))
         case layers.Clip() | layers.Mean() | layers.BatchMatMul():
@@ -148,17 +156,19 @@ def _in_float(node: Node) -> Value:
     return layers.Quantize(output=node.op.output)(replace(node.op, output=None)(*reals))
 
 
-def _steps(error: float, unit: Quantization, node: Node) -> int:
-    """An `error` in steps of `unit`, as steps of the node's result once both sides have rounded."""
-    return math.ceil(error * unit.scale / quantization_of(node.output).scale) + 1
+def _steps(error: float, unit: Quantization, node: Node) -> float:
+    """An `error` in steps of `unit`, as steps of the node's result."""
+    return error * unit.scale / quantization_of(node.output).scale
 
 
 def _with_output(op: layers.Layer, node: Node, fixed: Quantization) -> Value | None:
     """For kernels that have only one output scale."""
     if op.output == fixed:
         return None
+    if (error := _steps(1, fixed, node)) > _MAX_ERROR:
+        return _in_float(node)
     description = f"TFLite's {op.name} gives only {fixed}, so it is requantised to {op.output}"
-    approximated(node, description, _steps(1, fixed, node))
+    approximated(node, description, math.ceil(error) + 1)
     return layers.requantize(replace(op, output=fixed)(*node.inputs), op.output)
 
 
@@ -168,7 +178,7 @@ def _unary(op: layers.Unary, node: Node) -> Value | None:
     if op.function in ("hard_swish", "leaky_relu") and before < _MAX_RATIO * after:
         return None
     fixed = _FIXED_OUTPUTS.get(op.function)
-    if fixed and fixed.scale <= _MAX_ENLARGEMENT * after and before <= 1:
+    if fixed and _steps(1, fixed, node) <= _MAX_ERROR and before <= 1:
         return _with_output(op, node, fixed)
     return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
 
@@ -211,19 +221,27 @@ def _pool(op: layers.Pooling, node: Node) -> Value | None:
     return average(x, ones, layers.zero_bias(x, channels))
 
 
-def _resize(op: layers.Resize, node: Node) -> Value | None:
-    (x,) = node.inputs
-    if op.mode == "bilinear":
-        less = op.align_corners
-        strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
-        drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
-        if drift or x.quantization != op.output:
-            description = (
-                "TFLite's int8 bilinear resize has ten-bit coordinates and keeps its scale"
-            )
-            steps = _steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
-            approximated(node, description, steps)
-    return None
+def _resize_error(op: layers.Resize, node: Node) -> float:
+    """In output steps. The kernel's coordinates drift, and it rounds at its input's scale."""
+    (x,), less = node.inputs, op.align_corners
+    strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
+    drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
+    if op.mode != "bilinear" or (not drift and x.quantization == op.output):
+        return 0
+    return _steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
+
+
+def _float_resize(node: Node) -> Value | None:
+    op = node.op
+    assert isinstance(op, layers.Resize)
+    is_computed = op.output is not None and node.inputs[0].data is None
+    return _in_float(node) if is_computed and _resize_error(op, node) > _MAX_ERROR else None
+
+
+def _report_resize(op: layers.Resize, node: Node) -> None:
+    if error := _resize_error(op, node):
+        description = "TFLite's int8 bilinear resize has ten-bit coordinates and keeps its scale"
+        approximated(node, description, math.ceil(error) + 1)
 
 
 def _linear(node: Node) -> Value | None:
@@ -233,30 +251,10 @@ def _linear(node: Node) -> Value | None:
     symmetric = not any(quantization_of(weights).zero_points)
     if weights.data is None or bias.data is None:
         return None if symmetric else _in_float(node)
-    mend = _without_overflow if symmetric else _with_symmetric_weights
-    return mend(node, weights.data.reshape(len(weights.data), -1).astype(np.int64), bias.data)
-
-
-def _with_symmetric_weights(node: Node, rows: Array, bias: Array) -> Value:
-    """A channel that does not fit int8 without its zero point gets coarser steps."""
-    x, weights, _ = node.inputs
-    inputs, q = quantization_of(x), quantization_of(weights)
-    centred = rows - q.arrays(2)[1]
-    coarser = np.maximum(abs(centred).max(axis=1) / WEIGHT_LIMIT, 1)
-    symmetric, scales = np.rint(centred / coarser[:, None]), np.array(q.scales)
-    if changed := np.count_nonzero(coarser > 1):
-        error = abs(symmetric * coarser[:, None] - centred)
-        reach = np.minimum(error.sum(axis=1), _DEVIATIONS * np.linalg.norm(error, axis=1))
-        largest = max(127 - inputs.zero_point, inputs.zero_point + 128)
-        approximated(
-            node,
-            f"TFLite has no weight zero point: {changed} of {len(rows)} channels were requantised",
-            _steps(float((reach * scales).max()) * largest, inputs, node),
-        )
-        scales = scales * coarser
-    q = Quantization.of(DType.INT8, scales, axis=0)
-    weights = constant(symmetric.reshape(weights.shape), quantization=q)
-    return node.op(x, weights, constant(np.rint(bias / coarser), DType.INT32))
+    if not symmetric:
+        return with_symmetric_weights(node) or _in_float(node)
+    rows = weights.data.reshape(len(weights.data), -1).astype(np.int64)
+    return _without_overflow(node, rows, bias.data)
 
 
 def _without_overflow(node: Node, rows: Array, bias: Array) -> Value | None:
