@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from samebits import tosa
 from samebits.ir import Op, Shape, TensorType, Value
 from samebits.layers.arithmetic import KERNELS, TFLITE_KERNELS
@@ -30,17 +28,7 @@ def _squared_difference(a: Value, b: Value) -> Value:
 def _truncated_mod(a: Value, b: Value) -> Value:
     if a.dtype.is_integer:
         return tosa.sub(a, _mul(tosa.intdiv(a, b), b))
-    return in_float32(_float_mod, a, b)
-
-
-def _float_mod(a: Value, b: Value) -> Value:
-    """Exact, unless the quotient overflows. Each step removes as many bits as a float holds."""
-    step, rest, limits = tosa.absolute(b), tosa.absolute(a), np.finfo(a.dtype.numpy)
-    for _ in range(limits.maxexp // limits.nmant + 1):
-        rest = tosa.fma(tosa.negate(tosa.rint(tosa.divide(rest, step))), step, rest)
-    rest = tosa.select(tosa.greater(0, rest), tosa.add(rest, step), rest)
-    signed = tosa.select(tosa.greater(0, a), tosa.negate(rest), rest)
-    return tosa.select(tosa.greater(step, tosa.absolute(a)), a, signed)
+    return tosa.fmod(a, b)
 
 
 def _overshoots(rest: Value, b: Value) -> Value:

@@ -219,6 +219,15 @@ def power(x: Expr, y: Expr) -> Expr:
     return select(y.eq(0) | x.eq(1) | (size.eq(1) & abs(y).eq(math.inf)), 1, result)
 
 
+def fmod(a: Expr, b: Expr) -> Expr:
+    """Exact, unless the quotient overflows. Each step removes as many bits as a float holds."""
+    step, rest, limits = abs(b), abs(a), np.finfo(a.dtype.numpy)
+    for _ in range(limits.maxexp // limits.nmant + 1):
+        rest = (-(rest / step).rint()).fma(step, rest)
+    rest = select(rest < 0, rest + step, rest)
+    return select(abs(a) < step, a, select(a < 0, -rest, rest))
+
+
 def _sine(x: Expr, quarter_turns: int) -> Expr:
     """`sin(|x| + quarter_turns * pi / 2)`."""
     return (_sine32 if x.dtype is DType.FLOAT32 else _sine64)(x, quarter_turns)

@@ -153,6 +153,7 @@ greater_equal = Function("GREATER_EQUAL", NUMBERS, operator.ge, DType.BOOL)
 # Extensions, which TOSA 1.0 lacks. They are in lower case wherever a graph is printed.
 fma = Function("fma", FLOATS, Expr.fma)
 divide = Function("divide", FLOATS, operator.truediv)
+fmod = Function("fmod", FLOATS, functions.fmod)
 sqrt = Function("sqrt", FLOATS, Expr.sqrt)
 rint = Function("rint", FLOATS, Expr.rint)
 round_away = Function("round_away", FLOATS, rounding.ties_away)
