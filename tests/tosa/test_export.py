@@ -20,6 +20,7 @@ from samebits.ir import (
     interpret,
     sources,
 )
+from samebits.layers.binary import BINARY_FUNCTIONS
 from samebits.layers.scaling import rescale, rounded, scaled
 from samebits.passes.approximations import recording
 from samebits.runners import tosa_tools
@@ -35,6 +36,10 @@ EVERY_BYTE = np.arange(-128, 128, dtype="i1")
 # Every accumulator near the 256 levels of the first two ratios, and the ends of int32.
 TOTALS = np.r_[-36000:37000, -(2**31), 2**31 - 1].astype("i4")[:, None].repeat(5, 1)
 HALVES = np.r_[np.arange(-8, 8) / 4, -0.0, 0.49999997, 2**23 + 1, np.inf, np.nan].astype("f4")
+ENDS = np.array([-(2**31), 1 - 2**31, -(2**30), -8, -1, 0, 1, 7, 2**30, 2**31 - 2, 2**31 - 1], "i4")
+REPEATING = abs(noise("i4", 2, 300, reach=99))
+SIZES = np.array([0, 0.3, 0.5, 1, 1.5, 3, 41, 1e7, 3e19, np.finfo("f4").max, np.inf], "f4")
+REALS = np.r_[SIZES, -SIZES, np.float32(np.nan)]
 PADDED = tosa.Window(padding=((1, 1), (1, 0)))
 
 
@@ -86,8 +91,55 @@ EXACT = {
         noise("i4", 7, 3, reach=9),
     ),
     "int64": (
-        lambda x: [tosa.add(tosa.mul(x, 100), 3), tosa.minimum(x, 2**62), tosa.CumSum(0)(x)],
-        noise("i8", 11, reach=10**6),
+        lambda x: [
+            tosa.add(tosa.intdiv(x, 100), 3),
+            tosa.minimum(x, 2**62),
+            tosa.greater([[2**62], [7], [-(2**62)]], x),
+            BINARY_FUNCTIONS["floor_mod"](x, constant([-7], I64)),
+            BINARY_FUNCTIONS["truncated_mod"](x, tosa.Reverse(0)(x)),
+        ],
+        ENDS.astype("i8"),
+    ),
+    "low bits of int64": (
+        lambda x: [
+            tosa.cast(tosa.sub(tosa.mul(tosa.CumSum(0)(x), x), 2**40 + 1), I32),
+            tosa.cast(tosa.Reduce("SUM", 0)(tosa.absolute(x)), I16),
+        ],
+        ENDS.astype("i8"),
+    ),
+    "int32 that wraps": (
+        lambda a, b: [
+            *(op(a, b) for op in (tosa.add, tosa.sub, tosa.mul, tosa.intdiv)),
+            *(op(a) for op in (tosa.negate, tosa.absolute, tosa.CumSum(0))),
+            tosa.Reduce("SUM", 1)(tosa.maximum(a, b)),
+        ],
+        ENDS[:, None],
+        ENDS[None],
+    ),
+    "int32 product that wraps": (tosa.MatMul(), noise("i4", 2, 3, 4), noise("i4", 2, 4, 5)),
+    "int8 product that wraps": (
+        tosa.MatMul(127, 127),
+        np.full((1, 1, 40000), -128, "i1"),
+        np.full((1, 40000, 1), -128, "i1"),
+    ),
+    "bias that wraps": (
+        tosa.Conv(PADDED, 3),
+        noise("i1", 1, 5, 4, 6),
+        noise("i1", 2, 2, 2, 6),
+        np.array([-(2**31), 2**31 - 1], "i4"),
+    ),
+    "steep table": (tosa.Table(noise("i2", 513)), noise("i2", 300)),
+    "repeated scatter indices": (
+        lambda x, n, y: [tosa.Scatter()(x, at, y) for at in (n, constant(REPEATING))],
+        noise("i2", 2, 400, 3),
+        REPEATING,
+        noise("i2", 2, 300, 3),
+    ),
+    "more updates than rows": (
+        tosa.Scatter(),
+        noise("?", 1, 2, 3),
+        np.array([[1, 0, 1, 1]], "i4"),
+        noise("?", 1, 4, 3),
     ),
     "int64 from argmax": (lambda x: tosa.cast(tosa.ArgMax(1)(x), I64), noise("i1", 3, 9)),
     "grouped convolution": (
@@ -153,7 +205,7 @@ EXACT = {
     "loop": (count_down, np.array(9, "i1"), noise("u1", 4)),
     "branch": (
         lambda flag, x: tosa.cond_if(
-            flag, lambda: [tosa.negate(x), x], lambda: [x, constant([1] * 3, I64)]
+            flag, lambda: [tosa.bitwise_not(x), x], lambda: [x, constant([1] * 3, I64)]
         ),
         np.array([True]),
         noise("i8", 3, reach=99),
@@ -163,8 +215,10 @@ EXACT_IN_FLOATS = {
     "rounding": (lambda x: [tosa.rint(x), tosa.round_away(x)], HALVES),
     "casts": (
         lambda x: [tosa.cast(x, U8), tosa.cast(tosa.cast(x, DType.BOOL), F32)],
-        np.array([-3, 0, 2.5, 200.5, 999], "f4"),
+        np.array([-3, 0, 2.5, 200.5, 999, np.nan, np.inf], "f4"),
     ),
+    "remainder": (tosa.fmod, REALS[:, None], REALS[abs(REALS) >= 1.5][None]),
+    "remainder of fractions": (tosa.fmod, noise("f4", 99, 1) * 1e20, noise("f4", 1, 30)),
     "halving and squaring": (lambda x: [tosa.divide(x, 4.0), tosa.power(x, 2.0)], noise("f4", 9)),
     "top k": (
         lambda x: [*tosa.TopK(3, 0).apply(x), *tosa.TopK(21, 0, False).apply(x)][1::2],
@@ -179,7 +233,6 @@ APPROXIMATE = {
     "log1p": lambda x: tosa.log1p(tosa.mul(x, 0.05)),
     "atan": tosa.atan,
     "cumulative sum": tosa.CumSum(0),
-    "float64": lambda x: tosa.exp(tosa.cast(x, DType.FLOAT64)),
 }
 CASES = [pytest.param(case, "PRO-INT", id=name) for name, case in EXACT.items()]
 CASES += [
@@ -219,9 +272,45 @@ def test_a_place_that_cannot_keep_the_bits_is_listed(name):
     assert_floats_agree(run_as(read_back(module), arrays, expected), expected, 1e-6)
 
 
-def test_a_wide_input_says_how_large_it_may_be():
-    module, _, _ = exported(lambda x: tosa.mul(x, 100), [noise("i8", 3, reach=9)])
-    assert "input 'x0' is int32, and its values must lie within ±2^24" in module.notices[0]
+def on_arms_model(function, *arrays):
+    """Its results, and ours."""
+    module, expected, _ = exported(function, arrays)
+    model = tosa_tools.ReferenceModel(Job(flatbuffer.encode(module)))
+    return model.run({x.name: a for x, a in zip(module.main.inputs, arrays)}), expected
+
+
+@needs_tosa_tools
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_power_is_defined_for_every_base_and_exponent(is_constant):
+    x, y = REALS[abs(REALS) != np.finfo("f4").max, None], REALS[None]
+    (found,), _ = on_arms_model(lambda a, b: tosa.power(a, y if is_constant else b), x, y)
+    with np.errstate(all="ignore"):
+        expected = np.power(x.astype("f8"), y).astype("f4")
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-38)  # TOSA's bound for POW
+    assert np.all((np.signbit(found) == np.signbit(expected)) | np.isnan(expected))
+
+
+@needs_tosa_tools
+def test_a_whole_quotient_or_root_is_not_rounded_to_its_neighbour():
+    def rounded_both_ways(x, n):
+        return [op(y) for op in (tosa.floor, tosa.ceil) for y in (tosa.divide(x, n), tosa.sqrt(x))]
+
+    n = np.arange(1, 200, dtype="f4")
+    assert_same_bits(on_arms_model(rounded_both_ways, n * n, n)[0], [n] * 4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tosa.mul(x, 100),
+        lambda x: tosa.greater(tosa.add(x, 1), 0),
+        lambda x: tosa.cast(x, DType.UINT32),
+        lambda x: [x, constant([2**40], I64)],
+    ],
+)
+def test_a_wide_result_that_some_int32_input_takes_beyond_int32_is_refused(function):
+    with pytest.raises(UnsupportedError, match=r"(?s)may not fit.*Compute in int32"):
+        exported(function, [noise("i8", 3, reach=9)])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ such place is compared on its own, and samebits then goes on from the file's val
 
 from __future__ import annotations
 
+import itertools
 import logging
 import secrets
 from collections import Counter
@@ -64,6 +65,7 @@ def _export(
         )
 
     log.info("verifying")
+    _check_inputs_fit(request, module)
     computed = (y for operator in module.main.operators for y in operator.outputs)
     cuts = {y: x for y in computed if (x := crossings.get(y.name)) and x.type.size == y.size}
     exposed = replace(
@@ -85,6 +87,16 @@ def _export(
         tuple(dict.fromkeys(name for op in floats for name in op.sources)) if quantized else (),
         tuple(notices),
     )
+
+
+def _check_inputs_fit(request: Request, module: Module) -> None:
+    for x, sample in itertools.product(module.main.inputs, request.samples):
+        given = sample[x.name]
+        if given.dtype.kind in "iu" and x.dtype == "int32" and np.any(given != given.astype("i4")):
+            raise InputError(
+                f"input {x.name!r} has values beyond int32, which is TOSA's widest input. "
+                "Make them smaller in the model's interface, or convert to .tflite."
+            )
 
 
 def _rounds_floats(operator: Operator) -> bool:

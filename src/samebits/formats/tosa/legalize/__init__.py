@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from samebits import tosa
-from samebits.errors import UnsupportedError
+from samebits.advice import advice
+from samebits.formats.float64 import without_float64
 from samebits.formats.model import Refusals
-from samebits.formats.tosa.legalize import extensions, forms, types
+from samebits.formats.tosa.legalize import extensions, forms, types, wide
 from samebits.formats.tosa.legalize.bounds import Assume
 from samebits.formats.tosa.legalize.guards import add_guards
 from samebits.formats.tosa.legalize.interface import retype_interface
@@ -21,7 +22,7 @@ from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
 
 _RULES: Mapping[type[Op], Sequence[Rule]] = {
-    tosa.Function: [extensions.expand_function, extensions.expand_whole_power],
+    tosa.Function: [extensions.expand_function, extensions.expand_square],
     tosa.Table: [extensions.gather_wide_table],
     tosa.DynamicSlice: [extensions.gather_dynamic_slice],
     tosa.CumSum: [extensions.double_cumulative_sum],
@@ -37,7 +38,8 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Resize: [forms.gather_resize],
     tosa.Concat: [forms.nest_concat],
     tosa.Pad: [forms.pad_with_computed_fill],
-    tosa.Cast: [types.simplify_cast],
+    tosa.Cast: [wide.truncate_earlier, types.simplify_cast],
+    wide.Whole: [wide.drop_whole],
     tosa.Clamp: [types.split_clamp],
     tosa.Elementwise: [types.retype],
     tosa.Pool: [types.retype],
@@ -45,30 +47,27 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.ControlFlow: [forms.scalar_condition, types.retype_regions],
     Op: [types.narrow_float64],
 }
-_INPUT_BITS = (31, 30, 24, 16)  # what a wide input may be limited to, so that its results fit
+_FOR_WIDE_VALUES = (
+    "compute in int32 in the model, by declaring its inputs so or by casting them first",
+    "freeze those inputs with --const",
+)
 
 
 def legalize(graph: Graph) -> Graph:
     """Raises UnsupportedError for what has no form in TOSA."""
-    graph = tabulate(graph)
-    has_wide_input = any(x.dtype in types.WIDE for x in graph.parameters)
-    for input_bits in _INPUT_BITS[:-1] if has_wide_input else ():
-        try:
-            return _legalized(graph, input_bits)
-        except UnsupportedError:
-            continue
-    return _legalized(graph, _INPUT_BITS[-1])
-
-
-def _legalized(graph: Graph, input_bits: int) -> Graph:
-    graph = rewrite(retype_interface(graph, input_bits), _RULES)
-    refusals = Refusals()
+    graph = retype_interface(without_float64(tabulate(graph), "TOSA"))
+    graph = rewrite(wide.bound_remainders(graph), {tosa.Function: [extensions.keep_whole_results]})
+    graph = rewrite(graph, _RULES)
+    refusals, has_wide_values = Refusals(), False
     for node in all_nodes(graph):
         place = next(iter(node.sources), node.op.name)
-        if node.op.name not in SIGNATURES and not isinstance(node.op, Assume):
+        if node.op.name not in SIGNATURES and not isinstance(node.op, Assume | wide.Whole):
             refusals.add(f"{node.op.name}, which has no form in TOSA", place)
         for y in node.outputs:
             if y.dtype is not DType.INT48 and not types.can_be_carried(y):
                 refusals.add(f"{y.dtype} values that may not fit TOSA's int32", place)
+                has_wide_values = True
+    if has_wide_values:
+        refusals.check(advice(*_FOR_WIDE_VALUES))
     refusals.check()
     return rewrite(add_guards(graph), _RULES)

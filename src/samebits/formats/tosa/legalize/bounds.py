@@ -68,6 +68,19 @@ def bounds(root: Value) -> Bounds:
     return known[root]
 
 
+def may_overflow(node: Node) -> bool:
+    """Whether an integer operator may have a result beyond its type, or none at all."""
+    operands = list(map(bounds, node.inputs))
+    if node.op is tosa.intdiv and _may_be_zero(node.inputs[1], operands[1]):
+        return True
+    found = _of_node(node, operands)
+    return found is None or not found.fit(node.output.dtype)
+
+
+def _may_be_zero(x: Value, reach: Bounds) -> bool:
+    return reach.low <= 0 <= reach.high if x.data is None else not x.data.all()
+
+
 def _is_traced(value: Value) -> bool:
     cheap = isinstance(value.op, tosa.Cast | tosa.Clamp | Assume)
     return value.node is not None and (value.dtype.bits > 16 or cheap)
@@ -164,7 +177,7 @@ def _of_node(node: Node, operands: list[Bounds]) -> Bounds | None:
         case "ABS":
             return Bounds(max(first.low, 0), first.magnitude)
         case "INTDIV":
-            return Bounds(0 if min(first.low, last.low) >= 0 else -first.magnitude, first.magnitude)
+            return _of_quotient(first, last, node.inputs[1])
         case "CLZ":
             return Bounds(0, x.dtype.bits)
         case "BITWISE_AND" if max(first.low, last.low) >= 0:
@@ -173,6 +186,14 @@ def _of_node(node: Node, operands: list[Bounds]) -> Bounds | None:
             reach = 1 << max(max(~side.low, side.high) for side in operands).bit_length()
             return Bounds(-reach if min(first.low, last.low) < 0 else 0, reach - 1)
     return None
+
+
+def _of_quotient(a: Bounds, b: Bounds, divisor: Value) -> Bounds:
+    """The extremes are at the ends of each sign's divisors."""
+    nearest = (-1, 1) if divisor.data is None else np.unique(divisor.data).tolist()
+    divisors = [n for n in (*b, *nearest) if n and b.low <= n <= b.high]
+    found = _at_corners(lambda m, n: abs(m) // abs(n) * (1 if m * n > 0 else -1), a, divisors)
+    return Bounds.around([*found, 0]) if _may_be_zero(divisor, b) else found
 
 
 def _of_rescale(op: tosa.Rescale, x: Bounds, node: Node) -> Bounds:

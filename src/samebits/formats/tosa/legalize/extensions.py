@@ -16,6 +16,7 @@ from samebits.numerics.functions import ATAN_TAIL
 from samebits.passes.approximations import approximated
 
 MAX_TOP_K = 256  # each further result costs a dozen operators
+_FMOD_ROUNDS = {DType.FLOAT16: 5, DType.FLOAT32: 13}  # for the largest quotient, and one to spare
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -72,10 +73,38 @@ def _atan(x: Value) -> Value:
     return _with_sign_of(x, tosa.select(tosa.greater(size, 1), tosa.sub(math.pi / 2, angle), angle))
 
 
+def _leading_bits(x: Value, count: int) -> Value:
+    """Veltkamp's rounding of a float32 to `count` bits, scaled down first if it could overflow."""
+    scale = tosa.select(tosa.greater(tosa.absolute(x), 1), constant(2.0**-24, x.dtype), 1)
+    small = tosa.mul(x, scale)
+    enlarged = tosa.mul(small, 2.0 ** (24 - count) + 1)
+    leading = tosa.sub(enlarged, tosa.sub(enlarged, small))
+    return tosa.mul(leading, tosa.select(tosa.greater(1, scale), constant(2.0**24, x.dtype), 1))
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    """Each round takes 11 bits of the quotient, whose products with 12 bits of `b` are exact."""
+    dividend, step = (tosa.cast(x, DType.FLOAT32) for x in (a, b))
+    rest, step = tosa.absolute(dividend), tosa.absolute(step)
+    high = tosa.minimum(_leading_bits(step, 12), 2.0**128 - 2.0**116)  # never rounded to infinity
+    inverse = tosa.reciprocal(step)
+    twice_low = tosa.mul(tosa.sub(step, high), 2)
+    for _ in range(_FMOD_ROUNDS[a.dtype]):
+        # The quotient is halved, since rounding it up could otherwise overflow.
+        half = _leading_bits(tosa.mul(tosa.floor(tosa.add(tosa.mul(rest, inverse), 0.5)), 0.5), 11)
+        most = tosa.mul(half, high)
+        rest = tosa.sub(tosa.sub(tosa.sub(rest, most), most), tosa.mul(half, twice_low))
+    rest = tosa.select(tosa.greater(0, rest), tosa.add(rest, step), rest)
+    signed = tosa.select(tosa.greater(0, dividend), tosa.negate(rest), rest)
+    is_small = tosa.greater(step, tosa.absolute(dividend))
+    return tosa.select(is_small, a, tosa.cast(signed, a.dtype))
+
+
 # Each expansion, and what it becomes if that changes the result.
 _FUNCTIONS: dict[str, tuple[Callable[..., Value], str | None]] = {
     "rint": (_rint, None),
     "round_away": (_round_away, None),
+    "fmod": (_fmod, None),
     "divide": (_divide, "RECIPROCAL and MUL"),
     "sqrt": (lambda x: tosa.reciprocal(tosa.rsqrt(x)), "RSQRT and RECIPROCAL"),
     "fma": (lambda a, b, c: tosa.add(tosa.mul(a, b), c), "MUL and ADD"),
@@ -97,18 +126,23 @@ def expand_function(node: Node) -> Value | None:
     return expansion(*node.inputs)
 
 
-def expand_whole_power(node: Node) -> Value | None:
-    """TOSA's POW is unpredictable for a negative base."""
+def keep_whole_results(node: Node) -> Value | None:
+    """A quotient or root that is a whole number must not come out just below or above it.
+
+    The rounding after it would turn that last bit into a difference of one.
+    """
+    x = node.inputs[0]
+    if node.op not in (tosa.floor, tosa.ceil) or x.op not in (tosa.divide, tosa.sqrt):
+        return None
+    whole = tosa.rint(x)
+    undone = tosa.mul(whole, x.operands[1] if x.op is tosa.divide else whole)
+    return node.op(tosa.select(tosa.equal(undone, x.operands[0]), whole, x))
+
+
+def expand_square(node: Node) -> Value | None:
     x, exponent = node.inputs[0], node.inputs[-1].data
-    if node.op is not tosa.power or exponent is None or x.op is tosa.absolute:
-        return None
-    if not np.all(np.isfinite(exponent) & (exponent == np.floor(exponent))):
-        return None
-    if np.all(exponent == 2) and x.shape == node.output.shape:
-        return tosa.mul(x, x)
-    size = tosa.power(tosa.absolute(x), node.inputs[1])
-    flips = tosa.logical_and(tosa.greater(0, x), exponent % 2 == 1)
-    return tosa.select(constant(exponent == 0), 1, tosa.select(flips, tosa.negate(size), size))
+    is_square = node.op is tosa.power and exponent is not None and np.all(exponent == 2)
+    return tosa.mul(x, x) if is_square and x.shape == node.output.shape else None
 
 
 def gather_wide_table(node: Node) -> Value | None:

@@ -5,19 +5,23 @@ A guard is added only where the operand's bounds do not rule the case out.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Assume, bounds
+from samebits.formats.tosa.legalize.bounds import Assume, Bounds, bounds
 from samebits.formats.tosa.legalize.forms import rescale_parts
 from samebits.formats.tosa.legalize.steps import centred, clip, saturated
 from samebits.formats.tosa.legalize.types import INT32
-from samebits.ir import Array, Graph, Node, Value, constant
+from samebits.formats.tosa.legalize.wrapping import without_overflow
+from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
+
+_LEAST_BLOCK = 256  # of a scatter's updates
 
 
 def add_guards(graph: Graph) -> Graph:
@@ -32,12 +36,89 @@ def add_guards(graph: Graph) -> Graph:
         if isinstance(op, tosa.Gather | tosa.Scatter):
             if not bounds(node.inputs[1]).within(0, last := inputs[0].shape[1] - 1):
                 inputs[1] = clip(inputs[1], 0, last)
+            if isinstance(op, tosa.Scatter):
+                return [_guarded_scatter(*inputs)]
         elif "SHIFT" in op.name:
             if not bounds(node.inputs[1]).within(0, last := inputs[0].dtype.bits - 1):
                 inputs[1] = tosa.bitwise_and(inputs[1], last)
+        elif op is tosa.power:
+            return [_guarded_power(*inputs)]
+        elif isinstance(op, tosa.Table) and inputs[0].dtype is DType.INT16:
+            return [_guarded_table(op, *inputs)]
+        elif isinstance(op, tosa.Cast) and op.dtype.is_integer and _may_be_nan(x := inputs[0]):
+            inputs = [tosa.select(tosa.equal(x, x), x, 0)]
+        elif wrapped := without_overflow(node, inputs):
+            return [wrapped]
         return op.apply(*inputs)
 
     return rebuild(graph, translate)
+
+
+def _may_be_nan(x: Value) -> bool:
+    while isinstance(x.op, tosa.Clamp | tosa.Cast) and x.dtype.is_float:
+        (x,) = x.operands
+    return x.dtype.is_float
+
+
+def _guarded_scatter(values: Value, indices: Value, updates: Value) -> Value:
+    """No row may be written twice, so an update that a later one replaces goes to a spare row.
+
+    Finding those compares all pairs, so a long list is scattered a block at a time.
+    """
+    (batches, rows, width), count = values.shape, indices.shape[1]
+    if count == 1 or (indices.data is not None and np.diff(np.sort(indices.data)).all()):
+        return tosa.Scatter()(values, indices, updates)
+    block = min(count, max(_LEAST_BLOCK, math.isqrt(rows * width)))
+    result = tosa.pad(values, [(0, 0), (0, block), (0, 0)])
+    for start in range(0, count, block):
+        stop = min(start + block, count)
+        targets, news = (tosa.slice_axis(x, 1, start, stop) for x in (indices, updates))
+        order = constant(np.arange(stop - start), DType.INT32)
+        pairs = (tosa.reshape(targets, (batches, *shape)) for shape in ((-1, 1), (1, -1)))
+        last = tosa.Reduce("MAX", 2)(tosa.select(tosa.equal(*pairs), order, 0))
+        is_last = tosa.equal(tosa.reshape(last, targets.shape), order)
+        result = tosa.Scatter()(result, tosa.select(is_last, targets, tosa.add(order, rows)), news)
+    return tosa.slice_axis(result, 1, 0, rows)
+
+
+def _where(condition: Value, then: Value | float, otherwise: Value) -> Value:
+    """A SELECT, unless the condition is known never to hold."""
+    is_never = condition.data is not None and not condition.data.any()
+    return otherwise if is_never else tosa.select(condition, then, otherwise)
+
+
+def _guarded_power(x: Value, y: Value) -> Value:
+    """C's `pow`. TOSA's takes only a finite exponent, and a finite base above zero."""
+    size, has_extreme_exponent = tosa.absolute(x), _not_finite(y)
+    has_extreme_base = tosa.logical_or(_not_finite(x), tosa.equal(x, 0))
+    result = tosa.power(_where(has_extreme_base, 1, size), _where(has_extreme_exponent, 0, y))
+    limit = tosa.exp(tosa.mul(y, tosa.log(size)))  # 0, infinity or NaN
+    result = _where(has_extreme_base, limit, _where(has_extreme_exponent, limit, result))
+
+    half, is_fraction = tosa.mul(y, 0.5), tosa.greater(y, tosa.floor(y))
+    is_odd = tosa.logical_and(tosa.greater(half, tosa.floor(half)), tosa.logical_not(is_fraction))
+    has_sign = tosa.greater(0, tosa.add(x, tosa.reciprocal(x)))  # true for -0 too
+    is_negative = tosa.logical_and(tosa.greater(0, x), tosa.greater(x, -math.inf))
+    result = _where(is_odd, _where(has_sign, tosa.negate(result), result), result)
+    result = _where(is_fraction, _where(is_negative, math.nan, result), result)
+
+    is_infinite = tosa.equal(tosa.absolute(y), math.inf)
+    result = _where(is_infinite, _where(tosa.equal(size, 1), 1, result), result)
+    result = _where(has_extreme_exponent, _where(tosa.equal(x, 1), 1, result), result)
+    return _where(tosa.equal(y, 0), 1, result)
+
+
+def _not_finite(x: Value) -> Value:
+    return tosa.logical_not(tosa.greater(math.inf, tosa.absolute(x)))
+
+
+def _guarded_table(op: tosa.Table, x: Value) -> Value:
+    """Neighbouring entries must differ by an int16, as those of a quarter of the table do."""
+    entries = op.table.astype(np.int32)
+    if Bounds.around(np.diff(entries).tolist()).fit(DType.INT16):
+        return op(x)
+    quarter, rest = (tosa.Table(part.astype(np.int16))(x) for part in np.divmod(entries, 4))
+    return tosa.add(tosa.mul(quarter, 4), rest)
 
 
 def _guarded_rescale(node: Node, x: Value, *factors: Value) -> Value:

@@ -9,7 +9,8 @@ import numpy as np
 from samebits import tosa
 from samebits.formats.tosa.legalize.bounds import Bounds
 from samebits.formats.tosa.legalize.types import INT32, WIDE, carried, carrier, restored
-from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant
+from samebits.formats.tosa.legalize.wide import Whole
+from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant, sources
 from samebits.ir.rewrite import inline
 
 _KEPT = (DType.INT4, DType.INT48)  # TOSA has these, though few operators take them
@@ -38,13 +39,16 @@ def _joined(pieces: list[Value], dtype: DType) -> Value:
     return tosa.cast(x, carrier(dtype))
 
 
-def retype_interface(graph: Graph, input_bits: int) -> Graph:
-    """An input that is wider than int32 is taken to need only `input_bits` beside its sign."""
-    reach = Bounds(-(1 << input_bits), (1 << input_bits) - 1)
+def retype_interface(graph: Graph) -> Graph:
+    """A wider input becomes an int32 one. Wider outputs and state must be shown to fit."""
 
     def assumed(x: Value, like: Value) -> Value:
-        known = reach if like.dtype.is_signed else reach._replace(low=0)
+        known = Bounds(max(like.dtype.min, INT32.min), INT32.max) if like.dtype in WIDE else None
         return x if x.dtype is like.dtype else restored(x, like.dtype, known)
+
+    def whole(y: Value, name: str) -> Value:
+        with sources(name):
+            return Whole()(y) if y.dtype in WIDE and y.dtype not in _KEPT else y
 
     inputs = {
         name: Value(TensorType(_stored(x.dtype), x.shape)) for name, x in graph.inputs.items()
@@ -55,21 +59,19 @@ def retype_interface(graph: Graph, input_bits: int) -> Graph:
     found = [[Value(piece.type) for piece in pieces] for pieces in initial]
     joined = (_joined(pieces, state.value.dtype) for pieces, state in zip(found, graph.states))
     results = inline(graph, list(map(assumed, [*inputs.values(), *joined], graph.parameters)))
+    results = list(map(whole, results, [*graph.outputs, *(state.name for state in graph.states)]))
     updates, states = map(_pieces, results[len(graph.outputs) :]), []
     for state, starts, olds, news in zip(graph.states, initial, found, updates):
         for n, (start, old, new) in enumerate(zip(starts, olds, news)):
             name = f"{state.name}/byte{n}" if len(starts) > 1 else state.name
             states.append(State(name, np.asarray(start.data), old, new))
     outputs = {name: tosa.cast(y, _stored(y.dtype)) for name, y in zip(graph.outputs, results)}
-    return Graph(inputs, outputs, tuple(states), tuple(_notices(graph, input_bits)))
+    return Graph(inputs, outputs, tuple(states), tuple(_notices(graph)))
 
 
-def _notices(graph: Graph, input_bits: int) -> Iterator[str]:
+def _notices(graph: Graph) -> Iterator[str]:
     for side, values in (("input", graph.inputs), ("output", graph.outputs)):
         for name, x in values.items():
             if (stored := _stored(x.dtype)) is not x.dtype:
                 notice = f"TOSA has no {x.dtype}, so {side} {name!r} is {stored}"
-                if x.dtype in WIDE and side == "input":
-                    yield f"{notice}, and its values must lie within ±2^{input_bits}."
-                else:
-                    yield notice + (", with the same bits." if x.dtype.bits <= 16 else ".")
+                yield notice + (", with the same bits." if x.dtype.bits <= 16 else ".")

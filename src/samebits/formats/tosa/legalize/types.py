@@ -20,7 +20,6 @@ from samebits.formats.tosa.specification import SIGNATURES
 from samebits.ir import DType, Graph, Node, TensorType, Value, constant
 from samebits.ir.regions import regions_of
 from samebits.ir.rewrite import inline
-from samebits.passes.approximations import approximated
 
 INT32 = DType.INT32
 WIDE = frozenset([DType.INT48, DType.INT64, DType.UINT32, DType.UINT64])
@@ -84,10 +83,10 @@ def _can_skip(middle: Value, target: DType) -> bool:
 
 
 def narrow_float64(node: Node) -> Sequence[Value] | None:
+    """For the exact operators that `without_float64` leaves, or that a cast expands to."""
     computes = not isinstance(node.op, tosa.Cast | tosa.ControlFlow)
     if not computes or all(x.dtype is not DType.FLOAT64 for x in node.inputs):
         return None
-    approximated(node, "TOSA has no float64: this is computed in float32")
     results = node.op.apply(*(carried(x) if x.dtype.is_float else x for x in node.inputs))
     return [tosa.cast(new, old.dtype) for new, old in zip(results, node.outputs)]
 
@@ -101,9 +100,10 @@ def retype(node: Node) -> Value | None:
     allowed = {DType(row[0]) for row in SIGNATURES[op.name].types}
     if dtype in allowed or dtype.is_float or op is tosa.clz:
         return None
-    inputs = list(node.inputs)
+    inputs = node.inputs
     if dtype in WIDE:
-        inputs = _saturated_limits(inputs) if op.name in _COMPARING else inputs
+        if op.name in _COMPARING and (limited := _with_saturated_limits(node)):
+            return limited
         if not all(map(can_be_carried, [*inputs, node.output])):
             return None
         if "SHIFT" in op.name and not bounds(inputs[1]).within(0, 31):
@@ -120,16 +120,21 @@ def retype(node: Node) -> Value | None:
     return tosa.cast(result, node.output.dtype)
 
 
-def _saturated_limits(operands: list[Value]) -> list[Value]:
-    """A constant beyond int32, such as "no limit", compares like the end of int32."""
-    computed = (bounds(x) for x in operands if x.data is None)
-    if not all(found.within(INT32.min + 1, INT32.max - 1) for found in computed):
-        return operands
-    low = max(INT32.min, operands[0].dtype.min)
-    return [
-        x if x.data is None else constant(np.clip(x.data, low, INT32.max), x.dtype)
-        for x in operands
-    ]
+def _with_saturated_limits(node: Node) -> Value | None:
+    """A constant beyond int32, such as "no limit", compares alike with everything inside it."""
+    op, (a, b), y = node.op, node.inputs, node.output
+    x, limit = (a, b) if a.data is None else (b, a)
+    if limit.data is None or can_be_carried(limit) or not (can_be_carried(x) and can_be_carried(y)):
+        return None
+
+    def compared(x: Value, limit: Value) -> Value:
+        return op(x, limit) if a.data is None else op(limit, x)
+
+    inside = constant(np.clip(limit.data, max(INT32.min, x.dtype.min), INT32.max), x.dtype)
+    if y.dtype is not DType.BOOL:
+        return compared(x, inside)
+    beyond = compared(constant(0, x.dtype), limit)
+    return tosa.select(tosa.equal(inside, limit), compared(x, inside), beyond)
 
 
 def split_clamp(node: Node) -> Value | None:
