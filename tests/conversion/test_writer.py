@@ -124,7 +124,7 @@ CASES = {
     "clamp": (tosa.Clamp(-0.5, 1.5), f32(99)),
     "clamp_int8": (tosa.Clamp(-5, 15), data("int8", 99)),
     "cast_saturates": (tosa.Cast(DType.INT8), np.float32([-300, -2.5, 0.5, 1.5, 127.4, 1e9])),
-    "float64": (tosa.add, np.float64([1, 2]), np.float64([3, 4])),
+    "cast_saturates_int32": (tosa.Cast(DType.INT32), np.float32([-3e9, 2**31 - 128, 2**31, 1e30])),
     "conv": (linear(layers.Convolution(PADDED), 4, 3, 3, 2), f32(1, 6, 5, 2)),
     "conv_grouped": (linear(layers.Convolution(groups=2), 4, 1, 2, 3), f32(2, 3, 5, 6)),
     "conv_depthwise": (
@@ -193,15 +193,21 @@ for op in (tosa.expm1, tosa.log1p, tosa.atan, tosa.reciprocal):
 for kind in (None, "SUM", "PRODUCT", "MAX", "MIN"):
     indices = data("int32", 2, 6, low=0, high=4)
     CASES[f"scatter_{kind}"] = tosa.Scatter(kind), f32(2, 5, 3), indices, f32(2, 6, 3)
+for dtype in ("uint16", "uint32"):
+    CASES[f"scatter_{dtype}"] = (
+        lambda *xs: [tosa.Scatter(kind)(*xs) for kind in (None, "SUM", "MAX", "MIN")],
+        data(dtype, 2, 5, 3),
+        data("int32", 2, 6, low=0, high=4),
+        data(dtype, 2, 6, 3),
+    )
 for op in (tosa.logical_and, tosa.logical_or, tosa.logical_xor, tosa.equal):
     CASES[f"{op.name}_bool"] = op, data("bool", 4, 5), data("bool", 1, 5)
 for kind in ("ALL", "ANY"):
     CASES[f"reduce_{kind}"] = tosa.Reduce(kind, 1), data("bool", 9, 2)
 for dtype in INTEGERS:
     pairwise = [tosa.add, tosa.sub, tosa.mul, tosa.maximum, tosa.greater, tosa.greater_equal]
-    pairwise += [tosa.bitwise_and, tosa.bitwise_or, tosa.bitwise_xor]
+    pairwise += [tosa.intdiv, tosa.bitwise_and, tosa.bitwise_or, tosa.bitwise_xor]
     pairwise += [tosa.logical_left_shift] + [tosa.logical_right_shift] * (dtype != "int64")
-    pairwise += [tosa.intdiv] * (dtype not in ("uint32", "int64"))
     pairwise += [tosa.ArithmeticRightShift()] * (dtype[0] == "i")
     CASES[f"pairwise_{dtype}"] = (
         lambda a, b, ops=pairwise: [op(a, b) for op in ops],

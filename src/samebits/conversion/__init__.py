@@ -84,6 +84,10 @@ def convert(
         if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
             exported = export(replace(request, samples=samples.arrays(original, positive=True)))
     notices = [*samples.notices, *graph.notices, *exported.notices]
+    notices += [
+        f"the source lists output {name!r} more than once. The file has it at its first position."
+        for name in source.model.repeated_outputs
+    ]
     if exported.verification.met_nan:
         notices.append(
             "the source gives NaN, which hides errors. Verify on real data with --input."

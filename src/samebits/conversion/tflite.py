@@ -22,8 +22,8 @@ def export(request: Request) -> Export:
         raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
     log.info("writing TFLite")
     source = request.source
-    keys = {name: key for key, name in source.model.aliases.items()}
-    file = write_tflite(source.legalized(request.graph), request.target != "micro", keys)
+    graph = source.legalized(request.graph)
+    file = write_tflite(graph, request.target != "micro", source.model.signatures)
     runners, notices = ["litert"], []
     if source.model.format == "tflite":
         content, left_out = with_metadata_of(source.content, file.content)

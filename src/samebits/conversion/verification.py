@@ -22,6 +22,7 @@ from samebits.conversion.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Compariso
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import TfliteFile
+from samebits.formats.tflite.writer.functions import only_finds_special_values
 from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Label, Quantization, Value
 from samebits.passes.approximations import Approximation, recorded
@@ -170,6 +171,7 @@ class _Verifier:
         return any(
             node.inputs[0].dtype.is_float
             and (node.op.name in _JUMPS or not node.outputs[-1].dtype.is_float)
+            and not only_finds_special_values(node)
             for node in self.file.nodes
         )
 

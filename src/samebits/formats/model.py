@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from samebits.advice import advice
 from samebits.errors import InputError, InvalidModelError, UnsupportedError, require, support
@@ -28,6 +29,14 @@ from samebits.ir.graph import nodes_between
 MAX_SHAPE_ELEMENTS = 64  # an input that determines a shape is small; a larger one is data
 
 
+class SignatureKeys(NamedTuple):
+    """A TFLite signature: its own key, and the name of the input or output for each key in it."""
+
+    key: str
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+
+
 class Model(ABC):
     """A parsed file. It becomes a graph once the shapes of its inputs are known."""
 
@@ -38,6 +47,9 @@ class Model(ABC):
     outputs: Sequence[TensorInfo]
     aliases: Mapping[str, str] = {}
     """Other accepted names for inputs and outputs."""
+    signatures: Sequence[SignatureKeys] = ()
+    repeated_outputs: Sequence[str] = ()
+    """Names that the file lists more than once. Each is one output, at its first position."""
     resizable: Mapping[str, frozenset[int]] = {}
     """Axes of inputs that have a declared size, but accept any."""
     external: Snapshot = Snapshot()
@@ -118,6 +130,10 @@ class NeedsValuesError(InputError):
     def __str__(self) -> str:
         listed = ", ".join(map(repr, self.names))
         return f"the model's shapes depend on {listed}. " + advice("freeze with --const NAME=VALUE")
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def known(value: Value, role: str) -> Array:

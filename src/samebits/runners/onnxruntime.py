@@ -40,6 +40,11 @@ def _session(
     )
 
 
+def _output_names(session: Any) -> list[str]:
+    """A tensor that the file lists twice is one output, as it is for our reader."""
+    return list(dict.fromkeys(output.name for output in session.get_outputs()))
+
+
 class OnnxRuntime(Runtime):
     def __init__(
         self,
@@ -49,9 +54,10 @@ class OnnxRuntime(Runtime):
         level: str = "ORT_ENABLE_ALL",
     ):
         self.session = _session(model, threads, config, level)
+        self._outputs = _output_names(self.session)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
-        outputs: list[Array] = self.session.run(None, inputs)
+        outputs: list[Array] = self.session.run(self._outputs, inputs)
         return outputs
 
 
@@ -70,15 +76,15 @@ class WatchedOnnxRuntime(Runtime):
             _session(job.path or job.content, 1, config, "ORT_ENABLE_BASIC", saved)
             named = surgery.with_named_nodes(saved.read_bytes(), job.path)
             fused = _session(named, 1, config, "ORT_ENABLE_EXTENDED", saved)
-            self._outputs = [output.name for output in fused.get_outputs()]
+            self._outputs = _output_names(fused)
             opened, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
         self._session = _session(opened, 1, config, "ORT_DISABLE_ALL")
         self._last: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
-        names = [output.name for output in self._session.get_outputs()]
+        names = _output_names(self._session)
         read = {x.name: inputs[x.name] for x in self._session.get_inputs()}
-        self._last = dict(zip(names, self._session.run(None, read)))
+        self._last = dict(zip(names, self._session.run(names, read)))
         return [self._last[name] for name in self._outputs]
 
     def watched(self) -> dict[str, Array]:

@@ -67,7 +67,8 @@ class ReferenceModel(Runtime):
         self._last: dict[Tensor, Array] = {}
         exposed = replace(module, main=replace(module.main, outputs=self._results))
         # The model finds a variable by its tensor's name, which only our writer makes the same.
-        content = flatbuffer.encode(exposed) if self._watched or module.variables else job.content
+        is_changed = module.variables or self._results != module.main.outputs
+        content = flatbuffer.encode(exposed) if is_changed else job.content
         (self._folder / "model.tosa").write_bytes(content)
         for number, variable in enumerate(module.variables):
             zeros = np.zeros(variable.shape, variable.type.dtype.numpy)

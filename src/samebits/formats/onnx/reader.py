@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.advice import advice
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Model, Refusals
+from samebits.formats.model import Model, Refusals, repeated
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.functions import local_functions
@@ -72,6 +72,7 @@ class OnnxModel(Model):
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
         self.tensors = Tensors(path, all_tensors(proto))
         self.external = self.tensors.snapshot
+        self.repeated_outputs = repeated(y.name for y in graph.output)
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
             edges = Edges(graph, self.tensors)
             self.inputs = list(map(edges.input, self.inputs))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from samebits.errors import UnsupportedError, require
-from samebits.formats.model import Model
+from samebits.formats.model import Model, SignatureKeys
 from samebits.formats.tflite.schema import integers, item, text, unpack
 from samebits.formats.tflite.subgraph import Reading, Subgraph
 from samebits.formats.tflite.tensors import tensor_type
@@ -42,15 +43,21 @@ class TfliteModel(Model):
             )
             for at in main.inputs
         }
+        self.signatures = [
+            SignatureKeys(text(s.signatureKey), self._keys(s.inputs), self._keys(s.outputs))
+            for s in file.signatureDefs or ()
+            if s.subgraphIndex == 0
+        ]
         self.aliases = {
-            text(entry.name): item(main.names, entry.tensorIndex, "tensor")
-            for signature in file.signatureDefs or ()
-            if signature.subgraphIndex == 0
-            for entry in (*(signature.outputs or ()), *(signature.inputs or ()))
+            key: name for s in self.signatures for key, name in {**s.outputs, **s.inputs}.items()
         }
         others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
+
+    def _keys(self, entries: Sequence[Any] | None) -> dict[str, str]:
+        names = self._main.names
+        return {text(each.name): item(names, each.tensorIndex, "tensor") for each in entries or ()}
 
     def _info(self, name: str, index: int) -> TensorInfo:
         try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import Model, Refusals
+from samebits.formats.model import Model, Refusals, repeated
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor
 from samebits.formats.tosa.specification import SIGNATURES
@@ -31,6 +31,7 @@ class TosaModel(Model):
             [TensorInfo.of(tensor.name, tensor.type) for tensor in dict.fromkeys(side)]
             for side in (module.main.inputs, module.main.outputs)
         )
+        self.repeated_outputs = repeated(y.name for y in module.main.outputs)
 
     @staticmethod
     def parse(content: bytes, name: str) -> TosaModel:

@@ -101,6 +101,7 @@ def _acosh(x: Value) -> Value:
 
 
 def _atanh(x: Value) -> Value:
+    x = tosa.select(tosa.greater(x, 1), math.nan, x)  # TFLite's sums would hide an infinity
     return tosa.mul(tosa.log1p(tosa.divide(tosa.add(x, x), tosa.sub(1, x))), 0.5)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import layers, tosa
-from samebits.formats.model import Refusals
+from samebits.formats.model import Refusals, SignatureKeys
 from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     elementwise,
     movement,
@@ -51,13 +51,13 @@ class TfliteFile:
 
 
 def write_tflite(
-    graph: Graph, small_weights: bool = True, signature_keys: Mapping[str, str] | None = None
+    graph: Graph, small_weights: bool = True, signatures: Sequence[SignatureKeys] = ()
 ) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
     The graph of any other format must go through `passes.legalize` first. Without
     `small_weights`, the weights of float layers are stored as float32, so that they need no RAM.
-    The signature calls each input and output by its name, unless `signature_keys` has another.
+    Without `signatures`, the file has one that calls each input and output by its name.
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
@@ -74,7 +74,7 @@ def write_tflite(
             operand = node.inputs[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
-    file = File(selected, signature_keys or {})
+    file = File(selected, signatures)
     return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 

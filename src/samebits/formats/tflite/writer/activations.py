@@ -35,7 +35,8 @@ def _limited(x: Value, have: Bounds, want: Bounds) -> Value:
     for code, old, new in zip(("MAXIMUM", "MINIMUM"), _stored(have, x.type), _stored(want, x.type)):
         if old != new:
             bound = constant(np.full((1,) * x.rank, new), x.dtype, x.quantization)
-            x = broadcasting(code, x.type, x, bound)
+            # Of two floats that have no order, the kernels give the second. So NaN is kept.
+            x = broadcasting(code, x.type, *((bound, x) if x.dtype.is_float else (x, bound)))
     return x
 
 

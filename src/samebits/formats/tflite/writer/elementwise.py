@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.builtin import builtin, writes
+from samebits.formats.tflite.writer.functions import FUNCTIONS
 from samebits.formats.tflite.writer.primitives import raw_cast, spelled_out, widest
 from samebits.formats.tflite.writer.ranks import broadcasting
-from samebits.ir import DType, Value, constant
-from samebits.passes.approximations import approximated
+from samebits.ir import DType, Value
 from samebits.passes.legalize import has_conversion_kernel
 
 _FLOAT_KERNELS = {
     "ABS": "ABS",
     "CEIL": "CEIL",
     "COS": "COS",
-    "EXP": "EXP",
     "FLOOR": "FLOOR",
-    "LOG": "LOG",
     "POW": "POW",
     "RSQRT": "RSQRT",
     "SIGMOID": "LOGISTIC",
@@ -50,36 +46,6 @@ _KERNELS = {
 }
 """For each type of operand, the built-in operator that is the TOSA operator of this name."""
 
-# A minimax fit of atanh(erf(x)) / x on [0, 4], in powers of x squared, highest first.
-_ERF = (
-    1.39744969e-7,
-    -5.61998786e-6,
-    8.72331511e-5,
-    -6.18258142e-4,
-    -1.94491091e-4,
-    0.102770969,
-    1.12837887,
-)
-
-
-def _erf(x: Value) -> Value:
-    """Within 2e-7, from operators that every runtime and delegate has."""
-    x = tosa.Clamp(-4.0, 4.0)(x)
-    square, total = tosa.mul(x, x), constant(_ERF[0], x.dtype)
-    for coefficient in _ERF[1:]:
-        total = tosa.add(tosa.mul(square, total), coefficient)
-    return tosa.tanh(tosa.mul(x, total))
-
-
-_IDENTITIES: dict[str, Callable[..., Value]] = {
-    "ERF": _erf,
-    "RECIPROCAL": lambda x: tosa.divide(1, x),
-    "fma": lambda a, b, c: tosa.add(tosa.mul(a, b), c),
-    "expm1": lambda x: tosa.sub(tosa.exp(x), 1),
-    "log1p": lambda x: tosa.log(tosa.add(x, 1)),
-    "atan": lambda x: builtin("ATAN2", x.type, x, constant(np.ones(x.shape), x.dtype)),
-}
-
 _UNARY_LAYERS = {
     "abs": "ABS",
     "exp": "EXP",
@@ -107,14 +73,12 @@ def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | Non
     xs = [tosa.annotate(x, None) for x in operands]
     dtype = widest(xs[0].dtype)
     code = _KERNELS.get(dtype, {}).get(op.name)
+    if dtype is DType.FLOAT32 and op.name in FUNCTIONS and _has_plain_meaning(op, xs[0]):
+        return FUNCTIONS[op.name](*xs)
     if code and _has_plain_meaning(op, xs[0]):
         if xs[0].dtype is dtype:
             return broadcasting(code, y.type, *xs)
         return tosa.cast(op(*(tosa.cast(x, dtype) for x in xs)), y.dtype)
-    if op.name in _IDENTITIES:
-        return _IDENTITIES[op.name](*xs)
-    if op.name == "INTDIV" and dtype is DType.INT64:
-        approximated(y.node, "TFLite divides only 32-bit integers, so larger operands will wrap")
     return tosa.cast(tosa.broadcast_to(spelled_out(op.element, *xs), y.shape), y.dtype)
 
 
@@ -136,10 +100,16 @@ def select(op: tosa.Select, y: Value, condition: Value, *arms: Value) -> Value:
 @writes(tosa.Cast)
 def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
     x = tosa.annotate(x, None)
-    if x.dtype.is_float and y.dtype.is_integer:  # CAST truncates, and is undefined out of range
-        highest = np.floor(np.nextafter(np.float32(y.dtype.max + 1), np.float32(0)))
-        x = tosa.rint(tosa.Clamp(y.dtype.min, float(highest))(tosa.cast(x, DType.FLOAT32)))
-    return raw_cast(x, y.dtype)
+    if not (x.dtype.is_float and y.dtype.is_integer):
+        return raw_cast(x, y.dtype)
+    # CAST truncates, and is undefined out of range.
+    x, limit = tosa.cast(x, DType.FLOAT32), np.float32(y.dtype.max + 1)
+    highest = int(np.nextafter(limit, np.float32(0)))
+    whole = raw_cast(tosa.rint(tosa.Clamp(y.dtype.min, float(highest))(x)), y.dtype)
+    if highest == y.dtype.max or (isinstance(x.op, tosa.Clamp) and x.op.high < limit):
+        return whole
+    saturates = tosa.cast(tosa.greater_equal(x, limit), y.dtype)
+    return tosa.add(whole, tosa.mul(saturates, y.dtype.max - highest))
 
 
 @writes(tosa.Rescale)
@@ -164,6 +134,8 @@ def unary(op: layers.Unary, y: Value, x: Value) -> Value | None:
         return builtin("ELU", y.type, x)
     if (code := _UNARY_LAYERS.get(op.function)) is None or not (op.output or x.dtype.is_float):
         return None
+    if code in FUNCTIONS and not op.output:
+        return FUNCTIONS[code](x)
     if code == "LEAKY_RELU":
         return builtin(code, y.type, x, alpha=op.parameters[0])
     if code == "GELU":
@@ -186,11 +158,10 @@ def binary(op: layers.Binary, y: Value, a: Value, b: Value) -> Value | None:
     kernels = "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "PRELU" if op.output else "FLOOR_MOD"
     if code == "PRELU" and a.shape == y.shape and b.shape[-1:] == (b.type.size,):
         plain = builtin(code, y.type, a, tosa.reshape(b, [-1]))  # the form that XNNPACK takes
+    elif code in FUNCTIONS and not op.output:
+        plain = FUNCTIONS[code](a, b)
     elif code in kernels:
         plain = broadcasting(code, y.type, a, b)
-    elif code == "TRUNCATED_MOD" and not op.output:
-        rest = broadcasting("FLOOR_MOD", y.type, tosa.absolute(a), tosa.absolute(b))
-        plain = tosa.select(tosa.greater(0, a), tosa.negate(rest), rest)
     else:
         return None
     if op.activation == layers.UNBOUNDED:

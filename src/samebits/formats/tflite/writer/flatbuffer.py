@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits import tosa
+from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.surgery import AlignedBuffer, pack
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
@@ -56,10 +57,15 @@ def _option(name: str, value: Any) -> Any:
     return getattr(_ENUMERATIONS[name], value) if name in _ENUMERATIONS else value
 
 
+def _entries(keys: Mapping[str, str], tensors: Mapping[str, int]) -> list[Any]:
+    """Several keys may stand for one tensor. An input that was frozen has no tensor."""
+    return [schema.TensorMapT(key, tensors[name]) for key, name in keys.items() if name in tensors]
+
+
 class File:
     """`tensors` gives the index of each value of the main subgraph. `operators` counts."""
 
-    def __init__(self, graph: Graph, signature_keys: Mapping[str, str]):
+    def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys]):
         self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}
@@ -71,11 +77,13 @@ class File:
         main.declare_outputs(graph.outputs)
         main.write_state()
         self.tensors = main.tensors
-        inputs, outputs = (
-            [schema.TensorMapT(signature_keys.get(name, name), at) for name, at in zip(*side)]
-            for side in ((graph.inputs, main.table.inputs), (graph.outputs, main.table.outputs))
-        )
-        self._signature = schema.SignatureDefT(inputs, outputs, _SIGNATURE)
+        inputs = dict(zip(graph.inputs, main.table.inputs))
+        outputs = dict(zip(graph.outputs, main.table.outputs))
+        own = SignatureKeys(_SIGNATURE, {x: x for x in inputs}, {y: y for y in outputs})
+        self._signatures = [
+            schema.SignatureDefT(_entries(s.inputs, inputs), _entries(s.outputs, outputs), s.key)
+            for s in signatures or [own]
+        ]
 
     def new_subgraph(self, name: str) -> _Subgraph:
         subgraph = _Subgraph(self, name, len(self._subgraphs))
@@ -99,7 +107,7 @@ class File:
     def pack(self) -> bytes:
         model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
         model.buffers += [AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
-        model.signatureDefs = [self._signature]
+        model.signatureDefs = self._signatures
         for name, needed in self._codes:
             number = getattr(schema.BuiltinOperator, name)
             old = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)

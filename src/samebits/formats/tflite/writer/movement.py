@@ -66,7 +66,7 @@ def pad(op: tosa.Pad, y: Value, x: Value, fill: Value) -> Value:
             x = along(x, axis, partial(tosa.pad, padding=((0, 0), pair, (0, 0)), fill=fill))
         return x
     zero = x.quantization.zero_point if x.quantization else 0
-    if fill.data is not None and fill.data.item() == zero:
+    if fill.data is not None and fill.data.tobytes() == np.array(zero, y.dtype.numpy).tobytes():
         return builtin("PAD", y.type, x, int32(op.padding))
     return builtin("PADV2", y.type, x, int32(op.padding), tosa.reshape(fill, ()))
 
@@ -147,6 +147,11 @@ def scatter(
     batches, rows, width = values.shape
     if not indices.type.size:
         return values
+    if y.dtype in (DType.UINT16, DType.UINT32):
+        # The kernels take int32, which has the order of uint32 once the highest bit is flipped.
+        flip = DType.INT32.min if op.reduction in ("MAX", "MIN") else 0
+        old, new = (tosa.add(tosa.cast(x, DType.INT32), flip) for x in (values, updates))
+        return tosa.cast(tosa.add(op(old, indices, new), flip), y.dtype)
     indices = tosa.Clamp(0, rows - 1)(indices)
     if op.reduction is None and indices.shape == (1, 1):
         corner = tosa.pad(tosa.reshape(indices, [1]), [(1, 1)])

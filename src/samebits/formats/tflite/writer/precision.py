@@ -1,4 +1,4 @@
-"""TFLite computes in float32, so other floats are cast around the operators that read them."""
+"""TFLite computes in float32, so float16 is cast around the operators that read it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from samebits import layers, tosa
+from samebits.formats.float64 import without_float64
 from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.rewrite import rewrite
 from samebits.passes.approximations import approximated
-
-_OTHER_FLOATS = (DType.FLOAT16, DType.FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -21,20 +20,19 @@ class _CastBack(tosa.Cast):
 def _as_float32(x: Value) -> Value:
     if isinstance(x.op, _CastBack):
         return x.operands[0]
-    return tosa.cast(x, DType.FLOAT32) if x.dtype in _OTHER_FLOATS else x
+    return tosa.cast(x, DType.FLOAT32) if x.dtype is DType.FLOAT16 else x
 
 
 def _compute_in_float32(node: Node) -> Sequence[Value] | None:
-    op, others = node.op, {x.dtype for x in node.inputs + node.outputs} & set(_OTHER_FLOATS)
-    if not others or isinstance(op, tosa.ControlFlow):
+    op, has_halves = node.op, any(x.dtype is DType.FLOAT16 for x in node.inputs + node.outputs)
+    if not has_halves or isinstance(op, tosa.ControlFlow):
         return None
     if isinstance(op, tosa.Cast) and not isinstance(node.inputs[0].op, _CastBack):
         return None
-    for dtype in others:
-        approximated(None, f"TFLite has no {dtype} arithmetic, so the file computes in float32")
+    approximated(None, "TFLite has no float16 arithmetic, so the file computes in float32")
     if isinstance(op, layers.Dequantize):
         op = replace(op, dtype=DType.FLOAT32)
-    if isinstance(op, tosa.Table) and node.output.dtype in others:
+    if isinstance(op, tosa.Table) and node.output.dtype is DType.FLOAT16:
         op = tosa.Table(op.table.astype("float32"))
     results = op.apply(*map(_as_float32, node.inputs))
     return [
@@ -44,4 +42,4 @@ def _compute_in_float32(node: Node) -> Sequence[Value] | None:
 
 
 def in_float32(graph: Graph) -> Graph:
-    return rewrite(graph, {Op: [_compute_in_float32]})
+    return rewrite(without_float64(graph, "TFLite"), {Op: [_compute_in_float32]})

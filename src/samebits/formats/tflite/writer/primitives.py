@@ -6,8 +6,10 @@ from those and from arithmetic that wraps.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 _INT32, _INT64 = DType.INT32, DType.INT64
+_DIGIT_BITS = 19  # of a quotient, that are still right after four roundings to float32 and a margin
 
 
 def widest(dtype: DType) -> DType:
@@ -144,7 +147,27 @@ def _absolute(x: Value) -> Value:
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return tosa.divide(a, b)
-    return tosa.cast(_kernel("DIV", tosa.cast(a, _INT32), tosa.cast(b, _INT32)), a.dtype)
+    x, y = (tosa.cast(each, widest(a.dtype)) for each in (a, b))
+    quotient = _kernel("DIV", x, y) if x.dtype is _INT32 else _long_division(x, y, a.dtype.bits)
+    return tosa.cast(quotient, a.dtype)
+
+
+def _long_division(a: Value, b: Value, bits: int) -> Value:
+    """The exact, truncated quotient of two int64, which DIV does not take. It has up to `bits`.
+
+    Each round estimates the remaining quotient in float32, a little too low, and subtracts that
+    many divisors. Magnitudes are kept negative, because the least int64 has no positive one.
+    """
+    rest, divisor = (tosa.minimum(x, _negate(x)) for x in (a, b))
+    enlarged = tosa.mul(raw_cast(divisor, DType.FLOAT32), 1 + 2.0 ** -(_DIGIT_BITS + 1))
+    digits = []
+    for _ in range(math.ceil(bits / _DIGIT_BITS)):
+        digits.append(raw_cast(tosa.divide(raw_cast(rest, DType.FLOAT32), enlarged), _INT64))
+        rest = tosa.sub(rest, tosa.mul(digits[-1], divisor))
+    # Less than two divisors are left.
+    size = reduce(tosa.add, digits, tosa.cast(tosa.greater_equal(divisor, rest), _INT64))
+    is_negative = tosa.logical_xor(tosa.greater(0, a), tosa.greater(0, b))
+    return tosa.select(is_negative, _negate(size), size)
 
 
 _PRIMITIVES: dict[str, Callable[..., Value]] = {

@@ -92,7 +92,9 @@ def cumulative_sum(op: tosa.CumSum, y: Value, x: Value) -> Value:
 def top_k(op: tosa.TopK, y: Value, x: Value) -> list[Value]:
     def ordered(values: Value) -> Value:
         """Its own inverse, which puts what is wanted first on top."""
-        return values if op.largest else tosa.sub(0 if x.dtype.is_float else -1, values)
+        if op.largest:
+            return values
+        return tosa.negate(values) if x.dtype.is_float else tosa.sub(-1, values)
 
     wide = tosa.cast(tosa.annotate(x, None), widest(x.dtype))
     rows, restore = on_last_axis(ordered(wide), op.axis)
