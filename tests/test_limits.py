@@ -17,6 +17,7 @@ from samebits.codegen.index import Index
 from samebits.compiler import Source
 from samebits.formats.tflite import subgraph as tflite_subgraph
 from samebits.ir import interpret
+from samebits.tosa import without_checks
 from tests.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.guarded import GuardedProgram, hostile_values, joined
 from tests.support.onnx_models import onnx_model
@@ -175,8 +176,9 @@ DRIVEN_BY_INDICES = [
 
 
 def faults_on_hostile_inputs(models):
+    """Without the checks, since a kernel must be safe whatever a reader forgets."""
     sources = map(Source, models)
-    graph = joined([source.to_tosa(source.model.read()) for source in sources])
+    graph = without_checks(joined([source.to_tosa(source.model.read()) for source in sources]))
     program, rng = GuardedProgram(graph, CpuTarget(chosen_isa())), np.random.default_rng(0)
     for _ in range(12):
         inputs = [hostile_values(x.shape, x.dtype.numpy, rng) for x in graph.parameters]

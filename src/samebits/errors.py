@@ -1,5 +1,7 @@
 """Everything that samebits raises or warns with."""
 
+from typing import NamedTuple
+
 OUT_OF_MEMORY = "there is not enough memory for this model. Try smaller inputs."
 
 
@@ -27,6 +29,32 @@ class StateLostError(InputError):
             f"the model's state cannot carry over to inputs of these shapes, since {self.args[0]}. "
             "Keep the shapes the same, or call reset() first."
         )
+
+
+class Requirement(NamedTuple):
+    """A source `node` takes integers from `low` to `high`, except `excluded`. `rule` says so."""
+
+    node: str
+    rule: str
+    low: int
+    high: int
+    excluded: int | None = None
+
+
+class CheckError(InputError):
+    """A run stopped because `value` reached a node that does not take it."""
+
+    def __init__(self, requirement: Requirement, value: int):
+        super().__init__(requirement, value)
+        self.requirement, self.value = requirement, value
+        self.finding = f"node {requirement.node!r} got {value}, but {requirement.rule}."
+
+    def __str__(self) -> str:
+        return f"{self.finding} Correct the input that this value comes from."
+
+
+class ConstantCheckError(InvalidModelError, InputError):
+    """The same for a value that is known before any run. The model or its inputs may be wrong."""
 
 
 class BackendError(SamebitsError):

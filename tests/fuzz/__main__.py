@@ -28,14 +28,14 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.micro import DSP, MVE, MicroTarget
 from samebits.codegen.portable import multiply_adds
 from samebits.compiler import Source
-from samebits.errors import OUT_OF_MEMORY
+from samebits.errors import OUT_OF_MEMORY, CheckError
 from samebits.formats.model import NeedsValuesError
 from samebits.inputs.files import random_inputs
 from samebits.ir import Graph, interpret
 from samebits.ir.regions import all_nodes
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
-from samebits.tosa import WhileLoop
+from samebits.tosa import WhileLoop, without_checks
 from tests.fuzz.damage import case
 from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
@@ -94,7 +94,8 @@ def inputs_for(declared, rng):
 def run(number, content):
     session = samebits.Session(content, backend="reference")
     inputs = inputs_for(session.inputs, np.random.default_rng(number))
-    session.run(inputs)
+    with contextlib.suppress(CheckError):
+        session.run(inputs)
     return inputs
 
 
@@ -143,6 +144,9 @@ def survivor(number, content, inputs):
     if not 0 < len(sizes) < 1000 or max(sizes) > SMALL:
         return None
     arguments = [inputs[name] for name in graph.inputs] + [x.initial for x in graph.states]
+    with contextlib.suppress(CheckError):
+        return Survivor(number, graph, arguments, interpret(graph, arguments))
+    graph = without_checks(graph)  # the kernels behind a check must be safe without it
     return Survivor(number, graph, arguments, interpret(graph, arguments))
 
 

@@ -12,7 +12,7 @@ from samebits.backends.reference import ReferenceExecutable
 from samebits.inputs.files import random_inputs
 from samebits.ir import DType, Graph, State, TensorType, Value, constant
 from samebits.library.models import LibraryModel
-from samebits.library.self_test import self_test_hash
+from samebits.library.self_test import record_self_test
 from tests.support.random_graphs import SPECIAL_FLOATS, RandomGraph
 from tests.support.tflite_models import const, op, tensor, tflite_model
 
@@ -34,7 +34,7 @@ class Sample:
 
     @staticmethod
     def of_graph(name, graph, inputs):
-        found, expected = Signature.of(graph), self_test_hash(graph, secrets.token_hex())
+        found, expected = Signature.of(graph), record_self_test(graph, secrets.token_hex())
         model = LibraryModel(name, graph, found.inputs, found.outputs, None, bytes(32), expected)
         return Sample(model, inputs)
 

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.formats.mlir.writer import write_mlir
+from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.legalize import legalize
 from samebits.formats.tosa.reader import TosaModel
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
 from samebits.runners import tosa_tools
 from tests.support.checks import assert_same_bits
-from tests.tosa.graphs import noise, read_back, run_as
+from tests.tosa.graphs import noise, run_as
 from tests.tosa.tools import needs_tosa_tools
 
 INTEGERS = ["bool", "int8", "int8", "uint8", "int16", "uint16", "int32", "int64"]
@@ -139,6 +140,12 @@ def graphs(draw, dtypes):
     return Graph({names[0]: values[0]}, dict(zip(names[1:], outputs)))
 
 
+def as_written(content):
+    """The file's own operators, without the checks that reading adds and that they may fail."""
+    model = TosaModel.parse(content, "the file")
+    return tosa.without_checks(model.build(model.input_values(None, None)))
+
+
 def structure(graph):
     """Equal for graphs that have the same ends and compute each result by the same operators."""
     keys = {x: hash((n, x.type)) for n, x in enumerate(graph.parameters)}
@@ -167,7 +174,8 @@ def test_legalising_keeps_integers(graph):
 @settings(random_graphs, max_examples=80)
 @given(graphs(INTEGERS + FLOATS * 2))
 def test_a_file_gives_back_the_same_graph(graph):
-    assert structure(read_back(export_module(graph))) == structure(legalize(graph))
+    content = flatbuffer.encode(export_module(graph))
+    assert structure(as_written(content)) == structure(legalize(graph))
 
 
 @needs_tosa_tools
@@ -175,4 +183,4 @@ def test_a_file_gives_back_the_same_graph(graph):
 @given(graphs(INTEGERS + FLOATS * 2))
 def test_mlir_gives_back_the_same_graph(graph):
     content = tosa_tools.serialize(write_mlir(export_module(graph)).encode())
-    assert structure(TosaModel.parse(content, "the file").read()) == structure(legalize(graph))
+    assert structure(as_written(content)) == structure(legalize(graph))

@@ -120,8 +120,9 @@ class CpuExecutable(Executable):
         for part in self._passes:
             for space, x in lent.items():
                 self._spaces[space] = x.ctypes.data + x.nbytes // len(self._passes) * part
-            while self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS) == native.PAUSED:
-                pass
+            while progress := self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS):
+                if progress == native.CHECK_FAILED:
+                    raise self._entry.error_for(self._run.failure)
         return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
 
     def reset(self) -> None:

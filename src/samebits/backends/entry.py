@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from samebits.backends.executable import Signature
-from samebits.backends.native import aligned_bytes, load_library
+from samebits.backends.native import Failure, aligned_bytes, load_library
+from samebits.errors import CheckError, Requirement
 from samebits.ir import Array, Graph
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def write_entry(graph: Graph, program: Program, folder: Path, passes: int = 1) -
     ]
     facts = {"arena": program.arena_size, "scratch": program.scratch_size, "steps": steps}
     facts |= {"signature": Signature.of(graph).to_json(), "passes": passes}
+    facts["requirements"] = program.requirements
     (folder / "program.json").write_text(json.dumps(facts))
 
 
@@ -73,8 +75,12 @@ class Entry:
         self.signature, self.steps = Signature.from_json(facts["signature"]), facts["steps"]
         self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
         self.passes: int = facts["passes"]
+        self._requirements = [Requirement(*fields) for fields in facts["requirements"]]
         self.weights, self.state = (_read_aligned(folder / name) for name in ("weights", "state"))
         library = load_library(folder / "program.so")
         self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
         if unload := getattr(_ctypes, "dlclose", None) or getattr(_ctypes, "FreeLibrary", None):
             weakref.finalize(self, unload, library._handle).atexit = False
+
+    def error_for(self, failure: Failure) -> CheckError:
+        return CheckError(self._requirements[failure.check[0]], failure.value)

@@ -152,6 +152,9 @@ class GpuExecutable(Executable):
         progress = native.PAUSED
         while progress == native.PAUSED:
             progress = self._host.sb_gpu_execute(self._address, JUMPS_BETWEEN_SIGNALS, self._error)
+        if progress == native.CHECK_FAILED:
+            failure = self._host.sb_gpu_last_failure(self._address).contents
+            raise self.placement.entry.error_for(failure)
         return outputs if progress == native.FINISHED else self._error.throw()
 
     def reset(self) -> None:

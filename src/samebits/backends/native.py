@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from contextlib import suppress
-from ctypes import c_int, c_size_t, c_uint32, c_void_p
+from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +21,15 @@ from samebits.deploy.toolchain import architecture, build_host_library, operatin
 from samebits.errors import InputError
 from samebits.ir import Array
 
-FINISHED, PAUSED = 0, 1  # of `sb_progress`
+FINISHED, PAUSED, CHECK_FAILED = 0, 1, 4  # of `sb_progress`
 _SOURCES = ("execute.c", "threads.c", "timing.c", "features.c")
 _PAGE = 4096
+
+
+class Failure(ctypes.Structure):
+    """`sb_failure`. An `sb_check` starts with its number."""
+
+    _fields_ = (("check", ctypes.POINTER(c_uint32)), ("value", c_int64))
 
 
 class Run(ctypes.Structure):
@@ -33,6 +39,7 @@ class Run(ctypes.Structure):
         *((name, c_void_p) for name in ("program", "spaces", "scratch", "launch", "launcher")),
         ("next_step", c_uint32),
         ("cancel", c_int),
+        ("failure", Failure),
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from samebits import runtime
-from samebits.backends.native import host_key, load_library
+from samebits.backends.native import Failure, host_key, load_library
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.deploy.cache import cached
 from samebits.deploy.toolchain import build_host_library
@@ -111,6 +111,7 @@ def host() -> ctypes.CDLL:
         "set_state": (None, c_void_p, c_void_p),
         "start": (None, c_void_p, c_void_p, c_void_p, POINTER(Times)),
         "execute": (c_int, c_void_p, c_uint32, error),
+        "last_failure": (POINTER(Failure), c_void_p),
     }.items():
         function = getattr(library, f"sb_gpu_{name}")
         function.restype, function.argtypes = result, arguments

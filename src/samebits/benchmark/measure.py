@@ -17,6 +17,7 @@ from samebits.benchmark.peak import peak_rates
 from samebits.benchmark.peers import peers
 from samebits.benchmark.timing import interleaved_medians
 from samebits.compiler import Source
+from samebits.inputs.accepted import run_on_accepted
 from samebits.ir import Array
 from samebits.runners.isolation import Failure, try_out
 from samebits.session import Session
@@ -78,11 +79,19 @@ def measure(
     threads: int = 1,
     versus: bool = False,
     seconds: float = 2,
+    is_random: bool = False,
 ) -> Measurement:
-    """Times are medians, from the Python call to the Python result."""
+    """Times are medians, from the Python call to the Python result.
+
+    With `is_random`, inputs that fail the model's checks are drawn again.
+    """
     shapes = {name: x.shape for name, x in inputs.items()}
     session = Session(source, backend=backend, threads=threads, shapes=shapes, constants=constants)
-    expected = list(session.run(inputs).values())
+    if is_random:
+        inputs, outputs = run_on_accepted(lambda feed: (feed, session.run(feed)), inputs)
+    else:
+        outputs = session.run(inputs)
+    expected = list(outputs.values())
     calls: dict[str, Callable[[], object]] = {"": functools.partial(session.run, inputs)}
     found = []
     everything = {x.name: {**inputs, **constants}[x.name] for x in source.model.inputs}

@@ -104,11 +104,11 @@ class Observing:
             found = Observations()
             for sample in chunk:
                 try:
-                    inputs = network.feed(sample)
+                    observed, _ = observe(network.feed(sample))
                 except InputError as error:
                     found.unreadable.append(Unreadable.of(sample, error))
                 else:
-                    tensors = map(Statistics.of, observe(inputs)[0], by_channel)
+                    tensors = map(Statistics.of, observed, by_channel)
                     found.merge(Observations(list(tensors)))
             return len(chunk), found
 

@@ -16,6 +16,7 @@ from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
 from samebits.codegen.shortcuts import take_shortcuts
+from samebits.errors import Requirement
 from samebits.ir import Graph, Node, Value
 
 
@@ -59,7 +60,15 @@ class Jump:
     target: int = 0
 
 
-Step = Launch | Jump
+@dataclass(eq=False)
+class Assert:
+    """Ends the run unless `condition`, the verdict of a check's kernels, holds."""
+
+    condition: Block
+    requirement: Requirement
+
+
+Step = Launch | Jump | Assert
 
 
 @dataclass
@@ -76,6 +85,11 @@ class Program:
         return [step for step in self.steps if isinstance(step, Launch)]
 
     @property
+    def requirements(self) -> list[Requirement]:
+        """Those that the program checks, each once."""
+        return list(dict.fromkeys(s.requirement for s in self.steps if isinstance(s, Assert)))
+
+    @property
     def scratch_size(self) -> int:
         """For each thread."""
         places = (place for step in self.launches for place in step.kernel.scratch.values())
@@ -88,7 +102,8 @@ def build_program(graph: Graph, target: Target) -> Program:
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
     states = program.state_blocks = [program.state.append(state.initial) for state in graph.states]
-    # The old state may be read until the very end, so the new one is made beside it.
+    # The old state may be read until the very end, and must outlast a check that fails, so the
+    # new one is made beside it.
     updates = [scheduler.new_block(state.update) for state in graph.states]
     scheduler.schedule(
         graph, ports[: len(graph.inputs)] + states, ports[len(graph.inputs) :] + updates
@@ -152,8 +167,8 @@ class _Scheduler:
         groups = self.target.ordered(fuse(graph, has_element, self.target.absorbs))
         aliases: dict[Value, Value] = {}
         for group in groups:
-            if isinstance(group.root.op, tosa.Reshape):
-                (source,) = group.root.inputs
+            if isinstance(group.root.op, tosa.Reshape | tosa.Check):
+                source = group.root.inputs[0]
                 aliases[group.root.output] = aliases.get(source, source)
         blocks = dict(zip(graph.parameters, arguments, strict=True))
         for value, block in zip(graph.results, results, strict=True):
@@ -171,11 +186,22 @@ class _Scheduler:
                     )
                 elif isinstance(node.op, tosa.WhileLoop):
                     blocks.update(zip(node.outputs, self.repeat(node.op, operands)))
+            elif isinstance(node.op, tosa.Check):
+                self.launch(group, blocks, aliases)
+                self.assert_verdict(node.op.requirement)
             elif node.outputs[0] not in aliases:
                 group.in_place = blocks.get(node.outputs[0]) is blocks.get(node.inputs[0], group)
                 self.launch(group, blocks, aliases)
         for value, block in zip(graph.results, results):
             self.copy(value, self.block_of(value, blocks, aliases), block)
+
+    def assert_verdict(self, requirement: Requirement) -> None:
+        """Act on what the last kernel wrote."""
+        last = self.program.steps[-1]
+        assert isinstance(last, Launch)
+        (written,) = last.kernel.written
+        verdict = last.operands[last.kernel.operands.index(written)]
+        self.add(Assert(verdict, requirement), [verdict])
 
     def branch(self, op: tosa.CondIf, operands: list[Block], results: list[Block]) -> None:
         self.add(skip_then := Jump(operands[0]), operands[:1])

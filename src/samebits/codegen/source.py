@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from samebits.codegen.literals import c_string
 from samebits.codegen.printer import comment
-from samebits.codegen.program import Jump, Program
+from samebits.codegen.program import Assert, Jump, Program
 
 
 def program_source(
@@ -15,11 +16,15 @@ def program_source(
     symbols: dict[str, str] = {}
     places: list[str] = []
     definitions, steps = [], []
+    checks = {requirement: at for at, requirement in enumerate(program.requirements)}
     for step in program.steps:
         if isinstance(step, Jump):
             kind = "SB_JUMP_UNLESS" if step.condition else "SB_JUMP"
             steps.append(f"{{NULL, {len(places)}, {step.target}, {kind}}},")
             blocks = [step.condition] if step.condition else []
+        elif isinstance(step, Assert):
+            steps.append(f"{{NULL, {len(places)}, {checks[step.requirement]}, SB_ASSERT}},")
+            blocks = [step.condition]
         else:
             note = comment(f"{step.group.title}: {', '.join(step.group.sources)}")
             if (body := step.code) not in symbols:
@@ -36,11 +41,14 @@ def program_source(
         smallest = sizes.index(min(sizes))
         files[smallest].append(definition)
         sizes[smallest] += len(definition)
+    rows = [f"{{{at}, {c_string(x.node)}, {c_string(x.rule)}}}," for x, at in checks.items()]
+    fields = f"steps, places, {'checks' if checks else 'NULL'}, {len(steps)}"
     files[0] += [
         *(f"SB_HIDDEN sb_kernel {symbol};" for symbol in symbols.values()),
         _table("sb_place", "places", places or ["{0, 0},"]),
         _table("sb_step", "steps", steps or ["{NULL, 0, 0, SB_JUMP},"]),
-        f"const sb_program {name} = {{steps, places, {len(steps)}}};\n",
+        *([_table("sb_check", "checks", rows)] if checks else []),
+        f"const sb_program {name} = {{{fields}}};\n",
     ]
     includes = "".join(f'#include "{header}"\n' for header in ("program.h", *headers))
     return ["\n".join([includes, *file]) for file in files]

@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike
 from samebits import layers
 from samebits.errors import InputError
 from samebits.formats.model import Model
+from samebits.inputs.accepted import accepted
 from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, Graph, TensorInfo
+from samebits.numerics.profiles import profile_named
 
 
 class Samples:
@@ -66,6 +68,8 @@ class Samples:
             runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _spanning(graph)]
             for run in runs if positive else ():
                 run |= {name: np.asarray(abs(x)) for name, x in run.items() if x.dtype.kind == "f"}
+            profile = profile_named(self._model.default_numerics)
+            runs = [accepted(graph, profile, run, seed) for seed, run in enumerate(runs)]
         return [
             {x.name: (run | self.constants)[x.name] for x in self._model.inputs} for run in runs
         ]

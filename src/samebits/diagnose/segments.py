@@ -198,13 +198,16 @@ class Segment:
 
 
 class Network:
-    """A model graph as steps. What depends only on constants is an operand and not a step."""
+    """A model graph as steps. What depends only on constants is an operand and not a step.
+
+    Nor is a check: `checked` is the graph that still has them.
+    """
 
     def __init__(self, graph: Graph, profile: Profile):
-        self.graph, self.profile = graph, profile
+        self.checked, self.graph, self.profile = graph, tosa.without_checks(graph), profile
         self.steps: dict[Node, Step] = {}
-        self.readers: dict[Value, list[Step]] = {x: [] for x in graph.parameters}
-        for node in graph.nodes:
+        self.readers: dict[Value, list[Step]] = {x: [] for x in self.graph.parameters}
+        for node in self.graph.nodes:
             if any(x in self.readers for x in node.inputs):
                 self.steps[node] = step = self._step(node)
                 for x in dict.fromkeys(node.inputs):

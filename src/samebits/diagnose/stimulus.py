@@ -15,6 +15,7 @@ from samebits.diagnose.segments import Network
 from samebits.diagnose.sides import Feed, Side, Subject
 from samebits.diagnose.wiring import Wiring, is_numeric, tensor_type
 from samebits.errors import InputError
+from samebits.inputs.accepted import accepted
 from samebits.inputs.checking import (
     by_input_name,
     checked_constants,
@@ -92,7 +93,7 @@ class Stimulus:
             bounds = _input_range(a.network, info.name).then(theirs)
             x = _within(feed[info.name], info, bounds, 1000 * seed + position)
             feed[info.name] = wire.reversed(wire(x)) if wire and wire.b.quantization else x
-        return feed
+        return accepted(a.network.checked, a.network.profile, feed, seed) if a.network else feed
 
 
 def _runs_needed(side: Side) -> int:

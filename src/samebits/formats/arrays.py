@@ -1,7 +1,7 @@
 """NumPy-like indexing and casting, which ONNX and TFLite define alike, in TOSA.
 
-An index may be negative, to count from the end. A constant one is checked, and a computed one
-that is out of range is clamped.
+An index may be negative, to count from the end. One that is out of range is clamped, so a reader
+first puts a check from `formats.checks` on the indices that the model gives it.
 """
 
 from __future__ import annotations

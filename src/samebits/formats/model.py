@@ -10,13 +10,21 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from samebits.advice import advice
-from samebits.errors import InputError, InvalidModelError, UnsupportedError, require, support
+from samebits.errors import (
+    ConstantCheckError,
+    InputError,
+    InvalidModelError,
+    UnsupportedError,
+    require,
+    support,
+)
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import (
     Array,
     DType,
     Graph,
     Label,
+    Node,
     Shape,
     TensorInfo,
     TensorType,
@@ -90,7 +98,7 @@ class Model(ABC):
         """The model graph for these input shapes, with the inputs in `constants` frozen."""
         inputs = self.input_values(shapes, constants)
         try:
-            return self.build(inputs)
+            graph = self.build(inputs)
         except NeedsValuesError as needed:
             for name in needed.names:  # state and what a loop carries have names too
                 support(
@@ -99,6 +107,8 @@ class Model(ABC):
                     "Export it with fixed shapes.",
                 )
             raise
+        _refuse_failing_constants(graph.nodes)
+        return graph
 
     def input_values(
         self, shapes: Mapping[str, Shape] | None, constants: Mapping[str, Array] | None
@@ -136,11 +146,25 @@ def repeated(names: Iterable[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
 
 
+def _refuse_failing_constants(nodes: Iterable[Node]) -> None:
+    """A check that a constant fails would end every run, so say so at once."""
+    from samebits.tosa import Check  # a cached program starts without the operators
+
+    for node in nodes:
+        if isinstance(node.op, Check) and (data := node.inputs[1].data) is not None:
+            if error := node.op.failure(data):
+                raise ConstantCheckError(
+                    f"{error.finding} The value is a constant, or follows from the inputs' shapes "
+                    "or from a frozen input. Correct those, or else the model."
+                )
+
+
 def known(value: Value, role: str) -> Array:
     """The contents of an operand that must be known before the model runs."""
     if value.data is not None:
         return value.data
-    ancestors = [value, *(x for node in nodes_between([], [value]) for x in node.inputs)]
+    _refuse_failing_constants(nodes := nodes_between([], [value]))
+    ancestors = [value, *(x for node in nodes for x in node.inputs)]
     roots = dict.fromkeys(x for x in ancestors if x.node is None and x.data is None)
     names = [x.label.name for x in roots if x.label and x.type.size <= MAX_SHAPE_ELEMENTS]
     support(names and len(names) == len(roots), f"{role} computed from the input's data")
@@ -203,7 +227,7 @@ class Refusals:
         except UnsupportedError as error:
             self.add(f"{operator} with {error}", place)
         except InvalidModelError as error:
-            raise InvalidModelError(f"{operator} node {place!r} is invalid: {error}") from None
+            raise type(error)(f"{operator} node {place!r} is invalid: {error}") from None
 
     @property
     def operators(self) -> set[str]:

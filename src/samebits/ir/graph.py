@@ -113,15 +113,7 @@ class Node:
     @property
     def sources(self) -> tuple[str, ...]:
         """The names of the source file's nodes that this one came from."""
-        names: dict[str, None] = {}
-        pending, seen = list(reversed(self.origins)), set()
-        while pending:
-            if isinstance(origin := pending.pop(), str):
-                names[origin] = None
-            elif id(origin) not in seen:
-                seen.add(id(origin))
-                pending += reversed(origin)
-        return tuple(names)
+        return _names_in(self.origins)
 
     @property
     def output(self) -> Value:
@@ -130,6 +122,23 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name} from {', '.join(self.sources) or 'nowhere'}>"
+
+
+def _names_in(origins: Origins) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    pending, seen = list(reversed(origins)), set()
+    while pending:
+        if isinstance(origin := pending.pop(), str):
+            names[origin] = None
+        elif id(origin) not in seen:
+            seen.add(id(origin))
+            pending += reversed(origin)
+    return tuple(names)
+
+
+def current_sources() -> tuple[str, ...]:
+    """The `sources` of a node that is made now."""
+    return _names_in(current_origins.get())
 
 
 @contextmanager

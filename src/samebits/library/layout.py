@@ -15,7 +15,7 @@ from samebits.codegen.tight_plan import TrailingKernel, plan_tightly
 from samebits.library.models import LibraryModel
 
 _POINTER = 8  # bytes, at most
-INSTANCE_SIZE = 12 * _POINTER  # of `samebits_instance` without its spaces; models.c checks this
+INSTANCE_SIZE = 13 * _POINTER  # of `samebits_instance` without its spaces; models.c checks this
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from samebits import tosa
 from samebits.compiler import Source, to_tosa
 from samebits.ir import Array, Graph, Shape, TensorInfo
-from samebits.library.self_test import self_test_hash
+from samebits.library.self_test import SelfTest, record_self_test
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class LibraryModel:
     outputs: tuple[TensorInfo, ...]
     inner: tuple[TensorInfo, ...] | None  # None if the model is not traced
     file_hash: bytes
-    self_test_hash: bytes
+    self_test: SelfTest
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
@@ -46,7 +46,7 @@ def prepare(
 ) -> LibraryModel:
     declared = source.model.read(shapes, constants)
     graph = source.to_tosa(declared)
-    expected = self_test_hash(graph, source.recipe(shapes, constants).key)
+    expected = record_self_test(graph, source.recipe(shapes, constants).key)
     count = len(declared.outputs)
     if trace:  # after every pass that a further output could hinder, so that the bits stay
         declared = source.legalized(declared) if source.profile.legalize else declared

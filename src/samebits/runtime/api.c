@@ -27,6 +27,7 @@ const char *samebits_status_text(samebits_status status) {
       "a file could not be written: check that the directory exists",
       "the delegate found no device: run without it",
       "the delegate's device failed: run without it",
+      "an input leads to a value that the model rejects: see samebits_last_failure()",
   };
   const int known = status >= 0 && status < (int)(sizeof texts / sizeof *texts);
   return known ? texts[status] : "unknown status";
@@ -199,9 +200,20 @@ samebits_status samebits_run(samebits_instance *instance) {
   __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
   if (instance->delegate) {
     uint8_t *const *tensors = instance->spaces + SB_FIRST_TENSOR;
-    return instance->delegate->run(instance->session, tensors, &instance->run.cancel);
+    return instance->delegate->run(instance->session, tensors, &instance->run.cancel,
+                                   &instance->run.failure);
   }
-  return sb_execute(&instance->run, 0) == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
+  return sb_status_of(sb_execute(&instance->run, 0));
+}
+
+samebits_status samebits_last_failure(const samebits_instance *instance,
+                                      samebits_failure *failure) {
+  if (!instance || !failure) return SAMEBITS_NULL_POINTER;
+  const sb_check *check = instance->run.failure.check;
+  failure->node = check ? check->node : NULL;
+  failure->rule = check ? check->rule : NULL;
+  failure->value = check ? instance->run.failure.value : 0;
+  return SAMEBITS_OK;
 }
 
 samebits_status samebits_cancel(samebits_instance *instance) {

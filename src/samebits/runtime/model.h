@@ -12,6 +12,12 @@ typedef struct {
   uint32_t steps_over, tensor;
 } sb_trace;
 
+/* The self-test fills an input with `count` whole numbers from `low` on. Zero leaves it free. */
+typedef struct {
+  int32_t low;
+  uint32_t count;
+} sb_input_range;
+
 /* A model as one instruction set runs it. */
 typedef struct {
   const char *isa;
@@ -35,6 +41,7 @@ struct samebits_model {
   const samebits_tensor *tensors; /* the inputs, then the outputs, then what only traces show */
   const char *const *dump_names;  /* of the tensors' files */
   const sb_variant *variants;     /* each is preferred to those before it */
+  const sb_input_range *self_test_ranges; /* one for each input, or null */
   const uint8_t *weights, *initial_state;
   const sb_resource *resources; /* null if there is no state */
   size_t state_size, alignment, arena_size;
@@ -49,7 +56,8 @@ SB_HIDDEN extern const int sb_model_count;
 struct samebits_delegate {
   samebits_status (*attach)(samebits_delegate *self, const samebits_model *model, int threads,
                             void **session);
-  samebits_status (*run)(void *session, uint8_t *const *tensors, const int *cancel);
+  samebits_status (*run)(void *session, uint8_t *const *tensors, const int *cancel,
+                         sb_failure *failure);
   samebits_status (*reset)(void *session);
   samebits_status (*get_state)(void *session, uint8_t *state);
   void (*set_state)(void *session, const uint8_t *state);
@@ -79,6 +87,12 @@ struct samebits_instance {
 static inline uint8_t *sb_data_of(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
   return instance->spaces[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
+}
+
+/* For a run that no device had a fault in. */
+static inline samebits_status sb_status_of(sb_progress progress) {
+  if (progress == SB_CHECK_FAILED) return SAMEBITS_INVALID_INPUT;
+  return progress == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
 }
 
 SB_HIDDEN uint32_t sb_cpu_features(void);

@@ -55,10 +55,11 @@ typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 #define SB_CONSTANT(n) (weights + places[n].offset)
 
 enum {
-  SB_SERIAL,     /* a kernel that is not worth sharing between threads */
-  SB_PARALLEL,   /* a kernel that is */
-  SB_JUMP,       /* go on at step `count` */
-  SB_JUMP_UNLESS /* the same, if the step's one operand is false */
+  SB_SERIAL,      /* a kernel that is not worth sharing between threads */
+  SB_PARALLEL,    /* a kernel that is */
+  SB_JUMP,        /* go on at step `count` */
+  SB_JUMP_UNLESS, /* the same, if the step's one operand is false */
+  SB_ASSERT       /* end the run unless its one operand, the verdict of check `count`, holds */
 };
 
 typedef struct {
@@ -68,13 +69,30 @@ typedef struct {
   uint8_t kind;
 } sb_step;
 
+/* What a node of the model requires of its operand. `number` is the check's place in its table. */
+typedef struct {
+  uint32_t number;
+  const char *node, *rule;
+} sb_check;
+
+/* What a check's kernels found. If it does not hold, the words are the first bad value's. */
+typedef struct {
+  uint32_t holds, low_word, high_word;
+} sb_verdict;
+
+typedef struct {
+  const sb_check *check; /* null unless the last run ended in SB_CHECK_FAILED */
+  int64_t value;
+} sb_failure;
+
 typedef struct {
   const sb_step *steps;
   const sb_place *places;
+  const sb_check *checks;
   uint32_t step_count;
 } sb_program;
 
-typedef enum { SB_FINISHED, SB_PAUSED, SB_CANCELLED, SB_LAUNCH_FAILED } sb_progress;
+typedef enum { SB_FINISHED, SB_PAUSED, SB_CANCELLED, SB_LAUNCH_FAILED, SB_CHECK_FAILED } sb_progress;
 
 typedef struct sb_run sb_run;
 struct sb_run {
@@ -87,6 +105,7 @@ struct sb_run {
   void *launcher;
   uint32_t next_step; /* zero, unless the run is paused */
   int cancel;         /* any thread may set this, to stop the run before its next step */
+  sb_failure failure;
 };
 
 /* Runs the program to its end. If `max_jumps` is not zero, it pauses after that many jumps back,

@@ -7,6 +7,7 @@ const ARRAY_TYPES = {
   17: Uint16Array,
 };
 const PAGE = 65536;
+const INVALID_INPUT = 14; // of samebits_status
 
 /** The models in the bytes of a .wasm file, each {name, inputs, outputs, create()}. */
 export async function load(bytes) {
@@ -44,8 +45,18 @@ export async function load(bytes) {
     view(Uint32Array, start, 2).set([start + HEADER, size]);
     check(api.samebits_create(model, start, start + OPTIONS));
     const [net] = view(Uint32Array, start + OPTIONS, 1);
+
+    // The options are no longer needed, so a samebits_failure takes their place.
+    function invalidInput() {
+      check(api.samebits_last_failure(net, start));
+      const [node, rule] = [...view(Uint32Array, start, 2)].map(text);
+      const [value] = view(BigInt64Array, start + 8, 1);
+      const error = new RangeError(`node ${JSON.stringify(node)} got ${value}, but ${rule}`);
+      return Object.assign(error, { node, value });
+    }
+
     return {
-      /** From typed arrays by name, to new typed arrays by name. */
+      /** From typed arrays by name, to new ones. A value that a node rejects is a RangeError. */
       run(arrays) {
         inputs.forEach(({ name, ArrayType, length }, at) => {
           const given = arrays[name];
@@ -54,7 +65,9 @@ export async function load(bytes) {
           }
           view(ArrayType, api.samebits_input_data(net, at), length).set(given);
         });
-        check(api.samebits_run(net));
+        const status = api.samebits_run(net);
+        if (status === INVALID_INPUT) throw invalidInput();
+        check(status);
         return Object.fromEntries(outputs.map(({ name, ArrayType, length }, at) => (
           [name, view(ArrayType, api.samebits_output_data(net, at), length).slice()]
         )));

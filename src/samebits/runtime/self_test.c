@@ -12,20 +12,25 @@ static uint32_t scramble(uint32_t x) {
 }
 
 /* Floats lie in [-1, 1), and narrow integers anywhere. Wide ones may be indices, so are 0 or 1. */
-static uint64_t element_bits(const samebits_tensor *tensor, uint32_t random) {
-  const float real = (float)((int32_t)(random >> 8) - 0x800000) * 0x1p-23f;
+static uint64_t element_bits(const samebits_tensor *tensor, sb_input_range range, uint32_t random) {
+  const int32_t whole = range.count ? (int32_t)((uint32_t)range.low + random % range.count) : 0;
+  const float real =
+      range.count ? (float)whole : (float)((int32_t)(random >> 8) - 0x800000) * 0x1p-23f;
   switch (tensor->type) {
     case SAMEBITS_FLOAT16: return sb_cast_f32_to_f16(real);
     case SAMEBITS_FLOAT32: return sb_bits_of_f32(real);
     case SAMEBITS_FLOAT64: return sb_bits_of_f64(real);
-    default: return tensor->type == SAMEBITS_BOOL || tensor->element_size > 2 ? random & 1 : random;
+    default: break;
   }
+  if (range.count) return (uint64_t)whole;
+  return tensor->type == SAMEBITS_BOOL || tensor->element_size > 2 ? random & 1 : random;
 }
 
-static void fill(const samebits_tensor *tensor, uint8_t *data, uint32_t *counter) {
+static void fill(const samebits_tensor *tensor, sb_input_range range, uint8_t *data,
+                 uint32_t *counter) {
   const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* float16 inputs are rounded */
   for (size_t at = 0; at < tensor->byte_size; at += tensor->element_size) {
-    const uint64_t bits = element_bits(tensor, scramble(++*counter));
+    const uint64_t bits = element_bits(tensor, range, scramble(++*counter));
     SB_COPY(data + at, &bits, tensor->element_size);
   }
   sb_swap_float_mode(callers);
@@ -59,9 +64,16 @@ samebits_status samebits_self_test(samebits_instance *instance) {
   sb_sha256_start(&hash);
   for (int round = 0; round < ROUNDS; ++round) {
     for (const samebits_tensor *x = model->tensors; x < outputs; ++x) {
-      fill(x, sb_data_of(instance, x), &counter);
+      sb_input_range range = {0, 0};
+      if (model->self_test_ranges) range = model->self_test_ranges[x - model->tensors];
+      fill(x, range, sb_data_of(instance, x), &counter);
     }
-    if ((status = samebits_run(instance)) != SAMEBITS_OK) return status;
+    status = samebits_run(instance);
+    if (status == SAMEBITS_INVALID_INPUT) { /* expected only if no valid inputs were found */
+      sb_sha256_add(&hash, &instance->run.failure.value, sizeof(int64_t));
+      continue;
+    }
+    if (status != SAMEBITS_OK) return status;
     for (const samebits_tensor *y = outputs; y < outputs + model->output_count; ++y) {
       absorb(&hash, y, sb_data_of(instance, y));
     }

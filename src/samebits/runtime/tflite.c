@@ -353,6 +353,11 @@ TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) {
   self->has_run = true;
   const samebits_status status = samebits_run(self->instance);
   if (status == SAMEBITS_OK) return kTfLiteOk;
+  if (status == SAMEBITS_INVALID_INPUT) {
+    const sb_failure *failure = &self->instance->run.failure;
+    return report(self->options.errors, "node '%s' got %lld, but %s", failure->check->node,
+                  (long long)failure->value, failure->check->rule);
+  }
   return report(self->options.errors, "%s", samebits_status_text(status));
 }
 

@@ -4,6 +4,7 @@ Zero points and shapes, which TOSA passes as constant operands, are attributes h
 admit every element type that the back ends can run, which is more than TOSA's profiles do.
 """
 
+from samebits.tosa.checks import Check, may_fail, without_checks
 from samebits.tosa.control import CondIf, ControlFlow, WhileLoop, cond_if, while_loop
 from samebits.tosa.conversion import Cast, Rescale, Table, cast
 from samebits.tosa.elementwise import (
@@ -98,6 +99,7 @@ __all__ = [
     "ArithmeticRightShift",
     "AvgPool",
     "Cast",
+    "Check",
     "Clamp",
     "Concat",
     "CondIf",
@@ -173,6 +175,7 @@ __all__ = [
     "logical_right_shift",
     "logical_xor",
     "maximum",
+    "may_fail",
     "minimum",
     "mul",
     "negate",
@@ -194,4 +197,5 @@ __all__ = [
     "tanh",
     "transpose",
     "while_loop",
+    "without_checks",
 ]

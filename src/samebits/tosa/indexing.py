@@ -1,7 +1,7 @@
 """Operators that find elements by index.
 
 TOSA leaves an index out of range unpredictable. Here it is clamped, so no input can make a program
-touch memory that is not its own.
+touch memory that is not its own. Where it is an error, the reader adds a `Check`.
 """
 
 from __future__ import annotations

@@ -41,7 +41,14 @@ def bench(
     arrays, constants = inputs.arrays(source.model), inputs.constants(source.model)
     with display.working("compiling"):
         found = measure(
-            source, arrays, constants, backend=backend, threads=threads, versus=vs, seconds=seconds
+            source,
+            arrays,
+            constants,
+            backend=backend,
+            threads=threads,
+            versus=vs,
+            seconds=seconds,
+            is_random=not inputs.input,
         )
     if json:
         display.print_json({"backend": backend} | asdict(found))

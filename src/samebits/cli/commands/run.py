@@ -19,6 +19,7 @@ from samebits.cli.options import (
 )
 from samebits.compiler import Source
 from samebits.files import check_not_an_input, write_file
+from samebits.inputs.accepted import run_on_accepted
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.labels import read_labels
 from samebits.ir import Array, TensorInfo
@@ -67,7 +68,8 @@ def run(
             fallback=fallback,
             allow_flush=allow_flush,
         )
-        results = {name: _as_array(y) for name, y in session.run(arrays).items()}
+        outputs = session.run(arrays) if inputs.input else run_on_accepted(session.run, arrays)
+        results = {name: _as_array(y) for name, y in outputs.items()}
     names = read_labels(labels, [y.size for y in results.values()]) if labels else []
     summaries = [_summary(info, results[info.name], names) for info in session.outputs]
     if output:

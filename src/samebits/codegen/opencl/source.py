@@ -10,7 +10,7 @@ from samebits.codegen.memory import FIRST_TENSOR, Block
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
 from samebits.codegen.printer import comment
-from samebits.codegen.program import Jump, Launch, build_program
+from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
 from samebits.errors import support
 from samebits.ir import Graph
@@ -101,7 +101,7 @@ class DeviceProgram:
         operands: list[str] = []
         begun: set[tuple[object, Block]] = set()  # a group's later kernel may add to a result
         for step in self.program.steps:
-            if isinstance(step, Jump):
+            if not isinstance(step, Launch):
                 steps.append('{0, 0, 0, 0, 1, "", ""}')
                 continue
             group, kernel = step.group, step.kernel
@@ -127,6 +127,6 @@ class DeviceProgram:
         ]
 
     def _tensor_rows(self, tensors: Iterable[Block]) -> Iterator[str]:
-        conditions = {step.condition for step in self.program.steps if isinstance(step, Jump)}
+        conditions = {step.condition for step in self.program.steps if not isinstance(step, Launch)}
         for block in tensors:
             yield f"{{{block.space}, {block.offset}, {block.size}, {block in conditions:d}}}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,10 @@ def _by_turns(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list
     groups = list(sides)
     maker = {y: at for at, group in enumerate(groups) for y in group.root.outputs}
     awaited = [{maker[x] for n in group.nodes for x in n.inputs if x in maker} for group in groups]
+    # Checks keep their order, so that every back end reports the same failure.
+    may_fail = [at for at, group in enumerate(groups) if tosa.may_fail(group.root)]
+    for earlier, later in itertools.pairwise(may_fail):
+        awaited[later].add(earlier)
     readers = defaultdict(list)
     for at, makers in enumerate(awaited):
         for other in makers:

@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
+from samebits.formats import checks
 from samebits.formats.model import Model, Refusals, repeated
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor
@@ -127,6 +128,10 @@ def _apply(operator: Operator, operands: list[Value], shared: Sequence[Tensor]) 
             x, fill = operands
             pad = tosa.Pad(_pairs(operator.inputs[1].integers))
             return pad.apply(x, tosa.reshape(fill, (1,) * x.rank))
+        case "GATHER" | "SCATTER" if operands[0].rank == 3:
+            operands[1] = checks.indices(operands[1], operands[0].shape[1])
+        case "INTDIV":
+            operands[1] = checks.divisor(operands[1])
     attributes = sum(x.constant and x.dtype != SHAPE for x in SIGNATURES[operator.name].inputs)
     return _op(operator).apply(*operands[: len(operands) - attributes])
 

@@ -34,7 +34,15 @@ static void run(const samebits_model *model, samebits_instance *net, char **path
     require(found == size && fgetc(file) == EOF, *paths, "is not the size of the input");
     fclose(file);
   }
-  check(dump ? samebits_run_and_dump(net, dump) : samebits_run(net));
+  const samebits_status status = dump ? samebits_run_and_dump(net, dump) : samebits_run(net);
+  if (status == SAMEBITS_INVALID_INPUT) {
+    samebits_failure failure;
+    check(samebits_last_failure(net, &failure));
+    fprintf(stderr, "node '%s' got %lld, but %s\n", failure.node, (long long)failure.value,
+            failure.rule);
+    exit(1);
+  }
+  check(status);
   for (int at = 0; at < samebits_output_count(model); ++at, ++paths) {
     const size_t size = samebits_output(model, at)->byte_size;
     FILE *file = fopen(*paths, "wb");

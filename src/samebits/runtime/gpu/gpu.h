@@ -12,7 +12,7 @@
 
 typedef struct {
   uint32_t space, offset, size;
-  uint8_t is_condition; /* a jump reads it, on the CPU */
+  uint8_t is_condition; /* a jump or an assertion reads it, on the CPU */
 } sb_gpu_tensor;
 
 typedef struct {
@@ -158,5 +158,8 @@ void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gp
 
 /* Carries it on, as `sb_execute` does. */
 sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error);
+
+/* Which check ended the last run, if one did. */
+const sb_failure *sb_gpu_last_failure(const sb_gpu *gpu);
 
 #endif

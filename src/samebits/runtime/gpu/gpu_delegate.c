@@ -104,12 +104,13 @@ static samebits_status attach(samebits_delegate *delegate, const samebits_model 
   return SAMEBITS_OK;
 }
 
-static samebits_status run(void *session, uint8_t *const *tensors, const int *cancel) {
+static samebits_status run(void *session, uint8_t *const *tensors, const int *cancel,
+                           sb_failure *failure) {
   sb_gpu_error error;
   sb_gpu_start(session, tensors, cancel, NULL);
   const sb_progress progress = sb_gpu_execute(session, 0, &error);
-  if (progress == SB_FINISHED) return SAMEBITS_OK;
-  return progress == SB_CANCELLED ? SAMEBITS_CANCELLED : SAMEBITS_DEVICE_FAILED;
+  *failure = *sb_gpu_last_failure(session);
+  return progress == SB_LAUNCH_FAILED ? SAMEBITS_DEVICE_FAILED : sb_status_of(progress);
 }
 
 static samebits_status reset(void *session) {

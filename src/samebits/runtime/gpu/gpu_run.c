@@ -118,6 +118,8 @@ sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error)
   return fine && sb_gpu_check(error, code, "running a kernel") ? progress : SB_LAUNCH_FAILED;
 }
 
+const sb_failure *sb_gpu_last_failure(const sb_gpu *gpu) { return &gpu->run.failure; }
+
 void sb_gpu_reset(sb_gpu *gpu) { sb_gpu_set_state(gpu, gpu->initial_state); }
 
 void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state) {

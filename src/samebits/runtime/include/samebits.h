@@ -44,7 +44,8 @@ enum {
   SAMEBITS_NOT_TRACED,
   SAMEBITS_CANNOT_WRITE,
   SAMEBITS_NO_DEVICE,
-  SAMEBITS_DEVICE_FAILED
+  SAMEBITS_DEVICE_FAILED,
+  SAMEBITS_INVALID_INPUT
 };
 
 /* What went wrong and what to do about it, as a sentence. Never null. */
@@ -130,8 +131,19 @@ SAMEBITS_API samebits_status samebits_get_output(const samebits_instance *instan
 SAMEBITS_API void *samebits_input_data(samebits_instance *instance, int index);
 SAMEBITS_API const void *samebits_output_data(const samebits_instance *instance, int index);
 
-/* Never allocates. */
+/* Never allocates. If the inputs lead to an index out of range, a division by zero or the like, it
+ * returns SAMEBITS_INVALID_INPUT. The outputs then mean nothing, and the state is as it was. */
 SAMEBITS_API samebits_status samebits_run(samebits_instance *instance);
+
+typedef struct samebits_failure {
+  const char *node; /* UTF-8, as in the model's file. Both strings are constants */
+  const char *rule; /* such as "an index must be from 0 to 999" */
+  int64_t value;    /* the first that broke it */
+} samebits_failure;
+
+/* Why the last run returned SAMEBITS_INVALID_INPUT. If it did not, the strings are null. */
+SAMEBITS_API samebits_status samebits_last_failure(const samebits_instance *instance,
+                                                   samebits_failure *failure);
 
 /* Stops the run in progress before its next kernel, from any thread. Reset a stateful model then.
  */

@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 from samebits import tosa
 from samebits.errors import require, support
+from samebits.formats import checks
 from samebits.formats.arrays import truncating_cast
 from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.operators.common import (
@@ -34,6 +35,10 @@ def _read_two(name: str, function: Callable[[Value, Value], Value]) -> None:
     reads(name)(lambda a, b: function(a, b))
 
 
+def _divisor(x: Value) -> Value:
+    return checks.divisor(x) if x.dtype.is_integer else x
+
+
 for _name in "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sign Sin Sqrt".split():  # noqa: SIM905
     _read_one(_name, partial(unary, _name.lower()))
 
@@ -48,7 +53,7 @@ _TWO_OPERANDS: dict[str, Callable[[Value, Value], Value]] = {
     "Add": add,
     "Sub": sub,
     "Mul": mul,
-    "Div": div,
+    "Div": lambda a, b: div(a, _divisor(b)),
     "And": tosa.logical_and,
     "Or": tosa.logical_or,
     "Xor": tosa.logical_xor,
@@ -142,7 +147,7 @@ def mean(first: Value, *others: Value) -> Value:
 
 @reads("Mod")
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    return binary("truncated_mod" if fmod else "floor_mod", a, b)
+    return binary("truncated_mod" if fmod else "floor_mod", a, _divisor(b))
 
 
 @reads("Pow")

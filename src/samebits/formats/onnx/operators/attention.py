@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.onnx.operators.common import add, div, mul, sub, unary, widened
 from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.registry import Context, reads
@@ -90,6 +90,7 @@ def attention(
         for past, x in ((past_key, key), (past_value, value))
     )
     raw, keys = scores_of(q, k, scale), np.arange(k.shape[2])
+    lengths = lengths and checks.within(lengths, 0, len(keys), "a sequence length")
     offset = tosa.sub(lengths, q.shape[2]) if lengths else past_key.shape[2] if past_key else 0
     at, allowed, biases = positions(q.shape[2], offset), [], []
     if lengths:
@@ -128,6 +129,12 @@ def attention(
     return [merge_heads(y) if query.rank == 3 else y, k, v, shown]
 
 
+def checked_positions(ids: Value, cos: Value, sin: Value) -> Value:
+    """Rows of the rotary caches."""
+    require(cos.rank == sin.rank == 2, "the caches must have a row for each position")
+    return checks.indices(ids, min(cos.shape[0], sin.shape[0]), role="a position")
+
+
 def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     """`cos` and `sin` are `[batch, sequence, pairs]`. Elements beyond those pairs stay."""
     pairs, wide = cos.shape[-1], widened(x)
@@ -161,6 +168,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads)
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if position_ids:
+        position_ids = checked_positions(position_ids, cos, sin)
         cos, sin = (arrays.gather(cache, position_ids, 0) for cache in (cos, sin))
     require(cos.rank == sin.rank == 3, "the caches must have a row for each position")
     cos, sin = (tosa.slice_axis(cache, 2, 0, pairs) for cache in (cos, sin))

@@ -6,7 +6,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known, normalized_axis
 from samebits.formats.onnx.operators.common import binary, check_choice, chosen
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
@@ -34,21 +34,28 @@ def _reduction(x: Value, name: str) -> Reduction | None:
     return chosen(_LOGICAL if x.dtype is DType.BOOL else _NUMERIC, "reduction", name)
 
 
+def _along(x: Value, indices: Value, axis: int) -> tuple[Value, int]:
+    """The checked indices, and their axis from zero up."""
+    axis = normalized_axis(axis, x.rank)
+    return checks.indices(indices, x.shape[axis], from_end=True), axis
+
+
 @reads("Gather")
 @keeps_scales
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return arrays.gather(x, indices, normalized_axis(axis, x.rank))
+    return arrays.gather(x, *_along(x, indices, axis))
 
 
 @reads("GatherElements")
 @keeps_scales
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return arrays.gather_elements(x, indices, normalized_axis(axis, x.rank))
+    return arrays.gather_elements(x, *_along(x, indices, axis))
 
 
 @reads("GatherND", "com.microsoft.GatherND")
 @keeps_scales
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    indices = checks.coordinates(indices, x.shape[batch_dims:], from_end=True)
     return arrays.gather_nd(x, indices, batch_dims)
 
 
@@ -56,12 +63,13 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    axis = normalized_axis(axis, x.rank)
+    indices, axis = _along(x, indices, axis)
     return arrays.scatter_elements(x, indices, updates, axis, _reduction(x, reduction))
 
 
 @reads("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    indices = checks.coordinates(indices, x.shape, from_end=True)
     return arrays.scatter_nd(x, indices, updates, _reduction(x, reduction))
 
 
@@ -78,6 +86,11 @@ def tensor_scatter(
     axis = normalized_axis(axis, cache.rank)
     positions = constant(along(axis, cache.rank, np.arange(update.shape[axis])), DType.INT64)
     if starts is not None:
+        if mode == "circular":
+            starts = checks.at_least(starts, 0, "a write index")
+        else:
+            room = cache.shape[axis] - update.shape[axis]
+            starts = checks.within(starts, 0, room, "a write index")
         positions = tosa.add(positions, tosa.reshape(starts, (-1, *[1] * (cache.rank - 1))))
     if mode == "circular":
         positions = binary("floor_mod", positions, cache.shape[axis])
@@ -110,5 +123,6 @@ def reversed_prefixes(x: Value, lengths: Value) -> Value:
 @reads("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.rank >= 2, "the axes must be 0 and 1")
+    lengths = checks.within(lengths, 0, x.shape[time_axis], "a sequence length")
     y = reversed_prefixes(arrays.move_axis(x, time_axis, 0), lengths)
     return arrays.move_axis(y, 0, time_axis)

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.onnx.operators import activations, linear, normalization
 from samebits.formats.onnx.operators.common import add, mul, scaled, widened
 from samebits.formats.onnx.operators.integer import matmul_integer
@@ -134,8 +134,12 @@ def embed_layer_normalization(
 ) -> list[Value]:
     require(ids.rank == 2, "the ids must have rank 2")
     position_ids = position_ids or constant(np.arange(ids.shape[1]))
-    segment = arrays.gather(segments, segment_ids, 0) if segments and segment_ids else None
-    total = _residual(arrays.gather(words, ids, 0), arrays.gather(places, position_ids, 0), segment)
+
+    def rows(table: Value, picks: Value, role: str) -> Value:
+        return arrays.gather(table, checks.indices(picks, table.shape[0], role=role), 0)
+
+    segment = rows(segments, segment_ids, "a segment id") if segments and segment_ids else None
+    total = _residual(rows(words, ids, "an id"), rows(places, position_ids, "a position"), segment)
     y = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
     lengths = arrays.zeros(ids.shape[:1], DType.INT32)
     if mask:

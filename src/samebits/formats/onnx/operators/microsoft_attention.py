@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known_integer
 from samebits.formats.onnx.operators import attention
 from samebits.formats.onnx.operators.attention import barrier, merge_heads, positions, split_heads
@@ -182,11 +182,14 @@ def group_query_attention(
         heads = num_heads, kv_num_heads, kv_num_heads
         q, k, v = pieces(split_heads(query, sum(heads)), 1, heads)
     count, total = q.shape[2], known_integer(total_length, "a length")
+    # Only a first prompt may be padded, and so end before its last query.
+    earliest = 0 if count == total else max(count - 1, 0)
+    last_positions = checks.within(last_positions, earliest, total - 1, "seqlens_k")
     at = positions(count, 0 if count == total else tosa.sub(last_positions, count - 1))
     if do_rotary:
         require(cos and sin, "do_rotary needs the two caches")
         assert cos and sin
-        ids = tosa.reshape(at, (-1, count))
+        ids = attention.checked_positions(tosa.reshape(at, (-1, count)), cos, sin)
         tables = arrays.gather(cos, ids, 0), arrays.gather(sin, ids, 0)
         q, k = (attention.rotated(x, *tables, rotary_interleaved) for x in (q, k))
     length = max(total, past_key.shape[2] if past_key else 0)
@@ -220,6 +223,8 @@ def rotary_embedding(
 ) -> Value:
     support(scale == 1 and not is_packed_batching, "a scale or packed batches")
     if position_ids.rank < 2:  # the first position
+        latest = cos.shape[0] - x.shape[-2]
+        position_ids = checks.within(position_ids, 0, latest, "the first position")
         position_ids = tosa.reshape(positions(x.shape[-2], position_ids), (1, -1))
     return attention.rotary_embedding(
         *(x, cos, sin, position_ids),

@@ -73,11 +73,12 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Only the rows that are picked become floats."""
+    """Only the rows that are picked become floats. An index out of range gives zeros."""
     stored, zeros = numbers_of(table), numbers_of(zero_points) if zero_points else None
     picks, blocks = (normalized_axis(axis, stored.rank) for axis in (gather_axis, quantize_axis))
     support(picks != blocks, "blocks along the axis that it gathers from")
-    flat = tosa.reshape(indices, (indices.type.size,))
+    given, size = tosa.reshape(indices, (indices.type.size,)), stored.shape[picks]
+    flat = tosa.Clamp(-size, size - 1)(given)
     rows, scales = (arrays.gather(x, flat, picks) for x in (stored, scales))
     zeros = zeros and arrays.gather(zeros, flat, picks)
     if isinstance(table, Value):
@@ -88,4 +89,8 @@ def gather_block_quantized(
         else:
             zeros = constant(1 << bits - 1, DType.UINT8)
     y = dequantize(rows, scales, zeros, axis=blocks, block_size=block_size or rows.shape[blocks])
+    inside = tosa.reshape(
+        tosa.equal(flat, given), arrays.with_size((1,) * y.rank, picks, *flat.shape)
+    )
+    y = tosa.select(inside, y, 0)
     return tosa.reshape(y, arrays.with_size(y.shape, picks, *indices.shape))

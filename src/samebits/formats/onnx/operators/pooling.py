@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known_integers
 from samebits.formats.onnx.operators.common import binary, in_floats, unary
 from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
@@ -89,6 +89,7 @@ def max_unpool(
     shape = (*x.shape[:2], *sizes[2 - x.rank :])
     shape = known_integers(output_shape, "a shape") if output_shape else shape
     at, values = (tosa.reshape(operand, (-1,)) for operand in (positions, x))
+    at = checks.indices(at, math.prod(shape))
     y = arrays.scatter_elements(arrays.zeros([math.prod(shape)], x.dtype), at, values, 0)
     return tosa.reshape(y, shape)
 

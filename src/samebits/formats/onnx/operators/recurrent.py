@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known
 from samebits.formats.onnx.operators import common
 from samebits.formats.onnx.operators.activations import named, parameter_names
@@ -108,6 +108,7 @@ def _recur(
     steps, batch, _ = x.shape
     if lengths and lengths.data is not None and np.all(lengths.data == steps):
         lengths = None
+    lengths = lengths and checks.within(lengths, 0, steps, "a sequence length")
 
     def bounded(x: Value) -> Value:
         return x if clip is None else common.clip(x, -clip, clip)

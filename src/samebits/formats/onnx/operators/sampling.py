@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known_integers
 from samebits.formats.onnx.operators.common import add, binary, check_choice, chosen, mul, widened
 from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
@@ -129,6 +129,8 @@ def roi_align(
     shift = chosen(shifts, "the transformation", coordinate_transformation_mode or default)
     require(x.rank == 4 and regions.shape == (*images.shape, 4), "the regions do not fit")
     (count,), (batch, channels, *sizes) = images.shape, x.shape
+    # With one image nothing reads the batch indices, so the regions carry their check.
+    regions = checks.within(regions, 0, batch - 1, "a batch index", tested=images)
     corners = tosa.sub(tosa.mul(widened(regions), spatial_scale), shift)
     shape = (count, output_height, output_width, sampling_ratio, sampling_ratio)
 

@@ -28,7 +28,7 @@ def write_onnx(graph: Graph) -> bytes:
     refusals = Refusals()
     for state in graph.states:
         refusals.add("state that is kept between runs, in ONNX", state.name)
-    graph = with_channels_first(graph)
+    graph = with_channels_first(tosa.without_checks(graph))
     file = File([*graph.inputs, *graph.outputs])
     file.names |= {x: name for name, x in graph.inputs.items()}
     file.names |= {state.value: state.name for state in graph.states}

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
 from samebits.ir import DType, Op, Value, constant
@@ -23,12 +23,19 @@ _LOGIC = {"LOGICAL_AND": tosa.logical_and, "LOGICAL_OR": tosa.logical_or}
 
 
 def _unary(function: str, call: Call, x: Value) -> Value:
+    if function in ("rsqrt", "sqrt") and (q := x.quantization) and q.axis is None:
+        x = checks.at_least(x, q.zero_point, "the stored operand of a square root")
     return layers.Unary(function, output=call.output)(x)
 
 
 def _binary(function: str, call: Call, a: Value, b: Value) -> Value:
     call.consumed.add("potScaleInt16")  # only LiteRT reads it, and moves a rounding by it
     activation = call.activation() if function in ("add", "sub", "mul", "div") else layers.UNBOUNDED
+    # Of floats, only FLOOR_DIV stops at a zero.
+    if function == "floor_div" or (function in ("div", "floor_mod") and b.dtype.is_integer):
+        b = checks.divisor(b)
+    elif function == "pow" and b.dtype.is_integer and not b.quantization:
+        b = checks.at_least(b, 0, "an integer exponent")
     return layers.Binary(function, activation=activation, output=call.output)(
         *tosa.align_ranks(a, b)
     )

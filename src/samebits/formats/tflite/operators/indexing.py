@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known_integer, known_integers, normalized_axis
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.ir import DType, Value, constant
@@ -21,18 +21,20 @@ def gather(call: Call, x: Value, indices: Value) -> Value:
     batch_axes += indices.rank if batch_axes < 0 else 0
     require(0 <= batch_axes <= indices.rank, "the indices do not have that many batch axes")
     axis = normalized_axis(call.option("axis", 0), x.rank)
+    indices = checks.indices(indices, x.shape[axis])
     return arrays.gather(tosa.annotate(x, call.output), indices, axis, batch_axes)
 
 
 @reads("GATHER_ND")
 def gather_nd(call: Call, x: Value, indices: Value) -> Value:
-    return arrays.gather_nd(x, indices)
+    return arrays.gather_nd(x, checks.coordinates(indices, x.shape))
 
 
 @reads("EMBEDDING_LOOKUP")
 def embedding_lookup(call: Call, indices: Value, table: Value) -> Value:
     """A quantised table with a float result is symmetric, and may have a scale for each row."""
     require(table.rank >= 2, "the table must have rows")
+    indices = checks.indices(indices, table.shape[0])
     rows, q = arrays.gather(tosa.annotate(table, None), indices, 0), table.quantization
     if q is None or not call.results[0].dtype.is_float:
         return rows
@@ -63,6 +65,7 @@ def bucketize(call: Call, x: Value) -> Value:
 def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
     zeros = arrays.zeros(known_integers(shape, "a shape"), updates.dtype)
     reduction: Reduction = "ANY" if updates.dtype is DType.BOOL else "SUM"
+    indices = checks.coordinates(indices, zeros.shape)
     return arrays.scatter_nd(zeros, indices, tosa.annotate(updates, None), reduction)
 
 
@@ -72,7 +75,7 @@ def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fil
     dense = tosa.broadcast_to(tosa.reshape(fill, ()), known_integers(shape, "a shape"))
     indices = indices if indices.rank == 2 else tosa.reshape(indices, (indices.type.size, 1))
     values = tosa.broadcast_to(tosa.annotate(values, dense.quantization), indices.shape[:1])
-    return arrays.scatter_nd(dense, indices, values)
+    return arrays.scatter_nd(dense, checks.coordinates(indices, dense.shape), values)
 
 
 def _segments(kind: Reduction, x: Value, ids: Value, count: int) -> Value:
@@ -81,6 +84,7 @@ def _segments(kind: Reduction, x: Value, ids: Value, count: int) -> Value:
     limits = np.finfo(np.float32) if x.dtype.is_float else np.iinfo(np.int32)
     empty = {"SUM": 0, "PRODUCT": 1, "MAX": limits.min, "MIN": limits.max}[kind]
     table = tosa.broadcast_to(constant(empty, x.dtype), (count + 1, *x.shape[ids.rank :]))
+    ids = checks.at_most(ids, count - 1, "a segment id")
     rows = tosa.reshape(tosa.select(tosa.greater(0, ids), count, ids), (*ids.shape, 1))
     return tosa.slice_axis(arrays.scatter_nd(table, rows, x, kind), 0, 0, count)
 
@@ -99,8 +103,10 @@ READERS |= {
 
 @reads("SEGMENT_SUM")
 def segment_sum(call: Call, x: Value, ids: Value) -> Value:
-    count = max(known_integers(ids, "a number of segments"), default=-1) + 1
-    return _segments("SUM", x, ids, count)
+    numbers = known_integers(ids, "a number of segments")
+    rises = constant(np.diff(numbers, prepend=0), DType.INT64)
+    x = checks.within(x, 0, 1, "the rise from one segment id to the next", tested=rises)
+    return _segments("SUM", x, ids, max(numbers, default=-1) + 1)
 
 
 @reads("REVERSE_SEQUENCE")
@@ -110,6 +116,7 @@ def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
     x = tosa.transpose(x, order)
     require(lengths.shape == x.shape[:1], "each sequence needs a length")
     time = constant(np.arange(x.shape[1]), DType.INT32)
+    lengths = tosa.maximum(checks.at_most(lengths, x.shape[1], "a sequence length"), 0)
     last = tosa.sub(tosa.cast(lengths, DType.INT32), 1)
     mirrored = tosa.sub(tosa.reshape(last, (x.shape[0], 1)), time)
     picks = tosa.select(tosa.greater(0, mirrored), time, mirrored)

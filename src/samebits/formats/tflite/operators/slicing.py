@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import UnsupportedError, require
-from samebits.formats import arrays
+from samebits.formats import arrays, checks
 from samebits.formats.model import known_integer, known_integers, normalized_axis
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.ir import DType, Value, constant
@@ -24,6 +24,8 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value | OpenSlice
         return part
     sizes = known_integers(size, "a size")
     if begin.data is None and -1 not in sizes:
+        choices = tuple(end - n + 1 for n, end in zip(sizes, x.shape))
+        begin = checks.coordinates(begin, choices, role="a slice's start")
         return tosa.DynamicSlice(sizes)(x, tosa.cast(begin, DType.INT32))
     starts = known_integers(begin, "a size")
     sizes = tuple(end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape))
@@ -56,6 +58,7 @@ def with_row_replaced(parts: Sequence[Value | OpenSlice], axis: int) -> Value:
             }
             adds = after.op == layers.Binary("add")
             if x is y and row.shape[:1] == (1,) and adds and terms == {_unshaped(stop), 1}:
+                stop = checks.indices(stop, x.shape[0])
                 starts = tosa.pad(tosa.reshape(stop, [1]), [(0, x.rank - 1)])
                 return _updated(x, row, starts)
     raise UnsupportedError("an operand whose size is computed from the input's data")
@@ -94,7 +97,7 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
             continue
         size, start = x.shape[axis], _entry(begin, entry)
         if shrink[entry] and start.data is None and not open_start[entry]:
-            x = arrays.gather(x, start, axis)
+            x = arrays.gather(x, checks.at_most(start, size - 1, "an index"), axis)
         else:
             first = None if open_start[entry] else known_integer(start, "a slice's start")
             picks = range(size)[first::step]
@@ -171,7 +174,7 @@ def _updated(x: Value, update: Value, start: Value) -> Value:
     depth = int(np.flatnonzero(room).max(initial=-1)) + 1
     rows = constant(np.zeros((1,) * depth), DType.INT32)
     for axis in range(depth):
-        first = tosa.Clamp(0, int(room[axis]))(tosa.cast(_entry(start, axis), DType.INT32))
+        first = tosa.cast(tosa.Clamp(0, int(room[axis]))(_entry(start, axis)), DType.INT32)
         positions = tosa.add(along(axis, depth, range(update.shape[axis])), first)
         rows = tosa.add(tosa.mul(rows, x.shape[axis]), positions)
     table = tosa.reshape(x, (math.prod(x.shape[:depth]), *x.shape[depth:]))

@@ -61,7 +61,7 @@ def write_tflite(
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
-    selected = rewrite(in_float32(fuse_lstms(graph)), rules)
+    selected = rewrite(in_float32(fuse_lstms(tosa.without_checks(graph))), rules)
     if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
         selected = with_float16_weights(selected)
     selected = rewrite(

@@ -55,7 +55,7 @@ _FOR_WIDE_VALUES = (
 
 def legalize(graph: Graph) -> Graph:
     """Raises UnsupportedError for what has no form in TOSA."""
-    graph = retype_interface(without_float64(tabulate(graph), "TOSA"))
+    graph = retype_interface(without_float64(tabulate(tosa.without_checks(graph)), "TOSA"))
     graph = rewrite(wide.bound_remainders(graph), {tosa.Function: [extensions.keep_whole_results]})
     graph = rewrite(graph, _RULES)
     refusals, has_wide_values = Refusals(), False
@@ -63,6 +63,10 @@ def legalize(graph: Graph) -> Graph:
         place = next(iter(node.sources), node.op.name)
         if node.op.name not in SIGNATURES and not isinstance(node.op, Assume | wide.Whole):
             refusals.add(f"{node.op.name}, which has no form in TOSA", place)
+        if isinstance(node.op, tosa.Pool) and node.output.dtype in types.SMALL_UNSIGNED:
+            refusals.add(
+                f"{node.op.name} of {node.output.dtype}, which TOSA takes as signed", place
+            )
         for y in node.outputs:
             if y.dtype is not DType.INT48 and not types.can_be_carried(y):
                 refusals.add(f"{y.dtype} values that may not fit TOSA's int32", place)

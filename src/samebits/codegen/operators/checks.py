@@ -1,0 +1,60 @@
+"""The kernels of a check, which leave a verdict for the runtime to act on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from samebits import tosa
+from samebits.codegen.fusion import Group
+from samebits.codegen.index import Index
+from samebits.codegen.loops import Builder, Kernel
+from samebits.codegen.portable import whole_kernels
+from samebits.ir import DType, TensorType, Value
+from samebits.numerics.scalar import Expr, const, select
+
+_VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
+_ONE_BLOCK = 1024  # elements; a larger tensor is searched in blocks, side by side
+
+
+@whole_kernels.register
+def _check(op: tosa.Check, group: Group) -> list[Kernel]:
+    """The last kernel writes the verdict, and nothing else."""
+    tested = group.root.inputs[1]
+
+    def store_verdict(b: Builder, block: Index, found: Expr) -> None:
+        words = ~op.is_broken_by(found), found, _high_word(found)
+        verdict = b.tensor(Value(_VERDICT))
+        for at, word in enumerate(words):
+            b.store(verdict, at, word.cast(DType.INT32))
+
+    if tested.type.size <= _ONE_BLOCK:
+        return [_search(op, tested, 1, store_verdict)]
+    blocks = math.isqrt(tested.type.size)
+    firsts = Value(TensorType(tested.dtype, (blocks,)))
+    return [
+        _search(op, tested, blocks, lambda b, block, x: b.store(b.tensor(firsts), block, x)),
+        _search(op, firsts, 1, store_verdict),
+    ]
+
+
+def _search(
+    op: tosa.Check, tested: Value, blocks: int, store: Callable[[Builder, Index, Expr], None]
+) -> Kernel:
+    """Finds each block's first element that fails the check, or else one that passes."""
+    b, size = Builder(), tested.type.size
+    elements, length = b.tensor(tested), -(-size // blocks)
+    with b.work(blocks) as block:
+        last = block * length + length - 1
+        found = b.let(elements.load(last.at_most(size - 1)))
+        with b.loop(length, start=1) as back:
+            element = b.let(elements.load((last - back).at_most(size - 1)))
+            b.assign(found, select(op.is_broken_by(element), element, found))
+        store(b, block, found)
+    b.kernel.cost = size
+    return b.kernel
+
+
+def _high_word(x: Expr) -> Expr:
+    """Of `x` as an int64, which a GPU may lack."""
+    return x >> 32 if x.dtype.size == 8 else select(x < 0, const(-1, DType.INT32), 0)

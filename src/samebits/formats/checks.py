@@ -1,0 +1,66 @@
+"""What readers require of the operands that are data: indices, lengths and divisors.
+
+Each function returns its operand, which the reader must use in place of the unchecked one.
+"""
+
+from __future__ import annotations
+
+from samebits import tosa
+from samebits.errors import Requirement, require
+from samebits.ir import DType, Shape, Value
+from samebits.ir.graph import current_sources
+
+
+def _checked(
+    x: Value, tested: Value, rule: str, low: int, high: int, excluded: int | None = None
+) -> Value:
+    dtype = tested.dtype
+    require(dtype.is_integer, f"{rule}, so it cannot be {dtype}")
+    low, high = max(low, dtype.min), min(high, dtype.max)
+    if (low, high, excluded) == (dtype.min, dtype.max, None) or not tested.type.size:
+        return x
+    if low > high:  # no value passes, and the type must be able to hold the bounds that say so
+        low, high = 1, 0
+    check = tosa.Check(Requirement(next(iter(current_sources()), ""), rule, low, high, excluded))
+    return x if tested.data is not None and not check.failure(tested.data) else check(x, tested)
+
+
+def within(x: Value, low: int, high: int, role: str, tested: Value | None = None) -> Value:
+    """Every element of `tested`, which is `x` by default, must be from `low` to `high`."""
+    return _checked(x, tested or x, f"{role} must be from {low} to {high}", low, high)
+
+
+def at_least(x: Value, low: int, role: str) -> Value:
+    return _checked(x, x, f"{role} must be at least {low}", low, DType.UINT64.max)
+
+
+def at_most(x: Value, high: int, role: str) -> Value:
+    return _checked(x, x, f"{role} must be at most {high}", DType.INT64.min, high)
+
+
+def indices(x: Value, size: int, *, from_end: bool = False, role: str = "an index") -> Value:
+    """Into an axis of `size`. With `from_end`, a negative index counts from its end."""
+    return within(x, -size if from_end else 0, size - 1, role)
+
+
+def coordinates(x: Value, sizes: Shape, *, from_end: bool = False, role: str = "an index") -> Value:
+    """The last axis of `x` holds an index for each of the first `sizes`."""
+    require(x.rank, "the indices need an axis of coordinates")
+    sizes, result = sizes[: x.shape[-1]], x
+    if len(set(sizes)) == 1:
+        return indices(x, sizes[0], from_end=from_end, role=role)
+    for at, size in enumerate(sizes):
+        column = tosa.slice_axis(x, x.rank - 1, at, at + 1)
+        result = within(result, -size if from_end else 0, size - 1, role, column)
+    return result
+
+
+def divisor(x: Value) -> Value:
+    """No element may stand for zero."""
+    tested, zero, rule = x, 0, "a divisor must not be zero"
+    if x.dtype.is_float:
+        tested = tosa.cast(tosa.logical_not(tosa.equal(x, 0)), DType.INT8)
+    elif x.quantization and x.quantization.axis is None:
+        zero = x.quantization.zero_point
+        rule += f", which is stored as {zero}"
+    return _checked(x, tested, rule, tested.dtype.min, tested.dtype.max, zero)

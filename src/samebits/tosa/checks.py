@@ -1,0 +1,71 @@
+"""The one operator that can stop a run.
+
+Every other operator has a result for any operand. Where a model's format calls some values errors,
+its reader puts a `Check` on the operand, and the back ends need to know no more than that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from samebits.errors import CheckError, Requirement, require
+from samebits.ir import Array, Graph, Node, Op, TensorType, Value
+from samebits.ir.regions import all_nodes, map_regions, regions_of
+from samebits.ir.rewrite import rebuild
+from samebits.numerics.evaluate import compute
+from samebits.numerics.scalar import Expr
+
+
+@dataclass(frozen=True)
+class Check(Op):
+    """An extension: `x` itself, once every element of `tested` meets the requirement.
+
+    The first element that does not is reported. Like any node, a check runs only if something
+    needs its result, and only when its region runs.
+    """
+
+    NAME: ClassVar = "check"
+    requirement: Requirement
+
+    def is_broken_by(self, element: Expr) -> Expr:
+        *_, low, high, excluded = self.requirement
+        outside = (element < low) | (element > high)
+        return outside if excluded is None else outside | element.eq(excluded)
+
+    def failure(self, tested: Array) -> CheckError | None:
+        broken = tested[compute(self.is_broken_by, tested)]
+        return CheckError(self.requirement, int(broken[0])) if broken.size else None
+
+    def infer(self, x: TensorType, tested: TensorType) -> TensorType:
+        require(tested.dtype.is_integer, "only integers can be tested")
+        return x
+
+    def evaluate(self, x: Array, tested: Array) -> Array:
+        if error := self.failure(tested):
+            raise error
+        return x
+
+    def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
+        """A failing check stays, since it may be in a branch that never runs."""
+        x, tested = inputs
+        assert tested.data is not None
+        return None if self.failure(tested.data) else [x]
+
+
+def may_fail(node: Node) -> bool:
+    """Whether the node is a check, or has one in a region."""
+    inner = (x for region in regions_of(node.op).values() for x in all_nodes(region))
+    return any(isinstance(x.op, Check) for x in (node, *inner))
+
+
+def without_checks(graph: Graph) -> Graph:
+    """A graph with the same results for every input that `graph` accepts."""
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if isinstance(node.op, Check):
+            return inputs[:1]
+        return map_regions(node.op, without_checks).apply(*inputs)
+
+    return rebuild(graph, translate) if any(map(may_fail, graph.nodes)) else graph
