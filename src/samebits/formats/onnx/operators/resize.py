@@ -19,11 +19,12 @@ from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
 
 F32 = np.float32
+_TIE_WIDTH = 1e-6  # ONNX Runtime's allowance for a tie that float32 has moved
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda points: np.ceil(points - 0.5),
-    "round_prefer_ceil": lambda points: np.floor(points + 0.5),
+    "round_prefer_floor": lambda points: np.ceil(points - 0.5 - _TIE_WIDTH),
+    "round_prefer_ceil": lambda points: np.floor(points + 0.5 + _TIE_WIDTH),
 }
 _FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corners": (True, False)}
 
@@ -35,6 +36,12 @@ class Axis:
     resized: int
     scale: np.float32
     region: tuple[np.float32, np.float32]
+
+    def symmetric_centres(self) -> Array:
+        """`half_pixel_symmetric` in ONNX Runtime's mix of precisions, which decides its ties."""
+        size = F32(self.size)
+        offset = size / 2 * (1 - F32(self.resized) / (self.scale * size))
+        return (offset + (np.arange(self.resized) + 0.5) / self.scale - 0.5).astype(F32)
 
     def points(self, transformation: str) -> Array:
         """Where each output lies in the input. In float32, as ONNX Runtime decides ties in it."""
@@ -96,6 +103,22 @@ def _blended(x: Value, axis: int, positions: Array, weights: Array) -> Value:
         return arrays.gather(x, constant(positions[:, 0]), axis)
     terms = (mul(take(x, axis, p), along(axis, x.rank, w)) for p, w in zip(positions.T, weights.T))
     return reduce(add, terms)
+
+
+def _interpolated(x: Value, taps: dict[int, tuple[Array, Array]], truncates: bool) -> Value:
+    """ONNX Runtime truncates an integer result of a plain linear blend, and rounds the others."""
+    y = x if x.dtype is DType.FLOAT64 else tosa.cast(x, DType.FLOAT32)
+    for axis in sorted(taps, reverse=True):
+        y = _blended(y, axis, *taps[axis])
+    if x.dtype.is_float or not truncates:
+        return tosa.cast(y, x.dtype)
+    # A blend lies between its inputs. Rounded weights can leave it just below the least of them,
+    # and truncation would make a whole step of that.
+    least = greatest = x
+    for axis, (positions, _) in taps.items():
+        least = reduce(tosa.minimum, (take(least, axis, p) for p in positions.T))
+        greatest = reduce(tosa.maximum, (take(greatest, axis, p) for p in positions.T))
+    return tosa.minimum(tosa.maximum(arrays.truncating_cast(y, x.dtype), least), greatest)
 
 
 def _layout(x: Value, axes: list[Axis]) -> Shape | None:
@@ -207,6 +230,8 @@ def resize_11(
     points = {axis.index: axis.points(transformation) for axis in changed}
     if mode == "nearest":
         rounding = chosen(_ROUNDINGS, "nearest_mode", nearest_mode)
+        if transformation == "half_pixel_symmetric":
+            points = {axis.index: axis.symmetric_centres().astype(np.float64) for axis in changed}
         y = _nearest(x, changed, {at: rounding(p) for at, p in points.items()})
     else:
         x, perm = tosa.annotate(x, None), _layout(x, changed)
@@ -216,11 +241,11 @@ def resize_11(
                 return _through(layer, x, perm)
         weight = _linear_weight if mode == "linear" else partial(_cubic_weight, cubic_coeff_a)
         radius = 1 if mode == "linear" else 2
-        y = x if x.dtype is DType.FLOAT64 else tosa.cast(x, DType.FLOAT32)
-        for axis in sorted(changed, key=lambda axis: -axis.index):
-            taps = _taps(axis, points[axis.index], weight, radius, antialias, exclude_outside)
-            y = _blended(y, axis.index, *taps)
-        y = (tosa.cast if antialias or mode == "cubic" else arrays.truncating_cast)(y, x.dtype)
+        taps = {
+            axis.index: _taps(axis, points[axis.index], weight, radius, antialias, exclude_outside)
+            for axis in changed
+        }
+        y = _interpolated(x, taps, truncates=mode == "linear" and not antialias)
     for at, found in points.items() if crops else ():
         inside = along(at, x.rank, (found >= 0) & (found <= x.shape[at] - 1))
         y = tosa.select(constant(inside), tosa.annotate(y, None), extrapolation_value)
