@@ -1,9 +1,12 @@
-"""Transposed convolution, as an ordinary one followed by a pixel shuffle."""
+"""Transposed convolution, as ordinary ones followed by a pixel shuffle."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +15,63 @@ from samebits.errors import require, support
 from samebits.ir import Array, Quantization, Shape, TensorType, Value
 from samebits.layers.arranging import shuffled, take
 from samebits.layers.linear import Linear
+from samebits.layers.scaling import activate
 from samebits.numerics.profiles import Profile
 from samebits.tosa import Window
 from samebits.tosa.products import check_filters
 
 MAX_PHASES = 1 << 16  # each has its own copy of the output channels
+
+
+class _Phases(NamedTuple):
+    """The phases of one axis that read the same inputs, and so share a convolution."""
+
+    offsets: list[int]
+    """Their positions within a stride."""
+    taps: Array
+    """`[phases, taps]`: positions in the kernel. The one past its end stands for a zero."""
+    dilation: int
+    padding: tuple[int, int]
+    """A negative count cuts the input."""
+    start: int
+    """Where the wanted outputs begin, once all phases of the axis are interleaved."""
+
+
+def _phases(
+    kernel: int,
+    stride: int,
+    dilation: int,
+    crop: tuple[int, int],
+    outputs: int,
+    inputs: int,
+    fill: bool,
+) -> list[_Phases]:
+    """With `fill`, zeros give every phase the same taps, so that one convolution does them all."""
+    step, spacing = (dilation, 1) if stride > 1 else (1, dilation)
+    length = (kernel - 1) * step // stride + 1
+    distances = np.arange(stride)[:, None] + stride * np.arange(length)[::-1]
+    taps = np.where(distances % step, kernel, np.minimum(distances // step, kernel))
+    reach = (length - 1) * spacing
+    first, last = crop[0] // stride, (crop[0] + outputs - 1) // stride
+    before, after = max(reach - first, 0), max(last + 1 - inputs, 0)
+
+    alike: dict[Shape, list[int]] = {}
+    for offset, row in enumerate(taps):
+        used = range(length) if fill else np.flatnonzero(row < kernel).tolist()
+        alike.setdefault(tuple(used), []).append(offset)
+    found = []
+    for key, offsets in alike.items():
+        slots = key or (0,)
+        found.append(
+            _Phases(
+                offsets,
+                taps[np.ix_(offsets, slots)],
+                spacing * (slots[1] - slots[0] if slots[1:] else 1),
+                (before - slots[0] * spacing, after - reach + slots[-1] * spacing),
+                crop[0] - (reach - before) * stride,
+            )
+        )
+    return found
 
 
 @dataclass(frozen=True)
@@ -54,42 +109,64 @@ class TransposeConvolution(Linear):
 
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
         """Outputs whose positions differ by a stride form a phase, which is one convolution."""
-        outputs, phases = weights.shape[0], math.prod(self.stride)
         sizes = self.sizes(x.shape[1:-1], weights.shape[1:-1])
-        # Each phase is a further set of channels within its group.
-        channels = np.arange(outputs).reshape(self.groups, 1, -1).repeat(phases, 1).ravel()
-        filters = tosa.annotate(self._filters(weights), _picked(weights.quantization, channels))
-        dilation = tuple(d if s == 1 else 1 for s, d in zip(self.stride, self.dilation))
-
-        padding, starts = [], []
-        for axis, (stride, (before, _)) in enumerate(zip(self.stride, self.crop), start=1):
-            reach = (filters.shape[axis] - 1) * dilation[axis - 1]
-            first, last = before // stride, (before + sizes[axis - 1] - 1) // stride
-            ahead = max(reach - first, 0)
-            padding.append((ahead, max(last + 1 - x.shape[axis], 0)))
-            starts.append(before - (reach - ahead) * stride)
-
-        window = Window((1,) * len(sizes), dilation, tuple(padding))
-        biases = take(tosa.annotate(bias, None), 0, channels)
-        y = self.convolved(profile, x, filters, biases, window, self.groups)
+        # Zeros that fill up a float kernel would make NaN of an infinity that it does not reach.
+        axes = zip(weights.shape[1:-1], self.stride, self.dilation, self.crop, sizes, x.shape[1:-1])
+        by_axis = [_phases(*axis, fill=not weights.dtype.is_float) for axis in axes]
+        channels = np.arange(weights.shape[0] * math.prod(self.stride))
+        channels = channels.reshape(self.groups, *self.stride, -1)
+        parts, order = [], []
+        for phases in itertools.product(*by_axis):
+            parts.append(self._convolved_phases(profile, x, weights, bias, phases))
+            order.append(channels[:, *np.ix_(*(p.offsets for p in phases))].ravel())
+        y = parts[0]
+        if parts[1:]:
+            y = take(tosa.concat(parts, x.rank - 1), x.rank - 1, np.concatenate(order).argsort())
         y = self._interleaved(y)
-        whole = (x.shape[0], *sizes, outputs)
+        whole = (x.shape[0], *sizes, weights.shape[0])
+        starts = (phases[0].start for phases in by_axis)
         return y if y.shape == whole else tosa.Slice((0, *starts, 0), whole)(y)
 
-    def _filters(self, weights: Value) -> Value:
-        """`[groups * phases * O / groups, *taps, C / groups]`, with the taps reversed."""
+    def _convolved_phases(
+        self, profile: Profile, x: Value, weights: Value, bias: Value, phases: Sequence[_Phases]
+    ) -> Value:
+        """Each combination of phases is a further set of channels within its group."""
+        count = math.prod(len(p.offsets) for p in phases)
+        channels = np.arange(weights.shape[0]).reshape(self.groups, 1, -1).repeat(count, 1).ravel()
+        filters = self._filters(weights, phases)
+        filters = tosa.annotate(filters, _picked(weights.quantization, channels))
+        biases = take(tosa.annotate(bias, None), 0, channels)
+        if any(p.taps.min() == size for p, size in zip(phases, weights.shape[1:])):
+            # No tap leads to these outputs, so they hold the bias.
+            axes = zip(x.shape[1:], phases, filters.shape[1:])
+            sizes = (n + sum(p.padding) - (taps - 1) * p.dilation for n, p, taps in axes)
+            y = tosa.reshape(tosa.add(biases, 0), (*[1] * (x.rank - 1), -1))
+            y = activate(y, self.activation, None, profile)
+            return tosa.broadcast_to(y, (x.shape[0], *sizes, len(channels)))
+        padding = []
+        for axis, p in enumerate(phases, start=1):
+            before, after = p.padding
+            size = x.shape[axis]
+            first = min(max(-before, 0), size)
+            stop = max(size + min(after, 0), first)
+            x = tosa.slice_axis(x, axis, first, stop) if stop - first < size else x
+            ahead = min(max(before, 0), before + size + after)
+            padding.append((ahead, before + size + after - ahead - x.shape[axis]))
+        if not x.type.size:  # these phases meet only padding
+            x, padding = tosa.pad(x, [(0, 0), *padding, (0, 0)]), [(0, 0)] * len(phases)
+        window = Window((1,) * len(phases), tuple(p.dilation for p in phases), tuple(padding))
+        return self.convolved(profile, x, filters, biases, window, self.groups)
+
+    def _filters(self, weights: Value, phases: Sequence[_Phases]) -> Value:
+        """`[groups * phases * O / groups, *taps, C / groups]`."""
         q = weights.quantization
         support(not q or len(set(q.zero_points)) == 1, "per-channel zero points on these weights")
-        filters, split = tosa.annotate(weights, None), []
-        for axis, (stride, dilation) in enumerate(zip(self.stride, self.dilation), start=1):
-            size, step = weights.shape[axis], dilation if stride > 1 else 1
-            taps = (size - 1) * step // stride + 1
-            offsets = np.arange(stride)[:, None] + stride * np.arange(taps)[::-1]
-            positions = np.where(offsets % step, size, np.minimum(offsets // step, size))
+        filters, split = tosa.annotate(weights, None), list[int]()
+        for axis, p in enumerate(phases, start=1):
             one_more = [(0, at == axis) for at in range(weights.rank)]
             padded = tosa.pad(filters, one_more, q.zero_point if q else 0)
-            filters = take(padded, axis, positions.ravel())
-            split += [stride, taps]
+            filters = take(padded, axis, p.taps.ravel())
+            split += p.taps.shape
         end = 2 + len(split)
         return shuffled(
             filters,
