@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from samebits import InvalidModelError, Session
+from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
 from tests.onnx.nodes import assert_agrees, fixed, floats, integers, node
 
@@ -312,6 +313,23 @@ def transformers():
                 outputs=3,
                 **more,
             )
+    # No new keys: the cache is another layer's.
+    for new, past, last in ((1, 6, [5]), (3, 6, [5]), (6, 6, [5]), (2, 8, [4]), (1, 6, [5, 3])):
+        for more in ({}, {"do_rotary": 1, "local_window_size": 2}):
+            batch = len(last)
+            yield node(
+                MS + "GroupQueryAttention",
+                floats(batch, new, 64),
+                *(floats(batch, 0, 32) for _ in "kv"),
+                *(floats(batch, 2, past, 16) for _ in "kv"),
+                I32(last),
+                fixed(I32(6)),
+                *(caches if more else ()),
+                num_heads=4,
+                kv_num_heads=2,
+                outputs=3,
+                **more,
+            )
     for equation, *shapes in (
         ("bhid,bhjd->bhij", (2, 3, 4, 5), (2, 3, 6, 5)),
         ("...ij,jk", (2, 3, 4, 5), (5, 2)),
@@ -408,3 +426,18 @@ def test_a_range_without_an_end(limit):
 def test_a_norm_of_order_zero():
     with pytest.raises(InvalidModelError, match="p cannot be 0"):
         Session(node("GlobalLpPool", floats(1, 2, 3, 3), p=0).model)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(3, 2, 1), (1, 2, 1), (3, 4, 2), (2, 2, 3)]
+)
+def test_an_infinity_stays_within_the_transposed_kernel(kernel, stride, dilation):
+    x = floats(1, 4, 4, 5)
+    x[0, 1, 2, 2] = np.inf
+    parameters = fixed(floats(4, 3, kernel, kernel)), fixed(floats(6))
+    options = {"strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [1, 0, 0, 1]}
+    case = node("ConvTranspose", x, *parameters, group=2, **options)
+    (y,) = Session(case.model, backend="reference").run(case.inputs).values()
+    (expected,) = OnnxRuntime(case.model).run(case.inputs)
+    np.testing.assert_allclose(y, expected, atol=1e-5)  # the sums are in another order
+    assert np.isinf(y).sum() == 3 * kernel**2 and not np.isnan(y).any()

@@ -141,6 +141,14 @@ def _cached(past: Value | None, new: Value, at: Value, length: int) -> Value:
     return tosa.select(tosa.greater(0, source), padded, later)
 
 
+def _shared(past: Value | None, last_positions: Value, length: int) -> Value:
+    """Another layer's cache, which already holds the new positions. Zeros follow them."""
+    require(past and past.shape[2] == length, "with no new keys, the cache must hold them all")
+    assert past
+    held = tosa.greater_equal(positions(1, last_positions), np.arange(length)[:, None])
+    return tosa.select(held, past, 0)
+
+
 @reads("com.microsoft.GroupQueryAttention")
 def group_query_attention(
     query: Value,
@@ -191,9 +199,13 @@ def group_query_attention(
         assert cos and sin
         ids = attention.checked_positions(tosa.reshape(at, (-1, count)), cos, sin)
         tables = arrays.gather(cos, ids, 0), arrays.gather(sin, ids, 0)
-        q, k = (attention.rotated(x, *tables, rotary_interleaved) for x in (q, k))
+        q = attention.rotated(q, *tables, rotary_interleaved)
+        k = attention.rotated(k, *tables, rotary_interleaved) if k.shape[2] else k
     length = max(total, past_key.shape[2] if past_key else 0)
-    k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
+    if k.shape[2]:
+        k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
+    else:
+        k, v = (_shared(past, last_positions, length) for past in (past_key, past_value))
 
     keys = np.arange(total)
     scores = attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale)
