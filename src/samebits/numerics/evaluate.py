@@ -62,7 +62,9 @@ def _fma64(a: Array, b: Array, c: Array) -> Array:
     product, product_error = _product_and_error(a, b)
     total, total_error = _sum_and_error(product, c)
     result: Array = total + _add_to_odd(total_error, product_error)
-    doubtful = ~np.isfinite(result) | (abs(product) < _SMALLEST_EXACT_PRODUCT)
+    exact = (a == 0) | (b == 0)
+    result = np.where(exact, product + c, result)
+    doubtful = ~exact & (~np.isfinite(result) | (abs(product) < _SMALLEST_EXACT_PRODUCT))
     operands = (np.broadcast_to(x, result.shape)[doubtful].tolist() for x in (a, b, c))
     result[doubtful] = list(map(_fma_of_fractions, *operands))
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,6 +36,15 @@ def butterfly(
     return second.fma(second_weight, first.fma(first_weight, even))
 
 
+@functools.cache
+def _half_turn(length: int) -> Array:
+    """The cosines and sines of `length` even steps from 0 towards pi."""
+    quarters = np.arange(length) * 2 / length
+    # Both as sines within a quarter turn, so that the zeros are exact.
+    angles = np.array([1 - quarters, 1 - abs(1 - quarters)]) * (math.pi / 2)
+    return compute(functions.sin, angles).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Fft(Op):
     """Of `real[N, H, W]` and `imaginary[N, H, W]`. Neither direction is normalised."""
@@ -50,10 +60,7 @@ class Fft(Op):
 
     def twiddles(self, length: int) -> tuple[Array, Array]:
         """The real and imaginary parts of the roots of unity, as `[2, length]`."""
-        quarters = np.arange(length) * 2 / length
-        # Both as sines within a quarter turn, so that the zeros are exact.
-        angles = np.array([1 - quarters, 1 - abs(1 - quarters)]) * (math.pi / 2)
-        cos, sin = compute(functions.sin, angles)
+        cos, sin = _half_turn(length)
         sin = sin if self.inverse else -sin
         return np.array([cos, -cos], np.float32), np.array([sin, -sin], np.float32)
 

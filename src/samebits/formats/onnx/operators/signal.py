@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,6 +17,11 @@ from samebits.formats.onnx.registry import Context, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.ir import Array, DType, TensorType, Value, constant
 
+Complex = list[Value]
+"""The real part, and the imaginary part unless that is zero."""
+
+_MATRIX_LIMIT = 2048  # a shorter transform is one matrix product, which vectorises well
+
 
 def _sines(quarters: Array, length: int) -> Array:
     """`sin(quarters / length * pi / 2)`, with its zeros and symmetries exact."""
@@ -24,29 +30,65 @@ def _sines(quarters: Array, length: int) -> Array:
     return known(tosa.sin(constant(folded / length * (math.pi / 2), DType.FLOAT32)), "sines")
 
 
-def _transform(real: Value, imaginary: Value | None, inverse: int, bins: int) -> list[Value]:
-    """The first `bins` of the unnormalised transform along the last axis."""
-    length, shape = real.shape[-1], (*real.shape[:-1], bins)
-    if length.bit_count() == 1:
-        rows = (math.prod(shape[:-1]), 1, length)
-        parts = (tosa.reshape(x, rows) for x in (real, imaginary or arrays.zeros(rows, real.dtype)))
-        found = tosa.Fft(bool(inverse)).apply(*parts)
-        return [tosa.reshape(tosa.slice_axis(y, 2, 0, bins), shape) for y in found]
-    TensorType(real.dtype, (length, bins))  # checks the size
-    turns, quarters = np.outer(np.arange(length), np.arange(bins)) % length, 4 * np.arange(length)
-    cos = constant(_sines(quarters + length, length)[turns])
-    sin = constant(_sines(quarters if inverse else -quarters, length)[turns])
-    if imaginary is None:
-        return [matmul(real, cos), matmul(real, sin)]
-    return [
-        sub(matmul(real, cos), matmul(imaginary, sin)),
-        add(matmul(real, sin), matmul(imaginary, cos)),
-    ]
-
-
 def _resized(x: Value, length: int) -> Value:
     cut = tosa.slice_axis(x, x.rank - 1, 0, min(length, x.shape[-1]))
     return tosa.pad(cut, [*[(0, 0)] * (x.rank - 1), (0, length - cut.shape[-1])])
+
+
+def _roots(quarters: Array, length: int, inverse: int) -> Complex:
+    """The cosines and sines of `quarters / length * pi / 2`, with the direction's sign."""
+    angles = quarters + length, quarters if inverse else -quarters
+    return [constant(_sines(angle, length)) for angle in angles]
+
+
+def _product(z: Complex, w: Complex, multiply: Callable[[Value, Value], Value] = mul) -> Complex:
+    real, imaginary = (multiply(z[0], part) for part in w)
+    if len(z) == 1:
+        return [real, imaginary]
+    return [sub(real, multiply(z[1], w[1])), add(imaginary, multiply(z[1], w[0]))]
+
+
+def _by_fft(z: Complex, inverse: int, bins: int) -> Complex:
+    *batch, length = z[0].shape
+    rows = (math.prod(batch), 1, length)
+    real, imaginary = (*z, arrays.zeros(rows, z[0].dtype))[:2]
+    found = tosa.Fft(bool(inverse)).apply(tosa.reshape(real, rows), tosa.reshape(imaginary, rows))
+    return [tosa.reshape(tosa.slice_axis(y, 2, 0, bins), (*batch, bins)) for y in found]
+
+
+def _by_matrix(z: Complex, inverse: int, bins: int) -> Complex:
+    length = z[0].shape[-1]
+    turns = np.outer(np.arange(length), np.arange(bins)) % length
+    roots = _roots(4 * np.arange(length), length, inverse)
+    return _product(z, [constant(known(part, "roots")[turns]) for part in roots], matmul)
+
+
+def _by_chirps(z: Complex, inverse: int, bins: int) -> Complex:
+    """Bluestein's algorithm, for any length.
+
+    Since `2jk = j^2 + k^2 - (k - j)^2`, the transform is a product with a chirp, a convolution
+    with the opposite chirp, and another product. FFTs of a power of two do the convolution.
+    """
+    length = z[0].shape[-1]
+    size = 1 << (length + bins - 2).bit_length()
+    padded = [_resized(part, size) for part in z]
+
+    def chirp(positions: Array, inverse: int) -> Complex:
+        return _roots(2 * (positions**2 % (2 * length)), length, inverse)
+
+    at = np.arange(size, dtype=np.int64)
+    lags = np.where(at < bins, at, at - size)
+    response = [div(part, size) for part in _by_fft(chirp(lags, not inverse), 0, size)]
+    spectrum = _by_fft(_product(padded, chirp(at, inverse)), 0, size)
+    return _product(_by_fft(_product(spectrum, response), 1, bins), chirp(at[:bins], inverse))
+
+
+def _transform(z: Complex, inverse: int, bins: int) -> Complex:
+    """The first `bins` of the unnormalised transform along the last axis."""
+    length = z[0].shape[-1]
+    if length.bit_count() == 1:
+        return _by_fft(z, inverse, bins)
+    return (_by_matrix if length < _MATRIX_LIMIT else _by_chirps)(z, inverse, bins)
 
 
 @reads("DFT")
@@ -77,7 +119,7 @@ def dft(
         shares = 1 + np.sign(length - 2 * np.arange(length))
         parts = [mul(part, [1, *shares[1:]]) for part in parts]
     bins = length // 2 + 1 if onesided and not inverse else length
-    found = _transform(parts[0], parts[1] if parts[1:] else None, inverse, bins)
+    found = _transform(parts, inverse, bins)
     y = tosa.concat([tosa.reshape(y, (*y.shape, 1)) for y in found[: 1 if to_real else 2]], last)
     return arrays.move_axis(tosa.cast(div(y, length) if inverse else y, x.dtype), last - 1, axis)
 

@@ -3,23 +3,11 @@
 from __future__ import annotations
 
 from samebits import tosa
+from samebits.formats.fourier import fft_in_stages
 from samebits.formats.tflite.writer.builtin import writes
 from samebits.ir import Value
-from samebits.tosa.fourier import Stage
-
-
-def _even_and_odd(x: Value, stage: Stage) -> list[Value]:
-    outer, length, inner = stage
-    pairs = tosa.reshape(x, (outer, length, 2, inner))
-    halves = (tosa.slice_axis(pairs, 2, at, at + 1) for at in (0, 1))
-    return [tosa.reshape(half, (outer, 1, length, inner)) for half in halves]
 
 
 @writes(tosa.Fft)
 def fft(op: tosa.Fft, y: Value, real: Value, imaginary: Value) -> list[Value]:
-    for stage in op.stages(y.shape):
-        cos, sin = (part[None, ..., None] for part in op.twiddles(stage.length))
-        re, im = _even_and_odd(real, stage), _even_and_odd(imaginary, stage)
-        real = tosa.fma(im[1], -sin, tosa.fma(re[1], cos, re[0]))
-        imaginary = tosa.fma(im[1], cos, tosa.fma(re[1], sin, im[0]))
-    return [tosa.reshape(part, y.shape) for part in (real, imaginary)]
+    return fft_in_stages(op, real, imaginary)

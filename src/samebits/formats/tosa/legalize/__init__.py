@@ -36,6 +36,7 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.DepthwiseConv: [forms.split_product],
     tosa.MatMul: [forms.split_product],
     tosa.Resize: [forms.gather_resize],
+    tosa.Fft: [forms.split_long_fft],
     tosa.Concat: [forms.nest_concat],
     tosa.Pad: [forms.pad_with_computed_fill],
     tosa.Cast: [wide.truncate_earlier, types.simplify_cast],

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
+from samebits.formats.fourier import fft_in_stages
 from samebits.formats.tosa.legalize.bounds import bounds, zero_points
 from samebits.formats.tosa.legalize.steps import centred, saturated
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
@@ -221,3 +222,10 @@ def scalar_condition(node: Node) -> Sequence[Value] | None:
         condition = Graph.of(op.condition.parameters, [tosa.reshape(flag, ())])
         return replace(op, condition=condition).apply(*node.inputs)
     return None
+
+
+def split_long_fft(node: Node) -> list[Value] | None:
+    """Level 8K limits FFT2D, and Arm's reference model takes quadratic time over it."""
+    assert isinstance(node.op, tosa.Fft)
+    too_long = max(node.inputs[0].shape[1:]) > LEVELS[0].kernel
+    return fft_in_stages(node.op, *node.inputs) if too_long else None
