@@ -107,6 +107,15 @@ EXACT = {
         ],
         ENDS.astype("i8"),
     ),
+    "comparisons of int64 sums": (
+        lambda a, b: [
+            *(op(tosa.add(a, 1), b) for op in (tosa.equal, tosa.greater, tosa.greater_equal)),
+            tosa.cast(tosa.add(a, b), DType.BOOL),
+            tosa.greater(tosa.Reduce("SUM", 1)(tosa.sub(b, a)), 2**33),
+        ],
+        ENDS.astype("i8")[:, None],
+        ENDS.astype("i8")[None],
+    ),
     "int32 that wraps": (
         lambda a, b: [
             *(op(a, b) for op in (tosa.add, tosa.sub, tosa.mul, tosa.intdiv)),
@@ -219,6 +228,10 @@ EXACT_IN_FLOATS = {
     ),
     "remainder": (tosa.fmod, REALS[:, None], REALS[abs(REALS) >= 1.5][None]),
     "remainder of fractions": (tosa.fmod, noise("f4", 99, 1) * 1e20, noise("f4", 1, 30)),
+    "int64 sums": (
+        lambda x: [tosa.cast(y, F32) for y in (tosa.sub(1, x), tosa.CumSum(0)(x))],
+        ENDS.astype("i8"),
+    ),
     "halving and squaring": (lambda x: [tosa.divide(x, 4.0), tosa.power(x, 2.0)], noise("f4", 9)),
     "top k": (
         lambda x: [*tosa.TopK(3, 0).apply(x), *tosa.TopK(21, 0, False).apply(x)][1::2],
@@ -291,6 +304,12 @@ def test_a_power_is_defined_for_every_base_and_exponent(is_constant):
 
 
 @needs_tosa_tools
+def test_a_float16_divisor_may_be_too_small_for_a_reciprocal():
+    a, b = np.float16([2**-22, 60000]), np.float16([2**-24, 30000])
+    assert_same_bits(on_arms_model(tosa.divide, a, b)[0], [np.float16([4, 2])])
+
+
+@needs_tosa_tools
 def test_a_whole_quotient_or_root_is_not_rounded_to_its_neighbour():
     def rounded_both_ways(x, n):
         return [op(y) for op in (tosa.floor, tosa.ceil) for y in (tosa.divide(x, n), tosa.sqrt(x))]
@@ -303,7 +322,7 @@ def test_a_whole_quotient_or_root_is_not_rounded_to_its_neighbour():
     "function",
     [
         lambda x: tosa.mul(x, 100),
-        lambda x: tosa.greater(tosa.add(x, 1), 0),
+        lambda x: tosa.greater(tosa.mul(x, x), 0),
         lambda x: tosa.cast(x, DType.UINT32),
         lambda x: [x, constant([2**40], I64)],
     ],

@@ -22,7 +22,7 @@ from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
 
 _RULES: Mapping[type[Op], Sequence[Rule]] = {
-    tosa.Function: [extensions.expand_function, extensions.expand_square],
+    tosa.Function: [extensions.expand_function, extensions.expand_square, wide.compare_by_digits],
     tosa.Table: [extensions.gather_wide_table],
     tosa.DynamicSlice: [extensions.gather_dynamic_slice],
     tosa.CumSum: [extensions.double_cumulative_sum],
@@ -39,7 +39,7 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Fft: [forms.split_long_fft],
     tosa.Concat: [forms.nest_concat],
     tosa.Pad: [forms.pad_with_computed_fill],
-    tosa.Cast: [wide.truncate_earlier, types.simplify_cast],
+    tosa.Cast: [wide.truncate_earlier, wide.cast_by_digits, types.simplify_cast],
     wide.Whole: [wide.drop_whole],
     tosa.Clamp: [types.split_clamp],
     tosa.Elementwise: [types.retype],

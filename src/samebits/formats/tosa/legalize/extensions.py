@@ -123,6 +123,9 @@ def expand_function(node: Node) -> Value | None:
         approximated(
             node, f"TOSA has no {node.op.name}: it becomes {becomes}, which rounds more often"
         )
+    if becomes:  # in float16 a reciprocal or a product on the way could overflow
+        wide = (tosa.cast(x, DType.FLOAT32) for x in node.inputs)
+        return tosa.cast(expansion(*wide), node.output.dtype)
     return expansion(*node.inputs)
 
 

@@ -1,19 +1,24 @@
-"""Integers wider than int32, where they may not fit it but their low 32 bits are enough."""
+"""Integers that may not fit int32, on their way to something that does.
+
+An index needs only their low 32 bits. A float or a comparison needs them all, and gets them as two
+digits, through which sums and differences can go without a carry.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
 from samebits.formats.tosa.legalize.bounds import Bounds, bounds
 from samebits.formats.tosa.legalize.types import INT32, WIDE, can_be_carried, carried, restored
-from samebits.ir import Array, Graph, Node, Op, TensorType, Value
+from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import inline, rebuild
 
+_LINEAR = ("ADD", "SUB", "NEGATE", "SELECT", "REDUCE_SUM")
 # The low bits of their results depend only on the low bits of their operands.
-_MODULAR = ("ADD", "SUB", "MUL", "NEGATE", "SELECT", "REDUCE_SUM", "BITWISE_")
+_MODULAR = (*_LINEAR, "MUL", "BITWISE_")
 
 
 @dataclass(frozen=True)
@@ -49,20 +54,70 @@ def truncate_earlier(node: Node) -> Value | None:
         return None
     if not _has_low_bits_form(x) or (can_be_carried(x) and all(map(can_be_carried, x.operands))):
         return None
-    starts, pending, seen = [], [x], set()
+    return tosa.cast(_recomputed(x, _has_low_bits_form, carried), target)
+
+
+def _recomputed(
+    root: Value, includes: Callable[[Value], bool], change: Callable[[Value], Value]
+) -> Value:
+    """`root` anew, with `change` made to the wide values where the included nodes begin."""
+    inside, starts, pending = set[Value](), dict[Value, None](), [root]
     while pending:
-        if (value := pending.pop()).data is not None or value in seen:
+        if (value := pending.pop()) in inside:
             continue
-        seen.add(value)
-        if _has_low_bits_form(value):
+        if includes(value):
+            inside.add(value)
             pending += value.operands
         else:
-            starts.append(value)
+            starts[value] = None
+    changed = [change(x) if x.dtype in WIDE else x for x in starts]
+    return inline(Graph.of(starts, [root]), changed)[0]
 
-    def in_int32(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        return node.op.apply(*(carried(y) if y.dtype in WIDE else y for y in inputs))
 
-    return tosa.cast(inline(Graph.of(starts, [x]), starts, in_int32)[0], target)
+def _is_wide_sum(x: Value) -> bool:
+    if x.op is None or can_be_carried(x):
+        return False
+    return isinstance(x.op, tosa.Movement) or x.op.name in _LINEAR
+
+
+def _digits(x: Value) -> tuple[Value, Value] | None:
+    """int32 `high` and `low`, with `x = high * 2^16 + low` and `low` from 0 to 65535."""
+    if x.dtype is not DType.INT64 or not _is_wide_sum(x):
+        return None
+
+    def upper(y: Value) -> Value:
+        return tosa.ArithmeticRightShift()(y, 16)
+
+    def lower(y: Value) -> Value:
+        return tosa.bitwise_and(y, 0xFFFF)
+
+    high, low = (_recomputed(x, _is_wide_sum, digit) for digit in (upper, lower))
+    high, low = tosa.add(high, upper(low)), lower(low)
+    return (carried(high), carried(low)) if can_be_carried(high) else None
+
+
+def cast_by_digits(node: Node) -> Value | None:
+    (x,), target = node.inputs, node.output.dtype
+    if target not in (DType.FLOAT32, DType.FLOAT16, DType.BOOL) or not (digits := _digits(x)):
+        return None
+    if target is DType.BOOL:
+        return tosa.cast(tosa.bitwise_or(*digits), target)
+    high, low = (tosa.cast(digit, DType.FLOAT32) for digit in digits)
+    return tosa.cast(tosa.add(tosa.mul(high, 1 << 16), low), target)
+
+
+def compare_by_digits(node: Node) -> Value | None:
+    op = node.op
+    if op not in (tosa.equal, tosa.greater, tosa.greater_equal):
+        return None
+    if all(x.data is not None or can_be_carried(x) for x in node.inputs):
+        return None
+    difference = tosa.sub(*node.inputs)
+    if not (digits := _digits(tosa.sub(difference, 1) if op is tosa.greater else difference)):
+        return None
+    if op is tosa.equal:
+        return tosa.equal(tosa.bitwise_or(*digits), 0)
+    return tosa.greater_equal(digits[0], 0)
 
 
 def bound_remainders(graph: Graph) -> Graph:
