@@ -52,7 +52,7 @@ def compile(
                 "inputs": [info.to_json() for info in model.inputs],
                 "outputs": [info.to_json() for info in model.outputs],
                 "arena": arena,
-                "self_test_hash": model.self_test_hash.hex(),
+                "self_test_hash": model.self_test.digest.hex(),
             }
             for model, arena in zip(found, package.arena_sizes)
         ]
