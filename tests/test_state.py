@@ -78,6 +78,37 @@ def test_state_is_not_left_behind_when_a_later_shape_falls_back(monkeypatch):
     assert sums(ours, 2) == [3, 4]
 
 
+def picking_after(*operators):
+    """The operators, which end in a float sequence, and then a GATHER from it."""
+    picks = tensor("int32", [1], name="pick")
+    return *operators, op("GATHER", [operators[-1].outputs[0], picks], sequence("picked"), axis=1)
+
+
+def pick(ours, index):
+    return ours.run({"x": np.ones((1, 2, 1), "f4"), "pick": [index]})["picked"].item()
+
+
+def test_a_failed_check_undoes_the_parts_before_it(monkeypatch):
+    rnn = summing_rnn(sequence("x"), inner := sequence())
+    ours = split_at("ABS", monkeypatch, *picking_after(rnn, op("ABS", [inner], sequence())))
+    for total in (2, 4, 6):
+        with pytest.raises(InputError, match="node 'picked' got 2"):
+            pick(ours, 2)
+        assert pick(ours, 1) == total
+
+
+def test_a_run_that_litert_cannot_undo_needs_a_reset(monkeypatch):
+    operators = picking_after(*rnn_of_magnitudes())
+    ours = split_at("UNIDIRECTIONAL_SEQUENCE_RNN", monkeypatch, *operators)
+    assert pick(ours, 1) == 2
+    with pytest.raises(InputError, match="node 'picked' got 2"):
+        pick(ours, 2)
+    with pytest.raises(InputError, match=r"cannot be undone. Call reset\(\)"):
+        pick(ours, 1)
+    ours.reset()
+    assert pick(ours, 1) == 2
+
+
 def test_one_variable_is_not_split_in_two(monkeypatch):
     state, a, b = tensor("float32", [1, 1], isVariable=True), sequence(), sequence()
     first, last = summing_rnn(sequence("x"), a, state), summing_rnn(b, sequence("y"), state)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from samebits.compiler import Source
-from samebits.errors import BackendError, SamebitsError, StateLostError, support
+from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
 from samebits.formats.model import RefusedError
 from samebits.formats.parts import Parts, SourceNode
 from samebits.runners.runtime import Runtime
@@ -35,6 +36,8 @@ class Fallback(NamedTuple):
 
 class Runnable(Protocol):
     def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]: ...
+
+    def _checkpoint(self) -> Callable[[], None]: ...
 
 
 @dataclass
@@ -98,6 +101,7 @@ class SplitModel:
         self._open_session, self._threads = open_session, threads
         self._outputs = [info.name for info in source.model.outputs]
         self._last_shapes: object = None
+        self._needs_reset = False
         self.fallbacks: list[Fallback] = []
         self._parts = self._split(_Part(self._file.nodes, False, self._outputs), refusal)
 
@@ -163,6 +167,33 @@ class SplitModel:
         return parts[::-1]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """If a part fails, those before it go back to the state that they had."""
+        if self._needs_reset:
+            raise InputError(
+                "a run failed after LiteRT had advanced its part of the model's state, "
+                "which cannot be undone. Call reset()."
+            )
+        with ExitStack() as undo:
+            outputs = self._run(inputs, undo)
+            undo.pop_all()
+        return outputs
+
+    def _undoing(self, part: _Part) -> Callable[[], None]:
+        """What undoes the next run of a stateful part."""
+        runner, had_run = part.runner, part.has_run
+        restore = None if runner is None or isinstance(runner, Runtime) else runner._checkpoint()
+
+        def undo() -> None:
+            if not had_run:
+                part.runner, part.has_run = None, False
+            elif restore:
+                restore()
+            else:
+                self._needs_reset = True
+
+        return undo
+
+    def _run(self, inputs: Mapping[str, Any], undo: ExitStack) -> dict[str, Any]:
         shapes = [getattr(x, "shape", None) for x in inputs.values()]
         if shapes != self._last_shapes:  # refuse before any part has advanced its state
             for part in self._parts:
@@ -172,6 +203,7 @@ class SplitModel:
             part = self._parts[at]
             given = {name: values[name] for name in part.inputs}
             part.content = part.content or self._file.extract(part.nodes, given, part.outputs)
+            undoing = self._undoing(part) if part.variables else None
             try:
                 values |= (
                     self._run_foreign(part, given) if part.foreign else self._run_own(part, given)
@@ -184,6 +216,8 @@ class SplitModel:
                 self._parts[at : at + 1] = self._split(part, refusal)
             else:
                 part.has_run, at = True, at + 1
+                if undoing:
+                    undo.callback(undoing)
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
     def _run_own(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,5 +248,6 @@ class SplitModel:
             ) from None
 
     def reset(self) -> None:
+        self._needs_reset = False
         for part in self._parts:
             part.runner, part.has_run = None, False

@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -167,6 +167,18 @@ class Session:
             for executable in filter(None, {*self._executables.values(), self._current}):
                 executable.reset()
             self._last_run = None
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """A function that brings back the present state."""
+        if (holder := self._last_run) is None:
+            return self.reset
+        state = holder.get_state()
+
+        def restore() -> None:
+            holder.set_state(state)
+            self._last_run, self._current = holder, None
+
+        return restore
 
     def _prepare(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
         """The executable for these inputs, and its arguments."""
