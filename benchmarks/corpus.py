@@ -71,7 +71,11 @@ def main() -> None:
             try:
                 case = prepared(name, paths.get(name, Path(name)))
                 found = measure(
-                    *case, threads=arguments.threads, versus=True, seconds=arguments.seconds
+                    *case,
+                    threads=arguments.threads,
+                    versus=True,
+                    is_random=True,
+                    seconds=arguments.seconds,
                 )
             except SamebitsError as error:
                 print(f"| `{Path(name).stem}` | {str(error).splitlines()[0]} | | | |", flush=True)

@@ -260,6 +260,46 @@ def test_an_export_holds_nothing_for_a_check(tmp_path):
     assert report.operators == {"RSQRT": 1}
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_converted_gather_still_stops(dtype, tmp_path):
+    graph = f"({dtype}[2] ids) => (float[2] y) {{ y = Gather(table, ids) }}"
+    convert(onnx_model(graph, table=np.float32([5, 6, 7])), path := tmp_path / "out.tflite")
+    litert, ours = LiteRt(path.read_bytes(), 1, "reference"), Session(path, backend="reference")
+    assert litert.run({"ids": np.array([2, -3], dtype)})[0].tolist() == [7, 5]
+    for bad in (3, -4, *[WRAPS_TO_ONE] * (dtype == "int64")):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            litert.run(inputs := {"ids": np.array([0, bad], dtype)})
+        with pytest.raises(InputError, match="an index must be"):
+            ours.run(inputs)
+
+
+@pytest.mark.parametrize(
+    ("index", "is_needed"),
+    [
+        ("ArgMax(four)", False),
+        ("ArgMax(five)", True),
+        ("Clip(n, zero, three)", False),
+        ("Min(n, three)", True),
+    ],
+)
+def test_a_check_that_cannot_fail_is_not_compiled(index, is_needed):
+    model = onnx_model(
+        f"(float[4] four, float[5] five, int64[1] n) => (y) {{ i = {index} y = Gather(four, i) }}",
+        zero=np.int64(0),
+        three=np.int64(3),
+    )
+    assert any(map(tosa.may_fail, Source(model).recipe({}, {}).lower().nodes)) == is_needed
+
+
+def test_eval_names_the_sample_that_fails_a_check(tmp_path):
+    graph = "(int64[1] ids) => (float[1, 2] y) { y = Gather(table, ids) }"
+    (tmp_path / "model.onnx").write_bytes(onnx_model(graph, table=np.eye(2, dtype=np.float32)))
+    np.savez(tmp_path / "data.npz", x=i64([0], [1], [7], [0]), y=i64(0, 1, 1, 0))
+    outcome = samebits("eval", tmp_path / "model.onnx@reference", "--data", tmp_path / "data.npz")
+    assert outcome.status != 0
+    assert re.search(r"cannot take .*2\S*: node 'y' got 7", " ".join(outcome.stderr.split()))
+
+
 def test_quantising_leaves_out_a_sample_that_fails_a_check(tmp_path):
     generator = np.random.default_rng(0)
     model = onnx_model(

@@ -134,6 +134,7 @@ class Source:
 
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
     """The TOSA graph that a model graph means under `profile`, taking each layer as it is."""
+    from samebits.formats.checks import without_needless_checks
     from samebits.layers import lower
 
-    return lower(graph, profile)
+    return without_needless_checks(lower(graph, profile))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from samebits.backends import BACKENDS
 from samebits.compiler import Source
-from samebits.errors import BackendError, SamebitsError, SamebitsWarning
+from samebits.errors import BackendError, CheckError, InputError, SamebitsError, SamebitsWarning
 from samebits.formats.model import Model
 from samebits.ir import Array
 from samebits.runners import RUNNERS, Failure, Job, execute
@@ -48,6 +49,13 @@ class PortableModel:
         return self.job.open()
 
 
+class RejectedFeedError(InputError):
+    """One of the feeds failed a check. Give its position, and the finding."""
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class Engine:
     """Runs each sample from the model's initial state."""
 
@@ -62,20 +70,23 @@ class Engine:
         if not feeds:
             return []
         if self._runner.name in BACKENDS:
-            return list(map(self._in_session, feeds))
+            return list(itertools.starmap(self._in_session, enumerate(feeds)))
         names = [info.name for info in self.source.model.inputs]
         runs = [{name: {**feed, **self._constants}[name] for name in names} for feed in feeds]
         groups = [runs] if self._can_share_a_load(runs[0]) else [[run] for run in runs]
         return [outputs for group in groups for outputs in self._outside(group)]
 
-    def _in_session(self, feed: Mapping[str, Array]) -> list[Array]:
+    def _in_session(self, position: int, feed: Mapping[str, Array]) -> list[Array]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SamebitsWarning)  # or every worker would repeat them
             self._session = self._session or Session(
                 self.source, backend=self._runner.name, threads=1, constants=self._constants
             )
             self._session.reset()
-            return list(self._session.run(feed).values())
+            try:
+                return list(self._session.run(feed).values())
+            except CheckError as error:
+                raise RejectedFeedError(position, error.finding) from None
 
     def _can_share_a_load(self, run: Mapping[str, Array]) -> bool:
         """Outside runtimes are reset by loading the model again."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.errors import BackendError, InputError
 from samebits.evaluation.deviation import Deviation
-from samebits.evaluation.engines import Engine, PortableModel
+from samebits.evaluation.engines import Engine, PortableModel, RejectedFeedError
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import Feeder, Sample, Unreadable
 from samebits.ir import Array, TensorInfo
@@ -91,6 +91,11 @@ class Evaluation:
                     results = engine.run([feed[at] for feed in feeds])
                 except BackendError as error:
                     raise BackendError(f"{self.entrants[at].name}: {error}") from None
+                except RejectedFeedError as error:
+                    raise InputError(
+                        f"{self.entrants[at].name} cannot take {samples[error.args[0]].name}: "
+                        f"{error.args[1]} Correct that sample, or leave it out."
+                    ) from None
                 answers = [_Answer(models[at].outputs, outputs) for outputs in results]
                 first = first or answers
                 for sample, answer, expected in zip(samples, answers, first):

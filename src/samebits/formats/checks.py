@@ -1,14 +1,15 @@
 """What readers require of the operands that are data: indices, lengths and divisors.
 
-Each function returns its operand, which the reader must use in place of the unchecked one.
+A check gives back its operand, which the reader must use in place of the unchecked one.
 """
 
 from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import Requirement, require
-from samebits.ir import DType, Shape, Value
+from samebits.ir import DType, Graph, Node, Shape, Value
 from samebits.ir.graph import current_sources
+from samebits.ir.rewrite import rewrite
 
 
 def _checked(
@@ -64,3 +65,19 @@ def divisor(x: Value) -> Value:
         zero = x.quantization.zero_point
         rule += f", which is stored as {zero}"
     return _checked(x, tested, rule, tested.dtype.min, tested.dtype.max, zero)
+
+
+def without_needless_checks(graph: Graph) -> Graph:
+    """A TOSA graph without the checks that no input can fail, as on an ARGMAX or a CLAMP."""
+    if not any(map(tosa.may_fail, graph.nodes)):
+        return graph
+    from samebits.formats.tosa.legalize.bounds import bounds
+
+    def always_passes(node: Node) -> Value | None:
+        assert isinstance(node.op, tosa.Check)
+        *_, low, high, excluded = node.op.requirement
+        found = bounds(node.inputs[1])
+        avoids = excluded is None or not found.low <= excluded <= found.high
+        return node.inputs[0] if avoids and found.within(low, high) else None
+
+    return rewrite(graph, {tosa.Check: [always_passes]})

@@ -165,7 +165,7 @@ def _of_node(node: Node, operands: list[Bounds]) -> Bounds | None:
             return Bounds.around(first + last)
         case tosa.Resize(rows, columns, bilinear):
             return _at_corners(operator.mul, first, [rows.unit * columns.unit if bilinear else 1])
-        case tosa.Movement() | tosa.TopK() | tosa.Reduce("MAX" | "MIN"):
+        case tosa.Movement() | tosa.Check() | tosa.TopK() | tosa.Reduce("MAX" | "MIN"):
             return first
         case tosa.Reduce("SUM", axis) | tosa.CumSum(axis):
             return _at_corners(operator.mul, first, [1, x.shape[axis]])
