@@ -203,7 +203,10 @@ class _Comparison:
     def _file_faults(self) -> Iterator[_Placed]:
         if self._alignment is None:
             return
-        for fault in FileJudge(*self._traces, self._strayed, self._pairs).faults(self._advance):
+        # A fault in how a layer uses its state shows only once an earlier run has filled it.
+        runs = zip(*(side.traces for side in self._sides))
+        judges = (FileJudge(a, b, self._strayed, self._pairs) for a, b in runs)
+        for fault in next(filter(None, (list(x.faults(self._advance)) for x in judges)), ()):
             who = "A" if fault.swapped else "B"
             findings = list(fault_findings(fault, fault.pair, who, None))
             if fault.saturates and self._is_random:

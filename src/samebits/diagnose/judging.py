@@ -21,6 +21,7 @@ from samebits.ir import Array, Node, Value
 
 _PATIENCE = 4  # failed searches, after which causes are no longer combined
 _MAX_JOINS = 4  # layers over which a converter may have moved an operation
+_STATE_DRIFT = 0.1  # as a share of the state's size
 _SATURATION = 0.5  # of a tensor's spread: a range that cuts off more is no longer only a range
 
 
@@ -107,13 +108,21 @@ def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conform
     return found
 
 
+def _carried_state(own: Array, pair: Pair, b: Trace) -> Array:
+    """B's state if rounding in earlier runs is all that sets it apart, and else A's own."""
+    states = {state.value for state in b.network.graph.states} if b.previous else set()
+    theirs = [b.real(x) for x in pair.b.inputs if x in states and x.shape == own.shape]
+    nearest = min(theirs, key=lambda state: rms(state - own), default=own)
+    return nearest.astype(own.dtype) if rms(nearest - own) <= _STATE_DRIFT * rms(own) else own
+
+
 def carried(pair: Pair, a: Trace, b: Trace) -> list[Array]:
     """B's inputs of a pair as real numbers, laid out as A's segment takes them."""
     links = {link.a: link for link in pair.inputs}
     inputs = []
     for value in pair.a.inputs:
         if (link := links.get(value)) is None or link.layout is None:
-            inputs.append(a.real(value))  # each side has its own state
+            inputs.append(_carried_state(a.real(value), pair, b))
             continue
         real = link.layout.inverse(b.real(link.b))
         plain = value.quantization is None and not value.dtype.is_float
