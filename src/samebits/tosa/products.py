@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from samebits.errors import require
+from samebits.errors import require, support
 from samebits.ir import Array, DType, Op, Shape, TensorType, Value
 from samebits.numerics.evaluate import fma
 from samebits.tosa.movement import reshape, transpose
@@ -78,7 +78,8 @@ def check_filters(x: TensorType, weights: TensorType, axes: int, groups: int) ->
     require(
         x.rank == weights.rank == axes + 2, f"the input and the weights must have rank {axes + 2}"
     )
-    require(min(weights.shape[1:]) > 0, "the kernel must not be empty")
+    require(0 not in weights.shape[1:-1], "the kernel must not be empty")
+    support(weights.shape[-1], "an input without channels")
     require(
         groups > 0 and weights.shape[-1] * groups == x.shape[-1] and weights.shape[0] % groups == 0,
         f"the weights do not fit {x.shape[-1]} channels in {groups} group(s)",

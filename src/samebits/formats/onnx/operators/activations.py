@@ -217,6 +217,8 @@ def _log_softmax(x: Value, axis: int) -> Value:
 
 
 def _hardmax(x: Value, axis: int) -> Value:
+    if not x.type.size:
+        return x
     on, off = constant(1, x.dtype), constant(0, x.dtype)
     return arrays.one_hot(tosa.ArgMax(axis)(x), x.shape[axis], on, off, axis)
 

@@ -102,7 +102,7 @@ def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
-    if a.rank and b.rank == 2 and a_zero.type.size == 1:
+    if a.rank and b.rank == 2 and a_zero.type.size == 1 and a.type.size:
         rows = tosa.reshape(a, (1, 1, math.prod(a.shape[:-1]), a.shape[-1]))
         filters = tosa.reshape(swap_last_axes(b), (b.shape[1], 1, 1, b.shape[0]))
         total = _accumulate(rows, tosa.reshape(a_zero, ()), filters, b_zero, Window())

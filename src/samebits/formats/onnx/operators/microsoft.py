@@ -138,7 +138,7 @@ def embed_layer_normalization(
     def rows(table: Value, picks: Value, role: str) -> Value:
         return arrays.gather(table, checks.indices(picks, table.shape[0], role=role), 0)
 
-    segment = rows(segments, segment_ids, "a segment id") if segments and segment_ids else None
+    segment = segments and rows(segments, segment_ids or constant(0), "a segment id")
     total = _residual(rows(words, ids, "an id"), rows(places, position_ids, "a position"), segment)
     y = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
     lengths = arrays.zeros(ids.shape[:1], DType.INT32)

@@ -26,7 +26,8 @@ def _visible(mask: Value, batch: int, keys: int) -> Value:
     if mask.shape == (batch,):
         return tosa.greater(positions(1, mask), np.arange(keys))
     support(mask.rank in (2, 3), f"a mask of shape {list(mask.shape)}")
-    return tosa.greater(tosa.reshape(mask, (mask.shape[0], 1, -1, mask.shape[-1])), 0)
+    queries = mask.shape[1] if mask.rank == 3 else 1
+    return tosa.greater(tosa.reshape(mask, (mask.shape[0], 1, queries, mask.shape[-1])), 0)
 
 
 @reads("com.microsoft.MultiHeadAttention")

@@ -177,7 +177,7 @@ def local_response_normalization(
         factor = binary("pow", add(mul(means, alpha), bias), -beta)
         return mul(x, tosa.transpose(factor, tosa.inverse(last)))
 
-    return in_floats(normalized, x)
+    return in_floats(normalized, x) if x.type.size else x
 
 
 @reads("ImageScaler")

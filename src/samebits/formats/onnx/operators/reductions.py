@@ -83,7 +83,9 @@ def _position(
     select_last_index: int = 0,
 ) -> Value:
     axis = normalized_axis(axis, x.rank)
-    if select_last_index:
+    if 0 in (others := arrays.without_axis(x.shape, axis)):
+        found = arrays.zeros(others, DType.INT64)
+    elif select_last_index:
         found = tosa.sub(x.shape[axis] - 1, find(tosa.Reverse(axis)(x), axis))
     else:
         found = find(x, axis)
