@@ -62,12 +62,13 @@ def hard_swish(profile: Profile, x: Value, output: Quantization) -> Value | None
 
 def rsqrt(profile: Profile, x: Value, output: Quantization) -> Value | None:
     """Zero gives the largest value. So do negative values, at which the runtimes stop."""
-    if x.dtype is not DType.INT8:
-        return None
+    if x.dtype is not DType.INT8 and profile.activation != "micro":
+        return None  # LiteRT interpolates int16 in a table
     value = centred(x)
     root, right = fixed.inverse_sqrt(value)
     fine = fixed.high_multiply(fixed.shift_left(1, tosa.sub(20, right)), root)
-    divisor = np.sqrt(np.float32(quantization_of(x).scale)) * np.float32(output.scale)
+    real = np.float64 if profile.activation == "micro" else np.float32
+    divisor = np.sqrt(real(quantization_of(x).scale)) * real(output.scale)
     y = scaled(fine, profile.rescale, 2.0**-20 / float(divisor), output)
     return tosa.select(tosa.greater(value, 0), y, output.dtype.max)
 
