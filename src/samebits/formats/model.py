@@ -49,8 +49,8 @@ class Model(ABC):
     """A parsed file. It becomes a graph once the shapes of its inputs are known."""
 
     format: ClassVar[str]
-    default_numerics: ClassVar[str]
 
+    default_numerics: str
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
     aliases: Mapping[str, str] = {}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,17 @@ from samebits.ir import Array, DType, TensorType
 _OPERANDS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2))
 _OPERANDS["TRANSPOSE_CONV"] = 2, 1, 3
 """The positions of the input, the weights and the bias."""
+_DATA = {
+    "TRANSPOSE_CONV": 2,
+    **dict.fromkeys(("EMBEDDING_LOOKUP", "FILL", "SELECT_V2", "SPLIT"), 1),
+}
+_WEIGHTS = {"BATCH_MATMUL": 1, "SVDF": 1, "UNIDIRECTIONAL_SEQUENCE_LSTM": 2}
+_WEIGHTS |= {kind: positions[1] for kind, positions in _OPERANDS.items()}
+
+
+def data_position(kind: str) -> int:
+    """Of the operand whose type chooses the kernel."""
+    return _DATA.get(kind, 0)
 
 
 @dataclass(frozen=True)
@@ -27,47 +39,86 @@ class Operator:
     """`tensor` names its first output. An operand that is absent or of a foreign type is None."""
 
     kind: str
-    tensor: str
-    place: tuple[int, int]
     inputs: tuple[TensorType | None, ...]
     output: TensorType | None
+    options: Mapping[str, Any]
+    constant: Callable[[int], Array | None]
+    """The contents of the operand at a position, if the file holds them."""
+    tensor: str = ""
+    place: tuple[int, int] = (0, 0)
+    sparse: bool = False
+
+    def operand(self, position: int) -> TensorType | None:
+        return self.inputs[position] if 0 <= position < len(self.inputs) else None
+
+    @property
+    def data(self) -> TensorType | None:
+        return self.operand(data_position(self.kind))
+
+    @property
+    def weights(self) -> TensorType | None:
+        return self.operand(_WEIGHTS.get(self.kind, -1))
+
+    @property
+    def rescales(self) -> bool:
+        """Whether the output has another scale or zero point than the data."""
+        before, after = (x and x.quantization for x in (self.data, self.output))
+        if before is None or after is None:
+            return False
+        ratio = before.scales[0] / after.scales[0]
+        return abs(ratio - 1) > 1e-3 or before.zero_points != after.zero_points
 
     def linear(self) -> tuple[TensorType | None, TensorType | None, TensorType | None]:
         """The input, the weights and the bias of a layer that has them."""
-        padded = (*self.inputs, None, None, None, None)
-        x, weights, bias = (padded[at] for at in _OPERANDS.get(self.kind, (-1, -1, -1)))
+        x, weights, bias = map(self.operand, _OPERANDS.get(self.kind, (-1, -1, -1)))
         return x, weights, bias
 
 
-def _type(graph: Any, index: int) -> TensorType | None:
+def _type(tensor: Any) -> TensorType | None:
     try:
-        return None if index < 0 else tensor_type(item(graph.tensors, index, "tensor"))
+        return tensor and tensor_type(tensor)
     except UnsupportedError:
         return None
 
 
-def _operators(model: Any, names: list[str]) -> Iterator[Operator]:
+def _constant(model: Any, tensors: Sequence[Any], position: int) -> Array | None:
+    tensor = tensors[position] if position < len(tensors) else None
+    data = tensor and item(model.buffers, tensor.buffer, "buffer").data
+    if data is None or not len(data) or _type(tensor) is None:
+        return None
+    return tensor_constant(tensor, text(tensor.name), memoryview(data)).data
+
+
+def operators_of(model: Any, names: Sequence[str]) -> Iterator[Operator]:
+    """Of every subgraph of a `ModelT`. `names` are those of the first subgraph's tensors."""
     for number, graph in enumerate(model.subgraphs):
         for position, operator in enumerate(graph.operators or ()):
             kind = operator_name(item(model.operatorCodes, operator.opcodeIndex, "operator code"))
             first = next(iter(integers(operator.outputs)), -1)
-            name = kind if first < 0 else text(item(graph.tensors, first, "tensor").name)
+            result, *operands = (
+                None if index < 0 else item(graph.tensors, index, "tensor")
+                for index in (first, *integers(operator.inputs))
+            )
+            name = text(result.name) if result else kind
             yield Operator(
                 kind,
+                tuple(map(_type, operands)),
+                _type(result),
+                vars(operator.builtinOptions) if operator.builtinOptions else {},
+                partial(_constant, model, operands),
                 names[first] if number == 0 <= first else name,
                 (number, position),
-                tuple(_type(graph, index) for index in integers(operator.inputs)),
-                _type(graph, first),
+                any(x and x.sparsity for x in operands),
             )
 
 
 def operators(content: bytes) -> list[Operator]:
-    return list(_operators(opened(content), tensor_names(content)))
+    return list(operators_of(opened(content), tensor_names(content)))
 
 
 def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
     model = opened(content)
-    for operator in _operators(model, tensor_names(content)):
+    for operator in operators_of(model, tensor_names(content)):
         x, weights, bias = operator.linear()
         if not (x and weights and bias and x.quantization and weights.quantization):
             continue

@@ -7,6 +7,8 @@ from typing import Any
 
 from samebits.errors import UnsupportedError, require
 from samebits.formats.model import Model, SignatureKeys
+from samebits.formats.tflite import micro
+from samebits.formats.tflite.listing import operators_of
 from samebits.formats.tflite.schema import integers, item, text, unpack
 from samebits.formats.tflite.subgraph import Reading, Subgraph
 from samebits.formats.tflite.tensors import tensor_type
@@ -17,7 +19,6 @@ from samebits.passes import canonicalize
 
 class TfliteModel(Model):
     format = "tflite"
-    default_numerics = "micro"
 
     def __init__(self, content: bytes, name: str):
         file = unpack(content, name)
@@ -54,6 +55,8 @@ class TfliteModel(Model):
         others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
+        at_home = micro.is_home_of(operators_of(file, main.names))
+        self.default_numerics = "micro" if at_home else "litert-ref"
 
     def _keys(self, entries: Sequence[Any] | None) -> dict[str, str]:
         names = self._main.names

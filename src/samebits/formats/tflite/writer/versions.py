@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from samebits.formats.tflite.listing import data_position
 from samebits.formats.tflite.writer.builtin import Builtin
 from samebits.ir import Node, Value
 
@@ -78,8 +79,7 @@ _OPTIONS = {
 
 def data_operand(node: Node) -> Value:
     """The operand whose type chooses the kernel."""
-    position = {"TRANSPOSE_CONV": 2, "SELECT_V2": 1}.get(node.op.name, 0)
-    return node.inputs[position]
+    return node.inputs[data_position(node.op.name)]
 
 
 def features(node: Node) -> set[str]:
