@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from samebits import Session, convert
-from tests.onnx.nodes import assert_agrees, fixed, integers, node
+from samebits.compiler import Source
+from tests.onnx.nodes import assert_agrees, fixed, floats, integers, node
 
 TRANSFORMATIONS = (
     *("asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric"),
@@ -77,4 +78,11 @@ def test_a_blend_with_exact_weights_is_truncated_as_in_onnx_runtime(dtype):
     case = node(
         "Resize", integers(dtype, 1, 2, 5, 6), None, fixed([1, 1, 2, 4], "f"), mode="linear"
     )
+    assert_agrees(case.model, case.inputs)
+
+
+def test_antialiasing_over_thousands_of_pixels_is_a_few_nodes():
+    x = floats(1, 2, 6000, 3)
+    case = node("Resize", x, None, None, fixed([1, 2, 4, 3]), mode="linear", antialias=1)
+    assert len(Source(case.model).model.read().nodes) < 20
     assert_agrees(case.model, case.inputs)

@@ -159,6 +159,9 @@ for label, table, result, home in [
 add(LITERT, "ONE_HOT", [t("int32", 4, 5), 6, 2.0, -1.0], f(4, 6, 5), axis=1)
 add(LITERT, "ONE_HOT", [t("int64", 20), 6, 2, -1], t("int32", 20, 6), axis=-1)
 add(LITERT, "BUCKETIZE", [t("int32", 4, 5)], t("int32", 4, 5), boundaries=[-3.0, 0.0, 0.5, 4.0])
+edges = sorted([*noise(997).tolist(), 0.0, 0.0])
+probes = [[*noise(2000, seed=1), *edges, np.inf, -np.inf, np.nan]]
+add(LITERT, "BUCKETIZE", [f(3002)], t("int32", 3002), given=probes, boundaries=edges)
 add(LITERT, "SCATTER_ND", [[[1, 2], [0, 0], [1, 2]], f(3, 4), [2, 3, 4]], f(2, 3, 4))
 add(LITERT, "SPARSE_TO_DENSE", [[[1, 2], [0, 0]], [2, 3], f(2), 7.0], f(2, 3))
 add(LITERT, "SEGMENT_SUM", [f(5, 3), [0, 0, 1, 2, 2]], f(3, 3))

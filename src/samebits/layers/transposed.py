@@ -38,13 +38,13 @@ class _Phases(NamedTuple):
 
 
 def _phases(
+    fill: bool,
     kernel: int,
     stride: int,
     dilation: int,
     crop: tuple[int, int],
     outputs: int,
     inputs: int,
-    fill: bool,
 ) -> list[_Phases]:
     """With `fill`, zeros give every phase the same taps, so that one convolution does them all."""
     step, spacing = (dilation, 1) if stride > 1 else (1, dilation)
@@ -112,13 +112,13 @@ class TransposeConvolution(Linear):
         sizes = self.sizes(x.shape[1:-1], weights.shape[1:-1])
         # Zeros that fill up a float kernel would make NaN of an infinity that it does not reach.
         axes = zip(weights.shape[1:-1], self.stride, self.dilation, self.crop, sizes, x.shape[1:-1])
-        by_axis = [_phases(*axis, fill=not weights.dtype.is_float) for axis in axes]
+        by_axis = [_phases(not weights.dtype.is_float, *axis) for axis in axes]
         channels = np.arange(weights.shape[0] * math.prod(self.stride))
         channels = channels.reshape(self.groups, *self.stride, -1)
         parts, order = [], []
         for phases in itertools.product(*by_axis):
             parts.append(self._convolved_phases(profile, x, weights, bias, phases))
-            order.append(channels[:, *np.ix_(*(p.offsets for p in phases))].ravel())
+            order.append(channels[np.ix_(range(self.groups), *(p.offsets for p in phases))].ravel())
         y = parts[0]
         if parts[1:]:
             y = take(tosa.concat(parts, x.rank - 1), x.rank - 1, np.concatenate(order).argsort())

@@ -62,7 +62,7 @@ class Operator:
     @property
     def rescales(self) -> bool:
         """Whether the output has another scale or zero point than the data."""
-        before, after = (x and x.quantization for x in (self.data, self.output))
+        before, after = (x.quantization if x else None for x in (self.data, self.output))
         if before is None or after is None:
             return False
         ratio = before.scales[0] / after.scales[0]
@@ -82,9 +82,9 @@ def _type(tensor: Any) -> TensorType | None:
 
 
 def _constant(model: Any, tensors: Sequence[Any], position: int) -> Array | None:
-    tensor = tensors[position] if position < len(tensors) else None
-    data = tensor and item(model.buffers, tensor.buffer, "buffer").data
-    if data is None or not len(data) or _type(tensor) is None:
+    if position >= len(tensors) or _type(tensor := tensors[position]) is None:
+        return None
+    if (data := item(model.buffers, tensor.buffer, "buffer").data) is None or not len(data):
         return None
     return tensor_constant(tensor, text(tensor.name), memoryview(data)).data
 

@@ -160,7 +160,7 @@ def _is_per_channel(q: Quantization | None) -> bool:
 
 
 def _input(operator: Operator) -> Quantization | None:
-    return operator.data and operator.data.quantization
+    return operator.data.quantization if operator.data else None
 
 
 def _pads_with_an_offset(operator: Operator) -> bool:

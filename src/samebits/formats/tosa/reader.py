@@ -24,7 +24,7 @@ _FUNCTIONS = {op.name: op for op in vars(tosa).values() if isinstance(op, tosa.F
 
 class TosaModel(Model):
     format: ClassVar = "tosa"
-    default_numerics: ClassVar = "tosa"  # the file spells out its arithmetic, so none has an effect
+    default_numerics = "tosa"  # the file spells out its arithmetic, so none has an effect
 
     def __init__(self, module: Module):
         self.module, self.requirements = module, validate(module)

@@ -19,6 +19,7 @@ from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
 
 F32 = np.float32
+_MAX_UNROLLED_TAPS = 64  # antialiasing has more, the more it shrinks
 _TIE_WIDTH = 1e-6  # ONNX Runtime's allowance for a tie that float32 has moved
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
@@ -101,6 +102,11 @@ def _taps(
 def _blended(x: Value, axis: int, positions: Array, weights: Array) -> Value:
     if np.array_equal(weights, np.ones((len(weights), 1))):
         return arrays.gather(x, constant(positions[:, 0]), axis)
+    if (count := weights.shape[1]) > _MAX_UNROLLED_TAPS:  # a running sum adds in the same order
+        spread = weights.reshape(*weights.shape, *[1] * (x.rank - 1 - axis))
+        sums = tosa.CumSum(axis + 1)(mul(take(x, axis, positions), spread))
+        last = tosa.slice_axis(sums, axis + 1, count - 1, count)
+        return tosa.reshape(last, arrays.with_size(x.shape, axis, len(weights)))
     terms = (mul(take(x, axis, p), along(axis, x.rank, w)) for p, w in zip(positions.T, weights.T))
     return reduce(add, terms)
 

@@ -12,6 +12,7 @@ from samebits.formats import arrays, checks
 from samebits.formats.model import known_integer, known_integers, normalized_axis
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import look_up
 from samebits.tosa.reduction import Reduction
 
 
@@ -56,9 +57,15 @@ def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> 
 def bucketize(call: Call, x: Value) -> Value:
     boundaries = call.option("boundaries")
     require(boundaries is not None, "it has no boundaries")
+    require(np.all(boundaries[:-1] <= boundaries[1:]), "its boundaries must be sorted")
     real = x if x.dtype.is_float else tosa.cast(x, DType.FLOAT32)
-    passed = tosa.logical_not(tosa.greater(boundaries, tosa.reshape(real, (*x.shape, 1))))
-    return tosa.reshape(tosa.reduce("SUM", tosa.cast(passed, DType.INT32), [x.rank]), x.shape)
+    boundaries = boundaries.astype(real.dtype.numpy)
+    passed, count = constant(np.zeros(x.shape), DType.INT32), len(boundaries)
+    for bit in reversed(range(count.bit_length())):  # a binary search
+        further = tosa.minimum(tosa.add(passed, 1 << bit), count)
+        boundary = look_up(boundaries, tosa.sub(further, 1))
+        passed = tosa.select(tosa.greater(boundary, real), passed, further)
+    return passed
 
 
 @reads("SCATTER_ND")
