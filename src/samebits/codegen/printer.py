@@ -51,6 +51,10 @@ def integer_like(dtype: DType, signed: bool) -> DType:
     return DType(f"{'int' if signed else 'uint'}{8 * dtype.size}")
 
 
+def lane_type(dtype: DType) -> DType:
+    return DType.INT32 if dtype is DType.BOOL else dtype
+
+
 class Printer:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
@@ -302,15 +306,19 @@ class Printer:
         """The operation on whole vectors, if C has an operator for it."""
         op, dtype, lanes = expr.op, expr.dtype, expr.lanes
         kind, source = self.type(dtype, lanes), expr.args[0].dtype
-        lane = DType.INT32 if dtype is DType.BOOL else dtype
-        signed, unsigned = (self.type(integer_like(lane, s), lanes) for s in (True, False))
+        signed, unsigned = (
+            self.type(integer_like(lane_type(dtype), s), lanes) for s in (True, False)
+        )
 
         def blend(mask: str, then: str, otherwise: str) -> str:
             return f"SB_BLEND({kind}, {signed}, {mask}, {then}, {otherwise})"
 
         match op:
             case "eq" | "lt" | "le":
-                return f"__builtin_convertvector({args[0]} {_INFIX[op]} {args[1]}, {kind})"
+                # clang gives byte comparisons lanes of plain char, which is unsigned on Arm.
+                mask = self.type(integer_like(lane_type(source), signed=True), lanes)
+                comparison = f"({mask})({args[0]} {_INFIX[op]} {args[1]})"
+                return f"__builtin_convertvector({comparison}, {kind})"
             case _ if op in _MAY_OVERFLOW and dtype.is_signed:
                 return f"({kind})(({unsigned}){args[0]} {_INFIX[op]} ({unsigned}){args[1]})"
             case _ if op in _INFIX:

@@ -9,7 +9,7 @@ import numpy as np
 from samebits.codegen.loops import Kernel, Load, Loop, Statement, Store
 from samebits.codegen.opencl.capabilities import Capability, is_wide_integer, needs_of_operation
 from samebits.codegen.opencl.denormals import Grains
-from samebits.codegen.printer import Printer, integer_like, short_name
+from samebits.codegen.printer import Printer, integer_like, lane_type, short_name
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
 
@@ -182,7 +182,7 @@ class OpenClPrinter(Printer):
 
     def vector(self, expr: Expr, args: list[str]) -> str | None:
         op, dtype, source, lanes = expr.op, expr.dtype, expr.args[0].dtype, expr.lanes
-        kind, lane = self.type(dtype, lanes), DType.INT32 if dtype is DType.BOOL else dtype
+        kind, lane = self.type(dtype, lanes), lane_type(dtype)
         signed, unsigned = (self.type(integer_like(lane, s), lanes) for s in (True, False))
         match op:
             case _ if op in _COMPARISONS:
