@@ -9,6 +9,13 @@ from samebits.float_mode import ieee_mode
 from samebits.ir import Array, interpret
 
 
+def _owned(result: Array) -> Array:
+    """A copy. Compiled code stores true as 1, whatever byte it was given, and so does this."""
+    return np.array(
+        result.view(np.uint8) if result.dtype == bool else result, result.dtype, order="C"
+    )
+
+
 class ReferenceExecutable(Executable):
     _state: list[Array]
 
@@ -19,7 +26,7 @@ class ReferenceExecutable(Executable):
 
     @ieee_mode()
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        results = [np.array(y, order="C") for y in interpret(self._graph, [*inputs, *self._state])]
+        results = [_owned(y) for y in interpret(self._graph, [*inputs, *self._state])]
         count = len(self.signature.outputs)
         self._state = results[count:]
         return results[:count]

@@ -59,7 +59,7 @@ class Printer:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
     `natives` are the functions in the target's header, such as `sb_fma_f32x8`. A vector operation
-    that is neither there nor a C operator is done lane by lane.
+    is done lane by lane if only its scalar form is there, or if C has no operator for it.
     """
 
     def __init__(self, kernel: Kernel, natives: Collection[str] = ()):
@@ -219,6 +219,8 @@ class Printer:
                 mask = expr.dtype is DType.BOOL
                 lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
                 return f"SB_SPLAT{expr.lanes}({kind}, {lane})"
+            case "leaf" if expr.dtype is DType.BOOL and isinstance(expr.value, Load):
+                return f"({self.leaf(expr)} != 0)"  # the caller's true may be any byte but zero
             case "leaf":
                 return self.leaf(expr)
             case "vector" if len(args) == 1:
@@ -234,18 +236,32 @@ class Printer:
                 return f"({args[0]} ? {args[1]} : {args[2]})"
             case "call":
                 return f"{expr.value}({', '.join(args)})"
+        if expr.op in ("lt", "le") and all(map(self.may_be_float_zero, expr.args)):
+            args = self.with_hidden_zero(expr, args)
         if (native := self.function(expr, expr.lanes)) in self.natives:
             table = [self.table(expr.value)] if expr.op == "lookup" else []
             return f"{native}({', '.join(table + args)})"
         if expr.lanes == 1:
             return self.scalar(expr, args)
         named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
-        if (text := self.vector(expr, named)) is not None:
+        if self.function(expr) not in self.natives and (text := self.vector(expr, named)):
             return text
         lanes_apart = (
             self.scalar(expr, [self.lane(x, at) for x in named]) for at in range(expr.lanes)
         )
         return self.pack(kind, lanes_apart)
+
+    def may_be_float_zero(self, x: Expr) -> bool:
+        return x.dtype.is_float and (x.op != "constant" or x.value == 0)
+
+    def with_hidden_zero(self, comparison: Expr, args: list[str]) -> list[str]:
+        """The same comparison, in a form that no compiler takes for a minimum or a maximum.
+
+        The zero goes to a constant operand if there is one, where it costs nothing in a loop.
+        """
+        at = int(comparison.args[0].op != "constant")
+        hidden = f"({args[at]} + SB_HIDDEN_ZERO)"
+        return [hidden if position == at else arg for position, arg in enumerate(args)]
 
     def lane(self, vector: str, at: int) -> str:
         return f"{vector}[{at}]"
@@ -284,6 +300,8 @@ class Printer:
         # Unsigned arithmetic wraps where signed would be undefined, and is not promoted to int.
         wrapping = f"(uint{max(32, dtype.bits)}_t)" if dtype.is_integer else ""
         match op:
+            case _ if self.function(expr) in self.natives:
+                return f"{self.function(expr)}({', '.join(args)})"
             case _ if op in _MAY_OVERFLOW and dtype.is_integer:
                 return f"({kind})({wrapping}{args[0]} {_INFIX[op]} {wrapping}{args[1]})"
             case _ if op in _INFIX:

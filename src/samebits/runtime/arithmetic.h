@@ -102,6 +102,20 @@ SB_INLINE int32_t sb_mul_high_i32(int32_t a, int32_t b) { return (int32_t)((int6
 SB_FLOAT(f32, float, uint32_t, f, 0x1p23f)
 SB_FLOAT(f64, double, uint64_t, , 0x1p52)
 
+/* LLVM takes `a < b ? b : a` for a maximum, and may then return the wrong one of +0 and -0: on Arm
+ * and RISC-V, and in older releases anywhere. It cannot if one side has a zero added that it does
+ * not see. Other compilers get -0, which they drop, since adding it changes nothing. */
+#if defined(__clang__) && (__clang_major__ < 19 || !(defined(__x86_64__) || defined(__wasm__)))
+SB_INLINE float sb_hidden_zero(void) {
+  uint32_t bits = 0;
+  __asm__("" : "+r"(bits));
+  return sb_bitcast_f32(bits);
+}
+#define SB_HIDDEN_ZERO sb_hidden_zero()
+#else
+#define SB_HIDDEN_ZERO (-0.0f)
+#endif
+
 SB_INLINE double sb_fma_f64(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__riscv_flen) || defined(__hexagon__)

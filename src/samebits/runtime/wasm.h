@@ -29,6 +29,19 @@ SB_INLINE sb_f32x4 sb_fma_f32x4(sb_f32x4 a, sb_f32x4 b, sb_f32x4 c) {
   return (sb_f32x4)bits;
 }
 
+/* When LLVM shifts narrow lanes by different counts, it can shift in bits that a cast had dropped.
+ * So each lane is shifted alone, as a word that it cannot narrow again. */
+#define SB_SHIFT_RIGHT(name, type)                   \
+  SB_INLINE type sb_shr_##name(type x, type count) { \
+    int32_t word = x;                                \
+    __asm__("" : "+r"(word));                        \
+    return (type)(word >> count);                    \
+  }
+SB_SHIFT_RIGHT(i8, int8_t)
+SB_SHIFT_RIGHT(u8, uint8_t)
+SB_SHIFT_RIGHT(i16, int16_t)
+SB_SHIFT_RIGHT(u16, uint16_t)
+
 SB_INLINE sb_i32x4 sb_mul_high_i32x4(sb_i32x4 a, sb_i32x4 b) {
   return wasm_i32x4_shuffle(wasm_i64x2_extmul_low_i32x4(a, b), wasm_i64x2_extmul_high_i32x4(a, b),
                             1, 3, 5, 7);

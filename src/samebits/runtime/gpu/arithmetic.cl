@@ -11,6 +11,9 @@
 #define SB_OUT(n) __global uchar *restrict space##n, uint offset##n
 #define SB_OPERAND(n) (space##n + offset##n)
 
+/* As in arithmetic.h. Kernels have one dimension, which their compiler does not know. */
+#define SB_HIDDEN_ZERO (float)(get_work_dim() - 1)
+
 #define int32_t int
 #define uint32_t uint
 
