@@ -8,5 +8,6 @@ pytest.register_assert_rewrite("tests.support")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests leave the user's cache alone, unless SAMEBITS_CACHE says where to keep theirs."""
-    os.environ.setdefault("SAMEBITS_CACHE", str(tmp_path_factory.mktemp("cache")))
+    from tests.support.caches import keep_caches_in
+
+    keep_caches_in(tmp_path_factory.mktemp("cache"))

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from samebits.backends import opencl
@@ -8,9 +6,6 @@ from tests.gpu.devices import faulty_driver
 
 @pytest.fixture(scope="session")
 def device(private_cache):
-    """The settings keep PoCL's files out of the home folder, and halve its compile time."""
-    os.environ.setdefault("POCL_CACHE_DIR", os.environ["SAMEBITS_CACHE"] + "/pocl")
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         return opencl.chosen_device()
     except opencl.NoDeviceError:

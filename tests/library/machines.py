@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from samebits.deploy.toolchain import lasting_cache, zig
+from samebits.deploy.toolchain import EXACT_FLAGS, lasting_cache, zig
 from samebits.library import android
 from samebits.library.binaries import Toolchain
 from samebits.library.platforms import platform_named
@@ -20,19 +21,32 @@ _TIMEOUT = 3000
 
 @dataclass(frozen=True)
 class Machine:
-    """`isa` is what a library must choose here. `tick` is the instructions in a timer's tick."""
+    """`isa` is what a library must choose here. `tick` is the instructions in a timer's tick.
+
+    With a `compiler`, that builds the library's sources, as a user of another toolchain does.
+    """
 
     name: str
     target: str
     command: tuple[str, ...] = ()
     isa: str | None = None
     tick: float = 0
+    compiler: tuple[str, ...] = ()
+
+    @property
+    def platform(self):
+        """Another compiler gets only the kernels that run here."""
+        found = platform_named(self.target)
+        if self.compiler and self.isa:
+            return replace(found, isas=tuple(isa for isa in found.isas if isa.name == self.isa))
+        return found
 
     @property
     def missing(self):
         """What must be installed first, if anything."""
-        if self.command and not shutil.which(self.command[0]):
-            return self.command[0]
+        for program in (*self.command[:1], *self.compiler[:1]):
+            if not shutil.which(program):
+                return program
         return next((x for x in self.command if x.startswith("/") and not Path(x).exists()), None)
 
 
@@ -46,12 +60,13 @@ def _board(name):
     return "qemu-system-arm", "-M", name, *quiet, *console, "-icount", "shift=0", "-kernel"
 
 
+_A53 = _user("aarch64", "cortex-a53")
 MACHINES = {
     machine.name: machine
     for machine in (
         Machine("host", "host"),
         Machine("nehalem", "linux-x86_64", ("qemu-x86_64", "-cpu", "Nehalem"), "generic"),
-        Machine("cortex-a53", "linux-arm64", _user("aarch64", "cortex-a53"), "neon"),
+        Machine("cortex-a53", "linux-arm64", _A53, "neon"),
         Machine("cortex-a76", "linux-arm64", _user("aarch64", "cortex-a76"), "dotprod"),
         Machine("i8mm", "linux-arm64", _user("aarch64", "max,pauth=off"), "i8mm"),
         Machine("android-arm64", "android-arm64", _user("aarch64", "max,pauth=off"), "i8mm"),
@@ -62,10 +77,25 @@ MACHINES = {
         Machine("cortex-m4", "cortex-m4", _board("mps2-an386"), tick=40),
         Machine("cortex-m55", "cortex-m55", _board("mps3-an547"), tick=31.25),
         Machine("wine", "windows-x86_64", ("wine",)),
+        Machine("gcc", "c", compiler=("gcc",)),
+        Machine("clang", "c", compiler=("clang",)),
+        Machine("clang-15", "c", compiler=("clang-15",)),
+        Machine("clang-19", "c", compiler=("clang-19",)),
+        Machine("gcc-avx2", "linux-x86_64", (), "avx2", compiler=("gcc", "-march=x86-64-v3")),
+        Machine("clang-avx2", "linux-x86_64", (), "avx2", compiler=("clang", "-march=x86-64-v3")),
+        Machine("gcc-arm64", "linux-arm64", _A53, "neon", compiler=("aarch64-linux-gnu-gcc",)),
     )
 }
 # Wine is large, and zig takes minutes to build the C library of a Windows program.
-USUAL = [name for name in MACHINES if name != "wine"]
+USUAL = [name for name, machine in MACHINES.items() if name != "wine" and not machine.compiler]
+
+
+def sharing_a_library(machines):
+    """The machines in lists, each of which needs one build."""
+    lists = {}
+    for machine in machines:
+        lists.setdefault((machine.platform, bool(machine.compiler)), []).append(machine)
+    return list(lists.values())
 
 
 @dataclass
@@ -78,7 +108,7 @@ class Result:
     stack: int = 0
 
 
-def execute(*command, **options):
+def execute(*command, check=True, **options):
     done = subprocess.run(
         list(map(str, command)),
         stdin=subprocess.DEVNULL,
@@ -87,14 +117,15 @@ def execute(*command, **options):
         timeout=_TIMEOUT,
         **options,
     )
-    assert done.returncode == 0, f"{command[0]} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+    said = done.stdout + done.stderr
+    assert done.returncode == 0 or not check, f"{command[0]} gave {done.returncode}:\n{said}"
     return done.stdout
 
 
 def run_on(machine, folder, models, inputs, work, self_test=True):
     """A result for each of the models of the library in `folder`, given a list of arrays each."""
-    platform = platform_named(machine.target)
-    if platform.has_threads:
+    platform = machine.platform
+    if platform.has_libc:
         return _run_example(machine, platform, folder, models, inputs, work, self_test)
     given = b"".join(x.tobytes() for arrays in inputs for x in arrays)
     if platform.system == "wasm":
@@ -141,19 +172,34 @@ def _link_bare(platform, folder, given, work):
 def _run_example(machine, platform, folder, models, inputs, work, self_test):
     """Through the shared library, with the example program that comes with it."""
     build = _windows_example if platform.system == "windows" else _linux_example
+    if machine.compiler:
+        build = partial(_example_from_sources, machine.compiler)
     example, environment = build(platform, folder, work)
     results = []
     for model, arrays in zip(models, inputs, strict=True):
         paths = [work / f"tensor{at}" for at in range(len(arrays) + len(model.outputs))]
         for path, x in zip(paths, arrays):
             path.write_bytes(x.tobytes())
-        command = *machine.command, example, "--threads", 2, "--model", model.name
+        command = (
+            *machine.command,
+            example,
+            "--threads",
+            1 + platform.has_threads,
+            "--model",
+            model.name,
+        )
         said = execute(*command, *paths, env=environment)
         assert machine.isa in (None, said.split()[-1]), said
         outputs = _arrays(model, b"".join(path.read_bytes() for path in paths[len(arrays) :]))
-        passed = self_test and "same bits" in execute(*command, env=environment)
+        passed = self_test and "same bits" in execute(*command, check=False, env=environment)
         results.append(Result(outputs, passed))
     return results
+
+
+def _example_from_sources(compiler, platform, folder, work):
+    sources = f"-I{folder}/include", folder / "examples/main.c", *folder.glob("src/*.c")
+    execute(*compiler, *EXACT_FLAGS, "-w", *sources, "-lm", "-pthread", "-o", work / "example")
+    return work / "example", None
 
 
 def _windows_example(platform, folder, work):

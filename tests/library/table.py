@@ -14,7 +14,8 @@ from samebits.library.platforms import platform_named
 from samebits.library.requests import requested_models
 from samebits.numerics.hashing import canonical_bytes
 from tests.library import samples
-from tests.library.machines import MACHINES, USUAL, run_on
+from tests.library.building import write_sources
+from tests.library.machines import MACHINES, USUAL, run_on, sharing_a_library
 from tests.library.samples import Sample
 from tests.support.corpus import SHARED
 
@@ -53,24 +54,27 @@ def run(machines, platform, group):
     models, inputs = [x.model for x in group], [x.inputs for x in group]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name) / "library"
-        package = write_package(models, platform, "models", folder)
+        if machines[0].compiler:
+            footprint, _ = None, write_sources(models, platform, folder)
+        else:
+            footprint = write_package(models, platform, "models", folder).footprint
         for machine in machines:
             (work := Path(name) / machine.name).mkdir()
             for sample, result in zip(group, run_on(machine, folder, models, inputs, work)):
-                yield machine, sample, result, package.footprint
+                yield machine, sample, result, footprint
 
 
 def show_bits(machines, everything):
     cells = {}
-    for target in dict.fromkeys(machine.target for machine in machines):
-        display.note(f"building and running for {target}")
+    for users in sharing_a_library(machines):
+        target = users[0].target
+        display.note(f"building and running for {', '.join(x.name for x in users)}")
         wanted = [x for x in everything if is_wanted(x.model.name, target)]
-        users = [machine for machine in machines if machine.target == target]
         # A board's memory holds only one of the real models at a time.
         alone = [x for x in wanted if target.startswith("cortex-m") and x.model.name in TINY]
         together = [x for x in wanted if not any(x is other for other in alone)]
         for group in filter(None, (together, *([x] for x in alone))):
-            for machine, sample, result, _ in run(users, platform_named(target), group):
+            for machine, sample, result, _ in run(users, users[0].platform, group):
                 cells[sample.model.name, machine.name] = verdict(sample, result)
     names = [x.model.name for x in everything]
     rows = ([name, *(cells.get((name, x.name), "") for x in machines)] for name in names)

@@ -4,56 +4,55 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, constant
+from samebits.layers.binary import BINARY_FUNCTIONS
+from samebits.layers.unary import UNARY_FUNCTIONS
 from samebits.numerics.profiles import PROFILES
+from tests.support.random_values import Draws
 
 SPECIAL_FLOATS = [0.0, -0.0, 1e-42, -1e-39, 3e38, -3e38, np.inf, -np.inf, np.nan, 0.5, 1.5, -2.5]
 CHANNELS = [1, 2, 3, 4, 5, 8, 12, 16, 17, 24, 31, 32, 40, 64, 70]
+_SINGLE = ("erf", "gelu")  # float64 lacks these
+_PARAMETERS = {"hard_sigmoid": (0.2, 0.5), "leaky_relu": (0.1,), "elu": (1.0,)}
 
 
-class RandomGraph:
+class RandomGraph(Draws):
     """Several short chains of layers. Every tensor in a chain may be an output."""
 
     def __init__(self, seed, dtype, chains=3, depth=3, sizes=(1, 2, 3, 5, 7, 9, 13, 20)):
-        self.rng, self.dtype = np.random.default_rng(seed), dtype
-        profile = PROFILES[self.pick(["micro", "onnx"])]
+        super().__init__(seed)
+        self.dtype, profile = dtype, self.pick(list(PROFILES.values()))
         inputs, outputs = [], []
         for _ in range(chains):
             shape = self.pick([1, 1, 2]), self.pick(sizes), self.pick(sizes), self.pick(CHANNELS)
             inputs.append(x := Value(TensorType(dtype, shape, self.quantization())))
             for _ in range(depth):
                 x = self.pick(self.STEPS)(self, x)
-                if self.rng.random() < 0.3:
+                if self.chance(0.3):
                     outputs.append(x)
             outputs.append(x)
-        self.graph = layers.lower(Graph.of(inputs, outputs), profile)
-        self.inputs = [self.data(x.shape, dtype, special=self.rng.random() < 0.3) for x in inputs]
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
+        model = Graph.of(inputs, outputs)
+        self.layer_count = sum(isinstance(node.op, layers.Layer) for node in model.nodes)
+        self.graph = layers.lower(model, profile)
+        self.inputs = [self.data(x.shape, dtype, special=self.chance(0.3)) for x in inputs]
 
     def data(self, shape, dtype, special=False):
-        if dtype.is_float:
-            values, extremes = self.rng.standard_normal(shape), SPECIAL_FLOATS
-        else:
-            values, extremes = (
-                self.rng.integers(dtype.min, dtype.max + 1, shape),
-                [dtype.min, dtype.max],
-            )
-        share = (0.02 if dtype.is_float else 0.9) * special
+        """Special floats are rare, or one NaN would reach every output of a dot product."""
+        extremes = SPECIAL_FLOATS if dtype.is_float else [dtype.min, dtype.max]
+        is_extreme = self.rng.random(shape) < (0.02 if dtype.is_float else 0.9) * special
+        values = np.where(is_extreme, self.rng.choice(extremes, shape), self.ordinary(shape, dtype))
         with np.errstate(over="ignore"):
-            chosen = np.where(
-                self.rng.random(shape) < share, self.rng.choice(extremes, shape), values
-            )
-            return chosen.astype(dtype.numpy)
+            return values.astype(dtype.numpy)
 
     def scales(self, around, count=1):
         """Half of the time powers of two, which make ties."""
         exponents = np.log2(around) + self.rng.uniform(-1.5, 1.5, count)
-        return 2.0 ** (np.rint(exponents) if self.rng.random() < 0.5 else exponents)
+        return 2.0 ** (np.rint(exponents) if self.chance(0.5) else exponents)
 
     def quantization(self, around=0.05):
         if self.dtype.is_float:
             return None
+        if self.dtype is DType.INT16:
+            return Quantization.of(self.dtype, self.scales(around / 256))
         zero_point = self.pick([self.dtype.min, self.dtype.max, 0, *self.data(3, self.dtype)])
         return Quantization.of(self.dtype, self.scales(around), zero_point)
 
@@ -67,7 +66,7 @@ class RandomGraph:
         dilation = tuple(self.pick([1, 1, 1, 2]) if dilated else 1 for _ in kernel)
         window = tosa.Window(stride, dilation)
         fits = all(span <= size for span, size in zip(window.spans(kernel), x.shape[1:3]))
-        valid = fits and self.rng.random() < 0.3
+        valid = fits and self.chance(0.3)
         return tuple(kernel), window if valid else window.same(x.shape[1:3], kernel)
 
     def parameters(self, x, shape):
@@ -76,13 +75,16 @@ class RandomGraph:
             weights = (self.data(shape, self.dtype) / np.sqrt(terms)).astype(self.dtype.numpy)
             return constant(weights), constant(self.data(shape[:1], self.dtype))
         legacy = self.dtype is DType.UINT8
-        around = 0.05 / (x.quantization.scale * 80 * np.sqrt(terms)) * self.pick([1, 1, 1, 200])
+        wide = self.dtype is DType.INT16
+        stored, step = (DType.INT8, 0.05 / 256) if wide else (self.dtype, 0.05)
+        around = step / (x.quantization.scale * 80 * np.sqrt(terms)) * self.pick([1, 1, 1, 200])
         scales = self.scales(around, 1 if legacy else shape[0])
-        quantization = Quantization.of(self.dtype, scales, self.pick([128, 100]) * legacy, axis=0)
-        weights = self.data(shape, self.dtype, special=self.rng.random() < 0.3)
+        quantization = Quantization.of(stored, scales, self.pick([128, 100]) * legacy, axis=0)
+        weights = self.data(shape, stored, special=self.chance(0.3))
         reach = self.pick([5000, 5000, 5000, 2**31 - 1])
-        bias = self.rng.integers(-reach, reach, shape[0])
-        return constant(weights, quantization=quantization), constant(bias, DType.INT32)
+        bias_type = DType.INT64 if wide and self.chance(0.5) else DType.INT32
+        bias = constant(self.rng.integers(-reach, reach, shape[0]), bias_type)
+        return constant(weights, quantization=quantization), bias
 
     def convolution(self, x):
         kernel, window = self.window(x, dilated=True)
@@ -118,11 +120,33 @@ class RandomGraph:
     def product(self, x):
         return layers.BatchMatMul(**self.ending(1))(x, tosa.transpose(x, (0, 1, 3, 2)))
 
+    def transposed(self, x):
+        shape = self.pick(CHANNELS[:8]), self.pick([1, 2, 3]), self.pick([2, 3]), x.shape[3]
+        layer = layers.TransposeConvolution((self.pick([1, 2]), self.pick([1, 2])), **self.ending())
+        return layer(x, *self.parameters(x, shape))
+
+    def fully_connected(self, x):
+        shape = self.pick(CHANNELS), x.shape[3]
+        return layers.FullyConnected(**self.ending())(x, *self.parameters(x, shape))
+
+    def resize(self, x):
+        size, flags = (self.pick([2, 5, 8]), self.pick([2, 3, 9])), self.pick([0, 1, 2])
+        mode = self.pick(["nearest", "bilinear"])
+        return layers.Resize(size, mode, flags == 1, flags == 2, output=x.quantization)(x)
+
     def activation(self, x):
-        return layers.Unary("hard_swish", output=self.quantization())(x)
+        name = self.pick(["hard_swish"] * 5 + list(UNARY_FUNCTIONS))
+        if name in ("log", "sqrt", "rsqrt") or (self.dtype is DType.FLOAT64 and name in _SINGLE):
+            name = "abs" if self.dtype.is_float else name  # NaN would hide the later layers
+        return layers.Unary(name, _PARAMETERS.get(name, ()), output=self.quantization())(x)
+
+    def binary(self, x):
+        name = self.pick([name for name in BINARY_FUNCTIONS if name not in ("pow", "atan2")])
+        return layers.Binary(name, **self.ending(0.1))(x, tosa.Reverse(3)(x))
 
     def softmax(self, x):
-        output = x.quantization and Quantization.of(self.dtype, 1 / 256, self.dtype.min)
+        fixed = (2**-15, 0) if self.dtype is DType.INT16 else (1 / 256, self.dtype.min)
+        output = x.quantization and Quantization.of(self.dtype, *fixed)
         return layers.Softmax(self.pick([3, 3, 1]), output=output)(x)
 
     def rearrange(self, x):
@@ -143,4 +167,5 @@ class RandomGraph:
     STEPS = (
         *(convolution, convolution, pointwise, depthwise, depthwise, residual, pool, gate),
         *(product, activation, softmax, rearrange, rearrange, rearrange),
+        *(transposed, fully_connected, resize, activation, binary),
     )

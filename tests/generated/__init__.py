@@ -1,0 +1,1 @@
+"""Generated graphs on every target, against the `reference` back end."""

@@ -1,0 +1,50 @@
+"""The generated cases, each named by its kind and seed, and batches of them as one graph."""
+
+from dataclasses import dataclass
+
+from samebits.ir import DType, Graph
+from tests.generated import pinned
+from tests.library.samples import Sample
+from tests.support.random_chains import RandomChain
+from tests.support.random_graphs import RandomGraph
+
+_LAYER_TYPES = [
+    *(DType.INT8, DType.FLOAT32, DType.UINT8, DType.INT8),
+    *(DType.FLOAT16, DType.INT16, DType.FLOAT32, DType.FLOAT64),
+]
+
+
+@dataclass
+class Case:
+    name: str
+    graph: Graph
+    inputs: list
+    layer_count: int = 0
+
+
+def chain(seed):
+    found = RandomChain(seed)
+    return Case(f"chain:{seed}", found.graph, found.inputs)
+
+
+def layers(seed):
+    """Small enough for several to fit a microcontroller's memory."""
+    dtype = _LAYER_TYPES[seed % len(_LAYER_TYPES)]
+    found = RandomGraph(seed, dtype, chains=1, sizes=(1, 2, 3, 5, 7, 9))
+    return Case(f"layers:{seed}", found.graph, found.inputs, found.layer_count)
+
+
+def case_named(name):
+    kind, _, seed = name.partition(":")
+    if kind == "pinned":
+        return Case(name, *pinned.built(seed))
+    return {"chain": chain, "layers": layers}[kind](int(seed))
+
+
+def joined(cases):
+    """One model, since starting a compiler costs more than a case does."""
+    graph = Graph.of(
+        (x for case in cases for x in case.graph.parameters),
+        (y for case in cases for y in case.graph.results),
+    )
+    return Sample.of_graph("generated", graph, [x for case in cases for x in case.inputs])

@@ -1,0 +1,87 @@
+"""Small graphs of the kinds that some compiler or target has got wrong, with all their variants."""
+
+import itertools
+
+import numpy as np
+
+from samebits import tosa
+from samebits.ir import DType, Graph, TensorType, Value
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def built(name):
+    """The graph and its inputs. A case gets a function that makes an input from values."""
+    arrays = {}
+
+    def given(values, dtype, count=64):
+        x = Value(TensorType(dtype, (count,)))
+        arrays[x] = np.resize(np.array(values, dtype.numpy), count)
+        return x
+
+    outputs = list(CASES[name](given))
+    return Graph.of(arrays, outputs), list(arrays.values())
+
+
+@case
+def byte_masks(given):
+    """On Arm, clang's comparison of byte vectors has unsigned lanes."""
+    mask = given([True, False, False], DType.BOOL)
+    yield tosa.select(mask, given([1, 2], DType.FLOAT32), -10000)
+    yield tosa.cast(mask, DType.INT32)
+    for dtype in (DType.INT8, DType.UINT8):
+        yield tosa.cast(tosa.greater(given([1, 100, 3], dtype), 2), DType.INT64)
+
+
+@case
+def any_byte_is_true(given):
+    """Pillow's 1-bit images, and C programs, hold bytes other than 1 for true."""
+    for count in (3, 64):
+        a, b = (given(np.array(x, "u1").view(bool), DType.BOOL, count) for x in ([255, 0, 2], [1]))
+        yield from (tosa.cast(a, DType.INT32), tosa.logical_and(a, b), tosa.equal(a, b))
+        yield from (tosa.logical_xor(a, b), tosa.ArgMax(0)(tosa.concat([b, a], 0)), a)
+
+
+@case
+def shifts_of_narrowed_values(given):
+    """The bits that a cast drops must not be shifted back in."""
+    for wide, narrow in itertools.product(
+        (DType.INT64, DType.INT32), (DType.UINT8, DType.INT8, DType.UINT16, DType.INT16)
+    ):
+        shifts = [tosa.logical_right_shift] + [tosa.ArithmeticRightShift()] * narrow.is_signed
+        for shift, count in itertools.product(shifts, (1, given([1, 2], narrow))):
+            yield shift(tosa.cast(given([0x302, 0x30002, -0x7F7F80], wide), narrow), count)
+
+
+@case
+def extremes_of_zeros(given):
+    """Of +0 and -0 the first operand wins, also where the compiler can see one of them."""
+    values = [0.0, -0.0, 1, -1, np.nan]
+    for zero in (0.0, -0.0):
+        x, wide = (given(values, dtype, 19) for dtype in (DType.FLOAT32, DType.FLOAT64))
+        for extremum in (tosa.maximum, tosa.minimum, tosa.Maximum(True), tosa.Minimum(True)):
+            yield from (extremum(x, zero), extremum(zero, x))
+        yield from (tosa.maximum(wide, zero), tosa.Minimum(True)(zero, wide))
+        for test in (tosa.greater(x, zero), tosa.greater_equal(zero, x)):
+            yield from (tosa.select(test, x, -zero), tosa.select(test, -zero, x))
+        yield from (tosa.Clamp(zero, 6)(x), tosa.Clamp(-6, zero)(x))
+        yield from (tosa.sub(zero, x), tosa.add(x, zero))
+
+
+@case
+def extremes_of_zeros_without_nan(given):
+    """Ruling out NaN lets a compiler consider instructions for which -0 is less than +0."""
+    for count in (3, 19):
+
+        def zeros(factor, count=count):
+            return tosa.mul(tosa.cast(given([0, 1, -1], DType.INT8, count), DType.FLOAT32), factor)
+
+        for extremum in (tosa.maximum, tosa.minimum):
+            yield from (extremum(zeros(2), zeros(-2)), extremum(zeros(-2), zeros(2)))
+        yield tosa.Clamp(0, 6)(zeros(-2))
+        yield tosa.Clamp(0, 6, ignore_nan=True)(given([-0.0, np.nan], DType.FLOAT32, count))

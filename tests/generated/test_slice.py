@@ -1,0 +1,39 @@
+"""A quick, seeded slice of `make generated`."""
+
+import inspect
+
+import pytest
+
+from samebits import tosa
+from samebits.ir import Op
+from samebits.ir.regions import all_nodes
+from tests.generated import pinned
+from tests.generated.cases import chain, layers
+from tests.generated.targets import differences, missing
+from tests.support.random_chains import FUNCTIONS
+from tests.support.random_values import ELEMENT_TYPES
+
+QUICK = ["cortex-a53", "cortex-m55", "wasm", "gpu", "clang"]
+OTHERS = ["i8mm", "cortex-m4", "riscv64", "hexagon", "gcc", "gcc-avx2", "clang-avx2", "avx512vnni"]
+TARGETS = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_same_bytes(target):
+    if lack := missing(target):
+        pytest.skip(f"{lack} is not installed")
+    first = 100 * [*QUICK, *OTHERS].index(target)  # other seeds on each, to cover more in all
+    names = [f"pinned:{name}" for name in pinned.CASES]
+    names += [f"chain:{first + n}" for n in range(24)] + [f"layers:{first + n}" for n in range(2)]
+    assert differences(names, [target]) == []
+
+
+def test_every_operator_and_element_type_is_generated():
+    cases = [*map(chain, range(1000)), *map(layers, range(60))]
+    nodes = [node for case in cases for node in all_nodes(case.graph)]
+    classes = {x for x in vars(tosa).values() if inspect.isclass(x) and issubclass(x, Op)}
+    lowered_away = {tosa.Annotate}
+    missed = {x for x in classes - lowered_away if not any(isinstance(n.op, x) for n in nodes)}
+    assert missed == set()
+    assert set(FUNCTIONS) - {node.op for node in nodes if type(node.op) is tosa.Function} == set()
+    assert {x.dtype for case in cases for x in case.graph.parameters} == set(ELEMENT_TYPES)
