@@ -313,6 +313,9 @@ def transformers():
                 outputs=3,
                 **more,
             )
+    prompt = floats(2, 6, 64), floats(2, 6, 32), floats(2, 6, 32), None, None, I32([2, 5])
+    padded = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 2}
+    yield node(MS + "GroupQueryAttention", *prompt, fixed(I32(6)), outputs=3, **padded)
     # No new keys: the cache is another layer's.
     for new, past, last in ((1, 6, [5]), (3, 6, [5]), (6, 6, [5]), (2, 8, [4]), (1, 6, [5, 3])):
         for more in ({}, {"do_rotary": 1, "local_window_size": 2}):

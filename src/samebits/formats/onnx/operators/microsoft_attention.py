@@ -216,8 +216,11 @@ def group_query_attention(
     latest = tosa.minimum(at, positions(1, last_positions))
     allowed = [tosa.greater_equal(latest, keys)]
     if local_window_size >= 0:
-        allowed.append(tosa.greater(keys, tosa.sub(latest, local_window_size)))
+        allowed.append(tosa.greater(keys, tosa.sub(at, local_window_size)))
     shares = layers.Softmax(3)(add(scores, barrier(allowed, scores.dtype)))
+    if local_window_size > 0 and count == total > local_window_size:
+        # The window of a query in a prompt's padding may have passed the last key.
+        shares = tosa.select(tosa.greater(latest, tosa.sub(at, local_window_size)), shares, 0)
     return [merge_heads(attention.weighted(shares, tosa.slice_axis(v, 2, 0, total))), k, v]
 
 
