@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,6 +40,14 @@ def test_the_c_api_gives_a_status_the_node_and_the_value(sample, tmp_path):
     )
     objects = compile_sources("cc", folder, tmp_path, *MEMORY_SANITIZERS)
     execute(built(PROGRAMS / "invalid_input.c", folder, tmp_path, *objects, *MEMORY_SANITIZERS))
+
+
+def test_cortex_m_refuses_tensors_that_were_overwritten(sample, tmp_path):
+    """Its memory plan, with the portable kernels so that the sanitisers can watch."""
+    platform = replace(platform_named("cortex-m4"), isas=platform_named("c").isas)
+    folder = write_sources([sample.model], platform, tmp_path / "sources")
+    objects = compile_sources("cc", folder, tmp_path, *MEMORY_SANITIZERS)
+    execute(built(PROGRAMS / "overwritten.c", folder, tmp_path, *objects, *MEMORY_SANITIZERS))
 
 
 @pytest.mark.usefixtures("device")

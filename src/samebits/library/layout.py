@@ -66,7 +66,8 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
         [*tensors, *(b for b in blocks if b.space == ARENA)], alignment, leads
     )
 
-    header = aligned(INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(tensors)), alignment)
+    flags = 1 + len(model.inputs) if overlay else 0  # `flags_of` in api.c
+    header = aligned(INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(tensors)) + flags, alignment)
     regions = header, program.state.size, aligned(program.scratch_size, alignment), arena_size
     state, scratch, arena, size = itertools.accumulate(regions)
     offsets = [0, arena, state, *(arena + block.offset for block in tensors), scratch]

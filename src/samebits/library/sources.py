@@ -73,7 +73,7 @@ def library_sources(
     targets = [
         (MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas
     ]
-    alignment = targets[0].alignment
+    alignment, overlay = targets[0].alignment, platform.system == "cortex-m"
     weights, variants = Image(WEIGHTS, alignment), []
     files = _fixed_files(platform, [header for target in targets for header in target.headers])
     for index, model in enumerate(models):
@@ -82,7 +82,7 @@ def library_sources(
             log.info("generating %s for %s", model.name, target.isa.name)
             program = build_program(model.graph, target)
             share_weights(program, weights)
-            layout = lay_out(model, program, alignment, overlay=platform.system == "cortex-m")
+            layout = lay_out(model, program, alignment, overlay)
             symbol = f"sb_model{index}_{target.isa.name}"
             variants[-1].append(Variant(symbol, target.isa, program, layout))
             folder = "src" if target is targets[0] else f"src/{target.isa.name}"
@@ -101,6 +101,7 @@ def library_sources(
         "name": name,
         "platform": platform,
         "gpu": gpu,
+        "overlay": overlay,
         "alignment": alignment,
         "instance_size": INSTANCE_SIZE,
         "exact_flags": EXACT_FLAGS,

@@ -28,6 +28,7 @@ const char *samebits_status_text(samebits_status status) {
       "the delegate found no device: run without it",
       "the delegate's device failed: run without it",
       "an input leads to a value that the model rejects: see samebits_last_failure()",
+      "a tensor was overwritten: set every input, then run, then get the outputs",
   };
   const int known = status >= 0 && status < (int)(sizeof texts / sizeof *texts);
   return known ? texts[status] : "unknown status";
@@ -162,8 +163,17 @@ const char *samebits_isa(const samebits_instance *instance) {
   return instance ? instance->variant->isa : NULL;
 }
 
+/* Where tensors share memory, the spaces are followed by a byte of flags for each input, and one for
+ * all the outputs. Nothing is known about an input whose pointer the caller holds. */
+enum { COPIED_IN = 1, POINTER_TAKEN = 2, OVERWRITTEN = 4 };
+
+static uint8_t *flags_of(const samebits_instance *instance) {
+  return (uint8_t *)(uintptr_t)(instance->spaces + SB_FIRST_TENSOR + instance->model->tensor_count);
+}
+
 void *samebits_input_data(samebits_instance *instance, int index) {
   const samebits_tensor *tensor = instance ? samebits_input(instance->model, index) : NULL;
+  if (SB_OVERLAY && tensor) flags_of(instance)[index] |= POINTER_TAKEN;
   return tensor ? sb_data_of(instance, tensor) : NULL;
 }
 
@@ -184,19 +194,39 @@ static samebits_status copy(const samebits_tensor *tensor, void *to, const void 
 samebits_status samebits_set_input(samebits_instance *instance, int index, const void *data,
                                    size_t size) {
   if (!instance) return SAMEBITS_NULL_POINTER;
-  return copy(samebits_input(instance->model, index), samebits_input_data(instance, index), data,
-              size);
+  const samebits_tensor *tensor = samebits_input(instance->model, index);
+  const samebits_status status =
+      copy(tensor, tensor ? sb_data_of(instance, tensor) : NULL, data, size);
+  if (SB_OVERLAY && status == SAMEBITS_OK && size) {
+    uint8_t *flags = flags_of(instance);
+    flags[index] = (flags[index] & POINTER_TAKEN) | COPIED_IN;
+    flags[instance->model->input_count] = OVERWRITTEN;
+  }
+  return status;
 }
 
 samebits_status samebits_get_output(const samebits_instance *instance, int index, void *data,
                                     size_t size) {
   if (!instance) return SAMEBITS_NULL_POINTER;
+  if (SB_OVERLAY && flags_of(instance)[instance->model->input_count]) return SAMEBITS_OVERWRITTEN;
   return copy(samebits_output(instance->model, index), data, samebits_output_data(instance, index),
               size);
 }
 
 samebits_status samebits_run(samebits_instance *instance) {
   if (!instance) return SAMEBITS_NULL_POINTER;
+  for (int at = 0; SB_OVERLAY && at < instance->model->input_count; ++at) {
+    if (flags_of(instance)[at] == (COPIED_IN | OVERWRITTEN)) return SAMEBITS_OVERWRITTEN;
+  }
+  return sb_run_model(instance);
+}
+
+samebits_status sb_run_model(samebits_instance *instance) {
+  if (SB_OVERLAY) {
+    uint8_t *flags = flags_of(instance);
+    for (int left = instance->model->input_count; left; --left) *flags++ |= OVERWRITTEN;
+    *flags = 0;
+  }
   __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
   if (instance->delegate) {
     uint8_t *const *tensors = instance->spaces + SB_FIRST_TENSOR;

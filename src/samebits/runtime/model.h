@@ -95,6 +95,9 @@ static inline samebits_status sb_status_of(sb_progress progress) {
   return progress == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
 }
 
+/* `samebits_run`, for a caller that has just written every input. */
+SB_HIDDEN samebits_status sb_run_model(samebits_instance *instance);
+
 SB_HIDDEN uint32_t sb_cpu_features(void);
 
 #endif

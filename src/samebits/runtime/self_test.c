@@ -68,7 +68,7 @@ samebits_status samebits_self_test(samebits_instance *instance) {
       if (model->self_test_ranges) range = model->self_test_ranges[x - model->tensors];
       fill(x, range, sb_data_of(instance, x), &counter);
     }
-    status = samebits_run(instance);
+    status = sb_run_model(instance);
     if (status == SAMEBITS_INVALID_INPUT) { /* expected only if no valid inputs were found */
       sb_sha256_add(&hash, &instance->run.failure.value, sizeof(int64_t));
       continue;

@@ -45,7 +45,8 @@ enum {
   SAMEBITS_CANNOT_WRITE,
   SAMEBITS_NO_DEVICE,
   SAMEBITS_DEVICE_FAILED,
-  SAMEBITS_INVALID_INPUT
+  SAMEBITS_INVALID_INPUT,
+  SAMEBITS_OVERWRITTEN
 };
 
 /* What went wrong and what to do about it, as a sentence. Never null. */
@@ -120,7 +121,8 @@ SAMEBITS_API void samebits_destroy(samebits_instance *instance);
 /* The instruction set that was chosen for this processor. */
 SAMEBITS_API const char *samebits_isa(const samebits_instance *instance);
 
-/* These copy. `size` must equal the tensor's byte_size. */
+/* These copy. `size` must equal the tensor's byte_size. On Cortex-M, get the outputs before you set
+ * an input, and set every input before each run. Otherwise the status is SAMEBITS_OVERWRITTEN. */
 SAMEBITS_API samebits_status samebits_set_input(samebits_instance *instance, int index,
                                                 const void *data, size_t size);
 SAMEBITS_API samebits_status samebits_get_output(const samebits_instance *instance, int index,
