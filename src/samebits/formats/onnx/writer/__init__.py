@@ -13,6 +13,7 @@ import onnx
 import samebits
 from samebits import layers, tosa
 from samebits.errors import support
+from samebits.formats.lookups import checks_as_lookups
 from samebits.formats.model import Refusals
 from samebits.formats.onnx.writer.file import File, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
@@ -28,7 +29,7 @@ def write_onnx(graph: Graph) -> bytes:
     refusals = Refusals()
     for state in graph.states:
         refusals.add("state that is kept between runs, in ONNX", state.name)
-    graph = with_channels_first(tosa.without_checks(graph))
+    graph = with_channels_first(checks_as_lookups(graph))
     file = File([*graph.inputs, *graph.outputs])
     file.names |= {x: name for name, x in graph.inputs.items()}
     file.names |= {state.value: state.name for state in graph.states}

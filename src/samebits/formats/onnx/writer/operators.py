@@ -9,6 +9,7 @@ from functools import singledispatch
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.formats.lookups import StopUnlessZero
 from samebits.formats.onnx.writer.file import File
 from samebits.formats.onnx.writer.layout import ChannelsFirst, channels_first
 from samebits.ir import DType, Op, Value
@@ -279,6 +280,12 @@ def _movement(op: tosa.Movement, file: File, x: Value, *others: Value) -> str | 
         case tosa.Gather():
             return _gather(file, x, *others)
     return None
+
+
+@write.register
+def _stop_unless_zero(op: StopUnlessZero, file: File, x: Value, index: Value) -> str:
+    row = file.add("Gather", file.add("Reshape", x, file.integers([1, -1])), index)
+    return file.add("Reshape", row, file.integers(x.shape))
 
 
 def _gather(file: File, values: Value, indices: Value) -> str:

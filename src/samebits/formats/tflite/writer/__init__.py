@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from samebits import layers, tosa
 from samebits.formats.model import Refusals, SignatureKeys
 from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
+    checks,
     elementwise,
     movement,
     products,
@@ -22,7 +23,6 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
 )
 from samebits.formats.tflite.writer.aliasing import copy_before_overwriting
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
-from samebits.formats.tflite.writer.checks import leave_checks_to_kernels
 from samebits.formats.tflite.writer.control import pass_constant_results
 from samebits.formats.tflite.writer.flatbuffer import File
 from samebits.formats.tflite.writer.precision import in_float32
@@ -62,7 +62,7 @@ def write_tflite(
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
-    selected = rewrite(in_float32(fuse_lstms(leave_checks_to_kernels(graph))), rules)
+    selected = rewrite(in_float32(fuse_lstms(checks.as_operators(graph))), rules)
     if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
         selected = with_float16_weights(selected)
     selected = rewrite(

@@ -1,38 +1,36 @@
-"""TFLite has no operator for a check, but its GATHER stops at an index out of range by itself."""
+"""Checks, as GATHER_ND. Unlike GATHER, it tests its indices in TFLite Micro too."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from samebits import tosa
-from samebits.ir import DType, Graph, Node, Value
-from samebits.ir.rewrite import inline, rewrite
-
-
-@dataclass(frozen=True)
-class StrictGather(tosa.Gather):
-    """An index out of range is an error in the source, so it is left for the runtime to find."""
+from samebits import layers, tosa
+from samebits.formats.lookups import StopUnlessZero, checks_as_lookups
+from samebits.formats.tflite.writer.builtin import builtin, writes
+from samebits.ir import DType, Graph, Node, Value, constant
+from samebits.ir.rewrite import rewrite
 
 
-def leave_checks_to_kernels(graph: Graph) -> Graph:
-    """A graph without checks, and with the same results for every input that `graph` accepts."""
-    if not any(map(tosa.may_fail, graph.nodes)):
-        return graph
-    return tosa.without_checks(rewrite(graph, {tosa.Gather: [_strict_if_checked]}))
+def as_operators(graph: Graph) -> Graph:
+    if any(map(tosa.may_fail, graph.nodes)):
+        graph = rewrite(graph, {layers.Unary: [_left_to_kernel], layers.Binary: [_left_to_kernel]})
+    return checks_as_lookups(graph)
 
 
-def _strict_if_checked(node: Node) -> Value | None:
-    values, positions = node.inputs
-    # Go back through what `arrays.gather` does: broadcast, count from the end, and narrow.
-    given, rows = positions, values.shape[1]
-    while isinstance(given.op, tosa.Reshape | tosa.Tile | tosa.Select | tosa.Cast):
-        given = given.operands[-1]
-    if not isinstance(given.op, tosa.Check) or isinstance(node.op, StrictGather):
-        return None
-    *_, low, high, _ = given.op.requirement
-    if low < -rows or high != rows - 1:
-        return None
-    if given.dtype is DType.INT64:  # narrowing must not bring an index back into range
-        held = tosa.Clamp(-rows - 1, rows)(given)
-        (positions,) = inline(Graph.of([given], [positions]), [held])
-    return StrictGather()(values, positions)
+def _left_to_kernel(node: Node) -> Value | None:
+    """The quantised RSQRT and DIV stop by themselves."""
+    op, (*others, x) = node.op, node.inputs
+    assert isinstance(op, layers.Unary | layers.Binary)
+    if op.function in ("rsqrt", "div") and x.quantization and isinstance(x.op, tosa.Check):
+        return op(*others, x.operands[0])
+    return None
+
+
+@writes(StopUnlessZero)
+def stop_unless_zero(op: StopUnlessZero, y: Value, x: Value, index: Value) -> Value:
+    def looked_up(row: Value) -> Value:
+        return builtin("GATHER_ND", row.type, tosa.reshape(row, (1, -1)), index)
+
+    if x.dtype.is_float or x.quantization:
+        return tosa.reshape(looked_up(tosa.reshape(x, [-1])), y.shape)
+    # Micro gathers no wider integers, so they wait for a zero instead.
+    zero = tosa.cast(looked_up(constant([0], DType.INT8)), x.dtype)
+    return tosa.add(x, tosa.reshape(zero, [1] * x.rank))

@@ -10,7 +10,6 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
-from samebits.formats.tflite.writer.checks import StrictGather
 from samebits.formats.tflite.writer.ranks import along, around
 from samebits.ir import DType, Op, TensorType, Value, constant
 
@@ -110,8 +109,7 @@ def reverse(op: tosa.Reverse, y: Value, x: Value) -> Value:
 @writes(tosa.Gather)
 def gather(op: tosa.Gather, y: Value, values: Value, indices: Value) -> Value:
     batches, rows, width = values.shape
-    if not isinstance(op, StrictGather):
-        indices = tosa.Clamp(0, rows - 1)(indices)
+    indices = tosa.Clamp(0, rows - 1)(indices)
     if indices.data is not None and (indices.data == indices.data[0]).all():
         first, *others = positions = indices.data[0].tolist()
         stride = others[0] - first if others else 1
