@@ -12,11 +12,14 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
 from samebits.compiler import Source
 from samebits.formats import checks
+from samebits.formats.onnx.writer import write_onnx
+from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.writer import write_module
 from samebits.inputs.accepted import accepted
 from samebits.inputs.files import random_inputs
-from samebits.ir import DType, Graph, TensorType, Value, sources
+from samebits.ir import DType, Graph, TensorType, Value, constant, sources
+from samebits.runners import RUNNERS, Job, execute
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from tests.gpu.conftest import device  # noqa: F401  (a fixture)
@@ -254,23 +257,46 @@ def test_a_model_that_no_random_data_suits_asks_for_real_data(tmp_path):
         convert(onnx_model(graph), tmp_path / "out.tflite")
 
 
-def test_an_export_holds_nothing_for_a_check(tmp_path):
+def test_an_export_holds_nothing_for_what_a_kernel_checks(tmp_path):
     x, y = tensor("int8", [64], 0.25, 3), tensor("int8", [64], 0.02, -128)
     report = convert(tflite_model(op("RSQRT", [x], y)), tmp_path / "out.tflite")
     assert report.operators == {"RSQRT": 1}
 
 
-@pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_a_converted_gather_still_stops(dtype, tmp_path):
-    graph = f"({dtype}[2] ids) => (float[2] y) {{ y = Gather(table, ids) }}"
-    convert(onnx_model(graph, table=np.float32([5, 6, 7])), path := tmp_path / "out.tflite")
-    litert, ours = LiteRt(path.read_bytes(), 1, "reference"), Session(path, backend="reference")
-    assert litert.run({"ids": np.array([2, -3], dtype)})[0].tolist() == [7, 5]
-    for bad in (3, -4, *[WRAPS_TO_ONE] * (dtype == "int64")):
-        with pytest.raises(RuntimeError, match="out of bounds"):
-            litert.run(inputs := {"ids": np.array([0, bad], dtype)})
-        with pytest.raises(InputError, match="an index must be"):
-            ours.run(inputs)
+@pytest.mark.parametrize("case", [x for x in CASES if x.bad], ids=lambda case: case.name)
+def test_a_converted_file_stops_at_the_same_values(case):
+    numerics = None if case in checked_models.ONNX else "litert-ref"
+    source = Session(case.model, backend="reference", numerics=numerics)
+    file = write_tflite(Source(case.model).model.read({}, {})).content
+    for runtime in (LiteRt(file, 1, "reference"), LiteRt(file, 1, "xnnpack")):
+        for value in case.bad:
+            with pytest.raises(RuntimeError, match="failed to invoke"):
+                runtime.run(case.with_value(value))
+        for inputs in map(case.with_value, case.good):
+            assert_floats_agree(runtime.run(inputs)[:1], [source.run(inputs)["y0"]])
+
+
+@pytest.mark.parametrize("runner", ["micro", "onnxruntime"])
+def test_so_do_files_for_micro_and_in_onnx(runner):
+    ids, table = Value(TensorType(DType.INT32, (1, 2))), constant([[[5], [6]]], DType.FLOAT32)
+    graph = Graph({"ids": ids}, {"y": tosa.Gather()(table, checks.indices(ids, 2))})
+    if runner == "micro":
+        pytest.importorskip("tflite_micro")
+    job = Job(write_tflite(graph).content if runner == "micro" else write_onnx(graph))
+    (result,) = execute(RUNNERS[runner], job, [{"ids": i32([1, 0])}])
+    assert result.outputs[0].ravel().tolist() == [6, 5]
+    for bad in (-1, 2):
+        assert execute(RUNNERS[runner], job, [{"ids": i32([0, bad])}]).kind == "refused"
+
+
+@pytest.mark.parametrize("command", ["convert", "diff"])
+def test_a_command_blames_the_given_input_and_no_runtime(command, tmp_path):
+    model = onnx_model("(int32[2] n) => (int32[2] y) { y = Div(n, n) }")
+    (path := tmp_path / "model.onnx").write_bytes(model)
+    np.save(given := tmp_path / "n.npy", i32(1, 0))
+    output = ["-o", tmp_path / "out.tflite"] * (command == "convert")
+    outcome = samebits(command, path, "--input", given, *output)
+    assert outcome.status == 2 and "node 'y' got 0, but a divisor" in outcome.stderr
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,17 @@ def test_a_broken_stage_fails_verification(sabotage, model, blamed, monkeypatch,
     assert not (tmp_path / "broken.tflite").exists()
 
 
+@pytest.mark.parametrize(
+    ("sabotage", "is_disputed"),
+    [(reader_flips_the_kernel, True), (writer_loses_the_activation, False)],
+)
+def test_a_failure_says_if_the_source_is_disputed(sabotage, is_disputed, monkeypatch, tmp_path):
+    sabotage(monkeypatch)
+    with pytest.raises(VerificationError) as raised:
+        convert(float_network(), tmp_path / "broken.tflite")
+    assert ("samebits and ONNX Runtime that disagree" in str(raised.value)) == is_disputed
+
+
 def test_a_wrong_interface_fails_verification(monkeypatch, tmp_path):
     wrong = Quantization.of(DType.INT8, 0.05, 3)
     monkeypatch.setattr(interface, "_requantized", lambda x, q: tosa.annotate(x, wrong))

@@ -89,9 +89,8 @@ def convert(
         for name in source.model.repeated_outputs
     ]
     if exported.verification.met_nan:
-        notices.append(
-            "the source gives NaN, which hides errors. Verify on real data with --input."
-        )
+        data = "real data with --input" if inputs is None else "other data too"
+        notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
     report = Report(
         path,
         written=exported.verification.passed or keep_failed,

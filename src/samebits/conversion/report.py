@@ -79,16 +79,20 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verification:
-    """`method` says what was compared with what. `problem` is why that could not be done."""
+    """`method` says what was compared with what. `problem` is why that could not be done.
+
+    `remark` is what else is known about a comparison that failed.
+    """
 
     method: str
     comparisons: tuple[Comparison, ...] = ()
     problem: str | None = None
+    remark: str = ""
 
     @property
     def failure(self) -> str | None:
         """What went wrong first."""
-        return next((str(c) for c in self.comparisons if not c.agrees), self.problem)
+        return next((f"{c}{self.remark}" for c in self.comparisons if not c.agrees), self.problem)
 
     @property
     def met_nan(self) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from samebits import layers
 from samebits.errors import InputError
 from samebits.formats.model import Model
-from samebits.inputs.accepted import accepted
+from samebits.inputs.accepted import accepted, check_given
 from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, Graph, TensorInfo
@@ -62,13 +62,14 @@ class Samples:
 
         `positive` leaves out the signs of random floats.
         """
+        profile = profile_named(self._model.default_numerics)
         if self._given is not None:
+            check_given(graph, profile, self._given)
             runs = [self._given] * (2 if graph.states else 1)
         else:
             runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _spanning(graph)]
             for run in runs if positive else ():
                 run |= {name: np.asarray(abs(x)) for name, x in run.items() if x.dtype.kind == "f"}
-            profile = profile_named(self._model.default_numerics)
             runs = [accepted(graph, profile, run, seed) for seed, run in enumerate(runs)]
         return [
             {x.name: (run | self.constants)[x.name] for x in self._model.inputs} for run in runs

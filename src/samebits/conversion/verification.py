@@ -32,6 +32,10 @@ _TFLITE_HOMES = ("litert-ref", "micro", "litert")
 _SQUASHING = ("LOGISTIC", "SOFTMAX", "TANH")
 _MOVING = ("CAST", "CONCATENATION", "RESHAPE", "TRANSPOSE")
 _JUMPS = ("FLOOR", "CEIL", "ROUND")
+_SOURCE_IS_DISPUTED = (
+    ". The file agrees with samebits' own run of the source, so it is samebits and ONNX Runtime "
+    "that disagree, and either may be off. `samebits diff SOURCE` compares the two"
+)
 
 
 class _CannotRun(Exception):
@@ -60,16 +64,22 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
     if problem := _misdeclared(request, file.content):
         return Verification("not compared", problem=problem)
     verifier = _Verifier(request, file)
+    model = request.source.model
+    has_oracle = model.format == "onnx" and not getattr(model, "custom_operators", ())
     try:
-        model = request.source.model
-        if model.format == "onnx" and not getattr(model, "custom_operators", ()):
+        if has_oracle:
             found = [verifier.against_onnx(runner) for runner in runners]
         else:
             found = [verifier.at_home(runners)]
     except _CannotRun as problem:
         return Verification("not compared", problem=str(problem))
     comparisons = tuple(c for verification in found for c in verification.comparisons)
-    return Verification("; ".join(verification.method for verification in found), comparisons)
+    result = Verification("; ".join(verification.method for verification in found), comparisons)
+    if has_oracle and not result.passed:
+        with contextlib.suppress(_CannotRun):
+            if verifier.at_home(runners).passed:
+                return replace(result, remark=_SOURCE_IS_DISPUTED)
+    return result
 
 
 def _misdeclared(request: Request, content: bytes) -> str | None:

@@ -95,9 +95,10 @@ def _unexplained(blank: Finding, trial: Trial, pair: Pair, who: str) -> Finding:
         text += f" They differ in {', '.join(seen)}." if seen else ""
         return located(replace(blank, explanation=text, fix=fix), pair, step)
     text = f"{who} does not compute what the file says, and no known cause reproduces its values."
-    if len(segment.anchors) > 1:
+    # One node of the file may be many layers, with no tensor between them to capture.
+    names = list(dict.fromkeys(tensor_name(x.node.outputs[0], segment) for x in segment.anchors))
+    if len(names) > 1:
         start = ", ".join(str(tensor_name(x)) for x in segment.inputs)
-        middle = segment.anchors[(len(segment.anchors) - 1) // 2].node.outputs[0]
-        text += f" The fault lies in the {len(segment.anchors)} layers after {start}."
-        fix = f"Capture {tensor_name(middle, segment)} as well, to halve the search."
+        text += f" The fault lies in the {len(names)} layers after {start}."
+        fix = f"Capture {names[(len(names) - 1) // 2]} as well, to halve the search."
     return located(replace(blank, explanation=text, fix=fix), pair, segment.main)

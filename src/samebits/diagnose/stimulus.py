@@ -15,7 +15,7 @@ from samebits.diagnose.segments import Network
 from samebits.diagnose.sides import Feed, Side, Subject
 from samebits.diagnose.wiring import Wiring, is_numeric, tensor_type
 from samebits.errors import InputError
-from samebits.inputs.accepted import accepted
+from samebits.inputs.accepted import accepted, check_given
 from samebits.inputs.checking import (
     by_input_name,
     checked_constants,
@@ -80,6 +80,8 @@ class Stimulus:
         """A's input for each run. Random data is made to fit the scales of both sides."""
         count = 1 if a.subject.dump or b.subject.dump else max(map(_runs_needed, (a, b)))
         if not self.is_random:
+            if a.network:
+                check_given(a.network.checked, a.network.profile, self.feed)
             return [self.feed] * count
         return [self._random(a, b, wires, seed) for seed in range(count)]
 

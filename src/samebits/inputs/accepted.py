@@ -104,14 +104,21 @@ def accepted(graph: Graph, profile: Profile, feed: Mapping[str, Array], seed: in
 
     def run(changed: Feed) -> Feed:
         arrays = dict(feed) | changed
-        interpret(
-            checks, [*map(arrays.__getitem__, graph.inputs), *(s.initial for s in graph.states)]
-        )
+        interpret(checks, _arguments(graph, arrays))
         return arrays
 
     return run_on_accepted(
         run, {name: feed[name] for name, x in parameters.items() if x in used}, seed
     )
+
+
+def check_given(graph: Graph, profile: Profile, feed: Mapping[str, Array]) -> None:
+    """Raise for a user's input that the model rejects, before some runtime gets the blame."""
+    interpret(_only_checks(graph, profile), _arguments(graph, feed))
+
+
+def _arguments(graph: Graph, feed: Mapping[str, Array]) -> list[Array]:
+    return [*(feed[name] for name in graph.inputs), *(state.initial for state in graph.states)]
 
 
 def _only_checks(graph: Graph, profile: Profile) -> Graph:
