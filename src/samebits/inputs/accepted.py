@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from samebits.advice import advice
 from samebits.errors import CheckError, InputError, Requirement, SamebitsError
 from samebits.ir import Array, DType, Graph, Node, Value, interpret
 from samebits.numerics.profiles import Profile
@@ -91,8 +92,9 @@ def run_on_accepted(run: Callable[[Feed], T], feed: Mapping[str, Array], seed: i
     try:
         return find_ranges(attempt, numeric)
     except CheckError as error:
+        step = advice("pass real data with --input")
         raise InputError(
-            f"random data does not suit this model: {error.finding} Pass real data with --input."
+            f"random data does not suit this model: {error.finding} {step}".rstrip()
         ) from None
 
 
