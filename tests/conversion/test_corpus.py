@@ -12,7 +12,7 @@ from samebits.formats.tflite.schema import operator_name, schema, unpack
 from samebits.inputs.files import random_inputs
 from samebits.runners import RUNNERS, Job, execute
 from tests.support import corpus
-from tests.support.checks import assert_floats_agree, assert_same_bits
+from tests.support.checks import assert_outputs_agree, assert_same_bits
 
 SMALL = ["micro_kws_qdq_int8", "micro_kws_qop_int8"]
 IMAGENET = ["mobilenet_v2_224_qdq_int8", "resnet18_224_qdq_int8"]
@@ -39,23 +39,16 @@ def test_every_model_converts(name, tmp_path):
 
 # Shapes that depend on values cannot be converted, and ONNX Runtime's long DFT is too inexact.
 NOT_VERIFIABLE = {"gqa-shared-cache", "masked-assignment", "dft-one-second"}
-ONNX_CASES = {path.parent.name for path in corpus.SHARED.glob("cases/*/model.onnx")}
 
 
-@pytest.mark.parametrize("name", sorted(ONNX_CASES - NOT_VERIFIABLE) or ["absent"])
+@pytest.mark.parametrize("name", corpus.onnx_cases(but=NOT_VERIFIABLE))
 def test_every_case_converts_and_gives_the_expected_outputs(name, tmp_path):
     folder = corpus.shared("cases") / name
     inputs, expected = (dict(np.load(folder / f"{x}.npz")) for x in ("input", "expected"))
     report = convert(folder / "model.onnx", path := tmp_path / "out.tflite", inputs=inputs)
     ordered = {info.name: inputs[info.name] for info in report.inputs}
     (result,) = execute(RUNNERS["litert"], Job(path.read_bytes()), [ordered])
-    for y, info in zip(result.outputs, report.outputs, strict=True):
-        wanted = expected[info.name]
-        if y.dtype.kind == "f":
-            assert_same_bits([np.isnan(y)], [np.isnan(wanted)])
-            assert_floats_agree([np.nan_to_num(y)], [np.nan_to_num(wanted)])
-        else:
-            assert_same_bits([y], [wanted])
+    assert_outputs_agree(result.outputs, [expected[info.name] for info in report.outputs])
 
 
 @pytest.mark.parametrize("name", ["mnist_lstm_int8", "mnist_lstm_float"])

@@ -12,7 +12,7 @@ from samebits.compiler import Source
 from samebits.runners.onnxruntime import FUSE_INT8, NO_PAIR_SATURATION, OnnxRuntime
 from tests.onnx.nodes import floats, integers
 from tests.support import corpus
-from tests.support.checks import assert_floats_agree, assert_same_bits
+from tests.support.checks import assert_floats_agree, assert_outputs_agree, assert_same_bits
 
 slow = pytest.mark.slow
 
@@ -25,15 +25,16 @@ def check(path, inputs, factor, config=None):
     assert_same_bits(found, list(Session(path, backend="reference").run(inputs).values()))
 
 
+# One has a shape that depends on the data. In the other, float16 overflows where the
+# specification lets it, while ONNX Runtime computes in float32.
+@pytest.mark.parametrize("name", corpus.onnx_cases(but={"masked-assignment", "float16-rms-norm"}))
 @pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=slow)])
-def test_cases_that_other_tools_get_wrong(backend):
-    for folder in sorted(corpus.shared("cases").iterdir()):
-        found = Session(folder / "model.onnx", backend=backend).run(
-            dict(np.load(folder / "input.npz"))
-        )
-        expected = np.load(folder / "expected.npz")
-        assert list(found) == list(expected), folder.name
-        assert_floats_agree(list(found.values()), list(expected.values()))
+def test_cases_that_other_tools_get_wrong(backend, name):
+    folder = corpus.shared("cases") / name
+    inputs, expected = (dict(np.load(folder / f"{x}.npz")) for x in ("input", "expected"))
+    found = Session(folder / "model.onnx", backend=backend).run(inputs)
+    assert list(found) == list(expected)
+    assert_outputs_agree(found.values(), expected.values())
 
 
 def picture(info, brightest):

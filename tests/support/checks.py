@@ -29,6 +29,16 @@ def assert_floats_agree(found, expected, factor=1e-4):
         np.testing.assert_allclose(a, b, rtol=0, atol=factor * reach + 1e-6, equal_nan=False)
 
 
+def assert_outputs_agree(found, expected):
+    """Integers are equal, and floats agree and have NaN in the same places."""
+    for a, b in zip(found, expected, strict=True):
+        if b.dtype.kind == "f":
+            assert_same_bits([np.isnan(a)], [np.isnan(b)])
+            assert_floats_agree([a[~np.isnan(a)]], [b[~np.isnan(b)]])
+        else:
+            assert_same_bits([a], [b])
+
+
 def run_everywhere(graph, inputs, isas=None, threads=(1,)):
     """The reference's outputs for a TOSA graph, once each instruction set has given the same."""
     recipe = Recipe(secrets.token_hex(), lambda: graph)

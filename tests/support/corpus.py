@@ -28,3 +28,9 @@ def shared(relative):
 def model(name):
     (path,) = shared("models").glob(f"*/{name}.*")
     return path
+
+
+def onnx_cases(but):
+    """The names of the folders. Without the corpus there is one, whose test then skips."""
+    names = {path.parent.name for path in SHARED.glob("cases/*/model.onnx")}
+    return sorted(names - but) or ["absent"]
