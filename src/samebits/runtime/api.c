@@ -1,4 +1,5 @@
 /* Models and instances. SB_THREADS comes from the generated config.h. */
+#include "arithmetic.h"
 #include "config.h"
 #include "model.h"
 
@@ -215,6 +216,7 @@ samebits_status samebits_get_output(const samebits_instance *instance, int index
 
 samebits_status samebits_run(samebits_instance *instance) {
   if (!instance) return SAMEBITS_NULL_POINTER;
+  SB_NO_UNROLL /* to save flash */
   for (int at = 0; SB_OVERLAY && at < instance->model->input_count; ++at) {
     if (flags_of(instance)[at] == (COPIED_IN | OVERWRITTEN)) return SAMEBITS_OVERWRITTEN;
   }
@@ -224,6 +226,7 @@ samebits_status samebits_run(samebits_instance *instance) {
 samebits_status sb_run_model(samebits_instance *instance) {
   if (SB_OVERLAY) {
     uint8_t *flags = flags_of(instance);
+    SB_NO_UNROLL
     for (int left = instance->model->input_count; left; --left) *flags++ |= OVERWRITTEN;
     *flags = 0;
   }
