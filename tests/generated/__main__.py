@@ -16,10 +16,10 @@ from tests.support.caches import keep_caches_in
 
 USUAL = [
     *("cortex-a53", "cortex-a76", "i8mm", "cortex-m4", "cortex-m55", "riscv64", "hexagon"),
-    *("wasm", "gpu", "gcc", "clang", "avx2"),
+    *("wasm", "gpu", "gcc", "clang"),
 ]
 _CHAINS_IN_A_BATCH = 125  # what a Cortex-M55 board has room for
-_LAYER_GRAPHS_IN_A_BATCH = 8
+_LAYER_GRAPHS_IN_A_BATCH = 12
 
 
 def batches(kind, seeds, size):
@@ -51,8 +51,8 @@ def main():
     else:
         chains = range(options.first, options.first + options.chains)
         graphs = seeds_for_layers(options.first, options.layers)
-        work = batches("chain", chains, _CHAINS_IN_A_BATCH)
-        work += batches("layers", graphs, _LAYER_GRAPHS_IN_A_BATCH)
+        work = batches("layers", graphs, _LAYER_GRAPHS_IN_A_BATCH)
+        work += batches("chain", chains, _CHAINS_IN_A_BATCH)
         summary = f"{options.chains} chains, and {options.layers} layers in {len(graphs)} graphs"
 
     failures = 0

@@ -13,7 +13,7 @@ from tests.generated.targets import differences, missing
 from tests.support.random_chains import FUNCTIONS
 from tests.support.random_values import ELEMENT_TYPES
 
-QUICK = ["cortex-a53", "cortex-m55", "wasm", "gpu", "clang"]
+QUICK = ["cortex-a53", "cortex-m55", "wasm", "gpu", "clang", "avx2"]
 OTHERS = ["i8mm", "cortex-m4", "riscv64", "hexagon", "gcc", "gcc-avx2", "clang-avx2", "avx512vnni"]
 TARGETS = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
@@ -29,7 +29,7 @@ def test_same_bytes(target):
 
 
 def test_every_operator_and_element_type_is_generated():
-    cases = [*map(chain, range(1000)), *map(layers, range(60))]
+    cases = [*map(chain, range(2000)), *map(layers, range(60))]
     nodes = [node for case in cases for node in all_nodes(case.graph)]
     classes = {x for x in vars(tosa).values() if inspect.isclass(x) and issubclass(x, Op)}
     lowered_away = {tosa.Annotate}

@@ -9,6 +9,7 @@ from samebits.errors import Requirement, SamebitsError
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
 from samebits.layers.binary import BINARY_FUNCTIONS
 from samebits.layers.comparison import RELATIONS
+from samebits.numerics import functions
 from samebits.tosa.products import product_dtype
 from tests.support.random_values import ELEMENT_TYPES, Draws
 
@@ -16,7 +17,7 @@ from tests.support.random_values import ELEMENT_TYPES, Draws
 FUNCTIONS = [x for x in vars(tosa).values() if isinstance(x, tosa.Function)]
 INTEGERS = [dtype for dtype in ELEMENT_TYPES if dtype.is_integer]
 # Whole vectors, tails, and rows shorter than a vector.
-SHAPES = [(64,), (67,), (37,), (16,), (7,), (3, 19), (13, 3), (4, 16), (2, 5, 8), (3, 4, 5)]
+SHAPES = [(64,), (35,), (19,), (16,), (7,), (3, 19), (13, 3), (4, 16), (2, 4, 8), (2, 3, 5)]
 _MAX_ELEMENTS = 300
 _MAX_ATTEMPTS = 200
 
@@ -98,7 +99,10 @@ class RandomChain(Draws):
         return tosa.cast(x, self.pick(ELEMENT_TYPES))
 
     def function(self, x):
-        function = self.pick([f for f in FUNCTIONS if x.dtype in f.accepts])
+        """The long formulas of `functions` take most of the compiler's time, so they are rarer."""
+        long = self.chance(0.3)
+        usable = [f for f in FUNCTIONS if x.dtype in f.accepts]
+        function = self.pick([f for f in usable if long or f.body.__module__ != functions.__name__])
         code = getattr(function.body, "__code__", None)
         unary = function in (tosa.absolute, tosa.bitwise_not, tosa.logical_not)
         count = code.co_argcount if code else 1 if unary else 2
@@ -260,8 +264,9 @@ class RandomChain(Draws):
         )[1]
 
     LINKS = (
-        *[cast, function] * 7,
-        *[arithmetic, comparison, select, shift, extremum, movement] * 3,
-        *[division, clamp, rescale, table, reduction] * 2,
+        *[cast, function] * 10,
+        *[arithmetic, comparison, select, shift, extremum] * 6,
+        *[division, clamp, movement] * 4,
+        *[rescale, table, reduction] * 3,
         *(indexing, product, window, transposed_convolution, spectrum, check, control),
     )
