@@ -2,42 +2,128 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+RUN := $(BIN)/python -m
+PIP := $(RUN) pip install --quiet --disable-pip-version-check
 export ORT_DISABLE_TELEMETRY := 1
 # Tests start many Python processes side by side, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 test test-slow: export OPENBLAS_NUM_THREADS := 1
 
-.DEFAULT_GOAL := demo
-.PHONY: demo test test-slow lint format
+BASE := $(VENV)/base.installed
+TEST := $(VENV)/test.installed
+CLUSTER := $(VENV)/cluster.installed
+TOSA_TOOLS := $(VENV)/tosa.installed $(VENV)/tosa.no-deps.installed
+# The last release that ships the node tests as files. Only those files are used.
+ONNX_1_21 := $(VENV)/onnx-1.21
+SUITE ?= build/conformance
+BACKEND ?= cpu
 
-demo: $(VENV)/base.installed
+.DEFAULT_GOAL := demo
+# A target with a "##" comment is a command, and `make help` lists it.
+.PHONY: $(shell sed -n 's/^\([a-z-]*\):.*\#\#.*/\1/p' Makefile)
+
+##@ Every day
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^##@/ {print "\n" substr($$0, 5)} /^[a-z-]+:.*## / {printf "  %-20s%s\n", $$1, $$2}' Makefile
+
+demo: $(BASE) ## A conversion goes wrong: the diagnosis, the cure, the same bits and the speed
 	$(BIN)/samebits demo
 
-test: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n auto --dist worksteal
+test: $(TEST) $(CLUSTER) $(TOSA_TOOLS) $(ONNX_1_21) ## The tests
+	$(RUN) pytest -n auto --dist worksteal
 
-test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest -n auto -m slow
-
-lint: $(VENV)/test.installed
+lint: $(TEST) $(CLUSTER) ## Style, types and the layering of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(VENV)/test.installed
+format: $(TEST) ## Format the code, and fix what ruff can
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-$(VENV)/base.installed: pyproject.toml requirements/base.txt
+operators-page: $(BASE) ## Write docs/operators.md from the readers
+	$(RUN) tests.support.operators_page
+
+##@ Long checks
+
+test-slow: $(TEST) $(CLUSTER) $(TOSA_TOOLS) $(VENV)/conversion.no-deps.installed ## The tests that `make test` leaves out
+	$(RUN) pytest -n auto -m slow
+
+generated: $(TEST) emulators ## Generated graphs on every target. GENERATED="--chains 500 --on wasm gpu"
+	$(RUN) tests.generated $(GENERATED)
+
+targets: $(TEST) emulators ## Real models on every target. TARGETS="--small --on cortex-m4", or TARGETS=--costs
+	$(RUN) tests.tools.compile.table $(TARGETS)
+
+random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back end and export
+	$(RUN) pytest -n auto -m "slow or not slow" tests/test_random_models.py
+
+fuzz: $(TEST) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
+	$(RUN) tests.fuzz $(FUZZ)
+
+onnx-nodes: $(TEST) $(ONNX_1_21) ## ONNX's node tests. NODES="--backend cpu"
+	$(RUN) tests.formats.onnx.node_suite --data $(ONNX_1_21)/onnx/backend/test/data/node $(NODES)
+	$(RUN) tests.formats.onnx.node_suite $(NODES)
+
+conformance: $(SUITE)/all/generated ## Arm's TOSA suite on `reference`, and a sample of it on BACKEND
+	$(RUN) tests.conformance run $(<D)
+	$(RUN) tests.conformance run $(<D) --backend $(BACKEND) --sample 1500
+
+conformance-sample: $(SUITE)/sample/generated ## A few of its tests for each operator
+	$(RUN) tests.conformance run $(<D)
+	$(RUN) tests.conformance run $(<D) --backend $(BACKEND)
+
+test-exports: $(TEST) $(TOSA_TOOLS) $(VENV)/tosa-compilers.no-deps.installed ## The corpus through Arm's reference model, IREE and Vela
+	$(RUN) pytest -n auto -m slow tests/formats/tosa/test_corpus.py
+
+gpu-check: $(BASE) ## Bits and speed on this machine's GPU. GPU_CHECK="--generated 0 kws_int8"
+	$(RUN) benchmarks.gpu $(GPU_CHECK)
+
+wheel-check: $(BASE) ## Install the wheel in a new environment, and use it
+	$(RUN) tests.install wheel
+
+install-check: $(BASE) ## The same from git, and with the oldest dependencies. INSTALL_CHECK="--python python3.14"
+	$(RUN) tests.install git --versions newest $(INSTALL_CHECK)
+	$(RUN) tests.install wheel --versions oldest
+
+##@ Benchmarks, which take options in BENCH
+
+bench: $(TEST) $(VENV)/bench.no-deps.installed ## Speed against other runtimes. BENCH="--threads 2 kws_int8"
+	$(RUN) benchmarks.corpus $(BENCH)
+
+bench-scaling: $(TEST) ## Threads and batches
+	$(RUN) benchmarks.scaling $(BENCH)
+
+bench-size: $(TEST) ## Long graphs and large weights. BENCH="graphs --shapes ladder --commands inspect"
+	$(RUN) benchmarks.model_size $(BENCH)
+
+bench-conversion: $(TEST) ## The time to convert, and the speed of the converted file
+	$(RUN) benchmarks.conversion
+
+bench-quantize: $(TEST) ## Accuracy against ONNX Runtime's quantiser, and the cost of more data
+	$(RUN) benchmarks.quantizers $(BENCH)
+	$(RUN) benchmarks.data_size
+
+##@ Setting up
+
+emulators: ## Install QEMU and the other Debian packages that run libraries
+	.ci/install-packages .ci/packages/targets.txt
+
+$(BASE): pyproject.toml requirements/base.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) -r requirements/base.txt --editable .
 	touch $@
 
 # A list named *.no-deps.txt is for tools whose own pins would hold the product back.
-$(VENV)/%.installed: requirements/%.txt $(VENV)/base.installed
+$(VENV)/%.installed: requirements/%.txt $(BASE)
 	$(PIP) $(if $(findstring .no-deps,$*),--no-deps) -c requirements/base.txt -r $<
 	touch $@
 
-include $(wildcard make/*.mk)
+$(ONNX_1_21): | $(BASE)
+	$(PIP) --no-deps --target $@ onnx==1.21.0
+
+$(SUITE)/%/generated: | $(TOSA_TOOLS)
+	$(RUN) tests.conformance generate $(@D) $(if $(filter sample,$*),--per-op 1)
+	touch $@

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from samebits.compiler import Source
 from samebits.inputs.files import random_inputs
+from samebits.loader import Source
 from samebits.runners.litert import LiteRt
 from tests.support.corpus import SHARED
 

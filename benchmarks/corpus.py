@@ -13,11 +13,11 @@ import numpy as np
 
 from benchmarks.chart import chart
 from samebits import SamebitsError
-from samebits.benchmark.measure import measure
 from samebits.cli.display import duration
-from samebits.compiler import Source
 from samebits.inputs.checking import open_inputs
 from samebits.inputs.files import random_inputs
+from samebits.loader import Source
+from samebits.tools.bench.measure import measure
 from tests.support.corpus import CONSTANTS, SHAPES, SHARED
 
 SETS = {

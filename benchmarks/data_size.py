@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits.calibration import quantize
-from samebits.evaluation import evaluate
 from samebits.inputs.images import Preprocessing
+from samebits.tools.evaluate import evaluate
+from samebits.tools.quantize import quantize
 from tests.support import corpus
 
 

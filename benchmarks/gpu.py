@@ -15,10 +15,10 @@ from samebits.backends.cpu import CpuExecutable
 from samebits.backends.executable import Recipe
 from samebits.backends.gpu import GpuExecutable
 from samebits.backends.opencl import chosen_device
-from samebits.benchmark.timing import interleaved_medians
 from samebits.cli.display import duration
 from samebits.ir import Array, DType
 from samebits.numerics.hashing import canonical_bytes
+from samebits.tools.bench.timing import interleaved_medians
 from tests.support.random_graphs import RandomGraph
 
 DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16]

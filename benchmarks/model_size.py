@@ -16,7 +16,7 @@ import onnx
 
 from tests.support.long_models import SHAPES, long_model
 
-IMPORT = "import sys, samebits.compiler as c; c.Source(sys.argv[1]).model.read()"
+IMPORT = "import sys, samebits.loader as c; c.Source(sys.argv[1]).model.read()"
 COMMANDS = {
     "import": ["-c", IMPORT],
     "reference": ["-m", "samebits", "run", "--backend", "reference"],

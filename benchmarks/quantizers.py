@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from samebits.calibration import quantize
-from samebits.evaluation import evaluate
+from samebits.tools.evaluate import evaluate
+from samebits.tools.quantize import quantize
 from tests.support import corpus
 
 PHOTOS = ("astronaut.png", "coffee.png", "chelsea.png", "rocket.jpg")

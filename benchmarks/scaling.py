@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.corpus import SETS, corpus_models, prepared
 from samebits import Session
-from samebits.benchmark.timing import interleaved_medians
 from samebits.cli.display import duration
+from samebits.tools.bench.timing import interleaved_medians
 
 START_UP = """
 import sys, time

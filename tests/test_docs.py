@@ -21,8 +21,8 @@ from samebits.cli import COMMANDS
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from tests.support.command import samebits
 from tests.support.example_files import write_example_files
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SLOW_PAGES = {"deploying.md", "gpu.md", "quantizing.md"}  # they build libraries or start workers
 BEYOND_CI = {"vela", "iree-compile"}
@@ -66,8 +66,7 @@ def library(name, *options):
 
 @functools.cache
 def make_targets():
-    rules = "".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("make/*.mk")))
-    return {name for line in re.findall(r"^\.PHONY:(.*)", rules, re.M) for name in line.split()}
+    return set(re.findall(r"^([a-z-]+):.*## ", (ROOT / "Makefile").read_text(), re.M))
 
 
 def run_command(line, shown=""):

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 import signal
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,16 +13,17 @@ from samebits import Session, UnsupportedError
 from samebits.backends.native import chosen_isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.index import Index
-from samebits.compiler import Source
 from samebits.formats.tflite import subgraph as tflite_subgraph
 from samebits.ir import interpret
+from samebits.loader import Source
 from samebits.tosa import without_checks
-from tests.gpu.conftest import device  # noqa: F401  (a fixture)
+from tests.backends.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.guarded import GuardedProgram, hostile_values, joined
 from tests.support.onnx_models import onnx_model
+from tests.support.paths import ROOT
 from tests.support.tflite_models import op, subgraph, tensor, tflite_model
 
-PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+PAGE = (ROOT / "docs/limits.md").read_text()
 
 
 def documented(what):

@@ -11,7 +11,7 @@ import pytest
 import samebits
 from samebits.inputs.files import random_inputs
 from samebits.runners.onnxruntime import OnnxRuntime
-from tests.gpu.conftest import device  # noqa: F401  (a fixture)
+from tests.backends.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx

@@ -18,8 +18,8 @@ from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.program import build_program
 from samebits.codegen.tight_plan import plan_tightly
-from samebits.compiler import Source
 from samebits.inputs.files import random_inputs
+from samebits.loader import Source
 from tests.support.checks import assert_same_bits
 from tests.support.long_models import SHAPES, long_model
 from tests.support.onnx_models import onnx_model

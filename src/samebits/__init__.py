@@ -12,16 +12,17 @@ from samebits.errors import (
     SamebitsWarning,
     UnsupportedError,
 )
-from samebits.float_mode import IeeeImporter
+from samebits.numerics.float_mode import IeeeImporter
 
 if TYPE_CHECKING:
-    from samebits.calibration import quantize
-    from samebits.conversion import VerificationError, convert
-    from samebits.diagnose import check, diff
-    from samebits.evaluation import evaluate
     from samebits.formats.onnx.custom import custom_operator
     from samebits.inputs.images import Preprocessing
     from samebits.session import Session
+    from samebits.tools.convert import VerificationError, convert
+    from samebits.tools.diagnose.check.driver import check
+    from samebits.tools.diagnose.compare.driver import diff
+    from samebits.tools.evaluate import evaluate
+    from samebits.tools.quantize import quantize
 
 sys.meta_path.insert(0, IeeeImporter)
 
@@ -47,13 +48,13 @@ __all__ = [
 # Where each name lives. They are imported on first use, which keeps `import samebits` quick.
 _HOMES = {
     "Session": "session",
-    "VerificationError": "conversion",
+    "VerificationError": "tools.convert",
     "Preprocessing": "inputs.images",
-    "evaluate": "evaluation",
-    "quantize": "calibration",
-    "check": "diagnose",
-    "diff": "diagnose",
-    "convert": "conversion",
+    "evaluate": "tools.evaluate",
+    "quantize": "tools.quantize",
+    "check": "tools.diagnose.check.driver",
+    "diff": "tools.diagnose.compare.driver",
+    "convert": "tools.convert",
     "custom_operator": "formats.onnx.custom",
 }
 

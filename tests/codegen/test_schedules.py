@@ -11,12 +11,12 @@ from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.x86 import AVX2, AVX512_VNNI
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
-from samebits.library.platforms import platform_named
-from tests.library import table
-from tests.library.machines import MACHINES
-from tests.library.samples import Sample
+from samebits.tools.compile.platforms import platform_named
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
+from tests.tools.compile import table
+from tests.tools.compile.machines import MACHINES
+from tests.tools.compile.samples import Sample
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)

@@ -27,12 +27,12 @@ from samebits.backends.native import host_isas
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.micro import DSP, MVE, MicroTarget
 from samebits.codegen.portable import multiply_adds
-from samebits.compiler import Source
 from samebits.errors import OUT_OF_MEMORY, CheckError
 from samebits.formats.model import NeedsValuesError
 from samebits.inputs.files import random_inputs
 from samebits.ir import Graph, interpret
 from samebits.ir.regions import all_nodes
+from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
 from samebits.tosa import WhileLoop, without_checks

@@ -15,23 +15,23 @@ import numpy as np
 import onnx
 
 from samebits import SamebitsError
-from samebits.compiler import Source
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.export import export_module
 from samebits.ir import DType, Graph, TensorType, Value
+from samebits.loader import Source
+from tests.formats.onnx import test_control_flow as onnx_control
+from tests.formats.onnx import test_operators as onnx_operators
+from tests.formats.onnx.node_suite import refused_list
+from tests.formats.tflite import test_control as tflite_control
+from tests.formats.tflite import test_detection as tflite_detection
+from tests.formats.tflite import test_operators as tflite_operators
+from tests.formats.tflite import test_recurrent as tflite_recurrent
+from tests.formats.tosa import test_round_trip as tosa_chains
 from tests.layers import test_tflite_kernels as quantized_kernels
-from tests.onnx import test_control_flow as onnx_control
-from tests.onnx import test_operators as onnx_operators
-from tests.onnx.node_suite import refused_list
 from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx
 from tests.support.tflite_models import op, tensor, tflite_model
-from tests.tflite import test_control as tflite_control
-from tests.tflite import test_detection as tflite_detection
-from tests.tflite import test_operators as tflite_operators
-from tests.tflite import test_recurrent as tflite_recurrent
-from tests.tosa import test_round_trip as tosa_chains
 
 NODE_TESTS = Path(sys.prefix, "onnx-1.21/onnx/backend/test/data/node")
 LARGEST = 8000  # bytes; more would cost time and add nothing

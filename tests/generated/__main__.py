@@ -7,12 +7,12 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from samebits.deploy.toolchain import usable_cores
+from samebits.backends.toolchain.zig import usable_cores
 from samebits.ir import format_graph
 from tests.generated.cases import case_named, layers
 from tests.generated.targets import BACK_ENDS, differences, missing
-from tests.library.machines import MACHINES
 from tests.support.caches import keep_caches_in
+from tests.tools.compile.machines import MACHINES
 
 USUAL = [
     *("cortex-a53", "cortex-a76", "i8mm", "cortex-m4", "cortex-m55", "riscv64", "hexagon"),

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from samebits.ir import DType, Graph
 from tests.generated import pinned
-from tests.library.samples import Sample
 from tests.support.random_chains import RandomChain
 from tests.support.random_graphs import RandomGraph
+from tests.tools.compile.samples import Sample
 
 _LAYER_TYPES = [
     *(DType.INT8, DType.FLOAT32, DType.UINT8, DType.INT8),

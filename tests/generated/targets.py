@@ -13,9 +13,9 @@ from samebits.backends.gpu import GpuExecutable
 from samebits.errors import BackendError
 from samebits.numerics.hashing import canonical_bytes
 from tests.generated.cases import case_named, joined
-from tests.library import table
-from tests.library.machines import MACHINES, sharing_a_library
 from tests.support import isas
+from tests.tools.compile import table
+from tests.tools.compile.machines import MACHINES, sharing_a_library
 
 BACK_ENDS = [*isas.NAMES, "gpu"]
 """The targets that run in this process. The others are `MACHINES`."""

@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import samebits
-from samebits.compiler import Source
 from samebits.inputs.files import random_inputs
+from samebits.loader import Source
 from samebits.tosa import Rescale
 from tests.layers.test_tflite_kernels import PROFILES, runtime
 from tests.support import corpus

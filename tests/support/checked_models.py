@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from samebits import tosa
-from samebits.formats import arrays, checks
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Graph, State, TensorType, Value, constant, sources
-from tests.onnx.nodes import fixed, floats, node
+from tests.formats.onnx.nodes import fixed, floats, node
 from tests.support.tflite_models import const, op, tensor, tflite_model
 
 WRAPS_TO_ONE = 2**32 + 1

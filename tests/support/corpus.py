@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-SHARED = Path(os.environ.get("SAMEBITS_CORPUS") or Path(__file__).parents[3] / "shared")
+from tests.support.paths import ROOT
+
+SHARED = Path(os.environ.get("SAMEBITS_CORPUS") or ROOT.parent / "shared")
 
 # What it takes to run the models whose files leave something open.
 SHAPES = {

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 import samebits
-from samebits.demo.story import Story
+from samebits.cli.demo.story import Story
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import const, op, tensor, tflite_model
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends import native
+from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
 from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
-from samebits.deploy.toolchain import build_host_library
 from samebits.ir import Graph
 from tests.support.checks import assert_same_bits
 

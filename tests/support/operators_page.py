@@ -1,7 +1,6 @@
 """Writes docs/operators.md from the readers' tables: `make operators-page`."""
 
 import textwrap
-from pathlib import Path
 
 import onnx
 
@@ -12,8 +11,9 @@ from samebits.formats.onnx.reader import OPSETS
 from samebits.formats.onnx.registry import READERS, attribute_names
 from samebits.formats.tflite import call
 from samebits.formats.tflite.schema import schema
+from tests.support.paths import ROOT
 
-PAGE = Path(__file__).parents[2] / "docs/operators.md"
+PAGE = ROOT / "docs/operators.md"
 _MARKERS = {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
 MICROSOFT, CUSTOM = "com.microsoft.", "custom operator "
 

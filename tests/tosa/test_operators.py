@@ -8,8 +8,8 @@ import pytest
 from samebits import tosa
 from samebits.errors import SamebitsError
 from samebits.ir import DType, constant
+from tests.formats.tosa.graphs import graph_of, noise
 from tests.support.checks import assert_floats_agree, assert_same_bits, run_everywhere
-from tests.tosa.graphs import graph_of, noise
 
 
 def run(function, *arrays):

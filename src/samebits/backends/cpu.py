@@ -15,10 +15,10 @@ import numpy as np
 from samebits.backends import native
 from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
 from samebits.backends.executable import Executable, Recipe
+from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.zig import build_host_library, usable_cores
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.memory import FIRST_TENSOR, centre_blocks
-from samebits.deploy.cache import cached
-from samebits.deploy.toolchain import build_host_library, usable_cores
 from samebits.errors import BackendError
 from samebits.ir import Array
 

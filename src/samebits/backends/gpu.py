@@ -17,10 +17,10 @@ import numpy as np
 from samebits.backends import native, opencl
 from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
 from samebits.backends.executable import Executable, Recipe
+from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.opencl.capabilities import Capability
-from samebits.deploy.cache import cached
-from samebits.deploy.toolchain import build_host_library
 from samebits.ir import Array
 
 log = logging.getLogger("samebits")
@@ -50,9 +50,9 @@ class Times:
 
 
 def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> None:
+    from samebits.backends.toolchain.opencl_host import DIRECTORY
     from samebits.codegen.cpu.target import CpuTarget
     from samebits.codegen.opencl.source import DeviceProgram
-    from samebits.deploy.opencl_host import DIRECTORY
 
     graph = recipe.lower()
     compiled = DeviceProgram(graph, expected)

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from samebits import runtime
+from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.zig import architecture, build_host_library, operating_system
 from samebits.codegen.cpu import ISAS
 from samebits.codegen.cpu.isa import Isa
-from samebits.deploy.cache import cached
-from samebits.deploy.toolchain import architecture, build_host_library, operating_system
 from samebits.errors import InputError
 from samebits.ir import Array
 

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from samebits import runtime
 from samebits.backends.native import Failure, host_key, load_library
+from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.opencl.capabilities import Capability
-from samebits.deploy.cache import cached
-from samebits.deploy.toolchain import build_host_library
 from samebits.errors import BackendError, InputError
 
 _NO_DEVICE = 1  # of `sb_gpu_failure`
@@ -87,7 +87,7 @@ class Times(ctypes.Structure):
 @functools.cache
 def host() -> ctypes.CDLL:
     def write(folder: Path) -> None:
-        from samebits.deploy.opencl_host import host_files
+        from samebits.backends.toolchain.opencl_host import host_files
 
         for name, text in host_files().items():
             (folder / name).write_text(text, "utf-8")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.backends.executable import Executable, Recipe, Signature
-from samebits.float_mode import ieee_mode
 from samebits.ir import Array, interpret
+from samebits.numerics.float_mode import ieee_mode
 
 
 def _owned(result: Array) -> Array:

@@ -16,11 +16,11 @@ import typer
 from typer.core import TyperGroup
 
 import samebits
-from samebits.advice import Caller, called_by
 from samebits.cli.display import note
 from samebits.cli.streams import OutputLost, guarded_streams
 from samebits.errors import OUT_OF_MEMORY
-from samebits.float_mode import ieee_mode
+from samebits.errors.advice import Caller, called_by
+from samebits.numerics.float_mode import ieee_mode
 
 BAD_INPUT = 2
 COMMANDS = (

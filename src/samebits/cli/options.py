@@ -18,13 +18,13 @@ from typer import Argument, Option
 from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
-from samebits.float_mode import ieee_mode
 from samebits.formats.interface import Interface
 from samebits.inputs.checking import checked_shape, checked_value, listed, open_inputs
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
 from samebits.inputs.images import Fit, Given, Layout, Preprocessing
 from samebits.ir import Array, Shape
+from samebits.numerics.float_mode import ieee_mode
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, TFLite or TOSA file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead.")]

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from samebits.advice import advice
 from samebits.errors import InvalidModelError
+from samebits.errors.advice import advice
 from samebits.formats.model import Model
 
 # What people pass by mistake, by how the file starts.

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from samebits.advice import advice
 from samebits.errors import (
     ConstantCheckError,
     InputError,
@@ -18,6 +17,7 @@ from samebits.errors import (
     require,
     support,
 )
+from samebits.errors.advice import advice
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import (
     Array,
@@ -159,7 +159,7 @@ def _refuse_failing_constants(nodes: Iterable[Node]) -> None:
                 )
 
 
-def known(value: Value, role: str) -> Array:
+def constant_value(value: Value, role: str) -> Array:
     """The contents of an operand that must be known before the model runs."""
     if value.data is not None:
         return value.data
@@ -171,14 +171,14 @@ def known(value: Value, role: str) -> Array:
     raise NeedsValuesError(names)
 
 
-def known_integers(value: Value, role: str) -> Shape:
+def constant_integers(value: Value, role: str) -> Shape:
     require(value.dtype.is_integer, f"{role} must be integers, not {value.dtype}")
-    return tuple(known(value, role).ravel().tolist())
+    return tuple(constant_value(value, role).ravel().tolist())
 
 
-def known_integer(value: Value, role: str) -> int:
+def constant_integer(value: Value, role: str) -> int:
     require(value.type.size == 1, f"{role} must be one value")
-    return known_integers(value, role)[0]
+    return constant_integers(value, role)[0]
 
 
 def normalized_axis(axis: int, rank: int) -> int:
@@ -187,7 +187,7 @@ def normalized_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-class Allowance:
+class NodeBudget:
     """Counts the nodes read inside subgraphs, which a small file can multiply without end."""
 
     def __init__(self, limit: int, refusal: str):

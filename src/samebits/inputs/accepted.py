@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from samebits.advice import advice
 from samebits.errors import CheckError, InputError, Requirement, SamebitsError
+from samebits.errors.advice import advice
 from samebits.ir import Array, DType, Graph, Node, Value, interpret
 from samebits.numerics.profiles import Profile
 

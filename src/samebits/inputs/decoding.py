@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps
 
-from samebits.advice import advice
 from samebits.errors import InputError
+from samebits.errors.advice import advice
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _BITS_PER_SAMPLE = 258  # a TIFF tag

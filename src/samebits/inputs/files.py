@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits.advice import advice
 from samebits.errors import InputError
+from samebits.errors.advice import advice
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import Interface
 from samebits.inputs.checking import by_input_name, checked_type, listed

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
-from samebits.advice import advice
 from samebits.errors import InputError
+from samebits.errors.advice import advice
 from samebits.inputs.decoding import MODES, ImageFile
 from samebits.ir import Array, TensorInfo
 

@@ -21,8 +21,8 @@ from functools import partial
 from typing import Literal
 
 from samebits.errors import SamebitsError
-from samebits.float_mode import ieee_mode
 from samebits.ir import Array
+from samebits.numerics.float_mode import ieee_mode
 from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.table import RUNNERS, Runner
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samebits.compiler import Source
 from samebits.errors import BackendError
-from samebits.float_mode import ieee_mode
 from samebits.formats.snapshot import changed
 from samebits.ir import Array
+from samebits.loader import Source
+from samebits.numerics.float_mode import ieee_mode
 
 _REQUIREMENTS = {
     "tflite_micro": '"samebits[micro]"',

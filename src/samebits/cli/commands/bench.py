@@ -15,10 +15,10 @@ from samebits.cli.options import (
     with_option_groups,
 )
 from samebits.cli.placement import show_times
-from samebits.compiler import Source
+from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.benchmark.measure import Measurement
+    from samebits.tools.bench.measure import Measurement
 
 _NAME_WIDTH = 40
 
@@ -35,7 +35,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure latency, and the time in each layer."""
-    from samebits.benchmark.measure import measure
+    from samebits.tools.bench.measure import measure
 
     source = Source(model, numerics)
     arrays, constants = inputs.arrays(source.model), inputs.constants(source.model)

@@ -8,9 +8,9 @@ from typer import Exit, Option
 from samebits.cli import display
 from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
 from samebits.cli.reports import show
-from samebits.compiler import Source
 from samebits.errors import InputError
 from samebits.files import check_not_an_input
+from samebits.loader import Source
 
 
 @with_option_groups
@@ -25,7 +25,7 @@ def check(
     json: Json = False,
 ) -> None:
     """Find what may make a model give another answer elsewhere. It needs no input."""
-    from samebits import diagnose
+    from samebits.tools.diagnose.check import driver
 
     if fix != (output is not None):
         raise InputError("a repair is written to a new file. Pass both --fix and -o OUT.")
@@ -34,9 +34,7 @@ def check(
     source = Source(model)
     with display.working("checking"):
         constants = shapes.constants(source.model)
-        report = diagnose.check(
-            source, runner, fix=output, shapes=shapes.shapes, constants=constants
-        )
+        report = driver.check(source, runner, fix=output, shapes=shapes.shapes, constants=constants)
     if json:
         display.print_json(report.to_json())
     else:

@@ -34,9 +34,9 @@ def compile(
     json: Json = False,
 ) -> None:
     """Build a C library of the models. Repeat --shape for an input to compile several sizes."""
-    from samebits.library.package import library_name, write_package
-    from samebits.library.platforms import platform_named
-    from samebits.library.requests import requested_models
+    from samebits.tools.compile.package import library_name, write_package
+    from samebits.tools.compile.platforms import platform_named
+    from samebits.tools.compile.requests import requested_models
 
     platform, name = platform_named(target).up_to(isa), library_name(name, models)
     with display.working("compiling"):

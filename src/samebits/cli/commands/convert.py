@@ -16,11 +16,11 @@ from samebits.cli.options import (
     ModelPath,
     with_option_groups,
 )
-from samebits.compiler import Source
 from samebits.files import check_not_an_input
+from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.conversion import Report
+    from samebits.tools.convert import Report
 
 _LISTED = 8  # of a long list, the terminal shows this many and --json all
 
@@ -42,7 +42,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Convert a model, and verify the result in a real runtime."""
-    from samebits import conversion
+    from samebits.tools import convert as conversion
 
     source = Source(model, numerics)
     check_not_an_input(output, inputs.files)

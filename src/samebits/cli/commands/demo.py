@@ -13,7 +13,7 @@ from samebits.cli.options import Json
 from samebits.files import write_into
 
 if TYPE_CHECKING:
-    from samebits.demo.story import Answer, Story
+    from samebits.cli.demo.story import Answer, Story
 
 
 def demo(
@@ -23,7 +23,7 @@ def demo(
     json: Json = False,
 ) -> None:
     """See a conversion go wrong, the diagnosis, the cure, and the same bits on each back end."""
-    from samebits.demo.story import Story
+    from samebits.cli.demo.story import Story
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
         with contextlib.chdir(scratch), display.working("making the model"):

@@ -35,15 +35,16 @@ def diff(
 
     Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro and dump:DIR.
     """
-    from samebits import diagnose
+    from samebits.tools.diagnose.capture.sides import Subject
+    from samebits.tools.diagnose.compare import driver
 
-    first = diagnose.Subject.parse(a)
+    first = Subject.parse(a)
     model = first.source.model
     for target in filter(None, (html, repro and repro / "input.npz")):
         check_not_an_input(target, inputs.files)
     arrays = inputs.arrays(model) if inputs.input else None
     with _progress_bar() as progress:
-        report = diagnose.diff(
+        report = driver.diff(
             first,
             b,
             inputs=arrays,

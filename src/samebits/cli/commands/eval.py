@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from samebits.backends.toolchain import cache
 from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
 from samebits.cli.options import Json, with_option_groups
-from samebits.compiler import Source
-from samebits.deploy import cache
 from samebits.inputs.labels import label_lines, read_labels
 from samebits.ir import TensorInfo
+from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.evaluation.report import Report, Result, WorstSample
+    from samebits.tools.evaluate.report import Report, Result, WorstSample
 
 
 @with_option_groups
@@ -36,8 +36,8 @@ def eval(
     json: Json = False,
 ) -> None:
     """Measure accuracy on a data set, and how often models or runners disagree."""
-    from samebits import evaluation
     from samebits.runners import split_runner
+    from samebits.tools import evaluate as evaluation
 
     first = Source(split_runner(models[0])[0]).model
     with progress_bars() as progress:

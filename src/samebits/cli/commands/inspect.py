@@ -18,11 +18,11 @@ from samebits.cli.options import (
     with_option_groups,
 )
 from samebits.cli.placement import placement_report, show_placement
-from samebits.compiler import Source
 from samebits.errors import InputError, UnsupportedError
 from samebits.inputs.checking import open_inputs
 from samebits.inputs.files import default_shape
 from samebits.ir import format_graph
+from samebits.loader import Source
 
 
 @with_option_groups
@@ -36,7 +36,7 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a model's interface, operators, work, memory and TOSA needs, or what is unsupported."""
-    from samebits.inspection import (
+    from samebits.tools.inspect import (
         costs,
         operator_counts,
         source_operator_counts,

@@ -9,11 +9,11 @@ from typer import Option
 from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
-from samebits.compiler import Source
 from samebits.files import check_not_an_input
+from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.calibration import Report
+    from samebits.tools.quantize import Report
 
 
 @with_option_groups
@@ -42,7 +42,7 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Quantise a float model on a data set, and report the error of each layer."""
-    from samebits import calibration
+    from samebits.tools import quantize as calibration
 
     check_not_an_input(output, options.files)
     source = Source(model)

@@ -17,12 +17,12 @@ from samebits.cli.options import (
     Threads,
     with_option_groups,
 )
-from samebits.compiler import Source
 from samebits.files import check_not_an_input, write_file
 from samebits.inputs.accepted import run_on_accepted
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.labels import read_labels
 from samebits.ir import Array, TensorInfo
+from samebits.loader import Source
 from samebits.numerics.hashing import tensor_hash
 from samebits.session import Session
 

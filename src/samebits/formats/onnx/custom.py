@@ -15,11 +15,11 @@ from onnx import NodeProto, helper, numpy_helper
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills READERS)
 from samebits.errors import InputError, SamebitsError, support
-from samebits.float_mode import ieee_mode
 from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.registry import READERS
 from samebits.formats.onnx.structure import domain_of, qualified
 from samebits.ir import Array, Shape, Value, constant
+from samebits.numerics.float_mode import ieee_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 Apply = Callable[[NodeProto, Mapping[str, Value], int], list[Value]]

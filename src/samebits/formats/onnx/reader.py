@@ -12,8 +12,8 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from samebits import tosa
-from samebits.advice import advice
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.errors.advice import advice
 from samebits.formats.model import Model, Refusals, repeated
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges

@@ -21,7 +21,7 @@ from onnx import (
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Allowance, Refusals
+from samebits.formats.model import NodeBudget, Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import (
     MAX_NESTED_NODES,
@@ -66,8 +66,8 @@ class Environment:
     opsets: Mapping[str, int]
     functions: Functions
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
-    allowance: Allowance = field(
-        default_factory=lambda: Allowance(MAX_NESTED_NODES, TOO_MANY_NODES)
+    allowance: NodeBudget = field(
+        default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES)
     )
     attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
     caller: str | None = None

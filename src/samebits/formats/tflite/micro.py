@@ -1,7 +1,7 @@
 """What TFLite Micro runs, and what it runs wrongly, in the release that docs/numerics.md names.
 
 The tables decide a file's default numerics, so they never consult what is installed.
-tests/tflite/test_micro.py compares them with the real runtime.
+tests/formats/tflite/test_micro.py compares them with the real runtime.
 """
 
 from __future__ import annotations

@@ -10,9 +10,9 @@ from typing import Any
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
-from samebits.advice import advice
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Allowance, Refusals, RefusedError
+from samebits.errors.advice import advice
+from samebits.formats.model import NodeBudget, Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
 from samebits.formats.tflite.schema import (
     buffer_content,
@@ -39,9 +39,9 @@ _MISFITS: dict[type, str] = {
 }
 
 
-def _allowance() -> Allowance:
+def _allowance() -> NodeBudget:
     refusal = f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators"
-    return Allowance(MAX_INNER_OPERATORS, refusal)
+    return NodeBudget(MAX_INNER_OPERATORS, refusal)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Reading:
     variables: Variables
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)
-    allowance: Allowance = field(default_factory=_allowance)
+    allowance: NodeBudget = field(default_factory=_allowance)
 
     def subgraph(self, index: int) -> Subgraph:
         return item(self.subgraphs, index, "subgraph")

@@ -8,8 +8,7 @@ from functools import partial
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
-from samebits.formats.model import known, normalized_axis
+from samebits.formats.model import constant_value, normalized_axis
 from samebits.formats.onnx.operators import common
 from samebits.formats.onnx.operators.common import (
     add,
@@ -23,6 +22,7 @@ from samebits.formats.onnx.operators.common import (
     unary,
 )
 from samebits.formats.onnx.registry import Context, attribute_names, keeps_scales, reads
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Value, constant
 
 
@@ -42,7 +42,9 @@ def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Va
     require(all(bound.type.size == 1 for bound in bounds.values()), "a bound must be one value")
     exact = x.dtype.is_float or x.dtype.bits < 64  # a layer's bounds are floats
     if exact and all(bound.data is not None for bound in bounds.values()):
-        return clip_1(x, **{name: known(bound, "a bound").item() for name, bound in bounds.items()})
+        return clip_1(
+            x, **{name: constant_value(bound, "a bound").item() for name, bound in bounds.items()}
+        )
     x = x if low is None else common.maximum(x, tosa.reshape(low, ()))
     return x if high is None else common.minimum(x, tosa.reshape(high, ()))
 
@@ -193,8 +195,8 @@ def dropout(
     ratio: float = 0.5,
     seed: int = 0,
 ) -> list[Value]:
-    if training is not None and known(training, "training_mode").any():
-        support(rate is not None and not known(rate, "a ratio").any(), "random numbers")
+    if training is not None and constant_value(training, "training_mode").any():
+        support(rate is not None and not constant_value(rate, "a ratio").any(), "random numbers")
     if context.outputs < 2:
         return [x]
     kept = constant(1, x.dtype if context.opset < 10 else DType.BOOL)

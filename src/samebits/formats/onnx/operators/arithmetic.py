@@ -8,8 +8,6 @@ from functools import partial, reduce
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import checks
-from samebits.formats.arrays import truncating_cast
 from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.operators.common import (
     add,
@@ -24,6 +22,8 @@ from samebits.formats.onnx.operators.common import (
 )
 from samebits.formats.onnx.registry import reads
 from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.ops import checks
+from samebits.formats.ops.arrays import truncating_cast
 from samebits.ir import DType, Value, constant
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
 from samebits.formats.onnx.operators.common import add, div, mul, sub, unary, widened
 from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.registry import Context, reads
 from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Value, constant
 
 

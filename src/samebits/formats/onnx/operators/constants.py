@@ -8,11 +8,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays
-from samebits.formats.model import known, known_integers, normalized_axis
+from samebits.formats.model import constant_integers, constant_value, normalized_axis
 from samebits.formats.onnx.operands import Narrow
 from samebits.formats.onnx.registry import Floats, folds_only, keeps_scales, reads
 from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Shape, TensorType, Value, constant
 
 
@@ -38,7 +38,7 @@ def constant_node(
 @reads("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
     fill = tosa.reshape(value or constant(0, DType.FLOAT32), ())
-    return tosa.broadcast_to(fill, known_integers(shape, "a shape"))
+    return tosa.broadcast_to(fill, constant_integers(shape, "a shape"))
 
 
 @reads("Shape")
@@ -63,8 +63,8 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 def range_node(
     start: Value, limit: Value, delta: Value | None = None, *, stash_type: int = 1
 ) -> Value:
-    first, end = (known(x, "a bound").item() for x in (start, limit))
-    step = 1 if delta is None else known(delta, "a step").item()
+    first, end = (constant_value(x, "a bound").item() for x in (start, limit))
+    step = 1 if delta is None else constant_value(delta, "a step").item()
     require(step, "the step must not be zero")
     require(math.isfinite((end - first) / step), "the range must be finite")
     count = -((first - end) // step) if start.dtype.is_integer else math.ceil((end - first) / step)
@@ -75,13 +75,13 @@ def range_node(
 @reads("NonZero")
 @folds_only
 def non_zero(x: Value) -> Value:
-    return constant(np.nonzero(np.atleast_1d(known(x, "an operand"))), DType.INT64)
+    return constant(np.nonzero(np.atleast_1d(constant_value(x, "an operand"))), DType.INT64)
 
 
 @reads("Compress")
 @folds_only
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    positions = constant(np.flatnonzero(known(condition, "a condition")))
+    positions = constant(np.flatnonzero(constant_value(condition, "a condition")))
     if axis is None:
         return arrays.gather(tosa.reshape(x, (x.type.size,)), positions, 0)
     return arrays.gather(x, positions, normalized_axis(axis, x.rank))

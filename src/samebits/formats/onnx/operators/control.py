@@ -9,10 +9,10 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats import arrays
-from samebits.formats.model import RefusedError, known, known_integer, normalized_axis
+from samebits.formats.model import RefusedError, constant_integer, constant_value, normalized_axis
 from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import Subgraph, reads
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.graph import nodes_between
 from samebits.ir.regions import trace_regions
@@ -44,10 +44,12 @@ def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -
             if not _is_setting(condition):
                 raise
             try:
-                known(condition, "a condition")
+                constant_value(condition, "a condition")
             except UnsupportedError:
                 raise error from None
-    return (then_branch if known(condition, "a condition").item() else else_branch).read([])
+    return (then_branch if constant_value(condition, "a condition").item() else else_branch).read(
+        []
+    )
 
 
 def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Sequence[Value]:
@@ -111,8 +113,10 @@ def _counted_loop(
     varies = "scan outputs whose length depends on the data"
     support(limit, varies)
     assert limit is not None
-    start = constant(known(condition, "a condition")) if condition else constant(True)
-    steps = max(known_integer(limit, "a trip count"), 0) * bool(known(_flag(start), "a condition"))
+    start = constant(constant_value(condition, "a condition")) if condition else constant(True)
+    steps = max(constant_integer(limit, "a trip count"), 0) * bool(
+        constant_value(_flag(start), "a condition")
+    )
 
     def step(count: Value, *carried: Value) -> list[Value]:
         flag, *results = body(count, start, *carried)
@@ -127,14 +131,14 @@ def _counted_loop(
 def _unrolled(
     limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: Subgraph
 ) -> Sequence[Operand]:
-    steps = known_integer(limit, "a trip count") if limit else None
+    steps = constant_integer(limit, "a trip count") if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
     support(condition or (steps or 0) <= MAX_UNROLLED, too_many)
     flag, carried, rows = condition or constant(True), list(initial), []
     for count in itertools.count() if steps is None else range(steps):
         if condition:
             support(flag.data is not None or _is_setting(flag), "a computed condition")
-            if not known(_flag(flag), "a condition").item():
+            if not constant_value(_flag(flag), "a condition").item():
                 break
         support(count < MAX_UNROLLED, too_many)
         next_flag, *results = body.read([constant(count, DType.INT64), flag, *carried])
@@ -193,7 +197,7 @@ def scan_8(
 ) -> list[Value]:
     """In opset 8 every operand has a batch axis in front."""
     if lengths is not None:
-        full = np.all(known(lengths, "sequence_lens") == operands[-1].shape[1])
+        full = np.all(constant_value(lengths, "sequence_lens") == operands[-1].shape[1])
         support(full, "sequences of different lengths")
 
     def one(*rows: Value) -> list[Value]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays
 from samebits.formats.onnx.operators.common import mul, widened
 from samebits.formats.onnx.operators.linear import matmul
 from samebits.formats.onnx.registry import reads
+from samebits.formats.ops import arrays
 from samebits.ir import Value, constant
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")

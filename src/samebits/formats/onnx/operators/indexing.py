@@ -6,10 +6,10 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays, checks
-from samebits.formats.model import known, normalized_axis
+from samebits.formats.model import constant_value, normalized_axis
 from samebits.formats.onnx.operators.common import binary, check_choice, chosen
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
 from samebits.tosa.reduction import Reduction
@@ -102,7 +102,7 @@ def one_hot(
     indices: Value, depth: Value, values: Value, *, context: Context, axis: int = -1
 ) -> Value:
     require(values.shape == (2,), "the values must be a pair")
-    count = int(known(depth, "a depth").item())
+    count = int(constant_value(depth, "a depth").item())
     whole = arrays.truncating_cast(indices, DType.INT64)
     if context.opset >= 11:
         whole = tosa.select(tosa.greater(0, whole), tosa.add(whole, count), whole)

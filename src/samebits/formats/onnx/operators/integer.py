@@ -13,7 +13,6 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats import arrays
 from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.operators.quantization import spread
 from samebits.formats.onnx.operators.windows import (
@@ -22,6 +21,7 @@ from samebits.formats.onnx.operators.windows import (
     with_channels_last,
 )
 from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.linear import convolve
 from samebits.layers.scaling import rebase

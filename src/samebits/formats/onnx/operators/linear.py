@@ -6,7 +6,6 @@ from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.arrays import gather, move_axis, without_axis
 from samebits.formats.onnx.operators.common import add, check_choice, mul, scaled, sub, widened
 from samebits.formats.onnx.operators.windows import (
     at_least_2d,
@@ -15,6 +14,7 @@ from samebits.formats.onnx.operators.windows import (
     with_channels_last,
 )
 from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.formats.ops.arrays import gather, move_axis, without_axis
 from samebits.ir import Shape, Value, constant
 from samebits.passes.layout import is_constant
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
 from samebits.formats.onnx.operators import activations, linear, normalization
 from samebits.formats.onnx.operators.common import add, mul, scaled, widened
 from samebits.formats.onnx.operators.integer import matmul_integer
 from samebits.formats.onnx.operators.quantization import dequantize, dynamic_quantize, spread
 from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Value, constant
 
 

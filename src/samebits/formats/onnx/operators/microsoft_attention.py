@@ -8,14 +8,14 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
-from samebits.formats.model import known_integer
+from samebits.formats.model import constant_integer
 from samebits.formats.onnx.operators import attention
 from samebits.formats.onnx.operators.attention import barrier, merge_heads, positions, split_heads
 from samebits.formats.onnx.operators.common import add, pieces
 from samebits.formats.onnx.operators.linear import gemm
 from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
 from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import Shape, Value, constant
 
 _FILTERED = -10000.0
@@ -190,7 +190,7 @@ def group_query_attention(
     else:
         heads = num_heads, kv_num_heads, kv_num_heads
         q, k, v = pieces(split_heads(query, sum(heads)), 1, heads)
-    count, total = q.shape[2], known_integer(total_length, "a length")
+    count, total = q.shape[2], constant_integer(total_length, "a length")
     # Only a first prompt may be padded, and so end before its last query.
     earliest = 0 if count == total else max(count - 1, 0)
     last_positions = checks.within(last_positions, earliest, total - 1, "seqlens_k")

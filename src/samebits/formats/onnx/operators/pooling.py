@@ -10,11 +10,11 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats import arrays, checks
-from samebits.formats.model import known_integers
+from samebits.formats.model import constant_integers
 from samebits.formats.onnx.operators.common import binary, in_floats, unary
 from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
 from samebits.formats.onnx.registry import Context, keeps_scales, passes_attributes_to, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Shape, Value, constant
 from samebits.tosa import Window
 
@@ -87,7 +87,7 @@ def max_unpool(
     axes = zip(at_least_2d(x.shape[2:]), at_least_2d(kernel_shape), window.stride, window.padding)
     sizes = [(size - 1) * stride + kernel - sum(pair) for size, kernel, stride, pair in axes]
     shape = (*x.shape[:2], *sizes[2 - x.rank :])
-    shape = known_integers(output_shape, "a shape") if output_shape else shape
+    shape = constant_integers(output_shape, "a shape") if output_shape else shape
     at, values = (tosa.reshape(operand, (-1,)) for operand in (positions, x))
     at = checks.indices(at, math.prod(shape))
     y = arrays.scatter_elements(arrays.zeros([math.prod(shape)], x.dtype), at, values, 0)

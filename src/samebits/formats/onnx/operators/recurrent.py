@@ -11,14 +11,14 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats import arrays, checks
-from samebits.formats.model import known
+from samebits.formats.model import constant_value
 from samebits.formats.onnx.operators import common
 from samebits.formats.onnx.operators.activations import named, parameter_names
 from samebits.formats.onnx.operators.common import add, chosen, mul, sub, widened
 from samebits.formats.onnx.operators.indexing import reversed_prefixes
 from samebits.formats.onnx.operators.microsoft import dynamic_quantize_matmul
 from samebits.formats.onnx.registry import Floats, Strings, passes_attributes_to, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.scanning import scan
 
@@ -274,7 +274,7 @@ def dynamic_quantize_lstm(
     """Its weights are transposed, with a scale for each direction or for each of their columns."""
 
     def matrices(stored: Value, scale: Value, zero_point: Value) -> Iterator[Value]:
-        scales, zeros = known(scale, "a scale"), known(zero_point, "a zero point")
+        scales, zeros = constant_value(scale, "a scale"), constant_value(zero_point, "a zero point")
         for matrix, *parameters in zip(_directions(stored), scales, zeros, strict=True):
             q = Quantization.of(stored.dtype, parameters[0], parameters[1], 0)
             yield tosa.annotate(tosa.transpose(matrix, (1, 0)), q)

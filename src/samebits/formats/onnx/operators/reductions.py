@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from samebits import layers, tosa
-from samebits.formats import arrays
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.onnx.operators.common import add, in_floats, mul, sub, unary, widened
 from samebits.formats.onnx.registry import reads
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Shape, Value
 from samebits.tosa.reduction import Reduction
 
@@ -61,7 +61,7 @@ def _reduce(
     noop_with_empty_axes: int = 0,
 ) -> Value:
     if axes_operand is not None:
-        axes = known_integers(axes_operand, "axes")
+        axes = constant_integers(axes_operand, "axes")
     if not axes and not noop_with_empty_axes:
         axes = tuple(range(x.rank))
     reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in axes}))
@@ -108,7 +108,7 @@ def top_k_10(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
     """Without `sorted` any order is allowed, and so the sorted one is."""
-    return top_k_1(x, k=known_integer(k, "k"), axis=axis, largest=largest)
+    return top_k_1(x, k=constant_integer(k, "k"), axis=axis, largest=largest)
 
 
 def _shifted(x: Value, axis: int, distance: int, fill: int) -> Value:
@@ -133,7 +133,7 @@ def _cumulative(
     exclusive: int = 0,
     reverse: int = 0,
 ) -> Value:
-    axis = normalized_axis(known_integer(axis_operand, "an axis"), x.rank)
+    axis = normalized_axis(constant_integer(axis_operand, "an axis"), x.rank)
     x = tosa.Reverse(axis)(x) if reverse else x
     y = run(_shifted(x, axis, 1, identity) if exclusive else x, axis)
     return tosa.Reverse(axis)(y) if reverse else y

@@ -11,10 +11,10 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
-from samebits.formats.model import known, known_integers
+from samebits.formats.model import constant_integers, constant_value
 from samebits.formats.onnx.operators.common import add, check_choice, chosen, mul, normalized_axes
 from samebits.formats.onnx.registry import Floats, keeps_scales, reads
+from samebits.formats.ops import arrays
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
 
@@ -142,7 +142,7 @@ def _nearest_layer(x: Value, picks: dict[int, Array], perm: Shape) -> layers.Res
     numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
     for flags in _FLAGS.values():
         layer = layers.Resize((len(rows), len(columns)), "nearest", *flags)
-        found = known(layer(constant(numbers[None, :, :, None])), "pixels")
+        found = constant_value(layer(constant(numbers[None, :, :, None])), "pixels")
         if np.array_equal(found[0, :, :, 0], numbers[rows[:, None], columns]):
             return layers.Resize(layer.size, "nearest", *flags, output=x.quantization)
     return None
@@ -218,12 +218,12 @@ def resize_11(
     check_choice("mode", mode, "nearest", "linear", "cubic")
     transformation = coordinate_transformation_mode
     crops = transformation == "tf_crop_and_resize"
-    wanted = known_integers(sizes, "sizes") if sizes else ()
+    wanted = constant_integers(sizes, "sizes") if sizes else ()
     changed = _axes(
         x,
         normalized_axes(axes or range(x.rank), x.rank),
-        known(roi, "a region").ravel() if roi and crops else np.zeros(0),
-        known(scales, "scales").ravel() if scales else np.zeros(0),
+        constant_value(roi, "a region").ravel() if roi and crops else np.zeros(0),
+        constant_value(scales, "scales").ravel() if scales else np.zeros(0),
         wanted,
         keep_aspect_ratio_policy,
     )
@@ -264,7 +264,7 @@ def resize_11(
 def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """The coordinates are asymmetric. `nearest` rounds down, except on an axis that shrinks."""
     mode = {"bilinear": "linear"}.get(mode, mode)
-    factors = known(scales, "scales").ravel()
+    factors = constant_value(scales, "scales").ravel()
     support(mode != "cubic", "mode 'cubic'")
     passes = [("floor", factors)]
     if mode == "nearest":

@@ -11,12 +11,12 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
-from samebits.formats.model import known_integers
+from samebits.formats.model import constant_integers
 from samebits.formats.onnx.operators.common import add, binary, check_choice, chosen, mul, widened
 from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.operators.windows import at_least_2d, convolution_window, window_of
 from samebits.formats.onnx.registry import Context, reads
+from samebits.formats.ops import arrays, checks
 from samebits.ir import DType, Shape, Value, constant
 
 _CUBIC = -0.75
@@ -207,7 +207,10 @@ def columns_to_image(
     strides: Shape = (),
 ) -> Value:
     require(x.rank == 3, "the input must have rank 3")
-    sizes, block = known_integers(image_shape, "a shape"), known_integers(block_shape, "a shape")
+    sizes, block = (
+        constant_integers(image_shape, "a shape"),
+        constant_integers(block_shape, "a shape"),
+    )
     image = arrays.zeros((x.shape[0], x.shape[1] // math.prod(block), *sizes), x.dtype)
     window = window_of(image, block, "NOTSET", strides, dilations, pads)
     planes, area = math.prod(image.shape[:2]), math.prod(sizes)

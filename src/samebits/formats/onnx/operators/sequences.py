@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.arrays import without_axis
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.onnx.operands import TensorList
 from samebits.formats.onnx.operators.common import pieces
 from samebits.formats.onnx.registry import Subgraph, reads
+from samebits.formats.ops.arrays import without_axis
 from samebits.ir import DType, Value, constant
 
 MAX_ITEMS = 10_000  # each is a node of its own
@@ -17,7 +17,7 @@ MAX_ITEMS = 10_000  # each is a node of its own
 def _index(sequence: TensorList, position: Value | None, beyond: int = 0) -> int:
     """By default the last of the positions, which go on `beyond` the last item."""
     count = len(sequence.items)
-    index = known_integer(position, "a position") if position else count - 1 + beyond
+    index = constant_integer(position, "a position") if position else count - 1 + beyond
     require(-count <= index < count + beyond, f"{count} items have no position {index}")
     return index + count if index < 0 else index
 
@@ -70,8 +70,8 @@ def split_to_sequence(
 ) -> TensorList:
     axis = normalized_axis(axis, x.rank)
     if split and split.rank:
-        return TensorList(tuple(pieces(x, axis, known_integers(split, "sizes"))))
-    length, each = x.shape[axis], known_integer(split, "a size") if split else 1
+        return TensorList(tuple(pieces(x, axis, constant_integers(split, "sizes"))))
+    length, each = x.shape[axis], constant_integer(split, "a size") if split else 1
     require(each > 0, "the size must be positive")
     support(length <= each * MAX_ITEMS, f"more than {MAX_ITEMS} items")
     items = pieces(x, axis, [min(each, length - start) for start in range(0, length, each)])

@@ -9,11 +9,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays
-from samebits.formats.model import known_integers, normalized_axis
+from samebits.formats.model import constant_integers, normalized_axis
 from samebits.formats.onnx.operands import Operand
 from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes, pieces
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.ops import arrays
 from samebits.ir import DType, Shape, Value, constant
 from samebits.layers.arranging import shuffled
 
@@ -27,7 +27,7 @@ def identity(x: Operand) -> Operand:
 @reads("Reshape")
 @keeps_scales
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = known_integers(shape, "a shape")
+    sizes = constant_integers(shape, "a shape")
     if not allowzero:
         require(0 not in sizes[x.rank :], "a size of 0 copies an axis that does not exist")
         sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
@@ -44,7 +44,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @reads("Squeeze")
 @keeps_scales
 def squeeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) -> Value:
-    axes = known_integers(axes_operand, "axes") if axes_operand else axes
+    axes = constant_integers(axes_operand, "axes") if axes_operand else axes
     ones = {axis for axis, size in enumerate(x.shape) if size == 1}
     dropped = {normalized_axis(axis, x.rank) for axis in axes} or ones
     require(dropped <= ones, f"the axes {list(axes)} of {list(x.shape)} must have size one")
@@ -54,7 +54,7 @@ def squeeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) ->
 @reads("Unsqueeze", "com.microsoft.ExpandDims")
 @keeps_scales
 def unsqueeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) -> Value:
-    axes = known_integers(axes_operand, "axes") if axes_operand else axes
+    axes = constant_integers(axes_operand, "axes") if axes_operand else axes
     rank, sizes = x.rank + len(axes), iter(x.shape)
     added = normalized_axes(axes, rank)
     return tosa.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
@@ -69,7 +69,7 @@ def transpose(x: Value, *, perm: Shape = ()) -> Value:
 @reads("Expand")
 @keeps_scales
 def expand(x: Value, shape: Value) -> Value:
-    sizes = known_integers(shape, "a shape")
+    sizes = constant_integers(shape, "a shape")
     rank = max(x.rank, len(sizes))
     aligned = ((1,) * (rank - len(given)) + given for given in (x.shape, sizes))
     return tosa.broadcast_to(x, tosa.broadcast_shape(*aligned))
@@ -78,7 +78,7 @@ def expand(x: Value, shape: Value) -> Value:
 @reads("Tile")
 @keeps_scales
 def tile(x: Value, repeats: Value) -> Value:
-    multiples = known_integers(repeats, "repeats")
+    multiples = constant_integers(repeats, "repeats")
     return x if multiples == (1,) * x.rank else tosa.Tile(multiples)(x)
 
 
@@ -105,7 +105,7 @@ def split_node(
     axis = normalized_axis(axis, x.rank)
     length, count = x.shape[axis], context.outputs
     require(num_outputs in (None, count), "num_outputs differs from the number of outputs")
-    if not (split := known_integers(sizes, "sizes") if sizes else split):
+    if not (split := constant_integers(sizes, "sizes") if sizes else split):
         each = -(-length // count)
         split = tuple(max(min(each, length - each * part), 0) for part in range(count))
     return pieces(x, axis, split)
@@ -138,7 +138,7 @@ def slice_1(x: Value, *, starts: Shape, ends: Shape, axes: Shape = ()) -> Value:
 def slice_10(
     x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    bounds = (known_integers(v, "bounds") if v else () for v in (starts, ends, axes, steps))
+    bounds = (constant_integers(v, "bounds") if v else () for v in (starts, ends, axes, steps))
     return _sliced(x, *bounds)
 
 
@@ -187,14 +187,17 @@ def pad_11(
     *,
     mode: str = "constant",
 ) -> Value:
-    padded = normalized_axes(known_integers(axes, "axes") if axes else range(x.rank), x.rank)
+    padded = normalized_axes(constant_integers(axes, "axes") if axes else range(x.rank), x.rank)
     given = fill if fill and fill.type.size else 0
-    return _padded(x, padded, known_integers(pads, "pads"), mode, given)
+    return _padded(x, padded, constant_integers(pads, "pads"), mode, given)
 
 
 @reads("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Shape = ()) -> Value:
-    axes, sizes = normalized_axes(axes or range(x.rank), x.rank), known_integers(shape, "a shape")
+    axes, sizes = (
+        normalized_axes(axes or range(x.rank), x.rank),
+        constant_integers(shape, "a shape"),
+    )
     require(len(axes) == len(sizes), "each axis needs a size")
     growth = [size - x.shape[axis] for axis, size in zip(axes, sizes)]
     before = [int(total / 2) for total in growth]

@@ -9,12 +9,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
-from samebits.formats.model import known, known_integer, normalized_axis
+from samebits.formats.model import constant_integer, constant_value, normalized_axis
 from samebits.formats.onnx.operators.common import add, div, mul, sub, widened
 from samebits.formats.onnx.operators.linear import matmul
 from samebits.formats.onnx.registry import Context, reads
 from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.ops import arrays
 from samebits.ir import Array, DType, TensorType, Value, constant
 
 Complex = list[Value]
@@ -27,7 +27,9 @@ def _sines(quarters: Array, length: int) -> Array:
     """`sin(quarters / length * pi / 2)`, with its zeros and symmetries exact."""
     turned = (quarters + length) % (4 * length)
     folded = length - abs(turned - 2 * length)
-    return known(tosa.sin(constant(folded / length * (math.pi / 2), DType.FLOAT32)), "sines")
+    return constant_value(
+        tosa.sin(constant(folded / length * (math.pi / 2), DType.FLOAT32)), "sines"
+    )
 
 
 def _resized(x: Value, length: int) -> Value:
@@ -60,7 +62,7 @@ def _by_matrix(z: Complex, inverse: int, bins: int) -> Complex:
     length = z[0].shape[-1]
     turns = np.outer(np.arange(length), np.arange(bins)) % length
     roots = _roots(4 * np.arange(length), length, inverse)
-    return _product(z, [constant(known(part, "roots")[turns]) for part in roots], matmul)
+    return _product(z, [constant(constant_value(part, "roots")[turns]) for part in roots], matmul)
 
 
 def _by_chirps(z: Complex, inverse: int, bins: int) -> Complex:
@@ -105,14 +107,14 @@ def dft(
     support(x.dtype is not DType.FLOAT64, "float64 operands")
     if axis is None:
         default = -2 if context.opset >= 20 else 1
-        axis = known_integer(axis_operand, "an axis") if axis_operand else default
+        axis = constant_integer(axis_operand, "an axis") if axis_operand else default
     axis = normalized_axis(axis, x.rank)
     require(axis < x.rank - 1 and x.shape[-1] in (1, 2), "the last axis must be real or complex")
     rows, last = arrays.move_axis(widened(x), axis, x.rank - 2), x.rank - 1
     parts = [arrays.gather(rows, constant(part), last) for part in range(x.shape[-1])]
     to_real = inverse and onesided
     length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
-    length = known_integer(dft_length, "a length") if dft_length else length
+    length = constant_integer(dft_length, "a length") if dft_length else length
     require(length > 0, "the length must be positive")
     parts = [_resized(part, length) for part in parts]
     if to_real:  # each bin but the first and the middle one also stands for its mirror image
@@ -136,8 +138,8 @@ def stft(
     signal = tosa.reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
     require(signal.rank == 3, "the signal must have rank 3")
     length = window.type.size if window else signal.shape[1]
-    length = known_integer(frame_length, "a length") if frame_length else length
-    step = known_integer(frame_step, "a step")
+    length = constant_integer(frame_length, "a length") if frame_length else length
+    step = constant_integer(frame_step, "a step")
     require(step > 0 and 0 < length <= signal.shape[1], "the frames do not fit the signal")
     count = (signal.shape[1] - length) // step + 1
     TensorType(signal.dtype, (count, length))  # checks the size
@@ -153,12 +155,14 @@ def mel_weight_matrix(
     bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: int = 1
 ) -> Value:
     """Triangles between whole bins, whose corners are evenly spaced in `log(1 + hertz / 700)`."""
-    count, size, hertz = (known_integer(x, "a size") for x in (bands, length, rate))
+    count, size, hertz = (constant_integer(x, "a size") for x in (bands, length, rate))
     shape = TensorType(DType.FLOAT32, (size // 2 + 1, count)).shape
-    edges = (constant(known(x, "a frequency").reshape(()), DType.FLOAT64) for x in (low, high))
+    edges = (
+        constant(constant_value(x, "a frequency").reshape(()), DType.FLOAT64) for x in (low, high)
+    )
     first, last = (tosa.log1p(div(edge, 700)) for edge in edges)
     mels = add(first, mul(sub(last, first), np.arange(count + 2) / (count + 2)))
-    corners = known(mul(tosa.expm1(mels), 700), "corners") * (size + 1) // hertz
+    corners = constant_value(mul(tosa.expm1(mels), 700), "corners") * (size + 1) // hertz
     left, centre, right = corners[:-2], corners[1:-1], corners[2:]
     bins = np.arange(shape[0])[:, None]
     rising = (bins - left) / np.maximum(centre - left, 1)

@@ -12,7 +12,7 @@ from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
-from samebits.formats.model import known
+from samebits.formats.model import constant_value
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
 from samebits.formats.tflite.variables import Variable, Variables
@@ -71,7 +71,7 @@ def if_(call: Call, condition: Value, *operands: Operand) -> Sequence[Operand]:
     reading, variables = call.reading, call.reading.variables
     indices = call.option("thenSubgraphIndex"), call.option("elseSubgraphIndex")
     if _condition([condition]).data is not None:
-        return reading.enter(indices[not known(condition, "a condition").item()], operands)
+        return reading.enter(indices[not constant_value(condition, "a condition").item()], operands)
 
     changed: dict[Variable, Value] = {}
     types = set()
@@ -169,7 +169,7 @@ def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> 
         following = None
         if condition.data is None or condition.data.item():
             following = call.reading.enter(body, operands)  # names what is unsupported in it
-        known(condition, "shapes that change in each iteration, and a trip count")
+        constant_value(condition, "shapes that change in each iteration, and a trip count")
         if following is None:
             return operands
         operands = following

@@ -13,8 +13,8 @@ from flatbuffers import flexbuffers
 
 from samebits import layers, tosa
 from samebits.errors import InvalidModelError, require, support
-from samebits.formats import arrays
-from samebits.formats.model import known, known_integer
+from samebits.formats.model import constant_integer, constant_value
+from samebits.formats.ops import arrays
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.scanning import scan
@@ -186,7 +186,7 @@ def non_max_suppression_v5(
     softness: Value | None = None,
 ) -> list[Value]:
     """Gives the boxes' positions, their scores and their number."""
-    support(not (softness and known(softness, "a softness").any()), "soft suppression")
+    support(not (softness and constant_value(softness, "a softness").any()), "soft suppression")
     require(scores.rank == 1 and boxes.shape == (*scores.shape, 4), "each box needs one score")
     require(scores.dtype.is_float and boxes.dtype.is_float, "boxes and scores must be floats")
     support(scores.type.size, "no boxes at all")
@@ -194,7 +194,7 @@ def non_max_suppression_v5(
     ends = _columns(boxes)
     corners = [*map(tosa.minimum, ends[:2], ends[2:]), *map(tosa.maximum, ends[:2], ends[2:])]
     alive = tosa.reshape(tosa.select(tosa.greater(scores, score_limit), scores, -np.inf), (1, -1))
-    count = known_integer(most, "a number of boxes")
+    count = constant_integer(most, "a number of boxes")
     found = _suppress(alive, corners, count, lambda x: tosa.greater_equal(x, overlap_limit))
     positions, best = (tosa.reshape(y, [count]) for y in found)
     *columns, total = _padded(best, positions, best)

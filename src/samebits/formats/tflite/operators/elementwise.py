@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
-from samebits.formats.model import known
+from samebits.formats.model import constant_value
+from samebits.formats.ops import arrays, checks
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
 from samebits.ir import DType, Op, Value, constant
 from samebits.layers.comparison import RELATIONS, Comparison
@@ -170,5 +170,5 @@ def bitcast(call: Call, x: Value) -> Value:
         return tosa.cast(tosa.annotate(x, None), result.dtype)
     support(x.data is not None, f"{x.dtype} input and {result.dtype} output")
     require(x.type.nbytes == result.nbytes, "the result must have as many bytes as the input")
-    content = known(x, "an operand").tobytes()
+    content = constant_value(x, "an operand").tobytes()
     return constant(np.frombuffer(content, result.dtype.numpy).reshape(result.shape))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import known_integers
+from samebits.formats.model import constant_integers
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.linear import padded
 from samebits.ir import Shape, Value
@@ -40,7 +40,7 @@ def l2_pool_2d(call: Call, x: Value) -> Value:
 
 def _resize(mode: Literal["nearest", "bilinear"], call: Call, x: Value, size: Value) -> Value:
     flags = call.option("alignCorners", False), call.option("halfPixelCenters", False)
-    sizes = known_integers(size, "an output size")
+    sizes = constant_integers(size, "an output size")
     return layers.Resize(sizes, mode, *flags, output=x.quantization)(x)  # scales are never read
 
 
@@ -74,7 +74,7 @@ def depth_to_space(call: Call, x: Value) -> Value:
 
 
 def _blocks(x: Value, block: Value, margins: Value) -> tuple[Shape, list[tuple[int, int]]]:
-    blocks, flat = known_integers(block, "a block shape"), known_integers(margins, "margins")
+    blocks, flat = constant_integers(block, "a block shape"), constant_integers(margins, "margins")
     require(0 < len(blocks) < x.rank and min(blocks) > 0, "the block shape does not fit the input")
     require(len(flat) == 2 * len(blocks) and min(flat) >= 0, "each block axis needs two margins")
     return blocks, list(zip(flat[::2], flat[1::2]))

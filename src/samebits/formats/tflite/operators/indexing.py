@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays, checks
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
+from samebits.formats.ops import arrays, checks
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import look_up
@@ -50,7 +50,7 @@ def embedding_lookup(call: Call, indices: Value, table: Value) -> Value:
 def one_hot(call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = normalized_axis(call.option("axis"), indices.rank + 1)
     on, off = (tosa.annotate(x, None) for x in (on, off))
-    return arrays.one_hot(indices, known_integer(depth, "a depth"), on, off, axis)
+    return arrays.one_hot(indices, constant_integer(depth, "a depth"), on, off, axis)
 
 
 @reads("BUCKETIZE")
@@ -70,7 +70,7 @@ def bucketize(call: Call, x: Value) -> Value:
 
 @reads("SCATTER_ND")
 def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Value:
-    zeros = arrays.zeros(known_integers(shape, "a shape"), updates.dtype)
+    zeros = arrays.zeros(constant_integers(shape, "a shape"), updates.dtype)
     reduction: Reduction = "ANY" if updates.dtype is DType.BOOL else "SUM"
     indices = checks.coordinates(indices, zeros.shape)
     return arrays.scatter_nd(zeros, indices, tosa.annotate(updates, None), reduction)
@@ -79,7 +79,7 @@ def scatter_nd(call: Call, indices: Value, updates: Value, shape: Value) -> Valu
 @reads("SPARSE_TO_DENSE")
 def sparse_to_dense(call: Call, indices: Value, shape: Value, values: Value, fill: Value) -> Value:
     call.consumed.add("validateIndices")  # no runtime reads it
-    dense = tosa.broadcast_to(tosa.reshape(fill, ()), known_integers(shape, "a shape"))
+    dense = tosa.broadcast_to(tosa.reshape(fill, ()), constant_integers(shape, "a shape"))
     indices = indices if indices.rank == 2 else tosa.reshape(indices, (indices.type.size, 1))
     values = tosa.broadcast_to(tosa.annotate(values, dense.quantization), indices.shape[:1])
     return arrays.scatter_nd(dense, checks.coordinates(indices, dense.shape), values)
@@ -97,7 +97,7 @@ def _segments(kind: Reduction, x: Value, ids: Value, count: int) -> Value:
 
 
 def _unsorted_segments(kind: Reduction, call: Call, x: Value, ids: Value, count: Value) -> Value:
-    return _segments(kind, x, ids, known_integer(count, "a number of segments"))
+    return _segments(kind, x, ids, constant_integer(count, "a number of segments"))
 
 
 READERS |= {
@@ -110,7 +110,7 @@ READERS |= {
 
 @reads("SEGMENT_SUM")
 def segment_sum(call: Call, x: Value, ids: Value) -> Value:
-    numbers = known_integers(ids, "a number of segments")
+    numbers = constant_integers(ids, "a number of segments")
     rises = constant(np.diff(numbers, prepend=0), DType.INT64)
     x = checks.within(x, 0, 1, "the rise from one segment id to the next", tested=rises)
     return _segments("SUM", x, ids, max(numbers, default=-1) + 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import known_integers
+from samebits.formats.model import constant_integers
 from samebits.formats.tflite.call import Call, reads
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.tensors import NO_SCALE
@@ -112,7 +112,7 @@ def _transposed(
 
 def _output_sizes(shape: Value, x: Value) -> Shape:
     require(shape.shape == (x.rank,), "the output shape must have the input's rank")
-    return known_integers(shape, "an output shape")[1:-1]
+    return constant_integers(shape, "an output shape")[1:-1]
 
 
 @reads("TRANSPOSE_CONV")

@@ -6,8 +6,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
+from samebits.formats.ops import arrays
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.formats.tflite.operators.slicing import with_row_replaced
 from samebits.formats.tflite.schema import integers, schema
@@ -19,7 +19,7 @@ from samebits.layers.concatenation import ConcatenationOperand
 def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
     option = integers(call.option("newShape", ()))
     if shape is not None and shape.rank == 1 and shape.dtype is DType.INT32:
-        return tosa.reshape(x, known_integers(shape, "a shape"))
+        return tosa.reshape(x, constant_integers(shape, "a shape"))
     if option == (0,) and x.type.size == 1:  # how old files write a scalar
         return tosa.reshape(x, ())
     return tosa.reshape(x, option or call.results[0].shape)
@@ -39,29 +39,29 @@ def _with_new_axis(x: Value, axis: int) -> Value:
 
 @reads("EXPAND_DIMS")
 def expand_dims(call: Call, x: Value, axis: Value) -> Value:
-    return _with_new_axis(x, known_integer(axis, "an axis"))
+    return _with_new_axis(x, constant_integer(axis, "an axis"))
 
 
 @reads("TRANSPOSE")
 def transpose(call: Call, x: Value, perm: Value) -> Value:
-    return tosa.transpose(x, (normalized_axis(a, x.rank) for a in known_integers(perm, "axes")))
+    return tosa.transpose(x, (normalized_axis(a, x.rank) for a in constant_integers(perm, "axes")))
 
 
 @reads("REVERSE_V2")
 def reverse(call: Call, x: Value, axes: Value) -> Value:
-    for axis in {normalized_axis(axis, x.rank) for axis in known_integers(axes, "axes")}:
+    for axis in {normalized_axis(axis, x.rank) for axis in constant_integers(axes, "axes")}:
         x = tosa.Reverse(axis)(x)
     return x
 
 
 @reads("TILE")
 def tile(call: Call, x: Value, multiples: Value) -> Value:
-    return tosa.Tile(known_integers(multiples, "multiples"))(x)
+    return tosa.Tile(constant_integers(multiples, "multiples"))(x)
 
 
 def _pairs(padding: Value, x: Value) -> list[tuple[int, int]]:
     require(padding.shape == (x.rank, 2), "each axis needs a pair of paddings")
-    flat = known_integers(padding, "padding")
+    flat = constant_integers(padding, "padding")
     return list(zip(flat[::2], flat[1::2]))
 
 
@@ -79,7 +79,7 @@ def mirror_pad(call: Call, x: Value, padding: Value) -> Value:
 
 @reads("DILATE")
 def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
-    steps = known_integers(dilations, "dilations")
+    steps = constant_integers(dilations, "dilations")
     require(len(steps) == x.rank, "each axis needs a dilation")
     spread = tosa.reshape(x, np.column_stack([x.shape, [1] * x.rank]).ravel())
     spread = tosa.pad(spread, [pair for step in steps for pair in ((0, 0), (0, step - 1))], fill)

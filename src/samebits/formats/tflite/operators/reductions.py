@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats import arrays
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
+from samebits.formats.ops import arrays
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.elementwise import notice_micros_offset
 from samebits.ir import DType, Value
@@ -20,7 +20,7 @@ from samebits.tosa.reduction import Reduction
 
 def _reduce(kind: Reduction | None, call: Call, x: Value, axes: Value) -> Value:
     """No `kind` is the mean."""
-    listed = known_integers(axes, "axes") if x.rank else []
+    listed = constant_integers(axes, "axes") if x.rank else []
     reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in listed}))
     if kind is None:
         y = layers.Mean(reduced, output=call.output)(x)
@@ -46,7 +46,7 @@ READERS |= {
 
 def _arg_extreme(largest: bool, call: Call, x: Value, axis: Value) -> Value:
     call.consumed.add("outputType")  # the result has its own type
-    along = normalized_axis(known_integer(axis, "an axis"), x.rank)
+    along = normalized_axis(constant_integer(axis, "an axis"), x.rank)
     x = tosa.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
     position = tosa.ArgMax(along)(x) if largest else arrays.arg_min(x, along)
     return tosa.cast(position, call.results[0].dtype)
@@ -58,13 +58,13 @@ READERS |= {"ARG_MAX": partial(_arg_extreme, True), "ARG_MIN": partial(_arg_extr
 @reads("TOPK_V2")
 def top_k(call: Call, x: Value, k: Value) -> list[Value]:
     require(len(call.results) == 2, "it must have two results")
-    values, positions = tosa.TopK(known_integer(k, "a count"), x.rank - 1).apply(x)
+    values, positions = tosa.TopK(constant_integer(k, "a count"), x.rank - 1).apply(x)
     return [values, tosa.cast(positions, call.results[1].dtype)]
 
 
 @reads("CUMSUM")
 def cumsum(call: Call, x: Value, axis: Value) -> Value:
-    along = normalized_axis(known_integer(axis, "an axis"), x.rank)
+    along = normalized_axis(constant_integer(axis, "an axis"), x.rank)
     backwards = call.option("reverse", False)
     x = tosa.Reverse(along)(x) if backwards else x
     if call.option("exclusive", False):

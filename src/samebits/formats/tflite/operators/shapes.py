@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats import arrays
-from samebits.formats.model import known, known_integers
+from samebits.formats.model import constant_integers, constant_value
+from samebits.formats.ops import arrays
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, TensorType, Value, constant
 
@@ -29,7 +29,7 @@ def rank(call: Call, x: Value) -> Value:
 
 @reads("BROADCAST_ARGS")
 def broadcast_args(call: Call, a: Value, b: Value) -> Value:
-    shapes = [known_integers(x, "a shape") for x in (a, b)]
+    shapes = [constant_integers(x, "a shape") for x in (a, b)]
     length = max(map(len, shapes))
     aligned = ((1,) * (length - len(sizes)) + sizes for sizes in shapes)
     return constant(tosa.broadcast_shape(*aligned), a.dtype)
@@ -37,7 +37,7 @@ def broadcast_args(call: Call, a: Value, b: Value) -> Value:
 
 @reads("BROADCAST_TO")
 def broadcast_to(call: Call, x: Value, shape: Value) -> Value:
-    return tosa.broadcast_to(x, known_integers(shape, "a shape"))
+    return tosa.broadcast_to(x, constant_integers(shape, "a shape"))
 
 
 @reads("FILL")
@@ -59,7 +59,7 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
         and start.dtype in (DType.INT32, DType.INT64, DType.FLOAT32),
         "the operands must be three numbers of one type",
     )
-    first, last, step = (known(x, "a range").ravel()[0] for x in operands)
+    first, last, step = (constant_value(x, "a range").ravel()[0] for x in operands)
     with np.errstate(all="ignore"):
         steps = (last - first) / step
     require(0 <= steps < math.inf, "the steps never reach the limit")
@@ -70,7 +70,7 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
 
 @reads("WHERE")
 def where(call: Call, condition: Value) -> Value:
-    return constant(np.argwhere(known(condition, "a result whose shape is")), DType.INT64)
+    return constant(np.argwhere(constant_value(condition, "a result whose shape is")), DType.INT64)
 
 
 @reads("DENSIFY")

@@ -10,8 +10,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import UnsupportedError, require
-from samebits.formats import arrays, checks
-from samebits.formats.model import known_integer, known_integers, normalized_axis
+from samebits.formats.model import constant_integer, constant_integers, normalized_axis
+from samebits.formats.ops import arrays, checks
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
@@ -22,12 +22,12 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value | OpenSlice
     require(begin.shape == size.shape == (x.rank,), "each axis needs a start and a size")
     if len(call.reading.callers) > 1 and (part := _part_of_list(x, begin, size)):
         return part
-    sizes = known_integers(size, "a size")
+    sizes = constant_integers(size, "a size")
     if begin.data is None and -1 not in sizes:
         choices = tuple(end - n + 1 for n, end in zip(sizes, x.shape))
         begin = checks.coordinates(begin, choices, role="a slice's start")
         return tosa.DynamicSlice(sizes)(x, tosa.cast(begin, DType.INT32))
-    starts = known_integers(begin, "a size")
+    starts = constant_integers(begin, "a size")
     sizes = tuple(end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape))
     return x if (starts, sizes) == ((0,) * x.rank, x.shape) else tosa.Slice(starts, sizes)(x)
 
@@ -75,7 +75,7 @@ def _number(x: Value) -> float | None:
 @reads("STRIDED_SLICE")
 def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     """Python's `x[...]`. Bit `n` of each mask concerns the `n`th entry between the brackets."""
-    steps = known_integers(strides, "strides")
+    steps = constant_integers(strides, "strides")
     require(begin.shape == end.shape == (len(steps),), "each stride needs a start and an end")
     require(all(steps), "a stride is zero")
     open_start, open_end, ellipsis, new_axis, shrink = (
@@ -99,13 +99,13 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
         if shrink[entry] and start.data is None and not open_start[entry]:
             x = arrays.gather(x, checks.at_most(start, size - 1, "an index"), axis)
         else:
-            first = None if open_start[entry] else known_integer(start, "a slice's start")
+            first = None if open_start[entry] else constant_integer(start, "a slice's start")
             picks = range(size)[first::step]
             if shrink[entry]:
                 require(picks, f"the index {first} is beyond an axis of {size}")
                 picks = picks[:1]
             elif not open_end[entry]:
-                stop = known_integer(_entry(end, entry), "a slice's end")
+                stop = constant_integer(_entry(end, entry), "a slice's end")
                 picks = range(size)[first : stop + relative * picks.start : step]
             x = arrays.strided_slice(x, axis, picks)
         shape += [] if shrink[entry] else [x.shape[axis]]
@@ -136,7 +136,7 @@ def _count(call: Call, option: str) -> int:
 @reads("SPLIT")
 def split(call: Call, axis: Value, x: Value) -> list[Value]:
     position, count = (
-        normalized_axis(known_integer(axis, "an axis"), x.rank),
+        normalized_axis(constant_integer(axis, "an axis"), x.rank),
         _count(call, "numSplits"),
     )
     return _split(x, position, [x.shape[position] // count] * count)
@@ -145,8 +145,8 @@ def split(call: Call, axis: Value, x: Value) -> list[Value]:
 @reads("SPLIT_V")
 def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
     position, given = (
-        normalized_axis(known_integer(axis, "an axis"), x.rank),
-        known_integers(sizes, "sizes"),
+        normalized_axis(constant_integer(axis, "an axis"), x.rank),
+        constant_integers(sizes, "sizes"),
     )
     require(len(given) == _count(call, "numSplits"), "each result needs a size")
     rest = x.shape[position] - sum(given) - 1

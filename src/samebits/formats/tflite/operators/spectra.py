@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import known_integers
+from samebits.formats.model import constant_integers
 from samebits.formats.tflite.call import Call, Complex, reads
 from samebits.ir import Value
 
@@ -13,7 +13,7 @@ from samebits.ir import Value
 def rfft_2d(call: Call, x: Value, lengths: Value) -> Complex:
     """The last two axes are first cut, or padded with zeros, to `lengths`."""
     require(x.rank >= 2 and lengths.shape == (2,), "it needs two axes and two lengths")
-    sizes = known_integers(lengths, "a transform's length")
+    sizes = constant_integers(lengths, "a transform's length")
     require(min(sizes) > 0, "the lengths must be positive")
     kept = tuple(map(min, sizes, x.shape[-2:]))
     planes = tosa.reshape(x, (-1, *x.shape[-2:]))

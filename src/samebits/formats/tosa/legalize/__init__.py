@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from samebits import tosa
-from samebits.advice import advice
+from samebits.errors.advice import advice
 from samebits.formats.float64 import without_float64
 from samebits.formats.model import Refusals
 from samebits.formats.tosa.legalize import extensions, forms, types, wide

@@ -1,0 +1,166 @@
+"""The cache of compiled code: a folder for each entry, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from samebits.errors import BackendError
+
+T = TypeVar("T")
+log = logging.getLogger("samebits")
+
+MAX_BYTES, MAX_ENTRIES = 4 << 30, 10_000  # beyond either, the least recently used entries go
+SWEEP_INTERVAL = 20  # seconds between sweeps for small entries; a sweep looks at every entry
+_PACKAGE = Path(sys.modules["samebits"].__path__[0])  # not relative to this file, which may move
+_SMALL_BYTES = 1 << 20
+_CHECKSUMS = "checksums.json"
+_UNFINISHED = "samebits-unfinished-"
+_ABANDONED_AFTER = 3 * 3600  # seconds; an unfinished entry this old belongs to a dead process
+_ENTRY_NAME = re.compile("[0-9a-f]{40}")
+# They compile the C, fold constants, and define ONNX's functions and TFLite's defaults.
+_TOOLS = ("ziglang", "numpy", "ml_dtypes", "onnx", "ai_edge_litert")
+
+
+def directory() -> Path:
+    chosen = os.environ.get("SAMEBITS_CACHE") or platformdirs.user_cache_dir("samebits")
+    return Path(chosen, "code")
+
+
+@functools.cache
+def _compiler_digest() -> bytes:
+    """Covers everything besides the model that shapes the code: our source, and our tools."""
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(_PACKAGE)):
+        for name in sorted(names) if not folder.endswith("__pycache__") else ():
+            digest.update(name.encode() + b"\0" + Path(folder, name).read_bytes())
+    digest.update(repr(_tool_versions()).encode())
+    return digest.digest()
+
+
+def _tool_versions() -> list[str]:
+    """From the names of their records, since `importlib.metadata` is slow to import."""
+    specs = filter(None, map(importlib.util.find_spec, _TOOLS))
+    sites = {Path(spec.origin).parent.parent for spec in specs if spec.origin}
+    names = (path.name for site in sites for path in site.iterdir())
+    return sorted(name for name in names if name.startswith(_TOOLS) and name.endswith("-info"))
+
+
+def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+    """`load(folder)` of the entry for `key`, which `write(folder)` makes if absent or damaged.
+
+    The folder may be deleted as soon as `load` returns.
+    """
+    root = directory()
+    entry = root / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not is_private(root):
+            raise PermissionError("other users can write to it")
+        if entry.exists():
+            with suppress(OSError, ValueError):
+                if json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry):
+                    with suppress(OSError):
+                        os.utime(entry)
+                    return load(entry)
+            _remove(entry)
+        return _build(write, load, keep_as=entry)
+    except OSError as error:
+        _warn_once(root, error.strerror or str(error))
+    try:
+        return _build(write, load, keep_as=None)
+    except OSError as error:
+        raise BackendError(f"cannot store compiled code: {error}. Check TMPDIR.") from None
+
+
+@functools.cache
+def _warn_once(root: Path, reason: str) -> None:
+    log.warning("cannot use the cache in %s (%s). Set SAMEBITS_CACHE to move it.", root, reason)
+
+
+def _build(write: Callable[[Path], None], load: Callable[[Path], T], keep_as: Path | None) -> T:
+    folder = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=keep_as and keep_as.parent))
+    try:
+        write(folder)
+        return load(keep_as if keep_as and _publish(folder, keep_as) else folder)
+    finally:
+        _remove(folder)
+
+
+def _publish(folder: Path, entry: Path) -> bool:
+    """This comes before loading, since Windows cannot rename a folder that is in use."""
+    try:
+        (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+        folder.rename(entry)
+    except OSError:  # the disk is full, or another process stored the entry first
+        return False
+    with suppress(OSError):
+        _make_room_for(entry)
+    return True
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def is_private(root: Path) -> bool:
+    """Code is loaded from here, so nobody else may be able to put any in."""
+    status = root.stat()
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+def _checksums(entry: Path) -> dict[str, int]:
+    sums = {}
+    for path in entry.iterdir():
+        if path.name != _CHECKSUMS:
+            sums[path.name] = 0
+            with path.open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    sums[path.name] = zlib.crc32(chunk, sums[path.name])
+    return sums
+
+
+def _size(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())
+
+
+def _make_room_for(newest: Path) -> None:
+    """Only what the cache itself named is ever deleted, wherever the user has put it."""
+    root, now, total = newest.parent, time.time(), _size(newest)
+    stamp = root / "last-sweep"
+    if (
+        total < _SMALL_BYTES
+        and stamp.exists()
+        and abs(now - stamp.stat().st_mtime) < SWEEP_INTERVAL
+    ):
+        return
+    stamp.touch()
+    entries = []
+    for path in root.iterdir():
+        with suppress(OSError):  # another process may be sweeping too
+            used = path.stat().st_mtime
+            if path.name.startswith(_UNFINISHED) and now - used > _ABANDONED_AFTER:
+                _remove(path)
+            elif _ENTRY_NAME.fullmatch(path.name) and path != newest:
+                entries.append((used, _size(path), path))
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 2):
+        if (total := total + size) > MAX_BYTES or count > MAX_ENTRIES:
+            _remove(path)

@@ -1,0 +1,120 @@
+"""The C compiler: the clang that the ziglang wheel carries."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from samebits import runtime
+from samebits.backends.toolchain import windows
+from samebits.backends.toolchain.cache import directory, is_private
+from samebits.errors import BackendError
+
+EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+"""What every build of generated code needs."""
+
+
+_OPERATING_SYSTEMS = {"linux": "linux-gnu", "macos": "macos.11.0", "windows": "windows-gnu"}
+_ARCHITECTURES = ("x86_64", "aarch64")
+
+
+def operating_system() -> str:
+    return {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
+
+
+def architecture() -> str:
+    """This process's. On Windows, `platform.machine` is the processor's even under emulation."""
+    on_windows = sys.platform == "win32"
+    machine = sysconfig.get_platform().removeprefix("win-") if on_windows else platform.machine()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def triple_of(system: str, architecture: str) -> str:
+    """Given a triple, zig uses its own headers. Only for "native" does it need the system's."""
+    known = system in _OPERATING_SYSTEMS and architecture in _ARCHITECTURES
+    return f"{architecture}-{_OPERATING_SYSTEMS[system]}" if known else "native"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _zig_directory() -> Path:
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise BackendError("the C compiler is missing. Install it with `pip install ziglang`.")
+    return Path(package.origin).parent
+
+
+def lasting_cache() -> Path | None:
+    """A folder for zig beside our own cache, if that can be had and nobody else can write to it."""
+    folder = directory().with_name("zig")
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and is_private(folder):
+            return folder
+    return None
+
+
+def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None) -> None:
+    """Run a zig command, which keeps its own intermediate files in `cache`.
+
+    A target's support libraries take seconds to build, and go to `lasting` if there is one.
+    """
+    caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
+    command = [_zig_directory() / "zig", *arguments]
+    try:
+        done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=False)
+    except OSError as error:
+        raise BackendError(f"cannot start the C compiler: {error}. Reinstall ziglang.") from None
+    if done.returncode:
+        raise BackendError(
+            f"the C compiler failed:\n{done.stderr.decode(errors='replace')[-2000:]}"
+        )
+
+
+def system_libraries(triple: str, work: Path) -> list[str | Path]:
+    """What lets a shared library call the C library, without building any of zig's own first.
+
+    Linux finds the functions in the process, and on macOS zig always links libSystem.
+    """
+    inputs: list[str | Path] = ["-nostdlib"]
+    machine, _, system = triple.partition("-")
+    if system.startswith("windows"):
+        start_up, source = work / "windows_dll.o", runtime.DIRECTORY / "windows_dll.c"
+        zig(["cc", "-target", triple, "-O2", "-g0", "-c", source, "-o", start_up], work)
+        inputs.append(start_up)
+        for name in windows.IMPORTS:
+            listing, library = work / f"{name}.def", work / f"{name}.lib"
+            listing.write_text(windows.definition(name))
+            zig(["dlltool", "-m", windows.MACHINES[machine], "-d", listing, "-l", library], work)
+            inputs.append(library)
+    return inputs
+
+
+def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
+    """A shared library for this process. Every system loads one whatever its suffix."""
+    triple = triple_of(operating_system(), architecture())
+    common = ["cc", "-target", triple, "-mcpu=baseline", *EXACT_FLAGS, *flags, "-fPIC", "-g0"]
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        work = Path(folder)
+        objects = [work / f"{number}.o" for number in range(len(sources))]
+
+        def compile_one(source: Path, target: Path) -> None:
+            zig([*common, f"-I{runtime.DIRECTORY}", "-c", source, "-o", target], work)
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(compile_one, sources, objects))
+        linked = work / library.name
+        zig([*common, "-shared", *objects, *system_libraries(triple, work), "-o", linked], work)
+        shutil.copy(linked, library)  # so that a full cache is an OSError, which it survives

@@ -1,1 +1,0 @@
-"""The kinds of hazard that `check` looks for."""

@@ -1,0 +1,1 @@
+"""Operator definitions that no file format owns, in terms of layers and TOSA operators."""

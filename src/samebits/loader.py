@@ -1,0 +1,140 @@
+"""The pipeline from a file to a TOSA graph.
+
+A cached program needs no reader, pass or layer, so those are imported only when they are used.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from samebits import formats
+from samebits.backends.executable import Recipe
+from samebits.backends.toolchain.cache import cached
+from samebits.errors import InputError, SamebitsError
+from samebits.files import StrPath, read_file
+from samebits.formats.interface import Interface, StoredInterface
+from samebits.formats.model import Model
+from samebits.ir import Array, Graph, Shape
+from samebits.numerics.profiles import Profile, profile_named
+
+
+@runtime_checkable
+class Message(Protocol):
+    """An `onnx.ModelProto`, without the cost of importing it."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+ModelSource = StrPath | bytes | Message
+
+
+def _content_of(model: ModelSource) -> bytes:
+    if isinstance(model, str | os.PathLike):
+        return read_file(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if not isinstance(model, Message):
+        raise InputError(f"a model is a path or bytes, not {type(model).__name__}")
+    from google.protobuf.message import EncodeError
+
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError):
+        raise InputError(
+            "the model is over protobuf's 2 GB. Save it with external data, and pass its path."
+        ) from None
+
+
+class Source:
+    """A model with its numerics profile: everything but the shapes that decides the bits."""
+
+    def __init__(self, model: ModelSource, numerics: str | None = None):
+        self.path = Path(model) if isinstance(model, str | os.PathLike) else None
+        self._content = _content_of(model)
+        self._digest = hashlib.sha256(self._content)
+        # Parsing, and importing the parser, take longer than the rest of a cached start.
+        self._stored = self._stored_interface() if self.path else None
+        self.interface: Interface = self._stored or self.model
+        self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return formats.parse(self._content, self.path)
+
+    @property
+    def content(self) -> bytes:
+        """The model as other runtimes need it, which is never as text."""
+        return self.model.binary or self._content
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Every file that holds part of the model."""
+        return (*filter(None, [self.path]), *self.model.dependencies)
+
+    def check_interface(self) -> None:
+        """Refuse inputs and outputs that the back ends cannot hold. A stored interface has none."""
+        if self._stored is None:
+            self.model.check_interface()
+
+    def release(self) -> Interface:
+        """Free the file and its parsed form. Only the interface may be used afterwards."""
+        self.interface = StoredInterface.from_json(StoredInterface.to_json(self.interface))
+        self._content = b""
+        vars(self).pop("model", None)
+        return self.interface
+
+    def _stored_interface(self) -> StoredInterface | None:
+        """From the cache, for a model that its own bytes say everything about."""
+
+        def write(folder: Path) -> None:
+            try:
+                self.model.check_interface()
+                complete = not (self.model.dependencies or self.model.extensible)
+            except SamebitsError:
+                complete = False
+            (folder / "interface.json").write_text(
+                json.dumps(StoredInterface.to_json(self.model) if complete else None)
+            )
+
+        def load(folder: Path) -> StoredInterface | None:
+            data = json.loads((folder / "interface.json").read_text())
+            return None if data is None else StoredInterface.from_json(data)
+
+        return cached(f"interface {self._digest.hexdigest()}", write, load)
+
+    def digest(self) -> bytes:
+        """Identifies the model's files. From now on, no other contents will be read from them."""
+        return self._digest.digest() + (b"" if self._stored else self.model.external.digest())
+
+    def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
+        digest = hashlib.sha256(self.digest())
+        digest.update(repr((self.profile.name, sorted(shapes.items()))).encode())
+        for name, x in sorted(constants.items()):
+            digest.update(repr((name, x.dtype, x.shape)).encode() + x.tobytes())
+        if self._stored is None:
+            digest.update(self.model.fingerprint(shapes, constants).encode())
+        return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
+
+    def legalized(self, graph: Graph) -> Graph:
+        """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""
+        from samebits.passes.legalize import legalize
+
+        return graph if self.model.format == "tflite" else legalize(graph)
+
+    def to_tosa(self, graph: Graph) -> Graph:
+        """The TOSA graph that one of this model's graphs means under its profile."""
+        return to_tosa(self.legalized(graph) if self.profile.legalize else graph, self.profile)
+
+
+def to_tosa(graph: Graph, profile: Profile) -> Graph:
+    """The TOSA graph that a model graph means under `profile`, taking each layer as it is."""
+    from samebits.formats.ops.checks import without_needless_checks
+    from samebits.layers import lower
+
+    return without_needless_checks(lower(graph, profile))

@@ -1,0 +1,274 @@
+"""`Session`: a model, ready to run."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits.backends import backend_named
+from samebits.backends.executable import Executable
+from samebits.backends.toolchain.zig import usable_cores
+from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning, StateLostError
+from samebits.formats.model import NeedsValuesError, RefusedError
+from samebits.inputs.checking import (
+    by_input_name,
+    checked_constants,
+    checked_value,
+    listed,
+    open_inputs,
+)
+from samebits.ir import Array, Shape, TensorInfo
+from samebits.loader import ModelSource, Source
+from samebits.numerics.float_mode import ieee_mode
+
+if TYPE_CHECKING:
+    from samebits.session.fallback import Fallback, SplitModel
+
+log = logging.getLogger("samebits")
+
+MAX_SPECIALIZATIONS = 16  # the least recently used one is dropped to make room
+MAX_THREADS = 256
+_DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    """Runs a model. The output bits depend only on the model, `numerics` and the inputs.
+
+    Args:
+        model: a path, or the contents of an ONNX, TFLite or TOSA file.
+        backend: "cpu", "gpu", "reference", or "auto" for the faster of the first two.
+        threads: for the "cpu" back end. By default, one for each core, up to eight.
+        numerics: the profile whose arithmetic to follow. By default, the format's own.
+        shapes: sizes for inputs with symbolic dimensions. Other such inputs may change shape from
+            run to run, and each new set of shapes is compiled on first use.
+        constants: values for inputs, which then stop being inputs.
+        fallback: run the nodes that samebits refuses in ONNX Runtime or LiteRT. A warning and
+            `fallbacks` say which. Their results are outside the promise of the same bits.
+        allow_flush: for "gpu": keep floats on a device that flushes denormals, which waives the
+            promise of the same bits.
+    """
+
+    @ieee_mode()
+    def __init__(
+        self,
+        model: ModelSource | Source,
+        *,
+        backend: str = "cpu",
+        threads: int | None = None,
+        numerics: str | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        constants: Mapping[str, ArrayLike] | None = None,
+        fallback: bool = False,
+        allow_flush: bool = False,
+    ):
+        if threads is not None and threads not in range(1, MAX_THREADS + 1):
+            raise InputError(f"threads is {threads!r}. Pass a number from 1 to {MAX_THREADS}.")
+        self._backend = backend_named(backend, allow_flush)
+        self._threads = int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
+        self._source = source = model if isinstance(model, Source) else Source(model, numerics)
+        source.digest()  # so that a later compilation notices if the files have changed
+        self._interface = parsed = source.interface
+        self._lock = threading.Lock()
+        self._executables: dict[object, Executable] = {}
+        self._shape_inputs: list[str] = []  # those whose values decide a shape
+        self._warned: set[str] = set()
+        self._current: Executable | None = None
+        self._last_run: Executable | None = None  # it holds the state; None after a reset
+        _sessions.add(self)
+        self._split: SplitModel | None = None
+        options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
+        self._open_part = partial(_open_part, backend, options) if fallback else None
+
+        self._constants = checked_constants(parsed, constants or {})
+        self.inputs = open_inputs(parsed, shapes or {}, self._constants)
+        self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
+        try:
+            source.check_interface()
+            self._compile_if_static()
+        except RefusedError as refusal:
+            self._fall_back(refusal)
+        if self._current and source is not model and not any(parsed.resizable.values()):
+            self._interface = source.release()  # no other shape can be asked for
+
+    @property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        """The nodes that run elsewhere. A run may find more, once it has seen their operands."""
+        return tuple(self._split.fallbacks) if self._split else ()
+
+    @ieee_mode()
+    def _fall_back(self, refusal: RefusedError) -> SplitModel:
+        from samebits.session.fallback import HOME_RUNTIMES, SplitModel
+
+        if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
+            raise refusal
+        if self._last_run and self._last_run.signature.states:
+            raise StateLostError("some nodes would have to run in another runtime")
+        self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
+        self._warn([self._split.notice])
+        return self._split
+
+    def _warn(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self._warned:
+                self._warned.add(notice)
+                warnings.warn(notice, SamebitsWarning, stacklevel=_callers_level())
+
+    def _compile_if_static(self) -> None:
+        shapes = {x.name: x.static_shape for x in self.inputs if x.static_shape is not None}
+        if len(shapes) < len(self.inputs):
+            return
+        try:
+            self._current = self._specialized(shapes, {})
+        except NeedsValuesError as needed:
+            self._shape_inputs += needed.names
+        else:
+            found = self._current.signature.outputs
+            self.outputs = tuple(replace(a, shape=b.shape) for a, b in zip(self.outputs, found))
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The outputs by name, in the model's order. The caller owns the arrays."""
+        with self._lock:
+            if self._split:
+                return self._run_split(self._split, inputs)
+            try:
+                executable, arrays = self._prepare(inputs)
+            except RefusedError as refusal:
+                return self._run_split(self._fall_back(refusal), inputs)
+            try:
+                outputs = executable.run(arrays)
+            except MemoryError:
+                raise BackendError(OUT_OF_MEMORY) from None
+            self._last_run = executable
+        return dict(zip(executable.signature.output_names, outputs))
+
+    @ieee_mode()
+    def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        outputs = split.run(self._checked_inputs(inputs) | self._constants)
+        self._warn([split.notice])
+        return outputs
+
+    def reset(self) -> None:
+        """Return a stateful model to its initial state."""
+        with self._lock:
+            if self._split:
+                self._split.reset()
+            for executable in filter(None, {*self._executables.values(), self._current}):
+                executable.reset()
+            self._last_run = None
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """A function that brings back the present state."""
+        if (holder := self._last_run) is None:
+            return self.reset
+        state = holder.get_state()
+
+        def restore() -> None:
+            holder.set_state(state)
+            self._last_run, self._current = holder, None
+
+        return restore
+
+    def _prepare(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
+        """The executable for these inputs, and its arguments."""
+        # Most runs look like the last one, and a small model takes only microseconds.
+        if (current := self._current) and type(inputs) is dict and len(inputs) == len(self.inputs):
+            arguments = []
+            for info in current.signature.inputs:
+                x = inputs.get(info.name)
+                if type(x) is not np.ndarray or x.shape != info.shape or x.dtype != info.dtype:
+                    break
+                arguments.append(x)
+            else:
+                return current, arguments
+        return self._prepare_anew(inputs)
+
+    @ieee_mode()
+    def _prepare_anew(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
+        arrays = self._checked_inputs(inputs)
+        while True:
+            frozen = {name: arrays[name] for name in self._shape_inputs}
+            try:
+                executable = self._specialized({n: x.shape for n, x in arrays.items()}, frozen)
+            except NeedsValuesError as needed:
+                self._shape_inputs += needed.names
+                self._current = None
+            else:
+                self._pass_state_to(executable)
+                self._current = None if frozen else executable
+                return executable, [arrays[info.name] for info in executable.signature.inputs]
+
+    def _pass_state_to(self, executable: Executable) -> None:
+        """A session has one state, whatever the shapes of its inputs."""
+        last = self._last_run
+        if last is None or last is executable or not last.signature.states:
+            return
+        have, want = last.signature.states, executable.signature.states
+        if have != want:
+            raise StateLostError(f"it is {listed(have)}, and would have to be {listed(want)}")
+        executable.set_state(last.get_state())
+
+    def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(
+                f"pass a dict from name to array. The inputs are {listed(self.inputs)}."
+            )
+        given = by_input_name(self._interface, inputs)
+        if frozen := [name for name in given if name in self._constants]:
+            raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
+        if missing := [info for info in self.inputs if info.name not in given]:
+            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
+        return {x.name: checked_value(self._interface, x, given[x.name]) for x in self.inputs}
+
+    def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
+        key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())
+        executable = self._executables.pop(key, None)
+        if executable is None:
+            if self._executables:
+                log.info("specialising the model again, for the shapes %s", shapes)
+            copies = {name: x.copy() for name, x in frozen.items()}
+            try:
+                recipe = self._source.recipe(shapes, self._constants | copies)
+                executable = self._backend(recipe, self._threads)
+            except MemoryError:
+                raise BackendError(OUT_OF_MEMORY) from None
+            self._warn(executable.signature.notices)
+        self._executables[key] = executable
+        if len(self._executables) > MAX_SPECIALIZATIONS:
+            del self._executables[next(iter(self._executables))]
+        return executable
+
+
+def _callers_level() -> int:
+    """The `stacklevel` at which a warning names the line that called samebits."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _open_part(
+    backend: str, options: Mapping[str, Any], content: bytes, interpreted: bool
+) -> Session:
+    return Session(content, backend="reference" if interpreted else backend, **options)
+
+
+def _unlock_after_fork() -> None:
+    """The thread that held a session's lock does not exist in the child."""
+    for session in _sessions:
+        session._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)

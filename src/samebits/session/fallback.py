@@ -1,0 +1,253 @@
+"""Running the nodes that samebits refuses in the model's home runtime, and the others here.
+
+The model is cut into parts, each a model of its own, that take turns. What a part's inputs look
+like is only known once the part before it has run, so a part that is then refused is cut again.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
+from samebits.formats.model import RefusedError
+from samebits.formats.parts import Parts, SourceNode
+from samebits.loader import Source
+from samebits.runners.runtime import Runtime
+
+HOME_RUNTIMES = {"onnx": "ONNX Runtime", "tflite": "LiteRT"}
+_LIGHT_BYTES = 1 << 16  # a part that is no larger has no weights to speak of
+
+
+class Fallback(NamedTuple):
+    """A node that runs in another runtime, which is outside the promise of the same bits."""
+
+    node: str
+    operator: str
+    reason: str
+    runtime: str
+
+
+class Runnable(Protocol):
+    def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]: ...
+
+    def _checkpoint(self) -> Callable[[], None]: ...
+
+
+@dataclass
+class _Part:
+    """`shapes` are those of its first inputs."""
+
+    nodes: Sequence[SourceNode]
+    foreign: bool
+    outputs: Sequence[str] = ()
+    content: bytes = b""
+    shapes: object = None
+    runner: Runnable | Runtime | None = None
+    has_run: bool = False
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        own = {name for node in self.nodes for name in node.outputs}
+        return list(dict.fromkeys(x for node in self.nodes for x in node.inputs if x not in own))
+
+    @cached_property
+    def variables(self) -> set[str]:
+        return {name for node in self.nodes for name in node.variables}
+
+    def check_resizable(self) -> None:
+        if self.foreign and self.variables and self.has_run:
+            raise StateLostError("LiteRT holds it, and clears it when an input is resized")
+
+
+def _parts_of(source: Source) -> Parts:
+    if source.model.format == "tflite":
+        from samebits.formats.tflite.parts import TfliteParts
+
+        return TfliteParts(source.content)
+    from samebits.formats.onnx.parts import OnnxParts
+    from samebits.formats.onnx.reader import OnnxModel
+
+    assert isinstance(source.model, OnnxModel)
+    return OnnxParts(source.model)
+
+
+def _home_runtime(format: str, content: bytes, threads: int) -> Runtime:
+    from samebits.runners.litert import LiteRt
+    from samebits.runners.onnxruntime import OnnxRuntime
+
+    return (
+        OnnxRuntime(content, threads) if format == "onnx" else LiteRt(content, threads, "reference")
+    )
+
+
+class SplitModel:
+    """`open_session(content, interpreted)` prepares a part that samebits runs."""
+
+    def __init__(
+        self,
+        source: Source,
+        refusal: RefusedError,
+        open_session: Callable[[bytes, bool], Runnable],
+        threads: int,
+    ):
+        self._format, self._file = source.model.format, _parts_of(source)
+        self._open_session, self._threads = open_session, threads
+        self._outputs = [info.name for info in source.model.outputs]
+        self._last_shapes: object = None
+        self._needs_reset = False
+        self.fallbacks: list[Fallback] = []
+        self._parts = self._split(_Part(self._file.nodes, False, self._outputs), refusal)
+
+    @property
+    def notice(self) -> str:
+        places = defaultdict(list)
+        for node in self.fallbacks:
+            places[node.operator].append(repr(node.node))
+        listed = "; ".join(
+            f"{operator} at {', '.join(at[:3])}" + (f" and {len(at) - 3} more" if at[3:] else "")
+            for operator, at in places.items()
+        )
+        return f"{HOME_RUNTIMES[self._format]} runs these nodes, so their bits may vary: {listed}"
+
+    def _foreign(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
+        reasons = {place: why for why, places in refusal.places.items() for place in places}
+        found = set()
+        for node in nodes:
+            whys = [reasons[place] for place in node.places if place in reasons]
+            if any(name in self._file.opaque for name in node.inputs + node.outputs):
+                whys.append(f"{node.operator} with values of a type that no back end holds")
+            if whys:
+                home = HOME_RUNTIMES[self._format]
+                self.fallbacks.append(Fallback(node.places[0], node.operator, whys[0], home))
+                found.add(node)
+        if not found:
+            raise refusal
+        return found
+
+    def _split(self, whole: _Part, refusal: RefusedError) -> list[_Part]:
+        """Each node runs as early as it can. Even turns are ours, and odd ones are foreign."""
+        foreign = self._foreign(whole.nodes, refusal)
+        turns: dict[int, list[SourceNode]] = defaultdict(list)
+        ready: dict[str, int] = {}
+        constants: dict[str, SourceNode] = {}
+        for node in whole.nodes:
+            is_pure = node not in foreign and not node.variables
+            if is_pure and all(name in constants for name in node.inputs):
+                constants |= dict.fromkeys(node.outputs, node)
+                continue
+            turn = max((ready.get(name, 0) for name in node.inputs), default=0)
+            turn += turn % 2 != (node in foreign)
+            turns[turn].append(node)
+            ready |= dict.fromkeys(node.outputs, turn)
+
+        # Every part has its own copy of the constants it reads, so that it can fold them.
+        parts, wanted = list[_Part](), set(whole.outputs)
+        available = {*ready, *whole.inputs}
+        for turn in sorted(turns, reverse=True):
+            outputs = [name for node in turns[turn] for name in node.outputs if name in wanted]
+            outputs += [] if parts else [name for name in whole.outputs if name not in available]
+            nodes = set(turns[turn])
+            pending = [*outputs, *(name for node in nodes for name in node.inputs)]
+            for name in pending:
+                if name in constants and constants[name] not in nodes:
+                    nodes.add(constants[name])
+                    pending += constants[name].inputs
+            if outputs:
+                parts.append(_Part(sorted(nodes, key=lambda n: n.position), turn % 2 == 1, outputs))
+                wanted.update(parts[-1].inputs)
+        for name, count in Counter(name for part in parts for name in part.variables).items():
+            support(count == 1, f"two parts would need the state {name!r}. Run it all in LiteRT.")
+        return parts[::-1]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """If a part fails, those before it go back to the state that they had."""
+        if self._needs_reset:
+            raise InputError(
+                "a run failed after LiteRT had advanced its part of the model's state, "
+                "which cannot be undone. Call reset()."
+            )
+        with ExitStack() as undo:
+            outputs = self._run(inputs, undo)
+            undo.pop_all()
+        return outputs
+
+    def _undoing(self, part: _Part) -> Callable[[], None]:
+        """What undoes the next run of a stateful part."""
+        runner, had_run = part.runner, part.has_run
+        restore = None if runner is None or isinstance(runner, Runtime) else runner._checkpoint()
+
+        def undo() -> None:
+            if not had_run:
+                part.runner, part.has_run = None, False
+            elif restore:
+                restore()
+            else:
+                self._needs_reset = True
+
+        return undo
+
+    def _run(self, inputs: Mapping[str, Any], undo: ExitStack) -> dict[str, Any]:
+        shapes = [getattr(x, "shape", None) for x in inputs.values()]
+        if shapes != self._last_shapes:  # refuse before any part has advanced its state
+            for part in self._parts:
+                part.check_resizable()
+        self._last_shapes, values, at = shapes, dict(inputs), 0
+        while at < len(self._parts):
+            part = self._parts[at]
+            given = {name: values[name] for name in part.inputs}
+            part.content = part.content or self._file.extract(part.nodes, given, part.outputs)
+            undoing = self._undoing(part) if part.variables else None
+            try:
+                values |= (
+                    self._run_foreign(part, given) if part.foreign else self._run_own(part, given)
+                )
+            except RefusedError as refusal:
+                if part.variables and part.has_run:
+                    raise StateLostError(
+                        "more nodes would have to run in another runtime"
+                    ) from None
+                self._parts[at : at + 1] = self._split(part, refusal)
+            else:
+                part.has_run, at = True, at + 1
+                if undoing:
+                    undo.callback(undoing)
+        return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
+
+    def _run_own(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        # What follows NonZero or NonMaxSuppression has other shapes in every run. Interpreting it
+        # gives the same bits as compiling it each time, and is far quicker.
+        shapes = [x.shape for x in inputs.values()]
+        varies = part.shapes not in (None, shapes) and part is not self._parts[0]
+        if part.runner is None:
+            part.runner, part.shapes = self._open_session(part.content, False), shapes
+        elif varies and not part.variables and len(part.content) <= _LIGHT_BYTES:
+            part.runner, part.shapes = self._open_session(part.content, True), None
+        assert not isinstance(part.runner, Runtime)
+        return dict(part.runner.run(inputs))
+
+    def _run_foreign(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if part.variables and (shapes := [x.shape for x in inputs.values()]) != part.shapes:
+            part.check_resizable()
+            part.shapes = shapes
+        try:
+            part.runner = part.runner or _home_runtime(self._format, part.content, self._threads)
+            return dict(zip(part.outputs, part.runner.run(inputs), strict=True))
+        except SamebitsError:
+            raise
+        except Exception as error:  # these runtimes have no base class for their errors
+            operators = ", ".join(dict.fromkeys(node.operator for node in part.nodes))
+            raise BackendError(
+                f"{HOME_RUNTIMES[self._format]} cannot run {operators} either: {error}"
+            ) from None
+
+    def reset(self) -> None:
+        self._needs_reset = False
+        for part in self._parts:
+            part.runner, part.has_run = None, False

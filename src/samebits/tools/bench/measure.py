@@ -1,0 +1,157 @@
+"""One model's latency, its time in each kernel, and its peers' latencies beside it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from samebits.backends.cpu import CpuExecutable
+from samebits.backends.gpu import GpuExecutable, Times
+from samebits.inputs.accepted import run_on_accepted
+from samebits.ir import Array
+from samebits.loader import Source
+from samebits.runners.isolation import Failure, try_out
+from samebits.session import Session
+from samebits.tools.bench.peak import peak_rates
+from samebits.tools.bench.peers import peers
+from samebits.tools.bench.timing import interleaved_medians
+
+log = logging.getLogger("samebits")
+
+WRONG = 0.25
+"""A peer whose `error` is above this computes something else, and its time does not count.
+
+Rounding alone, piled up through a deep int8 network, stays below a tenth.
+"""
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """`share` is of the whole run. `of_limit` is of the processor's peak rate of multiply-adds."""
+
+    operators: str
+    sources: list[str]
+    result: str
+    macs: int
+    seconds: float
+    share: float
+    of_limit: float | None
+
+
+@dataclass(frozen=True)
+class PeerTime:
+    """`ratio` is its time over ours. `error` is the mean gap to our outputs, over their spread."""
+
+    name: str
+    seconds: float | None = None
+    ratio: float | None = None
+    error: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    threads: int
+    peers: list[PeerTime]
+    kernels: list[KernelTime]
+    isa: str | None = None
+    gpu: Times | None = None
+
+    @property
+    def fastest_peer(self) -> PeerTime | None:
+        counted = (peer for peer in self.peers if peer.failure is None)
+        return min(counted, key=lambda peer: peer.seconds or 0, default=None)
+
+
+def measure(
+    source: Source,
+    inputs: Mapping[str, Array],
+    constants: Mapping[str, Array],
+    *,
+    backend: str = "cpu",
+    threads: int = 1,
+    versus: bool = False,
+    seconds: float = 2,
+    is_random: bool = False,
+) -> Measurement:
+    """Times are medians, from the Python call to the Python result.
+
+    With `is_random`, inputs that fail the model's checks are drawn again.
+    """
+    shapes = {name: x.shape for name, x in inputs.items()}
+    session = Session(source, backend=backend, threads=threads, shapes=shapes, constants=constants)
+    if is_random:
+        inputs, outputs = run_on_accepted(lambda feed: (feed, session.run(feed)), inputs)
+    else:
+        outputs = session.run(inputs)
+    expected = list(outputs.values())
+    calls: dict[str, Callable[[], object]] = {"": functools.partial(session.run, inputs)}
+    found = []
+    everything = {x.name: {**inputs, **constants}[x.name] for x in source.model.inputs}
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        for name, load in peers(source, everything, threads, Path(folder)) if versus else ():
+            log.info("loading the model into %s", name)
+            if isinstance(load, Failure):
+                found.append(PeerTime(name, failure=load.message))
+            elif isinstance(trial := try_out(load, everything), Failure):
+                found.append(PeerTime(name, failure=trial.message))
+            else:
+                calls[name] = call = functools.partial(load().run, everything)
+                error = _error(call(), expected)
+                wrong = None if error <= WRONG else "its outputs are wrong"
+                found.append(PeerTime(name, error=error, failure=wrong))
+        log.info("timing")
+        times = dict(zip(calls, interleaved_medians(list(calls.values()), seconds)))
+    ours = times[""]
+    found = [
+        replace(p, seconds=times[p.name], ratio=times[p.name] / ours) if p.name in times else p
+        for p in found
+    ]
+    executable, arguments = session._prepare(inputs)
+    runs = min(max(int(seconds / 4 / ours), 3), 1000)
+    if isinstance(executable, CpuExecutable):
+        limits = {kind: rate * threads for kind, rate in peak_rates(executable.isa).items()}
+        kernels = _kernel_times(executable, arguments, runs, limits)
+        return Measurement(ours, threads, found, kernels, isa=executable.isa.name)
+    if isinstance(executable, GpuExecutable):
+        kernels = _kernel_times(executable, arguments, runs, {})
+        return Measurement(ours, threads, found, kernels, gpu=executable.times(arguments, runs))
+    return Measurement(ours, threads, found, [])
+
+
+def _error(found: Sequence[Array], expected: Sequence[Array]) -> float:
+    """A peer whose outputs have other sizes is off by their whole spread."""
+    if [x.size for x in found] != [x.size for x in expected]:
+        return 1.0
+    worst = 0.0
+    for a, b in zip(found, expected):
+        theirs, ours = (np.nan_to_num(x.astype(np.float64)).ravel() for x in (a, b))
+        if ours.size:
+            spread = max(float(np.ptp(ours)), float(abs(ours).max()), 1e-3)
+            worst = max(worst, float(abs(theirs - ours).mean()) / spread)
+    return worst
+
+
+def _kernel_times(
+    executable: CpuExecutable | GpuExecutable,
+    arguments: list[Array],
+    runs: int,
+    limits: Mapping[str, float],
+) -> list[KernelTime]:
+    times = executable.step_seconds(arguments, runs)
+    kernels = []
+    for step, seconds in zip(executable.steps, times.tolist()):
+        if step and seconds:
+            limit = limits.get(step["arithmetic"], 0)
+            of_limit = step["macs"] / seconds / limit if step["macs"] and limit else None
+            facts = {key: step[key] for key in ("operators", "sources", "result", "macs")}
+            share = seconds / times.sum()
+            kernels.append(KernelTime(**facts, seconds=seconds, share=share, of_limit=of_limit))
+    return kernels

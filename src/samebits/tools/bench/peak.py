@@ -1,0 +1,46 @@
+"""The processor's measured limit: how many multiply-adds one core can do in a second."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from pathlib import Path
+
+from samebits import runtime
+from samebits.backends import native
+from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.zig import build_host_library
+from samebits.codegen.cpu.isa import Isa
+
+_TRIALS, _REPEATS = 40, 1000
+
+
+def peak_rates(isa: Isa) -> dict[str, float]:
+    """For "float" and for "integer" dot products. Scalar code has no limit worth quoting."""
+    if isa.header is None:
+        return {}
+    group = 4 if isa.dot_bytes else 2
+    flags = [
+        *isa.flags,
+        f'-DSB_HEADER="{isa.header}"',
+        f"-DSB_LANES={isa.lanes}",
+        f"-DSB_REGISTERS={isa.registers}",
+        f"-DSB_GROUP={group}",
+    ]
+
+    def write(folder: Path) -> None:
+        build_host_library([runtime.DIRECTORY / "peak.c"], flags, folder / "peak.so")
+
+    library = cached(
+        f"peak {native.host_key()} {flags}", write, lambda at: ctypes.CDLL(str(at / "peak.so"))
+    )
+    memory, rates = native.aligned_bytes(1 << 13), {}
+    for kind in ("float", "integer"):
+        function = getattr(library, f"sb_{kind}_peak")
+        function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_int), ctypes.c_double
+        rates[kind] = 0.0
+        for _ in range(_TRIALS):
+            start = time.perf_counter()
+            done = function(memory.ctypes.data, _REPEATS)
+            rates[kind] = max(rates[kind], done / (time.perf_counter() - start))
+    return rates

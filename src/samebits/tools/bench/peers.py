@@ -1,0 +1,46 @@
+"""The other runtimes, each with every form of a model that might suit it best."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from samebits.errors import SamebitsError
+from samebits.ir import Array, Shape
+from samebits.loader import Source
+from samebits.runners.isolation import Failure, Loader
+from samebits.runners.litert import LiteRt
+from samebits.runners.onnxruntime import OnnxRuntime
+from samebits.runners.openvino import OpenVino
+from samebits.tools.convert import convert
+
+
+def peers(
+    source: Source, inputs: Mapping[str, Array], threads: int, folder: Path
+) -> Iterator[tuple[str, Loader | Failure]]:
+    """Each peer's name, and a function that loads the model into it. `folder` is for copies."""
+    path, shapes = source.path, {name: x.shape for name, x in inputs.items()}
+    if path is None or path.suffix != f".{source.model.format}":  # OpenVINO goes by the suffix
+        (path := folder / f"model.{source.model.format}").write_bytes(source.content)
+    if source.model.format == "tflite":
+        yield "XNNPACK", functools.partial(LiteRt, source.content, threads)
+    if source.model.format == "onnx":
+        from samebits.formats.onnx.unsigned import with_unsigned_activations
+
+        yield "ONNX Runtime", functools.partial(OnnxRuntime, source.path or path, threads)
+        if unsigned := with_unsigned_activations(source.content):
+            yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
+        yield "XNNPACK, on our conversion", _converted(path, shapes, threads, folder)
+    if source.model.format in ("onnx", "tflite"):
+        yield "OpenVINO", functools.partial(OpenVino, path, shapes, threads)
+
+
+def _converted(
+    path: Path, shapes: Mapping[str, Shape], threads: int, folder: Path
+) -> Loader | Failure:
+    try:
+        convert(path, converted := folder / "converted.tflite", shapes=shapes)
+    except SamebitsError as error:
+        return Failure("refused", str(error).partition("\n")[0])
+    return functools.partial(LiteRt, converted.read_bytes(), threads)

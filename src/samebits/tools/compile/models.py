@@ -1,0 +1,72 @@
+"""What a library needs to know about a model, whatever the platform."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from samebits import tosa
+from samebits.ir import Array, Graph, Shape, TensorInfo
+from samebits.loader import Source, to_tosa
+from samebits.tools.compile.self_test import SelfTest, record_self_test
+
+
+@dataclass(frozen=True)
+class LibraryModel:
+    """A TOSA graph, whose further outputs after the model's own are there to be traced."""
+
+    name: str
+    graph: Graph
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    inner: tuple[TensorInfo, ...] | None  # None if the model is not traced
+    file_hash: bytes
+    self_test: SelfTest
+
+    @property
+    def tensors(self) -> tuple[TensorInfo, ...]:
+        """One for each of the program's spaces, from `FIRST_TENSOR` on."""
+        return *self.inputs, *self.outputs, *(self.inner or ())
+
+    @property
+    def untraced(self) -> Graph:
+        """For a delegate, since traced tensors share memory in a way that suits only our order."""
+        return replace(
+            self.graph, outputs={y.name: self.graph.outputs[y.name] for y in self.outputs}
+        )
+
+
+def prepare(
+    name: str,
+    source: Source,
+    shapes: Mapping[str, Shape],
+    constants: Mapping[str, Array],
+    trace: bool = False,
+) -> LibraryModel:
+    declared = source.model.read(shapes, constants)
+    graph = source.to_tosa(declared)
+    expected = record_self_test(graph, source.recipe(shapes, constants).key)
+    count = len(declared.outputs)
+    if trace:  # after every pass that a further output could hinder, so that the bits stay
+        declared = source.legalized(declared) if source.profile.legalize else declared
+        declared = _with_inner_tensors(declared)
+        graph = to_tosa(declared, source.profile)
+    inputs, results = (
+        tuple(TensorInfo.of(key, value.type) for key, value in side.items())
+        for side in (declared.inputs, declared.outputs)
+    )
+    file_hash = hashlib.sha256(source.content).digest()
+    inner = results[count:] if trace else None
+    return LibraryModel(name, graph, inputs, results[:count], inner, file_hash, expected)
+
+
+def _with_inner_tensors(graph: Graph) -> Graph:
+    """Every tensor of the file that the graph still computes becomes an output, in its layout."""
+    labelled = {y.label.name: (y, y.label) for node in graph.nodes for y in node.outputs if y.label}
+    inner = {
+        name: tosa.transpose(value, label.perm) if label.perm else value
+        for name, (value, label) in labelled.items()
+        if name not in graph.inputs and name not in graph.outputs
+    }
+    return replace(graph, outputs={**graph.outputs, **inner})

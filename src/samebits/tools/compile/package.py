@@ -1,0 +1,108 @@
+"""A library's folder, which changes only once everything in it has been built."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from samebits.errors import InputError
+from samebits.files import in_the_way, move_into_place
+from samebits.tools.compile.binaries import Footprint, build_binaries
+from samebits.tools.compile.gpu import gpu_files
+from samebits.tools.compile.models import LibraryModel
+from samebits.tools.compile.platforms import Platform
+from samebits.tools.compile.sources import library_sources, tflite_header_aliases
+from samebits.tools.compile.text import identifier
+
+_MANIFEST = "samebits.json"  # lists our files, so that the next build replaces those alone
+_TAKEN_NAMES = ("c", "m", "dl", "log", "pthread", "rt", "z", "gcc", "android", "static", "system")
+_MAX_NAME = 64
+
+
+@dataclass(frozen=True)
+class Package:
+    files: dict[str, int]  # sizes, by path
+    arena_sizes: list[int]
+    weights_size: int
+    footprint: Footprint | None
+
+
+def library_name(given: str | None, models: Sequence[Path]) -> str:
+    """The NAME of libNAME.so, which is also that of a CMake package."""
+    if given is None:
+        name = identifier(models[0].stem)[:_MAX_NAME] if len(models) == 1 else "models"
+        return f"{name}_model" if name.lower() in _TAKEN_NAMES else name
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", given) or len(given) > _MAX_NAME:
+        raise InputError(
+            f"cannot name a library {given!r}. Use up to {_MAX_NAME} letters, digits, _ and -."
+        )
+    if given.lower() in _TAKEN_NAMES:
+        raise InputError(f"the name {given!r} belongs to the toolchain. Choose another --name.")
+    return given
+
+
+def write_package(
+    models: Sequence[LibraryModel], platform: Platform, name: str, folder: Path, gpu: bool = False
+) -> Package:
+    files = gpu_files(models, platform) if gpu else {}
+    sources = library_sources(models, platform, name, gpu)
+    files |= sources.files
+    files |= tflite_header_aliases(files)
+    try:
+        _check_replaceable(folder, list(files))  # before the slow part, and again after it
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        with tempfile.TemporaryDirectory(prefix=".samebits-", dir=nearest) as temporary:
+            staged = Path(temporary).absolute()
+            for path, content in files.items():
+                (staged / path).parent.mkdir(parents=True, exist_ok=True)
+                (staged / path).write_bytes(
+                    content.encode() if isinstance(content, str) else content
+                )
+            footprint = build_binaries(staged, platform, name)
+            sizes = {x: (staged / x).stat().st_size for x in _files_under(staged)}
+            manifest = {"target": platform.name, "files": sizes}
+            (staged / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            _move_in(staged, folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}. Choose another path.") from None
+    return Package(sizes, sources.arena_sizes, sources.weights_size, footprint)
+
+
+def _files_under(folder: Path) -> list[str]:
+    return sorted(
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
+    )
+
+
+def _check_replaceable(folder: Path, paths: Sequence[str]) -> set[str]:
+    """The files that an earlier build wrote. No other may be in the way of `paths`."""
+    ours: set[str] = set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        listed = json.loads((folder / _MANIFEST).read_bytes())["files"]
+        inside = (x for x in listed if (folder / x).resolve().is_relative_to(folder.resolve()))
+        ours = {_MANIFEST, *inside}
+    for path in (_MANIFEST, *paths):
+        obstacles = [x for x in Path(path).parents if (folder / x).is_file()]
+        if path not in ours and os.path.lexists(folder / path):
+            obstacles.append(Path(path))
+        if obstacles:
+            raise in_the_way(folder / obstacles[0])
+    return ours
+
+
+def _move_in(staged: Path, folder: Path) -> None:
+    paths = _files_under(staged)
+    for stale in _check_replaceable(folder, paths).difference(paths):
+        (folder / stale).unlink(missing_ok=True)
+        with suppress(OSError):  # other files are there
+            for parent in Path(stale).parents[:-1]:
+                (folder / parent).rmdir()
+    for path in sorted(paths, key=lambda path: path != _MANIFEST):
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        move_into_place(staged / path, folder / path)

@@ -1,0 +1,126 @@
+"""The platforms that `--target` names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from samebits.backends.toolchain.zig import architecture, operating_system, triple_of
+from samebits.codegen.cpu import ISAS
+from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.codegen.cpu.wasm import SIMD128
+from samebits.codegen.micro import DSP, MVE
+from samebits.errors import InputError, UnsupportedError
+
+System = Literal["linux", "android", "macos", "windows", "cortex-m", "wasm", "bare", "any"]
+
+_X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
+_ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
+_HEXAGON = Isa("scalar", "hexagon", header="hexagon.h", natives=frozenset(["sb_lt_b8", "sb_le_b8"]))
+
+_SHARED_LIBRARIES = {
+    "linux": "lib{}.so",
+    "android": "lib{}.so",
+    "macos": "lib{}.dylib",
+    "windows": "{}.dll",
+}
+
+OTHER_COMPILERS_FLAGS = {
+    "avx2": "-march=x86-64-v3",
+    "avxvnni": "-march=x86-64-v3 -mavxvnni",
+    "avx512": "-march=x86-64-v4 -mprefer-vector-width=512",
+    "avx512vnni": "-march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512",
+    "dotprod": "-march=armv8.2-a+dotprod",
+    "i8mm": "-march=armv8.2-a+dotprod+i8mm",
+}
+"""`Isa.flags` are zig's. These are the same for gcc and plain clang."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Every processor of the platform has the first of `isas`. The rest are chosen at run time.
+
+    `triple` and `cpu` are as zig spells them. The ABI adds the features in `extras` to any CPU.
+    """
+
+    name: str
+    system: System
+    triple: str
+    isas: tuple[Isa, ...] = (GENERIC,)
+    cpu: str = "baseline"
+    extras: str = ""
+
+    def up_to(self, isa: str | None) -> Platform:
+        """Without the instruction sets after `isa`."""
+        names = [found.name for found in self.isas]
+        if isa is not None and isa not in names:
+            raise InputError(f"{self.name} has no --isa {isa!r}. Use one of {', '.join(names)}.")
+        return replace(self, isas=self.isas[: names.index(isa) + 1]) if isa else self
+
+    @property
+    def flags(self) -> list[str]:
+        return ["-target", self.triple, f"-mcpu={self.cpu}{self.extras}"]
+
+    def flags_of(self, isa: Isa) -> list[str]:
+        return [flag + self.extras * flag.startswith("-mcpu=") for flag in isa.flags]
+
+    @property
+    def has_threads(self) -> bool:
+        """Such a platform also has shared libraries."""
+        return self.system in _SHARED_LIBRARIES
+
+    def shared_library(self, name: str) -> str:
+        return _SHARED_LIBRARIES[self.system].format(name)
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """What a program that uses the static library must link, besides the C library."""
+        linux, android = ("m", "dl", "pthread"), ("m", "dl", "log")
+        return {"linux": linux, "android": android}.get(self.system, ())
+
+    @property
+    def has_libc(self) -> bool:
+        return self.has_threads or self.system == "any"
+
+
+_THUMB = "thumb-freestanding-eabihf"
+PLATFORMS = {
+    found.name: found
+    for found in (
+        Platform("linux-x86_64", "linux", "x86_64-linux-gnu.2.17", _X86),
+        Platform("linux-arm64", "linux", "aarch64-linux-gnu.2.17", _ARM64),
+        Platform("android-arm64", "android", "aarch64-linux-musl", _ARM64, extras="+reserve_x18"),
+        Platform("android-x86_64", "android", "x86_64-linux-musl", _X86),
+        Platform("macos-arm64", "macos", triple_of("macos", "aarch64"), _ARM64),
+        Platform("macos-x86_64", "macos", triple_of("macos", "x86_64"), _X86),
+        Platform("windows-x86_64", "windows", triple_of("windows", "x86_64"), _X86),
+        # Nothing asks Windows which of the further Arm instruction sets it has.
+        Platform("windows-arm64", "windows", triple_of("windows", "aarch64"), _ARM64[:1]),
+        Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
+        # MVE's float instructions flush denormals, so only its integer ones are turned on.
+        Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
+        Platform("hexagon", "bare", "hexagon-freestanding", (_HEXAGON,), "hexagonv67"),
+        Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
+        Platform("wasm", "wasm", "wasm32-freestanding", (SIMD128,), "generic+simd128"),
+        Platform("c", "any", ""),
+    )
+}
+
+
+def _host() -> Platform:
+    system, machine = operating_system(), architecture()
+    for found in PLATFORMS.values():
+        if found.system == system and found.triple.startswith(f"{machine}-"):
+            return found
+    raise UnsupportedError(
+        f"there are no ready-made libraries for {system} on {machine}. "
+        "Use --target c, and build its CMake project."
+    )
+
+
+def platform_named(name: str) -> Platform:
+    if name == "host":
+        return _host()
+    if name not in PLATFORMS:
+        raise InputError(f"there is no target {name!r}. Use one of host, {', '.join(PLATFORMS)}.")
+    return PLATFORMS[name]

@@ -1,0 +1,156 @@
+"""Every file of a library that is not a binary."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from samebits import runtime
+from samebits.backends.toolchain.zig import EXACT_FLAGS
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.literals import c_string
+from samebits.codegen.memory import WEIGHTS, Image
+from samebits.codegen.micro import MicroTarget
+from samebits.codegen.program import Program, build_program
+from samebits.codegen.source import program_source
+from samebits.errors import UnsupportedError
+from samebits.tools.compile.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
+from samebits.tools.compile.models import LibraryModel
+from samebits.tools.compile.platforms import OTHER_COMPILERS_FLAGS, Platform
+from samebits.tools.compile.text import identifier, numbered, render
+
+log = logging.getLogger("samebits")
+
+Files = dict[str, str | bytes]
+"""Contents, by path in the output folder."""
+
+_CORE = ("api.c", "execute.c", "features.c", "self_test.c", "sha256.c", "trace.c")
+_TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
+_EXAMPLES = {"cortex-m": ("firmware.c", "mps2.c", "mps2.ld"), "wasm": ("main.mjs",)}
+_MAX_AS_TEXT = 1 << 20  # bytes; any compiler takes text, but slowly and at four times the size
+_TEXT_PER_LINE = 32
+_MAX_WEIGHTS = 2_000_000_000  # bytes; code finds its data by a signed 32-bit distance
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model as one instruction set runs it."""
+
+    symbol: str
+    isa: Isa
+    program: Program
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Sources:
+    files: Files
+    arena_sizes: list[int]  # for each model
+    weights_size: int
+
+
+def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
+    """The files that define `const uint8_t symbol[]`."""
+    path = f"src/{symbol.removeprefix('sb_')}.c"
+    lines, files = [], Files()
+    if len(data) <= _MAX_AS_TEXT:
+        starts = range(0, len(data) + 1, _TEXT_PER_LINE)
+        lines = [c_string(data[start : start + _TEXT_PER_LINE]) for start in starts]
+    else:
+        files[f"{path}.bin"] = data
+    name = path.removeprefix("src/")
+    files[path] = render("embedded.c", symbol=symbol, alignment=alignment, lines=lines, name=name)
+    return files
+
+
+def library_sources(
+    models: Sequence[LibraryModel], platform: Platform, name: str, gpu: bool = False
+) -> Sources:
+    targets = [
+        (MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas
+    ]
+    alignment, overlay = targets[0].alignment, platform.system == "cortex-m"
+    weights, variants = Image(WEIGHTS, alignment), []
+    files = _fixed_files(platform, [header for target in targets for header in target.headers])
+    for index, model in enumerate(models):
+        variants.append(list[Variant]())
+        for target in targets:
+            log.info("generating %s for %s", model.name, target.isa.name)
+            program = build_program(model.graph, target)
+            share_weights(program, weights)
+            layout = lay_out(model, program, alignment, overlay)
+            symbol = f"sb_model{index}_{target.isa.name}"
+            variants[-1].append(Variant(symbol, target.isa, program, layout))
+            folder = "src" if target is targets[0] else f"src/{target.isa.name}"
+            (files[f"{folder}/model{index}.c"],) = program_source(program, symbol, target.headers)
+        if program.state.size:
+            files |= embedded(f"sb_state{index}", b"".join(program.state.chunks()), alignment)
+    if weights.size > _MAX_WEIGHTS:
+        raise UnsupportedError(
+            f"the library would hold {weights.size:,} bytes of weights, and linkers reach only "
+            f"{_MAX_WEIGHTS:,}. Compile fewer models, or fewer instruction sets with --isa."
+        )
+    files |= embedded("sb_weights", b"".join(weights.chunks()), alignment)
+
+    arena_sizes = [max(variant.layout.size for variant in found) for found in variants]
+    values = {
+        "name": name,
+        "platform": platform,
+        "gpu": gpu,
+        "overlay": overlay,
+        "alignment": alignment,
+        "instance_size": INSTANCE_SIZE,
+        "exact_flags": EXACT_FLAGS,
+        "system_libraries": platform.libraries,
+        "models": list(zip(models, variants, arena_sizes)),
+        "macros": numbered(identifier(model.name).upper() for model in models),
+        "isa_flags": {isa.name: OTHER_COMPILERS_FLAGS[isa.name] for isa in platform.isas[1:]},
+    }
+    for path in ("src/models.c", "src/config.h", "include/samebits_models.h", "CMakeLists.txt"):
+        files[path] = render(path.rpartition("/")[2], **values)
+    files[f"lib/cmake/{name}/{name}Config.cmake"] = render("Config.cmake", **values)
+    return Sources(files, arena_sizes, weights.size)
+
+
+def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:
+    sources, public = [*_CORE, *headers], ["samebits.h"]
+    if platform.has_threads:
+        sources += ["threads.c"]
+    if platform.has_libc:
+        sources += ["tflite.c", "tflite_tensor.c"]
+        public += [f"tensorflow/lite/c/{header}" for header in _TFLITE_HEADERS]
+    origins = {f"src/{name}": name for name in _with_includes(sources)}
+    copied = [f"include/{header}" for header in public]
+    copied += [f"examples/{name}" for name in _EXAMPLES.get(platform.system, ["main.c"])]
+    origins |= {path: path for path in copied}
+    if platform.system == "wasm":
+        origins["lib/samebits.mjs"] = "samebits.mjs"
+    return {path: runtime.text_of(origin) for path, origin in origins.items()}
+
+
+def _with_includes(names: Sequence[str]) -> list[str]:
+    """These files of the runtime, and those beside them that they include."""
+    found = list(dict.fromkeys(names))
+    for name in found:
+        included = re.findall(r'#include "(.+)"', runtime.text_of(name))
+        found += (x for x in included if x not in found and (runtime.DIRECTORY / x).exists())
+    return found
+
+
+def tflite_header_aliases(files: Mapping[str, object]) -> Files:
+    """The other paths at which apps include TensorFlow Lite's headers, and LiteRT's."""
+    prefix = "include/tensorflow/lite/"
+    real = {path.removeprefix(prefix): path for path in files if path.startswith(prefix)}
+    if real:
+        real["c/c_api_experimental.h"] = real["c/c_api.h"]
+    real |= {f"core/{name}": path for name, path in real.items() if name.startswith("c/")}
+    return {
+        alias: f'#include "{posixpath.relpath(path, alias.rpartition("/")[0])}"\n'
+        for name, path in real.items()
+        for alias in (prefix + name, f"include/tflite/{name}")
+        if alias != path
+    }

@@ -1,0 +1,44 @@
+"""What the module for an output format is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from samebits.ir import Array, Graph
+from samebits.loader import Source
+from samebits.tools.convert.interface import Interface
+from samebits.tools.convert.report import Verification
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model to export.
+
+    Attributes:
+        graph: its model graph, with the inputs and outputs that the file is to have.
+        interface: how those differ from the source's own.
+        samples: inputs to verify on, as the source takes them, frozen ones included.
+        target: the runtime or device that the user named, if any.
+    """
+
+    source: Source
+    graph: Graph
+    interface: Interface
+    samples: Sequence[Mapping[str, Array]]
+    target: str | None
+
+
+@dataclass(frozen=True)
+class Export:
+    """A file that has been verified, successfully or not. The fields are those of `Report`."""
+
+    content: bytes
+    operators: Mapping[str, int]
+    verification: Verification
+    float_parts: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+
+
+Exporter = Callable[[Request], Export]
+"""It reports what it cannot keep exact through `passes.approximations.approximated`."""

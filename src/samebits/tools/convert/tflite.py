@@ -1,0 +1,60 @@
+"""Exporting to TFLite."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from samebits.errors import InputError
+from samebits.formats.tflite.metadata import with_metadata_of
+from samebits.formats.tflite.writer import TfliteFile, write_tflite
+from samebits.formats.tflite.writer.micro import check_for_micro
+from samebits.ir import Graph
+from samebits.runners import RUNNERS
+from samebits.tools.convert.exporting import Export, Request
+from samebits.tools.convert.verification import verify
+
+log = logging.getLogger("samebits")
+
+
+def export(request: Request) -> Export:
+    if request.target not in (None, "micro"):
+        raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
+    log.info("writing TFLite")
+    source = request.source
+    graph = source.legalized(request.graph)
+    file = write_tflite(graph, request.target != "micro", source.model.signatures)
+    runners, notices = ["litert"], []
+    if source.model.format == "tflite":
+        content, left_out = with_metadata_of(source.content, file.content)
+        file = replace(file, content=content)
+        notices += [
+            f"the metadata entry {name!r} fits only the source, and was left out."
+            for name in left_out
+        ]
+    if request.target == "micro":
+        check_for_micro(file.nodes)
+        if RUNNERS["micro"].installed:
+            runners.append("micro")
+        else:
+            notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
+    log.info("verifying")
+    verification = verify(request, file, runners)
+    return Export(
+        file.content,
+        file.operator_counts,
+        verification,
+        _float_parts(request.graph, file),
+        tuple(notices),
+    )
+
+
+def _float_parts(graph: Graph, file: TfliteFile) -> tuple[str, ...]:
+    if not any(x.quantization for node in graph.nodes for x in node.inputs + node.outputs):
+        return ()
+    floats = (
+        node
+        for node in file.nodes
+        if node.outputs[0].dtype.is_float and node.op.name not in ("DEQUANTIZE", "RESHAPE", "CAST")
+    )
+    return tuple(dict.fromkeys(source for node in floats for source in node.sources))

@@ -1,0 +1,294 @@
+"""Verifying a TFLite file: its source runs in one real runtime, and it runs in another.
+
+Rounding moves a deep quantised network's outputs by tens of steps, so such a model is compared
+layer by layer. The source is cut at each quantised tensor, and every layer is fed what the file
+computed there. Our own graph only proposes where the tensors correspond: if that is wrong, the
+comparison fails, so no fault of ours can make it pass.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from samebits.formats.tflite.schema import unpack
+from samebits.formats.tflite.surgery import tensor_names
+from samebits.formats.tflite.writer import TfliteFile
+from samebits.formats.tflite.writer.functions import only_finds_special_values
+from samebits.formats.tflite.writer.micro import micro_lacks
+from samebits.ir import Array, DType, Label, Quantization, Value
+from samebits.passes.approximations import Approximation, recorded
+from samebits.runners import RUNNERS, Failure, Job, Result, execute
+from samebits.tools.convert.exporting import Request
+from samebits.tools.convert.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Comparison, Verification
+
+_TFLITE_HOMES = ("litert-ref", "micro", "litert")
+_SQUASHING = ("LOGISTIC", "SOFTMAX", "TANH")
+_MOVING = ("CAST", "CONCATENATION", "RESHAPE", "TRANSPOSE")
+_JUMPS = ("FLOOR", "CEIL", "ROUND")
+_SOURCE_IS_DISPUTED = (
+    ". The file agrees with samebits' own run of the source, so it is samebits and ONNX Runtime "
+    "that disagree, and either may be off. `samebits diff SOURCE` compares the two"
+)
+
+
+class _CannotRun(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The file's tensor `name` holds the source's tensor `label`, whose type is `dtype`."""
+
+    name: str
+    value: Value
+    label: Label
+    dtype: DType
+
+    def as_in_source(self, x: Array) -> Array:
+        """Flat, because only the source knows its own shape."""
+        x = x.transpose(self.label.perm) if self.label.perm else x
+        if {self.dtype.numpy, x.dtype} == {np.dtype(np.uint8), np.dtype(np.int8)}:
+            return (x.view(np.uint8) ^ 128).view(self.dtype.numpy).ravel()
+        return x.astype(self.dtype.numpy).ravel()
+
+
+def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verification:
+    """Compare the file with its source in each of `runners`: LiteRT, then any target."""
+    if problem := _misdeclared(request, file.content):
+        return Verification("not compared", problem=problem)
+    verifier = _Verifier(request, file)
+    model = request.source.model
+    has_oracle = model.format == "onnx" and not getattr(model, "custom_operators", ())
+    try:
+        if has_oracle:
+            found = [verifier.against_onnx(runner) for runner in runners]
+        else:
+            found = [verifier.at_home(runners)]
+    except _CannotRun as problem:
+        return Verification("not compared", problem=str(problem))
+    comparisons = tuple(c for verification in found for c in verification.comparisons)
+    result = Verification("; ".join(verification.method for verification in found), comparisons)
+    if has_oracle and not result.passed:
+        with contextlib.suppress(_CannotRun):
+            if verifier.at_home(runners).passed:
+                return replace(result, remark=_SOURCE_IS_DISPUTED)
+    return result
+
+
+def _misdeclared(request: Request, content: bytes) -> str | None:
+    """Runtimes go by position and ignore the scales at the edges, but their users do not."""
+    main = unpack(content, "the converted model").subgraphs[0]
+    sides = (request.interface.inputs, main.inputs), (request.interface.outputs, main.outputs)
+    for ports, indices in sides:
+        if len(ports) != len(indices):
+            return f"the file has {len(indices)} tensors in place of {list(ports)}"
+        for (name, port), tensor in zip(ports.items(), (main.tensors[at] for at in indices)):
+            if tensor.name.decode() != name:
+                return f"the file calls {name!r} {tensor.name.decode()!r}"
+            if port.int8:
+                q = tensor.quantization
+                declared = q and Quantization.of(DType.INT8, q.scale, q.zeroPoint)
+                if declared != port.int8:
+                    return f"the file gives {name!r} {declared} in place of {port.int8}"
+    return None
+
+
+def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[Result]:
+    outcome = execute(RUNNERS[runner], job, runs)
+    if isinstance(outcome, Failure):
+        raise _CannotRun(
+            f"{RUNNERS[runner].title} cannot run {what}: {outcome.message.rstrip('.')}"
+        )
+    return outcome
+
+
+def _run_source(
+    content: bytes, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
+) -> list[Result]:
+    """Each node on its own, as the specification has it, since fused kernels take short cuts.
+
+    But on AVX2, integer products are exact only with an optimisation, which refuses some files.
+    """
+    if has_integer_products:
+        with contextlib.suppress(_CannotRun):
+            return _run("onnxruntime-exact", Job(content), runs, "the source")
+    return _run("onnxruntime-plain", Job(content), runs, "the source")
+
+
+def _worst(*groups: Iterable[Comparison]) -> tuple[Comparison, ...]:
+    """The worst comparison of each tensor, in the order in which the tensors first appear."""
+    by_tensor: dict[str, list[Comparison]] = {}
+    for comparison in itertools.chain(*groups):
+        by_tensor.setdefault(comparison.tensor, []).append(comparison)
+    return tuple(
+        max(each, key=lambda c: (not c.agrees, c.has_nan, c.error)) for each in by_tensor.values()
+    )
+
+
+class _Verifier:
+    def __init__(self, request: Request, file: TfliteFile):
+        self.request, self.file, self.source = request, file, request.source
+        feeds = [request.interface.feeds(sample) for sample in request.samples]
+        self.source_runs, self.file_runs = ([pair[side] for pair in feeds] for side in (0, 1))
+        values = [y for node in request.graph.nodes for y in node.outputs]
+        self.dtypes = {y.label.name: y.dtype for y in reversed(values) if y.label}
+        self.quantized = {y.label.name for y in values if y.label and y.quantization}
+        halves = any(y.dtype is DType.FLOAT16 for y in values)
+        self.factor = FLOAT16_FACTOR if halves else FLOAT32_FACTOR
+
+    def against_onnx(self, runner: str) -> Verification:
+        def is_rounded(y: Value) -> bool:
+            bytewide = y.dtype in (DType.INT8, DType.UINT8)
+            return bytewide or (y.label is not None and y.label.name in self.quantized)
+
+        values = [y for node in self.file.graph.nodes for y in node.outputs]
+        first = self._layer_by_layer(runner, filter(is_rounded, values))
+        if any(y.label and y.label.name in self.quantized for y in values):
+            return first
+        if first.passed:
+            if not (logits := self._logits()):
+                return first
+            # A saturated probability hides what came before it.
+            hidden = self._layer_by_layer(runner, logits).comparisons
+            return replace(first, comparisons=_worst(hidden, first.comparisons))
+        # Cutting at floats too finds the layer at fault. It also excuses a model with a threshold
+        # or a maximum in it, where a difference in the last bit can have any effect.
+        try:
+            closer = self._layer_by_layer(runner, values)
+        except _CannotRun:
+            return first
+        return closer if not closer.passed or self._has_jumps() else first
+
+    def _logits(self) -> list[Value]:
+        """What each output is a probability of."""
+        found, pending = [], list(self.file.graph.outputs.values())
+        while pending:
+            y = pending.pop()
+            if y.op and y.op.name in _SQUASHING:
+                found += [x for x in y.operands if x.node]
+            elif y.op and y.op.name in _MOVING:
+                pending += y.operands
+        return found
+
+    def _has_jumps(self) -> bool:
+        return any(
+            node.inputs[0].dtype.is_float
+            and (node.op.name in _JUMPS or not node.outputs[-1].dtype.is_float)
+            and not only_finds_special_values(node)
+            for node in self.file.nodes
+        )
+
+    def _cuts(self, values: Iterable[Value]) -> dict[str, _Cut]:
+        names = tensor_names(self.file.content)
+        return {
+            y.label.name: _Cut(names[self.file.tensors[y]], y, y.label, self.dtypes[y.label.name])
+            for y in values
+            if y.label and y.label.name in self.dtypes
+        }
+
+    def _allowed_steps(self, cuts: Mapping[str, _Cut]) -> dict[str, int]:
+        """One for rounding, or what was reported for the layers since the cuts before."""
+        reported = defaultdict(set)
+        for approximation in recorded():
+            for source in approximation.sources:
+                reported[source].add(approximation)
+        fed = {cut.value for cut in cuts.values()}
+        behind: dict[Value, set[Approximation]] = {}
+        from_floats: set[Value] = set()
+        for node in self.file.graph.nodes:
+            earlier = [x for x in node.inputs if x in behind and x not in fed]
+            found = set[Approximation]().union(
+                *(behind[x] for x in earlier), *(reported[source] for source in node.sources)
+            )
+            behind |= dict.fromkeys(node.outputs, found)
+            if any(x.dtype.is_float for x in node.inputs) or not from_floats.isdisjoint(earlier):
+                from_floats.update(node.outputs)
+
+        def allowed(name: str, cut: _Cut) -> int:
+            if name in self.quantized:
+                return max(sum(each.steps or 0 for each in behind[cut.value]), 1)
+            # A tensor has no scale of its own where the model computes one, from floats.
+            return int(cut.value in from_floats and cut.dtype in (DType.INT8, DType.UINT8))
+
+        return {name: allowed(name, cut) for name, cut in cuts.items()}
+
+    def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
+        from samebits.formats.onnx.cutting import cut
+
+        cuts = self._cuts(values)
+        dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
+        opened = cut(self.source.content, self.source.path, dtypes)
+        cuts = {name: cuts[name] for name in opened.feeds}
+        steps = self._allowed_steps(cuts)
+
+        results = self._run_file(runner, [each.name for each in cuts.values()])
+        traces = [
+            {name: each.as_in_source(result.tensors[each.name]) for name, each in cuts.items()}
+            for result in results
+        ]
+        runs = [
+            inputs | {opened.feeds[name]: x for name, x in trace.items()}
+            for inputs, trace in zip(self.source_runs, traces)
+        ]
+        expected = _run_source(opened.content, runs, opened.has_integer_products)
+
+        def compare(trace: Mapping[str, Array], found: Result, wanted: Result) -> list[Comparison]:
+            own = wanted.outputs[len(self.source.model.outputs) :]
+            return [
+                Comparison.of(name, runner, x, y.ravel(), steps[name], self.factor)
+                for (name, x), y in zip(trace.items(), own, strict=True)
+            ] + self._outputs(runner, found, wanted)
+
+        comparisons = _worst(*map(compare, traces, results, expected))
+        if cuts:  # the file as it is written must do what it did with its tensors exposed
+            plain = self._run_file(runner)
+            comparisons = _worst(comparisons, *map(partial(self._outputs, runner), plain, expected))
+        how = "layer by layer" if cuts else "end to end"
+        return Verification(f"{RUNNERS[runner].title} against ONNX Runtime, {how}", comparisons)
+
+    def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[Result]:
+        job = Job(self.file.content, watch=watch)
+        return _run(runner, job, self.file_runs, "the converted model")
+
+    def _outputs(self, runner: str, found: Result, wanted: Result) -> list[Comparison]:
+        outputs = self.request.interface.source_outputs(found.outputs)
+        return [
+            Comparison.of(name, runner, y, expected, factor=self.factor)
+            for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
+        ]
+
+    def at_home(self, runners: Sequence[str]) -> Verification:
+        """A TFLite source and the file in the first runtime that runs it, where integers are equal.
+
+        No outside runtime is at hand for other sources, so our reference back end stands in.
+        """
+        homes = ["reference"]
+        if self.source.model.format == "tflite":
+            homes = [*runners[1:], *_TFLITE_HOMES]
+        source, problems = Job(self.source.content, self.source.path), []
+        for home in homes:
+            try:
+                expected = _run(home, source, self.source_runs, "the source")
+            except _CannotRun as problem:
+                problems.append(problem)
+                continue
+            runner = home if home in _TFLITE_HOMES else "litert-ref"
+            if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
+                runner = "litert-ref"  # what only Micro has was spelled out in other operators
+            elif runner != "micro":
+                for other in runners:  # which must at least run it
+                    self._run_file(other)
+            found = self._run_file(runner)
+            comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
+            against = "the source there" if runner == home else RUNNERS[home].title
+            return Verification(
+                f"{RUNNERS[runner].title} against {against}, end to end", comparisons
+            )
+        raise problems[0]

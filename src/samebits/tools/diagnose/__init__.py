@@ -1,0 +1,1 @@
+"""`diff` and `check`: where and why two runtimes disagree, and where they might."""

@@ -1,0 +1,1 @@
+"""Running a model, or reading its dump, to get its tensors."""

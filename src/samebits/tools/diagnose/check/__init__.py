@@ -1,0 +1,1 @@
+"""`check`: what may make a model give another answer elsewhere."""

@@ -1,0 +1,100 @@
+"""Biases that integer kernels will misread, and their repair."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from samebits.formats.biases import StoredBias
+from samebits.ir import Array
+from samebits.loader import Source
+from samebits.tools.diagnose.check.hazard import Hazard
+
+_SAME_SCALE = 1e-3  # converters compute a bias's scale in several precisions
+_NOTICEABLE = 0.1  # of an output step
+_FLOAT_BITS = 1 << 28  # the bits of any float32 beyond 1e-28 make a larger int32 than this
+_PLAUSIBLE_STEPS = 1 << 16  # of the output, for the size of a bias
+
+_WRONG_TYPE = (
+    "A quantised layer has a bias that is not int32. LiteRT refuses the model, and TFLite Micro "
+    "runs it and reads the bias's bytes as integers."
+)
+_FLOAT_BYTES = "The int32 bias holds the bits of float32 numbers, which swamp every output."
+_WRONG_SCALE = (
+    "The bias declares a scale other than input scale × weight scale. Integer kernels ignore what "
+    "it declares: all of TFLite's, and those of ONNX Runtime that it fuses."
+)
+
+
+@dataclass(frozen=True)
+class BiasHazard:
+    """`counts` is the bias as it should be stored, or None if that does not fit its type."""
+
+    hazard: Hazard
+    bias: StoredBias
+    counts: Array | None
+
+
+def _listing(source: Source) -> ModuleType:
+    return importlib.import_module(f"samebits.formats.{source.model.format}.listing")
+
+
+def _holds_floats(bias: StoredBias) -> bool:
+    nonzero = bias.stored[(bias.stored != 0) & (bias.stored != np.iinfo(np.int32).min)]
+    if not nonzero.size or np.any(abs(nonzero.astype(np.int64)) < _FLOAT_BITS):
+        return False
+    floats = abs(nonzero.view(np.float32))
+    return bool(
+        np.all(floats < _PLAUSIBLE_STEPS * bias.output_step) and floats.max() > bias.steps.min()
+    )
+
+
+def _diagnose(bias: StoredBias) -> tuple[str, str, str, Array] | None:
+    """The cause, its explanation and detail, and the real numbers that the bias was meant to be."""
+    stored = bias.stored
+    if stored.dtype.kind == "f":
+        return "bias-type", _WRONG_TYPE, f"{stored.dtype}", stored.astype(np.float64)
+    meant = stored * (bias.steps if bias.declared is None else bias.declared)
+    if stored.dtype != np.int32 and not (bias.wide and stored.dtype == np.int64):
+        return "bias-type", _WRONG_TYPE, f"{stored.dtype}", meant
+    if stored.dtype == np.int32 and _holds_floats(bias):
+        return "bias-type", _FLOAT_BYTES, "", stored.view(np.float32).astype(np.float64)
+    error = abs(meant - stored * bias.steps)
+    wrong = (error > _SAME_SCALE * abs(meant)) & (error > _NOTICEABLE * bias.output_step)
+    if not wrong.any():
+        return None
+    worst = int(np.argmax(error * wrong))
+    ratio = meant[worst] / (stored * bias.steps)[worst]
+    size = f", up to {error[worst] / bias.output_step:.2g} output steps" if bias.output_step else ""
+    return "bias-scale", _WRONG_SCALE, f"{ratio:.3g} times the product{size}", meant
+
+
+def bias_hazards(source: Source) -> list[BiasHazard]:
+    if source.model.format not in ("onnx", "tflite"):
+        return []
+    found = []
+    for bias in _listing(source).stored_biases(source.content, source.path):
+        if (diagnosis := _diagnose(bias)) is None:
+            continue
+        cause, explanation, detail, meant = diagnosis
+        dtype = np.int64 if bias.wide and bias.stored.dtype != np.int32 else np.int32
+        with np.errstate(all="ignore"):
+            counts = np.rint(meant / bias.steps)
+        fits = bool(np.all(abs(counts) < np.iinfo(dtype).max))
+        fix = (
+            "`--fix -o OUT` stores it in steps of input scale × weight scale."
+            if fits
+            else "In the right steps it does not fit. Quantise again with larger weight scales."
+        )
+        hazard = Hazard(cause, bias.tensor, explanation, fix, detail, repairable=fits)
+        found.append(BiasHazard(hazard, bias, counts.astype(dtype) if fits else None))
+    return found
+
+
+def repaired(source: Source, hazards: list[BiasHazard]) -> bytes:
+    counts = {found.bias: found.counts for found in hazards if found.counts is not None}
+    content: bytes = _listing(source).with_biases(source.content, source.path, counts)
+    return content

@@ -1,0 +1,142 @@
+"""`check`: what may make a model give another answer elsewhere, found without any input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from numpy.typing import ArrayLike
+
+from samebits.errors import InputError, UnsupportedError
+from samebits.errors.advice import offers_its_keywords
+from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.inputs.checking import checked_constants, open_inputs
+from samebits.ir import Graph
+from samebits.loader import ModelSource, Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.runners import RUNNERS, Failure, Job, Runner, execute, runner_named
+from samebits.tools.diagnose.check import ranges
+from samebits.tools.diagnose.check.biases import bias_hazards, repaired
+from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
+from samebits.tools.diagnose.graph.subgraphs import Network
+
+_ANY_SIZE = 64  # for a symbolic dimension: no hazard depends on it
+
+
+@ieee_mode()
+@offers_its_keywords
+def check(
+    model: ModelSource | Source,
+    runner: str | None = None,
+    *,
+    fix: StrPath | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+) -> CheckReport:
+    """Find the portability hazards of a model.
+
+    Args:
+        runner: keep to what affects this runner, and add what it lacks. An ONNX model is checked
+            for a TFLite runner in the form that `convert` would give it.
+        fix: where to write a copy without the hazards whose repair is certain.
+        shapes, constants: as for `Session`, where the model cannot be read without them.
+    """
+    source = model if isinstance(model, Source) else Source(model)
+    if fix is not None:
+        check_not_an_input(fix, source.files)
+    converting = runner in RUNNERS and RUNNERS[runner].format == "tflite" != source.model.format
+    target = (
+        runner_named(runner, "tflite" if converting else source.model.format) if runner else None
+    )
+
+    notes: list[str] = []
+    biases = bias_hazards(source)
+    hazards = [found.hazard for found in biases]
+    try:
+        graph = _read(source, shapes or {}, constants or {})
+    except (UnsupportedError, InputError) as error:
+        if converting or shapes or constants:
+            raise
+        notes.append(f"Overflow and scales were not checked, since the layers are unread: {error}")
+        if target and target.package is None and isinstance(error, UnsupportedError):
+            hazards.append(Hazard("missing-operator", None, str(error), ""))
+    else:
+        misread = {hazard.tensor for hazard in hazards}
+        hazards += (
+            x
+            for x in _range_hazards(source, graph)
+            if x.tensor not in misread or x.cause != "accumulator-overflow"
+        )
+    job = Job.of(source)
+    if converting:
+        from samebits.formats.tflite.writer import write_tflite
+
+        job = Job(write_tflite(source.legalized(graph)).content)
+        notes.append("The operators were checked as `samebits convert` would write them.")
+    if converting or source.model.format == "tflite":
+        hazards += _kernel_hazards(job.content, runner)
+    if target:
+        hazards = [x for x in hazards if not x.runners or target.name in x.runners]
+        if not any(x.cause in ("missing-operator", "bias-type") for x in hazards):
+            hazards += _refusal(target, job, notes)
+
+    name = str(source.path or "the model")
+    cured = tuple(found.hazard for found in biases if found.hazard.repairable)
+    if fix is None:
+        return CheckReport(name, runner, tuple(hazards), notes=tuple(notes))
+    write_file(
+        fix, repaired(source, biases) if cured or source.model.dependencies else source.content
+    )
+    return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
+
+
+def _read(
+    source: Source, shapes: Mapping[str, Sequence[int]], constants: Mapping[str, ArrayLike]
+) -> Graph:
+    model, frozen = source.model, checked_constants(source.model, constants)
+    sizes = {
+        info.name: tuple(
+            size if isinstance(size, int) else _ANY_SIZE if axis else 1
+            for axis, size in enumerate(info.shape)
+        )
+        for info in open_inputs(model, shapes, frozen)
+        if info.shape is not None
+    }
+    return model.read(sizes, frozen)
+
+
+def _has_int8_onnx_weights(source: Source) -> bool:
+    if source.model.format != "onnx":
+        return False
+    from samebits.formats.onnx.listing import has_int8_constants
+
+    return has_int8_constants(source.content)
+
+
+def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:
+    rules = list(ranges.RULES)
+    if not _has_int8_onnx_weights(source):
+        rules.remove(ranges.pair_saturation)
+    steps = Network(graph, source.profile).steps.values()
+    return (hazard for rule in rules for step in steps for hazard in rule(step))
+
+
+def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
+    from samebits.formats.tflite.listing import operators
+    from samebits.tools.diagnose.check import kernels
+
+    for operator in operators(content):
+        if runner == "micro" and (lacking := kernels.micro_lacks(operator)):
+            yield lacking
+        else:
+            yield from kernels.quirks(operator)
+
+
+def _refusal(runner: Runner, job: Job, notes: list[str]) -> Iterator[Hazard]:
+    """The runner has the last word on what it can load."""
+    if runner.package is None or not isinstance(outcome := execute(runner, job, []), Failure):
+        return
+    if outcome.kind == "missing":
+        notes.append(f"{runner.name} was not asked to load the model: {outcome.message}")
+    else:
+        text = f"{runner.title} cannot load the model: {outcome.message}"
+        yield Hazard(outcome.kind, None, text, "", runners=(runner.name,))

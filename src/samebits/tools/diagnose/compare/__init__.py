@@ -1,0 +1,1 @@
+"""`diff`: comparing two runs layer by layer."""

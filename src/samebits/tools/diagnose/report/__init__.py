@@ -1,0 +1,1 @@
+"""What `diff` returns, as data, as text and as HTML."""

@@ -1,0 +1,71 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from samebits.tools.diagnose.report.verdict import Error, Report, percent
+
+WIDTH, HEIGHT = 860, 200
+_DECADES = 5  # the chart runs from this many below a tensor's whole range to one above it
+
+
+@dataclass(frozen=True)
+class Bar:
+    x: float
+    width: float
+    y: float
+
+
+def level(error: Error | None) -> float:
+    """Where an error lies on the chart's logarithmic axis, measured from the top."""
+    if error is None or not error.differing or error.relative <= 0:
+        return HEIGHT
+    share = (math.log10(min(error.relative, 10)) + _DECADES) / (_DECADES + 1)
+    return round(HEIGHT - max(HEIGHT * share, 2), 1)
+
+
+def _bars(tops: Sequence[float], widest: float = 28) -> list[Bar]:
+    pitch = WIDTH / max(len(tops), 1)
+    width = min(pitch * 0.8, widest)
+    return [
+        Bar(round((at + 0.5) * pitch - width / 2, 2), round(width, 2), top)
+        for at, top in enumerate(tops)
+    ]
+
+
+def _channel_bars(errors: Sequence[float], height: float) -> list[Bar]:
+    largest = max(filter(math.isfinite, errors), default=0) or 1
+    return _bars([round(height * (1 - min(error / largest, 1)), 1) for error in errors])
+
+
+def _visible(text: object) -> object:
+    """Control characters, which could reorder or hide what a name says, are spelled out."""
+    if type(text) is not str:
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_visible
+    )
+    template = environment.from_string(
+        resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    )
+    ticks = [10.0**power for power in range(1 - _DECADES, 1)]
+    return template.render(
+        report=report,
+        width=WIDTH,
+        height=HEIGHT,
+        bars=_bars([level(row.alone) for row in report.layers]),
+        ticks=[(percent(tick), level(Error(1, tick, tick))) for tick in ticks],
+        level=level,
+        channel_bars=_channel_bars,
+        zip=zip,
+    )

@@ -1,0 +1,199 @@
+"""`evaluate` from start to end: open the models and the data, share out the work, and report."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from numpy.typing import ArrayLike
+
+from samebits.errors import InputError
+from samebits.errors.advice import advice, offers_its_keywords
+from samebits.files import StrPath, make_folder, write_file
+from samebits.inputs.checking import by_input_name, checked_constants, open_inputs
+from samebits.inputs.datasets import Data, DataSet, open_data
+from samebits.inputs.files import npz_bytes
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import Feeder, Unreadable
+from samebits.loader import Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.runners import runner_named, split_runner
+from samebits.tools.evaluate.engines import PortableModel, input_names
+from samebits.tools.evaluate.report import Agreement, Report, Result, WorstSample
+from samebits.tools.evaluate.tally import Entrant, Evaluation, Tally
+from samebits.tools.workers import Progress, open_workers
+
+T = TypeVar("T")
+
+_SHOWN_CLASSES = 20
+
+
+@ieee_mode()
+@offers_its_keywords
+def evaluate(
+    models: StrPath | Sequence[StrPath],
+    data: Data,
+    *,
+    preprocessing: Preprocessing | None = None,
+    labels: Sequence[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    save_worst: StrPath | None = None,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Run each of `models` on `data`, and compare the others with the first.
+
+    Args:
+        models: paths, each of which may end in `@RUNNER`.
+        data: an .npz, a folder, or a dict of arrays with one row for each sample.
+        preprocessing: how images and arrays of pixels become inputs.
+        labels: the classes in order, which number those that `data` gives by name.
+        shapes: sizes for inputs with symbolic dimensions, to which images are resized.
+        constants: values for inputs that the data does not hold.
+        save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
+        jobs: how many local processes share the work. The figures do not depend on it.
+        scheduler: the address of a Dask scheduler, whose workers then do the work.
+        progress: called with an activity, the samples done and their total.
+    """
+    arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
+    if not arguments:
+        raise InputError("there is no model to evaluate. Pass at least one.")
+    named = [split_runner(argument) for argument in arguments]
+    sources = [Source(path) for path, _ in named]
+    names = {name for x in sources for name in input_names(x.model)}
+    shapes, constants = shapes or {}, constants or {}
+    preprocessing = preprocessing or Preprocessing()
+    if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
+        by_input_name(sources[0].model, unknown)  # which refuses them
+    entrants = [
+        _entrant(source, runner, shapes, constants) for source, (_, runner) in zip(sources, named)
+    ]
+    dataset = open_data(data, names, labels)
+
+    tallies, unreadable, done = [Tally() for _ in entrants], list[Unreadable](), 0
+    with open_workers(jobs, scheduler) as workers:
+        task = Evaluation(entrants, preprocessing)
+        for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
+            unreadable += left_out
+            for tally, part in zip(tallies, parts):
+                tally.merge(part)
+            done += count
+            if progress:
+                with ieee_mode():
+                    progress("evaluating", done, dataset.count)
+    if not (samples := done - len(unreadable)):
+        raise min(unreadable).as_only_outcome()
+
+    saved, feeder = {}, Feeder(sources[0].model, entrants[0].inputs, preprocessing)
+    if save_worst is not None:
+        worst = {x.index for tally in tallies for x in tally.worst}
+        saved = _save(dataset, worst, feeder, Path(save_worst))
+    doubts = [_why_not_scored(dataset, labels, tally) for tally in tallies]
+    results = tuple(
+        Result(
+            entrant.name,
+            entrant.runner,
+            tally.counts["correct"] if tally.counts["labelled"] and not doubt else None,
+            tally.counts["labelled"],
+            _agreement(tally, samples, saved) if position else None,
+            tally.counts["with_nan"],
+        )
+        for position, (entrant, tally, doubt) in enumerate(zip(entrants, tallies, doubts))
+    )
+    notices = [*dataset.notices, *feeder.notices(dataset.samples())]
+    if save_worst is not None and len(entrants) == 1:
+        notices.append("no sample was saved, since the worst are those on which two models differ.")
+    if dataset.classes and any(x.labelled for x in results):
+        notices.append(_numbering(dataset.classes))
+    notices += (f"there is no accuracy, since {doubt}" for doubt in dict.fromkeys(doubts) if doubt)
+    notices += (
+        f"{x.model}@{x.runner} gives NaN for {x.with_nan} sample(s). Scores with NaN name no class."
+        for x in results
+        if x.with_nan
+    )
+    return Report(
+        samples, results, tuple(sorted(unreadable)), tuple(notices), tuple(dataset.classes)
+    )
+
+
+def _entrant(
+    source: Source,
+    runner_name: str | None,
+    shapes: Mapping[str, Sequence[int]],
+    constants: Mapping[str, ArrayLike],
+) -> Entrant:
+    model, runner = source.model, runner_named(runner_name, source.model.format)
+    runner.check_installed()
+
+    def own(given: Mapping[str, T]) -> dict[str, T]:
+        return by_input_name(model, {k: x for k, x in given.items() if k in input_names(model)})
+
+    frozen = checked_constants(model, own(constants))
+    return Entrant(
+        str(source.path),
+        PortableModel.of(source),
+        runner.name,
+        open_inputs(model, own(shapes), frozen),
+        frozen,
+    )
+
+
+def _save(dataset: DataSet, indices: set[int], feeder: Feeder, folder: Path) -> dict[int, Path]:
+    """Files are named after their contents, so that none replaces another.
+
+    They are copies of data that may be confidential, so only this user can read them.
+    """
+    paths = {}
+    for sample in dataset.samples(indices) if indices else ():
+        make_folder(folder, private=True)
+        content = npz_bytes(feeder(sample))
+        name = f"sample-{sample.index}-{hashlib.sha256(content).hexdigest()[:8]}.npz"
+        paths[sample.index] = folder / name
+        write_file(folder / name, content, private=True)
+    return paths
+
+
+def _agreement(tally: Tally, samples: int, saved: Mapping[int, Path]) -> Agreement:
+    return Agreement(
+        tally.counts["identical"],
+        samples - tally.counts["identical"],
+        tally.counts["flips"] if tally.counts["ranked"] else None,
+        max(x.largest for x in tally.deviations.values()),
+        {name: x.sqnr for name, x in tally.deviations.items()},
+        tuple(
+            WorstSample(x.index, x.name, x.flipped, x.deviation.largest, saved.get(x.index))
+            for x in tally.worst
+        ),
+    )
+
+
+def _why_not_scored(dataset: DataSet, labels: Sequence[str], tally: Tally) -> str | None:
+    """Why the labels cannot be the model's classes, so that an accuracy would be wrong."""
+    if not (tally.classes and tally.counts["labelled"]):
+        return None
+    model = f"the model has {tally.classes} classes"
+    if len(dataset.classes) not in (0, tally.classes):
+        return (
+            f"{model}, which the sorted order of {len(dataset.classes)} folders cannot number. "
+            + advice("name the folders by number", "pass --labels")
+        )
+    if len(labels) not in (0, tally.classes):
+        return f"{model}, but {len(labels)} labels were given. Give one for each class."
+    if tally.strange:
+        _, name, label = tally.strange
+        return f"{model}, but {name} has the label {label}. Number the classes from 0."
+    return None
+
+
+def _numbering(classes: Sequence[str]) -> str:
+    shown = [f"{number} {name!r}" for number, name in enumerate(classes)]
+    if len(shown) > _SHOWN_CLASSES:
+        shown[_SHOWN_CLASSES - 2 : -1] = ["..."]
+    return f"the folders were numbered in sorted order: {', '.join(shown)}. " + advice(
+        "for another order, pass --labels"
+    )

@@ -1,0 +1,105 @@
+"""A model with its runner, in a form that can be sent to a worker and run there."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from samebits.backends import BACKENDS
+from samebits.errors import BackendError, CheckError, InputError, SamebitsError, SamebitsWarning
+from samebits.formats.model import Model
+from samebits.ir import Array
+from samebits.loader import Source
+from samebits.runners import RUNNERS, Failure, Job, execute
+from samebits.runners.isolation import TIMEOUT
+from samebits.runners.own import read_for
+from samebits.session import Session
+
+if TYPE_CHECKING:
+    from samebits.formats.onnx.custom import CustomOperator
+
+
+def input_names(model: Model) -> set[str]:
+    return {*(info.name for info in model.inputs), *model.aliases}
+
+
+@dataclass(frozen=True)
+class PortableModel:
+    """A model, with the definitions of those of its operators that the user wrote."""
+
+    job: Job
+    operators: tuple[CustomOperator, ...] = ()
+
+    @staticmethod
+    def of(source: Source) -> PortableModel:
+        if not (used := getattr(source.model, "custom_operators", ())):
+            return PortableModel(Job.of(source))
+        from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+
+        return PortableModel(Job.of(source), tuple(CUSTOM_OPERATORS[name] for name in used))
+
+    def open(self) -> Source:
+        if self.operators:
+            from samebits.formats.onnx.custom import CUSTOM_OPERATORS
+
+            CUSTOM_OPERATORS.update((operator.name, operator) for operator in self.operators)
+        return self.job.open()
+
+
+class RejectedFeedError(InputError):
+    """One of the feeds failed a check. Give its position, and the finding."""
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class Engine:
+    """Runs each sample from the model's initial state."""
+
+    def __init__(self, model: PortableModel, runner: str, constants: Mapping[str, Array]):
+        self.source, self._runner, self._constants = model.open(), RUNNERS[runner], constants
+        self._job = model.job
+        self._session: Session | None = None
+        self._is_stateless: bool | None = None
+
+    def run(self, feeds: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
+        """The outputs for each of `feeds`, in the model's order."""
+        if not feeds:
+            return []
+        if self._runner.name in BACKENDS:
+            return list(itertools.starmap(self._in_session, enumerate(feeds)))
+        names = [info.name for info in self.source.model.inputs]
+        runs = [{name: {**feed, **self._constants}[name] for name in names} for feed in feeds]
+        groups = [runs] if self._can_share_a_load(runs[0]) else [[run] for run in runs]
+        return [outputs for group in groups for outputs in self._outside(group)]
+
+    def _in_session(self, position: int, feed: Mapping[str, Array]) -> list[Array]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SamebitsWarning)  # or every worker would repeat them
+            self._session = self._session or Session(
+                self.source, backend=self._runner.name, threads=1, constants=self._constants
+            )
+            self._session.reset()
+            try:
+                return list(self._session.run(feed).values())
+            except CheckError as error:
+                raise RejectedFeedError(position, error.finding) from None
+
+    def _can_share_a_load(self, run: Mapping[str, Array]) -> bool:
+        """Outside runtimes are reset by loading the model again."""
+        if self._is_stateless is None:
+            model = self.source.model
+            try:
+                self._is_stateless = model.format == "onnx" or not read_for(model, run).states
+            except SamebitsError:
+                self._is_stateless = False
+        return self._is_stateless
+
+    def _outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
+        outcome = execute(self._runner, self._job, runs, TIMEOUT * len(runs))
+        if isinstance(outcome, Failure):
+            raise BackendError(f"{self._runner.title} cannot run the model: {outcome.message}")
+        return [result.outputs for result in outcome]

@@ -1,0 +1,215 @@
+"""`quantize` from start to end: observe, plan, write the file, and measure it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from samebits import tosa
+from samebits.errors import InputError
+from samebits.errors.advice import offers_its_keywords
+from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.inputs.checking import checked_constants, open_inputs
+from samebits.inputs.datasets import Data, open_data
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import Feeder
+from samebits.ir import Node, Value
+from samebits.loader import ModelSource, Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.tools.evaluate.deviation import Deviation
+from samebits.tools.evaluate.engines import PortableModel, input_names
+from samebits.tools.quantize.building import quantized_graph
+from samebits.tools.quantize.measuring import Measuring
+from samebits.tools.quantize.network import Blueprint, Network, name_of
+from samebits.tools.quantize.planning import Plan, lopsided_joins, make_plan, moved_to_outputs
+from samebits.tools.quantize.ranges import Method
+from samebits.tools.quantize.reading import Passes, first_inputs
+from samebits.tools.quantize.report import LayerReport, OutputReport, Report
+from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
+from samebits.tools.quantize.settings import Settings, format_for
+from samebits.tools.quantize.statistics import Statistics
+from samebits.tools.quantize.writing import write
+from samebits.tools.workers import Progress, open_workers
+
+_POOR = 10.0  # decibels: the noise is a third of the signal
+
+
+@ieee_mode()
+@offers_its_keywords
+def quantize(
+    model: ModelSource | Source,
+    output: StrPath,
+    data: Data,
+    *,
+    method: Method = "mse",
+    percentile: float | None = None,
+    activations: str = "int8",
+    bias_correction: bool = True,
+    keep_float: Sequence[str] = (),
+    keep_sensitive: int = 0,
+    io_layout: str | None = None,
+    io_type: str | None = None,
+    target: str | None = None,
+    preprocessing: Preprocessing | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Quantise `model` to the format that the suffix of `output` names, and measure the result.
+
+    Args:
+        model: a path, or the contents of a float ONNX or TFLite file.
+        output: a path that ends in .tflite, .tosa or .onnx.
+        data: an .npz, a folder, or a dict of arrays with one row for each sample.
+        method: how ranges are chosen: "mse" for the least squared error, "minmax" or "percentile".
+        percentile: for that method, the share of values that each end keeps. By default 99.99.
+        activations: "int8" or "int16". Weights are int8, with a scale for each channel.
+        bias_correction: take the average effect of rounding the weights out of each bias.
+        keep_float: layers to leave in float, by name or by a pattern such as "head/*".
+        keep_sensitive: leave in float this many of the layers that harm the outputs most.
+        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
+        io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
+        target: "micro" refuses whatever TFLite Micro cannot run, and measures the file there.
+        preprocessing: how images and arrays of pixels become inputs.
+        shapes: sizes for inputs with symbolic dimensions. By default, those of the first sample.
+        constants: values for inputs, which then stop being inputs.
+        jobs: how many local processes share the work. The file does not depend on it.
+        scheduler: the address of a Dask scheduler, whose workers then do the work.
+        progress: called with an activity, the samples done and their total.
+    """
+    path = Path(output)
+    settings = Settings(
+        format_for(path),
+        activations,
+        method,
+        percentile,
+        bias_correction,
+        io_layout,
+        io_type,
+        target,
+    )
+    if keep_sensitive < 0:
+        raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
+    source = model if isinstance(model, Source) else Source(model)
+    dataset = open_data(data, input_names(source.model))
+    check_not_an_input(path, [*source.files, *dataset.files])
+
+    frozen = checked_constants(source.model, constants or {})
+    inputs = open_inputs(source.model, shapes or {}, frozen)
+    feeder = Feeder(source.model, inputs, preprocessing or Preprocessing())
+    first = first_inputs(dataset, feeder)
+    fixed = tuple(replace(info, shape=first[info.name].shape) for info in inputs)
+    notices = [
+        f"input {old.name!r} is {old}, which is now {new}. --shape sets other sizes."
+        for old, new in zip(inputs, fixed)
+        if old.static_shape is None
+    ]
+    portable = PortableModel.of(source)
+    network = Network(Blueprint(portable, fixed, frozen, feeder.preprocessing, settings.dtype.bits))
+    _check_is_float(network)
+    names = [keep_float] if isinstance(keep_float, str) else keep_float
+    kept = dict.fromkeys(named_layers(network, names), "it was named")
+
+    with open_workers(jobs, scheduler) as workers:
+        passes = Passes(network, dataset, workers, progress and ieee_mode()(progress))
+        seen, sensitivities = passes.observe(), {}
+        plan, reasons = _planned(network, seen, kept, settings)
+        if keep_sensitive:
+            sensitivities = passes.probe(plan)
+            worst = sorted(sensitivities, key=sensitivities.__getitem__)[:keep_sensitive]
+            kept |= dict.fromkeys(worst, "the outputs are sensitive to it")
+            plan, reasons = _planned(network, seen, kept, settings)
+        graph, _ = quantized_graph(network, plan)
+        file = write(graph, settings, first)
+        deviations = passes.measure("measuring", Measuring(network.blueprint, plan, file))
+
+    errors = tuple(
+        OutputReport(name, x.sqnr, x.largest)
+        for name, x in zip(graph.outputs, deviations[len(plan.layers) :], strict=True)
+    )
+    write_file(path, file.content)
+    return Report(
+        path,
+        len(file.content),
+        file.inputs,
+        file.outputs,
+        dataset.count - len(passes.unreadable),
+        tuple(sorted(passes.unreadable)),
+        tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
+        file.runner,
+        errors,
+        (*_shared_scales(network, seen, plan), *_poor_outputs(errors, settings)),
+        (*dataset.notices, *feeder.notices(dataset.samples()), *notices, *file.notices),
+    )
+
+
+def _check_is_float(network: Network) -> None:
+    products = [node for node in network.graph.nodes if isinstance(node.op, PRODUCTS)]
+    if any(x.quantization for node in products for x in node.inputs):
+        raise InputError("the model is quantised already. Pass the float one, or use `convert`.")
+    if not any(node.output.dtype.is_float for node in products):
+        raise InputError(
+            "the model has no float convolution or matrix product outside loops and branches, "
+            "so there is nothing to quantise. Pass a float ONNX or TFLite model, or use `convert`."
+        )
+
+
+def _planned(
+    network: Network, seen: Mapping[Value, Statistics], kept: Mapping[Node, str], settings: Settings
+) -> tuple[Plan, dict[Node, str]]:
+    chosen, reasons = select(network, seen, kept)
+    if not chosen:
+        node = next(node for node in reasons if isinstance(node.op, PRODUCTS))
+        raise InputError(
+            f"no layer is left to quantise: {name_of(node.output)!r} stays in float because "
+            f"{reasons[node]}. Check the data and the options."
+        )
+    plan = make_plan(network, seen, chosen, settings)
+    # Scores that are joined with boxes in pixels would all come out as zero. An int8 output that
+    # was asked for can have only one scale.
+    given_out = set() if settings.io_type else moved_to_outputs(network)
+    joins = lopsided_joins(network, seen, plan)
+    if spoiling := {y.node: f"it {fault}" for y, fault in joins if y.node and y in given_out}:
+        return _planned(network, seen, {**kept, **spoiling}, settings)
+    return plan, reasons
+
+
+def _layer_reports(
+    network: Network,
+    plan: Plan,
+    deviations: Sequence[Deviation],
+    sensitivities: Mapping[Node, float],
+    reasons: Mapping[Node, str],
+) -> Iterator[LayerReport]:
+    measured = dict(zip(plan.layers, deviations))
+    for node in network.graph.nodes:
+        y = node.outputs[0]
+        at = network.positions.get(y)
+        if at is None or (
+            isinstance(node.op, tosa.Movement) and not isinstance(node.op, tosa.Concat)
+        ):
+            continue
+        q, sqnr = (plan.scales[at], measured[at].sqnr) if at in measured else (None, None)
+        yield LayerReport(
+            name_of(y), node.op.name, q, sqnr, sensitivities.get(node), reasons.get(node)
+        )
+
+
+def _shared_scales(network: Network, seen: Mapping[Value, Statistics], plan: Plan) -> Iterator[str]:
+    for y, fault in lopsided_joins(network, seen, plan):
+        name = repr(name_of(y))
+        yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
+
+
+def _poor_outputs(errors: Sequence[OutputReport], settings: Settings) -> Iterator[str]:
+    if poor := [repr(x.name) for x in errors if x.sqnr < _POOR]:
+        can_widen = settings.dtype.bits == 8 and not settings.io_type
+        yield (
+            f"the SQNR of {', '.join(poor)} is below {_POOR:g} dB. Check the preprocessing, "
+            f"then try --keep-sensitive 3{' or --activations int16' * can_widen}."
+        )

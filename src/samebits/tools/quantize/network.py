@@ -1,0 +1,96 @@
+"""The float graph that is being quantised, which each worker makes again from the file."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits.backends import backend_named
+from samebits.backends.executable import Recipe
+from samebits.errors import InputError
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import Feeder, Sample
+from samebits.ir import Array, Graph, Node, TensorInfo, Value
+from samebits.loader import to_tosa
+from samebits.numerics.profiles import ONNX, Profile
+from samebits.tools.evaluate.engines import PortableModel
+from samebits.tools.quantize.preparation import prepare
+
+Run = Callable[[Mapping[str, Array]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Everything that decides a `Network`. `inputs` are those that the data fills, with shapes."""
+
+    model: PortableModel
+    inputs: Sequence[TensorInfo]
+    constants: Mapping[str, Array]
+    preprocessing: Preprocessing
+    bits: int
+
+
+class Network:
+    """Between processes, a tensor is known by its position in `tensors`: all the float ones."""
+
+    def __init__(self, blueprint: Blueprint):
+        self.blueprint, source = blueprint, blueprint.model.open()
+        shapes = {x.name: x.static_shape or () for x in blueprint.inputs}
+        self.graph = prepare(source.model.read(shapes, blueprint.constants), blueprint.bits)
+        values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
+        self.tensors = [x for x in values if x.dtype.is_float and x.type.size]
+        self.positions = {x: position for position, x in enumerate(self.tensors)}
+        self.readers: dict[Value, list[Node]] = {x: [] for x in self.tensors}
+        for node in self.graph.nodes:
+            for x in self.readers.keys() & node.inputs:
+                self.readers[x].append(node)
+        self._feeder = Feeder(source.model, blueprint.inputs, blueprint.preprocessing)
+        self._key = source.recipe(shapes, blueprint.constants).key, blueprint.bits
+
+    def feed(self, sample: Sample) -> dict[str, Array]:
+        arrays = self._feeder(sample)
+        for info in self.blueprint.inputs:
+            if arrays[info.name].shape != info.shape:  # the feeder allows what the model can resize
+                raise InputError(f"its shape differs from {info}, which is being quantised.")
+            if info.dtype.kind == "f" and np.isnan(arrays[info.name]).any():
+                raise InputError(f"its {info.name!r} holds NaN.")
+        return arrays
+
+    def compile(
+        self, graph: Graph, results: Sequence[Value], identity: object, profile: Profile = ONNX
+    ) -> Run:
+        """A function that gives `results`, starting from the initial state each time.
+
+        `graph` is made from this network, and the `repr` of `identity` says how.
+        """
+        exposed = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
+        key = hashlib.sha256(repr((self._key, identity, profile.name)).encode()).hexdigest()
+        executable = backend_named("cpu")(Recipe(key, lambda: to_tosa(exposed, profile)), 1)
+
+        def run(inputs: Mapping[str, Array]) -> list[Array]:
+            executable.reset()
+            return executable.run([inputs[x.name] for x in executable.signature.inputs])
+
+        return run
+
+    def observer(self) -> Callable[[Mapping[str, Array]], tuple[list[Array], list[Array]]]:
+        """A function that gives all `tensors`, and the model's outputs."""
+        results = list(dict.fromkeys([*self.tensors, *self.graph.outputs.values()]))
+        run = self.compile(self.graph, results, "observed")
+
+        def observe(inputs: Mapping[str, Array]) -> tuple[list[Array], list[Array]]:
+            found = dict(zip(results, run(inputs)))
+            return [found[x] for x in self.tensors], [found[y] for y in self.graph.outputs.values()]
+
+        return observe
+
+
+def name_of(x: Value) -> str:
+    """What the user can call the layer that makes `x`, or the input `x`."""
+    if x.node and x.node.sources:
+        first = x.node.sources[0]  # TensorFlow's converter joins the names of all that it fused
+        return first.partition(";")[0] or first
+    return x.label.name if x.label else "an unnamed layer"

@@ -1,0 +1,154 @@
+"""Choosing the scale and the zero point of each tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from samebits import layers, tosa
+from samebits.ir import DType, Node, Quantization, Value
+from samebits.layers import Bounds
+from samebits.tools.quantize.network import Network, name_of
+from samebits.tools.quantize.ranges import Method, chosen_range, covering
+from samebits.tools.quantize.selection import data_operands, value_range
+from samebits.tools.quantize.settings import Settings
+from samebits.tools.quantize.statistics import Statistics
+
+_FEW_STEPS = 32  # a part that gets no more of a shared scale has lost three of eight bits
+_SQUASHING = ("sigmoid", "tanh")
+_LOG_2 = 0.6931471805599453
+_SWISH_KNEE = -3.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plain data, in which tensors are their positions in the network.
+
+    Attributes:
+        layers: the results of the layers to quantise.
+        scales: for those, and for the floats that they read.
+        means: of each channel that a layer with weights reads, if its bias is to be corrected.
+        useful: for tensors that are clipped where it cannot matter to their only reader.
+    """
+
+    settings: Settings
+    layers: tuple[int, ...]
+    scales: Mapping[int, Quantization]
+    means: Mapping[int, tuple[float, ...]]
+    useful: Mapping[int, Bounds]
+
+
+def keeps_scale(node: Node) -> bool:
+    """Whether the layer's kernels work on stored values, and so cannot change their scale."""
+    return isinstance(node.op, tosa.Movement | layers.Pooling | layers.Resize)
+
+
+def _only_picks(node: Node) -> bool:
+    """Whether the layer gives the same if its operands are clipped to the range of its result."""
+    is_nearest = isinstance(node.op, layers.Resize) and node.op.mode == "nearest"
+    return is_nearest or isinstance(node.op, tosa.Movement | layers.MaxPooling | layers.Clip)
+
+
+def make_plan(
+    network: Network, seen: Mapping[Value, Statistics], chosen: Sequence[Node], settings: Settings
+) -> Plan:
+    quantized, results = set(chosen), set(network.graph.results)
+    wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
+    scales: dict[Value, Quantization] = {}
+    useful: dict[Value, Bounds] = {}
+    final = set(results)  # in these the extremes are the answer, so they are never clipped
+    for x in reversed(network.tensors):
+        readers = network.readers[x]
+        if any(_passes_extremes(node) and node.outputs[0] in final for node in readers):
+            final.add(x)
+        if x not in wanted:
+            continue
+        only = readers[0] if len(readers) == 1 and x not in results else None
+        if x.node in quantized and (fixed := _fixed_output(x, settings)):
+            scales[x] = fixed
+        elif only and only in quantized and _only_picks(only):
+            q = scales[x] = scales[only.output]  # so that it is rounded once
+            useful[x] = Bounds(*((n - q.zero_point) * q.scale for n in (q.dtype.min, q.dtype.max)))
+        else:
+            useful[x] = Bounds()
+            if only and only in quantized:
+                useful[x] = _useful_range(only, seen[x], scales[only.output])
+            method: Method = "minmax" if x in final else settings.method
+            ends = chosen_range(seen[x], useful[x], settings.dtype, method, settings.percentile)
+            scales[x] = covering(settings.dtype, *ends)
+    for node in filter(keeps_scale, chosen):
+        first, *others = data_operands(node)
+        if first.data is None and not any(x.data is None or x.data.any() for x in others):
+            scales[node.output] = scales[first]
+
+    at = network.positions
+    read = (node.inputs[0] for node in chosen if isinstance(node.op, layers.Linear))
+    return Plan(
+        settings,
+        tuple(at[node.output] for node in chosen),
+        {at[x]: q for x, q in scales.items()},
+        {at[x]: seen[x].means() for x in read if settings.bias_correction and x in seen},
+        {at[x]: bounds for x, bounds in useful.items() if bounds != Bounds()},
+    )
+
+
+def _passes_extremes(node: Node) -> bool:
+    is_sigmoid = isinstance(node.op, layers.Unary) and node.op.function == "sigmoid"
+    return is_sigmoid or isinstance(
+        node.op, tosa.Movement | layers.Softmax | tosa.ArgMax | tosa.Cast
+    )
+
+
+def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
+    """TFLite's kernels for these functions have only one scale. ONNX has room for an exact one."""
+    function = y.op.function if isinstance(y.op, layers.Unary) else None
+    if not (isinstance(y.op, layers.Softmax) or function in _SQUASHING):
+        return None
+    if settings.dtype is DType.INT16:
+        return Quantization.of(DType.INT16, 2.0**-15)
+    if settings.format == "onnx":
+        return None if function else covering(DType.INT8, 0, 1)
+    return Quantization.of(DType.INT8, *((1 / 128, 0) if function == "tanh" else (1 / 256, -128)))
+
+
+def _useful_range(reader: Node, seen: Statistics, result: Quantization) -> Bounds:
+    """Steps are wasted where a tensor's only reader is flat."""
+    function = reader.op.function if isinstance(reader.op, layers.Unary) else None
+    if function == "hard_swish":  # with a step to spare, as the zero point is rounded
+        return Bounds(_SWISH_KNEE - (seen.high - _SWISH_KNEE) / 254, math.inf)
+    if function not in _SQUASHING:
+        return Bounds()
+    # A sigmoid is within exp(-|x|) of its limit, so from here on within a quarter of a step.
+    reach = (3 - math.frexp(result.scale)[1]) * _LOG_2
+    return Bounds(-reach, reach) if function == "sigmoid" else Bounds(-reach / 2, reach / 2)
+
+
+def lopsided_joins(
+    network: Network, seen: Mapping[Value, Statistics], plan: Plan
+) -> Iterator[tuple[Value, str]]:
+    """Each concatenation whose one scale leaves a part too few steps, and what it does."""
+    for position in plan.layers:
+        y = network.tensors[position]
+        if not isinstance(y.op, tosa.Concat):
+            continue
+        ranges = {x: ends for x in y.operands if any(ends := value_range(x, seen))}
+        narrow, *_, wide = sorted([*ranges] * 2, key=lambda x: ranges[x][1] - ranges[x][0])
+        steps = math.ceil((ranges[narrow][1] - ranges[narrow][0]) / plan.scales[position].scale)
+        if steps <= _FEW_STEPS and narrow is not wide:
+            first, second = (
+                f"{x.label.name if x.label else name_of(x)!r} "
+                f"({ranges[x][0]:.3g} to {ranges[x][1]:.3g})"
+                for x in (narrow, wide)
+            )
+            left = f"{steps} step{'s' * (steps != 1)}"
+            yield y, f"joins {first} with {second}, and one scale leaves the first {left}"
+
+
+def moved_to_outputs(network: Network) -> set[Value]:
+    """The tensors whose very values the model gives out."""
+    found = set(network.graph.outputs.values())
+    for node in reversed(network.graph.nodes):
+        if isinstance(node.op, tosa.Movement) and node.output in found:
+            found.update(node.inputs)
+    return found

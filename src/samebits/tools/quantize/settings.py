@@ -1,0 +1,59 @@
+"""The options that decide what `quantize` writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from samebits.errors import InputError
+from samebits.ir import DType
+from samebits.tools.quantize.ranges import Method
+
+_FORMATS = ("tflite", "tosa", "onnx")
+
+
+def format_for(path: Path) -> str:
+    if (format := path.suffix.lower()[1:]) not in _FORMATS:
+        raise InputError(f"cannot tell a format from {path}. End it in .{', .'.join(_FORMATS)}.")
+    if not path.parent.is_dir():  # which is better said before the work than after
+        raise InputError(f"cannot write {path}: there is no such folder. Choose another path.")
+    return format
+
+
+def _check_choice(option: str, given: str | None, *choices: str) -> None:
+    if given is not None and given not in choices:
+        raise InputError(f"{option} cannot be {given!r}. Use {' or '.join(choices)}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each is as `quantize` describes it."""
+
+    format: str
+    activations: str
+    method: Method
+    percentile: float | None
+    bias_correction: bool
+    io_layout: str | None
+    io_type: str | None
+    target: str | None
+
+    def __post_init__(self) -> None:
+        _check_choice("--method", self.method, *get_args(Method))
+        _check_choice("--activations", self.activations, "int8", "int16")
+        _check_choice("--io-layout", self.io_layout, "nhwc")
+        _check_choice("--io-type", self.io_type, "int8")
+        _check_choice("--for", self.target, "micro")
+        if self.percentile is not None and not (
+            self.method == "percentile" and 50 < self.percentile <= 100
+        ):
+            raise InputError("--percentile goes with --method percentile, and lies from 50 to 100.")
+        if self.target and self.format != "tflite":
+            raise InputError("--for is about TFLite files. Leave it out, or write a .tflite file.")
+        if self.io_type and self.dtype is not DType.INT8:
+            raise InputError("--io-type int8 needs 8-bit activations. Leave out one of the two.")
+
+    @property
+    def dtype(self) -> DType:
+        return DType(self.activations)

@@ -1,0 +1,69 @@
+"""From the quantised graph to the contents of a file."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from samebits.formats.tflite.writer import write_tflite
+from samebits.formats.tflite.writer.micro import check_for_micro
+from samebits.ir import Array, DType, Graph, TensorInfo
+from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
+from samebits.passes.legalize import legalize
+from samebits.runners import RUNNERS
+from samebits.tools.convert import convert
+from samebits.tools.convert.interface import Interface, change_interface
+from samebits.tools.quantize.settings import Settings
+
+_PAIR_SATURATION = (
+    "on x86 without VNNI, ONNX Runtime clips sums of int8 products unless "
+    "session.x64quantprecision is 1. Compare @onnxruntime with @onnxruntime-exact in `eval`."
+)
+
+
+@dataclass(frozen=True)
+class Written:
+    """`runner` is the one to measure the file in."""
+
+    content: bytes
+    runner: str
+    interface: Interface
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    notices: tuple[str, ...]
+
+
+def profile_for(settings: Settings) -> Profile:
+    """The arithmetic in which the error of each layer is measured."""
+    if settings.format == "onnx" and settings.dtype is DType.INT8:
+        return ONNX
+    return TOSA if settings.format == "tosa" else MICRO
+
+
+def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Written:
+    for_micro = settings.target == "micro"
+    graph, interface = change_interface(graph, bool(settings.io_layout), bool(settings.io_type))
+    inputs, outputs = (
+        tuple(TensorInfo.of(name, x.type) for name, x in side.items())
+        for side in (graph.inputs, graph.outputs)
+    )
+    if settings.format == "onnx":
+        from samebits.formats.onnx.writer import write_onnx
+
+        # Without its optimisations ONNX Runtime follows the specification on every processor.
+        notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
+        return Written(write_onnx(graph), "onnxruntime-plain", interface, inputs, outputs, notices)
+    legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
+    file = write_tflite(legal, not for_micro)
+    content, runner = file.content, "litert"
+    if for_micro:
+        check_for_micro(file.nodes)
+        runner = "micro" if RUNNERS["micro"].installed else runner
+    if settings.format == "tosa":
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.tosa")
+            convert(content, path, inputs=interface.feeds(sample)[1], numerics=TOSA.name)
+            content, runner = path.read_bytes(), "cpu"
+    return Written(content, runner, interface, inputs, outputs, graph.notices)

@@ -1,0 +1,207 @@
+"""Splitting work between this process, local processes and a Dask cluster.
+
+Everything goes through `concurrent.futures`. Chunks travel with their tasks, so workers need not
+see the user's files, and only a few are on their way at any time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import multiprocessing
+import pickle
+import signal
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import cloudpickle
+
+import samebits
+from samebits.errors import BackendError, InputError
+from samebits.errors.advice import called_by, current_caller
+from samebits.numerics.float_mode import ieee_mode
+
+Chunk = TypeVar("Chunk", contravariant=True)
+Result = TypeVar("Result", covariant=True)
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being done, and how many of how many samples are finished."""
+
+MAX_JOBS = 256
+_QUEUED = 2  # chunks for each worker
+_RESTARTS = 3
+_PATIENCE = 30  # seconds to wait for a scheduler, and then for its first worker
+_started = threading.local()
+
+
+class Task(Protocol[Chunk, Result]):
+    """Work that can be pickled. A chunk may be done twice, so doing one must have no effects."""
+
+    def start(self) -> Callable[[Chunk], Result]:
+        """Load what is needed. Each worker does this once."""
+
+
+class Workers:
+    """This process alone."""
+
+    count = 1
+
+    def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+        """One result for each chunk, in any order."""
+        return map(task.start(), chunks)
+
+
+@contextmanager
+def open_workers(jobs: int, scheduler: str | None) -> Iterator[Workers]:
+    if not 1 <= jobs <= MAX_JOBS:
+        raise InputError(f"--jobs is {jobs}. Pass a number from 1 to {MAX_JOBS}.")
+    if scheduler and jobs > 1:
+        raise InputError("a cluster has its own workers. Pass --jobs or --scheduler, not both.")
+    with ExitStack() as stack:
+        if scheduler:
+            yield _Cluster(scheduler, stack)
+        else:
+            yield _Processes(jobs, stack) if jobs > 1 else Workers()
+
+
+@ieee_mode()
+def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
+    if version != samebits.__version__:
+        raise BackendError(
+            f"a worker has samebits {samebits.__version__}. Install {version} there."
+        )
+    if getattr(_started, "key", None) != key:
+        _started.key = _started.work = None  # frees the last task before the next one loads
+        loaded, _started.caller = pickle.loads(
+            task if isinstance(task, bytes) else task.read_bytes()
+        )
+        with called_by(_started.caller):
+            _started.work = loaded.start()
+        _started.key = key
+    with called_by(_started.caller):
+        return _started.work(pickle.loads(chunk))
+
+
+class _Remote(Workers):
+    executor: futures.Executor
+
+    def share(self, key: str, task: bytes) -> Any:
+        """Something small to send with each chunk, which arrives as `task` or as its file."""
+        raise NotImplementedError
+
+    def recover(self, error: BaseException) -> bool:
+        """Whether the executor can now take its unfinished chunks again. It may raise instead."""
+        raise NotImplementedError
+
+    def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+        try:
+            # Unlike pickle, this also sends the functions of a plugin.
+            pickled = cloudpickle.dumps((task, current_caller()))
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"a custom operator cannot be sent to the workers: {error}. "
+                "Leave out --jobs and --scheduler."
+            ) from None
+        key = hashlib.sha256(pickled).hexdigest()
+        shared = self.share(key, pickled)
+        waiting = (pickle.dumps(chunk) for chunk in chunks)
+        running: dict[futures.Future[Result], bytes] = {}
+
+        def submit(chunk: bytes) -> None:
+            try:
+                future = self.executor.submit(_perform, samebits.__version__, key, shared, chunk)
+            except futures.BrokenExecutor as error:
+                (future := futures.Future()).set_exception(error)
+            running[future] = chunk
+
+        room = 1  # the first chunk goes alone, so that the others find its compiled code
+        while True:
+            for chunk in itertools.islice(waiting, room - len(running)):
+                submit(chunk)
+            if not running:
+                return
+            future = futures.wait(running, return_when=futures.FIRST_COMPLETED).done.pop()
+            try:
+                result = future.result()
+            except Exception as error:
+                if not self.recover(error):
+                    raise
+                for lost in list(running):
+                    submit(running.pop(lost))
+            else:
+                del running[future]
+                room = _QUEUED * self.count
+                yield result
+
+
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+
+
+class _Processes(_Remote):
+    def __init__(self, count: int, stack: ExitStack):
+        self.count, self._restarts = count, 0
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-")))
+        self._start()
+        stack.callback(lambda: self.executor.shutdown(cancel_futures=True))
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks
+        self.executor = futures.ProcessPoolExecutor(self.count, context, _ignore_interrupts)
+
+    def share(self, key: str, task: bytes) -> Path:
+        (self._folder / key).write_bytes(task)
+        return self._folder / key
+
+    def recover(self, error: BaseException) -> bool:
+        if not isinstance(error, futures.BrokenExecutor):
+            return False
+        self._restarts += 1
+        if self._restarts > _RESTARTS:
+            raise BackendError(
+                "the worker processes keep dying, perhaps for lack of memory. Use fewer --jobs. "
+                "A script that passes jobs must do so under `if __name__ == '__main__':`."
+            ) from None
+        self.executor.shutdown()
+        self._start()
+        return True
+
+
+class _Cluster(_Remote):
+    """The scheduler itself gives the chunks of a lost worker to another."""
+
+    def __init__(self, address: str, stack: ExitStack):
+        try:
+            import distributed
+        except ImportError:
+            raise BackendError('Dask is missing. Run `pip install "samebits[cluster]"`.') from None
+        try:
+            self._client = distributed.Client(address, timeout=_PATIENCE, set_as_default=False)
+            stack.enter_context(self._client)
+            self._client.wait_for_workers(1, timeout=_PATIENCE)
+        except (OSError, ValueError) as error:
+            raise BackendError(
+                f"no Dask scheduler with a worker answers at {address}: {error}. Check the address."
+            ) from None
+        self.count = max(sum(self._client.nthreads().values()), 1)
+        self.executor = self._client.get_executor(pure=False)
+
+    def share(self, key: str, task: bytes) -> Any:
+        """As the result of a task, which unlike scattered data outlives the worker that has it."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(bytes, task, key=f"samebits-{key}")
+
+    def recover(self, error: BaseException) -> bool:
+        if isinstance(error, samebits.SamebitsError):
+            return False
+        raise BackendError(
+            f"the cluster failed with {type(error).__name__}: {error}. "
+            "Check its logs, and that each worker has samebits."
+        ) from error

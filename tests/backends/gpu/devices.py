@@ -1,0 +1,49 @@
+"""Running on the device, and on worse ones."""
+
+import secrets
+from pathlib import Path
+
+from samebits import tosa
+from samebits.backends.executable import Recipe
+from samebits.backends.gpu import GpuExecutable
+from samebits.backends.reference import ReferenceExecutable
+from samebits.backends.toolchain.opencl_host import DIRECTORY
+from samebits.backends.toolchain.zig import build_host_library
+from samebits.codegen.literals import c_string
+from samebits.ir import TensorType, Value
+from tests.support.checks import assert_same_bits
+
+
+def tensor(dtype, *shape):
+    return Value(TensorType(dtype, shape))
+
+
+def square(x):
+    """A kernel of its own, which nothing before it fuses into."""
+    return tosa.MatMul()(x, x)
+
+
+def recipe_of(graph):
+    return Recipe(secrets.token_hex(), lambda: graph)
+
+
+def run_on_gpu(graph, *runs, threads=1):
+    """The executable, once it has given the reference's bytes for each list of inputs in turn."""
+    recipe = recipe_of(graph)
+    executable, reference = GpuExecutable(recipe, threads), ReferenceExecutable(recipe)
+    for inputs in runs:
+        assert_same_bits(executable.run(inputs), reference.run(inputs))
+    return executable
+
+
+def sides(executable):
+    return [part.where for part in executable.placement.parts]
+
+
+def faulty_driver(folder, prelude="", options="", extension=""):
+    """The path of an OpenCL library with the faults that driver.c describes."""
+    faults = {"PRELUDE": prelude, "OPTIONS": options, "EXTENSION": extension}
+    flags = [f"-D{name}={c_string(text)}" for name, text in faults.items()]
+    library = folder / "driver.so"
+    build_host_library([Path(__file__).with_name("driver.c")], [*flags, f"-I{DIRECTORY}"], library)
+    return library

@@ -1,0 +1,40 @@
+"""Runs a model, or the random graph with some seed, for Oclgrind to watch."""
+
+import sys
+from dataclasses import replace
+
+from samebits.codegen.elements import has_element
+from samebits.codegen.fusion import fuse
+from samebits.codegen.opencl.capabilities import Capability
+from samebits.codegen.opencl.target import OpenClTarget
+from samebits.inputs.files import random_inputs
+from samebits.ir import DType
+from samebits.loader import Source
+from tests.backends.gpu.devices import run_on_gpu, sides
+from tests.support.random_graphs import RandomGraph
+
+
+def with_every_tensor_an_output(graph):
+    """Each then has a buffer of its own size, so no stray access can hide in the arena."""
+    groups = fuse(graph, has_element, OpenClTarget(Capability.NONE).absorbs)
+    stored = [*graph.outputs.values(), *(y for group in groups for y in group.root.outputs)]
+    return replace(graph, outputs={str(at): y for at, y in enumerate(dict.fromkeys(stored))})
+
+
+def main(what):
+    if what.isdigit():
+        dtype = [DType.INT8, DType.FLOAT32, DType.FLOAT16, DType.UINT8][int(what) % 4]
+        case = RandomGraph(int(what), dtype, sizes=(1, 2, 3, 5, 7))
+        graph, inputs = case.graph, case.inputs
+    else:
+        source = Source(what)
+        arrays = random_inputs(source.model.inputs)
+        graph = source.recipe({name: x.shape for name, x in arrays.items()}, {}).lower()
+        inputs = list(arrays.values())
+    for variant in (graph, with_every_tensor_an_output(graph)):
+        executable = run_on_gpu(variant, inputs)
+        print(executable.placement.device.name, *sides(executable))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,53 @@
+"""A second implementation gives the same bytes, and sees no race or out-of-bounds access."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import corpus
+from tests.support.paths import ROOT
+
+DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+SMALL_MODELS = [
+    *("micro_speech_int8", "mnist_opset8", "mnist_dynamic_uint8", "mnist_lstm_int8", "ad_int8"),
+    *("mnist_lstm_float", "kws_int8"),
+]
+
+
+def assert_clean(what, folder):
+    if not DRIVER.exists():
+        pytest.skip("Oclgrind is not installed")
+    (folder / "oclgrind.icd").write_text(str(DRIVER))
+    root = ROOT
+    settings = {
+        "OCL_ICD_VENDORS": str(folder),
+        "SAMEBITS_GPU": "Oclgrind",
+        "PYTHONPATH": str(root / "src"),
+    }
+    checks = dict.fromkeys(
+        ["OCLGRIND_DATA_RACES", "OCLGRIND_UNIFORM_WRITES", "OCLGRIND_CHECK_API"], "1"
+    )
+    # Its optimiser makes instructions that its interpreter lacks, and would drop unused loads.
+    checks["OCLGRIND_BUILD_OPTIONS"] = "-cl-opt-disable"
+    command = [sys.executable, "-m", "tests.backends.gpu.oclgrind", str(what)]
+    done = subprocess.run(
+        command, cwd=root, env=os.environ | settings | checks, capture_output=True, text=True
+    )
+    assert done.stderr == ""
+    assert done.stdout.splitlines() == ["Oclgrind Simulator gpu"] * 2
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+)
+def test_random_graphs(seed, tmp_path):
+    assert_clean(seed, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_small_models(name, tmp_path):
+    assert_clean(corpus.model(name), tmp_path)

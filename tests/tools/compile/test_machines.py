@@ -1,0 +1,27 @@
+"""Random graphs on emulated processors. `make targets` does the same for real models."""
+
+import pytest
+
+from samebits.ir import DType
+from samebits.tools.compile.platforms import platform_named
+from tests.support.checks import assert_same_bits
+from tests.tools.compile import samples, table
+from tests.tools.compile.machines import MACHINES
+
+DTYPES = DType.INT8, DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT8, DType.FLOAT16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_seed", range(0, 48, 6))
+@pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
+def test_random_layers(target, first_seed):
+    machines = [machine for machine in MACHINES.values() if machine.target == target]
+    if missing := machines[0].missing:
+        pytest.skip(f"{missing} is not installed")
+    group = [samples.random_layers(*case, chains=2) for case in enumerate(DTYPES, first_seed)]
+    groups = [[sample] for sample in group] if target == "cortex-m55" else [group]  # for room
+    for part in groups:
+        for _, sample, result, size in table.run(machines, platform_named(target), part):
+            assert_same_bits(result.outputs, sample.expected)
+            assert result.passed_self_test
+            assert size is None or 0 < result.stack <= size.stack

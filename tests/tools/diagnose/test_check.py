@@ -1,0 +1,125 @@
+"""`samebits check`, and its repairs."""
+
+import numpy as np
+import pytest
+
+from samebits import check, diff
+from samebits.runners import RUNNERS, Job, execute
+from tests.support import corpus
+from tests.support.command import samebits
+from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import const, op, tensor, tflite_model
+from tests.tools.diagnose import networks
+from tests.tools.diagnose.planter import plant
+
+
+def causes(*arguments):
+    return [(hazard.cause, hazard.tensor) for hazard in check(*arguments).hazards]
+
+
+def dense(weights, bias, weight_scale=0.01):
+    x, y = tensor("int8", [1, weights.shape[1]], 0.1), tensor("int8", [1, len(bias)], 0.1, name="y")
+    operands = [x, const(np.int8(weights), weight_scale), const(np.int32(bias), 0.1 * weight_scale)]
+    return tflite_model(op("FULLY_CONNECTED", operands, y))
+
+
+def test_a_sound_model_has_no_hazards(saved):
+    outcome = samebits("check", saved("m.tflite", networks.as_int8()), "--for", "micro")
+    assert outcome.status == 0 and outcome.stdout.startswith("No hazards for micro")
+
+
+def test_a_float_bias_is_found_and_cured(saved, tmp_path):
+    path = saved("m.tflite", networks.as_int8(float_bias="dw"))
+    outcome = samebits("check", path, "--json")
+    assert outcome.status == 1
+    assert [(x["cause"], x["tensor"]) for x in outcome.json["hazards"]] == [("bias-type", "t_dw")]
+    assert samebits("check", path, "--fix", "-o", fixed := tmp_path / "fixed.tflite").status == 0
+    assert causes(fixed) == []
+    for runner in filter(lambda name: RUNNERS[name].installed, ("litert", "micro")):
+        sound = saved("sound.tflite", networks.as_int8())
+        assert diff(f"{sound}@{runner}", f"{fixed}@{runner}").verdict == "identical"
+
+
+@pytest.mark.parametrize("cause", ["bias-scale", "bias-type"])
+def test_a_planted_bias_is_found_and_cured(cause, tmp_path):
+    sound = networks.as_int8()
+    planted = plant(sound, cause, {"x": networks.PIXELS}, np.random.default_rng(0))
+    report = check(planted.content, fix=tmp_path / "fixed.tflite")
+    assert [(x.cause, {x.tensor}) for x in report.repaired] == [(cause, planted.names)]
+    assert not report.remaining and diff(sound, tmp_path / "fixed.tflite").verdict != "diverged"
+
+
+def test_a_bias_scale_in_onnx_is_repaired_to_the_same_meaning(tmp_path):
+    model = networks.with_a_wrong_bias_scale()
+    assert causes(model) == [("bias-scale", "r")]
+    check(model, fix=tmp_path / "fixed.onnx")
+    assert causes(tmp_path / "fixed.onnx") == []
+    job, inputs = Job((tmp_path / "fixed.onnx").read_bytes()), {"x": np.zeros((1, 4), np.float32)}
+    (result,) = execute(RUNNERS["onnxruntime"], job, [inputs])
+    np.testing.assert_allclose(result.outputs[0], [[1.6, -2.8]], 1e-6)
+
+
+def test_accumulator_overflow_is_found_at_its_exact_bound():
+    weights, room = np.full((1, 4), 127), 2**31 - 1 - 4 * 127 * 127
+    assert causes(dense(weights, [room], 1e-6)) == []
+    assert causes(dense(weights, [room + 1], 1e-6)) == [("accumulator-overflow", "y")]
+
+
+@pytest.mark.parametrize(("largest", "expected"), [(64, []), (65, [("pair-saturation", "y")])])
+def test_pair_saturation_is_found_at_its_exact_bound(largest, expected):
+    graph = "(uint8[1, 4] x) => (int32[1, 2] y) { y = MatMulInteger(x, w) }"
+    model = onnx_model(graph, w=np.full((4, 2), largest, np.int8))
+    assert causes(model) == expected and causes(model, "reference") == []
+
+
+def test_boxes_and_scores_under_one_scale():
+    logits, scores = tensor("int8", [1, 4], 0.1), tensor("int8", [1, 4], 1 / 256, -128)
+    boxes, coarse, y = (
+        tensor("int8", [1, n], 2.5, -128, name=f"t{at}") for at, n in enumerate((4, 4, 8), 7)
+    )
+    model = tflite_model(
+        op("LOGISTIC", [logits], scores),
+        op("QUANTIZE", [scores], coarse),
+        op("CONCATENATION", [boxes, coarse], y, axis=1),
+    )
+    assert causes(model) == [("shared-scale", "t9")]
+
+
+def test_unlike_weight_channels_under_one_scale():
+    assert causes(dense(np.array([[127, 90], [1, 0], [2, -1]]), [0] * 3)) == [("shared-scale", "y")]
+
+
+def test_every_operator_that_micro_lacks_is_listed():
+    x, h, y = (tensor("float32", [1, 4], name=name) for name in "xhy")
+    model = tflite_model(op("GELU", [x], h), op("POW", [h, [2.0]], y))
+    assert causes(model, "micro") == [("missing-operator", "h"), ("missing-operator", "y")]
+    assert causes(model, "litert") == causes(model) == []
+
+
+def test_an_onnx_model_is_checked_for_micro_as_it_would_be_converted():
+    model = onnx_model("(float[4] x) => (float[4] y) { y = Pow(x, x) }")
+    assert [cause for cause, _ in causes(model, "micro")] == ["missing-operator"]
+
+
+def test_what_a_runner_refuses_to_load():
+    x, y = tensor("float32", [1, 4]), tensor("float32", [1, 4])
+    (hazard,) = check(tflite_model(op("Mystery", [x], y)), "litert").hazards
+    assert hazard.cause == "refused" and "Mystery" in hazard.explanation
+
+
+def test_a_pool_that_changes_scale():
+    x, y = tensor("int8", [1, 2, 2, 1], 0.1), tensor("int8", [1, 1, 1, 1], 0.2, name="y")
+    pool = op("AVERAGE_POOL_2D", [x], y, filterHeight=2, filterWidth=2, padding="VALID")
+    assert causes(tflite_model(pool)) == [("ignored-scale", "y")]
+
+
+def test_gate_saturation_concerns_only_micro():
+    path = corpus.model("dtln_lstm_int8")
+    assert {cause for cause, _ in causes(path, "micro")} == {"gate-saturation"}
+    assert causes(path, "litert") == []
+
+
+def test_fix_needs_a_new_file(saved):
+    path = saved("m.tflite", networks.as_int8())
+    assert "Pass both --fix and -o" in samebits("check", path, "--fix").stderr
+    assert "would overwrite an input" in samebits("check", path, "--fix", "-o", path).stderr
