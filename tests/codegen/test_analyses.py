@@ -8,7 +8,7 @@ import pytest
 from samebits import layers
 from samebits.codegen.index import Counter, Index, flatten, unflatten
 from samebits.codegen.memory import Block, centre_blocks, plan_arena
-from samebits.codegen.shortcuts import take_shortcuts
+from samebits.codegen.peephole import take_shortcuts
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
 from samebits.numerics.profiles import MICRO, ONNX
 

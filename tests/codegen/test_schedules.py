@@ -5,7 +5,7 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.dots import choose_dot
+from samebits.codegen.cpu.microkernels import choose_dot
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.x86 import AVX2, AVX512_VNNI

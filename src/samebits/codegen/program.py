@@ -15,7 +15,7 @@ from samebits.codegen.elements import has_element
 from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
-from samebits.codegen.shortcuts import take_shortcuts
+from samebits.codegen.peephole import take_shortcuts
 from samebits.errors import Requirement
 from samebits.ir import Graph, Node, Value
 

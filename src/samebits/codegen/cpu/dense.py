@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import Dot
 from samebits.codegen.cpu.tiling import Filter, Stage, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten

@@ -14,8 +14,8 @@ import math
 import numpy as np
 
 from samebits.codegen.cpu.dense import Block
-from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import Dot
 from samebits.codegen.cpu.pointwise import RowFeeder
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div

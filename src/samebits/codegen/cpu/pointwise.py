@@ -8,8 +8,8 @@ from functools import partial
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import Block, DenseKernel
-from samebits.codegen.cpu.dots import FLOATS
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import FLOATS
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, Stage, ceil_div
 from samebits.codegen.elements import read_padded

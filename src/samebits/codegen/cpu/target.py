@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from samebits import tosa
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
-from samebits.codegen.cpu.dots import choose_dot, dot_for_computed
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import choose_dot, dot_for_computed
 from samebits.codegen.cpu.pointwise import PointwiseKernel, ProductKernel
 from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tiling import Filter

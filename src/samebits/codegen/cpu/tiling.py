@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import Dot
 from samebits.codegen.cpu.sweep import cuts, sweep
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group

@@ -6,8 +6,8 @@ import math
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import DenseKernel, Tile
-from samebits.codegen.cpu.dots import Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import Dot
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.elements import under_window

@@ -17,8 +17,8 @@ from functools import partial
 import numpy as np
 
 from samebits.codegen.cpu.dense import choose_tile
-from samebits.codegen.cpu.dots import Dot, LaneDot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import Dot, LaneDot
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded

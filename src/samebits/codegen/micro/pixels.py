@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samebits.codegen.cpu.dots import FLOATS, Dot
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.microkernels import FLOATS, Dot
 from samebits.codegen.cpu.tiling import Filter, TiledKernel
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
