@@ -28,7 +28,7 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.micro import DSP, MVE, MicroTarget
 from samebits.codegen.portable import multiply_adds
 from samebits.errors import OUT_OF_MEMORY, CheckError
-from samebits.formats.model import NeedsValuesError
+from samebits.formats.ops.operands import NeedsValuesError
 from samebits.inputs.files import random_inputs
 from samebits.ir import Graph, interpret
 from samebits.ir.regions import all_nodes

@@ -9,7 +9,8 @@ from dataclasses import replace
 from samebits import tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Executable, Recipe
-from samebits.formats.model import Model, NeedsValuesError
+from samebits.formats.model import Model
+from samebits.formats.ops.operands import NeedsValuesError
 from samebits.ir import Array, Graph
 from samebits.runners.runtime import Job, Runtime
 

@@ -20,7 +20,8 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Executable
 from samebits.backends.toolchain.zig import usable_cores
 from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning, StateLostError
-from samebits.formats.model import NeedsValuesError, RefusedError
+from samebits.formats.ops.operands import NeedsValuesError
+from samebits.formats.refusals import RefusedError
 from samebits.inputs.checking import (
     by_input_name,
     checked_constants,

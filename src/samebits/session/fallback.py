@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
-from samebits.formats.model import RefusedError
-from samebits.formats.parts import Parts, SourceNode
+from samebits.formats.partitions import Partitioner, SourceNode
+from samebits.formats.refusals import RefusedError
 from samebits.loader import Source
 from samebits.runners.runtime import Runtime
 
@@ -66,16 +66,16 @@ class _Part:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
-def _parts_of(source: Source) -> Parts:
+def _parts_of(source: Source) -> Partitioner:
     if source.model.format == "tflite":
-        from samebits.formats.tflite.parts import TfliteParts
+        from samebits.formats.tflite.partitions import TflitePartitioner
 
-        return TfliteParts(source.content)
-    from samebits.formats.onnx.parts import OnnxParts
+        return TflitePartitioner(source.content)
+    from samebits.formats.onnx.partitions import OnnxPartitioner
     from samebits.formats.onnx.reader import OnnxModel
 
     assert isinstance(source.model, OnnxModel)
-    return OnnxParts(source.model)
+    return OnnxPartitioner(source.model)
 
 
 def _home_runtime(format: str, content: bytes, threads: int) -> Runtime:

@@ -23,7 +23,7 @@ from onnx.backend.test.runner import Runner
 
 from samebits import SamebitsWarning, UnsupportedError, onnx_backend
 from samebits.backends.native import chosen_isa
-from samebits.formats.model import NeedsValuesError
+from samebits.formats.ops.operands import NeedsValuesError
 from samebits.ir import Graph
 from samebits.loader import Source
 from tests.support.checks import assert_same_bits, run_everywhere

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from samebits.formats.biases import StoredBias
 from samebits.formats.onnx.structure import dense_constants
 from samebits.formats.onnx.surgery import load, serialized, set_nodes
+from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array
 
 

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
-from samebits.formats.model import Model, Refusals, repeated
+from samebits.formats.model import Model, repeated
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.functions import local_functions
@@ -22,6 +22,7 @@ from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.structure import all_nodes, all_tensors, initializers, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
+from samebits.formats.refusals import Refusals
 from samebits.ir import Array, Graph, Shape, Value
 from samebits.passes import canonicalize
 

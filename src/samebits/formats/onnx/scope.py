@@ -21,7 +21,6 @@ from onnx import (
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import NodeBudget, Refusals
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import (
     MAX_NESTED_NODES,
@@ -48,6 +47,7 @@ from samebits.formats.onnx.structure import (
     qualified,
 )
 from samebits.formats.onnx.tensors import Tensors
+from samebits.formats.refusals import NodeBudget, Refusals
 from samebits.ir import Label, Value
 
 Definition = Reader | CustomOperator | FunctionProto | onnx.defs.OpSchema

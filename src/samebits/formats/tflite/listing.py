@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import UnsupportedError
-from samebits.formats.biases import StoredBias
+from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
 from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack, tensor_names
 from samebits.formats.tflite.tensors import tensor_constant, tensor_type

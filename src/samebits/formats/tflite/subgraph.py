@@ -12,7 +12,7 @@ import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
-from samebits.formats.model import NodeBudget, Refusals, RefusedError
+from samebits.formats.refusals import NodeBudget, Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
 from samebits.formats.tflite.schema import (
     buffer_content,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.formats.model import Refusals
+from samebits.formats.refusals import Refusals
 from samebits.formats.tosa.legalize import legalize
 from samebits.formats.tosa.module import Module
 from samebits.formats.tosa.validator import check

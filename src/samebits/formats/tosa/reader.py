@@ -9,8 +9,9 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import Model, Refusals, repeated
+from samebits.formats.model import Model, repeated
 from samebits.formats.ops import checks
+from samebits.formats.refusals import Refusals
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor
 from samebits.formats.tosa.specification import SIGNATURES

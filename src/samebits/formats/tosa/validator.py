@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import Refusals
+from samebits.formats.refusals import Refusals
 from samebits.formats.tosa import specification as spec
 from samebits.formats.tosa.module import ELEMENT_TYPES, SHAPE, Module, Operator, Tensor
 from samebits.formats.tosa.specification import FOREIGN_TYPES, LEVELS, SIGNATURES, Level, Operand

@@ -8,7 +8,6 @@ from functools import partial
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_value, normalized_axis
 from samebits.formats.onnx.operators import common
 from samebits.formats.onnx.operators.common import (
     add,
@@ -23,6 +22,7 @@ from samebits.formats.onnx.operators.common import (
 )
 from samebits.formats.onnx.registry import Context, attribute_names, keeps_scales, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_value, normalized_axis
 from samebits.ir import DType, Value, constant
 
 

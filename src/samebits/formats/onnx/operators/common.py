@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import normalized_axis
 from samebits.formats.ops.arrays import truncating_cast
+from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Shape, Value, constant
 
 T = TypeVar("T")

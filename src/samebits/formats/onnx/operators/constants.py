@@ -8,11 +8,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import constant_integers, constant_value, normalized_axis
 from samebits.formats.onnx.operands import Narrow
 from samebits.formats.onnx.registry import Floats, folds_only, keeps_scales, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integers, constant_value, normalized_axis
 from samebits.ir import DType, Shape, TensorType, Value, constant
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
-from samebits.formats.model import RefusedError, constant_integer, constant_value, normalized_axis
 from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import Subgraph, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
+from samebits.formats.refusals import RefusedError
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.graph import nodes_between
 from samebits.ir.regions import trace_regions

@@ -6,10 +6,10 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import constant_value, normalized_axis
 from samebits.formats.onnx.operators.common import binary, check_choice, chosen
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_value, normalized_axis
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
 from samebits.tosa.reduction import Reduction

@@ -8,7 +8,6 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integer
 from samebits.formats.onnx.operators import attention
 from samebits.formats.onnx.operators.attention import barrier, merge_heads, positions, split_heads
 from samebits.formats.onnx.operators.common import add, pieces
@@ -16,6 +15,7 @@ from samebits.formats.onnx.operators.linear import gemm
 from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
 from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_integer
 from samebits.ir import Shape, Value, constant
 
 _FILTERED = -10000.0

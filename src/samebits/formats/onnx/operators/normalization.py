@@ -6,7 +6,6 @@ import math
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import normalized_axis
 from samebits.formats.onnx.operators.common import (
     add,
     binary,
@@ -21,6 +20,7 @@ from samebits.formats.onnx.operators.common import (
 from samebits.formats.onnx.operators.reductions import mean_of, sum_of, sum_of_squares
 from samebits.formats.onnx.registry import Floats, reads
 from samebits.formats.onnx.tensors import dtype_of
+from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Shape, Value, constant
 from samebits.passes.merging import real_constant
 

@@ -11,11 +11,11 @@ from onnx import TensorProto
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import normalized_axis
 from samebits.formats.onnx.operands import Narrow, numbers_of, tensor_of
 from samebits.formats.onnx.registry import keeps_scales, reads
 from samebits.formats.onnx.tensors import SUB_BYTE_RANGES, converted, dtype_of
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.arranging import take
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.model import constant_value
 from samebits.formats.onnx.operators import common
 from samebits.formats.onnx.operators.activations import named, parameter_names
 from samebits.formats.onnx.operators.common import add, chosen, mul, sub, widened
@@ -19,6 +18,7 @@ from samebits.formats.onnx.operators.indexing import reversed_prefixes
 from samebits.formats.onnx.operators.microsoft import dynamic_quantize_matmul
 from samebits.formats.onnx.registry import Floats, Strings, passes_attributes_to, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_value
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.scanning import scan
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from samebits import layers, tosa
-from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.onnx.operators.common import add, in_floats, mul, sub, unary, widened
 from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value
 from samebits.tosa.reduction import Reduction
 

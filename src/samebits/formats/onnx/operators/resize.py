@@ -11,10 +11,10 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integers, constant_value
 from samebits.formats.onnx.operators.common import add, check_choice, chosen, mul, normalized_axes
 from samebits.formats.onnx.registry import Floats, keeps_scales, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integers, constant_value
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.onnx.operands import TensorList
 from samebits.formats.onnx.operators.common import pieces
 from samebits.formats.onnx.registry import Subgraph, reads
 from samebits.formats.ops.arrays import without_axis
+from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Value, constant
 
 MAX_ITEMS = 10_000  # each is a node of its own

@@ -9,11 +9,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import constant_integers, normalized_axis
 from samebits.formats.onnx.operands import Operand
 from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes, pieces
 from samebits.formats.onnx.registry import Context, keeps_scales, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value, constant
 from samebits.layers.arranging import shuffled
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integer, constant_value, normalized_axis
 from samebits.formats.onnx.operators.common import add, div, mul, sub, widened
 from samebits.formats.onnx.operators.linear import matmul
 from samebits.formats.onnx.registry import Context, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.ir import Array, DType, TensorType, Value, constant
 
 Complex = list[Value]

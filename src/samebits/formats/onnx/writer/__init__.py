@@ -13,11 +13,11 @@ import onnx
 import samebits
 from samebits import layers, tosa
 from samebits.errors import support
-from samebits.formats.lookups import checks_as_lookups
-from samebits.formats.model import Refusals
 from samebits.formats.onnx.writer.file import File, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.operators import write
+from samebits.formats.refusals import Refusals
+from samebits.formats.writing.checks import checks_as_lookups
 from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.graph import nodes_between
 from samebits.numerics.profiles import ONNX

@@ -9,9 +9,9 @@ from functools import singledispatch
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.formats.lookups import StopUnlessZero
 from samebits.formats.onnx.writer.file import File
 from samebits.formats.onnx.writer.layout import ChannelsFirst, channels_first
+from samebits.formats.writing.checks import StopUnlessZero
 from samebits.ir import DType, Op, Value
 from samebits.layers.quantize import dequantize
 from samebits.tosa.scans import TopK

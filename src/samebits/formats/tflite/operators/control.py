@@ -12,7 +12,7 @@ from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
-from samebits.formats.model import constant_value
+from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
 from samebits.formats.tflite.variables import Variable, Variables

@@ -13,8 +13,8 @@ from flatbuffers import flexbuffers
 
 from samebits import layers, tosa
 from samebits.errors import InvalidModelError, require, support
-from samebits.formats.model import constant_integer, constant_value
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integer, constant_value
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.scanning import scan

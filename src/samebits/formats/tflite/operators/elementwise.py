@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_value
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
 from samebits.ir import DType, Op, Value, constant
 from samebits.layers.comparison import RELATIONS, Comparison

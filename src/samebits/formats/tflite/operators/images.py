@@ -8,7 +8,7 @@ from typing import Literal
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integers
+from samebits.formats.ops.operands import constant_integers
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.linear import padded
 from samebits.ir import Shape, Value

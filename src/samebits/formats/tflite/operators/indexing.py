@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import look_up

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integers
+from samebits.formats.ops.operands import constant_integers
 from samebits.formats.tflite.call import Call, reads
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.tensors import NO_SCALE

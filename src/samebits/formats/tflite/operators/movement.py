@@ -6,8 +6,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.formats.tflite.operators.slicing import with_row_replaced
 from samebits.formats.tflite.schema import integers, schema

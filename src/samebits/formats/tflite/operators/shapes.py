@@ -8,8 +8,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import constant_integers, constant_value
 from samebits.formats.ops import arrays
+from samebits.formats.ops.operands import constant_integers, constant_value
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, TensorType, Value, constant
 

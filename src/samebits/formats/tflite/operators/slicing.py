@@ -10,8 +10,8 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import UnsupportedError, require
-from samebits.formats.model import constant_integer, constant_integers, normalized_axis
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along

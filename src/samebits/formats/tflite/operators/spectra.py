@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.model import constant_integers
+from samebits.formats.ops.operands import constant_integers
 from samebits.formats.tflite.call import Call, Complex, reads
 from samebits.ir import Value
 

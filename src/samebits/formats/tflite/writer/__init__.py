@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import layers, tosa
-from samebits.formats.model import Refusals, SignatureKeys
+from samebits.formats.model import SignatureKeys
+from samebits.formats.refusals import Refusals
 from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     checks,
     elementwise,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from samebits import layers, tosa
-from samebits.formats.lookups import StopUnlessZero, checks_as_lookups
 from samebits.formats.tflite.writer.builtin import builtin, writes
+from samebits.formats.writing.checks import StopUnlessZero, checks_as_lookups
 from samebits.ir import DType, Graph, Node, Value, constant
 from samebits.ir.rewrite import rewrite
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from samebits.formats.model import Refusals
+from samebits.formats.refusals import Refusals
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import Operator
 from samebits.formats.tflite.schema import schema

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from samebits import layers, tosa
-from samebits.formats.float64 import without_float64
+from samebits.formats.writing.float64 import without_float64
 from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.rewrite import rewrite
 from samebits.passes.approximations import approximated

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from samebits import tosa
-from samebits.formats.fourier import fft_in_stages
 from samebits.formats.tflite.writer.builtin import writes
+from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import Value
 
 

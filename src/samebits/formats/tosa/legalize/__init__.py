@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 
 from samebits import tosa
 from samebits.errors.advice import advice
-from samebits.formats.float64 import without_float64
-from samebits.formats.model import Refusals
+from samebits.formats.refusals import Refusals
 from samebits.formats.tosa.legalize import extensions, forms, types, wide
 from samebits.formats.tosa.legalize.bounds import Assume
 from samebits.formats.tosa.legalize.guards import add_guards
 from samebits.formats.tosa.legalize.interface import retype_interface
 from samebits.formats.tosa.legalize.tabulation import tabulate
 from samebits.formats.tosa.specification import SIGNATURES
+from samebits.formats.writing.float64 import without_float64
 from samebits.ir import DType, Graph, Op
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite

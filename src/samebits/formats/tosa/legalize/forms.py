@@ -11,12 +11,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
-from samebits.formats.fourier import fft_in_stages
 from samebits.formats.tosa.legalize.bounds import bounds, zero_points
 from samebits.formats.tosa.legalize.steps import centred, saturated
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
+from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.layers.arranging import take
 from samebits.numerics.rounding import MAX_SHIFT, MIN_SHIFT

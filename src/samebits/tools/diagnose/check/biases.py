@@ -8,7 +8,7 @@ from types import ModuleType
 
 import numpy as np
 
-from samebits.formats.biases import StoredBias
+from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.tools.diagnose.check.hazard import Hazard

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samebits.errors import support
-from samebits.formats.parts import Parts, SourceNode
+from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.tflite.schema import integers, item, operator_name, schema
 from samebits.formats.tflite.surgery import opened, pack, part_of, tensor_names
 
 _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT", "BFLOAT16")
 
 
-class TfliteParts(Parts):
+class TflitePartitioner(Partitioner):
     def __init__(self, content: bytes):
         self._file, all_names = opened(content), tensor_names(content)
         table = self._file.subgraphs[0]

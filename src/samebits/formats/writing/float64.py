@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.formats.model import Refusals
+from samebits.formats.refusals import Refusals
 from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import rewrite

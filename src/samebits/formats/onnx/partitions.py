@@ -22,7 +22,7 @@ from samebits.formats.onnx.structure import (
 )
 from samebits.formats.onnx.surgery import serialized
 from samebits.formats.onnx.tensors import check_type
-from samebits.formats.parts import Parts, SourceNode
+from samebits.formats.partitions import Partitioner, SourceNode
 
 
 def _is_opaque(declared: onnx.TypeProto) -> bool:
@@ -33,7 +33,7 @@ def _is_opaque(declared: onnx.TypeProto) -> bool:
     return False
 
 
-class OnnxParts(Parts):
+class OnnxPartitioner(Partitioner):
     def __init__(self, model: OnnxModel):
         self._model, self._nodes = model, model.nodes()
         self._constants, typed = initializers(model.proto.graph), model.proto

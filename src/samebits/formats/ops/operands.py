@@ -1,0 +1,65 @@
+"""Operands that a reader needs as Python values: shapes, axes and other constants."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require, support
+from samebits.errors.advice import advice
+from samebits.ir import Array, Node, Shape, Value
+from samebits.ir.graph import nodes_between
+
+MAX_SHAPE_ELEMENTS = 64  # an input that determines a shape is small; a larger one is data
+
+
+class NeedsValuesError(InputError):
+    """The graph cannot be built until the values of these inputs are known."""
+
+    def __init__(self, names: Sequence[str]):
+        super().__init__(names)
+        self.names = names
+
+    def __str__(self) -> str:
+        listed = ", ".join(map(repr, self.names))
+        return f"the model's shapes depend on {listed}. " + advice("freeze with --const NAME=VALUE")
+
+
+def refuse_failing_constants(nodes: Iterable[Node]) -> None:
+    """A check that a constant fails would end every run, so say so at once."""
+    from samebits.tosa import Check  # a cached program starts without the operators
+
+    for node in nodes:
+        if isinstance(node.op, Check) and (data := node.inputs[1].data) is not None:
+            if error := node.op.failure(data):
+                raise ConstantCheckError(
+                    f"{error.finding} The value is a constant, or follows from the inputs' shapes "
+                    "or from a frozen input. Correct those, or else the model."
+                )
+
+
+def constant_value(value: Value, role: str) -> Array:
+    """The contents of an operand that must be known before the model runs."""
+    if value.data is not None:
+        return value.data
+    refuse_failing_constants(nodes := nodes_between([], [value]))
+    ancestors = [value, *(x for node in nodes for x in node.inputs)]
+    roots = dict.fromkeys(x for x in ancestors if x.node is None and x.data is None)
+    names = [x.label.name for x in roots if x.label and x.type.size <= MAX_SHAPE_ELEMENTS]
+    support(names and len(names) == len(roots), f"{role} computed from the input's data")
+    raise NeedsValuesError(names)
+
+
+def constant_integers(value: Value, role: str) -> Shape:
+    require(value.dtype.is_integer, f"{role} must be integers, not {value.dtype}")
+    return tuple(constant_value(value, role).ravel().tolist())
+
+
+def constant_integer(value: Value, role: str) -> int:
+    require(value.type.size == 1, f"{role} must be one value")
+    return constant_integers(value, role)[0]
+
+
+def normalized_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return int(axis) % rank

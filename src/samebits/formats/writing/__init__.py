@@ -1,0 +1,1 @@
+"""Rewrites that several writers share, for what file formats cannot express."""
