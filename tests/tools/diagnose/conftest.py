@@ -1,6 +1,6 @@
 import pytest
 
-from samebits.tools.diagnose.compare import survey
+from samebits.tools.diagnose.compare import all_runners
 
 
 @pytest.fixture
@@ -15,4 +15,4 @@ def saved(tmp_path):
 @pytest.fixture(autouse=True)
 def without_compilers(monkeypatch):
     """The compiled back ends have their own tests, and take most of the time here."""
-    monkeypatch.setattr(survey, "ON_REQUEST", (*survey.ON_REQUEST, "cpu", "gpu"))
+    monkeypatch.setattr(all_runners, "ON_REQUEST", (*all_runners.ON_REQUEST, "cpu", "gpu"))

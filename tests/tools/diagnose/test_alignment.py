@@ -7,7 +7,7 @@ from samebits import diff, quantize
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.files import default_shape
 from samebits.loader import Source
-from samebits.tools.diagnose.compare import survey
+from samebits.tools.diagnose.compare import all_runners
 from tests.support import corpus
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -269,6 +269,6 @@ def test_no_false_alarm_on_a_conversion(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [x for x in corpus_models("tflite") if x != "dtln_lstm_int8"])
 def test_no_false_alarm_across_runners(name, monkeypatch):
-    monkeypatch.setattr(survey, "ON_REQUEST", ("gpu",))  # one model runs only in XNNPACK and ours
+    monkeypatch.setattr(all_runners, "ON_REQUEST", ("gpu",))  # one runs only in XNNPACK and ours
     report = diff(corpus.model(name))
     assert report.verdict != "diverged", str(report)

@@ -27,7 +27,7 @@ from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.bench.measure import Measurement, measure
 from samebits.tools.convert import convert
 from samebits.tools.diagnose.compare.driver import diff
-from samebits.tools.diagnose.report.verdict import Report
+from samebits.tools.diagnose.report.diff_report import Report
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from samebits.ir import Array, TensorInfo
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.capture.sides import Feed, Side, Subject
-from samebits.tools.diagnose.graph import wiring
+from samebits.tools.diagnose.graph import input_mapping as wiring
 from samebits.tools.diagnose.graph.dequantized import limits_of, to_stored
+from samebits.tools.diagnose.graph.input_mapping import Wiring, is_numeric, tensor_type
 from samebits.tools.diagnose.graph.subgraphs import Network
-from samebits.tools.diagnose.graph.wiring import Wiring, is_numeric, tensor_type
 
 _STATEFUL_STEPS = 8
 

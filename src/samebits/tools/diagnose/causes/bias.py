@@ -10,8 +10,8 @@ import numpy as np
 from samebits.ir import Array
 from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.candidate import Hypothesis, Suspect
-from samebits.tools.diagnose.graph.counterparts import same_numbers
 from samebits.tools.diagnose.graph.dequantized import Constant, step_of
+from samebits.tools.diagnose.graph.node_matching import same_numbers
 
 
 def _could_be(s: Suspect, real: Array) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array
 from samebits.tools.diagnose.causes.replay import Trial
-from samebits.tools.diagnose.graph.counterparts import counterpart, same_numbers
 from samebits.tools.diagnose.graph.dequantized import Constant, step_of
+from samebits.tools.diagnose.graph.node_matching import counterpart, same_numbers
 from samebits.tools.diagnose.graph.subgraphs import Segment, Step
 
 _FEWEST_TO_FIT = 3  # values: some number fits fewer by chance

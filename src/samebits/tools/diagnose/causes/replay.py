@@ -16,7 +16,6 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Value
-from samebits.tools.diagnose.graph.counterparts import equivalent_constants
 from samebits.tools.diagnose.graph.dequantized import (
     Constant,
     limits_of,
@@ -26,6 +25,7 @@ from samebits.tools.diagnose.graph.dequantized import (
     to_stored,
 )
 from samebits.tools.diagnose.graph.layouts import Layout
+from samebits.tools.diagnose.graph.node_matching import equivalent_constants
 from samebits.tools.diagnose.graph.subgraphs import Segment, Step
 
 FLOAT_AGREEMENT = 1e-4

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from samebits.tools.diagnose.report.verdict import Line, note_lines, row_lines, some_of
+from samebits.tools.diagnose.report.diff_report import Line, note_lines, row_lines, some_of
 
 LITERT = ("litert", "litert-opt", "litert-ref")
 TFLITE = (*LITERT, "micro")

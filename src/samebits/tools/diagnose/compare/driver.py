@@ -15,9 +15,9 @@ from samebits.runners import runner_named
 from samebits.runners.isolation import TIMEOUT
 from samebits.tools.diagnose.capture.inputs import Stimulus
 from samebits.tools.diagnose.capture.sides import Progress, Subject
-from samebits.tools.diagnose.compare.pairing import compare_pair
-from samebits.tools.diagnose.compare.survey import survey
-from samebits.tools.diagnose.report.verdict import Report
+from samebits.tools.diagnose.compare.all_runners import survey
+from samebits.tools.diagnose.compare.two_sides import compare_pair
+from samebits.tools.diagnose.report.diff_report import Report
 
 
 @ieee_mode()

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from samebits.tools.diagnose.causes.replay import Trial
-from samebits.tools.diagnose.compare import evidence
-from samebits.tools.diagnose.compare.judging import Fault
+from samebits.tools.diagnose.compare import differences as evidence
+from samebits.tools.diagnose.compare.faults import Fault
 from samebits.tools.diagnose.graph.alignment import Pair
-from samebits.tools.diagnose.graph.counterparts import counterpart
 from samebits.tools.diagnose.graph.dequantized import step_of
+from samebits.tools.diagnose.graph.node_matching import counterpart
 from samebits.tools.diagnose.graph.subgraphs import Segment, Step, tensor_name
-from samebits.tools.diagnose.report.verdict import Finding
+from samebits.tools.diagnose.report.diff_report import Finding
 
 
 def _names(segment: Segment, step: Step | None) -> tuple[str | None, str | None]:

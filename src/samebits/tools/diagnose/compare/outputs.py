@@ -9,11 +9,11 @@ import numpy as np
 from samebits.ir import Array
 from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT
-from samebits.tools.diagnose.compare import evidence
+from samebits.tools.diagnose.compare import differences as evidence
 from samebits.tools.diagnose.graph.dequantized import step_of, to_real
+from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.layouts import Layout, interface_layouts
-from samebits.tools.diagnose.graph.wiring import tensor_type
-from samebits.tools.diagnose.report.verdict import Error, Finding, OutputError
+from samebits.tools.diagnose.report.diff_report import Error, Finding, OutputError
 
 Partners = Mapping[str, tuple[str, Layout | None]]
 """For each output of A: B's, and how it is laid out."""

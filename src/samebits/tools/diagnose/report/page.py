@@ -9,7 +9,7 @@ from importlib import resources
 
 import jinja2
 
-from samebits.tools.diagnose.report.verdict import Error, Report, percent
+from samebits.tools.diagnose.report.diff_report import Error, Report, percent
 
 WIDTH, HEIGHT = 860, 200
 _DECADES = 5  # the chart runs from this many below a tensor's whole range to one above it

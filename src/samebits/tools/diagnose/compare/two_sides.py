@@ -9,11 +9,11 @@ from samebits.inputs.checking import listed
 from samebits.runners import RUNNERS, execute
 from samebits.tools.diagnose.capture.inputs import Stimulus
 from samebits.tools.diagnose.capture.sides import Feed, Progress, Side, Subject, same_bits
-from samebits.tools.diagnose.compare.comparison import compare
-from samebits.tools.diagnose.compare.refusals import with_failures
+from samebits.tools.diagnose.compare.failures import with_failures
+from samebits.tools.diagnose.compare.layer_by_layer import compare
 from samebits.tools.diagnose.graph.alignment import Alignment, Link
-from samebits.tools.diagnose.graph.wiring import Wiring, through, wirings
-from samebits.tools.diagnose.report.verdict import Finding, Report
+from samebits.tools.diagnose.graph.input_mapping import Wiring, through, wirings
+from samebits.tools.diagnose.report.diff_report import Finding, Report
 
 
 def compare_pair(

@@ -10,12 +10,12 @@ import numpy as np
 
 from samebits.tools.diagnose.capture.sides import Trace
 from samebits.tools.diagnose.causes.rounding_rules import Rule, presumed_rule
-from samebits.tools.diagnose.compare.evidence import measure
+from samebits.tools.diagnose.compare.differences import measure
+from samebits.tools.diagnose.compare.faults import Conformance, carried
 from samebits.tools.diagnose.compare.findings import located
-from samebits.tools.diagnose.compare.judging import Conformance, carried
 from samebits.tools.diagnose.graph.alignment import Pair
 from samebits.tools.diagnose.graph.dequantized import step_of, to_real, to_stored
-from samebits.tools.diagnose.report.verdict import Error, Finding, LayerError
+from samebits.tools.diagnose.report.diff_report import Error, Finding, LayerError
 
 _NO_ROUNDING = 32  # steps
 FLOAT_ORDER = "float results differ from here on, by what another order of operations gives."

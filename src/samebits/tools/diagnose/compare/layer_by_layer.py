@@ -13,22 +13,23 @@ import numpy as np
 from samebits.ir import Array, Value
 from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.causes.replay import Trial, distance
-from samebits.tools.diagnose.compare import evidence, repro
-from samebits.tools.diagnose.compare.findings import fault_findings
-from samebits.tools.diagnose.compare.judging import (
+from samebits.tools.diagnose.compare import differences as evidence
+from samebits.tools.diagnose.compare import repro
+from samebits.tools.diagnose.compare.faults import (
     Fault,
     FileJudge,
     Judge,
     conformance,
     observed_segments,
 )
+from samebits.tools.diagnose.compare.findings import fault_findings
+from samebits.tools.diagnose.compare.layer_errors import FLOAT_ORDER, layer_error
 from samebits.tools.diagnose.compare.outputs import compare_outputs, floats_agree
-from samebits.tools.diagnose.compare.rounding import FLOAT_ORDER, layer_error
 from samebits.tools.diagnose.graph.alignment import Alignment, Link, Pair
 from samebits.tools.diagnose.graph.dequantized import step_of, to_real
 from samebits.tools.diagnose.graph.layouts import Layout
 from samebits.tools.diagnose.graph.subgraphs import Segment, tensor_name
-from samebits.tools.diagnose.report.verdict import Finding, LayerError, Report, Verdict, some_of
+from samebits.tools.diagnose.report.diff_report import Finding, LayerError, Report, Verdict, some_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from samebits.ir import Array
 from samebits.runners import RUNNERS, Result, runners_for
 from samebits.tools.diagnose.capture.inputs import Stimulus
 from samebits.tools.diagnose.capture.sides import Progress, Side, Subject, same_bits
-from samebits.tools.diagnose.compare.comparison import compare
-from samebits.tools.diagnose.report.verdict import Report, RunnerOutcome, Verdict
+from samebits.tools.diagnose.compare.layer_by_layer import compare
+from samebits.tools.diagnose.report.diff_report import Report, RunnerOutcome, Verdict
 
 ON_REQUEST = ("onnxruntime-plain",)
 _LARGE_FOR_NUMPY = 50_000_000  # float multiply-adds that the reference back end takes seconds over

@@ -10,10 +10,10 @@ import numpy as np
 from samebits.ir import Array, Graph
 from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.replay import distance, reach
-from samebits.tools.diagnose.graph.counterparts import counterpart, same_numbers
 from samebits.tools.diagnose.graph.dequantized import Constant
+from samebits.tools.diagnose.graph.node_matching import counterpart, same_numbers
 from samebits.tools.diagnose.graph.subgraphs import Segment, Step
-from samebits.tools.diagnose.report.verdict import Error
+from samebits.tools.diagnose.report.diff_report import Error
 from samebits.tosa import Window
 
 _SHOWN = 4

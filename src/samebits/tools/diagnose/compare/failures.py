@@ -6,7 +6,7 @@ from samebits.runners import Failure, Job, execute
 from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.causes import FIXES
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
-from samebits.tools.diagnose.report.verdict import Finding, Report
+from samebits.tools.diagnose.report.diff_report import Finding, Report
 
 
 def failure_findings(side: Side, is_b: bool, report: Report, timeout: float) -> list[Finding]:
