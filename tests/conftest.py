@@ -4,6 +4,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.backends.gpu.fixtures"]
 
 
 @pytest.fixture(scope="session", autouse=True)

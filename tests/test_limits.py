@@ -17,7 +17,6 @@ from samebits.formats.tflite import subgraph as tflite_subgraph
 from samebits.ir import interpret
 from samebits.loader import Source
 from samebits.tosa import without_checks
-from tests.backends.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.guarded import GuardedProgram, hostile_values, joined
 from tests.support.onnx_models import onnx_model
 from tests.support.paths import ROOT

@@ -11,7 +11,6 @@ import pytest
 import samebits
 from samebits.inputs.files import random_inputs
 from samebits.runners.onnxruntime import OnnxRuntime
-from tests.backends.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx
@@ -55,7 +54,7 @@ def test_cpu_gives_the_bits_of_the_reference(seed):
 
 
 @seeds(1, 24)
-def test_gpu_gives_the_bits_of_the_reference(seed, device):  # noqa: F811
+def test_gpu_gives_the_bits_of_the_reference(seed, device):
     assert_same_bits(outputs(model(seed), "gpu"), outputs(model(seed)))
 
 

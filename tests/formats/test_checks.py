@@ -22,7 +22,6 @@ from samebits.loader import Source
 from samebits.runners import RUNNERS, Job, execute
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
-from tests.backends.gpu.conftest import device  # noqa: F401  (a fixture)
 from tests.support import checked_models
 from tests.support.checked_models import WRAPS_TO_ONE, i32, i64
 from tests.support.checks import assert_floats_agree, assert_same_bits

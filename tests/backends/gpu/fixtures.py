@@ -1,3 +1,5 @@
+"""Fixtures for any test that needs an OpenCL device."""
+
 import pytest
 
 from samebits.backends import opencl

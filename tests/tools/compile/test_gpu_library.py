@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from tests.backends.gpu import models
 from tests.backends.gpu.devices import faulty_driver
 from tests.support.command import samebits
 from tests.support.stateful_models import running_total
+from tests.tools.compile.machines import PROGRAMS
 
 WARNINGS = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
@@ -34,7 +34,7 @@ def library(pocl, tmp_path_factory):
 
 
 def built(library, name, *flags, kind="so"):
-    source, program = Path(__file__).parent / f"{name}.c", library / Path(name).name
+    source, program = PROGRAMS / f"{name}.c", library / name
     inputs = [source, library / f"lib/libnet.{kind}", f"-Wl,-rpath,{library}/lib", "-lm", "-ldl"]
     subprocess.run(
         ["cc", *WARNINGS, f"-I{library}/include", *inputs, *flags, "-o", program], check=True
@@ -43,7 +43,7 @@ def built(library, name, *flags, kind="so"):
 
 
 def test_the_tflite_sequence_needs_the_device_and_gives_the_cpus_bytes(library, tmp_path):
-    command = [built(library, "tflite_app"), library / "mixed.tflite"]
+    command = [built(library, "gpu_tflite_app"), library / "mixed.tflite"]
     session, x = Session(command[1]), np.random.default_rng(1).integers(-9, 9, (2, 16), "i1")
     (expected,) = session.run({session.inputs[0].name: x}).values()
     done = subprocess.run(command, input=x.tobytes(), capture_output=True)
@@ -56,20 +56,20 @@ def test_the_tflite_sequence_needs_the_device_and_gives_the_cpus_bytes(library, 
 
 
 def test_foreign_and_deleted_delegates_are_reported(library):
-    subprocess.run([built(library, "delegates_app"), library / "integer.tflite"], check=True)
+    subprocess.run([built(library, "gpu_delegates"), library / "integer.tflite"], check=True)
 
 
 def test_state_on_the_device_outlasts_a_resize(pocl, tmp_path):
     (model := tmp_path / "total.tflite").write_bytes(running_total())
     options = "--shape", "x=2", "--shape", "x=3", "--gpu", "--isa", "generic", "--name", "net"
     assert samebits("compile", model, *options, "-o", tmp_path).status == 0
-    app = built(tmp_path, "../library/programs/tflite_resizing", "-DWITH_GPU")
+    app = built(tmp_path, "tflite_resizing", "-DWITH_GPU")
     said = subprocess.check_output([app, model, "2", "3", "2"], text=True)
     assert said.splitlines() == ["1 1", "3 3 3", "6 6"]
 
 
 def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_path):
-    command = [built(library, "explain_app"), flushing_driver, tmp_path]
+    command = [built(library, "gpu_explain"), flushing_driver, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == [
         "integer: promise 1, self-test 0",
@@ -89,14 +89,14 @@ def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_
 
 
 def test_a_library_loads_without_opencl(library, tmp_path):
-    command = [built(library, "explain_app"), tmp_path / "absent.so", tmp_path]
+    command = [built(library, "gpu_explain"), tmp_path / "absent.so", tmp_path]
     assert "cannot load the OpenCL library" in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.slow
 def test_every_failure_is_an_error_and_leaks_nothing(library, tmp_path):
     wraps = (f"-Wl,--wrap={name}" for name in ("malloc", "calloc", "posix_memalign", "free"))
-    command = [built(library, "faults_app", *wraps, kind="a"), faulty_driver(tmp_path), tmp_path]
+    command = [built(library, "gpu_faults", *wraps, kind="a"), faulty_driver(tmp_path), tmp_path]
     heap_errors, opencl_errors = map(int, subprocess.check_output(command).split())
     assert heap_errors >= 15
     assert opencl_errors >= 25
