@@ -18,7 +18,7 @@ from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath, read_file
-from samebits.formats.interface import Interface, StoredInterface
+from samebits.formats.interface import ModelInterface, StoredInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
 from samebits.numerics.profiles import Profile, profile_named
@@ -60,7 +60,7 @@ class Source:
         self._digest = hashlib.sha256(self._content)
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._stored = self._stored_interface() if self.path else None
-        self.interface: Interface = self._stored or self.model
+        self.interface: ModelInterface = self._stored or self.model
         self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class Source:
         if self._stored is None:
             self.model.check_interface()
 
-    def release(self) -> Interface:
+    def release(self) -> ModelInterface:
         """Free the file and its parsed form. Only the interface may be used afterwards."""
         self.interface = StoredInterface.from_json(StoredInterface.to_json(self.interface))
         self._content = b""

@@ -18,7 +18,7 @@ from typer import Argument, Option
 from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
-from samebits.formats.interface import Interface
+from samebits.formats.interface import ModelInterface
 from samebits.inputs.checking import checked_shape, checked_value, listed, open_inputs
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
@@ -122,7 +122,7 @@ class ShapeOptions:
     def shapes(self) -> dict[str, Shape]:
         return parse_shapes(self.shape or [])
 
-    def constants(self, model: Interface) -> dict[str, Array]:
+    def constants(self, model: ModelInterface) -> dict[str, Array]:
         return parse_constants(self.const or [], model)
 
 
@@ -145,7 +145,7 @@ class InputOptions(ImageOptions, ShapeOptions):
         paths = ("=".join(parts[at:]) for parts in splits for at in range(len(parts)))
         return [*paths, *super().files]
 
-    def arrays(self, model: Interface) -> dict[str, Array]:
+    def arrays(self, model: ModelInterface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""
         inputs = open_inputs(model, self.shapes, self.constants(model))
         if not self.input:

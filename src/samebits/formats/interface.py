@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from samebits.ir import TensorInfo
 
 
-class Interface(Protocol):
+class ModelInterface(Protocol):
     @property
     def default_numerics(self) -> str: ...
 
@@ -37,7 +37,7 @@ class StoredInterface:
     resizable: Mapping[str, frozenset[int]]
 
     @staticmethod
-    def to_json(model: Interface) -> list[Any]:
+    def to_json(model: ModelInterface) -> list[Any]:
         sides = ([info.to_json() for info in side] for side in (model.inputs, model.outputs))
         resizable = {name: sorted(axes) for name, axes in model.resizable.items()}
         return [model.default_numerics, *sides, dict(model.aliases), resizable]

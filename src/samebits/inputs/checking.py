@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
-from samebits.formats.interface import Interface
+from samebits.formats.interface import ModelInterface
 from samebits.ir import Array, Shape, TensorInfo
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def listed(infos: Sequence[TensorInfo]) -> str:
     return ", ".join(f"{info.name!r} {info}" for info in infos) or "none"
 
 
-def by_input_name(model: Interface, given: Mapping[str, T]) -> dict[str, T]:
+def by_input_name(model: ModelInterface, given: Mapping[str, T]) -> dict[str, T]:
     """`given`, with signature keys replaced by the names of their tensors."""
     names, found = {info.name for info in model.inputs}, {}
     for key, item in given.items():
@@ -45,7 +45,7 @@ def by_input_name(model: Interface, given: Mapping[str, T]) -> dict[str, T]:
     return found
 
 
-def checked_shape(model: Interface, info: TensorInfo, shape: Sequence[int]) -> Shape:
+def checked_shape(model: ModelInterface, info: TensorInfo, shape: Sequence[int]) -> Shape:
     free = model.resizable.get(info.name, frozenset())
 
     def fits(sizes: Sequence[int]) -> bool:
@@ -84,7 +84,7 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
 
 
 def open_inputs(
-    model: Interface, shapes: Mapping[str, Sequence[int]], frozen: Container[str]
+    model: ModelInterface, shapes: Mapping[str, Sequence[int]], frozen: Container[str]
 ) -> tuple[TensorInfo, ...]:
     """The inputs that are not `frozen`, with `shapes` in place of what they declare."""
     fixed = by_input_name(model, shapes)
@@ -95,7 +95,7 @@ def open_inputs(
     )
 
 
-def checked_constants(model: Interface, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+def checked_constants(model: ModelInterface, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
     """Copies of the values of frozen inputs, by the names of their tensors and in their types."""
     declared = {info.name: info for info in model.inputs}
     return {
@@ -104,7 +104,7 @@ def checked_constants(model: Interface, given: Mapping[str, ArrayLike]) -> dict[
     }
 
 
-def checked_value(model: Interface, info: TensorInfo, given: Any) -> Any:
+def checked_value(model: ModelInterface, info: TensorInfo, given: Any) -> Any:
     """`given` as an array of the input's type, if it has a shape that the input takes."""
     if info.dtype == object:  # strings or a sequence, which only another runtime will see
         return given if info.shape is None else np.asarray(given, object)

@@ -16,7 +16,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, read_file
-from samebits.formats.interface import Interface
+from samebits.formats.interface import ModelInterface
 from samebits.inputs.checking import by_input_name, checked_type, listed
 from samebits.inputs.decoding import ImageFile
 from samebits.ir import Array, Shape, TensorInfo
@@ -28,7 +28,7 @@ DAMAGED_ARRAYS = (
 
 
 def read_inputs(
-    arguments: Sequence[str], model: Interface, inputs: Sequence[TensorInfo]
+    arguments: Sequence[str], model: ModelInterface, inputs: Sequence[TensorInfo]
 ) -> dict[str, Array | ImageFile]:
     """Each argument is `FILE` or `NAME=FILE`. `inputs` are those of `model` that need a value."""
 
@@ -58,7 +58,7 @@ def read_inputs(
     return arrays
 
 
-def _split(argument: str, model: Interface) -> tuple[str | None, str]:
+def _split(argument: str, model: ModelInterface) -> tuple[str | None, str]:
     """Both names and paths may contain an equals sign."""
     names = [*(info.name for info in model.inputs), *model.aliases]
     for name in sorted(names, key=len, reverse=True):
@@ -96,12 +96,14 @@ def npz_bytes(arrays: Mapping[str, Array], comment: bytes = b"") -> bytes:
     return content.getvalue()
 
 
-def names_of(name: str, model: Interface) -> list[str]:
+def names_of(name: str, model: ModelInterface) -> list[str]:
     """What an array for this input may be called."""
     return [name, *(key for key, tensor in model.aliases.items() if tensor == name)]
 
 
-def _array_for(name: str, loaded: Array | dict[str, Array], model: Interface, path: str) -> Array:
+def _array_for(
+    name: str, loaded: Array | dict[str, Array], model: ModelInterface, path: str
+) -> Array:
     if isinstance(loaded, np.ndarray):
         return loaded
     unnamed = ["arr_0"] if len(loaded) == 1 else []  # what np.savez calls an array with no name
@@ -143,7 +145,7 @@ def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:
     return shapes
 
 
-def parse_constants(arguments: Sequence[str], model: Interface) -> dict[str, Array]:
+def parse_constants(arguments: Sequence[str], model: ModelInterface) -> dict[str, Array]:
     """Each argument is `NAME=VALUE`, with a number, true, false or a JSON list."""
     constants = {}
     for argument in arguments:

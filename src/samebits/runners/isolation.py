@@ -36,7 +36,7 @@ Runs = Sequence[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     """One run's outputs in the model's order, and the watched tensors by name."""
 
     outputs: list[Array]
@@ -44,25 +44,25 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     kind: Literal["missing", "refused", "crash", "hang"]
     message: str
 
 
 def execute(
     runner: Runner, job: Job, runs: Runs, timeout: float = TIMEOUT
-) -> list[Result] | Failure:
+) -> list[RunResult] | RunFailure:
     """Load the model once, and run it on each of `runs` in turn, keeping its state."""
     if runner.package and not runner.installed:
-        return Failure("missing", f"it is not installed. {how_to_install(runner.package)}")
+        return RunFailure("missing", f"it is not installed. {how_to_install(runner.package)}")
     if runner.package is None:
         try:
             return _run(partial(runner.load, job), runs)
         except SamebitsError as error:
-            return Failure("refused", str(error))
+            return RunFailure("refused", str(error))
     key = os.getpid(), runner.package
     child = _idle.pop(key, None) or _Child()
-    outcome: list[Result] | Failure | None = None
+    outcome: list[RunResult] | RunFailure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())
         outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
@@ -72,7 +72,7 @@ def execute(
             child.stop()
 
 
-def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[Result] | Failure:
+def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[RunResult] | RunFailure:
     """One run in a child of its own, before a runtime is let into this process."""
     child = _Child()
     try:
@@ -86,9 +86,9 @@ def _load(runner: str, job: Job) -> Runtime:
 
 
 @ieee_mode()
-def _run(load: Loader, runs: Runs) -> list[Result]:
+def _run(load: Loader, runs: Runs) -> list[RunResult]:
     runtime = load()
-    return [Result(runtime.run(inputs), runtime.watched()) for inputs in runs]
+    return [RunResult(runtime.run(inputs), runtime.watched()) for inputs in runs]
 
 
 class _Child:
@@ -102,7 +102,7 @@ class _Child:
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
 
-    def ask(self, load: Loader, runs: Runs, timeout: float) -> list[Result] | Failure:
+    def ask(self, load: Loader, runs: Runs, timeout: float) -> list[RunResult] | RunFailure:
         assert self.process.stdin and self.process.stdout
         self._log.truncate(0)
         expired = threading.Event()
@@ -116,16 +116,16 @@ class _Child:
         try:
             pickle.dump((load, runs), self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
-            answer: list[Result] | str = pickle.load(self.process.stdout)
+            answer: list[RunResult] | str = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.process.wait()
             if expired.is_set():
-                return Failure("hang", f"it gave no answer within {timeout:g} s")
+                return RunFailure("hang", f"it gave no answer within {timeout:g} s")
             ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            return Failure("crash", self._with_log(f"it died ({ending})"))
+            return RunFailure("crash", self._with_log(f"it died ({ending})"))
         finally:
             timer.cancel()
-        return Failure("refused", self._with_log(answer)) if isinstance(answer, str) else answer
+        return RunFailure("refused", self._with_log(answer)) if isinstance(answer, str) else answer
 
     def _with_log(self, message: str) -> str:
         """TFLite Micro prints its reason, and raises only that it failed."""
@@ -158,7 +158,7 @@ def serve() -> None:
     requests = os.fdopen(0, "rb")
     while requests.peek(1):
         load, runs = pickle.load(requests)
-        answer: list[Result] | str
+        answer: list[RunResult] | str
         try:
             answer = _run(load, runs)
         except Exception as error:  # each runtime has its own kinds

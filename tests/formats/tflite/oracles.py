@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from samebits import Session
-from samebits.runners import Failure, Job, execute, runner_named
+from samebits.runners import Job, RunFailure, execute, runner_named
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.tflite_models import tflite_model
 
@@ -38,7 +38,7 @@ def ours(model, runs, **options):
 
 def theirs(runtime, model, runs):
     results = execute(runner_named(runtime, "tflite"), Job(model), runs)
-    if isinstance(results, Failure):
+    if isinstance(results, RunFailure):
         if results.kind == "missing":
             pytest.skip(results.message)
         pytest.fail(f"{runtime}: {results.message}")

@@ -10,7 +10,7 @@ from samebits import SamebitsError, Session
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import operators
 from samebits.loader import Source
-from samebits.runners import Failure, Job, execute, runner_named
+from samebits.runners import Job, RunFailure, execute, runner_named
 from tests.formats.tflite import test_operators, test_recurrent
 from tests.formats.tflite.oracles import Case, assert_agree, feeds, noise, ours, theirs
 from tests.formats.tflite.test_operators import FORMS, f, t
@@ -144,7 +144,7 @@ def further_cases():
 
 def outputs_in(runtime, model, runs):
     results = execute(runner_named(runtime, "tflite"), Job(model), runs)
-    if isinstance(results, Failure):
+    if isinstance(results, RunFailure):
         if results.kind == "missing":
             pytest.skip(results.message)
         return None

@@ -13,7 +13,7 @@ from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.scaling import rescale
 from samebits.layers.unary import UNARY_FUNCTIONS
 from samebits.numerics.profiles import MICRO
-from samebits.runners import RUNNERS, Failure, Job, execute
+from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.tosa import Window
 from tests.support.checks import assert_floats_agree, assert_same_bits
 
@@ -254,7 +254,7 @@ def written(name):
 
 def run(runner, file, runs):
     results = execute(RUNNERS[runner], Job(file.content), runs)
-    assert not isinstance(results, Failure), results.message
+    assert not isinstance(results, RunFailure), results.message
     return [result.outputs for result in results]
 
 

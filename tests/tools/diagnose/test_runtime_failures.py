@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from samebits import BackendError, diff, evaluate
-from samebits.runners import Result, execute
+from samebits.runners import RunResult, execute
 from samebits.tools.diagnose.capture import sides
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -23,7 +23,7 @@ def test_a_fault_that_watching_hides_is_still_reported(saved, monkeypatch):
     def shy(runner, job, runs, timeout):
         results = execute(runner, job, runs, timeout)
         hidden = runner.name == "litert" and not job.watch
-        return [Result([-y for y in x.outputs]) for x in results] if hidden else results
+        return [RunResult([-y for y in x.outputs]) for x in results] if hidden else results
 
     monkeypatch.setattr(sides, "execute", shy)
     path = saved("m.tflite", networks.as_tflite())

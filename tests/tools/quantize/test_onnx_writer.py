@@ -8,7 +8,7 @@ from samebits import UnsupportedError
 from samebits.formats.onnx.writer import write_onnx
 from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
-from samebits.tools.convert.report import Comparison
+from samebits.tools.convert.report import TensorDifference
 from tests.support.onnx_models import onnx_model
 from tests.tools.quantize.models import normal
 
@@ -59,7 +59,9 @@ def test_a_model_survives_being_written(body):
     written, feed = rewritten(source), {"x": normal(2, 4, 5, 7, spread=2)}
     onnx.checker.check_model(written, full_check=True)
     (found,), (expected,) = (OnnxRuntime(x).run(feed) for x in (written, source))
-    assert (comparison := Comparison.of("y", "onnxruntime", found, expected)).agrees, comparison
+    assert (comparison := TensorDifference.of("y", "onnxruntime", found, expected)).agrees, (
+        comparison
+    )
 
 
 def test_what_cannot_be_written_is_refused_by_name():

@@ -20,7 +20,7 @@ from samebits.files import check_not_an_input
 from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.tools.convert import Report
+    from samebits.tools.convert import ConversionReport
 
 _LISTED = 8  # of a long list, the terminal shows this many and --json all
 
@@ -75,7 +75,7 @@ def convert(
         raise Exit(1)
 
 
-def _document(report: Report) -> dict[str, Any]:
+def _document(report: ConversionReport) -> dict[str, Any]:
     checked = report.verification
     return {
         "output": str(report.path),
@@ -101,7 +101,7 @@ def _some(items: list[str], separator: str) -> str:
     return separator.join(items[:_LISTED] + more)
 
 
-def _show(report: Report, had_inputs: bool) -> None:
+def _show(report: ConversionReport, had_inputs: bool) -> None:
     sides = ("input", report.inputs), ("output", report.outputs)
     display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
     display.say()
@@ -135,7 +135,7 @@ def _counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}{'s' * (count != 1)}"
 
 
-def _largest_differences(report: Report) -> str:
+def _largest_differences(report: ConversionReport) -> str:
     comparisons = report.verification.comparisons
     steps, floats = (
         max((c.error for c in comparisons if c.unit == unit), default=0)

@@ -17,7 +17,7 @@ from samebits.ir import TensorInfo
 from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.tools.evaluate.report import Report, Result, WorstSample
+    from samebits.tools.evaluate.report import EvaluationReport, ModelResult, WorstSample
 
 
 @with_option_groups
@@ -80,11 +80,13 @@ def _labels(path: Path, scores: TensorInfo) -> list[str]:
     return read_labels(path, [classes]) if classes > 1 else label_lines(path)
 
 
-def _name(result: Result) -> str:
+def _name(result: ModelResult) -> str:
     return f"{result.model}@{result.runner}"
 
 
-def _diff(report: Report, result: Result, sample: WorstSample, options: DataOptions) -> str | None:
+def _diff(
+    report: EvaluationReport, result: ModelResult, sample: WorstSample, options: DataOptions
+) -> str | None:
     if sample.input is None:
         return None
     frozen = (f"--const={x}" for x in options.const or ())
@@ -93,8 +95,8 @@ def _diff(report: Report, result: Result, sample: WorstSample, options: DataOpti
     return shlex.join(["samebits", "diff", *arguments, *frozen, *plugins])
 
 
-def _document(report: Report, options: DataOptions) -> dict[str, Any]:
-    def agreement(result: Result) -> dict[str, Any] | None:
+def _document(report: EvaluationReport, options: DataOptions) -> dict[str, Any]:
+    def agreement(result: ModelResult) -> dict[str, Any] | None:
         if result.agreement is None:
             return None
         worst = [
@@ -119,8 +121,8 @@ def _share(count: int | None, total: int) -> str:
     return "" if count is None else f"{count} ({count / total:.1%})"
 
 
-def _show(report: Report, options: DataOptions) -> None:
-    def row(x: Result) -> dict[str, str]:
+def _show(report: EvaluationReport, options: DataOptions) -> None:
+    def row(x: ModelResult) -> dict[str, str]:
         cells = {"model": x.model, "runner": x.runner, ">correct": _share(x.correct, x.labelled)}
         cells[">with NaN"] = _share(x.with_nan or None, report.samples)
         if agreement := x.agreement:

@@ -13,7 +13,7 @@ from samebits.files import check_not_an_input
 from samebits.loader import Source
 
 if TYPE_CHECKING:
-    from samebits.tools.quantize import Report
+    from samebits.tools.quantize import QuantizationReport
 
 
 @with_option_groups
@@ -76,7 +76,7 @@ def quantize(
         display.note(f"warning: {warning}")
 
 
-def _document(report: Report) -> dict[str, Any]:
+def _document(report: QuantizationReport) -> dict[str, Any]:
     return {
         "output": str(report.path),
         "bytes": report.size,
@@ -107,7 +107,7 @@ def _decibels(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.1f} dB"
 
 
-def _show(report: Report) -> None:
+def _show(report: QuantizationReport) -> None:
     from samebits.runners import RUNNERS
 
     probed = any(x.sensitivity is not None for x in report.layers)

@@ -16,7 +16,7 @@ from samebits.backends.gpu import GpuExecutable, Times
 from samebits.inputs.accepted import run_on_accepted
 from samebits.ir import Array
 from samebits.loader import Source
-from samebits.runners.isolation import Failure, try_out
+from samebits.runners.isolation import RunFailure, try_out
 from samebits.session import Session
 from samebits.tools.bench.peak import peak_rates
 from samebits.tools.bench.peers import peers
@@ -98,9 +98,9 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         for name, load in peers(source, everything, threads, Path(folder)) if versus else ():
             log.info("loading the model into %s", name)
-            if isinstance(load, Failure):
+            if isinstance(load, RunFailure):
                 found.append(PeerTime(name, failure=load.message))
-            elif isinstance(trial := try_out(load, everything), Failure):
+            elif isinstance(trial := try_out(load, everything), RunFailure):
                 found.append(PeerTime(name, failure=trial.message))
             else:
                 calls[name] = call = functools.partial(load().run, everything)

@@ -9,7 +9,7 @@ from pathlib import Path
 from samebits.errors import SamebitsError
 from samebits.ir import Array, Shape
 from samebits.loader import Source
-from samebits.runners.isolation import Failure, Loader
+from samebits.runners.isolation import Loader, RunFailure
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.openvino import OpenVino
@@ -18,7 +18,7 @@ from samebits.tools.convert import convert
 
 def peers(
     source: Source, inputs: Mapping[str, Array], threads: int, folder: Path
-) -> Iterator[tuple[str, Loader | Failure]]:
+) -> Iterator[tuple[str, Loader | RunFailure]]:
     """Each peer's name, and a function that loads the model into it. `folder` is for copies."""
     path, shapes = source.path, {name: x.shape for name, x in inputs.items()}
     if path is None or path.suffix != f".{source.model.format}":  # OpenVINO goes by the suffix
@@ -38,9 +38,9 @@ def peers(
 
 def _converted(
     path: Path, shapes: Mapping[str, Shape], threads: int, folder: Path
-) -> Loader | Failure:
+) -> Loader | RunFailure:
     try:
         convert(path, converted := folder / "converted.tflite", shapes=shapes)
     except SamebitsError as error:
-        return Failure("refused", str(error).partition("\n")[0])
+        return RunFailure("refused", str(error).partition("\n")[0])
     return functools.partial(LiteRt, converted.read_bytes(), threads)

@@ -19,10 +19,10 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.passes.approximations import recording
 from samebits.tools.convert.exporting import Exporter, Request
 from samebits.tools.convert.interface import change_interface
-from samebits.tools.convert.report import Report, VerificationError
+from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
 
-__all__ = ["Report", "VerificationError", "convert"]
+__all__ = ["ConversionReport", "VerificationError", "convert"]
 
 log = logging.getLogger("samebits")
 
@@ -48,7 +48,7 @@ def convert(
     target: str | None = None,
     numerics: str | None = None,
     keep_failed: bool = False,
-) -> Report:
+) -> ConversionReport:
     """Convert `model` to the format that the suffix of `output` names, and verify the result.
 
     Args:
@@ -91,7 +91,7 @@ def convert(
     if exported.verification.met_nan:
         data = "real data with --input" if inputs is None else "other data too"
         notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
-    report = Report(
+    report = ConversionReport(
         path,
         written=exported.verification.passed or keep_failed,
         size=len(exported.content),

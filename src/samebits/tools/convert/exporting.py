@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from samebits.ir import Array, Graph
 from samebits.loader import Source
-from samebits.tools.convert.interface import Interface
+from samebits.tools.convert.interface import InterfaceChange
 from samebits.tools.convert.report import Verification
 
 
@@ -24,14 +24,14 @@ class Request:
 
     source: Source
     graph: Graph
-    interface: Interface
+    interface: InterfaceChange
     samples: Sequence[Mapping[str, Array]]
     target: str | None
 
 
 @dataclass(frozen=True)
 class Export:
-    """A file that has been verified, successfully or not. The fields are those of `Report`."""
+    """A file that has been verified, successfully or not. The fields are those of `ConversionReport`."""
 
     content: bytes
     operators: Mapping[str, int]

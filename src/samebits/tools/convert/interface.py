@@ -25,7 +25,7 @@ _DEQUANTIZE_LAST: dict[type[Op], list[Rule]] = {
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorChange:
     """How the converted model's input or output differs from the source's, of type `dtype`."""
 
     dtype: DType
@@ -49,9 +49,9 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Interface:
-    inputs: Mapping[str, Port] = field(default_factory=dict)
-    outputs: Mapping[str, Port] = field(default_factory=dict)
+class InterfaceChange:
+    inputs: Mapping[str, TensorChange] = field(default_factory=dict)
+    outputs: Mapping[str, TensorChange] = field(default_factory=dict)
 
     def feeds(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         """The same numbers as inputs for the source, frozen ones too, and for the conversion."""
@@ -64,28 +64,28 @@ class Interface:
         return [port.to_source(y) for port, y in zip(self.outputs.values(), converted, strict=True)]
 
 
-def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Interface]:
+def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, InterfaceChange]:
     """With channels last, and in int8, wherever the graph shows that to make sense."""
     graph = rewrite(graph, _DEQUANTIZE_LAST)
     readers = readers_of(graph)
     inputs = {
-        name: Port(
+        name: TensorChange(
             x.dtype, nhwc and enters_as_nchw(x, readers), _entry(x, readers) if int8 else None
         )
         for name, x in graph.inputs.items()
     }
     outputs = {
-        name: Port(y.dtype, nhwc and leaves_as_nchw(y), _exit(y) if int8 else None)
+        name: TensorChange(y.dtype, nhwc and leaves_as_nchw(y), _exit(y) if int8 else None)
         for name, y in graph.outputs.items()
     }
-    interface = Interface(inputs, outputs)
+    interface = InterfaceChange(inputs, outputs)
     if not (nhwc or int8):
         return graph, interface
     notices = tuple(_unchanged(graph, interface, nhwc, int8))
     return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
 
 
-def _unchanged(graph: Graph, interface: Interface, nhwc: bool, int8: bool) -> Iterable[str]:
+def _unchanged(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -> Iterable[str]:
     named = [*graph.inputs.items(), *graph.outputs.items()]
     ports = [*interface.inputs.values(), *interface.outputs.values()]
     if int8 and not any(port.int8 or port.dtype is DType.INT8 for port in ports):
@@ -125,7 +125,7 @@ def _exit(y: Value) -> Quantization | None:
     return None if y.dtype is DType.INT8 else _narrow(_stored(y).quantization)
 
 
-def _rewired(graph: Graph, interface: Interface) -> Graph:
+def _rewired(graph: Graph, interface: InterfaceChange) -> Graph:
     parameters, arguments = [], []
     for old, port in zip(graph.inputs.values(), interface.inputs.values()):
         shape = tuple(old.shape[axis] for axis in TO_NHWC) if port.nhwc else old.shape

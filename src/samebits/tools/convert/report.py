@@ -19,7 +19,7 @@ _FLOAT_FLOOR = 1e-6
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TensorDifference:
     """The largest difference in one of the source's tensors. Integers differ by steps."""
 
     tensor: str
@@ -42,13 +42,13 @@ class Comparison:
         expected: Array,
         steps: int = 0,
         factor: float = FLOAT32_FACTOR,
-    ) -> Comparison:
+    ) -> TensorDifference:
         """Integers may differ by `steps`, and floats by `factor` of their range or magnitude."""
         is_float = expected.dtype.kind == "f"
         unit: Literal["steps", "absolute"] = "absolute" if is_float else "steps"
         if (found.dtype, found.shape) != (expected.dtype, expected.shape):
             mismatch = " instead of ".join(f"{x.dtype}{list(x.shape)}" for x in (found, expected))
-            return Comparison(tensor, runner, np.inf, 0, unit, mismatch)
+            return TensorDifference(tensor, runner, np.inf, 0, unit, mismatch)
         # TFLite's kernels turn an infinity into the largest float.
         limit = float(np.finfo(np.float32).max)
         a, b = (np.clip(x.astype(np.float64).ravel(), -limit, limit) for x in (found, expected))
@@ -57,13 +57,15 @@ class Comparison:
         )
         error = float(differences.max(initial=0))
         if not is_float:
-            return Comparison(
+            return TensorDifference(
                 tensor, runner, max(error, float(np.any(found != expected))), steps, unit
             )
         finite = b[abs(b) < limit]
         reach = float(finite.max(initial=0) - finite.min(initial=0))
         allowed = factor * reach + _FLOAT_FLOOR
-        return Comparison(tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any()))
+        return TensorDifference(
+            tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any())
+        )
 
     def __str__(self) -> str:
         if self.mismatch:
@@ -85,7 +87,7 @@ class Verification:
     """
 
     method: str
-    comparisons: tuple[Comparison, ...] = ()
+    comparisons: tuple[TensorDifference, ...] = ()
     problem: str | None = None
     remark: str = ""
 
@@ -106,7 +108,7 @@ class Verification:
 
 
 @dataclass(frozen=True)
-class Report:
+class ConversionReport:
     """The result of `samebits.convert`.
 
     Attributes:
@@ -131,7 +133,7 @@ class Report:
 class VerificationError(SamebitsError):
     """The converted model was not shown to agree with its source. `report` has the details."""
 
-    def __init__(self, report: Report):
+    def __init__(self, report: ConversionReport):
         kept = "It was written all the same." if report.written else "Nothing was written."
         super().__init__(f"verification failed: {report.verification.failure}. {kept}")
         self.report = report

@@ -31,7 +31,12 @@ from samebits.runners import tosa_tools
 from samebits.runners.own import Own, read_for
 from samebits.runners.runtime import Job, Runtime
 from samebits.tools.convert.exporting import Export, Request
-from samebits.tools.convert.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Comparison, Verification
+from samebits.tools.convert.report import (
+    FLOAT16_FACTOR,
+    FLOAT32_FACTOR,
+    TensorDifference,
+    Verification,
+)
 
 log = logging.getLogger("samebits")
 
@@ -72,7 +77,7 @@ def _export(
         module,
         main=replace(module.main, outputs=list(dict.fromkeys([*module.main.outputs, *cuts]))),
     )
-    verifier = _Verifier(request, lowered, exposed, cuts)
+    verifier = _TosaVerifier(request, lowered, exposed, cuts)
     if tosa_tools.is_installed():
         verification = verifier.on_arms_model(render(exposed) if cuts else content, to_flatbuffer)
     else:
@@ -118,7 +123,7 @@ def _named_crossings(graph: Graph) -> dict[str, Value]:
     return crossings
 
 
-class _Verifier:
+class _TosaVerifier:
     """`cuts` are further outputs of `module`, and the values of `lowered` that they hold."""
 
     def __init__(
@@ -162,11 +167,11 @@ class _Verifier:
 
     def _compare(
         self, runner: str, found: Mapping[str, Array], expected: Mapping[str, Array]
-    ) -> Iterator[Comparison]:
+    ) -> Iterator[TensorDifference]:
         rounded = {tensor.name for tensor in self.cuts}
         for name, y in expected.items():
             steps = 1 + int(self.factor * abs(y.astype(np.float64)).max()) if name in rounded else 0
-            yield Comparison.of(
+            yield TensorDifference.of(
                 name, runner, found[name].astype(y.dtype).reshape(y.shape), y, steps, self.factor
             )
 

@@ -24,9 +24,14 @@ from samebits.formats.tflite.writer.functions import only_finds_special_values
 from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Label, Quantization, Value
 from samebits.passes.approximations import Approximation, recorded
-from samebits.runners import RUNNERS, Failure, Job, Result, execute
+from samebits.runners import RUNNERS, Job, RunFailure, RunResult, execute
 from samebits.tools.convert.exporting import Request
-from samebits.tools.convert.report import FLOAT16_FACTOR, FLOAT32_FACTOR, Comparison, Verification
+from samebits.tools.convert.report import (
+    FLOAT16_FACTOR,
+    FLOAT32_FACTOR,
+    TensorDifference,
+    Verification,
+)
 
 _TFLITE_HOMES = ("litert-ref", "micro", "litert")
 _SQUASHING = ("LOGISTIC", "SOFTMAX", "TANH")
@@ -63,7 +68,7 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
     """Compare the file with its source in each of `runners`: LiteRT, then any target."""
     if problem := _misdeclared(request, file.content):
         return Verification("not compared", problem=problem)
-    verifier = _Verifier(request, file)
+    verifier = _TfliteVerifier(request, file)
     model = request.source.model
     has_oracle = model.format == "onnx" and not getattr(model, "custom_operators", ())
     try:
@@ -100,9 +105,9 @@ def _misdeclared(request: Request, content: bytes) -> str | None:
     return None
 
 
-def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[Result]:
+def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) -> list[RunResult]:
     outcome = execute(RUNNERS[runner], job, runs)
-    if isinstance(outcome, Failure):
+    if isinstance(outcome, RunFailure):
         raise _CannotRun(
             f"{RUNNERS[runner].title} cannot run {what}: {outcome.message.rstrip('.')}"
         )
@@ -111,7 +116,7 @@ def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) 
 
 def _run_source(
     content: bytes, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
-) -> list[Result]:
+) -> list[RunResult]:
     """Each node on its own, as the specification has it, since fused kernels take short cuts.
 
     But on AVX2, integer products are exact only with an optimisation, which refuses some files.
@@ -122,9 +127,9 @@ def _run_source(
     return _run("onnxruntime-plain", Job(content), runs, "the source")
 
 
-def _worst(*groups: Iterable[Comparison]) -> tuple[Comparison, ...]:
+def _worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
     """The worst comparison of each tensor, in the order in which the tensors first appear."""
-    by_tensor: dict[str, list[Comparison]] = {}
+    by_tensor: dict[str, list[TensorDifference]] = {}
     for comparison in itertools.chain(*groups):
         by_tensor.setdefault(comparison.tensor, []).append(comparison)
     return tuple(
@@ -132,7 +137,7 @@ def _worst(*groups: Iterable[Comparison]) -> tuple[Comparison, ...]:
     )
 
 
-class _Verifier:
+class _TfliteVerifier:
     def __init__(self, request: Request, file: TfliteFile):
         self.request, self.file, self.source = request, file, request.source
         feeds = [request.interface.feeds(sample) for sample in request.samples]
@@ -239,10 +244,12 @@ class _Verifier:
         ]
         expected = _run_source(opened.content, runs, opened.has_integer_products)
 
-        def compare(trace: Mapping[str, Array], found: Result, wanted: Result) -> list[Comparison]:
+        def compare(
+            trace: Mapping[str, Array], found: RunResult, wanted: RunResult
+        ) -> list[TensorDifference]:
             own = wanted.outputs[len(self.source.model.outputs) :]
             return [
-                Comparison.of(name, runner, x, y.ravel(), steps[name], self.factor)
+                TensorDifference.of(name, runner, x, y.ravel(), steps[name], self.factor)
                 for (name, x), y in zip(trace.items(), own, strict=True)
             ] + self._outputs(runner, found, wanted)
 
@@ -253,14 +260,14 @@ class _Verifier:
         how = "layer by layer" if cuts else "end to end"
         return Verification(f"{RUNNERS[runner].title} against ONNX Runtime, {how}", comparisons)
 
-    def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[Result]:
+    def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[RunResult]:
         job = Job(self.file.content, watch=watch)
         return _run(runner, job, self.file_runs, "the converted model")
 
-    def _outputs(self, runner: str, found: Result, wanted: Result) -> list[Comparison]:
+    def _outputs(self, runner: str, found: RunResult, wanted: RunResult) -> list[TensorDifference]:
         outputs = self.request.interface.source_outputs(found.outputs)
         return [
-            Comparison.of(name, runner, y, expected, factor=self.factor)
+            TensorDifference.of(name, runner, y, expected, factor=self.factor)
             for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
         ]
 

@@ -22,7 +22,7 @@ from samebits.loader import Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import runner_named, split_runner
 from samebits.tools.evaluate.engines import PortableModel, input_names
-from samebits.tools.evaluate.report import Agreement, Report, Result, WorstSample
+from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
 from samebits.tools.evaluate.tally import Entrant, Evaluation, Tally
 from samebits.tools.workers import Progress, open_workers
 
@@ -45,7 +45,7 @@ def evaluate(
     jobs: int = 1,
     scheduler: str | None = None,
     progress: Progress | None = None,
-) -> Report:
+) -> EvaluationReport:
     """Run each of `models` on `data`, and compare the others with the first.
 
     Args:
@@ -95,7 +95,7 @@ def evaluate(
         saved = _save(dataset, worst, feeder, Path(save_worst))
     doubts = [_why_not_scored(dataset, labels, tally) for tally in tallies]
     results = tuple(
-        Result(
+        ModelResult(
             entrant.name,
             entrant.runner,
             tally.counts["correct"] if tally.counts["labelled"] and not doubt else None,
@@ -116,7 +116,7 @@ def evaluate(
         for x in results
         if x.with_nan
     )
-    return Report(
+    return EvaluationReport(
         samples, results, tuple(sorted(unreadable)), tuple(notices), tuple(dataset.classes)
     )
 

@@ -13,7 +13,7 @@ from samebits.errors import BackendError, CheckError, InputError, SamebitsError,
 from samebits.formats.model import Model
 from samebits.ir import Array
 from samebits.loader import Source
-from samebits.runners import RUNNERS, Failure, Job, execute
+from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.runners.isolation import TIMEOUT
 from samebits.runners.own import read_for
 from samebits.session import Session
@@ -100,6 +100,6 @@ class Engine:
 
     def _outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
         outcome = execute(self._runner, self._job, runs, TIMEOUT * len(runs))
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, RunFailure):
             raise BackendError(f"{self._runner.title} cannot run the model: {outcome.message}")
         return [result.outputs for result in outcome]

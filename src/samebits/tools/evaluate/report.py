@@ -40,7 +40,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Result:
+class ModelResult:
     """`correct` of the `labelled` samples were right.
 
     It is None where there are none, or where the labels cannot be the model's classes. `with_nan`
@@ -60,14 +60,14 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class EvaluationReport:
     """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones.
 
     `classes` lists the subfolders by number, where nothing but their sorted order numbered them.
     """
 
     samples: int
-    results: tuple[Result, ...]
+    results: tuple[ModelResult, ...]
     unreadable: tuple[Unreadable, ...]
     notices: tuple[str, ...]
     classes: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """`quantize`: from a float model and some data to an integer model, and what that costs."""
 
 from samebits.tools.quantize.driver import quantize
-from samebits.tools.quantize.report import Report
+from samebits.tools.quantize.report import QuantizationReport
 
-__all__ = ["Report", "quantize"]
+__all__ = ["QuantizationReport", "quantize"]

@@ -14,8 +14,8 @@ from samebits.ir.rewrite import blaming, fresh_parameters, inline, with_values
 from samebits.layers.arranging import along
 from samebits.layers.layer import quantization_of
 from samebits.passes.symmetric_weights import WEIGHT_LIMIT
-from samebits.tools.quantize.network import Network
-from samebits.tools.quantize.planning import Plan, keeps_scale
+from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.planning import QuantizationPlan, keeps_scale
 from samebits.tools.quantize.ranges import covering
 
 SWITCHES = "samebits/switches"
@@ -24,7 +24,7 @@ _BIAS_LIMIT = 2**30  # leaves half of an int32 to the products
 _SMALLEST_RATIO = 2.0**-30  # of an accumulator's step to a result's. XNNPACK refuses 2^-32
 
 
-def quantized_graph(network: Network, plan: Plan) -> tuple[Graph, list[Value]]:
+def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Graph, list[Value]]:
     """The graph, with the same interface, and in it the result of each of the plan's layers."""
     graph, chosen = network.graph, {network.tensors[at] for at in plan.layers}
     parameters = fresh_parameters(graph)
@@ -55,7 +55,9 @@ def quantized_graph(network: Network, plan: Plan) -> tuple[Graph, list[Value]]:
     return built, [stored[network.tensors[at]] for at in plan.layers]
 
 
-def switched_graph(network: Network, plan: Plan, candidates: Sequence[int]) -> Graph:
+def switched_graph(
+    network: FloatNetwork, plan: QuantizationPlan, candidates: Sequence[int]
+) -> Graph:
     """The float graph, with a further input that says which candidates to quantise, each alone."""
     switches = Value(TensorType(DType.BOOL, (len(candidates),)))
     numbers = {network.tensors[position]: number for number, position in enumerate(candidates)}
@@ -77,7 +79,9 @@ def switched_graph(network: Network, plan: Plan, candidates: Sequence[int]) -> G
     return replace(graph, inputs={**graph.inputs, SWITCHES: switches})
 
 
-def _quantized_layer(network: Network, plan: Plan, node: Node, operands: list[Value]) -> Value:
+def _quantized_layer(
+    network: FloatNetwork, plan: QuantizationPlan, node: Node, operands: list[Value]
+) -> Value:
     """All `operands` but the constants are quantised already."""
     op, output = node.op, plan.scales[network.positions[node.output]]
 

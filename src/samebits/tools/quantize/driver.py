@@ -23,11 +23,16 @@ from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.engines import PortableModel, input_names
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.measuring import Measuring
-from samebits.tools.quantize.network import Blueprint, Network, name_of
-from samebits.tools.quantize.planning import Plan, lopsided_joins, make_plan, moved_to_outputs
+from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
+from samebits.tools.quantize.planning import (
+    QuantizationPlan,
+    lopsided_joins,
+    make_plan,
+    moved_to_outputs,
+)
 from samebits.tools.quantize.ranges import Method
 from samebits.tools.quantize.reading import Passes, first_inputs
-from samebits.tools.quantize.report import LayerReport, OutputReport, Report
+from samebits.tools.quantize.report import LayerReport, OutputReport, QuantizationReport
 from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
 from samebits.tools.quantize.settings import Settings, format_for
 from samebits.tools.quantize.statistics import Statistics
@@ -59,7 +64,7 @@ def quantize(
     jobs: int = 1,
     scheduler: str | None = None,
     progress: Progress | None = None,
-) -> Report:
+) -> QuantizationReport:
     """Quantise `model` to the format that the suffix of `output` names, and measure the result.
 
     Args:
@@ -110,7 +115,9 @@ def quantize(
         if old.static_shape is None
     ]
     portable = PortableModel.of(source)
-    network = Network(Blueprint(portable, fixed, frozen, feeder.preprocessing, settings.dtype.bits))
+    network = FloatNetwork(
+        NetworkSpec(portable, fixed, frozen, feeder.preprocessing, settings.dtype.bits)
+    )
     _check_is_float(network)
     names = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = dict.fromkeys(named_layers(network, names), "it was named")
@@ -133,7 +140,7 @@ def quantize(
         for name, x in zip(graph.outputs, deviations[len(plan.layers) :], strict=True)
     )
     write_file(path, file.content)
-    return Report(
+    return QuantizationReport(
         path,
         len(file.content),
         file.inputs,
@@ -148,7 +155,7 @@ def quantize(
     )
 
 
-def _check_is_float(network: Network) -> None:
+def _check_is_float(network: FloatNetwork) -> None:
     products = [node for node in network.graph.nodes if isinstance(node.op, PRODUCTS)]
     if any(x.quantization for node in products for x in node.inputs):
         raise InputError("the model is quantised already. Pass the float one, or use `convert`.")
@@ -160,8 +167,11 @@ def _check_is_float(network: Network) -> None:
 
 
 def _planned(
-    network: Network, seen: Mapping[Value, Statistics], kept: Mapping[Node, str], settings: Settings
-) -> tuple[Plan, dict[Node, str]]:
+    network: FloatNetwork,
+    seen: Mapping[Value, Statistics],
+    kept: Mapping[Node, str],
+    settings: Settings,
+) -> tuple[QuantizationPlan, dict[Node, str]]:
     chosen, reasons = select(network, seen, kept)
     if not chosen:
         node = next(node for node in reasons if isinstance(node.op, PRODUCTS))
@@ -180,8 +190,8 @@ def _planned(
 
 
 def _layer_reports(
-    network: Network,
-    plan: Plan,
+    network: FloatNetwork,
+    plan: QuantizationPlan,
     deviations: Sequence[Deviation],
     sensitivities: Mapping[Node, float],
     reasons: Mapping[Node, str],
@@ -200,7 +210,9 @@ def _layer_reports(
         )
 
 
-def _shared_scales(network: Network, seen: Mapping[Value, Statistics], plan: Plan) -> Iterator[str]:
+def _shared_scales(
+    network: FloatNetwork, seen: Mapping[Value, Statistics], plan: QuantizationPlan
+) -> Iterator[str]:
     for y, fault in lopsided_joins(network, seen, plan):
         name = repr(name_of(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."

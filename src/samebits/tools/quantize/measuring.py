@@ -15,8 +15,8 @@ from samebits.runners import Job
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.engines import Engine, PortableModel
 from samebits.tools.quantize.building import SWITCHES, quantized_graph, switched_graph
-from samebits.tools.quantize.network import Blueprint, Network
-from samebits.tools.quantize.planning import Plan
+from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
+from samebits.tools.quantize.planning import QuantizationPlan
 from samebits.tools.quantize.writing import Written, profile_for
 
 Work = Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]
@@ -26,7 +26,7 @@ def added(totals: Sequence[Deviation], parts: Sequence[Deviation]) -> list[Devia
     return [a + b for a, b in zip(totals, parts, strict=True)] if totals else list(parts)
 
 
-def _feeds(network: Network, chunk: Sequence[Sample]) -> list[dict[str, Array]]:
+def _feeds(network: FloatNetwork, chunk: Sequence[Sample]) -> list[dict[str, Array]]:
     try:
         return list(map(network.feed, chunk))
     except InputError as error:
@@ -37,12 +37,12 @@ def _feeds(network: Network, chunk: Sequence[Sample]) -> list[dict[str, Array]]:
 class Measuring:
     """Gives the error at each of the plan's layers, and then at each output of the file."""
 
-    blueprint: Blueprint
-    plan: Plan
+    blueprint: NetworkSpec
+    plan: QuantizationPlan
     file: Written
 
     def start(self) -> Work:
-        network, interface = Network(self.blueprint), self.file.interface
+        network, interface = FloatNetwork(self.blueprint), self.file.interface
         graph, watched = quantized_graph(network, self.plan)
         observe = network.observer()
         run = network.compile(graph, watched, self.plan, profile_for(self.plan.settings))
@@ -70,12 +70,12 @@ class Measuring:
 class Probing:
     """Gives, for each candidate in turn, the error at each output when it alone is quantised."""
 
-    blueprint: Blueprint
-    plan: Plan
+    blueprint: NetworkSpec
+    plan: QuantizationPlan
     candidates: tuple[int, ...]
 
     def start(self) -> Work:
-        network = Network(self.blueprint)
+        network = FloatNetwork(self.blueprint)
         graph = switched_graph(network, self.plan, self.candidates)
         outputs, identity = list(graph.outputs.values()), (self.plan, self.candidates)
         run = network.compile(graph, outputs, identity, profile_for(self.plan.settings))

@@ -23,8 +23,8 @@ Run = Callable[[Mapping[str, Array]], list[Array]]
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """Everything that decides a `Network`. `inputs` are those that the data fills, with shapes."""
+class NetworkSpec:
+    """Everything that decides a `FloatNetwork`. `inputs` are those that the data fills, with shapes."""
 
     model: PortableModel
     inputs: Sequence[TensorInfo]
@@ -33,10 +33,10 @@ class Blueprint:
     bits: int
 
 
-class Network:
+class FloatNetwork:
     """Between processes, a tensor is known by its position in `tensors`: all the float ones."""
 
-    def __init__(self, blueprint: Blueprint):
+    def __init__(self, blueprint: NetworkSpec):
         self.blueprint, source = blueprint, blueprint.model.open()
         shapes = {x.name: x.static_shape or () for x in blueprint.inputs}
         self.graph = prepare(source.model.read(shapes, blueprint.constants), blueprint.bits)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from samebits import layers, tosa
 from samebits.ir import DType, Node, Quantization, Value
 from samebits.layers import Bounds
-from samebits.tools.quantize.network import Network, name_of
+from samebits.tools.quantize.network import FloatNetwork, name_of
 from samebits.tools.quantize.ranges import Method, chosen_range, covering
 from samebits.tools.quantize.selection import data_operands, value_range
 from samebits.tools.quantize.settings import Settings
@@ -22,7 +22,7 @@ _SWISH_KNEE = -3.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     """Plain data, in which tensors are their positions in the network.
 
     Attributes:
@@ -51,8 +51,11 @@ def _only_picks(node: Node) -> bool:
 
 
 def make_plan(
-    network: Network, seen: Mapping[Value, Statistics], chosen: Sequence[Node], settings: Settings
-) -> Plan:
+    network: FloatNetwork,
+    seen: Mapping[Value, Statistics],
+    chosen: Sequence[Node],
+    settings: Settings,
+) -> QuantizationPlan:
     quantized, results = set(chosen), set(network.graph.results)
     wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
     scales: dict[Value, Quantization] = {}
@@ -84,7 +87,7 @@ def make_plan(
 
     at = network.positions
     read = (node.inputs[0] for node in chosen if isinstance(node.op, layers.Linear))
-    return Plan(
+    return QuantizationPlan(
         settings,
         tuple(at[node.output] for node in chosen),
         {at[x]: q for x, q in scales.items()},
@@ -125,7 +128,7 @@ def _useful_range(reader: Node, seen: Statistics, result: Quantization) -> Bound
 
 
 def lopsided_joins(
-    network: Network, seen: Mapping[Value, Statistics], plan: Plan
+    network: FloatNetwork, seen: Mapping[Value, Statistics], plan: QuantizationPlan
 ) -> Iterator[tuple[Value, str]]:
     """Each concatenation whose one scale leaves a part too few steps, and what it does."""
     for position in plan.layers:
@@ -145,7 +148,7 @@ def lopsided_joins(
             yield y, f"joins {first} with {second}, and one scale leaves the first {left}"
 
 
-def moved_to_outputs(network: Network) -> set[Value]:
+def moved_to_outputs(network: FloatNetwork) -> set[Value]:
     """The tensors whose very values the model gives out."""
     found = set(network.graph.outputs.values())
     for node in reversed(network.graph.nodes):

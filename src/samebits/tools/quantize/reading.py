@@ -14,8 +14,8 @@ from samebits.inputs.samples import Feeder, Sample, Unreadable
 from samebits.ir import Array, Node, Value
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.measuring import Measuring, Probing, added
-from samebits.tools.quantize.network import Network
-from samebits.tools.quantize.planning import Plan
+from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.planning import QuantizationPlan
 from samebits.tools.quantize.statistics import Observations, Observing, Statistics
 from samebits.tools.workers import Progress, Task, Workers
 
@@ -39,7 +39,7 @@ def first_inputs(dataset: DataSet, feeder: Feeder) -> dict[str, Array]:
 class Passes:
     """The runs over the data. The first finds the `unreadable` samples, which the rest skip."""
 
-    network: Network
+    network: FloatNetwork
     dataset: DataSet
     workers: Workers
     progress: Progress | None
@@ -77,7 +77,7 @@ class Passes:
             totals = added(totals, part)
         return totals
 
-    def probe(self, plan: Plan) -> dict[Node, float]:
+    def probe(self, plan: QuantizationPlan) -> dict[Node, float]:
         """For each layer, the worst output's SQNR when that layer alone is quantised."""
         network, outputs = self.network, len(self.network.graph.outputs)
         results = (network.tensors[at] for at in plan.layers)

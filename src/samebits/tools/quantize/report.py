@@ -34,7 +34,7 @@ class OutputReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class QuantizationReport:
     """The result of `samebits.quantize`.
 
     Attributes:

@@ -12,7 +12,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import InputError
 from samebits.ir import Node, Value
-from samebits.tools.quantize.network import Network, name_of
+from samebits.tools.quantize.network import FloatNetwork, name_of
 from samebits.tools.quantize.statistics import Statistics
 
 PRODUCTS = (layers.Linear, layers.BatchMatMul)
@@ -29,7 +29,7 @@ def data_operands(node: Node) -> list[Value]:
     return [x for x in inputs if x.dtype.is_float]
 
 
-def named_layers(network: Network, patterns: Sequence[str]) -> list[Node]:
+def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:
     """A layer goes by the names of its source nodes and of its result."""
     names = {
         node: [
@@ -53,7 +53,7 @@ def named_layers(network: Network, patterns: Sequence[str]) -> list[Node]:
 
 
 def select(
-    network: Network, seen: Mapping[Value, Statistics], kept: Mapping[Node, str]
+    network: FloatNetwork, seen: Mapping[Value, Statistics], kept: Mapping[Node, str]
 ) -> tuple[list[Node], dict[Node, str]]:
     """The layers to quantise, and for each other float one the reason why not.
 

@@ -11,7 +11,7 @@ from samebits import layers
 from samebits.errors import InputError
 from samebits.inputs.samples import Sample, Unreadable
 from samebits.ir import Array
-from samebits.tools.quantize.network import Blueprint, Network
+from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
 _FRACTION_BITS = 64  # of a channel's total
@@ -90,10 +90,10 @@ class Observations:
 class Observing:
     """The task of the first pass."""
 
-    blueprint: Blueprint
+    blueprint: NetworkSpec
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, Observations]]:
-        network = Network(self.blueprint)
+        network = FloatNetwork(self.blueprint)
         observe = network.observer()
         by_channel = [
             any(isinstance(node.op, layers.Linear) for node in network.readers[x])

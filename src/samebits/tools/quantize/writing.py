@@ -14,7 +14,7 @@ from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
 from samebits.passes.legalize import legalize
 from samebits.runners import RUNNERS
 from samebits.tools.convert import convert
-from samebits.tools.convert.interface import Interface, change_interface
+from samebits.tools.convert.interface import InterfaceChange, change_interface
 from samebits.tools.quantize.settings import Settings
 
 _PAIR_SATURATION = (
@@ -29,7 +29,7 @@ class Written:
 
     content: bytes
     runner: str
-    interface: Interface
+    interface: InterfaceChange
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     notices: tuple[str, ...]

@@ -14,7 +14,7 @@ from samebits.ir import Array, Graph, Node, TensorType, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
 from samebits.numerics.profiles import Profile, profile_named
-from samebits.runners import Failure, Job, Result, Runner, execute, runner_named, split_runner
+from samebits.runners import Job, RunFailure, Runner, RunResult, execute, runner_named, split_runner
 from samebits.runners.own import read_for
 from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps import TENSOR_SUFFIXES, Dump
@@ -181,7 +181,7 @@ class Side:
         self.unread: str | None = None
         self.outputs: list[dict[str, Array]] = []
         self.traces: list[Trace] = []
-        self.failure: Failure | None = None
+        self.failure: RunFailure | None = None
         self.notes: list[str] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of the file's tensors, as far as they were seen."""
@@ -212,14 +212,14 @@ class Side:
             return
         own = runner.package is None  # watching never changes the bits of our back ends
         plain = execute(runner, self.job(names if own else ()), feeds, timeout)
-        if isinstance(plain, Failure):
+        if isinstance(plain, RunFailure):
             self.failure = plain
-            self.record(feeds, [Result([])] * len(feeds))
+            self.record(feeds, [RunResult([])] * len(feeds))
             return
         declared = [info.name for info in self.subject.source.model.outputs]
         self.outputs = [dict(zip(declared, result.outputs)) for result in plain]
         watched = plain if own or not names else execute(runner, self.job(names), feeds, timeout)
-        if isinstance(watched, Failure):
+        if isinstance(watched, RunFailure):
             self.notes.append(
                 f"{runner.name} could not show its inner tensors ({watched.message}), so only its "
                 "outputs were judged."
@@ -236,12 +236,12 @@ class Side:
         tensors = dump.read(types | ends)
         tensors |= {name: tensors[name].reshape(ends[name].shape) for name in ends.keys() & tensors}
         self.outputs = [{name: tensors[name] for name in graph.outputs if name in tensors}]
-        self.record([{**feed, **tensors}], [Result([], tensors)])
+        self.record([{**feed, **tensors}], [RunResult([], tensors)])
         if dump.strangers:
             listed = ", ".join(dump.strangers[:3]) + " and more" * (len(dump.strangers) > 3)
             self.notes.append(f"No tensor of the model goes with {listed} in the dump.")
 
-    def record(self, feeds: Sequence[Feed], results: Sequence[Result]) -> None:
+    def record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
         if self.network is None:
             return
         graph, rules = self.network.graph, dict[Node, Profile]()

@@ -13,7 +13,7 @@ from samebits.inputs.checking import checked_constants, open_inputs
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
-from samebits.runners import RUNNERS, Failure, Job, Runner, execute, runner_named
+from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_named
 from samebits.tools.diagnose.check import ranges
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
@@ -133,7 +133,7 @@ def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
 
 def _refusal(runner: Runner, job: Job, notes: list[str]) -> Iterator[Hazard]:
     """The runner has the last word on what it can load."""
-    if runner.package is None or not isinstance(outcome := execute(runner, job, []), Failure):
+    if runner.package is None or not isinstance(outcome := execute(runner, job, []), RunFailure):
         return
     if outcome.kind == "missing":
         notes.append(f"{runner.name} was not asked to load the model: {outcome.message}")

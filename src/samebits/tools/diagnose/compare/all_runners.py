@@ -8,7 +8,7 @@ from typing import get_args
 
 from samebits.errors import BackendError
 from samebits.ir import Array
-from samebits.runners import RUNNERS, Result, runners_for
+from samebits.runners import RUNNERS, RunResult, runners_for
 from samebits.tools.diagnose.capture.inputs import Stimulus
 from samebits.tools.diagnose.capture.sides import Progress, Side, Subject, same_bits
 from samebits.tools.diagnose.compare.layer_by_layer import compare
@@ -44,7 +44,7 @@ def survey(subject: Subject, stimulus: Stimulus, timeout: float, progress: Progr
             groups.append(side)
         if runner.package is None and not group:
             side.traces = []  # its bits are the file's meaning, which any layer can replay
-            side.record(runs, [Result([])] * len(runs))
+            side.record(runs, [RunResult([])] * len(runs))
             outcomes.append(RunnerOutcome(runner.name, group, "identical"))
             continue
         reports.append(report := compare(groups[0], side, None, stimulus.is_random, tell))

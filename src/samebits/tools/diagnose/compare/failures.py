@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samebits.runners import Failure, Job, execute
+from samebits.runners import Job, RunFailure, execute
 from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.causes import FIXES
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
@@ -16,7 +16,7 @@ def failure_findings(side: Side, is_b: bool, report: Report, timeout: float) -> 
     text = f"{runner.name} could not run {'AB'[is_b]}: {side.failure.message}"
     biases = [x for x in bias_hazards(source) if x.hazard.repairable]
     if not biases or isinstance(
-        execute(runner, Job(repaired(source, biases)), [], timeout), Failure
+        execute(runner, Job(repaired(source, biases)), [], timeout), RunFailure
     ):
         fix = f"`samebits check {side.subject.file} --for {runner.name}` looks for the reason."
         return [Finding(side.failure.kind, False, text, fix, runner=runner.name)]

@@ -14,7 +14,7 @@ import numpy as np
 from samebits.errors import SamebitsError, UnsupportedError, support
 from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
-from samebits.runners import Failure, Job, execute
+from samebits.runners import Job, RunFailure, execute
 from samebits.tools.diagnose.capture.sides import Side, as_value
 from samebits.tools.diagnose.causes.replay import Trial
 from samebits.tools.diagnose.graph.alignment import Pair
@@ -61,7 +61,7 @@ def rerun(side: Side, segment: Segment, reals: Sequence[Array]) -> Array | None:
     except SamebitsError:
         return None
     outcome = execute(side.subject.runner, Job(content), [inputs])
-    if isinstance(outcome, Failure):
+    if isinstance(outcome, RunFailure):
         return None
     return to_real(as_value(outcome[0].outputs[0], segment.output), segment.output.type)
 
