@@ -77,9 +77,9 @@ def test_pools_of_any_geometry(kernel, window):
 def test_tosa_profile_resizes_with_one_operator_and_exact_positions(mode, flags, size):
     q = Quantization.of(DType.INT8, 0.1, 7)
     x = np.random.default_rng(0).integers(-128, 128, (2, 6, 5, 3)).astype(np.int8)
-    layer = layers.Resize(size, mode, *flags, output=q)
+    layer = layers.ImageResize(size, mode, *flags, output=q)
     assert "RESIZE" in [node.op.name for node in lowered(layer, [x], [q], "tosa").nodes]
-    ideal = run_layer(layers.Resize(size, mode, *flags), x.astype(np.float32))
+    ideal = run_layer(layers.ImageResize(size, mode, *flags), x.astype(np.float32))
     found = run_layer(layer, x, quantizations=[q], numerics="tosa")
     assert abs(found - ideal).max() <= 0.501
 

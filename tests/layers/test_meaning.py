@@ -113,8 +113,8 @@ LAYERS = [
     layers.AveragePooling((2, 3), Window((2, 1))),
     layers.AveragePooling((3, 3), Window(padding=((1, 1), (1, 1)))),
     layers.AveragePooling((2, 2), Window(dilation=(2, 2))),
-    layers.Resize((12, 10), half_pixel_centers=True),
-    layers.Resize((7, 9), "nearest"),
+    layers.ImageResize((12, 10), half_pixel_centers=True),
+    layers.ImageResize((7, 9), "nearest"),
     layers.BatchMatMul(),
 ]
 

@@ -132,7 +132,7 @@ class RandomGraph(Draws):
     def resize(self, x):
         size, flags = (self.pick([2, 5, 8]), self.pick([2, 3, 9])), self.pick([0, 1, 2])
         mode = self.pick(["nearest", "bilinear"])
-        return layers.Resize(size, mode, flags == 1, flags == 2, output=x.quantization)(x)
+        return layers.ImageResize(size, mode, flags == 1, flags == 2, output=x.quantization)(x)
 
     def activation(self, x):
         name = self.pick(["hard_swish"] * 5 + list(UNARY_FUNCTIONS))

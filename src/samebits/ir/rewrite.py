@@ -23,7 +23,7 @@ _SPARE_SWEEPS = 100  # beyond one for each node, which a rule that works backwar
 
 
 @contextmanager
-def blaming(node: Node) -> Iterator[None]:
+def attributed_to(node: Node) -> Iterator[None]:
     """Attribute new nodes, and any refusal, to the source of `node`."""
     token = current_origins.set(node.origins)
     try:
@@ -47,7 +47,7 @@ def inline(graph: Graph, arguments: Sequence[Value], translate: Translate = _cop
     uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
     carried: Counter[Value] = Counter()
     for node in graph.nodes:
-        with blaming(node):
+        with attributed_to(node):
             results = translate(node, [new.get(value, value) for value in node.inputs])
         for old, result in zip(node.outputs, results, strict=True):
             new.setdefault(old, result)

@@ -6,7 +6,7 @@ from samebits.layers.linear import BatchMatMul, Convolution, FullyConnected, Lin
 from samebits.layers.lowering import lower
 from samebits.layers.pooling import AveragePooling, MaxPooling, Pooling
 from samebits.layers.quantize import Dequantize, Quantize, Requantize, requantize
-from samebits.layers.resize import Resize
+from samebits.layers.resize import ImageResize
 from samebits.layers.softmax import Softmax
 from samebits.layers.sums import Mean
 from samebits.layers.transposed import TransposeConvolution
@@ -24,6 +24,7 @@ __all__ = [
     "Convolution",
     "Dequantize",
     "FullyConnected",
+    "ImageResize",
     "Layer",
     "Linear",
     "MaxPooling",
@@ -31,7 +32,6 @@ __all__ = [
     "Pooling",
     "Quantize",
     "Requantize",
-    "Resize",
     "Softmax",
     "TransposeConvolution",
     "Unary",

@@ -11,7 +11,7 @@ from samebits import tosa
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import quantization_of
-from samebits.layers.scaling import centred, narrowed, rebase, reduced_to_16_bits, scaled
+from samebits.layers.scaling import centred, move_zero_point, narrowed, reduced_to_16_bits, scaled
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import fixed_point
 
@@ -78,7 +78,9 @@ def sigmoid(profile: Profile, x: Value, output: Quantization) -> Value | None:
         return fixed.interpolated_sigmoid(_in_thirds_of_q12(x, (2.0**-12,)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 256, -128):
         return None
-    return rebase(fixed.round_right(fixed.sigmoid(_in_q4(x), 4), 23), DType.INT8, output_zp=-128)
+    return move_zero_point(
+        fixed.round_right(fixed.sigmoid(_in_q4(x), 4), 23), DType.INT8, output_zp=-128
+    )
 
 
 def tanh(profile: Profile, x: Value, output: Quantization) -> Value | None:
@@ -86,7 +88,7 @@ def tanh(profile: Profile, x: Value, output: Quantization) -> Value | None:
         return fixed.interpolated_tanh(_in_thirds_of_q12(x, (2.0**-12, 2.0**-11)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 128, 0):
         return None
-    return rebase(fixed.shift_away(fixed.tanh(_in_q4(x), 4), 24), DType.INT8)
+    return move_zero_point(fixed.shift_away(fixed.tanh(_in_q4(x), 4), 24), DType.INT8)
 
 
 def _is_q15(x: Value, output: Quantization) -> bool:

@@ -22,7 +22,7 @@ RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class Comparison(Layer):
+class QuantizedComparison(Layer):
     """`relation` is a key of `RELATIONS`.
 
     TFLite compares the real values rounded to 1/256, but orders int16 by the stored values.

@@ -9,13 +9,13 @@ import numpy as np
 from samebits import tosa
 from samebits.ir import DType, Quantization, TensorType, Value
 from samebits.layers.layer import quantization_of
-from samebits.layers.quantize import Recoding, quantize
+from samebits.layers.quantize import QuantizationChange, quantize
 from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import MICRO, Profile
 
 
 @dataclass(frozen=True)
-class ConcatenationOperand(Recoding):
+class ConcatenationOperand(QuantizationChange):
     """`Requantize` as a float32 multiply and add on the stored value, with ties away from zero."""
 
     def infer(self, x: TensorType) -> TensorType:

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Value, constant
-from samebits.layers.scaling import rebase
+from samebits.layers.scaling import move_zero_point
 from samebits.numerics import tables
 from samebits.numerics.rounding import fixed_point
 
@@ -143,7 +143,7 @@ def interpolate(table: Array, x: Value) -> Value:
 def _sigmoid_of_size(x: Value, fraction_bits: int, limit: int) -> Value:
     """Between the knots, which are `2^fraction_bits` apart. Beyond the last it is `limit`."""
     knots, size = tables.sigmoid_knots(), tosa.absolute(x)
-    position = rebase(shift_right(size, fraction_bits), DType.INT8, output_zp=-128)
+    position = move_zero_point(shift_right(size, fraction_bits), DType.INT8, output_zp=-128)
     bases = np.append(knots[:-1] << fraction_bits, np.int32(limit))
     slopes = np.diff(knots, append=knots[-1:])
     rest = tosa.bitwise_and(size, (1 << fraction_bits) - 1)

@@ -9,7 +9,7 @@ from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import fresh_parameters, inline, with_values
 from samebits.layers.layer import Layer
-from samebits.layers.scaling import rebase
+from samebits.layers.scaling import move_zero_point
 from samebits.numerics.profiles import Profile
 
 
@@ -43,13 +43,13 @@ def _expand(graph: Graph, profile: Profile) -> Graph:
 def _to_signed(x: Value) -> Value:
     if x.quantization is None or x.dtype is not DType.UINT8:
         return x
-    return tosa.annotate(rebase(x, DType.INT8, input_zp=128), x.quantization.signed)
+    return tosa.annotate(move_zero_point(x, DType.INT8, input_zp=128), x.quantization.signed)
 
 
 def _as_declared(x: Value, declared: Value) -> Value:
     if x.dtype is declared.dtype:
         return x
-    return tosa.annotate(rebase(x, DType.UINT8, output_zp=128), declared.quantization)
+    return tosa.annotate(move_zero_point(x, DType.UINT8, output_zp=128), declared.quantization)
 
 
 def _without_quantization(graph: Graph) -> Graph:

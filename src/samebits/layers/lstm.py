@@ -18,7 +18,7 @@ from samebits.layers.arranging import look_up
 from samebits.layers.layer import Bounds, Layer, data_of, quantization_of
 from samebits.layers.linear import FullyConnected, convolve, zero_bias
 from samebits.layers.quantize import dequantize
-from samebits.layers.scaling import centred, narrowed, rebase, scale_ratio, scaled
+from samebits.layers.scaling import centred, move_zero_point, narrowed, scale_ratio, scaled
 from samebits.layers.scanning import scan
 from samebits.numerics.profiles import LITERT_REF, MICRO, Profile
 from samebits.tosa import Window
@@ -178,7 +178,7 @@ def _clipped(x: Value, limit: float) -> Value:
 
 def _saturated(x: Value) -> Value:
     """An int32 held to the range of int16."""
-    return tosa.cast(rebase(x, DType.INT16), DType.INT32)
+    return tosa.cast(move_zero_point(x, DType.INT16), DType.INT32)
 
 
 def _steps(limit: float, q: Quantization) -> int:
@@ -301,7 +301,9 @@ class _IntegerCell(_Cell):
             self.gate("input", sums["input"], cell) if "input" in sums else tosa.sub(32767, keep)
         )
         kept = self.at_cell_scale(keep, cell, self.cell.scale)
-        stored = rebase(tosa.add(kept, self.at_cell_scale(admit, news, _UNIT_SCALE)), DType.INT16)
+        stored = move_zero_point(
+            tosa.add(kept, self.at_cell_scale(admit, news, _UNIT_SCALE)), DType.INT16
+        )
         stored = _clipped(stored, _steps(self.layer.cell_clip, self.cell))
 
         cell = tosa.cast(stored, DType.INT32)
@@ -314,7 +316,7 @@ class _IntegerCell(_Cell):
         if projection is None:
             return narrowed(shown, replace(q, dtype=self.hidden.dtype)), stored
         # LiteRT stores this value with its zero point negated, which moves where it saturates.
-        shown = rebase(tosa.sub(shown, q.zero_point), DType.INT8)
+        shown = move_zero_point(tosa.sub(shown, q.zero_point), DType.INT8)
         shown = tosa.annotate(shown, Quantization.of(DType.INT8, q.scale))
         bias = tosa.mul(
             tosa.reshape(tosa.Reduce("SUM", 1)(centred(projection)), [-1]), q.zero_point

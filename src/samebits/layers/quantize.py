@@ -41,7 +41,7 @@ def through_float(layer: Layer, profile: Profile, *operands: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Recoding(Layer):
+class QuantizationChange(Layer):
     """A layer that keeps each real number, and changes how it is stored."""
 
     def permuted(self, perm: Shape) -> Op | None:
@@ -51,7 +51,7 @@ class Recoding(Layer):
 
 
 @dataclass(frozen=True)
-class Quantize(Recoding):
+class Quantize(QuantizationChange):
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype.is_float, "only floats can be quantised")
         assert self.output is not None
@@ -62,7 +62,7 @@ class Quantize(Recoding):
 
 
 @dataclass(frozen=True)
-class Dequantize(Recoding):
+class Dequantize(QuantizationChange):
     dtype: DType = DType.FLOAT32
 
     def infer(self, x: TensorType) -> TensorType:
@@ -74,7 +74,7 @@ class Dequantize(Recoding):
 
 
 @dataclass(frozen=True)
-class Requantize(Recoding):
+class Requantize(QuantizationChange):
     def infer(self, x: TensorType) -> TensorType:
         return self.result(x.shape, x)
 

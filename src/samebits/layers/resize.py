@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ Taps = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True)
-class Resize(Layer):
+class ImageResize(Layer):
     """`x[N, H, W, C]` to a height and width of `size`, with TFLite's two flags.
 
     Output `i` lies at input `i * n / size`, or `i * (n - 1) / (size - 1)` with `align_corners`.
@@ -34,6 +34,7 @@ class Resize(Layer):
     in which that point falls, but with `align_corners` it rounds, and ties go up.
     """
 
+    NAME: ClassVar = "Resize"
     size: Shape
     mode: Literal["nearest", "bilinear"] = "bilinear"
     align_corners: bool = False

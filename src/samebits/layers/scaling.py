@@ -34,7 +34,7 @@ def rescale(
     return tosa.Rescale(dtype, input_zp, output_zp, double_round)(x, multiplier, shift)
 
 
-def rebase(x: Value, dtype: DType, input_zp: int = 0, output_zp: int = 0) -> Value:
+def move_zero_point(x: Value, dtype: DType, input_zp: int = 0, output_zp: int = 0) -> Value:
     """`x - input_zp + output_zp`, saturated to `dtype`."""
     return rescale(x, _UNITY, dtype, input_zp, output_zp)
 
@@ -45,17 +45,17 @@ def centred(x: Value) -> Value:
     if not any(quantization.zero_points):
         return tosa.cast(tosa.annotate(x, None), DType.INT32)
     if x.dtype is DType.INT8 and quantization.axis is None:
-        return rebase(x, DType.INT32, input_zp=quantization.zero_point)
+        return move_zero_point(x, DType.INT32, input_zp=quantization.zero_point)
     return tosa.sub(tosa.cast(x, DType.INT32), quantization.arrays(x.rank)[1])
 
 
 def narrowed(x: Value, output: Quantization) -> Value:
     """A small int32 value with the zero point added, saturated to the output's type."""
     if output.dtype is DType.INT8 and output.axis is None:
-        return rebase(x, DType.INT8, output_zp=output.zero_point)
+        return move_zero_point(x, DType.INT8, output_zp=output.zero_point)
     if any(output.zero_points):
         x = tosa.add(x, output.arrays(x.rank)[1])
-    return rebase(x, output.dtype)
+    return move_zero_point(x, output.dtype)
 
 
 def raised(output: Quantization) -> int:

@@ -15,7 +15,14 @@ from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Layer, data_of, quantization_of
 from samebits.layers.quantize import Requantize, through_float
-from samebits.layers.scaling import in_float32, narrowed, rebase, rounded, scale_ratio, scaled
+from samebits.layers.scaling import (
+    in_float32,
+    move_zero_point,
+    narrowed,
+    rounded,
+    scale_ratio,
+    scaled,
+)
 from samebits.layers.unary import UNARY_FUNCTIONS
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
@@ -84,13 +91,13 @@ class Softmax(Layer):
         )
         exp_table, reciprocal_table = _tables_for_int16(np.float64 if litert else np.float32)
         below = scaled(_below_largest(x, self.axis), profile.rescale, float(gain) / (10 / 65535))
-        powers = fixed.interpolate(exp_table, rebase(tosa.add(below, 32767), DType.INT16))
+        powers = fixed.interpolate(exp_table, move_zero_point(tosa.add(below, 32767), DType.INT16))
         total = tosa.Reduce("SUM", self.axis)(powers)
         headroom = tosa.clz(total)
         mantissa = fixed.round_right(fixed.shift_left(total, tosa.sub(headroom, 1)), 14)
-        position = rebase(tosa.sub(mantissa, 3 << 15), DType.INT16)
+        position = move_zero_point(tosa.sub(mantissa, 3 << 15), DType.INT16)
         product = tosa.mul(powers, fixed.interpolate(reciprocal_table, position))
-        return rebase(fixed.round_right(product, tosa.sub(31, headroom)), DType.INT16)
+        return move_zero_point(fixed.round_right(product, tosa.sub(31, headroom)), DType.INT16)
 
     def _powers_and_total(self, x: Value, entries: ArrayLike) -> tuple[Value, Value]:
         """Float powers from a table. A row is added up from left to right, as a dot product is."""
@@ -133,7 +140,7 @@ def _below_largest(x: Value, axis: int) -> Value:
 
 def distances(x: Value, axis: int) -> Value:
     """How far each int8 element lies below the largest, as the int8 operand of a TABLE."""
-    return rebase(_below_largest(x, axis), DType.INT8, output_zp=127)
+    return move_zero_point(_below_largest(x, axis), DType.INT8, output_zp=127)
 
 
 def fixed_point_distances(gain: float) -> tuple[Value, Value]:

@@ -39,7 +39,7 @@ def legalize(graph: Graph, all_integer: bool = False) -> Graph:
     """
     rules: dict[type[Op], Sequence[Rule]] = {
         layers.Quantize: IN_INT8,
-        layers.Resize: [] if all_integer else [_float_resize],
+        layers.ImageResize: [] if all_integer else [_float_resize],
         layers.Layer: [_legalize_layer],
     }
     return rewrite(_in_int8(graph), rules)
@@ -109,7 +109,7 @@ def _legalize_layer(node: Node) -> Value | None:
             return _binary(op, node)
         case layers.Softmax():
             return _with_output(op, node, _PROBABILITY)
-        case layers.Resize():
+        case layers.ImageResize():
             _report_resize(op, node)
             return None
         case layers.Clip() if inputs[0].quantization != op.output:
@@ -221,7 +221,7 @@ def _pool(op: layers.Pooling, node: Node) -> Value | None:
     return average(x, ones, layers.zero_bias(x, channels))
 
 
-def _resize_error(op: layers.Resize, node: Node) -> float:
+def _resize_error(op: layers.ImageResize, node: Node) -> float:
     """In output steps. The kernel's coordinates drift, and it rounds at its input's scale."""
     (x,), less = node.inputs, op.align_corners
     strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
@@ -233,12 +233,12 @@ def _resize_error(op: layers.Resize, node: Node) -> float:
 
 def _float_resize(node: Node) -> Value | None:
     op = node.op
-    assert isinstance(op, layers.Resize)
+    assert isinstance(op, layers.ImageResize)
     is_computed = op.output is not None and node.inputs[0].data is None
     return _in_float(node) if is_computed and _resize_error(op, node) > _MAX_ERROR else None
 
 
-def _report_resize(op: layers.Resize, node: Node) -> None:
+def _report_resize(op: layers.ImageResize, node: Node) -> None:
     if error := _resize_error(op, node):
         description = "TFLite's int8 bilinear resize has ten-bit coordinates and keeps its scale"
         approximated(node, description, math.ceil(error) + 1)

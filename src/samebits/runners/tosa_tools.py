@@ -14,7 +14,7 @@ import numpy as np
 
 from samebits.errors import BackendError
 from samebits.formats.tosa import flatbuffer
-from samebits.formats.tosa.module import Tensor
+from samebits.formats.tosa.module import TosaTensor
 from samebits.ir import Array
 from samebits.runners.runtime import Job, Runtime
 
@@ -64,7 +64,7 @@ class ReferenceModel(Runtime):
         computed = (y for op in module.main.operators if op.inputs for y in op.outputs)
         self._watched = [y for y in computed if y.name in wanted and y not in module.variables]
         self._results = list(dict.fromkeys([*module.main.outputs, *self._watched]))
-        self._last: dict[Tensor, Array] = {}
+        self._last: dict[TosaTensor, Array] = {}
         exposed = replace(module, main=replace(module.main, outputs=self._results))
         # The model finds a variable by its tensor's name, which only our writer makes the same.
         is_changed = module.variables or self._results != module.main.outputs

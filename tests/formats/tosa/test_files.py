@@ -10,7 +10,7 @@ from samebits.errors import InvalidModelError, SamebitsError, UnsupportedError
 from samebits.formats import parse
 from samebits.formats.tosa import flatbuffer, tables
 from samebits.formats.tosa.export import export_module
-from samebits.formats.tosa.module import Block, Module, Operator, Tensor, pack, unpack
+from samebits.formats.tosa.module import Module, TosaBlock, TosaOperator, TosaTensor, pack, unpack
 from samebits.formats.tosa.reader import TosaModel
 from samebits.inputs.files import random_inputs
 from samebits.ir import DType, constant, interpret, sources
@@ -79,16 +79,20 @@ def test_a_broken_rule_is_named_with_its_operator(change, error, message):
 
 
 def test_everything_unsupported_is_named_at_once():
-    x, y, z = (Tensor(name, "bfloat16", (2,)) for name in "xyz")
+    x, y, z = (TosaTensor(name, "bfloat16", (2,)) for name in "xyz")
     shift, n, product = (
-        Tensor("shift", "int8", (1,)),
-        Tensor("n", "int32", (1,)),
-        Tensor("p", "int32", (1,)),
+        TosaTensor("shift", "int8", (1,)),
+        TosaTensor("n", "int32", (1,)),
+        TosaTensor("p", "int32", (1,)),
     )
-    custom = Operator("CUSTOM", [y], [z], {"operator_name": "mystery", "domain_name": ""})
-    operators = [Operator("ABS", [x], [y]), custom, Operator("MUL", [n, n, shift], [product])]
+    custom = TosaOperator("CUSTOM", [y], [z], {"operator_name": "mystery", "domain_name": ""})
+    operators = [
+        TosaOperator("ABS", [x], [y]),
+        custom,
+        TosaOperator("MUL", [n, n, shift], [product]),
+    ]
     with pytest.raises(UnsupportedError, match=r"(?s)EXT-BF16.*mystery.*EXT-DYNAMIC"):
-        read_back(Module(Block("main", [x, n, shift], [z, product], operators)))
+        read_back(Module(TosaBlock("main", [x, n, shift], [z, product], operators)))
 
 
 def test_requirements_follow_the_operators():
@@ -132,14 +136,14 @@ def test_a_damaged_file_raises_only_our_errors():
 
 def nested(depth, shared):
     """Branches within branches. With `shared`, both branches of each are one region."""
-    flag, inner = Tensor("flag", "bool", ()), []
+    flag, inner = TosaTensor("flag", "bool", ()), []
     for level in range(depth):
-        then = Block(f"then{level}", [flag], [], inner)
-        otherwise = then if shared else Block(f"else{level}", [flag], [], [])
+        then = TosaBlock(f"then{level}", [flag], [], inner)
+        otherwise = then if shared else TosaBlock(f"else{level}", [flag], [], [])
         inner = [
-            Operator("COND_IF", [flag, flag], [], {"then_graph": then, "else_graph": otherwise})
+            TosaOperator("COND_IF", [flag, flag], [], {"then_graph": then, "else_graph": otherwise})
         ]
-    return Module(Block("main", [flag], [flag], inner))
+    return Module(TosaBlock("main", [flag], [flag], inner))
 
 
 def test_regions_cannot_multiply_the_work_or_exhaust_the_stack():
@@ -164,9 +168,11 @@ def test_vectors_that_overlap_cannot_multiply_the_work():
 
 
 def test_a_shape_as_an_output_is_refused():
-    sizes = Tensor("sizes", "shape", (1,), np.array([3]))
+    sizes = TosaTensor("sizes", "shape", (1,), np.array([3]))
     with pytest.raises(UnsupportedError, match="a shape as an input or output"):
-        read_back(Module(Block("main", [], [sizes], [Operator("CONST_SHAPE", [], [sizes])])))
+        read_back(
+            Module(TosaBlock("main", [], [sizes], [TosaOperator("CONST_SHAPE", [], [sizes])]))
+        )
 
 
 def test_operators_may_come_in_any_order():
@@ -189,16 +195,25 @@ def test_packing(dtype, values, packed):
 
 
 def test_a_region_may_use_a_variable():
-    flag, x, y = Tensor("flag", "bool", ()), Tensor("x", "int8", (1,)), Tensor("y", "int8", (1,))
-    variable, argument = Tensor("v", "int8", (1,), np.array([5], "i1")), Tensor("a", "int8", (1,))
-    store = Block("store", [argument], [], [Operator("VARIABLE_WRITE", [argument], [variable])])
-    regions = {"then_graph": store, "else_graph": Block("skip", [argument], [], [])}
+    flag, x, y = (
+        TosaTensor("flag", "bool", ()),
+        TosaTensor("x", "int8", (1,)),
+        TosaTensor("y", "int8", (1,)),
+    )
+    variable, argument = (
+        TosaTensor("v", "int8", (1,), np.array([5], "i1")),
+        TosaTensor("a", "int8", (1,)),
+    )
+    store = TosaBlock(
+        "store", [argument], [], [TosaOperator("VARIABLE_WRITE", [argument], [variable])]
+    )
+    regions = {"then_graph": store, "else_graph": TosaBlock("skip", [argument], [], [])}
     operators = [
-        Operator("COND_IF", [flag, x], [], regions),
-        Operator("VARIABLE_READ", [variable], [y]),
+        TosaOperator("COND_IF", [flag, x], [], regions),
+        TosaOperator("VARIABLE_READ", [variable], [y]),
     ]
     session = samebits.Session(
-        flatbuffer.encode(Module(Block("main", [flag, x], [y], operators), [variable]))
+        flatbuffer.encode(Module(TosaBlock("main", [flag, x], [y], operators), [variable]))
     )
     runs = [(False, 1), (True, 2), (False, 3)]
     assert [

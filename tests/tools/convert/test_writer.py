@@ -178,7 +178,7 @@ for kernel, stride, crop in [(4, 2, (1, 1)), (3, 2, (1, 0)), (2, 3, (0, -2)), (3
     )
 for mode in ("nearest", "bilinear"):
     for flags in [(False, False), (True, False), (False, True)]:
-        CASES[f"resize_{mode}_{flags}"] = layers.Resize((7, 3), mode, *flags), f32(1, 4, 5, 2)
+        CASES[f"resize_{mode}_{flags}"] = layers.ImageResize((7, 3), mode, *flags), f32(1, 4, 5, 2)
 for name in UNARY_FUNCTIONS:
     positive = {"low": 0.1} if name in ("sqrt", "rsqrt", "log") else {}
     CASES[f"unary_{name}"] = layers.Unary(name, PARAMETERS.get(name, ())), f32(2, 20, **positive)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor, pack
+from samebits.formats.tosa.module import SHAPE, Module, TosaBlock, TosaOperator, TosaTensor, pack
 from samebits.formats.tosa.validator import validate
 from samebits.ir import DType
 
@@ -38,19 +38,19 @@ def _element_type(dtype: str) -> str:
     return f"{'f' if DType(dtype).is_float else 'i'}{DType(dtype).bits}"
 
 
-def _tensor_type(tensor: Tensor) -> str:
+def _tensor_type(tensor: TosaTensor) -> str:
     return f"tensor<{'x'.join([*map(str, tensor.shape), _element_type(tensor.dtype)])}>"
 
 
-def _type(tensor: Tensor) -> str:
+def _type(tensor: TosaTensor) -> str:
     return f"!tosa.shape<{tensor.size}>" if tensor.dtype == SHAPE else _tensor_type(tensor)
 
 
-def _types(tensors: Iterable[Tensor]) -> str:
+def _types(tensors: Iterable[TosaTensor]) -> str:
     return f"({', '.join(map(_type, tensors))})"
 
 
-def _values(tensor: Tensor) -> str:
+def _values(tensor: TosaTensor) -> str:
     data = np.asarray(tensor.data)
     has_own_packing = tensor.dtype in ("bool", "int4", "int48", SHAPE)
     if has_own_packing or (data.dtype.kind == "i" and data.size <= _MAX_LISTED):
@@ -60,7 +60,7 @@ def _values(tensor: Tensor) -> str:
     return f"dense<{text}> : {_tensor_type(tensor)}"
 
 
-def _attribute(name: str, value: Any, operator: Operator) -> str:
+def _attribute(name: str, value: Any, operator: TosaOperator) -> str:
     if name in _ENUMERATIONS:
         return f"#tosa.{_ENUMERATIONS[name]}<{_SPELLINGS.get(value, value)}>"
     if name in ("min_val", "max_val"):
@@ -80,14 +80,14 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 
 class _Printer:
     def __init__(self) -> None:
-        self.names: dict[Tensor, str] = {}
+        self.names: dict[TosaTensor, str] = {}
         self.numbers = itertools.count()
 
-    def define(self, tensor: Tensor) -> str:
+    def define(self, tensor: TosaTensor) -> str:
         self.names[tensor] = f"%{next(self.numbers)}"
         return self.names[tensor]
 
-    def uses(self, tensors: Iterable[Tensor]) -> str:
+    def uses(self, tensors: Iterable[TosaTensor]) -> str:
         return f"({', '.join(self.names[tensor] for tensor in tensors)})"
 
     def module(self, module: Module) -> Iterator[str]:
@@ -99,7 +99,7 @@ class _Printer:
         yield f"module attributes {{tosa.target_env = #tosa.target_env<{target}>}} {{"
         yield from _indented(map(self.variable, module.variables))
 
-        def port(tensor: Tensor) -> str:
+        def port(tensor: TosaTensor) -> str:
             return f"{_type(tensor)} {{tosa.tensor_name = {_string(tensor.name)}}}"
 
         inputs = ", ".join(f"{self.define(x)}: {port(x)}" for x in main.inputs)
@@ -108,20 +108,20 @@ class _Printer:
         yield "  }"
         yield "}"
 
-    def variable(self, variable: Tensor) -> str:
-        sizes = Tensor("", SHAPE, (len(variable.shape),), np.array(variable.shape, np.int64))
+    def variable(self, variable: TosaTensor) -> str:
+        sizes = TosaTensor("", SHAPE, (len(variable.shape),), np.array(variable.shape, np.int64))
         return (
             f'"tosa.variable"() <{{sym_name = {_string(variable.name)}, '
             f"type = {_element_type(variable.dtype)}, var_shape = {_values(sizes)}, "
             f"initial_value = {_values(variable)}}}> : () -> ()"
         )
 
-    def body(self, block: Block, terminator: str) -> Iterator[str]:
+    def body(self, block: TosaBlock, terminator: str) -> Iterator[str]:
         for operator in block.operators:
             yield from self.operator(operator)
         yield f'"{terminator}"{self.uses(block.outputs)} : {_types(block.outputs)} -> ()'
 
-    def operator(self, operator: Operator) -> Iterator[str]:
+    def operator(self, operator: TosaOperator) -> Iterator[str]:
         inputs, outputs = operator.inputs, operator.outputs
         plain = operator.attributes.items() if not operator.regions else ()
         attributes = [f"{name} = {_attribute(name, value, operator)}" for name, value in plain]
@@ -140,5 +140,5 @@ class _Printer:
             yield f"^bb0({', '.join(f'{self.define(x)}: {_type(x)}' for x in region.inputs)}):"
             yield from _indented(self.body(region, "tosa.yield"))
             line = "})"
-        location = f" loc({_string(operator.place)})" if operator.sources else ""
+        location = f" loc({_string(operator.location)})" if operator.sources else ""
         yield f"{line} : {_types(inputs)} -> {_types(outputs)}{location}"

@@ -21,6 +21,6 @@ def export_module(graph: Graph) -> Module:
         try:
             check(operator)
         except (InvalidModelError, UnsupportedError) as error:
-            refusals.add(f"{operator.name} in TOSA ({error})", operator.place)
+            refusals.add(f"{operator.name} in TOSA ({error})", operator.location)
     refusals.check()
     return module

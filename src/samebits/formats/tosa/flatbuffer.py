@@ -13,10 +13,10 @@ from samebits.formats.tosa import tables
 from samebits.formats.tosa.module import (
     ELEMENT_TYPES,
     SHAPE,
-    Block,
     Module,
-    Operator,
-    Tensor,
+    TosaBlock,
+    TosaOperator,
+    TosaTensor,
     pack,
     unpack,
 )
@@ -115,7 +115,7 @@ class _Decoder:
         regions = tables.decode(content, _FILE)["regions"]
         self.blocks = {block["name"]: block for region in regions for block in region["blocks"]}
         self.blocks |= {region["name"]: region["blocks"][0] for region in regions}
-        self.variables: dict[str, Tensor] = {}
+        self.variables: dict[str, TosaTensor] = {}
         self.open: list[str] = []
         self.seen: set[str] = set()
 
@@ -124,8 +124,8 @@ class _Decoder:
         main = self.block("main" if "main" in self.blocks else next(iter(self.blocks)))
         return Module(main, list(self.variables.values()))
 
-    def tensor(self, fields: Fields) -> Tensor:
-        tensor = Tensor(fields["name"], _member("acc_type", fields["type"]), fields["shape"])
+    def tensor(self, fields: Fields) -> TosaTensor:
+        tensor = TosaTensor(fields["name"], _member("acc_type", fields["type"]), fields["shape"])
         support(not fields["is_unranked"], f"{tensor.name!r} has no rank. {_STATIC_SHAPES}")
         require(len(tensor.shape) <= LEVELS[-1].rank, f"{tensor.name!r} has too many axes")
         require(tensor.dtype != SHAPE, f"{tensor.name!r} is a shape, and not a tensor")
@@ -139,10 +139,10 @@ class _Decoder:
         tensor.name = fields["variable_name"] or tensor.name
         return self.variables.setdefault(tensor.name, tensor)
 
-    def is_variable(self, tensor: Tensor) -> bool:
+    def is_variable(self, tensor: TosaTensor) -> bool:
         return self.variables.get(tensor.name) is tensor
 
-    def block(self, name: str) -> Block:
+    def block(self, name: str) -> TosaBlock:
         require(name in self.blocks, f"the region {name!r} does not exist")
         require(name not in self.open, f"the region {name!r} contains itself")
         support(name not in self.seen, f"the region {name!r} is used twice. Give each use a copy.")
@@ -153,14 +153,14 @@ class _Decoder:
         self.open.pop()
         return block
 
-    def new_block(self, fields: Fields) -> Block:
+    def new_block(self, fields: Fields) -> TosaBlock:
         tensors = {entry["name"]: self.tensor(entry) for entry in fields["tensors"]}
         for entry in fields["shapes"]:
             known = entry["data"].size or not entry["rank"]
             data = unpack(entry["data"], SHAPE, (entry["rank"],)) if known else None
-            tensors[entry["name"]] = Tensor(entry["name"], SHAPE, (entry["rank"],), data)
+            tensors[entry["name"]] = TosaTensor(entry["name"], SHAPE, (entry["rank"],), data)
 
-        def ends(holder: Fields, title: str) -> list[list[Tensor]]:
+        def ends(holder: Fields, title: str) -> list[list[TosaTensor]]:
             for name in (*holder["inputs"], *holder["outputs"]):
                 require(name in tensors, f"{title} uses {name!r}, which is not declared")
             return [[tensors[name] for name in holder[side]] for side in ("inputs", "outputs")]
@@ -175,18 +175,18 @@ class _Decoder:
             support(-1 not in tensor.shape, f"input {tensor.name!r} is {tensor}. {_STATIC_SHAPES}")
             tensor.data = None
         ordered = list(_in_order(operators, {*inputs, *self.variables.values()}))
-        return Block(fields["name"], inputs, outputs, ordered)
+        return TosaBlock(fields["name"], inputs, outputs, ordered)
 
     def operator(
-        self, name: str, entry: Fields, inputs: list[Tensor], outputs: list[Tensor]
-    ) -> Operator:
+        self, name: str, entry: Fields, inputs: list[TosaTensor], outputs: list[TosaTensor]
+    ) -> TosaOperator:
         if name == "IDENTITY" and any(map(self.is_variable, inputs + outputs)):
             name = "VARIABLE_WRITE" if any(map(self.is_variable, outputs)) else "VARIABLE_READ"
-        operator = Operator(name, inputs, outputs)
+        operator = TosaOperator(name, inputs, outputs)
         has_flag = name == "CAST" and any(entry["attribute"].values())
         support(not has_flag, "CAST with input_unsigned, from after TOSA 1.0")
         for key in SIGNATURES[name].attributes if name in SIGNATURES else ():
-            require(key in entry["attribute"], f"{name} node {operator.place!r} has no {key}")
+            require(key in entry["attribute"], f"{name} node {operator.location!r} has no {key}")
             value = entry["attribute"][key]
             if key in _ENUMERATIONS:
                 value = _member(key, value)
@@ -198,10 +198,10 @@ class _Decoder:
         return operator
 
 
-def _in_order(operators: list[Operator], ready: set[Tensor]) -> Iterator[Operator]:
+def _in_order(operators: list[TosaOperator], ready: set[TosaTensor]) -> Iterator[TosaOperator]:
     """The file's order, except that an operator waits until its inputs have been computed."""
     awaited = {y for operator in operators for y in operator.outputs} - ready
-    waiting: dict[Tensor, list[Operator]] = {}
+    waiting: dict[TosaTensor, list[TosaOperator]] = {}
     pending = operators[::-1]
     while pending:
         operator = pending.pop()
@@ -223,7 +223,7 @@ def encode(module: Module) -> bytes:
     return tables.encode({"version": VERSION, "regions": regions}, _FILE, IDENTIFIER)
 
 
-def _block_fields(block: Block, module: Module) -> Fields:
+def _block_fields(block: TosaBlock, module: Module) -> Fields:
     used = (x for op in block.operators for x in (*op.inputs, *op.outputs))
     tensors = dict.fromkeys([*block.inputs, *used])
     return {
@@ -240,11 +240,11 @@ def _block_fields(block: Block, module: Module) -> Fields:
     }
 
 
-def _packed(tensor: Tensor) -> bytes:
+def _packed(tensor: TosaTensor) -> bytes:
     return b"" if tensor.data is None else pack(tensor.data, tensor.dtype)
 
 
-def _tensor_fields(tensor: Tensor, variable: bool) -> Fields:
+def _tensor_fields(tensor: TosaTensor, variable: bool) -> Fields:
     return {
         "name": tensor.name,
         "shape": tensor.shape,
@@ -255,7 +255,7 @@ def _tensor_fields(tensor: Tensor, variable: bool) -> Fields:
     }
 
 
-def _operator_fields(operator: Operator) -> Fields:
+def _operator_fields(operator: TosaOperator) -> Fields:
     attribute = {}
     for key, value in operator.attributes.items():
         if key in _ENUMERATIONS:

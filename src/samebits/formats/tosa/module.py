@@ -22,7 +22,7 @@ ELEMENT_TYPES = frozenset(map(str, DType))
 
 
 @dataclass(eq=False)
-class Tensor:
+class TosaTensor:
     """`dtype` is the name of a `DType`, or of a type that only an unsupported extension has."""
 
     name: str
@@ -48,38 +48,38 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Operator:
-    """Attributes have the specification's names. A region is a `Block`, an enumeration a string.
+class TosaOperator:
+    """Attributes have the specification's names. A region is a `TosaBlock`, an enumeration a string.
 
     VARIABLE_READ has its variable as an input, and VARIABLE_WRITE has it as an output.
     """
 
     name: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[TosaTensor]
+    outputs: list[TosaTensor]
     attributes: dict[str, Any] = field(default_factory=dict)
     sources: tuple[str, ...] = ()
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """What messages call this operator."""
         return next(iter([*self.sources, *(y.name for y in self.outputs)]), self.name)
 
     @property
-    def regions(self) -> list[Block]:
-        return [value for value in self.attributes.values() if isinstance(value, Block)]
+    def regions(self) -> list[TosaBlock]:
+        return [value for value in self.attributes.values() if isinstance(value, TosaBlock)]
 
 
 @dataclass(eq=False)
-class Block:
+class TosaBlock:
     """`operators` is in order of execution."""
 
     name: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    operators: list[Operator]
+    inputs: list[TosaTensor]
+    outputs: list[TosaTensor]
+    operators: list[TosaOperator]
 
-    def walk(self, depth: int = 0) -> Iterator[tuple[Operator, int]]:
+    def walk(self, depth: int = 0) -> Iterator[tuple[TosaOperator, int]]:
         """Each operator here and in the regions within, and how deeply it is nested."""
         for operator in self.operators:
             yield operator, depth
@@ -91,12 +91,12 @@ class Block:
 class Module:
     """A variable's `data` is its initial value. `notices` are for the user, and in no file."""
 
-    main: Block
-    variables: list[Tensor] = field(default_factory=list)
+    main: TosaBlock
+    variables: list[TosaTensor] = field(default_factory=list)
     notices: tuple[str, ...] = ()
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[TosaBlock]:
         return [self.main, *(block for op, _ in self.main.walk() for block in op.regions)]
 
 

@@ -13,7 +13,7 @@ from samebits.formats.model import Model, repeated
 from samebits.formats.ops import checks
 from samebits.formats.refusals import Refusals
 from samebits.formats.tosa import flatbuffer
-from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor
+from samebits.formats.tosa.module import SHAPE, Module, TosaBlock, TosaOperator, TosaTensor
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.formats.tosa.validator import samplings, validate
 from samebits.ir import Array, DType, Graph, Label, Op, Shape, State, TensorInfo, Value
@@ -59,7 +59,7 @@ class TosaModel(Model):
         )
 
 
-def _initial(variable: Tensor) -> Array:
+def _initial(variable: TosaTensor) -> Array:
     zeros = variable.data is None
     return (
         np.zeros(variable.shape, variable.type.dtype.numpy) if zeros else np.asarray(variable.data)
@@ -67,7 +67,7 @@ def _initial(variable: Tensor) -> Array:
 
 
 def _read_block(
-    block: Block, variables: Sequence[Tensor], arguments: Sequence[Value]
+    block: TosaBlock, variables: Sequence[TosaTensor], arguments: Sequence[Value]
 ) -> list[Value]:
     """The block's outputs and then the variables, given its inputs and then the variables."""
     parameters = [*block.inputs, *variables]
@@ -75,7 +75,7 @@ def _read_block(
     require(expected == found, f"the region {block.name!r} takes {expected}, and is given {found}")
     values, refusals = dict(zip(parameters, arguments)), Refusals()
 
-    def value_of(tensor: Tensor) -> Value:
+    def value_of(tensor: TosaTensor) -> Value:
         require(tensor in values, f"nothing computes {tensor.name!r}")
         return values[tensor]
 
@@ -83,7 +83,7 @@ def _read_block(
         inner = (op for region in operator.regions for op, _ in region.walk())
         shared = variables if any(op.name.startswith("VARIABLE") for op in inner) else []
         targets = [*operator.outputs, *shared]
-        with refusals.reading(operator.name, operator.place):
+        with refusals.reading(operator.name, operator.location):
             operands = [value_of(x) for x in (*operator.inputs, *shared) if x.dtype != SHAPE]
             results = _apply(operator, operands, shared)
             require(len(results) == len(targets), f"it gives {len(results) - len(shared)} outputs")
@@ -98,12 +98,14 @@ def _read_block(
     return [value_of(tensor) for tensor in (*block.outputs, *variables)]
 
 
-def _region(block: Block, variables: Sequence[Tensor], operands: Sequence[Value]) -> Graph:
+def _region(block: TosaBlock, variables: Sequence[TosaTensor], operands: Sequence[Value]) -> Graph:
     parameters = [Value(operand.type) for operand in operands]
     return Graph.of(parameters, _read_block(block, variables, parameters))
 
 
-def _apply(operator: Operator, operands: list[Value], shared: Sequence[Tensor]) -> Sequence[Value]:
+def _apply(
+    operator: TosaOperator, operands: list[Value], shared: Sequence[TosaTensor]
+) -> Sequence[Value]:
     """`shared` are the variables that the operator's regions take and give after their own ends."""
     match operator.name:
         case "CONST":
@@ -146,7 +148,7 @@ def _window(given: Mapping[str, Any]) -> tosa.Window:
     return tosa.Window(given["stride"], given.get("dilation", (1, 1)), _pairs(given["pad"]))
 
 
-def _op(operator: Operator) -> Op:
+def _op(operator: TosaOperator) -> Op:
     """The operator, with its constant operands as attributes."""
     name, given, (y, *_) = operator.name, operator.attributes, operator.outputs
     operands = zip(SIGNATURES[name].inputs, operator.inputs)
@@ -215,7 +217,7 @@ def _op(operator: Operator) -> Op:
     return _FUNCTIONS[name]
 
 
-def _rescale(operator: Operator, x: Value, multiplier: Value, shift: Value) -> Value:
+def _rescale(operator: TosaOperator, x: Value, multiplier: Value, shift: Value) -> Value:
     """An unsigned end is a cast that keeps the bits."""
     given, stored = operator.attributes, DType(operator.outputs[0].dtype)
     source = unsigned(x.dtype) if given["input_unsigned"] else x.dtype

@@ -47,7 +47,7 @@ Types = dict[tuple[str, ...], str]
 """Each allowed combination of element types, and the profile or extension that has it."""
 
 
-class Signature(NamedTuple):
+class OperatorSpec(NamedTuple):
     """`attributes` is in the order of the file's schema. An `acc_type` is the last type column."""
 
     inputs: tuple[Operand, ...]
@@ -68,13 +68,15 @@ def _sizes(name: str) -> Operand:
     return Operand(name, SHAPE, rank=1, constant=True)
 
 
-def _plain(count: int, types: Types, *attributes: str, more: tuple[Operand, ...] = ()) -> Signature:
+def _plain(
+    count: int, types: Types, *attributes: str, more: tuple[Operand, ...] = ()
+) -> OperatorSpec:
     """`count` operands of the first type and any rank, then `more`, to one of the last type."""
     inputs = (Operand(f"input{n + 1}" if count > 1 else "input") for n in range(count))
-    return Signature((*inputs, *more), (Operand("output", -1),), types, attributes)
+    return OperatorSpec((*inputs, *more), (Operand("output", -1),), types, attributes)
 
 
-def _convolution(rank: int, *geometry: str) -> Signature:
+def _convolution(rank: int, *geometry: str) -> OperatorSpec:
     data = Operand("input", 0, rank), Operand("weight", 1, rank), Operand("bias", 2, 1)
     types = {
         INT: "int8 int8 int32 int32",
@@ -83,7 +85,7 @@ def _convolution(rank: int, *geometry: str) -> Signature:
         FP: "float16 float16 float16 float16, float16 float16 float16 float32,"
         "float32 float32 float32 float32",
     }
-    return Signature(
+    return OperatorSpec(
         (*data, _single("input_zp", 0), _single("weight_zp", 1)),
         (Operand("output", 2, rank),),
         _types(types),
@@ -116,12 +118,12 @@ _WINDOW = "pad", "stride", "dilation"
 _IMAGE, _RESULT_IMAGE = Operand("input", 0, 4), Operand("output", 0, 4)
 _SPECTRUM = Operand("output_real", 0, 3), Operand("output_imag", 0, 3)
 _INDICES = Operand("indices", "int32", 2)
-_CONTROL = Signature((), (), {(): CONTROL_FLOW})
+_CONTROL = OperatorSpec((), (), {(): CONTROL_FLOW})
 
 # In the order of the schema, where an operator and its attribute have the same number.
-SIGNATURES: dict[str, Signature] = {
+SIGNATURES: dict[str, OperatorSpec] = {
     "ARGMAX": _plain(1, {(*x, "int32"): n for x, n in _ACTIVATIONS.items()}, "axis", "nan_mode"),
-    "AVG_POOL2D": Signature(
+    "AVG_POOL2D": OperatorSpec(
         (_IMAGE, _single("input_zp"), _single("output_zp")),
         (_RESULT_IMAGE,),
         _types({INT: "int8 int32", INT16: "int16 int32", FP: "float16 float32"}) | _SAME_FLOAT,
@@ -130,21 +132,21 @@ SIGNATURES: dict[str, Signature] = {
     "CONV2D": _convolution(4, *_WINDOW),
     "CONV3D": _convolution(5, *_WINDOW),
     "DEPTHWISE_CONV2D": _convolution(4, *_WINDOW),
-    "FFT2D": Signature(
+    "FFT2D": OperatorSpec(
         (Operand("input_real", 0, 3), Operand("input_imag", 0, 3)),
         _SPECTRUM,
         _types({FFT: "float32"}),
         ("inverse", "local_bound"),
     ),
-    "MATMUL": Signature(
+    "MATMUL": OperatorSpec(
         (Operand("A", 0, 3), Operand("B", 0, 3), _single("A_zp"), _single("B_zp")),
         (Operand("output", 1, 3),),
         _PRODUCTS | _types({FP: "float16 float32"}),
     ),
-    "MAX_POOL2D": Signature(
+    "MAX_POOL2D": OperatorSpec(
         (_IMAGE,), (_RESULT_IMAGE,), _ACTIVATIONS, ("kernel", "stride", "pad", "nan_mode")
     ),
-    "RFFT2D": Signature(
+    "RFFT2D": OperatorSpec(
         (Operand("input_real", 0, 3),), _SPECTRUM, _types({FFT: "float32"}), ("local_bound",)
     ),
     "TRANSPOSE_CONV2D": _convolution(4, "out_pad", "stride"),
@@ -179,7 +181,7 @@ SIGNATURES: dict[str, Signature] = {
     "LOGICAL_NOT": _plain(1, _BOOL),
     "NEGATE": _plain(1, _INTEGERS | _FLOATS, more=(_single("input_zp"), _single("output_zp"))),
     **dict.fromkeys(["RECIPROCAL", "RSQRT", "SIN"], _plain(1, _FLOATS)),
-    "SELECT": Signature(
+    "SELECT": OperatorSpec(
         (Operand("input1", "bool"), Operand("input2"), Operand("input3")),
         (Operand("output"),),
         _STORED,
@@ -197,22 +199,22 @@ SIGNATURES: dict[str, Signature] = {
     "SLICE": _plain(1, _STORED, more=(_sizes("start"), _sizes("size"))),
     "TILE": _plain(1, _STORED, more=(_sizes("multiples"),)),
     "TRANSPOSE": _plain(1, _STORED, "perms"),
-    "GATHER": Signature(
+    "GATHER": OperatorSpec(
         (Operand("values", 0, 3), _INDICES), (Operand("output", 0, 3),), _INTEGERS | _FLOATS
     ),
-    "SCATTER": Signature(
+    "SCATTER": OperatorSpec(
         (Operand("values_in", 0, 3), _INDICES, Operand("input", 0, 3)),
         (Operand("values_out", 0, 3),),
         _INTEGERS | _FLOATS,
     ),
-    "RESIZE": Signature(
+    "RESIZE": OperatorSpec(
         (_IMAGE, _sizes("scale"), _sizes("offset"), _sizes("border")),
         (Operand("output", 1, 4),),
         _PRODUCTS | _types({INT: "int8 int8", INT16: "int16 int16"}),
         ("mode",),
     ),
     "CAST": _plain(1, {pair: need for pair, need in _CASTS.items() if pair[0] != pair[1]}),
-    "RESCALE": Signature(
+    "RESCALE": OperatorSpec(
         (
             Operand("input"),
             Operand("multiplier", 1, 1, constant=True),
@@ -231,7 +233,7 @@ SIGNATURES: dict[str, Signature] = {
     ),
     "CONST": _plain(0, _CONSTANTS),
     "IDENTITY": _plain(1, _CONSTANTS),
-    "CUSTOM": Signature((), (), {}, ("operator_name", "domain_name")),
+    "CUSTOM": OperatorSpec((), (), {}, ("operator_name", "domain_name")),
     "COND_IF": _CONTROL._replace(attributes=("then_graph", "else_graph")),
     "WHILE_LOOP": _CONTROL._replace(attributes=("cond_graph", "body_graph")),
     "VARIABLE": _plain(0, _VARIABLES),

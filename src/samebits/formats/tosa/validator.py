@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.refusals import Refusals
 from samebits.formats.tosa import specification as spec
-from samebits.formats.tosa.module import ELEMENT_TYPES, SHAPE, Module, Operator, Tensor
+from samebits.formats.tosa.module import ELEMENT_TYPES, SHAPE, Module, TosaOperator, TosaTensor
 from samebits.formats.tosa.specification import FOREIGN_TYPES, LEVELS, SIGNATURES, Level, Operand
 from samebits.ir import DType, Shape
 from samebits.tosa import Sampling
@@ -38,7 +38,7 @@ def validate(module: Module, highest: Level = LEVELS[-1]) -> Requirements:
     """Raises InvalidModelError at the first broken rule, else lists all that is unsupported."""
     needs, levels, refusals = {spec.VARIABLE} if module.variables else set(), {0}, Refusals()
     for operator, depth in module.main.walk():
-        with refusals.reading(operator.name, operator.place):
+        with refusals.reading(operator.name, operator.location):
             needs |= check(operator)
             levels.add(LEVELS.index(_level(operator, depth, highest)))
     ends = (x for block in module.blocks for x in (*block.inputs, *block.outputs))
@@ -52,7 +52,7 @@ def validate(module: Module, highest: Level = LEVELS[-1]) -> Requirements:
     return Requirements(profiles or (spec.INT,), tuple(extensions), LEVELS[max(levels)].name)
 
 
-def check(operator: Operator) -> set[str]:
+def check(operator: TosaOperator) -> set[str]:
     """The profiles and extensions that a valid operator needs."""
     support(operator.name in SIGNATURES, "a meaning from after TOSA 1.0")
     if operator.name == "CUSTOM":
@@ -82,7 +82,7 @@ def _foreign(dtype: str) -> str:
     return f"{dtype} tensors ({FOREIGN_TYPES.get(dtype, 'from after TOSA 1.0')})"
 
 
-def _operands(operator: Operator) -> Iterator[tuple[Operand, Tensor]]:
+def _operands(operator: TosaOperator) -> Iterator[tuple[Operand, TosaTensor]]:
     signature = SIGNATURES[operator.name]
     repeats = max(len(operator.inputs), 1) if operator.name == "CONCAT" else 1
     for side, expected, found in (
@@ -94,7 +94,7 @@ def _operands(operator: Operator) -> Iterator[tuple[Operand, Tensor]]:
         yield from zip(expected, found)
 
 
-def _check_types(operator: Operator, operands: list[tuple[Operand, Tensor]]) -> str:
+def _check_types(operator: TosaOperator, operands: list[tuple[Operand, TosaTensor]]) -> str:
     found = [(operand.dtype, tensor.dtype) for operand, tensor in operands]
     shown = [f"{operand.name} {tensor.dtype}" for operand, tensor in operands]
     if "acc_type" in operator.attributes:
@@ -120,7 +120,7 @@ def _check_types(operator: Operator, operands: list[tuple[Operand, Tensor]]) -> 
     raise InvalidModelError(f"no profile or extension has these types: {', '.join(shown)}")
 
 
-def _check_operand(operator: Operator, operand: Operand, tensor: Tensor) -> None:
+def _check_operand(operator: TosaOperator, operand: Operand, tensor: TosaTensor) -> None:
     name = operand.name
     require(operand.rank in (None, len(tensor.shape)), f"{name} must have rank {operand.rank}")
     require(not operand.single or tensor.size == 1, f"{name} must have one element")
@@ -134,7 +134,7 @@ def _check_operand(operator: Operator, operand: Operand, tensor: Tensor) -> None
             require(not tensor.data.any(), f"{name} must be 0 for {tensor.dtype}")
 
 
-def _check_attributes(operator: Operator) -> None:
+def _check_attributes(operator: TosaOperator) -> None:
     axes = 3 if operator.name == "CONV3D" else 2
     lengths = dict.fromkeys(["kernel", "stride", "dilation"], axes)
     lengths |= dict.fromkeys(["pad", "out_pad"], 2 * axes)
@@ -145,7 +145,7 @@ def _check_attributes(operator: Operator) -> None:
         require(operator.inputs[0].shape, "the input must have at least one axis")
 
 
-def _check_rescale(operator: Operator) -> None:
+def _check_rescale(operator: TosaOperator) -> None:
     (x, multiplier, shift, *_), (y,), given = operator.inputs, operator.outputs, operator.attributes
     wide, rounding = given["scale32"], given["rounding_mode"]
     require(wide == (multiplier.dtype == "int32"), "scale32 must match the multiplier's type")
@@ -171,13 +171,13 @@ def check_sampling(axis: Sampling, input_size: int) -> None:
     require(-16 * unit <= border < unit, "a border must lie between -16 and 1 input elements")
 
 
-def samplings(operator: Operator) -> list[Sampling]:
+def samplings(operator: TosaOperator) -> list[Sampling]:
     (_, scale, offset, _), (y,) = operator.inputs, operator.outputs
     units, steps = scale.integers[::2], scale.integers[1::2]
     return list(map(Sampling, y.shape[1:3], units, steps, offset.integers))
 
 
-def _check_resize(operator: Operator) -> None:
+def _check_resize(operator: TosaOperator) -> None:
     x, scale, offset, border = operator.inputs
     require((scale.size, offset.size, border.size) == (4, 2, 2), "it must scale two axes")
     require(min(scale.integers) > 0, "the scale must be positive")
@@ -186,17 +186,17 @@ def _check_resize(operator: Operator) -> None:
         check_sampling(axis, size)
 
 
-def _check_transpose_conv(operator: Operator) -> None:
+def _check_transpose_conv(operator: TosaOperator) -> None:
     kernel, padding = operator.inputs[1].shape[1:3], operator.attributes["out_pad"]
     inside = (amount > -kernel[side // 2] for side, amount in enumerate(padding))
     require(all(inside), "out_pad must crop less than the kernel's size")
 
 
-def _check_constant(operator: Operator) -> None:
+def _check_constant(operator: TosaOperator) -> None:
     require(operator.outputs[0].data is not None, "it must have values")
 
 
-_RULES: dict[str, Callable[[Operator], None]] = {
+_RULES: dict[str, Callable[[TosaOperator], None]] = {
     "RESCALE": _check_rescale,
     "RESIZE": _check_resize,
     "TRANSPOSE_CONV2D": _check_transpose_conv,
@@ -205,7 +205,7 @@ _RULES: dict[str, Callable[[Operator], None]] = {
 }
 
 
-def _extents(operator: Operator) -> Shape:
+def _extents(operator: TosaOperator) -> Shape:
     """The sizes that a level's limit on kernels applies to."""
     given = operator.attributes
     sizes = [n for name in ("kernel", "stride", "pad", "out_pad") for n in given.get(name, ())]
@@ -218,7 +218,7 @@ def _extents(operator: Operator) -> Shape:
     return tuple(sizes)
 
 
-def _level(operator: Operator, depth: int, highest: Level) -> Level:
+def _level(operator: TosaOperator, depth: int, highest: Level) -> Level:
     tensors = [x for x in (*operator.inputs, *operator.outputs) if x.dtype in ELEMENT_TYPES]
     resized = samplings(operator) if operator.name == "RESIZE" else []
     used = Level(

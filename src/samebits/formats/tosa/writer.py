@@ -11,7 +11,14 @@ from numpy.typing import ArrayLike
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.tosa.module import SHAPE, Block, Module, Operator, Tensor, signless
+from samebits.formats.tosa.module import (
+    SHAPE,
+    Module,
+    TosaBlock,
+    TosaOperator,
+    TosaTensor,
+    signless,
+)
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.ir import Array, DType, Graph, Node, Value
 from samebits.ir.regions import regions_of
@@ -29,7 +36,7 @@ def write_module(graph: Graph) -> Module:
     variables = []
     for state in graph.states:
         name, value = names.unique(state.name), state.value
-        variables.append(Tensor(name, str(value.dtype), value.shape, state.initial))
+        variables.append(TosaTensor(name, str(value.dtype), value.shape, state.initial))
         writer.emit("VARIABLE_READ", variables[-1:], [writer.declare(value)])
     writer.write(graph)
     for variable, state in zip(variables, graph.states):
@@ -62,45 +69,45 @@ class _BlockWriter:
 
     def __init__(self, names: _Names):
         self.names = names
-        self.operators: list[Operator] = []
-        self.tensors: dict[Value, Tensor] = {}
-        self.constants: dict[object, Tensor] = {}
+        self.operators: list[TosaOperator] = []
+        self.tensors: dict[Value, TosaTensor] = {}
+        self.constants: dict[object, TosaTensor] = {}
 
-    def declare(self, value: Value, name: str = "") -> Tensor:
-        self.tensors[value] = Tensor(name, str(signless(value.dtype)), value.shape)
+    def declare(self, value: Value, name: str = "") -> TosaTensor:
+        self.tensors[value] = TosaTensor(name, str(signless(value.dtype)), value.shape)
         return self.tensors[value]
 
-    def emit(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Operator:
-        self.operators.append(Operator(name, inputs, outputs))
+    def emit(self, name: str, inputs: list[TosaTensor], outputs: list[TosaTensor]) -> TosaOperator:
+        self.operators.append(TosaOperator(name, inputs, outputs))
         return self.operators[-1]
 
-    def constant(self, data: Array, dtype: str) -> Tensor:
+    def constant(self, data: Array, dtype: str) -> TosaTensor:
         if (key := (dtype, data.shape, data.tobytes())) not in self.constants:
-            self.constants[key] = Tensor("", dtype, data.shape, data)
+            self.constants[key] = TosaTensor("", dtype, data.shape, data)
             self.emit("CONST_SHAPE" if dtype == SHAPE else "CONST", [], [self.constants[key]])
         return self.constants[key]
 
-    def numbers(self, numbers: ArrayLike, dtype: DType) -> Tensor:
+    def numbers(self, numbers: ArrayLike, dtype: DType) -> TosaTensor:
         stored = signless(dtype)
         return self.constant(np.ravel(numbers).astype(stored.numpy), str(stored))
 
-    def sizes(self, sizes: ArrayLike) -> Tensor:
+    def sizes(self, sizes: ArrayLike) -> TosaTensor:
         return self.constant(np.ravel(sizes).astype(np.int64), SHAPE)
 
-    def tensor(self, value: Value) -> Tensor:
+    def tensor(self, value: Value) -> TosaTensor:
         if value.data is None:
             return self.tensors[value]
         return self.constant(value.data, str(value.dtype))
 
-    def output(self, value: Value, name: str) -> Tensor:
+    def output(self, value: Value, name: str) -> TosaTensor:
         tensor = self.tensor(value)
         if tensor.data is not None or tensor.name not in ("", name):
-            original, tensor = tensor, Tensor("", tensor.dtype, tensor.shape)
+            original, tensor = tensor, TosaTensor("", tensor.dtype, tensor.shape)
             self.emit("IDENTITY", [original], [tensor])
         tensor.name = name
         return tensor
 
-    def finish(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> Block:
+    def finish(self, name: str, inputs: list[TosaTensor], outputs: list[TosaTensor]) -> TosaBlock:
         # Views share their operand's label, and the last of them has the file's own layout.
         for value, tensor in reversed(self.tensors.items()):
             if value.label and value.label.name and not tensor.name:
@@ -108,9 +115,9 @@ class _BlockWriter:
         for operator in self.operators:
             for tensor in operator.outputs:
                 tensor.name = tensor.name or self.names.unique(operator.name.lower())
-        return Block(name, inputs, outputs, self.operators)
+        return TosaBlock(name, inputs, outputs, self.operators)
 
-    def region(self, graph: Graph, title: str) -> Block:
+    def region(self, graph: Graph, title: str) -> TosaBlock:
         writer, unique = _BlockWriter(self.names), self.names.unique
         inputs = [writer.declare(x, unique("argument")) for x in graph.parameters]
         writer.write(graph)
@@ -126,14 +133,14 @@ class _BlockWriter:
             operator = self.emit(node.op.name, inputs, [self.declare(y) for y in node.outputs])
             operator.attributes, operator.sources = attributes, node.sources
 
-    def operands(self, node: Node) -> list[Tensor]:
+    def operands(self, node: Node) -> list[TosaTensor]:
         op, values, y = node.op, node.inputs, node.outputs[0]
         x = values[0]
 
-        def followed_by(*constants: Tensor, count: int | None = None) -> list[Tensor]:
+        def followed_by(*constants: TosaTensor, count: int | None = None) -> list[TosaTensor]:
             return [*map(self.tensor, values[:count]), *constants]
 
-        def zero_points(numbers: Sequence[int], of: Sequence[Value]) -> list[Tensor]:
+        def zero_points(numbers: Sequence[int], of: Sequence[Value]) -> list[TosaTensor]:
             return [self.numbers(number, value.dtype) for number, value in zip(numbers, of)]
 
         match op:

@@ -14,7 +14,7 @@ from samebits.formats.ops.arrays import with_size
 from samebits.ir import Node, Shape, Value
 
 _WINDOWS = (
-    *(layers.Convolution, layers.TransposeConvolution, layers.Pooling, layers.Resize),
+    *(layers.Convolution, layers.TransposeConvolution, layers.Pooling, layers.ImageResize),
     *(tosa.Conv, tosa.DepthwiseConv, tosa.TransposeConv, tosa.MaxPool, tosa.AvgPool, tosa.Resize),
 )
 _IN_NHWC = {1: 3, 2: 1, 3: 2}  # where a window has each axis of NCHW

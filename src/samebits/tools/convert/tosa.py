@@ -23,7 +23,7 @@ from samebits.errors import BackendError, InputError
 from samebits.formats.mlir.writer import write_mlir
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.export import export_module
-from samebits.formats.tosa.module import Module, Operator, Tensor
+from samebits.formats.tosa.module import Module, TosaOperator, TosaTensor
 from samebits.formats.tosa.validator import validate
 from samebits.ir import Array, DType, Graph, Label, Node, Value
 from samebits.ir.rewrite import rebuild
@@ -104,7 +104,7 @@ def _check_inputs_fit(request: Request, module: Module) -> None:
             )
 
 
-def _rounds_floats(operator: Operator) -> bool:
+def _rounds_floats(operator: TosaOperator) -> bool:
     """Whether implementations may differ in the operator's result."""
     has_floats = any(x.dtype.startswith("float") for x in (*operator.inputs, *operator.outputs))
     return has_floats and operator.name not in _EXACT
@@ -127,7 +127,7 @@ class _TosaVerifier:
     """`cuts` are further outputs of `module`, and the values of `lowered` that they hold."""
 
     def __init__(
-        self, request: Request, lowered: Graph, module: Module, cuts: Mapping[Tensor, Value]
+        self, request: Request, lowered: Graph, module: Module, cuts: Mapping[TosaTensor, Value]
     ):
         self.request, self.lowered, self.module, self.cuts = request, lowered, module, cuts
         dtypes = {y.dtype for node in lowered.nodes for y in node.outputs}

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, DType, Graph, Node, Quantization, TensorType, Value, constant
-from samebits.ir.rewrite import blaming, fresh_parameters, inline, with_values
+from samebits.ir.rewrite import attributed_to, fresh_parameters, inline, with_values
 from samebits.layers.arranging import along
 from samebits.layers.layer import quantization_of
 from samebits.passes.symmetric_weights import WEIGHT_LIMIT
@@ -32,7 +32,7 @@ def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Grap
 
     def real(x: Value) -> Value:
         if x in stored and x not in reals:
-            with blaming(x.node or node):
+            with attributed_to(x.node or node):
                 reals[x] = layers.Dequantize(x.dtype)(stored[x])
         return reals.get(x, x)
 
@@ -42,7 +42,7 @@ def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Grap
         return stored.get(x) or reals.get(x, x)
 
     for node in graph.nodes:
-        with blaming(node):
+        with attributed_to(node):
             if node.outputs[0] in chosen:
                 y = _quantized_layer(network, plan, node, list(map(rounded, node.inputs)))
                 stored[node.output], results = y, [y]

@@ -41,12 +41,12 @@ class QuantizationPlan:
 
 def keeps_scale(node: Node) -> bool:
     """Whether the layer's kernels work on stored values, and so cannot change their scale."""
-    return isinstance(node.op, tosa.Movement | layers.Pooling | layers.Resize)
+    return isinstance(node.op, tosa.Movement | layers.Pooling | layers.ImageResize)
 
 
 def _only_picks(node: Node) -> bool:
     """Whether the layer gives the same if its operands are clipped to the range of its result."""
-    is_nearest = isinstance(node.op, layers.Resize) and node.op.mode == "nearest"
+    is_nearest = isinstance(node.op, layers.ImageResize) and node.op.mode == "nearest"
     return is_nearest or isinstance(node.op, tosa.Movement | layers.MaxPooling | layers.Clip)
 
 

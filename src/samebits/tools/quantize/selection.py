@@ -119,7 +119,7 @@ def _has_integer_form(node: Node, bits: int) -> bool:
             return x.rank == 4 and op.window.dilation == (1, 1) and fits
         case layers.Unary() | layers.Binary():
             return op.function in _FUNCTIONS[bits]
-        case layers.Resize():
+        case layers.ImageResize():
             return bits == 8 or op.mode == "nearest"
     others = layers.BatchMatMul, layers.Mean, layers.Softmax, layers.Clip, tosa.Movement
     return isinstance(op, others)

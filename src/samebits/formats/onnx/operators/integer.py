@@ -24,7 +24,7 @@ from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.formats.ops import arrays
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.linear import convolve
-from samebits.layers.scaling import rebase
+from samebits.layers.scaling import move_zero_point
 from samebits.tosa import Window
 
 
@@ -35,7 +35,9 @@ def _signed(x: Value, zero_point: Value | None) -> tuple[Value, Value]:
     require(zero_point.dtype is x.dtype, "a zero point must have the type of its tensor")
     if x.dtype is DType.INT8:
         return x, zero_point
-    return rebase(x, DType.INT8, input_zp=128), rebase(zero_point, DType.INT8, input_zp=128)
+    return move_zero_point(x, DType.INT8, input_zp=128), move_zero_point(
+        zero_point, DType.INT8, input_zp=128
+    )
 
 
 def _uniform(zero_point: Value) -> int | None:

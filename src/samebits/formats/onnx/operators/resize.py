@@ -135,20 +135,22 @@ def _layout(x: Value, axes: list[Axis]) -> Shape | None:
     return (0, 2, 3, 1) if changed <= {2, 3} else (0, 1, 2, 3)
 
 
-def _nearest_layer(x: Value, picks: dict[int, Array], perm: Shape) -> layers.Resize | None:
+def _nearest_layer(x: Value, picks: dict[int, Array], perm: Shape) -> layers.ImageResize | None:
     """A layer that picks the same pixels. Trying it on their numbers tells."""
     sizes = [x.shape[axis] for axis in perm[1:3]]
     rows, columns = (picks.get(axis, np.arange(x.shape[axis])) for axis in perm[1:3])
     numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)
     for flags in _FLAGS.values():
-        layer = layers.Resize((len(rows), len(columns)), "nearest", *flags)
+        layer = layers.ImageResize((len(rows), len(columns)), "nearest", *flags)
         found = constant_value(layer(constant(numbers[None, :, :, None])), "pixels")
         if np.array_equal(found[0, :, :, 0], numbers[rows[:, None], columns]):
-            return layers.Resize(layer.size, "nearest", *flags, output=x.quantization)
+            return layers.ImageResize(layer.size, "nearest", *flags, output=x.quantization)
     return None
 
 
-def _bilinear_layer(x: Value, axes: list[Axis], mode: str, perm: Shape) -> layers.Resize | None:
+def _bilinear_layer(
+    x: Value, axes: list[Axis], mode: str, perm: Shape
+) -> layers.ImageResize | None:
     if mode == "pytorch_half_pixel" and all(axis.resized > 1 for axis in axes):
         mode = "half_pixel"
     exact = all(axis.scale == F32(axis.resized) / F32(axis.size) for axis in axes)
@@ -156,10 +158,10 @@ def _bilinear_layer(x: Value, axes: list[Axis], mode: str, perm: Shape) -> layer
         return None
     resized = {axis.index: axis.resized for axis in axes}
     size = tuple(resized.get(axis, x.shape[axis]) for axis in perm[1:3])
-    return layers.Resize(size, "bilinear", *_FLAGS[mode])
+    return layers.ImageResize(size, "bilinear", *_FLAGS[mode])
 
 
-def _through(layer: layers.Resize, x: Value, perm: Shape) -> Value:
+def _through(layer: layers.ImageResize, x: Value, perm: Shape) -> Value:
     return tosa.transpose(layer(tosa.transpose(x, perm)), tosa.inverse(perm))
 
 

@@ -56,7 +56,7 @@ def _has_onnx_form(op: layers.Layer, x: Value) -> bool:
     match op:
         case layers.Pooling():
             return all(max(pair) < size for pair, size in zip(op.window.padding, op.kernel))
-        case layers.Resize(mode="nearest"):  # at other ratios, rounding decides which pixel
+        case layers.ImageResize(mode="nearest"):  # at other ratios, rounding decides which pixel
             is_whole = all(size % n == 0 for n, size in zip(x.shape[1:3], op.size))
             return is_whole and not op.align_corners
-    return isinstance(op, layers.Convolution | layers.TransposeConvolution | layers.Resize)
+    return isinstance(op, layers.Convolution | layers.TransposeConvolution | layers.ImageResize)

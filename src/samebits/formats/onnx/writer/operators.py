@@ -80,7 +80,7 @@ def _windowed(op: ChannelsFirst, file: File, x: Value, *parameters: Value) -> st
                 dilations=layer.window.dilation if max(layer.window.dilation) > 1 else None,
                 pads=_pads(layer.window.padding),
             )
-    assert isinstance(layer, layers.Resize)
+    assert isinstance(layer, layers.ImageResize)
     if layer.mode == "nearest":
         options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     else:

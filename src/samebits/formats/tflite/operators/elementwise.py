@@ -12,7 +12,7 @@ from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
 from samebits.ir import DType, Op, Value, constant
-from samebits.layers.comparison import RELATIONS, Comparison
+from samebits.layers.comparison import RELATIONS, QuantizedComparison
 from samebits.layers.sums import AddN
 from samebits.numerics.rounding import round_away
 
@@ -53,7 +53,7 @@ def _clip(bounds: layers.Bounds, call: Call, x: Value) -> Value:
 
 def _compare(relation: str, call: Call, a: Value, b: Value) -> Value:
     if a.quantization and b.quantization:
-        return Comparison(relation)(*tosa.align_ranks(a, b))
+        return QuantizedComparison(relation)(*tosa.align_ranks(a, b))
     return RELATIONS[relation](tosa.annotate(a, None), tosa.annotate(b, None))
 
 

@@ -41,7 +41,9 @@ def l2_pool_2d(call: Call, x: Value) -> Value:
 def _resize(mode: Literal["nearest", "bilinear"], call: Call, x: Value, size: Value) -> Value:
     flags = call.option("alignCorners", False), call.option("halfPixelCenters", False)
     sizes = constant_integers(size, "an output size")
-    return layers.Resize(sizes, mode, *flags, output=x.quantization)(x)  # scales are never read
+    return layers.ImageResize(sizes, mode, *flags, output=x.quantization)(
+        x
+    )  # scales are never read
 
 
 READERS["RESIZE_BILINEAR"] = partial(_resize, "bilinear")

@@ -93,8 +93,8 @@ def average_pool(op: tosa.AvgPool, y: Value, x: Value) -> Value:
     return spelled_out(lambda t, n: op.average(t, n, x.dtype), total, counts)
 
 
-@writes(layers.Resize)
-def resize_layer(op: layers.Resize, y: Value, x: Value) -> Value | None:
+@writes(layers.ImageResize)
+def resize_layer(op: layers.ImageResize, y: Value, x: Value) -> Value | None:
     if not (op.output or x.dtype.is_float):
         return None
     resized = builtin(

@@ -297,7 +297,7 @@ class _Resampled(Formula):
 
 
 def resize_mode(s: Suspect) -> Iterator[Hypothesis]:
-    if isinstance(op := s.step.op, layers.Resize):
+    if isinstance(op := s.step.op, layers.ImageResize):
         for coordinates, pick in itertools.product(_COORDINATES, _PICKS):
             claim = f"resizes by {pick} sampling with {coordinates} coordinates"
             yield s.edit(claim, op=_Resampled(op.size, coordinates, pick))

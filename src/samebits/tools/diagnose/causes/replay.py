@@ -210,7 +210,7 @@ def _kernel_error(maker: Segment, inputs: Sequence[Array], target: Array) -> Arr
     step = step_of(maker.output)
     if not step or all(anchor.is_linear for anchor in maker.anchors):
         return np.zeros(())
-    coarse = any(isinstance(anchor.op, layers.Resize) for anchor in maker.anchors)
+    coarse = any(isinstance(anchor.op, layers.ImageResize) for anchor in maker.anchors)
     most = _RESIZE_STEPS if coarse else _KERNEL_STEPS
     return np.minimum(distance(maker.evaluate(inputs), target), most * step)
 

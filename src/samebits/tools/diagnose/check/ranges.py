@@ -9,7 +9,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array, DType, Value
 from samebits.layers.lstm import Lstm
-from samebits.layers.quantize import Recoding
+from samebits.layers.quantize import QuantizationChange
 from samebits.tools.diagnose.causes import FIXES
 from samebits.tools.diagnose.causes.arithmetic import pairable_weights, risky_pairs
 from samebits.tools.diagnose.check.hazard import Hazard
@@ -68,7 +68,9 @@ def pair_saturation(step: Step) -> Iterator[Hazard]:
 
 def _natural_span(x: Value) -> float | None:
     """How far apart the values of an operand can be, before it took on the shared scale."""
-    while isinstance(x.op, Recoding | tosa.Movement) and not isinstance(x.op, tosa.Concat):
+    while isinstance(x.op, QuantizationChange | tosa.Movement) and not isinstance(
+        x.op, tosa.Concat
+    ):
         x = x.operands[0]
     if isinstance(x.op, layers.Softmax) or getattr(x.op, "function", None) in _UNIT_FUNCTIONS:
         return 1.0

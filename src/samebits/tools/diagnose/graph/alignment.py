@@ -20,7 +20,7 @@ from samebits.tools.diagnose.graph.dequantized import rms, step_of, to_stored
 from samebits.tools.diagnose.graph.layouts import Layout, all_layouts, interface_layouts, transposes
 from samebits.tools.diagnose.graph.subgraphs import Network, Segment, Step
 
-_CHANNELS_LAST = layers.Linear | layers.Pooling | layers.Resize
+_CHANNELS_LAST = layers.Linear | layers.Pooling | layers.ImageResize
 _SAMPLES = 2048
 _SAME = 0.02  # of a tensor's spread: what requantised weights may add to the steps of rounding
 _PROPORTIONAL = 1e-6

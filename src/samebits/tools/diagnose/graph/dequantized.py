@@ -16,7 +16,7 @@ from samebits import layers, tosa
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value, constant, interpret
 from samebits.layers import UNBOUNDED, Bounds
-from samebits.layers.quantize import Recoding
+from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.tosa import Window
 
@@ -116,7 +116,7 @@ class Formula(Op):
 def compute(node: Node, op: Op, operands: Sequence[Array], profile: Profile) -> list[Array]:
     """What `op`, standing in for the node's own, makes of real operands, before any clamp."""
     first = operands[0]
-    if isinstance(op, Recoding | layers.Clip):
+    if isinstance(op, QuantizationChange | layers.Clip):
         return [first]
     if isinstance(op, tosa.Movement | Formula):
         return op.run(*operands)

@@ -14,7 +14,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array, Graph, Node, Op, Value
 from samebits.layers import UNBOUNDED, Bounds
-from samebits.layers.quantize import Recoding
+from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph.dequantized import Constant, compute, limits_of, replay
 
@@ -51,12 +51,14 @@ class Step:
     def is_light(self) -> bool:
         """Whether converters commonly fuse it into the layer before it."""
         affine = isinstance(self.op, layers.Binary) and self.op.function in _AFFINE
-        return isinstance(self.op, Recoding | layers.Clip) or (affine and bool(self.constants))
+        return isinstance(self.op, QuantizationChange | layers.Clip) or (
+            affine and bool(self.constants)
+        )
 
     @property
     def computes(self) -> bool:
         """Whether it changes the real numbers by more than a rounding."""
-        return not (self.is_view or isinstance(self.op, Recoding))
+        return not (self.is_view or isinstance(self.op, QuantizationChange))
 
     @property
     def is_anchor(self) -> bool:
@@ -85,9 +87,9 @@ class Step:
 def _keeps_sign(node: Node) -> bool:
     """Whether the result cannot be negative anyway, so that a range from zero is no ReLU."""
     op = node.op
-    monotonic = isinstance(op, layers.Pooling | layers.Mean | layers.Resize | Recoding) or (
-        isinstance(op, layers.Binary) and op.function in ("add", "mul", "maximum", "minimum")
-    )
+    monotonic = isinstance(
+        op, layers.Pooling | layers.Mean | layers.ImageResize | QuantizationChange
+    ) or (isinstance(op, layers.Binary) and op.function in ("add", "mul", "maximum", "minimum"))
     return monotonic and all(limits_of(x.type).low == 0 for x in node.inputs)
 
 
