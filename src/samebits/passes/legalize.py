@@ -21,7 +21,7 @@ from samebits.layers.quantize import dequantize, through_float
 from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import ONNX
 from samebits.passes.approximations import approximated
-from samebits.passes.lone_operators import IN_INT8, as_int8
+from samebits.passes.int8_patterns import IN_INT8, as_int8
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.passes.symmetric_weights import with_symmetric_weights
 

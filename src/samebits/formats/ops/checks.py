@@ -71,7 +71,7 @@ def without_needless_checks(graph: Graph) -> Graph:
     """A TOSA graph without the checks that no input can fail, as on an ARGMAX or a CLAMP."""
     if not any(map(tosa.may_fail, graph.nodes)):
         return graph
-    from samebits.formats.tosa.legalize.bounds import bounds
+    from samebits.passes.tensor_ranges import bounds
 
     def always_passes(node: Node) -> Value | None:
         assert isinstance(node.op, tosa.Check)

@@ -49,7 +49,7 @@ class TosaTensor:
 
 @dataclass(eq=False)
 class TosaOperator:
-    """Attributes have the specification's names. A region is a `TosaBlock`, an enumeration a string.
+    """Attributes have the specification's names. Regions are blocks, and enumerations are strings.
 
     VARIABLE_READ has its variable as an input, and VARIABLE_WRITE has it as an output.
     """

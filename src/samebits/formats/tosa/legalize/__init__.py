@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from samebits import tosa
 from samebits.errors.advice import advice
 from samebits.formats.refusals import Refusals
-from samebits.formats.tosa.legalize import extensions, forms, types, wide
-from samebits.formats.tosa.legalize.bounds import Assume
+from samebits.formats.tosa.legalize import extensions, restrictions, types, wide
 from samebits.formats.tosa.legalize.guards import add_guards
 from samebits.formats.tosa.legalize.interface import retype_interface
 from samebits.formats.tosa.legalize.tabulation import tabulate
@@ -20,6 +19,7 @@ from samebits.formats.writing.float64 import without_float64
 from samebits.ir import DType, Graph, Op
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
+from samebits.passes.tensor_ranges import Assume
 
 _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Function: [extensions.expand_function, extensions.expand_square, wide.compare_by_digits],
@@ -30,22 +30,30 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.ArgMax: [extensions.arg_max_of_wide_integers],
     tosa.Reduce: [extensions.multiply_integers_pairwise, types.retype],
     tosa.Scatter: [extensions.refuse_scatter_reduction, types.retype],
-    tosa.Rescale: [forms.rescale_last_axis, forms.rescale_rounding, forms.rescale_ends],
-    tosa.Conv: [forms.ungroup, forms.split_product],
-    tosa.TransposeConv: [forms.ungroup, forms.crop_after_transpose_conv, forms.split_product],
-    tosa.DepthwiseConv: [forms.split_product],
-    tosa.MatMul: [forms.split_product],
-    tosa.Resize: [forms.gather_resize],
-    tosa.Fft: [forms.split_long_fft],
-    tosa.Concat: [forms.nest_concat],
-    tosa.Pad: [forms.pad_with_computed_fill],
+    tosa.Rescale: [
+        restrictions.rescale_last_axis,
+        restrictions.rescale_rounding,
+        restrictions.rescale_ends,
+    ],
+    tosa.Conv: [restrictions.ungroup, restrictions.split_product],
+    tosa.TransposeConv: [
+        restrictions.ungroup,
+        restrictions.crop_after_transpose_conv,
+        restrictions.split_product,
+    ],
+    tosa.DepthwiseConv: [restrictions.split_product],
+    tosa.MatMul: [restrictions.split_product],
+    tosa.Resize: [restrictions.gather_resize],
+    tosa.Fft: [restrictions.split_long_fft],
+    tosa.Concat: [restrictions.nest_concat],
+    tosa.Pad: [restrictions.pad_with_computed_fill],
     tosa.Cast: [wide.truncate_earlier, wide.cast_by_digits, types.simplify_cast],
     wide.Whole: [wide.drop_whole],
     tosa.Clamp: [types.split_clamp],
     tosa.Elementwise: [types.retype],
     tosa.Pool: [types.retype],
-    tosa.Movement: [forms.drop_scalar_movement, types.retype],
-    tosa.ControlFlow: [forms.scalar_condition, types.retype_regions],
+    tosa.Movement: [restrictions.drop_scalar_movement, types.retype],
+    tosa.ControlFlow: [restrictions.scalar_condition, types.retype_regions],
     Op: [types.narrow_float64],
 }
 _FOR_WIDE_VALUES = (

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.tosa.legalize.steps import clip
+from samebits.formats.tosa.legalize.common import clip
 from samebits.ir import DType, Node, Value, constant
 from samebits.layers.arranging import along, look_up, take
 from samebits.numerics.functions import ATAN_TAIL

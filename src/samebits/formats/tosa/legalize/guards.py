@@ -12,14 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Assume, Bounds, bounds
-from samebits.formats.tosa.legalize.forms import rescale_parts
-from samebits.formats.tosa.legalize.steps import centred, clip, saturated
+from samebits.formats.tosa.legalize.common import centred, clip, saturated
+from samebits.formats.tosa.legalize.restrictions import rescale_parts
 from samebits.formats.tosa.legalize.types import INT32
 from samebits.formats.tosa.legalize.wrapping import without_overflow
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
+from samebits.passes.tensor_ranges import Assume, Bounds, bounds
 
 _LEAST_BLOCK = 256  # of a scatter's updates
 

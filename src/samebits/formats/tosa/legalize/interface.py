@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Bounds
 from samebits.formats.tosa.legalize.types import INT32, WIDE, carried, carrier, restored
 from samebits.formats.tosa.legalize.wide import Whole
 from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant, sources
 from samebits.ir.rewrite import inline
+from samebits.passes.tensor_ranges import Bounds
 
 _KEPT = (DType.INT4, DType.INT48)  # TOSA has these, though few operators take them
 

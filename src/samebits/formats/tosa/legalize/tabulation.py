@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Bounds, bounds
-from samebits.formats.tosa.legalize.steps import centred, clip
+from samebits.formats.tosa.legalize.common import centred, clip
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
 from samebits.layers.arranging import look_up
 from samebits.layers.scaling import rescale
 from samebits.numerics.rounding import fixed_point
+from samebits.passes.tensor_ranges import Bounds, bounds
 
 MAX_COMBINATIONS = 1 << 16  # of the operands' values: two 8-bit tensors, or a 16-bit one
 MAX_ENTRIES = 1 << 22

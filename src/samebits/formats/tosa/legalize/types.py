@@ -13,13 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Assume, Bounds, bounds
-from samebits.formats.tosa.legalize.steps import clip
+from samebits.formats.tosa.legalize.common import clip
 from samebits.formats.tosa.module import signless
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.ir import DType, Graph, Node, TensorType, Value, constant
 from samebits.ir.regions import regions_of
 from samebits.ir.rewrite import inline
+from samebits.passes.tensor_ranges import Assume, Bounds, bounds
 
 INT32 = DType.INT32
 WIDE = frozenset([DType.INT48, DType.INT64, DType.UINT32, DType.UINT64])

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.bounds import Bounds, bounds
 from samebits.formats.tosa.legalize.types import INT32, WIDE, can_be_carried, carried, restored
 from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import inline, rebuild
+from samebits.passes.tensor_ranges import Bounds, bounds
 
 _LINEAR = ("ADD", "SUB", "NEGATE", "SELECT", "REDUCE_SUM")
 # The low bits of their results depend only on the low bits of their operands.

@@ -12,8 +12,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.tosa.legalize.bounds import Bounds, bounds, may_overflow
 from samebits.ir import DType, Node, Value, constant
+from samebits.passes.tensor_ranges import Bounds, bounds, may_overflow
 
 _SIGN = DType.INT32.min
 

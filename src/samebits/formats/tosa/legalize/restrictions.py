@@ -11,8 +11,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
-from samebits.formats.tosa.legalize.bounds import bounds, zero_points
-from samebits.formats.tosa.legalize.steps import centred, saturated
+from samebits.formats.tosa.legalize.common import centred, saturated
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
@@ -20,6 +19,7 @@ from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.layers.arranging import take
 from samebits.numerics.rounding import MAX_SHIFT, MIN_SHIFT
+from samebits.passes.tensor_ranges import bounds, zero_points
 from samebits.tosa.products import depthwise
 
 _INT8, _INT16 = DType.INT8, DType.INT16
