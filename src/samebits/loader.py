@@ -70,7 +70,7 @@ class Source:
     @property
     def content(self) -> bytes:
         """The model as other runtimes need it, which is never as text."""
-        return self.model.binary or self._content
+        return self.model.content
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -125,7 +125,7 @@ class Source:
         """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""
         from samebits.passes.legalize import legalize
 
-        return graph if self.model.format == "tflite" else legalize(graph)
+        return graph if self.model.is_legalized else legalize(graph)
 
     def to_tosa(self, graph: Graph) -> Graph:
         """The TOSA graph that one of this model's graphs means under its profile."""

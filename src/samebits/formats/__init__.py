@@ -1,14 +1,23 @@
 """Readers and writers. Protobuf and FlatBuffers go no further than this package."""
 
+import pkgutil
 import re
 from pathlib import Path
 
 from samebits.errors import InvalidModelError
 from samebits.errors.advice import advice
-from samebits.formats.model import Model
+from samebits.formats.model import Model, name_of
+
+# The reader of each format, by how its files start. A reader takes the contents and the path. Its
+# libraries are slow to import, so it is imported only when a file needs it.
+READERS = {
+    rb".{4}TFL3": "samebits.formats.tflite.reader:TfliteModel",
+    rb".{4}TOSA": "samebits.formats.tosa.reader:TosaModel.parse",
+}
+_ONNX_READER = "samebits.formats.onnx.reader:OnnxModel"  # its files have no magic number
 
 # What people pass by mistake, by how the file starts.
-_IMPOSTORS = {
+_NOT_MODELS = {
     rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the model itself.",
     rb"/annex/objects/": "a git-annex pointer. Run `git annex get` to get the model itself.",
     rb"<(?i:!doctype|!--|html|head|body)": (
@@ -27,7 +36,7 @@ _IMPOSTORS = {
         "Turn it into a .tosa file with `tosa-translate --serialize`."
     ),
 }
-_DATA = {
+_INPUT_DATA = {
     rb"\x89PNG": "a PNG image",
     rb"\xff\xd8\xff": "a JPEG image",
     rb"\x93NUMPY": "a NumPy array",
@@ -35,30 +44,25 @@ _DATA = {
 
 
 def parse(content: bytes, path: Path | None = None) -> Model:
-    """The model in `content`, whose format is told from its bytes and never from its name."""
-    name = str(path) if path else "the model"
+    """The model in `content`, whose format is recognised by its bytes and never by its name."""
+    model: Model = pkgutil.resolve_name(_reader_of(content, name_of(path)))(content, path)
+    return model
+
+
+def _reader_of(content: bytes, name: str) -> str:
     if not content:
         raise InvalidModelError(f"{name} is empty. Copy or download it again.")
-
-    # Each reader's libraries take a while to import, so only the one that is needed is.
-    if content[4:8] == b"TFL3":
-        from samebits.formats.tflite.reader import TfliteModel
-
-        return TfliteModel(content, name)
-    if content[4:8] == b"TOSA":
-        from samebits.formats.tosa.reader import TosaModel
-
-        return TosaModel.parse(content, name)
-    for start, explanation in _IMPOSTORS.items():
+    for start, reader in READERS.items():
+        if re.match(start, content, re.DOTALL):
+            return reader
+    for start, explanation in _NOT_MODELS.items():
         if re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*(?:%b)" % start, content[:1024]):
             raise InvalidModelError(f"{name} is not a model but {explanation}")
-    for start, kind in _DATA.items():
+    for start, kind in _INPUT_DATA.items():
         if re.match(start, content):
             step = advice("pass the model first, and this with --input")
             step = step or advice("pass the model first, and data with --data")
             raise InvalidModelError(
                 f"{name} is not a model but {kind}. {step or 'Pass an ONNX or TFLite file.'}"
             )
-    from samebits.formats.onnx.reader import OnnxModel
-
-    return OnnxModel(content, name, path and path.absolute())  # its data is read much later
+    return _ONNX_READER

@@ -6,26 +6,17 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from samebits.errors import (
-    InputError,
-    support,
-)
+from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
 from samebits.formats.snapshot import Snapshot
-from samebits.ir import (
-    Array,
-    DType,
-    Graph,
-    Label,
-    Shape,
-    TensorInfo,
-    TensorType,
-    Value,
-    constant,
-)
+from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
+
+if TYPE_CHECKING:
+    from samebits.formats.partitions import Partitioner
+    from samebits.formats.stored_bias import StoredBias
 
 
 class SignatureKeys(NamedTuple):
@@ -37,9 +28,19 @@ class SignatureKeys(NamedTuple):
 
 
 class Model(ABC):
-    """A parsed file. It becomes a graph once the shapes of its inputs are known."""
+    """A parsed file. It becomes a graph once the shapes of its inputs are known.
+
+    A reader sets `format`, `default_numerics`, `inputs` and `outputs`, and implements `build` and
+    `operator_names`. That is enough for every command: all the other members have defaults.
+    """
 
     format: ClassVar[str]
+    """The name of the format, which is also the suffix of its files."""
+    is_legalized: ClassVar[bool] = False
+    """Whether the graph's layers already have the forms that TFLite's kernels take."""
+    may_have_state: ClassVar[bool] = True
+    has_tensor_indices: ClassVar[bool] = False
+    """Whether a dump may identify a tensor by its position in `tensor_names`."""
 
     default_numerics: str
     inputs: Sequence[TensorInfo]
@@ -54,8 +55,11 @@ class Model(ABC):
     external: Snapshot = Snapshot()
     """Other files that hold part of the model."""
 
-    binary: bytes | None = None
-    """For a file in a text format: the model as other runtimes need it."""
+    def __init__(self, content: bytes, path: Path | None):
+        self.content = content
+        """The model as other runtimes take it. A reader of a text format replaces this."""
+        self.name = name_of(path)
+        self.path = path and path.absolute()  # external data may be read after a change of folder
 
     @property
     def dependencies(self) -> Sequence[Path]:
@@ -74,8 +78,13 @@ class Model(ABC):
 
     @property
     def extensible(self) -> bool:
-        """Whether users' code could change what the model means. If not, it has no fingerprint."""
+        """Whether a plugin could change what the model means. If not, it needs no fingerprint."""
         return False
+
+    @property
+    def custom_operators(self) -> Sequence[str]:
+        """The names of the model's operators that a plugin has defined."""
+        return ()
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
         """Identifies whatever decides the graph, besides these arguments and the model's files."""
@@ -91,7 +100,7 @@ class Model(ABC):
         try:
             graph = self.build(inputs)
         except NeedsValuesError as needed:
-            for name in needed.names:  # state and what a loop carries have names too
+            for name in needed.names:  # it may also name state, or a loop-carried value
                 support(
                     name in inputs and inputs[name].data is None,
                     f"the model's shapes depend on {name!r}, which changes as it runs. "
@@ -119,6 +128,43 @@ class Model(ABC):
             value.set_label(Label(info.name))
             inputs[info.name] = value
         return inputs
+
+    # The rest works on the file itself, for the commands that need more than its graph.
+
+    def partitioner(self) -> Partitioner | None:
+        """For `--fallback`. None if no other runtime could run the nodes that samebits refuses."""
+        return None
+
+    def copy_metadata_to(self, tflite: bytes) -> tuple[bytes, list[str]]:
+        """For `convert`: `tflite` with this model's metadata, and the entries that did not fit."""
+        return tflite, []
+
+    def tensor_names(self, graph: Graph | None) -> list[str]:
+        """For `diff`: the tensors that a dump may hold. `graph` is None if it is not yet read."""
+        values = (y for node in (graph.nodes if graph else ()) for y in node.outputs)
+        computed = dict.fromkeys(y.label.name for y in values if y.label)
+        return [*(info.name for info in (*self.inputs, *self.outputs)), *computed]
+
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+        """For `diff --repro`: a file of the nodes between these tensors, given by example."""
+        raise UnsupportedError(f"cutting a {self.format} file")
+
+    def stored_biases(self) -> Iterable[StoredBias]:
+        """For `check`: the bias of each quantised layer, as the file stores it."""
+        return ()
+
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+        """For `check --fix`: the model as a single file, with these biases replaced."""
+        raise UnsupportedError(f"samebits cannot write this {self.format} model. Leave out --fix.")
+
+    def may_saturate_pairs(self) -> bool:
+        """For `check`: whether its runtime could clip sums of pairs of int8 products, on x86."""
+        return False
+
+
+def name_of(path: Path | None) -> str:
+    """What messages call a model."""
+    return str(path) if path else "the model"
 
 
 def repeated(names: Iterable[str]) -> list[str]:

@@ -23,7 +23,11 @@ class SourceNode:
     variables: tuple[str, ...] = ()
 
 
-class Parts(ABC):
+class Partitioner(ABC):
+    runtime: str
+    """What messages call the runtime that runs the nodes which samebits refuses."""
+    runner: str
+    """The name of that runtime's runner."""
     nodes: Sequence[SourceNode]
     """In order of execution."""
     opaque: Container[str]

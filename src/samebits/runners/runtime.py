@@ -35,6 +35,7 @@ class Job:
     watch: Sequence[str] = ()
     constants: Sequence[str] = ()
     digest: bytes | None = None  # what the files at `path` must still hold
+    threads: int = 1  # for ONNX Runtime and LiteRT
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from samebits.backends import BACKENDS
 from samebits.errors import BackendError, InputError
 from samebits.files import StrPath
+from samebits.formats.model import Model
 from samebits.runners import onnxruntime
 from samebits.runners.runtime import Job, Runtime, how_to_install
 
@@ -40,6 +41,9 @@ class Runner:
     package: str | None = None
     numerics: str | None = None
 
+    def reads(self, model: Model) -> bool:
+        return self.format in (None, model.format)
+
     @property
     def installed(self) -> bool:
         return self.package is None or importlib.util.find_spec(self.package) is not None
@@ -61,7 +65,7 @@ def _own(backend: str, job: Job) -> Runtime:
 def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
     if job.watch:
         return onnxruntime.WatchedOnnxRuntime(job, config)
-    return onnxruntime.OnnxRuntime(job.path or job.content, config=config)
+    return onnxruntime.OnnxRuntime(job.path or job.content, job.threads, config)
 
 
 def _exact(job: Job) -> Runtime:
@@ -85,7 +89,7 @@ def _litert(name: str, kernels: Kernels, title: str, numerics: str) -> Runner:
     def load(job: Job) -> Runtime:
         from samebits.runners.litert import LiteRt
 
-        return LiteRt(job.content, kernels=kernels, watch=job.watch)
+        return LiteRt(job.content, job.threads, kernels, job.watch)
 
     return Runner(name, f"LiteRT's {title}", load, "tflite", "ai_edge_litert", numerics)
 

@@ -110,13 +110,14 @@ class Session:
 
     @ieee_mode()
     def _fall_back(self, refusal: RefusedError) -> SplitModel:
-        from samebits.session.fallback import HOME_RUNTIMES, SplitModel
+        from samebits.session.fallback import SplitModel
 
-        if self._open_part is None or self._source.model.format not in HOME_RUNTIMES:
+        if self._open_part is None or (file := self._source.model.partitioner()) is None:
             raise refusal
         if self._last_run and self._last_run.signature.states:
             raise StateLostError("some nodes would have to run in another runtime")
-        self._split = SplitModel(self._source, refusal, self._open_part, self._threads)
+        outputs = [info.name for info in self.outputs]
+        self._split = SplitModel(file, outputs, refusal, self._open_part, self._threads)
         self._warn([self._split.notice])
         return self._split
 

@@ -18,10 +18,8 @@ import numpy as np
 from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
 from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
-from samebits.loader import Source
-from samebits.runners.runtime import Runtime
+from samebits.runners import RUNNERS, Job, Runtime
 
-HOME_RUNTIMES = {"onnx": "ONNX Runtime", "tflite": "LiteRT"}
 _LIGHT_BYTES = 1 << 16  # a part that is no larger has no weights to speak of
 
 
@@ -66,40 +64,19 @@ class _Part:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
-def _parts_of(source: Source) -> Partitioner:
-    if source.model.format == "tflite":
-        from samebits.formats.tflite.partitions import TflitePartitioner
-
-        return TflitePartitioner(source.content)
-    from samebits.formats.onnx.partitions import OnnxPartitioner
-    from samebits.formats.onnx.reader import OnnxModel
-
-    assert isinstance(source.model, OnnxModel)
-    return OnnxPartitioner(source.model)
-
-
-def _home_runtime(format: str, content: bytes, threads: int) -> Runtime:
-    from samebits.runners.litert import LiteRt
-    from samebits.runners.onnxruntime import OnnxRuntime
-
-    return (
-        OnnxRuntime(content, threads) if format == "onnx" else LiteRt(content, threads, "reference")
-    )
-
-
 class SplitModel:
     """`open_session(content, interpreted)` prepares a part that samebits runs."""
 
     def __init__(
         self,
-        source: Source,
+        file: Partitioner,
+        outputs: Sequence[str],
         refusal: RefusedError,
         open_session: Callable[[bytes, bool], Runnable],
         threads: int,
     ):
-        self._format, self._file = source.model.format, _parts_of(source)
+        self._file, self._outputs = file, outputs
         self._open_session, self._threads = open_session, threads
-        self._outputs = [info.name for info in source.model.outputs]
         self._last_shapes: object = None
         self._needs_reset = False
         self.fallbacks: list[Fallback] = []
@@ -114,7 +91,7 @@ class SplitModel:
             f"{operator} at {', '.join(at[:3])}" + (f" and {len(at) - 3} more" if at[3:] else "")
             for operator, at in places.items()
         )
-        return f"{HOME_RUNTIMES[self._format]} runs these nodes, so their bits may vary: {listed}"
+        return f"{self._file.runtime} runs these nodes, so their bits may vary: {listed}"
 
     def _foreign(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
         reasons = {place: why for why, places in refusal.places.items() for place in places}
@@ -124,8 +101,8 @@ class SplitModel:
             if any(name in self._file.opaque for name in node.inputs + node.outputs):
                 whys.append(f"{node.operator} with values of a type that no back end holds")
             if whys:
-                home = HOME_RUNTIMES[self._format]
-                self.fallbacks.append(Fallback(node.places[0], node.operator, whys[0], home))
+                runtime = self._file.runtime
+                self.fallbacks.append(Fallback(node.places[0], node.operator, whys[0], runtime))
                 found.add(node)
         if not found:
             raise refusal
@@ -237,14 +214,15 @@ class SplitModel:
             part.check_resizable()
             part.shapes = shapes
         try:
-            part.runner = part.runner or _home_runtime(self._format, part.content, self._threads)
+            job = Job(part.content, threads=self._threads)
+            part.runner = part.runner or RUNNERS[self._file.runner].load(job)
             return dict(zip(part.outputs, part.runner.run(inputs), strict=True))
         except SamebitsError:
             raise
         except Exception as error:  # these runtimes have no base class for their errors
             operators = ", ".join(dict.fromkeys(node.operator for node in part.nodes))
             raise BackendError(
-                f"{HOME_RUNTIMES[self._format]} cannot run {operators} either: {error}"
+                f"{self._file.runtime} cannot run {operators} either: {error}"
             ) from None
 
     def reset(self) -> None:

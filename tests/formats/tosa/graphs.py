@@ -27,7 +27,7 @@ def graph_of(function, arrays):
 
 
 def read_back(module):
-    return TosaModel.parse(flatbuffer.encode(module), "the file").read()
+    return TosaModel.parse(flatbuffer.encode(module)).read()
 
 
 def run_as(graph, arrays, like):

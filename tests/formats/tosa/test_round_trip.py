@@ -142,7 +142,7 @@ def graphs(draw, dtypes):
 
 def as_written(content):
     """The file's own operators, without the checks that reading adds and that they may fail."""
-    model = TosaModel.parse(content, "the file")
+    model = TosaModel.parse(content)
     return tosa.without_checks(model.build(model.input_values(None, None)))
 
 

@@ -15,12 +15,6 @@ from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array
 
 
-def has_int8_constants(content: bytes) -> bool:
-    """Whether any weights are int8. The model graph may carry uint8 ones in that form too."""
-    constants = dense_constants(onnx.ModelProto.FromString(content).graph).values()
-    return any(tensor.data_type == onnx.TensorProto.INT8 for tensor in constants)
-
-
 def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
     graph = load(content, path).graph
     constants = dense_constants(graph)

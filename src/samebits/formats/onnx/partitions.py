@@ -11,7 +11,6 @@ import onnx
 from onnx import TensorProto, helper
 
 from samebits.errors import UnsupportedError
-from samebits.formats.onnx.reader import OnnxModel
 from samebits.formats.onnx.structure import (
     all_tensors,
     initializers,
@@ -21,7 +20,7 @@ from samebits.formats.onnx.structure import (
     qualified,
 )
 from samebits.formats.onnx.surgery import serialized
-from samebits.formats.onnx.tensors import check_type
+from samebits.formats.onnx.tensors import Tensors, check_type
 from samebits.formats.partitions import Partitioner, SourceNode
 
 
@@ -34,9 +33,11 @@ def _is_opaque(declared: onnx.TypeProto) -> bool:
 
 
 class OnnxPartitioner(Partitioner):
-    def __init__(self, model: OnnxModel):
-        self._model, self._nodes = model, model.nodes()
-        self._constants, typed = initializers(model.proto.graph), model.proto
+    runtime, runner = "ONNX Runtime", "onnxruntime"
+
+    def __init__(self, proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], tensors: Tensors):
+        self._proto, self._nodes, self._tensors = proto, nodes, tensors
+        self._constants, typed = initializers(proto.graph), proto
         self.nodes = [
             SourceNode(
                 position,
@@ -64,7 +65,7 @@ class OnnxPartitioner(Partitioner):
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
     ) -> bytes:
-        whole = self._model.proto
+        whole = self._proto
         part = onnx.ModelProto(
             ir_version=max(whole.ir_version, 4),  # from which constants need not be inputs
             opset_import=whole.opset_import,
@@ -82,5 +83,5 @@ class OnnxPartitioner(Partitioner):
             else:
                 graph.sparse_initializer.append(tensor)
         for tensor in all_tensors(part):
-            self._model.tensors.internalize(tensor)
+            self._tensors.internalize(tensor)
         return serialized(part)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +15,16 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
 from samebits.formats.model import Model, repeated
+from samebits.formats.onnx import listing, structure, surgery
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
 from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.operands import tensor_of
+from samebits.formats.onnx.partitions import OnnxPartitioner
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
-from samebits.formats.onnx.structure import all_nodes, all_tensors, initializers, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.formats.refusals import Refusals
+from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array, Graph, Shape, Value
 from samebits.passes import canonicalize
 
@@ -51,27 +53,29 @@ def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
 class OnnxModel(Model):
     format = "onnx"
     default_numerics = "onnx"
+    may_have_state = False
 
-    def __init__(self, content: bytes, name: str, path: Path | None):
-        self.proto = proto = parse_proto(content, name)
+    def __init__(self, content: bytes, path: Path | None):
+        super().__init__(content, path)
+        self.proto = proto = parse_proto(content, self.name)
         graph = proto.graph
         require(
             graph.output and proto.opset_import,
-            f"{name} is not a model that samebits reads, or it is truncated. "
+            f"{self.name} is not a model that samebits reads, or it is truncated. "
             "Pass a whole ONNX or TFLite file.",
         )
-        self.binary = proto.SerializeToString() if _TEXT.match(content) else None
-        constants = initializers(graph)
+        self.content = proto.SerializeToString() if _TEXT.match(content) else content
+        constants = structure.initializers(graph)
         self._inputs = [x for x in graph.input if x.name not in constants]
         names = [x.name for x in self._inputs]
         require(
             all(isinstance(x.name, str) and x.name for x in (*self._inputs, *graph.output))
             and len(set(names)) == len(names),
-            f"the names of the inputs and outputs of {name} are damaged. Export it again.",
+            f"the names of the inputs and outputs of {self.name} are damaged. Export it again.",
         )
         self.inputs = [tensor_info(x) for x in self._inputs]
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
-        self.tensors = Tensors(path, all_tensors(proto))
+        self.tensors = Tensors(self.path, structure.all_tensors(proto))
         self.external = self.tensors.snapshot
         self.repeated_outputs = repeated(y.name for y in graph.output)
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
@@ -106,7 +110,7 @@ class OnnxModel(Model):
     def _refuse(self, refusals: Refusals) -> None:
         if not refusals.places:
             return
-        refused = [x for x in self._operators() if qualified(*x) in refusals.operators]
+        refused = [x for x in self._operators() if structure.qualified(*x) in refusals.operators]
         can_fall_back = all(domain in _RUNTIME_DOMAINS for domain, _ in refused)
         can_define = any(is_definable(*x) for x in refused)
         refusals.check(
@@ -118,7 +122,10 @@ class OnnxModel(Model):
         )
 
     def operator_names(self) -> list[str]:
-        return [qualified(node.domain, node.op_type) for node in all_nodes(self.proto)]
+        return [
+            structure.qualified(node.domain, node.op_type)
+            for node in structure.all_nodes(self.proto)
+        ]
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
         """The nodes that custom operators expand to. Their source alone would miss much."""
@@ -134,16 +141,15 @@ class OnnxModel(Model):
         return any(is_definable(*operator) for operator in self._operators())
 
     def _operators(self) -> set[tuple[str, str]]:
-        return {(node.domain, node.op_type) for node in all_nodes(self.proto)}
+        return {(node.domain, node.op_type) for node in structure.all_nodes(self.proto)}
 
     @property
     def custom_operators(self) -> list[str]:
-        """Those that this model uses and that a user has defined."""
-        used = (qualified(*operator) for operator in self._operators())
+        used = (structure.qualified(*operator) for operator in self._operators())
         return sorted(CUSTOM_OPERATORS.keys() & used)
 
     def nodes(self) -> list[onnx.NodeProto]:
-        return ordered(self.proto.graph.node, [info.name for info in self.outputs])
+        return structure.ordered(self.proto.graph.node, [info.name for info in self.outputs])
 
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         scope = self.scope(inputs)
@@ -159,3 +165,24 @@ class OnnxModel(Model):
         scope.refusals.check()
         computed = {name: value for name, value in inputs.items() if value.data is None}
         return canonicalize(Graph(computed, outputs), fuse_qdq=True)
+
+    def partitioner(self) -> OnnxPartitioner:
+        return OnnxPartitioner(self.proto, self.nodes(), self.tensors)
+
+    def tensor_names(self, graph: Graph | None) -> list[str]:
+        computed = (name for node in self.proto.graph.node for name in node.output)
+        return [*super().tensor_names(None), *computed]
+
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+        return surgery.extract(self.content, self.path, inputs, outputs)
+
+    def stored_biases(self) -> Iterable[StoredBias]:
+        return listing.stored_biases(self.content, self.path)
+
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+        return listing.with_biases(self.content, self.path, biases)
+
+    def may_saturate_pairs(self) -> bool:
+        """Only int8 weights do. The model graph cannot tell: it may hold uint8 ones as int8."""
+        constants = structure.dense_constants(self.proto.graph).values()
+        return any(tensor.data_type == onnx.TensorProto.INT8 for tensor in constants)

@@ -85,10 +85,6 @@ def expose_optimized(
     return model.SerializeToString(), found
 
 
-def computed_names(content: bytes) -> list[str]:
-    return [name for node in onnx.ModelProto.FromString(content).graph.node for name in node.output]
-
-
 def extract(
     content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> bytes:

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -116,7 +115,7 @@ def operators(content: bytes) -> list[Operator]:
     return list(operators_of(opened(content), tensor_names(content)))
 
 
-def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
+def stored_biases(content: bytes) -> Iterator[StoredBias]:
     model = opened(content)
     for operator in operators_of(model, tensor_names(content)):
         x, weights, bias = operator.linear()
@@ -142,7 +141,7 @@ def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
         )
 
 
-def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, Array]) -> bytes:
+def with_biases(content: bytes, counts: Mapping[StoredBias, Array]) -> bytes:
     """Each of these layers gets a new bias tensor, since other layers may share the old one."""
     model = opened(content)
     for bias, integer in counts.items():

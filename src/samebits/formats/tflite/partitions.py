@@ -14,6 +14,8 @@ _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT", "BFLOAT16")
 
 
 class TflitePartitioner(Partitioner):
+    runtime, runner = "LiteRT", "litert-ref"
+
     def __init__(self, content: bytes):
         self._file, all_names = opened(content), tensor_names(content)
         table = self._file.subgraphs[0]

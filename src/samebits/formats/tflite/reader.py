@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from samebits.errors import UnsupportedError, require
 from samebits.formats.model import Model, SignatureKeys
-from samebits.formats.tflite import micro
-from samebits.formats.tflite.listing import operators_of
+from samebits.formats.stored_bias import StoredBias
+from samebits.formats.tflite import listing, metadata, micro, surgery
+from samebits.formats.tflite.partitions import TflitePartitioner
 from samebits.formats.tflite.schema import integers, item, text, unpack
 from samebits.formats.tflite.subgraph import Reading, Subgraph
 from samebits.formats.tflite.tensors import tensor_type
 from samebits.formats.tflite.variables import Variable, Variables
-from samebits.ir import Graph, TensorInfo, Value
+from samebits.ir import Array, Graph, TensorInfo, Value
 from samebits.passes import canonicalize
 
 
 class TfliteModel(Model):
     format = "tflite"
+    is_legalized = has_tensor_indices = True
 
-    def __init__(self, content: bytes, name: str):
-        file = unpack(content, name)
+    def __init__(self, content: bytes, path: Path | None):
+        super().__init__(content, path)
+        file = unpack(content, self.name)
         if any(entry.name == b"COMPRESSION_METADATA" for entry in file.metadata or ()):
             raise UnsupportedError(
-                f"{name} has weights that TFLite Micro's tools compressed. Pass the original."
+                f"{self.name} has weights that TFLite Micro's tools compressed. Pass the original."
             )
         self._subgraphs = [Subgraph(content, file, table) for table in file.subgraphs or ()]
         self._main = main = item(self._subgraphs, 0, "subgraph")
-        require(main.outputs, f"{name} has no outputs")
-        require(len(set(main.inputs)) == len(main.inputs), f"{name} lists an input twice")
+        require(main.outputs, f"{self.name} has no outputs")
+        require(len(set(main.inputs)) == len(main.inputs), f"{self.name} lists an input twice")
         self.inputs = [self._info(main.names[at], at) for at in main.inputs]
         # Two outputs may be one tensor, and each keeps its position.
         self.outputs = [
@@ -55,7 +59,7 @@ class TfliteModel(Model):
         others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
-        at_home = micro.is_home_of(operators_of(file, main.names))
+        at_home = micro.is_home_of(listing.operators_of(file, main.names))
         self.default_numerics = "micro" if at_home else "litert-ref"
 
     def _keys(self, entries: Sequence[Any] | None) -> dict[str, str]:
@@ -95,3 +99,21 @@ class TfliteModel(Model):
             tuple(reading.notices),
         )
         return graph, reading.variables.constants()
+
+    def partitioner(self) -> TflitePartitioner:
+        return TflitePartitioner(self.content)
+
+    def copy_metadata_to(self, tflite: bytes) -> tuple[bytes, list[str]]:
+        return metadata.with_metadata_of(self.content, tflite)
+
+    def tensor_names(self, graph: Graph | None) -> list[str]:
+        return surgery.tensor_names(self.content)
+
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+        return surgery.extract(self.content, inputs, outputs)
+
+    def stored_biases(self) -> Iterable[StoredBias]:
+        return listing.stored_biases(self.content)
+
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+        return listing.with_biases(self.content, biases)

@@ -6,7 +6,6 @@ import copy
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import flatbuffers
@@ -100,9 +99,7 @@ def part_of(
     return part
 
 
-def extract(
-    content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
-) -> bytes:
+def extract(content: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
     """The part of a model between these tensors, which are given by example."""
     model, names = opened(content), tensor_names(content)
     main, shapes = model.subgraphs[0], {}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.model import Model, repeated
+from samebits.formats.model import Model, name_of, repeated
 from samebits.formats.ops import checks
 from samebits.formats.refusals import Refusals
 from samebits.formats.tosa import flatbuffer
@@ -24,10 +25,11 @@ _FUNCTIONS = {op.name: op for op in vars(tosa).values() if isinstance(op, tosa.F
 
 
 class TosaModel(Model):
-    format: ClassVar = "tosa"
+    format = "tosa"
     default_numerics = "tosa"  # the file spells out its arithmetic, so none has an effect
 
-    def __init__(self, module: Module):
+    def __init__(self, module: Module, content: bytes = b"", path: Path | None = None):
+        super().__init__(content, path)
         self.module, self.requirements = module, validate(module)
         self.inputs, self.outputs = (
             [TensorInfo.of(tensor.name, tensor.type) for tensor in dict.fromkeys(side)]
@@ -36,8 +38,8 @@ class TosaModel(Model):
         self.repeated_outputs = repeated(y.name for y in module.main.outputs)
 
     @staticmethod
-    def parse(content: bytes, name: str) -> TosaModel:
-        return TosaModel(flatbuffer.decode(content, name))
+    def parse(content: bytes, path: Path | None = None) -> TosaModel:
+        return TosaModel(flatbuffer.decode(content, name_of(path)), content, path)
 
     def operator_names(self) -> list[str]:
         return [operator.name for operator, _ in self.module.main.walk()]

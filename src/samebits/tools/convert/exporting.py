@@ -31,7 +31,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Export:
-    """A file that has been verified, successfully or not. The fields are those of `ConversionReport`."""
+    """A file and its verification, passed or not. `ConversionReport` describes the fields."""
 
     content: bytes
     operators: Mapping[str, int]

@@ -6,7 +6,6 @@ import logging
 from dataclasses import replace
 
 from samebits.errors import InputError
-from samebits.formats.tflite.metadata import with_metadata_of
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Graph
@@ -24,14 +23,11 @@ def export(request: Request) -> Export:
     source = request.source
     graph = source.legalized(request.graph)
     file = write_tflite(graph, request.target != "micro", source.model.signatures)
-    runners, notices = ["litert"], []
-    if source.model.format == "tflite":
-        content, left_out = with_metadata_of(source.content, file.content)
-        file = replace(file, content=content)
-        notices += [
-            f"the metadata entry {name!r} fits only the source, and was left out."
-            for name in left_out
-        ]
+    content, left_out = source.model.copy_metadata_to(file.content)
+    file, runners = replace(file, content=content), ["litert"]
+    notices = [
+        f"the metadata entry {name!r} fits only the source, and was left out." for name in left_out
+    ]
     if request.target == "micro":
         check_for_micro(file.nodes)
         if RUNNERS["micro"].installed:

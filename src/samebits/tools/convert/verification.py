@@ -70,7 +70,7 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
         return Verification("not compared", problem=problem)
     verifier = _TfliteVerifier(request, file)
     model = request.source.model
-    has_oracle = model.format == "onnx" and not getattr(model, "custom_operators", ())
+    has_oracle = RUNNERS["onnxruntime"].reads(model) and not model.custom_operators
     try:
         if has_oracle:
             found = [verifier.against_onnx(runner) for runner in runners]
@@ -276,9 +276,8 @@ class _TfliteVerifier:
 
         No outside runtime is at hand for other sources, so our reference back end stands in.
         """
-        homes = ["reference"]
-        if self.source.model.format == "tflite":
-            homes = [*runners[1:], *_TFLITE_HOMES]
+        is_tflite = RUNNERS["litert"].reads(self.source.model)
+        homes = [*runners[1:], *_TFLITE_HOMES] if is_tflite else ["reference"]
         source, problems = Job(self.source.content, self.source.path), []
         for home in homes:
             try:

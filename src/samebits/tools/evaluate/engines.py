@@ -35,7 +35,7 @@ class PortableModel:
 
     @staticmethod
     def of(source: Source) -> PortableModel:
-        if not (used := getattr(source.model, "custom_operators", ())):
+        if not (used := source.model.custom_operators):
             return PortableModel(Job.of(source))
         from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 
@@ -93,7 +93,7 @@ class Engine:
         if self._is_stateless is None:
             model = self.source.model
             try:
-                self._is_stateless = model.format == "onnx" or not read_for(model, run).states
+                self._is_stateless = not (model.may_have_state and read_for(model, run).states)
             except SamebitsError:
                 self._is_stateless = False
         return self._is_stateless

@@ -24,7 +24,7 @@ Run = Callable[[Mapping[str, Array]], list[Array]]
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """Everything that decides a `FloatNetwork`. `inputs` are those that the data fills, with shapes."""
+    """What a worker needs to build a `FloatNetwork`. `inputs` are those that the data fills."""
 
     model: PortableModel
     inputs: Sequence[TensorInfo]
