@@ -9,6 +9,7 @@ from pathlib import Path
 from samebits.errors import SamebitsError
 from samebits.ir import Array, Shape
 from samebits.loader import Source
+from samebits.runners import RUNNERS
 from samebits.runners.isolation import Loader, RunFailure
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
@@ -23,16 +24,16 @@ def peers(
     path, shapes = source.path, {name: x.shape for name, x in inputs.items()}
     if path is None or path.suffix != f".{source.model.format}":  # OpenVINO goes by the suffix
         (path := folder / f"model.{source.model.format}").write_bytes(source.content)
-    if source.model.format == "tflite":
+    if in_litert := RUNNERS["litert"].reads(source.model):
         yield "XNNPACK", functools.partial(LiteRt, source.content, threads)
-    if source.model.format == "onnx":
+    if in_onnxruntime := RUNNERS["onnxruntime"].reads(source.model):
         from samebits.formats.onnx.unsigned import with_unsigned_activations
 
         yield "ONNX Runtime", functools.partial(OnnxRuntime, source.path or path, threads)
         if unsigned := with_unsigned_activations(source.content):
             yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
         yield "XNNPACK, on our conversion", _converted(path, shapes, threads, folder)
-    if source.model.format in ("onnx", "tflite"):
+    if in_litert or in_onnxruntime:
         yield "OpenVINO", functools.partial(OpenVino, path, shapes, threads)
 
 

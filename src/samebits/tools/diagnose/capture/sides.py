@@ -71,19 +71,8 @@ class Subject:
 
     def open_dump(self, graph: Graph | None = None) -> Dump:
         assert self.dump is not None
-        if self.source.model.format == "tflite":
-            from samebits.formats.tflite.surgery import tensor_names
-
-            return Dump(self.dump, tensor_names(self.source.content), indexed=True)
         model = self.source.model
-        names = [info.name for info in (*model.inputs, *model.outputs)]
-        if model.format == "onnx":
-            from samebits.formats.onnx.surgery import computed_names
-
-            names += computed_names(self.source.content)
-        elif graph:
-            names += labelled(graph)
-        return Dump(self.dump, names, indexed=False)
+        return Dump(self.dump, model.tensor_names(graph), model.has_tensor_indices)
 
     def __str__(self) -> str:
         return f"{self.file}@{self.runner_name}"

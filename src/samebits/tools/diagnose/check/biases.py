@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
-from types import ModuleType
 
 import numpy as np
 
@@ -38,10 +36,6 @@ class BiasHazard:
     counts: Array | None
 
 
-def _listing(source: Source) -> ModuleType:
-    return importlib.import_module(f"samebits.formats.{source.model.format}.listing")
-
-
 def _holds_floats(bias: StoredBias) -> bool:
     nonzero = bias.stored[(bias.stored != 0) & (bias.stored != np.iinfo(np.int32).min)]
     if not nonzero.size or np.any(abs(nonzero.astype(np.int64)) < _FLOAT_BITS):
@@ -73,10 +67,8 @@ def _diagnose(bias: StoredBias) -> tuple[str, str, str, Array] | None:
 
 
 def bias_hazards(source: Source) -> list[BiasHazard]:
-    if source.model.format not in ("onnx", "tflite"):
-        return []
     found = []
-    for bias in _listing(source).stored_biases(source.content, source.path):
+    for bias in source.model.stored_biases():
         if (diagnosis := _diagnose(bias)) is None:
             continue
         cause, explanation, detail, meant = diagnosis
@@ -96,5 +88,4 @@ def bias_hazards(source: Source) -> list[BiasHazard]:
 
 def repaired(source: Source, hazards: list[BiasHazard]) -> bytes:
     counts = {found.bias: found.counts for found in hazards if found.counts is not None}
-    content: bytes = _listing(source).with_biases(source.content, source.path, counts)
-    return content
+    return source.model.with_biases(counts)

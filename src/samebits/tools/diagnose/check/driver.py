@@ -43,10 +43,10 @@ def check(
     source = model if isinstance(model, Source) else Source(model)
     if fix is not None:
         check_not_an_input(fix, source.files)
-    converting = runner in RUNNERS and RUNNERS[runner].format == "tflite" != source.model.format
-    target = (
-        runner_named(runner, "tflite" if converting else source.model.format) if runner else None
-    )
+    is_tflite = RUNNERS["litert"].reads(source.model)
+    converting = runner in RUNNERS and RUNNERS[runner].format == "tflite" and not is_tflite
+    format = "tflite" if converting else source.model.format
+    target = runner_named(runner, format) if runner else None
 
     notes: list[str] = []
     biases = bias_hazards(source)
@@ -72,7 +72,7 @@ def check(
 
         job = Job(write_tflite(source.legalized(graph)).content)
         notes.append("The operators were checked as `samebits convert` would write them.")
-    if converting or source.model.format == "tflite":
+    if converting or is_tflite:
         hazards += _kernel_hazards(job.content, runner)
     if target:
         hazards = [x for x in hazards if not x.runners or target.name in x.runners]
@@ -104,17 +104,9 @@ def _read(
     return model.read(sizes, frozen)
 
 
-def _has_int8_onnx_weights(source: Source) -> bool:
-    if source.model.format != "onnx":
-        return False
-    from samebits.formats.onnx.listing import has_int8_constants
-
-    return has_int8_constants(source.content)
-
-
 def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:
     rules = list(ranges.RULES)
-    if not _has_int8_onnx_weights(source):
+    if not source.model.may_saturate_pairs():
         rules.remove(ranges.pair_saturation)
     steps = Network(graph, source.profile).steps.values()
     return (hazard for rule in rules for step in steps for hazard in rule(step))

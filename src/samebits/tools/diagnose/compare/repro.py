@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -37,7 +36,6 @@ def _in_file(side: Side, value: Value, stored: Array) -> tuple[str, Array]:
 def _cut(side: Side, segment: Segment, reals: Sequence[Array]) -> tuple[bytes, dict[str, Array]]:
     """The segment as a model of the side's format, and its inputs by name."""
     source, trace = side.subject.source, side.traces[0]
-    support(source.model.format in ("onnx", "tflite"), f"cutting a {source.model.format} file")
     states = {state.value for state in trace.network.graph.states}
     inputs = dict(
         _in_file(side, value, to_stored(x, value.type))
@@ -48,8 +46,7 @@ def _cut(side: Side, segment: Segment, reals: Sequence[Array]) -> tuple[bytes, d
     while output.label is None and (readers := trace.network.readers.get(output)):
         output = readers[0].node.outputs[0]
     outputs = dict([_in_file(side, output, np.empty(output.shape, output.dtype.numpy))])
-    surgery = importlib.import_module(f"samebits.formats.{source.model.format}.surgery")
-    return surgery.extract(source.content, source.path, inputs, outputs), inputs
+    return source.model.extract(inputs, outputs), inputs
 
 
 def rerun(side: Side, segment: Segment, reals: Sequence[Array]) -> Array | None:
