@@ -64,7 +64,7 @@ def check(recipe: Recipe, inputs: list[Array], threads: int, seconds: float) -> 
     same = all(
         canonical_bytes(a) == canonical_bytes(b) for a, b in zip(found, expected, strict=True)
     )
-    parts = gpu.placement.parts
+    parts = gpu.placement.partitions
     placed = sum(part.kernels for part in parts if part.where == "gpu")
     on_cpu, on_gpu = interleaved_medians(
         [lambda: cpu.run(inputs), lambda: gpu.run(inputs)], seconds

@@ -69,7 +69,7 @@ def test_which_keeps_its_order():
 
 def test_so_does_planning_for_tensors_that_are_all_live():
     def plan(count):
-        blocks = [memory.Block(16, first=at, last=count) for at in range(count)]
+        blocks = [memory.MemoryBlock(16, first=at, last=count) for at in range(count)]
         assert plan_tightly(blocks, 16, {}) == 16 * count
 
     assert growth(plan, 100, 500) < 5.5

@@ -7,8 +7,8 @@ import pytest
 
 from samebits import layers
 from samebits.codegen.index import Counter, Index, flatten, unflatten
-from samebits.codegen.memory import Block, centre_blocks, plan_arena
-from samebits.codegen.peephole import take_shortcuts
+from samebits.codegen.memory import MemoryBlock, centre_blocks, plan_arena
+from samebits.codegen.peephole import apply_peepholes
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
 from samebits.numerics.profiles import MICRO, ONNX
 
@@ -46,7 +46,9 @@ def test_a_reshape_and_its_inverse_leave_no_division():
 def test_blocks_that_live_together_never_overlap(seed, centred):
     rng = np.random.default_rng(seed)
     spans = [(int(first), int(first + rng.integers(9))) for first in rng.integers(0, 40, 60)]
-    blocks = [Block(int(rng.integers(1, 999)), first=first, last=last) for first, last in spans]
+    blocks = [
+        MemoryBlock(int(rng.integers(1, 999)), first=first, last=last) for first, last in spans
+    ]
     size = plan_arena(blocks)
     if centred:
         size = centre_blocks(blocks, sum(b.size for b in blocks))
@@ -70,7 +72,7 @@ def test_the_shortcut_for_a_sum_is_usually_found_and_always_exact():
             Value(TensorType(DType.INT8, (1, 256), qb)),
         )
         graph = layers.lower(Graph.of([a, b], [layers.Binary(function, output=qy)(a, b)]), MICRO)
-        shorter = take_shortcuts(graph)
+        shorter = apply_peepholes(graph)
         found += any(node.op.name == "MUL" for node in shorter.nodes)
         inputs = [every[:, None], every[None]]
         np.testing.assert_array_equal(interpret(shorter, inputs), interpret(graph, inputs))
@@ -86,7 +88,7 @@ def test_a_function_of_one_int8_tensor_becomes_one_table(activation, profile):
     if activation == "nested":
         factor = layers.Unary("tanh", output=Quantization.of(DType.INT8, 1 / 128, 0))(factor)
     y = layers.Binary("mul", output=Quantization.of(DType.INT8, 0.03, -100))(x, factor)
-    shorter = take_shortcuts(graph := layers.lower(Graph.of([x, other], [y]), profile))
+    shorter = apply_peepholes(graph := layers.lower(Graph.of([x, other], [y]), profile))
     assert ([node.op.name for node in shorter.nodes] == ["TABLE"]) == (activation != "gate")
     every = np.arange(-128, 128, dtype="i1").reshape(x.shape)
     inputs = [every, every[::-1]]

@@ -64,7 +64,9 @@ def test_the_passes_of_random_graphs_add_up_to_the_whole():
 def test_the_threads_are_chosen_for_the_whole_batch(monkeypatch):
     x = Value(TensorType(DType.FLOAT32, (16, 4, 8192)))
     recipe = Recipe(secrets.token_hex(), lambda: Graph.of([x], [tosa.exp(x)]))
-    one_pass = sum(step["shared_cost"] for step in cpu.CpuExecutable(recipe).steps)
+    one_pass = sum(
+        instruction["shared_cost"] for instruction in cpu.CpuExecutable(recipe).instructions
+    )
     monkeypatch.setattr(cpu, "THREADED_COST", 2 * one_pass)
     assert one_pass and cpu.CpuExecutable(recipe, threads=2)._threads == 2
 

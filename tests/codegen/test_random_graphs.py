@@ -29,6 +29,7 @@ def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, monkeypatch):
     monkeypatch.setattr(RandomGraph, "STEPS", [lambda self, x: self.depthwise(self.pointwise(x))])
     case, runnable = RandomGraph(seed, DType.FLOAT32, chains=4, depth=1), isas.runnable(isa)
     assert any(
-        s.group.feeder for s in build_program(case.graph, target.CpuTarget(runnable)).launches
+        s.group.fused_producer
+        for s in build_program(case.graph, target.CpuTarget(runnable)).launches
     )
     run_everywhere(case.graph, case.inputs, [runnable], threads=(1, 3))

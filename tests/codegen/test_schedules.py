@@ -5,7 +5,7 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.microkernels import choose_dot
+from samebits.codegen.cpu.microkernels import choose_microkernel
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.x86 import AVX2, AVX512_VNNI
@@ -43,7 +43,7 @@ def test_same_bits_on_emulated_processors(name, target):
     ("shape", "stride", "dilation", "padding"),
     [((4, 4, 2), 1, 20_000, 20_000), ((3, 3, 16), 10_000, 1, 10_000), ((65, 65, 256), 1, 36, 36)],
 )
-def test_rows_that_no_tap_meets_are_not_staged(shape, stride, dilation, padding):
+def test_rows_that_no_tap_meets_are_not_packed(shape, stride, dilation, padding):
     window = tosa.Window((stride,) * 2, (dilation,) * 2, ((padding, padding),) * 2)
     x, weights = Value(TensorType(DType.FLOAT32, (1, *shape))), np.ones((2, 3, 3, shape[2]), "f4")
     graph = Graph.of([x], [tosa.Conv(window)(x, constant(weights), constant([0], DType.FLOAT32))])
@@ -62,8 +62,8 @@ def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
 
 def takes_winograds_form(y):
     filter = Filter.of(y.node)
-    dot = choose_dot(AVX2, DType.INT8, filter.weights, depthwise=False, reused=True)
-    return winograd.suits(y.node, filter, AVX2, dot)
+    microkernel = choose_microkernel(AVX2, DType.INT8, filter.weights, depthwise=False, reused=True)
+    return winograd.suits(y.node, filter, AVX2, microkernel)
 
 
 def test_the_cases_for_winograds_form_take_it():

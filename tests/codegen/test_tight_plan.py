@@ -3,12 +3,12 @@ import itertools
 import numpy as np
 import pytest
 
-from samebits.codegen.memory import Block, plan_arena
+from samebits.codegen.memory import MemoryBlock, plan_arena
 from samebits.codegen.tight_plan import plan_tightly
 
 
 def chain(sizes):
-    return [Block(size, first=max(at - 1, 0), last=at) for at, size in enumerate(sizes)]
+    return [MemoryBlock(size, first=max(at - 1, 0), last=at) for at, size in enumerate(sizes)]
 
 
 def test_a_chain_needs_only_its_two_largest_neighbours():
@@ -26,7 +26,7 @@ def test_results_trail_their_operands():
 def test_live_blocks_overlap_only_with_their_lead(seed):
     rng = np.random.default_rng(seed)
     draws = rng.integers([0, 0, 0], [200, 20, 5], (30, 3)).tolist()
-    blocks = [Block(size, first=first, last=first + span) for size, first, span in draws]
+    blocks = [MemoryBlock(size, first=first, last=first + span) for size, first, span in draws]
     leads = {pair: int(rng.integers(60)) for pair in itertools.permutations(blocks[:15], 2)}
     size = plan_tightly(blocks, 8, leads)
     assert all(x.offset % 8 == 0 and 0 <= x.offset <= size - x.size for x in blocks)

@@ -57,7 +57,7 @@ def joined(graphs):
 
 
 class GuardedProgram:
-    """A graph without state, compiled as a session would, but with a space for each tensor.
+    """A graph without state, compiled as a session would, but with a region for each tensor.
 
     The constants share one, since kernels find them from a single pointer.
     """
@@ -68,10 +68,12 @@ class GuardedProgram:
         self.scratch_size, self.weights = program.scratch_size, b"".join(program.weights.chunks())
         self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
         self.sizes[WEIGHTS] = len(self.weights)
-        uses = (x.operands if isinstance(x, Launch) else [x.condition] for x in program.steps)
+        uses = (
+            x.operands if isinstance(x, Launch) else [x.condition] for x in program.instructions
+        )
         for block in dict.fromkeys(block for blocks in uses for block in blocks):
-            if block and block.space == ARENA:
-                block.space, block.offset = len(self.sizes), 0
+            if block and block.region == ARENA:
+                block.region, block.offset = len(self.sizes), 0
                 self.sizes.append(block.size)
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(folder, "kernels.c"), Path(folder, "program.so")
@@ -80,20 +82,20 @@ class GuardedProgram:
             self.library, self.runtime = ctypes.CDLL(str(library)), native.runtime_library()
 
     def run(self, inputs, at_end):
-        spaces = [
+        regions = [
             guarded_bytes(size, at_end, self.alignment if at == WEIGHTS else 1)
             for at, size in enumerate(self.sizes)
         ]
         given = {at: x.tobytes() for at, x in enumerate(inputs, FIRST_TENSOR)}
         for at, content in ({WEIGHTS: self.weights} | given).items():
-            spaces[at][:] = np.frombuffer(content, np.uint8)
+            regions[at][:] = np.frombuffer(content, np.uint8)
         scratch = guarded_bytes(self.scratch_size, at_end, self.alignment)
-        pointers = (ctypes.c_void_p * len(spaces))(*(x.ctypes.data for x in spaces))
+        pointers = (ctypes.c_void_p * len(regions))(*(x.ctypes.data for x in regions))
         program = ctypes.addressof(ctypes.c_char.in_dll(self.library, "program"))
-        run = native.Run(program, ctypes.addressof(pointers), scratch.ctypes.data)
+        run = native.SbRun(program, ctypes.addressof(pointers), scratch.ctypes.data)
         assert self.runtime.sb_execute(ctypes.addressof(run), 0) == native.FINISHED
-        outputs = zip(spaces[FIRST_TENSOR + len(inputs) :], self.graph.results)
-        return [space.view(y.dtype.numpy).reshape(y.shape) for space, y in outputs]
+        outputs = zip(regions[FIRST_TENSOR + len(inputs) :], self.graph.results)
+        return [region.view(y.dtype.numpy).reshape(y.shape) for region, y in outputs]
 
     def fault(self, inputs, expected):
         """What went wrong, if the program left its tensors or gave other bits than `expected`."""

@@ -71,13 +71,15 @@ class CpuExecutable(Executable):
         self.isa = chosen = isa or native.chosen_isa()
         key = f"{recipe.key} {native.host_key()} {chosen.name} {chosen.flags}"
         self._entry = entry = cached(key, lambda folder: _compile(recipe, chosen, folder), Entry)
-        self.signature, self.steps = entry.signature, entry.steps
+        self.signature, self.instructions = entry.signature, entry.instructions
         self._state = native.aligned_bytes(entry.state.size)
         self._arena, self._scratch = map(
             native.aligned_bytes, (entry.arena_size, entry.scratch_size)
         )
         self.reset()
-        shared_cost = entry.passes * sum(step["shared_cost"] for step in entry.steps if step)
+        shared_cost = entry.passes * sum(
+            instruction["shared_cost"] for instruction in entry.instructions if instruction
+        )
         self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
         self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
@@ -88,14 +90,14 @@ class CpuExecutable(Executable):
             len(entry.signature.inputs),
         )
         empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)
-        places = [x if x.nbytes <= _COPIED_BYTES and entry.passes == 1 else None for x in empties]
-        ports = list(zip(itertools.count(FIRST_TENSOR), places, tensors))
-        self._inputs, self._outputs = ports[:count], ports[count:]
-        spaces = entry.weights, self._arena, self._state, *places
-        addresses = (None if space is None else space.ctypes.data for space in spaces)
-        self._spaces = (ctypes.c_void_p * len(spaces))(*addresses)
-        self._run = native.Run(
-            entry.address, ctypes.addressof(self._spaces), self._scratch.ctypes.data
+        buffers = [x if x.nbytes <= _COPIED_BYTES and entry.passes == 1 else None for x in empties]
+        io = list(zip(itertools.count(FIRST_TENSOR), buffers, tensors))
+        self._inputs, self._outputs = io[:count], io[count:]
+        regions = entry.weights, self._arena, self._state, *buffers
+        addresses = (None if region is None else region.ctypes.data for region in regions)
+        self._regions = (ctypes.c_void_p * len(regions))(*addresses)
+        self._run = native.SbRun(
+            entry.address, ctypes.addressof(self._regions), self._scratch.ctypes.data
         )
         self._run_address, self._passes = ctypes.byref(self._run), range(entry.passes)
 
@@ -108,22 +110,26 @@ class CpuExecutable(Executable):
         if self._threads > 1 and (self._pool is None or self._pool.process != os.getpid()):
             self._start_threads()
         lent = {}
-        for (space, place, _), x in zip(self._inputs, inputs):
-            if place is None:
-                lent[space] = x if x.flags.c_contiguous and x.flags.aligned else x.copy(order="C")
+        for (region, buffer, _), x in zip(self._inputs, inputs):
+            if buffer is None:
+                lent[region] = x if x.flags.c_contiguous and x.flags.aligned else x.copy(order="C")
             else:
-                place[...] = x
-        for space, place, info in self._outputs:
-            if place is None:
-                lent[space] = np.empty(info.static_shape or (), info.dtype)
-        self._run.next_step = 0  # Ctrl-C, or a fork by another thread, may have cut a run short
+                buffer[...] = x
+        for region, buffer, info in self._outputs:
+            if buffer is None:
+                lent[region] = np.empty(info.static_shape or (), info.dtype)
+        self._run.next_instruction = (
+            0  # Ctrl-C, or a fork by another thread, may have cut a run short
+        )
         for part in self._passes:
-            for space, x in lent.items():
-                self._spaces[space] = x.ctypes.data + x.nbytes // len(self._passes) * part
+            for region, x in lent.items():
+                self._regions[region] = x.ctypes.data + x.nbytes // len(self._passes) * part
             while progress := self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS):
                 if progress == native.CHECK_FAILED:
                     raise self._entry.error_for(self._run.failure)
-        return [lent[space] if place is None else place.copy() for space, place, _ in self._outputs]
+        return [
+            lent[region] if buffer is None else buffer.copy() for region, buffer, _ in self._outputs
+        ]
 
     def reset(self) -> None:
         self.set_state([self._entry.state])
@@ -134,10 +140,10 @@ class CpuExecutable(Executable):
     def set_state(self, state: Sequence[Array]) -> None:
         (self._state[:],) = state
 
-    def step_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
-        """The median time of each step."""
+    def instruction_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
+        """The median time of each instruction."""
         self.run(inputs)
-        totals = np.zeros((runs, len(self.steps)), np.int64)
+        totals = np.zeros((runs, len(self.instructions)), np.int64)
         untimed = self._run.launch, self._run.launcher
         try:
             for row in totals:

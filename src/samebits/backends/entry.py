@@ -1,4 +1,4 @@
-"""A compiled program in the cache: `program.so`, its two images, and what there is to say of it."""
+"""A compiled program in the cache: `program.so`, its two blobs, and what there is to say of it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from samebits.backends.executable import Signature
-from samebits.backends.native import Failure, aligned_bytes, load_library
+from samebits.backends.executable import GraphSignature
+from samebits.backends.native import SbFailure, aligned_bytes, load_library
 from samebits.errors import CheckError, Requirement
 from samebits.ir import Array, Graph
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from samebits.codegen.program import Program
 
 JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
-# A larger image is mapped, so that sessions and processes share it. A smaller one gets huge pages.
+# A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
 _READ_BYTES = 256 << 20
 
 
@@ -33,26 +33,30 @@ def write_entry(graph: Graph, program: Program, folder: Path, passes: int = 1) -
     from samebits.codegen.portable import multiply_adds
     from samebits.codegen.program import Launch
 
-    for name, image in (("weights", program.weights), ("state", program.state)):
+    for name, blob in (("weights", program.weights), ("state", program.state)):
         with (folder / name).open("wb") as file:
-            file.writelines(image.chunks())
-    steps = [
+            file.writelines(blob.chunks())
+    instructions = [
         {
-            "operators": step.group.title,
-            "sources": step.group.sources,
-            "result": str(step.group.root.outputs[0].type),
+            "operators": instruction.group.title,
+            "sources": instruction.group.sources,
+            "result": str(instruction.group.root.outputs[0].type),
             "arithmetic": "float"
-            if (step.group.anchor or step.group.root).outputs[0].dtype.is_float
+            if (instruction.group.anchor or instruction.group.root).outputs[0].dtype.is_float
             else "integer",
-            "shared_cost": step.kernel.cost * step.kernel.is_parallel,
-            "macs": passes * sum(map(multiply_adds, step.group.all_nodes)),
+            "shared_cost": instruction.kernel.cost * instruction.kernel.is_parallel,
+            "macs": passes * sum(map(multiply_adds, instruction.group.all_nodes)),
         }
-        if isinstance(step, Launch)
+        if isinstance(instruction, Launch)
         else None
-        for step in program.steps
+        for instruction in program.instructions
     ]
-    facts = {"arena": program.arena_size, "scratch": program.scratch_size, "steps": steps}
-    facts |= {"signature": Signature.of(graph).to_json(), "passes": passes}
+    facts = {
+        "arena": program.arena_size,
+        "scratch": program.scratch_size,
+        "instructions": instructions,
+    }
+    facts |= {"signature": GraphSignature.of(graph).to_json(), "passes": passes}
     facts["requirements"] = program.requirements
     (folder / "program.json").write_text(json.dumps(facts))
 
@@ -72,7 +76,10 @@ class Entry:
 
     def __init__(self, folder: Path):
         facts = json.loads((folder / "program.json").read_text())
-        self.signature, self.steps = Signature.from_json(facts["signature"]), facts["steps"]
+        self.signature, self.instructions = (
+            GraphSignature.from_json(facts["signature"]),
+            facts["instructions"],
+        )
         self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
         self.passes: int = facts["passes"]
         self._requirements = [Requirement(*fields) for fields in facts["requirements"]]
@@ -82,5 +89,5 @@ class Entry:
         if unload := getattr(_ctypes, "dlclose", None) or getattr(_ctypes, "FreeLibrary", None):
             weakref.finalize(self, unload, library._handle).atexit = False
 
-    def error_for(self, failure: Failure) -> CheckError:
+    def error_for(self, failure: SbFailure) -> CheckError:
         return CheckError(self._requirements[failure.check[0]], failure.value)

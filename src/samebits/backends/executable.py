@@ -20,7 +20,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Signature:
+class GraphSignature:
     """The static inputs, outputs and state of a graph, and its notices."""
 
     inputs: tuple[TensorInfo, ...]
@@ -29,13 +29,13 @@ class Signature:
     notices: tuple[str, ...]
 
     @staticmethod
-    def of(graph: Graph) -> Signature:
+    def of(graph: Graph) -> GraphSignature:
         inputs, outputs = (
             tuple(TensorInfo.of(name, value.type) for name, value in values.items())
             for values in (graph.inputs, graph.outputs)
         )
         states = tuple(TensorInfo.of(state.name, state.value.type) for state in graph.states)
-        return Signature(inputs, outputs, states, graph.notices)
+        return GraphSignature(inputs, outputs, states, graph.notices)
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
@@ -46,15 +46,15 @@ class Signature:
         return [*sides, self.notices]
 
     @staticmethod
-    def from_json(data: list[Any]) -> Signature:
+    def from_json(data: list[Any]) -> GraphSignature:
         inputs, outputs, states = (tuple(map(TensorInfo.from_json, side)) for side in data[:3])
-        return Signature(inputs, outputs, states, tuple(data[3]))
+        return GraphSignature(inputs, outputs, states, tuple(data[3]))
 
 
 class Executable(ABC):
     """One graph, ready to run, with its own state. Only one thread may use it at a time."""
 
-    signature: Signature
+    signature: GraphSignature
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -27,7 +27,7 @@ log = logging.getLogger("samebits")
 
 
 @dataclass(frozen=True)
-class Part:
+class GpuPartition:
     """Consecutive kernels on one side. The bytes are those copied while it runs."""
 
     where: str
@@ -40,7 +40,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Times:
+class GpuTimes:
     """Seconds in one run. `launch` is what remains of it once the other three are taken away."""
 
     copy: float
@@ -58,7 +58,7 @@ def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> No
     compiled = DeviceProgram(graph, expected)
     log.info("compiling %d kernels for OpenCL", len(compiled.program.launches))
     headers = CpuTarget(isa).headers if compiled.leaves_device else []
-    text = compiled.c_source("program", compiled.leaves_device, headers, isa.natives)
+    text = compiled.c_source("program", compiled.leaves_device, headers, isa.intrinsics)
     (folder / "program.c").write_text(text, "utf-8")
     build_host_library(
         [folder / "program.c"], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so"
@@ -74,7 +74,7 @@ class Placement:
         expected = self.device.capabilities | (Capability.DENORMALS if allow_flush else 0)
         self.key = f"opencl {recipe.key} {expected:d} {native.host_key()} {isa.name} {isa.flags}"
         self.entry = cached(self.key, partial(_compile, recipe, expected, isa), Entry)
-        host, error = opencl.host(), opencl.Error()
+        host, error = opencl.host(), opencl.SbGpuError()
         self.plan = host.sb_gpu_plan_create(
             self.entry.address, self.device.capabilities, allow_flush, error
         )
@@ -83,31 +83,46 @@ class Placement:
         weakref.finalize(self, host.sb_gpu_plan_destroy, self.plan).atexit = False
         plan = self.plan.contents
         self.waives_promise = bool(plan.waives_promise)
-        self.on_device = np.array(plan.on_device[: len(self.entry.steps)], bool)
-        self.parts = tuple(map(self._part, plan.parts[: plan.part_count]))
+        self.on_device = np.array(plan.on_device[: len(self.entry.instructions)], bool)
+        self.partitions = tuple(map(self._partition, plan.partitions[: plan.partition_count]))
 
-    def _part(self, part: opencl.Part) -> Part:
-        steps = list(filter(None, self.entry.steps[part.first_step :]))[: part.kernel_count]
-        return Part(
-            "gpu" if part.on_device else "cpu",
-            part.kernel_count,
-            tuple(dict.fromkeys(name for step in steps for name in step["operators"].split("+"))),
-            tuple(dict.fromkeys(name for step in steps for name in step["sources"])),
-            part.reason.decode(),
-            part.bytes_to_device,
-            part.bytes_from_device,
+    def _partition(self, partition: opencl.SbGpuPartition) -> GpuPartition:
+        instructions = list(filter(None, self.entry.instructions[partition.first_instruction :]))[
+            : partition.kernel_count
+        ]
+        return GpuPartition(
+            "gpu" if partition.on_device else "cpu",
+            partition.kernel_count,
+            tuple(
+                dict.fromkeys(
+                    name
+                    for instruction in instructions
+                    for name in instruction["operators"].split("+")
+                )
+            ),
+            tuple(
+                dict.fromkeys(
+                    name for instruction in instructions for name in instruction["sources"]
+                )
+            ),
+            partition.reason.decode(),
+            partition.bytes_to_device,
+            partition.bytes_from_device,
         )
 
     @property
     def notices(self) -> list[str]:
         """What a user who asked for the GPU and for the same bits would not expect."""
         notices, name = [], self.device.name
-        if left := [part for part in self.parts if part.where == "cpu"]:
-            count, total = (sum(part.kernels for part in parts) for parts in (left, self.parts))
-            reasons = "; ".join(dict.fromkeys(part.reason for part in left))
+        if left := [partition for partition in self.partitions if partition.where == "cpu"]:
+            count, total = (
+                sum(partition.kernels for partition in partitions)
+                for partitions in (left, self.partitions)
+            )
+            reasons = "; ".join(dict.fromkeys(partition.reason for partition in left))
             notices.append(
                 f"{count} of {total} kernels run on the CPU and not on {name}: {reasons}. "
-                "`samebits inspect --backend gpu` shows each part."
+                "`samebits inspect --backend gpu` shows each partition."
             )
         if self.waives_promise:
             notices.append(
@@ -126,13 +141,16 @@ def _destroy(address: int, placement: Placement) -> None:
 class GpuExecutable(Executable):
     def __init__(self, recipe: Recipe, threads: int = 1, allow_flush: bool = False):
         self.placement = placed = Placement(recipe, allow_flush)
-        self.steps, notices = placed.entry.steps, (*placed.entry.signature.notices, *placed.notices)
+        self.instructions, notices = (
+            placed.entry.instructions,
+            (*placed.entry.signature.notices, *placed.notices),
+        )
         self.signature = replace(placed.entry.signature, notices=notices)
-        self._host, self._error, self._address = opencl.host(), opencl.Error(), 0
+        self._host, self._error, self._address = opencl.host(), opencl.SbGpuError(), 0
 
         def create_with_cache_in(folder: Path) -> None:
-            images = (x.ctypes.data for x in (placed.entry.weights, placed.entry.state))
-            arguments = placed.device.address, placed.entry.address, placed.plan, *images, threads
+            blobs = (x.ctypes.data for x in (placed.entry.weights, placed.entry.state))
+            arguments = placed.device.address, placed.entry.address, placed.plan, *blobs, threads
             self._address = (
                 self._address
                 or self._host.sb_gpu_create(*arguments, os.fsencode(folder), self._error)
@@ -143,7 +161,7 @@ class GpuExecutable(Executable):
         cached(key, create_with_cache_in, create_with_cache_in)
         weakref.finalize(self, _destroy, self._address, placed).atexit = False
 
-    def run(self, inputs: Sequence[Array], times: opencl.Times | None = None) -> list[Array]:
+    def run(self, inputs: Sequence[Array], times: opencl.SbGpuTimes | None = None) -> list[Array]:
         opencl.refuse_if_inherited()
         outputs = [np.empty(y.static_shape or (), y.dtype) for y in self.signature.outputs]
         tensors = [*(np.require(x, None, ["C", "A"]) for x in inputs), *outputs]
@@ -168,26 +186,26 @@ class GpuExecutable(Executable):
         return [state]
 
     def set_state(self, state: Sequence[Array]) -> None:
-        (image,) = state
-        assert image.size == self.placement.entry.state.size
-        self._host.sb_gpu_set_state(self._address, image.ctypes.data)
+        (blob,) = state
+        assert blob.size == self.placement.entry.state.size
+        self._host.sb_gpu_set_state(self._address, blob.ctypes.data)
 
     def _timed(self, inputs: Sequence[Array], runs: int) -> tuple[Array, float]:
-        """The median seconds of each step, and of copying."""
+        """The median seconds of each instruction, and of copying."""
         self.run(inputs)
-        steps, copying = np.zeros((runs, len(self.steps)), np.int64), []
-        for row in steps:
-            self.run(inputs, timer := opencl.Times(row.ctypes.data))
+        instructions, copying = np.zeros((runs, len(self.instructions)), np.int64), []
+        for row in instructions:
+            self.run(inputs, timer := opencl.SbGpuTimes(row.ctypes.data))
             copying.append(timer.copying)
-        return np.median(steps, axis=0) / 1e9, float(np.median(copying)) / 1e9
+        return np.median(instructions, axis=0) / 1e9, float(np.median(copying)) / 1e9
 
-    def step_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
-        """The median time of each step."""
+    def instruction_seconds(self, inputs: Sequence[Array], runs: int) -> Array:
+        """The median time of each instruction."""
         return self._timed(inputs, runs)[0]
 
-    def times(self, inputs: Sequence[Array], runs: int) -> Times:
-        """Waiting for each step slows a run, so whole runs are timed apart."""
-        (steps, copy), on_device = self._timed(inputs, runs), self.placement.on_device
+    def times(self, inputs: Sequence[Array], runs: int) -> GpuTimes:
+        """Waiting for each instruction slows a run, so whole runs are timed apart."""
+        (instructions, copy), on_device = self._timed(inputs, runs), self.placement.on_device
         whole = float(np.median(timeit.repeat(lambda: self.run(inputs), number=1, repeat=runs)))
-        compute, cpu = float(steps[on_device].sum()), float(steps[~on_device].sum())
-        return Times(copy, max(whole - copy - compute - cpu, 0.0), compute, cpu)
+        compute, cpu = float(instructions[on_device].sum()), float(instructions[~on_device].sum())
+        return GpuTimes(copy, max(whole - copy - compute - cpu, 0.0), compute, cpu)

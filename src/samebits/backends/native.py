@@ -26,20 +26,20 @@ _SOURCES = ("execute.c", "threads.c", "timing.c", "features.c")
 _PAGE = 4096
 
 
-class Failure(ctypes.Structure):
+class SbFailure(ctypes.Structure):
     """`sb_failure`. An `sb_check` starts with its number."""
 
     _fields_ = (("check", ctypes.POINTER(c_uint32)), ("value", c_int64))
 
 
-class Run(ctypes.Structure):
+class SbRun(ctypes.Structure):
     """`sb_run`."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("program", "spaces", "scratch", "launch", "launcher")),
-        ("next_step", c_uint32),
+        *((name, c_void_p) for name in ("program", "regions", "scratch", "launch", "launcher")),
+        ("next_instruction", c_uint32),
         ("cancel", c_int),
-        ("failure", Failure),
+        ("failure", SbFailure),
     )
 
 

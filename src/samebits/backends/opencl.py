@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from samebits import runtime
-from samebits.backends.native import Failure, host_key, load_library
+from samebits.backends.native import SbFailure, host_key, load_library
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.opencl.capabilities import Capability
@@ -25,7 +25,7 @@ class NoDeviceError(BackendError):
     """There is no OpenCL library, or it has no device."""
 
 
-class Error(ctypes.Structure):
+class SbGpuError(ctypes.Structure):
     """`sb_gpu_error`."""
 
     _fields_ = (("failure", c_int), ("message", c_char * 1024))
@@ -53,11 +53,11 @@ class _DeviceFacts(ctypes.Structure):
     )
 
 
-class Part(ctypes.Structure):
-    """`sb_gpu_part`."""
+class SbGpuPartition(ctypes.Structure):
+    """`sb_gpu_partition`."""
 
     _fields_ = (
-        ("first_step", c_uint32),
+        ("first_instruction", c_uint32),
         ("kernel_count", c_uint32),
         ("on_device", c_int),
         ("bytes_to_device", c_uint64),
@@ -66,22 +66,22 @@ class Part(ctypes.Structure):
     )
 
 
-class Plan(ctypes.Structure):
+class SbGpuPlan(ctypes.Structure):
     """`sb_gpu_plan`."""
 
     _fields_ = (
-        ("parts", POINTER(Part)),
-        ("part_count", c_uint32),
+        ("partitions", POINTER(SbGpuPartition)),
+        ("partition_count", c_uint32),
         ("capabilities", c_uint32),
         ("waives_promise", c_int),
         ("on_device", POINTER(c_uint8)),
     )
 
 
-class Times(ctypes.Structure):
+class SbGpuTimes(ctypes.Structure):
     """`sb_gpu_times`."""
 
-    _fields_ = (("steps", c_void_p), ("copying", c_int64))
+    _fields_ = (("instructions", c_void_p), ("copying", c_int64))
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def host() -> ctypes.CDLL:
         build_host_library(sources, [], folder / "host.so")
 
     library = cached(f"opencl host {host_key()}", write, lambda at: load_library(at / "host.so"))
-    error, plan = POINTER(Error), POINTER(Plan)
+    error, plan = POINTER(SbGpuError), POINTER(SbGpuPlan)
     for name, (result, *arguments) in {
         "open": (c_void_p, c_char_p, c_char_p, c_uint32, c_char_p, error),
         "close": (None, c_void_p),
@@ -109,9 +109,9 @@ def host() -> ctypes.CDLL:
         "reset": (None, c_void_p),
         "get_state": (c_int, c_void_p, c_void_p, error),
         "set_state": (None, c_void_p, c_void_p),
-        "start": (None, c_void_p, c_void_p, c_void_p, POINTER(Times)),
+        "start": (None, c_void_p, c_void_p, c_void_p, POINTER(SbGpuTimes)),
         "execute": (c_int, c_void_p, c_uint32, error),
-        "last_failure": (POINTER(Failure), c_void_p),
+        "last_failure": (POINTER(SbFailure), c_void_p),
     }.items():
         function = getattr(library, f"sb_gpu_{name}")
         function.restype, function.argtypes = result, arguments
@@ -123,7 +123,7 @@ class Device:
 
     def __init__(self, library: str, name: str, without: Capability):
         def open_with_cache_in(folder: Path) -> int:
-            texts, error = (os.fsencode(text) or None for text in (library, name)), Error()
+            texts, error = (os.fsencode(text) or None for text in (library, name)), SbGpuError()
             address: int | None = host().sb_gpu_open(*texts, without, os.fsencode(folder), error)
             return address or error.throw()
 

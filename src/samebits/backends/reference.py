@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samebits.backends.executable import Executable, Recipe, Signature
+from samebits.backends.executable import Executable, GraphSignature, Recipe
 from samebits.ir import Array, interpret
 from samebits.numerics.float_mode import ieee_mode
 
@@ -21,7 +21,7 @@ class ReferenceExecutable(Executable):
 
     def __init__(self, recipe: Recipe, threads: int = 1):
         self._graph = recipe.lower()
-        self.signature = Signature.of(self._graph)
+        self.signature = GraphSignature.of(self._graph)
         self.reset()
 
     @ieee_mode()

@@ -9,7 +9,7 @@ from samebits.backends.executable import Recipe
 from samebits.cli import display
 
 if TYPE_CHECKING:
-    from samebits.backends.gpu import Times
+    from samebits.backends.gpu import GpuTimes
 
 _MAX_OPERATORS, _NAME_WIDTH = 4, 32
 
@@ -25,7 +25,7 @@ def placement_report(recipe: Recipe, allow_flush: bool = False) -> dict[str, Any
         "is_gpu": placed.device.is_gpu,
         "lacks": placed.device.lacks,
         "same_bits": not placed.waives_promise,
-        "parts": [asdict(part) for part in placed.parts],
+        "parts": [asdict(part) for part in placed.partitions],
     }
 
 
@@ -52,7 +52,7 @@ def show_placement(report: dict[str, Any]) -> None:
     )
 
 
-def show_times(times: Times) -> None:
+def show_times(times: GpuTimes) -> None:
     shares = {name: seconds for name, seconds in asdict(times).items() if seconds or name != "cpu"}
     display.say(
         ", ".join(f"{name} {display.duration(seconds)}" for name, seconds in shares.items())

@@ -16,7 +16,7 @@ from samebits.ir.rewrite import inline, with_values
 _CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
 
 
-class _MixesPartsError(Exception):
+class _MixesPiecesError(Exception):
     pass
 
 
@@ -25,7 +25,7 @@ def split_batch(graph: Graph) -> tuple[Graph, int]:
     passes = _worthwhile_passes(graph)
     try:
         return (_one_pass(graph, passes), passes) if passes > 1 else (graph, 1)
-    except _MixesPartsError:
+    except _MixesPiecesError:
         return graph, 1
 
 
@@ -43,49 +43,49 @@ def _worthwhile_passes(graph: Graph) -> int:
 def _one_pass(graph: Graph, passes: int) -> Graph:
     def translate(node: Node, operands: list[Value]) -> list[Value]:
         if len(node.outputs) > 1:
-            raise _MixesPartsError
-        shape = _part(node.output.shape, passes)
-        return [_for_a_part(node, shape)(*operands)]
+            raise _MixesPiecesError
+        shape = _piece(node.output.shape, passes)
+        return [_for_one_piece(node, shape)(*operands)]
 
     if any(y.data is not None for y in graph.results):
-        raise _MixesPartsError
-    parts = [Value(x.type.with_shape(_part(x.shape, passes))) for x in graph.parameters]
-    return with_values(graph, parts, inline(graph, parts, translate))
+        raise _MixesPiecesError
+    pieces = [Value(x.type.with_shape(_piece(x.shape, passes))) for x in graph.parameters]
+    return with_values(graph, pieces, inline(graph, pieces, translate))
 
 
 def _cut_axis(shape: Shape) -> int:
     return next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
 
 
-def _part(shape: Shape, passes: int) -> Shape:
+def _piece(shape: Shape, passes: int) -> Shape:
     axis = _cut_axis(shape)
     if axis == len(shape) or shape[axis] % passes:
-        raise _MixesPartsError
+        raise _MixesPiecesError
     return (*shape[:axis], shape[axis] // passes, *shape[axis + 1 :])
 
 
-def _for_a_part(node: Node, part: Shape) -> Op:
-    """The operator that makes a part of the node's result, of shape `part`."""
+def _for_one_piece(node: Node, piece: Shape) -> Op:
+    """The operator that makes a part of the node's result, of shape `piece`."""
     op, full, axis = node.op, node.output.shape, _cut_axis(node.output.shape)
     is_cut = [x.data is None for x in node.inputs]
     first_only = is_cut[0] and not any(is_cut[1:])
     # Whether each operand is either cut just as the result is, or the same for every part.
-    in_step = all(
+    cut_alike = all(
         x.shape[: axis + 1] == (full[: axis + 1] if cut else (1,) * (axis + 1))
         for x, cut in zip(node.inputs, is_cut)
     )
     same_rows = first_only and node.inputs[0].shape[: axis + 1] == full[: axis + 1]
     match op:
         case tosa.Reshape():
-            return replace(op, shape=part)
+            return replace(op, shape=piece)
         case tosa.Slice() if same_rows:
-            return replace(op, size=part)
-        case tosa.Elementwise() if in_step:
+            return replace(op, size=piece)
+        case tosa.Elementwise() if cut_alike:
             return op
         case tosa.Transpose() if op.perm[axis] == _cut_axis(node.inputs[0].shape):
             return op
         case tosa.Concat() | tosa.Reduce() | tosa.ArgMax() | tosa.Reverse():
-            if in_step and all(is_cut) and op.axis > axis:
+            if cut_alike and all(is_cut) and op.axis > axis:
                 return op
         case tosa.Pad() | tosa.Tile() if same_rows:
             return op
@@ -96,4 +96,4 @@ def _for_a_part(node: Node, part: Shape) -> Op:
                 return op
         case tosa.MatMul() if (all(is_cut) and axis == 0) or (first_only and axis == 1):
             return op
-    raise _MixesPartsError
+    raise _MixesPiecesError

@@ -29,12 +29,14 @@ class Group:
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
     sole_reader: Node | None = None  # the one node that needs the result, if that is so
-    feeder: Group | None = None  # makes the anchor's input inside this kernel, never storing it
+    fused_producer: Group | None = (
+        None  # makes the anchor's input inside this kernel, never storing it
+    )
     in_place: bool = False  # the result shares its memory with the root's first operand
 
     @property
     def all_nodes(self) -> list[Node]:
-        return [*(self.feeder.nodes if self.feeder else ()), *self.nodes]
+        return [*(self.fused_producer.nodes if self.fused_producer else ()), *self.nodes]
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -52,20 +54,22 @@ def is_loop_free(node: Node) -> bool:
 def split_wide_joins(graph: Graph) -> Graph:
     """Join very many tensors in stages, since each element of a CONCAT looks at every operand."""
 
-    def in_stages(node: Node) -> Value | None:
+    def in_chunks(node: Node) -> Value | None:
         assert isinstance(node.op, tosa.Concat)
         if len(node.inputs) <= MAX_JOINED:
             return None
         runs = (node.inputs[at : at + MAX_JOINED] for at in range(0, len(node.inputs), MAX_JOINED))
         return node.op(*(tosa.concat(run, node.op.axis) for run in runs))
 
-    return rewrite(graph, {tosa.Concat: [in_stages]})
+    return rewrite(graph, {tosa.Concat: [in_chunks]})
 
 
 def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> list[Group]:
     """The groups in order of execution. A RESHAPE left alone needs no kernel: it is an alias."""
     fusion = _Fusion(graph, can_anchor, absorbs)
-    groups = [group for node in reversed(graph.nodes) if (group := fusion.place(node)).root is node]
+    groups = [
+        group for node in reversed(graph.nodes) if (group := fusion.assign(node)).root is node
+    ]
     return groups[::-1]
 
 
@@ -79,23 +83,27 @@ class _Fusion:
         for node in graph.nodes:
             for value in dict.fromkeys(node.inputs):
                 self.readers[value].append(node)
-        self.trailing = set(self.anchors)  # with the nodes that could be in their epilogues
+        self.epilogue_candidates = set(
+            self.anchors
+        )  # with the nodes that could be in their epilogues
         for node in graph.nodes:
             alone = (
-                x for x in node.inputs if x.node in self.trailing and self.readers[x] == [node]
+                x
+                for x in node.inputs
+                if x.node in self.epilogue_candidates and self.readers[x] == [node]
             )
             if any(_same_positions(node, x) for x in alone):
-                self.trailing.add(node)
+                self.epilogue_candidates.add(node)
         self.group_of: dict[Node, Group] = {}
-        self.in_step: set[Node] = set()  # read only at the position that their group is writing
+        self.same_index: set[Node] = set()  # read only at the position that their group is writing
         self.feeds_anchor: set[Node] = set()
         self.repeated: set[Node] = set()  # each of their elements is computed several times
 
-    def place(self, node: Node) -> Group:
+    def assign(self, node: Node) -> Group:
         group = self.readers_group(node)
         if group is None or not self.joins(node, group):
             group = Group(node, anchor=node if node in self.anchors else None)
-            self.in_step.add(node)
+            self.same_index.add(node)
             if self.results.isdisjoint(node.outputs) and len(self.readers[node.outputs[0]]) == 1:
                 (group.sole_reader,) = self.readers[node.outputs[0]]
         group.nodes.insert(0, node)
@@ -113,15 +121,15 @@ class _Fusion:
     def joins(self, node: Node, group: Group) -> bool:
         readers = self.readers[node.output]
         aligned = all(_same_positions(reader, node.output) for reader in readers)
-        in_step = aligned and self.in_step.issuperset(readers)
-        if (group.anchor or not in_step) and self.belongs_in_an_epilogue(node):
+        same_index = aligned and self.same_index.issuperset(readers)
+        if (group.anchor or not same_index) and self.belongs_in_an_epilogue(node):
             return False
-        if in_step:
+        if same_index:
             if not is_loop_free(node):
                 if group.anchor or node not in self.anchors:
                     return False
                 group.anchor = node
-            self.in_step.add(node)
+            self.same_index.add(node)
             return True
         # The tests inside CONCAT and PAD only fold away where they are in step.
         if not is_loop_free(node) or isinstance(node.op, tosa.Concat | tosa.Pad):
@@ -142,8 +150,8 @@ class _Fusion:
 
     def belongs_in_an_epilogue(self, node: Node) -> bool:
         """Storing its result costs no more than storing its operand, and saves a pass."""
-        sizes = [x.dtype.size for x in node.inputs if x.node in self.trailing]
-        return node in self.trailing and node.output.dtype.size <= min(sizes, default=0)
+        sizes = [x.dtype.size for x in node.inputs if x.node in self.epilogue_candidates]
+        return node in self.epilogue_candidates and node.output.dtype.size <= min(sizes, default=0)
 
 
 def _same_positions(reader: Node, x: Value) -> bool:

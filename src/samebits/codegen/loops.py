@@ -48,7 +48,7 @@ class Load:
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class LocalVariable:
     """A leaf that names a value. `bounds` is a promise about every value that it takes."""
 
     bounds: tuple[int, int] | None = None
@@ -153,16 +153,16 @@ class Kernel:
     @property
     def scratch(self) -> dict[Buffer, range]:
         """Where each scratch buffer lies in the thread's scratch memory."""
-        places, start = {}, 0
+        spans, start = {}, 0
         for buffer in self.buffers:
             if buffer.kind == "scratch":
-                places[buffer] = range(
+                spans[buffer] = range(
                     start, start := start + aligned(buffer.size * buffer.dtype.size)
                 )
-        return places
+        return spans
 
 
-class Band(NamedTuple):
+class RowBlock(NamedTuple):
     """`size` lines of an image, from the `first`."""
 
     image: Index
@@ -230,16 +230,16 @@ class Builder:
             yield Index.of(counter)
 
     @contextmanager
-    def work_in_bands(self, images: int, lines: int, most: int) -> Iterator[Band]:
+    def work_in_row_blocks(self, images: int, rows: int, most: int) -> Iterator[RowBlock]:
         """The same, where an item is a line of an image, taking up to `most` at a time."""
-        items = self.kernel.work = images * lines
+        items = self.kernel.work = images * rows
         counter, self.kernel.end = Counter(0, items - 1), Counter(1, items)
-        image, first = divmod(Index.of(counter), lines)
+        image, first = divmod(Index.of(counter), rows)
         in_range = Index.of(self.kernel.end) - Index.of(counter)
-        beyond = (in_range - (lines - first)).at_least(0) if images > 1 else 0
-        count = (in_range - beyond).at_least(1).at_most(min(most, lines))
+        beyond = (in_range - (rows - first)).at_least(0) if images > 1 else 0
+        count = (in_range - beyond).at_least(1).at_most(min(most, rows))
         with self._inside(Loop(counter, None, None, [], False, count)):
-            yield Band(image, first, count)
+            yield RowBlock(image, first, count)
 
     @contextmanager
     def loop(
@@ -263,7 +263,7 @@ class Builder:
 
     def let(self, value: Expr, bounds: tuple[int, int] | None = None) -> Expr:
         """A new variable that starts as `value`."""
-        variable = leaf(Variable(bounds), value.dtype, value.lanes)
+        variable = leaf(LocalVariable(bounds), value.dtype, value.lanes)
         self._block.append(Assign(variable, value, declares=True))
         return variable
 

@@ -24,55 +24,55 @@ _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
-class Block:
-    """`size` bytes in a space. One in the arena is in use from step `first` to step `last`."""
+class MemoryBlock:
+    """`size` bytes in a space. One in the arena is in use from instruction `first` to instruction `last`."""
 
     size: int
-    space: int = ARENA
+    region: int = ARENA
     offset: int = 0
     first: int = -1
     last: int = 0
 
-    def use(self, step: int) -> None:
-        self.first = step if self.first < 0 else self.first
-        self.last = step
+    def use(self, instruction: int) -> None:
+        self.first = instruction if self.first < 0 else self.first
+        self.last = instruction
 
 
-def plan_arena(blocks: Sequence[Block], alignment: int = ALIGNMENT) -> int:
+def plan_arena(blocks: Sequence[MemoryBlock], alignment: int = ALIGNMENT) -> int:
     """Give each block the lowest offset that is free while it lives, largest first."""
     order = sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size)
     first, last, start, stop = np.zeros((4, len(order)), np.int64)
     for count, block in enumerate(order):
         # Thousands may be live at once, so the search is NumPy's.
-        (rivals,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
-        rivals = rivals[np.argsort(start[rivals], kind="stable")]
-        free_from = np.maximum.accumulate(np.append(0, stop[rivals]))
+        (live,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
+        live = live[np.argsort(start[live], kind="stable")]
+        free_from = np.maximum.accumulate(np.append(0, stop[live]))
         size = aligned(block.size, alignment)
-        fits = np.append(free_from[:-1] + size <= start[rivals], True)
+        fits = np.append(free_from[:-1] + size <= start[live], True)
         block.offset = int(free_from[fits.argmax()])
         first[count], last[count] = block.first, block.last
         start[count], stop[count] = block.offset, block.offset + size
     return int(stop.max(initial=0))
 
 
-def centre_blocks(blocks: Sequence[Block], size: int) -> int:
+def centre_blocks(blocks: Sequence[MemoryBlock], size: int) -> int:
     """Plan an arena of `size` again, so that blocks that share memory have the same centre.
 
     Each of two threads then keeps to its own side, and never writes a line that the other holds.
     The plan stays as it is if that would take much more room.
     """
-    slots: list[list[Block]] = []
-    busy: list[int] = []  # a bit for each step
+    slots: list[list[MemoryBlock]] = []
+    busy: list[int] = []  # a bit for each instruction
     for block in sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size):
-        steps = (2 << block.last) - (1 << block.first)
-        at = next((at for at, taken in enumerate(busy) if not taken & steps), len(slots))
+        instructions = (2 << block.last) - (1 << block.first)
+        at = next((at for at, taken in enumerate(busy) if not taken & instructions), len(slots))
         if at == _MAX_SLOTS:
             return size
         if at == len(slots):
             slots.append([])
             busy.append(0)
         slots[at].append(block)
-        busy[at] |= steps
+        busy[at] |= instructions
     *starts, total = itertools.accumulate((aligned(slot[0].size) for slot in slots), initial=0)
     if total > size * _CENTRED_GROWTH:
         return size
@@ -82,17 +82,17 @@ def centre_blocks(blocks: Sequence[Block], size: int) -> int:
     return total
 
 
-class Image:
+class Blob:
     """Arrays laid out one after another in a space. A large image waits in a temporary file."""
 
-    def __init__(self, space: int, alignment: int = ALIGNMENT):
-        self.space, self.alignment, self.size = space, alignment, 0
+    def __init__(self, region: int, alignment: int = ALIGNMENT):
+        self.region, self.alignment, self.size = region, alignment, 0
         self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._by_content: dict[bytes, Block] = {}
+        self._by_content: dict[bytes, MemoryBlock] = {}
 
-    def append(self, data: Array) -> Block:
-        block = Block(data.nbytes, self.space, self.size)
+    def append(self, data: Array) -> MemoryBlock:
+        block = MemoryBlock(data.nbytes, self.region, self.size)
         self.size += aligned(data.nbytes, self.alignment)
         try:
             if self.size > _HELD_BYTES:  # before the write, which would go through memory
@@ -103,7 +103,7 @@ class Image:
             raise BackendError(f"cannot store the weights: {error}. Check TMPDIR.") from None
         return block
 
-    def intern(self, data: Array) -> Block:
+    def intern(self, data: Array) -> MemoryBlock:
         """Like `append`, but equal bytes are stored once."""
         data = np.ascontiguousarray(data)
         digest = hashlib.sha256(_bytes_of(data)).digest()

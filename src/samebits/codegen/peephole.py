@@ -21,11 +21,11 @@ _NEARBY = (0, 1, -1, 2, -2)
 _LONGEST_FORMULA = 64  # nodes; keeps the search for tables linear in the graph
 
 
-def take_shortcuts(graph: Graph) -> Graph:
+def apply_peepholes(graph: Graph) -> Graph:
     return rewrite(
         graph,
         {
-            tosa.Rescale: [sum_in_one_step],
+            tosa.Rescale: [sum_with_one_rounding],
             tosa.Elementwise: [one_table],
             tosa.MaxPool: [rows_then_columns],
         },
@@ -90,7 +90,7 @@ def _scaling(node: Node) -> _Scaling | None:
     return node.op, multiplier.item(), shift.item()
 
 
-def sum_in_one_step(node: Node) -> Value | None:
+def sum_with_one_rounding(node: Node) -> Value | None:
     """TFLite's int8 sum rounds three times. Rounding a linear form once usually equals it.
 
     That is proved by trying every pair of inputs.

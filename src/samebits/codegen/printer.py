@@ -58,12 +58,12 @@ def lane_type(dtype: DType) -> DType:
 class Printer:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
-    `natives` are the functions in the target's header, such as `sb_fma_f32x8`. A vector operation
+    `intrinsics` are the functions in the target's header, such as `sb_fma_f32x8`. A vector operation
     is done lane by lane if only its scalar form is there, or if C has no operator for it.
     """
 
-    def __init__(self, kernel: Kernel, natives: Collection[str] = ()):
-        self.kernel, self.natives, self.ranges = kernel, natives, Ranges()
+    def __init__(self, kernel: Kernel, intrinsics: Collection[str] = ()):
+        self.kernel, self.intrinsics, self.ranges = kernel, intrinsics, Ranges()
         self.lines: list[str] = []
         self.depth = 1
         self.names: dict[object, str] = {kernel.end: "end"}
@@ -145,12 +145,12 @@ class Printer:
 
     def store(self, store: Store) -> None:
         value, text = store.value, self.expression(store.value)
-        place = f"{self.buffer(store.buffer)}[{self.index(store.index)}]"
+        element = f"{self.buffer(store.buffer)}[{self.index(store.index)}]"
         if value.lanes == 1 and value.dtype is store.buffer.dtype:
-            self.line(f"{place} = {text};")
+            self.line(f"{element} = {text};")
         else:
             named = self.temporary(value, text)
-            self.line(f"SB_COPY(&{place}, &{named}, {store.count * value.dtype.size});")
+            self.line(f"SB_COPY(&{element}, &{named}, {store.count * value.dtype.size});")
 
     # Indices
 
@@ -238,13 +238,13 @@ class Printer:
                 return f"{expr.value}({', '.join(args)})"
         if expr.op in ("lt", "le") and all(map(self.may_be_float_zero, expr.args)):
             args = self.with_hidden_zero(expr, args)
-        if (native := self.function(expr, expr.lanes)) in self.natives:
+        if (intrinsic := self.function(expr, expr.lanes)) in self.intrinsics:
             table = [self.table(expr.value)] if expr.op == "lookup" else []
-            return f"{native}({', '.join(table + args)})"
+            return f"{intrinsic}({', '.join(table + args)})"
         if expr.lanes == 1:
             return self.scalar(expr, args)
         named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
-        if self.function(expr) not in self.natives and (text := self.vector(expr, named)):
+        if self.function(expr) not in self.intrinsics and (text := self.vector(expr, named)):
             return text
         lanes_apart = (
             self.scalar(expr, [self.lane(x, at) for x in named]) for at in range(expr.lanes)
@@ -274,11 +274,11 @@ class Printer:
             case Index() as index:
                 return f"(int32_t)({self.index(index)})"
             case Load(buffer, index, count):
-                place = f"{self.buffer(buffer)}[{self.index(index)}]"
+                element = f"{self.buffer(buffer)}[{self.index(index)}]"
                 if expr.lanes == 1 and expr.dtype is buffer.dtype:
-                    return place
+                    return element
                 name, kind = f"t{next(self.numbers)}", self.type(expr.dtype, expr.lanes)
-                self.line(f"SB_LOAD({kind}, {name}, &{place}, {count * expr.dtype.size});")
+                self.line(f"SB_LOAD({kind}, {name}, &{element}, {count * expr.dtype.size});")
                 return name
         return self.names[expr.value]
 
@@ -300,7 +300,7 @@ class Printer:
         # Unsigned arithmetic wraps where signed would be undefined, and is not promoted to int.
         wrapping = f"(uint{max(32, dtype.bits)}_t)" if dtype.is_integer else ""
         match op:
-            case _ if self.function(expr) in self.natives:
+            case _ if self.function(expr) in self.intrinsics:
                 return f"{self.function(expr)}({', '.join(args)})"
             case _ if op in _MAY_OVERFLOW and dtype.is_integer:
                 return f"({kind})({wrapping}{args[0]} {_INFIX[op]} {wrapping}{args[1]})"

@@ -14,8 +14,8 @@ from samebits import tosa
 from samebits.codegen.elements import has_element
 from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
-from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Block, Image, plan_arena
-from samebits.codegen.peephole import take_shortcuts
+from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Blob, MemoryBlock, plan_arena
+from samebits.codegen.peephole import apply_peepholes
 from samebits.errors import Requirement
 from samebits.ir import Graph, Node, Value
 
@@ -48,15 +48,15 @@ class Launch:
 
     kernel: Kernel
     code: str
-    operands: list[Block]
+    operands: list[MemoryBlock]
     group: Group
 
 
 @dataclass(eq=False)
 class Jump:
-    """Goes on at step `target`, unless there is a `condition` and it holds."""
+    """Goes on at instruction `target`, unless there is a `condition` and it holds."""
 
-    condition: Block | None = None
+    condition: MemoryBlock | None = None
     target: int = 0
 
 
@@ -64,50 +64,52 @@ class Jump:
 class Assert:
     """Ends the run unless `condition`, the verdict of a check's kernels, holds."""
 
-    condition: Block
+    condition: MemoryBlock
     requirement: Requirement
 
 
-Step = Launch | Jump | Assert
+Instruction = Launch | Jump | Assert
 
 
 @dataclass
 class Program:
-    weights: Image
-    state: Image  # as it is before the first run
-    steps: list[Step] = field(default_factory=list)
-    arena: list[Block] = field(default_factory=list)
+    weights: Blob
+    state: Blob  # as it is before the first run
+    instructions: list[Instruction] = field(default_factory=list)
+    arena: list[MemoryBlock] = field(default_factory=list)
     arena_size: int = 0
-    state_blocks: list[Block] = field(default_factory=list)  # one for each of the graph's states
+    state_blocks: list[MemoryBlock] = field(
+        default_factory=list
+    )  # one for each of the graph's states
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.steps if isinstance(step, Launch)]
+        return [instruction for instruction in self.instructions if isinstance(instruction, Launch)]
 
     @property
     def requirements(self) -> list[Requirement]:
         """Those that the program checks, each once."""
-        return list(dict.fromkeys(s.requirement for s in self.steps if isinstance(s, Assert)))
+        return list(
+            dict.fromkeys(s.requirement for s in self.instructions if isinstance(s, Assert))
+        )
 
     @property
     def scratch_size(self) -> int:
         """For each thread."""
-        places = (place for step in self.launches for place in step.kernel.scratch.values())
-        return max((place.stop for place in places), default=0)
+        spans = (span for launch in self.launches for span in launch.kernel.scratch.values())
+        return max((span.stop for span in spans), default=0)
 
 
 def build_program(graph: Graph, target: Target) -> Program:
     scheduler = _Scheduler(target)
-    graph, program = split_wide_joins(take_shortcuts(graph)), scheduler.program
+    graph, program = split_wide_joins(apply_peepholes(graph)), scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
-    ports = [Block(x.type.nbytes, space) for space, x in enumerate(tensors, FIRST_TENSOR)]
+    io = [MemoryBlock(x.type.nbytes, region) for region, x in enumerate(tensors, FIRST_TENSOR)]
     states = program.state_blocks = [program.state.append(state.initial) for state in graph.states]
     # The old state may be read until the very end, and must outlast a check that fails, so the
     # new one is made beside it.
     updates = [scheduler.new_block(state.update) for state in graph.states]
-    scheduler.schedule(
-        graph, ports[: len(graph.inputs)] + states, ports[len(graph.inputs) :] + updates
-    )
+    scheduler.schedule(graph, io[: len(graph.inputs)] + states, io[len(graph.inputs) :] + updates)
     for state, update, block in zip(graph.states, updates, states):
         scheduler.copy(state.update, update, block)
     program.arena_size = plan_arena(program.arena, target.alignment)
@@ -117,21 +119,21 @@ def build_program(graph: Graph, target: Target) -> Program:
 class _Scheduler:
     def __init__(self, target: Target):
         self.target = target
-        self.program = Program(Image(WEIGHTS, target.alignment), Image(STATE, target.alignment))
+        self.program = Program(Blob(WEIGHTS, target.alignment), Blob(STATE, target.alignment))
 
-    def new_block(self, value: Value) -> Block:
-        self.program.arena.append(block := Block(value.type.nbytes))
+    def new_block(self, value: Value) -> MemoryBlock:
+        self.program.arena.append(block := MemoryBlock(value.type.nbytes))
         return block
 
-    def add(self, step: Step, blocks: Sequence[Block]) -> None:
+    def add(self, instruction: Instruction, blocks: Sequence[MemoryBlock]) -> None:
         for block in blocks:
-            block.use(len(self.program.steps))
-        self.program.steps.append(step)
+            block.use(len(self.program.instructions))
+        self.program.instructions.append(instruction)
 
     def launch(
-        self, group: Group, blocks: dict[Value, Block], aliases: Mapping[Value, Value]
+        self, group: Group, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
     ) -> None:
-        def place(buffer: Buffer) -> Block:
+        def block_for(buffer: Buffer) -> MemoryBlock:
             if buffer.data is not None:
                 return self.program.weights.intern(buffer.data)
             assert buffer.value is not None
@@ -139,14 +141,14 @@ class _Scheduler:
 
         for kernel in self.target.kernels(group):
             code = self.target.code(kernel)
-            operands = [place(buffer) for buffer in kernel.operands]
+            operands = [block_for(buffer) for buffer in kernel.operands]
             self.add(Launch(kernel, code, operands, group), operands)
             for buffer in kernel.buffers:
                 buffer.data = None  # the image has it now, and packed weights can be gigabytes
 
     def block_of(
-        self, value: Value, blocks: dict[Value, Block], aliases: Mapping[Value, Value]
-    ) -> Block:
+        self, value: Value, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
+    ) -> MemoryBlock:
         value = aliases.get(value, value)
         if value not in blocks:
             blocks[value] = (
@@ -156,14 +158,16 @@ class _Scheduler:
             )
         return blocks[value]
 
-    def copy(self, like: Value, source: Block, destination: Block) -> None:
+    def copy(self, like: Value, source: MemoryBlock, destination: MemoryBlock) -> None:
         if source is not destination and like.type.size:
             flat = Value(like.type.with_shape([like.type.size]))
             node = Node(tosa.Reshape(flat.shape), [flat], [flat.type])
             self.launch(Group(node, [node]), {flat: source, node.output: destination}, {})
 
-    def schedule(self, graph: Graph, arguments: Sequence[Block], results: Sequence[Block]) -> None:
-        """Add steps that leave `graph.results` in `results`."""
+    def schedule(
+        self, graph: Graph, arguments: Sequence[MemoryBlock], results: Sequence[MemoryBlock]
+    ) -> None:
+        """Add instructions that leave `graph.results` in `results`."""
         groups = self.target.ordered(fuse(graph, has_element, self.target.absorbs))
         aliases: dict[Value, Value] = {}
         for group in groups:
@@ -197,21 +201,23 @@ class _Scheduler:
 
     def assert_verdict(self, requirement: Requirement) -> None:
         """Act on what the last kernel wrote."""
-        last = self.program.steps[-1]
+        last = self.program.instructions[-1]
         assert isinstance(last, Launch)
         (written,) = last.kernel.written
         verdict = last.operands[last.kernel.operands.index(written)]
         self.add(Assert(verdict, requirement), [verdict])
 
-    def branch(self, op: tosa.CondIf, operands: list[Block], results: list[Block]) -> None:
+    def branch(
+        self, op: tosa.CondIf, operands: list[MemoryBlock], results: list[MemoryBlock]
+    ) -> None:
         self.add(skip_then := Jump(operands[0]), operands[:1])
         self.schedule(op.then, operands[1:], results)
         self.add(skip_otherwise := Jump(), [])
-        skip_then.target = len(self.program.steps)
+        skip_then.target = len(self.program.instructions)
         self.schedule(op.otherwise, operands[1:], results)
-        skip_otherwise.target = len(self.program.steps)
+        skip_otherwise.target = len(self.program.instructions)
 
-    def repeat(self, op: tosa.WhileLoop, initial: list[Block]) -> list[Block]:
+    def repeat(self, op: tosa.WhileLoop, initial: list[MemoryBlock]) -> list[MemoryBlock]:
         values = op.body.parameters
         carried, following = list(initial), list(initial)
         for at, (before, after) in enumerate(zip(values, op.body.results)):
@@ -220,14 +226,14 @@ class _Scheduler:
                 self.copy(before, initial[at], carried[at])
                 if _only_patches(op.body, before, after):
                     following[at] = carried[at]
-        start, condition = len(self.program.steps), self.new_block(op.condition.results[0])
+        start, condition = len(self.program.instructions), self.new_block(op.condition.results[0])
         self.schedule(op.condition, carried, [condition])
         self.add(leave := Jump(condition), [condition])
         self.schedule(op.body, carried, following)
         for value, source, destination in zip(values, following, carried):
             self.copy(value, source, destination)
         self.add(Jump(target=start), carried)  # all of them live until the jump back
-        leave.target = len(self.program.steps)
+        leave.target = len(self.program.instructions)
         return carried
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer, Load, Variable
+from samebits.codegen.loops import Buffer, Load, LocalVariable
 from samebits.ir import Array, DType
 from samebits.numerics.evaluate import evaluate
 from samebits.numerics.scalar import Expr, const, postorder, transform
@@ -83,7 +83,7 @@ class Ranges:
                 return self._range_of_data(data) if expr.lanes == 1 else anything
             case "leaf", Index() as index:
                 return Range(index.low, index.high)
-            case "leaf", Variable(bounds=(low, high)):
+            case "leaf", LocalVariable(bounds=(low, high)):
                 return Range(low, high)
             case "select", _:
                 return self._range_of_select(*expr.args)

@@ -14,26 +14,30 @@ def program_source(
 ) -> list[str]:
     """C files that together define `const sb_program NAME`. They can be compiled in parallel."""
     symbols: dict[str, str] = {}
-    places: list[str] = []
-    definitions, steps = [], []
+    refs: list[str] = []
+    definitions, instructions = [], []
     checks = {requirement: at for at, requirement in enumerate(program.requirements)}
-    for step in program.steps:
-        if isinstance(step, Jump):
-            kind = "SB_JUMP_UNLESS" if step.condition else "SB_JUMP"
-            steps.append(f"{{NULL, {len(places)}, {step.target}, {kind}}},")
-            blocks = [step.condition] if step.condition else []
-        elif isinstance(step, Assert):
-            steps.append(f"{{NULL, {len(places)}, {checks[step.requirement]}, SB_ASSERT}},")
-            blocks = [step.condition]
+    for instruction in program.instructions:
+        if isinstance(instruction, Jump):
+            kind = "SB_JUMP_UNLESS" if instruction.condition else "SB_JUMP"
+            instructions.append(f"{{NULL, {len(refs)}, {instruction.target}, {kind}}},")
+            blocks = [instruction.condition] if instruction.condition else []
+        elif isinstance(instruction, Assert):
+            instructions.append(
+                f"{{NULL, {len(refs)}, {checks[instruction.requirement]}, SB_ASSERT}},"
+            )
+            blocks = [instruction.condition]
         else:
-            note = comment(f"{step.group.title}: {', '.join(step.group.sources)}")
-            if (body := step.code) not in symbols:
+            note = comment(f"{instruction.group.title}: {', '.join(instruction.group.sources)}")
+            if (body := instruction.code) not in symbols:
                 symbols[body] = f"{name}_kernel{len(symbols)}"
                 definitions.append(f"{note}\nSB_KERNEL({symbols[body]}) {{\n{body}\n}}\n")
-            kind = "SB_PARALLEL" if step.kernel.is_parallel else "SB_SERIAL"
-            steps.append(f"{{{symbols[body]}, {len(places)}, {step.kernel.work}, {kind}}}, {note}")
-            blocks = step.operands
-        places += [f"{{{block.space}, {block.offset}}}," for block in blocks]
+            kind = "SB_PARALLEL" if instruction.kernel.is_parallel else "SB_SERIAL"
+            instructions.append(
+                f"{{{symbols[body]}, {len(refs)}, {instruction.kernel.work}, {kind}}}, {note}"
+            )
+            blocks = instruction.operands
+        refs += [f"{{{block.region}, {block.offset}}}," for block in blocks]
 
     files: list[list[str]] = [[] for _ in range(max(min(units, len(definitions)), 1))]
     sizes = [0] * len(files)
@@ -42,11 +46,11 @@ def program_source(
         files[smallest].append(definition)
         sizes[smallest] += len(definition)
     rows = [f"{{{at}, {c_string(x.node)}, {c_string(x.rule)}}}," for x, at in checks.items()]
-    fields = f"steps, places, {'checks' if checks else 'NULL'}, {len(steps)}"
+    fields = f"instructions, refs, {'checks' if checks else 'NULL'}, {len(instructions)}"
     files[0] += [
         *(f"SB_HIDDEN sb_kernel {symbol};" for symbol in symbols.values()),
-        _table("sb_place", "places", places or ["{0, 0},"]),
-        _table("sb_step", "steps", steps or ["{NULL, 0, 0, SB_JUMP},"]),
+        _table("sb_buffer_ref", "refs", refs or ["{0, 0},"]),
+        _table("sb_instruction", "instructions", instructions or ["{NULL, 0, 0, SB_JUMP},"]),
         *([_table("sb_check", "checks", rows)] if checks else []),
         f"const sb_program {name} = {{{fields}}};\n",
     ]

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.codegen.loops import Buffer, Kernel, aligned
-from samebits.codegen.memory import Block, plan_arena
+from samebits.codegen.memory import MemoryBlock, plan_arena
 
 _PLACEMENTS = 30_000  # a search gives up after placing this many blocks
-_MAX_RIVALS = 64  # on average; where more blocks live together, the search takes quadratic time
+_MAX_OVERLAPPING = (
+    64  # on average; where more blocks live together, the search takes quadratic time
+)
 
-Leads = Mapping[tuple[Block, Block], int]
+Leads = Mapping[tuple[MemoryBlock, MemoryBlock], int]
 """For a result and an operand: how far below the operand the result must start, to overlap it."""
 
 
@@ -28,7 +30,7 @@ class TrailingKernel(Kernel):
     lead: int
 
 
-def plan_tightly(blocks: Sequence[Block], alignment: int, leads: Leads) -> int:
+def plan_tightly(blocks: Sequence[MemoryBlock], alignment: int, leads: Leads) -> int:
     """Like `plan_arena`, but searches for a plan no larger than what is live at the busiest step.
 
     Placing each block as low as it fits gives the best plan for some order of the blocks. So a
@@ -38,22 +40,22 @@ def plan_tightly(blocks: Sequence[Block], alignment: int, leads: Leads) -> int:
         return 0
     sizes = {block: aligned(block.size, alignment) for block in blocks}
 
-    def gap(lower: Block, upper: Block) -> int:
+    def gap(lower: MemoryBlock, upper: MemoryBlock) -> int:
         """The least distance between the starts of two blocks that are live together."""
         lead = leads.get((lower, upper)) if upper.last == lower.first else None
         return sizes[lower] if lead is None else min(aligned(lead, alignment), sizes[lower])
 
     first, last = np.array([(block.first, block.last) for block in blocks]).T
-    meetings = np.searchsorted(np.sort(first), last, "right") - np.searchsorted(
+    overlaps = np.searchsorted(np.sort(first), last, "right") - np.searchsorted(
         np.sort(last), first
     )
-    if meetings.mean() > _MAX_RIVALS:
+    if overlaps.mean() > _MAX_OVERLAPPING:
         return plan_arena(blocks, alignment)
-    rivals, live = {}, np.zeros(last.max() + 1, np.int64)
+    overlapping, live = {}, np.zeros(last.max() + 1, np.int64)
     for block in blocks:
         meeting = np.flatnonzero((first <= block.last) & (last >= block.first))
         found = (blocks[at] for at in meeting.tolist())
-        rivals[block] = [(x, gap(block, x), gap(x, block)) for x in found if x is not block]
+        overlapping[block] = [(x, gap(block, x), gap(x, block)) for x in found if x is not block]
         live[block.first : block.last + 1] += sizes[block]
     for result, operand in leads:
         if result in sizes and operand in sizes:
@@ -65,9 +67,9 @@ def plan_tightly(blocks: Sequence[Block], alignment: int, leads: Leads) -> int:
     latest_first = sorted(blocks, key=lambda block: -block.first)  # which suits trailing kernels
     for order in (largest_first, latest_first):
         for _ in range(max(_PLACEMENTS // len(order), 1)):
-            starts: dict[Block, int] = {}
+            starts: dict[MemoryBlock, int] = {}
             for block in order:
-                start, placed = 0, (rival for rival in rivals[block] if rival[0] in starts)
+                start, placed = 0, (other for other in overlapping[block] if other[0] in starts)
                 for low, high in sorted((starts[x] - a, starts[x] + b) for x, a, b in placed):
                     start = high if low < start < high else start
                 starts[block] = start

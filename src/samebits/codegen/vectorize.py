@@ -17,11 +17,11 @@ from samebits.codegen.loops import (
     Buffer,
     Builder,
     Load,
+    LocalVariable,
     Loop,
     Prefetch,
     Statement,
     Store,
-    Variable,
     When,
     expressions,
     walk,
@@ -56,10 +56,10 @@ def _part(vector: Expr, start: int, count: int) -> Expr:
 
 
 class Vectors:
-    """`natives` are the functions in the header of a target with `register_bytes` in a vector."""
+    """`intrinsics` are the functions in the header of a target with `register_bytes` in a vector."""
 
-    def __init__(self, builder: Builder, register_bytes: int, natives: Collection[str] = ()):
-        self.builder, self.register_bytes, self.natives = builder, register_bytes, natives
+    def __init__(self, builder: Builder, register_bytes: int, intrinsics: Collection[str] = ()):
+        self.builder, self.register_bytes, self.intrinsics = builder, register_bytes, intrinsics
 
     @contextmanager
     def over(self, count: int) -> Iterator[Index]:
@@ -111,7 +111,7 @@ class _Widening:
                     found = self.index_varies(index)
                 case Load(buffer, index):
                     found = self.index_varies(index) or buffer in self.varying
-                case Variable() as variable:
+                case LocalVariable() as variable:
                     found = variable in self.varying
                 case _ if expr.op == "call" and expr.lanes == 1:  # it has only a vector form
                     found = True
@@ -128,8 +128,12 @@ class _Widening:
         if not any(isinstance(a, Derived) and self.lane in a.operand.atoms for a, _ in index.terms):
             return [dict(index.terms).get(self.lane, 0) * lane for lane in lanes]
         base = self.at(index, 0)
-        steps = [self.at(index, lane) - base for lane in lanes]
-        return None if any(step.terms for step in steps) else [step.offset for step in steps]
+        distances = [self.at(index, lane) - base for lane in lanes]
+        return (
+            None
+            if any(distance.terms for distance in distances)
+            else [distance.offset for distance in distances]
+        )
 
     # Statements
 
@@ -186,7 +190,7 @@ class _Widening:
             first, stop = pieces[0].start, pieces[taken - 1].stop
             edges = [first, *(at for at in breaks if first < at < stop), stop]
             if len(edges) > 2:
-                whole, stored = stored, leaf(Variable(), stored.dtype, stored.lanes)
+                whole, stored = stored, leaf(LocalVariable(), stored.dtype, stored.lanes)
                 yield Assign(stored, whole, declares=True)
             for low, high in itertools.pairwise(edges):
                 yield Store(
@@ -200,7 +204,7 @@ class _Widening:
         lanes = registers * self.width
         if value.dtype is not DType.INT8 or 4 * self.width != self.target.register_bytes:
             return None
-        if value.op == "lookup" and (table := f"sb_table_i8x{lanes}") in self.target.natives:
+        if value.op == "lookup" and (table := f"sb_table_i8x{lanes}") in self.target.intrinsics:
             (position,) = value.args
             if value.value.size != 256 or not self.ranges[position].fits(DType.UINT8):
                 return None
@@ -216,7 +220,7 @@ class _Widening:
             return None
         (inner,), pack = value.args, f"sb_pack_i8x{lanes}"
         bounds = self.ranges[inner]
-        if pack not in self.target.natives or not bounds.fits(DType.INT8):
+        if pack not in self.target.intrinsics or not bounds.fits(DType.INT8):
             return None
         # Packing saturates, so the clamps can wait until there are fewer registers to clamp.
         while inner.op in ("min", "max") and inner.args[1].op == "constant":
@@ -241,8 +245,8 @@ class _Widening:
         if not self.varies(expr):
             return expr if expr.lanes > 1 else self.vector_of([expr])
         match expr.value:
-            case Variable(bounds):
-                return leaf(Variable(bounds), expr.dtype, self.width)
+            case LocalVariable(bounds):
+                return leaf(LocalVariable(bounds), expr.dtype, self.width)
             case Index() as index:
                 return self.vector_of([self.at(index, lane).expr for lane in piece])
             case Load() as load if expr.dtype is DType.BOOL:
@@ -254,7 +258,7 @@ class _Widening:
             raise _NoVectorFormError
         nearest = f"sb_nearest_{short_name(expr.dtype, self.width)}"
         if expr.op == "cast" and args[0].op == "rint" and args[0].dtype is DType.FLOAT32:
-            if nearest in self.target.natives:
+            if nearest in self.target.intrinsics:
                 operand = self.widen(args[0].args[0], piece)
                 return Expr("call", expr.dtype, (operand,), nearest, self.width)
         if expr.op == "call":

@@ -84,14 +84,14 @@ static samebits_instance *lay_out(const samebits_model *model, const sb_variant 
   __builtin_memset(arena, 0, model->arena_size);
   uint8_t *memory = (uint8_t *)arena + (0 - (uintptr_t)arena) % model->alignment;
   samebits_instance *instance = (samebits_instance *)(void *)memory;
-  const int spaces = SB_FIRST_TENSOR + model->tensor_count;
-  for (int at = 0; at < spaces; ++at) instance->spaces[at] = memory + variant->offsets[at];
-  instance->spaces[SB_WEIGHTS] = (uint8_t *)(uintptr_t)model->weights; /* kernels only read it */
+  const int regions = SB_FIRST_TENSOR + model->tensor_count;
+  for (int at = 0; at < regions; ++at) instance->regions[at] = memory + variant->offsets[at];
+  instance->regions[SB_WEIGHTS] = (uint8_t *)(uintptr_t)model->weights; /* kernels only read it */
   instance->model = model;
   instance->variant = variant;
   instance->run.program = variant->program;
-  instance->run.spaces = instance->spaces;
-  instance->run.scratch = memory + variant->offsets[spaces];
+  instance->run.regions = instance->regions;
+  instance->run.scratch = memory + variant->offsets[regions];
   return instance;
 }
 
@@ -164,12 +164,12 @@ const char *samebits_isa(const samebits_instance *instance) {
   return instance ? instance->variant->isa : NULL;
 }
 
-/* Where tensors share memory, the spaces are followed by a byte of flags for each input, and one for
+/* Where tensors share memory, the regions are followed by a byte of flags for each input, and one for
  * all the outputs. Nothing is known about an input whose pointer the caller holds. */
 enum { COPIED_IN = 1, POINTER_TAKEN = 2, OVERWRITTEN = 4 };
 
 static uint8_t *flags_of(const samebits_instance *instance) {
-  return (uint8_t *)(uintptr_t)(instance->spaces + SB_FIRST_TENSOR + instance->model->tensor_count);
+  return (uint8_t *)(uintptr_t)(instance->regions + SB_FIRST_TENSOR + instance->model->tensor_count);
 }
 
 void *samebits_input_data(samebits_instance *instance, int index) {
@@ -232,7 +232,7 @@ samebits_status sb_run_model(samebits_instance *instance) {
   }
   __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
   if (instance->delegate) {
-    uint8_t *const *tensors = instance->spaces + SB_FIRST_TENSOR;
+    uint8_t *const *tensors = instance->regions + SB_FIRST_TENSOR;
     return instance->delegate->run(instance->session, tensors, &instance->run.cancel,
                                    &instance->run.failure);
   }
@@ -260,7 +260,7 @@ samebits_status samebits_reset(samebits_instance *instance) {
   if (instance->delegate) return instance->delegate->reset(instance->session);
   const samebits_model *model = instance->model;
   if (model->state_size) {
-    __builtin_memcpy(instance->spaces[SB_STATE], model->initial_state, model->state_size);
+    __builtin_memcpy(instance->regions[SB_STATE], model->initial_state, model->state_size);
   }
   return SAMEBITS_OK;
 }

@@ -40,7 +40,7 @@ SB_INLINE sb_i32x8 sb_dot2_i32x8(sb_i32x8 total, sb_i32x8 x, sb_i32x8 weights) {
   return (sb_i32x8)sum;
 }
 
-/* The same in two steps, which the compiler must leave in the order that they are written. */
+/* The same in two operations, which the compiler must leave in the order that they are written. */
 SB_INLINE sb_i32x8 sb_pairs_i32x8(sb_i32x8 x, sb_i32x8 weights) {
   sb_i32x8 products;
   __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(x), "x"(weights));

@@ -7,9 +7,9 @@
 #include "samebits.h"
 #include "sha256.h"
 
-/* A tensor for samebits_run_traced, which is complete once `steps_over` steps are. */
+/* A tensor for samebits_run_traced, which is complete once `done_after` instructions are. */
 typedef struct {
-  uint32_t steps_over, tensor;
+  uint32_t done_after, tensor;
 } sb_trace;
 
 /* The self-test fills an input with `count` whole numbers from `low` on. Zero leaves it free. */
@@ -23,7 +23,7 @@ typedef struct {
   const char *isa;
   uint32_t features; /* what `sb_cpu_features` must report */
   const sb_program *program;
-  const size_t *offsets;  /* in the instance's memory: of each space, then of the scratch */
+  const size_t *offsets;  /* in the instance's memory: of each region, then of the scratch */
   const sb_trace *traces; /* one for each tensor, in order of execution; null without --trace */
   size_t scratch_size;
 } sb_variant;
@@ -81,12 +81,12 @@ struct samebits_instance {
   void *allocation; /* null if the caller owns the arena */
   samebits_delegate *delegate;
   void *session;
-  uint8_t *spaces[];
+  uint8_t *regions[];
 };
 
 static inline uint8_t *sb_data_of(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
-  return instance->spaces[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
+  return instance->regions[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
 }
 
 /* For a run that no device had a fault in. */

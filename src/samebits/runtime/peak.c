@@ -6,14 +6,14 @@
 #define JOIN(a, b) JOIN_EXPANDED(a, b)
 #define WIDE(name) JOIN(name, SB_LANES)
 
-enum { ROWS = 5, COLUMNS = SB_REGISTERS / 8, STEPS = 64 };
+enum { ROWS = 5, COLUMNS = SB_REGISTERS / 8, DEPTH = 64 };
 
 /* The operands come from memory, so that the compiler cannot do the work in advance. */
 #define PEAK(name, type, terms, add)                                                  \
   double name(type *memory, int repeats) {                                            \
     type sums[ROWS][COLUMNS] = {{{0}}};                                               \
-    for (int step = 0; step < repeats * STEPS; ++step) {                              \
-      const type *x = memory + step % STEPS, *w = x + ROWS;                           \
+    for (int iteration = 0; iteration < repeats * DEPTH; ++iteration) {                              \
+      const type *x = memory + iteration % DEPTH, *w = x + ROWS;                           \
       SB_UNROLL for (int row = 0; row < ROWS; ++row) {                                \
         SB_UNROLL for (int column = 0; column < COLUMNS; ++column) {                  \
           sums[row][column] = add(sums[row][column], x[row], w[column]);              \
@@ -21,7 +21,7 @@ enum { ROWS = 5, COLUMNS = SB_REGISTERS / 8, STEPS = 64 };
       }                                                                               \
     }                                                                                 \
     SB_COPY(memory, sums, sizeof sums);                                               \
-    return (double)repeats * STEPS * ROWS * COLUMNS * SB_LANES * terms;               \
+    return (double)repeats * DEPTH * ROWS * COLUMNS * SB_LANES * terms;               \
   }
 
 /* Each returns its count of multiply-adds. */

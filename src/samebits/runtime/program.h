@@ -1,7 +1,7 @@
 /* The calling convention between generated code and the runtime.
  *
- * A program is constant data: a table of steps, and the places of their operands. A place is an
- * offset into a space, and a run is given one pointer for each space. Nothing here is global or
+ * A program is constant data: a table of instructions, and the refs of their operands. A ref is an
+ * offset into a region, and a run is given one pointer for each region. Nothing here is global or
  * mutable, so any number of runs may share a program. */
 #ifndef SAMEBITS_PROGRAM_H
 #define SAMEBITS_PROGRAM_H
@@ -31,13 +31,13 @@ enum { SB_WEIGHTS, SB_ARENA, SB_STATE, SB_FIRST_TENSOR };
 typedef ptrdiff_t sb_index;
 
 typedef struct {
-  size_t space, offset;
-} sb_place;
+  size_t region, offset;
+} sb_buffer_ref;
 
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
 #define SB_UNUSED __attribute__((unused))
 #define SB_KERNEL_PARAMETERS                                                           \
-  const sb_place *places, uint8_t *const *spaces, SB_UNUSED uint8_t *restrict scratch, \
+  const sb_buffer_ref *refs, uint8_t *const *regions, SB_UNUSED uint8_t *restrict scratch, \
       SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 
@@ -48,28 +48,28 @@ typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 #define SB_KERNEL(name)                                                                        \
   SB_KERNEL_BODY(name);                                                                        \
   SB_KEEP_DENORMALS SB_HIDDEN void name(SB_KERNEL_PARAMETERS) {                                \
-    name##_body(spaces[SB_WEIGHTS], places, spaces, scratch, begin, end);                      \
+    name##_body(regions[SB_WEIGHTS], refs, regions, scratch, begin, end);                      \
   }                                                                                            \
   SB_KERNEL_BODY(name)
-#define SB_OPERAND(n) (spaces[places[n].space] + places[n].offset)
-#define SB_CONSTANT(n) (weights + places[n].offset)
+#define SB_OPERAND(n) (regions[refs[n].region] + refs[n].offset)
+#define SB_CONSTANT(n) (weights + refs[n].offset)
 
 enum {
   SB_SERIAL,      /* a kernel that is not worth sharing between threads */
   SB_PARALLEL,    /* a kernel that is */
-  SB_JUMP,        /* go on at step `count` */
-  SB_JUMP_UNLESS, /* the same, if the step's one operand is false */
+  SB_JUMP,        /* go on at instruction `count` */
+  SB_JUMP_UNLESS, /* the same, if the instruction's one operand is false */
   SB_ASSERT       /* end the run unless its one operand, the verdict of check `count`, holds */
 };
 
 typedef struct {
   sb_kernel *kernel;
-  uint32_t first_place;
+  uint32_t first_ref;
   uint32_t count; /* of work items */
   uint8_t kind;
-} sb_step;
+} sb_instruction;
 
-/* What a node of the model requires of its operand. `number` is the check's place in its table. */
+/* What a node of the model requires of its operand. `number` is the check's ref in its table. */
 typedef struct {
   uint32_t number;
   const char *node, *rule;
@@ -86,10 +86,10 @@ typedef struct {
 } sb_failure;
 
 typedef struct {
-  const sb_step *steps;
-  const sb_place *places;
+  const sb_instruction *instructions;
+  const sb_buffer_ref *refs;
   const sb_check *checks;
-  uint32_t step_count;
+  uint32_t instruction_count;
 } sb_program;
 
 typedef enum { SB_FINISHED, SB_PAUSED, SB_CANCELLED, SB_LAUNCH_FAILED, SB_CHECK_FAILED } sb_progress;
@@ -97,14 +97,14 @@ typedef enum { SB_FINISHED, SB_PAUSED, SB_CANCELLED, SB_LAUNCH_FAILED, SB_CHECK_
 typedef struct sb_run sb_run;
 struct sb_run {
   const sb_program *program;
-  uint8_t *const *spaces;
+  uint8_t *const *regions;
   uint8_t *scratch;
-  /* Runs a kernel step in some other way: on threads, on a device, timed or traced. It returns
+  /* Runs a kernel instruction in some other way: on threads, on a device, timed or traced. It returns
    * nonzero on failure. Null runs every kernel on the calling thread. */
-  int (*launch)(sb_run *run, const sb_step *step);
+  int (*launch)(sb_run *run, const sb_instruction *instruction);
   void *launcher;
-  uint32_t next_step; /* zero, unless the run is paused */
-  int cancel;         /* any thread may set this, to stop the run before its next step */
+  uint32_t next_instruction; /* zero, unless the run is paused */
+  int cancel;         /* any thread may set this, to stop the run before its next instruction */
   sb_failure failure;
 };
 
@@ -112,10 +112,10 @@ struct sb_run {
  * so that the caller can attend to other things during a long loop, and then call again. */
 sb_progress sb_execute(sb_run *run, uint32_t max_jumps);
 
-/* Runs part of a kernel step on this thread. */
-static inline void sb_run_items(const sb_run *run, const sb_step *step, uint8_t *scratch,
+/* Runs part of a kernel instruction on this thread. */
+static inline void sb_run_items(const sb_run *run, const sb_instruction *instruction, uint8_t *scratch,
                                 sb_index begin, sb_index end) {
-  step->kernel(run->program->places + step->first_place, run->spaces, scratch, begin, end);
+  instruction->kernel(run->program->refs + instruction->first_ref, run->regions, scratch, begin, end);
 }
 
 #endif

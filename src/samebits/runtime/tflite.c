@@ -30,15 +30,15 @@ struct TfLiteInterpreterOptions {
 typedef struct {
   TfLiteTensor tensor;
   TfLiteAffineQuantization affine;
-} port;
+} io_tensor;
 
 struct TfLiteInterpreter {
   TfLiteInterpreterOptions options;
   samebits_instance *instance;
   bool allocated;
   bool has_run; /* since its state was last reset */
-  int port_count;
-  port ports[]; /* the inputs, then the outputs */
+  int io_count;
+  io_tensor io[]; /* the inputs, then the outputs */
 };
 
 #if defined(__ANDROID__)
@@ -175,7 +175,7 @@ static bool has_shape(const samebits_tensor *tensor, const int *dims, int count)
 }
 
 /* False if there is no memory. */
-static bool describe(port *into, const samebits_tensor *from) {
+static bool describe(io_tensor *into, const samebits_tensor *from) {
   TfLiteTensor *tensor = &into->tensor;
   TfLiteAffineQuantization *affine = &into->affine;
   const size_t scales = (size_t)from->scale_count;
@@ -214,7 +214,7 @@ static const char *unshared_resource(const samebits_model *from, const samebits_
 static samebits_status pass_state(samebits_instance *from, samebits_instance *to) {
   const sb_resource *own = from->model->resources, *theirs = to->model->resources;
   if (!own || !own->description) return SAMEBITS_OK;
-  uint8_t *before = from->spaces[SB_STATE], *after = to->spaces[SB_STATE];
+  uint8_t *before = from->regions[SB_STATE], *after = to->regions[SB_STATE];
   if (from->delegate) {
     const samebits_status status = from->delegate->get_state(from->session, before);
     if (status != SAMEBITS_OK) return status;
@@ -259,17 +259,17 @@ TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
                                            const TfLiteInterpreterOptions *options) {
   if (!model) return NULL;
   const samebits_model *compiled = model->compiled;
-  const int ports = compiled->input_count + compiled->output_count;
-  TfLiteInterpreter *self = calloc(1, sizeof *self + (size_t)ports * sizeof(port));
+  const int io_count = compiled->input_count + compiled->output_count;
+  TfLiteInterpreter *self = calloc(1, sizeof *self + (size_t)io_count * sizeof(io_tensor));
   if (!self) return NULL;
   if (options) self->options = *options;
   if (!self->options.errors.function) self->options.errors = model->errors;
   if (self->options.has_more_delegates)
     report(self->options.errors, "only the first delegate is used, since it takes the whole model");
-  self->port_count = ports;
+  self->io_count = io_count;
   bool ready = true;
-  for (int at = 0; ready && at < ports; ++at) {
-    ready = describe(&self->ports[at], &compiled->tensors[at]);
+  for (int at = 0; ready && at < io_count; ++at) {
+    ready = describe(&self->io[at], &compiled->tensors[at]);
   }
   if (ready && instantiate(self, compiled) == kTfLiteOk) return self;
   TfLiteInterpreterDelete(self);
@@ -278,10 +278,10 @@ TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
 
 void TfLiteInterpreterDelete(TfLiteInterpreter *self) {
   if (!self) return;
-  for (int at = 0; at < self->port_count; ++at) {
-    free(self->ports[at].tensor.dims);
-    free(self->ports[at].affine.scale);
-    free(self->ports[at].affine.zero_point);
+  for (int at = 0; at < self->io_count; ++at) {
+    free(self->io[at].tensor.dims);
+    free(self->io[at].affine.scale);
+    free(self->io[at].affine.zero_point);
   }
   samebits_destroy(self->instance);
   free(self);
@@ -309,7 +309,7 @@ TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t
     if (!has_shape(compiled, tensor->dims->data, tensor->dims->size)) {
       set_shape(tensor, compiled);
       self->allocated = false;
-      for (int at = 0; at < self->port_count; ++at) self->ports[at].tensor.data.data = NULL;
+      for (int at = 0; at < self->io_count; ++at) self->io[at].tensor.data.data = NULL;
     }
     return kTfLiteOk;
   }
@@ -320,7 +320,7 @@ TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t
 
 static bool takes_inputs(const samebits_model *model, const TfLiteInterpreter *self) {
   for (int at = 0; at < model->input_count; ++at) {
-    const TfLiteIntArray *dims = self->ports[at].tensor.dims;
+    const TfLiteIntArray *dims = self->io[at].tensor.dims;
     if (!has_shape(&model->tensors[at], dims->data, dims->size)) return false;
   }
   return true;
@@ -338,9 +338,9 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   const bool restarts = !self->allocated && self->has_run && model->state_size;
   if ((model != self->instance->model || restarts) && instantiate(self, model) != kTfLiteOk)
     return kTfLiteError;
-  for (int at = 0; at < self->port_count; ++at) {
-    set_shape(&self->ports[at].tensor, &model->tensors[at]);
-    self->ports[at].tensor.data.data = sb_data_of(self->instance, &model->tensors[at]);
+  for (int at = 0; at < self->io_count; ++at) {
+    set_shape(&self->io[at].tensor, &model->tensors[at]);
+    self->io[at].tensor.data.data = sb_data_of(self->instance, &model->tensors[at]);
   }
   self->allocated = true;
   return kTfLiteOk;
@@ -377,10 +377,10 @@ int32_t TfLiteInterpreterGetOutputTensorCount(const TfLiteInterpreter *self) {
 
 TfLiteTensor *TfLiteInterpreterGetInputTensor(const TfLiteInterpreter *self, int32_t index) {
   if (index < 0 || index >= TfLiteInterpreterGetInputTensorCount(self)) return NULL;
-  return (TfLiteTensor *)(uintptr_t)&self->ports[index].tensor; /* the API drops the const */
+  return (TfLiteTensor *)(uintptr_t)&self->io[index].tensor; /* the API drops the const */
 }
 
 const TfLiteTensor *TfLiteInterpreterGetOutputTensor(const TfLiteInterpreter *self, int32_t index) {
   if (index < 0 || index >= TfLiteInterpreterGetOutputTensorCount(self)) return NULL;
-  return &self->ports[self->instance->model->input_count + index].tensor;
+  return &self->io[self->instance->model->input_count + index].tensor;
 }

@@ -1,5 +1,5 @@
-/* Each thread takes one contiguous share of a step's items, so its part of a tensor is still in its
- * own cache at the next step. Shares follow the speed that each thread has lately shown, since cores
+/* Each thread takes one contiguous share of an instruction's items, so its part of a tensor is still in its
+ * own cache at the next instruction. Shares follow the speed that each thread has lately shown, since cores
  * differ. The caller never waits for a worker that has not started: it does that share itself. */
 #include "system.h"
 
@@ -8,13 +8,13 @@
 #include "float_mode.h"
 #include "threads.h"
 
-#define LOAD(place) __atomic_load_n(place, __ATOMIC_SEQ_CST)
-#define STORE(place, value) __atomic_store_n(place, value, __ATOMIC_SEQ_CST)
-#define ADD(place, value) __atomic_fetch_add(place, value, __ATOMIC_SEQ_CST)
+#define LOAD(address) __atomic_load_n(address, __ATOMIC_SEQ_CST)
+#define STORE(address, value) __atomic_store_n(address, value, __ATOMIC_SEQ_CST)
+#define ADD(address, value) __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST)
 
 enum {
   LINE_PAIR_BYTES = 128, /* processors fetch cache lines in pairs */
-  SPINS = 8000, /* some 200 microseconds: longer than a serial step, too short to show when idle */
+  SPINS = 8000, /* some 200 microseconds: longer than a serial instruction, too short to show when idle */
   AVERAGING_NANOSECONDS = 1000000 /* of work, for a thread's speed */
 };
 
@@ -24,7 +24,7 @@ enum { IDLE, OFFERED, TAKEN, CLOSING };
 typedef struct __attribute__((aligned(LINE_PAIR_BYTES))) {
   int state;
   const sb_run *run;
-  const sb_step *step;
+  const sb_instruction *instruction;
   sb_index begin, end;
   int64_t nanoseconds; /* that the share took */
   sb_pool *pool;
@@ -53,7 +53,7 @@ static int change(share *own, int from, int to) {
 
 static void run_share(share *own, uint8_t *scratch) {
   const int64_t start = sb_nanoseconds();
-  sb_run_items(own->run, own->step, scratch, own->begin, own->end);
+  sb_run_items(own->run, own->instruction, scratch, own->begin, own->end);
   own->nanoseconds = sb_nanoseconds() - start + 1;
 }
 
@@ -91,15 +91,15 @@ static sb_thread_result work(void *argument) {
   return 0;
 }
 
-static void offer(sb_pool *pool, const sb_run *run, const sb_step *step) {
-  sb_index end = (sb_index)step->count;
+static void offer(sb_pool *pool, const sb_run *run, const sb_instruction *instruction) {
+  sb_index end = (sb_index)instruction->count;
   double before = 1;
   for (int at = pool->threads - 1; at >= 0; --at) {
     share *own = &pool->shares[at];
     before -= pool->speeds[at];
-    const sb_index wanted = at ? (sb_index)(before * step->count + 0.5) : 0;
+    const sb_index wanted = at ? (sb_index)(before * instruction->count + 0.5) : 0;
     own->run = run;
-    own->step = step;
+    own->instruction = instruction;
     own->end = end;
     own->begin = end = wanted < 0 ? 0 : wanted < end ? wanted : end;
     if (at && own->begin < own->end) __atomic_store_n(&own->state, OFFERED, __ATOMIC_RELEASE);
@@ -131,24 +131,24 @@ static float rate(const share *own) { return (float)(own->end - own->begin) / ow
 /* No speed may fall far, or its thread would get no share with which to show that it is back. */
 static void learn_speeds(sb_pool *pool) {
   const float time = (float)pool->shares[0].nanoseconds;
-  const float step = time / (time + AVERAGING_NANOSECONDS), least = 0.25f / pool->threads;
+  const float weight = time / (time + AVERAGING_NANOSECONDS), least = 0.25f / pool->threads;
   float total = 0;
   for (int at = 0; at < pool->threads; ++at) total += rate(&pool->shares[at]);
   float kept = 0;
   for (int at = 0; at < pool->threads; ++at) {
     const float shown = rate(&pool->shares[at]) / total;
-    kept += pool->speeds[at] += step * ((shown > least ? shown : least) - pool->speeds[at]);
+    kept += pool->speeds[at] += weight * ((shown > least ? shown : least) - pool->speeds[at]);
   }
   for (int at = 0; at < pool->threads; ++at) pool->speeds[at] /= kept;
 }
 
-int sb_pool_launch(sb_run *run, const sb_step *step) {
+int sb_pool_launch(sb_run *run, const sb_instruction *instruction) {
   sb_pool *pool = run->launcher;
-  if (step->kind != SB_PARALLEL) {
-    sb_run_items(run, step, run->scratch, 0, (sb_index)step->count);
+  if (instruction->kind != SB_PARALLEL) {
+    sb_run_items(run, instruction, run->scratch, 0, (sb_index)instruction->count);
     return 0;
   }
-  offer(pool, run, step);
+  offer(pool, run, instruction);
   if (pool->shares[0].end) run_share(pool->shares, run->scratch);
   if (collect(pool, run->scratch)) learn_speeds(pool);
   return 0;

@@ -1,4 +1,4 @@
-/* A pool of threads that shares out each parallel step of a run. */
+/* A pool of threads that shares out each parallel instruction of a run. */
 #ifndef SAMEBITS_THREADS_H
 #define SAMEBITS_THREADS_H
 
@@ -11,6 +11,6 @@ sb_pool *sb_pool_create(int threads, size_t scratch_size);
 void sb_pool_destroy(sb_pool *pool);
 
 /* The `launch` of a run whose `launcher` is a pool. One pool serves one run at a time. */
-int sb_pool_launch(sb_run *run, const sb_step *step);
+int sb_pool_launch(sb_run *run, const sb_instruction *instruction);
 
 #endif

@@ -1,22 +1,22 @@
-/* A launcher that times each step, for `samebits bench`. */
+/* A launcher that times each instruction, for `samebits bench`. */
 #include "system.h"
 #include "threads.h"
 
 typedef struct {
-  int64_t *nanoseconds; /* one total for each step */
+  int64_t *nanoseconds; /* one total for each instruction */
   sb_pool *pool;        /* may be null */
 } sb_timer;
 
-int sb_timed_launch(sb_run *run, const sb_step *step) {
+int sb_timed_launch(sb_run *run, const sb_instruction *instruction) {
   const sb_timer *timer = run->launcher;
   sb_run inner = *run;
   inner.launcher = timer->pool;
   const int64_t start = sb_nanoseconds();
   if (timer->pool) {
-    sb_pool_launch(&inner, step);
+    sb_pool_launch(&inner, instruction);
   } else {
-    sb_run_items(run, step, run->scratch, 0, (sb_index)step->count);
+    sb_run_items(run, instruction, run->scratch, 0, (sb_index)instruction->count);
   }
-  timer->nanoseconds[step - run->program->steps] += sb_nanoseconds() - start;
+  timer->nanoseconds[instruction - run->program->instructions] += sb_nanoseconds() - start;
   return 0;
 }

@@ -1,4 +1,4 @@
-/* A launcher that shows each traced tensor before a later step can reuse its memory. So a trace
+/* A launcher that shows each traced tensor before a later instruction can reuse its memory. So a trace
  * needs little more memory than a plain run, and fits on a microcontroller. */
 #include "model.h"
 
@@ -17,25 +17,25 @@ struct tracer {
   int shown;
 };
 
-static void show_complete(tracer *self, uint32_t steps_over) {
+static void show_complete(tracer *self, uint32_t done_after) {
   const samebits_instance *instance = self->instance;
   const sb_trace *traces = instance->variant->traces;
   while (self->shown < instance->model->tensor_count &&
-         traces[self->shown].steps_over <= steps_over) {
+         traces[self->shown].done_after <= done_after) {
     const samebits_tensor *tensor = &instance->model->tensors[traces[self->shown++].tensor];
     self->show(self, tensor, sb_data_of(instance, tensor));
   }
 }
 
-static int launch(sb_run *run, const sb_step *step) {
-  show_complete((tracer *)run->launcher, (uint32_t)(step - run->program->steps));
-  sb_run_items(run, step, run->scratch, 0, (sb_index)step->count);
+static int launch(sb_run *run, const sb_instruction *instruction) {
+  show_complete((tracer *)run->launcher, (uint32_t)(instruction - run->program->instructions));
+  sb_run_items(run, instruction, run->scratch, 0, (sb_index)instruction->count);
   return 0;
 }
 
 static samebits_status run_with(tracer *self, samebits_instance *instance) {
   if (!instance->variant->traces || instance->delegate) return SAMEBITS_NOT_TRACED;
-  int (*const usual_launch)(sb_run *, const sb_step *) = instance->run.launch;
+  int (*const usual_launch)(sb_run *, const sb_instruction *) = instance->run.launch;
   void *const usual_launcher = instance->run.launcher;
   self->instance = instance;
   instance->run.launch = launch;

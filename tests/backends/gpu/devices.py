@@ -37,7 +37,7 @@ def run_on_gpu(graph, *runs, threads=1):
 
 
 def sides(executable):
-    return [part.where for part in executable.placement.parts]
+    return [part.where for part in executable.placement.partitions]
 
 
 def faulty_driver(folder, prelude="", options="", extension=""):

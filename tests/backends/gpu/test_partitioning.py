@@ -26,7 +26,7 @@ def test_the_probe_finds_out_a_driver_that_flushes(flushing):
     executable = run_on_gpu(Graph.of([x], [through_floats(x)]), *runs, threads=2)
     assert "denormals" in executable.placement.device.lacks
     assert sides(executable) == ["gpu", "cpu", "gpu"]
-    assert executable.placement.parts[1].reason == "the device flushes denormals to zero"
+    assert executable.placement.partitions[1].reason == "the device flushes denormals to zero"
     assert "1 of 3 kernels run on the CPU" in executable.signature.notices[0]
 
 
@@ -37,7 +37,9 @@ def test_independent_branches_share_their_parts(flushing):
     inputs = [tensor(DType.INT32, 1, 4, 4) for _ in range(3)]
     data = [RNG.integers(-3, 3, x.shape, "i4") for x in inputs]
     executable = run_on_gpu(Graph.of(inputs, list(map(branch, inputs))), data)
-    found = [(p.where, p.bytes_to_device, p.bytes_from_device) for p in executable.placement.parts]
+    found = [
+        (p.where, p.bytes_to_device, p.bytes_from_device) for p in executable.placement.partitions
+    ]
     assert found == [("gpu", 192, 0), ("cpu", 0, 192), ("gpu", 192, 192)]
 
 
@@ -89,7 +91,7 @@ def test_allow_flush_waives_nothing_on_a_device_that_keeps_denormals(pocl):
 def test_a_kernel_with_too_many_operands_runs_on_the_cpu(pocl):
     inputs = [tensor(DType.INT8, 1) for _ in range(70)]
     graph = Graph.of(inputs, [tosa.concat(inputs, 0)])
-    (part,) = run_on_gpu(graph, list(np.arange(70, dtype="i1")[:, None])).placement.parts
+    (part,) = run_on_gpu(graph, list(np.arange(70, dtype="i1")[:, None])).placement.partitions
     assert (part.where, part.reason) == ("cpu", "the device cannot take so many operands")
 
 
@@ -110,7 +112,7 @@ def test_each_lack_has_its_reason(pocl, monkeypatch, without, dtype, reason):
     y = square(tosa.cast(tosa.cast(square(square(x)), dtype), DType.FLOAT32))
     executable = run_on_gpu(Graph.of([x], [y]), [RNG.integers(-3, 3, x.shape, "i4")])
     assert sides(executable)[:2] == ["gpu", "cpu"]
-    assert executable.placement.parts[1].reason == f"the device {reason}"
+    assert executable.placement.partitions[1].reason == f"the device {reason}"
 
 
 @pytest.mark.slow

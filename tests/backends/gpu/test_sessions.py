@@ -107,7 +107,7 @@ def test_a_failed_build_is_an_error_with_its_log_and_leaks_nothing(pocl, tmp_pat
 def test_a_damaged_binary_is_built_again(device, tmp_path):
     def open_and_close():
         address = opencl.host().sb_gpu_open(
-            None, device.name.encode(), 0, bytes(tmp_path), opencl.Error()
+            None, device.name.encode(), 0, bytes(tmp_path), opencl.SbGpuError()
         )
         assert address
         opencl.host().sb_gpu_close(address)

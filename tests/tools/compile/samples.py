@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from samebits import tosa
-from samebits.backends.executable import Recipe, Signature
+from samebits.backends.executable import GraphSignature, Recipe
 from samebits.backends.reference import ReferenceExecutable
 from samebits.inputs.files import random_inputs
 from samebits.ir import DType, Graph, State, TensorType, Value, constant
@@ -34,7 +34,7 @@ class Sample:
 
     @staticmethod
     def of_graph(name, graph, inputs):
-        found, expected = Signature.of(graph), record_self_test(graph, secrets.token_hex())
+        found, expected = GraphSignature.of(graph), record_self_test(graph, secrets.token_hex())
         model = LibraryModel(name, graph, found.inputs, found.outputs, None, bytes(32), expected)
         return Sample(model, inputs)
 

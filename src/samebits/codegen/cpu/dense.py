@@ -17,58 +17,60 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Dot
-from samebits.codegen.cpu.tiling import Filter, Stage, TiledKernel, ceil_div
+from samebits.codegen.cpu.microkernels import Microkernel
+from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Band, Buffer, Builder, aligned
+from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
 from samebits.numerics.scalar import Expr
 
-_BAND_BYTES = 16 << 10  # staged input that stays in the first-level cache
-_LARGE_BAND_BYTES = 160 << 10  # and in the second, for when weights must come from further away
+_ROW_BLOCK_BYTES = 16 << 10  # staged input that stays in the first-level cache
+_LARGE_ROW_BLOCK_BYTES = (
+    160 << 10
+)  # and in the second, for when weights must come from further away
 _CACHED_WEIGHTS = 64 << 10
 _LATENCY = 4.5  # cycles between dot instructions on the same sum: four, and some slack
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     """`cycles` estimates the time for a whole line of pixels."""
 
     cycles: float
-    pixels: int
+    rows: int
     vectors: int
 
 
 def choose_tile(
     isa: Isa,
-    dot: Dot,
-    line: int,
+    microkernel: Microkernel,
+    row_count: int,
     channels: int,
-    steps: int,
+    depth: int,
     vectors: Iterable[int] = range(1, 9),
-    most_pixels: int = 14,
-) -> Tile:
-    """The quickest for `line` pixels by `channels`, whose sums take `steps` dot instructions."""
+    most_rows: int = 14,
+) -> TileShape:
+    """The quickest for `row_count` pixels by `channels`, whose sums take `depth` dot instructions."""
     needed = ceil_div(channels, isa.lanes)
 
-    def tile(pixels: int, vectors: int) -> Tile:
+    def tile(rows: int, vectors: int) -> TileShape:
         def block(n: int) -> float:
-            widening = n / 4 if dot.weights.size < dot.staged.size else 0
-            step = max(pixels * n / 2 + widening, (pixels + n) / 2, _LATENCY) + (pixels + n) / 16
+            widening = n / 4 if microkernel.weight_type.size < microkernel.input_type.size else 0
+            cycles = max(rows * n / 2 + widening, (rows + n) / 2, _LATENCY) + (rows + n) / 16
             ragged = (
-                n.bit_count() > 1 and not dot.staged.is_float
+                n.bit_count() > 1 and not microkernel.input_type.is_float
             )  # such rows pack into bytes badly
             return (
-                steps * step + pixels * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged) + 10 if n else 0
+                depth * cycles + rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged) + 10 if n else 0
             )
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
-        return Tile(ceil_div(line, pixels) * blocks, pixels, vectors)
+        return TileShape(ceil_div(row_count, rows) * blocks, rows, vectors)
 
-    sizes = itertools.product(range(1, min(line, most_pixels) + 1), vectors)
-    return min(tile(*size) for size in sizes if dot.fits(*size, isa.registers))
+    sizes = itertools.product(range(1, min(row_count, most_rows) + 1), vectors)
+    return min(tile(*size) for size in sizes if microkernel.fits(*size, isa.registers))
 
 
-class Block(NamedTuple):
+class ChannelBlock(NamedTuple):
     """`size` output channels, from the `first` of a group."""
 
     group: Index
@@ -80,101 +82,127 @@ class DenseKernel(TiledKernel):
     """What the ways of walking over the pixels share: the weights, and the work on one tile."""
 
     def __init__(
-        self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
+        self,
+        group: Group,
+        isa: Isa,
+        filter: Filter,
+        microkernel: Microkernel,
+        builder: Builder | None = None,
     ):
-        super().__init__(group, isa, filter, dot, builder)
+        super().__init__(group, isa, filter, microkernel, builder)
         self.channels = self.x.shape[-1]
         self.outputs = self.output.shape[-1] * filter.fold // filter.groups
         joined = filter.groups == 1 and filter.window.dilation[-1] == 1
         self.runs = (*filter.size[:-1], 1) if joined else filter.size
         self.run_length = self.channels // filter.groups * (filter.size[-1] if joined else 1)
-        self.steps = ceil_div(self.run_length, dot.group)
-        self.length = math.prod(self.runs) * self.steps
+        self.depth = ceil_div(self.run_length, microkernel.group)
+        self.total_depth = math.prod(self.runs) * self.depth
         self.tap_pitches = [0] * len(self.runs)  # staged pixels between taps, along each axis
 
         weight_bytes = (
-            math.inf if filter.weights is None else filter.weights.size * dot.weights.size
+            math.inf
+            if filter.weights is None
+            else filter.weights.size * microkernel.weight_type.size
         )
         self.streams = weight_bytes > _CACHED_WEIGHTS
-        room = _LARGE_BAND_BYTES if self.streams else _BAND_BYTES
-        self.budget = room // dot.staged.size // self.channels  # pixels in a band
+        room = _LARGE_ROW_BLOCK_BYTES if self.streams else _ROW_BLOCK_BYTES
+        self.budget = room // microkernel.input_type.size // self.channels  # pixels in a band
 
-    def best_tile(self, line: int, **limits: Any) -> Tile:
-        dot = self.dot.for_tiles(self.isa, self.steps, line)
-        return choose_tile(self.isa, dot, line, self.outputs, self.length, **limits)
+    def best_tile(self, row_count: int, **limits: Any) -> TileShape:
+        microkernel = self.microkernel.for_tiles(self.isa, self.depth, row_count)
+        return choose_tile(
+            self.isa, microkernel, row_count, self.outputs, self.total_depth, **limits
+        )
 
-    def use(self, tile: Tile, line: int) -> None:
-        self.dot = self.dot.for_tiles(self.isa, self.steps, line)
-        self.pixels, self.block_size = tile.pixels, tile.vectors * self.isa.lanes
-        self.packed = self.pack()
-        self.builder.kernel.cost += self.output.type.size * (self.length / 2 + 4) / self.isa.lanes
+    def use(self, tile: TileShape, row_count: int) -> None:
+        self.microkernel = self.microkernel.for_tiles(self.isa, self.depth, row_count)
+        self.tile_rows, self.block_size = tile.rows, tile.vectors * self.isa.lanes
+        self.packed = self.pack_weights()
+        self.builder.kernel.cost += (
+            self.output.type.size * (self.total_depth / 2 + 4) / self.isa.lanes
+        )
 
-    def pack(self) -> Buffer:
+    def pack_weights(self) -> Buffer:
         """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
         weights = self.filter.weights
         assert weights is not None
-        runs, group = math.prod(self.runs), self.dot.group
-        rows = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
+        runs, group = math.prod(self.runs), self.microkernel.group
+        groups = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
         packed = bytearray()  # it grows a block at a time, since one tensor may be gigabytes
-        for each, at in itertools.product(rows, range(0, self.outputs, self.block_size)):
+        for each, at in itertools.product(groups, range(0, self.outputs, self.block_size)):
             block = each[at : at + self.block_size]
             room = -len(block) % self.isa.lanes, -self.run_length % group
             block = np.pad(block, ((0, room[0]), (0, 0), (0, room[1]))) if any(room) else block
-            lanes = self.dot.pack(block.reshape(1, len(block), -1, group))[0, ..., 0]
+            lanes = self.microkernel.pack_weights(block.reshape(1, len(block), -1, group))[
+                0, ..., 0
+            ]
             packed += lanes.T.tobytes()
         return self.builder.constant(np.frombuffer(packed, lanes.dtype))
 
-    def bands_and_blocks(
-        self, images: int, lines: int, most: int, stage: Stage | None
-    ) -> Iterator[tuple[Band, Block]]:
+    def row_and_channel_blocks(
+        self, images: int, rows: int, most: int, pack_input: PackInput | None
+    ) -> Iterator[tuple[RowBlock, ChannelBlock]]:
         shape = self.filter.groups, ceil_div(self.outputs, self.block_size)
-        for band, item in self.items(images, lines, most, math.prod(shape), stage):
+        for row_block, item in self.items(images, rows, most, math.prod(shape), pack_input):
             group, block = unflatten(item, shape)
             for number, size in self.blocks(block, self.outputs, self.block_size):
-                yield band, Block(group, number * self.block_size, size)
+                yield row_block, ChannelBlock(group, number * self.block_size, size)
 
-    def staged(self, at: Position) -> Expr:
-        return self.tensors.ranges.simplify(self.dot.stage(self.tensors.read(self.x, at)))
+    def packed_input(self, at: Position) -> Expr:
+        return self.tensors.ranges.simplify(
+            self.microkernel.pack_input(self.tensors.read(self.x, at))
+        )
 
-    def weight(self, block: Block, step: Index, lane: Index, turn: Index, turns: int) -> Expr:
+    def weight(
+        self, block: ChannelBlock, k: Index, lane: Index, iteration: Index, iterations: int
+    ) -> Expr:
         padded = aligned(block.size, self.isa.lanes)
-        start = (block.group * aligned(self.outputs, self.isa.lanes) + block.first) * self.length
-        if self.streams and turns > 1:  # each tile fetches its share of the next block
-            share = (turn * self.length + step) * ceil_div(padded, turns)
-            self.builder.prefetch(self.packed, start + self.length * padded + share)
-        return self.dot.weight(self.packed, start + step * padded + lane)
+        start = (
+            block.group * aligned(self.outputs, self.isa.lanes) + block.first
+        ) * self.total_depth
+        if self.streams and iterations > 1:  # each tile fetches its share of the next block
+            share = (iteration * self.total_depth + k) * ceil_div(padded, iterations)
+            self.builder.prefetch(self.packed, start + self.total_depth * padded + share)
+        return self.microkernel.weight(self.packed, start + k * padded + lane)
 
     def tile(
         self,
         source: Buffer,
         starts: list[Index],
-        pixel: Index,
-        block: Block,
-        turn: Index,
-        turns: int,
+        first_row: Index,
+        block: ChannelBlock,
+        iteration: Index,
+        iterations: int,
     ) -> None:
-        """The result from `pixel` on, whose windows start at the pixels `starts` of `source`.
+        """The result from `first_row` on, whose windows start at the pixels `starts` of `source`.
 
-        It is tile number `turn` of the `turns` that use this block of weights in a row.
+        It is tile number `iteration` of the `iterations` that use this block of weights in a row.
         """
-        b, dot, first = self.builder, self.dot, block.group * self.outputs + block.first
+        b, microkernel, first = (
+            self.builder,
+            self.microkernel,
+            block.group * self.outputs + block.first,
+        )
         channel = block.group * (self.channels // self.filter.groups)
 
-        def weight(lane: Index, run: Index, step: Index) -> Expr:
-            return self.weight(block, run * self.steps + step, lane, turn, turns)
+        def weight(lane: Index, run: Index, k: Index) -> Expr:
+            return self.weight(block, run * self.depth + k, lane, iteration, iterations)
 
         def totals(lane: Index) -> list[Expr]:
-            sums = [b.let(x) for x in dot.swapped([self.initial(first + lane)] * self.pixels)]
+            sums = [
+                b.let(x)
+                for x in microkernel.rearranged([self.initial(first + lane)] * self.tile_rows)
+            ]
             with self.tensors.loops(self.runs, unroll=False) as tap:
                 reach = sum(map(operator.mul, tap, self.tap_pitches))
-                met = [(start + reach) * self.channels + channel for start in starts]
+                under = [(start + reach) * self.channels + channel for start in starts]
                 weights = partial(weight, lane, flatten(tap, self.runs))
-                dot.add_run(b, sums, source, met, self.steps, weights)
-            return dot.swapped(sums)
+                microkernel.add_run(b, sums, source, under, self.depth, weights)
+            return microkernel.rearranged(sums)
 
-        def place(row: Index, lane: Index) -> Position:
+        def position(row: Index, lane: Index) -> Position:
             (*outer, channels), fold = self.output.shape, self.filter.fold
             within, channel = divmod(lane, channels) if fold > 1 else (Index(), first + lane)
-            return (*unflatten((pixel + row) * fold + within, outer), channel)
+            return (*unflatten((first_row + row) * fold + within, outer), channel)
 
-        self.finish(block.size, totals, place)
+        self.finish(block.size, totals, position)

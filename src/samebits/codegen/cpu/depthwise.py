@@ -13,57 +13,61 @@ import math
 
 import numpy as np
 
-from samebits.codegen.cpu.dense import Block
+from samebits.codegen.cpu.dense import ChannelBlock
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Dot
-from samebits.codegen.cpu.pointwise import RowFeeder
+from samebits.codegen.cpu.microkernels import Microkernel
+from samebits.codegen.cpu.pointwise import FusedProducerKernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten
-from samebits.codegen.loops import ALIGNMENT, Band, Buffer, Kernel, aligned
+from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel, RowBlock, aligned
 from samebits.codegen.vectorize import call
 from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, const
 
-_BAND_BYTES = 96 << 10  # of input, which every block of channels passes over in turn
-_MIN_BAND_ROWS = 14  # rows at the edge of a band are staged twice
+_ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels passes over in turn
+_MIN_BLOCK_ROWS = 14  # rows at the edge of a band are staged twice
 _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
 _UNROLLED_TAPS = 9
 
 
 class DepthwiseKernel(TiledKernel):
-    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
-        super().__init__(group, isa, filter, dot)
+    def __init__(self, group: Group, isa: Isa, filter: Filter, microkernel: Microkernel):
+        super().__init__(group, isa, filter, microkernel)
         assert filter.weights is not None
         window, lanes = filter.window, isa.lanes
         _, self.height, self.width, self.channels = self.output.shape
         self.span = window.spans(filter.size)[0]
-        self.tap_groups = ceil_div(filter.size[1], dot.group)
+        self.tap_groups = ceil_div(filter.size[1], microkernel.group)
         self._choose_tile()
 
         # Only the columns at which some group of taps starts are staged.
         across = window.stride[1] * self.phases
-        reach = dot.group * window.dilation[1] if self.tap_groups > 1 else 0
-        self.column_step = math.gcd(across, reach)
-        self.per_pixel, self.per_group = across // self.column_step, reach // self.column_step
+        reach = microkernel.group * window.dilation[1] if self.tap_groups > 1 else 0
+        self.column_stride = math.gcd(across, reach)
+        self.per_pixel, self.per_group = across // self.column_stride, reach // self.column_stride
         last = (self.width - 1) // self.phases * self.per_pixel
         self.columns = last + (self.tap_groups - 1) * self.per_group + 1
         self.row_size = aligned(self.columns * self.block_size, lanes)
-        self.ring = self.builder.scratch(dot.lane, self.span * self.row_size + lanes)
+        self.ring = self.builder.scratch(microkernel.lane, self.span * self.row_size + lanes)
 
         self.packed = self._packed(filter.weights[..., 0])
         if self.start is not None:
             self.start = np.tile(self.start, self.fold)
         vectors = ceil_div(self.block_size, lanes)
-        self.feeder = group.feeder and RowFeeder(group.feeder, isa, self.builder, vectors)
+        self.fused_producer = group.fused_producer and FusedProducerKernel(
+            group.fused_producer, isa, self.builder, vectors
+        )
 
     def _choose_tile(self) -> None:
         """A tile is `tile_rows` rows of lanes, each of `fold` pixels by `block_size` channels."""
-        isa, dot, window, width = self.isa, self.dot, self.filter.window, self.width
-        crowded = 4 * isa.lanes * width * self.span * dot.lane.size > _RING_BYTES
-        row = isa.lanes * (2 if crowded or (dot.staged.is_float and isa.registers < 32) else 4)
+        isa, microkernel, window, width = self.isa, self.microkernel, self.filter.window, self.width
+        crowded = 4 * isa.lanes * width * self.span * microkernel.lane.size > _RING_BYTES
+        row = isa.lanes * (
+            2 if crowded or (microkernel.input_type.is_float and isa.registers < 32) else 4
+        )
         self.block_size = min(row, self.channels)
         fitting = range(1, min(row // self.block_size, width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
@@ -71,7 +75,7 @@ class DepthwiseKernel(TiledKernel):
         sizes = list(range(1, min(most, width // self.fold, 7) + 1))
 
         # If a lane has a tap to spare, two pixels read the same lanes, with shifted weights.
-        spare = self.tap_groups * dot.group > self.filter.size[1]
+        spare = self.tap_groups * microkernel.group > self.filter.size[1]
         paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
         adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
         self.phases, sizes = (2, paired) if spare and paired and adjacent else (1, sizes)
@@ -79,60 +83,65 @@ class DepthwiseKernel(TiledKernel):
 
     def _packed(self, weights: Array) -> Buffer:
         """By phase, kernel row, group of taps, and then as a row of the tile."""
-        room = self.tap_groups * self.dot.group - weights.shape[2]
+        room = self.tap_groups * self.microkernel.group - weights.shape[2]
         shifted = [np.pad(weights, ((0, 0), (0, 0), (n, room - n))) for n in range(self.phases)]
-        lanes = self.dot.pack(np.stack(shifted, 1).reshape(self.channels, -1, self.dot.group))
+        lanes = self.microkernel.pack_weights(
+            np.stack(shifted, 1).reshape(self.channels, -1, self.microkernel.group)
+        )
         return self.builder.constant(np.tile(lanes[..., 0].T, self.fold).ravel())
 
     def build(self) -> Kernel:
         b, down = self.builder, self.filter.window.stride[0]
         row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down
-        fewest = _MIN_BAND_ROWS * (3 if self.feeder else 1)
+        fewest = _MIN_BLOCK_ROWS * (3 if self.fused_producer else 1)
         most, blocks = (
-            max(_BAND_BYTES // row_bytes, fewest),
+            max(_ROW_BLOCK_BYTES // row_bytes, fewest),
             ceil_div(self.channels, self.block_size),
         )
-        for band, number in self.items(
+        for row_block, number in self.items(
             self.x.shape[0], self.height, most, blocks, self._fetch_edges
         ):
             for here, size in self.blocks(number, self.channels, self.block_size):
-                block = Block(Index(), here * self.block_size, size)
-                with b.loop(band.size, unroll=False) as row:
-                    y = (band.first + row).at_most(self.height - 1)
+                block = ChannelBlock(Index(), here * self.block_size, size)
+                with b.loop(row_block.size, unroll=False) as row:
+                    y = (row_block.first + row).at_most(self.height - 1)
                     kept = row.at_most(1) * max(self.span - down, 0)  # rows already in the ring
                     with b.loop(self.span, kept, unroll=False) as new:
-                        self._stage(band.image, y * down + new, block)
-                    self._row(band.image, y, block)
-        steps = self.filter.size[0] * self.tap_groups
-        b.kernel.cost += self.output.type.size * (steps + 4) / self.isa.lanes
+                        self._pack_row(row_block.image, y * down + new, block)
+                    self._row(row_block.image, y, block)
+        depth = self.filter.size[0] * self.tap_groups
+        b.kernel.cost += self.output.type.size * (depth + 4) / self.isa.lanes
         return b.kernel
 
-    def _fetch_edges(self, band: Band) -> None:
+    def _fetch_edges(self, row_block: RowBlock) -> None:
         """Another thread may have made the rows around a band. One request at a time is slow."""
         b, window = self.builder, self.filter.window
-        x = self.feeder.x if self.feeder else self.x
+        x = self.fused_producer.x if self.fused_producer else self.x
         (down, _), top, row = window.stride, window.padding[0][0], math.prod(x.shape[2:])
         if x.node in self.tensors.group.nodes:
             return
         after = self.span - down - top
-        for y, rows in ((band.first * down - top, top), ((band.first + band.size) * down, after)):
+        for y, rows in (
+            (row_block.first * down - top, top),
+            ((row_block.first + row_block.size) * down, after),
+        ):
             line = ALIGNMENT // x.dtype.size
             with b.when(y.inside(x.shape[1])), b.loop(max(rows, 0) * row // line) as at:
-                b.prefetch(b.tensor(x), (band.image * x.shape[1] + y) * row + at * line)
+                b.prefetch(b.tensor(x), (row_block.image * x.shape[1] + y) * row + at * line)
 
-    def _stage(self, image: Index, padded_row: Index, block: Block) -> None:
-        b, dot, window = self.builder, self.dot, self.filter.window
+    def _pack_row(self, image: Index, padded_row: Index, block: ChannelBlock) -> None:
+        b, microkernel, window = self.builder, self.microkernel, self.filter.window
         (top, _), (left, _) = window.padding
         _, height, width, inputs = self.x.shape
         y, start = padded_row - top, padded_row % self.span * self.row_size
         last_tap = self.filter.size[1] - 1 + self.phases - 1
-        taps = [min(tap, last_tap) * window.dilation[1] - left for tap in range(dot.group)]
+        taps = [min(tap, last_tap) * window.dilation[1] - left for tap in range(microkernel.group)]
 
         def put(low: int, at: Position) -> None:
             column, channel = at[0] + low, (block.first + at[1]) // (self.channels // inputs)
-            row, x = y.clamped(height), column * self.column_step
-            places = ((image, row, x + tap, channel) for tap in taps)
-            values = [read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in places]
+            row, x = y.clamped(height), column * self.column_stride
+            positions = ((image, row, x + tap, channel) for tap in taps)
+            values = [read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in positions]
             b.store(self.ring, start + column * self.block_size + at[1], self._lane_of(values))
 
         def receive(at: Position, value: Expr) -> None:
@@ -141,49 +150,57 @@ class DepthwiseKernel(TiledKernel):
             )
 
         # The columns in the middle need no test for padding.
-        inner = ceil_div(-taps[0], self.column_step), (width - 1 - taps[-1]) // self.column_step + 1
+        inner = (
+            ceil_div(-taps[0], self.column_stride),
+            (width - 1 - taps[-1]) // self.column_stride + 1,
+        )
         edges = sorted({0, self.columns, *(min(max(edge, 0), self.columns) for edge in inner)})
         with b.when(y.inside(height)):
             for low, high in itertools.pairwise(edges):
-                if self.feeder and low == left:
-                    self.feeder.row(image, y.clamped(height), block, receive)
+                if self.fused_producer and low == left:
+                    self.fused_producer.row(image, y.clamped(height), block, receive)
                 else:
                     sweep(self.vectors, (high - low, block.size), functools.partial(put, low))
         with b.when(~y.inside(height)):
-            padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * dot.group)
+            padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * microkernel.group)
             self.fill(self.ring, start, self.row_size, padding)
 
     def _lane_of(self, values: list[Expr]) -> Expr:
-        dot, simplify = self.dot, self.tensors.ranges.simplify
+        microkernel, simplify = self.microkernel, self.tensors.ranges.simplify
         loaded = any(simplify(x).op != "constant" for x in values)
-        if dot.group > 1 and values[0].dtype is DType.INT8 and loaded:
-            lane = call(f"interleave{dot.group}", dot.lane, *map(simplify, values))
-            return lane ^ -0x7F7F7F80 if dot.raised else lane
-        return simplify(dot.lane_of([dot.stage(x) for x in values]))
+        if microkernel.group > 1 and values[0].dtype is DType.INT8 and loaded:
+            lane = call(f"interleave{microkernel.group}", microkernel.lane, *map(simplify, values))
+            return lane ^ -0x7F7F7F80 if microkernel.input_offset else lane
+        return simplify(microkernel.lane_of([microkernel.pack_input(x) for x in values]))
 
-    def _row(self, image: Index, y: Index, block: Block) -> None:
+    def _row(self, image: Index, y: Index, block: ChannelBlock) -> None:
         pixels = self.tile_rows * self.fold
         with self.builder.loop(ceil_div(self.width, pixels), unroll=False) as tile:
             pair = (tile * (pixels // self.phases)).at_most((self.width - pixels) // self.phases)
 
-            def place(step: Index, lane: Index) -> Position:
+            def position(tile_row: Index, lane: Index) -> Position:
                 pixel, channel = self._in_fold(lane)
                 return (
                     image,
                     y,
-                    pair * self.phases + step * self.fold + pixel,
+                    pair * self.phases + tile_row * self.fold + pixel,
                     block.first + channel,
                 )
 
             totals = functools.partial(self._totals, y, pair, block.first)
-            self.finish(block.size * self.fold, totals, place)
+            self.finish(block.size * self.fold, totals, position)
 
     def _in_fold(self, lane: Index) -> tuple[Index, Index]:
         return divmod(lane, self.block_size) if self.fold > 1 else (Index(), lane)
 
     def _totals(self, y: Index, pair: Index, first: Index, lane: Index) -> list[Expr]:
         """`pair` counts the pixels before the tile, by twos if there are two phases."""
-        b, dot, window, height = self.builder, self.dot, self.filter.window, self.filter.size[0]
+        b, microkernel, window, height = (
+            self.builder,
+            self.microkernel,
+            self.filter.window,
+            self.filter.size[0],
+        )
         pixel, channel = self._in_fold(lane)
         sums = [b.let(self.initial(first + lane)) for _ in range(self.tile_rows)]
         with b.loop(height, unroll=height * self.tap_groups <= _UNROLLED_TAPS) as ky:
@@ -191,10 +208,10 @@ class DepthwiseKernel(TiledKernel):
             for group, phase in itertools.product(range(self.tap_groups), range(self.phases)):
                 tap = flatten((phase, ky, group), (self.phases, height, self.tap_groups))
                 at = tap * self.channels * self.fold + first + lane
-                weight = b.let(dot.weight(self.packed, at))
-                for step, total in enumerate(sums[phase :: self.phases]):
-                    column = (pair + step * self.fold + pixel) * self.per_pixel
+                weight = b.let(microkernel.weight(self.packed, at))
+                for tile_row, total in enumerate(sums[phase :: self.phases]):
+                    column = (pair + tile_row * self.fold + pixel) * self.per_pixel
                     column += group * self.per_group
-                    met = self.ring.load(row + column * self.block_size + channel)
-                    b.assign(total, dot.add(total, met, weight))
+                    under = self.ring.load(row + column * self.block_size + channel)
+                    b.assign(total, microkernel.add(total, under, weight))
         return sums

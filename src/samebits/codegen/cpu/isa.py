@@ -17,7 +17,7 @@ class Isa:
 
     With vectors, `header` defines `sb_widen_pairs`, and either `sb_dot2` and `sb_interleave2` or
     Arm's products by lane. With `dot_bytes` it also defines `sb_dot4` and `sb_interleave4`. The x86
-    headers say what they do. `natives` lists its optional functions, each of which replaces slower
+    headers say what they do. `intrinsics` lists its optional functions, each of which replaces slower
     generic code.
     """
 
@@ -29,7 +29,7 @@ class Isa:
     lanes: int = 1
     registers: int = 16
     dot_bytes: DType | None = None
-    natives: frozenset[str] = frozenset()
+    intrinsics: frozenset[str] = frozenset()
 
 
 GENERIC = Isa("generic")

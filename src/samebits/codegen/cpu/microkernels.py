@@ -27,128 +27,132 @@ _HALVES = ("low", "high")
 
 
 @dataclass(frozen=True)
-class Dot:
-    """The types of staged activations and of packed weights. Staging adds `raised`."""
+class Microkernel:
+    """The types of staged activations and of packed weights. Staging adds `input_offset`."""
 
-    staged: DType
-    weights: DType
-    raised: int = 0
-    UNROLLED_STEPS: ClassVar = 5
+    input_type: DType
+    weight_type: DType
+    input_offset: int = 0
+    UNROLLED_DEPTH: ClassVar = 5
 
     @property
     def group(self) -> int:
-        return 4 // self.staged.size
+        return 4 // self.input_type.size
 
     @property
     def lane(self) -> DType:
-        return DType.FLOAT32 if self.staged.is_float else DType.INT32
+        return DType.FLOAT32 if self.input_type.is_float else DType.INT32
 
-    def stage(self, x: Expr) -> Expr:
-        if not self.raised:
-            return x.cast(self.staged)
-        return (x.bitcast(DType.UINT8) ^ 128).bitcast(self.staged)
+    def pack_input(self, x: Expr) -> Expr:
+        if not self.input_offset:
+            return x.cast(self.input_type)
+        return (x.bitcast(DType.UINT8) ^ 128).bitcast(self.input_type)
 
     def lane_of(self, terms: Sequence[Expr]) -> Expr:
         """`group` staged terms as one lane."""
         if self.group == 1:
             return terms[0]
-        bits = self.staged.bits
+        bits = self.input_type.bits
         parts = ((x.cast(self.lane) & (1 << bits) - 1) << bits * at for at, x in enumerate(terms))
         return functools.reduce(operator.or_, parts)
 
-    def pack(self, weights: Array) -> Array:
+    def pack_weights(self, weights: Array) -> Array:
         """`weights[..., group]` as one stored element for each lane."""
-        stored = np.ascontiguousarray(weights, self.weights.numpy)
-        return stored if self.staged.is_float else stored.view(f"i{self.group * self.weights.size}")
+        stored = np.ascontiguousarray(weights, self.weight_type.numpy)
+        return (
+            stored
+            if self.input_type.is_float
+            else stored.view(f"i{self.group * self.weight_type.size}")
+        )
 
     def weight(self, packed: Buffer, index: Index) -> Expr:
         lane = packed.load(index)
         return lane if lane.dtype is self.lane else call("widen_pairs", self.lane, lane)
 
     def add(self, total: Expr, x: Expr, weight: Expr) -> Expr:
-        if self.staged.is_float:
+        if self.input_type.is_float:
             return x.fma(weight, total)
         if self.group == 1:
             return total + x * weight
-        return call(f"dot{self.group}", self.lane, total, x, weight)
+        return call(f"microkernel{self.group}", self.lane, total, x, weight)
 
     def offset(self, weights: Array, input_zp: int) -> Array:
         """What to add to each row's sum, since staging leaves the zero point in."""
         sums = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int64)
-        return np.asarray(-(input_zp + self.raised) * sums)
+        return np.asarray(-(input_zp + self.input_offset) * sums)
 
     # The rest is for tiles of pixels by channels, in which every channel meets the same input.
 
-    def for_tiles(self, isa: Isa, steps: int, width: int) -> Dot:
-        """The best form for runs of `steps` lanes, in a row of `width` pixels."""
-        if "sb_matrix_i32x4" in isa.natives and self.group == 4 and steps % 2 == 0 and width > 1:
-            return MatrixDot(self.staged, self.weights, self.raised)
-        if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.natives:
-            return LaneDot(self.staged, self.weights, self.raised)
-        if self.group == 2 and f"sb_pairs_i32x{isa.lanes}" in isa.natives:
-            return SplitDot(self.staged, self.weights, self.raised)
+    def for_tiles(self, isa: Isa, depth: int, rows: int) -> Microkernel:
+        """The best form for runs of `depth` lanes, in a row of `rows` pixels."""
+        if "sb_matrix_i32x4" in isa.intrinsics and self.group == 4 and depth % 2 == 0 and rows > 1:
+            return MatrixMicrokernel(self.input_type, self.weight_type, self.input_offset)
+        if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.intrinsics:
+            return ByLaneMicrokernel(self.input_type, self.weight_type, self.input_offset)
+        if self.group == 2 and f"sb_pairs_i32x{isa.lanes}" in isa.intrinsics:
+            return SplitMicrokernel(self.input_type, self.weight_type, self.input_offset)
         return self
 
     def by_lane(self, lane: int) -> str:
-        return f"dot{self.group}_lane{lane}"
+        return f"microkernel{self.group}_lane{lane}"
 
-    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
-        return pixels * vectors + (vectors if pixels > 1 else 0) + _SPARE <= registers
+    def fits(self, rows: int, vectors: int, registers: int) -> bool:
+        return rows * vectors + (vectors if rows > 1 else 0) + _SPARE <= registers
 
-    def swapped(self, sums: list[Expr]) -> list[Expr]:
+    def rearranged(self, sums: list[Expr]) -> list[Expr]:
         """From a sum for each pixel to the arrangement that `add_run` keeps, or back."""
         return sums
 
     def add_run(
-        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], steps: int, w: Weight
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
     ) -> None:
-        """Add `steps` lanes of `x`, from each pixel's start, times the weights for each step."""
-        with b.loop(steps, unroll=steps <= self.UNROLLED_STEPS) as step:
-            weight = b.let(w(step))
+        """Add `depth` lanes of `x`, from each pixel's start, times the weights for each step."""
+        with b.loop(depth, unroll=depth <= self.UNROLLED_DEPTH) as k:
+            weight = b.let(w(k))
             for total, start in zip(sums, starts):
-                lane = b.let(x.load(start + step * self.group, dtype=self.lane))
+                lane = b.let(x.load(start + k * self.group, dtype=self.lane))
                 self.add_lane(b, total, lane, weight)
 
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         b.assign(total, self.add(total, x, weight))
 
 
-class SplitDot(Dot):
+class SplitMicrokernel(Microkernel):
     """AVX2 takes a product and then a sum. Zen 3 is 7% faster with a pixel's products together."""
 
-    UNROLLED_STEPS: ClassVar = 8  # the compiler cannot reorder these, and so spills nothing
+    UNROLLED_DEPTH: ClassVar = 8  # the compiler cannot reorder these, and so spills nothing
 
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         products = b.let(call("pairs", self.lane, x, weight))
         b.assign(total, call("in_order", self.lane, total + products))
 
 
-class LaneDot(Dot):
+class ByLaneMicrokernel(Microkernel):
     """Arm64 multiplies by one lane of a register, so one load of a pixel serves four steps."""
 
-    def pack(self, weights: Array) -> Array:
+    def pack_weights(self, weights: Array) -> Array:
         if self.group == 2:  # `smlal` takes the first terms of four channels, then their second
-            groups, channels, steps, _ = weights.shape
-            terms = weights.reshape(groups, -1, 4, steps, 2).transpose(0, 1, 3, 4, 2)
-            pairs = terms.reshape(groups, -1, steps, 4, 2).transpose(0, 1, 3, 2, 4)
-            weights = pairs.reshape(groups, channels, steps, 2)
-        return super().pack(weights)
+            groups, channels, depth, _ = weights.shape
+            terms = weights.reshape(groups, -1, 4, depth, 2).transpose(0, 1, 3, 4, 2)
+            pairs = terms.reshape(groups, -1, depth, 4, 2).transpose(0, 1, 3, 2, 4)
+            weights = pairs.reshape(groups, channels, depth, 2)
+        return super().pack_weights(weights)
 
-    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
-        return pixels * vectors + pixels + vectors <= registers
+    def fits(self, rows: int, vectors: int, registers: int) -> bool:
+        return rows * vectors + rows + vectors <= registers
 
     def add_run(
-        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], steps: int, w: Weight
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
     ) -> None:
-        def add_steps(first: Index, count: int) -> None:
+        def add_lanes(first: Index, count: int) -> None:
             loads = (Load(x, start + first * self.group, count) for start in starts)
             inputs = [b.let(leaf(load, self.lane, 4)) for load in loads]
             self.add_loaded(b, sums, inputs, (b.let(w(first + at)) for at in range(count)))
 
-        with b.loop(steps // 4, unroll=False) as block:
-            add_steps(block * 4, 4)
-        if steps % 4:
-            add_steps(Index.of(steps - steps % 4), steps % 4)
+        with b.loop(depth // 4, unroll=False) as block:
+            add_lanes(block * 4, 4)
+        if depth % 4:
+            add_lanes(Index.of(depth - depth % 4), depth % 4)
 
     def add_loaded(
         self, b: Builder, sums: list[Expr], inputs: list[Expr], weights: Iterable[Expr]
@@ -158,23 +162,23 @@ class LaneDot(Dot):
                 b.assign(total, call(self.by_lane(lane), self.lane, total, x, weight))
 
 
-class MatrixDot(LaneDot):
+class MatrixMicrokernel(ByLaneMicrokernel):
     """i8mm multiplies eight terms of two pixels by eight terms of two channels.
 
     Of two neighbouring sums, the first holds both pixels for two channels, and the second for the
     other two. Two neighbouring steps of weights are divided in the same way.
     """
 
-    def pack(self, weights: Array) -> Array:
-        groups, _, steps, _ = weights.shape
-        split = weights.reshape(groups, -1, 2, 2, steps // 2, 2, 4)
-        return super().pack(split.transpose(0, 1, 3, 5, 4, 2, 6).reshape(weights.shape))
+    def pack_weights(self, weights: Array) -> Array:
+        groups, _, depth, _ = weights.shape
+        split = weights.reshape(groups, -1, 2, 2, depth // 2, 2, 4)
+        return super().pack_weights(split.transpose(0, 1, 3, 5, 4, 2, 6).reshape(weights.shape))
 
-    def fits(self, pixels: int, vectors: int, registers: int) -> bool:
+    def fits(self, rows: int, vectors: int, registers: int) -> bool:
         fed_in_time = vectors <= 4  # a wider tile has few pixels, and waits for its weights
-        return pixels % 2 == 0 and fed_in_time and super().fits(pixels, vectors, registers - 1)
+        return rows % 2 == 0 and fed_in_time and super().fits(rows, vectors, registers - 1)
 
-    def swapped(self, sums: list[Expr]) -> list[Expr]:
+    def rearranged(self, sums: list[Expr]) -> list[Expr]:
         pairs = zip(sums[::2], sums[1::2])
         return [call(f"{half}_halves", self.lane, *pair) for pair in pairs for half in _HALVES]
 
@@ -186,38 +190,40 @@ class MatrixDot(LaneDot):
             [b.let(Expr("call", self.lane, pair, f"sb_{half}_halves_i32x4", 4)) for half in _HALVES]
             for pair in pairs
         ]
-        for step, weight in enumerate(weights):
-            for total, x in zip(sums[step % 2 :: 2], halves):
-                b.assign(total, call("matrix", self.lane, total, x[step // 2], weight))
+        for k, weight in enumerate(weights):
+            for total, x in zip(sums[k % 2 :: 2], halves):
+                b.assign(total, call("matrix", self.lane, total, x[k // 2], weight))
 
 
-FLOATS = Dot(DType.FLOAT32, DType.FLOAT32)
+FLOATS = Microkernel(DType.FLOAT32, DType.FLOAT32)
 
 
-def choose_dot(isa: Isa, x: DType, weights: Array, depthwise: bool, reused: bool) -> Dot | None:
+def choose_microkernel(
+    isa: Isa, x: DType, weights: Array, depthwise: bool, reused: bool
+) -> Microkernel | None:
     """For `weights` without their zero point. Those that are not much `reused` are kept narrow."""
     if x.is_float:
         return FLOATS if x.bits <= 32 else None
     low, high = int(weights.min()), int(weights.max())
     narrow = DType.INT8.min <= low and high <= DType.INT8.max
     if narrow and x.size == 1 and isa.dot_bytes:
-        raised = 0 if x is isa.dot_bytes else 128 if x.is_signed else -128
-        return Dot(isa.dot_bytes, DType.INT8, raised)
+        input_offset = 0 if x is isa.dot_bytes else 128 if x.is_signed else -128
+        return Microkernel(isa.dot_bytes, DType.INT8, input_offset)
     if x.max > DType.INT16.max or max(-low, high) > DType.INT16.max:
         return None
     if depthwise:
         return _plain_integers(isa)
-    return Dot(DType.INT16, DType.INT8 if narrow and not reused else DType.INT16)
+    return Microkernel(DType.INT16, DType.INT8 if narrow and not reused else DType.INT16)
 
 
-def dot_for_computed(isa: Isa, x: DType) -> Dot | None:
+def microkernel_for_computed(isa: Isa, x: DType) -> Microkernel | None:
     """For a product of two computed matrices, each of which is staged without its zero point."""
     if x.is_float:
         return FLOATS if x.bits <= 32 else None
     return _plain_integers(isa) if x.size == 1 else None
 
 
-def _plain_integers(isa: Isa) -> Dot:
+def _plain_integers(isa: Isa) -> Microkernel:
     """NEON's pairs need an input that all lanes share, and weights in an order of their own."""
-    wide = DType.INT32 if "sb_dot2_lane0_i32x4" in isa.natives else DType.INT16
-    return Dot(wide, wide)
+    wide = DType.INT32 if "sb_dot2_lane0_i32x4" in isa.intrinsics else DType.INT16
+    return Microkernel(wide, wide)

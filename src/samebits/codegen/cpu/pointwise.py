@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import Block, DenseKernel
+from samebits.codegen.cpu.dense import ChannelBlock, DenseKernel
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import FLOATS
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, Stage, ceil_div
+from samebits.codegen.cpu.tiling import Filter, PackInput, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Band, Buffer, Builder, Kernel
+from samebits.codegen.loops import Buffer, Builder, Kernel, RowBlock
 from samebits.numerics.scalar import Expr
 
 
@@ -25,36 +25,48 @@ class PointwiseKernel(DenseKernel):
     def build(self) -> Kernel:
         b, channels = self.builder, self.channels
         images = self.x.shape[0] if self.filter.weights is None else 1
-        line = math.prod(self.output.shape[:-1]) // images
-        self.use(self.best_tile(line), line)
-        pixels, (whole, rest) = self.pixels, divmod(line, self.pixels)
-        most = min(max(self.budget // pixels, 4), whole)
-        in_place = self.x.dtype is self.dot.staged and self.x.node not in self.tensors.group.nodes
-        in_place = in_place and self.run_length % self.dot.group == 0
-        room = (most * pixels + rest) * channels
-        source = b.tensor(self.x) if in_place else b.scratch(self.dot.staged, room)
+        row_count = math.prod(self.output.shape[:-1]) // images
+        self.use(self.best_tile(row_count), row_count)
+        tile_rows, (whole, rest) = self.tile_rows, divmod(row_count, self.tile_rows)
+        most = min(max(self.budget // tile_rows, 4), whole)
+        in_place = (
+            self.x.dtype is self.microkernel.input_type
+            and self.x.node not in self.tensors.group.nodes
+        )
+        in_place = in_place and self.run_length % self.microkernel.group == 0
+        room = (most * tile_rows + rest) * channels
+        source = b.tensor(self.x) if in_place else b.scratch(self.microkernel.input_type, room)
 
-        def tiles(band: Band) -> Iterator[tuple[Index, Index, Index]]:
+        def tiles(row_block: RowBlock) -> Iterator[tuple[Index, Index, Index]]:
             """Each one's number in the band, its first pixel, and where `source` has that."""
             # A last tile steps back over the one before it, so one thread must have both.
-            extra = (band.first + band.size + 1 - whole).clamped(2) if rest else 0
-            with b.loop(band.size + extra, unroll=False) as turn:
-                start = ((band.first + turn) * pixels).at_most(line - pixels)
-                pixel = band.image * line + start
-                yield turn, pixel, pixel if in_place else start - band.first * pixels
+            extra = (row_block.first + row_block.size + 1 - whole).clamped(2) if rest else 0
+            with b.loop(row_block.size + extra, unroll=False) as iteration:
+                start = ((row_block.first + iteration) * tile_rows).at_most(row_count - tile_rows)
+                row = row_block.image * row_count + start
+                yield iteration, row, row if in_place else start - row_block.first * tile_rows
 
-        def copy(pixel: Index, start: Index, at: Position) -> None:
-            value = self.staged((*unflatten(pixel + at[0], self.x.shape[:-1]), at[1]))
+        def copy(row: Index, start: Index, at: Position) -> None:
+            value = self.packed_input((*unflatten(row + at[0], self.x.shape[:-1]), at[1]))
             b.store(source, (start + at[0]) * channels + at[1], value)
 
-        def stage(band: Band) -> None:
-            for _, pixel, start in tiles(band):
-                sweep(self.vectors, (pixels, channels), partial(copy, pixel, start))
+        def pack_input(row_block: RowBlock) -> None:
+            for _, row, start in tiles(row_block):
+                sweep(self.vectors, (tile_rows, channels), partial(copy, row, start))
 
-        turns = ceil_div(whole, ceil_div(whole, most))
-        for band, block in self.bands_and_blocks(images, whole, most, None if in_place else stage):
-            for turn, pixel, start in tiles(band):
-                self.tile(source, [start + at for at in range(pixels)], pixel, block, turn, turns)
+        iterations = ceil_div(whole, ceil_div(whole, most))
+        for row_block, block in self.row_and_channel_blocks(
+            images, whole, most, None if in_place else pack_input
+        ):
+            for iteration, row, start in tiles(row_block):
+                self.tile(
+                    source,
+                    [start + at for at in range(tile_rows)],
+                    row,
+                    block,
+                    iteration,
+                    iterations,
+                )
         return b.kernel
 
 
@@ -63,46 +75,49 @@ class ProductKernel(PointwiseKernel):
 
     image: Index  # of the band that is being built
 
-    def pack(self) -> Buffer:
-        return self.builder.scratch(self.dot.lane, self.steps * self.block_size)
+    def pack_weights(self) -> Buffer:
+        return self.builder.scratch(self.microkernel.lane, self.depth * self.block_size)
 
-    def bands_and_blocks(
-        self, images: int, lines: int, most: int, stage: Stage | None
-    ) -> Iterator[tuple[Band, Block]]:
-        def copy(block: Block, at: Position) -> None:
+    def row_and_channel_blocks(
+        self, images: int, rows: int, most: int, pack_input: PackInput | None
+    ) -> Iterator[tuple[RowBlock, ChannelBlock]]:
+        def copy(block: ChannelBlock, at: Position) -> None:
             self.builder.store(self.packed, at[0] * self.block_size + at[1], self._lane(block, *at))
 
-        for band, block in super().bands_and_blocks(images, lines, most, stage):
-            self.image = band.image
-            if self.output.shape[1] > self.pixels:
-                sweep(self.vectors, (self.steps, block.size), partial(copy, block))
-            yield band, block
+        for row_block, block in super().row_and_channel_blocks(images, rows, most, pack_input):
+            self.image = row_block.image
+            if self.output.shape[1] > self.tile_rows:
+                sweep(self.vectors, (self.depth, block.size), partial(copy, block))
+            yield row_block, block
 
-    def staged(self, at: Position) -> Expr:
-        return self.tensors.ranges.simplify(_less(super().staged(at), self.filter.input_zp))
+    def packed_input(self, at: Position) -> Expr:
+        return self.tensors.ranges.simplify(_minus(super().packed_input(at), self.filter.input_zp))
 
-    def weight(self, block: Block, step: Index, lane: Index, turn: Index, turns: int) -> Expr:
-        if self.output.shape[1] > self.pixels:
-            return self.packed.load(step * self.block_size + lane)
-        return self._lane(block, step, lane.at_most(block.size - 1))  # one tile reads it only once
+    def weight(
+        self, block: ChannelBlock, k: Index, lane: Index, iteration: Index, iterations: int
+    ) -> Expr:
+        if self.output.shape[1] > self.tile_rows:
+            return self.packed.load(k * self.block_size + lane)
+        return self._lane(block, k, lane.at_most(block.size - 1))  # one tile reads it only once
 
-    def _lane(self, block: Block, step: Index, lane: Index) -> Expr:
+    def _lane(self, block: ChannelBlock, k: Index, lane: Index) -> Expr:
         assert isinstance(self.node.op, tosa.MatMul)
-        matrix, zero_point, dot = self.node.inputs[1], self.node.op.b_zp, self.dot
-        places = (
-            (self.image, step * dot.group + at, block.first + lane) for at in range(dot.group)
+        matrix, zero_point, microkernel = self.node.inputs[1], self.node.op.b_zp, self.microkernel
+        positions = (
+            (self.image, k * microkernel.group + at, block.first + lane)
+            for at in range(microkernel.group)
         )
-        terms = (read_padded(self.tensors, matrix, at, zero_point) for at in places)
+        terms = (read_padded(self.tensors, matrix, at, zero_point) for at in positions)
         return self.tensors.ranges.simplify(
-            dot.lane_of([_less(dot.stage(x), zero_point) for x in terms])
+            microkernel.lane_of([_minus(microkernel.pack_input(x), zero_point) for x in terms])
         )
 
 
-def _less(x: Expr, zero_point: int) -> Expr:
+def _minus(x: Expr, zero_point: int) -> Expr:
     return x - zero_point if zero_point else x
 
 
-class RowFeeder(DenseKernel):
+class FusedProducerKernel(DenseKernel):
     """A pointwise float convolution that hands single rows to another kernel's scratch memory."""
 
     receive: Callable[[Position, Expr], None]  # takes the row that is being built
@@ -118,12 +133,14 @@ class RowFeeder(DenseKernel):
         self.receive(at, value)
 
     def row(
-        self, image: Index, y: Index, block: Block, receive: Callable[[Position, Expr], None]
+        self, image: Index, y: Index, block: ChannelBlock, receive: Callable[[Position, Expr], None]
     ) -> None:
         self.receive, source = receive, self.builder.tensor(self.x)
-        tiles = ceil_div(self.width, self.pixels)
-        with self.builder.loop(tiles, unroll=False) as turn:
-            x = (turn * self.pixels).at_most(self.width - self.pixels)
-            pixel = flatten((image, y, x), self.output.shape[:-1])
-            starts = [pixel + at for at in range(self.pixels)]
-            self.tile(source, starts, pixel, block, y * tiles + turn, self.output.shape[1] * tiles)
+        tiles = ceil_div(self.width, self.tile_rows)
+        with self.builder.loop(tiles, unroll=False) as iteration:
+            x = (iteration * self.tile_rows).at_most(self.width - self.tile_rows)
+            row = flatten((image, y, x), self.output.shape[:-1])
+            starts = [row + at for at in range(self.tile_rows)]
+            self.tile(
+                source, starts, row, block, y * tiles + iteration, self.output.shape[1] * tiles
+            )

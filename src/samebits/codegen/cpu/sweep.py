@@ -30,17 +30,17 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         visit(tuple(map(Index.of, counters)))
     runs = Runs(counters, probe)
     sizes = runs.sizes
-    step = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
+    stride = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
 
     # A short last axis cannot fill a vector, so several steps of the axis before it share one.
     inner = sizes[-1] if len(sizes) > 1 and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2 else 0
     along = len(sizes) - 1 - bool(inner)
     if inner:
         unit = lanes // math.gcd(lanes, inner)
-        step = max(step // inner // unit, 1) * unit
+        stride = max(stride // inner // unit, 1) * unit
     length = sizes[along]
     edges = cuts(counters[runs.axes[along][0]], probe) if len(runs.axes[along]) == 1 else []
-    chunk = _ITEM_ELEMENTS // step * step if as_work and not edges else length
+    chunk = _ITEM_ELEMENTS // stride * stride if as_work and not edges else length
     chunks = max(length // chunk, 1)
 
     def lanes_from(outer: Position, start: Index, count: int) -> None:
@@ -57,18 +57,20 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         else:
             outer, part = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
         for low, high in itertools.pairwise([0, *edges, length]):
-            steps, rest = divmod(high - low, step)
-            first, stop = _share(steps, part, chunks)
+            iterations, rest = divmod(high - low, stride)
+            first, stop = _share(iterations, part, chunks)
             with builder.loop(stop, first, unroll=False) as at:
-                lanes_from(tuple(outer), (at * step + low).at_most(max(high - step, low)), step)
+                lanes_from(
+                    tuple(outer), (at * stride + low).at_most(max(high - stride, low)), stride
+                )
             if rest:
                 with builder.when(part.expr.eq(chunks - 1)):
                     lanes_from(tuple(outer), Index.of(high - rest), rest)
 
 
-def _share(steps: int, part: Index, parts: int) -> tuple[Index, Index]:
-    each = -(-steps // parts)
-    return part * each, ((part + 1) * each).at_most(steps)
+def _share(iterations: int, part: Index, parts: int) -> tuple[Index, Index]:
+    each = -(-iterations // parts)
+    return part * each, ((part + 1) * each).at_most(iterations)
 
 
 class Runs:
@@ -81,8 +83,8 @@ class Runs:
         factors = [dict(index.terms) for index in used]
 
         def continues(outer: Counter, inner: Counter) -> bool:
-            in_step = (f.get(outer, 0) == f.get(inner, 0) * (inner.high + 1) for f in factors)
-            return tangled.isdisjoint((outer, inner)) and all(in_step)
+            contiguous = (f.get(outer, 0) == f.get(inner, 0) * (inner.high + 1) for f in factors)
+            return tangled.isdisjoint((outer, inner)) and all(contiguous)
 
         self.shape = [counter.high + 1 for counter in counters]
         self.axes: list[list[int]] = [[]]

@@ -9,7 +9,7 @@ from samebits import tosa
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import choose_dot, dot_for_computed
+from samebits.codegen.cpu.microkernels import choose_microkernel, microkernel_for_computed
 from samebits.codegen.cpu.pointwise import PointwiseKernel, ProductKernel
 from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tiling import Filter
@@ -50,12 +50,12 @@ class CpuTarget(Target):
 
     def ordered(self, groups: list[Group]) -> list[Group]:
         producers = {group.root.outputs[0]: group for group in groups}
-        has_float_vectors = f"sb_fma_f32x{self.isa.lanes}" in self.isa.natives
+        has_float_vectors = f"sb_fma_f32x{self.isa.lanes}" in self.isa.intrinsics
         for group in groups if has_float_vectors else ():
-            feeder = producers.get(group.anchor.inputs[0]) if group.anchor else None
-            if feeder and _can_feed(feeder, group):
-                group.feeder = feeder
-        absorbed = {group.feeder for group in groups}
+            producer = producers.get(group.anchor.inputs[0]) if group.anchor else None
+            if producer and _can_fuse_producer(producer, group):
+                group.fused_producer = producer
+        absorbed = {group.fused_producer for group in groups}
         return [group for group in groups if group not in absorbed]
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
@@ -68,7 +68,7 @@ class CpuTarget(Target):
         return [self._vectorized(group, *box) for box in _boxes(group)]
 
     def code(self, kernel: Kernel) -> str:
-        return Printer(kernel, self.isa.natives).body()
+        return Printer(kernel, self.isa.intrinsics).body()
 
     def _tiled(self, group: Group) -> Kernel | None:
         node = group.anchor
@@ -78,23 +78,27 @@ class CpuTarget(Target):
             return None
         x = node.inputs[0].dtype
         if filter.weights is None:
-            dot = dot_for_computed(self.isa, x)
-            return ProductKernel(group, self.isa, filter, dot).build() if dot else None
+            microkernel = microkernel_for_computed(self.isa, x)
+            return (
+                ProductKernel(group, self.isa, filter, microkernel).build() if microkernel else None
+            )
         depthwise = filter.is_depthwise
         reused = math.prod(node.output.shape[:-1]) >= _REUSED
-        dot = choose_dot(self.isa, x, filter.weights, depthwise, reused)
-        if dot is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
+        microkernel = choose_microkernel(self.isa, x, filter.weights, depthwise, reused)
+        if microkernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
-        if winograd.suits(node, filter, self.isa, dot):
+        if winograd.suits(node, filter, self.isa, microkernel):
             return winograd.WinogradKernel(group, self.isa, filter).build()
         dense = PointwiseKernel if filter.is_pointwise else WindowKernel
-        return (DepthwiseKernel if depthwise else dense)(group, self.isa, filter, dot).build()
+        return (DepthwiseKernel if depthwise else dense)(
+            group, self.isa, filter, microkernel
+        ).build()
 
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""
         builder, output, anchor = Builder(), group.root.output, group.anchor
         tensors = Elements(builder, group)
-        vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.natives)
+        vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.intrinsics)
 
         def store(inside: Position) -> None:
             at = tuple(index + start for index, start in zip(inside, origin))
@@ -115,10 +119,10 @@ class CpuTarget(Target):
         return builder.kernel
 
 
-def _can_feed(feeder: Group, group: Group) -> bool:
+def _can_fuse_producer(producer: Group, group: Group) -> bool:
     """A pointwise float convolution whose large result only a depthwise one reads."""
-    first, second = feeder.anchor, group.anchor
-    if not (first and second and feeder.sole_reader is second):
+    first, second = producer.anchor, group.anchor
+    if not (first and second and producer.sole_reader is second):
         return False
     if not (isinstance(first.op, tosa.Conv) and isinstance(second.op, tosa.DepthwiseConv)):
         return False
@@ -128,7 +132,7 @@ def _can_feed(feeder: Group, group: Group) -> bool:
         and between.type.nbytes >= _UNCACHED_BYTES
         and first.op == tosa.Conv()
         and weights.shape[1:3] == (1, 1)
-        and x.node not in feeder.nodes
+        and x.node not in producer.nodes
         and second.op.window.dilation[1] == second.inputs[1].shape[3] == 1
         and second.inputs[1].shape[1] > 1
         and between.shape[3] > 1

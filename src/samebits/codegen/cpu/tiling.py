@@ -12,20 +12,20 @@ import numpy as np
 
 from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Dot
+from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import cuts, sweep
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Counter, Index, Position, flatten
-from samebits.codegen.loops import Band, Buffer, Builder, aligned, expressions
+from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node, Shape
 from samebits.numerics.scalar import Expr, const, postorder
 
-Stage = Callable[[Band], None]
+PackInput = Callable[[RowBlock], None]
 
 _MAX_BORDER = 1 << 16  # pixels; staging stores the padding, which a huge dilation can make vast
-_FEW_PIXELS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
+_FEW_ROWS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 24  # operations; a longer one loops over the tile, to keep the code small
 
 
@@ -116,21 +116,26 @@ class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
 
     def __init__(
-        self, group: Group, isa: Isa, filter: Filter, dot: Dot, builder: Builder | None = None
+        self,
+        group: Group,
+        isa: Isa,
+        filter: Filter,
+        microkernel: Microkernel,
+        builder: Builder | None = None,
     ):
         assert group.anchor is not None
-        self.isa, self.filter, self.dot, self.node = isa, filter, dot, group.anchor
+        self.isa, self.filter, self.microkernel, self.node = isa, filter, microkernel, group.anchor
         self.builder = builder or Builder()
         self.tensors = Elements(self.builder, group)
-        self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.natives)
+        self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.intrinsics)
         self.x, self.output = self.node.inputs[0], group.root.output
-        self.padding = dot.stage(const(filter.input_zp, self.x.dtype))
-        self.zero = const(0, dot.lane)
+        self.padding = microkernel.pack_input(const(filter.input_zp, self.x.dtype))
+        self.zero = const(0, microkernel.lane)
 
         # A float bias is added last. One that wraps in 32 bits may as well be there from the start.
         self.start, self.late_bias, self.bounds = None, filter.bias, None
-        if filter.weights is not None and not dot.staged.is_float:
-            self.start = dot.offset(filter.weights, filter.input_zp)
+        if filter.weights is not None and not microkernel.input_type.is_float:
+            self.start = microkernel.offset(filter.weights, filter.input_zp)
             if filter.bias is not None and self.node.output.dtype is DType.INT32:
                 self.start, self.late_bias = self.start + filter.bias, None
                 self.bounds = accumulator_bounds(self.node)
@@ -146,30 +151,30 @@ class TiledKernel:
         sweep(self.vectors, [count], lambda at: self.builder.store(buffer, start + at[0], value))
 
     def items(
-        self, images: int, lines: int, most: int, blocks: int, stage: Stage | None = None
-    ) -> Iterator[tuple[Band, Index]]:
+        self, images: int, rows: int, most: int, blocks: int, pack_input: PackInput | None = None
+    ) -> Iterator[tuple[RowBlock, Index]]:
         """The loops over bands of at most `most` lines, and within each over blocks of channels.
 
         Threads share out the lines, so that each keeps its part of the image from one layer to the
         next. They share out the channels where there are more weights than pixels to move.
         """
         b, weights = self.builder, self.node.inputs[1].type.size
-        few_pixels = math.prod(self.output.shape[:-1]) < _FEW_PIXELS or images * lines < _FEW_ITEMS
+        few_rows = math.prod(self.output.shape[:-1]) < _FEW_ROWS or images * rows < _FEW_ITEMS
         heavy = weights > self.x.type.size + self.output.type.size
-        by_channel = (few_pixels or heavy) and blocks >= min(images * lines, _FEW_ITEMS)
-        bands = ceil_div(lines, most)
-        most = ceil_div(lines, bands)
+        by_channel = (few_rows or heavy) and blocks >= min(images * rows, _FEW_ITEMS)
+        row_blocks = ceil_div(rows, most)
+        most = ceil_div(rows, row_blocks)
         with ExitStack() as stack:
             if by_channel:
                 image = stack.enter_context(b.loop(images, unroll=False))
-                first = stack.enter_context(b.loop(bands, unroll=False)) * most
-                band = Band(image, first, (lines - first).at_most(most))
+                first = stack.enter_context(b.loop(row_blocks, unroll=False)) * most
+                row_block = RowBlock(image, first, (rows - first).at_most(most))
             else:
-                band = stack.enter_context(b.work_in_bands(images, lines, most))
-            if stage:
-                stage(band)
+                row_block = stack.enter_context(b.work_in_row_blocks(images, rows, most))
+            if pack_input:
+                pack_input(row_block)
             with b.work(blocks) if by_channel else b.loop(blocks, unroll=False) as block:
-                yield band, block
+                yield row_block, block
 
     def blocks(self, index: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
         """Block `index` of `total` channels, with its length.
@@ -190,23 +195,23 @@ class TiledKernel:
         self,
         count: int,
         totals: Callable[[Index], list[Expr]],
-        place: Callable[[Index, Index], Position],
+        position: Callable[[Index, Index], Position],
     ) -> None:
         """Compute and store a tile of `count` lanes.
 
-        `totals(lane)` gives the sum for each row of the tile, and `place(row, lane)` says where in
+        `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where in
         the result that belongs.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
         padded = aligned(count, lanes)
         with self.vectors.over(padded) as lane:
             rows = totals(lane)
-            tile = b.local(self.dot.lane, len(rows) * padded)
+            tile = b.local(self.microkernel.lane, len(rows) * padded)
             for number, total in enumerate(rows):
                 b.store(tile, lane + number * padded, total)
 
         def store(row: Index, lane: Index) -> None:
-            at, total = place(row, lane), b.let(tile.load(row * padded + lane), self.bounds)
+            at, total = position(row, lane), b.let(tile.load(row * padded + lane), self.bounds)
             total = total if dtype.is_float else total.cast(dtype)
             if self.late_bias is not None:
                 total += self.tensors.constant(self.late_bias, at[-1:]).cast(total.dtype)
@@ -218,9 +223,12 @@ class TiledKernel:
         # It takes four registers of sums to fill one of bytes, so short rows go together.
         joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
         together = max(4 * lanes // count, 1) if joinable else 1
-        steps, rest = divmod(len(rows), together)
-        with b.loop(steps, unroll=light) as step, self.vectors.over(together * count) as lane:
-            store(step * together + lane // count, lane % count)
+        iterations, rest = divmod(len(rows), together)
+        with (
+            b.loop(iterations, unroll=light) as iteration,
+            self.vectors.over(together * count) as lane,
+        ):
+            store(iteration * together + lane // count, lane % count)
         if rest:
             with self.vectors.over(rest * count) as lane:
-                store(steps * together + lane // count, lane % count)
+                store(iterations * together + lane // count, lane % count)

@@ -27,7 +27,7 @@ _MAX_SIDE = 16
 def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
     """None unless the group's tensors are mostly contiguous along some other axis than its last."""
     b, output = Builder(), group.root.output
-    tensors, vectors = Elements(b, group), Vectors(b, 4 * isa.lanes, isa.natives)
+    tensors, vectors = Elements(b, group), Vectors(b, 4 * isa.lanes, isa.intrinsics)
     side = min(4 * isa.lanes // output.dtype.size, _MAX_SIDE)
     joins = any(isinstance(node.op, tosa.Concat) for node in group.nodes)
     if group.anchor or joins or output.dtype is DType.BOOL or not output.type.size:
@@ -55,7 +55,9 @@ def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
         tile = b.local(output.dtype, side * side)
         with b.loop(side) as across, vectors.over(side) as lane:
             b.store(tile, across * side + lane, tensors.result(position(lane, across)))
-        for down, vector in enumerate(_turned(b, [tile.load(n * side, side) for n in range(side)])):
+        for down, vector in enumerate(
+            _transposed(b, [tile.load(n * side, side) for n in range(side)])
+        ):
             b.store(result, flatten(position(down, 0), output.shape), vector)
 
     # An item reads whole cache lines. The last one of a run also takes what is left over.
@@ -73,7 +75,7 @@ def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
     return b.kernel
 
 
-def _turned(b: Builder, rows: list[Expr]) -> list[Expr]:
+def _transposed(b: Builder, rows: list[Expr]) -> list[Expr]:
     """Swap the two off-diagonal quarters of the square, then those of each quarter, and so on."""
     side, rows = len(rows), [b.let(row) for row in rows]
     for half in (side >> n for n in range(1, side.bit_length())):

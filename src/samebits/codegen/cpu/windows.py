@@ -5,36 +5,39 @@ from __future__ import annotations
 import math
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import DenseKernel, Tile
+from samebits.codegen.cpu.dense import DenseKernel, TileShape
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Dot
+from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.elements import under_window
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
-from samebits.codegen.loops import Band, Buffer, Kernel
+from samebits.codegen.loops import Buffer, Kernel, RowBlock
 
 _ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 
 
-def _filling_the_lanes(filter: Filter, width: int, isa: Isa, dot: Dot) -> Filter:
+def _filling_the_lanes(filter: Filter, width: int, isa: Isa, microkernel: Microkernel) -> Filter:
     """With few output channels, neighbouring pixels share a vector.
 
     Only integers can, since a zero weight does not cancel an infinity.
     """
-    if dot.staged.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
+    if microkernel.input_type.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter
     assert filter.weights is not None
     outputs, *_, taps, channels = filter.weights.shape
 
-    def steps(fold: int) -> float:
-        return ceil_div((taps + (fold - 1) * filter.window.stride[-1]) * channels, dot.group) / fold
+    def depth(fold: int) -> float:
+        return (
+            ceil_div((taps + (fold - 1) * filter.window.stride[-1]) * channels, microkernel.group)
+            / fold
+        )
 
     folds = (n for n in range(1, isa.lanes // outputs + 1) if width % n == 0)
-    return filter.folded(best) if (best := min(folds, key=steps, default=1)) > 1 else filter
+    return filter.folded(best) if (best := min(folds, key=depth, default=1)) > 1 else filter
 
 
 class WindowKernel(DenseKernel):
@@ -44,9 +47,11 @@ class WindowKernel(DenseKernel):
     Kernel rows that a dilation puts far apart are staged as planes too, without the rows between.
     """
 
-    def __init__(self, group: Group, isa: Isa, filter: Filter, dot: Dot):
+    def __init__(self, group: Group, isa: Isa, filter: Filter, microkernel: Microkernel):
         *_, width, _ = group.root.output.shape
-        super().__init__(group, isa, _filling_the_lanes(filter, width, isa, dot), dot)
+        super().__init__(
+            group, isa, _filling_the_lanes(filter, width, isa, microkernel), microkernel
+        )
         self.width = width // self.filter.fold
 
     def build(self) -> Kernel:
@@ -61,50 +66,64 @@ class WindowKernel(DenseKernel):
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
         # Neighbouring bands both stage the rows between them, which costs more with a transpose.
-        turned = isinstance(self.x.op, tosa.Transpose) and self.x.node in self.tensors.group.nodes
-        fewest = (ceil_div(span, down) - 1) * (4 if turned else 1)
+        transposed = (
+            isinstance(self.x.op, tosa.Transpose) and self.x.node in self.tensors.group.nodes
+        )
+        fewest = (ceil_div(span, down) - 1) * (4 if transposed else 1)
         most = min(ceil_div(max(fitting, fewest, 1), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
         for axis in range(len(planes)):
             self.tap_pitches[axis] = plane_size * math.prod(planes[axis + 1 :])
-        source = b.scratch(self.dot.staged, math.prod(planes) * plane_size * self.channels)
+        source = b.scratch(
+            self.microkernel.input_type, math.prod(planes) * plane_size * self.channels
+        )
 
-        def stage(band: Band) -> None:
-            corner = *unflatten(band.image, images), band.first * rows, Index(), Index()
+        def pack_input(row_block: RowBlock) -> None:
+            corner = *unflatten(row_block.image, images), row_block.first * rows, Index(), Index()
             with (
                 self.tensors.loops(planes, unroll=False) as plane,
-                b.loop((band.size * rows - 1) * down + span, unroll=False) as row,
+                b.loop((row_block.size * rows - 1) * down + span, unroll=False) as row,
             ):
                 *depth, top, _ = under_window(window, corner, (*plane, 0, 0))
                 start = flatten(plane, planes) * plane_size + row * pitch
-                self._stage_row(source, start, (corner[0], *depth, top + row))
+                self._pack_row(source, start, (corner[0], *depth, top + row))
 
-        tiles = ceil_div(line, self.pixels)
-        turns = ceil_div(lines, ceil_div(lines, most)) * tiles
-        for band, block in self.bands_and_blocks(math.prod(images), lines, most, stage):
-            with b.loop(band.size, unroll=False) as number, b.loop(tiles, unroll=False) as turn:
-                start = (turn * self.pixels).at_most(line - self.pixels)
-                places = (divmod(number * line + start + at, width) for at in range(self.pixels))
-                starts = [y * down * pitch + x * across for y, x in places]
-                before = band.image * lines + (band.first + number).at_most(lines - 1)
+        tiles = ceil_div(line, self.tile_rows)
+        iterations = ceil_div(lines, ceil_div(lines, most)) * tiles
+        for row_block, block in self.row_and_channel_blocks(
+            math.prod(images), lines, most, pack_input
+        ):
+            with (
+                b.loop(row_block.size, unroll=False) as number,
+                b.loop(tiles, unroll=False) as iteration,
+            ):
+                start = (iteration * self.tile_rows).at_most(line - self.tile_rows)
+                pixels = (divmod(number * line + start + at, width) for at in range(self.tile_rows))
+                starts = [y * down * pitch + x * across for y, x in pixels]
+                before = row_block.image * lines + (row_block.first + number).at_most(lines - 1)
                 self.tile(
-                    source, starts, before * line + start, block, number * tiles + turn, turns
+                    source,
+                    starts,
+                    before * line + start,
+                    block,
+                    number * tiles + iteration,
+                    iterations,
                 )
         return b.kernel
 
-    def _best_line(self, may_join: bool) -> tuple[int, Tile]:
+    def _best_line(self, may_join: bool) -> tuple[int, TileShape]:
         height, width = self.output.shape[-3], self.width
         tiles = {1: self.best_tile(width)}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
             if may_join and height % rows == 0:
-                tile = self.best_tile(rows * width, most_pixels=_POINTERS)
+                tile = self.best_tile(rows * width, most_rows=_POINTERS)
                 blocks = ceil_div(self.outputs, tile.vectors * self.isa.lanes)
                 cycles = tile.cycles / rows + _ADDRESSING * width * blocks
                 tiles[rows] = tile._replace(cycles=cycles)
         return min(tiles.items(), key=lambda choice: choice[1].cycles)
 
-    def _stage_row(self, source: Buffer, start: Index, row: Position) -> None:
+    def _pack_row(self, source: Buffer, start: Index, row: Position) -> None:
         b, (*outer, width, channels) = self.builder, self.x.shape
         left, right = self.filter.window.padding[-1]
 
@@ -112,7 +131,7 @@ class WindowKernel(DenseKernel):
             self.fill(source, (start + first) * channels, pixels * channels, self.padding)
 
         def copy(at: Position) -> None:
-            value = self.staged((*map(Index.clamped, row, outer), *at))
+            value = self.packed_input((*map(Index.clamped, row, outer), *at))
             b.store(source, (start + left + at[0]) * channels + at[1], value)
 
         with b.when(exists := inside(row, outer)):

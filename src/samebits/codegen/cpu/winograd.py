@@ -18,50 +18,52 @@ import numpy as np
 
 from samebits.codegen.cpu.dense import choose_tile
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Dot, LaneDot
+from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, unflatten
-from samebits.codegen.loops import ALIGNMENT, Band, Kernel, aligned
+from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
 _WEIGHT_GROWTH = 7 * 7
 _INVERSE_OF_9, _TWOS = 0x38E38E39, 6  # 576 is 9 * 2^6
-_BAND_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
+_ROW_BLOCK_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
 _FEWEST_SQUARES = 16  # in a band, over which the weights' transform is spread
-_PAIRS = Dot(DType.INT16, DType.INT16)
+_PAIRS = Microkernel(DType.INT16, DType.INT16)
 
 
-def _spread_input(x: Sequence[Expr]) -> list[Expr]:
+def _transform_input(x: Sequence[Expr]) -> list[Expr]:
     even, odd = x[4] - x[2], x[3] - x[1]
     even1, odd1 = x[4] - (x[2] << 2), x[3] - (x[1] << 2)
     first, last = ((x[0] - x[2]) << 2) + even, x[5] - x[3] - (odd << 2)
     return [first, even1 + odd1, even1 - odd1, even + (odd << 1), even - (odd << 1), last]
 
 
-def _spread_weights(w: Sequence[Expr]) -> list[Expr]:
+def _transform_weights(w: Sequence[Expr]) -> list[Expr]:
     even1, even2, odd2 = w[0] + w[2], w[0] + (w[2] << 2), w[1] << 1
     return [w[0] * 6, even1 + w[1], even1 - w[1], even2 + odd2, even2 - odd2, w[2] * 6]
 
 
-def _gather_sums(m: Sequence[Expr]) -> list[Expr]:
+def _transform_sums(m: Sequence[Expr]) -> list[Expr]:
     even1, odd1, even2, odd2 = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     first, last = m[0] + even2 - (even1 << 2), ((odd2 << 1) - odd1 + m[5]) << 2
     return [first, (odd2 - (odd1 << 1)) << 1, (even2 - even1) << 2, last]
 
 
-def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
+def suits(node: Node, filter: Filter, isa: Isa, microkernel: Microkernel) -> bool:
     """Whether the form is exact for this convolution, and saves at least a third of the work."""
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False
-    if dot.staged is not DType.INT16 or isinstance(dot.for_tiles(isa, 1, 1), LaneDot):
+    if microkernel.input_type is not DType.INT16 or isinstance(
+        microkernel.for_tiles(isa, 1, 1), ByLaneMicrokernel
+    ):
         return False
     sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
     largest_sum = int(sizes.sum(1).max()) * 128
@@ -70,8 +72,8 @@ def suits(node: Node, filter: Filter, isa: Isa, dot: Dot) -> bool:
     (batch, height, width, outputs), channels = node.output.shape, x.shape[3]
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
     # In products. Transforming the weights costs as much as two more squares would.
-    spread = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
-    return _POINTS**2 * spread < 9 * batch * height * width * channels * outputs * 2 / 3
+    cost = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
+    return _POINTS**2 * cost < 9 * batch * height * width * channels * outputs * 2 / 3
 
 
 class WinogradKernel(TiledKernel):
@@ -82,20 +84,25 @@ class WinogradKernel(TiledKernel):
         batch, self.height, self.width, self.outputs = self.output.shape
         self.grid = batch, ceil_div(self.height, _SIDE), ceil_div(self.width, _SIDE)
         self.squares, self.channels = math.prod(self.grid), aligned(self.x.shape[3], 2)
-        self.steps = self.channels // 2
+        self.depth = self.channels // 2
 
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
-        bands = ceil_div(self.squares, max(_BAND_BYTES // square_bytes, _FEWEST_SQUARES))
-        per_band = ceil_div(self.squares, bands)
+        row_blocks = ceil_div(self.squares, max(_ROW_BLOCK_BYTES // square_bytes, _FEWEST_SQUARES))
+        per_block = ceil_div(self.squares, row_blocks)
         _, self.tile_squares, vectors = choose_tile(
-            isa, self.dot, per_band, self.outputs, self.steps, (1, 2)
+            isa, self.microkernel, per_block, self.outputs, self.depth, (1, 2)
         )
-        self.band, self.block_size = aligned(per_band, self.tile_squares), vectors * isa.lanes
+        self.block_squares, self.block_size = (
+            aligned(per_block, self.tile_squares),
+            vectors * isa.lanes,
+        )
 
         # A spare line after each point's plane keeps the 36 of them in different cache sets.
         b = self.builder
-        self.input_plane = aligned(self.band * self.channels, ALIGNMENT) + ALIGNMENT // 2
-        self.sum_plane = aligned(self.band * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
+        self.input_plane = aligned(self.block_squares * self.channels, ALIGNMENT) + ALIGNMENT // 2
+        self.sum_plane = (
+            aligned(self.block_squares * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
+        )
         self.patch = b.scratch(DType.INT16, _POINTS**2 * self.channels)
         self.inputs = b.scratch(DType.INT16, _POINTS**2 * self.input_plane)
         self.weights = b.scratch(DType.INT16, _POINTS * self.channels * self.block_size)
@@ -107,23 +114,25 @@ class WinogradKernel(TiledKernel):
         weights = self.filter.weights
         assert weights is not None
         room = (0, -self.outputs % self.block_size), (0, 0), (0, 0), (0, weights.shape[3] % 2)
-        blocks = np.pad(weights, room).reshape(-1, self.block_size, 9, self.steps, 2)
+        blocks = np.pad(weights, room).reshape(-1, self.block_size, 9, self.depth, 2)
         narrow = np.array_equal(weights, weights.astype(np.int8))
         return blocks.transpose(0, 3, 2, 1, 4).astype(np.int8 if narrow else np.int16).ravel()
 
     def build(self) -> Kernel:
         b = self.builder
 
-        def stage(band: Band) -> None:
-            with b.loop(band.size, unroll=False) as square:
-                self._spread_square(self._corner(band.first + square), square)
+        def pack_input(row_block: RowBlock) -> None:
+            with b.loop(row_block.size, unroll=False) as square:
+                self._transform_square(self._corner(row_block.first + square), square)
 
         blocks = ceil_div(self.outputs, self.block_size)
-        for (_, first, count), block in self.items(1, self.squares, self.band, blocks, stage):
+        for (_, first, count), block in self.items(
+            1, self.squares, self.block_squares, blocks, pack_input
+        ):
             with b.loop(_POINTS, unroll=False) as row:
                 for number in range(_POINTS):
                     with b.when(row.expr.eq(number)):
-                        self._spread_block(block, number)
+                        self._transform_weight_row(block, number)
                 with (
                     b.loop(_POINTS, unroll=False) as column,
                     b.loop(
@@ -136,44 +145,44 @@ class WinogradKernel(TiledKernel):
                     corner = *self._corner(first + square), here * self.block_size
                     self._finish_square(corner, square, channels)
         vectors = self.squares * _POINTS**2 * self.outputs / self.isa.lanes
-        b.kernel.cost = vectors * (self.steps / 2 + 4)
+        b.kernel.cost = vectors * (self.depth / 2 + 4)
         return b.kernel
 
     def _corner(self, square: Index) -> Position:
         image, y, x = unflatten(square.at_most(self.squares - 1), self.grid)
         return image, y * _SIDE, x * _SIDE
 
-    def _spread_square(self, corner: Position, square: Index) -> None:
+    def _transform_square(self, corner: Position, square: Index) -> None:
         b, channels = self.builder, self.channels
         (top, _), (left, _) = self.filter.window.padding
 
         def along_row(row: Index, at: Position) -> None:
             image, y, x = corner[0], corner[1] + row - top, corner[2] - left
-            places = ((image, y, x + column, *at) for column in range(_POINTS))
-            read = (read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in places)
+            positions = ((image, y, x + column, *at) for column in range(_POINTS))
+            read = (read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in positions)
             values = [b.let(self.tensors.ranges.simplify(v.cast(DType.INT16))) for v in read]
-            for column, value in enumerate(_spread_input(values)):
+            for column, value in enumerate(_transform_input(values)):
                 b.store(self.patch, (row * _POINTS + column) * channels + at[0], value)
 
         def down_column(column: Index, at: Position) -> None:
             points = [column + row * _POINTS for row in range(_POINTS)]
             values = [b.let(self.patch.load(point * channels + at[0])) for point in points]
-            for point, value in zip(points, _spread_input(values)):
+            for point, value in zip(points, _transform_input(values)):
                 b.store(self.inputs, point * self.input_plane + square * channels + at[0], value)
 
         for one_pass in (along_row, down_column):
             with b.loop(_POINTS, unroll=False) as line:
                 sweep(self.vectors, self.x.shape[3:], partial(one_pass, line))
 
-    def _spread_block(self, block: Index, row: int) -> None:
+    def _transform_weight_row(self, block: Index, row: int) -> None:
         """One row of the 6x6 points, for every pair of channels in the block."""
         b, size = self.builder, 2 * self.block_size
-        with b.loop(self.steps, unroll=False) as step, self.vectors.over(size) as lane:
-            start = (block * self.steps + step) * 9 * size + lane
+        with b.loop(self.depth, unroll=False) as k, self.vectors.over(size) as lane:
+            start = (block * self.depth + k) * 9 * size + lane
             taps = [self.packed.load(start + tap * size).cast(DType.INT16) for tap in range(9)]
-            columns = [b.let(_spread_weights(taps[column::3])[row]) for column in range(3)]
-            for column, value in enumerate(_spread_weights(columns)):
-                b.store(self.weights, (step + column * self.steps) * size + lane, value)
+            columns = [b.let(_transform_weights(taps[column::3])[row]) for column in range(3)]
+            for column, value in enumerate(_transform_weights(columns)):
+                b.store(self.weights, (k + column * self.depth) * size + lane, value)
 
     def _multiply(self, point: Index, column: Index, first: Index) -> None:
         b, size = self.builder, self.block_size
@@ -181,12 +190,12 @@ class WinogradKernel(TiledKernel):
         starts = [point * self.input_plane + square * self.channels for square in squares]
         with self.vectors.over(size) as lane:
 
-            def weight(step: Index) -> Expr:
-                at = (column * self.steps + step) * size + lane
+            def weight(k: Index) -> Expr:
+                at = (column * self.depth + k) * size + lane
                 return self.weights.load(at * 2, dtype=DType.INT32)
 
             totals = [b.let(self.zero) for _ in squares]
-            self.dot.add_run(b, totals, self.inputs, starts, self.steps, weight)
+            self.microkernel.add_run(b, totals, self.inputs, starts, self.depth, weight)
             for square, total in zip(squares, totals):
                 b.store(self.sums, point * self.sum_plane + square * size + lane, total)
 
@@ -197,13 +206,13 @@ class WinogradKernel(TiledKernel):
             start = column * self.sum_plane + square * size + lane
             points = range(0, _POINTS**2 * self.sum_plane, _POINTS * self.sum_plane)
             values = [b.let(self.sums.load(start + point)) for point in points]
-            for number, value in enumerate(_gather_sums(values)):
+            for number, value in enumerate(_transform_sums(values)):
                 b.store(rows, (column + number * _POINTS) * size + lane, value)
 
         def totals(row: Index, pixels: int, lane: Index) -> list[Expr]:
             start = row * _POINTS * size + lane
             values = [b.let(rows.load(start + column * size)) for column in range(_POINTS)]
-            exact = ((total * _INVERSE_OF_9) >> _TWOS for total in _gather_sums(values)[:pixels])
+            exact = ((total * _INVERSE_OF_9) >> _TWOS for total in _transform_sums(values)[:pixels])
             return [total + self.initial(first + lane) for total in exact]
 
         whole = self.width - self.width % _SIDE
@@ -211,9 +220,9 @@ class WinogradKernel(TiledKernel):
             if pixels and pixels <= self.width:
                 with b.when(inside), b.loop((self.height - y).at_most(_SIDE), unroll=False) as row:
                     pixel = (y + row).at_most(self.height - 1), x.at_most(self.width - pixels)
-                    place = partial(_place, (image, *pixel, first))
-                    self.finish(count, partial(totals, row, pixels), place)
+                    position = partial(_position, (image, *pixel, first))
+                    self.finish(count, partial(totals, row, pixels), position)
 
 
-def _place(start: Position, pixel: Index, lane: Index) -> Position:
+def _position(start: Position, pixel: Index, lane: Index) -> Position:
     return *start[:2], start[2] + pixel, start[3] + lane

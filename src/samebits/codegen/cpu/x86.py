@@ -9,7 +9,9 @@ from samebits.ir import DType
 def _natives(lanes: int) -> frozenset[str]:
     floats = (f"{name}_f32" for name in ("fma", "sqrt", "rint", "floor", "ceil", "cast_f16_to"))
     names = [*floats, "cast_f32_to_f16", "mul_high_i32", "nearest_i32"]
-    narrowed = (f"sb_{name}_i8x{n * lanes}" for name in ("pack", "table") for n in (1, 2, 4))
+    narrowed = (
+        f"sb_{name}_i8x{n * lanes}" for name in ("pack_weights", "table") for n in (1, 2, 4)
+    )
     return frozenset([*(f"sb_{name}x{lanes}" for name in names), *narrowed])
 
 
@@ -20,7 +22,7 @@ AVX2 = Isa(
     flags=("-mcpu=x86_64_v3",),
     header="avx2.h",
     lanes=8,
-    natives=_natives(8) | {"sb_pairs_i32x8"},
+    intrinsics=_natives(8) | {"sb_pairs_i32x8"},
 )
 AVX_VNNI = replace(
     AVX2,
@@ -38,7 +40,7 @@ AVX512 = Isa(
     header="avx512.h",
     lanes=16,
     registers=32,
-    natives=_natives(16),
+    intrinsics=_natives(16),
 )
 AVX512_VNNI = replace(
     AVX512,

@@ -16,26 +16,26 @@ from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Buffer, Kernel, aligned
-from samebits.codegen.micro.pixels import PixelKernel, instruction
+from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, const
 
-_UNROLLED_STEPS = 4
+_UNROLLED_ITERATIONS = 4
 _HALVES = ("even", "odd")
 
 
-class DenseKernel(PixelKernel):
+class MicroDenseKernel(MicroTiledKernel):
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, filter)
         self.is_float, self.length = self.x.dtype.is_float, math.prod(self.weights.shape[1:])
         # MVE would store zeros for most of a very short run.
         self.terms = 1 if self.is_float else 16 if isa.lanes > 1 and self.length > 4 else 4
         self.run = aligned(self.length, self.terms)
-        self.pixels = min(self.pixel_count, 2)
-        self.block = min(4 if self.is_float else 4 // self.pixels, self.channels)
+        self.tile_rows = min(self.row_count, 2)
+        self.block = min(4 if self.is_float else 4 // self.tile_rows, self.channels)
         self.padded = aligned(self.channels, self.block)
 
-        rows = self.weights.reshape(self.channels, -1).astype(self.dot.weights.numpy)
+        rows = self.weights.reshape(self.channels, -1).astype(self.microkernel.weight_type.numpy)
         rows = np.pad(rows, ((0, self.padded - self.channels), (0, self.run - self.length)))
         packed = rows.reshape(-1, self.block, self.run // self.terms, self.terms).swapaxes(1, 2)
         self.packed = self.builder.constant(packed.ravel())
@@ -43,16 +43,16 @@ class DenseKernel(PixelKernel):
             self.start = np.pad(self.start, (0, self.padded - self.channels))
 
     def build(self) -> Kernel:
-        b, window, pixels = self.builder, self.filter.window, self.pixels
+        b, window, tile_rows = self.builder, self.filter.window, self.tile_rows
         pointwise = self.weights.shape[1:3] == window.stride == (1, 1)
         pointwise = pointwise and not np.any(window.padding)
-        sums = self.exact_scratch(self.dot.lane, pixels * self.padded)
-        with b.work(ceil_div(self.pixel_count, pixels)) as item:
-            first = (item * pixels).at_most(self.pixel_count - pixels)
+        sums = self.exact_scratch(self.microkernel.lane, tile_rows * self.padded)
+        with b.work(ceil_div(self.row_count, tile_rows)) as item:
+            first = (item * tile_rows).at_most(self.row_count - tile_rows)
             runs, start = self.source, first * self.run
             if not pointwise or self.run > self.length:
-                runs, start = self.exact_scratch(self.x.dtype, pixels * self.run), Index()
-                with b.loop(pixels, unroll=pointwise) as at:
+                runs, start = self.exact_scratch(self.x.dtype, tile_rows * self.run), Index()
+                with b.loop(tile_rows, unroll=pointwise) as at:
                     if pointwise:
                         self._copy(runs, at * self.run, (first + at) * self.length, self.length)
                     else:
@@ -61,23 +61,23 @@ class DenseKernel(PixelKernel):
                 runs, start = self._widened(runs, start), Index()
             with b.loop(self.padded // self.block, unroll=False) as block:
                 self._sum_block(sums, runs, start, block * self.block)
-            self.store_results(sums, first, pixels)
-        return self.finished(pixels)
+            self.store_results(sums, first, tile_rows)
+        return self.finished(tile_rows)
 
     def _copy(self, to: Buffer, start: Index, source: Index | None, count: int) -> None:
         """From the input, or else the padding, in the widest pieces that fit."""
         b, dtype, done = self.builder, self.x.dtype, 0
         pieces = [(DType.INT32, 1, 4), (dtype, 1, 1)][self.is_float :]
         for kind, lanes, size in [(dtype, 16, 16)] * (self.terms == 16) + pieces:
-            steps = (count - done) // size
-            with b.loop(steps, unroll=steps <= _UNROLLED_STEPS) as step:
+            iterations = (count - done) // size
+            with b.loop(iterations, unroll=iterations <= _UNROLLED_ITERATIONS) as k:
                 if source is None:
                     fill = np.full(size, self.filter.input_zp, dtype.numpy).view(kind.numpy)
                     value = const(fill[0], kind, lanes)
                 else:
-                    value = self.source.load(source + done + step * size, lanes, kind)
-                b.store(to, start + done + step * size, value)
-            done += steps * size
+                    value = self.source.load(source + done + k * size, lanes, kind)
+                b.store(to, start + done + k * size, value)
+            done += iterations * size
 
     def _gather(self, runs: Buffer, start: Index, pixel: Index) -> None:
         b, (_, height, width, depth) = self.builder, self.x.shape
@@ -100,52 +100,61 @@ class DenseKernel(PixelKernel):
 
     def _widened(self, runs: Buffer, start: Index) -> Buffer:
         """For each four terms and each pixel: a word of the even terms, and one of the odd."""
-        b, steps = self.builder, self.run // 4
-        halves = self.exact_scratch(DType.INT32, steps * self.pixels * 2)
-        with b.loop(steps, unroll=steps <= _UNROLLED_STEPS) as step:
-            for pixel in range(self.pixels):
-                word = b.let(runs.load(start + pixel * self.run + step * 4, dtype=DType.INT32))
+        b, iterations = self.builder, self.run // 4
+        halves = self.exact_scratch(DType.INT32, iterations * self.tile_rows * 2)
+        with b.loop(iterations, unroll=iterations <= _UNROLLED_ITERATIONS) as k:
+            for row in range(self.tile_rows):
+                word = b.let(runs.load(start + row * self.run + k * 4, dtype=DType.INT32))
                 for at, half in enumerate(_HALVES):
-                    place = (step * self.pixels + pixel) * 2 + at
-                    b.store(halves, place, instruction(f"{half}_bytes", word))
+                    offset = (k * self.tile_rows + row) * 2 + at
+                    b.store(halves, offset, intrinsic(f"{half}_bytes", word))
         return halves
 
     def _sum_block(self, sums: Buffer, runs: Buffer, start: Index, first: Index) -> None:
-        b, pixels, block, terms = self.builder, range(self.pixels), range(self.block), self.terms
-        totals = [[b.let(self.initial(first + at)) for _ in pixels] for at in block]
+        b, tile_rows, block, terms = (
+            self.builder,
+            range(self.tile_rows),
+            range(self.block),
+            self.terms,
+        )
+        totals = [[b.let(self.initial(first + at)) for _ in tile_rows] for at in block]
 
-        def add(step: Index) -> None:
-            places = [first * self.run + (step * self.block + at) * terms for at in block]
+        def add(k: Index) -> None:
+            offsets = [first * self.run + (k * self.block + at) * terms for at in block]
             if terms == 4:
-                self._add_words(totals, runs, step * self.pixels * 2, places)
+                self._add_words(totals, runs, k * self.tile_rows * 2, offsets)
                 return
-            inputs = [b.let(runs.load(start + p * self.run + step * terms, terms)) for p in pixels]
-            for row, place in zip(totals, places):
-                w = b.let(self.packed.load(place, terms))
-                for total, x in zip(row, inputs):
-                    more = (
-                        x.fma(w, total) if self.is_float else instruction("dot_bytes", total, x, w)
-                    )
+            inputs = [b.let(runs.load(start + p * self.run + k * terms, terms)) for p in tile_rows]
+            for sums_of_channel, offset in zip(totals, offsets):
+                w = b.let(self.packed.load(offset, terms))
+                for total, x in zip(sums_of_channel, inputs):
+                    more = x.fma(w, total) if self.is_float else intrinsic("dot_bytes", total, x, w)
                     b.assign(total, more)
 
-        steps = self.run // terms
-        each = steps if steps <= _UNROLLED_STEPS else _UNROLLED_STEPS if terms == 16 else 2
-        with b.loop(steps // each, unroll=False) as turn:
-            for step in range(each):
-                add(turn * each + step)
-        for step in range(steps - steps % each, steps):
-            add(Index.of(step))
-        for pixel, at in itertools.product(pixels, block):
-            b.store(sums, first + pixel * self.padded + at, totals[at][pixel])
+        iterations = self.run // terms
+        each = (
+            iterations
+            if iterations <= _UNROLLED_ITERATIONS
+            else _UNROLLED_ITERATIONS
+            if terms == 16
+            else 2
+        )
+        with b.loop(iterations // each, unroll=False) as iteration:
+            for k in range(each):
+                add(iteration * each + k)
+        for k in range(iterations - iterations % each, iterations):
+            add(Index.of(k))
+        for row, at in itertools.product(tile_rows, block):
+            b.store(sums, first + row * self.padded + at, totals[at][row])
 
     def _add_words(
-        self, totals: list[list[Expr]], halves: Buffer, start: Index, places: list[Index]
+        self, totals: list[list[Expr]], halves: Buffer, start: Index, offsets: list[Index]
     ) -> None:
         b = self.builder
-        inputs = [b.let(halves.load(start + at)) for at in range(2 * self.pixels)]
-        for row, place in zip(totals, places):
-            word = b.let(self.packed.load(place, dtype=DType.INT32))
+        inputs = [b.let(halves.load(start + at)) for at in range(2 * self.tile_rows)]
+        for sums_of_channel, offset in zip(totals, offsets):
+            word = b.let(self.packed.load(offset, dtype=DType.INT32))
             for at, half in enumerate(_HALVES):
-                weights = b.let(instruction(f"{half}_bytes", word))
-                for total, x in zip(row, inputs[at::2]):
-                    b.assign(total, instruction("dot_halves", total, x, weights))
+                weights = b.let(intrinsic(f"{half}_bytes", word))
+                for total, x in zip(sums_of_channel, inputs[at::2]):
+                    b.assign(total, intrinsic("dot_halves", total, x, weights))

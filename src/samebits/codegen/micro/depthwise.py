@@ -14,14 +14,14 @@ from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Kernel
-from samebits.codegen.micro.pixels import PixelKernel, instruction
+from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, const
 
 _UNROLLED_TAPS = 9
 
 
-class DepthwiseKernel(PixelKernel):
+class MicroDepthwiseKernel(MicroTiledKernel):
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, replace(filter, input_zp=0))
         self.offset = -filter.input_zp
@@ -41,7 +41,7 @@ class DepthwiseKernel(PixelKernel):
         _, rows, columns, _ = self.weights.shape
         lanes, add = (4, self._add_vector) if self.block == 8 else (1, self._add_word)
         sums = self.exact_scratch(DType.INT32, self.channels)
-        with b.work(self.pixel_count) as pixel:
+        with b.work(self.row_count) as pixel:
             at = unflatten(pixel, self.output.shape[:-1])
             with b.loop(self.channels // self.block, unroll=False) as block:
                 first = block * self.block
@@ -54,29 +54,29 @@ class DepthwiseKernel(PixelKernel):
                 ):
                     y, x = self.tap(at, ky, kx)
                     with b.when(x.inside(width)):
-                        place = flatten((block, ky, kx, 0), (1, rows, columns, self.block))
-                        add(totals, flatten((at[0], y, x, first), self.x.shape), place)
+                        offset = flatten((block, ky, kx, 0), (1, rows, columns, self.block))
+                        add(totals, flatten((at[0], y, x, first), self.x.shape), offset)
                 for start, total in zip(starts, self._in_order(totals)):
                     b.store(sums, first + start, total)
             self.store_results(sums, pixel, 1)
         return self.finished(1)
 
-    def _add_word(self, totals: list[Expr], source: Index, place: Index) -> None:
+    def _add_word(self, totals: list[Expr], source: Index, offset: Index) -> None:
         b = self.builder
         word = b.let(self.source.load(source, dtype=DType.INT32))
-        offsets = const(np.full(2, self.offset, np.int16).view(np.int32)[0], DType.INT32)
+        addends = const(np.full(2, self.offset, np.int16).view(np.int32)[0], DType.INT32)
         for at, half in ((0, "even"), (2, "odd")):
-            x = b.let(instruction(f"add_{half}_bytes", offsets, word))
-            weights = b.let(self.packed.load(place + at, dtype=DType.INT32))
+            x = b.let(intrinsic(f"add_{half}_bytes", addends, word))
+            weights = b.let(self.packed.load(offset + at, dtype=DType.INT32))
             for total, name in zip(totals[at:], ("dot_low", "dot_high")):
-                b.assign(total, instruction(name, total, x, weights))
+                b.assign(total, intrinsic(name, total, x, weights))
 
-    def _add_vector(self, totals: list[Expr], source: Index, place: Index) -> None:
+    def _add_vector(self, totals: list[Expr], source: Index, offset: Index) -> None:
         b = self.builder
         x = b.let(self.source.load(source, 8).cast(DType.INT16) + self.offset)
-        weights = b.let(self.packed.load(place, 8).cast(DType.INT16))
+        weights = b.let(self.packed.load(offset, 8).cast(DType.INT16))
         for total, half in zip(totals, ("even", "odd")):
-            b.assign(total, total + instruction(f"{half}_products", x, weights, lanes=4))
+            b.assign(total, total + intrinsic(f"{half}_products", x, weights, lanes=4))
 
     def _in_order(self, totals: list[Expr]) -> list[Expr]:
         if self.block == 4:

@@ -11,13 +11,13 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.fusion import Group
 from samebits.codegen.loops import Kernel
-from samebits.codegen.micro.dense import DenseKernel
-from samebits.codegen.micro.depthwise import DepthwiseKernel
+from samebits.codegen.micro.dense import MicroDenseKernel
+from samebits.codegen.micro.depthwise import MicroDepthwiseKernel
 from samebits.codegen.tight_plan import TrailingKernel
 from samebits.ir import DType, Node
 
-DSP = Isa("dsp", "thumb", header="cortex_m.h", natives=frozenset(["sb_div_f64"]))
-MVE = replace(DSP, name="mve", lanes=4, natives=frozenset(["sb_mul_high_i32x4"]))
+DSP = Isa("dsp", "thumb", header="cortex_m.h", intrinsics=frozenset(["sb_div_f64"]))
+MVE = replace(DSP, name="mve", lanes=4, intrinsics=frozenset(["sb_mul_high_i32x4"]))
 
 _Product = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
 
@@ -50,8 +50,8 @@ def _product_kernel(group: Group, node: Node, isa: Isa) -> Kernel | None:
         return None
     narrow = x.dtype is DType.INT8 and weights.min() >= -128 and weights.max() <= 127
     if filter.groups == 1 and (narrow or x.dtype is DType.FLOAT32):
-        return DenseKernel(group, isa, filter).build()
+        return MicroDenseKernel(group, isa, filter).build()
     if x.dtype is DType.INT8 and filter.groups == len(weights) == x.shape[-1]:
         if len(weights) % 4 == 0 and node.inputs[1].dtype.bits <= 8:
-            return DepthwiseKernel(group, isa, filter).build()
+            return MicroDepthwiseKernel(group, isa, filter).build()
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from samebits.codegen.opencl.denormals import Grains
+from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
 
@@ -35,7 +35,7 @@ def is_wide_integer(dtype: DType) -> bool:
     return dtype.is_integer and dtype.size == 8
 
 
-def needs_of_operation(expr: Expr, grains: Grains) -> Capability:
+def needs_of_operation(expr: Expr, exponents: LeastExponents) -> Capability:
     """What the outermost operation of `expr` needs."""
     dtypes = {expr.dtype, *(arg.dtype for arg in expr.args)}
     needs = Capability.NONE
@@ -46,7 +46,7 @@ def needs_of_operation(expr: Expr, grains: Grains) -> Capability:
     if expr.op == "fma":
         needs |= Capability.FMA
     if expr.op != "cast" or DType.FLOAT64 in dtypes:
-        return needs | Capability.FLOATS | Capability.DENORMALS * grains.may_meet_denormal(expr)
+        return needs | Capability.FLOATS | Capability.DENORMALS * exponents.may_meet_denormal(expr)
     # To and from an integer or a float16, a denormal is as good as zero.
     if DType.FLOAT16 in dtypes:
         return Capability.FLOAT16

@@ -22,12 +22,12 @@ _FLOAT16 = -24
 _PATIENCE = 3  # rounds; a variable that still gets finer after these is given up on
 
 
-def _grain_of_data(data: Array) -> int:
+def _exponent_of_data(data: Array) -> int:
     sizes = abs(data[np.isfinite(data) & (data != 0)])
     return math.frexp(sizes.min())[1] - _DIGITS if sizes.size else _COARSEST
 
 
-class Grains:
+class LeastExponents:
     """The grains of the expressions in one kernel, given those of the tensors before it."""
 
     def __init__(self, kernel: Kernel, tensors: Mapping[Value, int]):
@@ -43,9 +43,9 @@ class Grains:
         while changed:
             rounds, changed = rounds + 1, False
             self._known.clear()
-            for place, value in writes:
-                if (grain := self[value]) < self._held.get(place, _COARSEST):
-                    self._held[place], changed = grain if rounds <= _PATIENCE else _FINEST, True
+            for target, value in writes:
+                if (exponent := self[value]) < self._held.get(target, _COARSEST):
+                    self._held[target], changed = exponent if rounds <= _PATIENCE else _FINEST, True
 
     @property
     def stored(self) -> dict[Value, int]:
@@ -59,18 +59,18 @@ class Grains:
     def __getitem__(self, root: Expr) -> int:
         for expr in postorder([root]) if root not in self._known else ():
             if expr not in self._known:
-                grain = self._grain(expr) if expr.dtype is DType.FLOAT32 else _COARSEST
-                self._known[expr] = min(max(grain, _FINEST), _COARSEST)
+                exponent = self._exponent(expr) if expr.dtype is DType.FLOAT32 else _COARSEST
+                self._known[expr] = min(max(exponent, _FINEST), _COARSEST)
         return self._known[root]
 
-    def _grain(self, expr: Expr) -> int:
+    def _exponent(self, expr: Expr) -> int:
         args = [self._known[arg] for arg in expr.args]
         match expr.op, expr.value:
             case (("constant" | "lookup"), data):
-                return _grain_of_data(np.asarray(data))
+                return _exponent_of_data(np.asarray(data))
             case "leaf", Load(buffer) if buffer.data is not None:
                 if buffer not in self._held:
-                    self._held[buffer] = _grain_of_data(buffer.data)
+                    self._held[buffer] = _exponent_of_data(buffer.data)
                 return self._held[buffer]
             case "leaf", Load(buffer):
                 if buffer.value is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits.codegen.loops import Kernel, Load, Loop, Statement, Store
 from samebits.codegen.opencl.capabilities import Capability, is_wide_integer, needs_of_operation
-from samebits.codegen.opencl.denormals import Grains
+from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.codegen.printer import Printer, integer_like, lane_type, short_name
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
@@ -18,7 +18,7 @@ _COMPARISONS = {"eq": "==", "lt": "<", "le": "<="}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*"}
 _BUILT_IN = {name: name for name in ("min", "max", "clz", "fma", "floor", "ceil", "rint")}
 _BUILT_IN |= {"mul_high": "mul_hi"}
-_NATIVES = {f"sb_cast_{way}x{lanes}" for way in ("f16_to_f32", "f32_to_f16") for lanes in (4, 8)}
+_INTRINSICS = {f"sb_cast_{way}x{lanes}" for way in ("f16_to_f32", "f32_to_f16") for lanes in (4, 8)}
 _SIGN_BLIND = ("add", "sub", "mul", "neg", "shl", "eq", "clz")
 
 
@@ -28,10 +28,10 @@ class OpenClPrinter(Printer):
     64-bit values are never in vectors, since a device may hold each of them in two words.
     """
 
-    def __init__(self, kernel: Kernel, grains: Grains):
+    def __init__(self, kernel: Kernel, exponents: LeastExponents):
         assert not kernel.scratch
-        super().__init__(kernel, _NATIVES)
-        self.needs, self.grains = Capability.NONE, grains
+        super().__init__(kernel, _INTRINSICS)
+        self.needs, self.exponents = Capability.NONE, exponents
 
     def function_text(self) -> str:
         """The kernel's definition, from just after its name."""
@@ -67,11 +67,11 @@ class OpenClPrinter(Printer):
             return super().leaf(expr)
         name, kind = self.buffer(load.buffer), self.type(expr.dtype, expr.lanes)
         if load.count < expr.lanes:
-            places = (f"{name}[{self.index(load.index + n)}]" for n in range(load.count))
-            return self.pack(kind, [*places, *"0" * (expr.lanes - load.count)])
-        place = f"{name}[{self.index(load.index)}]"
+            elements = (f"{name}[{self.index(load.index + n)}]" for n in range(load.count))
+            return self.pack(kind, [*elements, *"0" * (expr.lanes - load.count)])
+        element = f"{name}[{self.index(load.index)}]"
         count = expr.lanes * expr.dtype.size // load.buffer.dtype.size
-        text = place if count == 1 else f"vload{count}(0, &{place})"
+        text = element if count == 1 else f"vload{count}(0, &{element})"
         return text if expr.dtype is load.buffer.dtype else f"as_{kind}({text})"
 
     def store(self, store: Store) -> None:
@@ -114,7 +114,7 @@ class OpenClPrinter(Printer):
         return f"(({kind})({', '.join(lanes)}))"
 
     def operation(self, expr: Expr, args: list[str]) -> str:
-        self.needs |= needs_of_operation(expr, self.grains)
+        self.needs |= needs_of_operation(expr, self.exponents)
         kind = self.type(expr.dtype, expr.lanes)
         match expr.op:
             case "constant" if expr.lanes > 1:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from samebits.codegen.literals import c_string
-from samebits.codegen.memory import FIRST_TENSOR, Block
+from samebits.codegen.memory import FIRST_TENSOR, MemoryBlock
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
 from samebits.codegen.printer import comment
@@ -16,7 +16,7 @@ from samebits.errors import support
 from samebits.ir import Graph
 
 _MAX_LITERAL = 4000  # characters; C99 promises no more in one string
-_MAX_SPACE = 2**32 - 1
+_MAX_REGION = 2**32 - 1
 
 
 def _array(declaration: str, rows: Iterable[str], last: str) -> str:
@@ -37,15 +37,15 @@ class DeviceProgram:
     def __init__(self, graph: Graph, expected: Capability):
         self.target = OpenClTarget(expected)
         self.program = program = build_program(graph, self.target)
-        self._ports = len(graph.inputs), len(graph.outputs)
-        self.space_sizes = [
+        self._io_counts = len(graph.inputs), len(graph.outputs)
+        self.region_sizes = [
             sum(map(len, program.weights.chunks())),
             program.arena_size,
             program.state.size,
             *(x.type.nbytes for x in (*graph.inputs.values(), *graph.outputs.values())),
         ]
-        assert len(self.space_sizes) == FIRST_TENSOR + sum(self._ports)
-        support(max(self.space_sizes) <= _MAX_SPACE, "more than 4 GB in one buffer on a GPU")
+        assert len(self.region_sizes) == FIRST_TENSOR + sum(self._io_counts)
+        support(max(self.region_sizes) <= _MAX_REGION, "more than 4 GB in one buffer on a GPU")
         texts = dict.fromkeys(launch.code for launch in program.launches)
         self._numbers = {text: number for number, text in enumerate(texts)}
 
@@ -54,7 +54,7 @@ class DeviceProgram:
 
     @property
     def leaves_device(self) -> bool:
-        """Whether the expected device would leave any step to the CPU."""
+        """Whether the expected device would leave any instruction to the CPU."""
         return any(self._needs(launch) & ~self.target.expected for launch in self.program.launches)
 
     @property
@@ -72,49 +72,54 @@ class DeviceProgram:
         name: str,
         cpu_kernels: bool = True,
         headers: Sequence[str] = (),
-        natives: Collection[str] = (),
+        intrinsics: Collection[str] = (),
     ) -> str:
-        """Defines `const sb_gpu_program NAME`. `headers` and `natives` are the CPU's."""
-        steps = [
-            replace(step, code=self.target.cpu_code(step.kernel, natives) if cpu_kernels else "")
-            if isinstance(step, Launch)
-            else step
-            for step in self.program.steps
+        """Defines `const sb_gpu_program NAME`. `headers` and `intrinsics` are the CPU's."""
+        instructions = [
+            replace(
+                instruction,
+                code=self.target.cpu_code(instruction.kernel, intrinsics) if cpu_kernels else "",
+            )
+            if isinstance(instruction, Launch)
+            else instruction
+            for instruction in self.program.instructions
         ]
         headers = ["gpu_kernels.h", *headers] if cpu_kernels else ["gpu.h"]
-        (cpu,) = program_source(replace(self.program, steps=steps), f"{name}_cpu", headers)
-        tensors: dict[Block, int] = {}
+        (cpu,) = program_source(
+            replace(self.program, instructions=instructions), f"{name}_cpu", headers
+        )
+        tensors: dict[MemoryBlock, int] = {}
         tables = [
-            *self._step_tables(tensors),
+            *self._instruction_tables(tensors),
             _array(
                 "static const sb_gpu_tensor tensors", self._tensor_rows(tensors), "{0, 0, 0, 0}"
             ),
-            _array("static const uint32_t space_sizes", map(str, self.space_sizes), "0"),
+            _array("static const uint32_t region_sizes", map(str, self.region_sizes), "0"),
             text_array("static const char *const source", self.opencl),
         ]
-        counts = ", ".join(map(str, (len(tensors), *self._ports, int(cpu_kernels))))
-        fields = f"&{name}_cpu, gpu_steps, operands, tensors, space_sizes, source, {counts}"
+        counts = ", ".join(map(str, (len(tensors), *self._io_counts, int(cpu_kernels))))
+        fields = f"&{name}_cpu, gpu_instructions, operands, tensors, region_sizes, source, {counts}"
         return "\n".join([cpu, *tables, f"\nconst sb_gpu_program {name} = {{{fields}}};\n"])
 
-    def _step_tables(self, tensors: dict[Block, int]) -> list[str]:
-        steps: list[str] = []
+    def _instruction_tables(self, tensors: dict[MemoryBlock, int]) -> list[str]:
+        instructions: list[str] = []
         operands: list[str] = []
-        begun: set[tuple[object, Block]] = set()  # a group's later kernel may add to a result
-        for step in self.program.steps:
-            if not isinstance(step, Launch):
-                steps.append('{0, 0, 0, 0, 1, "", ""}')
+        begun: set[tuple[object, MemoryBlock]] = set()  # a group's later kernel may add to a result
+        for instruction in self.program.instructions:
+            if not isinstance(instruction, Launch):
+                instructions.append('{0, 0, 0, 0, 1, "", ""}')
                 continue
-            group, kernel = step.group, step.kernel
+            group, kernel = instruction.group, instruction.kernel
             numbers = (
-                self._numbers[step.code],
-                self._needs(step),
+                self._numbers[instruction.code],
+                self._needs(instruction),
                 len(operands),
-                len(step.operands),
+                len(instruction.operands),
             )
             texts = (c_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
             fields = [*(f"{n:d}" for n in (*numbers, only_moves(group))), *texts]
-            steps.append(f"{{{', '.join(fields)}}}")
-            for buffer, block in zip(kernel.operands, step.operands):
+            instructions.append(f"{{{', '.join(fields)}}}")
+            for buffer, block in zip(kernel.operands, instruction.operands):
                 writes = buffer in kernel.written
                 reads = not writes or group.in_place or (group, block) in begun
                 operands.append(
@@ -122,11 +127,19 @@ class DeviceProgram:
                 )
                 begun.add((group, block))
         return [
-            _array("static const sb_gpu_step gpu_steps", steps, '{0, 0, 0, 0, 0, "", ""}'),
+            _array(
+                "static const sb_gpu_instruction gpu_instructions",
+                instructions,
+                '{0, 0, 0, 0, 0, "", ""}',
+            ),
             _array("static const sb_gpu_operand operands", operands, "{0, 0, 0}"),
         ]
 
-    def _tensor_rows(self, tensors: Iterable[Block]) -> Iterator[str]:
-        conditions = {step.condition for step in self.program.steps if not isinstance(step, Launch)}
+    def _tensor_rows(self, tensors: Iterable[MemoryBlock]) -> Iterator[str]:
+        conditions = {
+            instruction.condition
+            for instruction in self.program.instructions
+            if not isinstance(instruction, Launch)
+        }
         for block in tensors:
-            yield f"{{{block.space}, {block.offset}, {block.size}, {block in conditions:d}}}"
+            yield f"{{{block.region}, {block.offset}, {block.size}, {block in conditions:d}}}"

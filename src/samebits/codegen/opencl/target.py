@@ -14,7 +14,7 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.loops import Kernel
 from samebits.codegen.opencl import tiles
 from samebits.codegen.opencl.capabilities import Capability, needs_of_call
-from samebits.codegen.opencl.denormals import Grains
+from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.codegen.opencl.printer import OpenClPrinter
 from samebits.codegen.portable import whole_kernels
 from samebits.codegen.printer import Printer
@@ -42,7 +42,7 @@ class OpenClTarget(Target):
         self.expected = expected
         self.printed: dict[Kernel, Printed] = {}
         self._kernels: dict[tuple[Group, bool], Sequence[Kernel]] = {}
-        self._grains: dict[Value, int] = {}
+        self._exponents: dict[Value, int] = {}
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
@@ -55,11 +55,11 @@ class OpenClTarget(Target):
             self._kernels[key] = _scheduled(group)
             printed = [self._print(kernel) for kernel in self._kernels[key]]
             if len(printed) == 1 and not group.in_place:  # so it writes the whole of its results
-                self._grains |= printed[0].printer.grains.stored
+                self._exponents |= printed[0].printer.exponents.stored
         return self._kernels[key]
 
     def _print(self, kernel: Kernel) -> Printed:
-        printer = OpenClPrinter(kernel, Grains(kernel, self._grains))
+        printer = OpenClPrinter(kernel, LeastExponents(kernel, self._exponents))
         text = printer.function_text()
         self.printed[kernel] = Printed(
             text, printer.needs | needs_of_call(len(kernel.operands)), printer
@@ -69,9 +69,9 @@ class OpenClTarget(Target):
     def code(self, kernel: Kernel) -> str:
         return self.printed[kernel].text
 
-    def cpu_code(self, kernel: Kernel, natives: Collection[str]) -> str:
+    def cpu_code(self, kernel: Kernel, intrinsics: Collection[str]) -> str:
         """The same kernel in C, with the same operands, for a device that cannot run it."""
-        printer = Printer(kernel, natives)
+        printer = Printer(kernel, intrinsics)
         printer.tables = self.printed[kernel].printer.tables
         return printer.body()
 
@@ -79,13 +79,13 @@ class OpenClTarget(Target):
         sides = {group: self._runs_on_device(group) for group in groups}
         if False not in sides.values():
             return groups
-        return min((_by_turns(sides, first) for first in (True, False)), key=lambda x: x[0])[1]
+        return min((_alternating(sides, first) for first in (True, False)), key=lambda x: x[0])[1]
 
     def _runs_on_device(self, group: Group) -> bool | None:
         """None for a group that may go with either side."""
         node = group.root
-        if isinstance(node.op, tosa.Reshape) and node.inputs[0] in self._grains:
-            self._grains[node.output] = self._grains[node.inputs[0]]
+        if isinstance(node.op, tosa.Reshape) and node.inputs[0] in self._exponents:
+            self._exponents[node.output] = self._exponents[node.inputs[0]]
         if isinstance(node.op, tosa.ControlFlow | tosa.Reshape):
             return None
         if any(self.printed[kernel].needs & ~self.expected for kernel in self.kernels(group)):
@@ -101,7 +101,7 @@ def _scheduled(group: Group) -> Sequence[Kernel]:
     return [tiles.elements(group)]
 
 
-def _by_turns(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list[Group]]:
+def _alternating(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list[Group]]:
     """The number of turns, and the order, when each side in turn runs all that it can.
 
     Running a group early never holds another back, so no order from this first side has fewer.
@@ -117,7 +117,7 @@ def _by_turns(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list
     for at, makers in enumerate(awaited):
         for other in makers:
             readers[other].append(at)
-    ready, order, turns = [at for at, makers in enumerate(awaited) if not makers], [], 0
+    ready, order, partitions = [at for at, makers in enumerate(awaited) if not makers], [], 0
     while ready:
         postponed = []
         while ready:
@@ -130,5 +130,5 @@ def _by_turns(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list
                 awaited[reader].remove(at)
                 if not awaited[reader]:
                     heapq.heappush(ready, reader)
-        ready, side, turns = sorted(postponed), not side, turns + 1
-    return turns, order
+        ready, side, partitions = sorted(postponed), not side, partitions + 1
+    return partitions, order

@@ -24,13 +24,13 @@ from samebits.ir import Array, DType, Node, Value
 from samebits.numerics.scalar import Expr, const, postorder, select
 
 # 32 accumulators and their operands fit in the 64 registers that keep a phone's GPU fully busy.
-CHANNELS, PIXELS = 8, 4
+CHANNELS, ROWS = 8, 4
 RUN = 4  # elements in one load of the input, and products in one dot-product instruction
 _MAX_UNROLLED_TAPS = 7
 
 
 @dataclass(frozen=True)
-class Axis:
+class TiledAxis:
     """An axis of `size` cut into tiles. A last tile that would jut out is moved back instead."""
 
     size: int
@@ -43,9 +43,9 @@ class Axis:
     def start(self, number: Index) -> Index:
         return (number * self.tile).at_most(self.size - self.tile)
 
-    def owns(self, number: Index, step: Index) -> Expr:
+    def owns(self, number: Index, n: Index) -> Expr:
         """Whether an element of a tile is not in the tile before it too."""
-        return (self.start(number) + step - number * self.tile).expr >= 0
+        return (self.start(number) + n - number * self.tile).expr >= 0
 
     def gathered(self, data: Array) -> Array:
         """`data[size, ...]` as `[count, ..., tile]`."""
@@ -53,9 +53,9 @@ class Axis:
         return np.moveaxis(data[starts[:, None] + np.arange(self.tile)], 1, -1)
 
 
-def _channel_axis(size: int) -> Axis:
+def _channel_axis(size: int) -> TiledAxis:
     whole = math.gcd(size, CHANNELS)
-    return Axis(size, whole if whole >= RUN else min(CHANNELS, 1 << size.bit_length() - 1))
+    return TiledAxis(size, whole if whole >= RUN else min(CHANNELS, 1 << size.bit_length() - 1))
 
 
 def _splat(x: Expr, lanes: int) -> Expr:
@@ -99,13 +99,13 @@ def elements(group: Group) -> Kernel:
     return b.kernel
 
 
-class Tile:
+class WorkItemTile:
     """The accumulators of one work item, for a group whose anchor is made of dot products.
 
     With `across_rows`, a tile's pixels run on from one row of the result into the next.
     """
 
-    def __init__(self, group: Group, channels: Axis, across_rows: bool = False):
+    def __init__(self, group: Group, channels: TiledAxis, across_rows: bool = False):
         assert group.anchor
         self.group, self.anchor, self.channels = group, group.anchor, channels
         self.builder = Builder()
@@ -114,26 +114,26 @@ class Tile:
         split = 0 if across_rows else len(shape) - 2
         self._outer, self._inner = shape[:split], shape[split:-1]
         length = math.prod(self._inner)
-        self.pixels = Axis(length, min(PIXELS, length))
+        self.rows = TiledAxis(length, min(ROWS, length))
         self.lanes = channels.tile
         self.dtype = DType.FLOAT32 if self.anchor.output.dtype.is_float else DType.INT32
 
     @contextmanager
     def accumulating(self, finish: Callable[[Expr, Index], Expr]) -> Iterator[list[Expr]]:
         """The block adds to a vector for each pixel. `finish(sum, channel)` ends the anchor."""
-        b, sizes = self.builder, (*self._outer, self.pixels.count, self.channels.count)
+        b, sizes = self.builder, (*self._outer, self.rows.count, self.channels.count)
         with b.work(math.prod(sizes)) as item:
-            *self._row, self._strip, self.block = unflatten(item, sizes)
+            *self._leading, self._strip, self.block = unflatten(item, sizes)
             self.channel = self.channels.start(self.block)
-            totals = [b.let(const(0, self.dtype, self.lanes)) for _ in range(self.pixels.tile)]
+            totals = [b.let(const(0, self.dtype, self.lanes)) for _ in range(self.rows.tile)]
             yield totals
             self._store(totals, finish)
         b.kernel.cost = operations(self.group) / self.lanes
 
     def position(self, pixel: Index | int) -> Position:
         """Of one pixel of the tile in the result, at the tile's first channel."""
-        along = unflatten(self.pixels.start(self._strip) + pixel, self._inner)
-        return (*self._row, *along, self.channel)
+        along = unflatten(self.rows.start(self._strip) + pixel, self._inner)
+        return (*self._leading, *along, self.channel)
 
     def _store(self, totals: Sequence[Expr], finish: Callable[[Expr, Index], Expr]) -> None:
         """A loop keeps the text short. Compilers unroll it, unless the epilogue is long."""
@@ -141,7 +141,7 @@ class Tile:
         sums = b.local(self.dtype, len(totals) * self.lanes)
         for number, total in enumerate(totals):
             b.store(sums, number * self.lanes, total)
-        with b.loop(len(totals)) as pixel, b.when(self.pixels.owns(self._strip, pixel)):
+        with b.loop(len(totals)) as pixel, b.when(self.rows.owns(self._strip, pixel)):
 
             def write(lane: Index) -> None:
                 at = (*self.position(pixel)[:-1], self.channel + lane)
@@ -167,7 +167,7 @@ class Tile:
         self.builder.assign(total, x.fma(weight, total) if x.dtype.is_float else total + x * weight)
 
 
-def _with_bias(tile: Tile, bias: Array) -> Callable[[Expr, Index], Expr]:
+def _with_bias(tile: WorkItemTile, bias: Array) -> Callable[[Expr, Index], Expr]:
     bias = bias.astype(tile.dtype.numpy)
     bounds = accumulator_bounds(tile.anchor)
     return lambda total, channel: tile.builder.let(
@@ -176,14 +176,14 @@ def _with_bias(tile: Tile, bias: Array) -> Callable[[Expr, Index], Expr]:
 
 
 def _under_tap(
-    tile: Tile, window: tosa.Window, pixel: int, tap: Position
+    tile: WorkItemTile, window: tosa.Window, pixel: int, tap: Position
 ) -> tuple[list[Index], Expr]:
     """The input pixel nearest to where a tap lies, and whether it lies there and not in padding."""
     at, sizes = tile.position(pixel), tile.anchor.inputs[0].shape[1:-1]
-    met, inside = under_window(window, at, tap), const(True, DType.BOOL)
-    for index, size in zip(met, sizes):
+    under, inside = under_window(window, at, tap), const(True, DType.BOOL)
+    for index, size in zip(under, sizes):
         inside &= index.inside(size)
-    return [at[0], *(index.clamped(size) for index, size in zip(met, sizes))], inside
+    return [at[0], *(index.clamped(size) for index, size in zip(under, sizes))], inside
 
 
 def _narrowest(weights: Array, zero_point: int) -> Array:
@@ -201,7 +201,7 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
     per_group = outputs // op.groups
     lanes = _channel_axis(outputs).tile if op.groups == 1 else math.gcd(per_group, CHANNELS)
     pointwise = x.shape[:-1] == group.anchor.output.shape[:-1] and max(kernel) == 1
-    tile = Tile(group, Axis(outputs, lanes), across_rows=pointwise)
+    tile = WorkItemTile(group, TiledAxis(outputs, lanes), across_rows=pointwise)
     b, run = tile.builder, math.gcd(depth, RUN)
     weights = _narrowest(weights, op.weight_zp)
     packed = tile.channels.gathered(weights.reshape(outputs, -1))
@@ -212,7 +212,7 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
         packed = np.ascontiguousarray(quads).view(np.int32)
         bias = bias - op.input_zp * weights.reshape(outputs, -1).sum(axis=1, dtype=np.int64)
         fill = const(np.full(RUN, op.input_zp, np.int8).view(np.int32)[0], DType.INT32)
-    table, steps = b.constant(np.ascontiguousarray(packed)), 1 if dots else run
+    table, loads = b.constant(np.ascontiguousarray(packed)), 1 if dots else run
 
     with (
         tile.accumulating(_with_bias(tile, bias)) as totals,
@@ -222,17 +222,17 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
         source, inputs = tile.channel // per_group * depth + k * run, []
         for pixel in range(len(totals)):
             at, inside = _under_tap(tile, op.window, pixel, tap)
-            met = select(inside, tile.load(x, [*at, source], fill.lanes, fill.dtype), fill)
-            inputs.append(b.let(met if dots else tile.centred(met, op.input_zp)))
+            under = select(inside, tile.load(x, [*at, source], fill.lanes, fill.dtype), fill)
+            inputs.append(b.let(under if dots else tile.centred(under, op.input_zp)))
         row = flatten((tile.block, *tap, k), (len(packed), *kernel, depth // run))
-        for step in range(steps):
-            weight = b.let(table.load((row * steps + step) * lanes, lanes).cast(tile.dtype))
-            for total, met in zip(totals, inputs):
+        for n in range(loads):
+            weight = b.let(table.load((row * loads + n) * lanes, lanes).cast(tile.dtype))
+            for total, under in zip(totals, inputs):
                 if dots:
-                    dot = Expr("call", DType.INT32, (met, weight), f"sb_dot{lanes}", lanes)
+                    dot = Expr("call", DType.INT32, (under, weight), f"sb_dot{lanes}", lanes)
                     b.assign(total, total + dot)
                 else:
-                    tile.add(total, _spread(met, step, lanes), weight)
+                    tile.add(total, _spread(under, n, lanes), weight)
     return b.kernel
 
 
@@ -242,9 +242,9 @@ def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array)
     axis = (
         _channel_axis(channels)
         if copies == 1
-        else Axis(channels * copies, math.gcd(copies, CHANNELS))
+        else TiledAxis(channels * copies, math.gcd(copies, CHANNELS))
     )
-    tile, lanes = Tile(group, axis), axis.tile
+    tile, lanes = WorkItemTile(group, axis), axis.tile
     b, loaded = tile.builder, lanes if copies == 1 else 1
     table = b.constant(np.ascontiguousarray(_narrowest(weights, op.weight_zp)))
     stride, dilation = op.window.stride[1], op.window.dilation[1]
@@ -256,16 +256,16 @@ def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array)
         b.loop(width // unrolled) as first,
     ):
         columns: dict[int, Expr] = {}  # neighbouring pixels share most of them
-        for step in range(unrolled):
-            tap = (row, first + step)
-            place = flatten(tap, (height, width)) * axis.size + tile.channel
-            weight = b.let(table.load(place, lanes).cast(tile.dtype))
+        for n in range(unrolled):
+            tap = (row, first + n)
+            offset = flatten(tap, (height, width)) * axis.size + tile.channel
+            weight = b.let(table.load(offset, lanes).cast(tile.dtype))
             for pixel, total in enumerate(totals):
-                if (column := pixel * stride + step * dilation) not in columns:
+                if (column := pixel * stride + n * dilation) not in columns:
                     at, inside = _under_tap(tile, op.window, pixel, tap)
-                    met = tile.load(x, [*at, tile.channel // copies], loaded)
-                    met = tile.centred(select(inside, met, op.input_zp), op.input_zp)
-                    columns[column] = b.let(met if loaded == lanes else _splat(met, lanes))
+                    under = tile.load(x, [*at, tile.channel // copies], loaded)
+                    under = tile.centred(select(inside, under, op.input_zp), op.input_zp)
+                    columns[column] = b.let(under if loaded == lanes else _splat(under, lanes))
                 tile.add(total, columns[column], weight)
     return b.kernel
 
@@ -273,7 +273,7 @@ def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array)
 def matrix_product(group: Group, op: tosa.MatMul) -> Kernel:
     assert group.anchor
     left, right = group.anchor.inputs
-    tile, run = Tile(group, _channel_axis(right.shape[2])), math.gcd(left.shape[2], RUN)
+    tile, run = WorkItemTile(group, _channel_axis(right.shape[2])), math.gcd(left.shape[2], RUN)
     b, lanes = tile.builder, tile.lanes
     with (
         tile.accumulating(lambda total, _: total) as totals,
@@ -283,11 +283,11 @@ def matrix_product(group: Group, op: tosa.MatMul) -> Kernel:
         inputs = [
             b.let(tile.centred(tile.load(left, (*row, k * run), run), op.a_zp)) for row in rows
         ]
-        for step in range(run):
-            factor = tile.load(right, (rows[0][0], k * run + step, tile.channel), lanes)
+        for n in range(run):
+            factor = tile.load(right, (rows[0][0], k * run + n, tile.channel), lanes)
             factor = b.let(tile.centred(factor, op.b_zp))
-            for total, met in zip(totals, inputs):
-                tile.add(total, _spread(met, step, lanes), factor)
+            for total, under in zip(totals, inputs):
+                tile.add(total, _spread(under, n, lanes), factor)
     return b.kernel
 
 

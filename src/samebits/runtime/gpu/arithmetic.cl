@@ -6,10 +6,10 @@
 #define SB_UNROLL _Pragma("unroll")
 #define SB_NO_UNROLL _Pragma("unroll 1")
 
-/* An operand is a space and an offset in it. */
-#define SB_IN(n) __global const uchar *restrict space##n, uint offset##n
-#define SB_OUT(n) __global uchar *restrict space##n, uint offset##n
-#define SB_OPERAND(n) (space##n + offset##n)
+/* An operand is a region and an offset in it. */
+#define SB_IN(n) __global const uchar *restrict region##n, uint offset##n
+#define SB_OUT(n) __global uchar *restrict region##n, uint offset##n
+#define SB_OPERAND(n) (region##n + offset##n)
 
 /* As in arithmetic.h. Kernels have one dimension, which their compiler does not know. */
 #define SB_HIDDEN_ZERO (float)(get_work_dim() - 1)

@@ -1,4 +1,4 @@
-/* The OpenCL host: a launcher that runs each step of a program on a device if the device gives the
+/* The OpenCL host: a launcher that runs each instruction of a program on a device if the device gives the
  * exact result, and on the CPU if not. Both sides follow one memory plan, each in its own memory.
  */
 #ifndef SAMEBITS_GPU_HOST_H
@@ -11,7 +11,7 @@
 /* Generated: what a program says about itself beyond its `sb_program`. */
 
 typedef struct {
-  uint32_t space, offset, size;
+  uint32_t region, offset, size;
   uint8_t is_condition; /* a jump or an assertion reads it, on the CPU */
 } sb_gpu_tensor;
 
@@ -26,14 +26,14 @@ typedef struct {
   uint32_t first_operand, operand_count;
   uint8_t only_moves; /* it computes nothing, so it is not worth a part of its own */
   const char *operators, *layer;
-} sb_gpu_step;
+} sb_gpu_instruction;
 
 typedef struct {
   const sb_program *cpu;
-  const sb_gpu_step *steps;
+  const sb_gpu_instruction *instructions;
   const sb_gpu_operand *operands;
   const sb_gpu_tensor *tensors;
-  const uint32_t *space_sizes;
+  const uint32_t *region_sizes;
   const char *const *source; /* pieces of OpenCL C, and then null */
   uint32_t tensor_count, input_count, output_count;
   uint8_t has_cpu_kernels; /* they are left out where the device is known to need none */
@@ -85,33 +85,33 @@ cl_program *sb_gpu_build(const sb_gpu_device *device, uint32_t capabilities,
                          const char *const *source, const char *cache_directory,
                          sb_gpu_error *error);
 
-/* A plan: where each step runs. */
+/* A plan: where each instruction runs. */
 
 typedef struct {
-  uint32_t first_step, kernel_count;
+  uint32_t first_instruction, kernel_count;
   int on_device;
-  uint64_t bytes_to_device, bytes_from_device; /* in a run that takes each step once */
+  uint64_t bytes_to_device, bytes_from_device; /* in a run that takes each instruction once */
   char reason[256];
-} sb_gpu_part;
+} sb_gpu_partition;
 
 typedef struct {
-  sb_gpu_part *parts;
-  uint32_t part_count;
+  sb_gpu_partition *partitions;
+  uint32_t partition_count;
   uint32_t capabilities; /* the device's, and any that were waived */
   int waives_promise;    /* some float kernel runs on a device that flushes denormals */
-  uint8_t *on_device;    /* for each step */
+  uint8_t *on_device;    /* for each instruction */
 } sb_gpu_plan;
 
 sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabilities,
                                 int allow_flush, sb_gpu_error *error);
 void sb_gpu_plan_destroy(sb_gpu_plan *plan);
 
-static inline int sb_gpu_has_part(const sb_gpu_plan *plan, int on_device) {
-  return plan->part_count > 1 || (plan->part_count && plan->parts[0].on_device == on_device);
+static inline int sb_gpu_uses_side(const sb_gpu_plan *plan, int on_device) {
+  return plan->partition_count > 1 || (plan->partition_count && plan->partitions[0].on_device == on_device);
 }
 
-static inline int sb_gpu_is_kernel(const sb_gpu_program *program, uint32_t step) {
-  return program->cpu->steps[step].kernel != NULL;
+static inline int sb_gpu_is_kernel(const sb_gpu_program *program, uint32_t instruction) {
+  return program->cpu->instructions[instruction].kernel != NULL;
 }
 
 /* Which side holds each tensor's latest value. A run and its explanation share these rules. */
@@ -125,23 +125,23 @@ typedef struct {
   void *context;
 } sb_gpu_traffic;
 
-void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count);
-int sb_gpu_before_step(sb_gpu_traffic *traffic, uint32_t step, int side);
-int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side);
-int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count);
+void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_region, uint32_t count);
+int sb_gpu_before_launch(sb_gpu_traffic *traffic, uint32_t instruction, int side);
+int sb_gpu_after_launch(sb_gpu_traffic *traffic, uint32_t instruction, int side);
+int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_region, uint32_t count);
 int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic);
 
 /* A program on a device, with its own memory and state. One thread may use it at a time. */
 
 typedef struct sb_gpu sb_gpu;
 
-/* Nanoseconds. Each step is waited for, so the run as a whole is slower than an untimed one. */
+/* Nanoseconds. Each instruction is waited for, so the run as a whole is slower than an untimed one. */
 typedef struct {
-  int64_t *steps; /* each kernel's own time, by the clock of the side that runs it */
+  int64_t *instructions; /* each kernel's own time, by the clock of the side that runs it */
   int64_t copying;
 } sb_gpu_times;
 
-/* Everything passed must outlive the result. `threads` is for the steps on the CPU. */
+/* Everything passed must outlive the result. `threads` is for the instructions on the CPU. */
 sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program,
                       const sb_gpu_plan *plan, const uint8_t *weights, const uint8_t *initial_state,
                       int threads, const char *cache_directory, sb_gpu_error *error);

@@ -62,12 +62,13 @@ static samebits_status failed(gpu_delegate *self) {
 
 /* Leaves a message about whatever an app that asked for the GPU would not expect. */
 static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
-  const sb_gpu_part *first_left = NULL;
+  const sb_gpu_partition *first_left = NULL;
   unsigned left = 0, total = 0;
-  for (const sb_gpu_part *part = plan->parts; part < plan->parts + plan->part_count; ++part) {
-    if (!part->on_device && !first_left) first_left = part;
-    left += part->on_device ? 0 : part->kernel_count;
-    total += part->kernel_count;
+  for (uint32_t at = 0; at < plan->partition_count; ++at) {
+    const sb_gpu_partition *partition = &plan->partitions[at];
+    if (!partition->on_device && !first_left) first_left = partition;
+    left += partition->on_device ? 0 : partition->kernel_count;
+    total += partition->kernel_count;
   }
   char *text = self->error.message;
   size_t length = 0;
@@ -92,7 +93,7 @@ static samebits_status attach(samebits_delegate *delegate, const samebits_model 
   if (self->status != SAMEBITS_OK) return self->status;
   const sb_gpu_model *compiled = &sb_gpu_models[model->index];
   const sb_gpu_plan *plan = self->plans[model->index];
-  if (sb_gpu_has_part(plan, 1)) {
+  if (sb_gpu_uses_side(plan, 1)) {
     const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* for the driver's compiler */
     *session = sb_gpu_create(self->device, compiled->program, plan, compiled->weights,
                              compiled->initial_state, threads, self->cache_directory, &self->error);
@@ -183,7 +184,7 @@ samebits_status samebits_gpu_explain(const samebits_delegate *delegate, const sa
   if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
   if (self->status != SAMEBITS_OK) return self->status;
   const sb_gpu_plan *plan = self->plans[model->index];
-  *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, (int)plan->part_count};
+  *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, (int)plan->partition_count};
   return SAMEBITS_OK;
 }
 
@@ -195,8 +196,8 @@ samebits_status samebits_gpu_explain_part(const samebits_delegate *delegate,
       part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
   if (status != SAMEBITS_OK) return status;
   if (index < 0 || index >= report.part_count) return SAMEBITS_BAD_INDEX;
-  const sb_gpu_part *found = &((const gpu_delegate *)delegate)->plans[model->index]->parts[index];
-  const sb_gpu_step *first = &sb_gpu_models[model->index].program->steps[found->first_step];
+  const sb_gpu_partition *found = &((const gpu_delegate *)delegate)->plans[model->index]->partitions[index];
+  const sb_gpu_instruction *first = &sb_gpu_models[model->index].program->instructions[found->first_instruction];
   *part = (samebits_gpu_part){found->on_device,
                               (int)found->kernel_count,
                               first->layer,

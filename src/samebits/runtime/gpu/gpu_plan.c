@@ -1,4 +1,4 @@
-/* Decides where each step runs and what must cross between the sides, and says why. */
+/* Decides where each instruction runs and what must cross between the sides, and says why. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,22 +8,22 @@
 /* Traffic */
 
 static int bring(sb_gpu_traffic *traffic, uint32_t tensor, int side) {
-  const sb_gpu_tensor *place = &traffic->program->tensors[tensor];
+  const sb_gpu_tensor *found = &traffic->program->tensors[tensor];
   if (traffic->sides[tensor] & side) return 1;
-  if (place->size && !traffic->copy(traffic->context, place, side)) return 0;
+  if (found->size && !traffic->copy(traffic->context, found, side)) return 0;
   traffic->sides[tensor] = SB_ON_BOTH;
   return 1;
 }
 
-void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count) {
+void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_region, uint32_t count) {
   for (uint32_t tensor = 0; tensor < traffic->program->tensor_count; ++tensor) {
-    const uint32_t space = traffic->program->tensors[tensor].space;
-    if (space >= first_space && space < first_space + count) traffic->sides[tensor] = SB_ON_HOST;
+    const uint32_t region = traffic->program->tensors[tensor].region;
+    if (region >= first_region && region < first_region + count) traffic->sides[tensor] = SB_ON_HOST;
   }
 }
 
-int sb_gpu_before_step(sb_gpu_traffic *traffic, uint32_t step, int side) {
-  const sb_gpu_step *own = &traffic->program->steps[step];
+int sb_gpu_before_launch(sb_gpu_traffic *traffic, uint32_t instruction, int side) {
+  const sb_gpu_instruction *own = &traffic->program->instructions[instruction];
   for (uint32_t at = 0; at < own->operand_count; ++at) {
     const sb_gpu_operand *operand = &traffic->program->operands[own->first_operand + at];
     if (operand->is_read && !bring(traffic, operand->tensor, side)) return 0;
@@ -31,8 +31,8 @@ int sb_gpu_before_step(sb_gpu_traffic *traffic, uint32_t step, int side) {
   return 1;
 }
 
-int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side) {
-  const sb_gpu_step *own = &traffic->program->steps[step];
+int sb_gpu_after_launch(sb_gpu_traffic *traffic, uint32_t instruction, int side) {
+  const sb_gpu_instruction *own = &traffic->program->instructions[instruction];
   for (uint32_t at = 0; at < own->operand_count; ++at) {
     const sb_gpu_operand *operand = &traffic->program->operands[own->first_operand + at];
     if (!operand->is_written) continue;
@@ -43,10 +43,10 @@ int sb_gpu_after_step(sb_gpu_traffic *traffic, uint32_t step, int side) {
   return 1;
 }
 
-int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_space, uint32_t count) {
+int sb_gpu_fetch(sb_gpu_traffic *traffic, uint32_t first_region, uint32_t count) {
   for (uint32_t tensor = 0; tensor < traffic->program->tensor_count; ++tensor) {
-    const uint32_t space = traffic->program->tensors[tensor].space;
-    const int is_wanted = space >= first_space && space < first_space + count;
+    const uint32_t region = traffic->program->tensors[tensor].region;
+    const int is_wanted = region >= first_region && region < first_region + count;
     if (is_wanted && !bring(traffic, tensor, SB_ON_HOST)) return 0;
   }
   return 1;
@@ -59,15 +59,15 @@ int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic) {
 
 /* Placement */
 
-/* Steps that merely move data stay with their neighbours, rather than split a part on the CPU. */
-static void place_steps(const sb_gpu_program *program, sb_gpu_plan *plan) {
-  const uint32_t count = program->cpu->step_count;
-  uint32_t start = 0; /* of the latest stretch of steps that the device can run */
+/* Instructions that merely move data stay with their neighbours, rather than split a partition on the CPU. */
+static void choose_sides(const sb_gpu_program *program, sb_gpu_plan *plan) {
+  const uint32_t count = program->cpu->instruction_count;
+  uint32_t start = 0; /* of the latest stretch of instructions that the device can run */
   int computes = 0;
   for (uint32_t at = 0; at <= count; ++at) {
-    if (at < count && !(program->steps[at].needs & ~plan->capabilities)) {
+    if (at < count && !(program->instructions[at].needs & ~plan->capabilities)) {
       plan->on_device[at] = 1;
-      computes |= !program->steps[at].only_moves;
+      computes |= !program->instructions[at].only_moves;
       continue;
     }
     if (!computes && at - start < count) memset(plan->on_device + start, 0, at - start);
@@ -76,7 +76,7 @@ static void place_steps(const sb_gpu_program *program, sb_gpu_plan *plan) {
   }
 }
 
-static void give_reason(sb_gpu_part *part, uint32_t lacking) {
+static void give_reason(sb_gpu_partition *partition, uint32_t lacking) {
   static const struct {
     uint32_t capability;
     const char *lack;
@@ -92,43 +92,43 @@ static void give_reason(sb_gpu_part *part, uint32_t lacking) {
   size_t length = 0;
   for (size_t at = 0; at < sizeof lacks / sizeof *lacks; ++at) {
     if (!(lacking & lacks[at].capability)) continue;
-    length += (size_t)snprintf(part->reason + length, sizeof part->reason - length, "%s %s",
+    length += (size_t)snprintf(partition->reason + length, sizeof partition->reason - length, "%s %s",
                                length ? ", and" : "the device", lacks[at].lack);
   }
   if (length) return;
-  snprintf(part->reason, sizeof part->reason, "%s",
-           part->on_device ? "the device gives the exact result" : "it only moves data");
+  snprintf(partition->reason, sizeof partition->reason, "%s",
+           partition->on_device ? "the device gives the exact result" : "it only moves data");
 }
 
 static int count_bytes(void *context, const sb_gpu_tensor *tensor, int to_side) {
-  sb_gpu_part *part = context;
-  *(to_side == SB_ON_DEVICE ? &part->bytes_to_device : &part->bytes_from_device) += tensor->size;
+  sb_gpu_partition *partition = context;
+  *(to_side == SB_ON_DEVICE ? &partition->bytes_to_device : &partition->bytes_from_device) += tensor->size;
   return 1;
 }
 
-/* Rehearses a run to find the parts and their traffic. Each copy counts where it is made. */
-static void rehearse(sb_gpu_traffic *traffic, sb_gpu_plan *plan, uint32_t waived) {
+/* Rehearses a run to find the partitions and their traffic. Each copy counts where it is made. */
+static void simulate(sb_gpu_traffic *traffic, sb_gpu_plan *plan, uint32_t waived) {
   const sb_gpu_program *program = traffic->program;
-  sb_gpu_part *part = NULL;
+  sb_gpu_partition *partition = NULL;
   uint32_t needs = 0;
-  plan->part_count = 0;
+  plan->partition_count = 0;
   sb_gpu_host_wrote(traffic, SB_FIRST_TENSOR, program->input_count);
-  for (uint32_t at = 0; at < program->cpu->step_count; ++at) {
+  for (uint32_t at = 0; at < program->cpu->instruction_count; ++at) {
     if (!sb_gpu_is_kernel(program, at)) continue;
-    if (!part || part->on_device != plan->on_device[at]) {
-      traffic->context = part = &plan->parts[plan->part_count++];
-      *part = (sb_gpu_part){at, 0, plan->on_device[at], 0, 0, ""};
+    if (!partition || partition->on_device != plan->on_device[at]) {
+      traffic->context = partition = &plan->partitions[plan->partition_count++];
+      *partition = (sb_gpu_partition){at, 0, plan->on_device[at], 0, 0, ""};
       needs = 0;
     }
-    const int side = part->on_device ? SB_ON_DEVICE : SB_ON_HOST;
-    sb_gpu_before_step(traffic, at, side);
-    sb_gpu_after_step(traffic, at, side);
-    ++part->kernel_count;
-    needs |= program->steps[at].needs;
-    give_reason(part, needs & ~plan->capabilities);
-    if (part->on_device && needs & waived) {
+    const int side = partition->on_device ? SB_ON_DEVICE : SB_ON_HOST;
+    sb_gpu_before_launch(traffic, at, side);
+    sb_gpu_after_launch(traffic, at, side);
+    ++partition->kernel_count;
+    needs |= program->instructions[at].needs;
+    give_reason(partition, needs & ~plan->capabilities);
+    if (partition->on_device && needs & waived) {
       plan->waives_promise = 1;
-      snprintf(part->reason, sizeof part->reason, "%s",
+      snprintf(partition->reason, sizeof partition->reason, "%s",
                "allow_flush: the device flushes denormals to zero, so its bits may differ");
     }
   }
@@ -143,19 +143,19 @@ static uint32_t count_changes(const uint8_t *flags, uint32_t count) {
 
 sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabilities,
                                 int allow_flush, sb_gpu_error *error) {
-  const uint32_t count = program->cpu->step_count;
+  const uint32_t count = program->cpu->instruction_count;
   const uint32_t waived = allow_flush ? SB_DENORMALS & ~capabilities : 0;
   sb_gpu_traffic traffic = {program, malloc(program->tensor_count + 1), count_bytes, NULL};
   sb_gpu_plan *plan = calloc(1, sizeof *plan);
   if (plan && traffic.sides && (plan->on_device = calloc(count + 1, 1))) {
     plan->capabilities = capabilities | waived;
-    place_steps(program, plan);
-    plan->parts = calloc(count_changes(plan->on_device, count) + 1, sizeof *plan->parts);
+    choose_sides(program, plan);
+    plan->partitions = calloc(count_changes(plan->on_device, count) + 1, sizeof *plan->partitions);
   }
-  if (plan && plan->parts) {
+  if (plan && plan->partitions) {
     memset(traffic.sides, SB_ON_BOTH, program->tensor_count);
-    rehearse(&traffic, plan, waived); /* the first run leaves the state where later ones find it */
-    rehearse(&traffic, plan, waived);
+    simulate(&traffic, plan, waived); /* the first run leaves the state where later ones find it */
+    simulate(&traffic, plan, waived);
   } else {
     sb_gpu_plan_destroy(plan);
     sb_gpu_check(error, CL_OUT_OF_HOST_MEMORY, "planning");
@@ -167,7 +167,7 @@ sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabili
 
 void sb_gpu_plan_destroy(sb_gpu_plan *plan) {
   if (!plan) return;
-  free(plan->parts);
+  free(plan->partitions);
   free(plan->on_device);
   free(plan);
 }

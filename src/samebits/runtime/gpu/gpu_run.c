@@ -21,8 +21,8 @@ struct sb_gpu {
   const sb_gpu_program *program;
   const sb_gpu_plan *plan;
   const uint8_t *initial_state;
-  uint32_t space_count;
-  uint8_t **spaces;    /* the host's */
+  uint32_t region_count;
+  uint8_t **regions;    /* the host's */
   cl_buffer **buffers; /* the device's */
   launch *launches;
   cl_program *built;
@@ -36,13 +36,13 @@ struct sb_gpu {
 
 static int64_t now(const sb_gpu *gpu) { return gpu->times ? sb_nanoseconds() : 0; }
 
-/* Copies block, since the CPU's next step may reuse the memory. */
+/* Copies block, since the CPU's next instruction may reuse the memory. */
 static int copy(void *context, const sb_gpu_tensor *tensor, int to_side) {
   sb_gpu *gpu = context;
   const sb_opencl *cl = &gpu->device->cl;
-  cl_buffer *buffer = gpu->buffers[tensor->space];
+  cl_buffer *buffer = gpu->buffers[tensor->region];
   const size_t offset = tensor->offset, size = tensor->size;
-  uint8_t *host = gpu->spaces[tensor->space] + offset;
+  uint8_t *host = gpu->regions[tensor->region] + offset;
   const int64_t start = now(gpu);
   const int32_t code =
       to_side == SB_ON_DEVICE
@@ -60,7 +60,7 @@ static int32_t time_event(sb_gpu *gpu, uint32_t at, cl_event *event) {
     code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_START, sizeof start, &start, NULL);
   if (!code)
     code = cl->GetEventProfilingInfo(event, CL_PROFILING_COMMAND_END, sizeof end, &end, NULL);
-  gpu->times->steps[at] += (int64_t)(end - start);
+  gpu->times->instructions[at] += (int64_t)(end - start);
   cl->ReleaseEvent(event);
   return code;
 }
@@ -76,34 +76,34 @@ static int run_on_device(sb_gpu *gpu, uint32_t at) {
 }
 
 static void run_on_host(sb_gpu *gpu, uint32_t at) {
-  const sb_step *step = &gpu->run.program->steps[at];
+  const sb_instruction *instruction = &gpu->run.program->instructions[at];
   const int64_t start = now(gpu);
   sb_run pooled = gpu->run;
   pooled.launcher = gpu->pool;
-  sb_pool_launch(&pooled, step);
-  if (gpu->times) gpu->times->steps[at] += now(gpu) - start;
+  sb_pool_launch(&pooled, instruction);
+  if (gpu->times) gpu->times->instructions[at] += now(gpu) - start;
 }
 
-static int launch_step(sb_run *run, const sb_step *step) {
+static int launch_kernel(sb_run *run, const sb_instruction *instruction) {
   sb_gpu *gpu = run->launcher;
-  const uint32_t at = (uint32_t)(step - run->program->steps);
+  const uint32_t at = (uint32_t)(instruction - run->program->instructions);
   const int side = gpu->plan->on_device[at] ? SB_ON_DEVICE : SB_ON_HOST;
   if (gpu->cancel) run->cancel = __atomic_load_n(gpu->cancel, __ATOMIC_RELAXED);
-  if (!sb_gpu_before_step(&gpu->traffic, at, side)) return 1;
+  if (!sb_gpu_before_launch(&gpu->traffic, at, side)) return 1;
   if (side == SB_ON_HOST) {
     run_on_host(gpu, at);
   } else if (!run_on_device(gpu, at)) {
     return 1;
   }
-  return !sb_gpu_after_step(&gpu->traffic, at, side);
+  return !sb_gpu_after_launch(&gpu->traffic, at, side);
 }
 
 void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gpu_times *times) {
-  for (uint32_t space = SB_FIRST_TENSOR; space < gpu->space_count; ++space) {
-    gpu->spaces[space] = tensors[space - SB_FIRST_TENSOR];
+  for (uint32_t region = SB_FIRST_TENSOR; region < gpu->region_count; ++region) {
+    gpu->regions[region] = tensors[region - SB_FIRST_TENSOR];
   }
   sb_gpu_host_wrote(&gpu->traffic, SB_FIRST_TENSOR, gpu->program->input_count);
-  gpu->run.next_step = 0;
+  gpu->run.next_instruction = 0;
   gpu->run.cancel = 0;
   gpu->cancel = cancel;
   gpu->times = times;
@@ -123,17 +123,17 @@ const sb_failure *sb_gpu_last_failure(const sb_gpu *gpu) { return &gpu->run.fail
 void sb_gpu_reset(sb_gpu *gpu) { sb_gpu_set_state(gpu, gpu->initial_state); }
 
 void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state) {
-  const size_t size = gpu->program->space_sizes[SB_STATE];
-  if (size) memcpy(gpu->spaces[SB_STATE], state, size);
+  const size_t size = gpu->program->region_sizes[SB_STATE];
+  if (size) memcpy(gpu->regions[SB_STATE], state, size);
   sb_gpu_host_wrote(&gpu->traffic, SB_STATE, 1);
 }
 
 int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error) {
-  const size_t size = gpu->program->space_sizes[SB_STATE];
+  const size_t size = gpu->program->region_sizes[SB_STATE];
   gpu->error = error;
   gpu->times = NULL;
   if (!sb_gpu_fetch(&gpu->traffic, SB_STATE, 1)) return 0;
-  if (size) memcpy(state, gpu->spaces[SB_STATE], size);
+  if (size) memcpy(state, gpu->regions[SB_STATE], size);
   return 1;
 }
 
@@ -141,26 +141,26 @@ int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error) {
 
 static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   const sb_gpu_program *program = gpu->program;
-  if (sb_gpu_has_part(gpu->plan, 0) && !program->has_cpu_kernels) {
+  if (sb_gpu_uses_side(gpu->plan, 0) && !program->has_cpu_kernels) {
     return sb_gpu_fail(gpu->error, SB_GPU_FAILED, "the program was compiled for another device");
   }
-  gpu->space_count = SB_FIRST_TENSOR + program->input_count + program->output_count;
-  gpu->spaces = calloc(gpu->space_count, sizeof *gpu->spaces);
-  gpu->buffers = calloc(gpu->space_count, sizeof *gpu->buffers);
-  gpu->launches = calloc(program->cpu->step_count + 1, sizeof *gpu->launches);
+  gpu->region_count = SB_FIRST_TENSOR + program->input_count + program->output_count;
+  gpu->regions = calloc(gpu->region_count, sizeof *gpu->regions);
+  gpu->buffers = calloc(gpu->region_count, sizeof *gpu->buffers);
+  gpu->launches = calloc(program->cpu->instruction_count + 1, sizeof *gpu->launches);
   gpu->traffic = (sb_gpu_traffic){program, malloc(program->tensor_count + 1), copy, gpu};
-  gpu->pool = sb_pool_create(sb_gpu_has_part(gpu->plan, 0) ? threads : 1, 0);
+  gpu->pool = sb_pool_create(sb_gpu_uses_side(gpu->plan, 0) ? threads : 1, 0);
   /* Pages of the arena that the CPU never touches take no memory. */
-  const uint32_t *sizes = program->space_sizes;
-  if (!gpu->spaces || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
-      !(gpu->spaces[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], ALIGNMENT)) ||
-      !(gpu->spaces[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], ALIGNMENT))) {
+  const uint32_t *sizes = program->region_sizes;
+  if (!gpu->regions || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
+      !(gpu->regions[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], ALIGNMENT)) ||
+      !(gpu->regions[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], ALIGNMENT))) {
     return sb_gpu_check(gpu->error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
   }
-  gpu->spaces[SB_WEIGHTS] = (uint8_t *)weights;
+  gpu->regions[SB_WEIGHTS] = (uint8_t *)weights;
   gpu->run.program = program->cpu;
-  gpu->run.spaces = gpu->spaces;
-  gpu->run.launch = launch_step;
+  gpu->run.regions = gpu->regions;
+  gpu->run.launch = launch_kernel;
   gpu->run.launcher = gpu;
   memset(gpu->traffic.sides, SB_ON_BOTH, program->tensor_count);
   sb_gpu_reset(gpu);
@@ -168,12 +168,12 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
 }
 
 static int allocate_buffers(sb_gpu *gpu) {
-  const uint32_t *sizes = gpu->program->space_sizes;
+  const uint32_t *sizes = gpu->program->region_sizes;
   int32_t code = 0;
-  for (uint32_t space = 0; !code && space < gpu->space_count; ++space) {
-    const uint64_t access = space == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
-    const size_t size = sizes[space] ? sizes[space] : 1;
-    gpu->buffers[space] =
+  for (uint32_t region = 0; !code && region < gpu->region_count; ++region) {
+    const uint64_t access = region == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
+    const size_t size = sizes[region] ? sizes[region] : 1;
+    gpu->buffers[region] =
         gpu->device->cl.CreateBuffer(gpu->device->context, access, size, NULL, &code);
   }
   const sb_gpu_tensor weights = {SB_WEIGHTS, 0, sizes[SB_WEIGHTS], 0};
@@ -184,16 +184,16 @@ static int allocate_buffers(sb_gpu *gpu) {
 static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
   const sb_opencl *cl = &gpu->device->cl;
   const sb_gpu_program *program = gpu->program;
-  const sb_gpu_step *step = &program->steps[at];
+  const sb_gpu_instruction *instruction = &program->instructions[at];
   launch *own = &gpu->launches[at];
   char name[16];
-  snprintf(name, sizeof name, "k%u", (unsigned)step->kernel);
+  snprintf(name, sizeof name, "k%u", (unsigned)instruction->kernel);
   int32_t code = 0;
   own->kernel = cl->CreateKernel(gpu->built, name, &code);
-  for (uint32_t n = 0; !code && n < step->operand_count; ++n) {
+  for (uint32_t n = 0; !code && n < instruction->operand_count; ++n) {
     const sb_gpu_tensor *tensor =
-        &program->tensors[program->operands[step->first_operand + n].tensor];
-    code = cl->SetKernelArg(own->kernel, 2 * n, sizeof *gpu->buffers, &gpu->buffers[tensor->space]);
+        &program->tensors[program->operands[instruction->first_operand + n].tensor];
+    code = cl->SetKernelArg(own->kernel, 2 * n, sizeof *gpu->buffers, &gpu->buffers[tensor->region]);
     if (!code)
       code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
   }
@@ -203,7 +203,7 @@ static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
                                       sizeof limit, &limit, NULL);
   own->group_size = limit && limit < GROUP_SIZE ? limit : GROUP_SIZE;
   own->items =
-      (program->cpu->steps[at].count + own->group_size - 1) / own->group_size * own->group_size;
+      (program->cpu->instructions[at].count + own->group_size - 1) / own->group_size * own->group_size;
   return code;
 }
 
@@ -214,12 +214,12 @@ static int prepare_device(sb_gpu *gpu, const char *cache_directory) {
   gpu->queue =
       device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
   if (!sb_gpu_check(gpu->error, code, "creating a queue")) return 0;
-  if (!sb_gpu_has_part(gpu->plan, 1)) return 1;
+  if (!sb_gpu_uses_side(gpu->plan, 1)) return 1;
   if (!allocate_buffers(gpu)) return 0;
   gpu->built =
       sb_gpu_build(device, gpu->plan->capabilities, program->source, cache_directory, gpu->error);
   if (!gpu->built) return 0;
-  for (uint32_t at = 0; !code && at < program->cpu->step_count; ++at) {
+  for (uint32_t at = 0; !code && at < program->cpu->instruction_count; ++at) {
     if (gpu->plan->on_device[at] && sb_gpu_is_kernel(program, at)) code = prepare_launch(gpu, at);
   }
   return sb_gpu_check(gpu->error, code, "preparing the kernels");
@@ -246,22 +246,22 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
 void sb_gpu_destroy(sb_gpu *gpu) {
   if (!gpu) return;
   const sb_opencl *cl = &gpu->device->cl;
-  for (uint32_t at = 0; gpu->launches && at < gpu->program->cpu->step_count; ++at) {
+  for (uint32_t at = 0; gpu->launches && at < gpu->program->cpu->instruction_count; ++at) {
     if (gpu->launches[at].kernel) cl->ReleaseKernel(gpu->launches[at].kernel);
   }
-  for (uint32_t space = 0; gpu->buffers && space < gpu->space_count; ++space) {
-    if (gpu->buffers[space]) cl->ReleaseMemObject(gpu->buffers[space]);
+  for (uint32_t region = 0; gpu->buffers && region < gpu->region_count; ++region) {
+    if (gpu->buffers[region]) cl->ReleaseMemObject(gpu->buffers[region]);
   }
   if (gpu->built) cl->ReleaseProgram(gpu->built);
   if (gpu->queue) cl->ReleaseCommandQueue(gpu->queue);
-  if (gpu->spaces) {
-    sb_aligned_free(gpu->spaces[SB_ARENA]);
-    sb_aligned_free(gpu->spaces[SB_STATE]);
+  if (gpu->regions) {
+    sb_aligned_free(gpu->regions[SB_ARENA]);
+    sb_aligned_free(gpu->regions[SB_STATE]);
   }
   sb_pool_destroy(gpu->pool);
   free(gpu->traffic.sides);
   free(gpu->launches);
   free(gpu->buffers);
-  free(gpu->spaces);
+  free(gpu->regions);
   free(gpu);
 }

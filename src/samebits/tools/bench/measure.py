@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends.cpu import CpuExecutable
-from samebits.backends.gpu import GpuExecutable, Times
+from samebits.backends.gpu import GpuExecutable, GpuTimes
 from samebits.inputs.accepted import run_on_accepted
 from samebits.ir import Array
 from samebits.loader import Source
@@ -62,7 +62,7 @@ class Measurement:
     peers: list[PeerTime]
     kernels: list[KernelTime]
     isa: str | None = None
-    gpu: Times | None = None
+    gpu: GpuTimes | None = None
 
     @property
     def fastest_peer(self) -> PeerTime | None:
@@ -145,13 +145,15 @@ def _kernel_times(
     runs: int,
     limits: Mapping[str, float],
 ) -> list[KernelTime]:
-    times = executable.step_seconds(arguments, runs)
+    times = executable.instruction_seconds(arguments, runs)
     kernels = []
-    for step, seconds in zip(executable.steps, times.tolist()):
-        if step and seconds:
-            limit = limits.get(step["arithmetic"], 0)
-            of_limit = step["macs"] / seconds / limit if step["macs"] and limit else None
-            facts = {key: step[key] for key in ("operators", "sources", "result", "macs")}
+    for instruction, seconds in zip(executable.instructions, times.tolist()):
+        if instruction and seconds:
+            limit = limits.get(instruction["arithmetic"], 0)
+            of_limit = (
+                instruction["macs"] / seconds / limit if instruction["macs"] and limit else None
+            )
+            facts = {key: instruction[key] for key in ("operators", "sources", "result", "macs")}
             share = seconds / times.sum()
             kernels.append(KernelTime(**facts, seconds=seconds, share=share, of_limit=of_limit))
     return kernels

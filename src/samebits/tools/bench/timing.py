@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-_TURN = 0.02  # seconds; long enough to warm the caches, short enough to share any drift
+_SLICE = 0.02  # seconds; long enough to warm the caches, short enough to share any drift
 _MIN_ROUNDS = 5
 
 
@@ -18,8 +18,8 @@ def interleaved_medians(calls: Sequence[Callable[[], object]], seconds: float) -
         rounds += 1
         for call, times in zip(calls, samples):
             call()  # pays for what the others did to the caches
-            turn_ends = (now := time.perf_counter()) + _TURN
-            while now < turn_ends:
+            slice_ends = (now := time.perf_counter()) + _SLICE
+            while now < slice_ends:
                 start = time.perf_counter()
                 call()
                 times.append((now := time.perf_counter()) - start)

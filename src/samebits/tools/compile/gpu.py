@@ -13,7 +13,7 @@ from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import PLATFORMS, Platform
 from samebits.tools.compile.sources import Files, embedded
 
-# The device is unknown, so the steps are put in the order that suits a phone's GPU.
+# The device is unknown, so the instructions are put in the order that suits a phone's GPU.
 _EXPECTED = ~(Capability.DENORMALS | Capability.FLOAT64 | Capability.ANY_OPERANDS)
 _COPIED = {
     "src/gpu_delegate.c": "gpu/gpu_delegate.c",
@@ -38,15 +38,15 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
     for index, model in enumerate(models):
         compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"
         files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
-        images = {
+        blobs = {
             f"{name}_weights": compiled.program.weights,
             f"{name}_state": compiled.program.state,
         }
-        for symbol, image in images.items():
-            files |= embedded(symbol, b"".join(image.chunks()))
+        for symbol, blob in blobs.items():
+            files |= embedded(symbol, b"".join(blob.chunks()))
             declarations.append(f"SB_HIDDEN extern const uint8_t {symbol}[];\n")
         declarations.append(f"extern const sb_gpu_program {name};\n")
-        rows.append(f"  {{&{name}, {', '.join(images)}}},\n")
+        rows.append(f"  {{&{name}, {', '.join(blobs)}}},\n")
     files["src/gpu_models.c"] = "".join(
         [
             '#include "gpu.h"\n\n',

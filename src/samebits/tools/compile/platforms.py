@@ -16,7 +16,9 @@ System = Literal["linux", "android", "macos", "windows", "cortex-m", "wasm", "ba
 
 _X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
 _ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
-_HEXAGON = Isa("scalar", "hexagon", header="hexagon.h", natives=frozenset(["sb_lt_b8", "sb_le_b8"]))
+_HEXAGON = Isa(
+    "scalar", "hexagon", header="hexagon.h", intrinsics=frozenset(["sb_lt_b8", "sb_le_b8"])
+)
 
 _SHARED_LIBRARIES = {
     "linux": "lib{}.so",

@@ -13,12 +13,12 @@ from samebits.backends.toolchain.zig import EXACT_FLAGS
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
-from samebits.codegen.memory import WEIGHTS, Image
+from samebits.codegen.memory import WEIGHTS, Blob
 from samebits.codegen.micro import MicroTarget
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.errors import UnsupportedError
-from samebits.tools.compile.layout import INSTANCE_SIZE, Layout, lay_out, share_weights
+from samebits.tools.compile.layout import INSTANCE_SIZE, InstanceLayout, lay_out, share_weights
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import OTHER_COMPILERS_FLAGS, Platform
 from samebits.tools.compile.text import identifier, numbered, render
@@ -43,7 +43,7 @@ class Variant:
     symbol: str
     isa: Isa
     program: Program
-    layout: Layout
+    layout: InstanceLayout
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def library_sources(
         (MicroTarget if isa.architecture == "thumb" else CpuTarget)(isa) for isa in platform.isas
     ]
     alignment, overlay = targets[0].alignment, platform.system == "cortex-m"
-    weights, variants = Image(WEIGHTS, alignment), []
+    weights, variants = Blob(WEIGHTS, alignment), []
     files = _fixed_files(platform, [header for target in targets for header in target.headers])
     for index, model in enumerate(models):
         variants.append(list[Variant]())

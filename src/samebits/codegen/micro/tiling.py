@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import FLOATS, Dot
+from samebits.codegen.cpu.microkernels import FLOATS, Microkernel
 from samebits.codegen.cpu.tiling import Filter, TiledKernel
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
@@ -17,20 +17,22 @@ from samebits.ir import DType
 from samebits.numerics.scalar import Expr
 
 
-def instruction(name: str, *operands: Expr, lanes: int = 1) -> Expr:
+def intrinsic(name: str, *operands: Expr, lanes: int = 1) -> Expr:
     """A function of `runtime/cortex_m.h`."""
     return Expr("call", DType.INT32, operands, f"sb_{name}", lanes)
 
 
-class PixelKernel(TiledKernel):
+class MicroTiledKernel(TiledKernel):
     """The sums wait in scratch memory, which leaves every register to the loop that makes them."""
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         assert group.anchor is not None and filter.weights is not None
         is_float = group.anchor.inputs[0].dtype.is_float
-        super().__init__(group, isa, filter, FLOATS if is_float else Dot(DType.INT8, DType.INT8))
+        super().__init__(
+            group, isa, filter, FLOATS if is_float else Microkernel(DType.INT8, DType.INT8)
+        )
         self.weights, self.channels = filter.weights, len(filter.weights)
-        self.pixel_count = self.output.type.size // self.channels
+        self.row_count = self.output.type.size // self.channels
         self.source = self.builder.tensor(self.x)
 
     def tap(self, pixel: Sequence[Index], ky: Index, kx: Index) -> tuple[Index, Index]:
@@ -40,20 +42,20 @@ class PixelKernel(TiledKernel):
         y, x = (at * stride + k * step - before for at, k, stride, step, (before, _) in axes)
         return y, x
 
-    def store_results(self, sums: Buffer, first: Index, pixels: int) -> None:
+    def store_results(self, sums: Buffer, first: Index, tile_rows: int) -> None:
         """`sums` has a row of channels for each pixel from `first` on."""
-        b, lanes, row = self.builder, self.isa.lanes, sums.size // pixels
+        b, lanes, row = self.builder, self.isa.lanes, sums.size // tile_rows
 
         def store(channel: Index) -> None:
             results = {}  # stored together, so that the pixels share their parameters' loads
-            for pixel in range(pixels):
+            for pixel in range(tile_rows):
                 at = (*unflatten(first + pixel, self.output.shape[:-1]), channel)
                 total = b.let(sums.load(pixel * row + channel), self.bounds)
                 if self.late_bias is not None:
                     total += self.tensors.constant(self.late_bias, at[-1:])
                 results[flatten(at, self.output.shape)] = self.tensors.result(at, total)
-            for place, value in {x: b.let(y) for x, y in results.items()}.items():
-                b.store(b.tensor(self.output), place, value)
+            for offset, value in {x: b.let(y) for x, y in results.items()}.items():
+                b.store(b.tensor(self.output), offset, value)
 
         whole = self.channels // lanes * lanes if lanes > 1 else 0
         if whole:
@@ -62,8 +64,8 @@ class PixelKernel(TiledKernel):
         with b.loop(self.channels, whole, unroll=False) as channel:
             store(channel)
 
-    def finished(self, pixels: int) -> Kernel:
-        """The kernel, whose work items are tiles of `pixels`. Each reads all before it writes."""
+    def finished(self, tile_rows: int) -> Kernel:
+        """The kernel, whose work items are tiles of `tile_rows`. Each reads all before it writes."""
         kernel, nodes = self.builder.kernel, self.tensors.group.nodes
         if any(self.x in node.inputs for node in nodes if node is not self.node):
             return kernel
@@ -75,8 +77,8 @@ class PixelKernel(TiledKernel):
         ):
             lowest = lowest * size + np.maximum(at * stride - before, 0)
         needed = np.minimum.accumulate(lowest[::-1])[::-1] * self.x.shape[-1] * self.x.dtype.size
-        starts = np.minimum(np.arange(0, self.pixel_count, pixels), self.pixel_count - pixels)
-        written = (starts + pixels) * self.channels * self.output.dtype.size
+        starts = np.minimum(np.arange(0, self.row_count, tile_rows), self.row_count - tile_rows)
+        written = (starts + tile_rows) * self.channels * self.output.dtype.size
         lead = int((written[:-1] - needed[starts[1:]]).max(initial=0))
         return TrailingKernel(**vars(kernel), source=self.source, lead=lead)
 
