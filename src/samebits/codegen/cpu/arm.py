@@ -10,7 +10,7 @@ _INTRINSICS = frozenset(
     [
         *(f"sb_{name}_f32x4" for name in _FLOATS),
         *(f"sb_{name}_i32x4" for name in ("mul_high", "nearest", "dot1_lane0", "dot2_lane0")),
-        *(f"sb_{name}_i8x{lanes}" for name in ("pack_weights", "table") for lanes in (4, 8, 16)),
+        *(f"sb_{name}_i8x{lanes}" for name in ("pack", "table") for lanes in (4, 8, 16)),
         "sb_cast_f32_to_f16x4",
     ]
 )

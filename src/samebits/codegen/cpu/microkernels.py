@@ -74,7 +74,7 @@ class Microkernel:
             return x.fma(weight, total)
         if self.group == 1:
             return total + x * weight
-        return call(f"microkernel{self.group}", self.lane, total, x, weight)
+        return call(f"dot{self.group}", self.lane, total, x, weight)
 
     def offset(self, weights: Array, input_zp: int) -> Array:
         """What to add to each row's sum, since staging leaves the zero point in."""
@@ -94,7 +94,7 @@ class Microkernel:
         return self
 
     def by_lane(self, lane: int) -> str:
-        return f"microkernel{self.group}_lane{lane}"
+        return f"dot{self.group}_lane{lane}"
 
     def fits(self, rows: int, vectors: int, registers: int) -> bool:
         return rows * vectors + (vectors if rows > 1 else 0) + _SPARE <= registers

@@ -9,9 +9,7 @@ from samebits.ir import DType
 def _natives(lanes: int) -> frozenset[str]:
     floats = (f"{name}_f32" for name in ("fma", "sqrt", "rint", "floor", "ceil", "cast_f16_to"))
     names = [*floats, "cast_f32_to_f16", "mul_high_i32", "nearest_i32"]
-    narrowed = (
-        f"sb_{name}_i8x{n * lanes}" for name in ("pack_weights", "table") for n in (1, 2, 4)
-    )
+    narrowed = (f"sb_{name}_i8x{n * lanes}" for name in ("pack", "table") for n in (1, 2, 4))
     return frozenset([*(f"sb_{name}x{lanes}" for name in names), *narrowed])
 
 
