@@ -12,12 +12,12 @@ from typing import Any
 class SourceNode:
     """`inputs` leaves out the file's constants and `variables`, which last from run to run.
 
-    `places` are what refusals call the node.
+    `locations` are what refusals call the node.
     """
 
     position: int
     operator: str
-    places: tuple[str, ...]
+    locations: tuple[str, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     variables: tuple[str, ...] = ()

@@ -21,49 +21,49 @@ class NodeBudget:
 
 
 class RefusedError(UnsupportedError):
-    """Everything unsupported in a graph: `places` lists the source nodes for each feature."""
+    """Everything unsupported in a graph: `locations` lists the source nodes for each feature."""
 
-    def __init__(self, message: str, places: Mapping[str, Sequence[str]] | None = None):
+    def __init__(self, message: str, locations: Mapping[str, Sequence[str]] | None = None):
         super().__init__(message)
-        self.places = places or {}
+        self.locations = locations or {}
 
 
 class Refusals:
     """Collects everything unsupported in a model, to report it in one message."""
 
     def __init__(self) -> None:
-        self.places: dict[str, list[str]] = {}
+        self.locations: dict[str, list[str]] = {}
 
-    def add(self, feature: str, place: str) -> None:
-        self.places.setdefault(feature, []).append(place)
+    def add(self, feature: str, location: str) -> None:
+        self.locations.setdefault(feature, []).append(location)
 
     @contextmanager
-    def reading(self, operator: str, place: str) -> Iterator[None]:
+    def reading(self, operator: str, location: str) -> Iterator[None]:
         """Read one source node. If it is refused, the block is left and reading goes on."""
         try:
-            with sources(place):
+            with sources(location):
                 yield
         except RefusedError as nested:
-            for feature, places in nested.places.items():
-                self.places.setdefault(feature, []).extend(places)
+            for feature, locations in nested.locations.items():
+                self.locations.setdefault(feature, []).extend(locations)
         except UnsupportedError as error:
-            self.add(f"{operator} with {error}", place)
+            self.add(f"{operator} with {error}", location)
         except InvalidModelError as error:
-            raise type(error)(f"{operator} node {place!r} is invalid: {error}") from None
+            raise type(error)(f"{operator} node {location!r} is invalid: {error}") from None
 
     @property
     def operators(self) -> set[str]:
-        return {feature.partition(" with ")[0] for feature in self.places}
+        return {feature.partition(" with ")[0] for feature in self.locations}
 
     def check(
         self, next_step: str = "Export the model without them, or cut it before the first."
     ) -> None:
-        if not self.places:
+        if not self.locations:
             return
         lines = [
-            f"  {feature}, at {places[0]!r}"
-            + (f" and {len(places) - 1} more" if places[1:] else "")
-            for feature, places in self.places.items()
+            f"  {feature}, at {locations[0]!r}"
+            + (f" and {len(locations) - 1} more" if locations[1:] else "")
+            for feature, locations in self.locations.items()
         ]
         message = "\n".join(["the model has unsupported parts:", *lines, next_step])
-        raise RefusedError(message, self.places)
+        raise RefusedError(message, self.locations)

@@ -11,7 +11,7 @@ from samebits.ir import Array
 class StoredBias:
     """
     Attributes:
-        place: where the layer is in its file, for the function that replaces its bias.
+        position: where the layer is in its file, for the function that replaces its bias.
         tensor: the name of the layer's output.
         declared: the scales that the bias declares, if it does.
         steps: input scale times weight scale, which is what integer kernels count the bias in.
@@ -19,7 +19,7 @@ class StoredBias:
         wide: whether the layer's accumulator may be int64.
     """
 
-    place: tuple[int, int]
+    position: tuple[int, int]
     tensor: str
     stored: Array
     declared: Array | None

@@ -94,15 +94,15 @@ class SplitModel:
         return f"{self._file.runtime} runs these nodes, so their bits may vary: {listed}"
 
     def _foreign(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
-        reasons = {place: why for why, places in refusal.places.items() for place in places}
+        reasons = {place: why for why, places in refusal.locations.items() for place in places}
         found = set()
         for node in nodes:
-            whys = [reasons[place] for place in node.places if place in reasons]
+            whys = [reasons[place] for place in node.locations if place in reasons]
             if any(name in self._file.opaque for name in node.inputs + node.outputs):
                 whys.append(f"{node.operator} with values of a type that no back end holds")
             if whys:
                 runtime = self._file.runtime
-                self.fallbacks.append(Fallback(node.places[0], node.operator, whys[0], runtime))
+                self.fallbacks.append(Fallback(node.locations[0], node.operator, whys[0], runtime))
                 found.add(node)
         if not found:
             raise refusal

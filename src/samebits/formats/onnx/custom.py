@@ -26,7 +26,7 @@ Apply = Callable[[NodeProto, Mapping[str, Value], int], list[Value]]
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class CustomTensor:
     """What a custom operator computes with."""
 
     _name: str = field(repr=False)
@@ -58,16 +58,16 @@ class Operators:
             raise AttributeError(f"ONNX has no operator {name}")
         return partial(self._call, name)
 
-    def _tensor(self, value: Value) -> Tensor:
-        return Tensor(next(self._names), value)
+    def _tensor(self, value: Value) -> CustomTensor:
+        return CustomTensor(next(self._names), value)
 
     def _call(self, name: str, /, *operands: Any, outputs: int = 1, **attributes: Any) -> Any:
         formal = [x.type_str for x in onnx.defs.get_schema(name, self._opset).inputs]
         kinds = formal + formal[-1:] * len(operands)
-        dtypes = {kind: x.dtype for kind, x in zip(kinds, operands) if isinstance(x, Tensor)}
+        dtypes = {kind: x.dtype for kind, x in zip(kinds, operands) if isinstance(x, CustomTensor)}
         tensors = [
             x
-            if x is None or isinstance(x, Tensor)
+            if x is None or isinstance(x, CustomTensor)
             else self._tensor(_constant(x, dtypes.get(kind)))
             for kind, x in zip(kinds, operands, strict=not formal)
         ]
@@ -80,7 +80,11 @@ class Operators:
             name, [x._name if x else "" for x in tensors], results, **attributes
         )
         values = self._apply(node, {x._name: x._value for x in tensors if x}, self._opset)
-        return Tensor(results[0], values[0]) if outputs == 1 else list(map(Tensor, results, values))
+        return (
+            CustomTensor(results[0], values[0])
+            if outputs == 1
+            else list(map(CustomTensor, results, values))
+        )
 
 
 def _constant(given: Any, dtype: np.dtype[Any] | None) -> Value:

@@ -52,7 +52,7 @@ def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, A
     """Each of these layers gets a new bias, since other layers may share the old one."""
     model = load(content, path)
     graph, nodes = model.graph, []
-    changed = {bias.place[1]: (bias, integer) for bias, integer in counts.items()}
+    changed = {bias.position[1]: (bias, integer) for bias, integer in counts.items()}
     taken = {name for node in graph.node for name in (*node.input, *node.output)}
     for position, node in enumerate(graph.node):
         if position in changed:

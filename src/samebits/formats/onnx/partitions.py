@@ -15,8 +15,8 @@ from samebits.formats.onnx.structure import (
     all_tensors,
     initializers,
     nested_nodes,
+    node_name,
     operands_of,
-    place_of,
     qualified,
 )
 from samebits.formats.onnx.surgery import serialized
@@ -42,7 +42,7 @@ class OnnxPartitioner(Partitioner):
             SourceNode(
                 position,
                 qualified(node.domain, node.op_type),
-                tuple(map(place_of, nested_nodes([node]))),
+                tuple(map(node_name, nested_nodes([node]))),
                 tuple(name for name in operands_of(node) if name not in self._constants),
                 tuple(filter(None, node.output)),
             )

@@ -17,8 +17,8 @@ from samebits.errors.advice import advice
 from samebits.formats.model import Model, repeated
 from samebits.formats.onnx import listing, structure, surgery
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
-from samebits.formats.onnx.edges import Edges
 from samebits.formats.onnx.functions import local_functions
+from samebits.formats.onnx.io_scales import IoScales
 from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.partitions import OnnxPartitioner
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
@@ -79,9 +79,9 @@ class OnnxModel(Model):
         self.external = self.tensors.snapshot
         self.repeated_outputs = repeated(y.name for y in graph.output)
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
-            edges = Edges(graph, self.tensors)
-            self.inputs = list(map(edges.input, self.inputs))
-            self.outputs = list(map(edges.output, self.outputs))
+            scales = IoScales(graph, self.tensors)
+            self.inputs = list(map(scales.input, self.inputs))
+            self.outputs = list(map(scales.output, self.outputs))
 
     def scope(self, values: Mapping[str, Value]) -> Scope:
         """The main graph's scope, in which nothing but `values` has been computed yet."""
@@ -102,13 +102,13 @@ class OnnxModel(Model):
             for declared in values:
                 with scope.refusals.reading(side, declared.name):
                     check_type(declared.type)
-        if scope.refusals.places:  # nothing can be read, but unknown operators can be named
+        if scope.refusals.locations:  # nothing can be read, but unknown operators can be named
             scope.unknown.update(info.name for info in self.inputs)
             scope.walk(self.nodes())
             self._refuse(scope.refusals)
 
     def _refuse(self, refusals: Refusals) -> None:
-        if not refusals.places:
+        if not refusals.locations:
             return
         refused = [x for x in self._operators() if structure.qualified(*x) in refusals.operators]
         can_fall_back = all(domain in _RUNTIME_DOMAINS for domain, _ in refused)

@@ -35,7 +35,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Subgraph:
+class GraphAttribute:
     """A graph attribute. Calling it reads its nodes anew, on the given values."""
 
     read: Callable[[Sequence[Operand]], list[Operand]]
@@ -101,7 +101,7 @@ _KINDS: dict[str, type | UnionType] = {
     "str": str,
     "None": type(None),
     "Operand": Operand,
-    **{kind.__name__: kind for kind in (Narrow, Subgraph, TensorList, Value)},
+    **{kind.__name__: kind for kind in (Narrow, GraphAttribute, TensorList, Value)},
 }
 _LISTS = {"Shape": "int", "Floats": "float", "Strings": "str"}
 

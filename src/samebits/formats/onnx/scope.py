@@ -32,8 +32,8 @@ from samebits.formats.onnx.functions import (
 from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.registry import (
     Context,
+    GraphAttribute,
     Reader,
-    Subgraph,
     call_reader,
     check_node,
     find_reader,
@@ -41,9 +41,9 @@ from samebits.formats.onnx.registry import (
 from samebits.formats.onnx.structure import (
     domain_of,
     initializers,
+    node_name,
     operands_of,
     ordered,
-    place_of,
     qualified,
 )
 from samebits.formats.onnx.tensors import Tensors
@@ -60,16 +60,14 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Environment:
-    """What a subgraph inherits. Inside a function, `caller` is the place of the calling node."""
+    """What a subgraph inherits. Inside a function, `caller` is the location of the calling node."""
 
     tensors: Tensors
     opsets: Mapping[str, int]
     functions: Functions
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
-    allowance: NodeBudget = field(
-        default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES)
-    )
-    attributes: Mapping[str, AttributeProto | Subgraph] = field(default_factory=dict)
+    budget: NodeBudget = field(default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES))
+    attributes: Mapping[str, AttributeProto | GraphAttribute] = field(default_factory=dict)
     caller: str | None = None
     depth: int = 0
 
@@ -99,23 +97,23 @@ class Scope:
         """Read `nodes`, which are in order. Reading goes on after a refusal, to find them all."""
         for node in nodes:
             kind = qualified(node.domain, node.op_type)
-            place = self._environment.caller or place_of(node)
+            location = self._environment.caller or node_name(node)
             ready = not self.unknown or self.unknown.isdisjoint(operands_of(node))
             if (reader := self._reader(kind, node)) is None:
-                self.refusals.add(kind, place)
+                self.refusals.add(kind, location)
             elif ready:
-                with self.refusals.reading(kind, place):
+                with self.refusals.reading(kind, location):
                     self._read(node, reader)
                     continue
             elif callable(reader):
-                with self.refusals.reading(kind, place):
+                with self.refusals.reading(kind, location):
                     computed = [name in self.unknown for name in node.input]
                     check_node(reader, computed, self._attributes(node.attribute))
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
         """Read a subgraph or the body of a function."""
-        self._environment.allowance.spend(len(nodes))
+        self._environment.budget.spend(len(nodes))
         self.walk(ordered(nodes, outputs))
         self.refusals.check()
         return [self.required(name) for name in outputs]
@@ -192,32 +190,34 @@ class Scope:
         inner = replace(
             outer,
             opsets={**outer.opsets, "": opset},
-            caller=outer.caller or place_of(caller),
+            caller=outer.caller or node_name(caller),
             depth=outer.depth + 1,
         )
         return list(map(tensor_of, Scope(inner, operands).results([node], node.output)))
 
-    def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | Subgraph]:
+    def _attributes(
+        self, given: Iterable[AttributeProto]
+    ) -> dict[str, AttributeProto | GraphAttribute]:
         """By name, with references to the calling node's attributes followed."""
-        found: dict[str, AttributeProto | Subgraph] = {}
+        found: dict[str, AttributeProto | GraphAttribute] = {}
         for attribute in given:
             if reference := attribute.ref_attr_name:
                 if reference in self._environment.attributes:
                     found[attribute.name] = self._environment.attributes[reference]
             elif attribute.HasField("g"):
                 read = partial(self._subgraph, attribute.g)
-                found[attribute.name] = Subgraph(read, len(attribute.g.output))
+                found[attribute.name] = GraphAttribute(read, len(attribute.g.output))
             else:
                 found[attribute.name] = attribute
         return found
 
-    def _decoded(self, attribute: AttributeProto | Subgraph) -> Any:
+    def _decoded(self, attribute: AttributeProto | GraphAttribute) -> Any:
         def decoded(item: Any) -> Any:
             if isinstance(item, TensorProto | SparseTensorProto):
                 return self._environment.tensors.operand(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
-        if isinstance(attribute, Subgraph):
+        if isinstance(attribute, GraphAttribute):
             return attribute
         require(attribute.type, f"its attribute {attribute.name} has no type")
         value = onnx.helper.get_attribute_value(attribute)
@@ -239,7 +239,7 @@ class Scope:
         function: FunctionProto,
         node: NodeProto,
         operands: Sequence[Operand | None],
-        attributes: Mapping[str, AttributeProto | Subgraph],
+        attributes: Mapping[str, AttributeProto | GraphAttribute],
     ) -> dict[str, Operand]:
         require(len(operands) <= len(function.input), "it has too many inputs")
         outer = self._environment
@@ -247,7 +247,7 @@ class Scope:
             outer,
             opsets={**outer.opsets, **opsets_of(function.opset_import)},
             attributes={**self._attributes(function.attribute_proto), **attributes},
-            caller=outer.caller or place_of(node),
+            caller=outer.caller or node_name(node),
             depth=outer.depth + 1,
         )
         scope = Scope(inner, dict.fromkeys(function.input) | dict(zip(function.input, operands)))
@@ -258,13 +258,13 @@ class Scope:
 def _resolved(
     node: NodeProto,
     operands: Sequence[Operand | None],
-    attributes: Mapping[str, AttributeProto | Subgraph],
+    attributes: Mapping[str, AttributeProto | GraphAttribute],
 ) -> NodeProto:
     """`node` with the operands and attributes that it has in this call of its function."""
     names = [name if x else "" for name, x in zip(node.input, operands)]
     plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
     for name, attribute in attributes.items():
-        if isinstance(attribute, Subgraph):
+        if isinstance(attribute, GraphAttribute):
             raise UnsupportedError(f"the subgraph {name}")
         plain.attribute.append(attribute)
         plain.attribute[-1].name = name

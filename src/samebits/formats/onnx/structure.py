@@ -17,7 +17,7 @@ def qualified(domain: str, operator: str) -> str:
     return f"{domain}.{operator}" if domain_of(domain) else operator
 
 
-def place_of(node: NodeProto) -> str:
+def node_name(node: NodeProto) -> str:
     """What messages call a node."""
     return str(node.name or next(filter(None, node.output), node.op_type))
 
@@ -72,7 +72,7 @@ def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProt
     while pending:
         at = pending[-1]
         if waiting := [other for other in needs[at] if other not in done]:
-            require(at not in entered, f"node {place_of(nodes[at])!r} depends on its own result")
+            require(at not in entered, f"node {node_name(nodes[at])!r} depends on its own result")
             entered.add(at)
             pending += waiting
         else:

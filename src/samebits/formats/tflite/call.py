@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from samebits import layers
 from samebits.errors import require, support
-from samebits.formats.tflite.schema import ACTIVATIONS, integers
-from samebits.formats.tflite.variables import Variable
+from samebits.formats.tflite.schema import ACTIVATIONS, integers, item
+from samebits.formats.tflite.tensors import StoredSubgraph
+from samebits.formats.tflite.variables import StateVariable, Variables
 from samebits.ir import Quantization, TensorType, Value
-
-if TYPE_CHECKING:
-    from samebits.formats.tflite.subgraph import Reading, Subgraph
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class OpenSlice:
     stop: Value | None = None
 
 
-Operand = Value | Variable | Complex | OpenSlice
+Operand = Value | StateVariable | Complex | OpenSlice
 
 BOUNDS = {
     "NONE": layers.UNBOUNDED,
@@ -45,13 +44,30 @@ BOUNDS = {
 }
 
 
+@dataclass(frozen=True)
+class Reading(ABC):
+    """What the subgraphs share while one graph is built. `callers` are those being read."""
+
+    subgraphs: Sequence[StoredSubgraph]
+    variables: Variables
+    notices: dict[str, None] = field(default_factory=dict)
+    callers: tuple[int, ...] = (0,)
+
+    def subgraph(self, index: int) -> StoredSubgraph:
+        return item(self.subgraphs, index, "subgraph")
+
+    @abstractmethod
+    def enter(self, index: int, arguments: Sequence[Operand]) -> list[Operand]:
+        """Read another subgraph, and return its results."""
+
+
 @dataclass
 class Call:
     """`table` is the operator's `OperatorT`, and `name` is that of its first result."""
 
     name: str
     table: Any
-    subgraph: Subgraph
+    subgraph: StoredSubgraph
     reading: Reading
     consumed: set[str] = field(default_factory=set)
     ignores_scales: bool = False

@@ -34,7 +34,7 @@ def data_position(kind: str) -> int:
 
 
 @dataclass(frozen=True)
-class Operator:
+class StoredOperator:
     """`tensor` names its first output. An operand that is absent or of a foreign type is None."""
 
     kind: str
@@ -44,7 +44,7 @@ class Operator:
     constant: Callable[[int], Array | None]
     """The contents of the operand at a position, if the file holds them."""
     tensor: str = ""
-    place: tuple[int, int] = (0, 0)
+    position: tuple[int, int] = (0, 0)
     sparse: bool = False
 
     def operand(self, position: int) -> TensorType | None:
@@ -88,7 +88,7 @@ def _constant(model: Any, tensors: Sequence[Any], position: int) -> Array | None
     return tensor_constant(tensor, text(tensor.name), memoryview(data)).data
 
 
-def operators_of(model: Any, names: Sequence[str]) -> Iterator[Operator]:
+def operators_of(model: Any, names: Sequence[str]) -> Iterator[StoredOperator]:
     """Of every subgraph of a `ModelT`. `names` are those of the first subgraph's tensors."""
     for number, graph in enumerate(model.subgraphs):
         for position, operator in enumerate(graph.operators or ()):
@@ -99,7 +99,7 @@ def operators_of(model: Any, names: Sequence[str]) -> Iterator[Operator]:
                 for index in (first, *integers(operator.inputs))
             )
             name = text(result.name) if result else kind
-            yield Operator(
+            yield StoredOperator(
                 kind,
                 tuple(map(_type, operands)),
                 _type(result),
@@ -111,7 +111,7 @@ def operators_of(model: Any, names: Sequence[str]) -> Iterator[Operator]:
             )
 
 
-def operators(content: bytes) -> list[Operator]:
+def operators(content: bytes) -> list[StoredOperator]:
     return list(operators_of(opened(content), tensor_names(content)))
 
 
@@ -121,8 +121,8 @@ def stored_biases(content: bytes) -> Iterator[StoredBias]:
         x, weights, bias = operator.linear()
         if not (x and weights and bias and x.quantization and weights.quantization):
             continue
-        graph = model.subgraphs[operator.place[0]]
-        index = graph.operators[operator.place[1]].inputs[_OPERANDS[operator.kind][2]]
+        graph = model.subgraphs[operator.position[0]]
+        index = graph.operators[operator.position[1]].inputs[_OPERANDS[operator.kind][2]]
         data = item(model.buffers, graph.tensors[index].buffer, "buffer").data
         steps = x.quantization.scales[0] * np.array(weights.quantization.scales)
         if data is None or len(steps) not in (1, bias.size):
@@ -131,7 +131,7 @@ def stored_biases(content: bytes) -> Iterator[StoredBias]:
         assert stored is not None
         output = operator.output and operator.output.quantization
         yield StoredBias(
-            operator.place,
+            operator.position,
             operator.tensor,
             stored.ravel(),
             np.array(bias.quantization.scales) if bias.quantization else None,
@@ -145,8 +145,8 @@ def with_biases(content: bytes, counts: Mapping[StoredBias, Array]) -> bytes:
     """Each of these layers gets a new bias tensor, since other layers may share the old one."""
     model = opened(content)
     for bias, integer in counts.items():
-        graph = model.subgraphs[bias.place[0]]
-        operator = graph.operators[bias.place[1]]
+        graph = model.subgraphs[bias.position[0]]
+        operator = graph.operators[bias.position[1]]
         position = _OPERANDS[operator_name(model.operatorCodes[operator.opcodeIndex])][2]
         operator.inputs = list(operator.inputs)
         old = operator.inputs[position]
@@ -159,7 +159,7 @@ def with_biases(content: bytes, counts: Mapping[StoredBias, Array]) -> bytes:
         if sum(integers(other.inputs).count(old) for other in graph.operators) == 1:
             graph.tensors[old] = tensor
         else:
-            tensor.name = f"{text(tensor.name)}/{bias.place[1]}"
+            tensor.name = f"{text(tensor.name)}/{bias.position[1]}"
             operator.inputs[position] = len(graph.tensors)
             graph.tensors.append(tensor)
     return pack(model)

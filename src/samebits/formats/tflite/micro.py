@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits.formats.tflite.listing import Operator
+from samebits.formats.tflite.listing import StoredOperator
 from samebits.formats.tflite.schema import ACTIVATIONS
 from samebits.ir import DType, Quantization
 
@@ -79,7 +79,7 @@ _MAX_JOINED = 10
 _LSTM_EXTRAS = (9, 10, 11, 16, 17, 20, 21, 22, 23)  # peepholes, a projection and normalisation
 
 
-def lacks(operator: Operator) -> str | None:
+def lacks(operator: StoredOperator) -> str | None:
     """What Micro would need in order to run this operator at all."""
     kind, x = operator.kind, operator.data
     if kind.removeprefix("custom operator ").startswith(_CUSTOM):
@@ -95,7 +95,7 @@ def lacks(operator: Operator) -> str | None:
     return form and f"{kind} {form}"
 
 
-def _missing_form(operator: Operator) -> str | None:
+def _missing_form(operator: StoredOperator) -> str | None:
     kind, x, y, second = operator.kind, operator.data, operator.output, operator.operand(1)
     if any(operator.constant(at) is None for at in _CONSTANT_OPERANDS.get(kind, ())):
         return "with a computed shape or axis"
@@ -159,48 +159,48 @@ def _is_per_channel(q: Quantization | None) -> bool:
     return bool(q and len(set(q.scales)) > 1)
 
 
-def _input(operator: Operator) -> Quantization | None:
+def _input(operator: StoredOperator) -> Quantization | None:
     return operator.data.quantization if operator.data else None
 
 
-def _pads_with_an_offset(operator: Operator) -> bool:
+def _pads_with_an_offset(operator: StoredOperator) -> bool:
     padding = operator.constant(2)
     return _has_zero_point(_input(operator)) and (padding is None or bool(padding.any()))
 
 
-def _has_narrow_bias(operator: Operator) -> bool:
+def _has_narrow_bias(operator: StoredOperator) -> bool:
     x, _, bias = operator.linear()
     return bool(x and bias and (x.dtype, bias.dtype) == (DType.INT16, DType.INT32))
 
 
-def _has_another_tanh_scale(operator: Operator) -> bool:
+def _has_another_tanh_scale(operator: StoredOperator) -> bool:
     q = operator.output and operator.output.quantization
     return bool(q and q.dtype is DType.INT8 and (q.scale, q.zero_point) != (1 / 128, 0))
 
 
-def _activates_int32(operator: Operator) -> bool:
+def _activates_int32(operator: StoredOperator) -> bool:
     x = operator.data
     return bool(x and x.dtype is DType.INT32 and operator.options.get("fusedActivationFunction"))
 
 
-def _is_not_tanh(operator: Operator) -> bool:
+def _is_not_tanh(operator: StoredOperator) -> bool:
     return ACTIVATIONS.get(operator.options.get("fusedActivationFunction", 0)) != "TANH"
 
 
-class Fault(NamedTuple):
+class MicroFault(NamedTuple):
     """A form that Micro accepts and gets wrong. `cause` is the hazard's name in `check`."""
 
     cause: str
     kinds: str
     form: str
-    applies: Callable[[Operator], bool]
+    applies: Callable[[StoredOperator], bool]
     explanation: str
     fix: str
     litert_runs: bool = True
 
 
 _FAULTS = (
-    Fault(
+    MicroFault(
         "per-channel",
         "DEQUANTIZE",
         "with a scale for each channel",
@@ -208,7 +208,7 @@ _FAULTS = (
         "TFLite Micro's DEQUANTIZE applies the first scale to every channel.",
         "Store the tensor as float32, or with one scale.",
     ),
-    Fault(
+    MicroFault(
         "zero-point",
         "SPACE_TO_BATCH_ND",
         "with padding and a zero point",
@@ -216,7 +216,7 @@ _FAULTS = (
         "TFLite Micro's SPACE_TO_BATCH_ND pads with the stored value 0, not with the zero point.",
         "Pad with PAD first, or use a dilated convolution.",
     ),
-    Fault(
+    MicroFault(
         "zero-point",
         "CUMSUM ADD_N",
         "with a zero point",
@@ -225,7 +225,7 @@ _FAULTS = (
         "Give the input the zero point 0, or use ADD.",
         litert_runs=False,
     ),
-    Fault(
+    MicroFault(
         "bias-type",
         "TRANSPOSE_CONV",
         "of int16 with an int32 bias",
@@ -233,7 +233,7 @@ _FAULTS = (
         "TFLite Micro gives a constant for an int16 TRANSPOSE_CONV with an int32 bias.",
         "Convert with an int64 bias.",
     ),
-    Fault(
+    MicroFault(
         "ignored-scale",
         "RELU6",
         "to another scale",
@@ -241,7 +241,7 @@ _FAULTS = (
         "TFLite Micro's RELU6 ignores the scale and the zero point of its output.",
         "Give both the same parameters, and follow the operator with QUANTIZE.",
     ),
-    Fault(
+    MicroFault(
         "ignored-scale",
         "TANH",
         "to a scale other than 1/128",
@@ -249,7 +249,7 @@ _FAULTS = (
         "TFLite Micro's int8 TANH ignores the scale and the zero point of its output.",
         "Give the output the scale 1/128 and the zero point 0.",
     ),
-    Fault(
+    MicroFault(
         "wrong-operator",
         "GREATER",
         "of int16",
@@ -257,7 +257,7 @@ _FAULTS = (
         "TFLite Micro's int16 GREATER uses scales that it never sets.",
         "Compare int8 or float32 values.",
     ),
-    Fault(
+    MicroFault(
         "wrong-operator",
         "ADD",
         "of int32 with an activation",
@@ -265,7 +265,7 @@ _FAULTS = (
         "TFLite Micro's int32 ADD ignores its activation.",
         "Follow the operator with MAXIMUM and MINIMUM.",
     ),
-    Fault(
+    MicroFault(
         "wrong-operator",
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
         "with an activation other than tanh",
@@ -273,7 +273,7 @@ _FAULTS = (
         "TFLite Micro's LSTM computes no activation but tanh.",
         "Train the layer with tanh.",
     ),
-    Fault(
+    MicroFault(
         "wrong-operator",
         "STRIDED_SLICE",
         "with an ellipsis or a new axis",
@@ -281,7 +281,7 @@ _FAULTS = (
         "TFLite Micro's STRIDED_SLICE ignores an ellipsis and new axes.",
         "Give every axis a range, and add axes with RESHAPE.",
     ),
-    Fault(
+    MicroFault(
         "wrong-operator",
         "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED",
         "with sparse weights",
@@ -292,10 +292,10 @@ _FAULTS = (
 )
 
 
-def faults(operator: Operator) -> list[Fault]:
+def faults(operator: StoredOperator) -> list[MicroFault]:
     return [f for f in _FAULTS if operator.kind in f.kinds.split() and f.applies(operator)]
 
 
-def is_home_of(operators: Iterable[Operator]) -> bool:
+def is_home_of(operators: Iterable[StoredOperator]) -> bool:
     """Whether Micro runs them all, with no fault that LiteRT would avoid."""
     return not any(lacks(op) or any(f.litert_runs for f in faults(op)) for op in operators)

@@ -33,8 +33,8 @@ class TflitePartitioner(Partitioner):
         for position, node in enumerate(operators):
             kind = operator_name(item(self._file.operatorCodes, node.opcodeIndex, "operator code"))
             inputs, outputs = names(node.inputs), names(node.outputs)
-            places, state = outputs[:1] or (kind,), names(node.inputs, variables)
-            self.nodes.append(SourceNode(position, kind, places, inputs, outputs, state))
+            locations, state = outputs[:1] or (kind,), names(node.inputs, variables)
+            self.nodes.append(SourceNode(position, kind, locations, inputs, outputs, state))
         inner = [tensor for graph in self._file.subgraphs[1:] for tensor in graph.tensors or ()]
         support(
             all(tensor.type != schema.TensorType.RESOURCE for tensor in (*table.tensors, *inner)),

@@ -12,9 +12,9 @@ from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite import listing, metadata, micro, surgery
 from samebits.formats.tflite.partitions import TflitePartitioner
 from samebits.formats.tflite.schema import integers, item, text, unpack
-from samebits.formats.tflite.subgraph import Reading, Subgraph
-from samebits.formats.tflite.tensors import tensor_type
-from samebits.formats.tflite.variables import Variable, Variables
+from samebits.formats.tflite.subgraph import SubgraphReader
+from samebits.formats.tflite.tensors import StoredSubgraph, tensor_type
+from samebits.formats.tflite.variables import StateVariable, Variables
 from samebits.ir import Array, Graph, TensorInfo, Value
 from samebits.passes import canonicalize
 
@@ -30,7 +30,7 @@ class TfliteModel(Model):
             raise UnsupportedError(
                 f"{self.name} has weights that TFLite Micro's tools compressed. Pass the original."
             )
-        self._subgraphs = [Subgraph(content, file, table) for table in file.subgraphs or ()]
+        self._subgraphs = [StoredSubgraph(content, file, table) for table in file.subgraphs or ()]
         self._main = main = item(self._subgraphs, 0, "subgraph")
         require(main.outputs, f"{self.name} has no outputs")
         require(len(set(main.inputs)) == len(main.inputs), f"{self.name} lists an input twice")
@@ -85,11 +85,13 @@ class TfliteModel(Model):
         return canonicalize(graph, fuse_qdq=False)
 
     def _read(
-        self, inputs: Mapping[str, Value], constants: Mapping[Variable, Value]
-    ) -> tuple[Graph, dict[Variable, Value]]:
+        self, inputs: Mapping[str, Value], constants: Mapping[StateVariable, Value]
+    ) -> tuple[Graph, dict[StateVariable, Value]]:
         """The graph, and the variables that it turned out never to write."""
-        reading = Reading(self._subgraphs, Variables(constants), dict.fromkeys(self._notices))
-        results = self._main.read(list(inputs.values()), reading)
+        reading = SubgraphReader(
+            self._subgraphs, Variables(constants), dict.fromkeys(self._notices)
+        )
+        results = reading.read(list(inputs.values()))
         values = [result for result in results if isinstance(result, Value)]
         require(len(values) == len(results), "an output is not a tensor")
         graph = Graph(

@@ -6,26 +6,21 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
 from samebits.formats.refusals import NodeBudget, Refusals, RefusedError
-from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand
+from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand, Reading
 from samebits.formats.tflite.schema import (
-    buffer_content,
-    distinct_names,
     integers,
     is_in_litert,
     item,
-    operator_name,
-    schema,
 )
-from samebits.formats.tflite.tensors import is_packed, tensor_constant, tensor_type
-from samebits.formats.tflite.variables import Variable, Variables
-from samebits.ir import DType, Label, TensorType, Value
+from samebits.formats.tflite.tensors import StoredSubgraph, is_packed, tensor_type
+from samebits.formats.tflite.variables import StateVariable
+from samebits.ir import Label, Value
 
 MAX_NESTING = 8  # a body is read several times, so the work multiplies with each level
 MAX_INNER_OPERATORS = 100_000  # read in subgraphs, counting each call and unrolled iteration
@@ -33,113 +28,65 @@ _MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRID
 """Operators that treat the two parts of a complex tensor alike."""
 _MISFITS: dict[type, str] = {
     Value: "an ordinary tensor as its operand",
-    Variable: "a resource as its operand",
+    StateVariable: "a resource as its operand",
     Complex: "complex operands",
     OpenSlice: "an operand whose size is computed from the input's data",
 }
 
 
-def _allowance() -> NodeBudget:
+def _budget() -> NodeBudget:
     refusal = f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators"
     return NodeBudget(MAX_INNER_OPERATORS, refusal)
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the subgraphs share while one graph is built. `callers` are those being read."""
-
-    subgraphs: Sequence[Subgraph]
-    variables: Variables
-    notices: dict[str, None] = field(default_factory=dict)
-    callers: tuple[int, ...] = (0,)
-    allowance: NodeBudget = field(default_factory=_allowance)
-
-    def subgraph(self, index: int) -> Subgraph:
-        return item(self.subgraphs, index, "subgraph")
+class SubgraphReader(Reading):
+    budget: NodeBudget = field(default_factory=_budget)
 
     def enter(self, index: int, arguments: Sequence[Operand]) -> list[Operand]:
-        """The results of another subgraph."""
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
-        self.allowance.spend(len(self.subgraph(index).operators))
-        inner = replace(self, callers=(*self.callers, index))
+        self.budget.spend(len(self.subgraph(index).operators))
         try:
-            return self.subgraph(index).read(arguments, inner)
-        except RefusedError as refusal:  # only the caller can fall back, so it takes the blame
-            raise UnsupportedError(f"{' and '.join(refusal.places)} inside it") from None
+            return replace(self, callers=(*self.callers, index)).read(arguments)
+        except RefusedError as refusal:  # only the calling operator can fall back, so name that
+            raise UnsupportedError(f"{' and '.join(refusal.locations)} inside it") from None
 
-
-class Subgraph:
-    def __init__(self, content: bytes, file: Any, table: Any):
-        self._content, self._file, self._table = content, file, table
-        self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
-        self.operators = table.operators or ()
-        self.names = distinct_names(tensor.name for tensor in table.tensors or ())
-        self._constants: dict[int, Value] = {}
-        for index in self.inputs + self.outputs:
-            self.tensor(index)
-
-    def tensor(self, index: int) -> Any:
-        return item(self._table.tensors, index, "tensor")
-
-    def type(self, index: int) -> TensorType:
-        """The type of a tensor that is not a constant, or of each part of a complex one."""
-        tensor = self.tensor(index)
-        support(not is_packed(tensor), "activations of fewer than 8 bits")
-        if tensor.type == schema.TensorType.COMPLEX64:
-            return TensorType(DType.FLOAT32, integers(tensor.shape))
-        return tensor_type(tensor)
-
-    def variable(self, index: int) -> Variable | None:
-        is_variable = self.tensor(index).isVariable
-        return Variable(self.names[index], self, is_tensor=True) if is_variable else None
-
-    def constant(self, index: int) -> Value:
-        if index not in self._constants:
-            tensor = self.tensor(index)
-            support(not tensor.externalBuffer, "weights in another file")
-            buffer = item(self._file.buffers, tensor.buffer, "buffer")
-            content = buffer_content(buffer, self._content)
-            self._constants[index] = tensor_constant(tensor, self.names[index], content)
-            self._constants[index].set_label(Label(self.names[index]))
-        return self._constants[index]
-
-    def kind_of(self, table: Any) -> str:
-        return operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))
-
-    def read(self, arguments: Sequence[Operand], reading: Reading) -> list[Operand]:
-        require(len(arguments) == len(self.inputs), "a subgraph has the wrong number of inputs")
-        values = {at: self._as_declared(at, x) for at, x in zip(self.inputs, arguments)}
+    def read(self, arguments: Sequence[Operand]) -> list[Operand]:
+        """Read the innermost of `callers`, which is at first the main subgraph."""
+        subgraph = self.subgraph(self.callers[-1])
+        require(len(arguments) == len(subgraph.inputs), "a subgraph has the wrong number of inputs")
+        values = {at: _as_declared(subgraph, at, x) for at, x in zip(subgraph.inputs, arguments)}
         refusals, refused = Refusals(), set[int]()
 
         def operand(index: int) -> Operand:
             if index in values:
                 return values[index]
-            if variable := self.variable(index):
-                return reading.variables.read(variable, self.type(index))
-            return self.constant(index)
+            if variable := subgraph.variable(index):
+                return self.variables.read(variable, subgraph.type(index))
+            return subgraph.constant(index)
 
-        for table in self.operators:
-            kind = self.kind_of(table)
+        for table in subgraph.operators:
+            kind = subgraph.kind_of(table)
             inputs, outputs = integers(table.inputs), integers(table.outputs)
-            place = item(self.names, outputs[0], "tensor") if outputs else kind
+            location = item(subgraph.names, outputs[0], "tensor") if outputs else kind
             results = None
             if kind not in READERS:
-                refusals.add(kind, place)
+                refusals.add(kind, location)
             elif refused.isdisjoint(inputs):
-                with refusals.reading(kind, place):
+                with refusals.reading(kind, location):
                     operands = [None if at < 0 else operand(at) for at in inputs]
-                    found = _read_operator(kind, Call(place, table, self, reading), operands)
+                    found = _read_operator(kind, Call(location, table, subgraph, self), operands)
                     require(len(found) == len(outputs), f"it must have {len(found)} result(s)")
-                    results = {at: self._as_declared(at, y) for at, y in zip(outputs, found)}
+                    results = {at: _as_declared(subgraph, at, y) for at, y in zip(outputs, found)}
             if results is None:
                 refused.update(outputs)
                 continue
             values |= results
             for index, result in results.items():
                 # A tensor of a loop's body has no one value that its name could stand for.
-                if isinstance(result, Value) and len(reading.callers) == 1:
-                    result.set_label(Label(self.names[index]))
+                if isinstance(result, Value) and len(self.callers) == 1:
+                    result.set_label(Label(subgraph.names[index]))
         can_fall_back = all(map(is_in_litert, refusals.operators))
         refusals.check(
             advice(
@@ -147,19 +94,20 @@ class Subgraph:
                 "export the model without them",
             )
         )
-        return [operand(index) for index in self.outputs]
+        return [operand(index) for index in subgraph.outputs]
 
-    def _as_declared(self, index: int, value: Operand) -> Operand:
-        """Operators that only move data never read the scales, so the declared ones apply."""
-        if not isinstance(value, Value):
-            return value
-        declared = tensor_type(self.tensor(index))
-        support(value.data is not None or not is_packed(self.tensor(index)), "a packed result")
-        require(
-            value.dtype is declared.dtype,
-            f"tensor {self.names[index]!r} is declared as {declared.dtype}, but gets {value.dtype}",
-        )
-        return tosa.annotate(value, declared.quantization)
+
+def _as_declared(subgraph: StoredSubgraph, index: int, value: Operand) -> Operand:
+    """Operators that only move data never read the scales, so the declared ones apply."""
+    if not isinstance(value, Value):
+        return value
+    declared = tensor_type(subgraph.tensor(index))
+    support(value.data is not None or not is_packed(subgraph.tensor(index)), "a packed result")
+    require(
+        value.dtype is declared.dtype,
+        f"tensor {subgraph.names[index]!r} is declared as {declared.dtype}, but gets {value.dtype}",
+    )
+    return tosa.annotate(value, declared.quantization)
 
 
 @cache

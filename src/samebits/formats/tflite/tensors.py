@@ -8,8 +8,18 @@ from typing import Any
 import numpy as np
 
 from samebits.errors import require, support
-from samebits.formats.tflite.schema import DTYPES, TYPE_NAMES, integers, schema
-from samebits.ir import Array, DType, Quantization, TensorType, Value
+from samebits.formats.tflite.schema import (
+    DTYPES,
+    TYPE_NAMES,
+    buffer_content,
+    distinct_names,
+    integers,
+    item,
+    operator_name,
+    schema,
+)
+from samebits.formats.tflite.variables import StateVariable
+from samebits.ir import Array, DType, Label, Quantization, TensorType, Value
 
 _PACKED = {"INT4": (DType.INT8, 4), "INT2": (DType.INT8, 2), "UINT4": (DType.UINT8, 4)}
 """Types with several elements to a byte: what kernels unpack them to, and their bits."""
@@ -104,3 +114,44 @@ def _positions(sparsity: Any, dense: TensorType) -> Array:
         )
         positions = np.repeat(positions, counts) + indices * strides[axis]
     return positions
+
+
+class StoredSubgraph:
+    """The tensors and operators of one `SubGraphT`, which is `table`. Tensors go by index."""
+
+    def __init__(self, content: bytes, file: Any, table: Any):
+        self._content, self._file, self._table = content, file, table
+        self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
+        self.operators = table.operators or ()
+        self.names = distinct_names(tensor.name for tensor in table.tensors or ())
+        self._constants: dict[int, Value] = {}
+        for index in self.inputs + self.outputs:
+            self.tensor(index)
+
+    def tensor(self, index: int) -> Any:
+        return item(self._table.tensors, index, "tensor")
+
+    def type(self, index: int) -> TensorType:
+        """The type of a tensor that is not a constant, or of each part of a complex one."""
+        tensor = self.tensor(index)
+        support(not is_packed(tensor), "activations of fewer than 8 bits")
+        if tensor.type == schema.TensorType.COMPLEX64:
+            return TensorType(DType.FLOAT32, integers(tensor.shape))
+        return tensor_type(tensor)
+
+    def variable(self, index: int) -> StateVariable | None:
+        is_variable = self.tensor(index).isVariable
+        return StateVariable(self.names[index], self, is_tensor=True) if is_variable else None
+
+    def constant(self, index: int) -> Value:
+        if index not in self._constants:
+            tensor = self.tensor(index)
+            support(not tensor.externalBuffer, "weights in another file")
+            buffer = item(self._file.buffers, tensor.buffer, "buffer")
+            content = buffer_content(buffer, self._content)
+            self._constants[index] = tensor_constant(tensor, self.names[index], content)
+            self._constants[index].set_label(Label(self.names[index]))
+        return self._constants[index]
+
+    def kind_of(self, table: Any) -> str:
+        return operator_name(item(self._file.operatorCodes, table.opcodeIndex, "operator code"))

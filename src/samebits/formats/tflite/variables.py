@@ -20,7 +20,7 @@ from samebits.numerics.profiles import MICRO
 
 
 @dataclass(frozen=True)
-class Variable:
+class StateVariable:
     """What a tensor of type RESOURCE holds. `home` tells apart variables of the same name."""
 
     name: str
@@ -31,13 +31,13 @@ class Variable:
 class Variables:
     """`constants` are variables that are known never to change, and so need no state."""
 
-    def __init__(self, constants: Mapping[Variable, Value]):
+    def __init__(self, constants: Mapping[StateVariable, Value]):
         self._constants = constants
-        self._states: dict[Variable, State] = {}
-        self._written: dict[Variable, Value] = {}
-        self._changed: set[Variable] = set()
+        self._states: dict[StateVariable, State] = {}
+        self._written: dict[StateVariable, Value] = {}
+        self._changed: set[StateVariable] = set()
 
-    def read(self, variable: Variable, declared: TensorType) -> Value:
+    def read(self, variable: StateVariable, declared: TensorType) -> Value:
         """A variable that nothing has written holds zeros of the `declared` type."""
         if variable not in self._states:
             zero = declared.quantization.zero_point if declared.quantization else 0
@@ -45,21 +45,21 @@ class Variables:
             self._add(variable, Value(declared, data=initial))
         return self[variable]
 
-    def __getitem__(self, variable: Variable) -> Value:
+    def __getitem__(self, variable: StateVariable) -> Value:
         return self._written.get(variable, self._states[variable].value)
 
-    def write(self, variable: Variable, value: Value) -> None:
+    def write(self, variable: StateVariable, value: Value) -> None:
         old = self.read(variable, value.type)
         support(old.type.plain == value.type.plain, "a variable that changes its shape or type")
         self._changed.add(variable)
         self._written[variable] = tosa.annotate(value, old.quantization)
 
     @contextmanager
-    def within(self, values: Mapping[Variable, Value]) -> Iterator[dict[Variable, Value]]:
+    def within(self, values: Mapping[StateVariable, Value]) -> Iterator[dict[StateVariable, Value]]:
         """Start from `values`. Afterwards the block's writes are undone, and are in the result."""
         outer, self._written = self._written, {**self._written, **values}
         before = {variable: self[variable] for variable in self._written}
-        written: dict[Variable, Value] = {}
+        written: dict[StateVariable, Value] = {}
         try:
             yield written
             written |= {
@@ -82,14 +82,14 @@ class Variables:
             support(result.data is not None, "an initial value that takes a loop to compute")
             self._add(variable, Value(state.value.type, data=result.data))
 
-    def _add(self, variable: Variable, initial: Value) -> None:
+    def _add(self, variable: StateVariable, initial: Value) -> None:
         assert initial.data is not None
         value = self._constants.get(variable) or Value(initial.type)
         self._states[variable] = State(
             variable.name, initial.data, value, value, variable.is_tensor
         )
 
-    def constants(self) -> dict[Variable, Value]:
+    def constants(self) -> dict[StateVariable, Value]:
         """The variables that no run writes, with their lasting values."""
         return {
             variable: Value(state.value.type, data=state.initial)

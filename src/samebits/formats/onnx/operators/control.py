@@ -10,7 +10,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.onnx.operands import Operand, tensor_of
-from samebits.formats.onnx.registry import Subgraph, reads
+from samebits.formats.onnx.registry import GraphAttribute, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
@@ -35,7 +35,9 @@ def _is_setting(x: Value) -> bool:
 
 
 @reads("If")
-def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Operand]:
+def if_node(
+    condition: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute
+) -> Sequence[Operand]:
     condition = _flag(condition)
     if condition.data is None:
         try:
@@ -53,7 +55,9 @@ def if_node(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -
     )
 
 
-def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Sequence[Value]:
+def _both_branches(
+    condition: Value, then: GraphAttribute, otherwise: GraphAttribute
+) -> Sequence[Value]:
     regions, captures = trace_regions([then, otherwise], [])
     shapes = [[y.shape for y in region.results] for region in regions]
     support(shapes[0] == shapes[1], "branches whose shapes differ")
@@ -62,7 +66,10 @@ def _both_branches(condition: Value, then: Subgraph, otherwise: Subgraph) -> Seq
 
 @reads("Loop")
 def loop(
-    limit: Value | None = None, condition: Value | None = None, *initial: Operand, body: Subgraph
+    limit: Value | None = None,
+    condition: Value | None = None,
+    *initial: Operand,
+    body: GraphAttribute,
 ) -> Sequence[Operand]:
     require(limit or condition, "it has neither a trip count nor a condition, and so never ends")
     require(
@@ -91,7 +98,7 @@ def _check_carried(before: Sequence[Value], after: Sequence[Value]) -> None:
 
 
 def _while_loop(
-    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: GraphAttribute
 ) -> Sequence[Value]:
     def goes_on(count: Value, flag: Value, *_: Value) -> list[Value]:
         tests = [tosa.greater(tosa.reshape(limit, ()), count)] if limit else []
@@ -108,7 +115,7 @@ def _while_loop(
 
 
 def _counted_loop(
-    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: Subgraph
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: GraphAttribute
 ) -> Sequence[Value]:
     """Scan outputs have a static shape only if nothing can end the loop early."""
     varies = "scan outputs whose length depends on the data"
@@ -130,7 +137,7 @@ def _counted_loop(
 
 
 def _unrolled(
-    limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: Subgraph
+    limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: GraphAttribute
 ) -> Sequence[Operand]:
     steps = constant_integer(limit, "a trip count") if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
@@ -153,7 +160,7 @@ def _unrolled(
 @reads("Scan", since=9)
 def scan_9(
     *operands: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     scan_input_axes: Shape = (),
     scan_input_directions: Shape = (),
@@ -192,7 +199,7 @@ def scan_9(
 def scan_8(
     lengths: Value | None,
     *operands: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     directions: Shape = (),
 ) -> list[Value]:

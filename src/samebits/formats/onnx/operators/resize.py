@@ -20,7 +20,7 @@ from samebits.layers.arranging import along, take
 
 F32 = np.float32
 _MAX_UNROLLED_TAPS = 64  # antialiasing has more, the more it shrinks
-_TIE_WIDTH = 1e-6  # ONNX Runtime's allowance for a tie that float32 has moved
+_TIE_WIDTH = 1e-6  # ONNX Runtime's budget for a tie that float32 has moved
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -31,7 +31,7 @@ _FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corn
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizedAxis:
     index: int
     size: int
     resized: int
@@ -78,7 +78,7 @@ def _linear_weight(distance: Array) -> Array:
 
 
 def _taps(
-    axis: Axis,
+    axis: ResizedAxis,
     points: Array,
     weight: Callable[[Array], Array],
     radius: int,
@@ -127,7 +127,7 @@ def _interpolated(x: Value, taps: dict[int, tuple[Array, Array]], truncates: boo
     return tosa.minimum(tosa.maximum(arrays.truncating_cast(y, x.dtype), least), greatest)
 
 
-def _layout(x: Value, axes: list[Axis]) -> Shape | None:
+def _layout(x: Value, axes: list[ResizedAxis]) -> Shape | None:
     """The transpose that makes `x` a batch of images with channels last, if one does."""
     changed = {axis.index for axis in axes}
     if x.rank != 4 or not (changed <= {2, 3} or changed <= {1, 2}):
@@ -149,7 +149,7 @@ def _nearest_layer(x: Value, picks: dict[int, Array], perm: Shape) -> layers.Ima
 
 
 def _bilinear_layer(
-    x: Value, axes: list[Axis], mode: str, perm: Shape
+    x: Value, axes: list[ResizedAxis], mode: str, perm: Shape
 ) -> layers.ImageResize | None:
     if mode == "pytorch_half_pixel" and all(axis.resized > 1 for axis in axes):
         mode = "half_pixel"
@@ -165,7 +165,7 @@ def _through(layer: layers.ImageResize, x: Value, perm: Shape) -> Value:
     return tosa.transpose(layer(tosa.transpose(x, perm)), tosa.inverse(perm))
 
 
-def _nearest(x: Value, axes: list[Axis], picks: dict[int, Array]) -> Value:
+def _nearest(x: Value, axes: list[ResizedAxis], picks: dict[int, Array]) -> Value:
     picks = {at: np.clip(p, 0, x.shape[at] - 1).astype(np.int64) for at, p in picks.items()}
     if (perm := _layout(x, axes)) and (layer := _nearest_layer(x, picks, perm)):
         return _through(layer, x, perm)
@@ -176,7 +176,7 @@ def _nearest(x: Value, axes: list[Axis], picks: dict[int, Array]) -> Value:
 
 def _axes(
     x: Value, indices: Shape, roi: Array, scales: Array, sizes: Shape, policy: str
-) -> list[Axis]:
+) -> list[ResizedAxis]:
     require(sorted((len(scales), len(sizes))) == [0, len(indices)], "it needs scales or sizes")
     have = np.array([x.shape[index] for index in indices], F32)
     if sizes:
@@ -194,7 +194,7 @@ def _axes(
     require(roi.size == 2 * len(indices), "each axis needs a start and an end in roi")
     regions = zip(*roi.astype(F32).reshape(2, -1))
     found = map(
-        Axis, indices, map(x.shape.__getitem__, indices), sizes, scales.astype(F32), regions
+        ResizedAxis, indices, map(x.shape.__getitem__, indices), sizes, scales.astype(F32), regions
     )
     return [a for a in found if a.resized != a.size or a.scale != 1 or list(a.region) != [0, 1]]
 

@@ -6,7 +6,7 @@ from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operands import TensorList
 from samebits.formats.onnx.operators.common import pieces
-from samebits.formats.onnx.registry import Subgraph, reads
+from samebits.formats.onnx.registry import GraphAttribute, reads
 from samebits.formats.ops.arrays import without_axis
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Value, constant
@@ -56,7 +56,7 @@ def sequence_erase(sequence: TensorList, position: Value | None = None) -> Tenso
 
 @reads("SequenceMap")
 def sequence_map(
-    first: TensorList, *others: Value | TensorList, body: Subgraph
+    first: TensorList, *others: Value | TensorList, body: GraphAttribute
 ) -> list[TensorList]:
     count = len(first.items)
     columns = (x.items if isinstance(x, TensorList) else (x,) * count for x in others)

@@ -13,7 +13,7 @@ import onnx
 import samebits
 from samebits import layers, tosa
 from samebits.errors import support
-from samebits.formats.onnx.writer.file import File, element_type
+from samebits.formats.onnx.writer.file import OnnxBuilder, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.operators import write
 from samebits.formats.refusals import Refusals
@@ -30,7 +30,7 @@ def write_onnx(graph: Graph) -> bytes:
     for state in graph.states:
         refusals.add("state that is kept between runs, in ONNX", state.name)
     graph = with_channels_first(checks_as_lookups(graph))
-    file = File([*graph.inputs, *graph.outputs])
+    file = OnnxBuilder([*graph.inputs, *graph.outputs])
     file.names |= {x: name for name, x in graph.inputs.items()}
     file.names |= {state.value: state.name for state in graph.states}
     outputs = {y: name for name, y in graph.outputs.items()}
@@ -65,7 +65,7 @@ def write_onnx(graph: Graph) -> bytes:
     return bytes(model.SerializeToString(deterministic=True))
 
 
-def _write_node(file: File, node: Node, refusals: Refusals) -> None:
+def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:
     op, y = node.op, node.outputs[0]
     if isinstance(op, tosa.Annotate):
         names = [file.stored(node.inputs[0])]
@@ -78,7 +78,7 @@ def _write_node(file: File, node: Node, refusals: Refusals) -> None:
     file.names |= zip(node.outputs, names)
 
 
-def _in_reals(file: File, op: Op, node: Node, refusals: Refusals) -> list[str]:
+def _in_reals(file: OnnxBuilder, op: Op, node: Node, refusals: Refusals) -> list[str]:
     """The node's results before any clamp and rounding."""
     written = write(op, file, *node.inputs)
     if written is not None:

@@ -24,7 +24,7 @@ def _parameters(q: Quantization) -> tuple[Array, Array]:
     return scales.reshape(shape), zero_points.astype(q.dtype.numpy).reshape(shape)
 
 
-class File:
+class OnnxBuilder:
     """`names` has the tensor that stores each value. New nodes are named after `source`."""
 
     def __init__(self, reserved: Iterable[str]):

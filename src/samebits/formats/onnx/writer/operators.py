@@ -9,7 +9,7 @@ from functools import singledispatch
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.formats.onnx.writer.file import File
+from samebits.formats.onnx.writer.file import OnnxBuilder
 from samebits.formats.onnx.writer.layout import ChannelsFirst, channels_first
 from samebits.formats.writing.checks import StopUnlessZero
 from samebits.ir import DType, Op, Value
@@ -44,7 +44,7 @@ _REDUCTIONS |= {"ALL": "ReduceMin", "ANY": "ReduceMax"}
 
 
 @singledispatch
-def write(op: Op, file: File, *operands: Value) -> str | Sequence[str] | None:
+def write(op: Op, file: OnnxBuilder, *operands: Value) -> str | Sequence[str] | None:
     """Add the nodes for `op`, and return the names of its results. None if it has no ONNX form."""
     return None
 
@@ -54,7 +54,7 @@ def _pads(padding: Iterable[tuple[int, int]]) -> list[int]:
 
 
 @write.register
-def _windowed(op: ChannelsFirst, file: File, x: Value, *parameters: Value) -> str:
+def _windowed(op: ChannelsFirst, file: OnnxBuilder, x: Value, *parameters: Value) -> str:
     match layer := op.layer:
         case layers.Convolution():
             weights, bias = parameters
@@ -90,12 +90,12 @@ def _windowed(op: ChannelsFirst, file: File, x: Value, *parameters: Value) -> st
     return file.add("Resize", x, "", "", file.integers(op.shape), **options)
 
 
-def _transposed(file: File, x: Value, perm: Sequence[int]) -> Value | str:
+def _transposed(file: OnnxBuilder, x: Value, perm: Sequence[int]) -> Value | str:
     return file.add("Transpose", x, perm=perm) if x.data is None else tosa.transpose(x, perm)
 
 
 def _transpose_convolution(
-    op: layers.TransposeConvolution, file: File, x: Value, weights: Value, bias: Value
+    op: layers.TransposeConvolution, file: OnnxBuilder, x: Value, weights: Value, bias: Value
 ) -> str:
     """ONNX's weights are `[C, O / groups, *kernel]`, where only one group has an axis of scales."""
     _, *kernel, each = weights.shape
@@ -124,7 +124,9 @@ def _transpose_convolution(
 
 
 @write.register
-def _fully_connected(op: layers.FullyConnected, file: File, x: Value, *parameters: Value) -> str:
+def _fully_connected(
+    op: layers.FullyConnected, file: OnnxBuilder, x: Value, *parameters: Value
+) -> str:
     if x.rank == 2:
         return file.add("Gemm", x, *parameters, transB=1)
     # A reshape between a layer and its conversions would stop runtimes from fusing them.
@@ -134,12 +136,12 @@ def _fully_connected(op: layers.FullyConnected, file: File, x: Value, *parameter
 
 
 @write.register
-def _batch_matmul(op: layers.BatchMatMul, file: File, a: Value, b: Value) -> str:
+def _batch_matmul(op: layers.BatchMatMul, file: OnnxBuilder, a: Value, b: Value) -> str:
     return file.add("MatMul", a, b)
 
 
 @write.register
-def _mean(op: layers.Mean, file: File, x: Value) -> str | None:
+def _mean(op: layers.Mean, file: OnnxBuilder, x: Value) -> str | None:
     if not (op.axes and (x.dtype.is_float or x.quantization)):
         return None
     if x.rank == 4 and op.axes == (2, 3):
@@ -148,14 +150,14 @@ def _mean(op: layers.Mean, file: File, x: Value) -> str | None:
 
 
 @write.register
-def _softmax(op: layers.Softmax, file: File, x: Value) -> str:
+def _softmax(op: layers.Softmax, file: OnnxBuilder, x: Value) -> str:
     beta = np.asarray(op.beta, np.float32 if x.quantization else x.dtype.numpy)
     scaled = x if op.beta == 1 else file.add("Mul", x, file.constant(beta))
     return file.add("Softmax", scaled, axis=op.axis)
 
 
 @write.register
-def _unary(op: layers.Unary, file: File, x: Value) -> str | None:
+def _unary(op: layers.Unary, file: OnnxBuilder, x: Value) -> str | None:
     if op.function not in _UNARY_LAYERS:
         return None
     kind, *names = _UNARY_LAYERS[op.function]
@@ -163,30 +165,30 @@ def _unary(op: layers.Unary, file: File, x: Value) -> str | None:
 
 
 @write.register
-def _binary(op: layers.Binary, file: File, a: Value, b: Value) -> str | None:
+def _binary(op: layers.Binary, file: OnnxBuilder, a: Value, b: Value) -> str | None:
     if op.function == "prelu" and tosa.broadcast_shape(a.shape, b.shape) == a.shape:
         return file.add("PRelu", a, b)
     return None
 
 
 @write.register
-def _recoding(op: layers.Clip | layers.Requantize, file: File, x: Value) -> str:
+def _recoding(op: layers.Clip | layers.Requantize, file: OnnxBuilder, x: Value) -> str:
     return file.real(x)
 
 
 @write.register
-def _quantize(op: layers.Quantize, file: File, x: Value) -> str:
+def _quantize(op: layers.Quantize, file: OnnxBuilder, x: Value) -> str:
     return file.real(x) if x.dtype is DType.FLOAT32 else file.cast(x, DType.FLOAT32)
 
 
 @write.register
-def _dequantize(op: layers.Dequantize, file: File, x: Value) -> str:
+def _dequantize(op: layers.Dequantize, file: OnnxBuilder, x: Value) -> str:
     real = file.dequantized(x)
     return real if op.dtype is DType.FLOAT32 else file.cast(real, op.dtype)
 
 
 @write.register
-def _elementwise(op: tosa.Elementwise, file: File, *xs: Value) -> str | None:
+def _elementwise(op: tosa.Elementwise, file: OnnxBuilder, *xs: Value) -> str | None:
     x = xs[-1]
     if any(getattr(op, option, 0) for option in ("shift", "ignore_nan", "input_zp", "output_zp")):
         return None
@@ -208,14 +210,14 @@ def _elementwise(op: tosa.Elementwise, file: File, *xs: Value) -> str | None:
 
 
 @write.register
-def _clamp(op: tosa.Clamp, file: File, x: Value) -> str | None:
+def _clamp(op: tosa.Clamp, file: OnnxBuilder, x: Value) -> str | None:
     if op.ignore_nan:
         return None
     return file.clamped(file.real(x), layers.Bounds(op.low, op.high), x)
 
 
 @write.register
-def _cast(op: tosa.Cast, file: File, x: Value) -> str:
+def _cast(op: tosa.Cast, file: OnnxBuilder, x: Value) -> str:
     if not (x.dtype.is_float and op.dtype.is_integer):
         return file.cast(file.stored(x), op.dtype)
     # Cast truncates, and is undefined out of range. A double holds each end, or the last before it.
@@ -226,7 +228,7 @@ def _cast(op: tosa.Cast, file: File, x: Value) -> str:
 
 
 @write.register
-def _reduce(op: tosa.Reduce, file: File, x: Value) -> str | None:
+def _reduce(op: tosa.Reduce, file: OnnxBuilder, x: Value) -> str | None:
     kind, axes = _REDUCTIONS[op.kind], file.integers([op.axis])
     if x.dtype is DType.BOOL:
         return file.cast(file.add(kind, file.cast(x, DType.INT32), axes), DType.BOOL)
@@ -234,29 +236,29 @@ def _reduce(op: tosa.Reduce, file: File, x: Value) -> str | None:
 
 
 @write.register
-def _argmax(op: tosa.ArgMax, file: File, x: Value) -> str:
+def _argmax(op: tosa.ArgMax, file: OnnxBuilder, x: Value) -> str:
     return file.cast(file.add("ArgMax", x, axis=op.axis, keepdims=0), DType.INT32)
 
 
 @write.register
-def _top_k(op: TopK, file: File, x: Value) -> list[str]:
+def _top_k(op: TopK, file: OnnxBuilder, x: Value) -> list[str]:
     count = file.integers([op.k])
     values, positions = file.add_many(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))
     return [values, file.cast(positions, DType.INT32)]
 
 
 @write.register
-def _cumulative_sum(op: tosa.CumSum, file: File, x: Value) -> str:
+def _cumulative_sum(op: tosa.CumSum, file: OnnxBuilder, x: Value) -> str:
     return file.add("CumSum", x, file.constant(op.axis, DType.INT64))
 
 
 @write.register
-def _matmul(op: tosa.MatMul, file: File, a: Value, b: Value) -> str | None:
+def _matmul(op: tosa.MatMul, file: OnnxBuilder, a: Value, b: Value) -> str | None:
     return file.add("MatMul", a, b) if a.dtype.is_float or a.dtype.bits >= 32 else None
 
 
 @write.register
-def _movement(op: tosa.Movement, file: File, x: Value, *others: Value) -> str | None:
+def _movement(op: tosa.Movement, file: OnnxBuilder, x: Value, *others: Value) -> str | None:
     match op:
         case tosa.Reshape():
             return file.add("Reshape", x, file.integers(op.shape))
@@ -283,12 +285,12 @@ def _movement(op: tosa.Movement, file: File, x: Value, *others: Value) -> str | 
 
 
 @write.register
-def _stop_unless_zero(op: StopUnlessZero, file: File, x: Value, index: Value) -> str:
+def _stop_unless_zero(op: StopUnlessZero, file: OnnxBuilder, x: Value, index: Value) -> str:
     row = file.add("Gather", file.add("Reshape", x, file.integers([1, -1])), index)
     return file.add("Reshape", row, file.integers(x.shape))
 
 
-def _gather(file: File, values: Value, indices: Value) -> str:
+def _gather(file: OnnxBuilder, values: Value, indices: Value) -> str:
     batches, rows, _ = values.shape
     shape = (-1,) if batches == 1 else (*indices.shape, 1)
     if indices.data is not None:

@@ -12,8 +12,8 @@ from samebits.formats.tflite.operators import (
     reductions,
     shapes,
     slicing,
-    spectra,
 )
+from samebits.formats.tflite.operators import signal as signal
 
 __all__ = [
     "control",
@@ -26,6 +26,6 @@ __all__ = [
     "recurrent",
     "reductions",
     "shapes",
+    "signal",
     "slicing",
-    "spectra",
 ]

@@ -15,24 +15,24 @@ from samebits.errors import UnsupportedError, require, support
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
-from samebits.formats.tflite.variables import Variable, Variables
+from samebits.formats.tflite.variables import StateVariable, Variables
 from samebits.ir import DType, Value
 
 MAX_UNROLLED = 2048  # iterations
 
 
 @reads("VAR_HANDLE")
-def var_handle(call: Call) -> Variable:
-    return Variable(text(call.option("sharedName")), text(call.option("container")))
+def var_handle(call: Call) -> StateVariable:
+    return StateVariable(text(call.option("sharedName")), text(call.option("container")))
 
 
 @reads("READ_VARIABLE")
-def read_variable(call: Call, variable: Variable) -> Value:
+def read_variable(call: Call, variable: StateVariable) -> Value:
     return call.reading.variables.read(variable, call.results[0])
 
 
 @reads("ASSIGN_VARIABLE")
-def assign_variable(call: Call, variable: Variable, value: Value) -> list[Value]:
+def assign_variable(call: Call, variable: StateVariable, value: Value) -> list[Value]:
     call.reading.variables.write(variable, value)
     return []
 
@@ -73,7 +73,7 @@ def if_(call: Call, condition: Value, *operands: Operand) -> Sequence[Operand]:
     if _condition([condition]).data is not None:
         return reading.enter(indices[not constant_value(condition, "a condition").item()], operands)
 
-    changed: dict[Variable, Value] = {}
+    changed: dict[StateVariable, Value] = {}
     types = set()
     for index in indices:
         with variables.within({}) as written:
@@ -105,7 +105,7 @@ def while_(call: Call, *operands: Operand) -> Sequence[Operand]:
     carried = [
         at
         for at, x in enumerate(operands)
-        if not isinstance(x, Variable) and table.inputs[at] != table.outputs[at]
+        if not isinstance(x, StateVariable) and table.inputs[at] != table.outputs[at]
     ]
     try:
         return _loop(call, test, body, operands, carried)
@@ -119,7 +119,7 @@ def _loop(
     """A WHILE_LOOP. It is refused if a shape depends on the iteration."""
     reading, variables = call.reading, call.reading.variables
     initial = _tensors([operands[at] for at in carried])
-    changed: dict[Variable, Value] = {}
+    changed: dict[StateVariable, Value] = {}
 
     def all_operands(values: Sequence[Value]) -> list[Operand]:
         given = dict(zip(carried, values))
@@ -137,7 +137,7 @@ def _loop(
             stored = [variables[variable] for variable in changed]
         changed.update(written)
         support(
-            all(x == y for x, y in zip(operands, results) if isinstance(x, Variable)),
+            all(x == y for x, y in zip(operands, results) if isinstance(x, StateVariable)),
             "a variable that is chosen while the model runs",
         )
         following = _tensors([results[at] for at in carried])

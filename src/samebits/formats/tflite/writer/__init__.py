@@ -25,7 +25,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
 from samebits.formats.tflite.writer.aliasing import copy_before_overwriting
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.control import pass_constant_results
-from samebits.formats.tflite.writer.flatbuffer import File
+from samebits.formats.tflite.writer.flatbuffer import TfliteBuilder
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.recurrent import fuse_lstms
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, with_float16_weights
@@ -76,7 +76,7 @@ def write_tflite(
             operand = node.inputs[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
-    file = File(selected, signatures)
+    file = TfliteBuilder(selected, signatures)
     return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 

@@ -62,7 +62,7 @@ def _entries(keys: Mapping[str, str], tensors: Mapping[str, int]) -> list[Any]:
     return [schema.TensorMapT(key, tensors[name]) for key, name in keys.items() if name in tensors]
 
 
-class File:
+class TfliteBuilder:
     """`tensors` gives the index of each value of the main subgraph. `operators` counts."""
 
     def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys]):
@@ -85,8 +85,8 @@ class File:
             for s in signatures or [own]
         ]
 
-    def new_subgraph(self, name: str) -> _Subgraph:
-        subgraph = _Subgraph(self, name, len(self._subgraphs))
+    def new_subgraph(self, name: str) -> _SubgraphBuilder:
+        subgraph = _SubgraphBuilder(self, name, len(self._subgraphs))
         self._subgraphs.append(subgraph.table)
         return subgraph
 
@@ -115,8 +115,8 @@ class File:
         return pack(model)
 
 
-class _Subgraph:
-    def __init__(self, file: File, name: str, index: int):
+class _SubgraphBuilder:
+    def __init__(self, file: TfliteBuilder, name: str, index: int):
         self.file, self.index = file, index
         self.table = schema.SubGraphT([], [], [], [], name)
         self.tensors: dict[Value, int] = {}

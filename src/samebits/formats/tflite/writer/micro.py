@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from samebits.formats.refusals import Refusals
 from samebits.formats.tflite import micro
-from samebits.formats.tflite.listing import Operator
+from samebits.formats.tflite.listing import StoredOperator
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin
 from samebits.ir import Node
@@ -19,7 +19,7 @@ def micro_lacks(node: Node) -> str | None:
     if not isinstance(op := node.op, Builtin):
         return None
     activation = op.options.get(_ACTIVATION, "NONE")
-    operator = Operator(
+    operator = StoredOperator(
         op.code,
         inputs=tuple(None if x is ABSENT else x.type for x in node.inputs),
         output=node.outputs[0].type,

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from samebits.formats.tflite import micro
-from samebits.formats.tflite.listing import Operator
+from samebits.formats.tflite.listing import StoredOperator
 from samebits.ir import DType
 from samebits.tools.diagnose.check.hazard import TFLITE, Hazard
 
 
-def micro_lacks(operator: Operator) -> Hazard | None:
+def micro_lacks(operator: StoredOperator) -> Hazard | None:
     if not (lacking := micro.lacks(operator)):
         return None
     fix = "Export the model as int8 or float32, with operators that TFLite Micro has."
@@ -20,7 +20,7 @@ def micro_lacks(operator: Operator) -> Hazard | None:
     )
 
 
-def _offset_weights(operator: Operator) -> bool:
+def _offset_weights(operator: StoredOperator) -> bool:
     _, weights, _ = operator.linear()
     q = weights and weights.quantization
     return bool(q and q.dtype is DType.INT8 and any(q.zero_points))
@@ -30,7 +30,7 @@ def _offset_weights(operator: Operator) -> bool:
 class Quirk:
     cause: str
     kinds: str
-    applies: Callable[[Operator], bool]
+    applies: Callable[[StoredOperator], bool]
     runners: tuple[str, ...]
     explanation: str
     fix: str
@@ -65,7 +65,7 @@ QUIRKS = (
 )
 
 
-def quirks(operator: Operator) -> Iterator[Hazard]:
+def quirks(operator: StoredOperator) -> Iterator[Hazard]:
     for quirk in QUIRKS:
         if operator.kind in quirk.kinds.split() and quirk.applies(operator):
             yield Hazard(

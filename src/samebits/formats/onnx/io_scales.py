@@ -26,7 +26,7 @@ _OUTPUT_SCALE = {
 _TAKE_SCALES = {"DequantizeLinear", *_OUTPUT_SCALE} - {"QuantizeLinear"}
 
 
-class Edges:
+class IoScales:
     def __init__(self, graph: GraphProto, tensors: Tensors):
         self._tensors, self._constants = tensors, dense_constants(graph)
         self._producers = {node.output[0]: node for node in graph.node if node.output}
