@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from samebits.__about__ import __version__ as __version__
 from samebits.errors import (
     BackendError,
     InputError,
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 sys.meta_path.insert(0, IeeeImporter)
 
-__version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "InputError",

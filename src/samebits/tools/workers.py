@@ -22,8 +22,8 @@ from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 
-import samebits
-from samebits.errors import BackendError, InputError
+from samebits.__about__ import __version__
+from samebits.errors import BackendError, InputError, SamebitsError
 from samebits.errors.advice import called_by, current_caller
 from samebits.numerics.float_mode import ieee_mode
 
@@ -72,10 +72,8 @@ def open_workers(jobs: int, scheduler: str | None) -> Iterator[Workers]:
 
 @ieee_mode()
 def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
-    if version != samebits.__version__:
-        raise BackendError(
-            f"a worker has samebits {samebits.__version__}. Install {version} there."
-        )
+    if version != __version__:
+        raise BackendError(f"a worker has samebits {__version__}. Install {version} there.")
     if getattr(_started, "key", None) != key:
         _started.key = _started.work = None  # frees the last task before the next one loads
         loaded, _started.caller = pickle.loads(
@@ -115,7 +113,7 @@ class _Remote(Workers):
 
         def submit(chunk: bytes) -> None:
             try:
-                future = self.executor.submit(_perform, samebits.__version__, key, shared, chunk)
+                future = self.executor.submit(_perform, __version__, key, shared, chunk)
             except futures.BrokenExecutor as error:
                 (future := futures.Future()).set_exception(error)
             running[future] = chunk
@@ -199,7 +197,7 @@ class _Cluster(_Remote):
             return self._client.submit(bytes, task, key=f"samebits-{key}")
 
     def recover(self, error: BaseException) -> bool:
-        if isinstance(error, samebits.SamebitsError):
+        if isinstance(error, SamebitsError):
             return False
         raise BackendError(
             f"the cluster failed with {type(error).__name__}: {error}. "

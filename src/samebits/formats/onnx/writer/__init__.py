@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import onnx
 
-import samebits
 from samebits import layers, tosa
+from samebits.__about__ import __version__
 from samebits.errors import support
 from samebits.formats.onnx.writer.file import OnnxBuilder, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
@@ -59,7 +59,7 @@ def write_onnx(graph: Graph) -> bytes:
         opset_imports=opsets,
         ir_version=onnx.helper.find_min_ir_version_for(opsets),
         producer_name="samebits",
-        producer_version=samebits.__version__,
+        producer_version=__version__,
     )
     model.graph.initializer.extend(file.initializers)
     return bytes(model.SerializeToString(deterministic=True))
