@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.chart import chart
 from samebits import SamebitsError
 from samebits.cli.display import duration
-from samebits.inputs.checking import open_inputs
+from samebits.inputs.checking import unfrozen_inputs
 from samebits.inputs.files import random_inputs
 from samebits.loader import Source
 from samebits.tools.bench.measure import measure
@@ -46,7 +46,7 @@ def prepared(name: str, path: Path) -> tuple[Source, dict, dict]:
     source, constants = Source(path), CONSTANTS.get(name, {})
     sequences = [x for x in source.model.inputs if x.dtype == np.int64 and len(x.shape) == 2]
     shapes = SHAPES.get(name) or {x.name: (1, TOKENS) for x in sequences}
-    return source, random_inputs(open_inputs(source.model, shapes, constants)), constants
+    return source, random_inputs(unfrozen_inputs(source.model, shapes, constants)), constants
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath, read_file
-from samebits.formats.interface import ModelInterface, StoredInterface
+from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
 from samebits.numerics.profiles import Profile, profile_named
@@ -84,12 +84,12 @@ class Source:
 
     def release(self) -> ModelInterface:
         """Free the file and its parsed form. Only the interface may be used afterwards."""
-        self.interface = StoredInterface.from_json(StoredInterface.to_json(self.interface))
+        self.interface = ModelInterface.from_json(self.interface.to_json())
         self._content = b""
         vars(self).pop("model", None)
         return self.interface
 
-    def _stored_interface(self) -> StoredInterface | None:
+    def _stored_interface(self) -> ModelInterface | None:
         """From the cache, for a model that its own bytes say everything about."""
 
         def write(folder: Path) -> None:
@@ -99,12 +99,12 @@ class Source:
             except SamebitsError:
                 complete = False
             (folder / "interface.json").write_text(
-                json.dumps(StoredInterface.to_json(self.model) if complete else None)
+                json.dumps(self.model.to_json() if complete else None)
             )
 
-        def load(folder: Path) -> StoredInterface | None:
+        def load(folder: Path) -> ModelInterface | None:
             data = json.loads((folder / "interface.json").read_text())
-            return None if data is None else StoredInterface.from_json(data)
+            return None if data is None else ModelInterface.from_json(data)
 
         return cached(f"interface {self._digest.hexdigest()}", write, load)
 

@@ -19,7 +19,7 @@ from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
-from samebits.inputs.checking import checked_shape, checked_value, listed, open_inputs
+from samebits.inputs.checking import checked_shape, checked_value, listed, unfrozen_inputs
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
 from samebits.inputs.images import Fit, Given, Layout, Preprocessing
@@ -147,7 +147,7 @@ class InputOptions(ImageOptions, ShapeOptions):
 
     def arrays(self, model: ModelInterface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""
-        inputs = open_inputs(model, self.shapes, self.constants(model))
+        inputs = unfrozen_inputs(model, self.shapes, self.constants(model))
         if not self.input:
             arrays = random_inputs(inputs)
             note("No --input was given, so this uses seeded random data.")

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
+from samebits.formats.interface import ModelInterface
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
 from samebits.formats.snapshot import Snapshot
-from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
+from samebits.ir import Array, DType, Graph, Label, Shape, TensorType, Value, constant
 
 if TYPE_CHECKING:
     from samebits.formats.partitions import Partitioner
@@ -27,7 +28,7 @@ class SignatureKeys(NamedTuple):
     outputs: Mapping[str, str]
 
 
-class Model(ABC):
+class Model(ModelInterface, ABC):
     """A parsed file. It becomes a graph once the shapes of its inputs are known.
 
     A reader sets `format`, `default_numerics`, `inputs` and `outputs`, and implements `build` and
@@ -42,16 +43,9 @@ class Model(ABC):
     has_tensor_indices: ClassVar[bool] = False
     """Whether a dump may identify a tensor by its position in `tensor_names`."""
 
-    default_numerics: str
-    inputs: Sequence[TensorInfo]
-    outputs: Sequence[TensorInfo]
-    aliases: Mapping[str, str] = {}
-    """Other accepted names for inputs and outputs."""
     signatures: Sequence[SignatureKeys] = ()
     repeated_outputs: Sequence[str] = ()
     """Names that the file lists more than once. Each is one output, at its first position."""
-    resizable: Mapping[str, frozenset[int]] = {}
-    """Axes of inputs that have a declared size, but accept any."""
     external: Snapshot = Snapshot()
     """Other files that hold part of the model."""
 

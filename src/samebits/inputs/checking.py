@@ -83,7 +83,7 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
     return "Pass an array of that shape."
 
 
-def open_inputs(
+def unfrozen_inputs(
     model: ModelInterface, shapes: Mapping[str, Sequence[int]], frozen: Container[str]
 ) -> tuple[TensorInfo, ...]:
     """The inputs that are not `frozen`, with `shapes` in place of what they declare."""

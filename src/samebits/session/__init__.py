@@ -27,7 +27,7 @@ from samebits.inputs.checking import (
     checked_constants,
     checked_value,
     listed,
-    open_inputs,
+    unfrozen_inputs,
 )
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import ModelSource, Source
@@ -93,7 +93,7 @@ class Session:
         self._open_part = partial(_open_part, backend, options) if fallback else None
 
         self._constants = checked_constants(parsed, constants or {})
-        self.inputs = open_inputs(parsed, shapes or {}, self._constants)
+        self.inputs = unfrozen_inputs(parsed, shapes or {}, self._constants)
         self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
         try:
             source.check_interface()

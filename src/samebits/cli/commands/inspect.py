@@ -19,7 +19,7 @@ from samebits.cli.options import (
 )
 from samebits.cli.placement import placement_report, show_placement
 from samebits.errors import InputError, UnsupportedError
-from samebits.inputs.checking import open_inputs
+from samebits.inputs.checking import unfrozen_inputs
 from samebits.inputs.files import default_shape
 from samebits.ir import format_graph
 from samebits.loader import Source
@@ -46,7 +46,7 @@ def inspect(
     backend_named(backend, allow_flush)  # refuses a wrong name
     source = Source(model, numerics)
     parsed, constants = source.model, fixed.constants(source.model)
-    inputs = open_inputs(parsed, fixed.shapes, constants)
+    inputs = unfrozen_inputs(parsed, fixed.shapes, constants)
     report: dict[str, Any] = {
         "format": parsed.format,
         "numerics": source.profile.name,

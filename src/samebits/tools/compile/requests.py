@@ -10,7 +10,7 @@ from pathlib import Path
 
 from samebits.errors import InputError
 from samebits.formats.model import Model
-from samebits.inputs.checking import listed, open_inputs
+from samebits.inputs.checking import listed, unfrozen_inputs
 from samebits.inputs.files import default_shape, parse_constants, parse_shapes
 from samebits.ir import Shape
 from samebits.loader import Source
@@ -42,7 +42,7 @@ def requested_models(
     for name, (_, source, fixed) in zip(numbered(stem for stem, _, _ in wanted), wanted):
         log.info("reading %s", name)
         frozen, sizes = parse_constants(_meant_for(source.model, constants), source.model), {}
-        for info in open_inputs(source.model, fixed, frozen):
+        for info in unfrozen_inputs(source.model, fixed, frozen):
             with suppress(InputError):  # reading the model says which shape is missing
                 sizes[info.name] = default_shape(info)
         models.append(prepare(name, source, sizes, frozen, trace))

@@ -12,7 +12,13 @@ from samebits import layers
 from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.accepted import accepted, check_given
-from samebits.inputs.checking import by_input_name, checked_shape, checked_type, listed, open_inputs
+from samebits.inputs.checking import (
+    by_input_name,
+    checked_shape,
+    checked_type,
+    listed,
+    unfrozen_inputs,
+)
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, Graph, TensorInfo
 from samebits.numerics.profiles import profile_named
@@ -30,7 +36,7 @@ class Samples:
     ):
         self._model = model
         self.constants = self._checked(model.inputs, constants)
-        infos = open_inputs(model, shapes, self.constants)
+        infos = unfrozen_inputs(model, shapes, self.constants)
         self.notices: list[str] = []
         self._given = None if inputs is None else self._checked(infos, inputs)
         if self._given is None:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError
 from samebits.errors.advice import advice, offers_its_keywords
 from samebits.files import StrPath, make_folder, write_file
-from samebits.inputs.checking import by_input_name, checked_constants, open_inputs
+from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
@@ -138,7 +138,7 @@ def _entrant(
         str(source.path),
         PortableModel.of(source),
         runner.name,
-        open_inputs(model, own(shapes), frozen),
+        unfrozen_inputs(model, own(shapes), frozen),
         frozen,
     )
 

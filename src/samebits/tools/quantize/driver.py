@@ -12,7 +12,7 @@ from samebits import tosa
 from samebits.errors import InputError
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
-from samebits.inputs.checking import checked_constants, open_inputs
+from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import Feeder
@@ -105,7 +105,7 @@ def quantize(
     check_not_an_input(path, [*source.files, *dataset.files])
 
     frozen = checked_constants(source.model, constants or {})
-    inputs = open_inputs(source.model, shapes or {}, frozen)
+    inputs = unfrozen_inputs(source.model, shapes or {}, frozen)
     feeder = Feeder(source.model, inputs, preprocessing or Preprocessing())
     first = first_inputs(dataset, feeder)
     fixed = tuple(replace(info, shape=first[info.name].shape) for info in inputs)

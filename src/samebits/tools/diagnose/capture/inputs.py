@@ -16,7 +16,7 @@ from samebits.inputs.checking import (
     checked_constants,
     checked_value,
     listed,
-    open_inputs,
+    unfrozen_inputs,
 )
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, TensorInfo
@@ -43,7 +43,7 @@ class Stimulus:
     ):
         self._model = model = subjects[0].source.model
         self.frozen = checked_constants(model, constants)
-        self._free = open_inputs(model, shapes, self.frozen)
+        self._free = unfrozen_inputs(model, shapes, self.frozen)
         dumped = next((subject for subject in subjects if subject.dump), None)
         self.is_random = inputs is None and dumped is None
         self.notes = ["No input was given, so this used seeded random data."] * self.is_random
@@ -63,7 +63,7 @@ class Stimulus:
     def _from_dump(self, dumped: Subject, first: Subject) -> Feed:
         dump, model = dumped.open_dump(), dumped.source.model
         is_first = dumped.source.content == first.source.content
-        free = self._free if is_first else open_inputs(model, {}, self.frozen)
+        free = self._free if is_first else unfrozen_inputs(model, {}, self.frozen)
         if missing := [info for info in free if info.name not in dump.files]:
             raise InputError(
                 f"{dumped.dump} lacks {listed(missing)}. Add what the device was given to the "

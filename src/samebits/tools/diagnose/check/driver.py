@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
-from samebits.inputs.checking import checked_constants, open_inputs
+from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
@@ -98,7 +98,7 @@ def _read(
             size if isinstance(size, int) else _ANY_SIZE if axis else 1
             for axis, size in enumerate(info.shape)
         )
-        for info in open_inputs(model, shapes, frozen)
+        for info in unfrozen_inputs(model, shapes, frozen)
         if info.shape is not None
     }
     return model.read(sizes, frozen)
