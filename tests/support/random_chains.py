@@ -14,7 +14,7 @@ from samebits.tosa.products import product_dtype
 from tests.support.random_values import ELEMENT_TYPES, Draws
 
 # Taken from the package, so that a new function is tried without being listed here.
-FUNCTIONS = [x for x in vars(tosa).values() if isinstance(x, tosa.Function)]
+FUNCTIONS = [x for _, x in sorted(vars(tosa).items()) if isinstance(x, tosa.Function)]
 INTEGERS = [dtype for dtype in ELEMENT_TYPES if dtype.is_integer]
 # Whole vectors, tails, and rows shorter than a vector.
 SHAPES = [(64,), (35,), (19,), (16,), (7,), (3, 19), (13, 3), (4, 16), (2, 4, 8), (2, 3, 5)]

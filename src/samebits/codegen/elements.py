@@ -17,12 +17,14 @@ from samebits import tosa
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Builder
-from samebits.codegen.ranges import Range, Ranges
+from samebits.codegen.ranges import Ranges
 from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
+from samebits.numerics.ranges import Range
 from samebits.numerics.scalar import Expr, const, select
+from samebits.passes.tensor_ranges import channel_bounds
 from samebits.tosa.elementwise import widened
-from samebits.tosa.products import accumulator_dtype, channel_gains
+from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS, join_partials
 
 
@@ -32,7 +34,7 @@ class Elements:
     def __init__(self, builder: Builder, group: Group):
         self.builder, self.group, self.ranges = builder, group, Ranges()
         self.given: dict[Value, Expr] = {}  # what a schedule has computed in its own way
-        self.rescales: dict[tuple[Node, Range], NarrowRescale | None] = {}
+        self.rescales: dict[tuple[Node, Range[float]], NarrowRescale | None] = {}
         # How a few independent steps run: as a loop, unless the target has something better.
         self.side_by_side: Callable[[int], AbstractContextManager[Index]] = builder.loop
         self._read: dict[tuple[Value, Position], Expr] = {}
@@ -177,23 +179,8 @@ def multiply_add(total: Expr, a: Expr, a_zp: int, b: Expr, b_zp: int) -> Expr:
     return a.fma(b, total) if total.dtype.is_float else total + (a - a_zp) * (b - b_zp)
 
 
-def channel_bounds(total: Value) -> tuple[Array, Array] | None:
-    """The least and the most that each channel of an integer convolution can hold."""
-    op = total.op
-    if not isinstance(op, tosa.Conv | tosa.DepthwiseConv):
-        return None
-    x, weights, bias = total.operands
-    if x.dtype.is_float or x.dtype.bits > 16 or weights.data is None or bias.data is None:
-        return None
-    reach = max(x.dtype.max - op.input_zp, op.input_zp - x.dtype.min)
-    spread = channel_gains(op, weights.data, op.weight_zp) * reach
-    low, high = bias.data - spread, bias.data + spread
-    wraps = (low < total.dtype.min) | (high > total.dtype.max)
-    return np.where(wraps, total.dtype.min, low), np.where(wraps, total.dtype.max, high)
-
-
 def accumulator_bounds(node: Node) -> tuple[int, int] | None:
-    """The same for all channels together."""
+    """The least and the greatest value of an integer convolution, over all its channels."""
     bounds = channel_bounds(node.output)
     return bounds and (int(bounds[0].min()), int(bounds[1].max()))
 

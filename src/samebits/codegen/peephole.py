@@ -12,7 +12,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Graph, Node, Value, constant
-from samebits.ir.rewrite import inline, rewrite
+from samebits.ir.rewrite import rewrite
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
@@ -51,10 +51,7 @@ def one_table(node: Node) -> Value | None:
             pending += x.operands
     if len(steps) == 1 or len(operands) != 1:
         return None
-    (x,) = operands
-    every_value = constant(_ALL_INT8.reshape(-1, *[1] * (x.rank - 1)), DType.INT8)
-    (entries,) = inline(Graph.of([x], [y]), [every_value])
-    return tosa.Table(np.asarray(entries.data).ravel())(x)
+    return tosa.subgraph_as_table(operands.pop(), y)
 
 
 def rows_then_columns(node: Node) -> Value | None:

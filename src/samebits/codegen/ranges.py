@@ -1,12 +1,8 @@
-"""Range analysis, and the simplifications that it allows. None of them changes a result."""
+"""Range analysis of a kernel's expressions, and the simplifications that it proves safe."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,47 +10,11 @@ from samebits.codegen.index import Index
 from samebits.codegen.loops import Buffer, Load, LocalVariable
 from samebits.ir import Array, DType
 from samebits.numerics.evaluate import evaluate
+from samebits.numerics.ranges import Range, primitive_range
 from samebits.numerics.scalar import Expr, const, postorder, transform
 
-
-class Range(NamedTuple):
-    """Inclusive. `nan` says whether a float may also be NaN."""
-
-    low: float
-    high: float
-    nan: bool = False
-
-    @staticmethod
-    def of(dtype: DType) -> Range:
-        return Range(-math.inf, math.inf, True) if dtype.is_float else Range(dtype.min, dtype.max)
-
-    def fits(self, dtype: DType) -> bool:
-        return dtype.min <= self.low and self.high <= dtype.max
-
-    @property
-    def magnitude(self) -> float:
-        return max(-self.low, self.high)
-
-
-# Each of these is monotonic in every operand, so its extremes lie at corners.
-_AT_CORNERS: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "min": min,
-    "max": max,
-    "fma": lambda a, b, c: a * b + c,
-    "rint": round,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "shl": lambda x, n: x << min(max(n, 0), 64),
-    "shr": lambda x, n: x >> min(max(n, 0), 64),
-    "mul_high": lambda a, b: a * b >> 32,
-    "cast": lambda x: x,
-}
 _ROUNDING_SLACK = 2.0**-10  # covers the rounding of any float type, float16 included
-_MAX_SCANNED = 1 << 16  # elements; larger constants are weights, whose range decides nothing
+_MAX_SCANNED = 1 << 16  # elements. Larger constants are weights, whose range is seldom of use
 _OPAQUE = ("constant", "leaf", "vector", "shuffle", "call")
 
 
@@ -62,10 +22,10 @@ class Ranges:
     """Remembers the range of each expression that it has seen."""
 
     def __init__(self) -> None:
-        self._known: dict[Expr, Range] = {}
-        self._of_data: dict[int, Range] = {}  # by id; the expressions above keep the arrays alive
+        self._known: dict[Expr, Range[float]] = {}
+        self._of_data: dict[int, Range[float]] = {}  # by `id`: `_known` keeps the arrays alive
 
-    def __getitem__(self, root: Expr) -> Range:
+    def __getitem__(self, root: Expr) -> Range[float]:
         if root not in self._known:
             if all(arg in self._known for arg in root.args):
                 self._known[root] = self._range(root)
@@ -74,7 +34,7 @@ class Ranges:
                     self[expr]
         return self._known[root]
 
-    def _range(self, expr: Expr) -> Range:
+    def _range(self, expr: Expr) -> Range[float]:
         args, anything = [self._known[arg] for arg in expr.args], Range.of(expr.dtype)
         match expr.op, expr.value:
             case (("constant" | "lookup"), np.generic() | np.ndarray() as data):
@@ -87,22 +47,16 @@ class Ranges:
                 return Range(low, high)
             case "select", _:
                 return self._range_of_select(*expr.args)
-            case "and", _ if min(arg.low for arg in args) >= 0 or args[1].low >= 0:
-                return Range(0, min(arg.high for arg in args if arg.low >= 0))
-            case "clz", _:
-                return Range(0, expr.dtype.bits)
-        if expr.op not in _AT_CORNERS or any(a.nan or math.isinf(a.magnitude) for a in args):
+        if (exact := primitive_range(expr.op, expr.dtype, args)) is None:
             return anything
-        corners = [_AT_CORNERS[expr.op](*c) for c in itertools.product(*(a[:2] for a in args))]
-        least, most = min(corners), max(corners)
         if not expr.dtype.is_float:
-            found = Range(math.trunc(least), math.trunc(most))
+            found = Range(math.trunc(exact.low), math.trunc(exact.high))
             return found if found.fits(expr.dtype) else anything
-        slack = max(-least, most) * _ROUNDING_SLACK + float(np.finfo(expr.dtype.numpy).tiny)
-        finite = max(-least, most) + slack < float(np.finfo(expr.dtype.numpy).max)
-        return Range(least - slack, most + slack) if finite else anything
+        slack = exact.magnitude * _ROUNDING_SLACK + float(np.finfo(expr.dtype.numpy).tiny)
+        finite = exact.magnitude + slack < float(np.finfo(expr.dtype.numpy).max)
+        return Range(exact.low - slack, exact.high + slack) if finite else anything
 
-    def _range_of_data(self, data: Array | np.generic) -> Range:
+    def _range_of_data(self, data: Array | np.generic) -> Range[float]:
         if id(data) not in self._of_data:
             usable = 0 < data.size <= _MAX_SCANNED and not np.isnan(data).any()
             found = (
@@ -113,7 +67,7 @@ class Ranges:
             self._of_data[id(data)] = found
         return self._of_data[id(data)]
 
-    def _range_of_select(self, condition: Expr, then: Expr, otherwise: Expr) -> Range:
+    def _range_of_select(self, condition: Expr, then: Expr, otherwise: Expr) -> Range[float]:
         a, b = self._known[then], self._known[otherwise]
         if condition.op == "not" and condition.args[0].args == (otherwise, otherwise):
             b = b._replace(nan=b.nan and condition.args[0].op != "eq")
@@ -123,7 +77,7 @@ class Ranges:
         elif condition.op == "lt" and condition.args[1] is otherwise:  # an upper clamp
             if not (bound := self._known[condition.args[0]]).nan:
                 b = b._replace(low=min(b.low, bound.high), high=min(b.high, bound.high))
-        return Range(min(a.low, b.low), max(a.high, b.high), a.nan or b.nan)
+        return Range.union(a, b)
 
     def simplify(self, root: Expr) -> Expr:
         return transform(root, self._simpler)
@@ -140,9 +94,9 @@ class Ranges:
         match expr.op:
             case "select" if first.op == "constant":
                 return expr.args[1] if first.value else last
-            case "add" | "sub" | "shl" | "shr" | "or" | "xor" if exact and b[:2] == (0, 0):
+            case "add" | "sub" | "shl" | "shr" | "or" | "xor" if exact and b.ends == (0, 0):
                 return first
-            case "mul" if exact and b[:2] == (1, 1):
+            case "mul" if exact and b.ends == (1, 1):
                 return first
             case "and" | "or" if expr.dtype is DType.BOOL and "constant" in (first.op, last.op):
                 known, other = (first, last) if first.op == "constant" else (last, first)

@@ -4,22 +4,3 @@ from samebits.ir.graph import Graph, Label, Node, Op, State, Value, constant, so
 from samebits.ir.interpreter import interpret
 from samebits.ir.printer import format_graph
 from samebits.ir.types import Array, DType, Quantization, Shape, TensorInfo, TensorType
-
-__all__ = [
-    "Array",
-    "DType",
-    "Graph",
-    "Label",
-    "Node",
-    "Op",
-    "Quantization",
-    "Shape",
-    "State",
-    "TensorInfo",
-    "TensorType",
-    "Value",
-    "constant",
-    "format_graph",
-    "interpret",
-    "sources",
-]

@@ -11,32 +11,3 @@ from samebits.layers.softmax import Softmax
 from samebits.layers.sums import Mean
 from samebits.layers.transposed import TransposeConvolution
 from samebits.layers.unary import Clip, Unary
-
-__all__ = [
-    "RELU",
-    "UNBOUNDED",
-    "Activated",
-    "AveragePooling",
-    "BatchMatMul",
-    "Binary",
-    "Bounds",
-    "Clip",
-    "Convolution",
-    "Dequantize",
-    "FullyConnected",
-    "ImageResize",
-    "Layer",
-    "Linear",
-    "MaxPooling",
-    "Mean",
-    "Pooling",
-    "Quantize",
-    "Requantize",
-    "Softmax",
-    "TransposeConvolution",
-    "Unary",
-    "binary",
-    "lower",
-    "requantize",
-    "zero_bias",
-]

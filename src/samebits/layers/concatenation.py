@@ -10,7 +10,6 @@ from samebits import tosa
 from samebits.ir import DType, Quantization, TensorType, Value
 from samebits.layers.layer import quantization_of
 from samebits.layers.quantize import QuantizationChange, quantize
-from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import MICRO, Profile
 
 
@@ -32,4 +31,4 @@ class ConcatenationOperand(QuantizationChange):
             raw = tosa.add(tosa.cast(q, DType.FLOAT32), raised)
             return quantize(tosa.add(tosa.mul(raw, ratio), offset), unit, MICRO)
 
-        return tabulated(convert, x)
+        return tosa.tabulated(convert, x)

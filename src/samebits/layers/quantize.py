@@ -10,7 +10,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rounded, scale_ratio, scaled, tabulated
+from samebits.layers.scaling import centred, rounded, scale_ratio, scaled
 from samebits.numerics.profiles import Profile
 
 
@@ -85,7 +85,7 @@ class Requantize(QuantizationChange):
         if before.axis is not None or after.axis is not None:
             return quantize(dequantize(x), after, profile)
         if profile.requantize == "onnx":
-            return tabulated(lambda q: quantize(dequantize(q), after, profile), x)
+            return tosa.tabulated(lambda q: quantize(dequantize(q), after, profile), x)
         if profile.requantize == "xnnpack" and before.dtype is after.dtype is DType.INT8:
             ratio = float(scale_ratio("fp32", before.scale, 1, after.scale))
             if 2**-8 <= ratio <= 2**7:

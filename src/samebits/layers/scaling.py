@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Quantization, Value, constant
-from samebits.layers.layer import UNBOUNDED, Bounds, data_of, quantization_of
+from samebits.layers.layer import UNBOUNDED, Bounds, quantization_of
 from samebits.numerics.evaluate import compute
 from samebits.numerics.profiles import Profile, Scaling
 from samebits.numerics.rounding import MIN_SHIFT, fixed_point, ties_away
@@ -163,11 +163,3 @@ def in_float32(function: Callable[..., Value], *operands: Value) -> Value:
     if operands[0].dtype is not DType.FLOAT16:
         return function(*operands)
     return tosa.cast(function(*(tosa.cast(x, DType.FLOAT32) for x in operands)), DType.FLOAT16)
-
-
-def tabulated(function: Callable[[Value], Value], x: Value) -> Value:
-    """An elementwise `function` of `x`. For int8 it runs now, on every value, to fill a TABLE."""
-    if x.dtype is not DType.INT8 or (x.quantization and x.quantization.axis is not None):
-        return function(x)
-    every_value = constant(np.arange(-128, 128), DType.INT8, x.quantization)
-    return tosa.Table(data_of(function(every_value)))(x)

@@ -20,7 +20,6 @@ from samebits.layers.scaling import (
     in_float32,
     rounded,
     rounded_with_zero_point,
-    tabulated,
 )
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
@@ -113,8 +112,8 @@ class Unary(Layer):
         if self.output is None:
             return in_float32(self._real, x)
         if profile.activation == "onnx" or x.dtype.bits > 16 or quantization_of(x).axis is not None:
-            return tabulated(lambda q: through_float(self, profile, q), x)
-        return tabulated(lambda q: self._as_in_tflite(profile, q), x)
+            return tosa.tabulated(lambda q: through_float(self, profile, q), x)
+        return tosa.tabulated(lambda q: self._as_in_tflite(profile, q), x)
 
     def _real(self, x: Value) -> Value:
         return UNARY_FUNCTIONS[self.function](x, *self.parameters)

@@ -18,8 +18,8 @@ from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import Rule, fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.quantize import dequantize, through_float
-from samebits.layers.scaling import tabulated
 from samebits.numerics.profiles import ONNX
+from samebits.numerics.ranges import dot_product_ranges
 from samebits.passes.approximations import approximated
 from samebits.passes.int8_patterns import IN_INT8, as_int8
 from samebits.passes.pool_pieces import in_unpadded_pieces
@@ -180,7 +180,7 @@ def _unary(op: layers.Unary, node: Node) -> Value | None:
     fixed = _FIXED_OUTPUTS.get(op.function)
     if fixed and _steps(1, fixed, node) <= _MAX_ERROR and before <= 1:
         return _with_output(op, node, fixed)
-    return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
+    return _as_in_source(node, tosa.tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
 
 
 def _binary(op: layers.Binary, node: Node) -> Value | None:
@@ -195,10 +195,10 @@ def _binary(op: layers.Binary, node: Node) -> Value | None:
         scalar = tosa.reshape(b, [1])
         if op.function == "div" and (divisor := data_of(dequantize(scalar)).item()):
             return replace(op, function="mul")(a, as_int8(1 / divisor, b.rank))
-        return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
+        return _as_in_source(node, tosa.tabulated(lambda x: through_float(op, ONNX, x, scalar), a))
     if a.data is not None and a.type.size == 1:
         scalar = tosa.reshape(a, [1])
-        return _as_in_source(node, tabulated(lambda x: through_float(op, ONNX, scalar, x), b))
+        return _as_in_source(node, tosa.tabulated(lambda x: through_float(op, ONNX, scalar, x), b))
     return _in_float(node)
 
 
@@ -253,16 +253,14 @@ def _linear(node: Node) -> Value | None:
         return None if symmetric else _in_float(node)
     if not symmetric:
         return with_symmetric_weights(node) or _in_float(node)
-    rows = weights.data.reshape(len(weights.data), -1).astype(np.int64)
-    return _without_overflow(node, rows, bias.data)
+    return _without_overflow(node, weights.data, bias.data)
 
 
-def _without_overflow(node: Node, rows: Array, bias: Array) -> Value | None:
+def _without_overflow(node: Node, filters: Array, bias: Array) -> Value | None:
     """Quantisers give an almost dead channel a bias so large that its sum can wrap around."""
     x, weights, old = node.inputs
     inputs = quantization_of(x)
-    ends = rows * (-128 - inputs.zero_point), rows * (127 - inputs.zero_point)
-    lowest, highest = np.minimum(*ends).sum(axis=1), np.maximum(*ends).sum(axis=1)
+    lowest, highest = dot_product_ranges(filters, -128 - inputs.zero_point, 127 - inputs.zero_point)
     safe = np.clip(bias, DType.INT32.min - lowest, DType.INT32.max - highest)
     ratio = (
         inputs.scale
@@ -272,7 +270,7 @@ def _without_overflow(node: Node, rows: Array, bias: Array) -> Value | None:
     worthwhile = (ratio * 2**31 >= 0.5) & (abs(safe - bias) * ratio < 0.25)
     if not (changed := np.count_nonzero(worthwhile & (safe != bias))):
         return None
-    description = f"{changed} of {len(rows)} biases moved slightly, so that no int32 sum overflows"
+    description = f"{changed} of {len(bias)} biases moved slightly, so that no int32 sum overflows"
     approximated(node, description, 1)
     return node.op(
         x, weights, constant(np.where(worthwhile, safe, bias), old.dtype, old.quantization)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Value
+from samebits.ir import Array, DType, Graph, Value, constant
+from samebits.ir.rewrite import inline
 from samebits.numerics import rounding
 from samebits.numerics.scalar import Expr, lookup
 from samebits.tosa.elementwise import Elementwise
@@ -101,3 +103,22 @@ class Table(Elementwise):
             lookup(self.table, (position >> 7) + n).cast(DType.INT32) for n in (0, 1)
         )
         return (base << 7) + (following - base) * (position & 127)
+
+
+def tabulated(function: Callable[[Value], Value], x: Value) -> Value:
+    """An elementwise `function` of `x`. For int8 it runs now, on every value, to fill a TABLE."""
+    if x.dtype is not DType.INT8 or (x.quantization and x.quantization.axis is not None):
+        return function(x)
+    entries = function(constant(np.arange(-128, 128), DType.INT8, x.quantization)).data
+    assert entries is not None
+    return Table(entries.ravel())(x)
+
+
+def subgraph_as_table(x: Value, y: Value) -> Value:
+    """One TABLE for the elementwise nodes from the int8 `x` to `y`, whose constants are scalars."""
+
+    def function(operand: Value) -> Value:
+        # Calling each operator aligns the ranks of its constants with that of the new operand.
+        return inline(Graph.of([x], [y]), [operand], lambda node, xs: [node.op(*xs)])[0]
+
+    return tabulated(function, x)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -12,15 +11,10 @@ from numpy.typing import ArrayLike
 
 from samebits.errors import require
 from samebits.ir import Array, DType, Op, Shape, TensorType, Value, constant
-from samebits.numerics import functions, rounding, scalar
+from samebits.numerics import rounding, scalar
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, leaf
 from samebits.tosa.movement import reshape
-
-FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
-INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
-NUMBERS = FLOATS | INTEGERS
-BOOLEANS = frozenset([DType.BOOL])
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -103,63 +97,9 @@ class Function(Elementwise):
         return self.body(*operands)
 
 
-def _shift_count(count: Expr) -> Expr:
+def shift_count(count: Expr) -> Expr:
     """TOSA leaves a count beyond the width unpredictable. Here only its low bits matter."""
     return count & (count.dtype.bits - 1)
-
-
-def _logical_right_shift(x: Expr, count: Expr) -> Expr:
-    return x.cast(unsigned(x.dtype)) >> _shift_count(count).cast(unsigned(x.dtype))
-
-
-def _integer_divide(a: Expr, b: Expr) -> Expr:
-    """Truncates. TOSA leaves two cases unpredictable: here x / 0 is 0, and MIN / -1 wraps."""
-    negates = b.eq(-1) if b.dtype.is_signed else scalar.const(False, DType.BOOL)
-    quotient = a / scalar.select(b.eq(0) | negates, 1, b)
-    return scalar.select(b.eq(0), 0, scalar.select(negates, -a, quotient))
-
-
-add = Function("ADD", NUMBERS, operator.add)
-sub = Function("SUB", NUMBERS, operator.sub)
-intdiv = Function("INTDIV", INTEGERS, _integer_divide)
-absolute = Function("ABS", NUMBERS, abs)
-floor = Function("FLOOR", FLOATS, Expr.floor)
-ceil = Function("CEIL", FLOATS, Expr.ceil)
-clz = Function("CLZ", INTEGERS, Expr.clz)
-reciprocal = Function("RECIPROCAL", FLOATS, lambda x: 1 / x)
-rsqrt = Function("RSQRT", FLOATS, lambda x: 1 / x.sqrt())
-exp = Function("EXP", FLOATS, functions.exp)
-log = Function("LOG", FLOATS, functions.log)
-power = Function("POW", FLOATS, functions.power)
-sigmoid = Function("SIGMOID", FLOATS, functions.sigmoid)
-tanh = Function("TANH", FLOATS, functions.tanh)
-erf = Function("ERF", FLOATS, functions.erf)
-sin = Function("SIN", FLOATS, functions.sin)
-cos = Function("COS", FLOATS, functions.cos)
-bitwise_and = Function("BITWISE_AND", INTEGERS, operator.and_)
-bitwise_or = Function("BITWISE_OR", INTEGERS, operator.or_)
-bitwise_xor = Function("BITWISE_XOR", INTEGERS, operator.xor)
-bitwise_not = Function("BITWISE_NOT", INTEGERS, operator.invert)
-logical_and = Function("LOGICAL_AND", BOOLEANS, operator.and_)
-logical_or = Function("LOGICAL_OR", BOOLEANS, operator.or_)
-logical_xor = Function("LOGICAL_XOR", BOOLEANS, operator.xor)
-logical_not = Function("LOGICAL_NOT", BOOLEANS, operator.invert)
-logical_left_shift = Function("LOGICAL_LEFT_SHIFT", INTEGERS, lambda x, n: x << _shift_count(n))
-logical_right_shift = Function("LOGICAL_RIGHT_SHIFT", INTEGERS, _logical_right_shift)
-equal = Function("EQUAL", NUMBERS | BOOLEANS, Expr.eq, DType.BOOL)
-greater = Function("GREATER", NUMBERS, operator.gt, DType.BOOL)
-greater_equal = Function("GREATER_EQUAL", NUMBERS, operator.ge, DType.BOOL)
-
-# Extensions, which TOSA 1.0 lacks. They are in lower case wherever a graph is printed.
-fma = Function("fma", FLOATS, Expr.fma)
-divide = Function("divide", FLOATS, operator.truediv)
-fmod = Function("fmod", FLOATS, functions.fmod)
-sqrt = Function("sqrt", FLOATS, Expr.sqrt)
-rint = Function("rint", FLOATS, Expr.rint)
-round_away = Function("round_away", FLOATS, rounding.ties_away)
-expm1 = Function("expm1", FLOATS, functions.expm1)
-log1p = Function("log1p", FLOATS, functions.log1p)
-atan = Function("atan", FLOATS, functions.atan)
 
 
 @dataclass(frozen=True)
@@ -213,7 +153,7 @@ class ArithmeticRightShift(Elementwise):
 
     def scalar(self, x: Expr, count: Expr) -> Expr:
         require(x.dtype.is_signed, "the operands must be signed integers")
-        count = _shift_count(count)
+        count = shift_count(count)
         return rounding.shift_right_rounding(x, count) if self.round else x >> count
 
 
@@ -268,10 +208,3 @@ class Select(Elementwise):
 
     def scalar(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         return scalar.select(condition, then, otherwise)
-
-
-mul = Mul()
-maximum = Maximum()
-minimum = Minimum()
-negate = Negate()
-select = Select()

@@ -176,11 +176,3 @@ class MatMul(Op):
     def evaluate(self, a: Array, b: Array) -> Array:
         total = accumulate([(centred(a, self.a_zp), centred(b, self.b_zp))])
         return total.astype(self.result_dtype(DType.of(a.dtype), DType.of(b.dtype)).numpy)
-
-
-def channel_gains(op: Op, weights: Array, weight_zp: int) -> Array:
-    """For each output channel of a convolution, the sum of its weights' magnitudes."""
-    sizes = abs(weights.astype(np.int64) - weight_zp)
-    if isinstance(op, DepthwiseConv):
-        return np.asarray(sizes.sum((0, 1)).ravel())
-    return np.asarray(sizes.reshape(len(sizes), -1).sum(1))

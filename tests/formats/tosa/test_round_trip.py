@@ -21,7 +21,7 @@ from tests.support.checks import assert_same_bits
 
 INTEGERS = ["bool", "int8", "int8", "uint8", "int16", "uint16", "int32", "int64"]
 FLOATS = ["float16", "float32"]
-FUNCTIONS = [op for op in vars(tosa).values() if isinstance(op, tosa.Function)]
+FUNCTIONS = [op for _, op in sorted(vars(tosa).items()) if isinstance(op, tosa.Function)]
 UNARY = (
     "ABS FLOOR CEIL CLZ RECIPROCAL RSQRT EXP LOG SIGMOID TANH ERF SIN COS BITWISE_NOT LOGICAL_NOT"
 )

@@ -20,6 +20,7 @@ from samebits.codegen.index import Counter, Index, Position, flatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node, Shape
+from samebits.numerics.ranges import dot_product_ranges
 from samebits.numerics.scalar import Expr, const, postorder
 
 PackInput = Callable[[RowBlock], None]
@@ -108,8 +109,8 @@ class Filter:
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""
         assert self.weights is not None
-        sums = abs(self.weights.astype(np.int64)).reshape(len(self.weights), -1).sum(axis=1)
-        return int(sums.max()) * (abs(self.input_zp) - x.min) < 2**31
+        largest = abs(self.input_zp) - x.min
+        return int(dot_product_ranges(self.weights, -largest, largest)[1].max()) < 2**31
 
 
 class TiledKernel:

@@ -10,6 +10,7 @@ from samebits.errors import Requirement, require
 from samebits.ir import DType, Graph, Node, Shape, Value
 from samebits.ir.graph import current_sources
 from samebits.ir.rewrite import rewrite
+from samebits.passes.tensor_ranges import range_of
 
 
 def _checked(
@@ -71,12 +72,11 @@ def without_needless_checks(graph: Graph) -> Graph:
     """A TOSA graph without the checks that no input can fail, as on an ARGMAX or a CLAMP."""
     if not any(map(tosa.may_fail, graph.nodes)):
         return graph
-    from samebits.passes.tensor_ranges import bounds
 
     def always_passes(node: Node) -> Value | None:
         assert isinstance(node.op, tosa.Check)
         *_, low, high, excluded = node.op.requirement
-        found = bounds(node.inputs[1])
+        found = range_of(node.inputs[1])
         avoids = excluded is None or not found.low <= excluded <= found.high
         return node.inputs[0] if avoids and found.within(low, high) else None
 

@@ -19,7 +19,7 @@ from samebits.formats.writing.float64 import without_float64
 from samebits.ir import DType, Graph, Op
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
-from samebits.passes.tensor_ranges import Assume
+from samebits.passes.tensor_ranges import AssumeRange
 
 _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Function: [extensions.expand_function, extensions.expand_square, wide.compare_by_digits],
@@ -70,7 +70,7 @@ def legalize(graph: Graph) -> Graph:
     refusals, has_wide_values = Refusals(), False
     for node in all_nodes(graph):
         place = next(iter(node.sources), node.op.name)
-        if node.op.name not in SIGNATURES and not isinstance(node.op, Assume | wide.Whole):
+        if node.op.name not in SIGNATURES and not isinstance(node.op, AssumeRange | wide.Whole):
             refusals.add(f"{node.op.name}, which has no form in TOSA", place)
         if isinstance(node.op, tosa.Pool) and node.output.dtype in types.SMALL_UNSIGNED:
             refusals.add(

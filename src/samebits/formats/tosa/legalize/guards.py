@@ -19,7 +19,8 @@ from samebits.formats.tosa.legalize.wrapping import without_overflow
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
-from samebits.passes.tensor_ranges import Assume, Bounds, bounds
+from samebits.numerics.ranges import Range
+from samebits.passes.tensor_ranges import AssumeRange, range_of
 
 _LEAST_BLOCK = 256  # of a scatter's updates
 
@@ -29,17 +30,17 @@ def add_guards(graph: Graph) -> Graph:
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         op = map_regions(node.op, add_guards)
-        if isinstance(op, Assume):
+        if isinstance(op, AssumeRange):
             return inputs
         if isinstance(op, tosa.Rescale):
             return [_guarded_rescale(node, *inputs)]
         if isinstance(op, tosa.Gather | tosa.Scatter):
-            if not bounds(node.inputs[1]).within(0, last := inputs[0].shape[1] - 1):
+            if not range_of(node.inputs[1]).within(0, last := inputs[0].shape[1] - 1):
                 inputs[1] = clip(inputs[1], 0, last)
             if isinstance(op, tosa.Scatter):
                 return [_guarded_scatter(*inputs)]
         elif "SHIFT" in op.name:
-            if not bounds(node.inputs[1]).within(0, last := inputs[0].dtype.bits - 1):
+            if not range_of(node.inputs[1]).within(0, last := inputs[0].dtype.bits - 1):
                 inputs[1] = tosa.bitwise_and(inputs[1], last)
         elif op is tosa.power:
             return [_guarded_power(*inputs)]
@@ -115,7 +116,7 @@ def _not_finite(x: Value) -> Value:
 def _guarded_table(op: tosa.Table, x: Value) -> Value:
     """Neighbouring entries must differ by an int16, as those of a quarter of the table do."""
     entries = op.table.astype(np.int32)
-    if Bounds.around(np.diff(entries).tolist()).fit(DType.INT16):
+    if Range.around(np.diff(entries).tolist()).fits(DType.INT16):
         return op(x)
     quarter, rest = (tosa.Table(part.astype(np.int16))(x) for part in np.divmod(entries, 4))
     return tosa.add(tosa.mul(quarter, 4), rest)
@@ -124,7 +125,7 @@ def _guarded_table(op: tosa.Table, x: Value) -> Value:
 def _guarded_rescale(node: Node, x: Value, *factors: Value) -> Value:
     """With a 32-bit multiplier, the operand must be smaller than `2^(shift - 1)`."""
     op, old, multiplier, shift = rescale_parts(node)
-    limit, (low, high) = 1 << np.minimum(shift, 32).astype(np.int64) - 1, bounds(old)
+    limit, (low, high, _) = 1 << np.minimum(shift, 32).astype(np.int64) - 1, range_of(old)
     reach = max(op.input_zp - low, high + 1 - op.input_zp)
     if multiplier.dtype == np.int16 or reach <= limit.min():
         return op(x, *factors)

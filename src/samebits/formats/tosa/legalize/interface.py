@@ -11,7 +11,7 @@ from samebits.formats.tosa.legalize.types import INT32, WIDE, carried, carrier, 
 from samebits.formats.tosa.legalize.wide import Whole
 from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant, sources
 from samebits.ir.rewrite import inline
-from samebits.passes.tensor_ranges import Bounds
+from samebits.numerics.ranges import Range
 
 _KEPT = (DType.INT4, DType.INT48)  # TOSA has these, though few operators take them
 
@@ -43,7 +43,7 @@ def retype_interface(graph: Graph) -> Graph:
     """A wider input becomes an int32 one. Wider outputs and state must be shown to fit."""
 
     def assumed(x: Value, like: Value) -> Value:
-        known = Bounds(max(like.dtype.min, INT32.min), INT32.max) if like.dtype in WIDE else None
+        known = Range(max(like.dtype.min, INT32.min), INT32.max) if like.dtype in WIDE else None
         return x if x.dtype is like.dtype else restored(x, like.dtype, known)
 
     def whole(y: Value, name: str) -> Value:

@@ -19,7 +19,7 @@ from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.layers.arranging import take
 from samebits.numerics.rounding import MAX_SHIFT, MIN_SHIFT
-from samebits.passes.tensor_ranges import bounds, zero_points
+from samebits.passes.tensor_ranges import range_of, zero_points
 from samebits.tosa.products import depthwise
 
 _INT8, _INT16 = DType.INT8, DType.INT16
@@ -122,7 +122,7 @@ def _bytes_of(x: Value, zero_point: int) -> list[tuple[Value, int]]:
     rest, parts = centred(x, zero_point), []
     while True:
         parts.append((tosa.cast(rest, _INT8), 0))
-        if bounds(rest).fit(_INT8) or len(parts) == INT32.size:
+        if range_of(rest).fits(_INT8) or len(parts) == INT32.size:
             return parts
         rest = tosa.ArithmeticRightShift(round=True)(rest, 8)
 

@@ -18,8 +18,9 @@ from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
 from samebits.layers.arranging import look_up
 from samebits.layers.scaling import rescale
+from samebits.numerics.ranges import Range
 from samebits.numerics.rounding import fixed_point
-from samebits.passes.tensor_ranges import Bounds, bounds
+from samebits.passes.tensor_ranges import range_of
 
 MAX_COMBINATIONS = 1 << 16  # of the operands' values: two 8-bit tensors, or a 16-bit one
 MAX_ENTRIES = 1 << 22
@@ -77,8 +78,8 @@ def _table(formula: _Formula) -> Value | None:
     """The result for every combination of the operands' values."""
     y, operands, channels = formula.result, formula.operands, formula.channels
     if [x.dtype for x in operands] == [DType.INT8] and math.prod(channels) == 1:
-        return tosa.Table(formula(np.arange(-128, 128)).ravel())(operands[0])
-    ranges = [range(low, high + 1) for low, high in map(bounds, operands)]
+        return tosa.subgraph_as_table(operands[0], y)
+    ranges = [range(low, high + 1) for low, high, _ in map(range_of, operands)]
     combinations, stride = math.prod(map(len, ranges)), math.prod(channels)
     if combinations > MAX_COMBINATIONS or combinations * stride > MAX_ENTRIES:
         return None
@@ -122,19 +123,19 @@ def _thresholds(formula: _Formula) -> Value | None:
         line = _line(formula)
     if line is None or np.ptp(line[1]) or not (offset := float(line[1].flat[0])).is_integer():
         return None
-    slope, reach = line[0].ravel(), bounds(x)
+    slope, reach = line[0].ravel(), range_of(x)
 
     def exact(points: Array) -> Array:
         return formula(points).reshape(len(points), -1).astype(np.int64)
 
-    extremes = exact(np.array(reach)[:, None])
+    extremes = exact(np.array(reach.ends)[:, None])
     lowest, highest = int(extremes.min()), int(extremes.max())
     levels = np.arange(lowest + 1, max(highest, lowest + 1) + 1)[:, None]
     starts = _first_reaching(
         exact, levels, (levels - 0.5 - offset) / slope, _ROUNDING_ERROR / slope, reach
     )
-    ends = np.broadcast_to(np.array(reach)[:, None], (2, len(slope)))
-    points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach)
+    ends = np.broadcast_to(np.array(reach.ends)[:, None], (2, len(slope)))
+    points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach.ends)
 
     def rescaled(total: Value) -> Value:
         return rescale(total, fixed_point(slope), DType.INT8, output_zp=int(offset))
@@ -152,7 +153,7 @@ def _thresholds(formula: _Formula) -> Value | None:
         return tosa.cast(tosa.add(tosa.add(below, tosa.cast(above, DType.INT32)), lowest), y.dtype)
 
     # Both forms rise, so one that is right on both sides of every step is right everywhere.
-    plain = y.dtype is DType.INT8 and Bounds(int(offset), int(offset)).fit(DType.INT8)
+    plain = y.dtype is DType.INT8 and Range(int(offset), int(offset)).fits(DType.INT8)
 
     def is_right(form: Callable[[Value], Value], rows: slice) -> bool:
         found = form(constant(points[rows], DType.INT32)).data
@@ -166,7 +167,7 @@ def _thresholds(formula: _Formula) -> Value | None:
 
 
 def _first_reaching(
-    function: Callable[[Array], Array], levels: Array, near: Array, doubt: Array, reach: Bounds
+    function: Callable[[Array], Array], levels: Array, near: Array, doubt: Array, reach: Range[int]
 ) -> Array:
     """The least argument at which `function` has each level, or one past the range if none has."""
     low, high = (

@@ -19,7 +19,8 @@ from samebits.formats.tosa.specification import SIGNATURES
 from samebits.ir import DType, Graph, Node, TensorType, Value, constant
 from samebits.ir.regions import regions_of
 from samebits.ir.rewrite import inline
-from samebits.passes.tensor_ranges import Assume, Bounds, bounds
+from samebits.numerics.ranges import Range
+from samebits.passes.tensor_ranges import AssumeRange, range_of
 
 INT32 = DType.INT32
 WIDE = frozenset([DType.INT48, DType.INT64, DType.UINT32, DType.UINT64])
@@ -29,7 +30,7 @@ _CARRIERS |= {DType.INT4: DType.INT8, DType.FLOAT64: DType.FLOAT32}
 
 _COMPARING = ("EQUAL", "GREATER", "GREATER_EQUAL", "MAXIMUM", "MINIMUM")
 _ON_BITS = ("SELECT", "SCATTER", "BITWISE_", "LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT")
-_COUNTER = Bounds(-(1 << 30), 1 << 30)
+_COUNTER = Range(-(1 << 30), 1 << 30)
 _MAX_STEP = 16  # a loop's wide counter would take 2^26 turns to leave int32
 
 
@@ -39,16 +40,16 @@ def carrier(dtype: DType) -> DType:
 
 
 def can_be_carried(x: Value) -> bool:
-    return x.dtype not in WIDE or bounds(x).fit(INT32)
+    return x.dtype not in WIDE or range_of(x).fits(INT32)
 
 
 def carried(x: Value) -> Value:
     return tosa.cast(x, carrier(x.dtype))
 
 
-def restored(x: Value, dtype: DType, known: Bounds | None) -> Value:
+def restored(x: Value, dtype: DType, known: Range[int] | None) -> Value:
     """The inverse of `carried`."""
-    return tosa.cast(Assume(known)(x) if known and dtype in WIDE else x, dtype)
+    return tosa.cast(AssumeRange(known)(x) if known and dtype in WIDE else x, dtype)
 
 
 def simplify_cast(node: Node) -> Value | None:
@@ -79,7 +80,7 @@ def _can_skip(middle: Value, target: DType) -> bool:
     if x.dtype.is_float or middle.dtype.is_float:
         return x.dtype.is_float and middle.dtype is DType.FLOAT64
     truncates = target.is_integer and target.bits <= middle.dtype.bits
-    return truncates or bounds(x).fit(middle.dtype)
+    return truncates or range_of(x).fits(middle.dtype)
 
 
 def narrow_float64(node: Node) -> Sequence[Value] | None:
@@ -106,10 +107,10 @@ def retype(node: Node) -> Value | None:
             return limited
         if not all(map(can_be_carried, [*inputs, node.output])):
             return None
-        if "SHIFT" in op.name and not bounds(inputs[1]).within(0, 31):
+        if "SHIFT" in op.name and not range_of(inputs[1]).within(0, 31):
             return None
     holding = [
-        kind for kind in (INT32, DType.INT16) if kind in allowed and Bounds.of(dtype).fit(kind)
+        kind for kind in (INT32, DType.INT16) if kind in allowed and Range.of(dtype).fits(kind)
     ]
     moves_bits = isinstance(op, tosa.Movement) or op.name.startswith(_ON_BITS)
     if (moves_bits or dtype in WIDE) and carrier(dtype) in allowed:
@@ -152,11 +153,11 @@ def retype_regions(node: Node) -> Sequence[Value] | None:
     if not any(x.dtype in _CARRIERS for x in values) or not all(map(can_be_carried, node.inputs)):
         return None
     operands = node.inputs[1:] if isinstance(node.op, tosa.CondIf) else node.inputs
-    known = [bounds(x) if x.dtype in WIDE else None for x in operands]
+    known = [range_of(x) if x.dtype in WIDE else None for x in operands]
     if isinstance(node.op, tosa.WhileLoop):
         changing = (a is not b for a, b in zip(node.op.body.parameters, node.op.body.results))
         known = [
-            Bounds.around(first + _COUNTER) if first and changes else first
+            Range.union(first, _COUNTER) if first and changes else first
             for first, changes in zip(known, changing)
         ]
     regions, results = {}, []
@@ -170,13 +171,13 @@ def retype_regions(node: Node) -> Sequence[Value] | None:
     if isinstance(node.op, tosa.WhileLoop):
         results = results[-1:]
         for before, y in zip(known, results[0]):
-            if before and not bounds(y).within(before.low - _MAX_STEP, before.high + _MAX_STEP):
+            if before and not range_of(y).within(before.low - _MAX_STEP, before.high + _MAX_STEP):
                 return None
     if not all(can_be_carried(y) for ys in results for y in ys):
         return None
     outputs = replace(node.op, **regions).apply(*map(carried, node.inputs))
     candidates = zip(*results, *([operands] if isinstance(node.op, tosa.WhileLoop) else []))
     return [
-        restored(new, old.dtype, Bounds.around(n for y in ys if y.dtype in WIDE for n in bounds(y)))
+        restored(new, old.dtype, Range.union(*(range_of(y) for y in ys if y.dtype in WIDE)))
         for new, old, ys in zip(outputs, node.outputs, candidates)
     ]

@@ -14,7 +14,8 @@ from samebits.formats.tosa.legalize.types import INT32, WIDE, can_be_carried, ca
 from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import inline, rebuild
-from samebits.passes.tensor_ranges import Bounds, bounds
+from samebits.numerics.ranges import Range
+from samebits.passes.tensor_ranges import range_of
 
 _LINEAR = ("ADD", "SUB", "NEGATE", "SELECT", "REDUCE_SUM")
 # The low bits of their results depend only on the low bits of their operands.
@@ -133,7 +134,7 @@ def bound_remainders(graph: Graph) -> Graph:
         quotient, b = product.operands
         if quotient.op is not tosa.intdiv or quotient.operands != (a, b) or not can_be_carried(b):
             return results
-        reach = min(max(bounds(b).magnitude - 1, 0), INT32.max)
-        return [restored(carried(y), y.dtype, Bounds(-reach * y.dtype.is_signed, reach))]
+        reach = min(max(range_of(b).magnitude - 1, 0), INT32.max)
+        return [restored(carried(y), y.dtype, Range(-reach * y.dtype.is_signed, reach))]
 
     return rebuild(graph, translate)

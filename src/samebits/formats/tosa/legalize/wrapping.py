@@ -13,7 +13,8 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import support
 from samebits.ir import DType, Node, Value, constant
-from samebits.passes.tensor_ranges import Bounds, bounds, may_overflow
+from samebits.numerics.ranges import Range
+from samebits.passes.tensor_ranges import may_overflow, range_of
 
 _SIGN = DType.INT32.min
 
@@ -58,12 +59,12 @@ def without_overflow(node: Node, operands: list[Value]) -> Value | None:
         return _product(node, *operands) if y.dtype.is_integer and may_overflow(node) else None
     elif y.dtype is DType.INT32 and op.name in (*_ELEMENTWISE, "REDUCE_SUM") and may_overflow(node):
         if isinstance(op, tosa.Reduce):
-            return _sum(op, operands[0], bounds(node.inputs[0]))
+            return _sum(op, operands[0], range_of(node.inputs[0]))
         return _ELEMENTWISE[op.name](*operands)
     return None
 
 
-def _sum(op: tosa.Reduce, x: Value, reach: Bounds) -> Value:
+def _sum(op: tosa.Reduce, x: Value, reach: Range[int]) -> Value:
     """The sums of digits that are too short to overflow."""
     width = max(31 - (x.shape[op.axis] - 1).bit_length(), 1)
     terms = []

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, DType, Value
+from samebits.ir import DType, Value
 from samebits.layers.lstm import Lstm
 from samebits.layers.quantize import QuantizationChange
+from samebits.numerics.ranges import dot_product_ranges
 from samebits.tools.diagnose.causes import FIXES
 from samebits.tools.diagnose.causes.arithmetic import pairable_weights, risky_pairs
 from samebits.tools.diagnose.check.hazard import Hazard
@@ -26,13 +27,6 @@ def _name(step: Step) -> str | None:
     return tensor_name(step.node.outputs[0])
 
 
-def _extremes(weights: Array, low: float, high: float) -> tuple[Array, Array]:
-    """The least and the greatest dot product of each row with values between `low` and `high`."""
-    rows = weights.reshape(len(weights), -1).astype(np.float64)
-    plus, minus = np.maximum(rows, 0).sum(axis=1), np.minimum(rows, 0).sum(axis=1)
-    return plus * low + minus * high, plus * high + minus * low
-
-
 def accumulator_overflow(step: Step) -> Iterator[Hazard]:
     if not step.is_linear or not step.constants[1].quantized:
         return
@@ -41,7 +35,7 @@ def accumulator_overflow(step: Step) -> Iterator[Hazard]:
         return
     ends = (q.dtype.min - q.zero_point, q.dtype.max - q.zero_point)
     offsets = step.constants[2].counts if bias.data is None else bias.data
-    low, high = (end + offsets for end in _extremes(step.constants[1].counts, *ends))
+    low, high = (end + offsets for end in dot_product_ranges(step.constants[1].counts, *ends))
     if count := int(np.sum((low < DType.INT32.min) | (high > DType.INT32.max))):
         yield Hazard(
             "accumulator-overflow",
@@ -115,7 +109,7 @@ def gate_saturation(step: Step) -> Iterator[Hazard]:
         for at, name in enumerate(op.names, start=3)
         if name.startswith("recurrent") and at in step.constants
     ]
-    reach = max((np.abs(_extremes(weights, *hidden)).max() for weights in recurrent), default=0)
+    reach = max((np.abs(dot_product_ranges(w, *hidden)).max() for w in recurrent), default=0)
     if reach > _GATE_LIMIT:
         yield Hazard(
             "gate-saturation",
