@@ -126,6 +126,7 @@ class Ranges:
         return [wide] if wide.dtype.bits > expr.dtype.bits and self[wide].fits(expr.dtype) else []
 
     def _decided(self, expr: Expr) -> bool | None:
+        """The result of a comparison, if the ranges of its operands decide it."""
         if expr.op not in ("eq", "lt", "le"):
             return None
         a, b = (self[arg] for arg in expr.args)

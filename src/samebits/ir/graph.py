@@ -23,7 +23,8 @@ from samebits.ir.types import Array, DType, Quantization, Shape, TensorType
 # Values and nodes are numbered as they are made, which is always a valid order of execution.
 next_serial = itertools.count().__next__
 
-# Names, nested as they were merged. Joining them at each merge would take quadratic time.
+# The names of the source nodes behind a node. Merging two nodes nests their tuples, because
+# flattening them at every merge would take quadratic time.
 Origins = tuple["str | Origins", ...]
 current_origins: ContextVar[Origins] = ContextVar("origins", default=())
 
@@ -75,7 +76,7 @@ class Value:
         return self.node.inputs if self.node else ()
 
     def set_label(self, label: Label | None) -> None:
-        """Name this value if it has no name, and likewise the values that it is a view of."""
+        """Label this value if it has no label, and likewise any value that it only rearranges."""
         value = self
         while label is not None and value.label is None:
             value.label = label
@@ -181,7 +182,7 @@ class Op:
         return None
 
     def input_label(self, node: Node, label: Label) -> Label | None:
-        """For an operator that only rearranges its operand: what its result's label implies."""
+        """The operand's label given the result's, if this operator only rearranges its operand."""
         return None
 
     def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
@@ -195,7 +196,7 @@ class Op:
         return list(map(np.asarray, arrays if isinstance(arrays, Sequence) else [arrays]))
 
     def apply(self, *inputs: Value) -> tuple[Value, ...]:
-        """Use the operator, and return all its results."""
+        """Make a node, or fold it if its operands are constants, and return all its results."""
         try:
             inferred = self.infer(*(value.type for value in inputs))
         except InvalidModelError as error:
@@ -217,7 +218,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """A tensor kept between runs: `value` is what a run finds, and `update` what it leaves.
+    """A tensor kept between runs: `value` is its content before a run, and `update` after it.
 
     TFLite's API clears a variable tensor whenever an input is resized, but not a resource variable.
     """
@@ -259,7 +260,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """What the results depend on, in order. Any value may serve as a parameter."""
+        """The nodes in order of execution. A parameter may be a node's result, to cut a graph."""
         return nodes_between(self.parameters, self.results)
 
 

@@ -1,4 +1,4 @@
-"""Running a graph by asking each operator what it means."""
+"""Running a graph in NumPy, with each operator's own `evaluate`."""
 
 from collections.abc import Callable, Sequence
 

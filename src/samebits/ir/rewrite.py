@@ -19,7 +19,9 @@ Translate = Callable[[Node, list[Value]], Sequence[Value]]
 """Given an old node and its new operands, returns its new results."""
 
 log = logging.getLogger("samebits")
-_SPARE_SWEEPS = 100  # beyond one for each node, which a rule that works backwards may need
+# A rule that moves an operator towards the inputs may need one sweep for each node. More sweeps
+# than that, and these few, mean that the rules loop.
+_SPARE_SWEEPS = 100
 
 
 @contextmanager
@@ -42,23 +44,23 @@ def _copy(node: Node, inputs: list[Value]) -> Sequence[Value]:
 
 
 def inline(graph: Graph, arguments: Sequence[Value], translate: Translate = _copy) -> list[Value]:
-    """Compute `graph.results` anew, with `arguments` in place of `graph.parameters`."""
+    """A copy of `graph.results`, computed with `arguments` in place of `graph.parameters`."""
     new = dict(zip(graph.parameters, arguments, strict=True))
     uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
-    carried: Counter[Value] = Counter()
+    new_uses: Counter[Value] = Counter()
     for node in graph.nodes:
         with attributed_to(node):
             results = translate(node, [new.get(value, value) for value in node.inputs])
         for old, result in zip(node.outputs, results, strict=True):
             new.setdefault(old, result)
             result.set_label(old.label)
-            carried[result] += uses[old]
-            result.shared = carried[result] > 1
+            new_uses[result] += uses[old]
+            result.shared = new_uses[result] > 1
     return [new.get(value, value) for value in graph.results]
 
 
 def with_values(graph: Graph, parameters: Sequence[Value], results: Sequence[Value]) -> Graph:
-    """A graph with the names and notices of `graph`, from other parameters to other results."""
+    """A graph with the names and notices of `graph`, and with these parameters and results."""
     states = zip(graph.states, parameters[len(graph.inputs) :], results[len(graph.outputs) :])
     return Graph(
         dict(zip(graph.inputs, parameters)),

@@ -146,8 +146,8 @@ class Quantization:
     def real(self, stored: Array) -> Array:
         """The float32 numbers that `stored` stands for."""
         scales, zero_points = self.arrays(stored.ndim)
-        steps = np.subtract(stored, zero_points, dtype=np.float32, casting="unsafe")
-        return np.asarray(steps * scales)
+        centred = np.subtract(stored, zero_points, dtype=np.float32, casting="unsafe")
+        return np.asarray(centred * scales)
 
     def __str__(self) -> str:
         if self.axis is None:

@@ -1,4 +1,8 @@
-"""The composite operators of the model graph, and how each is lowered to TOSA."""
+"""Layers: the composite operators of the model graph, and how each is lowered to TOSA.
+
+A quantised tensor holds *stored* integers, which stand for *real* numbers. A *centred* value is a
+stored one less its zero point. It counts quantisation *steps*, each of which is one scale in size.
+"""
 
 from samebits.layers.binary import Binary, binary
 from samebits.layers.layer import RELU, UNBOUNDED, Activated, Bounds, Layer

@@ -41,7 +41,7 @@ def leaky_relu(profile: Profile, x: Value, output: Quantization, slope: float) -
 
 
 def hard_swish(profile: Profile, x: Value, output: Quantization) -> Value | None:
-    """In 16 bits: the input at the output's scale, times a gate that takes [-3, 3] to [0, 1]."""
+    """The rescaled input times a gate that maps [-3, 3] to [0, 1], in 16-bit fixed point."""
     fine = np.float32(quantization_of(x).scale) / np.float32(128)
     (to_output, right), (to_gate, gate_right) = (
         map(int, reduced_to_16_bits(*fixed_point(fine / np.float32(scale))))
@@ -61,7 +61,7 @@ def hard_swish(profile: Profile, x: Value, output: Quantization) -> Value | None
 
 
 def rsqrt(profile: Profile, x: Value, output: Quantization) -> Value | None:
-    """Zero gives the largest value. So do negative values, at which the runtimes stop."""
+    """Zero gives the largest value. So does a negative input, which the runtimes reject."""
     if x.dtype is not DType.INT8 and profile.activation != "micro":
         return None  # LiteRT interpolates int16 in a table
     value = centred(x)
@@ -75,7 +75,7 @@ def rsqrt(profile: Profile, x: Value, output: Quantization) -> Value | None:
 
 def sigmoid(profile: Profile, x: Value, output: Quantization) -> Value | None:
     if _is_q15(x, output):
-        return fixed.interpolated_sigmoid(_in_thirds_of_q12(x, (2.0**-12,)))
+        return fixed.interpolated_sigmoid(_as_table_input(x, (2.0**-12,)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 256, -128):
         return None
     return move_zero_point(
@@ -85,7 +85,7 @@ def sigmoid(profile: Profile, x: Value, output: Quantization) -> Value | None:
 
 def tanh(profile: Profile, x: Value, output: Quantization) -> Value | None:
     if _is_q15(x, output):
-        return fixed.interpolated_tanh(_in_thirds_of_q12(x, (2.0**-12, 2.0**-11)))
+        return fixed.interpolated_tanh(_as_table_input(x, (2.0**-12, 2.0**-11)))
     if not _has_gemmlowp_form(profile, x, output, 1 / 128, 0):
         return None
     return move_zero_point(fixed.shift_away(fixed.tanh(_in_q4(x), 4), 24), DType.INT8)
@@ -98,11 +98,12 @@ def _is_q15(x: Value, output: Quantization) -> bool:
 
 
 def _is_near(scale: float, power_of_two: float) -> bool:
-    """TFLite lets the logarithm miss by a thousandth."""
+    """TFLite takes a scale for a power of two if its log2 is within 0.001 of a whole number."""
     return 0.999307 < scale / power_of_two < 1.000693
 
 
-def _in_thirds_of_q12(x: Value, exact_scales: tuple[float, ...]) -> Value:
+def _as_table_input(x: Value, exact_scales: tuple[float, ...]) -> Value:
+    """`x` in units of `1 / (3 * 4096)`, which is what the int16 tables take."""
     scale = quantization_of(x).scale
     ratio, shift = 3 * 4096 * next((s for s in exact_scales if _is_near(scale, s)), scale), 0
     while ratio <= 32767 / 2 and shift <= 30:
@@ -119,7 +120,7 @@ def _has_gemmlowp_form(
 
 
 def _in_q4(x: Value) -> Value:
-    """`x` in Q4.27. The kernels saturate a little early, at the radius."""
+    """`x` in Q4.27. The kernels saturate from their input radius on, just short of the range."""
     value = centred(x)
     fine, radius = fixed.from_steps(value, quantization_of(x).scale, 4)
     end = tosa.select(tosa.greater(value, 0), constant(fixed.ONE, DType.INT32), -fixed.ONE)

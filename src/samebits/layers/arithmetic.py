@@ -1,7 +1,7 @@
 """The integer kernels that runtimes have for two quantised tensors.
 
-Each takes the output's parameters as they are declared, and gives the stored result. It returns
-None where its runtime works in floats.
+Each takes the output's declared quantisation, which may be uint8, and returns the stored result,
+with uint8 in its int8 form. It returns None where its runtime computes in floats.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from samebits.layers.quantize import Requantize
 from samebits.layers.scaling import (
     centred,
     narrowed,
-    raised,
     rounded_raw,
     rounded_with_zero_point,
     scale_ratio,
     scaled,
+    uint8_offset,
 )
 from samebits.numerics.evaluate import fma
 from samebits.numerics.profiles import Profile, Scaling
@@ -45,7 +45,7 @@ def _at_common_scale(x: Value, rule: Scaling, headroom: int, common: float) -> V
     ratio = quantization_of(x).scale / common
     if x.dtype is not DType.INT8:  # RESCALE cannot shift 16 bits so far
         return scaled(fixed.shift_left(centred(x), headroom), rule, ratio)
-    if rule == "single" or ratio == 0.5:  # one rounding at most, so the two steps merge
+    if rule == "single" or ratio == 0.5:  # one rounding at most, so the two rescales merge
         return scaled(x, "single", ratio * 2**headroom)
     return scaled(scaled(x, "single", 2.0**headroom), rule, ratio)
 
@@ -67,18 +67,18 @@ def _sum(sign: int, profile: Profile, a: Value, b: Value, output: Quantization) 
 
 
 def _add_with_fma(a: Value, b: Value, output: Quantization) -> Value:
-    """ONNX Runtime's QLinearAdd. It works on raw values, so uint8 and int8 round differently."""
+    """ONNX Runtime's QLinearAdd. It adds stored values, so uint8 and int8 round differently."""
     rows = [size for size, other in zip(a.shape, b.shape) if size * other > 1]
     if not rows or rows[-1] == 1:
         a, b = b, a  # an operand that is constant along a row takes the inner fma
-    operands, rise = [quantization_of(x) for x in (a, b)], raised(output)
+    operands, lift = [quantization_of(x) for x in (a, b)], uint8_offset(output)
     ra, rb = (scale_ratio("fp32", q.scale, 1, output.scale) for q in operands)
-    za, zb = (np.asarray(q.zero_point + rise, np.float32) for q in operands)
+    za, zb = (np.asarray(q.zero_point + lift, np.float32) for q in operands)
     offset = np.float32(output.zero_point) - fma(ra, za, np.asarray(rb * zb))
 
     def raw(x: Value) -> Value:
         real = tosa.cast(x, DType.FLOAT32)
-        return tosa.add(real, rise) if rise else real
+        return tosa.add(real, lift) if lift else real
 
     return rounded_raw(tosa.fma(raw(a), ra, tosa.fma(raw(b), rb, offset)), output)
 
@@ -91,7 +91,7 @@ def _mul(profile: Profile, a: Value, b: Value, output: Quantization) -> Value | 
             return None
         return rounded_with_zero_point(tosa.mul(tosa.cast(product, DType.FLOAT32), ratio), output)
     if rule == "fp32" and not (_are_bytes(a, b, output) and 2**-16 <= ratio < 2**8):
-        rule = profile.rescale  # beyond XNNPACK's kernel
+        rule = profile.rescale  # XNNPACK's kernel does not take this case
     return scaled(product, rule, scale_ratio(rule, *scales), output.signed)
 
 
@@ -113,7 +113,7 @@ def _squared_difference(profile: Profile, a: Value, b: Value, output: Quantizati
 
 
 def _div(profile: Profile, a: Value, b: Value, output: Quantization) -> Value:
-    """By a reciprocal, with both operands normalised. Division by zero saturates."""
+    """Multiplies by a reciprocal, after normalising both operands. Division by zero saturates."""
     top, bottom = centred(a), centred(b)
     top = tosa.select(tosa.greater(0, bottom), tosa.negate(top), top)
     size = tosa.maximum(tosa.absolute(bottom), 1)
@@ -125,7 +125,7 @@ def _div(profile: Profile, a: Value, b: Value, output: Quantization) -> Value:
     above, below = _scales(a, b)
     multiplier, shift = map(int, fixed_point(above / (below * output.scale)))
     right = tosa.select(tosa.equal(bottom, 0), 8, tosa.add(tosa.sub(headroom, zeros), shift))
-    # Any shift below eight leaves more than an output can hold.
+    # With a shift below eight the result saturates anyway, so eight will do.
     steps = fixed.shift_away(
         fixed.high_multiply(quotient, multiplier), tosa.minimum(tosa.maximum(right, 8), 31)
     )
@@ -139,7 +139,7 @@ def _pick(
 
 
 KERNELS: dict[str, Kernel] = {"add": partial(_sum, 1), "sub": partial(_sum, -1), "mul": _mul}
-"""The functions for which a profile has rules of their own."""
+"""The functions that have an integer kernel in ONNX Runtime as well as in TFLite."""
 
 TFLITE_KERNELS: dict[str, Kernel] = KERNELS | {
     "div": _div,

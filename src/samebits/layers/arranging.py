@@ -13,7 +13,7 @@ from samebits.ir import Array, DType, Value, constant
 
 
 def take(x: Value, axis: int, positions: Array | Value) -> Value:
-    """`np.take`. Computed positions are int32."""
+    """`np.take`. Positions that are not constant must be int32."""
     size, shape = x.shape[axis], (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     rows = tosa.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
     if not isinstance(positions, Value):
@@ -39,7 +39,7 @@ def along(axis: int, rank: int, values: ArrayLike) -> Array:
 
 
 def shuffled(x: Value, split: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Value:
-    """Reshape to `split`, transpose and reshape to `shape`, with as few axes as will do."""
+    """Reshape to `split`, transpose and reshape to `shape`, merging axes that move together."""
     moving = [axis for axis in range(len(split)) if split[axis] != 1]
     runs: list[list[int]] = []
     for axis in (axis for axis in perm if axis in moving):

@@ -63,7 +63,7 @@ def _power(a: Value, b: Value) -> Value:
 
 
 def _atan2(y: Value, x: Value) -> Value:
-    """The angle within an octant, then mirrored into place."""
+    """Computes the angle within the first octant, and then reflects it into the right one."""
     rise, run = tosa.absolute(y), tosa.absolute(x)
     slope = tosa.divide(tosa.minimum(rise, run), tosa.maximum(rise, run))
     slope = tosa.select(tosa.equal(rise, run), tosa.cast(tosa.greater(run, 0), x.dtype), slope)
@@ -74,7 +74,7 @@ def _atan2(y: Value, x: Value) -> Value:
 
 
 def _has_sign(x: Value) -> Value:
-    """True for -0 too."""
+    """Whether `x` is negative, or is -0."""
     return tosa.greater(0, tosa.add(x, tosa.reciprocal(x)))
 
 

@@ -25,7 +25,8 @@ RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
 class QuantizedComparison(Layer):
     """`relation` is a key of `RELATIONS`.
 
-    TFLite compares the real values rounded to 1/256, but orders int16 by the stored values.
+    TFLite compares the real values rounded to 1/256, except that <, <=, > and >= of int16
+    compare the stored values.
     """
 
     relation: str

@@ -10,6 +10,7 @@ from samebits import tosa
 from samebits.ir import DType, Quantization, TensorType, Value
 from samebits.layers.layer import quantization_of
 from samebits.layers.quantize import QuantizationChange, quantize
+from samebits.layers.scaling import uint8_offset
 from samebits.numerics.profiles import MICRO, Profile
 
 
@@ -22,13 +23,13 @@ class ConcatenationOperand(QuantizationChange):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         assert self.output is not None
-        before, raised = quantization_of(x), self.output.zero_point - self.stored.zero_point
+        before, lift = quantization_of(x), uint8_offset(self.output)
         ratio = np.float32(before.scale) * (np.float32(1) / np.float32(self.output.scale))
-        offset = np.float32(-before.zero_point - raised) * ratio
+        offset = np.float32(-before.zero_point - lift) * ratio
         unit = Quantization.of(self.stored.dtype, 1, self.stored.zero_point)
 
         def convert(q: Value) -> Value:
-            raw = tosa.add(tosa.cast(q, DType.FLOAT32), raised)
+            raw = tosa.add(tosa.cast(q, DType.FLOAT32), lift)
             return quantize(tosa.add(tosa.mul(raw, ratio), offset), unit, MICRO)
 
         return tosa.tabulated(convert, x)

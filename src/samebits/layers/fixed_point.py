@@ -1,6 +1,7 @@
 """The fixed-point functions of TFLite's integer kernels, on int32 TOSA values.
 
-Qm.n is an int32 with m integer bits and n fraction bits. Constants fold, so these fill tables too.
+Qm.n is an int32 with m integer bits and n fraction bits. Where a function takes `point`, 15 selects
+its 16-bit form. Given constants, the functions fold to constants, which is how tables are filled.
 """
 
 from __future__ import annotations
@@ -34,14 +35,14 @@ def shift_away(x: Value, count: Value | int) -> Value:
 
 
 def saturating_left(x: Value, count: int, bits: int = 32) -> Value:
-    """`x * 2^count`, held to the range of `bits`."""
+    """`x * 2^count`, saturated to a signed integer of `bits`."""
     largest = (1 << bits - 1) - 1
     inside = tosa.maximum(x, -largest - 1 >> count)
     return tosa.select(tosa.greater(x, largest >> count), largest, shift_left(inside, count))
 
 
 def from_steps(steps: Value, scale: float, integer_bits: int) -> tuple[Value, int]:
-    """`steps * scale` with `integer_bits`, and the count of steps beyond which that may wrap."""
+    """`steps * scale` in fixed point, and the radius: the largest `steps` that surely fits."""
     fraction_bits = 31 - integer_bits
     fraction, left = math.frexp(min(scale * 2**fraction_bits, ONE))
     multiplier, right = map(int, fixed_point(fraction))
@@ -51,10 +52,7 @@ def from_steps(steps: Value, scale: float, integer_bits: int) -> tuple[Value, in
 
 
 def exp_of_negative(x: Value, integer_bits: int, point: int = 31) -> Value:
-    """`exp(x)` in Q0.31: a quartic around -1/8, times a constant for each higher bit of `-x`.
-
-    The 16-bit form has its `point` at 15.
-    """
+    """`exp(x)` in Q0.31: a quartic around -1/8, times a constant for each higher bit of `-x`."""
     multiply, one, fraction_bits = tosa.Mul(shift=point), (1 << point) - 1, point - integer_bits
     quarter = 1 << fraction_bits - 2
     last_quarter = tosa.sub(tosa.bitwise_and(x, quarter - 1), quarter)
@@ -75,10 +73,7 @@ def exp_of_negative(x: Value, integer_bits: int, point: int = 31) -> Value:
 
 
 def twice_reciprocal(x: Value, point: int = 31) -> Value:
-    """`2 / x` in Q2.29 by three Newton steps, where `x` is an unsigned Q1.31 in [1, 2).
-
-    The 16-bit form has its `point` at 15.
-    """
+    """`2 / x` in Q2.29 by three Newton steps, where `x` is an unsigned Q1.31 in [1, 2)."""
     multiply, one, half = tosa.Mul(shift=point), 1 << point - 2, tosa.logical_right_shift(x, 1)
     guess = tosa.add(round(one * 48 / 17), multiply(half, round(one * -32 / 17)))
     for _ in range(3):
@@ -94,7 +89,7 @@ def reciprocal(x: Value) -> Value:
 
 
 def inverse_sqrt(x: Value) -> tuple[Value, Value]:
-    """A Q0.31 and a right shift that together make `1 / sqrt(x)`. Below 2, that is one."""
+    """`1 / sqrt(x)` as a Q0.31 multiplier and a right shift. Any `x` below 2 gives one."""
     large = tosa.greater_equal(x, 1 << 29)
     small = tosa.select(large, shift_right(x, 2), tosa.maximum(x, 2))
     pairs = tosa.sub(shift_right(tosa.sub(tosa.clz(small), 1), 1), 1)
@@ -111,7 +106,7 @@ def inverse_sqrt(x: Value) -> tuple[Value, Value]:
     return tosa.select(tiny, ONE, guess), tosa.select(tiny, 0, tosa.maximum(shift, 0))
 
 
-def _twice_sigmoid_of_size(x: Value, integer_bits: int, point: int) -> Value:
+def _twice_sigmoid_of_abs(x: Value, integer_bits: int, point: int) -> Value:
     """`2 / (1 + exp(-|x|))`, with two integer bits."""
     power = exp_of_negative(tosa.negate(tosa.absolute(x)), integer_bits, point)
     return twice_reciprocal(
@@ -120,15 +115,15 @@ def _twice_sigmoid_of_size(x: Value, integer_bits: int, point: int) -> Value:
 
 
 def sigmoid(x: Value, integer_bits: int, point: int = 31) -> Value:
-    """gemmlowp's, in Q0.31 or Q0.15."""
-    above = saturating_left(_twice_sigmoid_of_size(x, integer_bits, point), 1, point + 1)
+    """gemmlowp's logistic function, in Q0.31 or Q0.15."""
+    above = saturating_left(_twice_sigmoid_of_abs(x, integer_bits, point), 1, point + 1)
     y = tosa.select(tosa.greater(0, x), tosa.sub((1 << point) - 1, above), above)
     return tosa.select(tosa.equal(x, 0), 1 << point - 1, y)
 
 
 def tanh(x: Value, integer_bits: int, point: int = 31) -> Value:
-    """gemmlowp's, in Q0.31 or Q0.15. With one more integer bit, `x` reads as twice as large."""
-    size = tosa.sub(_twice_sigmoid_of_size(x, integer_bits + 1, point), 1 << point - 2)
+    """gemmlowp's tanh, as `2 * sigmoid(2 * x) - 1`. One more integer bit doubles `x`."""
+    size = tosa.sub(_twice_sigmoid_of_abs(x, integer_bits + 1, point), 1 << point - 2)
     size = saturating_left(size, 2, point + 1)
     return tosa.select(
         tosa.equal(x, 0), 0, tosa.select(tosa.greater(0, x), tosa.negate(size), size)
@@ -140,8 +135,8 @@ def interpolate(table: Array, x: Value) -> Value:
     return round_right(tosa.Table(table)(x), 7)
 
 
-def _sigmoid_of_size(x: Value, fraction_bits: int, limit: int) -> Value:
-    """Between the knots, which are `2^fraction_bits` apart. Beyond the last it is `limit`."""
+def _sigmoid_of_abs(x: Value, fraction_bits: int, limit: int) -> Value:
+    """Interpolates between table entries `2^fraction_bits` apart. Beyond them it is `limit`."""
     knots, size = tables.sigmoid_knots(), tosa.absolute(x)
     position = move_zero_point(shift_right(size, fraction_bits), DType.INT8, output_zp=-128)
     bases = np.append(knots[:-1] << fraction_bits, np.int32(limit))
@@ -152,13 +147,13 @@ def _sigmoid_of_size(x: Value, fraction_bits: int, limit: int) -> Value:
 
 def interpolated_sigmoid(x: Value) -> Value:
     """The int16 Q0.15 sigmoid of `x / (3 * 4096)`."""
-    y = _sigmoid_of_size(x, 9, 0x7FFF << 10)
+    y = _sigmoid_of_abs(x, 9, 0x7FFF << 10)
     mirrored = tosa.select(tosa.greater(0, x), tosa.sub((1 << 25) - 1, y), y)
     return tosa.cast(round_right(mirrored, 10), DType.INT16)
 
 
 def interpolated_tanh(x: Value) -> Value:
     """The int16 Q0.15 hyperbolic tangent of `x / (3 * 4096)`."""
-    y = tosa.sub(_sigmoid_of_size(x, 8, 0xFFFF << 8), 1 << 23)
+    y = tosa.sub(_sigmoid_of_abs(x, 8, 0xFFFF << 8), 1 << 23)
     mirrored = tosa.select(tosa.greater(0, x), tosa.bitwise_not(y), y)
     return tosa.cast(round_right(mirrored, 8), DType.INT16)

@@ -1,4 +1,4 @@
-"""TFLite's hybrid layers: floats that are quantised as they come, to meet 8-bit weights."""
+"""TFLite's hybrid layers: 8-bit weights, and a float input that is quantised at run time."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class DynamicQuantization(NamedTuple):
 
     @staticmethod
     def over(x: Value, axes: Shape, asymmetric: bool) -> DynamicQuantization:
-        """Parameters that just cover `x` along `axes`."""
+        """Parameters for the range of `x`, taken over `axes`."""
         if not asymmetric:
-            reach = tosa.reduce("MAX", tosa.absolute(x), axes)
-            reach = tosa.select(tosa.equal(reach, 0), 127, reach)
-            return DynamicQuantization(tosa.divide(reach, 127), tosa.divide(127, reach), None)
+            largest = tosa.reduce("MAX", tosa.absolute(x), axes)
+            largest = tosa.select(tosa.equal(largest, 0), 127, largest)
+            return DynamicQuantization(tosa.divide(largest, 127), tosa.divide(127, largest), None)
         low = tosa.minimum(tosa.reduce("MIN", x, axes), 0)
         span = tosa.sub(tosa.maximum(tosa.reduce("MAX", x, axes), 0), low)
         span = tosa.select(tosa.equal(span, 0), 255, span)

@@ -1,4 +1,4 @@
-"""What every layer is."""
+"""The base classes of layers."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ RELU = Bounds(0.0)
 
 @dataclass(frozen=True, kw_only=True)
 class Layer(Op):
-    """A composite operator on real numbers, which means whatever `lower` spells out in TOSA.
+    """A composite operator on real numbers. `lower` defines its exact result, in TOSA operators.
 
     A layer is quantised when it has `output` parameters; its operands then carry their own.
     """
@@ -49,7 +49,7 @@ class Layer(Op):
 
     @property
     def stored(self) -> Quantization:
-        """`output` as `lower` must produce it."""
+        """The quantisation of what `lower` returns: `output`, with uint8 changed to int8."""
         assert self.output is not None
         return self.output.signed
 
@@ -71,7 +71,7 @@ class Layer(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Activated(Layer):
-    """A layer that ends in a clamp."""
+    """A layer with a fused activation, which is a clamp such as ReLU or ReLU6."""
 
     activation: Bounds = UNBOUNDED
 

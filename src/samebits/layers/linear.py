@@ -28,7 +28,7 @@ def _zero_point(x: Value) -> int:
 
 
 def _with_one_zero_point(weights: Value) -> tuple[Value, int]:
-    """TOSA has one zero point for all weights, so several are subtracted in advance."""
+    """TOSA has one zero point for all weights, so per-channel ones are subtracted in advance."""
     if weights.quantization and len(set(weights.quantization.zero_points)) > 1:
         return tosa.cast(centred(weights), DType.INT16), 0
     return tosa.annotate(weights, None), _zero_point(weights)
@@ -61,7 +61,7 @@ class Product(Activated):
         """The layer's result from its accumulator."""
         if self.output:
             if x.dtype is DType.INT16 and rule == "fp32":
-                rule = profile.rescale  # XNNPACK leaves these to LiteRT
+                rule = profile.rescale  # XNNPACK does not take int16, so LiteRT runs it
             scales = quantization_of(x).scale, quantization_of(w).scales
             total = scaled(total, rule, scale_ratio(rule, *scales, self.output.scale), self.stored)
         return activate(total, self.activation, self.output, profile)
@@ -136,7 +136,7 @@ class Convolution(Linear):
 
 @dataclass(frozen=True)
 class FullyConnected(Linear):
-    """`x[..., K]` with `weights[O, K]`. `asymmetric` concerns the hybrid form alone."""
+    """`x[..., K]` with `weights[O, K]`. `asymmetric` gives a hybrid layer's input a zero point."""
 
     asymmetric: bool = False
 
@@ -148,15 +148,16 @@ class FullyConnected(Linear):
 
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
         outputs, inputs = weights.shape
-        pixels = tosa.reshape(x, (1, 1, math.prod(x.shape[:-1]), inputs))
+        rows = tosa.reshape(x, (1, 1, math.prod(x.shape[:-1]), inputs))
         filters = tosa.reshape(weights, (outputs, 1, 1, inputs))
-        y = self.convolved(profile, pixels, filters, bias, Window(), 1)
+        y = self.convolved(profile, rows, filters, bias, Window(), 1)
         return tosa.reshape(y, (*x.shape[:-1], outputs))
 
     def rule(self, profile: Profile) -> Scaling:
-        lacking = {"micro": DType.UINT8, "litert": DType.INT16}.get(profile.kernels)
-        is_lacking = self.output and self.output.dtype is lacking
-        return LITERT_REF.fully_connected if is_lacking else profile.fully_connected
+        # Micro has no uint8 kernel and XNNPACK no int16 one, so LiteRT's reference runs those.
+        fallback = {"micro": DType.UINT8, "litert": DType.INT16}.get(profile.kernels)
+        falls_back = self.output and self.output.dtype is fallback
+        return LITERT_REF.fully_connected if falls_back else profile.fully_connected
 
     def is_asymmetric(self, weights: Value) -> bool:
         return self.asymmetric
@@ -187,7 +188,7 @@ class BatchMatMul(Product):
             return activate(y, self.activation, None, profile)
         rule = profile.matmul
         if profile.kernels == "litert" and rule == "fp32" and _zero_point(b):
-            rule = profile.rescale  # XNNPACK leaves this to LiteRT
+            rule = profile.rescale  # XNNPACK does not take this case, so LiteRT runs it
         return tosa.reshape(self.finish(profile, rule, _stacked_matmul(a, b), a, b), shape)
 
 

@@ -14,12 +14,12 @@ from samebits.numerics.profiles import Profile
 
 
 def lower(graph: Graph, profile: Profile) -> Graph:
-    """A graph of TOSA operators on plain types, with the arithmetic of `profile` spelled out."""
+    """A graph of TOSA operators on plain types, which computes with the rules of `profile`."""
     return _without_quantization(_expand(graph, profile))
 
 
 def _expand(graph: Graph, profile: Profile) -> Graph:
-    """Replace each layer. Quantised uint8 travels as int8, since TOSA cannot compute on it."""
+    """Replace each layer. Quantised uint8 becomes int8, since TOSA cannot compute on uint8."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         inputs = [_to_signed(x) if x.data is not None else x for x in inputs]

@@ -42,9 +42,9 @@ _GATE_SCALE, _UNIT_SCALE = 2.0**-12, 2.0**-15  # before and after a gate's funct
 class Lstm(Layer):
     """Takes `x[T, B, I]`, `hidden[B, O]`, `cell[B, C]` and the parameters listed in `names`.
 
-    Gives `y[T, B, O]` and the last `hidden` and `cell`. Without an input gate, that gate is one
-    less the forget gate. A clip of zero means none. `activation` is a clamp, or None for
-    tanh. `intermediates` quantise the sums of the four gates and the value before projection.
+    Gives `y[T, B, O]` and the last `hidden` and `cell`. Without an input gate, that gate is
+    `1 - forget`. A clip of zero means no clipping. `activation` is a clamp, or None for tanh.
+    `intermediates` quantise the sums of the four gates and the value before projection.
     """
 
     names: tuple[str, ...]
@@ -54,7 +54,7 @@ class Lstm(Layer):
     asymmetric: bool = False
     intermediates: tuple[Quantization | None, ...] = ()
     sequence: bool = True
-    """False for TFLite's operator of one step, which Micro lacks."""
+    """False for TFLite's operator for a single time step, which Micro lacks."""
 
     @property
     def gates(self) -> Sequence[str]:
@@ -94,19 +94,19 @@ class Lstm(Layer):
         kind = _IntegerCell if self.output else _FloatCell
         unit = kind(self, profile, named, hidden.quantization, cell.quantization)
 
-        def step(hidden: Value, cell: Value, from_input: Value) -> list[Value]:
-            hidden, cell = unit.step(from_input, hidden, cell)
+        def time_step(hidden: Value, cell: Value, from_input: Value) -> list[Value]:
+            hidden, cell = unit.time_step(from_input, hidden, cell)
             return [hidden, cell, hidden]
 
-        # The input's share of the gates needs no state, so one product covers all steps.
+        # The input's share of the gates needs no state, so one product covers all time steps.
         states = [tosa.annotate(state, None) for state in (hidden, cell)]
-        states, (y,) = scan(step, states, [unit.from_input(x)])
+        states, (y,) = scan(time_step, states, [unit.from_input(x)])
         return [y, *states]
 
 
 @dataclass
 class _Cell:
-    """One step's arithmetic. The gates lie side by side on the last axis, to share products."""
+    """One time step. The gates are concatenated on the last axis, to share matrix products."""
 
     layer: Lstm
     profile: Profile
@@ -130,7 +130,7 @@ class _Cell:
         }
 
     def early_bias(self) -> Value | None:
-        """With layer normalisation the bias comes after it instead."""
+        """The bias of the input's product. With layer normalisation it is added after that."""
         return None if "norm forget" in self.parameters else self.stacked("bias")
 
 
@@ -159,11 +159,13 @@ class _FloatCell(_Cell):
     def activated(self, x: Value) -> Value:
         return tosa.Clamp(*self.layer.activation)(x) if self.layer.activation else tosa.tanh(x)
 
-    def step(self, from_input: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+    def time_step(self, from_input: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
         sums = self.by_gate(tosa.add(from_input, self.product(hidden, self.stacked("recurrent"))))
-        keep, news = (self.gate(name, sums[name], cell) for name in ("forget", "cell"))
-        admit = self.gate("input", sums["input"], cell) if "input" in sums else tosa.sub(1, keep)
-        cell = tosa.add(tosa.mul(keep, cell), tosa.mul(admit, news))
+        forget, candidate = (self.gate(name, sums[name], cell) for name in ("forget", "cell"))
+        in_gate = (
+            self.gate("input", sums["input"], cell) if "input" in sums else tosa.sub(1, forget)
+        )
+        cell = tosa.add(tosa.mul(forget, cell), tosa.mul(in_gate, candidate))
         cell = _clipped(cell, self.layer.cell_clip)
         hidden = tosa.mul(self.gate("output", sums["output"], cell), self.activated(cell))
         if projection := self.parameters.get("projection"):
@@ -177,15 +179,15 @@ def _clipped(x: Value, limit: float) -> Value:
 
 
 def _saturated(x: Value) -> Value:
-    """An int32 held to the range of int16."""
+    """An int32 saturated to the range of int16."""
     return tosa.cast(move_zero_point(x, DType.INT16), DType.INT32)
 
 
-def _steps(limit: float, q: Quantization) -> int:
+def _quantized_clip(limit: float, q: Quantization) -> int:
     return int(min(float(np.float32(limit / q.scale)), q.dtype.max)) if limit > 0 else 0
 
 
-def _power(scale: float) -> int:
+def _log2(scale: float) -> int:
     """The exponent of the nearest power of two."""
     return math.frexp(scale * math.sqrt(0.5))[1]
 
@@ -199,11 +201,11 @@ def _gemmlowp_table(integer_bits: int | None) -> Array:
 
 
 class _IntegerCell(_Cell):
-    """Gates are Q3.12 before their function and Q0.15 after it. Between steps they are int32."""
+    """Gates are Q3.12 before their activation function and Q0.15 after it, both kept in int32."""
 
     @cached_property
     def rules(self) -> Profile:
-        """The profile, unless its runtime lacks this form. Then it is that of the other one."""
+        """The profile, or the other TFLite runtime's if this one has no kernel for this LSTM."""
         assert self.hidden is not None
         is_basic = self.layer.names == _BASIC
         if self.hidden.dtype is DType.INT16:
@@ -222,7 +224,7 @@ class _IntegerCell(_Cell):
     @cached_property
     def cell_power(self) -> int:
         assert self.cell is not None
-        power = _power(self.cell.scale)
+        power = _log2(self.cell.scale)
         support(-15 <= power <= (-9 if self.like_litert else -1), f"a cell state of {self.cell}")
         return power
 
@@ -241,7 +243,7 @@ class _IntegerCell(_Cell):
         return scaled(x, "single" if self.rules.rescale == "single" else "double", ratio)
 
     def product(self, x: Value, weights: Value, bias: Value | None, steps: ArrayLike) -> Value:
-        """A matrix product as an int32 count of `steps`."""
+        """A matrix product, rescaled to int32 with the quantisation step `steps`."""
         outputs, inputs = weights.shape
         total = convolve(
             tosa.reshape(x, (1, 1, -1, inputs)),
@@ -286,45 +288,45 @@ class _IntegerCell(_Cell):
         """`gate * x`, where `x` has `scale`."""
         assert self.cell is not None
         if self.like_litert:
-            return fixed.shift_away(tosa.mul(gate, x), 15 + self.cell_power - _power(scale))
+            return fixed.shift_away(tosa.mul(gate, x), 15 + self.cell_power - _log2(scale))
         return _saturated(self.scaled(tosa.mul(gate, x), _UNIT_SCALE, scale, self.cell.scale))
 
-    def step(self, from_input: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
+    def time_step(self, from_input: Value, hidden: Value, cell: Value) -> tuple[Value, Value]:
         assert self.hidden is not None and self.cell is not None
         from_hidden = self.to_gates(tosa.annotate(hidden, self.hidden), "recurrent", None)
         if self.rules.lstm_sum == "saturated":
             from_hidden = _saturated(from_hidden)
         sums = self.by_gate(_saturated(tosa.add(from_input, from_hidden)))
         cell = tosa.cast(cell, DType.INT32)
-        keep, news = (self.gate(name, sums[name], cell) for name in ("forget", "cell"))
-        admit = (
-            self.gate("input", sums["input"], cell) if "input" in sums else tosa.sub(32767, keep)
+        forget, candidate = (self.gate(name, sums[name], cell) for name in ("forget", "cell"))
+        in_gate = (
+            self.gate("input", sums["input"], cell) if "input" in sums else tosa.sub(32767, forget)
         )
-        kept = self.at_cell_scale(keep, cell, self.cell.scale)
+        kept = self.at_cell_scale(forget, cell, self.cell.scale)
         stored = move_zero_point(
-            tosa.add(kept, self.at_cell_scale(admit, news, _UNIT_SCALE)), DType.INT16
+            tosa.add(kept, self.at_cell_scale(in_gate, candidate, _UNIT_SCALE)), DType.INT16
         )
-        stored = _clipped(stored, _steps(self.layer.cell_clip, self.cell))
+        stored = _clipped(stored, _quantized_clip(self.layer.cell_clip, self.cell))
 
         cell = tosa.cast(stored, DType.INT32)
-        shown = tosa.mul(
+        y = tosa.mul(
             self.gate("output", sums["output"], cell), self.function(cell, self.cell_power)
         )
         q = self.intermediate(4) if self.like_litert else self.hidden
-        shown = self.scaled(shown, _UNIT_SCALE, _UNIT_SCALE, q.scale)
+        y = self.scaled(y, _UNIT_SCALE, _UNIT_SCALE, q.scale)
         projection = self.parameters.get("projection")
         if projection is None:
-            return narrowed(shown, replace(q, dtype=self.hidden.dtype)), stored
+            return narrowed(y, replace(q, dtype=self.hidden.dtype)), stored
         # LiteRT stores this value with its zero point negated, which moves where it saturates.
-        shown = move_zero_point(tosa.sub(shown, q.zero_point), DType.INT8)
-        shown = tosa.annotate(shown, Quantization.of(DType.INT8, q.scale))
+        y = move_zero_point(tosa.sub(y, q.zero_point), DType.INT8)
+        y = tosa.annotate(y, Quantization.of(DType.INT8, q.scale))
         bias = tosa.mul(
             tosa.reshape(tosa.Reduce("SUM", 1)(centred(projection)), [-1]), q.zero_point
         )
         if given := self.parameters.get("projection bias"):
             bias = tosa.add(bias, tosa.annotate(given, None))
-        hidden = narrowed(self.product(shown, projection, bias, self.hidden.scale), self.hidden)
-        return _clipped(hidden, _steps(self.layer.projection_clip, self.hidden)), stored
+        hidden = narrowed(self.product(y, projection, bias, self.hidden.scale), self.hidden)
+        return _clipped(hidden, _quantized_clip(self.layer.projection_clip, self.hidden)), stored
 
 
 def _normalized(x: Value, gain: Value, bias: Value) -> Value:

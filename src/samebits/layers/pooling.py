@@ -1,4 +1,4 @@
-"""Layers that summarise a window."""
+"""Average and max pooling."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from samebits.layers.scaling import (
     activate,
     centred,
     in_float32,
-    raised,
     rounded_with_zero_point,
     scale_ratio,
     scaled,
+    uint8_offset,
 )
 from samebits.layers.sums import plain_mean
 from samebits.numerics.profiles import Profile
@@ -31,7 +31,7 @@ from samebits.tosa.reduction import Reduction
 
 @dataclass(frozen=True)
 class Pooling(Activated):
-    """Over the middle axes of `x[N, *spatial, C]`. Padding takes no part."""
+    """Pools the spatial axes of `x[N, *spatial, C]`. Padding is not counted."""
 
     kernel: Shape
     window: Window = field(default_factory=Window)
@@ -53,7 +53,7 @@ class Pooling(Activated):
         return kernel, *window.fitted(x, kernel)
 
     def gathered(self, kind: Reduction, x: Value) -> Value:
-        """Any other pool, as a reduction of gathered taps along one axis after another."""
+        """A pool that TOSA lacks: along each axis in turn, gather the windows and reduce them."""
         x, window = tosa.annotate(x, None), self.window
         fill = tosa.Reduce(kind, 0).identity(x.dtype)
         for at, count in enumerate(window.output_sizes(x.shape[1:-1], self.kernel)):
@@ -93,7 +93,7 @@ class AveragePooling(Pooling):
         elif profile.average_pool == "tflite":
             # The kernel averages stored values and never reads the scales. Ties go away from a
             # stored zero, which for uint8 is the int8 form's -128.
-            y = self._pool(x, -raised(self.output))
+            y = self._pool(x, -uint8_offset(self.output))
         elif profile.average_pool == "tosa":
             y = self._with_one_rounding(profile, x)
         elif self.is_global(x):
@@ -106,7 +106,7 @@ class AveragePooling(Pooling):
         return activate(y, self.activation, self.output, profile)
 
     def _with_one_rounding(self, profile: Profile, x: Value) -> Value:
-        """Except where padding varies the count and the scales differ too."""
+        """Rounds once, or twice if the scales differ and the pool is padded or is not 2-D."""
         q = quantization_of(x)
         if q == self.stored or np.any(self.window.padding) or x.rank != 4:
             pooled = tosa.annotate(self._pool(x, q.zero_point), q)

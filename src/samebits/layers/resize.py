@@ -27,7 +27,7 @@ Taps = tuple[Array, Array, Array]
 
 @dataclass(frozen=True)
 class ImageResize(Layer):
-    """`x[N, H, W, C]` to a height and width of `size`, with TFLite's two flags.
+    """Resizes `x[N, H, W, C]` to a height and width of `size`, with TFLite's two flags.
 
     Output `i` lies at input `i * n / size`, or `i * (n - 1) / (size - 1)` with `align_corners`.
     With `half_pixel_centers` pixels are measured from their middles. `nearest` takes the pixel
@@ -65,7 +65,7 @@ class ImageResize(Layer):
         return Requantize(output=self.output).lower(profile, y) if self.output else y
 
     def _lengths(self, x: Value, axis: int) -> tuple[int, int]:
-        """Distances in the input and the output that correspond."""
+        """The input and output lengths along `axis` whose ratio is the scale factor."""
         less = self.align_corners and self.size[axis - 1] > 1
         return x.shape[axis] - less, self.size[axis - 1] - less
 
@@ -164,7 +164,7 @@ class ImageResize(Layer):
         shift, taps = fixed.shift_right, self._fixed_taps(x, 1)
         if x.dtype.bits == 8:
             return tosa.cast(fixed.shift_away(_blend(rows, 1, taps, 1024), 20), x.dtype)
-        # The total has 36 bits, so its last ten are blended apart.
+        # The total has 36 bits, so its low ten bits are interpolated separately.
         high, low = (
             _blend(p, 1, taps, 1024) for p in (shift(rows, 10), tosa.bitwise_and(rows, 1023))
         )

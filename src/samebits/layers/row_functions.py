@@ -22,7 +22,7 @@ _FOURTH_ROOT_2 = math.sqrt(math.sqrt(2))
 
 @dataclass(frozen=True)
 class _RowFunction(Layer):
-    """TFLite's integer kernel has one output scale, which is `kernel_output`."""
+    """TFLite's integer kernel supports only one output quantisation, which is `kernel_output`."""
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank, "the input must have an axis")

@@ -1,4 +1,4 @@
-"""The steps that quantised layers share: centring, scaling and clamping, in TOSA."""
+"""What quantised layers share: removing zero points, rescaling and clamping, in TOSA."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from samebits.numerics.rounding import MIN_SHIFT, fixed_point, ties_away
 
 _WIDE = Quantization.of(DType.INT32, 1.0)
 _UNITY = fixed_point(1.0)
-_SATURATING = 2.0**17  # a ratio that takes anything but zero beyond 16 bits
+_SATURATING = 2.0**17  # this ratio already saturates 16 bits for any input but zero
 
 
 def rescale(
@@ -58,24 +58,24 @@ def narrowed(x: Value, output: Quantization) -> Value:
     return move_zero_point(x, output.dtype)
 
 
-def raised(output: Quantization) -> int:
-    """How far a declared value lies above its stored form: 128 for uint8."""
+def uint8_offset(output: Quantization) -> int:
+    """128 for uint8, which lowering keeps as an int8 that is 128 lower. For other types, 0."""
     return output.zero_points[0] - output.signed.zero_points[0]
 
 
 def rounded(real: Value, output: Quantization) -> Value:
-    """A float count of output steps, rounded with ties to even and stored."""
-    reach = float(1 << min(output.dtype.bits + 1, 29))  # keeps RESCALE's operand in its domain
-    return narrowed(tosa.cast(tosa.Clamp(-reach, reach)(real), DType.INT32), output)
+    """Round `real`, which is in output steps, to even. Then add the zero point and saturate."""
+    limit = float(1 << min(output.dtype.bits + 1, 29))  # keeps RESCALE's operand in its domain
+    return narrowed(tosa.cast(tosa.Clamp(-limit, limit)(real), DType.INT32), output)
 
 
 def rounded_raw(real: Value, output: Quantization) -> Value:
-    """`rounded`, for a value that includes the zero point of `output` as it is declared."""
-    return rounded(real, replace(output.signed, zero_points=(-raised(output),)))
+    """`rounded`, for a value to which the declared zero point of `output` is already added."""
+    return rounded(real, replace(output.signed, zero_points=(-uint8_offset(output),)))
 
 
 def rounded_with_zero_point(real: Value, output: Quantization) -> Value:
-    """`rounded` for kernels that add the declared zero point first, which can move a near tie."""
+    """`rounded` for kernels that add the zero point first, which can change a near tie's result."""
     return rounded_raw(tosa.add(real, output.zero_point), output)
 
 

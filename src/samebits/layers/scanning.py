@@ -1,4 +1,4 @@
-"""A loop over the rows of sequences."""
+"""`scan`: a loop over the first axis of some tensors, which carries state between iterations."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def scan(
     (region,), captures = trace_regions([body], [*(state.type for state in states), *rows])
     carried, items = len(states), region.results[len(states) :]
 
-    def step(position: Value, *values: Value) -> list[Value]:
+    def iterate(position: Value, *values: Value) -> list[Value]:
         at = tosa.reshape(position, (1, 1))
         current = (
             tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
@@ -42,8 +42,10 @@ def scan(
     )
     values: Sequence[Value] = [constant(0, DType.INT32), *states, *empty]
     if count > 1:
-        values = tosa.while_loop(lambda position, *_: [tosa.greater(count, position)], step, values)
+        values = tosa.while_loop(
+            lambda position, *_: [tosa.greater(count, position)], iterate, values
+        )
     elif count:
-        values = step(*values)
+        values = iterate(*values)
     stacked = [tosa.reshape(y, (count, *x.shape)) for x, y in zip(items, values[1 + carried :])]
     return list(values[1 : 1 + carried]), stacked

@@ -59,7 +59,8 @@ class Softmax(Layer):
             dtype = DType.INT8 if self.stored.dtype is DType.INT8 else DType.INT16
             own = Quantization.of(dtype, 2.0**-dtype.bits, dtype.min)
             y = self._fixed_point(x, dtype)
-        # The kernels have one output scale. They check a signed output against it, to a thousandth.
+        # The kernels always produce `own`. They accept a signed output whose scale is within 0.1%
+        # of that, and do not check a uint8 output at all.
         stored = self.stored
         near = stored.zero_point == own.zero_point and abs(stored.scale / own.scale - 1) <= 1e-3
         ignored = near or self.output.dtype is DType.UINT8
@@ -79,7 +80,7 @@ class Softmax(Layer):
         total = tosa.Reduce("SUM", self.axis)(fixed.round_right(powers, 12))  # Q12.19
         headroom = tosa.clz(total)
         share = fixed.high_multiply(powers, fixed.reciprocal(fixed.shift_left(total, headroom)))
-        # In two steps, because a long row takes the shift beyond 31.
+        # Two shifts, because for a long row their total exceeds 31.
         steps = fixed.round_right(fixed.shift_right(share, tosa.sub(12, headroom)), 31 - dtype.bits)
         return narrowed(steps, Quantization.of(dtype, 1.0, dtype.min))
 
@@ -124,13 +125,13 @@ class Softmax(Layer):
         # A further 2^-16 changes no rounding, and stops the product below from overflowing.
         powers, total = self._powers_and_total(x, np.array(entries, np.float32) * 2.0**-16)
         steps = np.floor(np.float32(1) / np.float32(self.stored.scale))
-        # The kernel divides in float64. An exact remainder tells the side of a tie just as well.
+        # The kernel divides in float64. The sign of an exact remainder rounds the same way.
         product = tosa.mul(powers, steps)
         middle = tosa.add(tosa.floor(tosa.divide(product, total)), 0.5)
         lost = tosa.fma(powers, steps, tosa.negate(product))
         rest = tosa.add(tosa.fma(tosa.negate(middle), total, product), lost)
-        lean = tosa.mul(UNARY_FUNCTIONS["sign"](rest), 0.5)
-        return rounded(tosa.add(middle, lean), self.stored)
+        nudge = tosa.mul(UNARY_FUNCTIONS["sign"](rest), 0.5)
+        return rounded(tosa.add(middle, nudge), self.stored)
 
 
 def _below_largest(x: Value, axis: int) -> Value:
@@ -144,7 +145,7 @@ def distances(x: Value, axis: int) -> Value:
 
 
 def fixed_point_distances(gain: float) -> tuple[Value, Value]:
-    """For each of the `distances` in steps of `gain`: whether it fits Q5.26, and its value."""
+    """Each possible value of `distances`, times `gain`: whether it fits Q5.26, and its Q5.26."""
     support(gain > 2**-26, "a quantised softmax whose input scale times beta is below 2^-26")
     fine, radius = fixed.from_steps(constant(_DISTANCES, DType.INT32), gain, 5)
     return constant(radius >= -_DISTANCES), fine

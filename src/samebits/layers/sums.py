@@ -16,19 +16,19 @@ from samebits.layers.quantize import through_float
 from samebits.layers.scaling import (
     centred,
     in_float32,
-    raised,
     reduced_to_16_bits,
     rounded_raw,
     scale_ratio,
     scaled,
     scaled_by,
+    uint8_offset,
 )
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
 from samebits.numerics.rounding import MAX_SHIFT, fixed_point
 from samebits.tosa.movement import check_axis
 
-_MAX_FACTORS = 256  # each becomes an operator
+_MAX_FACTORS = 256  # of a quantised product, each of which becomes several nodes
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class Mean(_Additive):
 
     def _in_floats_from_raw_sum(self, x: Value, count: int) -> Value:
         assert self.output is not None
-        q, rise = quantization_of(x), raised(self.output)
+        q, lift = quantization_of(x), uint8_offset(self.output)
         ratio = scale_ratio("fp32", q.scale, 1, self.output.scale) * (1 / np.float32(count))
         offset = (
-            np.float32(self.output.zero_point) - np.float32(count * (q.zero_point + rise)) * ratio
+            np.float32(self.output.zero_point) - np.float32(count * (q.zero_point + lift)) * ratio
         )
-        total = tosa.add(tosa.reduce("SUM", tosa.cast(x, DType.INT32), self.axes), count * rise)
+        total = tosa.add(tosa.reduce("SUM", tosa.cast(x, DType.INT32), self.axes), count * lift)
         steps = tosa.add(tosa.mul(tosa.cast(total, DType.FLOAT32), ratio), offset)
         return rounded_raw(steps, self.output)
 
@@ -122,10 +122,11 @@ class ReducedProduct(_Reduction):
         return tosa.reshape(y, self.infer(x.type).shape)
 
 
-def _fine_sum(profile: Profile, total: Value, x: Value, output: Quantization) -> Value:
+def _rescaled_sum(profile: Profile, total: Value, x: Value, output: Quantization) -> Value:
     """A sum of centred values of `x` at the output's scale, rounded as TFLite's ADD rounds.
 
-    That gives it 19 bits of fraction first. TFLite's sum then overflows at 4096, and this does not.
+    That kernel first shifts left by 19 bits, which overflows from 4096 on. Here a sum so large is
+    rescaled without the shift.
     """
     ratio = quantization_of(x).scale / output.scale
     fine = scaled(tosa.mul(total, 1 << 19), profile.rescale, ratio / 2**19, output)
@@ -144,7 +145,7 @@ class AddN(Layer):
 
     def lower(self, profile: Profile, *operands: Value) -> Value:
         total = reduce(tosa.add, map(centred, operands))
-        return _fine_sum(profile, total, operands[0], self.stored)
+        return _rescaled_sum(profile, total, operands[0], self.stored)
 
 
 @dataclass(frozen=True)
@@ -160,4 +161,4 @@ class CumulativeSum(Layer):
         return replace(self, axis=perm[self.axis])
 
     def lower(self, profile: Profile, x: Value) -> Value:
-        return _fine_sum(profile, tosa.CumSum(self.axis)(centred(x)), x, self.stored)
+        return _rescaled_sum(profile, tosa.CumSum(self.axis)(centred(x)), x, self.stored)

@@ -1,4 +1,4 @@
-"""TFLite's SVDF: a filter over features, then one over the time that its state remembers."""
+"""TFLite's SVDF: a filter over the features, then one over the past time steps in its state."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class Svdf(Activated):
         batch, (filters, memory) = x.shape[0], times.shape
         zeros = zero_bias(x, filters)
         if self.output:
-            pixels, kernel = (tosa.reshape(v, (-1, 1, 1, x.shape[1])) for v in (x, features))
-            total, q = convolve(pixels, kernel, zeros, Window()), quantization_of(state)
+            rows, kernel = (tosa.reshape(v, (-1, 1, 1, x.shape[1])) for v in (x, features))
+            total, q = convolve(rows, kernel, zeros, Window()), quantization_of(state)
             # The kernel saturates before it adds the zero point, and then wraps.
             newest = _scaled(profile, total, x, features, Quantization.of(q.dtype, q.scale))
             newest = tosa.add(newest, q.zero_point) if q.zero_point else newest

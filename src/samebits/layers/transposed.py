@@ -1,4 +1,7 @@
-"""Transposed convolution, as ordinary ones followed by a pixel shuffle."""
+"""Transposed convolution, as ordinary convolutions followed by a pixel shuffle.
+
+A *phase* is the set of outputs that are a multiple of the stride apart. Each is one convolution.
+"""
 
 from __future__ import annotations
 
@@ -108,9 +111,8 @@ class TransposeConvolution(Linear):
         return self.result((x.shape[0], *sizes, weights.shape[0]), x, weights)
 
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
-        """Outputs whose positions differ by a stride form a phase, which is one convolution."""
         sizes = self.sizes(x.shape[1:-1], weights.shape[1:-1])
-        # Zeros that fill up a float kernel would make NaN of an infinity that it does not reach.
+        # A float kernel is not filled with zeros, since zero times an infinite input is NaN.
         axes = zip(weights.shape[1:-1], self.stride, self.dilation, self.crop, sizes, x.shape[1:-1])
         by_axis = [_phases(not weights.dtype.is_float, *axis) for axis in axes]
         channels = np.arange(weights.shape[0] * math.prod(self.stride))
@@ -152,7 +154,7 @@ class TransposeConvolution(Linear):
             x = tosa.slice_axis(x, axis, first, stop) if stop - first < size else x
             ahead = min(max(before, 0), before + size + after)
             padding.append((ahead, before + size + after - ahead - x.shape[axis]))
-        if not x.type.size:  # these phases meet only padding
+        if not x.type.size:  # these phases read only padding
             x, padding = tosa.pad(x, [(0, 0), *padding, (0, 0)]), [(0, 0)] * len(phases)
         window = Window((1,) * len(phases), tuple(p.dilation for p in phases), tuple(padding))
         return self.convolved(profile, x, filters, biases, window, self.groups)

@@ -86,7 +86,7 @@ _TFLITE_KERNELS: dict[str, Callable[..., Value | None]] = {
 }
 _OF_INTEGERS = {"abs", "neg", "sign", "square"}
 _INTERPOLATED = {"exp", "log", "rsqrt", "gelu", "gelu_tanh"}  # what LiteRT interpolates for int16
-_TABULATED = _INTERPOLATED | {"sigmoid", "tanh", "elu"}  # and what it makes 8-bit tables for
+_TABULATED = _INTERPOLATED | {"sigmoid", "tanh", "elu"}  # LiteRT has 8-bit tables for these
 
 
 @dataclass(frozen=True)
@@ -134,14 +134,14 @@ class Unary(Layer):
         if self.function not in _TABULATED or exact_table:
             return through_float(self, profile, x)
         real = dequantize(x)
-        real = tosa.maximum(real, 0) if self.function == "log" else real  # not NaN, but the lowest
+        real = tosa.maximum(real, 0) if self.function == "log" else real  # so it is not NaN
         steps = tosa.mul(self._real(real), np.float32(1) / np.float32(output.scale))
         if profile.activation == "xnnpack" and self.function in ("sigmoid", "tanh", "elu"):
             return rounded_with_zero_point(steps, self.output)
         return rounded(tosa.round_away(steps), output)
 
     def _knots(self, source: Quantization) -> Array:
-        """An entry has 16 bits, so the last bit of the maths library's result can show in it."""
+        """The int16 table. The last bit of exp or log can change an entry, so both use `tables`."""
         limit = np.float32(self.stored.scale) * 32767
 
         def function(x: Array) -> Array:
@@ -168,7 +168,7 @@ class Clip(Activated):
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output:
-            if profile.requantize == "xnnpack":  # XNNPACK leaves these to LiteRT
+            if profile.requantize == "xnnpack":  # XNNPACK does not take these, so LiteRT runs them
                 profile = replace(profile, requantize="tflite", quantize="tflite")
             x = Requantize(output=self.output).lower(profile, x)
         return activate(x, self.activation, self.output, profile)

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, leaf, postorder
 
-_FLOAT32_TIE = 1 << 28  # the 29 bits that narrowing a float64 drops, at an exact half
+_FLOAT32_TIE = 1 << 28  # the low 29 bits of a float64 that lies halfway between two float32
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 _SMALLEST_EXACT_PRODUCT = 2.0**-900  # the error of a larger float64 product cannot underflow
-_SPLITTER = 2.0**27 + 1
+_SPLITTER = 2.0**27 + 1  # Veltkamp's, which splits a float64 into two halves
 
 
 def compute(function: Callable[..., Expr], *operands: ArrayLike) -> Array:
@@ -48,7 +48,8 @@ def _fma32(a: Array, b: Array, c: Array) -> Array:
     product = np.multiply(a, b, dtype=np.float64)  # exact: 48 bits fit in 53
     total = product + c
     result: Array = total.astype(np.float32)
-    # Rounding twice can only go wrong at a float32 tie. Subnormal ties lie on other bits.
+    # Rounding to float64 and then to float32 can only go wrong where the float64 is a float32 tie.
+    # Among subnormals the tie has other bits, so all of those are computed again.
     doubtful = (total.view(np.int64) & (2 * _FLOAT32_TIE - 1)) == _FLOAT32_TIE
     doubtful |= (abs(result) <= _SMALLEST_NORMAL) & (total != 0)
     if doubtful.any():
@@ -58,7 +59,7 @@ def _fma32(a: Array, b: Array, c: Array) -> Array:
 
 
 def _fma64(a: Array, b: Array, c: Array) -> Array:
-    """From exact sums and products, unless one of those overflows or underflows."""
+    """By error-free transformations, or with fractions where those overflow or underflow."""
     product, product_error = _product_and_error(a, b)
     total, total_error = _sum_and_error(product, c)
     result: Array = total + _add_to_odd(total_error, product_error)
@@ -77,14 +78,14 @@ def _sum_and_error(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _product_and_error(a: Array, b: Array) -> tuple[Array, Array]:
-    """Halves of 26 bits multiply exactly in float64."""
+    """Dekker's product: the operands' halves have 26 bits, so they multiply exactly."""
     a_high, b_high = (x * _SPLITTER - (x * _SPLITTER - x) for x in (a, b))
     a_low, b_low, product = a - a_high, b - b_high, a * b
     return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
 def _add_to_odd(a: Array, b: Array) -> Array:
-    """The float64 sum with an inexact result moved to its odd neighbour, to be rounded again."""
+    """The float64 sum, rounded to odd. Rounding that again gives the correctly rounded result."""
     total, error = _sum_and_error(a, b)
     move = (error != 0) & np.isfinite(total) & (total.view(np.int64) & 1 == 0)
     return np.where(move, np.nextafter(total, np.copysign(np.inf, error)), total)
@@ -109,8 +110,8 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _count_leading_zeros(x: Array) -> Array:
     smeared = x.astype(f"u{x.itemsize}")
-    for step in (1, 2, 4, 8, 16, 32)[: (8 * x.itemsize).bit_length() - 1]:
-        smeared = smeared | smeared >> step
+    for distance in (1, 2, 4, 8, 16, 32)[: (8 * x.itemsize).bit_length() - 1]:
+        smeared = smeared | smeared >> distance
     return np.asarray(8 * x.itemsize - np.bitwise_count(smeared), x.dtype)
 
 

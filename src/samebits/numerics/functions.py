@@ -1,7 +1,8 @@
 """Float functions as polynomials over IEEE add, multiply, fma, divide and square root.
 
-None has a branch, so all of them vectorise. Coefficients that are not Taylor's are minimax fits
-of the relative error, made one float32 at a time so that each absorbs the rounding of the last.
+None has a branch, so all of them vectorise. Coefficients are from the Taylor series, or else are
+minimax fits of the relative error. A fit rounds one coefficient at a time to float32 and then fits
+the rest again, so that they make up for that rounding. A "tail" is a series less its first terms.
 """
 
 import math
@@ -21,7 +22,7 @@ class _Format(NamedTuple):
     fraction_bits: int
     bias: int
     exp_domain: tuple[int, int]  # beyond it, exp is 0 or infinity
-    ln2: tuple[float, float]  # the first part ends in zeros, so its multiples are exact
+    ln2: tuple[float, float]  # high and low parts. Small multiples of the high part are exact
     exp_tail: list[float]  # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
     log_tail: list[float]  # (2 atanh(s) - 2 s) / s^3 in s^2, for |s| <= 0.172
 
@@ -59,7 +60,7 @@ ATAN_TAIL = [-0.33333153, 0.19993769, -0.14211024, 0.10665893]
 ATAN_TAIL += [-0.075519934, 0.043209426, -0.01636652, 0.0029203598]
 
 _PI_PARTS = (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33)
-_MAX_ANGLE_64 = 2.0**46  # beyond it, a rounded quotient may miss the nearest half turn by too much
+_MAX_ANGLE_64 = 2.0**46  # beyond it, x / pi has too much error for the range reduction
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410  # 2^192 / (2 pi)
 # For each float32 exponent: the angle of one unit in the last place, in 2^-64 of a turn.
 _TURNS_PER_UNIT = np.array(
@@ -92,36 +93,37 @@ def _odd_series(x: Expr, tail: list[float]) -> Expr:
     return (square * polynomial(square, tail)).fma(x, x)
 
 
-def _in_octaves(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
-    """`x / ln 2` to the nearest whole number `n`, `x` less `n` times the first part of ln 2, and an
-    integer whose low bits are `n + offset`.
+def _reduce_by_ln2(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
+    """Range reduction, with `n` as the whole number that is nearest to `x / ln 2`.
+
+    Returns `n`, `x - n * ln2[0]`, and an integer whose low bits are `n + offset`.
     """
     form = _FORMATS[x.dtype]
-    pivot = 1.5 * 2**form.fraction_bits + offset  # adding it leaves no bits for a fraction
-    shifted = x.fma(_LOG2_E, pivot)
-    whole = shifted - pivot
+    magic = 1.5 * 2**form.fraction_bits + offset  # adding it leaves no bits for a fraction
+    shifted = x.fma(_LOG2_E, magic)
+    whole = shifted - magic
     return whole, whole.fma(-form.ln2[0], x), _bits(shifted)
 
 
-def _scaled(x: Expr, exponent: Expr) -> Expr:
-    """`x * 2^n`, given `n` plus twice the bias. Two factors, since 2^n may be out of range."""
+def _ldexp(x: Expr, exponent: Expr) -> Expr:
+    """`x * 2^n`, where `exponent` is `n + 2 * bias`. 2^n may overflow, so it is two factors."""
     shift, half = _FORMATS[x.dtype].fraction_bits, exponent >> 1
     return x * (half << shift).bitcast(x.dtype) * (exponent - half << shift).bitcast(x.dtype)
 
 
 def exp(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
-    vanishes = x <= form.exp_domain[0]  # common in attention masks, and slow to underflow on Intel
+    vanishes = x <= form.exp_domain[0]  # common after a mask, and underflow is slow on Intel
     inside = clamp(select(vanishes, 0, x), None, form.exp_domain[1])
-    whole, rest, exponent = _in_octaves(inside, 2 * form.bias)
+    whole, rest, exponent = _reduce_by_ln2(inside, 2 * form.bias)
     series = polynomial(whole.fma(-form.ln2[1], rest), [1, 1, *form.exp_tail])
-    return select(vanishes, 0, _scaled(series, exponent))
+    return select(vanishes, 0, _ldexp(series, exponent))
 
 
 def _moderate_expm1(x: Expr) -> Expr:
     """`exp(x) - 1`, where exp(x) is a normal number."""
     form = _FORMATS[x.dtype]
-    whole, rest, exponent = _in_octaves(x, form.bias)
+    whole, rest, exponent = _reduce_by_ln2(x, form.bias)
     rest = whole.fma(-form.ln2[1], rest)
     scale = (exponent << form.fraction_bits).bitcast(x.dtype)
     return (rest * rest).fma(polynomial(rest, form.exp_tail), rest).fma(scale, scale - 1)
@@ -196,13 +198,11 @@ def _precise_exp(high: Expr, low: Expr) -> Expr:
     """`exp(high + low)`, with little more than the final rounding."""
     form = _FORMATS[high.dtype]
     inside = clamp(high, *form.exp_domain)
-    whole, coarse, exponent = _in_octaves(inside, 2 * form.bias)
+    whole, coarse, exponent = _reduce_by_ln2(inside, 2 * form.bias)
     fine = whole.fma(-form.ln2[1], select(inside.eq(high), low, 0))
     rest = coarse + fine
     head, error = _sum_and_error(high.like(1), coarse)
-    return _scaled(
-        head + (rest * rest).fma(polynomial(rest, form.exp_tail), fine + error), exponent
-    )
+    return _ldexp(head + (rest * rest).fma(polynomial(rest, form.exp_tail), fine + error), exponent)
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -220,12 +220,12 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def fmod(a: Expr, b: Expr) -> Expr:
-    """Exact, unless the quotient overflows. Each step removes as many bits as a float holds."""
-    step, rest, limits = abs(b), abs(a), np.finfo(a.dtype.numpy)
+    """Exact, unless the quotient overflows. Each iteration removes a mantissa's worth of bits."""
+    divisor, rest, limits = abs(b), abs(a), np.finfo(a.dtype.numpy)
     for _ in range(limits.maxexp // limits.nmant + 1):
-        rest = (-(rest / step).rint()).fma(step, rest)
-    rest = select(rest < 0, rest + step, rest)
-    return select(abs(a) < step, a, select(a < 0, -rest, rest))
+        rest = (-(rest / divisor).rint()).fma(divisor, rest)
+    rest = select(rest < 0, rest + divisor, rest)
+    return select(abs(a) < divisor, a, select(a < 0, -rest, rest))
 
 
 def _sine(x: Expr, quarter_turns: int) -> Expr:
@@ -234,7 +234,7 @@ def _sine(x: Expr, quarter_turns: int) -> Expr:
 
 
 def _sine64(x: Expr, quarter_turns: int) -> Expr:
-    """Half turns are taken off in three parts. An angle too large for that gives NaN."""
+    """Cody-Waite reduction, with pi in three parts. An angle too large for that gives NaN."""
     rest = abs(x)
     half_turns = rest.fma(1 / math.pi, quarter_turns / 2).rint()
     for part in _PI_PARTS:
@@ -245,8 +245,9 @@ def _sine64(x: Expr, quarter_turns: int) -> Expr:
 
 
 def _sine32(x: Expr, quarter_turns: int) -> Expr:
-    """The angle becomes a 64-bit fraction of a turn. Whole turns wrap away in the integer product,
-    so a huge `x` is as accurate as a small one.
+    """Payne-Hanek reduction: the angle becomes a 64-bit fraction of a full turn.
+
+    Whole turns overflow out of the integer product, so a huge `x` is as accurate as a small one.
     """
     units = (_bits(x) & 0x7FFFFF | 0x800000).cast(DType.UINT64)
     phase = units * lookup(_TURNS_PER_UNIT, _bits(x) >> 23 & 255) + (quarter_turns << 62)
@@ -254,9 +255,11 @@ def _sine32(x: Expr, quarter_turns: int) -> Expr:
     upper = (phase >> 31).cast(DType.INT32)
     high = (upper & -256).cast(x.dtype)
     low = ((phase >> 15).cast(DType.INT32) & 0xFFFFFF).cast(x.dtype)
-    steps = low.fma(2.0**-16, high)
-    step = np.float32(math.pi / 2**32)
-    result = _odd_series(steps.fma(step, steps * (math.pi / 2**32 - float(step))), _SIN_TAIL)
+    distance = low.fma(2.0**-16, high)
+    radians = np.float32(math.pi / 2**32)
+    result = _odd_series(
+        distance.fma(radians, distance * (math.pi / 2**32 - float(radians))), _SIN_TAIL
+    )
     in_far_half = (phase + (1 << 62) >> 32).cast(DType.INT32) < 0
     result = clamp(select(in_far_half, -result, result), -1, 1)
     return select(abs(x) < math.inf, result, math.nan)
@@ -264,7 +267,7 @@ def _sine32(x: Expr, quarter_turns: int) -> Expr:
 
 def sin(x: Expr) -> Expr:
     y = _sine(x, 0)
-    if x.dtype is DType.FLOAT32:  # a fraction of a turn has too few places for a small angle
+    if x.dtype is DType.FLOAT32:  # the fixed-point reduction loses the digits of a small angle
         y = select(abs(x) < 1, _odd_series(abs(x), _SIN_TAIL), y)
     return _times_sign_of(y, x)
 

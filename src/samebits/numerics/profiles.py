@@ -1,7 +1,7 @@
-"""Numerics profiles: which rule each quantised operator follows. `layers` spells the rules out.
+"""Numerics profiles: which rule each quantised operator follows. `layers` implements them.
 
 docs/numerics.md gives the formulas. Where runtimes differ by more than one rounding, a rule is
-named after its runtime, and `tflite` is what Micro and LiteRT's reference kernels share.
+named after its runtime. TFLite Micro and LiteRT's reference kernels share the rules named `tflite`.
 """
 
 from dataclasses import dataclass, replace
@@ -20,9 +20,9 @@ class Profile:
     """Whether a model first takes the form that the TFLite writer would give it. Layers then
     ignore the scales that TFLite's kernels ignore."""
     kernels: Literal["micro", "litert", "tosa", "onnx"]
-    """Whose kernels run the layers that have no rule of their own below."""
+    """The runtime whose kernels are followed for the layers that have no field below."""
     rescale: Scaling
-    """The multiplications inside those kernels, and inside the rules named `tflite`."""
+    """How those kernels, and the rules named `tflite`, multiply by a ratio of scales."""
     convolution: Scaling
     fully_connected: Scaling
     matmul: Scaling

@@ -1,4 +1,4 @@
-"""Rounding: fixed-point multipliers, and the way from floats to integers."""
+"""Rounding: fixed-point multipliers, and conversion from float to integer."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ def ties_away(x: Expr) -> Expr:
 
 
 def round_away(real: ArrayLike) -> Array:
-    """`ties_away` for parameters, as int64."""
+    """`ties_away` on a NumPy array, as int64."""
     return compute(ties_away, np.asarray(real, np.float64)).astype(np.int64)
 
 
@@ -50,7 +50,7 @@ def apply_scale(x: Expr, multiplier: Expr, shift: Expr, double_round: bool) -> E
     """`x * multiplier / 2^shift` as an int64, with ties towards +infinity.
 
     `double_round` gives gemmlowp's result, which rounds to a shift of 31 and then rounds again
-    with ties away from zero. Both steps together move the rounding point by 2^30.
+    with ties away from zero. That equals one rounding with its threshold moved by 2^30.
     """
     x, multiplier, shift = (operand.cast(DType.INT64) for operand in (x, multiplier, shift))
     shift = clamp(shift, 1, MAX_SHIFT)

@@ -20,10 +20,10 @@ Primitive = Literal[
     "add",
     "sub",
     "mul",
-    "div",  # integers truncate; the divisor is never 0, nor -1 under the smallest value
+    "div",  # integers truncate; never by 0, and never the smallest integer by -1
     "neg",
     "abs",
-    "min",  # of integers only: floats have the written rule of `minimum` and `maximum`
+    "min",  # of integers only: for floats, `minimum` and `maximum` below use "select"
     "max",
     "fma",
     "sqrt",
@@ -44,10 +44,10 @@ Primitive = Literal[
     "cast",  # float to integer truncates, and the value must fit
     "bitcast",
     "lookup",  # `value` is a one-dimensional table, and the index lies inside it
-    # Only code generators make the rest.
+    # Only code generators make the primitives below.
     "mul_high",  # the upper half of the product of two int32
-    "vector",  # of its scalar operands, or of one repeated
-    "shuffle",  # `value` lists the lanes to take from the operands, laid end to end
+    "vector",  # a vector of its scalar operands, or of one operand repeated
+    "shuffle",  # `value` lists the lanes to take from the operands, concatenated
     "call",  # `value` names a function in the target's header
 ]
 Number = bool | int | float | np.generic
@@ -201,10 +201,10 @@ def lookup(table: Array, index: Expr) -> Expr:
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
     """One of two values, both of which are computed. At least one must be an expression."""
-    model = then if isinstance(then, Expr) else otherwise
-    assert isinstance(model, Expr) and condition.dtype is DType.BOOL
-    arms = model.like(then), model.like(otherwise)
-    return Expr("select", model.dtype, (condition, *arms), lanes=model.lanes)
+    typed = then if isinstance(then, Expr) else otherwise
+    assert isinstance(typed, Expr) and condition.dtype is DType.BOOL
+    arms = typed.like(then), typed.like(otherwise)
+    return Expr("select", typed.dtype, (condition, *arms), lanes=typed.lanes)
 
 
 def clamp(x: Expr, low: Operand | None, high: Operand | None) -> Expr:

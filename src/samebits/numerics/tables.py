@@ -24,6 +24,7 @@ def log(x: float) -> float:
     return float(_PRECISE.ln(Decimal.from_float(x)))
 
 
+# For each entry of TFLite's table, how far it lies above the exact value rounded down.
 _SIGMOID_EXCESS = (
     "0110101011111111111111111111221112121111111211111111111111111111"
     "1011101011111111111110111100011001111101000110111011101100010011"
@@ -48,20 +49,23 @@ def interpolated(
     scale: float,
     precision: type[np.floating[Any]] = np.float32,
 ) -> Array:
-    """TFLite's 513 entries for `function`, from int16 with the scale and zero point `source` to
-    int16 with `scale`. Each entry leans to halve the error in the middle of its segment."""
-    low, high = (precision(source[0]) * precision(end - source[1]) for end in (-32768, 32767))
-    step = (high - low) / 512
-    inverse = 65536 / (precision(scale) * 32767 - precision(scale) * -32768)
-    knots = low + np.arange(513, dtype=precision) * step
+    """TFLite's int16 table of `function`: 513 entries for linear interpolation.
 
-    def steps(x: Array) -> Array:
+    `source` is the input's scale and zero point, and `scale` is the output's scale. Each entry is
+    biased to halve the interpolation error at the middle of its interval.
+    """
+    low, high = (precision(source[0]) * precision(end - source[1]) for end in (-32768, 32767))
+    spacing = (high - low) / 512
+    inverse = 65536 / (precision(scale) * 32767 - precision(scale) * -32768)
+    knots = low + np.arange(513, dtype=precision) * spacing
+
+    def quantized(x: Array) -> Array:
         with np.errstate(all="ignore"):
             y = np.nan_to_num(function(x).astype(precision) * inverse)
         return np.asarray(np.clip(y, -(2.0**40), 2.0**40))
 
-    values = steps(knots)
-    samples, middles = round_away(values[:-1]), round_away(steps(knots[:-1] + step / 2))
+    values = quantized(knots)
+    samples, middles = round_away(values[:-1]), round_away(quantized(knots[:-1] + spacing / 2))
     error = round_away((values[1:] + samples.astype(precision)) / 2) - middles
-    entries = np.append(samples - round_away(error / 2), round_away(steps(np.array([high]))))
+    entries = np.append(samples - round_away(error / 2), round_away(quantized(np.array([high]))))
     return np.asarray(np.clip(entries, -32768, 32767), np.int16)

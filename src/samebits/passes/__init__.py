@@ -13,7 +13,7 @@ _VIEWS = (tosa.Transpose, tosa.Reshape, tosa.Annotate, layers.Quantize, layers.D
 
 
 def canonicalize(graph: Graph, fuse_qdq: bool) -> Graph:
-    """The form that defines the model's bits: whole layers, with channels last.
+    """The canonical graph, which defines the model's bits: fused layers, with channels last.
 
     `fuse_qdq` is for formats that write a quantised layer as a float one between conversions.
     """
@@ -24,7 +24,7 @@ def canonicalize(graph: Graph, fuse_qdq: bool) -> Graph:
 
 
 def share_views(graph: Graph) -> Graph:
-    """Compute each view of a tensor once, however many readers asked for it."""
+    """Common subexpression elimination for transposes, reshapes and changes of quantisation."""
     made: dict[tuple[Op, Value], Sequence[Value]] = {}
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:

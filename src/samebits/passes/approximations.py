@@ -12,7 +12,7 @@ from samebits.ir import Node
 
 @dataclass(frozen=True)
 class Approximation:
-    """`steps` is how far a quantised result may lie from the source's, rounding included."""
+    """`steps` bounds the difference from the source's result, in quantisation steps."""
 
     sources: tuple[str, ...]
     description: str

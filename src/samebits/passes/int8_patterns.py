@@ -1,6 +1,6 @@
 """int8 forms of the float operators that quantisers leave between a dequantise and a quantise.
 
-Each rule starts at the quantise, and keeps the result within one rounding.
+Each rule matches the quantise node, and changes the result by at most one rounding.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from samebits.ir.rewrite import Rule
 from samebits.layers.layer import quantization_of
 from samebits.passes.merging import real_constant
 
-_UNIT = 64  # a number is this many steps of a scale that is exactly its own, divided by as many
+_UNIT = 64  # a constant c is stored as ±64 with the scale |c| / 64, which is exact
 _MAX_GAIN = 32  # in output steps for each input step. Beyond it a bias would be too coarse
 
 
@@ -34,7 +34,7 @@ def _stored(x: Value) -> Value | None:
     return x.operands[0] if dequantized and _is_int8(x.operands[0]) else None
 
 
-def with_a_number(node: Node) -> Value | None:
+def binary_with_scalar(node: Node) -> Value | None:
     (y,) = node.inputs
     if not isinstance(y.op, layers.Binary) or y.shared or not _is_int8(node.output):
         return None
@@ -63,8 +63,8 @@ def _without_channel_constant(y: Value, function: str) -> tuple[Value, Array] | 
     return None
 
 
-def channel_by_channel(node: Node) -> Value | None:
-    """A batch norm, or a factor or an offset for each channel, is a depthwise convolution."""
+def per_channel_affine(node: Node) -> Value | None:
+    """A batch norm, or a factor or an offset for each channel, becomes a depthwise convolution."""
     (y,), output = node.inputs, quantization_of(node.output)
     if not isinstance(y.op, layers.Binary) or not y.rank or not _is_int8(node.output):
         return None
@@ -73,7 +73,7 @@ def channel_by_channel(node: Node) -> Value | None:
     x, factors = _without_channel_constant(product, "mul") or (product, np.ones(channels))
     if x is y or (stored := _stored(x)) is None:
         return None
-    if product not in (x, y) and not _is_first_half(product, y):
+    if product not in (x, y) and not _is_one_source_node(product, y):
         return None
     step = quantization_of(stored).scale
     if not np.all((abs(factors) * step < _MAX_GAIN * output.scale) & np.isfinite(offsets)):
@@ -89,15 +89,15 @@ def channel_by_channel(node: Node) -> Value | None:
         return tosa.reshape(layer(image, weights, bias), y.shape)
 
 
-def _is_first_half(product: Value, y: Value) -> bool:
+def _is_one_source_node(product: Value, y: Value) -> bool:
     """Whether one source node is both the product and the sum after it."""
     assert product.node and y.node and isinstance(product.op, layers.Binary)
     together = set(product.node.sources) <= set(y.node.sources)
     return together and product.op.activation == layers.UNBOUNDED
 
 
-def extreme(node: Node) -> Value | None:
-    """The largest or the smallest element along some axes is the same one in stored values."""
+def min_or_max_reduction(node: Node) -> Value | None:
+    """A maximum or a minimum along some axes can be taken on the stored values instead."""
     (y,) = (x,) = node.inputs
     reductions = []
     while isinstance(x.op, tosa.Reduce) and x.op.kind in ("MAX", "MIN") and not x.shared:
@@ -113,4 +113,4 @@ def extreme(node: Node) -> Value | None:
         return layers.requantize(picked, node.output.quantization)
 
 
-IN_INT8: list[Rule] = [with_a_number, channel_by_channel, extreme]
+IN_INT8: list[Rule] = [binary_with_scalar, per_channel_affine, min_or_max_reduction]

@@ -36,7 +36,10 @@ def compose_reshapes(node: Node) -> Value | None:
 
 
 def _precedence(x: Value) -> tuple[bool, int, int]:
-    """Whose layout wins. Sinking does not change the answer, so no later sweep undoes it."""
+    """The operand that ranks highest decides the layout.
+
+    Sinking a transpose does not change this ranking, so no later sweep undoes the choice.
+    """
     source = x.operands[0] if isinstance(x.op, tosa.Transpose) else x
     return not is_constant(x), x.type.size, source.serial
 
@@ -63,7 +66,7 @@ def sink_transposes(node: Node) -> Sequence[Value] | None:
 
 
 def is_constant(x: Value) -> bool:
-    """Constants include those that wait for a profile before they can be folded."""
+    """Also true just after a constant, since a quantised layer only folds when it is lowered."""
     for _ in range(4):
         if len(x.operands) == 1:
             (x,) = x.operands
@@ -94,10 +97,10 @@ def sink_through_reshape(node: Node) -> Value | None:
     perm, (x,) = y.op.perm, y.operands
     if keeps_order(x.shape, perm):
         return tosa.reshape(x, shape)
-    runs, place = [], -1
+    runs, position = [], -1
     for before, after in _matching_runs(y.shape, shape):
-        place = min((perm[axis] for axis in before), default=place)
-        runs.append((place, [perm[axis] for axis in before], after))
+        position = min((perm[axis] for axis in before), default=position)
+        runs.append((position, [perm[axis] for axis in before], after))
     runs.sort(key=lambda run: run[0])
     order = [axis for *_, after in runs for axis in after]
     if keeps_order(shape, order):

@@ -1,7 +1,7 @@
 """Legalisation: quantised layers in the forms that TFLite's int8 kernels have.
 
-It is for graphs from other formats, whose layers mean real arithmetic. Each step that adds a
-rounding is recorded as an approximation.
+It is for graphs from other formats, whose layers are defined on real numbers. Each rewrite that
+adds a rounding is recorded as an approximation.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ from samebits.passes.symmetric_weights import with_symmetric_weights
 
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}
-_MAX_ERROR = 2  # in output steps, of a kernel that first rounds to another scale
-_MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice as much
-_MAX_GAIN = 255  # XNNPACK refuses a product that multiplies by more, and gets a sum wrong
+_MAX_ERROR = 2  # in output steps: what a kernel may add by first rounding to another scale
+_MAX_RATIO = 64  # of an input's scale to the output's. HARD_SWISH refuses twice this
+_MAX_GAIN = 255  # above this rescale factor, XNNPACK refuses a product and gets a sum wrong
 
 
 def legalize(graph: Graph, all_integer: bool = False) -> Graph:
-    """The graph with the same interface, whose every quantised layer is a TFLite operator.
+    """A graph with the same interface, in which every quantised layer is a TFLite operator.
 
     `all_integer` keeps a resize in int8 whatever that adds to its error, which the caller measures.
     """
@@ -46,7 +46,7 @@ def legalize(graph: Graph, all_integer: bool = False) -> Graph:
 
 
 def _in_int8(graph: Graph) -> Graph:
-    """uint8 becomes int8, 128 lower, except where its stored values are seen."""
+    """uint8 becomes int8, 128 lower, except at the interface and where raw values are read."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         op, inputs = node.op, [_signed(x) if x.data is not None else x for x in inputs]
@@ -62,7 +62,7 @@ def _in_int8(graph: Graph) -> Graph:
     return with_values(graph, parameters, list(map(_as_declared, results, graph.results)))
 
 
-def _recoded(x: Value, q: Quantization) -> Value:
+def _with_storage(x: Value, q: Quantization) -> Value:
     """`x` under parameters that differ from its own only in their type and zero points."""
     if x.data is not None:
         shift = q.zero_points[0] - quantization_of(x).zero_points[0]
@@ -75,12 +75,12 @@ def _recoded(x: Value, q: Quantization) -> Value:
 def _signed(x: Value) -> Value:
     q = x.quantization
     if q and q.dtype is DType.INT4 and x.data is not None:
-        return _recoded(x, replace(q, dtype=DType.INT8))
-    return _recoded(x, q.signed) if q and q.dtype is DType.UINT8 else x
+        return _with_storage(x, replace(q, dtype=DType.INT8))
+    return _with_storage(x, q.signed) if q and q.dtype is DType.UINT8 else x
 
 
 def _as_declared(x: Value, declared: Value) -> Value:
-    return x if x.dtype is declared.dtype else _recoded(x, quantization_of(declared))
+    return x if x.dtype is declared.dtype else _with_storage(x, quantization_of(declared))
 
 
 def _legalize_layer(node: Node) -> Value | None:
@@ -137,17 +137,17 @@ def has_conversion_kernel(q: Quantization | None) -> bool:
 
 
 def _quantized(x: Value, q: Quantization) -> Value:
-    """By ONNX's formula, which takes far fewer operators than rounding ties away from zero."""
+    """Quantise by ONNX's formula, which needs far fewer operators than ties away from zero."""
     scales, zero_points = q.arrays(x.rank)
     steps = tosa.rint(tosa.divide(tosa.cast(x, DType.FLOAT32), scales))
     return tosa.annotate(tosa.cast(tosa.add(steps, zero_points), q.dtype), q)
 
 
 def _as_in_source(node: Node, stored: Value | Sequence[Value]) -> Value:
-    """A constant or a table, computed by the source's own rule."""
+    """A constant or a table that ONNX's rule computed, with the type of the node's result."""
     assert isinstance(stored, Value)
     q = quantization_of(node.output)
-    return _recoded(tosa.annotate(stored, q.signed), q)
+    return _with_storage(tosa.annotate(stored, q.signed), q)
 
 
 def _in_float(node: Node) -> Value:
@@ -156,7 +156,7 @@ def _in_float(node: Node) -> Value:
     return layers.Quantize(output=node.op.output)(replace(node.op, output=None)(*reals))
 
 
-def _steps(error: float, unit: Quantization, node: Node) -> float:
+def _in_output_steps(error: float, unit: Quantization, node: Node) -> float:
     """An `error` in steps of `unit`, as steps of the node's result."""
     return error * unit.scale / quantization_of(node.output).scale
 
@@ -165,7 +165,7 @@ def _with_output(op: layers.Layer, node: Node, fixed: Quantization) -> Value | N
     """For kernels that have only one output scale."""
     if op.output == fixed:
         return None
-    if (error := _steps(1, fixed, node)) > _MAX_ERROR:
+    if (error := _in_output_steps(1, fixed, node)) > _MAX_ERROR:
         return _in_float(node)
     description = f"TFLite's {op.name} gives only {fixed}, so it is requantised to {op.output}"
     approximated(node, description, math.ceil(error) + 1)
@@ -173,12 +173,12 @@ def _with_output(op: layers.Layer, node: Node, fixed: Quantization) -> Value | N
 
 
 def _unary(op: layers.Unary, node: Node) -> Value | None:
-    """The kernel, within the scales that its fixed-point steps are sound for. Else a table."""
+    """Keep TFLite's kernel if its fixed-point arithmetic suits the scales. Else use a table."""
     before, after = quantization_of(node.inputs[0]).scale, op.stored.scale
     if op.function in ("hard_swish", "leaky_relu") and before < _MAX_RATIO * after:
         return None
     fixed = _FIXED_OUTPUTS.get(op.function)
-    if fixed and _steps(1, fixed, node) <= _MAX_ERROR and before <= 1:
+    if fixed and _in_output_steps(1, fixed, node) <= _MAX_ERROR and before <= 1:
         return _with_output(op, node, fixed)
     return _as_in_source(node, tosa.tabulated(lambda x: through_float(op, ONNX, x), *node.inputs))
 
@@ -222,13 +222,13 @@ def _pool(op: layers.Pooling, node: Node) -> Value | None:
 
 
 def _resize_error(op: layers.ImageResize, node: Node) -> float:
-    """In output steps. The kernel's coordinates drift, and it rounds at its input's scale."""
+    """The error, in output steps, from the kernel's coarse coordinates and its rounding."""
     (x,), less = node.inputs, op.align_corners
     strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
     drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
     if op.mode != "bilinear" or (not drift and x.quantization == op.output):
         return 0
-    return _steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
+    return _in_output_steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
 
 
 def _float_resize(node: Node) -> Value | None:
@@ -257,7 +257,7 @@ def _linear(node: Node) -> Value | None:
 
 
 def _without_overflow(node: Node, filters: Array, bias: Array) -> Value | None:
-    """Quantisers give an almost dead channel a bias so large that its sum can wrap around."""
+    """Quantisers give a channel of tiny weights a huge bias. Limit it, so that no sum wraps."""
     x, weights, old = node.inputs
     inputs = quantization_of(x)
     lowest, highest = dot_product_ranges(filters, -128 - inputs.zero_point, 127 - inputs.zero_point)

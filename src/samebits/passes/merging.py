@@ -1,4 +1,4 @@
-"""Merging neighbours into whole layers: bias, batch norm, padding and activation.
+"""Merging a bias, a batch norm, padding or an activation into the layer next to it.
 
 Folding a scale or a bias changes float rounding. That is why these rules run before every back
 end: they define the bits.

@@ -12,7 +12,7 @@ from samebits.tosa import Window
 
 
 def _runs(op: layers.Pooling, x: Value, axis: int) -> Iterator[tuple[int, int, int]]:
-    """The start, the stop and the kernel size of each run of windows that fit the input alike."""
+    """The start, the stop and the kernel size of each run of windows with equal overhang."""
     count = op.window.output_sizes(x.shape[1:3], op.kernel)[axis]
     size, kernel, stride = x.shape[axis + 1], op.kernel[axis], op.window.stride[axis]
     starts = (at * stride - op.window.padding[axis][0] for at in range(count))

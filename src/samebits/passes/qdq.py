@@ -12,6 +12,7 @@ from samebits.errors import UnsupportedError
 from samebits.ir import DType, Node, Op, Quantization, Value, constant, sources
 from samebits.ir.rewrite import Rule
 from samebits.layers.layer import quantization_of
+from samebits.layers.scaling import uint8_offset
 from samebits.numerics.profiles import ONNX
 from samebits.passes.approximations import approximated
 from samebits.passes.merging import real_constant
@@ -75,7 +76,7 @@ def hoist_quantize(node: Node) -> Value | None:
     if not is_move(last) or not _is_narrow(node.output.quantization):
         return None
     moves, hoisted = [last], dict[Value, Value]()
-    for moved in moves:  # all of them now, or each would cost a sweep of the whole graph
+    for moved in moves:  # the whole chain at once, or each link would cost a sweep of the graph
         moves += filter(is_move, moved.operands)
     for moved in reversed(moves):
         assert moved.op is not None
@@ -105,8 +106,7 @@ def fold_quantize(node: Node) -> Value | None:
         return None
     stored = node.op.lower(ONNX, x).data
     assert stored is not None
-    raised = output.zero_points[0] - output.signed.zero_points[0]
-    return constant(stored.astype(np.int64) + raised, quantization=output)
+    return constant(stored.astype(np.int64) + uint8_offset(output), quantization=output)
 
 
 def fuse_layer(node: Node) -> Value | None:

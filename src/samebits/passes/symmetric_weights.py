@@ -32,7 +32,7 @@ def with_symmetric_weights(node: Node) -> Value | None:
     if not isinstance(op, layers.Convolution):
         return None
 
-    # More channels would change the groups, so the copies become further columns.
+    # More channels would change the groups, so the copies are interleaved along the width.
     (down, across), (above, (left, right)) = op.window.stride, op.window.padding
     spacing, dilation = op.window.dilation
     channels, height, _, depth = weights.shape

@@ -20,9 +20,9 @@ from samebits.numerics.scalar import Expr
 
 @dataclass(frozen=True)
 class Check(Op):
-    """An extension: `x` itself, once every element of `tested` meets the requirement.
+    """An extension that returns `x`, after checking each element of `tested`.
 
-    The first element that does not is reported. Like any node, a check runs only if something
+    The first invalid element is reported. Like any node, a check runs only if something
     needs its result, and only when its region runs.
     """
 

@@ -80,6 +80,6 @@ def cond_if(condition: Value, then: Body, otherwise: Body) -> Sequence[Value]:
 
 def while_loop(condition: Body, body: Body, initial: Sequence[Value]) -> Sequence[Value]:
     """`carried = body(*carried)` while `condition(*carried)[0]`. Both may use outer values."""
-    (test, step), captures = trace_regions([condition, body], _types(initial))
-    step = Graph.of(step.parameters, [*step.results, *captures])
-    return WhileLoop(test, step).apply(*initial, *captures)[: len(initial)]
+    (test, iteration), captures = trace_regions([condition, body], _types(initial))
+    iteration = Graph.of(iteration.parameters, [*iteration.results, *captures])
+    return WhileLoop(test, iteration).apply(*initial, *captures)[: len(initial)]

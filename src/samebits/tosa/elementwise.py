@@ -1,4 +1,7 @@
-"""Operators that compute each element alone. Each is one expression in the scalar language."""
+"""Elementwise operators, each defined by one expression in the scalar language.
+
+Those without attributes are instances of `Function`, and are listed in `functions.py`.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,7 @@ class Elementwise(Op):
         return dtypes[0]
 
     def element(self, *operands: Expr) -> Expr:
-        """One element of the result as it is stored."""
+        """`scalar`, with float16 widened before it and the cast to the result's type after it."""
         dtype = self.result_dtype(*(operand.dtype for operand in operands))
         return self.scalar(*map(widened, operands)).cast(dtype)
 
@@ -77,7 +80,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Function(Elementwise):
-    """An elementwise operator without attributes, whose operands have one type."""
+    """An elementwise operator without attributes, whose operands have one type from `accepts`.
+
+    `body` computes one element. `result` is the result's type, if it is not that of the operands.
+    """
 
     title: str = field(repr=False)
     accepts: frozenset[DType] = field(repr=False, compare=False)
@@ -183,7 +189,7 @@ class Clamp(_Numeric):
         return super().result_dtype(*dtypes)
 
     def bounds(self, dtype: DType) -> tuple[float, float]:
-        """Held to the range of an integer type."""
+        """`low` and `high`, limited to the range of `dtype` if that is an integer type."""
         if dtype.is_float:
             return self.low, self.high
         low, high = (min(max(bound, dtype.min), dtype.max) for bound in (self.low, self.high))

@@ -38,16 +38,16 @@ def butterfly(
 
 @functools.cache
 def _half_turn(length: int) -> Array:
-    """The cosines and sines of `length` even steps from 0 towards pi."""
+    """The cosines and sines of `length` evenly spaced angles in [0, pi)."""
     quarters = np.arange(length) * 2 / length
-    # Both as sines within a quarter turn, so that the zeros are exact.
+    # Both are computed as sines of at most pi / 2, so that the zeros are exact.
     angles = np.array([1 - quarters, 1 - abs(1 - quarters)]) * (math.pi / 2)
     return compute(functions.sin, angles).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Fft(Op):
-    """Of `real[N, H, W]` and `imaginary[N, H, W]`. Neither direction is normalised."""
+    """The transform of `real[N, H, W]` and `imaginary[N, H, W]`. It is never normalised."""
 
     NAME: ClassVar = "FFT2D"
     inverse: bool = False

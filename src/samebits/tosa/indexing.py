@@ -70,7 +70,7 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class DynamicSlice(Movement):
-    """An extension: SLICE from `starts[rank]`, which is moved as far as needed for it to fit."""
+    """An extension: SLICE at a computed `starts[rank]`, which is clamped so that the slice fits."""
 
     NAME: ClassVar = "dynamic_slice"
     size: Shape

@@ -24,10 +24,11 @@ def check_axis(axis: int, x: TensorType) -> None:
 @dataclass(frozen=True)
 class Movement(Op):
     def axis_after(self, shape: Shape, axis: int) -> int | None:
-        """Where `axis` of the first operand is in the result, if it comes through whole."""
+        """Which result axis is `axis` of the first operand, or None if that is cut or merged."""
         return None
 
     def moved(self, x: TensorType, shape: Iterable[int]) -> TensorType:
+        """The result's type: that of `x` with `shape`. Per-channel scales follow their axis."""
         quantization = x.quantization
         if quantization and quantization.axis is not None:
             axis = self.axis_after(x.shape, quantization.axis)
@@ -38,7 +39,7 @@ class Movement(Op):
 
 @dataclass(frozen=True)
 class Annotate(Op):
-    """The same stored values under other quantisation parameters. Lowering removes it."""
+    """Changes the quantisation parameters, and not the stored values. Lowering removes it."""
 
     quantization: Quantization | None
 
@@ -74,7 +75,7 @@ class Reshape(Movement):
         return found.index(wanted) if wanted in found else None
 
     def input_label(self, node: Node, label: Label) -> Label | None:
-        """A transposed label survives only the adding and dropping of axes of size one."""
+        """A label with a transpose is kept only if the reshape adds or drops axes of size one."""
         if label.perm is None:
             return label
         shape = node.inputs[0].shape
@@ -234,7 +235,7 @@ def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
 
 
 def pad(x: Value, padding: Iterable[Sequence[int]], fill: Value | float | None = None) -> Value:
-    """`fill` is a stored value. By default it is the one that means zero."""
+    """`fill` is a stored value, and not a real one. By default it is the zero point, or 0."""
     pairs = tuple((int(before), int(after)) for before, after in padding)
     if len(pairs) == x.rank and not np.any(pairs):
         return x

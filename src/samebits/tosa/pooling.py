@@ -44,10 +44,10 @@ class AvgPool(Pool):
     output_zp: int = 0
 
     def average(self, total: Expr, count: Expr, dtype: DType) -> Expr:
-        """The result for a window whose `count` (int32) centred values add up to `total`."""
+        """One result, from the sum of `count` (int32) values that have their zero point removed."""
         if dtype.is_float:
             return (total / count.cast(total.dtype)).cast(dtype)
-        # A reciprocal rounded up just enough to send ties away from zero.
+        # The reciprocal of `count` is rounded up just enough to round ties away from zero.
         bits = (32 - (count - 1).clz()).cast(DType.INT64)
         multiplier = (const((1 << 30) + 1, DType.INT64) << bits) / count.cast(DType.INT64)
         mean = rounding.apply_scale(total, multiplier, bits + 30, double_round=False)
@@ -55,7 +55,7 @@ class AvgPool(Pool):
 
     def evaluate(self, x: Array) -> Array:
         taps = self.window.taps(centred(x, self.input_zp), self.kernel, 0)
-        total = np.asarray(sum(met for _, met in taps))
+        total = np.asarray(sum(patch for _, patch in taps))
         total = total if x.dtype.kind == "f" else total.astype(np.int32)
         counts = self.window.counts(x.shape[1:3], self.kernel).astype(np.int32)
         return compute(lambda t, n: self.average(t, n, DType.of(x.dtype)), total, counts)
@@ -74,4 +74,4 @@ class MaxPool(Pool):
 
     def evaluate(self, x: Array) -> Array:
         taps = self.window.taps(x, self.kernel, self.identity(DType.of(x.dtype)))
-        return reduce(partial(compute, self.combine), (met for _, met in taps))
+        return reduce(partial(compute, self.combine), (patch for _, patch in taps))

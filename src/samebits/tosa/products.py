@@ -18,7 +18,7 @@ from samebits.numerics.evaluate import fma
 from samebits.tosa.movement import reshape, transpose
 from samebits.tosa.window import Window
 
-_CACHED_ELEMENTS = 1 << 15  # chains advance in blocks of this size, whose temporaries fit in cache
+_CACHED_ELEMENTS = 1 << 15  # float sums are computed this many at a time, to stay in cache
 
 
 def product_dtype(x: DType, weights: DType) -> DType:
@@ -69,12 +69,12 @@ def _integer_product(a: Array, b: Array) -> Array:
     return np.asarray(a @ b)
 
 
-def finished(total: Array, bias: Array) -> Array:
+def with_bias(total: Array, bias: Array) -> Array:
     return np.asarray(total + bias.astype(total.dtype)).astype(bias.dtype)
 
 
 def check_filters(x: TensorType, weights: TensorType, axes: int, groups: int) -> None:
-    """For `x[N, *spatial, C]` and `weights[O, *kernel, C / groups]` over so many spatial `axes`."""
+    """Check `x[N, *spatial, C]` and `weights[O, *kernel, C / groups]` for `axes` spatial axes."""
     require(
         x.rank == weights.rank == axes + 2, f"the input and the weights must have rank {axes + 2}"
     )
@@ -120,11 +120,11 @@ class Conv(Op):
         grouped = centred(weights, self.weight_zp).reshape(self.groups, -1, *kernel, inputs)
         by_tap = np.moveaxis(grouped, (0, 1), (-3, -1))
         total = accumulate(
-            (met.reshape(-1, self.groups, inputs).swapaxes(0, 1), by_tap[tap])
-            for tap, met in self.window.taps(centred(x, self.input_zp), kernel, 0)
+            (patch.reshape(-1, self.groups, inputs).swapaxes(0, 1), by_tap[tap])
+            for tap, patch in self.window.taps(centred(x, self.input_zp), kernel, 0)
         )
         sizes = self.window.output_sizes(x.shape[1:-1], kernel)
-        return finished(total.swapaxes(0, 1).reshape(len(x), *sizes, outputs), bias)
+        return with_bias(total.swapaxes(0, 1).reshape(len(x), *sizes, outputs), bias)
 
 
 @dataclass(frozen=True)

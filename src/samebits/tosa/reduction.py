@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def join_partials(partials: Sequence[T], combine: Callable[[T, T], T]) -> T:
-    """The fixed tree: the upper half joins the lower, until one is left."""
+    """A fixed tree: combine the upper half with the lower half, until one result is left."""
     while (half := len(partials) // 2) > 0:
         partials = [combine(a, b) for a, b in zip(partials[:half], partials[half:])]
     return partials[0]

@@ -32,9 +32,10 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class Resize(Op):
-    """Of `x[N, H, W, C]`. Positions outside it take its edge, and the nearer of two is the later.
+    """Resizes `x[N, H, W, C]`. Positions outside the image are clamped to its edge.
 
-    A bilinear integer result is wider, and too large by the product of the two units.
+    Nearest-neighbour sampling takes the later pixel at a tie. A bilinear integer result has a wider
+    type and is not normalised, so it is too large by `rows.unit * columns.unit`.
     """
 
     NAME: ClassVar = "RESIZE"
@@ -46,7 +47,7 @@ class Resize(Op):
         return product_dtype(x, x) if self.bilinear else x
 
     def blend(self, down: Expr, across: Expr, *corners: Expr) -> Expr:
-        """Between four corners in row-major order, `down` and `across` units from the first."""
+        """Interpolate four row-major corners, at `down` and `across` units from the first one."""
         dtype = self.result_dtype(corners[0].dtype)
         wide = accumulator_dtype(dtype)
 
@@ -65,8 +66,10 @@ class Resize(Op):
         require(min(x.shape[1:3]) > 0, "the image must not be empty")
         for axis in (self.rows, self.columns):
             require(min(axis.unit, axis.step) > 0, "the scale must be positive")
-            reach = axis.size * axis.step + abs(axis.offset) + axis.unit
-            support(reach < 2**30, f"a resize by {axis.unit}/{axis.step} to {axis.size} elements")
+            furthest = axis.size * axis.step + abs(axis.offset) + axis.unit
+            support(
+                furthest < 2**30, f"a resize by {axis.unit}/{axis.step} to {axis.size} elements"
+            )
         shape = (x.shape[0], self.rows.size, self.columns.size, x.shape[3])
         if self.bilinear:
             return TensorType(self.result_dtype(x.dtype), shape)

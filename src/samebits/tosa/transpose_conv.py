@@ -10,7 +10,7 @@ import numpy as np
 from samebits.errors import require, support
 from samebits.ir import Array, Op, Shape, TensorType
 from samebits.ir.types import MAX_ELEMENTS
-from samebits.tosa.products import Conv, biased_type, check_filters, finished
+from samebits.tosa.products import Conv, biased_type, check_filters, with_bias
 from samebits.tosa.window import Window
 
 
@@ -19,9 +19,9 @@ class TransposeConv(Op):
     """Each element of `x[N, *spatial, C]` adds `weights[O, *kernel, C / groups]` to the result.
 
     Copies of the kernel lie `stride` apart. `padding` grows the result, or crops it if negative.
-    A float result is a convolution's chain over the input positions that reach it, in their
-    (row, column, channel) order, with zeros outside the input. More than one group, and other than
-    two spatial axes, are extensions.
+    A float result is one chain of fused multiply-adds over the inputs that contribute to it, in
+    (row, column, channel) order, with zeros outside the input. It is an extension to have more than
+    one group, or a number of spatial axes other than two.
     """
 
     stride: Shape = (1, 1)
@@ -45,28 +45,28 @@ class TransposeConv(Op):
         require(min(x.shape[1:-1]) > 0, "the image must not be empty")
         sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
         for size, stride, pair in zip(sizes, self.stride, self.padding):
-            reach = size + stride + sum(map(abs, pair))
-            support(reach <= MAX_ELEMENTS, "strides and paddings that reach beyond 31 bits")
+            furthest = size + stride + sum(map(abs, pair))
+            support(furthest <= MAX_ELEMENTS, "strides and paddings that reach beyond 31 bits")
         return biased_type(x, weights, bias, (x.shape[0], *sizes, weights.shape[0]))
 
     def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
-        """The outputs that are a whole number of strides apart are one ordinary convolution."""
+        """Outputs that are a multiple of the stride apart come from one ordinary convolution."""
         sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
         zeros = np.zeros((len(x), *sizes, len(weights)), bias.dtype)
-        result, ones = finished(zeros, bias), (1,) * len(sizes)
+        result, ones = with_bias(zeros, bias), (1,) * len(sizes)
         conv = Conv(
             Window(ones, ones, ((0, 0),) * len(ones)), self.input_zp, self.weight_zp, self.groups
         )
         for firsts in itertools.product(*map(range, map(min, self.stride, sizes))):
             outputs = result[:, *(slice(at, None, s) for at, s in zip(firsts, self.stride))]
-            met, taps = x, weights
+            patch, taps = x, weights
             for axis, (first, stride) in enumerate(zip(firsts, self.stride), start=1):
                 latest, phase = divmod(first - self.padding[axis - 1][0], stride)
                 taps = taps.take(np.arange(phase, taps.shape[axis], stride)[::-1], axis)
                 read = np.arange(latest + 1 - taps.shape[axis], latest + outputs.shape[axis])
                 border = [(int(at == axis),) * 2 for at in range(x.ndim)]
-                met = np.pad(met, border, constant_values=self.input_zp)
-                met = met.take(read + 1, axis, mode="clip")
+                patch = np.pad(patch, border, constant_values=self.input_zp)
+                patch = patch.take(read + 1, axis, mode="clip")
             if taps.size:
-                outputs[...] = conv.evaluate(met, taps, bias)
+                outputs[...] = conv.evaluate(patch, taps, bias)
         return result

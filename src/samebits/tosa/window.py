@@ -18,7 +18,7 @@ from samebits.tosa.movement import slice_axis
 
 @dataclass(frozen=True)
 class Window:
-    """How a kernel slides over the spatial axes: all but the first and the last."""
+    """How a kernel slides over the spatial axes, which are all but the first and the last."""
 
     stride: Shape = (1, 1)
     dilation: Shape = (1, 1)
@@ -34,13 +34,13 @@ class Window:
         support(max(self.stride + self.dilation) <= MAX_ELEMENTS, "steps beyond 31 bits")
 
     def spans(self, kernel: Sequence[int]) -> Shape:
-        return tuple((size - 1) * step + 1 for size, step in zip(kernel, self.dilation))
+        return tuple((size - 1) * gap + 1 for size, gap in zip(kernel, self.dilation))
 
     def pads_less_than(self, kernel: Sequence[int]) -> bool:
         return all(max(pair) < size for pair, size in zip(self.padding, kernel))
 
-    def _travel(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
-        """For each axis, the steps that the kernel takes and the positions that it leaves over."""
+    def _moves(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
+        """For each axis: how many strides the kernel moves, and how many positions stay unread."""
         require(len(sizes) == len(kernel) == len(self.stride), "the spatial axes do not match")
         require(min(kernel) >= 1, "the kernel must not be empty")
         padded = [size + sum(pair) for size, pair in zip(sizes, self.padding)]
@@ -53,15 +53,15 @@ class Window:
         return [divmod(distance, stride) for distance, stride in zip(room, self.stride)]
 
     def output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Shape:
-        return tuple(steps + 1 for steps, _ in self._travel(sizes, kernel))
+        return tuple(moves + 1 for moves, _ in self._moves(sizes, kernel))
 
     def exact_output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Shape:
-        leftovers = (leftover for _, leftover in self._travel(sizes, kernel))
+        leftovers = (leftover for _, leftover in self._moves(sizes, kernel))
         require(not any(leftovers), "the stride must divide the padded input exactly")
         return self.output_sizes(sizes, kernel)
 
     def same(self, sizes: Sequence[int], kernel: Sequence[int], upper: bool = True) -> Window:
-        """Padded for `ceil(size / stride)` outputs. An odd one goes after, or else before."""
+        """SAME padding, for `ceil(size / stride)` outputs. `upper` pads the end more if need be."""
         padding = []
         for size, stride, span in zip(sizes, self.stride, self.spans(kernel)):
             total = max((size - 1) // stride * stride + span - size, 0)
@@ -70,9 +70,9 @@ class Window:
         return replace(self, padding=tuple(padding))
 
     def fitted(self, x: Value, kernel: Sequence[int]) -> tuple[Window, Value]:
-        """Without the padding and the input that no window reaches, as TOSA demands."""
+        """This window and `x`, without the padding and input that stay unread, as TOSA demands."""
         padding = []
-        for axis, (_, leftover) in enumerate(self._travel(x.shape[1:-1], kernel), start=1):
+        for axis, (_, leftover) in enumerate(self._moves(x.shape[1:-1], kernel), start=1):
             before, after = self.padding[axis - 1]
             unread = min(max(leftover - after, 0), x.shape[axis])
             padding.append((before - max(leftover - after - unread, 0), max(after - leftover, 0)))
@@ -80,18 +80,18 @@ class Window:
         return replace(self, padding=tuple(padding)), x
 
     def trimmed(self, sizes: Sequence[int], kernel: Sequence[int]) -> tuple[Window, Shape]:
-        """An undilated window and its kernel, without the taps that only ever meet padding."""
+        """An undilated window and its kernel, without the taps that read only padding."""
         padding, taps = [], []
-        for axis, (steps, _) in enumerate(self._travel(sizes, kernel)):
+        for axis, (moves, _) in enumerate(self._moves(sizes, kernel)):
             before, after = self.padding[axis]
-            early = max(before - steps * self.stride[axis], 0)
+            early = max(before - moves * self.stride[axis], 0)
             late = max(kernel[axis] - before - sizes[axis], 0)
             padding.append((before - early, after - late))
             taps.append(kernel[axis] - early - late)
         return replace(self, padding=tuple(padding)), tuple(taps)
 
     def _overlaps(self, axis: int, size: int, count: int, taps: int) -> list[tuple[slice, slice]]:
-        """For each tap: at which of the `count` outputs it is inside the input, and where."""
+        """For each tap: the outputs for which it reads no padding, and the inputs that it reads."""
         stride, overlaps = self.stride[axis], []
         for tap in range(taps):
             start = tap * self.dilation[axis] - self.padding[axis][0]
@@ -102,14 +102,14 @@ class Window:
         return overlaps
 
     def taps(self, x: Array, kernel: Sequence[int], fill: float) -> Iterator[tuple[Shape, Array]]:
-        """Each kernel position in row-major order, with the input that it meets at each output."""
+        """Each tap (kernel position) in row-major order, and the input it reads for each output."""
         sizes = self.output_sizes(x.shape[1:-1], kernel)
         overlaps = map(self._overlaps, itertools.count(), x.shape[1:-1], sizes, kernel)
         for tap, pairs in zip(np.ndindex(*kernel), itertools.product(*overlaps)):
             outputs, inputs = zip(*pairs)
-            met = np.full((len(x), *sizes, x.shape[-1]), fill, x.dtype)
-            met[:, *outputs] = x[:, *inputs]
-            yield tap, met
+            patch = np.full((len(x), *sizes, x.shape[-1]), fill, x.dtype)
+            patch[:, *outputs] = x[:, *inputs]
+            yield tap, patch
 
     def counts(self, sizes: Sequence[int], kernel: Sequence[int]) -> Array:
         """How many taps fall inside the input, for each output position: `[1, *outputs, 1]`."""

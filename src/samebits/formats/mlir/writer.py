@@ -1,6 +1,6 @@
 """A TOSA module as MLIR.
 
-Operators are in MLIR's generic syntax, which outlasts the dialect's own from release to release.
+Operators are in MLIR's generic syntax, which changes less between releases than the dialect's own.
 """
 
 from __future__ import annotations
@@ -99,11 +99,11 @@ class _Printer:
         yield f"module attributes {{tosa.target_env = #tosa.target_env<{target}>}} {{"
         yield from _indented(map(self.variable, module.variables))
 
-        def port(tensor: TosaTensor) -> str:
+        def named(tensor: TosaTensor) -> str:
             return f"{_type(tensor)} {{tosa.tensor_name = {_string(tensor.name)}}}"
 
-        inputs = ", ".join(f"{self.define(x)}: {port(x)}" for x in main.inputs)
-        yield f"  func.func @main({inputs}) -> ({', '.join(map(port, main.outputs))}) {{"
+        inputs = ", ".join(f"{self.define(x)}: {named(x)}" for x in main.inputs)
+        yield f"  func.func @main({inputs}) -> ({', '.join(map(named, main.outputs))}) {{"
         yield from _indented(_indented(self.body(main, "func.return")))
         yield "  }"
         yield "}"

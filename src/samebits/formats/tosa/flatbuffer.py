@@ -103,7 +103,7 @@ def decode(content: bytes, name: str) -> Module:
 
 
 def _member(enumeration: str, number: int) -> str:
-    if enumeration == "nan_mode" and not number:  # writers leave it out for integers
+    if enumeration == "nan_mode" and not number:  # other tools leave it out for integers
         return "PROPAGATE"
     require(0 < number <= len(_ENUMERATIONS[enumeration]), f"{number} is not a valid {enumeration}")
     return _ENUMERATIONS[enumeration][number - 1]
@@ -160,7 +160,7 @@ class _Decoder:
             data = unpack(entry["data"], SHAPE, (entry["rank"],)) if known else None
             tensors[entry["name"]] = TosaTensor(entry["name"], SHAPE, (entry["rank"],), data)
 
-        def ends(holder: Fields, title: str) -> list[list[TosaTensor]]:
+        def declared(holder: Fields, title: str) -> list[list[TosaTensor]]:
             for name in (*holder["inputs"], *holder["outputs"]):
                 require(name in tensors, f"{title} uses {name!r}, which is not declared")
             return [[tensors[name] for name in holder[side]] for side in ("inputs", "outputs")]
@@ -169,8 +169,8 @@ class _Decoder:
         for entry in fields["operators"]:
             number = entry["op"]
             name = _OPERATORS[number - 1] if 0 < number <= len(_OPERATORS) else f"operator {number}"
-            operators.append(self.operator(name, entry, *ends(entry, name)))
-        inputs, outputs = ends(fields, "the graph")
+            operators.append(self.operator(name, entry, *declared(entry, name)))
+        inputs, outputs = declared(fields, "the graph")
         for tensor in inputs:
             support(-1 not in tensor.shape, f"input {tensor.name!r} is {tensor}. {_STATIC_SHAPES}")
             tensor.data = None

@@ -1,4 +1,4 @@
-"""A TOSA program as the specification lays it out, which both `.tosa` and MLIR spell directly.
+"""A TOSA program as the specification lays it out, from which `.tosa` and MLIR are written.
 
 Unlike in a `Graph`, zero points and shapes are constant operands, integers have no sign, and
 variables are read and written in order.
@@ -18,7 +18,7 @@ from samebits.ir import Array, DType, Shape, TensorType
 SHAPE = "shape"
 """The element type of an operand that holds sizes. Its data is int64."""
 ELEMENT_TYPES = frozenset(map(str, DType))
-"""The others that samebits runs."""
+"""The element types of tensors that samebits runs."""
 
 
 @dataclass(eq=False)

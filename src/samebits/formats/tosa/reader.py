@@ -26,7 +26,7 @@ _FUNCTIONS = {op.name: op for op in vars(tosa).values() if isinstance(op, tosa.F
 
 class TosaModel(Model):
     format = "tosa"
-    default_numerics = "tosa"  # the file spells out its arithmetic, so none has an effect
+    default_numerics = "tosa"  # the file fixes its arithmetic, so no profile has an effect
 
     def __init__(self, module: Module, content: bytes = b"", path: Path | None = None):
         super().__init__(content, path)
@@ -108,7 +108,7 @@ def _region(block: TosaBlock, variables: Sequence[TosaTensor], operands: Sequenc
 def _apply(
     operator: TosaOperator, operands: list[Value], shared: Sequence[TosaTensor]
 ) -> Sequence[Value]:
-    """`shared` are the variables that the operator's regions take and give after their own ends."""
+    """`shared` are the variables that the regions take and return after their own tensors."""
     match operator.name:
         case "CONST":
             return [Value(y.type, data=y.data) for y in operator.outputs]
@@ -220,7 +220,7 @@ def _op(operator: TosaOperator) -> Op:
 
 
 def _rescale(operator: TosaOperator, x: Value, multiplier: Value, shift: Value) -> Value:
-    """An unsigned end is a cast that keeps the bits."""
+    """An unsigned input or output becomes a cast that keeps the bits."""
     given, stored = operator.attributes, DType(operator.outputs[0].dtype)
     source = unsigned(x.dtype) if given["input_unsigned"] else x.dtype
     target = unsigned(stored) if given["output_unsigned"] else stored

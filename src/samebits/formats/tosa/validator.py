@@ -41,8 +41,8 @@ def validate(module: Module, highest: Level = LEVELS[-1]) -> Requirements:
         with refusals.reading(operator.name, operator.location):
             needs |= check(operator)
             levels.add(LEVELS.index(_level(operator, depth, highest)))
-    ends = (x for block in module.blocks for x in (*block.inputs, *block.outputs))
-    for tensor in dict.fromkeys([*ends, *module.variables]):
+    interface = (x for block in module.blocks for x in (*block.inputs, *block.outputs))
+    for tensor in dict.fromkeys([*interface, *module.variables]):
         if tensor.dtype not in ELEMENT_TYPES:
             refusals.add(_foreign(tensor.dtype), tensor.name)
     refusals.check()
@@ -110,7 +110,7 @@ def _check_types(operator: TosaOperator, operands: list[tuple[Operand, TosaTenso
 
     if (requirement := need({})) is not None:
         return requirement
-    # An extension's float type goes where the profile's own does.
+    # bfloat16 and float8 are valid, though unsupported, where float32 and float16 would be.
     known = {SHAPE, *ELEMENT_TYPES} - {"int64"}
     for foreign in (dtype for _, dtype in found if dtype not in known):
         stand_in = "float32" if foreign == "bfloat16" else "float16"

@@ -50,10 +50,10 @@ class _Names:
         self.taken = {"main"}
         self._numbers = itertools.count()
 
-    def unique(self, wish: str) -> str:
-        name = wish
+    def unique(self, preferred: str) -> str:
+        name = preferred
         while name in self.taken:
-            name = f"{wish}_{next(self._numbers)}"
+            name = f"{preferred}_{next(self._numbers)}"
         self.taken.add(name)
         return name
 
@@ -108,7 +108,7 @@ class _BlockWriter:
         return tensor
 
     def finish(self, name: str, inputs: list[TosaTensor], outputs: list[TosaTensor]) -> TosaBlock:
-        # Views share their operand's label, and the last of them has the file's own layout.
+        # A reshape or transpose shares its operand's label. The last one has the source's layout.
         for value, tensor in reversed(self.tensors.items()):
             if value.label and value.label.name and not tensor.name:
                 tensor.name = self.names.unique(value.label.name)

@@ -33,7 +33,7 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Rescale: [
         restrictions.rescale_last_axis,
         restrictions.rescale_rounding,
-        restrictions.rescale_ends,
+        restrictions.rescale_types,
     ],
     tosa.Conv: [restrictions.ungroup, restrictions.split_product],
     tosa.TransposeConv: [
@@ -48,7 +48,7 @@ _RULES: Mapping[type[Op], Sequence[Rule]] = {
     tosa.Concat: [restrictions.nest_concat],
     tosa.Pad: [restrictions.pad_with_computed_fill],
     tosa.Cast: [wide.truncate_earlier, wide.cast_by_digits, types.simplify_cast],
-    wide.Whole: [wide.drop_whole],
+    wide.MustFit: [wide.drop_must_fit],
     tosa.Clamp: [types.split_clamp],
     tosa.Elementwise: [types.retype],
     tosa.Pool: [types.retype],
@@ -65,20 +65,20 @@ _FOR_WIDE_VALUES = (
 def legalize(graph: Graph) -> Graph:
     """Raises UnsupportedError for what has no form in TOSA."""
     graph = retype_interface(without_float64(tabulate(tosa.without_checks(graph)), "TOSA"))
-    graph = rewrite(wide.bound_remainders(graph), {tosa.Function: [extensions.keep_whole_results]})
+    graph = rewrite(wide.bound_remainders(graph), {tosa.Function: [extensions.keep_exact_integers]})
     graph = rewrite(graph, _RULES)
     refusals, has_wide_values = Refusals(), False
     for node in all_nodes(graph):
-        place = next(iter(node.sources), node.op.name)
-        if node.op.name not in SIGNATURES and not isinstance(node.op, AssumeRange | wide.Whole):
-            refusals.add(f"{node.op.name}, which has no form in TOSA", place)
+        location = next(iter(node.sources), node.op.name)
+        if node.op.name not in SIGNATURES and not isinstance(node.op, AssumeRange | wide.MustFit):
+            refusals.add(f"{node.op.name}, which has no form in TOSA", location)
         if isinstance(node.op, tosa.Pool) and node.output.dtype in types.SMALL_UNSIGNED:
             refusals.add(
-                f"{node.op.name} of {node.output.dtype}, which TOSA takes as signed", place
+                f"{node.op.name} of {node.output.dtype}, which TOSA takes as signed", location
             )
         for y in node.outputs:
-            if y.dtype is not DType.INT48 and not types.can_be_carried(y):
-                refusals.add(f"{y.dtype} values that may not fit TOSA's int32", place)
+            if y.dtype is not DType.INT48 and not types.fits_file(y):
+                refusals.add(f"{y.dtype} values that may not fit TOSA's int32", location)
                 has_wide_values = True
     if has_wide_values:
         refusals.check(advice(*_FOR_WIDE_VALUES))

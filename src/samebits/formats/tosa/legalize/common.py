@@ -1,4 +1,4 @@
-"""Small steps that the rules share."""
+"""Helpers that the legalisation rules share."""
 
 from __future__ import annotations
 

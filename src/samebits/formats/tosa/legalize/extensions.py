@@ -1,4 +1,4 @@
-"""Operators that TOSA lacks, from those that it has."""
+"""Our extension operators, built from the operators that TOSA 1.0 has."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def _series_near_zero(x: Value, divisors: Iterable[int], elsewhere: Value) -> Value:
-    """The sum of `x^n / divisor` for a small `x`, whose digits a sum with 1 would lose."""
+    """The sum of `x^n / divisors[n - 1]` for a small `x`, where `elsewhere` would lose digits."""
     series = tosa.mul(_polynomial(x, [1 / divisor for divisor in divisors]), x)
     return tosa.select(tosa.greater(0.125, tosa.absolute(x)), series, elsewhere)
 
@@ -84,23 +84,23 @@ def _leading_bits(x: Value, count: int) -> Value:
 
 def _fmod(a: Value, b: Value) -> Value:
     """Each round takes 11 bits of the quotient, whose products with 12 bits of `b` are exact."""
-    dividend, step = (tosa.cast(x, DType.FLOAT32) for x in (a, b))
-    rest, step = tosa.absolute(dividend), tosa.absolute(step)
-    high = tosa.minimum(_leading_bits(step, 12), 2.0**128 - 2.0**116)  # never rounded to infinity
-    inverse = tosa.reciprocal(step)
-    twice_low = tosa.mul(tosa.sub(step, high), 2)
+    dividend, divisor = (tosa.cast(x, DType.FLOAT32) for x in (a, b))
+    rest, divisor = tosa.absolute(dividend), tosa.absolute(divisor)
+    high = tosa.minimum(_leading_bits(divisor, 12), 2.0**128 - 2.0**116)  # never infinite
+    inverse = tosa.reciprocal(divisor)
+    twice_low = tosa.mul(tosa.sub(divisor, high), 2)
     for _ in range(_FMOD_ROUNDS[a.dtype]):
         # The quotient is halved, since rounding it up could otherwise overflow.
         half = _leading_bits(tosa.mul(tosa.floor(tosa.add(tosa.mul(rest, inverse), 0.5)), 0.5), 11)
         most = tosa.mul(half, high)
         rest = tosa.sub(tosa.sub(tosa.sub(rest, most), most), tosa.mul(half, twice_low))
-    rest = tosa.select(tosa.greater(0, rest), tosa.add(rest, step), rest)
+    rest = tosa.select(tosa.greater(0, rest), tosa.add(rest, divisor), rest)
     signed = tosa.select(tosa.greater(0, dividend), tosa.negate(rest), rest)
-    is_small = tosa.greater(step, tosa.absolute(dividend))
+    is_small = tosa.greater(divisor, tosa.absolute(dividend))
     return tosa.select(is_small, a, tosa.cast(signed, a.dtype))
 
 
-# Each expansion, and what it becomes if that changes the result.
+# Each function's expansion. If that changes the result, also the words that describe it to users.
 _FUNCTIONS: dict[str, tuple[Callable[..., Value], str | None]] = {
     "rint": (_rint, None),
     "round_away": (_round_away, None),
@@ -129,7 +129,7 @@ def expand_function(node: Node) -> Value | None:
     return expansion(*node.inputs)
 
 
-def keep_whole_results(node: Node) -> Value | None:
+def keep_exact_integers(node: Node) -> Value | None:
     """A quotient or root that is a whole number must not come out just below or above it.
 
     The rounding after it would turn that last bit into a difference of one.
@@ -168,7 +168,7 @@ def gather_dynamic_slice(node: Node) -> Value:
 
 
 def double_cumulative_sum(node: Node) -> Value:
-    """Each step doubles the number of elements in every sum."""
+    """A Hillis-Steele scan: each iteration doubles the number of elements in every sum."""
     (x,), op = node.inputs, node.op
     assert isinstance(op, tosa.CumSum)
     length = x.shape[op.axis]
@@ -176,7 +176,7 @@ def double_cumulative_sum(node: Node) -> Value:
         approximated(
             node, "TOSA has no cumulative sum: it becomes a tree, which adds in another order"
         )
-    for distance in (1 << step for step in range((length - 1).bit_length())):
+    for distance in (1 << level for level in range((length - 1).bit_length())):
         padding = [(distance * (axis == op.axis), 0) for axis in range(x.rank)]
         x = tosa.add(x, tosa.pad(tosa.slice_axis(x, op.axis, 0, length - distance), padding))
     return x

@@ -1,6 +1,6 @@
-"""Where TOSA calls a result unpredictable and samebits defines it, steps that get ours.
+"""Guards: extra operators that give samebits' result where TOSA calls it unpredictable.
 
-A guard is added only where the operand's bounds do not rule the case out.
+A guard is added only where the operand's range does not rule the case out.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from samebits.ir.rewrite import rebuild
 from samebits.numerics.ranges import Range
 from samebits.passes.tensor_ranges import AssumeRange, range_of
 
-_LEAST_BLOCK = 256  # of a scatter's updates
+_LEAST_BLOCK = 256  # the fewest updates that one SCATTER of a split list takes
 
 
 def add_guards(graph: Graph) -> Graph:
-    """This is the last use of bounds, so it also drops what was assumed about them."""
+    """This is the last pass that needs ranges, so it also removes each `AssumeRange`."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         op = map_regions(node.op, add_guards)
@@ -73,12 +73,12 @@ def _guarded_scatter(values: Value, indices: Value, updates: Value) -> Value:
     result = tosa.pad(values, [(0, 0), (0, block), (0, 0)])
     for start in range(0, count, block):
         stop = min(start + block, count)
-        targets, news = (tosa.slice_axis(x, 1, start, stop) for x in (indices, updates))
+        targets, data = (tosa.slice_axis(x, 1, start, stop) for x in (indices, updates))
         order = constant(np.arange(stop - start), DType.INT32)
         pairs = (tosa.reshape(targets, (batches, *shape)) for shape in ((-1, 1), (1, -1)))
         last = tosa.Reduce("MAX", 2)(tosa.select(tosa.equal(*pairs), order, 0))
         is_last = tosa.equal(tosa.reshape(last, targets.shape), order)
-        result = tosa.Scatter()(result, tosa.select(is_last, targets, tosa.add(order, rows)), news)
+        result = tosa.Scatter()(result, tosa.select(is_last, targets, tosa.add(order, rows)), data)
     return tosa.slice_axis(result, 1, 0, rows)
 
 
@@ -114,7 +114,7 @@ def _not_finite(x: Value) -> Value:
 
 
 def _guarded_table(op: tosa.Table, x: Value) -> Value:
-    """Neighbouring entries must differ by an int16, as those of a quarter of the table do."""
+    """Neighbouring entries must differ by an int16. If not, split it as `4 * quarter + rest`."""
     entries = op.table.astype(np.int32)
     if Range.around(np.diff(entries).tolist()).fits(DType.INT16):
         return op(x)
@@ -126,13 +126,13 @@ def _guarded_rescale(node: Node, x: Value, *factors: Value) -> Value:
     """With a 32-bit multiplier, the operand must be smaller than `2^(shift - 1)`."""
     op, old, multiplier, shift = rescale_parts(node)
     limit, (low, high, _) = 1 << np.minimum(shift, 32).astype(np.int64) - 1, range_of(old)
-    reach = max(op.input_zp - low, high + 1 - op.input_zp)
-    if multiplier.dtype == np.int16 or reach <= limit.min():
+    largest_input = max(op.input_zp - low, high + 1 - op.input_zp)
+    if multiplier.dtype == np.int16 or largest_input <= limit.min():
         return op(x, *factors)
     x, op = centred(x, op.input_zp), replace(op, input_zp=0)
     y = op(clip(x, -limit, limit - 1), *factors)
     # At the limit the result is half the multiplier, which saturates a narrow type already.
-    falls_short = (multiplier.astype(np.int64) >> op.dtype.bits + 2 == 0) & (limit < reach)
+    falls_short = (multiplier.astype(np.int64) >> op.dtype.bits + 2 == 0) & (limit < largest_input)
     for count in np.unique(shift[falls_short]):
         product = _multiplied(x, multiplier.astype(np.int64), int(count))
         product = saturated(product, op.output_zp, op.dtype)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.types import INT32, WIDE, carried, carrier, restored
-from samebits.formats.tosa.legalize.wide import Whole
+from samebits.formats.tosa.legalize.types import INT32, WIDE, file_dtype, from_file, to_file
+from samebits.formats.tosa.legalize.wide import MustFit
 from samebits.ir import DType, Graph, Label, State, TensorType, Value, constant, sources
 from samebits.ir.rewrite import inline
 from samebits.numerics.ranges import Range
@@ -17,12 +17,12 @@ _KEPT = (DType.INT4, DType.INT48)  # TOSA has these, though few operators take t
 
 
 def _stored(dtype: DType) -> DType:
-    return dtype if dtype in _KEPT else carrier(dtype)
+    return dtype if dtype in _KEPT else file_dtype(dtype)
 
 
 def _pieces(x: Value) -> list[Value]:
     """A variable is int8 or a float, so other integers are kept a byte at a time."""
-    x = carried(x)
+    x = to_file(x)
     if x.dtype.is_float or x.dtype.size == 1:
         return [x if x.dtype.is_float else tosa.cast(x, DType.INT8)]
     return [
@@ -36,7 +36,7 @@ def _joined(pieces: list[Value], dtype: DType) -> Value:
     for piece in reversed(lower):
         x = tosa.logical_left_shift(tosa.cast(x, INT32), 8)
         x = tosa.bitwise_or(x, tosa.bitwise_and(tosa.cast(piece, INT32), 255))
-    return tosa.cast(x, carrier(dtype))
+    return tosa.cast(x, file_dtype(dtype))
 
 
 def retype_interface(graph: Graph) -> Graph:
@@ -44,11 +44,11 @@ def retype_interface(graph: Graph) -> Graph:
 
     def assumed(x: Value, like: Value) -> Value:
         known = Range(max(like.dtype.min, INT32.min), INT32.max) if like.dtype in WIDE else None
-        return x if x.dtype is like.dtype else restored(x, like.dtype, known)
+        return x if x.dtype is like.dtype else from_file(x, like.dtype, known)
 
-    def whole(y: Value, name: str) -> Value:
+    def checked(y: Value, name: str) -> Value:
         with sources(name):
-            return Whole()(y) if y.dtype in WIDE and y.dtype not in _KEPT else y
+            return MustFit()(y) if y.dtype in WIDE and y.dtype not in _KEPT else y
 
     inputs = {
         name: Value(TensorType(_stored(x.dtype), x.shape)) for name, x in graph.inputs.items()
@@ -59,10 +59,10 @@ def retype_interface(graph: Graph) -> Graph:
     found = [[Value(piece.type) for piece in pieces] for pieces in initial]
     joined = (_joined(pieces, state.value.dtype) for pieces, state in zip(found, graph.states))
     results = inline(graph, list(map(assumed, [*inputs.values(), *joined], graph.parameters)))
-    results = list(map(whole, results, [*graph.outputs, *(state.name for state in graph.states)]))
+    results = list(map(checked, results, [*graph.outputs, *(state.name for state in graph.states)]))
     updates, states = map(_pieces, results[len(graph.outputs) :]), []
-    for state, starts, olds, news in zip(graph.states, initial, found, updates):
-        for n, (start, old, new) in enumerate(zip(starts, olds, news)):
+    for state, starts, old_pieces, new_pieces in zip(graph.states, initial, found, updates):
+        for n, (start, old, new) in enumerate(zip(starts, old_pieces, new_pieces)):
             name = f"{state.name}/byte{n}" if len(starts) > 1 else state.name
             states.append(State(name, np.asarray(start.data), old, new))
     outputs = {name: tosa.cast(y, _stored(y.dtype)) for name, y in zip(graph.outputs, results)}

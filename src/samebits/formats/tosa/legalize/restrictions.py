@@ -12,7 +12,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.tosa.legalize.common import centred, saturated
-from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, can_be_carried
+from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, fits_file
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
 from samebits.formats.writing.fft import fft_in_stages
@@ -37,7 +37,7 @@ def rescale_parts(node: Node) -> tuple[tosa.Rescale, Value, Array, Array]:
 
 
 def rescale_last_axis(node: Node) -> Value | None:
-    """The scale may vary along the last axis alone."""
+    """TOSA lets the scale vary only along the last axis."""
     op, x, multiplier, shift = rescale_parts(node)
     shape = node.output.shape
     if x.shape == shape and math.prod(multiplier.shape[:-1]) == 1:
@@ -58,23 +58,27 @@ def rescale_rounding(node: Node) -> Value | None:
     return None
 
 
-def rescale_ends(node: Node) -> Value | None:
-    """Zero points are for 8-bit ends, and an unsigned end needs a narrow signed one opposite."""
+def rescale_types(node: Node) -> Value | None:
+    """Make the input and output types legal.
+
+    TOSA allows a zero point only on 8-bit types, and on uint16 if it is 32768. If one side is
+    unsigned, the other must be int8 or int16.
+    """
     op, x, multiplier, _ = rescale_parts(node)
     source, target, factors = x.dtype, op.dtype, node.inputs[1:]
 
-    def is_allowed(end: DType, zero_point: int, opposite: DType) -> bool:
-        if end in SMALL_UNSIGNED:
-            return opposite in (_INT8, _INT16) and (end is DType.UINT8 or zero_point in (0, 32768))
-        return end is _INT8 or (end in (_INT16, INT32) and not zero_point)
+    def is_allowed(side: DType, zero_point: int, opposite: DType) -> bool:
+        if side in SMALL_UNSIGNED:
+            return opposite in (_INT8, _INT16) and (side is DType.UINT8 or zero_point in (0, 32768))
+        return side is _INT8 or (side in (_INT16, INT32) and not zero_point)
 
     accumulated = source is DType.INT48 and not isinstance(x.op, tosa.Cast)
     takes_int48 = accumulated and multiplier.dtype == np.int16 and not op.input_zp
     if not (takes_int48 or is_allowed(source, op.input_zp, target)):
-        if not can_be_carried(x):
+        if not fits_file(x):
             return None
         return replace(op, input_zp=0)(centred(x, op.input_zp), *factors)
-    if is_allowed(target, op.output_zp, source) or not can_be_carried(node.output):
+    if is_allowed(target, op.output_zp, source) or not fits_file(node.output):
         return None
     return saturated(replace(op, dtype=INT32, output_zp=0)(*node.inputs), op.output_zp, target)
 
@@ -101,7 +105,7 @@ def ungroup(node: Node) -> Value | None:
 
 
 def crop_after_transpose_conv(node: Node) -> Value | None:
-    """TOSA crops less than a whole kernel."""
+    """TOSA can crop less than the kernel's size, so a SLICE does the rest."""
     op, kernel = node.op, node.inputs[1].shape[1:-1]
     assert isinstance(op, tosa.TransposeConv)
     padding = tuple(
@@ -128,7 +132,7 @@ def _bytes_of(x: Value, zero_point: int) -> list[tuple[Value, int]]:
 
 
 def split_product(node: Node) -> Value | None:
-    """A dot product of other integers than TOSA's, as a sum of products of their bytes."""
+    """A dot product of integer types that TOSA lacks, as a sum of products of their bytes."""
     op, (x, weights, *bias), y = node.op, node.inputs, node.output
     assert isinstance(op, tosa.MatMul | tosa.Conv | tosa.DepthwiseConv | tosa.TransposeConv)
     is_matmul, (input_zp, weight_zp) = isinstance(op, tosa.MatMul), zero_points(op)
@@ -149,19 +153,19 @@ def split_product(node: Node) -> Value | None:
             return None
         if not is_matmul and weights.dtype is _INT8 and bias[0].data is not None:
             return None
-    if not all(map(can_be_carried, [*node.inputs, y])):
+    if not all(map(fits_file, [*node.inputs, y])):
         return None
     terms = []
     for n, a in enumerate(_bytes_of(x, input_zp)):
-        for place, b in enumerate(_bytes_of(weights, weight_zp)[: INT32.size - n], start=n):
-            addends = (constant([0], INT32) if place else tosa.cast(c, INT32) for c in bias)
+        for byte, b in enumerate(_bytes_of(weights, weight_zp)[: INT32.size - n], start=n):
+            addends = (constant([0], INT32) if byte else tosa.cast(c, INT32) for c in bias)
             term = product(a, b, *addends)
-            terms.append(tosa.logical_left_shift(term, 8 * place) if place else term)
+            terms.append(tosa.logical_left_shift(term, 8 * byte) if byte else term)
     return tosa.cast(reduce(tosa.add, terms), y.dtype)
 
 
 def gather_resize(node: Node) -> Value | None:
-    """A resize beyond TOSA's limits, or of another type, one axis at a time."""
+    """A resize beyond TOSA's limits or types becomes gathers, along one axis at a time."""
     (x,), op, y = node.inputs, node.op, node.output
     assert isinstance(op, tosa.Resize)
     try:

@@ -1,4 +1,4 @@
-"""Elementwise float arithmetic from integers to integers, as integer tables.
+"""Replacing elementwise float arithmetic between integer tensors by integer tables.
 
 TOSA only bounds the error of a float operator, so it could round a quantised result either way.
 A table of our own results keeps the bits on every implementation, and needs no floats.
@@ -94,7 +94,7 @@ def _table(formula: _Formula) -> Value | None:
 
 
 def _line(formula: _Formula) -> tuple[Array, Array] | None:
-    """The slope and offset of a formula that scales, shifts, rounds and clamps, and so rises."""
+    """The slope and offset of a formula that only scales up or down, adds, rounds and clamps."""
     slope, offset = np.ones(formula.channels), np.zeros(formula.channels)
     for node in formula.nodes:
         others = [x.data.astype(np.float64) for x in node.inputs[1:] if x.data is not None]
@@ -114,7 +114,10 @@ def _line(formula: _Formula) -> tuple[Array, Array] | None:
 
 
 def _thresholds(formula: _Formula) -> Value | None:
-    """A rising formula with few levels: estimate the level, and look up where the next begins."""
+    """A non-decreasing formula from int32 to 8 bits, such as a float requantisation.
+
+    A RESCALE estimates the output level. A table of where each level begins then corrects it.
+    """
     y, (x, *more) = formula.result, formula.operands
     by_last_axis = math.prod(formula.channels[:-1]) == 1
     if more or x.dtype is not DType.INT32 or y.dtype.bits != 8 or not by_last_axis:
@@ -123,19 +126,19 @@ def _thresholds(formula: _Formula) -> Value | None:
         line = _line(formula)
     if line is None or np.ptp(line[1]) or not (offset := float(line[1].flat[0])).is_integer():
         return None
-    slope, reach = line[0].ravel(), range_of(x)
+    slope, domain = line[0].ravel(), range_of(x)
 
     def exact(points: Array) -> Array:
         return formula(points).reshape(len(points), -1).astype(np.int64)
 
-    extremes = exact(np.array(reach.ends)[:, None])
+    extremes = exact(np.array(domain.ends)[:, None])
     lowest, highest = int(extremes.min()), int(extremes.max())
     levels = np.arange(lowest + 1, max(highest, lowest + 1) + 1)[:, None]
     starts = _first_reaching(
-        exact, levels, (levels - 0.5 - offset) / slope, _ROUNDING_ERROR / slope, reach
+        exact, levels, (levels - 0.5 - offset) / slope, _ROUNDING_ERROR / slope, domain
     )
-    ends = np.broadcast_to(np.array(reach.ends)[:, None], (2, len(slope)))
-    points = np.clip(np.concatenate([starts - 1, starts, ends]), *reach.ends)
+    ends = np.broadcast_to(np.array(domain.ends)[:, None], (2, len(slope)))
+    points = np.clip(np.concatenate([starts - 1, starts, ends]), *domain.ends)
 
     def rescaled(total: Value) -> Value:
         return rescale(total, fixed_point(slope), DType.INT8, output_zp=int(offset))
@@ -144,15 +147,15 @@ def _thresholds(formula: _Formula) -> Value | None:
         # Twice the slope and a shift put the estimate at the right level or the one below.
         doubled = tosa.cast(rescale(total, fixed_point(2 * slope), DType.INT16), DType.INT32)
         steps = tosa.ArithmeticRightShift()(doubled, 1)
-        if reach.high == DType.INT32.max:  # that one marks a level that is never reached
-            total = tosa.minimum(total, reach.high - 1)
+        if domain.high == DType.INT32.max:  # in the table, that marks a level never reached
+            total = tosa.minimum(total, domain.high - 1)
         below = clip(tosa.add(steps, int(offset) - lowest), 0, len(levels) - 1)
         next_start = np.minimum(starts, DType.INT32.max).astype(np.int32).T
         index = tosa.add(below, np.arange(len(slope)) * len(levels))
         above = tosa.greater_equal(total, look_up(next_start, index))
         return tosa.cast(tosa.add(tosa.add(below, tosa.cast(above, DType.INT32)), lowest), y.dtype)
 
-    # Both forms rise, so one that is right on both sides of every step is right everywhere.
+    # Both forms are monotonic: if one is right on both sides of each threshold, it is always right.
     plain = y.dtype is DType.INT8 and Range(int(offset), int(offset)).fits(DType.INT8)
 
     def is_right(form: Callable[[Value], Value], rows: slice) -> bool:
@@ -167,15 +170,19 @@ def _thresholds(formula: _Formula) -> Value | None:
 
 
 def _first_reaching(
-    function: Callable[[Array], Array], levels: Array, near: Array, doubt: Array, reach: Range[int]
+    function: Callable[[Array], Array],
+    levels: Array,
+    near: Array,
+    margin: Array,
+    domain: Range[int],
 ) -> Array:
-    """The least argument at which `function` has each level, or one past the range if none has."""
+    """Bisect for the least argument that reaches each level. If none does, `domain.high + 1`."""
     low, high = (
-        np.clip(end, reach.low, reach.high + 1).astype(np.int64)
-        for end in (np.ceil(near - doubt), np.ceil(near + doubt))
+        np.clip(end, domain.low, domain.high + 1).astype(np.int64)
+        for end in (np.ceil(near - margin), np.ceil(near + margin))
     )
     while np.any(low < high):
         middle = (low + high) >> 1
-        reached = (function(np.minimum(middle, reach.high)) >= levels) | (low == high)
+        reached = (function(np.minimum(middle, domain.high)) >= levels) | (low == high)
         low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
     return np.asarray(low)

@@ -1,8 +1,8 @@
 """Element types that TOSA lacks, or lacks for some operator.
 
-Such an operator runs on another type, between casts that then cancel with their neighbours'.
-Unsigned tensors are left as the same bits in a signed type, and wider ones as int32 where
-their bounds show that nothing is lost.
+Such an operator runs on another type, between two casts. Most of those then cancel with the casts
+of neighbouring operators. In the file, uint8 and uint16 keep their bits in a signed type. The types
+in `WIDE` become int32, where range analysis shows that every value fits.
 """
 
 from __future__ import annotations
@@ -25,30 +25,30 @@ from samebits.passes.tensor_ranges import AssumeRange, range_of
 INT32 = DType.INT32
 WIDE = frozenset([DType.INT48, DType.INT64, DType.UINT32, DType.UINT64])
 SMALL_UNSIGNED = frozenset([DType.UINT8, DType.UINT16])
-_CARRIERS = dict.fromkeys(WIDE, INT32) | {dtype: signless(dtype) for dtype in SMALL_UNSIGNED}
-_CARRIERS |= {DType.INT4: DType.INT8, DType.FLOAT64: DType.FLOAT32}
+_FILE_DTYPES = dict.fromkeys(WIDE, INT32) | {dtype: signless(dtype) for dtype in SMALL_UNSIGNED}
+_FILE_DTYPES |= {DType.INT4: DType.INT8, DType.FLOAT64: DType.FLOAT32}
 
 _COMPARING = ("EQUAL", "GREATER", "GREATER_EQUAL", "MAXIMUM", "MINIMUM")
 _ON_BITS = ("SELECT", "SCATTER", "BITWISE_", "LOGICAL_LEFT_SHIFT", "LOGICAL_RIGHT_SHIFT")
 _COUNTER = Range(-(1 << 30), 1 << 30)
-_MAX_STEP = 16  # a loop's wide counter would take 2^26 turns to leave int32
+_MAX_CHANGE = 16  # of a loop's int64 counter, which then needs 2^26 iterations to leave int32
 
 
-def carrier(dtype: DType) -> DType:
+def file_dtype(dtype: DType) -> DType:
     """The type that stands for `dtype` in a file."""
-    return _CARRIERS.get(dtype, dtype)
+    return _FILE_DTYPES.get(dtype, dtype)
 
 
-def can_be_carried(x: Value) -> bool:
+def fits_file(x: Value) -> bool:
     return x.dtype not in WIDE or range_of(x).fits(INT32)
 
 
-def carried(x: Value) -> Value:
-    return tosa.cast(x, carrier(x.dtype))
+def to_file(x: Value) -> Value:
+    return tosa.cast(x, file_dtype(x.dtype))
 
 
-def restored(x: Value, dtype: DType, known: Range[int] | None) -> Value:
-    """The inverse of `carried`."""
+def from_file(x: Value, dtype: DType, known: Range[int] | None) -> Value:
+    """The inverse of `to_file`."""
     return tosa.cast(AssumeRange(known)(x) if known and dtype in WIDE else x, dtype)
 
 
@@ -56,22 +56,22 @@ def simplify_cast(node: Node) -> Value | None:
     (x,), source, target = node.inputs, node.inputs[0].dtype, node.output.dtype
     if source is target:
         return x
-    if isinstance(x.op, tosa.Cast) and source in _CARRIERS and _can_skip(x, target):
+    if isinstance(x.op, tosa.Cast) and source in _FILE_DTYPES and _can_skip(x, target):
         return tosa.cast(x.operands[0], target)
     if DType.BOOL in (source, target) and (source.is_float or target.is_float):
         if target is DType.BOOL:
             return tosa.logical_not(tosa.equal(x, 0))
         return tosa.cast(tosa.cast(x, DType.INT8), target)
-    if source in SMALL_UNSIGNED and target is not carrier(source):
-        return tosa.cast(tosa.bitwise_and(tosa.cast(carried(x), INT32), source.max), target)
-    if source is DType.INT48 and not isinstance(x.op, tosa.Cast) and can_be_carried(x):
+    if source in SMALL_UNSIGNED and target is not file_dtype(source):
+        return tosa.cast(tosa.bitwise_and(tosa.cast(to_file(x), INT32), source.max), target)
+    if source is DType.INT48 and not isinstance(x.op, tosa.Cast) and fits_file(x):
         one = constant(1 << 14, DType.INT16), constant(14, DType.INT8)
         return tosa.cast(tosa.Rescale(INT32)(x, *one), target)
-    if source is carrier(target) or not can_be_carried(node.output):
+    if source is file_dtype(target) or not fits_file(node.output):
         return None
     if target in SMALL_UNSIGNED and source.is_float:
         x = clip(tosa.cast(x, INT32), 0, target.max)
-    return tosa.cast(tosa.cast(x, carrier(target)), target) if target in _CARRIERS else None
+    return tosa.cast(tosa.cast(x, file_dtype(target)), target) if target in _FILE_DTYPES else None
 
 
 def _can_skip(middle: Value, target: DType) -> bool:
@@ -88,12 +88,12 @@ def narrow_float64(node: Node) -> Sequence[Value] | None:
     computes = not isinstance(node.op, tosa.Cast | tosa.ControlFlow)
     if not computes or all(x.dtype is not DType.FLOAT64 for x in node.inputs):
         return None
-    results = node.op.apply(*(carried(x) if x.dtype.is_float else x for x in node.inputs))
+    results = node.op.apply(*(to_file(x) if x.dtype.is_float else x for x in node.inputs))
     return [tosa.cast(new, old.dtype) for new, old in zip(results, node.outputs)]
 
 
 def retype(node: Node) -> Value | None:
-    """An operator on integers or bools, on the nearest type that TOSA allows it."""
+    """Run an integer or bool operator on the nearest type for which TOSA has that operator."""
     op = node.op
     dtype = node.inputs[isinstance(op, tosa.Select)].dtype
     if isinstance(op, tosa.Cast | tosa.Rescale | tosa.Table) or op.name not in SIGNATURES:
@@ -105,7 +105,7 @@ def retype(node: Node) -> Value | None:
     if dtype in WIDE:
         if op.name in _COMPARING and (limited := _with_saturated_limits(node)):
             return limited
-        if not all(map(can_be_carried, [*inputs, node.output])):
+        if not all(map(fits_file, [*inputs, node.output])):
             return None
         if "SHIFT" in op.name and not range_of(inputs[1]).within(0, 31):
             return None
@@ -113,8 +113,8 @@ def retype(node: Node) -> Value | None:
         kind for kind in (INT32, DType.INT16) if kind in allowed and Range.of(dtype).fits(kind)
     ]
     moves_bits = isinstance(op, tosa.Movement) or op.name.startswith(_ON_BITS)
-    if (moves_bits or dtype in WIDE) and carrier(dtype) in allowed:
-        holding = [carrier(dtype)]
+    if (moves_bits or dtype in WIDE) and file_dtype(dtype) in allowed:
+        holding = [file_dtype(dtype)]
     if not holding:
         return None
     result = op(*(tosa.cast(x, holding[0]) if x.dtype is dtype else x for x in inputs))
@@ -122,10 +122,10 @@ def retype(node: Node) -> Value | None:
 
 
 def _with_saturated_limits(node: Node) -> Value | None:
-    """A constant beyond int32, such as "no limit", compares alike with everything inside it."""
+    """A constant beyond int32, which often means "no limit", compares alike with every int32."""
     op, (a, b), y = node.op, node.inputs, node.output
     x, limit = (a, b) if a.data is None else (b, a)
-    if limit.data is None or can_be_carried(limit) or not (can_be_carried(x) and can_be_carried(y)):
+    if limit.data is None or fits_file(limit) or not (fits_file(x) and fits_file(y)):
         return None
 
     def compared(x: Value, limit: Value) -> Value:
@@ -148,9 +148,9 @@ def split_clamp(node: Node) -> Value | None:
 
 
 def retype_regions(node: Node) -> Sequence[Value] | None:
-    """Control flow on the types that stand for its operands and results."""
+    """Control flow whose operands and results have the types that the file uses."""
     values = [*node.inputs, *node.outputs]
-    if not any(x.dtype in _CARRIERS for x in values) or not all(map(can_be_carried, node.inputs)):
+    if not any(x.dtype in _FILE_DTYPES for x in values) or not all(map(fits_file, node.inputs)):
         return None
     operands = node.inputs[1:] if isinstance(node.op, tosa.CondIf) else node.inputs
     known = [range_of(x) if x.dtype in WIDE else None for x in operands]
@@ -162,22 +162,24 @@ def retype_regions(node: Node) -> Sequence[Value] | None:
         ]
     regions, results = {}, []
     for name, region in regions_of(node.op).items():
-        parameters = [Value(TensorType(carrier(x.dtype), x.shape)) for x in operands]
+        parameters = [Value(TensorType(file_dtype(x.dtype), x.shape)) for x in operands]
         arguments = [
-            restored(new, old.dtype, k) for new, old, k in zip(parameters, operands, known)
+            from_file(new, old.dtype, k) for new, old, k in zip(parameters, operands, known)
         ]
         results.append(inline(region, arguments))
-        regions[name] = Graph.of(parameters, map(carried, results[-1]))
+        regions[name] = Graph.of(parameters, map(to_file, results[-1]))
     if isinstance(node.op, tosa.WhileLoop):
         results = results[-1:]
         for before, y in zip(known, results[0]):
-            if before and not range_of(y).within(before.low - _MAX_STEP, before.high + _MAX_STEP):
+            if before and not range_of(y).within(
+                before.low - _MAX_CHANGE, before.high + _MAX_CHANGE
+            ):
                 return None
-    if not all(can_be_carried(y) for ys in results for y in ys):
+    if not all(fits_file(y) for ys in results for y in ys):
         return None
-    outputs = replace(node.op, **regions).apply(*map(carried, node.inputs))
+    outputs = replace(node.op, **regions).apply(*map(to_file, node.inputs))
     candidates = zip(*results, *([operands] if isinstance(node.op, tosa.WhileLoop) else []))
     return [
-        restored(new, old.dtype, Range.union(*(range_of(y) for y in ys if y.dtype in WIDE)))
+        from_file(new, old.dtype, Range.union(*(range_of(y) for y in ys if y.dtype in WIDE)))
         for new, old, ys in zip(outputs, node.outputs, candidates)
     ]

@@ -1,7 +1,8 @@
-"""Integers that may not fit int32, on their way to something that does.
+"""Intermediate integers that may not fit int32, where what is computed from them does.
 
-An index needs only their low 32 bits. A float or a comparison needs them all, and gets them as two
-digits, through which sums and differences can go without a carry.
+An index needs only their low 32 bits. A cast to float or a comparison needs every bit, so the value
+is split into two int32 digits in base 2^16. Sums and differences are computed on each digit alone,
+with one carry at the end.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
-from samebits.formats.tosa.legalize.types import INT32, WIDE, can_be_carried, carried, restored
+from samebits.formats.tosa.legalize.types import INT32, WIDE, fits_file, from_file, to_file
 from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import inline, rebuild
@@ -23,8 +24,8 @@ _MODULAR = (*_LINEAR, "MUL", "BITWISE_")
 
 
 @dataclass(frozen=True)
-class Whole(Op):
-    """Its operand, of which no bit may be lost. It stays until bounds show that int32 holds it."""
+class MustFit(Op):
+    """The identity. It is removed once its operand is shown to fit int32, and else is refused."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -33,35 +34,35 @@ class Whole(Op):
         return x
 
     def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
-        return list(inputs) if can_be_carried(inputs[0]) else None
+        return list(inputs) if fits_file(inputs[0]) else None
 
 
-def drop_whole(node: Node) -> Value | None:
-    return node.inputs[0] if can_be_carried(node.inputs[0]) else None
+def drop_must_fit(node: Node) -> Value | None:
+    return node.inputs[0] if fits_file(node.inputs[0]) else None
 
 
 def _has_low_bits_form(x: Value) -> bool:
     if x.dtype not in WIDE or x.op is None:
         return False
     if x.op.name in ("ABS", "INTDIV"):
-        return x.dtype.is_signed and all(map(can_be_carried, x.operands))
+        return x.dtype.is_signed and all(map(fits_file, x.operands))
     return isinstance(x.op, tosa.Movement) or x.op.name.startswith(_MODULAR)
 
 
 def truncate_earlier(node: Node) -> Value | None:
-    """A cast that drops the high bits takes the arithmetic before it along into int32."""
+    """If a cast drops the high bits, the arithmetic before it can run in int32."""
     (x,), target = node.inputs, node.output.dtype
     if not (target.is_integer and target.bits <= 32 and target not in WIDE):
         return None
-    if not _has_low_bits_form(x) or (can_be_carried(x) and all(map(can_be_carried, x.operands))):
+    if not _has_low_bits_form(x) or (fits_file(x) and all(map(fits_file, x.operands))):
         return None
-    return tosa.cast(_recomputed(x, _has_low_bits_form, carried), target)
+    return tosa.cast(_recomputed(x, _has_low_bits_form, to_file), target)
 
 
 def _recomputed(
     root: Value, includes: Callable[[Value], bool], change: Callable[[Value], Value]
 ) -> Value:
-    """`root` anew, with `change` made to the wide values where the included nodes begin."""
+    """Copy the `includes` nodes that lead to `root`, applying `change` to their wide inputs."""
     inside, starts, pending = set[Value](), dict[Value, None](), [root]
     while pending:
         if (value := pending.pop()) in inside:
@@ -76,7 +77,7 @@ def _recomputed(
 
 
 def _is_wide_sum(x: Value) -> bool:
-    if x.op is None or can_be_carried(x):
+    if x.op is None or fits_file(x):
         return False
     return isinstance(x.op, tosa.Movement) or x.op.name in _LINEAR
 
@@ -94,7 +95,7 @@ def _digits(x: Value) -> tuple[Value, Value] | None:
 
     high, low = (_recomputed(x, _is_wide_sum, digit) for digit in (upper, lower))
     high, low = tosa.add(high, upper(low)), lower(low)
-    return (carried(high), carried(low)) if can_be_carried(high) else None
+    return (to_file(high), to_file(low)) if fits_file(high) else None
 
 
 def cast_by_digits(node: Node) -> Value | None:
@@ -111,7 +112,7 @@ def compare_by_digits(node: Node) -> Value | None:
     op = node.op
     if op not in (tosa.equal, tosa.greater, tosa.greater_equal):
         return None
-    if all(x.data is not None or can_be_carried(x) for x in node.inputs):
+    if all(x.data is not None or fits_file(x) for x in node.inputs):
         return None
     difference = tosa.sub(*node.inputs)
     if not (digits := _digits(tosa.sub(difference, 1) if op is tosa.greater else difference)):
@@ -122,7 +123,7 @@ def compare_by_digits(node: Node) -> Value | None:
 
 
 def bound_remainders(graph: Graph) -> Graph:
-    """`a - a / b * b` is smaller than `b`, which the bounds of its terms do not show."""
+    """`a - a / b * b` is smaller than `b`, which the ranges of its terms do not show."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         results = map_regions(node.op, bound_remainders).apply(*inputs)
@@ -132,9 +133,9 @@ def bound_remainders(graph: Graph) -> Graph:
         if product.op != tosa.mul:
             return results
         quotient, b = product.operands
-        if quotient.op is not tosa.intdiv or quotient.operands != (a, b) or not can_be_carried(b):
+        if quotient.op is not tosa.intdiv or quotient.operands != (a, b) or not fits_file(b):
             return results
-        reach = min(max(range_of(b).magnitude - 1, 0), INT32.max)
-        return [restored(carried(y), y.dtype, Range(-reach * y.dtype.is_signed, reach))]
+        largest = min(max(range_of(b).magnitude - 1, 0), INT32.max)
+        return [from_file(to_file(y), y.dtype, Range(-largest * y.dtype.is_signed, largest))]
 
     return rebuild(graph, translate)

@@ -64,18 +64,18 @@ def without_overflow(node: Node, operands: list[Value]) -> Value | None:
     return None
 
 
-def _sum(op: tosa.Reduce, x: Value, reach: Range[int]) -> Value:
-    """The sums of digits that are too short to overflow."""
+def _sum(op: tosa.Reduce, x: Value, x_range: Range[int]) -> Value:
+    """Split `x` into digits so short that their sums cannot overflow, and sum each alone."""
     width = max(31 - (x.shape[op.axis] - 1).bit_length(), 1)
     terms = []
-    for shift in range(0, 32 if reach.low < 0 else reach.high.bit_length(), width):
+    for shift in range(0, 32 if x_range.low < 0 else x_range.high.bit_length(), width):
         digits = tosa.bitwise_and(tosa.logical_right_shift(x, shift), (1 << width) - 1)
         terms.append(tosa.logical_left_shift(op(digits), shift))
     return reduce(_add, terms)
 
 
 def _product(node: Node, x: Value, weights: Value, *bias: Value) -> Value:
-    """The bias is added afterwards. If that is not enough, each half of the channels is."""
+    """Add the bias separately. If the sum can still overflow, split the channels in halves."""
     op, y = node.op, node.output
     support(y.dtype is DType.INT32, f"a sum that can overflow TOSA's {y.dtype}")
 

@@ -1,0 +1,45 @@
+"""An operator needs only its definition: each writer then handles it, or refuses it by name."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from samebits import tosa
+from samebits.errors import UnsupportedError
+from samebits.formats.onnx.writer import write_onnx
+from samebits.formats.tflite.reader import TfliteModel
+from samebits.formats.tflite.writer import write_tflite
+from samebits.formats.tosa.export import export_module
+from samebits.ir import DType, Op, TensorType, interpret
+from samebits.layers import lower
+from samebits.numerics.profiles import MICRO
+from tests.formats.tosa.graphs import graph_of, noise
+from tests.support.checks import assert_same_bits, run_everywhere
+
+X = noise("f4", 3, 19)
+softsign = tosa.Function("softsign", tosa.FLOATS, lambda x: x / (1 + abs(x)))
+
+
+@dataclass(frozen=True)
+class ArgMin(Op):
+    def infer(self, x):
+        return TensorType(DType.INT64, x.shape[:-1])
+
+
+def test_a_new_function_runs_and_is_written_as_tflite():
+    graph, expected = graph_of(softsign, [X]), [X / (1 + abs(X))]
+    assert_same_bits(run_everywhere(graph, [X]), expected)
+    written = TfliteModel.parse(write_tflite(graph).content).read()
+    assert_same_bits(interpret(lower(written, MICRO), [X]), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "write"),
+    [
+        *((softsign, write) for write in (write_onnx, export_module)),
+        *((ArgMin(), write) for write in (write_onnx, export_module, write_tflite)),
+    ],
+)
+def test_a_writer_without_a_rule_refuses_by_name(op, write):
+    with pytest.raises(UnsupportedError, match=op.name):
+        write(graph_of(op, [X]))
