@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from samebits import tosa
+from samebits import formats, tosa
 from samebits.errors import UnsupportedError
 from samebits.formats.onnx.writer import write_onnx
-from samebits.formats.tflite.reader import TfliteModel
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tosa.export import export_module
 from samebits.ir import DType, Op, TensorType, interpret
@@ -29,7 +28,7 @@ class ArgMin(Op):
 def test_a_new_function_runs_and_is_written_as_tflite():
     graph, expected = graph_of(softsign, [X]), [X / (1 + abs(X))]
     assert_same_bits(run_everywhere(graph, [X]), expected)
-    written = TfliteModel.parse(write_tflite(graph).content).read()
+    written = formats.parse(write_tflite(graph).content).read()
     assert_same_bits(interpret(lower(written, MICRO), [X]), expected)
 
 

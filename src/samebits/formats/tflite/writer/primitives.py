@@ -14,6 +14,7 @@ from functools import reduce
 import numpy as np
 
 from samebits import tosa
+from samebits.errors import support
 from samebits.formats.tflite.writer.builtin import builtin
 from samebits.formats.tflite.writer.ranks import broadcasting
 from samebits.ir import Array, DType, TensorType, Value, constant
@@ -222,4 +223,5 @@ def _primitive(expr: Expr, operands: list[Value]) -> Value:
             return _bitcast(operands[0], expr.dtype)
         case "lookup":
             return _lookup(expr.value, operands[0])
+    support(expr.op in _PRIMITIVES, f"the primitive {expr.op} in TFLite")
     return _PRIMITIVES[expr.op](*operands)
