@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from samebits.ir import TensorInfo
+
 
 def printable(text: object) -> str:
     """With control characters, which could command the terminal, spelled out."""
@@ -46,6 +48,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     console().print(grid)
 
 
+def interface(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    sides = ("input", inputs), ("output", outputs)
+    table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+
+
+def report(lines: Iterable[tuple[str, str]], verdict_style: str) -> None:
+    """The report of `diff` or `check`. Each line comes with its kind, which decides its style."""
+    styles = {"verdict": verdict_style, "heading": "bold", "aside": "dim"}
+    for line, kind in lines:
+        say(line, styles.get(kind))
+
+
 def print_json(document: object) -> None:
     print(json.dumps(_finite(document), indent=2))
 
@@ -57,6 +71,10 @@ def _finite(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_finite(value) for value in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -1,11 +1,12 @@
-"""Checking what a user passes against what a model declares."""
+"""Checking what a user passes against what a model declares, or an option allows."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,18 @@ _LAYOUT_MISTAKES = (
 
 def listed(infos: Sequence[TensorInfo]) -> str:
     return ", ".join(f"{info.name!r} {info}" for info in infos) or "none"
+
+
+def check_choice(option: str, given: str | None, *choices: str) -> None:
+    if given is not None and given not in choices:
+        step = " or ".join(choices) if choices[1:] else f"{choices[0]}, or leave the option out"
+        raise InputError(f"{option} cannot be {given!r}. Use {step}.")
+
+
+def checked_suffix(path: Path, suffixes: Collection[str]) -> str:
+    if (suffix := path.suffix.lower()) not in suffixes:
+        raise InputError(f"cannot tell a format from {path}. End it in {', '.join(suffixes)}.")
+    return suffix
 
 
 def by_input_name(model: ModelInterface, given: Mapping[str, T]) -> dict[str, T]:
@@ -102,6 +115,18 @@ def checked_constants(model: ModelInterface, given: Mapping[str, ArrayLike]) -> 
         name: checked_value(model, declared[name], value).copy()
         for name, value in by_input_name(model, given).items()
     }
+
+
+def checked_inputs(
+    model: ModelInterface, inputs: Sequence[TensorInfo], given: Mapping[str, ArrayLike]
+) -> dict[str, Array]:
+    """A checked array for each of `inputs`, which are those of `model` that are not frozen."""
+    values, names = by_input_name(model, given), {info.name for info in inputs}
+    if frozen := [name for name in values if name not in names]:
+        raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
+    if missing := [info for info in inputs if info.name not in values]:
+        raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
+    return {x.name: checked_value(model, x, values[x.name]) for x in inputs}
 
 
 def checked_value(model: ModelInterface, info: TensorInfo, given: Any) -> Any:

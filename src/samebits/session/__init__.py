@@ -22,13 +22,7 @@ from samebits.backends.toolchain.zig import usable_cores
 from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning, StateLostError
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import RefusedError
-from samebits.inputs.checking import (
-    by_input_name,
-    checked_constants,
-    checked_value,
-    listed,
-    unfrozen_inputs,
-)
+from samebits.inputs.checking import checked_constants, checked_inputs, listed, unfrozen_inputs
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
@@ -226,12 +220,7 @@ class Session:
             raise InputError(
                 f"pass a dict from name to array. The inputs are {listed(self.inputs)}."
             )
-        given = by_input_name(self._interface, inputs)
-        if frozen := [name for name in given if name in self._constants]:
-            raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")
-        if missing := [info for info in self.inputs if info.name not in given]:
-            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
-        return {x.name: checked_value(self._interface, x, given[x.name]) for x in self.inputs}
+        return checked_inputs(self._interface, self.inputs, inputs)
 
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
         key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())

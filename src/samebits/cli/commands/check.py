@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+import samebits
 from samebits.cli import display
 from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
-from samebits.cli.reports import show
 from samebits.errors import InputError
 from samebits.files import check_not_an_input
 from samebits.loader import Source
@@ -25,19 +25,17 @@ def check(
     json: Json = False,
 ) -> None:
     """Find what may make a model give another answer elsewhere. It needs no input."""
-    from samebits.tools.diagnose.check import driver
-
     if fix != (output is not None):
         raise InputError("a repair is written to a new file. Pass both --fix and -o OUT.")
     if output:
         check_not_an_input(output, shapes.files)
     source = Source(model)
     with display.working("checking"):
-        constants = shapes.constants(source.model)
-        report = driver.check(source, runner, fix=output, shapes=shapes.shapes, constants=constants)
+        frozen = shapes.constants(source.model)
+        report = samebits.check(source, runner, fix=output, shapes=shapes.shapes, constants=frozen)
     if json:
         display.print_json(report.to_json())
     else:
-        show(report.lines(), "bold red" if report.remaining else "bold green")
+        display.report(report.lines(), "bold red" if report.remaining else "bold green")
     if report.remaining:
         raise Exit(1)

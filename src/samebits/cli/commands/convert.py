@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+import samebits
 from samebits.cli import display
 from samebits.cli.options import (
     ForRuntime,
@@ -42,8 +43,6 @@ def convert(
     json: Json = False,
 ) -> None:
     """Convert a model, and verify the result in a real runtime."""
-    from samebits.tools import convert as conversion
-
     source = Source(model, numerics)
     check_not_an_input(output, inputs.files)
     arrays = inputs.arrays(source.model) if inputs.input else None
@@ -51,7 +50,7 @@ def convert(
         display.note("No --input was given, so this verifies on seeded random data.")
     try:
         with display.working("converting"):
-            report = conversion.convert(
+            report = samebits.convert(
                 source,
                 output,
                 inputs=arrays,
@@ -63,7 +62,7 @@ def convert(
                 numerics=numerics,
                 keep_failed=keep_failed,
             )
-    except conversion.VerificationError as failure:
+    except samebits.VerificationError as failure:
         report = failure.report
     for notice in report.notices:
         display.note(f"note: {notice}")
@@ -102,8 +101,7 @@ def _some(items: list[str], separator: str) -> str:
 
 
 def _show(report: ConversionReport, had_inputs: bool) -> None:
-    sides = ("input", report.inputs), ("output", report.outputs)
-    display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+    display.interface(report.inputs, report.outputs)
     display.say()
     display.say("Operators: " + ", ".join(f"{n} {name}" for name, n in report.operators.items()))
     if report.float_parts:
@@ -111,7 +109,7 @@ def _show(report: ConversionReport, had_inputs: bool) -> None:
     lines = [
         (f"at {a.sources[0]!r}: " if a.sources else "")
         + a.description
-        + (f" (up to {_counted(a.steps, 'step')})" if a.steps else "")
+        + (f" (up to {display.counted(a.steps, 'step')})" if a.steps else "")
         for a in report.approximations
     ]
     if lines:
@@ -131,16 +129,14 @@ def _show(report: ConversionReport, had_inputs: bool) -> None:
         display.say("Nothing was written. --keep-failed keeps the file, for `samebits diff`.")
 
 
-def _counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'s' * (count != 1)}"
-
-
 def _largest_differences(report: ConversionReport) -> str:
     comparisons = report.verification.comparisons
     steps, floats = (
         max((c.error for c in comparisons if c.unit == unit), default=0)
         for unit in ("steps", "absolute")
     )
-    parts = ([_counted(steps, "step")] if steps else []) + ([f"{floats:.2g}"] if floats else [])
-    tensors = _counted(len({c.tensor for c in comparisons}), "tensor")
+    parts = ([display.counted(steps, "step")] if steps else []) + (
+        [f"{floats:.2g}"] if floats else []
+    )
+    tensors = display.counted(len({c.tensor for c in comparisons}), "tensor")
     return f"Largest difference in {tensors}: {', and in floats '.join(parts) or 'none'}."

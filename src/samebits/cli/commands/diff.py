@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+import samebits
 from samebits.cli import display
 from samebits.cli.options import InputOptions, Json, with_option_groups
-from samebits.cli.reports import show
 from samebits.files import check_not_an_input
 
 _COLOURS = {"identical": "bold green", "rounding": "bold yellow", "diverged": "bold red"}
@@ -36,7 +36,6 @@ def diff(
     Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro and dump:DIR.
     """
     from samebits.tools.diagnose.capture.sides import Subject
-    from samebits.tools.diagnose.compare import driver
 
     first = Subject.parse(a)
     model = first.source.model
@@ -44,7 +43,7 @@ def diff(
         check_not_an_input(target, inputs.files)
     arrays = inputs.arrays(model) if inputs.input else None
     with _progress_bar() as progress:
-        report = driver.diff(
+        report = samebits.diff(
             first,
             b,
             inputs=arrays,
@@ -54,7 +53,7 @@ def diff(
             progress=progress,
         )
     if not json:  # first, so that a file that cannot be written does not cost the answer
-        show(report.lines(), _COLOURS[report.verdict])
+        display.report(report.lines(), _COLOURS[report.verdict])
     if html:
         report.write_html(html)
         display.note(f"wrote {html}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import samebits
 from samebits.backends.toolchain import cache
 from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
@@ -37,11 +38,10 @@ def eval(
 ) -> None:
     """Measure accuracy on a data set, and how often models or runners disagree."""
     from samebits.runners import split_runner
-    from samebits.tools import evaluate as evaluation
 
     first = Source(split_runner(models[0])[0]).model
     with progress_bars() as progress:
-        report = evaluation.evaluate(
+        report = samebits.evaluate(
             models,
             data,
             preprocessing=options.preprocessing,

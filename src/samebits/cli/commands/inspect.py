@@ -56,8 +56,7 @@ def inspect(
     }
     if not json:
         display.say(f"{model}: {parsed.format}, with {source.profile.name} numerics\n")
-        sides = (("input", inputs), ("output", parsed.outputs))
-        display.table(["", "name", "type"], ([side, x.name, x] for side, xs in sides for x in xs))
+        display.interface(inputs, parsed.outputs)
         display.say(f"\noperators: {_counts(report['source_operators'])}")
     try:
         shapes = {info.name: default_shape(info) for info in inputs}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+import samebits
 from samebits.cli import display
 from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
@@ -42,12 +43,10 @@ def quantize(
     json: Json = False,
 ) -> None:
     """Quantise a float model on a data set, and report the error of each layer."""
-    from samebits.tools import quantize as calibration
-
     check_not_an_input(output, options.files)
     source = Source(model)
     with progress_bars() as progress:
-        report = calibration.quantize(
+        report = samebits.quantize(
             source,
             output,
             data,

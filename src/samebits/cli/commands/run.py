@@ -51,8 +51,7 @@ def run(
     """Run a model, and print a summary and a hash of each output."""
     source = Source(model, numerics)
     if output:
-        read = model, *source.model.dependencies, *inputs.files, labels
-        check_not_an_input(output, filter(None, read))
+        check_not_an_input(output, filter(None, [*source.files, *inputs.files, labels]))
     if not fallback:
         source.check_interface()
     arrays = inputs.arrays(source.interface)

@@ -28,6 +28,11 @@ class Request:
     samples: Sequence[Mapping[str, Array]]
     target: str | None
 
+    def runs(self) -> tuple[list[dict[str, Array]], list[dict[str, Array]]]:
+        """The samples as the source takes them, and as the converted model does."""
+        pairs = list(map(self.interface.feeds, self.samples))
+        return [source for source, _ in pairs], [converted for _, converted in pairs]
+
 
 @dataclass(frozen=True)
 class Export:

@@ -10,12 +10,18 @@ from typing import Literal
 import numpy as np
 
 from samebits.errors import SamebitsError
-from samebits.ir import Array, TensorInfo
+from samebits.ir import Array, DType, Graph, TensorInfo
 from samebits.passes.approximations import Approximation
 
 FLOAT32_FACTOR = 1e-4
 FLOAT16_FACTOR = 1e-2
 _FLOAT_FLOOR = 1e-6
+
+
+def float_factor(graph: Graph) -> float:
+    """The share of a float tensor's range by which a conversion of `graph` may differ."""
+    has_float16 = any(y.dtype is DType.FLOAT16 for node in graph.nodes for y in node.outputs)
+    return FLOAT16_FACTOR if has_float16 else FLOAT32_FACTOR
 
 
 @dataclass(frozen=True)

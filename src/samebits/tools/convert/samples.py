@@ -9,18 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits import layers
-from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.accepted import accepted, check_given
-from samebits.inputs.checking import (
-    by_input_name,
-    checked_shape,
-    checked_type,
-    listed,
-    unfrozen_inputs,
-)
+from samebits.inputs.checking import checked_constants, checked_inputs, unfrozen_inputs
 from samebits.inputs.files import default_shape, random_inputs
-from samebits.ir import Array, Graph, TensorInfo
+from samebits.ir import Array, Graph
 from samebits.numerics.profiles import profile_named
 
 
@@ -35,10 +28,10 @@ class Samples:
         constants: Mapping[str, ArrayLike],
     ):
         self._model = model
-        self.constants = self._checked(model.inputs, constants)
+        self.constants = checked_constants(model, constants)
         infos = unfrozen_inputs(model, shapes, self.constants)
         self.notices: list[str] = []
-        self._given = None if inputs is None else self._checked(infos, inputs)
+        self._given = None if inputs is None else checked_inputs(model, infos, inputs)
         if self._given is None:
             self.shapes = {info.name: default_shape(info) for info in infos}
             self.notices += [
@@ -46,22 +39,9 @@ class Samples:
                 for info in infos
                 if info.static_shape is None
             ]
-        elif missing := [info for info in infos if info.name not in self._given]:
-            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
         else:
             self.shapes = {name: x.shape for name, x in self._given.items()}
         self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]
-
-    def _checked(
-        self, infos: Sequence[TensorInfo], given: Mapping[str, ArrayLike]
-    ) -> dict[str, Array]:
-        declared, arrays = {info.name: info for info in infos}, {}
-        for name, value in by_input_name(self._model, given).items():
-            if name not in declared:
-                raise InputError(f"input {name!r} was frozen as a constant. Leave it out.")
-            arrays[name] = checked_type(declared[name], value)
-            checked_shape(self._model, declared[name], arrays[name].shape)
-        return arrays
 
     def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:
         """Every input in the model's order, for each run. There are two, so that state counts.

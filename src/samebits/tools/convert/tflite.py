@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from samebits.errors import InputError
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
+from samebits.inputs.checking import check_choice
 from samebits.ir import Graph
 from samebits.runners import RUNNERS
 from samebits.tools.convert.exporting import Export, Request
@@ -17,8 +17,7 @@ log = logging.getLogger("samebits")
 
 
 def export(request: Request) -> Export:
-    if request.target not in (None, "micro"):
-        raise InputError(f"--for cannot be {request.target!r}. Use micro, or leave the option out.")
+    check_choice("--for", request.target, "micro")
     log.info("writing TFLite")
     source = request.source
     graph = source.legalized(request.graph)

@@ -25,17 +25,16 @@ from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.module import Module, TosaOperator, TosaTensor
 from samebits.formats.tosa.validator import validate
-from samebits.ir import Array, DType, Graph, Label, Node, Value
+from samebits.ir import Array, Graph, Label, Node, Value
 from samebits.ir.rewrite import rebuild
 from samebits.runners import tosa_tools
 from samebits.runners.own import Own, read_for
 from samebits.runners.runtime import Job, Runtime
 from samebits.tools.convert.exporting import Export, Request
 from samebits.tools.convert.report import (
-    FLOAT16_FACTOR,
-    FLOAT32_FACTOR,
     TensorDifference,
     Verification,
+    float_factor,
 )
 
 log = logging.getLogger("samebits")
@@ -130,15 +129,13 @@ class _TosaVerifier:
         self, request: Request, lowered: Graph, module: Module, cuts: Mapping[TosaTensor, Value]
     ):
         self.request, self.lowered, self.module, self.cuts = request, lowered, module, cuts
-        dtypes = {y.dtype for node in lowered.nodes for y in node.outputs}
-        self.factor = FLOAT16_FACTOR if DType.FLOAT16 in dtypes else FLOAT32_FACTOR
+        self.factor = float_factor(lowered)
         has_float_products = any(
             op.name.startswith(("CONV", "MATMUL")) and _rounds_floats(op)
             for op, _ in module.main.walk()
         )
         self.backend = "cpu" if has_float_products else "reference"  # whichever is sooner done
-        feeds = [request.interface.feeds(sample) for sample in request.samples]
-        self.source_runs, self.runs = ([pair[side] for pair in feeds] for side in (0, 1))
+        self.source_runs, self.runs = request.runs()
 
     def on_arms_model(
         self, content: bytes, to_flatbuffer: Callable[[bytes], bytes]

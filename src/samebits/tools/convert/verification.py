@@ -27,10 +27,9 @@ from samebits.passes.approximations import Approximation, recorded
 from samebits.runners import RUNNERS, Job, RunFailure, RunResult, execute
 from samebits.tools.convert.exporting import Request
 from samebits.tools.convert.report import (
-    FLOAT16_FACTOR,
-    FLOAT32_FACTOR,
     TensorDifference,
     Verification,
+    float_factor,
 )
 
 _TFLITE_HOMES = ("litert-ref", "micro", "litert")
@@ -140,13 +139,11 @@ def _worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
 class _TfliteVerifier:
     def __init__(self, request: Request, file: TfliteFile):
         self.request, self.file, self.source = request, file, request.source
-        feeds = [request.interface.feeds(sample) for sample in request.samples]
-        self.source_runs, self.file_runs = ([pair[side] for pair in feeds] for side in (0, 1))
+        self.source_runs, self.file_runs = request.runs()
         values = [y for node in request.graph.nodes for y in node.outputs]
         self.dtypes = {y.label.name: y.dtype for y in reversed(values) if y.label}
         self.quantized = {y.label.name for y in values if y.label and y.quantization}
-        halves = any(y.dtype is DType.FLOAT16 for y in values)
-        self.factor = FLOAT16_FACTOR if halves else FLOAT32_FACTOR
+        self.factor = float_factor(request.graph)
 
     def against_onnx(self, runner: str) -> Verification:
         def is_rounded(y: Value) -> bool:

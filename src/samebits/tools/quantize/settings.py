@@ -7,23 +7,16 @@ from pathlib import Path
 from typing import get_args
 
 from samebits.errors import InputError
+from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import DType
 from samebits.tools.quantize.ranges import Method
 
-_FORMATS = ("tflite", "tosa", "onnx")
-
 
 def format_for(path: Path) -> str:
-    if (format := path.suffix.lower()[1:]) not in _FORMATS:
-        raise InputError(f"cannot tell a format from {path}. End it in .{', .'.join(_FORMATS)}.")
+    suffix = checked_suffix(path, (".tflite", ".tosa", ".onnx"))
     if not path.parent.is_dir():  # which is better said before the work than after
         raise InputError(f"cannot write {path}: there is no such folder. Choose another path.")
-    return format
-
-
-def _check_choice(option: str, given: str | None, *choices: str) -> None:
-    if given is not None and given not in choices:
-        raise InputError(f"{option} cannot be {given!r}. Use {' or '.join(choices)}.")
+    return suffix.removeprefix(".")
 
 
 @dataclass(frozen=True)
@@ -40,11 +33,11 @@ class Settings:
     target: str | None
 
     def __post_init__(self) -> None:
-        _check_choice("--method", self.method, *get_args(Method))
-        _check_choice("--activations", self.activations, "int8", "int16")
-        _check_choice("--io-layout", self.io_layout, "nhwc")
-        _check_choice("--io-type", self.io_type, "int8")
-        _check_choice("--for", self.target, "micro")
+        check_choice("--method", self.method, *get_args(Method))
+        check_choice("--activations", self.activations, "int8", "int16")
+        check_choice("--io-layout", self.io_layout, "nhwc")
+        check_choice("--io-type", self.io_type, "int8")
+        check_choice("--for", self.target, "micro")
         if self.percentile is not None and not (
             self.method == "percentile" and 50 < self.percentile <= 100
         ):

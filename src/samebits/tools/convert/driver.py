@@ -1,0 +1,109 @@
+"""`convert` from start to end: read the model, export and verify it, and report."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from samebits.errors import InputError
+from samebits.errors.advice import offers_its_keywords
+from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.inputs.checking import check_choice, checked_suffix
+from samebits.ir import TensorInfo
+from samebits.loader import ModelSource, Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.passes.approximations import recording
+from samebits.tools.convert.exporting import Exporter, Request
+from samebits.tools.convert.interface import change_interface
+from samebits.tools.convert.report import ConversionReport, VerificationError
+from samebits.tools.convert.samples import Samples
+
+log = logging.getLogger("samebits")
+
+# The `Exporter` for each suffix, which is imported on first use.
+_EXPORTERS = {
+    ".tflite": "samebits.tools.convert.tflite:export",
+    ".tosa": "samebits.tools.convert.tosa:export_tosa",
+    ".mlir": "samebits.tools.convert.tosa:export_mlir",
+}
+
+
+@ieee_mode()
+@offers_its_keywords
+def convert(
+    model: ModelSource | Source,
+    output: StrPath,
+    *,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+    io_layout: str | None = None,
+    io_type: str | None = None,
+    target: str | None = None,
+    numerics: str | None = None,
+    keep_failed: bool = False,
+) -> ConversionReport:
+    """Convert `model` to the format that the suffix of `output` names, and verify the result.
+
+    Args:
+        model: a path, or the contents of a model file.
+        output: a path that ends in .tflite, .tosa or .mlir.
+        inputs: what to verify on, as the source takes it. By default, seeded random data.
+        shapes: sizes for inputs with symbolic dimensions. A free batch size is otherwise 1.
+        constants: values for inputs, which then stop being inputs.
+        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
+        io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
+        target: "micro" refuses whatever TFLite Micro cannot run, and verifies there too.
+        numerics: the profile to spell out in a TOSA file.
+        keep_failed: write the file even if verification fails.
+
+    Raises:
+        VerificationError: if the result does not agree with the source. It holds the report.
+    """
+    path = Path(output)
+    export: Exporter = pkgutil.resolve_name(_EXPORTERS[checked_suffix(path, _EXPORTERS)])
+    check_choice("--io-layout", io_layout, "nhwc")
+    check_choice("--io-type", io_type, "int8")
+    if numerics and path.suffix.lower() == ".tflite":
+        raise InputError("a TFLite file's arithmetic is up to its runtime. Leave --numerics out.")
+    source = model if isinstance(model, Source) else Source(model, numerics)
+    check_not_an_input(path, source.files)
+    samples = Samples(source.model, inputs, shapes or {}, constants or {})
+    with recording() as approximations:
+        log.info("reading the model")
+        original = source.model.read(samples.shapes, samples.constants)
+        graph, interface = change_interface(original, io_layout is not None, io_type is not None)
+        request = Request(source, graph, interface, samples.arrays(original), target)
+        exported = export(request)
+        if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
+            exported = export(replace(request, samples=samples.arrays(original, positive=True)))
+    notices = [*samples.notices, *graph.notices, *exported.notices]
+    notices += [
+        f"the source lists output {name!r} more than once. The file has it at its first position."
+        for name in source.model.repeated_outputs
+    ]
+    if exported.verification.met_nan:
+        data = "real data with --input" if inputs is None else "other data too"
+        notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
+    report = ConversionReport(
+        path,
+        written=exported.verification.passed or keep_failed,
+        size=len(exported.content),
+        inputs=tuple(TensorInfo.of(name, x.type) for name, x in graph.inputs.items()),
+        outputs=tuple(TensorInfo.of(name, y.type) for name, y in graph.outputs.items()),
+        operators=exported.operators,
+        approximations=tuple(approximations),
+        float_parts=exported.float_parts,
+        notices=tuple(notices),
+        verification=exported.verification,
+    )
+    if report.written:
+        write_file(path, exported.content)
+    if not report.verification.passed:
+        raise VerificationError(report)
+    return report
