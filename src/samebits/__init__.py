@@ -45,8 +45,8 @@ __all__ = [
     "quantize",
 ]
 
-# Where each name lives. They are imported on first use, which keeps `import samebits` quick.
-_HOMES = {
+# The module that defines each name. It is imported on first use, so `import samebits` is quick.
+_MODULES = {
     "Session": "session",
     "VerificationError": "tools.convert",
     "Preprocessing": "inputs.images",
@@ -60,12 +60,12 @@ _HOMES = {
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]
+    return [*globals(), *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     if name == "onnx_backend":
         return importlib.import_module("samebits.onnx_backend")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"samebits.{_MODULES[name]}"), name)

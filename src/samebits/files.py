@@ -50,7 +50,7 @@ def write_file(path: StrPath, content: bytes, private: bool = False) -> None:
 
 
 def move_into_place(new: Path, path: Path) -> None:
-    """Rename `new` to `path`, or to where that links. It takes over who may use the old file."""
+    """Rename `new` to `path`, or to that link's target. It gets the old file's permissions."""
     target = Path(os.path.realpath(path))
     with suppress(FileNotFoundError):
         _copy_permissions(target, new)
@@ -61,13 +61,13 @@ def _copy_permissions(old: Path, new: Path) -> None:
     status = old.stat()
     if os.name != "posix":
         return
-    with suppress(OSError):  # only to a group that this user is in
+    with suppress(OSError):  # fails unless this user is in that group
         os.chown(new, -1, status.st_gid)
     with suppress(OSError):  # some file systems have no permissions
         if new.stat().st_gid == status.st_gid:
             shutil.copystat(old, new)  # which also copies an access control list
             os.utime(new)
-        else:  # this other group may do only what everyone could
+        else:  # the file has another group now, which gets no more rights than all users had
             new.chmod(stat.S_IMODE(status.st_mode) & (~stat.S_IRWXG | (status.st_mode & 0o7) << 3))
     with suppress(OSError):  # only root may give a file away
         os.chown(new, status.st_uid, -1)

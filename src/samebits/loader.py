@@ -52,15 +52,15 @@ def _content_of(model: ModelSource) -> bytes:
 
 
 class Source:
-    """A model with its numerics profile: everything but the shapes that decides the bits."""
+    """A model and its numerics profile. With the input shapes, they decide the output bits."""
 
     def __init__(self, model: ModelSource, numerics: str | None = None):
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._content = _content_of(model)
         self._digest = hashlib.sha256(self._content)
         # Parsing, and importing the parser, take longer than the rest of a cached start.
-        self._stored = self._stored_interface() if self.path else None
-        self.interface: ModelInterface = self._stored or self.model
+        self._cached = self._cached_interface() if self.path else None
+        self.interface: ModelInterface = self._cached or self.model
         self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class Source:
 
     @property
     def content(self) -> bytes:
-        """The model as other runtimes need it, which is never as text."""
+        """The model as other runtimes take it: in binary form, even if the file is text."""
         return self.model.content
 
     @property
@@ -78,8 +78,8 @@ class Source:
         return (*filter(None, [self.path]), *self.model.dependencies)
 
     def check_interface(self) -> None:
-        """Refuse inputs and outputs that the back ends cannot hold. A stored interface has none."""
-        if self._stored is None:
+        """Refuse inputs and outputs that no back end holds. A cached interface has been checked."""
+        if self._cached is None:
             self.model.check_interface()
 
     def release(self) -> ModelInterface:
@@ -89,8 +89,8 @@ class Source:
         vars(self).pop("model", None)
         return self.interface
 
-    def _stored_interface(self) -> ModelInterface | None:
-        """From the cache, for a model that its own bytes say everything about."""
+    def _cached_interface(self) -> ModelInterface | None:
+        """The cached interface. None if the model is refused, or may depend on files or plugins."""
 
         def write(folder: Path) -> None:
             try:
@@ -110,19 +110,19 @@ class Source:
 
     def digest(self) -> bytes:
         """Identifies the model's files. From now on, no other contents will be read from them."""
-        return self._digest.digest() + (b"" if self._stored else self.model.external.digest())
+        return self._digest.digest() + (b"" if self._cached else self.model.external.digest())
 
     def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
         digest = hashlib.sha256(self.digest())
         digest.update(repr((self.profile.name, sorted(shapes.items()))).encode())
         for name, x in sorted(constants.items()):
             digest.update(repr((name, x.dtype, x.shape)).encode() + x.tobytes())
-        if self._stored is None:
+        if self._cached is None:
             digest.update(self.model.fingerprint(shapes, constants).encode())
         return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
 
     def legalized(self, graph: Graph) -> Graph:
-        """One of this model's graphs as a TFLite file holds it. A TFLite model's already is."""
+        """One of this model's graphs, with its layers in the forms that TFLite's kernels take."""
         from samebits.passes.legalize import legalize
 
         return graph if self.model.is_legalized else legalize(graph)
@@ -133,7 +133,7 @@ class Source:
 
 
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
-    """The TOSA graph that a model graph means under `profile`, taking each layer as it is."""
+    """The TOSA graph that a model graph means under `profile`, without legalising it first."""
     from samebits.formats.ops.checks import without_needless_checks
     from samebits.layers import lower
 

@@ -69,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             _execute(sys.argv[1:] if arguments is None else arguments)
         except OutputLost as lost:
-            if not isinstance(lost.cause, BrokenPipeError):  # a reader such as `head` has enough
+            if not isinstance(lost.cause, BrokenPipeError):  # as when `head` has read enough
                 note(
                     f"error: cannot write to standard output: {lost.cause.strerror}. "
                     "Send it elsewhere."
@@ -93,12 +93,12 @@ def _execute(arguments: list[str]) -> None:
     # Only the command that was asked for is imported, unless all are to be listed.
     asked = [name for name in COMMANDS if [name] == arguments[:1]]
     group = command_group(asked or COMMANDS)
-    options = frozenset(
+    options = frozenset(  # those that an error message may advise
         option
         for name in asked
         for parameter in group.commands[name].params
         for option in parameter.opts
-        if not (getattr(parameter, "is_flag", False) and option in arguments)  # it did not help
+        if not (getattr(parameter, "is_flag", False) and option in arguments)  # already given
     )
     with called_by(Caller(options)), _errors_explained(arguments), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")

@@ -49,13 +49,13 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-def tell_about(unreadable: Sequence[Unreadable], notices: Sequence[str]) -> None:
+def show_notices(unreadable: Sequence[Unreadable], notices: Sequence[str]) -> None:
     for notice in notices:
         display.note(f"note: {notice}")
     for sample in unreadable:
         display.note(f"warning: cannot use {sample.name}: {sample.reason}")
 
 
-def counted(samples: int, unreadable: Sequence[Unreadable]) -> str:
+def sample_count(samples: int, unreadable: Sequence[Unreadable]) -> str:
     left_out = f" ({len(unreadable)} more could not be used)" if unreadable else ""
     return f"{samples} sample{'s' * (samples != 1)}{left_out}"

@@ -22,7 +22,7 @@ from samebits.formats.interface import ModelInterface
 from samebits.inputs.checking import checked_shape, checked_value, listed, unfrozen_inputs
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
-from samebits.inputs.images import Fit, Given, Layout, Preprocessing
+from samebits.inputs.images import Fit, GivenInput, ImageLayout, Preprocessing
 from samebits.ir import Array, Shape
 from samebits.numerics.float_mode import ieee_mode
 
@@ -58,7 +58,7 @@ class ImageOptions:
     std: Annotated[str | None, _image_option("Then divided by: S, or R,G,B.")] = None
     scale: Annotated[str | None, _image_option("Multiplies each pixel first: 1, 1/255...")] = None
     bgr: Annotated[bool, _image_option("Put blue first.", "--bgr")] = False
-    layout: Annotated[Layout | None, _image_option("Where the shape does not show it.")] = None
+    layout: Annotated[ImageLayout | None, _image_option("Where the shape does not show it.")] = None
     fit: Annotated[Fit, _image_option("How an image gets the input's proportions.")] = "stretch"
     background: Annotated[str, _image_option("The colour behind transparent pixels.")] = "white"
 
@@ -87,7 +87,7 @@ def _fraction(text: str) -> float:
 def _load_plugin(path: Path) -> None:
     read_file(path)
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # which keeps --json output whole
+        with contextlib.redirect_stdout(sys.stderr):  # so that it cannot corrupt --json's output
             runpy.run_path(str(path), run_name="samebits_plugin")
     except Exception as error:
         lines = [
@@ -115,7 +115,7 @@ class ShapeOptions:
 
     @property
     def files(self) -> list[StrPath]:
-        """What no output may overwrite."""
+        """The input files, which no output may overwrite."""
         return list(self.plugin or ())
 
     @property
@@ -140,7 +140,7 @@ class InputOptions(ImageOptions, ShapeOptions):
 
     @property
     def files(self) -> list[StrPath]:
-        """A path may follow any equals sign, or none."""
+        """Every path that an `--input` could mean, since a name may hold an equals sign too."""
         splits = (argument.split("=") for argument in self.input or ())
         paths = ("=".join(parts[at:]) for parts in splits for at in range(len(parts)))
         return [*paths, *super().files]
@@ -155,9 +155,9 @@ class InputOptions(ImageOptions, ShapeOptions):
         found = read_inputs(self.input, model, inputs)
         if missing := [info for info in inputs if info.name not in found]:
             raise InputError(f"no value was given for {listed(missing)}. Add --input NAME=FILE.")
-        given = [Given(info, found[info.name]) for info in inputs]
+        given = [GivenInput(info, found[info.name]) for info in inputs]
         for info, value in given:
-            if not isinstance(value, ImageFile):  # before its channels are looked for
+            if not isinstance(value, ImageFile):  # a wrong shape would confuse preprocessing
                 checked_shape(model, info, value.shape)
         arrays = self.preprocessing.prepare(given)
         for notice in self.preprocessing.notices(given):

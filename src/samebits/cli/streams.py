@@ -12,14 +12,14 @@ from typing import Any, TextIO
 
 
 class OutputLost(BaseException):
-    """Standard output failed. As with Ctrl-C, no library on the way up may take it for its own."""
+    """Standard output failed. Like `KeyboardInterrupt`, it passes libraries' `except Exception`."""
 
     def __init__(self, cause: OSError):
         self.cause = cause
 
 
-class _Guarded:
-    """A stream that drops what it cannot write, and raises `OutputLost` if that is the result."""
+class _GuardedStream:
+    """A stream that drops what it cannot write. If it `holds_result`, it raises `OutputLost`."""
 
     def __init__(self, stream: TextIO, holds_result: bool):
         self._stream, self._holds_result = stream, holds_result
@@ -41,7 +41,7 @@ class _Guarded:
 
 
 def _stand_in(descriptor: int) -> TextIO:
-    """For a closed stream. It fails as that would, and keeps a later file from its descriptor."""
+    """Replaces a closed stream. Writes still fail, but no later file can get its descriptor."""
     if (opened := os.open(os.devnull, os.O_RDONLY)) != descriptor:
         os.dup2(opened, descriptor)
         os.close(opened)
@@ -54,5 +54,8 @@ def guarded_streams() -> Iterator[None]:
     stdout, stderr = sys.stdout or _stand_in(1), sys.stderr or _stand_in(2)
     if isinstance(stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name
         stdout.reconfigure(errors="backslashreplace")
-    with redirect_stdout(_Guarded(stdout, True)), redirect_stderr(_Guarded(stderr, False)):
+    with (
+        redirect_stdout(_GuardedStream(stdout, True)),
+        redirect_stderr(_GuardedStream(stderr, False)),
+    ):
         yield

@@ -1,4 +1,4 @@
-"""Everything that samebits raises or warns with."""
+"""The exceptions and warnings of samebits. `advice` builds the next step that a message names."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class InputError(SamebitsError):
 
 
 class StateLostError(InputError):
-    """A stateful model cannot take its state along to inputs of other shapes. Give the reason."""
+    """A model cannot keep its state when its inputs change shape. The argument says why."""
 
     def __str__(self) -> str:
         return (
@@ -32,7 +32,7 @@ class StateLostError(InputError):
 
 
 class Requirement(NamedTuple):
-    """A source `node` takes integers from `low` to `high`, except `excluded`. `rule` says so."""
+    """A source `node` takes integers from `low` to `high` but `excluded`: in words, `rule`."""
 
     node: str
     rule: str
@@ -54,7 +54,7 @@ class CheckError(InputError):
 
 
 class ConstantCheckError(InvalidModelError, InputError):
-    """The same for a value that is known before any run. The model or its inputs may be wrong."""
+    """A value that is known before any run fails a check. The model or an input is wrong."""
 
 
 class BackendError(SamebitsError):

@@ -1,7 +1,7 @@
-"""Next steps for messages, which name only the options that their reader has.
+"""The next step in an error message, which names only options that the user can pass.
 
-A model's reader cannot know whether it serves `run`, which has `--fallback`, or `convert`, which
-does not. So each command and each public function declares its options while it runs.
+The code that raises cannot know whether `run` called it, which has `--fallback`, or `convert`,
+which does not. So each command and each public function declares its options while it runs.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
-# For each option that advice may name: the keyword that stands for it, if one is needed, and how
-# Python spells it.
+# For each option that advice may name: the keyword that a Python function must have to offer it
+# (None if all do), and how to write it in Python.
 IN_PYTHON = {
     "--const": ("constants", "constants={NAME: VALUE}"),
     "--data": ("data", "data="),
@@ -37,6 +37,8 @@ IN_PYTHON = {
 
 
 class Caller(NamedTuple):
+    """The command or public function that is running, with the options that it has."""
+
     options: frozenset[str]
     is_python: bool = False
 
@@ -77,13 +79,13 @@ def offers_its_keywords(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def advice(*steps: str | None) -> str:
-    """A sentence of the alternative `steps` that the caller has the options for.
+    """A sentence that joins `steps` with "or", leaving out those whose options the caller lacks.
 
     Steps are searched for options, so they must hold none of the user's text.
     """
     caller = current_caller()
-    open_steps = [x for x in steps if x and caller.options.issuperset(OPTION.findall(x))]
-    if not (sentence := ", or ".join(open_steps)):
+    possible = [x for x in steps if x and caller.options.issuperset(OPTION.findall(x))]
+    if not (sentence := ", or ".join(possible)):
         return ""
     sentence = f"{sentence[0].upper()}{sentence[1:]}."
     if caller.is_python and (options := dict.fromkeys(OPTION.findall(sentence))):

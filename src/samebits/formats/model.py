@@ -67,7 +67,7 @@ class Model(ModelInterface, ABC):
     def operator_names(self) -> Iterable[str]:
         """One for each node in the file, as its format spells it. This needs no shapes."""
 
-    def check_interface(self) -> None:  # noqa: B027
+    def check_interface(self) -> None:
         """Refuse inputs and outputs that the back ends cannot hold, whatever their shapes."""
 
     @property

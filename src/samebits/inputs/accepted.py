@@ -1,7 +1,7 @@
 """Generated inputs that pass a model's checks.
 
 Random data may hold a zero divisor or an index out of range. The inputs at fault are then drawn
-again from narrower ranges of whole numbers. The model itself is the judge, so it does not matter
+again from narrower ranges of whole numbers. Each attempt runs the model, so it does not matter
 what lies between an input and the check.
 """
 
@@ -20,30 +20,30 @@ from samebits.numerics.profiles import Profile
 T = TypeVar("T")
 Feed = dict[str, Array]
 Ranges = dict[str, range]
-"""What some inputs are to be drawn from, by name."""
+"""The integers to draw from, for some inputs by name."""
 
 _USUAL_RANGES = range(2, 10), range(2), range(1, 2), range(1), range(-1, 0)
 _EXACT_IN_FLOAT16 = 2048
-_MAX_MULTIPLY_ADDS = 50_000_000  # a value behind more work than this cannot be steered anyway
+_MAX_MULTIPLY_ADDS = 50_000_000  # after this much work, the inputs barely control a value
 
 
 def find_ranges(attempt: Callable[[Ranges], T], dtypes: Mapping[str, DType]) -> T:
     """The result of the first `attempt` to pass every check, beginning with no ranges at all.
 
-    A change is kept if it moves the failure on to a new check. If none does, that is raised.
+    A change of ranges is kept if a new check fails instead. If none does, the failure is raised.
     """
-    ranges, met = Ranges(), set[Requirement]()
+    ranges, failed = Ranges(), set[Requirement]()
     try:
         return attempt(ranges)
     except CheckError as error:
         failure = error
-    while failure.requirement not in met:
-        met.add(failure.requirement)
+    while failure.requirement not in failed:
+        failed.add(failure.requirement)
         for change in _changes(failure.requirement, dtypes):
             try:
                 return attempt(ranges | change)
             except CheckError as error:
-                if error.requirement not in met:
+                if error.requirement not in failed:
                     ranges, failure = ranges | change, error
                     break
             except SamebitsError:  # the input also decides a shape
@@ -52,13 +52,15 @@ def find_ranges(attempt: Callable[[Ranges], T], dtypes: Mapping[str, DType]) -> 
 
 
 def _changes(requirement: Requirement, dtypes: Mapping[str, DType]) -> Iterator[Ranges]:
-    """One input at a time and then several, with integers first and wide ranges before narrow."""
+    """Ranges to try: one input and then several, integers first, and wide before narrow."""
     integers = [name for name, dtype in dtypes.items() if not dtype.is_float]
     floats = [name for name, dtype in dtypes.items() if dtype.is_float]
     groups = [*zip(integers), tuple(integers), *zip(floats), tuple(dtypes)]
     for group in filter(None, dict.fromkeys(groups)):
         for numbers in dict.fromkeys([_passing(requirement), *_USUAL_RANGES]):
-            if all((change := {name: _held(numbers, dtypes[name]) for name in group}).values()):
+            if all(
+                (change := {name: _representable(numbers, dtypes[name]) for name in group}).values()
+            ):
                 yield change
 
 
@@ -71,7 +73,7 @@ def _passing(requirement: Requirement) -> range:
     return range(low, high + 1 if high < DType.INT32.max else low + 9)
 
 
-def _held(numbers: range, dtype: DType) -> range:
+def _representable(numbers: range, dtype: DType) -> range:
     low, high = (
         (-_EXACT_IN_FLOAT16, _EXACT_IN_FLOAT16) if dtype.is_float else (dtype.min, dtype.max)
     )
@@ -124,7 +126,7 @@ def _arguments(graph: Graph, feed: Mapping[str, Array]) -> list[Array]:
 
 
 def _only_checks(graph: Graph, profile: Profile) -> Graph:
-    """A TOSA graph from the same parameters, which computes little more than the checks need."""
+    """A TOSA graph with the same inputs, which computes little more than the checks need."""
     from samebits import layers, tosa
     from samebits.codegen.portable import multiply_adds
 

@@ -91,8 +91,8 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
             perm = tuple(have.index(axis) for axis in want if axis in have)
             batch = (1,) * (len(want) - len(have))
             if fits(batch + tuple(sizes[axis] for axis in perm)):
-                cure = f"x.transpose{perm}" + "[None]" * len(batch)
-                return f"The array is {have}, but the model wants {want}: use {cure}."
+                fix = f"x.transpose{perm}" + "[None]" * len(batch)
+                return f"The array is {have}, but the model wants {want}: use {fix}."
     return "Pass an array of that shape."
 
 
@@ -139,7 +139,7 @@ def checked_value(model: ModelInterface, info: TensorInfo, given: Any) -> Any:
 
 
 def checked_type(info: TensorInfo, given: ArrayLike) -> Array:
-    """`given` in the input's type. Only conversions that users make without thinking are made."""
+    """`given` in the input's type. Only float64 and exact Python integers are converted."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -28,11 +28,11 @@ Data = StrPath | Mapping[str, ArrayLike]
 _SUFFIXES = {".npy", ".npz", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 _SUFFIXES |= {".avif", ".jfif", ".pbm", ".pgm", ".ppm"}
 _CHUNK_SAMPLES, _CHUNK_BYTES = 32, 4 << 20
-_CHUNKS_PER_WORKER = 4  # so that none stands idle for long at the end
+_CHUNKS_PER_WORKER = 4  # so that no worker is idle for long at the end
 
 
 class DataSet(ABC):
-    """`classes` names the subfolders, where their order is all that numbers them."""
+    """`classes` names the subfolders, if they were numbered as classes only by sorted order."""
 
     count: int
     files: Sequence[Path] = ()
@@ -62,7 +62,7 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
     found: DataSet
     if isinstance(data, Mapping):
         found = _Arrays(
-            "data", {k: _Loaded(np.asarray(x)) for k, x in data.items()}, inputs, labels
+            "data", {k: _ColumnInMemory(np.asarray(x)) for k, x in data.items()}, inputs, labels
         )
     elif not isinstance(data, str | os.PathLike):
         raise InputError(f"data is a path or a dict of arrays, not {type(data).__name__}")
@@ -82,9 +82,9 @@ class _Folder(DataSet):
         self._root = root
         self._left_out = defaultdict[str, list[Path]](list)  # by the reason
         self._entries: list[tuple[Path, int | None]] = []
-        subfolders, loose = _listed(root)
+        subfolders, loose = _list_folder(root)
         self._add(loose, None)
-        names = [folder.name for folder in subfolders if self._leads_on(folder, set())]
+        names = [folder.name for folder in subfolders if self._is_new_folder(folder, set())]
         for name, label in zip(names, self._numbered(names, labels)):
             self._add(self._files_under(root / name), label)
         self.count, self.files = len(self._entries), [path for path, _ in self._entries]
@@ -108,12 +108,12 @@ class _Folder(DataSet):
         """Links are followed, and each folder is read once."""
         waiting, seen = [top], {top.resolve()}
         while waiting:
-            deeper, files = _listed(waiting.pop())
+            deeper, files = _list_folder(waiting.pop())
             yield from files
-            waiting += reversed([folder for folder in deeper if self._leads_on(folder, seen)])
+            waiting += reversed([folder for folder in deeper if self._is_new_folder(folder, seen)])
 
-    def _leads_on(self, folder: Path, seen: set[Path]) -> bool:
-        """Whether `folder` is not one of those `seen`, which it then joins, nor a link upwards."""
+    def _is_new_folder(self, folder: Path, seen: set[Path]) -> bool:
+        """Whether `folder` is neither in `seen` nor a link to a parent. If so, it joins `seen`."""
         real = folder.resolve()
         above = (self._root / x for x in folder.relative_to(self._root).parents)
         if real in seen or (
@@ -146,7 +146,7 @@ class _Folder(DataSet):
                 yield Sample(index, str(path), label, content)
 
 
-def _listed(folder: Path) -> tuple[list[Path], list[Path]]:
+def _list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """The subfolders and the files that are not hidden, each in sorted order."""
 
     def visible(names: Sequence[str]) -> list[Path]:
@@ -172,7 +172,7 @@ class _Column(ABC):
 
 
 @dataclass(frozen=True)
-class _Loaded(_Column):
+class _ColumnInMemory(_Column):
     array: Array
 
     @property
@@ -184,7 +184,7 @@ class _Loaded(_Column):
 
 
 @dataclass(frozen=True)
-class _Stored(_Column):
+class _ColumnInFile(_Column):
     """An .npy file, or a member of an archive, which `np.load` could only read whole."""
 
     path: Path
@@ -213,10 +213,10 @@ class _Stored(_Column):
 
     def rows(self) -> Iterator[Array]:
         with self._opened() as file:
-            (count, *shape), by_columns, dtype = self._header(file)
-            if by_columns or dtype.hasobject:  # NumPy refuses the second
+            (count, *shape), fortran_order, dtype = self._header(file)
+            if fortran_order or dtype.hasobject:  # read whole; NumPy then refuses objects
                 file.seek(0)
-                yield from _Loaded(np.lib.format.read_array(file)).rows()
+                yield from _ColumnInMemory(np.lib.format.read_array(file)).rows()
                 return
             for _ in range(count):
                 row = file.read(math.prod(shape) * dtype.itemsize)
@@ -238,10 +238,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _stored_arrays(path: Path) -> Mapping[str, _Column]:
     if path.suffix.lower() == ".npy":
-        return {"x": _Stored(path, None)}
+        return {"x": _ColumnInFile(path, None)}
     with _reading(path), zipfile.ZipFile(path) as archive:
         members = (x for x in archive.namelist() if x.endswith(".npy") and "__MACOSX/" not in x)
-        return {name.removesuffix(".npy"): _Stored(path, name) for name in members}
+        return {name.removesuffix(".npy"): _ColumnInFile(path, name) for name in members}
 
 
 class _Arrays(DataSet):

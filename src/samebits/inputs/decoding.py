@@ -23,7 +23,7 @@ class ImageFile:
     name: str
 
     def decode(self, channels: int, background: str) -> Image.Image:
-        """Upright. Without a fourth channel to hold its transparency, it lies on `background`."""
+        """The upright image. Without an alpha channel, `background` fills transparent areas."""
         try:
             file = Image.open(io.BytesIO(self.content))
             if file.format == "EPS":  # Pillow would hand this program to Ghostscript

@@ -115,7 +115,7 @@ def _array_for(
 
 
 def _decoded(content: bytes, path: str, info: TensorInfo) -> Array | ImageFile:
-    """Raw bytes and protobuf have no mark of their own, so they go by suffix."""
+    """Raw bytes and protobuf have no magic number, so they are recognised by the suffix."""
     suffix = Path(path).suffix.lower()
     if suffix in (".bin", ".raw"):
         if (
@@ -173,7 +173,7 @@ def default_shape(info: TensorInfo) -> Shape:
 
 
 def random_inputs(inputs: Sequence[TensorInfo], seed: int = 0) -> dict[str, Array]:
-    """Normal floats, and narrow integers over their range. Wide ones may be indices: 0 or 1."""
+    """Floats are Gaussian, and narrow integers uniform. Wide ones may be indices, so are 0 or 1."""
     generator, arrays = np.random.default_rng(seed), {}
     for info in inputs:
         shape = default_shape(info)

@@ -15,12 +15,12 @@ from samebits.errors.advice import advice
 from samebits.inputs.decoding import MODES, ImageFile
 from samebits.ir import Array, TensorInfo
 
-Layout = Literal["nchw", "nhwc"]
+ImageLayout = Literal["nchw", "nhwc"]
 Fit = Literal["stretch", "crop"]
-_LEVELS = 16, 256  # where the mean and the deviation of a picture's bytes lie
+_BYTE_STATISTICS = 16, 256  # a mean or std in this range is meant for pixels from 0 to 255
 
 
-class Given(NamedTuple):
+class GivenInput(NamedTuple):
     """What the user has for one input. An array has the input's shape."""
 
     info: TensorInfo
@@ -31,8 +31,8 @@ class Given(NamedTuple):
 class Preprocessing:
     """The input is `(pixel * scale - mean) / std`, for the pixels of an image file or an array.
 
-    Without `scale`, bytes count from 0 to 1, or from 0 to 255 if `mean` and `std` can only mean
-    that. Where the unit is in doubt, `scale` is required. With none of the three, an array stays
+    Without `scale`, bytes are scaled to run from 0 to 1, unless `mean` and `std` only suit 0 to
+    255. Where the unit is in doubt, `scale` is required. With none of the three, an array stays
     as it is, and an 8-bit input takes an image's pixels themselves (less 128 for int8).
     """
 
@@ -40,7 +40,7 @@ class Preprocessing:
     std: tuple[float, ...] = ()
     scale: float | None = None
     bgr: bool = False
-    layout: Layout | None = None
+    layout: ImageLayout | None = None
     fit: Fit = "stretch"
     background: str = "white"
 
@@ -52,7 +52,7 @@ class Preprocessing:
         factors = *self.std, 1 if self.scale is None else self.scale
         if 0 in factors or not all(map(math.isfinite, (*self.mean, *factors))):
             raise InputError("mean, std and scale must be finite, and std and scale not zero.")
-        if self.layout not in (None, *get_args(Layout)):
+        if self.layout not in (None, *get_args(ImageLayout)):
             raise InputError(f"the layout cannot be {self.layout!r}. Use nchw or nhwc.")
         if self.fit not in get_args(Fit):
             raise InputError(f"the fit cannot be {self.fit!r}. Use stretch or crop.")
@@ -63,14 +63,14 @@ class Preprocessing:
                 f"the background {self.background!r} is no colour. Write it like black or #808080."
             ) from None
 
-    def prepare(self, given: Sequence[Given]) -> dict[str, Array]:
+    def prepare(self, given: Sequence[GivenInput]) -> dict[str, Array]:
         """An array for each input. Those that hold no pixels stay as they are."""
-        pictures = self._pictures(given)
+        images = self._image_inputs(given)
         arrays = {}
         for info, x in given:
             if isinstance(x, ImageFile):
                 x = self._from_image(x, info)
-            elif info.name in pictures:
+            elif info.name in images:
                 x = self._from_array(x, info)
             if _needs_scaling(x, info) and (len(given) == 1 or _is_unprepared(info, x)):
                 raise InputError(
@@ -80,12 +80,12 @@ class Preprocessing:
             arrays[info.name] = x
         return arrays
 
-    def notices(self, given: Sequence[Given]) -> Iterator[str]:
-        """About options that reach only a part of `given`."""
-        pictures = self._pictures(given)
-        if pictures and (others := [x.info.name for x in given if x.info.name not in pictures]):
+    def notices(self, given: Sequence[GivenInput]) -> Iterator[str]:
+        """Notes about options that apply to only some of the inputs."""
+        images = self._image_inputs(given)
+        if images and (others := [x.info.name for x in given if x.info.name not in images]):
             yield (
-                f"the image options apply to {', '.join(map(repr, pictures))}, "
+                f"the image options apply to {', '.join(map(repr, images))}, "
                 f"and not to {', '.join(map(repr, others))}."
             )
         if (self.fit, self.background) != (Preprocessing.fit, Preprocessing.background):
@@ -96,15 +96,15 @@ class Preprocessing:
     def _normalizes(self) -> bool:
         return bool(self.mean or self.std or self.scale)
 
-    def _pictures(self, given: Sequence[Given]) -> list[str]:
-        """The inputs that the options are meant for: those of the first kind that there is."""
+    def _image_inputs(self, given: Sequence[GivenInput]) -> list[str]:
+        """The inputs that the options apply to: raw pixels, else 4-D images, else real values."""
         if not (self._normalizes or self.bgr or self.layout):
             return []
-        reals = [x.info for x in given if x.info.dtype.kind == "f" or x.info.quantization]
+        scalable = [x.info for x in given if x.info.dtype.kind == "f" or x.info.quantization]
         found = (
             [x.info for x in given if len(given) == 1 or _is_unprepared(*x)]
-            or [x for x in reals if len(x.shape or ()) == 4 and _readings(x)]
-            or reals
+            or [x for x in scalable if len(x.shape or ()) == 4 and _possible_layouts(x)]
+            or scalable
         )
         if not found:
             raise InputError("no input of the model takes pixels. Leave out the image options.")
@@ -140,20 +140,20 @@ class Preprocessing:
 
     def _geometry(self, info: TensorInfo) -> tuple[bool, tuple[int, int, int]]:
         """Whether channels come first, and the height, width and channels. Zero is any size."""
-        readings, subject = _readings(info), f"input {info.name!r} is {info}"
-        if not readings:
+        layouts, subject = _possible_layouts(info), f"input {info.name!r} is {info}"
+        if not layouts:
             raise InputError(
                 f"{subject}, which is no image with 1, 3 or 4 channels. "
                 "Pass an array, and no option that refers to channels."
             )
-        if self.layout is None and len(readings) > 1:
+        if self.layout is None and len(layouts) > 1:
             raise InputError(
                 f"{subject}, which does not show where an image's channels go. "
                 + advice("say so with --layout nchw or --layout nhwc")
             )
-        if (layout := self.layout or next(iter(readings))) not in readings:
+        if (layout := self.layout or next(iter(layouts))) not in layouts:
             raise InputError(f"{subject}, which cannot be {layout}. Leave the layout out.")
-        return layout == "nchw", readings[layout]
+        return layout == "nchw", layouts[layout]
 
     def _in_channel_order(self, pixels: Array) -> Array:
         channels = pixels.shape[-1]
@@ -171,12 +171,12 @@ class Preprocessing:
         return in_input_type(real, info)
 
     def _implied_scale(self, pixels: Array, info: TensorInfo) -> float:
-        """The scale where only one unit fits the mean and the deviation. 0 and 1 fit any."""
+        """The scale that the mean and the std imply. A mean of 0 and a std of 1 imply nothing."""
         numbers = [x for x in self.mean if x != 0] + [x for x in self.std if x != 1]
         if pixels.dtype == np.uint8:
             if all(abs(x) <= 1 for x in numbers):
                 return 1 / 255
-            if all(_LEVELS[0] <= x <= _LEVELS[1] for x in numbers):
+            if all(_BYTE_STATISTICS[0] <= x <= _BYTE_STATISTICS[1] for x in numbers):
                 return 1
             raise InputError(
                 "the mean and the std do not show whether pixels run from 0 to 1 or from 0 to 255. "
@@ -218,11 +218,11 @@ def _is_unprepared(info: TensorInfo, x: Array | ImageFile) -> bool:
     return isinstance(x, ImageFile) or (_needs_scaling(x, info) and x.dtype.itemsize <= 2)
 
 
-def _readings(info: TensorInfo) -> dict[Layout, tuple[int, int, int]]:
+def _possible_layouts(info: TensorInfo) -> dict[ImageLayout, tuple[int, int, int]]:
     """The height, width and channels under each layout in which the input could be an image."""
     sizes = [size if isinstance(size, int) else 0 for size in info.shape or ()]
     if len(sizes) not in (3, 4):
         return {}
     a, b, c = sizes[-3:]
-    readings: dict[Layout, tuple[int, int, int]] = {"nchw": (b, c, a), "nhwc": (a, b, c)}
-    return {layout: sizes for layout, sizes in readings.items() if sizes[2] in MODES}
+    layouts: dict[ImageLayout, tuple[int, int, int]] = {"nchw": (b, c, a), "nhwc": (a, b, c)}
+    return {layout: sizes for layout, sizes in layouts.items() if sizes[2] in MODES}

@@ -13,7 +13,7 @@ from samebits.files import StrPath, read_file
 def label_lines(path: StrPath) -> list[str]:
     content = read_file(path)
     try:
-        if b"\0" in content:  # UTF-16 with no mark, which would decode
+        if b"\0" in content:  # UTF-16 without a byte order mark would pass for UTF-8
             raise UnicodeError
         lines = [line.decode("utf-8-sig").strip() for line in content.splitlines()]
     except UnicodeError:

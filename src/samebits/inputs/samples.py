@@ -13,7 +13,7 @@ from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape, checked_type, listed
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import is_numpy, load_numpy, names_of
-from samebits.inputs.images import Given, Preprocessing, in_input_type
+from samebits.inputs.images import GivenInput, Preprocessing, in_input_type
 from samebits.ir import Array, TensorInfo
 
 
@@ -45,13 +45,13 @@ class Unreadable:
     def of(sample: Sample, error: InputError) -> Unreadable:
         return Unreadable(sample.index, sample.name, str(error))
 
-    def as_only_outcome(self) -> InputError:
+    def no_sample_error(self) -> InputError:
         return InputError(f"no sample can be used. The first is {self.name}: {self.reason}")
 
 
 @dataclass(frozen=True)
-class Feeder:
-    """`inputs` are those of `model` that need a value."""
+class InputBuilder:
+    """Makes a model's inputs from a sample. `inputs` are those of `model` that need a value."""
 
     model: Model
     inputs: Sequence[TensorInfo]
@@ -69,7 +69,7 @@ class Feeder:
                 return list(self.preprocessing.notices(self._given(sample)))
         return []
 
-    def _given(self, sample: Sample) -> list[Given]:
+    def _given(self, sample: Sample) -> list[GivenInput]:
         content = sample.content
         if isinstance(content, OSError):
             raise InputError(f"{content.strerror}.")
@@ -77,10 +77,10 @@ class Feeder:
             if not is_numpy(content):
                 if len(self.inputs) != 1:
                     raise InputError(f"an image cannot fill {listed(self.inputs)}. Use .npz files.")
-                return [Given(self.inputs[0], ImageFile(content, "the file"))]
+                return [GivenInput(self.inputs[0], ImageFile(content, "the file"))]
             loaded = load_numpy(content, "the file")
             content = loaded if isinstance(loaded, dict) else {"x": loaded}
-        return [Given(x, self._shaped(self._find(content, x), x)) for x in self.inputs]
+        return [GivenInput(x, self._shaped(self._find(content, x), x)) for x in self.inputs]
 
     def _find(self, arrays: Mapping[str, Array], info: TensorInfo) -> Array:
         names = names_of(info.name, self.model)
@@ -101,7 +101,7 @@ class Feeder:
         return checked_type(info, x)
 
     def _shaped(self, x: Array, info: TensorInfo) -> Array:
-        """With the axes of size one that the input has and a row of a data set often lacks."""
+        """`x` with the input's axes of size one, which a row of a data set often lacks."""
         ones = [1 if isinstance(size, str) else size for size in info.shape or ()]
         shapes = [x.shape, (1, *x.shape)] if info.shape is not None else [(1, *x.shape)]
         if [size for size in ones if size != 1] == [size for size in x.shape if size != 1]:

@@ -1,4 +1,4 @@
-"""Running a model so that a refusal, a crash or a hang is a result.
+"""Running a model so that a refusal, a crash or a hang is returned as a `RunFailure`.
 
 Outside runtimes run in a child process, which is kept for the next job unless anything went wrong.
 """
@@ -61,7 +61,7 @@ def execute(
         except SamebitsError as error:
             return RunFailure("refused", str(error))
     key = os.getpid(), runner.package
-    child = _idle.pop(key, None) or _Child()
+    child = _idle.pop(key, None) or _ChildProcess()
     outcome: list[RunResult] | RunFailure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())
@@ -73,8 +73,8 @@ def execute(
 
 
 def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[RunResult] | RunFailure:
-    """One run in a child of its own, before a runtime is let into this process."""
-    child = _Child()
+    """One run in a new child process, to see that the runtime is safe to load in this one."""
+    child = _ChildProcess()
     try:
         return child.ask(load, [inputs], threading.TIMEOUT_MAX)
     finally:
@@ -91,7 +91,7 @@ def _run(load: Loader, runs: Runs) -> list[RunResult]:
     return [RunResult(runtime.run(inputs), runtime.watched()) for inputs in runs]
 
 
-class _Child:
+class _ChildProcess:
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `stop`)
         self.process = subprocess.Popen(
@@ -131,8 +131,8 @@ class _Child:
         """TFLite Micro prints its reason, and raises only that it failed."""
         self._log.seek(0)
         lines = map(str.strip, self._log.read().decode(errors="replace").splitlines())
-        said = [line for line in lines if line and not line.startswith(("INFO", "WARNING"))]
-        parts = [message, *said[-_LOG_LINES:]]
+        printed = [line for line in lines if line and not line.startswith(("INFO", "WARNING"))]
+        parts = [message, *printed[-_LOG_LINES:]]
         return "; ".join(textwrap.shorten(part, _MESSAGE_LENGTH) for part in parts)
 
     def stop(self) -> None:
@@ -141,7 +141,7 @@ class _Child:
             pass
 
 
-_idle: dict[tuple[int, str], _Child] = {}
+_idle: dict[tuple[int, str], _ChildProcess] = {}
 
 
 @atexit.register
@@ -152,7 +152,7 @@ def stop_children() -> None:
 
 def serve() -> None:
     """The child's loop. Whatever a runtime prints goes to the log, and not into the answers."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests = os.fdopen(0, "rb")
@@ -161,7 +161,7 @@ def serve() -> None:
         answer: list[RunResult] | str
         try:
             answer = _run(load, runs)
-        except Exception as error:  # each runtime has its own kinds
+        except Exception as error:  # each runtime has its own exception classes
             answer = str(error) or type(error).__name__
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()

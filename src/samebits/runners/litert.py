@@ -20,7 +20,7 @@ _RESOLVERS = {
     "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "reference": "BUILTIN_REF",
 }
-_MICRO_ARENA = 256 << 20  # untouched pages cost nothing
+_MICRO_ARENA = 256 << 20  # bytes; pages that are never touched take no memory
 
 
 @contextmanager

@@ -16,7 +16,7 @@ FUSE_INT8 = {"session.qdqisint8allowed": "1"}
 """On x86, ONNX Runtime otherwise leaves many int8 layers in float."""
 
 NO_PAIR_SATURATION = {"session.x64quantprecision": "1"}
-"""Without VNNI it otherwise clips pairs of uint8 by int8 products."""
+"""Without VNNI, ONNX Runtime otherwise clips the sum of each pair of uint8 × int8 products."""
 
 
 def _session(
@@ -62,7 +62,7 @@ class OnnxRuntime(Runtime):
 
 
 class WatchedOnnxRuntime(Runtime):
-    """A tensor that is made an output stops fusion, so the model is fused first and opened after.
+    """Making a tensor an output stops fusion, so the outputs are added to the fused model.
 
     The last level of optimisation, which only changes layouts, is left out.
     """
@@ -77,8 +77,8 @@ class WatchedOnnxRuntime(Runtime):
             named = surgery.with_named_nodes(saved.read_bytes(), job.path)
             fused = _session(named, 1, config, "ORT_ENABLE_EXTENDED", saved)
             self._outputs = _output_names(fused)
-            opened, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
-        self._session = _session(opened, 1, config, "ORT_DISABLE_ALL")
+            exposed, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
+        self._session = _session(exposed, 1, config, "ORT_DISABLE_ALL")
         self._last: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
@@ -89,6 +89,8 @@ class WatchedOnnxRuntime(Runtime):
 
     def watched(self) -> dict[str, Array]:
         return {
-            name: self._last[now] if now == name else (self._last[now] ^ 128).view(np.int8)
-            for name, now in self._names.items()
+            name: self._last[fused_name]
+            if fused_name == name
+            else (self._last[fused_name] ^ 128).view(np.int8)
+            for name, fused_name in self._names.items()
         }

@@ -26,8 +26,8 @@ def read_for(model: Model, inputs: Mapping[str, Array], constants: Collection[st
             frozen |= {name: inputs[name] for name in needed.names}
 
 
-class Own(Runtime):
-    """It is built for the shapes of its first inputs."""
+class BackendRuntime(Runtime):
+    """It compiles the model on its first run, for the shapes of those inputs."""
 
     def __init__(self, job: Job, backend: str):
         self._job, self._backend = job, backend_named(backend)

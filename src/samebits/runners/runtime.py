@@ -1,4 +1,4 @@
-"""What a runtime looks like from here."""
+"""The interface that wraps every runtime, ours and others'."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _REQUIREMENTS = {
 class Job:
     """A model to load. `path` is set only if its weights lie in files beside it.
 
-    `watch` names the tensors to keep, and `constants` the inputs that never change.
+    `watch` names the intermediate tensors to capture, and `constants` the inputs that never change.
     """
 
     content: bytes

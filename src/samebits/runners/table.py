@@ -29,7 +29,7 @@ class Runner:
     """One way to run a model.
 
     Attributes:
-        format: the one that it reads, or None for all.
+        format: the file format that it reads, or None for all.
         package: what must be installed. A runner that has one is run in a child process.
         numerics: the profile that comes closest to it, or None for the format's own.
     """
@@ -57,9 +57,9 @@ class Runner:
 
 
 def _own(backend: str, job: Job) -> Runtime:
-    from samebits.runners.own import Own
+    from samebits.runners.own import BackendRuntime
 
-    return Own(job, backend)
+    return BackendRuntime(job, backend)
 
 
 def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
@@ -68,8 +68,8 @@ def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, job.threads, config)
 
 
-def _exact(job: Job) -> Runtime:
-    """With this option ONNX Runtime rewrites int8 weights, and fails on those that are shared."""
+def _onnxruntime_exact(job: Job) -> Runtime:
+    """x64quantprecision rewrites int8 weights, and fails on shared ones, which we then copy."""
     try:
         return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, job)
     except Exception as error:
@@ -81,7 +81,7 @@ def _exact(job: Job) -> Runtime:
     return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, private)
 
 
-def _plain(job: Job) -> Runtime:
+def _onnxruntime_plain(job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, level="ORT_DISABLE_ALL")
 
 
@@ -114,12 +114,16 @@ RUNNERS = {
         Runner(
             "onnxruntime-exact",
             "ONNX Runtime with session.x64quantprecision",
-            _exact,
+            _onnxruntime_exact,
             "onnx",
             "onnxruntime",
         ),
         Runner(
-            "onnxruntime-plain", "ONNX Runtime without optimisations", _plain, "onnx", "onnxruntime"
+            "onnxruntime-plain",
+            "ONNX Runtime without optimisations",
+            _onnxruntime_plain,
+            "onnx",
+            "onnxruntime",
         ),
         _litert("litert", "xnnpack", "XNNPACK delegate", "xnnpack"),
         _litert("litert-opt", "optimized", "optimised kernels", "micro"),
@@ -136,14 +140,14 @@ def runners_for(format: str) -> list[Runner]:
 
 def runner_named(name: str | None, format: str) -> Runner:
     """The runner called `name`, or else the default one, for a model of this format."""
-    fitting = {runner.name: runner for runner in runners_for(format)}
+    suitable = {runner.name: runner for runner in runners_for(format)}
     name = name or DEFAULTS.get(format, "reference")
-    if name not in fitting:
+    if name not in suitable:
         problem = f"{name} does not run {format} files" if name in RUNNERS else None
         raise InputError(
-            f"{problem or f'there is no runner {name!r}'}. Use one of {', '.join(fitting)}."
+            f"{problem or f'there is no runner {name!r}'}. Use one of {', '.join(suitable)}."
         )
-    return fitting[name]
+    return suitable[name]
 
 
 def split_runner(argument: StrPath) -> tuple[Path, str | None]:

@@ -54,7 +54,7 @@ def serialize(mlir: bytes) -> bytes:
 
 
 class ReferenceModel(Runtime):
-    """The model is a program that runs once, so variables wait in files between runs."""
+    """Arm's program exits after each run, so variables are kept in files between runs."""
 
     def __init__(self, job: Job):
         self._scratch = tempfile.TemporaryDirectory(prefix="samebits-")
@@ -66,7 +66,7 @@ class ReferenceModel(Runtime):
         self._results = list(dict.fromkeys([*module.main.outputs, *self._watched]))
         self._last: dict[TosaTensor, Array] = {}
         exposed = replace(module, main=replace(module.main, outputs=self._results))
-        # The model finds a variable by its tensor's name, which only our writer makes the same.
+        # It needs a variable and its tensor to have one name, which only our writer ensures.
         is_changed = module.variables or self._results != module.main.outputs
         content = flatbuffer.encode(exposed) if is_changed else job.content
         (self._folder / "model.tosa").write_bytes(content)

@@ -1,4 +1,4 @@
-"""`Session`: a model, ready to run."""
+"""`Session`: a model, ready to run. The module `fallback` implements the option of that name."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 
 if TYPE_CHECKING:
-    from samebits.session.fallback import Fallback, SplitModel
+    from samebits.session.fallback import Fallback, PartitionedModel
 
 log = logging.getLogger("samebits")
 
-MAX_SPECIALIZATIONS = 16  # the least recently used one is dropped to make room
+MAX_SPECIALIZATIONS = 16  # compiled sets of shapes; the least recently used one is dropped
 MAX_THREADS = 256
 _DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -74,46 +74,48 @@ class Session:
         self._threads = int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
         self._source = source = model if isinstance(model, Source) else Source(model, numerics)
         source.digest()  # so that a later compilation notices if the files have changed
-        self._interface = parsed = source.interface
+        self._interface = interface = source.interface
         self._lock = threading.Lock()
         self._executables: dict[object, Executable] = {}
         self._shape_inputs: list[str] = []  # those whose values decide a shape
         self._warned: set[str] = set()
         self._current: Executable | None = None
-        self._last_run: Executable | None = None  # it holds the state; None after a reset
+        self._last_run: Executable | None = None  # holds the model's state; None after a reset
         _sessions.add(self)
-        self._split: SplitModel | None = None
+        self._partitioned: PartitionedModel | None = None
         options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
-        self._open_part = partial(_open_part, backend, options) if fallback else None
+        self._open_partition = partial(_open_partition, backend, options) if fallback else None
 
-        self._constants = checked_constants(parsed, constants or {})
-        self.inputs = unfrozen_inputs(parsed, shapes or {}, self._constants)
-        self.outputs: tuple[TensorInfo, ...] = tuple(parsed.outputs)
+        self._constants = checked_constants(interface, constants or {})
+        self.inputs = unfrozen_inputs(interface, shapes or {}, self._constants)
+        self.outputs: tuple[TensorInfo, ...] = tuple(interface.outputs)
         try:
             source.check_interface()
             self._compile_if_static()
         except RefusedError as refusal:
             self._fall_back(refusal)
-        if self._current and source is not model and not any(parsed.resizable.values()):
-            self._interface = source.release()  # no other shape can be asked for
+        if self._current and source is not model and not any(interface.resizable.values()):
+            self._interface = source.release()  # it will never be compiled again
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
-        """The nodes that run elsewhere. A run may find more, once it has seen their operands."""
-        return tuple(self._split.fallbacks) if self._split else ()
+        """The nodes that run in another runtime. A run may add more, as it learns their shapes."""
+        return tuple(self._partitioned.fallbacks) if self._partitioned else ()
 
     @ieee_mode()
-    def _fall_back(self, refusal: RefusedError) -> SplitModel:
-        from samebits.session.fallback import SplitModel
+    def _fall_back(self, refusal: RefusedError) -> PartitionedModel:
+        from samebits.session.fallback import PartitionedModel
 
-        if self._open_part is None or (file := self._source.model.partitioner()) is None:
+        if self._open_partition is None or (file := self._source.model.partitioner()) is None:
             raise refusal
         if self._last_run and self._last_run.signature.states:
             raise StateLostError("some nodes would have to run in another runtime")
         outputs = [info.name for info in self.outputs]
-        self._split = SplitModel(file, outputs, refusal, self._open_part, self._threads)
-        self._warn([self._split.notice])
-        return self._split
+        self._partitioned = PartitionedModel(
+            file, outputs, refusal, self._open_partition, self._threads
+        )
+        self._warn([self._partitioned.notice])
+        return self._partitioned
 
     def _warn(self, notices: Iterable[str]) -> None:
         for notice in notices:
@@ -136,12 +138,12 @@ class Session:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs by name, in the model's order. The caller owns the arrays."""
         with self._lock:
-            if self._split:
-                return self._run_split(self._split, inputs)
+            if self._partitioned:
+                return self._run_partitioned(self._partitioned, inputs)
             try:
                 executable, arrays = self._prepare(inputs)
             except RefusedError as refusal:
-                return self._run_split(self._fall_back(refusal), inputs)
+                return self._run_partitioned(self._fall_back(refusal), inputs)
             try:
                 outputs = executable.run(arrays)
             except MemoryError:
@@ -150,16 +152,18 @@ class Session:
         return dict(zip(executable.signature.output_names, outputs))
 
     @ieee_mode()
-    def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        outputs = split.run(self._checked_inputs(inputs) | self._constants)
-        self._warn([split.notice])
+    def _run_partitioned(
+        self, model: PartitionedModel, inputs: Mapping[str, ArrayLike]
+    ) -> dict[str, Array]:
+        outputs = model.run(self._checked_inputs(inputs) | self._constants)
+        self._warn([model.notice])
         return outputs
 
     def reset(self) -> None:
         """Return a stateful model to its initial state."""
         with self._lock:
-            if self._split:
-                self._split.reset()
+            if self._partitioned:
+                self._partitioned.reset()
             for executable in filter(None, {*self._executables.values(), self._current}):
                 executable.reset()
             self._last_run = None
@@ -188,10 +192,10 @@ class Session:
                 arguments.append(x)
             else:
                 return current, arguments
-        return self._prepare_anew(inputs)
+        return self._prepare_checked(inputs)
 
     @ieee_mode()
-    def _prepare_anew(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
+    def _prepare_checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
         arrays = self._checked_inputs(inputs)
         while True:
             frozen = {name: arrays[name] for name in self._shape_inputs}
@@ -249,7 +253,7 @@ def _callers_level() -> int:
     return level
 
 
-def _open_part(
+def _open_partition(
     backend: str, options: Mapping[str, Any], content: bytes, interpreted: bool
 ) -> Session:
     return Session(content, backend="reference" if interpreted else backend, **options)

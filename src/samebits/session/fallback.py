@@ -1,7 +1,8 @@
-"""Running the nodes that samebits refuses in the model's home runtime, and the others here.
+"""Running the nodes that samebits refuses in ONNX Runtime or LiteRT, and the others in samebits.
 
-The model is cut into parts, each a model of its own, that take turns. What a part's inputs look
-like is only known once the part before it has run, so a part that is then refused is cut again.
+The model is cut into partitions, each a model of its own, which run in order. The shapes of a
+partition's inputs are known only once those before it have run. If samebits refuses it for those
+shapes, it is cut again.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
 from samebits.runners import RUNNERS, Job, Runtime
 
-_LIGHT_BYTES = 1 << 16  # a part that is no larger has no weights to speak of
+_SMALL_BYTES = 1 << 16  # a partition up to this size has almost no weights
 
 
 class Fallback(NamedTuple):
@@ -39,8 +40,8 @@ class Runnable(Protocol):
 
 
 @dataclass
-class _Part:
-    """`shapes` are those of its first inputs."""
+class _Partition:
+    """If `foreign`, it runs in the other runtime. `shapes` are those of its first run's inputs."""
 
     nodes: Sequence[SourceNode]
     foreign: bool
@@ -64,8 +65,8 @@ class _Part:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
-class SplitModel:
-    """`open_session(content, interpreted)` prepares a part that samebits runs."""
+class PartitionedModel:
+    """`open_session(content, interpreted)` loads a partition that samebits runs."""
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class SplitModel:
         self._last_shapes: object = None
         self._needs_reset = False
         self.fallbacks: list[Fallback] = []
-        self._parts = self._split(_Part(self._file.nodes, False, self._outputs), refusal)
+        self._partitions = self._split(_Partition(self._file.nodes, False, self._outputs), refusal)
 
     @property
     def notice(self) -> str:
@@ -93,25 +94,31 @@ class SplitModel:
         )
         return f"{self._file.runtime} runs these nodes, so their bits may vary: {listed}"
 
-    def _foreign(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
-        reasons = {place: why for why, places in refusal.locations.items() for place in places}
+    def _foreign_nodes(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
+        reasons = {
+            place: reason for reason, places in refusal.locations.items() for place in places
+        }
         found = set()
         for node in nodes:
-            whys = [reasons[place] for place in node.locations if place in reasons]
+            found_reasons = [reasons[place] for place in node.locations if place in reasons]
             if any(name in self._file.opaque for name in node.inputs + node.outputs):
-                whys.append(f"{node.operator} with values of a type that no back end holds")
-            if whys:
+                found_reasons.append(
+                    f"{node.operator} with values of a type that no back end holds"
+                )
+            if found_reasons:
                 runtime = self._file.runtime
-                self.fallbacks.append(Fallback(node.locations[0], node.operator, whys[0], runtime))
+                self.fallbacks.append(
+                    Fallback(node.locations[0], node.operator, found_reasons[0], runtime)
+                )
                 found.add(node)
         if not found:
             raise refusal
         return found
 
-    def _split(self, whole: _Part, refusal: RefusedError) -> list[_Part]:
-        """Each node runs as early as it can. Even turns are ours, and odd ones are foreign."""
-        foreign = self._foreign(whole.nodes, refusal)
-        turns: dict[int, list[SourceNode]] = defaultdict(list)
+    def _split(self, whole: _Partition, refusal: RefusedError) -> list[_Partition]:
+        """Each node goes into the earliest phase that it can. Even phases run in samebits."""
+        foreign = self._foreign_nodes(whole.nodes, refusal)
+        phases: dict[int, list[SourceNode]] = defaultdict(list)
         ready: dict[str, int] = {}
         constants: dict[str, SourceNode] = {}
         for node in whole.nodes:
@@ -119,32 +126,34 @@ class SplitModel:
             if is_pure and all(name in constants for name in node.inputs):
                 constants |= dict.fromkeys(node.outputs, node)
                 continue
-            turn = max((ready.get(name, 0) for name in node.inputs), default=0)
-            turn += turn % 2 != (node in foreign)
-            turns[turn].append(node)
-            ready |= dict.fromkeys(node.outputs, turn)
+            phase = max((ready.get(name, 0) for name in node.inputs), default=0)
+            phase += phase % 2 != (node in foreign)
+            phases[phase].append(node)
+            ready |= dict.fromkeys(node.outputs, phase)
 
-        # Every part has its own copy of the constants it reads, so that it can fold them.
-        parts, wanted = list[_Part](), set(whole.outputs)
+        # Every partition has its own copy of the constants it reads, so that it can fold them.
+        parts, wanted = list[_Partition](), set(whole.outputs)
         available = {*ready, *whole.inputs}
-        for turn in sorted(turns, reverse=True):
-            outputs = [name for node in turns[turn] for name in node.outputs if name in wanted]
+        for phase in sorted(phases, reverse=True):
+            outputs = [name for node in phases[phase] for name in node.outputs if name in wanted]
             outputs += [] if parts else [name for name in whole.outputs if name not in available]
-            nodes = set(turns[turn])
+            nodes = set(phases[phase])
             pending = [*outputs, *(name for node in nodes for name in node.inputs)]
             for name in pending:
                 if name in constants and constants[name] not in nodes:
                     nodes.add(constants[name])
                     pending += constants[name].inputs
             if outputs:
-                parts.append(_Part(sorted(nodes, key=lambda n: n.position), turn % 2 == 1, outputs))
+                parts.append(
+                    _Partition(sorted(nodes, key=lambda n: n.position), phase % 2 == 1, outputs)
+                )
                 wanted.update(parts[-1].inputs)
         for name, count in Counter(name for part in parts for name in part.variables).items():
             support(count == 1, f"two parts would need the state {name!r}. Run it all in LiteRT.")
         return parts[::-1]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """If a part fails, those before it go back to the state that they had."""
+        """If a partition fails, those before it go back to the state that they had."""
         if self._needs_reset:
             raise InputError(
                 "a run failed after LiteRT had advanced its part of the model's state, "
@@ -155,8 +164,8 @@ class SplitModel:
             undo.pop_all()
         return outputs
 
-    def _undoing(self, part: _Part) -> Callable[[], None]:
-        """What undoes the next run of a stateful part."""
+    def _undo_for(self, part: _Partition) -> Callable[[], None]:
+        """A function that undoes the next run of a stateful partition."""
         runner, had_run = part.runner, part.has_run
         restore = None if runner is None or isinstance(runner, Runtime) else runner._checkpoint()
 
@@ -172,15 +181,15 @@ class SplitModel:
 
     def _run(self, inputs: Mapping[str, Any], undo: ExitStack) -> dict[str, Any]:
         shapes = [getattr(x, "shape", None) for x in inputs.values()]
-        if shapes != self._last_shapes:  # refuse before any part has advanced its state
-            for part in self._parts:
+        if shapes != self._last_shapes:  # refuse before any partition has advanced its state
+            for part in self._partitions:
                 part.check_resizable()
         self._last_shapes, values, at = shapes, dict(inputs), 0
-        while at < len(self._parts):
-            part = self._parts[at]
+        while at < len(self._partitions):
+            part = self._partitions[at]
             given = {name: values[name] for name in part.inputs}
             part.content = part.content or self._file.extract(part.nodes, given, part.outputs)
-            undoing = self._undoing(part) if part.variables else None
+            undo_run = self._undo_for(part) if part.variables else None
             try:
                 values |= (
                     self._run_foreign(part, given) if part.foreign else self._run_own(part, given)
@@ -190,26 +199,26 @@ class SplitModel:
                     raise StateLostError(
                         "more nodes would have to run in another runtime"
                     ) from None
-                self._parts[at : at + 1] = self._split(part, refusal)
+                self._partitions[at : at + 1] = self._split(part, refusal)
             else:
                 part.has_run, at = True, at + 1
-                if undoing:
-                    undo.callback(undoing)
+                if undo_run:
+                    undo.callback(undo_run)
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
-    def _run_own(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        # What follows NonZero or NonMaxSuppression has other shapes in every run. Interpreting it
-        # gives the same bits as compiling it each time, and is far quicker.
+    def _run_own(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        # After NonZero or NonMaxSuppression, shapes change with every run. Interpreting such a
+        # partition gives the same bits as compiling it each time, and is far quicker.
         shapes = [x.shape for x in inputs.values()]
-        varies = part.shapes not in (None, shapes) and part is not self._parts[0]
+        varies = part.shapes not in (None, shapes) and part is not self._partitions[0]
         if part.runner is None:
             part.runner, part.shapes = self._open_session(part.content, False), shapes
-        elif varies and not part.variables and len(part.content) <= _LIGHT_BYTES:
+        elif varies and not part.variables and len(part.content) <= _SMALL_BYTES:
             part.runner, part.shapes = self._open_session(part.content, True), None
         assert not isinstance(part.runner, Runtime)
         return dict(part.runner.run(inputs))
 
-    def _run_foreign(self, part: _Part, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _run_foreign(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if part.variables and (shapes := [x.shape for x in inputs.values()]) != part.shapes:
             part.check_resizable()
             part.shapes = shapes
@@ -227,5 +236,5 @@ class SplitModel:
 
     def reset(self) -> None:
         self._needs_reset = False
-        for part in self._parts:
+        for part in self._partitions:
             part.runner, part.has_run = None, False

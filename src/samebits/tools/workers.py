@@ -1,7 +1,7 @@
 """Splitting work between this process, local processes and a Dask cluster.
 
 Everything goes through `concurrent.futures`. Chunks travel with their tasks, so workers need not
-see the user's files, and only a few are on their way at any time.
+see the user's files, and only a few are in flight at any time.
 """
 
 from __future__ import annotations
@@ -28,31 +28,31 @@ from samebits.errors.advice import called_by, current_caller
 from samebits.numerics.float_mode import ieee_mode
 
 Chunk = TypeVar("Chunk", contravariant=True)
-Result = TypeVar("Result", covariant=True)
+Outcome = TypeVar("Result", covariant=True)
 
 Progress = Callable[[str, int, int], None]
-"""Is told what is being done, and how many of how many samples are finished."""
+"""Called with the activity, the number of samples finished, and their total."""
 
 MAX_JOBS = 256
 _QUEUED = 2  # chunks for each worker
 _RESTARTS = 3
-_PATIENCE = 30  # seconds to wait for a scheduler, and then for its first worker
-_started = threading.local()
+_CONNECT_TIMEOUT = 30  # seconds to wait for a scheduler, and then for its first worker
+_worker_state = threading.local()
 
 
-class Task(Protocol[Chunk, Result]):
-    """Work that can be pickled. A chunk may be done twice, so doing one must have no effects."""
+class Task(Protocol[Chunk, Outcome]):
+    """Work that can be pickled. A chunk may be done twice, so there must be no side effects."""
 
-    def start(self) -> Callable[[Chunk], Result]:
-        """Load what is needed. Each worker does this once."""
+    def start(self) -> Callable[[Chunk], Outcome]:
+        """Load what is needed, once in each worker, and return the function that does a chunk."""
 
 
 class Workers:
-    """This process alone."""
+    """Does all the work in this process. Subclasses send it elsewhere."""
 
     count = 1
 
-    def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+    def map(self, task: Task[Chunk, Outcome], chunks: Iterable[Chunk]) -> Iterator[Outcome]:
         """One result for each chunk, in any order."""
         return map(task.start(), chunks)
 
@@ -74,30 +74,32 @@ def open_workers(jobs: int, scheduler: str | None) -> Iterator[Workers]:
 def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
     if version != __version__:
         raise BackendError(f"a worker has samebits {__version__}. Install {version} there.")
-    if getattr(_started, "key", None) != key:
-        _started.key = _started.work = None  # frees the last task before the next one loads
-        loaded, _started.caller = pickle.loads(
+    if getattr(_worker_state, "key", None) != key:
+        _worker_state.key = _worker_state.work = (
+            None  # frees the last task before the next one loads
+        )
+        loaded, _worker_state.caller = pickle.loads(
             task if isinstance(task, bytes) else task.read_bytes()
         )
-        with called_by(_started.caller):
-            _started.work = loaded.start()
-        _started.key = key
-    with called_by(_started.caller):
-        return _started.work(pickle.loads(chunk))
+        with called_by(_worker_state.caller):
+            _worker_state.work = loaded.start()
+        _worker_state.key = key
+    with called_by(_worker_state.caller):
+        return _worker_state.work(pickle.loads(chunk))
 
 
-class _Remote(Workers):
+class _RemoteWorkers(Workers):
     executor: futures.Executor
 
     def share(self, key: str, task: bytes) -> Any:
-        """Something small to send with each chunk, which arrives as `task` or as its file."""
+        """A small handle to send with each chunk. The worker gets `task`, or a path to it."""
         raise NotImplementedError
 
     def recover(self, error: BaseException) -> bool:
         """Whether the executor can now take its unfinished chunks again. It may raise instead."""
         raise NotImplementedError
 
-    def map(self, task: Task[Chunk, Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+    def map(self, task: Task[Chunk, Outcome], chunks: Iterable[Chunk]) -> Iterator[Outcome]:
         try:
             # Unlike pickle, this also sends the functions of a plugin.
             pickled = cloudpickle.dumps((task, current_caller()))
@@ -109,7 +111,7 @@ class _Remote(Workers):
         key = hashlib.sha256(pickled).hexdigest()
         shared = self.share(key, pickled)
         waiting = (pickle.dumps(chunk) for chunk in chunks)
-        running: dict[futures.Future[Result], bytes] = {}
+        running: dict[futures.Future[Outcome], bytes] = {}
 
         def submit(chunk: bytes) -> None:
             try:
@@ -118,9 +120,9 @@ class _Remote(Workers):
                 (future := futures.Future()).set_exception(error)
             running[future] = chunk
 
-        room = 1  # the first chunk goes alone, so that the others find its compiled code
+        max_running = 1  # the first chunk goes alone, so that the others find its code in the cache
         while True:
-            for chunk in itertools.islice(waiting, room - len(running)):
+            for chunk in itertools.islice(waiting, max_running - len(running)):
                 submit(chunk)
             if not running:
                 return
@@ -134,15 +136,15 @@ class _Remote(Workers):
                     submit(running.pop(lost))
             else:
                 del running[future]
-                room = _QUEUED * self.count
+                max_running = _QUEUED * self.count
                 yield result
 
 
 def _ignore_interrupts() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
 
 
-class _Processes(_Remote):
+class _Processes(_RemoteWorkers):
     def __init__(self, count: int, stack: ExitStack):
         self.count, self._restarts = count, 0
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-")))
@@ -171,7 +173,7 @@ class _Processes(_Remote):
         return True
 
 
-class _Cluster(_Remote):
+class _Cluster(_RemoteWorkers):
     """The scheduler itself gives the chunks of a lost worker to another."""
 
     def __init__(self, address: str, stack: ExitStack):
@@ -180,9 +182,11 @@ class _Cluster(_Remote):
         except ImportError:
             raise BackendError('Dask is missing. Run `pip install "samebits[cluster]"`.') from None
         try:
-            self._client = distributed.Client(address, timeout=_PATIENCE, set_as_default=False)
+            self._client = distributed.Client(
+                address, timeout=_CONNECT_TIMEOUT, set_as_default=False
+            )
             stack.enter_context(self._client)
-            self._client.wait_for_workers(1, timeout=_PATIENCE)
+            self._client.wait_for_workers(1, timeout=_CONNECT_TIMEOUT)
         except (OSError, ValueError) as error:
             raise BackendError(
                 f"no Dask scheduler with a worker answers at {address}: {error}. Check the address."
@@ -191,7 +195,7 @@ class _Cluster(_Remote):
         self.executor = self._client.get_executor(pure=False)
 
     def share(self, key: str, task: bytes) -> Any:
-        """As the result of a task, which unlike scattered data outlives the worker that has it."""
+        """Shared as the result of a Dask task, since scattered data is lost with its worker."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.submit(bytes, task, key=f"samebits-{key}")

@@ -11,7 +11,7 @@ from typer import Argument, Option
 import samebits
 from samebits.backends.toolchain import cache
 from samebits.cli import display
-from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
+from samebits.cli.datasets import DataOptions, DataPath, progress_bars, sample_count, show_notices
 from samebits.cli.options import Json, with_option_groups
 from samebits.inputs.labels import label_lines, read_labels
 from samebits.ir import TensorInfo
@@ -53,7 +53,7 @@ def eval(
             scheduler=options.scheduler,
             progress=progress,
         )
-    tell_about(report.unreadable, report.notices)
+    show_notices(report.unreadable, report.notices)
     if json:
         display.print_json(_document(report, options))
     else:
@@ -133,7 +133,7 @@ def _show(report: EvaluationReport, options: DataOptions) -> None:
             cells[">least SQNR"] = f"{min(agreement.sqnr.values()):.1f} dB"
         return cells
 
-    display.say(f"{counted(report.samples, report.unreadable)}.")
+    display.say(f"{sample_count(report.samples, report.unreadable)}.")
     if 0 < (labelled := max(x.labelled for x in report.results)) < report.samples:
         display.say(f"{labelled} of them have a label.")
     rows = list(map(row, report.results))

@@ -8,7 +8,7 @@ from typer import Option
 
 import samebits
 from samebits.cli import display
-from samebits.cli.datasets import DataOptions, DataPath, counted, progress_bars, tell_about
+from samebits.cli.datasets import DataOptions, DataPath, progress_bars, sample_count, show_notices
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
 from samebits.files import check_not_an_input
 from samebits.loader import Source
@@ -70,7 +70,7 @@ def quantize(
         display.print_json(_document(report))
     else:
         _show(report)
-    tell_about(report.unreadable, report.notices)
+    show_notices(report.unreadable, report.notices)
     for warning in report.warnings:
         display.note(f"warning: {warning}")
 
@@ -124,7 +124,7 @@ def _show(report: QuantizationReport) -> None:
         ),
     )
     display.say()
-    samples = counted(report.samples, report.unreadable)
+    samples = sample_count(report.samples, report.unreadable)
     display.say(f"The file in {RUNNERS[report.runner].title}, on {samples}:")
     display.table(
         ["output", "type", ">SQNR", ">largest error"],

@@ -13,10 +13,10 @@ ODD_LAYER, ODD_FACTOR = "block2/pointwise", 16
 """Its bias has a scale of its own. ONNX allows that, and TFLite runtimes silently ignore it."""
 
 _CHANNELS = 64
-_STEP = np.float32(1 / 24)  # of every activation; the weights are scaled to keep them near one
+_SCALE = np.float32(1 / 24)  # of every activation; the weights are scaled to keep them near one
 
 
-class _Network:
+class _GraphBuilder:
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
         self.nodes: list[NodeProto] = []
@@ -32,7 +32,7 @@ class _Network:
         return name
 
     def quantized(self, x: str, zero_point: int, name: str | None = None) -> str:
-        parameters = np.array(_STEP), np.array(zero_point, np.int8)
+        parameters = np.array(_SCALE), np.array(zero_point, np.int8)
         stored = self.add("QuantizeLinear", f"{x}/int8", x, *parameters)
         return self.add("DequantizeLinear", name or f"{x}/real", stored, *parameters)
 
@@ -40,7 +40,7 @@ class _Network:
         weights = np.clip(np.rint(self.random.normal(0, 32, shape)), -64, 64).astype(np.int8)
         gains = self.random.uniform(1.2, 1.8, shape[0]) / 32 / np.sqrt(np.prod(shape[1:]))
         scales = gains.astype(np.float32)
-        steps = scales * _STEP * (ODD_FACTOR if name == ODD_LAYER else 1)
+        steps = scales * _SCALE * (ODD_FACTOR if name == ODD_LAYER else 1)
         bias = np.rint(self.random.normal(0, 1 if name == ODD_LAYER else 0.2, shape[0]) / steps)
         zeros = np.zeros(shape[0], np.int8)
         return (
@@ -54,7 +54,7 @@ class _Network:
 
 
 def keyword_model() -> bytes:
-    network = _Network()
+    network = _GraphBuilder()
     x = network.quantized(INPUT, 0)
     x = network.convolution("stem", x, (_CHANNELS, 1, 10, 4), strides=(2, 2), pads=(4, 1, 5, 1))
     for block in ("block1", "block2", "block3"):
@@ -66,8 +66,8 @@ def keyword_model() -> bytes:
     x = network.add("Gemm", "head", x, *network.parameters("head", (CLASSES, _CHANNELS)), transB=1)
     network.quantized(x, 0, OUTPUT)
 
-    ports = ((INPUT, INPUT_SHAPE), (OUTPUT, (1, CLASSES)))
-    x_info, y_info = (helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in ports)
+    ends = ((INPUT, INPUT_SHAPE), (OUTPUT, (1, CLASSES)))
+    x_info, y_info = (helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in ends)
     graph = helper.make_graph(network.nodes, "keywords", [x_info], [y_info], network.constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     return bytes(model.SerializeToString())

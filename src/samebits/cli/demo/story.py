@@ -1,4 +1,4 @@
-"""A model that is right in ONNX Runtime and wrong in TFLite: the cause, the cure and the speed."""
+"""A model that is right in ONNX Runtime and wrong in TFLite: the cause, the fix and the speed."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Story:
         return diff(self.original, self.careless, inputs=self.inputs)
 
     def hashes(self) -> dict[str, str]:
-        """Of the output on each back end, or why there is none."""
+        """The hash of the output on each back end, or why that back end could not run."""
         recipe = self.source.recipe({model.INPUT: model.INPUT_SHAPE}, {})
         backends: dict[str, Callable[[], Executable]] = {
             "reference (NumPy)": functools.partial(ReferenceExecutable, recipe),

@@ -30,7 +30,7 @@ from samebits.passes import canonicalize
 
 OPSETS = range(7, 30)
 
-# Those whose operators ONNX Runtime has.
+# The domains whose operators ONNX Runtime has.
 _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 
@@ -128,7 +128,7 @@ class OnnxModel(Model):
         ]
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
-        """The nodes that custom operators expand to. Their source alone would miss much."""
+        """The nodes that custom operators expand to. Their code could depend on anything."""
         if not self.custom_operators:
             return ""
         scope = self.scope(self.input_values(shapes, constants))

@@ -59,8 +59,8 @@ class TfliteModel(Model):
         others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
-        at_home = micro.is_home_of(listing.operators_of(file, main.names))
-        self.default_numerics = "micro" if at_home else "litert-ref"
+        is_for_micro = micro.is_home_of(listing.operators_of(file, main.names))
+        self.default_numerics = "micro" if is_for_micro else "litert-ref"
 
     def _keys(self, entries: Sequence[Any] | None) -> dict[str, str]:
         names = self._main.names

@@ -18,7 +18,7 @@ from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.passes.approximations import recording
-from samebits.tools.convert.exporting import Exporter, Request
+from samebits.tools.convert.exporting import Exporter, ExportRequest
 from samebits.tools.convert.interface import change_interface
 from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
@@ -78,7 +78,7 @@ def convert(
         log.info("reading the model")
         original = source.model.read(samples.shapes, samples.constants)
         graph, interface = change_interface(original, io_layout is not None, io_type is not None)
-        request = Request(source, graph, interface, samples.arrays(original), target)
+        request = ExportRequest(source, graph, interface, samples.arrays(original), target)
         exported = export(request)
         if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
             exported = export(replace(request, samples=samples.arrays(original, positive=True)))

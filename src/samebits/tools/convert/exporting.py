@@ -12,7 +12,7 @@ from samebits.tools.convert.report import Verification
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportRequest:
     """A model to export.
 
     Attributes:
@@ -35,7 +35,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportResult:
     """A file and its verification, passed or not. `ConversionReport` describes the fields."""
 
     content: bytes
@@ -45,5 +45,5 @@ class Export:
     notices: tuple[str, ...] = ()
 
 
-Exporter = Callable[[Request], Export]
+Exporter = Callable[[ExportRequest], ExportResult]
 """It reports what it cannot keep exact through `passes.approximations.approximated`."""

@@ -1,7 +1,8 @@
 """Telling which inputs and outputs are NCHW images, from where their axes go in the graph.
 
-An axis is followed to the nearest layer that slides a window. On the way it may be split or
-merged, so it is known by its *place*: the product of the sizes before it, which a reshape keeps.
+An axis is followed to the nearest layer that slides a window. On the way, reshapes may split or
+merge it, so it is identified by its *outer size*: the product of the sizes of the axes before it,
+which a reshape keeps.
 """
 
 from __future__ import annotations
@@ -19,26 +20,26 @@ _WINDOWS = (
 )
 _IN_NHWC = {1: 3, 2: 1, 3: 2}  # where a window has each axis of NCHW
 
-Step = tuple[Node, Value, Value]
+Edge = tuple[Node, Value, Value]
 """A node, one of its operands and one of its results."""
 
 
 def enters_as_nchw(x: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
-    def steps(value: Value) -> Iterable[Step]:
+    def edges(value: Value) -> Iterable[Edge]:
         return ((node, value, y) for node in readers.get(value, ()) for y in node.outputs)
 
-    return _meets_a_window(x, steps)
+    return _meets_a_window(x, edges)
 
 
 def leaves_as_nchw(y: Value) -> bool:
-    def steps(value: Value) -> Iterable[Step]:
+    def edges(value: Value) -> Iterable[Edge]:
         return [(value.node, x, value) for x in value.operands] if value.node else []
 
-    return _meets_a_window(y, steps)
+    return _meets_a_window(y, edges)
 
 
-def _meets_a_window(image: Value, steps: Callable[[Value], Iterable[Step]]) -> bool:
-    """The height and the width decide. The channels do only in an image of one pixel."""
+def _meets_a_window(image: Value, edges: Callable[[Value], Iterable[Edge]]) -> bool:
+    """Whether its height and width (its channels, if it has one pixel) become a window's."""
     if image.rank != 4 or not image.type.size or image.shape[1:] == (1, 1, 1):
         return False
     axes = [axis for axis in (2, 3) if image.shape[axis] > 1] or [1]
@@ -46,38 +47,38 @@ def _meets_a_window(image: Value, steps: Callable[[Value], Iterable[Step]]) -> b
     pending = [(image, tuple(math.prod(image.shape[:axis]) for axis in axes))]
     seen = set(pending)
     while pending:
-        value, places = pending.pop()
-        for node, x, y in steps(value):
+        value, outer_sizes = pending.pop()
+        for node, x, y in edges(value):
             if isinstance(node.op, _WINDOWS):
-                found = [_axis_at(place, value.shape) for place in places]
+                found = [_axis_at(outer, value.shape) for outer in outer_sizes]
                 if x is node.inputs[0] and x.rank == 4 and found == wanted:
                     return True
                 continue
-            moved = tuple(_moved(place, node, x, y, forwards=value is x) for place in places)
+            moved = tuple(_moved(outer, node, x, y, forwards=value is x) for outer in outer_sizes)
             if all(moved) and (state := (y if value is x else x, moved)) not in seen:
                 seen.add(state)
                 pending.append(state)
     return False
 
 
-def _axis_at(place: int, shape: Shape) -> int:
-    return next(axis for axis in range(len(shape)) if math.prod(shape[: axis + 1]) > place)
+def _axis_at(outer: int, shape: Shape) -> int:
+    return next(axis for axis in range(len(shape)) if math.prod(shape[: axis + 1]) > outer)
 
 
-def _moved(place: int, node: Node, x: Value, y: Value, forwards: bool) -> int:
-    """The place of an axis of `x` in `y`, or the other way round. Zero if it has none."""
+def _moved(outer: int, node: Node, x: Value, y: Value, forwards: bool) -> int:
+    """The outer size in `y` of an axis of `x`, or the other way round. Zero if the axis is lost."""
     op, old, new = node.op, x.shape, y.shape
     if isinstance(op, tosa.Reshape):
-        return place
+        return outer
     if isinstance(op, tosa.ArgMax):
         new = with_size(old, op.axis, 1)
     if len(old) != len(new) or 0 in old + new or isinstance(op, tosa.ControlFlow):
         return 0
     perm = op.perm if isinstance(op, tosa.Transpose) else tuple(range(len(old)))
     old, new, perm = (old, new, tosa.inverse(perm)) if forwards else (new, old, perm)
-    axis = _axis_at(place, old)
-    within, misfit = divmod(place, math.prod(old[:axis]))
+    axis = _axis_at(outer, old)
+    within, remainder = divmod(outer, math.prod(old[:axis]))
     size = new[perm[axis]]
-    if misfit or size == 1 or (within > 1 and size != old[axis]):
+    if remainder or size == 1 or (within > 1 and size != old[axis]):
         return 0
     return math.prod(new[: perm[axis]]) * within

@@ -54,97 +54,109 @@ class InterfaceChange:
     outputs: Mapping[str, TensorChange] = field(default_factory=dict)
 
     def feeds(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The same numbers as inputs for the source, frozen ones too, and for the conversion."""
-        converted = {name: port.to_converted(arrays[name]) for name, port in self.inputs.items()}
-        seen = {name: port.to_source(converted[name]) for name, port in self.inputs.items()}
-        return {**arrays, **seen}, converted
+        """Equivalent inputs for the source, frozen ones included, and for the converted model."""
+        converted = {
+            name: change.to_converted(arrays[name]) for name, change in self.inputs.items()
+        }
+        rounded = {name: change.to_source(converted[name]) for name, change in self.inputs.items()}
+        return {**arrays, **rounded}, converted
 
     def source_outputs(self, converted: Sequence[Array]) -> list[Array]:
         """The converted model's outputs in the source's layout and type."""
-        return [port.to_source(y) for port, y in zip(self.outputs.values(), converted, strict=True)]
+        return [
+            change.to_source(y) for change, y in zip(self.outputs.values(), converted, strict=True)
+        ]
 
 
 def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, InterfaceChange]:
-    """With channels last, and in int8, wherever the graph shows that to make sense."""
+    """Give NCHW images channels last, and make int8 the inputs and outputs that have a scale."""
     graph = rewrite(graph, _DEQUANTIZE_LAST)
     readers = readers_of(graph)
     inputs = {
         name: TensorChange(
-            x.dtype, nhwc and enters_as_nchw(x, readers), _entry(x, readers) if int8 else None
+            x.dtype,
+            nhwc and enters_as_nchw(x, readers),
+            _input_quantization(x, readers) if int8 else None,
         )
         for name, x in graph.inputs.items()
     }
     outputs = {
-        name: TensorChange(y.dtype, nhwc and leaves_as_nchw(y), _exit(y) if int8 else None)
+        name: TensorChange(
+            y.dtype, nhwc and leaves_as_nchw(y), _output_quantization(y) if int8 else None
+        )
         for name, y in graph.outputs.items()
     }
     interface = InterfaceChange(inputs, outputs)
     if not (nhwc or int8):
         return graph, interface
-    notices = tuple(_unchanged(graph, interface, nhwc, int8))
+    notices = tuple(_notices_of_unchanged(graph, interface, nhwc, int8))
     return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
 
 
-def _unchanged(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -> Iterable[str]:
+def _notices_of_unchanged(
+    graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool
+) -> Iterable[str]:
     named = [*graph.inputs.items(), *graph.outputs.items()]
-    ports = [*interface.inputs.values(), *interface.outputs.values()]
-    if int8 and not any(port.int8 or port.dtype is DType.INT8 for port in ports):
+    changes = [*interface.inputs.values(), *interface.outputs.values()]
+    if int8 and not any(change.int8 or change.dtype is DType.INT8 for change in changes):
         raise InputError(
             "--io-type int8 needs a model that quantises its inputs or dequantises its outputs, "
             "and this one does neither. Quantise it first, or leave the option out."
         )
-    for (name, value), port in zip(named, ports):
-        if int8 and not port.int8 and port.dtype.is_float:
-            yield f"{name!r} stays {port.dtype}, as the model has no single 8-bit scale for it."
-        if nhwc and not port.nhwc and value.rank == 4:
+    for (name, value), change in zip(named, changes):
+        if int8 and not change.int8 and change.dtype.is_float:
+            yield f"{name!r} stays {change.dtype}, as the model has no single 8-bit scale for it."
+        if nhwc and not change.nhwc and value.rank == 4:
             yield f"{name!r} keeps its layout, because no layer treats it as an NCHW image."
 
 
-def _narrow(q: Quantization | None) -> Quantization | None:
+def _as_int8(q: Quantization | None) -> Quantization | None:
     return q.signed if q and q.signed.dtype is DType.INT8 and q.axis is None else None
 
 
-def _entry(x: Value, readers: Mapping[Value, list[Node]]) -> Quantization | None:
+def _input_quantization(x: Value, readers: Mapping[Value, list[Node]]) -> Quantization | None:
     """The int8 form of the one scale that the model gives this input."""
     if x.dtype is DType.INT8 or x.quantization:
-        return _narrow(x.quantization) if x.dtype is DType.UINT8 else None
+        return _as_int8(x.quantization) if x.dtype is DType.UINT8 else None
     found = {
         node.output.quantization if isinstance(node.op, layers.Quantize | tosa.Annotate) else None
         for node in readers.get(x, ())
     }
-    return _narrow(found.pop()) if len(found) == 1 else None
+    return _as_int8(found.pop()) if len(found) == 1 else None
 
 
-def _stored(y: Value) -> Value:
-    """The quantised tensor that an output shows, if there is one."""
-    hides = isinstance(y.op, layers.Dequantize | tosa.Annotate) and not y.quantization
-    return y.operands[0] if hides else y
+def _before_dequantize(y: Value) -> Value:
+    """The quantised tensor that the output `y` is dequantised from, or else `y`."""
+    is_dequantized = isinstance(y.op, layers.Dequantize | tosa.Annotate) and not y.quantization
+    return y.operands[0] if is_dequantized else y
 
 
-def _exit(y: Value) -> Quantization | None:
-    return None if y.dtype is DType.INT8 else _narrow(_stored(y).quantization)
+def _output_quantization(y: Value) -> Quantization | None:
+    return None if y.dtype is DType.INT8 else _as_int8(_before_dequantize(y).quantization)
 
 
 def _rewired(graph: Graph, interface: InterfaceChange) -> Graph:
     parameters, arguments = [], []
-    for old, port in zip(graph.inputs.values(), interface.inputs.values()):
-        shape = tuple(old.shape[axis] for axis in TO_NHWC) if port.nhwc else old.shape
+    for old, change in zip(graph.inputs.values(), interface.inputs.values()):
+        shape = tuple(old.shape[axis] for axis in TO_NHWC) if change.nhwc else old.shape
         x = Value(
-            TensorType(DType.INT8, shape, port.int8) if port.int8 else old.type.with_shape(shape)
+            TensorType(DType.INT8, shape, change.int8)
+            if change.int8
+            else old.type.with_shape(shape)
         )
         parameters.append(x)
-        if port.int8 and old.dtype.is_float:
+        if change.int8 and old.dtype.is_float:
             x = layers.Dequantize(old.dtype)(x)
-        elif port.int8:
-            unsigned = Quantization.of(DType.UINT8, port.int8.scale, port.int8.zero_point + 128)
+        elif change.int8:
+            unsigned = Quantization.of(DType.UINT8, change.int8.scale, change.int8.zero_point + 128)
             x = tosa.annotate(layers.requantize(x, unsigned), old.quantization)
-        arguments.append(tosa.transpose(x, TO_NCHW) if port.nhwc else x)
+        arguments.append(tosa.transpose(x, TO_NCHW) if change.nhwc else x)
     states = [Value(state.value.type) for state in graph.states]
     results = inline(graph, arguments + states)
-    for position, port in enumerate(interface.outputs.values()):
+    for position, change in enumerate(interface.outputs.values()):
         y = results[position]
-        y = _requantized(_stored(y), port.int8) if port.int8 else y
-        results[position] = tosa.transpose(y, TO_NHWC) if port.nhwc else y
+        y = _requantized(_before_dequantize(y), change.int8) if change.int8 else y
+        results[position] = tosa.transpose(y, TO_NHWC) if change.nhwc else y
     graph = rewrite(with_values(graph, parameters + states, results), SINK)
     cancel = {layers.Quantize: [_cancel_quantize], tosa.Annotate: [drop_annotation]}
     return share_views(rewrite(rewrite(graph, _DEQUANTIZE_LAST), TIDY | cancel))
@@ -158,6 +170,6 @@ def _requantized(x: Value, q: Quantization | None) -> Value:
 
 def _cancel_quantize(node: Node) -> Value | None:
     (x,), q = node.inputs, node.output.quantization
-    if isinstance(x.op, layers.Dequantize) and x.operands[0].quantization == _narrow(q):
+    if isinstance(x.op, layers.Dequantize) and x.operands[0].quantization == _as_int8(q):
         return layers.requantize(x.operands[0], q)
     return None

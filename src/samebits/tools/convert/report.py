@@ -26,7 +26,7 @@ def float_factor(graph: Graph) -> float:
 
 @dataclass(frozen=True)
 class TensorDifference:
-    """The largest difference in one of the source's tensors. Integers differ by steps."""
+    """The largest difference in a tensor of the source. Integers count in quantisation steps."""
 
     tensor: str
     runner: str
@@ -34,7 +34,7 @@ class TensorDifference:
     allowed: float
     unit: Literal["steps", "absolute"]
     mismatch: str | None = None  # of the shapes or the types
-    has_nan: bool = False  # in the source, where it hides what went before
+    has_nan: bool = False  # in the source, where a NaN hides any earlier error
 
     @property
     def agrees(self) -> bool:
@@ -67,8 +67,8 @@ class TensorDifference:
                 tensor, runner, max(error, float(np.any(found != expected))), steps, unit
             )
         finite = b[abs(b) < limit]
-        reach = float(finite.max(initial=0) - finite.min(initial=0))
-        allowed = factor * reach + _FLOAT_FLOOR
+        value_range = float(finite.max(initial=0) - finite.min(initial=0))
+        allowed = factor * value_range + _FLOAT_FLOOR
         return TensorDifference(
             tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any())
         )

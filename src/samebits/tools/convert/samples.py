@@ -44,16 +44,19 @@ class Samples:
         self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]
 
     def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:
-        """Every input in the model's order, for each run. There are two, so that state counts.
+        """Every input in the model's order, for each run. Two runs test the state too.
 
-        `positive` leaves out the signs of random floats.
+        `positive` makes the random floats positive.
         """
         profile = profile_named(self._model.default_numerics)
         if self._given is not None:
             check_given(graph, profile, self._given)
             runs = [self._given] * (2 if graph.states else 1)
         else:
-            runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _spanning(graph)]
+            runs = [
+                random_inputs(self._infos),
+                random_inputs(self._infos, 1) | _full_range_inputs(graph),
+            ]
             for run in runs if positive else ():
                 run |= {name: np.asarray(abs(x)) for name, x in run.items() if x.dtype.kind == "f"}
             runs = [accepted(graph, profile, run, seed) for seed, run in enumerate(runs)]
@@ -62,7 +65,7 @@ class Samples:
         ]
 
 
-def _spanning(graph: Graph) -> dict[str, Array]:
+def _full_range_inputs(graph: Graph) -> dict[str, Array]:
     """Float inputs that the model quantises, spread over the whole range that it expects."""
     generator, arrays = np.random.default_rng(0), {}
     names = {x: name for name, x in graph.inputs.items()}

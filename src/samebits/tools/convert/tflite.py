@@ -10,13 +10,13 @@ from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.inputs.checking import check_choice
 from samebits.ir import Graph
 from samebits.runners import RUNNERS
-from samebits.tools.convert.exporting import Export, Request
+from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.verification import verify
 
 log = logging.getLogger("samebits")
 
 
-def export(request: Request) -> Export:
+def export(request: ExportRequest) -> ExportResult:
     check_choice("--for", request.target, "micro")
     log.info("writing TFLite")
     source = request.source
@@ -35,7 +35,7 @@ def export(request: Request) -> Export:
             notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
     log.info("verifying")
     verification = verify(request, file, runners)
-    return Export(
+    return ExportResult(
         file.content,
         file.operator_counts,
         verification,

@@ -1,8 +1,8 @@
 """Exporting to TOSA, as a `.tosa` file or as MLIR.
 
-The file must give the bytes that samebits gives for the source. TOSA only bounds float error, and
-one step of difference where a float is quantised grows to many in the layers after it. So each
-such place is compared on its own, and samebits then goes on from the file's values there.
+The file must give the bytes that samebits gives for the source. But TOSA only bounds float error,
+and where a float is quantised, a difference of one step grows to many in the later layers. So the
+graph is cut there: each such tensor is compared, and samebits goes on from the file's values.
 """
 
 from __future__ import annotations
@@ -28,14 +28,10 @@ from samebits.formats.tosa.validator import validate
 from samebits.ir import Array, Graph, Label, Node, Value
 from samebits.ir.rewrite import rebuild
 from samebits.runners import tosa_tools
-from samebits.runners.own import Own, read_for
+from samebits.runners.own import BackendRuntime, read_for
 from samebits.runners.runtime import Job, Runtime
-from samebits.tools.convert.exporting import Export, Request
-from samebits.tools.convert.report import (
-    TensorDifference,
-    Verification,
-    float_factor,
-)
+from samebits.tools.convert.exporting import ExportRequest, ExportResult
+from samebits.tools.convert.report import TensorDifference, Verification, float_factor
 
 log = logging.getLogger("samebits")
 
@@ -43,22 +39,24 @@ _EXACT = {"CONST", "IDENTITY", "VARIABLE_READ", "VARIABLE_WRITE", "COND_IF", "WH
 _EXACT |= {"CONCAT", "PAD", "RESHAPE", "REVERSE", "SLICE", "TILE", "TRANSPOSE", "GATHER", "SCATTER"}
 
 
-def export_tosa(request: Request) -> Export:
+def export_tosa(request: ExportRequest) -> ExportResult:
     return _export(request, flatbuffer.encode, lambda content: content)
 
 
-def export_mlir(request: Request) -> Export:
+def export_mlir(request: ExportRequest) -> ExportResult:
     return _export(request, lambda module: write_mlir(module).encode(), tosa_tools.serialize)
 
 
 def _export(
-    request: Request, render: Callable[[Module], bytes], to_flatbuffer: Callable[[bytes], bytes]
-) -> Export:
+    request: ExportRequest,
+    render: Callable[[Module], bytes],
+    to_flatbuffer: Callable[[bytes], bytes],
+) -> ExportResult:
     if request.target:
         raise InputError("--for is about TFLite files. Leave it out for TOSA.")
     log.info("writing TOSA")
     lowered = request.source.to_tosa(request.graph)
-    crossings = _named_crossings(lowered)
+    rounded = _label_rounded_floats(lowered)
     module = export_module(lowered)
     content, operators = render(module), [operator for operator, _ in module.main.walk()]
     notices = [*module.notices, f"it needs {validate(module)}."]
@@ -71,7 +69,7 @@ def _export(
     log.info("verifying")
     _check_inputs_fit(request, module)
     computed = (y for operator in module.main.operators for y in operator.outputs)
-    cuts = {y: x for y in computed if (x := crossings.get(y.name)) and x.type.size == y.size}
+    cuts = {y: x for y in computed if (x := rounded.get(y.name)) and x.type.size == y.size}
     exposed = replace(
         module,
         main=replace(module.main, outputs=list(dict.fromkeys([*module.main.outputs, *cuts]))),
@@ -84,7 +82,7 @@ def _export(
         notices.append(f"to verify on Arm's reference model, run `{tosa_tools.INSTALL}`.")
 
     quantized = any(x.quantization for node in request.graph.nodes for x in node.inputs)
-    return Export(
+    return ExportResult(
         content,
         dict(Counter(op.name for op in operators if not op.name.startswith("CONST")).most_common()),
         verification,
@@ -93,7 +91,7 @@ def _export(
     )
 
 
-def _check_inputs_fit(request: Request, module: Module) -> None:
+def _check_inputs_fit(request: ExportRequest, module: Module) -> None:
     for x, sample in itertools.product(module.main.inputs, request.samples):
         given = sample[x.name]
         if given.dtype.kind in "iu" and x.dtype == "int32" and np.any(given != given.astype("i4")):
@@ -109,24 +107,28 @@ def _rounds_floats(operator: TosaOperator) -> bool:
     return has_floats and operator.name not in _EXACT
 
 
-def _named_crossings(graph: Graph) -> dict[str, Value]:
+def _label_rounded_floats(graph: Graph) -> dict[str, Value]:
     """The integers that are rounded from floats. Each gets a label, by which the file names it."""
     taken = Counter(y.label.name for node in graph.nodes for y in node.outputs if y.label)
-    crossings = {}
+    rounded = {}
     for number, node in enumerate(graph.nodes):
         x, y = node.inputs[0], node.outputs[0]
         if isinstance(node.op, tosa.Cast) and x.dtype.is_float and y.dtype.is_integer:
             if y.label is None or taken[y.label.name] > 1:
                 y.label = Label(f"{next(iter(node.sources), '')}/rounded_{number}")
-            crossings[y.label.name] = y
-    return crossings
+            rounded[y.label.name] = y
+    return rounded
 
 
 class _TosaVerifier:
     """`cuts` are further outputs of `module`, and the values of `lowered` that they hold."""
 
     def __init__(
-        self, request: Request, lowered: Graph, module: Module, cuts: Mapping[TosaTensor, Value]
+        self,
+        request: ExportRequest,
+        lowered: Graph,
+        module: Module,
+        cuts: Mapping[TosaTensor, Value],
     ):
         self.request, self.lowered, self.module, self.cuts = request, lowered, module, cuts
         self.factor = float_factor(lowered)
@@ -146,7 +148,9 @@ class _TosaVerifier:
             return Verification("not compared", problem=str(error))
 
     def on_own_backend(self) -> Verification:
-        return self._verify(self.backend, Own(Job(flatbuffer.encode(self.module)), self.backend))
+        return self._verify(
+            self.backend, BackendRuntime(Job(flatbuffer.encode(self.module)), self.backend)
+        )
 
     def _verify(self, runner: str, runtime: Runtime) -> Verification:
         main, found = self.module.main, []
@@ -180,12 +184,12 @@ class _TosaVerifier:
     def _from_source(self) -> list[dict[str, Array]]:
         """The source's own outputs, so that a changed interface is verified too."""
         source, interface = self.request.source, self.request.interface
-        ports = [*interface.inputs.values(), *interface.outputs.values()]
-        if not any(port.nhwc or port.int8 for port in ports):
+        changes = [*interface.inputs.values(), *interface.outputs.values()]
+        if not any(change.nhwc or change.int8 for change in changes):
             return self._run(self.lowered, self.runs)
         graph = source.to_tosa(read_for(source.model, self.source_runs[0]))
         return [
-            {name: port.to_converted(outputs[name]) for name, port in interface.outputs.items()}
+            {name: change.to_converted(outputs[name]) for name, change in interface.outputs.items()}
             for outputs in self._run(graph, self.source_runs)
         ]
 
@@ -204,11 +208,11 @@ class _TosaVerifier:
         graph = replace(
             graph, inputs={**graph.inputs, **given}, outputs={**graph.outputs, **computed}
         )
-        pinned = (
+        from_file = (
             {
                 name: outputs[name].astype(x.dtype.numpy).reshape(x.shape)
                 for name, x in given.items()
             }
             for outputs in found
         )
-        return self._run(graph, [run | more for run, more in zip(self.runs, pinned)])
+        return self._run(graph, [run | more for run, more in zip(self.runs, from_file)])

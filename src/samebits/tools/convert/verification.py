@@ -1,9 +1,9 @@
 """Verifying a TFLite file: its source runs in one real runtime, and it runs in another.
 
-Rounding moves a deep quantised network's outputs by tens of steps, so such a model is compared
-layer by layer. The source is cut at each quantised tensor, and every layer is fed what the file
-computed there. Our own graph only proposes where the tensors correspond: if that is wrong, the
-comparison fails, so no fault of ours can make it pass.
+Rounding moves a deep quantised network's outputs by tens of quantisation steps, so such a model is
+compared layer by layer. The source is cut at each quantised tensor, and every layer is fed what
+the file computed there. Our own graph only proposes which tensors correspond. A wrong proposal
+makes the comparison fail, so no fault of ours can make it pass.
 """
 
 from __future__ import annotations
@@ -25,17 +25,13 @@ from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Label, Quantization, Value
 from samebits.passes.approximations import Approximation, recorded
 from samebits.runners import RUNNERS, Job, RunFailure, RunResult, execute
-from samebits.tools.convert.exporting import Request
-from samebits.tools.convert.report import (
-    TensorDifference,
-    Verification,
-    float_factor,
-)
+from samebits.tools.convert.exporting import ExportRequest
+from samebits.tools.convert.report import TensorDifference, Verification, float_factor
 
-_TFLITE_HOMES = ("litert-ref", "micro", "litert")
-_SQUASHING = ("LOGISTIC", "SOFTMAX", "TANH")
-_MOVING = ("CAST", "CONCATENATION", "RESHAPE", "TRANSPOSE")
-_JUMPS = ("FLOOR", "CEIL", "ROUND")
+_TFLITE_RUNNERS = ("litert-ref", "micro", "litert")
+_SATURATING = ("LOGISTIC", "SOFTMAX", "TANH")
+_DATA_MOVEMENT = ("CAST", "CONCATENATION", "RESHAPE", "TRANSPOSE")
+_DISCONTINUOUS = ("FLOOR", "CEIL", "ROUND")
 _SOURCE_IS_DISPUTED = (
     ". The file agrees with samebits' own run of the source, so it is samebits and ONNX Runtime "
     "that disagree, and either may be off. `samebits diff SOURCE` compares the two"
@@ -56,14 +52,14 @@ class _Cut:
     dtype: DType
 
     def as_in_source(self, x: Array) -> Array:
-        """Flat, because only the source knows its own shape."""
+        """`x` in the source's order and type. It is flat, since the source reshapes it itself."""
         x = x.transpose(self.label.perm) if self.label.perm else x
         if {self.dtype.numpy, x.dtype} == {np.dtype(np.uint8), np.dtype(np.int8)}:
             return (x.view(np.uint8) ^ 128).view(self.dtype.numpy).ravel()
         return x.astype(self.dtype.numpy).ravel()
 
 
-def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verification:
+def verify(request: ExportRequest, file: TfliteFile, runners: Sequence[str]) -> Verification:
     """Compare the file with its source in each of `runners`: LiteRT, then any target."""
     if problem := _misdeclared(request, file.content):
         return Verification("not compared", problem=problem)
@@ -74,33 +70,33 @@ def verify(request: Request, file: TfliteFile, runners: Sequence[str]) -> Verifi
         if has_oracle:
             found = [verifier.against_onnx(runner) for runner in runners]
         else:
-            found = [verifier.at_home(runners)]
+            found = [verifier.in_same_runtime(runners)]
     except _CannotRun as problem:
         return Verification("not compared", problem=str(problem))
     comparisons = tuple(c for verification in found for c in verification.comparisons)
     result = Verification("; ".join(verification.method for verification in found), comparisons)
     if has_oracle and not result.passed:
         with contextlib.suppress(_CannotRun):
-            if verifier.at_home(runners).passed:
+            if verifier.in_same_runtime(runners).passed:
                 return replace(result, remark=_SOURCE_IS_DISPUTED)
     return result
 
 
-def _misdeclared(request: Request, content: bytes) -> str | None:
-    """Runtimes go by position and ignore the scales at the edges, but their users do not."""
+def _misdeclared(request: ExportRequest, content: bytes) -> str | None:
+    """A wrong name or scale of an input or output. A run would not show it, but users need it."""
     main = unpack(content, "the converted model").subgraphs[0]
     sides = (request.interface.inputs, main.inputs), (request.interface.outputs, main.outputs)
-    for ports, indices in sides:
-        if len(ports) != len(indices):
-            return f"the file has {len(indices)} tensors in place of {list(ports)}"
-        for (name, port), tensor in zip(ports.items(), (main.tensors[at] for at in indices)):
+    for changes, indices in sides:
+        if len(changes) != len(indices):
+            return f"the file has {len(indices)} tensors in place of {list(changes)}"
+        for (name, change), tensor in zip(changes.items(), (main.tensors[at] for at in indices)):
             if tensor.name.decode() != name:
                 return f"the file calls {name!r} {tensor.name.decode()!r}"
-            if port.int8:
+            if change.int8:
                 q = tensor.quantization
                 declared = q and Quantization.of(DType.INT8, q.scale, q.zeroPoint)
-                if declared != port.int8:
-                    return f"the file gives {name!r} {declared} in place of {port.int8}"
+                if declared != change.int8:
+                    return f"the file gives {name!r} {declared} in place of {change.int8}"
     return None
 
 
@@ -116,7 +112,7 @@ def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) 
 def _run_source(
     content: bytes, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
 ) -> list[RunResult]:
-    """Each node on its own, as the specification has it, since fused kernels take short cuts.
+    """Run the source without optimisations, since fused kernels depart from the specification.
 
     But on AVX2, integer products are exact only with an optimisation, which refuses some files.
     """
@@ -137,7 +133,7 @@ def _worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
 
 
 class _TfliteVerifier:
-    def __init__(self, request: Request, file: TfliteFile):
+    def __init__(self, request: ExportRequest, file: TfliteFile):
         self.request, self.file, self.source = request, file, request.source
         self.source_runs, self.file_runs = request.runs()
         values = [y for node in request.graph.nodes for y in node.outputs]
@@ -160,29 +156,29 @@ class _TfliteVerifier:
             # A saturated probability hides what came before it.
             hidden = self._layer_by_layer(runner, logits).comparisons
             return replace(first, comparisons=_worst(hidden, first.comparisons))
-        # Cutting at floats too finds the layer at fault. It also excuses a model with a threshold
-        # or a maximum in it, where a difference in the last bit can have any effect.
+        # Cutting at float tensors too finds the layer at fault. If there is none, a model with a
+        # threshold or an arg-max passes, since there the last bit can change the whole result.
         try:
             closer = self._layer_by_layer(runner, values)
         except _CannotRun:
             return first
-        return closer if not closer.passed or self._has_jumps() else first
+        return closer if not closer.passed or self._is_discontinuous() else first
 
     def _logits(self) -> list[Value]:
-        """What each output is a probability of."""
+        """The inputs of the softmax, sigmoid or tanh that each output comes from."""
         found, pending = [], list(self.file.graph.outputs.values())
         while pending:
             y = pending.pop()
-            if y.op and y.op.name in _SQUASHING:
+            if y.op and y.op.name in _SATURATING:
                 found += [x for x in y.operands if x.node]
-            elif y.op and y.op.name in _MOVING:
+            elif y.op and y.op.name in _DATA_MOVEMENT:
                 pending += y.operands
         return found
 
-    def _has_jumps(self) -> bool:
+    def _is_discontinuous(self) -> bool:
         return any(
             node.inputs[0].dtype.is_float
-            and (node.op.name in _JUMPS or not node.outputs[-1].dtype.is_float)
+            and (node.op.name in _DISCONTINUOUS or not node.outputs[-1].dtype.is_float)
             and not only_finds_special_values(node)
             for node in self.file.nodes
         )
@@ -196,27 +192,27 @@ class _TfliteVerifier:
         }
 
     def _allowed_steps(self, cuts: Mapping[str, _Cut]) -> dict[str, int]:
-        """One for rounding, or what was reported for the layers since the cuts before."""
+        """For each cut: one step, or the sum of the approximations since the previous cuts."""
         reported = defaultdict(set)
         for approximation in recorded():
             for source in approximation.sources:
                 reported[source].add(approximation)
         fed = {cut.value for cut in cuts.values()}
-        behind: dict[Value, set[Approximation]] = {}
+        upstream: dict[Value, set[Approximation]] = {}
         from_floats: set[Value] = set()
         for node in self.file.graph.nodes:
-            earlier = [x for x in node.inputs if x in behind and x not in fed]
+            earlier = [x for x in node.inputs if x in upstream and x not in fed]
             found = set[Approximation]().union(
-                *(behind[x] for x in earlier), *(reported[source] for source in node.sources)
+                *(upstream[x] for x in earlier), *(reported[source] for source in node.sources)
             )
-            behind |= dict.fromkeys(node.outputs, found)
+            upstream |= dict.fromkeys(node.outputs, found)
             if any(x.dtype.is_float for x in node.inputs) or not from_floats.isdisjoint(earlier):
                 from_floats.update(node.outputs)
 
         def allowed(name: str, cut: _Cut) -> int:
             if name in self.quantized:
-                return max(sum(each.steps or 0 for each in behind[cut.value]), 1)
-            # A tensor has no scale of its own where the model computes one, from floats.
+                return max(sum(each.steps or 0 for each in upstream[cut.value]), 1)
+            # Dynamically quantised tensors have no fixed scale, but are rounded from floats too.
             return int(cut.value in from_floats and cut.dtype in (DType.INT8, DType.UINT8))
 
         return {name: allowed(name, cut) for name, cut in cuts.items()}
@@ -226,8 +222,8 @@ class _TfliteVerifier:
 
         cuts = self._cuts(values)
         dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
-        opened = cut(self.source.content, self.source.path, dtypes)
-        cuts = {name: cuts[name] for name in opened.feeds}
+        cut_model = cut(self.source.content, self.source.path, dtypes)
+        cuts = {name: cuts[name] for name in cut_model.feeds}
         steps = self._allowed_steps(cuts)
 
         results = self._run_file(runner, [each.name for each in cuts.values()])
@@ -236,10 +232,10 @@ class _TfliteVerifier:
             for result in results
         ]
         runs = [
-            inputs | {opened.feeds[name]: x for name, x in trace.items()}
+            inputs | {cut_model.feeds[name]: x for name, x in trace.items()}
             for inputs, trace in zip(self.source_runs, traces)
         ]
-        expected = _run_source(opened.content, runs, opened.has_integer_products)
+        expected = _run_source(cut_model.content, runs, cut_model.has_integer_products)
 
         def compare(
             trace: Mapping[str, Array], found: RunResult, wanted: RunResult
@@ -251,7 +247,7 @@ class _TfliteVerifier:
             ] + self._outputs(runner, found, wanted)
 
         comparisons = _worst(*map(compare, traces, results, expected))
-        if cuts:  # the file as it is written must do what it did with its tensors exposed
+        if cuts:  # exposing tensors changed the file, so also check it as it is written
             plain = self._run_file(runner)
             comparisons = _worst(comparisons, *map(partial(self._outputs, runner), plain, expected))
         how = "layer by layer" if cuts else "end to end"
@@ -268,29 +264,31 @@ class _TfliteVerifier:
             for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
         ]
 
-    def at_home(self, runners: Sequence[str]) -> Verification:
-        """A TFLite source and the file in the first runtime that runs it, where integers are equal.
+    def in_same_runtime(self, runners: Sequence[str]) -> Verification:
+        """Compare outputs in the first runtime that runs a TFLite source. Integers must be equal.
 
         No outside runtime is at hand for other sources, so our reference back end stands in.
         """
         is_tflite = RUNNERS["litert"].reads(self.source.model)
-        homes = [*runners[1:], *_TFLITE_HOMES] if is_tflite else ["reference"]
+        candidates = [*runners[1:], *_TFLITE_RUNNERS] if is_tflite else ["reference"]
         source, problems = Job(self.source.content, self.source.path), []
-        for home in homes:
+        for candidate in candidates:
             try:
-                expected = _run(home, source, self.source_runs, "the source")
+                expected = _run(candidate, source, self.source_runs, "the source")
             except _CannotRun as problem:
                 problems.append(problem)
                 continue
-            runner = home if home in _TFLITE_HOMES else "litert-ref"
+            runner = candidate if candidate in _TFLITE_RUNNERS else "litert-ref"
             if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
-                runner = "litert-ref"  # what only Micro has was spelled out in other operators
+                runner = (
+                    "litert-ref"  # a Micro-only operator was rewritten to some that Micro lacks
+                )
             elif runner != "micro":
-                for other in runners:  # which must at least run it
+                for other in runners:  # these must at least be able to run the file
                     self._run_file(other)
             found = self._run_file(runner)
             comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
-            against = "the source there" if runner == home else RUNNERS[home].title
+            against = "the source there" if runner == candidate else RUNNERS[candidate].title
             return Verification(
                 f"{RUNNERS[runner].title} against {against}, end to end", comparisons
             )

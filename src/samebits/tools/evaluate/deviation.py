@@ -1,4 +1,4 @@
-"""How far tensors lie from what they should be, in sums that merge exactly."""
+"""The error of tensors against expected values, as exact sums that add up in any order."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.ir import Array
 
-_HUGE = np.float64(1e100)  # whose square can still be summed
+_HUGE = np.float64(1e100)  # below this, squares can be summed without overflow
 
 
 @dataclass(frozen=True)

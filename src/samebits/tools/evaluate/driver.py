@@ -17,13 +17,13 @@ from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import Feeder, Unreadable
+from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.loader import Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import runner_named, split_runner
-from samebits.tools.evaluate.engines import PortableModel, input_names
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
-from samebits.tools.evaluate.tally import Entrant, Evaluation, Tally
+from samebits.tools.evaluate.runners import PortableModel, input_names
+from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
 from samebits.tools.workers import Progress, open_workers
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def evaluate(
         models: paths, each of which may end in `@RUNNER`.
         data: an .npz, a folder, or a dict of arrays with one row for each sample.
         preprocessing: how images and arrays of pixels become inputs.
-        labels: the classes in order, which number those that `data` gives by name.
+        labels: the classes in order, to number those that `data` gives by name.
         shapes: sizes for inputs with symbolic dimensions, to which images are resized.
         constants: values for inputs that the data does not hold.
         save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
@@ -69,15 +69,16 @@ def evaluate(
     shapes, constants = shapes or {}, constants or {}
     preprocessing = preprocessing or Preprocessing()
     if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
-        by_input_name(sources[0].model, unknown)  # which refuses them
-    entrants = [
-        _entrant(source, runner, shapes, constants) for source, (_, runner) in zip(sources, named)
+        by_input_name(sources[0].model, unknown)  # raises the error for an unknown input
+    evaluated = [
+        _evaluated_model(source, runner, shapes, constants)
+        for source, (_, runner) in zip(sources, named)
     ]
     dataset = open_data(data, names, labels)
 
-    tallies, unreadable, done = [Tally() for _ in entrants], list[Unreadable](), 0
+    tallies, unreadable, done = [Tally() for _ in evaluated], list[Unreadable](), 0
     with open_workers(jobs, scheduler) as workers:
-        task = Evaluation(entrants, preprocessing)
+        task = EvaluationTask(evaluated, preprocessing)
         for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
             unreadable += left_out
             for tally, part in zip(tallies, parts):
@@ -87,30 +88,32 @@ def evaluate(
                 with ieee_mode():
                     progress("evaluating", done, dataset.count)
     if not (samples := done - len(unreadable)):
-        raise min(unreadable).as_only_outcome()
+        raise min(unreadable).no_sample_error()
 
-    saved, feeder = {}, Feeder(sources[0].model, entrants[0].inputs, preprocessing)
+    saved, builder = {}, InputBuilder(sources[0].model, evaluated[0].inputs, preprocessing)
     if save_worst is not None:
         worst = {x.index for tally in tallies for x in tally.worst}
-        saved = _save(dataset, worst, feeder, Path(save_worst))
-    doubts = [_why_not_scored(dataset, labels, tally) for tally in tallies]
+        saved = _save(dataset, worst, builder, Path(save_worst))
+    problems = [_why_not_scored(dataset, labels, tally) for tally in tallies]
     results = tuple(
         ModelResult(
-            entrant.name,
-            entrant.runner,
-            tally.counts["correct"] if tally.counts["labelled"] and not doubt else None,
+            model.name,
+            model.runner,
+            tally.counts["correct"] if tally.counts["labelled"] and not problem else None,
             tally.counts["labelled"],
             _agreement(tally, samples, saved) if position else None,
             tally.counts["with_nan"],
         )
-        for position, (entrant, tally, doubt) in enumerate(zip(entrants, tallies, doubts))
+        for position, (model, tally, problem) in enumerate(zip(evaluated, tallies, problems))
     )
-    notices = [*dataset.notices, *feeder.notices(dataset.samples())]
-    if save_worst is not None and len(entrants) == 1:
+    notices = [*dataset.notices, *builder.notices(dataset.samples())]
+    if save_worst is not None and len(evaluated) == 1:
         notices.append("no sample was saved, since the worst are those on which two models differ.")
     if dataset.classes and any(x.labelled for x in results):
         notices.append(_numbering(dataset.classes))
-    notices += (f"there is no accuracy, since {doubt}" for doubt in dict.fromkeys(doubts) if doubt)
+    notices += (
+        f"there is no accuracy, since {problem}" for problem in dict.fromkeys(problems) if problem
+    )
     notices += (
         f"{x.model}@{x.runner} gives NaN for {x.with_nan} sample(s). Scores with NaN name no class."
         for x in results
@@ -121,12 +124,12 @@ def evaluate(
     )
 
 
-def _entrant(
+def _evaluated_model(
     source: Source,
     runner_name: str | None,
     shapes: Mapping[str, Sequence[int]],
     constants: Mapping[str, ArrayLike],
-) -> Entrant:
+) -> EvaluatedModel:
     model, runner = source.model, runner_named(runner_name, source.model.format)
     runner.check_installed()
 
@@ -134,7 +137,7 @@ def _entrant(
         return by_input_name(model, {k: x for k, x in given.items() if k in input_names(model)})
 
     frozen = checked_constants(model, own(constants))
-    return Entrant(
+    return EvaluatedModel(
         str(source.path),
         PortableModel.of(source),
         runner.name,
@@ -143,7 +146,9 @@ def _entrant(
     )
 
 
-def _save(dataset: DataSet, indices: set[int], feeder: Feeder, folder: Path) -> dict[int, Path]:
+def _save(
+    dataset: DataSet, indices: set[int], builder: InputBuilder, folder: Path
+) -> dict[int, Path]:
     """Files are named after their contents, so that none replaces another.
 
     They are copies of data that may be confidential, so only this user can read them.
@@ -151,7 +156,7 @@ def _save(dataset: DataSet, indices: set[int], feeder: Feeder, folder: Path) -> 
     paths = {}
     for sample in dataset.samples(indices) if indices else ():
         make_folder(folder, private=True)
-        content = npz_bytes(feeder(sample))
+        content = npz_bytes(builder(sample))
         name = f"sample-{sample.index}-{hashlib.sha256(content).hexdigest()[:8]}.npz"
         paths[sample.index] = folder / name
         write_file(folder / name, content, private=True)
@@ -184,8 +189,8 @@ def _why_not_scored(dataset: DataSet, labels: Sequence[str], tally: Tally) -> st
         )
     if len(labels) not in (0, tally.classes):
         return f"{model}, but {len(labels)} labels were given. Give one for each class."
-    if tally.strange:
-        _, name, label = tally.strange
+    if tally.invalid_label:
+        _, name, label = tally.invalid_label
         return f"{model}, but {name} has the label {label}. Number the classes from 0."
     return None
 

@@ -50,13 +50,13 @@ class PortableModel:
 
 
 class RejectedFeedError(InputError):
-    """One of the feeds failed a check. Give its position, and the finding."""
+    """One of the feeds failed a check. The arguments are its position and the finding."""
 
     def __str__(self) -> str:
         return str(self.args[1])
 
 
-class Engine:
+class SampleRunner:
     """Runs each sample from the model's initial state."""
 
     def __init__(self, model: PortableModel, runner: str, constants: Mapping[str, Array]):
@@ -70,13 +70,13 @@ class Engine:
         if not feeds:
             return []
         if self._runner.name in BACKENDS:
-            return list(itertools.starmap(self._in_session, enumerate(feeds)))
+            return list(itertools.starmap(self._run_in_session, enumerate(feeds)))
         names = [info.name for info in self.source.model.inputs]
         runs = [{name: {**feed, **self._constants}[name] for name in names} for feed in feeds]
         groups = [runs] if self._can_share_a_load(runs[0]) else [[run] for run in runs]
-        return [outputs for group in groups for outputs in self._outside(group)]
+        return [outputs for group in groups for outputs in self._run_outside(group)]
 
-    def _in_session(self, position: int, feed: Mapping[str, Array]) -> list[Array]:
+    def _run_in_session(self, position: int, feed: Mapping[str, Array]) -> list[Array]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SamebitsWarning)  # or every worker would repeat them
             self._session = self._session or Session(
@@ -89,7 +89,7 @@ class Engine:
                 raise RejectedFeedError(position, error.finding) from None
 
     def _can_share_a_load(self, run: Mapping[str, Array]) -> bool:
-        """Outside runtimes are reset by loading the model again."""
+        """Whether the model has no state. Only loading it again resets an outside runtime."""
         if self._is_stateless is None:
             model = self.source.model
             try:
@@ -98,7 +98,7 @@ class Engine:
                 self._is_stateless = False
         return self._is_stateless
 
-    def _outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
+    def _run_outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
         outcome = execute(self._runner, self._job, runs, TIMEOUT * len(runs))
         if isinstance(outcome, RunFailure):
             raise BackendError(f"{self._runner.title} cannot run the model: {outcome.message}")

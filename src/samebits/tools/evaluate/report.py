@@ -22,7 +22,7 @@ class WorstSample:
 
 @dataclass(frozen=True)
 class Agreement:
-    """With the first model, in real numbers.
+    """How closely a model agrees with the first one, measured on dequantised values.
 
     Attributes:
         identical: the samples on which every output is the same. On the others it is `different`.
@@ -43,8 +43,8 @@ class Agreement:
 class ModelResult:
     """`correct` of the `labelled` samples were right.
 
-    It is None where there are none, or where the labels cannot be the model's classes. `with_nan`
-    counts the samples for which an output holds NaN. Scores with a NaN name no class.
+    `correct` is None where there are none, or where the labels cannot be the model's classes.
+    `with_nan` counts the samples for which an output holds NaN. Such scores predict no class.
     """
 
     model: str

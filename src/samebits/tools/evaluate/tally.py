@@ -10,17 +10,17 @@ import numpy as np
 
 from samebits.errors import BackendError, InputError
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import Feeder, Sample, Unreadable
+from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, TensorInfo
 from samebits.numerics.hashing import tensor_hash
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.engines import Engine, PortableModel, RejectedFeedError
+from samebits.tools.evaluate.runners import PortableModel, RejectedFeedError, SampleRunner
 
 WORST = 5
 
 
 @dataclass(frozen=True)
-class Entrant:
+class EvaluatedModel:
     """`inputs` are those that the data must fill."""
 
     name: str
@@ -47,14 +47,14 @@ class Tally:
     """One model's figures. All but the first are compared with the first.
 
     `counts` has: labelled, correct, with_nan, ranked (both models are classifiers), flips and
-    identical. `strange` is the first sample whose label is no class: its index, name and label.
+    identical. `invalid_label` is the index, name and label of the first such sample.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     classes: int = 0
     deviations: dict[str, Deviation] = field(default_factory=dict)
     worst: list[Disagreement] = field(default_factory=list)
-    strange: tuple[int, str, int] | None = None
+    invalid_label: tuple[int, str, int] | None = None
 
     def merge(self, other: Tally) -> None:
         self.counts.update(other.counts)
@@ -62,81 +62,92 @@ class Tally:
         for name, deviation in other.deviations.items():
             self.deviations[name] = self.deviations.get(name, Deviation()) + deviation
         self.worst = sorted(self.worst + other.worst, key=lambda x: x.rank)[:WORST]
-        self.strange = min(filter(None, (self.strange, other.strange)), default=None)
+        self.invalid_label = min(
+            filter(None, (self.invalid_label, other.invalid_label)), default=None
+        )
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """The task."""
+class EvaluationTask:
+    """Gives, for a chunk: its length, its unreadable samples, and a tally for each model."""
 
-    entrants: Sequence[Entrant]
+    evaluated: Sequence[EvaluatedModel]
     preprocessing: Preprocessing
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, list[Unreadable], list[Tally]]]:
-        engines = [Engine(x.model, x.runner, x.constants) for x in self.entrants]
-        models = [engine.source.model for engine in engines]
-        feeders = [Feeder(m, x.inputs, self.preprocessing) for m, x in zip(models, self.entrants)]
+        runners = [SampleRunner(x.model, x.runner, x.constants) for x in self.evaluated]
+        models = [runner.source.model for runner in runners]
+        builders = [
+            InputBuilder(m, x.inputs, self.preprocessing) for m, x in zip(models, self.evaluated)
+        ]
 
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Unreadable], list[Tally]]:
             samples, feeds, unreadable = [], [], []
             for sample in chunk:
                 try:
-                    feeds.append([feeder(sample) for feeder in feeders])
+                    feeds.append([builder(sample) for builder in builders])
                     samples.append(sample)
                 except InputError as error:
                     unreadable.append(Unreadable.of(sample, error))
-            tallies, first = [Tally() for _ in engines], list[_Answer]()
-            for at, (engine, tally) in enumerate(zip(engines, tallies)):
+            tallies, first = [Tally() for _ in runners], list[_Prediction]()
+            for at, (runner, tally) in enumerate(zip(runners, tallies)):
                 try:
-                    results = engine.run([feed[at] for feed in feeds])
+                    results = runner.run([feed[at] for feed in feeds])
                 except BackendError as error:
-                    raise BackendError(f"{self.entrants[at].name}: {error}") from None
+                    raise BackendError(f"{self.evaluated[at].name}: {error}") from None
                 except RejectedFeedError as error:
                     raise InputError(
-                        f"{self.entrants[at].name} cannot take {samples[error.args[0]].name}: "
+                        f"{self.evaluated[at].name} cannot take {samples[error.args[0]].name}: "
                         f"{error.args[1]} Correct that sample, or leave it out."
                     ) from None
-                answers = [_Answer(models[at].outputs, outputs) for outputs in results]
-                first = first or answers
-                for sample, answer, expected in zip(samples, answers, first):
-                    tally.merge(answer.scored(sample))
+                predictions = [_Prediction(models[at].outputs, outputs) for outputs in results]
+                first = first or predictions
+                for sample, prediction, expected in zip(samples, predictions, first):
+                    tally.merge(prediction.scored(sample))
                     if at:
-                        tally.merge(answer.compared(expected, sample, self.entrants[at].name))
+                        tally.merge(prediction.compared(expected, sample, self.evaluated[at].name))
             return len(chunk), unreadable, tallies
 
         return work
 
 
-class _Answer:
-    """What one model says about one sample."""
+class _Prediction:
+    """One model's outputs for one sample."""
 
     def __init__(self, infos: Sequence[TensorInfo], outputs: Sequence[Array]):
         pairs = list(zip(infos, outputs))
-        self.reals = {
+        self.dequantized = {
             info.name: info.quantization.real(y) if info.quantization else y for info, y in pairs
         }
-        self.classes, self.top = _top_class(next(iter(self.reals.values())))
+        self.classes, self.top = _top_class(next(iter(self.dequantized.values())))
 
     def scored(self, sample: Sample) -> Tally:
-        with_nan = any(y.dtype.kind == "f" and np.isnan(y).any() for y in self.reals.values())
+        with_nan = any(y.dtype.kind == "f" and np.isnan(y).any() for y in self.dequantized.values())
         tally = Tally(Counter(with_nan=int(with_nan)), self.classes or 0)
         if sample.label is not None and self.classes is not None:
             tally.counts.update(labelled=1, correct=int(self.top == sample.label))
             if self.classes and not 0 <= sample.label < self.classes:
-                tally.strange = sample.index, sample.name, sample.label
+                tally.invalid_label = sample.index, sample.name, sample.label
         return tally
 
-    def compared(self, expected: _Answer, sample: Sample, model: str) -> Tally:
+    def compared(self, expected: _Prediction, sample: Sample, model: str) -> Tally:
         """Outputs pair up by name if both models have the same names, and else by position."""
-        names = expected.reals if expected.reals.keys() == self.reals.keys() else self.reals
-        found, wanted = [self.reals[name] for name in names], list(expected.reals.values())
+        names = (
+            expected.dequantized
+            if expected.dequantized.keys() == self.dequantized.keys()
+            else self.dequantized
+        )
+        found, wanted = (
+            [self.dequantized[name] for name in names],
+            list(expected.dequantized.values()),
+        )
         shapes = [[list(y.squeeze().shape) for y in side] for side in (found, wanted)]
         if shapes[0] != shapes[1]:
             raise InputError(
                 f"{model} has outputs of shapes {shapes[0]}, and the first model {shapes[1]}. "
                 "Evaluate each alone, or compare them with `samebits diff`."
             )
-        deviations = dict(zip(expected.reals, map(Deviation.of, found, wanted)))
+        deviations = dict(zip(expected.dequantized, map(Deviation.of, found, wanted)))
         identical = all(map(_identical, found, wanted))
         classes, top = _top_class(found[0])
         ranked = classes is not None and expected.classes is not None
@@ -154,9 +165,9 @@ def _identical(a: Array, b: Array) -> bool:
 
 
 def _top_class(y: Array) -> tuple[int | None, int | None]:
-    """How many classes a vector of scores has, and its first best, which a NaN leaves it without.
+    """The number of classes in a vector of scores, and the best one, which is None after a NaN.
 
-    One integer names a class, of a number that is not known and is given as 0.
+    A single integer is the class itself. The number of classes is then unknown, and given as 0.
     """
     if y.size == 1 and y.dtype.kind != "f":
         return 0, int(y.item())

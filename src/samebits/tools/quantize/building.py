@@ -20,26 +20,26 @@ from samebits.tools.quantize.ranges import covering
 
 SWITCHES = "samebits/switches"
 
-_BIAS_LIMIT = 2**30  # leaves half of an int32 to the products
-_SMALLEST_RATIO = 2.0**-30  # of an accumulator's step to a result's. XNNPACK refuses 2^-32
+_BIAS_LIMIT = 2**30  # leaves half of the int32 range for the sum of products
+_SMALLEST_RATIO = 2.0**-30  # of an accumulator's scale to a result's. XNNPACK refuses 2^-32
 
 
 def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Graph, list[Value]]:
-    """The graph, with the same interface, and in it the result of each of the plan's layers."""
+    """The quantised graph, with the same interface, and the results of the plan's layers in it."""
     graph, chosen = network.graph, {network.tensors[at] for at in plan.layers}
     parameters = fresh_parameters(graph)
-    reals, stored = dict(zip(graph.parameters, parameters)), dict[Value, Value]()
+    floats, stored = dict(zip(graph.parameters, parameters)), dict[Value, Value]()
 
-    def real(x: Value) -> Value:
-        if x in stored and x not in reals:
+    def as_float(x: Value) -> Value:
+        if x in stored and x not in floats:
             with attributed_to(x.node or node):
-                reals[x] = layers.Dequantize(x.dtype)(stored[x])
-        return reals.get(x, x)
+                floats[x] = layers.Dequantize(x.dtype)(stored[x])
+        return floats.get(x, x)
 
     def rounded(x: Value) -> Value:
-        if x not in stored and x in reals and x.dtype.is_float:
-            stored[x] = layers.Quantize(output=plan.scales[network.positions[x]])(reals[x])
-        return stored.get(x) or reals.get(x, x)
+        if x not in stored and x in floats and x.dtype.is_float:
+            stored[x] = layers.Quantize(output=plan.scales[network.positions[x]])(floats[x])
+        return stored.get(x) or floats.get(x, x)
 
     for node in graph.nodes:
         with attributed_to(node):
@@ -47,18 +47,18 @@ def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Grap
                 y = _quantized_layer(network, plan, node, list(map(rounded, node.inputs)))
                 stored[node.output], results = y, [y]
             else:
-                results = list(node.op.apply(*map(real, node.inputs)))
-                reals |= zip(node.outputs, results)
+                results = list(node.op.apply(*map(as_float, node.inputs)))
+                floats |= zip(node.outputs, results)
         for old, new in zip(node.outputs, results):
             new.set_label(old.label)
-    built = with_values(graph, parameters, list(map(real, graph.results)))
+    built = with_values(graph, parameters, list(map(as_float, graph.results)))
     return built, [stored[network.tensors[at]] for at in plan.layers]
 
 
 def switched_graph(
     network: FloatNetwork, plan: QuantizationPlan, candidates: Sequence[int]
 ) -> Graph:
-    """The float graph, with a further input that says which candidates to quantise, each alone."""
+    """The float graph with an extra input: a switch for each candidate, which quantises it."""
     switches = Value(TensorType(DType.BOOL, (len(candidates),)))
     numbers = {network.tensors[position]: number for number, position in enumerate(candidates)}
 
@@ -109,10 +109,10 @@ def _quantized_layer(
 def _parameters(
     node: Node, input_scale: float, output_scale: float, means: Sequence[float] | None
 ) -> tuple[Value, Array]:
-    """Symmetric weights with a scale for each channel, and the real bias that goes with them."""
+    """Symmetric weights with a scale for each channel, and the float bias that goes with them."""
     weights, bias = (np.asarray(x.data, np.float64) for x in node.inputs[1:])
     rows = weights.reshape(len(weights), -1)
-    # An almost dead channel gets coarser steps than its weights need, so that its bias fits.
+    # A channel with tiny weights gets a larger scale than they need, so that its bias fits.
     least = np.maximum(abs(bias) / _BIAS_LIMIT, output_scale * _SMALLEST_RATIO) / input_scale
     scales = np.maximum(abs(rows).max(axis=1) / WEIGHT_LIMIT, least)
     q = Quantization.of(DType.INT8, scales, axis=0)

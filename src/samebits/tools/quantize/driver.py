@@ -15,23 +15,23 @@ from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import Feeder
+from samebits.inputs.samples import InputBuilder
 from samebits.ir import Node, Value
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.engines import PortableModel, input_names
 from samebits.tools.quantize.building import quantized_graph
-from samebits.tools.quantize.measuring import Measuring
+from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
 from samebits.tools.quantize.planning import (
     QuantizationPlan,
-    lopsided_joins,
     make_plan,
     moved_to_outputs,
+    unbalanced_concatenations,
 )
 from samebits.tools.quantize.ranges import Method
-from samebits.tools.quantize.reading import Passes, first_inputs
+from samebits.tools.quantize.reading import DataPasses, first_inputs
 from samebits.tools.quantize.report import LayerReport, OutputReport, QuantizationReport
 from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
 from samebits.tools.quantize.settings import Settings, format_for
@@ -39,7 +39,7 @@ from samebits.tools.quantize.statistics import Statistics
 from samebits.tools.quantize.writing import write
 from samebits.tools.workers import Progress, open_workers
 
-_POOR = 10.0  # decibels: the noise is a third of the signal
+_POOR_SQNR = 10.0  # decibels: the noise is a third of the signal
 
 
 @ieee_mode()
@@ -106,8 +106,8 @@ def quantize(
 
     frozen = checked_constants(source.model, constants or {})
     inputs = unfrozen_inputs(source.model, shapes or {}, frozen)
-    feeder = Feeder(source.model, inputs, preprocessing or Preprocessing())
-    first = first_inputs(dataset, feeder)
+    builder = InputBuilder(source.model, inputs, preprocessing or Preprocessing())
+    first = first_inputs(dataset, builder)
     fixed = tuple(replace(info, shape=first[info.name].shape) for info in inputs)
     notices = [
         f"input {old.name!r} is {old}, which is now {new}. --shape sets other sizes."
@@ -116,24 +116,24 @@ def quantize(
     ]
     portable = PortableModel.of(source)
     network = FloatNetwork(
-        NetworkSpec(portable, fixed, frozen, feeder.preprocessing, settings.dtype.bits)
+        NetworkSpec(portable, fixed, frozen, builder.preprocessing, settings.dtype.bits)
     )
     _check_is_float(network)
     names = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = dict.fromkeys(named_layers(network, names), "it was named")
 
     with open_workers(jobs, scheduler) as workers:
-        passes = Passes(network, dataset, workers, progress and ieee_mode()(progress))
-        seen, sensitivities = passes.observe(), {}
-        plan, reasons = _planned(network, seen, kept, settings)
+        passes = DataPasses(network, dataset, workers, progress and ieee_mode()(progress))
+        stats, sensitivities = passes.observe(), {}
+        plan, reasons = _planned(network, stats, kept, settings)
         if keep_sensitive:
-            sensitivities = passes.probe(plan)
+            sensitivities = passes.sensitivities(plan)
             worst = sorted(sensitivities, key=sensitivities.__getitem__)[:keep_sensitive]
             kept |= dict.fromkeys(worst, "the outputs are sensitive to it")
-            plan, reasons = _planned(network, seen, kept, settings)
+            plan, reasons = _planned(network, stats, kept, settings)
         graph, _ = quantized_graph(network, plan)
         file = write(graph, settings, first)
-        deviations = passes.measure("measuring", Measuring(network.blueprint, plan, file))
+        deviations = passes.measure("measuring", ErrorTask(network.spec, plan, file))
 
     errors = tuple(
         OutputReport(name, x.sqnr, x.largest)
@@ -150,8 +150,8 @@ def quantize(
         tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
         file.runner,
         errors,
-        (*_shared_scales(network, seen, plan), *_poor_outputs(errors, settings)),
-        (*dataset.notices, *feeder.notices(dataset.samples()), *notices, *file.notices),
+        (*_shared_scales(network, stats, plan), *_poor_outputs(errors, settings)),
+        (*dataset.notices, *builder.notices(dataset.samples()), *notices, *file.notices),
     )
 
 
@@ -168,24 +168,24 @@ def _check_is_float(network: FloatNetwork) -> None:
 
 def _planned(
     network: FloatNetwork,
-    seen: Mapping[Value, Statistics],
+    stats: Mapping[Value, Statistics],
     kept: Mapping[Node, str],
     settings: Settings,
 ) -> tuple[QuantizationPlan, dict[Node, str]]:
-    chosen, reasons = select(network, seen, kept)
+    chosen, reasons = select(network, stats, kept)
     if not chosen:
         node = next(node for node in reasons if isinstance(node.op, PRODUCTS))
         raise InputError(
             f"no layer is left to quantise: {name_of(node.output)!r} stays in float because "
             f"{reasons[node]}. Check the data and the options."
         )
-    plan = make_plan(network, seen, chosen, settings)
-    # Scores that are joined with boxes in pixels would all come out as zero. An int8 output that
-    # was asked for can have only one scale.
-    given_out = set() if settings.io_type else moved_to_outputs(network)
-    joins = lopsided_joins(network, seen, plan)
-    if spoiling := {y.node: f"it {fault}" for y, fault in joins if y.node and y in given_out}:
-        return _planned(network, seen, {**kept, **spoiling}, settings)
+    plan = make_plan(network, stats, chosen, settings)
+    # Scores that share a scale with box coordinates would all round to zero, so such an output
+    # stays in float. With --io-type int8, the user has asked for that one scale.
+    in_outputs = set() if settings.io_type else moved_to_outputs(network)
+    unbalanced = unbalanced_concatenations(network, stats, plan)
+    if harmful := {y.node: f"it {fault}" for y, fault in unbalanced if y.node and y in in_outputs}:
+        return _planned(network, stats, {**kept, **harmful}, settings)
     return plan, reasons
 
 
@@ -211,17 +211,17 @@ def _layer_reports(
 
 
 def _shared_scales(
-    network: FloatNetwork, seen: Mapping[Value, Statistics], plan: QuantizationPlan
+    network: FloatNetwork, stats: Mapping[Value, Statistics], plan: QuantizationPlan
 ) -> Iterator[str]:
-    for y, fault in lopsided_joins(network, seen, plan):
+    for y, fault in unbalanced_concatenations(network, stats, plan):
         name = repr(name_of(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
 
 
 def _poor_outputs(errors: Sequence[OutputReport], settings: Settings) -> Iterator[str]:
-    if poor := [repr(x.name) for x in errors if x.sqnr < _POOR]:
+    if poor := [repr(x.name) for x in errors if x.sqnr < _POOR_SQNR]:
         can_widen = settings.dtype.bits == 8 and not settings.io_type
         yield (
-            f"the SQNR of {', '.join(poor)} is below {_POOR:g} dB. Check the preprocessing, "
+            f"the SQNR of {', '.join(poor)} is below {_POOR_SQNR:g} dB. Check the preprocessing, "
             f"then try --keep-sensitive 3{' or --activations int16' * can_widen}."
         )

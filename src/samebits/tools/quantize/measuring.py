@@ -13,11 +13,11 @@ from samebits.ir import Array
 from samebits.layers.layer import quantization_of
 from samebits.runners import Job
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.engines import Engine, PortableModel
+from samebits.tools.evaluate.engines import PortableModel, SampleRunner
 from samebits.tools.quantize.building import SWITCHES, quantized_graph, switched_graph
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
 from samebits.tools.quantize.planning import QuantizationPlan
-from samebits.tools.quantize.writing import Written, profile_for
+from samebits.tools.quantize.writing import QuantizedFile, profile_for
 
 Work = Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]
 
@@ -34,24 +34,24 @@ def _feeds(network: FloatNetwork, chunk: Sequence[Sample]) -> list[dict[str, Arr
 
 
 @dataclass(frozen=True)
-class Measuring:
+class ErrorTask:
     """Gives the error at each of the plan's layers, and then at each output of the file."""
 
-    blueprint: NetworkSpec
+    spec: NetworkSpec
     plan: QuantizationPlan
-    file: Written
+    file: QuantizedFile
 
     def start(self) -> Work:
-        network, interface = FloatNetwork(self.blueprint), self.file.interface
+        network, interface = FloatNetwork(self.spec), self.file.interface
         graph, watched = quantized_graph(network, self.plan)
         observe = network.observer()
         run = network.compile(graph, watched, self.plan, profile_for(self.plan.settings))
-        engine = Engine(PortableModel(Job(self.file.content)), self.file.runner, {})
+        engine = SampleRunner(PortableModel(Job(self.file.content)), self.file.runner, {})
 
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
             feeds, totals = _feeds(network, chunk), list[Deviation]()
-            answers = engine.run([interface.feeds(feed)[1] for feed in feeds])
-            for feed, answer in zip(feeds, answers):
+            file_outputs = engine.run([interface.feeds(feed)[1] for feed in feeds])
+            for feed, from_file in zip(feeds, file_outputs):
                 tensors, outputs = observe(feed)
                 for at, bounds in self.plan.useful.items():
                     tensors[at] = np.clip(tensors[at], *bounds)
@@ -59,7 +59,7 @@ class Measuring:
                     Deviation.of(quantization_of(value).real(x), tensors[at])
                     for x, value, at in zip(run(feed), watched, self.plan.layers)
                 )
-                outer = map(Deviation.of, interface.source_outputs(answer), outputs)
+                outer = map(Deviation.of, interface.source_outputs(from_file), outputs)
                 totals = added(totals, [*inner, *outer])
             return len(chunk), totals
 
@@ -67,15 +67,15 @@ class Measuring:
 
 
 @dataclass(frozen=True)
-class Probing:
+class SensitivityTask:
     """Gives, for each candidate in turn, the error at each output when it alone is quantised."""
 
-    blueprint: NetworkSpec
+    spec: NetworkSpec
     plan: QuantizationPlan
     candidates: tuple[int, ...]
 
     def start(self) -> Work:
-        network = FloatNetwork(self.blueprint)
+        network = FloatNetwork(self.spec)
         graph = switched_graph(network, self.plan, self.candidates)
         outputs, identity = list(graph.outputs.values()), (self.plan, self.candidates)
         run = network.compile(graph, outputs, identity, profile_for(self.plan.settings))

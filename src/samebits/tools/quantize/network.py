@@ -12,7 +12,7 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
 from samebits.errors import InputError
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import Feeder, Sample
+from samebits.inputs.samples import InputBuilder, Sample
 from samebits.ir import Array, Graph, Node, TensorInfo, Value
 from samebits.loader import to_tosa
 from samebits.numerics.profiles import ONNX, Profile
@@ -34,12 +34,12 @@ class NetworkSpec:
 
 
 class FloatNetwork:
-    """Between processes, a tensor is known by its position in `tensors`: all the float ones."""
+    """`tensors` lists the float tensors. Processes refer to one by its position in that list."""
 
-    def __init__(self, blueprint: NetworkSpec):
-        self.blueprint, source = blueprint, blueprint.model.open()
-        shapes = {x.name: x.static_shape or () for x in blueprint.inputs}
-        self.graph = prepare(source.model.read(shapes, blueprint.constants), blueprint.bits)
+    def __init__(self, spec: NetworkSpec):
+        self.spec, source = spec, spec.model.open()
+        shapes = {x.name: x.static_shape or () for x in spec.inputs}
+        self.graph = prepare(source.model.read(shapes, spec.constants), spec.bits)
         values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
         self.tensors = [x for x in values if x.dtype.is_float and x.type.size]
         self.positions = {x: position for position, x in enumerate(self.tensors)}
@@ -47,13 +47,13 @@ class FloatNetwork:
         for node in self.graph.nodes:
             for x in self.readers.keys() & node.inputs:
                 self.readers[x].append(node)
-        self._feeder = Feeder(source.model, blueprint.inputs, blueprint.preprocessing)
-        self._key = source.recipe(shapes, blueprint.constants).key, blueprint.bits
+        self._builder = InputBuilder(source.model, spec.inputs, spec.preprocessing)
+        self._key = source.recipe(shapes, spec.constants).key, spec.bits
 
     def feed(self, sample: Sample) -> dict[str, Array]:
-        arrays = self._feeder(sample)
-        for info in self.blueprint.inputs:
-            if arrays[info.name].shape != info.shape:  # the feeder allows what the model can resize
+        arrays = self._builder(sample)
+        for info in self.spec.inputs:
+            if arrays[info.name].shape != info.shape:  # the model may take other sizes
                 raise InputError(f"its shape differs from {info}, which is being quantised.")
             if info.dtype.kind == "f" and np.isnan(arrays[info.name]).any():
                 raise InputError(f"its {info.name!r} holds NaN.")
@@ -64,7 +64,7 @@ class FloatNetwork:
     ) -> Run:
         """A function that gives `results`, starting from the initial state each time.
 
-        `graph` is made from this network, and the `repr` of `identity` says how.
+        `graph` is derived from this network. The `repr` of `identity` tells it apart in the cache.
         """
         exposed = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
         key = hashlib.sha256(repr((self._key, identity, profile.name)).encode()).hexdigest()

@@ -15,8 +15,8 @@ from samebits.tools.quantize.selection import data_operands, value_range
 from samebits.tools.quantize.settings import Settings
 from samebits.tools.quantize.statistics import Statistics
 
-_FEW_STEPS = 32  # a part that gets no more of a shared scale has lost three of eight bits
-_SQUASHING = ("sigmoid", "tanh")
+_FEW_STEPS = 32  # an operand that spans no more quantisation steps has lost three of eight bits
+_SATURATING = ("sigmoid", "tanh")
 _LOG_2 = 0.6931471805599453
 _SWISH_KNEE = -3.0
 
@@ -29,7 +29,7 @@ class QuantizationPlan:
         layers: the results of the layers to quantise.
         scales: for those, and for the floats that they read.
         means: of each channel that a layer with weights reads, if its bias is to be corrected.
-        useful: for tensors that are clipped where it cannot matter to their only reader.
+        useful: the range outside which a tensor's values make no difference to its only reader.
     """
 
     settings: Settings
@@ -44,7 +44,7 @@ def keeps_scale(node: Node) -> bool:
     return isinstance(node.op, tosa.Movement | layers.Pooling | layers.ImageResize)
 
 
-def _only_picks(node: Node) -> bool:
+def _only_selects(node: Node) -> bool:
     """Whether the layer gives the same if its operands are clipped to the range of its result."""
     is_nearest = isinstance(node.op, layers.ImageResize) and node.op.mode == "nearest"
     return is_nearest or isinstance(node.op, tosa.Movement | layers.MaxPooling | layers.Clip)
@@ -52,7 +52,7 @@ def _only_picks(node: Node) -> bool:
 
 def make_plan(
     network: FloatNetwork,
-    seen: Mapping[Value, Statistics],
+    stats: Mapping[Value, Statistics],
     chosen: Sequence[Node],
     settings: Settings,
 ) -> QuantizationPlan:
@@ -60,7 +60,7 @@ def make_plan(
     wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
     scales: dict[Value, Quantization] = {}
     useful: dict[Value, Bounds] = {}
-    final = set(results)  # in these the extremes are the answer, so they are never clipped
+    final = set(results)  # their largest values decide the answer, so they are never clipped
     for x in reversed(network.tensors):
         readers = network.readers[x]
         if any(_passes_extremes(node) and node.outputs[0] in final for node in readers):
@@ -70,15 +70,15 @@ def make_plan(
         only = readers[0] if len(readers) == 1 and x not in results else None
         if x.node in quantized and (fixed := _fixed_output(x, settings)):
             scales[x] = fixed
-        elif only and only in quantized and _only_picks(only):
-            q = scales[x] = scales[only.output]  # so that it is rounded once
+        elif only and only in quantized and _only_selects(only):
+            q = scales[x] = scales[only.output]  # one scale, so it is rounded only once
             useful[x] = Bounds(*((n - q.zero_point) * q.scale for n in (q.dtype.min, q.dtype.max)))
         else:
             useful[x] = Bounds()
             if only and only in quantized:
-                useful[x] = _useful_range(only, seen[x], scales[only.output])
+                useful[x] = _useful_range(only, stats[x], scales[only.output])
             method: Method = "minmax" if x in final else settings.method
-            ends = chosen_range(seen[x], useful[x], settings.dtype, method, settings.percentile)
+            ends = chosen_range(stats[x], useful[x], settings.dtype, method, settings.percentile)
             scales[x] = covering(settings.dtype, *ends)
     for node in filter(keeps_scale, chosen):
         first, *others = data_operands(node)
@@ -91,7 +91,7 @@ def make_plan(
         settings,
         tuple(at[node.output] for node in chosen),
         {at[x]: q for x, q in scales.items()},
-        {at[x]: seen[x].means() for x in read if settings.bias_correction and x in seen},
+        {at[x]: stats[x].means() for x in read if settings.bias_correction and x in stats},
         {at[x]: bounds for x, bounds in useful.items() if bounds != Bounds()},
     )
 
@@ -104,9 +104,9 @@ def _passes_extremes(node: Node) -> bool:
 
 
 def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
-    """TFLite's kernels for these functions have only one scale. ONNX has room for an exact one."""
+    """The scale that TFLite's softmax, sigmoid and tanh kernels require. ONNX allows any."""
     function = y.op.function if isinstance(y.op, layers.Unary) else None
-    if not (isinstance(y.op, layers.Softmax) or function in _SQUASHING):
+    if not (isinstance(y.op, layers.Softmax) or function in _SATURATING):
         return None
     if settings.dtype is DType.INT16:
         return Quantization.of(DType.INT16, 2.0**-15)
@@ -115,27 +115,27 @@ def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
     return Quantization.of(DType.INT8, *((1 / 128, 0) if function == "tanh" else (1 / 256, -128)))
 
 
-def _useful_range(reader: Node, seen: Statistics, result: Quantization) -> Bounds:
-    """Steps are wasted where a tensor's only reader is flat."""
+def _useful_range(reader: Node, stats: Statistics, result: Quantization) -> Bounds:
+    """The range outside which `reader` is constant, so that no scale need cover more."""
     function = reader.op.function if isinstance(reader.op, layers.Unary) else None
     if function == "hard_swish":  # with a step to spare, as the zero point is rounded
-        return Bounds(_SWISH_KNEE - (seen.high - _SWISH_KNEE) / 254, math.inf)
-    if function not in _SQUASHING:
+        return Bounds(_SWISH_KNEE - (stats.high - _SWISH_KNEE) / 254, math.inf)
+    if function not in _SATURATING:
         return Bounds()
     # A sigmoid is within exp(-|x|) of its limit, so from here on within a quarter of a step.
-    reach = (3 - math.frexp(result.scale)[1]) * _LOG_2
-    return Bounds(-reach, reach) if function == "sigmoid" else Bounds(-reach / 2, reach / 2)
+    limit = (3 - math.frexp(result.scale)[1]) * _LOG_2
+    return Bounds(-limit, limit) if function == "sigmoid" else Bounds(-limit / 2, limit / 2)
 
 
-def lopsided_joins(
-    network: FloatNetwork, seen: Mapping[Value, Statistics], plan: QuantizationPlan
+def unbalanced_concatenations(
+    network: FloatNetwork, stats: Mapping[Value, Statistics], plan: QuantizationPlan
 ) -> Iterator[tuple[Value, str]]:
-    """Each concatenation whose one scale leaves a part too few steps, and what it does."""
+    """Each concatenation whose shared scale leaves an operand too few steps, with a message."""
     for position in plan.layers:
         y = network.tensors[position]
         if not isinstance(y.op, tosa.Concat):
             continue
-        ranges = {x: ends for x in y.operands if any(ends := value_range(x, seen))}
+        ranges = {x: ends for x in y.operands if any(ends := value_range(x, stats))}
         narrow, *_, wide = sorted([*ranges] * 2, key=lambda x: ranges[x][1] - ranges[x][0])
         steps = math.ceil((ranges[narrow][1] - ranges[narrow][0]) / plan.scales[position].scale)
         if steps <= _FEW_STEPS and narrow is not wide:
@@ -149,7 +149,7 @@ def lopsided_joins(
 
 
 def moved_to_outputs(network: FloatNetwork) -> set[Value]:
-    """The tensors whose very values the model gives out."""
+    """The outputs, and the tensors that reach an output through data movement alone."""
     found = set(network.graph.outputs.values())
     for node in reversed(network.graph.nodes):
         if isinstance(node.op, tosa.Movement) and node.output in found:

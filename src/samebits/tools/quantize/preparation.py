@@ -88,7 +88,7 @@ def _gate_of(gate: Value, x: Value) -> float:
 
 
 def _fuse_hard_swish(node: Node) -> Value | None:
-    """Exporters spell it as up to four layers, and each would round."""
+    """Exporters write a hard swish as up to four layers, and each would round."""
     product, factor = _with_scalar(node.output, "mul")
     if math.isnan(factor):
         product, factor = node.output, 1
@@ -104,7 +104,7 @@ def _fuse_hard_swish(node: Node) -> Value | None:
 
 
 def _split_hard_sigmoid(node: Node) -> Value | None:
-    """As a product and a clamped sum, which the layer before can often absorb."""
+    """A hard sigmoid as a product and a clamped sum, which the layer before can often absorb."""
     assert isinstance(node.op, layers.Unary)
     if node.op.function != "hard_sigmoid" or node.op.output:
         return None

@@ -19,7 +19,7 @@ _SMALLEST_SCALE = 2.0**-40  # so that a product of scales is still a normal floa
 
 
 def covering(dtype: DType, low: float, high: float) -> Quantization:
-    """Zero is exact. TFLite's 16-bit kernels have no zero point."""
+    """A quantisation of this range with an exact zero. int16 is symmetric, as TFLite needs."""
     low, high = min(low, 0), max(high, 0)
     if low == high:
         return Quantization.of(dtype, 1)
@@ -30,11 +30,11 @@ def covering(dtype: DType, low: float, high: float) -> Quantization:
 
 
 def chosen_range(
-    seen: Statistics, useful: Bounds, dtype: DType, method: Method, percentile: float | None
+    stats: Statistics, useful: Bounds, dtype: DType, method: Method, percentile: float | None
 ) -> tuple[float, float]:
     """Values beyond `useful` make no difference to the tensor's readers."""
-    low, high = max(seen.low, useful.low), min(seen.high, useful.high)
-    values, counts = seen.histogram()
+    low, high = max(stats.low, useful.low), min(stats.high, useful.high)
+    values, counts = stats.histogram()
     values = np.clip(values, low, high)
     if method == "mse":
         return _least_squares(values, counts, low, high, dtype)
@@ -52,7 +52,7 @@ def chosen_range(
 def _least_squares(
     values: Array, counts: Array, low: float, high: float, dtype: DType
 ) -> tuple[float, float]:
-    """Each end in turn moves in while the finer steps save more error than the clipping adds."""
+    """Shrink each end of the range in turn, to the least error of rounding and clipping."""
     squares = np.square(values)
 
     def errors(lows: Array, highs: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Reading the data set, once for each question that is put to it."""
+"""The passes over the data set: calibration, the sensitivity of layers, and the final errors."""
 
 from __future__ import annotations
 
@@ -10,33 +10,33 @@ from typing import TypeVar
 from samebits import tosa
 from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
-from samebits.inputs.samples import Feeder, Sample, Unreadable
+from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, Node, Value
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.quantize.measuring import Measuring, Probing, added
+from samebits.tools.quantize.measuring import ErrorTask, SensitivityTask, added
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.planning import QuantizationPlan
-from samebits.tools.quantize.statistics import Observations, Observing, Statistics
+from samebits.tools.quantize.statistics import CalibrationTask, Observations, Statistics
 from samebits.tools.workers import Progress, Task, Workers
 
 T = TypeVar("T")
 
-_PROBES = 16  # samples for the search for sensitive layers, which runs each once for each layer
+_SENSITIVITY_SAMPLES = 16  # few, since the model runs on each once for every layer
 
 
-def first_inputs(dataset: DataSet, feeder: Feeder) -> dict[str, Array]:
+def first_inputs(dataset: DataSet, builder: InputBuilder) -> dict[str, Array]:
     first: Unreadable | None = None
     for sample in dataset.samples():
         try:
-            return feeder(sample)
+            return builder(sample)
         except InputError as error:
             first = first or Unreadable.of(sample, error)
     assert first is not None
-    raise first.as_only_outcome()
+    raise first.no_sample_error()
 
 
 @dataclass
-class Passes:
+class DataPasses:
     """The runs over the data. The first finds the `unreadable` samples, which the rest skip."""
 
     network: FloatNetwork
@@ -61,27 +61,31 @@ class Passes:
         return sorted(set(range(self.dataset.count)) - {x.index for x in self.unreadable})
 
     def observe(self) -> dict[Value, Statistics]:
-        found, task = Observations(), Observing(self.network.blueprint)
+        found, task = Observations(), CalibrationTask(self.network.spec)
         for part in self._over("calibrating", task, range(self.dataset.count)):
             found.merge(part)
         if not found.tensors:
-            raise min(found.unreadable).as_only_outcome()
+            raise min(found.unreadable).no_sample_error()
         self.unreadable = found.unreadable
         return dict(zip(self.network.tensors, found.tensors, strict=True))
 
-    def measure(self, activity: str, task: Measuring | Probing, most: int = 0) -> list[Deviation]:
-        """Over all readable samples, or at `most` so many, evenly spread."""
+    def measure(
+        self, activity: str, task: ErrorTask | SensitivityTask, max_samples: int = 0
+    ) -> list[Deviation]:
+        """Over all readable samples, or at most `max_samples` of them, evenly spread."""
         readable, totals = self._readable(), list[Deviation]()
-        wanted = set(readable[:: math.ceil(len(readable) / most) if most else 1])
+        wanted = set(readable[:: math.ceil(len(readable) / max_samples) if max_samples else 1])
         for part in self._over(activity, task, wanted):
             totals = added(totals, part)
         return totals
 
-    def probe(self, plan: QuantizationPlan) -> dict[Node, float]:
+    def sensitivities(self, plan: QuantizationPlan) -> dict[Node, float]:
         """For each layer, the worst output's SQNR when that layer alone is quantised."""
         network, outputs = self.network, len(self.network.graph.outputs)
         results = (network.tensors[at] for at in plan.layers)
         nodes = [y.node for y in results if y.node and not isinstance(y.op, tosa.Movement)]
-        task = Probing(network.blueprint, plan, tuple(network.positions[x.output] for x in nodes))
-        ratios = [x.sqnr for x in self.measure("probing layers", task, _PROBES)]
+        task = SensitivityTask(
+            network.spec, plan, tuple(network.positions[x.output] for x in nodes)
+        )
+        ratios = [x.sqnr for x in self.measure("probing layers", task, _SENSITIVITY_SAMPLES)]
         return {node: min(ratios[at * outputs :][:outputs]) for at, node in enumerate(nodes)}

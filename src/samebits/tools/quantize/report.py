@@ -14,7 +14,7 @@ class LayerReport:
     """A quantised layer, or one that stays in float for `reason`.
 
     Attributes:
-        sqnr: of its result against the float model's, with the errors of all layers before it.
+        sqnr: of its result against the float model's, including the errors of all layers before it.
         sensitivity: of the model's outputs when this layer alone is quantised, if that was tried.
     """
 

@@ -17,7 +17,7 @@ from samebits.tools.quantize.statistics import Statistics
 
 PRODUCTS = (layers.Linear, layers.BatchMatMul)
 
-# Functions such as rsqrt and pow are left out: even steps suit neither their inputs nor results.
+# Functions such as rsqrt and pow are left out: uniform quantisation is too coarse for them.
 _FUNCTIONS = {16: {"add", "sub", "mul", "maximum", "minimum", "sigmoid", "tanh", "leaky_relu"}}
 _FUNCTIONS[8] = _FUNCTIONS[16] | {"prelu", "hard_swish", "elu", "gelu", "gelu_tanh", "abs", "exp"}
 _MASK = 1e4  # attention masks subtract at least this much
@@ -30,7 +30,7 @@ def data_operands(node: Node) -> list[Value]:
 
 
 def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:
-    """A layer goes by the names of its source nodes and of its result."""
+    """The layers that match `patterns`, by the name of a source node or of their result."""
     names = {
         node: [
             name_of(node.outputs[0]),
@@ -53,19 +53,19 @@ def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:
 
 
 def select(
-    network: FloatNetwork, seen: Mapping[Value, Statistics], kept: Mapping[Node, str]
+    network: FloatNetwork, stats: Mapping[Value, Statistics], kept: Mapping[Node, str]
 ) -> tuple[list[Node], dict[Node, str]]:
     """The layers to quantise, and for each other float one the reason why not.
 
-    Products gain the most. Other layers follow where that saves a conversion.
+    Convolutions and matrix products gain the most. Others are chosen where that saves a conversion.
     """
     graph, chosen, reasons = network.graph, [], {}
     stored, after_product = set(graph.inputs.values()), set[Value]()
     for node in graph.nodes:
-        if node.outputs[0] not in seen:
+        if node.outputs[0] not in stats:
             continue
         variables = [x for x in data_operands(node) if x.data is None]
-        if reason := kept.get(node) or _obstacle(node, seen, network.blueprint.bits):
+        if reason := kept.get(node) or _why_not_quantizable(node, stats, network.spec.bits):
             reasons[node] = reason
         elif isinstance(node.op, PRODUCTS) or (variables and stored.issuperset(variables)):
             chosen.append(node)
@@ -83,15 +83,15 @@ def select(
     return [node for node in chosen if node.output in needed], reasons
 
 
-def _obstacle(node: Node, seen: Mapping[Value, Statistics], bits: int) -> str | None:
+def _why_not_quantizable(node: Node, stats: Mapping[Value, Statistics], bits: int) -> str | None:
     if not _has_integer_form(node, bits):
         return f"it has no good {bits}-bit form"
     if any(x.data is not None and not np.isfinite(x.data).all() for x in node.inputs):
         return "it has constants that are not finite"
     for x in (*data_operands(node), node.output):
-        if x.data is None and x not in seen:
+        if x.data is None and x not in stats:
             return "it reads an empty tensor"
-        low, high = value_range(x, seen)
+        low, high = value_range(x, stats)
         if not math.isfinite(high - low):
             return "it meets values that are not finite"
         if low <= -_MASK and high < -low / 100:
@@ -101,9 +101,9 @@ def _obstacle(node: Node, seen: Mapping[Value, Statistics], bits: int) -> str | 
     return None
 
 
-def value_range(x: Value, seen: Mapping[Value, Statistics]) -> tuple[float, float]:
+def value_range(x: Value, stats: Mapping[Value, Statistics]) -> tuple[float, float]:
     if x.data is None:
-        return seen[x].low, seen[x].high
+        return stats[x].low, stats[x].high
     return float(x.data.min(initial=0)), float(x.data.max(initial=0))
 
 

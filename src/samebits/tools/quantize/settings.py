@@ -14,14 +14,14 @@ from samebits.tools.quantize.ranges import Method
 
 def format_for(path: Path) -> str:
     suffix = checked_suffix(path, (".tflite", ".tosa", ".onnx"))
-    if not path.parent.is_dir():  # which is better said before the work than after
+    if not path.parent.is_dir():  # say so now, and not after the calibration
         raise InputError(f"cannot write {path}: there is no such folder. Choose another path.")
     return suffix.removeprefix(".")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each is as `quantize` describes it."""
+    """`format` is that of the output. The others are arguments of `quantize`."""
 
     format: str
     activations: str

@@ -73,7 +73,7 @@ class Statistics:
 
 @dataclass
 class Observations:
-    """`tensors` follows those of the network, and is empty until a sample has been read."""
+    """`tensors` is in the network's order, and is empty until a sample has been read."""
 
     tensors: list[Statistics] = field(default_factory=list)
     unreadable: list[Unreadable] = field(default_factory=list)
@@ -87,13 +87,13 @@ class Observations:
 
 
 @dataclass(frozen=True)
-class Observing:
-    """The task of the first pass."""
+class CalibrationTask:
+    """Gives the statistics of every float tensor over a chunk of samples."""
 
-    blueprint: NetworkSpec
+    spec: NetworkSpec
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, Observations]]:
-        network = FloatNetwork(self.blueprint)
+        network = FloatNetwork(self.spec)
         observe = network.observer()
         by_channel = [
             any(isinstance(node.op, layers.Linear) for node in network.readers[x])

@@ -24,7 +24,7 @@ _PAIR_SATURATION = (
 
 
 @dataclass(frozen=True)
-class Written:
+class QuantizedFile:
     """`runner` is the one to measure the file in."""
 
     content: bytes
@@ -42,7 +42,7 @@ def profile_for(settings: Settings) -> Profile:
     return TOSA if settings.format == "tosa" else MICRO
 
 
-def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Written:
+def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> QuantizedFile:
     for_micro = settings.target == "micro"
     graph, interface = change_interface(graph, bool(settings.io_layout), bool(settings.io_type))
     inputs, outputs = (
@@ -54,7 +54,9 @@ def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Writ
 
         # Without its optimisations ONNX Runtime follows the specification on every processor.
         notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
-        return Written(write_onnx(graph), "onnxruntime-plain", interface, inputs, outputs, notices)
+        return QuantizedFile(
+            write_onnx(graph), "onnxruntime-plain", interface, inputs, outputs, notices
+        )
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
     file = write_tflite(legal, not for_micro)
     content, runner = file.content, "litert"
@@ -66,4 +68,4 @@ def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Writ
             path = Path(folder, "model.tosa")
             convert(content, path, inputs=interface.feeds(sample)[1], numerics=TOSA.name)
             content, runner = path.read_bytes(), "cpu"
-    return Written(content, runner, interface, inputs, outputs, graph.notices)
+    return QuantizedFile(content, runner, interface, inputs, outputs, graph.notices)
