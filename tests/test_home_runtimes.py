@@ -7,11 +7,12 @@ import pytest
 from samebits import Session
 from samebits.inputs.files import random_inputs
 from samebits.runners.litert import LiteRt, Micro
-from samebits.runners.onnxruntime import FUSE_INT8, NO_PAIR_SATURATION, OnnxRuntime
+from samebits.runners.onnxruntime import NO_PAIR_SATURATION, OnnxRuntime
 from samebits.runners.runtime import import_runtime
 from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
+from tests.support.onnx_models import FUSE_INT8
 
 IMAGENET = ["--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"]
 

@@ -52,12 +52,6 @@ class Backend(base.Backend):
         return PreparedModel(session, [output.name for output in model.graph.output])
 
     @classmethod
-    def run_model(
-        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any
-    ) -> tuple[Array, ...]:
-        return cls.prepare(model, device, **options).run(inputs)
-
-    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,

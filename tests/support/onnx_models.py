@@ -3,6 +3,9 @@
 import numpy as np
 import onnx
 
+# On x86, ONNX Runtime otherwise leaves many int8 layers in float.
+FUSE_INT8 = {"session.qdqisint8allowed": "1"}
+
 
 def onnx_model(graph, opset=19, **initializers):
     """The bytes of a model. `graph` is like `(float[2] x) => (float[2] y) { y = Relu(x) }`."""

@@ -18,7 +18,7 @@ class OutputLost(BaseException):
         self.cause = cause
 
 
-class _GuardedStream:
+class _SafeStream:
     """A stream that drops what it cannot write. If it `holds_result`, it raises `OutputLost`."""
 
     def __init__(self, stream: TextIO, holds_result: bool):
@@ -54,8 +54,5 @@ def guarded_streams() -> Iterator[None]:
     stdout, stderr = sys.stdout or _stand_in(1), sys.stderr or _stand_in(2)
     if isinstance(stdout, io.TextIOWrapper):  # the locale may lack letters of a tensor's name
         stdout.reconfigure(errors="backslashreplace")
-    with (
-        redirect_stdout(_GuardedStream(stdout, True)),
-        redirect_stderr(_GuardedStream(stderr, False)),
-    ):
+    with redirect_stdout(_SafeStream(stdout, True)), redirect_stderr(_SafeStream(stderr, False)):
         yield

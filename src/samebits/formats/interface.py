@@ -19,6 +19,11 @@ class ModelInterface:
     resizable: Mapping[str, frozenset[int]] = {}
     """Axes of inputs that have a declared size, but accept any."""
 
+    @property
+    def input_names(self) -> list[str]:
+        """Every name that may stand for an input."""
+        return [*(info.name for info in self.inputs), *self.aliases]
+
     def to_json(self) -> list[Any]:
         sides = ([info.to_json() for info in side] for side in (self.inputs, self.outputs))
         resizable = {name: sorted(axes) for name, axes in self.resizable.items()}

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
@@ -76,9 +76,9 @@ class Model(ModelInterface, ABC):
         return False
 
     @property
-    def custom_operators(self) -> Sequence[str]:
-        """The names of the model's operators that a plugin has defined."""
-        return ()
+    def custom_operators(self) -> Mapping[str, Any]:
+        """A plugin's definitions of operators that this model uses, by name."""
+        return {}
 
     def fingerprint(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> str:
         """Identifies whatever decides the graph, besides these arguments and the model's files."""

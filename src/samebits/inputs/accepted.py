@@ -58,9 +58,7 @@ def _changes(requirement: Requirement, dtypes: Mapping[str, DType]) -> Iterator[
     groups = [*zip(integers), tuple(integers), *zip(floats), tuple(dtypes)]
     for group in filter(None, dict.fromkeys(groups)):
         for numbers in dict.fromkeys([_passing(requirement), *_USUAL_RANGES]):
-            if all(
-                (change := {name: _representable(numbers, dtypes[name]) for name in group}).values()
-            ):
+            if all((change := {name: _within(numbers, dtypes[name]) for name in group}).values()):
                 yield change
 
 
@@ -73,7 +71,7 @@ def _passing(requirement: Requirement) -> range:
     return range(low, high + 1 if high < DType.INT32.max else low + 9)
 
 
-def _representable(numbers: range, dtype: DType) -> range:
+def _within(numbers: range, dtype: DType) -> range:
     low, high = (
         (-_EXACT_IN_FLOAT16, _EXACT_IN_FLOAT16) if dtype.is_float else (dtype.min, dtype.max)
     )

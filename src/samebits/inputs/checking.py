@@ -121,6 +121,8 @@ def checked_inputs(
     model: ModelInterface, inputs: Sequence[TensorInfo], given: Mapping[str, ArrayLike]
 ) -> dict[str, Array]:
     """A checked array for each of `inputs`, which are those of `model` that are not frozen."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"pass a dict from name to array. The inputs are {listed(inputs)}.")
     values, names = by_input_name(model, given), {info.name for info in inputs}
     if frozen := [name for name in values if name not in names]:
         raise InputError(f"input {frozen[0]!r} was frozen as a constant. Leave it out.")

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
-from samebits.files import StrPath
+from samebits.files import StrPath, reading
 from samebits.inputs.files import DAMAGED_ARRAYS
 from samebits.inputs.labels import ClassNames
 from samebits.inputs.samples import Sample
@@ -61,9 +61,7 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
     """`inputs` are the names that the models take. `labels` number the classes that have names."""
     found: DataSet
     if isinstance(data, Mapping):
-        found = _Arrays(
-            "data", {k: _ColumnInMemory(np.asarray(x)) for k, x in data.items()}, inputs, labels
-        )
+        found = _Arrays("data", {key: np.asarray(x) for key, x in data.items()}, inputs, labels)
     elif not isinstance(data, str | os.PathLike):
         raise InputError(f"data is a path or a dict of arrays, not {type(data).__name__}")
     elif Path(data).is_dir():
@@ -159,45 +157,20 @@ def _list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     return visible(subfolders), visible(files)
 
 
-class _Column(ABC):
-    """An array whose first axis counts samples."""
-
-    @property
-    @abstractmethod
-    def count(self) -> int | None:
-        """None if it has no axis."""
-
-    @abstractmethod
-    def rows(self) -> Iterator[Array]: ...
-
-
 @dataclass(frozen=True)
-class _ColumnInMemory(_Column):
-    array: Array
-
-    @property
-    def count(self) -> int | None:
-        return len(self.array) if self.array.ndim else None
-
-    def rows(self) -> Iterator[Array]:
-        return map(np.asarray, self.array)
-
-
-@dataclass(frozen=True)
-class _ColumnInFile(_Column):
-    """An .npy file, or a member of an archive, which `np.load` could only read whole."""
+class _ArrayFile:
+    """An .npy file or a member of an .npz, read row by row. `np.load` would read it whole."""
 
     path: Path
     member: str | None
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with _reading(self.path):
+        with _reading_arrays(self.path) as file:
             if self.member is None:
-                with self.path.open("rb") as file:
-                    yield file
+                yield file
             else:
-                with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
+                with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
                     yield member
 
     @staticmethod
@@ -207,16 +180,16 @@ class _ColumnInFile(_Column):
         return np.lib.format.read_array_header_2_0(file)
 
     @property
-    def count(self) -> int | None:
+    def shape(self) -> tuple[int, ...]:
         with self._opened() as file:
-            return next(iter(self._header(file)[0]), None)
+            return self._header(file)[0]
 
-    def rows(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Array]:
         with self._opened() as file:
             (count, *shape), fortran_order, dtype = self._header(file)
             if fortran_order or dtype.hasobject:  # read whole; NumPy then refuses objects
                 file.seek(0)
-                yield from _ColumnInMemory(np.lib.format.read_array(file)).rows()
+                yield from np.lib.format.read_array(file)
                 return
             for _ in range(count):
                 row = file.read(math.prod(shape) * dtype.itemsize)
@@ -224,31 +197,30 @@ class _ColumnInFile(_Column):
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading_arrays(path: Path) -> Iterator[IO[bytes]]:
     try:
-        yield
+        with reading(path) as file:
+            yield file
     except DAMAGED_ARRAYS as error:
         raise InputError(
             f"cannot read the arrays in {path}: {error}. "
             "Pass an .npz, or a folder of images or .npy."
         ) from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _stored_arrays(path: Path) -> Mapping[str, _Column]:
+def _stored_arrays(path: Path) -> Mapping[str, _ArrayFile]:
     if path.suffix.lower() == ".npy":
-        return {"x": _ColumnInFile(path, None)}
-    with _reading(path), zipfile.ZipFile(path) as archive:
+        return {"x": _ArrayFile(path, None)}
+    with _reading_arrays(path) as file, zipfile.ZipFile(file) as archive:
         members = (x for x in archive.namelist() if x.endswith(".npy") and "__MACOSX/" not in x)
-        return {name.removesuffix(".npy"): _ColumnInFile(path, name) for name in members}
+        return {name.removesuffix(".npy"): _ArrayFile(path, name) for name in members}
 
 
 class _Arrays(DataSet):
     def __init__(
         self,
         name: str,
-        columns: Mapping[str, _Column],
+        columns: Mapping[str, Array | _ArrayFile],
         inputs: Container[str],
         labels: Sequence[str],
     ):
@@ -262,7 +234,7 @@ class _Arrays(DataSet):
                 f"{name} holds {held}. Name each array after its input, or call them x and y."
             )
         self._columns = {key: columns[key] for key in used + ["y"] * self._labelled}
-        counts = {key: column.count for key, column in self._columns.items()}
+        counts = {key: next(iter(column.shape), None) for key, column in self._columns.items()}
         count = counts[used[0]]
         if count is None or set(counts.values()) != {count}:
             lengths = ", ".join(f"{key!r} has {n or 'none'}" for key, n in counts.items())
@@ -275,9 +247,9 @@ class _Arrays(DataSet):
             self.notices.append(f"the labels were not used, since {name} has no array y.")
 
     def samples(self, wanted: Container[int] | None = None) -> Iterator[Sample]:
-        for index, rows in enumerate(zip(*(x.rows() for x in self._columns.values()))):
+        for index, rows in enumerate(zip(*self._columns.values())):
             if wanted is None or index in wanted:
-                arrays = dict(zip(self._columns, rows))
+                arrays = dict(zip(self._columns, map(np.asarray, rows)))
                 label = self._label(arrays.pop("y")) if self._labelled else None
                 yield Sample(index, f"{self._name}[{index}]", label, arrays)
 

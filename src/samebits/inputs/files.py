@@ -46,7 +46,7 @@ def read_inputs(
         if (info := next((x for x in inputs if x.name == name), None)) is None:
             raise InputError(f"input {name!r} is given twice, once as a constant. Leave one out.")
         if loaded is not None:
-            return {name: _array_for(name, loaded, model, path)}
+            return {name: _select(name, loaded, model, path)}
         return {name: _decoded(content, path, info)}
 
     arrays: dict[str, Array | ImageFile] = {}
@@ -60,8 +60,7 @@ def read_inputs(
 
 def _split(argument: str, model: ModelInterface) -> tuple[str | None, str]:
     """Both names and paths may contain an equals sign."""
-    names = [*(info.name for info in model.inputs), *model.aliases]
-    for name in sorted(names, key=len, reverse=True):
+    for name in sorted(model.input_names, key=len, reverse=True):
         if argument.startswith(f"{name}="):
             return name, argument[len(name) + 1 :]
     name, equals, path = argument.partition("=")
@@ -101,9 +100,7 @@ def names_of(name: str, model: ModelInterface) -> list[str]:
     return [name, *(key for key, tensor in model.aliases.items() if tensor == name)]
 
 
-def _array_for(
-    name: str, loaded: Array | dict[str, Array], model: ModelInterface, path: str
-) -> Array:
+def _select(name: str, loaded: Array | dict[str, Array], model: ModelInterface, path: str) -> Array:
     if isinstance(loaded, np.ndarray):
         return loaded
     unnamed = ["arr_0"] if len(loaded) == 1 else []  # what np.savez calls an array with no name

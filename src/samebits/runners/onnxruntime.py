@@ -12,9 +12,6 @@ import numpy as np
 from samebits.ir import Array
 from samebits.runners.runtime import Job, Runtime, import_runtime
 
-FUSE_INT8 = {"session.qdqisint8allowed": "1"}
-"""On x86, ONNX Runtime otherwise leaves many int8 layers in float."""
-
 NO_PAIR_SATURATION = {"session.x64quantprecision": "1"}
 """Without VNNI, ONNX Runtime otherwise clips the sum of each pair of uint8 × int8 products."""
 
@@ -89,8 +86,6 @@ class WatchedOnnxRuntime(Runtime):
 
     def watched(self) -> dict[str, Array]:
         return {
-            name: self._last[fused_name]
-            if fused_name == name
-            else (self._last[fused_name] ^ 128).view(np.int8)
-            for name, fused_name in self._names.items()
+            name: self._last[fused] if fused == name else (self._last[fused] ^ 128).view(np.int8)
+            for name, fused in self._names.items()
         }

@@ -62,27 +62,31 @@ def _own(backend: str, job: Job) -> Runtime:
     return BackendRuntime(job, backend)
 
 
-def _onnxruntime(config: Mapping[str, str], job: Job) -> Runtime:
+def _load_ort(config: Mapping[str, str], job: Job) -> Runtime:
     if job.watch:
         return onnxruntime.WatchedOnnxRuntime(job, config)
     return onnxruntime.OnnxRuntime(job.path or job.content, job.threads, config)
 
 
-def _onnxruntime_exact(job: Job) -> Runtime:
+def _load_ort_exact(job: Job) -> Runtime:
     """x64quantprecision rewrites int8 weights, and fails on shared ones, which we then copy."""
     try:
-        return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, job)
+        return _load_ort(onnxruntime.NO_PAIR_SATURATION, job)
     except Exception as error:
         if "replace the existing tensor" not in str(error):
             raise
     from samebits.formats.onnx.unsharing import with_private_weights
 
     private = Job(with_private_weights(job.content, job.path), watch=job.watch)
-    return _onnxruntime(onnxruntime.NO_PAIR_SATURATION, private)
+    return _load_ort(onnxruntime.NO_PAIR_SATURATION, private)
 
 
-def _onnxruntime_plain(job: Job) -> Runtime:
+def _load_ort_plain(job: Job) -> Runtime:
     return onnxruntime.OnnxRuntime(job.path or job.content, level="ORT_DISABLE_ALL")
+
+
+def _ort(name: str, title: str, load: Callable[[Job], Runtime]) -> Runner:
+    return Runner(name, title, load, "onnx", "onnxruntime")
 
 
 def _litert(name: str, kernels: Kernels, title: str, numerics: str) -> Runner:
@@ -110,21 +114,9 @@ RUNNERS = {
     runner.name: runner
     for runner in (
         *(Runner(name, f"samebits' {name} back end", partial(_own, name)) for name in BACKENDS),
-        Runner("onnxruntime", "ONNX Runtime", partial(_onnxruntime, {}), "onnx", "onnxruntime"),
-        Runner(
-            "onnxruntime-exact",
-            "ONNX Runtime with session.x64quantprecision",
-            _onnxruntime_exact,
-            "onnx",
-            "onnxruntime",
-        ),
-        Runner(
-            "onnxruntime-plain",
-            "ONNX Runtime without optimisations",
-            _onnxruntime_plain,
-            "onnx",
-            "onnxruntime",
-        ),
+        _ort("onnxruntime", "ONNX Runtime", partial(_load_ort, {})),
+        _ort("onnxruntime-exact", "ONNX Runtime with session.x64quantprecision", _load_ort_exact),
+        _ort("onnxruntime-plain", "ONNX Runtime without optimisations", _load_ort_plain),
         _litert("litert", "xnnpack", "XNNPACK delegate", "xnnpack"),
         _litert("litert-opt", "optimized", "optimised kernels", "micro"),
         _litert("litert-ref", "reference", "reference kernels", "litert-ref"),

@@ -28,7 +28,7 @@ from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 
 if TYPE_CHECKING:
-    from samebits.session.fallback import Fallback, PartitionedModel
+    from samebits.session.fallback import Fallback, SplitModel
 
 log = logging.getLogger("samebits")
 
@@ -82,9 +82,10 @@ class Session:
         self._current: Executable | None = None
         self._last_run: Executable | None = None  # holds the model's state; None after a reset
         _sessions.add(self)
-        self._partitioned: PartitionedModel | None = None
-        options = {"threads": threads, "numerics": source.profile.name, "allow_flush": allow_flush}
-        self._open_partition = partial(_open_partition, backend, options) if fallback else None
+        self._split: SplitModel | None = None
+        options: dict[str, Any] = {"backend": backend, "threads": threads}
+        options |= {"numerics": source.profile.name, "allow_flush": allow_flush}
+        self._open_partition = partial(Session, **options) if fallback else None
 
         self._constants = checked_constants(interface, constants or {})
         self.inputs = unfrozen_inputs(interface, shapes or {}, self._constants)
@@ -100,22 +101,20 @@ class Session:
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
         """The nodes that run in another runtime. A run may add more, as it learns their shapes."""
-        return tuple(self._partitioned.fallbacks) if self._partitioned else ()
+        return tuple(self._split.fallbacks) if self._split else ()
 
     @ieee_mode()
-    def _fall_back(self, refusal: RefusedError) -> PartitionedModel:
-        from samebits.session.fallback import PartitionedModel
+    def _fall_back(self, refusal: RefusedError) -> SplitModel:
+        from samebits.session.fallback import SplitModel
 
         if self._open_partition is None or (file := self._source.model.partitioner()) is None:
             raise refusal
         if self._last_run and self._last_run.signature.states:
             raise StateLostError("some nodes would have to run in another runtime")
         outputs = [info.name for info in self.outputs]
-        self._partitioned = PartitionedModel(
-            file, outputs, refusal, self._open_partition, self._threads
-        )
-        self._warn([self._partitioned.notice])
-        return self._partitioned
+        self._split = SplitModel(file, outputs, refusal, self._open_partition, self._threads)
+        self._warn([self._split.notice])
+        return self._split
 
     def _warn(self, notices: Iterable[str]) -> None:
         for notice in notices:
@@ -138,12 +137,12 @@ class Session:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs by name, in the model's order. The caller owns the arrays."""
         with self._lock:
-            if self._partitioned:
-                return self._run_partitioned(self._partitioned, inputs)
+            if self._split:
+                return self._run_split(self._split, inputs)
             try:
                 executable, arrays = self._prepare(inputs)
             except RefusedError as refusal:
-                return self._run_partitioned(self._fall_back(refusal), inputs)
+                return self._run_split(self._fall_back(refusal), inputs)
             try:
                 outputs = executable.run(arrays)
             except MemoryError:
@@ -152,18 +151,16 @@ class Session:
         return dict(zip(executable.signature.output_names, outputs))
 
     @ieee_mode()
-    def _run_partitioned(
-        self, model: PartitionedModel, inputs: Mapping[str, ArrayLike]
-    ) -> dict[str, Array]:
-        outputs = model.run(self._checked_inputs(inputs) | self._constants)
-        self._warn([model.notice])
+    def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        outputs = split.run(checked_inputs(self._interface, self.inputs, inputs) | self._constants)
+        self._warn([split.notice])
         return outputs
 
     def reset(self) -> None:
         """Return a stateful model to its initial state."""
         with self._lock:
-            if self._partitioned:
-                self._partitioned.reset()
+            if self._split:
+                self._split.reset()
             for executable in filter(None, {*self._executables.values(), self._current}):
                 executable.reset()
             self._last_run = None
@@ -196,7 +193,7 @@ class Session:
 
     @ieee_mode()
     def _prepare_checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
-        arrays = self._checked_inputs(inputs)
+        arrays = checked_inputs(self._interface, self.inputs, inputs)
         while True:
             frozen = {name: arrays[name] for name in self._shape_inputs}
             try:
@@ -218,13 +215,6 @@ class Session:
         if have != want:
             raise StateLostError(f"it is {listed(have)}, and would have to be {listed(want)}")
         executable.set_state(last.get_state())
-
-    def _checked_inputs(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        if not isinstance(inputs, Mapping):
-            raise InputError(
-                f"pass a dict from name to array. The inputs are {listed(self.inputs)}."
-            )
-        return checked_inputs(self._interface, self.inputs, inputs)
 
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
         key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())
@@ -251,12 +241,6 @@ def _callers_level() -> int:
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
         frame, level = frame.f_back, level + 1
     return level
-
-
-def _open_partition(
-    backend: str, options: Mapping[str, Any], content: bytes, interpreted: bool
-) -> Session:
-    return Session(content, backend="reference" if interpreted else backend, **options)
 
 
 def _unlock_after_fork() -> None:

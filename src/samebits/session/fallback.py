@@ -65,15 +65,15 @@ class _Partition:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
-class PartitionedModel:
-    """`open_session(content, interpreted)` loads a partition that samebits runs."""
+class SplitModel:
+    """`open_session` is `Session` with the user's options, for the partitions that we run."""
 
     def __init__(
         self,
         file: Partitioner,
         outputs: Sequence[str],
         refusal: RefusedError,
-        open_session: Callable[[bytes, bool], Runnable],
+        open_session: Callable[..., Runnable],
         threads: int,
     ):
         self._file, self._outputs = file, outputs
@@ -85,30 +85,26 @@ class PartitionedModel:
 
     @property
     def notice(self) -> str:
-        places = defaultdict(list)
+        locations = defaultdict(list)
         for node in self.fallbacks:
-            places[node.operator].append(repr(node.node))
+            locations[node.operator].append(repr(node.node))
         listed = "; ".join(
             f"{operator} at {', '.join(at[:3])}" + (f" and {len(at) - 3} more" if at[3:] else "")
-            for operator, at in places.items()
+            for operator, at in locations.items()
         )
         return f"{self._file.runtime} runs these nodes, so their bits may vary: {listed}"
 
     def _foreign_nodes(self, nodes: Sequence[SourceNode], refusal: RefusedError) -> set[SourceNode]:
-        reasons = {
-            place: reason for reason, places in refusal.locations.items() for place in places
-        }
+        reasons = {at: why for why, locations in refusal.locations.items() for at in locations}
         found = set()
         for node in nodes:
-            found_reasons = [reasons[place] for place in node.locations if place in reasons]
+            causes = [reasons[at] for at in node.locations if at in reasons]
             if any(name in self._file.opaque for name in node.inputs + node.outputs):
-                found_reasons.append(
-                    f"{node.operator} with values of a type that no back end holds"
-                )
-            if found_reasons:
+                causes.append(f"{node.operator} with values of a type that no back end holds")
+            if causes:
                 runtime = self._file.runtime
                 self.fallbacks.append(
-                    Fallback(node.locations[0], node.operator, found_reasons[0], runtime)
+                    Fallback(node.locations[0], node.operator, causes[0], runtime)
                 )
                 found.add(node)
         if not found:
@@ -144,9 +140,8 @@ class PartitionedModel:
                     nodes.add(constants[name])
                     pending += constants[name].inputs
             if outputs:
-                parts.append(
-                    _Partition(sorted(nodes, key=lambda n: n.position), phase % 2 == 1, outputs)
-                )
+                ordered = sorted(nodes, key=lambda node: node.position)
+                parts.append(_Partition(ordered, phase % 2 == 1, outputs))
                 wanted.update(parts[-1].inputs)
         for name, count in Counter(name for part in parts for name in part.variables).items():
             support(count == 1, f"two parts would need the state {name!r}. Run it all in LiteRT.")
@@ -212,9 +207,9 @@ class PartitionedModel:
         shapes = [x.shape for x in inputs.values()]
         varies = part.shapes not in (None, shapes) and part is not self._partitions[0]
         if part.runner is None:
-            part.runner, part.shapes = self._open_session(part.content, False), shapes
+            part.runner, part.shapes = self._open_session(part.content), shapes
         elif varies and not part.variables and len(part.content) <= _SMALL_BYTES:
-            part.runner, part.shapes = self._open_session(part.content, True), None
+            part.runner, part.shapes = self._open_session(part.content, backend="reference"), None
         assert not isinstance(part.runner, Runtime)
         return dict(part.runner.run(inputs))
 

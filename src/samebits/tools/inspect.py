@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from samebits.codegen.cpu.isa import GENERIC
@@ -29,12 +30,12 @@ class Costs:
     state: int
 
 
-def source_operator_counts(model: Model) -> dict[str, int]:
-    return dict(Counter(model.operator_names()).most_common())
+def by_frequency(names: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(names).most_common())
 
 
 def operator_counts(graph: Graph) -> dict[str, int]:
-    return dict(Counter(node.op.name for node in all_nodes(graph)).most_common())
+    return by_frequency(node.op.name for node in all_nodes(graph))
 
 
 def costs(lowered: Graph) -> Costs:

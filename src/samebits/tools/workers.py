@@ -36,8 +36,8 @@ Progress = Callable[[str, int, int], None]
 MAX_JOBS = 256
 _QUEUED = 2  # chunks for each worker
 _RESTARTS = 3
-_CONNECT_TIMEOUT = 30  # seconds to wait for a scheduler, and then for its first worker
-_worker_state = threading.local()
+_TIMEOUT = 30  # seconds to wait for a scheduler, and then for its first worker
+_worker = threading.local()
 
 
 class Task(Protocol[Chunk, Outcome]):
@@ -74,18 +74,16 @@ def open_workers(jobs: int, scheduler: str | None) -> Iterator[Workers]:
 def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
     if version != __version__:
         raise BackendError(f"a worker has samebits {__version__}. Install {version} there.")
-    if getattr(_worker_state, "key", None) != key:
-        _worker_state.key = _worker_state.work = (
-            None  # frees the last task before the next one loads
-        )
-        loaded, _worker_state.caller = pickle.loads(
+    if getattr(_worker, "key", None) != key:
+        _worker.key = _worker.work = None  # frees the last task before the next one loads
+        loaded, _worker.caller = pickle.loads(
             task if isinstance(task, bytes) else task.read_bytes()
         )
-        with called_by(_worker_state.caller):
-            _worker_state.work = loaded.start()
-        _worker_state.key = key
-    with called_by(_worker_state.caller):
-        return _worker_state.work(pickle.loads(chunk))
+        with called_by(_worker.caller):
+            _worker.work = loaded.start()
+        _worker.key = key
+    with called_by(_worker.caller):
+        return _worker.work(pickle.loads(chunk))
 
 
 class _RemoteWorkers(Workers):
@@ -140,10 +138,6 @@ class _RemoteWorkers(Workers):
                 yield result
 
 
-def _ignore_interrupts() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
-
-
 class _Processes(_RemoteWorkers):
     def __init__(self, count: int, stack: ExitStack):
         self.count, self._restarts = count, 0
@@ -153,7 +147,8 @@ class _Processes(_RemoteWorkers):
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks
-        self.executor = futures.ProcessPoolExecutor(self.count, context, _ignore_interrupts)
+        ignore = signal.SIGINT, signal.SIG_IGN  # the parent handles Ctrl-C
+        self.executor = futures.ProcessPoolExecutor(self.count, context, signal.signal, ignore)
 
     def share(self, key: str, task: bytes) -> Path:
         (self._folder / key).write_bytes(task)
@@ -182,11 +177,9 @@ class _Cluster(_RemoteWorkers):
         except ImportError:
             raise BackendError('Dask is missing. Run `pip install "samebits[cluster]"`.') from None
         try:
-            self._client = distributed.Client(
-                address, timeout=_CONNECT_TIMEOUT, set_as_default=False
-            )
+            self._client = distributed.Client(address, timeout=_TIMEOUT, set_as_default=False)
             stack.enter_context(self._client)
-            self._client.wait_for_workers(1, timeout=_CONNECT_TIMEOUT)
+            self._client.wait_for_workers(1, timeout=_TIMEOUT)
         except (OSError, ValueError) as error:
             raise BackendError(
                 f"no Dask scheduler with a worker answers at {address}: {error}. Check the address."

@@ -9,10 +9,11 @@ from PIL import Image
 
 from samebits import Session
 from samebits.loader import Source
-from samebits.runners.onnxruntime import FUSE_INT8, NO_PAIR_SATURATION, OnnxRuntime
+from samebits.runners.onnxruntime import NO_PAIR_SATURATION, OnnxRuntime
 from tests.formats.onnx.nodes import floats, integers
 from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_outputs_agree, assert_same_bits
+from tests.support.onnx_models import FUSE_INT8
 
 slow = pytest.mark.slow
 

@@ -135,8 +135,6 @@ def _largest_differences(report: ConversionReport) -> str:
         max((c.error for c in comparisons if c.unit == unit), default=0)
         for unit in ("steps", "absolute")
     )
-    parts = ([display.counted(steps, "step")] if steps else []) + (
-        [f"{floats:.2g}"] if floats else []
-    )
+    parts = [display.counted(steps, "step")] * bool(steps) + [f"{floats:.2g}"] * bool(floats)
     tensors = display.counted(len({c.tensor for c in comparisons}), "tensor")
     return f"Largest difference in {tensors}: {', and in floats '.join(parts) or 'none'}."

@@ -36,12 +36,7 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a model's interface, operators, work, memory and TOSA needs, or what is unsupported."""
-    from samebits.tools.inspect import (
-        costs,
-        operator_counts,
-        source_operator_counts,
-        tosa_requirements,
-    )
+    from samebits.tools.inspect import by_frequency, costs, operator_counts, tosa_requirements
 
     backend_named(backend, allow_flush)  # refuses a wrong name
     source = Source(model, numerics)
@@ -52,7 +47,7 @@ def inspect(
         "numerics": source.profile.name,
         "inputs": [info.to_json() for info in inputs],
         "outputs": [info.to_json() for info in parsed.outputs],
-        "source_operators": source_operator_counts(parsed),
+        "source_operators": by_frequency(parsed.operator_names()),
     }
     if not json:
         display.say(f"{model}: {parsed.format}, with {source.profile.name} numerics\n")
@@ -67,11 +62,11 @@ def inspect(
 
     lowered = source.to_tosa(graph)
     needs = tosa_requirements(parsed, lowered)
-    refused = isinstance(needs, UnsupportedError)
     report |= {"layers": operator_counts(graph), "operators": operator_counts(lowered)}
-    report["tosa"] = (
-        {"unsupported": str(needs)} if isinstance(needs, UnsupportedError) else asdict(needs)
-    )
+    if isinstance(needs, UnsupportedError):
+        report["tosa"], export = {"unsupported": str(needs)}, f"not possible: {needs}"
+    else:
+        report["tosa"], export = asdict(needs), f"needs {needs}"
     report |= asdict(costs(lowered)) | {"notices": graph.notices}
     if backend in ("gpu", "auto"):
         recipe = Recipe(source.recipe(shapes, constants).key, lambda: lowered)
@@ -80,9 +75,7 @@ def inspect(
         report["ir"] = {"layers": format_graph(graph), "tosa": format_graph(lowered)}
     for notice in graph.notices:
         display.note(f"warning: {notice}")
-    if json:
-        return display.print_json(report)
-    return _show(report, f"not possible: {needs}" if refused else f"needs {needs}")
+    return display.print_json(report) if json else _show(report, export)
 
 
 def _counts(operators: dict[str, int]) -> str:

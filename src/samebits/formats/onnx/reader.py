@@ -16,7 +16,7 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.errors.advice import advice
 from samebits.formats.model import Model, repeated
 from samebits.formats.onnx import listing, structure, surgery
-from samebits.formats.onnx.custom import CUSTOM_OPERATORS, is_definable
+from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.io_scales import IoScales
 from samebits.formats.onnx.operands import tensor_of
@@ -144,9 +144,9 @@ class OnnxModel(Model):
         return {(node.domain, node.op_type) for node in structure.all_nodes(self.proto)}
 
     @property
-    def custom_operators(self) -> list[str]:
+    def custom_operators(self) -> dict[str, CustomOperator]:
         used = (structure.qualified(*operator) for operator in self._operators())
-        return sorted(CUSTOM_OPERATORS.keys() & used)
+        return {name: CUSTOM_OPERATORS[name] for name in sorted(CUSTOM_OPERATORS.keys() & used)}
 
     def nodes(self) -> list[onnx.NodeProto]:
         return structure.ordered(self.proto.graph.node, [info.name for info in self.outputs])

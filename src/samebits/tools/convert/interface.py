@@ -55,11 +55,11 @@ class InterfaceChange:
 
     def feeds(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         """Equivalent inputs for the source, frozen ones included, and for the converted model."""
-        converted = {
-            name: change.to_converted(arrays[name]) for name, change in self.inputs.items()
-        }
-        rounded = {name: change.to_source(converted[name]) for name, change in self.inputs.items()}
-        return {**arrays, **rounded}, converted
+        source, converted = dict(arrays), {}
+        for name, change in self.inputs.items():
+            converted[name] = change.to_converted(arrays[name])
+            source[name] = change.to_source(converted[name])
+        return source, converted
 
     def source_outputs(self, converted: Sequence[Array]) -> list[Array]:
         """The converted model's outputs in the source's layout and type."""
@@ -74,28 +74,22 @@ def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Inter
     readers = readers_of(graph)
     inputs = {
         name: TensorChange(
-            x.dtype,
-            nhwc and enters_as_nchw(x, readers),
-            _input_quantization(x, readers) if int8 else None,
+            x.dtype, nhwc and enters_as_nchw(x, readers), _input_int8(x, readers) if int8 else None
         )
         for name, x in graph.inputs.items()
     }
     outputs = {
-        name: TensorChange(
-            y.dtype, nhwc and leaves_as_nchw(y), _output_quantization(y) if int8 else None
-        )
+        name: TensorChange(y.dtype, nhwc and leaves_as_nchw(y), _output_int8(y) if int8 else None)
         for name, y in graph.outputs.items()
     }
     interface = InterfaceChange(inputs, outputs)
     if not (nhwc or int8):
         return graph, interface
-    notices = tuple(_notices_of_unchanged(graph, interface, nhwc, int8))
+    notices = tuple(_notices(graph, interface, nhwc, int8))
     return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
 
 
-def _notices_of_unchanged(
-    graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool
-) -> Iterable[str]:
+def _notices(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -> Iterable[str]:
     named = [*graph.inputs.items(), *graph.outputs.items()]
     changes = [*interface.inputs.values(), *interface.outputs.values()]
     if int8 and not any(change.int8 or change.dtype is DType.INT8 for change in changes):
@@ -114,7 +108,7 @@ def _as_int8(q: Quantization | None) -> Quantization | None:
     return q.signed if q and q.signed.dtype is DType.INT8 and q.axis is None else None
 
 
-def _input_quantization(x: Value, readers: Mapping[Value, list[Node]]) -> Quantization | None:
+def _input_int8(x: Value, readers: Mapping[Value, list[Node]]) -> Quantization | None:
     """The int8 form of the one scale that the model gives this input."""
     if x.dtype is DType.INT8 or x.quantization:
         return _as_int8(x.quantization) if x.dtype is DType.UINT8 else None
@@ -131,7 +125,7 @@ def _before_dequantize(y: Value) -> Value:
     return y.operands[0] if is_dequantized else y
 
 
-def _output_quantization(y: Value) -> Quantization | None:
+def _output_int8(y: Value) -> Quantization | None:
     return None if y.dtype is DType.INT8 else _as_int8(_before_dequantize(y).quantization)
 
 

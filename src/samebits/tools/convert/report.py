@@ -67,8 +67,8 @@ class TensorDifference:
                 tensor, runner, max(error, float(np.any(found != expected))), steps, unit
             )
         finite = b[abs(b) < limit]
-        value_range = float(finite.max(initial=0) - finite.min(initial=0))
-        allowed = factor * value_range + _FLOAT_FLOOR
+        span = float(finite.max(initial=0) - finite.min(initial=0))
+        allowed = factor * span + _FLOAT_FLOOR
         return TensorDifference(
             tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any())
         )

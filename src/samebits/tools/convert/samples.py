@@ -53,10 +53,7 @@ class Samples:
             check_given(graph, profile, self._given)
             runs = [self._given] * (2 if graph.states else 1)
         else:
-            runs = [
-                random_inputs(self._infos),
-                random_inputs(self._infos, 1) | _full_range_inputs(graph),
-            ]
+            runs = [random_inputs(self._infos), random_inputs(self._infos, 1) | _full_range(graph)]
             for run in runs if positive else ():
                 run |= {name: np.asarray(abs(x)) for name, x in run.items() if x.dtype.kind == "f"}
             runs = [accepted(graph, profile, run, seed) for seed, run in enumerate(runs)]
@@ -65,7 +62,7 @@ class Samples:
         ]
 
 
-def _full_range_inputs(graph: Graph) -> dict[str, Array]:
+def _full_range(graph: Graph) -> dict[str, Array]:
     """Float inputs that the model quantises, spread over the whole range that it expects."""
     generator, arrays = np.random.default_rng(0), {}
     names = {x: name for name, x in graph.inputs.items()}

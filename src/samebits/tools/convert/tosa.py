@@ -148,9 +148,8 @@ class _TosaVerifier:
             return Verification("not compared", problem=str(error))
 
     def on_own_backend(self) -> Verification:
-        return self._verify(
-            self.backend, BackendRuntime(Job(flatbuffer.encode(self.module)), self.backend)
-        )
+        job = Job(flatbuffer.encode(self.module))
+        return self._verify(self.backend, BackendRuntime(job, self.backend))
 
     def _verify(self, runner: str, runtime: Runtime) -> Verification:
         main, found = self.module.main, []

@@ -280,9 +280,7 @@ class _TfliteVerifier:
                 continue
             runner = candidate if candidate in _TFLITE_RUNNERS else "litert-ref"
             if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
-                runner = (
-                    "litert-ref"  # a Micro-only operator was rewritten to some that Micro lacks
-                )
+                runner = "litert-ref"  # a Micro-only operator became some that Micro lacks
             elif runner != "micro":
                 for other in runners:  # these must at least be able to run the file
                     self._run_file(other)

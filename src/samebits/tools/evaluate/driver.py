@@ -22,7 +22,7 @@ from samebits.loader import Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import runner_named, split_runner
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
-from samebits.tools.evaluate.runners import PortableModel, input_names
+from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
 from samebits.tools.workers import Progress, open_workers
 
@@ -65,7 +65,7 @@ def evaluate(
         raise InputError("there is no model to evaluate. Pass at least one.")
     named = [split_runner(argument) for argument in arguments]
     sources = [Source(path) for path, _ in named]
-    names = {name for x in sources for name in input_names(x.model)}
+    names = {name for x in sources for name in x.model.input_names}
     shapes, constants = shapes or {}, constants or {}
     preprocessing = preprocessing or Preprocessing()
     if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
@@ -94,26 +94,24 @@ def evaluate(
     if save_worst is not None:
         worst = {x.index for tally in tallies for x in tally.worst}
         saved = _save(dataset, worst, builder, Path(save_worst))
-    problems = [_why_not_scored(dataset, labels, tally) for tally in tallies]
+    reasons = [_why_not_scored(dataset, labels, tally) for tally in tallies]
     results = tuple(
         ModelResult(
             model.name,
             model.runner,
-            tally.counts["correct"] if tally.counts["labelled"] and not problem else None,
+            tally.counts["correct"] if tally.counts["labelled"] and not why else None,
             tally.counts["labelled"],
             _agreement(tally, samples, saved) if position else None,
             tally.counts["with_nan"],
         )
-        for position, (model, tally, problem) in enumerate(zip(evaluated, tallies, problems))
+        for position, (model, tally, why) in enumerate(zip(evaluated, tallies, reasons))
     )
     notices = [*dataset.notices, *builder.notices(dataset.samples())]
     if save_worst is not None and len(evaluated) == 1:
         notices.append("no sample was saved, since the worst are those on which two models differ.")
     if dataset.classes and any(x.labelled for x in results):
         notices.append(_numbering(dataset.classes))
-    notices += (
-        f"there is no accuracy, since {problem}" for problem in dict.fromkeys(problems) if problem
-    )
+    notices += (f"there is no accuracy, since {why}" for why in dict.fromkeys(reasons) if why)
     notices += (
         f"{x.model}@{x.runner} gives NaN for {x.with_nan} sample(s). Scores with NaN name no class."
         for x in results
@@ -134,7 +132,7 @@ def _evaluated_model(
     runner.check_installed()
 
     def own(given: Mapping[str, T]) -> dict[str, T]:
-        return by_input_name(model, {k: x for k, x in given.items() if k in input_names(model)})
+        return by_input_name(model, {k: x for k, x in given.items() if k in model.input_names})
 
     frozen = checked_constants(model, own(constants))
     return EvaluatedModel(
@@ -189,8 +187,8 @@ def _why_not_scored(dataset: DataSet, labels: Sequence[str], tally: Tally) -> st
         )
     if len(labels) not in (0, tally.classes):
         return f"{model}, but {len(labels)} labels were given. Give one for each class."
-    if tally.invalid_label:
-        _, name, label = tally.invalid_label
+    if tally.bad_label:
+        _, name, label = tally.bad_label
         return f"{model}, but {name} has the label {label}. Number the classes from 0."
     return None
 

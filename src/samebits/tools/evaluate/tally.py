@@ -14,7 +14,7 @@ from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, TensorInfo
 from samebits.numerics.hashing import tensor_hash
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.runners import PortableModel, RejectedFeedError, SampleRunner
+from samebits.tools.evaluate.sample_runner import PortableModel, RejectedFeedError, SampleRunner
 
 WORST = 5
 
@@ -47,14 +47,14 @@ class Tally:
     """One model's figures. All but the first are compared with the first.
 
     `counts` has: labelled, correct, with_nan, ranked (both models are classifiers), flips and
-    identical. `invalid_label` is the index, name and label of the first such sample.
+    identical. `bad_label` describes the first sample whose label is no class.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     classes: int = 0
     deviations: dict[str, Deviation] = field(default_factory=dict)
     worst: list[Disagreement] = field(default_factory=list)
-    invalid_label: tuple[int, str, int] | None = None
+    bad_label: tuple[int, str, int] | None = None
 
     def merge(self, other: Tally) -> None:
         self.counts.update(other.counts)
@@ -62,9 +62,7 @@ class Tally:
         for name, deviation in other.deviations.items():
             self.deviations[name] = self.deviations.get(name, Deviation()) + deviation
         self.worst = sorted(self.worst + other.worst, key=lambda x: x.rank)[:WORST]
-        self.invalid_label = min(
-            filter(None, (self.invalid_label, other.invalid_label)), default=None
-        )
+        self.bad_label = min(filter(None, (self.bad_label, other.bad_label)), default=None)
 
 
 @dataclass(frozen=True)
@@ -112,42 +110,33 @@ class EvaluationTask:
 
 
 class _Prediction:
-    """One model's outputs for one sample."""
+    """One model's outputs for one sample, dequantised."""
 
     def __init__(self, infos: Sequence[TensorInfo], outputs: Sequence[Array]):
-        pairs = list(zip(infos, outputs))
-        self.dequantized = {
-            info.name: info.quantization.real(y) if info.quantization else y for info, y in pairs
-        }
-        self.classes, self.top = _top_class(next(iter(self.dequantized.values())))
+        pairs = zip(infos, outputs)
+        self.outputs = {x.name: x.quantization.real(y) if x.quantization else y for x, y in pairs}
+        self.classes, self.top = _top_class(next(iter(self.outputs.values())))
 
     def scored(self, sample: Sample) -> Tally:
-        with_nan = any(y.dtype.kind == "f" and np.isnan(y).any() for y in self.dequantized.values())
+        with_nan = any(y.dtype.kind == "f" and np.isnan(y).any() for y in self.outputs.values())
         tally = Tally(Counter(with_nan=int(with_nan)), self.classes or 0)
         if sample.label is not None and self.classes is not None:
             tally.counts.update(labelled=1, correct=int(self.top == sample.label))
             if self.classes and not 0 <= sample.label < self.classes:
-                tally.invalid_label = sample.index, sample.name, sample.label
+                tally.bad_label = sample.index, sample.name, sample.label
         return tally
 
     def compared(self, expected: _Prediction, sample: Sample, model: str) -> Tally:
         """Outputs pair up by name if both models have the same names, and else by position."""
-        names = (
-            expected.dequantized
-            if expected.dequantized.keys() == self.dequantized.keys()
-            else self.dequantized
-        )
-        found, wanted = (
-            [self.dequantized[name] for name in names],
-            list(expected.dequantized.values()),
-        )
+        names = expected.outputs if expected.outputs.keys() == self.outputs.keys() else self.outputs
+        found, wanted = ([self.outputs[name] for name in names], list(expected.outputs.values()))
         shapes = [[list(y.squeeze().shape) for y in side] for side in (found, wanted)]
         if shapes[0] != shapes[1]:
             raise InputError(
                 f"{model} has outputs of shapes {shapes[0]}, and the first model {shapes[1]}. "
                 "Evaluate each alone, or compare them with `samebits diff`."
             )
-        deviations = dict(zip(expected.dequantized, map(Deviation.of, found, wanted)))
+        deviations = dict(zip(expected.outputs, map(Deviation.of, found, wanted)))
         identical = all(map(_identical, found, wanted))
         classes, top = _top_class(found[0])
         ranked = classes is not None and expected.classes is not None

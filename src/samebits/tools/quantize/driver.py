@@ -16,26 +16,26 @@ from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder
-from samebits.ir import Node, Value
+from samebits.ir import Node
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.engines import PortableModel, input_names
+from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.building import quantized_graph
+from samebits.tools.quantize.data_passes import DataPasses, first_inputs
 from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
 from samebits.tools.quantize.planning import (
     QuantizationPlan,
     make_plan,
     moved_to_outputs,
-    unbalanced_concatenations,
+    uneven_concats,
 )
 from samebits.tools.quantize.ranges import Method
-from samebits.tools.quantize.reading import DataPasses, first_inputs
 from samebits.tools.quantize.report import LayerReport, OutputReport, QuantizationReport
 from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
 from samebits.tools.quantize.settings import Settings, format_for
-from samebits.tools.quantize.statistics import Statistics
+from samebits.tools.quantize.statistics import TensorStats
 from samebits.tools.quantize.writing import write
 from samebits.tools.workers import Progress, open_workers
 
@@ -101,7 +101,7 @@ def quantize(
     if keep_sensitive < 0:
         raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
     source = model if isinstance(model, Source) else Source(model)
-    dataset = open_data(data, input_names(source.model))
+    dataset = open_data(data, source.model.input_names)
     check_not_an_input(path, [*source.files, *dataset.files])
 
     frozen = checked_constants(source.model, constants or {})
@@ -115,9 +115,8 @@ def quantize(
         if old.static_shape is None
     ]
     portable = PortableModel.of(source)
-    network = FloatNetwork(
-        NetworkSpec(portable, fixed, frozen, builder.preprocessing, settings.dtype.bits)
-    )
+    spec = NetworkSpec(portable, fixed, frozen, builder.preprocessing, settings.dtype.bits)
+    network = FloatNetwork(spec)
     _check_is_float(network)
     names = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = dict.fromkeys(named_layers(network, names), "it was named")
@@ -133,7 +132,7 @@ def quantize(
             plan, reasons = _planned(network, stats, kept, settings)
         graph, _ = quantized_graph(network, plan)
         file = write(graph, settings, first)
-        deviations = passes.measure("measuring", ErrorTask(network.spec, plan, file))
+        deviations = passes.measure("measuring", ErrorTask(spec, plan, file))
 
     errors = tuple(
         OutputReport(name, x.sqnr, x.largest)
@@ -143,8 +142,8 @@ def quantize(
     return QuantizationReport(
         path,
         len(file.content),
-        file.inputs,
-        file.outputs,
+        file.signature.inputs,
+        file.signature.outputs,
         dataset.count - len(passes.unreadable),
         tuple(sorted(passes.unreadable)),
         tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
@@ -167,10 +166,7 @@ def _check_is_float(network: FloatNetwork) -> None:
 
 
 def _planned(
-    network: FloatNetwork,
-    stats: Mapping[Value, Statistics],
-    kept: Mapping[Node, str],
-    settings: Settings,
+    network: FloatNetwork, stats: TensorStats, kept: Mapping[Node, str], settings: Settings
 ) -> tuple[QuantizationPlan, dict[Node, str]]:
     chosen, reasons = select(network, stats, kept)
     if not chosen:
@@ -183,8 +179,8 @@ def _planned(
     # Scores that share a scale with box coordinates would all round to zero, so such an output
     # stays in float. With --io-type int8, the user has asked for that one scale.
     in_outputs = set() if settings.io_type else moved_to_outputs(network)
-    unbalanced = unbalanced_concatenations(network, stats, plan)
-    if harmful := {y.node: f"it {fault}" for y, fault in unbalanced if y.node and y in in_outputs}:
+    uneven = uneven_concats(network, stats, plan)
+    if harmful := {y.node: f"it {fault}" for y, fault in uneven if y.node and y in in_outputs}:
         return _planned(network, stats, {**kept, **harmful}, settings)
     return plan, reasons
 
@@ -211,9 +207,9 @@ def _layer_reports(
 
 
 def _shared_scales(
-    network: FloatNetwork, stats: Mapping[Value, Statistics], plan: QuantizationPlan
+    network: FloatNetwork, stats: TensorStats, plan: QuantizationPlan
 ) -> Iterator[str]:
-    for y, fault in unbalanced_concatenations(network, stats, plan):
+    for y, fault in uneven_concats(network, stats, plan):
         name = repr(name_of(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
 

@@ -13,17 +13,14 @@ from samebits.ir import Array
 from samebits.layers.layer import quantization_of
 from samebits.runners import Job
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.evaluate.engines import PortableModel, SampleRunner
+from samebits.tools.evaluate.sample_runner import PortableModel, SampleRunner
 from samebits.tools.quantize.building import SWITCHES, quantized_graph, switched_graph
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
 from samebits.tools.quantize.planning import QuantizationPlan
+from samebits.tools.quantize.statistics import added
 from samebits.tools.quantize.writing import QuantizedFile, profile_for
 
 Work = Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]
-
-
-def added(totals: Sequence[Deviation], parts: Sequence[Deviation]) -> list[Deviation]:
-    return [a + b for a, b in zip(totals, parts, strict=True)] if totals else list(parts)
 
 
 def _feeds(network: FloatNetwork, chunk: Sequence[Sample]) -> list[dict[str, Array]]:

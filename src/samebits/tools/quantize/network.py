@@ -16,7 +16,7 @@ from samebits.inputs.samples import InputBuilder, Sample
 from samebits.ir import Array, Graph, Node, TensorInfo, Value
 from samebits.loader import to_tosa
 from samebits.numerics.profiles import ONNX, Profile
-from samebits.tools.evaluate.engines import PortableModel
+from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.preparation import prepare
 
 Run = Callable[[Mapping[str, Array]], list[Array]]

@@ -13,7 +13,7 @@ from samebits.tools.quantize.network import FloatNetwork, name_of
 from samebits.tools.quantize.ranges import Method, chosen_range, covering
 from samebits.tools.quantize.selection import data_operands, value_range
 from samebits.tools.quantize.settings import Settings
-from samebits.tools.quantize.statistics import Statistics
+from samebits.tools.quantize.statistics import Statistics, TensorStats
 
 _FEW_STEPS = 32  # an operand that spans no more quantisation steps has lost three of eight bits
 _SATURATING = ("sigmoid", "tanh")
@@ -51,10 +51,7 @@ def _only_selects(node: Node) -> bool:
 
 
 def make_plan(
-    network: FloatNetwork,
-    stats: Mapping[Value, Statistics],
-    chosen: Sequence[Node],
-    settings: Settings,
+    network: FloatNetwork, stats: TensorStats, chosen: Sequence[Node], settings: Settings
 ) -> QuantizationPlan:
     quantized, results = set(chosen), set(network.graph.results)
     wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
@@ -127,8 +124,8 @@ def _useful_range(reader: Node, stats: Statistics, result: Quantization) -> Boun
     return Bounds(-limit, limit) if function == "sigmoid" else Bounds(-limit / 2, limit / 2)
 
 
-def unbalanced_concatenations(
-    network: FloatNetwork, stats: Mapping[Value, Statistics], plan: QuantizationPlan
+def uneven_concats(
+    network: FloatNetwork, stats: TensorStats, plan: QuantizationPlan
 ) -> Iterator[tuple[Value, str]]:
     """Each concatenation whose shared scale leaves an operand too few steps, with a message."""
     for position in plan.layers:

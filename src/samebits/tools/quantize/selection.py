@@ -13,7 +13,7 @@ from samebits import layers, tosa
 from samebits.errors import InputError
 from samebits.ir import Node, Value
 from samebits.tools.quantize.network import FloatNetwork, name_of
-from samebits.tools.quantize.statistics import Statistics
+from samebits.tools.quantize.statistics import TensorStats
 
 PRODUCTS = (layers.Linear, layers.BatchMatMul)
 
@@ -53,7 +53,7 @@ def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:
 
 
 def select(
-    network: FloatNetwork, stats: Mapping[Value, Statistics], kept: Mapping[Node, str]
+    network: FloatNetwork, stats: TensorStats, kept: Mapping[Node, str]
 ) -> tuple[list[Node], dict[Node, str]]:
     """The layers to quantise, and for each other float one the reason why not.
 
@@ -83,7 +83,7 @@ def select(
     return [node for node in chosen if node.output in needed], reasons
 
 
-def _why_not_quantizable(node: Node, stats: Mapping[Value, Statistics], bits: int) -> str | None:
+def _why_not_quantizable(node: Node, stats: TensorStats, bits: int) -> str | None:
     if not _has_integer_form(node, bits):
         return f"it has no good {bits}-bit form"
     if any(x.data is not None and not np.isfinite(x.data).all() for x in node.inputs):
@@ -101,7 +101,7 @@ def _why_not_quantizable(node: Node, stats: Mapping[Value, Statistics], bits: in
     return None
 
 
-def value_range(x: Value, stats: Mapping[Value, Statistics]) -> tuple[float, float]:
+def value_range(x: Value, stats: TensorStats) -> tuple[float, float]:
     if x.data is None:
         return stats[x].low, stats[x].high
     return float(x.data.min(initial=0)), float(x.data.max(initial=0))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from samebits import layers
 from samebits.errors import InputError
 from samebits.inputs.samples import Sample, Unreadable
-from samebits.ir import Array
+from samebits.ir import Array, Value
+from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
@@ -71,28 +73,25 @@ class Statistics:
         return tuple(total / divisor for total in self.totals)
 
 
-@dataclass
-class Observations:
-    """`tensors` is in the network's order, and is empty until a sample has been read."""
+TensorStats = Mapping[Value, Statistics]
+Sum = TypeVar("Sum", Statistics, Deviation)
+Calibration = tuple[list[Statistics], list[Unreadable]]
 
-    tensors: list[Statistics] = field(default_factory=list)
-    unreadable: list[Unreadable] = field(default_factory=list)
 
-    def merge(self, other: Observations) -> None:
-        self.unreadable += other.unreadable
-        if self.tensors and other.tensors:
-            self.tensors = [a + b for a, b in zip(self.tensors, other.tensors, strict=True)]
-        else:
-            self.tensors = self.tensors or other.tensors
+def added(totals: Sequence[Sum], parts: Sequence[Sum]) -> list[Sum]:
+    """The sums of two lists, element by element. An empty list stands for no samples."""
+    if totals and parts:
+        return [a + b for a, b in zip(totals, parts, strict=True)]
+    return list(totals or parts)
 
 
 @dataclass(frozen=True)
 class CalibrationTask:
-    """Gives the statistics of every float tensor over a chunk of samples."""
+    """Gives the statistics of every float tensor over a chunk, and its unreadable samples."""
 
     spec: NetworkSpec
 
-    def start(self) -> Callable[[Sequence[Sample]], tuple[int, Observations]]:
+    def start(self) -> Callable[[Sequence[Sample]], tuple[int, Calibration]]:
         network = FloatNetwork(self.spec)
         observe = network.observer()
         by_channel = [
@@ -100,16 +99,15 @@ class CalibrationTask:
             for x in network.tensors
         ]
 
-        def work(chunk: Sequence[Sample]) -> tuple[int, Observations]:
-            found = Observations()
+        def work(chunk: Sequence[Sample]) -> tuple[int, Calibration]:
+            totals, unreadable = list[Statistics](), []
             for sample in chunk:
                 try:
                     observed, _ = observe(network.feed(sample))
                 except InputError as error:
-                    found.unreadable.append(Unreadable.of(sample, error))
+                    unreadable.append(Unreadable.of(sample, error))
                 else:
-                    tensors = map(Statistics.of, observed, by_channel)
-                    found.merge(Observations(list(tensors)))
-            return len(chunk), found
+                    totals = added(totals, list(map(Statistics.of, observed, by_channel)))
+            return len(chunk), (totals, unreadable)
 
         return work

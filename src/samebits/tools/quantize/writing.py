@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from samebits.backends.executable import GraphSignature
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
-from samebits.ir import Array, DType, Graph, TensorInfo
+from samebits.ir import Array, DType, Graph
 from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
 from samebits.passes.legalize import legalize
 from samebits.runners import RUNNERS
@@ -30,8 +31,7 @@ class QuantizedFile:
     content: bytes
     runner: str
     interface: InterfaceChange
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
+    signature: GraphSignature
     notices: tuple[str, ...]
 
 
@@ -45,18 +45,13 @@ def profile_for(settings: Settings) -> Profile:
 def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> QuantizedFile:
     for_micro = settings.target == "micro"
     graph, interface = change_interface(graph, bool(settings.io_layout), bool(settings.io_type))
-    inputs, outputs = (
-        tuple(TensorInfo.of(name, x.type) for name, x in side.items())
-        for side in (graph.inputs, graph.outputs)
-    )
+    signature = GraphSignature.of(graph)
     if settings.format == "onnx":
         from samebits.formats.onnx.writer import write_onnx
 
         # Without its optimisations ONNX Runtime follows the specification on every processor.
         notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
-        return QuantizedFile(
-            write_onnx(graph), "onnxruntime-plain", interface, inputs, outputs, notices
-        )
+        return QuantizedFile(write_onnx(graph), "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
     file = write_tflite(legal, not for_micro)
     content, runner = file.content, "litert"
@@ -68,4 +63,4 @@ def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> Quan
             path = Path(folder, "model.tosa")
             convert(content, path, inputs=interface.feeds(sample)[1], numerics=TOSA.name)
             content, runner = path.read_bytes(), "cpu"
-    return QuantizedFile(content, runner, interface, inputs, outputs, graph.notices)
+    return QuantizedFile(content, runner, interface, signature, graph.notices)

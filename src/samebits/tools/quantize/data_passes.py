@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from samebits import tosa
@@ -13,10 +13,10 @@ from samebits.inputs.datasets import DataSet
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, Node, Value
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.quantize.measuring import ErrorTask, SensitivityTask, added
+from samebits.tools.quantize.measuring import ErrorTask, SensitivityTask
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.planning import QuantizationPlan
-from samebits.tools.quantize.statistics import CalibrationTask, Observations, Statistics
+from samebits.tools.quantize.statistics import CalibrationTask, Statistics, added
 from samebits.tools.workers import Progress, Task, Workers
 
 T = TypeVar("T")
@@ -43,37 +43,34 @@ class DataPasses:
     dataset: DataSet
     workers: Workers
     progress: Progress | None
-    unreadable: Sequence[Unreadable] = ()
+    unreadable: list[Unreadable] = field(default_factory=list)
 
     def _over(
         self, activity: str, task: Task[Sequence[Sample], tuple[int, T]], wanted: Collection[int]
     ) -> Iterator[T]:
         report, done = self.progress or (lambda *_: None), 0
         report(activity, done, len(wanted))
-        for count, result in self.workers.map(
-            task, self.dataset.chunks(self.workers.count, wanted)
-        ):
+        chunks = self.dataset.chunks(self.workers.count, wanted)
+        for count, result in self.workers.map(task, chunks):
             done += count
             report(activity, done, len(wanted))
             yield result
 
-    def _readable(self) -> list[int]:
-        return sorted(set(range(self.dataset.count)) - {x.index for x in self.unreadable})
-
     def observe(self) -> dict[Value, Statistics]:
-        found, task = Observations(), CalibrationTask(self.network.spec)
-        for part in self._over("calibrating", task, range(self.dataset.count)):
-            found.merge(part)
-        if not found.tensors:
-            raise min(found.unreadable).no_sample_error()
-        self.unreadable = found.unreadable
-        return dict(zip(self.network.tensors, found.tensors, strict=True))
+        totals, task = list[Statistics](), CalibrationTask(self.network.spec)
+        for part, unreadable in self._over("calibrating", task, range(self.dataset.count)):
+            totals = added(totals, part)
+            self.unreadable += unreadable
+        if not totals:
+            raise min(self.unreadable).no_sample_error()
+        return dict(zip(self.network.tensors, totals, strict=True))
 
     def measure(
         self, activity: str, task: ErrorTask | SensitivityTask, max_samples: int = 0
     ) -> list[Deviation]:
         """Over all readable samples, or at most `max_samples` of them, evenly spread."""
-        readable, totals = self._readable(), list[Deviation]()
+        readable = sorted(set(range(self.dataset.count)) - {x.index for x in self.unreadable})
+        totals: list[Deviation] = []
         wanted = set(readable[:: math.ceil(len(readable) / max_samples) if max_samples else 1])
         for part in self._over(activity, task, wanted):
             totals = added(totals, part)
@@ -84,8 +81,7 @@ class DataPasses:
         network, outputs = self.network, len(self.network.graph.outputs)
         results = (network.tensors[at] for at in plan.layers)
         nodes = [y.node for y in results if y.node and not isinstance(y.op, tosa.Movement)]
-        task = SensitivityTask(
-            network.spec, plan, tuple(network.positions[x.output] for x in nodes)
-        )
+        positions = tuple(network.positions[node.output] for node in nodes)
+        task = SensitivityTask(network.spec, plan, positions)
         ratios = [x.sqnr for x in self.measure("probing layers", task, _SENSITIVITY_SAMPLES)]
         return {node: min(ratios[at * outputs :][:outputs]) for at, node in enumerate(nodes)}

@@ -5,12 +5,11 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import Any
 
 from samebits.backends import BACKENDS
 from samebits.errors import BackendError, CheckError, InputError, SamebitsError, SamebitsWarning
-from samebits.formats.model import Model
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.runners import RUNNERS, Job, RunFailure, execute
@@ -18,34 +17,23 @@ from samebits.runners.isolation import TIMEOUT
 from samebits.runners.own import read_for
 from samebits.session import Session
 
-if TYPE_CHECKING:
-    from samebits.formats.onnx.custom import CustomOperator
-
-
-def input_names(model: Model) -> set[str]:
-    return {*(info.name for info in model.inputs), *model.aliases}
-
 
 @dataclass(frozen=True)
 class PortableModel:
     """A model, with the definitions of those of its operators that the user wrote."""
 
     job: Job
-    operators: tuple[CustomOperator, ...] = ()
+    operators: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(source: Source) -> PortableModel:
-        if not (used := source.model.custom_operators):
-            return PortableModel(Job.of(source))
-        from samebits.formats.onnx.custom import CUSTOM_OPERATORS
-
-        return PortableModel(Job.of(source), tuple(CUSTOM_OPERATORS[name] for name in used))
+        return PortableModel(Job.of(source), source.model.custom_operators)
 
     def open(self) -> Source:
         if self.operators:
             from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 
-            CUSTOM_OPERATORS.update((operator.name, operator) for operator in self.operators)
+            CUSTOM_OPERATORS.update(self.operators)
         return self.job.open()
 
 
