@@ -56,13 +56,8 @@ def compile(
             }
             for model, arena in zip(found, package.arena_sizes)
         ]
-        report: dict[str, object] = {
-            "name": name,
-            "target": platform.name,
-            "isas": isas,
-            "models": described,
-        }
-        report |= {"weights": package.weights_size, "files": package.files}
+        report: dict[str, object] = {"name": name, "target": platform.name, "isas": isas}
+        report |= {"models": described, "weights": package.weights_size, "files": package.files}
         return display.print_json(report | (asdict(footprint) if footprint else {}))
 
     for model, arena in zip(found, package.arena_sizes):

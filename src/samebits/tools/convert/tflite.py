@@ -34,14 +34,8 @@ def export(request: ExportRequest) -> ExportResult:
         else:
             notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
     log.info("verifying")
-    verification = verify(request, file, runners)
-    return ExportResult(
-        file.content,
-        file.operator_counts,
-        verification,
-        _float_parts(request.graph, file),
-        tuple(notices),
-    )
+    verification, float_parts = verify(request, file, runners), _float_parts(request.graph, file)
+    return ExportResult(content, file.operator_counts, verification, float_parts, tuple(notices))
 
 
 def _float_parts(graph: Graph, file: TfliteFile) -> tuple[str, ...]:

@@ -87,16 +87,9 @@ def quantize(
         scheduler: the address of a Dask scheduler, whose workers then do the work.
         progress: called with an activity, the samples done and their total.
     """
-    path = Path(output)
+    format = format_for(path := Path(output))
     settings = Settings(
-        format_for(path),
-        activations,
-        method,
-        percentile,
-        bias_correction,
-        io_layout,
-        io_type,
-        target,
+        format, activations, method, percentile, bias_correction, io_layout, io_type, target
     )
     if keep_sensitive < 0:
         raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
