@@ -28,7 +28,7 @@ from samebits.errors.advice import called_by, current_caller
 from samebits.numerics.float_mode import ieee_mode
 
 Chunk = TypeVar("Chunk", contravariant=True)
-Outcome = TypeVar("Result", covariant=True)
+Outcome = TypeVar("Outcome", covariant=True)
 
 Progress = Callable[[str, int, int], None]
 """Called with the activity, the number of samples finished, and their total."""
