@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from samebits.cli.demo.model import keyword_model
+from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.datasets import open_data
 from samebits.loader import Source
@@ -153,9 +154,10 @@ def test_an_array_with_a_damaged_header(folder):
 
 def test_an_archive_may_use_the_signature_key(folder):
     graph = Source(RELU).model.read()
-    (folder / "relu.tflite").write_bytes(
-        write_tflite(graph, signature_keys={"x": "picture"}).content
+    keys = SignatureKeys(
+        "serving_default", {"picture": "x"}, {name: name for name in graph.outputs}
     )
+    (folder / "relu.tflite").write_bytes(write_tflite(graph, signatures=[keys]).content)
     np.savez("in.npz", picture=X)
     assert samebits("run", "relu.tflite", "--input", "in.npz", *REFERENCE).status == 0
 

@@ -114,7 +114,8 @@ def test_edge_cases_have_one_result_everywhere():
     ("op", "shapes", "message"),
     [
         (tosa.MaxPool((2, 2), tosa.Window(padding=((1, 1),) * 2)), [(1, 0, 2, 1)], "not be empty"),
-        (tosa.Conv(), [(1, 3, 3, 0), (2, 1, 1, 0), (2,)], "not be empty"),
+        (tosa.Conv(), [(1, 3, 3, 0), (2, 1, 1, 0), (2,)], "without channels"),
+        (tosa.Conv(), [(1, 3, 3, 1), (2, 0, 1, 1), (2,)], "not be empty"),
         (tosa.Conv(groups=-1), [(1, 3, 3, 1), (2, 1, 1, 1), (2,)], "-1 group"),
         (
             tosa.Conv(tosa.Window((2**30, 1), padding=((2**30, 2**30), (0, 0)))),
