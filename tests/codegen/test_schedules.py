@@ -5,10 +5,10 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
+from samebits.codegen.cpu.isa import AVX2, AVX512_VNNI
 from samebits.codegen.cpu.microkernels import choose_microkernel
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
-from samebits.codegen.cpu.x86 import AVX2, AVX512_VNNI
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.tools.compile.platforms import platform_named

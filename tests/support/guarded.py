@@ -12,7 +12,7 @@ import numpy as np
 from samebits.backends import native
 from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
-from samebits.codegen.program import Launch, build_program
+from samebits.codegen.program import build_program
 from samebits.codegen.source import program_source
 from samebits.ir import Graph
 from tests.support.checks import assert_same_bits
@@ -68,11 +68,9 @@ class GuardedProgram:
         self.scratch_size, self.weights = program.scratch_size, b"".join(program.weights.chunks())
         self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
         self.sizes[WEIGHTS] = len(self.weights)
-        uses = (
-            x.operands if isinstance(x, Launch) else [x.condition] for x in program.instructions
-        )
+        uses = (x.operands for x in program.instructions)
         for block in dict.fromkeys(block for blocks in uses for block in blocks):
-            if block and block.region == ARENA:
+            if block.region == ARENA:
                 block.region, block.offset = len(self.sizes), 0
                 self.sizes.append(block.size)
         with tempfile.TemporaryDirectory() as folder:

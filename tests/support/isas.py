@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from samebits.backends.native import host_isas
-from samebits.codegen.cpu.x86 import AVX2, AVX512, AVX512_VNNI, AVX_VNNI
+from samebits.codegen.cpu.isa import AVX2, AVX_VNNI, ISAS
 
-X86 = {isa.name: isa for isa in (AVX2, AVX_VNNI, AVX512, AVX512_VNNI)}
+X86 = {name: isa for name, isa in ISAS.items() if isa.architecture == "x86_64"}
 NAMES = ["generic", *X86]
 _SIMDE = Path("/usr/include/simde")
 

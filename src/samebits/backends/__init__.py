@@ -21,8 +21,7 @@ def backend_named(name: str, allow_flush: bool = False) -> Callable[[Recipe, int
         raise InputError(f"there is no back end {name!r}. Use one of {', '.join(_CHOICES)}.")
     if allow_flush and name != "gpu":
         raise InputError(f"allow_flush is for the gpu back end, not {name}. Leave it out.")
-    module, factory = _CHOICES[name].split(".")
-    found: Callable[..., Executable] = getattr(
-        importlib.import_module(f"{__name__}.{module}"), factory
-    )
+    file, factory = _CHOICES[name].split(".")
+    module = importlib.import_module(f"{__name__}.{file}")
+    found: Callable[..., Executable] = getattr(module, factory)
     return partial(found, allow_flush=True) if allow_flush else found

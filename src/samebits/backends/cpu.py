@@ -36,8 +36,8 @@ def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
     from samebits.codegen.source import program_source
 
     graph, target = recipe.lower(), CpuTarget(isa)
-    part, passes = split_batch(graph)
-    program = build_program(part, target)
+    one_pass, passes = split_batch(graph)
+    program = build_program(one_pass, target)
     program.arena_size = centre_blocks(program.arena, program.arena_size)
     log.info("compiling %d kernels for %s", len(program.launches), isa.name)
     characters = sum(map(len, {launch.code for launch in program.launches}))
@@ -73,22 +73,17 @@ class CpuExecutable(Executable):
         self._entry = entry = cached(key, lambda folder: _compile(recipe, chosen, folder), Entry)
         self.signature, self.instructions = entry.signature, entry.instructions
         self._state = native.aligned_bytes(entry.state.size)
-        self._arena, self._scratch = map(
-            native.aligned_bytes, (entry.arena_size, entry.scratch_size)
-        )
+        self._arena = native.aligned_bytes(entry.arena_size)
+        self._scratch = native.aligned_bytes(entry.scratch_size)
         self.reset()
-        shared_cost = entry.passes * sum(
-            instruction["shared_cost"] for instruction in entry.instructions if instruction
-        )
+        shared_cost = entry.passes * sum(x["shared_cost"] for x in entry.instructions if x)
         self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
         self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
 
         # A small tensor has a permanent place. A large one is used where the caller has it.
-        tensors, count = (
-            [*self.signature.inputs, *self.signature.outputs],
-            len(entry.signature.inputs),
-        )
+        tensors = [*self.signature.inputs, *self.signature.outputs]
+        count = len(self.signature.inputs)
         empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)
         buffers = [x if x.nbytes <= _COPIED_BYTES and entry.passes == 1 else None for x in empties]
         io = list(zip(itertools.count(FIRST_TENSOR), buffers, tensors))
@@ -118,18 +113,14 @@ class CpuExecutable(Executable):
         for region, buffer, info in self._outputs:
             if buffer is None:
                 lent[region] = np.empty(info.static_shape or (), info.dtype)
-        self._run.next_instruction = (
-            0  # Ctrl-C, or a fork by another thread, may have cut a run short
-        )
-        for part in self._passes:
+        self._run.next_instruction = 0  # Ctrl-C or a fork may have cut the last run short
+        for piece in self._passes:
             for region, x in lent.items():
-                self._regions[region] = x.ctypes.data + x.nbytes // len(self._passes) * part
+                self._regions[region] = x.ctypes.data + x.nbytes // len(self._passes) * piece
             while progress := self._execute(self._run_address, JUMPS_BETWEEN_SIGNALS):
                 if progress == native.CHECK_FAILED:
                     raise self._entry.error_for(self._run.failure)
-        return [
-            lent[region] if buffer is None else buffer.copy() for region, buffer, _ in self._outputs
-        ]
+        return [lent[region] if y is None else y.copy() for region, y, _ in self._outputs]
 
     def reset(self) -> None:
         self.set_state([self._entry.state])

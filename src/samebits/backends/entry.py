@@ -18,7 +18,7 @@ from samebits.errors import CheckError, Requirement
 from samebits.ir import Array, Graph
 
 if TYPE_CHECKING:
-    from samebits.codegen.program import Program
+    from samebits.codegen.program import Launch, Program
 
 JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
 # A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
@@ -30,35 +30,38 @@ def write_entry(graph: Graph, program: Program, folder: Path, passes: int = 1) -
 
     The program computes one of `passes` equal parts of the graph's batch.
     """
-    from samebits.codegen.portable import multiply_adds
     from samebits.codegen.program import Launch
 
     for name, blob in (("weights", program.weights), ("state", program.state)):
         with (folder / name).open("wb") as file:
             file.writelines(blob.chunks())
-    instructions = [
-        {
-            "operators": instruction.group.title,
-            "sources": instruction.group.sources,
-            "result": str(instruction.group.root.outputs[0].type),
-            "arithmetic": "float"
-            if (instruction.group.anchor or instruction.group.root).outputs[0].dtype.is_float
-            else "integer",
-            "shared_cost": instruction.kernel.cost * instruction.kernel.is_parallel,
-            "macs": passes * sum(map(multiply_adds, instruction.group.all_nodes)),
-        }
-        if isinstance(instruction, Launch)
-        else None
-        for instruction in program.instructions
-    ]
     facts = {
+        "signature": GraphSignature.of(graph).to_json(),
         "arena": program.arena_size,
         "scratch": program.scratch_size,
-        "instructions": instructions,
+        "passes": passes,
+        "requirements": program.requirements,
+        "instructions": [
+            _kernel_facts(x, passes) if isinstance(x, Launch) else None
+            for x in program.instructions
+        ],
     }
-    facts |= {"signature": GraphSignature.of(graph).to_json(), "passes": passes}
-    facts["requirements"] = program.requirements
     (folder / "program.json").write_text(json.dumps(facts))
+
+
+def _kernel_facts(launch: Launch, passes: int) -> dict[str, object]:
+    from samebits.codegen.portable import multiply_adds
+
+    group, kernel = launch.group, launch.kernel
+    is_float = (group.anchor or group.root).outputs[0].dtype.is_float
+    return {
+        "operators": group.title,
+        "sources": group.sources,
+        "result": str(group.root.outputs[0].type),
+        "arithmetic": "float" if is_float else "integer",
+        "shared_cost": kernel.cost * kernel.is_parallel,
+        "macs": passes * sum(map(multiply_adds, group.all_nodes)),
+    }
 
 
 def _read_aligned(path: Path) -> Array:
@@ -76,10 +79,8 @@ class Entry:
 
     def __init__(self, folder: Path):
         facts = json.loads((folder / "program.json").read_text())
-        self.signature, self.instructions = (
-            GraphSignature.from_json(facts["signature"]),
-            facts["instructions"],
-        )
+        self.signature = GraphSignature.from_json(facts["signature"])
+        self.instructions = facts["instructions"]
         self.arena_size, self.scratch_size = facts["arena"], facts["scratch"]
         self.passes: int = facts["passes"]
         self._requirements = [Requirement(*fields) for fields in facts["requirements"]]

@@ -51,18 +51,14 @@ class GpuTimes:
 
 def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> None:
     from samebits.backends.toolchain.opencl_host import DIRECTORY
-    from samebits.codegen.cpu.target import CpuTarget
     from samebits.codegen.opencl.source import DeviceProgram
 
     graph = recipe.lower()
     compiled = DeviceProgram(graph, expected)
     log.info("compiling %d kernels for OpenCL", len(compiled.program.launches))
-    headers = CpuTarget(isa).headers if compiled.leaves_device else []
-    text = compiled.c_source("program", compiled.leaves_device, headers, isa.intrinsics)
-    (folder / "program.c").write_text(text, "utf-8")
-    build_host_library(
-        [folder / "program.c"], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so"
-    )
+    source = folder / "program.c"
+    source.write_text(compiled.c_source("program", compiled.leaves_device, isa), "utf-8")
+    build_host_library([source], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so")
     write_entry(graph, compiled.program, folder)
 
 
@@ -87,24 +83,13 @@ class Placement:
         self.partitions = tuple(map(self._partition, plan.partitions[: plan.partition_count]))
 
     def _partition(self, partition: opencl.SbGpuPartition) -> GpuPartition:
-        instructions = list(filter(None, self.entry.instructions[partition.first_instruction :]))[
-            : partition.kernel_count
-        ]
+        onwards = filter(None, self.entry.instructions[partition.first_instruction :])
+        kernels = list(onwards)[: partition.kernel_count]
         return GpuPartition(
             "gpu" if partition.on_device else "cpu",
             partition.kernel_count,
-            tuple(
-                dict.fromkeys(
-                    name
-                    for instruction in instructions
-                    for name in instruction["operators"].split("+")
-                )
-            ),
-            tuple(
-                dict.fromkeys(
-                    name for instruction in instructions for name in instruction["sources"]
-                )
-            ),
+            tuple(dict.fromkeys(name for x in kernels for name in x["operators"].split("+"))),
+            tuple(dict.fromkeys(name for x in kernels for name in x["sources"])),
             partition.reason.decode(),
             partition.bytes_to_device,
             partition.bytes_from_device,
@@ -115,10 +100,7 @@ class Placement:
         """What a user who asked for the GPU and for the same bits would not expect."""
         notices, name = [], self.device.name
         if left := [partition for partition in self.partitions if partition.where == "cpu"]:
-            count, total = (
-                sum(partition.kernels for partition in partitions)
-                for partitions in (left, self.partitions)
-            )
+            count, total = sum(x.kernels for x in left), sum(x.kernels for x in self.partitions)
             reasons = "; ".join(dict.fromkeys(partition.reason for partition in left))
             notices.append(
                 f"{count} of {total} kernels run on the CPU and not on {name}: {reasons}. "
@@ -141,10 +123,8 @@ def _destroy(address: int, placement: Placement) -> None:
 class GpuExecutable(Executable):
     def __init__(self, recipe: Recipe, threads: int = 1, allow_flush: bool = False):
         self.placement = placed = Placement(recipe, allow_flush)
-        self.instructions, notices = (
-            placed.entry.instructions,
-            (*placed.entry.signature.notices, *placed.notices),
-        )
+        self.instructions = placed.entry.instructions
+        notices = (*placed.entry.signature.notices, *placed.notices)
         self.signature = replace(placed.entry.signature, notices=notices)
         self._host, self._error, self._address = opencl.host(), opencl.SbGpuError(), 0
 

@@ -7,6 +7,7 @@ import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -16,13 +17,11 @@ import numpy as np
 from samebits import runtime
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import architecture, build_host_library, operating_system
-from samebits.codegen.cpu import ISAS
-from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.isa import ISAS, Isa, feature_detection
 from samebits.errors import InputError
 from samebits.ir import Array
 
 FINISHED, PAUSED, CHECK_FAILED = 0, 1, 4  # of `sb_progress`
-_SOURCES = ("execute.c", "threads.c", "timing.c", "features.c")
 _PAGE = 4096
 
 
@@ -61,14 +60,27 @@ def load_library(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
+def cached_library(
+    name: str, files: Callable[[], Mapping[str, str]], flags: Sequence[str] = ()
+) -> ctypes.CDLL:
+    """A library for this process. `files()` gives its sources by name, if it has to be built."""
+
+    def write(folder: Path) -> None:
+        for file, text in files().items():
+            (folder / file).write_text(text, "utf-8")
+        build_host_library(sorted(folder.glob("*.c")), flags, folder / f"{name}.so")
+
+    return cached(f"{name} {host_key()} {flags}", write, lambda at: load_library(at / f"{name}.so"))
+
+
+def runtime_files() -> dict[str, str]:
+    sources = runtime.files("execute.c", "threads.c", "timing.c", "features.c")
+    return sources | {"config.h": feature_detection(ISAS.values())}
+
+
 @functools.cache
 def runtime_library() -> ctypes.CDLL:
-    def write(folder: Path) -> None:
-        build_host_library(
-            [runtime.DIRECTORY / name for name in _SOURCES], [], folder / "runtime.so"
-        )
-
-    library = cached(f"runtime {host_key()}", write, lambda at: load_library(at / "runtime.so"))
+    library = cached_library("runtime", runtime_files)
     library.sb_execute.argtypes = c_void_p, c_uint32
     library.sb_pool_create.argtypes, library.sb_pool_create.restype = (c_int, c_size_t), c_void_p
     library.sb_pool_destroy.argtypes, library.sb_pool_destroy.restype = (c_void_p,), None

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from samebits import runtime
-from samebits.backends.native import SbFailure, host_key, load_library
+from samebits.backends.native import SbFailure, cached_library, host_key
 from samebits.backends.toolchain.cache import cached
-from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.errors import BackendError, InputError
 
@@ -86,18 +85,12 @@ class SbGpuTimes(ctypes.Structure):
 
 @functools.cache
 def host() -> ctypes.CDLL:
-    def write(folder: Path) -> None:
+    def files() -> dict[str, str]:
         from samebits.backends.toolchain.opencl_host import host_files
 
-        for name, text in host_files().items():
-            (folder / name).write_text(text, "utf-8")
-        sources = [
-            *folder.glob("*.c"),
-            *(runtime.DIRECTORY / n for n in ("execute.c", "threads.c")),
-        ]
-        build_host_library(sources, [], folder / "host.so")
+        return host_files() | runtime.files("execute.c", "threads.c")
 
-    library = cached(f"opencl host {host_key()}", write, lambda at: load_library(at / "host.so"))
+    library = cached_library("opencl_host", files)
     error, plan = POINTER(SbGpuError), POINTER(SbGpuPlan)
     for name, (result, *arguments) in {
         "open": (c_void_p, c_char_p, c_char_p, c_uint32, c_char_p, error),

@@ -11,9 +11,8 @@ from samebits.numerics.float_mode import ieee_mode
 
 def _owned(result: Array) -> Array:
     """A copy. Compiled code stores true as 1, whatever byte it was given, and so does this."""
-    return np.array(
-        result.view(np.uint8) if result.dtype == bool else result, result.dtype, order="C"
-    )
+    values = result.view(np.uint8) if result.dtype == bool else result
+    return np.array(values, result.dtype, order="C")
 
 
 class ReferenceExecutable(Executable):

@@ -29,9 +29,7 @@ class Group:
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
     sole_reader: Node | None = None  # the one node that needs the result, if that is so
-    fused_producer: Group | None = (
-        None  # makes the anchor's input inside this kernel, never storing it
-    )
+    fused_producer: Group | None = None  # computes the anchor's input here, without storing it
     in_place: bool = False  # the result shares its memory with the root's first operand
 
     @property
@@ -67,10 +65,8 @@ def split_wide_joins(graph: Graph) -> Graph:
 def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> list[Group]:
     """The groups in order of execution. A RESHAPE left alone needs no kernel: it is an alias."""
     fusion = _Fusion(graph, can_anchor, absorbs)
-    groups = [
-        group for node in reversed(graph.nodes) if (group := fusion.assign(node)).root is node
-    ]
-    return groups[::-1]
+    groups = {node: fusion.assign(node) for node in reversed(graph.nodes)}
+    return [groups[node] for node in graph.nodes if groups[node].root is node]
 
 
 class _Fusion:
@@ -83,17 +79,11 @@ class _Fusion:
         for node in graph.nodes:
             for value in dict.fromkeys(node.inputs):
                 self.readers[value].append(node)
-        self.epilogue_candidates = set(
-            self.anchors
-        )  # with the nodes that could be in their epilogues
+        self.after_anchor = set(self.anchors)  # and the nodes that could be in their epilogues
         for node in graph.nodes:
-            alone = (
-                x
-                for x in node.inputs
-                if x.node in self.epilogue_candidates and self.readers[x] == [node]
-            )
-            if any(_same_positions(node, x) for x in alone):
-                self.epilogue_candidates.add(node)
+            read_once = (x for x in node.inputs if self.readers[x] == [node])
+            if any(x.node in self.after_anchor and _same_positions(node, x) for x in read_once):
+                self.after_anchor.add(node)
         self.group_of: dict[Node, Group] = {}
         self.same_index: set[Node] = set()  # read only at the position that their group is writing
         self.feeds_anchor: set[Node] = set()
@@ -150,8 +140,8 @@ class _Fusion:
 
     def belongs_in_an_epilogue(self, node: Node) -> bool:
         """Storing its result costs no more than storing its operand, and saves a pass."""
-        sizes = [x.dtype.size for x in node.inputs if x.node in self.epilogue_candidates]
-        return node in self.epilogue_candidates and node.output.dtype.size <= min(sizes, default=0)
+        sizes = [x.dtype.size for x in node.inputs if x.node in self.after_anchor]
+        return node in self.after_anchor and node.output.dtype.size <= min(sizes, default=0)
 
 
 def _same_positions(reader: Node, x: Value) -> bool:

@@ -98,12 +98,12 @@ class Index:
         whole, rest = whole + rest.low // divisor, rest - rest.low // divisor * divisor
         if rest.high < divisor:
             return whole, rest
-        for count in range(1, len(rest.terms) + 1):  # a short tail cannot reach the quotient
+        # If the high-order terms share a factor with the divisor, and the low-order terms vary by
+        # less than that factor, then the low-order terms do not change the quotient.
+        for count in range(1, len(rest.terms) + 1):
             unit = math.gcd(divisor, *(n for _, n in rest.terms[:count]))
-            head, tail = (
-                Index(tuple((a, n // unit) for a, n in rest.terms[:count])),
-                Index(rest.terms[count:], rest.offset),
-            )
+            head = Index(tuple((a, n // unit) for a, n in rest.terms[:count]))
+            tail = Index(rest.terms[count:], rest.offset)
             if unit > 1 and (carry := tail.low // unit) == tail.high // unit:
                 high, low = divmod(head + carry, divisor // unit)
                 return whole + high, low * unit + tail - carry * unit
@@ -168,9 +168,8 @@ def _sum(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
         factors[atom] = factors.get(atom, 0) + n
     for atom, n in factors.items():
         if n and isinstance(atom, Derived) and atom.op == "mod":  # x // d * d + x % d is x
-            quotient = Derived(
-                "div", atom.operand, atom.amount, 0, atom.operand.high // atom.amount
-            )
+            highest = atom.operand.high // atom.amount
+            quotient = Derived("div", atom.operand, atom.amount, 0, highest)
             if factors.get(quotient) == n * atom.amount:
                 others = (term for term in factors.items() if term[0] not in (atom, quotient))
                 return _sum([*others, *(atom.operand * n).terms], offset + atom.operand.offset * n)

@@ -156,9 +156,8 @@ class Kernel:
         spans, start = {}, 0
         for buffer in self.buffers:
             if buffer.kind == "scratch":
-                spans[buffer] = range(
-                    start, start := start + aligned(buffer.size * buffer.dtype.size)
-                )
+                spans[buffer] = range(start, start + aligned(buffer.size * buffer.dtype.size))
+                start = spans[buffer].stop
         return spans
 
 
@@ -196,9 +195,8 @@ class Builder:
         if value.data is not None:
             return self.constant(value.data)
         if value not in self._known:
-            self._known[value] = self._add(
-                Buffer("tensor", value.dtype.storage, value.type.size, value)
-            )
+            buffer = Buffer("tensor", value.dtype.storage, value.type.size, value)
+            self._known[value] = self._add(buffer)
         return self._known[value]
 
     def constant(self, data: Array) -> Buffer:

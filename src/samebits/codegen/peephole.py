@@ -61,13 +61,10 @@ def rows_then_columns(node: Node) -> Value | None:
     above, beside = node.op.window.padding
     if height * width <= down * (width + _PASS_COST) + height + _PASS_COST:
         return None
-    rows = replace(
-        node.op, kernel=(1, width), window=tosa.Window((1, across), padding=((0, 0), beside))
-    )
-    columns = replace(
-        node.op, kernel=(height, 1), window=tosa.Window((down, 1), padding=(above, (0, 0)))
-    )
-    return columns(rows(*node.inputs))
+    along_rows = tosa.Window((1, across), padding=((0, 0), beside))
+    along_columns = tosa.Window((down, 1), padding=(above, (0, 0)))
+    row_maxima = replace(node.op, kernel=(1, width), window=along_rows)(*node.inputs)
+    return replace(node.op, kernel=(height, 1), window=along_columns)(row_maxima)
 
 
 def _scalings(x: Value) -> tuple[Value, tuple[_Scaling, ...]]:
@@ -102,9 +99,9 @@ def sum_with_one_rounding(node: Node) -> Value | None:
         return None
     a_factor, b_factor, offset, shift = form
     terms = (tosa.mul(tosa.cast(x, DType.INT32), n) for x, n in ((a, a_factor), (b, b_factor)))
-    steps = tosa.ArithmeticRightShift()(tosa.add(tosa.add(*terms), offset), shift)
+    rounded = tosa.ArithmeticRightShift()(tosa.add(tosa.add(*terms), offset), shift)
     one = constant(1 << 30, DType.INT32), constant(30, DType.INT8)
-    return tosa.Rescale(DType.INT8)(steps, *one)
+    return tosa.Rescale(DType.INT8)(rounded, *one)
 
 
 @functools.lru_cache(256)
@@ -125,8 +122,11 @@ def _linear_form(
     shift = min(31 - math.ceil(math.log2(128 * sum(map(abs, slopes)) + 128)), 24)
     if shift < 1:
         return None
-    for a_step, b_step in itertools.product(_NEARBY, repeat=2):
-        factors = round(slopes[0] * 2**shift) + a_step, sign * round(slopes[1] * 2**shift) + b_step
+    for a_nudge, b_nudge in itertools.product(_NEARBY, repeat=2):
+        factors = (
+            round(slopes[0] * 2**shift) + a_nudge,
+            sign * round(slopes[1] * 2**shift) + b_nudge,
+        )
         linear = a * factors[0] + b * factors[1]
         needed = (wanted << shift) - linear  # the least offset that gives each result
         low = needed[wanted > -128].max(initial=-(2**31))

@@ -102,10 +102,8 @@ class Printer:
         return self.names[thing]
 
     def buffer(self, buffer: Buffer) -> str:
-        return self.name(
-            buffer,
-            "out" if buffer.kind == "tensor" and buffer in self.kernel.written else buffer.kind,
-        )
+        is_result = buffer.kind == "tensor" and buffer in self.kernel.written
+        return self.name(buffer, "out" if is_result else buffer.kind)
 
     # Statements
 
@@ -246,10 +244,8 @@ class Printer:
         named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
         if self.function(expr) not in self.intrinsics and (text := self.vector(expr, named)):
             return text
-        lanes_apart = (
-            self.scalar(expr, [self.lane(x, at) for x in named]) for at in range(expr.lanes)
-        )
-        return self.pack(kind, lanes_apart)
+        by_lane = ([self.lane(x, at) for x in named] for at in range(expr.lanes))
+        return self.pack(kind, (self.scalar(expr, operands) for operands in by_lane))
 
     def may_be_float_zero(self, x: Expr) -> bool:
         return x.dtype.is_float and (x.op != "constant" or x.value == 0)
@@ -284,9 +280,8 @@ class Printer:
 
     def table(self, entries: Array) -> str:
         if (key := id(entries)) not in self.tables:
-            self.tables[key] = Buffer(
-                "constant", DType.of(entries.dtype), entries.size, data=entries
-            )
+            dtype = DType.of(entries.dtype)
+            self.tables[key] = Buffer("constant", dtype, entries.size, data=entries)
             self.kernel.buffers.append(self.tables[key])
         return self.buffer(self.tables[key])
 
@@ -320,13 +315,15 @@ class Printer:
                 return f"{self.table(expr.value)}[{args[0]}]"
         return f"{self.function(expr)}({', '.join(args)})"
 
+    def integer_vectors(self, dtype: DType, lanes: int) -> list[str]:
+        """The signed and the unsigned vector type whose lanes are as wide as `dtype`."""
+        return [self.type(integer_like(lane_type(dtype), sign), lanes) for sign in (True, False)]
+
     def vector(self, expr: Expr, args: list[str]) -> str | None:
         """The operation on whole vectors, if C has an operator for it."""
         op, dtype, lanes = expr.op, expr.dtype, expr.lanes
         kind, source = self.type(dtype, lanes), expr.args[0].dtype
-        signed, unsigned = (
-            self.type(integer_like(lane_type(dtype), s), lanes) for s in (True, False)
-        )
+        signed, unsigned = self.integer_vectors(dtype, lanes)
 
         def blend(mask: str, then: str, otherwise: str) -> str:
             return f"SB_BLEND({kind}, {signed}, {mask}, {then}, {otherwise})"
@@ -334,7 +331,7 @@ class Printer:
         match op:
             case "eq" | "lt" | "le":
                 # clang gives byte comparisons lanes of plain char, which is unsigned on Arm.
-                mask = self.type(integer_like(lane_type(source), signed=True), lanes)
+                mask, _ = self.integer_vectors(source, lanes)
                 comparison = f"({mask})({args[0]} {_INFIX[op]} {args[1]})"
                 return f"__builtin_convertvector({comparison}, {kind})"
             case _ if op in _MAY_OVERFLOW and dtype.is_signed:

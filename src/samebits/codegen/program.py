@@ -56,7 +56,7 @@ class Launch:
 class Jump:
     """Goes on at instruction `target`, unless there is a `condition` and it holds."""
 
-    condition: MemoryBlock | None = None
+    operands: list[MemoryBlock]
     target: int = 0
 
 
@@ -64,7 +64,7 @@ class Jump:
 class Assert:
     """Ends the run unless `condition`, the verdict of a check's kernels, holds."""
 
-    condition: MemoryBlock
+    operands: list[MemoryBlock]
     requirement: Requirement
 
 
@@ -78,9 +78,7 @@ class Program:
     instructions: list[Instruction] = field(default_factory=list)
     arena: list[MemoryBlock] = field(default_factory=list)
     arena_size: int = 0
-    state_blocks: list[MemoryBlock] = field(
-        default_factory=list
-    )  # one for each of the graph's states
+    state_blocks: list[MemoryBlock] = field(default_factory=list)  # one for each graph state
 
     @property
     def launches(self) -> list[Launch]:
@@ -89,9 +87,8 @@ class Program:
     @property
     def requirements(self) -> list[Requirement]:
         """Those that the program checks, each once."""
-        return list(
-            dict.fromkeys(s.requirement for s in self.instructions if isinstance(s, Assert))
-        )
+        asserts = (x for x in self.instructions if isinstance(x, Assert))
+        return list(dict.fromkeys(x.requirement for x in asserts))
 
     @property
     def scratch_size(self) -> int:
@@ -125,8 +122,8 @@ class _Scheduler:
         self.program.arena.append(block := MemoryBlock(value.type.nbytes))
         return block
 
-    def add(self, instruction: Instruction, blocks: Sequence[MemoryBlock]) -> None:
-        for block in blocks:
+    def add(self, instruction: Instruction, also_live: Sequence[MemoryBlock] = ()) -> None:
+        for block in (*instruction.operands, *also_live):
             block.use(len(self.program.instructions))
         self.program.instructions.append(instruction)
 
@@ -142,7 +139,7 @@ class _Scheduler:
         for kernel in self.target.kernels(group):
             code = self.target.code(kernel)
             operands = [block_for(buffer) for buffer in kernel.operands]
-            self.add(Launch(kernel, code, operands, group), operands)
+            self.add(Launch(kernel, code, operands, group))
             for buffer in kernel.buffers:
                 buffer.data = None  # the image has it now, and packed weights can be gigabytes
 
@@ -205,14 +202,14 @@ class _Scheduler:
         assert isinstance(last, Launch)
         (written,) = last.kernel.written
         verdict = last.operands[last.kernel.operands.index(written)]
-        self.add(Assert(verdict, requirement), [verdict])
+        self.add(Assert([verdict], requirement))
 
     def branch(
         self, op: tosa.CondIf, operands: list[MemoryBlock], results: list[MemoryBlock]
     ) -> None:
-        self.add(skip_then := Jump(operands[0]), operands[:1])
+        self.add(skip_then := Jump(operands[:1]))
         self.schedule(op.then, operands[1:], results)
-        self.add(skip_otherwise := Jump(), [])
+        self.add(skip_otherwise := Jump([]))
         skip_then.target = len(self.program.instructions)
         self.schedule(op.otherwise, operands[1:], results)
         skip_otherwise.target = len(self.program.instructions)
@@ -228,11 +225,11 @@ class _Scheduler:
                     following[at] = carried[at]
         start, condition = len(self.program.instructions), self.new_block(op.condition.results[0])
         self.schedule(op.condition, carried, [condition])
-        self.add(leave := Jump(condition), [condition])
+        self.add(leave := Jump([condition]))
         self.schedule(op.body, carried, following)
         for value, source, destination in zip(values, following, carried):
             self.copy(value, source, destination)
-        self.add(Jump(target=start), carried)  # all of them live until the jump back
+        self.add(Jump([], target=start), also_live=carried)
         leave.target = len(self.program.instructions)
         return carried
 

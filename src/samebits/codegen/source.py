@@ -19,25 +19,19 @@ def program_source(
     checks = {requirement: at for at, requirement in enumerate(program.requirements)}
     for instruction in program.instructions:
         if isinstance(instruction, Jump):
-            kind = "SB_JUMP_UNLESS" if instruction.condition else "SB_JUMP"
-            instructions.append(f"{{NULL, {len(refs)}, {instruction.target}, {kind}}},")
-            blocks = [instruction.condition] if instruction.condition else []
+            kind = "SB_JUMP_UNLESS" if instruction.operands else "SB_JUMP"
+            row = f"{{NULL, {len(refs)}, {instruction.target}, {kind}}},"
         elif isinstance(instruction, Assert):
-            instructions.append(
-                f"{{NULL, {len(refs)}, {checks[instruction.requirement]}, SB_ASSERT}},"
-            )
-            blocks = [instruction.condition]
+            row = f"{{NULL, {len(refs)}, {checks[instruction.requirement]}, SB_ASSERT}},"
         else:
             note = comment(f"{instruction.group.title}: {', '.join(instruction.group.sources)}")
             if (body := instruction.code) not in symbols:
                 symbols[body] = f"{name}_kernel{len(symbols)}"
                 definitions.append(f"{note}\nSB_KERNEL({symbols[body]}) {{\n{body}\n}}\n")
             kind = "SB_PARALLEL" if instruction.kernel.is_parallel else "SB_SERIAL"
-            instructions.append(
-                f"{{{symbols[body]}, {len(refs)}, {instruction.kernel.work}, {kind}}}, {note}"
-            )
-            blocks = instruction.operands
-        refs += [f"{{{block.region}, {block.offset}}}," for block in blocks]
+            row = f"{{{symbols[body]}, {len(refs)}, {instruction.kernel.work}, {kind}}}, {note}"
+        instructions.append(row)
+        refs += [f"{{{block.region}, {block.offset}}}," for block in instruction.operands]
 
     files: list[list[str]] = [[] for _ in range(max(min(units, len(definitions)), 1))]
     sizes = [0] * len(files)

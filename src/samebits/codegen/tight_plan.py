@@ -11,9 +11,7 @@ from samebits.codegen.loops import Buffer, Kernel, aligned
 from samebits.codegen.memory import MemoryBlock, plan_arena
 
 _PLACEMENTS = 30_000  # a search gives up after placing this many blocks
-_MAX_OVERLAPPING = (
-    64  # on average; where more blocks live together, the search takes quadratic time
-)
+_MAX_OVERLAPPING = 64  # blocks live with a block, on average; more would take quadratic time
 
 Leads = Mapping[tuple[MemoryBlock, MemoryBlock], int]
 """For a result and an operand: how far below the operand the result must start, to overlap it."""
@@ -46,10 +44,9 @@ def plan_tightly(blocks: Sequence[MemoryBlock], alignment: int, leads: Leads) ->
         return sizes[lower] if lead is None else min(aligned(lead, alignment), sizes[lower])
 
     first, last = np.array([(block.first, block.last) for block in blocks]).T
-    overlaps = np.searchsorted(np.sort(first), last, "right") - np.searchsorted(
-        np.sort(last), first
-    )
-    if overlaps.mean() > _MAX_OVERLAPPING:
+    begun = np.searchsorted(np.sort(first), last, "right")
+    ended = np.searchsorted(np.sort(last), first)
+    if (begun - ended).mean() > _MAX_OVERLAPPING:
         return plan_arena(blocks, alignment)
     overlapping, live = {}, np.zeros(last.max() + 1, np.int64)
     for block in blocks:

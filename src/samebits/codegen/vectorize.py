@@ -44,15 +44,13 @@ def call(name: str, dtype: DType, *args: Expr) -> Expr:
     return Expr("call", dtype, args, f"sb_{name}")
 
 
-def _part(vector: Expr, start: int, count: int) -> Expr:
+def _lanes_of(vector: Expr, start: int, count: int) -> Expr:
     """The smallest vector that begins with these lanes."""
     lanes = max(1 << (count - 1).bit_length(), 2)
     picks = [min(start + at, vector.lanes - 1) for at in range(lanes)]
-    return (
-        vector
-        if lanes == vector.lanes and not start
-        else Expr("shuffle", vector.dtype, (vector,), picks, lanes)
-    )
+    if lanes == vector.lanes and not start:
+        return vector
+    return Expr("shuffle", vector.dtype, (vector,), picks, lanes)
 
 
 class Vectors:
@@ -129,11 +127,7 @@ class _Widening:
             return [dict(index.terms).get(self.lane, 0) * lane for lane in lanes]
         base = self.at(index, 0)
         distances = [self.at(index, lane) - base for lane in lanes]
-        return (
-            None
-            if any(distance.terms for distance in distances)
-            else [distance.offset for distance in distances]
-        )
+        return None if any(x.terms for x in distances) else [x.offset for x in distances]
 
     # Statements
 
@@ -185,7 +179,7 @@ class _Widening:
         pieces = list(self.pieces)
         while pieces:
             taken = min(len(pieces), 4)
-            if (stored := self.packed(value, pieces[:taken])) is None:
+            if (stored := self.narrowed(value, pieces[:taken])) is None:
                 taken, stored = 1, self.widen(value, pieces[0])
             first, stop = pieces[0].start, pieces[taken - 1].stop
             edges = [first, *(at for at in breaks if first < at < stop), stop]
@@ -193,12 +187,11 @@ class _Widening:
                 whole, stored = stored, leaf(LocalVariable(), stored.dtype, stored.lanes)
                 yield Assign(stored, whole, declares=True)
             for low, high in itertools.pairwise(edges):
-                yield Store(
-                    buffer, self.at(index, low), _part(stored, low - first, high - low), high - low
-                )
+                lanes = _lanes_of(stored, low - first, high - low)
+                yield Store(buffer, self.at(index, low), lanes, high - low)
             del pieces[:taken]
 
-    def packed(self, value: Expr, pieces: list[range]) -> Expr | None:
+    def narrowed(self, value: Expr, pieces: list[range]) -> Expr | None:
         """An int8 result of 32-bit lanes, with several registers narrowed into one."""
         registers = 1 << (len(pieces) - 1).bit_length()
         lanes = registers * self.width
@@ -210,12 +203,10 @@ class _Widening:
                 return None
             is_raised = position.op == "add" and self.ranges[position.args[1]][:2] == (128, 128)
             signed = position.args[0] if is_raised else position - 128
-            operand = self.packed(signed.cast(DType.INT8), pieces)
-            return (
-                None
-                if operand is None
-                else Expr("call", value.dtype, (operand,), (table, value.value), lanes)
-            )
+            operand = self.narrowed(signed.cast(DType.INT8), pieces)
+            if operand is None:
+                return None
+            return Expr("call", value.dtype, (operand,), (table, value.value), lanes)
         if value.op != "cast" or value.args[0].dtype is not DType.INT32:
             return None
         (inner,), pack = value.args, f"sb_pack_i8x{lanes}"
@@ -313,9 +304,8 @@ class _Widening:
                     for at, (o, h) in enumerate(zip(wanted, homes))
                 ]
                 picks += range(len(picks), width)
-                result = Expr(
-                    "shuffle", dtype, (vector if result is None else result, vector), picks, width
-                )
+                sources = vector if result is None else result, vector
+                result = Expr("shuffle", dtype, sources, picks, width)
             assert result is not None
             return result
         if self.light and len(piece) > 1:

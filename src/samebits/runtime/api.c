@@ -169,7 +169,8 @@ const char *samebits_isa(const samebits_instance *instance) {
 enum { COPIED_IN = 1, POINTER_TAKEN = 2, OVERWRITTEN = 4 };
 
 static uint8_t *flags_of(const samebits_instance *instance) {
-  return (uint8_t *)(uintptr_t)(instance->regions + SB_FIRST_TENSOR + instance->model->tensor_count);
+  const int regions = SB_FIRST_TENSOR + instance->model->tensor_count;
+  return (uint8_t *)(uintptr_t)(instance->regions + regions);
 }
 
 void *samebits_input_data(samebits_instance *instance, int index) {

@@ -21,7 +21,8 @@ static sb_progress walk(sb_run *run, uint32_t max_jumps) {
     if (__atomic_load_n(&run->cancel, __ATOMIC_RELAXED)) return SB_CANCELLED;
     if (instruction->kind == SB_JUMP_UNLESS) {
       const sb_buffer_ref *condition = &program->refs[instruction->first_ref];
-      if (!run->regions[condition->region][condition->offset]) run->next_instruction = instruction->count;
+      if (!run->regions[condition->region][condition->offset])
+        run->next_instruction = instruction->count;
     } else if (instruction->kind == SB_JUMP) {
       const int backwards = instruction->count < run->next_instruction;
       run->next_instruction = instruction->count;

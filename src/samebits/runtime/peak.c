@@ -12,8 +12,8 @@ enum { ROWS = 5, COLUMNS = SB_REGISTERS / 8, DEPTH = 64 };
 #define PEAK(name, type, terms, add)                                                  \
   double name(type *memory, int repeats) {                                            \
     type sums[ROWS][COLUMNS] = {{{0}}};                                               \
-    for (int iteration = 0; iteration < repeats * DEPTH; ++iteration) {                              \
-      const type *x = memory + iteration % DEPTH, *w = x + ROWS;                           \
+    for (int k = 0; k < repeats * DEPTH; ++k) {                                       \
+      const type *x = memory + k % DEPTH, *w = x + ROWS;                              \
       SB_UNROLL for (int row = 0; row < ROWS; ++row) {                                \
         SB_UNROLL for (int column = 0; column < COLUMNS; ++column) {                  \
           sums[row][column] = add(sums[row][column], x[row], w[column]);              \

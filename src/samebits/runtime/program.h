@@ -36,7 +36,7 @@ typedef struct {
 
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
 #define SB_UNUSED __attribute__((unused))
-#define SB_KERNEL_PARAMETERS                                                           \
+#define SB_KERNEL_PARAMETERS                                                                \
   const sb_buffer_ref *refs, uint8_t *const *regions, SB_UNUSED uint8_t *restrict scratch, \
       SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
@@ -112,10 +112,10 @@ struct sb_run {
  * so that the caller can attend to other things during a long loop, and then call again. */
 sb_progress sb_execute(sb_run *run, uint32_t max_jumps);
 
-/* Runs part of a kernel instruction on this thread. */
-static inline void sb_run_items(const sb_run *run, const sb_instruction *instruction, uint8_t *scratch,
+/* Runs the work items of a launch from `begin` up to `end`, on this thread. */
+static inline void sb_run_items(const sb_run *run, const sb_instruction *launch, uint8_t *scratch,
                                 sb_index begin, sb_index end) {
-  instruction->kernel(run->program->refs + instruction->first_ref, run->regions, scratch, begin, end);
+  launch->kernel(run->program->refs + launch->first_ref, run->regions, scratch, begin, end);
 }
 
 #endif

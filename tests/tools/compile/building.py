@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from samebits.tools.compile.platforms import OTHER_COMPILERS_FLAGS
+from samebits.codegen.cpu.isa import ISAS
 from samebits.tools.compile.sources import library_sources, tflite_header_aliases
 from tests.tools.compile.machines import execute
 
@@ -36,8 +36,6 @@ def compile_sources(compiler, folder, work, *flags):
     common = tool(compiler), "-std=c99", *STRICT, *flags, f"-I{folder}/include", f"-I{folder}/src"
     for isa in ["", *isas]:
         (work / isa).mkdir(exist_ok=True)
-        own = (
-            OTHER_COMPILERS_FLAGS[isa].split() if isa else [f"-DSB_WITH_{x.upper()}" for x in isas]
-        )
+        own = ISAS[isa].gcc_flags.split() if isa else [f"-DSB_WITH_{x.upper()}" for x in isas]
         execute(*common, *own, "-c", *(folder / "src" / isa).glob("*.c"), cwd=work / isa)
     return list(work.rglob("*.o"))

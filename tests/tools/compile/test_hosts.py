@@ -5,7 +5,6 @@ import struct
 
 import pytest
 
-from samebits import runtime
 from samebits.backends import native
 from samebits.backends.toolchain import windows
 from samebits.backends.toolchain import zig as toolchain
@@ -56,7 +55,9 @@ def test_the_cpu_back_end_links(system, architecture, tmp_path, monkeypatch):
     target = CpuTarget(platforms.platform_named("host").isas[0])
     (text,) = program_source(build_program(graph, target), "program", target.headers)
     (tmp_path / "kernels.c").write_text(text)
-    sources = [tmp_path / "kernels.c", *(runtime.DIRECTORY / name for name in native._SOURCES)]
+    for name, text in native.runtime_files().items():
+        (tmp_path / name).write_text(text)
+    sources = list(tmp_path.glob("*.c"))
     toolchain.build_host_library(sources, target.isa.flags, tmp_path / "program.so")
     assert machine_of(tmp_path / "program.so", system) == architecture
 

@@ -146,11 +146,8 @@ def _make_room_for(newest: Path) -> None:
     """Only what the cache itself named is ever deleted, wherever the user has put it."""
     root, now, total = newest.parent, time.time(), _size(newest)
     stamp = root / "last-sweep"
-    if (
-        total < _SMALL_BYTES
-        and stamp.exists()
-        and abs(now - stamp.stat().st_mtime) < SWEEP_INTERVAL
-    ):
+    swept_lately = stamp.exists() and abs(now - stamp.stat().st_mtime) < SWEEP_INTERVAL
+    if total < _SMALL_BYTES and swept_lately:
         return
     stamp.touch()
     entries = []

@@ -12,7 +12,7 @@ _SOURCES = ("opencl.c", "gpu_device.c", "gpu_build.c", "gpu_plan.c", "gpu_run.c"
 
 def host_files() -> dict[str, str]:
     """By name. They need `execute.c` and `threads.c` beside them."""
-    files = {name: runtime.text_of(f"gpu/{name}") for name in (*_HEADERS, *_SOURCES)}
+    files = runtime.files(*(f"gpu/{name}" for name in (*_HEADERS, *_SOURCES)))
     texts = {
         "arithmetic": files["capabilities.h"] + runtime.text_of("gpu/arithmetic.cl"),
         "probe": runtime.text_of("gpu/probe.cl"),

@@ -25,9 +25,7 @@ from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
 from samebits.numerics.scalar import Expr
 
 _ROW_BLOCK_BYTES = 16 << 10  # staged input that stays in the first-level cache
-_LARGE_ROW_BLOCK_BYTES = (
-    160 << 10
-)  # and in the second, for when weights must come from further away
+_LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not stay cached
 _CACHED_WEIGHTS = 64 << 10
 _LATENCY = 4.5  # cycles between dot instructions on the same sum: four, and some slack
 
@@ -42,7 +40,7 @@ class TileShape(NamedTuple):
 
 def choose_tile(
     isa: Isa,
-    microkernel: Microkernel,
+    ukernel: Microkernel,
     row_count: int,
     channels: int,
     depth: int,
@@ -54,20 +52,17 @@ def choose_tile(
 
     def tile(rows: int, vectors: int) -> TileShape:
         def block(n: int) -> float:
-            widening = n / 4 if microkernel.weight_type.size < microkernel.input_type.size else 0
+            widening = n / 4 if ukernel.weight_type.size < ukernel.input_type.size else 0
             cycles = max(rows * n / 2 + widening, (rows + n) / 2, _LATENCY) + (rows + n) / 16
-            ragged = (
-                n.bit_count() > 1 and not microkernel.input_type.is_float
-            )  # such rows pack into bytes badly
-            return (
-                depth * cycles + rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged) + 10 if n else 0
-            )
+            ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
+            epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
+            return depth * cycles + epilogue + 10 if n else 0
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
         return TileShape(ceil_div(row_count, rows) * blocks, rows, vectors)
 
     sizes = itertools.product(range(1, min(row_count, most_rows) + 1), vectors)
-    return min(tile(*size) for size in sizes if microkernel.fits(*size, isa.registers))
+    return min(tile(*size) for size in sizes if ukernel.fits(*size, isa.registers))
 
 
 class ChannelBlock(NamedTuple):
@@ -82,60 +77,46 @@ class DenseKernel(TiledKernel):
     """What the ways of walking over the pixels share: the weights, and the work on one tile."""
 
     def __init__(
-        self,
-        group: Group,
-        isa: Isa,
-        filter: Filter,
-        microkernel: Microkernel,
-        builder: Builder | None = None,
+        self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
     ):
-        super().__init__(group, isa, filter, microkernel, builder)
+        super().__init__(group, isa, filter, ukernel, b)
         self.channels = self.x.shape[-1]
         self.outputs = self.output.shape[-1] * filter.fold // filter.groups
         joined = filter.groups == 1 and filter.window.dilation[-1] == 1
         self.runs = (*filter.size[:-1], 1) if joined else filter.size
         self.run_length = self.channels // filter.groups * (filter.size[-1] if joined else 1)
-        self.depth = ceil_div(self.run_length, microkernel.group)
+        self.depth = ceil_div(self.run_length, ukernel.group)
         self.total_depth = math.prod(self.runs) * self.depth
         self.tap_pitches = [0] * len(self.runs)  # staged pixels between taps, along each axis
 
-        weight_bytes = (
-            math.inf
-            if filter.weights is None
-            else filter.weights.size * microkernel.weight_type.size
-        )
-        self.streams = weight_bytes > _CACHED_WEIGHTS
+        weight_count = math.inf if filter.weights is None else filter.weights.size
+        self.streams = weight_count * ukernel.weight_type.size > _CACHED_WEIGHTS
         room = _LARGE_ROW_BLOCK_BYTES if self.streams else _ROW_BLOCK_BYTES
-        self.budget = room // microkernel.input_type.size // self.channels  # pixels in a band
+        self.budget = room // ukernel.input_type.size // self.channels  # pixels in a band
 
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
-        microkernel = self.microkernel.for_tiles(self.isa, self.depth, row_count)
-        return choose_tile(
-            self.isa, microkernel, row_count, self.outputs, self.total_depth, **limits
-        )
+        ukernel = self.ukernel.for_tiles(self.isa, self.depth, row_count)
+        return choose_tile(self.isa, ukernel, row_count, self.outputs, self.total_depth, **limits)
 
     def use(self, tile: TileShape, row_count: int) -> None:
-        self.microkernel = self.microkernel.for_tiles(self.isa, self.depth, row_count)
+        self.ukernel = self.ukernel.for_tiles(self.isa, self.depth, row_count)
         self.tile_rows, self.block_size = tile.rows, tile.vectors * self.isa.lanes
         self.packed = self.pack_weights()
-        self.builder.kernel.cost += (
-            self.output.type.size * (self.total_depth / 2 + 4) / self.isa.lanes
-        )
+        cycles_each = self.total_depth / 2 + 4
+        self.builder.kernel.cost += self.output.type.size * cycles_each / self.isa.lanes
 
     def pack_weights(self) -> Buffer:
         """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
         weights = self.filter.weights
         assert weights is not None
-        runs, group = math.prod(self.runs), self.microkernel.group
+        runs, group = math.prod(self.runs), self.ukernel.group
         groups = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
         packed = bytearray()  # it grows a block at a time, since one tensor may be gigabytes
         for each, at in itertools.product(groups, range(0, self.outputs, self.block_size)):
             block = each[at : at + self.block_size]
             room = -len(block) % self.isa.lanes, -self.run_length % group
             block = np.pad(block, ((0, room[0]), (0, 0), (0, room[1]))) if any(room) else block
-            lanes = self.microkernel.pack_weights(block.reshape(1, len(block), -1, group))[
-                0, ..., 0
-            ]
+            lanes = self.ukernel.pack_weights(block.reshape(1, len(block), -1, group))[0, ..., 0]
             packed += lanes.T.tobytes()
         return self.builder.constant(np.frombuffer(packed, lanes.dtype))
 
@@ -149,21 +130,18 @@ class DenseKernel(TiledKernel):
                 yield row_block, ChannelBlock(group, number * self.block_size, size)
 
     def packed_input(self, at: Position) -> Expr:
-        return self.tensors.ranges.simplify(
-            self.microkernel.pack_input(self.tensors.read(self.x, at))
-        )
+        return self.tensors.ranges.simplify(self.ukernel.pack_input(self.tensors.read(self.x, at)))
 
     def weight(
         self, block: ChannelBlock, k: Index, lane: Index, iteration: Index, iterations: int
     ) -> Expr:
         padded = aligned(block.size, self.isa.lanes)
-        start = (
-            block.group * aligned(self.outputs, self.isa.lanes) + block.first
-        ) * self.total_depth
+        channels_before = block.group * aligned(self.outputs, self.isa.lanes) + block.first
+        start = channels_before * self.total_depth
         if self.streams and iterations > 1:  # each tile fetches its share of the next block
             share = (iteration * self.total_depth + k) * ceil_div(padded, iterations)
             self.builder.prefetch(self.packed, start + self.total_depth * padded + share)
-        return self.microkernel.weight(self.packed, start + k * padded + lane)
+        return self.ukernel.weight(self.packed, start + k * padded + lane)
 
     def tile(
         self,
@@ -178,27 +156,21 @@ class DenseKernel(TiledKernel):
 
         It is tile number `iteration` of the `iterations` that use this block of weights in a row.
         """
-        b, microkernel, first = (
-            self.builder,
-            self.microkernel,
-            block.group * self.outputs + block.first,
-        )
+        b, ukernel, first = self.builder, self.ukernel, block.group * self.outputs + block.first
         channel = block.group * (self.channels // self.filter.groups)
 
         def weight(lane: Index, run: Index, k: Index) -> Expr:
             return self.weight(block, run * self.depth + k, lane, iteration, iterations)
 
         def totals(lane: Index) -> list[Expr]:
-            sums = [
-                b.let(x)
-                for x in microkernel.rearranged([self.initial(first + lane)] * self.tile_rows)
-            ]
+            initial = ukernel.rearranged([self.initial(first + lane)] * self.tile_rows)
+            sums = [b.let(x) for x in initial]
             with self.tensors.loops(self.runs, unroll=False) as tap:
                 reach = sum(map(operator.mul, tap, self.tap_pitches))
                 under = [(start + reach) * self.channels + channel for start in starts]
                 weights = partial(weight, lane, flatten(tap, self.runs))
-                microkernel.add_run(b, sums, source, under, self.depth, weights)
-            return microkernel.rearranged(sums)
+                ukernel.add_run(b, sums, source, under, self.depth, weights)
+            return ukernel.rearranged(sums)
 
         def position(row: Index, lane: Index) -> Position:
             (*outer, channels), fold = self.output.shape, self.filter.fold

@@ -34,40 +34,38 @@ _UNROLLED_TAPS = 9
 
 
 class DepthwiseKernel(TiledKernel):
-    def __init__(self, group: Group, isa: Isa, filter: Filter, microkernel: Microkernel):
-        super().__init__(group, isa, filter, microkernel)
+    def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
+        super().__init__(group, isa, filter, ukernel)
         assert filter.weights is not None
         window, lanes = filter.window, isa.lanes
         _, self.height, self.width, self.channels = self.output.shape
         self.span = window.spans(filter.size)[0]
-        self.tap_groups = ceil_div(filter.size[1], microkernel.group)
+        self.tap_groups = ceil_div(filter.size[1], ukernel.group)
         self._choose_tile()
 
         # Only the columns at which some group of taps starts are staged.
         across = window.stride[1] * self.phases
-        reach = microkernel.group * window.dilation[1] if self.tap_groups > 1 else 0
+        reach = ukernel.group * window.dilation[1] if self.tap_groups > 1 else 0
         self.column_stride = math.gcd(across, reach)
         self.per_pixel, self.per_group = across // self.column_stride, reach // self.column_stride
         last = (self.width - 1) // self.phases * self.per_pixel
         self.columns = last + (self.tap_groups - 1) * self.per_group + 1
         self.row_size = aligned(self.columns * self.block_size, lanes)
-        self.ring = self.builder.scratch(microkernel.lane, self.span * self.row_size + lanes)
+        self.ring = self.builder.scratch(ukernel.lane, self.span * self.row_size + lanes)
 
         self.packed = self._packed(filter.weights[..., 0])
         if self.start is not None:
             self.start = np.tile(self.start, self.fold)
         vectors = ceil_div(self.block_size, lanes)
-        self.fused_producer = group.fused_producer and FusedProducerKernel(
-            group.fused_producer, isa, self.builder, vectors
-        )
+        producer = group.fused_producer
+        self.producer = producer and FusedProducerKernel(producer, isa, self.builder, vectors)
 
     def _choose_tile(self) -> None:
         """A tile is `tile_rows` rows of lanes, each of `fold` pixels by `block_size` channels."""
-        isa, microkernel, window, width = self.isa, self.microkernel, self.filter.window, self.width
-        crowded = 4 * isa.lanes * width * self.span * microkernel.lane.size > _RING_BYTES
-        row = isa.lanes * (
-            2 if crowded or (microkernel.input_type.is_float and isa.registers < 32) else 4
-        )
+        isa, ukernel, window, width = self.isa, self.ukernel, self.filter.window, self.width
+        crowded = 4 * isa.lanes * width * self.span * ukernel.lane.size > _RING_BYTES
+        few_registers = ukernel.input_type.is_float and isa.registers < 32
+        row = isa.lanes * (2 if crowded or few_registers else 4)
         self.block_size = min(row, self.channels)
         fitting = range(1, min(row // self.block_size, width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
@@ -75,7 +73,7 @@ class DepthwiseKernel(TiledKernel):
         sizes = list(range(1, min(most, width // self.fold, 7) + 1))
 
         # If a lane has a tap to spare, two pixels read the same lanes, with shifted weights.
-        spare = self.tap_groups * microkernel.group > self.filter.size[1]
+        spare = self.tap_groups * ukernel.group > self.filter.size[1]
         paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
         adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
         self.phases, sizes = (2, paired) if spare and paired and adjacent else (1, sizes)
@@ -83,24 +81,19 @@ class DepthwiseKernel(TiledKernel):
 
     def _packed(self, weights: Array) -> Buffer:
         """By phase, kernel row, group of taps, and then as a row of the tile."""
-        room = self.tap_groups * self.microkernel.group - weights.shape[2]
+        room = self.tap_groups * self.ukernel.group - weights.shape[2]
         shifted = [np.pad(weights, ((0, 0), (0, 0), (n, room - n))) for n in range(self.phases)]
-        lanes = self.microkernel.pack_weights(
-            np.stack(shifted, 1).reshape(self.channels, -1, self.microkernel.group)
-        )
+        taps = np.stack(shifted, 1).reshape(self.channels, -1, self.ukernel.group)
+        lanes = self.ukernel.pack_weights(taps)
         return self.builder.constant(np.tile(lanes[..., 0].T, self.fold).ravel())
 
     def build(self) -> Kernel:
         b, down = self.builder, self.filter.window.stride[0]
         row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down
-        fewest = _MIN_BLOCK_ROWS * (3 if self.fused_producer else 1)
-        most, blocks = (
-            max(_ROW_BLOCK_BYTES // row_bytes, fewest),
-            ceil_div(self.channels, self.block_size),
-        )
-        for row_block, number in self.items(
-            self.x.shape[0], self.height, most, blocks, self._fetch_edges
-        ):
+        fewest = _MIN_BLOCK_ROWS * (3 if self.producer else 1)
+        most = max(_ROW_BLOCK_BYTES // row_bytes, fewest)
+        images, blocks = self.x.shape[0], ceil_div(self.channels, self.block_size)
+        for row_block, number in self.items(images, self.height, most, blocks, self._fetch_edges):
             for here, size in self.blocks(number, self.channels, self.block_size):
                 block = ChannelBlock(Index(), here * self.block_size, size)
                 with b.loop(row_block.size, unroll=False) as row:
@@ -116,26 +109,24 @@ class DepthwiseKernel(TiledKernel):
     def _fetch_edges(self, row_block: RowBlock) -> None:
         """Another thread may have made the rows around a band. One request at a time is slow."""
         b, window = self.builder, self.filter.window
-        x = self.fused_producer.x if self.fused_producer else self.x
+        x = self.producer.x if self.producer else self.x
         (down, _), top, row = window.stride, window.padding[0][0], math.prod(x.shape[2:])
         if x.node in self.tensors.group.nodes:
             return
         after = self.span - down - top
-        for y, rows in (
-            (row_block.first * down - top, top),
-            ((row_block.first + row_block.size) * down, after),
-        ):
+        _, first, size = row_block
+        for y, rows in ((first * down - top, top), ((first + size) * down, after)):
             line = ALIGNMENT // x.dtype.size
             with b.when(y.inside(x.shape[1])), b.loop(max(rows, 0) * row // line) as at:
                 b.prefetch(b.tensor(x), (row_block.image * x.shape[1] + y) * row + at * line)
 
     def _pack_row(self, image: Index, padded_row: Index, block: ChannelBlock) -> None:
-        b, microkernel, window = self.builder, self.microkernel, self.filter.window
+        b, ukernel, window = self.builder, self.ukernel, self.filter.window
         (top, _), (left, _) = window.padding
         _, height, width, inputs = self.x.shape
         y, start = padded_row - top, padded_row % self.span * self.row_size
         last_tap = self.filter.size[1] - 1 + self.phases - 1
-        taps = [min(tap, last_tap) * window.dilation[1] - left for tap in range(microkernel.group)]
+        taps = [min(tap, last_tap) * window.dilation[1] - left for tap in range(ukernel.group)]
 
         def put(low: int, at: Position) -> None:
             column, channel = at[0] + low, (block.first + at[1]) // (self.channels // inputs)
@@ -145,33 +136,30 @@ class DepthwiseKernel(TiledKernel):
             b.store(self.ring, start + column * self.block_size + at[1], self._lane_of(values))
 
         def receive(at: Position, value: Expr) -> None:
-            b.store(
-                self.ring, start + (at[2] + left) * self.block_size + at[3] - block.first, value
-            )
+            offset = start + (at[2] + left) * self.block_size + at[3] - block.first
+            b.store(self.ring, offset, value)
 
         # The columns in the middle need no test for padding.
-        inner = (
-            ceil_div(-taps[0], self.column_stride),
-            (width - 1 - taps[-1]) // self.column_stride + 1,
-        )
-        edges = sorted({0, self.columns, *(min(max(edge, 0), self.columns) for edge in inner)})
+        first = ceil_div(-taps[0], self.column_stride)
+        stop = (width - 1 - taps[-1]) // self.column_stride + 1
+        edges = sorted({0, self.columns, *(min(max(x, 0), self.columns) for x in (first, stop))})
         with b.when(y.inside(height)):
             for low, high in itertools.pairwise(edges):
-                if self.fused_producer and low == left:
-                    self.fused_producer.row(image, y.clamped(height), block, receive)
+                if self.producer and low == left:
+                    self.producer.row(image, y.clamped(height), block, receive)
                 else:
                     sweep(self.vectors, (high - low, block.size), functools.partial(put, low))
         with b.when(~y.inside(height)):
-            padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * microkernel.group)
+            padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * ukernel.group)
             self.fill(self.ring, start, self.row_size, padding)
 
     def _lane_of(self, values: list[Expr]) -> Expr:
-        microkernel, simplify = self.microkernel, self.tensors.ranges.simplify
+        ukernel, simplify = self.ukernel, self.tensors.ranges.simplify
         loaded = any(simplify(x).op != "constant" for x in values)
-        if microkernel.group > 1 and values[0].dtype is DType.INT8 and loaded:
-            lane = call(f"interleave{microkernel.group}", microkernel.lane, *map(simplify, values))
-            return lane ^ -0x7F7F7F80 if microkernel.input_offset else lane
-        return simplify(microkernel.lane_of([microkernel.pack_input(x) for x in values]))
+        if ukernel.group > 1 and values[0].dtype is DType.INT8 and loaded:
+            lane = call(f"interleave{ukernel.group}", ukernel.lane, *map(simplify, values))
+            return lane ^ -0x7F7F7F80 if ukernel.input_offset else lane
+        return simplify(ukernel.lane_of([ukernel.pack_input(x) for x in values]))
 
     def _row(self, image: Index, y: Index, block: ChannelBlock) -> None:
         pixels = self.tile_rows * self.fold
@@ -180,12 +168,8 @@ class DepthwiseKernel(TiledKernel):
 
             def position(tile_row: Index, lane: Index) -> Position:
                 pixel, channel = self._in_fold(lane)
-                return (
-                    image,
-                    y,
-                    pair * self.phases + tile_row * self.fold + pixel,
-                    block.first + channel,
-                )
+                x = pair * self.phases + tile_row * self.fold + pixel
+                return image, y, x, block.first + channel
 
             totals = functools.partial(self._totals, y, pair, block.first)
             self.finish(block.size * self.fold, totals, position)
@@ -195,12 +179,8 @@ class DepthwiseKernel(TiledKernel):
 
     def _totals(self, y: Index, pair: Index, first: Index, lane: Index) -> list[Expr]:
         """`pair` counts the pixels before the tile, by twos if there are two phases."""
-        b, microkernel, window, height = (
-            self.builder,
-            self.microkernel,
-            self.filter.window,
-            self.filter.size[0],
-        )
+        b, ukernel, window = self.builder, self.ukernel, self.filter.window
+        height = self.filter.size[0]
         pixel, channel = self._in_fold(lane)
         sums = [b.let(self.initial(first + lane)) for _ in range(self.tile_rows)]
         with b.loop(height, unroll=height * self.tap_groups <= _UNROLLED_TAPS) as ky:
@@ -208,10 +188,10 @@ class DepthwiseKernel(TiledKernel):
             for group, phase in itertools.product(range(self.tap_groups), range(self.phases)):
                 tap = flatten((phase, ky, group), (self.phases, height, self.tap_groups))
                 at = tap * self.channels * self.fold + first + lane
-                weight = b.let(microkernel.weight(self.packed, at))
+                weight = b.let(ukernel.weight(self.packed, at))
                 for tile_row, total in enumerate(sums[phase :: self.phases]):
                     column = (pair + tile_row * self.fold + pixel) * self.per_pixel
                     column += group * self.per_group
                     under = self.ring.load(row + column * self.block_size + channel)
-                    b.assign(total, microkernel.add(total, under, weight))
+                    b.assign(total, ukernel.add(total, under, weight))
         return sums

@@ -59,11 +59,8 @@ class Microkernel:
     def pack_weights(self, weights: Array) -> Array:
         """`weights[..., group]` as one stored element for each lane."""
         stored = np.ascontiguousarray(weights, self.weight_type.numpy)
-        return (
-            stored
-            if self.input_type.is_float
-            else stored.view(f"i{self.group * self.weight_type.size}")
-        )
+        lane_bytes = self.group * self.weight_type.size
+        return stored if self.input_type.is_float else stored.view(f"i{lane_bytes}")
 
     def weight(self, packed: Buffer, index: Index) -> Expr:
         lane = packed.load(index)

@@ -29,13 +29,10 @@ class PointwiseKernel(DenseKernel):
         self.use(self.best_tile(row_count), row_count)
         tile_rows, (whole, rest) = self.tile_rows, divmod(row_count, self.tile_rows)
         most = min(max(self.budget // tile_rows, 4), whole)
-        in_place = (
-            self.x.dtype is self.microkernel.input_type
-            and self.x.node not in self.tensors.group.nodes
-        )
-        in_place = in_place and self.run_length % self.microkernel.group == 0
+        in_place = self.x_is_stored and self.x.dtype is self.ukernel.input_type
+        in_place = in_place and self.run_length % self.ukernel.group == 0
         room = (most * tile_rows + rest) * channels
-        source = b.tensor(self.x) if in_place else b.scratch(self.microkernel.input_type, room)
+        source = b.tensor(self.x) if in_place else b.scratch(self.ukernel.input_type, room)
 
         def tiles(row_block: RowBlock) -> Iterator[tuple[Index, Index, Index]]:
             """Each one's number in the band, its first pixel, and where `source` has that."""
@@ -55,18 +52,11 @@ class PointwiseKernel(DenseKernel):
                 sweep(self.vectors, (tile_rows, channels), partial(copy, row, start))
 
         iterations = ceil_div(whole, ceil_div(whole, most))
-        for row_block, block in self.row_and_channel_blocks(
-            images, whole, most, None if in_place else pack_input
-        ):
+        packing = None if in_place else pack_input
+        for row_block, block in self.row_and_channel_blocks(images, whole, most, packing):
             for iteration, row, start in tiles(row_block):
-                self.tile(
-                    source,
-                    [start + at for at in range(tile_rows)],
-                    row,
-                    block,
-                    iteration,
-                    iterations,
-                )
+                starts = [start + at for at in range(tile_rows)]
+                self.tile(source, starts, row, block, iteration, iterations)
         return b.kernel
 
 
@@ -76,7 +66,7 @@ class ProductKernel(PointwiseKernel):
     image: Index  # of the band that is being built
 
     def pack_weights(self) -> Buffer:
-        return self.builder.scratch(self.microkernel.lane, self.depth * self.block_size)
+        return self.builder.scratch(self.ukernel.lane, self.depth * self.block_size)
 
     def row_and_channel_blocks(
         self, images: int, rows: int, most: int, pack_input: PackInput | None
@@ -102,15 +92,12 @@ class ProductKernel(PointwiseKernel):
 
     def _lane(self, block: ChannelBlock, k: Index, lane: Index) -> Expr:
         assert isinstance(self.node.op, tosa.MatMul)
-        matrix, zero_point, microkernel = self.node.inputs[1], self.node.op.b_zp, self.microkernel
-        positions = (
-            (self.image, k * microkernel.group + at, block.first + lane)
-            for at in range(microkernel.group)
-        )
+        matrix, zero_point, ukernel = self.node.inputs[1], self.node.op.b_zp, self.ukernel
+        rows = (k * ukernel.group + at for at in range(ukernel.group))
+        positions = ((self.image, row, block.first + lane) for row in rows)
         terms = (read_padded(self.tensors, matrix, at, zero_point) for at in positions)
-        return self.tensors.ranges.simplify(
-            microkernel.lane_of([_minus(microkernel.pack_input(x), zero_point) for x in terms])
-        )
+        packed = ukernel.lane_of([_minus(ukernel.pack_input(x), zero_point) for x in terms])
+        return self.tensors.ranges.simplify(packed)
 
 
 def _minus(x: Expr, zero_point: int) -> Expr:
@@ -136,11 +123,9 @@ class FusedProducerKernel(DenseKernel):
         self, image: Index, y: Index, block: ChannelBlock, receive: Callable[[Position, Expr], None]
     ) -> None:
         self.receive, source = receive, self.builder.tensor(self.x)
-        tiles = ceil_div(self.width, self.tile_rows)
+        height, tiles = self.output.shape[1], ceil_div(self.width, self.tile_rows)
         with self.builder.loop(tiles, unroll=False) as iteration:
             x = (iteration * self.tile_rows).at_most(self.width - self.tile_rows)
             row = flatten((image, y, x), self.output.shape[:-1])
             starts = [row + at for at in range(self.tile_rows)]
-            self.tile(
-                source, starts, row, block, y * tiles + iteration, self.output.shape[1] * tiles
-            )
+            self.tile(source, starts, row, block, y * tiles + iteration, height * tiles)

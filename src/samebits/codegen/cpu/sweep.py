@@ -58,19 +58,14 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
             outer, part = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
         for low, high in itertools.pairwise([0, *edges, length]):
             iterations, rest = divmod(high - low, stride)
-            first, stop = _share(iterations, part, chunks)
-            with builder.loop(stop, first, unroll=False) as at:
-                lanes_from(
-                    tuple(outer), (at * stride + low).at_most(max(high - stride, low)), stride
-                )
+            each = -(-iterations // chunks)
+            stop = ((part + 1) * each).at_most(iterations)
+            with builder.loop(stop, part * each, unroll=False) as at:
+                start = (at * stride + low).at_most(max(high - stride, low))
+                lanes_from(tuple(outer), start, stride)
             if rest:
                 with builder.when(part.expr.eq(chunks - 1)):
                     lanes_from(tuple(outer), Index.of(high - rest), rest)
-
-
-def _share(iterations: int, part: Index, parts: int) -> tuple[Index, Index]:
-    each = -(-iterations // parts)
-    return part * each, ((part + 1) * each).at_most(iterations)
 
 
 class Runs:
@@ -110,11 +105,8 @@ def cuts(counter: Counter, probe: list[Statement]) -> list[int]:
         if expr.op in ("lt", "le"):
             for side, (moving, fixed) in enumerate((expr.args, expr.args[::-1])):
                 index = moving.value
-                if (
-                    isinstance(index, Index)
-                    and index.terms == ((counter, 1),)
-                    and fixed.op == "constant"
-                ):
+                is_counter = isinstance(index, Index) and index.terms == ((counter, 1),)
+                if is_counter and fixed.op == "constant":
                     found.add(int(fixed.value) - index.offset + ((expr.op == "le") != side))
     inside = sorted(cut for cut in found if 0 < cut <= counter.high)
     return inside if len(inside) <= MAX_CUTS else []

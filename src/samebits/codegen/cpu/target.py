@@ -78,21 +78,17 @@ class CpuTarget(Target):
             return None
         x = node.inputs[0].dtype
         if filter.weights is None:
-            microkernel = microkernel_for_computed(self.isa, x)
-            return (
-                ProductKernel(group, self.isa, filter, microkernel).build() if microkernel else None
-            )
+            ukernel = microkernel_for_computed(self.isa, x)
+            return ProductKernel(group, self.isa, filter, ukernel).build() if ukernel else None
         depthwise = filter.is_depthwise
         reused = math.prod(node.output.shape[:-1]) >= _REUSED
-        microkernel = choose_microkernel(self.isa, x, filter.weights, depthwise, reused)
-        if microkernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
+        ukernel = choose_microkernel(self.isa, x, filter.weights, depthwise, reused)
+        if ukernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
-        if winograd.suits(node, filter, self.isa, microkernel):
+        if winograd.suits(node, filter, self.isa, ukernel):
             return winograd.WinogradKernel(group, self.isa, filter).build()
         dense = PointwiseKernel if filter.is_pointwise else WindowKernel
-        return (DepthwiseKernel if depthwise else dense)(
-            group, self.isa, filter, microkernel
-        ).build()
+        return (DepthwiseKernel if depthwise else dense)(group, self.isa, filter, ukernel).build()
 
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""
@@ -113,9 +109,8 @@ class CpuTarget(Target):
                 store(unflatten(item, shape))
         else:
             sweep(vectors, shape, store, as_work=True)
-        builder.kernel.cost = (
-            operations(group) * math.prod(shape) / output.type.size / self.isa.lanes
-        )
+        share = operations(group) * math.prod(shape) / output.type.size
+        builder.kernel.cost = share / self.isa.lanes
         return builder.kernel
 
 

@@ -63,16 +63,13 @@ class Filter:
 
         match op:
             case tosa.MatMul():
-                return Filter(
-                    centred(data[0].T[:, None, None], op.b_zp), None, tosa.Window(), 1, op.a_zp
-                )
+                matrix = centred(data[0].T[:, None, None], op.b_zp)
+                return Filter(matrix, None, tosa.Window(), 1, op.a_zp)
             case tosa.Conv():
                 groups = op.groups
             case tosa.DepthwiseConv():
-                data, groups = (
-                    data.reshape(*data.shape[:2], -1, 1).transpose(2, 0, 1, 3),
-                    x.shape[3],
-                )
+                data = data.reshape(*data.shape[:2], -1, 1).transpose(2, 0, 1, 3)
+                groups = x.shape[3]
             case _:
                 return None
         (*spans, _), width = op.window.spans(data.shape[1:-1]), x.shape[-2]
@@ -102,9 +99,7 @@ class Filter:
         shifts = ((at * across, (fold - 1 - at) * across) for at in range(fold))
         weights = np.concatenate([np.pad(self.weights, (*before, n, channels)) for n in shifts])
         window = replace(self.window, stride=(*strides, across * fold))
-        return replace(
-            self, weights=weights, bias=np.tile(self.bias, fold), window=window, fold=fold
-        )
+        return Filter(weights, np.tile(self.bias, fold), window, self.groups, self.input_zp, fold)
 
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""
@@ -117,26 +112,22 @@ class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
 
     def __init__(
-        self,
-        group: Group,
-        isa: Isa,
-        filter: Filter,
-        microkernel: Microkernel,
-        builder: Builder | None = None,
+        self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
     ):
         assert group.anchor is not None
-        self.isa, self.filter, self.microkernel, self.node = isa, filter, microkernel, group.anchor
-        self.builder = builder or Builder()
+        self.isa, self.filter, self.ukernel, self.node = isa, filter, ukernel, group.anchor
+        self.builder = b or Builder()
         self.tensors = Elements(self.builder, group)
         self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.intrinsics)
         self.x, self.output = self.node.inputs[0], group.root.output
-        self.padding = microkernel.pack_input(const(filter.input_zp, self.x.dtype))
-        self.zero = const(0, microkernel.lane)
+        self.padding = ukernel.pack_input(const(filter.input_zp, self.x.dtype))
+        self.x_is_stored = self.x.node not in group.nodes  # and not computed where it is read
+        self.zero = const(0, ukernel.lane)
 
         # A float bias is added last. One that wraps in 32 bits may as well be there from the start.
         self.start, self.late_bias, self.bounds = None, filter.bias, None
-        if filter.weights is not None and not microkernel.input_type.is_float:
-            self.start = microkernel.offset(filter.weights, filter.input_zp)
+        if filter.weights is not None and not ukernel.input_type.is_float:
+            self.start = ukernel.offset(filter.weights, filter.input_zp)
             if filter.bias is not None and self.node.output.dtype is DType.INT32:
                 self.start, self.late_bias = self.start + filter.bias, None
                 self.bounds = accumulator_bounds(self.node)
@@ -207,7 +198,7 @@ class TiledKernel:
         padded = aligned(count, lanes)
         with self.vectors.over(padded) as lane:
             rows = totals(lane)
-            tile = b.local(self.microkernel.lane, len(rows) * padded)
+            tile = b.local(self.ukernel.lane, len(rows) * padded)
             for number, total in enumerate(rows):
                 b.store(tile, lane + number * padded, total)
 
@@ -225,11 +216,8 @@ class TiledKernel:
         joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
         together = max(4 * lanes // count, 1) if joinable else 1
         iterations, rest = divmod(len(rows), together)
-        with (
-            b.loop(iterations, unroll=light) as iteration,
-            self.vectors.over(together * count) as lane,
-        ):
-            store(iteration * together + lane // count, lane % count)
+        with b.loop(iterations, unroll=light) as at, self.vectors.over(together * count) as lane:
+            store(at * together + lane // count, lane % count)
         if rest:
             with self.vectors.over(rest * count) as lane:
                 store(iterations * together + lane // count, lane % count)

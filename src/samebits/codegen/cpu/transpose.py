@@ -55,9 +55,8 @@ def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
         tile = b.local(output.dtype, side * side)
         with b.loop(side) as across, vectors.over(side) as lane:
             b.store(tile, across * side + lane, tensors.result(position(lane, across)))
-        for down, vector in enumerate(
-            _transposed(b, [tile.load(n * side, side) for n in range(side)])
-        ):
+        vectors_down = [tile.load(n * side, side) for n in range(side)]
+        for down, vector in enumerate(_transposed(b, vectors_down)):
             b.store(result, flatten(position(down, 0), output.shape), vector)
 
     # An item reads whole cache lines. The last one of a run also takes what is left over.

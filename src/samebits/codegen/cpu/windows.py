@@ -20,21 +20,19 @@ _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between t
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 
 
-def _filling_the_lanes(filter: Filter, width: int, isa: Isa, microkernel: Microkernel) -> Filter:
+def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter:
     """With few output channels, neighbouring pixels share a vector.
 
     Only integers can, since a zero weight does not cancel an infinity.
     """
-    if microkernel.input_type.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
+    if ukernel.input_type.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter
     assert filter.weights is not None
     outputs, *_, taps, channels = filter.weights.shape
 
     def depth(fold: int) -> float:
-        return (
-            ceil_div((taps + (fold - 1) * filter.window.stride[-1]) * channels, microkernel.group)
-            / fold
-        )
+        columns = taps + (fold - 1) * filter.window.stride[-1]
+        return ceil_div(columns * channels, ukernel.group) / fold
 
     folds = (n for n in range(1, isa.lanes // outputs + 1) if width % n == 0)
     return filter.folded(best) if (best := min(folds, key=depth, default=1)) > 1 else filter
@@ -47,11 +45,9 @@ class WindowKernel(DenseKernel):
     Kernel rows that a dilation puts far apart are staged as planes too, without the rows between.
     """
 
-    def __init__(self, group: Group, isa: Isa, filter: Filter, microkernel: Microkernel):
+    def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
         *_, width, _ = group.root.output.shape
-        super().__init__(
-            group, isa, _filling_the_lanes(filter, width, isa, microkernel), microkernel
-        )
+        super().__init__(group, isa, _filling_the_lanes(filter, width, isa, ukernel), ukernel)
         self.width = width // self.filter.fold
 
     def build(self) -> Kernel:
@@ -66,18 +62,14 @@ class WindowKernel(DenseKernel):
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
         # Neighbouring bands both stage the rows between them, which costs more with a transpose.
-        transposed = (
-            isinstance(self.x.op, tosa.Transpose) and self.x.node in self.tensors.group.nodes
-        )
+        transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
         fewest = (ceil_div(span, down) - 1) * (4 if transposed else 1)
         most = min(ceil_div(max(fitting, fewest, 1), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
         for axis in range(len(planes)):
             self.tap_pitches[axis] = plane_size * math.prod(planes[axis + 1 :])
-        source = b.scratch(
-            self.microkernel.input_type, math.prod(planes) * plane_size * self.channels
-        )
+        source = b.scratch(self.ukernel.input_type, math.prod(planes) * plane_size * self.channels)
 
         def pack_input(row_block: RowBlock) -> None:
             corner = *unflatten(row_block.image, images), row_block.first * rows, Index(), Index()
@@ -91,25 +83,14 @@ class WindowKernel(DenseKernel):
 
         tiles = ceil_div(line, self.tile_rows)
         iterations = ceil_div(lines, ceil_div(lines, most)) * tiles
-        for row_block, block in self.row_and_channel_blocks(
-            math.prod(images), lines, most, pack_input
-        ):
-            with (
-                b.loop(row_block.size, unroll=False) as number,
-                b.loop(tiles, unroll=False) as iteration,
-            ):
-                start = (iteration * self.tile_rows).at_most(line - self.tile_rows)
+        blocks = self.row_and_channel_blocks(math.prod(images), lines, most, pack_input)
+        for (image, first, size), block in blocks:
+            with b.loop(size, unroll=False) as number, b.loop(tiles, unroll=False) as along:
+                start = (along * self.tile_rows).at_most(line - self.tile_rows)
                 pixels = (divmod(number * line + start + at, width) for at in range(self.tile_rows))
                 starts = [y * down * pitch + x * across for y, x in pixels]
-                before = row_block.image * lines + (row_block.first + number).at_most(lines - 1)
-                self.tile(
-                    source,
-                    starts,
-                    before * line + start,
-                    block,
-                    number * tiles + iteration,
-                    iterations,
-                )
+                first_row = (image * lines + (first + number).at_most(lines - 1)) * line + start
+                self.tile(source, starts, first_row, block, number * tiles + along, iterations)
         return b.kernel
 
     def _best_line(self, may_join: bool) -> tuple[int, TileShape]:

@@ -54,16 +54,15 @@ def _transform_sums(m: Sequence[Expr]) -> list[Expr]:
     return [first, (odd2 - (odd1 << 1)) << 1, (even2 - even1) << 2, last]
 
 
-def suits(node: Node, filter: Filter, isa: Isa, microkernel: Microkernel) -> bool:
+def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     """Whether the form is exact for this convolution, and saves at least a third of the work."""
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False
-    if microkernel.input_type is not DType.INT16 or isinstance(
-        microkernel.for_tiles(isa, 1, 1), ByLaneMicrokernel
-    ):
+    by_lane = isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
+    if ukernel.input_type is not DType.INT16 or by_lane:
         return False
     sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
     largest_sum = int(sizes.sum(1).max()) * 128
@@ -89,20 +88,14 @@ class WinogradKernel(TiledKernel):
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
         row_blocks = ceil_div(self.squares, max(_ROW_BLOCK_BYTES // square_bytes, _FEWEST_SQUARES))
         per_block = ceil_div(self.squares, row_blocks)
-        _, self.tile_squares, vectors = choose_tile(
-            isa, self.microkernel, per_block, self.outputs, self.depth, (1, 2)
-        )
-        self.block_squares, self.block_size = (
-            aligned(per_block, self.tile_squares),
-            vectors * isa.lanes,
-        )
+        tile = choose_tile(isa, self.ukernel, per_block, self.outputs, self.depth, (1, 2))
+        self.tile_squares, self.block_size = tile.rows, tile.vectors * isa.lanes
+        self.squares_per_block = squares = aligned(per_block, self.tile_squares)
 
         # A spare line after each point's plane keeps the 36 of them in different cache sets.
         b = self.builder
-        self.input_plane = aligned(self.block_squares * self.channels, ALIGNMENT) + ALIGNMENT // 2
-        self.sum_plane = (
-            aligned(self.block_squares * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
-        )
+        self.input_plane = aligned(squares * self.channels, ALIGNMENT) + ALIGNMENT // 2
+        self.sum_plane = aligned(squares * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
         self.patch = b.scratch(DType.INT16, _POINTS**2 * self.channels)
         self.inputs = b.scratch(DType.INT16, _POINTS**2 * self.input_plane)
         self.weights = b.scratch(DType.INT16, _POINTS * self.channels * self.block_size)
@@ -126,19 +119,14 @@ class WinogradKernel(TiledKernel):
                 self._transform_square(self._corner(row_block.first + square), square)
 
         blocks = ceil_div(self.outputs, self.block_size)
-        for (_, first, count), block in self.items(
-            1, self.squares, self.block_squares, blocks, pack_input
-        ):
+        items = self.items(1, self.squares, self.squares_per_block, blocks, pack_input)
+        for (_, first, count), block in items:
             with b.loop(_POINTS, unroll=False) as row:
                 for number in range(_POINTS):
                     with b.when(row.expr.eq(number)):
                         self._transform_weight_row(block, number)
-                with (
-                    b.loop(_POINTS, unroll=False) as column,
-                    b.loop(
-                        (count + self.tile_squares - 1) // self.tile_squares, unroll=False
-                    ) as tile,
-                ):
+                tiles = (count + self.tile_squares - 1) // self.tile_squares
+                with b.loop(_POINTS, unroll=False) as column, b.loop(tiles, unroll=False) as tile:
                     self._multiply(row * _POINTS + column, column, tile * self.tile_squares)
             for here, channels in self.blocks(block, self.outputs, self.block_size):
                 with b.loop(count, unroll=False) as square:
@@ -195,7 +183,7 @@ class WinogradKernel(TiledKernel):
                 return self.weights.load(at * 2, dtype=DType.INT32)
 
             totals = [b.let(self.zero) for _ in squares]
-            self.microkernel.add_run(b, totals, self.inputs, starts, self.depth, weight)
+            self.ukernel.add_run(b, totals, self.inputs, starts, self.depth, weight)
             for square, total in zip(squares, totals):
                 b.store(self.sums, point * self.sum_plane + square * size + lane, total)
 

@@ -35,7 +35,7 @@ class MicroDenseKernel(MicroTiledKernel):
         self.block = min(4 if self.is_float else 4 // self.tile_rows, self.channels)
         self.padded = aligned(self.channels, self.block)
 
-        rows = self.weights.reshape(self.channels, -1).astype(self.microkernel.weight_type.numpy)
+        rows = self.weights.reshape(self.channels, -1).astype(self.ukernel.weight_type.numpy)
         rows = np.pad(rows, ((0, self.padded - self.channels), (0, self.run - self.length)))
         packed = rows.reshape(-1, self.block, self.run // self.terms, self.terms).swapaxes(1, 2)
         self.packed = self.builder.constant(packed.ravel())
@@ -43,10 +43,8 @@ class MicroDenseKernel(MicroTiledKernel):
             self.start = np.pad(self.start, (0, self.padded - self.channels))
 
     def build(self) -> Kernel:
-        b, window, tile_rows = self.builder, self.filter.window, self.tile_rows
-        pointwise = self.weights.shape[1:3] == window.stride == (1, 1)
-        pointwise = pointwise and not np.any(window.padding)
-        sums = self.exact_scratch(self.microkernel.lane, tile_rows * self.padded)
+        b, tile_rows, pointwise = self.builder, self.tile_rows, self.filter.is_pointwise
+        sums = self.exact_scratch(self.ukernel.lane, tile_rows * self.padded)
         with b.work(ceil_div(self.row_count, tile_rows)) as item:
             first = (item * tile_rows).at_most(self.row_count - tile_rows)
             runs, start = self.source, first * self.run
@@ -111,12 +109,8 @@ class MicroDenseKernel(MicroTiledKernel):
         return halves
 
     def _sum_block(self, sums: Buffer, runs: Buffer, start: Index, first: Index) -> None:
-        b, tile_rows, block, terms = (
-            self.builder,
-            range(self.tile_rows),
-            range(self.block),
-            self.terms,
-        )
+        b, terms = self.builder, self.terms
+        tile_rows, block = range(self.tile_rows), range(self.block)
         totals = [[b.let(self.initial(first + at)) for _ in tile_rows] for at in block]
 
         def add(k: Index) -> None:
@@ -132,13 +126,8 @@ class MicroDenseKernel(MicroTiledKernel):
                     b.assign(total, more)
 
         iterations = self.run // terms
-        each = (
-            iterations
-            if iterations <= _UNROLLED_ITERATIONS
-            else _UNROLLED_ITERATIONS
-            if terms == 16
-            else 2
-        )
+        unrolled = _UNROLLED_ITERATIONS if terms == 16 else 2
+        each = iterations if iterations <= _UNROLLED_ITERATIONS else unrolled
         with b.loop(iterations // each, unroll=False) as iteration:
             for k in range(each):
                 add(iteration * each + k)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from samebits import tosa
-from samebits.codegen.cpu.isa import GENERIC, Isa
+from samebits.codegen.cpu.isa import DSP, GENERIC, Isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.fusion import Group
@@ -15,9 +14,6 @@ from samebits.codegen.micro.dense import MicroDenseKernel
 from samebits.codegen.micro.depthwise import MicroDepthwiseKernel
 from samebits.codegen.tight_plan import TrailingKernel
 from samebits.ir import DType, Node
-
-DSP = Isa("dsp", "thumb", header="cortex_m.h", intrinsics=frozenset(["sb_div_f64"]))
-MVE = replace(DSP, name="mve", lanes=4, intrinsics=frozenset(["sb_mul_high_i32x4"]))
 
 _Product = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
 

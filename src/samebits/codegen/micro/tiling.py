@@ -9,6 +9,7 @@ import numpy as np
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import FLOATS, Microkernel
 from samebits.codegen.cpu.tiling import Filter, TiledKernel
+from samebits.codegen.elements import under_window
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Buffer, Kernel
@@ -28,18 +29,15 @@ class MicroTiledKernel(TiledKernel):
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         assert group.anchor is not None and filter.weights is not None
         is_float = group.anchor.inputs[0].dtype.is_float
-        super().__init__(
-            group, isa, filter, FLOATS if is_float else Microkernel(DType.INT8, DType.INT8)
-        )
+        ukernel = FLOATS if is_float else Microkernel(DType.INT8, DType.INT8)
+        super().__init__(group, isa, filter, ukernel)
         self.weights, self.channels = filter.weights, len(filter.weights)
         self.row_count = self.output.type.size // self.channels
         self.source = self.builder.tensor(self.x)
 
     def tap(self, pixel: Sequence[Index], ky: Index, kx: Index) -> tuple[Index, Index]:
         """The row and column of the input, which may lie in the padding."""
-        window = self.filter.window
-        axes = zip(pixel[1:], (ky, kx), window.stride, window.dilation, window.padding)
-        y, x = (at * stride + k * step - before for at, k, stride, step, (before, _) in axes)
+        y, x = under_window(self.filter.window, (*pixel, Index()), (ky, kx))
         return y, x
 
     def store_results(self, sums: Buffer, first: Index, tile_rows: int) -> None:
@@ -72,9 +70,8 @@ class MicroTiledKernel(TiledKernel):
         # The first input pixel that each output pixel, or any after it, reads.
         image, *corner = np.indices(self.output.shape[:-1]).reshape(self.x.rank - 1, -1)
         window, lowest = self.filter.window, image
-        for at, size, stride, (before, _) in zip(
-            corner, self.x.shape[1:-1], window.stride, window.padding
-        ):
+        axes = zip(corner, self.x.shape[1:-1], window.stride, window.padding)
+        for at, size, stride, (before, _) in axes:
             lowest = lowest * size + np.maximum(at * stride - before, 0)
         needed = np.minimum.accumulate(lowest[::-1])[::-1] * self.x.shape[-1] * self.x.dtype.size
         starts = np.minimum(np.arange(0, self.row_count, tile_rows), self.row_count - tile_rows)

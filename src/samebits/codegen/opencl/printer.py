@@ -7,9 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from samebits.codegen.loops import Kernel, Load, Loop, Statement, Store
-from samebits.codegen.opencl.capabilities import Capability, is_wide_integer, needs_of_operation
+from samebits.codegen.opencl.capabilities import (
+    Capability,
+    is_wide_integer,
+    needs_of_call,
+    needs_of_operation,
+)
 from samebits.codegen.opencl.denormals import LeastExponents
-from samebits.codegen.printer import Printer, integer_like, lane_type, short_name
+from samebits.codegen.printer import Printer, lane_type, short_name
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr
 
@@ -32,13 +37,11 @@ class OpenClPrinter(Printer):
         assert not kernel.scratch
         super().__init__(kernel, _INTRINSICS)
         self.needs, self.exponents = Capability.NONE, exponents
-
-    def function_text(self) -> str:
-        """The kernel's definition, from just after its name."""
         body = self.body()
         operands = enumerate(self.kernel.operands)
         parameters = (f"SB_{'OUT' if x in self.kernel.written else 'IN'}({n})" for n, x in operands)
-        return f"({', '.join(parameters)}) {{\n{body}\n}}"
+        self.text = f"({', '.join(parameters)}) {{\n{body}\n}}"  # what follows the kernel's name
+        self.needs |= needs_of_call(len(kernel.operands))
 
     def declarations(self) -> Iterator[str]:
         for buffer in (buffer for buffer in self.kernel.buffers if buffer in self.names):
@@ -183,7 +186,7 @@ class OpenClPrinter(Printer):
     def vector(self, expr: Expr, args: list[str]) -> str | None:
         op, dtype, source, lanes = expr.op, expr.dtype, expr.args[0].dtype, expr.lanes
         kind, lane = self.type(dtype, lanes), lane_type(dtype)
-        signed, unsigned = (self.type(integer_like(lane, s), lanes) for s in (True, False))
+        signed, unsigned = self.integer_vectors(dtype, lanes)
         match op:
             case _ if op in _COMPARISONS:
                 comparison = f"({args[0]} {_COMPARISONS[op]} {args[1]})"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
 from samebits.codegen.memory import FIRST_TENSOR, MemoryBlock
 from samebits.codegen.opencl.capabilities import Capability
@@ -50,7 +52,7 @@ class DeviceProgram:
         self._numbers = {text: number for number, text in enumerate(texts)}
 
     def _needs(self, launch: Launch) -> Capability:
-        return self.target.printed[launch.kernel].needs
+        return self.target.printers[launch.kernel].needs
 
     @property
     def leaves_device(self) -> bool:
@@ -67,79 +69,54 @@ class DeviceProgram:
             for text, number in self._numbers.items()
         )
 
-    def c_source(
-        self,
-        name: str,
-        cpu_kernels: bool = True,
-        headers: Sequence[str] = (),
-        intrinsics: Collection[str] = (),
-    ) -> str:
-        """Defines `const sb_gpu_program NAME`. `headers` and `intrinsics` are the CPU's."""
-        instructions = [
-            replace(
-                instruction,
-                code=self.target.cpu_code(instruction.kernel, intrinsics) if cpu_kernels else "",
-            )
-            if isinstance(instruction, Launch)
-            else instruction
-            for instruction in self.program.instructions
-        ]
+    def c_source(self, name: str, cpu_kernels: bool = True, isa: Isa | None = None) -> str:
+        """Defines `const sb_gpu_program NAME`. Its CPU kernels may use the intrinsics of `isa`."""
+        headers, intrinsics = (CpuTarget(isa).headers, isa.intrinsics) if isa else ([], frozenset())
+        instructions = list(self.program.instructions)
+        for at, launch in enumerate(instructions):
+            if isinstance(launch, Launch):
+                code = self.target.cpu_code(launch.kernel, intrinsics) if cpu_kernels else ""
+                instructions[at] = replace(launch, code=code)
         headers = ["gpu_kernels.h", *headers] if cpu_kernels else ["gpu.h"]
-        (cpu,) = program_source(
-            replace(self.program, instructions=instructions), f"{name}_cpu", headers
-        )
-        tensors: dict[MemoryBlock, int] = {}
+        on_cpu = replace(self.program, instructions=instructions)
+        (cpu,) = program_source(on_cpu, f"{name}_cpu", headers)
+        blocks = dict.fromkeys(x for launch in self.program.launches for x in launch.operands)
+        tensors = {block: number for number, block in enumerate(blocks)}
         tables = [
             *self._instruction_tables(tensors),
-            _array(
-                "static const sb_gpu_tensor tensors", self._tensor_rows(tensors), "{0, 0, 0, 0}"
-            ),
+            _array("static const sb_gpu_tensor tensors", self._tensor_rows(blocks), "{0, 0, 0, 0}"),
             _array("static const uint32_t region_sizes", map(str, self.region_sizes), "0"),
             text_array("static const char *const source", self.opencl),
         ]
         counts = ", ".join(map(str, (len(tensors), *self._io_counts, int(cpu_kernels))))
-        fields = f"&{name}_cpu, gpu_instructions, operands, tensors, region_sizes, source, {counts}"
+        fields = f"&{name}_cpu, launches, operands, tensors, region_sizes, source, {counts}"
         return "\n".join([cpu, *tables, f"\nconst sb_gpu_program {name} = {{{fields}}};\n"])
 
     def _instruction_tables(self, tensors: dict[MemoryBlock, int]) -> list[str]:
-        instructions: list[str] = []
+        rows: list[str] = []
         operands: list[str] = []
         begun: set[tuple[object, MemoryBlock]] = set()  # a group's later kernel may add to a result
-        for instruction in self.program.instructions:
-            if not isinstance(instruction, Launch):
-                instructions.append('{0, 0, 0, 0, 1, "", ""}')
+        for launch in self.program.instructions:
+            if not isinstance(launch, Launch):
+                rows.append('{0, 0, 0, 0, 1, "", ""}')
                 continue
-            group, kernel = instruction.group, instruction.kernel
-            numbers = (
-                self._numbers[instruction.code],
-                self._needs(instruction),
-                len(operands),
-                len(instruction.operands),
-            )
+            group, kernel, number = launch.group, launch.kernel, self._numbers[launch.code]
+            numbers = number, self._needs(launch), len(operands), len(launch.operands)
             texts = (c_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
             fields = [*(f"{n:d}" for n in (*numbers, only_moves(group))), *texts]
-            instructions.append(f"{{{', '.join(fields)}}}")
-            for buffer, block in zip(kernel.operands, instruction.operands):
+            rows.append(f"{{{', '.join(fields)}}}")
+            for buffer, block in zip(kernel.operands, launch.operands):
                 writes = buffer in kernel.written
                 reads = not writes or group.in_place or (group, block) in begun
-                operands.append(
-                    f"{{{tensors.setdefault(block, len(tensors))}, {reads:d}, {writes:d}}}"
-                )
+                operands.append(f"{{{tensors[block]}, {reads:d}, {writes:d}}}")
                 begun.add((group, block))
         return [
-            _array(
-                "static const sb_gpu_instruction gpu_instructions",
-                instructions,
-                '{0, 0, 0, 0, 0, "", ""}',
-            ),
+            _array("static const sb_gpu_instruction launches", rows, '{0, 0, 0, 0, 0, "", ""}'),
             _array("static const sb_gpu_operand operands", operands, "{0, 0, 0}"),
         ]
 
     def _tensor_rows(self, tensors: Iterable[MemoryBlock]) -> Iterator[str]:
-        conditions = {
-            instruction.condition
-            for instruction in self.program.instructions
-            if not isinstance(instruction, Launch)
-        }
+        tests = (x for x in self.program.instructions if not isinstance(x, Launch))
+        conditions = {block for test in tests for block in test.operands}
         for block in tensors:
             yield f"{{{block.region}, {block.offset}, {block.size}, {block in conditions:d}}}"

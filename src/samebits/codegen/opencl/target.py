@@ -6,29 +6,19 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from samebits import tosa
 from samebits.codegen.elements import has_element
 from samebits.codegen.fusion import Group
 from samebits.codegen.loops import Kernel
 from samebits.codegen.opencl import tiles
-from samebits.codegen.opencl.capabilities import Capability, needs_of_call
+from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.codegen.opencl.printer import OpenClPrinter
 from samebits.codegen.portable import whole_kernels
 from samebits.codegen.printer import Printer
 from samebits.codegen.program import Target
 from samebits.ir import Node, Value
-
-
-@dataclass(frozen=True)
-class Printed:
-    """A kernel in OpenCL, and the printer that made it."""
-
-    text: str
-    needs: Capability
-    printer: OpenClPrinter
 
 
 def only_moves(group: Group) -> bool:
@@ -40,39 +30,32 @@ class OpenClTarget(Target):
 
     def __init__(self, expected: Capability):
         self.expected = expected
-        self.printed: dict[Kernel, Printed] = {}
+        self.printers: dict[Kernel, OpenClPrinter] = {}
         self._kernels: dict[tuple[Group, bool], Sequence[Kernel]] = {}
         self._exponents: dict[Value, int] = {}
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
-        return isinstance(anchor.op, tosa.Reduce | tosa.ArgMax) or isinstance(
-            producer.op, tosa.Slice
-        )
+        reduces = isinstance(anchor.op, tosa.Reduce | tosa.ArgMax)
+        return reduces or isinstance(producer.op, tosa.Slice)
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
         key = group, group.in_place  # which is decided only after the order
         if key not in self._kernels:
-            self._kernels[key] = _scheduled(group)
-            printed = [self._print(kernel) for kernel in self._kernels[key]]
-            if len(printed) == 1 and not group.in_place:  # so it writes the whole of its results
-                self._exponents |= printed[0].printer.exponents.stored
+            kernels = self._kernels[key] = _scheduled(group)
+            for kernel in kernels:
+                exponents = LeastExponents(kernel, self._exponents)
+                self.printers[kernel] = OpenClPrinter(kernel, exponents)
+            if len(kernels) == 1 and not group.in_place:  # so it writes the whole of its results
+                self._exponents |= exponents.stored
         return self._kernels[key]
 
-    def _print(self, kernel: Kernel) -> Printed:
-        printer = OpenClPrinter(kernel, LeastExponents(kernel, self._exponents))
-        text = printer.function_text()
-        self.printed[kernel] = Printed(
-            text, printer.needs | needs_of_call(len(kernel.operands)), printer
-        )
-        return self.printed[kernel]
-
     def code(self, kernel: Kernel) -> str:
-        return self.printed[kernel].text
+        return self.printers[kernel].text
 
     def cpu_code(self, kernel: Kernel, intrinsics: Collection[str]) -> str:
         """The same kernel in C, with the same operands, for a device that cannot run it."""
         printer = Printer(kernel, intrinsics)
-        printer.tables = self.printed[kernel].printer.tables
+        printer.tables = self.printers[kernel].tables
         return printer.body()
 
     def ordered(self, groups: list[Group]) -> list[Group]:
@@ -88,7 +71,7 @@ class OpenClTarget(Target):
             self._exponents[node.output] = self._exponents[node.inputs[0]]
         if isinstance(node.op, tosa.ControlFlow | tosa.Reshape):
             return None
-        if any(self.printed[kernel].needs & ~self.expected for kernel in self.kernels(group)):
+        if any(self.printers[kernel].needs & ~self.expected for kernel in self.kernels(group)):
             return False
         return None if only_moves(group) else True
 

@@ -16,7 +16,7 @@ import numpy as np
 from samebits import tosa
 from samebits.codegen.elements import Elements, accumulator_bounds, under_window
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
+from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Builder, Kernel, expressions
 from samebits.codegen.portable import element_kernel, operations
 from samebits.codegen.vectorize import Vectors
@@ -180,10 +180,8 @@ def _under_tap(
 ) -> tuple[list[Index], Expr]:
     """The input pixel nearest to where a tap lies, and whether it lies there and not in padding."""
     at, sizes = tile.position(pixel), tile.anchor.inputs[0].shape[1:-1]
-    under, inside = under_window(window, at, tap), const(True, DType.BOOL)
-    for index, size in zip(under, sizes):
-        inside &= index.inside(size)
-    return [at[0], *(index.clamped(size) for index, size in zip(under, sizes))], inside
+    under = under_window(window, at, tap)
+    return [at[0], *map(Index.clamped, under, sizes)], inside(under, sizes)
 
 
 def _narrowest(weights: Array, zero_point: int) -> Array:
@@ -221,8 +219,8 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
     ):
         source, inputs = tile.channel // per_group * depth + k * run, []
         for pixel in range(len(totals)):
-            at, inside = _under_tap(tile, op.window, pixel, tap)
-            under = select(inside, tile.load(x, [*at, source], fill.lanes, fill.dtype), fill)
+            at, exists = _under_tap(tile, op.window, pixel, tap)
+            under = select(exists, tile.load(x, [*at, source], fill.lanes, fill.dtype), fill)
             inputs.append(b.let(under if dots else tile.centred(under, op.input_zp)))
         row = flatten((tile.block, *tap, k), (len(packed), *kernel, depth // run))
         for n in range(loads):
@@ -239,11 +237,8 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
 def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array) -> Kernel:
     assert group.anchor
     x, (height, width, channels, copies) = group.anchor.inputs[0], weights.shape
-    axis = (
-        _channel_axis(channels)
-        if copies == 1
-        else TiledAxis(channels * copies, math.gcd(copies, CHANNELS))
-    )
+    of_copies = TiledAxis(channels * copies, math.gcd(copies, CHANNELS))
+    axis = _channel_axis(channels) if copies == 1 else of_copies
     tile, lanes = WorkItemTile(group, axis), axis.tile
     b, loaded = tile.builder, lanes if copies == 1 else 1
     table = b.constant(np.ascontiguousarray(_narrowest(weights, op.weight_zp)))
@@ -262,9 +257,9 @@ def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array)
             weight = b.let(table.load(offset, lanes).cast(tile.dtype))
             for pixel, total in enumerate(totals):
                 if (column := pixel * stride + n * dilation) not in columns:
-                    at, inside = _under_tap(tile, op.window, pixel, tap)
+                    at, exists = _under_tap(tile, op.window, pixel, tap)
                     under = tile.load(x, [*at, tile.channel // copies], loaded)
-                    under = tile.centred(select(inside, under, op.input_zp), op.input_zp)
+                    under = tile.centred(select(exists, under, op.input_zp), op.input_zp)
                     columns[column] = b.let(under if loaded == lanes else _splat(under, lanes))
                 tile.add(total, columns[column], weight)
     return b.kernel

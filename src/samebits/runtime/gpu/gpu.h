@@ -107,7 +107,8 @@ sb_gpu_plan *sb_gpu_plan_create(const sb_gpu_program *program, uint32_t capabili
 void sb_gpu_plan_destroy(sb_gpu_plan *plan);
 
 static inline int sb_gpu_uses_side(const sb_gpu_plan *plan, int on_device) {
-  return plan->partition_count > 1 || (plan->partition_count && plan->partitions[0].on_device == on_device);
+  const uint32_t count = plan->partition_count;
+  return count > 1 || (count && plan->partitions[0].on_device == on_device);
 }
 
 static inline int sb_gpu_is_kernel(const sb_gpu_program *program, uint32_t instruction) {

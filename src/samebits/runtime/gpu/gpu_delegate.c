@@ -184,7 +184,8 @@ samebits_status samebits_gpu_explain(const samebits_delegate *delegate, const sa
   if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
   if (self->status != SAMEBITS_OK) return self->status;
   const sb_gpu_plan *plan = self->plans[model->index];
-  *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, (int)plan->partition_count};
+  const int count = (int)plan->partition_count;
+  *report = (samebits_gpu_report){self->device->name, !plan->waives_promise, count};
   return SAMEBITS_OK;
 }
 
@@ -196,14 +197,12 @@ samebits_status samebits_gpu_explain_part(const samebits_delegate *delegate,
       part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
   if (status != SAMEBITS_OK) return status;
   if (index < 0 || index >= report.part_count) return SAMEBITS_BAD_INDEX;
-  const sb_gpu_partition *found = &((const gpu_delegate *)delegate)->plans[model->index]->partitions[index];
-  const sb_gpu_instruction *first = &sb_gpu_models[model->index].program->instructions[found->first_instruction];
-  *part = (samebits_gpu_part){found->on_device,
-                              (int)found->kernel_count,
-                              first->layer,
-                              first->operators,
-                              found->reason,
-                              found->bytes_to_device,
+  const sb_gpu_plan *plan = ((const gpu_delegate *)delegate)->plans[model->index];
+  const sb_gpu_partition *found = &plan->partitions[index];
+  const sb_gpu_program *program = sb_gpu_models[model->index].program;
+  const sb_gpu_instruction *first = &program->instructions[found->first_instruction];
+  *part = (samebits_gpu_part){found->on_device, (int)found->kernel_count, first->layer,
+                              first->operators, found->reason, found->bytes_to_device,
                               found->bytes_from_device};
   return SAMEBITS_OK;
 }

@@ -15,10 +15,10 @@ static int bring(sb_gpu_traffic *traffic, uint32_t tensor, int side) {
   return 1;
 }
 
-void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first_region, uint32_t count) {
+void sb_gpu_host_wrote(sb_gpu_traffic *traffic, uint32_t first, uint32_t count) {
   for (uint32_t tensor = 0; tensor < traffic->program->tensor_count; ++tensor) {
     const uint32_t region = traffic->program->tensors[tensor].region;
-    if (region >= first_region && region < first_region + count) traffic->sides[tensor] = SB_ON_HOST;
+    if (region >= first && region < first + count) traffic->sides[tensor] = SB_ON_HOST;
   }
 }
 
@@ -92,8 +92,8 @@ static void give_reason(sb_gpu_partition *partition, uint32_t lacking) {
   size_t length = 0;
   for (size_t at = 0; at < sizeof lacks / sizeof *lacks; ++at) {
     if (!(lacking & lacks[at].capability)) continue;
-    length += (size_t)snprintf(partition->reason + length, sizeof partition->reason - length, "%s %s",
-                               length ? ", and" : "the device", lacks[at].lack);
+    length += (size_t)snprintf(partition->reason + length, sizeof partition->reason - length,
+                               "%s %s", length ? ", and" : "the device", lacks[at].lack);
   }
   if (length) return;
   snprintf(partition->reason, sizeof partition->reason, "%s",
@@ -102,7 +102,8 @@ static void give_reason(sb_gpu_partition *partition, uint32_t lacking) {
 
 static int count_bytes(void *context, const sb_gpu_tensor *tensor, int to_side) {
   sb_gpu_partition *partition = context;
-  *(to_side == SB_ON_DEVICE ? &partition->bytes_to_device : &partition->bytes_from_device) += tensor->size;
+  if (to_side == SB_ON_DEVICE) partition->bytes_to_device += tensor->size;
+  if (to_side == SB_ON_HOST) partition->bytes_from_device += tensor->size;
   return 1;
 }
 

@@ -193,7 +193,7 @@ static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
   for (uint32_t n = 0; !code && n < instruction->operand_count; ++n) {
     const sb_gpu_tensor *tensor =
         &program->tensors[program->operands[instruction->first_operand + n].tensor];
-    code = cl->SetKernelArg(own->kernel, 2 * n, sizeof *gpu->buffers, &gpu->buffers[tensor->region]);
+    code = cl->SetKernelArg(own->kernel, 2 * n, sizeof(cl_buffer *), &gpu->buffers[tensor->region]);
     if (!code)
       code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
   }
@@ -202,8 +202,8 @@ static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
     code = cl->GetKernelWorkGroupInfo(own->kernel, gpu->device->id, CL_KERNEL_WORK_GROUP_SIZE,
                                       sizeof limit, &limit, NULL);
   own->group_size = limit && limit < GROUP_SIZE ? limit : GROUP_SIZE;
-  own->items =
-      (program->cpu->instructions[at].count + own->group_size - 1) / own->group_size * own->group_size;
+  const size_t work = program->cpu->instructions[at].count;
+  own->items = (work + own->group_size - 1) / own->group_size * own->group_size;
   return code;
 }
 

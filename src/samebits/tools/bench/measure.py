@@ -147,13 +147,11 @@ def _kernel_times(
 ) -> list[KernelTime]:
     times = executable.instruction_seconds(arguments, runs)
     kernels = []
-    for instruction, seconds in zip(executable.instructions, times.tolist()):
-        if instruction and seconds:
-            limit = limits.get(instruction["arithmetic"], 0)
-            of_limit = (
-                instruction["macs"] / seconds / limit if instruction["macs"] and limit else None
-            )
-            facts = {key: instruction[key] for key in ("operators", "sources", "result", "macs")}
+    for kernel, seconds in zip(executable.instructions, times.tolist()):
+        if kernel and seconds:
+            limit = limits.get(kernel["arithmetic"], 0)
+            of_limit = kernel["macs"] / seconds / limit if kernel["macs"] and limit else None
+            facts = {key: kernel[key] for key in ("operators", "sources", "result", "macs")}
             share = seconds / times.sum()
             kernels.append(KernelTime(**facts, seconds=seconds, share=share, of_limit=of_limit))
     return kernels

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import time
-from pathlib import Path
 
 from samebits import runtime
 from samebits.backends import native
-from samebits.backends.toolchain.cache import cached
-from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.cpu.isa import Isa
 
 _TRIALS, _REPEATS = 40, 1000
@@ -27,13 +24,7 @@ def peak_rates(isa: Isa) -> dict[str, float]:
         f"-DSB_REGISTERS={isa.registers}",
         f"-DSB_GROUP={group}",
     ]
-
-    def write(folder: Path) -> None:
-        build_host_library([runtime.DIRECTORY / "peak.c"], flags, folder / "peak.so")
-
-    library = cached(
-        f"peak {native.host_key()} {flags}", write, lambda at: ctypes.CDLL(str(at / "peak.so"))
-    )
+    library = native.cached_library("peak", lambda: runtime.files("peak.c"), flags)
     memory, rates = native.aligned_bytes(1 << 13), {}
     for kind in ("float", "integer"):
         function = getattr(library, f"sb_{kind}_peak")

@@ -72,8 +72,7 @@ class Toolchain:
         zig(arguments, self.work, lasting_cache())
 
     def link_shared(self, objects: Sequence[Path], output: Path) -> None:
-        options = self._shared_options(output)
-        self.link(["-shared", *objects, *options], output)
+        self.link(["-shared", *objects, *self._shared_options(output)], output)
 
     def _shared_options(self, output: Path) -> list[str | Path]:
         triple, elf = self.platform.triple, [f"-Wl,-soname,{output.name}", *_SELF_CONTAINED]

@@ -15,45 +15,30 @@ from samebits.tools.compile.sources import Files, embedded
 
 # The device is unknown, so the instructions are put in the order that suits a phone's GPU.
 _EXPECTED = ~(Capability.DENORMALS | Capability.FLOAT64 | Capability.ANY_OPERANDS)
-_COPIED = {
-    "src/gpu_delegate.c": "gpu/gpu_delegate.c",
-    "src/gpu_tflite.c": "gpu/gpu_tflite.c",
-    "src/vector.h": "vector.h",
-    "include/samebits_gpu.h": "include/samebits_gpu.h",
-    "include/tensorflow/lite/delegates/gpu/delegate.h": (
-        "include/tensorflow/lite/delegates/gpu/delegate.h"
-    ),
-}
+_SOURCES = ("gpu/gpu_delegate.c", "gpu/gpu_tflite.c", "vector.h")
+_PUBLIC_HEADERS = ("include/samebits_gpu.h", "include/tensorflow/lite/delegates/gpu/delegate.h")
 
 
 def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
     if not platform.has_threads:
         able = ", ".join(name for name, other in PLATFORMS.items() if other.has_threads)
         raise InputError(f"--gpu does not work with --target {platform.name}. Use host, {able}.")
-    files: Files = {f"src/{name}": text for name, text in host_files().items()}
-    files |= {path: runtime.text_of(origin) for path, origin in _COPIED.items()}
+    sources = host_files() | runtime.files(*_SOURCES)
+    files: Files = {f"src/{name}": text for name, text in sources.items()}
+    files |= {path: runtime.text_of(path) for path in _PUBLIC_HEADERS}
     if platform.system == "android":
         files["AndroidManifest.xml"] = runtime.text_of("gpu/AndroidManifest.xml")
     declarations, rows = [], []
     for index, model in enumerate(models):
         compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"
         files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
-        blobs = {
-            f"{name}_weights": compiled.program.weights,
-            f"{name}_state": compiled.program.state,
-        }
+        program = compiled.program
+        blobs = {f"{name}_weights": program.weights, f"{name}_state": program.state}
         for symbol, blob in blobs.items():
             files |= embedded(symbol, b"".join(blob.chunks()))
             declarations.append(f"SB_HIDDEN extern const uint8_t {symbol}[];\n")
         declarations.append(f"extern const sb_gpu_program {name};\n")
         rows.append(f"  {{&{name}, {', '.join(blobs)}}},\n")
-    files["src/gpu_models.c"] = "".join(
-        [
-            '#include "gpu.h"\n\n',
-            *declarations,
-            "\nconst sb_gpu_model sb_gpu_models[] = {\n",
-            *rows,
-            "};\n",
-        ]
-    )
+    table = f"const sb_gpu_model sb_gpu_models[] = {{\n{''.join(rows)}}};\n"
+    files["src/gpu_models.c"] = "\n".join(['#include "gpu.h"\n', "".join(declarations), table])
     return files

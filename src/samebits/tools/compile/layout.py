@@ -28,10 +28,7 @@ class InstanceLayout:
 
 
 def _blocks(program: Program) -> list[MemoryBlock]:
-    operands = (
-        s.operands if isinstance(s, Launch) else [s.condition] for s in program.instructions
-    )
-    return [block for block in dict.fromkeys(itertools.chain(*operands)) if block]
+    return list(dict.fromkeys(block for x in program.instructions for block in x.operands))
 
 
 def share_weights(program: Program, shared: Blob) -> None:
@@ -64,14 +61,13 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
         (planned.get(result, result), planned.get(operand, operand)): lead
         for result, operand, lead in _leads(program)
     }
-    arena_size = plan_tightly(
-        [*tensors, *(b for b in blocks if b.region == ARENA)], alignment, leads
-    )
+    in_arena = [*tensors, *(block for block in blocks if block.region == ARENA)]
+    arena_size = plan_tightly(in_arena, alignment, leads)
 
     flags = 1 + len(model.inputs) if overlay else 0  # `flags_of` in api.c
     header = aligned(INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(tensors)) + flags, alignment)
-    regions = header, program.state.size, aligned(program.scratch_size, alignment), arena_size
-    state, scratch, arena, size = itertools.accumulate(regions)
+    spans = header, program.state.size, aligned(program.scratch_size, alignment), arena_size
+    state, scratch, arena, size = itertools.accumulate(spans)
     offsets = [0, arena, state, *(arena + block.offset for block in tensors), scratch]
     return InstanceLayout(offsets, _traces(program, len(tensors)), size + alignment - 1)
 
@@ -79,9 +75,8 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
 def _leads(program: Program) -> Iterator[tuple[MemoryBlock, MemoryBlock, int]]:
     """Each result that may overlap the operand that it consumes, and by how much it must lead."""
     for number, instruction in enumerate(program.instructions):
-        if isinstance(instruction, Launch) and isinstance(
-            kernel := instruction.kernel, TrailingKernel
-        ):
+        if isinstance(instruction, Launch) and isinstance(instruction.kernel, TrailingKernel):
+            kernel = instruction.kernel
             blocks = dict(zip(kernel.operands, instruction.operands))
             (result,) = (block for buffer, block in blocks.items() if buffer in kernel.written)
             operand = blocks[kernel.source]

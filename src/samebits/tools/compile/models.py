@@ -32,9 +32,8 @@ class LibraryModel:
     @property
     def untraced(self) -> Graph:
         """For a delegate, since traced tensors share memory in a way that suits only our order."""
-        return replace(
-            self.graph, outputs={y.name: self.graph.outputs[y.name] for y in self.outputs}
-        )
+        own = {y.name: self.graph.outputs[y.name] for y in self.outputs}
+        return replace(self.graph, outputs=own)
 
 
 def prepare(

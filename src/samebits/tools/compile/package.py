@@ -58,26 +58,24 @@ def write_package(
         _check_replaceable(folder, list(files))  # before the slow part, and again after it
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         with tempfile.TemporaryDirectory(prefix=".samebits-", dir=nearest) as temporary:
-            staged = Path(temporary).absolute()
+            built = Path(temporary).absolute()
             for path, content in files.items():
-                (staged / path).parent.mkdir(parents=True, exist_ok=True)
-                (staged / path).write_bytes(
-                    content.encode() if isinstance(content, str) else content
-                )
-            footprint = build_binaries(staged, platform, name)
-            sizes = {x: (staged / x).stat().st_size for x in _files_under(staged)}
+                (built / path).parent.mkdir(parents=True, exist_ok=True)
+                data = content.encode() if isinstance(content, str) else content
+                (built / path).write_bytes(data)
+            footprint = build_binaries(built, platform, name)
+            sizes = {x: (built / x).stat().st_size for x in _files_under(built)}
             manifest = {"target": platform.name, "files": sizes}
-            (staged / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-            _move_in(staged, folder)
+            (built / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            _move_in(built, folder)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}. Choose another path.") from None
     return Package(sizes, sources.arena_sizes, sources.weights_size, footprint)
 
 
 def _files_under(folder: Path) -> list[str]:
-    return sorted(
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-    )
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def _check_replaceable(folder: Path, paths: Sequence[str]) -> set[str]:
@@ -96,8 +94,8 @@ def _check_replaceable(folder: Path, paths: Sequence[str]) -> set[str]:
     return ours
 
 
-def _move_in(staged: Path, folder: Path) -> None:
-    paths = _files_under(staged)
+def _move_in(built: Path, folder: Path) -> None:
+    paths = _files_under(built)
     for stale in _check_replaceable(folder, paths).difference(paths):
         (folder / stale).unlink(missing_ok=True)
         with suppress(OSError):  # other files are there
@@ -105,4 +103,4 @@ def _move_in(staged: Path, folder: Path) -> None:
                 (folder / parent).rmdir()
     for path in sorted(paths, key=lambda path: path != _MANIFEST):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        move_into_place(staged / path, folder / path)
+        move_into_place(built / path, folder / path)

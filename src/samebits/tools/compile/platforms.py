@@ -6,19 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from samebits.backends.toolchain.zig import architecture, operating_system, triple_of
-from samebits.codegen.cpu import ISAS
-from samebits.codegen.cpu.isa import GENERIC, Isa
-from samebits.codegen.cpu.wasm import SIMD128
-from samebits.codegen.micro import DSP, MVE
+from samebits.codegen.cpu.isa import DSP, GENERIC, HEXAGON, ISAS, MVE, SIMD128, Isa
 from samebits.errors import InputError, UnsupportedError
 
 System = Literal["linux", "android", "macos", "windows", "cortex-m", "wasm", "bare", "any"]
 
 _X86 = (GENERIC, *(isa for isa in ISAS.values() if isa.architecture == "x86_64"))
 _ARM64 = tuple(isa for isa in ISAS.values() if isa.architecture == "aarch64")
-_HEXAGON = Isa(
-    "scalar", "hexagon", header="hexagon.h", intrinsics=frozenset(["sb_lt_b8", "sb_le_b8"])
-)
 
 _SHARED_LIBRARIES = {
     "linux": "lib{}.so",
@@ -26,16 +20,6 @@ _SHARED_LIBRARIES = {
     "macos": "lib{}.dylib",
     "windows": "{}.dll",
 }
-
-OTHER_COMPILERS_FLAGS = {
-    "avx2": "-march=x86-64-v3",
-    "avxvnni": "-march=x86-64-v3 -mavxvnni",
-    "avx512": "-march=x86-64-v4 -mprefer-vector-width=512",
-    "avx512vnni": "-march=x86-64-v4 -mavx512vnni -mprefer-vector-width=512",
-    "dotprod": "-march=armv8.2-a+dotprod",
-    "i8mm": "-march=armv8.2-a+dotprod+i8mm",
-}
-"""`Isa.flags` are zig's. These are the same for gcc and plain clang."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +85,7 @@ PLATFORMS = {
         Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.
         Platform("cortex-m55", "cortex-m", _THUMB, (MVE,), "cortex_m55+mve+fp_armv8d16"),
-        Platform("hexagon", "bare", "hexagon-freestanding", (_HEXAGON,), "hexagonv67"),
+        Platform("hexagon", "bare", "hexagon-freestanding", (HEXAGON,), "hexagonv67"),
         Platform("riscv64", "linux", "riscv64-linux-gnu.2.27"),
         Platform("wasm", "wasm", "wasm32-freestanding", (SIMD128,), "generic+simd128"),
         Platform("c", "any", ""),

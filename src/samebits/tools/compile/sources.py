@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 from samebits import runtime
 from samebits.backends.toolchain.zig import EXACT_FLAGS
-from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.isa import Isa, feature_detection
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
 from samebits.codegen.memory import WEIGHTS, Blob
-from samebits.codegen.micro import MicroTarget
+from samebits.codegen.micro.target import MicroTarget
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
 from samebits.errors import UnsupportedError
 from samebits.tools.compile.layout import INSTANCE_SIZE, InstanceLayout, lay_out, share_weights
 from samebits.tools.compile.models import LibraryModel
-from samebits.tools.compile.platforms import OTHER_COMPILERS_FLAGS, Platform
+from samebits.tools.compile.platforms import Platform
 from samebits.tools.compile.text import identifier, numbered, render
 
 log = logging.getLogger("samebits")
@@ -108,7 +108,8 @@ def library_sources(
         "system_libraries": platform.libraries,
         "models": list(zip(models, variants, arena_sizes)),
         "macros": numbered(identifier(model.name).upper() for model in models),
-        "isa_flags": {isa.name: OTHER_COMPILERS_FLAGS[isa.name] for isa in platform.isas[1:]},
+        "isa_flags": {isa.name: isa.gcc_flags for isa in platform.isas[1:]},
+        "feature_detection": feature_detection(platform.isas),
     }
     for path in ("src/models.c", "src/config.h", "include/samebits_models.h", "CMakeLists.txt"):
         files[path] = render(path.rpartition("/")[2], **values)
