@@ -16,7 +16,7 @@ _CHOICES = BACKENDS | {"auto": "auto.AutoExecutable"}
 
 
 def backend_named(name: str, allow_flush: bool = False) -> Callable[[Recipe, int], Executable]:
-    """What makes an executable from a recipe and a thread count. It is imported only now."""
+    """A function from a recipe and a thread count to an executable. It imports the back end."""
     if name not in _CHOICES:
         raise InputError(f"there is no back end {name!r}. Use one of {', '.join(_CHOICES)}.")
     if allow_flush and name != "gpu":

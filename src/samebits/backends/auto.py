@@ -14,7 +14,7 @@ from samebits.ir import Array
 
 log = logging.getLogger("samebits")
 
-_TRIALS = 4  # the best counts, so the first may be slow
+_TIMED_RUNS = 4  # runs of each; the fastest counts, so a slow first one does no harm
 
 
 class AutoExecutable(Executable):
@@ -31,9 +31,9 @@ class AutoExecutable(Executable):
     def _keep_the_fastest(self, inputs: Sequence[Array]) -> None:
         best, state = dict.fromkeys(self.candidates, float("inf")), self.get_state()
         try:
-            for _ in range(_TRIALS):
+            for _ in range(_TIMED_RUNS):
                 for name, candidate in self.candidates.items():
-                    candidate.set_state(state)  # a state that the trials made might be invalid
+                    candidate.set_state(state)  # the state after a timed run might fail a check
                     start = time.perf_counter()
                     candidate.run(inputs)
                     best[name] = min(best[name], time.perf_counter() - start)

@@ -24,7 +24,7 @@ from samebits.ir import Array
 
 log = logging.getLogger("samebits")
 
-THREADED_COST = 600_000  # cycles; in a shorter run, moving data between cores eats the gain
+THREADED_COST = 600_000  # cycles; in a shorter run, moving data between cores costs more
 _COPIED_BYTES = 1 << 14  # copying a tensor this small is quicker than asking for its address
 _CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler process of its own
 
@@ -81,7 +81,7 @@ class CpuExecutable(Executable):
         self._pool: _Pool | None = None
         self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
 
-        # A small tensor has a permanent place. A large one is used where the caller has it.
+        # A small tensor is copied to a fixed buffer. A large one is used where the caller has it.
         tensors = [*self.signature.inputs, *self.signature.outputs]
         count = len(self.signature.inputs)
         empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)

@@ -1,4 +1,4 @@
-"""A compiled program in the cache: `program.so`, its two blobs, and what there is to say of it."""
+"""A compiled program in the cache: `program.so`, its weight and state blobs, and `program.json`."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ _READ_BYTES = 256 << 20
 
 
 def write_entry(graph: Graph, program: Program, folder: Path, passes: int = 1) -> None:
-    """Everything but `program.so`, which is to define the symbol `program`.
+    """Write everything but `program.so`, which must define the symbol `program`.
 
-    The program computes one of `passes` equal parts of the graph's batch.
+    One run of the program computes one of `passes` equal pieces of the graph's batch.
     """
     from samebits.codegen.program import Launch
 
@@ -75,7 +75,7 @@ def _read_aligned(path: Path) -> Array:
 
 
 class Entry:
-    """`address` is that of `program`, and is valid for as long as this object lives."""
+    """A loaded cache entry. `address` is that of its `program`, valid while this object lives."""
 
     def __init__(self, folder: Path):
         facts = json.loads((folder / "program.json").read_text())

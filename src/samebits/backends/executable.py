@@ -13,7 +13,7 @@ from samebits.ir import Array, Graph, TensorInfo
 
 @dataclass(frozen=True)
 class Recipe:
-    """`lower` makes a TOSA graph. `key` identifies it, so that a cached build need not ask."""
+    """`lower` makes a TOSA graph. `key` identifies it, so a cache hit need not call `lower`."""
 
     key: str
     lower: Callable[[], Graph]
@@ -70,4 +70,4 @@ class Executable(ABC):
 
     @abstractmethod
     def set_state(self, state: Sequence[Array]) -> None:
-        """Carry on from the state of a like back end whose signature has the same `states`."""
+        """Restore what `get_state` gave, on a back end of the same kind with the same `states`."""

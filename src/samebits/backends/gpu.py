@@ -28,7 +28,7 @@ log = logging.getLogger("samebits")
 
 @dataclass(frozen=True)
 class GpuPartition:
-    """Consecutive kernels on one side. The bytes are those copied while it runs."""
+    """Consecutive kernels that run on the GPU, or on the CPU, and the bytes copied for them."""
 
     where: str
     kernels: int
@@ -184,7 +184,7 @@ class GpuExecutable(Executable):
         return self._timed(inputs, runs)[0]
 
     def times(self, inputs: Sequence[Array], runs: int) -> GpuTimes:
-        """Waiting for each instruction slows a run, so whole runs are timed apart."""
+        """Waiting for each kernel slows a run, so whole runs are timed separately."""
         (instructions, copy), on_device = self._timed(inputs, runs), self.placement.on_device
         whole = float(np.median(timeit.repeat(lambda: self.run(inputs), number=1, repeat=runs)))
         compute, cpu = float(instructions[on_device].sum()), float(instructions[~on_device].sum())

@@ -43,7 +43,7 @@ class SbRun(ctypes.Structure):
 
 
 def host_key() -> str:
-    """What a cache shared between machines must tell apart."""
+    """The part of a cache key that tells apart the machines that share a cache."""
     return f"{operating_system()} {architecture()}"
 
 

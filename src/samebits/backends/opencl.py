@@ -112,7 +112,7 @@ def host() -> ctypes.CDLL:
 
 
 class Device:
-    """An open device, which stays so until the process ends."""
+    """An open device. It stays open until the process ends."""
 
     def __init__(self, library: str, name: str, without: Capability):
         def open_with_cache_in(folder: Path) -> int:

@@ -1,1 +1,1 @@
-"""From a TOSA graph to kernels and a schedule. Everything here is shared by all targets."""
+"""From a TOSA graph to a program of kernels. The modules at this level serve all targets."""

@@ -1,7 +1,7 @@
 """Running a large batch in several passes, so that its tensors stay in the cache.
 
-A tensor that depends on the inputs must then be equal parts laid end to end, each made from the
-same part of the inputs by the same operators. It is cut along its first axis longer than one.
+Every tensor that depends on the inputs is cut into equal pieces, along its first axis longer than
+one. That is valid only if each piece is computed from the matching piece of the inputs alone.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class _MixesPiecesError(Exception):
 
 
 def split_batch(graph: Graph) -> tuple[Graph, int]:
-    """The graph of one pass, and how many it takes. That is 1 unless more would be quicker."""
+    """The graph of one pass, and the number of passes, which is 1 unless more would be quicker."""
     passes = _worthwhile_passes(graph)
     try:
         return (_one_pass(graph, passes), passes) if passes > 1 else (graph, 1)
@@ -65,11 +65,11 @@ def _piece(shape: Shape, passes: int) -> Shape:
 
 
 def _for_one_piece(node: Node, piece: Shape) -> Op:
-    """The operator that makes a part of the node's result, of shape `piece`."""
+    """The operator that computes one piece of the node's result, whose shape is `piece`."""
     op, full, axis = node.op, node.output.shape, _cut_axis(node.output.shape)
     is_cut = [x.data is None for x in node.inputs]
     first_only = is_cut[0] and not any(is_cut[1:])
-    # Whether each operand is either cut just as the result is, or the same for every part.
+    # Whether each operand is either cut just as the result is, or the same for every piece.
     cut_alike = all(
         x.shape[: axis + 1] == (full[: axis + 1] if cut else (1,) * (axis + 1))
         for x, cut in zip(node.inputs, is_cut)

@@ -18,12 +18,12 @@ MAX_GROUP = 48  # nodes; keeps expressions shallow, and compile time linear
 MAX_JOINED = 64  # operands of one CONCAT
 
 Absorbs = Callable[[Node, Node], bool]
-"""Whether an anchor's kernel should compute the given producer of its first operand in place."""
+"""Whether an anchor's kernel should compute this producer of its first operand as it reads it."""
 
 
 @dataclass(eq=False)
 class Group:
-    """`root` makes the stored results. `nodes` is in order of execution, and ends with it."""
+    """The nodes of one kernel, in order of execution. Only `root`, the last, stores its results."""
 
     root: Node
     nodes: list[Node] = field(default_factory=list)
@@ -50,7 +50,7 @@ def is_loop_free(node: Node) -> bool:
 
 
 def split_wide_joins(graph: Graph) -> Graph:
-    """Join very many tensors in stages, since each element of a CONCAT looks at every operand."""
+    """Split a CONCAT of very many tensors, since each of its elements tests every operand."""
 
     def in_chunks(node: Node) -> Value | None:
         assert isinstance(node.op, tosa.Concat)
@@ -63,14 +63,14 @@ def split_wide_joins(graph: Graph) -> Graph:
 
 
 def fuse(graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs) -> list[Group]:
-    """The groups in order of execution. A RESHAPE left alone needs no kernel: it is an alias."""
+    """The groups in order of execution. A group of one RESHAPE is an alias, and needs no kernel."""
     fusion = _Fusion(graph, can_anchor, absorbs)
     groups = {node: fusion.assign(node) for node in reversed(graph.nodes)}
     return [groups[node] for node in graph.nodes if groups[node].root is node]
 
 
 class _Fusion:
-    """Places nodes from the last to the first, so that a node's readers already have a group."""
+    """Groups nodes from the last to the first, so that a node's readers already have a group."""
 
     def __init__(self, graph: Graph, can_anchor: Callable[[Node], bool], absorbs: Absorbs):
         self.absorbs, self.results = absorbs, set(graph.results)
@@ -85,7 +85,7 @@ class _Fusion:
             if any(x.node in self.after_anchor and _same_positions(node, x) for x in read_once):
                 self.after_anchor.add(node)
         self.group_of: dict[Node, Group] = {}
-        self.same_index: set[Node] = set()  # read only at the position that their group is writing
+        self.same_index: set[Node] = set()  # read only at the position being written
         self.feeds_anchor: set[Node] = set()
         self.repeated: set[Node] = set()  # each of their elements is computed several times
 
@@ -121,7 +121,8 @@ class _Fusion:
                 group.anchor = node
             self.same_index.add(node)
             return True
-        # The tests inside CONCAT and PAD only fold away where they are in step.
+        # The bounds tests inside CONCAT and PAD fold away only if they are read at the position
+        # that the group is writing.
         if not is_loop_free(node) or isinstance(node.op, tosa.Concat | tosa.Pad):
             return False
         if (len(readers) > 1 and not aligned) or not self.repeated.isdisjoint(readers):
@@ -139,7 +140,7 @@ class _Fusion:
         return True
 
     def belongs_in_an_epilogue(self, node: Node) -> bool:
-        """Storing its result costs no more than storing its operand, and saves a pass."""
+        """Whether the node should join the anchor before it, which saves a pass over memory."""
         sizes = [x.dtype.size for x in node.inputs if x.node in self.after_anchor]
         return node in self.after_anchor and node.output.dtype.size <= min(sizes, default=0)
 
@@ -154,6 +155,6 @@ def _repeats(reader: Node, x: Value) -> bool:
 
 
 def _only_widens(node: Node) -> bool:
-    """Cheap to repeat, and its reader learns how narrow the values really are."""
+    """Such a node is cheap to recompute, and fusing it shows range analysis the narrow type."""
     converts = isinstance(node.op, tosa.Cast | tosa.Rescale)
     return converts and node.output.dtype.size > node.inputs[0].dtype.size

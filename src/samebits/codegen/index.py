@@ -33,7 +33,7 @@ class Computed:
 
 @dataclass(frozen=True)
 class Derived:
-    """`operand` is never negative under "div" and "mod"."""
+    """A division, remainder or clamp of an index. A divided `operand` is never negative."""
 
     op: Literal["div", "mod", "min", "max"]
     operand: Index

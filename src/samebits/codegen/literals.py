@@ -8,6 +8,6 @@ _ESCAPES[ord("\n")] = "\\n"
 
 
 def c_string(text: str | bytes) -> str:
-    """A literal. An escape has three digits, so it cannot swallow the character after it."""
+    """A C string literal. Octal escapes have three digits, so none can take in the next one."""
     data = text.encode(errors="replace") if isinstance(text, str) else text
     return f'"{"".join(map(_ESCAPES.__getitem__, data))}"'

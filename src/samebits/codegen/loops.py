@@ -12,7 +12,7 @@ from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
-PARALLEL_COST = 10_000  # cycles; a cheaper kernel is over before other threads would be of use
+PARALLEL_COST = 10_000  # cycles; a cheaper kernel ends before other threads could help
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -49,16 +49,17 @@ class Load:
 
 @dataclass(frozen=True, eq=False)
 class LocalVariable:
-    """A leaf that names a value. `bounds` is a promise about every value that it takes."""
+    """A leaf that names a variable. Every value that it takes must lie within `bounds`."""
 
     bounds: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Loop:
-    """`start` and `stop` are None for the kernel's range of work, which its caller chooses.
+    """A `for` loop, whose `step` may depend on the counter.
 
-    `step` may depend on the counter.
+    `start` and `stop` are None in the loop over the kernel's work items, whose range is an
+    argument.
     """
 
     counter: Counter
@@ -138,7 +139,7 @@ class Kernel:
     buffers: list[Buffer] = field(default_factory=list)
     written: set[Buffer] = field(default_factory=set)
     work: int = 1
-    end: Counter | None = None  # of the range, if the body needs to know it
+    end: Counter | None = None  # the end of the caller's range of items, if the body uses it
     cost: float = 0
 
     @property
@@ -147,7 +148,7 @@ class Kernel:
 
     @property
     def operands(self) -> list[Buffer]:
-        """The buffers whose addresses the schedule passes, in order."""
+        """The buffers whose addresses a launch passes to the kernel, in order."""
         return [buffer for buffer in self.buffers if buffer.kind in ("tensor", "constant")]
 
     @property
@@ -162,7 +163,7 @@ class Kernel:
 
 
 class RowBlock(NamedTuple):
-    """`size` lines of an image, from the `first`."""
+    """`size` consecutive rows of one image, from row `first` on."""
 
     image: Index
     first: Index
@@ -200,14 +201,14 @@ class Builder:
         return self._known[value]
 
     def constant(self, data: Array) -> Buffer:
-        """A whole vector may be loaded from any element of a constant, even the last."""
+        """Constants are padded, so a whole vector may be loaded from any element, even the last."""
         if id(data) not in self._known:
             buffer = Buffer("constant", DType.of(data.dtype), data.size, data=data)
             self._known[id(data)] = self._add(buffer)
         return self._known[id(data)]
 
     def scratch(self, dtype: DType, size: int) -> Buffer:
-        """It has room after it for a whole vector to be loaded from its last element."""
+        """Padded, so that a whole vector may be loaded from its last element."""
         return self._add(Buffer("scratch", dtype.storage, size + ALIGNMENT // dtype.size))
 
     def local(self, dtype: DType, size: int) -> Buffer:
@@ -229,7 +230,7 @@ class Builder:
 
     @contextmanager
     def work_in_row_blocks(self, images: int, rows: int, most: int) -> Iterator[RowBlock]:
-        """The same, where an item is a line of an image, taking up to `most` at a time."""
+        """Like `work`, where an item is a row of an image, and an iteration takes up to `most`."""
         items = self.kernel.work = images * rows
         counter, self.kernel.end = Counter(0, items - 1), Counter(1, items)
         image, first = divmod(Index.of(counter), rows)

@@ -15,7 +15,7 @@ from samebits.codegen.loops import ALIGNMENT, aligned
 from samebits.errors import BackendError
 from samebits.ir import Array
 
-# A run gets one pointer for each space: these three, then the inputs, then the outputs.
+# A run gets one pointer for each memory region: these three, then the inputs, then the outputs.
 WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
 
 _MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass(eq=False)
 class MemoryBlock:
-    """`size` bytes in a space. One in the arena is in use from instruction `first` to instruction `last`."""
+    """`size` bytes in a region. In the arena, they are live from instruction `first` to `last`."""
 
     size: int
     region: int = ARENA
@@ -43,7 +43,7 @@ def plan_arena(blocks: Sequence[MemoryBlock], alignment: int = ALIGNMENT) -> int
     order = sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size)
     first, last, start, stop = np.zeros((4, len(order)), np.int64)
     for count, block in enumerate(order):
-        # Thousands may be live at once, so the search is NumPy's.
+        # Thousands of blocks may be live at once, so NumPy does the search.
         (live,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
         live = live[np.argsort(start[live], kind="stable")]
         free_from = np.maximum.accumulate(np.append(0, stop[live]))
@@ -58,8 +58,9 @@ def plan_arena(blocks: Sequence[MemoryBlock], alignment: int = ALIGNMENT) -> int
 def centre_blocks(blocks: Sequence[MemoryBlock], size: int) -> int:
     """Plan an arena of `size` again, so that blocks that share memory have the same centre.
 
-    Each of two threads then keeps to its own side, and never writes a line that the other holds.
-    The plan stays as it is if that would take much more room.
+    Two threads each take half of a tensor. With a common centre, each thread stays in its own half
+    of the memory, and never writes a cache line that the other holds. Returns the new size. The
+    plan stays as it is if centring would take much more room.
     """
     slots: list[list[MemoryBlock]] = []
     busy: list[int] = []  # a bit for each instruction
@@ -83,7 +84,7 @@ def centre_blocks(blocks: Sequence[MemoryBlock], size: int) -> int:
 
 
 class Blob:
-    """Arrays laid out one after another in a space. A large image waits in a temporary file."""
+    """The bytes of a constant region: arrays, one after another. A large blob spills to a file."""
 
     def __init__(self, region: int, alignment: int = ALIGNMENT):
         self.region, self.alignment, self.size = region, alignment, 0
@@ -112,7 +113,7 @@ class Blob:
         return self._by_content[digest]
 
     def chunks(self) -> Iterator[bytes]:
-        """The bytes of the whole image, and enough zeros after it for any vector load."""
+        """The bytes of the whole blob, and enough zeros after it for any vector load."""
         for offset in range(0, self.size, _CHUNK_BYTES):
             self._file.seek(offset)
             yield self._file.read(_CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""Cheaper forms of some operators, which give the same bits."""
+"""Peephole rewrites: cheaper forms of some operators, which give the same bits."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def one_table(node: Node) -> Value | None:
 
 
 def rows_then_columns(node: Node) -> Value | None:
-    """Of equal maxima, such as 0 and -0, this too finds the first in row-major order."""
+    """A large MAX_POOL2D as one along the rows and one along the columns.
+
+    Among equal maxima, such as 0 and -0, this still finds the first in row-major order.
+    """
     assert isinstance(node.op, tosa.MaxPool)
     (height, width), (down, across) = node.op.kernel, node.op.window.stride
     above, beside = node.op.window.padding
@@ -85,9 +88,9 @@ def _scaling(node: Node) -> _Scaling | None:
 
 
 def sum_with_one_rounding(node: Node) -> Value | None:
-    """TFLite's int8 sum rounds three times. Rounding a linear form once usually equals it.
+    """TFLite's int8 ADD and SUB round three times. One rounding of `a * A + b * B` is cheaper.
 
-    That is proved by trying every pair of inputs.
+    It is used only if it gives the same result for every pair of inputs, as it usually does.
     """
     total, last = node.inputs[0], _scaling(node)
     if last is None or node.output.dtype is not DType.INT8 or total.op not in (tosa.add, tosa.sub):

@@ -58,8 +58,9 @@ def lane_type(dtype: DType) -> DType:
 class Printer:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
-    `intrinsics` are the functions in the target's header, such as `sb_fma_f32x8`. A vector operation
-    is done lane by lane if only its scalar form is there, or if C has no operator for it.
+    `intrinsics` are the functions in the target's header, such as `sb_fma_f32x8`. A vector
+    operation is done lane by lane if the header has only its scalar form, or C has no operator for
+    it.
     """
 
     def __init__(self, kernel: Kernel, intrinsics: Collection[str] = ()):
@@ -218,7 +219,7 @@ class Printer:
                 lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
                 return f"SB_SPLAT{expr.lanes}({kind}, {lane})"
             case "leaf" if expr.dtype is DType.BOOL and isinstance(expr.value, Load):
-                return f"({self.leaf(expr)} != 0)"  # the caller's true may be any byte but zero
+                return f"({self.leaf(expr)} != 0)"  # a caller may pass any nonzero byte as true
             case "leaf":
                 return self.leaf(expr)
             case "vector" if len(args) == 1:

@@ -1,4 +1,4 @@
-"""A compiled program: a schedule of kernels and jumps over planned memory.
+"""A compiled program: a list of instructions, which launch kernels or jump, over planned memory.
 
 `runtime/program.h` is the same thing in C.
 """
@@ -31,15 +31,15 @@ class Target(ABC):
 
     @abstractmethod
     def absorbs(self, anchor: Node, producer: Node) -> bool:
-        """Whether the anchor's kernel should compute a producer of its first operand in place."""
+        """Whether the anchor's kernel should compute this producer of its first operand itself."""
 
     @abstractmethod
     def kernels(self, group: Group) -> Sequence[Kernel]:
-        """What computes the group's results, in order. Tensors of their own making are allowed."""
+        """The kernels that compute the group's results, in order. They may add temporaries."""
 
     @abstractmethod
     def code(self, kernel: Kernel) -> str:
-        """The kernel's text. Printing adds the tables that it looks up to its operands."""
+        """The kernel's text. Printing appends any lookup tables to the kernel's operands."""
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Launch:
 
 @dataclass(eq=False)
 class Jump:
-    """Goes on at instruction `target`, unless there is a `condition` and it holds."""
+    """Continues at instruction `target`. With an operand, it jumps only if that is false."""
 
     operands: list[MemoryBlock]
     target: int = 0
@@ -62,7 +62,7 @@ class Jump:
 
 @dataclass(eq=False)
 class Assert:
-    """Ends the run unless `condition`, the verdict of a check's kernels, holds."""
+    """Ends the run if its one operand, the verdict that a check's kernels wrote, is a failure."""
 
     operands: list[MemoryBlock]
     requirement: Requirement
@@ -86,13 +86,13 @@ class Program:
 
     @property
     def requirements(self) -> list[Requirement]:
-        """Those that the program checks, each once."""
+        """The requirements that the program checks, each once."""
         asserts = (x for x in self.instructions if isinstance(x, Assert))
         return list(dict.fromkeys(x.requirement for x in asserts))
 
     @property
     def scratch_size(self) -> int:
-        """For each thread."""
+        """The bytes of scratch memory that each thread needs."""
         spans = (span for launch in self.launches for span in launch.kernel.scratch.values())
         return max((span.stop for span in spans), default=0)
 
@@ -103,8 +103,8 @@ def build_program(graph: Graph, target: Target) -> Program:
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     io = [MemoryBlock(x.type.nbytes, region) for region, x in enumerate(tensors, FIRST_TENSOR)]
     states = program.state_blocks = [program.state.append(state.initial) for state in graph.states]
-    # The old state may be read until the very end, and must outlast a check that fails, so the
-    # new one is made beside it.
+    # The new state is written to separate memory and then copied, since the old state may be read
+    # until the very end, and must survive a check that fails.
     updates = [scheduler.new_block(state.update) for state in graph.states]
     scheduler.schedule(graph, io[: len(graph.inputs)] + states, io[len(graph.inputs) :] + updates)
     for state, update, block in zip(graph.states, updates, states):
@@ -141,7 +141,7 @@ class _Scheduler:
             operands = [block_for(buffer) for buffer in kernel.operands]
             self.add(Launch(kernel, code, operands, group))
             for buffer in kernel.buffers:
-                buffer.data = None  # the image has it now, and packed weights can be gigabytes
+                buffer.data = None  # the blob has it now, and weights can be gigabytes
 
     def block_of(
         self, value: Value, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
@@ -197,7 +197,7 @@ class _Scheduler:
             self.copy(value, self.block_of(value, blocks, aliases), block)
 
     def assert_verdict(self, requirement: Requirement) -> None:
-        """Act on what the last kernel wrote."""
+        """Add an `Assert` on the verdict that the last kernel wrote."""
         last = self.program.instructions[-1]
         assert isinstance(last, Launch)
         (written,) = last.kernel.written
@@ -235,7 +235,7 @@ class _Scheduler:
 
 
 def _only_patches(body: Graph, before: Value, after: Value) -> bool:
-    """Whether a loop can update a value in place, or else collecting rows takes quadratic time."""
+    """Whether a loop may update a value in place. Copying it would make appending quadratic."""
     uses = [*body.results, *(x for node in body.nodes for x in node.inputs)]
     patches = isinstance(after.op, tosa.Scatter) and after.operands[0] is before
     return patches and uses.count(before) == 1 and body.results.count(after) == 1

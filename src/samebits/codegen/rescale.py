@@ -22,7 +22,7 @@ from samebits.numerics.scalar import Expr
 class NarrowRescale:
     """`(mul_high(x << headroom, multiplier) + addend + (negative if x < 0)) >> shift`.
 
-    Without a multiplier, the left shift is all there is to do.
+    If `multiplier` is None, the scale is a power of two, and the left shift alone applies it.
     """
 
     op: tosa.Rescale
@@ -31,7 +31,7 @@ class NarrowRescale:
     addend: Array | None = None
     negative: Array | None = None
     shift: Array | None = None
-    zero_point: int = 0  # what is not in `addend` already
+    zero_point: int = 0  # the output's zero point, unless `addend` includes it
 
     @staticmethod
     def plan(node: Node, low: Array, high: Array, floor: int) -> NarrowRescale | None:
@@ -65,7 +65,8 @@ class NarrowRescale:
         addend = (1 << right - 1) + nudge + (base + folded << right)
         if abs(addend).max() > 2**30 - 2**27:
             return None
-        # Where all that is below the zero point gets clamped, its rounding cannot show.
+        # `negative` corrects the rounding of negative operands. It is not needed if every result
+        # below the zero point is clamped away.
         negative = (-2 * nudge).astype(np.int32) if nudge.any() and floor < op.output_zp else None
         times, plus, down = (a.astype(np.int32) for a in (np.where(dead, 0, m), addend, right))
         return NarrowRescale(op, headroom, times, plus, negative, down, op.output_zp - folded)

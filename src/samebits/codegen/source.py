@@ -1,4 +1,4 @@
-"""A program as C source: its distinct kernels, and its schedule as a table."""
+"""A program as C source: its distinct kernels, and its instructions as a table."""
 
 from __future__ import annotations
 

@@ -14,14 +14,15 @@ _PLACEMENTS = 30_000  # a search gives up after placing this many blocks
 _MAX_OVERLAPPING = 64  # blocks live with a block, on average; more would take quadratic time
 
 Leads = Mapping[tuple[MemoryBlock, MemoryBlock], int]
-"""For a result and an operand: how far below the operand the result must start, to overlap it."""
+"""For a result and an operand: how far below the operand the result must start to overlap it."""
 
 
 @dataclass(eq=False, kw_only=True)
 class TrailingKernel(Kernel):
-    """Its writes trail its reads of `source`, provided that they start `lead` bytes earlier.
+    """A kernel whose result may overlap `source`, if it starts at least `lead` bytes before it.
 
-    That holds only if one thread takes the work items in order.
+    Each write then lands on input that has been read, provided that one thread takes the work items
+    in order.
     """
 
     source: Buffer
@@ -29,10 +30,10 @@ class TrailingKernel(Kernel):
 
 
 def plan_tightly(blocks: Sequence[MemoryBlock], alignment: int, leads: Leads) -> int:
-    """Like `plan_arena`, but searches for a plan no larger than what is live at the busiest step.
+    """Like `plan_arena`, but searches for a plan no larger than the peak of live bytes.
 
     Placing each block as low as it fits gives the best plan for some order of the blocks. So a
-    block that ends up too high moves towards the front, and all are placed again.
+    block that ends up too high moves towards the front of the order, and all are placed again.
     """
     if not blocks:
         return 0

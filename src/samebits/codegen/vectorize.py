@@ -31,8 +31,8 @@ from samebits.codegen.ranges import Ranges
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
 
-_MAX_WINDOWS = 4  # vector loads that may be shuffled into one vector, before single loads win
-_LIGHT_BODY = 12  # operations; with fewer, lanes loaded one by one might as well stay apart
+_MAX_WINDOWS = 4  # loads shuffled into one vector; beyond this, scalar loads are faster
+_LIGHT_BODY = 12  # operations; a shorter body that needs scalar loads stays scalar
 
 
 class _NoVectorFormError(Exception):
@@ -54,7 +54,7 @@ def _lanes_of(vector: Expr, start: int, count: int) -> Expr:
 
 
 class Vectors:
-    """`intrinsics` are the functions in the header of a target with `register_bytes` in a vector."""
+    """Vectorises for registers of `register_bytes`, using the target header's `intrinsics`."""
 
     def __init__(self, builder: Builder, register_bytes: int, intrinsics: Collection[str] = ()):
         self.builder, self.register_bytes, self.intrinsics = builder, register_bytes, intrinsics
@@ -213,7 +213,7 @@ class _Widening:
         bounds = self.ranges[inner]
         if pack not in self.target.intrinsics or not bounds.fits(DType.INT8):
             return None
-        # Packing saturates, so the clamps can wait until there are fewer registers to clamp.
+        # The pack intrinsic saturates, so the clamps can follow it, on fewer registers.
         while inner.op in ("min", "max") and inner.args[1].op == "constant":
             inner = inner.args[0]
         parts = [self.widen(inner, piece) for piece in pieces]
@@ -257,7 +257,7 @@ class _Widening:
         one_condition = expr.op == "select" and not self.varies(args[0])
         args[one_condition:] = (self.widen(arg, piece) for arg in args[one_condition:])
         may_fault = expr.op == "lookup" or (expr.op == "div" and expr.dtype.is_integer)
-        if may_fault and len(piece) < self.width:  # ranges say nothing of the spare lanes
+        if may_fault and len(piece) < self.width:  # the unused lanes could hold anything
             picks = [min(at, len(piece) - 1) for at in range(self.width)]
             args[-1] = Expr("shuffle", args[-1].dtype, (args[-1],), picks, self.width)
         return Expr(expr.op, expr.dtype, tuple(args), value, self.width)
@@ -279,7 +279,7 @@ class _Widening:
             return self.private(buffer, piece).load(load.index * width, width, dtype)
 
         def window(start: Index, count: int) -> Expr:
-            exact = buffer.kind in ("tensor", "local")  # the other kinds have room to spare
+            exact = buffer.kind in ("tensor", "local")  # constants and scratch are padded
             return leaf(Load(buffer, start, count if exact else width), dtype, width)
 
         base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)

@@ -67,7 +67,7 @@ const samebits_tensor *samebits_output(const samebits_model *model, int index) {
   return &model->tensors[model->input_count + index];
 }
 
-/* The best one that the processor has, up to `cap`. Null if none has that name. */
+/* The best variant that the processor can run, up to `cap`. Null if none has that name. */
 static const sb_variant *choose_variant(const samebits_model *model, const char *cap) {
   const uint32_t features = sb_cpu_features();
   const sb_variant *best = model->variants;
@@ -164,8 +164,8 @@ const char *samebits_isa(const samebits_instance *instance) {
   return instance ? instance->variant->isa : NULL;
 }
 
-/* Where tensors share memory, the regions are followed by a byte of flags for each input, and one for
- * all the outputs. Nothing is known about an input whose pointer the caller holds. */
+/* Where tensors share memory, `regions` is followed by a byte of flags for each input, and one for
+ * all the outputs. An input is not checked once the caller has taken its pointer. */
 enum { COPIED_IN = 1, POINTER_TAKEN = 2, OVERWRITTEN = 4 };
 
 static uint8_t *flags_of(const samebits_instance *instance) {

@@ -103,8 +103,8 @@ SB_FLOAT(f32, float, uint32_t, f, 0x1p23f)
 SB_FLOAT(f64, double, uint64_t, , 0x1p52)
 
 /* LLVM takes `a < b ? b : a` for a maximum, and may then return the wrong one of +0 and -0: on Arm
- * and RISC-V, and in older releases anywhere. It cannot if one side has a zero added that it does
- * not see. Other compilers get -0, which they drop, since adding it changes nothing. */
+ * and RISC-V, and in older releases anywhere. Adding to one side a zero that it cannot see through
+ * prevents that. Other compilers get -0, and optimise the addition away. */
 #if defined(__clang__) && (__clang_major__ < 19 || !(defined(__x86_64__) || defined(__wasm__)))
 SB_INLINE float sb_hidden_zero(void) {
   uint32_t bits = 0;
@@ -121,8 +121,8 @@ SB_INLINE double sb_fma_f64(double a, double b, double c) { return __builtin_fma
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__riscv_flen) || defined(__hexagon__)
 SB_INLINE float sb_fma_f32(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #else
-/* The product is exact in a double. An inexact sum moves to its odd neighbour, which then narrows
- * as the exact sum would. Some C libraries round twice instead, so theirs is not used. */
+/* The product is exact in a double. An inexact sum is rounded to odd, so that narrowing it rounds
+ * as the exact sum would. The C library's fmaf is not used, since some round twice. */
 static __attribute__((noinline, unused)) float sb_fma_to_odd(float a, float b, float c) {
   const double product = (double)a * b, sum = product + c;
   const double c_part = sum - product, error = (product - (sum - c_part)) + (c - c_part);

@@ -1,4 +1,4 @@
-/* AVX-512 F, BW, DQ and VL, and VNNI where a program uses it. avx2.h says what each function does. */
+/* AVX-512 F, BW, DQ and VL, and VNNI where a program uses it. avx2.h describes the functions. */
 #ifndef SAMEBITS_AVX512_H
 #define SAMEBITS_AVX512_H
 

@@ -1,5 +1,5 @@
-/* Cortex-M's DSP and integer MVE instructions. Without them, plain C does the same, so that these
- * kernels also build for a smaller core, and run on a desk under the sanitizers. */
+/* Cortex-M's DSP and integer MVE instructions. Each has a plain C fallback, so that these kernels
+ * also build for a smaller core, and run on a desktop under the sanitizers. */
 #ifndef SAMEBITS_CORTEX_M_H
 #define SAMEBITS_CORTEX_M_H
 

@@ -4,8 +4,7 @@
 
 #include "arithmetic.h"
 
-/* LLVM turns `x < low ? low : x` into sfmax, which loses a NaN. So it may not see the comparison.
- */
+/* LLVM turns `x < low ? low : x` into sfmax, which loses a NaN. This hides the comparison. */
 SB_INLINE int sb_opaque(int condition) {
   __asm__("" : "+r"(condition));
   return condition;

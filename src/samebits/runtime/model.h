@@ -1,4 +1,4 @@
-/* What lies behind samebits.h. The generated models.c fills in the constant structures. */
+/* The implementation of the types in samebits.h. The generated models.c defines the constants. */
 #ifndef SAMEBITS_MODEL_H
 #define SAMEBITS_MODEL_H
 
@@ -7,12 +7,12 @@
 #include "samebits.h"
 #include "sha256.h"
 
-/* A tensor for samebits_run_traced, which is complete once `done_after` instructions are. */
+/* A tensor for samebits_run_traced, which is complete once `done_after` instructions have run. */
 typedef struct {
   uint32_t done_after, tensor;
 } sb_trace;
 
-/* The self-test fills an input with `count` whole numbers from `low` on. Zero leaves it free. */
+/* The self-test draws an input from `count` integers, from `low` on. Zero means no restriction. */
 typedef struct {
   int32_t low;
   uint32_t count;
@@ -28,7 +28,7 @@ typedef struct {
   size_t scratch_size;
 } sb_variant;
 
-/* A part of the state that outlasts a change of the inputs' shapes. */
+/* A resource variable: state that keeps its value when the inputs' shapes change. */
 typedef struct {
   const char *description; /* its name and type. Null ends a list */
   size_t offset, size;
@@ -73,7 +73,7 @@ SB_HIDDEN int sb_is_our_delegate(const samebits_delegate *delegate);
 #define sb_is_our_delegate(delegate) 0
 #endif
 
-/* Lies at the start of its own arena. library/layout.py leaves room for it. */
+/* Lies at the start of its own arena. tools/compile/layout.py leaves room for it. */
 struct samebits_instance {
   const samebits_model *model;
   const sb_variant *variant;
@@ -89,7 +89,7 @@ static inline uint8_t *sb_data_of(const samebits_instance *instance,
   return instance->regions[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
 }
 
-/* For a run that no device had a fault in. */
+/* For a run that did not end in SB_LAUNCH_FAILED. */
 static inline samebits_status sb_status_of(sb_progress progress) {
   if (progress == SB_CHECK_FAILED) return SAMEBITS_INVALID_INPUT;
   return progress == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;

@@ -1,4 +1,4 @@
-/* Dot instructions and nothing else, to measure the most that this processor can do.
+/* A loop of multiply-adds and nothing else, to measure the most that this processor can do.
  * SB_HEADER, SB_LANES, SB_REGISTERS and SB_GROUP describe the instruction set. */
 #include SB_HEADER
 

@@ -1,8 +1,8 @@
 /* The calling convention between generated code and the runtime.
  *
- * A program is constant data: a table of instructions, and the refs of their operands. A ref is an
- * offset into a region, and a run is given one pointer for each region. Nothing here is global or
- * mutable, so any number of runs may share a program. */
+ * A program is constant data: a table of instructions, and a buffer reference for each of their
+ * operands. A reference is an offset into a memory region, and a run is given one pointer for each
+ * region. Nothing here is global or mutable, so any number of runs may share a program. */
 #ifndef SAMEBITS_PROGRAM_H
 #define SAMEBITS_PROGRAM_H
 
@@ -25,7 +25,7 @@
 #define SB_KEEP_DENORMALS
 #endif
 
-/* The inputs follow these, and the outputs follow the inputs. */
+/* The memory regions. One for each input follows these, and then one for each output. */
 enum { SB_WEIGHTS, SB_ARENA, SB_STATE, SB_FIRST_TENSOR };
 
 typedef ptrdiff_t sb_index;
@@ -36,7 +36,7 @@ typedef struct {
 
 /* Runs the work items from `begin` up to `end`. No other thread uses `scratch` meanwhile. */
 #define SB_UNUSED __attribute__((unused))
-#define SB_KERNEL_PARAMETERS                                                                \
+#define SB_KERNEL_PARAMETERS                                                               \
   const sb_buffer_ref *refs, uint8_t *const *regions, SB_UNUSED uint8_t *restrict scratch, \
       SB_UNUSED sb_index begin, SB_UNUSED sb_index end
 typedef void sb_kernel(SB_KERNEL_PARAMETERS);
@@ -55,11 +55,11 @@ typedef void sb_kernel(SB_KERNEL_PARAMETERS);
 #define SB_CONSTANT(n) (weights + refs[n].offset)
 
 enum {
-  SB_SERIAL,      /* a kernel that is not worth sharing between threads */
-  SB_PARALLEL,    /* a kernel that is */
-  SB_JUMP,        /* go on at instruction `count` */
+  SB_SERIAL,      /* launch a kernel that is too cheap to share between threads */
+  SB_PARALLEL,    /* launch a kernel whose work items threads may share */
+  SB_JUMP,        /* continue at instruction `count` */
   SB_JUMP_UNLESS, /* the same, if the instruction's one operand is false */
-  SB_ASSERT       /* end the run unless its one operand, the verdict of check `count`, holds */
+  SB_ASSERT       /* end the run unless the operand, the verdict of check `count`, holds */
 };
 
 typedef struct {
@@ -69,13 +69,13 @@ typedef struct {
   uint8_t kind;
 } sb_instruction;
 
-/* What a node of the model requires of its operand. `number` is the check's ref in its table. */
+/* What a node of the model requires of its operand. `number` is its index in `checks`. */
 typedef struct {
   uint32_t number;
   const char *node, *rule;
 } sb_check;
 
-/* What a check's kernels found. If it does not hold, the words are the first bad value's. */
+/* What a check's kernels found. If it does not hold, the two words are the first bad value. */
 typedef struct {
   uint32_t holds, low_word, high_word;
 } sb_verdict;
@@ -99,7 +99,7 @@ struct sb_run {
   const sb_program *program;
   uint8_t *const *regions;
   uint8_t *scratch;
-  /* Runs a kernel instruction in some other way: on threads, on a device, timed or traced. It returns
+  /* Launches a kernel in some other way: on threads, on a device, timed or traced. It returns
    * nonzero on failure. Null runs every kernel on the calling thread. */
   int (*launch)(sb_run *run, const sb_instruction *instruction);
   void *launcher;

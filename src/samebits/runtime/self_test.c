@@ -1,9 +1,9 @@
-/* Generates inputs and hashes outputs exactly as library/self_test.py did at compile time. */
+/* Generates inputs and hashes outputs exactly as tools/compile/self_test.py did at compile time. */
 #include "arithmetic.h"
 #include "float_mode.h"
 #include "model.h"
 
-enum { ROUNDS = 2 }; /* the second meets the state that the first left */
+enum { ROUNDS = 2 }; /* the second run starts from the state that the first left */
 
 static uint32_t scramble(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;

@@ -1,5 +1,5 @@
-/* Each thread takes one contiguous share of an instruction's items, so its part of a tensor is still in its
- * own cache at the next instruction. Shares follow the speed that each thread has lately shown, since cores
+/* Each thread takes one contiguous share of a kernel's work items, so its part of a tensor is still
+ * in its own cache for the next kernel. Shares follow each thread's recent speed, since cores
  * differ. The caller never waits for a worker that has not started: it does that share itself. */
 #include "system.h"
 
@@ -14,13 +14,13 @@
 
 enum {
   LINE_PAIR_BYTES = 128, /* processors fetch cache lines in pairs */
-  SPINS = 8000, /* some 200 microseconds: longer than a serial instruction, too short to show when idle */
+  SPINS = 8000, /* about 200 us: longer than a serial kernel, and negligible when idle */
   AVERAGING_NANOSECONDS = 1000000 /* of work, for a thread's speed */
 };
 
 enum { IDLE, OFFERED, TAKEN, CLOSING };
 
-/* All that passes between the caller and a worker is in one line, which may take 0.3 us to move. */
+/* All that the caller and a worker exchange is in one cache line, which may take 0.3 us to move. */
 typedef struct __attribute__((aligned(LINE_PAIR_BYTES))) {
   int state;
   const sb_run *run;
@@ -128,7 +128,8 @@ static int collect(sb_pool *pool, uint8_t *scratch) {
 
 static float rate(const share *own) { return (float)(own->end - own->begin) / own->nanoseconds; }
 
-/* No speed may fall far, or its thread would get no share with which to show that it is back. */
+/* Speeds have a floor, or a slowed thread would get no work with which to show that it
+ * recovered. */
 static void learn_speeds(sb_pool *pool) {
   const float time = (float)pool->shares[0].nanoseconds;
   const float weight = time / (time + AVERAGING_NANOSECONDS), least = 0.25f / pool->threads;

@@ -1,4 +1,4 @@
-/* A pool of threads that shares out each parallel instruction of a run. */
+/* A pool of threads that shares out each parallel kernel of a run. */
 #ifndef SAMEBITS_THREADS_H
 #define SAMEBITS_THREADS_H
 

@@ -1,4 +1,4 @@
-/* A launcher that times each instruction, for `samebits bench`. */
+/* A launcher that times each kernel, for `samebits bench`. */
 #include "system.h"
 #include "threads.h"
 

@@ -1,4 +1,4 @@
-/* A launcher that shows each traced tensor before a later instruction can reuse its memory. So a trace
+/* A launcher that shows each traced tensor before a later kernel can reuse its memory. So a trace
  * needs little more memory than a plain run, and fits on a microcontroller. */
 #include "model.h"
 

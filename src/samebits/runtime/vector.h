@@ -48,12 +48,12 @@ SB_VECTORS(f64, double)
 #define SB_KEEP_IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
-/* x86. Given the intrinsic, clang hoists half of it out of loops, and the rest takes three. */
+/* x86's vpmuldq. With the intrinsic, clang hoists its sign extension and needs three multiplies. */
 #ifndef SB_MULTIPLY_EVEN
 #define SB_MULTIPLY_EVEN(product, a, b) __asm__("vpmuldq %2, %1, %0" : "=v"(product) : "v"(a), "v"(b))
 #endif
 
-/* In integers, since a pointer may not leave its array. */
+/* Computed in integers, since C does not let a pointer leave its array. */
 #define SB_PREFETCH(array, index) \
   __builtin_prefetch((const void *)((uintptr_t)(array) + (size_t)(index) * sizeof *(array)), 0, 2)
 

@@ -1,4 +1,4 @@
-/* What a DLL needs of MinGW's static libraries, which deploy/windows.py leaves out. */
+/* What a DLL needs of MinGW's static libraries, which backends/toolchain/windows.py leaves out. */
 #include <stdarg.h>
 #include <stdio.h>
 

@@ -227,5 +227,5 @@ def _imitate_android(architecture, cc, work):
     home = next(Path(x) for x in homes if Path(x, "libc.so.6").exists())
     for name in ("libc.so", "libm.so"):
         (work / name).symlink_to(home / f"{name}.6")
-    (work / "log.c").write_text(android.stand_in("log"))
+    (work / "log.c").write_text(android.stub_source("log"))
     zig([*cc, "-shared", work / "log.c", "-o", work / "liblog.so"], work, lasting_cache())

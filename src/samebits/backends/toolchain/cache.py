@@ -55,7 +55,7 @@ def _compiler_digest() -> bytes:
 
 
 def _tool_versions() -> list[str]:
-    """From the names of their records, since `importlib.metadata` is slow to import."""
+    """From their `.dist-info` folders' names, since `importlib.metadata` is slow to import."""
     specs = filter(None, map(importlib.util.find_spec, _TOOLS))
     sites = {Path(spec.origin).parent.parent for spec in specs if spec.origin}
     names = (path.name for site in sites for path in site.iterdir())

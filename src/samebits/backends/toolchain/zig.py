@@ -33,7 +33,7 @@ def operating_system() -> str:
 
 
 def architecture() -> str:
-    """This process's. On Windows, `platform.machine` is the processor's even under emulation."""
+    """The architecture of this process. `platform.machine` ignores emulation on Windows."""
     on_windows = sys.platform == "win32"
     machine = sysconfig.get_platform().removeprefix("win-") if on_windows else platform.machine()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
@@ -84,7 +84,7 @@ def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = Non
 
 
 def system_libraries(triple: str, work: Path) -> list[str | Path]:
-    """What lets a shared library call the C library, without building any of zig's own first.
+    """The linker arguments that give a shared library the C library, without building zig's own.
 
     Linux finds the functions in the process, and on macOS zig always links libSystem.
     """
@@ -117,4 +117,4 @@ def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: P
             list(pool.map(compile_one, sources, objects))
         linked = work / library.name
         zig([*common, "-shared", *objects, *system_libraries(triple, work), "-o", linked], work)
-        shutil.copy(linked, library)  # so that a full cache is an OSError, which it survives
+        shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles

@@ -1,8 +1,9 @@
-"""Convolutions and matrix products, as tiles of pixels by output channels.
+"""Convolutions and matrix products, as tiles of rows by output channels.
 
-A band's input is first staged in scratch memory, with its border and in the form that the dot
-instruction takes. A kernel row is then one contiguous run, so there is no im2col and no test for
-padding.
+A convolution is a matrix product with a row for each output pixel. The input of a row block is
+first packed into scratch memory, with its padding and in the type that the microkernel takes. The
+input under one row of the filter is then contiguous, and is called a run. So there is no im2col and
+no test for padding. `depth` counts the 32-bit lanes that a sum runs over.
 """
 
 from __future__ import annotations
@@ -24,14 +25,14 @@ from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
 from samebits.numerics.scalar import Expr
 
-_ROW_BLOCK_BYTES = 16 << 10  # staged input that stays in the first-level cache
+_ROW_BLOCK_BYTES = 16 << 10  # of packed input, which then stays in the L1 cache
 _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not stay cached
 _CACHED_WEIGHTS = 64 << 10
-_LATENCY = 4.5  # cycles between dot instructions on the same sum: four, and some slack
+_LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
 class TileShape(NamedTuple):
-    """`cycles` estimates the time for a whole line of pixels."""
+    """The size of a register tile. `cycles` estimates the time to compute all rows with it."""
 
     cycles: float
     rows: int
@@ -47,7 +48,7 @@ def choose_tile(
     vectors: Iterable[int] = range(1, 9),
     most_rows: int = 14,
 ) -> TileShape:
-    """The quickest for `row_count` pixels by `channels`, whose sums take `depth` dot instructions."""
+    """The quickest tile for a result of `row_count` rows by `channels`."""
     needed = ceil_div(channels, isa.lanes)
 
     def tile(rows: int, vectors: int) -> TileShape:
@@ -74,7 +75,7 @@ class ChannelBlock(NamedTuple):
 
 
 class DenseKernel(TiledKernel):
-    """What the ways of walking over the pixels share: the weights, and the work on one tile."""
+    """What the dense schedules share: packing the weights, and computing one tile."""
 
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
@@ -87,12 +88,12 @@ class DenseKernel(TiledKernel):
         self.run_length = self.channels // filter.groups * (filter.size[-1] if joined else 1)
         self.depth = ceil_div(self.run_length, ukernel.group)
         self.total_depth = math.prod(self.runs) * self.depth
-        self.tap_pitches = [0] * len(self.runs)  # staged pixels between taps, along each axis
+        self.tap_pitches = [0] * len(self.runs)  # packed pixels between taps, along each axis
 
         weight_count = math.inf if filter.weights is None else filter.weights.size
         self.streams = weight_count * ukernel.weight_type.size > _CACHED_WEIGHTS
         room = _LARGE_ROW_BLOCK_BYTES if self.streams else _ROW_BLOCK_BYTES
-        self.budget = room // ukernel.input_type.size // self.channels  # pixels in a band
+        self.budget = room // ukernel.input_type.size // self.channels  # pixels in a row block
 
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
         ukernel = self.ukernel.for_tiles(self.isa, self.depth, row_count)
@@ -106,7 +107,7 @@ class DenseKernel(TiledKernel):
         self.builder.kernel.cost += self.output.type.size * cycles_each / self.isa.lanes
 
     def pack_weights(self) -> Buffer:
-        """In the order of reading: group, block, run, step, channel, and the terms of a lane."""
+        """In the order of reading: group, channel block, run, depth, channel, terms of a lane."""
         weights = self.filter.weights
         assert weights is not None
         runs, group = math.prod(self.runs), self.ukernel.group
@@ -152,9 +153,9 @@ class DenseKernel(TiledKernel):
         iteration: Index,
         iterations: int,
     ) -> None:
-        """The result from `first_row` on, whose windows start at the pixels `starts` of `source`.
+        """Compute the tile at `first_row`, whose windows begin at the pixels `starts` of `source`.
 
-        It is tile number `iteration` of the `iterations` that use this block of weights in a row.
+        This block of weights serves `iterations` consecutive tiles, and this is number `iteration`.
         """
         b, ukernel, first = self.builder, self.ukernel, block.group * self.outputs + block.first
         channel = block.group * (self.channels // self.filter.groups)

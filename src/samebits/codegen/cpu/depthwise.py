@@ -1,8 +1,8 @@
 """Depthwise convolutions.
 
-Input rows pass through a ring in scratch memory, a block of channels at a time. One lane holds a
-channel's values at neighbouring taps, so that one dot instruction covers several taps of a kernel
-row. With few channels, several pixels share a vector.
+Input rows are packed into a ring buffer in scratch memory, a block of channels at a time. One lane
+holds a channel's values at neighbouring taps, so that one dot-product instruction covers several
+taps of a filter row. With few channels, several pixels share a vector.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from samebits.codegen.vectorize import call
 from samebits.ir import Array, DType
 from samebits.numerics.scalar import Expr, const
 
-_ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels passes over in turn
-_MIN_BLOCK_ROWS = 14  # rows at the edge of a band are staged twice
+_ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels reads again
+_MIN_BLOCK_ROWS = 14  # since the rows at the edge of a row block are packed twice
 _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
 _UNROLLED_TAPS = 9
 
@@ -43,7 +43,7 @@ class DepthwiseKernel(TiledKernel):
         self.tap_groups = ceil_div(filter.size[1], ukernel.group)
         self._choose_tile()
 
-        # Only the columns at which some group of taps starts are staged.
+        # Only the columns at which some group of taps starts are packed.
         across = window.stride[1] * self.phases
         reach = ukernel.group * window.dilation[1] if self.tap_groups > 1 else 0
         self.column_stride = math.gcd(across, reach)
@@ -72,7 +72,8 @@ class DepthwiseKernel(TiledKernel):
         most = isa.registers // 2 // ceil_div(self.fold * self.block_size, isa.lanes)
         sizes = list(range(1, min(most, width // self.fold, 7) + 1))
 
-        # If a lane has a tap to spare, two pixels read the same lanes, with shifted weights.
+        # If a lane has room for one more tap, two neighbouring pixels read the same lanes, each
+        # with its own shifted copy of the weights. These are the two `phases`.
         spare = self.tap_groups * ukernel.group > self.filter.size[1]
         paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
         adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
@@ -80,7 +81,7 @@ class DepthwiseKernel(TiledKernel):
         self.tile_rows = min(sizes, key=lambda n: ceil_div(width, n * self.fold) * (n + 0.5))
 
     def _packed(self, weights: Array) -> Buffer:
-        """By phase, kernel row, group of taps, and then as a row of the tile."""
+        """The weights, ordered by phase, filter row, group of taps, and lane of a tile row."""
         room = self.tap_groups * self.ukernel.group - weights.shape[2]
         shifted = [np.pad(weights, ((0, 0), (0, 0), (n, room - n))) for n in range(self.phases)]
         taps = np.stack(shifted, 1).reshape(self.channels, -1, self.ukernel.group)
@@ -107,7 +108,7 @@ class DepthwiseKernel(TiledKernel):
         return b.kernel
 
     def _fetch_edges(self, row_block: RowBlock) -> None:
-        """Another thread may have made the rows around a band. One request at a time is slow."""
+        """Prefetch the rows around a row block, which may be in another core's cache."""
         b, window = self.builder, self.filter.window
         x = self.producer.x if self.producer else self.x
         (down, _), top, row = window.stride, window.padding[0][0], math.prod(x.shape[2:])

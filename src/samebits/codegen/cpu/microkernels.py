@@ -1,4 +1,4 @@
-"""How a processor forms dot products: what it multiplies, and how many at a time.
+"""Microkernels: the inner loop of a dot product, for each kind of multiply-add instruction.
 
 Whatever the type, one 32-bit lane of each operand holds `group` neighbouring terms of the sum.
 """
@@ -28,7 +28,7 @@ _HALVES = ("low", "high")
 
 @dataclass(frozen=True)
 class Microkernel:
-    """The types of staged activations and of packed weights. Staging adds `input_offset`."""
+    """Multiplies packed input by packed weights. Packing adds `input_offset` to the input."""
 
     input_type: DType
     weight_type: DType
@@ -49,7 +49,7 @@ class Microkernel:
         return (x.bitcast(DType.UINT8) ^ 128).bitcast(self.input_type)
 
     def lane_of(self, terms: Sequence[Expr]) -> Expr:
-        """`group` staged terms as one lane."""
+        """`group` packed terms as one lane."""
         if self.group == 1:
             return terms[0]
         bits = self.input_type.bits
@@ -74,14 +74,14 @@ class Microkernel:
         return call(f"dot{self.group}", self.lane, total, x, weight)
 
     def offset(self, weights: Array, input_zp: int) -> Array:
-        """What to add to each row's sum, since staging leaves the zero point in."""
+        """What to add to each output channel's sum, since packing leaves the zero point in."""
         sums = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int64)
         return np.asarray(-(input_zp + self.input_offset) * sums)
 
-    # The rest is for tiles of pixels by channels, in which every channel meets the same input.
+    # The rest is for dense tiles of rows by channels, where all channels multiply the same input.
 
     def for_tiles(self, isa: Isa, depth: int, rows: int) -> Microkernel:
-        """The best form for runs of `depth` lanes, in a row of `rows` pixels."""
+        """The best variant of this microkernel for runs of `depth` lanes, and `rows` rows."""
         if "sb_matrix_i32x4" in isa.intrinsics and self.group == 4 and depth % 2 == 0 and rows > 1:
             return MatrixMicrokernel(self.input_type, self.weight_type, self.input_offset)
         if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.intrinsics:
@@ -97,13 +97,13 @@ class Microkernel:
         return rows * vectors + (vectors if rows > 1 else 0) + _SPARE <= registers
 
     def rearranged(self, sums: list[Expr]) -> list[Expr]:
-        """From a sum for each pixel to the arrangement that `add_run` keeps, or back."""
+        """Convert one sum for each row to the register layout of `add_run`, or convert back."""
         return sums
 
     def add_run(
         self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
     ) -> None:
-        """Add `depth` lanes of `x`, from each pixel's start, times the weights for each step."""
+        """Add to each row's sum `depth` lanes of `x`, from its start, times weights `w(k)`."""
         with b.loop(depth, unroll=depth <= self.UNROLLED_DEPTH) as k:
             weight = b.let(w(k))
             for total, start in zip(sums, starts):
@@ -115,7 +115,7 @@ class Microkernel:
 
 
 class SplitMicrokernel(Microkernel):
-    """AVX2 takes a product and then a sum. Zen 3 is 7% faster with a pixel's products together."""
+    """AVX2 multiplies and adds separately. Zen 3 is 7% faster if a row's multiplies come first."""
 
     UNROLLED_DEPTH: ClassVar = 8  # the compiler cannot reorder these, and so spills nothing
 
@@ -125,7 +125,7 @@ class SplitMicrokernel(Microkernel):
 
 
 class ByLaneMicrokernel(Microkernel):
-    """Arm64 multiplies by one lane of a register, so one load of a pixel serves four steps."""
+    """Arm64 can multiply by one lane of a register, so one load serves four lanes of depth."""
 
     def pack_weights(self, weights: Array) -> Array:
         if self.group == 2:  # `smlal` takes the first terms of four channels, then their second
@@ -160,10 +160,11 @@ class ByLaneMicrokernel(Microkernel):
 
 
 class MatrixMicrokernel(ByLaneMicrokernel):
-    """i8mm multiplies eight terms of two pixels by eight terms of two channels.
+    """i8mm multiplies eight terms of two rows by eight terms of two channels.
 
-    Of two neighbouring sums, the first holds both pixels for two channels, and the second for the
-    other two. Two neighbouring steps of weights are divided in the same way.
+    So the sums come in pairs of registers: the first holds both rows for two channels, and the
+    second holds both rows for the other two. Each pair of weight vectors is divided in the same
+    way.
     """
 
     def pack_weights(self, weights: Array) -> Array:
@@ -172,7 +173,7 @@ class MatrixMicrokernel(ByLaneMicrokernel):
         return super().pack_weights(split.transpose(0, 1, 3, 5, 4, 2, 6).reshape(weights.shape))
 
     def fits(self, rows: int, vectors: int, registers: int) -> bool:
-        fed_in_time = vectors <= 4  # a wider tile has few pixels, and waits for its weights
+        fed_in_time = vectors <= 4  # a wider tile has few rows, and waits for its weights
         return rows % 2 == 0 and fed_in_time and super().fits(rows, vectors, registers - 1)
 
     def rearranged(self, sums: list[Expr]) -> list[Expr]:
@@ -198,7 +199,7 @@ FLOATS = Microkernel(DType.FLOAT32, DType.FLOAT32)
 def choose_microkernel(
     isa: Isa, x: DType, weights: Array, depthwise: bool, reused: bool
 ) -> Microkernel | None:
-    """For `weights` without their zero point. Those that are not much `reused` are kept narrow."""
+    """`weights` have their zero point subtracted. Unless `reused`, they stay int8 if they fit."""
     if x.is_float:
         return FLOATS if x.bits <= 32 else None
     low, high = int(weights.min()), int(weights.max())
@@ -214,13 +215,13 @@ def choose_microkernel(
 
 
 def microkernel_for_computed(isa: Isa, x: DType) -> Microkernel | None:
-    """For a product of two computed matrices, each of which is staged without its zero point."""
+    """For a product of two computed matrices, both packed with their zero points subtracted."""
     if x.is_float:
         return FLOATS if x.bits <= 32 else None
     return _plain_integers(isa) if x.size == 1 else None
 
 
 def _plain_integers(isa: Isa) -> Microkernel:
-    """NEON's pairs need an input that all lanes share, and weights in an order of their own."""
+    """int16 pairs, except on NEON, whose pairwise product needs one input for all lanes."""
     wide = DType.INT32 if "sb_dot2_lane0_i32x4" in isa.intrinsics else DType.INT16
     return Microkernel(wide, wide)

@@ -20,7 +20,7 @@ from samebits.numerics.scalar import Expr
 
 
 class PointwiseKernel(DenseKernel):
-    """Without a window, all the pixels that share their weights are one long line."""
+    """Without a window, all the pixels that share their weights are the rows of one matrix."""
 
     def build(self) -> Kernel:
         b, channels = self.builder, self.channels
@@ -35,8 +35,8 @@ class PointwiseKernel(DenseKernel):
         source = b.tensor(self.x) if in_place else b.scratch(self.ukernel.input_type, room)
 
         def tiles(row_block: RowBlock) -> Iterator[tuple[Index, Index, Index]]:
-            """Each one's number in the band, its first pixel, and where `source` has that."""
-            # A last tile steps back over the one before it, so one thread must have both.
+            """Each tile's number in the row block, its first row, and that row in `source`."""
+            # A partial last tile overlaps the one before it, so one thread must compute both.
             extra = (row_block.first + row_block.size + 1 - whole).clamped(2) if rest else 0
             with b.loop(row_block.size + extra, unroll=False) as iteration:
                 start = ((row_block.first + iteration) * tile_rows).at_most(row_count - tile_rows)
@@ -61,9 +61,9 @@ class PointwiseKernel(DenseKernel):
 
 
 class ProductKernel(PointwiseKernel):
-    """The second matrix is computed too, so each block of it is packed when its turn comes."""
+    """A product whose second matrix is computed too, so its blocks are packed at run time."""
 
-    image: Index  # of the band that is being built
+    image: Index  # of the current row block
 
     def pack_weights(self) -> Buffer:
         return self.builder.scratch(self.ukernel.lane, self.depth * self.block_size)
@@ -105,7 +105,7 @@ def _minus(x: Expr, zero_point: int) -> Expr:
 
 
 class FusedProducerKernel(DenseKernel):
-    """A pointwise float convolution that hands single rows to another kernel's scratch memory."""
+    """A pointwise float convolution that writes image rows into a depthwise one's ring buffer."""
 
     receive: Callable[[Position, Expr], None]  # takes the row that is being built
 

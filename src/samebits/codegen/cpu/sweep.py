@@ -1,4 +1,4 @@
-"""Visiting every position of a box with vectors, whatever its shape."""
+"""Vectorised loops over every position of a shape, whatever its sizes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Visit = Callable[[Position], None]
 """Adds the statements for one position. It may be called several times."""
 
 _ITEM_ELEMENTS = 4096  # a longer run is split into several work items
-_HEAVY_BODY = 40  # operations; such a body gets two registers a step instead of four
+_HEAVY_BODY = 40  # operations; such a body is unrolled over two registers, not four
 MAX_CUTS = 16
 
 
@@ -32,7 +32,7 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
     sizes = runs.sizes
     stride = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
 
-    # A short last axis cannot fill a vector, so several steps of the axis before it share one.
+    # A short last axis cannot fill a vector, so a vector also spans the axis before it.
     inner = sizes[-1] if len(sizes) > 1 and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2 else 0
     along = len(sizes) - 1 - bool(inner)
     if inner:
@@ -53,23 +53,23 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
     with ExitStack() as stack:
         if as_work:
             item = stack.enter_context(builder.work(math.prod(sizes[:along]) * chunks))
-            *outer, part = unflatten(item, [*sizes[:along], chunks])
+            *outer, number = unflatten(item, [*sizes[:along], chunks])
         else:
-            outer, part = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
+            outer, number = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
         for low, high in itertools.pairwise([0, *edges, length]):
             iterations, rest = divmod(high - low, stride)
             each = -(-iterations // chunks)
-            stop = ((part + 1) * each).at_most(iterations)
-            with builder.loop(stop, part * each, unroll=False) as at:
+            stop = ((number + 1) * each).at_most(iterations)
+            with builder.loop(stop, number * each, unroll=False) as at:
                 start = (at * stride + low).at_most(max(high - stride, low))
                 lanes_from(tuple(outer), start, stride)
             if rest:
-                with builder.when(part.expr.eq(chunks - 1)):
+                with builder.when(number.expr.eq(chunks - 1)):
                     lanes_from(tuple(outer), Index.of(high - rest), rest)
 
 
 class Runs:
-    """The axes longer than one, grouped where every index treats neighbours as a single axis."""
+    """The axes longer than one, merged into runs where every access is contiguous across them."""
 
     def __init__(self, counters: Sequence[Counter], probe: list[Statement]):
         used = indices(probe)
@@ -93,13 +93,13 @@ class Runs:
         """From an index into each run to one into each axis."""
         position = [Index()] * len(self.shape)
         for run, index in zip(self.axes, at, strict=True):
-            for axis, part in zip(run, unflatten(index, [self.shape[axis] for axis in run])):
-                position[axis] = part
+            for axis, along in zip(run, unflatten(index, [self.shape[axis] for axis in run])):
+                position[axis] = along
         return tuple(position)
 
 
 def cuts(counter: Counter, probe: list[Statement]) -> list[int]:
-    """Where a comparison of `counter` changes its answer. Between those, it folds away."""
+    """The values at which a test of `counter` changes. A loop between two of them needs no test."""
     found = set()
     for expr in postorder(expressions(probe)):
         if expr.op in ("lt", "le"):

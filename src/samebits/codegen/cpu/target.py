@@ -27,7 +27,7 @@ from samebits.ir import DType, Node, Shape
 from samebits.tosa.reduction import PARTIALS
 
 _UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
-_REUSED = 100  # pixels; weights that serve fewer cost more to fetch wide than to widen
+_REUSED = 100  # rows; weights that serve fewer are quicker to widen than to store wide
 
 
 class CpuTarget(Target):
@@ -43,7 +43,7 @@ class CpuTarget(Target):
             # Along the last axis it takes one element at a time, and so would the producer.
             return self.isa.lanes == 1 or anchor.op.axis < anchor.inputs[0].rank - 1
         if isinstance(anchor.op, tosa.Conv) and isinstance(producer.op, tosa.Transpose):
-            # Staging can interleave an image's few planes as it copies them.
+            # Packing the input can transpose an image of a few channels as it copies it.
             x, weights = anchor.inputs[:2]
             return x is producer.output and x.shape[-1] < self.isa.lanes and weights.shape[1] > 1
         return isinstance(anchor.op, tosa.Reduce) or isinstance(producer.op, tosa.Slice)
@@ -115,7 +115,7 @@ class CpuTarget(Target):
 
 
 def _can_fuse_producer(producer: Group, group: Group) -> bool:
-    """A pointwise float convolution whose large result only a depthwise one reads."""
+    """Whether a pointwise float convolution has a large result that only a depthwise one reads."""
     first, second = producer.anchor, group.anchor
     if not (first and second and producer.sole_reader is second):
         return False

@@ -25,7 +25,7 @@ from samebits.numerics.scalar import Expr, const, postorder
 
 PackInput = Callable[[RowBlock], None]
 
-_MAX_BORDER = 1 << 16  # pixels; staging stores the padding, which a huge dilation can make vast
+_MAX_BORDER = 1 << 16  # pixels; packing stores the padding, which dilation can make vast
 _FEW_ROWS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 24  # operations; a longer one loops over the tile, to keep the code small
 
@@ -38,8 +38,8 @@ def ceil_div(a: int, b: int) -> int:
 class Filter:
     """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
 
-    A product of two computed matrices has no `weights`. The outputs are those of `fold`
-    neighbouring pixels.
+    A product of two computed matrices has no `weights`. If `fold` is above one, the `O` output
+    channels are those of `fold` neighbouring pixels together.
     """
 
     weights: Array | None
@@ -92,7 +92,7 @@ class Filter:
         return {*self.size, *self.window.stride} == {1} and not np.any(self.window.padding)
 
     def folded(self, fold: int) -> Filter:
-        """One wider filter with shifted copies of these weights, and zeros beside each."""
+        """A wider filter that computes `fold` pixels at once, from shifted copies of this one."""
         assert self.weights is not None and self.bias is not None
         *strides, across = self.window.stride
         before, channels = [(0, 0)] * (self.weights.ndim - 2), (0, 0)
@@ -124,7 +124,8 @@ class TiledKernel:
         self.x_is_stored = self.x.node not in group.nodes  # and not computed where it is read
         self.zero = const(0, ukernel.lane)
 
-        # A float bias is added last. One that wraps in 32 bits may as well be there from the start.
+        # A float bias is added last, since the order changes the rounding. An int32 bias wraps, so
+        # it can be the sum's initial value.
         self.start, self.late_bias, self.bounds = None, filter.bias, None
         if filter.weights is not None and not ukernel.input_type.is_float:
             self.start = ukernel.offset(filter.weights, filter.input_zp)
@@ -145,10 +146,11 @@ class TiledKernel:
     def items(
         self, images: int, rows: int, most: int, blocks: int, pack_input: PackInput | None = None
     ) -> Iterator[tuple[RowBlock, Index]]:
-        """The loops over bands of at most `most` lines, and within each over blocks of channels.
+        """The loops over blocks of at most `most` rows, and inside them over blocks of channels.
 
-        Threads share out the lines, so that each keeps its part of the image from one layer to the
-        next. They share out the channels where there are more weights than pixels to move.
+        Threads share out the rows, so that each keeps its part of the image from one layer to the
+        next. They share out the channels instead if there are few rows, or the weights are larger
+        than the activations.
         """
         b, weights = self.builder, self.node.inputs[1].type.size
         few_rows = math.prod(self.output.shape[:-1]) < _FEW_ROWS or images * rows < _FEW_ITEMS
@@ -171,7 +173,8 @@ class TiledKernel:
     def blocks(self, index: Index, total: int, size: int) -> Iterator[tuple[Index, int]]:
         """Block `index` of `total` channels, with its length.
 
-        A short last block has its own code, and so has each side of a PAD or a CONCAT.
+        A short last block gets its own code. So does each side of a PAD or a CONCAT in the
+        epilogue.
         """
         counters = [Counter(0, extent - 1) for extent in self.output.shape]
         with self.builder.aside() as probe:
@@ -189,10 +192,10 @@ class TiledKernel:
         totals: Callable[[Index], list[Expr]],
         position: Callable[[Index, Index], Position],
     ) -> None:
-        """Compute and store a tile of `count` lanes.
+        """Compute a tile that is `count` lanes wide, apply the epilogue, and store it.
 
-        `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where in
-        the result that belongs.
+        `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where
+        in the result that belongs.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
         padded = aligned(count, lanes)
@@ -212,7 +215,7 @@ class TiledKernel:
         with b.aside() as probe:
             store(Index(), Index())
         light = len(postorder(expressions(probe))) <= _UNROLLED_EPILOGUE
-        # It takes four registers of sums to fill one of bytes, so short rows go together.
+        # Four registers of int32 sums narrow to one of bytes, so short rows are stored together.
         joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
         together = max(4 * lanes // count, 1) if joinable else 1
         iterations, rest = divmod(len(rows), together)

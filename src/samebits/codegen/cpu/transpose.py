@@ -1,7 +1,8 @@
 """Groups that read along one axis and write along another.
 
-A square is computed with its lanes along the axis that is contiguous in the operands, turned in
-registers, and stored with its lanes along the last axis. Every access is then a whole vector.
+A square tile is computed with its lanes along the axis that is contiguous in the operands,
+transposed in registers, and stored with its lanes along the last axis. Every access is then a whole
+vector.
 """
 
 from __future__ import annotations

@@ -15,15 +15,15 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Buffer, Kernel, RowBlock
 
-_ADDRESSING = 3  # cycles to find a pixel whose row is not known in advance
+_ADDRESSING = 3  # cycles to address a pixel whose image row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 
 
 def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter:
-    """With few output channels, neighbouring pixels share a vector.
+    """With few output channels, fold the filter so that neighbouring pixels share a vector.
 
-    Only integers can, since a zero weight does not cancel an infinity.
+    The folded filter has zero weights, so this is for integers only: zero times infinity is NaN.
     """
     if ukernel.input_type.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter
@@ -39,10 +39,11 @@ def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkerne
 
 
 class WindowKernel(DenseKernel):
-    """A line is a row of the result, or several if that suits the tiles better.
+    """Tiles run along a line: one image row of the result, or several if that fills them better.
 
-    Each plane of a volume counts as an image, for which every plane under the kernel is staged.
-    Kernel rows that a dilation puts far apart are staged as planes too, without the rows between.
+    In three dimensions, each output plane counts as an image, and every input plane under the
+    filter is packed for it. Filter rows that a dilation puts far apart are packed as separate
+    planes too, which leaves out the rows between them.
     """
 
     def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
@@ -61,7 +62,7 @@ class WindowKernel(DenseKernel):
         line, lines = rows * width, height // rows
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
-        # Neighbouring bands both stage the rows between them, which costs more with a transpose.
+        # Neighbouring row blocks both pack the rows between them. A transpose makes that costly.
         transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
         fewest = (ceil_div(span, down) - 1) * (4 if transposed else 1)
         most = min(ceil_div(max(fitting, fewest, 1), rows), lines)

@@ -32,7 +32,7 @@ _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
 _WEIGHT_GROWTH = 7 * 7
 _INVERSE_OF_9, _TWOS = 0x38E38E39, 6  # 576 is 9 * 2^6
 _ROW_BLOCK_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
-_FEWEST_SQUARES = 16  # in a band, over which the weights' transform is spread
+_FEWEST_SQUARES = 16  # in a row block, which shares one transform of the weights
 _PAIRS = Microkernel(DType.INT16, DType.INT16)
 
 
@@ -70,13 +70,13 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
         return False
     (batch, height, width, outputs), channels = node.output.shape, x.shape[3]
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
-    # In products. Transforming the weights costs as much as two more squares would.
+    # Costs are in multiplications. Transforming the weights costs as much as two more squares.
     cost = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
     return _POINTS**2 * cost < 9 * batch * height * width * channels * outputs * 2 / 3
 
 
 class WinogradKernel(TiledKernel):
-    """A line is one square, and a band may run on from one image into the next."""
+    """A "row" of a row block is one 4x4 square here, and a block may span several images."""
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, filter, _PAIRS.for_tiles(isa, 1, 1))
@@ -92,7 +92,7 @@ class WinogradKernel(TiledKernel):
         self.tile_squares, self.block_size = tile.rows, tile.vectors * isa.lanes
         self.squares_per_block = squares = aligned(per_block, self.tile_squares)
 
-        # A spare line after each point's plane keeps the 36 of them in different cache sets.
+        # A spare cache line after each point's plane keeps the 36 planes in different cache sets.
         b = self.builder
         self.input_plane = aligned(squares * self.channels, ALIGNMENT) + ALIGNMENT // 2
         self.sum_plane = aligned(squares * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
@@ -103,7 +103,7 @@ class WinogradKernel(TiledKernel):
         self.packed = b.constant(self._packed_weights())
 
     def _packed_weights(self) -> Array:
-        """In the order of reading: block, step, tap, channel, and the two terms of a lane."""
+        """In the order of reading: block, pair of inputs, tap, channel, and the pair's terms."""
         weights = self.filter.weights
         assert weights is not None
         room = (0, -self.outputs % self.block_size), (0, 0), (0, 0), (0, weights.shape[3] % 2)
@@ -163,7 +163,7 @@ class WinogradKernel(TiledKernel):
                 sweep(self.vectors, self.x.shape[3:], partial(one_pass, line))
 
     def _transform_weight_row(self, block: Index, row: int) -> None:
-        """One row of the 6x6 points, for every pair of channels in the block."""
+        """Transform one row of the 6x6 points, for every pair of channels in the block."""
         b, size = self.builder, 2 * self.block_size
         with b.loop(self.depth, unroll=False) as k, self.vectors.over(size) as lane:
             start = (block * self.depth + k) * 9 * size + lane

@@ -1,7 +1,7 @@
-"""Convolutions and matrix products, two pixels at a time.
+"""Convolutions and matrix products, two rows (output pixels) at a time.
 
-Each pixel's window is gathered into one run, and DSP code then widens it to int16. The weights
-stream past from flash, in the order of reading.
+The input under each pixel's window is gathered into one contiguous run, which DSP code then widens
+to int16. The weights are read straight from flash, where they lie in the order of reading.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class MicroDenseKernel(MicroTiledKernel):
         return self.finished(tile_rows)
 
     def _copy(self, to: Buffer, start: Index, source: Index | None, count: int) -> None:
-        """From the input, or else the padding, in the widest pieces that fit."""
+        """Copy from the input, or write padding if `source` is None, in the widest pieces."""
         b, dtype, done = self.builder, self.x.dtype, 0
         pieces = [(DType.INT32, 1, 4), (dtype, 1, 1)][self.is_float :]
         for kind, lanes, size in [(dtype, 16, 16)] * (self.terms == 16) + pieces:
@@ -97,7 +97,7 @@ class MicroDenseKernel(MicroTiledKernel):
                 self._copy(runs, start + (ky * columns + kx) * depth, None, depth)
 
     def _widened(self, runs: Buffer, start: Index) -> Buffer:
-        """For each four terms and each pixel: a word of the even terms, and one of the odd."""
+        """As int16: for each four terms of a row, a word of the even terms and one of the odd."""
         b, iterations = self.builder, self.run // 4
         halves = self.exact_scratch(DType.INT32, iterations * self.tile_rows * 2)
         with b.loop(iterations, unroll=iterations <= _UNROLLED_ITERATIONS) as k:

@@ -1,4 +1,4 @@
-"""Depthwise int8 convolutions, a pixel at a time, read where they lie.
+"""Depthwise int8 convolutions, a pixel at a time, which read the input without packing it.
 
 The zero point is subtracted as a byte is widened, so taps in the padding can be skipped.
 """
@@ -26,7 +26,7 @@ class MicroDepthwiseKernel(MicroTiledKernel):
         super().__init__(group, isa, replace(filter, input_zp=0))
         self.offset = -filter.input_zp
         self.block = 8 if isa.lanes > 1 and self.channels % 8 == 0 else 4
-        # Multiplying parts even channels from odd ones.
+        # The multiply instructions separate the even channels from the odd ones.
         order = np.arange(self.channels).reshape(-1, self.block // 2, 2).swapaxes(1, 2).ravel()
         taps = self.weights.reshape(self.channels, -1)
         narrow = self.block == 8 and taps.min() >= -128 and taps.max() <= 127

@@ -1,4 +1,4 @@
-"""What the two convolution schedules share: a few whole pixels of sums, and then their epilogue."""
+"""What the convolution schedules share: they sum all channels of a pixel, then run the epilogue."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def intrinsic(name: str, *operands: Expr, lanes: int = 1) -> Expr:
 
 
 class MicroTiledKernel(TiledKernel):
-    """The sums wait in scratch memory, which leaves every register to the loop that makes them."""
+    """Finished sums go to scratch memory, so that the inner loop has every register."""
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         assert group.anchor is not None and filter.weights is not None
@@ -41,7 +41,7 @@ class MicroTiledKernel(TiledKernel):
         return y, x
 
     def store_results(self, sums: Buffer, first: Index, tile_rows: int) -> None:
-        """`sums` has a row of channels for each pixel from `first` on."""
+        """Run the epilogue on `sums`, which has all the channels of each pixel from `first` on."""
         b, lanes, row = self.builder, self.isa.lanes, sums.size // tile_rows
 
         def store(channel: Index) -> None:
@@ -63,7 +63,7 @@ class MicroTiledKernel(TiledKernel):
             store(channel)
 
     def finished(self, tile_rows: int) -> Kernel:
-        """The kernel, whose work items are tiles of `tile_rows`. Each reads all before it writes."""
+        """The kernel, with how far its result may overlap its input. A tile reads, then writes."""
         kernel, nodes = self.builder.kernel, self.tensors.group.nodes
         if any(self.x in node.inputs for node in nodes if node is not self.node):
             return kernel
@@ -80,6 +80,6 @@ class MicroTiledKernel(TiledKernel):
         return TrailingKernel(**vars(kernel), source=self.source, lead=lead)
 
     def exact_scratch(self, dtype: DType, size: int) -> Buffer:
-        """Without the room that `Builder.scratch` leaves for vectors to overrun."""
+        """Scratch memory without the padding that `Builder.scratch` adds for vector loads."""
         self.builder.kernel.buffers.append(buffer := Buffer("scratch", dtype, size))
         return buffer

@@ -1,7 +1,8 @@
-"""Proving that float32 values are never denormal, so that a device which flushes them will do.
+"""Proving that float32 values are never denormal, so that a device may flush denormals.
 
-A value's *grain* is an exponent `g` such that the value, if finite, is a whole multiple of `2^g`.
-Rounding keeps that true. Integers and float16 are so coarse that a few steps from them are safe.
+A value's least exponent is an `e` such that the value, if finite, is a whole multiple of `2^e`.
+Rounding keeps that true, and a value whose `e` is at least -126 is not denormal. Integers and
+float16 have such large least exponents that results a few operations from them are safe.
 """
 
 from __future__ import annotations
@@ -16,19 +17,19 @@ from samebits.codegen.ranges import Ranges
 from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, postorder
 
-_FINEST, _NORMAL, _COARSEST = -149, -126, 128
+_LOWEST, _NORMAL, _HIGHEST = -149, -126, 128
 _DIGITS = 24
 _FLOAT16 = -24
-_PATIENCE = 3  # rounds; a variable that still gets finer after these is given up on
+_MAX_ROUNDS = 3  # a variable whose exponent still falls after these rounds gets the lowest
 
 
 def _exponent_of_data(data: Array) -> int:
     sizes = abs(data[np.isfinite(data) & (data != 0)])
-    return math.frexp(sizes.min())[1] - _DIGITS if sizes.size else _COARSEST
+    return math.frexp(sizes.min())[1] - _DIGITS if sizes.size else _HIGHEST
 
 
 class LeastExponents:
-    """The grains of the expressions in one kernel, given those of the tensors before it."""
+    """The least exponents of one kernel's expressions, given those of the tensors that it reads."""
 
     def __init__(self, kernel: Kernel, tensors: Mapping[Value, int]):
         self._kernel, self._tensors, self._ranges = kernel, tensors, Ranges()
@@ -44,13 +45,16 @@ class LeastExponents:
             rounds, changed = rounds + 1, False
             self._known.clear()
             for target, value in writes:
-                if (exponent := self[value]) < self._held.get(target, _COARSEST):
-                    self._held[target], changed = exponent if rounds <= _PATIENCE else _FINEST, True
+                if (exponent := self[value]) < self._held.get(target, _HIGHEST):
+                    self._held[target], changed = (
+                        exponent if rounds <= _MAX_ROUNDS else _LOWEST,
+                        True,
+                    )
 
     @property
     def stored(self) -> dict[Value, int]:
-        """The grain of what the kernel writes to each tensor."""
-        return {x.value: self._held.get(x, _COARSEST) for x in self._kernel.written if x.value}
+        """The least exponent of what the kernel writes to each tensor."""
+        return {x.value: self._held.get(x, _HIGHEST) for x in self._kernel.written if x.value}
 
     def may_meet_denormal(self, expr: Expr) -> bool:
         """Whether an operand or the result of this one operation may be a float32 denormal."""
@@ -59,8 +63,8 @@ class LeastExponents:
     def __getitem__(self, root: Expr) -> int:
         for expr in postorder([root]) if root not in self._known else ():
             if expr not in self._known:
-                exponent = self._exponent(expr) if expr.dtype is DType.FLOAT32 else _COARSEST
-                self._known[expr] = min(max(exponent, _FINEST), _COARSEST)
+                exponent = self._exponent(expr) if expr.dtype is DType.FLOAT32 else _HIGHEST
+                self._known[expr] = min(max(exponent, _LOWEST), _HIGHEST)
         return self._known[root]
 
     def _exponent(self, expr: Expr) -> int:
@@ -74,11 +78,11 @@ class LeastExponents:
                 return self._held[buffer]
             case "leaf", Load(buffer):
                 if buffer.value is None:
-                    return self._held.get(buffer, _COARSEST)
+                    return self._held.get(buffer, _HIGHEST)
                 is_operand = buffer not in self._kernel.written
-                return self._tensors.get(buffer.value, _FINEST) if is_operand else _FINEST
+                return self._tensors.get(buffer.value, _LOWEST) if is_operand else _LOWEST
             case "leaf", variable:
-                return self._held.get(variable, _COARSEST)
+                return self._held.get(variable, _HIGHEST)
             case (("add" | "sub" | "neg" | "abs" | "select" | "vector" | "shuffle"), _):
                 return min(args)
             case "mul", _:
@@ -91,4 +95,4 @@ class LeastExponents:
                 return 0
             case "cast", _ if expr.args[0].dtype is not DType.FLOAT64:
                 return _FLOAT16 if expr.args[0].dtype is DType.FLOAT16 else 0
-        return _FINEST
+        return _LOWEST

@@ -28,7 +28,7 @@ _SIGN_BLIND = ("add", "sub", "mul", "neg", "shl", "eq", "clz")
 
 
 class OpenClPrinter(Printer):
-    """One work item runs one item of the kernel's work. Printing finds out what it `needs`.
+    """Prints a kernel as `text`, and finds the capabilities that it `needs`.
 
     64-bit values are never in vectors, since a device may hold each of them in two words.
     """

@@ -56,12 +56,12 @@ class DeviceProgram:
 
     @property
     def leaves_device(self) -> bool:
-        """Whether the expected device would leave any instruction to the CPU."""
+        """Whether the expected device would leave any kernel to the CPU."""
         return any(self._needs(launch) & ~self.target.expected for launch in self.program.launches)
 
     @property
     def opencl(self) -> str:
-        """A kernel is built only on a device that has what it needs."""
+        """The OpenCL source. Each kernel is compiled only on a device that has what it needs."""
         first_uses = {launch.code: launch for launch in reversed(self.program.launches)}
         return "".join(
             f"\n#if SB_HAS({self._needs(first_uses[text]):#x})\n"

@@ -1,4 +1,4 @@
-"""Which schedule a device gives each group, and the order that makes the fewest parts."""
+"""Which schedule a device gives each group, and the order that makes the fewest partitions."""
 
 from __future__ import annotations
 
@@ -85,9 +85,9 @@ def _scheduled(group: Group) -> Sequence[Kernel]:
 
 
 def _alternating(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list[Group]]:
-    """The number of turns, and the order, when each side in turn runs all that it can.
+    """The partition count and the order, if the CPU and the device alternate greedily.
 
-    Running a group early never holds another back, so no order from this first side has fewer.
+    Running a group early never delays another, so no order that starts on `side` has fewer.
     """
     groups = list(sides)
     maker = {y: at for at, group in enumerate(groups) for y in group.root.outputs}

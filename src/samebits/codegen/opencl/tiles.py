@@ -1,7 +1,7 @@
-"""Schedules in which a work item computes a tile: a few channels of a few neighbouring pixels.
+"""Schedules in which a work item computes a tile: a few channels of a few rows (output pixels).
 
 Neighbouring work items take neighbouring channels, so that their loads and stores coalesce. Every
-accumulator follows the one chain that defines the bits.
+accumulator adds its terms in the reference's order, so the bits are the same.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _MAX_UNROLLED_TAPS = 7
 
 @dataclass(frozen=True)
 class TiledAxis:
-    """An axis of `size` cut into tiles. A last tile that would jut out is moved back instead."""
+    """An axis of `size` cut into tiles. A partial last tile is moved back to overlap another."""
 
     size: int
     tile: int
@@ -44,7 +44,7 @@ class TiledAxis:
         return (number * self.tile).at_most(self.size - self.tile)
 
     def owns(self, number: Index, n: Index) -> Expr:
-        """Whether an element of a tile is not in the tile before it too."""
+        """Whether this tile stores its element `n`, which the tile before it may also have."""
         return (self.start(number) + n - number * self.tile).expr >= 0
 
     def gathered(self, data: Array) -> Array:
@@ -120,7 +120,7 @@ class WorkItemTile:
 
     @contextmanager
     def accumulating(self, finish: Callable[[Expr, Index], Expr]) -> Iterator[list[Expr]]:
-        """The block adds to a vector for each pixel. `finish(sum, channel)` ends the anchor."""
+        """Yields a vector of sums for each row. `finish(sum, channel)` gives the anchor's value."""
         b, sizes = self.builder, (*self._outer, self.rows.count, self.channels.count)
         with b.work(math.prod(sizes)) as item:
             *self._leading, self._strip, self.block = unflatten(item, sizes)
@@ -131,7 +131,7 @@ class WorkItemTile:
         b.kernel.cost = operations(self.group) / self.lanes
 
     def position(self, pixel: Index | int) -> Position:
-        """Of one pixel of the tile in the result, at the tile's first channel."""
+        """The position in the result of one pixel of the tile, at the tile's first channel."""
         along = unflatten(self.rows.start(self._strip) + pixel, self._inner)
         return (*self._leading, *along, self.channel)
 
@@ -178,7 +178,7 @@ def _with_bias(tile: WorkItemTile, bias: Array) -> Callable[[Expr, Index], Expr]
 def _under_tap(
     tile: WorkItemTile, window: tosa.Window, pixel: int, tap: Position
 ) -> tuple[list[Index], Expr]:
-    """The input pixel nearest to where a tap lies, and whether it lies there and not in padding."""
+    """The input pixel under a tap, clamped to the image, and whether the tap is inside it."""
     at, sizes = tile.position(pixel), tile.anchor.inputs[0].shape[1:-1]
     under = under_window(window, at, tap)
     return [at[0], *map(Index.clamped, under, sizes)], inside(under, sizes)

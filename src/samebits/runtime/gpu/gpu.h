@@ -1,6 +1,6 @@
-/* The OpenCL host: a launcher that runs each instruction of a program on a device if the device gives the
- * exact result, and on the CPU if not. Both sides follow one memory plan, each in its own memory.
- */
+/* The OpenCL host: a launcher that runs each kernel of a program on a device if the device gives
+ * the exact result, and on the CPU if not. Both sides follow one memory plan, each in its own
+ * memory. */
 #ifndef SAMEBITS_GPU_HOST_H
 #define SAMEBITS_GPU_HOST_H
 
@@ -24,7 +24,7 @@ typedef struct {
   uint32_t kernel; /* its name in the source is "k" and this number */
   uint32_t needs;  /* capabilities */
   uint32_t first_operand, operand_count;
-  uint8_t only_moves; /* it computes nothing, so it is not worth a part of its own */
+  uint8_t only_moves; /* it computes nothing, so it never gets a partition of its own */
   const char *operators, *layer;
 } sb_gpu_instruction;
 
@@ -136,7 +136,7 @@ int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic);
 
 typedef struct sb_gpu sb_gpu;
 
-/* Nanoseconds. Each instruction is waited for, so the run as a whole is slower than an untimed one. */
+/* Nanoseconds. Each kernel is waited for, so the run as a whole is slower than an untimed one. */
 typedef struct {
   int64_t *instructions; /* each kernel's own time, by the clock of the side that runs it */
   int64_t copying;
@@ -157,7 +157,7 @@ int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error);
  * `times` is added to. Either of those may be null. */
 void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gpu_times *times);
 
-/* Carries it on, as `sb_execute` does. */
+/* Continues the run, as `sb_execute` does. */
 sb_progress sb_gpu_execute(sb_gpu *gpu, uint32_t max_jumps, sb_gpu_error *error);
 
 /* Which check ended the last run, if one did. */

@@ -86,7 +86,7 @@ static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
   self->base.message = first_left || plan->waives_promise ? text : NULL;
 }
 
-/* A model of which nothing can go to the device is declined, and so keeps its tuned kernels. */
+/* A model with no kernel for the device is declined, and so keeps its tuned CPU kernels. */
 static samebits_status attach(samebits_delegate *delegate, const samebits_model *model, int threads,
                               void **session) {
   gpu_delegate *self = (gpu_delegate *)delegate;

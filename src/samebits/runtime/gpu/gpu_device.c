@@ -82,7 +82,7 @@ static cl_platform *choose(sb_gpu_device *device, const char *name) {
   return NULL;
 }
 
-/* A sample can only refute a claim, so what the driver does not claim is never assumed. */
+/* The probe can only refute a claim, so what the driver does not claim is never assumed. */
 static uint32_t claimed(const sb_gpu_device *device) {
   uint64_t floats = 0;
   size_t argument_bytes = 0;

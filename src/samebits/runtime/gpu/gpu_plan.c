@@ -59,7 +59,7 @@ int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic) {
 
 /* Placement */
 
-/* Instructions that merely move data stay with their neighbours, rather than split a partition on the CPU. */
+/* Kernels that only move data stay on the CPU if their neighbours do, which saves a partition. */
 static void choose_sides(const sb_gpu_program *program, sb_gpu_plan *plan) {
   const uint32_t count = program->cpu->instruction_count;
   uint32_t start = 0; /* of the latest stretch of instructions that the device can run */
@@ -107,7 +107,7 @@ static int count_bytes(void *context, const sb_gpu_tensor *tensor, int to_side) 
   return 1;
 }
 
-/* Rehearses a run to find the partitions and their traffic. Each copy counts where it is made. */
+/* Simulates a run to find the partitions, and the bytes that are copied while each runs. */
 static void simulate(sb_gpu_traffic *traffic, sb_gpu_plan *plan, uint32_t waived) {
   const sb_gpu_program *program = traffic->program;
   sb_gpu_partition *partition = NULL;

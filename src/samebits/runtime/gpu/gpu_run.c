@@ -36,7 +36,7 @@ struct sb_gpu {
 
 static int64_t now(const sb_gpu *gpu) { return gpu->times ? sb_nanoseconds() : 0; }
 
-/* Copies block, since the CPU's next instruction may reuse the memory. */
+/* Copies block, since the CPU's next kernel may reuse the memory. */
 static int copy(void *context, const sb_gpu_tensor *tensor, int to_side) {
   sb_gpu *gpu = context;
   const sb_opencl *cl = &gpu->device->cl;

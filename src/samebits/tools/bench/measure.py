@@ -100,8 +100,8 @@ def measure(
             log.info("loading the model into %s", name)
             if isinstance(load, RunFailure):
                 found.append(PeerTime(name, failure=load.message))
-            elif isinstance(trial := try_out(load, everything), RunFailure):
-                found.append(PeerTime(name, failure=trial.message))
+            elif isinstance(tried := try_out(load, everything), RunFailure):
+                found.append(PeerTime(name, failure=tried.message))
             else:
                 calls[name] = call = functools.partial(load().run, everything)
                 error = _error(call(), expected)

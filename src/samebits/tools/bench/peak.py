@@ -9,11 +9,11 @@ from samebits import runtime
 from samebits.backends import native
 from samebits.codegen.cpu.isa import Isa
 
-_TRIALS, _REPEATS = 40, 1000
+_TIMED_RUNS, _REPEATS = 40, 1000
 
 
 def peak_rates(isa: Isa) -> dict[str, float]:
-    """For "float" and for "integer" dot products. Scalar code has no limit worth quoting."""
+    """Multiply-adds a second, for "float" and for "integer". Scalar code is not measured."""
     if isa.header is None:
         return {}
     group = 4 if isa.dot_bytes else 2
@@ -30,7 +30,7 @@ def peak_rates(isa: Isa) -> dict[str, float]:
         function = getattr(library, f"sb_{kind}_peak")
         function.argtypes, function.restype = (ctypes.c_void_p, ctypes.c_int), ctypes.c_double
         rates[kind] = 0.0
-        for _ in range(_TRIALS):
+        for _ in range(_TIMED_RUNS):
             start = time.perf_counter()
             done = function(memory.ctypes.data, _REPEATS)
             rates[kind] = max(rates[kind], done / (time.perf_counter() - start))

@@ -11,13 +11,13 @@ _MIN_ROUNDS = 5
 
 
 def interleaved_medians(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """The median time of each call. They take turns until about `seconds` have passed."""
+    """The median time of each call. They alternate until about `seconds` have passed."""
     samples: list[list[float]] = [[] for _ in calls]
     rounds, end = 0, time.perf_counter() + seconds
     while rounds < _MIN_ROUNDS or time.perf_counter() < end:
         rounds += 1
         for call, times in zip(calls, samples):
-            call()  # pays for what the others did to the caches
+            call()  # untimed, to refill the caches after the other calls
             slice_ends = (now := time.perf_counter()) + _SLICE
             while now < slice_ends:
                 start = time.perf_counter()

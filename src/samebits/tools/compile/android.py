@@ -1,7 +1,7 @@
 """Building for Android without its NDK.
 
 The compiler targets musl, whose headers agree with bionic's on everything in `IMPORTS`. The linker
-sees stand-ins that define those names and no others, so a library cannot come to need more.
+is given stub libraries that define only those names, so a call to anything else fails to link.
 """
 
 from __future__ import annotations
@@ -25,5 +25,5 @@ IMPORTS = {
 """By library. All of these are in API level 21."""
 
 
-def stand_in(library: str) -> str:
+def stub_source(library: str) -> str:
     return "".join(f"void {name}(void) {{}}\n" for name in IMPORTS[library].split())

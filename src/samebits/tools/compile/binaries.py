@@ -85,13 +85,13 @@ class Toolchain:
                 return [*imports, *system_libraries(triple, self.work)]
             case "android":
                 pages = f"-Wl,-z,max-page-size={android.PAGE_SIZE}"
-                return [*elf, pages, *self._android_stand_ins()]
+                return [*elf, pages, *self._android_stubs()]
         return [*elf]
 
-    def _android_stand_ins(self) -> list[Path]:
+    def _android_stubs(self) -> list[Path]:
         paths = [self.work / f"lib{library}.so" for library in android.IMPORTS]
         for library, path in zip(android.IMPORTS, paths):
-            path.with_suffix(".c").write_text(android.stand_in(library))
+            path.with_suffix(".c").write_text(android.stub_source(library))
             flags = ["-shared", "-fno-builtin", "-fvisibility=default", f"-Wl,-soname,{path.name}"]
             self.link([*flags, path.with_suffix(".c")], path)
         return paths

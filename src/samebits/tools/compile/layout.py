@@ -1,4 +1,4 @@
-"""Where everything lies: the one weight image of a library, and the arena of an instance."""
+"""The memory layout of a library: its one weight blob, and the arena of each instance."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from samebits.codegen.tight_plan import TrailingKernel, plan_tightly
 from samebits.tools.compile.models import LibraryModel
 
 _POINTER = 8  # bytes, at most
-INSTANCE_SIZE = 13 * _POINTER  # of `samebits_instance` without its spaces; models.c checks this
+INSTANCE_SIZE = 13 * _POINTER  # of `samebits_instance` without `regions`; models.c checks this
 
 
 @dataclass(frozen=True)
 class InstanceLayout:
-    """`offsets` and `traces` are those of an `sb_variant`. `size` allows for any alignment."""
+    """`offsets` and `traces` are those of an `sb_variant`. `size` includes room for alignment."""
 
     offsets: list[int]
     traces: list[tuple[int, int]]
@@ -73,7 +73,7 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
 
 
 def _leads(program: Program) -> Iterator[tuple[MemoryBlock, MemoryBlock, int]]:
-    """Each result that may overlap the operand that it consumes, and by how much it must lead."""
+    """Each result that may overlap an operand, and how far before the operand it must start."""
     for number, instruction in enumerate(program.instructions):
         if isinstance(instruction, Launch) and isinstance(instruction.kernel, TrailingKernel):
             kernel = instruction.kernel

@@ -14,7 +14,7 @@ from samebits.tools.compile.self_test import SelfTest, record_self_test
 
 @dataclass(frozen=True)
 class LibraryModel:
-    """A TOSA graph, whose further outputs after the model's own are there to be traced."""
+    """A model as a TOSA graph. With tracing, the graph's extra outputs are the `inner` tensors."""
 
     name: str
     graph: Graph
@@ -26,12 +26,12 @@ class LibraryModel:
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
-        """One for each of the program's spaces, from `FIRST_TENSOR` on."""
+        """One for each of the program's memory regions, from `FIRST_TENSOR` on."""
         return *self.inputs, *self.outputs, *(self.inner or ())
 
     @property
     def untraced(self) -> Graph:
-        """For a delegate, since traced tensors share memory in a way that suits only our order."""
+        """The graph for a delegate, whose order of kernels would overwrite traced tensors."""
         own = {y.name: self.graph.outputs[y.name] for y in self.outputs}
         return replace(self.graph, outputs=own)
 
@@ -47,7 +47,7 @@ def prepare(
     graph = source.to_tosa(declared)
     expected = record_self_test(graph, source.recipe(shapes, constants).key)
     count = len(declared.outputs)
-    if trace:  # after every pass that a further output could hinder, so that the bits stay
+    if trace:  # after the passes that extra outputs would block, to keep the same bits
         declared = source.legalized(declared) if source.profile.legalize else declared
         declared = _with_inner_tensors(declared)
         graph = to_tosa(declared, source.profile)

@@ -80,7 +80,7 @@ PLATFORMS = {
         Platform("macos-arm64", "macos", triple_of("macos", "aarch64"), _ARM64),
         Platform("macos-x86_64", "macos", triple_of("macos", "x86_64"), _X86),
         Platform("windows-x86_64", "windows", triple_of("windows", "x86_64"), _X86),
-        # Nothing asks Windows which of the further Arm instruction sets it has.
+        # The runtime cannot detect Arm's optional instruction sets on Windows.
         Platform("windows-arm64", "windows", triple_of("windows", "aarch64"), _ARM64[:1]),
         Platform("cortex-m4", "cortex-m", _THUMB, (DSP,), "cortex_m4+vfp4d16sp"),
         # MVE's float instructions flush denormals, so only its integer ones are turned on.

@@ -50,7 +50,7 @@ def requested_models(
 
 
 def _meant_for(model: Model, arguments: Sequence[str]) -> list[str]:
-    """Those that name one of the model's inputs, and malformed ones, which parsing refuses."""
+    """The arguments that name an input of the model, and malformed ones, which fail to parse."""
     names = {"", *(info.name for info in model.inputs), *model.aliases}
     return [argument for argument in arguments if argument.rpartition("=")[0] in names]
 
