@@ -16,6 +16,7 @@ from samebits.ir import Value
 
 Reader = Callable[..., Operand | Sequence[Operand]]
 F = TypeVar("F", bound=Reader)
+T = TypeVar("T")
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 
@@ -35,7 +36,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class GraphAttribute:
+class OnnxGraph:
     """A graph attribute. Calling it reads its nodes anew, on the given values."""
 
     read: Callable[[Sequence[Operand]], list[Operand]]
@@ -101,7 +102,7 @@ _KINDS: dict[str, type | UnionType] = {
     "str": str,
     "None": type(None),
     "Operand": Operand,
-    **{kind.__name__: kind for kind in (Narrow, GraphAttribute, TensorList, Value)},
+    **{kind.__name__: kind for kind in (Narrow, OnnxGraph, TensorList, Value)},
 }
 _LISTS = {"Shape": "int", "Floats": "float", "Strings": "str"}
 
@@ -169,3 +170,13 @@ def _as_seen_by(reader: Reader, x: Operand) -> Operand:
     if not isinstance(x, Value) or x.quantization is None:
         return x
     return x if reader in _KEEP_SCALES and x.quantization.axis is None else tosa.annotate(x, None)
+
+
+def chosen(options: Mapping[str, T], attribute: str, choice: str) -> T:
+    """What a string attribute selects. Any other value is refused."""
+    support(choice in options, f"{attribute} {choice!r}")
+    return options[choice]
+
+
+def check_choice(attribute: str, choice: str, *options: str) -> None:
+    chosen(dict.fromkeys(options), attribute, choice)

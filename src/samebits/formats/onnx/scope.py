@@ -32,7 +32,7 @@ from samebits.formats.onnx.functions import (
 from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.registry import (
     Context,
-    GraphAttribute,
+    OnnxGraph,
     Reader,
     call_reader,
     check_node,
@@ -67,7 +67,7 @@ class Environment:
     functions: Functions
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     budget: NodeBudget = field(default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES))
-    attributes: Mapping[str, AttributeProto | GraphAttribute] = field(default_factory=dict)
+    attributes: Mapping[str, AttributeProto | OnnxGraph] = field(default_factory=dict)
     caller: str | None = None
     depth: int = 0
 
@@ -195,29 +195,27 @@ class Scope:
         )
         return list(map(tensor_of, Scope(inner, operands).results([node], node.output)))
 
-    def _attributes(
-        self, given: Iterable[AttributeProto]
-    ) -> dict[str, AttributeProto | GraphAttribute]:
+    def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | OnnxGraph]:
         """By name, with references to the calling node's attributes followed."""
-        found: dict[str, AttributeProto | GraphAttribute] = {}
+        found: dict[str, AttributeProto | OnnxGraph] = {}
         for attribute in given:
             if reference := attribute.ref_attr_name:
                 if reference in self._environment.attributes:
                     found[attribute.name] = self._environment.attributes[reference]
             elif attribute.HasField("g"):
                 read = partial(self._subgraph, attribute.g)
-                found[attribute.name] = GraphAttribute(read, len(attribute.g.output))
+                found[attribute.name] = OnnxGraph(read, len(attribute.g.output))
             else:
                 found[attribute.name] = attribute
         return found
 
-    def _decoded(self, attribute: AttributeProto | GraphAttribute) -> Any:
+    def _decoded(self, attribute: AttributeProto | OnnxGraph) -> Any:
         def decoded(item: Any) -> Any:
             if isinstance(item, TensorProto | SparseTensorProto):
                 return self._environment.tensors.operand(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
-        if isinstance(attribute, GraphAttribute):
+        if isinstance(attribute, OnnxGraph):
             return attribute
         require(attribute.type, f"its attribute {attribute.name} has no type")
         value = onnx.helper.get_attribute_value(attribute)
@@ -239,7 +237,7 @@ class Scope:
         function: FunctionProto,
         node: NodeProto,
         operands: Sequence[Operand | None],
-        attributes: Mapping[str, AttributeProto | GraphAttribute],
+        attributes: Mapping[str, AttributeProto | OnnxGraph],
     ) -> dict[str, Operand]:
         require(len(operands) <= len(function.input), "it has too many inputs")
         outer = self._environment
@@ -258,13 +256,13 @@ class Scope:
 def _resolved(
     node: NodeProto,
     operands: Sequence[Operand | None],
-    attributes: Mapping[str, AttributeProto | GraphAttribute],
+    attributes: Mapping[str, AttributeProto | OnnxGraph],
 ) -> NodeProto:
     """`node` with the operands and attributes that it has in this call of its function."""
     names = [name if x else "" for name, x in zip(node.input, operands)]
     plain = NodeProto(op_type=node.op_type, input=names, output=node.output)
     for name, attribute in attributes.items():
-        if isinstance(attribute, GraphAttribute):
+        if isinstance(attribute, OnnxGraph):
             raise UnsupportedError(f"the subgraph {name}")
         plain.attribute.append(attribute)
         plain.attribute[-1].name = name

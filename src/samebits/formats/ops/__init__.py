@@ -1,1 +1,4 @@
-"""Operator definitions that no file format owns, in terms of layers and TOSA operators."""
+"""Operator definitions that no file format owns, as functions that build layers and TOSA nodes.
+
+A reader decodes its format's attributes, checks the operands with `checks`, and calls these.
+"""

@@ -1,13 +1,14 @@
-"""NumPy-like indexing and casting, which ONNX and TFLite define alike, in TOSA.
+"""NumPy-like indexing, rearranging and casting, in TOSA operators.
 
 An index may be negative, to count from the end. One that is out of range is clamped, so a reader
-first puts a check from `formats.checks` on the indices that the model gives it.
+first puts a check from `ops.checks` on the indices that the model gives it.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.ir import Array, DType, Shape, TensorType, Value, constant
-from samebits.layers.arranging import along
+from samebits.layers.arranging import along, shuffled
 from samebits.tosa.reduction import Reduction
 
 
@@ -31,6 +32,36 @@ def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
 def move_axis(x: Value, source: int, target: int) -> Value:
     order = [axis for axis in range(x.rank) if axis != source]
     return tosa.transpose(x, [*order[:target], source, *order[target:]])
+
+
+def swap_last_axes(x: Value) -> Value:
+    return move_axis(x, x.rank - 1, x.rank - 2)
+
+
+def expand_dims(x: Value, axis: int) -> Value:
+    return tosa.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Value, axes: Container[int]) -> Value:
+    return tosa.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    return tosa.broadcast_shape(*((1,) * (rank - len(shape)) + shape for shape in shapes))
+
+
+def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    length = x.shape[axis]
+    require(sum(sizes) == length, f"the parts {list(sizes)} do not add up to {length}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
+
+
+def with_length(x: Value, axis: int, length: int) -> Value:
+    """`x` cut short, or padded with zeros, at the end of `axis`."""
+    x = tosa.slice_axis(x, axis, 0, min(length, x.shape[axis]))
+    return tosa.pad(x, [(0, length - size if at == axis else 0) for at, size in enumerate(x.shape)])
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Value:
@@ -56,7 +87,7 @@ def strided_slice(x: Value, axis: int, positions: range) -> Value:
 
 
 def _positions(indices: Value, sizes: int | Shape) -> Value:
-    """int32 indices from zero up. Several `sizes` apply along the last axis."""
+    """The indices as non-negative int32. A tuple of `sizes` applies along their last axis."""
     require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
     if (data := indices.data) is not None:
         inside = (-np.asarray(sizes) <= data) & (data < np.asarray(sizes))
@@ -173,7 +204,7 @@ def pad_from_within(
 
 
 def _border(x: Value, axis: int, positions: Array) -> Value:
-    """From slices where it can be, since transposes sink through those and not through a gather."""
+    """Uses slices where possible: the layout pass moves transposes past those, not past gathers."""
     first, steps = int(positions[0]), set(np.diff(positions).tolist()) or {1}
     if len(steps) > 1:
         return gather(x, constant(positions), axis)
@@ -185,7 +216,7 @@ def _border(x: Value, axis: int, positions: Array) -> Value:
 
 def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:
     """`on` where the position along the new `axis` equals the index, and elsewhere `off`."""
-    spread = tosa.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    spread = expand_dims(indices, axis)
     spread.type.with_shape(with_size(spread.shape, axis, depth))  # checks the size
     wide = spread if spread.dtype.bits >= 32 else tosa.cast(spread, DType.INT32)
     hot = tosa.equal(wide, along(axis, spread.rank, np.arange(depth)))
@@ -201,3 +232,47 @@ def truncating_cast(x: Value, dtype: DType) -> Value:
 
 def arg_min(x: Value, axis: int) -> Value:
     return tosa.ArgMax(axis)(tosa.negate(x) if x.dtype.is_float else tosa.bitwise_not(x))
+
+
+def reverse_sequence(x: Value, lengths: Value) -> Value:
+    """`x[time, batch, ...]` with the first `lengths[batch]` steps of each sequence reversed."""
+    require(lengths.shape == x.shape[1:2], "each sequence needs a length")
+    steps, batch = x.shape[:2]
+    time, ends = constant(np.arange(steps)[:, None], DType.INT32), tosa.cast(lengths, DType.INT32)
+    source = tosa.select(tosa.greater(ends, time), tosa.sub(tosa.sub(ends, 1), time), time)
+    rows = tosa.reshape(x, (steps * batch, *x.shape[2:]))
+    return gather(rows, tosa.add(tosa.mul(source, batch), np.arange(batch)), 0)
+
+
+def shifted(x: Value, axis: int, distance: int, fill: int | None) -> Value:
+    """`x` moved towards the end of `axis`, with `fill` in the vacated positions."""
+    padded = tosa.pad(x, [(distance * (at == axis), 0) for at in range(x.rank)], fill)
+    return tosa.slice_axis(padded, axis, 0, x.shape[axis])
+
+
+def cumulative(
+    run: Callable[[Value], Value],
+    x: Value,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+    identity: int | None = None,
+) -> Value:
+    """The exclusive and reverse forms of `run`, a running sum or product along `axis`."""
+    x = tosa.Reverse(axis)(x) if reverse else x
+    y = run(shifted(x, axis, 1, identity) if exclusive else x)
+    return tosa.Reverse(axis)(y) if reverse else y
+
+
+def rearrange(x: Value, source: str, target: str, **sizes: int) -> Value:
+    """As in einops, with a word for each axis and a letter for each of its factors.
+
+    Depth to space is `rearrange(x, "n h w ijc", "n hi wj c", i=2, j=2)`.
+    """
+    for word, size in zip(source.split(), x.shape, strict=True):
+        given = math.prod(sizes.get(letter, 1) for letter in word)
+        sizes = dict.fromkeys(word, size // given) | sizes
+    letters = source.replace(" ", "")
+    perm = [letters.index(letter) for letter in target.replace(" ", "")]
+    shape = [math.prod(sizes[letter] for letter in word) for word in target.split()]
+    return shuffled(x, [sizes[letter] for letter in letters], perm, shape)

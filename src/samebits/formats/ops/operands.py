@@ -63,3 +63,9 @@ def normalized_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise InvalidModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
     return int(axis) % rank
+
+
+def normalized_axes(axes: Iterable[int], rank: int) -> Shape:
+    found = tuple(normalized_axis(axis, rank) for axis in axes)
+    require(len(set(found)) == len(found), f"the axes {list(found)} repeat")
+    return found

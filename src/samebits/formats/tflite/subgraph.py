@@ -13,11 +13,7 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.errors.advice import advice
 from samebits.formats.refusals import NodeBudget, Refusals, RefusedError
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand, Reading
-from samebits.formats.tflite.schema import (
-    integers,
-    is_in_litert,
-    item,
-)
+from samebits.formats.tflite.schema import integers, is_in_litert, item
 from samebits.formats.tflite.tensors import StoredSubgraph, is_packed, tensor_type
 from samebits.formats.tflite.variables import StateVariable
 from samebits.ir import Label, Value

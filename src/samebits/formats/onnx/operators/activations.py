@@ -8,20 +8,9 @@ from functools import partial
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import common
-from samebits.formats.onnx.operators.common import (
-    add,
-    binary,
-    chosen,
-    div,
-    in_floats,
-    mul,
-    scaled,
-    sub,
-    unary,
-)
-from samebits.formats.onnx.registry import Context, attribute_names, keeps_scales, reads
-from samebits.formats.ops import arrays
+from samebits.formats.onnx.registry import Context, attribute_names, chosen, keeps_scales, reads
+from samebits.formats.ops import arithmetic, arrays
+from samebits.formats.ops.arithmetic import add, binary, div, in_floats, mul, scaled, sub, unary
 from samebits.formats.ops.operands import constant_value, normalized_axis
 from samebits.ir import DType, Value, constant
 
@@ -33,7 +22,7 @@ def relu(x: Value) -> Value:
 
 @reads("Clip")
 def clip_1(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
-    return common.clip(x, min if min < max else max, max)
+    return arithmetic.clip(x, min if min < max else max, max)
 
 
 @reads("Clip", since=11)
@@ -45,8 +34,8 @@ def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Va
         return clip_1(
             x, **{name: constant_value(bound, "a bound").item() for name, bound in bounds.items()}
         )
-    x = x if low is None else common.maximum(x, tosa.reshape(low, ()))
-    return x if high is None else common.minimum(x, tosa.reshape(high, ()))
+    x = x if low is None else arithmetic.maximum(x, tosa.reshape(low, ()))
+    return x if high is None else arithmetic.minimum(x, tosa.reshape(high, ()))
 
 
 @reads("Sigmoid")

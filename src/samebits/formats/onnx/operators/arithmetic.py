@@ -9,20 +9,10 @@ from functools import partial, reduce
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operands import Narrow, numbers_of
-from samebits.formats.onnx.operators.common import (
-    add,
-    binary,
-    check_choice,
-    div,
-    in_floats,
-    mul,
-    sub,
-    unary,
-    widened,
-)
-from samebits.formats.onnx.registry import reads
+from samebits.formats.onnx.registry import check_choice, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import checks
+from samebits.formats.ops.arithmetic import add, binary, div, in_floats, mul, sub, unary, widened
 from samebits.formats.ops.arrays import truncating_cast
 from samebits.ir import DType, Value, constant
 

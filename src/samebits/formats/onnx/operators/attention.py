@@ -1,70 +1,35 @@
-"""Attention and rotary embeddings. Inside, tensors are `[batch, heads, sequence, size]`."""
+"""Attention and rotary embeddings: ONNX's own, then those that ONNX Runtime's tools write."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators.common import add, div, mul, sub, unary, widened
-from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
-from samebits.formats.onnx.registry import Context, reads
+from samebits.formats.onnx.operators.linear import gemm
+from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
+from samebits.formats.onnx.registry import Context, passes_attributes_to, reads
 from samebits.formats.onnx.tensors import dtype_of
-from samebits.formats.ops import arrays, checks
-from samebits.ir import DType, Value, constant
+from samebits.formats.ops import arrays, attention, checks
+from samebits.formats.ops.arithmetic import add
+from samebits.formats.ops.attention import (
+    attend,
+    mask_bias,
+    merge_heads,
+    positions,
+    rotate,
+    split_heads,
+)
+from samebits.formats.ops.operands import constant_integer
+from samebits.ir import Shape, Value, constant
 
-
-def split_heads(x: Value, heads: int) -> Value:
-    """From `[batch, sequence, heads * size]`. A tensor of rank 4 is split already."""
-    if x.rank == 4:
-        return x
-    require(x.rank == 3 and heads > 0, "it needs the number of heads, and an input of rank 3 or 4")
-    return tosa.transpose(tosa.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-
-
-def merge_heads(x: Value) -> Value:
-    batch, heads, length, size = x.shape
-    return tosa.reshape(tosa.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
-
-
-def _grouped_product(a: Value, b: Value) -> Value:
-    """Consecutive heads of `a` share a head of `b`, which is not copied for them."""
-    (batch, heads, length, size), groups = a.shape, b.shape[1]
-    require(heads % groups == 0, "the key's heads must divide the query's")
-    rows = tosa.reshape(a, (batch, groups, heads // groups * length, size))
-    return tosa.reshape(matmul(rows, b), (batch, heads, length, b.shape[3]))
-
-
-def scores_of(query: Value, key: Value, scale: float | None) -> Value:
-    products = _grouped_product(widened(query), swap_last_axes(widened(key)))
-    return mul(products, scale or 1 / math.sqrt(query.shape[3]))
-
-
-def capped(scores: Value, cap: float) -> Value:
-    return mul(unary("tanh", div(scores, cap)), cap) if cap else scores
-
-
-def weighted(shares: Value, value: Value) -> Value:
-    return tosa.cast(_grouped_product(shares, tosa.cast(value, shares.dtype)), value.dtype)
-
-
-def barrier(allowed: Sequence[Value], dtype: DType, low: float = -math.inf) -> Value:
-    """What to add to the scores: 0 where all conditions hold, and elsewhere `low`."""
-    return tosa.select(reduce(tosa.logical_and, allowed), constant(0, dtype), low)
-
-
-def positions(count: int, offset: Value | int = 0) -> Value:
-    """Those of the queries, as `[batch or 1, 1, count, 1]`."""
-    start = tosa.cast(offset if isinstance(offset, Value) else constant(offset), DType.INT32)
-    return tosa.add(tosa.reshape(start, (-1, 1, 1, 1)), np.arange(count)[:, None])
+_FILTERED = -10000.0  # the default of mask_filter_value
 
 
 @reads("Attention", since=23)
-def attention(
+def attention_node(
     query: Value,
     key: Value,
     value: Value,
@@ -89,69 +54,20 @@ def attention(
         tosa.concat([*([past] if past else []), split_heads(x, kv_num_heads)], 2)
         for past, x in ((past_key, key), (past_value, value))
     )
-    raw, keys = scores_of(q, k, scale), np.arange(k.shape[2])
-    lengths = lengths and checks.within(lengths, 0, len(keys), "a sequence length")
-    offset = tosa.sub(lengths, q.shape[2]) if lengths else past_key.shape[2] if past_key else 0
-    at, allowed, biases = positions(q.shape[2], offset), [], []
-    if lengths:
-        allowed.append(tosa.greater(positions(1, lengths), keys))
-    if is_causal or right_window_size >= 0:
-        latest = tosa.add(at, 0 if is_causal else right_window_size)
-        allowed.append(tosa.greater_equal(latest, keys))
-    if left_window_size >= 0:
-        allowed.append(tosa.greater_equal(keys, tosa.sub(at, left_window_size)))
-    if mask:
-        rest = [*[(0, 0)] * (mask.rank - 1), (0, len(keys) - mask.shape[-1])]
-        if mask.dtype is DType.BOOL:
-            allowed.append(tosa.pad(mask, rest, False))
-        else:
-            biases.append(tosa.pad(tosa.cast(mask, raw.dtype), rest, -math.inf))
-    biases += [barrier(allowed, raw.dtype)] if allowed else []
-    # ONNX has exchanged these two stages, without a new opset. They meet if nothing is capped.
+    window = left_window_size, 0 if is_causal else right_window_size
+    # Releases of ONNX have swapped modes 1 and 2 without a new opset: capped and masked scores.
     ambiguous = qk_matmul_output_mode == 1 or (qk_matmul_output_mode == 2 and softcap)
+    is_masked = mask or lengths or max(window) >= 0
     support(
-        not (ambiguous and biases and context.opset < 25 and context.outputs > 3),
+        not (ambiguous and is_masked and context.opset < 25 and context.outputs > 3),
         "a mask and a qk_matmul_output_mode that releases of ONNX define differently",
     )
-
-    limited = capped(raw, softcap)
-    bias = reduce(add, biases) if biases else None
-    biased = add(limited, bias) if bias else limited
-    precise = tosa.cast(biased, DType.FLOAT64) if dtype_of(softmax_precision).bits == 64 else biased
-    shares = tosa.cast(layers.Softmax(3)(precise), raw.dtype)
-    if bias:  # a query that may see no key gives zeros
-        blind = tosa.equal(tosa.Reduce("MAX", bias.rank - 1)(bias), -math.inf)
-        if blind.data is None or blind.data.any():
-            shares = tosa.select(blind, 0, shares)
-    y, stages = weighted(shares, v), (raw, limited, biased, shares)
+    past_length = past_key.shape[2] if past_key else 0
+    in_float64 = dtype_of(softmax_precision).bits == 64
+    y, stages = attend(q, k, v, mask, lengths, past_length, window, scale, softcap, in_float64)
     require(0 <= qk_matmul_output_mode < len(stages), "qk_matmul_output_mode must be from 0 to 3")
     shown = tosa.cast(stages[qk_matmul_output_mode], query.dtype)
     return [merge_heads(y) if query.rank == 3 else y, k, v, shown]
-
-
-def checked_positions(ids: Value, cos: Value, sin: Value) -> Value:
-    """Rows of the rotary caches."""
-    require(cos.rank == sin.rank == 2, "the caches must have a row for each position")
-    return checks.indices(ids, min(cos.shape[0], sin.shape[0]), role="a position")
-
-
-def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """`cos` and `sin` are `[batch, sequence, pairs]`. Elements beyond those pairs stay."""
-    pairs, wide = cos.shape[-1], widened(x)
-    cos, sin = (tosa.reshape(widened(t), (t.shape[0], 1, *t.shape[1:])) for t in (cos, sin))
-    halves = (
-        (range(0, 2 * pairs, 2), range(1, 2 * pairs, 2))
-        if interleaved
-        else (range(pairs), range(pairs, 2 * pairs))
-    )
-    require(2 * pairs <= x.shape[3], "the caches are wider than half a head")
-    a, b = (arrays.strided_slice(wide, 3, half) for half in halves)
-    turned = [sub(mul(a, cos), mul(b, sin)), add(mul(a, sin), mul(b, cos))]
-    if interleaved:
-        woven = tosa.concat([tosa.reshape(half, (*half.shape, 1)) for half in turned], 4)
-        turned = [tosa.reshape(woven, (*x.shape[:3], 2 * pairs))]
-    rest = tosa.slice_axis(wide, 3, 2 * pairs, x.shape[3])
-    return tosa.cast(tosa.concat([*turned, rest], 3), x.dtype)
 
 
 @reads("RotaryEmbedding", since=23)
@@ -165,12 +81,229 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = split_heads(x, num_heads)
-    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
-    if position_ids:
-        position_ids = checked_positions(position_ids, cos, sin)
-        cos, sin = (arrays.gather(cache, position_ids, 0) for cache in (cos, sin))
-    require(cos.rank == sin.rank == 3, "the caches must have a row for each position")
-    cos, sin = (tosa.slice_axis(cache, 2, 0, pairs) for cache in (cos, sin))
-    y = rotated(heads, cos, sin, interleaved)
-    return merge_heads(y) if x.rank == 3 else y
+    return rotate(x, cos, sin, position_ids, num_heads, rotary_embedding_dim, interleaved != 0)
+
+
+def _visible(mask: Value, batch: int, keys: int) -> Value:
+    """The keys that each query sees. `mask` holds lengths, or a flag for each key or each pair."""
+    if mask.shape == (batch,):
+        return tosa.greater(positions(1, mask), np.arange(keys))
+    support(mask.rank in (2, 3), f"a mask of shape {list(mask.shape)}")
+    queries = mask.shape[1] if mask.rank == 3 else 1
+    return tosa.greater(tosa.reshape(mask, (mask.shape[0], 1, queries, mask.shape[-1])), 0)
+
+
+@reads("com.microsoft.MultiHeadAttention")
+def multi_head_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    *unsupported: Value | None,
+    num_heads: int,
+    mask_filter_value: float = _FILTERED,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    support(key and value and query.rank == 3, "packed inputs")
+    support(not any(unsupported), "a shared cache")
+    assert key and value
+    parts, width = [query, key, value], query.shape[2]
+    if bias:
+        slices = arrays.split(bias, 0, (width, width, bias.type.size - 2 * width))
+        parts = [add(x, offset) if x.rank == 3 else x for x, offset in zip(parts, slices)]
+    q, k, v = (split_heads(x, num_heads) for x in parts)
+    if past_key and past_value:
+        k, v = tosa.concat([past_key, k], 2), tosa.concat([past_value, v], 2)
+    scores, keys = attention.scores_of(q, k, scale), k.shape[2]
+    if attention_bias:
+        scores = add(scores, tosa.cast(attention_bias, scores.dtype))
+    if mask:
+        visible = _visible(mask, q.shape[0], keys)
+        scores = add(scores, mask_bias([visible], scores.dtype, mask_filter_value))
+    if unidirectional and q.shape[2] > 1:
+        at = positions(q.shape[2], past_key.shape[2] if past_key else 0)
+        scores = add(scores, mask_bias([tosa.greater_equal(at, np.arange(keys))], scores.dtype))
+    return [merge_heads(attention.weighted(layers.Softmax(3)(scores), v)), k, v]
+
+
+def _self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _FILTERED,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Shape = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    support(not do_rotary and not past_present_share_buffer, "rotation or a shared cache")
+    sizes = qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3
+    q, k, v = arrays.split(projected, 2, sizes)
+    past_key, past_value = (past and arrays.gather(past, constant(at), 0) for at in (0, 1))
+    y, *present = multi_head_attention(
+        *(q, k, v, None, mask, attention_bias, past_key, past_value),
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    if sizes[1] != sizes[2]:
+        return [y]
+    return [y, tosa.concat([tosa.reshape(x, (1, *x.shape)) for x in present], 0)]
+
+
+@reads("com.microsoft.Attention")
+@passes_attributes_to(_self_attention)
+def packed_attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_length: Value | None = None,  # concerns only a shared cache
+    **attributes: Any,
+) -> list[Value]:
+    return _self_attention(gemm(x, weights, bias), mask, past, attention_bias, **attributes)
+
+
+@reads("com.microsoft.QAttention")
+@passes_attributes_to(_self_attention)
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    projected = matmul_integer_to_float(x, weights, x_scale, w_scale, x_zero, w_zero, bias)
+    return _self_attention(projected, mask, past, None, **attributes)
+
+
+def _cached(past: Value | None, new: Value, at: Value, length: int) -> Value:
+    """A cache of `length` positions: what `past` holds before `at`, then `new`, then zeros."""
+    kept = past or arrays.zeros(arrays.with_size(new.shape, 2, 0), new.dtype)
+    padded = tosa.pad(kept, ((0, 0), (0, 0), (0, length - kept.shape[2]), (0, 0)))
+    source = tosa.sub(np.arange(length)[:, None], tosa.slice_axis(at, 2, 0, 1))
+    rows = tosa.reshape(tosa.Clamp(0, new.shape[2] - 1)(source), (-1, length))
+    moved = arrays.gather(new, tosa.broadcast_to(rows, (new.shape[0], length)), 2, batch_dims=1)
+    later = tosa.select(tosa.greater(new.shape[2], source), moved, 0)
+    return tosa.select(tosa.greater(0, source), padded, later)
+
+
+def _shared(past: Value | None, last_positions: Value, length: int) -> Value:
+    """Another layer's cache, which already holds the new positions. Zeros follow them."""
+    require(past and past.shape[2] == length, "with no new keys, the cache must hold them all")
+    assert past
+    held = tosa.greater_equal(positions(1, last_positions), np.arange(length)[:, None])
+    return tosa.select(held, past, 0)
+
+
+@reads("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last_positions: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    *unsupported: Value | None,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 0.0,  # concerns only the norms, which are refused
+    qk_output: int = 0,  # concerns only the fourth output, which is refused
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> list[Value]:
+    support(not any(unsupported) and smooth_softmax != 1, "head sinks, norms or query_seqlens")
+    support(k_quant_type == v_quant_type == "NONE", "a quantised cache")
+    support(not sliding_window_cache, "a cache of just the window")
+    support(causal, "no causal mask")
+    support(not position_ids, "position_ids")
+    if key and value:
+        q = split_heads(query, num_heads)
+        k, v = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    else:
+        heads = num_heads, kv_num_heads, kv_num_heads
+        q, k, v = arrays.split(split_heads(query, sum(heads)), 1, heads)
+    count, total = q.shape[2], constant_integer(total_length, "a length")
+    # Only a first prompt may be padded, and so end before its last query.
+    earliest = 0 if count == total else max(count - 1, 0)
+    last_positions = checks.within(last_positions, earliest, total - 1, "seqlens_k")
+    at = positions(count, 0 if count == total else tosa.sub(last_positions, count - 1))
+    if do_rotary:
+        require(cos and sin, "do_rotary needs the two caches")
+        assert cos and sin
+        ids = attention.checked_positions(tosa.reshape(at, (-1, count)), cos, sin)
+        tables = arrays.gather(cos, ids, 0), arrays.gather(sin, ids, 0)
+        q = attention.rotated(q, *tables, rotary_interleaved != 0)
+        k = attention.rotated(k, *tables, rotary_interleaved != 0) if k.shape[2] else k
+    length = max(total, past_key.shape[2] if past_key else 0)
+    if k.shape[2]:
+        k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
+    else:
+        k, v = (_shared(past, last_positions, length) for past in (past_key, past_value))
+
+    keys = np.arange(total)
+    scores = attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale)
+    scores = attention.soft_capped(scores, softcap)
+    if attention_bias:
+        scores = add(scores, tosa.cast(attention_bias, scores.dtype))
+    latest = tosa.minimum(at, positions(1, last_positions))
+    allowed = [tosa.greater_equal(latest, keys)]
+    if local_window_size >= 0:
+        allowed.append(tosa.greater(keys, tosa.sub(at, local_window_size)))
+    probs = layers.Softmax(3)(add(scores, mask_bias(allowed, scores.dtype)))
+    if local_window_size > 0 and count == total > local_window_size:
+        # The window of a query in a prompt's padding may have passed the last key.
+        probs = tosa.select(tosa.greater(latest, tosa.sub(at, local_window_size)), probs, 0)
+    return [merge_heads(attention.weighted(probs, tosa.slice_axis(v, 2, 0, total))), k, v]
+
+
+@reads("com.microsoft.RotaryEmbedding")
+def microsoft_rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    support(scale == 1 and not is_packed_batching, "a scale or packed batches")
+    if position_ids.rank < 2:  # the first position
+        latest = cos.shape[0] - x.shape[-2]
+        position_ids = checks.within(position_ids, 0, latest, "the first position")
+        position_ids = tosa.reshape(positions(x.shape[-2], position_ids), (1, -1))
+    heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
+    return rotate(x, cos, sin, position_ids, heads, rotary_embedding_dim, interleaved != 0)

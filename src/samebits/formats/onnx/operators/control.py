@@ -10,7 +10,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.onnx.operands import Operand, tensor_of
-from samebits.formats.onnx.registry import GraphAttribute, reads
+from samebits.formats.onnx.registry import OnnxGraph, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
@@ -36,7 +36,7 @@ def _is_setting(x: Value) -> bool:
 
 @reads("If")
 def if_node(
-    condition: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute
+    condition: Value, *, then_branch: OnnxGraph, else_branch: OnnxGraph
 ) -> Sequence[Operand]:
     condition = _flag(condition)
     if condition.data is None:
@@ -55,9 +55,7 @@ def if_node(
     )
 
 
-def _both_branches(
-    condition: Value, then: GraphAttribute, otherwise: GraphAttribute
-) -> Sequence[Value]:
+def _both_branches(condition: Value, then: OnnxGraph, otherwise: OnnxGraph) -> Sequence[Value]:
     regions, captures = trace_regions([then, otherwise], [])
     shapes = [[y.shape for y in region.results] for region in regions]
     support(shapes[0] == shapes[1], "branches whose shapes differ")
@@ -66,10 +64,7 @@ def _both_branches(
 
 @reads("Loop")
 def loop(
-    limit: Value | None = None,
-    condition: Value | None = None,
-    *initial: Operand,
-    body: GraphAttribute,
+    limit: Value | None = None, condition: Value | None = None, *initial: Operand, body: OnnxGraph
 ) -> Sequence[Operand]:
     require(limit or condition, "it has neither a trip count nor a condition, and so never ends")
     require(
@@ -98,7 +93,7 @@ def _check_carried(before: Sequence[Value], after: Sequence[Value]) -> None:
 
 
 def _while_loop(
-    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: GraphAttribute
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: OnnxGraph
 ) -> Sequence[Value]:
     def goes_on(count: Value, flag: Value, *_: Value) -> list[Value]:
         tests = [tosa.greater(tosa.reshape(limit, ()), count)] if limit else []
@@ -115,7 +110,7 @@ def _while_loop(
 
 
 def _counted_loop(
-    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: GraphAttribute
+    limit: Value | None, condition: Value | None, initial: Sequence[Value], body: OnnxGraph
 ) -> Sequence[Value]:
     """Scan outputs have a static shape only if nothing can end the loop early."""
     varies = "scan outputs whose length depends on the data"
@@ -137,7 +132,7 @@ def _counted_loop(
 
 
 def _unrolled(
-    limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: GraphAttribute
+    limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: OnnxGraph
 ) -> Sequence[Operand]:
     steps = constant_integer(limit, "a trip count") if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
@@ -160,7 +155,7 @@ def _unrolled(
 @reads("Scan", since=9)
 def scan_9(
     *operands: Value,
-    body: GraphAttribute,
+    body: OnnxGraph,
     num_scan_inputs: int,
     scan_input_axes: Shape = (),
     scan_input_directions: Shape = (),
@@ -199,7 +194,7 @@ def scan_9(
 def scan_8(
     lengths: Value | None,
     *operands: Value,
-    body: GraphAttribute,
+    body: OnnxGraph,
     num_scan_inputs: int,
     directions: Shape = (),
 ) -> list[Value]:

@@ -6,9 +6,9 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators.common import binary, check_choice, chosen
-from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.arithmetic import binary
 from samebits.formats.ops.operands import constant_value, normalized_axis
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
@@ -110,19 +110,9 @@ def one_hot(
     return arrays.one_hot(whole, count, on, off, normalized_axis(axis, indices.rank + 1))
 
 
-def reversed_prefixes(x: Value, lengths: Value) -> Value:
-    """`x[time, batch, ...]` with the first `lengths[batch]` steps of each sequence reversed."""
-    require(lengths.shape == x.shape[1:2], "each sequence needs a length")
-    steps, batch = x.shape[:2]
-    time, ends = constant(np.arange(steps)[:, None], DType.INT32), tosa.cast(lengths, DType.INT32)
-    source = tosa.select(tosa.greater(ends, time), tosa.sub(tosa.sub(ends, 1), time), time)
-    rows = tosa.reshape(x, (steps * batch, *x.shape[2:]))
-    return arrays.gather(rows, tosa.add(tosa.mul(source, batch), np.arange(batch)), 0)
-
-
 @reads("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.rank >= 2, "the axes must be 0 and 1")
     lengths = checks.within(lengths, 0, x.shape[time_axis], "a sequence length")
-    y = reversed_prefixes(arrays.move_axis(x, time_axis, 0), lengths)
+    y = arrays.reverse_sequence(arrays.move_axis(x, time_axis, 0), lengths)
     return arrays.move_axis(y, 0, time_axis)

@@ -7,13 +7,13 @@ and leaves the products at 8 bits: `sum((x - z) * w) = sum(x * w) - z * sum(w)`.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.operators.quantization import spread
 from samebits.formats.onnx.operators.windows import (
     channels_last,
@@ -22,6 +22,8 @@ from samebits.formats.onnx.operators.windows import (
 )
 from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.arithmetic import matmul
+from samebits.formats.ops.arrays import swap_last_axes
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.linear import convolve
 from samebits.layers.scaling import move_zero_point
@@ -35,9 +37,8 @@ def _signed(x: Value, zero_point: Value | None) -> tuple[Value, Value]:
     require(zero_point.dtype is x.dtype, "a zero point must have the type of its tensor")
     if x.dtype is DType.INT8:
         return x, zero_point
-    return move_zero_point(x, DType.INT8, input_zp=128), move_zero_point(
-        zero_point, DType.INT8, input_zp=128
-    )
+    signed = partial(move_zero_point, dtype=DType.INT8, input_zp=128)
+    return signed(x), signed(zero_point)
 
 
 def _uniform(zero_point: Value) -> int | None:

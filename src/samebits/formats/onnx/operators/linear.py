@@ -6,15 +6,16 @@ from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators.common import add, check_choice, mul, scaled, sub, widened
 from samebits.formats.onnx.operators.windows import (
     at_least_2d,
     channels_last,
     convolution_window,
     with_channels_last,
 )
-from samebits.formats.onnx.registry import passes_attributes_to, reads
-from samebits.formats.ops.arrays import gather, move_axis, without_axis
+from samebits.formats.onnx.registry import check_choice, passes_attributes_to, reads
+from samebits.formats.ops.arithmetic import add, matmul, mul, scaled, sub, widened
+from samebits.formats.ops.arrays import gather, move_axis, swap_last_axes, without_axis
+from samebits.formats.ops.einsum import einsum
 from samebits.ir import Shape, Value, constant
 from samebits.passes.layout import is_constant
 
@@ -69,18 +70,12 @@ def conv_transpose(
     return with_channels_last(lambda x: layer(x, *parameters), x)
 
 
-@reads("MatMul")
-def matmul(a: Value, b: Value) -> Value:
-    require(a.rank and b.rank, "the operands must not be scalars")
-    if b.rank == 1:
-        return tosa.reshape(matmul(a, tosa.reshape(b, (*b.shape, 1))), a.shape[:-1])
-    if b.rank == 2 and is_constant(b) and a.dtype.is_float and b.shape[0]:
-        return layers.FullyConnected()(
-            a, tosa.transpose(b, (1, 0)), layers.zero_bias(a, b.shape[1])
-        )
-    support(a.dtype.is_float or a.dtype.bits >= 32, f"{a.dtype} operands")
-    y = layers.BatchMatMul()(*tosa.align_ranks(a, b))
-    return tosa.reshape(y, y.shape[:-2] + y.shape[-1:]) if a.rank == 1 else y
+reads("MatMul")(matmul)
+
+
+@reads("Einsum")
+def einsum_node(first: Value, *others: Value, equation: str) -> Value:
+    return einsum(equation, first, *others)
 
 
 @reads("Gemm")
@@ -123,7 +118,3 @@ def determinant(x: Value) -> Value:
         return total
 
     return tosa.cast(minor(0, tuple(range(size))), x.dtype)
-
-
-def swap_last_axes(x: Value) -> Value:
-    return move_axis(x, x.rank - 1, x.rank - 2)

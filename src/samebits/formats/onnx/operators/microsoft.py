@@ -8,12 +8,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import activations, linear, normalization
-from samebits.formats.onnx.operators.common import add, mul, scaled, widened
+from samebits.formats.onnx.operators import activations, linear
 from samebits.formats.onnx.operators.integer import matmul_integer
 from samebits.formats.onnx.operators.quantization import dequantize, dynamic_quantize, spread
 from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
-from samebits.formats.ops import arrays, checks
+from samebits.formats.ops import arrays, checks, normalization
+from samebits.formats.ops.arithmetic import add, matmul, mul, scaled, widened
 from samebits.ir import DType, Value, constant
 
 
@@ -81,9 +81,9 @@ def fused_matmul(
 ) -> Value:
     def arranged(x: Value, batch_first: int, transposed: int) -> Value:
         x = arrays.move_axis(x, 0, x.rank - 2) if batch_first else x
-        return linear.swap_last_axes(x) if transposed and x.rank > 1 else x
+        return arrays.swap_last_axes(x) if transposed and x.rank > 1 else x
 
-    product = linear.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    product = matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
     return scaled(product, alpha)
 
 
@@ -103,7 +103,7 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> list[Value]:
     total = _residual(x, skip, bias)
-    y, *statistics = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)
+    y, *statistics = normalization.layer_norm(total, gamma, beta, epsilon)
     return [tosa.cast(y, x.dtype), *statistics, tosa.cast(total, x.dtype)]
 
 
@@ -112,7 +112,7 @@ def skip_rms_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
     total = _residual(x, skip, bias)
-    y, reciprocal = normalization.rms_normalization(total, gamma, epsilon=epsilon)
+    y, reciprocal = normalization.rms_norm(total, gamma, epsilon)
     mean = arrays.zeros(reciprocal.shape, reciprocal.dtype)
     return [y, mean, reciprocal, tosa.cast(total, x.dtype)]
 
@@ -122,7 +122,7 @@ def embed_layer_normalization(
     ids: Value,
     segment_ids: Value | None,
     words: Value,
-    places: Value,
+    positions: Value,
     segments: Value | None,
     gamma: Value,
     beta: Value,
@@ -139,8 +139,10 @@ def embed_layer_normalization(
         return arrays.gather(table, checks.indices(picks, table.shape[0], role=role), 0)
 
     segment = segments and rows(segments, segment_ids or constant(0), "a segment id")
-    total = _residual(rows(words, ids, "an id"), rows(places, position_ids, "a position"), segment)
-    y = normalization.layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    total = _residual(
+        rows(words, ids, "an id"), rows(positions, position_ids, "a position"), segment
+    )
+    y = normalization.layer_norm(total, gamma, beta, epsilon)[0]
     lengths = arrays.zeros(ids.shape[:1], DType.INT32)
     if mask:
         ones = tosa.cast(tosa.equal(mask, 1), DType.INT32)
@@ -154,14 +156,14 @@ def quantized_embed_layer_normalization(
 ) -> list[Value]:
     """After the ids come five 8-bit tables, a mask, and the tables' scales and zero points."""
     tables, mask, scales, zeros = operands[:5], operands[5], operands[6:11], operands[11:]
-    words, places, segments, gamma, beta = (
+    words, positions, segments, gamma, beta = (
         dequantize(table, scale, zero) if table and scale else None
         for table, scale, zero in zip(tables, scales, zeros, strict=True)
     )
-    require(words and places and gamma and beta, "a table or its scale is missing")
-    assert words and places and gamma and beta
+    require(words and positions and gamma and beta, "a table or its scale is missing")
+    assert words and positions and gamma and beta
     return embed_layer_normalization(
-        ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon
+        ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon
     )[:2]
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators.common import binary, in_floats, unary
 from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
 from samebits.formats.onnx.registry import Context, keeps_scales, passes_attributes_to, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.arithmetic import binary, in_floats, unary
 from samebits.formats.ops.operands import constant_integers
 from samebits.ir import DType, Shape, Value, constant
 from samebits.tosa import Window

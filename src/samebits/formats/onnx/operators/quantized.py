@@ -12,10 +12,10 @@ from samebits import layers, tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.operators import activations, linear, pooling, shapes
-from samebits.formats.onnx.operators.common import widened
 from samebits.formats.onnx.operators.integer import conv_integer, matmul_integer
 from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
 from samebits.formats.onnx.registry import Context, Reader, call_reader, passes_attributes_to, reads
+from samebits.formats.ops.arithmetic import matmul, widened
 from samebits.ir import DType, Value, constant
 
 
@@ -73,7 +73,7 @@ def qlinear_matmul(
         scales = spread(a_scale, a, -2), spread(b_scale, b, -1), y_scale
         return _rescaled(matmul_integer(a, b, a_zero, b_zero), *scales, y_zero)
     operands = dequantize(a, a_scale, a_zero, axis=-2), dequantize(b, b_scale, b_zero, axis=-1)
-    return quantize(linear.matmul(*operands), y_scale, y_zero)
+    return quantize(matmul(*operands), y_scale, y_zero)
 
 
 def _quantize_like(x: Value, y: Value, scale: Value, zero_point: Value | None) -> Value:

@@ -6,29 +6,27 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from samebits import layers, tosa
-from samebits.formats.onnx.operators.common import add, in_floats, mul, sub, unary, widened
+from samebits import tosa
 from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.arithmetic import (
+    add,
+    in_floats,
+    mean_of,
+    mul,
+    sub,
+    sum_of,
+    sum_of_squares,
+    unary,
+    widened,
+)
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value
 from samebits.tosa.reduction import Reduction
 
 
-def sum_of(x: Value, axes: Shape) -> Value:
-    return tosa.reduce("SUM", x, axes)
-
-
-def mean_of(x: Value, axes: Shape) -> Value:
-    return layers.Mean(axes)(x) if axes else x
-
-
 def _extreme(kind: Reduction, logical: Reduction, x: Value, axes: Shape) -> Value:
     return tosa.reduce(logical if x.dtype is DType.BOOL else kind, x, axes)
-
-
-def sum_of_squares(x: Value, axes: Shape) -> Value:
-    return tosa.cast(sum_of(unary("square", widened(x)), axes), x.dtype)
 
 
 def _log_sum_exp(x: Value, axes: Shape) -> Value:
@@ -66,8 +64,7 @@ def _reduce(
         axes = tuple(range(x.rank))
     reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in axes}))
     y = function(x, reduced)
-    kept = (size for axis, size in enumerate(x.shape) if axis not in reduced)
-    return y if keepdims else tosa.reshape(y, kept)
+    return y if keepdims else arrays.squeeze(y, reduced)
 
 
 for _name, _function in _REDUCTIONS.items():
@@ -90,7 +87,7 @@ def _position(
     else:
         found = find(x, axis)
     found = tosa.cast(found, DType.INT64)
-    return tosa.reshape(found, arrays.with_size(x.shape, axis, 1)) if keepdims else found
+    return arrays.expand_dims(found, axis) if keepdims else found
 
 
 reads("ArgMax")(partial(_position, lambda x, axis: tosa.ArgMax(axis)(x)))
@@ -107,20 +104,15 @@ def top_k_1(x: Value, *, k: int, axis: int = -1, largest: int = 1) -> list[Value
 def top_k_10(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value]:
-    """Without `sorted` any order is allowed, and so the sorted one is."""
+    """`sorted=0` allows any order, so the results are always sorted."""
     return top_k_1(x, k=constant_integer(k, "k"), axis=axis, largest=largest)
 
 
-def _shifted(x: Value, axis: int, distance: int, fill: int) -> Value:
-    padded = tosa.pad(x, [(distance * (at == axis), 0) for at in range(x.rank)], fill)
-    return tosa.slice_axis(padded, axis, 0, x.shape[axis])
-
-
 def _running_product(x: Value, axis: int) -> Value:
-    """Each step doubles the number of factors."""
+    """A parallel prefix product: each iteration doubles the number of factors in an element."""
     y = widened(x)
     for level in range((x.shape[axis] - 1).bit_length()):
-        y = mul(y, _shifted(y, axis, 1 << level, 1))
+        y = mul(y, arrays.shifted(y, axis, 1 << level, 1))
     return tosa.cast(y, x.dtype)
 
 
@@ -134,9 +126,9 @@ def _cumulative(
     reverse: int = 0,
 ) -> Value:
     axis = normalized_axis(constant_integer(axis_operand, "an axis"), x.rank)
-    x = tosa.Reverse(axis)(x) if reverse else x
-    y = run(_shifted(x, axis, 1, identity) if exclusive else x, axis)
-    return tosa.Reverse(axis)(y) if reverse else y
+    return arrays.cumulative(
+        lambda x: run(x, axis), x, axis, exclusive != 0, reverse != 0, identity
+    )
 
 
 reads("CumSum")(partial(_cumulative, lambda x, axis: tosa.CumSum(axis)(x), 0))

@@ -11,11 +11,11 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators.common import add, binary, check_choice, chosen, mul, widened
-from samebits.formats.onnx.operators.linear import matmul, swap_last_axes
 from samebits.formats.onnx.operators.windows import at_least_2d, convolution_window, window_of
-from samebits.formats.onnx.registry import Context, reads
+from samebits.formats.onnx.registry import Context, check_choice, chosen, reads
 from samebits.formats.ops import arrays, checks
+from samebits.formats.ops.arithmetic import add, binary, matmul, mul, widened
+from samebits.formats.ops.arrays import swap_last_axes
 from samebits.formats.ops.operands import constant_integers
 from samebits.ir import DType, Shape, Value, constant
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operands import TensorList
-from samebits.formats.onnx.operators.common import pieces
-from samebits.formats.onnx.registry import GraphAttribute, reads
-from samebits.formats.ops.arrays import without_axis
+from samebits.formats.onnx.registry import OnnxGraph, reads
+from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Value, constant
 
@@ -56,7 +55,7 @@ def sequence_erase(sequence: TensorList, position: Value | None = None) -> Tenso
 
 @reads("SequenceMap")
 def sequence_map(
-    first: TensorList, *others: Value | TensorList, body: GraphAttribute
+    first: TensorList, *others: Value | TensorList, body: OnnxGraph
 ) -> list[TensorList]:
     count = len(first.items)
     columns = (x.items if isinstance(x, TensorList) else (x,) * count for x in others)
@@ -70,13 +69,13 @@ def split_to_sequence(
 ) -> TensorList:
     axis = normalized_axis(axis, x.rank)
     if split and split.rank:
-        return TensorList(tuple(pieces(x, axis, constant_integers(split, "sizes"))))
+        return TensorList(tuple(arrays.split(x, axis, constant_integers(split, "sizes"))))
     length, each = x.shape[axis], constant_integer(split, "a size") if split else 1
     require(each > 0, "the size must be positive")
     support(length <= each * MAX_ITEMS, f"more than {MAX_ITEMS} items")
-    items = pieces(x, axis, [min(each, length - start) for start in range(0, length, each)])
+    items = arrays.split(x, axis, [min(each, length - start) for start in range(0, length, each)])
     if each == 1 and not keepdims:  # even if the 1 is given: PyTorch and ONNX Runtime agree on that
-        items = [tosa.reshape(item, without_axis(x.shape, axis)) for item in items]
+        items = [arrays.squeeze(item, [axis]) for item in items]
     return TensorList(tuple(items))
 
 
@@ -86,5 +85,5 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) 
     require(items, "the sequence is empty")
     axis = normalized_axis(axis, items[0].rank + bool(new_axis))
     if new_axis:
-        items = tuple(tosa.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in items)
+        items = tuple(arrays.expand_dims(x, axis) for x in items)
     return tosa.concat(items, axis)

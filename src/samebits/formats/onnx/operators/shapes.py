@@ -10,12 +10,10 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import Operand
-from samebits.formats.onnx.operators.common import check_choice, chosen, normalized_axes, pieces
-from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays
-from samebits.formats.ops.operands import constant_integers, normalized_axis
+from samebits.formats.ops.operands import constant_integers, normalized_axes, normalized_axis
 from samebits.ir import DType, Shape, Value, constant
-from samebits.layers.arranging import shuffled
 
 
 @reads("Identity")
@@ -48,7 +46,7 @@ def squeeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) ->
     ones = {axis for axis, size in enumerate(x.shape) if size == 1}
     dropped = {normalized_axis(axis, x.rank) for axis in axes} or ones
     require(dropped <= ones, f"the axes {list(axes)} of {list(x.shape)} must have size one")
-    return tosa.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
+    return arrays.squeeze(x, dropped)
 
 
 @reads("Unsqueeze", "com.microsoft.ExpandDims")
@@ -70,9 +68,7 @@ def transpose(x: Value, *, perm: Shape = ()) -> Value:
 @keeps_scales
 def expand(x: Value, shape: Value) -> Value:
     sizes = constant_integers(shape, "a shape")
-    rank = max(x.rank, len(sizes))
-    aligned = ((1,) * (rank - len(given)) + given for given in (x.shape, sizes))
-    return tosa.broadcast_to(x, tosa.broadcast_shape(*aligned))
+    return tosa.broadcast_to(x, arrays.broadcast_shapes(x.shape, sizes))
 
 
 @reads("Tile")
@@ -108,10 +104,13 @@ def split_node(
     if not (split := constant_integers(sizes, "sizes") if sizes else split):
         each = -(-length // count)
         split = tuple(max(min(each, length - each * part), 0) for part in range(count))
-    return pieces(x, axis, split)
+    return arrays.split(x, axis, split)
 
 
-_TO_THE_END = (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, in either direction
+_TO_THE_END = (
+    2**31 - 1,
+    2**63 - 1,
+)  # ONNX Runtime reads these as the end, even of a backward slice
 
 
 def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape = ()) -> Value:
@@ -158,7 +157,7 @@ _REPEATING: dict[str, Literal["edge", "reflect", "wrap"]] = {
 
 
 def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) -> Value:
-    """Negative amounts cut, which happens first."""
+    """A negative pad crops the tensor, before any padding is added."""
     require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
     padding = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
@@ -194,38 +193,31 @@ def pad_11(
 
 @reads("CenterCropPad")
 def center_crop_pad(x: Value, shape: Value, *, axes: Shape = ()) -> Value:
-    axes, sizes = (
-        normalized_axes(axes or range(x.rank), x.rank),
-        constant_integers(shape, "a shape"),
-    )
+    axes = normalized_axes(axes or range(x.rank), x.rank)
+    sizes = constant_integers(shape, "a shape")
     require(len(axes) == len(sizes), "each axis needs a size")
     growth = [size - x.shape[axis] for axis, size in zip(axes, sizes)]
     before = [int(total / 2) for total in growth]
     return _padded(x, axes, (*before, *(g - b for g, b in zip(growth, before))), "constant", 0)
 
 
+def _depth_layout(x: Value, blocksize: int, mode: str) -> str:
+    require(x.rank == 4 and blocksize > 0, "it needs an image and a positive block size")
+    return chosen({"DCR": "n ijc h w", "CRD": "n cij h w"}, "mode", mode)
+
+
 @reads("DepthToSpace")
 @keeps_scales
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    check_choice("mode", mode, "DCR", "CRD")
-    require(x.rank == 4 and blocksize > 0, "it needs an image and a positive block size")
-    (batch, channels, height, width), side = x.shape, blocksize
-    depth = channels // side**2
-    shape = (batch, depth, height * side, width * side)
-    if mode == "CRD":
-        return shuffled(x, (batch, depth, side, side, height, width), (0, 1, 4, 2, 5, 3), shape)
-    return shuffled(x, (batch, side, side, depth, height, width), (0, 3, 4, 1, 5, 2), shape)
+    depth = _depth_layout(x, blocksize, mode)
+    return arrays.rearrange(x, depth, "n c hi wj", i=blocksize, j=blocksize)
 
 
 @reads("SpaceToDepth")
 @keeps_scales
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    perm = chosen({"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}, "mode", mode)
-    require(x.rank == 4 and blocksize > 0, "it needs an image and a positive block size")
-    (batch, channels, *sizes), side = x.shape, blocksize
-    height, width = (size // side for size in sizes)
-    split = (batch, channels, height, side, width, side)
-    return shuffled(x, split, perm, (batch, channels * side**2, height, width))
+    depth = _depth_layout(x, blocksize, mode)
+    return arrays.rearrange(x, "n c hi wj", depth, i=blocksize, j=blocksize)
 
 
 @reads("Trilu", "com.microsoft.Trilu")

@@ -1,31 +1,7 @@
-"""How each TFLite operator is read. Importing this package fills `READERS`."""
+"""How each TFLite operator is read. Importing this package registers them all."""
 
-from samebits.formats.tflite.operators import (
-    control,
-    detection,
-    elementwise,
-    images,
-    indexing,
-    linear,
-    movement,
-    recurrent,
-    reductions,
-    shapes,
-    slicing,
-)
-from samebits.formats.tflite.operators import signal as signal
+import importlib
+import pkgutil
 
-__all__ = [
-    "control",
-    "detection",
-    "elementwise",
-    "images",
-    "indexing",
-    "linear",
-    "movement",
-    "recurrent",
-    "reductions",
-    "shapes",
-    "signal",
-    "slicing",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

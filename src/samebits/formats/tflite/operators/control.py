@@ -145,10 +145,7 @@ def _loop(
             [y.type.plain for y in following] == [x.type.plain for x in initial],
             "a tensor that changes its shape",
         )
-        return [
-            *map(tosa.annotate, following, (x.quantization for x in initial)),
-            *stored,
-        ]
+        return [*map(tosa.annotate, following, (x.quantization for x in initial)), *stored]
 
     # Carrying a variable makes it data, which may open a branch that writes another.
     start = None

@@ -1,23 +1,20 @@
-"""Non-maximum suppression, whose results TFLite pads to a fixed size.
-
-A box that is out of the running has the score minus infinity.
-"""
+"""Non-maximum suppression, whose results TFLite pads to a fixed size."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
 
 import numpy as np
 from flatbuffers import flexbuffers
 
 from samebits import layers, tosa
 from samebits.errors import InvalidModelError, require, support
-from samebits.formats.ops import arrays
+from samebits.formats.ops import arrays, suppression
+from samebits.formats.ops.arrays import with_length
 from samebits.formats.ops.operands import constant_integer, constant_value
+from samebits.formats.ops.suppression import Corners, coordinates
 from samebits.formats.tflite.call import Call, reads
-from samebits.ir import DType, Value, constant
-from samebits.layers.scanning import scan
+from samebits.ir import DType, Value
 
 _OPTIONS: dict[str, float | None] = {
     "max_detections": None,
@@ -32,37 +29,6 @@ _OPTIONS: dict[str, float | None] = {
 """The options of TFLite_Detection_PostProcess, with the defaults of those that have one."""
 
 Options = dict[str, float]
-Corners = Sequence[Value]
-"""Top, left, bottom and right, each with one entry for each box."""
-
-
-def _overlap(a: Corners, b: Corners) -> Value:
-    """Intersection over union, which is zero where a box is empty."""
-
-    def area(box: Corners) -> Value:
-        height, width = (tosa.maximum(tosa.sub(box[n + 2], box[n]), 0) for n in (0, 1))
-        return tosa.mul(height, width)
-
-    shared = area([*map(tosa.maximum, a[:2], b[:2]), *map(tosa.minimum, a[2:], b[2:])])
-    ratio = tosa.divide(shared, tosa.sub(tosa.add(area(a), area(b)), shared))
-    return tosa.select(tosa.greater(shared, 0), ratio, 0)
-
-
-def _suppress(
-    scores: Value, corners: Corners, count: int, too_close: Callable[[Value], Value]
-) -> tuple[Value, Value]:
-    """The best `count` boxes for each row of `scores[rows, boxes]`, and their scores."""
-    everyone = constant(np.arange(scores.shape[1]), DType.INT32)
-
-    def step(alive: Value) -> list[Value]:
-        best = tosa.reshape(tosa.ArgMax(1)(alive), (-1, 1))
-        overlap = _overlap([arrays.gather(corner, best, 0) for corner in corners], corners)
-        dropped = tosa.logical_or(tosa.equal(everyone, best), too_close(overlap))
-        return [tosa.select(dropped, -np.inf, alive), best, arrays.gather(alive, best, 1, 1)]
-
-    _, found = scan(step, [scores], [], count)
-    boxes, best_scores = (tosa.transpose(tosa.reshape(y, y.shape[:2]), (1, 0)) for y in found)
-    return boxes, best_scores
 
 
 def _padded(scores: Value, *columns: Value) -> list[Value]:
@@ -72,10 +38,6 @@ def _padded(scores: Value, *columns: Value) -> list[Value]:
         tosa.select(tosa.reshape(found, found.shape + (1,) * (x.rank - 1)), x, 0) for x in columns
     ]
     return [*results, tosa.Reduce("SUM", 0)(tosa.cast(found, DType.INT32))]
-
-
-def _columns(x: Value) -> list[Value]:
-    return [tosa.reshape(tosa.slice_axis(x, 1, n, n + 1), [-1]) for n in range(4)]
 
 
 def _options(call: Call) -> Options:
@@ -102,7 +64,7 @@ def _options(call: Call) -> Options:
 def _decoded(encodings: Value, anchors: Value, options: Options) -> Corners:
     """Each box is an offset from its anchor's centre, and the logarithm of its relative size."""
     scales = (options[f"{name}_scale"] for name in "yxhw")
-    offsets, anchor = list(map(tosa.divide, _columns(encodings), scales)), _columns(anchors)
+    offsets, anchor = list(map(tosa.divide, coordinates(encodings), scales)), coordinates(anchors)
     centres = [tosa.fma(offsets[n], anchor[n + 2], anchor[n]) for n in (0, 1)]
     halves = [tosa.mul(tosa.mul(tosa.exp(offsets[n]), 0.5), anchor[n]) for n in (2, 3)]
     return [*map(tosa.sub, centres, halves), *map(tosa.add, centres, halves)]
@@ -133,7 +95,7 @@ def detection_postprocess(
     choose = _class_by_class if options["use_regular_nms"] else _by_best_class
     *columns, count = choose(scores, corners, options)
     size = int(options["max_detections"] * options["max_classes_per_detection"])
-    columns = [tosa.reshape(_lengthened(x, 0, size), (1, size, *x.shape[1:])) for x in columns]
+    columns = [tosa.reshape(with_length(x, 0, size), (1, size, *x.shape[1:])) for x in columns]
     return [*columns, tosa.cast(count, DType.FLOAT32)]
 
 
@@ -141,7 +103,9 @@ def _survivors(scores: Value, corners: Corners, count: int, options: Options) ->
     """The boxes that each column of `scores` keeps, column after column, and their scores."""
     rows, limit = tosa.transpose(scores, (1, 0)), options["nms_iou_threshold"]
     alive = tosa.select(tosa.greater_equal(rows, options["nms_score_threshold"]), rows, -np.inf)
-    found = _suppress(alive, corners, count, lambda overlap: tosa.greater(overlap, limit))
+    found = suppression.suppress(
+        alive, corners, count, lambda overlap: tosa.greater(overlap, limit)
+    )
     return [tosa.reshape(y, [-1]) for y in found]
 
 
@@ -168,11 +132,7 @@ def _by_best_class(scores: Value, corners: Corners, options: Options) -> list[Va
     shown, labels = top.apply(arrays.gather(scores, boxes, 0))
     picked = tosa.broadcast_to(_picked(corners, tosa.reshape(boxes, (-1, 1))), (*shown.shape, 4))
     *columns, count = _padded(best, picked, tosa.cast(labels, DType.FLOAT32), shown)
-    return [*(tosa.reshape(_lengthened(x, 1, per_box), (-1, *x.shape[2:])) for x in columns), count]
-
-
-def _lengthened(x: Value, axis: int, size: int) -> Value:
-    return tosa.pad(x, [(0, size - n if at == axis else 0) for at, n in enumerate(x.shape)])
+    return [*(tosa.reshape(with_length(x, 1, per_box), (-1, *x.shape[2:])) for x in columns), count]
 
 
 @reads("NON_MAX_SUPPRESSION_V5")
@@ -190,13 +150,8 @@ def non_max_suppression_v5(
     require(scores.rank == 1 and boxes.shape == (*scores.shape, 4), "each box needs one score")
     require(scores.dtype.is_float and boxes.dtype.is_float, "boxes and scores must be floats")
     support(scores.type.size, "no boxes at all")
-    overlap_limit, score_limit = (tosa.reshape(x, ()) for x in (overlap_limit, score_limit))
-    ends = _columns(boxes)
-    corners = [*map(tosa.minimum, ends[:2], ends[2:]), *map(tosa.maximum, ends[:2], ends[2:])]
-    alive = tosa.reshape(tosa.select(tosa.greater(scores, score_limit), scores, -np.inf), (1, -1))
     count = constant_integer(most, "a number of boxes")
-    found = _suppress(alive, corners, count, lambda x: tosa.greater_equal(x, overlap_limit))
-    positions, best = (tosa.reshape(y, [count]) for y in found)
+    positions, best = suppression.best_boxes(boxes, scores, count, overlap_limit, score_limit)
     *columns, total = _padded(best, positions, best)
     return [*columns, tosa.reshape(total, ())]
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from samebits import layers, tosa
 from samebits.errors import require, support
+from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.linear import padded
@@ -41,9 +42,8 @@ def l2_pool_2d(call: Call, x: Value) -> Value:
 def _resize(mode: Literal["nearest", "bilinear"], call: Call, x: Value, size: Value) -> Value:
     flags = call.option("alignCorners", False), call.option("halfPixelCenters", False)
     sizes = constant_integers(size, "an output size")
-    return layers.ImageResize(sizes, mode, *flags, output=x.quantization)(
-        x
-    )  # scales are never read
+    # The kernels never read the scales, so the result keeps those of the input.
+    return layers.ImageResize(sizes, mode, *flags, output=x.quantization)(x)
 
 
 READERS["RESIZE_BILINEAR"] = partial(_resize, "bilinear")
@@ -59,20 +59,14 @@ def _block_size(call: Call, x: Value) -> int:
 @reads("SPACE_TO_DEPTH")
 def space_to_depth(call: Call, x: Value) -> Value:
     block = _block_size(call, x)
-    batch, height, width, channels = x.shape
-    require(height % block == width % block == 0, "the block size must divide the image")
-    split = batch, height // block, block, width // block, block, channels
-    shape = batch, height // block, width // block, channels * block * block
-    return shuffled(x, split, (0, 1, 3, 2, 4, 5), shape)
+    require(x.shape[1] % block == x.shape[2] % block == 0, "the block size must divide the image")
+    return arrays.rearrange(x, "n hi wj c", "n h w ijc", i=block, j=block)
 
 
 @reads("DEPTH_TO_SPACE")
 def depth_to_space(call: Call, x: Value) -> Value:
     block = _block_size(call, x)
-    batch, height, width, depth = x.shape
-    channels = depth // block**2
-    shape = batch, height * block, width * block, channels
-    return shuffled(x, (batch, height, width, block, block, channels), (0, 1, 3, 2, 4, 5), shape)
+    return arrays.rearrange(x, "n h w ijc", "n hi wj c", i=block, j=block)
 
 
 def _blocks(x: Value, block: Value, margins: Value) -> tuple[Shape, list[tuple[int, int]]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
+from samebits.formats.ops.arrays import swap_last_axes
 from samebits.formats.ops.operands import constant_integers
 from samebits.formats.tflite.call import Call, reads
 from samebits.formats.tflite.schema import schema
@@ -161,7 +162,7 @@ def fully_connected(call: Call, x: Value, weights: Value, bias: Value | None = N
 def batch_matmul(call: Call, a: Value, b: Value) -> Value:
     require(min(a.rank, b.rank) >= 2, "the operands must be matrices")
     a, b = (
-        tosa.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if adjoint else x
+        swap_last_axes(x) if adjoint else x
         for x, adjoint in ((a, call.option("adjX", False)), (b, call.option("adjY", False)))
     )
     asymmetric = call.option("asymmetricQuantizeInputs", False) and _is_hybrid(a, b)

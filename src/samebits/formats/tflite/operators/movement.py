@@ -29,17 +29,12 @@ def reshape(call: Call, x: Value, shape: Value | None = None) -> Value:
 def squeeze(call: Call, x: Value) -> Value:
     axes = {normalized_axis(axis, x.rank) for axis in integers(call.option("squeezeDims", ()))}
     axes = axes or {axis for axis, size in enumerate(x.shape) if size == 1}
-    return tosa.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
-
-
-def _with_new_axis(x: Value, axis: int) -> Value:
-    axis = normalized_axis(axis, x.rank + 1)
-    return tosa.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    return arrays.squeeze(x, axes)
 
 
 @reads("EXPAND_DIMS")
 def expand_dims(call: Call, x: Value, axis: Value) -> Value:
-    return _with_new_axis(x, constant_integer(axis, "an axis"))
+    return arrays.expand_dims(x, normalized_axis(constant_integer(axis, "an axis"), x.rank + 1))
 
 
 @reads("TRANSPOSE")
@@ -99,9 +94,8 @@ def concatenation(call: Call, *operands: Value | OpenSlice) -> Value:
         }
         support(quantizations == {call.output}, "a list whose scale changes")
         return call.activated(with_row_replaced(operands, call.option("axis", 0)))
-    return call.activated(
-        tosa.concat(parts, normalized_axis(call.option("axis", 0), parts[0].rank))
-    )
+    axis = normalized_axis(call.option("axis", 0), parts[0].rank)
+    return call.activated(tosa.concat(parts, axis))
 
 
 def _at_output_scale(call: Call, x: Value) -> Value:
@@ -120,5 +114,5 @@ def pack(call: Call, first: Value, *others: Value) -> Value:
     require(call.option("valuesCount") == 1 + len(others), "it miscounts its operands")
     require(all(x.shape == first.shape for x in others), "the operands must have one shape")
     axis = normalized_axis(call.option("axis"), first.rank + 1)
-    parts = [_with_new_axis(tosa.annotate(x, call.output), axis) for x in (first, *others)]
+    parts = [arrays.expand_dims(tosa.annotate(x, call.output), axis) for x in (first, *others)]
     return tosa.concat(parts, axis)

@@ -19,7 +19,7 @@ from samebits.tosa.reduction import Reduction
 
 
 def _reduce(kind: Reduction | None, call: Call, x: Value, axes: Value) -> Value:
-    """No `kind` is the mean."""
+    """A `kind` of None is the mean."""
     listed = constant_integers(axes, "axes") if x.rank else []
     reduced = tuple(sorted({normalized_axis(axis, x.rank) for axis in listed}))
     if kind is None:
@@ -28,9 +28,7 @@ def _reduce(kind: Reduction | None, call: Call, x: Value, axes: Value) -> Value:
         y = (Sum if kind == "SUM" else ReducedProduct)(reduced, output=call.output)(x)
     else:
         y = tosa.reduce(kind, tosa.annotate(x, None), reduced)
-    if call.option("keepDims", False):
-        return y
-    return tosa.reshape(y, (size for axis, size in enumerate(x.shape) if axis not in reduced))
+    return y if call.option("keepDims", False) else arrays.squeeze(y, reduced)
 
 
 READERS |= {
@@ -65,14 +63,10 @@ def top_k(call: Call, x: Value, k: Value) -> list[Value]:
 @reads("CUMSUM")
 def cumsum(call: Call, x: Value, axis: Value) -> Value:
     along = normalized_axis(constant_integer(axis, "an axis"), x.rank)
-    backwards = call.option("reverse", False)
-    x = tosa.Reverse(along)(x) if backwards else x
-    if call.option("exclusive", False):
-        later = tosa.pad(x, [(at == along, 0) for at in range(x.rank)])
-        x = tosa.slice_axis(later, along, 0, x.shape[along])
     notice_micros_offset(call, x)
-    y = CumulativeSum(along, output=call.output)(x) if call.output else tosa.CumSum(along)(x)
-    return tosa.Reverse(along)(y) if backwards else y
+    run = CumulativeSum(along, output=call.output) if call.output else tosa.CumSum(along)
+    exclusive, reverse = call.option("exclusive", False), call.option("reverse", False)
+    return arrays.cumulative(run, x, along, exclusive, reverse)
 
 
 @reads("SOFTMAX")
@@ -92,6 +86,7 @@ def l2_normalization(call: Call, x: Value) -> Value:
 
 @reads("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(call: Call, x: Value) -> Value:
+    """This sums in TFLite's order. The one in `ops.normalization` would give other bits."""
     support(x.dtype.is_float, f"{x.dtype} input")
     require(x.rank == 4 and call.option("radius") >= 0, "it needs rank 4 and a radius")
     channels = x.shape[3]

@@ -30,9 +30,7 @@ def rank(call: Call, x: Value) -> Value:
 @reads("BROADCAST_ARGS")
 def broadcast_args(call: Call, a: Value, b: Value) -> Value:
     shapes = [constant_integers(x, "a shape") for x in (a, b)]
-    length = max(map(len, shapes))
-    aligned = ((1,) * (length - len(sizes)) + sizes for sizes in shapes)
-    return constant(tosa.broadcast_shape(*aligned), a.dtype)
+    return constant(arrays.broadcast_shapes(*shapes), a.dtype)
 
 
 @reads("BROADCAST_TO")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -122,12 +121,6 @@ def _entry(vector: Value, position: int) -> Value:
     return tosa.slice_axis(vector, 0, position, position + 1)
 
 
-def _split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    require(sum(sizes) == x.shape[axis], f"the parts do not add up to {x.shape[axis]}")
-    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [tosa.slice_axis(x, axis, start, stop) for start, stop in bounds]
-
-
 def _count(call: Call, option: str) -> int:
     require(call.option(option) == len(call.results), "it miscounts its results")
     return len(call.results)
@@ -135,29 +128,25 @@ def _count(call: Call, option: str) -> int:
 
 @reads("SPLIT")
 def split(call: Call, axis: Value, x: Value) -> list[Value]:
-    position, count = (
-        normalized_axis(constant_integer(axis, "an axis"), x.rank),
-        _count(call, "numSplits"),
-    )
-    return _split(x, position, [x.shape[position] // count] * count)
+    position = normalized_axis(constant_integer(axis, "an axis"), x.rank)
+    count = _count(call, "numSplits")
+    return arrays.split(x, position, [x.shape[position] // count] * count)
 
 
 @reads("SPLIT_V")
 def split_v(call: Call, x: Value, sizes: Value, axis: Value) -> list[Value]:
-    position, given = (
-        normalized_axis(constant_integer(axis, "an axis"), x.rank),
-        constant_integers(sizes, "sizes"),
-    )
+    position = normalized_axis(constant_integer(axis, "an axis"), x.rank)
+    given = constant_integers(sizes, "sizes")
     require(len(given) == _count(call, "numSplits"), "each result needs a size")
     rest = x.shape[position] - sum(given) - 1
-    return _split(x, position, [rest if size == -1 else size for size in given])
+    return arrays.split(x, position, [rest if size == -1 else size for size in given])
 
 
 @reads("UNPACK")
 def unpack(call: Call, x: Value) -> list[Value]:
     axis = normalized_axis(call.option("axis"), x.rank)
-    shape = arrays.without_axis(x.shape, axis)
-    return [tosa.reshape(part, shape) for part in _split(x, axis, [1] * _count(call, "num"))]
+    parts = arrays.split(x, axis, [1] * _count(call, "num"))
+    return [arrays.squeeze(part, [axis]) for part in parts]
 
 
 @reads("DYNAMIC_UPDATE_SLICE")

@@ -12,10 +12,8 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators.common import mul, widened
-from samebits.formats.onnx.operators.linear import matmul
-from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.arithmetic import matmul, mul, widened
 from samebits.ir import Value, constant
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
@@ -23,7 +21,7 @@ _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 
 @dataclass(frozen=True)
 class Term:
-    """A tensor with a label for each axis. Those of an ellipsis count from its end: "-2", "-1"."""
+    """A tensor with a label for each axis. The axes of an ellipsis are labelled ..., "-2", "-1"."""
 
     value: Value
     labels: Sequence[str]
@@ -32,7 +30,7 @@ class Term:
         return [self.value.shape[self.labels.index(label)] for label in labels]
 
     def arranged(self, *groups: Sequence[str]) -> Value:
-        """With one axis for each group of labels."""
+        """The tensor, transposed and reshaped to one axis for each group of labels."""
         moved = tosa.transpose(self.value, (self.labels.index(x) for g in groups for x in g))
         return tosa.reshape(moved, (math.prod(self.sizes(group)) for group in groups))
 
@@ -52,7 +50,7 @@ def _labels(text: str, rank: int) -> list[str]:
 
 
 def _diagonal(x: Value, labels: list[str]) -> Term:
-    """Without repeated labels."""
+    """Take the diagonal of axes that share a label, so that no label is left twice."""
     for label in [label for label, count in Counter(labels).items() for _ in range(count - 1)]:
         first = labels.index(label)
         second, size = labels.index(label, first + 1), x.shape[first]
@@ -78,8 +76,7 @@ def _contracted(a: Term, b: Term, needed: Collection[str]) -> Term:
     )
 
 
-@reads("Einsum")
-def einsum(first: Value, *others: Value, equation: str) -> Value:
+def einsum(equation: str, first: Value, *others: Value) -> Value:
     operands = [widened(x) for x in (first, *others)]
     left, arrow, right = equation.replace(" ", "").partition("->")
     require(left.count(",") == len(others), "the equation needs one term for each input")

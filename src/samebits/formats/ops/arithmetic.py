@@ -1,21 +1,17 @@
-"""Short spellings of the layers that many operators are made of."""
+"""NumPy-like arithmetic that builds layers, from which larger operators are composed."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from numpy.typing import ArrayLike
 
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.ops.arrays import truncating_cast
-from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Shape, Value, constant
-
-T = TypeVar("T")
+from samebits.passes.layout import is_constant
 
 _NOT_IN_FLOAT64 = ("atan2", "cos", "erf", "gelu", "sin")
 
@@ -39,7 +35,7 @@ def unary(function: str, x: Value, /, *parameters: float) -> Value:
 
 
 def _check_type(function: str, dtype: DType) -> None:
-    """Lowering would refuse these too, but only one at a time."""
+    """Lowering refuses these too, but stops at the first. A reader can list them all."""
     support(dtype is not DType.FLOAT64 or function not in _NOT_IN_FLOAT64, "float64 operands")
 
 
@@ -52,33 +48,37 @@ def clip(x: Value, low: float, high: float) -> Value:
 
 
 def widened(x: Value) -> Value:
-    """Operators of several steps compute float16 in float32, and round only their results."""
+    """float16 as float32, so that a composite operator rounds only its final result."""
     return tosa.cast(x, DType.FLOAT32) if x.dtype is DType.FLOAT16 else x
 
 
 def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
-    """For the few operators that ONNX allows on integers, although they need fractions."""
+    """`function(x)` in the type of `x`. Integers are computed in float64, and then truncated."""
     real = widened(x) if x.dtype.is_float else tosa.cast(x, DType.FLOAT64)
     return truncating_cast(function(real), x.dtype)
 
 
-def pieces(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    length = x.shape[axis]
-    require(sum(sizes) == length, f"the parts {list(sizes)} do not add up to {length}")
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
+def sum_of(x: Value, axes: Shape) -> Value:
+    return tosa.reduce("SUM", x, axes)
 
 
-def normalized_axes(axes: Iterable[int], rank: int) -> Shape:
-    found = tuple(normalized_axis(axis, rank) for axis in axes)
-    require(len(set(found)) == len(found), f"the axes {list(found)} repeat")
-    return found
+def mean_of(x: Value, axes: Shape) -> Value:
+    return layers.Mean(axes)(x) if axes else x
 
 
-def chosen(options: Mapping[str, T], attribute: str, choice: str) -> T:
-    support(choice in options, f"{attribute} {choice!r}")
-    return options[choice]
+def sum_of_squares(x: Value, axes: Shape) -> Value:
+    return tosa.cast(sum_of(unary("square", widened(x)), axes), x.dtype)
 
 
-def check_choice(attribute: str, choice: str, *options: str) -> None:
-    chosen(dict.fromkeys(options), attribute, choice)
+def matmul(a: Value, b: Value) -> Value:
+    """`np.matmul`."""
+    require(a.rank and b.rank, "the operands must not be scalars")
+    if b.rank == 1:
+        return tosa.reshape(matmul(a, tosa.reshape(b, (*b.shape, 1))), a.shape[:-1])
+    if b.rank == 2 and is_constant(b) and a.dtype.is_float and b.shape[0]:
+        return layers.FullyConnected()(
+            a, tosa.transpose(b, (1, 0)), layers.zero_bias(a, b.shape[1])
+        )
+    support(a.dtype.is_float or a.dtype.bits >= 32, f"{a.dtype} operands")
+    y = layers.BatchMatMul()(*tosa.align_ranks(a, b))
+    return tosa.reshape(y, y.shape[:-2] + y.shape[-1:]) if a.rank == 1 else y
