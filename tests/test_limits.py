@@ -87,8 +87,8 @@ LIMITS = {
     "Elements in a tensor": of_shape,
     "Nesting of ONNX": with_functions,
     "Nesting of TFLite": nested_subgraphs,
-    "Turns of an ONNX loop": growing_loops,
-    "Turns of a TFLite loop": growing_while,
+    "Iterations of an ONNX loop": growing_loops,
+    "Iterations of a TFLite loop": growing_while,
 }
 
 
@@ -127,7 +127,7 @@ def ctrl_c_after(seconds):
 
 
 def test_ctrl_c_stops_an_import():
-    model = growing_while(documented("Turns of a TFLite loop"))
+    model = growing_while(documented("Iterations of a TFLite loop"))
     Session(growing_while(1), backend="reference")
     with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.02):
         Session(model, backend="reference")

@@ -10,9 +10,9 @@ from typing import Any
 
 @dataclass(frozen=True)
 class SourceNode:
-    """`inputs` leaves out the file's constants and `variables`, which last from run to run.
+    """`inputs` leaves out the file's constants, and its `variables`, which hold state between runs.
 
-    `locations` are what refusals call the node.
+    `locations` are the names under which `Refusals` reports this node and those nested in it.
     """
 
     position: int
@@ -37,4 +37,4 @@ class Partitioner(ABC):
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
     ) -> bytes:
-        """A model of just these nodes. It takes values like `inputs`, of any size."""
+        """A model of just these nodes. Its inputs have the types of `inputs`, and any size."""

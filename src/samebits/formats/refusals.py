@@ -10,7 +10,7 @@ from samebits.ir import sources
 
 
 class NodeBudget:
-    """Counts the nodes read inside subgraphs, which a small file can multiply without end."""
+    """Limits the nodes read inside subgraphs, which a small file can multiply without end."""
 
     def __init__(self, limit: int, refusal: str):
         self._left, self._refusal = limit, refusal

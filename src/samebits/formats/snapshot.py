@@ -41,7 +41,7 @@ def changed(path: Path) -> InputError:
 
 
 class Snapshot:
-    """It gives the contents that `digest` stands for, or raises. A cached start needs no copy."""
+    """`contents` matches `digest`, or raises. Starting from the cache needs only the digest."""
 
     def __init__(self, paths: Iterable[Path] = ()):
         self._versions = {path: _version(path) for path in paths}
@@ -53,7 +53,7 @@ class Snapshot:
         return list(self._versions)
 
     def digest(self) -> bytes:
-        """Gigabytes are hashed only once."""
+        """A hash of each file. It is remembered, since the files may be gigabytes."""
         for path in self._versions:
             if path not in self._digests:
                 self._read(path, lambda _: None)
@@ -61,18 +61,18 @@ class Snapshot:
         return b"".join(self._digests[path] for path in self._versions)
 
     def contents(self, path: Path) -> memoryview:
-        copy, places = self._copy
+        copy, ranges = self._copy
         if (mapped := self._mapped()) is None:
             mapped = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
             self._mapped = weakref.ref(mapped)
-        return memoryview(mapped)[places[path]]
+        return memoryview(mapped)[ranges[path]]
 
     def _check_version(self, path: Path) -> None:
         if _version(path) != self._versions[path]:
             raise changed(path)
 
     def _read(self, path: Path, consume: Callable[[bytes], object]) -> None:
-        """A write may leave the file's time as it was, so every reading must match the first."""
+        """A write may leave the file's timestamp unchanged, so the hashes are compared too."""
         digest = hashlib.sha256()
         for chunk in _chunks(path):
             digest.update(chunk)
@@ -83,17 +83,17 @@ class Snapshot:
 
     @cached_property
     def _copy(self) -> tuple[IO[bytes], dict[Path, slice]]:
-        places = {}
+        ranges = {}
         try:
             with ExitStack() as unless_complete:
                 copy = unless_complete.enter_context(tempfile.TemporaryFile(prefix="samebits-"))
                 for path in self._versions:
                     start = copy.tell()
                     self._read(path, copy.write)
-                    places[path] = slice(start, copy.tell())
+                    ranges[path] = slice(start, copy.tell())
                     copy.write(bytes(_ALIGNMENT - copy.tell() % _ALIGNMENT))  # never empty
                 copy.flush()
                 weakref.finalize(self, unless_complete.pop_all().close)
         except OSError as error:
             raise BackendError(f"cannot copy the model's weights: {error}. Check TMPDIR.") from None
-        return copy, places
+        return copy, ranges

@@ -11,10 +11,10 @@ from samebits.ir import Array
 class StoredBias:
     """
     Attributes:
-        position: where the layer is in its file, for the function that replaces its bias.
+        position: the layer's subgraph and node index in its file, for replacing its bias.
         tensor: the name of the layer's output.
         declared: the scales that the bias declares, if it does.
-        steps: input scale times weight scale, which is what integer kernels count the bias in.
+        steps: input scale times weight scale, the scale that integer kernels assume for the bias.
         output_step: the output's scale, or zero if it is not known.
         wide: whether the layer's accumulator may be int64.
     """

@@ -75,7 +75,7 @@ def _load_ort_exact(job: Job) -> Runtime:
     except Exception as error:
         if "replace the existing tensor" not in str(error):
             raise
-    from samebits.formats.onnx.unsharing import with_private_weights
+    from samebits.formats.onnx.surgery import with_private_weights
 
     private = Job(with_private_weights(job.content, job.path), watch=job.watch)
     return _load_ort(onnxruntime.NO_PAIR_SATURATION, private)

@@ -27,7 +27,7 @@ Apply = Callable[[NodeProto, Mapping[str, Value], int], list[Value]]
 
 @dataclass(frozen=True, eq=False)
 class CustomTensor:
-    """What a custom operator computes with."""
+    """A tensor as the function of a custom operator sees it."""
 
     _name: str = field(repr=False)
     _value: Value
@@ -120,7 +120,7 @@ class CustomOperator:
             results = found if isinstance(found, tuple | list) else [found]
             if any(y is None for y in results):
                 raise TypeError("it returned None")
-            return [op.Identity(y)._value for y in results]  # so the digest shows them
+            return [op.Identity(y)._value for y in results]  # so the cache key covers them
         except SamebitsError:
             raise
         except Exception as error:

@@ -19,11 +19,11 @@ MAX_NESTED_NODES = 200_000  # read in function calls and subgraphs, counting eac
 TOO_MANY_NODES = f"functions or loops that expand to more than {MAX_NESTED_NODES} nodes"
 
 Functions = dict[tuple[str, str], FunctionProto]
-"""By qualified name and overload."""
+"""A model's own functions, by qualified name and overload."""
 
 
 def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions:
-    """Those that nodes can call: none replaces an operator of the default domain."""
+    """The functions that nodes can call. One that is named like a standard operator is ignored."""
     found = {
         (qualified(f.domain, f.name), f.overload): f
         for f in functions
@@ -34,7 +34,7 @@ def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions
         key: [(qualified(x.domain, x.op_type), x.overload) for x in nested_nodes(function.node)]
         for key, function in found.items()
     }
-    # A few lines can double at each level, and counting them is far quicker than reading them.
+    # Nested calls can expand exponentially. Counting the nodes is far quicker than reading them.
     sizes: dict[tuple[str, str], int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
@@ -57,7 +57,7 @@ def standard_schema(domain: str, operator: str, opset: int) -> OpSchema | None:
 def standard_body(
     schema: Any, opset: int, node: NodeProto, operands: Sequence[Value | None]
 ) -> FunctionProto:
-    """The body for this node, with the schema's defaults as its own."""
+    """The function that ONNX defines for this node, with the schema's default attributes."""
     for attribute in node.attribute:
         support(attribute.name in schema.attributes, f"the attribute {attribute.name}")
 

@@ -1,4 +1,4 @@
-"""The scales of integer inputs and outputs, which ONNX leaves to the nodes beside them."""
+"""The scales of integer inputs and outputs. ONNX stores them only on the adjacent nodes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class IoScales:
                 self._readers[name].append(node)
 
     def input(self, info: TensorInfo) -> TensorInfo:
-        """With a scale, if all that dequantise the input agree on one."""
+        """`info` with a scale, if all the nodes that dequantise the input agree on one."""
         found, seen, pending = set(), set(), [info.name]
         while pending:
             seen.add(name := pending.pop())

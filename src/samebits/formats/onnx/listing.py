@@ -60,9 +60,9 @@ def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, A
             while any(name.startswith(stem) for name in taken):
                 stem += "_"
             scales = bias.steps.astype(np.float32).squeeze()
-            parts = {"q": integer, "scale": scales, "zero": np.zeros(scales.shape, np.int32)}
-            names = [f"{stem}_{role}" for role in parts]
-            graph.initializer.extend(map(numpy_helper.from_array, parts.values(), names))
+            operands = {"q": integer, "scale": scales, "zero": np.zeros(scales.shape, np.int32)}
+            names = [f"{stem}_{role}" for role in operands]
+            graph.initializer.extend(map(numpy_helper.from_array, operands.values(), names))
             nodes.append(
                 onnx.helper.make_node(
                     "DequantizeLinear", names, [stem], axis=0 if scales.ndim else None

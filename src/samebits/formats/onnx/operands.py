@@ -34,7 +34,7 @@ def refusal_of(x: Narrow | TensorList) -> UnsupportedError:
 
 
 def tensor_of(x: Operand) -> Value:
-    """For the places that take nothing but an ordinary tensor."""
+    """`x`, which is refused unless it is an ordinary tensor."""
     if not isinstance(x, Value):
         raise refusal_of(x)
     return x

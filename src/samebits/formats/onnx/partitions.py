@@ -11,14 +11,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from samebits.errors import UnsupportedError
-from samebits.formats.onnx.structure import (
-    all_tensors,
-    initializers,
-    nested_nodes,
-    node_name,
-    operands_of,
-    qualified,
-)
+from samebits.formats.onnx import structure
+from samebits.formats.onnx.structure import node_name, operands_of, qualified
 from samebits.formats.onnx.surgery import serialized
 from samebits.formats.onnx.tensors import Tensors, check_type
 from samebits.formats.partitions import Partitioner, SourceNode
@@ -37,12 +31,12 @@ class OnnxPartitioner(Partitioner):
 
     def __init__(self, proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], tensors: Tensors):
         self._proto, self._nodes, self._tensors = proto, nodes, tensors
-        self._constants, typed = initializers(proto.graph), proto
+        self._constants, typed = structure.initializers(proto.graph), proto
         self.nodes = [
             SourceNode(
                 position,
                 qualified(node.domain, node.op_type),
-                tuple(map(node_name, nested_nodes([node]))),
+                tuple(map(node_name, structure.nested_nodes([node]))),
                 tuple(name for name in operands_of(node) if name not in self._constants),
                 tuple(filter(None, node.output)),
             )
@@ -67,7 +61,7 @@ class OnnxPartitioner(Partitioner):
     ) -> bytes:
         whole = self._proto
         part = onnx.ModelProto(
-            ir_version=max(whole.ir_version, 4),  # from which constants need not be inputs
+            ir_version=max(whole.ir_version, 4),  # from 4 on, constants need not be inputs
             opset_import=whole.opset_import,
             functions=whole.functions,
         )
@@ -82,6 +76,6 @@ class OnnxPartitioner(Partitioner):
                 graph.initializer.append(tensor)
             else:
                 graph.sparse_initializer.append(tensor)
-        for tensor in all_tensors(part):
+        for tensor in structure.all_tensors(part):
             self._tensors.internalize(tensor)
         return serialized(part)

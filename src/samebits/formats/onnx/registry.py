@@ -37,7 +37,7 @@ class Context:
 
 @dataclass(frozen=True)
 class OnnxGraph:
-    """A graph attribute. Calling it reads its nodes anew, on the given values."""
+    """An attribute that is a graph. Each call reads its nodes again, on the given values."""
 
     read: Callable[[Sequence[Operand]], list[Operand]]
     outputs: int
@@ -60,8 +60,8 @@ def reads(*names: str, since: int = 1) -> Callable[[F], F]:
 def keeps_scales(reader: F) -> F:
     """Let a reader see the scale that QuantizeLinear gave its operands.
 
-    To ONNX those are plain integers, and so they are to every other reader. Operators that only
-    move them pass the scale on, so that the model graph stays quantised from layer to layer.
+    Other readers get plain integers, as ONNX defines them. An operator that only moves data passes
+    the scale on, so that the model graph stays quantised from layer to layer.
     """
     _KEEP_SCALES.add(reader)
     return reader
@@ -134,7 +134,7 @@ def attribute_names(reader: Reader) -> list[str]:
 
 
 def check_node(reader: Reader, computed: Sequence[bool], attributes: Iterable[str]) -> None:
-    """The refusals that need no operand, only whether each is computed at run time."""
+    """The checks that need no operand values. `computed` marks the operands that vary."""
     takes_any = any(p.kind is p.VAR_KEYWORD for p in _signature(reader).parameters.values())
     for name in attributes:
         honoured = name in attribute_names(reader) or (takes_any and name != "context")

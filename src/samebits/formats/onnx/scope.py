@@ -9,43 +9,17 @@ from functools import partial
 from typing import Any
 
 import onnx
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-)
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
+from samebits.formats.onnx import functions, registry, structure
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
-from samebits.formats.onnx.functions import (
-    MAX_NESTED_NODES,
-    TOO_MANY_NODES,
-    Functions,
-    standard_body,
-    standard_schema,
-)
+from samebits.formats.onnx.functions import MAX_NESTED_NODES, TOO_MANY_NODES, Functions
 from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
-from samebits.formats.onnx.registry import (
-    Context,
-    OnnxGraph,
-    Reader,
-    call_reader,
-    check_node,
-    find_reader,
-)
-from samebits.formats.onnx.structure import (
-    domain_of,
-    initializers,
-    node_name,
-    operands_of,
-    ordered,
-    qualified,
-)
+from samebits.formats.onnx.registry import Context, OnnxGraph, Reader
+from samebits.formats.onnx.structure import node_name, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors
 from samebits.formats.refusals import NodeBudget, Refusals
 from samebits.ir import Label, Value
@@ -55,12 +29,12 @@ MAX_DEPTH = 40  # of subgraphs and function calls within each other
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry.domain): entry.version for entry in imports}
+    return {structure.domain_of(entry.domain): entry.version for entry in imports}
 
 
 @dataclass(frozen=True)
 class Environment:
-    """What a subgraph inherits. Inside a function, `caller` is the location of the calling node."""
+    """What a subgraph inherits. Inside a function, `caller` is the name of the calling node."""
 
     tensors: Tensors
     opsets: Mapping[str, int]
@@ -82,11 +56,11 @@ class Scope:
     ):
         support(environment.depth <= MAX_DEPTH, f"more than {MAX_DEPTH} levels of nesting")
         self._environment, self._parent = environment, parent
-        self._initializers = initializers(graph) if graph else {}
+        self._initializers = structure.initializers(graph) if graph else {}
         self.values = dict(values)
         self.refusals = Refusals()
         self.unknown: set[str] = set()
-        """The results of refused nodes, and whatever depends on them."""
+        """The names of the results of refused nodes, and of whatever depends on them."""
 
     @property
     def expansions(self) -> str:
@@ -98,7 +72,7 @@ class Scope:
         for node in nodes:
             kind = qualified(node.domain, node.op_type)
             location = self._environment.caller or node_name(node)
-            ready = not self.unknown or self.unknown.isdisjoint(operands_of(node))
+            ready = not self.unknown or self.unknown.isdisjoint(structure.operands_of(node))
             if (reader := self._reader(kind, node)) is None:
                 self.refusals.add(kind, location)
             elif ready:
@@ -108,7 +82,7 @@ class Scope:
             elif callable(reader):
                 with self.refusals.reading(kind, location):
                     computed = [name in self.unknown for name in node.input]
-                    check_node(reader, computed, self._attributes(node.attribute))
+                    registry.check_node(reader, computed, self._attributes(node.attribute))
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
@@ -134,15 +108,15 @@ class Scope:
         return self._parent._operand(name)
 
     def _opset(self, node: NodeProto) -> int:
-        return self._environment.opsets.get(domain_of(node.domain), 1)
+        return self._environment.opsets.get(structure.domain_of(node.domain), 1)
 
     def _reader(self, kind: str, node: NodeProto) -> Definition | None:
         opset = self._opset(node)
         return (
             CUSTOM_OPERATORS.get(kind)
             or self._environment.functions.get((kind, node.overload))
-            or find_reader(kind, opset)
-            or standard_schema(domain_of(node.domain), node.op_type, opset)
+            or registry.find_reader(kind, opset)
+            or functions.standard_schema(structure.domain_of(node.domain), node.op_type, opset)
         )
 
     def _read(self, node: NodeProto, reader: Definition) -> None:
@@ -166,7 +140,7 @@ class Scope:
         attributes, opset = self._attributes(node.attribute), self._opset(node)
         if isinstance(reader, onnx.defs.OpSchema):
             plain = _resolved(node, operands, attributes)
-            reader = standard_body(reader, opset, plain, optional_tensors(operands))
+            reader = functions.standard_body(reader, opset, plain, optional_tensors(operands))
         if isinstance(reader, FunctionProto):
             return self._call(reader, node, operands, attributes)
         decoded = {name: self._decoded(x) for name, x in attributes.items()}
@@ -174,7 +148,7 @@ class Scope:
             tensors = optional_tensors(operands)
             expansion = reader.expand(partial(self._apply, node), *tensors, **decoded)
             return dict(zip(node.output, expansion))
-        found = call_reader(reader, Context(opset, len(node.output)), operands, decoded)
+        found = registry.call_reader(reader, Context(opset, len(node.output)), operands, decoded)
         return dict(zip(node.output, found))
 
     def _apply(
@@ -196,7 +170,7 @@ class Scope:
         return list(map(tensor_of, Scope(inner, operands).results([node], node.output)))
 
     def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | OnnxGraph]:
-        """By name, with references to the calling node's attributes followed."""
+        """A node's attributes by name, with references to those of the calling node resolved."""
         found: dict[str, AttributeProto | OnnxGraph] = {}
         for attribute in given:
             if reference := attribute.ref_attr_name:
@@ -211,7 +185,7 @@ class Scope:
 
     def _decoded(self, attribute: AttributeProto | OnnxGraph) -> Any:
         def decoded(item: Any) -> Any:
-            if isinstance(item, TensorProto | SparseTensorProto):
+            if isinstance(item, onnx.TensorProto | onnx.SparseTensorProto):
                 return self._environment.tensors.operand(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
@@ -222,7 +196,7 @@ class Scope:
         return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
 
     def _subgraph(self, graph: GraphProto, arguments: Sequence[Operand]) -> list[Operand]:
-        constants = initializers(graph)
+        constants = structure.initializers(graph)
         names = [x.name for x in graph.input]
         if len(names) != len(arguments):
             names = [name for name in names if name not in constants]

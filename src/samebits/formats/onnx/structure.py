@@ -52,7 +52,7 @@ def operands_of(node: NodeProto) -> list[str]:
 
 
 def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """The nodes that `outputs` depend on, in the file's order as far as that can be executed."""
+    """The nodes that `outputs` depend on, in topological order, else in the file's."""
     producer: dict[str, int] = {}
     for at, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -81,7 +81,7 @@ def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProt
 
 
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """With those in their subgraphs."""
+    """`nodes`, and all the nodes in their subgraphs."""
     pending = [nodes]
     while pending:
         for node in pending.pop():

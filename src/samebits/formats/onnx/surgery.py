@@ -1,20 +1,25 @@
-"""Small changes to an ONNX file that leave its operators as they are."""
+"""Edits to an ONNX file that keep its operators: for running it, or parts of it, elsewhere."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
+from onnx import numpy_helper
 
 from samebits.errors import UnsupportedError, support
-from samebits.formats.onnx.structure import all_tensors, operands_of
+from samebits.formats.onnx.structure import all_nodes, all_tensors, operands_of
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Array
 
 _FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
 _TOO_LARGE = "this needs the model in one piece, which ONNX limits to 2 GB. Cut out a part of it."
+_INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
+_ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
@@ -35,7 +40,7 @@ def serialized(model: onnx.ModelProto) -> bytes:
 
 
 def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
-    """`nodes` may be the graph's own."""
+    """Replace the graph's nodes. They are copied first, as `nodes` may include the old ones."""
     copies = onnx.GraphProto(node=nodes)
     del graph.node[:]
     graph.node.extend(copies.node)
@@ -59,7 +64,7 @@ def with_named_nodes(content: bytes, path: Path | None) -> bytes:
 def expose_optimized(
     original: bytes, optimized: bytes, watch: Collection[str]
 ) -> tuple[bytes, dict[str, str]]:
-    """ONNX Runtime's rewrite of a model, with what is left of `watch` as further outputs.
+    """ONNX Runtime's optimised model, with the surviving tensors of `watch` as extra outputs.
 
     Also returns the name that each watched tensor has there. One that has a new name is the uint8
     form of an int8 tensor.
@@ -88,7 +93,7 @@ def expose_optimized(
 def extract(
     content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> bytes:
-    """The part of a model between these tensors, which are given by example."""
+    """The nodes between these tensors, as a model. The arrays give their shapes and types."""
     model = load(content, path)
     old, needed, nodes = model.graph, set(outputs), []
     for node in reversed(old.node):
@@ -108,3 +113,106 @@ def extract(
     model.graph.CopyFrom(part)
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
     return serialized(model)
+
+
+def with_private_weights(content: bytes, path: Path | None) -> bytes:
+    """A copy in which no two nodes share an int8 constant, or its DequantizeLinear."""
+    model = load(content, path)
+    graph = model.graph
+    weights = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    dequantized = {
+        node.output[0]: node
+        for node in graph.node
+        if node.op_type == "DequantizeLinear" and node.input[0] in weights
+    }
+    originals = {name: list(node.input) for name, node in dequantized.items()}
+    nodes: list[onnx.NodeProto] = []
+    read: set[str] = set()
+
+    def add(node: onnx.NodeProto) -> None:
+        for position, name in enumerate(node.input):
+            private = f"{name}#{len(nodes)}.{position}"
+            if name in read and name in weights:
+                graph.initializer.append(weights[name])
+                graph.initializer[-1].name = node.input[position] = private
+            elif name in read and name in dequantized:
+                twin = onnx.helper.make_node(
+                    "DequantizeLinear", originals[name], [private], domain=dequantized[name].domain
+                )
+                twin.attribute.extend(dequantized[name].attribute)
+                add(twin)
+                node.input[position] = private
+            read.add(name)
+        nodes.append(node)
+
+    for node in graph.node:
+        add(node)
+    set_nodes(graph, nodes)
+    return serialized(model)
+
+
+def with_unsigned_activations(content: bytes) -> bytes | None:
+    """A QDQ model with uint8 activations, which ONNX Runtime runs fastest. None if impossible."""
+    model = onnx.ModelProto.FromString(content)
+    graph = model.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    activations = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
+    users = [node for node in graph.node if not activations.isdisjoint([*node.input, *node.output])]
+    if not users or any(y.name in activations for y in graph.output):
+        return None
+    for node in users:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or len(node.input) < 3:
+            return None
+        if (zero := stored.get(node.input[2])) is None or zero.data_type != onnx.TensorProto.INT8:
+            return None
+    for name in dict.fromkeys(node.input[2] for node in users):
+        raised = (numpy_helper.to_array(stored[name]).astype(np.int16) + 128).astype(np.uint8)
+        graph.initializer.append(numpy_helper.from_array(np.asarray(raised), f"{name}/unsigned"))
+    for node in users:
+        node.input[2] += "/unsigned"
+    del graph.value_info[:]
+    return bytes(model.SerializeToString())
+
+
+@dataclass(frozen=True)
+class CutModel:
+    """`feeds` names, for each cut tensor, the new flat input that its consumers read instead.
+
+    The values that the producers compute become extra outputs, in the order of `feeds`.
+    """
+
+    content: bytes
+    feeds: dict[str, str]
+    has_integer_products: bool
+
+
+def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.generic]]) -> CutModel:
+    """Cut the main graph at `tensors`, so that each layer can be run on inputs of our choosing."""
+    model, feeds = load(content, path), {}
+    graph, nodes = model.graph, []
+    for node in graph.node:
+        nodes.append(node)
+        for position, name in enumerate(node.output):
+            if name not in tensors:
+                continue
+            own, shape, feed = (f"samebits:{role}:{name}" for role in ("own", "shape", "feed"))
+            node.output[position], feeds[name] = own, feed
+            nodes.append(onnx.helper.make_node("Shape", [own], [shape]))
+            nodes.append(onnx.helper.make_node("Reshape", [feed, shape], [name]))
+            kind = onnx.helper.np_dtype_to_tensor_dtype(tensors[name])
+            graph.input.append(onnx.helper.make_tensor_value_info(feed, kind, [None]))
+            graph.output.add(name=own)
+    set_nodes(graph, nodes)
+    _lower_opset(model)
+    has_products = any(node.op_type in _INTEGER_PRODUCTS for node in graph.node)
+    return CutModel(serialized(model), feeds, has_products)
+
+
+def _lower_opset(model: onnx.ModelProto) -> None:
+    """ONNX Runtime refuses an opset newer than itself, even if no operator here changed in it."""
+    standard = {node.op_type for node in all_nodes(model) if not node.domain}
+    for opset in model.opset_import:
+        if not opset.domain and opset.version > _ESTABLISHED_OPSET and not model.functions:
+            known = (name for name in standard if onnx.defs.has(name, opset.version))
+            changes = (onnx.defs.get_schema(name, opset.version).since_version for name in known)
+            opset.version = max([_ESTABLISHED_OPSET, *changes])

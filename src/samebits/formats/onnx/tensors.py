@@ -1,4 +1,4 @@
-"""ONNX's tensors and types as ours."""
+"""Converting ONNX's tensors and types to those of the IR."""
 
 from __future__ import annotations
 
@@ -120,15 +120,15 @@ class Tensors:
         folder = self._model_path.parent
         path = Path(os.path.realpath(folder / location))  # unlike `resolve`, it survives a loop
         # A download cache links both the model and its data into one other folder.
-        homes = folder.resolve(), self._model_path.resolve().parent
+        roots = folder.resolve(), self._model_path.resolve().parent
         require(
-            not Path(location).is_absolute() and any(map(path.is_relative_to, homes)),
+            not Path(location).is_absolute() and any(map(path.is_relative_to, roots)),
             f"tensor {tensor.name!r} is in {location!r}, outside the model's folder. "
             "Save the model again with its data beside it.",
         )
         if not os.path.isfile(path):  # noqa: PTH113  (`is_file` raises if the name is too long)
             raise InvalidModelError(
-                f"the model keeps tensors in {location!r}, which is missing. Put it in {homes[0]}."
+                f"the model keeps tensors in {location!r}, which is missing. Put it in {roots[0]}."
             )
         return self._files.setdefault(location, path)
 

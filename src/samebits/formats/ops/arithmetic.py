@@ -20,9 +20,8 @@ def binary(function: str, a: Value | ArrayLike, b: Value | ArrayLike) -> Value:
     """A number or an array takes the type of the other operand."""
     dtype = next(x.dtype for x in (a, b) if isinstance(x, Value))
     _check_type(function, dtype)
-    return layers.binary(
-        function, *(x if isinstance(x, Value) else constant(x, dtype) for x in (a, b))
-    )
+    operands = (x if isinstance(x, Value) else constant(x, dtype) for x in (a, b))
+    return layers.binary(function, *operands)
 
 
 add, sub, mul, div = (partial(binary, name) for name in ("add", "sub", "mul", "div"))
@@ -70,15 +69,18 @@ def sum_of_squares(x: Value, axes: Shape) -> Value:
     return tosa.cast(sum_of(unary("square", widened(x)), axes), x.dtype)
 
 
+def l2_norm(x: Value, axes: Shape) -> Value:
+    return unary("sqrt", sum_of_squares(x, axes))
+
+
 def matmul(a: Value, b: Value) -> Value:
     """`np.matmul`."""
     require(a.rank and b.rank, "the operands must not be scalars")
     if b.rank == 1:
         return tosa.reshape(matmul(a, tosa.reshape(b, (*b.shape, 1))), a.shape[:-1])
     if b.rank == 2 and is_constant(b) and a.dtype.is_float and b.shape[0]:
-        return layers.FullyConnected()(
-            a, tosa.transpose(b, (1, 0)), layers.zero_bias(a, b.shape[1])
-        )
+        weights = tosa.transpose(b, (1, 0))
+        return layers.FullyConnected()(a, weights, layers.zero_bias(a, b.shape[1]))
     support(a.dtype.is_float or a.dtype.bits >= 32, f"{a.dtype} operands")
     y = layers.BatchMatMul()(*tosa.align_ranks(a, b))
     return tosa.reshape(y, y.shape[:-2] + y.shape[-1:]) if a.rank == 1 else y

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
-from typing import Literal
+from typing import Any, cast
 
 import numpy as np
 
@@ -185,18 +185,14 @@ def scatter_nd(
     return tosa.reshape(_scatter(rows, offsets, updates, reduction), x.shape)
 
 
-def pad_from_within(
-    x: Value,
-    padding: Sequence[Sequence[int]],
-    mode: Literal["edge", "reflect", "symmetric", "wrap"],
-) -> Value:
-    """`np.pad` in the modes that repeat the tensor's own elements."""
+def pad_from_within(x: Value, padding: Sequence[Sequence[int]], mode: str) -> Value:
+    """`np.pad` in a mode that repeats the tensor's elements: edge, reflect, symmetric or wrap."""
     for axis, (before, after) in enumerate(padding):
         if before or after:
             size = x.shape[axis]
             require(size and min(before, after) >= 0, f"axis {axis} cannot be padded this way")
             x.type.with_shape(with_size(x.shape, axis, before + size + after))  # checks the size
-            positions = np.pad(np.arange(size), (before, after), mode)
+            positions = np.pad(np.arange(size), (before, after), cast(Any, mode))
             start = [_border(x, axis, positions[:before])] if before else []
             end = [_border(x, axis, positions[-after:])] if after else []
             x = tosa.concat([*start, x, *end], axis)

@@ -113,15 +113,12 @@ def checked_positions(ids: Value, cos: Value, sin: Value) -> Value:
     return checks.indices(ids, min(cos.shape[0], sin.shape[0]), role="a position")
 
 
-def rotated(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+def rotate_pairs(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """`cos` and `sin` are `[batch, sequence, pairs]`. The rest of each head is unchanged."""
     pairs, wide = cos.shape[-1], widened(x)
     cos, sin = (tosa.reshape(widened(t), (t.shape[0], 1, *t.shape[1:])) for t in (cos, sin))
-    halves = (
-        (range(0, 2 * pairs, 2), range(1, 2 * pairs, 2))
-        if interleaved
-        else (range(pairs), range(pairs, 2 * pairs))
-    )
+    used = range(2 * pairs)
+    halves = (used[::2], used[1::2]) if interleaved else (used[:pairs], used[pairs:])
     require(2 * pairs <= x.shape[3], "the caches are wider than half a head")
     a, b = (arrays.strided_slice(wide, 3, half) for half in halves)
     results = [sub(mul(a, cos), mul(b, sin)), add(mul(a, sin), mul(b, cos))]
@@ -132,22 +129,16 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     return tosa.cast(tosa.concat([*results, rest], 3), x.dtype)
 
 
-def rotate(
-    x: Value,
-    cos: Value,
-    sin: Value,
-    ids: Value | None,
-    num_heads: int,
-    size: int,
-    interleaved: bool,
+def rotary(
+    x: Value, cos: Value, sin: Value, ids: Value | None, heads: int, size: int, interleaved: bool
 ) -> Value:
     """The rotary embedding of the first `size` elements of each head, or of all if it is 0."""
-    heads = split_heads(x, num_heads)
-    pairs = (size or heads.shape[3]) // 2
+    split = split_heads(x, heads)
+    pairs = (size or split.shape[3]) // 2
     if ids:
         ids = checked_positions(ids, cos, sin)
         cos, sin = (arrays.gather(cache, ids, 0) for cache in (cos, sin))
     require(cos.rank == sin.rank == 3, "the caches must have a row for each position")
     cos, sin = (tosa.slice_axis(cache, 2, 0, pairs) for cache in (cos, sin))
-    y = rotated(heads, cos, sin, interleaved)
+    y = rotate_pairs(split, cos, sin, interleaved)
     return merge_heads(y) if x.rank == 3 else y

@@ -1,6 +1,6 @@
 """What readers require of the operands that are data: indices, lengths and divisors.
 
-A check gives back its operand, which the reader must use in place of the unchecked one.
+A check returns its operand, which the reader must use in place of the unchecked one.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def _checked(
     low, high = max(low, dtype.min), min(high, dtype.max)
     if (low, high, excluded) == (dtype.min, dtype.max, None) or not tested.type.size:
         return x
-    if low > high:  # no value passes, and the type must be able to hold the bounds that say so
+    if low > high:  # no value passes. Use an empty range whose bounds fit every type
         low, high = 1, 0
     check = tosa.Check(Requirement(next(iter(current_sources()), ""), rule, low, high, excluded))
     return x if tested.data is not None and not check.failure(tested.data) else check(x, tested)
@@ -41,7 +41,7 @@ def at_most(x: Value, high: int, role: str) -> Value:
 
 
 def indices(x: Value, size: int, *, from_end: bool = False, role: str = "an index") -> Value:
-    """Into an axis of `size`. With `from_end`, a negative index counts from its end."""
+    """Check indices into an axis of `size`. `from_end` allows negative ones."""
     return within(x, -size if from_end else 0, size - 1, role)
 
 
@@ -58,7 +58,7 @@ def coordinates(x: Value, sizes: Shape, *, from_end: bool = False, role: str = "
 
 
 def divisor(x: Value) -> Value:
-    """No element may stand for zero."""
+    """No element may be zero, or the zero point if `x` is quantised."""
     tested, zero, rule = x, 0, "a divisor must not be zero"
     if x.dtype.is_float:
         tested = tosa.cast(tosa.logical_not(tosa.equal(x, 0)), DType.INT8)

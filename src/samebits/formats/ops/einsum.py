@@ -71,9 +71,8 @@ def _contracted(a: Term, b: Term, needed: Collection[str]) -> Term:
     leading = [batch] if batch else []
     left, right = a.arranged(*leading, rows, inner), b.arranged(*leading, inner, columns)
     product = matmul(left, right) if inner else mul(left, right)
-    return Term(
-        tosa.reshape(product, a.sizes(batch + rows) + b.sizes(columns)), batch + rows + columns
-    )
+    shape = a.sizes(batch + rows) + b.sizes(columns)
+    return Term(tosa.reshape(product, shape), batch + rows + columns)
 
 
 def einsum(equation: str, first: Value, *others: Value) -> Value:

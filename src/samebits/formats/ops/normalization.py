@@ -6,19 +6,8 @@ import math
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.ops.arithmetic import (
-    add,
-    binary,
-    div,
-    in_floats,
-    mean_of,
-    mul,
-    sub,
-    sum_of,
-    sum_of_squares,
-    unary,
-    widened,
-)
+from samebits.formats.ops import arithmetic
+from samebits.formats.ops.arithmetic import add, div, in_floats, mean_of, mul, sub, unary, widened
 from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Shape, Value, constant
 from samebits.passes.merging import real_constant
@@ -122,7 +111,7 @@ def lp_normalize(x: Value, p: int, axis: int) -> Value:
     axes = (normalized_axis(axis, x.rank),)
 
     def normalized(x: Value) -> Value:
-        norm = sum_of(unary("abs", x), axes) if p == 1 else unary("sqrt", sum_of_squares(x, axes))
+        norm = arithmetic.sum_of(unary("abs", x), axes) if p == 1 else arithmetic.l2_norm(x, axes)
         return div(x, tosa.select(tosa.equal(norm, 0), 1, norm))
 
     return in_floats(normalized, x)
@@ -137,7 +126,7 @@ def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: fl
         lines = tosa.reshape(rows, (1, math.prod(rows.shape[:-1]), x.shape[1], 1))
         padded = tosa.pad(lines, ((0, 0), (0, 0), ((size - 1) // 2, size // 2), (0, 0)))
         means = tosa.reshape(layers.AveragePooling((1, size))(padded), rows.shape)
-        factor = binary("pow", add(mul(means, alpha), bias), -beta)
+        factor = arithmetic.binary("pow", add(mul(means, alpha), bias), -beta)
         return mul(x, tosa.transpose(factor, tosa.inverse(last)))
 
     return in_floats(normalized, x) if x.type.size else x

@@ -98,7 +98,7 @@ def fourier_transform(
         length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     require(length > 0, "the length must be positive")
     parts = [arrays.with_length(part, last - 1, length) for part in parts]
-    if to_real:  # each bin but the first and the middle one also stands for its mirror image
+    if to_real:  # each bin but the first and the middle one also counts for its conjugate
         shares = 1 + np.sign(length - 2 * np.arange(length))
         parts = [mul(part, [1, *shares[1:]]) for part in parts]
     bins = length // 2 + 1 if onesided and not inverse else length

@@ -26,7 +26,7 @@ class Complex:
 
 @dataclass(frozen=True)
 class OpenSlice:
-    """`x[start:stop]` with a bound that is data. It has no shape, and only a list can use it."""
+    """`x[start:stop]` with a computed bound, and so no shape. Only tensor lists can use it."""
 
     x: Value
     start: Value | None = None
@@ -95,7 +95,7 @@ class Call:
         return None if self.ignores_scales else self.results[0].quantization
 
     def option(self, name: str, default: Any = None) -> Any:
-        """`default` stands in where the file has no options table at all."""
+        """Read an option, and mark it as used. `default` applies if there is no options table."""
         self.consumed.add(name)
         if self.options is None and default is not None:
             return default

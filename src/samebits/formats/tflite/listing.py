@@ -29,13 +29,13 @@ _WEIGHTS |= {kind: positions[1] for kind, positions in _OPERANDS.items()}
 
 
 def data_position(kind: str) -> int:
-    """Of the operand whose type chooses the kernel."""
+    """The position of the operand whose type chooses the kernel."""
     return _DATA.get(kind, 0)
 
 
 @dataclass(frozen=True)
 class StoredOperator:
-    """`tensor` names its first output. An operand that is absent or of a foreign type is None."""
+    """`tensor` names its first output. An operand that is absent or of an unread type is None."""
 
     kind: str
     inputs: tuple[TensorType | None, ...]
@@ -89,7 +89,7 @@ def _constant(model: Any, tensors: Sequence[Any], position: int) -> Array | None
 
 
 def operators_of(model: Any, names: Sequence[str]) -> Iterator[StoredOperator]:
-    """Of every subgraph of a `ModelT`. `names` are those of the first subgraph's tensors."""
+    """The operators of every subgraph of a `ModelT`. `names` names the first one's tensors."""
     for number, graph in enumerate(model.subgraphs):
         for position, operator in enumerate(graph.operators or ()):
             kind = operator_name(item(model.operatorCodes, operator.opcodeIndex, "operator code"))

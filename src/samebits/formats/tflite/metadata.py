@@ -17,8 +17,8 @@ _OF_THE_CONVERTER = ("min_runtime_version", "CONVERSION_METADATA", "keep_stableh
 def with_metadata_of(source: bytes, content: bytes) -> tuple[bytes, list[str]]:
     """`content` with the metadata of `source`, and the names of the entries that were left out.
 
-    Other entries may refer to the source's tensors by index, as a memory plan does. So does
-    the description to its inputs, which is why it is left out if some of those are gone.
+    Only the description is kept: other entries may refer to tensors by index, as a memory plan
+    does. The description lists the inputs, so it too is left out if some of those are gone.
     """
     old = opened(source)
     entries = {text(entry.name): entry.buffer for entry in old.metadata or ()}
@@ -45,7 +45,7 @@ def _with_files_of(source: bytes, content: bytes) -> bytes:
                 copy.compress_type = member.compress_type
                 with old.open(member) as given, new.open(copy, "w") as written:
                     shutil.copyfileobj(given, written)
-    except Exception as error:  # each way of compressing has its own kinds
+    except Exception as error:  # each compression method raises its own kinds
         raise InvalidModelError(
             f"the files appended to the model are damaged ({error}). Copy or download it again."
         ) from None

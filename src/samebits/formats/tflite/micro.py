@@ -43,7 +43,7 @@ _KERNELS = {
     "int32 int64": "BROADCAST_ARGS",
     "bool": "LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL",
 }
-"""By the types that an operator's data may have."""
+"""Micro's operators, keyed by the types that their data operand may have."""
 _TYPES = {kind: types.split() for types, kinds in _KERNELS.items() for kind in kinds.split()}
 _ANY_TYPE = (
     *("BROADCAST_TO", "RESHAPE", "SHAPE", "SQUEEZE"),
@@ -75,12 +75,12 @@ _RANKS = {
     6: "CONCATENATION DYNAMIC_UPDATE_SLICE REVERSE_V2",
 }
 _MAX_RANK = {kind: rank for rank, kinds in _RANKS.items() for kind in kinds.split()}
-_MAX_JOINED = 10
+MAX_CONCATENATED = 10
 _LSTM_EXTRAS = (9, 10, 11, 16, 17, 20, 21, 22, 23)  # peepholes, a projection and normalisation
 
 
 def lacks(operator: StoredOperator) -> str | None:
-    """What Micro would need in order to run this operator at all."""
+    """What Micro lacks to run this operator, as words for a message. None if it lacks nothing."""
     kind, x = operator.kind, operator.data
     if kind.removeprefix("custom operator ").startswith(_CUSTOM):
         return None
@@ -133,18 +133,15 @@ def _missing_form(operator: StoredOperator) -> str | None:
             return "with a scale for each channel"
         case "EMBEDDING_LOOKUP" if y.dtype.is_float and _is_per_channel(x.quantization):
             return "with a scale for each row"
-        case "CONCATENATION" if len(operator.inputs) > _MAX_JOINED:
-            return f"of more than {_MAX_JOINED} tensors"
+        case "CONCATENATION" if len(operator.inputs) > MAX_CONCATENATED:
+            return f"of more than {MAX_CONCATENATED} tensors"
         case "ADD" | "SUB" | "DIV" if x.dtype is DType.INT32 and x.quantization:
             return "of int32 with a scale"
         case "SOFTMAX" if y.dtype is DType.INT8 and y.quantization:
             return None if y.quantization.scale == 1 / 256 else "to a scale other than 1/256"
         case "REVERSE_V2" if (axes := operator.constant(1)) is not None:
-            return (
-                "of axes that are not neighbours"
-                if any(np.diff(np.sort(axes % x.rank)) > 1)
-                else None
-            )
+            has_gap = any(np.diff(np.sort(axes % x.rank)) > 1)
+            return "of axes that are not neighbours" if has_gap else None
         case "UNIDIRECTIONAL_SEQUENCE_LSTM":
             extras = len(operator.inputs) != 24 or any(map(operator.operand, _LSTM_EXTRAS))
             return "with other than the four plain gates" if extras or not second else None

@@ -8,7 +8,7 @@ from typing import Any
 from samebits.errors import support
 from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.tflite.schema import integers, item, operator_name, schema
-from samebits.formats.tflite.surgery import opened, pack, part_of, tensor_names
+from samebits.formats.tflite.surgery import opened, pack, submodel, tensor_names
 
 _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT", "BFLOAT16")
 
@@ -50,7 +50,7 @@ class TflitePartitioner(Partitioner):
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
     ) -> bytes:
-        part = part_of(
+        part = submodel(
             self._file,
             [self._operators[node.position] for node in nodes],
             {self._indices[name]: x.shape for name, x in inputs.items()},

@@ -4,26 +4,12 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert import schema_py_generated
 
 from samebits.errors import InvalidModelError
 from samebits.ir import DType, Shape
 
-__all__ = [
-    "ACTIVATIONS",
-    "DTYPES",
-    "OPERATORS",
-    "TYPE_NAMES",
-    "buffer_content",
-    "distinct_names",
-    "integers",
-    "is_in_litert",
-    "item",
-    "operator_name",
-    "schema",
-    "text",
-    "unpack",
-]
+schema: Any = schema_py_generated
 
 T = TypeVar("T")
 

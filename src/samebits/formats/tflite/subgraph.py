@@ -20,9 +20,9 @@ from samebits.ir import Label, Value
 
 MAX_NESTING = 8  # a body is read several times, so the work multiplies with each level
 MAX_INNER_OPERATORS = 100_000  # read in subgraphs, counting each call and unrolled iteration
-_MOVERS = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
-"""Operators that treat the two parts of a complex tensor alike."""
-_MISFITS: dict[type, str] = {
+_MOVING = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
+"""Operators that only move data, and so apply to each part of a complex tensor separately."""
+_WRONG_OPERAND: dict[type, str] = {
     Value: "an ordinary tensor as its operand",
     StateVariable: "a resource as its operand",
     Complex: "complex operands",
@@ -80,7 +80,7 @@ class SubgraphReader(Reading):
                 continue
             values |= results
             for index, result in results.items():
-                # A tensor of a loop's body has no one value that its name could stand for.
+                # Only the main subgraph's tensors are labelled: a loop's have many values in a run.
                 if isinstance(result, Value) and len(self.callers) == 1:
                     result.set_label(Label(subgraph.names[index]))
         can_fall_back = all(map(is_in_litert, refusals.operators))
@@ -112,7 +112,7 @@ def _signature(kind: str) -> inspect.Signature:
 
 
 def _ignores_scales(kind: str, call: Call, operands: Sequence[Operand | None]) -> bool:
-    """Whether the kernel computes on stored values, as all do from int32 or int64 to the same."""
+    """Whether the kernel ignores scales, as all do whose input and output are int32 or int64."""
     if kind in ("FLOOR_DIV", "FLOOR_MOD", "NEG"):
         return True
     first = operands[0] if operands else None
@@ -122,7 +122,7 @@ def _ignores_scales(kind: str, call: Call, operands: Sequence[Operand | None]) -
 
 
 def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) -> Sequence[Operand]:
-    if kind in _MOVERS.split() and isinstance(operands[0] if operands else None, Complex):
+    if kind in _MOVING.split() and isinstance(operands[0] if operands else None, Complex):
         real = [x.real if isinstance(x, Complex) else x for x in operands]
         imaginary = [x.imaginary if isinstance(x, Complex) else x for x in operands]
         (a,), (b,) = (_read_operator(kind, call, parts) for parts in (real, imaginary))
@@ -140,7 +140,7 @@ def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) ->
         for x in given if isinstance(given, tuple) else [given]:
             fits = isinstance(x, signature.parameters[name].annotation)
             require(fits or x, f"its operand `{name}` is missing")
-            support(fits, _MISFITS.get(type(x), ""))
+            support(fits, _WRONG_OPERAND.get(type(x), ""))
     found = READERS[kind](call, *operands)
     call.check_all_consumed()
     return found if isinstance(found, Sequence) else [found]

@@ -73,7 +73,7 @@ def pack(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
-def part_of(
+def submodel(
     model: Any, operators: Sequence[Any], inputs: Mapping[int, Shape], outputs: Sequence[int]
 ) -> Any:
     """An opened model with only these operators in its main graph, and inputs of these shapes."""
@@ -100,7 +100,7 @@ def part_of(
 
 
 def extract(content: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
-    """The part of a model between these tensors, which are given by example."""
+    """The operators between these tensors, as a model. The arrays give the inputs' shapes."""
     model, names = opened(content), tensor_names(content)
     main, shapes = model.subgraphs[0], {}
     for name, x in inputs.items():
@@ -115,4 +115,4 @@ def extract(content: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, A
     support(
         needed.isdisjoint(integers(main.inputs)), "cutting out a layer that needs another input"
     )
-    return pack(part_of(model, operators[::-1], shapes, ends))
+    return pack(submodel(model, operators[::-1], shapes, ends))

@@ -58,17 +58,15 @@ def tensor_constant(tensor: Any, name: str, content: memoryview) -> Value:
     data = np.frombuffer(content[:needed], declared.dtype.numpy)
     if is_packed(tensor):
         # The first element is in the low bits. Shifting it up and down again extends its sign.
-        data = (
-            data[:, None] << np.arange(8 - bits, -1, -bits, dtype=data.dtype)
-        ).ravel() >> 8 - bits
+        shifts = np.arange(8 - bits, -1, -bits, dtype=data.dtype)
+        data = (data[:, None] << shifts).ravel() >> 8 - bits
     elif declared.dtype is DType.BOOL:
         data = data.view(np.uint8) != 0
     if positions is not None:
         stored, data = data, np.zeros(declared.size, data.dtype)
         data[positions] = stored[:count]
-    return Value(
-        declared, data=np.require(data[: declared.size], None, "A").reshape(declared.shape)
-    )
+    aligned = np.require(data[: declared.size], None, "A")
+    return Value(declared, data=aligned.reshape(declared.shape))
 
 
 def _positions(sparsity: Any, dense: TensorType) -> Array:
@@ -117,7 +115,7 @@ def _positions(sparsity: Any, dense: TensorType) -> Array:
 
 
 class StoredSubgraph:
-    """The tensors and operators of one `SubGraphT`, which is `table`. Tensors go by index."""
+    """The tensors and operators of one `SubGraphT`, which is `table`."""
 
     def __init__(self, content: bytes, file: Any, table: Any):
         self._content, self._file, self._table = content, file, table

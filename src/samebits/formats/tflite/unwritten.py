@@ -13,7 +13,7 @@ from samebits.ir import Array
 
 @dataclass(frozen=True)
 class Detections:
-    """The tensors of one TFLite_Detection_PostProcess, by index. `count` says how many it found."""
+    """The tensors of one TFLite_Detection_PostProcess, by index. `count` holds their number."""
 
     lists: tuple[int, ...]
     count: int

@@ -21,10 +21,10 @@ from samebits.numerics.profiles import MICRO
 
 @dataclass(frozen=True)
 class StateVariable:
-    """What a tensor of type RESOURCE holds. `home` tells apart variables of the same name."""
+    """What a tensor of type RESOURCE holds. `scope` tells apart variables of the same name."""
 
     name: str
-    home: object = field(default=None, repr=False)
+    scope: object = field(default=None, repr=False)
     is_tensor: bool = field(default=False, repr=False)
 
 
@@ -56,7 +56,7 @@ class Variables:
 
     @contextmanager
     def within(self, values: Mapping[StateVariable, Value]) -> Iterator[dict[StateVariable, Value]]:
-        """Start from `values`. Afterwards the block's writes are undone, and are in the result."""
+        """Start a region from `values`. Its writes are undone, and put in the yielded dict."""
         outer, self._written = self._written, {**self._written, **values}
         before = {variable: self[variable] for variable in self._written}
         written: dict[StateVariable, Value] = {}
@@ -71,11 +71,11 @@ class Variables:
             self._written = outer
 
     def initialize(self, assignments: Variables) -> None:
-        """Start each variable with what another reading, from zeros, has left in it."""
+        """Take the initial values from `assignments`, the variables that CALL_ONCE has written."""
         states = assignments.states()
         graph = Graph.of([state.value for state in states], [state.update for state in states])
         zeros = [Value(state.value.type, data=state.initial) for state in states]
-        # Lowering folds the quantised layers, which wait for a profile.
+        # Quantised layers fold to constants only once they are lowered with a profile.
         folded = layers.lower(Graph.of([], inline(graph, zeros)), MICRO).results
         for (variable, state), result in zip(assignments._states.items(), folded):
             support(variable not in self._states, "a variable that has been used already")

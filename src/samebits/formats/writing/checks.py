@@ -1,4 +1,4 @@
-"""Checks in a written file. No format has an operator for one, but runtimes stop at a bad index."""
+"""Writing `tosa.Check` as a lookup. No format has a check, but runtimes stop at a bad index."""
 
 from __future__ import annotations
 

@@ -18,8 +18,8 @@ from samebits.ir.rewrite import rewrite
 
 _FLOAT32, _FLOAT64 = DType.FLOAT32, DType.FLOAT64
 
-# Operators and layers by their names in upper case. These give the same whether their operands
-# or their results are rounded.
+# Operators and layers, by their names in upper case. These pick an operand, so rounding the
+# operands gives the same as rounding the result.
 _PICKING = {"ABS", "MAXIMUM", "MINIMUM", "NEG", "NEGATE", "REDUCE_MAX", "REDUCE_MIN", "SELECT"}
 # These round nothing.
 _EXACT = {"ARGMAX", "CEIL", "EQUAL", "FLOOR", "GREATER", "GREATER_EQUAL", "RINT", "ROUND", "TOP_K"}
@@ -77,7 +77,7 @@ def _narrow_exact_operator(node: Node) -> Sequence[Value] | None:
 
 
 def _round_earlier(node: Node) -> Value | None:
-    """A cast from float64 takes the operator before it along into float32."""
+    """Move a cast from float64 above the operator that feeds it, which then runs in float32."""
     (x,), target = node.inputs, node.output.dtype
     if x.dtype is not _FLOAT64 or (op := x.op) is None:
         return None

@@ -218,7 +218,7 @@ class _TfliteVerifier:
         return {name: allowed(name, cut) for name, cut in cuts.items()}
 
     def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
-        from samebits.formats.onnx.cutting import cut
+        from samebits.formats.onnx.surgery import cut
 
         cuts = self._cuts(values)
         dtypes = {name: each.dtype.numpy for name, each in cuts.items()}

@@ -5,10 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.registry import Context, attribute_names, chosen, keeps_scales, reads
+from samebits.formats.onnx.registry import (
+    READERS,
+    Context,
+    attribute_names,
+    chosen,
+    keeps_scales,
+    reads,
+)
 from samebits.formats.ops import arithmetic, arrays
 from samebits.formats.ops.arithmetic import add, binary, div, in_floats, mul, scaled, sub, unary
 from samebits.formats.ops.operands import constant_value, normalized_axis
@@ -31,9 +39,8 @@ def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Va
     require(all(bound.type.size == 1 for bound in bounds.values()), "a bound must be one value")
     exact = x.dtype.is_float or x.dtype.bits < 64  # a layer's bounds are floats
     if exact and all(bound.data is not None for bound in bounds.values()):
-        return clip_1(
-            x, **{name: constant_value(bound, "a bound").item() for name, bound in bounds.items()}
-        )
+        numbers = {name: constant_value(bound, "a bound").item() for name, bound in bounds.items()}
+        return clip_1(x, **numbers)
     x = x if low is None else arithmetic.maximum(x, tosa.reshape(low, ()))
     return x if high is None else arithmetic.minimum(x, tosa.reshape(high, ()))
 
@@ -144,23 +151,10 @@ def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> V
     return mul(softplus(mul(x, beta)), alpha)
 
 
-_NAMED: dict[str, Callable[..., Value]] = {
-    "affine": affine,
-    "clip": clip_1,
-    "elu": elu,
-    "hardsigmoid": hard_sigmoid,
-    "hardswish": hard_swish,
-    "leakyrelu": leaky_relu,
-    "parametricsoftplus": parametric_softplus,
-    "relu": relu,
-    "scaledtanh": scaled_tanh,
-    "selu": selu,
-    "sigmoid": sigmoid,
-    "softplus": softplus,
-    "softsign": softsign,
-    "tanh": tanh,
-    "thresholdedrelu": thresholded_relu,
-}
+# The activations that recurrent and fused operators can name, in any letter case.
+_NAMES = """Affine Clip Elu HardSigmoid HardSwish LeakyRelu ParametricSoftplus Relu ScaledTanh Selu
+Sigmoid Softplus Softsign Tanh ThresholdedRelu"""
+_NAMED: dict[str, Callable[..., Any]] = {name.lower(): READERS[name][1] for name in _NAMES.split()}
 
 
 def parameter_names(name: str) -> list[str]:
@@ -199,7 +193,7 @@ def _softmax(x: Value, axis: int) -> Value:
 def _log_softmax(x: Value, axis: int) -> Value:
     def logarithms(x: Value) -> Value:
         shifted = sub(x, tosa.Reduce("MAX", axis)(x))
-        # The largest terms are 1, and would swallow the others in a sum.
+        # The largest terms are exactly 1. Summing the others apart keeps their digits.
         total, largest = tosa.Reduce("SUM", axis), tosa.equal(shifted, 0)
         others = total(tosa.select(largest, 0, unary("exp", shifted)))
         return sub(shifted, tosa.log1p(add(others, sub(total(tosa.cast(largest, x.dtype)), 1))))
@@ -219,9 +213,8 @@ def along_axis(
 ) -> Value:
     """Before opset 13, all axes from `axis` on count as one."""
     flattens = context.opset < 13
-    axis = normalized_axis(
-        (min(1, x.rank - 1) if flattens else -1) if axis is None else axis, x.rank
-    )
+    default = min(1, x.rank - 1) if flattens else -1
+    axis = normalized_axis(default if axis is None else axis, x.rank)
     if not flattens or math.prod(x.shape[axis:]) == x.shape[axis]:
         return function(x, axis)
     rows = tosa.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))

@@ -17,21 +17,11 @@ from samebits.formats.ops.arrays import truncating_cast
 from samebits.ir import DType, Value, constant
 
 
-def _read_one(name: str, function: Callable[[Value], Value]) -> None:
-    reads(name)(lambda x: function(x))
-
-
-def _read_two(name: str, function: Callable[[Value, Value], Value]) -> None:
-    reads(name)(lambda a, b: function(a, b))
-
-
 def _divisor(x: Value) -> Value:
     return checks.divisor(x) if x.dtype.is_integer else x
 
 
-for _name in "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sign Sin Sqrt".split():  # noqa: SIM905
-    _read_one(_name, partial(unary, _name.lower()))
-
+_UNARY_LAYERS = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sign Sin Sqrt"
 _ONE_OPERAND: dict[str, Callable[[Value], Value]] = {
     "Not": tosa.logical_not,
     "BitwiseNot": tosa.bitwise_not,
@@ -58,8 +48,8 @@ _TWO_OPERANDS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _leg(x: Value) -> Value:
-    """`sqrt(1 - x^2)`, without the cancellation near one."""
+def _sqrt_one_minus_square(x: Value) -> Value:
+    """Factored as `(1 - x)(1 + x)`, which avoids cancellation near one."""
     return unary("sqrt", mul(sub(1, x), add(1, x)))
 
 
@@ -78,33 +68,35 @@ def _sinh(x: Value) -> Value:
     return tosa.select(tosa.greater(x, 32), _cosh(x), small)
 
 
-def _or_logarithm(x: Value, moderate: Value) -> Value:
-    """Where a square might overflow, asinh and acosh have both become `log(2x)`."""
+def _log_2x_if_large(x: Value, moderate: Value) -> Value:
+    """Where `x * x` might overflow, asinh and acosh both equal `log(2x)` to full precision."""
     return tosa.select(tosa.greater(x, 2.0**28), tosa.add(tosa.log(x), math.log(2)), moderate)
 
 
 def _asinh(x: Value) -> Value:
     square = tosa.mul(x, x)
     excess = tosa.divide(square, tosa.add(tosa.sqrt(tosa.add(square, 1)), 1))
-    return _or_logarithm(x, tosa.log1p(tosa.add(x, excess)))
+    return _log_2x_if_large(x, tosa.log1p(tosa.add(x, excess)))
 
 
 def _acosh(x: Value) -> Value:
     over = tosa.sub(x, 1)
     root = tosa.mul(tosa.sqrt(over), tosa.sqrt(tosa.add(x, 1)))
-    return _or_logarithm(x, tosa.log1p(tosa.add(over, root)))
+    return _log_2x_if_large(x, tosa.log1p(tosa.add(over, root)))
 
 
 def _atanh(x: Value) -> Value:
-    x = tosa.select(tosa.greater(x, 1), math.nan, x)  # TFLite's sums would hide an infinity
+    x = tosa.select(
+        tosa.greater(x, 1), math.nan, x
+    )  # converted to TFLite, a sum could hide an infinity
     return tosa.mul(tosa.log1p(tosa.divide(tosa.add(x, x), tosa.sub(1, x))), 0.5)
 
 
 _TRIGONOMETRY: dict[str, Callable[[Value], Value]] = {
     "Tan": lambda x: div(unary("sin", x), unary("cos", x)),
     "Atan": lambda x: binary("atan2", x, 1),
-    "Asin": lambda x: binary("atan2", x, _leg(x)),
-    "Acos": lambda x: binary("atan2", _leg(x), x),
+    "Asin": lambda x: binary("atan2", x, _sqrt_one_minus_square(x)),
+    "Acos": lambda x: binary("atan2", _sqrt_one_minus_square(x), x),
     "Sinh": partial(_odd, _sinh),
     "Cosh": _cosh,
     "Asinh": partial(_odd, _asinh),
@@ -112,12 +104,14 @@ _TRIGONOMETRY: dict[str, Callable[[Value], Value]] = {
     "Atanh": partial(_odd, _atanh),
 }
 
+_ONE_OPERAND |= {name: partial(unary, name.lower()) for name in _UNARY_LAYERS.split()}
+_ONE_OPERAND |= {name: partial(in_floats, function) for name, function in _TRIGONOMETRY.items()}
+
+# The lambdas give each reader a signature, from which the registry learns its operands.
 for _name, _one in _ONE_OPERAND.items():
-    _read_one(_name, _one)
-for _name, _one in _TRIGONOMETRY.items():
-    _read_one(_name, partial(in_floats, _one))
+    reads(_name)(partial(lambda function, x: function(x), _one))
 for _name, _two in _TWO_OPERANDS.items():
-    _read_two(_name, _two)
+    reads(_name)(partial(lambda function, a, b: function(a, b), _two))
 
 
 def _fold(function: str, first: Value, /, *others: Value) -> Value:

@@ -14,18 +14,9 @@ from samebits.formats.onnx.registry import Context, passes_attributes_to, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays, attention, checks
 from samebits.formats.ops.arithmetic import add
-from samebits.formats.ops.attention import (
-    attend,
-    mask_bias,
-    merge_heads,
-    positions,
-    rotate,
-    split_heads,
-)
+from samebits.formats.ops.attention import attend, merge_heads, positions, split_heads
 from samebits.formats.ops.operands import constant_integer
 from samebits.ir import Shape, Value, constant
-
-_FILTERED = -10000.0  # the default of mask_filter_value
 
 
 @reads("Attention", since=23)
@@ -81,7 +72,8 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    return rotate(x, cos, sin, position_ids, num_heads, rotary_embedding_dim, interleaved != 0)
+    tables = cos, sin, position_ids
+    return attention.rotary(x, *tables, num_heads, rotary_embedding_dim, interleaved != 0)
 
 
 def _visible(mask: Value, batch: int, keys: int) -> Value:
@@ -105,7 +97,7 @@ def multi_head_attention(
     past_value: Value | None = None,
     *unsupported: Value | None,
     num_heads: int,
-    mask_filter_value: float = _FILTERED,
+    mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Value]:
@@ -124,38 +116,33 @@ def multi_head_attention(
         scores = add(scores, tosa.cast(attention_bias, scores.dtype))
     if mask:
         visible = _visible(mask, q.shape[0], keys)
-        scores = add(scores, mask_bias([visible], scores.dtype, mask_filter_value))
+        scores = add(scores, attention.mask_bias([visible], scores.dtype, mask_filter_value))
     if unidirectional and q.shape[2] > 1:
         at = positions(q.shape[2], past_key.shape[2] if past_key else 0)
-        scores = add(scores, mask_bias([tosa.greater_equal(at, np.arange(keys))], scores.dtype))
+        scores = add(
+            scores, attention.mask_bias([tosa.greater_equal(at, np.arange(keys))], scores.dtype)
+        )
     return [merge_heads(attention.weighted(layers.Softmax(3)(scores), v)), k, v]
 
 
+@passes_attributes_to(multi_head_attention)
 def _self_attention(
     projected: Value,
     mask: Value | None,
     past: Value | None,
     attention_bias: Value | None,
     *,
-    num_heads: int,
     do_rotary: int = 0,
-    mask_filter_value: float = _FILTERED,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Shape = (),
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     support(not do_rotary and not past_present_share_buffer, "rotation or a shared cache")
     sizes = qkv_hidden_sizes or (projected.shape[-1] // 3,) * 3
     q, k, v = arrays.split(projected, 2, sizes)
     past_key, past_value = (past and arrays.gather(past, constant(at), 0) for at in (0, 1))
-    y, *present = multi_head_attention(
-        *(q, k, v, None, mask, attention_bias, past_key, past_value),
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
+    operands = q, k, v, None, mask, attention_bias, past_key, past_value
+    y, *present = multi_head_attention(*operands, **attributes)
     if sizes[1] != sizes[2]:
         return [y]
     return [y, tosa.concat([tosa.reshape(x, (1, *x.shape)) for x in present], 0)]
@@ -206,7 +193,7 @@ def _cached(past: Value | None, new: Value, at: Value, length: int) -> Value:
 
 
 def _shared(past: Value | None, last_positions: Value, length: int) -> Value:
-    """Another layer's cache, which already holds the new positions. Zeros follow them."""
+    """A cache that another layer has already filled, with zeros after its last position."""
     require(past and past.shape[2] == length, "with no new keys, the cache must hold them all")
     assert past
     held = tosa.greater_equal(positions(1, last_positions), np.arange(length)[:, None])
@@ -254,7 +241,7 @@ def group_query_attention(
         heads = num_heads, kv_num_heads, kv_num_heads
         q, k, v = arrays.split(split_heads(query, sum(heads)), 1, heads)
     count, total = q.shape[2], constant_integer(total_length, "a length")
-    # Only a first prompt may be padded, and so end before its last query.
+    # Only the first prompt may be padded, so that its last valid key precedes its last query.
     earliest = 0 if count == total else max(count - 1, 0)
     last_positions = checks.within(last_positions, earliest, total - 1, "seqlens_k")
     at = positions(count, 0 if count == total else tosa.sub(last_positions, count - 1))
@@ -263,8 +250,8 @@ def group_query_attention(
         assert cos and sin
         ids = attention.checked_positions(tosa.reshape(at, (-1, count)), cos, sin)
         tables = arrays.gather(cos, ids, 0), arrays.gather(sin, ids, 0)
-        q = attention.rotated(q, *tables, rotary_interleaved != 0)
-        k = attention.rotated(k, *tables, rotary_interleaved != 0) if k.shape[2] else k
+        q = attention.rotate_pairs(q, *tables, rotary_interleaved != 0)
+        k = attention.rotate_pairs(k, *tables, rotary_interleaved != 0) if k.shape[2] else k
     length = max(total, past_key.shape[2] if past_key else 0)
     if k.shape[2]:
         k, v = _cached(past_key, k, at, length), _cached(past_value, v, at, length)
@@ -280,7 +267,7 @@ def group_query_attention(
     allowed = [tosa.greater_equal(latest, keys)]
     if local_window_size >= 0:
         allowed.append(tosa.greater(keys, tosa.sub(at, local_window_size)))
-    probs = layers.Softmax(3)(add(scores, mask_bias(allowed, scores.dtype)))
+    probs = layers.Softmax(3)(add(scores, attention.mask_bias(allowed, scores.dtype)))
     if local_window_size > 0 and count == total > local_window_size:
         # The window of a query in a prompt's padding may have passed the last key.
         probs = tosa.select(tosa.greater(latest, tosa.sub(at, local_window_size)), probs, 0)
@@ -306,4 +293,6 @@ def microsoft_rotary_embedding(
         position_ids = checks.within(position_ids, 0, latest, "the first position")
         position_ids = tosa.reshape(positions(x.shape[-2], position_ids), (1, -1))
     heads = num_heads or x.shape[-1] // (2 * cos.shape[-1])
-    return rotate(x, cos, sin, position_ids, heads, rotary_embedding_dim, interleaved != 0)
+    return attention.rotary(
+        x, cos, sin, position_ids, heads, rotary_embedding_dim, interleaved != 0
+    )

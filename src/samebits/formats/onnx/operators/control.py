@@ -43,16 +43,15 @@ def if_node(
         try:
             return _both_branches(condition, then_branch, else_branch)
         except (InvalidModelError, UnsupportedError) as error:
-            # A branch may not fit these shapes at all. Then the session specialises on the setting.
+            # One branch may be invalid for these shapes. Then compile for each setting separately.
             if not _is_setting(condition):
                 raise
             try:
                 constant_value(condition, "a condition")
             except UnsupportedError:
                 raise error from None
-    return (then_branch if constant_value(condition, "a condition").item() else else_branch).read(
-        []
-    )
+    branch = then_branch if constant_value(condition, "a condition").item() else else_branch
+    return branch.read([])
 
 
 def _both_branches(condition: Value, then: OnnxGraph, otherwise: OnnxGraph) -> Sequence[Value]:
@@ -100,13 +99,13 @@ def _while_loop(
         tests += [_flag(flag)] if condition else []
         return [tests[0] if len(tests) == 1 else tosa.logical_and(*tests)]
 
-    def step(count: Value, flag: Value, *carried: Value) -> list[Value]:
+    def iteration(count: Value, flag: Value, *carried: Value) -> list[Value]:
         next_flag, *results = body(count, flag, *carried)
         _check_carried(carried, results)
         return [tosa.add(count, 1), tosa.reshape(_flag(next_flag), flag.shape), *results]
 
     start = [constant(0, DType.INT64), condition or constant(True), *initial]
-    return tosa.while_loop(goes_on, step, start)[2:]
+    return tosa.while_loop(goes_on, iteration, start)[2:]
 
 
 def _counted_loop(
@@ -117,28 +116,27 @@ def _counted_loop(
     support(limit, varies)
     assert limit is not None
     start = constant(constant_value(condition, "a condition")) if condition else constant(True)
-    steps = max(constant_integer(limit, "a trip count"), 0) * bool(
-        constant_value(_flag(start), "a condition")
-    )
+    trips = max(constant_integer(limit, "a trip count"), 0)
+    trips *= bool(constant_value(_flag(start), "a condition"))
 
-    def step(count: Value, *carried: Value) -> list[Value]:
+    def iteration(count: Value, *carried: Value) -> list[Value]:
         flag, *results = body(count, start, *carried)
         support(not condition or (flag.data is not None and flag.data.all()), varies)
         _check_carried(carried, results)
         return [tosa.add(count, 1), *results]
 
-    (_, *last), stacked = scan(step, [constant(0, DType.INT64), *initial], [], steps)
+    (_, *last), stacked = scan(iteration, [constant(0, DType.INT64), *initial], [], trips)
     return [*last, *stacked]
 
 
 def _unrolled(
     limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: OnnxGraph
 ) -> Sequence[Operand]:
-    steps = constant_integer(limit, "a trip count") if limit else None
+    trips = constant_integer(limit, "a trip count") if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
-    support(condition or (steps or 0) <= MAX_UNROLLED, too_many)
+    support(condition or (trips or 0) <= MAX_UNROLLED, too_many)
     flag, carried, rows = condition or constant(True), list(initial), []
-    for count in itertools.count() if steps is None else range(steps):
+    for count in itertools.count() if trips is None else range(trips):
         if condition:
             support(flag.data is not None or _is_setting(flag), "a computed condition")
             if not constant_value(_flag(flag), "a condition").item():
@@ -171,7 +169,7 @@ def scan_9(
         axes = tuple(normalized_axis(axis, x.rank) for x, axis in zip(values, axes or default))
         return list(zip(values, axes, ways or default))
 
-    def step(*values: Value) -> list[Value]:
+    def iteration(*values: Value) -> list[Value]:
         results = body(*values)
         _check_carried(states, results)
         return results
@@ -183,7 +181,7 @@ def scan_9(
         flipped(arrays.move_axis(x, axis, 0), backward)
         for x, axis, backward in settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    last, stacked = scan(step, states, sequences)
+    last, stacked = scan(iteration, states, sequences)
     return last + [
         arrays.move_axis(flipped(y, backward), 0, axis)
         for y, axis, backward in settings(stacked, scan_output_axes, scan_output_directions)

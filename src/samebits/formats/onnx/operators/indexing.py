@@ -14,24 +14,18 @@ from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import along
 from samebits.tosa.reduction import Reduction
 
-_NUMERIC: dict[str, Reduction | None] = {
-    "none": None,
-    "add": "SUM",
-    "mul": "PRODUCT",
-    "max": "MAX",
-    "min": "MIN",
-}
-_LOGICAL: dict[str, Reduction | None] = {
-    "none": None,
-    "add": "ANY",
-    "mul": "ALL",
-    "max": "ANY",
-    "min": "ALL",
+# How a scatter combines an update with the old value: for numbers, and for bool.
+_REDUCTIONS: dict[str, tuple[Reduction | None, Reduction | None]] = {
+    "none": (None, None),
+    "add": ("SUM", "ANY"),
+    "mul": ("PRODUCT", "ALL"),
+    "max": ("MAX", "ANY"),
+    "min": ("MIN", "ALL"),
 }
 
 
 def _reduction(x: Value, name: str) -> Reduction | None:
-    return chosen(_LOGICAL if x.dtype is DType.BOOL else _NUMERIC, "reduction", name)
+    return chosen(_REDUCTIONS, "reduction", name)[x.dtype is DType.BOOL]
 
 
 def _along(x: Value, indices: Value, axis: int) -> tuple[Value, int]:

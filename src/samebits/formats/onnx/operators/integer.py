@@ -14,12 +14,9 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
+from samebits.formats.onnx.operators import windows
 from samebits.formats.onnx.operators.quantization import spread
-from samebits.formats.onnx.operators.windows import (
-    channels_last,
-    convolution_window,
-    with_channels_last,
-)
+from samebits.formats.onnx.operators.windows import convolution_window
 from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.arithmetic import matmul
@@ -31,7 +28,7 @@ from samebits.tosa import Window
 
 
 def _signed(x: Value, zero_point: Value | None) -> tuple[Value, Value]:
-    """Both as int8: uint8 values are taken 128 lower."""
+    """The tensor and its zero point as int8. 128 is subtracted from both if they are uint8."""
     require(x.dtype in (DType.INT8, DType.UINT8), f"the operands must be 8-bit, not {x.dtype}")
     zero_point = zero_point or constant(0, x.dtype)
     require(zero_point.dtype is x.dtype, "a zero point must have the type of its tensor")
@@ -55,27 +52,26 @@ def _accumulate(
 ) -> Value:
     """The convolution of int8 operands. `w_zero` has one value, or one for each output channel."""
     outputs, w_zero = weights.shape[0], tosa.reshape(w_zero, (w_zero.type.size,))
-    known_x, known_w = _uniform(x_zero), _uniform(w_zero)
-    if known_x is None:
+    constant_x, constant_w = _uniform(x_zero), _uniform(w_zero)
+    if constant_x is None:
         x = tosa.pad(x, ((0, 0), *window.padding, (0, 0)), x_zero) if np.any(window.padding) else x
         window = Window(window.stride, window.dilation, ((0, 0),) * len(window.stride))
 
     def summed(filters: Value, zero: int) -> Value:
         source, filters = (
             tosa.annotate(operand, Quantization.of(DType.INT8, 1, at))
-            for operand, at in ((x, known_x or 0), (filters, zero))
+            for operand, at in ((x, constant_x or 0), (filters, zero))
         )
         return convolve(source, filters, layers.zero_bias(x, filters.shape[0]), window, groups)
 
-    total = summed(weights, known_w or 0)
-    if known_w is None:
+    total = summed(weights, constant_w or 0)
+    if constant_w is None:
         inputs = summed(constant(np.ones((groups, *weights.shape[1:])), DType.INT8), 0)
         if groups > 1:
-            inputs = arrays.gather(
-                inputs, constant(np.arange(outputs) * groups // outputs), x.rank - 1
-            )
+            group_of_output = constant(np.arange(outputs) * groups // outputs)
+            inputs = arrays.gather(inputs, group_of_output, x.rank - 1)
         total = tosa.sub(total, tosa.mul(inputs, _wide(w_zero)))
-    if known_x is None:
+    if constant_x is None:
         each = math.prod(weights.shape[1:])
         sums = tosa.Reduce("SUM", 1)(_wide(tosa.reshape(weights, (outputs, each))))
         sums = tosa.sub(tosa.reshape(sums, (outputs,)), tosa.mul(_wide(w_zero), each))
@@ -96,8 +92,8 @@ def conv_integer(
 ) -> Value:
     window = convolution_window(x, weights, **attributes)
     (x, x_signed), (weights, w_signed) = _signed(x, x_zero), _signed(weights, w_zero)
-    parameters = tosa.reshape(x_signed, ()), channels_last(weights), w_signed
-    return with_channels_last(lambda x: _accumulate(x, *parameters, window, group), x)
+    parameters = tosa.reshape(x_signed, ()), windows.channels_last(weights), w_signed
+    return windows.with_channels_last(lambda x: _accumulate(x, *parameters, window, group), x)
 
 
 @reads("MatMulInteger")

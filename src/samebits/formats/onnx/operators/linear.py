@@ -6,12 +6,8 @@ from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators.windows import (
-    at_least_2d,
-    channels_last,
-    convolution_window,
-    with_channels_last,
-)
+from samebits.formats.onnx.operators import windows
+from samebits.formats.onnx.operators.windows import at_least_2d, convolution_window
 from samebits.formats.onnx.registry import check_choice, passes_attributes_to, reads
 from samebits.formats.ops.arithmetic import add, matmul, mul, scaled, sub, widened
 from samebits.formats.ops.arrays import gather, move_axis, swap_last_axes, without_axis
@@ -26,8 +22,10 @@ def conv(
     x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **attributes: Any
 ) -> Value:
     window = convolution_window(x, weights, **attributes)
-    parameters = channels_last(weights), bias or layers.zero_bias(x, weights.shape[0])
-    return with_channels_last(lambda x: layers.Convolution(window, group)(x, *parameters), x)
+    parameters = windows.channels_last(weights), bias or layers.zero_bias(x, weights.shape[0])
+    return windows.with_channels_last(
+        lambda x: layers.Convolution(window, group)(x, *parameters), x
+    )
 
 
 @reads("ConvTranspose")
@@ -66,8 +64,8 @@ def conv_transpose(
     filters = move_axis(filters, int(group > 1), 1 + (group > 1))
     filters = tosa.reshape(filters, (group * each, inputs // group, *kernel))
     layer = layers.TransposeConvolution(window.stride, window.dilation, tuple(crop), group)
-    parameters = channels_last(filters), bias or layers.zero_bias(x, group * each)
-    return with_channels_last(lambda x: layer(x, *parameters), x)
+    parameters = windows.channels_last(filters), bias or layers.zero_bias(x, group * each)
+    return windows.with_channels_last(lambda x: layer(x, *parameters), x)
 
 
 reads("MatMul")(matmul)

@@ -130,7 +130,7 @@ def embed_layer_normalization(
     position_ids: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 0,  # only says whether anything reads the second output
+    mask_index_type: int = 0,  # only says whether the second output is used
 ) -> list[Value]:
     require(ids.rank == 2, "the ids must have rank 2")
     position_ids = position_ids or constant(np.arange(ids.shape[1]))

@@ -45,19 +45,19 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """The weights become floats as the model is read."""
+    """The weights are dequantised to floats when the model is read."""
     support(not groups, "g_idx")
     support(not weight_prepacked, "weights that are laid out for a GPU")
     blocks = -(-K // block_size)
-    steps = _contents(_unpacked(b, bits)).reshape(N, blocks, block_size).astype(np.float32)
+    values = _contents(_unpacked(b, bits)).reshape(N, blocks, block_size).astype(np.float32)
     if zero_points:
         zeros = tosa.reshape(zero_points, (N, -1))
         zeros = zeros if zeros.dtype.is_float else _unpacked(zeros, bits)
-        steps -= _contents(zeros)[:, :blocks, None]
+        values -= _contents(zeros)[:, :blocks, None]
     else:
-        steps -= 1 << bits - 1
-    steps *= _contents(scales).reshape(N, blocks, 1)
-    weights = constant(steps.reshape(N, -1)[:, :K], a.dtype)
+        values -= 1 << bits - 1
+    values *= _contents(scales).reshape(N, blocks, 1)
+    weights = constant(values.reshape(N, -1)[:, :K], a.dtype)
     return layers.FullyConnected()(a, weights, bias or layers.zero_bias(a, N))
 
 
@@ -73,7 +73,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Only the rows that are picked become floats. An index out of range gives zeros."""
+    """Only the gathered rows are dequantised. An index out of range gives zeros."""
     stored, zeros = numbers_of(table), numbers_of(zero_points) if zero_points else None
     picks, blocks = (normalized_axis(axis, stored.rank) for axis in (gather_axis, quantize_axis))
     support(picks != blocks, "blocks along the axis that it gathers from")
@@ -89,8 +89,6 @@ def gather_block_quantized(
         else:
             zeros = constant(1 << bits - 1, DType.UINT8)
     y = dequantize(rows, scales, zeros, axis=blocks, block_size=block_size or rows.shape[blocks])
-    inside = tosa.reshape(
-        tosa.equal(flat, given), arrays.with_size((1,) * y.rank, picks, *flat.shape)
-    )
-    y = tosa.select(inside, y, 0)
+    along_picks = arrays.with_size((1,) * y.rank, picks, *flat.shape)
+    y = tosa.select(tosa.reshape(tosa.equal(flat, given), along_picks), y, 0)
     return tosa.reshape(y, arrays.with_size(y.shape, picks, *indices.shape))

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pooling operators."""
 
 from __future__ import annotations
 
@@ -63,8 +63,8 @@ def _positions_of_maxima(
 ) -> Value:
     planes, area = math.prod(x.shape[:2]), math.prod(x.shape[2:])
     grid = np.arange(area).reshape(1, *at_least_2d(x.shape[2:]), 1)
-    taps = np.stack([met.ravel() for _, met in window.taps(grid, kernel, area)], axis=1)
-    # A tap in the padding repeats the window's first, and so never wins.
+    taps = np.stack([pixels.ravel() for _, pixels in window.taps(grid, kernel, area)], axis=1)
+    # A tap in the padding is replaced by the window's first pixel, so padding is never chosen.
     taps = np.where(taps == area, np.minimum(taps.min(1, keepdims=True), area - 1), taps)
     best = tosa.ArgMax(2)(arrays.gather(tosa.reshape(x, (planes, area)), constant(taps), 1))
     names = np.arange(area).reshape(x.shape[2:], order="F" if column_major else "C").ravel()[taps]
@@ -105,7 +105,7 @@ def average_pool(
     def pool(x: Value) -> Value:
         if not count_include_pad:
             return layers.AveragePooling(kernel, window)(x)
-        # Declared padding counts, so it becomes data. What ceil_mode adds does not.
+        # The declared padding counts in the divisor, so pad the input. That of ceil_mode does not.
         extra = tuple((0, b - a) for (_, a), (_, b) in zip(declared.padding, window.padding))
         padded = tosa.pad(x, ((0, 0), *declared.padding, (0, 0)))
         return layers.AveragePooling(kernel, replace(window, padding=extra))(padded)

@@ -1,4 +1,4 @@
-"""Conversions between real numbers and their stored form.
+"""Quantising and dequantising.
 
 With constant parameters they are layers, which the QDQ pass fuses with their neighbours.
 Otherwise they are plain arithmetic.
@@ -23,7 +23,7 @@ from samebits.layers.arranging import take
 def static_parameters(
     x: Value, dtype: DType, scale: Value, zero_point: Value | None, axis: int
 ) -> Quantization | None:
-    """The parameters as part of a type, if they can be."""
+    """The scale and zero point as a `Quantization`, if they are constants that it can hold."""
     zero = np.asarray(0) if zero_point is None else zero_point.data
     if scale.data is None or zero is None or not dtype.is_integer:
         return None
@@ -55,7 +55,7 @@ def _float(x: Value) -> Value:
 
 
 def stored(steps: Value, zero_point: Value) -> Value:
-    """A float32 count of steps, rounded with ties to even, moved and saturated."""
+    """Round a number of quantisation steps half to even, add the zero point, and saturate."""
     return tosa.cast(tosa.add(tosa.rint(steps), _float(zero_point)), zero_point.dtype)
 
 

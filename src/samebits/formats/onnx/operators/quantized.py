@@ -1,6 +1,6 @@
-"""Quantised operators. Each is read as its QDQ form, which the same pass then fuses.
+"""Quantised operators. Each is read as its QDQ form, which the QDQ pass then fuses.
 
-A layer's scales are constants, so with computed ones a product is spelled out on integers.
+A layer's scales are constants, so a product with computed scales is built from integer operators.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _are_constant(*parameters: Value) -> bool:
 
 
 def _rescaled(total: Value, x_scale: Value, w_scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    """An int32 accumulator as the result, in the float32 steps that ONNX Runtime takes."""
+    """Requantise an int32 accumulator, by the same float32 operations as ONNX Runtime."""
     ratio = tosa.divide(tosa.mul(x_scale, w_scale), tosa.reshape(y_scale, ()))
     return stored(tosa.mul(tosa.cast(total, DType.FLOAT32), ratio), tosa.reshape(y_zero, ()))
 
@@ -165,7 +165,7 @@ def qgemm(
         dequantize(b, b_scale, b_zero, axis=0 if transB else 1),
         c and _real_bias(c, a_scale, b_scale),
         alpha=alpha,
-        beta=alpha,  # the bias is in steps of the accumulator, which alpha scales as a whole
+        beta=alpha,  # the bias is added to the accumulator, and alpha scales that sum
         transA=transA,
         transB=transB,
     )

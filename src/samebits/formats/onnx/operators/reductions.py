@@ -8,18 +8,8 @@ from functools import partial
 
 from samebits import tosa
 from samebits.formats.onnx.registry import reads
-from samebits.formats.ops import arrays
-from samebits.formats.ops.arithmetic import (
-    add,
-    in_floats,
-    mean_of,
-    mul,
-    sub,
-    sum_of,
-    sum_of_squares,
-    unary,
-    widened,
-)
+from samebits.formats.ops import arithmetic, arrays
+from samebits.formats.ops.arithmetic import add, in_floats, mul, sub, sum_of, unary, widened
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value
 from samebits.tosa.reduction import Reduction
@@ -37,13 +27,13 @@ def _log_sum_exp(x: Value, axes: Shape) -> Value:
 
 _REDUCTIONS: dict[str, Callable[[Value, Shape], Value]] = {
     "Sum": sum_of,
-    "Mean": mean_of,
+    "Mean": arithmetic.mean_of,
     "Prod": partial(tosa.reduce, "PRODUCT"),
     "Max": partial(_extreme, "MAX", "ANY"),
     "Min": partial(_extreme, "MIN", "ALL"),
-    "SumSquare": sum_of_squares,
+    "SumSquare": arithmetic.sum_of_squares,
     "L1": lambda x, axes: sum_of(unary("abs", x), axes),
-    "L2": lambda x, axes: in_floats(lambda x: unary("sqrt", sum_of_squares(x, axes)), x),
+    "L2": lambda x, axes: in_floats(lambda x: arithmetic.l2_norm(x, axes), x),
     "LogSum": lambda x, axes: in_floats(lambda x: unary("log", sum_of(x, axes)), x),
     "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
 }

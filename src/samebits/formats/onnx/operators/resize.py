@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from samebits.errors import require, support
@@ -30,9 +32,8 @@ def _axes(
         roi = np.repeat([0, 1], len(indices))
     require(roi.size == 2 * len(indices), "each axis needs a start and an end in roi")
     regions = zip(*roi.astype(F32).reshape(2, -1))
-    found = map(
-        ResizedAxis, indices, map(x.shape.__getitem__, indices), sizes, scales.astype(F32), regions
-    )
+    old_sizes = (x.shape[index] for index in indices)
+    found = map(ResizedAxis, indices, old_sizes, sizes, scales.astype(F32), regions)
     return [a for a in found if a.resized != a.size or a.scale != 1 or list(a.region) != [0, 1]]
 
 
@@ -81,14 +82,9 @@ def resize_10(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     passes = [("floor", factors)]
     if mode == "nearest":
         passes = [("ceil", np.minimum(factors, 1)), ("floor", np.maximum(factors, 1))]
+    asymmetric = partial(resize_11, coordinate_transformation_mode="asymmetric", mode=mode)
     for rounding, some in passes:
-        x = resize_11(
-            x,
-            scales=constant(some),
-            coordinate_transformation_mode="asymmetric",
-            mode=mode,
-            nearest_mode=rounding,
-        )
+        x = asymmetric(x, scales=constant(some), nearest_mode=rounding)
     return x
 
 

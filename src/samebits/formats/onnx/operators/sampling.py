@@ -20,7 +20,7 @@ from samebits.formats.ops.operands import constant_integers
 from samebits.ir import DType, Shape, Value, constant
 
 _CUBIC = -0.75
-_MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # each one's radius
+_MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # taps on each side
 
 
 def _cubic_weight(distance: Value, near: bool) -> Value:
@@ -50,8 +50,8 @@ def _inside(position: Value, size: int, padding: str, align_corners: int) -> Val
     if padding != "reflection" or size == 1:
         return tosa.Clamp(0, size - 1)(position)
     period = 2 * (size - bool(align_corners))
-    turned = binary("floor_mod", position, period)
-    return tosa.minimum(turned, tosa.sub(period - (not align_corners), turned))
+    wrapped = binary("floor_mod", position, period)
+    return tosa.minimum(wrapped, tosa.sub(period - (not align_corners), wrapped))
 
 
 def _sample(
@@ -89,10 +89,8 @@ def grid_sample(
 ) -> Value:
     check_choice("padding_mode", padding_mode, "zeros", "border", "reflection")
     radius, (batch, channels, *sizes) = chosen(_MODES, "mode", mode), x.shape
-    require(
-        grid.rank == x.rank and grid.shape[:: x.rank - 1] == (batch, len(sizes)),
-        "the grid does not fit",
-    )
+    fits = grid.rank == x.rank and grid.shape[:: x.rank - 1] == (batch, len(sizes))
+    require(fits, "the grid does not fit")
     support(x.dtype.is_float or not radius, f"interpolation of {x.dtype}")
     support(len(sizes) <= 3, "more than three spatial axes")
     source, points = widened(x), list[Value]()
@@ -101,9 +99,8 @@ def grid_sample(
         unit = _coordinate(grid, x.rank - 1, index, (batch, math.prod(grid.shape[1:-1])))
         doubled = tosa.mul(tosa.add(unit, 1), size - bool(align_corners))
         points.insert(0, tosa.mul(doubled if align_corners else tosa.sub(doubled, 1), 0.5))
-    y = _sample(
-        arrays.move_axis(source, 1, x.rank - 1), points, radius, padding_mode, align_corners
-    )
+    source = arrays.move_axis(source, 1, x.rank - 1)
+    y = _sample(source, points, radius, padding_mode, align_corners)
     y = tosa.reshape(tosa.cast(y, x.dtype), (*grid.shape[:-1], channels))
     return arrays.move_axis(y, x.rank - 1, 1)
 
@@ -129,7 +126,7 @@ def roi_align(
     shift = chosen(shifts, "the transformation", coordinate_transformation_mode or default)
     require(x.rank == 4 and regions.shape == (*images.shape, 4), "the regions do not fit")
     (count,), (batch, channels, *sizes) = images.shape, x.shape
-    # With one image nothing reads the batch indices, so the regions carry their check.
+    # With one image nothing reads the batch indices, so their check is attached to the regions.
     regions = checks.within(regions, 0, batch - 1, "a batch index", tested=images)
     corners = tosa.sub(tosa.mul(widened(regions), spatial_scale), shift)
     shape = (count, output_height, output_width, sampling_ratio, sampling_ratio)
@@ -147,13 +144,10 @@ def roi_align(
     # The batch is one more spatial axis, on which every point is a whole number.
     points[:0] = [tosa.reshape(tosa.cast(images, corners.dtype), (count, 1, 1, 1, 1))] * (batch > 1)
     volume = (1, *[batch] * (batch > 1), *sizes, channels)
-    flat = [
-        tosa.reshape(tosa.broadcast_to(point, shape), (1, math.prod(shape))) for point in points
-    ]
+    flat = [tosa.reshape(tosa.broadcast_to(at, shape), (1, math.prod(shape))) for at in points]
     y = _sample(tosa.reshape(arrays.move_axis(widened(x), 1, 3), volume), flat, 1, "border")
-    y = tosa.select(
-        tosa.reshape(within, (*within.shape, 1)), tosa.reshape(y, (*shape, channels)), 0
-    )
+    within = arrays.expand_dims(within, within.rank)
+    y = tosa.select(within, tosa.reshape(y, (*shape, channels)), 0)
     y = layers.Mean((3,))(tosa.reshape(y, (*shape[:3], sampling_ratio**2, channels)))
     return arrays.move_axis(tosa.reshape(tosa.cast(y, x.dtype), (*shape[:3], channels)), 3, 1)
 
@@ -187,9 +181,11 @@ def deform_conv(
         regular = grid[axis] * window.dilation[axis] + grid[axis + 2] * window.stride[axis] - before
         points.append(tosa.add(_coordinate(pairs, 2, axis, (planes, taps * area)), regular.ravel()))
     source = tosa.reshape(widened(x), (planes, channels // offset_group, *sizes))
-    met = _sample(arrays.move_axis(source, 1, 3), points, 1, "zeros")
-    met = mul(met, tosa.reshape(widened(mask), (planes, taps * area, 1))) if mask else met
-    columns = tosa.reshape(swap_last_axes(met), (batch, group, channels // group * taps, area))
+    sampled = _sample(arrays.move_axis(source, 1, 3), points, 1, "zeros")
+    sampled = (
+        mul(sampled, tosa.reshape(widened(mask), (planes, taps * area, 1))) if mask else sampled
+    )
+    columns = tosa.reshape(swap_last_axes(sampled), (batch, group, channels // group * taps, area))
     filters = tosa.reshape(widened(weights), (1, group, outputs // group, -1))
     y = tosa.reshape(matmul(filters, columns), (batch, outputs, *results))
     y = add(y, tosa.reshape(widened(bias), (outputs, 1, 1))) if bias else y
@@ -207,18 +203,14 @@ def columns_to_image(
     strides: Shape = (),
 ) -> Value:
     require(x.rank == 3, "the input must have rank 3")
-    sizes, block = (
-        constant_integers(image_shape, "a shape"),
-        constant_integers(block_shape, "a shape"),
-    )
+    sizes, block = (constant_integers(shape, "a shape") for shape in (image_shape, block_shape))
     image = arrays.zeros((x.shape[0], x.shape[1] // math.prod(block), *sizes), x.dtype)
     window = window_of(image, block, "NOTSET", strides, dilations, pads)
     planes, area = math.prod(image.shape[:2]), math.prod(sizes)
     # What falls into the padding goes to one more pixel, which is then cut off.
     pixels = np.arange(area).reshape(1, *at_least_2d(sizes), 1)
-    targets = np.concatenate(
-        [met.ravel() for _, met in window.taps(pixels, at_least_2d(block), area)]
-    )
+    taps = window.taps(pixels, at_least_2d(block), area)
+    targets = np.concatenate([sampled.ravel() for _, sampled in taps])
     updates = swap_last_axes(tosa.reshape(x, (planes, len(targets))))
     empty = arrays.zeros((area + 1, planes), x.dtype)
     total = arrays.scatter_nd(empty, constant(targets[:, None]), updates, "SUM")

@@ -1,4 +1,4 @@
-"""Sequences, as exporters write Python's lists. They are taken apart while the model is read."""
+"""Sequences, as exporters write Python's lists. They exist only while the model is read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_ITEMS = 10_000  # each is a node of its own
 
 
 def _index(sequence: TensorList, position: Value | None, beyond: int = 0) -> int:
-    """By default the last of the positions, which go on `beyond` the last item."""
+    """A non-negative index, by default the highest. `beyond=1` allows one past the end."""
     count = len(sequence.items)
     index = constant_integer(position, "a position") if position else count - 1 + beyond
     require(-count <= index < count + beyond, f"{count} items have no position {index}")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import Operand
-from samebits.formats.onnx.registry import Context, chosen, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers, normalized_axes, normalized_axis
 from samebits.ir import DType, Shape, Value, constant
@@ -149,13 +148,6 @@ def crop(x: Value, *, border: Shape, scale: Shape = ()) -> Value:
     return tosa.Slice((0, 0, top, left), (*x.shape[:2], height, width))(x)
 
 
-_REPEATING: dict[str, Literal["edge", "reflect", "wrap"]] = {
-    "edge": "edge",
-    "reflect": "reflect",
-    "wrap": "wrap",
-}
-
-
 def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) -> Value:
     """A negative pad crops the tensor, before any padding is added."""
     require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
@@ -167,7 +159,8 @@ def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) 
         padding[axis] = max(before, 0), max(after, 0)
     if mode == "constant":
         return tosa.pad(x, padding, fill)
-    return arrays.pad_from_within(x, padding, chosen(_REPEATING, "mode", mode))
+    check_choice("mode", mode, "edge", "reflect", "wrap")
+    return arrays.pad_from_within(x, padding, mode)
 
 
 @reads("Pad")

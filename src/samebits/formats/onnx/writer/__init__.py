@@ -70,7 +70,7 @@ def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:
     if isinstance(op, tosa.Annotate):
         names = [file.stored(node.inputs[0])]
     else:
-        names = _in_reals(file, op, node, refusals)
+        names = _in_floats(file, op, node, refusals)
         if isinstance(op, layers.Activated):
             names[0] = file.clamped(names[0], op.activation, y)
         if y.quantization:
@@ -78,8 +78,8 @@ def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:
     file.names |= zip(node.outputs, names)
 
 
-def _in_reals(file: OnnxBuilder, op: Op, node: Node, refusals: Refusals) -> list[str]:
-    """The node's results before any clamp and rounding."""
+def _in_floats(file: OnnxBuilder, op: Op, node: Node, refusals: Refusals) -> list[str]:
+    """Write the node on dequantised values. Returns its results before clamping and quantising."""
     written = write(op, file, *node.inputs)
     if written is not None:
         return [written] if isinstance(written, str) else list(written)
@@ -88,9 +88,9 @@ def _in_reals(file: OnnxBuilder, op: Op, node: Node, refusals: Refusals) -> list
         return [file.unique("refused") for _ in node.outputs]
     if isinstance(op, layers.Activated):
         op = replace(op, activation=layers.UNBOUNDED)
-    operands = [file.as_real(x) for x in node.inputs]
+    operands = [file.as_float(x) for x in node.inputs]
     lowered = replace(op, output=None).lower(ONNX, *operands)
     results: Sequence[Value] = [lowered] if isinstance(lowered, Value) else lowered
-    for part in nodes_between(file.names, results):
-        _write_node(file, part, refusals)
+    for inner in nodes_between(file.names, results):
+        _write_node(file, inner, refusals)
     return [file.real(y) for y in results]

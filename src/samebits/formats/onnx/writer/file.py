@@ -25,7 +25,7 @@ def _parameters(q: Quantization) -> tuple[Array, Array]:
 
 
 class OnnxBuilder:
-    """`names` has the tensor that stores each value. New nodes are named after `source`."""
+    """`names` maps each value to the tensor that stores it. New nodes are named after `source`."""
 
     def __init__(self, reserved: Iterable[str]):
         self.nodes: list[onnx.NodeProto] = []
@@ -33,7 +33,7 @@ class OnnxBuilder:
         self.names: dict[Value, str] = {}
         self.source = ""
         self._taken, self._node_names = set(reserved), set[str]()
-        self._reals: dict[Value, str] = {}
+        self._dequantized: dict[Value, str] = {}
         self._constants: dict[object, str] = {}
 
     def unique(self, wanted: str, taken: set[str] | None = None) -> str:
@@ -58,7 +58,7 @@ class OnnxBuilder:
         return self.constant(list(values), DType.INT64)
 
     def add_many(self, results: int, kind: str, *inputs: Value | str, **options: Any) -> list[str]:
-        """A node on real numbers: a quantised operand is dequantised first."""
+        """Add a node, and return its outputs' names. A quantised operand is dequantised first."""
         operands = [x if isinstance(x, str) else self.real(x) for x in inputs]
         outputs = [self.unique(f"{self.source}/{kind}") for _ in range(results)]
         is_conversion = kind in ("QuantizeLinear", "DequantizeLinear")
@@ -73,9 +73,9 @@ class OnnxBuilder:
         return self.add("Cast", x, to=element_type(dtype))
 
     def rename(self, value: Value, name: str) -> None:
-        """Possible while the last node makes the value's tensor, and nothing else refers to it."""
+        """Rename the value's tensor, if the latest node makes it and nothing else refers to it."""
         old = self.names[value]
-        users = [*self.names.values(), *self._reals.values()]
+        users = [*self.names.values(), *self._dequantized.values()]
         if self.nodes and old in self.nodes[-1].output and users.count(old) == 1:
             outputs = self.nodes[-1].output
             outputs[list(outputs).index(old)] = self.names[value] = name
@@ -86,12 +86,12 @@ class OnnxBuilder:
     def real(self, x: Value) -> str:
         if x.quantization is None:
             return self.stored(x)
-        if x not in self._reals or x.data is not None:
-            self._reals[x] = self.dequantized(x)
-        return self._reals[x]
+        if x not in self._dequantized or x.data is not None:
+            self._dequantized[x] = self.dequantized(x)
+        return self._dequantized[x]
 
-    def as_real(self, x: Value) -> Value:
-        """A value without quantisation that stands for the real numbers in `x`."""
+    def as_float(self, x: Value) -> Value:
+        """A value without quantisation that stands for `x` dequantised."""
         if x.quantization is None:
             return x
         real = Value(TensorType(DType.FLOAT32, x.shape))
@@ -116,7 +116,7 @@ class OnnxBuilder:
         return self.add(kind, x, *map(self.constant, _parameters(q)), axis=q.axis)
 
     def clamped(self, x: str, bounds: layers.Bounds, y: Value) -> str:
-        """`x` within `bounds`, unless rounding it to `y` will see to that, which lets it fuse."""
+        """`x` clamped to `bounds`. If quantising to `y` implies that, no node hinders fusion."""
         if (q := y.quantization) and q.axis is None:
             low, high = np.rint(np.array(bounds) / q.scale) + q.zero_point
             if low <= q.dtype.min and high >= q.dtype.max:

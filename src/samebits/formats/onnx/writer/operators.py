@@ -1,4 +1,4 @@
-"""The ONNX nodes for each operator, on real numbers and without the layer's closing clamp."""
+"""The ONNX nodes for each operator, on dequantised values and without the fused activation."""
 
 from __future__ import annotations
 
@@ -220,7 +220,7 @@ def _clamp(op: tosa.Clamp, file: OnnxBuilder, x: Value) -> str | None:
 def _cast(op: tosa.Cast, file: OnnxBuilder, x: Value) -> str:
     if not (x.dtype.is_float and op.dtype.is_integer):
         return file.cast(file.stored(x), op.dtype)
-    # Cast truncates, and is undefined out of range. A double holds each end, or the last before it.
+    # Cast truncates, and is undefined out of range. Clip in float64, to bounds that it holds.
     highest = math.floor(math.nextafter(op.dtype.max + 1, 0))
     ends = (file.constant(end, DType.FLOAT64) for end in (op.dtype.min, highest))
     whole = file.cast(file.add("Round", x), DType.FLOAT64)

@@ -48,7 +48,7 @@ def call_once(call: Call) -> list[Value]:
 
 @reads("STABLEHLO_COMPOSITE")
 def composite(call: Call, *operands: Operand) -> list[Operand]:
-    """A hint for delegates. Its decomposition defines it."""
+    """The name is only a hint for delegates. The decomposition subgraph defines the result."""
     call.consumed |= {"name", "compositeAttributes", "compositeAttributesFormat", "version"}
     return call.reading.enter(call.option("decompositionSubgraphIndex"), operands)
 
@@ -101,7 +101,7 @@ def while_(call: Call, *operands: Operand) -> Sequence[Operand]:
         len(table.inputs) == len(table.outputs) == len(operands),
         "the body must take and give one tensor for each operand",
     )
-    # What the body hands on untouched, such as weights, stays outside and so stays constant.
+    # Operands that the body returns unchanged, like weights, are not carried, so stay constant.
     carried = [
         at
         for at, x in enumerate(operands)
@@ -131,7 +131,7 @@ def _loop(
         support(not written, "a condition that writes a variable")
         return [result]
 
-    def step(*values: Value) -> list[Value]:
+    def iteration(*values: Value) -> list[Value]:
         with variables.within(dict(zip(changed, values[len(carried) :]))) as written:
             results = reading.enter(body, all_operands(values))
             stored = [variables[variable] for variable in changed]
@@ -147,25 +147,26 @@ def _loop(
         )
         return [*map(tosa.annotate, following, (x.quantization for x in initial)), *stored]
 
-    # Carrying a variable makes it data, which may open a branch that writes another.
+    # Repeat until no new variable is written. A carried variable is no longer a constant, so a
+    # branch that depends on it may now be read, and write another.
     start = None
     while start is None or len(start) < len(initial) + len(changed):
         start = [*initial, *(variables[variable] for variable in changed)]
         condition(*(Value(x.type) for x in start))
-        step(*(Value(x.type) for x in start))
-    results = tosa.while_loop(condition, step, start)
+        iteration(*(Value(x.type) for x in start))
+    results = tosa.while_loop(condition, iteration, start)
     for variable, value in zip(changed, results[len(carried) :]):
         variables.write(variable, value)
     return all_operands(results)
 
 
 def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> Sequence[Operand]:
-    """Each iteration on its own, with the shapes that it has."""
+    """Read the body once for each iteration, so that shapes may differ between them."""
     for _ in range(MAX_UNROLLED + 1):
         condition = _condition(call.reading.enter(test, operands))
         following = None
         if condition.data is None or condition.data.item():
-            following = call.reading.enter(body, operands)  # names what is unsupported in it
+            following = call.reading.enter(body, operands)  # first, to report what it cannot read
         constant_value(condition, "shapes that change in each iteration, and a trip count")
         if following is None:
             return operands

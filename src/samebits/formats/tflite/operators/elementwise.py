@@ -29,9 +29,9 @@ def _unary(function: str, call: Call, x: Value) -> Value:
 
 
 def _binary(function: str, call: Call, a: Value, b: Value) -> Value:
-    call.consumed.add("potScaleInt16")  # only LiteRT reads it, and moves a rounding by it
+    call.consumed.add("potScaleInt16")  # only LiteRT reads it, to choose where to round
     activation = call.activation() if function in ("add", "sub", "mul", "div") else layers.UNBOUNDED
-    # Of floats, only FLOOR_DIV stops at a zero.
+    # For floats, only FLOOR_DIV treats a zero divisor as an error.
     if function == "floor_div" or (function in ("div", "floor_mod") and b.dtype.is_integer):
         b = checks.divisor(b)
     elif function == "pow" and b.dtype.is_integer and not b.quantization:
@@ -158,7 +158,7 @@ def fake_quant(call: Call, x: Value) -> Value:
 
 @reads("CAST")
 def cast(call: Call, x: Value) -> Value:
-    """As C casts stored values."""
+    """Casts the stored values as C does, ignoring any scale."""
     call.consumed |= {"inDataType", "outDataType"}  # the tensors have their own types
     return arrays.truncating_cast(tosa.annotate(x, None), call.results[0].dtype)
 

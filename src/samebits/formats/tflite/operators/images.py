@@ -1,4 +1,4 @@
-"""Pools, resizing, and exchanges between the axes of images."""
+"""Pooling, resizing, and moving blocks between space, depth and batch."""
 
 from __future__ import annotations
 

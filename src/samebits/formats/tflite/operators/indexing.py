@@ -100,12 +100,9 @@ def _unsorted_segments(kind: Reduction, call: Call, x: Value, ids: Value, count:
     return _segments(kind, x, ids, constant_integer(count, "a number of segments"))
 
 
-READERS |= {
-    "UNSORTED_SEGMENT_SUM": partial(_unsorted_segments, "SUM"),
-    "UNSORTED_SEGMENT_PROD": partial(_unsorted_segments, "PRODUCT"),
-    "UNSORTED_SEGMENT_MAX": partial(_unsorted_segments, "MAX"),
-    "UNSORTED_SEGMENT_MIN": partial(_unsorted_segments, "MIN"),
-}
+_KINDS: dict[str, Reduction] = {"SUM": "SUM", "PROD": "PRODUCT", "MAX": "MAX", "MIN": "MIN"}
+for _name, _kind in _KINDS.items():
+    READERS[f"UNSORTED_SEGMENT_{_name}"] = partial(_unsorted_segments, _kind)
 
 
 @reads("SEGMENT_SUM")

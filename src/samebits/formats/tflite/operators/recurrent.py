@@ -14,7 +14,7 @@ from samebits.layers.lstm import PARAMETERS, Lstm
 from samebits.layers.scanning import scan
 from samebits.layers.svdf import Svdf
 
-_BEFORE_STATE = PARAMETERS.index("norm input")  # the state lies among an LSTM's parameters
+_BEFORE_STATE = PARAMETERS.index("norm input")  # the two state operands come just before it
 
 
 def _time_first(call: Call, x: Value) -> Value:
@@ -80,7 +80,7 @@ def _both_ways(call: Call, forward: Value, backward: Value) -> list[Value]:
 
 
 def _backward_input(call: Call, x: Value, auxiliary: Sequence[Value | None]) -> Value:
-    """A second input without weights of its own is what the backward direction reads."""
+    """The backward direction reads the auxiliary input if there is one, and else `x`."""
     second, *weights = (x if x and x.type.size else None for x in auxiliary)
     support(not any(weights), "weights for an auxiliary input")
     return tosa.Reverse(0)(_time_first(call, second or x))

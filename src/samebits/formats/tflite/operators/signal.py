@@ -1,4 +1,4 @@
-"""The Fourier transform of audio front ends, and the ways back from complex numbers."""
+"""The Fourier transform of audio front ends, and the operators that make complex numbers real."""
 
 from __future__ import annotations
 

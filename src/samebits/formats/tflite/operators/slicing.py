@@ -32,7 +32,7 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value | OpenSlice
 
 
 def _part_of_list(x: Value, begin: Value, size: Value) -> OpenSlice | None:
-    """The rows before a position that is data, or those from it on."""
+    """`x[:n]` or `x[n:]` for a computed `n`, as TensorFlow slices a tensor list in a loop."""
     starts, sizes = ([_number(_entry(v, axis)) for axis in range(x.rank)] for v in (begin, size))
     if any(at != 0 or n not in (-1, end) for at, n, end in zip(starts[1:], sizes[1:], x.shape[1:])):
         return None
@@ -113,7 +113,7 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
 
 
 def _entry(vector: Value, position: int) -> Value:
-    """One element, which may be known although others are not."""
+    """One element. From a concatenation it takes the operand's, which may be constant."""
     for part in vector.operands if vector.op == tosa.Concat(0) else ():
         if position < part.shape[0]:
             return _entry(part, position)
@@ -155,7 +155,7 @@ def dynamic_update_slice(call: Call, x: Value, update: Value, start: Value) -> V
 
 
 def _updated(x: Value, update: Value, start: Value) -> Value:
-    """The start is moved as far as needed for the update to fit."""
+    """`x` with `update` written at `start`, which is clamped so that the update fits."""
     require(update.rank == x.rank and start.shape == (x.rank,), "each axis needs a start")
     room = np.subtract(x.shape, update.shape)
     require(np.all(room >= 0), "the update is larger than the tensor")

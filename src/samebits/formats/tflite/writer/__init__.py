@@ -7,7 +7,7 @@ whatever the readers can express can be written.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import layers, tosa
@@ -19,18 +19,19 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     movement,
     products,
     reductions,
-    spectra,
     windows,
 )
-from samebits.formats.tflite.writer.aliasing import copy_before_overwriting
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
-from samebits.formats.tflite.writer.control import pass_constant_results
 from samebits.formats.tflite.writer.flatbuffer import TfliteBuilder
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.recurrent import fuse_lstms
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, with_float16_weights
+from samebits.formats.tflite.writer.workarounds import (
+    copy_before_overwriting,
+    pass_constant_results,
+)
 from samebits.ir import DType, Graph, Node, Value
-from samebits.ir.regions import regions_of
+from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import inline, rewrite
 from samebits.numerics.profiles import MICRO
 from samebits.passes.layout import compose_reshapes
@@ -49,7 +50,7 @@ class TfliteFile:
     @property
     def nodes(self) -> list[Node]:
         """The operators of every subgraph."""
-        return [node for node in _nested(self.graph) if not isinstance(node.op, tosa.Annotate)]
+        return [node for node in all_nodes(self.graph) if not isinstance(node.op, tosa.Annotate)]
 
 
 def write_tflite(
@@ -71,7 +72,7 @@ def write_tflite(
     )
     selected = rewrite(selected, {Builtin: [copy_before_overwriting]})
     refusals = Refusals()
-    for node in _nested(selected):
+    for node in all_nodes(selected):
         if not _has_kernel(node):
             operand = node.inputs[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
@@ -85,13 +86,6 @@ def _has_kernel(node: Node) -> bool:
         types = {x.dtype for x in node.inputs + node.outputs}
         return DType.UINT64 not in types or node.op.code in ("RESHAPE", "BITCAST")
     return isinstance(node.op, tosa.ControlFlow | tosa.Annotate)
-
-
-def _nested(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for region in regions_of(node.op).values():
-            yield from _nested(region)
 
 
 def _reshape(node: Node) -> Value:

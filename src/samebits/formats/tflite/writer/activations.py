@@ -20,7 +20,7 @@ FUSED = {name: BOUNDS[name] for name in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1"
 
 
 def _stored(bounds: Bounds, y: TensorType) -> tuple[float, float]:
-    """The smallest and the largest stored value that get through."""
+    """`bounds` as the smallest and the largest stored value of type `y`."""
     if y.dtype.is_float:
         return bounds
     q = y.quantization
@@ -35,7 +35,7 @@ def _limited(x: Value, have: Bounds, want: Bounds) -> Value:
     for code, old, new in zip(("MAXIMUM", "MINIMUM"), _stored(have, x.type), _stored(want, x.type)):
         if old != new:
             bound = constant(np.full((1,) * x.rank, new), x.dtype, x.quantization)
-            # Of two floats that have no order, the kernels give the second. So NaN is kept.
+            # If either float is NaN, the kernels return the second operand. So `x` goes second.
             x = broadcasting(code, x.type, *((bound, x) if x.dtype.is_float else (x, bound)))
     return x
 

@@ -16,7 +16,7 @@ def as_operators(graph: Graph) -> Graph:
 
 
 def _left_to_kernel(node: Node) -> Value | None:
-    """The quantised RSQRT and DIV stop by themselves."""
+    """Drop the check before a quantised RSQRT or DIV, whose kernels stop at a bad value anyway."""
     op, (*others, x) = node.op, node.inputs
     assert isinstance(op, layers.Unary | layers.Binary)
     if op.function in ("rsqrt", "div") and x.quantization and isinstance(x.op, tosa.Check):
@@ -31,6 +31,6 @@ def stop_unless_zero(op: StopUnlessZero, y: Value, x: Value, index: Value) -> Va
 
     if x.dtype.is_float or x.quantization:
         return tosa.reshape(looked_up(tosa.reshape(x, [-1])), y.shape)
-    # Micro gathers no wider integers, so they wait for a zero instead.
+    # Micro cannot gather these integers. Adding a gathered zero makes `x` depend on the lookup.
     zero = tosa.cast(looked_up(constant([0], DType.INT8)), x.dtype)
     return tosa.add(x, tosa.reshape(zero, [1] * x.rank))

@@ -60,7 +60,7 @@ _UNARY_LAYERS = {
 
 
 def _has_plain_meaning(op: tosa.Elementwise, x: Value) -> bool:
-    """Whether no attribute takes the operator away from what its name says."""
+    """Whether the operator has no shift, saturation or NaN mode, which the built-in one lacks."""
     if isinstance(op, tosa.Negate):
         return x.dtype not in (DType.INT8, DType.INT16)
     return not getattr(op, "shift", 0) and not getattr(op, "ignore_nan", False)
@@ -84,7 +84,7 @@ def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | Non
 
 @writes(tosa.Function)
 def integer_divide(op: tosa.Function, y: Value, a: Value, *others: Value) -> Value | None:
-    """A known divisor needs none of the guards of the general form."""
+    """A positive constant divisor needs no guard against zero or overflow."""
     if op != tosa.intdiv or a.dtype is not DType.INT32 or (divisor := others[0].data) is None:
         return None
     return broadcasting("DIV", y.type, a, *others) if np.all(divisor > 0) else None

@@ -23,19 +23,11 @@ _SIGNATURE = "serving_default"
 _TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions)}
 _SHARED_TABLES = {
     "pool2d": ("AVERAGE_POOL_2D", "MAX_POOL_2D"),
-    "reducer": (
-        "MEAN",
-        "SUM",
-        "REDUCE_ALL",
-        "REDUCE_ANY",
-        "REDUCE_MAX",
-        "REDUCE_MIN",
-        "REDUCE_PROD",
-    ),
+    "reducer": ("MEAN", "SUM", *(f"REDUCE_{x}" for x in ("ALL", "ANY", "MAX", "MIN", "PROD"))),
     "l2norm": ("L2_NORMALIZATION",),
     "maximumminimum": ("MAXIMUM", "MINIMUM"),
 }
-_OPTIONS_REPEAT_OPERANDS = ("CAST", "RESHAPE")  # so they are left out
+_OPTIONS_REPEAT_OPERANDS = ("CAST", "RESHAPE")  # so their options are left out
 _ENUMERATIONS = {
     "padding": schema.Padding,
     "fusedActivationFunction": schema.ActivationFunctionType,
@@ -63,7 +55,7 @@ def _entries(keys: Mapping[str, str], tensors: Mapping[str, int]) -> list[Any]:
 
 
 class TfliteBuilder:
-    """`tensors` gives the index of each value of the main subgraph. `operators` counts."""
+    """`tensors` has the index of each value of the main subgraph, and `operators` their counts."""
 
     def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys]):
         self.operators: Counter[str] = Counter()
@@ -149,9 +141,9 @@ class _SubgraphBuilder:
             if isinstance(node.op, tosa.Annotate):
                 self.tensors[node.output] = self._annotated(node, graph, readers)
                 continue
-            place = node.sources[-1] if node.sources else "tensor"
+            source = node.sources[-1] if node.sources else "tensor"
             for y in node.outputs:
-                name = y.label.name if y.label else f"{place}/{node.op.name.lower()}"
+                name = y.label.name if y.label else f"{source}/{node.op.name.lower()}"
                 self.tensors[y] = self._new_tensor(y.type, name)
             results = [self.tensors[y] for y in node.outputs]
             code, options = self._operator(node)
@@ -204,7 +196,7 @@ class _SubgraphBuilder:
         return op.code, op.options
 
     def _annotated(self, node: Node, graph: Graph, readers: Mapping[Value, list[Node]]) -> int:
-        """One tensor serves with and without its scale where only casts see it without."""
+        """The tensor for a change of scale: a copy, unless only casts see it without a scale."""
         (x,), y = node.inputs, node.output
         index = self.tensors[x]
         if y.quantization is None:

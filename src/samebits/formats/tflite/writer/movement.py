@@ -1,4 +1,4 @@
-"""Operators that move elements. Above the portable rank they work on one axis at a time."""
+"""Operators that move elements. Above PORTABLE_RANK they work on one axis at a time."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from samebits import tosa
+from samebits.formats.tflite import micro
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
 from samebits.formats.tflite.writer.ranks import along, around
 from samebits.ir import DType, Op, TensorType, Value, constant
 
 _MAX_TRANSPOSE_RANK = 5
-_MAX_CONCATENATED = 10  # the limit of TFLite Micro's kernel
 _SEGMENT_KERNELS = {"SUM": "SUM", "PRODUCT": "PROD", "MAX": "MAX", "MIN": "MIN"}
 
 
@@ -35,8 +35,8 @@ def transpose(op: tosa.Transpose, y: Value, x: Value) -> Value:
     if x.rank <= PORTABLE_RANK:
         return builtin("TRANSPOSE", y.type, x, int32(op.perm))
     # Axes that stay neighbours move as one.
-    places = [sorted(axes).index(axis) for axis in axes]
-    together = itertools.groupby(enumerate(axes), lambda entry: places[entry[0]] - entry[0])
+    ranks = [sorted(axes).index(axis) for axis in axes]
+    together = itertools.groupby(enumerate(axes), lambda entry: ranks[entry[0]] - entry[0])
     runs = [[axis for _, axis in run] for _, run in together]
     perm = [sorted(runs).index(run) for run in runs]
     x = tosa.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
@@ -73,7 +73,7 @@ def pad(op: tosa.Pad, y: Value, x: Value, fill: Value) -> Value:
 
 @writes(tosa.Concat)
 def concat(op: tosa.Concat, y: Value, *parts: Value) -> Value:
-    if len(parts) > (most := _MAX_CONCATENATED):
+    if len(parts) > (most := micro.MAX_CONCATENATED):
         groups = (parts[at : at + most] for at in range(0, len(parts), most))
         return tosa.concat([tosa.concat(group, op.axis) for group in groups], op.axis)
     if y.rank > PORTABLE_RANK:

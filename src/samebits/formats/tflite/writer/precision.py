@@ -14,7 +14,7 @@ from samebits.passes.approximations import approximated
 
 @dataclass(frozen=True)
 class _CastBack(tosa.Cast):
-    """A cast that the model did not ask for, and that the next operator may therefore undo."""
+    """A cast to float16 that this pass added, and so may remove if the next operator widens it."""
 
 
 def _as_float32(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The scalar language on whole tensors: the way to write any elementwise operator.
+"""The primitives of `numerics.scalar` as TFLite operators, to write any elementwise operator.
 
 TFLite has exclusive or, and a right shift of up to 32 bits. The other bit operations are built
 from those and from arithmetic that wraps.
@@ -22,7 +22,7 @@ from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 _INT32, _INT64 = DType.INT32, DType.INT64
-_DIGIT_BITS = 19  # of a quotient, that are still right after four roundings to float32 and a margin
+_DIGIT_BITS = 19  # leading bits of a quotient that survive four float32 roundings, less a margin
 
 
 def widest(dtype: DType) -> DType:
@@ -105,13 +105,13 @@ def _xor(a: Value, b: Value) -> Value:
 
 
 def _and(a: Value, b: Value) -> Value:
-    """Twice the carries of a sum are the sum less the exclusive or."""
+    """Uses `a + b - (a ^ b) == 2 * (a & b)`."""
     if a.dtype is DType.BOOL:
         return tosa.logical_and(a, b)
     if a.dtype.bits > 32:
         return _by_halves(_and, a, b)
     one = constant(1, a.dtype)
-    # Without their lowest bits the operands add up within the type, and those bits multiply.
+    # Halving the operands keeps their sum in range. The lowest bits are ANDed by multiplying.
     upper = [_shift_right(x, one) for x in (a, b)]
     lowest = [tosa.sub(x, tosa.add(half, half)) for x, half in zip((a, b), upper)]
     return tosa.add(tosa.sub(tosa.add(*upper), _xor(*upper)), _times(*lowest))
@@ -154,7 +154,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _long_division(a: Value, b: Value, bits: int) -> Value:
-    """The exact, truncated quotient of two int64, which DIV does not take. It has up to `bits`.
+    """The exact, truncated quotient of two int64, which DIV does not take. `bits` is its width.
 
     Each round estimates the remaining quotient in float32, a little too low, and subtracts that
     many divisors. Magnitudes are kept negative, because the least int64 has no positive one.
@@ -165,7 +165,7 @@ def _long_division(a: Value, b: Value, bits: int) -> Value:
     for _ in range(math.ceil(bits / _DIGIT_BITS)):
         digits.append(raw_cast(tosa.divide(raw_cast(rest, DType.FLOAT32), enlarged), _INT64))
         rest = tosa.sub(rest, tosa.mul(digits[-1], divisor))
-    # Less than two divisors are left.
+    # The remainder is now less than twice the divisor.
     size = reduce(tosa.add, digits, tosa.cast(tosa.greater_equal(divisor, rest), _INT64))
     is_negative = tosa.logical_xor(tosa.greater(0, a), tosa.greater(0, b))
     return tosa.select(is_negative, _negate(size), size)

@@ -103,7 +103,7 @@ def transpose_convolution(
 def _as_convolution(
     op: layers.TransposeConvolution, y: Value, x: Value, weights: Value, bias: Value
 ) -> Value:
-    """Of the input with zeros between its positions, by the reversed kernel."""
+    """Insert zeros between the input's positions, and convolve with the reversed kernel."""
     padding, starts, stored = [], [], tosa.annotate(weights, None)
     for axis, stride, dilation, (before, after) in zip((1, 2), op.stride, op.dilation, op.crop):
         x, stored = along(x, axis, partial(_spread, stride)), tosa.Reverse(axis)(stored)
@@ -203,7 +203,7 @@ def _integer_product(
         return None
 
     def cost(width: int) -> tuple[int, int]:
-        """The products, and the copies of the second operand, if its digits have this width."""
+        """The number of products, and of the second operand's digits, if those have this width."""
         copies = math.ceil(bits[1] / width)
         return math.ceil(bits[0] / (room - width)) * copies, copies
 

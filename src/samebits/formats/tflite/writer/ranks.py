@@ -25,7 +25,7 @@ def along(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
 
 
 def on_last_axis(x: Value, axis: int) -> tuple[Value, Callable[[Value], Value]]:
-    """`x` with `axis` last, and what takes a result of that form back."""
+    """`x` with `axis` last, and a function that puts the axis of a result back."""
     if axis == x.rank - 1 and x.rank <= PORTABLE_RANK:
         return x, lambda y: y
 

@@ -17,7 +17,7 @@ _ACTIVATIONS = {None: "TANH"} | {bounds: name for name, bounds in FUSED.items()}
 
 
 def fuse_lstms(graph: Graph) -> Graph:
-    """Those that alone read and write their states, which the operator then updates in place."""
+    """Fuse each LSTM whose states nothing else uses, since the operator updates them in place."""
     uses = Counter([*graph.results, *(x for node in graph.nodes for x in node.inputs)])
     private = {(s.value, s.update) for s in graph.states if uses[s.value] == uses[s.update] == 1}
 

@@ -1,4 +1,4 @@
-"""Operators that walk along axes: reductions, softmax, sums and sorting."""
+"""Operators that walk along axes: reductions, softmax, sums, sorting and the FFT."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from samebits import layers, tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.primitives import widest
 from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
+from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import DType, TensorType, Value, constant
 from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.sums import Sum
@@ -91,7 +92,7 @@ def cumulative_sum(op: tosa.CumSum, y: Value, x: Value) -> Value:
 @writes(tosa.TopK)
 def top_k(op: tosa.TopK, y: Value, x: Value) -> list[Value]:
     def ordered(values: Value) -> Value:
-        """Its own inverse, which puts what is wanted first on top."""
+        """Reverses the order if the smallest are wanted. Applied twice, it changes nothing."""
         if op.largest:
             return values
         return tosa.negate(values) if x.dtype.is_float else tosa.sub(-1, values)
@@ -102,3 +103,9 @@ def top_k(op: tosa.TopK, y: Value, x: Value) -> list[Value]:
     results = [rows.type.with_shape(shape), TensorType(DType.INT32, shape)]
     values, positions = map(restore, Builtin("TOPK_V2", results, {}).apply(rows, int32(op.k)))
     return [tosa.annotate(tosa.cast(ordered(values), y.dtype), y.quantization), positions]
+
+
+@writes(tosa.Fft)
+def fft(op: tosa.Fft, y: Value, real: Value, imaginary: Value) -> list[Value]:
+    """In real arithmetic, which every runtime has."""
+    return fft_in_stages(op, real, imaginary)

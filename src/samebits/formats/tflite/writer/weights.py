@@ -20,7 +20,7 @@ def _expanded(stored: Value) -> Value:
 
 
 def keep_quantized(node: Node) -> Value | None:
-    """Instead of folding a dequantised constant."""
+    """Write DEQUANTIZE of a large constant, instead of folding it to floats."""
     (x,) = node.inputs
     narrow = x.dtype in (DType.INT8, DType.UINT8)
     return _expanded(x) if x.data is not None and narrow and x.type.size >= _LARGE else None
@@ -40,7 +40,7 @@ KEEP_QUANTIZED: dict[type[Op], Rule] = {
 
 
 def with_float16_weights(graph: Graph) -> Graph:
-    """For a graph of built-in operators. Only weights that lose nothing by it are stored so."""
+    """In a graph of built-in operators, store as float16 the weights that it holds exactly."""
 
     def halve(node: Node) -> Sequence[Value] | None:
         if node.op.name not in _PRODUCTS:

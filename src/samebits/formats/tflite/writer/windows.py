@@ -21,9 +21,8 @@ def named_padding(window: Window, x: Value, kernel: Shape) -> str | None:
     sizes = x.shape[1:-1]
 
     def placement(candidate: Window) -> tuple[Shape, Shape]:
-        return tuple(before for before, _ in candidate.padding), candidate.output_sizes(
-            sizes, kernel
-        )
+        starts = tuple(before for before, _ in candidate.padding)
+        return starts, candidate.output_sizes(sizes, kernel)
 
     fits = all(span <= size for span, size in zip(window.spans(kernel), sizes))
     if fits and placement(replace(window, padding=((0, 0),) * len(sizes))) == placement(window):
@@ -67,7 +66,7 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
 
 
 def _average_without_padding(op: layers.Pooling, x: Value) -> Value:
-    """Zeros are averaged in, and each result is then scaled up by their share of its window."""
+    """Average over zero padding, then scale each result up to leave the zeros out of its count."""
     whole = layers.AveragePooling(op.kernel, Window(op.window.stride))
     means = whole(tosa.pad(x, ((0, 0), *op.window.padding, (0, 0))))
     factors = constant(np.prod(op.kernel) / op.window.counts(x.shape[1:3], op.kernel), x.dtype)
