@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -214,6 +214,22 @@ class Op:
     def __call__(self, *inputs: Value) -> Value:
         (result,) = self.apply(*inputs)
         return result
+
+
+class PerElement(Op):
+    """A base for operators that treat every position alike, and so work in any layout."""
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return self
+
+
+class AlongAxis(Op):
+    """A base for operators that work along one `axis`, and treat the other axes alike."""
+
+    axis: int
+
+    def permuted(self, perm: Shape) -> Op | None:
+        return replace(self, axis=perm[self.axis])  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True, eq=False)

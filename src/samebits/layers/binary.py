@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from samebits import tosa
-from samebits.ir import Op, Shape, TensorType, Value
+from samebits.ir import PerElement, TensorType, Value
 from samebits.layers.arithmetic import KERNELS, TFLITE_KERNELS
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.quantize import through_float
@@ -97,7 +97,7 @@ BINARY_FUNCTIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class Binary(Activated):
+class Binary(PerElement, Activated):
     """`function` is a key of `BINARY_FUNCTIONS`. The operands have equal rank."""
 
     function: str
@@ -108,9 +108,6 @@ class Binary(Activated):
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         return self.result(tosa.broadcast_shape(a.shape, b.shape), a, b)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def lower(self, profile: Profile, a: Value, b: Value) -> Value:
         if self.output is None:

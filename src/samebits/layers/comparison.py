@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from samebits import tosa
-from samebits.ir import DType, Op, Shape, TensorType, Value
+from samebits.ir import DType, PerElement, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
 from samebits.layers.scaling import centred, scaled
 from samebits.numerics.profiles import Profile
@@ -22,7 +22,7 @@ RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 @dataclass(frozen=True)
-class QuantizedComparison(Layer):
+class QuantizedComparison(PerElement, Layer):
     """`relation` is a key of `RELATIONS`.
 
     TFLite compares the real values rounded to 1/256, except that <, <=, > and >= of int16
@@ -37,9 +37,6 @@ class QuantizedComparison(Layer):
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         return TensorType(DType.BOOL, tosa.broadcast_shape(a.shape, b.shape))
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def lower(self, profile: Profile, a: Value, b: Value) -> Value:
         is_ordering = self.relation not in ("equal", "not_equal")

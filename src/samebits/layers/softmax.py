@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.ir import AlongAxis, Array, DType, Quantization, TensorType, Value, constant
 from samebits.layers import fixed_point as fixed
 from samebits.layers.layer import Layer, data_of, quantization_of
 from samebits.layers.quantize import Requantize, through_float
@@ -32,7 +32,7 @@ _DISTANCES = np.arange(-255, 1)  # how far an 8-bit value can lie below the larg
 
 
 @dataclass(frozen=True)
-class Softmax(Layer):
+class Softmax(AlongAxis, Layer):
     axis: int
     beta: float = 1.0
 
@@ -40,9 +40,6 @@ class Softmax(Layer):
         check_axis(self.axis, x)
         require(x.dtype.is_float or x.quantization, f"{x.dtype} input is not allowed")
         return self.result(x.shape, x)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return replace(self, axis=perm[self.axis])
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
+from samebits.ir import AlongAxis, DType, Op, PerElement, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
 from samebits.layers.quantize import through_float
 from samebits.layers.scaling import (
@@ -135,13 +135,10 @@ def _rescaled_sum(profile: Profile, total: Value, x: Value, output: Quantization
 
 
 @dataclass(frozen=True)
-class AddN(Layer):
+class AddN(PerElement, Layer):
     def infer(self, first: TensorType, *others: TensorType) -> TensorType:
         require(all(x == first for x in others), "the operands must have one shape and scale")
         return self.result(first.shape, first)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def lower(self, profile: Profile, *operands: Value) -> Value:
         total = reduce(tosa.add, map(centred, operands))
@@ -149,16 +146,13 @@ class AddN(Layer):
 
 
 @dataclass(frozen=True)
-class CumulativeSum(Layer):
+class CumulativeSum(AlongAxis, Layer):
     """Each element plus all before it."""
 
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:
         return self.result(x.shape, x)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return replace(self, axis=perm[self.axis])
 
     def lower(self, profile: Profile, x: Value) -> Value:
         return _rescaled_sum(profile, tosa.CumSum(self.axis)(centred(x)), x, self.stored)

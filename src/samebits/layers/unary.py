@@ -10,17 +10,12 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, PerElement, Quantization, TensorType, Value, constant
 from samebits.layers import activations
 from samebits.layers.fixed_point import interpolate
 from samebits.layers.layer import Activated, Layer, data_of, quantization_of
 from samebits.layers.quantize import Requantize, dequantize, through_float
-from samebits.layers.scaling import (
-    activate,
-    in_float32,
-    rounded,
-    rounded_with_zero_point,
-)
+from samebits.layers.scaling import activate, in_float32, rounded, rounded_with_zero_point
 from samebits.numerics import tables
 from samebits.numerics.profiles import Profile
 
@@ -90,7 +85,7 @@ _TABULATED = _INTERPOLATED | {"sigmoid", "tanh", "elu"}  # LiteRT has 8-bit tabl
 
 
 @dataclass(frozen=True)
-class Unary(Layer):
+class Unary(PerElement, Layer):
     """`function` is a key of `UNARY_FUNCTIONS`."""
 
     function: str
@@ -104,9 +99,6 @@ class Unary(Layer):
         is_real = x.dtype.is_float or x.quantization
         require(is_real or self.function in _OF_INTEGERS, f"{x.dtype} input is not allowed")
         return self.result(x.shape, x)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output is None:
@@ -157,14 +149,11 @@ class Unary(Layer):
 
 
 @dataclass(frozen=True)
-class Clip(Activated):
+class Clip(PerElement, Activated):
     """An activation on its own."""
 
     def infer(self, x: TensorType) -> TensorType:
         return self.result(x.shape, x)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def lower(self, profile: Profile, x: Value) -> Value:
         if self.output:

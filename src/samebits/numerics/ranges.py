@@ -6,13 +6,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from samebits.ir import Array, DType
 
-N = TypeVar("N", int, float)
+N = TypeVar("N", bound=float, covariant=True)
 
 
 class Range(NamedTuple, Generic[N]):
@@ -42,7 +42,7 @@ class Range(NamedTuple, Generic[N]):
 
     @property
     def magnitude(self) -> N:
-        return max(-self.low, self.high)
+        return cast(N, max(-self.low, self.high))
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, PerElement, Shape, TensorType, Value, constant
 from samebits.numerics import rounding, scalar
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, leaf
@@ -43,7 +43,7 @@ def widened(x: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Elementwise(Op):
+class Elementwise(PerElement):
     """Operands have equal rank and broadcast. A subclass defines `scalar`."""
 
     def scalar(self, *operands: Any, **_: Any) -> Expr:
@@ -67,9 +67,6 @@ class Elementwise(Op):
 
     def evaluate(self, *operands: Array) -> Array:
         return compute(self.element, *operands)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return self
 
     def __call__(self, *operands: Value | ArrayLike) -> Value:
         """Numbers and arrays become constants of the last value's type, and ranks are aligned."""

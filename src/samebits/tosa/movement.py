@@ -10,7 +10,18 @@ from typing import ClassVar
 import numpy as np
 
 from samebits.errors import require, support
-from samebits.ir import Array, Label, Node, Op, Quantization, Shape, TensorType, Value, constant
+from samebits.ir import (
+    AlongAxis,
+    Array,
+    Label,
+    Node,
+    Op,
+    Quantization,
+    Shape,
+    TensorType,
+    Value,
+    constant,
+)
 
 
 def inverse(perm: Sequence[int]) -> Shape:
@@ -151,7 +162,7 @@ class Pad(Movement):
 
 
 @dataclass(frozen=True)
-class Concat(Movement):
+class Concat(AlongAxis, Movement):
     NAME: ClassVar = "CONCAT"
     axis: int
 
@@ -167,9 +178,6 @@ class Concat(Movement):
 
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return Concat(perm[self.axis])
 
 
 @dataclass(frozen=True)
@@ -189,7 +197,7 @@ class Tile(Movement):
 
 
 @dataclass(frozen=True)
-class Reverse(Movement):
+class Reverse(AlongAxis, Movement):
     NAME: ClassVar = "REVERSE"
     axis: int
 
@@ -199,9 +207,6 @@ class Reverse(Movement):
 
     def evaluate(self, x: Array) -> Array:
         return np.flip(x, self.axis)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return Reverse(perm[self.axis])
 
 
 def annotate(x: Value, quantization: Quantization | None) -> Value:

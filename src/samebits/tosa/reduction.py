@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Shape, TensorType, Value
+from samebits.ir import AlongAxis, Array, DType, Op, TensorType, Value
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, maximum, minimum
 from samebits.tosa.movement import check_axis, reshape, transpose
@@ -31,7 +31,7 @@ def join_partials(partials: Sequence[T], combine: Callable[[T, T], T]) -> T:
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(AlongAxis):
     """The result keeps `axis`, with size one."""
 
     kind: Reduction
@@ -76,9 +76,6 @@ class Reduce(Op):
             partials[: len(block)] = compute(self.combine, partials[: len(block)], block)
         total = join_partials(list(partials), lambda a, b: compute(self.combine, a, b))
         return np.expand_dims(total, self.axis).astype(x.dtype)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return replace(self, axis=perm[self.axis])
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.ir import AlongAxis, Array, DType, Op, TensorType
 from samebits.tosa.movement import check_axis
 from samebits.tosa.products import accumulator_dtype
 
 
 @dataclass(frozen=True)
-class CumSum(Op):
+class CumSum(AlongAxis):
     """Each element plus all before it, added one at a time."""
 
     NAME: ClassVar = "cumsum"
@@ -27,9 +27,6 @@ class CumSum(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x.cumsum(self.axis, accumulator_dtype(DType.of(x.dtype)).numpy).astype(x.dtype)
-
-    def permuted(self, perm: Shape) -> Op | None:
-        return replace(self, axis=perm[self.axis])
 
 
 @dataclass(frozen=True)
