@@ -7,8 +7,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import Requirement, SamebitsError
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
-from samebits.layers.binary import BINARY_FUNCTIONS
-from samebits.layers.comparison import RELATIONS
+from samebits.layers.binary import BINARY_FUNCTIONS, RELATIONS
 from samebits.numerics import functions
 from samebits.tosa.products import product_dtype
 from tests.support.random_values import ELEMENT_TYPES, Draws

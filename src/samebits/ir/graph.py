@@ -290,3 +290,12 @@ def nodes_between(starts: Iterable[Value], ends: Iterable[Value]) -> list[Node]:
             found.add(value.node)
             pending += value.node.inputs
     return sorted(found, key=lambda node: node.serial)
+
+
+def readers_of(graph: Graph) -> dict[Value, list[Node]]:
+    """The nodes that read each value, with a node repeated if it reads the value twice."""
+    readers: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        for x in node.inputs:
+            readers.setdefault(x, []).append(node)
+    return readers

@@ -10,8 +10,8 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Op, Quantization, Shape, TensorType, Value
 from samebits.layers.layer import Layer, quantization_of
-from samebits.layers.scaling import centred, rounded, scale_ratio, scaled
-from samebits.numerics.profiles import Profile
+from samebits.layers.scaling import centred, rounded, scale_ratio, scaled, uint8_offset
+from samebits.numerics.profiles import MICRO, Profile
 
 
 def dequantize(x: Value) -> Value:
@@ -44,6 +44,9 @@ def through_float(layer: Layer, profile: Profile, *operands: Value) -> Value:
 class QuantizationChange(Layer):
     """A layer that keeps each real number, and changes how it is stored."""
 
+    def infer(self, x: TensorType) -> TensorType:
+        return self.result(x.shape, x)
+
     def permuted(self, perm: Shape) -> Op | None:
         if self.output is None or self.output.axis is None:
             return self
@@ -75,9 +78,6 @@ class Dequantize(QuantizationChange):
 
 @dataclass(frozen=True)
 class Requantize(QuantizationChange):
-    def infer(self, x: TensorType) -> TensorType:
-        return self.result(x.shape, x)
-
     def lower(self, profile: Profile, x: Value) -> Value:
         before, after = quantization_of(x), self.stored
         if before == after:
@@ -95,3 +95,21 @@ class Requantize(QuantizationChange):
 
 def requantize(x: Value, output: Quantization | None) -> Value:
     return x if x.quantization == output else Requantize(output=output)(x)
+
+
+@dataclass(frozen=True)
+class ConcatenationOperand(QuantizationChange):
+    """`Requantize` as TFLite's CONCATENATION does it: a float32 multiply and add, ties away."""
+
+    def lower(self, profile: Profile, x: Value) -> Value:
+        assert self.output is not None
+        before, lift = quantization_of(x), uint8_offset(self.output)
+        ratio = np.float32(before.scale) * (np.float32(1) / np.float32(self.output.scale))
+        offset = np.float32(-before.zero_point - lift) * ratio
+        unit = Quantization.of(self.stored.dtype, 1, self.stored.zero_point)
+
+        def convert(q: Value) -> Value:
+            raw = tosa.add(tosa.cast(q, DType.FLOAT32), lift)
+            return quantize(tosa.add(tosa.mul(raw, ratio), offset), unit, MICRO)
+
+        return tosa.tabulated(convert, x)

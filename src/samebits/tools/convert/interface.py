@@ -10,7 +10,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import InputError
 from samebits.ir import Array, DType, Graph, Node, Op, Quantization, TensorType, Value
-from samebits.ir.readers import readers_of
+from samebits.ir.graph import readers_of
 from samebits.ir.rewrite import Rule, inline, rewrite, with_values
 from samebits.passes import share_views
 from samebits.passes.layout import SINK, TIDY

@@ -12,7 +12,7 @@ from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import BOUNDS, READERS, Call, reads
 from samebits.ir import DType, Op, Value, constant
-from samebits.layers.comparison import RELATIONS, QuantizedComparison
+from samebits.layers.binary import RELATIONS, QuantizedComparison
 from samebits.layers.sums import AddN
 from samebits.numerics.rounding import round_away
 

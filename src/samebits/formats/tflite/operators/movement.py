@@ -12,7 +12,7 @@ from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.formats.tflite.operators.slicing import with_row_replaced
 from samebits.formats.tflite.schema import integers, schema
 from samebits.ir import DType, Value
-from samebits.layers.concatenation import ConcatenationOperand
+from samebits.layers.quantize import ConcatenationOperand
 
 
 @reads("RESHAPE")

@@ -16,7 +16,7 @@ from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
 from samebits.formats.tflite.writer.recurrent import LSTM
 from samebits.formats.tflite.writer.versions import version
 from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
-from samebits.ir.readers import readers_of
+from samebits.ir.graph import readers_of
 
 _SIGNATURE = "serving_default"
 

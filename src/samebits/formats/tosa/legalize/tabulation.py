@@ -170,16 +170,12 @@ def _thresholds(formula: _Formula) -> Value | None:
 
 
 def _first_reaching(
-    function: Callable[[Array], Array],
-    levels: Array,
-    near: Array,
-    margin: Array,
-    domain: Range[int],
+    function: Callable[[Array], Array], levels: Array, near: Array, slack: Array, domain: Range[int]
 ) -> Array:
     """Bisect for the least argument that reaches each level. If none does, `domain.high + 1`."""
     low, high = (
         np.clip(end, domain.low, domain.high + 1).astype(np.int64)
-        for end in (np.ceil(near - margin), np.ceil(near + margin))
+        for end in (np.ceil(near - slack), np.ceil(near + slack))
     )
     while np.any(low < high):
         middle = (low + high) >> 1
