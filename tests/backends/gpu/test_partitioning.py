@@ -46,7 +46,7 @@ def test_independent_branches_share_their_parts(flushing):
 def test_moving_data_earns_no_part_of_its_own(flushing):
     x = tensor(DType.FLOAT32, 1, 4, 4)
     graph = Graph.of([x], [square(tosa.transpose(square(x), (0, 2, 1)))])
-    assert [(p.where, p.kernels) for p in Placement(recipe_of(graph)).parts] == [("cpu", 3)]
+    assert [(p.where, p.kernels) for p in Placement(recipe_of(graph)).partitions] == [("cpu", 3)]
 
 
 def test_a_loop_and_its_state_may_span_both_sides(flushing):
