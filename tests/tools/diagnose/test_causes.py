@@ -7,7 +7,7 @@ import pytest
 
 from samebits import diff
 from samebits.runners import RUNNERS, Job, execute
-from samebits.tools.diagnose.causes import CAUSES
+from samebits.tools.diagnose.causes.table import CAUSES
 from tests.support import corpus
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import const, edited, op, tensor, tflite_model

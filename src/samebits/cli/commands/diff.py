@@ -35,9 +35,9 @@ def diff(
 
     Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro and dump:DIR.
     """
-    from samebits.tools.diagnose.capture.sides import Subject
+    from samebits.tools.diagnose.capture.sides import RunSpec
 
-    first = Subject.parse(a)
+    first = RunSpec.parse(a)
     model = first.source.model
     for target in filter(None, (html, repro and repro / "input.npz")):
         check_not_an_input(target, inputs.files)

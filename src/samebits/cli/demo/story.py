@@ -27,7 +27,7 @@ from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.bench.measure import Measurement, measure
 from samebits.tools.convert import convert
 from samebits.tools.diagnose.compare.driver import diff
-from samebits.tools.diagnose.report.diff_report import Report
+from samebits.tools.diagnose.report.diff_report import DiffReport
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Story:
         name = "ONNX Runtime" if is_onnx else "LiteRT"
         return Answer(name, path.name, int(scores.argmax()), scores.tolist())
 
-    def diagnosis(self) -> Report:
+    def diagnosis(self) -> DiffReport:
         return diff(self.original, self.careless, inputs=self.inputs)
 
     def hashes(self) -> dict[str, str]:

@@ -1,1 +1,5 @@
-"""Running a model, or reading its dump, to get its tensors."""
+"""Getting a model's tensors, on each side of a comparison.
+
+`inputs` chooses the test input, `sides` runs a model and records its tensors in a `Trace`, and
+`dumps` reads tensors that were captured on a device instead.
+"""

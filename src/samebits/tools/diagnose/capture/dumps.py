@@ -14,11 +14,11 @@ from samebits.errors import InputError
 from samebits.files import read_file
 from samebits.inputs.files import load_numpy
 from samebits.ir import Array, TensorType
-from samebits.tools.diagnose.graph.dequantized import to_stored
+from samebits.tools.diagnose.graph.dequantized import quantize
 
 TENSOR_SUFFIXES = (".npy", ".bin", ".raw", ".dat")
 _INDEX = re.compile(r"(?:t|tensor)?[_-]?(\d+)")
-_HASHED = re.compile(r"~([0-9a-f]{16})$")  # how a traced library ends a name that is too long
+_HASHED = re.compile(r"~([0-9a-f]{16})$")  # a traced library shortens long names with this hash
 
 
 def _sanitized(name: str) -> str:
@@ -26,20 +26,20 @@ def _sanitized(name: str) -> str:
 
 
 class Dump:
-    """`names` are the model's tensors. With `indexed`, a file may be named by a position in it."""
+    """Matches files to the tensor `names`. If `indexed`, a file may be named by its index there."""
 
     def __init__(self, folder: Path, names: Sequence[str], indexed: bool):
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Write the runner as dump:FOLDER.")
         self.files: dict[str, Path] = {}
-        self.strangers: list[str] = []
+        self.unmatched: list[str] = []
         exact, loose = set(names), dict[str, list[str]]()
         for name in exact:
             loose.setdefault(_sanitized(name), []).append(name)
         hashes = {hashlib.sha256(name.encode()).hexdigest()[:16]: name for name in names}
 
         paths = sorted(filter(Path.is_file, folder.rglob("*")))
-        # Tensors may have numbers for names. The files' numbers are then all names or all indices.
+        # A tensor's name may be a number too. Numbers are names only if all of them are.
         numbers = {path.stem for path in paths if path.stem.isdecimal()}
         by_index = indexed and not numbers <= exact
 
@@ -57,13 +57,9 @@ class Dump:
 
         for path in paths:
             relative = path.relative_to(folder).as_posix()
-            stem = (
-                relative.removesuffix(path.suffix)
-                if path.suffix.lower() in TENSOR_SUFFIXES
-                else relative
-            )
-            if (tensor := tensor_for(stem)) is None:
-                self.strangers.append(relative)
+            suffix = path.suffix if path.suffix.lower() in TENSOR_SUFFIXES else ""
+            if (tensor := tensor_for(relative.removesuffix(suffix))) is None:
+                self.unmatched.append(relative)
             elif self.files.setdefault(tensor, path) != path:
                 raise InputError(f"{path} and {self.files[tensor]} hold one tensor. Remove one.")
         if not self.files:
@@ -101,4 +97,4 @@ def _read(path: Path, tensor: TensorType) -> Array:
             f"{path} has the shape {list(array.shape)}, but in the model's file its tensor is "
             f"{tensor.plain}. Transpose it to that order."
         )
-    return to_stored(array, tensor) if array.dtype.kind == "f" else array.astype(tensor.dtype.numpy)
+    return quantize(array, tensor) if array.dtype.kind == "f" else array.astype(tensor.dtype.numpy)

@@ -1,4 +1,4 @@
-"""The input of a comparison: the user's, a dump's own, or random data that suits both sides."""
+"""The test input of a comparison: the user's, a dump's own, or random data for both sides."""
 
 from __future__ import annotations
 
@@ -10,103 +10,101 @@ from numpy.typing import ArrayLike
 
 from samebits import layers
 from samebits.errors import InputError
+from samebits.inputs import checking
 from samebits.inputs.accepted import accepted, check_given
-from samebits.inputs.checking import (
-    by_input_name,
-    checked_constants,
-    checked_value,
-    listed,
-    unfrozen_inputs,
-)
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, TensorInfo
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.lstm import Lstm
-from samebits.tools.diagnose.capture.sides import Feed, Side, Subject
-from samebits.tools.diagnose.graph import input_mapping as wiring
-from samebits.tools.diagnose.graph.dequantized import limits_of, to_stored
-from samebits.tools.diagnose.graph.input_mapping import Wiring, is_numeric, tensor_type
-from samebits.tools.diagnose.graph.subgraphs import Network
+from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
+from samebits.tools.diagnose.graph import input_mapping
+from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
+from samebits.tools.diagnose.graph.input_mapping import InputMapping, is_numeric, tensor_type
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
 
-_STATEFUL_STEPS = 8
+_TIME_STEPS = 8
 
 
-class Stimulus:
-    """`feed` has a value for every input of the first subject, in its order, `frozen` or not."""
+class TestInput:
+    """`feed` has an array for each input of A, including those `frozen` into constants."""
 
     def __init__(
         self,
-        subjects: Sequence[Subject],
+        specs: Sequence[RunSpec],
         inputs: Mapping[str, ArrayLike] | None,
         shapes: Mapping[str, Sequence[int]],
         constants: Mapping[str, ArrayLike],
     ):
-        self._model = model = subjects[0].source.model
-        self.frozen = checked_constants(model, constants)
-        self._free = unfrozen_inputs(model, shapes, self.frozen)
-        dumped = next((subject for subject in subjects if subject.dump), None)
+        self._model = model = specs[0].source.model
+        self.frozen = checking.checked_constants(model, constants)
+        self._free = checking.unfrozen_inputs(model, shapes, self.frozen)
+        dumped = next((spec for spec in specs if spec.dump), None)
         self.is_random = inputs is None and dumped is None
         self.notes = ["No input was given, so this used seeded random data."] * self.is_random
         if inputs is not None:
-            self.feed = self._completed(by_input_name(model, inputs))
+            self.feed = self._completed(checking.by_input_name(model, inputs))
         elif dumped:
-            self.feed = self._completed(self._from_dump(dumped, subjects[0]))
+            self.feed = self._completed(self._from_dump(dumped, specs[0]))
         else:
             self.feed = self._completed(random_inputs(self._free))
 
     def _completed(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if missing := [info for info in self._free if info.name not in given]:
-            raise InputError(f"no value was given for {listed(missing)}. Pass every input.")
-        arrays = {x.name: checked_value(self._model, x, given[x.name]) for x in self._free}
+            names = checking.listed(missing)
+            raise InputError(f"no value was given for {names}. Pass every input.")
+        arrays = {x.name: checking.checked_value(self._model, x, given[x.name]) for x in self._free}
         return {info.name: (arrays | self.frozen)[info.name] for info in self._model.inputs}
 
-    def _from_dump(self, dumped: Subject, first: Subject) -> Feed:
+    def _from_dump(self, dumped: RunSpec, first: RunSpec) -> Feed:
         dump, model = dumped.open_dump(), dumped.source.model
         is_first = dumped.source.content == first.source.content
-        free = self._free if is_first else unfrozen_inputs(model, {}, self.frozen)
+        free = self._free if is_first else checking.unfrozen_inputs(model, {}, self.frozen)
         if missing := [info for info in free if info.name not in dump.files]:
             raise InputError(
-                f"{dumped.dump} lacks {listed(missing)}. Add what the device was given to the "
-                "dump, or pass it with --input."
+                f"{dumped.dump} lacks {checking.listed(missing)}. Add what the device was given "
+                "to the dump, or pass it with --input."
             )
         types = {info.name: tensor_type(info, default_shape(info)) for info in free}
         feed = {name: x.reshape(types[name].shape) for name, x in dump.read(types).items()}
         if is_first:
             return feed
-        ways = wiring.wirings(model, self._model, feed, ())
-        return wiring.through(ways[0], feed) if ways else {}
+        mappings = input_mapping.input_mappings(model, self._model, feed, ())
+        return input_mapping.map_inputs(mappings[0], feed) if mappings else {}
 
-    def runs(self, a: Side, b: Side, wires: Wiring) -> list[Feed]:
-        """A's input for each run. Random data is made to fit the scales of both sides."""
-        count = 1 if a.subject.dump or b.subject.dump else max(map(_runs_needed, (a, b)))
+    def feeds(self, a: ModelRun, b: ModelRun, matches: InputMapping) -> list[Feed]:
+        """A's input for each run: several if a model has state. Random data fits both sides."""
+        count = 1 if a.spec.dump or b.spec.dump else max(map(_feeds_needed, (a, b)))
         if not self.is_random:
             if a.network:
                 check_given(a.network.checked, a.network.profile, self.feed)
             return [self.feed] * count
-        return [self._random(a, b, wires, seed) for seed in range(count)]
+        return [self._random(a, b, matches, seed) for seed in range(count)]
 
-    def _random(self, a: Side, b: Side, wires: Wiring, seed: int) -> Feed:
+    def _random(self, a: ModelRun, b: ModelRun, matches: InputMapping, seed: int) -> Feed:
         feed = self._completed(random_inputs(self._free, seed))
         for position, info in enumerate(self._model.inputs):
             if info.name in self.frozen:
                 continue
-            wire = next((wire for wire in wires if wire.a.name == info.name), None)
-            theirs = _input_range(b.network, wire.b.name) if wire else UNBOUNDED
+            match = next((match for match in matches if match.a.name == info.name), None)
+            theirs = _input_range(b.network, match.b.name) if match else UNBOUNDED
             bounds = _input_range(a.network, info.name).then(theirs)
             x = _within(feed[info.name], info, bounds, 1000 * seed + position)
-            feed[info.name] = wire.reversed(wire(x)) if wire and wire.b.quantization else x
+            feed[info.name] = match.reversed(match(x)) if match and match.b.quantization else x
         return accepted(a.network.checked, a.network.profile, feed, seed) if a.network else feed
 
 
-def _runs_needed(side: Side) -> int:
-    """A fault in how state is used cannot show in the first step, which a long sequence is past."""
-    states = side.network.graph.states if side.network else ()
-    steps = [x.update.operands[0].shape[0] if isinstance(x.update.op, Lstm) else 1 for x in states]
-    return math.ceil(_STATEFUL_STEPS / min(steps)) if steps else 1
+def _feeds_needed(side: ModelRun) -> int:
+    """How many runs take a stateful model through `_TIME_STEPS` time steps.
+
+    A fault in how state is used cannot show in the first one. An LSTM does several in one run.
+    """
+    updates = [state.update for state in side.network.graph.states] if side.network else []
+    lengths = [x.operands[0].shape[0] if isinstance(x.op, Lstm) else 1 for x in updates]
+    return math.ceil(_TIME_STEPS / min(lengths)) if lengths else 1
 
 
-def _input_range(network: Network | None, name: str) -> Bounds:
-    """The real numbers that an input can hold, or that the model quantises it to at once."""
+def _input_range(network: EditableNetwork | None, name: str) -> Bounds:
+    """The range of a quantised input, or of the type that a float one is first quantised to."""
     value = network and network.graph.inputs.get(name)
     while network and value:
         if value.quantization:
@@ -114,15 +112,15 @@ def _input_range(network: Network | None, name: str) -> Bounds:
         readers = network.readers[value]
         if not readers or not (readers[0].is_view or isinstance(readers[0].op, layers.Quantize)):
             break
-        value = readers[0].node.output
+        value = readers[0].output
     return UNBOUNDED
 
 
 def _within(x: Array, info: TensorInfo, bounds: Bounds, seed: int) -> Array:
-    """Random data in the place of `x`, which neither side will saturate."""
+    """Random data like `x`, but inside `bounds`, so that neither side saturates it."""
     if not bounds.low < bounds.high or bounds == UNBOUNDED or not is_numeric(info):
         return x
     if info.quantization is None and info.dtype.kind != "f":
         return x
-    real = np.random.default_rng(seed).uniform(*bounds, x.shape).astype(np.float32)
-    return to_stored(real, tensor_type(info, x.shape))
+    values = np.random.default_rng(seed).uniform(*bounds, x.shape).astype(np.float32)
+    return quantize(values, tensor_type(info, x.shape))

@@ -1,4 +1,4 @@
-"""One side of a comparison: a model, what runs it, and the tensors that the run gave."""
+"""One side (A or B) of a comparison: a model, its runner, and the tensors that running it gave."""
 
 from __future__ import annotations
 
@@ -18,27 +18,26 @@ from samebits.runners import Job, RunFailure, Runner, RunResult, execute, runner
 from samebits.runners.own import read_for
 from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps import TENSOR_SUFFIXES, Dump
-from samebits.tools.diagnose.graph.dequantized import to_real, to_stored
-from samebits.tools.diagnose.graph.subgraphs import Network, Segment
+from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, Subgraph
 
 Feed = Mapping[str, Array]
-Progress = Callable[[str, float], None]
-"""Is told what is being done, and the share of the work that is finished."""
+Progress = Callable[[str, float], None]  # gets the activity, and the share of the work that is done
 
 
 @dataclass(frozen=True)
-class Subject:
-    """`MODEL@RUNNER`, parsed. `runner` is None for a dump, and `chosen` if it was not a default."""
+class RunSpec:
+    """A parsed `MODEL@RUNNER`. `runner` is None for a dump, and a default unless explicit."""
 
     source: Source
     runner: Runner | None
     dump: Path | None = None
-    chosen: bool = False
+    explicit_runner: bool = False
 
     @staticmethod
-    def parse(given: ModelSource | Subject, before: Source | None = None) -> Subject:
+    def parse(given: ModelSource | RunSpec, before: Source | None = None) -> RunSpec:
         """A bare `@RUNNER` stands for the model `before`."""
-        if isinstance(given, Subject):
+        if isinstance(given, RunSpec):
             return given
         name: str | None
         if before and isinstance(given, str) and given[:1] == "@" and not Path(given).exists():
@@ -47,8 +46,8 @@ class Subject:
             model, name = split_runner(given) if isinstance(given, str | Path) else (given, None)
             source = Source(model)
         if name and name.startswith(DUMP):
-            return Subject(source, None, Path(name.removeprefix(DUMP)).expanduser(), True)
-        return Subject(source, runner_named(name, source.model.format), None, name is not None)
+            return RunSpec(source, None, Path(name.removeprefix(DUMP)).expanduser(), True)
+        return RunSpec(source, runner_named(name, source.model.format), None, name is not None)
 
     @property
     def file(self) -> str:
@@ -65,7 +64,7 @@ class Subject:
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """Those of the model, and the tensors of its dump."""
+        """The files that were read: the model's, and the dump's tensors."""
         dumped = self.dump.rglob("*") if self.dump else ()
         return (*self.source.files, *(x for x in dumped if x.suffix.lower() in TENSOR_SUFFIXES))
 
@@ -83,7 +82,7 @@ def same_bits(a: Iterable[Array], b: Iterable[Array]) -> bool:
 
 
 def labelled(graph: Graph) -> dict[str, list[Value]]:
-    """The values that hold each of the file's tensors: a view shares its operand's label."""
+    """For each tensor name in the file, the values that hold it. Views share their input's name."""
     found: dict[str, list[Value]] = {}
     for node in graph.nodes:
         for value in node.outputs:
@@ -99,7 +98,7 @@ def _type_in_file(value: Value) -> TensorType:
 
 
 def as_value(tensor: Array, value: Value) -> Array:
-    """A tensor of the file, laid out as the value that is labelled with it."""
+    """Lays out a tensor from the file, or from its runtime, as `value` is in the model graph."""
     perm = value.label.perm if value.label else None
     if perm is None:
         return tensor.reshape(value.shape)
@@ -108,12 +107,12 @@ def as_value(tensor: Array, value: Value) -> Array:
 
 @dataclass(eq=False)
 class Trace:
-    """The stored values of one run. What the runner did not show is computed from what it did.
+    """The tensors of one run. Any that was not `observed` is computed from those that were.
 
-    `rules` holds the arithmetic that was seen to reproduce each node.
+    `rules` has the profile that reproduced each node's bits. `previous` is the preceding run.
     """
 
-    network: Network
+    network: EditableNetwork
     observed: dict[Value, Array]
     rules: dict[Node, Profile]
     previous: Trace | None = None
@@ -133,66 +132,65 @@ class Trace:
             self._filled[value] = self._compute(value)
         return self._filled[value]
 
-    def real(self, value: Value) -> Array:
-        return to_real(self.stored(value), value.type)
+    def dequantized(self, value: Value) -> Array:
+        return dequantize(self.stored(value), value.type)
 
     def _compute(self, value: Value) -> Array:
         for state in self.network.graph.states:
             if state.value is value:
                 return self.previous.stored(state.update) if self.previous else state.initial
-        segment = self.network.segment(value, self.observed.keys() | self._filled.keys())
-        if not segment.steps:  # it depends on constants alone
-            return replace(segment, inputs=()).replay([])
-        return self.run(segment, [self.stored(x) for x in segment.inputs])
+        subgraph = self.network.subgraph(value, self.observed.keys() | self._filled.keys())
+        if not subgraph.nodes:  # it depends on constants alone
+            return replace(subgraph, inputs=()).run_exact([])
+        return self.run(subgraph, [self.stored(x) for x in subgraph.inputs])
 
-    def run(self, segment: Segment, stored: Sequence[Array]) -> Array:
-        """What this side makes of other inputs. Integers are exact; floats are only close."""
-        if segment.is_float:
-            reals = [to_real(x, value.type) for x, value in zip(stored, segment.inputs)]
-            return to_stored(segment.evaluate(reals), segment.output.type)
-        seen = (self.rules[step.node] for step in segment.anchors if step.node in self.rules)
-        return segment.replay(stored, next(seen, None))
+    def run(self, subgraph: Subgraph, stored: Sequence[Array]) -> Array:
+        """This side's result for other stored inputs: exact for integers, and close for floats."""
+        if subgraph.is_float:
+            arrays = [dequantize(x, value.type) for x, value in zip(stored, subgraph.inputs)]
+            return quantize(subgraph.evaluate(arrays), subgraph.output.type)
+        seen = (self.rules[x.original] for x in subgraph.anchors if x.original in self.rules)
+        return subgraph.run_exact(stored, next(seen, None))
 
 
-class Side:
-    """A subject that has been read for the shapes of `feed`. `unread` says why not, if it was not.
+class ModelRun:
+    """A model, read for the shapes of `feed`, and what running it gave.
 
-    Args:
-        frozen: inputs that count as constants.
-        like: a side whose graph to use, since it has the same file.
+    If only an outside runtime can read the file, `network` is None and `read_error` says why.
+    The `frozen` inputs count as constants. `like` is a side with the same file, to share its graph.
     """
 
     def __init__(
-        self, subject: Subject, feed: Feed, frozen: Collection[str] = (), like: Side | None = None
+        self, spec: RunSpec, feed: Feed, frozen: Collection[str] = (), like: ModelRun | None = None
     ):
-        self.subject, self.frozen = subject, tuple(name for name in frozen if name in feed)
-        self.network: Network | None = None
-        self.unread: str | None = None
+        self.spec, self.frozen = spec, tuple(name for name in frozen if name in feed)
+        self.network: EditableNetwork | None = None
+        self.read_error: str | None = None
         self.outputs: list[dict[str, Array]] = []
         self.traces: list[Trace] = []
         self.failure: RunFailure | None = None
         self.notes: list[str] = []
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        """Of the file's tensors, as far as they were seen."""
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the file's tensors that were observed
 
-        # Saturating an LSTM's gates is a fault to find, and not part of what a file means.
-        profile = replace(subject.profile, lstm_sum="wide")
+        # A runtime that saturates an LSTM's gates has a fault, so the replay must not copy it.
+        profile = replace(spec.profile, lstm_sum="wide")
         if like is not None:
-            self.network, self.unread = like.network and like.network.under(profile), like.unread
+            self.network = like.network and like.network.with_profile(profile)
+            self.read_error = like.read_error
             return
         try:
-            self.network = Network(read_for(subject.source.model, feed, self.frozen), profile)
+            self.network = EditableNetwork(read_for(spec.source.model, feed, self.frozen), profile)
         except (UnsupportedError, InvalidModelError) as error:
-            if subject.runner is None or subject.runner.package is None:
+            if spec.runner is None or spec.runner.package is None:
                 raise
-            self.unread = str(error)
+            self.read_error = str(error)
 
     def job(self, watch: Sequence[str] = ()) -> Job:
-        return Job.of(self.subject.source, watch, self.frozen)
+        return Job.of(self.spec.source, watch, self.frozen)
 
     def run(self, feeds: Sequence[Feed], timeout: float, watch: bool = True) -> None:
-        """Run once as a user would, for `outputs`, and once more watched, for `traces`."""
-        runner, graph = self.subject.runner, self.network and self.network.graph
+        """Runs as a user would, for `outputs`, and again with all tensors watched, for `traces`."""
+        runner, graph = self.spec.runner, self.network and self.network.graph
         names = list(labelled(graph)) if graph and watch else []
         if graph and watch:  # an LSTM's state is a tensor that a runtime can show
             names += [state.name for state in graph.states if isinstance(state.update.op, Lstm)]
@@ -205,7 +203,7 @@ class Side:
             self.failure = plain
             self.record(feeds, [RunResult([])] * len(feeds))
             return
-        declared = [info.name for info in self.subject.source.model.outputs]
+        declared = [info.name for info in self.spec.source.model.outputs]
         self.outputs = [dict(zip(declared, result.outputs)) for result in plain]
         watched = plain if own or not names else execute(runner, self.job(names), feeds, timeout)
         if isinstance(watched, RunFailure):
@@ -219,18 +217,19 @@ class Side:
     def _load_dump(self, feed: Feed) -> None:
         assert self.network is not None
         graph = self.network.graph
-        dump = self.subject.open_dump(graph)
+        dump = self.spec.open_dump(graph)
         types = {name: _type_in_file(values[-1]) for name, values in labelled(graph).items()}
         ends = {name: x.type for name, x in (*graph.inputs.items(), *graph.outputs.items())}
         tensors = dump.read(types | ends)
         tensors |= {name: tensors[name].reshape(ends[name].shape) for name in ends.keys() & tensors}
         self.outputs = [{name: tensors[name] for name in graph.outputs if name in tensors}]
         self.record([{**feed, **tensors}], [RunResult([], tensors)])
-        if dump.strangers:
-            listed = ", ".join(dump.strangers[:3]) + " and more" * (len(dump.strangers) > 3)
+        if dump.unmatched:
+            listed = ", ".join(dump.unmatched[:3]) + " and more" * (len(dump.unmatched) > 3)
             self.notes.append(f"No tensor of the model goes with {listed} in the dump.")
 
     def record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
+        """Appends a `Trace` for each run, from the tensors that the runner returned."""
         if self.network is None:
             return
         graph, rules = self.network.graph, dict[Node, Profile]()
@@ -246,8 +245,7 @@ class Side:
             for name, tensor in ends.items():
                 if isinstance(tensor, np.ndarray) and tensor.size == graph.outputs[name].type.size:
                     observed[graph.outputs[name]] = tensor.reshape(graph.outputs[name].shape)
-            self.shapes |= {
-                name: np.shape(x) for name, x in {**result.tensors, **ends, **feed}.items()
-            }
+            seen = {**result.tensors, **ends, **feed}
+            self.shapes |= {name: np.shape(x) for name, x in seen.items()}
             previous = self.traces[-1] if self.traces else None
             self.traces.append(Trace(self.network, observed, rules, previous))

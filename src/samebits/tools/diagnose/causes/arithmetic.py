@@ -10,25 +10,25 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array
 from samebits.layers.lstm import Lstm
-from samebits.tools.diagnose.causes.candidate import Hypothesis, Suspect
-from samebits.tools.diagnose.graph.dequantized import to_stored
-from samebits.tools.diagnose.graph.subgraphs import Step
+from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
+from samebits.tools.diagnose.graph.dequantized import quantize
+from samebits.tools.diagnose.graph.subgraphs import EditableNode
 
 _INT16 = np.iinfo(np.int16)
 
 
 def risky_pairs(weights: Array) -> Array:
-    """Which neighbours among `weights[O, K]`, in int8, can pass int16 when given uint8 inputs."""
+    """Which adjacent pairs of int8 `weights[O, K]` can overflow int16, given uint8 inputs."""
     first, second = weights[:, 0 : weights.shape[1] // 2 * 2 : 2], weights[:, 1::2]
     return np.asarray(255 * abs(first.astype(np.int32) + second) > _INT16.max)
 
 
-def pairable_weights(step: Step) -> Array | None:
+def pairable_weights(node: EditableNode) -> Array | None:
     """The int8 weights `[O, K]` of a layer that x86 kernels compute with `vpmaddubsw`."""
-    op = step.op
+    op = node.op
     if not isinstance(op, layers.Convolution | layers.FullyConnected | tosa.Conv):
         return None
-    x, stored = step.node.inputs[0], step.node.inputs[1].data
+    x, stored = node.inputs[0], node.inputs[1].data
     if stored is None or stored.dtype != np.int8 or x.dtype.bits != 8:
         return None
     depthwise = not isinstance(op, layers.FullyConnected) and op.groups > 1 == stored.shape[-1]
@@ -36,7 +36,7 @@ def pairable_weights(step: Step) -> Array | None:
 
 
 def _lost_to_saturation(rows: Array, weights: Array) -> Array:
-    """What clipping each pair of products takes from `rows[M, K] @ weights[O, K].T`."""
+    """What clipping each pair of products to int16 adds to `rows[M, K] @ weights[O, K].T`."""
     lost = np.zeros((len(weights), len(rows)), np.int32)
     columns = np.ascontiguousarray(rows.T, np.int32)
     for channel, risky in enumerate(risky_pairs(weights)):
@@ -46,17 +46,17 @@ def _lost_to_saturation(rows: Array, weights: Array) -> Array:
     return lost.T
 
 
-def pair_saturation(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.in_runtime or (weights := pairable_weights(s.step)) is None:
+def pair_saturation(c: CandidateNode) -> Iterator[Hypothesis]:
+    if not c.same_file or (weights := pairable_weights(c.node)) is None:
         return
-    op, (operand, filters, _) = s.step.op, s.step.node.inputs
+    op, (operand, filters, _) = c.node.op, c.node.inputs
     q, kernel = operand.quantization, filters.shape[1:-1]
     zero_point = op.input_zp if isinstance(op, tosa.Conv) else q.zero_point if q else 0
     origin = zero_point - operand.dtype.min  # as uint8
-    unit = 1 if isinstance(op, tosa.Conv) else s.bias.step
+    unit = 1 if isinstance(op, tosa.Conv) else c.bias.scale
 
     def saturated(y: Array, x: Array) -> Array:
-        raw = (to_stored(x, operand.type).astype(np.int16) - operand.dtype.min).astype(np.uint8)
+        raw = (quantize(x, operand.type).astype(np.int16) - operand.dtype.min).astype(np.uint8)
         groups = 1
         if isinstance(op, layers.Convolution | tosa.Conv):
             groups = op.groups
@@ -68,32 +68,32 @@ def pair_saturation(s: Suspect) -> Iterator[Hypothesis]:
 
     if risky_pairs(weights).any():
         claim = "clips each pair of uint8 × int8 products to int16, as x86 kernels without VNNI do"
-        yield s.edit(claim, after=saturated)
+        yield c.edit(claim, after=saturated)
 
 
-def gate_saturation(s: Suspect) -> Iterator[Hypothesis]:
-    if s.in_runtime and isinstance(s.step.op, Lstm) and s.step.op.output:
+def gate_saturation(c: CandidateNode) -> Iterator[Hypothesis]:
+    if c.same_file and isinstance(c.node.op, Lstm) and c.node.op.output:
         claim = "clips an LSTM's recurrent product to int16 before it adds it to the gate"
-        profile = replace(s.segment.profile, lstm_sum="saturated")
-        yield Hypothesis(claim, replace(s.segment, profile=profile))
+        profile = replace(c.subgraph.profile, lstm_sum="saturated")
+        yield Hypothesis(claim, replace(c.subgraph, profile=profile))
 
 
-def _halved(x: Array, *_: Array) -> Array:
+def _as_float16(x: Array, *_: Array) -> Array:
     return x.astype(np.float16).astype(x.dtype)
 
 
-def fp16(s: Suspect) -> Iterator[Hypothesis]:
-    if s.step.is_view or not s.step.node.outputs[0].dtype.is_float:
+def fp16(c: CandidateNode) -> Iterator[Hypothesis]:
+    if c.node.is_view or not c.node.output.dtype.is_float:
         return
-    halved = s.step
-    for at, constant in s.step.constants.items():
-        if constant.real.dtype.kind == "f":
-            halved = halved.with_constant(at, _halved(constant.real))
-    if s.step.is_linear:
-        yield s.with_weights("stores the weights in float16", halved.constants[1].real)
-    if s.step.constants:
-        yield s.edit("stores the layer's constants in float16", halved)
-    if s.step.node.inputs[0].dtype.is_float:
-        for step in dict.fromkeys((halved, s.step)):
-            yield s.edit("computes in float16", replace(step, before=_halved, after=_halved))
-        yield s.edit("rounds the result to float16", after=_halved)
+    rounded = c.node
+    for at, constant in c.node.constants.items():
+        if constant.values.dtype.kind == "f":
+            rounded = rounded.with_constant(at, _as_float16(constant.values))
+    if c.node.is_linear:
+        yield c.with_weights("stores the weights in float16", rounded.weights.values)
+    if c.node.constants:
+        yield c.edit("stores the layer's constants in float16", rounded)
+    if c.node.inputs[0].dtype.is_float:
+        for node in dict.fromkeys((rounded, c.node)):
+            yield c.edit("computes in float16", node, before=_as_float16, after=_as_float16)
+        yield c.edit("rounds the result to float16", after=_as_float16)

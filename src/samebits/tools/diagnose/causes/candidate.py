@@ -1,4 +1,4 @@
-"""What a cause is, and what its rule gets to look at."""
+"""What a cause is, and what its function can inspect and edit."""
 
 from __future__ import annotations
 
@@ -11,191 +11,193 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import Array
-from samebits.tools.diagnose.causes.replay import Trial
-from samebits.tools.diagnose.graph.dequantized import Constant, step_of
-from samebits.tools.diagnose.graph.node_matching import counterpart, same_numbers
-from samebits.tools.diagnose.graph.subgraphs import Segment, Step
+from samebits.tools.diagnose.causes.replay import Replay
+from samebits.tools.diagnose.graph.dequantized import Constant, scale_of
+from samebits.tools.diagnose.graph.node_matching import matching_node, same_values
+from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
 
-_FEWEST_TO_FIT = 3  # values: some number fits fewer by chance
+_FEWEST_TO_FIT = 3  # with fewer values than this, some number would fit them by chance
 
 
 class Hypothesis(NamedTuple):
-    """`claim` completes a sentence whose subject is the side that made the target.
+    """An edited subgraph. `claim` describes it, completing "B ...", as in "adds no bias".
 
-    One that was `fitted` took a number from the very values that it must reproduce.
+    It is `fitted` if it estimated a number from the values that it must then reproduce.
     """
 
     claim: str
-    segment: Segment
+    subgraph: Subgraph
     fitted: bool = False
 
 
 @dataclass(frozen=True)
 class Cause:
-    """`rule` proposes edits of a step. It proves nothing: only reproducing the values does."""
+    """`rule` proposes edits of a node, and the search tests them. `fix` is advice to the user."""
 
     name: str
-    rule: Callable[[Suspect], Iterable[Hypothesis]]
+    rule: Callable[[CandidateNode], Iterable[Hypothesis]]
     fix: str
 
 
-def channel_constant(step: Step) -> int | None:
-    """The position of the step's operand that has one number for each channel, if it has one."""
-    if step.is_linear:
+def channel_constant(node: EditableNode) -> int | None:
+    """The position of the node's operand that has one number for each channel, if any."""
+    if node.is_linear:
         return 2
-    if not isinstance(step.op, layers.Binary) or len(step.constants) != 1:
+    if not isinstance(node.op, layers.Binary) or len(node.constants) != 1:
         return None
-    ((at, constant),) = step.constants.items()
-    return at if constant.real.size in constant.real.shape else None
+    ((at, constant),) = node.constants.items()
+    return at if constant.values.size in constant.values.shape else None
 
 
-def _bias_terms(segment: Segment, first: Step) -> list[tuple[Step, int]]:
-    """Where a bias is: among a layer's own operands, in additions that follow, or in both."""
-    terms: list[tuple[Step, int]] = []
-    for step in segment.following(first):
-        if step is not first and not isinstance(step.op, layers.Binary):
+def _bias_terms(subgraph: Subgraph, first: EditableNode) -> list[tuple[EditableNode, int]]:
+    """The (node, operand position) of each part of a bias, in the layer or in later additions."""
+    terms: list[tuple[EditableNode, int]] = []
+    for node in subgraph.fusable_chain(first):
+        if node is not first and not isinstance(node.op, layers.Binary):
             continue
-        at = channel_constant(step)
-        if at is None or (isinstance(step.op, layers.Binary) and step.op.function != "add"):
+        at = channel_constant(node)
+        if at is None or (isinstance(node.op, layers.Binary) and node.op.function != "add"):
             break
-        if terms and step.constants[at].real.size != first.constants[terms[0][1]].real.size:
+        if terms and node.constants[at].values.size != first.constants[terms[0][1]].values.size:
             break
-        terms.append((step, at))
+        terms.append((node, at))
     return terms
 
 
-def _total_bias(segment: Segment, first: Step) -> Constant:
-    terms = [step.constants[at] for step, at in _bias_terms(segment, first)]
-    real, step = (sum(np.ravel(getattr(x, part)) for x in terms) for part in ("real", "step"))
-    return Constant(np.asarray(real), np.asarray(step), terms[-1].origin)
+def _total_bias(subgraph: Subgraph, first: EditableNode) -> Constant:
+    terms = [node.constants[at] for node, at in _bias_terms(subgraph, first)]
+    values, scale = sum(x.values.ravel() for x in terms), sum(np.ravel(x.scale) for x in terms)
+    return Constant(np.asarray(values), np.asarray(scale), terms[-1].origin)
 
 
 @dataclass(frozen=True, eq=False)
-class Suspect:
-    """One step of a segment that fails its trial."""
+class CandidateNode:
+    """A node that may be at fault, in a subgraph that fails its replay.
 
-    trial: Trial
-    segment: Segment
-    step: Step
+    A cause's function proposes hypotheses with `edit`, `with_weights` and `with_bias`. When two
+    files are compared, `match` and `other_*` show what the other file has, which narrows the
+    guesses. When a runner or a device is compared with its own file, they are None.
+    """
 
-    def edit(self, claim: str, new: Step | None = None, **changes: Any) -> Hypothesis:
-        return Hypothesis(claim, self.segment.edited(self.step, new, **changes))
+    replay: Replay
+    subgraph: Subgraph
+    node: EditableNode
+
+    def edit(self, claim: str, new: EditableNode | None = None, **changes: Any) -> Hypothesis:
+        """Proposes `changes` to the fields of the node, or of `new` if that replaces it."""
+        return Hypothesis(claim, self.subgraph.edited(self.node, new, **changes))
 
     @property
-    def in_runtime(self) -> bool:
-        """Whether the target came from this very file, so that only values tell what differs."""
-        return self.trial.other is None
+    def same_file(self) -> bool:
+        """Whether a runner of this file produced the target, so there is no other to inspect."""
+        return self.replay.other is None
 
     @cached_property
-    def twin(self) -> Step | None:
-        """The same layer in the other file."""
-        other = self.trial.other
-        return counterpart(self.step, self.segment, other) if other else None
+    def match(self) -> EditableNode | None:
+        """The same node in the other file."""
+        other = self.replay.other
+        return matching_node(self.node, self.subgraph, other) if other else None
 
     @cached_property
     def x(self) -> Array:
-        return self.segment.operand(self.step, self.trial.inputs)
+        """The node's first operand, dequantised."""
+        return self.subgraph.operand(self.node, self.replay.inputs)
 
     @property
-    def input_step(self) -> float:
-        return step_of(self.step.node.inputs[0]) or step_of((self.twin or self.step).node.inputs[0])
+    def input_scale(self) -> float:
+        return scale_of(self.node.inputs[0]) or scale_of((self.match or self.node).inputs[0])
 
     @property
     def weights(self) -> Constant:
-        return self.step.constants[1]
+        return self.node.weights
 
     @cached_property
-    def their_weights(self) -> Constant | None:
-        if (
-            self.twin is None
-            or (theirs := self.twin.constants[1]).real.size != self.weights.real.size
-        ):
+    def other_weights(self) -> Constant | None:
+        if self.match is None or self.match.weights.values.size != self.weights.values.size:
             return None
-        step, shape = np.broadcast_to(theirs.step, theirs.real.shape), self.weights.real.shape
-        return Constant(theirs.real.reshape(shape), step.reshape(shape), theirs.origin)
+        return self.match.weights.reshaped(self.weights.values.shape)
 
     @cached_property
-    def weights_in_doubt(self) -> bool:
-        if not self.step.is_linear:
+    def weights_may_differ(self) -> bool:
+        """False if the node has no weights, or the other file is known to have the same."""
+        if not self.node.is_linear:
             return False
-        return self.their_weights is None or not same_numbers(self.weights, self.their_weights)
+        return self.other_weights is None or not same_values(self.weights, self.other_weights)
 
-    def could_have_weights(self, real: Array, step: Array) -> bool:
-        """Whether the other file, if there is one, has these, give or take their rounding."""
-        if (theirs := self.their_weights) is None:
+    def could_have_weights(self, values: Array, scale: Array) -> bool:
+        """Whether the other file, if there is one, has these weights to within rounding."""
+        if (theirs := self.other_weights) is None:
             return True
-        return bool(np.all(abs(real - theirs.real) <= step + theirs.step + 1e-3 * abs(real)))
+        slack = scale + theirs.scale + 1e-3 * abs(values)
+        return bool(np.all(abs(values - theirs.values) <= slack))
 
-    def with_weights(self, claim: str, real: Array) -> Hypothesis:
-        return self.edit(claim, self.step.with_constant(1, real))
+    def with_weights(self, claim: str, values: Array) -> Hypothesis:
+        return self.edit(claim, self.node.with_constant(1, values))
 
     @cached_property
     def bias(self) -> Constant:
-        return _total_bias(self.segment, self.step)
+        return _total_bias(self.subgraph, self.node)
 
     @cached_property
-    def their_bias(self) -> Constant | None:
-        other = self.trial.other
-        if self.twin is None or other is None or not _bias_terms(other, self.twin):
+    def other_bias(self) -> Constant | None:
+        other = self.replay.other
+        if self.match is None or other is None or not _bias_terms(other, self.match):
             return None
-        theirs = _total_bias(other, self.twin)
-        return theirs if theirs.real.shape == self.bias.real.shape else None
+        theirs = _total_bias(other, self.match)
+        return theirs if theirs.values.shape == self.bias.values.shape else None
 
     @cached_property
-    def bias_in_doubt(self) -> bool:
-        if not _bias_terms(self.segment, self.step):
+    def bias_may_differ(self) -> bool:
+        if not _bias_terms(self.subgraph, self.node):
             return False
-        return self.their_bias is None or not same_numbers(self.bias, self.their_bias)
+        return self.other_bias is None or not same_values(self.bias, self.other_bias)
 
-    def with_bias(self, claim: str, real: Array, base: Segment | None = None) -> Hypothesis:
-        segment = base or self.segment
-        step, at = _bias_terms(segment, segment.step_for(self.step.node))[-1]
-        held = step.constants[at].real
-        rest = self.bias.real - held.ravel()
-        changed = step.with_constant(at, (real - rest).reshape(held.shape))
-        return Hypothesis(claim, segment.edited(step, changed))
-
-    def _unclamped(self, segment: Segment) -> Array:
-        last = segment.main
-        assert last is not None
-        return segment.unclamped(segment.following(last)).evaluate(self.trial.inputs)
+    def with_bias(self, claim: str, values: Array, base: Subgraph | None = None) -> Hypothesis:
+        subgraph = base or self.subgraph
+        node, at = _bias_terms(subgraph, subgraph.node_for(self.node.original))[-1]
+        held = node.constants[at].values
+        rest = self.bias.values - held.ravel()
+        changed = node.with_constant(at, (values - rest).reshape(held.shape))
+        return Hypothesis(claim, subgraph.edited(node, changed))
 
     @cached_property
     def _baseline(self) -> Array | None:
-        found = self._unclamped(self.segment)
-        usable = found.shape == self.trial.target.shape and found.dtype.kind == "f"
-        return found if usable and self.trial.unsaturated.sum() >= _FEWEST_TO_FIT else None
+        found = self.subgraph.unclamped().evaluate(self.replay.inputs)
+        usable = found.shape == self.replay.target.shape and found.dtype.kind == "f"
+        return found if usable and self.replay.inside_range.sum() >= _FEWEST_TO_FIT else None
 
     def fit(self, unit: Hypothesis) -> float | None:
-        """The multiple of an edit that best closes the gap, by least squares."""
+        """The multiple of the edit `unit` that best reproduces the target, by least squares."""
         if (baseline := self._baseline) is None:
             return None
-        where = self.trial.unsaturated
-        effect = (self._unclamped(unit.segment) - baseline)[where].astype(np.float64)
+        where = self.replay.inside_range
+        edited = unit.subgraph.unclamped().evaluate(self.replay.inputs)
+        effect = (edited - baseline)[where].astype(np.float64)
         with np.errstate(all="ignore"):
-            amount = float(effect @ (self.trial.target - baseline)[where] / (effect @ effect))
+            amount = float(effect @ (self.replay.target - baseline)[where] / (effect @ effect))
         return amount if np.isfinite(amount) else None
 
     def bias_bounds(self) -> tuple[Array, Array] | None:
-        """The least and the greatest bias of each channel that the values allow."""
-        if (baseline := self._baseline) is None or baseline.shape[-1:] != self.bias.real.shape:
+        """The least and the greatest bias of each channel that would reproduce the target."""
+        if (baseline := self._baseline) is None or baseline.shape[-1:] != self.bias.values.shape:
             return None
-        target, rows = self.trial.target, (-1, baseline.shape[-1])
-        wanted, slack = self.bias.real + target - baseline, self.trial.tolerance
-        floor, ceiling = self.segment.final_clamp(saturating=True)
+        target, rows = self.replay.target, (-1, baseline.shape[-1])
+        wanted, slack = self.bias.values + target - baseline, self.replay.tolerance
+        floor, ceiling = self.subgraph.final_clamp(saturating=True)
         low = np.where(target - slack > floor, wanted - slack, -np.inf)
         high = np.where(target + slack < ceiling, wanted + slack, np.inf)
         return low.reshape(rows).max(axis=0), high.reshape(rows).min(axis=0)
 
-    def supposing(self, hypothesis: Hypothesis) -> Suspect:
-        """The same layer, once `hypothesis` has been applied."""
-        return Suspect(self.trial, hypothesis.segment, hypothesis.segment.step_for(self.step.node))
+    def assuming(self, hypothesis: Hypothesis) -> CandidateNode:
+        """The same node, once `hypothesis` has been applied."""
+        subgraph = hypothesis.subgraph
+        return CandidateNode(self.replay, subgraph, subgraph.node_for(self.node.original))
 
     @cached_property
-    def channel_steps(self) -> Array | None:
+    def channel_scales(self) -> Array | None:
         """The weights' scale for each output channel, from whichever side has several."""
-        for weights in (self.weights, self.their_weights) if self.step.is_linear else ():
-            if weights is not None and weights.step.size > 1 and np.ptp(weights.step):
-                steps = np.broadcast_to(weights.step, weights.real.shape)
-                return steps.reshape(len(steps), -1)[:, 0]
+        for weights in (self.weights, self.other_weights) if self.node.is_linear else ():
+            if weights is not None and weights.scale.size > 1 and np.ptp(weights.scale):
+                scales = np.broadcast_to(weights.scale, weights.values.shape)
+                return scales.reshape(len(scales), -1)[:, 0]
         return None

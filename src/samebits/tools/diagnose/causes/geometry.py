@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,53 +14,51 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.bias import is_shuffle
-from samebits.tools.diagnose.causes.candidate import Hypothesis, Suspect, channel_constant
-from samebits.tools.diagnose.graph.dequantized import Formula
+from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis, channel_constant
+from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
 
 Rearrange = Callable[[Array], Array]
 _WINDOWED = layers.Convolution | layers.Pooling
 _FILLS = ("edge", "reflect", "symmetric")
 
 
-def _reads_input(s: Suspect) -> bool:
-    """Whether the step is where a fault in the arrangement of its operand would show."""
-    return 0 not in s.step.constants and (s.step.is_anchor or s.step is s.segment.main)
+def _reads_input(c: CandidateNode) -> bool:
+    """Whether this is the node at which a wrong layout of the layer's input would show."""
+    return 0 not in c.node.constants and (c.node.is_anchor or c.node is c.subgraph.main)
 
 
-def _rearranged_weights(s: Suspect, claim: str, rearrange: Rearrange) -> Iterator[Hypothesis]:
-    """A converter may have moved the real numbers, or the integers under unmoved scales."""
-    mine, theirs = s.weights, s.their_weights
-    moved = [rearrange(mine.real)]
-    if mine.quantized and np.ptp(mine.step):
-        moved.append(rearrange(mine.counts) * mine.step)
-    for real in moved:
-        changes = np.any(abs(real - mine.real) > mine.step.max() + 1e-3 * abs(real))
-        if changes and s.could_have_weights(real, mine.step.max()):
-            yield s.with_weights(claim, real if theirs is None else theirs.real)
+def _rearranged_weights(c: CandidateNode, claim: str, rearrange: Rearrange) -> Iterator[Hypothesis]:
+    """A converter may have rearranged the values, or only the integers and not their scales."""
+    mine, theirs = c.weights, c.other_weights
+    moved = [rearrange(mine.values)]
+    if mine.quantized and np.ptp(mine.scale):
+        moved.append(rearrange(mine.integers) * mine.scale)
+    for values in moved:
+        changes = np.any(abs(values - mine.values) > mine.scale.max() + 1e-3 * abs(values))
+        if changes and c.could_have_weights(values, mine.scale.max()):
+            yield c.with_weights(claim, values if theirs is None else theirs.values)
 
 
-def _reordered_factors(s: Suspect) -> Iterator[Hypothesis]:
-    """The slopes of a PReLU, or the gains of a normalisation."""
-    if s.step.is_linear or (at := channel_constant(s.step)) is None or s.bias_in_doubt:
+def _reordered_factors(c: CandidateNode) -> Iterator[Hypothesis]:
+    """Per-channel factors in the wrong order: a PReLU's slopes, or a normalisation's gains."""
+    if c.node.is_linear or (at := channel_constant(c.node)) is None or c.bias_may_differ:
         return
-    claim, mine = (
-        f"has the {s.step.op.name}'s constants on the wrong channels",
-        s.step.constants[at],
-    )
-    if s.twin is None or (theirs := s.twin.constants.get(at)) is None:
-        yield s.edit(claim, s.step.with_constant(at, np.flip(mine.real)))
-    elif theirs.real.size == mine.real.size and is_shuffle(mine, theirs):
-        yield s.edit(claim, s.step.with_constant(at, theirs.real.reshape(mine.real.shape)))
+    claim = f"has the {c.node.op.name}'s constants on the wrong channels"
+    mine = c.node.constants[at]
+    if c.match is None or (theirs := c.match.constants.get(at)) is None:
+        yield c.edit(claim, c.node.with_constant(at, np.flip(mine.values)))
+    elif theirs.values.size == mine.values.size and is_shuffle(mine, theirs):
+        yield c.edit(claim, c.node.with_constant(at, theirs.values.reshape(mine.values.shape)))
 
 
-def channel_order(s: Suspect) -> Iterator[Hypothesis]:
-    yield from _reordered_factors(s)
-    if isinstance(s.step.op, tosa.Reverse) and s.step.op.axis == s.x.ndim - 1:
-        yield s.edit("does not reverse the channels", before=lambda x: x[..., ::-1])
-    if not _reads_input(s) or not s.x.ndim:
+def channel_order(c: CandidateNode) -> Iterator[Hypothesis]:
+    yield from _reordered_factors(c)
+    if isinstance(c.node.op, tosa.Reverse) and c.node.op.axis == c.x.ndim - 1:
+        yield c.edit("does not reverse the channels", before=lambda x: x[..., ::-1])
+    if not _reads_input(c) or not c.x.ndim:
         return
-    channels = s.x.shape[-1]
-    few = channels <= 4 and s.step.is_linear
+    channels = c.x.shape[-1]
+    few = channels <= 4 and c.node.is_linear
     orders = itertools.permutations(range(channels)) if few else [range(channels)[::-1]]
     for order in map(list, orders):
         if order == sorted(order):
@@ -68,25 +67,27 @@ def channel_order(s: Suspect) -> Iterator[Hypothesis]:
             detail = "in reverse order" + " (BGR for RGB)" * (channels == 3)
         else:
             detail = f"in the order {order}"
-        yield s.edit(f"takes the input's channels {detail}", before=lambda x, at=order: x[..., at])
-    if s.weights_in_doubt and (theirs := s.their_weights) is not None:
+        yield c.edit(f"takes the input's channels {detail}", before=lambda x, at=order: x[..., at])
+    if c.weights_may_differ and (theirs := c.other_weights) is not None:
         for axis, which in ((-1, "input"), (0, "output")):
-            if (found := _matching_slices(s.weights.real, theirs.real, axis)) is not None:
+            if (found := _matching_slices(c.weights.values, theirs.values, axis)) is not None:
                 claim = f"has the weights' {which} channels in another order"
-                moved = s.with_weights(claim, theirs.real)
-                yield s.with_bias(claim, s.bias.real[found], moved.segment) if axis == 0 else moved
-    if s.step.is_linear:
-        yield s.edit(
-            "gives the output's channels in reverse order", after=lambda y, _: y[..., ::-1]
-        )
-    if isinstance(op := s.step.op, tosa.Concat) and len(s.step.node.inputs) <= 4:
-        for positions in itertools.permutations(range(len(s.step.node.inputs))):
+                moved = c.with_weights(claim, theirs.values)
+                if axis == 0:
+                    moved = c.with_bias(claim, c.bias.values[found], moved.subgraph)
+                yield moved
+    if c.node.is_linear:
+        claim = "gives the output's channels in reverse order"
+        yield c.edit(claim, after=lambda y, _: y[..., ::-1])
+    if isinstance(op := c.node.op, tosa.Concat) and len(c.node.inputs) <= 4:
+        for positions in itertools.permutations(range(len(c.node.inputs))):
             claim = f"joins the operands in the order {list(positions)}"
-            yield s.edit(claim, op=_Reordered(op, positions))
+            join = HypotheticalOp(lambda *x, at=positions: op.evaluate(*(x[i] for i in at)))
+            yield c.edit(claim, op=join)
 
 
 def _matching_slices(mine: Array, theirs: Array, axis: int) -> list[int] | None:
-    """The order in which `theirs` has the slices of a convolution's weights, if it has them all."""
+    """If `theirs` has a convolution's weights permuted along `axis`, that permutation."""
     if mine.ndim < 4 or not 1 < mine.shape[axis] < mine.size // 2:
         return None
     a, b = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (mine, theirs))
@@ -97,62 +98,50 @@ def _matching_slices(mine: Array, theirs: Array, axis: int) -> list[int] | None:
     return order.tolist() if close and moved and len(set(order)) > 0.9 * len(order) else None
 
 
-@dataclass(frozen=True)
-class _Reordered(Formula):
-    op: tosa.Concat
-    positions: Shape
-
-    def evaluate(self, *parts: Array) -> Array:
-        return self.op.evaluate(*(parts[at] for at in self.positions))
-
-
 def _misreadings(shape: Shape) -> Iterator[tuple[str, Rearrange]]:
-    """Memory with channels first taken for channels last, and the other way round."""
+    """The two ways to confuse NCHW with NHWC in a tensor of `shape`, each with its description."""
     first = (0, len(shape) - 1, *range(1, len(shape) - 1))
-    seen = tuple(shape[axis] for axis in first)
+    seen, last = tuple(shape[axis] for axis in first), tosa.inverse(first)
     yield "channels first, as if it had channels last", lambda x: x.reshape(shape).transpose(first)
-    yield (
-        "channels last, as if it had channels first",
-        lambda x: x.reshape(seen).transpose(tosa.inverse(first)),
-    )
+    yield "channels last, as if it had channels first", lambda x: x.reshape(seen).transpose(last)
 
 
-def flatten_order(s: Suspect) -> Iterator[Hypothesis]:
-    flat = s.step.node.inputs[0]
-    is_dense = s.step.is_linear and (
-        isinstance(s.step.op, layers.FullyConnected) or s.weights.real.shape[1:] == flat.shape[1:]
+def flatten_order(c: CandidateNode) -> Iterator[Hypothesis]:
+    flat = c.node.inputs[0]
+    is_dense = c.node.is_linear and (
+        isinstance(c.node.op, layers.FullyConnected) or c.weights.values.shape[1:] == flat.shape[1:]
     )
-    if not (is_dense or isinstance(s.step.op, tosa.Reshape)):
+    if not (is_dense or isinstance(c.node.op, tosa.Reshape)):
         return
     shapes = []
-    for x in (flat, *([s.twin.node.inputs[0]] if s.twin else [])):
+    for x in (flat, *([c.match.inputs[0]] if c.match else [])):
         while x.rank < 3 and x.operands and x.operands[0].type.size == x.type.size:
             x = x.operands[0]
         if x.rank >= 3 and x.type.size == flat.type.size:
             shapes += [x.shape, (x.shape[0], *x.shape[2:], x.shape[1])]
-    if s.step.is_view and s.step.node.output is not s.segment.output:
+    if c.node.is_view and c.node.output is not c.subgraph.output:
         return
     for shape in dict.fromkeys(shapes):
         for _, misread in _misreadings(shape):
             claim = "flattens channels first where the other has channels last, or the reverse"
-            yield s.edit(claim, before=lambda x, misread=misread: misread(x).reshape(x.shape))
+            yield c.edit(claim, before=lambda x, misread=misread: misread(x).reshape(x.shape))
 
 
-def input_layout(s: Suspect) -> Iterator[Hypothesis]:
-    if not _reads_input(s) or s.x.ndim < 3:
+def input_layout(c: CandidateNode) -> Iterator[Hypothesis]:
+    if not _reads_input(c) or c.x.ndim < 3:
         return
-    for detail, misread in _misreadings(s.x.shape):
+    for detail, misread in _misreadings(c.x.shape):
         claim = f"reads an input that has {detail}"
-        yield s.edit(claim, before=lambda x, misread=misread: misread(x).reshape(x.shape))
-    if s.x.ndim == 4:
+        yield c.edit(claim, before=lambda x, misread=misread: misread(x).reshape(x.shape))
+    if c.x.ndim == 4:
         claim = "reads the input with its height and width exchanged"
-        yield s.edit(claim, before=lambda x: x.swapaxes(1, 2).reshape(x.shape))
+        yield c.edit(claim, before=lambda x: x.swapaxes(1, 2).reshape(x.shape))
 
 
-def weight_layout(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.weights_in_doubt:
+def weight_layout(c: CandidateNode) -> Iterator[Hypothesis]:
+    if not c.weights_may_differ:
         return
-    shape = s.weights.real.shape
+    shape = c.weights.values.shape
     letters = "OI" if len(shape) == 2 else "O" + "DHW"[5 - len(shape) :] + "I"
     moving = [axis for axis, size in enumerate(shape) if size > 1]
     sizes = [shape[axis] for axis in moving]
@@ -170,59 +159,50 @@ def weight_layout(s: Suspect) -> Iterator[Hypothesis]:
                     continue
 
                 def misread(w: Array, source: Shape = source, target: Shape = target) -> Array:
-                    memory = (
-                        w.reshape(sizes).transpose(source).reshape([sizes[at] for at in target])
-                    )
-                    return memory.transpose(tosa.inverse(target)).reshape(shape)
+                    stored = w.reshape(sizes).transpose(source)
+                    read = stored.reshape([sizes[at] for at in target])
+                    return read.transpose(tosa.inverse(target)).reshape(shape)
 
                 claim = f"stores the weights as {spelled(source)}, but reads {spelled(target)}"
-                yield from _rearranged_weights(s, claim, misread)
+                yield from _rearranged_weights(c, claim, misread)
     if len(shape) > 2:
         spatial = tuple(range(1, len(shape) - 1))
-        yield from _rearranged_weights(s, "has the kernel flipped", lambda w: np.flip(w, spatial))
-    if (theirs := s.their_weights) is not None:
-        views = [(s.weights.real, theirs.real)]
-        if s.weights.quantized and theirs.quantized:
-            views.append((s.weights.counts, theirs.counts))
+        yield from _rearranged_weights(c, "has the kernel flipped", lambda w: np.flip(w, spatial))
+    if (theirs := c.other_weights) is not None:
+        views = [(c.weights.values, theirs.values)]
+        if c.weights.quantized and theirs.quantized:
+            views.append((c.weights.integers, theirs.integers))
         for a, b in views:
             if not np.array_equal(a, b) and np.array_equal(np.sort(a, None), np.sort(b, None)):
-                yield s.with_weights("has the right weights in the wrong order", theirs.real)
+                yield c.with_weights("has the right weights in the wrong order", theirs.values)
 
 
-def padded_by_hand(s: Suspect, claim: str, **how: Any) -> Hypothesis:
-    """The layer's own padding, but filled as `np.pad` does with `how`."""
-    op = s.step.op
+def explicitly_padded(c: CandidateNode, claim: str, **how: Any) -> Hypothesis:
+    """Proposes the layer with its usual amount of padding, but filled by `np.pad(**how)`."""
+    op = c.node.op
     assert isinstance(op, _WINDOWED)
     widths = ((0, 0), *op.window.padding, (0, 0))
     bare = replace(op, window=replace(op.window, padding=((0, 0),) * len(op.window.padding)))
-    return s.edit(claim, op=bare, before=lambda x: np.pad(x, widths, **how))
+    return c.edit(claim, op=bare, before=lambda x: np.pad(x, widths, **how))
 
 
-@dataclass(frozen=True)
-class _Filled(Formula):
-    op: tosa.Pad
-    mode: Any
-
-    def evaluate(self, x: Array, _: Array) -> Array:
-        return np.asarray(np.pad(x, self.op.padding, self.mode))
-
-
-def padding(s: Suspect) -> Iterator[Hypothesis]:
-    op, twin = s.step.op, s.twin and s.twin.op
+def padding(c: CandidateNode) -> Iterator[Hypothesis]:
+    op, match = c.node.op, c.match and c.match.op
     if isinstance(op, tosa.Pad):
         swapped = tuple((after, before) for before, after in op.padding)
-        for pairs in {swapped, twin.padding if isinstance(twin, tosa.Pad) else swapped}:
-            yield s.edit(f"pads by {pairs}, not by {op.padding}", op=tosa.Pad(pairs))
+        for pairs in {swapped, match.padding if isinstance(match, tosa.Pad) else swapped}:
+            yield c.edit(f"pads by {pairs}, not by {op.padding}", op=tosa.Pad(pairs))
         for mode in _FILLS:
-            yield s.edit(f"fills the padding from the image ({mode})", op=_Filled(op, mode))
+            fill = HypotheticalOp(lambda x, _, mode=mode: np.pad(x, op.padding, mode))
+            yield c.edit(f"fills the padding from the image ({mode})", op=fill)
     if isinstance(op, layers.TransposeConvolution):
         for shift in (-1, 1):
             crop = tuple((before + shift, after - shift) for before, after in op.crop)
-            yield s.edit(f"crops by {crop}, not by {op.crop}", op=replace(op, crop=crop))
+            yield c.edit(f"crops by {crop}, not by {op.crop}", op=replace(op, crop=crop))
     if not isinstance(op, _WINDOWED):
         return
     own = op.window.padding
-    choices = [twin.window.padding] if isinstance(twin, _WINDOWED) else []
+    choices = [match.window.padding] if isinstance(match, _WINDOWED) else []
     for shifts in itertools.product(range(-2, 3), repeat=len(own)):
         if len({shift for shift in shifts if shift}) == 1:
             pairs = tuple((a + n, max(b - n, 0)) for (a, b), n in zip(own, shifts))
@@ -230,31 +210,30 @@ def padding(s: Suspect) -> Iterator[Hypothesis]:
     for pairs in dict.fromkeys(choices):
         if pairs != own and len(pairs) == len(own):
             claim = f"pads (before, after) by {pairs}, not by {own}"
-            yield s.edit(claim, op=replace(op, window=replace(op.window, padding=pairs)))
+            yield c.edit(claim, op=replace(op, window=replace(op.window, padding=pairs)))
     if np.any(own):
         for mode in _FILLS:
-            yield padded_by_hand(s, f"fills the padding from the image ({mode})", mode=mode)
+            yield explicitly_padded(c, f"fills the padding from the image ({mode})", mode=mode)
         if isinstance(op, layers.Pooling):
-            yield padded_by_hand(s, "lets the padding take part in the pool, as zeros")
+            yield explicitly_padded(c, "lets the padding take part in the pool, as zeros")
 
 
-def axis(s: Suspect) -> Iterator[Hypothesis]:
-    op, rank = s.step.op, s.step.node.inputs[0].rank
+def axis(c: CandidateNode) -> Iterator[Hypothesis]:
+    op, shape = c.node.op, c.node.inputs[0].shape
+    rank = len(shape)
     if isinstance(own := getattr(op, "axis", None), int) and not isinstance(op, tosa.Reverse):
         for other in range(rank):
             if other != own:
-                claim = (
-                    f"works along axis {other} of {list(s.step.node.inputs[0].shape)}, not {own}"
-                )
-                yield s.edit(claim, op=replace(cast(Any, op), axis=other))
+                claim = f"works along axis {other} of {list(shape)}, not {own}"
+                yield c.edit(claim, op=replace(cast(Any, op), axis=other))
     if isinstance(op, layers.Mean):
         for axes in itertools.combinations(range(rank), len(op.axes)):
             if axes != op.axes:
-                yield s.edit(f"averages over axes {axes}, not {op.axes}", op=replace(op, axes=axes))
+                yield c.edit(f"averages over axes {axes}, not {op.axes}", op=replace(op, axes=axes))
     if isinstance(op, layers.Softmax):
         for start in range(rank - 1):
-            rows = math.prod(s.x.shape[:start])
-            yield s.edit(
+            rows = math.prod(c.x.shape[:start])
+            yield c.edit(
                 f"normalises over all axes from {start} on, as Softmax did before opset 13",
                 op=replace(op, axis=1),
                 before=lambda x, rows=rows: x.reshape(rows, -1),
@@ -275,29 +254,18 @@ _PICKS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Resampled(Formula):
-    size: Shape
-    coordinates: str
-    pick: str
-
-    def evaluate(self, x: Array) -> Array:
-        for along, size in enumerate(self.size, start=1):
-            n = x.shape[along]
-            at = np.clip(
-                _PICKS[self.pick](_COORDINATES[self.coordinates](np.arange(size), n, size)),
-                0,
-                n - 1,
-            )
-            low, high = (x.take(end(at).astype(int), along) for end in (np.floor, np.ceil))
-            x = low + (high - low) * (at % 1).astype(x.dtype).reshape(
-                -1, *[1] * (x.ndim - along - 1)
-            )
-        return x
+def _resized(x: Array, sizes: Shape, coordinates: str, pick: str) -> Array:
+    for along, size in enumerate(sizes, start=1):
+        n = x.shape[along]
+        at = np.clip(_PICKS[pick](_COORDINATES[coordinates](np.arange(size), n, size)), 0, n - 1)
+        low, high = (x.take(end(at).astype(int), along) for end in (np.floor, np.ceil))
+        x = low + (high - low) * (at % 1).astype(x.dtype).reshape(-1, *[1] * (x.ndim - along - 1))
+    return x
 
 
-def resize_mode(s: Suspect) -> Iterator[Hypothesis]:
-    if isinstance(op := s.step.op, layers.ImageResize):
+def resize_mode(c: CandidateNode) -> Iterator[Hypothesis]:
+    if isinstance(op := c.node.op, layers.ImageResize):
         for coordinates, pick in itertools.product(_COORDINATES, _PICKS):
             claim = f"resizes by {pick} sampling with {coordinates} coordinates"
-            yield s.edit(claim, op=_Resampled(op.size, coordinates, pick))
+            resize = partial(_resized, sizes=op.size, coordinates=coordinates, pick=pick)
+            yield c.edit(claim, op=HypotheticalOp(resize))

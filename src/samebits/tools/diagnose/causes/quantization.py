@@ -10,142 +10,143 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array, Value
 from samebits.layers import RELU, UNBOUNDED, Bounds
-from samebits.tools.diagnose.causes.candidate import Hypothesis, Suspect
-from samebits.tools.diagnose.causes.geometry import padded_by_hand
-from samebits.tools.diagnose.graph.dequantized import Constant, step_of, to_real, to_stored
+from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
+from samebits.tools.diagnose.causes.geometry import explicitly_padded
+from samebits.tools.diagnose.graph.dequantized import Constant, dequantize, quantize, scale_of
 
+Shifted = Callable[[int], Hypothesis]
 _USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
 _ACTIVATIONS = {"elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu"}
 _ACTIVATIONS |= {"sigmoid", "tanh"}
 
 
-def _offsets(s: Suspect, shifted: Callable[[int], Hypothesis], *usual: int) -> Iterator[Hypothesis]:
-    """A zero point that is off by one of the usual mistakes, or by the count that fits best."""
-    counts = dict.fromkeys([*(usual if s.in_runtime else ()), *_relabellings(s)])
-    yield from (shifted(count) for count in counts if count)
-    if (best := round(s.fit(shifted(1)) or 0)) and best not in counts:
+def _offsets(c: CandidateNode, shifted: Shifted, *usual: int) -> Iterator[Hypothesis]:
+    """Proposes `shifted(n)` for each `usual` error n in a zero point, and for the best fit."""
+    offsets = dict.fromkeys([*(usual if c.same_file else ()), *_zero_point_changes(c)])
+    yield from (shifted(n) for n in offsets if n)
+    if (best := round(c.fit(shifted(1)) or 0)) and best not in offsets:
         yield shifted(best)._replace(fitted=True)
 
 
-def _relabellings(s: Suspect) -> Iterator[int]:
-    """By how much either file changes the zero point of integers that it does not convert."""
-    for step in (*s.segment.steps, *(s.trial.other.steps if s.trial.other else ())):
-        before, after = step.node.inputs[0].quantization, step.node.outputs[0].quantization
-        if isinstance(step.op, tosa.Annotate) and before and after:
+def _zero_point_changes(c: CandidateNode) -> Iterator[int]:
+    """By how much either file changes a zero point while leaving the integers as they are."""
+    for node in (*c.subgraph.nodes, *(c.replay.other.nodes if c.replay.other else ())):
+        before, after = node.inputs[0].quantization, node.output.quantization
+        if isinstance(node.op, tosa.Annotate) and before and after:
             yield from (sign * (before.zero_points[0] - after.zero_points[0]) for sign in (1, -1))
 
 
-def _other_sign(real: Array, value: Value) -> Array:
-    """What the bytes that store `real` mean if uint8 is taken for int8, or the reverse."""
-    return to_real(
-        (to_stored(real, value.type).view(np.uint8) ^ 128).view(value.dtype.numpy), value.type
-    )
+def _other_sign(values: Array, value: Value) -> Array:
+    """What the bytes that store `values` mean if uint8 is taken for int8, or the reverse."""
+    flipped = quantize(values, value.type).view(np.uint8) ^ 128
+    return dequantize(flipped.view(value.dtype.numpy), value.type)
 
 
 def _mistakes(zero_point: int) -> tuple[int, ...]:
-    """Ignored, with the wrong sign, or taken for uint8's."""
+    """The error if a zero point is ignored, has the wrong sign, or is uint8's for int8's."""
     return zero_point, 2 * zero_point, 128, -128
 
 
-def zero_point(s: Suspect) -> Iterator[Hypothesis]:
-    if s.step.is_view and not isinstance(s.step.op, tosa.Pad):
+def zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
+    if c.node.is_view and not isinstance(c.node.op, tosa.Pad):
         return
-    x, y = s.step.node.inputs[0], s.step.node.outputs[0]
-    if s.weights_in_doubt:
-        yield from _weight_zero_point(s)
-    if (step := s.input_step) and 0 not in s.step.constants:
+    x, y = c.node.inputs[0], c.node.output
+    if c.weights_may_differ:
+        yield from _weight_zero_point(c)
+    if (scale := c.input_scale) and 0 not in c.node.constants:
         own = x.quantization.zero_points[0] if x.quantization else 0
         claim = "takes the input's zero point to be {:+d} steps from what it is"
         yield from _offsets(
-            s, lambda n: s.edit(claim.format(-n), before=lambda x: x + n * step), *_mistakes(own)
+            c, lambda n: c.edit(claim.format(-n), before=lambda x: x + n * scale), *_mistakes(own)
         )
         if x.quantization and x.dtype.bits == 8:
             mixed = "takes the input's bytes for int8 where they are uint8, or the reverse"
-            yield s.edit(mixed, before=lambda real: _other_sign(real, x))
-        if s.step.is_linear and s.bias_in_doubt:
-            sums = s.weights.real.reshape(len(s.bias.real), -1).sum(axis=1) * step
+            yield c.edit(mixed, before=lambda values: _other_sign(values, x))
+        if c.node.is_linear and c.bias_may_differ:
+            bias = c.bias.values
+            sums = c.weights.values.reshape(len(bias), -1).sum(axis=1) * scale
             folded = "has {:+d} steps of the input's zero point folded into the bias by mistake"
-            yield from _offsets(s, lambda n: s.with_bias(folded.format(n), s.bias.real + n * sums))
-        yield from _unshifted_padding(s, step)
-    if out := step_of(y):
+            yield from _offsets(c, lambda n: c.with_bias(folded.format(n), bias + n * sums))
+        yield from _unshifted_padding(c, scale)
+    if out := scale_of(y):
         claim_out = "takes the output's zero point to be {:+d} steps from what it is"
         own = y.quantization.zero_points[0] if y.quantization else 0
         yield from _offsets(
-            s, lambda n: s.edit(claim_out.format(n), after=lambda y, _: y + n * out), -own
+            c, lambda n: c.edit(claim_out.format(n), after=lambda y, _: y + n * out), -own
         )
-    if out and s.twin and UNBOUNDED not in (s.step.limits, s.twin.limits):
-        shift = round((s.step.limits.low - s.twin.limits.low) / out)
-        if shift and math.isclose(out, step_of(s.twin.node.outputs[0]), rel_tol=1e-5):
+    if out and c.match and UNBOUNDED not in (c.node.limits, c.match.limits):
+        shift = round((c.node.limits.low - c.match.limits.low) / out)
+        if shift and math.isclose(out, scale_of(c.match.output), rel_tol=1e-5):
             claim = f"has the output's zero point {shift:+d} steps off, so it saturates elsewhere"
-            yield s.edit(claim, limits=s.twin.limits)
+            yield c.edit(claim, limits=c.match.limits)
 
 
-def _weights_of_other_sign(s: Suspect) -> Iterator[Hypothesis]:
+def _weights_of_other_sign(c: CandidateNode) -> Iterator[Hypothesis]:
     def misread(weights: Constant) -> Array | None:
         origin = weights.origin
-        if origin.dtype.bits != 8 or not weights.quantized or origin.shape != weights.real.shape:
+        if origin.dtype.bits != 8 or not weights.quantized or origin.shape != weights.values.shape:
             return None
-        return _other_sign(weights.real, origin)
+        return _other_sign(weights.values, origin)
 
     claim = "takes the weights' bytes for int8 where they are uint8, or the reverse"
-    mine, theirs = s.weights, s.their_weights
+    mine, theirs = c.weights, c.other_weights
     if theirs is None:
-        if (real := misread(mine)) is not None:
-            yield s.with_weights(claim, real)
-    elif (real := misread(theirs)) is not None:
-        if np.all(abs(real - mine.real) <= mine.step + theirs.step):
-            yield s.with_weights(claim, theirs.real)
+        if (values := misread(mine)) is not None:
+            yield c.with_weights(claim, values)
+    elif (values := misread(theirs)) is not None:
+        if np.all(abs(values - mine.values) <= mine.scale + theirs.scale):
+            yield c.with_weights(claim, theirs.values)
 
 
-def _weight_zero_point(s: Suspect) -> Iterator[Hypothesis]:
-    mine, theirs = s.weights, s.their_weights
-    step = mine.step if mine.quantized or theirs is None else theirs.step
-    if not np.all(step):
+def _weight_zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
+    mine, theirs = c.weights, c.other_weights
+    scale = mine.scale if mine.quantized or theirs is None else theirs.scale
+    if not np.all(scale):
         return
     claim = "takes the weights' zero point to be {:+d} steps from what it is"
-    yield from _weights_of_other_sign(s)
+    yield from _weights_of_other_sign(c)
     if theirs is not None:
-        apart = ((mine.real - theirs.real) / step).reshape(len(mine.real), -1)
+        apart = ((mine.values - theirs.values) / scale).reshape(len(mine.values), -1)
         offsets = np.rint(apart.mean(axis=1))
         if apart.shape[1] > 1 and offsets.any() and np.all(abs(apart - offsets[:, None]) < 0.6):
-            yield s.with_weights(claim.format(int(max(offsets, key=abs))), theirs.real)
+            yield c.with_weights(claim.format(int(max(offsets, key=abs))), theirs.values)
         return
-    yield from _offsets(s, lambda n: s.with_weights(claim.format(-n), mine.real + n * step), 128)
+    yield from _offsets(c, lambda n: c.with_weights(claim.format(-n), mine.values + n * scale), 128)
     q = mine.origin.quantization
-    if q and any(q.zero_points) and mine.origin.shape == mine.real.shape:
-        ignored = mine.real + q.arrays(mine.real.ndim)[1] * step
-        yield s.with_weights("ignores the weights' zero points", ignored)
+    if q and any(q.zero_points) and mine.origin.shape == mine.values.shape:
+        ignored = mine.values + q.arrays(mine.values.ndim)[1] * scale
+        yield c.with_weights("ignores the weights' zero points", ignored)
 
 
-def _unshifted_padding(s: Suspect, step: float) -> Iterator[Hypothesis]:
-    sides = (side.node.inputs[0].quantization for side in (s.twin or s.step, s.step))
+def _unshifted_padding(c: CandidateNode, scale: float) -> Iterator[Hypothesis]:
+    sides = (side.inputs[0].quantization for side in (c.match or c.node, c.node))
     if (q := next((q for q in sides if q), None)) is None or not q.zero_points[0]:
         return
-    claim, fill = "pads with the stored value 0, not with the zero point", -q.zero_points[0] * step
-    if isinstance(s.step.op, tosa.Pad) and 1 in s.step.constants:
-        yield s.edit(claim, s.step.with_constant(1, np.full_like(s.step.constants[1].real, fill)))
-    elif isinstance(op := s.step.op, layers.Convolution) and np.any(op.window.padding):
-        yield padded_by_hand(s, claim, constant_values=fill)
+    claim, fill = "pads with the stored value 0, not with the zero point", -q.zero_points[0] * scale
+    if isinstance(c.node.op, tosa.Pad) and 1 in c.node.constants:
+        yield c.edit(claim, c.node.with_constant(1, np.full_like(c.node.constants[1].values, fill)))
+    elif isinstance(op := c.node.op, layers.Convolution) and np.any(op.window.padding):
+        yield explicitly_padded(c, claim, constant_values=fill)
 
 
-def _wrong_scales(s: Suspect) -> Iterator[tuple[str, Array]]:
+def _wrong_scales(c: CandidateNode) -> Iterator[tuple[str, Array]]:
     """Factors by which each output channel's weights may be off."""
-    mine, theirs = s.weights, s.their_weights
+    mine, theirs = c.weights, c.other_weights
     usual = {}
-    if (steps := s.channel_steps) is not None:
+    if (scales := c.channel_scales) is not None:
         usual = {
-            "the first channel's weight scale for all": steps[0] / steps,
-            "the last channel's weight scale for all": steps[-1] / steps,
-            "the largest weight scale for all channels": steps.max() / steps,
-            "the mean weight scale for all channels": steps.mean() / steps,
-            "the weight scales in reverse order": steps[::-1] / steps,
-            "the weight scale of the channel before": np.roll(steps, 1) / steps,
-            "the weight scale of the channel after": np.roll(steps, -1) / steps,
+            "the first channel's weight scale for all": scales[0] / scales,
+            "the last channel's weight scale for all": scales[-1] / scales,
+            "the largest weight scale for all channels": scales.max() / scales,
+            "the mean weight scale for all channels": scales.mean() / scales,
+            "the weight scales in reverse order": scales[::-1] / scales,
+            "the weight scale of the channel before": np.roll(scales, 1) / scales,
+            "the weight scale of the channel after": np.roll(scales, -1) / scales,
         }
     if theirs is None:
         yield from usual.items()
     elif mine.quantized or theirs.quantized:
-        a, b = (x.real.reshape(len(x.real), -1).astype(np.float64) for x in (mine, theirs))
+        a, b = (x.values.reshape(len(x.values), -1).astype(np.float64) for x in (mine, theirs))
         energy = np.sum(a * a, axis=1)
         factors = np.divide(np.sum(a * b, axis=1), energy, np.ones(len(a)), where=energy > 0)
         if factors.min() > 0 and np.ptp(factors) > 0.02 * factors.max():
@@ -153,19 +154,19 @@ def _wrong_scales(s: Suspect) -> Iterator[tuple[str, Array]]:
             yield next(named, "the right weights, with the wrong scale for each channel"), factors
 
 
-def per_channel(s: Suspect) -> Iterator[Hypothesis]:
-    if not s.weights_in_doubt:
+def per_channel(c: CandidateNode) -> Iterator[Hypothesis]:
+    if not c.weights_may_differ:
         return
-    mine, column = s.weights, (-1, *[1] * (s.weights.real.ndim - 1))
-    for name, factors in _wrong_scales(s):
-        real, step = (x * factors.reshape(column) for x in (mine.real, mine.step))
-        if s.could_have_weights(real, step):
-            yield (scaled := s.with_weights(f"uses {name}", real))
-            yield s.with_bias(scaled.claim, s.bias.real * factors, scaled.segment)
-    steps = s.channel_steps
-    if mine.quantized and steps is not None and len(steps) == mine.real.shape[-1]:
-        if s.could_have_weights(real := mine.counts * steps, steps):
-            yield s.with_weights("applies the weight scales along the wrong axis", real)
+    mine, column = c.weights, (-1, *[1] * (c.weights.values.ndim - 1))
+    for name, factors in _wrong_scales(c):
+        values, scale = (x * factors.reshape(column) for x in (mine.values, mine.scale))
+        if c.could_have_weights(values, scale):
+            yield (scaled := c.with_weights(f"uses {name}", values))
+            yield c.with_bias(scaled.claim, c.bias.values * factors, scaled.subgraph)
+    scales = c.channel_scales
+    if mine.quantized and scales is not None and len(scales) == mine.values.shape[-1]:
+        if c.could_have_weights(values := mine.integers * scales, scales):
+            yield c.with_weights("applies the weight scales along the wrong axis", values)
 
 
 def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
@@ -176,27 +177,26 @@ def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
     return f"clamps to {theirs}, not to {mine}"
 
 
-def activation(s: Suspect) -> Iterator[Hypothesis]:
-    if isinstance(op := s.step.op, layers.Unary) and op.function in _ACTIVATIONS and not s.twin:
+def activation(c: CandidateNode) -> Iterator[Hypothesis]:
+    if isinstance(op := c.node.op, layers.Unary) and op.function in _ACTIVATIONS and not c.match:
         for bounds in _USUAL_CLAMPS[:3]:
             instead = "" if bounds == UNBOUNDED else f", and clamps to {bounds} instead"
-            yield s.edit(f"has lost the {op.name}{instead}", op=layers.Clip(), activation=bounds)
-    other = s.trial.other
-    chain = s.segment.last_steps
-    if other is not None and s.step is chain[0]:
-        mine, theirs = s.segment.final_clamp(False), other.final_clamp(False)
+            yield c.edit(f"has lost the {op.name}{instead}", op=layers.Clip(), activation=bounds)
+    other = c.replay.other
+    chain = c.subgraph.final_nodes
+    if other is not None and c.node is chain[0]:
+        mine, theirs = c.subgraph.final_clamp(False), other.final_clamp(False)
         if mine == theirs:
-            mine, theirs = s.segment.final_clamp(True), other.final_clamp(True)
-        bare = s.segment.unclamped(chain)
+            mine, theirs = c.subgraph.final_clamp(True), other.final_clamp(True)
+        bare = c.subgraph.unclamped(chain)
         limits = other.final_clamp(True)
         if mine != theirs:
-            yield Hypothesis(
-                _clamp_claim(mine, theirs), bare.edited(chain[-1], activation=theirs, limits=limits)
-            )
-    elif not s.step.is_view and (s.in_runtime or s.step not in chain):
-        # A runtime keeps to its file's ranges. Another file need not.
-        mine = s.step.activation if s.in_runtime else s.step.clamp(saturating=False)
-        limits = s.step.limits if s.in_runtime or mine == s.step.activation else UNBOUNDED
+            clamped = bare.edited(chain[-1], activation=theirs, limits=limits)
+            yield Hypothesis(_clamp_claim(mine, theirs), clamped)
+    elif not c.node.is_view and (c.same_file or c.node not in chain):
+        # A runtime saturates where its file says, but another file may have other ranges.
+        mine = c.node.activation if c.same_file else c.node.clamp(saturating=False)
+        limits = c.node.limits if c.same_file or mine == c.node.activation else UNBOUNDED
         for bounds in _USUAL_CLAMPS:
             if bounds != mine:
-                yield s.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)
+                yield c.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)

@@ -1,7 +1,7 @@
-"""Does one segment reproduce given values? How close is close enough is derived, never set.
+"""Does a subgraph reproduce the values that the other side produced, to within rounding?
 
-The tolerance is one step of the output, plus what the roundings that the two sides do not share
-can add. That part is measured, by shaking each such tensor within its step.
+The tolerance is one quantisation step of the output, plus the error from any rounding that only one
+side has. That error is measured, by adding uniform noise one step wide to each such tensor.
 """
 
 from __future__ import annotations
@@ -16,41 +16,34 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Value
-from samebits.tools.diagnose.graph.dequantized import (
-    Constant,
-    limits_of,
-    rms,
-    step_of,
-    to_real,
-    to_stored,
-)
-from samebits.tools.diagnose.graph.layouts import Layout
+from samebits.tools.diagnose.graph.dequantized import Constant, limits_of, rms, scale_of
+from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.node_matching import equivalent_constants
-from samebits.tools.diagnose.graph.subgraphs import Segment, Step
+from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
 
 FLOAT_AGREEMENT = 1e-4
 HALF_AGREEMENT = 1e-2
 """Floats agree within these shares of their range. See docs/numerics.md."""
 
-MISFITS = (SamebitsError, ValueError, IndexError)
-"""What a hypothesis raises on a layer whose shapes it does not fit."""
+SHAPE_ERRORS = (SamebitsError, ValueError, IndexError)
+"""What an edit raises on a node whose shapes it does not fit. It is then skipped."""
 
-_FLOAT_NOISE = 1e-5  # another order of summation stays below this, and fp16 does not
-_ONE_STEP = 1.02  # double rounding strays by up to one step, and float32 sums add a little
-_KERNEL_STEPS = 4  # ONNX Runtime's int8 softmax is two steps short of one
+_FLOAT_NOISE = 1e-5  # of the range: reordering a float32 sum stays below this, and fp16 does not
+_ONE_STEP = 1.02  # double rounding is off by up to one quantisation step, float32 a bit more
+_KERNEL_STEPS = 4  # ONNX Runtime's int8 softmax ends two quantisation steps below 1.0
 _RESIZE_STEPS = 32  # TFLite rounds the distance between samples to ten bits
 _SIGMAS = 6
-_SHAKEN_ELEMENTS = 1 << 16  # small tensors are shaken more often, for as good an estimate
+_NOISE_SAMPLES = 1 << 16  # a small tensor is perturbed more often, to get about this many values
 
 
-def reach(real: Array) -> float:
+def value_range(values: Array) -> float:
     """The larger of the range and the largest magnitude, over the finite values."""
-    finite = real[np.isfinite(real)].astype(np.float64)
+    finite = values[np.isfinite(values)].astype(np.float64)
     return float(max(np.ptp(finite), abs(finite).max())) if finite.size else 0.0
 
 
 def distance(found: Array, expected: Array) -> Array:
-    """Elementwise. Equal infinities and two NaNs are no distance apart, and unequal ones far."""
+    """The elementwise absolute error. Two NaNs, or equal infinities, count as equal."""
     with np.errstate(all="ignore"):
         apart = np.abs(np.subtract(found, expected, dtype=np.result_type(found, expected, "f4")))
     if np.isfinite(apart).all():
@@ -59,177 +52,177 @@ def distance(found: Array, expected: Array) -> Array:
     return np.where(same, 0, np.where(np.isnan(apart), np.inf, apart))
 
 
-def has_halves(*segments: Segment) -> bool:
-    values = (y for x in segments for y in (*x.inputs, *(s.node.outputs[0] for s in x.steps)))
+def _has_float16(subgraph: Subgraph) -> bool:
+    values = (*subgraph.inputs, *(node.output for node in subgraph.nodes))
     return any(value.dtype is DType.FLOAT16 for value in values)
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
-    """`segment`, given `inputs`, should give `target`. All are real, and laid out as the segment's.
+class Replay:
+    """A test that `subgraph`, given `inputs`, gives `target`. The arrays are dequantised.
 
-    Where `other` made the target and has other scales, saturation is no fault: a value may lie
-    anywhere between its saturated form and its unsaturated one, which for the target is `meant`.
+    `other` is the other file's subgraph that produced the target, or None if a runner of this file
+    did. Where their ranges differ, saturation is no fault: `unclipped` is then the target before it
+    saturated, and any value between the two is accepted.
     """
 
-    segment: Segment
+    subgraph: Subgraph
     inputs: Sequence[Array]
     target: Array
     tolerance: Array
-    other: Segment | None = None
-    meant: Array | None = None
+    other: Subgraph | None = None
+    unclipped: Array | None = None
 
     @staticmethod
-    def against_itself(segment: Segment, inputs: Sequence[Array], target: Array) -> Trial:
-        """Whether a runtime computed what its file says."""
-        return Trial(segment, inputs, target, _tolerance(segment, inputs, target, [], segment))
+    def against_itself(subgraph: Subgraph, inputs: Sequence[Array], target: Array) -> Replay:
+        """Tests whether a runtime computed what its file says."""
+        return Replay(subgraph, inputs, target, _tolerance(subgraph, inputs, target, [], subgraph))
 
     @staticmethod
     def between(
-        segment: Segment,
+        subgraph: Subgraph,
         inputs: Sequence[Array],
-        other: Segment,
-        their_inputs: Sequence[Array],
+        other: Subgraph,
+        other_inputs: Sequence[Array],
         target: Array,
-        layout: Layout | None,
-    ) -> Trial:
-        """`other` made `target` of `their_inputs`, and `layout` takes it to the segment's."""
-        mine, theirs = _unshared(segment, other), _unshared(other, segment)
-        # Working with the other's constants leaves their rounding out of the comparison.
-        for step, at, twin in list(equivalent_constants(segment, inputs, other)):
-            own, current = step.constants[at], segment.step_for(step.node)
-            adopted = current.with_constant(at, twin.real.reshape(own.real.shape))
-            segment = segment.edited(step, adopted)
-            mine, theirs = ([c for c in x if c not in (own, twin)] for x in (mine, theirs))
-        tolerance = _tolerance(other, their_inputs, target, theirs, segment)
-        tolerance = tolerance + _kernel_error(other, their_inputs, target)
-        meant = None
-        if target.dtype.kind == "f" and _have_other_ranges(segment, other):
-            cut_off = other.evaluate(their_inputs, False) - other.evaluate(their_inputs)
-            meant = np.asarray(target + cut_off)
-            if other.strips_scales:  # where it saturated, it does not say by how much
-                low, high = limits_of(other.output.type)
-                half = step_of(other.output) / 2
-                meant[target < low + half], meant[target > high - half] = -np.inf, np.inf
-        if layout is None:
-            return Trial(segment, inputs, target, tolerance, other, meant)
-        tolerance = (
-            layout(np.broadcast_to(tolerance, target.shape)) if tolerance.ndim else tolerance
-        )
-        tolerance = tolerance + _bias_steps(segment)
-        tolerance = tolerance + _shaking(segment, inputs, mine, rounds=not step_of(other.output))
-        return Trial(
-            segment,
-            inputs,
-            layout(target),
-            tolerance,
-            other,
-            None if meant is None else layout(meant),
-        )
+        layout: LayoutMap | None,
+    ) -> Replay:
+        """Tests whether two files compute the same.
 
-    def gap(self, segment: Segment | None = None) -> Array | None:
-        """How far each value is from the target. None if the segment does not even fit."""
-        segment = segment or self.segment
+        `other` produced `target` from `other_inputs`, which are `inputs` in its own layout.
+        `layout` converts its result to the layout of `subgraph`, and is None if their sizes differ.
+        """
+        mine, theirs = _differently_rounded(subgraph, other), _differently_rounded(other, subgraph)
+        # Use the other file's constants where only rounding differs, to leave that error out.
+        for node, at, match in list(equivalent_constants(subgraph, inputs, other)):
+            own, current = node.constants[at], subgraph.node_for(node.original)
+            adopted = current.with_constant(at, match.values.reshape(own.values.shape))
+            subgraph = subgraph.edited(node, adopted)
+            mine, theirs = ([c for c in x if c not in (own, match)] for x in (mine, theirs))
+        tolerance = _tolerance(other, other_inputs, target, theirs, subgraph)
+        tolerance = tolerance + _kernel_error(other, other_inputs, target)
+        unclipped = None
+        if target.dtype.kind == "f" and _have_other_ranges(subgraph, other):
+            cut_off = other.evaluate(other_inputs, False) - other.evaluate(other_inputs)
+            unclipped = np.asarray(target + cut_off)
+            if other.uses_raw_integers:  # the amount that it clipped off is unknown
+                low, high = limits_of(other.output.type)
+                half = scale_of(other.output) / 2
+                unclipped[target < low + half], unclipped[target > high - half] = -np.inf, np.inf
+        if layout is None:
+            return Replay(subgraph, inputs, target, tolerance, other, unclipped)
+        if tolerance.ndim:
+            tolerance = layout(np.broadcast_to(tolerance, target.shape))
+        noise = _rounding_noise(subgraph, inputs, mine, rounds=not scale_of(other.output))
+        tolerance = tolerance + _bias_rounding(subgraph) + noise
+        unclipped = None if unclipped is None else layout(unclipped)
+        return Replay(subgraph, inputs, layout(target), tolerance, other, unclipped)
+
+    def gap(self, subgraph: Subgraph | None = None) -> Array | None:
+        """Each value's error, for an edited `subgraph` if given. None if the shapes differ."""
+        subgraph = subgraph or self.subgraph
         try:
-            found = segment.evaluate(self.inputs)
+            found = subgraph.evaluate(self.inputs)
             if found.shape != self.target.shape:
                 return None
-            if self.meant is None:
+            if self.unclipped is None:
                 return distance(found, self.target)
-            free = segment.evaluate(self.inputs, saturating=False)
-        except MISFITS:
-            if segment is self.segment:
+            free = subgraph.evaluate(self.inputs, saturating=False)
+        except SHAPE_ERRORS:
+            if subgraph is self.subgraph:
                 raise
             return None
-        low, high = np.minimum(self.target, self.meant), np.maximum(self.target, self.meant)
+        low, high = np.minimum(self.target, self.unclipped), np.maximum(self.target, self.unclipped)
         nearest = np.clip(low, np.minimum(found, free), np.maximum(found, free))
         return distance(nearest, np.clip(nearest, low, high))
 
-    def score(self, segment: Segment | None = None) -> tuple[bool, float]:
-        """Whether every value is within tolerance, and the typical gap as a share of it."""
-        if (gap := self.gap(segment)) is None:
+    def score(self, subgraph: Subgraph | None = None) -> tuple[bool, float]:
+        """Whether every value is within tolerance, and the RMS of gap / tolerance."""
+        if (gap := self.gap(subgraph)) is None:
             return False, math.inf
-        slack = sum(step.slack for step in (segment or self.segment).steps)
+        slack = sum(node.slack for node in (subgraph or self.subgraph).nodes)
         with np.errstate(all="ignore"):
             shares = np.minimum(gap / np.maximum(self.tolerance, 1e-30), 1e30)
         return bool(np.all(gap <= self.tolerance + slack)), rms(shares)
 
-    def holds(self) -> bool:
-        """Arithmetic on bare integers cannot follow another file's numbers, and need not."""
-        if self.other and self.segment.strips_scales and not self.other.strips_scales:
-            return True
-        return self.score()[0] or self._replays()
+    def passes(self) -> bool:
+        """Whether the unedited subgraph gives the target.
 
-    def _replays(self) -> bool:
-        """Whether the segment's exact arithmetic gives the target, where real numbers do not."""
-        segment = self.segment
-        if segment.output.shape != self.target.shape or segment.is_float:
+        One that works on raw integers cannot run on another file's values. It passes here, and is
+        tested by the replay in the other direction.
+        """
+        if self.other and self.subgraph.uses_raw_integers and not self.other.uses_raw_integers:
+            return True
+        return self.score()[0] or self._passes_exactly()
+
+    def _passes_exactly(self) -> bool:
+        """Whether the file's exact integer arithmetic gives the target."""
+        subgraph = self.subgraph
+        if subgraph.output.shape != self.target.shape or subgraph.is_float:
             return False
-        stored = [to_stored(x, value.type) for x, value in zip(self.inputs, segment.inputs)]
-        found = to_real(segment.replay(stored), segment.output.type)
+        found = subgraph.evaluate_exactly(self.inputs)
         return bool(np.all(distance(found, self.target) <= self.tolerance))
 
     def agrees_as_floats(self) -> bool:
-        """Whether the gap, though more than noise, is within what floats may differ by."""
-        bound = FLOAT_AGREEMENT * reach(self.target) + 1e-6
+        """Whether the gap is within the wider tolerance at which two float results agree."""
+        bound = FLOAT_AGREEMENT * value_range(self.target) + 1e-6
         gap = self.gap()
         return gap is not None and bool(np.all(gap <= np.maximum(self.tolerance, bound)))
 
     @cached_property
-    def unsaturated(self) -> Array:
-        """Where the target is not stuck at either of its ends."""
+    def inside_range(self) -> Array:
+        """A mask of the target's values that are not saturated or at either extreme."""
         if not (finite := self.target[np.isfinite(self.target)]).size:
             return np.zeros(self.target.shape, bool)
         inside = (self.target > finite.min()) & (self.target < finite.max())
-        return np.asarray(inside if self.meant is None else inside & (self.meant == self.target))
+        return np.asarray(inside & (self.unclipped is None or self.unclipped == self.target))
 
 
-def _have_other_ranges(a: Segment, b: Segment) -> bool:
+def _have_other_ranges(a: Subgraph, b: Subgraph) -> bool:
     """Whether one may saturate where the other does not, without that being a fault."""
-    if not math.isclose(step_of(a.output), step_of(b.output), rel_tol=1e-5):
+    if not math.isclose(scale_of(a.output), scale_of(b.output), rel_tol=1e-5):
         return True
-    results = (y for segment in (a, b) for step in segment.steps for y in step.node.outputs)
-    return not step_of(a.output) and any(map(step_of, results))
+    return not scale_of(a.output) and any(map(scale_of, a.results + b.results))
 
 
-def _grid(constant: Constant) -> frozenset[float]:
+def _scales(constant: Constant) -> frozenset[float]:
     q = constant.origin.quantization
     return frozenset(q.scales if q and q.dtype.bits <= 16 else ())
 
 
-def _unshared(segment: Segment, other: Segment) -> list[Constant]:
-    """The constants that `segment` has rounded in a way that `other` has not."""
-    theirs = {_grid(c) for step in other.steps for c in step.constants.values()}
+def _differently_rounded(subgraph: Subgraph, other: Subgraph) -> list[Constant]:
+    """The constants of `subgraph` whose scales no constant of `other` has."""
+    theirs = {_scales(c) for node in other.nodes for c in node.constants.values()}
     theirs.add(frozenset())
-    computing = (step for step in segment.steps if not step.is_view)
-    return [c for step in computing for c in step.constants.values() if _grid(c) not in theirs]
+    computing = (node for node in subgraph.nodes if not node.is_view)
+    return [c for node in computing for c in node.constants.values() if _scales(c) not in theirs]
 
 
-def _kernel_error(maker: Segment, inputs: Sequence[Array], target: Array) -> Array:
-    """Fixed-point kernels of functions stray from the real numbers by more than a rounding."""
-    step = step_of(maker.output)
-    if not step or all(anchor.is_linear for anchor in maker.anchors):
+def _kernel_error(source: Subgraph, inputs: Sequence[Array], target: Array) -> Array:
+    """The measured error of a fixed-point kernel such as softmax, up to a few steps."""
+    scale = scale_of(source.output)
+    if not scale or all(anchor.is_linear for anchor in source.anchors):
         return np.zeros(())
-    coarse = any(isinstance(anchor.op, layers.ImageResize) for anchor in maker.anchors)
+    coarse = any(isinstance(anchor.op, layers.ImageResize) for anchor in source.anchors)
     most = _RESIZE_STEPS if coarse else _KERNEL_STEPS
-    return np.minimum(distance(maker.evaluate(inputs), target), most * step)
+    return np.minimum(distance(source.evaluate(inputs), target), most * scale)
 
 
-def _bias_steps(segment: Segment) -> float:
-    return sum(float(step.constants[2].step.max()) / 2 for step in segment.steps if step.is_linear)
+def _bias_rounding(subgraph: Subgraph) -> float:
+    """Rounding a bias to int32 moves the result by up to half the bias's scale."""
+    return sum(float(node.bias.scale.max()) / 2 for node in subgraph.nodes if node.is_linear)
 
 
-def _is_hybrid(step: Step) -> bool:
+def _is_hybrid(node: EditableNode) -> bool:
     """Whether the layer quantises its float input on the fly."""
-    x, *others = step.node.inputs
-    return x.dtype.is_float and not step.is_view and any(w.quantization for w in others)
+    x, *others = node.inputs
+    return x.dtype.is_float and not node.is_view and any(w.quantization for w in others)
 
 
-def _quantizes_dynamically(segment: Segment) -> bool:
-    """Whether floats are rounded to plain 8-bit integers, where a last bit can flip a step."""
-    nodes = [step.node for step in segment.steps]
-    narrow = any(y.dtype.bits == 8 and not y.quantization for x in nodes for y in x.outputs)
-    casts = (x for x in nodes if isinstance(x.op, tosa.Cast) and x.output.dtype.is_integer)
+def _quantizes_dynamically(subgraph: Subgraph) -> bool:
+    """Whether floats are cast to unscaled 8-bit integers, where one ulp can change the result."""
+    narrow = any(y.dtype.bits == 8 and not y.quantization for y in subgraph.results)
+    casts = (x for x in subgraph.nodes if isinstance(x.op, tosa.Cast) and x.output.dtype.is_integer)
     return narrow and any(node.inputs[0].dtype.is_float for node in casts)
 
 
@@ -241,65 +234,64 @@ def _last_rounding(value: Value) -> Value:
 
 
 def _tolerance(
-    maker: Segment, inputs: Sequence[Array], target: Array, rounded: list[Constant], judge: Segment
+    source: Subgraph, inputs: Sequence[Array], target: Array, noisy: list[Constant], own: Subgraph
 ) -> Array:
-    """What the arithmetic of `maker`, which made the target, may add to its real numbers."""
-    dynamic = _quantizes_dynamically(maker) or _quantizes_dynamically(judge)
-    if target.dtype.kind != "f":  # a rounding before a comparison can turn its result
-        return np.asarray(dynamic + _shaking(maker, inputs, rounded, rounds=True))
-    share = HALF_AGREEMENT if dynamic or has_halves(maker, judge) else _FLOAT_NOISE
-    step = max(step_of(maker.output), step_of(judge.output))
-    floor = _ONE_STEP * step + share * reach(target) + 1e-7
-    if maker is not judge:
-        floor += _bias_steps(maker)
-    return np.asarray(floor + _shaking(maker, inputs, rounded, rounds=True), np.float32)
+    """How far rounding may have moved `target`, which `source` produced and `own` replays.
 
-
-def _shaking(
-    segment: Segment, inputs: Sequence[Array], constants: list[Constant], rounds: bool
-) -> Array:
-    """A bound, for each channel, on what rounding `constants` adds to the output.
-
-    With `rounds`, so does the rounding of the tensors inside the segment.
+    `noisy` lists the constants of `source` whose rounding counts towards that.
     """
-    last = _last_rounding(segment.output)
-    inner = {
-        y
-        for step in segment.steps
-        for y in step.node.outputs
-        if rounds and y.quantization and not step.is_view and y is not last
-    }
-    hybrids = [step for step in segment.steps if rounds and _is_hybrid(step)]
+    dynamic = _quantizes_dynamically(source) or _quantizes_dynamically(own)
+    noise = _rounding_noise(source, inputs, noisy, rounds=True)
+    if target.dtype.kind != "f":  # a rounding before a comparison can flip its result
+        return np.asarray(dynamic + noise)
+    share = HALF_AGREEMENT if dynamic or _has_float16(source) or _has_float16(own) else _FLOAT_NOISE
+    scale = max(scale_of(source.output), scale_of(own.output))
+    floor = _ONE_STEP * scale + share * value_range(target) + 1e-7
+    if source is not own:
+        floor += _bias_rounding(source)
+    return np.asarray(floor + noise, np.float32)
+
+
+def _rounding_noise(
+    subgraph: Subgraph, inputs: Sequence[Array], constants: list[Constant], rounds: bool
+) -> Array:
+    """A bound, for each output channel, on the error from rounding `constants`.
+
+    With `rounds`, it includes the error from rounding the tensors inside the subgraph.
+    """
+    last = _last_rounding(subgraph.output)
+    computed = (y for node in subgraph.nodes if not node.is_view for y in node.original.outputs)
+    inner = {y for y in computed if rounds and y.quantization and y is not last}
+    hybrids = {node.original for node in subgraph.nodes if rounds and _is_hybrid(node)}
     if not (constants or inner or hybrids):
         return np.zeros(())
     generator = np.random.default_rng(0)
 
-    def shaken(x: Array, step: Array | float) -> Array:
-        return np.asarray(x + (generator.random(x.shape, np.float32) - 0.5) * step, x.dtype)
+    def perturbed(x: Array, scale: Array | float) -> Array:
+        return np.asarray(x + (generator.random(x.shape, np.float32) - 0.5) * scale, x.dtype)
 
-    def shake_result(_: Step, value: Value, y: Array) -> Array:
-        return shaken(y, step_of(value)) if value in inner else y
+    def perturb_result(value: Value, y: Array) -> Array:
+        return perturbed(y, scale_of(value)) if value in inner else y
 
     # A clamp at the end would hide the noise of values that lie just beyond it.
-    calm = segment.unclamped(segment.following(segment.main)) if segment.main else segment
-    clean = calm.evaluate(inputs)
+    unclamped = subgraph.unclamped()
+    clean = unclamped.evaluate(inputs)
     channels = clean.shape[-1] if clean.ndim else 1
     squares, largest = np.zeros(channels), np.zeros(channels)
-    trials = min(
-        max(_SHAKEN_ELEMENTS // max(clean.size, 1), 32 * channels // max(clean.size, 1), 2), 32
-    )
-    for _ in range(trials):
-        noisy = calm
-        for step in calm.steps:
-            new = step
-            for at, constant in step.constants.items():
+    repeats = min(max(max(_NOISE_SAMPLES, 32 * channels) // max(clean.size, 1), 2), 32)
+    for _ in range(repeats):
+        noisy = unclamped
+        for node in unclamped.nodes:
+            new = node
+            for at, constant in node.constants.items():
                 if constant in constants:
-                    new = new.with_constant(at, shaken(constant.real, constant.step))
-            if any(step.node is hybrid.node for hybrid in hybrids):
-                new = replace(new, before=lambda x: shaken(x, float(abs(x).max()) / 127))
-            noisy = noisy.edited(step, new) if new is not step else noisy
-        apart = distance(noisy.evaluate(inputs, observe=shake_result), clean).reshape(-1, channels)
-        squares += np.mean(np.square(apart), axis=0) / trials
+                    new = new.with_constant(at, perturbed(constant.values, constant.scale))
+            if node.original in hybrids:
+                new = replace(new, before=lambda x: perturbed(x, float(abs(x).max()) / 127))
+            noisy = noisy.edited(node, new) if new is not node else noisy
+        result = noisy.evaluate(inputs, observe=perturb_result)
+        apart = distance(result, clean).reshape(-1, channels)
+        squares += np.mean(np.square(apart), axis=0) / repeats
         largest = np.maximum(largest, apart.max(axis=0))
     bound = np.maximum(_SIGMAS * np.sqrt(squares), 2 * largest)
     return np.asarray(bound.reshape(clean.shape[-1:]), np.float32)

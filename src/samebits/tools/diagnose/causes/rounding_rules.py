@@ -11,36 +11,36 @@ import numpy as np
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.profiles import PROFILES, Profile, Scaling
-from samebits.tools.diagnose.graph.subgraphs import Segment
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _CHOICES = {
     name: get_args(hint) for name, hint in get_type_hints(Profile).items() if get_args(hint)
 }
 del _CHOICES["lstm_sum"]  # saturating is a fault, and not a way to round
-_TELLING_ROWS = 8  # with fewer values to a channel, some rule fits each by chance
-_VARIED = 2  # of the fields that a lowering asks for, the first ones decide its arithmetic
+_FEWEST_ROWS = 8  # values for each channel: with fewer, some rule would fit by chance
+_VARIED = 2  # only the first fields that a lowering reads are varied: they decide its arithmetic
 
 
 @dataclass(frozen=True)
-class Rule:
-    """The arithmetic that came closest to a runtime's bits, and gave all of them if `exact`.
+class RoundingRule:
+    """The profile that came closest to a runtime's bits, and gave all of them if `exact`.
 
-    `asked` are the fields of `profile` that the layer depends on. `remainder` is the arithmetic of
-    the channels that `profile` got wrong.
+    `relevant` names the fields of `profile` that the layer depends on. `remainder` is a second
+    profile, which reproduces the channels that the first does not.
     """
 
     profile: Profile
-    asked: tuple[str, ...]
+    relevant: tuple[str, ...]
     exact: bool = True
     remainder: Profile | None = None
 
-    def named_against(self, other: Rule) -> str:
-        """In the terms that tell it from `other`."""
+    def named_against(self, other: RoundingRule) -> str:
+        """Describes the rule by the first field in which it differs from `other`."""
         if not self.exact:
             return "a rule that no profile has"
         profiles = [x for rule in (self, other) for x in (rule.profile, rule.remainder) if x]
-        telling = (at for at in self.asked if len({getattr(x, at) for x in profiles}) > 1)
-        if (field := next(telling, next(iter(self.asked), None))) is None:
+        telling = (at for at in self.relevant if len({getattr(x, at) for x in profiles}) > 1)
+        if (field := next(telling, next(iter(self.relevant), None))) is None:
             return "exact arithmetic"
         rest = f" ({_name(self.remainder, field)} in the last channels)" if self.remainder else ""
         return _name(self.profile, field) + rest
@@ -50,61 +50,58 @@ def _name(profile: Profile, field: str) -> str:
     choice = getattr(profile, field)
     if choice in get_args(Scaling):
         return f"{choice} rounding"
-    return (
-        f"the {choice} kernel"
-        if field == "kernels"
-        else f"the {choice} {field.replace('_', ' ')} rule"
-    )
+    kind = "kernel" if field == "kernels" else f"{field.replace('_', ' ')} rule"
+    return f"the {choice} {kind}"
 
 
-def _replay_recording(segment: Segment, stored: Sequence[Array]) -> tuple[Array, tuple[str, ...]]:
-    """The replay, and the fields of the profile that its lowering asked for."""
-    asked: dict[str, None] = {}
+def _run_recording(subgraph: Subgraph, stored: Sequence[Array]) -> tuple[Array, tuple[str, ...]]:
+    """Runs the subgraph exactly, and also returns the profile's fields that its lowering read."""
+    relevant: dict[str, None] = {}
 
     class Recording(Profile):
         def __getattribute__(self, name: str) -> Any:
-            asked[name] = None
+            relevant[name] = None
             return super().__getattribute__(name)
 
-    profile = Recording(**{f.name: getattr(segment.profile, f.name) for f in fields(Profile)})
-    result = segment.replay(stored, profile)
-    return result, tuple(name for name in asked if name in _CHOICES)
+    profile = Recording(**{f.name: getattr(subgraph.profile, f.name) for f in fields(Profile)})
+    result = subgraph.run_exact(stored, profile)
+    return result, tuple(name for name in relevant if name in _CHOICES)
 
 
-def _alternatives(profile: Profile, asked: Sequence[str]) -> Iterator[Profile]:
-    for name in asked[:_VARIED]:
+def _alternatives(profile: Profile, relevant: Sequence[str]) -> Iterator[Profile]:
+    for name in relevant[:_VARIED]:
         for choice in _CHOICES[name]:
             if choice != getattr(profile, name):
                 yield replace(profile, **{name: choice})
-    if len(asked) > _VARIED:
+    if len(relevant) > _VARIED:
         yield from (replace(other, lstm_sum=profile.lstm_sum) for other in PROFILES.values())
 
 
-def presumed_rule(segment: Segment, stored: Sequence[Array]) -> tuple[Array, Rule]:
-    """The result and the rule of a side that is defined by its profile."""
-    result, asked = _replay_recording(segment, stored)
-    return result, Rule(segment.profile, asked)
+def presumed_rule(subgraph: Subgraph, stored: Sequence[Array]) -> tuple[Array, RoundingRule]:
+    """The result and the rule of a side whose tensors are computed, not observed."""
+    result, relevant = _run_recording(subgraph, stored)
+    return result, RoundingRule(subgraph.profile, relevant)
 
 
-def find_rule(segment: Segment, stored: Sequence[Array], observed: Array) -> Rule:
-    result, asked = _replay_recording(segment, stored)
-    tried = [(segment.profile, result == observed)]
-    alternatives = _alternatives(segment.profile, asked)
-    # No other rule can make up for a fault, so the search is for results that are nearly right.
+def find_rule(subgraph: Subgraph, stored: Sequence[Array], observed: Array) -> RoundingRule:
+    result, relevant = _run_recording(subgraph, stored)
+    tried = [(subgraph.profile, result == observed)]
+    alternatives = _alternatives(subgraph.profile, relevant)
+    # Another rule cannot make up for a fault, so search only if most values are already right.
     while not tried[-1][1].all() and tried[0][1].mean() > 0.5:
         if (profile := next(alternatives, None)) is None:
             break
         try:
-            tried.append((profile, segment.replay(stored, profile) == observed))
+            tried.append((profile, subgraph.run_exact(stored, profile) == observed))
         except SamebitsError:
             continue
     profile, equal = max(tried, key=lambda entry: int(entry[1].sum()))
     if equal.all():
-        return Rule(profile, asked)
+        return RoundingRule(profile, relevant)
     # Vector kernels often leave the last few channels to a scalar loop with another rule.
     rows = (-1, observed.shape[-1] if observed.ndim else 1)
     wrong = ~np.reshape(equal, rows).all(axis=0)
-    for other, same in tried if equal.size > _TELLING_ROWS * wrong.size else ():
+    for other, same in tried if equal.size > _FEWEST_ROWS * wrong.size else ():
         if np.reshape(same, rows)[:, wrong].all():
-            return Rule(profile, asked, remainder=other)
-    return Rule(profile, asked, exact=False)
+            return RoundingRule(profile, relevant, remainder=other)
+    return RoundingRule(profile, relevant, exact=False)

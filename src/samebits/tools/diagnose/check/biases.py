@@ -12,9 +12,9 @@ from samebits.loader import Source
 from samebits.tools.diagnose.check.hazard import Hazard
 
 _SAME_SCALE = 1e-3  # converters compute a bias's scale in several precisions
-_NOTICEABLE = 0.1  # of an output step
-_FLOAT_BITS = 1 << 28  # the bits of any float32 beyond 1e-28 make a larger int32 than this
-_PLAUSIBLE_STEPS = 1 << 16  # of the output, for the size of a bias
+_NOTICEABLE = 0.1  # of a quantisation step of the output
+_FLOAT_BITS = 1 << 28  # any float32 larger than 1e-28, read as an int32, is larger than this
+_PLAUSIBLE_STEPS = 1 << 16  # no real bias is larger than this many quantisation steps of the output
 
 _WRONG_TYPE = (
     "A quantised layer has a bias that is not int32. LiteRT refuses the model, and TFLite Micro "
@@ -29,11 +29,11 @@ _WRONG_SCALE = (
 
 @dataclass(frozen=True)
 class BiasHazard:
-    """`counts` is the bias as it should be stored, or None if that does not fit its type."""
+    """`integers` is the bias as it should be stored, or None if that does not fit its type."""
 
     hazard: Hazard
     bias: StoredBias
-    counts: Array | None
+    integers: Array | None
 
 
 def _holds_floats(bias: StoredBias) -> bool:
@@ -47,23 +47,23 @@ def _holds_floats(bias: StoredBias) -> bool:
 
 
 def _diagnose(bias: StoredBias) -> tuple[str, str, str, Array] | None:
-    """The cause, its explanation and detail, and the real numbers that the bias was meant to be."""
+    """The cause, its explanation and detail, and the dequantised bias that was intended."""
     stored = bias.stored
     if stored.dtype.kind == "f":
         return "bias-type", _WRONG_TYPE, f"{stored.dtype}", stored.astype(np.float64)
-    meant = stored * (bias.steps if bias.declared is None else bias.declared)
+    intended = stored * (bias.steps if bias.declared is None else bias.declared)
     if stored.dtype != np.int32 and not (bias.wide and stored.dtype == np.int64):
-        return "bias-type", _WRONG_TYPE, f"{stored.dtype}", meant
+        return "bias-type", _WRONG_TYPE, f"{stored.dtype}", intended
     if stored.dtype == np.int32 and _holds_floats(bias):
         return "bias-type", _FLOAT_BYTES, "", stored.view(np.float32).astype(np.float64)
-    error = abs(meant - stored * bias.steps)
-    wrong = (error > _SAME_SCALE * abs(meant)) & (error > _NOTICEABLE * bias.output_step)
+    error = abs(intended - stored * bias.steps)
+    wrong = (error > _SAME_SCALE * abs(intended)) & (error > _NOTICEABLE * bias.output_step)
     if not wrong.any():
         return None
     worst = int(np.argmax(error * wrong))
-    ratio = meant[worst] / (stored * bias.steps)[worst]
+    ratio = intended[worst] / (stored * bias.steps)[worst]
     size = f", up to {error[worst] / bias.output_step:.2g} output steps" if bias.output_step else ""
-    return "bias-scale", _WRONG_SCALE, f"{ratio:.3g} times the product{size}", meant
+    return "bias-scale", _WRONG_SCALE, f"{ratio:.3g} times the product{size}", intended
 
 
 def bias_hazards(source: Source) -> list[BiasHazard]:
@@ -71,21 +71,21 @@ def bias_hazards(source: Source) -> list[BiasHazard]:
     for bias in source.model.stored_biases():
         if (diagnosis := _diagnose(bias)) is None:
             continue
-        cause, explanation, detail, meant = diagnosis
+        cause, explanation, detail, intended = diagnosis
         dtype = np.int64 if bias.wide and bias.stored.dtype != np.int32 else np.int32
         with np.errstate(all="ignore"):
-            counts = np.rint(meant / bias.steps)
-        fits = bool(np.all(abs(counts) < np.iinfo(dtype).max))
+            integers = np.rint(intended / bias.steps)
+        fits = bool(np.all(abs(integers) < np.iinfo(dtype).max))
         fix = (
             "`--fix -o OUT` stores it in steps of input scale × weight scale."
             if fits
             else "In the right steps it does not fit. Quantise again with larger weight scales."
         )
         hazard = Hazard(cause, bias.tensor, explanation, fix, detail, repairable=fits)
-        found.append(BiasHazard(hazard, bias, counts.astype(dtype) if fits else None))
+        found.append(BiasHazard(hazard, bias, integers.astype(dtype) if fits else None))
     return found
 
 
 def repaired(source: Source, hazards: list[BiasHazard]) -> bytes:
-    counts = {found.bias: found.counts for found in hazards if found.counts is not None}
-    return source.model.with_biases(counts)
+    integers = {found.bias: found.integers for found in hazards if found.integers is not None}
+    return source.model.with_biases(integers)

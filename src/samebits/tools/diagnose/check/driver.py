@@ -1,4 +1,4 @@
-"""`check`: what may make a model give another answer elsewhere, found without any input."""
+"""The `check` function, which collects the hazards that apply to a model and a runner."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_n
 from samebits.tools.diagnose.check import ranges
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
-from samebits.tools.diagnose.graph.subgraphs import Network
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
 
 _ANY_SIZE = 64  # for a symbolic dimension: no hazard depends on it
 
@@ -108,8 +108,8 @@ def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:
     rules = list(ranges.RULES)
     if not source.model.may_saturate_pairs():
         rules.remove(ranges.pair_saturation)
-    steps = Network(graph, source.profile).steps.values()
-    return (hazard for rule in rules for step in steps for hazard in rule(step))
+    nodes = EditableNetwork(graph, source.profile).nodes.values()
+    return (hazard for rule in rules for node in nodes for hazard in rule(node))
 
 
 def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
@@ -124,7 +124,7 @@ def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
 
 
 def _refusal(runner: Runner, job: Job, notes: list[str]) -> Iterator[Hazard]:
-    """The runner has the last word on what it can load."""
+    """Asks the runner itself to load the model, which finds what our tables do not list."""
     if runner.package is None or not isinstance(outcome := execute(runner, job, []), RunFailure):
         return
     if outcome.kind == "missing":

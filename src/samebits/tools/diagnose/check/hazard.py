@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from samebits.tools.diagnose.report.diff_report import Line, note_lines, row_lines, some_of
+from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, some_of
 
-LITERT = ("litert", "litert-opt", "litert-ref")
-TFLITE = (*LITERT, "micro")
+TFLITE = ("litert", "litert-opt", "litert-ref", "micro")
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Hazard:
 
     Attributes:
         tensor: the output of the layer at risk, or None for the whole model.
-        explanation: what is the same for all hazards of its kind. `detail` is this one's own.
+        explanation: the text that all hazards of this kind share. `detail` is this one's own.
         runners: those that it affects. Empty means all.
         repairable: whether `--fix` removes it.
     """
@@ -60,12 +59,8 @@ class CheckReport:
             first = members[0]
             places = [f"{x.tensor}{f' ({x.detail})' * bool(x.detail)}" for x in members if x.tensor]
             yield f"\n{cause}{' (repaired)' * (first in self.repaired)}", "heading"
-            rows = {
-                "at": some_of(places),
-                "cause": explanation,
-                "fix": first.fix * (first not in self.repaired),
-            }
-            yield from row_lines(rows)
+            fix = "" if first in self.repaired else first.fix
+            yield from row_lines({"at": some_of(places), "cause": explanation, "fix": fix})
         if self.written:
             yield f"\nWrote {self.written}, with {len(self.repaired)} repaired.", "text"
         yield from note_lines(self.notes)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import StoredOperator
 from samebits.ir import DType
 from samebits.tools.diagnose.check.hazard import TFLITE, Hazard
+
+_CONVOLUTIONS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
+_NEVER_REQUANTIZE = {"AVERAGE_POOL_2D", "MAX_POOL_2D", "RESHAPE", "TRANSPOSE", "PAD"}
+_NEVER_REQUANTIZE |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
 
 
 def micro_lacks(operator: StoredOperator) -> Hazard | None:
@@ -26,57 +29,22 @@ def _offset_weights(operator: StoredOperator) -> bool:
     return bool(q and q.dtype is DType.INT8 and any(q.zero_points))
 
 
-@dataclass(frozen=True)
-class Quirk:
-    cause: str
-    kinds: str
-    applies: Callable[[StoredOperator], bool]
-    runners: tuple[str, ...]
-    explanation: str
-    fix: str
-
-
-QUIRKS = (
-    Quirk(
-        "zero-point",
-        "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV",
-        _offset_weights,
-        TFLITE,
-        "The int8 weights have a zero point, which TFLite's convolutions refuse or ignore.",
-        "Quantise the weights symmetrically.",
-    ),
-    Quirk(
-        "ignored-scale",
-        "AVERAGE_POOL_2D MAX_POOL_2D RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RESHAPE TRANSPOSE PAD",
-        lambda operator: operator.rescales,
-        TFLITE,
-        "The output has another scale or zero point than the input, and this operator never "
-        "requantises: a runtime refuses it or misreads the result.",
-        "Give both the same parameters, and follow the operator with QUANTIZE.",
-    ),
-    Quirk(
-        "wrong-operator",
-        "LOCAL_RESPONSE_NORMALIZATION",
-        lambda _: True,
-        ("litert-ref",),
-        "LiteRT's reference kernel leaves the window's last channel out.",
-        "Use LiteRT's other kernels.",
-    ),
-)
-
-
 def quirks(operator: StoredOperator) -> Iterator[Hazard]:
-    for quirk in QUIRKS:
-        if operator.kind in quirk.kinds.split() and quirk.applies(operator):
-            yield Hazard(
-                quirk.cause,
-                operator.tensor,
-                quirk.explanation,
-                quirk.fix,
-                operator.kind,
-                quirk.runners,
-            )
-    for fault in micro.faults(operator):
-        yield Hazard(
-            fault.cause, operator.tensor, fault.explanation, fault.fix, operator.kind, ("micro",)
+    def hazard(cause: str, explanation: str, fix: str, runners: tuple[str, ...]) -> Hazard:
+        return Hazard(cause, operator.tensor, explanation, fix, operator.kind, runners)
+
+    if operator.kind in _CONVOLUTIONS and _offset_weights(operator):
+        text = "The int8 weights have a zero point, which TFLite's convolutions refuse or ignore."
+        yield hazard("zero-point", text, "Quantise the weights symmetrically.", TFLITE)
+    if operator.kind in _NEVER_REQUANTIZE and operator.rescales:
+        text = (
+            "The output has another scale or zero point than the input, and this operator never "
+            "requantises: a runtime refuses it or misreads the result."
         )
+        fix = "Give both the same parameters, and follow the operator with QUANTIZE."
+        yield hazard("ignored-scale", text, fix, TFLITE)
+    if operator.kind == "LOCAL_RESPONSE_NORMALIZATION":
+        text = "LiteRT's reference kernel leaves the window's last channel out."
+        yield hazard("wrong-operator", text, "Use LiteRT's other kernels.", ("litert-ref",))
+    for fault in micro.faults(operator):
+        yield hazard(fault.cause, fault.explanation, fault.fix, ("micro",))

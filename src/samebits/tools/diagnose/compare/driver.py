@@ -1,4 +1,4 @@
-"""`diff`: which comparison its arguments ask for."""
+"""The `diff` function, which chooses the comparison that its arguments ask for."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from samebits.loader import ModelSource
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import runner_named
 from samebits.runners.isolation import TIMEOUT
-from samebits.tools.diagnose.capture.inputs import Stimulus
-from samebits.tools.diagnose.capture.sides import Progress, Subject
-from samebits.tools.diagnose.compare.all_runners import survey
-from samebits.tools.diagnose.compare.two_sides import compare_pair
-from samebits.tools.diagnose.report.diff_report import Report
+from samebits.tools.diagnose.capture.inputs import TestInput
+from samebits.tools.diagnose.capture.sides import Progress, RunSpec
+from samebits.tools.diagnose.compare.all_runners import compare_all_runners
+from samebits.tools.diagnose.compare.two_sides import compare_two_sides
+from samebits.tools.diagnose.report.diff_report import DiffReport
 
 
 @ieee_mode()
 @offers_its_keywords
 def diff(
-    a: ModelSource | Subject,
-    b: ModelSource | Subject | None = None,
+    a: ModelSource | RunSpec,
+    b: ModelSource | RunSpec | None = None,
     *,
     inputs: Mapping[str, ArrayLike] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     timeout: float = TIMEOUT,
     progress: Progress | None = None,
-) -> Report:
+) -> DiffReport:
     """Find where two models, or two runners of one model, disagree, and why.
 
     Args:
@@ -47,22 +47,22 @@ def diff(
         raise InputError(f"the timeout is {timeout}. Pass a positive number of seconds.")
     progress = progress or (lambda *_: None)
     progress("reading", 0)
-    subjects = [first := Subject.parse(a)]
+    specs = [first := RunSpec.parse(a)]
     if b is not None:
-        subjects.append(Subject.parse(b, first.source))
-    elif first.chosen:
+        specs.append(RunSpec.parse(b, first.source))
+    elif first.explicit_runner:
         reference = runner_named("reference", first.source.model.format)
-        subjects.insert(0, replace(first, runner=reference, dump=None))
-    for subject in subjects:
-        if subject.runner and len(subjects) > 1:
-            subject.runner.check_installed()
-    stimulus = Stimulus(subjects, inputs, shapes or {}, constants or {})
-    if len(subjects) == 1:
-        report = survey(first, stimulus, timeout, progress)
+        specs.insert(0, replace(first, runner=reference, dump=None))
+    for spec in specs:
+        if spec.runner and len(specs) > 1:
+            spec.runner.check_installed()
+    test_input = TestInput(specs, inputs, shapes or {}, constants or {})
+    if len(specs) == 1:
+        report = compare_all_runners(first, test_input, timeout, progress)
     else:
-        report = compare_pair(subjects[0], subjects[1], stimulus, timeout, progress)
+        report = compare_two_sides(specs[0], specs[1], test_input, timeout, progress)
     return replace(
         report,
-        notes=tuple(dict.fromkeys([*report.notes, *stimulus.notes])),
-        _sources=tuple(path for subject in subjects for path in subject.files),
+        notes=tuple(dict.fromkeys([*report.notes, *test_input.notes])),
+        _sources=tuple(path for spec in specs for path in spec.files),
     )

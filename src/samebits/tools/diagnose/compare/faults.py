@@ -1,6 +1,7 @@
-"""The two questions that are put to each layer alone.
+"""Finding the faulty layers. Each layer is replayed alone, so errors do not add up.
 
-Does the runner compute what its file says? And do the two files say the same?
+`conformance` asks whether a runner computes what its file says, and `FileComparison` whether two
+files say the same.
 """
 
 from __future__ import annotations
@@ -12,169 +13,181 @@ import numpy as np
 
 from samebits.ir import Array, Node, Value
 from samebits.tools.diagnose.capture.sides import Trace
-from samebits.tools.diagnose.causes.replay import Trial
-from samebits.tools.diagnose.causes.rounding_rules import Rule, find_rule
+from samebits.tools.diagnose.causes.replay import Replay
+from samebits.tools.diagnose.causes.rounding_rules import RoundingRule, find_rule
 from samebits.tools.diagnose.causes.search import MAX_FAULTS, Explanation, explain
-from samebits.tools.diagnose.graph.alignment import Pair, pair_up
-from samebits.tools.diagnose.graph.dequantized import rms, to_real, to_stored
-from samebits.tools.diagnose.graph.subgraphs import Segment
+from samebits.tools.diagnose.graph.alignment import LayerPair, pair_up
+from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, rms
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
-_PATIENCE = 4  # failed searches, after which causes are no longer combined
-_MAX_JOINS = 4  # layers over which a converter may have moved an operation
-_STATE_DRIFT = 0.1  # as a share of the state's size
-_SATURATION = 0.5  # of a tensor's spread: a range that cuts off more is no longer only a range
+_MAX_FAILED_SEARCHES = 4  # after this many, only single causes are tried
+_MAX_JOINS = 4  # how many layers a converter may have moved an operation across
+_STATE_DRIFT = 0.1  # how far rounding may move B's state from A's, as a share of its RMS
+_SATURATION = 0.5  # saturation is a fault if it loses this share of the standard deviation
 
 
 @dataclass(frozen=True, eq=False)
-class Fault:
-    """A trial that failed, and what explains it, if anything does."""
+class LayerFault:
+    """A replay that failed, and its proved causes, if the search found any."""
 
-    trial: Trial
+    replay: Replay
     explanation: Explanation | None
 
     @property
     def claims(self) -> list[str]:
-        return [charge.claim for charge in self.explanation.charges] if self.explanation else []
+        return [fault.claim for fault in self.explanation.faults] if self.explanation else []
 
 
-def _has_like_layers(trial: Trial) -> bool:
-    segments = trial.segment, trial.other or trial.segment
-    mine, theirs = ([x.is_linear or x.op.name for x in segment.anchors] for segment in segments)
+def _has_like_layers(replay: Replay) -> bool:
+    subgraphs = replay.subgraph, replay.other or replay.subgraph
+    mine, theirs = ([x.is_linear or x.op.name for x in subgraph.anchors] for subgraph in subgraphs)
     return mine == theirs
 
 
-class Judge:
-    """A search that fails is the costly one, so each failure makes the next search shorter."""
+class FaultFinder:
+    """Checks a replay, and if it fails, searches for its causes.
+
+    A search that finds nothing is the slowest, so after a few of those it tries only single causes.
+    """
 
     def __init__(self) -> None:
         self._failures = 0
 
-    def __call__(self, trial: Trial) -> Fault | None:
-        if trial.holds():
+    def __call__(self, replay: Replay) -> LayerFault | None:
+        if replay.passes():
             return None
-        if trial.agrees_as_floats():
-            explanation = explain(trial, "fp16", most=1)
-            return Fault(trial, explanation) if explanation else None
-        # Among unlike layers, enough wrong causes together could fit a result by chance.
-        combines = self._failures < _PATIENCE and _has_like_layers(trial)
-        # Pair saturation tends to strike most layers, and nothing else can pass for it.
-        explanation = explain(trial, "pair-saturation", most=1) or explain(
-            trial, most=MAX_FAULTS if combines else 1
-        )
+        if replay.agrees_as_floats():
+            explanation = explain(replay, "fp16", most=1)
+            return LayerFault(replay, explanation) if explanation else None
+        # If the layers are of different kinds, several wrong causes together could fit by chance.
+        combines = self._failures < _MAX_FAILED_SEARCHES and _has_like_layers(replay)
+        # Pair saturation goes first: it hits many layers, and no other cause looks like it.
+        explanation = explain(replay, "pair-saturation", most=1)
+        explanation = explanation or explain(replay, most=MAX_FAULTS if combines else 1)
         self._failures += explanation is None
-        return Fault(trial, explanation)
+        return LayerFault(replay, explanation)
 
 
 @dataclass(eq=False)
 class Conformance:
-    """Where a runner strays from its own file, and the rule that it follows elsewhere."""
+    """The layers in which a runner departs from its file, and the rounding rule of each node."""
 
-    faults: list[Fault] = field(default_factory=list)
-    rules: dict[Node, Rule] = field(default_factory=dict)
+    faults: list[LayerFault] = field(default_factory=list)
+    rules: dict[Node, RoundingRule] = field(default_factory=dict)
 
     @property
-    def strayed(self) -> set[Node]:
-        return {step.node for fault in self.faults for step in fault.trial.segment.steps}
+    def faulty_nodes(self) -> set[Node]:
+        return {node.original for fault in self.faults for node in fault.replay.subgraph.nodes}
 
 
-def observed_segments(trace: Trace) -> Iterator[Segment]:
-    """Each observed tensor, from the nearest observed ones before it."""
+def observed_subgraphs(trace: Trace) -> Iterator[Subgraph]:
+    """For each observed tensor, the subgraph that computes it from the nearest observed ones."""
     states = {state.update for state in trace.network.graph.states if not state.update.label}
-    for step in trace.network.steps.values():
-        for value in step.node.outputs:
+    for node in trace.network.nodes:
+        for value in node.outputs:
             if value in trace.observed and value.type.size and value not in states:
-                yield trace.network.segment(value, trace.observed.keys() - {value})
+                yield trace.network.subgraph(value, trace.observed.keys() - {value})
 
 
 def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conformance:
-    """Later runs of a stateful model are judged until one shows a fault."""
-    found, judge = Conformance(), Judge()
+    """Checks a runner against its own file, by replaying each layer on the inputs that it had.
+
+    A stateful model has several `traces`. They are checked in turn, until one shows a fault.
+    """
+    found, find_fault = Conformance(), FaultFinder()
     for trace in traces:
-        for segment in observed_segments(trace):
+        for subgraph in observed_subgraphs(trace):
             advance()
-            stored = [trace.stored(x) for x in segment.inputs]
-            if not segment.is_float:
-                rule = find_rule(segment, stored, trace.observed[segment.output])
-                for step in segment.steps:
-                    if trace is traces[0] or rule.profile != segment.profile or not rule.exact:
-                        found.rules[step.node], trace.rules[step.node] = rule, rule.profile
+            stored = [trace.stored(x) for x in subgraph.inputs]
+            if not subgraph.is_float:
+                rule = find_rule(subgraph, stored, trace.observed[subgraph.output])
+                for node in subgraph.nodes:
+                    if trace is traces[0] or rule.profile != subgraph.profile or not rule.exact:
+                        found.rules[node.original], trace.rules[node.original] = rule, rule.profile
                 if rule.exact:
                     continue
-            inputs = [trace.real(x) for x in segment.inputs]
-            if fault := judge(Trial.against_itself(segment, inputs, trace.real(segment.output))):
+            inputs = [trace.dequantized(x) for x in subgraph.inputs]
+            target = trace.dequantized(subgraph.output)
+            if fault := find_fault(Replay.against_itself(subgraph, inputs, target)):
                 found.faults.append(fault)
         if found.faults:
             break
     return found
 
 
-def _carried_state(own: Array, pair: Pair, b: Trace) -> Array:
-    """B's state if rounding in earlier runs is all that sets it apart, and else A's own."""
+def _state_from_b(own: Array, pair: LayerPair, b: Trace) -> Array:
+    """B's state, if it differs from A's `own` only by earlier rounding. Otherwise A's."""
     states = {state.value for state in b.network.graph.states} if b.previous else set()
-    theirs = [b.real(x) for x in pair.b.inputs if x in states and x.shape == own.shape]
+    theirs = [b.dequantized(x) for x in pair.b.inputs if x in states and x.shape == own.shape]
     nearest = min(theirs, key=lambda state: rms(state - own), default=own)
     return nearest.astype(own.dtype) if rms(nearest - own) <= _STATE_DRIFT * rms(own) else own
 
 
-def carried(pair: Pair, a: Trace, b: Trace) -> list[Array]:
-    """B's inputs of a pair as real numbers, laid out as A's segment takes them."""
+def inputs_from_b(pair: LayerPair, a: Trace, b: Trace) -> list[Array]:
+    """The inputs that B's layer had, dequantised, in the order and layout that A's takes."""
     links = {link.a: link for link in pair.inputs}
     inputs = []
     for value in pair.a.inputs:
         if (link := links.get(value)) is None or link.layout is None:
-            inputs.append(_carried_state(a.real(value), pair, b))
+            inputs.append(_state_from_b(a.dequantized(value), pair, b))
             continue
-        real = link.layout.inverse(b.real(link.b))
-        plain = value.quantization is None and not value.dtype.is_float
-        inputs.append(to_stored(real, value.type) if plain else real.astype(a.real(value).dtype))
+        values = link.layout.inverse(b.dequantized(link.b))
+        if value.quantization is None and not value.dtype.is_float:
+            inputs.append(quantize(values, value.type))
+        else:
+            inputs.append(values.astype(a.dequantized(value).dtype))
     return inputs
 
 
-def result_of(segment: Segment, trace: Trace, strayed: set[Node]) -> Array:
-    """What a side's file makes of its own inputs: the observed values, if they can be trusted."""
-    ends: list[Value] = [*segment.inputs, segment.output]
+def result_of(subgraph: Subgraph, trace: Trace, faulty_nodes: set[Node]) -> Array:
+    """The result according to the file: the observed one, unless the runner has a fault there."""
+    ends: list[Value] = [*subgraph.inputs, subgraph.output]
     seen = all(x in trace.observed or x.node is None for x in ends)
-    if seen and strayed.isdisjoint(step.node for step in segment.steps):
-        return trace.real(segment.output)
-    stored = trace.run(segment, [trace.stored(x) for x in segment.inputs])
-    return to_real(stored, segment.output.type)
+    if seen and faulty_nodes.isdisjoint(node.original for node in subgraph.nodes):
+        return trace.dequantized(subgraph.output)
+    stored = trace.run(subgraph, [trace.stored(x) for x in subgraph.inputs])
+    return dequantize(stored, subgraph.output.type)
 
 
 @dataclass(frozen=True, eq=False)
-class FileFault(Fault):
-    """`trial.segment` is A's unless `swapped`. If it `saturates`, only a range is too narrow."""
+class FileFault(LayerFault):
+    """A difference between two files. The replayed subgraph is A's, or B's if `swapped`.
 
-    pair: Pair
+    `saturates` means that the layers compute the same, but one's output range is too narrow.
+    """
+
+    pair: LayerPair
     swapped: bool
     saturates: bool = False
 
 
-def _loses_much(saturated: Array, meant: Array, other: Array) -> bool:
-    lost = np.minimum(abs(meant - saturated), abs(other - saturated))
+def _loses_much(saturated: Array, unclipped: Array, other: Array) -> bool:
+    """Whether saturation moved the values far from both the unclipped ones and the other side's."""
+    lost = np.minimum(abs(unclipped - saturated), abs(other - saturated))
     return rms(lost) > _SATURATION * float(other.std()) > 0
 
 
-class FileJudge:
+class FileComparison:
     """Replays A's layers on B's inputs, and B's on A's."""
 
-    def __init__(self, a: Trace, b: Trace, strayed: set[Node], pairs: Sequence[Pair]):
-        self._a, self._b, self._strayed, self._pairs = a, b, strayed, pairs
-        self._judge = Judge()
+    def __init__(self, a: Trace, b: Trace, faulty_nodes: set[Node], pairs: Sequence[LayerPair]):
+        self._a, self._b, self._faulty_nodes, self._pairs = a, b, faulty_nodes, pairs
+        self._find_fault = FaultFinder()
         self._links = [*{x: None for pair in pairs for x in (*pair.inputs, pair.output)}]
 
-    def _trials(self, pair: Pair) -> Iterator[Trial]:
+    def _replays_of(self, pair: LayerPair) -> Iterator[Replay]:
         for one, mine, theirs in ((pair, self._a, self._b), (pair.swapped, self._b, self._a)):
-            yield Trial.between(
+            yield Replay.between(
                 one.a,
-                carried(one, mine, theirs),
+                inputs_from_b(one, mine, theirs),
                 one.b,
-                [theirs.real(x) for x in one.b.inputs],
-                result_of(one.b, theirs, self._strayed),
+                [theirs.dequantized(x) for x in one.b.inputs],
+                result_of(one.b, theirs, self._faulty_nodes),
                 one.output.layout and one.output.layout.inverse,
             )
 
-    def _agrees(self, pair: Pair) -> bool:
-        return all(trial.holds() for trial in self._trials(pair))
+    def _agrees(self, pair: LayerPair) -> bool:
+        return all(replay.passes() for replay in self._replays_of(pair))
 
     def faults(self, advance: Callable[[], None]) -> Iterator[FileFault]:
         failing = []
@@ -189,41 +202,45 @@ class FileJudge:
             if pair not in excused and (fault := self._explain(pair)):
                 yield fault
 
-    def _explain(self, pair: Pair) -> FileFault | None:
+    def _explain(self, pair: LayerPair) -> FileFault | None:
         faults = []
-        for swapped, trial in enumerate(self._trials(pair)):
-            if fault := self._judge(trial):
-                faults.append(FileFault(trial, fault.explanation, pair, bool(swapped)))
+        for swapped, replay in enumerate(self._replays_of(pair)):
+            if fault := self._find_fault(replay):
+                faults.append(FileFault(replay, fault.explanation, pair, bool(swapped)))
                 if fault.explanation:
                     return faults[-1]
         return faults[0] if faults else None
 
-    def _overflowing(self, pair: Pair) -> FileFault | None:
-        """The layers agree where their results fit, but one side's range loses most of them."""
+    def _overflowing(self, pair: LayerPair) -> FileFault | None:
+        """A fault if the layers compute the same, but one's range clips off much of the result."""
         if pair.output.layout is None or pair.a.final_clamp(True) == pair.b.final_clamp(True):
             return None
-        trials = list(self._trials(pair))
-        for swapped, (trial, mirrored) in enumerate(zip(trials, trials[::-1])):
-            if trial.meant is None:
+        replays = list(self._replays_of(pair))
+        for swapped, (replay, mirrored) in enumerate(zip(replays, replays[::-1])):
+            if replay.unclipped is None:
                 continue
-            found = trial.segment.evaluate(trial.inputs)
-            if not _loses_much(trial.target, trial.meant, found):
+            found = replay.subgraph.evaluate(replay.inputs)
+            if not _loses_much(replay.target, replay.unclipped, found):
                 continue
-            # On the other side's input too, or else an earlier fault has only driven it there.
-            results = (mirrored.segment.evaluate(mirrored.inputs, x) for x in (True, False))
+            # It must also saturate on the other side's input, or an earlier fault is to blame.
+            results = (mirrored.subgraph.evaluate(mirrored.inputs, x) for x in (True, False))
             if _loses_much(next(results), next(results), mirrored.target):
-                strict = replace(trial, meant=None)
+                strict = replace(replay, unclipped=None)
                 return FileFault(strict, explain(strict), pair, bool(swapped), saturates=True)
         return None
 
-    def _cancelling(self, failing: Sequence[Pair]) -> set[Pair]:
-        """Those whose differences undo each other, as when a converter moves a ReLU past a pool."""
-        excused: set[Pair] = set()
+    def _cancelling(self, failing: Sequence[LayerPair]) -> set[LayerPair]:
+        """The failing pairs whose differences undo each other, and so are no faults.
+
+        A converter may move a ReLU past a pool, so that both layers differ but the two together do
+        not. Each failing pair is therefore joined to the pairs that read it, and replayed again.
+        """
+        excused: set[LayerPair] = set()
         outputs = {*self._a.network.graph.outputs.values()}
         for first in failing:
-            group, rim = [first], [first]
+            group, frontier = [first], [first]
             for _ in range(0 if first in excused else _MAX_JOINS):
-                ends = {pair.output for pair in rim}
+                ends = {pair.output for pair in frontier}
                 readers = [pair for pair in self._pairs if not ends.isdisjoint(pair.inputs)]
                 if not {*readers} & {*failing} or any(link.a in outputs for link in ends):
                     break
@@ -231,14 +248,10 @@ class FileJudge:
                 group += [pair for pair in failing if pair.output in needed and pair not in group]
                 kept = [x for x in self._links if all(x is not pair.output for pair in group)]
                 networks = self._a.network, self._b.network
-                joined = [pair_up(*networks, pair.output, kept) for pair in readers]
-                rim = [
-                    pair
-                    for pair, whole in zip(readers, joined)
-                    if not (whole and self._agrees(whole))
-                ]
-                if not rim:
+                joined = {pair: pair_up(*networks, pair.output, kept) for pair in readers}
+                frontier = [x for x, whole in joined.items() if not (whole and self._agrees(whole))]
+                if not frontier:
                     excused.update(group, readers)
                     break
-                group += rim
+                group += frontier
         return excused

@@ -1,4 +1,4 @@
-"""Cutting a few layers out of a file, to hand them on or to run them alone."""
+"""Cutting a few layers out of a file, for `--repro` or to run them alone."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from samebits.errors import SamebitsError, UnsupportedError, support
+from samebits.files import check_not_an_input, write_into
 from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
 from samebits.runners import Job, RunFailure, execute
-from samebits.tools.diagnose.capture.sides import Side, as_value
-from samebits.tools.diagnose.causes.replay import Trial
-from samebits.tools.diagnose.graph.alignment import Pair
-from samebits.tools.diagnose.graph.dequantized import to_real, to_stored
-from samebits.tools.diagnose.graph.subgraphs import Segment
+from samebits.tools.diagnose.capture.sides import Feed, ModelRun, as_value
+from samebits.tools.diagnose.compare.findings import LocatedFault
+from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _INPUT = "input.npz"
-_MARK = b"samebits repro of"  # starts that archive's comment, which the models' hashes follow
+_MARK = b"samebits repro of"  # that archive's comment is this, and then the models' hashes
 
 
-def _in_file(side: Side, value: Value, stored: Array) -> tuple[str, Array]:
+def _in_file(side: ModelRun, value: Value, stored: Array) -> tuple[str, Array]:
     """The name and the contents of the file's tensor that `value` holds."""
     support(value.label, "cutting out a layer whose input or output has no name in the file")
     assert value.label is not None
@@ -33,57 +33,65 @@ def _in_file(side: Side, value: Value, stored: Array) -> tuple[str, Array]:
     return value.label.name, tensor.reshape(known) if len(known) > 1 else tensor
 
 
-def _cut(side: Side, segment: Segment, reals: Sequence[Array]) -> tuple[bytes, dict[str, Array]]:
-    """The segment as a model of the side's format, and its inputs by name."""
-    source, trace = side.subject.source, side.traces[0]
+def _cut(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> tuple[bytes, Feed]:
+    """The subgraph as a model in the side's own format, and its inputs by name."""
+    source, trace = side.spec.source, side.traces[0]
     states = {state.value for state in trace.network.graph.states}
     inputs = dict(
-        _in_file(side, value, to_stored(x, value.type))
-        for value, x in zip(segment.inputs, reals)
+        _in_file(side, value, quantize(x, value.type))
+        for value, x in zip(subgraph.inputs, arrays)
         if value not in states
     )
-    output = segment.output
+    output = subgraph.output
     while output.label is None and (readers := trace.network.readers.get(output)):
-        output = readers[0].node.outputs[0]
+        output = readers[0].output
     outputs = dict([_in_file(side, output, np.empty(output.shape, output.dtype.numpy))])
     return source.model.extract(inputs, outputs), inputs
 
 
-def rerun(side: Side, segment: Segment, reals: Sequence[Array]) -> Array | None:
-    """What the side's own runner makes of these inputs, if the segment can be run alone."""
-    if side.subject.runner is None or segment.output.label is None:
+def rerun(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> Array | None:
+    """Runs the subgraph alone under the side's own runner. None if that cannot be done."""
+    if side.spec.runner is None or subgraph.output.label is None:
         return None
     try:
-        content, inputs = _cut(side, segment, reals)
+        content, inputs = _cut(side, subgraph, arrays)
     except SamebitsError:
         return None
-    outcome = execute(side.subject.runner, Job(content), [inputs])
+    outcome = execute(side.spec.runner, Job(content), [inputs])
     if isinstance(outcome, RunFailure):
         return None
-    return to_real(as_value(outcome[0].outputs[0], segment.output), segment.output.type)
+    return dequantize(as_value(outcome[0].outputs[0], subgraph.output), subgraph.output.type)
 
 
-def files(a: Side, b: Side, pair: Pair, position: int, trial: Trial) -> dict[str, bytes]:
-    """Both sides of `pair` as models, and A's input. `trial` failed on side `position`."""
-    reals = {x: side.traces[0].real(x) for side, s in ((a, pair.a), (b, pair.b)) for x in s.inputs}
-    if trial.segment.inputs == (pair.a, pair.b)[position].inputs:
-        reals |= dict(zip(trial.segment.inputs, trial.inputs))
-    for link in pair.inputs if position else ():
+def write(
+    sides: Sequence[ModelRun], fault: LocatedFault, folder: Path, sources: Sequence[Path]
+) -> list[Path]:
+    """Writes both sides of a faulty layer as models, and A's input. Never replaces `sources`."""
+    pair, replay = fault.pair, fault.replay
+    halves = list(zip("ab", sides, (pair.a, pair.b)))
+    arrays = {x: side.traces[0].dequantized(x) for _, side, half in halves for x in half.inputs}
+    if replay.subgraph.inputs == (pair.a, pair.b)[fault.side].inputs:
+        arrays |= dict(zip(replay.subgraph.inputs, replay.inputs))
+    for link in pair.inputs if fault.side else ():
         assert link.layout is not None
-        reals[link.a] = link.layout.inverse(reals[link.b])
-    found = {}
+        arrays[link.a] = link.layout.inverse(arrays[link.b])
+    models = {}
     try:
-        for letter, side, segment in (("b", b, pair.b), ("a", a, pair.a)):
-            content, inputs = _cut(side, segment, [reals[x] for x in segment.inputs])
-            found[f"{letter}.{side.subject.source.model.format}"] = content
+        for letter, side, subgraph in reversed(halves):  # A is last, so `inputs` are A's
+            content, inputs = _cut(side, subgraph, [arrays[x] for x in subgraph.inputs])
+            models[f"{letter}.{side.spec.source.model.format}"] = content
     except UnsupportedError as error:
         raise UnsupportedError(f"--repro does not support {error}.") from None
-    comment = b" ".join([_MARK, *map(_digest, found.values())])
-    return dict(sorted(found.items())) | {_INPUT: npz_bytes(inputs, comment)}
+    comment = b" ".join([_MARK, *map(_digest, models.values())])
+    files = dict(sorted(models.items())) | {_INPUT: npz_bytes(inputs, comment)}
+    for name in files:
+        check_not_an_input(folder / name, sources)
+    write_into(folder, files, _earlier_files(folder))
+    return [folder / name for name in files]
 
 
-def earlier_files(folder: Path) -> set[str]:
-    """Those in `folder` that are still as an earlier repro left them, and so may be replaced."""
+def _earlier_files(folder: Path) -> set[str]:
+    """The files in `folder` that an earlier repro wrote and nobody has changed since."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(folder / _INPUT) as archive:
         if archive.comment.startswith(_MARK):
             models = folder.glob("[ab].*")

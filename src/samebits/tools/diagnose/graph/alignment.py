@@ -1,8 +1,8 @@
 """Finding the tensors that two graphs have in common, without using their names.
 
-B is walked in order and computed from A's values, so a fault in one layer does not hide the next
-one. A tensor of B is linked to the tensor of A that holds the same numbers, or failing that, to the
-one that the same kind of layer computes from the same tensors.
+B's layers are evaluated in order, each on A's values, so a fault in one layer does not disturb the
+next. Each result is linked to the tensor of A that holds the same values or, if there is none, to
+the one that the same kind of layer computes from the same inputs.
 """
 
 from __future__ import annotations
@@ -16,25 +16,27 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, Value
-from samebits.tools.diagnose.graph.dequantized import rms, step_of, to_stored
-from samebits.tools.diagnose.graph.layouts import Layout, all_layouts, interface_layouts, transposes
-from samebits.tools.diagnose.graph.subgraphs import Network, Segment, Step
+from samebits.tools.diagnose.graph import layouts
+from samebits.tools.diagnose.graph.dequantized import quantize, rms, scale_of
+from samebits.tools.diagnose.graph.layouts import LayoutMap
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, EditableNode, Subgraph
 
+Lookup = Callable[[Value], Array]
 _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.ImageResize
-_SAMPLES = 2048
-_SAME = 0.02  # of a tensor's spread: what requantised weights may add to the steps of rounding
-_PROPORTIONAL = 1e-6
-_TIE = 0.02  # of unlikeness
-_CANDIDATES = 16  # the unlinked tensors of A, in order, among which one of B is looked for
+_SAMPLES = 2048  # tensors are compared at this many positions
+_SAME = 0.02  # of a tensor's standard deviation: the error that requantised weights may add
+_PROPORTIONAL = 1e-6  # a `_dissimilarity` below this means that one is a multiple of the other
+_TIE = 0.02  # added to `_dissimilarity` for each fusable node that only one subgraph has
+_CANDIDATES = 16  # how many of A's next unlinked tensors are tried for each tensor of B
 
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Two tensors that should be equal. `layout` is None if even their sizes differ."""
+    """A tensor of A and one of B that should be equal. `layout` is None if their sizes differ."""
 
     a: Value
     b: Value
-    layout: Layout | None
+    layout: LayoutMap | None
 
     @property
     def swapped(self) -> Link:
@@ -42,63 +44,67 @@ class Link:
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
-    """A segment of each graph, from the same `inputs` to the same `output`."""
+class LayerPair:
+    """The same layer in both graphs: two subgraphs whose inputs and output are linked."""
 
-    a: Segment
-    b: Segment
+    a: Subgraph
+    b: Subgraph
     inputs: tuple[Link, ...]
     output: Link
 
     @property
-    def swapped(self) -> Pair:
-        return Pair(self.b, self.a, tuple(x.swapped for x in self.inputs), self.output.swapped)
+    def swapped(self) -> LayerPair:
+        return LayerPair(self.b, self.a, tuple(x.swapped for x in self.inputs), self.output.swapped)
 
 
-def pair_up(a: Network, b: Network, output: Link, links: Iterable[Link]) -> Pair | None:
-    """The shortest segments that end at `output` and start at `links`. State needs no link."""
+def pair_up(
+    a: EditableNetwork, b: EditableNetwork, output: Link, links: Iterable[Link]
+) -> LayerPair | None:
+    """The smallest subgraphs that end at `output` and start at `links`. State needs no link."""
     usable = [link for link in links if link.layout and (link.a, link.b) != (output.a, output.b)]
     states = {state.value for network in (a, b) for state in network.graph.states}
     while True:
-        mine = a.segment(output.a, {link.a for link in usable})
-        theirs = b.segment(output.b, {link.b for link in usable})
+        mine = a.subgraph(output.a, {link.a for link in usable})
+        theirs = b.subgraph(output.b, {link.b for link in usable})
         shared = [link for link in usable if link.a in mine.inputs and link.b in theirs.inputs]
         lone = (
             {*mine.inputs} - {link.a for link in shared} - states,
             {*theirs.inputs} - {link.b for link in shared} - states,
         )
         if not any(lone):
-            return Pair(mine, theirs, tuple(shared), output)
+            return LayerPair(mine, theirs, tuple(shared), output)
+        # One subgraph starts at a link that the other does not use, so extend it past that link.
         removable = [x for x in usable if x.a in lone[0] or x.b in lone[1]]
         if not (removable := [x for x in removable if x.a.node or x.b.node]):
             return None
         usable.remove(max(removable, key=lambda link: link.a.serial))
 
 
-def _kind(step: Step) -> object:
-    if step.is_linear:
-        return step.constants[1].real.size
-    return "pool" if isinstance(step.op, layers.Pooling | layers.Mean) else step.op.name
+def _kind(node: EditableNode) -> object:
+    """What two layers must share to be the same: the number of weights, or else the operator."""
+    if node.is_linear:
+        return node.weights.values.size
+    return "pool" if isinstance(node.op, layers.Pooling | layers.Mean) else node.op.name
 
 
-def _is_split(whole: Sequence[Step], parts: Sequence[Step]) -> bool:
-    """Whether `parts` join several layers that have the weights of one, as for a grouped one."""
+def _is_split(whole: Sequence[EditableNode], parts: Sequence[EditableNode]) -> bool:
+    """Whether `parts` are the one layer in `whole` split up, as a grouped convolution may be."""
     if len(whole) != 1 or not whole[0].is_linear or len(parts) < 3:
         return False
     *pieces, last = parts
-    sizes = [step.constants[1].real.size if step.is_linear else math.inf for step in pieces]
-    return isinstance(last.op, tosa.Concat) and sum(sizes) == whole[0].constants[1].real.size
+    sizes = [node.weights.values.size if node.is_linear else math.inf for node in pieces]
+    return isinstance(last.op, tosa.Concat) and sum(sizes) == whole[0].weights.values.size
 
 
-def _are_twins(pair: Pair) -> bool:
-    """Whether the segments have the same layers, or at least the same weighted ones."""
+def _have_same_layers(pair: LayerPair) -> bool:
+    """Whether both subgraphs have the same anchors, or at least the same ones with weights."""
     mine, theirs = pair.a.anchors, pair.b.anchors
     if _is_split(mine, theirs) or _is_split(theirs, mine):
         return True
     if not mine or not theirs or _kind(mine[-1]) != _kind(theirs[-1]):
         return False
     if mine[-1].is_linear:
-        mine, theirs = ([step for step in steps if step.is_linear] for steps in (mine, theirs))
+        mine, theirs = ([node for node in nodes if node.is_linear] for nodes in (mine, theirs))
     return list(map(_kind, mine)) == list(map(_kind, theirs))
 
 
@@ -107,191 +113,188 @@ def _sample(x: Array) -> Array:
     return np.nan_to_num(x.flat[picked].astype(np.float64), posinf=0, neginf=0)
 
 
-def _unlikeness(x: Array, y: Array) -> float:
-    """From 0 for proportional samples, through 1 for unrelated ones."""
+def _dissimilarity(x: Array, y: Array) -> float:
+    """One minus the correlation: 0 for proportional samples, and 1 for unrelated ones."""
     x, y = x - x.mean(), y - y.mean()
     return 1 - float(np.mean(x * y)) / (rms(x) * rms(y) or math.inf)
 
 
-def _weights_apart(pair: Pair) -> float:
-    """Tells parallel branches apart when a fault has scrambled the values."""
+def _weight_gap(pair: LayerPair) -> float:
+    """Compares the sorted weights, to tell parallel branches apart when the values cannot."""
     mine, theirs = pair.a.main, pair.b.main
     if not (mine and theirs and mine.is_linear and theirs.is_linear):
         return 0.0
-    x, y = (np.sort(step.constants[1].real, axis=None) for step in (mine, theirs))
+    x, y = (np.sort(node.weights.values, axis=None) for node in (mine, theirs))
     return min(10 * rms(x - y) / (rms(x) or 1), 1)
 
 
-def _surplus(pair: Pair) -> float:
-    """Settles a tie between a tensor and a requantised copy of it."""
-    mine, theirs = (sum(step.is_light for step in segment.steps) for segment in (pair.a, pair.b))
+def _extra_nodes(pair: LayerPair) -> float:
+    """A small penalty, which breaks the tie between a tensor and a requantised copy of it."""
+    mine, theirs = (sum(node.is_fusable for node in x.nodes) for x in (pair.a, pair.b))
     return _TIE * abs(mine - theirs)
 
 
 class Alignment:
-    """`links`, of which `outputs` join the graphs' outputs, by A's names.
+    """Links the tensors of B to those of A, starting from the linked `inputs`.
 
-    `real` gives A's value for any tensor. `misfit` is zero if every link was found by its numbers.
+    `a_values` gives the dequantised value of any tensor of A.
+
+    Attributes:
+        links: all the links that were found, and `inputs`.
+        outputs: for the name of each output of A, the name of B's and their link.
+        mismatches: how many tensors of B were not equal to one of A.
     """
 
     def __init__(
-        self, a: Network, b: Network, inputs: Sequence[Link], real: Callable[[Value], Array]
+        self, a: EditableNetwork, b: EditableNetwork, inputs: Sequence[Link], a_values: Lookup
     ):
-        self._a, self._b, self._real = a, b, real
+        self._a, self._b, self._a_values = a, b, a_values
         self.links = list(inputs)
-        self.misfit = 0.0
-        self._free = a.boundaries()
-        self._boundaries = {*self._free, *(boundaries := b.boundaries())}
+        self.mismatches = 0.0
+        self._unlinked = a.boundaries()
+        self._boundaries = {*self._unlinked, *(boundaries := b.boundaries())}
         self._linked = {link.b: link for link in inputs}
         self._computed = {state.value: state.initial for state in b.graph.states}
         for position, value in enumerate(boundaries):
             if value not in self._linked:
-                self._place(value, boundaries[position + 1 :])
+                self._link(value, boundaries[position + 1 :])
         self.outputs = self._pair_outputs()
 
     def _value(self, value: Value) -> Array | None:
-        """What B makes of A's values, or None where it has none to work on."""
+        """A tensor of B, computed from A's values. None if a link before it has unequal sizes."""
         if link := self._linked.get(value):
             if link.layout is None:
                 return None
-            real = link.layout(self._real(link.a))
+            array = link.layout(self._a_values(link.a))
             plain = value.quantization is None and not value.dtype.is_float
-            return to_stored(real, value.type) if plain else real.astype(np.float32, copy=False)
+            return quantize(array, value.type) if plain else array.astype(np.float32, copy=False)
         if value not in self._computed:
-            segment = self._b.segment(value, self._linked.keys() | self._computed.keys())
-            inputs = [self._value(x) for x in segment.inputs if x is not value and x.data is None]
+            subgraph = self._b.subgraph(value, self._linked.keys() | self._computed.keys())
+            inputs = [self._value(x) for x in subgraph.inputs if x is not value and x.data is None]
             known = [x for x in inputs if x is not None]
-            if len(known) < len(segment.inputs):
+            if len(known) < len(subgraph.inputs):
                 return None
-            self._computed[value] = segment.evaluate(known)
+            self._computed[value] = subgraph.evaluate(known)
         return self._computed[value]
 
-    def _fitting(self, value: Value) -> list[Value]:
-        return [x for x in self._free if x.type.size == value.type.size][:_CANDIDATES]
+    def _candidates_for(self, value: Value) -> list[Value]:
+        return [x for x in self._unlinked if x.type.size == value.type.size][:_CANDIDATES]
 
-    def _place(self, value: Value, later: Sequence[Value]) -> None:
-        if (real := self._value(value)) is None or self._placed_by_numbers(value, real):
+    def _link(self, value: Value, later: Sequence[Value]) -> None:
+        if (array := self._value(value)) is None or self._link_by_values(value, array):
             return
-        self.misfit += 1
-        # A faulty layer must not take the partner of a sound one that runs beside it.
+        self.mismatches += 1
+        # Link parallel branches first, so that a faulty layer cannot take a sound one's partner.
         for sibling in self._siblings(value, later):
             if (theirs := self._value(sibling)) is not None:
-                self._placed_by_numbers(sibling, theirs)
-        if pair := self._by_structure(value, real, self._fitting(value)):
+                self._link_by_values(sibling, theirs)
+        if pair := self._match_by_structure(value, array):
             self._link_operands(pair)
             self._add(pair.output)
 
     def _siblings(self, value: Value, later: Sequence[Value]) -> list[Value]:
-        """The tensors of its size that one layer makes of the same inputs."""
-        inputs = self._b.segment(value, self._linked).inputs
+        """The later tensors of B that parallel layers compute from the same inputs as `value`."""
+        inputs = self._b.subgraph(value, self._linked).inputs
         alike = [x for x in later if x.type.size == value.type.size and x not in self._linked]
-        segments = (self._b.segment(x, self._linked) for x in alike[:_CANDIDATES])
-        return [
-            segment.output
-            for segment in segments
-            if segment.inputs == inputs
-            and len(segment.anchors) == 1
-            and all(step.node is not value.node for step in segment.steps)
-        ]
-
-    def _placed_by_numbers(self, value: Value, real: Array) -> bool:
-        if link := self._by_numbers(value, real, self._fitting(value)):
-            self._add(link)
-        return link is not None
+        subgraphs = (self._b.subgraph(x, self._linked) for x in alike[:_CANDIDATES])
+        parallel = (x for x in subgraphs if x.inputs == inputs and len(x.anchors) == 1)
+        return [x.output for x in parallel if value.node not in [n.original for n in x.nodes]]
 
     def _add(self, link: Link) -> None:
         self.links.append(link)
         self._linked[link.b] = link
         self._computed.pop(link.b, None)
-        # What only leads up to a linked tensor can no longer be the partner of a later one.
-        passed = set(self._a.segment(link.a, {x.a for x in self.links[:-1]}).steps)
+        # A tensor that only feeds a linked one can no longer be the partner of a later one.
+        passed = set(self._a.subgraph(link.a, {x.a for x in self.links[:-1]}).nodes)
         readers = self._a.readers
-        self._free = [
-            x
-            for x in self._free
-            if x is not link.a and not (readers[x] and {*readers[x]} <= passed)
-        ]
+        consumed = {x for x in self._unlinked if readers[x] and {*readers[x]} <= passed}
+        self._unlinked = [x for x in self._unlinked if x is not link.a and x not in consumed]
 
-    def _by_numbers(self, value: Value, real: Array, candidates: Sequence[Value]) -> Link | None:
-        sample, found = _sample(real), []
-        for candidate in candidates:
-            theirs = self._real(candidate)
-            allowed = _SAME * sample.std() + 0.6 * max(step_of(value), step_of(candidate))
+    def _link_by_values(self, value: Value, array: Array) -> bool:
+        """Links B's `value` to a tensor of A that equals `array` in some layout, if one does."""
+        sample, found = _sample(array), []
+        for candidate in self._candidates_for(value):
+            theirs = self._a_values(candidate)
+            allowed = _SAME * sample.std() + 0.6 * max(scale_of(value), scale_of(candidate))
             if abs(rms(_sample(theirs)) - rms(sample)) > allowed + 0.25 * rms(sample):
                 continue
-            for layout in all_layouts(candidate.shape, value.shape):
+            for layout in layouts.all_layouts(candidate.shape, value.shape):
                 if (apart := rms(_sample(layout.transposed(theirs)) - sample)) <= allowed:
                     found.append((apart / (allowed or 1), Link(candidate, value, layout)))
-        # Equal numbers mean little in a tensor that is almost constant.
-        telling = sample.std() > 2 * step_of(value) and sample.size > 2
+        # Equal values are weak evidence in a tensor that is almost constant.
+        informative = sample.std() > 2 * scale_of(value) and sample.size > 2
         ranked: list[tuple[bool, float, int, Link]] = []
         for apart, link in found:
             if pair := pair_up(self._a, self._b, link, self.links):
-                twins = _are_twins(pair) or not (pair.a.anchors or pair.b.anchors)
-                if twins or telling:
-                    ranked.append((not twins, round(apart, 1), len(ranked), link))
-        return min(ranked)[-1] if ranked else None
-
-    def _likeliest(
-        self, a: Value, b: Value, real: Array, layouts: Sequence[Layout]
-    ) -> tuple[float, Link]:
-        """Another layout than the first must earn its place."""
-        theirs, sample = self._real(a), _sample(real)
-        scores = [_unlikeness(_sample(layout.transposed(theirs)), sample) for layout in layouts]
-        best = int(np.argmin(scores)) if min(scores) < scores[0] / 2 else 0
-        return scores[best], Link(a, b, layouts[best])
-
-    def _by_structure(self, value: Value, real: Array, candidates: Sequence[Value]) -> Pair | None:
-        ranked: list[tuple[float, int, Pair]] = []
-        for candidate in candidates:
-            layouts = transposes(candidate.shape, value.shape)
-            if candidate.shape == value.shape and isinstance(value.op, _CHANNELS_LAST):
-                layouts = layouts[:1]
-            score, link = self._likeliest(candidate, value, real, layouts)
-            if (pair := pair_up(self._a, self._b, link, self.links)) and _are_twins(pair):
-                ranked.append((score + _weights_apart(pair) + _surplus(pair), len(ranked), pair))
+                same_layers = _have_same_layers(pair) or not (pair.a.anchors or pair.b.anchors)
+                if same_layers or informative:
+                    ranked.append((not same_layers, round(apart, 1), len(ranked), link))
         if ranked:
-            # Proportional values may be a scale that was folded in here: the next layer will tell.
+            self._add(min(ranked)[-1])
+        return bool(ranked)
+
+    def _best_layout(
+        self, a: Value, b: Value, array: Array, maps: Sequence[LayoutMap]
+    ) -> tuple[float, Link]:
+        """The best score and its link. The first layout wins unless another is twice as good."""
+        theirs, sample = self._a_values(a), _sample(array)
+        scores = [_dissimilarity(_sample(layout.transposed(theirs)), sample) for layout in maps]
+        best = int(np.argmin(scores)) if min(scores) < scores[0] / 2 else 0
+        return scores[best], Link(a, b, maps[best])
+
+    def _match_by_structure(self, value: Value, array: Array) -> LayerPair | None:
+        """Finds the layer of A that is of the same kind, and has the same inputs, as B's."""
+        ranked: list[tuple[float, int, LayerPair]] = []
+        for candidate in self._candidates_for(value):
+            maps = layouts.transposes(candidate.shape, value.shape)
+            if candidate.shape == value.shape and isinstance(value.op, _CHANNELS_LAST):
+                maps = maps[:1]
+            score, link = self._best_layout(candidate, value, array, maps)
+            if (pair := pair_up(self._a, self._b, link, self.links)) and _have_same_layers(pair):
+                ranked.append((score + _weight_gap(pair) + _extra_nodes(pair), len(ranked), pair))
+        if ranked:
+            # Proportional values may come from a folded scale, so leave it to the next layer.
             best = min(ranked)[-1]
             assert best.output.layout is not None
-            theirs = _sample(best.output.layout.transposed(self._real(best.output.a)))
-            proportional = real.size > 8 and _unlikeness(theirs, _sample(real)) < _PROPORTIONAL
+            theirs = _sample(best.output.layout.transposed(self._a_values(best.output.a)))
+            proportional = array.size > 8 and _dissimilarity(theirs, _sample(array)) < _PROPORTIONAL
             return None if proportional else best
-        for candidate in self._free[:_CANDIDATES]:  # wrong padding can change the size
+        for candidate in self._unlinked[:_CANDIDATES]:  # wrong padding can change the size
             pair = pair_up(self._a, self._b, Link(candidate, value, None), self.links)
-            if pair and len(pair.a.anchors) == 1 and _are_twins(pair):
+            if pair and len(pair.a.anchors) == 1 and _have_same_layers(pair):
                 windowed = all(hasattr(side.anchors[-1].op, "window") for side in (pair.a, pair.b))
-                if windowed and candidate.shape[-1] == value.shape[-1] and _weights_apart(pair) < 1:
+                if windowed and candidate.shape[-1] == value.shape[-1] and _weight_gap(pair) < 1:
                     return pair
         return None
 
-    def _link_operands(self, pair: Pair) -> None:
-        """Twins must have the same operand, so a fault before them is not theirs."""
+    def _link_operands(self, pair: LayerPair) -> None:
+        """Links the inputs of two matched layers, so that an earlier fault is not put on them."""
         operands = []
-        for segment in (pair.a, pair.b):
-            x = segment.anchors[-1].node.inputs[0]
+        for subgraph in (pair.a, pair.b):
+            x = subgraph.anchors[-1].inputs[0]
             while x not in self._boundaries and x.operands:
                 x = x.operands[0]
             operands.append(x)
         a, b = operands
-        if a in self._free and b in self._computed and (layouts := transposes(a.shape, b.shape)):
-            _, link = self._likeliest(a, b, self._computed[b], layouts)
+        maps = layouts.transposes(a.shape, b.shape)
+        if maps and a in self._unlinked and b in self._computed:
+            _, link = self._best_layout(a, b, self._computed[b], maps)
             if pair_up(self._a, self._b, link, self.links):
                 self._add(link)
 
     def _pair_outputs(self) -> dict[str, tuple[str, Link]]:
-        """Outputs are paired by their numbers and ancestry, and only then by name or order."""
+        """Pairs the outputs by their links and values, and only then by name or order."""
         ranked: list[tuple[tuple[float, ...], str, str, Link]] = []
         linked = defaultdict(list)
         for link in self.links:
             linked[link.a, link.b].append(link)
         for at, (mine, a) in enumerate(self._a.graph.outputs.items()):
             for position, (theirs, b) in enumerate(self._b.graph.outputs.items()):
-                if not (layouts := interface_layouts(a.shape, b.shape)):
+                if not (maps := layouts.interface_layouts(a.shape, b.shape)):
                     continue
-                score, link = 1.0, Link(a, b, layouts[0])
-                if a.type.size and (real := self._value(b)) is not None:
-                    score, link = self._likeliest(a, b, real, layouts)
+                score, link = 1.0, Link(a, b, maps[0])
+                if a.type.size and (array := self._value(b)) is not None:
+                    score, link = self._best_layout(a, b, array, maps)
                 pair = pair_up(self._a, self._b, link, self.links)
                 depth = len(pair.a.anchors) + len(pair.b.anchors) if pair else math.inf
                 order = (a, b) not in linked, depth, round(score, 2), mine != theirs
@@ -304,8 +307,8 @@ class Alignment:
                 self.links = [x for x in self.links if x not in stale] + [link]
         return outputs
 
-    def pairs(self) -> list[Pair]:
-        """One for each link that is not an input, in A's order."""
+    def pairs(self) -> list[LayerPair]:
+        """The two subgraphs that end at each link, other than the inputs', in A's order."""
         found = []
         for link in sorted(self.links, key=lambda link: (link.a.serial, link.b.serial)):
             earlier = [

@@ -1,13 +1,13 @@
-"""Tensors and operators as the real numbers that they stand for, with nothing rounded.
+"""Tensors and operators on dequantised values, with nothing rounded.
 
-This is the common ground of two files that store one network differently. It is also quick: its
-sums run in any order, since nothing that is computed here is compared bit for bit.
+Two files that quantise one network differently can be compared in this form. It is also fast:
+sums may run in any order, because these results are never compared bit for bit.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,32 +21,32 @@ from samebits.numerics.profiles import ONNX, Profile
 from samebits.tosa import Window
 
 
-def to_real(stored: Array, tensor: TensorType) -> Array:
-    """Integers that have no scale, such as indices, stay as they are."""
+def dequantize(stored: Array, tensor: TensorType) -> Array:
+    """Also widens float16. Integers that have no scale, such as indices, stay as they are."""
     if tensor.quantization is None:
         return stored.astype(np.float32) if stored.dtype == np.float16 else stored
     return tensor.quantization.real(stored)
 
 
-def to_stored(real: Array, tensor: TensorType) -> Array:
+def quantize(values: Array, tensor: TensorType) -> Array:
     with np.errstate(all="ignore"):
         if tensor.quantization is not None:
-            scales, zero_points = tensor.quantization.arrays(real.ndim)
-            real = np.rint(real / scales) + zero_points
-        if tensor.dtype.is_integer and real.dtype.kind == "f":
-            real = np.clip(np.rint(real), tensor.dtype.min, tensor.dtype.max)
-        return np.asarray(real, tensor.dtype.numpy)
+            scales, zero_points = tensor.quantization.arrays(values.ndim)
+            values = np.rint(values / scales) + zero_points
+        if tensor.dtype.is_integer and values.dtype.kind == "f":
+            values = np.clip(np.rint(values), tensor.dtype.min, tensor.dtype.max)
+        return np.asarray(values, tensor.dtype.numpy)
 
 
-def step_of(value: Value) -> float:
-    """The distance between the numbers that `value` can hold, or zero for a float."""
+def scale_of(value: Value) -> float:
+    """The size of one quantisation step of `value`, or zero for a float."""
     while value.quantization is None and isinstance(value.op, layers.Dequantize | tosa.Movement):
         value = value.operands[0]
     return max(value.quantization.scales) if value.quantization else 0.0
 
 
 def limits_of(tensor: TensorType) -> Bounds:
-    """The real numbers at which a quantised tensor saturates."""
+    """The dequantised values at which a quantised tensor saturates."""
     if (q := tensor.quantization) is None or q.axis is not None:
         return UNBOUNDED
     return Bounds(*((end - q.zero_point) * q.scale for end in (q.dtype.min, q.dtype.max)))
@@ -58,39 +58,43 @@ def rms(x: Array) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """`step` broadcasts against `real`, and is zero for floats. `origin` is the stored tensor."""
+    """A dequantised constant. `scale` is zero for floats, and `origin` is the stored tensor."""
 
-    real: Array
-    step: Array
+    values: Array
+    scale: Array
     origin: Value
 
     @staticmethod
     def of(value: Value, profile: Profile) -> Constant:
-        """The numbers of a value that depends on no input."""
+        """Evaluates a value that depends on no input."""
         if isinstance(value.op, layers.Dequantize):
             return Constant.of(value.operands[0], profile)
         if isinstance(value.op, tosa.Reshape | tosa.Transpose):
             inner = Constant.of(value.operands[0], profile)
-            step = np.broadcast_to(inner.step, inner.real.shape)
-            return Constant(value.op.run(inner.real)[0], value.op.run(step)[0], inner.origin)
-        stored = value.data if value.data is not None else replay([], [value], [], profile)[0]
-        step = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
-        return Constant(to_real(stored, value.type), step, value)
+            scale = np.broadcast_to(inner.scale, inner.values.shape)
+            return Constant(value.op.run(inner.values)[0], value.op.run(scale)[0], inner.origin)
+        stored = value.data if value.data is not None else run_exact([], [value], [], profile)[0]
+        scale = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
+        return Constant(dequantize(stored, value.type), scale, value)
 
     @property
-    def counts(self) -> Array:
-        """The stored integers less their zero point."""
-        return np.asarray(np.rint(self.real / self.step))
+    def integers(self) -> Array:
+        """The stored integers minus their zero point."""
+        return np.asarray(np.rint(self.values / self.scale))
 
     @property
     def quantized(self) -> bool:
         return self.origin.quantization is not None
 
+    def reshaped(self, shape: Sequence[int]) -> Constant:
+        scale = np.broadcast_to(self.scale, self.values.shape)
+        return Constant(self.values.reshape(shape), scale.reshape(shape), self.origin)
 
-def replay(
+
+def run_exact(
     inputs: Sequence[Value], outputs: Sequence[Value], stored: Sequence[Array], profile: Profile
 ) -> list[Array]:
-    """The exact bits that a part of a model graph gives under `profile`."""
+    """Runs part of a model graph on stored values, bit for bit as `profile` defines it."""
     return interpret(layers.lower(Graph.of(inputs, outputs), profile), stored)
 
 
@@ -109,19 +113,24 @@ def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Formula(Op):
-    """An operator that exists only as a hypothesis. `evaluate` takes real numbers."""
+class HypotheticalOp(Op):
+    """An operator that only a hypothesis uses: any NumPy function of dequantised operands."""
+
+    formula: Callable[..., Array]
+
+    def evaluate(self, *operands: Array) -> Array:
+        return self.formula(*operands)
 
 
 def compute(node: Node, op: Op, operands: Sequence[Array], profile: Profile) -> list[Array]:
-    """What `op`, standing in for the node's own, makes of real operands, before any clamp."""
+    """Applies `op`, in place of the node's own operator, to dequantised operands. No clamp."""
     first = operands[0]
     if isinstance(op, QuantizationChange | layers.Clip):
         return [first]
-    if isinstance(op, tosa.Movement | Formula):
+    if isinstance(op, tosa.Movement | HypotheticalOp):
         return op.run(*operands)
     if isinstance(op, tosa.Annotate):
-        return [to_real(to_stored(first, node.inputs[0].type), node.output.type)]
+        return [dequantize(quantize(first, node.inputs[0].type), node.output.type)]
     if first.dtype.kind == "f" and isinstance(op, layers.Convolution):
         return [convolve(first, operands[1], op.window, op.groups) + operands[2]]
     if first.dtype.kind == "f" and isinstance(op, layers.FullyConnected):
@@ -135,7 +144,7 @@ def compute(node: Node, op: Op, operands: Sequence[Array], profile: Profile) -> 
         except SamebitsError:
             pass  # the layer exists only in quantised form
     types = [x.type for x in node.inputs]
-    return _apply(op, node, types, list(map(to_stored, operands, types)), profile)
+    return _apply(op, node, types, list(map(quantize, operands, types)), profile)
 
 
 def _apply(
@@ -149,7 +158,7 @@ def _apply(
     given = {value: x for value, x in zip(values, arrays) if value.data is None}
     graph = layers.lower(Graph.of(given, results), profile)
     stored = _interpret_quickly(graph, list(given.values()))
-    return [to_real(y, result.type) for y, result in zip(stored, results)]
+    return [dequantize(y, result.type) for y, result in zip(stored, results)]
 
 
 def _interpret_quickly(graph: Graph, arguments: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Giving two models the same input, whatever each calls it and however each stores it."""
+"""Feeding two models the same input, whatever its name, layout and type in each."""
 
 from __future__ import annotations
 
@@ -13,20 +13,22 @@ from samebits.errors import InputError
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape
 from samebits.ir import Array, DType, Shape, TensorInfo, TensorType
-from samebits.tools.diagnose.graph.dequantized import to_real, to_stored
-from samebits.tools.diagnose.graph.layouts import Layout, interface_layouts
+from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
+from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
 
-_MAX_WIRINGS = 24
+_MAX_MAPPINGS = 24
 
 
 @dataclass(frozen=True)
-class Wire:
+class InputMatch:
+    """An input of A, and the input of B that gets the same data."""
+
     a: TensorInfo
     b: TensorInfo
-    layout: Layout
+    layout: LayoutMap
 
     def __call__(self, x: Array) -> Array:
-        """B's input from A's."""
+        """Converts data for A's input to the layout and type of B's."""
         a, b = (tensor_type(info, x.shape) for info in (self.a, self.b))
         if a.quantization is None and a.dtype is DType.UINT8 and b.dtype is DType.INT8:
             return self.layout((x ^ 128).view(np.int8))
@@ -34,23 +36,23 @@ class Wire:
             a.quantization == b.quantization or not (a.quantization and b.quantization)
         ):
             return np.ascontiguousarray(self.layout(x)).reshape(self.layout.b_shape)
-        return self.layout(to_stored(to_real(x, a), b)).copy()
+        return self.layout(quantize(dequantize(x, a), b)).copy()
 
     @property
-    def reversed(self) -> Wire:
-        return Wire(self.b, self.a, self.layout.inverse)
+    def reversed(self) -> InputMatch:
+        return InputMatch(self.b, self.a, self.layout.inverse)
 
 
-Wiring = Sequence[Wire]
-"""One wire for each input of B, in B's order."""
+InputMapping = Sequence[InputMatch]
+"""One match for each input of B, in B's order."""
 
 
 def tensor_type(info: TensorInfo, shape: Shape) -> TensorType:
     return TensorType(DType.of(info.dtype), shape, info.quantization)
 
 
-def _layouts(shape: Shape, model: Model, info: TensorInfo) -> list[Layout]:
-    """The ways to give an array of `shape` to an input, whose own sizes may be open."""
+def _layouts(shape: Shape, model: Model, info: TensorInfo) -> list[LayoutMap]:
+    """The ways to feed an array of `shape` to an input, whose sizes may be symbolic."""
     if (static := info.static_shape) is not None and math.prod(static) == math.prod(shape):
         return interface_layouts(shape, static)
     moved = [(*shape[:1], *shape[2:], *shape[1:2]), (*shape[:1], *shape[-1:], *shape[1:-1])]
@@ -67,38 +69,38 @@ def is_numeric(info: TensorInfo) -> bool:
     return info.dtype.kind == "f" or (info.dtype.kind in "iu" and info.dtype.itemsize <= 2)
 
 
-def wirings(
+def input_mappings(
     a: Model, b: Model, feed: Mapping[str, Array], optional: Collection[str]
-) -> list[Wiring]:
+) -> list[InputMapping]:
     """Every way to feed B from A's inputs, the likeliest first. B may lack those in `optional`."""
 
-    def wires(theirs: TensorInfo) -> list[Wire]:
+    def matches(theirs: TensorInfo) -> list[InputMatch]:
         names = {theirs.name, *(key for key, name in b.aliases.items() if name == theirs.name)}
         fitting = [
-            Wire(mine, theirs, layout)
+            InputMatch(mine, theirs, layout)
             for mine in a.inputs
             if is_numeric(mine) == is_numeric(theirs)
             for layout in _layouts(feed[mine.name].shape, b, theirs)
         ]
-        return sorted(fitting, key=lambda wire: wire.a.name not in names)
+        return sorted(fitting, key=lambda match: match.a.name not in names)
 
-    choices = [wires(info) for info in b.inputs]
+    choices = [matches(info) for info in b.inputs]
 
-    def extend(chosen: tuple[Wire, ...]) -> Iterator[Wiring]:
-        used = {wire.a.name for wire in chosen}
+    def extend(chosen: tuple[InputMatch, ...]) -> Iterator[InputMapping]:
+        used = {match.a.name for match in chosen}
         if len(chosen) < len(choices):
-            for wire in choices[len(chosen)]:
-                if wire.a.name not in used:
-                    yield from extend((*chosen, wire))
+            for match in choices[len(chosen)]:
+                if match.a.name not in used:
+                    yield from extend((*chosen, match))
         else:
             yield chosen
 
     needed = {info.name for info in a.inputs} - {*optional}
     if not len(needed) <= len(b.inputs) <= len(a.inputs) or not all(choices):
         return []
-    found = itertools.islice(extend(()), _MAX_WIRINGS)
-    return [wiring for wiring in found if needed <= {wire.a.name for wire in wiring}]
+    found = itertools.islice(extend(()), _MAX_MAPPINGS)
+    return [mapping for mapping in found if needed <= {match.a.name for match in mapping}]
 
 
-def through(wiring: Wiring, feed: Mapping[str, Array]) -> dict[str, Array]:
-    return {wire.b.name: wire(feed[wire.a.name]) for wire in wiring}
+def map_inputs(mapping: InputMapping, feed: Mapping[str, Array]) -> dict[str, Array]:
+    return {match.b.name: match(feed[match.a.name]) for match in mapping}

@@ -1,4 +1,4 @@
-"""The same step in two files, and whether its constants differ by more than their rounding."""
+"""Finding the same node in two files, and whether its constants differ by more than rounding."""
 
 from __future__ import annotations
 
@@ -9,77 +9,71 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
-from samebits.tools.diagnose.graph.subgraphs import Segment, Step
+from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
 
-_ONE_ROUNDING = 0.004  # of the largest value: half a step of int8
-_FEW_ROUNDINGS = 0.02  # as in the gain of a normalisation, which is made of several constants
+_ONE_ROUNDING = 0.004  # as a share of the largest value: half a quantisation step of int8
+_FEW_ROUNDINGS = 0.02  # for a constant folded from several, such as a normalisation's gain
 _CORRECTION_SIGMAS = 4
 
 
-def counterpart(step: Step, mine: Segment, theirs: Segment) -> Step | None:
-    """The step of the other segment that does the same job."""
+def matching_node(node: EditableNode, mine: Subgraph, theirs: Subgraph) -> EditableNode | None:
+    """The node of `theirs` that does the job that `node` does in `mine`, if that is clear."""
 
-    def job(x: Step) -> object:
-        return x.is_linear or (x.node.op.name, bool(x.constants))
+    def job(x: EditableNode) -> object:
+        return x.is_linear or (x.original.op.name, bool(x.constants))
 
-    own = [x.node for x in mine.steps if job(x) == job(step)]
-    others = [x for x in theirs.steps if job(x) == job(step)]
-    return others[own.index(step.node)] if len(own) == len(others) else None
+    own = [x.original for x in mine.nodes if job(x) == job(node)]
+    others = [x for x in theirs.nodes if job(x) == job(node)]
+    return others[own.index(node.original)] if len(own) == len(others) else None
 
 
-def same_numbers(a: Constant, b: Constant) -> bool:
+def same_values(a: Constant, b: Constant) -> bool:
     """Whether both could be roundings of the same real numbers."""
-    if a.real.size != b.real.size or a.real.shape[:1] != b.real.shape[:1]:
+    if a.values.size != b.values.size or a.values.shape[:1] != b.values.shape[:1]:
         return False
-    theirs, step = (
-        np.broadcast_to(x, b.real.shape).reshape(a.real.shape) for x in (b.real, b.step)
-    )
-    slack = 0.501 * (a.step + step) + 1e-6 * (abs(a.real) + rms(a.real))
-    if np.allclose(a.step, step, 1e-6, 0):
-        slack = slack - a.step  # one grid gives one rounding
-    return bool(np.all(abs(a.real - theirs) <= slack))
+    b = b.reshaped(a.values.shape)
+    slack = 0.501 * (a.scale + b.scale) + 1e-6 * (abs(a.values) + rms(a.values))
+    if np.allclose(a.scale, b.scale, 1e-6, 0):
+        slack = slack - a.scale  # with equal scales, both would have rounded to the same integers
+    return bool(np.all(abs(a.values - b.values) <= slack))
 
 
 def equivalent_constants(
-    mine: Segment, inputs: Sequence[Array], theirs: Segment
-) -> Iterator[tuple[Step, int, Constant]]:
-    """A step, an operand's position, and what quantising has made of it in the other segment."""
+    mine: Subgraph, inputs: Sequence[Array], theirs: Subgraph
+) -> Iterator[tuple[EditableNode, int, Constant]]:
+    """Each (node, operand position, constant of `theirs`) that differs only by quantisation."""
     rounds = not (mine.is_float and theirs.is_float)
-    for step in mine.steps:
-        if not step.constants or (twin := counterpart(step, mine, theirs)) is None:
+    for node in mine.nodes:
+        if not node.constants or (match := matching_node(node, mine, theirs)) is None:
             continue
-        if step.is_linear:
-            own, other = step.constants[1], twin.constants[1]
-            if same_numbers(own, other) or (rounds and _are_near(own, other, _ONE_ROUNDING)):
-                yield step, 1, other
-                if _is_corrected_bias(step, twin, mine, inputs):
-                    yield step, 2, twin.constants[2]
-        elif rounds and isinstance(step.op, layers.Binary):
-            ((at, own),), (other,) = step.constants.items(), twin.constants.values()
+        if node.is_linear:
+            own, other = node.weights, match.weights
+            if same_values(own, other) or (rounds and _are_near(own, other, _ONE_ROUNDING)):
+                yield node, 1, other
+                if _is_corrected_bias(node, match, mine, inputs):
+                    yield node, 2, match.bias
+        elif rounds and isinstance(node.op, layers.Binary):
+            ((at, own),), (other,) = node.constants.items(), match.constants.values()
             if _are_near(own, other, _FEW_ROUNDINGS):
-                yield step, at, other
+                yield node, at, other
 
 
-def _is_corrected_bias(step: Step, twin: Step, segment: Segment, inputs: Sequence[Array]) -> bool:
-    """Quantisers move a bias by what the rounding of the weights adds on average."""
-    (weights, bias), (their_weights, their_bias) = (
-        (x.constants[1], x.constants[2]) for x in (step, twin)
-    )
-    errors = weights.real - their_weights.real.reshape(weights.real.shape)
-    if (
-        not errors.any()
-        or bias.real.shape != their_bias.real.shape
-        or same_numbers(bias, their_bias)
-    ):
+def _is_corrected_bias(
+    node: EditableNode, match: EditableNode, subgraph: Subgraph, inputs: Sequence[Array]
+) -> bool:
+    """Whether the biases differ only by bias correction, which offsets the weights' rounding."""
+    a, b = node.bias, match.bias
+    errors = node.weights.values - match.weights.values.reshape(node.weights.values.shape)
+    if not errors.any() or a.values.shape != b.values.shape or same_values(a, b):
         return False
     noise = np.linalg.norm(errors.reshape(len(errors), -1), axis=1)
-    most = _CORRECTION_SIGMAS * noise * rms(segment.operand(step, inputs))
-    return bool(np.all(abs(bias.real - their_bias.real) <= most + bias.step + their_bias.step))
+    most = _CORRECTION_SIGMAS * noise * rms(subgraph.operand(node, inputs))
+    return bool(np.all(abs(a.values - b.values) <= most + a.scale + b.scale))
 
 
 def _are_near(a: Constant, b: Constant, share: float) -> bool:
-    """Floats that were made from quantised numbers have been rounded, but declare no step."""
-    if a.quantized or b.quantized or a.real.dtype.kind != "f" or a.real.size != b.real.size:
+    """For floats that were dequantised earlier: they have been rounded, but declare no scale."""
+    if a.quantized or b.quantized or a.values.dtype.kind != "f" or a.values.size != b.values.size:
         return False
-    apart = abs(a.real.ravel() - b.real.ravel())
-    return bool(np.all(apart <= share * abs(a.real).max(initial=0)))
+    apart = abs(a.values.ravel() - b.values.ravel())
+    return bool(np.all(apart <= share * abs(a.values).max(initial=0)))

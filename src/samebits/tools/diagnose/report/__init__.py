@@ -1,1 +1,5 @@
-"""What `diff` returns, as data, as text and as HTML."""
+"""What `diff` returns. Nothing here computes or compares a tensor.
+
+`diff_report` has the report, `records` its entries, `text` the helpers for printing it (which
+`check` shares), and `page` its HTML form.
+"""

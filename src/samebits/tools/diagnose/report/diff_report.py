@@ -1,120 +1,29 @@
-"""What `diff` returns."""
+"""What `diff` returns, and its text form."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from samebits.files import StrPath, check_not_an_input, write_file, write_into
+from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.numerics.float_mode import ieee_mode
+from samebits.tools.diagnose.report import page, records
+from samebits.tools.diagnose.report.records import Finding
+from samebits.tools.diagnose.report.text import Line, note_lines, row_lines
 
-Verdict = Literal["identical", "rounding", "diverged"]
-Line = tuple[str, Literal["verdict", "heading", "text", "aside"]]
+ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, and files to protect
 
 _MEANINGS = {
     "identical": "the outputs are equal, bit for bit",
     "rounding": "no layer differs by more than rounding",
 }
 _LISTED_FAULTS = 5
-_LISTED_NAMES = 6
 
 
 @dataclass(frozen=True)
-class Error:
-    """How far apart two tensors are.
-
-    Attributes:
-        differing: the share of values that differ at all.
-        largest: the largest difference, in real numbers.
-        relative: `largest` as a share of the tensor's range.
-        steps: `largest` in quantisation steps, or None for floats.
-    """
-
-    differing: float = 0.0
-    largest: float = 0.0
-    relative: float = 0.0
-    steps: float | None = None
-
-    def __str__(self) -> str:
-        if not self.differing:
-            return "no value differs"
-        size = f"{self.largest:.3g}"
-        if self.steps is not None:
-            steps = round(self.steps) if self.steps > 0.95 else round(self.steps, 2)
-            size = f"{steps} step{'s' * (steps != 1)}"
-        return f"{percent(self.differing)} of the values differ, by up to {size}"
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.0f}%" if share >= 0.095 else f"{100 * share:.2g}%"
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One difference, in one layer.
-
-    Attributes:
-        cause: a name from docs/diagnosing.md.
-        proved: whether one side reproduced the other's values once it was given this cause.
-        fault: False for harmless rounding.
-        a_tensor, b_tensor: the layer's output, by its name in each file.
-        a_layer, b_layer: the names of the nodes that compute it.
-        runner: the runner that strays from its own file, or None where the files differ.
-        error: between the two sides, when both are given the same input.
-        channel_errors: the largest error for each index of the last axis.
-        parameters: rows of a name and its value on each side.
-    """
-
-    cause: str
-    proved: bool
-    explanation: str
-    fix: str = ""
-    fault: bool = True
-    a_tensor: str | None = None
-    b_tensor: str | None = None
-    a_layer: str | None = None
-    b_layer: str | None = None
-    operator: str | None = None
-    runner: str | None = None
-    error: Error | None = None
-    channel_errors: tuple[float, ...] = field(default=(), repr=False)
-    parameters: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
-
-
-@dataclass(frozen=True)
-class LayerError:
-    """`alone` is for equal inputs, and `accumulated` is what the two runs really hold."""
-
-    operator: str
-    a_tensor: str | None
-    b_tensor: str | None
-    alone: Error | None
-    accumulated: Error | None
-    faulty: bool = False
-
-
-@dataclass(frozen=True)
-class OutputError:
-    a_tensor: str
-    b_tensor: str
-    error: Error
-
-
-@dataclass(frozen=True)
-class RunnerOutcome:
-    """Runners of one `group` gave the same bits. One that gave none has a `failure` instead."""
-
-    runner: str
-    group: int | None = None
-    verdict: Verdict | None = None
-    error: Error | None = None
-    failure: str | None = None
-
-
-@dataclass(frozen=True)
-class Report:
+class DiffReport:
     """The answer of `samebits.diff`. `str(report)` is what the command prints.
 
     Attributes:
@@ -124,17 +33,17 @@ class Report:
         runners: who agrees with whom, when one model was given.
     """
 
-    verdict: Verdict
+    verdict: records.Verdict
     a: str
     b: str
     findings: tuple[Finding, ...] = ()
-    outputs: tuple[OutputError, ...] = ()
-    layers: tuple[LayerError, ...] = field(default=(), repr=False)
+    outputs: tuple[records.OutputError, ...] = ()
+    layers: tuple[records.LayerError, ...] = field(default=(), repr=False)
     unaligned: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    runners: tuple[RunnerOutcome, ...] = ()
+    runners: tuple[records.RunnerOutcome, ...] = ()
     _sources: tuple[Path, ...] = field(default=(), repr=False)
-    _repro: Callable[[], dict[str, bytes]] | None = field(default=None, repr=False, compare=False)
+    _repro: ReproWriter | None = field(default=None, repr=False, compare=False)
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -150,25 +59,14 @@ class Report:
 
     @ieee_mode()
     def write_html(self, path: StrPath) -> None:
-        """One self-contained page, with charts."""
-        from samebits.tools.diagnose.report.page import render
-
+        """Writes one self-contained page, with charts."""
         check_not_an_input(path, self._sources)
-        write_file(path, render(self).encode(errors="replace"))
+        write_file(path, page.render(self, self.layers).encode(errors="replace"))
 
     @ieee_mode()
     def write_repro(self, folder: StrPath) -> list[Path]:
-        """The first faulty layer alone, from each file, and its input. Returns what was written."""
-        from samebits.tools.diagnose.compare.repro import earlier_files
-
-        if self._repro is None:
-            return []
-        files = self._repro()
-        paths = [Path(folder, name) for name in files]
-        for path in paths:
-            check_not_an_input(path, self._sources)
-        write_into(folder, files, earlier_files(Path(folder)))
-        return paths
+        """Writes the first faulty layer of each file, and its input. Returns the new files."""
+        return self._repro(Path(folder), self._sources) if self._repro else []
 
     @property
     def headline(self) -> str:
@@ -201,20 +99,15 @@ class Report:
 
     def _agreement(self) -> Iterator[Line]:
         yield f"\n{self.a}: runners on one line give the same bits", "heading"
-        groups: dict[int | None, list[RunnerOutcome]] = {}
+        groups: dict[int | None, list[records.RunnerOutcome]] = {}
         for outcome in self.runners:
             groups.setdefault(outcome.group, []).append(outcome)
         failed = groups.pop(None, [])
         names = [" = ".join(x.runner for x in members) for members in groups.values()]
         for name, members in zip(names, groups.values()):
-            verdict = (
-                "diverged" if any(x.verdict == "diverged" for x in members) else members[0].verdict
-            )
-            detail = (
-                f"{verdict}: {members[0].error}"
-                if members[0].group or verdict == "diverged"
-                else ""
-            )
+            first, diverged = members[0], any(x.verdict == "diverged" for x in members)
+            verdict = "diverged" if diverged else first.verdict
+            detail = f"{verdict}: {first.error}" if first.group or diverged else ""
             yield f"  {name:{max(map(len, names))}}  {detail}".rstrip(), "text"
         for outcome in failed:
             yield f"  {outcome.runner}: {outcome.failure}", "aside"
@@ -248,17 +141,3 @@ def _fault_lines(number: int, finding: Finding, with_b: bool) -> Iterator[Line]:
         "fix": finding.fix,
     }
     yield from row_lines(rows)
-
-
-def row_lines(rows: Mapping[str, str | None]) -> Iterator[Line]:
-    return ((f"   {name:6} {text}", "text") for name, text in rows.items() if text)
-
-
-def note_lines(notes: Sequence[str]) -> Iterator[Line]:
-    for position, note in enumerate(notes):
-        yield "\n" * (position == 0) + f"note: {note}", "aside"
-
-
-def some_of(names: list[str]) -> str:
-    rest = len(names) - _LISTED_NAMES
-    return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")

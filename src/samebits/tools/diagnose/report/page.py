@@ -9,10 +9,11 @@ from importlib import resources
 
 import jinja2
 
-from samebits.tools.diagnose.report.diff_report import Error, Report, percent
+from samebits.tools.diagnose.report.records import LayerError, TensorDifference
+from samebits.tools.diagnose.report.text import percent
 
 WIDTH, HEIGHT = 860, 200
-_DECADES = 5  # the chart runs from this many below a tensor's whole range to one above it
+_DECADES = 5  # the chart's axis runs from 10^-5 of a tensor's range to 10 times that range
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Bar:
     y: float
 
 
-def level(error: Error | None) -> float:
+def level(error: TensorDifference | None) -> float:
     """Where an error lies on the chart's logarithmic axis, measured from the top."""
     if error is None or not error.differing or error.relative <= 0:
         return HEIGHT
@@ -51,20 +52,19 @@ def _visible(text: object) -> object:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def render(report: Report) -> str:
+def render(report: object, layers: Sequence[LayerError]) -> str:
+    """Only the template reads `report`, a `DiffReport`. The chart is computed from `layers`."""
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_visible
     )
-    template = environment.from_string(
-        resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    )
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     ticks = [10.0**power for power in range(1 - _DECADES, 1)]
-    return template.render(
+    return environment.from_string(template).render(
         report=report,
         width=WIDTH,
         height=HEIGHT,
-        bars=_bars([level(row.alone) for row in report.layers]),
-        ticks=[(percent(tick), level(Error(1, tick, tick))) for tick in ticks],
+        bars=_bars([level(row.alone) for row in layers]),
+        ticks=[(percent(tick), level(TensorDifference(1, tick, tick))) for tick in ticks],
         level=level,
         channel_bars=_channel_bars,
         zip=zip,

@@ -1,0 +1,77 @@
+"""The causes that `diff` can name. docs/diagnosing.md shows how to add one."""
+
+from samebits.tools.diagnose.causes import arithmetic, bias, geometry, quantization
+from samebits.tools.diagnose.causes.candidate import Cause
+
+# If two causes reproduce the values equally well the earlier wins, so specific ones come first.
+CAUSES = (
+    Cause("bias-missing", bias.missing, "Carry the bias over to this layer."),
+    Cause(
+        "bias-type",
+        bias.wrong_type,
+        "Store the bias as int32: round(bias / (input scale × weight scale)). "
+        "`samebits check MODEL --fix -o OUT` does that.",
+    ),
+    Cause(
+        "bias-after-requantize",
+        bias.after_requantize,
+        "Add the bias to the int32 accumulator, before the result is scaled and clamped.",
+    ),
+    Cause(
+        "bias-scale",
+        bias.wrong_scale,
+        "Quantise the bias with input scale × weight scale. Where it declares its true scale, "
+        "`samebits check MODEL --fix -o OUT` does that.",
+    ),
+    Cause("bias-permuted", bias.permuted, "Keep the bias in the order of the output channels."),
+    Cause(
+        "per-channel",
+        quantization.per_channel,
+        "Keep one weight scale for each output channel, or quantise the weights again for one.",
+    ),
+    Cause(
+        "zero-point",
+        quantization.zero_point,
+        "Carry the zero point over, and subtract it once. TFLite's int8 kernels take the weights' "
+        "to be 0, so such weights must be quantised again.",
+    ),
+    Cause(
+        "flatten-order",
+        geometry.flatten_order,
+        "Transpose before flattening, or reorder the columns of the weights to match.",
+    ),
+    Cause("channel-order", geometry.channel_order, "Use one order of channels on both sides."),
+    Cause("input-layout", geometry.input_layout, "Transpose the input: a reshape moves nothing."),
+    Cause(
+        "weight-layout",
+        geometry.weight_layout,
+        "Transpose the weights. ONNX has OIHW; TFLite has OHWI, and 1HWO for a depthwise layer.",
+    ),
+    Cause(
+        "padding",
+        geometry.padding,
+        "Pad explicitly before the layer. TFLite's SAME puts the odd row and column last.",
+    ),
+    Cause(
+        "activation", quantization.activation, "Give the layer the same activation on both sides."
+    ),
+    Cause("axis", geometry.axis, "Renumber the axis for the layout that the tensor has here."),
+    Cause(
+        "resize-mode",
+        geometry.resize_mode,
+        "Match the sampling, and align_corners and half_pixel_centers, to the original's mode.",
+    ),
+    Cause(
+        "pair-saturation",
+        arithmetic.pair_saturation,
+        "Set ONNX Runtime's session option session.x64quantprecision to 1, or quantise the "
+        "weights to 7 bits (reduce_range).",
+    ),
+    Cause(
+        "gate-saturation",
+        arithmetic.gate_saturation,
+        "Validate the model on the device's runtime, or train it with smaller recurrent weights.",
+    ),
+    Cause("fp16", arithmetic.fp16, "Keep this layer in float32, or accept the precision."),
+)
+FIXES = {cause.name: cause.fix for cause in CAUSES}

@@ -1,0 +1,98 @@
+"""The entries of a `DiffReport`. Their fields are the keys that `--json` prints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from samebits.tools.diagnose.report.text import percent
+
+Verdict = Literal["identical", "rounding", "diverged"]
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    """How far apart two tensors are.
+
+    Attributes:
+        differing: the share of values that differ at all.
+        largest: the largest difference, dequantised.
+        relative: `largest` as a share of the tensor's range.
+        steps: `largest` in quantisation steps, or None for floats.
+    """
+
+    differing: float = 0.0
+    largest: float = 0.0
+    relative: float = 0.0
+    steps: float | None = None
+
+    def __str__(self) -> str:
+        if not self.differing:
+            return "no value differs"
+        size = f"{self.largest:.3g}"
+        if self.steps is not None:
+            steps = round(self.steps) if self.steps > 0.95 else round(self.steps, 2)
+            size = f"{steps} step{'s' * (steps != 1)}"
+        return f"{percent(self.differing)} of the values differ, by up to {size}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One difference, in one layer.
+
+    Attributes:
+        cause: a name from docs/diagnosing.md.
+        proved: whether one side, edited as the cause says, reproduced the other's values.
+        fault: False for harmless rounding.
+        a_tensor, b_tensor: the layer's output, by its name in each file.
+        a_layer, b_layer: the names of the nodes that compute it.
+        runner: the runner that departs from its own file, or None where the files differ.
+        error: between the two sides, when both are given the same input.
+        channel_errors: the largest error for each index of the last axis.
+        parameters: rows of a name and its value on each side.
+    """
+
+    cause: str
+    proved: bool
+    explanation: str
+    fix: str = ""
+    fault: bool = True
+    a_tensor: str | None = None
+    b_tensor: str | None = None
+    a_layer: str | None = None
+    b_layer: str | None = None
+    operator: str | None = None
+    runner: str | None = None
+    error: TensorDifference | None = None
+    channel_errors: tuple[float, ...] = field(default=(), repr=False)
+    parameters: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """A layer's error: `alone` on equal inputs, and `accumulated` as built up in the two runs."""
+
+    operator: str
+    a_tensor: str | None
+    b_tensor: str | None
+    alone: TensorDifference | None
+    accumulated: TensorDifference | None
+    faulty: bool = False
+
+
+@dataclass(frozen=True)
+class OutputError:
+    a_tensor: str
+    b_tensor: str
+    error: TensorDifference
+
+
+@dataclass(frozen=True)
+class RunnerOutcome:
+    """Runners of one `group` gave the same bits. One that gave none has a `failure` instead."""
+
+    runner: str
+    group: int | None = None
+    verdict: Verdict | None = None
+    error: TensorDifference | None = None
+    failure: str | None = None
