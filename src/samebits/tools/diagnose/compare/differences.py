@@ -13,16 +13,16 @@ from samebits.tools.diagnose.causes.replay import distance, value_range
 from samebits.tools.diagnose.graph.dequantized import Constant
 from samebits.tools.diagnose.graph.node_matching import matching_node, same_values
 from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
-from samebits.tools.diagnose.report.records import TensorDifference
+from samebits.tools.diagnose.report.records import ErrorStats
 from samebits.tosa import Window
 
 _SHOWN = 4
 _MAX_CHANNELS = 2048
 
 
-def measure(found: Array, expected: Array, scale: float = 0.0) -> TensorDifference:
+def measure(found: Array, expected: Array, scale: float = 0.0) -> ErrorStats:
     if found.shape != expected.shape:
-        return TensorDifference(1.0, np.inf, np.inf)
+        return ErrorStats(1.0, np.inf, np.inf)
     if found.dtype == bool or expected.dtype == bool:
         found, expected = found.astype(np.int8), expected.astype(np.int8)
     apart = distance(found, expected)
@@ -30,7 +30,7 @@ def measure(found: Array, expected: Array, scale: float = 0.0) -> TensorDifferen
     # Two scales that a converter computed separately may differ in the last bit.
     differing = float(np.mean(apart > scale / 1000)) if apart.size else 0.0
     span = value_range(found) or value_range(expected) or 1
-    return TensorDifference(differing, largest, largest / span, largest / scale if scale else None)
+    return ErrorStats(differing, largest, largest / span, largest / scale if scale else None)
 
 
 def channel_errors(found: Array, expected: Array) -> tuple[float, ...]:

@@ -15,7 +15,7 @@ from samebits.tools.diagnose.compare.faults import Conformance, inputs_from_b
 from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.graph.alignment import LayerPair
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, scale_of
-from samebits.tools.diagnose.report.records import Finding, LayerError, TensorDifference
+from samebits.tools.diagnose.report.records import ErrorStats, Finding, LayerError
 
 _NO_ROUNDING = 32  # quantisation steps: two runners this far apart do not just round differently
 FLOAT_ORDER = "float results differ from here on, by what another order of operations gives."
@@ -38,7 +38,7 @@ def layer_error(
         for found, subgraph in zip(conformance, (pair.a, pair.b))
     )
     if link.a is link.b and first and first.exact and first == second:
-        alone = TensorDifference()
+        alone = ErrorStats()
     elif a.is_replayed and not pair.a.is_float:
         mine, first = presumed_rule(pair.a, given)
         alone = measure(dequantize(mine, link.a.type), theirs, scale)

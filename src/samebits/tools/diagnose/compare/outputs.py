@@ -13,13 +13,13 @@ from samebits.tools.diagnose.compare.differences import measure
 from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
-from samebits.tools.diagnose.report.records import Finding, OutputError, TensorDifference
+from samebits.tools.diagnose.report.records import ErrorStats, Finding, OutputError
 
 Partners = Mapping[str, tuple[str, LayoutMap | None]]
 """For each output of A, the name of B's output and the map between their layouts."""
 
 
-def floats_agree(error: TensorDifference) -> bool:
+def floats_agree(error: ErrorStats) -> bool:
     return error.relative <= FLOAT_AGREEMENT or error.largest <= 1e-6
 
 

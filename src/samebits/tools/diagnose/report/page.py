@@ -9,7 +9,7 @@ from importlib import resources
 
 import jinja2
 
-from samebits.tools.diagnose.report.records import LayerError, TensorDifference
+from samebits.tools.diagnose.report.records import ErrorStats, LayerError
 from samebits.tools.diagnose.report.text import percent
 
 WIDTH, HEIGHT = 860, 200
@@ -23,7 +23,7 @@ class Bar:
     y: float
 
 
-def level(error: TensorDifference | None) -> float:
+def level(error: ErrorStats | None) -> float:
     """Where an error lies on the chart's logarithmic axis, measured from the top."""
     if error is None or not error.differing or error.relative <= 0:
         return HEIGHT
@@ -64,7 +64,7 @@ def render(report: object, layers: Sequence[LayerError]) -> str:
         width=WIDTH,
         height=HEIGHT,
         bars=_bars([level(row.alone) for row in layers]),
-        ticks=[(percent(tick), level(TensorDifference(1, tick, tick))) for tick in ticks],
+        ticks=[(percent(tick), level(ErrorStats(1, tick, tick))) for tick in ticks],
         level=level,
         channel_bars=_channel_bars,
         zip=zip,

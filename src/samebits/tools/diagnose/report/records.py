@@ -11,7 +11,7 @@ Verdict = Literal["identical", "rounding", "diverged"]
 
 
 @dataclass(frozen=True)
-class TensorDifference:
+class ErrorStats:
     """How far apart two tensors are.
 
     Attributes:
@@ -63,7 +63,7 @@ class Finding:
     b_layer: str | None = None
     operator: str | None = None
     runner: str | None = None
-    error: TensorDifference | None = None
+    error: ErrorStats | None = None
     channel_errors: tuple[float, ...] = field(default=(), repr=False)
     parameters: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
 
@@ -75,8 +75,8 @@ class LayerError:
     operator: str
     a_tensor: str | None
     b_tensor: str | None
-    alone: TensorDifference | None
-    accumulated: TensorDifference | None
+    alone: ErrorStats | None
+    accumulated: ErrorStats | None
     faulty: bool = False
 
 
@@ -84,7 +84,7 @@ class LayerError:
 class OutputError:
     a_tensor: str
     b_tensor: str
-    error: TensorDifference
+    error: ErrorStats
 
 
 @dataclass(frozen=True)
@@ -94,5 +94,5 @@ class RunnerOutcome:
     runner: str
     group: int | None = None
     verdict: Verdict | None = None
-    error: TensorDifference | None = None
+    error: ErrorStats | None = None
     failure: str | None = None
