@@ -23,15 +23,16 @@ READERS = {
     **{f"cli/commands/{name}.py": [name] for name in COMMANDS},
     "cli/datasets.py": ["quantize", "eval"],
     "cli/options.py": ["run"],  # each message there is about an option of its own group
-    "calibration/": ["quantize"],
-    "conversion/": ["convert"],
-    "diagnose/hazards/": ["check"],
-    "diagnose/": ["diff"],
-    "evaluation/": ["eval"],
-    "library/": ["compile"],
-    "workers.py": ["quantize", "eval"],
+    "tools/quantize/": ["quantize"],
+    "tools/convert/": ["convert"],
+    "tools/diagnose/check/": ["check"],
+    "tools/diagnose/": ["diff"],
+    "tools/evaluate/": ["eval"],
+    "tools/compile/": ["compile"],
+    "tools/workers.py": ["quantize", "eval"],
 }
-NOT_OURS = ("advice.py", "deploy/", "library/binaries.py", "runners/")  # other programs' options
+# These name the options of other programs, or are the table of ours.
+NOT_OURS = ("errors/advice.py", "backends/toolchain/", "tools/compile/binaries.py", "runners/")
 QUOTED_COMMAND = re.compile(r"`([a-z][\w-]*) (\S+)([^`]*)`")
 
 

@@ -149,7 +149,7 @@ class Model(ModelInterface, ABC):
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
         """For `check --fix`: the model as a single file, with these biases replaced."""
-        raise UnsupportedError(f"samebits cannot write this {self.format} model. Leave out --fix.")
+        raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
 
     def may_saturate_pairs(self) -> bool:
         """For `check`: whether its runtime could clip sums of pairs of int8 products, on x86."""
