@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import OnnxGraph, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
 from samebits.ir import DType, Shape, Value, constant
@@ -129,23 +129,29 @@ def _counted_loop(
     return [*last, *stacked]
 
 
+def _holds(flag: Value) -> bool:
+    support(flag.data is not None or _is_setting(flag), "a computed condition")
+    return bool(constant_value(_flag(flag), "a condition").item())
+
+
 def _unrolled(
     limit: Value | None, condition: Value | None, initial: Sequence[Operand], body: OnnxGraph
 ) -> Sequence[Operand]:
-    trips = constant_integer(limit, "a trip count") if limit else None
+    trips = max(constant_integer(limit, "a trip count"), 0) if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
     support(condition or (trips or 0) <= MAX_UNROLLED, too_many)
-    flag, carried, rows = condition or constant(True), list(initial), []
-    for count in itertools.count() if trips is None else range(trips):
-        if condition:
-            support(flag.data is not None or _is_setting(flag), "a computed condition")
-            if not constant_value(_flag(flag), "a condition").item():
-                break
-        support(count < MAX_UNROLLED, too_many)
-        next_flag, *results = body.read([constant(count, DType.INT64), flag, *carried])
-        flag, carried = tensor_of(next_flag), results[: len(initial)]
-        items = map(tensor_of, results[len(initial) :])
+    rows = []
+
+    def iteration(count: int, carried: Sequence[Operand]) -> Sequence[Operand] | None:
+        flag = tensor_of(carried[0])
+        if count == trips or (condition and not _holds(flag)):
+            return None
+        results = body.read([constant(count, DType.INT64), *carried])
+        items = map(tensor_of, results[len(carried) :])
         rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
+        return results[: len(carried)]
+
+    _, *carried = unroll(iteration, [condition or constant(True), *initial], MAX_UNROLLED)
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 

@@ -12,6 +12,7 @@ from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
+from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
@@ -162,13 +163,13 @@ def _loop(
 
 def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> Sequence[Operand]:
     """Read the body once for each iteration, so that shapes may differ between them."""
-    for _ in range(MAX_UNROLLED + 1):
-        condition = _condition(call.reading.enter(test, operands))
+
+    def iteration(_: int, carried: Sequence[Operand]) -> Sequence[Operand] | None:
+        condition = _condition(call.reading.enter(test, carried))
         following = None
         if condition.data is None or condition.data.item():
-            following = call.reading.enter(body, operands)  # first, to report what it cannot read
+            following = call.reading.enter(body, carried)  # first, to report what it cannot read
         constant_value(condition, "shapes that change in each iteration, and a trip count")
-        if following is None:
-            return operands
-        operands = following
-    raise UnsupportedError(f"shapes that change in each of more than {MAX_UNROLLED} iterations")
+        return following
+
+    return unroll(iteration, operands, MAX_UNROLLED)

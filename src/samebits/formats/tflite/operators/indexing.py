@@ -115,16 +115,11 @@ def segment_sum(call: Call, x: Value, ids: Value) -> Value:
 
 @reads("REVERSE_SEQUENCE")
 def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
-    axes = [normalized_axis(call.option(name), x.rank) for name in ("batchDim", "seqDim")]
+    axes = [normalized_axis(call.option(name), x.rank) for name in ("seqDim", "batchDim")]
     order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
-    x = tosa.transpose(x, order)
-    require(lengths.shape == x.shape[:1], "each sequence needs a length")
-    time = constant(np.arange(x.shape[1]), DType.INT32)
-    lengths = tosa.maximum(checks.at_most(lengths, x.shape[1], "a sequence length"), 0)
-    last = tosa.sub(tosa.cast(lengths, DType.INT32), 1)
-    mirrored = tosa.sub(tosa.reshape(last, (x.shape[0], 1)), time)
-    picks = tosa.select(tosa.greater(0, mirrored), time, mirrored)
-    return tosa.transpose(arrays.gather(x, picks, 1, 1), tosa.inverse(order))
+    lengths = checks.at_most(lengths, x.shape[axes[0]], "a sequence length")
+    y = arrays.reverse_sequence(tosa.transpose(x, order), tosa.maximum(lengths, 0))
+    return tosa.transpose(y, tosa.inverse(order))
 
 
 @reads("MATRIX_SET_DIAG")
