@@ -1,10 +1,12 @@
 """Generating the official tests. The seed only picks among them.
 
-Three internals of tosa-tools are hooked, so its version is pinned. The suite has nothing for the
+Some internals of tosa-tools are hooked, so its version is pinned. The suite has nothing for the
 variable operators, so those tests are written here.
 """
 
 import contextlib
+import functools
+import gc
 import io
 import json
 import random
@@ -16,9 +18,11 @@ from unittest import mock
 
 import numpy as np
 from tosa_tools import tosa_serializer as ts
+from tosa_tools.conformance import model_files
 from tosa_tools.conformance import tosa_verif_conformance_generator as official
 from tosa_tools.generator import tosa_verif_build_tests as builder
 from tosa_tools.generator.tosa_test_gen import TosaTestGen
+from tosa_tools.generator.tosa_test_select import TosaTestSelect
 
 from tests.conformance.judge import DTYPES, describe, write_expected
 
@@ -27,12 +31,44 @@ CONFIG = {op: v for op, v in json.loads(CONFIG_FILE.read_text()).items() if op !
 EXTENSIONS = ["int16", "int4", "doubleround", "controlflow", "fft", "variable"]
 REQUIREMENTS = ("profiles_supported", "extensions_required")
 
+_find_tosa_file = functools.cache(model_files.find_tosa_file)
+_get_argument = TosaTestSelect.getArg
+_printed_arrays = {}
 
-def official_tests(root: Path, op: str):
-    """Every official test of `op` as (generator, arguments), none of them written yet."""
-    found = []
+
+def _get_argument_quickly(test, name):
+    """NumPy prints slowly, and the selection asks for the same few arrays again and again."""
+    value = test.testArgs.argsDict.get(name)
+    if not isinstance(value, np.ndarray):
+        return _get_argument(test, name)
+    if (key := (value.dtype, value.shape, value.tobytes())) not in _printed_arrays:
+        _printed_arrays[key] = _get_argument(test, name)
+    return _printed_arrays[key]
+
+
+@contextlib.contextmanager
+def _without_garbage_collection():
+    """The candidates for CONV2D are millions of objects, which it would scan again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_garbage_collection()
+def official_tests(root: Path, op: str, first_runs_only: bool):
+    """The official tests of `op` as (generator, arguments), none of them written yet.
+
+    The valid tests of a profile or extension come from several runs of the generator.
+    """
+    found, groups = [], set()
 
     def in_process(_cwd: Path, command: list[str]) -> tuple[list[str], int, str, str]:
+        if first_runs_only and "positive" in command:
+            if (group := command[command.index("-o") + 1]) in groups:
+                return command, 0, "", ""
+            groups.add(group)
         argv = [word for word in command[1:] if word != "--list-tests"]
         return command, builder.main([*argv, "-o", str(root)]), "", ""
 
@@ -40,6 +76,8 @@ def official_tests(root: Path, op: str):
         tempfile.TemporaryDirectory() as tmp,
         contextlib.redirect_stdout(io.StringIO()),
         mock.patch.object(official, "_get_config", lambda *_: (CONFIG_FILE, CONFIG)),  # slow check
+        mock.patch.object(model_files, "find_tosa_file", _find_tosa_file),
+        mock.patch.object(TosaTestSelect, "getArg", _get_argument_quickly),
         mock.patch.object(official, "_run_sh_command_mp", in_process),
         mock.patch.object(TosaTestGen, "serializeTest", lambda g, a: found.append((g, a))),
         mock.patch.object(sys, "argv", ["", "--tosa-version=1.0.2", "-j1", "--op", op]),
@@ -80,7 +118,9 @@ def generate(root: Path, seed: int, per_op: int, ops: list[str] | None) -> None:
     known = [op for op, entry in CONFIG.items() if entry.get("from_version", "1.0") < "1.1"]
     for op in ops or [*known, "variable"]:
         groups = defaultdict(dict)
-        for gen, args in [] if op == "variable" else official_tests(root, op):
+        # Listing every test of the convolutions takes a minute, and a sample needs only a few.
+        first_runs_only = per_op > 0 and "conv" in op
+        for gen, args in [] if op == "variable" else official_tests(root, op, first_runs_only):
             if per_op and "fft" in op and np.prod(args.shapeList[0]) > 1024:
                 continue  # the model's transform is quadratic: seconds for each of these
             needs = [sorted(args.argsDict.get(key, [])) for key in REQUIREMENTS]
