@@ -15,7 +15,7 @@ from samebits.numerics.hashing import canonical_bytes
 from tests.generated.cases import case_named, joined
 from tests.support import isas
 from tests.tools.compile import table
-from tests.tools.compile.machines import MACHINES, sharing_a_library
+from tests.tools.compile.machines import MACHINES, platform_for, sharing_a_library
 
 BACK_ENDS = [*isas.NAMES, "gpu"]
 """The targets that run in this process. The others are `MACHINES`."""
@@ -41,9 +41,7 @@ def _in_process(name, sample):
 
 
 def _on_machines(machines, sample):
-    platform, wanted = machines[0].platform, {machine.isa for machine in machines}
-    newest = next((isa.name for isa in reversed(platform.isas) if isa.name in wanted), None)
-    runs = table.run(machines, platform.up_to(newest), [sample])
+    runs = table.run(machines, platform_for(machines), [sample])
     return [(machine.name, found.outputs, found.passed_self_test) for machine, _, found, _ in runs]
 
 

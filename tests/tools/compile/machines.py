@@ -98,6 +98,14 @@ def sharing_a_library(machines):
     return list(lists.values())
 
 
+def platform_for(machines):
+    """Their platform, without the instruction sets that are newer than any of them runs."""
+    platform, wanted = machines[0].platform, {machine.isa for machine in machines}
+    if None in wanted:
+        return platform
+    return platform.up_to([isa.name for isa in platform.isas if isa.name in wanted][-1])
+
+
 @dataclass
 class Result:
     """What one model did. Only a microcontroller measures instructions and stack."""

@@ -14,9 +14,10 @@ from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
 from tests.support.corpus import SHARED
+from tests.support.precompiled import precompile_intrinsics_in
 from tests.tools.compile import samples
 from tests.tools.compile.building import write_sources
-from tests.tools.compile.machines import MACHINES, USUAL, run_on, sharing_a_library
+from tests.tools.compile.machines import MACHINES, USUAL, platform_for, run_on, sharing_a_library
 from tests.tools.compile.samples import Sample
 
 TINY = ["kws_int8", "vww_int8", "resnet8_int8", "ad_int8", "resnet8_float"]
@@ -74,7 +75,7 @@ def show_bits(machines, everything):
         alone = [x for x in wanted if target.startswith("cortex-m") and x.model.name in TINY]
         together = [x for x in wanted if not any(x is other for other in alone)]
         for group in filter(None, (together, *([x] for x in alone))):
-            for machine, sample, result, _ in run(users, users[0].platform, group):
+            for machine, sample, result, _ in run(users, platform_for(users), group):
                 cells[sample.model.name, machine.name] = verdict(sample, result)
     names = [x.model.name for x in everything]
     rows = ([name, *(cells.get((name, x.name), "") for x in machines)] for name in names)
@@ -113,8 +114,9 @@ def main():
         names = []
     with tempfile.TemporaryDirectory() as work:
         everything = [] if names and (options.models or options.costs) else built_in(Path(work))
-    everything += map(from_corpus, names)
-    sys.exit(0 if (show_costs if options.costs else show_bits)(machines, everything) else 1)
+        everything += map(from_corpus, names)
+        precompile_intrinsics_in(work)
+        sys.exit(0 if (show_costs if options.costs else show_bits)(machines, everything) else 1)
 
 
 if __name__ == "__main__":
