@@ -30,8 +30,8 @@ def compare(session, runtime, check, seeds=range(3)):
 @pytest.mark.parametrize(
     "name",
     [
-        *("kws_int8", "vww_int8", "resnet8_int8", "ad_int8", "micro_speech_int8"),
-        *(slow("person_detect_int8"), slow("mobilenet_v2_224_torch_int8")),
+        *("kws_int8", "resnet8_int8", "ad_int8", "micro_speech_int8"),
+        *(slow("vww_int8"), slow("person_detect_int8"), slow("mobilenet_v2_224_torch_int8")),
     ],
 )
 def test_int8_tflite_gives_the_bytes_of_tflite_micro(name):
@@ -39,6 +39,7 @@ def test_int8_tflite_gives_the_bytes_of_tflite_micro(name):
     compare(Session(path), Micro(path.read_bytes()), assert_same_bits)
 
 
+@pytest.mark.slow
 def test_so_does_the_whole_keyword_data_set():
     path, data = (
         corpus.model("kws_int8"),

@@ -26,7 +26,9 @@ def test_a_fault_that_watching_hides_is_still_reported(saved, monkeypatch):
         return [RunResult([-y for y in x.outputs]) for x in results] if hidden else results
 
     monkeypatch.setattr(sides, "execute", shy)
-    path = saved("m.tflite", networks.as_tflite())
+    # Few layers, since diff tries every cause in every layer before it gives up.
+    x, inner, y = (tensor("float32", [1, 8]) for _ in range(3))
+    path = saved("m.tflite", tflite_model(op("TANH", [x], inner), op("LOGISTIC", [inner], y)))
     report = diff(f"{path}@litert-ref", path)
     assert report.verdict == "diverged" and "not watched" in report.faults[0].explanation
 
