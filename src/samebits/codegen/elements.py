@@ -29,14 +29,14 @@ from samebits.tosa.reduction import PARTIALS, join_partials
 
 
 class Elements:
-    """Reads the tensors of a group: from memory, or by computing them in place."""
+    """Reads the tensors of a group: from memory, or by computing them where they are read."""
 
     def __init__(self, builder: Builder, group: Group):
         self.builder, self.group, self.ranges = builder, group, Ranges()
-        self.given: dict[Value, Expr] = {}  # what a schedule has computed in its own way
+        self.given: dict[Value, Expr] = {}  # elements that a schedule has already computed
         self.rescales: dict[tuple[Node, Range[float]], NarrowRescale | None] = {}
-        # How a few independent steps run: as a loop, unless the target has something better.
-        self.side_by_side: Callable[[int], AbstractContextManager[Index]] = builder.loop
+        # Loops over a reduction's independent partial results. A target may use vector lanes.
+        self.lane_loop: Callable[[int], AbstractContextManager[Index]] = builder.loop
         self._read: dict[tuple[Value, Position], Expr] = {}
 
     def read(self, value: Value, position: Sequence[Index | int]) -> Expr:
@@ -94,11 +94,11 @@ def _elementwise(op: tosa.Elementwise, tensors: Elements, node: Node, at: Positi
 @element.register
 def _rescale(op: tosa.Rescale, tensors: Elements, node: Node, at: Position) -> Expr:
     x = tensors.ranges.simplify(tensors.read(node.inputs[0], at))
-    if (key := (node, reach := tensors.ranges[x])) not in tensors.rescales:
-        known = channel_bounds(node.inputs[0]) or (np.array(reach.low), np.array(reach.high))
+    if (key := (node, x_range := tensors.ranges[x])) not in tensors.rescales:
+        bounds = channel_bounds(node.inputs[0]) or (np.array(x_range.low), np.array(x_range.high))
         readers = [reader.op for reader in tensors.group.nodes if node.output in reader.inputs]
         floors = [int(r.low) if isinstance(r, tosa.Clamp) else op.dtype.min for r in readers]
-        tensors.rescales[key] = NarrowRescale.plan(node, *known, min(floors, default=op.dtype.min))
+        tensors.rescales[key] = NarrowRescale.plan(node, *bounds, min(floors, default=op.dtype.min))
     if (narrow := tensors.rescales[key]) is None:
         return _elementwise(op, tensors, node, at)
     return narrow.element(x, lambda parameter: tensors.constant(parameter, at))
@@ -133,7 +133,7 @@ def _reverse(op: tosa.Reverse, tensors: Elements, node: Node, at: Position) -> E
 
 
 def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | float) -> Expr:
-    """`fill` outside the tensor. The load itself is clamped, since both sides are computed."""
+    """`fill` outside the tensor. The load itself is clamped, since `select` computes both."""
     fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
     if not x.type.size or any(i.high < 0 or i.low >= size for i, size in zip(at, x.shape)):
         return fill
@@ -169,7 +169,7 @@ def _gather(op: tosa.Gather, tensors: Elements, node: Node, at: Position) -> Exp
 
 
 def under_window(window: tosa.Window, at: Position, tap: Sequence[Index | int]) -> list[Index]:
-    """The spatial input position that a kernel's `tap` meets for the output position `at`."""
+    """The spatial input position that a filter's `tap` reads for the output position `at`."""
     axes = zip(at[1:-1], tap, window.stride, window.dilation, window.padding)
     return [out * stride + k * dilation - before for out, k, stride, dilation, (before, _) in axes]
 
@@ -201,10 +201,9 @@ def _convolution(
         else:
             source, copy = divmod(channel, weights.shape[3])
             weight = tensors.read(weights, (*tap, source, copy))
-        met = read_padded(
-            tensors, x, (at[0], *under_window(op.window, at, tap), source), op.input_zp
-        )
-        b.assign(total, multiply_add(total, met, op.input_zp, weight, op.weight_zp))
+        position = (at[0], *under_window(op.window, at, tap), source)
+        value = read_padded(tensors, x, position, op.input_zp)
+        b.assign(total, multiply_add(total, value, op.input_zp, weight, op.weight_zp))
     total += tensors.read(bias, [channel]).cast(total.dtype)
     return b.let(total, accumulator_bounds(node)).cast(node.output.dtype)
 
@@ -224,10 +223,9 @@ def _avg_pool(op: tosa.AvgPool, tensors: Elements, node: Node, at: Position) -> 
     (x,), b = node.inputs, tensors.builder
     total = b.let(const(0, accumulator_dtype(x.dtype) if x.dtype.is_float else DType.INT32))
     with tensors.loops(op.kernel) as tap:
-        met = read_padded(
-            tensors, x, (at[0], *under_window(op.window, at, tap), at[3]), op.input_zp
-        )
-        b.assign(total, total + (met.cast(total.dtype) - op.input_zp))
+        position = (at[0], *under_window(op.window, at, tap), at[3])
+        value = read_padded(tensors, x, position, op.input_zp)
+        b.assign(total, total + (value.cast(total.dtype) - op.input_zp))
     count = const(1, DType.INT32)
     for start, length, size in zip(under_window(op.window, at, (0, 0)), op.kernel, x.shape[1:3]):
         count *= ((start + length).at_most(size) - start.at_least(0)).expr
@@ -239,7 +237,7 @@ def _max_pool(op: tosa.MaxPool, tensors: Elements, node: Node, at: Position) -> 
     (x,), b = node.inputs, tensors.builder
     best = b.let(widened(const(op.identity(x.dtype), x.dtype)))
     with tensors.loops(op.kernel) as tap:
-        # Clamping meets an edge element twice where padding would be skipped: the same maximum.
+        # A tap in the padding reads an edge element again, which cannot change the maximum.
         spatial = (i.clamped(n) for i, n in zip(under_window(op.window, at, tap), x.shape[1:3]))
         b.assign(best, op.combine(best, widened(tensors.read(x, (at[0], *spatial, at[3])))))
     return best.cast(x.dtype)
@@ -260,13 +258,13 @@ def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Exp
             b.assign(total, op.combine(total, term(index)))
         return total
     partials = b.local(dtype, PARTIALS)
-    with tensors.side_by_side(PARTIALS) as lane:
+    with tensors.lane_loop(PARTIALS) as lane:
         b.store(partials, lane, identity)
     blocks, rest = divmod(length, PARTIALS)
-    with b.loop(blocks) as block, tensors.side_by_side(PARTIALS) as lane:
+    with b.loop(blocks) as block, tensors.lane_loop(PARTIALS) as lane:
         b.store(partials, lane, op.combine(partials.load(lane), term(block * PARTIALS + lane)))
     if rest:
-        with tensors.side_by_side(rest) as lane:
+        with tensors.lane_loop(rest) as lane:
             b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
     total = join_partials([partials.load(lane) for lane in range(PARTIALS)], op.combine)
     return b.let(total).cast(x.dtype)

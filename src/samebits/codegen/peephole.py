@@ -33,23 +33,23 @@ def apply_peepholes(graph: Graph) -> Graph:
 
 
 def one_table(node: Node) -> Value | None:
-    """Several steps from one int8 tensor to another, such as `x * sigmoid(x)`, are one TABLE."""
+    """Several nodes from one int8 tensor to another, such as `x * sigmoid(x)`, become one TABLE."""
     y = node.output
     if y.dtype is not DType.INT8 or y.type.size < _ALL_INT8.size:
         return None
-    steps, operands, pending = {node}, set[Value](), list(node.inputs)
+    nodes, operands, pending = {node}, set[Value](), list(node.inputs)
     while pending:
         x = pending.pop()
         if x.type.size == 1 and x.data is not None:
             continue
         if x.dtype is DType.INT8 and (x.shared or not isinstance(x.op, tosa.Table)):
             operands.add(x)
-        elif not (x.node and isinstance(x.op, tosa.Elementwise)) or len(steps) > _LONGEST_FORMULA:
+        elif not (x.node and isinstance(x.op, tosa.Elementwise)) or len(nodes) > _LONGEST_FORMULA:
             return None
-        elif x.node not in steps:
-            steps.add(x.node)
+        elif x.node not in nodes:
+            nodes.add(x.node)
             pending += x.operands
-    if len(steps) == 1 or len(operands) != 1:
+    if len(nodes) == 1 or len(operands) != 1:
         return None
     return tosa.subgraph_as_table(operands.pop(), y)
 

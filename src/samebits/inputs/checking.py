@@ -33,8 +33,8 @@ def listed(infos: Sequence[TensorInfo]) -> str:
 
 def check_choice(option: str, given: str | None, *choices: str) -> None:
     if given is not None and given not in choices:
-        step = " or ".join(choices) if choices[1:] else f"{choices[0]}, or leave the option out"
-        raise InputError(f"{option} cannot be {given!r}. Use {step}.")
+        valid = " or ".join(choices) if choices[1:] else f"{choices[0]}, or leave the option out"
+        raise InputError(f"{option} cannot be {given!r}. Use {valid}.")
 
 
 def checked_suffix(path: Path, suffixes: Collection[str]) -> str:

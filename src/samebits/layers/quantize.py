@@ -34,8 +34,8 @@ def quantize(x: Value, output: Quantization, profile: Profile) -> Value:
 
 def through_float(layer: Layer, profile: Profile, *operands: Value) -> Value:
     """A quantised layer as its float form between a dequantise and a quantise."""
-    reals = (dequantize(x) if x.quantization else x for x in operands)
-    real = replace(layer, output=None).lower(profile, *reals)
+    dequantized = (dequantize(x) if x.quantization else x for x in operands)
+    real = replace(layer, output=None).lower(profile, *dequantized)
     assert isinstance(real, Value)
     return quantize(real, layer.stored, profile)
 

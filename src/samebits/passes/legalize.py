@@ -152,8 +152,8 @@ def _as_in_source(node: Node, stored: Value | Sequence[Value]) -> Value:
 
 def _in_float(node: Node) -> Value:
     assert isinstance(node.op, layers.Layer)
-    reals = (layers.Dequantize()(x) if x.quantization else x for x in node.inputs)
-    return layers.Quantize(output=node.op.output)(replace(node.op, output=None)(*reals))
+    floats = (layers.Dequantize()(x) if x.quantization else x for x in node.inputs)
+    return layers.Quantize(output=node.op.output)(replace(node.op, output=None)(*floats))
 
 
 def _in_output_steps(error: float, unit: Quantization, node: Node) -> float:

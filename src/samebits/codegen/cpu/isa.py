@@ -1,4 +1,4 @@
-"""The instruction sets. A new one needs an `Isa` here, and a header in `runtime`."""
+"""The instruction sets. A new one needs an `Isa` here, listed in `ISAS`, and a `runtime` header."""
 
 from __future__ import annotations
 

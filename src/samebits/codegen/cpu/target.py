@@ -104,7 +104,7 @@ class CpuTarget(Target):
         if anchor and isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
             reduced = anchor.inputs[0].shape[anchor.op.axis :]
         if reduced and math.prod(reduced) == reduced[0] >= PARTIALS:
-            tensors.side_by_side = vectors.over
+            tensors.lane_loop = vectors.over
             with builder.work(math.prod(shape)) as item:
                 store(unflatten(item, shape))
         else:

@@ -14,7 +14,7 @@ from samebits.ir import DType, TensorType, Value
 from samebits.numerics.scalar import Expr, const, select
 
 _VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
-_ONE_BLOCK = 1024  # elements; a larger tensor is searched in blocks, side by side
+_ONE_BLOCK = 1024  # elements; a larger tensor is searched in blocks, in parallel
 
 
 @whole_kernels.register
@@ -56,5 +56,5 @@ def _search(
 
 
 def _high_word(x: Expr) -> Expr:
-    """Of `x` as an int64, which a GPU may lack."""
+    """The upper 32 bits of `x` as an int64. A narrower `x` needs no int64, which GPUs may lack."""
     return x >> 32 if x.dtype.size == 8 else select(x < 0, const(-1, DType.INT32), 0)

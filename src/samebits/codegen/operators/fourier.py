@@ -40,5 +40,5 @@ def _fft(op: tosa.Fft, group: Group) -> list[Kernel]:
     if not (stages := list(op.stages(node.inputs[0].shape))):
         return list(map(_copy, node.inputs, node.outputs))
     between = [[Value(part.type) for part in node.inputs] for _ in stages[1:]]
-    steps = zip(stages, [node.inputs, *between], [*between, node.outputs])
-    return [_stage(op, stage, old, new) for stage, old, new in steps]
+    sources, results = [node.inputs, *between], [*between, node.outputs]
+    return [_stage(op, stage, old, new) for stage, old, new in zip(stages, sources, results)]

@@ -42,8 +42,8 @@ def _scatter(op: tosa.Scatter, group: Group) -> list[Kernel]:
         with b.loop(indices.shape[1]) as update:
             row = Index.within(b.let(tensors.read(indices, (batch, update))), rows)
             with b.loop(run) as lane:
-                place = flatten((batch, row, block * run + lane), values.shape)
+                offset = flatten((batch, row, block * run + lane), values.shape)
                 new = tensors.read(updates, (batch, update, block * run + lane))
-                b.store(result, place, op.combine(result.load(place), new))
+                b.store(result, offset, op.combine(result.load(offset), new))
     b.kernel.cost = operations(group)
     return [b.kernel]

@@ -34,17 +34,17 @@ def _transpose_conv(op: tosa.TransposeConv, tensors: Elements, node: Node, at: P
     outputs, *kernel, inputs = weights.shape
     counts = [-(-size // stride) for size, stride in zip(kernel, op.stride)]
     total = b.let(const(0, accumulator_dtype(node.output.dtype)))
-    with tensors.loops(counts) as steps:
+    with tensors.loops(counts) as counters:
         source, tap, in_kernel = [], [], const(True, DType.BOOL)
         for axis, stride in enumerate(op.stride):
             latest, phase = divmod(at[1 + axis] - op.padding[axis][0], stride)
-            back = counts[axis] - 1 - steps[axis]
+            back = counts[axis] - 1 - counters[axis]
             source.append(latest - back)
             tap.append((phase + back * stride).clamped(kernel[axis]))
             in_kernel &= (phase + back * stride).inside(kernel[axis])
         with b.when(in_kernel), b.loop(inputs) as k:
             depth = channel // (outputs // op.groups) * inputs + k
-            met = read_padded(tensors, x, (at[0], *source, depth), op.input_zp)
+            value = read_padded(tensors, x, (at[0], *source, depth), op.input_zp)
             weight = tensors.read(weights, (channel, *tap, k))
-            b.assign(total, multiply_add(total, met, op.input_zp, weight, op.weight_zp))
+            b.assign(total, multiply_add(total, value, op.input_zp, weight, op.weight_zp))
     return (total + tensors.read(bias, [channel]).cast(total.dtype)).cast(node.output.dtype)

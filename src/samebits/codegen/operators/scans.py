@@ -18,12 +18,12 @@ from samebits.tosa.products import accumulator_dtype
 
 Entry = list[Expr]
 """A value and its position."""
-Place = Callable[[Value, Index | int], Index]
+Offset = Callable[[Value, Index | int], Index]
 """The offset in a tensor of a position on the current line."""
 
 
 @contextmanager
-def each_line(b: Builder, shape: Shape, axis: int) -> Iterator[Place]:
+def each_line(b: Builder, shape: Shape, axis: int) -> Iterator[Offset]:
     others = shape[:axis] + shape[axis + 1 :]
     with b.work(math.prod(others)) as item:
         at = unflatten(item, others)
@@ -34,11 +34,11 @@ def each_line(b: Builder, shape: Shape, axis: int) -> Iterator[Place]:
 def _cumulative_sum(op: tosa.CumSum, group: Group) -> list[Kernel]:
     (x,), y, b = group.root.inputs, group.root.output, Builder()
     dtype = accumulator_dtype(x.dtype)
-    with each_line(b, x.shape, op.axis) as place:
+    with each_line(b, x.shape, op.axis) as offset:
         total = b.let(const(-0.0 if dtype.is_float else 0, dtype))  # -0 + x is x, even for -0
         with b.loop(x.shape[op.axis]) as index:
-            b.assign(total, total + b.tensor(x).load(place(x, index)).cast(dtype))
-            b.store(b.tensor(y), place(y, index), total.cast(y.dtype))
+            b.assign(total, total + b.tensor(x).load(offset(x, index)).cast(dtype))
+            b.store(b.tensor(y), offset(y, index), total.cast(y.dtype))
     b.kernel.cost = operations(group)
     return [b.kernel]
 
@@ -57,11 +57,11 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
         )
 
     def get(slot: Index) -> Entry:
-        return [b.let(result.load(place(y, slot))) for result in results]
+        return [b.let(result.load(offset(y, slot))) for result in results]
 
     def put(slot: Index, entry: Entry) -> None:
         for result, part in zip(results, entry):
-            b.store(result, place(y, slot), part)
+            b.store(result, offset(y, slot), part)
 
     def sink(entry: Entry, start: Index, size: Index) -> None:
         """Put `entry` in its place, at or below `start`, among the first `size` slots."""
@@ -79,18 +79,18 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
         put(Index.within(hole, op.k), entry)
 
     def read(index: Index) -> Entry:
-        return [b.let(b.tensor(x).load(place(x, index))), index.expr]
+        return [b.let(b.tensor(x).load(offset(x, index))), index.expr]
 
     top, k = Index(), Index.of(op.k)
-    with each_line(b, x.shape, op.axis) as place:
+    with each_line(b, x.shape, op.axis) as offset:
         with b.loop(op.k) as slot:
             put(slot, read(slot))
-        with b.loop(op.k // 2) as step:
-            sink(get(parent := op.k // 2 - 1 - step), parent, k)
+        with b.loop(op.k // 2) as iteration:
+            sink(get(parent := op.k // 2 - 1 - iteration), parent, k)
         with b.loop(x.shape[op.axis], op.k) as index, b.when(beats(new := read(index), get(top))):
             sink(new, top, k)
-        with b.loop(op.k - 1) as step:
-            displaced = get(last := k - 1 - step)
+        with b.loop(op.k - 1) as iteration:
+            displaced = get(last := k - 1 - iteration)
             put(last, get(top))
             sink(displaced, top, last)
     b.kernel.cost = operations(group) + 8 * y.type.size * op.k.bit_length()

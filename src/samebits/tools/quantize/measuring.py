@@ -82,8 +82,8 @@ class SensitivityTask:
             totals: list[Deviation] = []
             for feed in _feeds(network, chunk):
                 expected = run(feed | {SWITCHES: np.zeros(len(singles), bool)})
-                trials = (run(feed | {SWITCHES: switches}) for switches in singles)
-                parts = [x for found in trials for x in map(Deviation.of, found, expected)]
+                runs = (run(feed | {SWITCHES: switches}) for switches in singles)
+                parts = [x for found in runs for x in map(Deviation.of, found, expected)]
                 totals = added(totals, parts)
             return len(chunk), totals
 

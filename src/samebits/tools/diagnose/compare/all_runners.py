@@ -68,9 +68,9 @@ def _bits(side: ModelRun) -> list[Array]:
 def _merged(reports: Sequence[DiffReport], name: str) -> DiffReport:
     order = get_args(Verdict)
     worst = max(reports or [DiffReport("identical", "", "")], key=lambda x: order.index(x.verdict))
-    places = {row.a_tensor: at for report in reports for at, row in enumerate(report.layers)}
+    positions = {row.a_tensor: at for report in reports for at, row in enumerate(report.layers)}
     findings = dict.fromkeys(finding for report in reports for finding in report.findings)
-    found = sorted(findings, key=lambda x: (not x.fault, places.get(x.a_tensor, 0) * x.fault))
+    found = sorted(findings, key=lambda x: (not x.fault, positions.get(x.a_tensor, 0) * x.fault))
     notes = tuple(note for report in reports for note in report.notes)
     return replace(worst, a=name, b=worst.b or name, findings=tuple(found), outputs=(), notes=notes)
 

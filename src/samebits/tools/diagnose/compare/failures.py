@@ -44,6 +44,6 @@ def with_failures(report: DiffReport, a: ModelRun, b: ModelRun, timeout: float) 
         for finding in _findings(side, side is b, report, timeout)
         if (finding.cause, finding.a_tensor, finding.b_tensor) not in known
     ]
-    places = {row.a_tensor: position for position, row in enumerate(report.layers)}
-    found = sorted([*report.faults, *failures], key=lambda x: places.get(x.a_tensor, len(places)))
+    order = {row.a_tensor: position for position, row in enumerate(report.layers)}
+    found = sorted([*report.faults, *failures], key=lambda x: order.get(x.a_tensor, len(order)))
     return replace(report, verdict="diverged", findings=tuple(found))

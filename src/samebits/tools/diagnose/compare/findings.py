@@ -41,10 +41,10 @@ def _opposite(node: EditableNode, mine: Subgraph, theirs: Subgraph) -> EditableN
     """
     if match := matching_node(node, mine, theirs):
         return match
-    places = [x.original for x in mine.anchors]
-    if node.original in places and len(places) == len(theirs.anchors):
-        return theirs.anchors[places.index(node.original)]
-    is_first = len(places) > len(theirs.anchors) > 0 and node.original is places[0]
+    anchors = [x.original for x in mine.anchors]
+    if node.original in anchors and len(anchors) == len(theirs.anchors):
+        return theirs.anchors[anchors.index(node.original)]
+    is_first = len(anchors) > len(theirs.anchors) > 0 and node.original is anchors[0]
     is_lost = is_first and len(theirs.inputs) == 1 and matching_node(mine.anchors[-1], mine, theirs)
     return None if is_lost else theirs.main
 
