@@ -277,8 +277,8 @@ def _movement(op: tosa.Movement, file: OnnxBuilder, x: Value, *others: Value) ->
         case tosa.Tile():
             return file.add("Tile", x, file.integers(op.multiples))
         case tosa.Reverse():
-            operands = (-1, -x.shape[op.axis] - 1, op.axis, -1)  # start, end, axis and step
-            return file.add("Slice", x, *(file.integers([n]) for n in operands))
+            backwards = (-1, -x.shape[op.axis] - 1, op.axis, -1)  # start, end, axis and step
+            return file.add("Slice", x, *(file.integers([n]) for n in backwards))
         case tosa.Gather():
             return _gather(file, x, *others)
     return None
