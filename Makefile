@@ -30,7 +30,7 @@ help: ## List these targets
 demo: $(BASE) ## A conversion goes wrong: the diagnosis, the cure, the same bits and the speed
 	$(BIN)/samebits demo
 
-test: $(TEST) $(CLUSTER) $(TOSA_TOOLS) $(ONNX_1_21) ## The tests
+test: setup ## The tests
 	$(RUN) pytest -n auto --dist worksteal
 
 lint: $(TEST) $(CLUSTER) ## Style, types and the layering of imports
@@ -107,6 +107,8 @@ bench-quantize: $(TEST) ## Accuracy against ONNX Runtime's quantiser, and the co
 	$(RUN) benchmarks.data_size
 
 ##@ Setting up
+
+setup: $(TEST) $(CLUSTER) $(TOSA_TOOLS) $(ONNX_1_21) ## Install the Python packages that the tests need
 
 emulators: ## Install QEMU and the other Debian packages that run libraries
 	.ci/install-packages .ci/packages/targets.txt
