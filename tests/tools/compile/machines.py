@@ -221,7 +221,9 @@ def _windows_example(platform, folder, work):
 def _linux_example(platform, folder, work):
     (library,), example = folder.glob("lib/*.so"), work / "example"
     architecture = platform.triple.partition("-")[0]
-    cc = "cc", "-target", f"{architecture}-linux-gnu.2.27", "-O2", "-Wl,--allow-shlib-undefined"
+    triple = f"{architecture}-linux-gnu.2.17" if platform.system == "android" else platform.triple
+    # With a library's own triple and flags, zig reuses the support libraries that it built for it.
+    cc = "cc", "-target", triple, "-O2", "-fPIC", "-s", "-Wl,--allow-shlib-undefined"
     sources = f"-I{folder}/include", folder / "examples/main.c", library
     zig([*cc, *sources, "-o", example], work, lasting_cache())
     if platform.system == "android":
