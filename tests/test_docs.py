@@ -1,8 +1,9 @@
 """The manual's examples run, and what it refers to exists.
 
 A page's examples run from top to bottom, in a folder with the files of `example_files`. A block
-whose first line is `# NAME.EXT` is saved as that file. A `console` block must print what it shows,
-where `...` stands for anything. A command that ends in `# needs TOOL` is skipped without the tool.
+whose first line is `# NAME.EXT` is saved as that file, and one that starts with `# In PATH` runs
+inside that module. A `console` block must print what it shows, where `...` stands for anything.
+A command that ends in `# needs TOOL` is skipped without the tool.
 """
 
 import functools
@@ -12,6 +13,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -110,7 +112,15 @@ def run_js(code):
     execute("node", "app.mjs")
 
 
-def examples(page, names):
+def run_in_module(path, code, undo):
+    """`undo` restores the module, and the tables in it."""
+    names = vars(importlib.import_module(path.removeprefix("src/").replace("/", ".")))
+    tables = {name: x.copy() for name, x in names.items() if name.isupper() and type(x) is dict}
+    undo.enter_context(mock.patch.dict(names, tables))
+    exec(code, names)
+
+
+def examples(page, names, undo):
     """The start of each example, and a function that runs it."""
     programs = {"python": lambda code: exec(code, names), "json": json.loads}
     programs |= {"c": run_c, "cmake": run_cmake, "js": run_js}
@@ -118,6 +128,8 @@ def examples(page, names):
         text = text.replace("\\\n", "")
         if file := re.match(r"# (\w+\.\w+)\n", text):
             yield file[1], functools.partial(Path(file[1]).write_text, text)
+        elif module := re.match(r"# In (\S+)\.py\n", text):
+            yield module[1], functools.partial(run_in_module, module[1], text, undo)
         elif language == "sh":
             for line in filter(str.strip, text.splitlines()):
                 yield line, functools.partial(run_command, line)
@@ -141,8 +153,8 @@ def example_files(tmp_path_factory):
 def test_examples(page, example_files, tmp_path, monkeypatch, subtests):
     folder, names = example_files
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "work"))
-    with mock.patch.dict(CUSTOM_OPERATORS):
-        for start, run in examples(page, dict(names)):
+    with mock.patch.dict(CUSTOM_OPERATORS), ExitStack() as undo:
+        for start, run in examples(page, dict(names), undo):
             with subtests.test(start):
                 run()
 

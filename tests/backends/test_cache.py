@@ -203,9 +203,11 @@ from samebits.backends.toolchain.cache import _compiler_digest
 
 digest = _compiler_digest.__wrapped__
 files = [path for path in pathlib.Path("samebits").rglob("*") if path.is_file()]
+for path in files:
+    path.write_bytes(b"")  # so that hashing them all hundreds of times is quick
 keys = {digest()}
 for path in files:
-    path.write_bytes(path.read_bytes() + b" ")
+    path.write_bytes(b" ")
     keys.add(digest())
 print(len(files), len(keys))
 """

@@ -151,7 +151,8 @@ def _unrolled(
         rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
         return results[: len(carried)]
 
-    _, *carried = unroll(iteration, [condition or constant(True), *initial], MAX_UNROLLED)
+    start: Sequence[Operand] = [condition or constant(True), *initial]
+    _, *carried = unroll(iteration, start, MAX_UNROLLED)
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 
