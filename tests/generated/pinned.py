@@ -67,10 +67,14 @@ def extremes_of_zeros(given):
         for extremum in (tosa.maximum, tosa.minimum, tosa.Maximum(True), tosa.Minimum(True)):
             yield from (extremum(x, zero), extremum(zero, x))
         yield from (tosa.maximum(wide, zero), tosa.Minimum(True)(zero, wide))
-        for test in (tosa.greater(x, zero), tosa.greater_equal(zero, x)):
-            yield from (tosa.select(test, x, -zero), tosa.select(test, -zero, x))
+        for arms in ((x, -zero), (-zero, x)):
+            yield tosa.select(tosa.greater(x, zero), *arms)
+            yield tosa.select(tosa.greater_equal(zero, x), *arms)
         yield from (tosa.Clamp(zero, 6)(x), tosa.Clamp(-6, zero)(x))
         yield from (tosa.sub(zero, x), tosa.add(x, zero))
+    a, b = given([0.0, -0.0, 1], DType.FLOAT32, 19), given([-0.0, 0.0], DType.FLOAT32, 19)
+    for relation in (tosa.greater_equal, tosa.greater):  # a shared mask would not be fused
+        yield from (tosa.select(relation(a, b), a, b), tosa.select(relation(a, b), b, a))
 
 
 @case

@@ -102,10 +102,10 @@ SB_INLINE int32_t sb_mul_high_i32(int32_t a, int32_t b) { return (int32_t)((int6
 SB_FLOAT(f32, float, uint32_t, f, 0x1p23f)
 SB_FLOAT(f64, double, uint64_t, , 0x1p52)
 
-/* LLVM takes `a < b ? b : a` for a maximum, and may then return the wrong one of +0 and -0: on Arm
- * and RISC-V, and in older releases anywhere. Adding to one side a zero that it cannot see through
- * prevents that. Other compilers get -0, and optimise the addition away. */
-#if defined(__clang__) && (__clang_major__ < 19 || !(defined(__x86_64__) || defined(__wasm__)))
+/* LLVM takes `a < b ? b : a` for a maximum, and may then return the wrong one of +0 and -0: on Arm,
+ * RISC-V and wasm, and in older releases on x86 too. Adding to one side a zero that it cannot see
+ * through prevents that. Other compilers get -0, and optimise the addition away. */
+#if defined(__clang__) && (__clang_major__ < 19 || !defined(__x86_64__))
 SB_INLINE float sb_hidden_zero(void) {
   uint32_t bits = 0;
   __asm__("" : "+r"(bits));
