@@ -14,6 +14,11 @@ for (const model of await load(readFileSync(module))) {
   });
   const results = net.run(Object.fromEntries(arrays));
   const outputs = model.outputs.map(({ name }) => Buffer.from(results[name].buffer).toString("hex"));
-  net.selfTest();
-  console.log(`0 ${outputs.join("")} 0 0`);
+  let failed = 0;
+  try {
+    net.selfTest();
+  } catch {
+    failed = 1;
+  }
+  console.log(`0 ${outputs.join("")} ${failed} 0`);
 }
