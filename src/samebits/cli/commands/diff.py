@@ -12,7 +12,12 @@ from samebits.cli import display
 from samebits.cli.options import InputOptions, Json, with_option_groups
 from samebits.files import check_not_an_input
 
-_COLOURS = {"identical": "bold green", "rounding": "bold yellow", "diverged": "bold red"}
+_COLOURS = {
+    "identical": "bold green",
+    "rounding": "bold yellow",
+    "inconclusive": "bold magenta",
+    "diverged": "bold red",
+}
 
 
 @with_option_groups
@@ -62,7 +67,7 @@ def diff(
         display.note(f"wrote {written}" if written else "there is no faulty layer to write")
     if json:
         display.print_json(report.to_json())
-    if report.verdict == "diverged" or (exact and report.verdict == "rounding"):
+    if report.verdict in ("diverged", "inconclusive") or (exact and report.verdict == "rounding"):
         raise Exit(1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import fields
 
@@ -18,6 +19,7 @@ from samebits.tosa import Window
 
 _SHOWN = 4
 _MAX_CHANNELS = 2048
+_CHUNK = 1 << 16  # values that are widened to float64 at a time
 
 
 def measure(found: Array, expected: Array, scale: float = 0.0) -> ErrorStats:
@@ -30,7 +32,28 @@ def measure(found: Array, expected: Array, scale: float = 0.0) -> ErrorStats:
     # Two scales that a converter computed separately may differ in the last bit.
     differing = float(np.mean(apart > scale / 1000)) if apart.size else 0.0
     span = value_range(found) or value_range(expected) or 1
-    return ErrorStats(differing, largest, largest / span, largest / scale if scale else None)
+    steps = largest / scale if scale else None
+    return ErrorStats(differing, largest, largest / span, steps, *_likeness(found, expected))
+
+
+def _likeness(signal: Array, other: Array) -> tuple[float | None, float | None]:
+    """The signal-to-noise ratio and the cosine similarity. Equal NaNs or infinities are skipped."""
+    sums = np.zeros(4)
+    flat = signal.ravel(), other.ravel()
+    for start in range(0, signal.size, _CHUNK):
+        x, y = (z[start : start + _CHUNK].astype(np.float64) for z in flat)
+        if not (finite := np.isfinite(x) & np.isfinite(y)).all():
+            if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
+                return None, None
+            x, y = x[finite], y[finite]
+        with np.errstate(all="ignore"):
+            sums += [np.einsum("i,i", *z) for z in ((x, x), (y, y), (x, y), (x - y, x - y))]
+    if not np.isfinite(sums).all():
+        return None, None
+    power, other_power, product, noise = sums.tolist()
+    snr = 10 * (math.log10(power) - math.log10(noise)) if power and noise else None
+    norms = math.sqrt(power) * math.sqrt(other_power)
+    return snr, max(-1.0, min(product / norms, 1.0)) if norms else None
 
 
 def channel_errors(found: Array, expected: Array) -> tuple[float, ...]:

@@ -18,6 +18,7 @@ ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, a
 _MEANINGS = {
     "identical": "the outputs are equal, bit for bit",
     "rounding": "no layer differs by more than rounding",
+    "inconclusive": "no fault was seen, but there is too little evidence that there is none",
 }
 _LISTED_FAULTS = 5
 

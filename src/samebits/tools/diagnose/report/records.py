@@ -7,7 +7,10 @@ from typing import Literal
 
 from samebits.tools.diagnose.report.text import percent
 
-Verdict = Literal["identical", "rounding", "diverged"]
+Verdict = Literal["identical", "rounding", "inconclusive", "diverged"]
+"""From the best to the worst."""
+
+_FLOAT_ROUNDING = 1e-4  # of a tensor's range
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,17 @@ class ErrorStats:
         largest: the largest difference, dequantised.
         relative: `largest` as a share of the tensor's range.
         steps: `largest` in quantisation steps, or None for floats.
+        snr: the ratio of the first tensor's power to the difference's, in decibels. None if either
+            is zero, or if a NaN or an infinity is on one side only.
+        cosine: the cosine similarity. None if a tensor is all zeros, or as for `snr`.
     """
 
     differing: float = 0.0
     largest: float = 0.0
     relative: float = 0.0
     steps: float | None = None
+    snr: float | None = None
+    cosine: float | None = None
 
     def __str__(self) -> str:
         if not self.differing:
@@ -33,6 +41,9 @@ class ErrorStats:
         if self.steps is not None:
             steps = round(self.steps) if self.steps > 0.95 else round(self.steps, 2)
             size = f"{steps} step{'s' * (steps != 1)}"
+        elif self.differing > 0.5 or self.relative < _FLOAT_ROUNDING:
+            # The last bits of floats differ almost everywhere, so a count would only alarm.
+            return f"the values are up to {size} apart"
         return f"{percent(self.differing)} of the values differ, by up to {size}"
 
 
