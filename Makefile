@@ -17,6 +17,11 @@ TOSA_TOOLS := $(VENV)/tosa.installed $(VENV)/tosa.no-deps.installed
 ONNX_1_21 := $(VENV)/onnx-1.21
 SUITE ?= build/conformance
 BACKEND ?= cpu
+PAIRS_FOLDER ?= build/pairs
+# The tools that make the pairs pin other versions than ours, and onnx2tf needs a newer Python.
+PAIRS_VENV ?= $(VENV)/pairs
+export ONNX2TF_VENV ?= $(VENV)/onnx2tf
+ONNX2TF_PYTHON ?= python3.12
 
 .DEFAULT_GOAL := demo
 # A target with a "##" comment is a command, and `make help` lists it.
@@ -62,6 +67,12 @@ random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back en
 
 fuzz: $(TEST) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
 	$(RUN) tests.fuzz $(FUZZ)
+
+pairs: $(BASE) pairs-build ## `diff` on files from other people's tools. PAIRS="'mnist.*'" SCORE="--run failed"
+	$(RUN) tests.tools.diagnose.pairs.score --folder $(PAIRS_FOLDER) $(SCORE) $(PAIRS)
+
+pairs-build: $(PAIRS_VENV)/installed $(ONNX2TF_VENV)/installed ## Only make those files, in PAIRS_FOLDER
+	$(PAIRS_VENV)/bin/python -m tests.tools.diagnose.pairs.build --folder $(PAIRS_FOLDER) $(PAIRS)
 
 onnx-nodes: $(TEST) $(ONNX_1_21) ## ONNX's node tests. NODES="--backend cpu"
 	$(RUN) tests.formats.onnx.node_suite --data $(ONNX_1_21)/onnx/backend/test/data/node $(NODES)
@@ -121,6 +132,14 @@ $(BASE): pyproject.toml requirements/base.txt
 # A list named *.no-deps.txt is for tools whose own pins would hold the product back.
 $(VENV)/%.installed: requirements/%.txt $(BASE)
 	$(PIP) $(if $(findstring .no-deps,$*),--no-deps) -c requirements/base.txt -r $<
+	touch $@
+
+$(PAIRS_VENV)/installed: requirements/pairs.txt
+$(ONNX2TF_VENV)/installed: requirements/onnx2tf.txt
+$(ONNX2TF_VENV)/installed: override PYTHON := $(ONNX2TF_PYTHON)
+$(PAIRS_VENV)/installed $(ONNX2TF_VENV)/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
 $(ONNX_1_21): | $(BASE)
