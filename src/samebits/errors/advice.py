@@ -24,6 +24,7 @@ OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 IN_PYTHON = {
     "--const": ("constants", "constants={NAME: VALUE}"),
     "--data": ("data", "data="),
+    "--dump-form": ("dump_form", "dump_form="),
     "--fallback": ("fallback", "fallback=True"),
     "--input": ("inputs", "inputs={NAME: ARRAY}"),
     "--labels": ("labels", "labels=[NAME, ...]"),

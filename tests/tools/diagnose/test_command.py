@@ -124,12 +124,6 @@ class TestDump:
         assert not first["proved"] and "3 layers after t_stem" in first["explanation"]
         assert "Capture t_mix" in first["fix"]
 
-    def test_a_tensor_in_another_layout_is_refused(self, captured, tmp_path):
-        np.save(tmp_path / "dump" / "t_pixels.npy", networks.PIXELS)
-        np.save(tmp_path / "dump" / "t_dw.npy", captured[1]["t_dw"].transpose(0, 3, 1, 2))
-        outcome = samebits("diff", captured[0])
-        assert outcome.status == 2 and "Transpose it" in outcome.stderr
-
     @pytest.mark.parametrize(
         ("files", "message"),
         [

@@ -32,6 +32,9 @@ def diff(
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write the first faulty layer alone.")
     ] = None,
+    dump_form: Annotated[
+        str | None, Option(metavar="FORM", help="Such as channels-first, if a dump is in doubt.")
+    ] = None,
     exact: Annotated[bool, Option("--exact", help="Fail on rounding too.")] = False,
     timeout: Annotated[float, Option(help="Seconds after which a runtime has hung.")] = 120,
     json: Json = False,
@@ -54,6 +57,7 @@ def diff(
             inputs=arrays,
             shapes=inputs.shapes,
             constants=inputs.constants(model),
+            dump_form=dump_form,
             timeout=timeout,
             progress=progress,
         )

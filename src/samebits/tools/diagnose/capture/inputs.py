@@ -12,10 +12,11 @@ from samebits import layers
 from samebits.errors import InputError
 from samebits.inputs import checking
 from samebits.inputs.accepted import accepted, check_given
-from samebits.inputs.files import default_shape, random_inputs
+from samebits.inputs.files import random_inputs
 from samebits.ir import Array, TensorInfo
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.lstm import Lstm
+from samebits.tools.diagnose.capture.dumps.recognition import read_inputs
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
 from samebits.tools.diagnose.graph import input_mapping
 from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
@@ -64,8 +65,8 @@ class TestInput:
                 f"{dumped.dump} lacks {checking.listed(missing)}. Add what the device was given "
                 "to the dump, or pass it with --input."
             )
-        types = {info.name: tensor_type(info, default_shape(info)) for info in free}
-        feed = {name: x.reshape(types[name].shape) for name, x in dump.read(types).items()}
+        frozen = {x.name: self.frozen[x.name] for x in model.inputs if x.name in self.frozen}
+        feed = read_inputs(dump, dumped.source, free, frozen, dumped.dump_form)
         if is_first:
             return feed
         mappings = input_mapping.input_mappings(model, self._model, feed, ())

@@ -8,17 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir import Array, Graph, Node, TensorType, Value
+from samebits.ir import Array, Graph, Node, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
 from samebits.numerics.profiles import Profile, profile_named
 from samebits.runners import Job, RunFailure, Runner, RunResult, execute, runner_named, split_runner
 from samebits.runners.own import read_for
 from samebits.runners.table import DUMP
-from samebits.tools.diagnose.capture.dumps import TENSOR_SUFFIXES, Dump
+from samebits.tools.diagnose.capture.dumps.files import TENSOR_SUFFIXES, Dump
+from samebits.tools.diagnose.capture.dumps.forms import Precision
+from samebits.tools.diagnose.capture.dumps.recognition import read_dump
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
+from samebits.tools.diagnose.graph.file_tensors import as_value, labelled
 from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, Subgraph
 
 Feed = Mapping[str, Array]
@@ -33,6 +35,7 @@ class RunSpec:
     runner: Runner | None
     dump: Path | None = None
     explicit_runner: bool = False
+    dump_form: str | None = None
 
     @staticmethod
     def parse(given: ModelSource | RunSpec, before: Source | None = None) -> RunSpec:
@@ -65,13 +68,12 @@ class RunSpec:
     @property
     def files(self) -> tuple[Path, ...]:
         """The files that were read: the model's, and the dump's tensors."""
-        dumped = self.dump.rglob("*") if self.dump else ()
+        dumped = (self.dump, *self.dump.rglob("*")) if self.dump else ()
         return (*self.source.files, *(x for x in dumped if x.suffix.lower() in TENSOR_SUFFIXES))
 
     def open_dump(self, graph: Graph | None = None) -> Dump:
         assert self.dump is not None
-        model = self.source.model
-        return Dump(self.dump, model.tensor_names(graph), model.has_tensor_indices)
+        return Dump(self.dump, self.source.model, graph)
 
     def __str__(self) -> str:
         return f"{self.file}@{self.runner_name}"
@@ -81,41 +83,19 @@ def same_bits(a: Iterable[Array], b: Iterable[Array]) -> bool:
     return all(np.array_equal(x, y, np.asarray(x).dtype.kind == "f") for x, y in zip(a, b))
 
 
-def labelled(graph: Graph) -> dict[str, list[Value]]:
-    """For each tensor name in the file, the values that hold it. Views share their input's name."""
-    found: dict[str, list[Value]] = {}
-    for node in graph.nodes:
-        for value in node.outputs:
-            if value.label:
-                found.setdefault(value.label.name, []).append(value)
-    return found
-
-
-def _type_in_file(value: Value) -> TensorType:
-    if not (value.label and value.label.perm):
-        return value.type
-    return tosa.transpose(value, value.label.perm).type
-
-
-def as_value(tensor: Array, value: Value) -> Array:
-    """Lays out a tensor from the file, or from its runtime, as `value` is in the model graph."""
-    perm = value.label.perm if value.label else None
-    if perm is None:
-        return tensor.reshape(value.shape)
-    return tensor.reshape([value.shape[axis] for axis in perm]).transpose(tosa.inverse(perm))
-
-
 @dataclass(eq=False)
 class Trace:
     """The tensors of one run. Any that was not `observed` is computed from those that were.
 
     `rules` has the profile that reproduced each node's bits. `previous` is the preceding run.
+    `precision` has the tensors that a dump holds in fewer digits than the model does.
     """
 
     network: EditableNetwork
     observed: dict[Value, Array]
     rules: dict[Node, Profile]
     previous: Trace | None = None
+    precision: dict[Value, Precision] = field(default_factory=dict)
     _filled: dict[Value, Array] = field(default_factory=dict)
 
     @property
@@ -217,16 +197,14 @@ class ModelRun:
     def _load_dump(self, feed: Feed) -> None:
         assert self.network is not None
         graph = self.network.graph
-        dump = self.spec.open_dump(graph)
-        types = {name: _type_in_file(values[-1]) for name, values in labelled(graph).items()}
-        ends = {name: x.type for name, x in (*graph.inputs.items(), *graph.outputs.items())}
-        tensors = dump.read(types | ends)
-        tensors |= {name: tensors[name].reshape(ends[name].shape) for name in ends.keys() & tensors}
+        dump = read_dump(self.spec.open_dump(graph), self.network, feed, self.spec.dump_form)
+        ends = (*graph.outputs.items(), *graph.inputs.items())
+        tensors = dump.tensors
+        tensors |= {name: tensors[name].reshape(x.shape) for name, x in ends if name in tensors}
         self.outputs = [{name: tensors[name] for name in graph.outputs if name in tensors}]
         self.record([{**feed, **tensors}], [RunResult([], tensors)])
-        if dump.unmatched:
-            listed = ", ".join(dump.unmatched[:3]) + " and more" * (len(dump.unmatched) > 3)
-            self.notes.append(f"No tensor of the model goes with {listed} in the dump.")
+        self.traces[-1].precision = dump.precision
+        self.notes += dump.notes
 
     def record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
         """Appends a `Trace` for each run, from the tensors that the runner returned."""

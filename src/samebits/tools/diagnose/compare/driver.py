@@ -29,6 +29,7 @@ def diff(
     inputs: Mapping[str, ArrayLike] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    dump_form: str | None = None,
     timeout: float = TIMEOUT,
     progress: Progress | None = None,
 ) -> DiffReport:
@@ -40,6 +41,7 @@ def diff(
         inputs: as `a` takes them. By default, a dump's own, or else seeded random data.
         shapes: sizes for the inputs of `a` that have symbolic dimensions.
         constants: values for inputs of `a`, which then stop being inputs.
+        dump_form: how the device's tools write tensors, if a dump does not show that.
         timeout: the seconds after which an outside runtime counts as hanging.
         progress: is called with an activity and the share of the work that is done.
     """
@@ -53,6 +55,7 @@ def diff(
     elif first.explicit_runner:
         reference = runner_named("reference", first.source.model.format)
         specs.insert(0, replace(first, runner=reference, dump=None))
+    specs = [replace(spec, dump_form=dump_form) for spec in specs]
     for spec in specs:
         if spec.runner and len(specs) > 1:
             spec.runner.check_installed()

@@ -16,6 +16,7 @@ from samebits.tools.diagnose.capture.sides import Trace
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.causes.rounding_rules import RoundingRule, find_rule
 from samebits.tools.diagnose.causes.search import MAX_FAULTS, Explanation, explain
+from samebits.tools.diagnose.causes.storage import with_storage_error
 from samebits.tools.diagnose.graph.alignment import LayerPair, pair_up
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, rms
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
@@ -108,7 +109,8 @@ def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conform
                     continue
             inputs = [trace.dequantized(x) for x in subgraph.inputs]
             target = trace.dequantized(subgraph.output)
-            if fault := find_fault(Replay.against_itself(subgraph, inputs, target)):
+            replay = Replay.against_itself(subgraph, inputs, target)
+            if fault := find_fault(with_storage_error(replay, trace.precision)):
                 found.faults.append(fault)
         if found.faults:
             break
@@ -143,6 +145,7 @@ def result_of(subgraph: Subgraph, trace: Trace, faulty_nodes: set[Node]) -> Arra
     """The result according to the file: the observed one, unless the runner has a fault there."""
     ends: list[Value] = [*subgraph.inputs, subgraph.output]
     seen = all(x in trace.observed or x.node is None for x in ends)
+    seen &= trace.precision.keys().isdisjoint(ends)
     if seen and faulty_nodes.isdisjoint(node.original for node in subgraph.nodes):
         return trace.dequantized(subgraph.output)
     stored = trace.run(subgraph, [trace.stored(x) for x in subgraph.inputs])

@@ -15,9 +15,10 @@ from samebits.files import check_not_an_input, write_into
 from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
 from samebits.runners import Job, RunFailure, execute
-from samebits.tools.diagnose.capture.sides import Feed, ModelRun, as_value
+from samebits.tools.diagnose.capture.sides import Feed, ModelRun
 from samebits.tools.diagnose.compare.findings import LocatedFault
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
+from samebits.tools.diagnose.graph.file_tensors import as_value
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _INPUT = "input.npz"
