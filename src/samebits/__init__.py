@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from samebits.inputs.images import Preprocessing
     from samebits.session import Session
     from samebits.tools.convert import VerificationError, convert
+    from samebits.tools.diagnose.capture.instrument import instrument
     from samebits.tools.diagnose.check.driver import check
     from samebits.tools.diagnose.compare.driver import diff
     from samebits.tools.evaluate import evaluate
@@ -42,6 +43,7 @@ __all__ = [
     "custom_operator",
     "diff",
     "evaluate",
+    "instrument",
     "quantize",
 ]
 
@@ -53,6 +55,7 @@ _MODULES = {
     "evaluate": "tools.evaluate",
     "quantize": "tools.quantize",
     "check": "tools.diagnose.check.driver",
+    "instrument": "tools.diagnose.capture.instrument",
     "diff": "tools.diagnose.compare.driver",
     "convert": "tools.convert",
     "custom_operator": "formats.onnx.custom",

@@ -30,6 +30,7 @@ COMMANDS = (
     "convert",
     "diff",
     "check",
+    "instrument",
     "compile",
     "quantize",
     "eval",
@@ -102,7 +103,7 @@ def _execute(arguments: list[str]) -> None:
     )
     with called_by(Caller(options)), _errors_explained(arguments), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-        group(arguments, prog_name="samebits")
+        group(arguments, prog_name="samebits", obj=arguments)
 
 
 @contextmanager

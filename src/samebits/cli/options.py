@@ -145,6 +145,17 @@ class InputOptions(ImageOptions, ShapeOptions):
         paths = ("=".join(parts[at:]) for parts in splits for at in range(len(parts)))
         return [*paths, *super().files]
 
+    def spelled(self) -> tuple[list[str], list[str]]:
+        """The options that were given, as arguments: those for the model, and those for inputs."""
+        found: tuple[list[str], list[str]] = [], []
+        for_model = {option.name for option in fields(ShapeOptions)}
+        for option in fields(self):
+            given = getattr(self, option.name)
+            for value in given if isinstance(given, list) else [given] * (given != option.default):
+                words = [f"--{option.name}"] + [str(value)] * (value is not True)
+                found[option.name not in for_model].extend(words)
+        return found
+
     def arrays(self, model: ModelInterface) -> dict[str, Array]:
         """A checked value for each input that is not frozen, in the model's order."""
         inputs = unfrozen_inputs(model, self.shapes, self.constants(model))

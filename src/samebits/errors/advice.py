@@ -30,6 +30,7 @@ IN_PYTHON = {
     "--labels": ("labels", "labels=[NAME, ...]"),
     "--plugin": (None, "samebits.custom_operator"),
     "--shape": ("shapes", "shapes={NAME: (1, 2, 3)}"),
+    "--tensor": ("tensors", "tensors=[NAME, ...]"),
     **{
         f"--{name}": ("preprocessing", f"Preprocessing({name}=...)")
         for name in ("background", "layout", "scale")

@@ -28,6 +28,23 @@ class SignatureKeys(NamedTuple):
     outputs: Mapping[str, str]
 
 
+class AddedOutputs(NamedTuple):
+    """Tensors to add to the outputs, in a file for `folder`. The rest is as for `Model.read`."""
+
+    names: Sequence[str]
+    folder: Path
+    shapes: Mapping[str, Shape]
+    constants: Mapping[str, Array]
+
+
+OWN_OUTPUTS = "samebits.own_outputs"
+"""The key, in an instrumented file's metadata, of the number of outputs that it had before."""
+
+
+def after_own_outputs(names: Sequence[str], recorded: str) -> Sequence[str]:
+    return names[int(recorded) :] if recorded.isdecimal() and len(recorded) < 9 else ()
+
+
 class Model(ModelInterface, ABC):
     """A parsed file. It becomes a graph once the shapes of its inputs are known.
 
@@ -42,10 +59,13 @@ class Model(ModelInterface, ABC):
     may_have_state: ClassVar[bool] = True
     has_tensor_indices: ClassVar[bool] = False
     """Whether a dump may identify a tensor by its position in `tensor_names`."""
+    can_add_outputs: ClassVar[bool] = False
 
     signatures: Sequence[SignatureKeys] = ()
     repeated_outputs: Sequence[str] = ()
     """Names that the file lists more than once. Each is one output, at its first position."""
+    added_outputs: Sequence[str] = ()
+    """The last outputs, if `samebits instrument` added them. They are no part of the interface."""
     external: Snapshot = Snapshot()
     """Other files that hold part of the model."""
 
@@ -142,6 +162,10 @@ class Model(ModelInterface, ABC):
     def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
         """For `diff --repro`: a file of the nodes between these tensors, given by example."""
         raise UnsupportedError(f"cutting a {self.format} file")
+
+    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+        """For `instrument`: the model with more outputs after its own."""
+        raise UnsupportedError(f"samebits cannot add outputs to {self.format} files. Convert it.")
 
     def stored_biases(self) -> Iterable[StoredBias]:
         """For `check`: the bias of each quantised layer, as the file stores it."""

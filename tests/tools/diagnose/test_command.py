@@ -122,7 +122,7 @@ class TestDump:
         np.save(tmp_path / "dump" / "t_joined.npy", captured[1]["t_joined"][:, ::-1])
         first = samebits("diff", captured[0], "--json").json["findings"][0]
         assert not first["proved"] and "3 layers after t_stem" in first["explanation"]
-        assert "Capture t_mix" in first["fix"]
+        assert "samebits instrument" in first["fix"]
 
     @pytest.mark.parametrize(
         ("files", "message"),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import samebits
 from samebits.cli import display
@@ -22,6 +22,7 @@ _COLOURS = {
 
 @with_option_groups
 def diff(
+    context: Context,
     a: Annotated[str, Argument(metavar="A[@RUNNER]", help="A model, and what runs it.")],
     inputs: InputOptions,
     b: Annotated[
@@ -35,6 +36,7 @@ def diff(
     dump_form: Annotated[
         str | None, Option(metavar="FORM", help="Such as channels-first, if a dump is in doubt.")
     ] = None,
+    layers: Annotated[bool, Option("--layers", help="List every layer's error.")] = False,
     exact: Annotated[bool, Option("--exact", help="Fail on rounding too.")] = False,
     timeout: Annotated[float, Option(help="Seconds after which a runtime has hung.")] = 120,
     json: Json = False,
@@ -61,8 +63,9 @@ def diff(
             timeout=timeout,
             progress=progress,
         )
+    report = report.from_command(context.obj, *inputs.spelled())
     if not json:  # first, so that a file that cannot be written does not cost the answer
-        display.report(report.lines(), _COLOURS[report.verdict])
+        display.report(report.lines(layers), _COLOURS[report.verdict])
     if html:
         report.write_html(html)
         display.note(f"wrote {html}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
-from samebits.formats.model import Model, repeated
-from samebits.formats.onnx import listing, structure, surgery
+from samebits.formats.model import OWN_OUTPUTS, AddedOutputs, Model, after_own_outputs, repeated
+from samebits.formats.onnx import instrument, listing, structure, surgery
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.io_scales import IoScales
@@ -25,7 +25,7 @@ from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.formats.refusals import Refusals
 from samebits.formats.stored_bias import StoredBias
-from samebits.ir import Array, Graph, Shape, Value
+from samebits.ir import Array, Graph, Shape, TensorType, Value
 from samebits.passes import canonicalize
 
 OPSETS = range(7, 30)
@@ -54,6 +54,7 @@ class OnnxModel(Model):
     format = "onnx"
     default_numerics = "onnx"
     may_have_state = False
+    can_add_outputs = True
 
     def __init__(self, content: bytes, path: Path | None):
         super().__init__(content, path)
@@ -78,6 +79,8 @@ class OnnxModel(Model):
         self.tensors = Tensors(self.path, structure.all_tensors(proto))
         self.external = self.tensors.snapshot
         self.repeated_outputs = repeated(y.name for y in graph.output)
+        recorded = next((str(x.value) for x in proto.metadata_props if x.key == OWN_OUTPUTS), "")
+        self.added_outputs = after_own_outputs([y.name for y in self.outputs], recorded)
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
             scales = IoScales(graph, self.tensors)
             self.inputs = list(map(scales.input, self.inputs))
@@ -175,6 +178,17 @@ class OnnxModel(Model):
 
     def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
         return surgery.extract(self.content, self.path, inputs, outputs)
+
+    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+        def read_types(names: Sequence[str]) -> list[TensorType]:
+            scope = self.scope(self.input_values(request.shapes, request.constants))
+            scope.walk(structure.ordered(self.proto.graph.node, names))
+            self._refuse(scope.refusals)
+            return [tensor_of(scope.required(name)).type for name in names]
+
+        is_static = all(info.static_shape is not None for info in self.inputs)
+        declared = instrument.declarations(self.proto, request.names, read_types, is_static)
+        return instrument.with_outputs(self, declared, request.folder)
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content, self.path)

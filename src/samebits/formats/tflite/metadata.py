@@ -29,10 +29,10 @@ def with_metadata_of(source: bytes, content: bytes) -> tuple[bytes, list[str]]:
             new.buffers.append(item(old.buffers, entries.pop(_DESCRIPTION), "buffer"))
             content = pack(new)
     left_out = [name for name in entries if name not in _OF_THE_CONVERTER]
-    return _with_files_of(source, content), left_out
+    return with_files_of(source, content), left_out
 
 
-def _with_files_of(source: bytes, content: bytes) -> bytes:
+def with_files_of(source: bytes, content: bytes) -> bytes:
     """The archive is written anew, because its offsets count from the start of the model."""
     if not zipfile.is_zipfile(io.BytesIO(source)):
         return content

@@ -7,11 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import UnsupportedError, require
-from samebits.formats.model import Model, SignatureKeys
+from samebits.formats.model import (
+    OWN_OUTPUTS,
+    AddedOutputs,
+    Model,
+    SignatureKeys,
+    after_own_outputs,
+)
 from samebits.formats.stored_bias import StoredBias
-from samebits.formats.tflite import listing, metadata, micro, surgery
+from samebits.formats.tflite import instrument, listing, metadata, micro, surgery
 from samebits.formats.tflite.partitions import TflitePartitioner
-from samebits.formats.tflite.schema import integers, item, text, unpack
+from samebits.formats.tflite.schema import buffer_content, integers, item, text, unpack
 from samebits.formats.tflite.subgraph import SubgraphReader
 from samebits.formats.tflite.tensors import StoredSubgraph, tensor_type
 from samebits.formats.tflite.variables import StateVariable, Variables
@@ -21,7 +27,7 @@ from samebits.passes import canonicalize
 
 class TfliteModel(Model):
     format = "tflite"
-    is_legalized = has_tensor_indices = True
+    is_legalized = has_tensor_indices = can_add_outputs = True
 
     def __init__(self, content: bytes, path: Path | None):
         super().__init__(content, path)
@@ -40,6 +46,11 @@ class TfliteModel(Model):
             self._info(main.names[at] + (f"#{n}" if at in main.outputs[:n] else ""), at)
             for n, at in enumerate(main.outputs)
         ]
+        for entry in (x for x in file.metadata or () if text(x.name) == OWN_OUTPUTS):
+            recorded = text(
+                bytes(buffer_content(item(file.buffers, entry.buffer, "buffer"), content))
+            )
+            self.added_outputs = after_own_outputs([y.name for y in self.outputs], recorded)
         self.resizable = {
             main.names[at]: frozenset(
                 axis
@@ -113,6 +124,9 @@ class TfliteModel(Model):
 
     def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
         return surgery.extract(self.content, inputs, outputs)
+
+    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+        return instrument.with_outputs(self.content, request.names)
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content)

@@ -96,6 +96,7 @@ class Trace:
     rules: dict[Node, Profile]
     previous: Trace | None = None
     precision: dict[Value, Precision] = field(default_factory=dict)
+    reproduced: set[Value] = field(default_factory=set)  # bit for bit, by a rounding rule
     _filled: dict[Value, Array] = field(default_factory=dict)
 
     @property

@@ -9,17 +9,16 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
-from samebits.inputs.checking import checked_constants, unfrozen_inputs
+from samebits.inputs.checking import checked_constants
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_named
+from samebits.tools.diagnose.capture.instrument import any_shapes
 from samebits.tools.diagnose.check import ranges
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
 from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
-
-_ANY_SIZE = 64  # for a symbolic dimension: no hazard depends on it
 
 
 @ieee_mode()
@@ -52,7 +51,8 @@ def check(
     biases = bias_hazards(source)
     hazards = [found.hazard for found in biases]
     try:
-        graph = _read(source, shapes or {}, constants or {})
+        frozen = checked_constants(source.model, constants or {})
+        graph = source.model.read(any_shapes(source.model, shapes or {}, frozen), frozen)
     except (UnsupportedError, InputError) as error:
         if converting or shapes or constants:
             raise
@@ -87,21 +87,6 @@ def check(
         fix, repaired(source, biases) if cured or source.model.dependencies else source.content
     )
     return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
-
-
-def _read(
-    source: Source, shapes: Mapping[str, Sequence[int]], constants: Mapping[str, ArrayLike]
-) -> Graph:
-    model, frozen = source.model, checked_constants(source.model, constants)
-    sizes = {
-        info.name: tuple(
-            size if isinstance(size, int) else _ANY_SIZE if axis else 1
-            for axis, size in enumerate(info.shape)
-        )
-        for info in unfrozen_inputs(model, shapes, frozen)
-        if info.shape is not None
-    }
-    return model.read(sizes, frozen)
 
 
 def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:

@@ -11,6 +11,7 @@ from samebits.ir import Array
 from samebits.runners import RUNNERS, RunResult, runners_for
 from samebits.tools.diagnose.capture.inputs import TestInput
 from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec, same_bits
+from samebits.tools.diagnose.compare.context import versions, with_context
 from samebits.tools.diagnose.compare.layer_by_layer import compare
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import RunnerOutcome, Verdict
@@ -50,7 +51,8 @@ def compare_all_runners(
             side.record(feeds, [RunResult([])] * len(feeds))
             outcomes.append(RunnerOutcome(runner.name, group, "identical"))
             continue
-        reports.append(report := compare(groups[0], side, None, test_input.is_random, tell))
+        report = compare(groups[0], side, None, test_input.is_random, tell)
+        reports.append(with_context(report, groups[0], side))
         errors = [output.error for output in report.outputs]
         worst = max(errors, key=lambda error: error.relative, default=None)
         outcomes.append(RunnerOutcome(runner.name, group, report.verdict, worst))
@@ -58,6 +60,7 @@ def compare_all_runners(
         reasons = "".join(f"\n  {x.runner}: {x.failure}" for x in outcomes if x.failure)
         raise BackendError(f"{len(ran)} runner(s) ran {spec.file}, too few to compare.{reasons}")
     merged = _merged(reports, spec.file)
+    merged = replace(merged, versions=versions(RUNNERS[x.runner] for x in ran))
     return replace(merged, notes=(*merged.notes, *notes), runners=tuple(outcomes))
 
 

@@ -106,6 +106,7 @@ def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conform
                     if trace is traces[0] or rule.profile != subgraph.profile or not rule.exact:
                         found.rules[node.original], trace.rules[node.original] = rule, rule.profile
                 if rule.exact:
+                    trace.reproduced.add(subgraph.output)
                     continue
             inputs = [trace.dequantized(x) for x in subgraph.inputs]
             target = trace.dequantized(subgraph.output)

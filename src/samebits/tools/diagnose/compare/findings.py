@@ -106,5 +106,5 @@ def _unexplained(blank: Finding, replay: Replay, pair: LayerPair, who: str) -> F
     if len(names) > 1:
         start = ", ".join(str(tensor_name(x)) for x in subgraph.inputs)
         text += f" The fault lies in the {len(names)} layers after {start}."
-        fix = f"Capture {names[(len(names) - 1) // 2]} as well, to halve the search."
+        fix = "Capture the tensors in between. `samebits instrument` makes them outputs."
     return located(replace(blank, explanation=text, fix=fix), pair, subgraph.main)

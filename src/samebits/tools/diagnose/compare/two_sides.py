@@ -9,6 +9,7 @@ from samebits.inputs.checking import listed
 from samebits.runners import RUNNERS, execute
 from samebits.tools.diagnose.capture.inputs import TestInput
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, Progress, RunSpec, same_bits
+from samebits.tools.diagnose.compare.context import with_context
 from samebits.tools.diagnose.compare.failures import with_failures
 from samebits.tools.diagnose.compare.layer_by_layer import compare
 from samebits.tools.diagnose.graph.alignment import Alignment, Link
@@ -45,7 +46,8 @@ def compare_two_sides(
         progress("judging each layer", 0.4 + 0.6 * share)
 
     report = compare(a, b, alignment, test_input.is_random, tell)
-    return with_failures(report, a, b, timeout) if a.failure or b.failure else report
+    report = with_failures(report, a, b, timeout) if a.failure or b.failure else report
+    return with_context(report, a, b)
 
 
 def _read_with(spec: RunSpec, mapping: InputMapping, test_input: TestInput) -> ModelRun:

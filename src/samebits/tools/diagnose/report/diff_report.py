@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+import math
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.diagnose.report import page, records
+from samebits.tools.diagnose.report.next_round import NextRound
 from samebits.tools.diagnose.report.records import Finding
-from samebits.tools.diagnose.report.text import Line, note_lines, row_lines
+from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, table_lines
 
 ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, and files to protect
 
@@ -21,6 +24,7 @@ _MEANINGS = {
     "inconclusive": "no fault was seen, but there is too little evidence that there is none",
 }
 _LISTED_FAULTS = 5
+_LISTED_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class DiffReport:
         findings: the faults in graph order, and then the differences of rounding.
         unaligned: what could not be compared.
         runners: who agrees with whom, when one model was given.
+        next_round: what to capture next, if a side showed too few tensors.
+        versions: of samebits and of each outside runtime that ran, by package.
+        command: the command line that made the report, or None in Python.
     """
 
     verdict: records.Verdict
@@ -43,6 +50,9 @@ class DiffReport:
     unaligned: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     runners: tuple[records.RunnerOutcome, ...] = ()
+    next_round: NextRound | None = None
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False)
+    command: str | None = None
     _sources: tuple[Path, ...] = field(default=(), repr=False)
     _repro: ReproWriter | None = field(default=None, repr=False, compare=False)
 
@@ -54,7 +64,7 @@ class DiffReport:
         def plain(item: Any) -> Any:
             if isinstance(item, tuple):
                 return [entry if isinstance(entry, str) else asdict(entry) for entry in item]
-            return item
+            return item.to_json() if isinstance(item, NextRound) else item
 
         return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.name[0] != "_"}
 
@@ -76,7 +86,20 @@ class DiffReport:
         causes = ", ".join(dict.fromkeys(finding.cause for finding in faults))
         return f"{len(faults)} fault{'s' * (len(faults) > 1)}: {causes}"
 
-    def lines(self) -> Iterator[Line]:
+    def from_command(
+        self, arguments: Sequence[str], model_options: Sequence[str], input_options: Sequence[str]
+    ) -> DiffReport:
+        """Records the command line, and repeats its options for A in the commands to run next."""
+        if (step := self.next_round) and step.is_a:
+            inputs = tuple(input_options) or step.input_options
+            step = replace(step, model_options=tuple(model_options), input_options=inputs)
+        return replace(self, next_round=step, command=shlex.join(["samebits", *arguments]))
+
+    @property
+    def made_by(self) -> str:
+        return ", ".join(f"{package} {version}" for package, version in self.versions.items())
+
+    def lines(self, all_layers: bool = False) -> Iterator[Line]:
         yield f"{self.verdict.upper()}  {self.headline}", "verdict"
         if self.runners:
             yield from self._agreement()
@@ -92,11 +115,33 @@ class DiffReport:
         if self.verdict != "identical" and self.outputs:
             yield "\nOutputs", "heading"
             for output in self.outputs:
-                yield f"  {output.a_tensor}: {output.error}", "text"
+                yield f"  {output}", "text"
+        yield from self._layers(all_layers)
         if self.unaligned:
             yield "\nNot compared", "heading"
             yield from ((f"  {part}", "text") for part in self.unaligned)
+        yield from self.next_round.lines() if self.next_round else ()
         yield from note_lines(self.notes)
+        if footer := [x for x in (self.made_by, self.command and f"$ {self.command}") if x]:
+            yield "\n" + "\n".join(footer), "aside"
+
+    def _layers(self, all_layers: bool) -> Iterator[Line]:
+        """Each layer's error alone, and as it has built up. By default, only the worst layers'."""
+        rows = [(at, row) for at, row in enumerate(self.layers, start=1) if row.alone]
+        title = "Layers"
+        if not all_layers:
+            noisy = [x for x in rows if x[1].alone and x[1].alone.differing]
+            rows = sorted(sorted(noisy, key=lambda x: _snr_alone(x[1]))[:_LISTED_LAYERS])
+            title = f"Noisiest layers, of {len(self.layers)} (--layers lists all)"
+        if not rows or (self.verdict == "identical" and not all_layers):
+            return
+        table = [("", "operator", "SNR alone", "cosine", "SNR built up", "cosine", "tensor")]
+        for at, row in rows:
+            errors = (x or records.ErrorStats(1) for x in (row.alone, row.accumulated))
+            one, two, three, four = (text for x in errors for text in (x.snr_text, x.cosine_text))
+            table.append((str(at), row.operator, one, two, three, four, row.a_tensor or ""))
+        yield f"\n{title}", "heading"
+        yield from table_lines(table, "><>>>><")
 
     def _agreement(self) -> Iterator[Line]:
         yield f"\n{self.a}: runners on one line give the same bits", "heading"
@@ -108,7 +153,11 @@ class DiffReport:
         for name, members in zip(names, groups.values()):
             first, diverged = members[0], any(x.verdict == "diverged" for x in members)
             verdict = "diverged" if diverged else first.verdict
-            detail = f"{verdict}: {first.error}" if first.group or diverged else ""
+            detail = (
+                f"{verdict}: {first.error and first.error.in_full}"
+                if first.group or diverged
+                else ""
+            )
             yield f"  {name:{max(map(len, names))}}  {detail}".rstrip(), "text"
         for outcome in failed:
             yield f"  {outcome.runner}: {outcome.failure}", "aside"
@@ -131,6 +180,10 @@ class DiffReport:
         return "\n".join(line for line, _ in self.lines())
 
 
+def _snr_alone(row: records.LayerError) -> float:
+    return -math.inf if row.alone is None or row.alone.snr is None else row.alone.snr
+
+
 def _fault_lines(number: int, finding: Finding, with_b: bool) -> Iterator[Line]:
     place = f" in {finding.operator}" if finding.operator else ""
     yield f"\n{number}. {finding.cause}{place}{' (proved)' * finding.proved}", "heading"
@@ -138,7 +191,7 @@ def _fault_lines(number: int, finding: Finding, with_b: bool) -> Iterator[Line]:
         "A" if with_b else "layer": finding.a_tensor,
         "B": finding.b_tensor if with_b else None,
         "cause": finding.explanation,
-        "error": f"on the same input, {finding.error}" if finding.error else None,
+        "error": f"on the same input, {finding.error.in_full}" if finding.error else None,
         "fix": finding.fix,
     }
     yield from row_lines(rows)

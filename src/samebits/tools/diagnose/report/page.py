@@ -9,8 +9,9 @@ from importlib import resources
 
 import jinja2
 
+from samebits.tools.diagnose.report.drawing import drawing
 from samebits.tools.diagnose.report.records import ErrorStats, LayerError
-from samebits.tools.diagnose.report.text import percent
+from samebits.tools.diagnose.report.text import percent, visible
 
 WIDTH, HEIGHT = 860, 200
 _DECADES = 5  # the chart's axis runs from 10^-5 of a tensor's range to 10 times that range
@@ -46,10 +47,7 @@ def _channel_bars(errors: Sequence[float], height: float) -> list[Bar]:
 
 
 def _visible(text: object) -> object:
-    """Control characters, which could reorder or hide what a name says, are spelled out."""
-    if type(text) is not str:
-        return text
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return visible(text) if type(text) is str else text
 
 
 def render(report: object, layers: Sequence[LayerError]) -> str:
@@ -67,5 +65,6 @@ def render(report: object, layers: Sequence[LayerError]) -> str:
         ticks=[(percent(tick), level(ErrorStats(1, tick, tick))) for tick in ticks],
         level=level,
         channel_bars=_channel_bars,
+        drawing=drawing,
         zip=zip,
     )

@@ -46,6 +46,32 @@ class ErrorStats:
             return f"the values are up to {size} apart"
         return f"{percent(self.differing)} of the values differ, by up to {size}"
 
+    @property
+    def snr_text(self) -> str:
+        if self.snr is None:
+            return "none" if self.differing else "exact"
+        return f"{round(self.snr, 1) + 0:.1f} dB"
+
+    @property
+    def cosine_text(self) -> str:
+        return "none" if self.cosine is None else f"{self.cosine:.6f}"
+
+    @property
+    def in_full(self) -> str:
+        if not self.differing or self.snr is self.cosine is None:
+            return str(self)
+        return f"{self}; SNR {self.snr_text}, cosine {self.cosine_text}"
+
+
+@dataclass(frozen=True)
+class GraphTensor:
+    """A tensor near a fault, and what computes it. `inputs` are the positions of earlier ones."""
+
+    name: str
+    operators: str
+    type: str
+    inputs: tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -61,6 +87,7 @@ class Finding:
         error: between the two sides, when both are given the same input.
         channel_errors: the largest error for each index of the last axis.
         parameters: rows of a name and its value on each side.
+        a_graph, b_graph: the tensors just before and after it in each file, in order.
     """
 
     cause: str
@@ -77,6 +104,8 @@ class Finding:
     error: ErrorStats | None = None
     channel_errors: tuple[float, ...] = field(default=(), repr=False)
     parameters: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
+    a_graph: tuple[GraphTensor, ...] = field(default=(), repr=False)
+    b_graph: tuple[GraphTensor, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -93,9 +122,21 @@ class LayerError:
 
 @dataclass(frozen=True)
 class OutputError:
+    """`top1` is the share of `rows` whose highest score is the same class, if these are scores."""
+
     a_tensor: str
     b_tensor: str
     error: ErrorStats
+    top1: float | None = None
+    rows: int = 0
+
+    @property
+    def top1_text(self) -> str:
+        return "" if self.top1 is None else f"{round(self.top1 * self.rows)} of {self.rows}"
+
+    def __str__(self) -> str:
+        top1 = f"; the same top-1 in {self.top1_text}" * (self.top1 is not None)
+        return f"{self.a_tensor}: {self.error.in_full}{top1}"
 
 
 @dataclass(frozen=True)

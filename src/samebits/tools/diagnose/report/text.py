@@ -13,8 +13,21 @@ def percent(share: float) -> str:
     return f"{100 * share:.0f}%" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
+def visible(text: str) -> str:
+    """Control characters, which could reorder or hide what a name says, are spelled out."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def row_lines(rows: Mapping[str, str | None]) -> Iterator[Line]:
     return ((f"   {name:6} {text}", "text") for name, text in rows.items() if text)
+
+
+def table_lines(rows: Sequence[Sequence[str]], sides: str) -> Iterator[Line]:
+    """The first row has the headings. `sides` has a < or a > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for position, row in enumerate(rows):
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths))
+        yield f"  {'  '.join(cells)}".rstrip(), "text" if position else "aside"
 
 
 def note_lines(notes: Sequence[str]) -> Iterator[Line]:

@@ -1,0 +1,101 @@
+"""The `instrument` function: a model with inner tensors as outputs, which any runtime can dump."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from samebits.errors import InputError, UnsupportedError
+from samebits.errors.advice import advice, offers_its_keywords
+from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.formats.model import AddedOutputs, Model
+from samebits.inputs.checking import checked_constants, unfrozen_inputs
+from samebits.ir import Array, Shape
+from samebits.loader import ModelSource, Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.tools.diagnose.capture.spread import capturable, spread
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+
+_ANY_SIZE = 64  # for a symbolic dimension other than the batch
+
+
+@ieee_mode()
+@offers_its_keywords
+def instrument(
+    model: ModelSource | Source,
+    output: StrPath,
+    *,
+    tensors: Sequence[str] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, ArrayLike] | None = None,
+) -> list[str]:
+    """Write a copy of a model that has inner tensors as further outputs, and return their names.
+
+    Args:
+        tensors: names in the model's file. By default, some that are spread over the whole graph.
+        shapes, constants: as for `Session`, where the model cannot be read without them. They do
+            not change the copy.
+    """
+    source = model if isinstance(model, Source) else Source(model)
+    file = source.model
+    check_not_an_input(output, source.files)
+    if (suffix := Path(output).suffix.lower()[1:]) in {"onnx", "tflite", "tosa"} - {file.format}:
+        raise InputError(f"the copy is {file.format}, and not {suffix}. Name it *.{file.format}.")
+    frozen = checked_constants(file, constants or {})
+    sizes = any_shapes(file, shapes or {}, frozen)
+    if tensors:
+        names = _named(file, [tensors] if isinstance(tensors, str) else tensors)
+    else:
+        names = _spread_over(source, sizes, frozen)
+    ends = {info.name for info in (*file.inputs, *file.outputs)}
+    added = [name for name in dict.fromkeys(names) if name not in ends]
+    write_file(
+        output, file.with_added_outputs(AddedOutputs(added, Path(output).parent, sizes, frozen))
+    )
+    return added
+
+
+def any_shapes(
+    model: Model, shapes: Mapping[str, Sequence[int]], frozen: Mapping[str, Array]
+) -> dict[str, Shape]:
+    """Shapes for reading a model's layers, where it hardly matters which."""
+    return {
+        info.name: tuple(
+            size if isinstance(size, int) else _ANY_SIZE if axis else 1
+            for axis, size in enumerate(info.shape)
+        )
+        for info in unfrozen_inputs(model, shapes, frozen)
+        if info.shape is not None
+    }
+
+
+def _named(model: Model, tensors: Sequence[str]) -> list[str]:
+    """`#12` is the tensor at that index, which serves where a name cannot be typed."""
+    names = model.tensor_names(None)
+    spellings = {f"#{at}": name for at, name in enumerate(names)} | dict(model.aliases)
+    spellings |= {name: name for name in names if name}
+    for given in tensors:
+        if given not in spellings:
+            close = " or ".join(map(repr, difflib.get_close_matches(given, names, 2)))
+            step = f"Did you mean {close}?" if close else advice("leave out --tensor")
+            raise InputError(f"{model.name} computes no tensor called {given!r}. {step}")
+    return [spellings[given] for given in tensors]
+
+
+def _spread_over(
+    source: Source, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]
+) -> list[str]:
+    try:
+        graph = source.model.read(shapes, frozen)
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"samebits cannot choose the tensors of a model that it cannot read. "
+            f"{advice('name them with --tensor')}\n{error}"
+        ) from None
+    network = EditableNetwork(graph, source.profile)
+    names = capturable(network, {*source.model.tensor_names(graph)} - {*graph.inputs})
+    seen = {*network.graph.outputs.values(), *(x for x in names if names[x] in graph.outputs)}
+    return [names[x] for x in spread(network, [x for x in names if x not in seen], seen)]

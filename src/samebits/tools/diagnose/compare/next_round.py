@@ -1,0 +1,130 @@
+"""What to capture next, when a side shows too few tensors to narrow a fault to one layer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from samebits.ir import Array
+from samebits.tools.diagnose.capture.dumps.files import RAW_SUFFIXES, DumpFile
+from samebits.tools.diagnose.capture.sides import ModelRun, Trace
+from samebits.tools.diagnose.capture.spread import capturable, spread
+from samebits.tools.diagnose.compare.faults import observed_subgraphs
+from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
+from samebits.tools.diagnose.report.diff_report import DiffReport
+from samebits.tools.diagnose.report.next_round import NextRound, Purpose
+from samebits.tools.diagnose.report.records import Finding
+
+_LONGEST_NAME = 60  # in a command. A longer one is given by its index
+_ROUND = re.compile(r"\.round\d+$")
+
+
+def next_round(report: DiffReport, a: ModelRun, b: ModelRun) -> NextRound | None:
+    for side in (b, a):
+        if side.traces and side.spec.source.model.can_add_outputs and not side.failure:
+            findings = [x for x in report.faults if x.runner == side.spec.runner_name]
+            for purpose, suspects in _suspects(side, findings, side is b):
+                if found := _next_round(side, suspects, purpose):
+                    return replace(found, is_a=side.spec.source.content == a.spec.source.content)
+    return None
+
+
+def _suspects(
+    side: ModelRun, findings: Sequence[Finding], is_b: bool
+) -> Iterator[tuple[Purpose, list[Subgraph]]]:
+    """Stretches between captured tensors that deserve a closer look, the most urgent first."""
+
+    def containing(some: Iterable[Finding]) -> list[Subgraph]:
+        tensors = {x.b_tensor if is_b else x.a_tensor for x in some}
+        return [x for x in _stretches(side.traces[0]) if _names(x) & tensors] if tensors else []
+
+    yield "narrow", containing(x for x in findings if not x.proved)
+    if side.spec.dump and findings:
+        yield "confirm", [x for x in containing(findings) if len(x.anchors) > 1]
+    elif side.spec.dump:
+        yield "rule out", _unverified(side.traces[0])
+
+
+def _stretches(trace: Trace) -> list[Subgraph]:
+    return [x for x in observed_subgraphs(trace) if len(x.nodes) > 1]
+
+
+def _names(stretch: Subgraph) -> set[str | None]:
+    return {tensor_name(node.output, stretch) for node in stretch.nodes}
+
+
+def _unverified(trace: Trace) -> list[Subgraph]:
+    """The stretches in which coarse rounding adds up, so that a small fault could pass for it."""
+    inexact = (x for x in _stretches(trace) if x.output not in trace.reproduced)
+    coarse = (x for x in inexact if not x.is_float or x.output in trace.precision)
+    return [stretch for stretch in coarse if len(stretch.anchors) > 1]
+
+
+def _next_round(side: ModelRun, suspects: Sequence[Subgraph], purpose: Purpose) -> NextRound | None:
+    if not suspects:
+        return None
+    model, trace = side.spec.source.model, side.traces[0]
+    every = model.tensor_names(None)
+    names = capturable(trace.network, {*every})
+    seen = {x.label.name for x in trace.observed if x.label}
+    inside = {y for stretch in suspects for y in stretch.results}
+    candidates = [x for x in names if x in inside and names[x] not in seen]
+    if not (chosen := [names[x] for x in spread(trace.network, candidates, trace.observed.keys())]):
+        return None
+    # The next dump is read alone, so it needs the ends of each stretch as well.
+    ends = (x.label for stretch in suspects for x in (*stretch.inputs, stretch.output) if x.node)
+    known = {*every} - {info.name for info in (*model.inputs, *model.outputs)}
+    tensors = [*dict.fromkeys([*chosen, *(x.name for x in ends if x and x.name in known)])]
+    typed = [x if _is_easy_to_type(x) else f"#{every.index(x)}" for x in tensors]
+    given = side.spec.source.path or Path(f"model.{model.format}")
+    written, folder = _new_paths(given, side.spec.dump, model.format)
+    inputs = _input_options(side) if side.spec.dump else None
+    return NextRound(
+        model=str(given),
+        tensors=tuple(typed),
+        written=str(written),
+        runner=f"dump:{folder}" if side.spec.dump else side.spec.runner_name,
+        purpose=purpose,
+        input_options=inputs,
+        dump_form=side.spec.dump_form,
+    )
+
+
+def _is_easy_to_type(name: str) -> bool:
+    return name.isprintable() and len(name) <= _LONGEST_NAME
+
+
+def _new_paths(model: Path, dump: Path | None, format: str) -> tuple[Path, Path]:
+    """A file and a folder that do not exist, beside the dump or else in the current folder."""
+    stem, parent = _ROUND.sub("", model.stem), dump.parent if dump else Path()
+    folders = (parent / f"{stem}.round{number}" for number in count(2))
+    pairs = ((Path(f"{folder}.{format}"), folder) for folder in folders)
+    return next(pair for pair in pairs if not any(x.exists() or x.is_symlink() for x in pair))
+
+
+def _input_options(side: ModelRun) -> tuple[str, ...] | None:
+    """The options that read the inputs from this dump again. None if `--input` cannot."""
+    trace = side.traces[0]
+    files = side.spec.open_dump(trace.network.graph).files
+
+    def options() -> Iterator[str | None]:
+        for info in side.spec.source.model.inputs:
+            if (value := trace.network.graph.inputs.get(info.name)) is not None:
+                file = files.get(info.name)
+                is_plain = file and _is_plain(file, trace.stored(value), info.static_shape)
+                yield f"{info.name}={file.path}" if file and is_plain else None
+
+    found = list(options())
+    return None if None in found else tuple(word for x in found if x for word in ("--input", x))
+
+
+def _is_plain(file: DumpFile, x: Array, static_shape: object) -> bool:
+    if isinstance(content := file.content(), bytes):
+        is_raw = file.path.suffix.lower() in RAW_SUFFIXES
+        return is_raw and static_shape == x.shape and content == x.tobytes()
+    return file.member is None and content.dtype == x.dtype and np.array_equal(content, x)
