@@ -2,8 +2,8 @@
 
 A pair is healthy if, in their own runtimes and on samples that calibration did not see, its files
 agree on every output by at least LEAST_DECIBELS (the output's variance over the mean squared
-error), and a classifier's files choose the same class on LEAST_TOP_1 of the samples. The others go
-to `excluded`, each with its reason.
+error, leaving out padded tokens), and a classifier's files choose the same class on LEAST_TOP_1 of
+the samples. The others go to `excluded`, each with its reason; delete that file to try one again.
 """
 
 import argparse
@@ -25,34 +25,38 @@ from .tools import TOOLS, Job
 
 LEAST_DECIBELS = {"float32": 70, "float16": 35, "quantised": 15}
 LEAST_TOP_1 = 0.8
+ONLY_FLOAT32_DECIBELS = 110
 CALIBRATION, CHECK = slice(0, 32), slice(32, None)
 
 # For each source, the tools that make the other file of a pair. "a.b" is b run on a's result.
 PLAN = {
-    "mnist": "onnxsim qdq qoperator dynamic-uint8 float16 onnx2tf onnx2tf-int8 mnist_dynamic_uint8",
+    "mnist": """onnxsim qdq qoperator dynamic-uint8 float16 onnx2tf onnx2tf-int8 onnx2tf-dynamic
+        onnx2tf.edge-int8 onnx2tf.edge-int16 mnist_dynamic_uint8""",
     "micro_kws": """extended qdq-percentile onnx2tf-dynamic micro_kws_qdq_int8
         micro_kws_qop_int8""",
     "text_direction": "onnxsim basic ort-float16 qdq-int16 onnx2tf onnx2tf-tf-float16",
     "ultraface": """onnxsim extended qdq-channels qoperator-channels onnx2tf onnx2tf-tf-int8
-        onnx2tf.edge-weights""",
+        onnx2tf-float16 onnx2tf-int8 onnx2tf.edge-weights onnx2tf.edge-int8""",
     "yunet": "qdq-int16 qdq-uint8 float16 onnx2tf onnx2tf-float16 onnx2tf-tf",
     "text_detector": "onnxsim onnx2tf",
     "super_resolution": "qdq onnx2tf",
     "silero": "onnxsim basic dynamic-channels",
-    "resnet8": "edge-int8 edge-dynamic resnet8_int8",
-    "wake_words": "edge-int16 edge-weights vww_int8",
+    "resnet8": "edge-dynamic resnet8_int8",
+    "wake_words": "edge-weights vww_int8",
     "keywords": "kws_int8",
     "anomaly": "edge-dynamic ad_int8",
     "fused_lstm": "mnist_lstm_int8",
     "mobilenet": """extended qdq-channels onnx2tf-float16 onnx2tf.edge-dynamic
-        mobilenet_v2_224_torch_int8""",
-    "minilm2": "onnxsim fused extended dynamic fused.dynamic ort-float16 onnx2tf",
+        onnx2tf.edge-int8 mobilenet_v2_224_torch_int8""",
+    "minilm2": """onnxsim fused extended dynamic dynamic-channels fused.dynamic ort-float16
+        onnx2tf""",
     "minilm": "published-minilm",
     "twins": """onnxsim basic qdq-uint8 qoperator float16 onnx2tf onnx2tf-int8 onnx2tf-tf-int8
         onnx2tf.edge-int8""",
-    "denoiser": "onnxsim qdq-channels ort-float16 onnx2tf onnx2tf-tf onnx2tf.edge-dynamic",
+    "denoiser": """onnxsim qdq-channels ort-float16 onnx2tf onnx2tf-tf onnx2tf-tf-float16
+        onnx2tf-tf-dynamic onnx2tf.edge-dynamic""",
     "lstm": "lstm-cells dynamic onnx2tf tf-unrolled tf-while mnist_lstm_float",
-    "gru": "gru-cells onnxsim float16 onnx2tf",
+    "gru": "gru-cells onnxsim float16 onnx2tf onnx2tf-dynamic",
     "bilstm": "extended dynamic-channels onnx2tf",
     "stream_lstm": "onnxsim dynamic onnx2tf",
     "stream_gru": "basic ort-float16 onnx2tf-unrolled",
@@ -107,6 +111,9 @@ def samples_of(name, folder, part):
 def agreement(name, a, b, samples):
     source = source_of(name)
     expected, actual = (runtimes.run(path, samples, source.streaming) for path in (a, b))
+    if "attention_mask" in samples:  # what a model gives for padding is thrown away
+        tokens = samples["attention_mask"] == 1
+        expected, actual = ({k: v[tokens] for k, v in side.items()} for side in (expected, actual))
     figures = {"decibels": runtimes.decibels(expected, actual)}
     if source.classifier:
         figures["top_1"] = runtimes.top_1_agreement(expected, actual)
@@ -133,6 +140,8 @@ def build(name, folder):
         or figures.get("top_1", 1) < LEAST_TOP_1
     ):
         raise ValueError(f"the files disagree: {figures}")
+    if tool.precision != "float32" and figures["decibels"] > ONLY_FLOAT32_DECIBELS:
+        raise ValueError("the tool left the arithmetic as it was")
     sample = runtimes.each(samples)[0]
     record = {
         "tool": tool.maker,

@@ -6,7 +6,7 @@ Each function returns COUNT samples, stacked on a new first axis.
 import wave
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.support.corpus import SHARED
 
@@ -42,6 +42,18 @@ def handwriting(height, width):
     images = channels_first(photographs(height, width, ["text.png"]) / 127.5 - 1)
     images[1::2] = images[1::2, ..., ::-1, ::-1]
     return images
+
+
+def captions(height, width):
+    """Photographs with printed words on them, in -1..1."""
+    words = (INPUTS / "imagenet_labels.txt").read_text().split()
+    images = []
+    for index, pixels in enumerate(photographs(height, width)):
+        image = Image.fromarray(pixels[0].astype(np.uint8))
+        caption = " ".join(words[2 * index : 2 * index + 2])
+        ImageDraw.Draw(image).text((8, index), caption, font_size=24, stroke_width=1)
+        images.append(image)
+    return channels_first(np.stack(images)[:, None] / 127.5 - 1)
 
 
 def labelled_digits():

@@ -171,7 +171,7 @@ SOURCES = {
     ),
     "text_detector": Source(
         from_corpus("ppocr_v4_det"),
-        lambda: {"x": handwriting(96, 224)},
+        lambda: {"x": samples.captions(96, 224)},
         kind="detector",
         free_shapes=True,
     ),

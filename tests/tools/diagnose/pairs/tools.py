@@ -116,7 +116,8 @@ def ort_static(job, **options):
 
 
 def ort_dynamic(job, **options):
-    quantization.quantize_dynamic(preprocessed(job), job.target, **options)
+    extra = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantization.quantize_dynamic(preprocessed(job), job.target, extra_options=extra, **options)
 
 
 def ort_four_bit(job):
@@ -230,6 +231,9 @@ TOOLS = {
     "onnx2tf-int8": tflite("onnx2tf", "quantised", onnx2tf("full_integer_quant", "-oiqt")),
     "onnx2tf-tf": tflite("onnx2tf", "float32", onnx2tf("float32", *THROUGH_TENSORFLOW)),
     "onnx2tf-tf-float16": tflite("onnx2tf", "float16", onnx2tf("float16", *THROUGH_TENSORFLOW)),
+    "onnx2tf-tf-dynamic": tflite(
+        "onnx2tf", "quantised", onnx2tf("dynamic_range_quant", "-odrqt", *THROUGH_TENSORFLOW)
+    ),
     "onnx2tf-tf-int8": tflite(
         "onnx2tf", "quantised", onnx2tf("full_integer_quant", "-oiqt", *THROUGH_TENSORFLOW)
     ),
