@@ -123,3 +123,62 @@ def test_fix_needs_a_new_file(saved):
     path = saved("m.tflite", networks.as_int8())
     assert "Pass both --fix and -o" in samebits("check", path, "--fix").stderr
     assert "would overwrite an input" in samebits("check", path, "--fix", "-o", path).stderr
+
+
+class TestFloat16:
+    @staticmethod
+    def total(side, dtype="float"):
+        signature = f"({dtype}[1, {side}, {side}] x) => ({dtype}[1, 1, 1] y)"
+        ends = np.array([0, 6], "f4" if dtype == "float" else "f2")
+        body = "c = Clip(x, low, high) y = ReduceSum(c, axes)"
+        return onnx_model(
+            f"{signature} {{ {body} }}", low=ends[0], high=ends[1], axes=np.int64([1, 2])
+        )
+
+    @staticmethod
+    def norm(dtype, before="Identity"):
+        return onnx_model(
+            f"""({dtype}[2, 32] x) => ({dtype}[2, 32] y) {{
+                t = {before}(x) p = Mul(t, t) v = ReduceMean(p, axes) s = Sqrt(v) y = Div(t, s)
+            }}""",
+            axes=np.int64([1]),
+        )
+
+    @pytest.mark.parametrize("dtype", ["float", "float16"])
+    def test_a_bounded_sum(self, dtype):
+        assert causes(self.total(105, dtype)) == [
+            ("float16-overflow", "y")
+        ]  # 105 * 105 * 6 = 66,150
+        assert causes(self.total(104, dtype)) == []
+        assert bool(causes(self.total(105, dtype), "cpu")) == (dtype == "float16")
+
+    def test_the_squares_of_a_normalisation(self):
+        (hazard,) = check(self.norm("float16")).hazards
+        assert (hazard.tensor, hazard.detail) == ("v", "from ±256")
+        assert causes(self.norm("float16", "Tanh")) == causes(self.norm("float")) == []
+        assert [x.tensor for x in check(self.norm("float"), float16=True).hazards] == ["v"]
+
+    def test_one_operator_normalises_in_float32(self):
+        graph = "(float16[2, 4] x) => (float16[2, 4] y) { y = LayerNormalization(x, gain) }"
+        assert check(onnx_model(graph, gain=np.ones(4, "f2")), float16=True).hazards == ()
+
+    def test_a_mask(self):
+        model = onnx_model("(float[4] x) => (float[4] y) { y = Mul(x, m) }", m=np.float32(-1e9))
+        assert causes(model) == []
+        assert [x.detail for x in check(model, float16=True).hazards] == ["1e+09"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "body", "expected"),
+    [
+        ("N", "q, s, z = DynamicQuantizeLinear(x) y = Mul(x, s)", ["x"]),
+        ("4", "q, s, z = DynamicQuantizeLinear(x) y = Mul(x, s)", ["x"]),
+        ("1", "q, s, z = DynamicQuantizeLinear(x) y = Mul(x, s)", []),
+        ("N", "t = Transpose(x) s = Softmax(t) y = Transpose(s)", ["s"]),
+        ("N", "y = Softmax(x)", []),
+        ("seq_len", "y = Softmax<axis = 0>(x)", []),
+    ],
+)
+def test_rows_that_depend_on_their_batch(batch, body, expected):
+    model = onnx_model(f"(float[{batch}, 6] x) => (float[{batch}, 6] y) {{ {body} }}")
+    assert causes(model) == [("batch-dependent", name) for name in expected]

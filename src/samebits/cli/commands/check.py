@@ -20,6 +20,7 @@ def check(
     runner: Annotated[
         str | None, Option("--for", metavar="RUNNER", help="Such as micro, litert or onnxruntime.")
     ] = None,
+    float16: Annotated[bool, Option("--float16", help="Its floats are to run in float16.")] = False,
     fix: Annotated[bool, Option("--fix", help="Repair what is certain, in a copy.")] = False,
     output: Annotated[Path | None, Option("--output", "-o", help="Where the copy goes.")] = None,
     json: Json = False,
@@ -32,7 +33,9 @@ def check(
     source = Source(model)
     with display.working("checking"):
         frozen = shapes.constants(source.model)
-        report = samebits.check(source, runner, fix=output, shapes=shapes.shapes, constants=frozen)
+        report = samebits.check(
+            source, runner, float16=float16, fix=output, shapes=shapes.shapes, constants=frozen
+        )
     if json:
         display.print_json(report.to_json())
     else:

@@ -16,7 +16,9 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_named
 from samebits.tools.diagnose.capture.instrument import any_shapes
 from samebits.tools.diagnose.check import ranges
+from samebits.tools.diagnose.check.batches import batch_hazards
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
+from samebits.tools.diagnose.check.float16 import float16_hazards
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
 from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
 
@@ -27,6 +29,7 @@ def check(
     model: ModelSource | Source,
     runner: str | None = None,
     *,
+    float16: bool = False,
     fix: StrPath | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
@@ -36,6 +39,7 @@ def check(
     Args:
         runner: keep to what affects this runner, and add what it lacks. An ONNX model is checked
             for a TFLite runner in the form that `convert` would give it.
+        float16: its float32 layers are to run in float16, as GPUs and NPUs often run them.
         fix: where to write a copy without the hazards whose repair is certain.
         shapes, constants: as for `Session`, where the model cannot be read without them.
     """
@@ -52,7 +56,8 @@ def check(
     hazards = [found.hazard for found in biases]
     try:
         frozen = checked_constants(source.model, constants or {})
-        graph = source.model.read(any_shapes(source.model, shapes or {}, frozen), frozen)
+        sizes = any_shapes(source.model, shapes or {}, frozen)
+        graph = source.model.read(sizes, frozen)
     except (UnsupportedError, InputError) as error:
         if converting or shapes or constants:
             raise
@@ -63,9 +68,10 @@ def check(
         misread = {hazard.tensor for hazard in hazards}
         hazards += (
             x
-            for x in _range_hazards(source, graph)
+            for x in _range_hazards(source, graph, float16)
             if x.tensor not in misread or x.cause != "accumulator-overflow"
         )
+        hazards += batch_hazards(source.model, graph, sizes, frozen)
     job = Job.of(source)
     if converting:
         from samebits.formats.tflite.writer import write_tflite
@@ -89,12 +95,13 @@ def check(
     return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
 
 
-def _range_hazards(source: Source, graph: Graph) -> Iterator[Hazard]:
+def _range_hazards(source: Source, graph: Graph, float16: bool) -> Iterator[Hazard]:
     rules = list(ranges.RULES)
     if not source.model.may_saturate_pairs():
         rules.remove(ranges.pair_saturation)
-    nodes = EditableNetwork(graph, source.profile).nodes.values()
-    return (hazard for rule in rules for node in nodes for hazard in rule(node))
+    network = EditableNetwork(graph, source.profile)
+    yield from (x for rule in rules for node in network.nodes.values() for x in rule(node))
+    yield from float16_hazards(network, float16)
 
 
 def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
