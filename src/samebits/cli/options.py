@@ -134,9 +134,14 @@ class InputOptions(ImageOptions, ShapeOptions):
     ] = None
 
     def __post_init__(self) -> None:
-        if not self.input and self.preprocessing != Preprocessing():
+        if not self.has_source and self.preprocessing != Preprocessing():
             raise InputError("the image options do not apply to random data. Add --input FILE.")
         super().__post_init__()
+
+    @property
+    def has_source(self) -> bool:
+        """Whether the user gave any data."""
+        return bool(self.input)
 
     @property
     def files(self) -> list[StrPath]:

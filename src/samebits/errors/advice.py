@@ -31,6 +31,7 @@ IN_PYTHON = {
     "--plugin": (None, "samebits.custom_operator"),
     "--shape": ("shapes", "shapes={NAME: (1, 2, 3)}"),
     "--tensor": ("tensors", "tensors=[NAME, ...]"),
+    "--signature": ("signature", "signature=KEY"),
     **{
         f"--{name}": ("preprocessing", f"Preprocessing({name}=...)")
         for name in ("background", "layout", "scale")

@@ -62,6 +62,8 @@ class Model(ModelInterface, ABC):
     can_add_outputs: ClassVar[bool] = False
 
     signatures: Sequence[SignatureKeys] = ()
+    other_signatures: Mapping[str, int] = {}
+    """The signatures that run another graph than the first, and the position of that graph."""
     repeated_outputs: Sequence[str] = ()
     """Names that the file lists more than once. Each is one output, at its first position."""
     added_outputs: Sequence[str] = ()
@@ -166,6 +168,10 @@ class Model(ModelInterface, ABC):
     def with_added_outputs(self, request: AddedOutputs) -> bytes:
         """For `instrument`: the model with more outputs after its own."""
         raise UnsupportedError(f"samebits cannot add outputs to {self.format} files. Convert it.")
+
+    def with_signature_first(self, key: str) -> bytes:
+        """For `diff`: the model as a file whose first graph is one of `other_signatures`."""
+        raise UnsupportedError(f"a {self.format} file has no signatures")
 
     def stored_biases(self) -> Iterable[StoredBias]:
         """For `check`: the bias of each quantised layer, as the file stores it."""

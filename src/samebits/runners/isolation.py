@@ -23,6 +23,7 @@ from typing import Literal
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.float_mode import ieee_mode
+from samebits.runners.feedback import FeedingBack
 from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.table import RUNNERS, Runner
 
@@ -57,7 +58,7 @@ def execute(
         return RunFailure("missing", f"it is not installed. {how_to_install(runner.package)}")
     if runner.package is None:
         try:
-            return _run(partial(runner.load, job), runs)
+            return _run(partial(_open, runner, job), runs)
         except SamebitsError as error:
             return RunFailure("refused", str(error))
     key = os.getpid(), runner.package
@@ -82,7 +83,12 @@ def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[RunResult] | RunF
 
 
 def _load(runner: str, job: Job) -> Runtime:
-    return RUNNERS[runner].load(job)
+    return _open(RUNNERS[runner], job)
+
+
+def _open(runner: Runner, job: Job) -> Runtime:
+    runtime = runner.load(job)
+    return FeedingBack(runtime, job.feedback) if job.feedback else runtime
 
 
 @ieee_mode()

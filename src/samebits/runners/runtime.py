@@ -23,6 +23,21 @@ _REQUIREMENTS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Feedback:
+    """State that is passed along: in each run, `input` gets the previous run's `output`.
+
+    The positions are among the model's inputs and outputs. A `hidden` output is only state.
+    """
+
+    input: str
+    input_position: int
+    output: str
+    output_position: int
+    initial: Array
+    hidden: bool = False
+
+
 @dataclass(frozen=True)
 class Job:
     """A model to load. `path` is set only if its weights lie in files beside it.
@@ -36,6 +51,7 @@ class Job:
     constants: Sequence[str] = ()
     digest: bytes | None = None  # what the files at `path` must still hold
     threads: int = 1  # for ONNX Runtime and LiteRT
+    feedback: Sequence[Feedback] = ()
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:

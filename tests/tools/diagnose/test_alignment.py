@@ -207,12 +207,19 @@ def test_arithmetic_on_bare_integers():
     assert report.verdict == "rounding", str(report)
 
 
-def test_only_a_real_input_shows_that_a_range_is_too_narrow():
+def test_only_a_real_input_shows_that_a_range_is_a_little_too_narrow():
+    body = "t = Tanh(i)\n" + rounded("y", "t", "fine")
+    a, b = image_model("y = Tanh(x)"), quantized_model(body, fine=np.float32(0.005))
+    assert diff(a, b).verdict == "rounding"
+    x = 3 * RNG.standard_normal((1, 4, 6, 6)).clip(-2, 2).astype(np.float32)
+    assert [finding.cause for finding in diff(a, b, inputs={"x": x}).faults] == ["calibration"]
+
+
+def test_a_range_that_is_far_too_narrow_shows_on_any_input():
     a, b = image_model("y = Tanh(x)"), quantized_model("t = Tanh(i)\n" + rounded("y", "t", "fine"))
-    report = diff(a, b)
-    assert report.verdict == "rounding" and "beyond the range" in str(report)
     x = RNG.standard_normal((1, 4, 6, 6)).astype(np.float32)
-    assert [finding.cause for finding in diff(a, b, inputs={"x": x}).faults] == ["activation"]
+    for report in (diff(a, b), diff(a, b, inputs={"x": x})):
+        assert [finding.cause for finding in report.faults] == ["calibration"]
 
 
 def test_our_own_quantiser_raises_no_alarm(tmp_path):

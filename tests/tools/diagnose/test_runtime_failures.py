@@ -38,7 +38,7 @@ def test_places_after_the_last_detection_raise_no_alarm(saved):
     raw, once, twice, boxes = (tensor("float32", [1, 64, 4]) for _ in range(4))
     scores = tensor("float32", [1, 64, 3])
     options = {"max_detections": 20, "max_classes_per_detection": 1, "num_classes": 2}
-    options |= {"nms_score_threshold": 99.0, "nms_iou_threshold": 0.5}
+    options |= {"nms_score_threshold": 1e6, "nms_iou_threshold": 0.5}
     options |= dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 5.0)
     operands = [boxes, scores, np.full((64, 4), 0.5, np.float32)]
     results = [tensor("float32", shape) for shape in ([1, 20, 4], [1, 20], [1, 20], [1])]

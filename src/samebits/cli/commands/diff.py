@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -20,14 +21,32 @@ _COLOURS = {
 }
 
 
+@dataclass(frozen=True)
+class DiffInputOptions(InputOptions):
+    data: Annotated[
+        Path | None,
+        Option("--data", metavar="DATA", help="A data set, as for eval. The worst samples count."),
+    ] = None
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self.input or self.data)
+
+
 @with_option_groups
 def diff(
     context: Context,
     a: Annotated[str, Argument(metavar="A[@RUNNER]", help="A model, and what runs it.")],
-    inputs: InputOptions,
+    inputs: DiffInputOptions,
     b: Annotated[
         str | None,
         Argument(metavar="[B[@RUNNER]]", help="Without it, every runner of A is compared."),
+    ] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Calls of a stateful model. By default, up to 32.")
+    ] = None,
+    signature: Annotated[
+        str | None, Option(metavar="KEY", help="Compare only this signature.")
     ] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
     repro: Annotated[
@@ -46,9 +65,10 @@ def diff(
     Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro and dump:DIR.
     """
     from samebits.tools.diagnose.capture.sides import RunSpec
+    from samebits.tools.diagnose.compare.signatures import for_signature
 
     first = RunSpec.parse(a)
-    model = first.source.model
+    model = (for_signature(first, signature) if signature else first).source.model
     for target in filter(None, (html, repro and repro / "input.npz")):
         check_not_an_input(target, inputs.files)
     arrays = inputs.arrays(model) if inputs.input else None
@@ -57,6 +77,10 @@ def diff(
             first,
             b,
             inputs=arrays,
+            data=inputs.data,
+            preprocessing=inputs.preprocessing if inputs.data else None,
+            steps=steps,
+            signature=signature,
             shapes=inputs.shapes,
             constants=inputs.constants(model),
             dump_form=dump_form,

@@ -67,7 +67,11 @@ class TfliteModel(Model):
         self.aliases = {
             key: name for s in self.signatures for key, name in {**s.outputs, **s.inputs}.items()
         }
-        others = [text(s.signatureKey) for s in file.signatureDefs or () if s.subgraphIndex]
+        self.other_signatures = others = {
+            text(s.signatureKey): s.subgraphIndex
+            for s in file.signatureDefs or ()
+            if s.subgraphIndex
+        }
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
         is_for_micro = micro.is_home_of(listing.operators_of(file, main.names))
@@ -127,6 +131,9 @@ class TfliteModel(Model):
 
     def with_added_outputs(self, request: AddedOutputs) -> bytes:
         return instrument.with_outputs(self.content, request.names)
+
+    def with_signature_first(self, key: str) -> bytes:
+        return surgery.with_first_graph(self.content, self.other_signatures[key])
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content)

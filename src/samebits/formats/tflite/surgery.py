@@ -73,6 +73,16 @@ def pack(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
+def with_first_graph(content: bytes, position: int) -> bytes:
+    """The file with this graph in place of its first. The others keep their positions."""
+    model = opened(content)
+    model.subgraphs[0] = item(model.subgraphs, position, "subgraph")
+    model.signatureDefs = [x for x in model.signatureDefs if x.subgraphIndex == position]
+    for signature in model.signatureDefs:
+        signature.subgraphIndex = 0
+    return pack(model)
+
+
 def submodel(
     model: Any, operators: Sequence[Any], inputs: Mapping[int, Shape], outputs: Sequence[int]
 ) -> Any:

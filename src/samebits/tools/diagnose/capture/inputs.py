@@ -1,49 +1,75 @@
-"""The test input of a comparison: the user's, a dump's own, or random data for both sides."""
+"""The inputs of a comparison: the user's, a data set's, a dump's own, or generated ones."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from samebits import layers
 from samebits.errors import InputError
 from samebits.inputs import checking
-from samebits.inputs.accepted import accepted, check_given
+from samebits.inputs.accepted import accepted
+from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.files import random_inputs
-from samebits.ir import Array, TensorInfo
-from samebits.layers import UNBOUNDED, Bounds
-from samebits.layers.lstm import Lstm
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.ir import Array
+from samebits.runners import RunResult
 from samebits.tools.diagnose.capture.dumps.recognition import read_inputs
+from samebits.tools.diagnose.capture.generated import InputRole, Style
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
 from samebits.tools.diagnose.graph import input_mapping
-from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
-from samebits.tools.diagnose.graph.input_mapping import InputMapping, is_numeric, tensor_type
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.input_mapping import InputMapping
 
-_TIME_STEPS = 8
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """One input for A. `results` keeps what each side gave for it, so that none runs twice."""
+
+    feed: Feed
+    name: str
+    generated: bool = False
+    extreme: bool = False
+    results: dict[ModelRun, RunResult] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class InputRequest:
+    """What the user said about A's inputs. See `diff`."""
+
+    inputs: Mapping[str, ArrayLike] | None = None
+    data: Data | None = None
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    constants: Mapping[str, ArrayLike] = field(default_factory=dict)
+    steps: int | None = None
 
 
 class TestInput:
     """`feed` has an array for each input of A, including those `frozen` into constants."""
 
-    def __init__(
-        self,
-        specs: Sequence[RunSpec],
-        inputs: Mapping[str, ArrayLike] | None,
-        shapes: Mapping[str, Sequence[int]],
-        constants: Mapping[str, ArrayLike],
-    ):
-        self._model = model = specs[0].source.model
-        self.frozen = checking.checked_constants(model, constants)
-        self._free = checking.unfrozen_inputs(model, shapes, self.frozen)
+    def __init__(self, specs: Sequence[RunSpec], request: InputRequest):
+        file, self._model = specs[0].source.model, specs[0].interface
+        self.steps = request.steps
+        self.frozen = checking.checked_constants(file, request.constants)
+        kept = {*self.frozen, *(x.input for x in specs[0].feedback)}
+        self._free = checking.unfrozen_inputs(file, request.shapes, kept)
+        self._builder = InputBuilder(file, self._free, request.preprocessing)
+        self.dataset = None if request.data is None else open_data(request.data, file.input_names)
+        self.unreadable: dict[int, Unreadable] = {}
+        self.notes: list[str] = []
         dumped = next((spec for spec in specs if spec.dump), None)
-        self.is_random = inputs is None and dumped is None
-        self.notes = ["No input was given, so this used seeded random data."] * self.is_random
-        if inputs is not None:
-            self.feed = self._completed(checking.by_input_name(model, inputs))
+        self.is_generated = request.inputs is None and dumped is None and self.dataset is None
+        if self.dataset:
+            if (first := next(self.data_probes(), None)) is None:
+                raise min(self.unreadable.values()).no_sample_error()
+            self.feed = dict(first.feed)
+            notices = [*self.dataset.notices, *self._builder.notices(self.dataset.samples())]
+            self.notes += (notice[0].upper() + notice[1:] for notice in notices)
+        elif request.inputs is not None:
+            self.feed = self._completed(checking.by_input_name(file, request.inputs))
         elif dumped:
             self.feed = self._completed(self._from_dump(dumped, specs[0]))
         else:
@@ -72,56 +98,41 @@ class TestInput:
         mappings = input_mapping.input_mappings(model, self._model, feed, ())
         return input_mapping.map_inputs(mappings[0], feed) if mappings else {}
 
-    def feeds(self, a: ModelRun, b: ModelRun, matches: InputMapping) -> list[Feed]:
-        """A's input for each run: several if a model has state. Random data fits both sides."""
-        count = 1 if a.spec.dump or b.spec.dump else max(map(_feeds_needed, (a, b)))
-        if not self.is_random:
-            if a.network:
-                check_given(a.network.checked, a.network.profile, self.feed)
-            return [self.feed] * count
-        return [self._random(a, b, matches, seed) for seed in range(count)]
-
-    def _random(self, a: ModelRun, b: ModelRun, matches: InputMapping, seed: int) -> Feed:
-        feed = self._completed(random_inputs(self._free, seed))
-        for position, info in enumerate(self._model.inputs):
-            if info.name in self.frozen:
-                continue
-            match = next((match for match in matches if match.a.name == info.name), None)
-            theirs = _input_range(b.network, match.b.name) if match else UNBOUNDED
-            bounds = _input_range(a.network, info.name).then(theirs)
-            x = _within(feed[info.name], info, bounds, 1000 * seed + position)
-            feed[info.name] = match.reversed(match(x)) if match and match.b.quantization else x
-        return accepted(a.network.checked, a.network.profile, feed, seed) if a.network else feed
+    def data_probes(self) -> Iterator[Probe]:
+        """Each sample of the data set that can be used. The others are added to `unreadable`."""
+        for sample in self.dataset.samples() if self.dataset else ():
+            try:
+                yield Probe(self._completed(self._builder(sample)), sample.name)
+            except InputError as error:
+                self.unreadable[sample.index] = Unreadable.of(sample, error)
 
 
-def _feeds_needed(side: ModelRun) -> int:
-    """How many runs take a stateful model through `_TIME_STEPS` time steps.
+class InputGenerator:
+    """Makes inputs with the shapes of `like`, which suit both sides."""
 
-    A fault in how state is used cannot show in the first one. An LSTM does several in one run.
-    """
-    updates = [state.update for state in side.network.graph.states] if side.network else []
-    lengths = [x.operands[0].shape[0] if isinstance(x.op, Lstm) else 1 for x in updates]
-    return math.ceil(_TIME_STEPS / min(lengths)) if lengths else 1
+    def __init__(self, a: ModelRun, b: ModelRun, matches: InputMapping, like: Feed):
+        self._a, self._like = a, like
+        self._matches = {match.a.name: match for match in matches}
+        self.roles: dict[str, InputRole] = {}
+        for info in a.spec.interface.inputs:
+            match = self._matches.get(info.name)
+            names = (a, info.name), (b, match.b.name if match else info.name)
+            uses = [(side.network, name) for side, name in names if side.network]
+            # An input that is frozen, or that decides a shape, is part of the graph that was read.
+            is_free = all(name in network.graph.inputs for network, name in uses)
+            if is_free and info.name not in a.frozen and info.dtype.kind in "biuf":
+                self.roles[info.name] = InputRole.of(info, like[info.name].shape, uses)
+        self._seed = 0
 
+    def probes(self, styles: Iterable[Style]) -> list[Probe]:
+        return [Probe(self.feed(x), f"generated {x.name}", True, x.extreme) for x in styles]
 
-def _input_range(network: EditableNetwork | None, name: str) -> Bounds:
-    """The range of a quantised input, or of the type that a float one is first quantised to."""
-    value = network and network.graph.inputs.get(name)
-    while network and value:
-        if value.quantization:
-            return limits_of(value.type)
-        readers = network.readers[value]
-        if not readers or not (readers[0].is_view or isinstance(readers[0].op, layers.Quantize)):
-            break
-        value = readers[0].output
-    return UNBOUNDED
-
-
-def _within(x: Array, info: TensorInfo, bounds: Bounds, seed: int) -> Array:
-    """Random data like `x`, but inside `bounds`, so that neither side saturates it."""
-    if not bounds.low < bounds.high or bounds == UNBOUNDED or not is_numeric(info):
-        return x
-    if info.quantization is None and info.dtype.kind != "f":
-        return x
-    values = np.random.default_rng(seed).uniform(*bounds, x.shape).astype(np.float32)
-    return quantize(values, tensor_type(info, x.shape))
+    def feed(self, style: Style) -> dict[str, Array]:
+        self._seed += 1
+        feed, rng = dict(self._like), np.random.default_rng(self._seed)
+        has_ids = any(role.indices for role in self.roles.values())
+        for name, role in self.roles.items():
+            x, match = role.draw(style, rng, has_ids), self._matches.get(name)
+            feed[name] = match.reversed(match(x)) if match and match.b.quantization else x
+        network = self._a.network
+        return accepted(network.checked, network.profile, feed, self._seed) if network else feed

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir import Array, Graph, Node, Value
+from samebits.formats.interface import ModelInterface
+from samebits.ir import Array, Graph, Node, State, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
 from samebits.numerics.profiles import Profile, profile_named
 from samebits.runners import Job, RunFailure, Runner, RunResult, execute, runner_named, split_runner
 from samebits.runners.own import read_for
+from samebits.runners.runtime import Feedback
 from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps.files import TENSOR_SUFFIXES, Dump
 from samebits.tools.diagnose.capture.dumps.forms import Precision
@@ -29,13 +34,17 @@ Progress = Callable[[str, float], None]  # gets the activity, and the share of t
 
 @dataclass(frozen=True)
 class RunSpec:
-    """A parsed `MODEL@RUNNER`. `runner` is None for a dump, and a default unless explicit."""
+    """A parsed `MODEL@RUNNER`. `runner` is None for a dump, and a default unless explicit.
+
+    `feedback` is explicit state that the runner keeps, as if the model did.
+    """
 
     source: Source
     runner: Runner | None
     dump: Path | None = None
     explicit_runner: bool = False
     dump_form: str | None = None
+    feedback: Sequence[Feedback] = ()
 
     @staticmethod
     def parse(given: ModelSource | RunSpec, before: Source | None = None) -> RunSpec:
@@ -55,6 +64,34 @@ class RunSpec:
     @property
     def file(self) -> str:
         return str(self.source.path or f"the {self.source.model.format} model")
+
+    @cached_property
+    def interface(self) -> ModelInterface:
+        """The model's inputs and outputs, without the state that the runner keeps."""
+        model, kept = copy.copy(self.source.model), {x.input for x in self.feedback}
+        hidden = {x.output for x in self.feedback if x.hidden}
+        model.inputs = [info for info in model.inputs if info.name not in kept]
+        model.outputs = [info for info in model.outputs if info.name not in hidden]
+        return model
+
+    def read(self, feed: Feed, frozen: Collection[str]) -> Graph:
+        """The model graph for inputs like these, in which `feedback` is state."""
+        initial = {x.input: x.initial for x in self.feedback}
+        graph = read_for(self.source.model, {**feed, **initial}, frozen)
+        states = (
+            State(x.output, x.initial, graph.inputs[x.input], graph.outputs[x.output])
+            for x in self.feedback
+        )
+        return (
+            replace(
+                graph,
+                inputs={name: x for name, x in graph.inputs.items() if name not in initial},
+                outputs={info.name: graph.outputs[info.name] for info in self.interface.outputs},
+                states=(*graph.states, *states),
+            )
+            if self.feedback
+            else graph
+        )
 
     @property
     def runner_name(self) -> str:
@@ -116,6 +153,11 @@ class Trace:
     def dequantized(self, value: Value) -> Array:
         return dequantize(self.stored(value), value.type)
 
+    def settle(self) -> None:
+        """Computes the new state now, so that a later run need not recurse through every run."""
+        for state in self.network.graph.states:
+            self.stored(state.update)
+
     def _compute(self, value: Value) -> Array:
         for state in self.network.graph.states:
             if state.value is value:
@@ -152,6 +194,7 @@ class ModelRun:
         self.failure: RunFailure | None = None
         self.notes: list[str] = []
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the file's tensors that were observed
+        self.shows: Literal["tensors", "outputs", "nothing"] = "tensors"  # the rest is replayed
 
         # A runtime that saturates an LSTM's gates has a fault, so the replay must not copy it.
         profile = replace(spec.profile, lstm_sum="wide")
@@ -160,40 +203,70 @@ class ModelRun:
             self.read_error = like.read_error
             return
         try:
-            self.network = EditableNetwork(read_for(spec.source.model, feed, self.frozen), profile)
+            self.network = EditableNetwork(spec.read(feed, self.frozen), profile)
         except (UnsupportedError, InvalidModelError) as error:
             if spec.runner is None or spec.runner.package is None:
                 raise
             self.read_error = str(error)
 
-    def job(self, watch: Sequence[str] = ()) -> Job:
-        return Job.of(self.spec.source, watch, self.frozen)
+    @property
+    def is_stateful(self) -> bool:
+        return (
+            bool(self.network.graph.states)
+            if self.network
+            else self.spec.source.model.may_have_state
+        )
 
-    def run(self, feeds: Sequence[Feed], timeout: float, watch: bool = True) -> None:
-        """Runs as a user would, for `outputs`, and again with all tensors watched, for `traces`."""
+    def again(self) -> ModelRun:
+        """The same side, yet to be run."""
+        other = copy.copy(self)
+        other.outputs, other.traces, other.failure, other.shapes = [], [], None, {}
+        other.notes = list(self.notes)
+        return other
+
+    def job(self, watch: Sequence[str] = ()) -> Job:
+        return replace(Job.of(self.spec.source, watch, self.frozen), feedback=self.spec.feedback)
+
+    def execute(self, feeds: Sequence[Feed], timeout: float) -> list[RunResult] | RunFailure:
+        """Runs as a user would, and keeps nothing."""
+        assert self.spec.runner is not None
+        return execute(self.spec.runner, self.job(), feeds, timeout)
+
+    def by_name(self, result: RunResult) -> dict[str, Array]:
+        return {info.name: y for info, y in zip(self.spec.interface.outputs, result.outputs)}
+
+    def run(
+        self,
+        feeds: Sequence[Feed],
+        timeout: float,
+        plain: list[RunResult] | RunFailure | None = None,
+    ) -> None:
+        """Runs as a user would, for `outputs`, and again with all tensors watched, for `traces`.
+
+        `plain` is what the first of those runs gave, if it has been made already.
+        """
         runner, graph = self.spec.runner, self.network and self.network.graph
+        watch = self.shows == "tensors"
         names = list(labelled(graph)) if graph and watch else []
         if graph and watch:  # an LSTM's state is a tensor that a runtime can show
             names += [state.name for state in graph.states if isinstance(state.update.op, Lstm)]
         if runner is None:
             self._load_dump(feeds[0])
             return
-        own = runner.package is None  # watching never changes the bits of our back ends
-        plain = execute(runner, self.job(names if own else ()), feeds, timeout)
+        plain = plain or self.execute(feeds, timeout)
         if isinstance(plain, RunFailure):
             self.failure = plain
             self.record(feeds, [RunResult([])] * len(feeds))
             return
-        declared = [info.name for info in self.spec.source.model.outputs]
-        self.outputs = [dict(zip(declared, result.outputs)) for result in plain]
-        watched = plain if own or not names else execute(runner, self.job(names), feeds, timeout)
+        self.outputs = list(map(self.by_name, plain))
+        watched = execute(runner, self.job(names), feeds, timeout) if names else plain
         if isinstance(watched, RunFailure):
             self.notes.append(
                 f"{runner.name} could not show its inner tensors ({watched.message}), so only its "
                 "outputs were judged."
             )
             watched = plain
-        self.record(feeds, watched)
+        self.record(feeds, [RunResult([])] * len(feeds) if self.shows == "nothing" else watched)
 
     def _load_dump(self, feed: Feed) -> None:
         assert self.network is not None
@@ -227,4 +300,6 @@ class ModelRun:
             seen = {**result.tensors, **ends, **feed}
             self.shapes |= {name: np.shape(x) for name, x in seen.items()}
             previous = self.traces[-1] if self.traces else None
+            if previous:
+                previous.settle()
             self.traces.append(Trace(self.network, observed, rules, previous))

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import get_args
 
 from samebits.errors import BackendError
-from samebits.ir import Array
-from samebits.runners import RUNNERS, RunResult, runners_for
+from samebits.runners import RUNNERS, RunFailure, runners_for
 from samebits.tools.diagnose.capture.inputs import TestInput
-from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec, same_bits
-from samebits.tools.diagnose.compare.context import versions, with_context
-from samebits.tools.diagnose.compare.layer_by_layer import compare
+from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec
+from samebits.tools.diagnose.compare.context import versions
+from samebits.tools.diagnose.compare.investigation import Investigation
+from samebits.tools.diagnose.compare.planning import Plan
+from samebits.tools.diagnose.compare.screening import Screen
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import RunnerOutcome, Verdict
 
@@ -23,36 +24,36 @@ _LARGE_FOR_NUMPY = 50_000_000  # float multiply-adds that the reference back end
 def compare_all_runners(
     spec: RunSpec, test_input: TestInput, timeout: float, progress: Progress
 ) -> DiffReport:
-    base = ModelRun(spec, test_input.feed, test_input.frozen)
-    feeds, notes = test_input.feeds(base, base, ()), []
+    feed, notes = test_input.feed, []
+    read = ModelRun(spec, feed, test_input.frozen)
     runners = [x for x in runners_for(spec.source.model.format) if x.name not in ON_REQUEST]
-    if _float_products(base) > _LARGE_FOR_NUMPY:
+    samples = test_input.dataset.count if test_input.dataset else 1
+    if samples * _float_products(read) > _LARGE_FOR_NUMPY:
         runners.remove(RUNNERS["reference"])
         notes.append("The reference back end is slow on this model, and was left out.")
-    groups: list[ModelRun] = []
+    sides = [ModelRun(replace(spec, runner=x), feed, test_input.frozen, like=read) for x in runners]
+    probes = Plan(Screen(sides[0], sides[-1], None, timeout), test_input, feed).probes()
+    first: ModelRun | None = None
+    groups: dict[bytes, int] = {}
     outcomes, reports = [], []
-    for position, runner in enumerate(runners):
+    for position, (runner, side) in enumerate(zip(runners, sides)):
 
-        def tell(share: float, name: str = runner.name, finished: int = position) -> None:
+        def tell(_: str, share: float, name: str = runner.name, finished: int = position) -> None:
             progress(f"judging {name}", (finished + share) / len(runners))
 
-        tell(0)
-        side = ModelRun(replace(spec, runner=runner), test_input.feed, test_input.frozen, like=base)
-        side.run(feeds, timeout, watch=runner.package is not None)
-        if side.failure:
-            why = f"{side.failure.kind}: {side.failure.message.splitlines()[0]}"
-            outcomes.append(RunnerOutcome(runner.name, failure=why))
+        if runner.package is None:  # our bits define the file, so replays can stand in for tensors
+            side.shows = "outputs" if first else "nothing"
+        investigation = Investigation(Screen(first or side, side, None, timeout), test_input, tell)
+        investigation.screen_inputs(probes)
+        if failure := next(iter(investigation.screen.failures.values()), None):
+            outcomes.append(RunnerOutcome(runner.name, failure=_summary(failure)))
             continue
-        alike = (at for at, other in enumerate(groups) if same_bits(_bits(other), _bits(side)))
-        if (group := next(alike, len(groups))) == len(groups):
-            groups.append(side)
-        if runner.package is None and not group:
-            side.traces = []  # our bits define the file, so replays can stand in for its tensors
-            side.record(feeds, [RunResult([])] * len(feeds))
+        group = groups.setdefault(investigation.digest(), len(groups))
+        if first is None or (runner.package is None and not group):
+            first = first or side
             outcomes.append(RunnerOutcome(runner.name, group, "identical"))
             continue
-        report = compare(groups[0], side, None, test_input.is_random, tell)
-        reports.append(with_context(report, groups[0], side))
+        reports.append(report := investigation.report())
         errors = [output.error for output in report.outputs]
         worst = max(errors, key=lambda error: error.relative, default=None)
         outcomes.append(RunnerOutcome(runner.name, group, report.verdict, worst))
@@ -64,8 +65,8 @@ def compare_all_runners(
     return replace(merged, notes=(*merged.notes, *notes), runners=tuple(outcomes))
 
 
-def _bits(side: ModelRun) -> list[Array]:
-    return [y for outputs in side.outputs for y in outputs.values()]
+def _summary(failure: RunFailure) -> str:
+    return f"{failure.kind}: {failure.message.splitlines()[0]}"
 
 
 def _merged(reports: Sequence[DiffReport], name: str) -> DiffReport:

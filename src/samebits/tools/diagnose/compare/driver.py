@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from numpy.typing import ArrayLike
 
-from samebits.errors import InputError
-from samebits.errors.advice import offers_its_keywords
+from samebits.errors import InputError, SamebitsError
+from samebits.errors.advice import advice, offers_its_keywords
+from samebits.inputs.datasets import Data
+from samebits.inputs.images import Preprocessing
 from samebits.loader import ModelSource
 from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import runner_named
 from samebits.runners.isolation import TIMEOUT
-from samebits.tools.diagnose.capture.inputs import TestInput
+from samebits.tools.diagnose.capture.feedback import with_state_kept
+from samebits.tools.diagnose.capture.inputs import InputRequest, TestInput
 from samebits.tools.diagnose.capture.sides import Progress, RunSpec
+from samebits.tools.diagnose.compare import signatures
 from samebits.tools.diagnose.compare.all_runners import compare_all_runners
 from samebits.tools.diagnose.compare.two_sides import compare_two_sides
 from samebits.tools.diagnose.report.diff_report import DiffReport
@@ -27,6 +32,10 @@ def diff(
     b: ModelSource | RunSpec | None = None,
     *,
     inputs: Mapping[str, ArrayLike] | None = None,
+    data: Data | None = None,
+    preprocessing: Preprocessing | None = None,
+    steps: int | None = None,
+    signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
     dump_form: str | None = None,
@@ -38,7 +47,11 @@ def diff(
     Args:
         a, b: a path, `"PATH@RUNNER"`, or the contents of a model. Without `b`, every installed
             runner is compared, or the one that `a` names is compared with the reference back end.
-        inputs: as `a` takes them. By default, a dump's own, or else seeded random data.
+        inputs: as `a` takes them. By default, a dump's own, or else seeded generated data.
+        data: a data set, as `evaluate` takes it. Its worst samples are diagnosed.
+        preprocessing: how the images and pixels in `data` become inputs.
+        steps: how many calls a stateful model gets. By default 32, or fewer for a slow one.
+        signature: the one signature to compare. By default, all are.
         shapes: sizes for the inputs of `a` that have symbolic dimensions.
         constants: values for inputs of `a`, which then stop being inputs.
         dump_form: how the device's tools write tensors, if a dump does not show that.
@@ -47,6 +60,12 @@ def diff(
     """
     if not timeout > 0:
         raise InputError(f"the timeout is {timeout}. Pass a positive number of seconds.")
+    if steps is not None and not (isinstance(steps, Integral) and steps > 0):
+        raise InputError(f"the number of steps is {steps}. Pass a whole number above zero.")
+    if data is not None and inputs is not None:
+        raise InputError("both an input and a data set were given. Leave one out.")
+    if data is None and preprocessing not in (None, Preprocessing()):
+        raise InputError("preprocessing applies only to a data set. Pass one, or leave it out.")
     progress = progress or (lambda *_: None)
     progress("reading", 0)
     specs = [first := RunSpec.parse(a)]
@@ -59,13 +78,49 @@ def diff(
     for spec in specs:
         if spec.runner and len(specs) > 1:
             spec.runner.check_installed()
-    test_input = TestInput(specs, inputs, shapes or {}, constants or {})
-    if len(specs) == 1:
-        report = compare_all_runners(first, test_input, timeout, progress)
-    else:
+    if data is not None and any(spec.dump for spec in specs):
+        raise InputError("a dump holds one run, and cannot go with a data set. Leave one out.")
+    request = InputRequest(
+        inputs, data, preprocessing or Preprocessing(), shapes or {}, constants or {}, steps
+    )
+    if signature is not None:
+        signatures.check_signature(specs, signature)
+    keys, unpaired = ([signature], []) if signature else signatures.signatures_to_compare(specs)
+    reports = [] if keys else [_compare(specs, request, timeout, progress)]
+    for key in keys:
+        sides = [signatures.for_signature(spec, key) for spec in specs]
+        try:
+            own = InputRequest(steps=steps) if reports else request
+            report = _compare(sides, own, timeout, progress)
+        except SamebitsError as error:
+            if not reports:
+                raise
+            step = advice("compare it alone with --signature KEY")
+            report = DiffReport("inconclusive", "", "", lacking=(f"{error} {step}",))
+        reports.append(signatures.labelled(report, key) if keys[1:] else report)
+    report = signatures.merged([*reports, *unpaired]) if reports[1:] or unpaired else reports[0]
+    files = (path for spec in specs for path in spec.files)
+    return replace(report, _sources=(*reports[0]._sources, *files))
+
+
+def _compare(
+    specs: Sequence[RunSpec], request: InputRequest, timeout: float, progress: Progress
+) -> DiffReport:
+    if specs[1:]:
+        a, b = specs
+        specs = [with_state_kept(a, b, request), with_state_kept(b, a, InputRequest())]
+    test_input = TestInput(specs, request)
+    if specs[1:]:
         report = compare_two_sides(specs[0], specs[1], test_input, timeout, progress)
+    else:
+        report = compare_all_runners(specs[0], test_input, timeout, progress)
+    kept = (
+        f"{letter}'s output {x.output} was fed back to its input {x.input}, starting from zero."
+        for letter, spec in zip("AB", specs)
+        for x in spec.feedback
+    )
     return replace(
         report,
-        notes=tuple(dict.fromkeys([*report.notes, *test_input.notes])),
-        _sources=tuple(path for spec in specs for path in spec.files),
+        notes=tuple(dict.fromkeys([*report.notes, *kept, *test_input.notes])),
+        _sources=tuple(test_input.dataset.files if test_input.dataset else ()),
     )

@@ -75,6 +75,9 @@ class Conformance:
 
     faults: list[LayerFault] = field(default_factory=list)
     rules: dict[Node, RoundingRule] = field(default_factory=dict)
+    last: int = (
+        0  # the position of the last trace that was checked, which is the one with the faults
+    )
 
     @property
     def faulty_nodes(self) -> set[Node]:
@@ -114,6 +117,7 @@ def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conform
             if fault := find_fault(with_storage_error(replay, trace.precision)):
                 found.faults.append(fault)
         if found.faults:
+            found.last = traces.index(trace)
             break
     return found
 

@@ -1,57 +1,88 @@
-"""Building the report for two sides that have both been run, layer by layer."""
+"""Testing the layers of two sides that have both been run. `verdict` weighs what is found."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
 from samebits.ir import Array, Value
-from samebits.tools.diagnose.capture.sides import ModelRun
+from samebits.tools.diagnose.capture.sides import ModelRun, Trace
 from samebits.tools.diagnose.causes.replay import Replay, distance
 from samebits.tools.diagnose.compare import differences, faults, repro
 from samebits.tools.diagnose.compare.findings import LocatedFault, fault_findings
 from samebits.tools.diagnose.compare.layer_errors import FLOAT_ORDER, layer_error
-from samebits.tools.diagnose.compare.outputs import compare_outputs, floats_agree
+from samebits.tools.diagnose.compare.outputs import floats_agree
 from samebits.tools.diagnose.graph.alignment import Alignment, LayerPair, Link
 from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
-from samebits.tools.diagnose.report.diff_report import DiffReport
-from samebits.tools.diagnose.report.records import Finding, LayerError, Verdict
+from samebits.tools.diagnose.report.records import Finding, LayerError
 from samebits.tools.diagnose.report.text import some_of
 
 OnProgress = Callable[[float], None]
 
 
-def compare(
-    a: ModelRun, b: ModelRun, alignment: Alignment | None, is_random: bool, tell: OnProgress
-) -> DiffReport:
-    """`alignment` is None for two runners of one file. `tell` gets the share that is done."""
-    if not (a.network and b.network):
-        return _by_outputs(a, b)
-    observed = [len(trace.observed) for side in (a, b) for trace in side.traces]
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    """A failed test of a layer, which is a fault if it explains a difference in the outputs.
+
+    Attributes:
+        located: the replay that failed, and `trace` the run of the side that it replays.
+        saturates: whether the layers compute the same, but one's range is too narrow.
+        call: both sides' runs, if the test of two files passed in their first call.
+    """
+
+    findings: Sequence[Finding]
+    trace: Trace
+    located: LocatedFault | None = None
+    saturates: bool = False
+    call: tuple[Trace, Trace] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    """What the layers showed. `rows` has the error of each of `pairs`, in the run of `traces`."""
+
+    sides: tuple[ModelRun, ModelRun]
+    traces: tuple[Trace, Trace]
+    pairs: Sequence[LayerPair]
+    rows: Sequence[LayerError]
+    suspects: Sequence[Suspect]
+    rounding: Sequence[Finding]
+    unaligned: tuple[str, ...]
+    notes: Sequence[str]
+
+    def rows_with(
+        self, standing: Sequence[Suspect], faults: Sequence[Finding]
+    ) -> tuple[LayerError, ...]:
+        """The rows, with those marked that have a fault."""
+        errors = {x.located.pair: x.findings[0].error for x in standing if x.located}
+        places = {(x.a_tensor, x.b_tensor) for x in faults}
+        return tuple(
+            replace(row, faulty=True, alone=errors[pair])
+            if pair in errors
+            else replace(row, faulty=(row.a_tensor, row.b_tensor) in places)
+            for pair, row in zip(self.pairs, self.rows)
+        )
+
+
+def examine(
+    sides: tuple[ModelRun, ModelRun], alignment: Alignment | None, call: int, tell: OnProgress
+) -> Examination:
+    """`alignment` is None for two runners of one file. `tell` gets the share that is done.
+
+    Of a stateful model's runs, the first two are tested, the last, and the one numbered `call`.
+    """
+    traces, last = (sides[0].traces[call], sides[1].traces[call]), len(sides[0].traces) - 1
+    for side in sides:
+        side.traces = [x for at, x in enumerate(side.traces) if at in (0, 1, call, last)]
+    observed = [len(trace.observed) for side in sides for trace in side.traces]
     total = sum(observed) + (2 * len(alignment.links) if alignment else max(observed))
     shares = (min(done / max(total, 1), 1) for done in count(1))
-    return _LayerComparison((a, b), alignment, lambda: tell(next(shares)), is_random).report()
-
-
-def _by_outputs(a: ModelRun, b: ModelRun) -> DiffReport:
-    outputs, findings = compare_outputs(a, b, None)
-    for output in outputs:
-        if not floats_agree(output.error) and (output.error.steps or math.inf) > 1.01:
-            text = "The outputs differ, and without the layers there is no telling why."
-            names = output.a_tensor, output.b_tensor
-            findings.append(Finding("unknown", False, text, "", True, *names, error=output.error))
-    verdict: Verdict = "rounding" if any(x.error.differing for x in outputs) else "identical"
-    verdict = "diverged" if findings else verdict
-    why = f"every layer, since samebits cannot read the model: {a.read_error or b.read_error}"
-    report = DiffReport(verdict, str(a.spec), str(b.spec), tuple(findings), tuple(outputs))
-    return replace(report, unaligned=(why,), notes=(*a.notes, *b.notes))
+    return _LayerComparison(sides, traces, alignment, lambda: tell(next(shares))).examination()
 
 
 def _identity(value: Value) -> Link:
@@ -64,13 +95,12 @@ class _LayerComparison:
     def __init__(
         self,
         sides: tuple[ModelRun, ModelRun],
+        traces: tuple[Trace, Trace],
         alignment: Alignment | None,
         advance: Callable[[], None],
-        is_random: bool,
     ):
         a, b = self._sides = sides
-        self._alignment, self._advance, self._is_random = alignment, advance, is_random
-        self._traces = a.traces[0], b.traces[0]
+        self._alignment, self._advance, self._traces = alignment, advance, traces
         self._notes = [*a.notes, *b.notes]
         names = ["the device" if x.spec.dump else x.spec.runner_name for x in self._sides]
         self._who = names if names[0] != names[1] else [f"{names[0]} on {x}" for x in "AB"]
@@ -86,38 +116,20 @@ class _LayerComparison:
         a, b = (replace(subgraph, profile=x.network.profile) for x in self._traces)
         return LayerPair(a, b, tuple(map(_identity, subgraph.inputs)), _identity(subgraph.output))
 
-    def report(self) -> DiffReport:
-        located = [*self._runtime_faults(), *self._file_faults()]
-        located.sort(key=lambda x: x.pair.output.a.serial)
-        findings = [finding for x in located for finding in x.findings]
-        findings = findings or [*self._unwatched_faults(0), *self._unwatched_faults(1)]
-        aligned = self._alignment.outputs.items() if self._alignment else ()
-        partners = {mine: (theirs, link.layout) for mine, (theirs, link) in aligned}
-        outputs, unpaired = compare_outputs(*self._sides, partners if self._alignment else None)
-        if all(floats_agree(output.error) for output in outputs):
-            findings = [replace(x, fault=x.cause != "fp16") for x in findings]
-        rows, others = self._layers(located)
-        findings = sorted([*findings, *unpaired, *others], key=lambda finding: not finding.fault)
-
-        errors = [x.error for x in outputs] or [x.accumulated for x in rows if x.accumulated]
-        verdict: Verdict = "rounding" if any(error.differing for error in errors) else "identical"
-        if any(finding.fault for finding in findings):
-            verdict = "diverged"
-        a, b = self._sides
-        return DiffReport(
-            verdict,
-            str(a.spec),
-            str(b.spec),
-            findings=tuple(findings) if verdict != "identical" else (),
-            outputs=tuple(outputs),
-            layers=tuple(rows),
-            unaligned=(*self._unaligned(0), *self._unaligned(1)),
-            notes=tuple(dict.fromkeys(self._notes)),
-            _repro=partial(repro.write, self._sides, located[0]) if located else None,
+    def examination(self) -> Examination:
+        suspects = [*self._runtime_faults(), *self._file_faults()]
+        suspects.sort(key=lambda x: x.located.pair.output.a.serial if x.located else 0)
+        rows, findings = self._layers({x.located.pair for x in suspects if x.located})
+        unlocated = [] if suspects else [*self._unwatched_faults(0), *self._unwatched_faults(1)]
+        unlocated += (x for x in findings if x.fault)
+        suspects += (Suspect([x], self._traces[0]) for x in unlocated)
+        rounding = [x for x in findings if not x.fault]
+        unaligned = (*self._unaligned(0), *self._unaligned(1))
+        return Examination(
+            self._sides, self._traces, self._pairs, rows, suspects, rounding, unaligned, self._notes
         )
 
-    def _layers(self, located: Sequence[LocatedFault]) -> tuple[list[LayerError], list[Finding]]:
-        faulty = {x.pair: x.findings[0].error for x in located}
+    def _layers(self, faulty: Container[LayerPair]) -> tuple[list[LayerError], list[Finding]]:
         rows, findings = [], list[Finding]()
         for pair in self._pairs:
             self._advance()
@@ -125,7 +137,7 @@ class _LayerComparison:
             nodes = {node.original for node in pair.a.nodes}
             if finding and finding.fault and nodes & self._faulty_nodes:
                 finding = None  # it is reported already, or both runners have the same fault
-            rows.append(replace(row, faulty=True, alone=faulty[pair]) if pair in faulty else row)
+            rows.append(row)
             if finding and pair not in faulty:
                 if not any(x.explanation == finding.explanation == FLOAT_ORDER for x in findings):
                     findings.append(finding)
@@ -145,7 +157,7 @@ class _LayerComparison:
         alone = LayerPair(subgraph, empty, (), Link(subgraph.output, nowhere, None))
         return alone.swapped if side else alone
 
-    def _runtime_faults(self) -> Iterator[LocatedFault]:
+    def _runtime_faults(self) -> Iterator[Suspect]:
         shared = self._shared_faults()
         for side, found in enumerate(self._conformance):
             runner = self._sides[side].spec.runner_name
@@ -153,7 +165,8 @@ class _LayerComparison:
                 if fault.replay.subgraph.output not in shared:
                     pair = self._pair_with(fault.replay.subgraph, side)
                     findings = fault_findings(fault, pair, self._who[side], runner)
-                    yield LocatedFault(fault.replay, pair, side, list(findings))
+                    located = LocatedFault(fault.replay, pair, side, list(findings))
+                    yield Suspect(located.findings, self._sides[side].traces[found.last], located)
 
     def _shared_faults(self) -> set[Value]:
         """The outputs at which both runners have the same fault, and so do not disagree."""
@@ -173,29 +186,22 @@ class _LayerComparison:
             return bool(a.claims) and a.claims == b.claims
         return bool(np.all(distance(a.replay.target, theirs) <= 2 * a.replay.tolerance))
 
-    def _file_faults(self) -> Iterator[LocatedFault]:
-        if self._alignment is None:
-            return
+    def _file_faults(self) -> Iterator[Suspect]:
         # A fault in how a layer uses its state shows only once an earlier run has filled it.
-        runs = zip(*(side.traces for side in self._sides))
-        comparisons = (
-            faults.FileComparison(a, b, self._faulty_nodes, self._pairs) for a, b in runs
-        )
-        for fault in next(filter(None, (list(x.faults(self._advance)) for x in comparisons)), ()):
-            who = "A" if fault.swapped else "B"
-            findings = list(fault_findings(fault, fault.pair, who, None))
-            if fault.saturates and self._is_random:
-                tensor = findings[0].a_tensor if fault.swapped else findings[0].b_tensor
-                self._notes.append(
-                    f"Random data goes far beyond the range of {tensor} in {who}. Pass a real "
-                    "input, to see whether that range is too narrow."
-                )
-            else:
-                yield LocatedFault(fault.replay, fault.pair, fault.swapped, findings)
+        for a, b in zip(*(side.traces for side in self._sides)) if self._alignment else ():
+            comparison = faults.FileComparison(a, b, self._faulty_nodes, self._pairs)
+            for fault in (found := list(comparison.faults(self._advance))):
+                findings = list(fault_findings(fault, fault.pair, "BA"[fault.swapped], None))
+                located = LocatedFault(fault.replay, fault.pair, fault.swapped, findings)
+                call = (a, b) if a.previous else None
+                yield Suspect(findings, b if fault.swapped else a, located, fault.saturates, call)
+            if found:
+                return
 
     def _unwatched_faults(self, position: int) -> Iterator[Finding]:
         """Checks the unwatched run too: watching a tensor can turn off a faulty fusion."""
-        side, trace, who = self._sides[position], self._traces[position], self._who[position]
+        side, who = self._sides[position], self._who[position]
+        trace = side.traces[0]
         for name, stored in next(iter(side.outputs), {}).items():
             value = trace.network.graph.outputs[name]
             if value not in trace.observed or np.size(stored) != value.type.size:

@@ -1,82 +1,186 @@
-"""Comparing the outputs of two ordinary runs. This works even if samebits cannot read a model."""
+"""Pairing the outputs of two files, and measuring how far apart they are.
+
+This works even if samebits cannot read a model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from samebits.ir import Array
 from samebits.tools.diagnose.capture.sides import ModelRun
-from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT
-from samebits.tools.diagnose.compare.differences import measure
-from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
+from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, distance
+from samebits.tools.diagnose.graph.dequantized import dequantize, rms, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
-from samebits.tools.diagnose.report.records import ErrorStats, Finding, OutputError
+from samebits.tools.diagnose.graph.naming import output_namesakes
+from samebits.tools.diagnose.report.records import ErrorStats, Finding
 
-Partners = Mapping[str, tuple[str, LayoutMap | None]]
-"""For each output of A, the name of B's output and the map between their layouts."""
+Outputs = Mapping[str, Array]
+
+CLEARLY = 4
+"""One departure is clearly larger than another if it is this many times as large."""
+
+_FEW = 8  # fewer values than this have no telling standard deviation
+_MASKED = 1e4  # the mildest number that models use to mask a score
+_LEAST_SPREAD = 0.05  # of the RMS, since rounding follows the values' size and not their spread
 
 
 def floats_agree(error: ErrorStats) -> bool:
     return error.relative <= FLOAT_AGREEMENT or error.largest <= 1e-6
 
 
-def _outputs(side: ModelRun) -> dict[str, tuple[Array, float]]:
-    """Each output, dequantised and stacked over all runs, with its scale."""
+def agree(x: Array, y: Array) -> bool:
+    """Whether only float32 rounding can lie between them. Large values do not excuse small ones."""
+    if x.shape != y.shape or "f" not in (x.dtype.kind, y.dtype.kind):
+        return np.array_equal(x, y)
+    sizes = np.nan_to_num(abs(x.astype(np.float64)), posinf=0)
+    usual = 3 * np.quantile(sizes, 0.25) if x.size else 0
+    return bool(np.all(distance(x, y) <= FLOAT_AGREEMENT * (sizes + usual) + 1e-6))
+
+
+def departure(x: Array, y: Array, step: float = 0.0) -> float:
+    """The RMS error as a share of the signal: 0 for equal tensors, and about 1 for unrelated ones.
+
+    One quantisation `step` of each error is forgiven. Values that both sides mask are no signal.
+    """
+    if x.shape != y.shape:
+        return 1.0
+    with np.errstate(all="ignore"):
+        x, y = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
+        apart = np.maximum(distance(x, y) - 1.001 * step, 0)
+        masked = (x <= -_MASKED) & (y <= -_MASKED)
+        kept = np.isfinite(x) & np.isfinite(y) & (~masked | masked.all())
+        if not np.isfinite(apart[~masked]).all():
+            return 1.0
+        if not (error := rms(apart[kept])):
+            return 0.0
+        x, y = x[kept], y[kept]
+        size = max(rms(x), rms(y))
+        spread = max(x.std(), y.std(), _LEAST_SPREAD * size) if x.size >= _FEW else size
+        return float(error / spread) if math.isfinite(error) else 1.0
+
+
+def real_outputs(side: ModelRun, stored: Outputs) -> dict[str, Array]:
+    """Those of one run's outputs that are tensors of numbers, dequantised."""
     found = {}
-    for info in side.spec.source.model.outputs:
-        if side.outputs and info.name in side.outputs[0]:
-            runs = [np.asarray(outputs[info.name]) for outputs in side.outputs]
-            scale = max(info.quantization.scales) if info.quantization else 0.0
-            if side.network:
-                scale = scale_of(side.network.graph.outputs[info.name])
-            if info.quantization:
-                runs = [dequantize(y, tensor_type(info, y.shape)) for y in runs]
-            found[info.name] = np.stack(runs), scale
+    for info in side.spec.interface.outputs:
+        y = stored.get(info.name)
+        if isinstance(y, np.ndarray | np.generic) and y.dtype.kind in "biuf":
+            y = np.asarray(y, np.int8 if y.dtype == bool else None)
+            found[info.name] = dequantize(y, tensor_type(info, y.shape)) if info.quantization else y
     return found
 
 
-def _partners(a: ModelRun, b: ModelRun) -> Partners:
-    """Pairs the outputs without an alignment: by name, or else the next whose size fits."""
-    mine, theirs = ({name: y.shape[1:] for name, (y, _) in _outputs(x).items()} for x in (a, b))
-    partners = {}
-    for name in sorted(mine, key=lambda name: name not in theirs):
-        for other in sorted(theirs, key=lambda other: other != name):
-            if layouts := interface_layouts(mine[name], theirs[other]):
-                partners[name] = other, layouts[0]
-                del theirs[other]
-                break
-    return partners
+def _step(side: ModelRun, name: str) -> float:
+    if side.network:
+        return scale_of(side.network.graph.outputs[name])
+    info = next(x for x in side.spec.interface.outputs if x.name == name)
+    return max(info.quantization.scales) if info.quantization else 0.0
 
 
-def compare_outputs(
-    a: ModelRun, b: ModelRun, partners: Partners | None
-) -> tuple[list[OutputError], list[Finding]]:
-    """The error of each pair of outputs, and a finding for each output that has no partner."""
-    mine, theirs = _outputs(a), _outputs(b)
-    declared = [[info.name for info in side.spec.source.model.outputs] for side in (a, b)]
-    if partners is None and a.spec.source.content == b.spec.source.content:
-        partners = {name: (name, None) for name in declared[0]}
-    partners = _partners(a, b) if partners is None else partners
-    errors = []
-    for name in declared[0]:
-        if name in mine and name in partners and partners[name][0] in theirs:
-            other, layout = partners[name]
-            (x, a_scale), (y, b_scale) = mine[name], theirs[other]
-            runs = min(len(x), len(y))
-            if layout and x[0].size == y[0].size == np.prod(layout.a_shape):
-                y = np.stack([layout.inverse(run) for run in y])
-            x, y = (z[:runs].reshape(runs, -1) for z in (x, y))
-            errors.append(OutputError(name, other, measure(x, y, max(a_scale, b_scale))))
-    if a.failure or b.failure:
-        return errors, []
-    paired = partners.keys(), {other for other, _ in partners.values()}
-    lone, fix = [], "Compare the interfaces with `samebits inspect`."
-    for letter, names, taken in zip("AB", declared, paired):
-        for name in (name for name in names if name not in taken):
-            text = f"Output {name} of {letter} has no counterpart of its size in the other model."
-            a_name, b_name = (name, None) if letter == "A" else (None, name)
-            lone.append(Finding("unknown", False, text, fix, a_tensor=a_name, b_tensor=b_name))
-    return errors, lone
+@dataclass(frozen=True)
+class OutputPair:
+    """An output of A and one of B. `step` is the coarser quantisation step, or zero for floats."""
+
+    a: str
+    b: str
+    layout: LayoutMap | None
+    step: float
+
+    def of(self, mine: Outputs, theirs: Outputs) -> tuple[Array, Array]:
+        """Both outputs in A's layout. Their shapes may depend on the data."""
+        x, y = mine[self.a], theirs[self.b]
+        if self.layout and (x.shape, y.shape) == (self.layout.a_shape, self.layout.b_shape):
+            return x, self.layout.inverse(y)
+        layouts = interface_layouts(x.shape, y.shape) if x.size else []
+        return x, layouts[0].inverse(y) if layouts else y
+
+
+class OutputPairing:
+    """Pairs outputs by name, or else in order, unless their values clearly say otherwise.
+
+    `runs` has both sides' outputs for a few inputs. `findings` has the outputs that have no
+    partner, and those whose values go with another name.
+    """
+
+    def __init__(self, a: ModelRun, b: ModelRun, runs: Sequence[tuple[Outputs, Outputs]]):
+        self._a, self._b, self._runs = a, b, runs
+        mine, theirs = runs[0]
+        namesakes = output_namesakes(a.spec.interface, b.spec.interface)
+        self._namesakes = {x: y for x, y in namesakes.items() if x in mine and y in theirs}
+        self.findings: list[Finding] = []
+        if a.spec.source.content == b.spec.source.content and not (a.spec.dump or b.spec.dump):
+            self.pairs = [self._pair(x, x, None) for x in mine if x in theirs]
+            return
+        found = self._by_values(self._expected())
+        self.pairs = [found[name] for name in mine if name in found]
+        if a.spec.source.content != b.spec.source.content:
+            self.findings += self._lone()
+
+    def _pair(self, mine: str, theirs: str, layout: LayoutMap | None) -> OutputPair:
+        return OutputPair(mine, theirs, layout, max(_step(self._a, mine), _step(self._b, theirs)))
+
+    def _apart(self, pair: OutputPair) -> float:
+        return float(np.mean([departure(*pair.of(*run), pair.step) for run in self._runs]))
+
+    def _fitting(self, mine: str, theirs: str) -> OutputPair | None:
+        """The two as a pair if their sizes fit, in the usual layout unless another is better."""
+        x, y = self._runs[0]
+        layouts = interface_layouts(x[mine].shape, y[theirs].shape)
+        if not (pairs := [self._pair(mine, theirs, layout) for layout in layouts])[1:]:
+            return next(iter(pairs), None)
+        return min(pairs, key=lambda pair: self._apart(pair) * (1 if pair is pairs[0] else 2))
+
+    def _expected(self) -> dict[str, OutputPair]:
+        mine, theirs = self._runs[0]
+        found = {x: pair for x, y in self._namesakes.items() if (pair := self._fitting(x, y))}
+        if not (self._a.network and self._b.network):  # the sizes may depend on the data
+            found = {x: self._pair(x, y, None) for x, y in self._namesakes.items()} | found
+        free = [y for y in theirs if all(y != pair.b for pair in found.values())]
+        unnamed = [x for x in mine if x not in found]
+        fitting = [pair for x in unnamed for y in free if (pair := self._fitting(x, y))]
+        for pair in sorted(fitting, key=lambda pair: round(self._apart(pair), 2)):
+            if pair.a not in found and pair.b in free:
+                found[pair.a] = pair
+                free.remove(pair.b)
+        return found
+
+    def _by_values(self, expected: dict[str, OutputPair]) -> dict[str, OutputPair]:
+        """Lets the outputs that differ exchange partners, if each then comes clearly nearer."""
+        differing = {x: pair for x, pair in expected.items() if self._apart(pair) > FLOAT_AGREEMENT}
+        better = {}
+        for name, pair in differing.items():
+            others = (self._fitting(name, x.b) for x in differing.values() if x is not pair)
+            best = min(filter(None, others), key=self._apart, default=None)
+            if best and CLEARLY * self._apart(best) < self._apart(pair):
+                better[name] = best
+        if sorted(x.b for x in better.values()) != sorted(expected[x].b for x in better):
+            return expected
+        if moved := [x for x in better.values() if self._namesakes.get(x.a) == expected[x.a].b]:
+            self.findings.append(io_order("output", [(x.a, x.b) for x in moved]))
+        return expected | better
+
+    def _lone(self) -> Iterator[Finding]:
+        taken = {x.a for x in self.pairs}, {x.b for x in self.pairs}
+        fix = "Compare the interfaces with `samebits inspect`."
+        for letter, side, given, paired in zip("AB", (self._a, self._b), self._runs[0], taken):
+            other = self._b if side is self._a else self._a
+            for name in (x for x in given if x not in paired and not other.spec.dump):
+                text = (
+                    f"Output {name} of {letter} has no counterpart of its size in the other model."
+                )
+                a_name, b_name = (name, None) if letter == "A" else (None, name)
+                yield Finding("unknown", False, text, fix, a_tensor=a_name, b_tensor=b_name)
+
+
+def io_order(kind: str, matches: Sequence[tuple[str, str]]) -> Finding:
+    """`matches` has the name in A and the name in B of each input or output that is misnamed."""
+    listed = ", and ".join(f"A's {mine} is B's {theirs}" for mine, theirs in matches)
+    text = f"The {kind}s have each other's names: {listed}."
+    fix = f"Give each {kind} its own name back, in the signature too."
+    return Finding("io-order", True, text, fix, True, *matches[0])

@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from samebits.errors import InputError
-from samebits.formats.model import Model
+from samebits.formats.interface import ModelInterface
 from samebits.inputs.checking import checked_shape
 from samebits.ir import Array, DType, Shape, TensorInfo, TensorType
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
+from samebits.tools.diagnose.graph.naming import input_namesakes
 
 _MAX_MAPPINGS = 24
 
@@ -51,7 +52,7 @@ def tensor_type(info: TensorInfo, shape: Shape) -> TensorType:
     return TensorType(DType.of(info.dtype), shape, info.quantization)
 
 
-def _layouts(shape: Shape, model: Model, info: TensorInfo) -> list[LayoutMap]:
+def _layouts(shape: Shape, model: ModelInterface, info: TensorInfo) -> list[LayoutMap]:
     """The ways to feed an array of `shape` to an input, whose sizes may be symbolic."""
     if (static := info.static_shape) is not None and math.prod(static) == math.prod(shape):
         return interface_layouts(shape, static)
@@ -70,19 +71,26 @@ def is_numeric(info: TensorInfo) -> bool:
 
 
 def input_mappings(
-    a: Model, b: Model, feed: Mapping[str, Array], optional: Collection[str]
+    a: ModelInterface, b: ModelInterface, feed: Mapping[str, Array], optional: Collection[str]
 ) -> list[InputMapping]:
     """Every way to feed B from A's inputs, the likeliest first. B may lack those in `optional`."""
 
+    namesakes = input_namesakes(a, b)
+
     def matches(theirs: TensorInfo) -> list[InputMatch]:
-        names = {theirs.name, *(key for key, name in b.aliases.items() if name == theirs.name)}
         fitting = [
             InputMatch(mine, theirs, layout)
             for mine in a.inputs
             if is_numeric(mine) == is_numeric(theirs)
             for layout in _layouts(feed[mine.name].shape, b, theirs)
         ]
-        return sorted(fitting, key=lambda match: match.a.name not in names)
+        return sorted(
+            fitting,
+            key=lambda match: (
+                namesakes.get(match.a.name) != theirs.name,
+                match.a.name in namesakes,
+            ),
+        )
 
     choices = [matches(info) for info in b.inputs]
 
@@ -100,6 +108,25 @@ def input_mappings(
         return []
     found = itertools.islice(extend(()), _MAX_MAPPINGS)
     return [mapping for mapping in found if needed <= {match.a.name for match in mapping}]
+
+
+def refitted(mapping: InputMapping, b: ModelInterface, feed: Mapping[str, Array]) -> InputMapping:
+    """The same matches, for inputs of other sizes."""
+
+    def fitted(match: InputMatch) -> InputMatch:
+        shape = feed[match.a.name].shape
+        if shape == match.layout.a_shape:
+            return match
+        if not (layouts := _layouts(shape, b, match.b)):
+            raise InputError(
+                f"B's input {match.b.name!r} is {match.b}, and cannot take a sample of the shape "
+                f"{list(shape)}. Give the samples one shape that both models take."
+            )
+        return replace(
+            match, layout=min(layouts, key=lambda x: x.reorders != match.layout.reorders)
+        )
+
+    return list(map(fitted, mapping))
 
 
 def map_inputs(mapping: InputMapping, feed: Mapping[str, Array]) -> dict[str, Array]:

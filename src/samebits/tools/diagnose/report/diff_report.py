@@ -20,7 +20,7 @@ ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, a
 
 _MEANINGS = {
     "identical": "the outputs are equal, bit for bit",
-    "rounding": "no layer differs by more than rounding",
+    "rounding": "the outputs differ, and only by rounding",
     "inconclusive": "no fault was seen, but there is too little evidence that there is none",
 }
 _LISTED_FAULTS = 5
@@ -39,6 +39,7 @@ class DiffReport:
         next_round: what to capture next, if a side showed too few tensors.
         versions: of samebits and of each outside runtime that ran, by package.
         command: the command line that made the report, or None in Python.
+        lacking: why the verdict is `inconclusive`, and what to pass.
     """
 
     verdict: records.Verdict
@@ -53,6 +54,7 @@ class DiffReport:
     next_round: NextRound | None = None
     versions: Mapping[str, str] = field(default_factory=dict, compare=False)
     command: str | None = None
+    lacking: tuple[str, ...] = ()
     _sources: tuple[Path, ...] = field(default=(), repr=False)
     _repro: ReproWriter | None = field(default=None, repr=False, compare=False)
 
@@ -111,6 +113,9 @@ class DiffReport:
         if more := self.faults[_LISTED_FAULTS:]:
             causes = ", ".join(dict.fromkeys(finding.cause for finding in more))
             yield f"\n{len(more)} more ({causes}). --html and --json list them all.", "text"
+        if self.lacking:
+            yield "\nLacking evidence", "heading"
+            yield from ((f"  {reason}", "text") for reason in self.lacking)
         yield from self._rounding()
         if self.verdict != "identical" and self.outputs:
             yield "\nOutputs", "heading"

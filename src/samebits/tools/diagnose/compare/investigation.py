@@ -1,0 +1,304 @@
+"""Gathering the evidence on two sides, and writing the report.
+
+Many inputs are screened by their outputs. The layers are examined on the worst one, and on another
+only if that might show more.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from samebits.runners import RunFailure
+from samebits.tools.diagnose.capture.inputs import Probe, TestInput
+from samebits.tools.diagnose.capture.sides import ModelRun, Progress, same_bits
+from samebits.tools.diagnose.compare import matching, repro, signal_loss, state, verdict
+from samebits.tools.diagnose.compare.context import with_context
+from samebits.tools.diagnose.compare.data_set import DataScreening, add_outputs
+from samebits.tools.diagnose.compare.failures import with_failures
+from samebits.tools.diagnose.compare.layer_by_layer import Examination, examine
+from samebits.tools.diagnose.compare.outputs import CLEARLY
+from samebits.tools.diagnose.compare.planning import Plan
+from samebits.tools.diagnose.compare.screening import Screen, Trial, fair, output_errors
+from samebits.tools.diagnose.compare.unexercised import table_probes, unexercised
+from samebits.tools.diagnose.compare.verdict import Evidence
+from samebits.tools.diagnose.graph.alignment import Alignment
+from samebits.tools.diagnose.report.diff_report import DiffReport
+from samebits.tools.diagnose.report.records import Finding
+
+_EXAMINED_CALLS = 8  # a stateful model is watched for this long, or until the outputs part
+
+
+def _worst(trials: Sequence[Trial]) -> Trial:
+    """In a sequence of calls, that is the first in which most of the difference shows."""
+    worst = max(trials, key=lambda trial: trial.badness)
+    earlier = (x for x in trials if x.probe in worst.history and x.agrees == worst.agrees)
+    return next((x for x in earlier if x.departure >= worst.departure / 2 > 0), worst)
+
+
+def _median(trials: Sequence[Trial]) -> Trial:
+    return sorted(trials, key=lambda trial: trial.departure)[(len(trials) - 1) // 2]
+
+
+class Investigation:
+    """`known` has the faults that setting the sides up has shown.
+
+    Attributes:
+        trials: every fair run of both sides so far.
+        data: the screening of the user's data set, if there is one.
+    """
+
+    def __init__(
+        self,
+        screen: Screen,
+        test_input: TestInput,
+        progress: Progress,
+        known: Sequence[Finding] = (),
+    ):
+        self.screen, self._test_input, self._progress = screen, test_input, progress
+        self._known, self._notes = list(known), list[str]()
+        self.trials: list[Trial] = []
+        self._further: list[Trial] = []
+        self._shown: list[Trial] = []  # the one with the fault, if it is not among `trials`
+        self.data: DataScreening | None = None
+        self._probes: Sequence[Probe] = ()
+        self._alignment: Alignment | None = None
+        self._plan = Plan(screen, test_input, test_input.feed)
+        sides = screen.a, screen.b
+        self._is_dump = any(side.spec.dump for side in sides)
+        self._is_quantized = any(map(signal_loss.is_quantized, sides))
+        self._is_lossy = self._is_quantized or any(map(signal_loss.has_float16, sides))
+
+    def screen_inputs(self, probes: Sequence[Probe] | None = None) -> None:
+        """Runs both sides on the data set, or else on `probes`, which default to the plan's."""
+        self._progress("running both sides", 0.1)
+        screen, plan = self.screen, self._plan
+        if self._test_input.dataset:
+            probes = self._screen_data()
+            screen, plan = self.screen, self._plan
+        self._probes = probes = probes or plan.probes()
+        if self._is_dump:
+            return
+        trials = screen.run(probes)
+        hangs = any(x.kind == "hang" for x in screen.failures.values())
+        if not trials and not hangs and probes[-1].extreme:  # the model need not accept such data
+            trials = screen.run([x for x in probes if not x.extreme])
+        if trials and (calls := plan.fed_back(probes)):
+            trials += screen.run(calls)
+            pairs = ", ".join(f"{x.output} to {x.input}" for x in plan.feedback[:3])
+            more = " and more" * (len(plan.feedback) > 3)
+            self._notes.append(f"For {len(calls)} calls, A's state was fed back: {pairs}{more}.")
+        self.trials = fair(trials, self._is_quantized)
+
+    def _screen_data(self) -> list[Probe]:
+        screen, test_input = self.screen, self._test_input
+        tell = partial(self._progress, "running the samples")
+        self.data = DataScreening(screen, test_input, self._plan.steps, lambda x: tell(0.4 * x))
+        self._notes += self.data.notes
+        feed = self.data.probes[0].feed
+        if any(x.shape != feed[name].shape for name, x in test_input.feed.items()):
+            self.screen = matching.for_shapes_of(screen, feed)
+        self._plan = Plan(self.screen, test_input, feed)
+        return self.data.probes
+
+    def digest(self) -> bytes:
+        """Identifies the bits of B's outputs on the inputs that every runner of a model gets."""
+        if self.data:
+            return self.data.digest.digest()
+        digest = hashlib.sha256()
+        for probe in (x for x in self._probes if self.screen.b in x.results):
+            add_outputs(digest, probe.results[self.screen.b])
+        return digest.digest()
+
+    def report(self, probes: Sequence[Probe] | None = None) -> DiffReport:
+        if not self._probes:
+            self.screen_inputs(probes)
+        a, b = self.screen.a, self.screen.b
+        if failures := self.screen.failures:
+            return self._failure_report(failures)
+        if not (a.network and b.network) and not self._is_dump:
+            return with_context(self._assembled(self._without_layers(), None), a, b)
+        if self._is_dump:
+            exam = self._examine(self._probes[:1], 0)
+            self.trials = self.screen.trials(self._probes[:1], *(x.outputs for x in exam.sides))
+            trial, evidence = self.trials[0], self._weigh(exam, self.trials[0])
+        else:
+            exam, evidence = self._look_at(trial := _worst(self._usual))
+        if not evidence.faults:
+            exam, evidence = self._judge_drift(exam, trial, evidence)
+        if not (evidence.faults or self._is_dump):
+            exam, evidence = self._look_further(exam, trial, evidence)
+        report = self._assembled(evidence, exam)
+        failed = any(side.failure for side in exam.sides)
+        report = with_failures(report, *exam.sides, self.screen.timeout) if failed else report
+        return with_context(report, *exam.sides)
+
+    @property
+    def _usual(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.probe.extreme]
+
+    def _examine(self, probes: Sequence[Probe], call: int) -> Examination:
+        """Runs both sides on `probes` with their tensors watched, and tests the layers."""
+        screen, sides = self.screen, []
+        for side, share in ((screen.a, 0.2), (screen.b, 0.3)):
+            self._progress(f"watching {side.spec.runner_name}", share)
+            results = [x.results[side] for x in probes if side in x.results]
+            plain = screen.failures.get(side) or (results if len(results) == len(probes) else None)
+            sides.append(run := side.again())
+            run.run(screen.feeds(side, probes), screen.timeout, plain)
+        if screen.mapping is not None and self._alignment is None:
+            self._progress("aligning the layers", 0.35)
+            self._alignment = matching.align(sides[0], sides[1], screen.mapping)
+
+        def tell(share: float) -> None:
+            self._progress("judging each layer", 0.4 + 0.6 * share)
+
+        return examine((sides[0], sides[1]), self._alignment, call, tell)
+
+    def _related(self, trial: Trial) -> list[Trial]:
+        """The trials that are calls of one sequence with it."""
+        return [x for x in (*self.trials, *self._further) if x.history[0] is trial.history[0]]
+
+    def _look_at(self, trial: Trial) -> tuple[Examination, Evidence]:
+        later = [x.history for x in self._related(trial) if len(x.history) <= _EXAMINED_CALLS]
+        exam = self._examine(max([trial.history, *later], key=len), len(trial.history) - 1)
+        return exam, self._weigh(exam, trial)
+
+    def _weigh(self, exam: Examination, trial: Trial) -> Evidence:
+        self._is_lossy |= any(x.cause == "fp16" for s in exam.suspects for x in s.findings)
+        is_partial = len(trial.outputs) < len(self.screen.a.spec.interface.outputs)
+        # A dump's tensors are all that the device shows, unless its outputs can tell.
+        is_blind = is_partial or (self._is_dump and verdict.are_coarse(self.trials))
+        evidence = verdict.faults_of(
+            exam, self.trials, self._related(trial), self._is_lossy, is_blind
+        )
+        if self.screen.is_stateful and (fault := state.internal_fault(exam, trial)):
+            return Evidence([fault])
+        if fault := state.fed_back_fault(self.screen, self._plan.feedback, self.trials):
+            evidence.faults = [fault, *(x for x in evidence.faults if x.proved)]
+        lost = [] if trial.probe.generated else list(signal_loss.lost_inputs(self.screen, trial))
+        if lost and signal_loss.score_departure(exam, trial, True) >= verdict.NOTICEABLE:
+            # The ranges of the later layers are then as wrong, and look like clamps.
+            others = ("activation", "calibration", "unknown")
+            evidence.faults = [*lost, *(x for x in evidence.faults if x.cause not in others)]
+        return evidence
+
+    def _judge_drift(
+        self, exam: Examination, worst: Trial, evidence: Evidence
+    ) -> tuple[Examination, Evidence]:
+        """With no layer at fault, whether the outputs are far apart all the same."""
+        lossy, median = self._is_lossy, _median(self._usual)
+        if self.screen.is_stateful and not lossy:
+            median = worst  # the calls before the state is used say nothing
+        threshold = verdict.far_threshold(lossy)
+        if (
+            median.departure < threshold
+            or signal_loss.score_departure(exam, worst, lossy) < threshold
+        ):
+            return exam, evidence
+        if median is not worst:
+            exam, evidence = self._look_at(median)
+        cause = "calibration" if self._is_quantized else "fp16" if lossy else "unknown"
+        far = verdict.far_apart(exam, median, lossy, cause)
+        if far.faults and not lossy and (parted := state.unexplained_state(*exam.traces)):
+            far.faults = [parted]
+        evidence.faults += far.faults
+        evidence.lacking += far.lacking
+        return exam, evidence
+
+    def _look_further(
+        self, exam: Examination, seen: Trial, evidence: Evidence
+    ) -> tuple[Examination, Evidence]:
+        """Looks for an input that shows what `seen` did not."""
+        differing = list(unexercised(exam, self._is_lossy))
+        evidence.open += differing
+        for trial in self._promising(seen, bool(differing or evidence.doubts)):
+            further, found = self._look_at(trial)
+            if found.faults:
+                if not self._test_input.is_generated:
+                    found.notes.append("The fault does not reach the outputs on your own input.")
+                found.notes.append(f"The fault shows on {trial.probe.name}.")
+                self._shown = [trial]
+                return further, found
+        return exam, evidence
+
+    def _promising(self, seen: Trial, has_doubts: bool) -> Iterator[Trial]:
+        def stands_out(trial: Trial) -> bool:
+            return not trial.agrees and trial.departure > CLEARLY * seen.departure
+
+        for probe in table_probes(self.screen, seen.probe):
+            yield from (x for x in self._screened([probe]) if not x.agrees)
+        if extreme := [x for x in self.trials if x.probe.extreme and stands_out(x)]:
+            yield _worst(extreme)
+        if has_doubts and (found := self._screened(self._plan.searching())):
+            if not (worst := _worst(found)).agrees:
+                yield worst
+
+    def _screened(self, probes: Sequence[Probe]) -> list[Trial]:
+        """The new trials. A side may refuse these inputs, which are of our own making."""
+        trials = fair(self.screen.run(probes), self._is_quantized)
+        self.screen.failures = {}
+        self._further += trials
+        return trials
+
+    def _without_layers(self) -> Evidence:
+        a, usual = self.screen.a, self._usual
+        is_repeatable = True
+        if not (a.is_stateful or all(x.agrees for x in usual)):
+            twice = a.execute([usual[0].probe.feed] * 2, self.screen.timeout)
+            is_repeatable = isinstance(twice, RunFailure) or same_bits(*(x.outputs for x in twice))
+        self.trials = usual
+        evidence = verdict.by_outputs(usual, _median(usual), is_repeatable)
+        roles = self._plan.generator.roles.values() if self._test_input.is_generated else ()
+        if self.screen.mapping and (ids := [x.info.name for x in roles if x.may_be_ids]):
+            text = f"The range of {', '.join(ids)} is unknown, so only 0 and 1 were tried."
+            evidence.lacking.append(f"{text} {verdict.real_data()}")
+        return evidence
+
+    def _failure_report(self, failures: Mapping[ModelRun, RunFailure]) -> DiffReport:
+        """Tests the layers all the same, with a failed side's tensors computed from its file."""
+        sides, exam, evidence = (self.screen.a.again(), self.screen.b.again()), None, Evidence()
+        if all(side.network for side in sides):
+            exam = self._examine(self._probes[:1], 0)
+            evidence.standing = [x for x in exam.suspects if not x.saturates]
+            evidence.faults = [x for s in evidence.standing for x in s.findings if x.proved]
+        for side, original in zip(sides, (self.screen.a, self.screen.b)):
+            side.failure = failures.get(original)
+        self.trials = []
+        report = with_failures(self._assembled(evidence, exam), *sides, self.screen.timeout)
+        return with_context(report, *(exam.sides if exam else sides))
+
+    def _assembled(self, evidence: Evidence, exam: Examination | None) -> DiffReport:
+        a, b, pairing = self.screen.a, self.screen.b, self.screen.pairing
+        unpaired = pairing.findings if pairing else []
+        misnamed = [x for x in unpaired if x.proved]
+        lone = [x for x in unpaired if not x.proved]
+        evidence.faults = [*self._known, *misnamed, *evidence.faults, *lone]
+        if not evidence.faults and not self.screen.failures:
+            evidence.lacking += verdict.blind_outputs(self._usual, exam)
+        shown = [*self._usual, *self._shown]
+        outputs = output_errors(self.trials if all(x.is_equal for x in shown) else shown)
+        rows = exam.rows_with(evidence.standing, evidence.faults) if exam else ()
+        errors = [x.error for x in outputs] or [x.accumulated for x in rows if x.accumulated]
+        outcome = evidence.verdict(any(x.differing for x in errors))
+        rounding = [*evidence.harmless, *(exam.rounding if exam else ())]
+        notes = [*(exam.notes if exam else (*a.notes, *b.notes)), *evidence.notes, *self._notes]
+        if self._test_input.is_generated:
+            notes.append("No input was given, so this used seeded generated data.")
+        unread = (
+            f"every layer, since samebits cannot read the model: {a.read_error or b.read_error}"
+        )
+        first = next((x.located for x in evidence.standing if x.located), None)
+        return DiffReport(
+            outcome,
+            str(a.spec),
+            str(b.spec),
+            findings=(*evidence.faults, *rounding) if outcome != "identical" else (),
+            outputs=outputs,
+            layers=rows,
+            unaligned=exam.unaligned if exam else (unread,),
+            notes=tuple(dict.fromkeys(notes)),
+            lacking=evidence.reasons() if outcome == "inconclusive" else (),
+            _repro=partial(repro.write, exam.sides, first) if exam and first else None,
+        )

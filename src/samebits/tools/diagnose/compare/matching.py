@@ -1,0 +1,137 @@
+"""Setting two sides up: which input of B gets each of A's, and which runner runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from samebits.runners import RUNNERS, execute
+from samebits.tools.diagnose.capture.inputs import Probe
+from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec, same_bits
+from samebits.tools.diagnose.compare.outputs import CLEARLY, io_order
+from samebits.tools.diagnose.compare.screening import Screen
+from samebits.tools.diagnose.graph.alignment import Alignment, Link
+from samebits.tools.diagnose.graph.input_mapping import InputMapping, map_inputs, refitted
+from samebits.tools.diagnose.graph.naming import input_namesakes
+from samebits.tools.diagnose.report.records import Finding
+
+_NEAR = 0.02  # a departure at which no other way to match the inputs is worth a try
+_MAX_TRIED, _TRIAL_INPUTS = 12, 3
+
+
+def read_with(
+    spec: RunSpec, mapping: InputMapping, feed: Feed, frozen: Collection[str]
+) -> ModelRun:
+    """B, read for the input that it gets when A gets `feed`."""
+    theirs = [match.b.name for match in mapping if match.a.name in frozen]
+    return ModelRun(spec, map_inputs(mapping, feed), theirs)
+
+
+def for_shapes_of(screen: Screen, feed: Feed) -> Screen:
+    """The same sides, read again for an input of other sizes."""
+    a = ModelRun(screen.a.spec, feed, screen.a.frozen)
+    mapping = screen.mapping and refitted(screen.mapping, screen.b.spec.interface, feed)
+    if mapping is None:
+        b = ModelRun(screen.b.spec, feed, a.frozen, like=a)
+    else:
+        b = read_with(screen.b.spec, mapping, feed, a.frozen)
+    for new, old in ((a, screen.a), (b, screen.b)):
+        new.notes, new.shows = old.notes, old.shows
+    return Screen(a, b, mapping, screen.timeout)
+
+
+def without_pair_saturation(side: ModelRun, feed: Feed, timeout: float) -> None:
+    """Switches off ONNX Runtime's pair saturation, which would hide how two files differ."""
+    spec = side.spec
+    if spec.runner_name == "onnxruntime" and not spec.explicit_runner and _has_int8(side):
+        plain, exact = (
+            execute(RUNNERS[name], side.job(), [feed], timeout)
+            for name in ("onnxruntime", "onnxruntime-exact")
+        )
+        if isinstance(plain, list) and isinstance(exact, list):
+            side.spec = replace(spec, runner=RUNNERS["onnxruntime-exact"])
+            if not same_bits(plain[0].outputs, exact[0].outputs):
+                side.notes.append(
+                    "With its default options, ONNX Runtime gives other outputs on this "
+                    "processor, where it clips pairs of int8 products. That was switched off "
+                    "here. A diff of that model alone shows it."
+                )
+
+
+def _has_int8(side: ModelRun) -> bool:
+    nodes = side.network.graph.nodes if side.network else []
+    return side.network is None or any(x.dtype.bits == 8 for node in nodes for x in node.inputs)
+
+
+def align(a: ModelRun, b: ModelRun, mapping: InputMapping) -> Alignment:
+    """`a` has been run, and both have a network."""
+    assert a.network and b.network
+    mine, theirs = a.network.graph.inputs, b.network.graph.inputs
+    links = [
+        Link(mine[match.a.name], theirs[match.b.name], match.layout)
+        for match in mapping
+        if match.a.name in mine and match.b.name in theirs
+    ]
+    return Alignment(a.network, b.network, links, a.traces[0].dequantized)
+
+
+def best_match(
+    first: Screen, mappings: Sequence[InputMapping], probes: Sequence[Probe]
+) -> tuple[Screen, list[Finding]]:
+    """The way to feed B that brings the outputs nearest. `first` has the likeliest, by the names.
+
+    If the outputs are apart in every way, the layers decide among those that the names allow.
+    """
+    a, b, probes = first.a, first.b, probes[:_TRIAL_INPUTS]
+    namesakes = input_namesakes(a.spec.interface, b.spec.interface)
+
+    def misnamed(mapping: InputMapping) -> list[tuple[str, str]]:
+        pairs = ((match.a.name, match.b.name) for match in mapping)
+        return [(x, y) for x, y in pairs if namesakes.get(x, y) != y]
+
+    def screen_for(mapping: InputMapping) -> Screen:
+        shapes = [[match.layout.b_shape for match in x] for x in (mapping, mappings[0])]
+        side = (
+            b.again()
+            if shapes[0] == shapes[1]
+            else read_with(b.spec, mapping, probes[0].feed, a.frozen)
+        )
+        return Screen(a, side, mapping, first.timeout)
+
+    def apart(screen: Screen) -> float:
+        trials = [] if a.spec.dump or b.spec.dump else screen.run(probes)
+        return (
+            float(np.mean([x.departure for x in trials]))
+            if trials and trials[0].outputs
+            else np.inf
+        )
+
+    if not mappings[1:] or (own := apart(first)) < _NEAR:
+        return first, []
+    others = list(map(screen_for, mappings[1:_MAX_TRIED]))
+    best = min(others, key=apart)
+    if not CLEARLY * apart(best) < own:
+        allowed = [first, *(x for x in others if not misnamed(x.mapping or ()))]
+        best = _by_layers(allowed, probes[0]) if allowed[1:] and a.network else first
+    mapping = best.mapping or ()
+    if (wrong := misnamed(mapping)) and not misnamed(mappings[0]):
+        return best, [io_order("input", wrong)]
+    if best is not first:
+        matches = (f"{x.a.name} as {x.b.name}{', transposed' * x.layout.reorders}" for x in mapping)
+        best.b.notes.append(
+            f"The inputs were matched by what is computed from them: {'; '.join(matches)}."
+        )
+    return best, []
+
+
+def _by_layers(screens: Sequence[Screen], probe: Probe) -> Screen:
+    """The one whose alignment has the fewest mismatches."""
+    a, found = screens[0].a.again(), []
+    a.run([probe.feed], screens[0].timeout)
+    for screen in (x for x in screens if x.b.network):
+        found.append((align(a, screen.b, screen.mapping or ()).mismatches, screen))
+        if not found[-1][0]:
+            break
+    return min(found, key=lambda entry: entry[0])[1] if found else screens[0]

@@ -1,0 +1,188 @@
+"""Outputs that are far apart though no layer has a fault, and where the signal is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits import layers
+from samebits.ir import DType, Value
+from samebits.tools.diagnose.capture.generated import first_quantization
+from samebits.tools.diagnose.capture.sides import ModelRun
+from samebits.tools.diagnose.causes.table import FIXES
+from samebits.tools.diagnose.compare.differences import measure
+from samebits.tools.diagnose.compare.findings import located
+from samebits.tools.diagnose.compare.layer_by_layer import Examination
+from samebits.tools.diagnose.compare.outputs import departure
+from samebits.tools.diagnose.compare.screening import Screen, Trial
+from samebits.tools.diagnose.graph.alignment import LayerPair
+from samebits.tools.diagnose.graph.dequantized import dequantize, limits_of, quantize, scale_of
+from samebits.tools.diagnose.graph.input_mapping import tensor_type
+from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, tensor_name
+from samebits.tools.diagnose.report.records import ErrorStats, Finding, LayerError
+from samebits.tools.diagnose.report.text import percent
+
+RECALIBRATE = (
+    "Quantise again, on data that is prepared exactly as the model's real inputs are. If the range "
+    "is right, give this tensor 16 bits or leave it in float."
+)
+_LOSES_MUCH = 0.25  # the share of its signal, for one layer alone. Most int8 layers lose about 0.02
+_ROUNDED_STEPS = 2
+_SAMPLED_WEIGHTS = 64
+
+
+def is_quantized(side: ModelRun) -> bool:
+    nodes = side.network.graph.nodes if side.network else []
+    narrow = (DType.INT8, DType.UINT8)
+    return any(x.quantization or x.dtype in narrow for node in nodes for x in node.inputs)
+
+
+def has_float16(side: ModelRun) -> bool:
+    """Whether it computes in float16, or has weights that were once stored so."""
+    for x in (
+        x for node in (side.network.graph.nodes if side.network else []) for x in node.inputs
+    ):
+        if x.dtype is DType.FLOAT16:
+            return True
+        if x.data is not None and x.dtype is DType.FLOAT32 and x.data.size >= _SAMPLED_WEIGHTS:
+            some = np.unique(x.data.flat[:_SAMPLED_WEIGHTS])
+            with np.errstate(over="ignore"):
+                if (some % 1).any() and len(some) > 8 and (some.astype(np.float16) == some).all():
+                    return True
+    return False
+
+
+def _scores(network: EditableNetwork, output: Value, linked: set[Value], lossy: bool) -> set[Value]:
+    """The linked tensors that an output is judged by: the results of its last layers with weights.
+
+    What follows those, such as a softmax or a choice of boxes, can turn any rounding into a large
+    difference. In float32, only a choice can.
+    """
+    found, chooses = set(), not output.dtype.is_float
+    pending, seen = [(output, False)], set()
+    while pending:
+        value, is_past = entry = pending.pop()
+        if entry in seen or value.node not in network.nodes:
+            continue
+        seen.add(entry)
+        is_past |= isinstance(value.op, layers.Linear | layers.BatchMatMul)
+        node = network.nodes[value.node]
+        if value in linked and (is_past or _ends_a_product(network, value)):
+            found.add(value)
+        else:
+            chooses |= not (is_past or value.dtype.is_float or value.quantization)
+            pending += ((x, is_past) for x in node.inputs)
+    return found if found and (lossy or chooses) else {output}
+
+
+def _ends_a_product(network: EditableNetwork, value: Value) -> bool:
+    """Whether nothing but views and fusable nodes lie between it and a layer with weights."""
+    while value.node in network.nodes and not network.nodes[value.node].is_anchor:
+        value = next(x for x in value.operands if x in network.readers)
+    return isinstance(value.op, layers.Linear | layers.BatchMatMul)
+
+
+def score_departure(exam: Examination, trial: Trial, lossy: bool) -> float:
+    """The departure of the outputs, or that of their scores where that is less."""
+    mine, theirs = exam.traces
+    links = {x.output.a: x.output for x in exam.pairs if x.output.layout}
+    found = 0.0
+    for pair, apart in trial.departures.items():
+        if apart > found:
+            output = mine.network.graph.outputs[pair.a]
+            each = []
+            for value in _scores(mine.network, output, {*links}, lossy) - {output}:
+                link = links[value]
+                assert link.layout is not None
+                x, y = mine.dequantized(value), link.layout.inverse(theirs.dequantized(link.b))
+                each.append(departure(x, y, max(scale_of(value), scale_of(link.b))))
+            found = max(found, min(apart, float(np.median(each))) if each else apart)
+    return found
+
+
+def _share(error: ErrorStats | None) -> float:
+    if error is None or not error.differing:
+        return 0.0
+    return 1.0 if error.snr is None else min(float(10 ** (-error.snr / 20)), 1)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Where most of the signal is lost. `is_sudden` if one layer alone loses much of it.
+
+    `is_clipped` if that is because its values lie beyond its range, and not between its steps.
+    """
+
+    finding: Finding
+    is_sudden: bool
+    is_clipped: bool = False
+
+
+def signal_loss(exam: Examination, apart: float, cause: str) -> Loss:
+    """`apart` is the departure of the outputs."""
+    outcome = f"The outputs are apart by {percent(min(apart, 1))} of their signal"
+    rows = [(pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone]
+    if not rows:
+        return Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault."), False)
+    # A loss counts only if it lasts: a later layer may not need what a softmax's rounding lost.
+    lasting = [
+        (pair, row)
+        for at, (pair, row) in enumerate(rows)
+        if _share(row.alone) >= _LOSES_MUCH
+        and not any(_recovers(pair, *later, apart) for later in rows[at + 1 : at + 2])
+    ]
+    pair, row = lasting[0] if lasting else max(rows, key=lambda x: _share(x[1].alone))
+    lost = percent(_share(row.alone))
+    text = f"{outcome}, though each layer only rounds. This one loses the most: {lost} of its own."
+    if lasting:
+        text = f"{outcome}. It is lost here, where the error is {lost} of this layer's signal."
+    fix = {"calibration": RECALIBRATE, "fp16": FIXES["fp16"]}.get(cause, "")
+    finding = Finding(cause, False, text + ranges_of(pair), fix, error=row.alone)
+    is_clipped = row.alone is not None and (row.alone.steps or np.inf) > _ROUNDED_STEPS
+    return Loss(located(finding, pair), bool(lasting), is_clipped)
+
+
+def _recovers(lossy: LayerPair, later: LayerPair, row: LayerError, apart: float) -> bool:
+    return lossy.output.a in later.a.inputs and _share(row.accumulated) < min(apart, 1) / 8
+
+
+def _range(value: Value) -> str | None:
+    while value.quantization is None and scale_of(value):
+        value = value.operands[0]
+    low, high = limits_of(value.type)
+    return f"{low:.3g} to {high:.3g} in steps of {scale_of(value):.3g}" if scale_of(value) else None
+
+
+def ranges_of(pair: LayerPair) -> str:
+    ranges = zip("AB", map(_range, (pair.output.a, pair.output.b)))
+    return "".join(f" {letter} holds {text}." for letter, text in ranges if text)
+
+
+def lost_inputs(screen: Screen, trial: Trial) -> Iterator[Finding]:
+    """The inputs whose values do not survive one side's quantisation."""
+    for match in screen.mapping or ():
+        stored = trial.probe.feed[match.a.name]
+        if stored.dtype.kind != "f" and not match.a.quantization:
+            continue
+        x = dequantize(stored, tensor_type(match.a, stored.shape))
+        uses = (screen.a, match.a), (screen.b, match.b)
+        values = [first_quantization(side.network, info.name) for side, info in uses]
+        values = [
+            v if v and v.quantization and v.quantization.axis is None else None for v in values
+        ]
+        kept = [dequantize(quantize(x, v.type), v.type) if v else x for v in values]
+        if (lost := departure(kept[0], kept[1])) < _LOSES_MUCH or not np.isfinite(x).all():
+            continue
+        side = int(departure(x, kept[1]) > departure(x, kept[0]))
+        value = values[side]
+        assert value is not None
+        text = (
+            f"{'AB'[side]} quantises this input for {_range(value)}, but its values lie from "
+            f"{x.min():.3g} to {x.max():.3g}. That loses {percent(min(lost, 1))} of the signal."
+        )
+        names = [match.a.name, match.b.name]
+        names[side] = tensor_name(value) or names[side]
+        finding = Finding("calibration", True, text, RECALIBRATE, True, names[0], names[1])
+        yield replace(finding, operator="input", error=measure(kept[0], kept[1], scale_of(value)))

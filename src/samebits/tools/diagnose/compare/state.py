@@ -1,0 +1,133 @@
+"""Faults in what a model carries from one call to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from samebits.ir import Array, State
+from samebits.runners.runtime import Feedback
+from samebits.tools.diagnose.capture.sides import Trace
+from samebits.tools.diagnose.compare.layer_by_layer import Examination
+from samebits.tools.diagnose.compare.outputs import CLEARLY, departure
+from samebits.tools.diagnose.compare.screening import Screen, Trial
+from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
+from samebits.tools.diagnose.graph.input_mapping import tensor_type
+from samebits.tools.diagnose.graph.subgraphs import tensor_name
+from samebits.tools.diagnose.report.records import Finding
+
+FIX = "Give the state the same initial value on both sides, and store its new value in every call."
+_DRIFT = 0.1  # the departure that rounding may build up between two states
+_MAX_HYPOTHESES = 12
+
+
+def _calls(last: Trace) -> list[Trace]:
+    traces = [last]
+    while traces[-1].previous:
+        traces.append(traces[-1].previous)
+    return traces[::-1]
+
+
+def parted_states(mine: Trace, theirs: Trace) -> list[State]:
+    """The states with which a call began, and whose values no state of the other side had."""
+    others = [np.sort(theirs.dequantized(x.value), None) for x in theirs.network.graph.states]
+
+    def nearest(state: State) -> float:
+        values = np.sort(mine.dequantized(state.value), None)
+        return min((departure(values, x, scale_of(state.value)) for x in others), default=1)
+
+    return [state for state in mine.network.graph.states if nearest(state) > _DRIFT]
+
+
+def _rerun(last: Trace, held: Sequence[State], initial: Mapping[State, Array]) -> Trace:
+    """The last call again, after a run in which the `held` states never change."""
+    network, trace = last.network, None
+    for call in _calls(last):
+        given = {x: call.observed[x] for x in network.graph.inputs.values()}
+        given |= {state.value: state.initial for state in held}
+        given |= {} if trace else {state.value: x for state, x in initial.items()}
+        trace = Trace(network, given, last.rules, trace)
+        trace.settle()
+    assert trace is not None
+    return trace
+
+
+def _hypotheses(mine: Trace, theirs: Trace) -> Iterator[tuple[State, str, Trace]]:
+    """What the other side may do to a state of this one, and this side's last call if it did."""
+    states, parted = mine.network.graph.states, parted_states(mine, theirs)
+    for state in sorted(states, key=lambda x: x not in parted)[:_MAX_HYPOTHESES]:
+        text = f"never updates the state {state.name}, which keeps its initial value"
+        yield state, text, _rerun(mine, [state], {})
+    if states[1:]:
+        yield states[0], "keeps no state from one call to the next", _rerun(mine, states, {})
+    for state, other in zip(states, theirs.network.graph.states):
+        if state.value.type == other.value.type and (state.initial != other.initial).any():
+            text = f"starts the state {state.name} from other values"
+            yield state, text, _rerun(mine, [], {state: other.initial})
+
+
+def internal_fault(exam: Examination, trial: Trial) -> Finding | None:
+    """A fault of state that turns one side's outputs into the other's, if there is one."""
+    if trial.agrees or not trial.departure:
+        return None
+    for side, (mine, theirs) in enumerate((exam.traces, exam.traces[::-1])):
+        outputs = mine.network.graph.outputs
+        for state, claim, edited in _hypotheses(mine, theirs):
+            left = 0.0
+            for pair, both in trial.outputs.items():
+                y = edited.dequantized(outputs[pair.b if side else pair.a])
+                y = pair.of({pair.a: both[0]}, {pair.b: y})[1] if side else y.reshape(both[0].shape)
+                left = max(left, departure(y, both[1 - side], pair.step))
+            if CLEARLY**2 * left < trial.departure:
+                call = len(trial.history)
+                text = f"{'BA'[side]} {claim}. That explains the outputs of call {call}."
+                return _about(state, side, theirs, Finding("state", True, text, FIX))
+    return None
+
+
+def unexplained_state(mine: Trace, theirs: Trace) -> Finding | None:
+    """A finding for the first state that differs when a call begins, if one does."""
+    for side, traces in enumerate(((mine, theirs), (theirs, mine))):
+        for state in parted_states(*traces):
+            call = len(_calls(mine))
+            text = f"The sides begin call {call} with other values in the state {state.name}."
+            return _about(state, side, traces[1], Finding("state", False, text, FIX))
+    return None
+
+
+def _about(state: State, side: int, other: Trace, finding: Finding) -> Finding:
+    """Names the state in its own file, and in the other if it is there too."""
+    alike = [x.name for x in other.network.graph.states if x.value.type == state.value.type]
+    opposite = state.name if state.name in alike or len(alike) != 1 else alike[0]
+    names = [state.name, opposite][:: -1 if side else 1]
+    layers = [tensor_name(state.update), None][:: -1 if side else 1]
+    return replace(
+        finding, a_tensor=names[0], b_tensor=names[1], a_layer=layers[0], b_layer=layers[1]
+    )
+
+
+def fed_back_fault(
+    screen: Screen, feedback: Sequence[Feedback], trials: Sequence[Trial]
+) -> Finding | None:
+    """A fault if one side returns, as its new state, the old one or zeros."""
+    infos = {x.name: x for x in screen.a.spec.interface.inputs}
+    for x in feedback:
+        pair = next((pair for pair in trials[0].outputs if pair.a == x.output), None)
+        given = [trial.probe.feed[x.input] for trial in trials]
+        given = [dequantize(state, tensor_type(infos[x.input], state.shape)) for state in given]
+        for side in (1, 0):
+            for claim, wrong in (("the old one", given), ("zeros", [0 * y for y in given])):
+                if pair is None:
+                    continue
+                own, other = (
+                    max(departure(t.outputs[pair][at], y, pair.step) for t, y in zip(trials, wrong))
+                    for at in (side, 1 - side)
+                )
+                if own < _DRIFT / 100 and other > _DRIFT / 10:
+                    text = (
+                        f"For the new value of the state {x.input}, {'AB'[side]} returns {claim}."
+                    )
+                    return Finding("state", True, text, FIX, True, pair.a, pair.b)
+    return None

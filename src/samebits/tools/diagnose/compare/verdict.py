@@ -1,0 +1,235 @@
+"""The rule for the verdict: the outputs have the last word, and a pass needs evidence.
+
+1. `diverged` if there is a fault. That is a runner that fails, inputs or outputs that do not pair
+   up, a difference in a layer or in the state that explains one in the outputs (`faults_of`), or
+   outputs that are far apart though each layer only rounds (`far_apart`).
+2. Otherwise `inconclusive` if a fault could be hiding: the outputs say nothing (`blind_outputs`),
+   or the files differ somewhere that no input brought to the outputs (`Evidence.doubts`).
+3. Otherwise `identical` if the outputs were equal on every input, and else `rounding`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from samebits.errors.advice import advice
+from samebits.ir import Value
+from samebits.tools.diagnose.compare import signal_loss, state
+from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
+from samebits.tools.diagnose.compare.outputs import agree, floats_agree
+from samebits.tools.diagnose.compare.planning import work_of
+from samebits.tools.diagnose.compare.reach import Reach, reach_of
+from samebits.tools.diagnose.compare.screening import Trial, output_errors
+from samebits.tools.diagnose.report.records import Finding, Verdict
+from samebits.tools.diagnose.report.text import some_of
+
+# Departures of the outputs, on the median input. See docs/diagnosing.md for healthy models' own.
+FAR = 0.5  # the error is half the signal
+NOTICEABLE = 0.15  # far, if a single layer is to blame
+FAR_IN_FLOAT32 = 0.01
+
+_FOLLOWING_WORK = 1e10  # multiply-adds, for following layers' errors to the outputs
+_FEWEST_FOLLOWED = 4
+_LISTED_DOUBTS = 3
+_LEVELS = 8  # outputs with fewer distinct values than this can hide a large difference
+
+
+def real_data() -> str:
+    return advice("pass real data with --input or --data")
+
+
+@dataclass
+class Evidence:
+    """`standing` has the suspects behind the faults. `lacking` says why nothing can be concluded.
+
+    `doubts` are differences between the files that more inputs might bring to the outputs. Those
+    that are `open` leave the verdict inconclusive if none does.
+    """
+
+    faults: list[Finding] = field(default_factory=list)
+    standing: list[Suspect] = field(default_factory=list)
+    harmless: list[Finding] = field(default_factory=list)
+    doubts: list[Finding] = field(default_factory=list)
+    open: list[Finding] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    has_state: bool = False
+
+    def verdict(self, outputs_differ: bool) -> Verdict:
+        if self.faults:
+            return "diverged"
+        if self.lacking or self.open:
+            return "inconclusive"
+        return "rounding" if outputs_differ else "identical"
+
+    def reasons(self) -> tuple[str, ...]:
+        """Why the verdict is inconclusive, and what to pass."""
+        step = advice("pass an input that uses it with --input or --data")
+        step += " A state may need more calls, with --steps." * self.has_state
+        unshown = (
+            f"At {_place(x)}: {x.explanation} No input brought that to an output. {step}"
+            for x in self.open[:_LISTED_DOUBTS]
+        )
+        return tuple(dict.fromkeys([*self.lacking, *unshown]))
+
+
+def faults_of(
+    exam: Examination,
+    trials: Sequence[Trial],
+    related: Sequence[Trial],
+    lossy: bool,
+    is_blind: bool,
+) -> Evidence:
+    """Weighs each failed replay against the outputs of the `related` trials, in which it ran.
+
+    `is_blind` means that there are no outputs to weigh it against, so that each one stands.
+    """
+    evidence, dismissed = Evidence(), dict[Reach, list[str]]()
+    followed = max(_FOLLOWING_WORK // max(work_of(exam.sides[0]), 1), _FEWEST_FOLLOWED)
+    reach = Reach.OUTPUTS
+    for suspect in exam.suspects:
+        evidence.harmless += (
+            replace(x, fault=False) for x in suspect.findings if x.cause == "fp16"
+        )
+        if not (findings := [x for x in suspect.findings if x.cause != "fp16"]):
+            continue
+        if suspect.saturates and related[0].probe.generated:
+            evidence.notes.append(
+                f"Generated data goes far beyond the range of {_place(findings[0])}. Pass a real "
+                "input, to see whether that range is too narrow."
+            )
+            continue
+        if is_blind:
+            reach = Reach.OUTPUTS
+        elif (followed := followed - 1) >= 0:
+            reach = reach_of(suspect, related, lossy)
+        elif evidence.faults:
+            reach = Reach.OUTPUTS
+        if reach is Reach.OUTPUTS:
+            evidence.standing.append(suspect)
+            evidence.faults += _as_named(suspect, findings, evidence.faults)
+            continue
+        dismissed.setdefault(reach, []).append(_place(findings[0]))
+        if reach in (Reach.HIDDEN, Reach.STATE):
+            evidence.doubts += findings
+            evidence.has_state |= reach is Reach.STATE
+            evidence.open += findings if reach is Reach.STATE or are_coarse(trials) else []
+    evidence.notes += (
+        f"A difference at {some_of(list(dict.fromkeys(places)))} is not counted: {reach.value}."
+        for reach, places in dismissed.items()
+    )
+    return evidence
+
+
+def _place(finding: Finding) -> str:
+    return str(finding.b_tensor or finding.a_tensor)
+
+
+def _as_named(
+    suspect: Suspect, findings: list[Finding], earlier: Sequence[Finding]
+) -> list[Finding]:
+    """Puts a failed replay down to calibration or to the state, where its layer is not to blame."""
+    if suspect.saturates and all(x.cause in ("activation", "unknown") for x in findings):
+        assert suspect.located is not None
+        text = "The values lie far beyond the range of this layer's result, which clips them."
+        text += signal_loss.ranges_of(suspect.located.pair)
+        named = replace(findings[0], cause="calibration", proved=True, explanation=text)
+        is_first = all(x.cause != "calibration" for x in earlier)
+        return [replace(named, fix=signal_loss.RECALIBRATE)] * is_first
+    if suspect.call and not any(x.proved for x in findings):
+        if parted := state.unexplained_state(*suspect.call):
+            return [parted] * (parted not in earlier)
+    return findings
+
+
+def far_threshold(lossy: bool) -> float:
+    return NOTICEABLE if lossy else FAR_IN_FLOAT32
+
+
+def far_apart(exam: Examination, trial: Trial, lossy: bool, cause: str) -> Evidence:
+    """The verdict on outputs that differ on the median input, `trial`, with no layer at fault."""
+    apart = signal_loss.score_departure(exam, trial, lossy)
+    if apart < far_threshold(lossy):
+        return Evidence()
+    loss = signal_loss.signal_loss(exam, apart, cause)
+    if not lossy or (loss.is_sudden and not (trial.probe.generated and loss.is_clipped)):
+        return Evidence([loss.finding])
+    if apart < FAR:
+        return Evidence()
+    if loss.is_sudden or not trial.probe.generated:
+        return Evidence([loss.finding])
+    text = "The outputs are far apart on generated data, which the model may not be calibrated for."
+    return Evidence(lacking=[f"{text} {real_data()}"])
+
+
+def by_outputs(trials: Sequence[Trial], median: Trial, is_repeatable: bool) -> Evidence:
+    """The verdict on a model whose layers samebits cannot read."""
+    evidence = Evidence()
+    for output in output_errors(trials):
+        if floats_agree(output.error) or (output.error.steps or np.inf) <= 1.01:
+            continue
+        text = "The outputs differ, and without the layers there is no telling why."
+        if not is_repeatable:
+            text = "A gives other outputs each time that it runs on the same input."
+            return Evidence(lacking=[f"{text} Make its random numbers an input."])
+        if median.departure < NOTICEABLE:
+            step = "`samebits eval` measures whether it matters."
+            return Evidence(lacking=[f"{text} It may be rounding. {step}"])
+        names = output.a_tensor, output.b_tensor
+        evidence.faults.append(
+            Finding("unknown", False, text, "", True, *names, error=output.error)
+        )
+    return evidence
+
+
+def are_coarse(trials: Sequence[Trial]) -> bool:
+    """Whether the outputs could agree in spite of a fault: they are integers, or saturated."""
+    for pair in trials[0].outputs:
+        y = np.concatenate([np.ravel(trial.outputs[pair][0]) for trial in trials])
+        if y.dtype.kind == "f" and not pair.step and (y := y[np.isfinite(y) & (y > -1e4)]).size:
+            if len(np.unique(np.rint(1000 * (y / (abs(y).max() or 1))))) >= min(_LEVELS, y.size):
+                return False
+    return True
+
+
+def blind_outputs(trials: Sequence[Trial], exam: Examination | None) -> Iterator[str]:
+    """Why the outputs' agreement is no evidence, if it is none."""
+    step = real_data() if trials and trials[0].probe.generated else "Pass another input."
+    pairs = trials[0].outputs if trials else ()
+    runs = {pair.a: [trial.outputs[pair][0] for trial in trials] for pair in pairs}
+    if not (runs := {name: ys for name, ys in runs.items() if any(y.size for y in ys)}):
+        if not (exam and any(row.accumulated for row in exam.rows)):
+            yield f"No tensor could be compared: no output holds any number. {step}"
+        return
+    if blank := [name for name, ys in runs.items() if all(np.isnan(y).all() for y in ys)]:
+        yield f"Both sides give nothing but NaN for {some_of(blank)}. {step}"
+        return
+    if len(trials) > 1 and trials[0].probe.generated:
+        is_constant = all(agree(ys[0], y) for ys in runs.values() for y in ys[1:])
+    else:
+        is_constant = all(y.size > 1 and y.min() == y.max() for ys in runs.values() for y in ys)
+    # Layers that all agree, on values that vary, are evidence too. A detector may find nothing.
+    if is_constant and not (exam and not exam.unaligned and _layers_vary(exam)):
+        yield f"The outputs are constant or saturated, so they would hide a fault. {step}"
+
+
+def _layers_vary(exam: Examination) -> bool:
+    """Whether the signal gets as far as each layer with weights, and through most of the others."""
+    trace = exam.traces[0]
+
+    def varies(value: Value) -> bool:
+        x = trace.stored(value)
+        return bool(x.size and np.isfinite(x).all() and x.min() < x.max())
+
+    fed = (
+        x
+        for pair in exam.pairs
+        if any(n.is_linear for n in pair.a.nodes)
+        for x in pair.a.inputs[:1]
+    )
+    results = [varies(pair.a.output) for pair in exam.pairs]
+    is_one_file = all(pair.a.output is pair.b.output for pair in exam.pairs)
+    return all(map(varies, fed)) and sum(results) > (0 if is_one_file else len(results) / 2)
