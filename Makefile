@@ -20,8 +20,8 @@ BACKEND ?= cpu
 PAIRS_FOLDER ?= build/pairs
 # The tools that make the pairs pin other versions than ours, and onnx2tf needs a newer Python.
 PAIRS_VENV ?= $(VENV)/pairs
-export ONNX2TF_VENV ?= $(VENV)/onnx2tf
-ONNX2TF_PYTHON ?= python3.12
+export ONNX2TF_VENV ?= $(abspath $(VENV))/onnx2tf
+ONNX2TF_PYTHON ?= PYENV_VERSION=3.12 python3.12
 
 .DEFAULT_GOAL := demo
 # A target with a "##" comment is a command, and `make help` lists it.

@@ -19,6 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.corpus import SHARED
+
 from . import runtimes
 from .sources import SOURCES, with_states
 from .tools import TOOLS, Job
@@ -174,6 +176,8 @@ def options(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'mnist.*' or '*.qdq*'")
     parser.add_argument("--folder", type=lambda text: Path(text).absolute(), default="build/pairs")
+    if not SHARED.is_dir():
+        parser.error(f"the model corpus is not in {SHARED}; set SAMEBITS_CORPUS")
     return parser.parse_args()
 
 

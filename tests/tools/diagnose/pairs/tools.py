@@ -44,7 +44,7 @@ class Tool:
 
 def in_onnx2tf_environment(*arguments, folder):
     """onnx2tf pins all its dependencies and needs a newer Python, so it lives apart."""
-    programs = Path(os.environ["ONNX2TF_VENV"]).absolute() / "bin"
+    programs = Path(os.environ["ONNX2TF_VENV"], "bin")
     result = subprocess.run(
         [programs / "python", *map(str, arguments)],
         cwd=folder,
