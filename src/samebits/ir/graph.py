@@ -34,10 +34,12 @@ class Label:
     """Which tensor of the source file a value holds.
 
     The value, transposed by `perm` (if any) and then reshaped, is the file's tensor `name`.
+    `shape` is that tensor's, where the reader gave it.
     """
 
     name: str
     perm: tuple[int, ...] | None = None
+    shape: Shape | None = field(default=None, compare=False)
 
 
 class Value:

@@ -94,7 +94,11 @@ class Reshape(Movement):
         if [shape[at] for at in old] != [self.shape[at] for at in new]:
             return None
         ones = (at for at in range(len(shape)) if at not in old)
-        return Label(label.name, (*ones, *(old[new.index(at)] for at in label.perm if at in new)))
+        return Label(
+            label.name,
+            (*ones, *(old[new.index(at)] for at in label.perm if at in new)),
+            label.shape,
+        )
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class Transpose(Movement):
 
     def input_label(self, node: Node, label: Label) -> Label | None:
         perm = tuple(self.perm[axis] for axis in label.perm or range(len(self.perm)))
-        return Label(label.name, None if list(perm) == sorted(perm) else perm)
+        return Label(label.name, None if list(perm) == sorted(perm) else perm, label.shape)
 
 
 @dataclass(frozen=True)

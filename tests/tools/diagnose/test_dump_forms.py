@@ -119,6 +119,13 @@ def test_the_input_may_be_in_the_form_too(judged):
     assert causes(judged(model("float"), dump, x=None)) == []
 
 
+def test_a_layer_that_keeps_any_form_does_not_settle_the_inputs(judged):
+    runtime = LiteRt(model("int8"), watch=["t_image", *LAYERS])
+    runtime.run({"x": networks.PIXELS})
+    dump = {k: first(x) for k, x in (runtime.watched() | {"t_pixels": networks.PIXELS}).items()}
+    assert causes(judged(model("int8"), dump, x=None)) == []
+
+
 def test_a_float16_dump_against_another_file(saved, tmp_path):
     np.savez(
         tmp_path / "dump.npz", **{k: x.astype("f2") for k, x in tensors_of(model("float")).items()}
@@ -212,3 +219,24 @@ def test_text_as_it_is_printed_or_saved(judged, text, encoding):
 def test_an_array_with_its_axes_in_an_unknown_order_is_refused(judged):
     with pytest.raises(InputError, match="Transpose it"):
         judged(TWO_OUTPUTS, {"z": (X + X).T}, npy, {"x": X})
+
+
+def test_a_device_that_adds_up_in_float16_has_no_fault(judged):
+    rng = np.random.default_rng(0)
+    x, w = rng.uniform(0, 6, (64, 1152)).astype("f4"), rng.normal(0, 0.05, (1152, 16)).astype("f4")
+    graph = "(float[64, 1152] x) => (float[64, 16] y) { y = MatMul(x, w) }"
+    y = np.zeros((64, 16), "f2")
+    for column, row in zip(x.astype("f2").T, w.astype("f2")):
+        y += column[:, None] * row
+    assert not judged(onnx_model(graph, w=w), {"y": y}, raw, {"x": x}).faults
+    assert judged(onnx_model(graph, w=w), {"y": y + np.float16(0.5)}, raw, {"x": x}).faults
+
+
+def test_a_form_applies_to_the_shape_in_the_file(judged):
+    graph = """(float[1, 6] x) => (float[1, 6] y) {
+        a = Neg(x) b = Reshape(a, image) c = Flatten(b) y = Abs(c)
+    }"""
+    x = X.reshape(1, 6)
+    dump = {"b": padded(-x.reshape(1, 2, 3), 4), "a": padded(-x, 4), "y": padded(abs(x), 4)}
+    report = judged(onnx_model(graph, image=np.int64([1, 2, 3])), dump, raw, {"x": x})
+    assert report.verdict == "identical"

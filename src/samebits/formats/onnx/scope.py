@@ -132,7 +132,7 @@ class Scope:
         for name in names:
             self.values[name] = y = results[name]
             if isinstance(y, Value) and not self._environment.depth:
-                y.set_label(Label(name))
+                y.set_label(Label(name, shape=y.shape))
 
     def _results_of(
         self, node: NodeProto, reader: Definition, operands: Sequence[Operand | None]

@@ -82,7 +82,7 @@ class SubgraphReader(Reading):
             for index, result in results.items():
                 # Only the main subgraph's tensors are labelled: a loop's have many values in a run.
                 if isinstance(result, Value) and len(self.callers) == 1:
-                    result.set_label(Label(subgraph.names[index]))
+                    result.set_label(Label(subgraph.names[index], shape=result.shape))
         can_fall_back = all(map(is_in_litert, refusals.operators))
         refusals.check(
             advice(

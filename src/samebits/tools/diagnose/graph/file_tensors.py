@@ -20,9 +20,12 @@ def labelled(graph: Graph) -> dict[str, list[Value]]:
 
 
 def type_in_file(value: Value) -> TensorType:
-    if not (value.label and value.label.perm):
+    if (label := value.label) is None:
         return value.type
-    return tosa.transpose(value, value.label.perm).type
+    tensor = tosa.transpose(value, label.perm).type if label.perm else value.type
+    if label.shape is None or (tensor.quantization and tensor.quantization.axis is not None):
+        return tensor
+    return TensorType(tensor.dtype, label.shape, tensor.quantization)
 
 
 def as_value(tensor: Array, value: Value) -> Array:

@@ -123,6 +123,11 @@ class Reading:
     def is_plain(self) -> bool:
         return self.words == (MODEL_LAYOUT, MODEL_TYPE)
 
+    def could_undo_a_fault(self, usual: Reading) -> bool:
+        """Whether it moves or shifts the values in a way that the `usual` reading does not."""
+        shifts = "int" in self.number and self.number != usual.number
+        return shifts or (self.layout.moves and self.layout != usual.layout)
+
     def stored(self, positions: Array | None = None) -> Array:
         """The tensor as the model stores it, or its elements at these flat positions."""
         tensor = self.tensor

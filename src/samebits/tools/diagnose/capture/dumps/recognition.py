@@ -33,7 +33,7 @@ _SAMPLES = 1024
 _FITS = 0.5
 _CLOSE = 0.01  # errors below this are all as good
 _MAX_TRIALS = 6  # readings of one file that are run through the layers after it
-_MAX_READERS = 2
+_MAX_READERS, _MAX_SKIPPED = 2, 16
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _GIVEN = 1 << 30  # the weight of the user's word, against that of one file
 
@@ -104,7 +104,8 @@ class _Recognizer:
         self._fed = {x: feed[name] for name, x in graph.inputs.items() if name in feed}
         self._stored = {state.value: state.initial for state in graph.states} | self._fed
         self._votes = Counter[object]()
-        holders = {value: entry for entry in entries for value in entry.values}
+        self._network = network
+        self._holders = holders = {value: entry for entry in entries for value in entry.values}
         self._readers: dict[_Entry, list[_Entry]] = {entry: [] for entry in entries}
         for entry in entries:
             self._choose(entry, entry.chosen)
@@ -117,16 +118,19 @@ class _Recognizer:
         entry.chosen, stored = reading, reading.stored()
         self._stored |= {value: file_tensors.as_value(stored, value) for value in entry.values}
 
-    def expected(self, entry: _Entry) -> Array | None:
-        """The tensor, as the layers before it compute it from the dump's tensors."""
+    def expected(self, entry: _Entry, skipped: Sequence[_Entry] = ()) -> Array | None:
+        """The tensor, as the layers before it compute it from the dump's other tensors."""
         if (source := entry.source) is None:
             return self._fed.get(entry.values[0])
+        if skipped:
+            known = {x for x, holder in self._holders.items() if holder not in (entry, *skipped)}
+            source = self._network.subgraph(source.output, known)
         inputs = [dequantize(self._stored[x], x.type) for x in source.inputs]
         result = quantize(source.evaluate(inputs), source.output.type)
         return file_tensors.as_in_file(result, source.output)
 
-    def _errors(self, entry: _Entry) -> dict[Reading, float]:
-        expected = self.expected(entry)
+    def _errors(self, entry: _Entry, skipped: Sequence[_Entry] = ()) -> dict[Reading, float]:
+        expected = self.expected(entry, skipped)
         return {} if expected is None or not entry.samples else entry.errors(expected)
 
     def _error_after(self, entry: _Entry, reading: Reading) -> float:
@@ -143,7 +147,9 @@ class _Recognizer:
     def _ranked(self, entry: _Entry, readings: Sequence[Reading]) -> list[Reading]:
         return sorted(readings, key=lambda reading: -self._support(entry, reading))
 
-    def _explaining(self, entry: _Entry, readers: Sequence[_Entry]) -> list[Reading]:
+    def _explaining(
+        self, entry: _Entry, readers: Sequence[_Entry], skipped: Sequence[_Entry] = ()
+    ) -> list[Reading]:
         """The readings from which the layers after it compute any reading of `readers`."""
         errors, before = dict[Reading, float](), entry.chosen
         for _ in range(_MAX_TRIALS * bool(readers)):
@@ -152,7 +158,7 @@ class _Recognizer:
                 break
             # The model's own form is tried early, however few of the other files have it.
             self._choose(entry, next((x for x in untried if x.is_plain and errors), untried[0]))
-            found = (error for reader in readers for error in self._errors(reader).values())
+            found = (x for reader in readers for x in self._errors(reader, skipped).values())
             errors |= dict.fromkeys(entry.alike(entry.chosen), min(found, default=np.inf))
         self._choose(entry, before)
         best = _best(errors)
@@ -181,7 +187,21 @@ class _Recognizer:
                 if any(self._support(earlier, x) >= needed for x in revised):
                     self._accept(earlier, revised)
                     return _best(self._errors(entry))
-        return self._explaining(entry, self._readers[entry][:_MAX_READERS])
+        return self._explaining(entry, *self._witnesses(entry))
+
+    def _witnesses(self, entry: _Entry) -> tuple[list[_Entry], list[_Entry]]:
+        """The next tensors that can tell a file's form, and those to skip on the way to them.
+
+        A reshape or an activation function turns any form into the same one, so it tells nothing.
+        """
+        found, skipped, later = [], list[_Entry](), list(self._readers[entry])
+        for reader in later:
+            if reader.source and any(node.is_linear for node in reader.source.nodes):
+                found.append(reader)
+            elif len(skipped) < _MAX_SKIPPED:
+                skipped.append(reader)
+                later += [x for x in self._readers[reader] if x not in later]
+        return (found[:_MAX_READERS], skipped) if found else (later[:_MAX_READERS], [])
 
     def recognize(self) -> None:
         for entry in self._entries:
@@ -202,12 +222,10 @@ class _Recognizer:
         if entry.source and self._readers[entry]:
             errors = [self._error_after(entry, x) for x in (best, usual)]
             return usual if 2 * errors[1] + _CLOSE < errors[0] else best
-        if any(x.is_plain for x in entry.fitting) or self._support(entry, best) > self._support(
-            entry, usual
-        ):
+        if not all(x.could_undo_a_fault(usual) for x in entry.fitting):
             return best
-        if self._support(entry, usual) > self._support(entry, best):
-            return usual
+        if lead := self._support(entry, best) - self._support(entry, usual):
+            return best if lead > 0 else usual
         raise _question(entry, best, usual)
 
 
@@ -230,7 +248,9 @@ def _entries(network: EditableNetwork, dump: Dump) -> Iterator[_Entry]:
         if (end := ends.get(name)) is not None:
             values = sorted({end, *values}, key=lambda value: value.serial)
         if values:
-            yield _Entry(name, file, values, file_tensors.type_in_file(end or values[-1]))
+            yield _Entry(
+                name, file, values, end.type if end else file_tensors.type_in_file(values[-1])
+            )
 
 
 def _holds_halves(floats: Sequence[tuple[Array, Precision]]) -> bool:
