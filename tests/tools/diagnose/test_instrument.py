@@ -94,7 +94,7 @@ def test_a_tflite_file_keeps_its_signature_metadata_and_outputs(saved):
     assert names[1] not in [entry.name for entry in written.metadata]
 
     np.savez("dump.npz", image=networks.IMAGE, **after, **before)
-    for a in ("out.tflite@reference",):
+    for a in ("out.tflite@reference", saved("a.onnx", networks.as_onnx())):
         report = diff(a, "out.tflite@dump:dump.npz")
         assert report.verdict == "rounding" and "goes with" not in str(report)
 

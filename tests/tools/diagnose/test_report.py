@@ -1,9 +1,18 @@
 """The figures in a report, and its text, JSON and page."""
 
+import html
+import shlex
+
+import ai_edge_litert as litert
 import numpy as np
 import pytest
 
+from samebits import __version__, diff
 from samebits.tools.diagnose.compare.differences import measure
+from tests.support.command import samebits
+from tests.support.onnx_models import onnx_model
+from tests.tools.diagnose import networks
+from tests.tools.diagnose.test_command import without_bias
 
 NAN, INF = np.nan, np.inf
 
@@ -32,3 +41,38 @@ def test_the_last_bits_of_floats_are_not_counted():
     x = np.float32([1, 1.25, 1.5, 1.75])
     assert str(measure(x, np.nextafter(x, 2))) == "the values are up to 1.19e-07 apart"
     assert str(measure(x, x * [1, 1, 1, 0])) == "25% of the values differ, by up to 1.75"
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a b")
+    (folder / "a.onnx").write_bytes(networks.as_onnx())
+    (folder / "b.tflite").write_bytes(without_bias(networks.as_int8()))
+    return f"{folder}/a.onnx@reference", f"{folder}/b.tflite@litert-ref"
+
+
+def test_the_text_the_json_and_the_page_say_the_same(faulty, tmp_path):
+    document = samebits("diff", *faulty, "--json").json
+    arguments = ["diff", *faulty, "--layers", "--html", str(tmp_path / "page.html")]
+    text, page = samebits(*arguments).stdout, html.unescape((tmp_path / "page.html").read_text())
+    assert shlex.split(document["command"]) == ["samebits", "diff", *faulty, "--json"]
+    assert document["versions"] == {"samebits": __version__, "ai-edge-litert": litert.__version__}
+    (output,), layer = document["outputs"], document["layers"][2]["accumulated"]
+    for shown in (text, page):
+        assert shlex.join(arguments) in shown and f"ai-edge-litert {litert.__version__}" in shown
+        assert f"{round(output['top1'] * output['rows'])} of {output['rows']}" in shown
+        for error in (output["error"], layer):
+            assert f"{error['snr']:.1f} dB" in shown and f"{error['cosine']:.6f}" in shown
+    graph = document["findings"][0]["b_graph"]
+    edges = {(graph[at]["name"], x["name"]) for x in graph for at in x["inputs"]}
+    assert {("t_stem", "t_dw"), ("t_dw", "t_mix"), ("t_stem", "t_joined")} <= edges
+    assert page.count('class="culprit"') == 2
+
+
+@pytest.mark.parametrize(("last", "top1"), [("Softmax(x)", 2 / 3), ("Tanh(x)", None)])
+def test_top1_is_given_for_scores_alone(last, top1, tmp_path):
+    model = onnx_model(f"(float[3, 2] x) => (float[3, 2] y) {{ y = {last} }}")
+    np.savez(
+        tmp_path / "dump.npz", x=np.float32([[0, 1]] * 3), y=np.float32([[0, 1], [0, 1], [1, 0]])
+    )
+    assert diff(model, f"@dump:{tmp_path}/dump.npz").outputs[0].top1 == top1

@@ -67,9 +67,9 @@ class RunSpec:
 
     @cached_property
     def interface(self) -> ModelInterface:
-        """The model's inputs and outputs, without the state that the runner keeps."""
+        """The model's inputs and outputs, without the runner's state or what `instrument` added."""
         model, kept = copy.copy(self.source.model), {x.input for x in self.feedback}
-        hidden = {x.output for x in self.feedback if x.hidden}
+        hidden = {x.output for x in self.feedback if x.hidden} | {*model.added_outputs}
         model.inputs = [info for info in model.inputs if info.name not in kept]
         model.outputs = [info for info in model.outputs if info.name not in hidden]
         return model
@@ -89,7 +89,7 @@ class RunSpec:
                 outputs={info.name: graph.outputs[info.name] for info in self.interface.outputs},
                 states=(*graph.states, *states),
             )
-            if self.feedback
+            if self.feedback or self.source.model.added_outputs
             else graph
         )
 
@@ -290,7 +290,8 @@ class ModelRun:
             observed = {value: feed[name] for name, value in graph.inputs.items()}
             ends = dict(zip(graph.outputs, result.outputs))
             ends |= {name: y for name, y in result.tensors.items() if name in graph.outputs}
-            for name, tensor in result.tensors.items():
+            added = zip(reversed(self.spec.source.model.added_outputs), reversed(result.outputs))
+            for name, tensor in (*added, *result.tensors.items()):
                 for value in holders.get(name, ()):
                     if (tensor.size, tensor.dtype) == (value.type.size, value.dtype.numpy):
                         observed[value] = as_value(tensor, value)

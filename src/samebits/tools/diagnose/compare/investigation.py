@@ -167,6 +167,7 @@ class Investigation:
 
     def _weigh(self, exam: Examination, trial: Trial) -> Evidence:
         self._is_lossy |= any(x.cause == "fp16" for s in exam.suspects for x in s.findings)
+        self._is_lossy |= any(trace.precision for trace in exam.traces)
         is_partial = len(trial.outputs) < len(self.screen.a.spec.interface.outputs)
         # A dump's tensors are all that the device shows, unless its outputs can tell.
         is_blind = is_partial or (self._is_dump and verdict.are_coarse(self.trials))

@@ -14,6 +14,7 @@ import numpy as np
 from samebits.ir import Array
 from samebits.tools.diagnose.capture.sides import ModelRun
 from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, distance
+from samebits.tools.diagnose.compare.top1 import class_axis
 from samebits.tools.diagnose.graph.dequantized import dequantize, rms, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
@@ -91,6 +92,7 @@ class OutputPair:
     b: str
     layout: LayoutMap | None
     step: float
+    class_axis: int | None = None
 
     def of(self, mine: Outputs, theirs: Outputs) -> tuple[Array, Array]:
         """Both outputs in A's layout. Their shapes may depend on the data."""
@@ -123,7 +125,10 @@ class OutputPairing:
             self.findings += self._lone()
 
     def _pair(self, mine: str, theirs: str, layout: LayoutMap | None) -> OutputPair:
-        return OutputPair(mine, theirs, layout, max(_step(self._a, mine), _step(self._b, theirs)))
+        step, network = max(_step(self._a, mine), _step(self._b, theirs)), self._a.network
+        return OutputPair(
+            mine, theirs, layout, step, class_axis(network, mine) if network else None
+        )
 
     def _apart(self, pair: OutputPair) -> float:
         return float(np.mean([departure(*pair.of(*run), pair.step) for run in self._runs]))

@@ -21,6 +21,7 @@ from samebits.tools.diagnose.compare.outputs import (
     departure,
     real_outputs,
 )
+from samebits.tools.diagnose.compare.top1 import top1_agreement
 from samebits.tools.diagnose.graph.input_mapping import InputMapping, map_inputs
 from samebits.tools.diagnose.report.records import OutputError
 
@@ -137,5 +138,6 @@ def output_errors(trials: Sequence[Trial]) -> tuple[OutputError, ...]:
         if len({y.shape for both in runs for y in both}) > 1:
             runs = [max(trials, key=lambda trial: trial.departures[pair]).outputs[pair]]
         x, y = (np.stack(side) for side in zip(*runs))
-        errors.append(OutputError(pair.a, pair.b, measure(x, y, pair.step)))
+        top1 = top1_agreement(x, y, pair.class_axis)
+        errors.append(OutputError(pair.a, pair.b, measure(x, y, pair.step), *top1))
     return tuple(errors)
