@@ -173,6 +173,13 @@ class TestAFaultThatLooksLikeAForm:
             judged(*arguments, dump_form="sideways")
 
 
+def test_scores_that_agree_by_chance_do_not_settle_an_input(judged):
+    graph = "(float[1, 2, 3] x) => (float[1, 6] y) { f = Flatten(x) y = Sign(f) }"
+    x = np.float32([1, 2, 3, -4, -5, -6])
+    report = judged(onnx_model(graph), {"x": x, "y": np.sign(x.reshape(3, 2).T.ravel())}, x=None)
+    assert report.faults and "--dump-form channels-last or" in " ".join(report.notes)
+
+
 TWO_OUTPUTS = onnx_model(
     "(float[2, 3] x) => (float[2, 3] Y1, float[2, 3] z) { Y1 = Neg(x) z = Add(x, x) }"
 )

@@ -36,7 +36,7 @@ def instrument(
         display.print_json({"written": str(output), "added": added})
         return
     display.say(f"Wrote {output}, with {display.counted(len(added), 'more output')}.")
-    if added:
-        display.table([">output", "tensor"], enumerate(added, start=len(source.model.outputs)))
+    for position, name in enumerate(added, start=len(source.model.outputs)):
+        display.say(f"  output {position}: {name}")
     display.say("\nRun it on the device, save its inputs and outputs in a folder, and then:")
     display.say(f"  samebits diff {shlex.quote(f'{output}@dump:FOLDER')}")

@@ -92,7 +92,8 @@ class TestInput:
                 "to the dump, or pass it with --input."
             )
         frozen = {x.name: self.frozen[x.name] for x in model.inputs if x.name in self.frozen}
-        feed = read_inputs(dump, dumped.source, free, frozen, dumped.dump_form)
+        feed, doubts = read_inputs(dump, dumped.source, free, frozen, dumped.dump_form)
+        self.notes += doubts
         if is_first:
             return feed
         mappings = input_mapping.input_mappings(model, self._model, feed, ())

@@ -278,7 +278,7 @@ class ModelRun:
         self.outputs = [{name: tensors[name] for name in graph.outputs if name in tensors}]
         self.record([{**feed, **tensors}], [RunResult([], tensors)])
         self.traces[-1].precision = dump.precision
-        self.notes += dump.notes
+        self.notes += [*dump.notes, *dump.doubts]
 
     def record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
         """Appends a `Trace` for each run, from the tensors that the runner returned."""

@@ -34,6 +34,7 @@ _FITS = 0.5
 _CLOSE = 0.01  # errors below this are all as good
 _MAX_TRIALS = 6  # readings of one file that are run through the layers after it
 _MAX_READERS, _MAX_SKIPPED = 2, 16
+_TELLING_LEVELS = 8  # distinct values
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 _GIVEN = 1 << 30  # the weight of the user's word, against that of one file
 
@@ -45,6 +46,7 @@ class DumpedTensors:
     tensors: dict[str, Array]
     precision: dict[Value, Precision]
     notes: list[str]
+    doubts: list[str]
 
 
 @dataclass(eq=False)
@@ -104,6 +106,7 @@ class _Recognizer:
         self._fed = {x: feed[name] for name, x in graph.inputs.items() if name in feed}
         self._stored = {state.value: state.initial for state in graph.states} | self._fed
         self._votes = Counter[object]()
+        self.doubts: list[str] = []
         self._network = network
         self._holders = holders = {value: entry for entry in entries for value in entry.values}
         self._readers: dict[_Entry, list[_Entry]] = {entry: [] for entry in entries}
@@ -226,13 +229,19 @@ class _Recognizer:
             return best
         if lead := self._support(entry, best) - self._support(entry, usual):
             return best if lead > 0 else usual
-        raise _question(entry, best, usual)
+        levels = (len(np.unique(x.samples.get(x.chosen, ()))) for x in self._readers[entry])
+        if entry.source or max(levels, default=0) >= _TELLING_LEVELS:
+            raise InputError(_question(entry, best, usual))
+        # Saturated scores agree with a wrong input by chance, which is too little to stop for.
+        question = _question(entry, best, usual)
+        self.doubts.append(question[0].upper() + question[1:])
+        return usual
 
 
-def _question(entry: _Entry, best: Reading, usual: Reading) -> InputError:
+def _question(entry: _Entry, best: Reading, usual: Reading) -> str:
     differing = [(a, b) for a, b in zip(best.words, usual.words) if a != b]
     form, other = (",".join(words) for words in zip(*differing or zip(best.words, usual.words)))
-    return InputError(
+    return (
         f"two forms fit {entry.file}. As {form} it agrees with the model, and as {other} it shows "
         "a fault. No other file in the dump tells which the device's tools write. "
         + advice(f"pass --dump-form {form} or --dump-form {other}")
@@ -319,7 +328,9 @@ def read_dump(
     if dump.unmatched:
         notes.append(f"No tensor of the model goes with {some_of(dump.unmatched)}.")
     inexact = (entry for entry in entries if precision[entry.name] != EXACT)
-    return DumpedTensors(tensors, {y: precision[x.name] for x in inexact for y in x.values}, notes)
+    return DumpedTensors(
+        tensors, {y: precision[x.name] for x in inexact for y in x.values}, notes, recognizer.doubts
+    )
 
 
 def read_inputs(
@@ -328,8 +339,8 @@ def read_inputs(
     wanted: Sequence[TensorInfo],
     frozen: Mapping[str, Array],
     form: str | None,
-) -> dict[str, Array]:
-    """The inputs that the dump holds. The model is read only if their form is in doubt."""
+) -> tuple[dict[str, Array], list[str]]:
+    """The dump's inputs, and any doubts about them. The model is read only if need be."""
     entries = []
     for info in wanted:
         content = (file := dump.files[info.name]).content()
@@ -341,10 +352,10 @@ def read_inputs(
         entries.append(_Entry(info.name, file, (), tensor_type(info, shape)))
     feed = {entry.name: entry.chosen.stored() for entry in entries}
     if all(entry.is_settled for entry in entries):
-        return feed
+        return feed, []
     network = EditableNetwork(read_for(source.model, {**frozen, **feed}, frozen), source.profile)
-    found = read_dump(dump, network, {}, form).tensors
-    return {name: found.get(name, x) for name, x in feed.items()}
+    found = read_dump(dump, network, {}, form)
+    return {name: found.tensors.get(name, x) for name, x in feed.items()}, found.doubts
 
 
 def _filled(info: TensorInfo, sizes: Shape) -> Shape:
