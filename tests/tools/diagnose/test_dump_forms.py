@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from samebits import InputError, diff
+from samebits import InputError, UnsupportedError, diff
 from samebits.formats.tflite.surgery import opened, tensor_names
 from samebits.runners.litert import LiteRt
 from tests.support.onnx_models import onnx_model
@@ -177,7 +177,7 @@ def test_scores_that_agree_by_chance_do_not_settle_an_input(judged):
     graph = "(float[1, 2, 3] x) => (float[1, 6] y) { f = Flatten(x) y = Sign(f) }"
     x = np.float32([1, 2, 3, -4, -5, -6])
     report = judged(onnx_model(graph), {"x": x, "y": np.sign(x.reshape(3, 2).T.ravel())}, x=None)
-    assert report.faults and "--dump-form channels-last or" in " ".join(report.notes)
+    assert report.faults and "or --dump-form model-layout" in " ".join(report.notes)
 
 
 TWO_OUTPUTS = onnx_model(
@@ -247,3 +247,10 @@ def test_a_form_applies_to_the_shape_in_the_file(judged):
     dump = {"b": padded(-x.reshape(1, 2, 3), 4), "a": padded(-x, 4), "y": padded(abs(x), 4)}
     report = judged(onnx_model(graph, image=np.int64([1, 2, 3])), dump, raw, {"x": x})
     assert report.verdict == "identical"
+
+
+def test_a_model_that_samebits_cannot_read_is_refused(saved, tmp_path):
+    graph = "(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse(x) }"
+    np.savez(tmp_path / "dump.npz", x=np.eye(2, dtype="f4"), y=np.eye(2, dtype="f4"))
+    with pytest.raises(UnsupportedError, match="Inverse"):
+        diff(saved("m.onnx", onnx_model(graph)), f"@dump:{tmp_path}/dump.npz")

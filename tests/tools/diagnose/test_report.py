@@ -76,3 +76,15 @@ def test_top1_is_given_for_scores_alone(last, top1, tmp_path):
         tmp_path / "dump.npz", x=np.float32([[0, 1]] * 3), y=np.float32([[0, 1], [0, 1], [1, 0]])
     )
     assert diff(model, f"@dump:{tmp_path}/dump.npz").outputs[0].top1 == top1
+
+
+def test_a_quantised_faults_figures_keep_the_sign_of_its_error(tmp_path):
+    graph = """(int8[4] x) => (int8[4] y) {
+        d = DequantizeLinear(x, s) n = Neg(d) y = QuantizeLinear(n, s, z)
+    }"""
+    x = np.int8([30, -40, 0, 0])
+    np.savez(tmp_path / "dump.npz", x=x, y=x[::-1])
+    (fault,) = diff(
+        onnx_model(graph, s=np.float32(0.1), z=np.int8(0)), f"@dump:{tmp_path}/dump.npz"
+    ).faults
+    assert (fault.error.snr, fault.error.cosine) == pytest.approx((-3.0103, 0), abs=1e-4)

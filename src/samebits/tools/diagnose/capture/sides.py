@@ -269,7 +269,8 @@ class ModelRun:
         self.record(feeds, [RunResult([])] * len(feeds) if self.shows == "nothing" else watched)
 
     def _load_dump(self, feed: Feed) -> None:
-        assert self.network is not None
+        if self.network is None:
+            raise UnsupportedError(f"a dump needs a model that samebits reads: {self.read_error}")
         graph = self.network.graph
         dump = read_dump(self.spec.open_dump(graph), self.network, feed, self.spec.dump_form)
         ends = (*graph.outputs.items(), *graph.inputs.items())

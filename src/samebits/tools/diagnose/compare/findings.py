@@ -79,7 +79,9 @@ def fault_findings(
     scale = max(scale_of(x.output) for x in (replay.subgraph, replay.other) if x)
     if scale and (gap := replay.gap()) is not None:
         # Ignore half a step, since `found` is unrounded, and any saturation that is no fault.
-        found = replay.target + np.where(gap <= scale / 2, 0, gap)
+        found = replay.target + np.copysign(
+            np.where(gap <= scale / 2, 0, gap), found - replay.target
+        )
     error = differences.measure(found, replay.target, scale)
     by_channel = differences.channel_errors(found, replay.target)
     blank = Finding("unknown", False, "", runner=runner, error=error, channel_errors=by_channel)
@@ -107,4 +109,6 @@ def _unexplained(blank: Finding, replay: Replay, pair: LayerPair, who: str) -> F
         start = ", ".join(str(tensor_name(x)) for x in subgraph.inputs)
         text += f" The fault lies in the {len(names)} layers after {start}."
         fix = "Capture the tensors in between. `samebits instrument` makes them outputs."
+        finding = located(replace(blank, explanation=text, fix=fix), pair, subgraph.main)
+        return replace(finding, layers=len(names), parameters=())
     return located(replace(blank, explanation=text, fix=fix), pair, subgraph.main)

@@ -73,7 +73,7 @@ def with_surroundings(findings: Sequence[Finding], a: ModelRun, b: ModelRun) -> 
         replace(
             x, a_graph=mine.around(x.a_tensor), b_graph=theirs.around(x.b_tensor) if theirs else ()
         )
-        if x.fault
+        if x.fault and x.layers == 1
         else x
         for x in findings
     )

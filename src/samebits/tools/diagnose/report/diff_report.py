@@ -138,7 +138,7 @@ class DiffReport:
             noisy = [x for x in rows if x[1].alone and x[1].alone.differing]
             rows = sorted(sorted(noisy, key=lambda x: _snr_alone(x[1]))[:_LISTED_LAYERS])
             title = f"Noisiest layers, of {len(self.layers)} (--layers lists all)"
-        if not rows or (self.verdict == "identical" and not all_layers):
+        if not rows or ((self.verdict == "identical" or len(self.layers) < 2) and not all_layers):
             return
         table = [("", "operator", "SNR alone", "cosine", "SNR built up", "cosine", "tensor")]
         for at, row in rows:
@@ -190,8 +190,7 @@ def _snr_alone(row: records.LayerError) -> float:
 
 
 def _fault_lines(number: int, finding: Finding, with_b: bool) -> Iterator[Line]:
-    place = f" in {finding.operator}" if finding.operator else ""
-    yield f"\n{number}. {finding.cause}{place}{' (proved)' * finding.proved}", "heading"
+    yield f"\n{number}. {finding.title}", "heading"
     rows = {
         "A" if with_b else "layer": finding.a_tensor,
         "B": finding.b_tensor if with_b else None,

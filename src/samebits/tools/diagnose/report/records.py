@@ -87,6 +87,7 @@ class Finding:
         error: between the two sides, when both are given the same input.
         channel_errors: the largest error for each index of the last axis.
         parameters: rows of a name and its value on each side.
+        layers: how many were tested as one, if any of them may be at fault. The last is named.
         a_graph, b_graph: the tensors just before and after it in each file, in order.
     """
 
@@ -106,6 +107,12 @@ class Finding:
     parameters: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
     a_graph: tuple[GraphTensor, ...] = field(default=(), repr=False)
     b_graph: tuple[GraphTensor, ...] = field(default=(), repr=False)
+    layers: int = 1
+
+    @property
+    def title(self) -> str:
+        place = f"one of {self.layers} layers" if self.layers > 1 else self.operator
+        return self.cause + f" in {place}" * bool(place) + " (proved)" * self.proved
 
 
 @dataclass(frozen=True)
