@@ -16,6 +16,7 @@ from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, Graph, Label, Shape, TensorType, Value, constant
 
 if TYPE_CHECKING:
+    from samebits.formats.batch_norm import BatchNorm
     from samebits.formats.partitions import Partitioner
     from samebits.formats.stored_bias import StoredBias
 
@@ -172,6 +173,10 @@ class Model(ModelInterface, ABC):
     def with_signature_first(self, key: str) -> bytes:
         """For `diff`: the model as a file whose first graph is one of `other_signatures`."""
         raise UnsupportedError(f"a {self.format} file has no signatures")
+
+    def batch_norms(self) -> Mapping[str, BatchNorm]:
+        """For `diff`: those with constant parameters, by the name of their node."""
+        return {}
 
     def stored_biases(self) -> Iterable[StoredBias]:
         """For `check`: the bias of each quantised layer, as the file stores it."""

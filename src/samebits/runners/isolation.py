@@ -1,6 +1,7 @@
 """Running a model so that a refusal, a crash or a hang is returned as a `RunFailure`.
 
-Outside runtimes run in a child process, which is kept for the next job unless anything went wrong.
+Outside runtimes run in a child process, which is kept for the next job unless anything went wrong
+or the model was large.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
+_LARGE = 8 << 20  # bytes of a model, after which a child would keep much memory while it waits
 _LOG_LINES = 3
 _MESSAGE_LENGTH = 300
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; import samebits.runners.isolation as i; i.serve()"
@@ -69,7 +71,11 @@ def execute(
         outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
         return outcome
     finally:
-        if not isinstance(outcome, list) or _idle.setdefault(key, child) is not child:
+        is_small = job.path is None and len(job.content) < _LARGE
+        if (
+            not (is_small and isinstance(outcome, list))
+            or _idle.setdefault(key, child) is not child
+        ):
             child.stop()
 
 

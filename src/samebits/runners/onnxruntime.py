@@ -15,6 +15,9 @@ from samebits.runners.runtime import Job, Runtime, import_runtime
 NO_PAIR_SATURATION = {"session.x64quantprecision": "1"}
 """Without VNNI, ONNX Runtime otherwise clips the sum of each pair of uint8 × int8 products."""
 
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+_NO_PACKING = "session.disable_prepacking"
+
 
 def _session(
     model: Path | bytes,
@@ -28,7 +31,9 @@ def _session(
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     options.optimized_model_filepath = str(save_as or "")
-    for key, value in (config or {}).items():
+    # The weights go beside a saved model, so that editing it does not copy them.
+    saving = {_WEIGHTS_FILE: f"{save_as.stem}.weights", _NO_PACKING: "1"} if save_as else {}
+    for key, value in {**(config or {}), **saving}.items():
         options.add_session_config_entry(key, value)
     # Merging equal zero points makes them shared, which x64quantprecision cannot cope with.
     disabled = ["ConstantSharing"] if NO_PAIR_SATURATION.keys() & (config or {}).keys() else []
@@ -67,15 +72,15 @@ class WatchedOnnxRuntime(Runtime):
     def __init__(self, job: Job, config: Mapping[str, str] | None = None):
         from samebits.formats.onnx import surgery
 
-        with tempfile.TemporaryDirectory() as folder:
-            saved = Path(folder, "optimized.onnx")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            basic, fused = Path(folder, "basic.onnx"), Path(folder, "fused.onnx")
             # The first level moves transposes past nodes, which keep their names all the same.
-            _session(job.path or job.content, 1, config, "ORT_ENABLE_BASIC", saved)
-            named = surgery.with_named_nodes(saved.read_bytes(), job.path)
-            fused = _session(named, 1, config, "ORT_ENABLE_EXTENDED", saved)
-            self._outputs = _output_names(fused)
-            exposed, self._names = surgery.expose_optimized(named, saved.read_bytes(), {*job.watch})
-        self._session = _session(exposed, 1, config, "ORT_DISABLE_ALL")
+            _session(job.path or job.content, 1, config, "ORT_ENABLE_BASIC", basic)
+            basic.write_bytes(named := surgery.with_named_nodes(basic.read_bytes()))
+            self._outputs = _output_names(_session(basic, 1, config, "ORT_ENABLE_EXTENDED", fused))
+            exposed, self._names = surgery.expose_optimized(named, fused.read_bytes(), {*job.watch})
+            fused.write_bytes(exposed)
+            self._session = _session(fused, 1, config, "ORT_DISABLE_ALL")
         self._last: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:

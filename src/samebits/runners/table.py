@@ -69,10 +69,16 @@ def _load_ort(config: Mapping[str, str], job: Job) -> Runtime:
 
 
 def _load_ort_exact(job: Job) -> Runtime:
-    """x64quantprecision rewrites int8 weights, and fails on shared ones, which we then copy."""
+    """x64quantprecision rewrites int8 weights, and fails on shared ones, which we then copy.
+
+    It also makes them uint8 beside int8 activations, for which there is no kernel. Products of two
+    int8 numbers are never clipped, so such a model needs no option.
+    """
     try:
         return _load_ort(onnxruntime.NO_PAIR_SATURATION, job)
     except Exception as error:
+        if "the types are incompatible" in str(error):
+            return _load_ort({}, job)
         if "replace the existing tensor" not in str(error):
             raise
     from samebits.formats.onnx.surgery import with_private_weights

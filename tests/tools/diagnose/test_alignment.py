@@ -100,8 +100,8 @@ def test_another_operator_is_blamed_and_not_its_successor():
         for function in ("Sigmoid", "Tanh")
     )
     (finding,) = diff(a, b).faults
-    assert (finding.cause, finding.b_tensor, finding.proved) == ("unknown", "h", False)
-    assert "Sigmoid against Tanh" in finding.explanation
+    assert (finding.cause, finding.b_tensor, finding.proved) == ("activation", "h", True)
+    assert "Tanh in place of the Sigmoid" in finding.explanation
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,9 @@ def test_another_operator_is_named_on_both_sides(one, other):
         image_model(conv("c", "x", "w1") + f"h = {layer}\n" + conv("y", "h", "w2"))
         for layer in (one, other)
     )
-    assert [(x.cause, x.a_tensor, x.b_tensor) for x in diff(a, b).faults] == [("unknown", "h", "h")]
+    assert [(x.cause, x.a_tensor, x.b_tensor) for x in diff(a, b).faults] == [
+        ("operator", "h", "h")
+    ]
 
 
 def test_a_lost_function_is_named_where_it_is_missing():
@@ -128,7 +130,7 @@ def test_a_lost_function_is_named_where_it_is_missing():
     ("changes", "cause", "tensor"),
     [
         ({"gain": GAIN[::-1]}, "channel-order", "m"),
-        ({"gain": GAIN + 1}, "unknown", "m"),
+        ({"gain": GAIN + 1}, "parameter", "m"),
         ({"shift": 0 * SHIFT}, "bias-missing", "y"),
         ({"shift": SHIFT[::-1]}, "bias-permuted", "y"),
     ],

@@ -32,7 +32,8 @@ def planted_in(cause, seed=0):
 
 
 def test_every_cause_is_planted_or_comes_from_a_runtime():
-    assert {x.name for x in CAUSES} == {*PLANTS, "pair-saturation", "gate-saturation"}
+    elsewhere = {"gate-order", "operator", "parameter", "preprocessing"}  # see test_substitutions
+    assert {x.name for x in CAUSES} == {*PLANTS, *elsewhere, "pair-saturation", "gate-saturation"}
 
 
 @pytest.mark.parametrize("original", ["tflite", "float onnx"])
@@ -81,14 +82,14 @@ def test_several_faults_are_all_found_in_graph_order():
     ]
 
 
-def test_a_fault_of_no_known_kind_is_located_and_not_named():
+def test_other_weights_are_a_parameter():
     def spoil(model):
         graph = model.subgraphs[0]
         weights = model.buffers[graph.tensors[graph.operators[3].inputs[1]].buffer]
         weights.data = np.random.default_rng(0).integers(0, 127, 64).astype(np.uint8)
 
     report = diff(networks.as_onnx(), edited(networks.as_int8(), spoil))
-    assert named(report) == [("unknown", "t_mix", False)]
+    assert named(report) == [("parameter", "t_mix", True)]
     assert "the weights" in report.faults[0].explanation
 
 
@@ -110,7 +111,7 @@ def test_other_weights_are_not_proved_a_wrong_scale_by_one_value():
     other[3, ::2] = 0
     x = {"t0": np.full((1, 16), 20, np.int8)}
     report = diff(dense(weights, scales), dense(other, scales), inputs=x)
-    assert named(report) == [("unknown", "y", False)]
+    assert named(report) == [("parameter", "y", True)]
 
 
 def test_rounding_names_both_rules(saved):

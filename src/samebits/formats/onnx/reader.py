@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
+from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.model import OWN_OUTPUTS, AddedOutputs, Model, after_own_outputs, repeated
 from samebits.formats.onnx import instrument, listing, structure, surgery
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
@@ -189,6 +190,17 @@ class OnnxModel(Model):
         is_static = all(info.static_shape is not None for info in self.inputs)
         declared = instrument.declarations(self.proto, request.names, read_types, is_static)
         return instrument.with_outputs(self, declared, request.folder)
+
+    def batch_norms(self) -> dict[str, BatchNorm]:
+        constants, found = structure.dense_constants(self.proto.graph), {}
+        for node in self.proto.graph.node:
+            names = [*node.input[1:3], *node.input[4:]]
+            if node.op_type == "BatchNormalization" and constants.keys() >= {*names}:
+                arrays = (self.tensors.array(constants[name]).astype("f4") for name in names)
+                scale, offset, variance = arrays
+                epsilon = next((x.f for x in node.attribute if x.name == "epsilon"), 1e-5)
+                found[structure.node_name(node)] = BatchNorm(scale, offset, variance, epsilon)
+        return found
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content, self.path)

@@ -20,6 +20,7 @@ _FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not 
 _TOO_LARGE = "this needs the model in one piece, which ONNX limits to 2 GB. Cut out a part of it."
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 _ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
+_MERGED_ROUNDINGS = "DoubleQDQRemoved"
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
@@ -46,9 +47,9 @@ def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
     graph.node.extend(copies.node)
 
 
-def with_named_nodes(content: bytes, path: Path | None) -> bytes:
+def with_named_nodes(content: bytes) -> bytes:
     """Each node is named by its position. ONNX Runtime passes a name on to the fused node."""
-    model = load(content, path)
+    model = onnx.ModelProto.FromString(content)
     for position, node in enumerate(model.graph.node):
         node.name = f"#{position}"
     # Old files list their constants as inputs, and those that were folded away would be missed.
@@ -73,7 +74,11 @@ def expose_optimized(
     readers = {name: node for node in nodes.values() for name in node.input}
     model, found = onnx.ModelProto.FromString(optimized), dict[str, str]()
     for node in model.graph.node:
-        found |= {name: name for name in node.output if name in watch}
+        # A node that stands for two roundings in a row keeps its name, but has another scale.
+        if not any(name.startswith(_MERGED_ROUNDINGS) for name in node.input):
+            found |= {name: name for name in node.output if name in watch}
+        elif node.op_type == "QuantizeLinear":
+            continue
         if "s8_to_u8" not in node.output[0] or (source := nodes.get(node.name)) is None:
             continue
         while source.op_type != "QuantizeLinear":

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Graph, TensorInfo
+from samebits.numerics.agreement import magnitudes
 from samebits.passes.approximations import Approximation
 
 FLOAT32_FACTOR = 1e-4
@@ -66,9 +67,11 @@ class TensorDifference:
             return TensorDifference(
                 tensor, runner, max(error, float(np.any(found != expected))), steps, unit
             )
-        finite = b[abs(b) < limit]
-        span = float(finite.max(initial=0) - finite.min(initial=0))
-        allowed = factor * span + _FLOAT_FLOOR
+        bounds = factor * magnitudes(np.where(abs(b) < limit, b, 0)) + _FLOAT_FLOOR
+        if bounds.ndim:  # each outlier has its own, so report the value that is furthest beyond it
+            worst = np.argmax(differences / bounds)
+            error, bounds = float(differences[worst]), bounds[worst]
+        allowed = float(bounds)
         return TensorDifference(
             tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any())
         )

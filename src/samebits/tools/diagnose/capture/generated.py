@@ -14,7 +14,7 @@ from samebits.ir.graph import readers_of
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
 from samebits.tools.diagnose.graph.input_mapping import is_numeric, tensor_type
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 
 _SHORTEST_SMOOTH_AXIS = 8  # shorter ones hold channels, or a batch
 _SIGMAS = 2.5  # how many standard deviations of the data fit between its mean and a range's end

@@ -17,7 +17,7 @@ from samebits.ir import Array, Shape
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.diagnose.capture.spread import capturable, spread
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 
 _ANY_SIZE = 64  # for a symbolic dimension other than the batch
 

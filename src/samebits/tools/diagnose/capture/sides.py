@@ -26,7 +26,9 @@ from samebits.tools.diagnose.capture.dumps.forms import Precision
 from samebits.tools.diagnose.capture.dumps.recognition import read_dump
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.file_tensors import as_value, labelled
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, Subgraph
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.normal_form import normal_form
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Feed = Mapping[str, Array]
 Progress = Callable[[str, float], None]  # gets the activity, and the share of the work that is done
@@ -45,6 +47,7 @@ class RunSpec:
     explicit_runner: bool = False
     dump_form: str | None = None
     feedback: Sequence[Feedback] = ()
+    in_normal_form: bool = False  # for comparing it with another file
 
     @staticmethod
     def parse(given: ModelSource | RunSpec, before: Source | None = None) -> RunSpec:
@@ -203,7 +206,9 @@ class ModelRun:
             self.read_error = like.read_error
             return
         try:
-            self.network = EditableNetwork(spec.read(feed, self.frozen), profile)
+            graph = spec.read(feed, self.frozen)
+            graph = normal_form(graph) if spec.in_normal_form else graph
+            self.network = EditableNetwork(graph, profile, spec.source.model.batch_norms())
         except (UnsupportedError, InvalidModelError) as error:
             if spec.runner is None or spec.runner.package is None:
                 raise

@@ -9,7 +9,7 @@ from functools import partial
 from samebits import layers, tosa
 from samebits.ir import Value
 from samebits.tools.diagnose.graph.file_tensors import labelled, nearest_before
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 
 _AT_ONCE = 40  # so few tensors are all captured. Among more, cuts leave at most this many between
 _FEWEST_CUTS = 16

@@ -12,7 +12,8 @@ from samebits.ir import Array
 from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import quantize
-from samebits.tools.diagnose.graph.subgraphs import EditableNode
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.normal_form import IntegerProduct
 
 _INT16 = np.iinfo(np.int16)
 
@@ -29,7 +30,8 @@ def pairable_weights(node: EditableNode) -> Array | None:
     if not isinstance(op, layers.Convolution | layers.FullyConnected | tosa.Conv):
         return None
     x, stored = node.inputs[0], node.inputs[1].data
-    if stored is None or stored.dtype != np.int8 or x.dtype.bits != 8:
+    is_integer = x.dtype.bits == 8 or isinstance(op, IntegerProduct)
+    if stored is None or stored.dtype != np.int8 or not is_integer:
         return None
     depthwise = not isinstance(op, layers.FullyConnected) and op.groups > 1 == stored.shape[-1]
     return None if depthwise else stored.reshape(len(stored), -1)
@@ -51,12 +53,18 @@ def pair_saturation(c: CandidateNode) -> Iterator[Hypothesis]:
         return
     op, (operand, filters, _) = c.node.op, c.node.inputs
     q, kernel = operand.quantization, filters.shape[1:-1]
-    zero_point = op.input_zp if isinstance(op, tosa.Conv) else q.zero_point if q else 0
-    origin = zero_point - operand.dtype.min  # as uint8
-    unit = 1 if isinstance(op, tosa.Conv) else c.bias.scale
 
     def saturated(y: Array, x: Array) -> Array:
-        raw = (quantize(x, operand.type).astype(np.int16) - operand.dtype.min).astype(np.uint8)
+        if isinstance(op, IntegerProduct):  # it takes its scale from the input's range
+            scale = (x.max(initial=0) - x.min(initial=0)) / np.float32(255)
+            origin = round(-x.min(initial=0) / scale) if scale else 0
+            raw = np.clip(np.rint(x / scale) + origin, 0, 255).astype(np.uint8)
+            unit = scale * c.weights.scale.ravel()
+        else:
+            zero_point = op.input_zp if isinstance(op, tosa.Conv) else q.zero_point if q else 0
+            origin = zero_point - operand.dtype.min  # as uint8
+            raw = (quantize(x, operand.type).astype(np.int16) - operand.dtype.min).astype(np.uint8)
+            unit = 1 if isinstance(op, tosa.Conv) else c.bias.scale
         groups = 1
         if isinstance(op, layers.Convolution | tosa.Conv):
             groups = op.groups
@@ -83,7 +91,7 @@ def _as_float16(x: Array, *_: Array) -> Array:
 
 
 def fp16(c: CandidateNode) -> Iterator[Hypothesis]:
-    if c.node.is_view or not c.node.output.dtype.is_float:
+    if c.node.is_view or c.node.body or not c.node.output.dtype.is_float:
         return
     rounded = c.node
     for at, constant in c.node.constants.items():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,11 +14,20 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array
 from samebits.tools.diagnose.causes.replay import Replay
-from samebits.tools.diagnose.graph.dequantized import Constant, scale_of
-from samebits.tools.diagnose.graph.node_matching import matching_node, same_values
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
+from samebits.tools.diagnose.graph.dequantized import Constant, rms, scale_of
+from samebits.tools.diagnose.graph.node_matching import (
+    changed_attributes,
+    matching_node,
+    same_values,
+)
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _FEWEST_TO_FIT = 3  # with fewer values than this, some number would fit them by chance
+_VALUES_PER_NUMBER = 5  # that are needed to fit several numbers at once
+_MAX_FITTED = 1 << 16  # values that are used
+_COUNTERPARTS = 4
+_NEWTON_STEPS = 8
 
 
 class Hypothesis(NamedTuple):
@@ -32,11 +43,15 @@ class Hypothesis(NamedTuple):
 
 @dataclass(frozen=True)
 class Cause:
-    """`rule` proposes edits of a node, and the search tests them. `fix` is advice to the user."""
+    """`rule` proposes edits of a node, and the search tests them. `fix` is advice to the user.
+
+    A `general` cause fits many faults, and is named only if no other one does.
+    """
 
     name: str
     rule: Callable[[CandidateNode], Iterable[Hypothesis]]
     fix: str
+    general: bool = False
 
 
 def channel_constant(node: EditableNode) -> int | None:
@@ -47,6 +62,10 @@ def channel_constant(node: EditableNode) -> int | None:
         return None
     ((at, constant),) = node.constants.items()
     return at if constant.values.size in constant.values.shape else None
+
+
+def _kind(node: EditableNode) -> tuple[str, bool]:
+    return node.op.name, bool(node.constants)
 
 
 def _bias_terms(subgraph: Subgraph, first: EditableNode) -> list[tuple[EditableNode, int]]:
@@ -67,7 +86,7 @@ def _bias_terms(subgraph: Subgraph, first: EditableNode) -> list[tuple[EditableN
 def _total_bias(subgraph: Subgraph, first: EditableNode) -> Constant:
     terms = [node.constants[at] for node, at in _bias_terms(subgraph, first)]
     values, scale = sum(x.values.ravel() for x in terms), sum(np.ravel(x.scale) for x in terms)
-    return Constant(np.asarray(values), np.asarray(scale), terms[-1].origin)
+    return Constant(np.asarray(values), np.asarray(scale), terms[-1].origin, terms[-1].error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,12 +118,59 @@ class CandidateNode:
         return matching_node(self.node, self.subgraph, other) if other else None
 
     @cached_property
+    def unmatched_nodes(self) -> list[EditableNode]:
+        """The other file's nodes of each kind that it has more of than this side."""
+        theirs = self.replay.other.all_nodes if self.replay.other else []
+        extra = Counter(map(_kind, theirs)) - Counter(map(_kind, self.subgraph.all_nodes))
+        return list({_kind(x): x for x in theirs if _kind(x) in extra}.values())
+
+    @cached_property
+    def others_have_other_operators(self) -> bool:
+        sides = self.subgraph, self.replay.other or self.subgraph
+        mine, theirs = (Counter(_kind(x) for x in side.all_nodes if x.computes) for side in sides)
+        return mine != theirs
+
+    @cached_property
+    def counterparts(self) -> list[EditableNode]:
+        """The `match`, or else the other file's nodes that might be it."""
+        if self.match or self.replay.other is None:
+            return [self.match] if self.match else []
+
+        def key(x: EditableNode) -> object:
+            return x.is_affine or x.op.name, [c.values.size for c in x.constants.values()]
+
+        alike = (x for x in self.replay.other.all_nodes if key(x) == key(self.node))
+        once = {tuple(c.origin for c in x.constants.values()) or x.op: x for x in alike}
+        return list(once.values())[:_COUNTERPARTS]
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the other file has this very node, with nothing that could be connected amiss."""
+        node, match = self.node, self.match
+        if match is None or node.is_view or node.body or changed_attributes(node.op, match.op):
+            return False
+        if len(node.variables) > 1 and node.op.name not in ("Add", "Mul"):
+            return False
+        pairs = zip(node.constants.values(), match.constants.values())
+        return node.clamp(True) == match.clamp(True) and all(same_values(*x) for x in pairs)
+
+    def with_each_operand(
+        self, claim: str, change: Callable[[Array], Array]
+    ) -> Iterator[Hypothesis]:
+        """Proposes to `change` each operand in turn that is no constant."""
+        for at in range(len(self.node.inputs)):
+            if at not in self.node.constants:
+                yield self.edit(claim, before=change, before_at=at)
+
+    @cached_property
     def x(self) -> Array:
         """The node's first operand, dequantised."""
         return self.subgraph.operand(self.node, self.replay.inputs)
 
     @property
     def input_scale(self) -> float:
+        if self.replay.other and self.replay.other.quantizes_dynamically and self.node.is_linear:
+            return float(self.x.max(initial=0) - self.x.min(initial=0)) / 255
         return scale_of(self.node.inputs[0]) or scale_of((self.match or self.node).inputs[0])
 
     @property
@@ -128,7 +194,7 @@ class CandidateNode:
         """Whether the other file, if there is one, has these weights to within rounding."""
         if (theirs := self.other_weights) is None:
             return True
-        slack = scale + theirs.scale + 1e-3 * abs(values)
+        slack = scale + theirs.scale + 2e-3 * abs(values) + 1e-7
         return bool(np.all(abs(values - theirs.values) <= slack))
 
     def with_weights(self, claim: str, values: Array) -> Hypothesis:
@@ -162,20 +228,59 @@ class CandidateNode:
 
     @cached_property
     def _baseline(self) -> Array | None:
-        found = self.subgraph.unclamped().evaluate(self.replay.inputs)
+        found = self.replay.evaluate(self.subgraph.unclamped())
         usable = found.shape == self.replay.target.shape and found.dtype.kind == "f"
         return found if usable and self.replay.inside_range.sum() >= _FEWEST_TO_FIT else None
 
     def fit(self, unit: Hypothesis) -> float | None:
         """The multiple of the edit `unit` that best reproduces the target, by least squares."""
-        if (baseline := self._baseline) is None:
+        amounts = self.fit_all([unit])
+        return None if amounts is None else float(amounts[0])
+
+    def fit_all(self, units: Sequence[Hypothesis]) -> Array | None:
+        """As `fit`, for several edits whose effects add up."""
+        where = np.flatnonzero(self.replay.inside_range)
+        if (baseline := self._baseline) is None or len(where) < _VALUES_PER_NUMBER * (
+            len(units) - 1
+        ):
             return None
-        where = self.replay.inside_range
-        edited = unit.subgraph.unclamped().evaluate(self.replay.inputs)
-        effect = (edited - baseline)[where].astype(np.float64)
+        if len(where) > _MAX_FITTED:
+            where = np.random.default_rng(0).choice(where, _MAX_FITTED)
+        results = (self.replay.evaluate(unit.subgraph.unclamped()) for unit in units)
         with np.errstate(all="ignore"):
-            amount = float(effect @ (self.replay.target - baseline)[where] / (effect @ effect))
-        return amount if np.isfinite(amount) else None
+            *effects, wanted = (
+                y.ravel()[where].astype(np.float64) - baseline.ravel()[where]
+                for y in itertools.chain(results, [self.replay.target])
+            )
+        if not (np.isfinite(effects).all() and np.isfinite(wanted).all() and np.any(effects)):
+            return None
+        return np.asarray(np.linalg.lstsq(np.transpose(effects), wanted)[0])
+
+    def solve(self, edited: Callable[[float], EditableNode], start: float) -> float | None:
+        """The number for which the node `edited(number)` best gives the target, by Gauss-Newton."""
+        if self._baseline is None:
+            return None
+
+        def residual(number: float) -> Array:
+            found = self.replay.evaluate(self.subgraph.edited(self.node, edited(number)))
+            with np.errstate(all="ignore"):
+                apart = (found - self.replay.target)[self.replay.inside_range].astype(np.float64)
+            return np.asarray(np.nan_to_num(apart, nan=1e30, posinf=1e30, neginf=1e30))
+
+        number, apart = start, residual(start)
+        first = rms(apart)
+        for _ in range(_NEWTON_STEPS):
+            nudge = (
+                0.01 * number if abs(number) > 1e-5 else 1e-5
+            )  # an epsilon may be too small to show
+            if not (slope := (residual(number + nudge) - apart) / nudge).any():
+                break
+            step = float(slope @ apart / (slope @ slope))
+            tries = ((number - x, residual(number - x)) for x in (step, step / 4))
+            if (closer := next((x for x in tries if rms(x[1]) < 0.98 * rms(apart)), None)) is None:
+                break
+            number, apart = closer
+        return number if rms(apart) < first / 2 else None
 
     def bias_bounds(self) -> tuple[Array, Array] | None:
         """The least and the greatest bias of each channel that would reproduce the target."""

@@ -15,10 +15,13 @@ from samebits import layers, tosa
 from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.bias import is_shuffle
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis, channel_constant
-from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
+from samebits.tools.diagnose.graph.dequantized import HypotheticalOp, rms
 
 Rearrange = Callable[[Array], Array]
 _WINDOWED = layers.Convolution | layers.Pooling
+_MISFIT = 0.02  # the share of the weights' RMS that rearranged ones may be off by, beyond rounding
+_FEWEST_FOR_A_GAIN, _SAMPLED = 4, 32  # weights of a channel
+_ROUNDS = 24
 _FILLS = ("edge", "reflect", "symmetric")
 
 
@@ -27,16 +30,65 @@ def _reads_input(c: CandidateNode) -> bool:
     return 0 not in c.node.constants and (c.node.is_anchor or c.node is c.subgraph.main)
 
 
+def _gains(c: CandidateNode, sources: Array) -> Iterator[Array]:
+    """Factors for the output channels that may have been folded in after the weights were moved.
+
+    `sources` has each weight's former position. Without a batch normalisation in either file, the
+    factors are estimated from the other file's weights.
+    """
+    mine, theirs = c.weights.values, c.other_weights
+    if norm := c.node.batch_norm or (c.match and c.match.batch_norm):
+        yield norm.gain
+    elif theirs is not None and mine[0].size >= _FEWEST_FOR_A_GAIN:
+        rows = sources.reshape(len(mine), -1)[:, :_SAMPLED]
+        a, b = (
+            mine.flat[rows.ravel()].reshape(rows.shape),
+            theirs.values.reshape(len(mine), -1)[:, :_SAMPLED],
+        )
+        gains = np.linalg.norm(mine.reshape(len(mine), -1), axis=1) + 1e-30
+        for _ in range(_ROUNDS):
+            bare = a / gains[rows // mine[0].size]
+            found = np.sum(bare * b, axis=1) / (np.sum(bare * bare, axis=1) + 1e-30)
+            gains = np.sqrt(abs(found * gains)) * np.where(found < 0, -1, 1) + 1e-30
+        yield gains
+
+
 def _rearranged_weights(c: CandidateNode, claim: str, rearrange: Rearrange) -> Iterator[Hypothesis]:
-    """A converter may have rearranged the values, or only the integers and not their scales."""
+    """A converter may have rearranged the values, or only the integers and not their scales.
+
+    It may also have done so before a normalisation was folded into them.
+    """
     mine, theirs = c.weights, c.other_weights
-    moved = [rearrange(mine.values)]
-    if mine.quantized and np.ptp(mine.scale):
-        moved.append(rearrange(mine.integers) * mine.scale)
-    for values in moved:
-        changes = np.any(abs(values - mine.values) > mine.scale.max() + 1e-3 * abs(values))
-        if changes and c.could_have_weights(values, mine.scale.max()):
-            yield c.with_weights(claim, values if theirs is None else theirs.values)
+    column = (-1, *[1] * (mine.values.ndim - 1))
+    sources = rearrange(np.arange(mine.values.size, dtype=np.int32).reshape(mine.values.shape))
+    scales = [c.channel_scales]
+    for gains in (np.ones(len(sources), np.float32), *scales, *_gains(c, sources)):
+        if gains is None or len(gains) != len(sources):
+            continue
+
+        def moved(rows: slice, gains: Array = gains) -> tuple[Array, Array]:
+            """Some rows' new values, and the factor by which their rounding errors have grown."""
+            with np.errstate(all="ignore"):
+                ratios = gains[rows].reshape(column) / gains[sources[rows] // sources[0].size]
+            return mine.values.flat[sources[rows].ravel()].reshape(ratios.shape) * ratios, ratios
+
+        if theirs is None:
+            values = moved(slice(None))[0]
+            if np.any(abs(values - mine.values) > mine.scale.max() + 1e-3 * abs(values)):
+                yield c.with_weights(claim, values)
+            continue
+        # One row rules out most orders.
+        for rows in (slice(len(sources) // 2, len(sources) // 2 + 1), slice(None)):
+            values, ratios = moved(rows)
+            rounding = np.broadcast_to(theirs.scale, sources.shape)[rows] + mine.scale.max() * abs(
+                ratios
+            )
+            apart = np.maximum(abs(values - theirs.values[rows]) - rounding, 0)
+            if not rms(apart) <= _MISFIT * rms(values):
+                break
+        else:
+            if rms(values - theirs.values) < rms(mine.values - theirs.values) / 2:
+                yield c.with_weights(claim, theirs.values)
 
 
 def _reordered_factors(c: CandidateNode) -> Iterator[Hypothesis]:
@@ -79,7 +131,11 @@ def channel_order(c: CandidateNode) -> Iterator[Hypothesis]:
     if c.node.is_linear:
         claim = "gives the output's channels in reverse order"
         yield c.edit(claim, after=lambda y, _: y[..., ::-1])
-    if isinstance(op := c.node.op, tosa.Concat) and len(c.node.inputs) <= 4:
+    if (
+        isinstance(op := c.node.op, tosa.Concat)
+        and len(c.node.inputs) <= 4
+        and (c.match or c.same_file)
+    ):
         for positions in itertools.permutations(range(len(c.node.inputs))):
             claim = f"joins the operands in the order {list(positions)}"
             join = HypotheticalOp(lambda *x, at=positions: op.evaluate(*(x[i] for i in at)))
@@ -203,6 +259,12 @@ def padding(c: CandidateNode) -> Iterator[Hypothesis]:
         return
     own = op.window.padding
     choices = [match.window.padding] if isinstance(match, _WINDOWED) else []
+    nodes = (*c.subgraph.nodes, *(c.replay.other.nodes if c.replay.other else ()))
+    is_shown = choices and not any(
+        x.is_view and x.op.name in ("PAD", "SLICE", "CONCAT") for x in nodes
+    )
+    if is_shown and not c.others_have_other_operators and choices == [own]:
+        return
     for shifts in itertools.product(range(-2, 3), repeat=len(own)):
         if len({shift for shift in shifts if shift}) == 1:
             pairs = tuple((a + n, max(b - n, 0)) for (a, b), n in zip(own, shifts))
@@ -215,7 +277,7 @@ def padding(c: CandidateNode) -> Iterator[Hypothesis]:
         for mode in _FILLS:
             yield explicitly_padded(c, f"fills the padding from the image ({mode})", mode=mode)
         if isinstance(op, layers.Pooling):
-            yield explicitly_padded(c, "lets the padding take part in the pool, as zeros")
+            yield explicitly_padded(c, "counts the padding in the pool (count_include_pad)")
 
 
 def axis(c: CandidateNode) -> Iterator[Hypothesis]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -12,12 +13,11 @@ from samebits.ir import Array, Value
 from samebits.layers import RELU, UNBOUNDED, Bounds
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.geometry import explicitly_padded
+from samebits.tools.diagnose.causes.operators import activation_function
 from samebits.tools.diagnose.graph.dequantized import Constant, dequantize, quantize, scale_of
 
 Shifted = Callable[[int], Hypothesis]
 _USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
-_ACTIVATIONS = {"elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu"}
-_ACTIVATIONS |= {"sigmoid", "tanh"}
 
 
 def _offsets(c: CandidateNode, shifted: Shifted, *usual: int) -> Iterator[Hypothesis]:
@@ -34,6 +34,12 @@ def _zero_point_changes(c: CandidateNode) -> Iterator[int]:
         before, after = node.inputs[0].quantization, node.output.quantization
         if isinstance(node.op, tosa.Annotate) and before and after:
             yield from (sign * (before.zero_points[0] - after.zero_points[0]) for sign in (1, -1))
+
+
+def _changed_scale(c: CandidateNode) -> float:
+    """The scale of the tensor whose zero point either file changes."""
+    nodes = (*c.subgraph.nodes, *(c.replay.other.nodes if c.replay.other else ()))
+    return next(scale_of(x.output) for x in nodes if isinstance(x.op, tosa.Annotate))
 
 
 def _other_sign(values: Array, value: Value) -> Array:
@@ -59,6 +65,8 @@ def zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
         yield from _offsets(
             c, lambda n: c.edit(claim.format(-n), before=lambda x: x + n * scale), *_mistakes(own)
         )
+        for n in _zero_point_changes(c) if len(c.node.variables) > 1 else ():
+            yield from c.with_each_operand(claim.format(-n), partial(np.add, n * _changed_scale(c)))
         if x.quantization and x.dtype.bits == 8:
             mixed = "takes the input's bytes for int8 where they are uint8, or the reverse"
             yield c.edit(mixed, before=lambda values: _other_sign(values, x))
@@ -178,10 +186,7 @@ def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
 
 
 def activation(c: CandidateNode) -> Iterator[Hypothesis]:
-    if isinstance(op := c.node.op, layers.Unary) and op.function in _ACTIVATIONS and not c.match:
-        for bounds in _USUAL_CLAMPS[:3]:
-            instead = "" if bounds == UNBOUNDED else f", and clamps to {bounds} instead"
-            yield c.edit(f"has lost the {op.name}{instead}", op=layers.Clip(), activation=bounds)
+    yield from activation_function(c)
     other = c.replay.other
     chain = c.subgraph.final_nodes
     if other is not None and c.node is chain[0]:
@@ -193,10 +198,10 @@ def activation(c: CandidateNode) -> Iterator[Hypothesis]:
         if mine != theirs:
             clamped = bare.edited(chain[-1], activation=theirs, limits=limits)
             yield Hypothesis(_clamp_claim(mine, theirs), clamped)
-    elif not c.node.is_view and (c.same_file or c.node not in chain):
+    elif c.node.computes and not c.node.body and (c.same_file or c.node not in chain):
         # A runtime saturates where its file says, but another file may have other ranges.
         mine = c.node.activation if c.same_file else c.node.clamp(saturating=False)
         limits = c.node.limits if c.same_file or mine == c.node.activation else UNBOUNDED
-        for bounds in _USUAL_CLAMPS:
+        for bounds in dict.fromkeys([*_USUAL_CLAMPS, (c.match or c.node).clamp(saturating=False)]):
             if bounds != mine:
                 yield c.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)

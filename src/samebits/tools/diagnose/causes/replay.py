@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +16,11 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import SamebitsError
 from samebits.ir import Array, DType, Value
+from samebits.numerics.agreement import magnitudes, outliers
 from samebits.tools.diagnose.graph.dequantized import Constant, limits_of, rms, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.node_matching import equivalent_constants
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 FLOAT_AGREEMENT = 1e-4
 HALF_AGREEMENT = 1e-2
@@ -29,17 +30,14 @@ SHAPE_ERRORS = (SamebitsError, ValueError, IndexError)
 """What an edit raises on a node whose shapes it does not fit. It is then skipped."""
 
 _FLOAT_NOISE = 1e-5  # of the range: reordering a float32 sum stays below this, and fp16 does not
+_HALF_CONSTANTS = 3e-3  # of the range: what constants that were folded in float16 may move
 _ONE_STEP = 1.02  # double rounding is off by up to one quantisation step, float32 a bit more
 _KERNEL_STEPS = 4  # ONNX Runtime's int8 softmax ends two quantisation steps below 1.0
 _RESIZE_STEPS = 32  # TFLite rounds the distance between samples to ten bits
 _SIGMAS = 6
+_SCORING = 8e-9  # the work for each value
+_NOISE_WORK = 0.1  # at most about this much `Subgraph.work` goes into measuring it
 _NOISE_SAMPLES = 1 << 16  # a small tensor is perturbed more often, to get about this many values
-
-
-def value_range(values: Array) -> float:
-    """The larger of the range and the largest magnitude, over the finite values."""
-    finite = values[np.isfinite(values)].astype(np.float64)
-    return float(max(np.ptp(finite), abs(finite).max())) if finite.size else 0.0
 
 
 def distance(found: Array, expected: Array) -> Array:
@@ -50,6 +48,15 @@ def distance(found: Array, expected: Array) -> Array:
         return np.asarray(apart)
     same = (found == expected) | (np.isnan(found) & np.isnan(expected))
     return np.where(same, 0, np.where(np.isnan(apart), np.inf, apart))
+
+
+def _rounds_unseen(subgraph: Subgraph) -> bool:
+    """Whether it rounds in places that no tensor's scale shows.
+
+    Two files are then compared without that rounding, which is far more exact than to allow for it.
+    Whether the runner computes what the file says is tested apart.
+    """
+    return _has_float16(subgraph) or any(x.is_hybrid or x.body for x in subgraph.all_nodes)
 
 
 def _has_float16(subgraph: Subgraph) -> bool:
@@ -72,10 +79,12 @@ class Replay:
     tolerance: Array
     other: Subgraph | None = None
     unclipped: Array | None = None
+    _evaluations: list[None] = field(default_factory=list)
 
     @staticmethod
     def against_itself(subgraph: Subgraph, inputs: Sequence[Array], target: Array) -> Replay:
         """Tests whether a runtime computed what its file says."""
+        subgraph = subgraph.expanded() if subgraph.is_float else subgraph
         return Replay(subgraph, inputs, target, _tolerance(subgraph, inputs, target, [], subgraph))
 
     @staticmethod
@@ -92,6 +101,9 @@ class Replay:
         `other` produced `target` from `other_inputs`, which are `inputs` in its own layout.
         `layout` converts its result to the layout of `subgraph`, and is None if their sizes differ.
         """
+        subgraph, other = subgraph.expanded(), other.expanded()
+        if _rounds_unseen(other):
+            target = other.evaluate(other_inputs)
         mine, theirs = _differently_rounded(subgraph, other), _differently_rounded(other, subgraph)
         # Use the other file's constants where only rounding differs, to leave that error out.
         for node, at, match in list(equivalent_constants(subgraph, inputs, other)):
@@ -113,21 +125,31 @@ class Replay:
             return Replay(subgraph, inputs, target, tolerance, other, unclipped)
         if tolerance.ndim:
             tolerance = layout(np.broadcast_to(tolerance, target.shape))
-        noise = _rounding_noise(subgraph, inputs, mine, rounds=not scale_of(other.output))
+        noise = _rounding_noise(subgraph, inputs, mine, not scale_of(other.output), False)
         tolerance = tolerance + _bias_rounding(subgraph) + noise
         unclipped = None if unclipped is None else layout(unclipped)
         return Replay(subgraph, inputs, layout(target), tolerance, other, unclipped)
+
+    def evaluate(self, subgraph: Subgraph, saturating: bool = True) -> Array:
+        """The result of an edited `subgraph` on the inputs."""
+        self._evaluations.append(None)
+        return subgraph.evaluate(self.inputs, saturating)
+
+    @property
+    def work(self) -> float:
+        """What has gone into evaluating edits and scoring them, in units of `Subgraph.work`."""
+        return len(self._evaluations) * (self.subgraph.work + _SCORING * self.target.size)
 
     def gap(self, subgraph: Subgraph | None = None) -> Array | None:
         """Each value's error, for an edited `subgraph` if given. None if the shapes differ."""
         subgraph = subgraph or self.subgraph
         try:
-            found = subgraph.evaluate(self.inputs)
+            found = self.evaluate(subgraph)
             if found.shape != self.target.shape:
                 return None
             if self.unclipped is None:
                 return distance(found, self.target)
-            free = subgraph.evaluate(self.inputs, saturating=False)
+            free = self.evaluate(subgraph, saturating=False)
         except SHAPE_ERRORS:
             if subgraph is self.subgraph:
                 raise
@@ -140,7 +162,7 @@ class Replay:
         """Whether every value is within tolerance, and the RMS of gap / tolerance."""
         if (gap := self.gap(subgraph)) is None:
             return False, math.inf
-        slack = sum(node.slack for node in (subgraph or self.subgraph).nodes)
+        slack = sum(node.slack for node in (subgraph or self.subgraph).all_nodes)
         with np.errstate(all="ignore"):
             shares = np.minimum(gap / np.maximum(self.tolerance, 1e-30), 1e30)
         return bool(np.all(gap <= self.tolerance + slack)), rms(shares)
@@ -165,7 +187,7 @@ class Replay:
 
     def agrees_as_floats(self) -> bool:
         """Whether the gap is within the wider tolerance at which two float results agree."""
-        bound = FLOAT_AGREEMENT * value_range(self.target) + 1e-6
+        bound = FLOAT_AGREEMENT * magnitudes(self.target) + 1e-6
         gap = self.gap()
         return gap is not None and bool(np.all(gap <= np.maximum(self.tolerance, bound)))
 
@@ -191,11 +213,11 @@ def _scales(constant: Constant) -> frozenset[float]:
 
 
 def _differently_rounded(subgraph: Subgraph, other: Subgraph) -> list[Constant]:
-    """The constants of `subgraph` whose scales no constant of `other` has."""
-    theirs = {_scales(c) for node in other.nodes for c in node.constants.values()}
+    """The constants of `subgraph` that are float16, or whose scales no constant of `other` has."""
+    theirs = {_scales(c) for node in other.all_nodes for c in node.constants.values()}
     theirs.add(frozenset())
-    computing = (node for node in subgraph.nodes if not node.is_view)
-    return [c for node in computing for c in node.constants.values() if _scales(c) not in theirs]
+    constants = (c for x in subgraph.all_nodes if not x.is_view for c in x.constants.values())
+    return [c for c in constants if c.error or _scales(c) not in theirs]
 
 
 def _kernel_error(source: Subgraph, inputs: Sequence[Array], target: Array) -> Array:
@@ -213,19 +235,6 @@ def _bias_rounding(subgraph: Subgraph) -> float:
     return sum(float(node.bias.scale.max()) / 2 for node in subgraph.nodes if node.is_linear)
 
 
-def _is_hybrid(node: EditableNode) -> bool:
-    """Whether the layer quantises its float input on the fly."""
-    x, *others = node.inputs
-    return x.dtype.is_float and not node.is_view and any(w.quantization for w in others)
-
-
-def _quantizes_dynamically(subgraph: Subgraph) -> bool:
-    """Whether floats are cast to unscaled 8-bit integers, where one ulp can change the result."""
-    narrow = any(y.dtype.bits == 8 and not y.quantization for y in subgraph.results)
-    casts = (x for x in subgraph.nodes if isinstance(x.op, tosa.Cast) and x.output.dtype.is_integer)
-    return narrow and any(node.inputs[0].dtype.is_float for node in casts)
-
-
 def _last_rounding(value: Value) -> Value:
     """The tensor whose stored values `value` only rearranges or dequantises."""
     while isinstance(value.op, layers.Dequantize | tosa.Movement | tosa.Annotate):
@@ -240,29 +249,41 @@ def _tolerance(
 
     `noisy` lists the constants of `source` whose rounding counts towards that.
     """
-    dynamic = _quantizes_dynamically(source) or _quantizes_dynamically(own)
-    noise = _rounding_noise(source, inputs, noisy, rounds=True)
+    dynamic = source.quantizes_dynamically or own.quantizes_dynamically
+    noise = _rounding_noise(source, inputs, noisy, True, source is own)
     if target.dtype.kind != "f":  # a rounding before a comparison can flip its result
         return np.asarray(dynamic + noise)
-    share = HALF_AGREEMENT if dynamic or _has_float16(source) or _has_float16(own) else _FLOAT_NOISE
+    share = HALF_AGREEMENT if dynamic else _FLOAT_NOISE
+    if _has_float16(source) or _has_float16(own):
+        share = max(share, HALF_AGREEMENT if source is own else _HALF_CONSTANTS)
     scale = max(scale_of(source.output), scale_of(own.output))
-    floor = _ONE_STEP * scale + share * value_range(target) + 1e-7
+    floor = _ONE_STEP * scale + share * magnitudes(target) + 1e-7
     if source is not own:
         floor += _bias_rounding(source)
     return np.asarray(floor + noise, np.float32)
 
 
 def _rounding_noise(
-    subgraph: Subgraph, inputs: Sequence[Array], constants: list[Constant], rounds: bool
+    subgraph: Subgraph,
+    inputs: Sequence[Array],
+    constants: list[Constant],
+    rounds: bool,
+    hybrid: bool,
 ) -> Array:
     """A bound, for each output channel, on the error from rounding `constants`.
 
-    With `rounds`, it includes the error from rounding the tensors inside the subgraph.
+    With `rounds`, it includes the error from rounding the tensors inside the subgraph, and with
+    `hybrid` that from quantising inputs on the fly.
     """
     last = _last_rounding(subgraph.output)
-    computed = (y for node in subgraph.nodes if not node.is_view for y in node.original.outputs)
+    computed = (
+        y
+        for node in subgraph.nodes
+        if not (node.is_view or node.is_lookup)
+        for y in node.original.outputs
+    )
     inner = {y for y in computed if rounds and y.quantization and y is not last}
-    hybrids = {node.original for node in subgraph.nodes if rounds and _is_hybrid(node)}
+    hybrids = {node.original for node in subgraph.all_nodes if hybrid and node.is_hybrid}
     if not (constants or inner or hybrids):
         return np.zeros(())
     generator = np.random.default_rng(0)
@@ -270,28 +291,40 @@ def _rounding_noise(
     def perturbed(x: Array, scale: Array | float) -> Array:
         return np.asarray(x + (generator.random(x.shape, np.float32) - 0.5) * scale, x.dtype)
 
+    def perturbed_constant(c: Constant) -> Array:
+        if not c.error:
+            return perturbed(c.values, c.scale)
+        return np.asarray(
+            c.values * (1 + generator.choice([-c.error, c.error], c.values.shape) / 2)
+        )
+
     def perturb_result(value: Value, y: Array) -> Array:
         return perturbed(y, scale_of(value)) if value in inner else y
 
     # A clamp at the end would hide the noise of values that lie just beyond it.
     unclamped = subgraph.unclamped()
     clean = unclamped.evaluate(inputs)
-    channels = clean.shape[-1] if clean.ndim else 1
+    channels, far = clean.shape[-1] if clean.ndim else 1, outliers(clean)
     squares, largest = np.zeros(channels), np.zeros(channels)
-    repeats = min(max(max(_NOISE_SAMPLES, 32 * channels) // max(clean.size, 1), 2), 32)
+    wanted = min(max(_NOISE_SAMPLES, 32 * channels) // max(clean.size, 1), 32)
+    repeats = max(min(wanted, int(_NOISE_WORK / subgraph.work)), 2)
     for _ in range(repeats):
         noisy = unclamped
-        for node in unclamped.nodes:
+        for node in unclamped.all_nodes:
             new = node
             for at, constant in node.constants.items():
                 if constant in constants:
-                    new = new.with_constant(at, perturbed(constant.values, constant.scale))
+                    new = new.with_constant(at, perturbed_constant(constant))
             if node.original in hybrids:
                 new = replace(new, before=lambda x: perturbed(x, float(abs(x).max()) / 127))
             noisy = noisy.edited(node, new) if new is not node else noisy
         result = noisy.evaluate(inputs, observe=perturb_result)
-        apart = distance(result, clean).reshape(-1, channels)
-        squares += np.mean(np.square(apart), axis=0) / repeats
+        apart = distance(result, clean)
+        apart = (apart if far is None else np.where(far, 0, apart)).reshape(-1, channels)
+        squares += np.mean(np.square(apart, dtype=np.float64), axis=0) / repeats
         largest = np.maximum(largest, apart.max(axis=0))
     bound = np.maximum(_SIGMAS * np.sqrt(squares), 2 * largest)
-    return np.asarray(bound.reshape(clean.shape[-1:]), np.float32)
+    if hybrids - {node.original for node in subgraph.nodes}:
+        bound[:] = bound.max()  # a recurrent layer amplifies an error now and then, in any channel
+    bound = np.asarray(bound.reshape(clean.shape[-1:]), np.float32)
+    return bound if far is None else np.where(far, abs(clean) * np.float32(HALF_AGREEMENT), bound)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Cause
 from samebits.tools.diagnose.causes.replay import SHAPE_ERRORS, Replay
 from samebits.tools.diagnose.causes.table import CAUSES
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 MAX_FAULTS = 3  # in one subgraph
 _BEAM_WIDTH = 3  # how many partial explanations are extended by another fault
 _MAX_CANDIDATES = 12  # nodes: a larger subgraph needs more observed tensors, not more guesses
+_MAX_COMPARED = 64  # nodes, if the other file shows which of them differ
 _AS_GOOD = 0.03  # scores this close differ only by noise, so the order of the table decides
 _FITTING = 0.1  # added to the score of a fitted hypothesis, which gains that by fitting noise
+_GENERAL = 0.15  # added for a general cause, so that a specific one that fits as well is preferred
 _PROGRESS = 0.95  # each added fault must cut the score to this share of what it was
+_WORK = 5.0  # the `Subgraph.work` that all searches of one comparison share
+_COMBINING = 1.5  # the part of it that one search may spend on combining causes
 
 
 @dataclass(frozen=True)
@@ -37,43 +44,104 @@ class Explanation:
     matches: bool = False
     fitted: bool = False
 
+    @property
+    def is_general(self) -> bool:
+        return any(fault.cause.general for fault in self.faults)
 
-def _extensions(replay: Replay, start: Explanation, causes: list[Cause]) -> Iterator[Explanation]:
-    """`start` plus one more fault, wherever that matches the target or comes closer to it."""
-    used = {(fault.cause, fault.node.original) for fault in start.faults}
-    candidates = [CandidateNode(replay, start.subgraph, node) for node in start.subgraph.nodes]
-    for cause, candidate in itertools.product(causes, candidates):
-        if (cause, candidate.node.original) in used:
-            continue
-        with contextlib.suppress(*SHAPE_ERRORS):
-            for claim, subgraph, fitted in cause.rule(candidate):
-                if fitted and start.fitted:  # enough free parameters would fit anything
-                    continue
-                fitted = fitted or start.fitted
-                matches, score = replay.score(subgraph)
-                score += _FITTING * fitted
-                if matches or score < _PROGRESS * start.score:
-                    faults = (*start.faults, AttributedFault(cause, candidate.node, claim))
-                    yield Explanation(faults, subgraph, score, matches, fitted)
+    @property
+    def rank(self) -> float:
+        return self.score + _FITTING * self.fitted + _GENERAL * self.is_general
 
 
-def explain(replay: Replay, only: str | None = None, most: int = MAX_FAULTS) -> Explanation | None:
-    """The fewest faults, up to `most`, that reproduce the target. `only` names one cause to try."""
-    if sum(not node.is_view for node in replay.subgraph.nodes) > _MAX_CANDIDATES:
-        return None
-    causes = [cause for cause in CAUSES if only in (None, cause.name)]
-    beam = [Explanation((), replay.subgraph, replay.score()[1])]
-    for _ in range(most):
-        found = [longer for start in beam for longer in _extensions(replay, start, causes)]
-        if matching := [explanation for explanation in found if explanation.matches]:
-            best = min(explanation.score for explanation in matching)
-            chosen = next(x for x in matching if x.score <= best + _AS_GOOD)
-            faults = sorted(
-                chosen.faults, key=lambda x: (x.node.original.serial, CAUSES.index(x.cause))
-            )
-            return replace(chosen, faults=tuple(faults))
-        by_causes: dict[frozenset[Cause], Explanation] = {}
-        for explanation in sorted(found, key=lambda x: x.score):
-            by_causes.setdefault(frozenset(x.cause for x in explanation.faults), explanation)
-        beam = list(by_causes.values())[:_BEAM_WIDTH]
-    return None
+def _candidates(replay: Replay, subgraph: Subgraph) -> list[CandidateNode]:
+    """In a large subgraph, the nodes that the other file has too are left out."""
+    outer = {*subgraph.nodes}
+    # An edit of a loop's counter could make it endless.
+    nodes = (x for x in subgraph.all_nodes if x in outer or x.is_real_arithmetic)
+    found = [CandidateNode(replay, subgraph, node) for node in nodes]
+    if sum(x.node.computes for x in found) <= _MAX_CANDIDATES // 2:
+        return found
+    ends = {*subgraph.anchors[:1], *subgraph.final_nodes}
+    return [x for x in found if x.node in ends or not x.is_unchanged]
+
+
+class Search:
+    """Explains the failed replays of one comparison, with a limit on the work for them all.
+
+    Once that is spent, it tries only the causes that it has proved before, and the general ones.
+    """
+
+    def __init__(self) -> None:
+        self._spent = 0.0
+        self._proved: set[Cause] = set()
+
+    def _extensions(
+        self, replay: Replay, start: Explanation, causes: Sequence[Cause], limit: float
+    ) -> Iterator[Explanation]:
+        """`start` plus one more fault, wherever that matches the target or comes closer to it."""
+        used = {(fault.cause, fault.node.original) for fault in start.faults}
+        for cause, candidate in itertools.product(causes, _candidates(replay, start.subgraph)):
+            if (cause, candidate.node.original) in used and not cause.general:
+                continue
+            with contextlib.suppress(*SHAPE_ERRORS):
+                hypotheses = iter(cause.rule(candidate))
+                while self._spent < limit or (not start.faults and self._is_kept(cause)):
+                    before = replay.work
+                    if (hypothesis := next(hypotheses, None)) and not (
+                        hypothesis.fitted and start.fitted
+                    ):
+                        claim, subgraph, fitted = hypothesis  # enough free numbers fit anything
+                        matches, score = replay.score(subgraph)
+                        faults = (*start.faults, AttributedFault(cause, candidate.node, claim))
+                        longer = Explanation(
+                            faults, subgraph, score, matches, fitted or start.fitted
+                        )
+                        if matches or score + _FITTING * fitted < _PROGRESS * start.score:
+                            yield longer
+                    self._spent += replay.work - before
+                    if hypothesis is None:
+                        break
+
+    def _is_kept(self, cause: Cause) -> bool:
+        return (cause.general or cause in self._proved) and self._spent < 2.5 * _WORK
+
+    @np.errstate(all="ignore")
+    def explain(
+        self, replay: Replay, most: int = MAX_FAULTS, tried: Callable[[Cause], bool] = bool
+    ) -> Explanation | None:
+        """The fewest faults, up to `most`, that reproduce the target, of the causes `tried`."""
+        size = sum(not node.is_view for node in replay.subgraph.nodes)
+        if size > (_MAX_CANDIDATES if replay.other is None else _MAX_COMPARED):
+            return None
+        causes, limit = list(filter(tried, CAUSES)), _WORK
+        beam, general = [Explanation((), replay.subgraph, replay.score()[1])], None
+        for count in range(most):
+            found = []
+            for longer in (
+                x for start in beam for x in self._extensions(replay, start, causes, limit)
+            ):
+                found.append(longer)
+                if longer.matches and longer.rank <= _AS_GOOD:  # nothing later could be preferred
+                    break
+            best = _best([x for x in (*found, general) if x and x.matches])
+            if best and (general or not best.is_general):
+                return self._concluded(best)
+            if general := best:  # it could hide two specific faults, which are then named instead
+                causes = [cause for cause in causes if not cause.general]
+                found = [x for x in found if not (x.is_general or x.fitted or x.matches)]
+            by_causes: dict[frozenset[Cause], Explanation] = {}
+            for explanation in sorted(found, key=lambda x: x.rank):
+                by_causes.setdefault(frozenset(x.cause for x in explanation.faults), explanation)
+            beam = list(by_causes.values())[:_BEAM_WIDTH]
+            limit = limit if count else min(limit, self._spent + _COMBINING)
+        return general and self._concluded(general)
+
+    def _concluded(self, found: Explanation) -> Explanation:
+        self._proved.update(fault.cause for fault in found.faults)
+        faults = sorted(found.faults, key=lambda x: (x.node.original.serial, CAUSES.index(x.cause)))
+        return replace(found, faults=tuple(faults))
+
+
+def _best(matching: Sequence[Explanation]) -> Explanation | None:
+    least = min((x.rank for x in matching), default=0)
+    return next((x for x in matching if x.rank <= least + _AS_GOOD), None)

@@ -1,10 +1,30 @@
 """The causes that `diff` can name. docs/diagnosing.md shows how to add one."""
 
-from samebits.tools.diagnose.causes import arithmetic, bias, geometry, quantization
+from samebits.tools.diagnose.causes import (
+    arithmetic,
+    bias,
+    gates,
+    geometry,
+    operators,
+    parameters,
+    preprocessing,
+    quantization,
+)
 from samebits.tools.diagnose.causes.candidate import Cause
+
+_SAME_VALUE = "Give it the same value on both sides."
 
 # If two causes reproduce the values equally well the earlier wins, so specific ones come first.
 CAUSES = (
+    Cause(
+        "gate-order",
+        gates.gate_order,
+        "Reorder the gates. An LSTM has input, output, forget, cell in ONNX, and input, forget, "
+        "cell, output in TFLite, Keras and PyTorch. A GRU has update, reset, candidate in ONNX "
+        "and Keras, and reset first in PyTorch.",
+    ),
+    Cause("parameter", parameters.known_parameter, _SAME_VALUE),
+    Cause("parameter", gates.reset_gate, _SAME_VALUE),
     Cause("bias-missing", bias.missing, "Carry the bias over to this layer."),
     Cause(
         "bias-type",
@@ -34,6 +54,11 @@ CAUSES = (
         quantization.zero_point,
         "Carry the zero point over, and subtract it once. TFLite's int8 kernels take the weights' "
         "to be 0, so such weights must be quantised again.",
+    ),
+    Cause(
+        "preprocessing",
+        preprocessing.preprocessing,
+        "Normalise the input in both files or in neither, or give each the input that it expects.",
     ),
     Cause(
         "flatten-order",
@@ -73,5 +98,9 @@ CAUSES = (
         "Validate the model on the device's runtime, or train it with smaller recurrent weights.",
     ),
     Cause("fp16", arithmetic.fp16, "Keep this layer in float32, or accept the precision."),
+    Cause("parameter", parameters.parameter, _SAME_VALUE, general=True),
+    Cause(
+        "operator", operators.operator, "Use the same operator on the same tensors.", general=True
+    ),
 )
 FIXES = {cause.name: cause.fix for cause in CAUSES}

@@ -20,7 +20,7 @@ from samebits.tools.diagnose.check.batches import batch_hazards
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
 from samebits.tools.diagnose.check.float16 import float16_hazards
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 
 
 @ieee_mode()

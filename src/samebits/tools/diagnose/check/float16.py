@@ -19,7 +19,9 @@ from samebits.layers.sums import Sum
 from samebits.numerics.ranges import Range, dot_product_ranges
 from samebits.tools.diagnose.check.hazard import Hazard
 from samebits.tools.diagnose.graph.dequantized import limits_of
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, EditableNode, tensor_name
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import tensor_name
 
 _LARGEST = float(np.finfo(np.float16).max)
 _ORDINARY = 8.0  # any activation may be this large, on average

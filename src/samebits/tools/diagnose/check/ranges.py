@@ -15,7 +15,8 @@ from samebits.tools.diagnose.causes.arithmetic import pairable_weights, risky_pa
 from samebits.tools.diagnose.causes.table import FIXES
 from samebits.tools.diagnose.check.hazard import Hazard
 from samebits.tools.diagnose.graph.dequantized import limits_of, scale_of
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, tensor_name
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import tensor_name
 
 _FEW_LEVELS = 16  # of an activation's 256
 _FEW_WEIGHT_LEVELS = 4  # on each side of zero

@@ -10,10 +10,12 @@ import numpy as np
 
 from samebits.ir import Array, Graph
 from samebits.layers import UNBOUNDED
-from samebits.tools.diagnose.causes.replay import distance, value_range
+from samebits.numerics.agreement import magnitudes
+from samebits.tools.diagnose.causes.replay import distance
 from samebits.tools.diagnose.graph.dequantized import Constant
 from samebits.tools.diagnose.graph.node_matching import matching_node, same_values
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 from samebits.tools.diagnose.report.records import ErrorStats
 from samebits.tosa import Window
 
@@ -31,9 +33,10 @@ def measure(found: Array, expected: Array, scale: float = 0.0) -> ErrorStats:
     largest = float(apart.max(initial=0))
     # Two scales that a converter computed separately may differ in the last bit.
     differing = float(np.mean(apart > scale / 1000)) if apart.size else 0.0
-    span = value_range(found) or value_range(expected) or 1
+    span = next((x for x in map(magnitudes, (found, expected)) if x.any()), np.ones(()))
+    relative = float((apart / span).max() if span.ndim else largest / span)
     steps = largest / scale if scale else None
-    return ErrorStats(differing, largest, largest / span, steps, *_likeness(found, expected))
+    return ErrorStats(differing, largest, relative, steps, *_likeness(found, expected))
 
 
 def _likeness(signal: Array, other: Array) -> tuple[float | None, float | None]:

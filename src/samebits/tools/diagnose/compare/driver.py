@@ -75,6 +75,8 @@ def diff(
         reference = runner_named("reference", first.source.model.format)
         specs.insert(0, replace(first, runner=reference, dump=None))
     specs = [replace(spec, dump_form=dump_form) for spec in specs]
+    if specs[0].source.content != specs[-1].source.content:
+        specs = [replace(spec, in_normal_form=spec.dump is None) for spec in specs]
     for spec in specs:
         if spec.runner and len(specs) > 1:
             spec.runner.check_installed()

@@ -15,13 +15,12 @@ from samebits.ir import Array, Node, Value
 from samebits.tools.diagnose.capture.sides import Trace
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.causes.rounding_rules import RoundingRule, find_rule
-from samebits.tools.diagnose.causes.search import MAX_FAULTS, Explanation, explain
+from samebits.tools.diagnose.causes.search import MAX_FAULTS, Explanation, Search
 from samebits.tools.diagnose.causes.storage import with_storage_error
-from samebits.tools.diagnose.graph.alignment import LayerPair, pair_up
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, rms
+from samebits.tools.diagnose.graph.pairs import LayerPair, Links, pair_up
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
-_MAX_FAILED_SEARCHES = 4  # after this many, only single causes are tried
 _MAX_JOINS = 4  # how many layers a converter may have moved an operation across
 _STATE_DRIFT = 0.1  # how far rounding may move B's state from A's, as a share of its RMS
 _SATURATION = 0.5  # saturation is a fault if it loses this share of the standard deviation
@@ -46,27 +45,23 @@ def _has_like_layers(replay: Replay) -> bool:
 
 
 class FaultFinder:
-    """Checks a replay, and if it fails, searches for its causes.
-
-    A search that finds nothing is the slowest, so after a few of those it tries only single causes.
-    """
+    """Checks a replay, and if it fails, searches for its causes."""
 
     def __init__(self) -> None:
-        self._failures = 0
+        self.search = Search()
 
     def __call__(self, replay: Replay) -> LayerFault | None:
         if replay.passes():
             return None
+        explain = self.search.explain
         if replay.agrees_as_floats():
-            explanation = explain(replay, "fp16", most=1)
+            explanation = explain(replay, 1, lambda cause: cause.name == "fp16")
             return LayerFault(replay, explanation) if explanation else None
-        # If the layers are of different kinds, several wrong causes together could fit by chance.
-        combines = self._failures < _MAX_FAILED_SEARCHES and _has_like_layers(replay)
         # Pair saturation goes first: it hits many layers, and no other cause looks like it.
-        explanation = explain(replay, "pair-saturation", most=1)
-        explanation = explanation or explain(replay, most=MAX_FAULTS if combines else 1)
-        self._failures += explanation is None
-        return LayerFault(replay, explanation)
+        explanation = explain(replay, 1, lambda cause: cause.name == "pair-saturation")
+        # If the layers are of different kinds, several wrong causes together could fit by chance.
+        most = MAX_FAULTS if _has_like_layers(replay) else 1
+        return LayerFault(replay, explanation or explain(replay, most))
 
 
 @dataclass(eq=False)
@@ -211,13 +206,19 @@ class FileComparison:
                 yield fault
 
     def _explain(self, pair: LayerPair) -> FileFault | None:
-        faults = []
+        """B is explained in A's terms if possible, and else A in B's. A specific cause wins."""
+        found: FileFault | None = None
         for swapped, replay in enumerate(self._replays_of(pair)):
-            if fault := self._find_fault(replay):
-                faults.append(FileFault(replay, fault.explanation, pair, bool(swapped)))
-                if fault.explanation:
-                    return faults[-1]
-        return faults[0] if faults else None
+            if found and found.explanation:
+                if not found.explanation.is_general or replay.passes():
+                    break
+                count = len(found.explanation.faults)
+                other = self._find_fault.search.explain(replay, count, lambda x: not x.general)
+                if other and not other.fitted:
+                    found = FileFault(replay, other, pair, True)
+            elif (fault := self._find_fault(replay)) and (fault.explanation or not found):
+                found = FileFault(replay, fault.explanation, pair, bool(swapped))
+        return found
 
     def _overflowing(self, pair: LayerPair) -> FileFault | None:
         """A fault if the layers compute the same, but one's range clips off much of the result."""
@@ -234,7 +235,13 @@ class FileComparison:
             results = (mirrored.subgraph.evaluate(mirrored.inputs, x) for x in (True, False))
             if _loses_much(next(results), next(results), mirrored.target):
                 strict = replace(replay, unclipped=None)
-                return FileFault(strict, explain(strict), pair, bool(swapped), saturates=True)
+                return FileFault(
+                    strict,
+                    self._find_fault.search.explain(strict),
+                    pair,
+                    bool(swapped),
+                    saturates=True,
+                )
         return None
 
     def _cancelling(self, failing: Sequence[LayerPair]) -> set[LayerPair]:
@@ -254,7 +261,8 @@ class FileComparison:
                     break
                 needed = {link for pair in readers for link in pair.inputs}
                 group += [pair for pair in failing if pair.output in needed and pair not in group]
-                kept = [x for x in self._links if all(x is not pair.output for pair in group)]
+                joints = {pair.output for pair in group}
+                kept = Links(x for x in self._links if x not in joints)
                 networks = self._a.network, self._b.network
                 joined = {pair: pair_up(*networks, pair.output, kept) for pair in readers}
                 frontier = [x for x, whole in joined.items() if not (whole and self._agrees(whole))]

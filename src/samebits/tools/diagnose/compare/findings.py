@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from samebits.ir import Value
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.compare import differences
 from samebits.tools.diagnose.compare.faults import LayerFault
-from samebits.tools.diagnose.graph.alignment import LayerPair
 from samebits.tools.diagnose.graph.dequantized import scale_of
 from samebits.tools.diagnose.graph.node_matching import matching_node
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph, tensor_name
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.pairs import LayerPair
+from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
 from samebits.tools.diagnose.report.records import Finding
+
+_MAX_INSTEAD = 4  # nodes that one file has in place of one of the other's
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,35 +32,66 @@ class LocatedFault:
 
 
 def _names(subgraph: Subgraph, node: EditableNode | None) -> tuple[str | None, str | None]:
+    """The node's result and its sources, with those of any node that gives integers a new scale."""
     if node is None:
         return tensor_name(subgraph.inputs[0] if subgraph.inputs else subgraph.output), None
     value = subgraph.output if subgraph.output in node.original.outputs else node.output
-    return tensor_name(value, subgraph), ", ".join(node.original.sources) or None
+    if node.body:  # its first result may be a counter
+        value = next((y for y in node.original.outputs if y.dtype.is_float), value)
+    relabelling = (x for x in subgraph.nodes if x.relabels)
+    sources = dict.fromkeys(name for x in (*relabelling, node) for name in x.original.sources)
+    return tensor_name(value, subgraph), ", ".join(sources) or None
 
 
-def _opposite(node: EditableNode, mine: Subgraph, theirs: Subgraph) -> EditableNode | None:
-    """The node of `theirs` to name in a finding about `node`.
+def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
+    """What to name in B for a finding about A's `node`.
 
-    None if `node` is a first layer that `theirs` has lost, so that its input is named instead.
+    If B has lost the node, that is the node or the tensor after which it is missing.
     """
+    mine, theirs = pair.a, pair.b
     if match := matching_node(node, mine, theirs):
-        return match
+        return theirs.outermost(match)
     anchors = [x.original for x in mine.anchors]
     if node.original in anchors and len(anchors) == len(theirs.anchors):
         return theirs.anchors[anchors.index(node.original)]
-    is_first = len(anchors) > len(theirs.anchors) > 0 and node.original is anchors[0]
-    is_lost = is_first and len(theirs.inputs) == 1 and matching_node(mine.anchors[-1], mine, theirs)
-    return None if is_lost else theirs.main
+    own = [
+        x
+        for x in theirs.nodes
+        if x.computes and x.output.dtype.is_float is node.output.dtype.is_float
+    ]
+    if others := [x for x in own if x.op.name not in {y.op.name for y in mine.nodes}]:
+        if not node.is_linear and not node.is_recurrent and len(others) <= _MAX_INSTEAD:
+            return others[-1]
+    producers = {y: x for x in mine.nodes for y in x.original.outputs}
+    shared = {link.a: link.b for link in pair.inputs if link.b in theirs.inputs}
+    pending = [] if node.is_linear or node.is_recurrent else list(node.variables)
+    for x in pending:
+        if x in shared and (theirs.anchors or not theirs.main):
+            return shared[x]
+        if before := producers.get(x):
+            if before.computes and (match := matching_node(before, mine, theirs)):
+                return theirs.outermost(match)
+            pending += (y for y in before.variables if y not in pending)
+    return theirs.main or theirs.output
+
+
+def _tensor_names(value: Value) -> tuple[str | None, str | None]:
+    return tensor_name(value), ", ".join(value.node.sources) or None if value.node else None
 
 
 def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None) -> Finding:
     """`finding` with both files' names for `node`, or by default for the pair's main node."""
-    a_node, b_node = pair.a.main, pair.b.main
-    if node and any(node.original is other.original for other in pair.a.nodes):
-        a_node, b_node = pair.a.node_for(node.original), _opposite(node, pair.a, pair.b)
-    elif node:
-        a_node, b_node = _opposite(node, pair.b, pair.a), pair.b.node_for(node.original)
-    (a_tensor, a_layer), (b_tensor, b_layer) = _names(pair.a, a_node), _names(pair.b, b_node)
+    places: list[EditableNode | Value | None] = [pair.a.main, pair.b.main]
+    for side, view in enumerate((pair, pair.swapped)):
+        if node and view.a.contains(node):
+            places[side] = outer = view.a.outermost(node)
+            places[1 - side] = _opposite(outer, view) if view.b is not view.a else outer
+            break
+    (a_tensor, a_layer), (b_tensor, b_layer) = (
+        _tensor_names(x) if isinstance(x, Value) else _names(subgraph, x)
+        for subgraph, x in zip((pair.a, pair.b), places)
+    )
+    a_node, b_node = (x if isinstance(x, EditableNode) else None for x in places)
     named = a_node or b_node
     table = differences.side_by_side(pair.a, a_node, pair.b, b_node) if finding.fault else ()
     return replace(

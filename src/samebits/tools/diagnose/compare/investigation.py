@@ -181,7 +181,7 @@ class Investigation:
         lost = [] if trial.probe.generated else list(signal_loss.lost_inputs(self.screen, trial))
         if lost and signal_loss.score_departure(exam, trial, True) >= verdict.NOTICEABLE:
             # The ranges of the later layers are then as wrong, and look like clamps.
-            others = ("activation", "calibration", "unknown")
+            others = ("activation", "calibration", "parameter", "preprocessing", "unknown")
             evidence.faults = [*lost, *(x for x in evidence.faults if x.cause not in others)]
         return evidence
 

@@ -15,9 +15,10 @@ from samebits.tools.diagnose.compare import differences, faults, repro
 from samebits.tools.diagnose.compare.findings import LocatedFault, fault_findings
 from samebits.tools.diagnose.compare.layer_errors import FLOAT_ORDER, layer_error
 from samebits.tools.diagnose.compare.outputs import floats_agree
-from samebits.tools.diagnose.graph.alignment import Alignment, LayerPair, Link
+from samebits.tools.diagnose.graph.alignment import Alignment
 from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
+from samebits.tools.diagnose.graph.pairs import LayerPair, Link
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
 from samebits.tools.diagnose.report.records import Finding, LayerError
 from samebits.tools.diagnose.report.text import some_of

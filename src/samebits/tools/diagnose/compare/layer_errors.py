@@ -13,8 +13,8 @@ from samebits.tools.diagnose.causes.rounding_rules import RoundingRule, presumed
 from samebits.tools.diagnose.compare.differences import measure
 from samebits.tools.diagnose.compare.faults import Conformance, inputs_from_b
 from samebits.tools.diagnose.compare.findings import located
-from samebits.tools.diagnose.graph.alignment import LayerPair
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, scale_of
+from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.report.records import ErrorStats, Finding, LayerError
 
 _NO_ROUNDING = 32  # quantisation steps: two runners this far apart do not just round differently

@@ -12,9 +12,10 @@ from samebits.tools.diagnose.capture.inputs import Probe
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec, same_bits
 from samebits.tools.diagnose.compare.outputs import CLEARLY, io_order
 from samebits.tools.diagnose.compare.screening import Screen
-from samebits.tools.diagnose.graph.alignment import Alignment, Link
+from samebits.tools.diagnose.graph.alignment import Alignment
 from samebits.tools.diagnose.graph.input_mapping import InputMapping, map_inputs, refitted
 from samebits.tools.diagnose.graph.naming import input_namesakes
+from samebits.tools.diagnose.graph.pairs import Link
 from samebits.tools.diagnose.report.records import Finding
 
 _NEAR = 0.02  # a departure at which no other way to match the inputs is worth a try

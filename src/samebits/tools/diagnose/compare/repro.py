@@ -75,7 +75,8 @@ def write(
         arrays |= dict(zip(replay.subgraph.inputs, replay.inputs))
     for link in pair.inputs if fault.side else ():
         assert link.layout is not None
-        arrays[link.a] = link.layout.inverse(arrays[link.b])
+        if link.b in arrays:
+            arrays[link.a] = link.layout.inverse(arrays[link.b])
     models = {}
     try:
         for letter, side, subgraph in reversed(halves):  # A is last, so `inputs` are A's

@@ -17,10 +17,11 @@ from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
 from samebits.tools.diagnose.compare.outputs import departure
 from samebits.tools.diagnose.compare.screening import Screen, Trial
-from samebits.tools.diagnose.graph.alignment import LayerPair
 from samebits.tools.diagnose.graph.dequantized import dequantize, limits_of, quantize, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, tensor_name
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.pairs import LayerPair
+from samebits.tools.diagnose.graph.subgraphs import tensor_name
 from samebits.tools.diagnose.report.records import ErrorStats, Finding, LayerError
 from samebits.tools.diagnose.report.text import percent
 

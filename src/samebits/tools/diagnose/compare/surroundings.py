@@ -8,7 +8,7 @@ from dataclasses import replace
 from samebits.ir import Value
 from samebits.tools.diagnose.capture.sides import ModelRun
 from samebits.tools.diagnose.graph.file_tensors import labelled, nearest_before, type_in_file
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.diagnose.report.records import Finding, GraphTensor
 
 _DEPTH = 2  # tensors before the fault's, and after it

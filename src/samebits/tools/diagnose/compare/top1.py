@@ -7,7 +7,8 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array
 from samebits.layers.row_functions import LogSoftmax
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, EditableNode
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.nodes import EditableNode
 
 
 def _keeps_order(node: EditableNode) -> bool:

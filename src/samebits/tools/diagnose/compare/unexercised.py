@@ -16,8 +16,8 @@ from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
 from samebits.tools.diagnose.compare.outputs import departure
 from samebits.tools.diagnose.compare.screening import Screen
-from samebits.tools.diagnose.graph.alignment import LayerPair
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 from samebits.tools.diagnose.report.records import Finding
 

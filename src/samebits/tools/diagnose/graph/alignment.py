@@ -2,88 +2,49 @@
 
 B's layers are evaluated in order, each on A's values, so a fault in one layer does not disturb the
 next. Each result is linked to the tensor of A that holds the same values or, if there is none, to
-the one that the same kind of layer computes from the same inputs.
+the one that the same kind of layer computes from the same inputs. If the files spell a layer
+differently and it has a fault, neither works. The next layer with weights is then recognised by
+those, and all that lies between is one pair.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, Value
+from samebits.numerics.agreement import outliers
 from samebits.tools.diagnose.graph import layouts
 from samebits.tools.diagnose.graph.dequantized import quantize, rms, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, EditableNode, Subgraph
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.pairs import LayerPair, Link, Links, pair_up
+from samebits.tools.diagnose.graph.twins import twins
 
 Lookup = Callable[[Value], Array]
 _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.ImageResize
 _SAMPLES = 2048  # tensors are compared at this many positions
 _SAME = 0.02  # of a tensor's standard deviation: the error that requantised weights may add
 _PROPORTIONAL = 1e-6  # a `_dissimilarity` below this means that one is a multiple of the other
+_MISMATCH = 1e-3  # a `_dissimilarity` above this is more than rounding gives
 _TIE = 0.02  # added to `_dissimilarity` for each fusable node that only one subgraph has
 _CANDIDATES = 16  # how many of A's next unlinked tensors are tried for each tensor of B
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """A tensor of A and one of B that should be equal. `layout` is None if their sizes differ."""
-
-    a: Value
-    b: Value
-    layout: LayoutMap | None
-
-    @property
-    def swapped(self) -> Link:
-        return Link(self.b, self.a, self.layout and self.layout.inverse)
-
-
-@dataclass(frozen=True, eq=False)
-class LayerPair:
-    """The same layer in both graphs: two subgraphs whose inputs and output are linked."""
-
-    a: Subgraph
-    b: Subgraph
-    inputs: tuple[Link, ...]
-    output: Link
-
-    @property
-    def swapped(self) -> LayerPair:
-        return LayerPair(self.b, self.a, tuple(x.swapped for x in self.inputs), self.output.swapped)
-
-
-def pair_up(
-    a: EditableNetwork, b: EditableNetwork, output: Link, links: Iterable[Link]
-) -> LayerPair | None:
-    """The smallest subgraphs that end at `output` and start at `links`. State needs no link."""
-    usable = [link for link in links if link.layout and (link.a, link.b) != (output.a, output.b)]
-    states = {state.value for network in (a, b) for state in network.graph.states}
-    while True:
-        mine = a.subgraph(output.a, {link.a for link in usable})
-        theirs = b.subgraph(output.b, {link.b for link in usable})
-        shared = [link for link in usable if link.a in mine.inputs and link.b in theirs.inputs]
-        lone = (
-            {*mine.inputs} - {link.a for link in shared} - states,
-            {*theirs.inputs} - {link.b for link in shared} - states,
-        )
-        if not any(lone):
-            return LayerPair(mine, theirs, tuple(shared), output)
-        # One subgraph starts at a link that the other does not use, so extend it past that link.
-        removable = [x for x in usable if x.a in lone[0] or x.b in lone[1]]
-        if not (removable := [x for x in removable if x.a.node or x.b.node]):
-            return None
-        usable.remove(max(removable, key=lambda link: link.a.serial))
 
 
 def _kind(node: EditableNode) -> object:
     """What two layers must share to be the same: the number of weights, or else the operator."""
     if node.is_linear:
         return node.weights.values.size
+    if node.is_recurrent:
+        return "recurrent"
     return "pool" if isinstance(node.op, layers.Pooling | layers.Mean) else node.op.name
 
 
@@ -103,13 +64,24 @@ def _have_same_layers(pair: LayerPair) -> bool:
         return True
     if not mine or not theirs or _kind(mine[-1]) != _kind(theirs[-1]):
         return False
-    if mine[-1].is_linear:
-        mine, theirs = ([node for node in nodes if node.is_linear] for nodes in (mine, theirs))
+    if mine[-1].is_recurrent or mine[-1].is_linear:
+        sides = pair.a.expanded().all_nodes, pair.b.expanded().all_nodes
+        mine, theirs = ([node for node in nodes if node.is_linear] for nodes in sides)
+        return sum(x.weights.values.size for x in mine) == sum(
+            x.weights.values.size for x in theirs
+        )
+    if mine[-1].is_lookup and theirs[-1].is_lookup:  # formats differ in how they check an index
+        return True
     return list(map(_kind, mine)) == list(map(_kind, theirs))
 
 
+@functools.lru_cache
+def _positions(size: int) -> Array:
+    return np.random.default_rng(0).integers(size, size=_SAMPLES)
+
+
 def _sample(x: Array) -> Array:
-    picked = np.random.default_rng(0).integers(x.size, size=_SAMPLES) if x.size > _SAMPLES else ...
+    picked = _positions(x.size) if x.size > _SAMPLES else ...
     return np.nan_to_num(x.flat[picked].astype(np.float64), posinf=0, neginf=0)
 
 
@@ -124,6 +96,8 @@ def _weight_gap(pair: LayerPair) -> float:
     mine, theirs = pair.a.main, pair.b.main
     if not (mine and theirs and mine.is_linear and theirs.is_linear):
         return 0.0
+    if mine.weights.values.size != theirs.weights.values.size:
+        return 1.0
     x, y = (np.sort(node.weights.values, axis=None) for node in (mine, theirs))
     return min(10 * rms(x - y) / (rms(x) or 1), 1)
 
@@ -142,17 +116,20 @@ class Alignment:
     Attributes:
         links: all the links that were found, and `inputs`.
         outputs: for the name of each output of A, the name of B's and their link.
-        mismatches: how many tensors of B were not equal to one of A.
+        mismatches: the sum of how unlike their partners the linked tensors of B were.
     """
 
     def __init__(
         self, a: EditableNetwork, b: EditableNetwork, inputs: Sequence[Link], a_values: Lookup
     ):
         self._a, self._b, self._a_values = a, b, a_values
-        self.links = list(inputs)
+        self.links = Links(inputs)
         self.mismatches = 0.0
-        self._unlinked = a.boundaries()
-        self._boundaries = {*self._unlinked, *(boundaries := b.boundaries())}
+        ends = a.boundaries(), (boundaries := b.boundaries())
+        self._unlinked, self._boundaries = dict.fromkeys(ends[0]), {*ends[0], *boundaries}
+        self._twins = twins(a, b, ends)
+        self._reserved = set(self._twins.values())
+        self._magnitudes: dict[Value, float] = {}
         self._linked = {link.b: link for link in inputs}
         self._computed = {state.value: state.initial for state in b.graph.states}
         for position, value in enumerate(boundaries):
@@ -169,7 +146,7 @@ class Alignment:
             plain = value.quantization is None and not value.dtype.is_float
             return quantize(array, value.type) if plain else array.astype(np.float32, copy=False)
         if value not in self._computed:
-            subgraph = self._b.subgraph(value, self._linked.keys() | self._computed.keys())
+            subgraph = self._b.subgraph(value, ChainMap[Value, Any](self._linked, self._computed))
             inputs = [self._value(x) for x in subgraph.inputs if x is not value and x.data is None]
             known = [x for x in inputs if x is not None]
             if len(known) < len(subgraph.inputs):
@@ -178,51 +155,85 @@ class Alignment:
         return self._computed[value]
 
     def _candidates_for(self, value: Value) -> list[Value]:
-        return [x for x in self._unlinked if x.type.size == value.type.size][:_CANDIDATES]
+        fitting = (x for x in self._unlinked if x.type.size == value.type.size)
+        found, twin = list(islice(fitting, _CANDIDATES)), self._twins.get(value)
+        return [*found, twin] if twin and twin in self._unlinked and twin not in found else found
 
     def _link(self, value: Value, later: Sequence[Value]) -> None:
-        if (array := self._value(value)) is None or self._link_by_values(value, array):
+        # Files mask with different large numbers, so such tensors are compared after their softmax.
+        if (array := self._value(value)) is None or outliers(array) is not None:
             return
-        self.mismatches += 1
+        if self._link_by_values(value, array):
+            return
         # Link parallel branches first, so that a faulty layer cannot take a sound one's partner.
         for sibling in self._siblings(value, later):
             if (theirs := self._value(sibling)) is not None:
                 self._link_by_values(sibling, theirs)
-        if pair := self._match_by_structure(value, array):
-            self._link_operands(pair)
-            self._add(pair.output)
+        if pair := self._match_by_structure(value, array) or self._match_twin(value, array):
+            unlike = self._unlikeness(pair.output, array)
+            # Proportional values may come from a folded scale, so leave it to the next layer.
+            if array.size <= 8 or unlike >= _PROPORTIONAL:
+                self._link_operands(pair)
+                if not (self._ends_early(pair, self._a) or self._ends_early(pair.swapped, self._b)):
+                    self._add(pair.output, unlike)
+
+    @staticmethod
+    def _ends_early(pair: LayerPair, network: EditableNetwork) -> bool:
+        """Whether one side has a clamp where the first has an activation function to come."""
+        mine, theirs = (side.final_clamp(saturating=False) for side in (pair.a, pair.b))
+        readers = network.readers[pair.a.output]
+        follows = any(isinstance(x.op, layers.Unary) for x in readers) or (
+            len(readers) == 2 and any(x.op.name == "Mul" and not x.constants for x in readers)
+        )
+        return follows and mine == layers.UNBOUNDED != theirs
+
+    def _unlikeness(self, link: Link, array: Array) -> float:
+        if link.layout is None:
+            return 1.0
+        return _dissimilarity(
+            _sample(link.layout.transposed(self._a_values(link.a))), _sample(array)
+        )
 
     def _siblings(self, value: Value, later: Sequence[Value]) -> list[Value]:
         """The later tensors of B that parallel layers compute from the same inputs as `value`."""
-        inputs = self._b.subgraph(value, self._linked).inputs
-        alike = [x for x in later if x.type.size == value.type.size and x not in self._linked]
-        subgraphs = (self._b.subgraph(x, self._linked) for x in alike[:_CANDIDATES])
-        parallel = (x for x in subgraphs if x.inputs == inputs and len(x.anchors) == 1)
+        if len((own := self._b.subgraph(value, self._linked)).anchors) > _CANDIDATES:
+            return []
+        alike = (x for x in later if x.type.size == value.type.size and x not in self._linked)
+        subgraphs = (self._b.subgraph(x, self._linked) for x in islice(alike, _CANDIDATES))
+        parallel = (x for x in subgraphs if x.inputs == own.inputs and len(x.anchors) == 1)
         return [x.output for x in parallel if value.node not in [n.original for n in x.nodes]]
 
-    def _add(self, link: Link) -> None:
-        self.links.append(link)
+    def _add(self, link: Link, unlike: float = 0.0) -> None:
+        # A tensor that only feeds a linked one can no longer be the partner of a later one.
+        passed = self._a.subgraph(link.a, self.links.by_a)
+        nodes = set(passed.nodes)
+        for x in (link.a, *passed.inputs, *passed.results):
+            if x is link.a or ((readers := self._a.readers.get(x)) and nodes.issuperset(readers)):
+                self._unlinked.pop(x, None)
+        self.links.add(link)
         self._linked[link.b] = link
         self._computed.pop(link.b, None)
-        # A tensor that only feeds a linked one can no longer be the partner of a later one.
-        passed = set(self._a.subgraph(link.a, {x.a for x in self.links[:-1]}).nodes)
-        readers = self._a.readers
-        consumed = {x for x in self._unlinked if readers[x] and {*readers[x]} <= passed}
-        self._unlinked = [x for x in self._unlinked if x is not link.a and x not in consumed]
+        self.mismatches += unlike if unlike > _MISMATCH else 0
+
+    def _magnitude(self, value: Value) -> float:
+        if value not in self._magnitudes:
+            self._magnitudes[value] = rms(_sample(self._a_values(value)))
+        return self._magnitudes[value]
 
     def _link_by_values(self, value: Value, array: Array) -> bool:
         """Links B's `value` to a tensor of A that equals `array` in some layout, if one does."""
         sample, found = _sample(array), []
+        spread, magnitude = sample.std(), rms(sample)
         for candidate in self._candidates_for(value):
-            theirs = self._a_values(candidate)
-            allowed = _SAME * sample.std() + 0.6 * max(scale_of(value), scale_of(candidate))
-            if abs(rms(_sample(theirs)) - rms(sample)) > allowed + 0.25 * rms(sample):
+            allowed = _SAME * spread + 0.6 * max(scale_of(value), scale_of(candidate))
+            if abs(self._magnitude(candidate) - magnitude) > allowed + 0.25 * magnitude:
                 continue
+            theirs = self._a_values(candidate)
             for layout in layouts.all_layouts(candidate.shape, value.shape):
                 if (apart := rms(_sample(layout.transposed(theirs)) - sample)) <= allowed:
                     found.append((apart / (allowed or 1), Link(candidate, value, layout)))
         # Equal values are weak evidence in a tensor that is almost constant.
-        informative = sample.std() > 2 * scale_of(value) and sample.size > 2
+        informative = spread > 2 * scale_of(value) and sample.size > 2
         ranked: list[tuple[bool, float, int, Link]] = []
         for apart, link in found:
             if pair := pair_up(self._a, self._b, link, self.links):
@@ -242,24 +253,41 @@ class Alignment:
         best = int(np.argmin(scores)) if min(scores) < scores[0] / 2 else 0
         return scores[best], Link(a, b, maps[best])
 
+    def _likeliest_link(self, a: Value, b: Value, array: Array) -> tuple[float, Link]:
+        maps = layouts.transposes(a.shape, b.shape)
+        is_fixed = a.shape == b.shape and isinstance(b.op, _CHANNELS_LAST)
+        return self._best_layout(a, b, array, maps[:1] if is_fixed else maps)
+
+    def _match_twin(self, value: Value, array: Array) -> LayerPair | None:
+        """Pairs B's layer with the one of A that has its weights, with all that precedes them."""
+        if (twin := self._twins.get(value)) is None or twin not in self._unlinked:
+            return None
+        _, link = self._likeliest_link(twin, value, array)
+        return pair_up(self._a, self._b, link, self.links, loose=True)
+
     def _match_by_structure(self, value: Value, array: Array) -> LayerPair | None:
         """Finds the layer of A that is of the same kind, and has the same inputs, as B's."""
+        if (own := self._b.anchor_of(value)) is None:
+            return None
+
+        def may_match(candidate: Value) -> bool:
+            if (node := self._a.anchor_of(candidate)) is None:
+                return False
+            if candidate in self._reserved and own.is_linear and value not in self._twins:
+                return False
+            return _kind(node) == _kind(own) or "CONCAT" in (node.op.name, own.op.name)
+
         ranked: list[tuple[float, int, LayerPair]] = []
-        for candidate in self._candidates_for(value):
-            maps = layouts.transposes(candidate.shape, value.shape)
-            if candidate.shape == value.shape and isinstance(value.op, _CHANNELS_LAST):
-                maps = maps[:1]
-            score, link = self._best_layout(candidate, value, array, maps)
+        for candidate in filter(may_match, self._candidates_for(value)):
+            score, link = self._likeliest_link(candidate, value, array)
             if (pair := pair_up(self._a, self._b, link, self.links)) and _have_same_layers(pair):
                 ranked.append((score + _weight_gap(pair) + _extra_nodes(pair), len(ranked), pair))
         if ranked:
-            # Proportional values may come from a folded scale, so leave it to the next layer.
-            best = min(ranked)[-1]
-            assert best.output.layout is not None
-            theirs = _sample(best.output.layout.transposed(self._a_values(best.output.a)))
-            proportional = array.size > 8 and _dissimilarity(theirs, _sample(array)) < _PROPORTIONAL
-            return None if proportional else best
-        for candidate in self._unlinked[:_CANDIDATES]:  # wrong padding can change the size
+            return min(ranked)[-1]
+        if not hasattr(own.op, "window"):
+            return None
+        # Other padding or strides can change the size.
+        for candidate in filter(may_match, islice(self._unlinked, _CANDIDATES)):
             pair = pair_up(self._a, self._b, Link(candidate, value, None), self.links)
             if pair and len(pair.a.anchors) == 1 and _have_same_layers(pair):
                 windowed = all(hasattr(side.anchors[-1].op, "window") for side in (pair.a, pair.b))
@@ -269,25 +297,32 @@ class Alignment:
 
     def _link_operands(self, pair: LayerPair) -> None:
         """Links the inputs of two matched layers, so that an earlier fault is not put on them."""
-        operands = []
-        for subgraph in (pair.a, pair.b):
-            x = subgraph.anchors[-1].inputs[0]
-            while x not in self._boundaries and x.operands:
-                x = x.operands[0]
-            operands.append(x)
-        a, b = operands
-        maps = layouts.transposes(a.shape, b.shape)
-        if maps and a in self._unlinked and b in self._computed:
-            _, link = self._best_layout(a, b, self._computed[b], maps)
-            if pair_up(self._a, self._b, link, self.links):
-                self._add(link)
+
+        def start(network: EditableNetwork, x: Value) -> Value:
+            while x not in self._boundaries and x.node and x.node in network.nodes:
+                x = network.nodes[x.node].variables[0]
+            return x
+
+        last = pair.a.anchors[-1], pair.b.anchors[-1]
+        mine, theirs = (
+            [start(n, x) for x in node.variables] for n, node in zip((self._a, self._b), last)
+        )
+        if last[0].is_recurrent or len(mine) != len(theirs):
+            mine, theirs = mine[:1], theirs[:1]
+        left = [x for x in mine if x in self._unlinked], [x for x in theirs if x in self._computed]
+        for a, b in zip(*left) if len(left[0]) == len(left[1]) else ():
+            array, maps = self._computed.get(b), layouts.transposes(a.shape, b.shape)
+            if array is None or not maps or a not in self._unlinked:
+                continue
+            if outliers(array) is None and outliers(self._a_values(a)) is None:
+                score, link = self._best_layout(a, b, array, maps)
+                if pair_up(self._a, self._b, link, self.links, loose=True):
+                    self._add(link, score)
 
     def _pair_outputs(self) -> dict[str, tuple[str, Link]]:
         """Pairs the outputs by their links and values, and only then by name or order."""
         ranked: list[tuple[tuple[float, ...], str, str, Link]] = []
-        linked = defaultdict(list)
-        for link in self.links:
-            linked[link.a, link.b].append(link)
+        linked, scores = {(link.a, link.b) for link in self.links}, {}
         for at, (mine, a) in enumerate(self._a.graph.outputs.items()):
             for position, (theirs, b) in enumerate(self._b.graph.outputs.items()):
                 if not (maps := layouts.interface_layouts(a.shape, b.shape)):
@@ -295,7 +330,7 @@ class Alignment:
                 score, link = 1.0, Link(a, b, maps[0])
                 if a.type.size and (array := self._value(b)) is not None:
                     score, link = self._best_layout(a, b, array, maps)
-                pair = pair_up(self._a, self._b, link, self.links)
+                scores[link], pair = score, pair_up(self._a, self._b, link, self.links, loose=True)
                 depth = len(pair.a.anchors) + len(pair.b.anchors) if pair else math.inf
                 order = (a, b) not in linked, depth, round(score, 2), mine != theirs
                 ranked.append(((*order, abs(at - position), len(ranked)), mine, theirs, link))
@@ -303,17 +338,17 @@ class Alignment:
         for _, mine, theirs, link in sorted(ranked):
             if mine not in outputs and all(theirs != name for name, _ in outputs.values()):
                 outputs[mine] = theirs, link
-                stale = [x for x in linked[link.a, link.b] if x.a.node or x.b.node]
-                self.links = [x for x in self.links if x not in stale] + [link]
+                same = [x for x in self.links.by_a.get(link.a, ()) if x.b is link.b]
+                stale = [x for x in same if x.a.node or x.b.node]
+                self.links = Links([*(x for x in self.links if x not in stale), link])
+                self.mismatches += scores[link] if not same and scores[link] > _MISMATCH else 0
         return outputs
 
     def pairs(self) -> list[LayerPair]:
         """The two subgraphs that end at each link, other than the inputs', in A's order."""
-        found = []
-        for link in sorted(self.links, key=lambda link: (link.a.serial, link.b.serial)):
-            earlier = [
-                x for x in self.links if x.a.serial <= link.a.serial and x.b.serial <= link.b.serial
-            ]
-            if (link.a.node or link.b.node) and (pair := pair_up(self._a, self._b, link, earlier)):
-                found.append(pair)
-        return found
+        ordered = sorted(self.links, key=lambda link: (link.a.serial, link.b.serial))
+        ends = (link for link in ordered if link.a.node or link.b.node)
+        found = (pair_up(self._a, self._b, link, self.links, loose=True) for link in ends)
+        # What follows a layer whose result has another size cannot be compared.
+        resized = {link.a for link in self.links if link.layout is None}
+        return [x for x in found if x and (resized - {x.output.a}).isdisjoint(x.a.results)]

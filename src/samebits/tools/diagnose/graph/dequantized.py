@@ -6,19 +6,41 @@ sums may run in any order, because these results are never compared bit for bit.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import SamebitsError
-from samebits.ir import Array, DType, Graph, Node, Op, TensorType, Value, constant, interpret
+from samebits.ir import Array, DType, Graph, Node, Op, Shape, TensorType, Value, constant, interpret
+from samebits.ir.regions import regions_of
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.tosa import Window
+
+_LOWERINGS = 512  # that are kept
+_REDUCTIONS: dict[str, Callable[..., Array]] = {"SUM": np.sum, "MAX": np.max, "MIN": np.min}
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "ADD": np.add,
+    "SUB": np.subtract,
+    "MUL": np.multiply,
+    "divide": np.divide,
+    "MATMUL": np.matmul,
+    "MAXIMUM": np.maximum,
+    "MINIMUM": np.minimum,
+    "EXP": np.exp,
+    "LOG": np.log,
+    "POW": np.power,
+    "SIN": np.sin,
+    "COS": np.cos,
+    "TANH": np.tanh,
+    "SIGMOID": lambda x: 1 / (1 + np.exp(-x)),
+}
 
 
 def dequantize(stored: Array, tensor: TensorType) -> Array:
@@ -53,16 +75,21 @@ def limits_of(tensor: TensorType) -> Bounds:
 
 
 def rms(x: Array) -> float:
-    return math.sqrt(np.mean(np.square(x, dtype=np.float64))) if x.size else 0.0
+    flat = np.ravel(x, "K")
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / x.size) if x.size else 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A dequantised constant. `scale` is zero for floats, and `origin` is the stored tensor."""
+    """A dequantised constant. `scale` is zero for floats, and `origin` is the stored tensor.
+
+    `error` is the share of each value that it may have lost by being stored as float16.
+    """
 
     values: Array
     scale: Array
     origin: Value
+    error: float = 0.0
 
     @staticmethod
     def of(value: Value, profile: Profile) -> Constant:
@@ -87,8 +114,10 @@ class Constant:
         return self.origin.quantization is not None
 
     def reshaped(self, shape: Sequence[int]) -> Constant:
+        if tuple(shape) == self.values.shape:
+            return self
         scale = np.broadcast_to(self.scale, self.values.shape)
-        return Constant(self.values.reshape(shape), scale.reshape(shape), self.origin)
+        return replace(self, values=self.values.reshape(shape), scale=scale.reshape(shape))
 
 
 def run_exact(
@@ -131,20 +160,38 @@ def compute(node: Node, op: Op, operands: Sequence[Array], profile: Profile) -> 
         return op.run(*operands)
     if isinstance(op, tosa.Annotate):
         return [dequantize(quantize(first, node.inputs[0].type), node.output.type)]
+    if isinstance(op, tosa.Cast) and first.dtype.kind == "f" and op.dtype is DType.FLOAT16:
+        return [first]
     if first.dtype.kind == "f" and isinstance(op, layers.Convolution):
         return [convolve(first, operands[1], op.window, op.groups) + operands[2]]
     if first.dtype.kind == "f" and isinstance(op, layers.FullyConnected):
         return [first @ operands[1].T + operands[2]]
-    if isinstance(op, layers.Activated):
-        op = replace(op, activation=UNBOUNDED)
+    if first.dtype == np.float32 and isinstance(op, layers.BatchMatMul):
+        return [first @ operands[1]]
     if isinstance(op, layers.Layer) and len(node.outputs) == 1:
         try:
-            types = [TensorType(DType.of(x.dtype), x.shape) for x in operands]
-            return _apply(replace(op, output=None), node, types, operands, ONNX)
+            graph = _in_floats(op, tuple((x.dtype, x.shape) for x in operands))
+            return _interpret_quickly(graph, operands)
         except SamebitsError:
-            pass  # the layer exists only in quantised form
+            pass  # the layer exists only in quantised form, or needs constant operands
+    if isinstance(op, layers.Activated):
+        op = replace(op, activation=UNBOUNDED)
     types = [x.type for x in node.inputs]
+    if not (isinstance(op, layers.Layer) or regions_of(op) or any(x.quantization for x in types)):
+        arrays = [
+            x if t.dtype is DType.FLOAT16 else quantize(x, t) for x, t in zip(operands, types)
+        ]
+        return [dequantize(y, value.type) for y, value in zip(_quickly(op, arrays), node.outputs)]
     return _apply(op, node, types, list(map(quantize, operands, types)), profile)
+
+
+@functools.lru_cache(_LOWERINGS)
+def _in_floats(op: layers.Layer, operands: tuple[tuple[np.dtype[Any], Shape], ...]) -> Graph:
+    """The TOSA graph of a layer without quantisation or clamp."""
+    if isinstance(op, layers.Activated):
+        op = replace(op, activation=UNBOUNDED)
+    values = [Value(TensorType(DType.of(dtype), shape)) for dtype, shape in operands]
+    return layers.lower(Graph.of(values, replace(op, output=None).apply(*values)), ONNX)
 
 
 def _apply(
@@ -162,19 +209,28 @@ def _apply(
 
 
 def _interpret_quickly(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
-    """As `interpret`, but with the float dot products left to BLAS."""
     arrays = dict(zip(graph.parameters, arguments))
 
     def read(value: Value) -> Array:
         return arrays[value] if value.data is None else value.data
 
     for node in graph.nodes:
-        op, operands = node.op, [read(x) for x in node.inputs]
-        if isinstance(op, tosa.MatMul) and node.output.dtype is DType.FLOAT32:
-            results = [np.matmul(*operands, dtype=np.float32)]
-        elif isinstance(op, tosa.Conv) and node.output.dtype is DType.FLOAT32:
-            results = [convolve(operands[0], operands[1], op.window, op.groups) + operands[2]]
-        else:
-            results = op.run(*operands)
-        arrays.update(zip(node.outputs, results))
+        arrays.update(zip(node.outputs, _quickly(node.op, [read(x) for x in node.inputs])))
     return [read(value) for value in graph.results]
+
+
+def _quickly(op: Op, operands: Sequence[Array]) -> list[Array]:
+    """As `op.run`, but float32 arithmetic is left to NumPy, whose last bits may differ."""
+    if isinstance(op, tosa.WhileLoop):
+        while _interpret_quickly(op.condition, operands)[0].item():
+            operands = _interpret_quickly(op.body, operands)
+        return list(operands)
+    if all(x.dtype == np.float32 for x in operands):
+        if isinstance(op, tosa.Conv):
+            return [convolve(operands[0], operands[1], op.window, op.groups) + operands[2]]
+        if isinstance(op, tosa.Reduce) and op.kind in _REDUCTIONS and not op.ignore_nan:
+            if operands[0].size:
+                return [_REDUCTIONS[op.kind](operands[0], op.axis, keepdims=True)]
+        if op.name in _FUNCTIONS and not getattr(op, "ignore_nan", False):
+            return [np.asarray(_FUNCTIONS[op.name](*operands))]
+    return op.run(*operands)

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from samebits import tosa
 from samebits.ir import Array, Graph, TensorType, Value
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork
+from samebits.tools.diagnose.graph.network import EditableNetwork
 
 
 def labelled(graph: Graph) -> dict[str, list[Value]]:

@@ -2,29 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from samebits import layers
-from samebits.ir import Array
+from samebits.ir import Array, Graph, Op
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
-from samebits.tools.diagnose.graph.subgraphs import EditableNode, Subgraph
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _ONE_ROUNDING = 0.004  # as a share of the largest value: half a quantisation step of int8
 _FEW_ROUNDINGS = 0.02  # for a constant folded from several, such as a normalisation's gain
 _CORRECTION_SIGMAS = 4
+_CHUNK = 1 << 16  # values that are compared at a time
+# A clamp has a cause of its own, and a reshape's sizes follow from its operand's.
+_NOT_COMPARED = {"activation", "shape", "output", "quantization", "asymmetric", "intermediates"}
+_FLOAT16_TINY = 2.0**-24
 
 
 def matching_node(node: EditableNode, mine: Subgraph, theirs: Subgraph) -> EditableNode | None:
     """The node of `theirs` that does the job that `node` does in `mine`, if that is clear."""
 
     def job(x: EditableNode) -> object:
-        return x.is_linear or (x.original.op.name, bool(x.constants))
+        if x.is_linear or x.is_recurrent:
+            return x.is_linear
+        return x.original.op.name, bool(x.constants)
 
-    own = [x.original for x in mine.nodes if job(x) == job(node)]
-    others = [x for x in theirs.nodes if job(x) == job(node)]
-    return others[own.index(node.original)] if len(own) == len(others) else None
+    def sized_job(x: EditableNode) -> object:
+        return job(x), x.output.type.size, [c.values.size for c in x.constants.values()]
+
+    for key in (job, sized_job):
+        own, others = (
+            [x for x in side.all_nodes if key(x) == key(node)] for side in (mine, theirs)
+        )
+        originals = [x.original for x in own]
+        if len(own) == len(others) and node.original in originals:
+            return others[originals.index(node.original)]
+    return None
+
+
+def changed_attributes(mine: Op, theirs: Op) -> dict[str, Any]:
+    """The attributes of `theirs` that differ, other than those that concern only rounding."""
+    found = {}
+    for name in vars(mine).keys() & vars(theirs).keys() - _NOT_COMPARED:
+        a, b = getattr(mine, name), getattr(theirs, name)
+        if not isinstance(a, Graph | np.ndarray) and a != b:
+            found[name] = b
+    return dict(sorted(found.items()))
+
+
+def _slack(a: Constant, b: Constant) -> Callable[[Array, Array, Array], Array]:
+    """How far rounding may put `b` from `a`, given some of its values and both their scales."""
+    share = a.error + b.error
+    floor = (1e-6 + share / 4) * rms(a.values) + _FLOAT16_TINY * bool(share)
+    # With equal scales, both would have rounded to the same integers.
+    steps = 0.001 if np.allclose(a.scale, b.scale, 1e-6, 0) else 0.501
+    return lambda x, mine, theirs: steps * (mine + theirs) + (1e-6 + share) * abs(x) + floor
+
+
+def differing(a: Constant, b: Constant) -> Array:
+    """Which values of two constants of one shape are further apart than rounding puts them."""
+    with np.errstate(invalid="ignore"):
+        x, y = (c.values.astype(np.float32) if c.values.dtype == bool else c.values for c in (a, b))
+        return np.asarray((x != y) & ~(abs(x - y) <= _slack(a, b)(x, a.scale, b.scale)))
 
 
 def same_values(a: Constant, b: Constant) -> bool:
@@ -32,10 +74,13 @@ def same_values(a: Constant, b: Constant) -> bool:
     if a.values.size != b.values.size or a.values.shape[:1] != b.values.shape[:1]:
         return False
     b = b.reshaped(a.values.shape)
-    slack = 0.501 * (a.scale + b.scale) + 1e-6 * (abs(a.values) + rms(a.values))
-    if np.allclose(a.scale, b.scale, 1e-6, 0):
-        slack = slack - a.scale  # with equal scales, both would have rounded to the same integers
-    return bool(np.all(abs(a.values - b.values) <= slack))
+    if a.values.size <= _CHUNK or a.values.dtype.kind != "f":
+        return not differing(a, b).any()
+    slack, arrays = _slack(a, b), [a.values, b.values, a.scale, b.scale]
+    chunks = np.nditer(arrays, ["external_loop", "buffered"], buffersize=_CHUNK)
+    return all(
+        np.array_equal(x, y) or np.all(abs(x - y) <= slack(x, *scales)) for x, y, *scales in chunks
+    )
 
 
 def equivalent_constants(
@@ -43,18 +88,25 @@ def equivalent_constants(
 ) -> Iterator[tuple[EditableNode, int, Constant]]:
     """Each (node, operand position, constant of `theirs`) that differs only by quantisation."""
     rounds = not (mine.is_float and theirs.is_float)
-    for node in mine.nodes:
+    for node in mine.all_nodes:
         if not node.constants or (match := matching_node(node, mine, theirs)) is None:
             continue
         if node.is_linear:
             own, other = node.weights, match.weights
             if same_values(own, other) or (rounds and _are_near(own, other, _ONE_ROUNDING)):
                 yield node, 1, other
-                if _is_corrected_bias(node, match, mine, inputs):
+                if same_values(node.bias, match.bias) or (
+                    node in mine.nodes and _is_corrected_bias(node, match, mine, inputs)
+                ):
                     yield node, 2, match.bias
-        elif rounds and isinstance(node.op, layers.Binary):
-            ((at, own),), (other,) = node.constants.items(), match.constants.values()
-            if _are_near(own, other, _FEW_ROUNDINGS):
+        elif node.is_lookup or isinstance(node.op, layers.Binary):
+            (at, own), other = min(node.constants.items()), min(match.constants.items())[1]
+            is_alike = own.values.shape == other.values.shape or own.values.size in own.values.shape
+            if own.values.dtype.kind != "f" or not is_alike or own.values.size != other.values.size:
+                continue
+            if same_values(own, other.reshaped(own.values.shape)) or (
+                rounds and not node.is_lookup and _are_near(own, other, _FEW_ROUNDINGS)
+            ):
                 yield node, at, other
 
 
@@ -64,7 +116,9 @@ def _is_corrected_bias(
     """Whether the biases differ only by bias correction, which offsets the weights' rounding."""
     a, b = node.bias, match.bias
     errors = node.weights.values - match.weights.values.reshape(node.weights.values.shape)
-    if not errors.any() or a.values.shape != b.values.shape or same_values(a, b):
+    if not errors.any() or a.values.shape != b.values.shape:
+        return False
+    if not (a.values.any() and b.values.any()) and not (a.quantized or b.quantized):
         return False
     noise = np.linalg.norm(errors.reshape(len(errors), -1), axis=1)
     most = _CORRECTION_SIGMAS * noise * rms(subgraph.operand(node, inputs))

@@ -25,7 +25,8 @@ from samebits.tools.diagnose.capture.dumps.forms import EXACT, HALF, Precision, 
 from samebits.tools.diagnose.graph import file_tensors
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, rms
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
-from samebits.tools.diagnose.graph.subgraphs import EditableNetwork, Subgraph
+from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 from samebits.tools.diagnose.report.text import some_of
 
 _SAMPLES = 1024

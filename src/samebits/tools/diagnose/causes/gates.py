@@ -1,0 +1,130 @@
+"""The gates of a recurrent cell, which frameworks stack in different orders."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from samebits.ir import Array
+from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
+from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.normal_form import GRU_GATES, LSTM_GATES
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
+
+_NAMES = {len(gates): gates for gates in (LSTM_GATES, GRU_GATES)}
+
+Stack = Sequence[EditableNode]
+"""Dense layers whose rows, one after the other, are those of all gates."""
+Order = tuple[int, ...]
+
+
+def _stacks(subgraph: Subgraph, node: EditableNode) -> tuple[list[Stack], int]:
+    """The weights for the input and for the state of a recurrent `node`, and the gates' number."""
+    inner = [x for x in node.body.nodes if x.is_linear] if node.body else []
+    loop = next((x for x in node.body.nodes if x.body), None) if node.body else None
+    if loop is None:  # the input was multiplied before the loop, or else within it
+        earlier = [x for x in subgraph.nodes[: subgraph.nodes.index(node)] if x.is_anchor]
+        outer = [x for x in earlier[-1:] if x.is_linear]
+    else:
+        outer, inner = inner, [x for x in loop.body.nodes if x.is_linear] if loop.body else []
+    stacks: list[Stack] = [outer, inner] if outer else [[x] for x in inner]
+    rows = {sum(len(x.weights.values) for x in stack) for stack in stacks}
+    if len(rows) != 1 or not inner:
+        return [], 0
+    total, widths = rows.pop(), {x.weights.values.shape[-1] for x in inner}
+    return stacks, next((gates for gates in _NAMES if total / gates in widths), 0)
+
+
+def _joined(stack: Stack, at: int) -> Array:
+    return np.concatenate([x.constants[at].values for x in stack])
+
+
+def _reordered(subgraph: Subgraph, stack: Stack, at: int, order: Order) -> Subgraph:
+    blocks = np.split(_joined(stack, at), len(order))
+    ends = np.cumsum([len(x.weights.values) for x in stack])[:-1]
+    for node, part in zip(stack, np.split(np.concatenate([blocks[n] for n in order]), ends)):
+        subgraph = subgraph.edited(node, subgraph.node_for(node.original).with_constant(at, part))
+    return subgraph
+
+
+def _order_in(theirs: Array, mine: Array, gates: int) -> Order | None:
+    """The order in which `theirs` has the blocks of `mine`, if it is another."""
+    if theirs.size != mine.size or len(mine) % gates:
+        return None
+    a, b = (x.reshape(gates, -1) for x in (mine, theirs))
+    apart = np.array([np.linalg.norm(a - block, axis=1) for block in b])
+    order = tuple(apart.argmin(axis=1).tolist())
+    near = np.all(apart.min(axis=1) <= 0.1 * np.linalg.norm(b, axis=1))
+    return order if near and len(set(order)) == gates and order != tuple(range(gates)) else None
+
+
+def _claim(order: Order, what: str, named: bool) -> str:
+    if not named:
+        return f"has the gates' {what} in the order {list(order)}"
+    names = _NAMES[len(order)]
+    moves = (
+        f"the {names[n]} gate's for the {names[at]} gate" for at, n in enumerate(order) if n != at
+    )
+    return f"has the gates' {what} in another order: it uses {', and '.join(moves)}"
+
+
+def _of_recurrent_layer(c: CandidateNode) -> Iterator[Hypothesis]:
+    stacks, gates = _stacks(c.subgraph, c.node)
+    if not gates:
+        return
+    named = len(stacks) == 2 and stacks[0][0] not in (c.node.body.nodes if c.node.body else ())
+    named |= c.node.op.name == "Lstm"
+    parts = [(stack, at) for stack in stacks for at in (1, 2)]
+    theirs = [x for x in (c.replay.other.all_nodes if c.replay.other else ()) if x.is_linear]
+
+    def seen(stack: Stack, at: int) -> set[Order]:
+        values = (x.constants[at].values for x in theirs[: 2 * len(parts)])
+        return set(filter(None, (_order_in(x, _joined(stack, at), gates) for x in values)))
+
+    def edit(order: Order, what: str, chosen: Sequence[tuple[Stack, int]]) -> Hypothesis:
+        subgraph = c.subgraph
+        for stack, at in chosen:
+            subgraph = _reordered(subgraph, stack, at, order)
+        return Hypothesis(_claim(order, what, named), subgraph)
+
+    groups = {"weights and biases": parts, "weights": parts[::2], "biases": parts[1::2]}
+    groups |= {"input weights": parts[:1], "recurrent weights": parts[2:3]}
+    for order in sorted(set().union(*(seen(*part) for part in parts))):
+        yield from (edit(order, *group) for group in groups.items())
+    # A cell that is spelled out has an order of its own, which is no fault, so all are tried.
+    if c.match is None or not named or c.others_have_other_operators:
+        for order in itertools.islice(itertools.permutations(range(gates)), 1, None):
+            yield edit(order, "weights and biases", parts)
+
+
+def _of_dense_layer(c: CandidateNode) -> Iterator[Hypothesis]:
+    """In a cell that both files spell out."""
+    for gates, at in itertools.product(_NAMES, (1, 2)):
+        mine, theirs = (x.constants[at].values for x in (c.node, c.match or c.node))
+        if order := _order_in(theirs, mine, gates):
+            moved = _reordered(c.subgraph, [c.node], at, order)
+            yield Hypothesis(_claim(order, ("weights", "biases")[at - 1], False), moved)
+            if at == 1:
+                claim = _claim(order, "weights and biases", False)
+                yield Hypothesis(claim, _reordered(moved, [c.node], 2, order))
+
+
+def gate_order(c: CandidateNode) -> Iterator[Hypothesis]:
+    if c.node.body and c.node in c.subgraph.nodes:
+        yield from _of_recurrent_layer(c)
+    elif c.node.feeds_gates and c.node.is_linear and c.node in c.subgraph.nodes:
+        yield from _of_dense_layer(c)
+
+
+def reset_gate(c: CandidateNode) -> Iterator[Hypothesis]:
+    """A GRU multiplies the state by the reset gate either before its weights or after them."""
+    if not (c.node.body and c.match and c.match.body) or _stacks(c.subgraph, c.node)[1] != 3:
+        return
+    mine, theirs = ([x for x in body.nodes if x.is_linear] for body in (c.node.body, c.match.body))
+    if {len(mine), len(theirs)} == {1, 2} and len(c.node.inputs) == len(c.match.inputs):
+        weights = _joined(mine, 1), _joined(theirs, 1)
+        if np.allclose(*weights, 0, 0.02 * abs(weights[0]).max()):
+            claim = f"has linear_before_reset {2 - len(theirs)}, not {2 - len(mine)}"
+            yield c.edit(claim, body=c.match.body)
