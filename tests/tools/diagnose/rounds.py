@@ -64,12 +64,17 @@ class OnnxDevice:
         graph = onnx.ModelProto.FromString(content).graph
         stored, self._weights, self.layers = {x.name for x in graph.initializer}, [], []
         sources = {x.output[0]: x.input[0] for x in graph.node if x.op_type == "DequantizeLinear"}
-        fused = ("Relu", "Clip", "BatchNormalization", "QuantizeLinear")
-        for node in (x for x in graph.node if x.op_type in ("Conv", "Gemm")):
+        kinds = ("Relu", "Clip", "BatchNormalization", "QuantizeLinear")
+        fused = [
+            x
+            for x in graph.node
+            if x.op_type in kinds or (x.op_type == "Add" and stored & {*x.input})
+        ]
+        for node in (x for x in graph.node if x.op_type in ("Conv", "Gemm", "MatMul")):
             if (weights := sources.get(node.input[1], node.input[1])) in stored:
                 names = {node.output[0]}
-                for later in (x for x in graph.node if x.op_type in fused):
-                    names |= {later.output[0]} if later.input[0] in names else set()
+                for later in fused:
+                    names |= {later.output[0]} if names & {*later.input} else set()
                 self._weights.append(weights)
                 self.layers.append(names)
 

@@ -219,8 +219,9 @@ def test_text_as_it_is_printed_or_saved(judged, text, encoding):
 
     assert judged(TWO_OUTPUTS, {"z": text}, write, {"x": X}).verdict == "identical"
     assert causes(judged(TWO_OUTPUTS, {"z": text.replace("80", "81")}, write, {"x": X}))
-    with pytest.raises(InputError, match=r"holds \d+ numbers, but its tensor is"):
-        judged(TWO_OUTPUTS, {"z": text.replace("80", "lost")}, write, {"x": X})
+    for cell in ("lost", "(80)"):
+        with pytest.raises(InputError, match=r"holds \d+ numbers \(line \d has something else"):
+            judged(TWO_OUTPUTS, {"z": text.replace("80", cell)}, write, {"x": X})
 
 
 def test_an_array_with_its_axes_in_an_unknown_order_is_refused(judged):

@@ -61,7 +61,11 @@ def _names(stretch: Subgraph) -> set[str | None]:
 def _unverified(trace: Trace) -> list[Subgraph]:
     """The stretches in which coarse rounding adds up, so that a small fault could pass for it."""
     inexact = (x for x in _stretches(trace) if x.output not in trace.reproduced)
-    coarse = (x for x in inexact if not x.is_float or x.output in trace.precision)
+    coarse = (
+        x
+        for x in inexact
+        if x.output in trace.precision or any(y.dtype.bits in (8, 16) for y in x.results)
+    )
     return [stretch for stretch in coarse if len(stretch.anchors) > 1]
 
 

@@ -252,7 +252,7 @@ def readings(file: DumpFile, tensor: TensorType) -> list[Reading]:
         held = f"holds {content.dtype}{list(content.shape)}"
     elif suffix in TEXT_SUFFIXES:
         found = _from_text(content, tensor)
-        held = "" if found else f"holds {len(next(text.token_lists(content)))} numbers"
+        held = "" if found else text.described(content)
     else:
         is_text = suffix not in RAW_SUFFIXES and content.isascii()
         found = (is_text and _from_text(content, tensor)) or list(_from_raw(content, tensor))

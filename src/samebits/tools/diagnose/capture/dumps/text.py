@@ -17,13 +17,14 @@ _ROW = re.compile(rf"^[^\S\n]*+(?:(?>{_NUMBER})(?:[^\S\n]++|$))++$", re.MULTILIN
 _COMMENT = re.compile(r"(?:#|//).*")
 _LABEL = re.compile(r"^.*[:=]", re.MULTILINE)  # as in "out[3] = 0.5"
 _DECIMAL_COMMA = re.compile(r"(?<![\d,.])(\d+),(\d+)(?![\d,.])")
+_BRACKETED = re.compile(r"\(([\d.]+)\)")  # which a spreadsheet writes for a negative number
 _SAMPLES = 4096
 
 
 def _decoded(content: bytes) -> str:
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    return _COMMENT.sub("", "\n".join(text.lower().splitlines()))
+    return _BRACKETED.sub(r"?\1", _COMMENT.sub("", "\n".join(text.lower().splitlines())))
 
 
 def _counts(tokens: Sequence[str]) -> bool:
@@ -56,6 +57,15 @@ def token_lists(content: bytes) -> Iterator[list[str]]:
         for spelled in dict.fromkeys([text, _DECIMAL_COMMA.sub(r"\1.\2", text)]):
             rows = [row.split() for row in _ROW.findall(spelled.translate(_PUNCTUATION))]
             yield from ([token for row in body for token in row] for body in _trimmed(rows))
+
+
+def described(content: bytes) -> str:
+    """What the text holds, for a message that says why it is not the tensor."""
+    count = len(next(token_lists(content)))
+    lines = enumerate(_decoded(content).translate(_PUNCTUATION).split("\n"), start=1)
+    skipped = [at for at, line in lines if re.search(r"\d", line) and not _ROW.match(line)]
+    why = f" (line {skipped[-1]} has something else, and is not counted)" if skipped else ""
+    return f"holds {count} numbers{why}"
 
 
 def numbers(tokens: Sequence[str]) -> Array:
