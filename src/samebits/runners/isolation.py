@@ -24,8 +24,8 @@ from typing import Literal
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.float_mode import ieee_mode
-from samebits.runners.feedback import FeedingBack
 from samebits.runners.runtime import Job, Runtime, how_to_install
+from samebits.runners.state import FeedingBack, Resetting
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
@@ -93,7 +93,7 @@ def _load(runner: str, job: Job) -> Runtime:
 
 
 def _open(runner: Runner, job: Job) -> Runtime:
-    runtime = runner.load(job)
+    runtime = Resetting(partial(runner.load, job)) if job.resets else runner.load(job)
     return FeedingBack(runtime, job.feedback) if job.feedback else runtime
 
 

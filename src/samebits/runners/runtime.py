@@ -52,6 +52,7 @@ class Job:
     digest: bytes | None = None  # what the files at `path` must still hold
     threads: int = 1  # for ONNX Runtime and LiteRT
     feedback: Sequence[Feedback] = ()
+    resets: bool = False  # whether every run starts from the initial state
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:

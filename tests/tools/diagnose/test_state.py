@@ -101,3 +101,17 @@ def test_a_cache_that_grows_is_fed_back():
     a, b = (onnx_model(graph.format(function), zero=[0]) for function in ("Tanh", "Sin"))
     report = diff(a, b, inputs={"x": noise((1, 4)), "past_key": np.zeros((5, 4), "f4")})
     assert report.verdict == "diverged" and "present_key to past_key" in str(report)
+
+
+def test_a_sequence_operator_is_reset_against_a_file_without_state():
+    """TFLite's operator keeps its last state, though the model was not meant to."""
+    w, r, zero = noise((4, 3)), noise((4, 4), seed=1) / 2, np.zeros(4, "f4")
+    x, y = tensor("float32", [5, 1, 3], name="x"), tensor("float32", [5, 1, 4], name="y")
+    operands = [x, w, r, zero, tensor("float32", [1, 4], isVariable=True)]
+    options = {"timeMajor": True, "fusedActivationFunction": "TANH"}
+    fused = tflite_model(op("UNIDIRECTIONAL_SEQUENCE_RNN", operands, y, **options))
+    graph = """(float[5, 1, 3] x) => (float[5, 1, 4] y) {
+        h = RNN<hidden_size = 4>(x, w, r) y = Squeeze(h, one)
+    }"""
+    report = diff(onnx_model(graph, w=w[None], r=r[None], one=[1]), fused)
+    assert report.verdict in ("identical", "rounding") and "reset before each" in str(report)

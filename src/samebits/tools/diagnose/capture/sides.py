@@ -38,7 +38,8 @@ Progress = Callable[[str, float], None]  # gets the activity, and the share of t
 class RunSpec:
     """A parsed `MODEL@RUNNER`. `runner` is None for a dump, and a default unless explicit.
 
-    `feedback` is explicit state that the runner keeps, as if the model did.
+    `feedback` is explicit state that the runner keeps, as if the model did. With `resets`, the
+    runner clears the model's own state before each call.
     """
 
     source: Source
@@ -48,6 +49,7 @@ class RunSpec:
     dump_form: str | None = None
     feedback: Sequence[Feedback] = ()
     in_normal_form: bool = False  # for comparing it with another file
+    resets: bool = False
 
     @staticmethod
     def parse(given: ModelSource | RunSpec, before: Source | None = None) -> RunSpec:
@@ -216,6 +218,8 @@ class ModelRun:
 
     @property
     def is_stateful(self) -> bool:
+        if self.spec.resets:
+            return False
         return (
             bool(self.network.graph.states)
             if self.network
@@ -230,7 +234,8 @@ class ModelRun:
         return other
 
     def job(self, watch: Sequence[str] = ()) -> Job:
-        return replace(Job.of(self.spec.source, watch, self.frozen), feedback=self.spec.feedback)
+        job = Job.of(self.spec.source, watch, self.frozen)
+        return replace(job, feedback=self.spec.feedback, resets=self.spec.resets)
 
     def execute(self, feeds: Sequence[Feed], timeout: float) -> list[RunResult] | RunFailure:
         """Runs as a user would, and keeps nothing."""

@@ -18,6 +18,7 @@ from samebits.tools.diagnose.compare.context import with_context
 from samebits.tools.diagnose.compare.data_set import DataScreening, add_outputs
 from samebits.tools.diagnose.compare.failures import with_failures
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, examine
+from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import CLEARLY
 from samebits.tools.diagnose.compare.planning import Plan
 from samebits.tools.diagnose.compare.screening import Screen, Trial, fair, output_errors
@@ -67,8 +68,7 @@ class Investigation:
         self._plan = Plan(screen, test_input, test_input.feed)
         sides = screen.a, screen.b
         self._is_dump = any(side.spec.dump for side in sides)
-        self._is_quantized = any(map(signal_loss.is_quantized, sides))
-        self._is_lossy = self._is_quantized or any(map(signal_loss.has_float16, sides))
+        self._numbers = NumberFormat.coarsest(sides)
 
     def screen_inputs(self, probes: Sequence[Probe] | None = None) -> None:
         """Runs both sides on the data set, or else on `probes`, which default to the plan's."""
@@ -89,7 +89,7 @@ class Investigation:
             pairs = ", ".join(f"{x.output} to {x.input}" for x in plan.feedback[:3])
             more = " and more" * (len(plan.feedback) > 3)
             self._notes.append(f"For {len(calls)} calls, A's state was fed back: {pairs}{more}.")
-        self.trials = fair(trials, self._is_quantized)
+        self.trials = fair(trials, self._numbers)
 
     def _screen_data(self) -> list[Probe]:
         screen, test_input = self.screen, self._test_input
@@ -166,13 +166,14 @@ class Investigation:
         return exam, self._weigh(exam, trial)
 
     def _weigh(self, exam: Examination, trial: Trial) -> Evidence:
-        self._is_lossy |= any(x.cause == "fp16" for s in exam.suspects for x in s.findings)
-        self._is_lossy |= any(trace.precision for trace in exam.traces)
+        rounds = any(x.cause == "fp16" for suspect in exam.suspects for x in suspect.findings)
+        if rounds or any(trace.precision for trace in exam.traces):
+            self._numbers = max(self._numbers, NumberFormat.FLOAT16)
         is_partial = len(trial.outputs) < len(self.screen.a.spec.interface.outputs)
         # A dump's tensors are all that the device shows, unless its outputs can tell.
         is_blind = is_partial or (self._is_dump and verdict.are_coarse(self.trials))
         evidence = verdict.faults_of(
-            exam, self.trials, self._related(trial), self._is_lossy, is_blind
+            exam, self.trials, self._related(trial), self._numbers, is_blind
         )
         if self.screen.is_stateful and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
@@ -189,10 +190,10 @@ class Investigation:
         self, exam: Examination, worst: Trial, evidence: Evidence
     ) -> tuple[Examination, Evidence]:
         """With no layer at fault, whether the outputs are far apart all the same."""
-        lossy, median = self._is_lossy, _median(self._usual)
+        lossy, median = self._numbers.is_lossy, _median(self._usual)
         if self.screen.is_stateful and not lossy:
             median = worst  # the calls before the state is used say nothing
-        threshold = verdict.far_threshold(lossy)
+        threshold = verdict.TOO_FAR[self._numbers]
         if (
             median.departure < threshold
             or signal_loss.score_departure(exam, worst, lossy) < threshold
@@ -200,19 +201,18 @@ class Investigation:
             return exam, evidence
         if median is not worst:
             exam, evidence = self._look_at(median)
-        cause = "calibration" if self._is_quantized else "fp16" if lossy else "unknown"
-        far = verdict.far_apart(exam, median, lossy, cause)
-        if far.faults and not lossy and (parted := state.unexplained_state(*exam.traces)):
-            far.faults = [parted]
-        evidence.faults += far.faults
-        evidence.lacking += far.lacking
+        if not evidence.faults:
+            verdict.far_apart(exam, median, self._numbers, evidence)
+            is_late = median.history[1:] and self._related(median)[0].agrees
+            if evidence.faults and is_late and (parted := state.unexplained_state(*exam.traces)):
+                evidence.faults = [parted]
         return exam, evidence
 
     def _look_further(
         self, exam: Examination, seen: Trial, evidence: Evidence
     ) -> tuple[Examination, Evidence]:
         """Looks for an input that shows what `seen` did not."""
-        differing = list(unexercised(exam, self._is_lossy))
+        differing = list(unexercised(exam, self._numbers.is_lossy))
         evidence.open += differing
         for trial in self._promising(seen, bool(differing or evidence.doubts)):
             further, found = self._look_at(trial)
@@ -238,7 +238,7 @@ class Investigation:
 
     def _screened(self, probes: Sequence[Probe]) -> list[Trial]:
         """The new trials. A side may refuse these inputs, which are of our own making."""
-        trials = fair(self.screen.run(probes), self._is_quantized)
+        trials = fair(self.screen.run(probes), self._numbers)
         self.screen.failures = {}
         self._further += trials
         return trials

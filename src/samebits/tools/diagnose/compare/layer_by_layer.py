@@ -189,14 +189,19 @@ class _LayerComparison:
 
     def _file_faults(self) -> Iterator[Suspect]:
         # A fault in how a layer uses its state shows only once an earlier run has filled it.
+        seen: set[LayerPair] = set()
         for a, b in zip(*(side.traces for side in self._sides)) if self._alignment else ():
             comparison = faults.FileComparison(a, b, self._faulty_nodes, self._pairs)
-            for fault in (found := list(comparison.faults(self._advance))):
+            found = [x for x in comparison.faults(self._advance) if x.pair not in seen]
+            seen.update(x.pair for x in found)
+            is_faulty = False
+            for fault in found:
                 findings = list(fault_findings(fault, fault.pair, "BA"[fault.swapped], None))
                 located = LocatedFault(fault.replay, fault.pair, fault.swapped, findings)
                 call = (a, b) if a.previous else None
                 yield Suspect(findings, b if fault.swapped else a, located, fault.saturates, call)
-            if found:
+                is_faulty |= not fault.saturates and any(x.cause != "fp16" for x in findings)
+            if is_faulty:
                 return
 
     def _unwatched_faults(self, position: int) -> Iterator[Finding]:

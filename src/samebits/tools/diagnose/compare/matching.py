@@ -7,6 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from samebits import tosa
+from samebits.ir import State
+from samebits.layers.lstm import Lstm
 from samebits.runners import RUNNERS, execute
 from samebits.tools.diagnose.capture.inputs import Probe
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec, same_bits
@@ -41,6 +44,29 @@ def for_shapes_of(screen: Screen, feed: Feed) -> Screen:
     for new, old in ((a, screen.a), (b, screen.b)):
         new.notes, new.shows = old.notes, old.shows
     return Screen(a, b, mapping, screen.timeout)
+
+
+def reset_between_sequences(a: ModelRun, b: ModelRun) -> None:
+    """Clears the state of TFLite's sequence operators before each call, if only one side has any.
+
+    Those keep their last state whether or not the model is meant to, and their callers reset it.
+    """
+    for letter, side, other in (("A", a, b), ("B", b, a)):
+        states = side.network.graph.states if side.network else ()
+        if states and not other.is_stateful and all(map(_ends_a_sequence, states)):
+            side.spec = replace(side.spec, resets=True)
+            side.notes.append(
+                f"Only {letter} keeps its recurrent layers' state between calls, so it was reset "
+                "before each. Do so too when you run it, with reset_all_variables()."
+            )
+
+
+def _ends_a_sequence(state: State) -> bool:
+    value = state.update
+    while isinstance(value.op, tosa.Movement):
+        value = value.operands[0]
+    has_steps = isinstance(value.op, Lstm) and value.operands[0].shape[0] > 1
+    return state.is_variable_tensor and (has_steps or isinstance(value.op, tosa.WhileLoop))
 
 
 def without_pair_saturation(side: ModelRun, feed: Feed, timeout: float) -> None:

@@ -3,38 +3,55 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from samebits import layers
 from samebits.ir import Array, Value
+from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.capture.sides import Trace
-from samebits.tools.diagnose.compare.layer_by_layer import Suspect
+from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, Replay, value_range
+from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
+from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import CLEARLY, agree, departure
 from samebits.tools.diagnose.compare.screening import Trial
 from samebits.tools.diagnose.graph.dequantized import scale_of
+from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tosa.control import ControlFlow
 
 _MARGINAL = 3  # tolerances. They are estimates, which rounding may pass by a little
+_LAYER_ROUNDING = {
+    NumberFormat.FLOAT32: 0,
+    NumberFormat.FLOAT16: 0.005,
+    NumberFormat.INTEGERS: 0.05,
+}
+"""The most that rounding takes from one layer's signal, as a share of it."""
 _NOISE = 0.01  # a departure that evaluating a quantised network without its roundings may add
+_CLIPPED = 0.002  # a share of values at the top of a range that calibration does not leave there
+_CHECKPOINTS, _CHECKPOINT_SIZE = 8, 32  # the later tensors at which a prediction is tested
 
 
 class Reach(enum.Enum):
     OUTPUTS = "it explains a difference in the outputs"
     HIDDEN = "it does not show in the outputs on this input"
     STATE = "it changes the state, and has not shown in the outputs"
-    REFUTED = "the outputs would be much further apart, so the layers were matched wrongly"
-    ROUNDING = "it barely exceeds the tolerance, and other rounding outweighs it in the outputs"
+    REFUTED = "later tensors would be much further apart, so the layers were matched wrongly"
+    ROUNDING = "it is no larger than rounding in such a layer can be"
+    SATURATED = "generated data goes beyond the ranges inside it, which a real input may keep to"
 
 
-def downstream(trace: Trace, value: Value, array: Array) -> dict[Value, Array]:
-    """The outputs and the new state that depend on `value`, given that it is `array`."""
+def downstream(
+    trace: Trace, value: Value, array: Array, wanted: Iterable[Value]
+) -> dict[Value, Array]:
+    """Those of the `wanted` tensors that depend on `value`, given that it is `array`."""
     network, changed, nodes = trace.network, {value}, []
     for node in network.nodes.values():
         if not changed.isdisjoint(node.inputs):
             nodes.append(node)
             changed.update(node.original.outputs)
-    ends = changed.intersection(network.graph.results)
+    ends = changed.intersection(wanted)
     found = {value: array} if value in ends else {}
 
     def keep(result: Value, y: Array) -> Array:
@@ -50,7 +67,64 @@ def downstream(trace: Trace, value: Value, array: Array) -> dict[Value, Array]:
     return found
 
 
-def reach_of(suspect: Suspect, trials: Sequence[Trial], is_lossy: bool) -> Reach:
+def _traces(exam: Examination, suspect: Suspect) -> tuple[Trace, Trace]:
+    return suspect.call or (exam.sides[0].traces[0], exam.sides[1].traces[0])
+
+
+def _saturates_inside(pair: LayerPair, traces: tuple[Trace, Trace]) -> bool:
+    """Whether one side clips a tensor that the other side has no counterpart of."""
+    for subgraph, trace in zip((pair.a, pair.b), traces):
+        for y in subgraph.results[:-1]:
+            if isinstance(y.op, layers.Quantize) and y.quantization:
+                if np.mean(trace.stored(y) == y.dtype.max) > _CLIPPED:
+                    return True
+    return False
+
+
+def _checkpoints(exam: Examination, suspect: Suspect) -> dict[Value, float]:
+    """The suspect's result and the next aligned tensors, with the departure that each has."""
+    assert suspect.located is not None
+    if suspect.located.replay.other is None:  # a runner against its own file needs no alignment
+        return {}
+    side, start = suspect.located.side, suspect.located.replay.subgraph.output
+    mine, theirs = _traces(exam, suspect)
+    mine, theirs = (theirs, mine) if side else (mine, theirs)
+    links = [pair.output.swapped if side else pair.output for pair in exam.pairs]
+    later = [x for x in links if x.a.serial >= start.serial and x.a.type.size >= _CHECKPOINT_SIZE]
+    return {
+        x.a: departure(mine.dequantized(x.a), x.layout.inverse(theirs.dequantized(x.b)))
+        for x in sorted(later, key=lambda x: x.a.serial)[:_CHECKPOINTS]
+        if x.layout
+    }
+
+
+def _is_modelled(replay: Replay) -> bool:
+    """Whether the tolerance knows of every rounding in the layers.
+
+    It does not inside a recurrent layer, nor where the files spell a layer in different ways.
+    """
+    subgraphs = replay.subgraph, replay.other or replay.subgraph
+    mine, theirs = ([node.op.name for node in x.anchors] for x in subgraphs)
+    loops = any(isinstance(node.op, ControlFlow | Lstm) for x in subgraphs for node in x.nodes)
+    return mine == theirs and not loops
+
+
+def _may_be_rounding(
+    replay: Replay, gap: Array, numbers: NumberFormat, is_outweighed: bool
+) -> bool:
+    """For an error that no cause explains. `is_outweighed` by other errors, in the outputs."""
+    if is_outweighed and np.all(gap <= _MARGINAL * replay.tolerance):
+        return True
+    if _is_modelled(replay) and not (is_outweighed and replay.other is None):
+        return False
+    share, target = _LAYER_ROUNDING[numbers], replay.target
+    is_even = gap.max() <= 2 * share * value_range(target)
+    return bool(is_even and departure(target, target + gap) <= share)
+
+
+def reach_of(
+    exam: Examination, suspect: Suspect, trials: Sequence[Trial], numbers: NumberFormat
+) -> Reach:
     """Adds the suspect's error to its own side's tensor, and computes the rest of that side.
 
     `trials` are the runs in which the error may show.
@@ -59,26 +133,38 @@ def reach_of(suspect: Suspect, trials: Sequence[Trial], is_lossy: bool) -> Reach
     if suspect.located is None or (gap := (replay := suspect.located.replay).gap()) is None:
         return shown
     trace, value = suspect.trace, replay.subgraph.output
-    own, spoiled = trace.dequantized(value), replay.target
+    own, spoiled, graph = trace.dequantized(value), replay.target, trace.network.graph
     if not np.isfinite(gap).all():
         return shown
     if own.dtype.kind == "f":
         found = replay.subgraph.evaluate(replay.inputs)
         spoiled = own + np.where(spoiled > found, gap, -gap)
-    before, after = (downstream(trace, value, np.asarray(x, own.dtype)) for x in (own, spoiled))
-    moved = [y for y in before if not agree(before[y], after[y])]
-    outputs = [y for y in moved if y in trace.network.graph.outputs.values()]
-    predicted = max((departure(before[y], after[y], scale_of(y)) for y in outputs), default=0)
     observed = max(x.departure for x in trials)
-    if predicted > CLEARLY * observed + (_NOISE if is_lossy else 0):
+    seen = _checkpoints(exam, suspect) | dict.fromkeys(graph.outputs.values(), observed)
+    before, after = (
+        downstream(trace, value, np.asarray(x, own.dtype), [*seen, *graph.results])
+        for x in (own, spoiled)
+    )
+    moved = {
+        y: departure(before[y], after[y], scale_of(y))
+        for y in before
+        if not agree(before[y], after[y])
+    }
+    noise = _NOISE if numbers.is_lossy else FLOAT_AGREEMENT
+    if any(moved[y] > CLEARLY * seen[y] + noise for y in moved.keys() & seen.keys()):
         return Reach.REFUTED
-    if moved and not outputs:
-        return Reach.STATE if shown is Reach.HIDDEN else shown
-    if not moved:
-        # A quantised output may magnify what the unrounded network barely feels.
-        is_felt = is_lossy and any(not np.array_equal(before[y], after[y]) for y in before)
-        return shown if is_felt and any(x.proved for x in suspect.findings) else Reach.HIDDEN
-    is_marginal = is_lossy and bool(np.all(gap <= _MARGINAL * replay.tolerance))
-    if is_marginal and predicted <= observed / 2 and not any(x.proved for x in suspect.findings):
+    predicted = [moved[y] for y in graph.outputs.values() if y in moved]
+    is_proved = any(x.proved for x in suspect.findings)
+    is_outweighed = max(predicted, default=0) <= observed / 2
+    if numbers.is_lossy and not is_proved and _may_be_rounding(replay, gap, numbers, is_outweighed):
         return Reach.ROUNDING
-    return shown
+    if trials[0].probe.generated and not (is_proved or _is_modelled(replay)):
+        if _saturates_inside(suspect.located.pair, _traces(exam, suspect)):
+            return Reach.SATURATED
+    if predicted:
+        return shown
+    if any(state.update in moved for state in graph.states):
+        return Reach.STATE if shown is Reach.HIDDEN else shown
+    # A quantised output may magnify what the unrounded network barely feels.
+    is_felt = any(not np.array_equal(before[y], after[y]) for y in graph.results if y in before)
+    return shown if numbers.is_lossy and is_proved and is_felt else Reach.HIDDEN

@@ -13,6 +13,7 @@ from samebits.runners import RunFailure
 from samebits.tools.diagnose.capture.inputs import Probe
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun
 from samebits.tools.diagnose.compare.differences import measure
+from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import (
     OutputPair,
     OutputPairing,
@@ -116,14 +117,14 @@ class Screen:
         ]
 
 
-def fair(trials: Sequence[Trial], is_quantized: bool) -> list[Trial]:
+def fair(trials: Sequence[Trial], numbers: NumberFormat) -> list[Trial]:
     """Leaves out generated inputs that lie outside the model's domain, unless all of them do.
 
     A NaN on one side only is a difference, except on extreme data or against integers.
     """
 
     def is_inside(trial: Trial) -> bool:
-        needed = 2 if trial.probe.extreme or is_quantized else 1
+        needed = 2 if trial.probe.extreme or numbers is NumberFormat.INTEGERS else 1
         return not trial.probe.generated or trial.finite_sides >= needed
 
     kept = list(filter(is_inside, trials))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from samebits import layers
-from samebits.ir import DType, Value
+from samebits.ir import Value
 from samebits.tools.diagnose.capture.generated import first_quantization
-from samebits.tools.diagnose.capture.sides import ModelRun
 from samebits.tools.diagnose.causes.table import FIXES
 from samebits.tools.diagnose.compare.differences import measure
 from samebits.tools.diagnose.compare.findings import located
@@ -31,28 +30,6 @@ RECALIBRATE = (
 )
 _LOSES_MUCH = 0.25  # the share of its signal, for one layer alone. Most int8 layers lose about 0.02
 _ROUNDED_STEPS = 2
-_SAMPLED_WEIGHTS = 64
-
-
-def is_quantized(side: ModelRun) -> bool:
-    nodes = side.network.graph.nodes if side.network else []
-    narrow = (DType.INT8, DType.UINT8)
-    return any(x.quantization or x.dtype in narrow for node in nodes for x in node.inputs)
-
-
-def has_float16(side: ModelRun) -> bool:
-    """Whether it computes in float16, or has weights that were once stored so."""
-    for x in (
-        x for node in (side.network.graph.nodes if side.network else []) for x in node.inputs
-    ):
-        if x.dtype is DType.FLOAT16:
-            return True
-        if x.data is not None and x.dtype is DType.FLOAT32 and x.data.size >= _SAMPLED_WEIGHTS:
-            some = np.unique(x.data.flat[:_SAMPLED_WEIGHTS])
-            with np.errstate(over="ignore"):
-                if (some % 1).any() and len(some) > 8 and (some.astype(np.float16) == some).all():
-                    return True
-    return False
 
 
 def _scores(network: EditableNetwork, output: Value, linked: set[Value], lossy: bool) -> set[Value]:
@@ -121,10 +98,12 @@ class Loss:
     is_clipped: bool = False
 
 
-def signal_loss(exam: Examination, apart: float, cause: str) -> Loss:
-    """`apart` is the departure of the outputs."""
+def signal_loss(exam: Examination, apart: float, cause: str, skipped: Container[LayerPair]) -> Loss:
+    """`apart` is the departure of the outputs. The `skipped` layers were matched wrongly."""
     outcome = f"The outputs are apart by {percent(min(apart, 1))} of their signal"
-    rows = [(pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone]
+    rows = [
+        (pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone and pair not in skipped
+    ]
     if not rows:
         return Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault."), False)
     # A loss counts only if it lasts: a later layer may not need what a softmax's rounding lost.

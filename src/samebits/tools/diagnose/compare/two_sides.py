@@ -25,6 +25,7 @@ def compare_two_sides(
     if not (mappings := input_mappings(first.interface, second.interface, feed, frozen)):
         return _unmatched_inputs(first, second)
     b = matching.read_with(second, mappings[0], feed, frozen)
+    matching.reset_between_sequences(a, b)
     screen = Screen(a, b, mappings[0], timeout)
     probes = Plan(screen, test_input, feed).probes()
     for side in (a, b):

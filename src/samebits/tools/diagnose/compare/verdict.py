@@ -18,7 +18,9 @@ import numpy as np
 from samebits.errors.advice import advice
 from samebits.ir import Value
 from samebits.tools.diagnose.compare import signal_loss, state
+from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
+from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import agree, floats_agree
 from samebits.tools.diagnose.compare.planning import work_of
 from samebits.tools.diagnose.compare.reach import Reach, reach_of
@@ -29,7 +31,12 @@ from samebits.tools.diagnose.report.text import some_of
 # Departures of the outputs, on the median input. See docs/diagnosing.md for healthy models' own.
 FAR = 0.5  # the error is half the signal
 NOTICEABLE = 0.15  # far, if a single layer is to blame
-FAR_IN_FLOAT32 = 0.01
+TOO_FAR = {
+    NumberFormat.FLOAT32: 1e-3,
+    NumberFormat.FLOAT16: 0.05,
+    NumberFormat.INTEGERS: NOTICEABLE,
+}
+_CAUSES = {NumberFormat.FLOAT16: "fp16", NumberFormat.INTEGERS: "calibration"}
 
 _FOLLOWING_WORK = 1e10  # multiply-adds, for following layers' errors to the outputs
 _FEWEST_FOLLOWED = 4
@@ -43,7 +50,8 @@ def real_data() -> str:
 
 @dataclass
 class Evidence:
-    """`standing` has the suspects behind the faults. `lacking` says why nothing can be concluded.
+    """`standing` has the suspects behind the faults, and `mismatched` those that were refuted.
+    `lacking` says why nothing can be concluded.
 
     `doubts` are differences between the files that more inputs might bring to the outputs. Those
     that are `open` leave the verdict inconclusive if none does.
@@ -51,6 +59,7 @@ class Evidence:
 
     faults: list[Finding] = field(default_factory=list)
     standing: list[Suspect] = field(default_factory=list)
+    mismatched: list[Suspect] = field(default_factory=list)
     harmless: list[Finding] = field(default_factory=list)
     doubts: list[Finding] = field(default_factory=list)
     open: list[Finding] = field(default_factory=list)
@@ -80,7 +89,7 @@ def faults_of(
     exam: Examination,
     trials: Sequence[Trial],
     related: Sequence[Trial],
-    lossy: bool,
+    numbers: NumberFormat,
     is_blind: bool,
 ) -> Evidence:
     """Weighs each failed replay against the outputs of the `related` trials, in which it ran.
@@ -105,7 +114,7 @@ def faults_of(
         if is_blind:
             reach = Reach.OUTPUTS
         elif (followed := followed - 1) >= 0:
-            reach = reach_of(suspect, related, lossy)
+            reach = reach_of(exam, suspect, related, numbers)
         elif evidence.faults:
             reach = Reach.OUTPUTS
         if reach is Reach.OUTPUTS:
@@ -113,6 +122,7 @@ def faults_of(
             evidence.faults += _as_named(suspect, findings, evidence.faults)
             continue
         dismissed.setdefault(reach, []).append(_place(findings[0]))
+        evidence.mismatched += [suspect] * (reach is Reach.REFUTED)
         if reach in (Reach.HIDDEN, Reach.STATE):
             evidence.doubts += findings
             evidence.has_state |= reach is Reach.STATE
@@ -145,24 +155,32 @@ def _as_named(
     return findings
 
 
-def far_threshold(lossy: bool) -> float:
-    return NOTICEABLE if lossy else FAR_IN_FLOAT32
-
-
-def far_apart(exam: Examination, trial: Trial, lossy: bool, cause: str) -> Evidence:
-    """The verdict on outputs that differ on the median input, `trial`, with no layer at fault."""
-    apart = signal_loss.score_departure(exam, trial, lossy)
-    if apart < far_threshold(lossy):
-        return Evidence()
-    loss = signal_loss.signal_loss(exam, apart, cause)
-    if not lossy or (loss.is_sudden and not (trial.probe.generated and loss.is_clipped)):
-        return Evidence([loss.finding])
-    if apart < FAR:
-        return Evidence()
-    if loss.is_sudden or not trial.probe.generated:
-        return Evidence([loss.finding])
-    text = "The outputs are far apart on generated data, which the model may not be calibrated for."
-    return Evidence(lacking=[f"{text} {real_data()}"])
+def far_apart(exam: Examination, trial: Trial, numbers: NumberFormat, evidence: Evidence) -> None:
+    """Adds what follows if no layer is at fault, but the median `trial` has far outputs."""
+    apart = signal_loss.score_departure(exam, trial, numbers.is_lossy)
+    if apart < TOO_FAR[numbers]:
+        return
+    mismatched = {x.located.pair for x in evidence.mismatched if x.located}
+    loss = signal_loss.signal_loss(exam, apart, _CAUSES.get(numbers, "unknown"), mismatched)
+    is_generated = trial.probe.generated
+    if mismatched and not loss.is_sudden:
+        text = "The outputs differ by more than rounding. From here on, the files spell the model "
+        text += "so differently that their layers could not be tested."
+        fault = Finding("unknown", False, text, "Compare each file with the one that it came from.")
+        assert evidence.mismatched[0].located is not None
+        loss = replace(loss, finding=located(fault, evidence.mismatched[0].located.pair))
+    if numbers is not NumberFormat.INTEGERS:
+        evidence.faults.append(loss.finding)
+    elif apart < FAR:
+        # Generated data may well pass a range that real data keeps to.
+        evidence.faults += [loss.finding] * (
+            loss.is_sudden and not (is_generated and loss.is_clipped)
+        )
+    elif loss.is_sudden or not is_generated:
+        evidence.faults.append(loss.finding)
+    else:
+        text = "The outputs are far apart on generated data, which may be unlike the calibration's."
+        evidence.lacking.append(f"{text} {real_data()}")
 
 
 def by_outputs(trials: Sequence[Trial], median: Trial, is_repeatable: bool) -> Evidence:

@@ -1,8 +1,8 @@
-"""Running a model whose state is an output that the caller passes back as an input."""
+"""Runtimes that treat a model's state as its callers would: pass it along, or reset it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits.ir import Array
@@ -33,6 +33,20 @@ class FeedingBack(Runtime):
 
     def watched(self) -> dict[str, Array]:
         return self.runtime.watched()
+
+
+class Resetting(Runtime):
+    """Loads the model for each run, which is the one way to reset every runtime."""
+
+    def __init__(self, load: Callable[[], Runtime]):
+        self._load, self._runtime, self._is_used = load, load(), False
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        self._runtime, self._is_used = self._load() if self._is_used else self._runtime, True
+        return self._runtime.run(inputs)
+
+    def watched(self) -> dict[str, Array]:
+        return self._runtime.watched()
 
 
 def _newest(output: Array, like: Array) -> Array:

@@ -1,0 +1,51 @@
+"""The coarsest numbers that either side uses, which decide what can pass for rounding."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from samebits.ir import DType
+from samebits.ir.regions import all_nodes
+from samebits.tools.diagnose.capture.sides import ModelRun
+
+_SAMPLED_WEIGHTS = 64
+
+
+class NumberFormat(enum.IntEnum):
+    FLOAT32 = enum.auto()
+    FLOAT16 = enum.auto()
+    INTEGERS = enum.auto()
+
+    @staticmethod
+    def coarsest(sides: Sequence[ModelRun]) -> NumberFormat:
+        if any(map(_is_quantized, sides)):
+            return NumberFormat.INTEGERS
+        return NumberFormat.FLOAT16 if any(map(_has_float16, sides)) else NumberFormat.FLOAT32
+
+    @property
+    def is_lossy(self) -> bool:
+        return self is not NumberFormat.FLOAT32
+
+
+def _is_quantized(side: ModelRun) -> bool:
+    nodes = all_nodes(side.network.graph) if side.network else []
+    narrow = (DType.INT8, DType.UINT8)
+    return any(x.quantization or x.dtype in narrow for node in nodes for x in node.inputs)
+
+
+def _has_float16(side: ModelRun) -> bool:
+    """Whether it computes in float16, or has weights that were once stored so."""
+    for x in (
+        x for node in (all_nodes(side.network.graph) if side.network else []) for x in node.inputs
+    ):
+        if x.dtype is DType.FLOAT16:
+            return True
+        if x.data is not None and x.dtype is DType.FLOAT32 and x.data.size >= _SAMPLED_WEIGHTS:
+            some = np.unique(x.data.flat[:_SAMPLED_WEIGHTS])
+            with np.errstate(over="ignore"):
+                if (some % 1).any() and len(some) > 8 and (some.astype(np.float16) == some).all():
+                    return True
+    return False
