@@ -173,7 +173,7 @@ class Investigation:
         # A dump's tensors are all that the device shows, unless its outputs can tell.
         is_blind = is_partial or (self._is_dump and verdict.are_coarse(self.trials))
         evidence = verdict.faults_of(
-            exam, self.trials, self._related(trial), self._numbers, is_blind
+            exam, trial, self.trials, self._related(trial), self._numbers, is_blind
         )
         if self.screen.is_stateful and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
@@ -225,8 +225,10 @@ class Investigation:
         return exam, evidence
 
     def _promising(self, seen: Trial, has_doubts: bool) -> Iterator[Trial]:
+        least = verdict.TOO_FAR[NumberFormat.FLOAT32]  # extreme data magnifies float32's rounding
+
         def stands_out(trial: Trial) -> bool:
-            return not trial.agrees and trial.departure > CLEARLY * seen.departure
+            return not trial.agrees and trial.departure > max(CLEARLY * seen.departure, least)
 
         for probe in table_probes(self.screen, seen.probe):
             yield from (x for x in self._screened([probe]) if not x.agrees)

@@ -10,8 +10,9 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array, Value
 from samebits.layers.lstm import Lstm
+from samebits.numerics.agreement import value_range
 from samebits.tools.diagnose.capture.sides import Trace
-from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, Replay, value_range
+from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, Replay
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
 from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import CLEARLY, agree, departure

@@ -17,6 +17,7 @@ import numpy as np
 
 from samebits.errors.advice import advice
 from samebits.ir import Value
+from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.compare import signal_loss, state
 from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
@@ -87,12 +88,13 @@ class Evidence:
 
 def faults_of(
     exam: Examination,
+    trial: Trial,
     trials: Sequence[Trial],
     related: Sequence[Trial],
     numbers: NumberFormat,
     is_blind: bool,
 ) -> Evidence:
-    """Weighs each failed replay against the outputs of the `related` trials, in which it ran.
+    """Weighs each failed replay of `trial` against the outputs of the `related` trials.
 
     `is_blind` means that there are no outputs to weigh it against, so that each one stands.
     """
@@ -109,6 +111,12 @@ def faults_of(
             evidence.notes.append(
                 f"Generated data goes far beyond the range of {_place(findings[0])}. Pass a real "
                 "input, to see whether that range is too narrow."
+            )
+            continue
+        if trial.probe.extreme and _is_cell_clip(suspect):
+            evidence.notes.append(
+                f"The LSTM at {_place(findings[0])} clips its cell state, as TensorFlow's converter "
+                "has every LSTM do. Only extreme inputs reached that limit."
             )
             continue
         if is_blind:
@@ -132,6 +140,15 @@ def faults_of(
         for reach, places in dismissed.items()
     )
     return evidence
+
+
+def _is_cell_clip(suspect: Suspect) -> bool:
+    pair = suspect.located and suspect.located.pair
+    ops = [node.op for node in (*pair.a.nodes, *pair.b.nodes)] if pair else []
+    clips = any(isinstance(op, Lstm) and op.cell_clip for op in ops)
+    return clips and all(
+        x.cause in ("activation", "parameter", "unknown") for x in suspect.findings
+    )
 
 
 def _place(finding: Finding) -> str:
