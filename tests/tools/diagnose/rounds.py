@@ -3,7 +3,7 @@
     python -m tests.tools.diagnose.rounds [TRIALS [SEED [MODEL...]]]
 
 The device is LiteRT or ONNX Runtime with one layer spoiled. It shows nothing but the file's
-outputs, which it writes as raw files by position.
+outputs, which it writes as raw files by position. A model written as NAME+ gets `planter`'s faults.
 """
 
 import shlex
@@ -12,19 +12,21 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import chdir
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from samebits.formats.tflite.surgery import opened, pack, tensor_names
+from samebits.formats.tflite.surgery import opened, output_indices, pack, tensor_names, with_outputs
 from samebits.inputs.files import random_inputs
 from samebits.loader import Source
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import NO_PAIR_SATURATION, OnnxRuntime
 from tests.support import corpus
 from tests.support.command import samebits
+from tests.tools.diagnose.planter import PLANTS, plant
 
 MODELS = (
     *("vww_int8", "vww_float", "resnet8_int8", "mobilenet_v1_025_128_uint8"),
@@ -57,6 +59,21 @@ class TfliteDevice:
             axis = 3 if len(weights.shape) == 4 and weights.shape[0] == 1 else 0
             buffer.data = _scrambled(stored, axis).ravel()
         return LiteRt(pack(model)).run(inputs)
+
+
+class PlantedDevice:
+    """Has the faults of `planter`, which are often only a few quantisation steps."""
+
+    def __init__(self, content, inputs, trials, rng):
+        causes = (x for x in rng.permutation([*PLANTS] * trials) if x != "fp16")
+        planted = (plant(content, cause, inputs, rng) for cause in causes)
+        self._planted = list(islice(filter(None, planted), trials))
+        self.layers = [{x.old_name} for x in self._planted]
+
+    def run(self, content, inputs, layer=None):
+        if layer is not None:
+            content = with_outputs(self._planted[layer].content, output_indices(content))
+        return LiteRt(content, kernels="optimized").run(inputs)
 
 
 class OnnxDevice:
@@ -122,10 +139,13 @@ def blamed(text):
 
 def main(trials=6, seed=0, *models):
     for name in models or MODELS:
-        device, tally = device_for(path := corpus.model(name)), Counter()
+        path, rng = corpus.model(name.rstrip("+")), np.random.default_rng(int(seed))
         inputs, started = random_inputs(Source(path).model.inputs, 1), time.process_time()
+        device, tally = device_for(path), Counter()
+        if name.endswith("+"):
+            device = PlantedDevice(path.read_bytes(), inputs, int(trials), rng)
         sound = device.run(path.read_bytes(), inputs)
-        chosen = np.random.default_rng(int(seed)).permutation(len(device.layers))[: int(trials)]
+        chosen = rng.permutation(len(device.layers))[: int(trials)]
         for layer in (None, *chosen):
             spoiled = device.run(path.read_bytes(), inputs, layer)
             if layer is not None and all(map(np.array_equal, sound, spoiled)):

@@ -180,6 +180,13 @@ def test_scores_that_agree_by_chance_do_not_settle_an_input(judged):
     assert report.faults and "or --dump-form model-layout" in " ".join(report.notes)
 
 
+def test_two_wrong_scores_are_not_taken_for_unsigned_ones(judged):
+    model, x = onnx_model("(int8[1, 2] x) => (int8[1, 2] y) { y = Neg(x) }"), np.int8([[120, -120]])
+    assert judged(model, {"y": np.int8([30, -30])}, raw, {"x": x}).faults
+    with pytest.raises(InputError, match="--dump-form uint8"):
+        judged(model, {"y": unsigned(-x)}, raw, {"x": x})
+
+
 TWO_OUTPUTS = onnx_model(
     "(float[2, 3] x) => (float[2, 3] Y1, float[2, 3] z) { Y1 = Neg(x) z = Add(x, x) }"
 )

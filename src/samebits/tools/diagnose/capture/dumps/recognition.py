@@ -213,6 +213,15 @@ class _Recognizer:
         for entry in reversed(self._entries):
             self._choose(entry, self._settle(entry))
 
+    def _is_telling(self, entry: _Entry, reading: Reading) -> bool:
+        """Whether its agreement is more than the chance that a few or saturated scores leave."""
+        if entry.source and self._errors(entry)[reading] < _CLOSE:
+            return True
+        witnesses = [entry] if entry.source else self._readers[entry]
+        return any(
+            len(np.unique(x.samples.get(x.chosen, ()))) >= _TELLING_LEVELS for x in witnesses
+        )
+
     def _settle(self, entry: _Entry) -> Reading:
         """The reading that fits, unless what makes it fit is a fault of the device."""
         best = self._ranked(entry, entry.fitting or entry.readings)[0]
@@ -230,10 +239,8 @@ class _Recognizer:
             return best
         if lead := self._support(entry, best) - self._support(entry, usual):
             return best if lead > 0 else usual
-        levels = (len(np.unique(x.samples.get(x.chosen, ()))) for x in self._readers[entry])
-        if entry.source or max(levels, default=0) >= _TELLING_LEVELS:
+        if self._is_telling(entry, best):
             raise InputError(_question(entry, best, usual))
-        # Saturated scores agree with a wrong input by chance, which is too little to stop for.
         question = _question(entry, best, usual)
         self.doubts.append(question[0].upper() + question[1:])
         return usual
