@@ -29,8 +29,8 @@ from tests.support.command import samebits
 from tests.tools.diagnose.planter import PLANTS, plant
 
 MODELS = (
-    *("vww_int8", "vww_float", "resnet8_int8", "mobilenet_v1_025_128_uint8"),
-    *("micro_kws_qdq_int8", "yunet_n_320", "mobilenet_v2_224_qdq_int8", "ultraface_rfb_320_opset9"),
+    *("kws_int8+", "resnet8_int8+", "vww_int8+", "vww_float+", "mobilenet_v1_025_128_uint8"),
+    *("yunet_n_320", "ultraface_rfb_320_opset9", "mobilenet_v2_224_qdq_int8"),
 )
 
 
@@ -137,7 +137,7 @@ def blamed(text):
     return set() if "The fault lies in" in text else {name for _, name in rows}
 
 
-def main(trials=6, seed=0, *models):
+def main(trials=6, seed=1, *models):
     for name in models or MODELS:
         path, rng = corpus.model(name.rstrip("+")), np.random.default_rng(int(seed))
         inputs, started = random_inputs(Source(path).model.inputs, 1), time.process_time()

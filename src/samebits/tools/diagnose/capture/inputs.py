@@ -17,7 +17,7 @@ from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.ir import Array
 from samebits.runners import RunResult
-from samebits.tools.diagnose.capture.dumps.recognition import read_inputs
+from samebits.tools.diagnose.capture.dumps.reading import read_inputs
 from samebits.tools.diagnose.capture.generated import InputRole, Style
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
 from samebits.tools.diagnose.graph import input_mapping

@@ -23,7 +23,7 @@ from samebits.runners.runtime import Feedback
 from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps.files import TENSOR_SUFFIXES, Dump
 from samebits.tools.diagnose.capture.dumps.forms import Precision
-from samebits.tools.diagnose.capture.dumps.recognition import read_dump
+from samebits.tools.diagnose.capture.dumps.reading import read_dump
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.file_tensors import as_value, labelled
 from samebits.tools.diagnose.graph.network import EditableNetwork

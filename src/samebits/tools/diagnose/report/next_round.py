@@ -28,7 +28,6 @@ class NextRound:
     """`model`, with `tensors` as outputs, is to be `written` and then run by `runner`.
 
     Attributes:
-        purpose: a key of `_PURPOSES`.
         input_options: those that give `diff` the same input. None if it must be in the dump.
         model_options: those that both commands need to read the model.
         is_a: whether the model is A's file, so that options that were given for A apply to it.
