@@ -212,7 +212,8 @@ def test_arithmetic_on_bare_integers():
 def test_only_a_real_input_shows_that_a_range_is_a_little_too_narrow():
     body = "t = Tanh(i)\n" + rounded("y", "t", "fine")
     a, b = image_model("y = Tanh(x)"), quantized_model(body, fine=np.float32(0.005))
-    assert diff(a, b).verdict == "rounding"
+    report = diff(a, b)
+    assert report.verdict == "inconclusive" and "Pass real data" in str(report)
     x = 3 * RNG.standard_normal((1, 4, 6, 6)).clip(-2, 2).astype(np.float32)
     assert [finding.cause for finding in diff(a, b, inputs={"x": x}).faults] == ["calibration"]
 

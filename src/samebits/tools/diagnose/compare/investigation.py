@@ -14,8 +14,9 @@ from samebits.runners import RunFailure
 from samebits.tools.diagnose.capture.inputs import Probe, TestInput
 from samebits.tools.diagnose.capture.sides import ModelRun, Progress, same_bits
 from samebits.tools.diagnose.compare import matching, repro, signal_loss, state, verdict
+from samebits.tools.diagnose.compare.blind_outputs import are_coarse, blind_outputs, real_data
 from samebits.tools.diagnose.compare.context import with_context
-from samebits.tools.diagnose.compare.data_set import DataScreening, add_outputs
+from samebits.tools.diagnose.compare.data_set import WORST_SAMPLES, DataScreening, add_outputs
 from samebits.tools.diagnose.compare.failures import with_failures
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, examine
 from samebits.tools.diagnose.compare.number_formats import NumberFormat
@@ -171,7 +172,7 @@ class Investigation:
             self._numbers = max(self._numbers, NumberFormat.FLOAT16)
         is_partial = len(trial.outputs) < len(self.screen.a.spec.interface.outputs)
         # A dump's tensors are all that the device shows, unless its outputs can tell.
-        is_blind = is_partial or (self._is_dump and verdict.are_coarse(self.trials))
+        is_blind = is_partial or (self._is_dump and are_coarse(self.trials))
         evidence = verdict.faults_of(
             exam, trial, self.trials, self._related(trial), self._numbers, is_blind
         )
@@ -202,7 +203,8 @@ class Investigation:
         if median is not worst:
             exam, evidence = self._look_at(median)
         if not evidence.faults:
-            verdict.far_apart(exam, median, self._numbers, evidence)
+            nearest = min(self._usual, key=lambda trial: trial.departure)
+            verdict.far_apart(exam, median, nearest, self._numbers, evidence)
             is_late = median.history[1:] and self._related(median)[0].agrees
             if evidence.faults and is_late and (parted := state.unexplained_state(*exam.traces)):
                 evidence.faults = [parted]
@@ -217,7 +219,7 @@ class Investigation:
         for trial in self._promising(seen, bool(differing or evidence.doubts)):
             further, found = self._look_at(trial)
             if found.faults:
-                if not self._test_input.is_generated:
+                if trial.probe.generated and not self._test_input.is_generated:
                     found.notes.append("The fault does not reach the outputs on your own input.")
                 found.notes.append(f"The fault shows on {trial.probe.name}.")
                 self._shown = [trial]
@@ -230,6 +232,9 @@ class Investigation:
         def stands_out(trial: Trial) -> bool:
             return not trial.agrees and trial.departure > max(CLEARLY * seen.departure, least)
 
+        if self.data and not self.screen.is_stateful:
+            ranked = sorted(self._usual, key=lambda trial: trial.badness, reverse=True)
+            yield from (x for x in ranked[:WORST_SAMPLES] if x is not seen and not x.agrees)
         for probe in table_probes(self.screen, seen.probe):
             yield from (x for x in self._screened([probe]) if not x.agrees)
         if extreme := [x for x in self.trials if x.probe.extreme and stands_out(x)]:
@@ -256,7 +261,7 @@ class Investigation:
         roles = self._plan.generator.roles.values() if self._test_input.is_generated else ()
         if self.screen.mapping and (ids := [x.info.name for x in roles if x.may_be_ids]):
             text = f"The range of {', '.join(ids)} is unknown, so only 0 and 1 were tried."
-            evidence.lacking.append(f"{text} {verdict.real_data()}")
+            evidence.lacking.append(f"{text} {real_data()}")
         return evidence
 
     def _failure_report(self, failures: Mapping[ModelRun, RunFailure]) -> DiffReport:
@@ -279,7 +284,7 @@ class Investigation:
         lone = [x for x in unpaired if not x.proved]
         evidence.faults = [*self._known, *misnamed, *evidence.faults, *lone]
         if not evidence.faults and not self.screen.failures:
-            evidence.lacking += verdict.blind_outputs(self._usual, exam)
+            evidence.lacking += blind_outputs(self._usual, exam)
         shown = [*self._usual, *self._shown]
         outputs = output_errors(self.trials if all(x.is_equal for x in shown) else shown)
         rows = exam.rows_with(evidence.standing, evidence.faults) if exam else ()

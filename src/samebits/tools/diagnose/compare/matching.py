@@ -13,6 +13,7 @@ from samebits.layers.lstm import Lstm
 from samebits.runners import RUNNERS, execute
 from samebits.tools.diagnose.capture.inputs import Probe
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec, same_bits
+from samebits.tools.diagnose.compare.number_formats import NumberFormat
 from samebits.tools.diagnose.compare.outputs import CLEARLY, io_order
 from samebits.tools.diagnose.compare.screening import Screen
 from samebits.tools.diagnose.graph.alignment import Alignment
@@ -21,8 +22,9 @@ from samebits.tools.diagnose.graph.naming import input_namesakes
 from samebits.tools.diagnose.graph.pairs import Link
 from samebits.tools.diagnose.report.records import Finding
 
-_NEAR = 0.02  # a departure at which no other way to match the inputs is worth a try
-_MAX_TRIED, _TRIAL_INPUTS = 12, 3
+# Departures at which no other way to match the inputs is worth a try.
+_NEAR_IF_LOSSY, _NEAR = 0.02, 1e-4
+_MAX_TRIED, _TRIAL_INPUTS = 16, 3
 
 
 def read_with(
@@ -135,7 +137,8 @@ def best_match(
             else np.inf
         )
 
-    if not mappings[1:] or (own := apart(first)) < _NEAR:
+    near = _NEAR_IF_LOSSY if NumberFormat.coarsest((a, b)).is_lossy else _NEAR
+    if not mappings[1:] or (own := apart(first)) < near:
         return first, []
     others = list(map(screen_for, mappings[1:_MAX_TRIED]))
     best = min(others, key=apart)

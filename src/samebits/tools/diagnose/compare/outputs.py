@@ -27,8 +27,8 @@ CLEARLY = 4
 """One departure is clearly larger than another if it is this many times as large."""
 
 _FEW = 8  # fewer values than this have no telling standard deviation
-_MASKED = 1e4  # the mildest number that models use to mask a score
-_LEAST_SPREAD = 0.05  # of the RMS, since rounding follows the values' size and not their spread
+MASKED = 1e4  # the mildest number that models use to mask a score
+_LEAST_SPREAD = 0.2  # of the RMS, since rounding follows the values' size and not their spread
 
 
 def floats_agree(error: ErrorStats) -> bool:
@@ -54,7 +54,7 @@ def departure(x: Array, y: Array, step: float = 0.0) -> float:
     with np.errstate(all="ignore"):
         x, y = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
         apart = np.maximum(distance(x, y) - 1.001 * step, 0)
-        masked = (x <= -_MASKED) & (y <= -_MASKED)
+        masked = (x <= -MASKED) & (y <= -MASKED)
         kept = np.isfinite(x) & np.isfinite(y) & (~masked | masked.all())
         if not np.isfinite(apart[~masked]).all():
             return 1.0

@@ -88,14 +88,18 @@ def _share(error: ErrorStats | None) -> float:
 
 @dataclass(frozen=True)
 class Loss:
-    """Where most of the signal is lost. `is_sudden` if one layer alone loses much of it.
+    """Where most of the signal is lost. `share` is what that layer alone loses of its own.
 
     `is_clipped` if that is because its values lie beyond its range, and not between its steps.
     """
 
     finding: Finding
-    is_sudden: bool
+    share: float = 0.0
     is_clipped: bool = False
+
+    @property
+    def is_sudden(self) -> bool:
+        return self.share >= _LOSES_MUCH
 
 
 def signal_loss(exam: Examination, apart: float, cause: str, skipped: Container[LayerPair]) -> Loss:
@@ -105,7 +109,7 @@ def signal_loss(exam: Examination, apart: float, cause: str, skipped: Container[
         (pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone and pair not in skipped
     ]
     if not rows:
-        return Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault."), False)
+        return Loss(Finding(cause, False, f"{outcome}, though no layer shows a fault."))
     # A loss counts only if it lasts: a later layer may not need what a softmax's rounding lost.
     lasting = [
         (pair, row)
@@ -121,7 +125,7 @@ def signal_loss(exam: Examination, apart: float, cause: str, skipped: Container[
     fix = {"calibration": RECALIBRATE, "fp16": FIXES["fp16"]}.get(cause, "")
     finding = Finding(cause, False, text + ranges_of(pair), fix, error=row.alone)
     is_clipped = row.alone is not None and (row.alone.steps or np.inf) > _ROUNDED_STEPS
-    return Loss(located(finding, pair), bool(lasting), is_clipped)
+    return Loss(located(finding, pair), _share(row.alone) if lasting else 0.0, is_clipped)
 
 
 def _recovers(lossy: LayerPair, later: LayerPair, row: LayerError, apart: float) -> bool:

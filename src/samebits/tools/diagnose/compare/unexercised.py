@@ -14,7 +14,7 @@ from samebits.tools.diagnose.capture.sides import Feed, ModelRun, Trace
 from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT
 from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
-from samebits.tools.diagnose.compare.outputs import departure
+from samebits.tools.diagnose.compare.outputs import MASKED, departure
 from samebits.tools.diagnose.compare.screening import Screen
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
 from samebits.tools.diagnose.graph.pairs import LayerPair
@@ -83,8 +83,8 @@ def _differs_in_places(a: Constant, b: Constant) -> bool:
     if np.array_equal(x, y):
         return False
     with np.errstate(all="ignore"):
-        slack = a.scale + b.scale + _HALF_ROUNDING * (abs(x) + rms(np.clip(x, -1e4, 1e4)))
-        differing = np.mean((abs(x - y) > slack) & (np.minimum(abs(x), abs(y)) < 1e4))
+        slack = a.scale + b.scale + _HALF_ROUNDING * (abs(x) + rms(np.clip(x, -MASKED, MASKED)))
+        differing = np.mean((abs(x - y) > slack) & (np.minimum(abs(x), abs(y)) < MASKED))
     return bool(0 < differing <= 0.5) and not np.array_equal(np.sort(x, None), np.sort(y, None))
 
 

@@ -10,26 +10,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from samebits.errors.advice import advice
-from samebits.ir import Value
 from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.compare import signal_loss, state
+from samebits.tools.diagnose.compare.blind_outputs import are_coarse, real_data
 from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
 from samebits.tools.diagnose.compare.number_formats import NumberFormat
-from samebits.tools.diagnose.compare.outputs import agree, floats_agree
+from samebits.tools.diagnose.compare.outputs import floats_agree
 from samebits.tools.diagnose.compare.planning import work_of
 from samebits.tools.diagnose.compare.reach import Reach, reach_of
 from samebits.tools.diagnose.compare.screening import Trial, output_errors
 from samebits.tools.diagnose.report.records import Finding, Verdict
 from samebits.tools.diagnose.report.text import some_of
 
-# Departures of the outputs, on the median input. See docs/diagnosing.md for healthy models' own.
+# Departures of the outputs, on the median input. Healthy int8 models have about 0.05.
 FAR = 0.5  # the error is half the signal
 NOTICEABLE = 0.15  # far, if a single layer is to blame
 TOO_FAR = {
@@ -42,11 +42,6 @@ _CAUSES = {NumberFormat.FLOAT16: "fp16", NumberFormat.INTEGERS: "calibration"}
 _FOLLOWING_WORK = 1e10  # multiply-adds, for following layers' errors to the outputs
 _FEWEST_FOLLOWED = 4
 _LISTED_DOUBTS = 3
-_LEVELS = 8  # outputs with fewer distinct values than this can hide a large difference
-
-
-def real_data() -> str:
-    return advice("pass real data with --input or --data")
 
 
 @dataclass
@@ -115,8 +110,8 @@ def faults_of(
             continue
         if trial.probe.extreme and _is_cell_clip(suspect):
             evidence.notes.append(
-                f"The LSTM at {_place(findings[0])} clips its cell state, as TensorFlow's converter "
-                "has every LSTM do. Only extreme inputs reached that limit."
+                f"The LSTM at {_place(findings[0])} clips its cell state, as TensorFlow's "
+                "converter has every LSTM do. Only extreme inputs reached that limit."
             )
             continue
         if is_blind:
@@ -172,14 +167,15 @@ def _as_named(
     return findings
 
 
-def far_apart(exam: Examination, trial: Trial, numbers: NumberFormat, evidence: Evidence) -> None:
+def far_apart(
+    exam: Examination, trial: Trial, nearest: Trial, numbers: NumberFormat, evidence: Evidence
+) -> None:
     """Adds what follows if no layer is at fault, but the median `trial` has far outputs."""
     apart = signal_loss.score_departure(exam, trial, numbers.is_lossy)
     if apart < TOO_FAR[numbers]:
         return
     mismatched = {x.located.pair for x in evidence.mismatched if x.located}
     loss = signal_loss.signal_loss(exam, apart, _CAUSES.get(numbers, "unknown"), mismatched)
-    is_generated = trial.probe.generated
     if mismatched and not loss.is_sudden:
         text = "The outputs differ by more than rounding. From here on, the files spell the model "
         text += "so differently that their layers could not be tested."
@@ -187,17 +183,19 @@ def far_apart(exam: Examination, trial: Trial, numbers: NumberFormat, evidence: 
         assert evidence.mismatched[0].located is not None
         loss = replace(loss, finding=located(fault, evidence.mismatched[0].located.pair))
     if numbers is not NumberFormat.INTEGERS:
-        evidence.faults.append(loss.finding)
-    elif apart < FAR:
-        # Generated data may well pass a range that real data keeps to.
-        evidence.faults += [loss.finding] * (
-            loss.is_sudden and not (is_generated and loss.is_clipped)
-        )
-    elif loss.is_sudden or not is_generated:
-        evidence.faults.append(loss.finding)
+        is_fault, is_unclear = True, False
+    elif not trial.probe.generated:
+        is_fault, is_unclear = loss.is_sudden or apart >= FAR, False
     else:
+        # Generated data may pass a range that real data keeps to, though hardly by this much.
+        is_fault = min(loss.share, apart) >= FAR if loss.is_clipped else loss.is_sudden
+        is_unclear = loss.is_sudden or min(apart, nearest.departure) >= FAR
+    if is_fault:
+        evidence.faults.append(loss.finding)
+    elif is_unclear:
         text = "The outputs are far apart on generated data, which may be unlike the calibration's."
-        evidence.lacking.append(f"{text} {real_data()}")
+        place = f"Most is lost at {_place(loss.finding)}."
+        evidence.lacking.append(f"{text} {place} {real_data()}")
 
 
 def by_outputs(trials: Sequence[Trial], median: Trial, is_repeatable: bool) -> Evidence:
@@ -218,53 +216,3 @@ def by_outputs(trials: Sequence[Trial], median: Trial, is_repeatable: bool) -> E
             Finding("unknown", False, text, "", True, *names, error=output.error)
         )
     return evidence
-
-
-def are_coarse(trials: Sequence[Trial]) -> bool:
-    """Whether the outputs could agree in spite of a fault: they are integers, or saturated."""
-    for pair in trials[0].outputs:
-        y = np.concatenate([np.ravel(trial.outputs[pair][0]) for trial in trials])
-        if y.dtype.kind == "f" and not pair.step and (y := y[np.isfinite(y) & (y > -1e4)]).size:
-            if len(np.unique(np.rint(1000 * (y / (abs(y).max() or 1))))) >= min(_LEVELS, y.size):
-                return False
-    return True
-
-
-def blind_outputs(trials: Sequence[Trial], exam: Examination | None) -> Iterator[str]:
-    """Why the outputs' agreement is no evidence, if it is none."""
-    step = real_data() if trials and trials[0].probe.generated else "Pass another input."
-    pairs = trials[0].outputs if trials else ()
-    runs = {pair.a: [trial.outputs[pair][0] for trial in trials] for pair in pairs}
-    if not (runs := {name: ys for name, ys in runs.items() if any(y.size for y in ys)}):
-        if not (exam and any(row.accumulated for row in exam.rows)):
-            yield f"No tensor could be compared: no output holds any number. {step}"
-        return
-    if blank := [name for name, ys in runs.items() if all(np.isnan(y).all() for y in ys)]:
-        yield f"Both sides give nothing but NaN for {some_of(blank)}. {step}"
-        return
-    if len(trials) > 1 and trials[0].probe.generated:
-        is_constant = all(agree(ys[0], y) for ys in runs.values() for y in ys[1:])
-    else:
-        is_constant = all(y.size > 1 and y.min() == y.max() for ys in runs.values() for y in ys)
-    # Layers that all agree, on values that vary, are evidence too. A detector may find nothing.
-    if is_constant and not (exam and not exam.unaligned and _layers_vary(exam)):
-        yield f"The outputs are constant or saturated, so they would hide a fault. {step}"
-
-
-def _layers_vary(exam: Examination) -> bool:
-    """Whether the signal gets as far as each layer with weights, and through most of the others."""
-    trace = exam.traces[0]
-
-    def varies(value: Value) -> bool:
-        x = trace.stored(value)
-        return bool(x.size and np.isfinite(x).all() and x.min() < x.max())
-
-    fed = (
-        x
-        for pair in exam.pairs
-        if any(n.is_linear for n in pair.a.nodes)
-        for x in pair.a.inputs[:1]
-    )
-    results = [varies(pair.a.output) for pair in exam.pairs]
-    is_one_file = all(pair.a.output is pair.b.output for pair in exam.pairs)
-    return all(map(varies, fed)) and sum(results) > (0 if is_one_file else len(results) / 2)

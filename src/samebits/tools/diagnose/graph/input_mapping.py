@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
 from samebits.tools.diagnose.graph.naming import input_namesakes
 
-_MAX_MAPPINGS = 24
+_MAX_MAPPINGS = 720  # every order of six inputs
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,9 @@ def input_mappings(
     needed = {info.name for info in a.inputs} - {*optional}
     if not len(needed) <= len(b.inputs) <= len(a.inputs) or not all(choices):
         return []
-    found = itertools.islice(extend(()), _MAX_MAPPINGS)
-    return [mapping for mapping in found if needed <= {match.a.name for match in mapping}]
+    tried = itertools.islice(extend(()), _MAX_MAPPINGS)
+    found = [mapping for mapping in tried if needed <= {match.a.name for match in mapping}]
+    return sorted(found, key=lambda mapping: sum(map(operator.is_not, mapping, found[0])))
 
 
 def refitted(mapping: InputMapping, b: ModelInterface, feed: Mapping[str, Array]) -> InputMapping:
