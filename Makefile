@@ -59,6 +59,9 @@ test-slow: $(TEST) $(CLUSTER) $(TOSA_TOOLS) $(VENV)/conversion.no-deps.installed
 generated: $(TEST) emulators ## Generated graphs on every target. GENERATED="--chains 500 --on wasm gpu"
 	$(RUN) tests.generated $(GENERATED)
 
+generated-sizes: $(TEST) ## Generated models at many sizes. GENERATED="--first 17 --models 1"
+	$(RUN) tests.generated.sizes $(GENERATED)
+
 targets: $(TEST) emulators ## Real models on every target. TARGETS="--small --on cortex-m4", or TARGETS=--costs
 	$(RUN) tests.tools.compile.table $(TARGETS)
 
@@ -106,6 +109,9 @@ bench: $(TEST) $(VENV)/bench.no-deps.installed ## Speed against other runtimes. 
 
 bench-scaling: $(TEST) ## Threads and batches
 	$(RUN) benchmarks.scaling $(BENCH)
+
+bench-varying: $(TEST) ## Sizes that vary, against fixed shapes and ONNX Runtime. BENCH="FOLDER minilm"
+	$(RUN) benchmarks.sizes $(BENCH)
 
 bench-size: $(TEST) ## Long graphs and large weights. BENCH="graphs --shapes ladder --commands inspect"
 	$(RUN) benchmarks.model_size $(BENCH)

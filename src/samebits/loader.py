@@ -21,6 +21,7 @@ from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
+from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
 
 
@@ -112,14 +113,31 @@ class Source:
         """Identifies the model's files. From now on, no other contents will be read from them."""
         return self._digest.digest() + (b"" if self._cached else self.model.external.digest())
 
-    def recipe(self, shapes: Mapping[str, Shape], constants: Mapping[str, Array]) -> Recipe:
-        digest = hashlib.sha256(self.digest())
-        digest.update(repr((self.profile.name, sorted(shapes.items()))).encode())
+    def recipe(
+        self,
+        shapes: Mapping[str, Shape],
+        constants: Mapping[str, Array],
+        symbols: Symbols | None = None,
+    ) -> Recipe:
+        """A size in `shapes`, or in a constant that holds objects, may be one of `symbols`."""
+        digest = hashlib.sha256(self.digest() + self.profile.name.encode())
+        model_key, ranges = digest.hexdigest(), symbols and list(map(symbols.text, symbols.guards))
+        digest.update(repr((sorted(shapes.items()), ranges)).encode())
         for name, x in sorted(constants.items()):
-            digest.update(repr((name, x.dtype, x.shape)).encode() + x.tobytes())
+            content = repr(x.tolist()).encode() if x.dtype == object else x.tobytes()
+            digest.update(repr((name, x.dtype, x.shape)).encode() + content)
         if self._cached is None:
             digest.update(self.model.fingerprint(shapes, constants).encode())
-        return Recipe(digest.hexdigest(), lambda: self.to_tosa(self.model.read(shapes, constants)))
+
+        def lower() -> Graph:
+            return self.to_tosa(self.model.read(shapes, constants))
+
+        return Recipe(digest.hexdigest(), lower, symbols, model_key)
+
+    @property
+    def takes_symbols(self) -> bool:
+        """A plugin's code is promised integers, and its fingerprint is taken for fixed sizes."""
+        return self._cached is not None or not self.model.custom_operators
 
     def legalized(self, graph: Graph) -> Graph:
         """One of this model's graphs, with its layers in the forms that TFLite's kernels take."""

@@ -8,8 +8,10 @@ import pytest
 from samebits import tosa
 from samebits.backends import cpu
 from samebits.backends.executable import Recipe
-from samebits.codegen import batches
+from samebits.codegen import batches, memory
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
+from samebits.ir.sizes import symbol
+from samebits.ir.symbols import Symbols
 from tests.support.checks import assert_same_bits, run_everywhere
 from tests.support.random_graphs import RandomGraph
 
@@ -38,7 +40,7 @@ MIXING = {
 
 @pytest.fixture(autouse=True)
 def _split_small_batches(monkeypatch):
-    monkeypatch.setattr(batches, "_CACHED_BYTES", 1)
+    monkeypatch.setattr(memory, "_CACHED_BYTES", 1)
 
 
 @pytest.mark.parametrize("case", MIXING)
@@ -46,6 +48,30 @@ def test_rows_that_meet_are_kept_together(case):
     x = Value(TensorType(DType.FLOAT32, SHAPE))
     assert batches.split_batch(Graph.of([x], [tosa.exp(x)]))[1] == 4
     assert batches.split_batch(Graph.of([x], [MIXING[case](tosa.exp(x))]))[1] == 1
+
+
+def any_batch():
+    symbols = Symbols()
+    return symbols, Value(TensorType(DType.FLOAT32, (symbol(symbols, "n", 4, 1, 99), *SHAPE[1:])))
+
+
+@pytest.mark.parametrize("case", MIXING)
+def test_so_are_those_of_a_batch_that_varies(case):
+    _, x = any_batch()
+    assert batches.batch_symbol(Graph.of([x], [tosa.exp(x)])) == 0
+    assert batches.batch_symbol(Graph.of([x], [MIXING[case](tosa.exp(x))])) is None
+
+
+def test_a_batch_that_varies_runs_in_passes_unless_its_size_is_used():
+    symbols, x = any_batch()
+    assert batches.batch_symbol(Graph.of([x], [tosa.mul(x, x.shape[0])])) is None
+    graph = Graph.of([x], [tosa.Reduce("SUM", 2)(tosa.exp(x))])
+    executable = cpu.CpuExecutable(Recipe(secrets.token_hex(), lambda: graph, symbols))
+    for batch in (6, 1, 5):
+        assert executable.bind([batch]) is None and len(executable._passes) == batch
+        values = np.random.default_rng(0).standard_normal((batch, *SHAPE[1:]), "f4")
+        expected = tosa.Reduce("SUM", 2)(tosa.exp(constant(values))).data
+        assert_same_bits(executable.run([values]), [expected])
 
 
 def test_the_passes_of_random_graphs_add_up_to_the_whole():

@@ -32,7 +32,7 @@ def test_every_operator_and_element_type_is_generated():
     cases = [*map(chain, range(2000)), *map(layers, range(60))]
     nodes = [node for case in cases for node in all_nodes(case.graph)]
     classes = {x for x in vars(tosa).values() if inspect.isclass(x) and issubclass(x, Op)}
-    lowered_away = {tosa.Annotate}
+    lowered_away = {tosa.Annotate, tosa.Sizes, tosa.Iota}  # `test_sizes` has the last two
     missed = {x for x in classes - lowered_away if not any(isinstance(n.op, x) for n in nodes)}
     assert missed == set()
     assert set(FUNCTIONS) - {node.op for node in nodes if type(node.op) is tosa.Function} == set()

@@ -11,6 +11,7 @@ import numpy as np
 
 from samebits.backends import native
 from samebits.backends.toolchain.zig import build_host_library
+from samebits.codegen.binding import Binding
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
 from samebits.codegen.program import build_program
 from samebits.codegen.source import program_source
@@ -59,13 +60,15 @@ def joined(graphs):
 class GuardedProgram:
     """A graph without state, compiled as a session would, but with a region for each tensor.
 
-    The constants share one, since kernels find them from a single pointer.
+    The constants share one, since kernels find them from a single pointer. If the graph has
+    `symbols`, then `bind` must come before a run.
     """
 
-    def __init__(self, graph, target):
+    def __init__(self, graph, target, symbols=None):
         self.graph, self.alignment = graph, target.alignment
         program = build_program(graph, target)
-        self.scratch_size, self.weights = program.scratch_size, b"".join(program.weights.chunks())
+        self.weights = b"".join(program.weights.chunks())
+        self.shapes = [y.shape for y in graph.results]
         self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
         self.sizes[WEIGHTS] = len(self.weights)
         uses = (x.operands for x in program.instructions)
@@ -73,11 +76,32 @@ class GuardedProgram:
             if block.region == ARENA:
                 block.region, block.offset = len(self.sizes), 0
                 self.sizes.append(block.size)
+        self.binding = binding = symbols and Binding(program, symbols, target.alignment)
+        if binding:
+            self.size_slots = [binding.scratch, *map(binding.table.slot, self.sizes)]
+            self.shape_slots = [list(map(binding.table.slot, shape)) for shape in self.shapes]
+        else:
+            self.scratch_size = program.scratch_size
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(folder, "kernels.c"), Path(folder, "program.so")
-            source.write_text(*program_source(program, "program", target.headers))
+            source.write_text(*program_source(program, "program", target.headers, 1, binding))
             build_host_library([source], target.isa.flags, library)
             self.library, self.runtime = ctypes.CDLL(str(library)), native.runtime_library()
+        self.program = self._address_of("program")
+
+    def _address_of(self, name):
+        return ctypes.addressof(ctypes.c_char.in_dll(self.library, name))
+
+    def bind(self, sizes):
+        """Whether the guards hold for these values of the symbols."""
+        sized, symbols = self._address_of("program_sized"), np.array(sizes, np.int64)
+        slots = np.zeros(len(self.binding.table.rows), np.int64)
+        self.bound = guarded_bytes(self.runtime.sb_bound_size(sized), at_end=True)
+        self.program = self.bound.ctypes.data
+        end = self.runtime.sb_bind(sized, symbols.ctypes.data, slots.ctypes.data, self.program)
+        self.scratch_size, *self.sizes = slots[self.size_slots].tolist()
+        self.shapes = [slots[each].tolist() for each in self.shape_slots]
+        return end == len(slots)
 
     def run(self, inputs, at_end):
         regions = [
@@ -89,11 +113,10 @@ class GuardedProgram:
             regions[at][:] = np.frombuffer(content, np.uint8)
         scratch = guarded_bytes(self.scratch_size, at_end, self.alignment)
         pointers = (ctypes.c_void_p * len(regions))(*(x.ctypes.data for x in regions))
-        program = ctypes.addressof(ctypes.c_char.in_dll(self.library, "program"))
-        run = native.SbRun(program, ctypes.addressof(pointers), scratch.ctypes.data)
+        run = native.SbRun(self.program, ctypes.addressof(pointers), scratch.ctypes.data)
         assert self.runtime.sb_execute(ctypes.addressof(run), 0) == native.FINISHED
-        outputs = zip(regions[FIRST_TENSOR + len(inputs) :], self.graph.results)
-        return [region.view(y.dtype.numpy).reshape(y.shape) for region, y in outputs]
+        outputs = zip(regions[FIRST_TENSOR + len(inputs) :], self.graph.results, self.shapes)
+        return [region.view(y.dtype.numpy).reshape(shape) for region, y, shape in outputs]
 
     def fault(self, inputs, expected):
         """What went wrong, if the program left its tensors or gave other bits than `expected`."""

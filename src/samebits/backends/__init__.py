@@ -13,6 +13,8 @@ BACKENDS = {
     "gpu": "gpu.GpuExecutable",
 }
 _CHOICES = BACKENDS | {"auto": "auto.AutoExecutable"}
+TAKE_SYMBOLS = ("cpu",)
+"""The back ends that compile a recipe with symbols. The others get fixed sizes."""
 
 
 def backend_named(name: str, allow_flush: bool = False) -> Callable[[Recipe, int], Executable]:

@@ -4,50 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import logging
 import os
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from samebits.backends import native
-from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
-from samebits.backends.executable import Executable, Recipe
-from samebits.backends.toolchain.cache import cached
-from samebits.backends.toolchain.zig import build_host_library, usable_cores
+from samebits.backends.cpu_programs import load_program
+from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS
+from samebits.backends.executable import Executable, GraphSignature, Recipe
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.memory import FIRST_TENSOR, centre_blocks
+from samebits.codegen.memory import FIRST_TENSOR
 from samebits.errors import BackendError
 from samebits.ir import Array
 
-log = logging.getLogger("samebits")
-
 THREADED_COST = 600_000  # cycles; in a shorter run, moving data between cores costs more
 _COPIED_BYTES = 1 << 14  # copying a tensor this small is quicker than asking for its address
-_CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler process of its own
-
-
-def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
-    from samebits.codegen.batches import split_batch
-    from samebits.codegen.cpu.target import CpuTarget
-    from samebits.codegen.program import build_program
-    from samebits.codegen.source import program_source
-
-    graph, target = recipe.lower(), CpuTarget(isa)
-    one_pass, passes = split_batch(graph)
-    program = build_program(one_pass, target)
-    program.arena_size = centre_blocks(program.arena, program.arena_size)
-    log.info("compiling %d kernels for %s", len(program.launches), isa.name)
-    characters = sum(map(len, {launch.code for launch in program.launches}))
-    units = min(usable_cores(), characters // _CHARACTERS_PER_UNIT + 1)
-    sources = []
-    for number, text in enumerate(program_source(program, "program", target.headers, units)):
-        sources.append(folder / f"kernels{number}.c")
-        sources[-1].write_text(text)
-    build_host_library(sources, isa.flags, folder / "program.so")
-    write_entry(graph, program, folder, passes)
 
 
 class _Pool:
@@ -68,41 +41,68 @@ class _Pool:
 
 class CpuExecutable(Executable):
     def __init__(self, recipe: Recipe, threads: int = 1, isa: Isa | None = None):
-        self.isa = chosen = isa or native.chosen_isa()
-        key = f"{recipe.key} {native.host_key()} {chosen.name} {chosen.flags}"
-        self._entry = entry = cached(key, lambda folder: _compile(recipe, chosen, folder), Entry)
-        self.signature, self.instructions = entry.signature, entry.instructions
+        self.isa = isa or native.chosen_isa()
+        self._entry, self._shared = entry, _ = load_program(recipe, self.isa)
+        self.instructions, self._most_threads = entry.instructions, threads
         self._state = native.aligned_bytes(entry.state.size)
-        self._arena = native.aligned_bytes(entry.arena_size)
-        self._scratch = native.aligned_bytes(entry.scratch_size)
+        self._arena = self._scratch = native.aligned_bytes(0)
         self.reset()
-        shared_cost = entry.passes * sum(x["shared_cost"] for x in entry.instructions if x)
-        self._threads = threads if shared_cost >= THREADED_COST else 1
         self._pool: _Pool | None = None
+        self._process: int | None = None  # in which the run has been given the pool
         self._execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
+        self._run = native.SbRun(entry.address)
+        self._run_address, self._passes = ctypes.byref(self._run), range(entry.passes)
+        self._sizes: Sequence[int] | None = None
+        if recipe.symbols:
+            self.bind(recipe.symbols.hints)
+        else:
+            shared_cost = entry.passes * sum(x["shared_cost"] for x in entry.instructions if x)
+            self._lay_out(entry.signature, entry.arena_size, entry.scratch_size, shared_cost)
+
+    def bind(self, sizes: Sequence[int]) -> str | None:
+        if (bound := self._entry.bound) is None or sizes == self._sizes:
+            return None
+        before, self._sizes = self._sizes, None  # until the memory fits the bound program
+        if assumed := bound.bind(sizes):
+            self._sizes = before
+            return assumed
+        self._passes = range(bound.passes)
+        self._lay_out(bound.signature(self._entry.signature), *bound.needs)
+        self._sizes = sizes
+        return None
+
+    def _lay_out(self, signature: GraphSignature, arena: int, scratch: int, cost: float) -> None:
+        """Memory grows by doubling, since a decoder needs a little more for every token."""
+        if arena > self._arena.size:
+            self._arena = native.aligned_bytes(max(arena, 2 * self._arena.size))
+        if scratch > self._scratch.size:
+            self._scratch = native.aligned_bytes(max(scratch, 2 * self._scratch.size))
+            self._pool = None  # its threads have scratch of the old size
+        self._threads = self._most_threads if cost >= THREADED_COST else 1
+        self._run.launch = self._run.launcher = self._process = None
 
         # A small tensor is copied to a fixed buffer. A large one is used where the caller has it.
-        tensors = [*self.signature.inputs, *self.signature.outputs]
-        count = len(self.signature.inputs)
+        tensors, count = [*signature.inputs, *signature.outputs], len(signature.inputs)
         empties = (np.empty(x.static_shape or (), x.dtype) for x in tensors)
-        buffers = [x if x.nbytes <= _COPIED_BYTES and entry.passes == 1 else None for x in empties]
+        is_whole = len(self._passes) == 1
+        buffers = [x if x.nbytes <= _COPIED_BYTES and is_whole else None for x in empties]
         io = list(zip(itertools.count(FIRST_TENSOR), buffers, tensors))
-        self._inputs, self._outputs = io[:count], io[count:]
-        regions = entry.weights, self._arena, self._state, *buffers
+        self.signature, self._inputs, self._outputs = signature, io[:count], io[count:]
+        shared = self._shared.memory if self._shared else None
+        regions = self._entry.weights, self._arena, self._state, *buffers, shared
         addresses = (None if region is None else region.ctypes.data for region in regions)
         self._regions = (ctypes.c_void_p * len(regions))(*addresses)
-        self._run = native.SbRun(
-            entry.address, ctypes.addressof(self._regions), self._scratch.ctypes.data
-        )
-        self._run_address, self._passes = ctypes.byref(self._run), range(entry.passes)
+        self._run.regions = ctypes.addressof(self._regions)
+        self._run.scratch = self._scratch.ctypes.data
 
     def _start_threads(self) -> None:
-        self._pool = _Pool(self._threads, self._scratch.size)
+        if self._pool is None or self._pool.process != os.getpid():
+            self._pool = _Pool(self._threads, self._scratch.size)
         self._run.launch = native.address_of(native.runtime_library().sb_pool_launch)
-        self._run.launcher = self._pool.address
+        self._run.launcher, self._process = self._pool.address, os.getpid()
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        if self._threads > 1 and (self._pool is None or self._pool.process != os.getpid()):
+        if self._threads > 1 and (self._process != os.getpid()):
             self._start_threads()
         lent = {}
         for (region, buffer, _), x in zip(self._inputs, inputs):

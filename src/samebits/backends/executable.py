@@ -9,19 +9,26 @@ from functools import cached_property
 from typing import Any
 
 from samebits.ir import Array, Graph, TensorInfo
+from samebits.ir.symbols import Symbols
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`lower` makes a TOSA graph. `key` identifies it, so a cache hit need not call `lower`."""
+    """`lower` makes a TOSA graph. `key` identifies it, so a cache hit need not call `lower`.
+
+    With `symbols`, the graph's sizes vary, and `key` does not cover the symbols' hints. Recipes
+    with the same `model_key` have mostly the same weights.
+    """
 
     key: str
     lower: Callable[[], Graph]
+    symbols: Symbols | None = None
+    model_key: str = ""
 
 
 @dataclass(frozen=True)
 class GraphSignature:
-    """The static inputs, outputs and state of a graph, and its notices."""
+    """The inputs, outputs and state of a graph, and its notices."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -55,6 +62,13 @@ class Executable(ABC):
     """One graph, ready to run, with its own state. Only one thread may use it at a time."""
 
     signature: GraphSignature
+
+    def bind(self, sizes: Sequence[int]) -> str | None:
+        """Give the recipe's symbols these values, for the next runs and in `signature`.
+
+        If the code does not serve them, nothing changes, and the result says what it assumes.
+        """
+        return None
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -74,7 +74,7 @@ def cached_library(
 
 
 def runtime_files() -> dict[str, str]:
-    sources = runtime.files("execute.c", "threads.c", "timing.c", "features.c")
+    sources = runtime.files("binding.c", "execute.c", "threads.c", "timing.c", "features.c")
     return sources | {"config.h": feature_detection(ISAS.values())}
 
 
@@ -82,6 +82,8 @@ def runtime_files() -> dict[str, str]:
 def runtime_library() -> ctypes.CDLL:
     library = cached_library("runtime", runtime_files)
     library.sb_execute.argtypes = c_void_p, c_uint32
+    library.sb_bind.argtypes, library.sb_bind.restype = (c_void_p,) * 4, c_uint32
+    library.sb_bound_size.argtypes, library.sb_bound_size.restype = (c_void_p,), c_size_t
     library.sb_pool_create.argtypes, library.sb_pool_create.restype = (c_int, c_size_t), c_void_p
     library.sb_pool_destroy.argtypes, library.sb_pool_destroy.restype = (c_void_p,), None
     return library

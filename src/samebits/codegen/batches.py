@@ -10,10 +10,11 @@ import math
 from dataclasses import replace
 
 from samebits import tosa
+from samebits.codegen.memory import worthwhile_passes
 from samebits.ir import Graph, Node, Op, Shape, Value
+from samebits.ir.polynomials import Polynomial
 from samebits.ir.rewrite import inline, with_values
-
-_CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
+from samebits.ir.sizes import depends_on, exact_quotient, polynomial_of, surely_equal, surely_same
 
 
 class _MixesPiecesError(Exception):
@@ -33,11 +34,42 @@ def _worthwhile_passes(graph: Graph) -> int:
     if graph.states or not all(x.rank for x in graph.inputs.values()):
         return 1
     batch = math.gcd(*(x.shape[0] for x in graph.inputs.values()))
-    computed = [y.type.nbytes for node in graph.nodes for y in node.outputs]
-    weights = sum(x.type.nbytes for n in graph.nodes for x in n.inputs if x.data is not None)
-    wanted = min(max(computed, default=0) // _CACHED_BYTES, batch)
-    passes = next(n for n in range(max(wanted, 1), 0, -1) if batch % n == 0)
-    return passes if sum(computed) > weights * passes else 1  # each pass reads all the weights
+    computed, weights = bytes_used(graph)
+    return worthwhile_passes(batch, max(computed, default=0), sum(computed), weights)
+
+
+def bytes_used(graph: Graph) -> tuple[list[int], int]:
+    """The bytes of each computed tensor, and of all the weights."""
+    weights = (x.type.nbytes for node in graph.nodes for x in node.inputs if x.is_constant)
+    return [y.type.nbytes for node in graph.nodes for y in node.outputs], sum(weights)
+
+
+def batch_symbol(graph: Graph) -> int | None:
+    """The number of a symbol that counts independent pieces, so that a run may take fewer."""
+    first = next((x.shape[0] for x in graph.parameters if x.rank), 0)
+    batch = min(polynomial_of(first).variables, default=0)
+    if polynomial_of(first) != Polynomial.variable(batch) or graph.states:
+        return None
+
+    def is_cut(x: Value) -> bool:
+        size, *others = x.shape[_cut_axis(x.shape) :] or (1,)
+        each = exact_quotient(size, first)
+        return not x.is_constant and each is not None and not depends_on(batch, each, others)
+
+    if not all(map(is_cut, [*graph.parameters, *graph.results])):
+        return None
+    for node in graph.nodes:
+        op, (y, *others) = node.op, node.outputs
+        attributes = op.start if isinstance(op, tosa.Slice) else op
+        if others or not is_cut(y) or any(x.formula for x in node.inputs):
+            return None
+        if not isinstance(op, tosa.Reshape) and depends_on(batch, attributes):
+            return None
+        try:
+            _for_one_piece(node, y.shape)
+        except _MixesPiecesError:
+            return None
+    return batch
 
 
 def _one_pass(graph: Graph, passes: int) -> Graph:
@@ -54,7 +86,7 @@ def _one_pass(graph: Graph, passes: int) -> Graph:
 
 
 def _cut_axis(shape: Shape) -> int:
-    return next((axis for axis, size in enumerate(shape) if size != 1), len(shape))
+    return next((axis for axis, size in enumerate(shape) if not surely_equal(size, 1)), len(shape))
 
 
 def _piece(shape: Shape, passes: int) -> Shape:
@@ -67,14 +99,14 @@ def _piece(shape: Shape, passes: int) -> Shape:
 def _for_one_piece(node: Node, piece: Shape) -> Op:
     """The operator that computes one piece of the node's result, whose shape is `piece`."""
     op, full, axis = node.op, node.output.shape, _cut_axis(node.output.shape)
-    is_cut = [x.data is None for x in node.inputs]
+    is_cut = [not x.is_constant for x in node.inputs]
     first_only = is_cut[0] and not any(is_cut[1:])
     # Whether each operand is either cut just as the result is, or the same for every piece.
     cut_alike = all(
-        x.shape[: axis + 1] == (full[: axis + 1] if cut else (1,) * (axis + 1))
+        surely_same(x.shape[: axis + 1], full[: axis + 1] if cut else (1,) * (axis + 1))
         for x, cut in zip(node.inputs, is_cut)
     )
-    same_rows = first_only and node.inputs[0].shape[: axis + 1] == full[: axis + 1]
+    same_rows = first_only and surely_same(node.inputs[0].shape[: axis + 1], full[: axis + 1])
     match op:
         case tosa.Reshape():
             return replace(op, shape=piece)

@@ -20,6 +20,7 @@ from samebits.codegen.loops import Builder
 from samebits.codegen.ranges import Ranges
 from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
+from samebits.ir.sizes import surely_equal, surely_le, varies
 from samebits.numerics.ranges import Range
 from samebits.numerics.scalar import Expr, const, select
 from samebits.passes.tensor_ranges import channel_bounds
@@ -43,7 +44,8 @@ class Elements:
         """One element. An axis of size one is broadcast."""
         if value in self.given:
             return self.given[value]
-        at = tuple(Index.of(0 if n == 1 else i) for i, n in zip(position, value.shape, strict=True))
+        axes = zip(position, value.shape, strict=True)
+        at = tuple(Index.of(0 if surely_equal(n, 1) else i) for i, n in axes)
         if value.data is not None:
             return self.constant(value.data, at)
         if value.node is None or value.node not in self.group.nodes:
@@ -88,7 +90,27 @@ def replaced(at: Position, axis: int, index: Index) -> Position:
 
 @element.register
 def _elementwise(op: tosa.Elementwise, tensors: Elements, node: Node, at: Position) -> Expr:
-    return op.element(*(tensors.read(x, at) for x in node.inputs))
+    def position(x: Value) -> list[Index]:  # a size that varies may be guarded to be one
+        axes = zip(at, x.shape, node.output.shape)
+        return [index if not varies(n) or n == whole else Index() for index, n, whole in axes]
+
+    return op.element(*(tensors.read(x, position(x)) for x in node.inputs))
+
+
+@element.register
+def _sizes(op: tosa.Sizes, tensors: Elements, node: Node, at: Position) -> Expr:
+    offset, dtype = flatten(at, op.type.shape), op.type.dtype
+    *others, result = (
+        Index.of(n).expr.cast(dtype) if varies(n) else const(int(n), dtype) for n in op.values
+    )
+    for number, value in enumerate(others):
+        result = select(offset.expr.eq(number), value, result)
+    return result
+
+
+@element.register
+def _iota(op: tosa.Iota, tensors: Elements, node: Node, at: Position) -> Expr:
+    return at[0].expr.cast(op.dtype)
 
 
 @element.register
@@ -135,7 +157,8 @@ def _reverse(op: tosa.Reverse, tensors: Elements, node: Node, at: Position) -> E
 def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | float) -> Expr:
     """`fill` outside the tensor. The load itself is clamped, since `select` computes both."""
     fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
-    if not x.type.size or any(i.high < 0 or i.low >= size for i, size in zip(at, x.shape)):
+    outside = (surely_le(i.high, -1) or surely_le(size, i.low) for i, size in zip(at, x.shape))
+    if not x.type.size or any(outside):
         return fill
     return select(inside(at, x.shape), tensors.read(x, [*map(Index.clamped, at, x.shape)]), fill)
 
@@ -154,9 +177,11 @@ def _concat(op: tosa.Concat, tensors: Elements, node: Node, at: Position) -> Exp
         itertools.accumulate((x.shape[op.axis] for x in node.inputs), initial=0)
     )
     for x, (start, stop) in zip(node.inputs, edges):
-        if max(start, index.low) < min(stop, index.high + 1):
+        if x.shape[op.axis] and not (
+            surely_le(stop, index.low) or surely_le(index.high + 1, start)
+        ):
             part = tensors.read(x, replaced(at, op.axis, (index - start).clamped(stop - start)))
-            result = part if result is None else select(index.expr < start, result, part)
+            result = part if result is None else select(index.below(start), result, part)
     assert result is not None
     return result
 
@@ -263,8 +288,8 @@ def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Exp
     blocks, rest = divmod(length, PARTIALS)
     with b.loop(blocks) as block, tensors.lane_loop(PARTIALS) as lane:
         b.store(partials, lane, op.combine(partials.load(lane), term(block * PARTIALS + lane)))
-    if rest:
-        with tensors.lane_loop(rest) as lane:
+    if varies(rest) or rest:
+        with (b.loop if varies(rest) else tensors.lane_loop)(rest) as lane:
             b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
     total = join_partials([partials.load(lane) for lane in range(PARTIALS)], op.combine)
     return b.let(total).cast(x.dtype)

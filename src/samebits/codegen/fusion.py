@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from samebits import tosa
 from samebits.ir import Graph, Node, Value
 from samebits.ir.rewrite import rewrite
+from samebits.ir.sizes import surely_same, typical
 
 MAX_GROUP = 48  # nodes; keeps expressions shallow, and compile time linear
 MAX_JOINED = 64  # operands of one CONCAT
@@ -46,7 +47,7 @@ class Group:
 
 
 def is_loop_free(node: Node) -> bool:
-    return isinstance(node.op, tosa.Elementwise | tosa.Movement)
+    return isinstance(node.op, tosa.Elementwise | tosa.Movement | tosa.Sizes | tosa.Iota)
 
 
 def split_wide_joins(graph: Graph) -> Graph:
@@ -146,12 +147,12 @@ class _Fusion:
 
 
 def _same_positions(reader: Node, x: Value) -> bool:
-    return isinstance(reader.op, tosa.Elementwise) and reader.output.shape == x.shape
+    return isinstance(reader.op, tosa.Elementwise) and surely_same(reader.output.shape, x.shape)
 
 
 def _repeats(reader: Node, x: Value) -> bool:
     broadcasts = isinstance(reader.op, tosa.Elementwise | tosa.Tile | tosa.Gather)
-    return broadcasts and reader.output.type.size > x.type.size
+    return broadcasts and typical(reader.output.type.size) > typical(x.type.size)
 
 
 def _only_widens(node: Node) -> bool:

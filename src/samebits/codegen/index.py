@@ -1,16 +1,33 @@
-"""Index arithmetic: sums of bounded terms, kept simple enough for a compiler to vectorise."""
+"""Index arithmetic: sums of bounded terms, kept simple enough for a compiler to vectorise.
+
+Any factor, offset or bound may be a size that varies. Nothing here adds a guard: where a comparison
+cannot be proved, the index is only less simple.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from samebits.ir import DType
+from samebits.ir.sizes import (
+    as_size,
+    common_factor,
+    degree,
+    exact_quotient,
+    maximum,
+    minimum,
+    structure,
+    surely_equal,
+    surely_le,
+    typical,
+    varies,
+    whole_part,
+)
 from samebits.numerics.scalar import Expr, clamp, const, leaf
 
 
@@ -31,8 +48,24 @@ class Computed:
     high: int
 
 
-@dataclass(frozen=True)
-class Derived:
+class _Structural:
+    """Equal if their `key`s are. Comparing the sizes themselves would add guards."""
+
+    key: Hashable
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Structural) and self.key == other.key
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(_Structural):
     """A division, remainder or clamp of an index. A divided `operand` is never negative."""
 
     op: Literal["div", "mod", "min", "max"]
@@ -41,35 +74,46 @@ class Derived:
     low: int
     high: int
 
+    @cached_property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return self.op, self.operand, structure(self.amount)
+
 
 Atom = Counter | Computed | Derived
 
 
-@dataclass(frozen=True)
-class Index:
+@dataclass(frozen=True, eq=False)
+class Index(_Structural):
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
+
+    @cached_property
+    def key(self) -> Hashable:  # type: ignore[override]
+        return tuple([(atom, structure(n)) for atom, n in self.terms]), structure(self.offset)
 
     @staticmethod
     def of(value: Index | Atom | int) -> Index:
         if isinstance(value, Index):
             return value
         if not isinstance(value, Atom):
-            return Index((), int(value))
-        return Index((), value.low) if value.low == value.high else Index(((value, 1),))
+            return Index((), as_size(value))
+        return Index((), value.low) if surely_equal(value.low, value.high) else Index(((value, 1),))
 
     @staticmethod
     def within(expr: Expr, size: int) -> Index:
         """An int32 from data, clamped to an axis of `size`."""
-        return Index.of(Computed(clamp(expr, 0, size - 1), 0, size - 1))
+        return Index.of(Computed(clamp(expr, 0, Index.of(size - 1).expr), 0, size - 1))
 
     @cached_property
     def low(self) -> int:
-        return self.offset + sum(n * (atom.low if n > 0 else atom.high) for atom, n in self.terms)
+        return self.offset + sum(_least(n, atom) for atom, n in self.terms)
 
     @cached_property
     def high(self) -> int:
-        return self.offset + sum(n * (atom.high if n > 0 else atom.low) for atom, n in self.terms)
+        return self.offset - sum(_least(-n, atom) for atom, n in self.terms)
+
+    def factor(self, atom: Atom) -> int:
+        return dict(self.terms).get(atom, 0)
 
     def __add__(self, other: Index | int) -> Index:
         other = Index.of(other)
@@ -81,7 +125,7 @@ class Index:
 
     def __mul__(self, factor: int) -> Index:
         terms = tuple((atom, n * factor) for atom, n in self.terms)
-        return Index(terms, self.offset * factor) if factor else Index()
+        return Index(terms, self.offset * factor) if structure(factor) else Index()
 
     __rmul__ = __mul__
 
@@ -93,22 +137,35 @@ class Index:
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         """Python's `divmod`, with the multiples of `divisor` taken out first."""
-        whole = Index(tuple((atom, n // divisor) for atom, n in self.terms if n % divisor == 0))
-        rest = Index(tuple(term for term in self.terms if term[1] % divisor), self.offset)
-        whole, rest = whole + rest.low // divisor, rest - rest.low // divisor * divisor
-        if rest.high < divisor:
+        parts = [(atom, n, exact_quotient(n, divisor)) for atom, n in self.terms]
+        whole = Index(tuple((atom, times) for atom, _, times in parts if times is not None))
+        rest = Index(tuple((atom, n) for atom, n, times in parts if times is None), self.offset)
+        carry = rest._multiples_below(divisor)
+        whole, rest = whole + carry, rest - carry * divisor
+        if surely_le(rest.high, divisor - 1):
             return whole, rest
         # If the high-order terms share a factor with the divisor, and the low-order terms vary by
         # less than that factor, then the low-order terms do not change the quotient.
         for count in range(1, len(rest.terms) + 1):
-            unit = math.gcd(divisor, *(n for _, n in rest.terms[:count]))
+            unit = common_factor(divisor, *(n for _, n in rest.terms[:count]))
+            if surely_equal(unit, 1) or not surely_le(1, unit):
+                break
             head = Index(tuple((a, n // unit) for a, n in rest.terms[:count]))
             tail = Index(rest.terms[count:], rest.offset)
-            if unit > 1 and (carry := tail.low // unit) == tail.high // unit:
+            carry = tail._multiples_below(unit)
+            if surely_le(tail.high, (carry + 1) * unit - 1):
                 high, low = divmod(head + carry, divisor // unit)
                 return whole + high, low * unit + tail - carry * unit
         quotient = Derived("div", rest, divisor, 0, rest.high // divisor)
         return whole + Index.of(quotient), Index.of(Derived("mod", rest, divisor, 0, divisor - 1))
+
+    def _multiples_below(self, divisor: int) -> int:
+        """A count of `divisor`s that this index is never below. With fixed sizes, the greatest."""
+        if varies(self.low, divisor):
+            for count in (whole_part(self.low, divisor), 0):
+                if surely_le(count * divisor, self.low):
+                    return count
+        return self.low // divisor
 
     def __floordiv__(self, divisor: int) -> Index:
         return divmod(self, divisor)[0]
@@ -117,14 +174,14 @@ class Index:
         return divmod(self, divisor)[1]
 
     def at_most(self, limit: int) -> Index:
-        if self.high <= limit:
+        if surely_le(self.high, limit):
             return self
-        return Index.of(Derived("min", self, limit, min(self.low, limit), limit))
+        return Index.of(Derived("min", self, limit, minimum(self.low, limit), limit))
 
     def at_least(self, limit: int) -> Index:
-        if self.low >= limit:
+        if surely_le(limit, self.low):
             return self
-        return Index.of(Derived("max", self, limit, limit, max(self.high, limit)))
+        return Index.of(Derived("max", self, limit, limit, maximum(self.high, limit)))
 
     def clamped(self, size: int) -> Index:
         """The nearest index into an axis of `size`."""
@@ -132,16 +189,22 @@ class Index:
 
     @property
     def expr(self) -> Expr:
-        return leaf(self, DType.INT32) if self.terms else const(self.offset, DType.INT32)
+        if self.terms or varies(self.offset):
+            return leaf(self, DType.INT32)
+        return const(int(self.offset), DType.INT32)
+
+    def below(self, limit: int) -> Expr:
+        """Range analysis has only numbers, so where sizes vary it is given the difference."""
+        return (self - limit).expr < 0 if varies(limit, self.low, self.high) else self.expr < limit
 
     def inside(self, size: int) -> Expr:
-        return (self.expr >= 0) & (self.expr < size)
+        return (self.expr >= 0) & self.below(size)
 
     def substitute(self, values: Mapping[Atom, Index]) -> Index:
         result = Index((), self.offset)
         for atom, n in self.terms:
             term = values.get(atom, Index.of(atom))
-            if isinstance(atom, Derived):
+            if isinstance(atom, Derived) and not atom.operand.atoms.isdisjoint(values):
                 term = _DERIVE[atom.op](atom.operand.substitute(values), atom.amount)
             result += term * n
         return result
@@ -162,19 +225,24 @@ _DERIVE = {
 Position = tuple[Index, ...]
 
 
+def _least(n: int, atom: Atom) -> int:
+    if surely_le(0, n):
+        return n * atom.low
+    return n * atom.high if surely_le(n, 0) else minimum(n * atom.low, n * atom.high)
+
+
 def _sum(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
     factors: dict[Atom, int] = {}
     for atom, n in terms:
         factors[atom] = factors.get(atom, 0) + n
     for atom, n in factors.items():
-        if n and isinstance(atom, Derived) and atom.op == "mod":  # x // d * d + x % d is x
-            highest = atom.operand.high // atom.amount
-            quotient = Derived("div", atom.operand, atom.amount, 0, highest)
-            if factors.get(quotient) == n * atom.amount:
+        if isinstance(atom, Derived) and atom.op == "mod":  # x // d * d + x % d is x
+            quotient = replace(atom, op="div")
+            if quotient in factors and surely_equal(factors[quotient], n * atom.amount):
                 others = (term for term in factors.items() if term[0] not in (atom, quotient))
                 return _sum([*others, *(atom.operand * n).terms], offset + atom.operand.offset * n)
-    kept = (term for term in factors.items() if term[1])
-    return Index(tuple(sorted(kept, key=lambda term: -abs(term[1]))), offset)
+    kept = (term for term in factors.items() if structure(term[1]))
+    return Index(tuple(sorted(kept, key=lambda x: (-abs(typical(x[1])), -degree(x[1])))), offset)
 
 
 def inside(position: Sequence[Index], shape: Sequence[int]) -> Expr:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from samebits.codegen.index import Computed, Counter, Index
 from samebits.ir import Array, DType, Value
+from samebits.ir.sizes import minimum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
@@ -32,6 +33,7 @@ class Buffer:
     size: int
     value: Value | None = None
     data: Array | None = None
+    is_shared: bool = False  # a constant that several programs use, outside their own weights
 
     def load(self, index: Index | int, lanes: int = 1, dtype: DType | None = None) -> Expr:
         """`lanes` elements from `index` on. With `dtype`, the bytes there are read as that type."""
@@ -132,7 +134,8 @@ def indices(statements: Sequence[Statement]) -> list[Index]:
 class Kernel:
     """A loop over `work` independent items, any range of which one thread may run.
 
-    `cost` estimates the cycles that all the items take together.
+    `cost` estimates the cycles that all the items take together, at typical sizes. `sizes` are
+    those that a launch passes after the operands, and printing finds them.
     """
 
     body: list[Statement] = field(default_factory=list)
@@ -141,10 +144,11 @@ class Kernel:
     work: int = 1
     end: Counter | None = None  # the end of the caller's range of items, if the body uses it
     cost: float = 0
+    sizes: list[int] = field(default_factory=list)
 
     @property
     def is_parallel(self) -> bool:
-        return self.work > 1 and self.cost >= PARALLEL_COST
+        return typical(self.work) > 1 and self.cost >= PARALLEL_COST
 
     @property
     def operands(self) -> list[Buffer]:
@@ -152,13 +156,13 @@ class Kernel:
         return [buffer for buffer in self.buffers if buffer.kind in ("tensor", "constant")]
 
     @property
-    def scratch(self) -> dict[Buffer, range]:
-        """Where each scratch buffer lies in the thread's scratch memory."""
+    def scratch(self) -> dict[Buffer, tuple[int, int]]:
+        """Where each scratch buffer starts and stops in the thread's scratch memory."""
         spans, start = {}, 0
         for buffer in self.buffers:
             if buffer.kind == "scratch":
-                spans[buffer] = range(start, start + aligned(buffer.size * buffer.dtype.size))
-                start = spans[buffer].stop
+                spans[buffer] = start, start + aligned(buffer.size * buffer.dtype.size)
+                start = spans[buffer][1]
         return spans
 
 
@@ -235,24 +239,26 @@ class Builder:
         counter, self.kernel.end = Counter(0, items - 1), Counter(1, items)
         image, first = divmod(Index.of(counter), rows)
         in_range = Index.of(self.kernel.end) - Index.of(counter)
-        beyond = (in_range - (rows - first)).at_least(0) if images > 1 else 0
-        count = (in_range - beyond).at_least(1).at_most(min(most, rows))
+        beyond = (in_range - (rows - first)).at_least(0) if not surely_equal(images, 1) else 0
+        count = (in_range - beyond).at_least(1).at_most(minimum(most, rows))
         with self._inside(Loop(counter, None, None, [], False, count)):
             yield RowBlock(image, first, count)
 
     @contextmanager
     def loop(
-        self, stop: Index | int, start: Index | int = 0, unroll: bool | None = None
+        self, stop: Index | int, start: Index | int = 0, unroll: bool | None = None, step: int = 1
     ) -> Iterator[Index]:
         start, stop = Index.of(start), Index.of(stop)
         if stop - start == Index.of(1):
             yield start
-        elif stop.high <= start.low:
+        elif surely_le(stop.high, start.low):
             with self.aside():
                 yield start
         else:
             counter = Counter(start.low, stop.high - 1)
-            with self._inside(Loop(counter, start, stop, [], unroll)):
+            with self._inside(
+                Loop(counter, start, stop, [], unroll, Index.of(step) if step > 1 else None)
+            ):
                 yield Index.of(counter)
 
     @contextmanager
@@ -265,6 +271,10 @@ class Builder:
         variable = leaf(LocalVariable(bounds), value.dtype, value.lanes)
         self._block.append(Assign(variable, value, declares=True))
         return variable
+
+    def named(self, value: Expr, low: int, high: int) -> Index:
+        """An int32 as an index, which the caller knows to lie from `low` to `high` here."""
+        return Index.of(Computed(self.let(value), low, high))
 
     def assign(self, variable: Expr, value: Expr) -> None:
         self._block.append(Assign(variable, variable.like(value), declares=False))

@@ -1,4 +1,4 @@
-"""The static memory plan: where each tensor lives."""
+"""The memory plan: where each tensor lives. Where sizes vary, `binding.py` builds on this."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ import numpy as np
 from samebits.codegen.loops import ALIGNMENT, aligned
 from samebits.errors import BackendError
 from samebits.ir import Array
+from samebits.ir.sizes import typical
 
 # A run gets one pointer for each memory region: these three, then the inputs, then the outputs.
 WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
 
+_CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
 _MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
 _HELD_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -40,14 +42,14 @@ class MemoryBlock:
 
 def plan_arena(blocks: Sequence[MemoryBlock], alignment: int = ALIGNMENT) -> int:
     """Give each block the lowest offset that is free while it lives, largest first."""
-    order = sorted((block for block in blocks if block.first >= 0), key=lambda b: -b.size)
+    order = sorted((x for x in blocks if x.first >= 0), key=lambda x: -typical(x.size))
     first, last, start, stop = np.zeros((4, len(order)), np.int64)
     for count, block in enumerate(order):
         # Thousands of blocks may be live at once, so NumPy does the search.
         (live,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
         live = live[np.argsort(start[live], kind="stable")]
         free_from = np.maximum.accumulate(np.append(0, stop[live]))
-        size = aligned(block.size, alignment)
+        size = aligned(typical(block.size), alignment)
         fits = np.append(free_from[:-1] + size <= start[live], True)
         block.offset = int(free_from[fits.argmax()])
         first[count], last[count] = block.first, block.last
@@ -83,6 +85,13 @@ def centre_blocks(blocks: Sequence[MemoryBlock], size: int) -> int:
     return total
 
 
+def worthwhile_passes(batch: int, largest: int, computed: int, weights: int) -> int:
+    """Into how many equal pieces to cut a batch, given the bytes of its tensors and weights."""
+    wanted = min(largest // _CACHED_BYTES, batch)
+    passes = next(n for n in range(max(wanted, 1), 0, -1) if batch % n == 0)
+    return passes if computed > weights * passes else 1  # each pass reads all the weights
+
+
 class Blob:
     """The bytes of a constant region: arrays, one after another. A large blob spills to a file."""
 
@@ -90,7 +99,7 @@ class Blob:
         self.region, self.alignment, self.size = region, alignment, 0
         self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._by_content: dict[bytes, MemoryBlock] = {}
+        self.by_content: dict[str, MemoryBlock] = {}
 
     def append(self, data: Array) -> MemoryBlock:
         block = MemoryBlock(data.nbytes, self.region, self.size)
@@ -107,10 +116,10 @@ class Blob:
     def intern(self, data: Array) -> MemoryBlock:
         """Like `append`, but equal bytes are stored once."""
         data = np.ascontiguousarray(data)
-        digest = hashlib.sha256(_bytes_of(data)).digest()
-        if digest not in self._by_content:
-            self._by_content[digest] = self.append(data)
-        return self._by_content[digest]
+        digest = digest_of(data)
+        if digest not in self.by_content:
+            self.by_content[digest] = self.append(data)
+        return self.by_content[digest]
 
     def chunks(self) -> Iterator[bytes]:
         """The bytes of the whole blob, and enough zeros after it for any vector load."""
@@ -118,6 +127,10 @@ class Blob:
             self._file.seek(offset)
             yield self._file.read(_CHUNK_BYTES)
         yield bytes(self.alignment)
+
+
+def digest_of(data: Array) -> str:
+    return hashlib.sha256(_bytes_of(data)).hexdigest()
 
 
 def _bytes_of(data: Array) -> memoryview:

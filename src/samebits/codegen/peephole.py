@@ -13,6 +13,7 @@ import numpy as np
 from samebits import tosa
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.rewrite import rewrite
+from samebits.ir.sizes import typical
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
@@ -35,12 +36,12 @@ def apply_peepholes(graph: Graph) -> Graph:
 def one_table(node: Node) -> Value | None:
     """Several nodes from one int8 tensor to another, such as `x * sigmoid(x)`, become one TABLE."""
     y = node.output
-    if y.dtype is not DType.INT8 or y.type.size < _ALL_INT8.size:
+    if y.dtype is not DType.INT8 or typical(y.type.size) < _ALL_INT8.size:
         return None
     nodes, operands, pending = {node}, set[Value](), list(node.inputs)
     while pending:
         x = pending.pop()
-        if x.type.size == 1 and x.data is not None:
+        if x.literal is not None and x.literal.size == 1:
             continue
         if x.dtype is DType.INT8 and (x.shared or not isinstance(x.op, tosa.Table)):
             operands.add(x)
@@ -62,7 +63,7 @@ def rows_then_columns(node: Node) -> Value | None:
     assert isinstance(node.op, tosa.MaxPool)
     (height, width), (down, across) = node.op.kernel, node.op.window.stride
     above, beside = node.op.window.padding
-    if height * width <= down * (width + _PASS_COST) + height + _PASS_COST:
+    if typical(height * width) <= typical(down * (width + _PASS_COST) + height + _PASS_COST):
         return None
     along_rows = tosa.Window((1, across), padding=((0, 0), beside))
     along_columns = tosa.Window((down, 1), padding=(above, (0, 0)))
@@ -81,7 +82,7 @@ def _scalings(x: Value) -> tuple[Value, tuple[_Scaling, ...]]:
 def _scaling(node: Node) -> _Scaling | None:
     if not isinstance(node.op, tosa.Rescale):
         return None
-    multiplier, shift = (x.data for x in node.inputs[1:])
+    multiplier, shift = (x.literal for x in node.inputs[1:])
     if multiplier is None or shift is None or multiplier.size * shift.size != 1:
         return None
     return node.op, multiplier.item(), shift.item()

@@ -12,6 +12,7 @@ from samebits.codegen.index import flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.errors import UnsupportedError
 from samebits.ir import Node, Op, Shape
+from samebits.ir.sizes import typical
 
 
 def multiply_adds(node: Node) -> int:
@@ -25,9 +26,10 @@ def multiply_adds(node: Node) -> int:
 
 
 def operations(group: Group) -> int:
-    """A rough count of the group's scalar operations."""
-    sizes = (max(x.type.size for x in (*node.inputs, *node.outputs)) for node in group.nodes)
-    return sum(sizes) + sum(map(multiply_adds, group.nodes))
+    """A rough count of the group's scalar operations, at typical sizes."""
+    tensors = ((*node.inputs, *node.outputs) for node in group.nodes)
+    sizes = (max(typical(x.type.size) for x in each) for each in tensors)
+    return sum(sizes) + typical(sum(map(multiply_adds, group.nodes)))
 
 
 def element_kernel(group: Group, inner_axes: int) -> Kernel:

@@ -26,6 +26,7 @@ from samebits.codegen.loops import (
 )
 from samebits.codegen.ranges import Ranges
 from samebits.ir import Array, DType
+from samebits.ir.sizes import Symbolic, structure, varies
 from samebits.numerics.scalar import Expr, postorder
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -75,7 +76,10 @@ class Printer:
         """Everything between the function's braces. Call it before asking for the operands."""
         self.block(self.kernel.body)
         statements, self.lines = self.lines, []
-        for declaration in self.declarations():
+        declarations = list(self.declarations())  # these may use more sizes
+        for at, size in enumerate(self.kernel.sizes, len(self.kernel.operands)):
+            self.line(f"const sb_index {self.names[structure(size)]} = SB_SIZE({at});")
+        for declaration in declarations:
             self.line(declaration)
         return "\n".join(self.lines + statements)
 
@@ -88,9 +92,10 @@ class Printer:
                 continue
             pointer = f"{'' if buffer in self.kernel.written else 'const '}{element} *"
             if buffer in scratch:
-                start = f"(scratch + {scratch[buffer].start})"
+                start = f"(scratch + {self.size(scratch[buffer][0])})"
             else:
-                macro = "SB_CONSTANT" if buffer.kind == "constant" else "SB_OPERAND"
+                is_own = buffer.kind == "constant" and not buffer.is_shared
+                macro = "SB_CONSTANT" if is_own else "SB_OPERAND"
                 start = f"{macro}({operands.index(buffer)})"
             yield f"{pointer}restrict {name} = ({pointer}){start};"
 
@@ -154,17 +159,30 @@ class Printer:
     # Indices
 
     def index(self, index: Index) -> str:
-        parts = [self.atom(atom) + ("" if n == 1 else f" * {n}") for atom, n in index.terms]
-        if index.offset or not parts:
-            parts.append(str(index.offset))
+        parts = [f"{self.atom(x)} * {self.size(n)}".removesuffix(" * 1") for x, n in index.terms]
+        if structure(index.offset) or not parts:
+            parts.append(self.size(index.offset))
         return " + ".join(parts).replace("+ -", "- ")
+
+    def size(self, size: int) -> str:
+        """The kernel is passed each factor of a size, so the compiler sees how sizes relate."""
+        if not (isinstance(size, Symbolic) and varies(size)):
+            return str(size)
+
+        def name_of(factor: int) -> str:
+            if structure(factor) not in self.names:
+                self.kernel.sizes.append(factor)
+            return self.name(structure(factor), "n")
+
+        text = size.format(name_of)
+        return text if text.isidentifier() else f"({text})"
 
     def atom(self, atom: Atom) -> str:
         if isinstance(atom, Counter):
             return self.names[atom]
         if isinstance(atom, Computed):
             return f"(sb_index){self.expression(atom.expr)}"
-        return f"sb_index_{atom.op}({self.index(atom.operand)}, {atom.amount})"
+        return f"sb_index_{atom.op}({self.index(atom.operand)}, {self.size(atom.amount)})"
 
     # Expressions
 

@@ -5,8 +5,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import samebits.codegen.operators  # noqa: F401  (registers kernels)
@@ -16,14 +17,19 @@ from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Blob, MemoryBlock, plan_arena
 from samebits.codegen.peephole import apply_peepholes
+from samebits.codegen.repeats import identify
 from samebits.errors import Requirement
-from samebits.ir import Graph, Node, Value
+from samebits.ir import Array, Graph, Node, Value
+from samebits.ir.rewrite import with_formulas_as_nodes
+from samebits.ir.sizes import structure, typical
 
 
 class Target(ABC):
     """The part of code generation that differs between kinds of processor."""
 
     alignment = ALIGNMENT
+    repeats_kernels = False
+    """Whether a group's kernels depend on that group alone, and so may serve an equal one."""
 
     def ordered(self, groups: list[Group]) -> list[Group]:
         """The groups in the order to run them, which must respect their dependencies."""
@@ -51,6 +57,13 @@ class Launch:
     operands: list[MemoryBlock]
     group: Group
 
+    @property
+    def cost(self) -> int:
+        """The kernel's cycles as a size, supposing that they grow as its largest tensor does."""
+        root = self.group.root
+        size = max((x.type.size for x in (*root.outputs, *root.inputs[:1])), key=typical)
+        return size * math.ceil(self.kernel.cost * 16 / typical(size)) // 16
+
 
 @dataclass(eq=False)
 class Jump:
@@ -67,8 +80,16 @@ class Assert:
     operands: list[MemoryBlock]
     requirement: Requirement
 
+    @property
+    def key(self) -> Hashable:
+        return tuple(map(structure, self.requirement))
+
 
 Instruction = Launch | Jump | Assert
+Share = Callable[[Array], MemoryBlock | None]
+"""Where a constant lies among the weights that a model's programs share, if it does."""
+_Printed = tuple[Kernel, str, list[Value | MemoryBlock]]  # with its text, and its operands
+_SHARED_BYTES = 4096  # a smaller constant stays with its program, and may then stay in registers
 
 
 @dataclass
@@ -88,18 +109,20 @@ class Program:
     def requirements(self) -> list[Requirement]:
         """The requirements that the program checks, each once."""
         asserts = (x for x in self.instructions if isinstance(x, Assert))
-        return list(dict.fromkeys(x.requirement for x in asserts))
+        return list({x.key: x.requirement for x in asserts}.values())
 
     @property
     def scratch_size(self) -> int:
         """The bytes of scratch memory that each thread needs."""
         spans = (span for launch in self.launches for span in launch.kernel.scratch.values())
-        return max((span.stop for span in spans), default=0)
+        return max((stop for _, stop in spans), default=0)
 
 
-def build_program(graph: Graph, target: Target) -> Program:
-    scheduler = _Scheduler(target)
-    graph, program = split_wide_joins(apply_peepholes(graph)), scheduler.program
+def build_program(graph: Graph, target: Target, share: Share | None = None) -> Program:
+    """With `share`, the large constants stay out of the program's own weights."""
+    scheduler = _Scheduler(target, share)
+    with tosa.in_any_form():
+        graph, program = split_wide_joins(apply_peepholes(graph)), scheduler.program
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     io = [MemoryBlock(x.type.nbytes, region) for region, x in enumerate(tensors, FIRST_TENSOR)]
     states = program.state_blocks = [program.state.append(state.initial) for state in graph.states]
@@ -114,8 +137,9 @@ def build_program(graph: Graph, target: Target) -> Program:
 
 
 class _Scheduler:
-    def __init__(self, target: Target):
-        self.target = target
+    def __init__(self, target: Target, share: Share | None):
+        self.target, self.share = target, share
+        self.scheduled: dict[Hashable, tuple[list[Value], list[_Printed]]] = {}
         self.program = Program(Blob(WEIGHTS, target.alignment), Blob(STATE, target.alignment))
 
     def new_block(self, value: Value) -> MemoryBlock:
@@ -130,18 +154,41 @@ class _Scheduler:
     def launch(
         self, group: Group, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
     ) -> None:
-        def block_for(buffer: Buffer) -> MemoryBlock:
-            if buffer.data is not None:
-                return self.program.weights.intern(buffer.data)
-            assert buffer.value is not None
-            return self.block_of(buffer.value, blocks, aliases)
+        key, values = (self.target.repeats_kernels and identify(group)) or (None, [])
+        if key in self.scheduled:
+            earlier_values, printed = self.scheduled[key]
+        else:
+            earlier_values, printed = values, list(map(self.printed, self.target.kernels(group)))
+            used = {buffer.value for kernel, *_ in printed for buffer in kernel.operands}
+            if key and used <= {None, *values}:  # temporaries could not be told apart
+                self.scheduled[key] = values, printed
+        renamed = dict(zip(earlier_values, values))
+        for kernel, code, operands in printed:
+            found = [
+                self.block_of(renamed.get(x, x), blocks, aliases) if isinstance(x, Value) else x
+                for x in operands
+            ]
+            self.add(Launch(kernel, code, found, group))
 
-        for kernel in self.target.kernels(group):
-            code = self.target.code(kernel)
-            operands = [block_for(buffer) for buffer in kernel.operands]
-            self.add(Launch(kernel, code, operands, group))
-            for buffer in kernel.buffers:
+    def printed(self, kernel: Kernel) -> _Printed:
+        shared = self.shared_constants(kernel)
+        code, operands = self.target.code(kernel), list[Value | MemoryBlock]()
+        for buffer in kernel.operands:
+            if buffer.data is None:
+                assert buffer.value is not None
+                operands.append(buffer.value)
+            else:
+                operands.append(shared.get(buffer) or self.program.weights.intern(buffer.data))
                 buffer.data = None  # the blob has it now, and weights can be gigabytes
+        return kernel, code, operands
+
+    def shared_constants(self, kernel: Kernel) -> dict[Buffer, MemoryBlock]:
+        found = {}
+        for buffer in kernel.operands:
+            if self.share and buffer.data is not None and buffer.data.nbytes >= _SHARED_BYTES:
+                if block := self.share(buffer.data):
+                    found[buffer], buffer.is_shared = block, True
+        return found
 
     def block_of(
         self, value: Value, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
@@ -165,6 +212,7 @@ class _Scheduler:
         self, graph: Graph, arguments: Sequence[MemoryBlock], results: Sequence[MemoryBlock]
     ) -> None:
         """Add instructions that leave `graph.results` in `results`."""
+        graph = with_formulas_as_nodes(graph)
         groups = self.target.ordered(fuse(graph, has_element, self.target.absorbs))
         aliases: dict[Value, Value] = {}
         for group in groups:
@@ -191,7 +239,8 @@ class _Scheduler:
                 self.launch(group, blocks, aliases)
                 self.assert_verdict(node.op.requirement)
             elif node.outputs[0] not in aliases:
-                group.in_place = blocks.get(node.outputs[0]) is blocks.get(node.inputs[0], group)
+                first = [blocks.get(x, group) for x in node.inputs[:1]]
+                group.in_place = blocks.get(node.outputs[0]) in first
                 self.launch(group, blocks, aliases)
         for value, block in zip(graph.results, results):
             self.copy(value, self.block_of(value, blocks, aliases), block)

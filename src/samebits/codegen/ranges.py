@@ -9,6 +9,7 @@ import numpy as np
 from samebits.codegen.index import Index
 from samebits.codegen.loops import Buffer, Load, LocalVariable
 from samebits.ir import Array, DType
+from samebits.ir.sizes import bounds, surely_le, varies
 from samebits.numerics.evaluate import evaluate
 from samebits.numerics.ranges import Range, primitive_range
 from samebits.numerics.scalar import Expr, const, postorder, transform
@@ -16,6 +17,14 @@ from samebits.numerics.scalar import Expr, const, postorder, transform
 _ROUNDING_SLACK = 2.0**-10  # covers the rounding of any float type, float16 included
 _MAX_SCANNED = 1 << 16  # elements. Larger constants are weights, whose range is seldom of use
 _OPAQUE = ("constant", "leaf", "vector", "shuffle", "call")
+
+
+def _range_of_index(index: Index) -> Range[float]:
+    if not varies(index.low, index.high):
+        return Range(int(index.low), int(index.high))
+    floor = 0 if surely_le(0, index.low) else DType.INT32.min
+    ceiling = -1 if surely_le(index.high, -1) else DType.INT32.max
+    return Range(max(bounds(index.low)[0], floor), min(bounds(index.high)[1], ceiling))
 
 
 class Ranges:
@@ -42,7 +51,7 @@ class Ranges:
             case "leaf", Load(Buffer(data=np.ndarray() as data)) if data.dtype == expr.dtype.numpy:
                 return self._range_of_data(data) if expr.lanes == 1 else anything
             case "leaf", Index() as index:
-                return Range(index.low, index.high)
+                return _range_of_index(index)
             case "leaf", LocalVariable(bounds=(low, high)):
                 return Range(low, high)
             case "select", _:

@@ -29,6 +29,7 @@ from samebits.codegen.loops import (
 from samebits.codegen.printer import short_name
 from samebits.codegen.ranges import Ranges
 from samebits.ir import DType
+from samebits.ir.sizes import varies
 from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
 
 _MAX_WINDOWS = 4  # loads shuffled into one vector; beyond this, scalar loads are faster
@@ -76,6 +77,7 @@ class _Widening:
         self.target, self.lane, self.count, self.ranges = target, lane, count, Ranges()
         self.varying: set[object] = set()  # variables and local buffers that differ between lanes
         self._varies: dict[Expr, bool] = {}
+        self._at: dict[tuple[Index, int], Index] = {}
         while self._find_varying(body):
             self._varies.clear()
         wide = [expr for expr in postorder(expressions(body)) if self.varies(expr)]
@@ -119,15 +121,20 @@ class _Widening:
         return self._varies[root]
 
     def at(self, index: Index, lane: int) -> Index:
-        return index.substitute({self.lane: Index.of(lane)})
+        if (index, lane) not in self._at:
+            self._at[index, lane] = index.substitute({self.lane: Index.of(lane)})
+        return self._at[index, lane]
 
     def offsets(self, index: Index, lanes: range) -> list[int] | None:
         """How far each of the lanes' indices lies from that of lane 0, if that is constant."""
         if not any(isinstance(a, Derived) and self.lane in a.operand.atoms for a, _ in index.terms):
-            return [dict(index.terms).get(self.lane, 0) * lane for lane in lanes]
-        base = self.at(index, 0)
-        distances = [self.at(index, lane) - base for lane in lanes]
-        return None if any(x.terms for x in distances) else [x.offset for x in distances]
+            found = [index.factor(self.lane) * lane for lane in lanes]
+        else:
+            distances = [self.at(index, lane) - self.at(index, 0) for lane in lanes]
+            if any(x.terms for x in distances):
+                return None
+            found = [x.offset for x in distances]
+        return None if varies(found) else list(map(int, found))
 
     # Statements
 

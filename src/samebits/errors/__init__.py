@@ -31,6 +31,14 @@ class StateLostError(InputError):
         )
 
 
+class SizeLimitError(InputError):
+    """Sizes that the model leaves free are so large that a tensor passes samebits's limit."""
+
+
+class SizesError(InvalidModelError, InputError):
+    """The model breaks a rule for inputs of these sizes. They are wrong, or else the model is."""
+
+
 class Requirement(NamedTuple):
     """A source `node` takes integers from `low` to `high` but `excluded`: in words, `rule`."""
 

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
 from samebits.formats.interface import ModelInterface
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
 from samebits.formats.snapshot import Snapshot
-from samebits.ir import Array, DType, Graph, Label, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
 
 if TYPE_CHECKING:
     from samebits.formats.batch_norm import BatchNorm
@@ -119,7 +121,7 @@ class Model(ModelInterface, ABC):
         except NeedsValuesError as needed:
             for name in needed.names:  # it may also name state, or a loop-carried value
                 support(
-                    name in inputs and inputs[name].data is None,
+                    name in inputs and not inputs[name].is_constant,
                     f"the model's shapes depend on {name!r}, which changes as it runs. "
                     "Export it with fixed shapes.",
                 )
@@ -134,7 +136,7 @@ class Model(ModelInterface, ABC):
         inputs = {}
         for info in self.inputs:
             if constants and info.name in constants:
-                value = constant(constants[info.name], DType.of(info.dtype), info.quantization)
+                value = _frozen(constants[info.name], info)
             elif (shape := (shapes or {}).get(info.name, info.static_shape)) is not None:
                 value = Value(TensorType(DType.of(info.dtype), shape, info.quantization))
             else:
@@ -189,6 +191,15 @@ class Model(ModelInterface, ABC):
     def may_saturate_pairs(self) -> bool:
         """For `check`: whether its runtime could clip sums of pairs of int8 products, on x86."""
         return False
+
+
+def _frozen(values: Array, info: TensorInfo) -> Value:
+    """An array of objects holds sizes that vary."""
+    from samebits.tosa import sized  # a cached program starts without the operators
+
+    if np.asarray(values).dtype == object:
+        return sized(list(values.flat), DType.of(info.dtype), values.shape)
+    return constant(values, DType.of(info.dtype), info.quantization)
 
 
 def name_of(path: Path | None) -> str:

@@ -7,7 +7,7 @@ outputs depend on, so dead code never exists and constants fold as they are met.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InvalidModelError
+from samebits.ir.sizes import varies
 from samebits.ir.types import Array, DType, Quantization, Shape, TensorType
+
+MAX_SHAPE_ELEMENTS = 64  # a tensor that determines a shape is small; a larger one is data
 
 # Values and nodes are numbered as they are made, which is always a valid order of execution.
 next_serial = itertools.count().__next__
@@ -43,15 +46,63 @@ class Label:
 
 
 class Value:
-    """A tensor: a constant (`data`), the result of a `node`, or else an input of its graph."""
+    """A tensor: a constant (`data`), the result of a `node`, or else an input of its graph.
 
-    __slots__ = ("data", "label", "node", "serial", "shared", "type")
+    A constant holds a `literal`. If it depends on sizes that vary, it has a `formula` instead: a
+    value that TOSA nodes compute from literals. Passes treat both kinds alike, and so make the
+    choices that they would make for fixed sizes.
+    """
+
+    __slots__ = ("formula", "label", "literal", "node", "serial", "shared", "type")
 
     def __init__(self, type: TensorType, node: Node | None = None, data: Array | None = None):
-        self.type, self.node, self.data = type, node, data
+        self.type, self.node, self.literal = type, node, data
+        self.formula: Value | None = None
         self.serial = next_serial()
         self.label: Label | None = None
         self.shared = False  # during a rewrite: whether more than one place reads this value
+
+    @staticmethod
+    def from_formula(type: TensorType, formula: Value) -> Value:
+        value = Value(type)
+        value.formula = formula
+        return value
+
+    @property
+    def is_constant(self) -> bool:
+        return self.literal is not None or self.formula is not None
+
+    @property
+    def data(self) -> Array | None:
+        """A constant's contents. Asking a formula for them fixes the sizes that they depend on."""
+        if self.formula is not None:
+            if not self.dtype.is_float and (sizes := self.sizes) is not None:
+                flat = np.array(list(map(int, sizes.flat)), self.dtype.numpy)
+                self.literal = flat.reshape(self.shape)
+            else:
+                self.literal = _computed(self.formula, lambda node, arrays: node.op.run(*arrays))
+            self.formula = None
+        return self.literal
+
+    @property
+    def sizes(self) -> Array | None:
+        """A small constant's contents as objects, which may be sizes that vary."""
+
+        def run(node: Node, arrays: list[Array]) -> list[Array] | None:
+            if not all(x.size <= MAX_SHAPE_ELEMENTS for x in arrays):
+                return None
+            found = node.op.evaluate_sizes(node, *(x.astype(object) for x in arrays))
+            return None if found is None else [found]
+
+        if self.formula is None:
+            return None if self.literal is None else self.literal.astype(object)
+        return _computed(self.formula, run)
+
+    def retyped(self, type: TensorType) -> Value:
+        """The same constant with other quantisation parameters, or a new input."""
+        return (
+            Value.from_formula(type, self.formula) if self.formula else Value(type, data=self.data)
+        )
 
     @property
     def shape(self) -> Shape:
@@ -88,6 +139,17 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else 'value'}: {self.type}>"
+
+
+def _computed(root: Value, run: Callable[[Node, list[Array]], list[Array] | None]) -> Array | None:
+    """The contents of a formula, unless `run` gives None for one of its nodes."""
+    arrays: dict[Value, Array] = {}
+    for node in nodes_between([], [root]):
+        operands = [arrays[x] if x.literal is None else x.literal for x in node.inputs]
+        if (found := run(node, operands)) is None:
+            return None
+        arrays.update(zip(node.outputs, found))
+    return arrays[root]
 
 
 def constant(
@@ -163,6 +225,8 @@ class Op:
     """
 
     NAME: ClassVar[str] = ""
+    OPAQUE: ClassVar[bool] = False
+    """Whether no pass that decides bits moves a transpose past it, or merges it with another."""
 
     @property
     def name(self) -> str:
@@ -175,6 +239,10 @@ class Op:
     def evaluate(self, *operands: Any, **_: Any) -> Array | Sequence[Array]:
         """What the operator means, on NumPy arrays."""
         raise NotImplementedError
+
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        """`evaluate` on arrays of objects that may be sizes, if the operator can do that."""
+        return None
 
     def permuted(self, perm: Shape) -> Op | None:
         """The `op` for which `self(transpose(x, perm)) == transpose(op(x), perm)`, if one exists.
@@ -189,6 +257,10 @@ class Op:
 
     def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
         """The results as constants, given constant operands. None keeps the node."""
+        if any(x.formula for x in inputs) or varies(self, [result.shape for result in results]):
+            operands = [x.formula or x.retyped(x.type.plain) for x in inputs]
+            node = Node(self, operands, [result.plain for result in results])
+            return list(map(Value.from_formula, results, node.outputs))
         arrays = self.run(*(value.data for value in inputs))
         return [Value(result, data=array) for result, array in zip(results, arrays, strict=True)]
 
@@ -207,8 +279,8 @@ class Op:
         results = [inferred] if isinstance(inferred, TensorType) else inferred
         if not any(result.size for result in results):
             return tuple(map(_empty, results))
-        if all(value.data is not None or 0 in value.shape for value in inputs):
-            known = [_empty(value.type) if value.data is None else value for value in inputs]
+        if all(value.is_constant or 0 in value.shape for value in inputs):
+            known = [value if value.is_constant else _empty(value.type) for value in inputs]
             if (folded := self.fold(known, results)) is not None:
                 return tuple(folded)
         return Node(self, inputs, results).outputs

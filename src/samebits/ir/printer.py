@@ -34,9 +34,12 @@ def _lines(graph: Graph, title: str, numbers: Iterator[int]) -> Iterator[str]:
         return f"{names[value]}: {value.type}"
 
     def use(value: Value) -> str:
-        if value.data is None:
+        if not value.is_constant:
             return names[value]
-        return str(value.data.item()) if value.data.size == 1 else f"const {value.type.plain}"
+        data = value.literal
+        return (
+            str(data.item()) if data is not None and data.size == 1 else f"const {value.type.plain}"
+        )
 
     yield f"{title}:"
     for name, value in graph.inputs.items():

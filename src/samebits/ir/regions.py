@@ -46,7 +46,7 @@ def trace_regions(
     pending, seen = [value for _, outputs in traced for value in outputs], set()
     while pending:
         value = pending.pop()
-        if value.data is None and value not in seen:
+        if not value.is_constant and value not in seen:
             seen.add(value)
             if value.serial < start:
                 captures[value] = None

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir.graph import Graph, Node, Op, Value, current_origins
+from samebits.ir.graph import Graph, Node, Op, Value, current_origins, nodes_between
 from samebits.ir.regions import map_regions
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
@@ -84,6 +84,27 @@ def rebuild(graph: Graph, translate: Translate) -> Graph:
     return with_values(graph, parameters, inline(graph, parameters, translate))
 
 
+def with_formulas_as_nodes(graph: Graph) -> Graph:
+    """A graph that computes its constants that depend on sizes. Its regions stay as they are."""
+    operands = (x for node in graph.nodes for x in node.inputs)
+    if not any(x.formula for x in (*graph.results, *operands)):
+        return graph
+    copies: dict[Value, Value] = {}
+
+    def computed(x: Value) -> Value:
+        for node in nodes_between(copies.keys(), [x.formula] if x.formula else []):
+            with attributed_to(node):
+                copy = translate(node, [copies.get(operand, operand) for operand in node.inputs])
+            copies.update(zip(node.outputs, copy))
+        return copies[x.formula] if x.formula else x
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        return Node(node.op, list(map(computed, inputs)), [y.type for y in node.outputs]).outputs
+
+    rebuilt = rebuild(graph, translate)
+    return with_values(graph, rebuilt.parameters, list(map(computed, rebuilt.results)))
+
+
 def rewrite(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
     """Apply `rules`, indexed by the class of their root operator, until none matches."""
     fired = False
@@ -99,7 +120,7 @@ def rewrite(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
                 log.debug("%s rewrote %r", rule.__name__, node)
                 fired = True
                 return results
-        return op.apply(*inputs) if all(v.data is not None for v in inputs) else node.outputs
+        return op.apply(*inputs) if all(v.is_constant for v in inputs) else node.outputs
 
     for _ in range(len(graph.nodes) + _SPARE_SWEEPS):
         fired = False

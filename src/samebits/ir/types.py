@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from samebits.errors import UnsupportedError, require, support
+from samebits.errors import InvalidModelError, SizeLimitError, UnsupportedError, require, support
+from samebits.ir.sizes import as_size, hint, varies
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+"""While `cpu` compiles for sizes that vary, an entry may be a `sizes.Symbolic`."""
 
 MAX_RANK = 12
 MAX_ELEMENTS = 2**31 - 1  # so that every index fits the 32 bits of a microcontroller or a GPU
@@ -157,21 +159,24 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorType:
-    """A static shape and an element type. Only the model graph has quantised types."""
+    """A shape and an element type. Only the model graph has quantised types."""
 
     dtype: DType
     shape: Shape
     quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
-        shape = tuple(map(int, self.shape))
+        shape = tuple(map(as_size, self.shape))
         object.__setattr__(self, "shape", shape)
-        require(min(shape, default=0) >= 0, f"the shape {list(shape)} has a negative size")
+        if not all(size >= 0 for size in shape):
+            raise InvalidModelError(f"the shape {list(shape)} has a negative size")
         support(len(shape) <= MAX_RANK, f"a tensor of rank {len(shape)} (the limit is {MAX_RANK})")
-        support(
-            math.prod(max(size, 1) for size in shape) <= MAX_ELEMENTS,
-            f"a tensor of shape {list(shape)} (the limit is {MAX_ELEMENTS} elements)",
-        )
+        if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+            sizes = list(map(hint, shape))
+            tensor = f"a tensor of shape {sizes} (the limit is {MAX_ELEMENTS} elements)"
+            raise (
+                SizeLimitError(f"it needs {tensor}") if varies(shape) else UnsupportedError(tensor)
+            )
         if (q := self.quantization) is not None:
             require(q.dtype is self.dtype, f"{self.dtype} data has a {q.dtype} zero point")
             require(
@@ -183,7 +188,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

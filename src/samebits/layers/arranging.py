@@ -19,9 +19,7 @@ def take(x: Value, axis: int, positions: Array | Value) -> Value:
     if not isinstance(positions, Value):
         times = positions.size // max(size, 1)
         if np.array_equal(positions.ravel(), np.repeat(np.arange(size), times)):
-            slices = tosa.reshape(rows, (rows.shape[0] * size, 1, rows.shape[2]))
-            repeated = tosa.broadcast_to(slices, (slices.shape[0], times, slices.shape[2]))
-            return tosa.reshape(repeated, shape)
+            return tosa.reshape(repeated(rows, 1, times), shape)
         positions = constant(positions, DType.INT32)
     count = positions.type.size
     indices = tosa.broadcast_to(tosa.reshape(positions, (1, count)), (rows.shape[0], count))
@@ -33,9 +31,23 @@ def look_up(table: Array, index: Value) -> Value:
     return take(constant(table.ravel()), 0, index)
 
 
+def repeated(x: Value, axis: int, times: int) -> Value:
+    """`np.repeat`."""
+    before, after = math.prod(x.shape[: axis + 1]), math.prod(x.shape[axis + 1 :])
+    copies = tosa.broadcast_to(tosa.reshape(x, (before, 1, after)), (before, times, after))
+    return tosa.reshape(copies, (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :]))
+
+
 def along(axis: int, rank: int, values: ArrayLike) -> Array:
     """A vector shaped to broadcast along `axis`."""
     return np.reshape(values, [-1 if at == axis else 1 for at in range(rank)])
+
+
+def positions_along(axis: int, rank: int, count: int, dtype: DType = DType.INT32) -> Value:
+    """The numbers below `count`, shaped to broadcast along `axis`."""
+    return tosa.reshape(
+        tosa.arange(count, dtype), [count if at == axis else 1 for at in range(rank)]
+    )
 
 
 def shuffled(x: Value, split: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Value:

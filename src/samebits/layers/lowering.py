@@ -15,14 +15,15 @@ from samebits.numerics.profiles import Profile
 
 def lower(graph: Graph, profile: Profile) -> Graph:
     """A graph of TOSA operators on plain types, which computes with the rules of `profile`."""
-    return _without_quantization(_expand(graph, profile))
+    with tosa.in_any_form():
+        return _without_quantization(_expand(graph, profile))
 
 
 def _expand(graph: Graph, profile: Profile) -> Graph:
     """Replace each layer. Quantised uint8 becomes int8, since TOSA cannot compute on uint8."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        inputs = [_to_signed(x) if x.data is not None else x for x in inputs]
+        inputs = [_to_signed(x) if x.is_constant else x for x in inputs]
         if isinstance(node.op, tosa.Movement):
             return node.op.apply(*inputs)
         if not isinstance(node.op, Layer):
@@ -54,7 +55,7 @@ def _as_declared(x: Value, declared: Value) -> Value:
 
 def _without_quantization(graph: Graph) -> Graph:
     def plain(x: Value) -> Value:
-        return Value(x.type.plain, data=x.data) if x.quantization else x
+        return x.retyped(x.type.plain) if x.quantization else x
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         assert not isinstance(node.op, Layer), node

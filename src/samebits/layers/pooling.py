@@ -10,6 +10,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.sizes import equal_shapes
 from samebits.layers.arranging import take
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.linear import convolve, zero_bias
@@ -37,7 +38,7 @@ class Pooling(Activated):
     window: Window = field(default_factory=Window)
 
     def infer(self, x: TensorType) -> TensorType:
-        require(min(x.shape[1:-1], default=0) > 0, "the image must not be empty")
+        require(x.shape[1:-1] and all(x.shape[1:-1]), "the image must not be empty")
         sizes = self.window.output_sizes(x.shape[1:-1], self.kernel)
         return self.result((x.shape[0], *sizes, x.shape[-1]), x)
 
@@ -83,8 +84,8 @@ class MaxPooling(Pooling):
 @dataclass(frozen=True)
 class AveragePooling(Pooling):
     def is_global(self, x: Value) -> bool:
-        covers = self.kernel == x.shape[1:-1] == self.window.spans(self.kernel)
-        return covers and not np.any(self.window.padding)
+        extents = x.shape[1:-1], self.window.spans(self.kernel)
+        return not self.window.is_padded and all(equal_shapes(self.kernel, n) for n in extents)
 
     def lower(self, profile: Profile, x: Value) -> Value:
         spatial = tuple(range(1, x.rank - 1))
@@ -108,7 +109,7 @@ class AveragePooling(Pooling):
     def _with_one_rounding(self, profile: Profile, x: Value) -> Value:
         """Rounds once, or twice if the scales differ and the pool is padded or is not 2-D."""
         q = quantization_of(x)
-        if q == self.stored or np.any(self.window.padding) or x.rank != 4:
+        if q == self.stored or self.window.is_padded or x.rank != 4:
             pooled = tosa.annotate(self._pool(x, q.zero_point), q)
             return Requantize(output=self.output).lower(profile, pooled)
         channels, ratio = x.shape[3], q.scale / (self.stored.scale * math.prod(self.kernel))

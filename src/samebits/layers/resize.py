@@ -13,8 +13,9 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Shape, TensorType, Value
+from samebits.ir.sizes import hint, varies
 from samebits.layers import fixed_point as fixed
-from samebits.layers.arranging import along, take
+from samebits.layers.arranging import along, positions_along, repeated, take
 from samebits.layers.layer import Layer, quantization_of
 from samebits.layers.quantize import Requantize, through_float
 from samebits.layers.scaling import in_float32, scaled
@@ -23,6 +24,14 @@ from samebits.numerics.rounding import round_away
 
 Taps = tuple[Array, Array, Array]
 """For each output position: the inputs before and after it, and the weight of the second."""
+
+_EXACT_POSITIONS = 2**22  # up to this many outputs, float32 holds the middle of each pixel
+
+
+def doubles(size: int, resized: int) -> bool:
+    """Whether an axis grows by a power of two, or stays, so that no position in it is rounded."""
+    times = hint(resized) // hint(size)
+    return times.bit_count() == 1 and resized == size * times and resized <= _EXACT_POSITIONS
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,7 @@ class ImageResize(Layer):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4 and len(self.size) == 2, "the input must have rank 4")
-        require(min(*self.size, *x.shape[1:3]) >= 1, "the images must not be empty")
+        require(all(n >= 1 for n in (*self.size, *x.shape[1:3])), "the images must not be empty")
         if self.mode == "bilinear":
             require(
                 not (self.align_corners and self.half_pixel_centers),
@@ -55,7 +64,7 @@ class ImageResize(Layer):
         if profile.resize == "tosa" and self.output and (y := self._as_one_operator(profile, x)):
             return y
         if self.mode == "nearest":
-            y = take(take(x, 2, self._nearest(x, 2)), 1, self._nearest(x, 1))
+            y = self._picked(self._picked(x, 2), 1)
         elif x.dtype.is_float:
             y = in_float32(self._blend_floats, x)
         elif self.output and profile.resize == "onnx":
@@ -110,14 +119,39 @@ class ImageResize(Layer):
         whole = round_away(points) if self.align_corners else points.astype(np.int64)
         return np.minimum(whole, x.shape[axis] - 1)
 
+    def _picked(self, x: Value, axis: int) -> Value:
+        size, resized = x.shape[axis], self.size[axis - 1]
+        if not self.align_corners and doubles(size, resized):
+            return repeated(x, axis, hint(resized) // hint(size))
+        return take(x, axis, self._nearest(x, axis))
+
     def _centres(self, x: Value, axis: int) -> Array:
         """`_points`, measured from the middle of the first pixel."""
         return np.asarray(self._points(x, axis) - np.float32(self.half_pixel_centers / 2))
 
     def _blend_floats(self, x: Value) -> Value:
         for axis in (2, 1):
-            x = _blend(x, axis, _taps(self._centres(x, axis), x.shape[axis], 1), 1)
+            size, resized = x.shape[axis], self.size[axis - 1]
+            if varies(size, resized) and size <= resized <= _EXACT_POSITIONS and size > 1:
+                x = x if size == resized else self._enlarged(x, axis)
+            else:
+                x = _blend(x, axis, _taps(self._centres(x, axis), size, 1), 1)
         return x
+
+    def _enlarged(self, x: Value, axis: int) -> Value:
+        """`_centres`, `_taps` and `_blend` in TOSA operators, for sizes that vary."""
+        real, half = DType.FLOAT32, self.half_pixel_centers / 2
+        step = tosa.divide(*(tosa.sized(n, real) for n in self._lengths(x, axis)))
+        outputs = positions_along(axis, 4, self.size[axis - 1], real)
+        centres = tosa.sub(tosa.mul(tosa.add(outputs, half), step), half)
+        points = tosa.minimum(tosa.maximum(centres, 0), x.shape[axis] - 1)
+        weight = tosa.sub(points, tosa.floor(points))
+        ends = (tosa.cast(end(points), DType.INT32) for end in (tosa.floor, tosa.ceil))
+        terms = (
+            tosa.mul(take(x, axis, tosa.reshape(end, [-1])), tosa.cast(share, x.dtype))
+            for end, share in zip(ends, (tosa.sub(1, weight), weight))
+        )
+        return tosa.add(*terms)
 
     def _blend_stored(self, profile: Profile, x: Value) -> Value:
         if profile.resize == "xnnpack" and x.dtype is DType.INT8:

@@ -26,10 +26,11 @@ def scan(
 
     def iterate(position: Value, *values: Value) -> list[Value]:
         at = tosa.reshape(position, (1, 1))
-        current = (
-            tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
-            for x, row in zip(sequences, rows)
-        )
+        with tosa.in_any_form():
+            current = [
+                tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
+                for x, row in zip(sequences, rows)
+            ]
         results = inline(region, [*values[:carried], *current, *captures])
         stacks = [tosa.reshape(item, (1, 1, item.type.size)) for item in results[carried:]]
         if count > 1:

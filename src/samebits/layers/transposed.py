@@ -107,7 +107,7 @@ class TransposeConvolution(Linear):
             f"the strides {list(self.stride)} (the limit on their product is {MAX_PHASES})",
         )
         sizes = self.sizes(x.shape[1:-1], weights.shape[1:-1])
-        require(min(sizes) >= 1, "the padding leaves no output")
+        require(all(size >= 1 for size in sizes), "the padding leaves no output")
         return self.result((x.shape[0], *sizes, weights.shape[0]), x, weights)
 
     def lower(self, profile: Profile, x: Value, weights: Value, bias: Value) -> Value:
@@ -127,7 +127,7 @@ class TransposeConvolution(Linear):
         y = self._interleaved(y)
         whole = (x.shape[0], *sizes, weights.shape[0])
         starts = (phases[0].start for phases in by_axis)
-        return y if y.shape == whole else tosa.Slice((0, *starts, 0), whole)(y)
+        return y if tosa.is_unchanged(y, whole) else tosa.Slice((0, *starts, 0), whole)(y)
 
     def _convolved_phases(
         self, profile: Profile, x: Value, weights: Value, bias: Value, phases: Sequence[_Phases]
@@ -180,11 +180,11 @@ class TransposeConvolution(Linear):
     def _interleaved(self, y: Value) -> Value:
         batch, *spatial, channels = y.shape
         axes, outputs = len(spatial), channels // math.prod(self.stride)
-        pairs = (at for axis in range(1, axes + 1) for at in (axis, axis + axes + 1))
+        pairs = (at for axis in range(axes) for at in (axis, axis + axes + 1))
         return shuffled(
             y,
-            (batch, *spatial, self.groups, *self.stride, outputs // self.groups),
-            (0, *pairs, axes + 1, 2 * axes + 2),
+            (batch * spatial[0], *spatial[1:], self.groups, *self.stride, outputs // self.groups),
+            (*pairs, axes, 2 * axes + 1),
             (batch, *(n * stride for n, stride in zip(spatial, self.stride)), outputs),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from samebits import layers, tosa
 from samebits.ir import Graph, Node, Op, Value
 from samebits.ir.rewrite import rebuild, rewrite
+from samebits.ir.sizes import equal_shapes
 from samebits.passes.layout import SINK, TIDY
 from samebits.passes.merging import MERGE
 from samebits.passes.qdq import QDQ
@@ -26,10 +27,16 @@ def canonicalize(graph: Graph, fuse_qdq: bool) -> Graph:
 def share_views(graph: Graph) -> Graph:
     """Common subexpression elimination for transposes, reshapes and changes of quantisation."""
     made: dict[tuple[Op, Value], Sequence[Value]] = {}
+    reshapes: dict[Value, list[Value]] = {}  # hashing a shape would fix its sizes
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if not isinstance(node.op, _VIEWS):
             return node.op.apply(*inputs)
+        if isinstance(node.op, tosa.Reshape):
+            known = reshapes.setdefault(inputs[0], [])
+            if not (same := [y for y in known if equal_shapes(y.shape, node.op.shape)]):
+                known += (same := [node.op(*inputs)])
+            return same
         if (key := (node.op, inputs[0])) not in made:
             made[key] = node.op.apply(*inputs)
         return made[key]

@@ -6,18 +6,20 @@ these rules.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 from samebits import tosa
 from samebits.ir import Node, Op, Shape, Value
 from samebits.ir.rewrite import Rule
+from samebits.ir.sizes import surely_equal, surely_same
 
 
 def keeps_order(shape: Shape, perm: Sequence[int]) -> bool:
     """Whether the transpose leaves every element where it is in memory."""
-    moving = [axis for axis in perm if shape[axis] != 1]
-    return moving == sorted(moving)
+    swapped = ((a, b) for a, b in itertools.combinations(perm, 2) if a > b)
+    return not sum(abs(shape[a] - 1) * abs(shape[b] - 1) for a, b in swapped)
 
 
 def compose_transposes(node: Node) -> Value | None:
@@ -29,8 +31,9 @@ def compose_transposes(node: Node) -> Value | None:
 
 
 def compose_reshapes(node: Node) -> Value | None:
+    """`tosa.reshape` has already guarded, where it matters, that a reshape changes the shape."""
     (x,) = node.inputs
-    if isinstance(x.op, tosa.Reshape) or x.shape == node.output.shape:
+    if isinstance(x.op, tosa.Reshape) or surely_same(x.shape, node.output.shape):
         return tosa.reshape(x, node.output.shape)
     return None
 
@@ -47,7 +50,9 @@ def _precedence(x: Value) -> tuple[bool, int, int]:
 def sink_transposes(node: Node) -> Sequence[Value] | None:
     """op(transpose(x), y) -> transpose(op(x, untranspose(y))), unless that moves more data."""
     transposed = [x for x in node.inputs if isinstance(x.op, tosa.Transpose)]
-    largest = max(node.inputs, key=_precedence).op if transposed else None
+    if not transposed or node.op.permuted(tuple(range(transposed[0].rank))) is None:
+        return None
+    largest = max(node.inputs, key=_precedence).op
     if not isinstance(largest, tosa.Transpose):
         return None
     perm, undo = largest.perm, tosa.inverse(largest.perm)
@@ -70,14 +75,17 @@ def is_constant(x: Value) -> bool:
     for _ in range(4):
         if len(x.operands) == 1:
             (x,) = x.operands
-    return x.data is not None
+    return x.is_constant
 
 
 def _matching_runs(before: Shape, after: Shape) -> list[tuple[range, range]]:
     """Split a reshape into the shortest runs of axes that it maps to each other."""
     runs, i, j = [], 0, 0
     while i < len(before) or j < len(after):
-        ones = before[i : i + 1] == (1,), after[j : j + 1] == (1,)
+        if before[i:] and after[j:] and surely_equal(before[i], after[j]):
+            ones = True, True  # a run of its own, whether it is one or not
+        else:
+            ones = before[i : i + 1] == (1,), after[j : j + 1] == (1,)
         end_i, end_j = (i + ones[0], j + ones[1]) if any(ones) else (i + 1, j + 1)
         while (left := math.prod(before[i:end_i])) != (right := math.prod(after[j:end_j])):
             end_i, end_j = end_i + (left < right), end_j + (left > right)

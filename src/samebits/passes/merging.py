@@ -15,6 +15,7 @@ from samebits import layers, tosa
 from samebits.ir import Array, DType, Node, Op, Value, constant, sources
 from samebits.ir.rewrite import Rule
 from samebits.layers.quantize import dequantize
+from samebits.passes.layout import is_constant
 
 
 def real_constant(x: Value) -> Array | None:
@@ -41,9 +42,9 @@ def merge_channel_constant(node: Node) -> Value | None:
         x, other = other, x
     if not isinstance(x.op, layers.Linear) or x.shared or x.op.activation != layers.UNBOUNDED:
         return None
-    if x.dtype is not DType.FLOAT32 or x.shape != node.output.shape:
+    if x.dtype is not DType.FLOAT32 or not is_constant(other):
         return None
-    if math.prod(other.shape[:-1]) != 1:
+    if math.prod(other.shape[:-1]) != 1 or x.shape != node.output.shape:
         return None
     source, weights, bias = x.operands
     numbers, offsets = real_constant(other), real_constant(bias)

@@ -52,7 +52,7 @@ def may_overflow(node: Node) -> bool:
 
 
 def _may_be_zero(x: Value, found: Range[int]) -> bool:
-    return found.low <= 0 <= found.high if x.data is None else not x.data.all()
+    return found.low <= 0 <= found.high if x.literal is None else not x.literal.all()
 
 
 def _is_traced(value: Value) -> bool:
@@ -69,8 +69,8 @@ def _of_array(data: Array) -> Range[int]:
 
 
 def _of_value(value: Value, known: dict[Value, Range[int]]) -> Range[int] | None:
-    if value.data is not None:
-        return _of_array(value.data)
+    if value.literal is not None:
+        return _of_array(value.literal)
     if value.node is None or not _is_traced(value):
         return None
     x = value.operands[0]
@@ -155,7 +155,7 @@ def _of_node(node: Node, operands: list[Range[int]]) -> Range[int] | None:
 
 def _of_quotient(a: Range[int], b: Range[int], divisor: Value) -> Range[int]:
     """The extremes come from the divisors of each sign that are nearest to or furthest from 0."""
-    nearest = (-1, 1) if divisor.data is None else np.unique(divisor.data).tolist()
+    nearest = (-1, 1) if divisor.literal is None else np.unique(divisor.literal).tolist()
     divisors = [n for n in (*b.ends, *nearest) if n and b.low <= n <= b.high]
     quotients = [abs(m) // abs(n) * (1 if m * n > 0 else -1) for m in a.ends for n in divisors]
     return Range.around([*quotients, 0] if _may_be_zero(divisor, b) else quotients)

@@ -53,6 +53,7 @@ typedef void sb_kernel(SB_KERNEL_PARAMETERS);
   SB_KERNEL_BODY(name)
 #define SB_OPERAND(n) (regions[refs[n].region] + refs[n].offset)
 #define SB_CONSTANT(n) (weights + refs[n].offset)
+#define SB_SIZE(n) ((sb_index)refs[n].offset) /* see binding.h */
 
 enum {
   SB_SERIAL,      /* launch a kernel that is too cheap to share between threads */

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import sys
@@ -16,23 +17,35 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from samebits.backends import backend_named
+from samebits.backends import TAKE_SYMBOLS, backend_named
 from samebits.backends.executable import Executable
+from samebits.backends.toolchain import cache
 from samebits.backends.toolchain.zig import usable_cores
-from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, SamebitsWarning, StateLostError
+from samebits.errors import (
+    OUT_OF_MEMORY,
+    BackendError,
+    InputError,
+    InvalidModelError,
+    SamebitsWarning,
+    SizeLimitError,
+    SizesError,
+    StateLostError,
+    UnsupportedError,
+)
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import RefusedError
 from samebits.inputs.checking import checked_constants, checked_inputs, listed, unfrozen_inputs
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
+from samebits.session.specialization import Specialization
 
 if TYPE_CHECKING:
     from samebits.session.fallback import Fallback, SplitModel
 
 log = logging.getLogger("samebits")
 
-MAX_SPECIALIZATIONS = 16  # compiled sets of shapes; the least recently used one is dropped
+MAX_SPECIALIZATIONS = 16  # executables that a session keeps; the least recently used one is dropped
 MAX_THREADS = 256
 _DEFAULT_THREADS = 8  # at most; small networks gain nothing from more
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -46,8 +59,8 @@ class Session:
         backend: "cpu", "gpu", "reference", or "auto" for the faster of the first two.
         threads: for the "cpu" back end. By default, one for each core, up to eight.
         numerics: the profile whose arithmetic to follow. By default, the format's own.
-        shapes: sizes for inputs with symbolic dimensions. Other such inputs may change shape from
-            run to run, and each new set of shapes is compiled on first use.
+        shapes: fixed sizes for inputs with symbolic dimensions, for a little more speed. Other such
+            inputs may change shape from run to run.
         constants: values for inputs, which then stop being inputs.
         fallback: run the nodes that samebits refuses in ONNX Runtime or LiteRT. A warning and
             `fallbacks` say which. Their results are outside the promise of the same bits.
@@ -76,7 +89,10 @@ class Session:
         source.digest()  # so that a later compilation notices if the files have changed
         self._interface = interface = source.interface
         self._lock = threading.Lock()
-        self._executables: dict[object, Executable] = {}
+        self._takes_symbols = backend in TAKE_SYMBOLS and source.takes_symbols
+        # Each with the key of its `Specialization`, and the sizes if it serves no others.
+        self._executables: dict[Executable, tuple[object, Sequence[int] | None]] = {}
+        self._current_values: dict[str, Array] = {}  # the frozen inputs that `_current` is for
         self._shape_inputs: list[str] = []  # those whose values decide a shape
         self._warned: set[str] = set()
         self._current: Executable | None = None
@@ -128,6 +144,8 @@ class Session:
             return
         try:
             self._current = self._specialized(shapes, {})
+        except MemoryError:
+            raise BackendError(OUT_OF_MEMORY) from None
         except NeedsValuesError as needed:
             self._shape_inputs += needed.names
         else:
@@ -141,10 +159,9 @@ class Session:
                 return self._run_split(self._split, inputs)
             try:
                 executable, arrays = self._prepare(inputs)
+                outputs = executable.run(arrays)
             except RefusedError as refusal:
                 return self._run_split(self._fall_back(refusal), inputs)
-            try:
-                outputs = executable.run(arrays)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
             self._last_run = executable
@@ -161,7 +178,7 @@ class Session:
         with self._lock:
             if self._split:
                 self._split.reset()
-            for executable in filter(None, {*self._executables.values(), self._current}):
+            for executable in filter(None, {*self._executables, self._current}):
                 executable.reset()
             self._last_run = None
 
@@ -188,22 +205,30 @@ class Session:
                     break
                 arguments.append(x)
             else:
-                return current, arguments
+                if not self._current_values or self._has_current_values(inputs):
+                    return current, arguments
         return self._prepare_checked(inputs)
+
+    def _has_current_values(self, inputs: Mapping[str, ArrayLike]) -> bool:
+        return all(
+            type(x := inputs.get(name)) is np.ndarray
+            and (x.shape, x.dtype, x.tobytes()) == (known.shape, known.dtype, known.tobytes())
+            for name, known in self._current_values.items()
+        )
 
     @ieee_mode()
     def _prepare_checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:
         arrays = checked_inputs(self._interface, self.inputs, inputs)
+        self._current = None  # it may be bound to other sizes from here on
         while True:
-            frozen = {name: arrays[name] for name in self._shape_inputs}
+            frozen = {name: arrays[name].copy() for name in self._shape_inputs}
             try:
                 executable = self._specialized({n: x.shape for n, x in arrays.items()}, frozen)
             except NeedsValuesError as needed:
                 self._shape_inputs += needed.names
-                self._current = None
             else:
                 self._pass_state_to(executable)
-                self._current = None if frozen else executable
+                self._current, self._current_values = executable, frozen
                 return executable, [arrays[info.name] for info in executable.signature.inputs]
 
     def _pass_state_to(self, executable: Executable) -> None:
@@ -217,22 +242,55 @@ class Session:
         executable.set_state(last.get_state())
 
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
-        key = tuple(shapes.values()), tuple(x.tobytes() for x in frozen.values())
-        executable = self._executables.pop(key, None)
-        if executable is None:
-            if self._executables:
-                log.info("specialising the model again, for the shapes %s", shapes)
-            copies = {name: x.copy() for name, x in frozen.items()}
-            try:
-                recipe = self._source.recipe(shapes, self._constants | copies)
-                executable = self._backend(recipe, self._threads)
-            except MemoryError:
-                raise BackendError(OUT_OF_MEMORY) from None
-            self._warn(executable.signature.notices)
-        self._executables[key] = executable
+        """An executable that is bound to this call. The least recently used one makes room."""
+        call, assumed = Specialization(self.inputs, shapes, frozen, self._takes_symbols), []
+        for executable, (key, sizes) in reversed(self._executables.items()):
+            if key == call.key and sizes in (None, call.sizes):
+                if not (guard := executable.bind(call.sizes)):
+                    self._executables[executable] = self._executables.pop(executable)
+                    return executable
+                assumed.append(guard)
+        if self._executables:
+            reason = f", since the code so far assumes {' or '.join(assumed)}" if assumed else ""
+            log.info("specialising the model again, for %s%s", call, reason)
+        executable, is_fixed = self._compiled(call)
+        self._warn(executable.signature.notices)
+        self._executables[executable] = call.key, call.sizes if is_fixed else None
         if len(self._executables) > MAX_SPECIALIZATIONS:
             del self._executables[next(iter(self._executables))]
         return executable
+
+    def _compiled(self, call: Specialization) -> tuple[Executable, bool]:
+        """Also whether the call's symbols had to be fixed."""
+        try:
+            if call.sizes:
+                try:
+                    return self._load(call), False
+                except (InvalidModelError, UnsupportedError) as error:
+                    # With fixed sizes, the message gives numbers and not expressions.
+                    log.debug("fixing the sizes, since %s", error)
+            return self._load(Specialization(self.inputs, call.shapes, call.frozen, False)), True
+        except (InvalidModelError, SizeLimitError) as error:
+            if not call.frozen and all(x.static_shape is not None for x in self._interface.inputs):
+                raise
+            kind = type(error) if isinstance(error, InputError) else SizesError
+            found = f"{str(error).removesuffix('.')}. The inputs are {call}."
+            raise kind(f"{found} Pass sizes that the model takes.") from None
+
+    def _load(self, call: Specialization) -> Executable:
+        """The cache remembers which values a model needs, so that it need not be read to ask."""
+        recipe = call.recipe(self._source, self._constants)
+        if not self._takes_symbols:
+            return self._backend(recipe, self._threads)
+        key = f"needed values {recipe.key}"
+        if names := cache.find(key, lambda folder: json.loads((folder / "names").read_text())):
+            raise NeedsValuesError(names)
+        try:
+            return self._backend(recipe, self._threads)
+        except NeedsValuesError as needed:
+            text = json.dumps(needed.names)
+            cache.cached(key, lambda folder: (folder / "names").write_text(text), str)
+            raise
 
 
 def _callers_level() -> int:

@@ -36,7 +36,9 @@ from samebits.tosa.movement import (
     annotate,
     broadcast_to,
     concat,
+    in_any_form,
     inverse,
+    is_unchanged,
     pad,
     reshape,
     slice_axis,
@@ -47,5 +49,6 @@ from samebits.tosa.products import Conv, DepthwiseConv, MatMul
 from samebits.tosa.reduction import ArgMax, Reduce, reduce
 from samebits.tosa.resize import Resize, Sampling
 from samebits.tosa.scans import CumSum, TopK
+from samebits.tosa.sizes import Iota, Sizes, arange, sized
 from samebits.tosa.transpose_conv import TransposeConv
 from samebits.tosa.window import Window

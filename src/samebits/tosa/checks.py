@@ -6,7 +6,7 @@ its reader puts a `Check` on the operand, and the back ends need to know no more
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ from samebits.ir import Array, Graph, Node, Op, TensorType, Value
 from samebits.ir.regions import all_nodes, map_regions, regions_of
 from samebits.ir.rewrite import rebuild
 from samebits.numerics.evaluate import compute
-from samebits.numerics.scalar import Expr
+from samebits.numerics.scalar import Expr, Operand
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,26 @@ class Check(Op):
     NAME: ClassVar = "check"
     requirement: Requirement
 
-    def is_broken_by(self, element: Expr) -> Expr:
+    def is_broken_by(self, element: Expr, bound: Callable[[int], Operand] = int) -> Expr:
+        """`bound` makes an operand of each of the two bounds, which may be sizes that vary."""
         *_, low, high, excluded = self.requirement
-        outside = (element < low) | (element > high)
+        outside = (element < bound(low)) | (element > bound(high))
         return outside if excluded is None else outside | element.eq(excluded)
 
     def failure(self, tested: Array) -> CheckError | None:
         broken = tested[compute(self.is_broken_by, tested)]
         return CheckError(self.requirement, int(broken[0])) if broken.size else None
+
+    def passes(self, values: Array) -> bool:
+        """Unlike `failure`, this only compares the bounds, and so leaves them free to vary."""
+        *_, low, high, excluded = self.requirement
+        if values.dtype == object:
+            return all(low <= x <= high and x != excluded for x in values.flat)
+        inside = low <= int(values.min()) and int(values.max()) <= high
+        return inside and (excluded is None or excluded not in values)
+
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        return operands[0] if self.passes(operands[1]) else None
 
     def infer(self, x: TensorType, tested: TensorType) -> TensorType:
         require(tested.dtype.is_integer, "only integers can be tested")
@@ -50,8 +62,9 @@ class Check(Op):
     def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
         """A failing check stays, since it may be in a branch that never runs."""
         x, tested = inputs
-        assert tested.data is not None
-        return None if self.failure(tested.data) else [x]
+        if tested.literal is None:
+            return super().fold(inputs, results)
+        return [x] if not tested.literal.size or self.passes(tested.literal) else None
 
 
 def may_fail(node: Node) -> bool:

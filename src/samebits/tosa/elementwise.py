@@ -5,26 +5,40 @@ Those without attributes are instances of `Function`, and are listed in `functio
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import require
-from samebits.ir import Array, DType, PerElement, Shape, TensorType, Value, constant
+from samebits.ir import Array, DType, Node, PerElement, Shape, TensorType, Value
+from samebits.ir.sizes import hint, surely_equal
 from samebits.numerics import rounding, scalar
 from samebits.numerics.evaluate import compute
+from samebits.numerics.on_sizes import evaluate_on_sizes
 from samebits.numerics.scalar import Expr, leaf
 from samebits.tosa.movement import reshape
+from samebits.tosa.sizes import size_array, sized
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     require(len({len(shape) for shape in shapes}) == 1, "the operands must have equal rank")
-    sizes = [set(column) - {1} for column in zip(*shapes)]
-    require(all(len(size) <= 1 for size in sizes), "the shapes do not broadcast")
-    return tuple(size.pop() if size else 1 for size in sizes)
+    return tuple(functools.reduce(_broadcast_size, column) for column in zip(*shapes))
+
+
+def _broadcast_size(a: int, b: int) -> int:
+    """The order of the tests lets one program serve equal sizes whether they are 1 or not."""
+    if surely_equal(a, 1) or surely_equal(b, 1):
+        return b if surely_equal(a, 1) else a
+    if hint(a) == hint(b) and a == b:
+        return a
+    smaller, other = (a, b) if hint(a) == 1 else (b, a)
+    require(smaller == 1, "the shapes do not broadcast")
+    return other
 
 
 def align_ranks(*values: Value) -> list[Value]:
@@ -68,10 +82,16 @@ class Elementwise(PerElement):
     def evaluate(self, *operands: Array) -> Array:
         return compute(self.element, *operands)
 
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        arrays, dtypes = np.broadcast_arrays(*operands), [x.dtype for x in node.inputs]
+        columns = zip(*(x.flat for x in arrays))
+        found = [evaluate_on_sizes(self.element(*map(leaf, xs, dtypes))) for xs in columns]
+        return None if any(x is None for x in found) else size_array(found, arrays[0].shape)
+
     def __call__(self, *operands: Value | ArrayLike) -> Value:
         """Numbers and arrays become constants of the last value's type, and ranks are aligned."""
         dtype = [operand.dtype for operand in operands if isinstance(operand, Value)][-1]
-        values = (x if isinstance(x, Value) else constant(x, dtype) for x in operands)
+        values = (x if isinstance(x, Value) else sized(x, dtype) for x in operands)
         return super().__call__(*align_ranks(*values))
 
 

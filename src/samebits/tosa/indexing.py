@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import Array, DType, Op, Shape, TensorType
+from samebits.ir import Array, DType, Node, Op, Shape, TensorType
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr
 from samebits.tosa.elementwise import widened
@@ -25,6 +25,7 @@ class Gather(Movement):
     """Rows of `values[N, K, C]` chosen by `indices[N, W]`, as `[N, W, C]`."""
 
     NAME: ClassVar = "GATHER"
+    OPAQUE: ClassVar = True
 
     def infer(self, values: TensorType, indices: TensorType) -> TensorType:
         require(values.rank == 3 and indices.rank == 2, "the ranks must be 3 and 2")
@@ -36,6 +37,9 @@ class Gather(Movement):
     def evaluate(self, values: Array, indices: Array) -> Array:
         batches = np.arange(len(values))[:, None]
         return np.asarray(values[batches, np.clip(indices, 0, values.shape[1] - 1)])
+
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        return self.evaluate(operands[0], operands[1].astype(np.int64))
 
 
 @dataclass(frozen=True)

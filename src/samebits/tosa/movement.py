@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -22,6 +24,32 @@ from samebits.ir import (
     Value,
     constant,
 )
+from samebits.ir.graph import MAX_SHAPE_ELEMENTS
+from samebits.ir.sizes import as_size, equal_shapes, surely_equal, surely_same, varies
+from samebits.tosa.sizes import Sizes, sized
+
+_form_is_free = ContextVar("form_is_free", default=False)
+
+
+@contextmanager
+def in_any_form() -> Iterator[None]:
+    """For building nodes that no pass which decides bits will see, or that only feed a GATHER."""
+    token = _form_is_free.set(True)
+    try:
+        yield
+    finally:
+        _form_is_free.reset(token)
+
+
+def is_unchanged(x: Value, shape: Sequence[int]) -> bool:
+    """Whether a move of `x` to `shape` can be left out.
+
+    A needless move may keep two layers from merging, which changes bits. Only where it could is the
+    answer guarded.
+    """
+    if _form_is_free.get() or x.is_constant or (x.op and x.op.OPAQUE):
+        return surely_same(x.shape, shape)
+    return equal_shapes(x.shape, shape)
 
 
 def inverse(perm: Sequence[int]) -> Shape:
@@ -34,6 +62,18 @@ def check_axis(axis: int, x: TensorType) -> None:
 
 @dataclass(frozen=True)
 class Movement(Op):
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        return None if varies(self) else np.asarray(self.evaluate(*operands), object)
+
+    def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
+        """A part of a shape may hold only fixed sizes, and is then a literal."""
+        (y,) = cast(list[Value], super().fold(inputs, results))
+        are_plain = all(x.formula is None or isinstance(x.formula.op, Sizes) for x in inputs)
+        if y.formula and are_plain and y.dtype.is_integer and not (y.quantization or varies(self)):
+            if y.type.size <= MAX_SHAPE_ELEMENTS and (sizes := y.sizes) is not None:
+                return [sized(list(sizes.flat), y.dtype, y.shape)]
+        return [y]
+
     def axis_after(self, shape: Shape, axis: int) -> int | None:
         """Which result axis is `axis` of the first operand, or None if that is cut or merged."""
         return None
@@ -59,6 +99,9 @@ class Annotate(Op):
 
     def evaluate(self, x: Array) -> Array:
         return x
+
+    def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value] | None:
+        return [inputs[0].retyped(results[0])]
 
     def permuted(self, perm: Shape) -> Op | None:
         q = self.quantization
@@ -89,7 +132,8 @@ class Reshape(Movement):
         """A label with a transpose is kept only if the reshape adds or drops axes of size one."""
         if label.perm is None:
             return label
-        shape = node.inputs[0].shape
+        if varies(shape := node.inputs[0].shape):
+            return None
         old, new = ([at for at, n in enumerate(sizes) if n != 1] for sizes in (shape, self.shape))
         if [shape[at] for at in old] != [self.shape[at] for at in new]:
             return None
@@ -154,7 +198,7 @@ class Pad(Movement):
 
     def infer(self, x: TensorType, fill: TensorType) -> TensorType:
         require(len(self.padding) == x.rank, "each axis needs a pair of paddings")
-        require(all(min(pair) >= 0 for pair in self.padding), "padding must not be negative")
+        require(all(n >= 0 for pair in self.padding for n in pair), "padding must not be negative")
         require(fill.size == 1 and fill.dtype is x.dtype, f"the fill must be one {x.dtype} value")
         return self.moved(x, (size + sum(pair) for size, pair in zip(x.shape, self.padding)))
 
@@ -174,8 +218,10 @@ class Concat(AlongAxis, Movement):
         require(parts, "there must be at least one operand")
         first, axis = parts[0], self.axis
         check_axis(axis, first)
-        others = {(p.dtype, p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}
-        require(len(others) == 1, f"the operands must differ only along axis {axis}")
+        others = [(p.dtype, p.rank, p.shape[:axis], p.shape[axis + 1 :]) for p in parts]
+        require(
+            all(x == others[0] for x in others), f"the operands must differ only along axis {axis}"
+        )
         require(len({p.quantization for p in parts}) == 1, "the operands must have equal scales")
         total = sum(part.shape[axis] for part in parts)
         return self.moved(first, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
@@ -221,12 +267,12 @@ def annotate(x: Value, quantization: Quantization | None) -> Value:
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """One size may be -1, for whatever remains."""
-    sizes = tuple(map(int, shape))
+    sizes = tuple(map(as_size, shape))
     if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0:
         sizes = tuple(x.type.size // rest if size == -1 else size for size in sizes)
     if isinstance(x.op, Reshape):
         (x,) = x.operands
-    return x if sizes == x.shape else Reshape(sizes)(x)
+    return x if is_unchanged(x, sizes) else Reshape(sizes)(x)
 
 
 def transpose(x: Value, perm: Iterable[int]) -> Value:
@@ -237,16 +283,16 @@ def transpose(x: Value, perm: Iterable[int]) -> Value:
 
 
 def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
-    if (start, stop) == (0, x.shape[axis]):
+    shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+    if is_unchanged(x, shape) and start == 0:
         return x
-    starts = tuple(start if at == axis else 0 for at in range(x.rank))
-    return Slice(starts, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))(x)
+    return Slice(tuple(start if at == axis else 0 for at in range(x.rank)), shape)(x)
 
 
 def pad(x: Value, padding: Iterable[Sequence[int]], fill: Value | float | None = None) -> Value:
     """`fill` is a stored value, and not a real one. By default it is the zero point, or 0."""
-    pairs = tuple((int(before), int(after)) for before, after in padding)
-    if len(pairs) == x.rank and not np.any(pairs):
+    pairs = tuple((as_size(before), as_size(after)) for before, after in padding)
+    if len(pairs) == x.rank and not any(map(any, pairs)):
         return x
     if fill is None:
         fill = x.quantization.zero_point if x.quantization else 0
@@ -262,9 +308,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
     x = reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+    kept = [not surely_equal(have, 1) and have == want for have, want in zip(x.shape, shape)]
     require(
-        x.rank == len(shape) and all(have in (1, want) for have, want in zip(x.shape, shape)),
+        x.rank == len(shape) and all(stays or have == 1 for stays, have in zip(kept, x.shape)),
         f"{list(x.shape)} does not broadcast to {list(shape)}",
     )
-    multiples = tuple(1 if have == want else want for have, want in zip(x.shape, shape))
-    return x if x.shape == tuple(shape) else Tile(multiples)(x)
+    multiples = tuple(1 if stays else want for stays, want in zip(kept, shape))
+    return x if is_unchanged(x, shape) else Tile(multiples)(x)

@@ -25,7 +25,7 @@ class Pool(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4, "the input must have rank 4")
-        require(min(x.shape[1:3]) > 0, "the image must not be empty")
+        require(all(x.shape[1:3]), "the image must not be empty")
         require(x.dtype.is_float or 8 <= x.dtype.bits <= 16, f"{x.dtype} input is not allowed")
         require(self.window.dilation == (1, 1), "the window must not be dilated")
         sizes = self.window.exact_output_sizes(x.shape[1:3], self.kernel)

@@ -89,7 +89,7 @@ def check_filters(x: TensorType, weights: TensorType, axes: int, groups: int) ->
 def biased_type(x: TensorType, weights: TensorType, bias: TensorType, shape: Shape) -> TensorType:
     dtype = product_dtype(x.dtype, weights.dtype)
     require(bias.dtype is dtype, f"the bias must be {dtype}")
-    require(bias.shape in ((1,), shape[-1:]), "the bias must have one value, or one per channel")
+    require(bias.shape in (shape[-1:], (1,)), "the bias must have one value, or one per channel")
     return TensorType(dtype, shape)
 
 

@@ -10,11 +10,12 @@ from typing import ClassVar, Literal, TypeVar
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import AlongAxis, Array, DType, Op, TensorType, Value
+from samebits.ir import AlongAxis, Array, DType, Node, Op, TensorType, Value
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, maximum, minimum
 from samebits.tosa.movement import check_axis, reshape, transpose
 from samebits.tosa.products import accumulator_dtype
+from samebits.tosa.sizes import size_array
 
 PARTIALS = 16
 """Element `i` goes to partial result `i % PARTIALS`, whatever the target's vector width."""
@@ -76,6 +77,13 @@ class Reduce(AlongAxis):
             partials[: len(block)] = compute(self.combine, partials[: len(block)], block)
         total = join_partials(list(partials), lambda a, b: compute(self.combine, a, b))
         return np.expand_dims(total, self.axis).astype(x.dtype)
+
+    def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
+        (x,), dtype = operands, node.output.dtype
+        if self.kind != "PRODUCT" or x.ndim != 1 or not dtype.is_integer:
+            return None
+        product = math.prod(x.flat)
+        return size_array([product], (1,)) if dtype.min <= product <= dtype.max else None
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Resize(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4, "the input must have rank 4")
-        require(min(x.shape[1:3]) > 0, "the image must not be empty")
+        require(all(x.shape[1:3]), "the image must not be empty")
         for axis in (self.rows, self.columns):
             require(min(axis.unit, axis.step) > 0, "the scale must be positive")
             furthest = axis.size * axis.step + abs(axis.offset) + axis.unit

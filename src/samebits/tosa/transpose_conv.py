@@ -42,7 +42,7 @@ class TransposeConv(Op):
         check_filters(x, weights, len(self.stride), self.groups)
         require(len(self.padding) == len(self.stride), "each spatial axis needs a pair of paddings")
         require(min(self.stride) >= 1, "strides must be positive")
-        require(min(x.shape[1:-1]) > 0, "the image must not be empty")
+        require(all(x.shape[1:-1]), "the image must not be empty")
         sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
         for size, stride, pair in zip(sizes, self.stride, self.padding):
             furthest = size + stride + sum(map(abs, pair))

@@ -12,6 +12,7 @@ import numpy as np
 
 from samebits.errors import require, support
 from samebits.ir import Array, Shape, Value
+from samebits.ir.sizes import maximum, varies
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.tosa.movement import slice_axis
 
@@ -30,33 +31,40 @@ class Window:
             "each spatial axis needs a stride, a dilation and a pair of paddings",
         )
         require(min(self.stride + self.dilation) >= 1, "strides and dilations must be positive")
-        require(min(map(min, self.padding)) >= 0, "padding must not be negative")
+        require(all(n >= 0 for pair in self.padding for n in pair), "padding must not be negative")
         support(max(self.stride + self.dilation) <= MAX_ELEMENTS, "steps beyond 31 bits")
+
+    @property
+    def is_padded(self) -> bool:
+        return sum(map(sum, self.padding)) > 0
 
     def spans(self, kernel: Sequence[int]) -> Shape:
         return tuple((size - 1) * gap + 1 for size, gap in zip(kernel, self.dilation))
 
     def pads_less_than(self, kernel: Sequence[int]) -> bool:
-        return all(max(pair) < size for pair, size in zip(self.padding, kernel))
+        return all(n < size for pair, size in zip(self.padding, kernel) for n in pair)
 
     def _moves(self, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
         """For each axis: how many strides the kernel moves, and how many positions stay unread."""
         require(len(sizes) == len(kernel) == len(self.stride), "the spatial axes do not match")
-        require(min(kernel) >= 1, "the kernel must not be empty")
+        require(all(size >= 1 for size in kernel), "the kernel must not be empty")
         padded = [size + sum(pair) for size, pair in zip(sizes, self.padding)]
         support(
             math.prod(padded) <= MAX_ELEMENTS,
             f"padding to {padded} (the limit is {MAX_ELEMENTS} positions)",
         )
         room = [size - span for size, span in zip(padded, self.spans(kernel))]
-        require(min(room) >= 0, "the kernel is larger than the padded input")
+        require(
+            all(distance >= 0 for distance in room), "the kernel is larger than the padded input"
+        )
         return [divmod(distance, stride) for distance, stride in zip(room, self.stride)]
 
     def output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Shape:
         return tuple(moves + 1 for moves, _ in self._moves(sizes, kernel))
 
     def exact_output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Shape:
-        leftovers = (leftover for _, leftover in self._moves(sizes, kernel))
+        """As an extension, input may stay unread where its amount varies."""
+        leftovers = (leftover for _, leftover in self._moves(sizes, kernel) if not varies(leftover))
         require(not any(leftovers), "the stride must divide the padded input exactly")
         return self.output_sizes(sizes, kernel)
 
@@ -64,7 +72,7 @@ class Window:
         """SAME padding, for `ceil(size / stride)` outputs. `upper` pads the end more if need be."""
         padding = []
         for size, stride, span in zip(sizes, self.stride, self.spans(kernel)):
-            total = max((size - 1) // stride * stride + span - size, 0)
+            total = maximum((size - 1) // stride * stride + span - size, 0)
             before = total // 2 if upper else total - total // 2
             padding.append((before, total - before))
         return replace(self, padding=tuple(padding))
@@ -74,6 +82,9 @@ class Window:
         padding = []
         for axis, (_, leftover) in enumerate(self._moves(x.shape[1:-1], kernel), start=1):
             before, after = self.padding[axis - 1]
+            if varies(leftover) or not leftover:
+                padding.append((before, after))
+                continue
             unread = min(max(leftover - after, 0), x.shape[axis])
             padding.append((before - max(leftover - after - unread, 0), max(after - leftover, 0)))
             x = slice_axis(x, axis, 0, x.shape[axis] - unread)
@@ -84,8 +95,9 @@ class Window:
         padding, taps = [], []
         for axis, (moves, _) in enumerate(self._moves(sizes, kernel)):
             before, after = self.padding[axis]
-            early = max(before - moves * self.stride[axis], 0)
-            late = max(kernel[axis] - before - sizes[axis], 0)
+            early = maximum(before - moves * self.stride[axis], 0)
+            late = maximum(kernel[axis] - before - sizes[axis], 0)
+            early, late = (0, 0) if varies(moves, early, late) else (early, late)
             padding.append((before - early, after - late))
             taps.append(kernel[axis] - early - late)
         return replace(self, padding=tuple(padding)), tuple(taps)

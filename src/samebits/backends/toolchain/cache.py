@@ -62,23 +62,19 @@ def _tool_versions() -> list[str]:
     return sorted(name for name in names if name.startswith(_TOOLS) and name.endswith("-info"))
 
 
-def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+def cached(key: str, write: Callable[[Path], object], load: Callable[[Path], T]) -> T:
     """`load(folder)` of the entry for `key`, which `write(folder)` makes if absent or damaged.
 
     The folder may be deleted as soon as `load` returns.
     """
-    root = directory()
-    entry = root / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
+    root, entry = directory(), _folder_of(key)
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not is_private(root):
             raise PermissionError("other users can write to it")
         if entry.exists():
             with suppress(OSError, ValueError):
-                if json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry):
-                    with suppress(OSError):
-                        os.utime(entry)
-                    return load(entry)
+                return _load_checked(entry, load)
             _remove(entry)
         return _build(write, load, keep_as=entry)
     except OSError as error:
@@ -89,12 +85,32 @@ def cached(key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -
         raise BackendError(f"cannot store compiled code: {error}. Check TMPDIR.") from None
 
 
+def find(key: str, load: Callable[[Path], T]) -> T | None:
+    """Like `cached`, but None if there is no whole entry."""
+    with suppress(OSError, ValueError):
+        if is_private(directory()):
+            return _load_checked(_folder_of(key), load)
+    return None
+
+
+def _folder_of(key: str) -> Path:
+    return directory() / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
+
+
+def _load_checked(entry: Path, load: Callable[[Path], T]) -> T:
+    if json.loads((entry / _CHECKSUMS).read_bytes()) != _checksums(entry):
+        raise ValueError("the entry is damaged")
+    with suppress(OSError):
+        os.utime(entry)
+    return load(entry)
+
+
 @functools.cache
 def _warn_once(root: Path, reason: str) -> None:
     log.warning("cannot use the cache in %s (%s). Set SAMEBITS_CACHE to move it.", root, reason)
 
 
-def _build(write: Callable[[Path], None], load: Callable[[Path], T], keep_as: Path | None) -> T:
+def _build(write: Callable[[Path], object], load: Callable[[Path], T], keep_as: Path | None) -> T:
     folder = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=keep_as and keep_as.parent))
     try:
         write(folder)

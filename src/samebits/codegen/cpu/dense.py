@@ -17,17 +17,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samebits.codegen.cover import cover, halvings
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
+from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
 _ROW_BLOCK_BYTES = 16 << 10  # of packed input, which then stays in the L1 cache
 _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not stay cached
 _CACHED_WEIGHTS = 64 << 10
+_MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
+_MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -96,15 +100,41 @@ class DenseKernel(TiledKernel):
         self.budget = room // ukernel.input_type.size // self.channels  # pixels in a row block
 
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
-        ukernel = self.ukernel.for_tiles(self.isa, self.depth, row_count)
-        return choose_tile(self.isa, ukernel, row_count, self.outputs, self.total_depth, **limits)
+        sizes = typical(self.outputs), typical(self.total_depth)
+        best = partial(choose_tile, self.isa, self._for_tiles(row_count))
+        if varies(self.outputs):  # the last block is computed whole, so keep it narrow
+            limits = {"vectors": [2]} | limits
+        elif self.filter.is_shared:
+            limits = {"vectors": [best(_MANY_ROWS, *sizes, most_rows=_MOST_ROWS).vectors]} | limits
+        if varies(row_count):
+            row_count, limits = _MANY_ROWS, {"most_rows": _MOST_ROWS} | limits
+        return best(int(row_count), *sizes, **limits)
+
+    def _for_tiles(self, row_count: int) -> Microkernel:
+        may_be_one = self.filter.is_shared or varies(row_count, self.depth)
+        return self.ukernel.for_tiles(self.isa, self.depth, 1 if may_be_one else row_count)
+
+    def row_tiles(
+        self, start: Index | int, stop: Index | int
+    ) -> Iterator[tuple[Index, Index, int]]:
+        """For a count of rows that varies: each tile's number, its first row, and its height."""
+        for first, rows in cover(self.builder, start, stop, halvings(self.tile_rows)):
+            yield (first - start).at_least(0) // self.tile_rows, first, rows
+
+    def line_tiles(self, length: int) -> Iterator[tuple[Index, Index, int]]:
+        """Like `row_tiles`, for `length` rows. If that is fixed, all tiles have the full height."""
+        if varies(length):
+            yield from self.row_tiles(0, length)
+            return
+        with self.builder.loop(ceil_div(length, self.tile_rows), unroll=False) as number:
+            yield number, (number * self.tile_rows).at_most(length - self.tile_rows), self.tile_rows
 
     def use(self, tile: TileShape, row_count: int) -> None:
-        self.ukernel = self.ukernel.for_tiles(self.isa, self.depth, row_count)
+        self.ukernel = self._for_tiles(row_count)
         self.tile_rows, self.block_size = tile.rows, tile.vectors * self.isa.lanes
         self.packed = self.pack_weights()
-        cycles_each = self.total_depth / 2 + 4
-        self.builder.kernel.cost += self.output.type.size * cycles_each / self.isa.lanes
+        cycles_each = typical(self.total_depth) / 2 + 4
+        self.builder.kernel.cost += typical(self.output.type.size) * cycles_each / self.isa.lanes
 
     def pack_weights(self) -> Buffer:
         """In the order of reading: group, channel block, run, depth, channel, terms of a lane."""
@@ -139,7 +169,9 @@ class DenseKernel(TiledKernel):
         padded = aligned(block.size, self.isa.lanes)
         channels_before = block.group * aligned(self.outputs, self.isa.lanes) + block.first
         start = channels_before * self.total_depth
-        if self.streams and iterations > 1:  # each tile fetches its share of the next block
+        if self.streams and not surely_le(
+            iterations, 1
+        ):  # each tile fetches its share of the next block
             share = (iteration * self.total_depth + k) * ceil_div(padded, iterations)
             self.builder.prefetch(self.packed, start + self.total_depth * padded + share)
         return self.ukernel.weight(self.packed, start + k * padded + lane)
@@ -164,7 +196,7 @@ class DenseKernel(TiledKernel):
             return self.weight(block, run * self.depth + k, lane, iteration, iterations)
 
         def totals(lane: Index) -> list[Expr]:
-            initial = ukernel.rearranged([self.initial(first + lane)] * self.tile_rows)
+            initial = ukernel.rearranged([self.initial(first + lane)] * len(starts))
             sums = [b.let(x) for x in initial]
             with self.tensors.loops(self.runs, unroll=False) as tap:
                 reach = sum(map(operator.mul, tap, self.tap_pitches))

@@ -19,6 +19,7 @@ from samebits.codegen.loops import Buffer, Builder, Load
 from samebits.codegen.printer import short_name
 from samebits.codegen.vectorize import call
 from samebits.ir import Array, DType
+from samebits.ir.sizes import surely_le, varies
 from samebits.numerics.scalar import Expr, leaf
 
 Weight = Callable[[Index], Expr]
@@ -82,7 +83,7 @@ class Microkernel:
 
     def for_tiles(self, isa: Isa, depth: int, rows: int) -> Microkernel:
         """The best variant of this microkernel for runs of `depth` lanes, and `rows` rows."""
-        if "sb_matrix_i32x4" in isa.intrinsics and self.group == 4 and depth % 2 == 0 and rows > 1:
+        if "sb_matrix_i32x4" in isa.intrinsics and self.group == 4 and rows > 1 and depth % 2 == 0:
             return MatrixMicrokernel(self.input_type, self.weight_type, self.input_offset)
         if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.intrinsics:
             return ByLaneMicrokernel(self.input_type, self.weight_type, self.input_offset)
@@ -104,7 +105,7 @@ class Microkernel:
         self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
     ) -> None:
         """Add to each row's sum `depth` lanes of `x`, from its start, times weights `w(k)`."""
-        with b.loop(depth, unroll=depth <= self.UNROLLED_DEPTH) as k:
+        with b.loop(depth, unroll=surely_le(depth, self.UNROLLED_DEPTH)) as k:
             weight = b.let(w(k))
             for total, start in zip(sums, starts):
                 lane = b.let(x.load(start + k * self.group, dtype=self.lane))
@@ -148,7 +149,10 @@ class ByLaneMicrokernel(Microkernel):
 
         with b.loop(depth // 4, unroll=False) as block:
             add_lanes(block * 4, 4)
-        if depth % 4:
+        if varies(depth % 4):
+            with b.loop(depth, depth - depth % 4, unroll=False) as k:
+                add_lanes(k, 1)
+        elif depth % 4:
             add_lanes(Index.of(depth - depth % 4), depth % 4)
 
     def add_loaded(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from samebits import tosa
+from samebits.codegen.cover import items_span
 from samebits.codegen.cpu.dense import ChannelBlock, DenseKernel
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import FLOATS
@@ -16,6 +18,7 @@ from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, Kernel, RowBlock
+from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, varies
 from samebits.numerics.scalar import Expr
 
 
@@ -28,34 +31,51 @@ class PointwiseKernel(DenseKernel):
         row_count = math.prod(self.output.shape[:-1]) // images
         self.use(self.best_tile(row_count), row_count)
         tile_rows, (whole, rest) = self.tile_rows, divmod(row_count, self.tile_rows)
-        most = min(max(self.budget // tile_rows, 4), whole)
+        if varies(row_count):
+            whole, rest = maximum(whole, 1), tile_rows - 1
+        most = minimum(maximum(self.budget // tile_rows, 4), whole)
         in_place = self.x_is_stored and self.x.dtype is self.ukernel.input_type
-        in_place = in_place and self.run_length % self.ukernel.group == 0
+        in_place = in_place and exact_quotient(self.run_length, self.ukernel.group) is not None
         room = (most * tile_rows + rest) * channels
         source = b.tensor(self.x) if in_place else b.scratch(self.ukernel.input_type, room)
 
-        def tiles(row_block: RowBlock) -> Iterator[tuple[Index, Index, Index]]:
-            """Each tile's number in the row block, its first row, and that row in `source`."""
+        def span(row_block: RowBlock) -> tuple[Index, Index]:
+            return items_span(row_block.first, row_block.size, whole, tile_rows, row_count)
+
+        def tiles(row_block: RowBlock) -> Iterator[tuple[Index, Index, int]]:
+            """Each tile's number in the row block, its first row in the image, and its height."""
+            if varies(row_count):
+                yield from self.row_tiles(*span(row_block))
+                return
             # A partial last tile overlaps the one before it, so one thread must compute both.
             extra = (row_block.first + row_block.size + 1 - whole).clamped(2) if rest else 0
             with b.loop(row_block.size + extra, unroll=False) as iteration:
                 start = ((row_block.first + iteration) * tile_rows).at_most(row_count - tile_rows)
-                row = row_block.image * row_count + start
-                yield iteration, row, row if in_place else start - row_block.first * tile_rows
+                yield iteration, start, tile_rows
+
+        def places(row_block: RowBlock, start: Index) -> tuple[Index, Index]:
+            """A row of an image among all the rows, and in `source`."""
+            row = row_block.image * row_count + start
+            return row, row if in_place else start - row_block.first * tile_rows
 
         def copy(row: Index, start: Index, at: Position) -> None:
             value = self.packed_input((*unflatten(row + at[0], self.x.shape[:-1]), at[1]))
             b.store(source, (start + at[0]) * channels + at[1], value)
 
         def pack_input(row_block: RowBlock) -> None:
-            for _, row, start in tiles(row_block):
-                sweep(self.vectors, (tile_rows, channels), partial(copy, row, start))
+            if varies(row_count):
+                with b.loop(*span(row_block)[::-1], unroll=False) as start:
+                    sweep(self.vectors, (1, channels), partial(copy, *places(row_block, start)))
+                return
+            for _, start, rows in tiles(row_block):
+                sweep(self.vectors, (rows, channels), partial(copy, *places(row_block, start)))
 
         iterations = ceil_div(whole, ceil_div(whole, most))
         packing = None if in_place else pack_input
         for row_block, block in self.row_and_channel_blocks(images, whole, most, packing):
-            for iteration, row, start in tiles(row_block):
-                starts = [start + at for at in range(tile_rows)]
+            for iteration, first, rows in tiles(row_block):
+                row, start = places(row_block, first)
+                starts = [start + at for at in range(rows)]
                 self.tile(source, starts, row, block, iteration, iterations)
         return b.kernel
 
@@ -76,7 +96,9 @@ class ProductKernel(PointwiseKernel):
 
         for row_block, block in super().row_and_channel_blocks(images, rows, most, pack_input):
             self.image = row_block.image
-            if self.output.shape[1] > self.tile_rows:
+            if varies(block.size):  # the spare lanes could hold denormals, which are slow
+                self.fill(self.packed, Index(), self.depth * self.block_size, self.zero)
+            if self._is_packed(block):
                 sweep(self.vectors, (self.depth, block.size), partial(copy, block))
             yield row_block, block
 
@@ -86,9 +108,12 @@ class ProductKernel(PointwiseKernel):
     def weight(
         self, block: ChannelBlock, k: Index, lane: Index, iteration: Index, iterations: int
     ) -> Expr:
-        if self.output.shape[1] > self.tile_rows:
+        if self._is_packed(block):
             return self.packed.load(k * self.block_size + lane)
         return self._lane(block, k, lane.at_most(block.size - 1))  # one tile reads it only once
+
+    def _is_packed(self, block: ChannelBlock) -> bool:
+        return varies(block.size) or not surely_le(self.output.shape[1], self.tile_rows)
 
     def _lane(self, block: ChannelBlock, k: Index, lane: Index) -> Expr:
         assert isinstance(self.node.op, tosa.MatMul)
@@ -109,10 +134,10 @@ class FusedProducerKernel(DenseKernel):
 
     receive: Callable[[Position, Expr], None]  # takes the row that is being built
 
-    def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int):
+    def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int, is_shared: bool):
         filter = Filter.of(group.anchor) if group.anchor else None
         assert filter is not None
-        super().__init__(group, isa, filter, FLOATS, builder)
+        super().__init__(group, isa, replace(filter, is_shared=is_shared), FLOATS, builder)
         self.width = self.output.shape[2]
         self.use(self.best_tile(self.width, vectors=[vectors]), self.width)
 
@@ -124,8 +149,7 @@ class FusedProducerKernel(DenseKernel):
     ) -> None:
         self.receive, source = receive, self.builder.tensor(self.x)
         height, tiles = self.output.shape[1], ceil_div(self.width, self.tile_rows)
-        with self.builder.loop(tiles, unroll=False) as iteration:
-            x = (iteration * self.tile_rows).at_most(self.width - self.tile_rows)
+        for iteration, x, rows in self.line_tiles(self.width):
             row = flatten((image, y, x), self.output.shape[:-1])
-            starts = [row + at for at in range(self.tile_rows)]
+            starts = [row + at for at in range(rows)]
             self.tile(source, starts, row, block, y * tiles + iteration, height * tiles)

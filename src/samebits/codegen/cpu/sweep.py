@@ -7,9 +7,19 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+from samebits.codegen.cover import cover, items_span
 from samebits.codegen.index import Counter, Derived, Index, Position, unflatten
 from samebits.codegen.loops import Statement, expressions, indices
 from samebits.codegen.vectorize import Vectors
+from samebits.ir.sizes import (
+    exact_quotient,
+    maximum,
+    structure,
+    surely_equal,
+    surely_le,
+    typical,
+    varies,
+)
 from samebits.numerics.scalar import postorder
 
 Visit = Callable[[Position], None]
@@ -23,7 +33,7 @@ MAX_CUTS = 16
 def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = False) -> None:
     """With `as_work`, the outer axes become the kernel's work items."""
     builder, lanes = vectors.builder, vectors.register_bytes // 4
-    if not math.prod(shape):
+    if not structure(math.prod(shape)):
         return
     counters = [Counter(0, size - 1) for size in shape]
     with builder.aside() as probe:
@@ -33,15 +43,17 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
     stride = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
 
     # A short last axis cannot fill a vector, so a vector also spans the axis before it.
-    inner = sizes[-1] if len(sizes) > 1 and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2 else 0
+    is_short = not varies(sizes[-1]) and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2
+    inner = int(sizes[-1]) if len(sizes) > 1 and is_short else 0
     along = len(sizes) - 1 - bool(inner)
     if inner:
         unit = lanes // math.gcd(lanes, inner)
         stride = max(stride // inner // unit, 1) * unit
     length = sizes[along]
     edges = cuts(counters[runs.axes[along][0]], probe) if len(runs.axes[along]) == 1 else []
-    chunk = _ITEM_ELEMENTS // stride * stride if as_work and not edges else length
-    chunks = max(length // chunk, 1)
+    chunk = _ITEM_ELEMENTS // stride * stride
+    is_split = as_work and not edges and (typical(length) >= chunk or not along)
+    chunks = maximum(length // chunk, 1) if is_split else 1
 
     def lanes_from(outer: Position, start: Index, count: int) -> None:
         with vectors.over(count * (inner or 1)) as lane:
@@ -57,15 +69,30 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         else:
             outer, number = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
         for low, high in itertools.pairwise([0, *edges, length]):
-            iterations, rest = divmod(high - low, stride)
+            if varies(high - low):
+                first, stop = Index.of(low), Index.of(high)
+                if is_split:
+                    first, stop = items_span(number, 1, chunks, chunk, length)
+                widths = [stride, max(lanes // inner, 1), 1] if inner else [stride, lanes, 4, 1]
+                for start, count in cover(
+                    builder, first, stop, _up_to_a_divisor(widths, high - low)
+                ):
+                    lanes_from(tuple(outer), start, count)
+                continue
+            iterations, rest = divmod(int(high - low), stride)
             each = -(-iterations // chunks)
             stop = ((number + 1) * each).at_most(iterations)
             with builder.loop(stop, number * each, unroll=False) as at:
-                start = (at * stride + low).at_most(max(high - stride, low))
+                start = (at * stride + low).at_most(maximum(high - stride, low))
                 lanes_from(tuple(outer), start, stride)
             if rest:
                 with builder.when(number.expr.eq(chunks - 1)):
                     lanes_from(tuple(outer), Index.of(high - rest), rest)
+
+
+def _up_to_a_divisor(widths: Sequence[int], length: int) -> Sequence[int]:
+    divides = [exact_quotient(length, width) is not None for width in widths]
+    return widths[: divides.index(True) + 1]
 
 
 class Runs:
@@ -75,15 +102,15 @@ class Runs:
         used = indices(probe)
         derived = (atom for index in used for atom, _ in index.terms if isinstance(atom, Derived))
         tangled = {counter for atom in derived for counter in atom.operand.atoms}
-        factors = [dict(index.terms) for index in used]
 
         def continues(outer: Counter, inner: Counter) -> bool:
-            contiguous = (f.get(outer, 0) == f.get(inner, 0) * (inner.high + 1) for f in factors)
+            size = inner.high + 1
+            contiguous = (surely_equal(x.factor(outer), x.factor(inner) * size) for x in used)
             return tangled.isdisjoint((outer, inner)) and all(contiguous)
 
         self.shape = [counter.high + 1 for counter in counters]
         self.axes: list[list[int]] = [[]]
-        for axis in (axis for axis, size in enumerate(self.shape) if size > 1):
+        for axis in (axis for axis, size in enumerate(self.shape) if not surely_equal(size, 1)):
             if self.axes[-1] and not continues(counters[self.axes[-1][-1]], counters[axis]):
                 self.axes.append([])
             self.axes[-1].append(axis)
@@ -100,13 +127,17 @@ class Runs:
 
 def cuts(counter: Counter, probe: list[Statement]) -> list[int]:
     """The values at which a test of `counter` changes. A loop between two of them needs no test."""
-    found = set()
+    found = {}
     for expr in postorder(expressions(probe)):
         if expr.op in ("lt", "le"):
             for side, (moving, fixed) in enumerate((expr.args, expr.args[::-1])):
                 index = moving.value
-                is_counter = isinstance(index, Index) and index.terms == ((counter, 1),)
+                is_counter = isinstance(index, Index) and Index(index.terms) == Index.of(counter)
                 if is_counter and fixed.op == "constant":
-                    found.add(int(fixed.value) - index.offset + ((expr.op == "le") != side))
-    inside = sorted(cut for cut in found if 0 < cut <= counter.high)
-    return inside if len(inside) <= MAX_CUTS else []
+                    cut = int(fixed.value) - index.offset + ((expr.op == "le") != side)
+                    found[structure(cut)] = cut
+    edges = [0]
+    for cut in sorted(found.values(), key=typical):
+        if surely_le(edges[-1] + 1, cut) and surely_le(cut, counter.high):
+            edges.append(cut)
+    return edges[1:] if len(edges) <= MAX_CUTS + 1 else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
@@ -24,6 +25,7 @@ from samebits.codegen.printer import Printer
 from samebits.codegen.program import Target
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Node, Shape
+from samebits.ir.sizes import surely_equal, surely_same, typical, varies
 from samebits.tosa.reduction import PARTIALS
 
 _UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
@@ -31,8 +33,12 @@ _REUSED = 100  # rows; weights that serve fewer are quicker to widen than to sto
 
 
 class CpuTarget(Target):
-    def __init__(self, isa: Isa):
-        self.isa = isa
+    """With `shares_weights`, they are packed in layouts that depend on no size of an input."""
+
+    repeats_kernels = True
+
+    def __init__(self, isa: Isa, shares_weights: bool = False):
+        self.isa, self.shares_weights = isa, shares_weights
 
     @property
     def headers(self) -> list[str]:
@@ -63,8 +69,15 @@ class CpuTarget(Target):
             return whole_kernels(group.root.op, group)
         if self.isa.lanes == 1:
             return [element_kernel(group, inner_axes=1)]
-        if tiled := self._tiled(group) or transposing_kernel(group, self.isa):
+        if tiled := self._tiled(group):
             return [tiled]
+        if found := transposing_kernel(group, self.isa):
+            squares, fits = found
+            if not varies(fits):
+                return [squares]
+            small = element_kernel(group, inner_axes=1)  # a launch without work is skipped
+            squares.work, small.work = squares.work * fits, small.work * (1 - fits)
+            return [squares, small]
         return [self._vectorized(group, *box) for box in _boxes(group)]
 
     def code(self, kernel: Kernel) -> str:
@@ -77,11 +90,12 @@ class CpuTarget(Target):
         if (filter := Filter.of(node)) is None:
             return None
         x = node.inputs[0].dtype
+        filter = replace(filter, is_shared=self.shares_weights and filter.weights is not None)
         if filter.weights is None:
             ukernel = microkernel_for_computed(self.isa, x)
             return ProductKernel(group, self.isa, filter, ukernel).build() if ukernel else None
         depthwise = filter.is_depthwise
-        reused = math.prod(node.output.shape[:-1]) >= _REUSED
+        reused = not filter.is_shared and typical(math.prod(node.output.shape[:-1])) >= _REUSED
         ukernel = choose_microkernel(self.isa, x, filter.weights, depthwise, reused)
         if ukernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
@@ -103,13 +117,17 @@ class CpuTarget(Target):
         reduced: Shape = ()
         if anchor and isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
             reduced = anchor.inputs[0].shape[anchor.op.axis :]
-        if reduced and math.prod(reduced) == reduced[0] >= PARTIALS:
+        if (
+            reduced
+            and surely_equal(math.prod(reduced), reduced[0])
+            and typical(reduced[0]) >= PARTIALS
+        ):
             tensors.lane_loop = vectors.over
             with builder.work(math.prod(shape)) as item:
                 store(unflatten(item, shape))
         else:
             sweep(vectors, shape, store, as_work=True)
-        share = operations(group) * math.prod(shape) / output.type.size
+        share = operations(group) * typical(math.prod(shape)) / typical(output.type.size)
         builder.kernel.cost = share / self.isa.lanes
         return builder.kernel
 
@@ -124,7 +142,7 @@ def _can_fuse_producer(producer: Group, group: Group) -> bool:
     (x, weights, _), between = first.inputs, second.inputs[0]
     return (
         x.dtype is between.dtype is DType.FLOAT32
-        and between.type.nbytes >= _UNCACHED_BYTES
+        and typical(between.type.nbytes) >= _UNCACHED_BYTES
         and first.op == tosa.Conv()
         and weights.shape[1:3] == (1, 1)
         and x.node not in producer.nodes
@@ -142,8 +160,13 @@ def _boxes(group: Group) -> Iterator[tuple[Shape, Shape]]:
     """
     shape = group.root.output.shape
     for node in group.nodes:
-        if isinstance(node.op, tosa.Concat) and node.output.shape == shape and not group.anchor:
-            if math.prod(shape[(axis := node.op.axis) + 1 :]) > 1 or len(node.inputs) > MAX_CUTS:
+        if (
+            isinstance(node.op, tosa.Concat)
+            and surely_same(node.output.shape, shape)
+            and not group.anchor
+        ):
+            has_rows = typical(math.prod(shape[(axis := node.op.axis) + 1 :])) > 1
+            if has_rows or len(node.inputs) > MAX_CUTS:
                 origin = [0] * len(shape)
                 for part in node.inputs:
                     if part.type.size:

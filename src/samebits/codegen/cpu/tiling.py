@@ -20,6 +20,7 @@ from samebits.codegen.index import Counter, Index, Position, flatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned, expressions
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node, Shape
+from samebits.ir.sizes import hint, surely_le, typical, varies
 from samebits.numerics.ranges import dot_product_ranges
 from samebits.numerics.scalar import Expr, const, postorder
 
@@ -39,7 +40,8 @@ class Filter:
     """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
 
     A product of two computed matrices has no `weights`. If `fold` is above one, the `O` output
-    channels are those of `fold` neighbouring pixels together.
+    channels are those of `fold` neighbouring pixels together. If `is_shared`, other programs use
+    the same packed weights, so their layout must depend on no size of the input.
     """
 
     weights: Array | None
@@ -48,6 +50,7 @@ class Filter:
     groups: int
     input_zp: int
     fold: int = 1
+    is_shared: bool = False
 
     @staticmethod
     def of(node: Node) -> Filter | None:
@@ -89,7 +92,8 @@ class Filter:
 
     @property
     def is_pointwise(self) -> bool:
-        return {*self.size, *self.window.stride} == {1} and not np.any(self.window.padding)
+        is_padded = not surely_le(sum(map(sum, self.window.padding)), 0)
+        return {*self.size, *self.window.stride} == {1} and not is_padded
 
     def folded(self, fold: int) -> Filter:
         """A wider filter that computes `fold` pixels at once, from shifted copies of this one."""
@@ -110,6 +114,8 @@ class Filter:
 
 class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
+
+    block_size: int  # of channels
 
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
@@ -152,10 +158,11 @@ class TiledKernel:
         next. They share out the channels instead if there are few rows, or the weights are larger
         than the activations.
         """
-        b, weights = self.builder, self.node.inputs[1].type.size
-        few_rows = math.prod(self.output.shape[:-1]) < _FEW_ROWS or images * rows < _FEW_ITEMS
-        heavy = weights > self.x.type.size + self.output.type.size
-        by_channel = (few_rows or heavy) and blocks >= min(images * rows, _FEW_ITEMS)
+        b, weights, items = self.builder, hint(self.node.inputs[1].type.size), hint(images * rows)
+        few_rows = hint(math.prod(self.output.shape[:-1])) < _FEW_ROWS or items < _FEW_ITEMS
+        heavy = weights > hint(self.x.type.size + self.output.type.size)
+        fewest = min(typical(images * rows), _FEW_ITEMS)
+        by_channel = (few_rows or heavy) and hint(blocks) >= fewest
         row_blocks = ceil_div(rows, most)
         most = ceil_div(rows, row_blocks)
         with ExitStack() as stack:
@@ -176,11 +183,19 @@ class TiledKernel:
         A short last block gets its own code. So does each side of a PAD or a CONCAT in the
         epilogue.
         """
+        if varies(total):
+            b, last = self.builder, (total - 1) // size
+            with b.when(index.below(last)):
+                yield b.named(index.expr, 0, last - 1), size
+            with b.when(~index.below(last)):
+                yield Index.of(last), total - last * size
+            return
         counters = [Counter(0, extent - 1) for extent in self.output.shape]
         with self.builder.aside() as probe:
             total_here = self.builder.let(const(0, self.node.output.dtype))
             self.builder.let(self.tensors.result(tuple(map(Index.of, counters)), total_here))
         inside = cuts(counters[-1], probe) if total == self.output.shape[-1] else []
+        inside = [cut for cut in inside if not varies(cut)]
         ends = {edge for cut in [*inside, total] for edge in (cut // size, ceil_div(cut, size))}
         for first, stop in itertools.pairwise(sorted({0, *ends})):
             with self.builder.when((index - first).inside(stop - first)):
@@ -198,7 +213,7 @@ class TiledKernel:
         in the result that belongs.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
-        padded = aligned(count, lanes)
+        padded = self.block_size if varies(count) else aligned(count, lanes)
         with self.vectors.over(padded) as lane:
             rows = totals(lane)
             tile = b.local(self.ukernel.lane, len(rows) * padded)
@@ -212,6 +227,9 @@ class TiledKernel:
                 total += self.tensors.constant(self.late_bias, at[-1:]).cast(total.dtype)
             self.put(at, self.tensors.result(at, total.cast(dtype)))
 
+        if varies(count):
+            sweep(self.vectors, (len(rows), count), lambda at: store(*at))
+            return
         with b.aside() as probe:
             store(Index(), Index())
         light = len(postorder(expressions(probe))) <= _UNROLLED_EPILOGUE

@@ -20,13 +20,17 @@ from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
 from samebits.codegen.portable import operations
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType
+from samebits.ir.sizes import at_least, maximum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, postorder
 
 _MAX_SIDE = 16
 
 
-def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
-    """None unless the group's tensors are mostly contiguous along some other axis than its last."""
+def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
+    """None unless the group's tensors are mostly contiguous along some other axis than its last.
+
+    The size that comes with the kernel is 1 where its squares fit, and elsewhere 0.
+    """
     b, output = Builder(), group.root.output
     tensors, vectors = Elements(b, group), Vectors(b, 4 * isa.lanes, isa.intrinsics)
     side = min(4 * isa.lanes // output.dtype.size, _MAX_SIDE)
@@ -41,10 +45,12 @@ def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
     runs = Runs(counters, probe)
 
     def contiguous_loads(run: int) -> int:
-        along = counters[runs.axes[run][-1]], 1
-        return sum(load.buffer.kind == "tensor" and along in load.index.terms for load in loads)
+        steps = (
+            x.index.factor(counters[runs.axes[run][-1]]) for x in loads if x.buffer.kind == "tensor"
+        )
+        return sum(surely_equal(step, 1) for step in steps)
 
-    long_runs = [run for run, size in enumerate(runs.sizes) if size >= side]
+    long_runs = [run for run, size in enumerate(runs.sizes) if typical(size) >= side]
     last = len(runs.sizes) - 1
     if last not in long_runs or (read := max(reversed(long_runs), key=contiguous_loads)) == last:
         return None
@@ -60,19 +66,22 @@ def transposing_kernel(group: Group, isa: Isa) -> Kernel | None:
         for down, vector in enumerate(_transposed(b, vectors_down)):
             b.store(result, flatten(position(down, 0), output.shape), vector)
 
+    def start_of(number: Index, size: int) -> Index:
+        start = (number * side).at_most(size - side)
+        return start if surely_le(side, size) else b.named(start.expr, 0, size - side)
+
     # An item reads whole cache lines. The last one of a run also takes what is left over.
     rows, columns = runs.sizes[read], runs.sizes[last]
     each = max(ALIGNMENT // output.dtype.size // side, 1)
-    strips, squares = max(rows // side // each, 1), -(-rows // side)
+    strips, squares = maximum(rows // side // each, 1), -(-rows // side)
     others = [size for run, size in enumerate(runs.sizes[:-1]) if run != read]
     with b.work(math.prod(others) * strips) as item:
         *outer, strip = unflatten(item, (*others, strips))
         count = (strip + 2 - strips).clamped(2) * (squares - strips * each) + each
         with b.loop(-(-columns // side), unroll=False) as x, b.loop(count, unroll=False) as y:
-            row = ((strip * each + y) * side).at_most(rows - side)
-            square(outer, row, (x * side).at_most(columns - side))
+            square(outer, start_of(strip * each + y, rows), start_of(x, columns))
     b.kernel.cost = 2 * operations(group) / isa.lanes
-    return b.kernel
+    return b.kernel, at_least(rows, side) * at_least(columns, side)
 
 
 def _transposed(b: Builder, rows: list[Expr]) -> list[Expr]:

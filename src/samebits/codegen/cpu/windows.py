@@ -14,9 +14,11 @@ from samebits.codegen.elements import under_window
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Buffer, Kernel, RowBlock
+from samebits.ir.sizes import maximum, minimum, typical, varies
 
 _ADDRESSING = 3  # cycles to address a pixel whose image row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
+_JOINED_DEPTH = 256  # from this depth on, a division for each pixel of a tile costs little
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 
 
@@ -25,7 +27,9 @@ def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkerne
 
     The folded filter has zero weights, so this is for integers only: zero times infinity is NaN.
     """
-    if ukernel.input_type.is_float or filter.groups > 1 or filter.window.dilation[-1] > 1:
+    if ukernel.input_type.is_float or filter.is_shared or varies(width):
+        return filter
+    if filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter
     assert filter.weights is not None
     outputs, *_, taps, channels = filter.weights.shape
@@ -50,13 +54,14 @@ class WindowKernel(DenseKernel):
         *_, width, _ = group.root.output.shape
         super().__init__(group, isa, _filling_the_lanes(filter, width, isa, ukernel), ukernel)
         self.width = width // self.filter.fold
+        self.joins_all = varies(width) and self.total_depth >= _JOINED_DEPTH  # rows of a row block
 
     def build(self) -> Kernel:
         b, window, (*images, height, _, _) = self.builder, self.filter.window, self.output.shape
         width = self.width
         (*_, down, across), span = window.stride, window.spans(self.filter.size)[-2]
         planes, pitch = self.filter.size[:-2], self.x.shape[-2] + sum(window.padding[-1])
-        if window.dilation[-2] > 1 and span * pitch > self.budget:
+        if window.dilation[-2] > 1 and typical(span * pitch) > self.budget:
             planes, span = self.filter.size[:-1], 1
         rows, tile = self._best_line(may_join=down <= span)
         line, lines = rows * width, height // rows
@@ -65,7 +70,7 @@ class WindowKernel(DenseKernel):
         # Neighbouring row blocks both pack the rows between them. A transpose makes that costly.
         transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
         fewest = (ceil_div(span, down) - 1) * (4 if transposed else 1)
-        most = min(ceil_div(max(fitting, fewest, 1), rows), lines)
+        most = minimum(ceil_div(maximum(fitting, max(fewest, 1)), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
         for axis in range(len(planes)):
@@ -85,17 +90,32 @@ class WindowKernel(DenseKernel):
         tiles = ceil_div(line, self.tile_rows)
         iterations = ceil_div(lines, ceil_div(lines, most)) * tiles
         blocks = self.row_and_channel_blocks(math.prod(images), lines, most, pack_input)
+
+        def tile_at(pixel: Index, count: int) -> list[Index]:
+            pixels = (divmod(pixel + at, width) for at in range(count))
+            return [y * down * pitch + x * across for y, x in pixels]
+
         for (image, first, size), block in blocks:
-            with b.loop(size, unroll=False) as number, b.loop(tiles, unroll=False) as along:
-                start = (along * self.tile_rows).at_most(line - self.tile_rows)
-                pixels = (divmod(number * line + start + at, width) for at in range(self.tile_rows))
-                starts = [y * down * pitch + x * across for y, x in pixels]
-                first_row = (image * lines + (first + number).at_most(lines - 1)) * line + start
-                self.tile(source, starts, first_row, block, number * tiles + along, iterations)
+            if self.joins_all:
+                origin = (image * lines + first) * line
+                for along, start, count in self.row_tiles(0, size * line):
+                    starts = [b.named(x.expr, x.low, x.high) for x in tile_at(start, count)]
+                    self.tile(source, starts, origin + start, block, along, iterations)
+                continue
+            with b.loop(size, unroll=False) as number:
+                origin = (image * lines + (first + number).at_most(lines - 1)) * line
+                for along, start, count in self.line_tiles(line):
+                    starts, iteration = (
+                        tile_at(number * line + start, count),
+                        number * tiles + along,
+                    )
+                    self.tile(source, starts, origin + start, block, iteration, iterations)
         return b.kernel
 
     def _best_line(self, may_join: bool) -> tuple[int, TileShape]:
         height, width = self.output.shape[-3], self.width
+        if varies(height, width):
+            return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else 12)
         tiles = {1: self.best_tile(width)}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
             if may_join and height % rows == 0:

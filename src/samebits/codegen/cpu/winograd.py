@@ -26,6 +26,7 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, unflatten
 from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
 from samebits.ir import Array, DType, Node
+from samebits.ir.sizes import varies
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
@@ -58,6 +59,8 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     """Whether the form is exact for this convolution, and saves at least a third of the work."""
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
+        return False
+    if filter.is_shared or varies(x.shape):
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False

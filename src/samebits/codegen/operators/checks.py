@@ -11,6 +11,7 @@ from samebits.codegen.index import Index
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import whole_kernels
 from samebits.ir import DType, TensorType, Value
+from samebits.ir.sizes import typical, varies
 from samebits.numerics.scalar import Expr, const, select
 
 _VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
@@ -23,14 +24,14 @@ def _check(op: tosa.Check, group: Group) -> list[Kernel]:
     tested = group.root.inputs[1]
 
     def store_verdict(b: Builder, block: Index, found: Expr) -> None:
-        words = ~op.is_broken_by(found), found, _high_word(found)
+        words = ~_breaks(op, found), found, _high_word(found)
         verdict = b.tensor(Value(_VERDICT))
         for at, word in enumerate(words):
             b.store(verdict, at, word.cast(DType.INT32))
 
-    if tested.type.size <= _ONE_BLOCK:
+    if typical(tested.type.size) <= _ONE_BLOCK:
         return [_search(op, tested, 1, store_verdict)]
-    blocks = math.isqrt(tested.type.size)
+    blocks = math.isqrt(typical(tested.type.size))
     firsts = Value(TensorType(tested.dtype, (blocks,)))
     return [
         _search(op, tested, blocks, lambda b, block, x: b.store(b.tensor(firsts), block, x)),
@@ -49,10 +50,14 @@ def _search(
         found = b.let(elements.load(last.at_most(size - 1)))
         with b.loop(length, start=1) as back:
             element = b.let(elements.load((last - back).at_most(size - 1)))
-            b.assign(found, select(op.is_broken_by(element), element, found))
+            b.assign(found, select(_breaks(op, element), element, found))
         store(b, block, found)
-    b.kernel.cost = size
+    b.kernel.cost = typical(size)
     return b.kernel
+
+
+def _breaks(op: tosa.Check, x: Expr) -> Expr:
+    return op.is_broken_by(x, lambda n: Index.of(n).expr.cast(x.dtype) if varies(n) else int(n))
 
 
 def _high_word(x: Expr) -> Expr:

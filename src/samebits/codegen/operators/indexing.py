@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from samebits import tosa
 from samebits.codegen.elements import Elements, element
 from samebits.codegen.fusion import Group
@@ -11,6 +9,7 @@ from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import operations, whole_kernels
 from samebits.ir import Node
+from samebits.ir.sizes import common_factor
 from samebits.numerics.scalar import Expr
 
 _MAX_RUN = 64  # neighbouring channels in one work item
@@ -32,7 +31,7 @@ def _scatter(op: tosa.Scatter, group: Group) -> list[Kernel]:
     (values, indices, updates), b = group.root.inputs, Builder()
     tensors, result = Elements(b, group), b.tensor(group.root.output)
     batches, rows, channels = values.shape
-    run = math.gcd(channels, _MAX_RUN)
+    run = common_factor(channels, _MAX_RUN)
     with b.work(batches * channels // run) as item:
         batch, block = unflatten(item, (batches, channels // run))
         if not group.in_place:

@@ -12,6 +12,7 @@ from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import operations, whole_kernels
 from samebits.ir import DType, Shape, Value
+from samebits.ir.sizes import typical
 from samebits.numerics.scalar import Expr, const
 from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
@@ -93,5 +94,5 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
             displaced = get(last := k - 1 - iteration)
             put(last, get(top))
             sink(displaced, top, last)
-    b.kernel.cost = operations(group) + 8 * y.type.size * op.k.bit_length()
+    b.kernel.cost = operations(group) + 8 * typical(y.type.size) * op.k.bit_length()
     return [b.kernel]

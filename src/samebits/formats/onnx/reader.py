@@ -167,7 +167,7 @@ class OnnxModel(Model):
                     raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
                 outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
         scope.refusals.check()
-        computed = {name: value for name, value in inputs.items() if value.data is None}
+        computed = {name: value for name, value in inputs.items() if not value.is_constant}
         return canonicalize(Graph(computed, outputs), fuse_qdq=True)
 
     def partitioner(self) -> OnnxPartitioner:

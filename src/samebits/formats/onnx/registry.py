@@ -150,7 +150,7 @@ def call_reader(
     attributes: Mapping[str, Any],
 ) -> Sequence[Operand]:
     """Check a node's operands and attributes against the signature of `reader`, and call it."""
-    check_node(reader, [isinstance(x, Value) and x.data is None for x in operands], attributes)
+    check_node(reader, [isinstance(x, Value) and not x.is_constant for x in operands], attributes)
     signature = _signature(reader)
     extra = {"context": context} if "context" in signature.parameters else {}
     try:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.ops.arrays import truncating_cast
-from samebits.ir import DType, Shape, Value, constant
+from samebits.ir import DType, Shape, Value
 from samebits.passes.layout import is_constant
 
 _NOT_IN_FLOAT64 = ("atan2", "cos", "erf", "gelu", "sin")
@@ -20,7 +20,7 @@ def binary(function: str, a: Value | ArrayLike, b: Value | ArrayLike) -> Value:
     """A number or an array takes the type of the other operand."""
     dtype = next(x.dtype for x in (a, b) if isinstance(x, Value))
     _check_type(function, dtype)
-    operands = (x if isinstance(x, Value) else constant(x, dtype) for x in (a, b))
+    operands = (x if isinstance(x, Value) else tosa.sized(x, dtype) for x in (a, b))
     return layers.binary(function, *operands)
 
 

@@ -15,8 +15,10 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.ir import Array, DType, Shape, TensorType, Value, constant
-from samebits.layers.arranging import along, shuffled
+from samebits.formats.ops.operands import constant_value
+from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.sizes import surely_le, varies
+from samebits.layers.arranging import positions_along, shuffled
 from samebits.tosa.reduction import Reduction
 
 
@@ -66,33 +68,43 @@ def with_length(x: Value, axis: int, length: int) -> Value:
 
 def zeros(shape: Sequence[int], dtype: DType) -> Value:
     declared = TensorType(dtype, tuple(shape))  # refuses a shape that is too large to allocate
+    if varies(declared.shape):
+        return tosa.broadcast_to(constant(0, dtype), declared.shape)
     return Value(declared, data=np.zeros(declared.shape, dtype.numpy))
 
 
 def strided_slice(x: Value, axis: int, positions: range) -> Value:
     """The elements at `positions`, which all lie inside the axis."""
-    count, step = len(positions), positions.step
-    if count <= 1 or step == 1:
-        start = positions[0] if count else 0
+    return evenly_spaced(x, axis, positions.start, len(positions), positions.step)
+
+
+def evenly_spaced(x: Value, axis: int, first: int, count: int, step: int) -> Value:
+    """`strided_slice` for sizes that may vary, which a `range` cannot hold."""
+    if step == 1 or count <= 1:
+        start = first if count else 0
         return tosa.slice_axis(x, axis, start, start + count)
     if step < 0:
-        return tosa.Reverse(axis)(strided_slice(x, axis, positions[::-1]))
-    start = min(positions[0], x.shape[axis] - count * step)
+        return tosa.Reverse(axis)(evenly_spaced(x, axis, first + (count - 1) * step, count, -step))
+    start = min(first, x.shape[axis] - count * step)
     if start < 0:
-        return gather(x, constant(positions), axis)
+        return _gathered(x, tosa.add(tosa.mul(tosa.arange(count), step), first), axis)
     blocks = tosa.slice_axis(x, axis, start, start + count * step)
     blocks = tosa.reshape(blocks, with_size(x.shape, axis, count, step))
-    picked = tosa.slice_axis(blocks, axis + 1, positions[0] - start, positions[0] - start + 1)
+    picked = tosa.slice_axis(blocks, axis + 1, first - start, first - start + 1)
     return tosa.reshape(picked, with_size(x.shape, axis, count))
 
 
 def _positions(indices: Value, sizes: int | Shape) -> Value:
     """The indices as non-negative int32. A tuple of `sizes` applies along their last axis."""
     require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
-    if (data := indices.data) is not None:
-        inside = (-np.asarray(sizes) <= data) & (data < np.asarray(sizes))
-        require(inside.all(), f"an index is out of range for the size {sizes}")
     narrow = tosa.cast(indices, DType.INT32)
+    if (data := indices.literal) is not None and data.size:
+        each = sizes if isinstance(sizes, tuple) else (sizes,)
+        for size, column in zip(each, data.reshape(-1, len(each)).T):
+            inside = -size <= int(column.min()) and int(column.max()) < size
+            require(inside, f"an index is out of range for the size {sizes}")
+        if data.min() >= 0:
+            return narrow
     return tosa.select(tosa.greater(0, narrow), tosa.add(narrow, sizes), narrow)
 
 
@@ -100,17 +112,34 @@ def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     """`np.take`. The first `batch_dims` axes of `indices` pair up with those of `x`."""
     batch = x.shape[:batch_dims]
     require(batch_dims <= axis and indices.shape[:batch_dims] == batch, "the batch axes differ")
-    shape = with_size(x.shape, axis, *indices.shape[batch_dims:])
-    positions = _positions(indices, x.shape[axis])
-    if positions.data is not None and positions.data.size and not batch_dims:
-        start, count = int(positions.data.flat[0]), positions.data.size
-        if np.array_equal(positions.data.ravel(), np.arange(start, start + count)):
-            return tosa.reshape(tosa.slice_axis(x, axis, start, start + count), shape)
-    batches, outer = math.prod(batch), math.prod(x.shape[batch_dims:axis])
-    count = math.prod(indices.shape[batch_dims:])
-    each = tosa.broadcast_to(tosa.reshape(positions, (batches, 1, count)), (batches, outer, count))
-    rows = tosa.reshape(x, (batches * outer, x.shape[axis], math.prod(x.shape[axis + 1 :])))
-    return tosa.reshape(tosa.Gather()(rows, tosa.reshape(each, (batches * outer, count))), shape)
+    positions, count = _positions(indices, x.shape[axis]), indices.type.size
+    # Layouts pass through a slice, so its choice matters unless the result is a constant anyway.
+    may_slice = positions.is_constant and not (positions.formula and x.is_constant)
+    if may_slice and count and not batch_dims and (start := _run_start(positions)) is not None:
+        run = tosa.slice_axis(x, axis, start, start + count)
+        return tosa.reshape(run, with_size(x.shape, axis, *indices.shape))
+    return _gathered(x, positions, axis, batch_dims)
+
+
+def _run_start(positions: Value) -> int | None:
+    """The first of some constant positions, if they are consecutive."""
+    if positions.formula and (sizes := positions.sizes) is not None:
+        first: int = sizes.flat[0]
+        return first if all(n == first + at for at, n in enumerate(sizes.flat)) else None
+    flat = constant_value(positions, "positions").ravel()
+    return int(flat[0]) if np.all(np.diff(flat) == 1) else None
+
+
+def _gathered(x: Value, positions: Value, axis: int, batch_dims: int = 0) -> Value:
+    batches, outer = math.prod(x.shape[:batch_dims]), math.prod(x.shape[batch_dims:axis])
+    count = math.prod(positions.shape[batch_dims:])
+    with tosa.in_any_form():
+        each = tosa.reshape(positions, (batches, 1, count))
+        each = tosa.broadcast_to(each, (batches, outer, count))
+        each = tosa.reshape(each, (batches * outer, count))
+        rows = tosa.reshape(x, (batches * outer, x.shape[axis], math.prod(x.shape[axis + 1 :])))
+    shape = with_size(x.shape, axis, *positions.shape[batch_dims:])
+    return tosa.reshape(tosa.Gather()(rows, each), shape)
 
 
 def _strides(shape: Shape) -> list[int]:
@@ -126,10 +155,12 @@ def _element_offsets(x: Value, indices: Value, axis: int) -> Value:
     )
     strides = _strides(x.shape)
     offsets = tosa.mul(_positions(indices, x.shape[axis]), strides[axis])
-    for other in (at for at in range(x.rank) if at != axis and indices.shape[at] > 1):
-        steps = np.arange(indices.shape[other]) * strides[other]
-        offsets = tosa.add(offsets, along(other, x.rank, steps))
-    return tosa.reshape(offsets, (1, indices.type.size))
+    for other, count in enumerate(indices.shape):
+        if other != axis and not surely_le(count, 1):
+            steps = tosa.mul(positions_along(other, x.rank, count), strides[other])
+            offsets = tosa.add(offsets, steps)
+    with tosa.in_any_form():
+        return tosa.reshape(offsets, (1, indices.type.size))
 
 
 def _column(x: Value) -> Value:
@@ -164,11 +195,10 @@ def _addressed_rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, V
     require(indices.shape[:batch_dims] == batch, "the batch axes differ")
     terms = tosa.mul(_positions(indices, indexed), _strides(indexed))
     offsets = tosa.Reduce("SUM", indices.rank - 1)(terms)
-    return (
-        tosa.reshape(x, map(math.prod, (batch, indexed, rest))),
-        tosa.reshape(offsets, map(math.prod, (batch, indices.shape[batch_dims:-1]))),
-        indices.shape[:-1] + rest,
-    )
+    with tosa.in_any_form():
+        offsets = tosa.reshape(offsets, map(math.prod, (batch, indices.shape[batch_dims:-1])))
+        rows = tosa.reshape(x, map(math.prod, (batch, indexed, rest)))
+    return rows, offsets, indices.shape[:-1] + rest
 
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
@@ -190,24 +220,35 @@ def pad_from_within(x: Value, padding: Sequence[Sequence[int]], mode: str) -> Va
     for axis, (before, after) in enumerate(padding):
         if before or after:
             size = x.shape[axis]
-            require(size and min(before, after) >= 0, f"axis {axis} cannot be padded this way")
+            require(size and before >= 0 and after >= 0, f"axis {axis} cannot be padded this way")
             x.type.with_shape(with_size(x.shape, axis, before + size + after))  # checks the size
-            positions = np.pad(np.arange(size), (before, after), cast(Any, mode))
-            start = [_border(x, axis, positions[:before])] if before else []
-            end = [_border(x, axis, positions[-after:])] if after else []
+            start = [_border(x, axis, mode, before, at_end=False)] if before else []
+            end = [_border(x, axis, mode, after, at_end=True)] if after else []
             x = tosa.concat([*start, x, *end], axis)
     return x
 
 
-def _border(x: Value, axis: int, positions: Array) -> Value:
+def _border(x: Value, axis: int, mode: str, count: int, at_end: bool) -> Value:
     """Uses slices where possible: the layout pass moves transposes past those, not past gathers."""
-    first, steps = int(positions[0]), set(np.diff(positions).tolist()) or {1}
-    if len(steps) > 1:
-        return gather(x, constant(positions), axis)
-    if step := steps.pop():
-        return strided_slice(x, axis, range(first, first + step * len(positions), step))
+    size = x.shape[axis]
+    if mode == "edge":
+        first, step = (size - 1) * at_end, 0
+    elif count + (mode == "reflect") <= size:
+        first, step = {
+            "reflect": (size - 2 if at_end else count, -1),
+            "symmetric": (size - 1 if at_end else count - 1, -1),
+            "wrap": (0 if at_end else size - count, 1),
+        }[mode]
+    else:
+        padding = (0, count) if at_end else (count, 0)
+        positions = np.pad(np.arange(size), padding, cast(Any, mode))[size * at_end :][:count]
+        first, (step, *others) = int(positions[0]), set(np.diff(positions).tolist()) or {1}
+        if others:
+            return gather(x, constant(positions), axis)
+    if step:
+        return evenly_spaced(x, axis, first, count, step)
     edge = tosa.slice_axis(x, axis, first, first + 1)
-    return tosa.broadcast_to(edge, with_size(x.shape, axis, len(positions)))
+    return tosa.broadcast_to(edge, with_size(x.shape, axis, count))
 
 
 def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:
@@ -215,7 +256,7 @@ def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Val
     spread = expand_dims(indices, axis)
     spread.type.with_shape(with_size(spread.shape, axis, depth))  # checks the size
     wide = spread if spread.dtype.bits >= 32 else tosa.cast(spread, DType.INT32)
-    hot = tosa.equal(wide, along(axis, spread.rank, np.arange(depth)))
+    hot = tosa.equal(wide, positions_along(axis, spread.rank, depth, wide.dtype))
     return tosa.select(hot, tosa.reshape(on, ()), tosa.reshape(off, ()))
 
 
@@ -234,10 +275,10 @@ def reverse_sequence(x: Value, lengths: Value) -> Value:
     """`x[time, batch, ...]` with the first `lengths[batch]` steps of each sequence reversed."""
     require(lengths.shape == x.shape[1:2], "each sequence needs a length")
     steps, batch = x.shape[:2]
-    time, ends = constant(np.arange(steps)[:, None], DType.INT32), tosa.cast(lengths, DType.INT32)
+    time, ends = positions_along(0, 2, steps), tosa.cast(lengths, DType.INT32)
     source = tosa.select(tosa.greater(ends, time), tosa.sub(tosa.sub(ends, 1), time), time)
     rows = tosa.reshape(x, (steps * batch, *x.shape[2:]))
-    return gather(rows, tosa.add(tosa.mul(source, batch), np.arange(batch)), 0)
+    return gather(rows, tosa.add(tosa.mul(source, batch), tosa.arange(batch)), 0)
 
 
 def shifted(x: Value, axis: int, distance: int, fill: int | None) -> Value:

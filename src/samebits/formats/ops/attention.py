@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
-
 from samebits import layers, tosa
 from samebits.errors import require
 from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.arithmetic import add, div, matmul, mul, sub, unary, widened
 from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import positions_along
 
 
 def split_heads(x: Value, heads: int) -> Value:
@@ -56,8 +55,10 @@ def mask_bias(allowed: Sequence[Value], dtype: DType, low: float = -math.inf) ->
 
 def positions(count: int, offset: Value | int = 0) -> Value:
     """`count` positions in a sequence from `offset` on, as `[batch or 1, 1, count, 1]`."""
-    start = tosa.cast(offset if isinstance(offset, Value) else constant(offset), DType.INT32)
-    return tosa.add(tosa.reshape(start, (-1, 1, 1, 1)), np.arange(count)[:, None])
+    start = tosa.cast(
+        offset if isinstance(offset, Value) else tosa.sized(offset, DType.INT32), DType.INT32
+    )
+    return tosa.add(tosa.reshape(start, (-1, 1, 1, 1)), positions_along(0, 2, count))
 
 
 def attend(
@@ -77,8 +78,8 @@ def attend(
     The queries follow `past_length` cached keys, or are the last of the `lengths` valid ones.
     `window` is how many earlier and later keys a query sees, or -1 for all: (-1, 0) is causal.
     """
-    raw, keys = scores_of(query, key, scale), np.arange(key.shape[2])
-    lengths = lengths and checks.within(lengths, 0, len(keys), "a sequence length")
+    raw, keys = scores_of(query, key, scale), tosa.arange(key.shape[2])
+    lengths = lengths and checks.within(lengths, 0, key.shape[2], "a sequence length")
     offset = tosa.sub(lengths, query.shape[2]) if lengths else past_length
     at, allowed, biases = positions(query.shape[2], offset), [], []
     if lengths:
@@ -88,7 +89,7 @@ def attend(
     if window[0] >= 0:
         allowed.append(tosa.greater_equal(keys, tosa.sub(at, window[0])))
     if mask:
-        rest = [*[(0, 0)] * (mask.rank - 1), (0, len(keys) - mask.shape[-1])]
+        rest = [*[(0, 0)] * (mask.rank - 1), (0, key.shape[2] - mask.shape[-1])]
         if mask.dtype is DType.BOOL:
             allowed.append(tosa.pad(mask, rest, False))
         else:
@@ -102,7 +103,7 @@ def attend(
     probs = tosa.cast(layers.Softmax(3)(precise), raw.dtype)
     if bias:  # a query that may see no key gives zeros
         blind = tosa.equal(tosa.Reduce("MAX", bias.rank - 1)(bias), -math.inf)
-        if blind.data is None or blind.data.any():
+        if blind.literal is None or blind.literal.any():
             probs = tosa.select(blind, 0, probs)
     return weighted(probs, value), [raw, limited, biased, probs]
 

@@ -10,6 +10,7 @@ from samebits.errors import Requirement, require
 from samebits.ir import DType, Graph, Node, Shape, Value
 from samebits.ir.graph import current_sources
 from samebits.ir.rewrite import rewrite
+from samebits.ir.sizes import surely_equal
 from samebits.passes.tensor_ranges import range_of
 
 
@@ -19,12 +20,13 @@ def _checked(
     dtype = tested.dtype
     require(dtype.is_integer, f"{rule}, so it cannot be {dtype}")
     low, high = max(low, dtype.min), min(high, dtype.max)
-    if (low, high, excluded) == (dtype.min, dtype.max, None) or not tested.type.size:
+    if (excluded, low, high) == (None, dtype.min, dtype.max) or not tested.type.size:
         return x
     if low > high:  # no value passes. Use an empty range whose bounds fit every type
         low, high = 1, 0
     check = tosa.Check(Requirement(next(iter(current_sources()), ""), rule, low, high, excluded))
-    return x if tested.data is not None and not check.failure(tested.data) else check(x, tested)
+    known = tested.literal if x.is_constant else tested.data
+    return x if known is not None and check.passes(known) else check(x, tested)
 
 
 def within(x: Value, low: int, high: int, role: str, tested: Value | None = None) -> Value:
@@ -49,7 +51,7 @@ def coordinates(x: Value, sizes: Shape, *, from_end: bool = False, role: str = "
     """The last axis of `x` holds an index for each of the first `sizes`."""
     require(x.rank, "the indices need an axis of coordinates")
     sizes, result = sizes[: x.shape[-1]], x
-    if len(set(sizes)) == 1:
+    if sizes and all(surely_equal(size, sizes[0]) for size in sizes):
         return indices(x, sizes[0], from_end=from_end, role=role)
     for at, size in enumerate(sizes):
         column = tosa.slice_axis(x, x.rank - 1, at, at + 1)

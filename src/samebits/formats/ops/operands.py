@@ -7,9 +7,7 @@ from collections.abc import Iterable, Sequence
 from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require, support
 from samebits.errors.advice import advice
 from samebits.ir import Array, Node, Shape, Value
-from samebits.ir.graph import nodes_between
-
-MAX_SHAPE_ELEMENTS = 64  # an input that determines a shape is small; a larger one is data
+from samebits.ir.graph import MAX_SHAPE_ELEMENTS, nodes_between
 
 
 class NeedsValuesError(InputError):
@@ -29,8 +27,8 @@ def refuse_failing_constants(nodes: Iterable[Node]) -> None:
     from samebits.tosa import Check  # a cached program starts without the operators
 
     for node in nodes:
-        if isinstance(node.op, Check) and (data := node.inputs[1].data) is not None:
-            if error := node.op.failure(data):
+        if isinstance(node.op, Check) and (data := node.inputs[1].literal) is not None:
+            if data.size and not node.op.passes(data) and (error := node.op.failure(data)):
                 raise ConstantCheckError(
                     f"{error.finding} The value is a constant, or follows from the inputs' shapes "
                     "or from a frozen input. Correct those, or else the model."
@@ -43,14 +41,17 @@ def constant_value(value: Value, role: str) -> Array:
         return value.data
     refuse_failing_constants(nodes := nodes_between([], [value]))
     ancestors = [value, *(x for node in nodes for x in node.inputs)]
-    roots = dict.fromkeys(x for x in ancestors if x.node is None and x.data is None)
+    roots = dict.fromkeys(x for x in ancestors if x.node is None and not x.is_constant)
     names = [x.label.name for x in roots if x.label and x.type.size <= MAX_SHAPE_ELEMENTS]
     support(names and len(names) == len(roots), f"{role} computed from the input's data")
     raise NeedsValuesError(names)
 
 
 def constant_integers(value: Value, role: str) -> Shape:
+    """They may be sizes that vary."""
     require(value.dtype.is_integer, f"{role} must be integers, not {value.dtype}")
+    if (sizes := value.sizes) is not None:
+        return tuple(sizes.flat)
     return tuple(constant_value(value, role).ravel().tolist())
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from samebits import tosa
 from samebits.formats.ops import arrays
 from samebits.formats.ops.arithmetic import add, mul, sub, widened
 from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import positions_along
 from samebits.layers.scanning import scan
 
 Activation = Callable[[Value], Value]
@@ -117,7 +116,7 @@ def run_sequence(
     sequences = [in_order(projected)]
     if lengths:
         ends = tosa.reshape(tosa.cast(lengths, DType.INT32), (projected.shape[1], 1))
-        sequences.append(tosa.greater(ends, np.arange(projected.shape[0]).reshape(-1, 1, 1)))
+        sequences.append(tosa.greater(ends, positions_along(0, 3, projected.shape[0])))
     last, (outputs,) = scan(advance, states, sequences)
     if lengths:
         last = [tosa.select(tosa.greater(ends, 0), state, 0) for state in last]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from samebits.formats.ops.arithmetic import add, mul
 from samebits.formats.ops.operands import constant_value
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.arranging import along, take
+from samebits.layers.resize import doubles
 
 F32 = np.float32
+EXACT_IN_F32 = 2**24  # and so are all whole numbers below it
 _MAX_UNROLLED_TAPS = 64  # antialiasing needs more taps, the more it shrinks the image
 _TIE_WIDTH = 1e-6  # a position this close to a half is a tie, as in ONNX Runtime
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -25,6 +28,13 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
     "round_prefer_floor": lambda points: np.ceil(points - 0.5 - _TIE_WIDTH),
     "round_prefer_ceil": lambda points: np.floor(points + 0.5 + _TIE_WIDTH),
+}
+# The transformations and roundings that repeat each pixel when they enlarge by a power of two.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    *itertools.product(
+        ("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")
+    ),
 }
 # The `align_corners` and `half_pixel_centers` of the layer, for each transformation that it has.
 _FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corners": (True, False)}
@@ -46,8 +56,22 @@ class ResizedAxis:
     index: int
     size: int
     resized: int
-    scale: np.float32
+    given_scale: np.float32 | None  # None if it follows from the two sizes
     region: tuple[np.float32, np.float32]
+
+    @property
+    def scale(self) -> np.float32:
+        return self.given_scale or F32(self.resized) / F32(max(self.size, 1))
+
+    @property
+    def is_stretched(self) -> bool:
+        """Whether the scale is the ratio of the two sizes."""
+        if self.given_scale is None:
+            return True
+        above, below = self.given_scale.as_integer_ratio()
+        if self.resized * below == self.size * above and self.resized <= EXACT_IN_F32:
+            return True
+        return bool(self.given_scale == F32(self.resized) / F32(self.size))
 
     def symmetric_centres(self) -> Array:
         """`half_pixel_symmetric` in ONNX Runtime's mix of precisions, which decides its ties."""
@@ -158,8 +182,7 @@ def _bilinear_layer(
 ) -> layers.ImageResize | None:
     if mode == "pytorch_half_pixel" and all(axis.resized > 1 for axis in axes):
         mode = "half_pixel"
-    exact = all(axis.scale == F32(axis.resized) / F32(axis.size) for axis in axes)
-    if mode not in _FLAGS or not exact or not x.dtype.is_float:
+    if mode not in _FLAGS or not x.dtype.is_float or not all(axis.is_stretched for axis in axes):
         return None
     resized = {axis.index: axis.resized for axis in axes}
     size = tuple(resized.get(axis, x.shape[axis]) for axis in perm[1:3])
@@ -189,6 +212,21 @@ def resize(
         return arrays.zeros(result.shape, x.dtype) if axes else x
     require(x.type.size, "an empty tensor cannot grow")
 
+    # These two cases look at no single position, so they let the sizes vary.
+    perm = _layout(x, axes)
+    if (
+        perm
+        and kernel.mode == "nearest"
+        and (transformation, kernel.nearest_rounding) in _REPEATING
+    ):
+        if all(doubles(axis.size, axis.resized) and axis.is_stretched for axis in axes):
+            size = tuple(result.shape[axis] for axis in perm[1:3])
+            return _through(layers.ImageResize(size, "nearest", output=x.quantization), x, perm)
+    if perm and kernel.mode == "linear":
+        smooths = kernel.antialias and any(axis.scale < 1 for axis in axes)
+        if not smooths and (layer := _bilinear_layer(x, axes, transformation, perm)):
+            return _through(layer, x, perm)
+
     points = {axis.index: axis.points(transformation) for axis in axes}
     if kernel.mode == "nearest":
         support(kernel.nearest_rounding in _ROUNDINGS, f"the rounding {kernel.nearest_rounding!r}")
@@ -197,11 +235,7 @@ def resize(
             points = {axis.index: axis.symmetric_centres().astype(np.float64) for axis in axes}
         y = _nearest(x, axes, {at: rounding(p) for at, p in points.items()})
     else:
-        x, perm = tosa.annotate(x, None), _layout(x, axes)
-        smooths = kernel.antialias and any(axis.scale < 1 for axis in axes)
-        if kernel.mode == "linear" and perm and not smooths:
-            if layer := _bilinear_layer(x, axes, transformation, perm):
-                return _through(layer, x, perm)
+        x = tosa.annotate(x, None)
         taps = {axis.index: _taps(axis, points[axis.index], kernel) for axis in axes}
         y = _interpolated(x, taps, truncates=kernel.mode == "linear" and not kernel.antialias)
     for at, found in points.items() if transformation == "tf_crop_and_resize" else ():

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operators.linear import gemm
@@ -17,6 +15,7 @@ from samebits.formats.ops.arithmetic import add
 from samebits.formats.ops.attention import attend, merge_heads, positions, split_heads
 from samebits.formats.ops.operands import constant_integer
 from samebits.ir import Shape, Value, constant
+from samebits.layers.arranging import positions_along
 
 
 @reads("Attention", since=23)
@@ -79,7 +78,7 @@ def rotary_embedding(
 def _visible(mask: Value, batch: int, keys: int) -> Value:
     """The keys that each query sees. `mask` holds lengths, or a flag for each key or each pair."""
     if mask.shape == (batch,):
-        return tosa.greater(positions(1, mask), np.arange(keys))
+        return tosa.greater(positions(1, mask), tosa.arange(keys))
     support(mask.rank in (2, 3), f"a mask of shape {list(mask.shape)}")
     queries = mask.shape[1] if mask.rank == 3 else 1
     return tosa.greater(tosa.reshape(mask, (mask.shape[0], 1, queries, mask.shape[-1])), 0)
@@ -120,7 +119,7 @@ def multi_head_attention(
     if unidirectional and q.shape[2] > 1:
         at = positions(q.shape[2], past_key.shape[2] if past_key else 0)
         scores = add(
-            scores, attention.mask_bias([tosa.greater_equal(at, np.arange(keys))], scores.dtype)
+            scores, attention.mask_bias([tosa.greater_equal(at, tosa.arange(keys))], scores.dtype)
         )
     return [merge_heads(attention.weighted(layers.Softmax(3)(scores), v)), k, v]
 
@@ -185,8 +184,8 @@ def _cached(past: Value | None, new: Value, at: Value, length: int) -> Value:
     """A cache of `length` positions: what `past` holds before `at`, then `new`, then zeros."""
     kept = past or arrays.zeros(arrays.with_size(new.shape, 2, 0), new.dtype)
     padded = tosa.pad(kept, ((0, 0), (0, 0), (0, length - kept.shape[2]), (0, 0)))
-    source = tosa.sub(np.arange(length)[:, None], tosa.slice_axis(at, 2, 0, 1))
-    rows = tosa.reshape(tosa.Clamp(0, new.shape[2] - 1)(source), (-1, length))
+    source = tosa.sub(positions_along(0, 2, length), tosa.slice_axis(at, 2, 0, 1))
+    rows = tosa.reshape(tosa.minimum(tosa.maximum(source, 0), new.shape[2] - 1), (-1, length))
     moved = arrays.gather(new, tosa.broadcast_to(rows, (new.shape[0], length)), 2, batch_dims=1)
     later = tosa.select(tosa.greater(new.shape[2], source), moved, 0)
     return tosa.select(tosa.greater(0, source), padded, later)
@@ -196,7 +195,7 @@ def _shared(past: Value | None, last_positions: Value, length: int) -> Value:
     """A cache that another layer has already filled, with zeros after its last position."""
     require(past and past.shape[2] == length, "with no new keys, the cache must hold them all")
     assert past
-    held = tosa.greater_equal(positions(1, last_positions), np.arange(length)[:, None])
+    held = tosa.greater_equal(positions(1, last_positions), positions_along(0, 2, length))
     return tosa.select(held, past, 0)
 
 
@@ -258,7 +257,7 @@ def group_query_attention(
     else:
         k, v = (_shared(past, last_positions, length) for past in (past_key, past_value))
 
-    keys = np.arange(total)
+    keys = tosa.arange(total)
     scores = attention.scores_of(q, tosa.slice_axis(k, 2, 0, total), scale)
     scores = attention.soft_capped(scores, softcap)
     if attention_bias:

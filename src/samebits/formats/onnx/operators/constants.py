@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers, constant_value, normalized_axis
 from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.sizes import as_size, varies
 
 
 @reads("Constant")
@@ -44,13 +46,13 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 @reads("Shape")
 @keeps_scales
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return constant(x.shape[start:end], DType.INT64)
+    return tosa.sized(x.shape[start:end], DType.INT64)
 
 
 @reads("Size")
 @keeps_scales
 def size_of(x: Value) -> Value:
-    return constant(x.type.size, DType.INT64)
+    return tosa.sized(x.type.size, DType.INT64)
 
 
 @reads("EyeLike")
@@ -59,13 +61,24 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     return constant(np.eye(x.shape[0], x.shape[1], k), dtype_of(dtype) if dtype else x.dtype)
 
 
+def _number(x: Value, role: str) -> Any:
+    """The one value of `x`, which may be a size that varies."""
+    sizes = x.sizes
+    return (constant_value(x, role) if sizes is None else sizes).item()
+
+
 @reads("Range", "com.microsoft.Range")
 def range_node(
     start: Value, limit: Value, delta: Value | None = None, *, stash_type: int = 1
 ) -> Value:
-    first, end = (constant_value(x, "a bound").item() for x in (start, limit))
+    first, end = (_number(x, "a bound") for x in (start, limit))
     step = 1 if delta is None else constant_value(delta, "a step").item()
     require(step, "the step must not be zero")
+    numbers = (n for n in (first, end, step) if not varies(n))
+    if varies(first, end) and all(abs(n) < 2**31 and n % 1 == 0 for n in numbers):
+        first, end, step = map(as_size, (first, end, step))
+        steps = tosa.arange(max(-((first - end) // step), 0), DType.INT64)
+        return tosa.cast(tosa.add(tosa.mul(steps, step), first), start.dtype)
     require(math.isfinite((end - first) / step), "the range must be finite")
     count = -((first - end) // step) if start.dtype.is_integer else math.ceil((end - first) / step)
     (count,) = TensorType(start.dtype, (max(count, 0),)).shape

@@ -31,7 +31,7 @@ def _flag(operand: Operand) -> Value:
 def _is_setting(x: Value) -> bool:
     """Whether only integer and bool inputs decide `x`, as a sample rate or a mode does."""
     ancestors = [x, *(value for node in nodes_between([], [x]) for value in node.inputs)]
-    return not any(v.dtype.is_float for v in ancestors if v.node is None and v.data is None)
+    return not any(v.dtype.is_float for v in ancestors if v.node is None and not v.is_constant)
 
 
 @reads("If")

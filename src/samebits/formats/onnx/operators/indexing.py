@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.arithmetic import binary
 from samebits.formats.ops.operands import constant_value, normalized_axis
-from samebits.ir import DType, Value, constant
-from samebits.layers.arranging import along
+from samebits.ir import DType, Value
+from samebits.layers.arranging import positions_along
 from samebits.tosa.reduction import Reduction
 
 # How a scatter combines an update with the old value: for numbers, and for bool.
@@ -78,7 +76,7 @@ def tensor_scatter(
 ) -> Value:
     check_choice("mode", mode, "linear", "circular")
     axis = normalized_axis(axis, cache.rank)
-    positions = constant(along(axis, cache.rank, np.arange(update.shape[axis])), DType.INT64)
+    positions = positions_along(axis, cache.rank, update.shape[axis], DType.INT64)
     if starts is not None:
         if mode == "circular":
             starts = checks.at_least(starts, 0, "a write index")

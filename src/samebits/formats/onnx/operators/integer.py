@@ -54,7 +54,7 @@ def _accumulate(
     outputs, w_zero = weights.shape[0], tosa.reshape(w_zero, (w_zero.type.size,))
     constant_x, constant_w = _uniform(x_zero), _uniform(w_zero)
     if constant_x is None:
-        x = tosa.pad(x, ((0, 0), *window.padding, (0, 0)), x_zero) if np.any(window.padding) else x
+        x = tosa.pad(x, ((0, 0), *window.padding, (0, 0)), x_zero) if window.is_padded else x
         window = Window(window.stride, window.dilation, ((0, 0),) * len(window.stride))
 
     def summed(filters: Value, zero: int) -> Value:

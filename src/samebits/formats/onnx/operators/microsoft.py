@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operators import activations, linear
@@ -133,7 +131,7 @@ def embed_layer_normalization(
     mask_index_type: int = 0,  # only says whether the second output is used
 ) -> list[Value]:
     require(ids.rank == 2, "the ids must have rank 2")
-    position_ids = position_ids or constant(np.arange(ids.shape[1]))
+    position_ids = position_ids or tosa.arange(ids.shape[1], DType.INT64)
 
     def rows(table: Value, picks: Value, role: str) -> Value:
         return arrays.gather(table, checks.indices(picks, table.shape[0], role=role), 0)

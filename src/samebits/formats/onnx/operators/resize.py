@@ -9,7 +9,7 @@ import numpy as np
 from samebits.errors import require, support
 from samebits.formats.onnx.registry import Floats, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops.operands import constant_integers, constant_value, normalized_axes
-from samebits.formats.ops.resize import F32, Interpolation, ResizedAxis, resize
+from samebits.formats.ops.resize import EXACT_IN_F32, F32, Interpolation, ResizedAxis, resize
 from samebits.ir import Array, DType, Shape, Value, constant
 
 
@@ -17,24 +17,37 @@ def _axes(
     x: Value, indices: Shape, roi: Array, scales: Array, sizes: Shape, policy: str
 ) -> list[ResizedAxis]:
     require(sorted((len(scales), len(sizes))) == [0, len(indices)], "it needs scales or sizes")
-    have = np.array([x.shape[index] for index in indices], F32)
+    old_sizes = [x.shape[index] for index in indices]
+    factors: list[np.float32 | None] = [None] * len(indices)
     if sizes:
-        require(min(sizes) >= 0, "the sizes must not be negative")
-        scales = np.array(sizes, F32) / np.maximum(have, 1)
+        require(all(size >= 0 for size in sizes), "the sizes must not be negative")
         common = chosen({"stretch": None, "not_larger": min, "not_smaller": max}, "policy", policy)
         if common:
-            scales = np.full_like(scales, common(scales))
-            sizes = tuple(int(size + 0.5) for size in scales * have)
+            have = np.array(old_sizes, F32)
+            scale = common(np.array(sizes, F32) / np.maximum(have, 1))
+            sizes, factors = tuple(int(size + 0.5) for size in scale * have), [scale] * len(indices)
     else:
         require(np.all((scales > 0) & (scales < 2**31)), "the scales must be positive")
-        sizes = tuple(map(int, scales.astype(F32) * have))
+        sizes, factors = (
+            tuple(map(_scaled, old_sizes, scales.astype(F32))),
+            list(scales.astype(F32)),
+        )
     if not roi.size:
         roi = np.repeat([0, 1], len(indices))
     require(roi.size == 2 * len(indices), "each axis needs a start and an end in roi")
     regions = zip(*roi.astype(F32).reshape(2, -1))
-    old_sizes = (x.shape[index] for index in indices)
-    found = map(ResizedAxis, indices, old_sizes, sizes, scales.astype(F32), regions)
-    return [a for a in found if a.resized != a.size or a.scale != 1 or list(a.region) != [0, 1]]
+    found = map(ResizedAxis, indices, old_sizes, sizes, factors, regions)
+    return [
+        a
+        for a in found
+        if a.given_scale not in (None, 1) or list(a.region) != [0, 1] or a.resized != a.size
+    ]
+
+
+def _scaled(size: int, scale: np.float32) -> int:
+    """The product in float32, rounded down. Where that is exact, the size may vary."""
+    above, below = scale.as_integer_ratio()
+    return size * above // below if size * above <= EXACT_IN_F32 else int(scale * F32(size))
 
 
 @reads("Resize", since=11)

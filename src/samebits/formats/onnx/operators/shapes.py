@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import Operand
 from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers, normalized_axes, normalized_axis
-from samebits.ir import DType, Shape, Value, constant
+from samebits.ir import DType, Shape, Value
+from samebits.ir.sizes import varies
 
 
 @reads("Identity")
@@ -42,9 +41,9 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @keeps_scales
 def squeeze(x: Value, axes_operand: Value | None = None, *, axes: Shape = ()) -> Value:
     axes = constant_integers(axes_operand, "axes") if axes_operand else axes
-    ones = {axis for axis, size in enumerate(x.shape) if size == 1}
-    dropped = {normalized_axis(axis, x.rank) for axis in axes} or ones
-    require(dropped <= ones, f"the axes {list(axes)} of {list(x.shape)} must have size one")
+    named = {normalized_axis(axis, x.rank) for axis in axes}
+    dropped = {axis for axis in named or range(x.rank) if x.shape[axis] == 1}
+    require(named <= dropped, f"the axes {list(axes)} of {list(x.shape)} must have size one")
     return arrays.squeeze(x, dropped)
 
 
@@ -74,7 +73,8 @@ def expand(x: Value, shape: Value) -> Value:
 @keeps_scales
 def tile(x: Value, repeats: Value) -> Value:
     multiples = constant_integers(repeats, "repeats")
-    return x if multiples == (1,) * x.rank else tosa.Tile(multiples)(x)
+    y = tosa.Tile(multiples)(x)
+    return x if tosa.is_unchanged(x, y.shape) else y
 
 
 @reads("Concat")
@@ -117,11 +117,20 @@ def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape
     require(len(starts) == len(ends) == len(axes) == len(steps), "the lists differ in length")
     require(all(steps), "a step must not be zero")
     for start, end, axis, step in zip(starts, ends, axes, steps):
+        size, way = x.shape[axis], 1 if step > 0 else -1
+        low, high = (0, size) if step > 0 else (-1, size - 1)
         # Unlike Python, ONNX starts a backward slice at the first element if it lies before that.
-        start = max(start, -x.shape[axis])
-        stop = None if end in _TO_THE_END else end
-        x = arrays.strided_slice(x, axis, range(x.shape[axis])[start:stop:step])
+        first = _position(start, size, 0, high)
+        to_the_end = not varies(end) and end in _TO_THE_END
+        stop = (high if step > 0 else low) if to_the_end else _position(end, size, low, high)
+        count = max((stop - first - way) // step + 1, 0)
+        x = arrays.evenly_spaced(x, axis, first, count, step)
     return x
+
+
+def _position(given: int, size: int, low: int, high: int) -> int:
+    """A negative position counts from the end."""
+    return min(max(given + size if given < 0 else given, low), high)
 
 
 @reads("Slice")
@@ -216,7 +225,7 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 @reads("Trilu", "com.microsoft.Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     require(x.rank >= 2, "the operand must hold matrices")
-    rows, columns = (constant(np.arange(size), DType.INT64) for size in x.shape[-2:])
+    rows, columns = (tosa.arange(size, DType.INT64) for size in x.shape[-2:])
     edge = tosa.add(tosa.reshape(rows, (*rows.shape, 1)), tosa.reshape(k, ()) if k else 0)
     kept = tosa.greater_equal(columns, edge) if upper else tosa.greater_equal(edge, columns)
     return tosa.select(kept, x, 0)

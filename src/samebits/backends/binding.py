@@ -1,0 +1,95 @@
+"""A loaded program for sizes that vary, and its form for the sizes of one call."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from samebits.backends import native
+from samebits.backends.executable import GraphSignature
+from samebits.codegen.memory import worthwhile_passes
+from samebits.errors import Requirement
+from samebits.ir import Graph, TensorInfo
+
+if TYPE_CHECKING:
+    from samebits.codegen.binding import Binding
+
+
+def binding_facts(binding: Binding, graph: Graph) -> dict[str, Any]:
+    """What `BoundProgram` needs to know. This adds rows to the table, so print that afterwards."""
+    from samebits.codegen.batches import batch_symbol, bytes_used
+
+    slot, tensors = binding.table.slot, (*graph.inputs.values(), *graph.outputs.values())
+    batch, number = None, batch_symbol(graph)
+    if number is not None and number < len(binding.symbols.hints):  # and so not a derived factor
+        computed, weights = bytes_used(graph)
+        largest = binding.table.join("max", dict.fromkeys(map(slot, computed)))
+        batch = number, largest, slot(sum(computed)), slot(weights)
+    return {
+        "batch": batch,
+        "shapes": [list(map(slot, x.shape)) for x in tensors],
+        "requirements": [(slot(x.low), slot(x.high)) for x in binding.program.requirements],
+        "needs": (binding.arena, binding.scratch, binding.shared_cost),
+        "symbols": [factor.name for factor in binding.symbols.factors if factor.op is None],
+        "guards": binding.guards,
+        "slots": len(binding.table.rows),
+    }
+
+
+class BoundProgram:
+    """`address` is that of an `sb_program` for the last sizes that passed the guards.
+
+    One run of it computes one of `passes` equal pieces of the batch.
+    """
+
+    def __init__(self, sized_program: int, facts: dict[str, Any]):
+        self._sized, self._facts, self._library = sized_program, facts, native.runtime_library()
+        self._memory = native.aligned_bytes(self._library.sb_bound_size(sized_program))
+        self._slots = np.zeros(facts["slots"], np.int64)
+        self.address: int = self._memory.ctypes.data
+        self.sizes: Sequence[int] | None = None
+        self._values: list[int] = []  # of the slots, for the whole batch
+        self.passes, self.needs = 1, (0, 0, 0)
+        """The bytes of the arena and of the scratch, and the cycles that threads could share."""
+
+    def bind(self, sizes: Sequence[int]) -> str | None:
+        """None, or else what the program assumes and these sizes break."""
+        if assumed := self._bind(sizes):
+            return assumed
+        self.sizes, self.passes = sizes, 1
+        values = self._values = self._slots.tolist()
+        if self._facts["batch"]:
+            at, *byte_counts = self._facts["batch"]
+            passes = worthwhile_passes(sizes[at], *(values[slot] for slot in byte_counts))
+            if passes > 1 and not self._bind([*sizes[:at], sizes[at] // passes, *sizes[at + 1 :]]):
+                self.passes, values = passes, self._slots.tolist()
+        arena, scratch, cost = (values[slot] for slot in self._facts["needs"])
+        self.needs = arena, scratch, cost * self.passes
+        return None
+
+    def _bind(self, sizes: Sequence[int]) -> str | None:
+        symbols = (ctypes.c_int64 * len(sizes))(*sizes)
+        end = self._library.sb_bind(self._sized, symbols, self._slots.ctypes.data, self.address)
+        if end == len(self._slots):
+            return None
+        return str(self._facts["guards"].get(str(end), "smaller sizes"))
+
+    def signature(self, unbound: GraphSignature) -> GraphSignature:
+        infos = tuple(
+            TensorInfo(x.name, tuple([self._values[at] for at in slots]), x.dtype, x.quantization)
+            for x, slots in zip(unbound.inputs + unbound.outputs, self._facts["shapes"])
+        )
+        count = len(unbound.inputs)
+        return replace(unbound, inputs=infos[:count], outputs=infos[count:])
+
+    def requirement(self, number: int, unbound: Requirement) -> Requirement:
+        low, high = (self._values[slot] for slot in self._facts["requirements"][number])
+        named = zip(self._facts["symbols"], self.sizes or ())
+        where = " and ".join(f"{name} is {size}" for name, size in named if name in unbound.rule)
+        return unbound._replace(
+            rule=unbound.rule + (where and f", where {where}"), low=low, high=high
+        )

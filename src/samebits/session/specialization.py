@@ -1,0 +1,85 @@
+"""Which of a call's sizes are compiled as symbols, and which as numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from samebits.backends.executable import Recipe
+from samebits.ir import Array, DType, Shape, TensorInfo
+from samebits.ir.sizes import symbol
+from samebits.ir.symbols import Symbols
+from samebits.ir.types import MAX_ELEMENTS
+from samebits.loader import Source
+
+_TYPICAL_SIZE = 256  # of a free axis other than the first, which is usually a small batch
+
+
+class Specialization:
+    """The shapes of one call, and the values of its `frozen` inputs, which decide a shape.
+
+    With `free`, each open axis of `inputs` is a symbol unless it is empty, and so is each integer
+    in `frozen`. `sizes` are the symbols' values, and calls with one `key` differ only in those.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[TensorInfo],
+        shapes: Mapping[str, Shape],
+        frozen: Mapping[str, Array],
+        free: bool,
+    ):
+        self.shapes, self.frozen = shapes, frozen
+        self._axes: dict[object, list[tuple[str, int]]] = {}  # those of each symbol
+        self._integers: dict[str, list[int]] = {}
+        for info in inputs if free else ():
+            if info.name not in frozen:
+                self._add_axes(info)
+            elif not info.quantization and _are_sizes(frozen[info.name]):
+                self._integers[info.name] = frozen[info.name].ravel().tolist()
+        self.sizes = [shapes[name][axis] for (name, axis), *_ in self._axes.values()]
+        self.sizes += (n for values in self._integers.values() for n in values)
+        values = [(name, name in self._integers or x.tobytes()) for name, x in frozen.items()]
+        self.key = self._shapes_with(range(-len(self._axes), 0)), values
+
+    def _add_axes(self, info: TensorInfo) -> None:
+        """Axes share a symbol if they have one name and one size. The name alone binds nobody."""
+        for axis, size in enumerate(self.shapes[info.name]):
+            declared = "?" if info.shape is None else info.shape[axis]
+            if isinstance(declared, str) and 0 < size <= MAX_ELEMENTS:
+                key = (info.name, axis, size) if declared == "?" else (declared, size)
+                self._axes.setdefault(key, []).append((info.name, axis))
+
+    def _shapes_with(self, sizes: Iterable[int]) -> dict[str, Shape]:
+        shapes = {name: list(shape) for name, shape in self.shapes.items()}
+        for axes, size in zip(self._axes.values(), sizes):
+            for name, axis in axes:
+                shapes[name][axis] = size
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    def recipe(self, source: Source, constants: Mapping[str, Array]) -> Recipe:
+        symbols = Symbols()
+        shapes = self._shapes_with(
+            symbol(symbols, f"{name}.shape[{axis}]", size, 1, MAX_ELEMENTS, axis and _TYPICAL_SIZE)
+            for ((name, axis), *_), size in zip(self._axes.values(), self.sizes)
+        )
+        values = dict(self.frozen)
+        for name, numbers in self._integers.items():
+            dtype = DType.of(values[name].dtype)
+            ends = max(dtype.min, -MAX_ELEMENTS), min(dtype.max, MAX_ELEMENTS)
+            sizes = (symbol(symbols, f"{name}[{at}]", n, *ends) for at, n in enumerate(numbers))
+            values[name] = np.fromiter(sizes, object).reshape(values[name].shape)
+        return source.recipe(shapes, {**constants, **values}, symbols if self.sizes else None)
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{name!r} = {self.frozen[name].tolist()}"
+            if name in self.frozen
+            else f"{name!r} {list(shape)}"
+            for name, shape in self.shapes.items()
+        )
+
+
+def _are_sizes(x: Array) -> bool:
+    return x.dtype.kind in "iu" and all(abs(n) <= MAX_ELEMENTS for n in x.ravel().tolist())

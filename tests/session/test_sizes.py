@@ -1,0 +1,124 @@
+"""One compilation for many sizes: what is compiled, shared, cached and refused."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+
+from samebits import InputError, Session
+from samebits.backends import cpu
+from samebits.backends.toolchain import cache
+from samebits.formats.model import Model
+from tests.support.checks import assert_same_bits
+from tests.support.onnx_models import onnx_model
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = RANDOM.standard_normal((96, 80), np.float32)
+# A table of 40 positions limits the length. Its slice, and the mask, are computed from sizes.
+ENCODER = onnx_model(
+    """(float[n,t,96] x) => (float[n,t,80] y) {
+        length = Shape<start=1, end=2>(x)  positions = Slice(table, zero, length, zero)
+        a = Add(x, positions)  h = MatMul(a, w)  k = Transpose<perm=[0,2,1]>(h)
+        scores = MatMul(h, k)  masked = Trilu<upper=0>(scores)  y = MatMul(masked, h)
+    }""",
+    w=WEIGHTS,
+    table=RANDOM.standard_normal((40, 96), np.float32),
+    zero=[0],
+)
+# The number of rows is a setting, and only 1 takes the branch.
+CHOICE = onnx_model(
+    """(float[n,96] x, int64[1] rows) => (float[?,80] y) {
+        some = Slice(x, zero, rows, zero)  h = MatMul(some, w)  is_one = Equal(rows, one)
+        y = If(is_one) <then_branch = a () => (p) {p = Neg(h)},
+                        else_branch = b () => (q) {q = Relu(h)}>
+    }""",
+    w=WEIGHTS,
+    zero=[0],
+    one=[1],
+)
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def compilations(caplog):
+    caplog.set_level(logging.INFO, "samebits")
+    return lambda: sum(record.msg.startswith("compiling") for record in caplog.records)
+
+
+def check(session, model, **inputs):
+    expected = Session(model, backend="reference").run(inputs)
+    assert_same_bits(session.run(inputs).values(), expected.values())
+
+
+def test_one_program_serves_every_batch_and_length(compilations, monkeypatch):
+    monkeypatch.setattr(cpu, "THREADED_COST", 0)
+    session = Session(ENCODER, threads=2)
+    for batch, length in [(1, 5), (3, 40), (1, 2), (2, 17), (1, 5), (9, 33)]:
+        check(session, ENCODER, x=floats(batch, length, 96))
+    assert compilations() <= 1
+    for batch, length in [(0, 3), (2, 0)]:
+        assert session.run({"x": floats(batch, length, 96)})["y"].shape == (batch, length, 80)
+    with pytest.raises(InputError, match=r"do not broadcast.*'x' \[1, 41, 96\]"):
+        session.run({"x": floats(1, 41, 96)})
+    check(session, ENCODER, x=floats(2, 17, 96))
+
+
+def test_programs_share_their_weights_and_are_found_without_reading_the_model(
+    compilations, caplog, monkeypatch, tmp_path
+):
+    def run_all(session):
+        for length, rows in [(9, 4), (8, 7), (5, 1), (30, 23), (8, 1)]:
+            x = np.ones((length, 96), "f4")
+            assert session.run({"x": x, "rows": [rows]})["y"].shape == (rows, 80)
+        return {id(executable._shared.memory) for executable in session._executables}
+
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    assert len(run_all(Session(CHOICE))) == 1 and compilations() == 2
+    assert "assumes rows[0] >= 2" in caplog.text
+    (stored,) = cache.directory().glob("*/shared_weights")
+    with monkeypatch.context() as patch:
+        patch.delattr(Model, "read")
+        assert len(run_all(Session(CHOICE))) == 1 and compilations() == 2
+
+    shutil.rmtree(stored.parent)  # as the cache's sweep might
+    monkeypatch.setattr("samebits.backends.weights._loaded", {})
+    check(Session(CHOICE), CHOICE, x=floats(6, 96), rows=np.array([1]))
+
+
+def test_a_constant_that_follows_from_a_size_is_merged_as_it_is_for_fixed_sizes():
+    graph = """(float[n,96] x) => (float[n,80] y) {
+        h = MatMul(x, w)  count = Size(x)  real = Cast<to=1>(count)  y = Mul(h, real)
+    }"""
+    session = Session(model := onnx_model(graph, w=WEIGHTS))
+    for rows in (3, 7):
+        check(session, model, x=floats(rows, 96))
+
+
+def test_an_index_is_checked_against_the_size_of_the_call():
+    session = Session(onnx_model("(float[n] x, int64[2] i) => (float[2] y) {y = Gather(x, i)}"))
+    assert session.run({"x": np.arange(9, dtype="f4"), "i": [8, -9]})["y"].tolist() == [8, 0]
+    with pytest.raises(InputError, match=r"got 8, but .* where x.shape\[0\] is 5"):
+        session.run({"x": floats(5), "i": [0, 8]})
+
+
+@pytest.mark.parametrize(
+    ("graph", "shapes", "cause"),
+    [
+        ("(float[n] a, float[n] b) => (y) {y = Add(a, b)}", [(3,), (4,)], "do not broadcast"),
+        (
+            "(float[1,1,h,w] a) => (y) {y = MaxPool<kernel_shape=[3,3]>(a)}",
+            [(1, 1, 2, 9)],
+            "larger",
+        ),
+        ("(float[n,1] a, float[m] b) => (y) {y = Add(a, b)}", [(70000, 1), (70000,)], "the limit"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_named(graph, shapes, cause):
+    inputs = {name: floats(*shape) for name, shape in zip("ab", shapes)}
+    with pytest.raises(InputError, match=cause) as caught:
+        Session(onnx_model(graph)).run(inputs)
+    assert all(f"{name!r} {list(x.shape)}" in str(caught.value) for name, x in inputs.items())
