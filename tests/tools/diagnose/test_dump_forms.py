@@ -262,3 +262,10 @@ def test_a_model_that_samebits_cannot_read_is_refused(saved, tmp_path):
     np.savez(tmp_path / "dump.npz", x=np.eye(2, dtype="f4"), y=np.eye(2, dtype="f4"))
     with pytest.raises(UnsupportedError, match="Inverse"):
         diff(saved("m.onnx", onnx_model(graph)), f"@dump:{tmp_path}/dump.npz")
+
+
+def test_scores_near_zero_agree(judged):
+    graph = "(float[16] x) => (float[16] y) { a = Neg(x) y = Sigmoid(a) }"
+    x = np.linspace(13, 16, 16, dtype="f4")
+    y = np.float32(1 / (1 + np.exp(x)) + 1e-7)
+    assert judged(onnx_model(graph), {"y": y}, raw, {"x": x}).verdict == "rounding"

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from samebits.ir import Array
+from samebits.ir import Array, Value
 from samebits.tools.diagnose.capture.dumps.files import RAW_SUFFIXES, DumpFile
+from samebits.tools.diagnose.capture.dumps.recognition import TELLING_LEVELS
 from samebits.tools.diagnose.capture.sides import ModelRun, Trace
 from samebits.tools.diagnose.capture.spread import capturable, spread
 from samebits.tools.diagnose.compare.faults import observed_subgraphs
@@ -28,14 +29,16 @@ def next_round(report: DiffReport, a: ModelRun, b: ModelRun) -> NextRound | None
     for side in (b, a):
         if side.traces and side.spec.source.model.can_add_outputs and not side.failure:
             findings = [x for x in report.faults if x.runner == side.spec.runner_name]
-            for purpose, suspects in _suspects(side, findings, side is b):
+            for purpose, suspects in _suspects(
+                side, findings, side is b, report.verdict == "identical"
+            ):
                 if found := _next_round(side, suspects, purpose):
                     return replace(found, is_a=side.spec.source.content == a.spec.source.content)
     return None
 
 
 def _suspects(
-    side: ModelRun, findings: Sequence[Finding], is_b: bool
+    side: ModelRun, findings: Sequence[Finding], is_b: bool, is_identical: bool
 ) -> Iterator[tuple[Purpose, list[Subgraph]]]:
     """Stretches between captured tensors that deserve a closer look, the most urgent first."""
 
@@ -47,7 +50,7 @@ def _suspects(
     if side.spec.dump and findings:
         yield "confirm", [x for x in containing(findings) if len(x.anchors) > 1]
     elif side.spec.dump:
-        yield "rule out", _unverified(side.traces[0])
+        yield "rule out", _unverified(side.traces[0], is_identical)
 
 
 def _stretches(trace: Trace) -> list[Subgraph]:
@@ -58,9 +61,15 @@ def _names(stretch: Subgraph) -> set[str | None]:
     return {tensor_name(node.output, stretch) for node in stretch.nodes}
 
 
-def _unverified(trace: Trace) -> list[Subgraph]:
+def _unverified(trace: Trace, is_identical: bool) -> list[Subgraph]:
     """The stretches in which coarse rounding adds up, so that a small fault could pass for it."""
-    inexact = (x for x in _stretches(trace) if x.output not in trace.reproduced)
+
+    def is_verified(output: Value) -> bool:
+        """One of the many rounding rules may give a few saturated scores by chance."""
+        is_telling = is_identical or len(np.unique(trace.stored(output))) >= TELLING_LEVELS
+        return output in trace.reproduced and is_telling
+
+    inexact = (x for x in _stretches(trace) if not is_verified(x.output))
     coarse = (
         x
         for x in inexact

@@ -14,7 +14,7 @@ from samebits.tools.diagnose.causes.table import FIXES
 from samebits.tools.diagnose.compare.differences import measure
 from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
-from samebits.tools.diagnose.compare.outputs import departure
+from samebits.tools.diagnose.compare.outputs import agree, departure
 from samebits.tools.diagnose.compare.screening import Screen, Trial
 from samebits.tools.diagnose.graph.dequantized import dequantize, limits_of, quantize, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
@@ -68,7 +68,8 @@ def score_departure(exam: Examination, trial: Trial, lossy: bool) -> float:
     links = {x.output.a: x.output for x in exam.pairs if x.output.layout}
     found = 0.0
     for pair, apart in trial.departures.items():
-        if apart > found:
+        # Scores that are all near zero can be far apart in proportion, and still agree.
+        if apart > found and not agree(*trial.outputs[pair]):
             output = mine.network.graph.outputs[pair.a]
             each = []
             for value in _scores(mine.network, output, {*links}, lossy) - {output}:

@@ -27,7 +27,7 @@ _FITS = 0.5
 _CLOSE = 0.01  # errors below this are all as good
 _MAX_TRIALS = 6  # readings of one file that are run through the layers after it
 _MAX_READERS, _MAX_SKIPPED = 2, 16
-_TELLING_LEVELS = 8  # distinct values
+TELLING_LEVELS = 8  # a tensor with fewer distinct values may agree by chance
 _GIVEN = 1 << 30  # the weight of the user's word, against that of one file
 
 
@@ -165,9 +165,7 @@ class Recognizer:
         if entry.source and self._errors(entry)[reading] < _CLOSE:
             return True
         witnesses = [entry] if entry.source else self._readers[entry]
-        return any(
-            len(np.unique(x.samples.get(x.chosen, ()))) >= _TELLING_LEVELS for x in witnesses
-        )
+        return any(len(np.unique(x.samples.get(x.chosen, ()))) >= TELLING_LEVELS for x in witnesses)
 
     def _settle(self, entry: DumpedTensor) -> Reading:
         """The reading that fits, unless what makes it fit is a fault of the device."""
