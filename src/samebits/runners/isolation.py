@@ -1,7 +1,7 @@
 """Running a model so that a refusal, a crash or a hang is returned as a `RunFailure`.
 
 Outside runtimes run in a child process, which is kept for the next job unless anything went wrong
-or the model was large.
+or the job was large.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from samebits.runners.state import FeedingBack, Resetting
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
-_LARGE = 8 << 20  # bytes of a model, after which a child would keep much memory while it waits
+_LARGE = 8 << 20  # bytes of model and tensors, beyond which an idle child holds much memory
 _LOG_LINES = 3
 _MESSAGE_LENGTH = 300
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; import samebits.runners.isolation as i; i.serve()"
@@ -71,12 +71,17 @@ def execute(
         outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
         return outcome
     finally:
-        is_small = job.path is None and len(job.content) < _LARGE
-        if (
-            not (is_small and isinstance(outcome, list))
-            or _idle.setdefault(key, child) is not child
-        ):
+        if not _is_worth_keeping(job, runs, outcome) or _idle.setdefault(key, child) is not child:
             child.stop()
+
+
+def _is_worth_keeping(job: Job, runs: Runs, outcome: list[RunResult] | RunFailure | None) -> bool:
+    if not isinstance(outcome, list) or job.path:
+        return False
+    arrays = [x for inputs in runs for x in inputs.values()]
+    arrays += (y for result in outcome for y in (*result.outputs, *result.tensors.values()))
+    # An output may also be a sequence or a map.
+    return len(job.content) + sum(getattr(x, "nbytes", 0) for x in arrays) < _LARGE
 
 
 def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[RunResult] | RunFailure:

@@ -25,11 +25,13 @@ def _session(
     config: Mapping[str, str] | None,
     level: str = "ORT_ENABLE_ALL",
     save_as: Path | None = None,
+    has_arena: bool = True,
 ) -> Any:
     ort = import_runtime("onnxruntime")
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.enable_cpu_mem_arena = has_arena
     options.optimized_model_filepath = str(save_as or "")
     # The weights go beside a saved model, so that editing it does not copy them.
     saving = {_WEIGHTS_FILE: f"{save_as.stem}.weights", _NO_PACKING: "1"} if save_as else {}
@@ -80,7 +82,7 @@ class WatchedOnnxRuntime(Runtime):
             self._outputs = _output_names(_session(basic, 1, config, "ORT_ENABLE_EXTENDED", fused))
             exposed, self._names = surgery.expose_optimized(named, fused.read_bytes(), {*job.watch})
             fused.write_bytes(exposed)
-            self._session = _session(fused, 1, config, "ORT_DISABLE_ALL")
+            self._session = _session(fused, 1, config, "ORT_DISABLE_ALL", has_arena=False)
         self._last: dict[str, Array] = {}
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:

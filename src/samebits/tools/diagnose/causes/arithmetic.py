@@ -12,8 +12,8 @@ from samebits.ir import Array
 from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import quantize
+from samebits.tools.diagnose.graph.integer_products import IntegerProduct
 from samebits.tools.diagnose.graph.nodes import EditableNode
-from samebits.tools.diagnose.graph.normal_form import IntegerProduct
 
 _INT16 = np.iinfo(np.int16)
 

@@ -61,7 +61,7 @@ def channel_constant(node: EditableNode) -> int | None:
     if not isinstance(node.op, layers.Binary) or len(node.constants) != 1:
         return None
     ((at, constant),) = node.constants.items()
-    return at if constant.values.size in constant.values.shape else None
+    return at if 1 < constant.values.size in constant.values.shape else None
 
 
 def _kind(node: EditableNode) -> tuple[str, bool]:

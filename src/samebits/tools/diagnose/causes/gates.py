@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from samebits.ir import Array
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
+from samebits.tools.diagnose.causes.parameters import difference
+from samebits.tools.diagnose.graph.cells import GRU_GATES, LSTM_GATES
+from samebits.tools.diagnose.graph.node_matching import same_values
 from samebits.tools.diagnose.graph.nodes import EditableNode
-from samebits.tools.diagnose.graph.normal_form import GRU_GATES, LSTM_GATES
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _NAMES = {len(gates): gates for gates in (LSTM_GATES, GRU_GATES)}
+_MAX_SEEN = 24  # constants of the other file: those of its first time steps
+_ROUNDED = 1e-5
 
 Stack = Sequence[EditableNode]
 """Dense layers whose rows, one after the other, are those of all gates."""
@@ -43,8 +48,12 @@ def _joined(stack: Stack, at: int) -> Array:
 
 def _reordered(subgraph: Subgraph, stack: Stack, at: int, order: Order) -> Subgraph:
     blocks = np.split(_joined(stack, at), len(order))
+    return _with_stacked(subgraph, stack, at, np.concatenate([blocks[n] for n in order]))
+
+
+def _with_stacked(subgraph: Subgraph, stack: Stack, at: int, values: Array) -> Subgraph:
     ends = np.cumsum([len(x.weights.values) for x in stack])[:-1]
-    for node, part in zip(stack, np.split(np.concatenate([blocks[n] for n in order]), ends)):
+    for node, part in zip(stack, np.split(values, ends)):
         subgraph = subgraph.edited(node, subgraph.node_for(node.original).with_constant(at, part))
     return subgraph
 
@@ -116,6 +125,37 @@ def gate_order(c: CandidateNode) -> Iterator[Hypothesis]:
         yield from _of_recurrent_layer(c)
     elif c.node.feeds_gates and c.node.is_linear and c.node in c.subgraph.nodes:
         yield from _of_dense_layer(c)
+
+
+def _in_my_order(theirs: Array, mine: Array, gates: int) -> Array:
+    """`theirs`, with the gates in the order that brings it nearest to `mine`."""
+    a, b = (x.reshape(gates, -1) for x in (mine, theirs))
+    apart = np.array([abs(b - block).sum(axis=1) for block in a])
+    order = min(itertools.permutations(range(gates)), key=lambda x: apart[range(gates), x].sum())
+    return b[list(order)].reshape(mine.shape)
+
+
+def cell_constants(c: CandidateNode) -> Iterator[Hypothesis]:
+    """The weights or bias of a cell that the other file spells out, with its own order of gates."""
+    if not (c.node.body and c.node in c.subgraph.nodes and c.replay.other):
+        return
+    stacks, gates = _stacks(c.subgraph, c.node)
+    if not gates or not c.others_have_other_operators:
+        return
+    nodes = (x for x in c.replay.other.all_nodes if x.is_linear or x.is_affine)
+    constants = (constant for x in nodes for constant in x.constants.values())
+    theirs = list({x.values.tobytes(): x for x in itertools.islice(constants, _MAX_SEEN)}.values())
+    for stack, at in itertools.product(stacks, (1, 2)):
+        mine = replace(stack[0].constants[at], values=_joined(stack, at), scale=np.zeros(()))
+        fitting = [x.values for x in theirs if x.values.size == mine.values.size]
+        if at == 2 and fitting[1:]:  # the bias may be in two parts
+            fitting.append(np.sum([x.ravel() for x in fitting], axis=0))
+        for values in fitting:
+            other = replace(mine, values=_in_my_order(values, mine.values, gates), error=_ROUNDED)
+            if not same_values(mine, other):
+                role = ("weights", "bias")[at - 1]
+                edited = _with_stacked(c.subgraph, stack, at, other.values)
+                yield Hypothesis(difference(role, mine, other), edited)
 
 
 def reset_gate(c: CandidateNode) -> Iterator[Hypothesis]:

@@ -112,7 +112,9 @@ def _left_out(c: CandidateNode) -> Iterator[Hypothesis]:
     if node.is_affine and all(x.values.size == 1 for x in node.constants.values()):
         return  # that is a parameter of 0 or 1
     for x in dict.fromkeys(node.variables):
-        if x.type.size == node.output.type.size and not isinstance(node.op, tosa.Reshape):
+        if x.type.size == node.output.type.size and not isinstance(
+            node.op, tosa.Reshape | tosa.Annotate
+        ):
             lost = [str(tensor_name(other)) for other in node.variables if other is not x]
             claim = f"leaves out the {node.op.name}" + f" with {', '.join(lost)}" * bool(lost)
             yield c.edit(claim, node.as_function(layers.Clip(), x))

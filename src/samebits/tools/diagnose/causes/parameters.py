@@ -17,7 +17,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import Constant
+from samebits.tools.diagnose.graph.dequantized import Constant, rms
 from samebits.tools.diagnose.graph.node_matching import (
     changed_attributes,
     differing,
@@ -26,6 +26,7 @@ from samebits.tools.diagnose.graph.node_matching import (
 from samebits.tools.diagnose.graph.nodes import EditableNode
 
 _LISTED = 4  # rows
+_LAST_BITS = 1e-5
 _PARAMETER_NAMES = ("alpha", "beta")  # of an activation function, as ONNX calls them
 _NEUTRAL = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}
 _OPPOSITES = {"add": "sub", "sub": "add", "mul": "div", "div": "mul"}
@@ -84,11 +85,14 @@ def row_factors(mine: Constant, theirs: Constant, rows: int) -> Array | None:
     energy, products = (np.einsum("ij,ij->i", a, x, dtype=np.float64) for x in (a, b))
     factors = np.divide(products, energy, np.ones(rows), where=energy > 0).astype(np.float32)
     column = factors.reshape(-1, *[1] * (mine.values.ndim - 1))
-    scaled = replace(mine, values=mine.values * column, scale=2.2 * mine.scale * abs(column))
-    return factors if same_values(replace(scaled, error=mine.error + 1e-5), theirs) else None
+    scaled = mine.values * column
+    # The factors have an error of their own, so a whole step is allowed on each side.
+    slack = mine.scale * abs(column) + theirs.scale + _LAST_BITS * (abs(scaled) + rms(scaled))
+    slack += 2 * (mine.error + theirs.error) * (abs(scaled) + rms(scaled) / 4)
+    return factors if np.all(abs(scaled - theirs.values) <= slack) else None
 
 
-def _difference(role: str, mine: Constant, theirs: Constant) -> str:
+def difference(role: str, mine: Constant, theirs: Constant) -> str:
     """How two constants of one shape differ, with both values."""
     a, b = mine.values, theirs.values
     if a.size == 1:
@@ -132,7 +136,7 @@ def substituted_constants(c: CandidateNode) -> Iterator[tuple[str, int, Constant
             if c.node.body and mine.values.dtype.kind != "f":  # it may count the iterations
                 continue
             if (theirs := _as_for(c.node, other, at)) and not same_values(mine, theirs):
-                yield _difference(_role(c, at), mine, theirs), at, theirs
+                yield difference(_role(c, at), mine, theirs), at, theirs
 
 
 def _constants(c: CandidateNode) -> Iterator[Hypothesis]:
@@ -140,7 +144,7 @@ def _constants(c: CandidateNode) -> Iterator[Hypothesis]:
         yield c.edit(claim, c.node.with_constant(at, theirs.values))
     if c.node.is_linear and c.bias_may_differ and c.match and (total := c.other_bias):
         if not same_values(total, c.match.bias):  # it is added afterwards
-            yield c.with_bias(_difference("bias", c.bias, total), total.values)
+            yield c.with_bias(difference("bias", c.bias, total), total.values)
 
 
 def _scaled_channels(c: CandidateNode) -> Iterator[Hypothesis]:

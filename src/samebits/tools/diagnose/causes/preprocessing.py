@@ -46,7 +46,8 @@ def _with_other_steps(c: CandidateNode) -> Iterator[Hypothesis]:
         step = CandidateNode(c.replay, subgraph, node)
         if step.match is None:
             subgraph = subgraph.edited(node, node.as_function(layers.Clip(), *node.variables))
-            claims.append(f"leaves out the {node.op.name}")
+            (constant,) = node.constants.values()
+            claims.append(f"has no {node.op.name} with {_listed(constant.values.ravel())}")
         for claim, at, theirs in substituted_constants(step) if step.match else ():
             subgraph = subgraph.edited(node, node.with_constant(at, theirs.values))
             claims.append(claim)
@@ -55,7 +56,8 @@ def _with_other_steps(c: CandidateNode) -> Iterator[Hypothesis]:
 
 
 def _listed(numbers: Array) -> str:
-    shown = ", ".join(f"{x:.4g}" for x in numbers)
+    shown = ", ".join(f"{x:.4g}" for x in numbers[:_MAX_CHANNELS])
+    shown += ", ..." * (len(numbers) > _MAX_CHANNELS)
     return f"[{shown}]" if len(numbers) > 1 else shown
 
 

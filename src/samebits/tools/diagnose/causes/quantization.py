@@ -15,6 +15,7 @@ from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.geometry import explicitly_padded
 from samebits.tools.diagnose.causes.operators import activation_function
 from samebits.tools.diagnose.graph.dequantized import Constant, dequantize, quantize, scale_of
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Shifted = Callable[[int], Hypothesis]
 _USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
@@ -36,10 +37,16 @@ def _zero_point_changes(c: CandidateNode) -> Iterator[int]:
             yield from (sign * (before.zero_points[0] - after.zero_points[0]) for sign in (1, -1))
 
 
-def _changed_scale(c: CandidateNode) -> float:
-    """The scale of the tensor whose zero point either file changes."""
-    nodes = (*c.subgraph.nodes, *(c.replay.other.nodes if c.replay.other else ()))
-    return next(scale_of(x.output) for x in nodes if isinstance(x.op, tosa.Annotate))
+def _relabelled(c: CandidateNode) -> Iterator[Hypothesis]:
+    """Integers that the other file writes with one zero point, and reads with another."""
+    for node in c.replay.other.nodes if c.replay.other and c.node.computes else ():
+        written, read = node.inputs[0].quantization, node.output.quantization
+        if node.relabels and written and read and written.zero_points[0] != read.zero_points[0]:
+            old, new = written.zero_points[0], read.zero_points[0]
+            shift = np.float32((old - new) * read.scales[0])
+            claim = f"reads with the zero point {new} integers that have the zero point {old}"
+            yield from c.with_each_operand(claim, partial(np.add, shift))
+            yield c.edit(claim, after=lambda y, _, shift=shift: y + shift)
 
 
 def _other_sign(values: Array, value: Value) -> Array:
@@ -57,6 +64,7 @@ def zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
     if c.node.is_view and not isinstance(c.node.op, tosa.Pad):
         return
     x, y = c.node.inputs[0], c.node.output
+    yield from _relabelled(c)
     if c.weights_may_differ:
         yield from _weight_zero_point(c)
     if (scale := c.input_scale) and 0 not in c.node.constants:
@@ -65,8 +73,6 @@ def zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
         yield from _offsets(
             c, lambda n: c.edit(claim.format(-n), before=lambda x: x + n * scale), *_mistakes(own)
         )
-        for n in _zero_point_changes(c) if len(c.node.variables) > 1 else ():
-            yield from c.with_each_operand(claim.format(-n), partial(np.add, n * _changed_scale(c)))
         if x.quantization and x.dtype.bits == 8:
             mixed = "takes the input's bytes for int8 where they are uint8, or the reverse"
             yield c.edit(mixed, before=lambda values: _other_sign(values, x))
@@ -185,6 +191,10 @@ def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
     return f"clamps to {theirs}, not to {mine}"
 
 
+def _clamps(subgraph: Subgraph) -> list[Bounds]:
+    return sorted(x for node in subgraph.all_nodes if (x := node.clamp(False)) != UNBOUNDED)
+
+
 def activation(c: CandidateNode) -> Iterator[Hypothesis]:
     yield from activation_function(c)
     other = c.replay.other
@@ -202,6 +212,12 @@ def activation(c: CandidateNode) -> Iterator[Hypothesis]:
         # A runtime saturates where its file says, but another file may have other ranges.
         mine = c.node.activation if c.same_file else c.node.clamp(saturating=False)
         limits = c.node.limits if c.same_file or mine == c.node.activation else UNBOUNDED
+        if other is not None and not c.match and _clamps(c.subgraph) == _clamps(other):
+            return
+        readers = (x for x in c.subgraph.all_nodes if c.node.output in x.inputs)
+        if any(isinstance(x.op, layers.Unary) for x in readers) and mine == UNBOUNDED:
+            if not c.same_file and c.others_have_other_operators:
+                return  # the clamp would stand in place of that function
         for bounds in dict.fromkeys([*_USUAL_CLAMPS, (c.match or c.node).clamp(saturating=False)]):
             if bounds != mine:
                 yield c.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)

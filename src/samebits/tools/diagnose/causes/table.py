@@ -98,6 +98,7 @@ CAUSES = (
         "Validate the model on the device's runtime, or train it with smaller recurrent weights.",
     ),
     Cause("fp16", arithmetic.fp16, "Keep this layer in float32, or accept the precision."),
+    Cause("parameter", gates.cell_constants, _SAME_VALUE, general=True),
     Cause("parameter", parameters.parameter, _SAME_VALUE, general=True),
     Cause(
         "operator", operators.operator, "Use the same operator on the same tensors.", general=True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,16 +31,29 @@ class LocatedFault:
     findings: list[Finding]
 
 
-def _names(subgraph: Subgraph, node: EditableNode | None) -> tuple[str | None, str | None]:
-    """The node's result and its sources, with those of any node that gives integers a new scale."""
-    if node is None:
+def _own_nodes(mine: Subgraph, theirs: Subgraph) -> list[EditableNode]:
+    """The few nodes that only this file's layer has, which may well be what is wrong with it."""
+    names = {x.op.name for x in theirs.nodes}
+    own = [x for x in mine.nodes if x.relabels or (x.computes and x.op.name not in names)]
+    return own if len(own) <= _MAX_INSTEAD else [x for x in own if x.relabels]
+
+
+def _names(
+    subgraph: Subgraph, place: EditableNode | Value | None, more: Sequence[EditableNode]
+) -> tuple[str | None, str | None]:
+    """The file's names for a tensor or a node's result, and for that node and `more`."""
+    if place is None:
         return tensor_name(subgraph.inputs[0] if subgraph.inputs else subgraph.output), None
-    value = subgraph.output if subgraph.output in node.original.outputs else node.output
-    if node.body:  # its first result may be a counter
-        value = next((y for y in node.original.outputs if y.dtype.is_float), value)
-    relabelling = (x for x in subgraph.nodes if x.relabels)
-    sources = dict.fromkeys(name for x in (*relabelling, node) for name in x.original.sources)
-    return tensor_name(value, subgraph), ", ".join(sources) or None
+    if isinstance(place, Value):
+        name, node = tensor_name(place), place.node
+    else:
+        node = place.original
+        value = subgraph.output if subgraph.output in node.outputs else place.output
+        if place.body:  # its first result may be a counter
+            value = next((y for y in node.outputs if y.dtype.is_float), value)
+        name = tensor_name(value, subgraph)
+    nodes = sorted(filter(None, {node, *(x.original for x in more)}), key=lambda x: x.serial)
+    return name, ", ".join(dict.fromkeys(source for x in nodes for source in x.sources)) or None
 
 
 def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
@@ -51,6 +64,10 @@ def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
     mine, theirs = pair.a, pair.b
     if match := matching_node(node, mine, theirs):
         return theirs.outermost(match)
+    if node.is_recurrent or node.is_linear:  # the other file may spell a recurrent layer out
+        cells = [x for x in theirs.nodes if x.is_recurrent or x.feeds_gates]
+        if cells and any(x.is_recurrent for x in mine.nodes):
+            return cells[0]
     anchors = [x.original for x in mine.anchors]
     if node.original in anchors and len(anchors) == len(theirs.anchors):
         return theirs.anchors[anchors.index(node.original)]
@@ -75,10 +92,6 @@ def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
     return theirs.main or theirs.output
 
 
-def _tensor_names(value: Value) -> tuple[str | None, str | None]:
-    return tensor_name(value), ", ".join(value.node.sources) or None if value.node else None
-
-
 def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None) -> Finding:
     """`finding` with both files' names for `node`, or by default for the pair's main node."""
     places: list[EditableNode | Value | None] = [pair.a.main, pair.b.main]
@@ -88,8 +101,8 @@ def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None)
             places[1 - side] = _opposite(outer, view) if view.b is not view.a else outer
             break
     (a_tensor, a_layer), (b_tensor, b_layer) = (
-        _tensor_names(x) if isinstance(x, Value) else _names(subgraph, x)
-        for subgraph, x in zip((pair.a, pair.b), places)
+        _names(view.a, place, _own_nodes(view.a, view.b) if finding.fault else ())
+        for view, place in zip((pair, pair.swapped), places)
     )
     a_node, b_node = (x if isinstance(x, EditableNode) else None for x in places)
     named = a_node or b_node

@@ -10,6 +10,7 @@ import numpy as np
 from samebits.ir import DType
 from samebits.ir.regions import all_nodes
 from samebits.tools.diagnose.capture.sides import ModelRun
+from samebits.tools.diagnose.graph.node_matching import is_blockwise
 
 _SAMPLED_WEIGHTS = 64
 
@@ -33,7 +34,11 @@ class NumberFormat(enum.IntEnum):
 def _is_quantized(side: ModelRun) -> bool:
     nodes = all_nodes(side.network.graph) if side.network else []
     narrow = (DType.INT8, DType.UINT8)
-    return any(x.quantization or x.dtype in narrow for node in nodes for x in node.inputs)
+    return any(
+        x.quantization or x.dtype in narrow or (x.data is not None and is_blockwise(x.data))
+        for node in nodes
+        for x in node.inputs
+    )
 
 
 def _has_float16(side: ModelRun) -> bool:

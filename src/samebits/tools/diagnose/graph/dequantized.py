@@ -79,6 +79,20 @@ def rms(x: Array) -> float:
     return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / x.size) if x.size else 0.0
 
 
+class _OnFirstUse:
+    """A field that may be given as a function, which is called when the field is first read."""
+
+    def __set__(self, owner: object, values: Array | Callable[[], Array]) -> None:
+        vars(owner)["values"] = values
+
+    def __get__(self, owner: object, _: object) -> Array:
+        if owner is None:
+            raise AttributeError  # so the field has no default
+        if callable(found := vars(owner)["values"]):
+            found = vars(owner)["values"] = found()
+        return np.asarray(found)
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A dequantised constant. `scale` is zero for floats, and `origin` is the stored tensor.
@@ -86,9 +100,9 @@ class Constant:
     `error` is the share of each value that it may have lost by being stored as float16.
     """
 
-    values: Array
-    scale: Array
-    origin: Value
+    values: _OnFirstUse = _OnFirstUse()  # so that it takes no memory while the runtimes run
+    scale: Array  # type: ignore[misc]
+    origin: Value  # type: ignore[misc]
     error: float = 0.0
 
     @staticmethod
@@ -97,12 +111,12 @@ class Constant:
         if isinstance(value.op, layers.Dequantize):
             return Constant.of(value.operands[0], profile)
         if isinstance(value.op, tosa.Reshape | tosa.Transpose):
-            inner = Constant.of(value.operands[0], profile)
-            scale = np.broadcast_to(inner.scale, inner.values.shape)
-            return Constant(value.op.run(inner.values)[0], value.op.run(scale)[0], inner.origin)
+            op, inner = value.op, Constant.of(value.operands[0], profile)
+            scale = np.broadcast_to(inner.scale, value.operands[0].shape)
+            return Constant(lambda: op.run(inner.values)[0], op.run(scale)[0], inner.origin)
         stored = value.data if value.data is not None else run_exact([], [value], [], profile)[0]
         scale = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
-        return Constant(dequantize(stored, value.type), scale, value)
+        return Constant(lambda: dequantize(stored, value.type), scale, value)
 
     @property
     def integers(self) -> Array:

@@ -16,15 +16,15 @@ from samebits.ir.rewrite import inline
 from samebits.layers import UNBOUNDED
 from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.profiles import Profile
+from samebits.tools.diagnose.graph.cells import spelled_out
 from samebits.tools.diagnose.graph.dequantized import Constant, limits_of
 from samebits.tools.diagnose.graph.nodes import (
     Body,
     EditableNode,
 )
-from samebits.tools.diagnose.graph.normal_form import spelled_out
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
-_HALF_ERROR = 2.0**-10  # two roundings to float16, as a share of the value
+_HALF_ERROR = 2.0**-9  # four roundings to float16, as a share of the value
 _SAMPLE = 256  # values of a constant that show whether it was float16
 
 
@@ -180,7 +180,9 @@ class EditableNetwork:
 
 
 def _stores_float16(graph: Graph) -> bool:
-    """Whether most layers' weights are float16 numbers, which the file widens to float32."""
+    """Whether it computes in float16, or most layers' weights are float16 numbers."""
+    if any(y.dtype is DType.FLOAT16 for node in graph.nodes for y in node.outputs):
+        return True
     weights = (node.inputs[1] for node in all_nodes(graph) if isinstance(node.op, layers.Linear))
     samples = [x.data.flat[:_SAMPLE] for x in weights if x.data is not None and x.dtype.is_float]
     with np.errstate(over="ignore"):

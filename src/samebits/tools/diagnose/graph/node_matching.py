@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import Array, Graph, Op
+from samebits.numerics.agreement import value_range
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
@@ -19,6 +20,9 @@ _CORRECTION_SIGMAS = 4
 _CHUNK = 1 << 16  # values that are compared at a time
 # A clamp has a cause of its own, and a reshape's sizes follow from its operand's.
 _NOT_COMPARED = {"activation", "shape", "output", "quantization", "asymmetric", "intermediates"}
+_LARGE = 100
+_REPEATS = 0.15, 0.7  # the share of a block of 4-bit weights that repeats another of them
+_BLOCK, _LEVELS = 16, 7  # the fewest weights that share a scale, and 4 bits' steps above zero
 _FLOAT16_TINY = 2.0**-24
 
 
@@ -56,7 +60,9 @@ def changed_attributes(mine: Op, theirs: Op) -> dict[str, Any]:
 def _slack(a: Constant, b: Constant) -> Callable[[Array, Array, Array], Array]:
     """How far rounding may put `b` from `a`, given some of its values and both their scales."""
     share = a.error + b.error
-    floor = (1e-6 + share / 4) * rms(a.values) + _FLOAT16_TINY * bool(share)
+    size = rms(a.values)
+    size = size if size < _LARGE else min(size, value_range(a.values))  # without a mask's values
+    floor = (1e-6 + share / 4) * size + _FLOAT16_TINY * bool(share)
     # With equal scales, both would have rounded to the same integers.
     steps = 0.001 if np.allclose(a.scale, b.scale, 1e-6, 0) else 0.501
     return lambda x, mine, theirs: steps * (mine + theirs) + (1e-6 + share) * abs(x) + floor
@@ -93,7 +99,12 @@ def equivalent_constants(
             continue
         if node.is_linear:
             own, other = node.weights, match.weights
-            if same_values(own, other) or (rounds and _are_near(own, other, _ONE_ROUNDING)):
+            if (
+                same_values(own, other)
+                or (rounds and _are_near(own, other, _ONE_ROUNDING))
+                or _is_rounded_in_blocks(own, other)
+                or _is_rounded_in_blocks(other, own)
+            ):
                 yield node, 1, other
                 if same_values(node.bias, match.bias) or (
                     node in mine.nodes and _is_corrected_bias(node, match, mine, inputs)
@@ -123,6 +134,26 @@ def _is_corrected_bias(
     noise = np.linalg.norm(errors.reshape(len(errors), -1), axis=1)
     most = _CORRECTION_SIGMAS * noise * rms(subgraph.operand(node, inputs))
     return bool(np.all(abs(a.values - b.values) <= most + a.scale + b.scale))
+
+
+def is_blockwise(weights: Array) -> bool:
+    """Whether a dense layer's weights were quantised with a scale for each block of a row.
+
+    Such weights are read as floats, and show only by how often a value repeats in a block.
+    """
+    if weights.dtype.kind != "f" or weights.ndim != 2 or weights.shape[1] < _BLOCK:
+        return False
+    blocks = np.sort(weights[:, :_BLOCK])
+    repeats = np.mean((np.diff(blocks) == 0) & (blocks[:, 1:] != 0))
+    return bool(_REPEATS[0] < repeats < _REPEATS[1] and np.any(blocks % 1))
+
+
+def _is_rounded_in_blocks(fine: Constant, coarse: Constant) -> bool:
+    a, b = fine.values, coarse.values
+    if a.shape != b.shape or coarse.quantized or not is_blockwise(b):
+        return False
+    apart, factor = abs(a - b), np.vdot(a, b) / (np.vdot(a, a) or 1)
+    return bool(abs(factor - 1) < 0.03 and np.all(apart.max(1) <= abs(a).max(1) / _LEVELS))
 
 
 def _are_near(a: Constant, b: Constant, share: float) -> bool:

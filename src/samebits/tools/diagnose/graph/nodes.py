@@ -167,7 +167,8 @@ class EditableNode:
 
     def with_constant(self, position: int, values: Array) -> EditableNode:
         old = self.constants[position]
-        new = replace(old, values=np.asarray(values, old.values.dtype))
+        with np.errstate(over="ignore"):
+            new = replace(old, values=np.asarray(values, old.values.dtype))
         return replace(self, constants={**self.constants, position: new})
 
     def as_function(self, op: Op, *operands: Value) -> EditableNode:

@@ -12,6 +12,7 @@ from samebits.ir import Array, Node, Value
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph import dequantized
+from samebits.tools.diagnose.graph.integer_products import IntegerProduct
 from samebits.tools.diagnose.graph.nodes import (
     EditableNode,
     Observer,
@@ -19,7 +20,6 @@ from samebits.tools.diagnose.graph.nodes import (
     with_edit,
     with_inner,
 )
-from samebits.tools.diagnose.graph.normal_form import IntegerProduct
 
 
 @dataclass(frozen=True, eq=False)
