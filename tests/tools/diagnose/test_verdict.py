@@ -67,6 +67,11 @@ class TestCalibration:
         assert causes(diff(a, b, data={"image": fed})) == [("calibration", True)]
         assert diff(a, b, data={"image": seen}).verdict == "rounding"
 
+    def test_outputs_that_lie_within_one_coarse_step(self, tmp_path):
+        a, x = dense_model("y = Gemm(x, w)"), RNG.uniform(0, 1, (8, 4, 16)).astype(np.float32)
+        b = quantize(a, tmp_path / "q.onnx", {"x": 255 * x}).path
+        assert causes(diff(a, b, inputs={"x": x[0]})) == [("calibration", True)]
+
     def test_one_coarse_tensor_is_where_the_signal_is_lost(self):
         ranges = networks.calibrate()
         ranges["joined"] = tuple(300 * end for end in ranges["joined"])

@@ -21,7 +21,7 @@ from samebits.tools.diagnose.capture.dumps.reading import read_inputs
 from samebits.tools.diagnose.capture.generated import InputRole, Style
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
 from samebits.tools.diagnose.graph import input_mapping
-from samebits.tools.diagnose.graph.input_mapping import InputMapping
+from samebits.tools.diagnose.graph.input_mapping import InputMapping, is_numeric
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +127,15 @@ class InputGenerator:
 
     def probes(self, styles: Iterable[Style]) -> list[Probe]:
         return [Probe(self.feed(x), f"generated {x.name}", True, x.extreme) for x in styles]
+
+    def blended(self, style: Style, share: float) -> Probe:
+        """`like`, with this share of generated data mixed into its measurements."""
+        feed, other = dict(self._like), self.feed(style)
+        for name, role in self.roles.items():
+            if is_numeric(role.info) and not (role.is_mask or role.indices):
+                mixed = (1 - share) * feed[name] + share * other[name]
+                feed[name] = np.asarray(mixed, role.info.dtype)
+        return Probe(feed, f"your input mixed with {style.name}", generated=True)
 
     def feed(self, style: Style) -> dict[str, Array]:
         self._seed += 1

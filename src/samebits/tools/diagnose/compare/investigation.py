@@ -240,8 +240,9 @@ class Investigation:
         if extreme := [x for x in self.trials if x.probe.extreme and stands_out(x)]:
             yield _worst(extreme)
         if has_doubts and (found := self._screened(self._plan.searching())):
-            if not (worst := _worst(found)).agrees:
-                yield worst
+            near = [x for x in found if not x.probe.extreme]
+            worst = dict.fromkeys(_worst(group) for group in (near, found) if group)
+            yield from (x for x in worst if not x.agrees)
 
     def _screened(self, probes: Sequence[Probe]) -> list[Trial]:
         """The new trials. A side may refuse these inputs, which are of our own making."""

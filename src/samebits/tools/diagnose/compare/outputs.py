@@ -28,6 +28,7 @@ CLEARLY = 4
 
 _FEW = 8  # fewer values than this have no telling standard deviation
 MASKED = 1e4  # the mildest number that models use to mask a score
+_COARSEST_STEP = 0.1  # of the signal
 _LEAST_SPREAD = 0.2  # of the RMS, since rounding follows the values' size and not their spread
 
 
@@ -47,23 +48,24 @@ def agree(x: Array, y: Array) -> bool:
 def departure(x: Array, y: Array, step: float = 0.0) -> float:
     """The RMS error as a share of the signal: 0 for equal tensors, and about 1 for unrelated ones.
 
-    One quantisation `step` of each error is forgiven. Values that both sides mask are no signal.
+    One quantisation `step` of each error is forgiven, unless it is so coarse that it would hide the
+    signal itself. Values that both sides mask are no signal.
     """
     if x.shape != y.shape:
         return 1.0
     with np.errstate(all="ignore"):
         x, y = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
-        apart = np.maximum(distance(x, y) - 1.001 * step, 0)
-        masked = (x <= -MASKED) & (y <= -MASKED)
+        apart, masked = distance(x, y), (x <= -MASKED) & (y <= -MASKED)
         kept = np.isfinite(x) & np.isfinite(y) & (~masked | masked.all())
         if not np.isfinite(apart[~masked]).all():
             return 1.0
-        if not (error := rms(apart[kept])):
+        if not apart[kept].any():
             return 0.0
         x, y = x[kept], y[kept]
         size = max(rms(x), rms(y))
         spread = max(x.std(), y.std(), _LEAST_SPREAD * size) if x.size >= _FEW else size
-        return float(error / spread) if math.isfinite(error) else 1.0
+        error = rms(np.maximum(apart[kept] - min(1.001 * step, _COARSEST_STEP * spread), 0))
+        return float(error / spread) if math.isfinite(error) and spread else 1.0
 
 
 def real_outputs(side: ModelRun, stored: Outputs) -> dict[str, Array]:

@@ -29,6 +29,7 @@ _SECONDS, _BYTES = 3.0, 32 << 20  # for one round of screening
 _SPEEDS = {"reference": 3e7, "litert-ref": 3e8, "micro": 3e8, "tosa-ref": 1e8}
 _USUAL_SPEED = 1e10
 _ELEMENT_COST = 10  # of a node's result, in multiply-adds
+_BLENDS = (0.1, 0.3, 0.05, 0.2, 0.5, 0.15, 0.4, 0.25)
 _BY_PRIORITY = (*ORDINARY[:3], EXTREME[0], *ORDINARY[3:5], *EXTREME[1:], *ORDINARY[5:])
 
 
@@ -79,11 +80,15 @@ class Plan:
 
     def searching(self) -> list[Probe]:
         """More inputs, and more unlike each other, for a difference that none has shown so far."""
-        styles = [*ORDINARY[:3], *SEARCHING]
         if self._screen.is_stateful:
             calls = self._test_input.steps or min(max(self._calls, self.steps), _SEARCH_STEPS)
-            styles = [*_cycled(ORDINARY, calls - len(SEARCHING)), *SEARCHING][:calls]
-        return self.generator.probes(styles if self._screen.is_stateful else styles[: self._calls])
+            styles = [*_cycled(ORDINARY, calls - len(SEARCHING)), *SEARCHING]
+            return self.generator.probes(styles[:calls])
+        # Inputs near the user's keep what it showed in a layer, and may not saturate the outputs.
+        shares = () if self._test_input.is_generated else _BLENDS[: self._calls // 2]
+        near = list(map(self.generator.blended, itertools.cycle(ORDINARY), shares))
+        styles = [*ORDINARY[:3], *SEARCHING][: max(self._calls - len(near), 2)]
+        return [*near, *self.generator.probes(styles)]
 
     def _explicit_state(self) -> list[Feedback]:
         a = self._screen.a

@@ -68,6 +68,11 @@ def downstream(
     return found
 
 
+def _visible(x: Array, y: Array, step: float) -> float:
+    """The departure of unrounded values, without what rounding them to `step` might hide."""
+    return departure(x, np.clip(x, y - step, y + step) if step else y)
+
+
 def _traces(exam: Examination, suspect: Suspect) -> tuple[Trace, Trace]:
     return suspect.call or (exam.sides[0].traces[0], exam.sides[1].traces[0])
 
@@ -147,7 +152,7 @@ def reach_of(
         for x in (own, spoiled)
     )
     moved = {
-        y: departure(before[y], after[y], scale_of(y))
+        y: _visible(before[y], after[y], scale_of(y))
         for y in before
         if not agree(before[y], after[y])
     }

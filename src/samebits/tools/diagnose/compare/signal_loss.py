@@ -29,6 +29,7 @@ RECALIBRATE = (
     "is right, give this tensor 16 bits or leave it in float."
 )
 _LOSES_MUCH = 0.25  # the share of its signal, for one layer alone. Most int8 layers lose about 0.02
+_INPUT_LOSS = 0.1  # an input that loses this much is the first thing to mend
 _ROUNDED_STEPS = 2
 
 
@@ -158,7 +159,7 @@ def lost_inputs(screen: Screen, trial: Trial) -> Iterator[Finding]:
             v if v and v.quantization and v.quantization.axis is None else None for v in values
         ]
         kept = [dequantize(quantize(x, v.type), v.type) if v else x for v in values]
-        if (lost := departure(kept[0], kept[1])) < _LOSES_MUCH or not np.isfinite(x).all():
+        if (lost := departure(kept[0], kept[1])) < _INPUT_LOSS or not np.isfinite(x).all():
             continue
         side = int(departure(x, kept[1]) > departure(x, kept[0]))
         value = values[side]
