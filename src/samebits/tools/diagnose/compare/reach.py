@@ -146,7 +146,9 @@ def reach_of(
         found = replay.subgraph.evaluate(replay.inputs)
         spoiled = own + np.where(spoiled > found, gap, -gap)
     observed = max(x.departure for x in trials)
-    seen = _checkpoints(exam, suspect) | dict.fromkeys(graph.outputs.values(), observed)
+    # Quantised outputs that are equal may just be saturated, and refute nothing.
+    refuting = (y for y in graph.outputs.values() if shown is Reach.OUTPUTS or not scale_of(y))
+    seen = _checkpoints(exam, suspect) | dict.fromkeys(refuting, observed)
     before, after = (
         downstream(trace, value, np.asarray(x, own.dtype), [*seen, *graph.results])
         for x in (own, spoiled)
