@@ -1,7 +1,7 @@
 """Running a model so that a refusal, a crash or a hang is returned as a `RunFailure`.
 
-Outside runtimes run in a child process, which is kept for the next job unless anything went wrong
-or the job was large.
+Outside runtimes run in a child process, which is kept for the next job unless anything went wrong.
+After a large job, it is kept only until another runtime is needed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from samebits.runners.state import FeedingBack, Resetting
 from samebits.runners.table import RUNNERS, Runner
 
 TIMEOUT = 120.0
-_LARGE = 8 << 20  # bytes of model and tensors, beyond which an idle child holds much memory
+_LARGE = 8 << 20  # bytes of model and tensors
 _LOG_LINES = 3
 _MESSAGE_LENGTH = 300
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; import samebits.runners.isolation as i; i.serve()"
@@ -65,23 +65,28 @@ def execute(
             return RunFailure("refused", str(error))
     key = os.getpid(), runner.package
     child = _idle.pop(key, None) or _ChildProcess()
+    for other in [x for x, idle in list(_idle.items()) if x[0] == key[0] and idle.is_large]:
+        if idle := _idle.pop(other, None):
+            idle.stop()
     outcome: list[RunResult] | RunFailure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())
         outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
         return outcome
     finally:
-        if not _is_worth_keeping(job, runs, outcome) or _idle.setdefault(key, child) is not child:
+        child.is_large |= isinstance(outcome, list) and _is_large(job, runs, outcome)
+        # Whoever watches tensors goes on to work on them, and needs the memory for that.
+        is_kept = isinstance(outcome, list) and not (child.is_large and job.watch)
+        if not is_kept or _idle.setdefault(key, child) is not child:
             child.stop()
 
 
-def _is_worth_keeping(job: Job, runs: Runs, outcome: list[RunResult] | RunFailure | None) -> bool:
-    if not isinstance(outcome, list) or job.path:
-        return False
+def _is_large(job: Job, runs: Runs, outcome: list[RunResult]) -> bool:
     arrays = [x for inputs in runs for x in inputs.values()]
     arrays += (y for result in outcome for y in (*result.outputs, *result.tensors.values()))
     # An output may also be a sequence or a map.
-    return len(job.content) + sum(getattr(x, "nbytes", 0) for x in arrays) < _LARGE
+    size = len(job.content) + sum(getattr(x, "nbytes", 0) for x in arrays)
+    return job.path is not None or size >= _LARGE
 
 
 def try_out(load: Loader, inputs: Mapping[str, Array]) -> list[RunResult] | RunFailure:
@@ -110,6 +115,7 @@ def _run(load: Loader, runs: Runs) -> list[RunResult]:
 
 class _ChildProcess:
     def __init__(self) -> None:
+        self.is_large = False  # whether it has run a job that leaves it holding much memory
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `stop`)
         self.process = subprocess.Popen(
             [sys.executable, "-c", _SERVE, *sys.path],
