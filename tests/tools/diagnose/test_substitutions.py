@@ -9,7 +9,7 @@ from samebits.runners import RUNNERS, Job, execute
 from samebits.tools.convert.report import TensorDifference
 from tests.support import corpus
 from tests.support.onnx_models import onnx_model
-from tests.support.tflite_models import op, tensor, tflite_model
+from tests.support.tflite_models import edited, op, tensor, tflite_model
 from tests.tools.diagnose.test_alignment import BIAS, POOL, W1, W2, conv, image_model
 
 RNG = np.random.default_rng(3)
@@ -178,6 +178,17 @@ class TestRecurrent:
         assert_named(a, b, "parameter", "h", "linear_before_reset 0, not 1")
 
     @pytest.mark.slow
+    def test_a_few_changed_weights_of_an_integer_layer(self):
+        def spoil(model):
+            graph = model.subgraphs[0]
+            weights = model.buffers[graph.tensors[graph.operators[0].inputs[6]].buffer]
+            weights.data = np.concatenate([np.zeros(60, np.uint8), weights.data[60:]])
+
+        b = edited(corpus.model("mnist_lstm_int8").read_bytes(), spoil)
+        name = "tfl.unidirectional_sequence_lstm"
+        assert_named(corpus.model("mnist_lstm_float"), b, "parameter", name, "in 3 of 80 rows")
+
+    @pytest.mark.slow
     def test_floats_against_integers(self):
         assert_healthy(corpus.model("mnist_lstm_float"), corpus.model("mnist_lstm_int8"), layers=3)
 
@@ -246,6 +257,12 @@ class TestOutliers:
         assert [(x.cause, x.proved) for x in diff(a, b).faults] == [("parameter", True)]
         other = onnx_model(graph, mask=np.maximum(self.MASK, -10000))
         assert_healthy(b, other)
+
+    def test_nor_does_one_that_is_folded_into_the_bias(self):
+        graph = "(float[4, 6] x) => (float[4, 6] y) { s = Gemm(x, w, b) y = Softmax(s) }"
+        w, mask = noise(6, 6), self.MASK[3]
+        a, b = (onnx_model(graph, w=w, b=bias) for bias in (mask + w[0], mask))
+        assert_named(a, b, "bias-missing", "s", "adds no bias")
 
     def test_nor_does_it_in_a_conversion(self):
         def agrees(found):

@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits.ir import Array
 from samebits.layers import UNBOUNDED
+from samebits.numerics.agreement import outliers
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import Constant, scale_of
 from samebits.tools.diagnose.graph.node_matching import same_values
@@ -22,8 +23,13 @@ def _could_be(c: CandidateNode, values: Array) -> bool:
 
 
 def missing(c: CandidateNode) -> Iterator[Hypothesis]:
-    if c.bias_may_differ and (c.other_bias is None or not c.other_bias.values.any()):
-        yield c.with_bias("adds no bias", np.zeros_like(c.bias.values))
+    if not c.bias_may_differ:
+        return
+    # A mask may have been folded into the bias, and stays.
+    mask = outliers(c.bias.values)
+    bare = np.where(False if mask is None else mask, c.bias.values, 0)
+    if c.other_bias is None or np.allclose(c.other_bias.values, bare, 1e-6, 0):
+        yield c.with_bias("adds no bias", bare)
 
 
 def wrong_type(c: CandidateNode) -> Iterator[Hypothesis]:

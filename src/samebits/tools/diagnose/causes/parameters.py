@@ -17,11 +17,12 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.dequantized import Constant
 from samebits.tools.diagnose.graph.node_matching import (
     changed_attributes,
     differing,
     same_values,
+    typical_size,
 )
 from samebits.tools.diagnose.graph.nodes import EditableNode
 
@@ -87,8 +88,10 @@ def row_factors(mine: Constant, theirs: Constant, rows: int) -> Array | None:
     column = factors.reshape(-1, *[1] * (mine.values.ndim - 1))
     scaled = mine.values * column
     # The factors have an error of their own, so a whole step is allowed on each side.
-    slack = mine.scale * abs(column) + theirs.scale + _LAST_BITS * (abs(scaled) + rms(scaled))
-    slack += 2 * (mine.error + theirs.error) * (abs(scaled) + rms(scaled) / 4)
+    slack = (
+        mine.scale * abs(column) + theirs.scale + _LAST_BITS * (abs(scaled) + typical_size(scaled))
+    )
+    slack += 2 * (mine.error + theirs.error) * (abs(scaled) + typical_size(scaled) / 4)
     return factors if np.all(abs(scaled - theirs.values) <= slack) else None
 
 

@@ -110,7 +110,8 @@ class Replay:
             own, current = node.constants[at], subgraph.node_for(node.original)
             adopted = current.with_constant(at, match.values.reshape(own.values.shape))
             subgraph = subgraph.edited(node, adopted)
-            mine, theirs = ([c for c in x if c not in (own, match)] for x in (mine, theirs))
+            settled = own.origin, match.origin
+            mine, theirs = ([c for c in x if c.origin not in settled] for x in (mine, theirs))
         tolerance = _tolerance(other, other_inputs, target, theirs, subgraph)
         tolerance = tolerance + _kernel_error(other, other_inputs, target)
         unclipped = None

@@ -176,7 +176,10 @@ class Investigation:
         evidence = verdict.faults_of(
             exam, trial, self.trials, self._related(trial), self._numbers, is_blind
         )
-        if self.screen.is_stateful and (fault := state.internal_fault(exam, trial)):
+        # A layer that is proved wrong in the first call spoils the state, and not the reverse.
+        first = (x for s in evidence.standing if s.call is None for x in s.findings)
+        is_open = self.screen.is_stateful and not any(x.proved for x in first)
+        if is_open and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
         if fault := state.fed_back_fault(self.screen, self._plan.feedback, self.trials):
             evidence.faults = [fault, *(x for x in evidence.faults if x.proved)]

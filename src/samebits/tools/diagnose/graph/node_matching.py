@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from samebits import layers
 from samebits.ir import Array, Graph, Op
-from samebits.numerics.agreement import value_range
+from samebits.numerics.agreement import magnitudes, value_range
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
@@ -57,12 +58,16 @@ def changed_attributes(mine: Op, theirs: Op) -> dict[str, Any]:
     return dict(sorted(found.items()))
 
 
+def typical_size(values: Array) -> float:
+    """The RMS, unless outliers such as a mask's make it far larger than the other values."""
+    size = rms(values)
+    return size if size < _LARGE else min(size, value_range(values))
+
+
 def _slack(a: Constant, b: Constant) -> Callable[[Array, Array, Array], Array]:
     """How far rounding may put `b` from `a`, given some of its values and both their scales."""
     share = a.error + b.error
-    size = rms(a.values)
-    size = size if size < _LARGE else min(size, value_range(a.values))  # without a mask's values
-    floor = (1e-6 + share / 4) * size + _FLOAT16_TINY * bool(share)
+    floor = (1e-6 + share / 4) * typical_size(a.values) + _FLOAT16_TINY * bool(share)
     # With equal scales, both would have rounded to the same integers.
     steps = 0.001 if np.allclose(a.scale, b.scale, 1e-6, 0) else 0.501
     return lambda x, mine, theirs: steps * (mine + theirs) + (1e-6 + share) * abs(x) + floor
@@ -110,6 +115,13 @@ def equivalent_constants(
                     node in mine.nodes and _is_corrected_bias(node, match, mine, inputs)
                 ):
                     yield node, 2, match.bias
+            elif own.values.shape == other.values.shape and (own.quantized or other.quantized):
+                # If only some weights were changed, the rounding of the rest must not hide that.
+                if (changed := differing(own, other)).mean() < 0.5:
+                    mixed = np.where(changed, own.values, other.values)
+                    yield node, 1, replace(other, values=mixed)
+                    if same_values(node.bias, match.bias):
+                        yield node, 2, match.bias
         elif node.is_lookup or isinstance(node.op, layers.Binary):
             (at, own), other = min(node.constants.items()), min(match.constants.items())[1]
             is_alike = own.values.shape == other.values.shape or own.values.size in own.values.shape
@@ -161,4 +173,5 @@ def _are_near(a: Constant, b: Constant, share: float) -> bool:
     if a.quantized or b.quantized or a.values.dtype.kind != "f" or a.values.size != b.values.size:
         return False
     apart = abs(a.values.ravel() - b.values.ravel())
-    return bool(np.all(apart <= share * abs(a.values).max(initial=0)))
+    largest = np.minimum(abs(a.values).max(initial=0), magnitudes(a.values)).ravel()
+    return bool(np.all(apart <= share * largest))
