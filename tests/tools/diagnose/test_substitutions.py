@@ -285,7 +285,8 @@ def test_two_roundings_that_onnx_runtime_merges():
 def test_a_rounding_rule_is_named_and_not_its_kernels():
     folder = corpus.shared("cases/rounding-rule-named")
     path, inputs = folder / "model.tflite", dict(np.load(folder / "input.npz"))
-    (finding,) = diff(f"{path}@litert-ref", inputs=inputs).findings
+    report = diff(f"{path}@litert-ref", inputs=inputs)
+    (finding,) = (x for x in report.findings if x.cause == "rounding")
     assert "follows double rounding, and litert-ref fp64 rounding" in finding.explanation
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from samebits.ir import Array, Node, Value
+from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.capture.sides import Trace
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.causes.rounding_rules import RoundingRule, find_rule
@@ -117,8 +118,16 @@ def conformance(traces: Sequence[Trace], advance: Callable[[], None]) -> Conform
     return found
 
 
-def _state_from_b(own: Array, pair: LayerPair, b: Trace) -> Array:
-    """B's state, if it differs from A's `own` only by earlier rounding. Otherwise A's."""
+def _state_from_b(value: Value, own: Array, pair: LayerPair, b: Trace) -> Array:
+    """B's state, if it differs from A's `own` only by earlier rounding. Otherwise A's.
+
+    An LSTM always gets B's, since only the layer itself can have made them differ.
+    """
+    for mine, other in zip(pair.a.anchors, pair.b.anchors) if b.previous else ():
+        if isinstance(mine.op, Lstm) and isinstance(other.op, Lstm):
+            for x, y in zip(mine.inputs[1:3], other.inputs[1:3]):
+                if x is value and y.shape == x.shape:
+                    return b.dequantized(y).astype(own.dtype)
     states = {state.value for state in b.network.graph.states} if b.previous else set()
     theirs = [b.dequantized(x) for x in pair.b.inputs if x in states and x.shape == own.shape]
     nearest = min(theirs, key=lambda state: rms(state - own), default=own)
@@ -131,7 +140,7 @@ def inputs_from_b(pair: LayerPair, a: Trace, b: Trace) -> list[Array]:
     inputs = []
     for value in pair.a.inputs:
         if (link := links.get(value)) is None or link.layout is None:
-            inputs.append(_state_from_b(a.dequantized(value), pair, b))
+            inputs.append(_state_from_b(value, a.dequantized(value), pair, b))
             continue
         values = link.layout.inverse(b.dequantized(link.b))
         if value.quantization is None and not value.dtype.is_float:

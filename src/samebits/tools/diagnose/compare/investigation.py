@@ -176,8 +176,9 @@ class Investigation:
         evidence = verdict.faults_of(
             exam, trial, self.trials, self._related(trial), self._numbers, is_blind
         )
-        # A layer that is proved wrong in the first call spoils the state, and not the reverse.
-        first = (x for s in evidence.standing if s.call is None for x in s.findings)
+        # A layer that is proved wrong on equal states spoils the state, and not the reverse.
+        findings = ((s.call, x) for s in evidence.standing for x in s.findings)
+        first = (x for call, x in findings if call is None or x.operator == "Lstm")
         is_open = self.screen.is_stateful and not any(x.proved for x in first)
         if is_open and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
