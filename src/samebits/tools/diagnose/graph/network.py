@@ -105,7 +105,7 @@ class EditableNetwork:
         # Some converters pass the weights to the loop, and have it hand them on unchanged.
         parameters = [Value(x.type) for x in op.body.parameters]
         carried = zip(parameters, node.inputs, op.body.parameters, op.body.results)
-        bound = [x if old is new and x.data is not None else own for own, x, old, new in carried]
+        bound = [x if old is new and x not in self.readers else own for own, x, old, new in carried]
         body = self._body(Graph.of(parameters, inline(op.body, bound)))
         limits = (int(x.data.max()) for x in tested if x.data is not None and x.dtype.is_integer)
         return replace(body, condition=self._body(op.condition), repeats=max(limits, default=1))
