@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from samebits import InputError, diff, quantize
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
-from tests.support.tflite_models import edited, op, subgraph, tensor, tflite_model
+from tests.support.tflite_models import const, edited, op, subgraph, tensor, tflite_model
 from tests.tools.diagnose import networks
 
 RNG = np.random.default_rng(0)
@@ -71,6 +71,14 @@ class TestCalibration:
         a, x = dense_model("y = Gemm(x, w)"), RNG.uniform(0, 1, (8, 4, 16)).astype(np.float32)
         b = quantize(a, tmp_path / "q.onnx", {"x": 255 * x}).path
         assert causes(diff(a, b, inputs={"x": x[0]})) == [("calibration", True)]
+
+    def test_one_step_of_a_scale_that_both_sides_share_is_rounding(self, saved):
+        """Half of the products are ties, which the two kernel sets round in other ways."""
+        x, y = tensor("int8", [1, 16], 1.0, name="x"), tensor("int8", [1, 16], 2.0)
+        weights = const(np.eye(16, dtype=np.int8), 1.0)
+        path = saved("m.tflite", tflite_model(op("FULLY_CONNECTED", [x, weights, None], y)))
+        report = diff(f"{path}@litert-ref", "@litert", inputs={"x": np.int8([[0, 1] * 8])})
+        assert report.verdict == "rounding"
 
     def test_one_coarse_tensor_is_where_the_signal_is_lost(self):
         ranges = networks.calibrate()

@@ -95,6 +95,13 @@ class OutputPair:
     layout: LayoutMap | None
     step: float
     class_axis: int | None = None
+    has_one_step: bool = False
+
+    def departure(self, x: Array, y: Array) -> float:
+        """Two sides that share a step may round one step apart, however coarse it is."""
+        if self.has_one_step and x.shape == y.shape and np.all(distance(x, y) <= 1.001 * self.step):
+            return 0.0
+        return departure(x, y, self.step)
 
     def of(self, mine: Outputs, theirs: Outputs) -> tuple[Array, Array]:
         """Both outputs in A's layout. Their shapes may depend on the data."""
@@ -127,9 +134,10 @@ class OutputPairing:
             self.findings += self._lone()
 
     def _pair(self, mine: str, theirs: str, layout: LayoutMap | None) -> OutputPair:
-        step, network = max(_step(self._a, mine), _step(self._b, theirs)), self._a.network
+        steps, network = (_step(self._a, mine), _step(self._b, theirs)), self._a.network
+        axis = class_axis(network, mine) if network else None
         return OutputPair(
-            mine, theirs, layout, step, class_axis(network, mine) if network else None
+            mine, theirs, layout, max(steps), axis, math.isclose(*steps, rel_tol=1e-3)
         )
 
     def _apart(self, pair: OutputPair) -> float:

@@ -166,6 +166,11 @@ def reach_of(
     is_outweighed = max(predicted, default=0) <= observed / 2
     if numbers.is_lossy and not is_proved and _may_be_rounding(replay, gap, numbers, is_outweighed):
         return Reach.ROUNDING
+    # A runtime may round more than its file says. Against another file, that is one more rounding.
+    is_between_files = len({x.spec.source.content for x in exam.sides if not x.spec.dump}) > 1
+    if is_between_files and replay.other is None and not is_proved:
+        if departure(replay.target, replay.target + gap) < _LAYER_ROUNDING[numbers] / CLEARLY:
+            return Reach.ROUNDING
     if trials[0].probe.generated and not (is_proved or _is_modelled(replay)):
         if _saturates_inside(suspect.located.pair, _traces(exam, suspect)):
             return Reach.SATURATED

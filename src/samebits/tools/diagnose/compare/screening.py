@@ -19,7 +19,6 @@ from samebits.tools.diagnose.compare.outputs import (
     OutputPairing,
     Outputs,
     agree,
-    departure,
     real_outputs,
 )
 from samebits.tools.diagnose.compare.top1 import top1_agreement
@@ -45,7 +44,7 @@ class Trial:
 
     @cached_property
     def departures(self) -> dict[OutputPair, float]:
-        return {pair: departure(*both, pair.step) for pair, both in self.outputs.items()}
+        return {pair: pair.departure(*both) for pair, both in self.outputs.items()}
 
     @property
     def departure(self) -> float:
