@@ -76,8 +76,10 @@ class WatchedOnnxRuntime(Runtime):
 
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             basic, fused = Path(folder, "basic.onnx"), Path(folder, "fused.onnx")
+            if (given := job.path) is None:  # ONNX Runtime would make a further copy of bytes
+                (given := Path(folder, "given.onnx")).write_bytes(job.content)
             # The first level moves transposes past nodes, which keep their names all the same.
-            _session(job.path or job.content, 1, config, "ORT_ENABLE_BASIC", basic)
+            _session(given, 1, config, "ORT_ENABLE_BASIC", basic)
             basic.write_bytes(named := surgery.with_named_nodes(basic.read_bytes()))
             self._outputs = _output_names(_session(basic, 1, config, "ORT_ENABLE_EXTENDED", fused))
             exposed, self._names = surgery.expose_optimized(named, fused.read_bytes(), {*job.watch})

@@ -176,24 +176,24 @@ def other_sampling(layer, design):
     layer.options["mode"] = design.pick("nearest", "half_pixel", "corners", "asymmetric")
 
 
-@fault("unknown", *LINEAR)
+@fault("parameter", *LINEAR)
 def one_filter_replaced(layer, design):
     layer.weights = layer.weights.copy()
     layer.weights[-1] = design.rng.normal(0, layer.weights.std(), layer.weights.shape[1:])
 
 
-@fault("unknown", *LINEAR)
+@fault("parameter", *LINEAR)
 def other_bias(layer, design):
     layer.bias = np.float32(design.rng.normal(0, 1, layer.bias.shape))
     return len(layer.bias) > 2
 
 
-@fault("unknown", "leaky_relu", "softmax")
+@fault("parameter", "leaky_relu", "softmax")
 def other_attribute(layer, design):
     layer.options |= {"alpha": 0.5, "beta": 2.0}
 
 
-@fault("unknown", "max_pool", "average_pool", "add")
+@fault("operator", "max_pool", "average_pool", "add")
 def other_operator(layer, design):
     others = {"max_pool": "average_pool", "average_pool": "max_pool", "add": "mul"}
     layer.kind = others[layer.kind]

@@ -132,14 +132,16 @@ def on_a_device(pair):
 WAYS = (between_files, faulty_first, on_a_device)
 
 
-def mistakes(pair, report, layers):
+def mistakes(pair, report, layers, is_dump):
     """Each is `alarm` for a sound layer, `missed`, `unnamed`, or `wrong` for another cause."""
     named = {}
     for finding, layer in zip(report.faults, layers):
         named.setdefault(layer, set()).add(finding.cause)
     found = ["alarm" for layer in named if layer not in pair.planted]
     for layer, name in pair.planted.items():
-        if (causes := named.get(layer)) != {FAULTS[name][0]}:
+        # A dump does not show which weights the device has, so they cannot be substituted.
+        is_hidden = is_dump and name in ("one_filter_replaced", "other_bias")
+        if (causes := named.get(layer)) != {"unknown" if is_hidden else FAULTS[name][0]}:
             found.append(
                 "missed" if not causes else "unnamed" if causes == {"unknown"} else "wrong"
             )
@@ -152,7 +154,7 @@ def judged(seed):
     lines = [f"{way.__name__} {pair.description}"]
     for x, layer in zip(report.faults, layers):
         lines.append(f"    {x.cause} at {layer}: {x.explanation} {x.error}")
-    return mistakes(pair, report, layers), "\n".join(lines)
+    return mistakes(pair, report, layers, way is on_a_device), "\n".join(lines)
 
 
 if __name__ == "__main__":

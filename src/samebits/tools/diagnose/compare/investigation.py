@@ -142,6 +142,8 @@ class Investigation:
     def _examine(self, probes: Sequence[Probe], call: int) -> Examination:
         """Runs both sides on `probes` with their tensors watched, and tests the layers."""
         screen, sides = self.screen, []
+        for network in filter(None, (screen.a.network, screen.b.network)):
+            network.release()  # the runtimes need the memory
         for side, share in ((screen.a, 0.2), (screen.b, 0.3)):
             self._progress(f"watching {side.spec.runner_name}", share)
             results = [x.results[side] for x in probes if side in x.results]

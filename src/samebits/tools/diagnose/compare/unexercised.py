@@ -17,6 +17,7 @@ from samebits.tools.diagnose.compare.layer_by_layer import Examination
 from samebits.tools.diagnose.compare.outputs import MASKED, departure
 from samebits.tools.diagnose.compare.screening import Screen
 from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.node_matching import same_values
 from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 from samebits.tools.diagnose.report.records import Finding
@@ -80,7 +81,7 @@ def _differs_in_places(a: Constant, b: Constant) -> bool:
     if a.values.shape != b.values.shape or {a.values.dtype.kind, b.values.dtype.kind} != {"f"}:
         return False
     x, y = a.values, b.values
-    if np.array_equal(x, y):
+    if same_values(a, b):
         return False
     with np.errstate(all="ignore"):
         slack = a.scale + b.scale + _HALF_ROUNDING * (abs(x) + rms(np.clip(x, -MASKED, MASKED)))

@@ -83,14 +83,14 @@ class _OnFirstUse:
     """A field that may be given as a function, which is called when the field is first read."""
 
     def __set__(self, owner: object, values: Array | Callable[[], Array]) -> None:
-        vars(owner)["values"] = values
+        vars(owner)["compute" if callable(values) else "values"] = values
 
     def __get__(self, owner: object, _: object) -> Array:
         if owner is None:
             raise AttributeError  # so the field has no default
-        if callable(found := vars(owner)["values"]):
-            found = vars(owner)["values"] = found()
-        return np.asarray(found)
+        if "values" not in (fields := vars(owner)):
+            fields["values"] = fields["compute"]()
+        return np.asarray(fields["values"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,11 +112,22 @@ class Constant:
             return Constant.of(value.operands[0], profile)
         if isinstance(value.op, tosa.Reshape | tosa.Transpose):
             op, inner = value.op, Constant.of(value.operands[0], profile)
+
+            def moved() -> Array:
+                values = op.run(inner.values)[0]
+                inner.release()
+                return values
+
             scale = np.broadcast_to(inner.scale, value.operands[0].shape)
-            return Constant(lambda: op.run(inner.values)[0], op.run(scale)[0], inner.origin)
+            return Constant(moved, op.run(scale)[0], inner.origin)
         stored = value.data if value.data is not None else run_exact([], [value], [], profile)[0]
         scale = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
         return Constant(lambda: dequantize(stored, value.type), scale, value)
+
+    def release(self) -> None:
+        """Frees the values, if they can be computed again."""
+        if "compute" in vars(self):
+            vars(self).pop("values", None)
 
     @property
     def integers(self) -> Array:

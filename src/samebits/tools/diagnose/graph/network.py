@@ -56,6 +56,12 @@ class EditableNetwork:
         other.profile = profile
         return other
 
+    def release(self) -> None:
+        """Frees the dequantised constants until they are next used."""
+        for node in self.nodes.values():
+            for constant in node.constants.values():
+                constant.release()
+
     def _editable(self, node: Node) -> EditableNode:
         op = node.op
         fixed = {at: x for at, x in enumerate(node.inputs) if x not in self.readers}

@@ -60,7 +60,9 @@ class Subgraph:
         """Whether it has no quantised operand and no integer result."""
         exact = (node for node in self.nodes if not isinstance(node.op, IntegerProduct))
         quantized = any(x.quantization for node in exact for x in node.inputs)
-        return not quantized and all(y.dtype.is_float for y in self.results)
+        looks_up = any(node.is_lookup for node in self.nodes)  # its integers are only indices
+        results = [self.output] if looks_up else self.results
+        return not quantized and all(y.dtype.is_float for y in results)
 
     @property
     def uses_raw_integers(self) -> bool:
