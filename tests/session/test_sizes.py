@@ -122,3 +122,14 @@ def test_sizes_that_do_not_fit_are_named(graph, shapes, cause):
     with pytest.raises(InputError, match=cause) as caught:
         Session(onnx_model(graph)).run(inputs)
     assert all(f"{name!r} {list(x.shape)}" in str(caught.value) for name, x in inputs.items())
+
+
+@pytest.mark.parametrize("factor", [2**40, 2**62])
+def test_arithmetic_on_sizes_may_near_the_end_of_int64_or_wrap(factor):
+    graph = """(float[n] x) => (float[?] y) {
+        n = Shape(x)  square = Mul(n, n)  cube = Mul(square, n)  large = Mul(cube, factor)
+        count = Mod(large, seven)  y = Tile(x, count)
+    }"""
+    session = Session(model := onnx_model(graph, factor=[factor], seven=[7]))
+    for length in (3, 300):
+        check(session, model, x=floats(length))

@@ -15,9 +15,10 @@ import numpy as np
 from samebits.codegen.loops import PARALLEL_COST, aligned
 from samebits.codegen.memory import ARENA, MemoryBlock
 from samebits.codegen.program import Instruction, Launch, Program
+from samebits.errors import support
 from samebits.ir.polynomials import Polynomial
 from samebits.ir.sizes import at_least, polynomial_of
-from samebits.ir.symbols import Symbols
+from samebits.ir.symbols import OPERATIONS, Symbols
 
 Row = tuple[str, int, int]
 
@@ -29,9 +30,18 @@ class SizeTable:
         self._symbols = symbols
         self.rows: dict[Row, int] = {}
         self._slots: dict[Polynomial, int] = {}
+        self._hints: list[int] = []  # of the slots, none of which may overflow in the first call
 
     def _row(self, op: str, a: int, b: int = 0) -> int:
+        if (op, a, b) not in self.rows:
+            self._hints.append(value := self._hint_of(op, a, b))
+            support(abs(value) < 2**63, "arithmetic on sizes beyond 63 bits")
         return self.rows.setdefault((op, a, b), len(self.rows))
+
+    def _hint_of(self, op: str, a: int, b: int) -> int:
+        if op in ("constant", "symbol"):
+            return self._symbols.hints[a] if op == "symbol" else a
+        return self._hints[a] if op == "guard" else OPERATIONS[op](self._hints[a], self._hints[b])
 
     def guard(self, p: Polynomial) -> int:
         return self._row("guard", self.slot(p))

@@ -171,7 +171,7 @@ class _Scheduler:
             self.add(Launch(kernel, code, found, group))
 
     def printed(self, kernel: Kernel) -> _Printed:
-        shared = self.shared_constants(kernel)
+        shared, kernel.cost = self.shared_constants(kernel), float(kernel.cost)  # and not a size
         code, operands = self.target.code(kernel), list[Value | MemoryBlock]()
         for buffer in kernel.operands:
             if buffer.data is None:

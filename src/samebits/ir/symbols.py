@@ -17,8 +17,9 @@ from samebits.ir.polynomials import Polynomial, common_term
 
 log = logging.getLogger("samebits.guards")
 
+_LARGEST_CONSTANT = 2**62
 Operation = Literal["div", "min", "max"]
-_EVALUATE: dict[str, Callable[[int, int], int]] = {"div": operator.floordiv, "min": min, "max": max}
+OPERATIONS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "mul": operator.mul, "div": operator.floordiv, "min": min, "max": max}
 
 
 @dataclass
@@ -123,7 +124,7 @@ class Symbols:
 
     def _factor(self, op: Operation, a: Polynomial, b: Polynomial) -> Polynomial:
         if (op, a, b) not in self._derived:
-            function, texts = _EVALUATE[op], [self.text(a), self.text(b)]
+            function, texts = OPERATIONS[op], [self.text(a), self.text(b)]
             left, right = self.bounds(a), self.bounds(b)
             name = f"{op}({texts[0]}, {texts[1]})"
             if op == "div":
@@ -228,7 +229,9 @@ class Symbols:
 
     def _assume(self, p: Polynomial) -> None:
         if not self.proves(p):
-            self.guards.append(p)
+            # A test against the ends of int64 gets a stricter guard, which int64 can compute.
+            stricter = p - max(p.constant - _LARGEST_CONSTANT, 0)
+            self.guards.append(stricter if self.hint(stricter) >= 0 else p)
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("assuming %s", self.guard_text(p), stack_info=True)
             self._learn(p)

@@ -210,11 +210,13 @@ class Session:
         return self._prepare_checked(inputs)
 
     def _has_current_values(self, inputs: Mapping[str, ArrayLike]) -> bool:
-        return all(
-            type(x := inputs.get(name)) is np.ndarray
-            and (x.shape, x.dtype, x.tobytes()) == (known.shape, known.dtype, known.tobytes())
-            for name, known in self._current_values.items()
-        )
+        for name, known in self._current_values.items():
+            x = inputs.get(name)
+            if type(x) is not np.ndarray or x.dtype != known.dtype or x.shape != known.shape:
+                return False
+            if x.tobytes() != known.tobytes():
+                return False
+        return True
 
     @ieee_mode()
     def _prepare_checked(self, inputs: Mapping[str, ArrayLike]) -> tuple[Executable, list[Array]]:

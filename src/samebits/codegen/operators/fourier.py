@@ -10,6 +10,7 @@ from samebits.codegen.index import flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import whole_kernels
 from samebits.ir import Value
+from samebits.ir.sizes import typical
 from samebits.tosa.fourier import Stage, butterfly
 
 
@@ -23,7 +24,7 @@ def _stage(op: tosa.Fft, stage: Stage, old: Sequence[Value], new: Sequence[Value
         for part, result, first, second in zip((real, imaginary), new, (cos, sin), (-sin, cos)):
             total = butterfly(part.load(even), real.load(odd), first, imaginary.load(odd), second)
             b.store(b.tensor(result), item * inner + column, total)
-    b.kernel.cost = 4 * old[0].type.size
+    b.kernel.cost = 4 * typical(old[0].type.size)
     return b.kernel
 
 

@@ -87,4 +87,5 @@ def standard_body(
 def _type_proto(x: Value | None) -> TypeProto:
     if x is None:
         return TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
+    shape = list(map(int, x.shape))  # the body may depend on any size
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
