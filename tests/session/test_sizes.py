@@ -133,3 +133,15 @@ def test_arithmetic_on_sizes_may_near_the_end_of_int64_or_wrap(factor):
     session = Session(model := onnx_model(graph, factor=[factor], seven=[7]))
     for length in (3, 300):
         check(session, model, x=floats(length))
+
+
+def test_a_quantised_global_pool_takes_any_image(compilations):
+    graph = """(int8[1,8,h,w] x) => (int8[1,8,1,1] y) {
+        a = DequantizeLinear(x, coarse, zero)  b = GlobalAveragePool(a)
+        y = QuantizeLinear(b, fine, zero)
+    }"""
+    model = onnx_model(graph, coarse=np.float32(0.1), fine=np.float32(0.03), zero=np.int8(3))
+    session = Session(model)
+    for size in [(5, 6), (2, 1), (31, 17), (3, 2)]:
+        check(session, model, x=RANDOM.integers(-128, 128, (1, 8, *size), np.int8))
+    assert compilations() <= 1

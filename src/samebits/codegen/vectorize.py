@@ -7,7 +7,7 @@ exactly that, so vectorising can never change a bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -29,10 +29,11 @@ from samebits.codegen.loops import (
 from samebits.codegen.printer import short_name
 from samebits.codegen.ranges import Ranges
 from samebits.ir import DType
-from samebits.ir.sizes import varies
+from samebits.ir.sizes import polynomial_of, structure, varies
 from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
 
 _MAX_WINDOWS = 4  # loads shuffled into one vector; beyond this, scalar loads are faster
+_FAR = 1 << 48  # beyond any fixed distance between two lanes
 _LIGHT_BODY = 12  # operations; a shorter body that needs scalar loads stays scalar
 
 
@@ -43,6 +44,10 @@ class _NoVectorFormError(Exception):
 def call(name: str, dtype: DType, *args: Expr) -> Expr:
     """A function of the target's header that works on each lane alone: `sb_NAME_i32x8`."""
     return Expr("call", dtype, args, f"sb_{name}")
+
+
+def _plane_of(offset: int) -> int:
+    return (offset + _FAR // 2) // _FAR
 
 
 def _lanes_of(vector: Expr, start: int, count: int) -> Expr:
@@ -77,6 +82,7 @@ class _Widening:
         self.target, self.lane, self.count, self.ranges = target, lane, count, Ranges()
         self.varying: set[object] = set()  # variables and local buffers that differ between lanes
         self._varies: dict[Expr, bool] = {}
+        self._planes: dict[Hashable, tuple[int, int]] = {0: (0, 0)}
         self._at: dict[tuple[Index, int], Index] = {}
         while self._find_varying(body):
             self._varies.clear()
@@ -126,7 +132,11 @@ class _Widening:
         return self._at[index, lane]
 
     def offsets(self, index: Index, lanes: range) -> list[int] | None:
-        """How far each of the lanes' indices lies from that of lane 0, if that is constant."""
+        """How far each of the lanes' indices lies from that of lane 0, if no counter changes that.
+
+        Where a distance varies with the sizes, as between the planes of an image, a multiple of
+        `_FAR` stands for the part that varies. `distance` undoes that.
+        """
         if not any(isinstance(a, Derived) and self.lane in a.operand.atoms for a, _ in index.terms):
             found = [index.factor(self.lane) * lane for lane in lanes]
         else:
@@ -134,7 +144,16 @@ class _Widening:
             if any(x.terms for x in distances):
                 return None
             found = [x.offset for x in distances]
-        return None if varies(found) else list(map(int, found))
+        return [self.stand_in(n) if varies(n) else int(n) for n in found]
+
+    def stand_in(self, distance: int) -> int:
+        fixed = polynomial_of(distance).constant
+        key, varying = structure(distance - fixed), distance - fixed
+        return self._planes.setdefault(key, (len(self._planes), varying))[0] * _FAR + fixed
+
+    def distance(self, offset: int) -> int:
+        number, varying = list(self._planes.values())[_plane_of(offset)]
+        return varying + offset - number * _FAR
 
     # Statements
 
@@ -292,7 +311,7 @@ class _Widening:
         base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
         stride = dtype.size // buffer.dtype.size
         if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece) * stride, stride)):
-            return window(base + wanted[0], len(piece))
+            return window(base + self.distance(wanted[0]), len(piece))
         # Cover what all the pieces read with whole vectors, which they share, and shuffle those.
         everything = self.offsets(load.index, range(self.count)) if stride == 1 else None
         starts: list[int] = []
@@ -304,8 +323,9 @@ class _Widening:
             result = None
             for home in dict.fromkeys(homes):
                 used = max(o for o in everything if o < home + width) - home + 1
-                start = max(home + used - width, min(everything))
-                vector = window(base + start, home + used - start)
+                lowest = min(o for o in everything if _plane_of(o) == _plane_of(home))
+                start = max(home + used - width, lowest)
+                vector = window(base + self.distance(start), home + used - start)
                 picks = [
                     width + o - start if h == home else at
                     for at, (o, h) in enumerate(zip(wanted, homes))

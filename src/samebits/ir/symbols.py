@@ -19,7 +19,13 @@ log = logging.getLogger("samebits.guards")
 
 _LARGEST_CONSTANT = 2**62
 Operation = Literal["div", "min", "max"]
-OPERATIONS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "mul": operator.mul, "div": operator.floordiv, "min": min, "max": max}
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "min": min,
+    "max": max,
+}
 
 
 @dataclass

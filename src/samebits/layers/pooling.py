@@ -20,8 +20,8 @@ from samebits.layers.scaling import (
     centred,
     in_float32,
     rounded_with_zero_point,
-    scale_ratio,
     scaled,
+    scaled_by_tensor,
     uint8_offset,
 )
 from samebits.layers.sums import plain_mean
@@ -98,9 +98,13 @@ class AveragePooling(Pooling):
         elif profile.average_pool == "tosa":
             y = self._with_one_rounding(profile, x)
         elif self.is_global(x):
-            divisor = np.float32(self.output.scale) * np.float32(math.prod(self.kernel))
-            ratio = scale_ratio("fp32", quantization_of(x).scale, 1, divisor)
-            y = scaled(tosa.reduce("SUM", centred(x), spatial), "fp32", ratio, self.stored)
+            divisor = tosa.mul(self.output.scale, tosa.sized(math.prod(self.kernel), DType.FLOAT32))
+            ratio = tosa.divide(quantization_of(x).scale, divisor)
+            total = tosa.reduce("SUM", centred(x), spatial)
+            if ratio.literal is None:
+                y = scaled_by_tensor(total, ratio, self.stored)
+            else:
+                y = scaled(total, "fp32", ratio.literal, self.stored)
         else:
             steps = tosa.divide(self._pool(dequantize(x)), self.output.scale)
             y = rounded_with_zero_point(steps, self.output)

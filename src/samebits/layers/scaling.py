@@ -127,6 +127,12 @@ def scaled_by(
     return rescale(x, (multiplier, shift), output.dtype, input_zp, output.zero_point, bool(double))
 
 
+def scaled_by_tensor(x: Value, ratio: Value, output: Quantization) -> Value:
+    """`scaled` by the rule "fp32", for a float32 ratio that depends on sizes that vary."""
+    ratio = tosa.minimum(ratio, _SATURATING) if output.dtype.bits <= 16 else ratio
+    return rounded(tosa.mul(tosa.cast(x, DType.FLOAT32), ratio), output)
+
+
 def _scaled_in_floats(x: Value, rule: Scaling, ratio: ArrayLike, output: Quantization) -> Value:
     if rule == "fp64":
         return rounded(tosa.round_away(tosa.mul(tosa.cast(x, DType.FLOAT64), ratio)), output)

@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Node, Op, TensorType, Value
+from samebits.ir.sizes import bounds
 from samebits.numerics.ranges import Range, at_corners, dot_product_ranges, primitive_range
 
 
@@ -64,6 +65,10 @@ def _relevant_operands(value: Value) -> list[Value]:
     return [x for x in value.operands if not x.dtype.is_float] if _is_traced(value) else []
 
 
+def _most(size: int) -> int:
+    return bounds(size)[1]
+
+
 def _of_array(data: Array) -> Range[int]:
     return Range(int(data.min()), int(data.max())) if data.size else Range(0, 0)
 
@@ -78,9 +83,9 @@ def _of_value(value: Value, known: dict[Value, Range[int]]) -> Range[int] | None
         case AssumeRange(assumed):
             return assumed
         case tosa.ArgMax(axis):
-            return Range(0, x.shape[axis] - 1)
+            return Range(0, _most(x.shape[axis]) - 1)
         case tosa.TopK(_, axis) if value is value.node.outputs[1]:
-            return Range(0, x.shape[axis] - 1)
+            return Range(0, _most(x.shape[axis]) - 1)
         case tosa.Cast() if x.dtype.is_float:
             if not (isinstance(x.op, tosa.Clamp) and np.isfinite([x.op.low, x.op.high]).all()):
                 return None
@@ -133,9 +138,9 @@ def _of_node(node: Node, operands: list[Range[int]]) -> Range[int] | None:
         case tosa.Movement() | tosa.Check() | tosa.TopK() | tosa.Reduce("MAX" | "MIN"):
             return first
         case tosa.Reduce("SUM", axis) | tosa.CumSum(axis):
-            return at_corners(operator.mul, first, Range(1, x.shape[axis]))
-        case tosa.Reduce("PRODUCT", axis) if x.shape[axis] < x.dtype.bits:
-            return Range(-(largest := first.magnitude ** x.shape[axis]), largest)
+            return at_corners(operator.mul, first, Range(1, _most(x.shape[axis])))
+        case tosa.Reduce("PRODUCT", axis) if _most(x.shape[axis]) < x.dtype.bits:
+            return Range(-(largest := first.magnitude ** _most(x.shape[axis])), largest)
         case tosa.MatMul() | tosa.Conv() | tosa.DepthwiseConv() | tosa.TransposeConv():
             return _of_product(node, operands)
     match op.name:
@@ -175,7 +180,7 @@ def _of_product(node: Node, operands: list[Range[int]]) -> Range[int]:
     largest = at_corners(lambda x: x - input_zp, operands[0]).magnitude
     if isinstance(op, tosa.MatMul) or weights.data is None or weights.dtype.bits > 32:
         terms = weights.shape[1] if isinstance(op, tosa.MatMul) else weights.type.size // channels
-        gain = terms * at_corners(lambda w: w - weight_zp, operands[1]).magnitude
+        gain = _most(terms) * at_corners(lambda w: w - weight_zp, operands[1]).magnitude
     else:
         gain = int(dot_product_ranges(_filters(op, weights.data), -1, 1)[1].max())
     bias = operands[2] if operands[2:] else Range(0, 0)
