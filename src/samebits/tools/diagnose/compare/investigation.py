@@ -175,6 +175,8 @@ class Investigation:
         is_partial = len(trial.outputs) < len(self.screen.a.spec.interface.outputs)
         # A dump's tensors are all that the device shows, unless its outputs can tell.
         is_blind = is_partial or (self._is_dump and are_coarse(self.trials))
+        # Our bits copy a runtime's known faults, so a runner is not cleared by giving the same.
+        is_blind |= self.screen.a.shows == "nothing" and all(x.is_equal for x in self.trials)
         evidence = verdict.faults_of(
             exam, trial, self.trials, self._related(trial), self._numbers, is_blind
         )
