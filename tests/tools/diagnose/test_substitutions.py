@@ -167,6 +167,18 @@ class TestRecurrent:
         for a, b in (pair, pair[::-1]):
             assert [(x.cause, x.proved) for x in diff(a, b).faults] == [("gate-order", True)]
 
+    def test_one_time_step_with_its_two_products_joined(self):
+        interface = "(float[1, 4] x, float[1, 5] s) => (float[1, 5] y)"
+        gates = """i, o, f, g = Split<axis = 1, num_outputs = 4>(z)
+            si = Sigmoid(i) so = Sigmoid(o) sf = Sigmoid(f) tg = Tanh(g) k = Mul(sf, s)
+            n = Mul(si, tg) c = Add(k, n) tc = Tanh(c) y = Mul(so, tc)"""
+        apart = "p = Gemm<transB = 1>(x, w) q = Gemm<transB = 1>(s, r) z = Add(p, q)"
+        joined = "j = Concat<axis = 1>(x, s) z = Gemm<transB = 1>(j, w)"
+        a = onnx_model(f"{interface} {{ {apart} {gates} }}", w=self.W, r=self.R)
+        weights = reordered(np.hstack([self.W, self.R]), [0, 2, 1, 3])
+        b = onnx_model(f"{interface} {{ {joined} {gates} }}", w=weights)
+        assert {(x.cause, x.proved) for x in diff(a, b).faults} == {("gate-order", True)}
+
     def test_a_changed_weight_in_its_parts(self):
         changed = self.R.copy()
         changed[7, 2] = 4

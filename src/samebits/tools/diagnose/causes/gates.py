@@ -120,11 +120,25 @@ def _of_dense_layer(c: CandidateNode) -> Iterator[Hypothesis]:
                 yield Hypothesis(claim, _reordered(moved, [c.node], 2, order))
 
 
+def _of_whole_cell(c: CandidateNode) -> Iterator[Hypothesis]:
+    """In a cell whose products the other file has joined or split, so that no weights match."""
+    rows = len(c.weights.values)
+    gated = (x for x in c.subgraph.nodes if x.feeds_gates and x.is_linear)
+    if (nodes := [x for x in gated if len(x.weights.values) == rows])[0] is not c.node:
+        return
+    for gates in (gates for gates in _NAMES if rows % gates == 0):
+        for order in itertools.islice(itertools.permutations(range(gates)), 1, None):
+            subgraph = c.subgraph
+            for node, at in itertools.product(nodes, (1, 2)):
+                subgraph = _reordered(subgraph, [node], at, order)
+            yield Hypothesis(_claim(order, "weights and biases", False), subgraph)
+
+
 def gate_order(c: CandidateNode) -> Iterator[Hypothesis]:
     if c.node.body and c.node in c.subgraph.nodes:
         yield from _of_recurrent_layer(c)
     elif c.node.feeds_gates and c.node.is_linear and c.node in c.subgraph.nodes:
-        yield from _of_dense_layer(c)
+        yield from _of_dense_layer(c) if c.match else _of_whole_cell(c)
 
 
 def _in_my_order(theirs: Array, mine: Array, gates: int) -> Array:

@@ -75,7 +75,8 @@ def _role(c: CandidateNode, at: int) -> str:
         return "fill value" if isinstance(node.op, tosa.Pad) else f"{node.op.name}'s operand {at}"
     readers = {x.op.name for x in c.subgraph.all_nodes if node.output in x.inputs}
     is_scalar = node.constants[at].values.size == 1
-    if node.op.function == "add" and is_scalar and readers & {"Sqrt", "Rsqrt"}:
+    is_variance = isinstance(node.variables[0].op, layers.Mean) or readers & {"Sqrt", "Rsqrt"}
+    if node.op.function == "add" and is_scalar and is_variance:
         return "epsilon"
     return _ROLES.get(node.op.function, "constant") + "s" * (not is_scalar)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from samebits import tosa
 from samebits.ir import Value
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.compare import differences
@@ -18,6 +19,7 @@ from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
 from samebits.tools.diagnose.report.records import Finding
 
+_RELAYOUT = tosa.Reshape | tosa.Transpose | tosa.Annotate
 _MAX_INSTEAD = 4  # nodes that one file has in place of one of the other's
 
 
@@ -71,11 +73,8 @@ def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
     anchors = [x.original for x in mine.anchors]
     if node.original in anchors and len(anchors) == len(theirs.anchors):
         return theirs.anchors[anchors.index(node.original)]
-    own = [
-        x
-        for x in theirs.nodes
-        if x.computes and x.output.dtype.is_float is node.output.dtype.is_float
-    ]
+    telling = (x for x in theirs.nodes if not (x.only_rounds or isinstance(x.op, _RELAYOUT)))
+    own = [x for x in telling if x.output.dtype.is_float is node.output.dtype.is_float]
     if others := [x for x in own if x.op.name not in {y.op.name for y in mine.nodes}]:
         if not node.is_linear and not node.is_recurrent and len(others) <= _MAX_INSTEAD:
             return others[-1]
