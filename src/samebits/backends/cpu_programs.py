@@ -43,7 +43,7 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
         if (assumed := entry.bound.bind(hints)) is None:
             break
         assert not family.has_compiled, assumed
-        log.debug("program %d in the cache assumes %s", number, assumed)
+        log.info("passing over program %d in the cache, which assumes %s", number, assumed)
     return entry, family.weights
 
 
