@@ -89,3 +89,20 @@ def extremes_of_zeros_without_nan(given):
             yield from (extremum(zeros(2), zeros(-2)), extremum(zeros(-2), zeros(2)))
         yield tosa.Clamp(0, 6)(zeros(-2))
         yield tosa.Clamp(0, 6, ignore_nan=True)(given([-0.0, np.nan], DType.FLOAT32, count))
+
+
+@case
+def quotients_by_minus_zero(given):
+    """A divisor that is never below zero may be -0, and then the quotient is negative."""
+    for dtype, count in itertools.product((DType.FLOAT32, DType.FLOAT64), (1, 19)):
+        for relation, bound in ((tosa.greater, -1.5), (tosa.greater_equal, -2), (tosa.greater, 0)):
+            yield relation(bound, tosa.rsqrt(given([-0.0, 0.0, 4], dtype, count)))
+
+
+@case
+def magnitude_of_the_least_integer(given):
+    """It wraps around and stays negative, which a compiler may take to be impossible."""
+    for dtype, count in itertools.product(
+        (DType.INT8, DType.INT16, DType.INT32, DType.INT64), (1, 19, 64)
+    ):
+        yield tosa.Clamp(-100, -50)(tosa.absolute(given([dtype.min, -1, 3], dtype, count)))

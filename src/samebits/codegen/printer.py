@@ -255,6 +255,8 @@ class Printer:
                 return f"{expr.value}({', '.join(args)})"
         if expr.op in ("lt", "le") and all(map(self.may_be_float_zero, expr.args)):
             args = self.with_hidden_zero(expr, args)
+        elif expr.op == "div" and self.may_be_float_zero(expr.args[1]):
+            args = [args[0], f"SB_DIVISOR({args[1]})"]
         if (intrinsic := self.function(expr, expr.lanes)) in self.intrinsics:
             table = [self.table(expr.value)] if expr.op == "lookup" else []
             return f"{intrinsic}({', '.join(table + args)})"

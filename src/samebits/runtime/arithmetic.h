@@ -116,6 +116,14 @@ SB_INLINE float sb_hidden_zero(void) {
 #define SB_HIDDEN_ZERO (-0.0f)
 #endif
 
+/* Older releases of LLVM take 1 / sqrt(x) never to be negative, but 1 / sqrt(-0) is -inf. They know
+ * nothing of the sign of a difference. */
+#if defined(__clang__) && __clang_major__ < 19
+#define SB_DIVISOR(x) ((x) - SB_HIDDEN_ZERO)
+#else
+#define SB_DIVISOR(x) (x)
+#endif
+
 SB_INLINE double sb_fma_f64(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__riscv_flen) || defined(__hexagon__)

@@ -143,8 +143,14 @@ class OpenClPrinter(Printer):
                 if expr.lanes == 1 and expr.dtype.is_integer:  # C would promote the operands
                     operands = ", ".join(f"({kind}){arg}" for arg in args)
                 return f"{_BUILT_IN[op]}({operands})"
+            case "abs" if expr.dtype.is_float:
+                return f"fabs({operands})"
+            case "abs" if expr.dtype.size == 4 and expr.dtype.is_signed:
+                # PoCL's `abs` is C's, which is undefined for the least int.
+                x = self.temporary(expr.args[0], args[0])
+                return f"max({x}, as_{kind}(-as_u{kind}({x})))"
             case "abs":
-                return f"fabs({operands})" if expr.dtype.is_float else f"as_{kind}(abs({operands}))"
+                return f"as_{kind}(abs({operands}))"
             case "bitcast":
                 return f"as_{kind}({operands})"
         return None

@@ -175,8 +175,10 @@ uint sb_integer_sqrt(uint x) {
 }
 
 #if SB_HAS(SB_DIVIDE)
+#define SB_DIVISOR(x) ((x) - SB_HIDDEN_ZERO) /* as in arithmetic.h */
 #define sb_div_f32(a, b) ((a) / (b))
 #else
+#define SB_DIVISOR(x) (x)
 #define sb_div_f32(a, b) as_float(sb_integer_div(as_uint(a), as_uint(b)))
 #endif
 
