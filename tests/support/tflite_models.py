@@ -18,6 +18,7 @@ _OPTIONS = {
     "MEAN|SUM|REDUCE_.*": "Reducer",
     "CONV_3D_TRANSPOSE": "Conv3D",
     "UNIDIRECTIONAL_SEQUENCE_RNN": "SequenceRNN",
+    "RANDOM_.*|MULTINOMIAL": "Random",
     "L2_NORMALIZATION": "L2Norm",
     "MAXIMUM|MINIMUM": "MaximumMinimum",
 }

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from samebits.ir import Array, Graph, TensorInfo
+from samebits.ir.graph import RANDOM_STATE
 from samebits.ir.symbols import Symbols
 
 
@@ -48,6 +51,10 @@ class GraphSignature:
     def output_names(self) -> tuple[str, ...]:
         return tuple(info.name for info in self.outputs)
 
+    @property
+    def is_random(self) -> bool:
+        return bool(self.states) and self.states[0].name == RANDOM_STATE
+
     def to_json(self) -> list[Any]:
         sides = ([x.to_json() for x in side] for side in (self.inputs, self.outputs, self.states))
         return [*sides, self.notices]
@@ -77,6 +84,13 @@ class Executable(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Return to the initial state."""
+
+    def set_seed(self, seed: int) -> None:
+        """Choose the random numbers, until the next `reset`."""
+        if self.signature.is_random:
+            first, *others = map(np.array, self.get_state())
+            first.view(np.uint8)[:8] = np.array([seed], np.uint64).view(np.uint8)
+            self.set_state([first, *others])
 
     @abstractmethod
     def get_state(self) -> list[Array]:

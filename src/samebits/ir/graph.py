@@ -306,6 +306,10 @@ class AlongAxis(Op):
         return replace(self, axis=perm[self.axis])  # type: ignore[call-arg]
 
 
+RANDOM_STATE = "samebits.random"
+"""The name of the first state of a graph that draws random numbers. It starts with the seed."""
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     """A tensor kept between runs: `value` is its content before a run, and `update` after it.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.ir import DType, Value, constant
+from samebits.ir import DType, TensorType, Value, constant
 from samebits.ir.regions import Body, trace_regions
 from samebits.ir.rewrite import inline
 
@@ -18,10 +18,18 @@ def scan(
 
     Returns the last states, and each item stacked along a new first axis.
     """
+    return numbered_scan(lambda _, *values: body(*values), states, sequences, steps)
+
+
+def numbered_scan(
+    body: Body, states: Sequence[Value], sequences: Sequence[Value], steps: int | None = None
+) -> tuple[list[Value], list[Value]]:
+    """As `scan`, but `body` takes the number of the iteration first."""
     count = sequences[0].shape[0] if steps is None else steps
     require(all(x.shape[:1] == (count,) for x in sequences), "the sequences differ in length")
     rows = [x.type.with_shape(x.shape[1:]) for x in sequences]
-    (region,), captures = trace_regions([body], [*(state.type for state in states), *rows])
+    types = [TensorType(DType.INT32, ()), *(state.type for state in states), *rows]
+    (region,), captures = trace_regions([body], types)
     carried, items = len(states), region.results[len(states) :]
 
     def iterate(position: Value, *values: Value) -> list[Value]:
@@ -31,7 +39,7 @@ def scan(
                 tosa.reshape(tosa.Gather()(tosa.reshape(x, (1, count, row.size)), at), row.shape)
                 for x, row in zip(sequences, rows)
             ]
-        results = inline(region, [*values[:carried], *current, *captures])
+        results = inline(region, [position, *values[:carried], *current, *captures])
         stacks = [tosa.reshape(item, (1, 1, item.type.size)) for item in results[carried:]]
         if count > 1:
             stacks = [tosa.Scatter()(old, at, new) for old, new in zip(values[carried:], stacks)]

@@ -11,6 +11,7 @@ from samebits.backends import backend_named
 from samebits.backends.executable import Executable, Recipe
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import NeedsValuesError
+from samebits.formats.ops.random import without_randomness
 from samebits.ir import Array, Graph
 from samebits.runners.runtime import Job, Runtime
 
@@ -21,7 +22,7 @@ def read_for(model: Model, inputs: Mapping[str, Array], constants: Collection[st
     frozen = {name: inputs[name] for name in constants}
     while True:
         try:
-            return model.read(shapes, frozen)
+            return without_randomness(model.read(shapes, frozen))
         except NeedsValuesError as needed:
             frozen |= {name: inputs[name] for name in needed.names}
 

@@ -52,7 +52,7 @@ _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
-    """Runs a model. The output bits depend only on the model, `numerics` and the inputs.
+    """Runs a model. The output bits depend only on the model, `numerics`, `seed` and the inputs.
 
     Args:
         model: a path, or the contents of an ONNX, TFLite or TOSA file.
@@ -66,6 +66,7 @@ class Session:
             `fallbacks` say which. Their results are outside the promise of the same bits.
         allow_flush: for "gpu": keep floats on a device that flushes denormals, which waives the
             promise of the same bits.
+        seed: for the model's random operators. Each run draws new numbers, until `reset`.
     """
 
     @ieee_mode()
@@ -80,7 +81,11 @@ class Session:
         constants: Mapping[str, ArrayLike] | None = None,
         fallback: bool = False,
         allow_flush: bool = False,
+        seed: int = 0,
     ):
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise InputError(f"the seed is {seed!r}. Pass a whole number from 0 to 2**64 - 1.")
+        self._seed = seed
         if threads is not None and threads not in range(1, MAX_THREADS + 1):
             raise InputError(f"threads is {threads!r}. Pass a number from 1 to {MAX_THREADS}.")
         self._backend = backend_named(backend, allow_flush)
@@ -99,7 +104,7 @@ class Session:
         self._last_run: Executable | None = None  # holds the model's state; None after a reset
         _sessions.add(self)
         self._split: SplitModel | None = None
-        options: dict[str, Any] = {"backend": backend, "threads": threads}
+        options: dict[str, Any] = {"backend": backend, "threads": threads, "seed": seed}
         options |= {"numerics": source.profile.name, "allow_flush": allow_flush}
         self._open_partition = partial(Session, **options) if fallback else None
 
@@ -125,7 +130,7 @@ class Session:
 
         if self._open_partition is None or (file := self._source.model.partitioner()) is None:
             raise refusal
-        if self._last_run and self._last_run.signature.states:
+        if self._holds_state():
             raise StateLostError("some nodes would have to run in another runtime")
         outputs = [info.name for info in self.outputs]
         self._split = SplitModel(file, outputs, refusal, self._open_partition, self._threads)
@@ -174,13 +179,17 @@ class Session:
         return outputs
 
     def reset(self) -> None:
-        """Return a stateful model to its initial state."""
+        """Return a stateful model to its initial state, and start its random numbers again."""
         with self._lock:
             if self._split:
                 self._split.reset()
             for executable in filter(None, {*self._executables, self._current}):
                 executable.reset()
+                executable.set_seed(self._seed)
             self._last_run = None
+
+    def _holds_state(self) -> bool:
+        return bool(self._last_run and self._last_run.signature.states)
 
     def _checkpoint(self) -> Callable[[], None]:
         """A function that brings back the present state."""
@@ -256,6 +265,7 @@ class Session:
             reason = f", since the code so far assumes {' or '.join(assumed)}" if assumed else ""
             log.info("specialising the model again, for %s%s", call, reason)
         executable, is_fixed = self._compiled(call)
+        executable.set_seed(self._seed)
         self._warn(executable.signature.notices)
         self._executables[executable] = call.key, call.sizes if is_fixed else None
         if len(self._executables) > MAX_SPECIALIZATIONS:

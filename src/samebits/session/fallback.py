@@ -38,6 +38,8 @@ class Runnable(Protocol):
 
     def _checkpoint(self) -> Callable[[], None]: ...
 
+    def _holds_state(self) -> bool: ...
+
 
 @dataclass
 class _Partition:
@@ -63,6 +65,12 @@ class _Partition:
     def check_resizable(self) -> None:
         if self.foreign and self.variables and self.has_run:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
+
+
+def _has_state(part: _Partition) -> bool:
+    """Random operators have state too, though the file shows no variable."""
+    assert part.runner and not isinstance(part.runner, Runtime)
+    return bool(part.variables) or part.runner._holds_state()
 
 
 class SplitModel:
@@ -208,7 +216,7 @@ class SplitModel:
         varies = part.shapes not in (None, shapes) and part is not self._partitions[0]
         if part.runner is None:
             part.runner, part.shapes = self._open_session(part.content), shapes
-        elif varies and not part.variables and len(part.content) <= _SMALL_BYTES:
+        elif varies and len(part.content) <= _SMALL_BYTES and not _has_state(part):
             part.runner, part.shapes = self._open_session(part.content, backend="reference"), None
         assert not isinstance(part.runner, Runtime)
         return dict(part.runner.run(inputs))

@@ -11,6 +11,7 @@ from samebits.ir import DType
 from samebits.numerics import functions as polynomials
 from samebits.numerics import rounding, scalar
 from samebits.numerics.scalar import Expr
+from samebits.numerics.threefry import threefry as _threefry
 from samebits.tosa import elementwise
 from samebits.tosa.elementwise import Function, shift_count, unsigned
 
@@ -79,3 +80,4 @@ round_away = Function("round_away", FLOATS, rounding.ties_away)
 expm1 = Function("expm1", FLOATS, polynomials.expm1)
 log1p = Function("log1p", FLOATS, polynomials.log1p)
 atan = Function("atan", FLOATS, polynomials.atan)
+threefry = Function("threefry", frozenset([DType.INT64]), _threefry)

@@ -29,14 +29,20 @@ from samebits.loader import Source
 from tests.support.checks import assert_same_bits, run_everywhere
 
 BATCH = 100
+_RANDOM = dict.fromkeys(
+    ["bernoulli*", "training_dropout", "training_dropout_default*", "training_dropout_mask"],
+    "it expects the random numbers that NumPy drew",
+)
 DISPUTED = {
     "1.21": {
+        **_RANDOM,
         "resize_downsample_scales_*_align_corners": "ONNX has since corrected the expected values",
         "qlinearmatmul_?D_int8_*": "ONNX has since corrected the expected values",
         "maxunpool_export_with_output_shape": "ONNX has since corrected the expected values",
         "dft_inverse*": "it expects a rounding error of 2e-7 where the answer is 0",
     },
     "1.24": {
+        **_RANDOM,
         "dft_inverse*": "it expects a rounding error of 2e-7 where the answer is 0",
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
             "it counts what ceil_mode adds, unlike ONNX Runtime and the same test in 1.21"
@@ -127,7 +133,7 @@ def _lowered(model, arrays):
         except NeedsValuesError as needed:
             frozen |= {name: inputs[name] for name in needed.names}
         else:
-            return graph, [inputs[name] for name in graph.inputs]
+            return graph, [*map(inputs.get, graph.inputs), *(x.initial for x in graph.states)]
 
 
 def compile_together(cases):

@@ -40,6 +40,7 @@ def run(
         bool, Option("--fallback", help="Run unsupported nodes in ONNX Runtime or LiteRT.")
     ] = False,
     allow_flush: AllowFlush = False,
+    seed: Annotated[int, Option(help="For the model's random operators.")] = 0,
     labels: Annotated[
         Path | None, Option(help="Class names, one a line: shows the top five.")
     ] = None,
@@ -66,6 +67,7 @@ def run(
             constants=constants,
             fallback=fallback,
             allow_flush=allow_flush,
+            seed=seed,
         )
         outputs = session.run(arrays) if inputs.input else run_on_accepted(session.run, arrays)
         results = {name: _as_array(y) for name, y in outputs.items()}

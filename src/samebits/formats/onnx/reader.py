@@ -21,6 +21,7 @@ from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_de
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.io_scales import IoScales
 from samebits.formats.onnx.operands import tensor_of
+from samebits.formats.onnx.operators.random import ALWAYS_RANDOM
 from samebits.formats.onnx.partitions import OnnxPartitioner
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
@@ -168,7 +169,10 @@ class OnnxModel(Model):
                 outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
         scope.refusals.check()
         computed = {name: value for name, value in inputs.items() if not value.is_constant}
-        return canonicalize(Graph(computed, outputs), fuse_qdq=True)
+        # The state must last through calls whose sizes skip every random operator.
+        is_random = scope.generator.is_used or ALWAYS_RANDOM.intersection(self.operator_names())
+        states = (scope.generator.state(),) if is_random else ()
+        return canonicalize(Graph(computed, outputs, states), fuse_qdq=True)
 
     def partitioner(self) -> OnnxPartitioner:
         return OnnxPartitioner(self.proto, self.nodes(), self.tensors)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import UnionType
 from typing import Any, TypeVar
 
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.onnx.operands import Narrow, Operand, TensorList, refusal_of, tensor_of
+from samebits.formats.ops.random import Generator, Stream
 from samebits.ir import Value
 
 Reader = Callable[..., Operand | Sequence[Operand]]
@@ -33,14 +34,23 @@ class Context:
 
     opset: int
     outputs: int = 1
+    stream: Stream = field(default_factory=lambda: Stream(Generator()))
 
 
 @dataclass(frozen=True)
 class OnnxGraph:
     """An attribute that is a graph. Each call reads its nodes again, on the given values."""
 
-    read: Callable[[Sequence[Operand]], list[Operand]]
+    reader: Callable[[Sequence[Operand], Stream], list[Operand]]
     outputs: int
+    stream: Stream
+
+    def at(self, iteration: Value) -> OnnxGraph:
+        """The graph in one iteration of a loop, which has random numbers of its own."""
+        return replace(self, stream=self.stream.within(iteration))
+
+    def read(self, arguments: Sequence[Operand]) -> list[Operand]:
+        return self.reader(arguments, self.stream)
 
     def __call__(self, *arguments: Value) -> list[Value]:
         return list(map(tensor_of, self.read(arguments)))

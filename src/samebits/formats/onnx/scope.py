@@ -21,6 +21,7 @@ from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.registry import Context, OnnxGraph, Reader
 from samebits.formats.onnx.structure import node_name, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors
+from samebits.formats.ops.random import Generator, Stream
 from samebits.formats.refusals import NodeBudget, Refusals
 from samebits.ir import Label, Value
 
@@ -42,6 +43,7 @@ class Environment:
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     budget: NodeBudget = field(default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES))
     attributes: Mapping[str, AttributeProto | OnnxGraph] = field(default_factory=dict)
+    stream: Stream = field(default_factory=lambda: Stream(Generator()))
     caller: str | None = None
     depth: int = 0
 
@@ -67,6 +69,14 @@ class Scope:
         """A digest of everything that custom operators have built so far."""
         return self._environment.expansions.hexdigest()
 
+    @property
+    def generator(self) -> Generator:
+        return self._environment.stream.generator
+
+    def _stream(self, node: NodeProto) -> Stream:
+        """Nodes need no names, but the names of their results are unique in a graph."""
+        return self._environment.stream.within(str(next(filter(None, node.output), "")))
+
     def walk(self, nodes: Iterable[NodeProto]) -> None:
         """Read `nodes`, which are in order. Reading goes on after a refusal, to find them all."""
         for node in nodes:
@@ -82,7 +92,7 @@ class Scope:
             elif callable(reader):
                 with self.refusals.reading(kind, location):
                     computed = [name in self.unknown for name in node.input]
-                    registry.check_node(reader, computed, self._attributes(node.attribute))
+                    registry.check_node(reader, computed, self._attributes(node, node.attribute))
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
@@ -137,7 +147,7 @@ class Scope:
     def _results_of(
         self, node: NodeProto, reader: Definition, operands: Sequence[Operand | None]
     ) -> Mapping[str, Operand]:
-        attributes, opset = self._attributes(node.attribute), self._opset(node)
+        attributes, opset = self._attributes(node, node.attribute), self._opset(node)
         if isinstance(reader, onnx.defs.OpSchema):
             plain = _resolved(node, operands, attributes)
             reader = functions.standard_body(reader, opset, plain, optional_tensors(operands))
@@ -148,7 +158,8 @@ class Scope:
             tensors = optional_tensors(operands)
             expansion = reader.expand(partial(self._apply, node), *tensors, **decoded)
             return dict(zip(node.output, expansion))
-        found = registry.call_reader(reader, Context(opset, len(node.output)), operands, decoded)
+        context = Context(opset, len(node.output), self._stream(node))
+        found = registry.call_reader(reader, context, operands, decoded)
         return dict(zip(node.output, found))
 
     def _apply(
@@ -164,12 +175,15 @@ class Scope:
         inner = replace(
             outer,
             opsets={**outer.opsets, "": opset},
+            stream=self._stream(caller).within(outer.expansions.hexdigest()),
             caller=outer.caller or node_name(caller),
             depth=outer.depth + 1,
         )
         return list(map(tensor_of, Scope(inner, operands).results([node], node.output)))
 
-    def _attributes(self, given: Iterable[AttributeProto]) -> dict[str, AttributeProto | OnnxGraph]:
+    def _attributes(
+        self, node: NodeProto, given: Iterable[AttributeProto]
+    ) -> dict[str, AttributeProto | OnnxGraph]:
         """A node's attributes by name, with references to those of the calling node resolved."""
         found: dict[str, AttributeProto | OnnxGraph] = {}
         for attribute in given:
@@ -178,7 +192,7 @@ class Scope:
                     found[attribute.name] = self._environment.attributes[reference]
             elif attribute.HasField("g"):
                 read = partial(self._subgraph, attribute.g)
-                found[attribute.name] = OnnxGraph(read, len(attribute.g.output))
+                found[attribute.name] = OnnxGraph(read, len(attribute.g.output), self._stream(node))
             else:
                 found[attribute.name] = attribute
         return found
@@ -195,13 +209,15 @@ class Scope:
         value = onnx.helper.get_attribute_value(attribute)
         return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
 
-    def _subgraph(self, graph: GraphProto, arguments: Sequence[Operand]) -> list[Operand]:
+    def _subgraph(
+        self, graph: GraphProto, arguments: Sequence[Operand], stream: Stream
+    ) -> list[Operand]:
         constants = structure.initializers(graph)
         names = [x.name for x in graph.input]
         if len(names) != len(arguments):
             names = [name for name in names if name not in constants]
         require(len(names) == len(arguments), f"its subgraph must take {len(arguments)} inputs")
-        inner = replace(self._environment, depth=self._environment.depth + 1)
+        inner = replace(self._environment, stream=stream, depth=self._environment.depth + 1)
         scope = Scope(inner, dict(zip(names, arguments)), graph, self)
         results = scope.results(graph.node, [y.name for y in graph.output])
         return [tosa.annotate(y, None) if isinstance(y, Value) else y for y in results]
@@ -218,7 +234,8 @@ class Scope:
         inner = replace(
             outer,
             opsets={**outer.opsets, **opsets_of(function.opset_import)},
-            attributes={**self._attributes(function.attribute_proto), **attributes},
+            attributes={**self._attributes(node, function.attribute_proto), **attributes},
+            stream=self._stream(node),
             caller=outer.caller or node_name(node),
             depth=outer.depth + 1,
         )

@@ -16,6 +16,7 @@ from samebits.formats.model import (
 )
 from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite import instrument, listing, metadata, micro, surgery
+from samebits.formats.tflite.operators.random import RANDOM_OPERATORS, next_generator
 from samebits.formats.tflite.partitions import TflitePartitioner
 from samebits.formats.tflite.schema import buffer_content, integers, item, text, unpack
 from samebits.formats.tflite.subgraph import SubgraphReader
@@ -106,6 +107,8 @@ class TfliteModel(Model):
         reading = SubgraphReader(
             self._subgraphs, Variables(constants), dict.fromkeys(self._notices)
         )
+        if RANDOM_OPERATORS.intersection(self.operator_names()):
+            next_generator(reading.variables)  # so that it is the first state, on any branch
         results = reading.read(list(inputs.values()))
         values = [result for result in results if isinstance(result, Value)]
         require(len(values) == len(results), "an output is not a tensor")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.formats.ops.random import without_randomness
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
@@ -76,7 +77,7 @@ def convert(
     samples = Samples(source.model, inputs, shapes or {}, constants or {})
     with recording() as approximations:
         log.info("reading the model")
-        original = source.model.read(samples.shapes, samples.constants)
+        original = without_randomness(source.model.read(samples.shapes, samples.constants))
         graph, interface = change_interface(original, io_layout is not None, io_type is not None)
         request = ExportRequest(source, graph, interface, samples.arrays(original), target)
         exported = export(request)

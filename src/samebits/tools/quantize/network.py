@@ -11,6 +11,7 @@ import numpy as np
 from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
 from samebits.errors import InputError
+from samebits.formats.ops.random import without_randomness
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample
 from samebits.ir import Array, Graph, Node, TensorInfo, Value
@@ -39,7 +40,9 @@ class FloatNetwork:
     def __init__(self, spec: NetworkSpec):
         self.spec, source = spec, spec.model.open()
         shapes = {x.name: x.static_shape or () for x in spec.inputs}
-        self.graph = prepare(source.model.read(shapes, spec.constants), spec.bits)
+        self.graph = prepare(
+            without_randomness(source.model.read(shapes, spec.constants)), spec.bits
+        )
         values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
         self.tensors = [x for x in values if x.dtype.is_float and x.type.size]
         self.positions = {x: position for position, x in enumerate(self.tensors)}

@@ -8,19 +8,18 @@ from functools import partial
 from typing import Any
 
 from samebits import layers, tosa
-from samebits.errors import require, support
+from samebits.errors import require
 from samebits.formats.onnx.registry import (
     READERS,
     Context,
     attribute_names,
     chosen,
-    keeps_scales,
     reads,
 )
 from samebits.formats.ops import arithmetic, arrays
 from samebits.formats.ops.arithmetic import add, binary, div, in_floats, mul, scaled, sub, unary
 from samebits.formats.ops.operands import constant_value, normalized_axis
-from samebits.ir import DType, Value, constant
+from samebits.ir import Value, constant
 
 
 @reads("Relu")
@@ -165,25 +164,6 @@ def named(name: str, *parameters: float) -> Callable[[Value], Value]:
     """An activation that another operator's attributes describe."""
     given = dict(zip(parameter_names(name), parameters))
     return partial(_NAMED[name.lower()], **given)
-
-
-@reads("Dropout")
-@keeps_scales
-def dropout(
-    x: Value,
-    rate: Value | None = None,
-    training: Value | None = None,
-    *,
-    context: Context,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> list[Value]:
-    if training is not None and constant_value(training, "training_mode").any():
-        support(rate is not None and not constant_value(rate, "a ratio").any(), "random numbers")
-    if context.outputs < 2:
-        return [x]
-    kept = constant(1, x.dtype if context.opset < 10 else DType.BOOL)
-    return [x, tosa.broadcast_to(kept, x.shape)]
 
 
 def _softmax(x: Value, axis: int) -> Value:

@@ -17,7 +17,7 @@ from samebits.formats.refusals import RefusedError
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.graph import nodes_between
 from samebits.ir.regions import trace_regions
-from samebits.layers.scanning import scan
+from samebits.layers.scanning import numbered_scan, scan
 
 MAX_UNROLLED = 1024  # iterations of a loop whose shapes change from one to the next
 
@@ -100,7 +100,7 @@ def _while_loop(
         return [tests[0] if len(tests) == 1 else tosa.logical_and(*tests)]
 
     def iteration(count: Value, flag: Value, *carried: Value) -> list[Value]:
-        next_flag, *results = body(count, flag, *carried)
+        next_flag, *results = body.at(count)(count, flag, *carried)
         _check_carried(carried, results)
         return [tosa.add(count, 1), tosa.reshape(_flag(next_flag), flag.shape), *results]
 
@@ -120,7 +120,7 @@ def _counted_loop(
     trips *= bool(constant_value(_flag(start), "a condition"))
 
     def iteration(count: Value, *carried: Value) -> list[Value]:
-        flag, *results = body(count, start, *carried)
+        flag, *results = body.at(count)(count, start, *carried)
         support(not condition or (flag.data is not None and flag.data.all()), varies)
         _check_carried(carried, results)
         return [tosa.add(count, 1), *results]
@@ -146,7 +146,8 @@ def _unrolled(
         flag = tensor_of(carried[0])
         if count == trips or (condition and not _holds(flag)):
             return None
-        results = body.read([constant(count, DType.INT64), *carried])
+        number = constant(count, DType.INT64)
+        results = body.at(number).read([number, *carried])
         items = map(tensor_of, results[len(carried) :])
         rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
         return results[: len(carried)]
@@ -176,8 +177,8 @@ def scan_9(
         axes = tuple(normalized_axis(axis, x.rank) for x, axis in zip(values, axes or default))
         return list(zip(values, axes, ways or default))
 
-    def iteration(*values: Value) -> list[Value]:
-        results = body(*values)
+    def iteration(position: Value, *values: Value) -> list[Value]:
+        results = body.at(position)(*values)
         _check_carried(states, results)
         return results
 
@@ -188,7 +189,7 @@ def scan_9(
         flipped(arrays.move_axis(x, axis, 0), backward)
         for x, axis, backward in settings(scanned, scan_input_axes, scan_input_directions)
     ]
-    last, stacked = scan(iteration, states, sequences)
+    last, stacked = numbered_scan(iteration, states, sequences)
     return last + [
         arrays.move_axis(flipped(y, backward), 0, axis)
         for y, axis, backward in settings(stacked, scan_output_axes, scan_output_directions)
@@ -208,9 +209,12 @@ def scan_8(
         full = np.all(constant_value(lengths, "sequence_lens") == operands[-1].shape[1])
         support(full, "sequences of different lengths")
 
-    def one(*rows: Value) -> list[Value]:
+    def one(position: Value, *rows: Value) -> list[Value]:
         return scan_9(
-            *rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+            *rows,
+            body=body.at(position),
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
         )
 
-    return scan(one, [], operands)[1]
+    return numbered_scan(one, [], operands)[1]

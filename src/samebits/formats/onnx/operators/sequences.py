@@ -59,7 +59,8 @@ def sequence_map(
 ) -> list[TensorList]:
     count = len(first.items)
     columns = (x.items if isinstance(x, TensorList) else (x,) * count for x in others)
-    rows = [body(*arguments) for arguments in zip(first.items, *columns, strict=True)]
+    items = enumerate(zip(first.items, *columns, strict=True))
+    rows = [body.at(constant(position))(*arguments) for position, arguments in items]
     return [TensorList(tuple(row[at] for row in rows)) for at in range(body.outputs)]
 
 
