@@ -8,10 +8,14 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import mmap
 import os
+import tempfile
+import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import IO, Protocol, runtime_checkable
 
 from samebits import formats
 from samebits.backends.executable import Recipe
@@ -23,6 +27,8 @@ from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
+
+_SET_ASIDE_BYTES = 16 << 20
 
 
 @runtime_checkable
@@ -59,6 +65,7 @@ class Source:
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._content = _content_of(model)
         self._digest = hashlib.sha256(self._content)
+        self._on_disk: IO[bytes] | None = None
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._cached = self._cached_interface() if self.path else None
         self.interface: ModelInterface = self._cached or self.model
@@ -66,6 +73,9 @@ class Source:
 
     @functools.cached_property
     def model(self) -> Model:
+        if self._on_disk and not self._content:
+            with mmap.mmap(self._on_disk.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                self._content = mapped[:]  # unlike a read, this moves no position that forks share
         return formats.parse(self._content, self.path)
 
     @property
@@ -89,6 +99,20 @@ class Source:
         self._content = b""
         vars(self).pop("model", None)
         return self.interface
+
+    def _set_aside(self) -> None:
+        """Move a large file out of memory until it is compiled again, which may be never."""
+        if self._cached is None or len(self._content) < _SET_ASIDE_BYTES:
+            return
+        with suppress(OSError), ExitStack() as unless_complete:  # it can stay in memory instead
+            if self._on_disk is None:
+                copy = unless_complete.enter_context(tempfile.TemporaryFile(prefix="samebits-"))
+                copy.write(self._content)
+                copy.flush()
+                weakref.finalize(self, unless_complete.pop_all().close)
+                self._on_disk = copy
+            self._content = b""
+            vars(self).pop("model", None)
 
     def _cached_interface(self) -> ModelInterface | None:
         """The cached interface. None if the model is refused, or may depend on files or plugins."""
@@ -130,7 +154,10 @@ class Source:
             digest.update(self.model.fingerprint(shapes, constants).encode())
 
         def lower() -> Graph:
-            return self.to_tosa(self.model.read(shapes, constants))
+            graph = self.to_tosa(self.model.read(shapes, constants))
+            if symbols:
+                self._set_aside()
+            return graph
 
         return Recipe(digest.hexdigest(), lower, symbols, model_key)
 

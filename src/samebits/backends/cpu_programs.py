@@ -14,7 +14,7 @@ from samebits.backends.entry import Entry, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import build_host_library, usable_cores
-from samebits.backends.weights import SharedWeights
+from samebits.backends.weights import SharedWeights, identity_of
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.memory import FIRST_TENSOR, Blob, centre_blocks
 from samebits.ir.symbols import Symbols
@@ -76,23 +76,32 @@ class _Family:
         return entry
 
     def compile(self, folder: Path) -> None:
+        """The weights are loaded last, when the graph that also holds them has been freed."""
+        self.has_compiled = True
+        if self.weights is None:
+            blob = self._compile(folder)
+            self.weights = SharedWeights.store(self.weights_key, blob)
+            if self.weights.identity == identity_of(blob):
+                return
+        self._compile(folder)
+
+    def _compile(self, folder: Path) -> Blob:
+        """Returns the large constants, if there are no `weights` yet in which to find them."""
         from samebits.codegen.binding import Binding
         from samebits.codegen.cpu.target import CpuTarget
         from samebits.codegen.program import build_program
 
         graph, target = self.recipe.lower(), CpuTarget(self.isa, shares_weights=True)
-        region, program = FIRST_TENSOR + len(graph.inputs) + len(graph.outputs), None
-        if self.weights is None:
-            program = build_program(graph, target, (blob := Blob(region)).intern)
-            self.weights = SharedWeights.store(self.weights_key, blob)
-            program = program if self.weights.holds(blob) else None
-        program = program or build_program(graph, target, partial(self.weights.block_of, region))
+        blob = Blob(FIRST_TENSOR + len(graph.inputs) + len(graph.outputs))
+        share = partial(self.weights.block_of, blob.region) if self.weights else blob.intern
+        program = build_program(graph, target, share)
         binding = Binding(program, self.symbols, target.alignment)
-        facts = binding_facts(binding, graph) | {"weights": self.weights.identity}
+        identity = self.weights.identity if self.weights else identity_of(blob)
+        facts = binding_facts(binding, graph) | {"weights": identity}
         _build_library(program, target, folder, binding)
         write_entry(graph, program, folder, sizes=facts)
         assert len(self.symbols.guards) == binding.guard_count
-        self.has_compiled = True
+        return blob
 
 
 def _build_library(

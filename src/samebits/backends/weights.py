@@ -45,6 +45,10 @@ def _index_of(blob: Blob) -> bytes:
     return json.dumps({digest: x.offset for digest, x in blob.by_content.items()}).encode()
 
 
+def identity_of(blob: Blob) -> str:
+    return hashlib.sha256(_index_of(blob)).hexdigest()
+
+
 class SharedWeights:
     """`identity` differs between any two with other contents, or in another order."""
 
@@ -68,11 +72,9 @@ class SharedWeights:
             write_blob(blob, folder / "shared_weights")
             (folder / "index.json").write_bytes(_index_of(blob))
 
+        gc.collect()  # the graph that was just compiled has cycles, and holds the same weights
         found = _loaded[cache.directory(), key] = cache.cached(key, write, SharedWeights)
         return found
-
-    def holds(self, blob: Blob) -> bool:
-        return self.identity == hashlib.sha256(_index_of(blob)).hexdigest()
 
     def block_of(self, region: int, data: Array) -> MemoryBlock | None:
         offset = self._offsets.get(digest_of(data))

@@ -18,6 +18,7 @@ from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.model import OWN_OUTPUTS, AddedOutputs, Model, after_own_outputs, repeated
 from samebits.formats.onnx import instrument, listing, structure, surgery
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
+from samebits.formats.onnx.embedded import parse_in_place
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.io_scales import IoScales
 from samebits.formats.onnx.operands import tensor_of
@@ -37,8 +38,8 @@ _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 
 
-def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
-    """A model in ONNX's binary or text format."""
+def parse_proto(content: bytes, name: str, in_place: bool = False) -> onnx.ModelProto:
+    """A model in ONNX's binary or text format. With `in_place`, large weights stay in `content`."""
     if _TEXT.match(content):
         try:
             return onnx.parser.parse_model(content.decode("utf-8-sig").replace("\r\n", "\n"))
@@ -47,7 +48,7 @@ def parse_proto(content: bytes, name: str) -> onnx.ModelProto:
             detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
             raise InvalidModelError(f"{name} is not valid ONNX text: {detail[:500]}") from None
     try:
-        return onnx.ModelProto.FromString(content)
+        return parse_in_place(content) if in_place else onnx.ModelProto.FromString(content)
     except DecodeError:
         return onnx.ModelProto()
 
@@ -60,7 +61,7 @@ class OnnxModel(Model):
 
     def __init__(self, content: bytes, path: Path | None):
         super().__init__(content, path)
-        self.proto = proto = parse_proto(content, self.name)
+        self.proto = proto = parse_proto(content, self.name, in_place=True)
         graph = proto.graph
         require(
             graph.output and proto.opset_import,
@@ -78,7 +79,7 @@ class OnnxModel(Model):
         )
         self.inputs = [tensor_info(x) for x in self._inputs]
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
-        self.tensors = Tensors(self.path, structure.all_tensors(proto))
+        self.tensors = Tensors(self.path, structure.all_tensors(proto), content)
         self.external = self.tensors.snapshot
         self.repeated_outputs = repeated(y.name for y in graph.output)
         recorded = next((str(x.value) for x in proto.metadata_props if x.key == OWN_OUTPUTS), "")

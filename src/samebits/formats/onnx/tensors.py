@@ -20,6 +20,7 @@ from samebits.errors import (
     require,
     support,
 )
+from samebits.formats.onnx.embedded import OWN_FILE
 from samebits.formats.onnx.operands import Narrow
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
@@ -62,12 +63,20 @@ def converted(numbers: Array, code: int) -> Value | Narrow:
 
 
 class Tensors:
-    """Reads a model's tensors. Those of `tensors` that are in other files come from a snapshot."""
+    """Reads a model's tensors. Those of `tensors` that are in other files come from a snapshot.
 
-    def __init__(self, model_path: Path | None = None, tensors: Iterable[TensorProto] = ()):
-        self._model_path = model_path
+    `content` is the model's own file, if that was parsed in place.
+    """
+
+    def __init__(
+        self,
+        model_path: Path | None = None,
+        tensors: Iterable[TensorProto] = (),
+        content: bytes = b"",
+    ):
+        self._model_path, self._content = model_path, content
         self._files: dict[str, Path] = {}
-        external = (x for x in tensors if x.data_location == x.EXTERNAL)
+        external = (x for x in tensors if x.data_location == x.EXTERNAL and not self._is_own(x))
         self.snapshot = Snapshot(dict.fromkeys(map(self.file_of, external)))
 
     def operand(self, tensor: TensorProto | SparseTensorProto) -> Value | Narrow:
@@ -83,7 +92,8 @@ class Tensors:
                 return numpy_helper.to_array(tensor)
             content = self._external(tensor)
             if code in _NATIVE:
-                flat = np.frombuffer(content, declared.dtype.numpy, declared.size)
+                count = -1 if self._is_own(tensor) else declared.size  # a file may hold more
+                flat = np.frombuffer(content, declared.dtype.numpy, count)
                 return flat.reshape(declared.shape)
             inside = TensorProto(data_type=code, dims=declared.shape, raw_data=bytes(content))
             return numpy_helper.to_array(inside)
@@ -108,7 +118,7 @@ class Tensors:
 
     def file_of(self, tensor: TensorProto) -> Path:
         """The file that holds an external tensor. A model may not reach outside its folder."""
-        location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        location = _entries(tensor).get("location", "")
         if location in self._files:
             return self._files[location]
         if self._model_path is None:
@@ -138,9 +148,12 @@ class Tensors:
             tensor.raw_data, tensor.data_location = bytes(self._external(tensor)), tensor.DEFAULT
             tensor.ClearField("external_data")
 
+    def _is_own(self, tensor: TensorProto) -> bool:
+        return bool(self._content) and _entries(tensor).get("location") == OWN_FILE
+
     def _external(self, tensor: TensorProto) -> memoryview | bytes:
-        whole = self.snapshot.contents(path := self.file_of(tensor))
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+        path, entries = None if self._is_own(tensor) else self.file_of(tensor), _entries(tensor)
+        whole = self.snapshot.contents(path) if path else memoryview(self._content)
         try:
             start = int(entries.get("offset", 0))
             end = start + int(entries["length"]) if "length" in entries else len(whole)
@@ -150,7 +163,11 @@ class Tensors:
             0 <= start <= end <= len(whole),
             f"tensor {tensor.name!r} lies beyond the end of {path}. Copy that file again.",
         )
-        return whole[start:end] if end - start >= _MIN_MAPPED else bytes(whole[start:end])
+        return bytes(whole[start:end]) if path and end - start < _MIN_MAPPED else whole[start:end]
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
 
 
 def parse_tensor(content: bytes, name: str) -> Array:

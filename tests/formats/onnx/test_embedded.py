@@ -1,0 +1,37 @@
+"""Large initialisers are read where they lie in the file."""
+
+import numpy as np
+import onnx
+import pytest
+
+from samebits import InvalidModelError, Session, formats
+from samebits.formats.onnx.embedded import parse_in_place
+from samebits.formats.onnx.tensors import Tensors
+from tests.support.onnx_models import onnx_model
+
+TABLE = np.arange(1 << 15, dtype="f4")
+MODEL = onnx_model("(int64[1] i) => (y) {a = Gather(w, i) y = Add(a, b)}", w=TABLE, b=TABLE[:1])
+
+
+def test_no_copy_is_made_and_nothing_else_changes():
+    model = formats.parse(MODEL)
+    array = model.tensors.array(model.proto.graph.initializer[0])
+    assert np.shares_memory(array, np.frombuffer(MODEL, "u1")) and np.array_equal(array, TABLE)
+    proto = parse_in_place(MODEL)
+    Tensors(content=MODEL).internalize(tensor := proto.graph.initializer[0])
+    tensor.ClearField("data_location")
+    assert proto == onnx.load_from_string(MODEL)
+
+
+@pytest.mark.parametrize("length", [TABLE.size - 1, TABLE.size + 1])
+def test_data_must_fit_its_shape(length):
+    proto = onnx.load_from_string(MODEL)
+    proto.graph.initializer[0].dims[0] = length
+    with pytest.raises(InvalidModelError, match="does not hold what its shape needs"):
+        Session(proto, backend="reference")
+
+
+@pytest.mark.parametrize("length", [3, 1000, len(MODEL) - 70])
+def test_a_truncated_file_is_refused(length):
+    with pytest.raises(InvalidModelError, match="truncated"):
+        Session(MODEL[:length])
