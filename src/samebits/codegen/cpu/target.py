@@ -95,7 +95,10 @@ class CpuTarget(Target):
             ukernel = microkernel_for_computed(self.isa, x)
             return ProductKernel(group, self.isa, filter, ukernel).build() if ukernel else None
         depthwise = filter.is_depthwise
-        reused = not filter.is_shared and typical(math.prod(node.output.shape[:-1])) >= _REUSED
+        *rows, _ = node.output.shape
+        if filter.is_shared:  # only an image is sure to have many rows, whatever the batch
+            rows = [] if len(rows) < 3 or surely_equal(rows[1], 1) else rows[1:]
+        reused = typical(math.prod(rows)) >= _REUSED
         ukernel = choose_microkernel(self.isa, x, filter.weights, depthwise, reused)
         if ukernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None

@@ -103,7 +103,8 @@ class Filter:
         shifts = ((at * across, (fold - 1 - at) * across) for at in range(fold))
         weights = np.concatenate([np.pad(self.weights, (*before, n, channels)) for n in shifts])
         window = replace(self.window, stride=(*strides, across * fold))
-        return Filter(weights, np.tile(self.bias, fold), window, self.groups, self.input_zp, fold)
+        bias = np.tile(self.bias, fold)
+        return replace(self, weights=weights, bias=bias, window=window, fold=fold)
 
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""

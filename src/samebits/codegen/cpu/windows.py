@@ -27,7 +27,7 @@ def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkerne
 
     The folded filter has zero weights, so this is for integers only: zero times infinity is NaN.
     """
-    if ukernel.input_type.is_float or filter.is_shared or varies(width):
+    if ukernel.input_type.is_float or varies(width):
         return filter
     if filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter

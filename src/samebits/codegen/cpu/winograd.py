@@ -26,7 +26,7 @@ from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, unflatten
 from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
 from samebits.ir import Array, DType, Node
-from samebits.ir.sizes import varies
+from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
@@ -60,8 +60,6 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
-    if filter.is_shared or varies(x.shape):
-        return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False
     by_lane = isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
@@ -71,7 +69,7 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     largest_sum = int(sizes.sum(1).max()) * 128
     if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or largest_sum << _TWOS > DType.INT32.max:
         return False
-    (batch, height, width, outputs), channels = node.output.shape, x.shape[3]
+    (batch, height, width, outputs), channels = map(typical, node.output.shape), x.shape[3]
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
     # Costs are in multiplications. Transforming the weights costs as much as two more squares.
     cost = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
@@ -89,10 +87,11 @@ class WinogradKernel(TiledKernel):
         self.depth = self.channels // 2
 
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
-        row_blocks = ceil_div(self.squares, max(_ROW_BLOCK_BYTES // square_bytes, _FEWEST_SQUARES))
-        per_block = ceil_div(self.squares, row_blocks)
+        most, usual = max(_ROW_BLOCK_BYTES // square_bytes, _FEWEST_SQUARES), typical(self.squares)
+        per_block = ceil_div(usual, ceil_div(usual, most))
         tile = choose_tile(isa, self.ukernel, per_block, self.outputs, self.depth, (1, 2))
         self.tile_squares, self.block_size = tile.rows, tile.vectors * isa.lanes
+        per_block = most if varies(self.squares) else per_block
         self.squares_per_block = squares = aligned(per_block, self.tile_squares)
 
         # A spare cache line after each point's plane keeps the 36 planes in different cache sets.
@@ -135,7 +134,7 @@ class WinogradKernel(TiledKernel):
                 with b.loop(count, unroll=False) as square:
                     corner = *self._corner(first + square), here * self.block_size
                     self._finish_square(corner, square, channels)
-        vectors = self.squares * _POINTS**2 * self.outputs / self.isa.lanes
+        vectors = typical(self.squares) * _POINTS**2 * self.outputs / self.isa.lanes
         b.kernel.cost = vectors * (self.depth / 2 + 4)
         return b.kernel
 
@@ -206,9 +205,14 @@ class WinogradKernel(TiledKernel):
             exact = ((total * _INVERSE_OF_9) >> _TWOS for total in _transform_sums(values)[:pixels])
             return [total + self.initial(first + lane) for total in exact]
 
-        whole = self.width - self.width % _SIDE
-        for inside, pixels in ((x.expr < whole, _SIDE), (x.expr >= whole, self.width - whole)):
-            if pixels and pixels <= self.width:
+        if varies(self.width):
+            left = (self.width - x).at_most(_SIDE).expr
+            cases = [(left.eq(pixels), pixels) for pixels in range(_SIDE, 0, -1)]
+        else:
+            whole = self.width - self.width % _SIDE
+            cases = [(x.expr < whole, _SIDE), (x.expr >= whole, self.width - whole)]
+        for inside, pixels in cases:
+            if pixels and not surely_le(self.width, pixels - 1):
                 with b.when(inside), b.loop((self.height - y).at_most(_SIDE), unroll=False) as row:
                     pixel = (y + row).at_most(self.height - 1), x.at_most(self.width - pixels)
                     position = partial(_position, (image, *pixel, first))
