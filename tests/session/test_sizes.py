@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from samebits import InputError, Session
-from samebits.backends import cpu
+from samebits.backends import cpu, native
 from samebits.backends.toolchain import cache
+from samebits.codegen.cpu.winograd import WinogradKernel
 from samebits.formats.model import Model
 from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
@@ -145,3 +146,45 @@ def test_a_quantised_global_pool_takes_any_image(compilations):
     for size in [(5, 6), (2, 1), (31, 17), (3, 2)]:
         check(session, model, x=RANDOM.integers(-128, 128, (1, 8, *size), np.int8))
     assert compilations() <= 1
+
+
+def test_attention_takes_a_length_and_a_batch_of_one_like_any_other(compilations):
+    graph = """(float[n,t,96] x) => (float[n,t,80] y) {
+        split = Reshape(x, heads)  q = Transpose<perm=[0,2,1,3]>(split)
+        k = Transpose<perm=[0,2,3,1]>(split)  scores = MatMul(q, k)  mixed = MatMul(scores, q)
+        back = Transpose<perm=[0,2,1,3]>(mixed)  joined = Reshape(back, rows)  y = MatMul(joined, w)
+    }"""
+    session = Session(model := onnx_model(graph, w=WEIGHTS, heads=[0, 0, 3, 32], rows=[0, 0, 96]))
+    for batch, length in [(1, 1), (1, 7), (3, 1), (2, 20)]:
+        check(session, model, x=floats(batch, length, 96))
+    assert compilations() <= 1
+
+
+def test_a_large_file_leaves_memory_and_still_compiles_once_it_is_deleted(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    monkeypatch.setattr("samebits.loader._SET_ASIDE_BYTES", 0)
+    (path := tmp_path / "model.onnx").write_bytes(CHOICE)
+    session = Session(path)
+    path.unlink()
+    for rows in (4, 1):
+        check(session, CHOICE, x=floats(6, 96), rows=np.array([rows]))
+        assert not session._source._content
+
+
+@pytest.mark.parametrize("shape", ["n,32,10,13", "n,32,h,w"])
+def test_an_int8_convolution_keeps_winograds_form(shape, compilations, monkeypatch, tmp_path):
+    if "avx2" not in [isa.name for isa in native.host_isas()]:
+        pytest.skip("other processors have a faster product of bytes")
+    built, build = [], WinogradKernel.build
+    monkeypatch.setattr(WinogradKernel, "build", lambda self: built.append(self) or build(self))
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    graph = f"""(int8[{shape}] x) => (int8[?,24,?,?] y) {{
+        y = QLinearConv<pads=[1,1,1,1]>(x, scale, zero, w, scale, zero, scale, zero)
+    }}"""
+    weights = RANDOM.integers(-100, 100, (24, 32, 3, 3), np.int8)
+    model = onnx_model(graph, w=weights, scale=np.float32(0.001), zero=np.int8(0))
+    monkeypatch.setenv("SAMEBITS_ISA", "avx2")
+    session, others = Session(model), [(1, 5, 2), (2, 9, 16), (1, 3, 7), (1, 40, 33)]
+    for batch, *size in [(1, 10, 13), (7, 10, 13), *others * ("h" in shape)]:
+        check(session, model, x=RANDOM.integers(-128, 128, (batch, 32, *size), np.int8))
+    assert compilations() == len(built) == 1

@@ -1,12 +1,14 @@
 """Passes over the model graph. `canonicalize` is the pipeline."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from samebits import layers, tosa
 from samebits.ir import Graph, Node, Op, Value
 from samebits.ir.rewrite import rebuild, rewrite
-from samebits.ir.sizes import equal_shapes
+from samebits.ir.sizes import varies
 from samebits.passes.layout import SINK, TIDY
+from samebits.passes.layout_effects import layout_decides_bits
 from samebits.passes.merging import MERGE
 from samebits.passes.qdq import QDQ
 
@@ -18,10 +20,12 @@ def canonicalize(graph: Graph, fuse_qdq: bool) -> Graph:
 
     `fuse_qdq` is for formats that write a quantised layer as a float one between conversions.
     """
-    graph = share_views(rewrite(graph, SINK))
-    graph = rewrite(graph, MERGE | QDQ if fuse_qdq else MERGE)
-    graph = rewrite(rewrite(graph, SINK), MERGE)  # fusing may have brought transposes together
-    return share_views(rewrite(graph, TIDY))
+    sizes_vary = varies([y.shape for node in graph.nodes for y in node.outputs])
+    with tosa.in_any_form() if sizes_vary and not layout_decides_bits(graph) else nullcontext():
+        graph = share_views(rewrite(graph, SINK))
+        graph = rewrite(graph, MERGE | QDQ if fuse_qdq else MERGE)
+        graph = rewrite(rewrite(graph, SINK), MERGE)  # fusing may have brought transposes together
+        return share_views(rewrite(graph, TIDY))
 
 
 def share_views(graph: Graph) -> Graph:
@@ -34,7 +38,7 @@ def share_views(graph: Graph) -> Graph:
             return node.op.apply(*inputs)
         if isinstance(node.op, tosa.Reshape):
             known = reshapes.setdefault(inputs[0], [])
-            if not (same := [y for y in known if equal_shapes(y.shape, node.op.shape)]):
+            if not (same := [y for y in known if tosa.same_shapes(y.shape, node.op.shape)]):
                 known += (same := [node.op(*inputs)])
             return same
         if (key := (node.op, inputs[0])) not in made:

@@ -13,13 +13,22 @@ from collections.abc import Sequence
 from samebits import tosa
 from samebits.ir import Node, Op, Shape, Value
 from samebits.ir.rewrite import Rule
-from samebits.ir.sizes import surely_equal, surely_same
+from samebits.ir.sizes import degree, surely_equal, surely_same, typical
+
+
+def _equal(a: int, b: int) -> bool:
+    return surely_equal(a, b) if tosa.form_is_free() else a == b
+
+
+def _weight(size: int) -> tuple[int, int]:
+    """Orders sizes. Where any layout will do, a guess serves, and adds no guard."""
+    return (typical(size), degree(size)) if tosa.form_is_free() else (size, 0)
 
 
 def keeps_order(shape: Shape, perm: Sequence[int]) -> bool:
     """Whether the transpose leaves every element where it is in memory."""
     swapped = ((a, b) for a, b in itertools.combinations(perm, 2) if a > b)
-    return not sum(abs(shape[a] - 1) * abs(shape[b] - 1) for a, b in swapped)
+    return _equal(sum(abs(shape[a] - 1) * abs(shape[b] - 1) for a, b in swapped), 0)
 
 
 def compose_transposes(node: Node) -> Value | None:
@@ -38,13 +47,13 @@ def compose_reshapes(node: Node) -> Value | None:
     return None
 
 
-def _precedence(x: Value) -> tuple[bool, int, int]:
+def _precedence(x: Value) -> tuple[bool, tuple[int, int], int]:
     """The operand that ranks highest decides the layout.
 
     Sinking a transpose does not change this ranking, so no later sweep undoes the choice.
     """
     source = x.operands[0] if isinstance(x.op, tosa.Transpose) else x
-    return not is_constant(x), x.type.size, source.serial
+    return not is_constant(x), _weight(x.type.size), source.serial
 
 
 def sink_transposes(node: Node) -> Sequence[Value] | None:
@@ -64,7 +73,7 @@ def sink_transposes(node: Node) -> Sequence[Value] | None:
         for x in node.inputs
         if x.op != largest and not is_constant(x) and not keeps_order(x.shape, undo)
     )
-    if added > saved:
+    if _weight(added)[0] > _weight(saved)[0]:
         return None
     results = op.apply(*(tosa.transpose(x, undo) for x in node.inputs))
     return [tosa.transpose(result, perm) for result in results]
@@ -85,10 +94,15 @@ def _matching_runs(before: Shape, after: Shape) -> list[tuple[range, range]]:
         if before[i:] and after[j:] and surely_equal(before[i], after[j]):
             ones = True, True  # a run of its own, whether it is one or not
         else:
-            ones = before[i : i + 1] == (1,), after[j : j + 1] == (1,)
+            ones = i < len(before) and _equal(before[i], 1), j < len(after) and _equal(after[j], 1)
         end_i, end_j = (i + ones[0], j + ones[1]) if any(ones) else (i + 1, j + 1)
-        while (left := math.prod(before[i:end_i])) != (right := math.prod(after[j:end_j])):
-            end_i, end_j = end_i + (left < right), end_j + (left > right)
+        while not _equal(left := math.prod(before[i:end_i]), right := math.prod(after[j:end_j])):
+            is_short = _weight(left) < _weight(right)
+            end_i, end_j = end_i + is_short, end_j + (not is_short)
+            if end_i > len(before) or end_j > len(after):
+                break
+        if end_i > len(before) or end_j > len(after):  # a guess missed, so take all the rest
+            end_i, end_j = len(before), len(after)
         runs.append((range(i, end_i), range(j, end_j)))
         i, j = end_i, end_j
     return runs

@@ -87,7 +87,7 @@ def merge_flatten_order(node: Node) -> Value | None:
         return None
     perm = moved.op.perm
     kept = next(axis for axis in range(len(perm) + 1) if perm[axis : axis + 1] != (axis,))
-    if math.prod(moved.shape[kept:]) != flat.shape[-1]:
+    if not tosa.same_shapes([math.prod(moved.shape[kept:])], flat.shape[-1:]):
         return None
     undo = (0, *(axis - kept + 1 for axis in tosa.inverse(perm)[kept:]))
     unfolded = tosa.reshape(weights, (weights.shape[0], *moved.shape[kept:]))

@@ -36,11 +36,13 @@ from samebits.tosa.movement import (
     annotate,
     broadcast_to,
     concat,
+    form_is_free,
     in_any_form,
     inverse,
     is_unchanged,
     pad,
     reshape,
+    same_shapes,
     slice_axis,
     transpose,
 )

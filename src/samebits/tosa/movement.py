@@ -41,15 +41,24 @@ def in_any_form() -> Iterator[None]:
         _form_is_free.reset(token)
 
 
+def form_is_free() -> bool:
+    return _form_is_free.get()
+
+
+def same_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
+    """`a == b`. In any form it adds no guard, and False may only mean that they could differ."""
+    return surely_same(a, b) if form_is_free() else equal_shapes(a, b)
+
+
 def is_unchanged(x: Value, shape: Sequence[int]) -> bool:
     """Whether a move of `x` to `shape` can be left out.
 
     A needless move may keep two layers from merging, which changes bits. Only where it could is the
     answer guarded.
     """
-    if _form_is_free.get() or x.is_constant or (x.op and x.op.OPAQUE):
+    if x.is_constant or (x.op and x.op.OPAQUE):
         return surely_same(x.shape, shape)
-    return equal_shapes(x.shape, shape)
+    return same_shapes(x.shape, shape)
 
 
 def inverse(perm: Sequence[int]) -> Shape:
