@@ -76,6 +76,7 @@ pairs: $(BASE) pairs-build ## `diff` on files from other people's tools. PAIRS="
 
 pairs-build: $(PAIRS_VENV)/installed $(ONNX2TF_VENV)/installed ## Only make those files, in PAIRS_FOLDER
 	$(PAIRS_VENV)/bin/python -m tests.tools.diagnose.pairs.build --folder $(PAIRS_FOLDER) $(PAIRS)
+	$(PAIRS_VENV)/bin/python -m tests.tools.diagnose.pairs.faults --folder $(PAIRS_FOLDER) $(PAIRS)
 
 onnx-nodes: $(TEST) $(ONNX_1_21) ## ONNX's node tests. NODES="--backend cpu"
 	$(RUN) tests.formats.onnx.node_suite --data $(ONNX_1_21)/onnx/backend/test/data/node $(NODES)
