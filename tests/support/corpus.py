@@ -32,6 +32,13 @@ def model(name):
     return path
 
 
+def exported(name):
+    """One of the models that `make bench-varying` runs, from the folder SAMEBITS_MODELS."""
+    if not (path := Path(os.environ.get("SAMEBITS_MODELS", ""), f"{name}.onnx")).is_file():
+        pytest.skip(f"set SAMEBITS_MODELS to a folder that holds {path.name}")
+    return path
+
+
 def onnx_cases(but):
     """The names of the folders. Without the corpus there is one, whose test then skips."""
     names = {path.parent.name for path in SHARED.glob("cases/*/model.onnx")}

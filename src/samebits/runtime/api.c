@@ -6,6 +6,9 @@
 #if __STDC_HOSTED__
 #include <stdlib.h>
 #endif
+#if SB_RANGES
+#include "ranges.h"
+#endif
 #if SB_THREADS
 #include "threads.h"
 #endif
@@ -30,6 +33,7 @@ const char *samebits_status_text(samebits_status status) {
       "the delegate's device failed: run without it",
       "an input leads to a value that the model rejects: see samebits_last_failure()",
       "a tensor was overwritten: set every input, then run, then get the outputs",
+      "the model does not take that shape",
   };
   const int known = status >= 0 && status < (int)(sizeof texts / sizeof *texts);
   return known ? texts[status] : "unknown status";
@@ -92,6 +96,9 @@ static samebits_instance *lay_out(const samebits_model *model, const sb_variant 
   instance->run.program = variant->program;
   instance->run.regions = instance->regions;
   instance->run.scratch = memory + variant->offsets[regions];
+#if SB_RANGES
+  if (model->ranges) sb_set_symbols(instance, model->ranges->top);
+#endif
   return instance;
 }
 
@@ -198,7 +205,7 @@ samebits_status samebits_set_input(samebits_instance *instance, int index, const
   if (!instance) return SAMEBITS_NULL_POINTER;
   const samebits_tensor *tensor = samebits_input(instance->model, index);
   const samebits_status status =
-      copy(tensor, tensor ? sb_data_of(instance, tensor) : NULL, data, size);
+      copy(sb_current(instance, tensor), tensor ? sb_data_of(instance, tensor) : NULL, data, size);
   if (SB_OVERLAY && status == SAMEBITS_OK && size) {
     uint8_t *flags = flags_of(instance);
     flags[index] = (flags[index] & POINTER_TAKEN) | COPIED_IN;
@@ -211,8 +218,8 @@ samebits_status samebits_get_output(const samebits_instance *instance, int index
                                     size_t size) {
   if (!instance) return SAMEBITS_NULL_POINTER;
   if (SB_OVERLAY && flags_of(instance)[instance->model->input_count]) return SAMEBITS_OVERWRITTEN;
-  return copy(samebits_output(instance->model, index), data, samebits_output_data(instance, index),
-              size);
+  return copy(sb_current(instance, samebits_output(instance->model, index)), data,
+              samebits_output_data(instance, index), size);
 }
 
 samebits_status samebits_run(samebits_instance *instance) {

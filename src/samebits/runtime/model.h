@@ -18,6 +18,9 @@ typedef struct {
   uint32_t count;
 } sb_input_range;
 
+typedef struct sb_ranges sb_ranges; /* these two are in ranges.h */
+typedef struct sb_pieces sb_pieces;
+
 /* A model as one instruction set runs it. */
 typedef struct {
   const char *isa;
@@ -26,6 +29,9 @@ typedef struct {
   const size_t *offsets;  /* in the instance's memory: of each region, then of the scratch */
   const sb_trace *traces; /* one for each tensor, in order of execution; null without --trace */
   size_t scratch_size;
+#if SB_RANGES
+  const sb_pieces *pieces; /* in place of `program`, if the model has ranges */
+#endif
 } sb_variant;
 
 /* A resource variable: state that keeps its value when the inputs' shapes change. */
@@ -46,6 +52,9 @@ struct samebits_model {
   const sb_resource *resources; /* null if there is no state */
   size_t state_size, alignment, arena_size;
   uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
+#if SB_RANGES
+  const sb_ranges *ranges; /* null if its shapes are fixed */
+#endif
 };
 
 SB_HIDDEN extern const samebits_model sb_models[];
@@ -88,6 +97,18 @@ static inline uint8_t *sb_data_of(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
   return instance->regions[SB_FIRST_TENSOR + (tensor - instance->model->tensors)];
 }
+
+/* One of the model's tensors, or null, with the shape that it now has in the instance. */
+#if SB_RANGES
+SB_HIDDEN const samebits_tensor *sb_current(const samebits_instance *instance,
+                                            const samebits_tensor *tensor);
+#else
+#define sb_current(instance, tensor) (tensor)
+#endif
+
+/* Whether the input was compiled for this shape, whatever those of the others. `why` may be null. */
+SB_HIDDEN int sb_takes_shape(const samebits_model *model, int input, samebits_shape shape,
+                             samebits_failure *why);
 
 /* For a run that did not end in SB_LAUNCH_FAILED. */
 static inline samebits_status sb_status_of(sb_progress progress) {

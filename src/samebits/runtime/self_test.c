@@ -3,6 +3,10 @@
 #include "float_mode.h"
 #include "model.h"
 
+#if SB_RANGES
+#include "ranges.h"
+#endif
+
 enum { ROUNDS = 2 }; /* the second run starts from the state that the first left */
 
 static uint32_t scramble(uint32_t x) {
@@ -54,7 +58,8 @@ static void absorb(sb_sha256 *hash, const samebits_tensor *tensor, const uint8_t
   }
 }
 
-samebits_status samebits_self_test(samebits_instance *instance) {
+static samebits_status test(samebits_instance *instance, const sb_input_range *ranges,
+                            const uint8_t *expected) {
   samebits_status status = samebits_reset(instance);
   if (status != SAMEBITS_OK) return status;
   const samebits_model *model = instance->model;
@@ -65,8 +70,8 @@ samebits_status samebits_self_test(samebits_instance *instance) {
   for (int round = 0; round < ROUNDS; ++round) {
     for (const samebits_tensor *x = model->tensors; x < outputs; ++x) {
       sb_input_range range = {0, 0};
-      if (model->self_test_ranges) range = model->self_test_ranges[x - model->tensors];
-      fill(x, range, sb_data_of(instance, x), &counter);
+      if (ranges) range = ranges[x - model->tensors];
+      fill(sb_current(instance, x), range, sb_data_of(instance, x), &counter);
     }
     status = sb_run_model(instance);
     if (status == SAMEBITS_INVALID_INPUT) { /* expected only if no valid inputs were found */
@@ -75,14 +80,35 @@ samebits_status samebits_self_test(samebits_instance *instance) {
     }
     if (status != SAMEBITS_OK) return status;
     for (const samebits_tensor *y = outputs; y < outputs + model->output_count; ++y) {
-      absorb(&hash, y, sb_data_of(instance, y));
+      absorb(&hash, sb_current(instance, y), sb_data_of(instance, y));
     }
   }
   uint8_t digest[SB_HASH_SIZE];
   sb_sha256_finish(&hash, digest);
   status = samebits_reset(instance);
   for (int at = 0; at < SB_HASH_SIZE; ++at) {
-    if (digest[at] != model->self_test_hash[at]) return SAMEBITS_DIFFERENT_BITS;
+    if (digest[at] != expected[at]) return SAMEBITS_DIFFERENT_BITS;
   }
   return status;
+}
+
+samebits_status samebits_self_test(samebits_instance *instance) {
+  if (!instance) return SAMEBITS_NULL_POINTER;
+  const samebits_model *model = instance->model;
+#if SB_RANGES
+  if (model->ranges) {
+    samebits_status status = SAMEBITS_OK;
+    int64_t before[SB_MAX_SYMBOLS];
+    sb_get_symbols(instance, before);
+    for (int at = 0; status == SAMEBITS_OK && at < model->ranges->test_count; ++at) {
+      const sb_sized_test *sized = &model->ranges->tests[at];
+      status = sb_set_symbols(instance, sized->symbols)
+                   ? test(instance, sized->input_ranges, sized->hash)
+                   : SAMEBITS_DIFFERENT_BITS;
+    }
+    sb_set_symbols(instance, before);
+    return status;
+  }
+#endif
+  return test(instance, model->self_test_ranges, model->self_test_hash);
 }

@@ -1,13 +1,17 @@
 /* TensorFlow Lite's models, options and interpreters, on top of samebits.h.
  *
  * A file that was compiled for several shapes is several of our models with one hash. Resizing an
- * input moves the interpreter to another of them. */
+ * input moves the interpreter to the first of them that has the new shapes, or ranges with them. */
 #include <stdio.h>
 #include <string.h>
 
 #include "config.h"
 #include "model.h"
 #include "tensorflow/lite/c/c_api.h"
+
+#if SB_RANGES
+#include "ranges.h"
+#endif
 
 enum { MAX_RANK = 12, MAX_THREADS = SB_THREADS ? 256 : 1 };
 
@@ -169,9 +173,15 @@ static void set_shape(TfLiteTensor *tensor, const samebits_tensor *like) {
   for (int axis = 0; axis < like->rank; ++axis) tensor->dims->data[axis] = like->shape[axis];
 }
 
-static bool has_shape(const samebits_tensor *tensor, const int *dims, int count) {
-  return tensor->rank == count &&
-         (!count || memcmp(tensor->shape, dims, (size_t)count * sizeof *dims) == 0);
+static samebits_shape shape_of(const TfLiteTensor *tensor) {
+  return (samebits_shape){tensor->dims->size, tensor->dims->data};
+}
+
+static TfLiteStatus report_shape(const TfLiteInterpreter *self, const char *problem,
+                                 const samebits_failure *why) {
+  return report(self->options.errors,
+                "%s: input '%s' got %lld, but %s. `samebits compile --shape` adds shapes and ranges.",
+                problem, why->node, (long long)why->value, why->rule);
 }
 
 /* False if there is no memory. */
@@ -267,11 +277,14 @@ TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
   if (self->options.has_more_delegates)
     report(self->options.errors, "only the first delegate is used, since it takes the whole model");
   self->io_count = io_count;
-  bool ready = true;
+  bool ready = instantiate(self, compiled) == kTfLiteOk;
+#if SB_RANGES
+  if (ready && compiled->ranges) sb_set_symbols(self->instance, compiled->ranges->initial);
+#endif
   for (int at = 0; ready && at < io_count; ++at) {
-    ready = describe(&self->io[at], &compiled->tensors[at]);
+    ready = describe(&self->io[at], sb_current(self->instance, &compiled->tensors[at]));
   }
-  if (ready && instantiate(self, compiled) == kTfLiteOk) return self;
+  if (ready) return self;
   TfLiteInterpreterDelete(self);
   return NULL;
 }
@@ -303,27 +316,41 @@ TfLiteStatus TfLiteInterpreterResizeInputTensor(TfLiteInterpreter *self, int32_t
   if (!self) return kTfLiteError;
   if (!tensor) return report(self->options.errors, "the model has no input %d", (int)index);
   if (count && !dims) return report(self->options.errors, "the new shape is a null pointer");
+  samebits_failure why = {NULL, NULL, 0};
   for (const samebits_model *model = NULL; (model = next_sibling(self, model));) {
-    const samebits_tensor *compiled = &model->tensors[index];
-    if (!has_shape(compiled, dims, count)) continue;
-    if (!has_shape(compiled, tensor->dims->data, tensor->dims->size)) {
-      set_shape(tensor, compiled);
+    if (!sb_takes_shape(model, index, (samebits_shape){count, dims}, &why)) continue;
+    if (count != tensor->dims->size ||
+        (count && memcmp(tensor->dims->data, dims, (size_t)count * sizeof *dims) != 0)) {
+      samebits_tensor resized = model->tensors[index];
+      resized.shape = dims;
+      resized.byte_size = resized.element_size;
+      for (int axis = 0; axis < count; ++axis) resized.byte_size *= (size_t)dims[axis];
+      set_shape(tensor, &resized);
       self->allocated = false;
       for (int at = 0; at < self->io_count; ++at) self->io[at].tensor.data.data = NULL;
     }
     return kTfLiteOk;
   }
-  return report(self->options.errors,
-                "input %s was not compiled for that shape. Add it with `samebits compile --shape`.",
-                tensor->name);
+  return report_shape(self, "the model was not compiled for that shape", &why);
 }
 
 static bool takes_inputs(const samebits_model *model, const TfLiteInterpreter *self) {
   for (int at = 0; at < model->input_count; ++at) {
-    const TfLiteIntArray *dims = self->io[at].tensor.dims;
-    if (!has_shape(&model->tensors[at], dims->data, dims->size)) return false;
+    if (!sb_takes_shape(model, at, shape_of(&self->io[at].tensor), NULL)) return false;
   }
   return true;
+}
+
+static TfLiteStatus resize_instance(TfLiteInterpreter *self) {
+  const int count = self->instance->model->input_count;
+  samebits_shape *shapes = calloc((size_t)count + 1, sizeof *shapes);
+  if (!shapes)
+    return report(self->options.errors, "%s", samebits_status_text(SAMEBITS_OUT_OF_MEMORY));
+  for (int at = 0; at < count; ++at) shapes[at] = shape_of(&self->io[at].tensor);
+  samebits_failure why;
+  const samebits_status status = samebits_resize(self->instance, shapes, count, &why);
+  free(shapes);
+  return status == SAMEBITS_OK ? kTfLiteOk : report_shape(self, "the shapes do not fit", &why);
 }
 
 TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
@@ -338,8 +365,9 @@ TfLiteStatus TfLiteInterpreterAllocateTensors(TfLiteInterpreter *self) {
   const bool restarts = !self->allocated && self->has_run && model->state_size;
   if ((model != self->instance->model || restarts) && instantiate(self, model) != kTfLiteOk)
     return kTfLiteError;
+  if (SB_RANGES && resize_instance(self) != kTfLiteOk) return kTfLiteError;
   for (int at = 0; at < self->io_count; ++at) {
-    set_shape(&self->io[at].tensor, &model->tensors[at]);
+    set_shape(&self->io[at].tensor, sb_current(self->instance, &model->tensors[at]));
     self->io[at].tensor.data.data = sb_data_of(self->instance, &model->tensors[at]);
   }
   self->allocated = true;

@@ -37,7 +37,8 @@ def _broadcast_size(a: int, b: int) -> int:
     if hint(a) == hint(b) and a == b:
         return a
     smaller, other = (a, b) if hint(a) == 1 else (b, a)
-    require(smaller == 1, "the shapes do not broadcast")
+    # A failure guards all three tests, so that `compile` knows which other sizes fail too.
+    require(smaller == 1 or other == 1 or a == b, "the shapes do not broadcast")
     return other
 
 

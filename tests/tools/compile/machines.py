@@ -151,6 +151,26 @@ def run_on(machine, folder, models, inputs, work, self_test=True):
     return results
 
 
+def run_at_sizes(machine, folder, runs, output_count, work, self_test=False):
+    """For each list of arrays, the bytes of each output of a model that has ranges."""
+    if machine.platform.system == "wasm":
+        wrapper = PROGRAMS / "run_at_sizes.mjs", folder / "lib/samebits.mjs"
+        command, environment = (*wrapper, *folder.glob("lib/*.wasm")), None
+    else:
+        example, environment = _linux_example(machine.platform, folder, work)
+        command = example, "--threads", 2
+    if self_test:
+        execute(*machine.command, *command, env=environment)
+    for arrays in runs:
+        paths = [work / f"tensor{at}" for at in range(len(arrays) + output_count)]
+        for path, x in zip(paths, arrays):
+            path.write_bytes(x.tobytes())
+        shapes = (word for x in arrays for word in ("--shape", "x".join(map(str, x.shape))))
+        said = execute(*machine.command, *command, *shapes, *paths, env=environment)
+        assert not machine.isa or said.split()[-1] == machine.isa, said
+        yield [path.read_bytes() for path in paths[len(arrays) :]]
+
+
 def _arrays(model, data):
     arrays, start = [], 0
     for info in model.outputs:

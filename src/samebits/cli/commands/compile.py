@@ -2,18 +2,28 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from samebits.cli import display
 from samebits.cli.options import Json, Numerics, ShapeOptions, with_option_groups
 
+if TYPE_CHECKING:
+    from samebits.tools.compile.models import LibraryModel
+
 _TARGETS = (
     "host, linux-x86_64, linux-arm64, android-arm64, android-x86_64, macos-arm64, macos-x86_64, "
     "windows-x86_64, windows-arm64, cortex-m4, cortex-m55, hexagon, riscv64, wasm, "
     "or c for portable source alone."
 )
+
+
+def _ranges(model: LibraryModel) -> dict[str, object]:
+    if model.ranged is None:
+        return {}
+    free = [{"low": x.values[0], "high": x.values[-1], "axes": x.axes} for x in model.ranged.free]
+    return {"ranges": free, "programs": len(model.ranged.pieces)}
 
 
 @with_option_groups
@@ -33,7 +43,7 @@ def compile(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Build a C library of the models. Repeat --shape for an input to compile several sizes."""
+    """Build a C library of the models. A size in --shape may be a range, as in ids=1x1..512."""
     from samebits.tools.compile.package import library_name, write_package
     from samebits.tools.compile.platforms import platform_named
     from samebits.tools.compile.requests import requested_models
@@ -54,6 +64,7 @@ def compile(
                 "arena": arena,
                 "self_test_hash": model.self_test.digest.hex(),
             }
+            | _ranges(model)
             for model, arena in zip(found, package.arena_sizes)
         ]
         report: dict[str, object] = {"name": name, "target": platform.name, "isas": isas}
@@ -64,7 +75,13 @@ def compile(
         display.say(f"{model.name}: arena {display.size(arena)}", "bold")
         for side, tensors in (("input", model.inputs), ("output", model.outputs)):
             for index, info in enumerate(tensors):
-                display.say(f"  {side} {index}: {info.name}, {info}")
+                display.say(f"  {side} {index}: {info.name}, {model.describe(info)}")
+        for free in model.ranged.free if model.ranged else ():
+            if len(free.axes) > 1:
+                display.say(f"  one size: {', '.join(f'{x} axis {at}' for x, at in free.axes)}")
+        if model.ranged and len(model.ranged.misfits):
+            example = model.ranged.options(model.ranged.misfits.largest)
+            display.say(f"  the model refuses some combinations, such as {example}")
     display.say(
         f"\n{platform.name} ({', '.join(isas)}), weights {display.size(package.weights_size)}"
     )

@@ -2,12 +2,16 @@
  *
  *   cc -Iinclude examples/main.c lib/lib*.a -lm -ldl -lpthread -o example
  *   ./example
- *   ./example [--model NAME] [--threads N] [--isa NAME] [--dump DIR] INPUT... OUTPUT... */
+ *   ./example [--model NAME] [--threads N] [--isa NAME] [--dump DIR] INPUT... OUTPUT...
+ *
+ * For a model with ranges, also give `--shape 1x7` for each input in turn. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "samebits.h"
+
+enum { MAX_SHAPES = 256, MAX_RANK = 12 };
 
 static void require(int condition, const char *subject, const char *problem) {
   if (condition) return;
@@ -24,10 +28,33 @@ static void self_test(const samebits_model *model, samebits_instance *net) {
   printf("%s: same bits on %s\n", samebits_model_name(model), samebits_isa(net));
 }
 
+static void resize(samebits_instance *net, const char **texts, int count) {
+  static int sizes[MAX_SHAPES][MAX_RANK];
+  samebits_shape shapes[MAX_SHAPES];
+  for (int at = 0; at < count; ++at) {
+    shapes[at].rank = 0;
+    shapes[at].sizes = sizes[at];
+    for (const char *rest = texts[at]; *rest;) {
+      char *end;
+      const long size = strtol(rest, &end, 10);
+      require(end != rest && size == (int)size && shapes[at].rank < MAX_RANK, texts[at],
+              "is not a shape such as 1x7");
+      sizes[at][shapes[at].rank++] = (int)size;
+      rest = end + (*end == 'x');
+    }
+  }
+  samebits_failure why;
+  const samebits_status status = samebits_resize(net, shapes, count, &why);
+  require(status != SAMEBITS_BAD_INDEX, "--shape", "is needed once for each input");
+  if (status == SAMEBITS_BAD_SHAPE)
+    fprintf(stderr, "input '%s' got %lld, but %s\n", why.node, (long long)why.value, why.rule);
+  check(status);
+}
+
 static void run(const samebits_model *model, samebits_instance *net, char **paths,
                 const char *dump) {
   for (int at = 0; at < samebits_input_count(model); ++at, ++paths) {
-    const size_t size = samebits_input(model, at)->byte_size;
+    const size_t size = samebits_current_input(net, at)->byte_size;
     FILE *file = fopen(*paths, "rb");
     require(file != NULL, *paths, "cannot be read");
     const size_t found = fread(samebits_input_data(net, at), 1, size, file);
@@ -44,7 +71,7 @@ static void run(const samebits_model *model, samebits_instance *net, char **path
   }
   check(status);
   for (int at = 0; at < samebits_output_count(model); ++at, ++paths) {
-    const size_t size = samebits_output(model, at)->byte_size;
+    const size_t size = samebits_current_output(net, at)->byte_size;
     FILE *file = fopen(*paths, "wb");
     require(file && fwrite(samebits_output_data(net, at), 1, size, file) == size && !fclose(file),
             *paths, "cannot be written");
@@ -55,7 +82,8 @@ static void run(const samebits_model *model, samebits_instance *net, char **path
 int main(int count, char **arguments) {
   samebits_options options = {NULL, 0, 0, NULL, NULL};
   const samebits_model *chosen = NULL;
-  const char *dump = NULL;
+  const char *dump = NULL, *shapes[MAX_SHAPES];
+  int shape_count = 0;
   for (++arguments, --count; count && strncmp(*arguments, "--", 2) == 0;
        arguments += 2, count -= 2) {
     const char *option = arguments[0], *value = arguments[1];
@@ -65,6 +93,9 @@ int main(int count, char **arguments) {
       require(chosen != NULL, value, "is not in this library");
     } else if (strcmp(option, "--threads") == 0) {
       options.threads = atoi(value);
+    } else if (strcmp(option, "--shape") == 0) {
+      require(shape_count < MAX_SHAPES, option, "is given too often");
+      shapes[shape_count++] = value;
     } else if (strcmp(option, "--isa") == 0) {
       options.isa = value;
     } else {
@@ -81,6 +112,7 @@ int main(int count, char **arguments) {
     options.arena = malloc(options.arena_size);
     samebits_instance *net;
     check(samebits_create(model, &options, &net));
+    if (shape_count) resize(net, shapes, shape_count);
     if (count || dump) {
       require(count == samebits_input_count(model) + samebits_output_count(model),
               samebits_model_name(model), "needs a file for each input, then for each output");

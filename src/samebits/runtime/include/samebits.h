@@ -46,7 +46,8 @@ enum {
   SAMEBITS_NO_DEVICE,
   SAMEBITS_DEVICE_FAILED,
   SAMEBITS_INVALID_INPUT,
-  SAMEBITS_OVERWRITTEN
+  SAMEBITS_OVERWRITTEN,
+  SAMEBITS_BAD_SHAPE
 };
 
 /* What went wrong and what to do about it, as a sentence. Never null. */
@@ -92,8 +93,13 @@ SAMEBITS_API const char *samebits_model_name(const samebits_model *model);
 
 SAMEBITS_API int samebits_input_count(const samebits_model *model);
 SAMEBITS_API int samebits_output_count(const samebits_model *model);
+
+/* If the model was compiled for ranges of sizes, these have the shapes at the top of the ranges. */
 SAMEBITS_API const samebits_tensor *samebits_input(const samebits_model *model, int index);
 SAMEBITS_API const samebits_tensor *samebits_output(const samebits_model *model, int index);
+
+/* The lowest size of each axis of an input. */
+SAMEBITS_API const int *samebits_smallest_shape(const samebits_model *model, int index);
 
 /* The bytes that an instance needs, at any alignment. samebits_models.h has it as a constant. */
 SAMEBITS_API size_t samebits_arena_size(const samebits_model *model);
@@ -121,8 +127,8 @@ SAMEBITS_API void samebits_destroy(samebits_instance *instance);
 /* The instruction set that was chosen for this processor. */
 SAMEBITS_API const char *samebits_isa(const samebits_instance *instance);
 
-/* These copy. `size` must equal the tensor's byte_size. On Cortex-M, get the outputs before you set
- * an input, and set every input before each run. Otherwise the status is SAMEBITS_OVERWRITTEN. */
+/* These copy. `size` must equal the tensor's current byte_size. On Cortex-M, get the outputs before
+ * you set an input, and set every input before each run, or the status is SAMEBITS_OVERWRITTEN. */
 SAMEBITS_API samebits_status samebits_set_input(samebits_instance *instance, int index,
                                                 const void *data, size_t size);
 SAMEBITS_API samebits_status samebits_get_output(const samebits_instance *instance, int index,
@@ -147,6 +153,26 @@ typedef struct samebits_failure {
 SAMEBITS_API samebits_status samebits_last_failure(const samebits_instance *instance,
                                                    samebits_failure *failure);
 
+typedef struct samebits_shape {
+  int rank;
+  const int *sizes;
+} samebits_shape;
+
+/* Gives all `count` inputs new shapes, within the ranges that were compiled. An instance starts at
+ * the top of them. This never allocates, and keeps the state. Set the inputs after it.
+ *
+ * After SAMEBITS_BAD_SHAPE nothing has changed, and `why`, unless it is null, has the input's name
+ * in `node`, the size at fault and the rule. */
+SAMEBITS_API samebits_status samebits_resize(samebits_instance *instance,
+                                             const samebits_shape *shapes, int count,
+                                             samebits_failure *why);
+
+/* A tensor with the shape and the byte_size that it has now. Resizing changes them in place. */
+SAMEBITS_API const samebits_tensor *samebits_current_input(const samebits_instance *instance,
+                                                           int index);
+SAMEBITS_API const samebits_tensor *samebits_current_output(const samebits_instance *instance,
+                                                            int index);
+
 /* Stops the run in progress before its next kernel, from any thread. Reset a stateful model then.
  */
 SAMEBITS_API samebits_status samebits_cancel(samebits_instance *instance);
@@ -155,7 +181,8 @@ SAMEBITS_API samebits_status samebits_cancel(samebits_instance *instance);
 SAMEBITS_API samebits_status samebits_reset(samebits_instance *instance);
 
 /* Runs the model on generated inputs, and compares the outputs' hash with the one recorded at
- * compile time. It overwrites the inputs and outputs, and resets the state. */
+ * compile time. It overwrites the inputs and outputs, and resets the state. A model with ranges is
+ * run at several sizes, and then has its shapes back. */
 SAMEBITS_API samebits_status samebits_self_test(samebits_instance *instance);
 
 /* ---- Tracing, in a library compiled with --trace ---- */

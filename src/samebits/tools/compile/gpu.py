@@ -23,6 +23,8 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
     if not platform.has_threads:
         able = ", ".join(name for name, other in PLATFORMS.items() if other.has_threads)
         raise InputError(f"--gpu does not work with --target {platform.name}. Use host, {able}.")
+    if any(model.ranged for model in models):
+        raise InputError("--gpu takes no ranges. Repeat --shape for each size.")
     sources = host_files() | runtime.files(*_SOURCES)
     files: Files = {f"src/{name}": text for name, text in sources.items()}
     files |= {path: runtime.text_of(path) for path in _PUBLIC_HEADERS}

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from samebits.codegen.binding import Binding
 from samebits.codegen.loops import aligned
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS, Blob, MemoryBlock
 from samebits.codegen.program import Launch, Program
 from samebits.codegen.tight_plan import TrailingKernel, plan_tightly
+from samebits.ir import Graph
+from samebits.tools.compile.boxes import upper_bounds
 from samebits.tools.compile.models import LibraryModel
 
 _POINTER = 8  # bytes, at most
 INSTANCE_SIZE = 13 * _POINTER  # of `samebits_instance` without `regions`; models.c checks this
+STRUCT_SIZES = {  # at most; models.c checks these too
+    "samebits_tensor": 64,
+    "sb_program": 64,
+    "sb_buffer_ref": 16,
+    "sb_instruction": 24,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,8 @@ class InstanceLayout:
     offsets: list[int]
     traces: list[tuple[int, int]]
     size: int
+    scratch_size: int
+    binding_offsets: Sequence[int] = ()  # those of an `sb_pieces`
 
 
 def _blocks(program: Program) -> list[MemoryBlock]:
@@ -69,7 +80,33 @@ def lay_out(model: LibraryModel, program: Program, alignment: int, overlay: bool
     spans = header, program.state.size, aligned(program.scratch_size, alignment), arena_size
     state, scratch, arena, size = itertools.accumulate(spans)
     offsets = [0, arena, state, *(arena + block.offset for block in tensors), scratch]
-    return InstanceLayout(offsets, _traces(program, len(tensors)), size + alignment - 1)
+    traces = _traces(program, len(tensors))
+    return InstanceLayout(offsets, traces, size + alignment - 1, program.scratch_size)
+
+
+def lay_out_ranged(
+    model: LibraryModel, pieces: Sequence[tuple[Graph, Binding]], alignment: int
+) -> InstanceLayout:
+    """Room for any sizes in any piece. Inputs and outputs each have their own, so never move."""
+    needs = []
+    for graph, binding in pieces:
+        table, program = binding.table, binding.program
+        tensors = *graph.inputs.values(), *graph.outputs.values()
+        slots = [binding.arena, binding.scratch, *(table.slot(x.type.nbytes) for x in tensors)]
+        most = upper_bounds(table, binding.symbols)
+        bound = STRUCT_SIZES["sb_program"] + STRUCT_SIZES["sb_buffer_ref"] * len(binding.refs)
+        bound += STRUCT_SIZES["sb_instruction"] * len(program.instructions)
+        needs.append([8 * len(most), bound, program.state.size, *(most[slot] for slot in slots)])
+    spans = [
+        INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(model.tensors)),
+        STRUCT_SIZES["samebits_tensor"] * len(model.tensors),
+        4 * sum(len(x.shape or ()) for x in model.tensors),
+        *map(max, zip(*needs)),
+    ]
+    starts = list(itertools.accumulate(aligned(span, max(alignment, 8)) for span in spans))
+    state, arena, scratch, *regions, size = starts[4:]
+    offsets = [0, arena, state, *regions, scratch]
+    return InstanceLayout(offsets, [], size + alignment - 1, regions[0] - scratch, starts[:4])
 
 
 def _leads(program: Program) -> Iterator[tuple[MemoryBlock, MemoryBlock, int]]:

@@ -9,12 +9,17 @@ from dataclasses import dataclass, replace
 from samebits import tosa
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.loader import Source, to_tosa
+from samebits.tools.compile.boxes import Sizes
+from samebits.tools.compile.ranges import RangedModel, shape_text
 from samebits.tools.compile.self_test import SelfTest, record_self_test
 
 
 @dataclass(frozen=True)
 class LibraryModel:
-    """A model as a TOSA graph. With tracing, the graph's extra outputs are the `inner` tensors."""
+    """A model as a TOSA graph. With tracing, the graph's extra outputs are the `inner` tensors.
+
+    If it is `ranged`, its tensors are those at the top of the ranges. `graph` is its first piece.
+    """
 
     name: str
     graph: Graph
@@ -23,11 +28,19 @@ class LibraryModel:
     inner: tuple[TensorInfo, ...] | None  # None if the model is not traced
     file_hash: bytes
     self_test: SelfTest
+    ranged: RangedModel | None = None
+    sized_tests: tuple[tuple[Sizes, SelfTest], ...] = ()  # they take the place of `self_test`
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
         """One for each of the program's memory regions, from `FIRST_TENSOR` on."""
         return *self.inputs, *self.outputs, *(self.inner or ())
+
+    def describe(self, tensor: TensorInfo) -> str:
+        """An input's type with its ranges, or an output's with its sizes at the top of them."""
+        if self.ranged and tensor in self.inputs:
+            return str(replace(tensor, shape=(shape_text(self.ranged.shapes[tensor.name], ","),)))
+        return f"{tensor}{' at the top of the ranges' if self.ranged else ''}"
 
     @property
     def untraced(self) -> Graph:
@@ -51,13 +64,27 @@ def prepare(
         declared = source.legalized(declared) if source.profile.legalize else declared
         declared = _with_inner_tensors(declared)
         graph = to_tosa(declared, source.profile)
-    inputs, results = (
-        tuple(TensorInfo.of(key, value.type) for key, value in side.items())
-        for side in (declared.inputs, declared.outputs)
-    )
+    inputs, results = _interface(declared)
     file_hash = hashlib.sha256(source.content).digest()
     inner = results[count:] if trace else None
     return LibraryModel(name, graph, inputs, results[:count], inner, file_hash, expected)
+
+
+def prepare_ranged(name: str, ranged: RangedModel) -> LibraryModel:
+    """The self-test expects the bytes that fixed shapes give."""
+    source, tests = ranged.source, []
+    for sizes in ranged.test_sizes:
+        recipe = source.recipe(ranged.shapes_at(sizes), ranged.constants)
+        tests.append((sizes, record_self_test(recipe.lower(), recipe.key)))
+    inputs, outputs = _interface(source.model.read(ranged.shapes_at(ranged.top), ranged.constants))
+    graph, file_hash = ranged.pieces[0].graph, hashlib.sha256(source.content).digest()
+    first = tests[0][1]
+    return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, ranged, tuple(tests))
+
+
+def _interface(graph: Graph) -> list[tuple[TensorInfo, ...]]:
+    sides = graph.inputs, graph.outputs
+    return [tuple(TensorInfo.of(key, value.type) for key, value in x.items()) for x in sides]
 
 
 def _with_inner_tensors(graph: Graph) -> Graph:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from samebits.errors import InputError
 from samebits.formats.model import Model
-from samebits.inputs.checking import listed, unfrozen_inputs
+from samebits.inputs.checking import by_input_name, listed, unfrozen_inputs
 from samebits.inputs.files import default_shape, parse_constants, parse_shapes
-from samebits.ir import Shape
+from samebits.ir import Array, Shape
+from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
-from samebits.tools.compile.models import LibraryModel, prepare
+from samebits.tools.compile.models import LibraryModel, prepare, prepare_ranged
+from samebits.tools.compile.ranges import RangedModel, RangedShape
 from samebits.tools.compile.text import numbered
 
 log = logging.getLogger("samebits")
@@ -42,11 +46,58 @@ def requested_models(
     for name, (_, source, fixed) in zip(numbered(stem for stem, _, _ in wanted), wanted):
         log.info("reading %s", name)
         frozen, sizes = parse_constants(_meant_for(source.model, constants), source.model), {}
-        for info in unfrozen_inputs(source.model, fixed, frozen):
+        if any(isinstance(size, range) for shape in fixed.values() for size in shape):
+            if trace:
+                raise InputError("--trace does not take ranges. Trace one fixed --shape.")
+            ranged = RangedModel(source, _completed(source.model, fixed, frozen), frozen)
+            models.append(prepare_ranged(name, ranged))
+            continue
+        for info in unfrozen_inputs(source.model, _at_end(fixed, 0), frozen):
             with suppress(InputError):  # reading the model says which shape is missing
                 sizes[info.name] = default_shape(info)
         models.append(prepare(name, source, sizes, frozen, trace))
     return models
+
+
+def _at_end(shapes: Mapping[str, RangedShape], end: int) -> dict[str, Shape]:
+    return {
+        name: tuple(size[end] if isinstance(size, range) else size for size in shape)
+        for name, shape in shapes.items()
+    }
+
+
+def _completed(
+    model: Model, shapes: Mapping[str, RangedShape], frozen: Mapping[str, Array]
+) -> dict[str, RangedShape]:
+    """A shape for each input. An axis that the file names follows a given one of that name."""
+    for end in (0, -1):
+        unfrozen_inputs(model, _at_end(shapes, end), frozen)
+    given, found = by_input_name(model, shapes), {}
+    pairs = (pair for x in model.inputs for pair in zip(x.shape or (), given.get(x.name, ())))
+    named = {name: size for name, size in pairs if isinstance(name, str) and name != "?"}
+    for info in (x for x in model.inputs if x.name not in frozen):
+        if info.name in given:
+            found[info.name] = given[info.name]
+            continue
+        rest = info.shape and tuple(1 if size in named else size for size in info.shape)
+        usual = zip(default_shape(replace(info, shape=rest)), info.shape or ())
+        found[info.name] = tuple(named.get(str(name), size) for size, name in usual)
+    return found
+
+
+def _parse_shape(argument: str) -> tuple[str, RangedShape]:
+    """`NAME=1x1..512`, where any size may be a range."""
+    name, equals, text = argument.rpartition("=")
+    if ".." not in text:
+        return parse_shapes([argument]).popitem()
+    ends = [re.fullmatch(r" *(\d+)(?:\.\.(\d+))? *", x) for x in re.split("[xX,]", text)]
+    ranges = [range(int(x[1]), int(x[2] or x[1]) + 1) if x else range(0) for x in ends]
+    if not (name and equals and all(x and x.stop <= MAX_ELEMENTS + 1 for x in ranges)):
+        raise InputError(
+            f"cannot read --shape {argument}. Write it as NAME=1x1..512, with the lowest size "
+            f"first and none over {MAX_ELEMENTS:,}."
+        )
+    return name, tuple(x if len(x) > 1 else x.start for x in ranges)
 
 
 def _meant_for(model: Model, arguments: Sequence[str]) -> list[str]:
@@ -55,11 +106,11 @@ def _meant_for(model: Model, arguments: Sequence[str]) -> list[str]:
     return [argument for argument in arguments if argument.rpartition("=")[0] in names]
 
 
-def _shape_sets(arguments: Sequence[str]) -> list[dict[str, Shape]]:
+def _shape_sets(arguments: Sequence[str]) -> list[dict[str, RangedShape]]:
     """The nth set has the nth shape given for each input. A single shape is in every set."""
-    given: defaultdict[str, list[Shape]] = defaultdict(list)
+    given: defaultdict[str, list[RangedShape]] = defaultdict(list)
     for argument in arguments:
-        ((name, shape),) = parse_shapes([argument]).items()
+        name, shape = _parse_shape(argument)
         given[name].append(shape)
     count = max(map(len, given.values()), default=1)
     for name, found in given.items():

@@ -6,10 +6,11 @@ import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samebits import runtime
 from samebits.backends.toolchain.zig import EXACT_FLAGS
+from samebits.codegen.binding import Binding
 from samebits.codegen.cpu.isa import Isa, feature_detection
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
@@ -17,8 +18,15 @@ from samebits.codegen.memory import WEIGHTS, Blob
 from samebits.codegen.micro.target import MicroTarget
 from samebits.codegen.program import Program, build_program
 from samebits.codegen.source import program_source
-from samebits.errors import UnsupportedError
-from samebits.tools.compile.layout import INSTANCE_SIZE, InstanceLayout, lay_out, share_weights
+from samebits.errors import InputError, UnsupportedError
+from samebits.tools.compile.layout import (
+    INSTANCE_SIZE,
+    STRUCT_SIZES,
+    InstanceLayout,
+    lay_out,
+    lay_out_ranged,
+    share_weights,
+)
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import Platform
 from samebits.tools.compile.text import identifier, numbered, render
@@ -28,11 +36,12 @@ log = logging.getLogger("samebits")
 Files = dict[str, str | bytes]
 """Contents, by path in the output folder."""
 
-_CORE = ("api.c", "execute.c", "features.c", "self_test.c", "sha256.c", "trace.c")
+_CORE = ("api.c", "execute.c", "features.c", "resize.c", "self_test.c", "sha256.c", "trace.c")
 _TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
 _EXAMPLES = {"cortex-m": ("firmware.c", "mps2.c", "mps2.ld"), "wasm": ("main.mjs",)}
 _MAX_AS_TEXT = 1 << 20  # bytes; any compiler takes text, but slowly and at four times the size
 _TEXT_PER_LINE = 32
+_MAX_ARENA_32 = 2**31 - 1  # bytes, where pointers have 32 bits
 _MAX_WEIGHTS = 2_000_000_000  # bytes; code finds its data by a signed 32-bit distance
 
 
@@ -44,6 +53,8 @@ class Variant:
     isa: Isa
     program: Program
     layout: InstanceLayout
+    pieces: dict[str, list[int]] = field(default_factory=dict)
+    """With ranges: the symbol of each program, and the slots of its outputs' sizes."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +86,26 @@ def library_sources(
     ]
     alignment, overlay = targets[0].alignment, platform.system == "cortex-m"
     weights, variants = Blob(WEIGHTS, alignment), []
-    files = _fixed_files(platform, [header for target in targets for header in target.headers])
+    has_ranges = any(model.ranged for model in models)
+    headers = [header for target in targets for header in target.headers]
+    files = _fixed_files(platform, [*headers, *["binding.c"] * has_ranges])
     for index, model in enumerate(models):
-        variants.append(list[Variant]())
-        for target in targets:
-            log.info("generating %s for %s", model.name, target.isa.name)
-            program = build_program(model.graph, target)
-            share_weights(program, weights)
-            layout = lay_out(model, program, alignment, overlay)
-            symbol = f"sb_model{index}_{target.isa.name}"
-            variants[-1].append(Variant(symbol, target.isa, program, layout))
-            folder = "src" if target is targets[0] else f"src/{target.isa.name}"
-            (files[f"{folder}/model{index}.c"],) = program_source(program, symbol, target.headers)
-        if program.state.size:
-            files |= embedded(f"sb_state{index}", b"".join(program.state.chunks()), alignment)
+        if model.ranged:
+            found = _ranged_variants(model, index, platform, weights, files)
+        else:
+            found = []
+            for target in targets:
+                log.info("generating %s for %s", model.name, target.isa.name)
+                program = build_program(model.graph, target)
+                share_weights(program, weights)
+                layout = lay_out(model, program, alignment, overlay)
+                symbol = f"sb_model{index}_{target.isa.name}"
+                found.append(Variant(symbol, target.isa, program, layout))
+                path = f"{_folder(platform, target.isa)}/model{index}.c"
+                (files[path],) = program_source(program, symbol, target.headers)
+        variants.append(found)
+        if (state := found[0].program.state).size:
+            files |= embedded(f"sb_state{index}", b"".join(state.chunks()), alignment)
     if weights.size > _MAX_WEIGHTS:
         raise UnsupportedError(
             f"the library would hold {weights.size:,} bytes of weights, and linkers reach only "
@@ -102,6 +119,8 @@ def library_sources(
         "platform": platform,
         "gpu": gpu,
         "overlay": overlay,
+        "has_ranges": has_ranges,
+        "struct_sizes": STRUCT_SIZES,
         "alignment": alignment,
         "instance_size": INSTANCE_SIZE,
         "exact_flags": EXACT_FLAGS,
@@ -115,6 +134,45 @@ def library_sources(
         files[path] = render(path.rpartition("/")[2], **values)
     files[f"lib/cmake/{name}/{name}Config.cmake"] = render("Config.cmake", **values)
     return Sources(files, arena_sizes, weights.size)
+
+
+def _folder(platform: Platform, isa: Isa) -> str:
+    return "src" if isa is platform.isas[0] else f"src/{isa.name}"
+
+
+def _ranged_variants(
+    model: LibraryModel, index: int, platform: Platform, weights: Blob, files: Files
+) -> list[Variant]:
+    """Also adds the programs' sources to `files`."""
+    if platform.system == "cortex-m":
+        raise InputError(f"--target {platform.name} takes no ranges. Repeat --shape for each size.")
+    ranged = model.ranged
+    assert ranged
+    programs = {CpuTarget(isa, shares_weights=True): list[Program]() for isa in platform.isas}
+    for piece in ranged.pieces:
+        for target, built in programs.items():
+            log.info("generating %s for %s", model.name, target.isa.name)
+            built.append(build_program(piece.graph, target))
+            share_weights(built[-1], weights)
+        ranged.settle()  # which may add pieces
+    variants = []
+    for target, built in programs.items():
+        isa, slots = target.isa, {}
+        bound = [
+            (piece.graph, Binding(program, piece.symbols, target.alignment))
+            for piece, program in zip(ranged.pieces, built)
+        ]
+        for number, (graph, binding) in enumerate(bound):
+            sizes = (size for y in graph.outputs.values() for size in y.shape)
+            slots[f"sb_model{index}_{number}_{isa.name}"] = list(map(binding.table.slot, sizes))
+        layout = lay_out_ranged(model, bound, target.alignment)
+        if platform.system in ("wasm", "bare") and layout.size > _MAX_ARENA_32:
+            raise InputError(f"the arena would take {layout.size:,} bytes. Give smaller ranges.")
+        for number, (symbol, (_, binding)) in enumerate(zip(slots, bound)):
+            path = f"{_folder(platform, isa)}/model{index}_{number}.c"
+            (files[path],) = program_source(binding.program, symbol, target.headers, 1, binding)
+        variants.append(Variant("", isa, built[0], layout, slots))
+    return variants
 
 
 def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:

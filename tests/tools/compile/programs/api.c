@@ -70,7 +70,7 @@ static void test_bad_arguments(void) {
   CHECK(samebits_run_and_dump(net, ".") == SAMEBITS_NOT_TRACED);
   samebits_destroy(net);
   for (int status = -1; status < 100; ++status) {
-    const int known = status >= SAMEBITS_OK && status <= SAMEBITS_OVERWRITTEN;
+    const int known = status >= SAMEBITS_OK && status <= SAMEBITS_BAD_SHAPE;
     CHECK(known == (strcmp(samebits_status_text(status), "unknown status") != 0));
   }
 }

@@ -15,7 +15,8 @@ static void run(TfLiteInterpreter *net, int length) {
   TfLiteTensor *x = TfLiteInterpreterGetInputTensor(net, 0);
   const TfLiteTensor *y = TfLiteInterpreterGetOutputTensor(net, 0);
   const int is_float = x->type == kTfLiteFloat32, sequence[] = {1, length, 1};
-  CHECK(!TfLiteInterpreterResizeInputTensor(net, 0, is_float ? sequence : &length, x->dims->size));
+  if (TfLiteInterpreterResizeInputTensor(net, 0, is_float ? sequence : &length, x->dims->size))
+    return;
   if (TfLiteInterpreterAllocateTensors(net) != kTfLiteOk) return;
   for (int at = 0; at < length; ++at) is_float ? (x->data.f[at] = 1) : (x->data.i32[at] = 1);
   CHECK(TfLiteInterpreterInvoke(net) == kTfLiteOk);

@@ -1,0 +1,49 @@
+/* What a model that was compiled for ranges of sizes has besides. models.c defines the constants. */
+#ifndef SAMEBITS_RANGES_H
+#define SAMEBITS_RANGES_H
+
+#include "binding.h"
+#include "model.h"
+
+/* An axis of an input. If its size is fixed, `symbol` is negative. */
+typedef struct {
+  int symbol, low, high;
+  const char *range_rule; /* for a size outside these */
+  const char *equal_rule; /* for one that differs from an earlier axis with the symbol */
+} sb_axis;
+
+/* The program for the sizes that pass its guards. */
+typedef struct {
+  const sb_sized_program *program;
+  const uint32_t *output_slots; /* of each axis of each output */
+} sb_piece;
+
+/* The offsets are in the instance's memory. */
+struct sb_pieces {
+  const sb_piece *pieces;
+  int count;
+  size_t tensors_offset, shapes_offset, slots_offset, program_offset;
+};
+
+typedef struct {
+  const int64_t *symbols;
+  const sb_input_range *input_ranges;
+  uint8_t hash[SB_HASH_SIZE];
+} sb_sized_test;
+
+struct sb_ranges {
+  const sb_axis *axes;          /* of each input in turn */
+  const int *smallest;          /* likewise */
+  const int64_t *top, *initial; /* the symbols' highest values, and those in the model's file */
+  const sb_sized_test *tests;
+  int test_count;
+  const char *misfit_rule; /* for sizes that no piece takes */
+};
+
+enum { SB_MAX_SYMBOLS = 32 };
+
+/* Zero if no piece takes these values of the symbols. Nothing has changed then. */
+SB_HIDDEN int sb_set_symbols(samebits_instance *instance, const int64_t *symbols);
+SB_HIDDEN void sb_get_symbols(const samebits_instance *instance, int64_t *symbols);
+
+#endif

@@ -1,0 +1,146 @@
+/* The shapes of an instance's tensors. */
+#include "model.h"
+
+#if SB_RANGES
+#include "ranges.h"
+#endif
+
+static int refuse(samebits_failure *why, const samebits_tensor *input, const char *rule,
+                  int64_t value) {
+  if (why) *why = (samebits_failure){input->name, rule, value};
+  return 0;
+}
+
+#if SB_RANGES
+static size_t first_axis(const samebits_model *model, int input) {
+  size_t count = 0;
+  while (input--) count += (size_t)model->tensors[input].rank;
+  return count;
+}
+
+int sb_set_symbols(samebits_instance *instance, const int64_t *symbols) {
+  const samebits_model *model = instance->model;
+  const sb_pieces *own = instance->variant->pieces;
+  uint8_t *memory = (uint8_t *)instance;
+  int64_t *slots = (int64_t *)(void *)(memory + own->slots_offset);
+  sb_program *bound = (sb_program *)(void *)(memory + own->program_offset);
+  const sb_piece *piece = own->pieces;
+  while (sb_bind(piece->program, symbols, slots, bound) != piece->program->row_count) {
+    if (++piece == own->pieces + own->count) return 0;
+  }
+  instance->run.program = bound;
+
+  samebits_tensor *tensors = (samebits_tensor *)(void *)(memory + own->tensors_offset);
+  int *size = (int *)(void *)(memory + own->shapes_offset);
+  const sb_axis *axis = model->ranges->axes;
+  const uint32_t *slot = piece->output_slots;
+  for (int at = 0; at < model->tensor_count; ++at) {
+    samebits_tensor *tensor = &tensors[at];
+    *tensor = model->tensors[at];
+    tensor->shape = size;
+    tensor->byte_size = tensor->element_size;
+    for (int left = tensor->rank; left; --left, ++size) {
+      if (at < model->input_count) {
+        *size = axis->symbol < 0 ? axis->low : (int)symbols[axis->symbol];
+        ++axis;
+      } else {
+        *size = (int)slots[*slot++];
+      }
+      tensor->byte_size *= (size_t)*size;
+    }
+  }
+  return 1;
+}
+
+const samebits_tensor *sb_current(const samebits_instance *instance,
+                                  const samebits_tensor *tensor) {
+  if (!tensor || !instance->model->ranges) return tensor;
+  const void *tensors = (const uint8_t *)instance + instance->variant->pieces->tensors_offset;
+  return (const samebits_tensor *)tensors + (tensor - instance->model->tensors);
+}
+
+void sb_get_symbols(const samebits_instance *instance, int64_t *symbols) {
+  const samebits_model *model = instance->model;
+  const int *sizes = sb_current(instance, model->tensors)->shape;
+  for (size_t at = first_axis(model, model->input_count); at--;) {
+    const int symbol = model->ranges->axes[at].symbol;
+    if (symbol >= 0) symbols[symbol] = sizes[at];
+  }
+}
+
+static int resize_in_ranges(samebits_instance *instance, const samebits_shape *shapes,
+                            samebits_failure *why) {
+  const samebits_model *model = instance->model;
+  const sb_axis *axis = model->ranges->axes;
+  int64_t symbols[SB_MAX_SYMBOLS];
+  for (int at = 0; at < SB_MAX_SYMBOLS; ++at) symbols[at] = -1;
+  samebits_failure last = {NULL, model->ranges->misfit_rule, 0};
+  for (int input = 0; input < model->input_count; ++input) {
+    for (int at = 0; at < shapes[input].rank; ++at, ++axis) {
+      const int size = shapes[input].sizes[at];
+      if (axis->symbol < 0) continue;
+      if (symbols[axis->symbol] < 0) {
+        last.node = model->tensors[input].name;
+        last.value = symbols[axis->symbol] = size;
+      } else if (symbols[axis->symbol] != size) {
+        return refuse(why, &model->tensors[input], axis->equal_rule, size);
+      }
+    }
+  }
+  if (sb_set_symbols(instance, symbols)) return 1;
+  if (why) *why = last;
+  return 0;
+}
+#endif
+
+int sb_takes_shape(const samebits_model *model, int input, samebits_shape shape,
+                   samebits_failure *why) {
+  const samebits_tensor *tensor = &model->tensors[input];
+  if (shape.rank != tensor->rank)
+    return refuse(why, tensor, "the rank must be the one that was compiled", shape.rank);
+  for (int at = 0; at < shape.rank; ++at) {
+    const int size = shape.sizes[at];
+#if SB_RANGES
+    if (model->ranges) {
+      const sb_axis *axis = model->ranges->axes + first_axis(model, input) + at;
+      if (size < axis->low || size > axis->high) return refuse(why, tensor, axis->range_rule, size);
+      continue;
+    }
+#endif
+    if (size != tensor->shape[at])
+      return refuse(why, tensor, "its shape is fixed. Give `samebits compile` a range", size);
+  }
+  return 1;
+}
+
+samebits_status samebits_resize(samebits_instance *instance, const samebits_shape *shapes,
+                                int count, samebits_failure *why) {
+  if (why) *why = (samebits_failure){NULL, NULL, 0};
+  if (!instance || (count && !shapes)) return SAMEBITS_NULL_POINTER;
+  const samebits_model *model = instance->model;
+  if (count != model->input_count) return SAMEBITS_BAD_INDEX;
+  for (int at = 0; at < count; ++at) {
+    if (shapes[at].rank && !shapes[at].sizes) return SAMEBITS_NULL_POINTER;
+    if (!sb_takes_shape(model, at, shapes[at], why)) return SAMEBITS_BAD_SHAPE;
+  }
+#if SB_RANGES
+  if (model->ranges && !resize_in_ranges(instance, shapes, why)) return SAMEBITS_BAD_SHAPE;
+#endif
+  return SAMEBITS_OK;
+}
+
+const int *samebits_smallest_shape(const samebits_model *model, int index) {
+  const samebits_tensor *tensor = samebits_input(model, index);
+#if SB_RANGES
+  if (tensor && model->ranges) return model->ranges->smallest + first_axis(model, index);
+#endif
+  return tensor ? tensor->shape : NULL;
+}
+
+const samebits_tensor *samebits_current_input(const samebits_instance *instance, int index) {
+  return instance ? sb_current(instance, samebits_input(instance->model, index)) : NULL;
+}
+
+const samebits_tensor *samebits_current_output(const samebits_instance *instance, int index) {
+  return instance ? sb_current(instance, samebits_output(instance->model, index)) : NULL;
+}

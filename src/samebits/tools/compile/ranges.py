@@ -1,0 +1,224 @@
+"""A model for ranges of sizes: as many graphs as it takes for their guards to cover the ranges."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from samebits.errors import InputError, InvalidModelError, SizeLimitError, UnsupportedError, support
+from samebits.ir import Array, Graph, Shape
+from samebits.ir.sizes import symbol
+from samebits.ir.symbols import Symbols
+from samebits.loader import Source
+from samebits.tools.compile.boxes import Boxes, Sizes
+
+log = logging.getLogger("samebits")
+
+RangedShape = tuple[int | range, ...]
+MAX_PROGRAMS = 16
+_MAX_READINGS = 64
+_MAX_SYMBOLS = 32  # SB_MAX_SYMBOLS
+_MISFITS = InvalidModelError, SizeLimitError
+
+
+def shape_text(shape: RangedShape, separator: str = "x") -> str:
+    ends = ((x[0], x[-1]) if isinstance(x, range) else (x,) for x in shape)
+    return separator.join("..".join(map(str, dict.fromkeys(each))) for each in ends)
+
+
+@dataclass(frozen=True)
+class FreeSize:
+    """A symbol: the values that it takes, and the inputs' axes that have it."""
+
+    values: range
+    axes: tuple[tuple[str, int], ...]
+
+
+class Axis(NamedTuple):
+    """An `sb_axis`."""
+
+    symbol: int
+    low: int
+    high: int
+    range_rule: str
+    equal_rule: str = ""
+
+
+@dataclass
+class Piece:
+    """A TOSA graph, and the sizes that it is the first to serve."""
+
+    graph: Graph
+    symbols: Symbols
+    boxes: Boxes
+
+
+class RangedModel:
+    """Each size of each range works, but `misfits` are combinations that the model refuses."""
+
+    def __init__(
+        self, source: Source, shapes: Mapping[str, RangedShape], constants: Mapping[str, Array]
+    ):
+        self.source, self.shapes, self.constants = source, shapes, constants
+        self.free = self._by_name()
+        self.free = self._tied()
+        support(len(self.free) <= _MAX_SYMBOLS, f"more than {_MAX_SYMBOLS} ranges in one model")
+        self.pieces: list[Piece] = []
+        self._readings, self._reason = 0, ""
+        self.misfits = (everything := Boxes.of([x.values for x in self.free]))[:0]
+        self._cover(everything)
+
+    @property
+    def top(self) -> Sizes:
+        return tuple(x.values[-1] for x in self.free)
+
+    @property
+    def initial(self) -> Sizes:
+        """The nearest to the sizes that a TensorFlow Lite interpreter has before any resizing."""
+        declared = {x.name: x.shape for x in self.source.model.inputs}
+        sizes = (shape[at] if (shape := declared[name]) else 1 for name, at in self._first_axes)
+        return self._served.nearest([n if isinstance(n, int) else 1 for n in sizes])
+
+    @property
+    def _first_axes(self) -> list[tuple[str, int]]:
+        return [x.axes[0] for x in self.free]
+
+    @property
+    def _served(self) -> Boxes:
+        return sum((piece.boxes for piece in self.pieces), self.misfits[:0])
+
+    @property
+    def axes(self) -> list[Axis]:
+        """Those of each input in turn."""
+        symbols = {axis: number for number, x in enumerate(self.free) for axis in x.axes}
+        found = []
+        for name, shape in self.shapes.items():
+            for at, n in enumerate(shape):
+                if isinstance(n, int):
+                    found.append(Axis(-1, n, n, f"axis {at} must be {n}"))
+                    continue
+                other, axis = self._first_axes[symbols[name, at]]
+                within = f"axis {at} must be from {n[0]} to {n[-1]}"
+                equal = f"axis {at} must equal axis {axis} of {other!r}"
+                found.append(Axis(symbols[name, at], n[0], n[-1], within, equal))
+        return found
+
+    @property
+    def misfit_rule(self) -> str:
+        axes = " and ".join(f"axis {axis} of {name!r}" for name, axis in self._first_axes)
+        return f"the model does not take this combination of {axes}"
+
+    @property
+    def test_sizes(self) -> list[Sizes]:
+        """The smallest, and for each piece some that are small, but leave tiles and a remainder."""
+        lowest = [x.values.start for x in self.free]
+        odd = [n + (12 if axis else 2) for n, (_, axis) in zip(lowest, self._first_axes)]
+        found = [piece.boxes.nearest(odd) for piece in self.pieces]
+        return list(dict.fromkeys([*found, self._served.nearest(lowest)]))
+
+    def shapes_at(self, sizes: Iterable[int]) -> dict[str, Shape]:
+        found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}
+        return {
+            name: tuple(n if isinstance(n, int) else found[name, at] for at, n in enumerate(shape))
+            for name, shape in self.shapes.items()
+        }
+
+    def _by_name(self) -> list[FreeSize]:
+        """Axes with one name in the file, and one range, have one size."""
+        groups = defaultdict(list)
+        for info in self.source.model.inputs:
+            for axis, values in enumerate(self.shapes.get(info.name, ())):
+                if isinstance(values, range):
+                    name = info.shape[axis] if info.shape else "?"
+                    key = name if isinstance(name, str) and name != "?" else (info.name, axis)
+                    groups[values, key].append((info.name, axis))
+        return [FreeSize(values, tuple(axes)) for (values, _), axes in groups.items()]
+
+    def _tied(self) -> list[FreeSize]:
+        """So have like axes of several inputs, if the model lets none of them change alone."""
+        keys = [(x.values, x.axes[0][1]) for x in self.free]
+        groups: defaultdict[object, list[FreeSize]] = defaultdict(list)
+        for at, key in enumerate(keys):
+            alone = [n - (at == other) for other, n in enumerate(self.top)]
+            is_tied = keys.count(key) > 1 and self._refusal(alone)
+            groups[key if is_tied else at].append(self.free[at])
+        return [FreeSize(xs[0].values, sum((x.axes for x in xs), ())) for xs in groups.values()]
+
+    def _refusal(self, sizes: Sequence[int]) -> str | None:
+        try:
+            self.source.recipe(self.shapes_at(sizes), self.constants).lower()
+        except _MISFITS as error:
+            return f"the model does not take {self.options(sizes)}: {str(error).rstrip('.')}"
+        return None
+
+    def settle(self) -> None:
+        """Add pieces for any sizes that have been lost to guards which code generation made."""
+        lost = self.misfits[:0]
+        for piece in self.pieces:
+            piece.boxes, others = piece.boxes.split(piece.symbols)
+            lost += others
+        self._cover(lost)
+
+    def _cover(self, pending: Boxes) -> None:
+        while len(pending):
+            if len(self.pieces) == MAX_PROGRAMS or self._readings >= _MAX_READINGS:
+                many = f"these ranges would need more than {len(self.pieces)} programs"
+                raise self._error(self._reason or many, pending)
+            self._readings += 1
+            graph, symbols = self._read(pending.largest)
+            found, pending = pending.split(symbols)
+            if graph:
+                self.pieces.append(Piece(graph, symbols, found))
+            else:
+                self.misfits += found
+        served = self._served
+        spans = all(served.spans(at, x.values) for at, x in enumerate(self.free))
+        if not (spans and served.largest == self.top):
+            raise self._error(self._reason, pending)
+        graphs = [piece.graph for piece in self.pieces]
+        if len({tuple(x.initial.shape for x in graph.states) for graph in graphs}) > 1:
+            raise InputError("the model's state changes shape with its inputs. Give fixed shapes.")
+        if len({tuple(y.rank for y in graph.outputs.values()) for graph in graphs}) > 1:
+            raise InputError("the rank of an output depends on the sizes. Give fixed shapes.")
+
+    def _read(self, hints: Sizes, free: bool = True) -> tuple[Graph | None, Symbols]:
+        """No graph if the sizes do not fit. All sizes that pass the guards then fail alike."""
+        log.info("reading for %s", self.options(hints))
+        symbols, sizes = Symbols(), []
+        for x, hint in zip(self.free, hints):
+            name, top = "{}.shape[{}]".format(*x.axes[0]), x.values[-1]
+            size = symbol(symbols, name, hint, x.values.start, top, top)
+            sizes.append(size if free and self.source.takes_symbols and size > 0 else int(size))
+        try:
+            graph = self.source.to_tosa(
+                self.source.model.read(self.shapes_at(sizes), self.constants)
+            )
+        except (*_MISFITS, UnsupportedError) as error:
+            if isinstance(error, _MISFITS) and (refusal := self._refusal(hints)):
+                self._reason = self._reason or refusal
+                return None, symbols
+            if not free:
+                raise
+            return self._read(hints, free=False)
+        return graph, symbols
+
+    def options(self, sizes: Sequence[int | range]) -> str:
+        found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}
+        shapes = {
+            name: tuple(found.get((name, at), n) for at, n in enumerate(self.shapes[name]))
+            for name, _ in found
+        }
+        return " ".join(f"--shape {name}={shape_text(shape)}" for name, shape in shapes.items())
+
+    def _error(self, reason: str, pending: Boxes) -> InputError:
+        if not self.pieces:
+            return InputError(f"{reason}. Give ranges of sizes that it takes.")
+        unserved, within = self.misfits + pending, [x.values for x in self.free]
+        choices = (unserved.avoided(piece.boxes.largest, within) for piece in self.pieces)
+        widest = max(choices, key=lambda ranges: sum(map(len, ranges)))
+        return InputError(
+            f"{reason}. Repeat --shape for each size that you need, or use {self.options(widest)}"
+        )
