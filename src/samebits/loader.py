@@ -64,6 +64,7 @@ class Source:
     def __init__(self, model: ModelSource, numerics: str | None = None):
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._content = _content_of(model)
+        self._released: Path | None = None
         self._digest = hashlib.sha256(self._content)
         self._on_disk: IO[bytes] | None = None
         # Parsing, and importing the parser, take longer than the rest of a cached start.
@@ -76,7 +77,13 @@ class Source:
         if self._on_disk and not self._content:
             with mmap.mmap(self._on_disk.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                 self._content = mapped[:]  # unlike a read, this moves no position that forks share
-        return formats.parse(self._content, self.path)
+        return formats.parse(self._content or self._read_again(), self.path)
+
+    def _read_again(self) -> bytes:
+        content = read_file(self._released) if self._released else b""
+        if hashlib.sha256(content).digest() != self._digest.digest():
+            raise InputError(f"{self.path} has changed since it was opened. Open it again.")
+        return content
 
     @property
     def content(self) -> bytes:
@@ -94,9 +101,10 @@ class Source:
             self.model.check_interface()
 
     def release(self) -> ModelInterface:
-        """Free the file and its parsed form. Only the interface may be used afterwards."""
+        """Free the file and its parsed form. If it is needed after all, it is read again."""
         self.interface = ModelInterface.from_json(self.interface.to_json())
-        self._content = b""
+        if self.path or not self.interface.can_resize:
+            self._content, self._released = b"", self.path and self.path.absolute()
         vars(self).pop("model", None)
         return self.interface
 

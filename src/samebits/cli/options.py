@@ -19,7 +19,13 @@ from samebits.cli.display import note
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
-from samebits.inputs.checking import checked_shape, checked_value, listed, unfrozen_inputs
+from samebits.inputs.checking import (
+    batch_axis,
+    checked_shape,
+    checked_value,
+    listed,
+    unfrozen_inputs,
+)
 from samebits.inputs.decoding import ImageFile
 from samebits.inputs.files import parse_constants, parse_shapes, random_inputs, read_inputs
 from samebits.inputs.images import Fit, GivenInput, ImageLayout, Preprocessing
@@ -174,7 +180,7 @@ class InputOptions(ImageOptions, ShapeOptions):
         given = [GivenInput(info, found[info.name]) for info in inputs]
         for info, value in given:
             if not isinstance(value, ImageFile):  # a wrong shape would confuse preprocessing
-                checked_shape(model, info, value.shape)
+                checked_shape(model, info, value.shape, batch_axis(info))
         arrays = self.preprocessing.prepare(given)
         for notice in self.preprocessing.notices(given):
             note(f"note: {notice}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
@@ -58,8 +58,16 @@ def by_input_name(model: ModelInterface, given: Mapping[str, T]) -> dict[str, T]
     return found
 
 
-def checked_shape(model: ModelInterface, info: TensorInfo, shape: Sequence[int]) -> Shape:
-    free = model.resizable.get(info.name, frozenset())
+def batch_axis(info: TensorInfo) -> Shape:
+    """An array may resize this axis unasked. Along any other, a new size is usually a mistake."""
+    return (0,) if info.shape and info.shape[1:] and info.shape[0] == 1 else ()
+
+
+def checked_shape(
+    model: ModelInterface, info: TensorInfo, shape: Sequence[int], resized: Iterable[int] = ()
+) -> Shape:
+    """The `resized` axes may have any size too, if the format allows that."""
+    free = {*model.resizable.get(info.name, ()), *(resized if model.can_resize else ())}
 
     def fits(sizes: Sequence[int]) -> bool:
         if info.shape is None:
@@ -79,11 +87,11 @@ def checked_shape(model: ModelInterface, info: TensorInfo, shape: Sequence[int])
         return sizes
     raise InputError(
         f"input {info.name!r} is {info}, but was given the shape {list(sizes)}. "
-        + _shape_advice(sizes, fits)
+        + _shape_advice(sizes, fits, model.can_resize and len(sizes) == len(info.shape or ()))
     )
 
 
-def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
+def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool], can_resize: bool) -> str:
     if fits((1, *sizes)):
         return "Add a batch axis with x[None]."
     for have, want in _LAYOUT_MISTAKES:
@@ -93,7 +101,8 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool]) -> str:
             if fits(batch + tuple(sizes[axis] for axis in perm)):
                 fix = f"x.transpose{perm}" + "[None]" * len(batch)
                 return f"The array is {have}, but the model wants {want}: use {fix}."
-    return "Pass an array of that shape."
+    resize = ", or resize the input with `shapes=` or --shape"
+    return f"Pass an array of that shape{resize * can_resize}."
 
 
 def unfrozen_inputs(
@@ -102,7 +111,9 @@ def unfrozen_inputs(
     """The inputs that are not `frozen`, with `shapes` in place of what they declare."""
     fixed = by_input_name(model, shapes)
     return tuple(
-        replace(x, shape=checked_shape(model, x, fixed[x.name])) if x.name in fixed else x
+        replace(x, shape=checked_shape(model, x, fixed[x.name], range(len(x.shape or ()))))
+        if x.name in fixed
+        else x
         for x in model.inputs
         if x.name not in frozen
     )
@@ -136,7 +147,7 @@ def checked_value(model: ModelInterface, info: TensorInfo, given: Any) -> Any:
     if info.dtype == object:  # strings or a sequence, which only another runtime will see
         return given if info.shape is None else np.asarray(given, object)
     array = checked_type(info, given)
-    checked_shape(model, info, array.shape)
+    checked_shape(model, info, array.shape, batch_axis(info))
     return array
 
 

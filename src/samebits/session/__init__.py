@@ -38,7 +38,7 @@ from samebits.inputs.checking import checked_constants, checked_inputs, listed, 
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
-from samebits.session.specialization import Specialization
+from samebits.session.specialization import Specialization, with_resized_axes
 
 if TYPE_CHECKING:
     from samebits.session.fallback import Fallback, SplitModel
@@ -117,7 +117,7 @@ class Session:
         except RefusedError as refusal:
             self._fall_back(refusal)
         if self._current and source is not model and not any(interface.resizable.values()):
-            self._interface = source.release()  # it will never be compiled again
+            self._interface = source.release()  # it will hardly be compiled again
 
     @property
     def fallbacks(self) -> tuple[Fallback, ...]:
@@ -254,7 +254,8 @@ class Session:
 
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
         """An executable that is bound to this call. The least recently used one makes room."""
-        call, assumed = Specialization(self.inputs, shapes, frozen, self._takes_symbols), []
+        inputs = with_resized_axes(self._interface, self.inputs, shapes)
+        call, assumed = Specialization(inputs, shapes, frozen, self._takes_symbols), []
         for executable, (key, sizes) in reversed(self._executables.items()):
             if key == call.key and sizes in (None, call.sizes):
                 if not (guard := executable.bind(call.sizes)):
@@ -283,7 +284,10 @@ class Session:
                     log.debug("fixing the sizes, since %s", error)
             return self._load(Specialization(self.inputs, call.shapes, call.frozen, False)), True
         except (InvalidModelError, SizeLimitError) as error:
-            if not call.frozen and all(x.static_shape is not None for x in self._interface.inputs):
+            if not call.frozen and all(
+                x.shape == call.shapes.get(x.name, x.static_shape or ())
+                for x in self._interface.inputs
+            ):
                 raise
             kind = type(error) if isinstance(error, InputError) else SizesError
             found = f"{str(error).removesuffix('.')}. The inputs are {call}."

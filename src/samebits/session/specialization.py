@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from samebits.backends.executable import Recipe
+from samebits.formats.interface import ModelInterface
 from samebits.ir import Array, DType, Shape, TensorInfo
 from samebits.ir.sizes import symbol
 from samebits.ir.symbols import Symbols
@@ -79,6 +81,20 @@ class Specialization:
             else f"{name!r} {list(shape)}"
             for name, shape in self.shapes.items()
         )
+
+
+def with_resized_axes(
+    model: ModelInterface, inputs: Sequence[TensorInfo], shapes: Mapping[str, Shape]
+) -> Sequence[TensorInfo]:
+    """The declared shapes have a program of their own. For others, resizable axes are open."""
+    if not model.can_resize or all(info.shape == shapes[info.name] for info in inputs):
+        return inputs
+
+    def opened(info: TensorInfo) -> Iterator[int | str]:
+        for axis, (size, given) in enumerate(zip(info.shape or (), shapes[info.name])):
+            yield "?" if size != given or axis in model.resizable[info.name] else size
+
+    return [replace(info, shape=tuple(opened(info))) for info in inputs]
 
 
 def _are_sizes(x: Array) -> bool:

@@ -28,7 +28,7 @@ from samebits.passes import canonicalize
 
 class TfliteModel(Model):
     format = "tflite"
-    is_legalized = has_tensor_indices = can_add_outputs = True
+    is_legalized = has_tensor_indices = can_add_outputs = can_resize = True
 
     def __init__(self, content: bytes, path: Path | None):
         super().__init__(content, path)
@@ -113,7 +113,7 @@ class TfliteModel(Model):
         values = [result for result in results if isinstance(result, Value)]
         require(len(values) == len(results), "an output is not a tensor")
         graph = Graph(
-            {name: value for name, value in inputs.items() if value.data is None},
+            {name: value for name, value in inputs.items() if not value.is_constant},
             {info.name: value for info, value in zip(self.outputs, values)},
             reading.variables.states(),
             tuple(reading.notices),

@@ -98,7 +98,7 @@ def _as_declared(subgraph: StoredSubgraph, index: int, value: Operand) -> Operan
     if not isinstance(value, Value):
         return value
     declared = tensor_type(subgraph.tensor(index))
-    support(value.data is not None or not is_packed(subgraph.tensor(index)), "a packed result")
+    support(value.is_constant or not is_packed(subgraph.tensor(index)), "a packed result")
     require(
         value.dtype is declared.dtype,
         f"tensor {subgraph.names[index]!r} is declared as {declared.dtype}, but gets {value.dtype}",

@@ -9,7 +9,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.ops import arrays
-from samebits.formats.ops.operands import constant_integers, constant_value
+from samebits.formats.ops.operands import constant_integer, constant_integers, constant_value
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, TensorType, Value, constant
 
@@ -19,7 +19,7 @@ def shape(call: Call, x: Value) -> Value:
     call.consumed.add("outType")  # the result has its own type
     dtype = call.results[0].dtype
     require(dtype in (DType.INT32, DType.INT64), "the result must be int32 or int64")
-    return constant(x.shape, dtype)
+    return tosa.sized(x.shape, dtype)
 
 
 @reads("RANK")
@@ -30,7 +30,7 @@ def rank(call: Call, x: Value) -> Value:
 @reads("BROADCAST_ARGS")
 def broadcast_args(call: Call, a: Value, b: Value) -> Value:
     shapes = [constant_integers(x, "a shape") for x in (a, b)]
-    return constant(arrays.broadcast_shapes(*shapes), a.dtype)
+    return tosa.sized(arrays.broadcast_shapes(*shapes), a.dtype)
 
 
 @reads("BROADCAST_TO")
@@ -57,6 +57,11 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
         and start.dtype in (DType.INT32, DType.INT64, DType.FLOAT32),
         "the operands must be three numbers of one type",
     )
+    if start.dtype.is_integer and any(x.formula for x in operands):
+        begin, end, stride = (constant_integer(x, "a range") for x in operands)
+        require(stride and (end - begin) * stride >= 0, "the steps never reach the limit")
+        positions = tosa.arange(-((begin - end) // stride), start.dtype)
+        return tosa.add(tosa.mul(positions, stride), begin)
     first, last, step = (constant_value(x, "a range").ravel()[0] for x in operands)
     with np.errstate(all="ignore"):
         steps = (last - first) / step

@@ -22,13 +22,13 @@ def slice_(call: Call, x: Value, begin: Value, size: Value) -> Value | OpenSlice
     if len(call.reading.callers) > 1 and (part := _part_of_list(x, begin, size)):
         return part
     sizes = constant_integers(size, "a size")
-    if begin.data is None and -1 not in sizes:
+    if not begin.is_constant and -1 not in sizes:
         choices = tuple(end - n + 1 for n, end in zip(sizes, x.shape))
         begin = checks.coordinates(begin, choices, role="a slice's start")
         return tosa.DynamicSlice(sizes)(x, tosa.cast(begin, DType.INT32))
     starts = constant_integers(begin, "a size")
     sizes = tuple(end - at if n == -1 else n for at, n, end in zip(starts, sizes, x.shape))
-    return x if (starts, sizes) == ((0,) * x.rank, x.shape) else tosa.Slice(starts, sizes)(x)
+    return x if tosa.is_unchanged(x, sizes) and not any(starts) else tosa.Slice(starts, sizes)(x)
 
 
 def _part_of_list(x: Value, begin: Value, size: Value) -> OpenSlice | None:
@@ -95,21 +95,28 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
             shape.append(1)
             continue
         size, start = x.shape[axis], _entry(begin, entry)
-        if shrink[entry] and start.data is None and not open_start[entry]:
+        if shrink[entry] and not start.is_constant and not open_start[entry]:
             x = arrays.gather(x, checks.at_most(start, size - 1, "an index"), axis)
         else:
             first = None if open_start[entry] else constant_integer(start, "a slice's start")
-            picks = range(size)[first::step]
+            ends = (0, size) if step > 0 else (size - 1, -1)
+            at, stop = ends[0] if first is None else _position(first, size, step), ends[1]
+            if not (shrink[entry] or open_end[entry]):
+                given = constant_integer(_entry(end, entry), "a slice's end")
+                stop = _position(given + relative * at, size, step)
+            count = max(-((at - stop) // step), 0)
             if shrink[entry]:
-                require(picks, f"the index {first} is beyond an axis of {size}")
-                picks = picks[:1]
-            elif not open_end[entry]:
-                stop = constant_integer(_entry(end, entry), "a slice's end")
-                picks = range(size)[first : stop + relative * picks.start : step]
-            x = arrays.strided_slice(x, axis, picks)
+                require(count, f"the index {first} is beyond an axis of {size}")
+            x = arrays.evenly_spaced(x, axis, at, 1 if shrink[entry] else count, step)
         shape += [] if shrink[entry] else [x.shape[axis]]
         axis += 1
     return tosa.reshape(x, (*shape, *x.shape[axis:]))
+
+
+def _position(given: int, size: int, step: int) -> int:
+    """A bound as Python's slices clamp it. A `range` would fix a size that varies."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    return min(max(given + size if given < 0 else given, low), high)
 
 
 def _entry(vector: Value, position: int) -> Value:
