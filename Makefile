@@ -62,6 +62,9 @@ generated: $(TEST) emulators ## Generated graphs on every target. GENERATED="--c
 generated-sizes: $(TEST) ## Generated models at many sizes. GENERATED="--first 17 --models 1"
 	$(RUN) tests.generated.sizes $(GENERATED)
 
+generated-sizes-elsewhere: $(TEST) emulators ## The same on Arm64, wasm and the GPU. GENERATED="--on wasm --models 5"
+	$(RUN) tests.generated.sizes_elsewhere $(GENERATED)
+
 targets: $(TEST) emulators ## Real models on every target. TARGETS="--small --on cortex-m4", or TARGETS=--costs
 	$(RUN) tests.tools.compile.table $(TARGETS)
 

@@ -13,7 +13,7 @@ BACKENDS = {
     "gpu": "gpu.GpuExecutable",
 }
 _CHOICES = BACKENDS | {"auto": "auto.AutoExecutable"}
-TAKE_SYMBOLS = ("cpu",)
+TAKE_SYMBOLS = ("cpu", "gpu")
 """The back ends that compile a recipe with symbols. The others get fixed sizes."""
 
 

@@ -78,6 +78,11 @@ class BoundProgram:
             return None
         return str(self._facts["guards"].get(str(end), "smaller sizes"))
 
+    @property
+    def slots_address(self) -> int:
+        """That of the slots, which hold the last sizes that were tried."""
+        return self._slots.ctypes.data
+
     def signature(self, unbound: GraphSignature) -> GraphSignature:
         infos = tuple(
             TensorInfo(x.name, tuple([self._values[at] for at in slots]), x.dtype, x.quantization)

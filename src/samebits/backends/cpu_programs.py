@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from samebits.backends import native
 from samebits.backends.binding import binding_facts
-from samebits.backends.entry import Entry, write_entry
+from samebits.backends.entry import Entry, entry_for, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import build_host_library, usable_cores
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("samebits")
 
 _CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler process of its own
-_SEARCHED = 8  # programs of one recipe whose guards are tried. Later ones are found by their sizes
 
 
 def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]:
@@ -35,15 +33,8 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
     machine = f"{native.host_key()} {isa.name} {isa.flags}"
     if recipe.symbols is None:
         return cached(f"{recipe.key} {machine}", partial(_compile, recipe, isa), Entry), None
-    hints, family = recipe.symbols.hints, _Family(recipe, recipe.symbols, isa, machine)
-    for number in itertools.count():
-        key = f"{recipe.key} {machine} {number} {hints if number >= _SEARCHED else ''}"
-        entry = cached(key, family.compile, family.load)
-        assert entry.bound
-        if (assumed := entry.bound.bind(hints)) is None:
-            break
-        assert not family.has_compiled, assumed
-        log.info("passing over program %d in the cache, which assumes %s", number, assumed)
+    family = _Family(recipe, recipe.symbols, isa, machine)
+    entry = entry_for(f"{recipe.key} {machine}", recipe.symbols.hints, family.compile, family.load)
     return entry, family.weights
 
 
@@ -64,7 +55,7 @@ class _Family:
     """The programs of a recipe with symbols. They differ in their guards, and share `weights`."""
 
     def __init__(self, recipe: Recipe, symbols: Symbols, isa: Isa, machine: str):
-        self.recipe, self.symbols, self.isa, self.has_compiled = recipe, symbols, isa, False
+        self.recipe, self.symbols, self.isa = recipe, symbols, isa
         self.weights_key = f"weights {recipe.model_key or recipe.key} {machine}"
         self.weights = SharedWeights.find(self.weights_key)
 
@@ -77,7 +68,6 @@ class _Family:
 
     def compile(self, folder: Path) -> None:
         """The weights are loaded last, when the graph that also holds them has been freed."""
-        self.has_compiled = True
         if self.weights is None:
             blob = self._compile(folder)
             self.weights = SharedWeights.store(self.weights_key, blob)

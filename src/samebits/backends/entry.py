@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import itertools
 import json
+import logging
 import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samebits.backends.binding import BoundProgram
 from samebits.backends.executable import GraphSignature
 from samebits.backends.native import SbFailure, load_library
+from samebits.backends.toolchain.cache import cached
 from samebits.backends.weights import read_blob, write_blob
 from samebits.errors import CheckError, Requirement
 from samebits.ir import Graph
@@ -20,6 +24,9 @@ from samebits.ir.sizes import hint, varies
 if TYPE_CHECKING:
     from samebits.codegen.program import Launch, Program
 
+log = logging.getLogger("samebits")
+
+_SEARCHED = 8  # programs of one recipe whose guards are tried. Later ones are found by their sizes
 JUMPS_BETWEEN_SIGNALS = 64  # how often a loop returns to Python, which lets Ctrl-C through
 
 
@@ -85,7 +92,7 @@ class Entry:
         self._requirements = [Requirement(*fields) for fields in facts["requirements"]]
         self.weights, self.state = (read_blob(folder / name) for name in ("weights", "state"))
         library = load_library(folder / "program.so")
-        self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
+        self.unbound = self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
         self.sizes, self.bound = facts["sizes"], None
         if self.sizes:
             sized = ctypes.addressof(ctypes.c_char.in_dll(library, "program_sized"))
@@ -99,3 +106,24 @@ class Entry:
         if self.bound:
             requirement = self.bound.requirement(number, requirement)
         return CheckError(requirement, failure.value)
+
+
+def entry_for(
+    key: str, sizes: Sequence[int], write: Callable[[Path], None], load: Callable[[Path], Entry]
+) -> Entry:
+    """The first of the programs numbered under `key` whose guards pass, bound to the sizes."""
+    written = False
+
+    def write_new(folder: Path) -> None:
+        nonlocal written
+        write(folder)
+        written = True
+
+    for number in itertools.count():
+        entry = cached(f"{key} {number} {sizes if number >= _SEARCHED else ''}", write_new, load)
+        assert entry.bound
+        if (assumed := entry.bound.bind(sizes)) is None:
+            break
+        assert not written, assumed
+        log.info("passing over program %d in the cache, which assumes %s", number, assumed)
+    return entry

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends import native, opencl
-from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, write_entry
+from samebits.backends.binding import binding_facts
+from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, entry_for, write_entry
 from samebits.backends.executable import Executable, Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import build_host_library
@@ -57,9 +58,14 @@ def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> No
     compiled = DeviceProgram(graph, expected)
     log.info("compiling %d kernels for OpenCL", len(compiled.program.launches))
     source = folder / "program.c"
-    source.write_text(compiled.c_source("program", compiled.leaves_device, isa), "utf-8")
+    if compiled.leaves_device:
+        compiled.add_cpu_kernels(isa)
+    facts = None
+    if recipe.symbols:  # a whole batch makes better use of a device than passes over it
+        facts = binding_facts(compiled.bind(recipe.symbols), graph) | {"batch": None}
+    source.write_text(compiled.c_source("program"), "utf-8")
     build_host_library([source], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so")
-    write_entry(graph, compiled.program, folder)
+    write_entry(graph, compiled.program, folder, sizes=facts)
 
 
 class Placement:
@@ -69,10 +75,15 @@ class Placement:
         self.device, isa = opencl.chosen_device(), native.chosen_isa()
         expected = self.device.capabilities | (Capability.DENORMALS if allow_flush else 0)
         self.key = f"opencl {recipe.key} {expected:d} {native.host_key()} {isa.name} {isa.flags}"
-        self.entry = cached(self.key, partial(_compile, recipe, expected, isa), Entry)
+        write = partial(_compile, recipe, expected, isa)
+        if recipe.symbols:
+            self.entry = entry_for(self.key, recipe.symbols.hints, write, Entry)
+            self.key += f" {self.entry.sizes['guards']}"
+        else:
+            self.entry = cached(self.key, write, Entry)
         host, error = opencl.host(), opencl.SbGpuError()
         self.plan = host.sb_gpu_plan_create(
-            self.entry.address, self.device.capabilities, allow_flush, error
+            self.entry.unbound, self.device.capabilities, allow_flush, error
         )
         if not self.plan:
             error.throw()
@@ -130,7 +141,7 @@ class GpuExecutable(Executable):
 
         def create_with_cache_in(folder: Path) -> None:
             blobs = (x.ctypes.data for x in (placed.entry.weights, placed.entry.state))
-            arguments = placed.device.address, placed.entry.address, placed.plan, *blobs, threads
+            arguments = placed.device.address, placed.entry.unbound, placed.plan, *blobs, threads
             self._address = (
                 self._address
                 or self._host.sb_gpu_create(*arguments, os.fsencode(folder), self._error)
@@ -140,6 +151,24 @@ class GpuExecutable(Executable):
         key = f"{placed.key} on {placed.device.key}"
         cached(key, create_with_cache_in, create_with_cache_in)
         weakref.finalize(self, _destroy, self._address, placed).atexit = False
+        self._sizes: Sequence[int] | None = None
+        if recipe.symbols:
+            self.bind(recipe.symbols.hints)
+
+    def bind(self, sizes: Sequence[int]) -> str | None:
+        if (bound := self.placement.entry.bound) is None or sizes == self._sizes:
+            return None
+        opencl.refuse_if_inherited()
+        before, self._sizes = self._sizes, None  # until the memory fits the bound program
+        if assumed := bound.bind(sizes):
+            self._sizes = before
+            return assumed
+        if not self._host.sb_gpu_bind(
+            self._address, bound.address, bound.slots_address, self._error
+        ):
+            self._error.throw()
+        self.signature, self._sizes = bound.signature(self.signature), sizes
+        return None
 
     def run(self, inputs: Sequence[Array], times: opencl.SbGpuTimes | None = None) -> list[Array]:
         opencl.refuse_if_inherited()

@@ -99,6 +99,7 @@ def host() -> ctypes.CDLL:
         "plan_destroy": (None, plan),
         "create": (c_void_p, c_void_p, c_void_p, plan, c_void_p, c_void_p, c_int, c_char_p, error),
         "destroy": (None, c_void_p),
+        "bind": (c_int, c_void_p, c_void_p, c_void_p, error),
         "reset": (None, c_void_p),
         "get_state": (c_int, c_void_p, c_void_p, error),
         "set_state": (None, c_void_p, c_void_p),

@@ -53,7 +53,7 @@ def needs_of_operation(expr: Expr, exponents: LeastExponents) -> Capability:
     return Capability.FLOATS | (Capability.INT64 if any(map(is_wide_integer, dtypes)) else 0)
 
 
-def needs_of_call(operands: int) -> Capability:
+def needs_of_call(operands: int, sizes: int) -> Capability:
     """OpenCL promises room for 256 bytes of arguments, and 1024 in its full profile."""
-    size = operands * _BYTES_PER_OPERAND
+    size = operands * _BYTES_PER_OPERAND + sizes * 4
     return Capability(sum(need for need, limit in _ARGUMENT_BYTES.items() if size > limit))

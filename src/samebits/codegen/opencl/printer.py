@@ -39,9 +39,10 @@ class OpenClPrinter(Printer):
         self.needs, self.exponents = Capability.NONE, exponents
         body = self.body()
         operands = enumerate(self.kernel.operands)
-        parameters = (f"SB_{'OUT' if x in self.kernel.written else 'IN'}({n})" for n, x in operands)
+        parameters = [f"SB_{'OUT' if x in self.kernel.written else 'IN'}({n})" for n, x in operands]
+        parameters += [f"int SB_SIZE({len(parameters) + n})" for n in range(len(kernel.sizes))]
         self.text = f"({', '.join(parameters)}) {{\n{body}\n}}"  # what follows the kernel's name
-        self.needs |= needs_of_call(len(kernel.operands))
+        self.needs |= needs_of_call(len(kernel.operands), len(kernel.sizes))
 
     def declarations(self) -> Iterator[str]:
         for buffer in (buffer for buffer in self.kernel.buffers if buffer in self.names):
@@ -58,7 +59,7 @@ class OpenClPrinter(Printer):
             if isinstance(statement, Loop) and statement.start is None:
                 item = self.name(statement.counter, "i")
                 self.line(f"const sb_index {item} = get_global_id(0);")
-                self.line(f"if ({item} >= {self.kernel.work}) return;")
+                self.line(f"if ({item} >= {self.size(self.kernel.work)}) return;")
                 super().block(statement.body)
             else:
                 super().block([statement])

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from samebits.codegen.binding import Binding
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.literals import c_string
-from samebits.codegen.memory import FIRST_TENSOR, MemoryBlock
+from samebits.codegen.memory import ARENA, FIRST_TENSOR, STATE, WEIGHTS, MemoryBlock
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
 from samebits.codegen.printer import comment
@@ -16,12 +17,14 @@ from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
 from samebits.errors import support
 from samebits.ir import Graph
+from samebits.ir.sizes import hint, varies
+from samebits.ir.symbols import Symbols
 
 _MAX_LITERAL = 4000  # characters; C99 promises no more in one string
 _MAX_REGION = 2**32 - 1
 
 
-def _array(declaration: str, rows: Iterable[str], last: str) -> str:
+def _array(declaration: str, rows: Iterable[object], last: str) -> str:
     """`last` keeps the array from being empty."""
     return "\n  ".join([f"\n{declaration}[] = {{", *(f"{row}," for row in rows), last]) + "\n};"
 
@@ -47,9 +50,17 @@ class DeviceProgram:
             *(x.type.nbytes for x in (*graph.inputs.values(), *graph.outputs.values())),
         ]
         assert len(self.region_sizes) == FIRST_TENSOR + sum(self._io_counts)
-        support(max(self.region_sizes) <= _MAX_REGION, "more than 4 GB in one buffer on a GPU")
+        known = self.region_sizes[WEIGHTS], self.region_sizes[STATE]
+        largest = max(known if varies(self.region_sizes) else self.region_sizes)
+        support(largest <= _MAX_REGION, "more than 4 GB in one buffer on a GPU")
         texts = dict.fromkeys(launch.code for launch in program.launches)
         self._numbers = {text: number for number, text in enumerate(texts)}
+        blocks = dict.fromkeys(x for launch in program.launches for x in launch.operands)
+        self._tensors = {block: number for number, block in enumerate(blocks)}
+        empty = (replace(x, code="") if isinstance(x, Launch) else x for x in program.instructions)
+        self._on_cpu = replace(program, instructions=list(empty))
+        self._cpu_headers: list[str] = []
+        self._binding: Binding | None = None
 
     def _needs(self, launch: Launch) -> Capability:
         return self.target.printers[launch.kernel].needs
@@ -69,54 +80,71 @@ class DeviceProgram:
             for text, number in self._numbers.items()
         )
 
-    def c_source(self, name: str, cpu_kernels: bool = True, isa: Isa | None = None) -> str:
-        """Defines `const sb_gpu_program NAME`. Its CPU kernels may use the intrinsics of `isa`."""
+    def add_cpu_kernels(self, isa: Isa | None = None) -> None:
+        """Print each kernel as C too, so that it can run on either side."""
         headers, intrinsics = (CpuTarget(isa).headers, isa.intrinsics) if isa else ([], frozenset())
-        instructions = list(self.program.instructions)
-        for at, launch in enumerate(instructions):
-            if isinstance(launch, Launch):
-                code = self.target.cpu_code(launch.kernel, intrinsics) if cpu_kernels else ""
-                instructions[at] = replace(launch, code=code)
-        headers = ["gpu_kernels.h", *headers] if cpu_kernels else ["gpu.h"]
-        on_cpu = replace(self.program, instructions=instructions)
-        (cpu,) = program_source(on_cpu, f"{name}_cpu", headers)
-        blocks = dict.fromkeys(x for launch in self.program.launches for x in launch.operands)
-        tensors = {block: number for number, block in enumerate(blocks)}
+        self._cpu_headers = ["gpu_kernels.h", *headers]
+        for launch in self._on_cpu.launches:
+            launch.kernel, launch.code = self.target.on_cpu(launch.kernel, intrinsics)
+
+    def bind(self, symbols: Symbols) -> Binding:
+        """Let the sizes vary. Any kernels for the CPU must have been added."""
+        self._binding = binding = Binding(self._on_cpu, symbols, self.target.alignment)
+        regions = [binding.table.slot(size) for size in self.region_sizes]
+        regions[ARENA] = binding.arena
+        self._size_slots = [*(binding.table.slot(x.size) for x in self._tensors), *regions]
+        return binding
+
+    def c_source(self, name: str) -> str:
+        """Defines `const sb_gpu_program NAME`, and after `bind` also `NAME_sized`."""
+        headers, sizes = self._cpu_headers or ["gpu.h"], self.region_sizes
+        (cpu,) = program_source(self._on_cpu, f"{name}_cpu", headers, 1, self._binding)
         tables = [
-            *self._instruction_tables(tensors),
-            _array("static const sb_gpu_tensor tensors", self._tensor_rows(blocks), "{0, 0, 0, 0}"),
-            _array("static const uint32_t region_sizes", map(str, self.region_sizes), "0"),
+            *self._instruction_tables(),
+            _array("static const sb_gpu_tensor tensors", self._tensor_rows(), "{0, 0, 0, 0}"),
             text_array("static const char *const source", self.opencl),
         ]
-        counts = ", ".join(map(str, (len(tensors), *self._io_counts, int(cpu_kernels))))
+        if self._binding:  # the regions that vary are allocated once their sizes are known
+            cpu = f"#define {name}_cpu_sized {name}_sized\n{cpu}"
+            sizes = [size if at in (WEIGHTS, STATE) else 0 for at, size in enumerate(sizes)]
+            tables.append(_array("static const uint32_t size_slots", self._size_slots, "0"))
+        tables.append(_array("static const uint32_t region_sizes", sizes, "0"))
+        counts = ", ".join(map(str, (len(self._tensors), *self._io_counts)))
         fields = f"&{name}_cpu, launches, operands, tensors, region_sizes, source, {counts}"
+        fields += f", {bool(self._cpu_headers):d}, {'size_slots' if self._binding else 'NULL'}"
         return "\n".join([cpu, *tables, f"\nconst sb_gpu_program {name} = {{{fields}}};\n"])
 
-    def _instruction_tables(self, tensors: dict[MemoryBlock, int]) -> list[str]:
+    def _instruction_tables(self) -> list[str]:
         rows: list[str] = []
         operands: list[str] = []
         begun: set[tuple[object, MemoryBlock]] = set()  # a group's later kernel may add to a result
-        for launch in self.program.instructions:
-            if not isinstance(launch, Launch):
-                rows.append('{0, 0, 0, 0, 1, "", ""}')
+        for launch, on_cpu in zip(self.program.instructions, self._on_cpu.instructions):
+            if not (isinstance(launch, Launch) and isinstance(on_cpu, Launch)):
+                rows.append('{0, 0, 0, 0, 0, 0, 1, "", ""}')
                 continue
             group, kernel, number = launch.group, launch.kernel, self._numbers[launch.code]
             numbers = number, self._needs(launch), len(operands), len(launch.operands)
+            sizes = len(launch.operands) + len(on_cpu.kernel.sizes) - len(kernel.sizes)
             texts = (c_string(text[:200]) for text in (group.title, next(iter(group.sources), "")))
-            fields = [*(f"{n:d}" for n in (*numbers, only_moves(group))), *texts]
+            fields = [
+                *(f"{n:d}" for n in (*numbers, sizes, len(kernel.sizes), only_moves(group))),
+                *texts,
+            ]
             rows.append(f"{{{', '.join(fields)}}}")
             for buffer, block in zip(kernel.operands, launch.operands):
                 writes = buffer in kernel.written
                 reads = not writes or group.in_place or (group, block) in begun
-                operands.append(f"{{{tensors[block]}, {reads:d}, {writes:d}}}")
+                operands.append(f"{{{self._tensors[block]}, {reads:d}, {writes:d}}}")
                 begun.add((group, block))
         return [
-            _array("static const sb_gpu_instruction launches", rows, '{0, 0, 0, 0, 0, "", ""}'),
+            _array("static const sb_gpu_instruction launches", rows, "{0}"),
             _array("static const sb_gpu_operand operands", operands, "{0, 0, 0}"),
         ]
 
-    def _tensor_rows(self, tensors: Iterable[MemoryBlock]) -> Iterator[str]:
+    def _tensor_rows(self) -> Iterator[str]:
         tests = (x for x in self.program.instructions if not isinstance(x, Launch))
         conditions = {block for test in tests for block in test.operands}
-        for block in tensors:
-            yield f"{{{block.region}, {block.offset}, {block.size}, {block in conditions:d}}}"
+        for block in self._tensors:
+            offset = 0 if self._binding else block.offset
+            size = min(hint(block.size), _MAX_REGION)
+            yield f"{{{block.region}, {offset}, {size}, {block in conditions:d}}}"

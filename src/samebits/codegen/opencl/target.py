@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from samebits import tosa
 from samebits.codegen.elements import has_element
@@ -52,11 +53,13 @@ class OpenClTarget(Target):
     def code(self, kernel: Kernel) -> str:
         return self.printers[kernel].text
 
-    def cpu_code(self, kernel: Kernel, intrinsics: Collection[str]) -> str:
-        """The same kernel in C, with the same operands, for a device that cannot run it."""
-        printer = Printer(kernel, intrinsics)
+    def on_cpu(self, kernel: Kernel, intrinsics: Collection[str]) -> tuple[Kernel, str]:
+        """The kernel and its C, with the same operands. The device's sizes follow its own."""
+        printer = Printer(copy := replace(kernel, sizes=[]), intrinsics)
         printer.tables = self.printers[kernel].tables
-        return printer.body()
+        code = printer.body()
+        copy.sizes += kernel.sizes
+        return copy, code
 
     def ordered(self, groups: list[Group]) -> list[Group]:
         sides = {group: self._runs_on_device(group) for group in groups}

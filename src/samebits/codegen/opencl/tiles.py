@@ -21,6 +21,7 @@ from samebits.codegen.loops import Builder, Kernel, expressions
 from samebits.codegen.portable import element_kernel, operations
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node, Value
+from samebits.ir.sizes import common_factor, exact_quotient, surely_le, surely_same, varies
 from samebits.numerics.scalar import Expr, const, postorder, select
 
 # 32 accumulators and their operands fit in the 64 registers that keep a phone's GPU fully busy.
@@ -31,7 +32,10 @@ _MAX_UNROLLED_TAPS = 7
 
 @dataclass(frozen=True)
 class TiledAxis:
-    """An axis of `size` cut into tiles. A partial last tile is moved back to overlap another."""
+    """An axis of `size` cut into tiles. A partial last tile is moved back to overlap another.
+
+    If the axis may be shorter than a tile, the last one overhangs its end instead.
+    """
 
     size: int
     tile: int
@@ -40,11 +44,18 @@ class TiledAxis:
     def count(self) -> int:
         return -(-self.size // self.tile)
 
+    @property
+    def overhangs(self) -> bool:
+        return not surely_le(self.tile, self.size)
+
     def start(self, number: Index) -> Index:
-        return (number * self.tile).at_most(self.size - self.tile)
+        first = number * self.tile
+        return first if self.overhangs else first.at_most(self.size - self.tile)
 
     def owns(self, number: Index, n: Index) -> Expr:
         """Whether this tile stores its element `n`, which the tile before it may also have."""
+        if self.overhangs:
+            return (self.size - 1 - number * self.tile - n).expr >= 0
         return (self.start(number) + n - number * self.tile).expr >= 0
 
     def gathered(self, data: Array) -> Array:
@@ -54,7 +65,9 @@ class TiledAxis:
 
 
 def _channel_axis(size: int) -> TiledAxis:
-    whole = math.gcd(size, CHANNELS)
+    whole = common_factor(size, CHANNELS)
+    if varies(size):
+        return TiledAxis(size, CHANNELS if surely_le(CHANNELS, size) else whole)
     return TiledAxis(size, whole if whole >= RUN else min(CHANNELS, 1 << size.bit_length() - 1))
 
 
@@ -84,7 +97,7 @@ def _side_by_side(b: Builder, count: int, write: Callable[[Index], None]) -> Non
 def elements(group: Group) -> Kernel:
     """Any group with a portable form, a short run of the last axis at a time."""
     b, output = Builder(), group.root.output
-    if not output.rank or output.shape[-1] % RUN:
+    if not output.rank or exact_quotient(output.shape[-1], RUN) is None:
         return element_kernel(group, inner_axes=0)
     tensors = Elements(b, group)
     with b.work(output.type.size // RUN) as item:
@@ -114,7 +127,7 @@ class WorkItemTile:
         split = 0 if across_rows else len(shape) - 2
         self._outer, self._inner = shape[:split], shape[split:-1]
         length = math.prod(self._inner)
-        self.rows = TiledAxis(length, min(ROWS, length))
+        self.rows = TiledAxis(length, ROWS if varies(length) else min(ROWS, length))
         self.lanes = channels.tile
         self.dtype = DType.FLOAT32 if self.anchor.output.dtype.is_float else DType.INT32
 
@@ -130,10 +143,12 @@ class WorkItemTile:
             self._store(totals, finish)
         b.kernel.cost = operations(self.group) / self.lanes
 
-    def position(self, pixel: Index | int) -> Position:
+    def position(self, pixel: Index | int, may_overhang: bool = False) -> Position:
         """The position in the result of one pixel of the tile, at the tile's first channel."""
-        along = unflatten(self.rows.start(self._strip) + pixel, self._inner)
-        return (*self._leading, *along, self.channel)
+        row = self.rows.start(self._strip) + pixel
+        if self.rows.overhangs and not may_overhang:
+            row = row.at_most(self.rows.size - 1)
+        return (*self._leading, *unflatten(row, self._inner), self.channel)
 
     def _store(self, totals: Sequence[Expr], finish: Callable[[Expr, Index], Expr]) -> None:
         """A loop keeps the text short. Compilers unroll it, unless the epilogue is long."""
@@ -179,7 +194,9 @@ def _under_tap(
     tile: WorkItemTile, window: tosa.Window, pixel: int, tap: Position
 ) -> tuple[list[Index], Expr]:
     """The input pixel under a tap, clamped to the image, and whether the tap is inside it."""
-    at, sizes = tile.position(pixel), tile.anchor.inputs[0].shape[1:-1]
+    # A depthwise tile shares columns between pixels, so those past the end keep their distance.
+    may_overhang = isinstance(tile.anchor.op, tosa.DepthwiseConv)
+    at, sizes = tile.position(pixel, may_overhang), tile.anchor.inputs[0].shape[1:-1]
     under = under_window(window, at, tap)
     return [at[0], *map(Index.clamped, under, sizes)], inside(under, sizes)
 
@@ -198,7 +215,7 @@ def convolution(group: Group, op: tosa.Conv, weights: Array, bias: Array) -> Ker
     x, (outputs, *kernel, depth) = group.anchor.inputs[0], weights.shape
     per_group = outputs // op.groups
     lanes = _channel_axis(outputs).tile if op.groups == 1 else math.gcd(per_group, CHANNELS)
-    pointwise = x.shape[:-1] == group.anchor.output.shape[:-1] and max(kernel) == 1
+    pointwise = surely_same(x.shape[:-1], group.anchor.output.shape[:-1]) and max(kernel) == 1
     tile = WorkItemTile(group, TiledAxis(outputs, lanes), across_rows=pointwise)
     b, run = tile.builder, math.gcd(depth, RUN)
     weights = _narrowest(weights, op.weight_zp)
@@ -268,7 +285,10 @@ def depthwise(group: Group, op: tosa.DepthwiseConv, weights: Array, bias: Array)
 def matrix_product(group: Group, op: tosa.MatMul) -> Kernel:
     assert group.anchor
     left, right = group.anchor.inputs
-    tile, run = WorkItemTile(group, _channel_axis(right.shape[2])), math.gcd(left.shape[2], RUN)
+    tile, run = (
+        WorkItemTile(group, _channel_axis(right.shape[2])),
+        common_factor(left.shape[2], RUN),
+    )
     b, lanes = tile.builder, tile.lanes
     with (
         tile.accumulating(lambda total, _: total) as totals,

@@ -10,6 +10,7 @@
 #define SB_IN(n) __global const uchar *restrict region##n, uint offset##n
 #define SB_OUT(n) __global uchar *restrict region##n, uint offset##n
 #define SB_OPERAND(n) (region##n + offset##n)
+#define SB_SIZE(n) size##n
 
 /* As in arithmetic.h. Kernels have one dimension, which their compiler does not know. */
 #define SB_HIDDEN_ZERO (float)(get_work_dim() - 1)

@@ -24,6 +24,7 @@ typedef struct {
   uint32_t kernel; /* its name in the source is "k" and this number */
   uint32_t needs;  /* capabilities */
   uint32_t first_operand, operand_count;
+  uint32_t first_size, size_count; /* the instruction's references that are sizes to pass */
   uint8_t only_moves; /* it computes nothing, so it never gets a partition of its own */
   const char *operators, *layer;
 } sb_gpu_instruction;
@@ -37,6 +38,7 @@ typedef struct {
   const char *const *source; /* pieces of OpenCL C, and then null */
   uint32_t tensor_count, input_count, output_count;
   uint8_t has_cpu_kernels; /* they are left out where the device is known to need none */
+  const uint32_t *size_slots; /* if sizes vary: of the bytes of each tensor, then of each region */
 } sb_gpu_program;
 
 /* A library has one of these for each of its models. */
@@ -148,6 +150,10 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
                       int threads, const char *cache_directory, sb_gpu_error *error);
 void sb_gpu_destroy(sb_gpu *gpu);
 void sb_gpu_reset(sb_gpu *gpu);
+
+/* If the program's sizes vary, this must succeed before a run. `bound` and `slots` are what
+ * `sb_bind` made of its `cpu`. It keeps `bound`, and gives zero on failure. */
+int sb_gpu_bind(sb_gpu *gpu, const sb_program *bound, const int64_t *slots, sb_gpu_error *error);
 
 /* These copy the state, which is laid out as on the CPU. Getting it gives zero on failure. */
 void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state);

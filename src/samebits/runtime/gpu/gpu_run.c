@@ -1,4 +1,4 @@
-/* Runs a program by its plan. Every kernel's arguments are set once, so a run only enqueues. */
+/* Runs a program by its plan. Kernels' arguments change only with the sizes, so a run only enqueues. */
 #include "system.h"
 
 #include <stdio.h>
@@ -18,7 +18,9 @@ typedef struct {
 struct sb_gpu {
   sb_run run;
   const sb_gpu_device *device;
-  const sb_gpu_program *program;
+  sb_gpu_program program; /* a copy that has the next two, so that binding can change it */
+  sb_gpu_tensor *tensors;
+  uint32_t *region_sizes;
   const sb_gpu_plan *plan;
   const uint8_t *initial_state;
   uint32_t region_count;
@@ -102,7 +104,7 @@ void sb_gpu_start(sb_gpu *gpu, uint8_t *const *tensors, const int *cancel, sb_gp
   for (uint32_t region = SB_FIRST_TENSOR; region < gpu->region_count; ++region) {
     gpu->regions[region] = tensors[region - SB_FIRST_TENSOR];
   }
-  sb_gpu_host_wrote(&gpu->traffic, SB_FIRST_TENSOR, gpu->program->input_count);
+  sb_gpu_host_wrote(&gpu->traffic, SB_FIRST_TENSOR, gpu->program.input_count);
   gpu->run.next_instruction = 0;
   gpu->run.cancel = 0;
   gpu->cancel = cancel;
@@ -123,13 +125,13 @@ const sb_failure *sb_gpu_last_failure(const sb_gpu *gpu) { return &gpu->run.fail
 void sb_gpu_reset(sb_gpu *gpu) { sb_gpu_set_state(gpu, gpu->initial_state); }
 
 void sb_gpu_set_state(sb_gpu *gpu, const uint8_t *state) {
-  const size_t size = gpu->program->region_sizes[SB_STATE];
+  const size_t size = gpu->region_sizes[SB_STATE];
   if (size) memcpy(gpu->regions[SB_STATE], state, size);
   sb_gpu_host_wrote(&gpu->traffic, SB_STATE, 1);
 }
 
 int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error) {
-  const size_t size = gpu->program->region_sizes[SB_STATE];
+  const size_t size = gpu->region_sizes[SB_STATE];
   gpu->error = error;
   gpu->times = NULL;
   if (!sb_gpu_fetch(&gpu->traffic, SB_STATE, 1)) return 0;
@@ -139,12 +141,21 @@ int sb_gpu_get_state(sb_gpu *gpu, uint8_t *state, sb_gpu_error *error) {
 
 /* Setting up */
 
+static void *duplicate(const void *table, size_t size) {
+  void *made = malloc(size + 1);
+  return made ? memcpy(made, table, size) : NULL;
+}
+
 static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
-  const sb_gpu_program *program = gpu->program;
+  sb_gpu_program *program = &gpu->program;
   if (sb_gpu_uses_side(gpu->plan, 0) && !program->has_cpu_kernels) {
     return sb_gpu_fail(gpu->error, SB_GPU_FAILED, "the program was compiled for another device");
   }
   gpu->region_count = SB_FIRST_TENSOR + program->input_count + program->output_count;
+  program->tensors = gpu->tensors =
+      duplicate(program->tensors, program->tensor_count * sizeof *gpu->tensors);
+  program->region_sizes = gpu->region_sizes =
+      duplicate(program->region_sizes, gpu->region_count * sizeof *gpu->region_sizes);
   gpu->regions = calloc(gpu->region_count, sizeof *gpu->regions);
   gpu->buffers = calloc(gpu->region_count, sizeof *gpu->buffers);
   gpu->launches = calloc(program->cpu->instruction_count + 1, sizeof *gpu->launches);
@@ -153,6 +164,7 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   /* Pages of the arena that the CPU never touches take no memory. */
   const uint32_t *sizes = program->region_sizes;
   if (!gpu->regions || !gpu->buffers || !gpu->launches || !gpu->traffic.sides || !gpu->pool ||
+      !gpu->tensors || !sizes ||
       !(gpu->regions[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], ALIGNMENT)) ||
       !(gpu->regions[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], ALIGNMENT))) {
     return sb_gpu_check(gpu->error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
@@ -167,29 +179,31 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   return 1;
 }
 
-static int allocate_buffers(sb_gpu *gpu) {
-  const uint32_t *sizes = gpu->program->region_sizes;
+static int32_t allocate_buffer(sb_gpu *gpu, uint32_t region, size_t size) {
+  const sb_opencl *cl = &gpu->device->cl;
+  const uint64_t access = region == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
   int32_t code = 0;
-  for (uint32_t region = 0; !code && region < gpu->region_count; ++region) {
-    const uint64_t access = region == SB_WEIGHTS ? CL_MEM_READ_ONLY : CL_MEM_READ_WRITE;
-    const size_t size = sizes[region] ? sizes[region] : 1;
-    gpu->buffers[region] =
-        gpu->device->cl.CreateBuffer(gpu->device->context, access, size, NULL, &code);
-  }
+  if (gpu->buffers[region]) cl->ReleaseMemObject(gpu->buffers[region]);
+  gpu->buffers[region] = cl->CreateBuffer(gpu->device->context, access, size + !size, NULL, &code);
+  return code;
+}
+
+static int allocate_buffers(sb_gpu *gpu) {
+  const uint32_t *sizes = gpu->region_sizes;
+  int32_t code = 0;
+  for (uint32_t region = 0; !code && region < gpu->region_count; ++region)
+    code = allocate_buffer(gpu, region, sizes[region]);
   const sb_gpu_tensor weights = {SB_WEIGHTS, 0, sizes[SB_WEIGHTS], 0};
   return sb_gpu_check(gpu->error, code, "allocating the device's memory") &&
          (!weights.size || copy(gpu, &weights, SB_ON_DEVICE));
 }
 
-static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
+static int32_t set_arguments(sb_gpu *gpu, uint32_t at) {
   const sb_opencl *cl = &gpu->device->cl;
-  const sb_gpu_program *program = gpu->program;
+  const sb_gpu_program *program = &gpu->program;
   const sb_gpu_instruction *instruction = &program->instructions[at];
   launch *own = &gpu->launches[at];
-  char name[16];
-  snprintf(name, sizeof name, "k%u", (unsigned)instruction->kernel);
   int32_t code = 0;
-  own->kernel = cl->CreateKernel(gpu->built, name, &code);
   for (uint32_t n = 0; !code && n < instruction->operand_count; ++n) {
     const sb_gpu_tensor *tensor =
         &program->tensors[program->operands[instruction->first_operand + n].tensor];
@@ -197,19 +211,34 @@ static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
     if (!code)
       code = cl->SetKernelArg(own->kernel, 2 * n + 1, sizeof tensor->offset, &tensor->offset);
   }
+  const sb_instruction *launched = &program->cpu->instructions[at];
+  const sb_buffer_ref *sizes = program->cpu->refs + launched->first_ref + instruction->first_size;
+  for (uint32_t n = 0; !code && n < instruction->size_count; ++n) {
+    const uint32_t size = (uint32_t)sizes[n].offset;
+    code = cl->SetKernelArg(own->kernel, 2 * instruction->operand_count + n, sizeof size, &size);
+  }
+  own->items = (launched->count + own->group_size - 1) / own->group_size * own->group_size;
+  return code;
+}
+
+static int32_t prepare_launch(sb_gpu *gpu, uint32_t at) {
+  const sb_opencl *cl = &gpu->device->cl;
+  launch *own = &gpu->launches[at];
+  char name[16];
+  snprintf(name, sizeof name, "k%u", (unsigned)gpu->program.instructions[at].kernel);
+  int32_t code = 0;
+  own->kernel = cl->CreateKernel(gpu->built, name, &code);
   size_t limit = 1;
   if (!code)
     code = cl->GetKernelWorkGroupInfo(own->kernel, gpu->device->id, CL_KERNEL_WORK_GROUP_SIZE,
                                       sizeof limit, &limit, NULL);
   own->group_size = limit && limit < GROUP_SIZE ? limit : GROUP_SIZE;
-  const size_t work = program->cpu->instructions[at].count;
-  own->items = (work + own->group_size - 1) / own->group_size * own->group_size;
-  return code;
+  return code ? code : set_arguments(gpu, at);
 }
 
 static int prepare_device(sb_gpu *gpu, const char *cache_directory) {
   const sb_gpu_device *device = gpu->device;
-  const sb_gpu_program *program = gpu->program;
+  const sb_gpu_program *program = &gpu->program;
   int32_t code = 0;
   gpu->queue =
       device->cl.CreateCommandQueue(device->context, device->id, CL_QUEUE_PROFILING_ENABLE, &code);
@@ -234,7 +263,7 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
     return NULL;
   }
   gpu->device = device;
-  gpu->program = program;
+  gpu->program = *program;
   gpu->plan = plan;
   gpu->initial_state = initial_state;
   gpu->error = error;
@@ -243,10 +272,49 @@ sb_gpu *sb_gpu_create(const sb_gpu_device *device, const sb_gpu_program *program
   return NULL;
 }
 
+/* A region grows by more than it must, since a decoder needs a little more for every token. */
+static int reserve(sb_gpu *gpu, uint32_t region, int64_t needed) {
+  if (needed <= gpu->region_sizes[region]) return 1;
+  if (needed > UINT32_MAX)
+    return sb_gpu_fail(gpu->error, SB_GPU_NO_MEMORY, "these sizes need a buffer of over 4 GB");
+  const uint32_t size = (uint32_t)(needed + needed / 4 < UINT32_MAX ? needed + needed / 4 : needed);
+  int32_t code = 0;
+  gpu->region_sizes[region] = 0;
+  if (region == SB_ARENA) {
+    sb_aligned_free(gpu->regions[region]);
+    if (!(gpu->regions[region] = sb_aligned_allocate(size, ALIGNMENT)))
+      code = CL_OUT_OF_HOST_MEMORY;
+  }
+  if (!code && gpu->built) code = allocate_buffer(gpu, region, size);
+  if (!code) gpu->region_sizes[region] = size;
+  return sb_gpu_check(gpu->error, code, "allocating memory for these sizes");
+}
+
+int sb_gpu_bind(sb_gpu *gpu, const sb_program *bound, const int64_t *slots, sb_gpu_error *error) {
+  const sb_gpu_program *program = &gpu->program;
+  const uint32_t *size_slot = program->size_slots;
+  gpu->error = error;
+  gpu->run.program = gpu->program.cpu = bound;
+  for (uint32_t at = 0; at < program->tensor_count; ++at)
+    gpu->tensors[at].size = (uint32_t)slots[*size_slot++];
+  for (uint32_t region = 0; region < gpu->region_count; ++region) {
+    if (!reserve(gpu, region, slots[*size_slot++])) return 0;
+  }
+  int32_t code = 0;
+  for (uint32_t at = 0; !code && at < bound->instruction_count; ++at) {
+    const sb_gpu_operand *operands = program->operands + program->instructions[at].first_operand;
+    const sb_buffer_ref *refs = bound->refs + bound->instructions[at].first_ref;
+    for (uint32_t n = 0; n < program->instructions[at].operand_count; ++n)
+      gpu->tensors[operands[n].tensor].offset = (uint32_t)refs[n].offset;
+    if (gpu->launches[at].kernel) code = set_arguments(gpu, at);
+  }
+  return sb_gpu_check(error, code, "giving the kernels their sizes");
+}
+
 void sb_gpu_destroy(sb_gpu *gpu) {
   if (!gpu) return;
   const sb_opencl *cl = &gpu->device->cl;
-  for (uint32_t at = 0; gpu->launches && at < gpu->program->cpu->instruction_count; ++at) {
+  for (uint32_t at = 0; gpu->launches && at < gpu->program.cpu->instruction_count; ++at) {
     if (gpu->launches[at].kernel) cl->ReleaseKernel(gpu->launches[at].kernel);
   }
   for (uint32_t region = 0; gpu->buffers && region < gpu->region_count; ++region) {
@@ -260,6 +328,8 @@ void sb_gpu_destroy(sb_gpu *gpu) {
   }
   sb_pool_destroy(gpu->pool);
   free(gpu->traffic.sides);
+  free(gpu->region_sizes);
+  free(gpu->tensors);
   free(gpu->launches);
   free(gpu->buffers);
   free(gpu->regions);

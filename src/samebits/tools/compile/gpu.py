@@ -33,6 +33,7 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
     declarations, rows = [], []
     for index, model in enumerate(models):
         compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"
+        compiled.add_cpu_kernels()
         files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
         program = compiled.program
         blobs = {f"{name}_weights": program.weights, f"{name}_state": program.state}
