@@ -180,6 +180,10 @@ class Model(ModelInterface, ABC):
         """For `diff`: those with constant parameters, by the name of their node."""
         return {}
 
+    def channel_factors(self) -> Mapping[str, Array]:
+        """For `diff`: the constants of products that reading may fold away, by their node."""
+        return {}
+
     def stored_biases(self) -> Iterable[StoredBias]:
         """For `check`: the bias of each quantised layer, as the file stores it."""
         return ()

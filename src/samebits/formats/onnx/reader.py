@@ -207,6 +207,16 @@ class OnnxModel(Model):
                 found[structure.node_name(node)] = BatchNorm(scale, offset, variance, epsilon)
         return found
 
+    def channel_factors(self) -> dict[str, Array]:
+        constants = structure.dense_constants(self.proto.graph)
+        return {
+            structure.node_name(node): self.tensors.array(constants[name]).ravel()
+            for node in self.proto.graph.node
+            for name in node.input
+            if node.op_type == "Mul" and name in constants
+            if sum(size > 1 for size in constants[name].dims) == 1
+        }
+
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content, self.path)
 

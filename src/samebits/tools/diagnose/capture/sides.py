@@ -210,7 +210,7 @@ class ModelRun:
         try:
             graph = spec.read(feed, self.frozen)
             graph = normal_form(graph) if spec.in_normal_form else graph
-            self.network = EditableNetwork(graph, profile, spec.source.model.batch_norms())
+            self.network = EditableNetwork(graph, profile, spec.source.model)
         except (UnsupportedError, InvalidModelError) as error:
             if spec.runner is None or spec.runner.package is None:
                 raise

@@ -2,6 +2,6 @@
 
 `replay` tests whether a subgraph reproduces the other side's values. If it does not, `search` asks
 each cause in `table` to propose edits of each `candidate` node. An edit that makes the replay pass
-proves its cause. The causes are in `bias`, `quantization`, `geometry`, `arithmetic`, `gates`,
-`preprocessing`, `parameters` and `operators`. `rounding_rules` names the harmless differences.
+proves its cause. The other modules each hold a family of causes, except that `storage` allows for a
+dump's precision, and `rounding_rules` names the harmless differences.
 """

@@ -13,6 +13,7 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import Array
+from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.graph.dequantized import Constant, rms, scale_of
 from samebits.tools.diagnose.graph.node_matching import (
@@ -152,7 +153,11 @@ class CandidateNode:
         if len(node.variables) > 1 and node.op.name not in ("Add", "Mul"):
             return False
         pairs = zip(node.constants.values(), match.constants.values())
-        return node.clamp(True) == match.clamp(True) and all(same_values(*x) for x in pairs)
+        mine, theirs = (
+            {x.clamp(True) for x in side.fusable_chain(first)} - {UNBOUNDED}
+            for side, first in ((self.subgraph, node), (self.replay.other or self.subgraph, match))
+        )
+        return mine == theirs and all(same_values(*x) for x in pairs)
 
     def with_each_operand(
         self, claim: str, change: Callable[[Array], Array]

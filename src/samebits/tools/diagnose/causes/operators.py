@@ -12,6 +12,7 @@ from samebits import layers, tosa
 from samebits.ir import Array, Op, Value
 from samebits.layers import RELU, UNBOUNDED, Bounds
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
+from samebits.tools.diagnose.causes.parameters import row_factors
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
@@ -118,6 +119,20 @@ def _left_out(c: CandidateNode) -> Iterator[Hypothesis]:
             lost = [str(tensor_name(other)) for other in node.variables if other is not x]
             claim = f"leaves out the {node.op.name}" + f" with {', '.join(lost)}" * bool(lost)
             yield c.edit(claim, node.as_function(layers.Clip(), x))
+
+
+def folded_step(c: CandidateNode) -> Iterator[Hypothesis]:
+    """The other file has lost a normalisation or a factor that this side has folded in."""
+    if not c.weights_may_differ or (theirs := c.other_weights) is None:
+        return
+    norm = c.node.batch_norm
+    for name, gains in ("BatchNormalization", norm.gain if norm else None), ("Mul", c.node.factors):
+        if gains is not None and gains.size == len(theirs.values):
+            factors = row_factors(theirs, c.weights, gains.size)
+            live = theirs.values.reshape(gains.size, -1).any(axis=1)
+            if factors is not None and np.allclose(factors[live], gains[live], 0.02, 0):
+                bare = c.with_weights(f"leaves out the {name} after the layer", theirs.values)
+                yield c.with_bias(bare.claim, (c.other_bias or c.bias).values, bare.subgraph)
 
 
 def _exchanged(c: CandidateNode) -> Iterator[Hypothesis]:

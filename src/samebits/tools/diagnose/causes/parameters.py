@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array
+from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import Constant
 from samebits.tools.diagnose.graph.node_matching import (
@@ -128,9 +128,22 @@ def _as_for(node: EditableNode, other: EditableNode, at: int) -> Constant | None
             with np.errstate(divide="ignore"):
                 values = 1 / theirs.values if "mul" in functions else -theirs.values
             theirs = replace(theirs, values=np.asarray(values))
-    if theirs is None or theirs.values.size != mine.values.size:
+    if theirs is None or theirs.values.size == mine.values.size:
+        return theirs and theirs.reshaped(mine.values.shape)
+    # One file may have a single number where the other has many.
+    broadcasts = isinstance(node.op, layers.Binary) or node.op == tosa.select
+    if not broadcasts or 1 not in (mine.values.size, theirs.values.size):
         return None
-    return theirs.reshaped(mine.values.shape)
+    if theirs.values.size == 1:
+        return _spread(theirs, mine.values.shape)
+    return theirs if other.output.shape == node.output.shape else None
+
+
+def _spread(constant: Constant, shape: Shape) -> Constant:
+    if constant.values.shape == shape:
+        return constant
+    values, scale = (np.full(shape, x.flat[0]) for x in (constant.values, constant.scale))
+    return replace(constant, values=values, scale=scale)
 
 
 def substituted_constants(c: CandidateNode) -> Iterator[tuple[str, int, Constant]]:
@@ -139,8 +152,9 @@ def substituted_constants(c: CandidateNode) -> Iterator[tuple[str, int, Constant
         for at, mine in c.node.constants.items():
             if c.node.body and mine.values.dtype.kind != "f":  # it may count the iterations
                 continue
-            if (theirs := _as_for(c.node, other, at)) and not same_values(mine, theirs):
-                yield difference(_role(c, at), mine, theirs), at, theirs
+            if theirs := _as_for(c.node, other, at):
+                if not same_values(own := _spread(mine, theirs.values.shape), theirs):
+                    yield difference(_role(c, at), own, theirs), at, theirs
 
 
 def _constants(c: CandidateNode) -> Iterator[Hypothesis]:
@@ -217,8 +231,19 @@ def _estimated_factor(c: CandidateNode) -> Iterator[Hypothesis]:
         yield scaled(1 + more)._replace(fitted=True)
 
 
+def _iterations(c: CandidateNode) -> Iterator[Hypothesis]:
+    """A loop that stops early. One that goes on for longer is found from the other side."""
+    if (body := c.node.body) is None or body.condition is None:
+        return
+    loops = (x.body for x in (c.replay.other.all_nodes if c.replay.other else ()) if x.body)
+    counts = {body.repeats - 1} if c.same_file else {x.repeats for x in loops if x.condition}
+    for count in sorted(n for n in counts if 0 < n < body.repeats):
+        claim = f"runs the loop {count} times, not {body.repeats}"
+        yield c.edit(claim, body=replace(body, stops_after=count))
+
+
 def parameter(c: CandidateNode) -> Iterator[Hypothesis]:
-    for rule in (_attributes, _constants, _scaled_channels, _estimated):
+    for rule in (_attributes, _iterations, _constants, _scaled_channels, _estimated):
         yield from rule(c)
 
 
@@ -274,7 +299,28 @@ def _relabelled_scale(c: CandidateNode) -> Iterator[Hypothesis]:
             yield c.edit(claim, after=lambda y, _, k=factor: y * k)
 
 
+def _attention_heads(c: CandidateNode) -> Iterator[Hypothesis]:
+    """A head that spans several of this side's has the sum of their scores."""
+    if not isinstance(c.node.op, layers.BatchMatMul) or c.match is None:
+        return
+    mine, theirs = c.node.output.shape, c.match.output.shape
+    if min(len(mine), len(theirs)) < 3 or mine[-2:] != theirs[-2:]:
+        return
+    count, rest = divmod(c.node.output.type.size, c.match.output.type.size)
+    if count < 2 or rest:
+        return
+
+    def joined(scores: Array, _: Array, scale: float) -> Array:
+        sums = scores.reshape(-1, count, *mine[-2:]).sum(axis=1) * np.float32(scale)
+        return np.repeat(sums, count, axis=0).reshape(mine)
+
+    claim = f"has {mine[-3] // count} attention heads, not {mine[-3]}"
+    for scale in (count**-0.5, 1):  # it may follow the size of a head
+        yield c.edit(claim, after=partial(joined, scale=scale))
+
+
 def known_parameter(c: CandidateNode) -> Iterator[Hypothesis]:
     """The parameters that show only in their effect on other numbers."""
     yield from _relabelled_scale(c)
     yield from _batch_norm_epsilon(c)
+    yield from _attention_heads(c)

@@ -1,4 +1,4 @@
-"""Ways to get scales, zero points and clamps wrong."""
+"""Ways to get scales and zero points wrong."""
 
 from __future__ import annotations
 
@@ -10,15 +10,12 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, Value
-from samebits.layers import RELU, UNBOUNDED, Bounds
+from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.geometry import explicitly_padded
-from samebits.tools.diagnose.causes.operators import activation_function
 from samebits.tools.diagnose.graph.dequantized import Constant, dequantize, quantize, scale_of
-from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Shifted = Callable[[int], Hypothesis]
-_USUAL_CLAMPS = (UNBOUNDED, RELU, Bounds(0.0, 6.0), Bounds(-1.0, 1.0), Bounds(0.0, 1.0))
 
 
 def _offsets(c: CandidateNode, shifted: Shifted, *usual: int) -> Iterator[Hypothesis]:
@@ -143,81 +140,53 @@ def _unshifted_padding(c: CandidateNode, scale: float) -> Iterator[Hypothesis]:
         yield explicitly_padded(c, claim, constant_values=fill)
 
 
-def _wrong_scales(c: CandidateNode) -> Iterator[tuple[str, Array]]:
-    """Factors by which each output channel's weights may be off."""
+def _usual_scale_errors(scales: Array) -> dict[str, Array]:
+    """Factors by which each output channel's weights are off, if they should have `scales`."""
+    return {
+        "the first channel's weight scale for all": scales[0] / scales,
+        "the last channel's weight scale for all": scales[-1] / scales,
+        "the largest weight scale for all channels": scales.max() / scales,
+        "the mean weight scale for all channels": scales.mean() / scales,
+        "the weight scales in reverse order": scales[::-1] / scales,
+        "the weight scale of the channel before": np.roll(scales, 1) / scales,
+        "the weight scale of the channel after": np.roll(scales, -1) / scales,
+    }
+
+
+def _wrong_scales(c: CandidateNode) -> Iterator[tuple[str, Array, Array]]:
+    """A description, the factor by which each output channel is off, and the weights then."""
     mine, theirs = c.weights, c.other_weights
-    usual = {}
-    if (scales := c.channel_scales) is not None:
-        usual = {
-            "the first channel's weight scale for all": scales[0] / scales,
-            "the last channel's weight scale for all": scales[-1] / scales,
-            "the largest weight scale for all channels": scales.max() / scales,
-            "the mean weight scale for all channels": scales.mean() / scales,
-            "the weight scales in reverse order": scales[::-1] / scales,
-            "the weight scale of the channel before": np.roll(scales, 1) / scales,
-            "the weight scale of the channel after": np.roll(scales, -1) / scales,
-        }
+    column = (-1, *[1] * (mine.values.ndim - 1))
     if theirs is None:
-        yield from usual.items()
+        usual = {} if c.channel_scales is None else _usual_scale_errors(c.channel_scales)
+        yield from ((name, x, mine.values * x.reshape(column)) for name, x in usual.items())
     elif mine.quantized or theirs.quantized:
         a, b = (x.values.reshape(len(x.values), -1).astype(np.float64) for x in (mine, theirs))
         energy = np.sum(a * a, axis=1)
         factors = np.divide(np.sum(a * b, axis=1), energy, np.ones(len(a)), where=energy > 0)
-        if factors.min() > 0 and np.ptp(factors) > 0.02 * factors.max():
-            named = (name for name, x in usual.items() if np.allclose(x, factors, 1e-3, 0))
-            yield next(named, "the right weights, with the wrong scale for each channel"), factors
+        if factors.min() <= 0 or np.ptp(factors) <= 0.02 * factors.max():
+            return
+        values, scale = (x * factors.reshape(column) for x in (mine.values, mine.scale))
+        if not c.could_have_weights(values, scale):
+            return
+        right = mine.scale if mine.quantized else theirs.scale / factors.reshape(column)
+        scales = np.broadcast_to(right, values.shape).flat[:: values[0].size]
+        usual = _usual_scale_errors(scales)
+        named = (name for name, x in usual.items() if np.allclose(x, factors, 0.01, 0))
+        if name := next(named, None):
+            yield name, factors, theirs.values  # with their rounding, as `parameter` would have
+        else:
+            yield "the right weights, with the wrong scale for each channel", factors, values
 
 
 def per_channel(c: CandidateNode) -> Iterator[Hypothesis]:
     if not c.weights_may_differ:
         return
-    mine, column = c.weights, (-1, *[1] * (c.weights.values.ndim - 1))
-    for name, factors in _wrong_scales(c):
-        values, scale = (x * factors.reshape(column) for x in (mine.values, mine.scale))
-        if c.could_have_weights(values, scale):
-            yield (scaled := c.with_weights(f"uses {name}", values))
-            yield c.with_bias(scaled.claim, c.bias.values * factors, scaled.subgraph)
+    mine = c.weights
+    for name, factors, values in _wrong_scales(c):
+        yield (scaled := c.with_weights(f"uses {name}", values))
+        yield c.with_bias(scaled.claim, c.bias.values * factors, scaled.subgraph)
     scales = c.channel_scales
     if mine.quantized and scales is not None and len(scales) == mine.values.shape[-1]:
         if c.could_have_weights(values := mine.integers * scales, scales):
             yield c.with_weights("applies the weight scales along the wrong axis", values)
-
-
-def _clamp_claim(mine: Bounds, theirs: Bounds) -> str:
-    if theirs == UNBOUNDED:
-        return f"has lost the clamp to {mine}"
-    if mine == UNBOUNDED:
-        return f"adds a clamp to {theirs}"
-    return f"clamps to {theirs}, not to {mine}"
-
-
-def _clamps(subgraph: Subgraph) -> list[Bounds]:
-    return sorted(x for node in subgraph.all_nodes if (x := node.clamp(False)) != UNBOUNDED)
-
-
-def activation(c: CandidateNode) -> Iterator[Hypothesis]:
-    yield from activation_function(c)
-    other = c.replay.other
-    chain = c.subgraph.final_nodes
-    if other is not None and c.node is chain[0]:
-        mine, theirs = c.subgraph.final_clamp(False), other.final_clamp(False)
-        if mine == theirs:
-            mine, theirs = c.subgraph.final_clamp(True), other.final_clamp(True)
-        bare = c.subgraph.unclamped(chain)
-        limits = other.final_clamp(True)
-        if mine != theirs:
-            clamped = bare.edited(chain[-1], activation=theirs, limits=limits)
-            yield Hypothesis(_clamp_claim(mine, theirs), clamped)
-    elif c.node.computes and not c.node.body and (c.same_file or c.node not in chain):
-        # A runtime saturates where its file says, but another file may have other ranges.
-        mine = c.node.activation if c.same_file else c.node.clamp(saturating=False)
-        limits = c.node.limits if c.same_file or mine == c.node.activation else UNBOUNDED
-        if other is not None and not c.match and _clamps(c.subgraph) == _clamps(other):
-            return
-        readers = (x for x in c.subgraph.all_nodes if c.node.output in x.inputs)
-        if any(isinstance(x.op, layers.Unary) for x in readers) and mine == UNBOUNDED:
-            if not c.same_file and c.others_have_other_operators:
-                return  # the clamp would stand in place of that function
-        for bounds in dict.fromkeys([*_USUAL_CLAMPS, (c.match or c.node).clamp(saturating=False)]):
-            if bounds != mine:
-                yield c.edit(_clamp_claim(mine, bounds), activation=bounds, limits=limits)

@@ -20,6 +20,7 @@ from samebits.numerics.agreement import magnitudes, outliers
 from samebits.tools.diagnose.graph.dequantized import Constant, limits_of, rms, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.node_matching import equivalent_constants
+from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 FLOAT_AGREEMENT = 1e-4
@@ -70,7 +71,8 @@ class Replay:
 
     `other` is the other file's subgraph that produced the target, or None if a runner of this file
     did. Where their ranges differ, saturation is no fault: `unclipped` is then the target before it
-    saturated, and any value between the two is accepted.
+    saturated, and any value between the two is accepted. `weighted` has all the layers with weights
+    in the file of `subgraph`.
     """
 
     subgraph: Subgraph
@@ -79,6 +81,8 @@ class Replay:
     tolerance: Array
     other: Subgraph | None = None
     unclipped: Array | None = None
+    other_inputs: Sequence[Array] = ()
+    weighted: Sequence[EditableNode] = ()
     _evaluations: list[None] = field(default_factory=list)
 
     @staticmethod
@@ -123,13 +127,13 @@ class Replay:
                 half = scale_of(other.output) / 2
                 unclipped[target < low + half], unclipped[target > high - half] = -np.inf, np.inf
         if layout is None:
-            return Replay(subgraph, inputs, target, tolerance, other, unclipped)
+            return Replay(subgraph, inputs, target, tolerance, other, unclipped, other_inputs)
         if tolerance.ndim:
             tolerance = layout(np.broadcast_to(tolerance, target.shape))
         noise = _rounding_noise(subgraph, inputs, mine, not scale_of(other.output), False)
         tolerance = tolerance + _bias_rounding(subgraph) + noise
         unclipped = None if unclipped is None else layout(unclipped)
-        return Replay(subgraph, inputs, layout(target), tolerance, other, unclipped)
+        return Replay(subgraph, inputs, layout(target), tolerance, other, unclipped, other_inputs)
 
     def evaluate(self, subgraph: Subgraph, saturating: bool = True) -> Array:
         """The result of an edited `subgraph` on the inputs."""

@@ -2,17 +2,22 @@
 
 from samebits.tools.diagnose.causes import (
     arithmetic,
+    arrangement,
     bias,
+    clamps,
     gates,
     geometry,
     operators,
     parameters,
     preprocessing,
     quantization,
+    weights,
 )
 from samebits.tools.diagnose.causes.candidate import Cause
 
 _SAME_VALUE = "Give it the same value on both sides."
+_SAME_OPERATOR = "Use the same operator on the same tensors."
+_SAME_ORDER = "Use one order of channels on both sides."
 
 # If two causes reproduce the values equally well the earlier wins, so specific ones come first.
 CAUSES = (
@@ -25,6 +30,7 @@ CAUSES = (
     ),
     Cause("parameter", parameters.known_parameter, _SAME_VALUE),
     Cause("parameter", gates.reset_gate, _SAME_VALUE),
+    Cause("operator", operators.folded_step, _SAME_OPERATOR),
     Cause("bias-missing", bias.missing, "Carry the bias over to this layer."),
     Cause(
         "bias-type",
@@ -62,14 +68,17 @@ CAUSES = (
     ),
     Cause(
         "flatten-order",
-        geometry.flatten_order,
+        arrangement.flatten_order,
         "Transpose before flattening, or reorder the columns of the weights to match.",
     ),
-    Cause("channel-order", geometry.channel_order, "Use one order of channels on both sides."),
-    Cause("input-layout", geometry.input_layout, "Transpose the input: a reshape moves nothing."),
+    Cause("channel-order", arrangement.channel_order, _SAME_ORDER),
+    Cause(
+        "input-layout", arrangement.input_layout, "Transpose the input: a reshape moves nothing."
+    ),
+    Cause("weight-layout", weights.misplaced, "Give each layer its own weights."),
     Cause(
         "weight-layout",
-        geometry.weight_layout,
+        weights.weight_layout,
         "Transpose the weights. ONNX has OIHW; TFLite has OHWI, and 1HWO for a depthwise layer.",
     ),
     Cause(
@@ -77,9 +86,7 @@ CAUSES = (
         geometry.padding,
         "Pad explicitly before the layer. TFLite's SAME puts the odd row and column last.",
     ),
-    Cause(
-        "activation", quantization.activation, "Give the layer the same activation on both sides."
-    ),
+    Cause("activation", clamps.activation, "Give the layer the same activation on both sides."),
     Cause("axis", geometry.axis, "Renumber the axis for the layout that the tensor has here."),
     Cause(
         "resize-mode",
@@ -100,8 +107,7 @@ CAUSES = (
     Cause("fp16", arithmetic.fp16, "Keep this layer in float32, or accept the precision."),
     Cause("parameter", gates.cell_constants, _SAME_VALUE, general=True),
     Cause("parameter", parameters.parameter, _SAME_VALUE, general=True),
-    Cause(
-        "operator", operators.operator, "Use the same operator on the same tensors.", general=True
-    ),
+    Cause("channel-order", arrangement.rearranged, _SAME_ORDER, general=True),
+    Cause("operator", operators.operator, _SAME_OPERATOR, general=True),
 )
 FIXES = {cause.name: cause.fix for cause in CAUSES}

@@ -189,7 +189,7 @@ class FileComparison:
 
     def _replays_of(self, pair: LayerPair) -> Iterator[Replay]:
         for one, mine, theirs in ((pair, self._a, self._b), (pair.swapped, self._b, self._a)):
-            yield Replay.between(
+            replay = Replay.between(
                 one.a,
                 inputs_from_b(one, mine, theirs),
                 one.b,
@@ -197,6 +197,7 @@ class FileComparison:
                 result_of(one.b, theirs, self._faulty_nodes),
                 one.output.layout and one.output.layout.inverse,
             )
+            yield replace(replay, weighted=mine.network.weighted)
 
     def _agrees(self, pair: LayerPair) -> bool:
         return all(replay.passes() for replay in self._replays_of(pair))

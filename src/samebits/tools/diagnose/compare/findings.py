@@ -58,11 +58,12 @@ def _names(
     return name, ", ".join(dict.fromkeys(source for x in nodes for source in x.sources)) or None
 
 
-def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
-    """What to name in B for a finding about A's `node`.
+def _is_factor(node: EditableNode) -> bool:
+    return node.op.name in ("Mul", "Div")
 
-    If B has lost the node, that is the node or the tensor after which it is missing.
-    """
+
+def _in_its_place(node: EditableNode, pair: LayerPair) -> EditableNode | None:
+    """The node that B has in place of A's `node`, if it has not lost it."""
     mine, theirs = pair.a, pair.b
     if match := matching_node(node, mine, theirs):
         return theirs.outermost(match)
@@ -73,11 +74,26 @@ def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
     anchors = [x.original for x in mine.anchors]
     if node.original in anchors and len(anchors) == len(theirs.anchors):
         return theirs.anchors[anchors.index(node.original)]
+    unmatched = [x for x in theirs.nodes if not matching_node(x, theirs, mine)]
+    if node.is_linear:  # the other file may pack several into one
+        size = node.inputs[1].type.size
+        larger = (x for x in unmatched if x.is_linear and x.inputs[1].type.size >= size)
+        return next(larger, theirs.main)
+    if node.is_affine:  # a divisor may have become a factor
+        alike = [x for x in unmatched if x.is_affine and _is_factor(x) == _is_factor(node)]
+        if len(alike) == 1:
+            return alike[0]
     telling = (x for x in theirs.nodes if not (x.only_rounds or isinstance(x.op, _RELAYOUT)))
     own = [x for x in telling if x.output.dtype.is_float is node.output.dtype.is_float]
     if others := [x for x in own if x.op.name not in {y.op.name for y in mine.nodes}]:
-        if not node.is_linear and not node.is_recurrent and len(others) <= _MAX_INSTEAD:
+        if not node.is_recurrent and len(others) <= _MAX_INSTEAD:
             return others[-1]
+    return None
+
+
+def _before_gap(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
+    """The node or the tensor of B after which A's `node` is missing."""
+    mine, theirs = pair.a, pair.b
     producers = {y: x for x in mine.nodes for y in x.original.outputs}
     shared = {link.a: link.b for link in pair.inputs if link.b in theirs.inputs}
     pending = [] if node.is_linear or node.is_recurrent else list(node.variables)
@@ -91,18 +107,28 @@ def _opposite(node: EditableNode, pair: LayerPair) -> EditableNode | Value:
     return theirs.main or theirs.output
 
 
+def _after_gap(node: EditableNode, pair: LayerPair) -> list[EditableNode]:
+    """The node of B that should have read what A's `node` gives, if it is in this layer."""
+    reached = {node.output}
+    for later in (x for x in pair.a.nodes if not reached.isdisjoint(x.inputs)):
+        if later.computes and (match := matching_node(later, pair.a, pair.b)):
+            return [pair.b.outermost(match)]
+        reached.add(later.output)
+    return []
+
+
 def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None) -> Finding:
     """`finding` with both files' names for `node`, or by default for the pair's main node."""
     places: list[EditableNode | Value | None] = [pair.a.main, pair.b.main]
+    more = [_own_nodes(x.a, x.b) if finding.fault else [] for x in (pair, pair.swapped)]
     for side, view in enumerate((pair, pair.swapped)):
         if node and view.a.contains(node):
             places[side] = outer = view.a.outermost(node)
-            places[1 - side] = _opposite(outer, view) if view.b is not view.a else outer
+            found = _in_its_place(outer, view) if view.b is not view.a else outer
+            places[1 - side] = found or _before_gap(outer, view)
+            more[1 - side] += [] if found else _after_gap(outer, view)
             break
-    (a_tensor, a_layer), (b_tensor, b_layer) = (
-        _names(view.a, place, _own_nodes(view.a, view.b) if finding.fault else ())
-        for view, place in zip((pair, pair.swapped), places)
-    )
+    (a_tensor, a_layer), (b_tensor, b_layer) = map(_names, (pair.a, pair.b), places, more)
     a_node, b_node = (x if isinstance(x, EditableNode) else None for x in places)
     named = a_node or b_node
     table = differences.side_by_side(pair.a, a_node, pair.b, b_node) if finding.fault else ()

@@ -186,6 +186,8 @@ class Investigation:
         is_open = self.screen.is_stateful and not any(x.proved for x in first)
         if is_open and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
+        if fault := state.unread_state(self.screen, self._plan.feedback, exam, trial):
+            return Evidence([fault])
         if fault := state.fed_back_fault(self.screen, self._plan.feedback, self.trials):
             evidence.faults = [fault, *(x for x in evidence.faults if x.proved)]
         lost = [] if trial.probe.generated else list(signal_loss.lost_inputs(self.screen, trial))

@@ -24,6 +24,7 @@ from samebits.tools.diagnose.report.records import Finding
 
 # Departures at which no other way to match the inputs is worth a try.
 _NEAR_IF_LOSSY, _NEAR = 0.02, 1e-4
+_UNLIKELY = 1.5  # a faulty first layer mismatches in every way, so near ties go to the likeliest
 _MAX_TRIED, _TRIAL_INPUTS = 16, 3
 
 
@@ -158,10 +159,11 @@ def best_match(
 
 def _by_layers(screens: Sequence[Screen], probe: Probe) -> Screen:
     """The one whose alignment has the fewest mismatches."""
-    a, found = screens[0].a.again(), []
+    a, found = screens[0].a.again(), list[tuple[float, Screen]]()
     a.run([probe.feed], screens[0].timeout)
     for screen in (x for x in screens if x.b.network):
-        found.append((align(a, screen.b, screen.mapping or ()).mismatches, screen))
+        mismatches = align(a, screen.b, screen.mapping or ()).mismatches
+        found.append((mismatches * (_UNLIKELY if found else 1), screen))
         if not found[-1][0]:
             break
     return min(found, key=lambda entry: entry[0])[1] if found else screens[0]

@@ -13,7 +13,7 @@ from samebits.tools.diagnose.capture.sides import Trace
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
 from samebits.tools.diagnose.compare.outputs import CLEARLY, departure
 from samebits.tools.diagnose.compare.screening import Screen, Trial
-from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
+from samebits.tools.diagnose.graph.dequantized import dequantize, quantize, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.subgraphs import tensor_name
 from samebits.tools.diagnose.report.records import Finding
@@ -68,22 +68,45 @@ def _hypotheses(mine: Trace, theirs: Trace) -> Iterator[tuple[State, str, Trace]
             yield state, text, _rerun(mine, [], {state: other.initial})
 
 
+def _gives_other_outputs(edited: Trace, side: int, trial: Trial) -> bool:
+    """Whether an `edited` run of one side has come close to the other side's outputs."""
+    outputs, left = edited.network.graph.outputs, 0.0
+    for pair, both in trial.outputs.items():
+        y = edited.dequantized(outputs[pair.b if side else pair.a])
+        y = pair.of({pair.a: both[0]}, {pair.b: y})[1] if side else y.reshape(both[0].shape)
+        left = max(left, departure(y, both[1 - side], pair.step))
+    return CLEARLY**2 * left < trial.departure
+
+
 def internal_fault(exam: Examination, trial: Trial) -> Finding | None:
     """A fault of state that turns one side's outputs into the other's, if there is one."""
     if trial.agrees or not trial.departure:
         return None
     for side, (mine, theirs) in enumerate((exam.traces, exam.traces[::-1])):
-        outputs = mine.network.graph.outputs
         for state, claim, edited in _hypotheses(mine, theirs):
-            left = 0.0
-            for pair, both in trial.outputs.items():
-                y = edited.dequantized(outputs[pair.b if side else pair.a])
-                y = pair.of({pair.a: both[0]}, {pair.b: y})[1] if side else y.reshape(both[0].shape)
-                left = max(left, departure(y, both[1 - side], pair.step))
-            if CLEARLY**2 * left < trial.departure:
+            if _gives_other_outputs(edited, side, trial):
                 call = len(trial.history)
                 text = f"{'BA'[side]} {claim}. That explains the outputs of call {call}."
-                return _about(state, side, theirs, Finding("state", True, text, FIX))
+                return _about(state, side, mine, theirs, Finding("state", True, text, FIX))
+    return None
+
+
+def unread_state(
+    screen: Screen, feedback: Sequence[Feedback], exam: Examination, trial: Trial
+) -> Finding | None:
+    """A fault if one side has zeros where the other reads a state, as tracing a model can leave."""
+    fed_back = {x.input for x in feedback if not trial.agrees}
+    for names in ((x.a.name, x.b.name) for x in screen.mapping or () if x.a.name in fed_back):
+        values = [trace.network.graph.inputs.get(x) for trace, x in zip(exam.traces, names)]
+        for side, (mine, theirs) in enumerate((exam.traces, exam.traces[::-1])):
+            own, other = values[side], values[1 - side]
+            if own is None or (other is not None and theirs.network.readers[other]):
+                continue
+            given = {x: mine.observed[x] for x in mine.network.graph.inputs.values()}
+            given[own] = quantize(np.zeros(own.shape, np.float32), own.type)
+            if _gives_other_outputs(Trace(mine.network, given, mine.rules), side, trial):
+                text = f"{'BA'[side]} never reads the state {names[1 - side]}, and uses zeros."
+                return Finding("state", True, text, FIX, True, *names)
     return None
 
 
@@ -93,14 +116,16 @@ def unexplained_state(mine: Trace, theirs: Trace) -> Finding | None:
         for state in parted_states(*traces):
             call = len(_calls(mine))
             text = f"The sides begin call {call} with other values in the state {state.name}."
-            return _about(state, side, traces[1], Finding("state", False, text, FIX))
+            return _about(state, side, traces[0], traces[1], Finding("state", False, text, FIX))
     return None
 
 
-def _about(state: State, side: int, other: Trace, finding: Finding) -> Finding:
+def _about(state: State, side: int, own: Trace, other: Trace, finding: Finding) -> Finding:
     """Names the state in its own file, and in the other if it is there too."""
     alike = [x.name for x in other.network.graph.states if x.value.type == state.value.type]
     opposite = state.name if state.name in alike or len(alike) != 1 else alike[0]
+    if opposite in (x.name for x in own.network.graph.states):  # that is another state
+        opposite = state.name
     names = [state.name, opposite][:: -1 if side else 1]
     layers = [tensor_name(state.update), None][:: -1 if side else 1]
     return replace(

@@ -36,6 +36,7 @@ _SAME = 0.02  # of a tensor's standard deviation: the error that requantised wei
 _PROPORTIONAL = 1e-6  # a `_dissimilarity` below this means that one is a multiple of the other
 _MISMATCH = 1e-3  # a `_dissimilarity` above this is more than rounding gives
 _TIE = 0.02  # added to `_dissimilarity` for each fusable node that only one subgraph has
+_OPPOSITE = 2  # the greatest `_dissimilarity`
 _CANDIDATES = 16  # how many of A's next unlinked tensors are tried for each tensor of B
 
 
@@ -55,6 +56,13 @@ def _is_split(whole: Sequence[EditableNode], parts: Sequence[EditableNode]) -> b
     *pieces, last = parts
     sizes = [node.weights.values.size if node.is_linear else math.inf for node in pieces]
     return isinstance(last.op, tosa.Concat) and sum(sizes) == whole[0].weights.values.size
+
+
+def _have_other_heads(a: EditableNode | None, b: EditableNode | None) -> bool:
+    """Whether two matrix products differ in shape so that no layout turns one into the other."""
+    if not (a and b and isinstance(a.op, layers.BatchMatMul) and a.op.name == b.op.name):
+        return False
+    return {*a.output.shape[-2:]} != {*b.output.shape[-2:]}
 
 
 def _have_same_layers(pair: LayerPair) -> bool:
@@ -103,9 +111,14 @@ def _weight_gap(pair: LayerPair) -> float:
 
 
 def _extra_nodes(pair: LayerPair) -> float:
-    """A small penalty, which breaks the tie between a tensor and a requantised copy of it."""
+    """A penalty for the nodes that only one side has.
+
+    A small one breaks the tie between a tensor and a requantised copy of it. A large one keeps the
+    two directions of a recurrent layer apart.
+    """
     mine, theirs = (sum(node.is_fusable for node in x.nodes) for x in (pair.a, pair.b))
-    return _TIE * abs(mine - theirs)
+    backward = {any(isinstance(n.op, tosa.Reverse) for n in x.nodes) for x in (pair.a, pair.b)}
+    return _TIE * abs(mine - theirs) + _OPPOSITE * (len(backward) - 1)
 
 
 class Alignment:
@@ -275,6 +288,8 @@ class Alignment:
                 return False
             if candidate in self._reserved and own.is_linear and value not in self._twins:
                 return False
+            if _have_other_heads(node, own):
+                return False
             return _kind(node) == _kind(own) or "CONCAT" in (node.op.name, own.op.name)
 
         ranked: list[tuple[float, int, LayerPair]] = []
@@ -313,6 +328,8 @@ class Alignment:
         for a, b in zip(*left) if len(left[0]) == len(left[1]) else ():
             array, maps = self._computed.get(b), layouts.transposes(a.shape, b.shape)
             if array is None or not maps or a not in self._unlinked:
+                continue
+            if _have_other_heads(self._a.anchor_of(a), self._b.anchor_of(b)):
                 continue
             if outliers(array) is None and outliers(self._a_values(a)) is None:
                 score, link = self._best_layout(a, b, array, maps)

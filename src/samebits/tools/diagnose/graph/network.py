@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.formats.batch_norm import BatchNorm
+from samebits.formats.model import Model
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import inline
@@ -18,10 +19,7 @@ from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph.cells import spelled_out
 from samebits.tools.diagnose.graph.dequantized import Constant, limits_of
-from samebits.tools.diagnose.graph.nodes import (
-    Body,
-    EditableNode,
-)
+from samebits.tools.diagnose.graph.nodes import Body, EditableNode, with_inner
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _HALF_ERROR = 2.0**-9  # four roundings to float16, as a share of the value
@@ -32,14 +30,13 @@ class EditableNetwork:
     """A whole model graph as editable nodes, from which subgraphs are cut.
 
     Constant nodes are folded into operands. Run-time checks are dropped, except in `checked`.
-    `batch_norms` has those of the file, by the name of their node.
+    `model` is the file, which shows what reading it has folded into other layers.
     """
 
-    def __init__(
-        self, graph: Graph, profile: Profile, batch_norms: Mapping[str, BatchNorm] | None = None
-    ):
+    def __init__(self, graph: Graph, profile: Profile, model: Model | None = None):
         self.checked, self.graph, self.profile = graph, tosa.without_checks(graph), profile
-        self._batch_norms = batch_norms or {}
+        self._batch_norms = model.batch_norms() if model else {}
+        self._factors = model.channel_factors() if model else {}
         self._stores_float16 = _stores_float16(self.graph)
         self._gated = _gated(self.graph)
         self.nodes: dict[Node, EditableNode] = {}
@@ -55,6 +52,12 @@ class EditableNetwork:
         other = copy.copy(self)
         other.profile = profile
         return other
+
+    @cached_property
+    def weighted(self) -> list[EditableNode]:
+        """The layers with weights, and those inside recurrent layers."""
+        nodes = with_inner([node.expansion or node for node in self.nodes.values()])
+        return [node for node in nodes if node.is_linear]
 
     def release(self) -> None:
         """Frees the dequantised constants until they are next used."""
@@ -80,6 +83,7 @@ class EditableNetwork:
             limits,
             body=self._loop(node, op) if isinstance(op, tosa.WhileLoop) else None,
             batch_norm=next(filter(None, norms), None),
+            factors=next((self._factors[x] for x in node.sources if x in self._factors), None),
             feeds_gates=node in self._gated,
         )
         if (cell := spelled_out(node)) is None:

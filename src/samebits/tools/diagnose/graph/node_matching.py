@@ -160,6 +160,13 @@ def is_blockwise(weights: Array) -> bool:
     return bool(_REPEATS[0] < repeats < _REPEATS[1] and np.any(blocks % 1))
 
 
+def block_rounding(weights: Array) -> Array:
+    """For each output channel, the most that quantising it in blocks may have moved a weight."""
+    if not is_blockwise(weights):
+        return np.zeros((len(weights), *[1] * (weights.ndim - 1)), np.float32)
+    return np.asarray(abs(weights).max(axis=1, keepdims=True) / _LEVELS)
+
+
 def _is_rounded_in_blocks(fine: Constant, coarse: Constant) -> bool:
     a, b = fine.values, coarse.values
     if a.shape != b.shape or coarse.quantized or not is_blockwise(b):

@@ -36,6 +36,7 @@ class EditableNode:
         rewired: the operands, if they are not those of the `original`.
         body: the nodes that run in place of `op`, which is a loop or a recurrent layer.
         expansion: the same node with a `body`, for a layer that otherwise runs as one.
+        batch_norm, factors: what the file has after the node, and reading it has folded in.
         feeds_gates: whether its result is cut into the gates of a recurrent cell.
     """
 
@@ -52,6 +53,7 @@ class EditableNode:
     body: Body | None = None
     expansion: EditableNode | None = None
     batch_norm: BatchNorm | None = None
+    factors: Array | None = None
     feeds_gates: bool = False
 
     @property
@@ -228,7 +230,8 @@ def run_nodes(
 class Body:
     """Nodes from `parameters` to `results`, some of which are `fixed` constants.
 
-    With a `condition` they are a loop, which is expected to repeat `repeats` times.
+    With a `condition` they are a loop, which is expected to repeat `repeats` times. A
+    hypothesis may end it early, with `stops_after`.
     """
 
     parameters: tuple[Value, ...]
@@ -237,12 +240,14 @@ class Body:
     fixed: Mapping[Value, Array]
     condition: Body | None = None
     repeats: int = 1
+    stops_after: float = math.inf
 
     def run(self, operands: list[Array], profile: Profile) -> list[Array]:
         if self.condition is None:
             return self._once(operands, profile)
-        while self.condition.run(operands, profile)[0].item():
-            operands = self._once(operands, profile)
+        done = 0
+        while done < self.stops_after and self.condition.run(operands, profile)[0].item():
+            operands, done = self._once(operands, profile), done + 1
         return operands
 
     def _once(self, operands: list[Array], profile: Profile) -> list[Array]:

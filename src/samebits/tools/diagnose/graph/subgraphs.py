@@ -140,10 +140,20 @@ class Subgraph:
 
     def operand(self, node: EditableNode, inputs: Sequence[Array]) -> Array:
         """The first operand that `node` gets when the subgraph is evaluated on `inputs`."""
-        earlier = self.nodes[: self.nodes.index(node)]  # a ValueError for a node in a body
+        if node not in self.nodes:
+            raise ValueError("a node in a loop has no one operand")
         if 0 in node.constants:
             return node.constants[0].values
-        return replace(self, nodes=earlier, output=node.inputs[0]).evaluate(inputs)
+        return self.up_to(node.inputs[0]).evaluate(inputs)
+
+    def up_to(self, value: Value) -> Subgraph:
+        """The nodes that `value` depends on. It takes the same inputs."""
+        needed, kept = {value}, list[EditableNode]()
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.original.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return replace(self, nodes=tuple(kept[::-1]), output=value)
 
     def run_exact(self, stored: Sequence[Array], profile: Profile | None = None) -> Array:
         """The exact bits of the layers as they are in the file. Edits to nodes are ignored."""
