@@ -81,21 +81,21 @@ def speech(batch: int, samples: int) -> dict:
     return {"input": floats(batch, samples), "state": floats(2, batch, 128), "sr": np.array(16000)}
 
 
-# How to make each model's inputs, and its sizes. The first two calls are not measured.
-TEXT = text, [(1, 12), (2, 20), (1, 17), (3, 47), (1, 256)]
-IMAGE_SIZES = [(1, 224, 224), (2, 128, 160), (1, 320, 256), (4, 96, 192), (1, 480, 640)]
+# How to make each model's inputs, and its sizes. The first two are small, and are not measured.
+TEXT = text, [(1, 1), (1, 12), (1, 17), (3, 100)]
+IMAGE_SIZES = [(1, 64, 64), (1, 128, 160), (1, 320, 256), (4, 96, 192)]
 MODELS = {
     "minilm": TEXT,
     "minilm_q": TEXT,
     "whisper_dec": (
         lambda length: {"ids": tokens(1, length), "hidden": floats(1, 1500, 384)},
-        [(4,), (5,), (11,), (60,)],
+        [(1,), (2,), (11,), (60,)],
     ),
-    "smol_dynamo": (decoder, [(9, 0), (1, 9), (1, 70), (1, 500), (37, 0)]),
+    "smol_dynamo": (decoder, [(9, 0), (1, 9), (1, 500), (37, 20)]),
     "resnet18": (partial(images, "x"), IMAGE_SIZES),
     "ppocr_v4_det": (partial(images, "x"), IMAGE_SIZES),
     "yunet_n_dynamic": (partial(images, "input"), IMAGE_SIZES),
-    "silero_vad": (speech, [(1, 576), (2, 576), (1, 512), (7, 576)]),
+    "silero_vad": (speech, [(1, 576), (1, 576), (1, 512), (7, 576)]),
 }
 
 
@@ -151,8 +151,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="of the exported models, each as NAME.onnx")
     parser.add_argument("names", nargs="*", help=f"of sentences, {', '.join(MODELS)}")
-    parser.add_argument("--seconds", type=float, default=2, help="for each size")
-    parser.add_argument("--rounds", type=int, default=5, help="of the sentences")
+    parser.add_argument("--seconds", type=float, default=1, help="for each size")
+    parser.add_argument("--rounds", type=int, default=3, help="of the sentences")
     arguments = parser.parse_args()
     names = arguments.names or ["sentences", *MODELS]
     if "sentences" in names:

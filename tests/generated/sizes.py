@@ -19,33 +19,7 @@ from tests.support.guarded import GuardedProgram
 from tests.support.random_sized import RandomSized
 
 # Primes, and each side of the edges of tiles and vectors.
-LENGTHS = [
-    0,
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    11,
-    12,
-    13,
-    15,
-    16,
-    17,
-    23,
-    31,
-    32,
-    33,
-    47,
-    63,
-    64,
-    65,
-    131,
-]
+LENGTHS = [*range(10), 11, 12, 13, 15, 16, 17, 23, 31, 32, 33, 47, 63, 64, 65, 131]
 _MOST_PIXELS = 700
 
 
@@ -60,8 +34,8 @@ def shapes_for(seed, channels, count):
     return shapes
 
 
-def check_model(seed, isa, count, most_programs):
-    """A tally of what happened at each size. Sizes that need too many programs are left out."""
+def check_model(seed, isa, count):
+    """A tally of what happened. Every size is either run, or refused as `reference` refuses it."""
     model, tally, programs = RandomSized(seed), Counter(), []
     source, reference = Source(model.content), Session(model.content, backend="reference")
     for shape in shapes_for(seed, model.channels, count):
@@ -69,9 +43,6 @@ def check_model(seed, isa, count, most_programs):
         call = Specialization(source.interface.inputs, {"x": shape}, {}, free=True)
         served = (p for key, p in programs if key == call.key and p.bind(call.sizes))
         program, where = next(served, None), f"model {seed} on {isa.name} at {shape}"
-        if program is None and len(programs) >= most_programs:
-            tally["left out"] += 1
-            continue
         try:
             expected = list(reference.run({"x": x}).values())
         except InputError:
@@ -97,11 +68,10 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--models", type=int, default=200)
     parser.add_argument("--sizes", type=int, default=40, help="for each model")
-    parser.add_argument("--programs", type=int, default=6, help="at most, for each model")
     arguments, isas, total = parser.parse_args(), host_isas(), Counter()
     warnings.simplefilter("error")
     for seed in range(arguments.first, arguments.first + arguments.models):
-        tally = check_model(seed, isas[seed % len(isas)], arguments.sizes, arguments.programs)
+        tally = check_model(seed, isas[seed % len(isas)], arguments.sizes)
         print(seed, dict(tally), flush=True)
         total += tally
     print("in all:", dict(total))

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from tests.support.random_onnx import OPSETS, Builder
 
 END = 2**63 - 1
+FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
 class RandomSized(Builder):
@@ -69,7 +70,7 @@ class RandomSized(Builder):
         return self.add("ConvTranspose", x, weights, **options), 4
 
     def pool(self, x, channels):
-        window = self.window(dilated=False)
+        window = self.window(dilated=True)
         window |= {"ceil_mode": self.pick([0, 1])} if "pads" in window else {}
         return self.add(self.pick("MaxPool AveragePool"), x, **window), channels
 
@@ -154,6 +155,34 @@ class RandomSized(Builder):
         operands = self.pick([(scales,), ("", sizes)])
         return self.add("Resize", x, "", *operands, mode="linear", **options), channels
 
+    def pyramid(self, x, channels):
+        """Halves the image, rounding up, and brings it back to its size."""
+        small = self.add("MaxPool", x, kernel_shape=[1, 1], strides=[2, 2])
+        back = self.add("Resize", small, "", "", self.add("Shape", x), **FLOOR)
+        return self.add("Add", x, back), channels
+
+    def shrink(self, x, channels):
+        options = {"coordinate_transformation_mode": self.pick("half_pixel asymmetric")}
+        sizes = self.sizes(x, "n", channels, *self.picks([1, 3, 4]))
+        return self.add("Resize", x, "", "", sizes, mode="linear", **options), channels
+
+    def stretch_rows(self, x, channels):
+        rows, times = self.add("Reshape", x, [0, channels, -1]), self.pick([2, 3])
+        y = self.add("Resize", rows, "", np.float32([1, 1, times]), **FLOOR)
+        return self.add("Reshape", y, self.sizes(x, "n", channels, "h", -1)), channels
+
+    def warp(self, x, channels):
+        pixels = self.add("Transpose", x, perm=[0, 2, 3, 1])
+        grid = self.add("MatMul", pixels, self.floats(channels, 2))
+        options = {"padding_mode": self.pick("zeros border reflection")}
+        return self.add("GridSample", x, self.add("Tanh", grid), **options), channels
+
+    def spectrum(self, x, channels):
+        row = self.add("Pad", self.add("ReduceMax", x, [1, 2]), [0, 0, 0, 8, 0, 0, 0, 0])
+        signal = self.add("Reshape", row, [0, -1, 1])
+        y = self.add("STFT", signal, self.pick([3, 8]), "", 8)
+        return self.add("Transpose", y, perm=[0, 3, 2, 1]), 2
+
     def recurrence(self, x, channels):
         sequence = self.add("Transpose", x, perm=[3, 0, 2, 1])
         sequence = self.add("Reshape", sequence, [0, -1, channels])
@@ -165,4 +194,5 @@ class RandomSized(Builder):
     STEPS = (
         *(conv, conv, pointwise, depthwise, separable, conv_transpose, pool, gate, scale_by_size),
         *(along_axis, attention, dense, positions, slice, rearrange, pad, resize, recurrence),
+        *(pyramid, shrink, stretch_rows, warp, spectrum),
     )

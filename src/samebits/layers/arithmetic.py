@@ -68,8 +68,8 @@ def _sum(sign: int, profile: Profile, a: Value, b: Value, output: Quantization) 
 
 def _add_with_fma(a: Value, b: Value, output: Quantization) -> Value:
     """ONNX Runtime's QLinearAdd. It adds stored values, so uint8 and int8 round differently."""
-    rows = [size for size, other in zip(a.shape, b.shape) if size * other > 1]
-    if not rows or rows[-1] == 1:
+    pairs = zip(a.shape[::-1], b.shape[::-1])  # from the end, so that a batch is seldom asked
+    if next((size for size, other in pairs if size * other > 1), 1) == 1:
         a, b = b, a  # an operand that is constant along a row takes the inner fma
     operands, lift = [quantization_of(x) for x in (a, b)], uint8_offset(output)
     ra, rb = (scale_ratio("fp32", q.scale, 1, output.scale) for q in operands)

@@ -15,15 +15,20 @@ from samebits.ir import Array, DType, Value, constant
 def take(x: Value, axis: int, positions: Array | Value) -> Value:
     """`np.take`. Positions that are not constant must be int32."""
     size, shape = x.shape[axis], (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
-    rows = tosa.reshape(x, (math.prod(x.shape[:axis]), size, math.prod(x.shape[axis + 1 :])))
     if not isinstance(positions, Value):
         times = positions.size // max(size, 1)
         if np.array_equal(positions.ravel(), np.repeat(np.arange(size), times)):
-            return tosa.reshape(repeated(rows, 1, times), shape)
+            return tosa.reshape(repeated(as_rows(x, axis), 1, times), shape)
         positions = constant(positions, DType.INT32)
-    count = positions.type.size
+    rows, count = as_rows(x, axis), positions.type.size
     indices = tosa.broadcast_to(tosa.reshape(positions, (1, count)), (rows.shape[0], count))
     return tosa.reshape(tosa.Gather()(rows, indices), shape)
+
+
+def as_rows(x: Value, axis: int) -> Value:
+    """With three axes, of which `axis` is the middle one."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    return tosa.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
 
 
 def look_up(table: Array, index: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.ir import DType, Shape, TensorType, Value, constant
 from samebits.ir.sizes import equal_shapes
-from samebits.layers.arranging import take
+from samebits.layers.arranging import positions_along, take
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.linear import convolve, zero_bias
 from samebits.layers.quantize import Requantize, dequantize
@@ -55,17 +56,23 @@ class Pooling(Activated):
 
     def gathered(self, kind: Reduction, x: Value) -> Value:
         """A pool that TOSA lacks: along each axis in turn, gather the windows and reduce them."""
-        x, window = tosa.annotate(x, None), self.window
-        fill = tosa.Reduce(kind, 0).identity(x.dtype)
-        for at, count in enumerate(window.output_sizes(x.shape[1:-1], self.kernel)):
-            axis, (before, _) = at + 1, window.padding[at]
-            starts = np.arange(count)[:, None] * window.stride[at] - before
-            taps = starts + np.arange(self.kernel[at]) * window.dilation[at]
+        x, fill = tosa.annotate(x, None), tosa.Reduce(kind, 0).identity(x.dtype)
+        for axis, taps in enumerate(self.taps(x), 1):
             padded = tosa.pad(x, [(0, other == axis) for other in range(x.rank)], fill)
-            inside = np.where((taps < 0) | (taps >= x.shape[axis]), x.shape[axis], taps)
-            reduced = tosa.Reduce(kind, axis + 1)(take(padded, axis, inside))
-            x = tosa.reshape(reduced, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+            windows = take(padded, axis, taps if taps.literal is None else taps.literal)
+            reduced = tosa.Reduce(kind, axis + 1)(windows)
+            x = tosa.reshape(reduced, (*x.shape[:axis], taps.shape[0], *x.shape[axis + 1 :]))
         return x
+
+    def taps(self, x: Value) -> Iterator[Value]:
+        """For each axis, the position `[output, tap]` in it. In the padding, that is its size."""
+        sizes, window = x.shape[1:-1], self.window
+        for at, count in enumerate(window.output_sizes(sizes, self.kernel)):
+            starts = tosa.mul(positions_along(0, 2, count, DType.INT64), window.stride[at])
+            steps = tosa.mul(tosa.arange(self.kernel[at], DType.INT64), window.dilation[at])
+            taps = tosa.sub(tosa.add(starts, steps), window.padding[at][0])
+            inside = tosa.select(tosa.greater(0, taps), sizes[at], tosa.minimum(taps, sizes[at]))
+            yield tosa.cast(inside, DType.INT32)
 
 
 @dataclass(frozen=True)
@@ -125,10 +132,21 @@ class AveragePooling(Pooling):
         if self.is_plain(x):
             kernel, window, x = self.fitted(x)
             return tosa.AvgPool(kernel, window, zero_point, zero_point)(x)
-        counts = np.maximum(self.window.counts(x.shape[1:-1], self.kernel), 1)
+        counts = self._counts(x)
         if x.dtype.is_float:
-            return in_float32(lambda x: tosa.divide(self.gathered("SUM", x), counts), x)
+            return in_float32(
+                lambda x: tosa.divide(self.gathered("SUM", x), tosa.cast(counts, x.dtype)), x
+            )
         total = self.gathered("SUM", tosa.sub(tosa.cast(x, DType.INT32), zero_point))
-        half = counts // 2
-        away = tosa.select(tosa.greater(0, total), constant(-half, DType.INT32), half)
+        half = tosa.intdiv(counts, 2)
+        away = tosa.select(tosa.greater(0, total), tosa.negate(half), half)
         return tosa.cast(tosa.add(tosa.intdiv(tosa.add(total, away), counts), zero_point), x.dtype)
+
+    def _counts(self, x: Value) -> Value:
+        """How many taps fall inside the input, or 1 if none does: `[1, *outputs, 1]`."""
+        counts = constant(1, DType.INT32)
+        for axis, taps in enumerate(self.taps(x), 1):
+            inside = tosa.cast(tosa.greater(x.shape[axis], taps), DType.INT32)
+            shape = [taps.shape[0] if at == axis else 1 for at in range(x.rank)]
+            counts = tosa.mul(counts, tosa.reshape(tosa.Reduce("SUM", 1)(inside), shape))
+        return tosa.maximum(counts, 1)

@@ -13,7 +13,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Shape, TensorType, Value
-from samebits.ir.sizes import hint, varies
+from samebits.ir.sizes import hint, maximum, surely_equal, varies
 from samebits.layers import fixed_point as fixed
 from samebits.layers.arranging import along, positions_along, repeated, take
 from samebits.layers.layer import Layer, quantization_of
@@ -26,12 +26,18 @@ Taps = tuple[Array, Array, Array]
 """For each output position: the inputs before and after it, and the weight of the second."""
 
 _EXACT_POSITIONS = 2**22  # up to this many outputs, float32 holds the middle of each pixel
+_EXACT_ODD_SIZE = 2000  # up to this `n`, float32 never rounds `i * n / (2n - 1)` past an integer
 
 
 def doubles(size: int, resized: int) -> bool:
     """Whether an axis grows by a power of two, or stays, so that no position in it is rounded."""
     times = hint(resized) // hint(size)
     return times.bit_count() == 1 and resized == size * times and resized <= _EXACT_POSITIONS
+
+
+def nearly_doubles(size: int, resized: int) -> bool:
+    """Whether output `i` takes input `i // 2`, as in a feature pyramid over an odd size."""
+    return 2 * size - 1 <= resized <= 2 * size and size <= _EXACT_ODD_SIZE
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,9 @@ class ImageResize(Layer):
 
     def _picked(self, x: Value, axis: int) -> Value:
         size, resized = x.shape[axis], self.size[axis - 1]
+        if varies(size, resized) and not (self.align_corners or self.half_pixel_centers):
+            if not surely_equal(size, resized) and nearly_doubles(size, resized):
+                return tosa.slice_axis(repeated(x, axis, 2), axis, 0, resized)
         if not self.align_corners and doubles(size, resized):
             return repeated(x, axis, hint(resized) // hint(size))
         return take(x, axis, self._nearest(x, axis))
@@ -132,13 +141,13 @@ class ImageResize(Layer):
     def _blend_floats(self, x: Value) -> Value:
         for axis in (2, 1):
             size, resized = x.shape[axis], self.size[axis - 1]
-            if varies(size, resized) and size <= resized <= _EXACT_POSITIONS and size > 1:
-                x = x if size == resized else self._enlarged(x, axis)
+            if varies(size, resized) and maximum(size, resized) <= _EXACT_POSITIONS:
+                x = x if surely_equal(size, resized) else self._blend_any_size(x, axis)
             else:
                 x = _blend(x, axis, _taps(self._centres(x, axis), size, 1), 1)
         return x
 
-    def _enlarged(self, x: Value, axis: int) -> Value:
+    def _blend_any_size(self, x: Value, axis: int) -> Value:
         """`_centres`, `_taps` and `_blend` in TOSA operators, for sizes that vary."""
         real, half = DType.FLOAT32, self.half_pixel_centers / 2
         step = tosa.divide(*(tosa.sized(n, real) for n in self._lengths(x, axis)))
@@ -147,11 +156,12 @@ class ImageResize(Layer):
         points = tosa.minimum(tosa.maximum(centres, 0), x.shape[axis] - 1)
         weight = tosa.sub(points, tosa.floor(points))
         ends = (tosa.cast(end(points), DType.INT32) for end in (tosa.floor, tosa.ceil))
-        terms = (
-            tosa.mul(take(x, axis, tosa.reshape(end, [-1])), tosa.cast(share, x.dtype))
-            for end, share in zip(ends, (tosa.sub(1, weight), weight))
-        )
-        return tosa.add(*terms)
+        taken = [take(x, axis, tosa.reshape(end, [-1])) for end in ends]
+        shares = (tosa.cast(share, x.dtype) for share in (tosa.sub(1, weight), weight))
+        blended = tosa.add(*map(tosa.mul, taken, shares))
+        if 1 < x.shape[axis] < self.size[axis - 1]:  # so some weight is not zero
+            return blended
+        return tosa.select(tosa.greater(tosa.Reduce("MAX", axis)(weight), 0), blended, taken[0])
 
     def _blend_stored(self, profile: Profile, x: Value) -> Value:
         if profile.resize == "xnnpack" and x.dtype is DType.INT8:

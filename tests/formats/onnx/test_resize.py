@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from samebits import Session, convert
+from samebits.layers.resize import nearly_doubles
 from samebits.loader import Source
 from tests.formats.onnx.nodes import assert_agrees, fixed, floats, integers, node
 
@@ -52,6 +53,16 @@ def test_nearest_takes_onnx_runtimes_pixels(transformation, pairs):
     for (size, resized), rounding in product(pairs, ROUNDINGS):
         case = nearest(size, resized, transformation, rounding)
         assert_agrees(case.model, case.inputs)
+
+
+def test_an_odd_size_that_is_taken_to_repeat_its_pixels_does():
+    sizes = [n for n in range(1, 4000) if nearly_doubles(n, 2 * n - 1)]
+    for n in sizes:
+        at, size, resized = np.arange(2 * n - 1, dtype="f4"), np.float32(n), np.float32(2 * n - 1)
+        for points in (at / (resized / size), at * (size / resized)):  # ONNX's, and TFLite's
+            assert np.array_equal(np.floor(points), at // 2)
+    case = nearest(sizes[-1], 2 * sizes[-1] - 1, "asymmetric", "floor")
+    assert_agrees(case.model, case.inputs)
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,15 @@ def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     return _gathered(x, positions, axis, batch_dims)
 
 
+def frames(x: Value, axis: int, count: int, length: int, step: int) -> Value:
+    """In place of `axis`, `count` runs of `length` elements that start `step` apart."""
+    if step == length or count == 1:
+        run = tosa.slice_axis(x, axis, 0, count * length)
+        return tosa.reshape(run, with_size(x.shape, axis, count, length))
+    starts = tosa.mul(positions_along(0, 2, count), step)
+    return _gathered(x, tosa.add(starts, tosa.arange(length)), axis)
+
+
 def _run_start(positions: Value) -> int | None:
     """The first of some constant positions, if they are consecutive."""
     if positions.formula and (sizes := positions.sizes) is not None:

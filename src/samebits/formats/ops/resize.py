@@ -16,8 +16,9 @@ from samebits.formats.ops import arrays
 from samebits.formats.ops.arithmetic import add, mul
 from samebits.formats.ops.operands import constant_value
 from samebits.ir import Array, DType, Shape, Value, constant
-from samebits.layers.arranging import along, take
-from samebits.layers.resize import doubles
+from samebits.ir.sizes import hint
+from samebits.layers.arranging import along, as_rows, repeated, take
+from samebits.layers.resize import doubles, nearly_doubles
 
 F32 = np.float32
 EXACT_IN_F32 = 2**24  # and so are all whole numbers below it
@@ -29,13 +30,13 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda points: np.ceil(points - 0.5 - _TIE_WIDTH),
     "round_prefer_ceil": lambda points: np.floor(points + 0.5 + _TIE_WIDTH),
 }
-# The transformations and roundings that repeat each pixel when they enlarge by a power of two.
-_REPEATING = {
-    ("asymmetric", "floor"),
-    *itertools.product(
+_FLOOR = "asymmetric", "floor"  # PyTorch's "nearest"
+# The other transformations and roundings that repeat each pixel as they enlarge by a power of two.
+_REPEATING = set(
+    itertools.product(
         ("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")
-    ),
-}
+    )
+)
 # The `align_corners` and `half_pixel_centers` of the layer, for each transformation that it has.
 _FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corners": (True, False)}
 
@@ -62,6 +63,10 @@ class ResizedAxis:
     @property
     def scale(self) -> np.float32:
         return self.given_scale or F32(self.resized) / F32(max(self.size, 1))
+
+    @property
+    def times(self) -> int:
+        return hint(self.resized) // hint(self.size)
 
     @property
     def is_stretched(self) -> bool:
@@ -202,6 +207,16 @@ def _nearest(x: Value, axes: list[ResizedAxis], picks: dict[int, Array]) -> Valu
     return x
 
 
+def _repeats(axis: ResizedAxis, rule: tuple[str, str], is_image: bool) -> bool:
+    """Whether the nearest neighbours are each element in turn, a fixed number of times."""
+    size, resized = axis.size, axis.resized
+    if rule != _FLOOR:
+        return rule in _REPEATING and doubles(size, resized) and axis.is_stretched
+    if is_image:  # the layer multiplies by a rounded step, and so is exact less often
+        return (nearly_doubles(size, resized) or doubles(size, resized)) and axis.is_stretched
+    return resized == size * axis.times and resized < EXACT_IN_F32 // 2 and axis.is_stretched
+
+
 def resize(
     x: Value, axes: list[ResizedAxis], transformation: str, kernel: Interpolation, fill: float = 0
 ) -> Value:
@@ -212,16 +227,16 @@ def resize(
         return arrays.zeros(result.shape, x.dtype) if axes else x
     require(x.type.size, "an empty tensor cannot grow")
 
-    # These two cases look at no single position, so they let the sizes vary.
-    perm = _layout(x, axes)
-    if (
-        perm
-        and kernel.mode == "nearest"
-        and (transformation, kernel.nearest_rounding) in _REPEATING
-    ):
-        if all(doubles(axis.size, axis.resized) and axis.is_stretched for axis in axes):
+    # These cases look at no single position, so they let the sizes vary.
+    perm, rule = _layout(x, axes), (transformation, kernel.nearest_rounding)
+    if kernel.mode == "nearest" and all(_repeats(axis, rule, perm is not None) for axis in axes):
+        if perm:
             size = tuple(result.shape[axis] for axis in perm[1:3])
             return _through(layers.ImageResize(size, "nearest", output=x.quantization), x, perm)
+        for axis in sorted(axes, key=lambda axis: -axis.index):
+            rows = repeated(as_rows(x, axis.index), 1, axis.times)
+            x = tosa.reshape(rows, arrays.with_size(x.shape, axis.index, axis.resized))
+        return x
     if perm and kernel.mode == "linear":
         smooths = kernel.antialias and any(axis.scale < 1 for axis in axes)
         if not smooths and (layer := _bilinear_layer(x, axes, transformation, perm)):

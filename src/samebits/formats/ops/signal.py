@@ -114,8 +114,7 @@ def short_time_transform(
     require(step > 0 and 0 < length <= signal.shape[1], "the frames do not fit the signal")
     count = (signal.shape[1] - length) // step + 1
     TensorType(signal.dtype, (count, length))  # checks the size
-    starts = np.arange(count) * step
-    frames = arrays.gather(widened(signal), constant(starts[:, None] + np.arange(length)), 1)
+    frames = arrays.frames(widened(signal), 1, count, length, step)
     frames = mul(frames, tosa.reshape(widened(window), (length, 1))) if window else frames
     y = fourier_transform(frames, -2, None, False, onesided)
     return tosa.cast(y, signal.dtype)

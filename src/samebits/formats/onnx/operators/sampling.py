@@ -18,6 +18,7 @@ from samebits.formats.ops.arithmetic import add, binary, matmul, mul, widened
 from samebits.formats.ops.arrays import swap_last_axes
 from samebits.formats.ops.operands import constant_integers
 from samebits.ir import DType, Shape, Value, constant
+from samebits.ir.sizes import varies
 
 _CUBIC = -0.75
 _MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # taps on each side
@@ -46,9 +47,15 @@ def _taps(point: Value, radius: int) -> list[tuple[Value, Value]]:
     return taps
 
 
+def _clamped(position: Value, size: int) -> Value:
+    if varies(size):
+        return tosa.minimum(tosa.maximum(position, 0), size - 1)
+    return tosa.Clamp(0, size - 1)(position)
+
+
 def _inside(position: Value, size: int, padding: str, align_corners: int) -> Value:
     if padding != "reflection" or size == 1:
-        return tosa.Clamp(0, size - 1)(position)
+        return _clamped(position, size)
     period = 2 * (size - bool(align_corners))
     wrapped = binary("floor_mod", position, period)
     return tosa.minimum(wrapped, tosa.sub(period - (not align_corners), wrapped))
@@ -140,7 +147,7 @@ def roi_align(
         point = tosa.add(start, tosa.mul(extent, steps))
         near = tosa.logical_and(tosa.greater_equal(point, -1), tosa.greater_equal(size, point))
         within = tosa.logical_and(within, near)
-        points.append(tosa.Clamp(0, size - 1)(point))
+        points.append(_clamped(point, size))
     # The batch is one more spatial axis, on which every point is a whole number.
     points[:0] = [tosa.reshape(tosa.cast(images, corners.dtype), (count, 1, 1, 1, 1))] * (batch > 1)
     volume = (1, *[batch] * (batch > 1), *sizes, channels)
