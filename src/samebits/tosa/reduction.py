@@ -71,6 +71,12 @@ class Reduce(AlongAxis):
     def evaluate(self, x: Array) -> Array:
         dtype = accumulator_dtype(DType.of(x.dtype))
         rows = np.moveaxis(x, self.axis, 0).astype(dtype.numpy)
+        if self.kind in ("MAX", "MIN") and len(rows) > PARTIALS and not np.isnan(rows).any():
+            # Each partial keeps the first of its extremes, which NumPy finds in one call.
+            count = len(rows) // PARTIALS
+            blocks = rows[: count * PARTIALS].reshape(count, PARTIALS, *rows.shape[1:])
+            first = (np.argmax if self.kind == "MAX" else np.argmin)(blocks, 0, keepdims=True)
+            rows = np.concatenate([*np.take_along_axis(blocks, first, 0), rows[count * PARTIALS :]])
         partials = np.full((PARTIALS, *rows.shape[1:]), self.identity(dtype), dtype.numpy)
         for at in range(0, len(rows), PARTIALS):
             block = rows[at : at + PARTIALS]

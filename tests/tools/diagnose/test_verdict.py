@@ -86,6 +86,15 @@ class TestCalibration:
         report = diff(networks.as_onnx(), networks.as_tflite(ranges))
         assert [(x.cause, x.b_tensor) for x in report.faults] == [("calibration", "t_joined")]
 
+    @pytest.mark.parametrize(("step", "found"), [(0.03, []), (3, ["calibration"])])
+    def test_a_coarse_tensor_that_large_anchors_hide_in_the_outputs(self, step, found):
+        end = "q = Gemm(r, v) t = Tanh(q) y = Add(t, anchors)"
+        rounded = "i = QuantizeLinear(p, step, zero) d = DequantizeLinear(i, step, zero)"
+        constants = {"anchors": 30 * W[:4], "step": np.float32(step), "zero": np.int8(0)}
+        a = dense_model(f"p = Gemm(x, w) r = Abs(p) {end}", **constants)
+        b = dense_model(f"p = Gemm(x, w) {rounded} r = Abs(d) {end}", **constants)
+        assert [x.cause for x in diff(a, b).faults] == found
+
 
 class TestOrder:
     def model(self, inputs="pqr", outputs="uvw", listed="uvw"):
@@ -138,6 +147,16 @@ class TestEvidence:
 
     def test_values_reach_a_clamp(self):
         assert causes(diff(self.clipped(20), self.clipped(np.inf)))[0][1]
+
+    def test_a_clamp_after_a_sum_that_quantised_weights_drown_on_usual_inputs(self):
+        def model(activation, weights):
+            x, p, s = (tensor("float32", [4, 16]) for _ in range(3))
+            dense = op("FULLY_CONNECTED", [x, weights, None], p)
+            return tflite_model(dense, op("ADD", [p, x], s, fusedActivationFunction=activation))
+
+        narrow = const(np.rint(W * 4).astype(np.int8), 0.25 / 8)
+        report = diff(model("RELU", const(W / 8)), model("RELU6", narrow))
+        assert causes(report) == [("activation", True)]
 
     def test_a_clamp_that_nothing_reaches(self):
         assert diff(self.clipped(1e9), self.clipped(1e10)).verdict == "inconclusive"

@@ -25,7 +25,7 @@ from samebits.tools.diagnose.compare.planning import Plan
 from samebits.tools.diagnose.compare.screening import Screen, Trial, fair, output_errors
 from samebits.tools.diagnose.compare.unexercised import table_probes, unexercised
 from samebits.tools.diagnose.compare.verdict import Evidence
-from samebits.tools.diagnose.graph.alignment import Alignment
+from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import Finding
 
@@ -65,7 +65,7 @@ class Investigation:
         self._shown: list[Trial] = []  # the one with the fault, if it is not among `trials`
         self.data: DataScreening | None = None
         self._probes: Sequence[Probe] = ()
-        self._alignment: Alignment | None = None
+        self._aligned: list[LayerPair] | None = None
         self._plan = Plan(screen, test_input, test_input.feed)
         sides = screen.a, screen.b
         self._is_dump = any(side.spec.dump for side in sides)
@@ -126,10 +126,20 @@ class Investigation:
             trial, evidence = self.trials[0], self._weigh(exam, self.trials[0])
         else:
             exam, evidence = self._look_at(trial := _worst(self._usual))
-        if not evidence.faults:
-            exam, evidence = self._judge_drift(exam, trial, evidence)
-        if not (evidence.faults or self._is_dump):
-            exam, evidence = self._look_further(exam, trial, evidence)
+        # An examination holds every tensor of both sides, so each is dropped before the next.
+        if not evidence.faults and (median := self._drifting(exam, trial)):
+            if median is not trial:
+                del exam, evidence
+                exam, evidence = self._look_at(median)
+            self._judge_drift(exam, median, evidence)
+        if evidence.faults or self._is_dump:
+            return self._finished(exam, evidence)
+        evidence.open += unexercised(exam, self._numbers.is_lossy)
+        report, has_doubts = self._finished(exam, evidence), bool(evidence.open or evidence.doubts)
+        del exam, evidence
+        return next(filter(None, map(self._fault_on, self._promising(trial, has_doubts))), report)
+
+    def _finished(self, exam: Examination, evidence: Evidence) -> DiffReport:
         report = self._assembled(evidence, exam)
         failed = any(side.failure for side in exam.sides)
         report = with_failures(report, *exam.sides, self.screen.timeout) if failed else report
@@ -150,14 +160,14 @@ class Investigation:
             plain = screen.failures.get(side) or (results if len(results) == len(probes) else None)
             sides.append(run := side.again())
             run.run(screen.feeds(side, probes), screen.timeout, plain)
-        if screen.mapping is not None and self._alignment is None:
+        if screen.mapping is not None and self._aligned is None:
             self._progress("aligning the layers", 0.35)
-            self._alignment = matching.align(sides[0], sides[1], screen.mapping)
+            self._aligned = matching.align(sides[0], sides[1], screen.mapping).pairs()
 
         def tell(share: float) -> None:
             self._progress("judging each layer", 0.4 + 0.6 * share)
 
-        return examine((sides[0], sides[1]), self._alignment, call, tell)
+        return examine((sides[0], sides[1]), self._aligned, call, tell)
 
     def _related(self, trial: Trial) -> list[Trial]:
         """The trials that are calls of one sequence with it."""
@@ -197,50 +207,43 @@ class Investigation:
             evidence.faults = [*lost, *(x for x in evidence.faults if x.cause not in others)]
         return evidence
 
-    def _judge_drift(
-        self, exam: Examination, worst: Trial, evidence: Evidence
-    ) -> tuple[Examination, Evidence]:
-        """With no layer at fault, whether the outputs are far apart all the same."""
+    def _drifting(self, exam: Examination, worst: Trial) -> Trial | None:
+        """With no layer at fault, the trial to judge by if the results are far apart even so."""
         lossy, median = self._numbers.is_lossy, _median(self._usual)
         if self.screen.is_stateful and not lossy:
             median = worst  # the calls before the state is used say nothing
         threshold = verdict.TOO_FAR[self._numbers]
-        if (
-            median.departure < threshold
-            or signal_loss.score_departure(exam, worst, lossy) < threshold
-        ):
-            return exam, evidence
-        if median is not worst:
-            exam, evidence = self._look_at(median)
-        if not evidence.faults:
-            nearest = min(self._usual, key=lambda trial: trial.departure)
-            verdict.far_apart(exam, median, nearest, self._numbers, evidence)
-            is_late = median.history[1:] and self._related(median)[0].agrees
-            if evidence.faults and is_late and (parted := state.unexplained_state(*exam.traces)):
-                evidence.faults = [parted]
-        return exam, evidence
+        is_far = median.departure >= threshold
+        is_far = is_far and signal_loss.score_departure(exam, worst, lossy) >= threshold
+        return median if is_far or (lossy and signal_loss.too_coarse(exam, worst, ())) else None
 
-    def _look_further(
-        self, exam: Examination, seen: Trial, evidence: Evidence
-    ) -> tuple[Examination, Evidence]:
-        """Looks for an input that shows what `seen` did not."""
-        differing = list(unexercised(exam, self._numbers.is_lossy))
-        evidence.open += differing
-        for trial in self._promising(seen, bool(differing or evidence.doubts)):
-            further, found = self._look_at(trial)
-            if found.faults:
-                if trial.probe.generated and not self._test_input.is_generated:
-                    found.notes.append("The fault does not reach the outputs on your own input.")
-                found.notes.append(f"The fault shows on {trial.probe.name}.")
-                self._shown = [trial]
-                return further, found
-        return exam, evidence
+    def _judge_drift(self, exam: Examination, median: Trial, evidence: Evidence) -> None:
+        if evidence.faults:
+            return
+        nearest = min(self._usual, key=lambda trial: trial.departure)
+        verdict.far_apart(exam, median, nearest, self._numbers, evidence)
+        is_late = median.history[1:] and self._related(median)[0].agrees
+        if evidence.faults and is_late and (parted := state.unexplained_state(*exam.traces)):
+            evidence.faults = [parted]
+
+    def _fault_on(self, trial: Trial) -> DiffReport | None:
+        """The report, if a further input shows a fault."""
+        exam, evidence = self._look_at(trial)
+        if not evidence.faults:
+            return None
+        if trial.probe.generated and not self._test_input.is_generated:
+            evidence.notes.append("The fault does not reach the outputs on your own input.")
+        evidence.notes.append(f"The fault shows on {trial.probe.name}.")
+        self._shown = [trial]
+        return self._finished(exam, evidence)
 
     def _promising(self, seen: Trial, has_doubts: bool) -> Iterator[Trial]:
         least = verdict.TOO_FAR[NumberFormat.FLOAT32]  # extreme data magnifies float32's rounding
 
         def stands_out(trial: Trial) -> bool:
-            return not trial.agrees and trial.departure > max(CLEARLY * seen.departure, least)
+            # Rounding alone can move quantised outputs as far as the doubtful layer does.
+            usual = 0 if has_doubts else CLEARLY * seen.departure
+            return not trial.agrees and trial.departure > max(usual, least)
 
         if self.data and not self.screen.is_stateful:
             ranked = sorted(self._usual, key=lambda trial: trial.badness, reverse=True)

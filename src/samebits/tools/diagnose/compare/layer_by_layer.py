@@ -15,7 +15,6 @@ from samebits.tools.diagnose.compare import differences, faults, repro
 from samebits.tools.diagnose.compare.findings import LocatedFault, fault_findings
 from samebits.tools.diagnose.compare.layer_errors import FLOAT_ORDER, layer_error
 from samebits.tools.diagnose.compare.outputs import floats_agree
-from samebits.tools.diagnose.graph.alignment import Alignment
 from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.pairs import LayerPair, Link
@@ -71,9 +70,9 @@ class Examination:
 
 
 def examine(
-    sides: tuple[ModelRun, ModelRun], alignment: Alignment | None, call: int, tell: OnProgress
+    sides: tuple[ModelRun, ModelRun], aligned: list[LayerPair] | None, call: int, tell: OnProgress
 ) -> Examination:
-    """`alignment` is None for two runners of one file. `tell` gets the share that is done.
+    """`aligned` is None for two runners of one file. `tell` gets the share that is done.
 
     Of a stateful model's runs, the first two are tested, the last, and the one numbered `call`.
     """
@@ -81,9 +80,9 @@ def examine(
     for side in sides:
         side.traces = [x for at, x in enumerate(side.traces) if at in (0, 1, call, last)]
     observed = [len(trace.observed) for side in sides for trace in side.traces]
-    total = sum(observed) + (2 * len(alignment.links) if alignment else max(observed))
+    total = sum(observed) + (2 * len(aligned) if aligned else max(observed))
     shares = (min(done / max(total, 1), 1) for done in count(1))
-    return _LayerComparison(sides, traces, alignment, lambda: tell(next(shares))).examination()
+    return _LayerComparison(sides, traces, aligned, lambda: tell(next(shares))).examination()
 
 
 def _identity(value: Value) -> Link:
@@ -97,18 +96,18 @@ class _LayerComparison:
         self,
         sides: tuple[ModelRun, ModelRun],
         traces: tuple[Trace, Trace],
-        alignment: Alignment | None,
+        aligned: list[LayerPair] | None,
         advance: Callable[[], None],
     ):
         a, b = self._sides = sides
-        self._alignment, self._advance, self._traces = alignment, advance, traces
+        self._has_two_files, self._advance, self._traces = aligned is not None, advance, traces
         self._notes = [*a.notes, *b.notes]
         names = ["the device" if x.spec.dump else x.spec.runner_name for x in self._sides]
         self._who = names if names[0] != names[1] else [f"{names[0]} on {x}" for x in "AB"]
         self._conformance = [faults.conformance(side.traces, advance) for side in self._sides]
         self._faulty_nodes = self._conformance[0].faulty_nodes | self._conformance[1].faulty_nodes
-        if alignment:
-            self._pairs = alignment.pairs()
+        if aligned is not None:
+            self._pairs = aligned
         else:
             sparser = min(self._traces, key=lambda x: (x.is_replayed, len(x.observed)))
             self._pairs = list(map(self._same_layers, faults.observed_subgraphs(sparser)))
@@ -146,7 +145,7 @@ class _LayerComparison:
 
     def _pair_with(self, subgraph: Subgraph, side: int) -> LayerPair:
         """The aligned pair of layers that contains a subgraph of one side."""
-        if self._alignment is None:
+        if not self._has_two_files:
             found = next((pair for pair in self._pairs if pair.a.output is subgraph.output), None)
             is_same = found and found.a.nodes == subgraph.nodes
             return found if found and is_same else self._same_layers(subgraph)
@@ -190,7 +189,7 @@ class _LayerComparison:
     def _file_faults(self) -> Iterator[Suspect]:
         # A fault in how a layer uses its state shows only once an earlier run has filled it.
         seen: set[LayerPair] = set()
-        for a, b in zip(*(side.traces for side in self._sides)) if self._alignment else ():
+        for a, b in zip(*(side.traces for side in self._sides)) if self._has_two_files else ():
             comparison = faults.FileComparison(a, b, self._faulty_nodes, self._pairs)
             found = [x for x in comparison.faults(self._advance) if x.pair not in seen]
             seen.update(x.pair for x in found)
@@ -229,7 +228,7 @@ class _LayerComparison:
         covered = {node for pair in self._pairs for node in (pair.a, pair.b)[position].nodes}
         nodes = self._traces[position].network.nodes.values()
         missed = [str(tensor_name(x.output)) for x in nodes if x.is_anchor and x not in covered]
-        if missed and self._alignment:
+        if missed and self._has_two_files:
             letter = "AB"[position]
             yield f"{len(missed)} layer(s) of {letter} have no counterpart: {some_of(missed)}"
         elif missed and self._sides[position].spec.dump:

@@ -63,14 +63,13 @@ def _ends_a_product(network: EditableNetwork, value: Value) -> bool:
     return isinstance(value.op, layers.Linear | layers.BatchMatMul)
 
 
-def score_departure(exam: Examination, trial: Trial, lossy: bool) -> float:
-    """The departure of the outputs, or that of their scores where that is less."""
+def _departures(exam: Examination, trial: Trial, lossy: bool) -> Iterator[tuple[float, float]]:
+    """For each output that differs, its departure and that of its scores."""
     mine, theirs = exam.traces
     links = {x.output.a: x.output for x in exam.pairs if x.output.layout}
-    found = 0.0
     for pair, apart in trial.departures.items():
         # Scores that are all near zero can be far apart in proportion, and still agree.
-        if apart > found and not agree(*trial.outputs[pair]):
+        if apart and not agree(*trial.outputs[pair]):
             output = mine.network.graph.outputs[pair.a]
             each = []
             for value in _scores(mine.network, output, {*links}, lossy) - {output}:
@@ -78,8 +77,12 @@ def score_departure(exam: Examination, trial: Trial, lossy: bool) -> float:
                 assert link.layout is not None
                 x, y = mine.dequantized(value), link.layout.inverse(theirs.dequantized(link.b))
                 each.append(departure(x, y, max(scale_of(value), scale_of(link.b))))
-            found = max(found, min(apart, float(np.median(each))) if each else apart)
-    return found
+            yield apart, float(np.median(each)) if each else apart
+
+
+def score_departure(exam: Examination, trial: Trial, lossy: bool) -> float:
+    """The departure of the outputs, or that of their scores where that is less."""
+    return max((min(both) for both in _departures(exam, trial, lossy)), default=0.0)
 
 
 def _share(error: ErrorStats | None) -> float:
@@ -104,9 +107,28 @@ class Loss:
         return self.share >= _LOSES_MUCH
 
 
-def signal_loss(exam: Examination, apart: float, cause: str, skipped: Container[LayerPair]) -> Loss:
-    """`apart` is the departure of the outputs. The `skipped` layers were matched wrongly."""
-    outcome = f"The outputs are apart by {percent(min(apart, 1))} of their signal"
+def too_coarse(exam: Examination, trial: Trial, skipped: Container[LayerPair]) -> Finding | None:
+    """A layer whose steps are so wide that the scores lose much of their signal.
+
+    The outputs need only differ: a softmax that is nearly saturated, or anchors that are added to
+    boxes, keep them near on most inputs whatever the scores are.
+    """
+    apart = max((scores for _, scores in _departures(exam, trial, True)), default=0.0)
+    if apart < _LOSES_MUCH:
+        return None
+    loss = signal_loss(exam, apart, "calibration", skipped, "results of the last layers")
+    return loss.finding if loss.is_sudden and not loss.is_clipped else None
+
+
+def signal_loss(
+    exam: Examination,
+    apart: float,
+    cause: str,
+    skipped: Container[LayerPair],
+    ends: str = "outputs",
+) -> Loss:
+    """`apart` is the departure of the `ends`. The `skipped` layers were matched wrongly."""
+    outcome = f"The {ends} are apart by {percent(min(apart, 1))} of their signal"
     rows = [
         (pair, row) for pair, row in zip(exam.pairs, exam.rows) if row.alone and pair not in skipped
     ]

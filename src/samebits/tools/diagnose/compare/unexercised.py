@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array
+from samebits.layers import UNBOUNDED, Bounds
 from samebits.tools.diagnose.capture.generated import index_readers
 from samebits.tools.diagnose.capture.inputs import Probe
 from samebits.tools.diagnose.capture.sides import Feed, ModelRun, Trace
@@ -16,7 +18,7 @@ from samebits.tools.diagnose.compare.findings import located
 from samebits.tools.diagnose.compare.layer_by_layer import Examination
 from samebits.tools.diagnose.compare.outputs import MASKED, departure
 from samebits.tools.diagnose.compare.screening import Screen
-from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.dequantized import Constant, rms, scale_of
 from samebits.tools.diagnose.graph.node_matching import same_values
 from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
@@ -102,10 +104,26 @@ def _constant_doubts(pair: LayerPair) -> Iterator[str]:
         shared = [at for at in x.constants if at in y.constants and (exact or at == 1)]
         if any(_differs_in_places(x.constants[at], y.constants[at]) for at in shared):
             yield "Some of this layer's constants differ"
-    clamps = pair.a.final_clamp(False), pair.b.final_clamp(False)
-    if mine and mine[-1].is_linear and pair.a.is_float and pair.b.is_float:
-        if not np.allclose(*clamps, rtol=_HALF_ROUNDING):
-            yield "A clamps this layer to {} and B to {}".format(*clamps)
+
+
+def _only_clamp(layer: Subgraph) -> Bounds | None:
+    """The clamp at the end of an unbounded layer, if it has no other clamp and no integer range.
+
+    After a bounded layer, such as a sigmoid or a pool, a converter may drop a clamp that is idle.
+    """
+    is_unbounded = layer.main and isinstance(layer.main.op, layers.Linear | layers.Binary)
+    earlier = (x for x in layer.nodes if x not in layer.final_nodes)
+    if any(map(scale_of, layer.results)) or any(x.activation != UNBOUNDED for x in earlier):
+        return None
+    return layer.final_clamp(False) if is_unbounded else None
+
+
+def _clamp_doubts(pair: LayerPair) -> Iterator[str]:
+    mine, theirs = _only_clamp(pair.a), _only_clamp(pair.b)
+    names = [[node.op.name for node in layer.anchors] for layer in (pair.a, pair.b)]
+    if mine and theirs and names[0] == names[1]:
+        if not np.allclose(mine, theirs, rtol=_HALF_ROUNDING):
+            yield f"A clamps this layer to {mine} and B to {theirs}"
 
 
 def _branches(subgraph: Subgraph, trace: Trace) -> list[Array]:
@@ -134,5 +152,6 @@ def unexercised(exam: Examination, lossy: bool) -> Iterator[Finding]:
         # Layers whose differences undo each other have no fault, and do not agree either.
         agrees = row.alone and (row.alone.steps or row.alone.relative <= _HALF_ROUNDING)
         if agrees and pair not in failed and pair.output.a is not pair.output.b:
-            for text in (*_constant_doubts(pair), *_branch_doubts(pair, exam, lossy)):
+            doubts = _constant_doubts(pair), _clamp_doubts(pair), _branch_doubts(pair, exam, lossy)
+            for text in chain(*doubts):
                 yield located(Finding("unknown", False, f"{text}.", fault=False), pair)

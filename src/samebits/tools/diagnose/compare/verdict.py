@@ -172,9 +172,11 @@ def far_apart(
 ) -> None:
     """Adds what follows if no layer is at fault, but the median `trial` has far outputs."""
     apart = signal_loss.score_departure(exam, trial, numbers.is_lossy)
-    if apart < TOO_FAR[numbers]:
-        return
     mismatched = {x.located.pair for x in evidence.mismatched if x.located}
+    if apart < TOO_FAR[numbers]:
+        if numbers is NumberFormat.INTEGERS:
+            evidence.faults += filter(None, [signal_loss.too_coarse(exam, trial, mismatched)])
+        return
     loss = signal_loss.signal_loss(exam, apart, _CAUSES.get(numbers, "unknown"), mismatched)
     if mismatched and not loss.is_sudden:
         text = "The outputs differ by more than rounding. From here on, the files spell the model "
