@@ -74,6 +74,13 @@ def test_cumulative_sums_of_halves_are_kept_in_float32():
     assert down[-1].tolist() == [3000, 3000] and across[-1].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize(("kind", "sign"), [("MAX", -1), ("MIN", 1)])
+def test_a_long_reduction_picks_the_same_zero_everywhere(kind, sign):
+    x = sign * np.random.default_rng(0).choice(np.float32([0.0, -0.0, 1, 2]), (203, 40))
+    (found,) = run(lambda x: [tosa.Reduce(kind, 0)(x)], x)
+    assert not found.any() and 0 < np.signbit(found).sum() < found.size
+
+
 @pytest.mark.parametrize("k", [1, 4, 7])
 def test_top_k_is_stable_and_puts_nan_above_numbers(k):
     x = np.array([[2, 0.0, np.nan, 2, -0.0, 9, np.nan]] * 2, "f4").T

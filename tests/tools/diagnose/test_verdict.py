@@ -52,6 +52,12 @@ class TestTheLastWord:
         report = diff(a, b, inputs={"x": x})
         assert report.verdict == "diverged" and "not reach the outputs on your own" in str(report)
 
+    @pytest.mark.parametrize(("gain", "found"), [(1, []), (300, [("fp16", True)])])
+    def test_an_overflow_of_float16_that_a_runtime_avoids(self, gain, found):
+        body = "p = Mul(x, x) m = ReduceMean(p) s = Sqrt(m) y = Div(x, s)"
+        model = onnx_model(f"(float16[16] x) => (float16[16] y) {{ {body} }}")
+        assert causes(diff(model, inputs={"x": (gain * BIAS).astype("f2")})) == found
+
 
 class TestCalibration:
     PIXELS = RNG.uniform(0, 255, (16, 3, 8, 8)).astype(np.float32)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array
+from samebits.ir import Array, DType
 from samebits.layers.lstm import Lstm
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import quantize
@@ -90,9 +90,21 @@ def _as_float16(x: Array, *_: Array) -> Array:
     return x.astype(np.float16).astype(x.dtype)
 
 
+def _overflows(c: CandidateNode) -> bool:
+    if c.node.output.dtype is not DType.FLOAT16 or c.node not in c.subgraph.nodes:
+        return False
+    nodes = c.subgraph.nodes[: c.subgraph.nodes.index(c.node) + 1]
+    y = c.replay.evaluate(replace(c.subgraph, nodes=nodes, output=c.node.output))
+    return bool(np.isinf(y).any() and np.isfinite(c.x).all())
+
+
 def fp16(c: CandidateNode) -> Iterator[Hypothesis]:
     if c.node.is_view or c.node.body or not c.node.output.dtype.is_float:
         return
+    if _overflows(c):
+        widened = tuple(replace(node, is_widened=True) for node in c.subgraph.nodes)
+        claim = "keeps this result in float32, where the file's float16 overflows"
+        yield Hypothesis(claim, replace(c.subgraph, nodes=widened))
     rounded = c.node
     for at, constant in c.node.constants.items():
         if constant.values.dtype.kind == "f":

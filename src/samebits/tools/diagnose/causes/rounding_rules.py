@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, get_args, get_type_hints
+from dataclasses import dataclass, replace
+from typing import get_args, get_type_hints
 
 import numpy as np
 
 from samebits import layers
 from samebits.errors import SamebitsError
-from samebits.ir import Array, Quantization, TensorType
+from samebits.ir import Array, Quantization, TensorType, interpret
 from samebits.layers import UNBOUNDED
 from samebits.numerics.profiles import PROFILES, Profile, Scaling
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
@@ -66,16 +66,8 @@ def _name(profile: Profile, field: str) -> str:
 
 def _run_recording(subgraph: Subgraph, stored: Sequence[Array]) -> tuple[Array, tuple[str, ...]]:
     """Runs the subgraph exactly, and also returns the profile's fields that its lowering read."""
-    relevant: dict[str, None] = {}
-
-    class Recording(Profile):
-        def __getattribute__(self, name: str) -> Any:
-            relevant[name] = None
-            return super().__getattribute__(name)
-
-    profile = Recording(**{f.name: getattr(subgraph.profile, f.name) for f in fields(Profile)})
-    result = subgraph.run_exact(stored, profile)
-    return result, tuple(name for name in relevant if name in _CHOICES)
+    graph, read = subgraph.lowered(subgraph.profile)
+    return interpret(graph, stored)[0], tuple(name for name in read if name in _CHOICES)
 
 
 def _alternatives(profile: Profile, relevant: Sequence[str]) -> Iterator[Profile]:

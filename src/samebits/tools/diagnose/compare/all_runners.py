@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from samebits.errors import BackendError
-from samebits.runners import RUNNERS, RunFailure, runners_for
+from samebits.runners import RUNNERS, RunFailure, Runner, runners_for
 from samebits.tools.diagnose.capture.inputs import TestInput
 from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec
 from samebits.tools.diagnose.compare.context import versions
@@ -53,6 +53,11 @@ def compare_all_runners(
             first = first or side
             outcomes.append(RunnerOutcome(runner.name, group, "identical"))
             continue
+        # Kernels that gave the same bits under other options have nothing more to show.
+        alike = (x for x in outcomes if _kernels(RUNNERS[x.runner]) == _kernels(runner))
+        if same := next((x for x in alike if x.group == group), None):
+            outcomes.append(replace(same, runner=runner.name))
+            continue
         reports.append(report := investigation.report())
         errors = [output.error for output in report.outputs]
         worst = max(errors, key=lambda error: error.relative, default=None)
@@ -63,6 +68,10 @@ def compare_all_runners(
     merged = _merged(reports, spec.file)
     merged = replace(merged, versions=versions(RUNNERS[x.runner] for x in ran))
     return replace(merged, notes=(*merged.notes, *notes), runners=tuple(outcomes))
+
+
+def _kernels(runner: Runner) -> tuple[str | None, str | None]:
+    return runner.package, runner.numerics
 
 
 def _summary(failure: RunFailure) -> str:

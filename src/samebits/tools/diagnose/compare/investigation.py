@@ -194,6 +194,8 @@ class Investigation:
         findings = ((s.call, x) for s in evidence.standing for x in s.findings)
         first = (x for call, x in findings if call is None or x.operator == "Lstm")
         is_open = self.screen.is_stateful and not any(x.proved for x in first)
+        # A runner that mishandles its state fails the replay of a layer that reads it.
+        is_open &= self.screen.mapping is not None or bool(exam.suspects)
         if is_open and (fault := state.internal_fault(exam, trial)):
             return Evidence([fault])
         if fault := state.unread_state(self.screen, self._plan.feedback, exam, trial):
@@ -215,7 +217,8 @@ class Investigation:
         threshold = verdict.TOO_FAR[self._numbers]
         is_far = median.departure >= threshold
         is_far = is_far and signal_loss.score_departure(exam, worst, lossy) >= threshold
-        return median if is_far or (lossy and signal_loss.too_coarse(exam, worst, ())) else None
+        has_steps = self._numbers is NumberFormat.INTEGERS
+        return median if is_far or (has_steps and signal_loss.too_coarse(exam, worst, ())) else None
 
     def _judge_drift(self, exam: Examination, median: Trial, evidence: Evidence) -> None:
         if evidence.faults:

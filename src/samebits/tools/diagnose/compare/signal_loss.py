@@ -91,6 +91,10 @@ def _share(error: ErrorStats | None) -> float:
     return 1.0 if error.snr is None else min(float(10 ** (-error.snr / 20)), 1)
 
 
+def loses_much(error: ErrorStats | None) -> bool:
+    return _share(error) >= _LOSES_MUCH
+
+
 @dataclass(frozen=True)
 class Loss:
     """Where most of the signal is lost. `share` is what that layer alone loses of its own.
@@ -138,7 +142,7 @@ def signal_loss(
     lasting = [
         (pair, row)
         for at, (pair, row) in enumerate(rows)
-        if _share(row.alone) >= _LOSES_MUCH
+        if loses_much(row.alone)
         and not any(_recovers(pair, *later, apart) for later in rows[at + 1 : at + 2])
     ]
     pair, row = lasting[0] if lasting else max(rows, key=lambda x: _share(x[1].alone))

@@ -177,6 +177,10 @@ def far_apart(
         if numbers is NumberFormat.INTEGERS:
             evidence.faults += filter(None, [signal_loss.too_coarse(exam, trial, mismatched)])
         return
+    if overflow := next((x for x in evidence.harmless if signal_loss.loses_much(x.error)), None):
+        evidence.harmless.remove(overflow)
+        evidence.faults.append(replace(overflow, fault=True))
+        return
     loss = signal_loss.signal_loss(exam, apart, _CAUSES.get(numbers, "unknown"), mismatched)
     if mismatched and not loss.is_sudden:
         text = "The outputs differ by more than rounding. From here on, the files spell the model "

@@ -120,7 +120,8 @@ class Constant:
 
             scale = np.broadcast_to(inner.scale, value.operands[0].shape)
             return Constant(moved, op.run(scale)[0], inner.origin)
-        stored = value.data if value.data is not None else run_exact([], [value], [], profile)[0]
+        if (stored := value.data) is None:
+            (stored,) = interpret(layers.lower(Graph.of([], [value]), profile), [])
         scale = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
         return Constant(lambda: dequantize(stored, value.type), scale, value)
 
@@ -143,13 +144,6 @@ class Constant:
             return self
         scale = np.broadcast_to(self.scale, self.values.shape)
         return replace(self, values=self.values.reshape(shape), scale=scale.reshape(shape))
-
-
-def run_exact(
-    inputs: Sequence[Value], outputs: Sequence[Value], stored: Sequence[Array], profile: Profile
-) -> list[Array]:
-    """Runs part of a model graph on stored values, bit for bit as `profile` defines it."""
-    return interpret(layers.lower(Graph.of(inputs, outputs), profile), stored)
 
 
 def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:

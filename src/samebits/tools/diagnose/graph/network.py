@@ -20,7 +20,7 @@ from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph.cells import spelled_out
 from samebits.tools.diagnose.graph.dequantized import Constant, limits_of
 from samebits.tools.diagnose.graph.nodes import Body, EditableNode, with_inner
-from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.graph.subgraphs import Lowerings, Subgraph
 
 _HALF_ERROR = 2.0**-9  # four roundings to float16, as a share of the value
 _SAMPLE = 256  # values of a constant that show whether it was float16
@@ -39,6 +39,7 @@ class EditableNetwork:
         self._factors = model.channel_factors() if model else {}
         self._stores_float16 = _stores_float16(self.graph)
         self._gated = _gated(self.graph)
+        self._loops: Lowerings = {}
         self.nodes: dict[Node, EditableNode] = {}
         self.readers: dict[Value, list[EditableNode]] = {x: [] for x in self.graph.parameters}
         for node in self.graph.nodes:
@@ -133,7 +134,8 @@ class EditableNetwork:
                 nodes.add(value.node)
                 pending += (x for x in value.node.inputs if x in self.readers)
         body = tuple(self.nodes[node] for node in sorted(nodes, key=lambda node: node.serial))
-        return Subgraph(tuple(sorted(inputs, key=lambda x: x.serial)), output, body, self.profile)
+        ordered = tuple(sorted(inputs, key=lambda x: x.serial))
+        return Subgraph(ordered, output, body, self.profile, self._loops)
 
     def boundaries(self) -> list[Value]:
         """The value at the end of each layer, after all that a converter might fuse into it."""

@@ -38,6 +38,7 @@ class EditableNode:
         expansion: the same node with a `body`, for a layer that otherwise runs as one.
         batch_norm, factors: what the file has after the node, and reading it has folded in.
         feeds_gates: whether its result is cut into the gates of a recurrent cell.
+        is_widened: whether a float16 result has the range of float32.
     """
 
     original: Node
@@ -55,6 +56,7 @@ class EditableNode:
     batch_norm: BatchNorm | None = None
     factors: Array | None = None
     feeds_gates: bool = False
+    is_widened: bool = False
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -186,7 +188,7 @@ class EditableNode:
             first, *others = compute(self.original, self.op, operands, profile)
         if first.size == (tensor := self.output.type).size:
             first = first.reshape(tensor.shape)
-        if tensor.dtype is DType.FLOAT16:  # nothing is rounded, but an overflow is no rounding
+        if tensor.dtype is DType.FLOAT16 and not self.is_widened:  # an overflow is no rounding
             first = np.where(abs(first) < _FLOAT16_OVERFLOW, first, first * np.inf)
         if self.after:
             first = self.after(first, operands[0])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 from samebits import layers, tosa
-from samebits.ir import Array, Node, Value
+from samebits.ir import Array, Graph, Node, Value, interpret
+from samebits.ir.regions import regions_of
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph import dequantized
@@ -22,14 +23,28 @@ from samebits.tools.diagnose.graph.nodes import (
 )
 
 
+class Lowering(NamedTuple):
+    """A TOSA graph, and the names that lowering it `read` from the profile, in order."""
+
+    graph: Graph
+    read: tuple[str, ...]
+
+
+Lowerings = dict[tuple[tuple[Value, ...], Value, Profile], Lowering]
+
+
 @dataclass(frozen=True, eq=False)
 class Subgraph:
-    """The nodes that compute `output` from `inputs`: usually one layer, and none for an input."""
+    """The nodes that compute `output` from `inputs`: usually one layer, and none for an input.
+
+    A network's subgraphs share `loops`, since a recurrent layer is slower to lower than to run.
+    """
 
     inputs: tuple[Value, ...]
     output: Value
     nodes: tuple[EditableNode, ...]
     profile: Profile
+    loops: Lowerings = field(default_factory=dict, repr=False)
 
     @property
     def results(self) -> list[Value]:
@@ -155,9 +170,26 @@ class Subgraph:
                 kept.append(node)
         return replace(self, nodes=tuple(kept[::-1]), output=value)
 
+    def lowered(self, profile: Profile) -> Lowering:
+        """The layers as they are in the file, with the rules of `profile`. Edits are ignored."""
+        if kept := self.loops.get(key := (self.inputs, self.output, profile)):
+            return kept
+        read: dict[str, None] = {}
+
+        class Recording(Profile):
+            def __getattribute__(self, name: str) -> Any:
+                read[name] = None
+                return super().__getattribute__(name)
+
+        recording = Recording(**{f.name: getattr(profile, f.name) for f in fields(Profile)})
+        graph = layers.lower(Graph.of(self.inputs, [self.output]), recording)
+        if any(regions_of(node.op) for node in graph.nodes):
+            self.loops[key] = Lowering(graph, tuple(read))
+        return Lowering(graph, tuple(read))
+
     def run_exact(self, stored: Sequence[Array], profile: Profile | None = None) -> Array:
-        """The exact bits of the layers as they are in the file. Edits to nodes are ignored."""
-        return dequantized.run_exact(self.inputs, [self.output], stored, profile or self.profile)[0]
+        """The exact bits that the file's layers give for stored values."""
+        return interpret(self.lowered(profile or self.profile).graph, stored)[0]
 
     def evaluate_exactly(self, inputs: Sequence[Array]) -> Array:
         """As `evaluate`, but quantises the inputs and uses `run_exact`."""

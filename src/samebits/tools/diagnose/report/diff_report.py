@@ -156,13 +156,10 @@ class DiffReport:
         failed = groups.pop(None, [])
         names = [" = ".join(x.runner for x in members) for members in groups.values()]
         for name, members in zip(names, groups.values()):
-            first, diverged = members[0], any(x.verdict == "diverged" for x in members)
-            verdict = "diverged" if diverged else first.verdict
-            detail = (
-                f"{verdict}: {first.error and first.error.in_full}"
-                if first.group or diverged
-                else ""
-            )
+            shown = next((x for x in members if x.verdict == "diverged"), members[0])
+            detail = "" if shown.verdict == "identical" else str(shown.verdict)
+            detail += f" under {shown.runner}" * (shown is not members[0])
+            detail += f": {shown.error.in_full}" if shown.group and shown.error else ""
             yield f"  {name:{max(map(len, names))}}  {detail}".rstrip(), "text"
         for outcome in failed:
             yield f"  {outcome.runner}: {outcome.failure}", "aside"
