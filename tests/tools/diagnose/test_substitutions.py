@@ -105,6 +105,19 @@ class TestPreprocessing:
         body = "m = Mul(x, two) s = Sub(m, one)\n" + conv("h", "s", "w1", "b") + LAST
         b = image_model(body, one=np.float32(1), two=np.float32(2))
         assert_named(self.SOUND, b, "preprocessing", "h", "x × 2 - 1")
+        assert (
+            "has no Mul with 2, and has no Sub with 1" in diff(b, self.SOUND).faults[0].explanation
+        )
+
+    def test_before_a_quantiser_that_generated_data_must_not_saturate(self):
+        scaled = "m = Mul(x, two) s = Sub(m, one) "
+        rounded = "q = QuantizeLinear(s, step, zero) d = DequantizeLinear(q, step, zero)\n"
+        numbers = {"one": np.float32(1), "two": np.float32(2), "step": np.float32(1 / 255)}
+        body = scaled + rounded + conv("h", "d", "w1", "b") + LAST
+        b = image_model(body, zero=np.uint8(0), **numbers)
+        assert [(x.cause, x.proved) for x in diff(self.SOUND, b).faults] == [
+            ("preprocessing", True)
+        ]
 
     def test_folded_into_the_first_layer(self):
         scales, shifts = np.float32([[2, 3, 4, 5], [1, 2, 0.5, 3]]).reshape(2, 4, 1, 1)

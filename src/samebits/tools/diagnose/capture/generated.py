@@ -15,6 +15,7 @@ from samebits.layers import UNBOUNDED, Bounds
 from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
 from samebits.tools.diagnose.graph.input_mapping import is_numeric, tensor_type
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _SHORTEST_SMOOTH_AXIS = 8  # shorter ones hold channels, or a batch
 _SIGMAS = 2.5  # how many standard deviations of the data fit between its mean and a range's end
@@ -57,17 +58,39 @@ SEARCHING = tuple(
 )
 
 
-def first_quantization(network: EditableNetwork | None, name: str) -> Value | None:
-    """An input if it is quantised, or else the tensor that it is first quantised to."""
-    value = network and network.graph.inputs.get(name)
-    while network and value:
-        if value.quantization:
-            return value
-        readers = network.readers[value]
-        if not readers or not (readers[0].is_view or isinstance(readers[0].op, layers.Quantize)):
-            break
-        value = readers[0].output
-    return None
+@dataclass(frozen=True)
+class QuantizedInput:
+    """The `tensor` that an input is first quantised to, and the `steps` that lead to it.
+
+    Those only rearrange, scale and shift it, and there are none if the input itself is quantised.
+    """
+
+    tensor: Value
+    steps: Subgraph
+
+    @staticmethod
+    def of(network: EditableNetwork | None, name: str) -> QuantizedInput | None:
+        value = network and network.graph.inputs.get(name)
+        while network and value:
+            if value.quantization:
+                return QuantizedInput(value, network.subgraph(value, ()))
+            node = next(iter(network.readers[value]), None)
+            is_scaled = (
+                node and node.is_affine and not (node.op.name == "Div" and 0 in node.constants)
+            )
+            is_step = node and (node.is_view or node.only_rounds or is_scaled)
+            value = node.output if node and is_step else None
+        return None
+
+    @property
+    def bounds(self) -> Bounds:
+        """The values of the input that saturate no part of the tensor."""
+        steps, (x,) = self.steps.unclamped(self.steps.nodes), self.steps.inputs
+        shift, one = (steps.evaluate([np.full(x.shape, at, np.float32)]) for at in (0, 1))
+        moved = one != shift
+        ends = [(end - shift)[moved] / (one - shift)[moved] for end in limits_of(self.tensor.type)]
+        low, high = np.minimum(*ends).max(initial=-np.inf), np.maximum(*ends).min(initial=np.inf)
+        return Bounds(float(low), float(high))
 
 
 def index_readers(graph: Graph, name: str) -> Iterator[Node]:
@@ -117,8 +140,8 @@ class InputRole:
         """`uses` has each graph that takes the input, and its name there."""
         bounds, indices = UNBOUNDED, None
         for network, name in uses:
-            if quantized := first_quantization(network, name):
-                bounds = bounds.then(limits_of(quantized.type))
+            if quantized := QuantizedInput.of(network, name):
+                bounds = bounds.then(quantized.bounds)
             elif info.dtype.itemsize >= 4:
                 indices = indices or _indices(network.checked, name)
         return InputRole(info, shape, bounds, indices)

@@ -72,7 +72,8 @@ def _transformed(
     if is_shifted:
         negative = bool(np.all(shifts < 0))
         formula += f" {'+-'[negative]} {_listed(-shifts if negative else shifts)}"
-    claim = "" if formula == "x" else f"computes on {formula} where the other has the input x"
+    given = "x, the input as it has prepared it" if _steps(c.subgraph) else "the input x"
+    claim = "" if formula == "x" else f"computes on {formula} where the other has {given}"
     if not folded:
         return c.edit(claim, before=lambda x: x * factor + offset)
     weights = c.weights.values
@@ -97,6 +98,8 @@ def preprocessing(c: CandidateNode) -> Iterator[Hypothesis]:
     if not _is_input(c.node.inputs[0]) or c.x.dtype.kind != "f" or not c.x.ndim:
         return
     steps = _steps(c.subgraph), _steps(c.replay.other)
+    if not c.same_file and steps[0] and not steps[1]:  # says it more plainly than their inverse
+        yield from _with_other_steps(c)
     few = [at for at, size in enumerate(c.x.shape) if 1 < size <= _MAX_CHANNELS]
     axis = c.x.ndim - 1 if c.node.is_linear or not few else few[-1]
     op = c.node.op
@@ -106,5 +109,5 @@ def preprocessing(c: CandidateNode) -> Iterator[Hypothesis]:
             for found in _fitted(c, axis, count, folded):
                 # Steps that only one file has are evidence, and not just numbers that fit.
                 yield found._replace(fitted=c.same_file or len(steps[0]) == len(steps[1]))
-    if not c.same_file:
+    if not c.same_file and steps[1]:
         yield from _with_other_steps(c)

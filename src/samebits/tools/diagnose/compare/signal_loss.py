@@ -9,7 +9,8 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import Value
-from samebits.tools.diagnose.capture.generated import first_quantization
+from samebits.tools.diagnose.capture.generated import QuantizedInput
+from samebits.tools.diagnose.capture.sides import ModelRun
 from samebits.tools.diagnose.causes.table import FIXES
 from samebits.tools.diagnose.compare.differences import measure
 from samebits.tools.diagnose.compare.findings import located
@@ -172,6 +173,14 @@ def ranges_of(pair: LayerPair) -> str:
     return "".join(f" {letter} holds {text}." for letter, text in ranges if text)
 
 
+def _rounded_to(side: ModelRun, name: str) -> Value | None:
+    """The tensor that holds an input's own values, with one scale."""
+    found = QuantizedInput.of(side.network, name)
+    if not found or any(node.computes for node in found.steps.nodes):
+        return None
+    return found.tensor if limits_of(found.tensor.type) != layers.UNBOUNDED else None
+
+
 def lost_inputs(screen: Screen, trial: Trial) -> Iterator[Finding]:
     """The inputs whose values do not survive one side's quantisation."""
     for match in screen.mapping or ():
@@ -179,11 +188,7 @@ def lost_inputs(screen: Screen, trial: Trial) -> Iterator[Finding]:
         if stored.dtype.kind != "f" and not match.a.quantization:
             continue
         x = dequantize(stored, tensor_type(match.a, stored.shape))
-        uses = (screen.a, match.a), (screen.b, match.b)
-        values = [first_quantization(side.network, info.name) for side, info in uses]
-        values = [
-            v if v and v.quantization and v.quantization.axis is None else None for v in values
-        ]
+        values = [_rounded_to(screen.a, match.a.name), _rounded_to(screen.b, match.b.name)]
         kept = [dequantize(quantize(x, v.type), v.type) if v else x for v in values]
         if (lost := departure(kept[0], kept[1])) < _INPUT_LOSS or not np.isfinite(x).all():
             continue
