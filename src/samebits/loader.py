@@ -24,6 +24,7 @@ from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
+from samebits.formats.staging import staged
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
@@ -60,6 +61,9 @@ def _content_of(model: ModelSource) -> bytes:
 
 class Source:
     """A model and its numerics profile. With the input shapes, they decide the output bits."""
+
+    is_stage = False
+    """Whether a session cut it from a larger model, and so will cut it further if need be."""
 
     def __init__(self, model: ModelSource, numerics: str | None = None):
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
@@ -150,11 +154,15 @@ class Source:
         shapes: Mapping[str, Shape],
         constants: Mapping[str, Array],
         symbols: Symbols | None = None,
+        in_stages: bool = False,
     ) -> Recipe:
-        """A size in `shapes`, or in a constant that holds objects, may be one of `symbols`."""
+        """A size in `shapes`, or in a constant that holds objects, may be one of `symbols`.
+
+        With `in_stages`, the graph may have padded outputs, and then their counts.
+        """
         digest = hashlib.sha256(self.digest() + self.profile.name.encode())
         model_key, ranges = digest.hexdigest(), symbols and list(map(symbols.text, symbols.guards))
-        digest.update(repr((sorted(shapes.items()), ranges)).encode())
+        digest.update(repr((sorted(shapes.items()), ranges, in_stages)).encode())
         for name, x in sorted(constants.items()):
             content = repr(x.tolist()).encode() if x.dtype == object else x.tobytes()
             digest.update(repr((name, x.dtype, x.shape)).encode() + content)
@@ -162,7 +170,9 @@ class Source:
             digest.update(self.model.fingerprint(shapes, constants).encode())
 
         def lower() -> Graph:
-            graph = self.to_tosa(self.model.read(shapes, constants))
+            with staged(in_stages and self.model.can_be_staged):
+                graph = self.model.read(shapes, constants)
+            graph = self.to_tosa(graph)
             if symbols:
                 self._set_aside()
             return graph

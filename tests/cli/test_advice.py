@@ -95,12 +95,15 @@ def test_what_advice_may_name_exists():
 @pytest.fixture(autouse=True)
 def models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, operator in (("standard", "NonZero"), ("custom", "my.domain.Bend")):
-        graph = f"(float[2] x) => (int64[1, N] y) {{y = {operator}(x)}}"
-        Path(f"{name}.onnx").write_bytes(onnx_model(graph))
-    x, y = tensor("bool", [100]), tensor("int64", [1, 1])
-    for name, operator in (("standard", "WHERE"), ("custom", "Bend")):
-        Path(f"{name}.tflite").write_bytes(tflite_model(op(operator, [x], y)))
+    graphs = {
+        "standard": "text = Cast<to=8>(x) y = Cast<to=1>(text)",
+        "custom": "y = my.domain.Bend(x)",
+    }
+    for name, nodes in graphs.items():
+        Path(f"{name}.onnx").write_bytes(onnx_model(f"(float[2] x) => (float[2] y) {{{nodes}}}"))
+    x, y = tensor("float32", [2]), tensor("float32", [2])
+    for name, operator in (("standard", "STABLEHLO_ADD"), ("custom", "Bend")):
+        Path(f"{name}.tflite").write_bytes(tflite_model(op(operator, [x, x], y)))
     np.save("x.npy", np.ones((1, 2), "f4"))
 
 

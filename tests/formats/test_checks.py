@@ -196,10 +196,12 @@ def test_a_tosa_file_checks_its_indices_and_divisors():
 
 def test_a_part_of_a_split_model_checks_too():
     model = onnx_model(
-        "(float[4] x) => (float[1, ?] y) { at = NonZero(x) y = Gather(table, at) }",
+        """(float[4] x) => (float[1, ?] y) {
+            half = Cast<to=16>(x) back = Cast<to=1>(half) at = NonZero(back) y = Gather(table, at)
+        }""",
         table=np.float32([5, 6, 7]),
     )
-    with pytest.warns(SamebitsWarning, match="NonZero"):
+    with pytest.warns(SamebitsWarning, match="Cast"):
         session = Session(model, backend="reference", fallback=True)
     with rejects("y", 3):
         session.run({"x": np.float32([0, 1, 0, 1])})

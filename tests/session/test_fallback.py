@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from samebits import BackendError, SamebitsWarning, Session, UnsupportedError, onnx_backend
+from samebits.formats.onnx import registry
 from samebits.formats.onnx.reader import parse_proto
 from samebits.formats.tflite.call import READERS
 from samebits.runners.litert import LiteRt
@@ -28,6 +29,13 @@ PICKING = onnx_model(
     }""",
     first=[0],
 )
+
+
+@pytest.fixture(autouse=True)
+def _without_selection(monkeypatch):
+    """These operators stand for any that samebits lacks, since their shapes vary the most."""
+    for name in ("Compress", "NonZero", "Unique"):
+        monkeypatch.delitem(registry.READERS, name)
 
 
 def operators(session):

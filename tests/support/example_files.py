@@ -15,8 +15,8 @@ CLASSIFIER = """(float[1,3,16,16] image) => (float[1,3] scores) {
 VOICE = """(float[1,N] input, float[2,B,128] state, int64 sr)
     => (float[1,1] voice, float[2,B,128] next) {
     voice = ReduceMean(input)  rate = Cast<to = 1>(sr)  next = Div(state, rate) }"""
-DETECTOR = """(float[1,8,4] boxes, float[1,1,8] scores) => (int64[N,3] kept) {
-    [nms] kept = NonMaxSuppression(boxes, scores, most) }"""
+DETECTOR = """(float[1,2,8,8] features) => (float[1,2,2,2] pooled) {
+    [pool] pooled = MaxRoiPool<pooled_shape = [2, 2]>(features, regions) }"""
 
 
 def write_example_files(folder):
@@ -38,7 +38,7 @@ def write_example_files(folder):
         **dict.fromkeys(["kws.tflite", "classify.tflite"], spotter),
         "dtln.tflite": tflite_model(op("RNN", [*operands, state], cleaned)),
         "vad.onnx": onnx_model(VOICE),
-        "detector.onnx": onnx_model(DETECTOR, most=[3]),
+        "detector.onnx": onnx_model(DETECTOR, regions=np.float32([[0, 1, 1, 6, 6]])),
         "labels.txt": "\n".join(CLASSES).encode(),
     }
     for name, content in files.items():

@@ -206,8 +206,22 @@ class RandomChain(Draws):
                 lambda: tosa.ArgMax(axis, ignore_nan)(x),
                 lambda: tosa.CumSum(axis)(x),
                 lambda: self.pick(top_k.apply(x)),
+                lambda: self.selection(x),
             ]
         )()
+
+    def selection(self, x):
+        if self.chance(0.5):
+            mask = x if x.dtype is DType.BOOL else self.comparison(x)
+            return tosa.add(*tosa.Positions().apply(tosa.reshape(mask, [-1])))
+        x = tosa.cast(x, DType.FLOAT32)
+        scores = tosa.reshape(x, (1, -1, x.shape[-1]))
+        boxes = self.input((1, x.shape[-1], 4), x.dtype)
+        usual = self.rng.random(boxes.shape, np.float32) + np.float32([0, 0, 0.8, 0.8])
+        is_usual = self.rng.random(boxes.shape) < 0.9
+        self.arrays[boxes] = np.where(is_usual, usual, self.arrays[boxes])
+        limit = constant(self.pick([0, 0.3, 0.5]), x.dtype)
+        return tosa.Suppress()(boxes, scores, limit, constant(self.pick([3, 99]), DType.INT32))
 
     def product(self, x):
         rows = tosa.reshape(x, (1, -1, x.shape[-1] if x.rank > 1 else 1))

@@ -85,11 +85,11 @@ class Executable(ABC):
     def reset(self) -> None:
         """Return to the initial state."""
 
-    def set_seed(self, seed: int) -> None:
-        """Choose the random numbers, until the next `reset`."""
+    def set_seed(self, seed: int, runs: int = 0) -> None:
+        """Choose the random numbers, as if `runs` had drawn theirs, until the next `reset`."""
         if self.signature.is_random:
             first, *others = map(np.array, self.get_state())
-            first.view(np.uint8)[:8] = np.array([seed], np.uint64).view(np.uint8)
+            first.view(np.uint8)[:16] = np.array([seed, runs], np.uint64).view(np.uint8)
             self.set_state([first, *others])
 
     @abstractmethod

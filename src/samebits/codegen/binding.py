@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from samebits import tosa
 from samebits.codegen.loops import PARALLEL_COST, aligned
 from samebits.codegen.memory import ARENA, MemoryBlock
 from samebits.codegen.program import Instruction, Launch, Program
 from samebits.errors import support
 from samebits.ir.polynomials import Polynomial
-from samebits.ir.sizes import at_least, polynomial_of
+from samebits.ir.sizes import at_least, may_be_zero, polynomial_of
 from samebits.ir.symbols import OPERATIONS, Symbols
 
 Row = tuple[str, int, int]
@@ -112,7 +113,9 @@ class Binding:
         """The count of work items, and whether threads should share them."""
         if not isinstance(instruction, Launch):
             return self.zero, self.zero
-        work = instruction.kernel.work
+        work, root = instruction.kernel.work, instruction.group.root
+        if may_be_zero(size := root.outputs[0].type.size) and not isinstance(root.op, tosa.Check):
+            work *= at_least(size, 1)
         is_shared = at_least(work, 2) * at_least(instruction.cost, PARALLEL_COST)
         return self.table.slot(work), self.table.slot(is_shared)
 

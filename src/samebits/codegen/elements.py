@@ -14,13 +14,13 @@ from functools import singledispatch
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
+from samebits.codegen.fusion import Group, may_join_nothing
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Builder
 from samebits.codegen.ranges import Ranges
 from samebits.codegen.rescale import NarrowRescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
-from samebits.ir.sizes import surely_equal, surely_le, varies
+from samebits.ir.sizes import is_zero, surely_equal, surely_le, varies
 from samebits.numerics.ranges import Range
 from samebits.numerics.scalar import Expr, const, select
 from samebits.passes.tensor_ranges import channel_bounds
@@ -81,7 +81,8 @@ def element(op: Op, tensors: Elements, node: Node, at: Position) -> Expr:
 
 
 def has_element(node: Node) -> bool:
-    return element.dispatch(type(node.op)) is not element.dispatch(object)
+    is_registered = element.dispatch(type(node.op)) is not element.dispatch(object)
+    return is_registered and not may_join_nothing(node)
 
 
 def replaced(at: Position, axis: int, index: Index) -> Position:
@@ -158,7 +159,7 @@ def read_padded(tensors: Elements, x: Value, at: Sequence[Index], fill: Expr | f
     """`fill` outside the tensor. The load itself is clamped, since `select` computes both."""
     fill = fill if isinstance(fill, Expr) else const(fill, x.dtype)
     outside = (surely_le(i.high, -1) or surely_le(size, i.low) for i, size in zip(at, x.shape))
-    if not x.type.size or any(outside):
+    if is_zero(x.type.size) or any(outside):
         return fill
     return select(inside(at, x.shape), tensors.read(x, [*map(Index.clamped, at, x.shape)]), fill)
 

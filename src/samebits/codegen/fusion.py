@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from samebits import tosa
 from samebits.ir import Graph, Node, Value
 from samebits.ir.rewrite import rewrite
-from samebits.ir.sizes import surely_same, typical
+from samebits.ir.sizes import may_be_zero, surely_same, typical
 
 MAX_GROUP = 48  # nodes; keeps expressions shallow, and compile time linear
 MAX_JOINED = 64  # operands of one CONCAT
@@ -46,8 +46,15 @@ class Group:
         return "+".join(dict.fromkeys(node.op.name for node in self.all_nodes))
 
 
+def may_join_nothing(node: Node) -> bool:
+    """Such a CONCAT has a kernel for each operand, since no load from an empty one is safe."""
+    axis = node.op.axis if isinstance(node.op, tosa.Concat) else None
+    return axis is not None and any(may_be_zero(x.shape[axis]) for x in node.inputs)
+
+
 def is_loop_free(node: Node) -> bool:
-    return isinstance(node.op, tosa.Elementwise | tosa.Movement | tosa.Sizes | tosa.Iota)
+    kinds = tosa.Elementwise | tosa.Movement | tosa.Sizes | tosa.Iota
+    return isinstance(node.op, kinds) and not may_join_nothing(node)
 
 
 def split_wide_joins(graph: Graph) -> Graph:

@@ -156,7 +156,7 @@ class Index(_Structural):
             if surely_le(tail.high, (carry + 1) * unit - 1):
                 high, low = divmod(head + carry, divisor // unit)
                 return whole + high, low * unit + tail - carry * unit
-        quotient = Derived("div", rest, divisor, 0, rest.high // divisor)
+        quotient = Derived("div", rest, divisor, 0, rest.high // maximum(divisor, 1))
         return whole + Index.of(quotient), Index.of(Derived("mod", rest, divisor, 0, divisor - 1))
 
     def _multiples_below(self, divisor: int) -> int:
@@ -165,7 +165,7 @@ class Index(_Structural):
             for count in (whole_part(self.low, divisor), 0):
                 if surely_le(count * divisor, self.low):
                     return count
-        return self.low // divisor
+        return self.low // maximum(divisor, 1)  # no element is computed if it is 0
 
     def __floordiv__(self, divisor: int) -> Index:
         return divmod(self, divisor)[0]

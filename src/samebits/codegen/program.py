@@ -21,7 +21,7 @@ from samebits.codegen.repeats import identify
 from samebits.errors import Requirement
 from samebits.ir import Array, Graph, Node, Value
 from samebits.ir.rewrite import with_formulas_as_nodes
-from samebits.ir.sizes import structure, typical
+from samebits.ir.sizes import is_zero, structure, typical
 
 
 class Target(ABC):
@@ -203,7 +203,7 @@ class _Scheduler:
         return blocks[value]
 
     def copy(self, like: Value, source: MemoryBlock, destination: MemoryBlock) -> None:
-        if source is not destination and like.type.size:
+        if source is not destination and not is_zero(like.type.size):
             flat = Value(like.type.with_shape([like.type.size]))
             node = Node(tosa.Reshape(flat.shape), [flat], [flat.type])
             self.launch(Group(node, [node]), {flat: source, node.output: destination}, {})

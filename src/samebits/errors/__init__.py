@@ -17,6 +17,10 @@ class UnsupportedError(SamebitsError):
     """The model is valid, but uses something that samebits cannot run exactly."""
 
 
+class TooLargeError(UnsupportedError):
+    """A tensor passes samebits's limit on the number of elements."""
+
+
 class InputError(SamebitsError):
     """An argument or an input tensor does not fit the model."""
 

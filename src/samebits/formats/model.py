@@ -14,7 +14,9 @@ from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
 from samebits.formats.interface import ModelInterface
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
+from samebits.formats.refusals import RefusedError
 from samebits.formats.snapshot import Snapshot
+from samebits.formats.staging import ONLY_SESSIONS, is_staged
 from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
 
 if TYPE_CHECKING:
@@ -64,6 +66,8 @@ class Model(ModelInterface, ABC):
     """Whether a dump may identify a tensor by its position in `tensor_names`."""
     can_add_outputs: ClassVar[bool] = False
 
+    can_be_staged: bool = False
+    """Whether `partitioner` can cut the model between any two nodes, and loses no state."""
     signatures: Sequence[SignatureKeys] = ()
     other_signatures: Mapping[str, int] = {}
     """The signatures that run another graph than the first, and the position of that graph."""
@@ -126,6 +130,11 @@ class Model(ModelInterface, ABC):
                     "Export it with fixed shapes.",
                 )
             raise
+        except RefusedError as refusal:
+            if is_staged() or not (refusal.waiting and self.can_be_staged):
+                raise
+            parts = str(refusal).rpartition("\n")[0]
+            raise RefusedError(f"{parts}\n{ONLY_SESSIONS}", refusal.locations) from None
         refuse_failing_constants(graph.nodes)
         return graph
 
@@ -151,7 +160,7 @@ class Model(ModelInterface, ABC):
     # The rest works on the file itself, for the commands that need more than its graph.
 
     def partitioner(self) -> Partitioner | None:
-        """For `--fallback`. None if no other runtime could run the nodes that samebits refuses."""
+        """For stages and `--fallback`. None if the file cannot be cut into smaller ones."""
         return None
 
     def copy_metadata_to(self, tflite: bytes) -> tuple[bytes, list[str]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class SourceNode:
     """`inputs` leaves out the file's constants, and its `variables`, which hold state between runs.
 
     `locations` are the names under which `Refusals` reports this node and those nested in it.
+    If it `counts`, the data decides the shape of a result. If it `is_repeated`, each stage that
+    reads its results computes them again.
     """
 
     position: int
@@ -21,6 +23,24 @@ class SourceNode:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     variables: tuple[str, ...] = ()
+    counts: bool = False
+    is_repeated: bool = False
+
+
+class Branch(NamedTuple):
+    """One side of an If as a model. `inputs` maps its names to those outside it."""
+
+    file: Partitioner
+    inputs: Mapping[str, str]
+    outputs: Sequence[str]
+
+
+class Choice(NamedTuple):
+    """An If. The first of the `operands` is the condition, which indexes `branches`."""
+
+    operands: Sequence[str]
+    results: Sequence[str]
+    branches: Sequence[Branch]
 
 
 class Partitioner(ABC):
@@ -30,8 +50,15 @@ class Partitioner(ABC):
     """The name of that runtime's runner."""
     nodes: Sequence[SourceNode]
     """In order of execution."""
-    opaque: Container[str]
-    """The tensors of types that no back end can hold."""
+
+    @property
+    @abstractmethod
+    def opaque(self) -> Container[str]:
+        """The tensors of types that no back end can hold."""
+
+    @abstractmethod
+    def choice(self, node: SourceNode) -> Choice | None:
+        """The node's branches, if it is an If."""
 
     @abstractmethod
     def extract(

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from samebits.errors import InvalidModelError, UnsupportedError, support
+from samebits.errors import InvalidModelError, TooLargeError, UnsupportedError, support
+from samebits.formats.staging import DataSizeError, is_staged
 from samebits.ir import sources
 
 
@@ -21,11 +22,21 @@ class NodeBudget:
 
 
 class RefusedError(UnsupportedError):
-    """Everything unsupported in a graph: `locations` lists the source nodes for each feature."""
+    """Everything unsupported in a graph: `locations` lists the source nodes for each feature.
 
-    def __init__(self, message: str, locations: Mapping[str, Sequence[str]] | None = None):
+    `waiting` lists the nodes too, if all of them need only a size that the data decides.
+    `too_large` are the features that are a tensor past the limit.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        locations: Mapping[str, Sequence[str]] | None = None,
+        waiting: Sequence[str] = (),
+        too_large: Sequence[str] = (),
+    ):
         super().__init__(message)
-        self.locations = locations or {}
+        self.locations, self.waiting, self.too_large = locations or {}, waiting, too_large
 
 
 class Refusals:
@@ -33,6 +44,8 @@ class Refusals:
 
     def __init__(self) -> None:
         self.locations: dict[str, list[str]] = {}
+        self._waiting: set[str] = set()  # features, as are these:
+        self._too_large: list[str] = []
 
     def add(self, feature: str, location: str) -> None:
         self.locations.setdefault(feature, []).append(location)
@@ -46,8 +59,14 @@ class Refusals:
         except RefusedError as nested:
             for feature, locations in nested.locations.items():
                 self.locations.setdefault(feature, []).extend(locations)
+            self._waiting.update(nested.locations if nested.waiting else ())
+            self._too_large += nested.too_large
         except UnsupportedError as error:
-            self.add(f"{operator} with {error}", location)
+            self.add(feature := f"{operator} with {error}", location)
+            if isinstance(error, DataSizeError):
+                self._waiting.add(feature)
+            elif isinstance(error, TooLargeError):
+                self._too_large.append(feature)
         except InvalidModelError as error:
             raise type(error)(f"{operator} node {location!r} is invalid: {error}") from None
 
@@ -60,10 +79,13 @@ class Refusals:
     ) -> None:
         if not self.locations:
             return
+        lasting = {x: at for x, at in self.locations.items() if x not in self._waiting}
+        found = lasting if lasting and is_staged() else self.locations
         lines = [
             f"  {feature}, at {locations[0]!r}"
             + (f" and {len(locations) - 1} more" if locations[1:] else "")
-            for feature, locations in self.locations.items()
+            for feature, locations in found.items()
         ]
         message = "\n".join(["the model has unsupported parts:", *lines, next_step])
-        raise RefusedError(message, self.locations)
+        waiting = [] if lasting else [at for locations in found.values() for at in locations]
+        raise RefusedError(message, found, waiting, self._too_large)

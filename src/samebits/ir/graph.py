@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InvalidModelError
-from samebits.ir.sizes import varies
+from samebits.ir.sizes import hint, may_be_zero, minimum, varies
 from samebits.ir.types import Array, DType, Quantization, Shape, TensorType
 
 MAX_SHAPE_ELEMENTS = 64  # a tensor that determines a shape is small; a larger one is data
@@ -227,6 +227,8 @@ class Op:
     NAME: ClassVar[str] = ""
     OPAQUE: ClassVar[bool] = False
     """Whether no pass that decides bits moves a transpose past it, or merges it with another."""
+    SERVES_EMPTY: ClassVar[bool] = False
+    """Whether one node may serve sizes of 0 and others. No kernel runs if its result is empty."""
 
     @property
     def name(self) -> str:
@@ -277,13 +279,28 @@ class Op:
             operands = ", ".join(str(value.type.plain) for value in inputs)
             raise InvalidModelError(f"{self.name} of {operands}: {error}") from None
         results = [inferred] if isinstance(inferred, TensorType) else inferred
-        if not any(result.size for result in results):
+        if self._serves_empty([value.type for value in inputs], results):
+            folded = self.fold(inputs, results) if all(x.is_constant for x in inputs) else None
+            return Node(self, inputs, results).outputs if folded is None else tuple(folded)
+        # Asking of every axis leaves guards which tell code generation that none is 0.
+        if False not in [0 in result.shape for result in results]:
             return tuple(map(_empty, results))
-        if all(value.is_constant or 0 in value.shape for value in inputs):
+        if False not in [0 in value.shape or value.is_constant for value in inputs]:
             known = [value if value.is_constant else _empty(value.type) for value in inputs]
             if (folded := self.fold(known, results)) is not None:
                 return tuple(folded)
         return Node(self, inputs, results).outputs
+
+    def required(self, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        """The operands that must have elements whenever the result has, for a kernel to run."""
+        return operands
+
+    def _serves_empty(self, operands: Sequence[TensorType], results: Sequence[TensorType]) -> bool:
+        """Where a size may be 0, this guards only what `required` says."""
+        sizes = [x.size for x in (*operands, *results)]
+        if not (self.SERVES_EMPTY and any(map(may_be_zero, sizes)) and all(map(hint, sizes))):
+            return False
+        return all(x.size >= minimum(results[0].size, 1) for x in self.required(operands))
 
     def __call__(self, *inputs: Value) -> Value:
         (result,) = self.apply(*inputs)
@@ -293,6 +310,8 @@ class Op:
 class PerElement(Op):
     """A base for operators that treat every position alike, and so work in any layout."""
 
+    SERVES_EMPTY = True
+
     def permuted(self, perm: Shape) -> Op | None:
         return self
 
@@ -300,6 +319,7 @@ class PerElement(Op):
 class AlongAxis(Op):
     """A base for operators that work along one `axis`, and treat the other axes alike."""
 
+    SERVES_EMPTY = True
     axis: int
 
     def permuted(self, perm: Shape) -> Op | None:

@@ -215,6 +215,21 @@ def surely_le(a: int, b: int) -> bool:
     return gap.symbols.proves(gap.polynomial) if isinstance(gap, Symbolic) else gap >= 0
 
 
+def may_be_zero(size: int) -> bool:
+    """Whether it is positive in the call being compiled for, but perhaps not in others."""
+    return (
+        isinstance(size, Symbolic)
+        and hint(size) > 0
+        and bounds(size)[0] < 1
+        and not surely_le(1, size)
+    )
+
+
+def is_zero(size: int) -> bool:
+    """`size == 0`, for a shortcut that code which serves empty tensors can do without."""
+    return not may_be_zero(size) and size == 0
+
+
 def surely_equal(a: int, b: int) -> bool:
     gap = b - a
     return surely_le(0, gap) and surely_le(gap, 0) if isinstance(gap, Symbolic) else gap == 0

@@ -12,8 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from samebits.errors import InvalidModelError, SizeLimitError, UnsupportedError, require, support
-from samebits.ir.sizes import as_size, hint, varies
+from samebits.errors import (
+    InvalidModelError,
+    SizeLimitError,
+    TooLargeError,
+    UnsupportedError,
+    require,
+    support,
+)
+from samebits.ir.sizes import as_size, hint, maximum, varies
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -171,12 +178,10 @@ class TensorType:
         if not all(size >= 0 for size in shape):
             raise InvalidModelError(f"the shape {list(shape)} has a negative size")
         support(len(shape) <= MAX_RANK, f"a tensor of rank {len(shape)} (the limit is {MAX_RANK})")
-        if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+        if math.prod(maximum(size, 1) for size in shape) > MAX_ELEMENTS:
             sizes = list(map(hint, shape))
             tensor = f"a tensor of shape {sizes} (the limit is {MAX_ELEMENTS} elements)"
-            raise (
-                SizeLimitError(f"it needs {tensor}") if varies(shape) else UnsupportedError(tensor)
-            )
+            raise (SizeLimitError(f"it needs {tensor}") if varies(shape) else TooLargeError(tensor))
         if (q := self.quantization) is not None:
             require(q.dtype is self.dtype, f"{self.dtype} data has a {q.dtype} zero point")
             require(

@@ -1,4 +1,4 @@
-"""`Session`: a model, ready to run. The module `fallback` implements the option of that name."""
+"""`Session`: a model, ready to run. `stages` and `fallback` cut a model into several."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ from samebits.errors import (
 )
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import RefusedError
+from samebits.formats.staging import with_counted_axes, without_padding
 from samebits.inputs.checking import checked_constants, checked_inputs, listed, unfrozen_inputs
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import ModelSource, Source
@@ -42,6 +44,7 @@ from samebits.session.specialization import Specialization, with_resized_axes
 
 if TYPE_CHECKING:
     from samebits.session.fallback import Fallback, SplitModel
+    from samebits.session.stages import StagedModel
 
 log = logging.getLogger("samebits")
 
@@ -85,7 +88,7 @@ class Session:
     ):
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
             raise InputError(f"the seed is {seed!r}. Pass a whole number from 0 to 2**64 - 1.")
-        self._seed = seed
+        self._seed, self._runs = seed, 0
         if threads is not None and threads not in range(1, MAX_THREADS + 1):
             raise InputError(f"threads is {threads!r}. Pass a number from 1 to {MAX_THREADS}.")
         self._backend = backend_named(backend, allow_flush)
@@ -106,7 +109,9 @@ class Session:
         self._split: SplitModel | None = None
         options: dict[str, Any] = {"backend": backend, "threads": threads, "seed": seed}
         options |= {"numerics": source.profile.name, "allow_flush": allow_flush}
-        self._open_partition = partial(Session, **options) if fallback else None
+        self._open_part, self._may_fall_back = partial(Session, **options), fallback
+        self._stages: StagedModel | None = None
+        self._has_fixed_shapes = False
 
         self._constants = checked_constants(interface, constants or {})
         self.inputs = unfrozen_inputs(interface, shapes or {}, self._constants)
@@ -115,7 +120,7 @@ class Session:
             source.check_interface()
             self._compile_if_static()
         except RefusedError as refusal:
-            self._fall_back(refusal)
+            self._cut(refusal)
         if self._current and source is not model and not any(interface.resizable.values()):
             self._interface = source.release()  # it will hardly be compiled again
 
@@ -125,17 +130,36 @@ class Session:
         return tuple(self._split.fallbacks) if self._split else ()
 
     @ieee_mode()
-    def _fall_back(self, refusal: RefusedError) -> SplitModel:
+    def _cut(self, refusal: RefusedError) -> None:
+        """Run the model in stages from now on, if that is all it needs, or else fall back."""
+        from samebits.session.stages import Axes, StagedModel, StageOptions
+
+        source = self._source
+        may_stage = refusal.waiting and not (self._stages or source.is_stage)
+        if not (may_stage and source.model.can_be_staged and (file := source.model.partitioner())):
+            self._fall_back(refusal)
+            return
+        axes: dict[str, Axes] = {x.name: x.shape or "?" for x in self.inputs}
+        axes |= {name: x.shape for name, x in self._constants.items()}
+        if self._interface.can_resize:  # such a file has placeholders for the sizes that vary
+            self.outputs = tuple(
+                replace(y, shape=("?",) * len(y.shape or ())) for y in self.outputs
+            )
+        outputs = [y.name for y in self.outputs]
+        options = StageOptions(self._open_part, source.profile.name)
+        self._stages = StagedModel(file, axes, outputs, options, self._constants, refusal.waiting)
+
+    def _fall_back(self, refusal: RefusedError) -> None:
         from samebits.session.fallback import SplitModel
 
-        if self._open_partition is None or (file := self._source.model.partitioner()) is None:
+        if not self._may_fall_back or (file := self._source.model.partitioner()) is None:
             raise refusal
         if self._holds_state():
             raise StateLostError("some nodes would have to run in another runtime")
         outputs = [info.name for info in self.outputs]
-        self._split = SplitModel(file, outputs, refusal, self._open_partition, self._threads)
+        self._split = SplitModel(file, outputs, refusal, self._open_part, self._threads)
+        self._stages = None
         self._warn([self._split.notice])
-        return self._split
 
     def _warn(self, notices: Iterable[str]) -> None:
         for notice in notices:
@@ -154,28 +178,49 @@ class Session:
         except NeedsValuesError as needed:
             self._shape_inputs += needed.names
         else:
-            found = self._current.signature.outputs
+            found = with_counted_axes(self._current.signature.outputs, len(self.outputs))
             self.outputs = tuple(replace(a, shape=b.shape) for a, b in zip(self.outputs, found))
+            self._has_fixed_shapes = True
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs by name, in the model's order. The caller owns the arrays."""
         with self._lock:
-            if self._split:
-                return self._run_split(self._split, inputs)
             try:
-                executable, arrays = self._prepare(inputs)
-                outputs = executable.run(arrays)
-            except RefusedError as refusal:
-                return self._run_split(self._fall_back(refusal), inputs)
+                is_cut = self._split or self._stages
+                outputs = self._run_parts(inputs) if is_cut else self._run_whole(inputs)
             except MemoryError:
                 raise BackendError(OUT_OF_MEMORY) from None
-            self._last_run = executable
-        return dict(zip(executable.signature.output_names, outputs))
+            self._runs += 1
+        return outputs
+
+    def _run_whole(
+        self, inputs: Mapping[str, ArrayLike], runs: int | None = None
+    ) -> dict[str, Array]:
+        """A stage is told how many `runs` came before, since it may have missed some."""
+        try:
+            executable, arrays = self._prepare(inputs)
+        except RefusedError as refusal:
+            self._cut(refusal)
+            return self._run_parts(inputs)
+        if runs is not None:
+            executable.set_seed(self._seed, runs)
+        outputs = dict(zip(executable.signature.output_names, executable.run(arrays)))
+        self._last_run = executable
+        if len(outputs) > len(self.outputs):
+            return without_padding(outputs, len(self.outputs))
+        return outputs
 
     @ieee_mode()
-    def _run_split(self, split: SplitModel, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        outputs = split.run(checked_inputs(self._interface, self.inputs, inputs) | self._constants)
-        self._warn([split.notice])
+    def _run_parts(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        arrays = checked_inputs(self._interface, self.inputs, inputs) | self._constants
+        if self._stages:
+            try:
+                return self._stages.run(arrays, self._runs)
+            except RefusedError as refusal:
+                self._fall_back(refusal)
+        assert self._split
+        outputs = self._split.run(arrays)
+        self._warn([self._split.notice])
         return outputs
 
     def reset(self) -> None:
@@ -186,7 +231,7 @@ class Session:
             for executable in filter(None, {*self._executables, self._current}):
                 executable.reset()
                 executable.set_seed(self._seed)
-            self._last_run = None
+            self._last_run, self._runs = None, 0
 
     def _holds_state(self) -> bool:
         return bool(self._last_run and self._last_run.signature.states)
@@ -255,13 +300,17 @@ class Session:
     def _specialized(self, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]) -> Executable:
         """An executable that is bound to this call. The least recently used one makes room."""
         inputs = with_resized_axes(self._interface, self.inputs, shapes)
-        call, assumed = Specialization(inputs, shapes, frozen, self._takes_symbols), []
-        for executable, (key, sizes) in reversed(self._executables.items()):
-            if key == call.key and sizes in (None, call.sizes):
-                if not (guard := executable.bind(call.sizes)):
-                    self._executables[executable] = self._executables.pop(executable)
-                    return executable
-                assumed.append(guard)
+        call, assumed = Specialization(inputs, shapes, frozen, self._takes_symbols), list[str]()
+        if found := self._bound(call, assumed):
+            return found
+        general = Specialization(inputs, shapes, frozen, self._takes_symbols, zeros_vary=True)
+        if general.key != call.key:  # a count is 0, and code cannot be compiled with that as a hint
+            if found := self._bound(general, []):
+                return found
+            with suppress(InputError, InvalidModelError, UnsupportedError):
+                self._specialized(general.without_zeros(), frozen)
+            if found := self._bound(general, assumed):
+                return found
         if self._executables:
             reason = f", since the code so far assumes {' or '.join(assumed)}" if assumed else ""
             log.info("specialising the model again, for %s%s", call, reason)
@@ -273,6 +322,16 @@ class Session:
             del self._executables[next(iter(self._executables))]
         return executable
 
+    def _bound(self, call: Specialization, assumed: list[str]) -> Executable | None:
+        """An executable that serves the call. What the others assume is added to `assumed`."""
+        for executable, (key, sizes) in reversed(self._executables.items()):
+            if key == call.key and sizes in (None, call.sizes):
+                if not (guard := executable.bind(call.sizes)):
+                    self._executables[executable] = self._executables.pop(executable)
+                    return executable
+                assumed.append(guard)
+        return None
+
     def _compiled(self, call: Specialization) -> tuple[Executable, bool]:
         """Also whether the call's symbols had to be fixed."""
         try:
@@ -280,6 +339,8 @@ class Session:
                 try:
                     return self._load(call), False
                 except (InvalidModelError, UnsupportedError) as error:
+                    if isinstance(error, RefusedError) and error.waiting:
+                        raise
                     # With fixed sizes, the message gives numbers and not expressions.
                     log.debug("fixing the sizes, since %s", error)
             return self._load(Specialization(self.inputs, call.shapes, call.frozen, False)), True
@@ -290,22 +351,30 @@ class Session:
             ):
                 raise
             kind = type(error) if isinstance(error, InputError) else SizesError
-            found = f"{str(error).removesuffix('.')}. The inputs are {call}."
+            given = "That part of the model reads" if self._source.is_stage else "The inputs are"
+            found = f"{str(error).removesuffix('.')}. {given} {call}."
             raise kind(f"{found} Pass sizes that the model takes.") from None
 
     def _load(self, call: Specialization) -> Executable:
-        """The cache remembers which values a model needs, so that it need not be read to ask."""
+        """The cache remembers which values or stages a model needs, to save reading it to ask."""
         recipe = call.recipe(self._source, self._constants)
         if not self._takes_symbols:
             return self._backend(recipe, self._threads)
         key = f"needed values {recipe.key}"
-        if names := cache.find(key, lambda folder: json.loads((folder / "names").read_text())):
-            raise NeedsValuesError(names)
+        if found := cache.find(key, lambda folder: json.loads((folder / "needs").read_text())):
+            raise NeedsValuesError(found["names"]) if "names" in found else RefusedError(**found)
+
+        def remember(**needs: object) -> None:
+            cache.cached(key, lambda folder: (folder / "needs").write_text(json.dumps(needs)), str)
+
         try:
             return self._backend(recipe, self._threads)
         except NeedsValuesError as needed:
-            text = json.dumps(needed.names)
-            cache.cached(key, lambda folder: (folder / "names").write_text(text), str)
+            remember(names=needed.names)
+            raise
+        except RefusedError as refusal:
+            if refusal.waiting and not self._source.is_stage:  # a stage's refusal may be final
+                remember(message=str(refusal), locations=refusal.locations, waiting=refusal.waiting)
             raise
 
 

@@ -21,8 +21,6 @@ from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
 from samebits.runners import RUNNERS, Job, Runtime
 
-_SMALL_BYTES = 1 << 16  # a partition up to this size has almost no weights
-
 
 class Fallback(NamedTuple):
     """A node that runs in another runtime, which is outside the promise of the same bits."""
@@ -43,7 +41,7 @@ class Runnable(Protocol):
 
 @dataclass
 class _Partition:
-    """If `foreign`, it runs in the other runtime. `shapes` are those of its first run's inputs."""
+    """If `foreign`, it runs in the other runtime. `shapes` are then those of its last inputs."""
 
     nodes: Sequence[SourceNode]
     foreign: bool
@@ -210,14 +208,7 @@ class SplitModel:
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
     def _run_own(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        # After NonZero or NonMaxSuppression, shapes change with every run. Interpreting such a
-        # partition gives the same bits as compiling it each time, and is far quicker.
-        shapes = [x.shape for x in inputs.values()]
-        varies = part.shapes not in (None, shapes) and part is not self._partitions[0]
-        if part.runner is None:
-            part.runner, part.shapes = self._open_session(part.content), shapes
-        elif varies and len(part.content) <= _SMALL_BYTES and not _has_state(part):
-            part.runner, part.shapes = self._open_session(part.content, backend="reference"), None
+        part.runner = part.runner or self._open_session(part.content)
         assert not isinstance(part.runner, Runtime)
         return dict(part.runner.run(inputs))
 

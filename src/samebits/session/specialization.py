@@ -16,6 +16,9 @@ from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
 
 _TYPICAL_SIZE = 256  # of a free axis other than the first, which is usually a small batch
+_STAND_IN = 2
+MAY_BE_EMPTY = "0 or more"
+"""How a stage declares an axis that may be a count."""
 
 
 class Specialization:
@@ -23,6 +26,7 @@ class Specialization:
 
     With `free`, each open axis of `inputs` is a symbol unless it is empty, and so is each integer
     in `frozen`. `sizes` are the symbols' values, and calls with one `key` differ only in those.
+    With `zeros_vary`, an axis that is declared as `MAY_BE_EMPTY` is a symbol even if it is empty.
     """
 
     def __init__(
@@ -31,7 +35,9 @@ class Specialization:
         shapes: Mapping[str, Shape],
         frozen: Mapping[str, Array],
         free: bool,
+        zeros_vary: bool = False,
     ):
+        self._zeros_vary, self._counts = zeros_vary, set[tuple[str, int]]()
         self.shapes, self.frozen = shapes, frozen
         self._axes: dict[object, list[tuple[str, int]]] = {}  # those of each symbol
         self._integers: dict[str, list[int]] = {}
@@ -49,7 +55,10 @@ class Specialization:
         """Axes share a symbol if they have one name and one size. The name alone binds nobody."""
         for axis, size in enumerate(self.shapes[info.name]):
             declared = "?" if info.shape is None else info.shape[axis]
-            if isinstance(declared, str) and 0 < size <= MAX_ELEMENTS:
+            if declared == MAY_BE_EMPTY and (size or self._zeros_vary):
+                self._axes[info.name, axis] = [(info.name, axis)]
+                self._counts.add((info.name, axis))
+            elif isinstance(declared, str) and 0 < size <= MAX_ELEMENTS:
                 key = (info.name, axis, size) if declared == "?" else (declared, size)
                 self._axes.setdefault(key, []).append((info.name, axis))
 
@@ -60,10 +69,19 @@ class Specialization:
                 shapes[name][axis] = size
         return {name: tuple(shape) for name, shape in shapes.items()}
 
+    def _axis_symbol(self, symbols: Symbols, name: str, axis: int, size: int) -> int:
+        is_count = (name, axis) in self._counts
+        low, typical = int(not is_count), _TYPICAL_SIZE if axis or is_count else 0
+        return symbol(symbols, f"{name}.shape[{axis}]", size, low, MAX_ELEMENTS, typical)
+
+    def without_zeros(self) -> dict[str, Shape]:
+        """The shapes of a like call with no empty count. Code for it may serve this call too."""
+        return self._shapes_with(size or _STAND_IN for size in self.sizes)
+
     def recipe(self, source: Source, constants: Mapping[str, Array]) -> Recipe:
         symbols = Symbols()
         shapes = self._shapes_with(
-            symbol(symbols, f"{name}.shape[{axis}]", size, 1, MAX_ELEMENTS, axis and _TYPICAL_SIZE)
+            self._axis_symbol(symbols, name, axis, size)
             for ((name, axis), *_), size in zip(self._axes.values(), self.sizes)
         )
         values = dict(self.frozen)
@@ -72,7 +90,8 @@ class Specialization:
             ends = max(dtype.min, -MAX_ELEMENTS), min(dtype.max, MAX_ELEMENTS)
             sizes = (symbol(symbols, f"{name}[{at}]", n, *ends) for at, n in enumerate(numbers))
             values[name] = np.fromiter(sizes, object).reshape(values[name].shape)
-        return source.recipe(shapes, {**constants, **values}, symbols if self.sizes else None)
+        used = symbols if self.sizes else None
+        return source.recipe(shapes, {**constants, **values}, used, in_stages=True)
 
     def __str__(self) -> str:
         return ", ".join(
@@ -92,7 +111,8 @@ def with_resized_axes(
 
     def opened(info: TensorInfo) -> Iterator[int | str]:
         for axis, (size, given) in enumerate(zip(info.shape or (), shapes[info.name])):
-            yield "?" if size != given or axis in model.resizable[info.name] else size
+            is_open = size != given or axis in model.resizable[info.name]
+            yield "?" if is_open and size != MAY_BE_EMPTY else size
 
     return [replace(info, shape=tuple(opened(info))) for info in inputs]
 

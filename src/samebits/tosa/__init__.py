@@ -39,6 +39,7 @@ from samebits.tosa.movement import (
     form_is_free,
     in_any_form,
     inverse,
+    is_settled,
     is_unchanged,
     pad,
     reshape,
@@ -51,6 +52,7 @@ from samebits.tosa.products import Conv, DepthwiseConv, MatMul
 from samebits.tosa.reduction import ArgMax, Reduce, reduce
 from samebits.tosa.resize import Resize, Sampling
 from samebits.tosa.scans import CumSum, TopK
+from samebits.tosa.selection import Positions, Suppress
 from samebits.tosa.sizes import Iota, Sizes, arange, sized
 from samebits.tosa.transpose_conv import TransposeConv
 from samebits.tosa.window import Window

@@ -27,7 +27,11 @@ class Check(Op):
     """
 
     NAME: ClassVar = "check"
+    SERVES_EMPTY: ClassVar = True
     requirement: Requirement
+
+    def required(self, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        return ()
 
     def is_broken_by(self, element: Expr, bound: Callable[[int], Operand] = int) -> Expr:
         """`bound` makes an operand of each of the two bounds, which may be sizes that vary."""

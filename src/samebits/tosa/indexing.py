@@ -6,6 +6,7 @@ touch memory that is not its own. Where it is an error, the reader adds a `Check
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from samebits.errors import require
 from samebits.ir import Array, DType, Node, Op, Shape, TensorType
+from samebits.ir.sizes import minimum
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr
 from samebits.tosa.elementwise import widened
@@ -31,7 +33,7 @@ class Gather(Movement):
         require(values.rank == 3 and indices.rank == 2, "the ranks must be 3 and 2")
         require(indices.dtype is DType.INT32, "the indices must be int32")
         require(values.shape[0] == indices.shape[0], "the batch sizes must match")
-        require(values.shape[1] or not indices.size, "there is nothing to gather from")
+        require(values.shape[1] >= minimum(indices.size, 1), "there is nothing to gather from")
         return self.moved(values, (*indices.shape, values.shape[2]))
 
     def evaluate(self, values: Array, indices: Array) -> Array:
@@ -51,7 +53,11 @@ class Scatter(Op):
     """
 
     NAME: ClassVar = "SCATTER"
+    SERVES_EMPTY: ClassVar = True
     reduction: Reduction | None = None
+
+    def required(self, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        return operands[:1]
 
     def combine(self, old: Expr, new: Expr) -> Expr:
         if self.reduction is None:

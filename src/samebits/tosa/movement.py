@@ -25,7 +25,15 @@ from samebits.ir import (
     constant,
 )
 from samebits.ir.graph import MAX_SHAPE_ELEMENTS
-from samebits.ir.sizes import as_size, equal_shapes, surely_equal, surely_same, varies
+from samebits.ir.sizes import (
+    as_size,
+    equal_shapes,
+    is_zero,
+    may_be_zero,
+    surely_equal,
+    surely_same,
+    varies,
+)
 from samebits.tosa.sizes import Sizes, sized
 
 _form_is_free = ContextVar("form_is_free", default=False)
@@ -50,13 +58,20 @@ def same_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
     return surely_same(a, b) if form_is_free() else equal_shapes(a, b)
 
 
+def is_settled(x: Value) -> bool:
+    """Whether `x` is a part of an input or of an opaque result, so that nothing merges with it."""
+    while isinstance(x.op, Reshape | Slice):
+        x = x.operands[0]
+    return x.op is None or x.op.OPAQUE
+
+
 def is_unchanged(x: Value, shape: Sequence[int]) -> bool:
     """Whether a move of `x` to `shape` can be left out.
 
     A needless move may keep two layers from merging, which changes bits. Only where it could is the
     answer guarded.
     """
-    if x.is_constant or (x.op and x.op.OPAQUE):
+    if x.is_constant or (x.op and x.op.OPAQUE) or (may_be_zero(x.type.size) and is_settled(x)):
         return surely_same(x.shape, shape)
     return same_shapes(x.shape, shape)
 
@@ -71,6 +86,8 @@ def check_axis(axis: int, x: TensorType) -> None:
 
 @dataclass(frozen=True)
 class Movement(Op):
+    SERVES_EMPTY: ClassVar = True
+
     def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
         return None if varies(self) else np.asarray(self.evaluate(*operands), object)
 
@@ -101,6 +118,7 @@ class Movement(Op):
 class Annotate(Op):
     """Changes the quantisation parameters, and not the stored values. Lowering removes it."""
 
+    SERVES_EMPTY: ClassVar = True
     quantization: Quantization | None
 
     def infer(self, x: TensorType) -> TensorType:
@@ -235,6 +253,9 @@ class Concat(AlongAxis, Movement):
         total = sum(part.shape[axis] for part in parts)
         return self.moved(first, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
 
+    def required(self, operands: Sequence[TensorType]) -> Sequence[TensorType]:
+        return ()
+
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
 
@@ -311,7 +332,11 @@ def pad(x: Value, padding: Iterable[Sequence[int]], fill: Value | float | None =
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
-    filled = [part for part in parts if part.type.size] or parts
+    """An empty part is left out, since the rest may then merge with a layer, or be a constant."""
+    may_stay = all(map(is_settled, parts)) and len({part.is_constant for part in parts}) == 1
+    filled = [
+        x for x in parts if not (is_zero(x.type.size) if may_stay else x.type.size == 0)
+    ] or parts
     return filled[0] if len(filled) == 1 else Concat(axis)(*filled)
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, TypeVar
 import numpy as np
 
 from samebits.errors import require
-from samebits.ir import AlongAxis, Array, DType, Node, Op, TensorType, Value
+from samebits.ir import AlongAxis, Array, DType, Node, Op, TensorType, Value, sizes
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, maximum, minimum
 from samebits.tosa.movement import check_axis, reshape, transpose
@@ -86,6 +86,10 @@ class Reduce(AlongAxis):
 
     def evaluate_sizes(self, node: Node, *operands: Array) -> Array | None:
         (x,), dtype = operands, node.output.dtype
+        if self.kind in ("MIN", "MAX") and x.ndim == 1 and x.size and dtype.is_integer:
+            return size_array(
+                [(sizes.minimum if self.kind == "MIN" else sizes.maximum)(*x.flat)], (1,)
+            )
         if self.kind != "PRODUCT" or x.ndim != 1 or not dtype.is_integer:
             return None
         product = math.prod(x.flat)

@@ -37,6 +37,8 @@ class TopK(Op):
     """
 
     NAME: ClassVar = "top_k"
+    OPAQUE: ClassVar = True
+    SERVES_EMPTY: ClassVar = True
     k: int
     axis: int
     largest: bool = True

@@ -35,6 +35,7 @@ class Iota(Op):
     """The numbers from 0 to `count - 1`."""
 
     NAME: ClassVar = "iota"
+    SERVES_EMPTY: ClassVar = True
     count: int
     dtype: DType
 

@@ -24,6 +24,7 @@ from onnx.backend.test.runner import Runner
 from samebits import SamebitsWarning, UnsupportedError, onnx_backend
 from samebits.backends.native import chosen_isa
 from samebits.formats.ops.operands import NeedsValuesError
+from samebits.formats.refusals import RefusedError
 from samebits.ir import Graph
 from samebits.loader import Source
 from tests.support.checks import assert_same_bits, run_everywhere
@@ -110,7 +111,7 @@ def outcome(case, backend):
                         found, onnx_backend.run_model(model, arrays, backend="reference")
                     )
     except UnsupportedError as error:
-        return "refused", "; ".join(getattr(error, "places", [str(error)]))
+        return "refused", "; ".join(getattr(error, "locations", [str(error)]))
     except Exception:
         return "failed", traceback.format_exc(-3)
     return "passed", ""
@@ -124,12 +125,15 @@ def run(cases, backend, release):
 
 
 def _lowered(model, arrays):
-    """The TOSA graph that a session runs for these inputs, and its arguments."""
+    """The TOSA graph that a session runs for these inputs, and its arguments. Empty for stages."""
     source, frozen = Source(model), {}
     inputs = {info.name: np.asarray(x) for info, x in zip(source.model.inputs, arrays)}
     while True:
         try:
-            graph = source.recipe({name: x.shape for name, x in inputs.items()}, frozen).lower()
+            shapes = {name: x.shape for name, x in inputs.items()}
+            graph = source.recipe(shapes, frozen, in_stages=True).lower()
+        except RefusedError:
+            return Graph.of([], []), []
         except NeedsValuesError as needed:
             frozen |= {name: inputs[name] for name in needed.names}
         else:

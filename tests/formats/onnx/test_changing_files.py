@@ -63,8 +63,9 @@ def test_a_change_during_compilation(change, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::samebits.SamebitsWarning")
-def test_a_split_model_keeps_its_weights(tmp_path):
-    model, data = saved(tmp_path, nodes="unique = Unique(i) a = Gather(w, unique) y = Neg(a)")
+@pytest.mark.parametrize("nodes", ["j = Unique(i)", "text = Cast<to=8>(i) j = Cast<to=7>(text)"])
+def test_a_split_model_keeps_its_weights(tmp_path, nodes):
+    model, data = saved(tmp_path, nodes=f"{nodes} a = Gather(w, j) y = Neg(a)")
     session = Session(model, backend="reference", fallback=True)
     assert session.run(LAST)["y"] == -TABLE[-1]
     truncate(data)

@@ -92,7 +92,6 @@ def test_sequences_of_known_length_leave_no_trace():
         ("y = Neg(s)", InvalidModelError, "operand x has the wrong type"),
         ("y = SequenceLength(x)", InvalidModelError, "operand sequence has the wrong type"),
         ("y = Identity(s)", UnsupportedError, "an output with a sequence"),
-        ("i = ArgMax(x) y = SequenceAt(s, i)", UnsupportedError, "a position computed from"),
     ],
 )
 def test_misused_sequences(nodes, error, message):
@@ -120,10 +119,13 @@ def test_a_setting_that_decides_a_shape_is_specialised_on():
     assert [session.run({"x": floats(4), "mode": n})["y"].size for n in (3, 0, 3)] == [4, 8, 4]
 
 
-def test_shapes_that_depend_on_data_are_refused():
+def test_the_data_may_choose_between_shapes():
     model = branching("top = ReduceMax(x) c = Less(top, zero)", "b = Concat<axis=0>(x, x)")
-    with pytest.raises(UnsupportedError, match="If with branches whose shapes differ"):
-        Session(model)
+    session = Session(model, backend="reference")
+    assert [session.run({"x": np.full(4, n, "f4")})["y"].size for n in (-1, 1, -1)] == [4, 8, 4]
+
+
+def test_a_loop_whose_data_decides_a_length_is_refused():
     collecting = UNTIL.replace("y) {", "y, float[N] z) {").replace("y = Loop", "y, z = Loop")
     with pytest.raises(UnsupportedError, match="Loop with scan outputs whose length depends"):
         Session(onnx_model(collecting.replace("next) {", "next, float size) {"), **CONSTANTS))

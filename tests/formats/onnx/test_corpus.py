@@ -26,9 +26,8 @@ def check(path, inputs, factor, config=None):
     assert_same_bits(found, list(Session(path, backend="reference").run(inputs).values()))
 
 
-# One has a shape that depends on the data. In the other, float16 overflows where the
-# specification lets it, while ONNX Runtime computes in float32.
-@pytest.mark.parametrize("name", corpus.onnx_cases(but={"masked-assignment", "float16-rms-norm"}))
+# In one, float16 overflows where the specification lets it, while ONNX Runtime computes in float32.
+@pytest.mark.parametrize("name", corpus.onnx_cases(but={"float16-rms-norm"}))
 @pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=slow)])
 def test_cases_that_other_tools_get_wrong(backend, name):
     folder = corpus.shared("cases") / name

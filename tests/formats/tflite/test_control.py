@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from samebits import InvalidModelError, SamebitsWarning, Session, UnsupportedError, tosa
+from samebits.formats.tflite.subgraph import READERS
 from samebits.loader import Source
 from tests.formats.tflite.oracles import assert_like_home, feeds, noise, ours
 from tests.support.checks import assert_same_bits
@@ -245,7 +246,8 @@ def test_what_is_unsupported_in_a_loop_is_named():
         Session(tflite_model(loop([i()], [i()]), subgraphs=[counting_to(3), body]))
 
 
-def test_a_branch_with_something_unsupported_falls_back_whole():
+def test_a_branch_with_something_unsupported_falls_back_whole(monkeypatch):
+    monkeypatch.delitem(READERS, "UNIQUE")
     x, found, count = f(5), f(5), f()
     then = subgraph(op("UNIQUE", [x], [found, i(5)]), op("SUM", [found, 0], count), outputs=[count])
     choice = op("IF", [tensor("bool", [1]), f(5)], f(), thenSubgraphIndex=1, elseSubgraphIndex=2)

@@ -144,10 +144,10 @@ def test_everything_unsupported_is_named_in_one_message():
     x, middle = f(2, 4), f(2, 4)
     model = tflite_model(
         op("FlexErf", [x], middle),
-        op("UNIQUE", [middle], [f(8), tensor("int32", [8])]),
+        op("HASHTABLE_SIZE", [middle], f(1)),
         op("FULLY_CONNECTED", [x, noise((4, 4))], f(2, 4), weightsFormat=1),
     )
-    with pytest.raises(UnsupportedError, match=r"(?s)FlexErf.*UNIQUE.*weightsFormat"):
+    with pytest.raises(UnsupportedError, match=r"(?s)FlexErf.*HASHTABLE_SIZE.*weightsFormat"):
         Session(model)
 
 

@@ -25,7 +25,7 @@ from samebits.codegen.printer import Printer
 from samebits.codegen.program import Target
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Node, Shape
-from samebits.ir.sizes import surely_equal, surely_same, typical, varies
+from samebits.ir.sizes import is_zero, surely_equal, surely_same, typical, varies
 from samebits.tosa.reduction import PARTIALS
 
 _UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
@@ -172,7 +172,7 @@ def _boxes(group: Group) -> Iterator[tuple[Shape, Shape]]:
             if has_rows or len(node.inputs) > MAX_CUTS:
                 origin = [0] * len(shape)
                 for part in node.inputs:
-                    if part.type.size:
+                    if not is_zero(part.type.size):
                         yield tuple(origin), part.shape
                     origin[axis] += part.shape[axis]
                 return

@@ -20,7 +20,7 @@ from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
 from samebits.codegen.portable import operations
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType
-from samebits.ir.sizes import at_least, maximum, surely_equal, surely_le, typical
+from samebits.ir.sizes import at_least, is_zero, maximum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, postorder
 
 _MAX_SIDE = 16
@@ -35,7 +35,7 @@ def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
     tensors, vectors = Elements(b, group), Vectors(b, 4 * isa.lanes, isa.intrinsics)
     side = min(4 * isa.lanes // output.dtype.size, _MAX_SIDE)
     joins = any(isinstance(node.op, tosa.Concat) for node in group.nodes)
-    if group.anchor or joins or output.dtype is DType.BOOL or not output.type.size:
+    if group.anchor or joins or output.dtype is DType.BOOL or is_zero(output.type.size):
         return None
     counters = [Counter(0, size - 1) for size in output.shape]
     with b.aside() as probe:

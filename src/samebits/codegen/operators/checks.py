@@ -11,7 +11,7 @@ from samebits.codegen.index import Index
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import whole_kernels
 from samebits.ir import DType, TensorType, Value
-from samebits.ir.sizes import typical, varies
+from samebits.ir.sizes import may_be_zero, typical, varies
 from samebits.numerics.scalar import Expr, const, select
 
 _VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
@@ -24,7 +24,10 @@ def _check(op: tosa.Check, group: Group) -> list[Kernel]:
     tested = group.root.inputs[1]
 
     def store_verdict(b: Builder, block: Index, found: Expr) -> None:
-        words = ~_breaks(op, found), found, _high_word(found)
+        holds = ~_breaks(op, found)
+        if may_be_zero(size := tested.type.size):
+            holds |= Index.of(size).expr < 1
+        words = holds, found, _high_word(found)
         verdict = b.tensor(Value(_VERDICT))
         for at, word in enumerate(words):
             b.store(verdict, at, word.cast(DType.INT32))
@@ -47,7 +50,12 @@ def _search(
     elements, length = b.tensor(tested), -(-size // blocks)
     with b.work(blocks) as block:
         last = block * length + length - 1
-        found = b.let(elements.load(last.at_most(size - 1)))
+        if may_be_zero(size):
+            found = b.let(const(0, elements.dtype))
+            with b.when(Index.of(size).expr > 0):
+                b.assign(found, elements.load(last.at_most(size - 1)))
+        else:
+            found = b.let(elements.load(last.at_most(size - 1)))
         with b.loop(length, start=1) as back:
             element = b.let(elements.load((last - back).at_most(size - 1)))
             b.assign(found, select(_breaks(op, element), element, found))

@@ -12,7 +12,7 @@ from samebits.codegen.index import Index, flatten, unflatten
 from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import operations, whole_kernels
 from samebits.ir import DType, Shape, Value
-from samebits.ir.sizes import typical
+from samebits.ir.sizes import bounds, typical
 from samebits.numerics.scalar import Expr, const
 from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
@@ -67,7 +67,7 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
     def sink(entry: Entry, start: Index, size: Index) -> None:
         """Put `entry` in its place, at or below `start`, among the first `size` slots."""
         hole, moving = b.let(start.expr), b.let(const(True, DType.BOOL))
-        with b.loop(op.k.bit_length() - 1, unroll=False), b.when(moving):
+        with b.loop(bounds(op.k)[1].bit_length() - 1, unroll=False), b.when(moving):
             left, right = (Index.within(hole * 2 + n, op.k) for n in (1, 2))
             child = b.let(hole * 2 + 1)
             with b.when((child + 1 < size.expr) & beats(get(left), get(right))):
@@ -94,5 +94,5 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
             displaced = get(last := k - 1 - iteration)
             put(last, get(top))
             sink(displaced, top, last)
-    b.kernel.cost = operations(group) + 8 * typical(y.type.size) * op.k.bit_length()
+    b.kernel.cost = operations(group) + 8 * typical(y.type.size) * typical(op.k).bit_length()
     return [b.kernel]

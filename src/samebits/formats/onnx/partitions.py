@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from samebits.errors import UnsupportedError
+from samebits.errors import UnsupportedError, require
 from samebits.formats.onnx import structure
 from samebits.formats.onnx.structure import node_name, operands_of, qualified
 from samebits.formats.onnx.surgery import serialized
 from samebits.formats.onnx.tensors import Tensors, check_type
-from samebits.formats.partitions import Partitioner, SourceNode
+from samebits.formats.partitions import Branch, Choice, Partitioner, SourceNode
+
+_COUNTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+_REPEATED = (
+    *("Shape", "Size", "DequantizeLinear"),  # the last must stay with the layer that it feeds
+    *("SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"),  # not tensors
+)
 
 
 def _is_opaque(declared: onnx.TypeProto) -> bool:
@@ -30,27 +38,51 @@ class OnnxPartitioner(Partitioner):
     runtime, runner = "ONNX Runtime", "onnxruntime"
 
     def __init__(self, proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], tensors: Tensors):
-        self._proto, self._nodes, self._tensors = proto, nodes, tensors
-        self._constants, typed = structure.initializers(proto.graph), proto
-        self.nodes = [
-            SourceNode(
-                position,
-                qualified(node.domain, node.op_type),
-                tuple(map(node_name, structure.nested_nodes([node]))),
-                tuple(name for name in operands_of(node) if name not in self._constants),
-                tuple(filter(None, node.output)),
-            )
-            for position, node in enumerate(self._nodes)
-        ]
+        self._proto, self._tensors = proto, tensors
+        self._constants = structure.initializers(proto.graph)
+        self._set_nodes(nodes)
+
+    @cached_property
+    def opaque(self) -> dict[str, onnx.TypeProto]:
+        typed = self._proto
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             typed = onnx.shape_inference.infer_shapes(typed)
         declared = (*typed.graph.value_info, *typed.graph.output, *typed.graph.input)
-        self.opaque: dict[str, onnx.TypeProto] = {
-            x.name: x.type for x in declared if _is_opaque(x.type)
-        }
+        return {x.name: x.type for x in declared if _is_opaque(x.type)}
+
+    def _set_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        self._nodes, self.nodes = nodes, list[SourceNode]()
+        for position, node in enumerate(nodes):
+            kind, nested = qualified(node.domain, node.op_type), [*structure.nested_nodes([node])]
+            self.nodes.append(
+                SourceNode(
+                    position,
+                    kind,
+                    tuple(map(node_name, nested)),
+                    tuple(name for name in operands_of(node) if name not in self._constants),
+                    tuple(filter(None, node.output)),
+                    counts=any(x.op_type in _COUNTING for x in nested),
+                    is_repeated=kind in _REPEATED,
+                )
+            )
+
+    def choice(self, node: SourceNode) -> Choice | None:
+        source = self._nodes[node.position]
+        graphs = {attribute.name: attribute.g for attribute in source.attribute}
+        if node.operator != "If" or graphs.keys() != {"else_branch", "then_branch"}:
+            return None
+        branches = []
+        for graph in (graphs["else_branch"], graphs["then_branch"]):
+            inner, outputs = copy.copy(self), [y.name for y in graph.output]
+            require(len(outputs) == len(source.output), "an If and its branch differ in outputs")
+            inner._constants = self._constants | structure.initializers(graph)
+            inner._set_nodes(structure.ordered(graph.node, outputs))
+            branches.append(Branch(inner, {name: name for name in node.inputs}, outputs))
+        return Choice([*source.input[:1], *node.inputs], source.output, branches)
 
     def _type(self, name: str, sample: Any) -> onnx.TypeProto:
-        if name in self.opaque:
+        is_plain = isinstance(sample, np.ndarray) and sample.dtype.kind in "biuf"
+        if not is_plain and name in self.opaque:
             return self.opaque[name]
         if isinstance(sample, list):
             return helper.make_sequence_type_proto(self._type("", (*sample, np.float32(0))[0]))

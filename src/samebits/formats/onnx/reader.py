@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from samebits.formats.onnx.operators.random import ALWAYS_RANDOM
 from samebits.formats.onnx.partitions import OnnxPartitioner
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
+from samebits.formats.ops.counted import Counted, as_outputs
 from samebits.formats.refusals import Refusals
 from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array, Graph, Shape, TensorType, Value
@@ -57,7 +59,7 @@ class OnnxModel(Model):
     format = "onnx"
     default_numerics = "onnx"
     may_have_state = False
-    can_add_outputs = True
+    can_add_outputs = can_be_staged = True
 
     def __init__(self, content: bytes, path: Path | None):
         super().__init__(content, path)
@@ -161,19 +163,21 @@ class OnnxModel(Model):
         scope = self.scope(inputs)
         scope.walk(self.nodes())
         self._refuse(scope.refusals)
-        outputs = {}
+        outputs: dict[str, Value | Counted] = {}
         for info in self.outputs:
             with scope.refusals.reading("an output", info.name):
-                y = tensor_of(scope.required(info.name))
+                cut = scope.counted.get(info.name)
+                y = cut.padded if cut else tensor_of(scope.required(info.name))
                 if info.dtype not in (y.dtype.numpy, np.dtype(object)):
                     raise UnsupportedError(f"the declared type {info.dtype} for {y.dtype} values")
-                outputs[info.name] = tosa.annotate(y, info.quantization or y.quantization)
+                y = tosa.annotate(y, info.quantization or y.quantization)
+                outputs[info.name] = replace(cut, padded=y) if cut else y
         scope.refusals.check()
         computed = {name: value for name, value in inputs.items() if not value.is_constant}
         # The state must last through calls whose sizes skip every random operator.
         is_random = scope.generator.is_used or ALWAYS_RANDOM.intersection(self.operator_names())
         states = (scope.generator.state(),) if is_random else ()
-        return canonicalize(Graph(computed, outputs, states), fuse_qdq=True)
+        return canonicalize(Graph(computed, as_outputs(outputs), states), fuse_qdq=True)
 
     def partitioner(self) -> OnnxPartitioner:
         return OnnxPartitioner(self.proto, self.nodes(), self.tensors)

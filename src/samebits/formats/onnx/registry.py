@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.onnx.operands import Narrow, Operand, TensorList, refusal_of, tensor_of
+from samebits.formats.ops.counted import Counted
 from samebits.formats.ops.random import Generator, Stream
 from samebits.ir import Value
 
-Reader = Callable[..., Operand | Sequence[Operand]]
+Reader = Callable[..., Operand | Counted | Sequence[Operand | Counted]]
 F = TypeVar("F", bound=Reader)
 T = TypeVar("T")
 Floats = tuple[float, ...]
@@ -25,7 +26,6 @@ READERS: dict[str, dict[int, Reader]] = {}
 """By qualified operator name, then by the first opset in which the reader's meaning holds."""
 
 _KEEP_SCALES: set[Reader] = set()
-_FOLD_ONLY: set[Reader] = set()
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,6 @@ def keeps_scales(reader: F) -> F:
     the scale on, so that the model graph stays quantised from layer to layer.
     """
     _KEEP_SCALES.add(reader)
-    return reader
-
-
-def folds_only(reader: F) -> F:
-    """For an operator whose last operand decides the result's shape, and so must be a constant."""
-    _FOLD_ONLY.add(reader)
     return reader
 
 
@@ -143,14 +137,12 @@ def attribute_names(reader: Reader) -> list[str]:
     return [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "context"]
 
 
-def check_node(reader: Reader, computed: Sequence[bool], attributes: Iterable[str]) -> None:
-    """The checks that need no operand values. `computed` marks the operands that vary."""
+def check_node(reader: Reader, attributes: Iterable[str]) -> None:
+    """The checks that need no operand values."""
     takes_any = any(p.kind is p.VAR_KEYWORD for p in _signature(reader).parameters.values())
     for name in attributes:
         honoured = name in attribute_names(reader) or (takes_any and name != "context")
         support(honoured, f"the attribute {name}")
-    if reader in _FOLD_ONLY:
-        support(not any(computed[-1:]), "a result whose shape depends on the data")
 
 
 def call_reader(
@@ -158,9 +150,9 @@ def call_reader(
     context: Context,
     operands: Sequence[Operand | None],
     attributes: Mapping[str, Any],
-) -> Sequence[Operand]:
+) -> Sequence[Operand | Counted]:
     """Check a node's operands and attributes against the signature of `reader`, and call it."""
-    check_node(reader, [isinstance(x, Value) and not x.is_constant for x in operands], attributes)
+    check_node(reader, attributes)
     signature = _signature(reader)
     extra = {"context": context} if "context" in signature.parameters else {}
     try:

@@ -21,8 +21,10 @@ from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.registry import Context, OnnxGraph, Reader
 from samebits.formats.onnx.structure import node_name, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors
+from samebits.formats.ops.counted import Counted
 from samebits.formats.ops.random import Generator, Stream
 from samebits.formats.refusals import NodeBudget, Refusals
+from samebits.formats.staging import DataSizeError, staged
 from samebits.ir import Label, Value
 
 Definition = Reader | CustomOperator | FunctionProto | onnx.defs.OpSchema
@@ -60,6 +62,7 @@ class Scope:
         self._environment, self._parent = environment, parent
         self._initializers = structure.initializers(graph) if graph else {}
         self.values = dict(values)
+        self.counted: dict[str, Counted] = {}
         self.refusals = Refusals()
         self.unknown: set[str] = set()
         """The names of the results of refused nodes, and of whatever depends on them."""
@@ -91,15 +94,15 @@ class Scope:
                     continue
             elif callable(reader):
                 with self.refusals.reading(kind, location):
-                    computed = [name in self.unknown for name in node.input]
-                    registry.check_node(reader, computed, self._attributes(node, node.attribute))
+                    registry.check_node(reader, self._attributes(node, node.attribute))
             self.unknown.update(filter(None, node.output))
 
     def results(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Operand]:
         """Read a subgraph or the body of a function."""
         self._environment.budget.spend(len(nodes))
-        self.walk(ordered(nodes, outputs))
-        self.refusals.check()
+        with staged(False):
+            self.walk(ordered(nodes, outputs))
+            self.refusals.check()
         return [self.required(name) for name in outputs]
 
     def required(self, name: str) -> Operand:
@@ -110,6 +113,8 @@ class Scope:
     def _operand(self, name: str) -> Operand | None:
         if name in self.values or not name:
             return self.values.get(name)
+        if name in self.counted:
+            raise DataSizeError("an operand whose shape depends on the data")
         if name in self._initializers:
             self.values[name] = self._environment.tensors.operand(self._initializers[name])
             return self.values[name]
@@ -140,13 +145,16 @@ class Scope:
         names = list(filter(None, node.output))
         support(all(name in results for name in names), f"{len(node.output)} outputs")
         for name in names:
-            self.values[name] = y = results[name]
+            if isinstance(y := results[name], Counted):
+                self.counted[name] = y
+                continue
+            self.values[name] = y
             if isinstance(y, Value) and not self._environment.depth:
                 y.set_label(Label(name, shape=y.shape))
 
     def _results_of(
         self, node: NodeProto, reader: Definition, operands: Sequence[Operand | None]
-    ) -> Mapping[str, Operand]:
+    ) -> Mapping[str, Operand | Counted]:
         attributes, opset = self._attributes(node, node.attribute), self._opset(node)
         if isinstance(reader, onnx.defs.OpSchema):
             plain = _resolved(node, operands, attributes)

@@ -17,7 +17,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.formats.ops.operands import constant_value
 from samebits.ir import DType, Shape, TensorType, Value, constant
-from samebits.ir.sizes import surely_le, varies
+from samebits.ir.sizes import is_zero, maximum, surely_le, varies
 from samebits.layers.arranging import positions_along, shuffled
 from samebits.tosa.reduction import Reduction
 
@@ -73,6 +73,12 @@ def zeros(shape: Sequence[int], dtype: DType) -> Value:
     return Value(declared, data=np.zeros(declared.shape, dtype.numpy))
 
 
+def integer_range(first: int, end: int, step: int, dtype: DType) -> Value:
+    """`np.arange`, for sizes that may vary."""
+    steps = tosa.arange(maximum(-((first - end) // step), 0), DType.INT64)
+    return tosa.cast(tosa.add(tosa.mul(steps, step), first), dtype)
+
+
 def strided_slice(x: Value, axis: int, positions: range) -> Value:
     """The elements at `positions`, which all lie inside the axis."""
     return evenly_spaced(x, axis, positions.start, len(positions), positions.step)
@@ -81,7 +87,7 @@ def strided_slice(x: Value, axis: int, positions: range) -> Value:
 def evenly_spaced(x: Value, axis: int, first: int, count: int, step: int) -> Value:
     """`strided_slice` for sizes that may vary, which a `range` cannot hold."""
     if step == 1 or count <= 1:
-        start = first if count else 0
+        start = 0 if is_zero(count) else first
         return tosa.slice_axis(x, axis, start, start + count)
     if step < 0:
         return tosa.Reverse(axis)(evenly_spaced(x, axis, first + (count - 1) * step, count, -step))
@@ -192,7 +198,13 @@ def scatter_elements(
 
 
 def _scatter(rows: Value, offsets: Value, updates: Value, reduction: Reduction | None) -> Value:
-    return tosa.Scatter(reduction)(rows, offsets, updates) if updates.type.size else rows
+    """Without updates the result is `rows`, which may then merge with a layer."""
+    source = rows.operands[0] if isinstance(rows.op, tosa.Reshape) else rows
+    may_stay = rows.literal is None and (
+        tosa.is_settled(rows) or isinstance(source.op, tosa.Scatter)
+    )
+    is_needless = is_zero(updates.type.size) if may_stay else updates.type.size == 0
+    return rows if is_needless else tosa.Scatter(reduction)(rows, offsets, updates)
 
 
 def _addressed_rows(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value, Shape]:

@@ -10,7 +10,7 @@ from samebits.errors import Requirement, require
 from samebits.ir import DType, Graph, Node, Shape, Value
 from samebits.ir.graph import current_sources
 from samebits.ir.rewrite import rewrite
-from samebits.ir.sizes import surely_equal
+from samebits.ir.sizes import is_zero, surely_equal, surely_le
 from samebits.passes.tensor_ranges import range_of
 
 
@@ -20,9 +20,9 @@ def _checked(
     dtype = tested.dtype
     require(dtype.is_integer, f"{rule}, so it cannot be {dtype}")
     low, high = max(low, dtype.min), min(high, dtype.max)
-    if (excluded, low, high) == (None, dtype.min, dtype.max) or not tested.type.size:
+    if (excluded, low, high) == (None, dtype.min, dtype.max) or is_zero(tested.type.size):
         return x
-    if low > high:  # no value passes. Use an empty range whose bounds fit every type
+    if surely_le(high + 1, low):  # no value passes. Use an empty range whose bounds fit every type
         low, high = 1, 0
     check = tosa.Check(Requirement(next(iter(current_sources()), ""), rule, low, high, excluded))
     known = tested.literal if x.is_constant else tested.data
@@ -40,6 +40,11 @@ def at_least(x: Value, low: int, role: str) -> Value:
 
 def at_most(x: Value, high: int, role: str) -> Value:
     return _checked(x, x, f"{role} must be at most {high}", DType.INT64.min, high)
+
+
+def holds(x: Value, condition: Value, rule: str) -> Value:
+    """Every element of `condition` must be true."""
+    return _checked(x, tosa.cast(condition, DType.INT8), rule, 1, 1)
 
 
 def indices(x: Value, size: int, *, from_end: bool = False, role: str = "an index") -> Value:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require, support
+from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require
 from samebits.errors.advice import advice
-from samebits.ir import Array, Node, Shape, Value
+from samebits.formats.staging import DataSizeError, is_staged
+from samebits.ir import Array, Node, PerElement, Shape, Value
 from samebits.ir.graph import MAX_SHAPE_ELEMENTS, nodes_between
 
 
@@ -43,16 +44,33 @@ def constant_value(value: Value, role: str) -> Array:
     ancestors = [value, *(x for node in nodes for x in node.inputs)]
     roots = dict.fromkeys(x for x in ancestors if x.node is None and not x.is_constant)
     names = [x.label.name for x in roots if x.label and x.type.size <= MAX_SHAPE_ELEMENTS]
-    support(names and len(names) == len(roots), f"{role} computed from the input's data")
+    if not names or len(names) != len(roots):
+        raise DataSizeError(f"{role} computed from the input's data")
     raise NeedsValuesError(names)
+
+
+def size_value(value: Value, role: str) -> Array:
+    """Like `constant_value`, for numbers that may be sizes that vary.
+
+    Freezing small inputs suits only what symbols can follow: integers, and arithmetic on them.
+    Anything else is left to an earlier stage, whose results are then such inputs.
+    """
+    from samebits.tosa import Check, Movement  # a cached program starts without the operators
+
+    if (sizes := value.sizes) is not None:
+        return sizes
+    if is_staged() and not value.is_constant:
+        refuse_failing_constants(nodes := nodes_between([], [value]))
+        for node in (node for node in nodes if not isinstance(node.op, Movement | Check)):
+            if not (isinstance(node.op, PerElement) and node.inputs[-1].dtype.is_integer):
+                raise DataSizeError(f"{role} computed from the input's data")
+    return constant_value(value, role)
 
 
 def constant_integers(value: Value, role: str) -> Shape:
     """They may be sizes that vary."""
     require(value.dtype.is_integer, f"{role} must be integers, not {value.dtype}")
-    if (sizes := value.sizes) is not None:
-        return tuple(sizes.flat)
-    return tuple(constant_value(value, role).ravel().tolist())
+    return tuple(size_value(value, role).ravel().tolist())
 
 
 def constant_integer(value: Value, role: str) -> int:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from samebits import layers
 from samebits.errors import require, support
+from samebits.formats.ops.counted import Counted
 from samebits.formats.tflite.schema import ACTIVATIONS, integers, item
 from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable, Variables
@@ -140,7 +141,7 @@ class Call:
                 support(ignorable, f"the option {name} = {value}")
 
 
-Reader = Callable[..., Operand | Sequence[Operand]]
+Reader = Callable[..., Operand | Counted | Sequence[Operand | Counted]]
 READERS: dict[str, Reader] = {}
 F = TypeVar("F", bound=Reader)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from samebits.errors import support
-from samebits.formats.partitions import Partitioner, SourceNode
+from samebits.errors import require, support
+from samebits.formats.partitions import Branch, Choice, Partitioner, SourceNode
 from samebits.formats.tflite.schema import integers, item, operator_name, schema
-from samebits.formats.tflite.surgery import opened, pack, submodel, tensor_names
+from samebits.formats.tflite.surgery import opened, pack, submodel, tensor_names, with_first_graph
 
 _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT", "BFLOAT16")
 
@@ -19,6 +20,7 @@ class TflitePartitioner(Partitioner):
     def __init__(self, content: bytes):
         self._file, all_names = opened(content), tensor_names(content)
         table = self._file.subgraphs[0]
+        self._content, self._names = content, all_names
         self._indices = {name: index for index, name in enumerate(all_names)}
         self._operators = operators = table.operators or ()
         computed = {at for node in operators for at in integers(node.outputs)}
@@ -34,7 +36,10 @@ class TflitePartitioner(Partitioner):
             kind = operator_name(item(self._file.operatorCodes, node.opcodeIndex, "operator code"))
             inputs, outputs = names(node.inputs), names(node.outputs)
             locations, state = outputs[:1] or (kind,), names(node.inputs, variables)
-            self.nodes.append(SourceNode(position, kind, locations, inputs, outputs, state))
+            traits = kind in ("UNIQUE", "WHERE"), kind == "SHAPE"
+            self.nodes.append(
+                SourceNode(position, kind, locations, inputs, outputs, state, *traits)
+            )
         inner = [tensor for graph in self._file.subgraphs[1:] for tensor in graph.tensors or ()]
         support(
             all(tensor.type != schema.TensorType.RESOURCE for tensor in (*table.tensors, *inner)),
@@ -44,8 +49,29 @@ class TflitePartitioner(Partitioner):
             not any(tensor.isVariable for tensor in inner),
             "a model with state in a branch or loop cannot be split. Run all of it in LiteRT.",
         )
-        opaque = [getattr(schema.TensorType, name) for name in _OPAQUE]
-        self.opaque = {name for name, x in zip(all_names, table.tensors) if x.type in opaque}
+
+    @cached_property
+    def opaque(self) -> set[str]:
+        types = [getattr(schema.TensorType, name) for name in _OPAQUE]
+        tensors = self._file.subgraphs[0].tensors
+        return {name for name, x in zip(self._names, tensors) if x.type in types}
+
+    def _named(self, indices: Any) -> list[str]:
+        return [item(self._names, at, "tensor") for at in integers(indices)]
+
+    def choice(self, node: SourceNode) -> Choice | None:
+        if node.operator != "IF":
+            return None
+        table = self._operators[node.position]
+        options, operands, branches = table.builtinOptions, self._named(table.inputs), []
+        for index in (options.elseSubgraphIndex, options.thenSubgraphIndex):
+            inner = TflitePartitioner(with_first_graph(self._content, index))
+            graph = inner._file.subgraphs[0]
+            inputs, outputs = inner._named(graph.inputs), inner._named(graph.outputs)
+            fits = (len(inputs), len(outputs)) == (len(operands) - 1, len(node.outputs))
+            require(fits, "an IF and its branch differ in inputs or outputs")
+            branches.append(Branch(inner, dict(zip(inputs, operands[1:])), outputs))
+        return Choice(operands, node.outputs, branches)
 
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]

@@ -14,11 +14,12 @@ from samebits.formats.model import (
     SignatureKeys,
     after_own_outputs,
 )
+from samebits.formats.ops.counted import Counted, as_outputs
 from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite import instrument, listing, metadata, micro, surgery
 from samebits.formats.tflite.operators.random import RANDOM_OPERATORS, next_generator
 from samebits.formats.tflite.partitions import TflitePartitioner
-from samebits.formats.tflite.schema import buffer_content, integers, item, text, unpack
+from samebits.formats.tflite.schema import buffer_content, integers, item, schema, text, unpack
 from samebits.formats.tflite.subgraph import SubgraphReader
 from samebits.formats.tflite.tensors import StoredSubgraph, tensor_type
 from samebits.formats.tflite.variables import StateVariable, Variables
@@ -75,6 +76,10 @@ class TfliteModel(Model):
         }
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
+        tensors = (x for table in file.subgraphs for x in table.tensors or ())
+        self.can_be_staged = len(set(main.outputs)) == len(main.outputs) and not any(
+            x.isVariable or x.type == schema.TensorType.RESOURCE for x in tensors
+        )
         is_for_micro = micro.is_home_of(listing.operators_of(file, main.names))
         self.default_numerics = "micro" if is_for_micro else "litert-ref"
 
@@ -110,11 +115,11 @@ class TfliteModel(Model):
         if RANDOM_OPERATORS.intersection(self.operator_names()):
             next_generator(reading.variables)  # so that it is the first state, on any branch
         results = reading.read(list(inputs.values()))
-        values = [result for result in results if isinstance(result, Value)]
+        values = [result for result in results if isinstance(result, Value | Counted)]
         require(len(values) == len(results), "an output is not a tensor")
         graph = Graph(
             {name: value for name, value in inputs.items() if not value.is_constant},
-            {info.name: value for info, value in zip(self.outputs, values)},
+            as_outputs({info.name: value for info, value in zip(self.outputs, values)}),
             reading.variables.states(),
             tuple(reading.notices),
         )

@@ -6,12 +6,15 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import cast
 
 import samebits.formats.tflite.operators  # noqa: F401  (fills READERS)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
+from samebits.formats.ops.counted import Counted
 from samebits.formats.refusals import NodeBudget, Refusals, RefusedError
+from samebits.formats.staging import DataSizeError, staged
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand, Reading
 from samebits.formats.tflite.schema import integers, is_in_litert, item
 from samebits.formats.tflite.tensors import StoredSubgraph, is_packed, tensor_type
@@ -44,11 +47,14 @@ class SubgraphReader(Reading):
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
         self.budget.spend(len(self.subgraph(index).operators))
         try:
-            return replace(self, callers=(*self.callers, index)).read(arguments)
+            with staged(False):  # so no result is `Counted`
+                results = replace(self, callers=(*self.callers, index)).read(arguments)
+                return cast(list[Operand], results)
         except RefusedError as refusal:  # only the calling operator can fall back, so name that
-            raise UnsupportedError(f"{' and '.join(refusal.locations)} inside it") from None
+            kind = DataSizeError if refusal.waiting else UnsupportedError
+            raise kind(f"{' and '.join(refusal.locations)} inside it") from None
 
-    def read(self, arguments: Sequence[Operand]) -> list[Operand]:
+    def read(self, arguments: Sequence[Operand]) -> list[Operand | Counted]:
         """Read the innermost of `callers`, which is at first the main subgraph."""
         subgraph = self.subgraph(self.callers[-1])
         require(len(arguments) == len(subgraph.inputs), "a subgraph has the wrong number of inputs")
@@ -56,8 +62,10 @@ class SubgraphReader(Reading):
         refusals, refused = Refusals(), set[int]()
 
         def operand(index: int) -> Operand:
-            if index in values:
-                return values[index]
+            if isinstance(found := values.get(index), Counted):
+                raise DataSizeError("an operand whose shape depends on the data")
+            if found is not None:
+                return found
             if variable := subgraph.variable(index):
                 return self.variables.read(variable, subgraph.type(index))
             return subgraph.constant(index)
@@ -90,11 +98,15 @@ class SubgraphReader(Reading):
                 "export the model without them",
             )
         )
-        return [operand(index) for index in subgraph.outputs]
+        return [values.get(index) or operand(index) for index in subgraph.outputs]
 
 
-def _as_declared(subgraph: StoredSubgraph, index: int, value: Operand) -> Operand:
+def _as_declared(
+    subgraph: StoredSubgraph, index: int, value: Operand | Counted
+) -> Operand | Counted:
     """Operators that only move data never read the scales, so the declared ones apply."""
+    if isinstance(value, Counted):
+        return replace(value, padded=cast(Value, _as_declared(subgraph, index, value.padded)))
     if not isinstance(value, Value):
         return value
     declared = tensor_type(subgraph.tensor(index))
@@ -121,7 +133,9 @@ def _ignores_scales(kind: str, call: Call, operands: Sequence[Operand | None]) -
     return first.dtype.bits >= 32 and call.results[0].dtype is first.dtype
 
 
-def _read_operator(kind: str, call: Call, operands: Sequence[Operand | None]) -> Sequence[Operand]:
+def _read_operator(
+    kind: str, call: Call, operands: Sequence[Operand | None]
+) -> Sequence[Operand | Counted]:
     if kind in _MOVING.split() and isinstance(operands[0] if operands else None, Complex):
         real = [x.real if isinstance(x, Complex) else x for x in operands]
         imaginary = [x.imaginary if isinstance(x, Complex) else x for x in operands]

@@ -114,6 +114,8 @@ def measure(
         replace(p, seconds=times[p.name], ratio=times[p.name] / ours) if p.name in times else p
         for p in found
     ]
+    if session._stages:
+        return Measurement(ours, threads, found, [])
     executable, arguments = session._prepare(inputs)
     runs = min(max(int(seconds / 4 / ours), 3), 1000)
     if isinstance(executable, CpuExecutable):

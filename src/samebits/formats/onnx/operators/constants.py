@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import Narrow
-from samebits.formats.onnx.registry import Floats, folds_only, keeps_scales, reads
+from samebits.formats.onnx.registry import Floats, keeps_scales, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays
-from samebits.formats.ops.operands import constant_integers, constant_value, normalized_axis
+from samebits.formats.ops.operands import constant_integers, constant_value, size_value
 from samebits.ir import DType, Shape, TensorType, Value, constant
 from samebits.ir.sizes import as_size, varies
 
@@ -61,40 +60,17 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     return constant(np.eye(x.shape[0], x.shape[1], k), dtype_of(dtype) if dtype else x.dtype)
 
 
-def _number(x: Value, role: str) -> Any:
-    """The one value of `x`, which may be a size that varies."""
-    sizes = x.sizes
-    return (constant_value(x, role) if sizes is None else sizes).item()
-
-
 @reads("Range", "com.microsoft.Range")
 def range_node(
     start: Value, limit: Value, delta: Value | None = None, *, stash_type: int = 1
 ) -> Value:
-    first, end = (_number(x, "a bound") for x in (start, limit))
+    first, end = (size_value(x, "a bound").item() for x in (start, limit))
     step = 1 if delta is None else constant_value(delta, "a step").item()
     require(step, "the step must not be zero")
     numbers = (n for n in (first, end, step) if not varies(n))
     if varies(first, end) and all(abs(n) < 2**31 and n % 1 == 0 for n in numbers):
-        first, end, step = map(as_size, (first, end, step))
-        steps = tosa.arange(max(-((first - end) // step), 0), DType.INT64)
-        return tosa.cast(tosa.add(tosa.mul(steps, step), first), start.dtype)
+        return arrays.integer_range(as_size(first), as_size(end), as_size(step), start.dtype)
     require(math.isfinite((end - first) / step), "the range must be finite")
     count = -((first - end) // step) if start.dtype.is_integer else math.ceil((end - first) / step)
     (count,) = TensorType(start.dtype, (max(count, 0),)).shape
     return constant(first + step * np.arange(count), start.dtype)
-
-
-@reads("NonZero")
-@folds_only
-def non_zero(x: Value) -> Value:
-    return constant(np.nonzero(np.atleast_1d(constant_value(x, "an operand"))), DType.INT64)
-
-
-@reads("Compress")
-@folds_only
-def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    positions = constant(np.flatnonzero(constant_value(condition, "a condition")))
-    if axis is None:
-        return arrays.gather(tosa.reshape(x, (x.type.size,)), positions, 0)
-    return arrays.gather(x, positions, normalized_axis(axis, x.rank))

@@ -14,6 +14,7 @@ from samebits.formats.ops import arrays
 from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
+from samebits.formats.staging import DataSizeError
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.graph import nodes_between
 from samebits.ir.regions import trace_regions
@@ -57,7 +58,8 @@ def if_node(
 def _both_branches(condition: Value, then: OnnxGraph, otherwise: OnnxGraph) -> Sequence[Value]:
     regions, captures = trace_regions([then, otherwise], [])
     shapes = [[y.shape for y in region.results] for region in regions]
-    support(shapes[0] == shapes[1], "branches whose shapes differ")
+    if shapes[0] != shapes[1]:
+        raise DataSizeError("branches whose shapes differ")
     return tosa.CondIf(*regions).apply(condition, *captures)
 
 

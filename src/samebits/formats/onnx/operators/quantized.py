@@ -10,7 +10,6 @@ from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.operators import activations, linear, pooling, shapes
 from samebits.formats.onnx.operators.integer import conv_integer, matmul_integer
 from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
@@ -101,7 +100,9 @@ reads("com.microsoft.QLinearMul")(partial(_qlinear_binary, "mul"))
 
 
 def _applied(function: Reader, x: Value, attributes: dict[str, Any], opset: int = 1) -> Value:
-    return tensor_of(call_reader(function, Context(opset), [x], attributes)[0])
+    y = call_reader(function, Context(opset), [x], attributes)[0]
+    assert isinstance(y, Value)
+    return y
 
 
 def _qlinear_unary(

@@ -11,7 +11,7 @@ from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers, normalized_axes, normalized_axis
 from samebits.ir import DType, Shape, Value
-from samebits.ir.sizes import varies
+from samebits.ir.sizes import maximum, may_be_zero, minimum, varies
 
 
 @reads("Identity")
@@ -26,8 +26,13 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = constant_integers(shape, "a shape")
     if not allowzero:
         require(0 not in sizes[x.rank :], "a size of 0 copies an axis that does not exist")
-        sizes = tuple(size or x.shape[axis] for axis, size in enumerate(sizes))
+        sizes = tuple(_copied(size, x.shape[axis : axis + 1]) for axis, size in enumerate(sizes))
     return tosa.reshape(x, sizes)
+
+
+def _copied(size: int, old: Shape) -> int:
+    """A size of 0 stands for the old one. That changes nothing if they are 0 together."""
+    return size if not old or (may_be_zero(size) and size >= minimum(old[0], 1)) else size or old[0]
 
 
 @reads("Flatten")
@@ -123,14 +128,15 @@ def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape
         first = _position(start, size, 0, high)
         to_the_end = not varies(end) and end in _TO_THE_END
         stop = (high if step > 0 else low) if to_the_end else _position(end, size, low, high)
-        count = max((stop - first - way) // step + 1, 0)
+        count = (maximum if may_be_zero(size) else max)((stop - first - way) // step + 1, 0)
         x = arrays.evenly_spaced(x, axis, first, count, step)
     return x
 
 
 def _position(given: int, size: int, low: int, high: int) -> int:
     """A negative position counts from the end."""
-    return min(max(given + size if given < 0 else given, low), high)
+    least, most = (minimum, maximum) if may_be_zero(size) else (min, max)  # a count has any value
+    return least(most(given + size if given < 0 else given, low), high)
 
 
 @reads("Slice")

@@ -14,6 +14,7 @@ from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
 from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_value
+from samebits.formats.staging import DataSizeError
 from samebits.formats.tflite.call import Call, Operand, reads
 from samebits.formats.tflite.schema import text
 from samebits.formats.tflite.variables import StateVariable, Variables
@@ -80,7 +81,8 @@ def if_(call: Call, condition: Value, *operands: Operand) -> Sequence[Operand]:
         with variables.within({}) as written:
             types.add(tuple(y.type.plain for y in _tensors(reading.enter(index, operands))))
         changed |= written
-    support(len(types) == 1, "branches whose results differ in shape")
+    if len(types) > 1:
+        raise DataSizeError("branches whose results differ in shape")
     count = len(types.pop())
 
     def branch(index: int) -> list[Value]:

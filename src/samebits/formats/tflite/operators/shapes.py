@@ -7,11 +7,13 @@ import math
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import require
-from samebits.formats.ops import arrays
+from samebits.errors import require, support
+from samebits.formats.ops import arrays, counted
+from samebits.formats.ops.counted import Counted
 from samebits.formats.ops.operands import constant_integer, constant_integers, constant_value
 from samebits.formats.tflite.call import Call, reads
 from samebits.ir import DType, TensorType, Value, constant
+from samebits.ir.sizes import varies
 
 
 @reads("SHAPE")
@@ -57,11 +59,11 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
         and start.dtype in (DType.INT32, DType.INT64, DType.FLOAT32),
         "the operands must be three numbers of one type",
     )
-    if start.dtype.is_integer and any(x.formula for x in operands):
-        begin, end, stride = (constant_integer(x, "a range") for x in operands)
-        require(stride and (end - begin) * stride >= 0, "the steps never reach the limit")
-        positions = tosa.arange(-((begin - end) // stride), start.dtype)
-        return tosa.add(tosa.mul(positions, stride), begin)
+    if start.dtype.is_integer:
+        first, last, step = (constant_integer(x, "a range") for x in operands)
+        require(step and (last - first) * step >= 0, "the steps never reach the limit")
+        if varies(first, last, step):
+            return arrays.integer_range(first, last, step, start.dtype)
     first, last, step = (constant_value(x, "a range").ravel()[0] for x in operands)
     with np.errstate(all="ignore"):
         steps = (last - first) / step
@@ -72,8 +74,18 @@ def range_(call: Call, start: Value, limit: Value, delta: Value) -> Value:
 
 
 @reads("WHERE")
-def where(call: Call, condition: Value) -> Value:
-    return constant(np.argwhere(constant_value(condition, "a result whose shape is")), DType.INT64)
+def where(call: Call, condition: Value) -> Value | Counted:
+    support(condition.rank, "a scalar condition")
+    return counted.non_zero(condition, 1)
+
+
+@reads("UNIQUE")
+def unique(call: Call, x: Value) -> list[Value | Counted]:
+    call.consumed.add("idxOutType")  # the result has its own type
+    require(x.rank == 1 and len(call.results) == 2, "it takes a vector, and gives two")
+    firsts, _, inverse, count = counted.unique(x, is_sorted=False)
+    values = counted.counted(arrays.gather(x, firsts, 0), count)
+    return [values, tosa.cast(inverse, call.results[1].dtype)]
 
 
 @reads("DENSIFY")

@@ -1,0 +1,202 @@
+"""Running a model in stages, where its data decides a size.
+
+The file is cut before each node that needs such a size. A stage is a model of its own, and the
+sizes that earlier stages found are just the sizes, or the values, of its inputs. So it compiles
+with symbols as any model does, and its guards are checked before it starts.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from samebits.errors import SizeLimitError
+from samebits.formats.partitions import Choice, Partitioner, SourceNode
+from samebits.formats.refusals import RefusedError
+from samebits.ir import Array
+from samebits.loader import Source
+from samebits.session.specialization import MAY_BE_EMPTY
+
+if TYPE_CHECKING:
+    from samebits.session import Session
+
+Axes = tuple[int | str, ...] | str
+"""The axes of a tensor, as a stage declares them. A string stands for each of any number."""
+
+
+@dataclass
+class _Stage:
+    """It has a session for each way that its inputs are declared: a branch may change a rank."""
+
+    nodes: Sequence[SourceNode]
+    outputs: Sequence[str]
+    inputs: Sequence[str] = ()
+    sessions: dict[tuple[int, ...], Session] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        own = {name for node in self.nodes for name in node.outputs}
+        self.inputs = list(dict.fromkeys(x for n in self.nodes for x in n.inputs if x not in own))
+
+
+@dataclass
+class _Branches:
+    """An If that runs between two stages. A branch is planned when it is first taken."""
+
+    node: SourceNode
+    choice: Choice
+    plans: dict[bool, StagedModel] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StageOptions:
+    """`open_session` is `Session` with the user's options."""
+
+    open_session: Callable[..., Session]
+    numerics: str
+
+
+class StagedModel:
+    def __init__(
+        self,
+        file: Partitioner,
+        inputs: Mapping[str, Axes],
+        outputs: Sequence[str],
+        options: StageOptions,
+        frozen: Container[str] = (),
+        waiting: Collection[str] = (),
+    ):
+        """`waiting` are the locations of nodes that are already known to need a later stage."""
+        self._file, self._axes, self._outputs = file, dict(inputs), outputs
+        self._options, self._frozen = options, frozen
+        computed = [name for name in outputs if name not in inputs]
+        self._steps = self._split(file.nodes, computed, waiting)
+
+    def _split(
+        self, nodes: Sequence[SourceNode], outputs: Sequence[str], waiting: Collection[str]
+    ) -> list[_Stage | _Branches]:
+        """Each node goes into the earliest stage that it can.
+
+        Constants, shapes and the like are *copied* into every stage that reads them, to fold there.
+        """
+        members: dict[int, list[SourceNode]] = defaultdict(list)
+        branches: dict[int, list[_Branches]] = defaultdict(list)
+        copied: dict[str, SourceNode] = {}
+        ready: dict[str, int] = {}  # the first stage that can read a tensor
+        known: dict[str, int] = {}  # the first that has it as an input, and can take a size from it
+        for node in nodes:
+            waits = any(location in waiting for location in node.locations)
+            first = max((ready.get(name, 0) for name in node.inputs), default=0)
+            after = max((known.get(name, 0) for name in node.inputs), default=0)
+            if (waits or node.counts) and (choice := self._file.choice(node)):
+                branches[first].append(_Branches(node, choice))
+                first = after = first + 1
+            elif not node.counts and (node.is_repeated or all(x in copied for x in node.inputs)):
+                copied |= dict.fromkeys(node.outputs, node)
+                first = after if waits else first
+            else:
+                members[first := after if waits else first].append(node)
+                first, after = first + node.counts, first + 1
+            ready |= dict.fromkeys(node.outputs, first)
+            known |= dict.fromkeys(node.outputs, after)
+
+        given = {x for node in nodes for x in node.inputs if x not in ready} | self._axes.keys()
+        steps, wanted = list[_Stage | _Branches](), dict.fromkeys(outputs)
+        last = max([*members, *branches, *(ready.get(name, 0) for name in outputs)], default=0)
+        for number in range(last, -1, -1):
+            for step in reversed(branches[number]):
+                steps.append(step)
+                wanted |= dict.fromkeys(step.choice.operands)
+            results = [name for node in members[number] for name in node.outputs if name in wanted]
+            results += (
+                name
+                for name in wanted
+                if (name in copied or (name not in ready and name not in given))
+                and ready.get(name, 0) == number
+            )
+            if results:
+                steps.append(
+                    stage := _Stage(_with_copies(members[number], results, copied), results)
+                )
+                wanted |= dict.fromkeys(stage.inputs)
+        return steps[::-1]
+
+    def run(self, inputs: Mapping[str, Array], runs: int) -> dict[str, Array]:
+        """The number of earlier `runs` chooses the random numbers. There is no other state."""
+        values, at = dict(inputs), 0
+        while at < len(self._steps):
+            if isinstance(step := self._steps[at], _Branches):
+                values |= self._run_branch(step, values, runs)
+            else:
+                try:
+                    values |= self._run_stage(step, values, runs)
+                except RefusedError as refusal:
+                    self._steps[at : at + 1] = self._cut(step, refusal)
+                    continue
+            at += 1
+        return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
+
+    def _cut(self, stage: _Stage, refusal: RefusedError) -> list[_Stage | _Branches]:
+        if refusal.too_large:
+            raise SizeLimitError(
+                f"the data asks for too large a result: {refusal.too_large[0]}. "
+                "Correct the input that this size comes from."
+            ) from None
+        steps = self._split(stage.nodes, stage.outputs, refusal.waiting) if refusal.waiting else []
+        if all(isinstance(x, _Stage) for x in steps) and len(steps) < 2:
+            raise refusal
+        return steps
+
+    def _run_stage(self, stage: _Stage, values: Mapping[str, Array], runs: int) -> dict[str, Array]:
+        given = {name: values[name] for name in stage.inputs}
+        if (ranks := tuple([x.ndim for x in given.values()])) not in stage.sessions:
+            stage.sessions[ranks] = self._open(stage, given)
+        unfrozen = {name: x for name, x in given.items() if name not in self._frozen}
+        return stage.sessions[ranks]._run_whole(unfrozen, runs)
+
+    def _open(self, stage: _Stage, given: Mapping[str, Array]) -> Session:
+        content = self._file.extract(stage.nodes, given, stage.outputs)
+        source = Source(content, self._options.numerics)
+        axes = {name: self._axes[name] for name in given}
+        shapes = {n: (x,) * given[n].ndim if isinstance(x, str) else x for n, x in axes.items()}
+        source.is_stage, model = True, source.model
+        model.inputs = [replace(x, shape=shapes[x.name]) for x in model.inputs]
+        if model.can_resize:  # even sizes that an earlier stage fixed may then change
+            model.resizable = {name: frozenset(range(x.ndim)) for name, x in given.items()}
+        constants = {name: x for name, x in given.items() if name in self._frozen}
+        session = self._options.open_session(source, constants=constants)
+
+        counted = {name for node in stage.nodes if node.counts for name in node.outputs}
+        follows_counts = any(MAY_BE_EMPTY in shape for shape in shapes.values())
+        for y in session.outputs:
+            if session._has_fixed_shapes:
+                self._axes[y.name] = tuple(MAY_BE_EMPTY if n == "?" else n for n in y.shape or ())
+            else:
+                self._axes[y.name] = MAY_BE_EMPTY if follows_counts or y.name in counted else "?"
+        return session
+
+    def _run_branch(
+        self, step: _Branches, values: Mapping[str, Array], runs: int
+    ) -> dict[str, Array]:
+        branch = step.choice.branches[taken := bool(values[step.choice.operands[0]].item())]
+        if taken not in step.plans:
+            axes = {inner: self._axes[outer] for inner, outer in branch.inputs.items()}
+            step.plans[taken] = StagedModel(branch.file, axes, branch.outputs, self._options)
+            self._axes |= dict.fromkeys(step.node.outputs, MAY_BE_EMPTY)
+        given = {inner: values[outer] for inner, outer in branch.inputs.items()}
+        found = step.plans[taken].run(given, runs)
+        return {outer: found[y].copy() for outer, y in zip(step.choice.results, branch.outputs)}
+
+
+def _with_copies(
+    nodes: Sequence[SourceNode], outputs: Sequence[str], copied: Mapping[str, SourceNode]
+) -> list[SourceNode]:
+    found, pending = set(nodes), [*outputs, *(name for node in nodes for name in node.inputs)]
+    for name in pending:
+        if name in copied and copied[name] not in found:
+            found.add(copied[name])
+            pending += copied[name].inputs
+    return sorted(found, key=lambda node: node.position)
