@@ -29,6 +29,13 @@ from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS, join_partials
 
 
+def sole_value(data: Array) -> np.generic | None:
+    """The number that fills the whole array, bit for bit, if one does."""
+    bits = data.view(f"u{data.itemsize}")
+    is_filled = data.size and bits.flat[0] == bits.flat[-1] and np.all(bits == bits.flat[0])
+    return data.flat[0] if is_filled else None
+
+
 class Elements:
     """Reads the tensors of a group: from memory, or by computing them where they are read."""
 
@@ -55,9 +62,8 @@ class Elements:
         return self._read[value, at]
 
     def constant(self, data: Array, position: Position) -> Expr:
-        bits = data.view(f"u{data.itemsize}")
-        if data.size and bits.flat[0] == bits.flat[-1] and np.all(bits == bits.flat[0]):
-            return const(data.flat[0], DType.of(data.dtype))
+        if (number := sole_value(data)) is not None:
+            return const(number, DType.of(data.dtype))
         at = [0 if n == 1 else index for index, n in zip(position, data.shape, strict=True)]
         return self.builder.constant(data).load(flatten(at, data.shape))
 

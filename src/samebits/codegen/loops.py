@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from samebits.codegen.index import Computed, Counter, Index
-from samebits.ir import Array, DType, Value
+from samebits.ir import Array, DType, Node, Value
 from samebits.ir.sizes import minimum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, leaf, postorder
 
@@ -135,7 +135,8 @@ class Kernel:
     """A loop over `work` independent items, any range of which one thread may run.
 
     `cost` estimates the cycles that all the items take together, at typical sizes. `sizes` are
-    those that a launch passes after the operands, and printing finds them.
+    those that a launch passes after the operands, and printing finds them. If the code suits any
+    weights and bias of its anchor, `refills` make the constants that hold those of another.
     """
 
     body: list[Statement] = field(default_factory=list)
@@ -145,6 +146,7 @@ class Kernel:
     end: Counter | None = None  # the end of the caller's range of items, if the body uses it
     cost: float = 0
     sizes: list[int] = field(default_factory=list)
+    refills: dict[Buffer, Callable[[Node], Array]] = field(default_factory=dict)
 
     @property
     def is_parallel(self) -> bool:

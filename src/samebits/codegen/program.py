@@ -17,7 +17,7 @@ from samebits.codegen.fusion import Group, fuse, split_wide_joins
 from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Blob, MemoryBlock, plan_arena
 from samebits.codegen.peephole import apply_peepholes
-from samebits.codegen.repeats import identify
+from samebits.codegen.repeats import identify, parameters_of
 from samebits.errors import Requirement
 from samebits.ir import Array, Graph, Node, Value
 from samebits.ir.rewrite import with_formulas_as_nodes
@@ -157,10 +157,12 @@ class _Scheduler:
         key, values = (self.target.repeats_kernels and identify(group)) or (None, [])
         if key in self.scheduled:
             earlier_values, printed = self.scheduled[key]
+            printed = [self.refilled(x, group) for x in printed] if parameters_of(group) else printed
         else:
             earlier_values, printed = values, list(map(self.printed, self.target.kernels(group)))
             used = {buffer.value for kernel, *_ in printed for buffer in kernel.operands}
-            if key and used <= {None, *values}:  # temporaries could not be told apart
+            is_general = all(kernel.refills for kernel, *_ in printed) or not parameters_of(group)
+            if key and is_general and used <= {None, *values}:  # temporaries cannot be told apart
                 self.scheduled[key] = values, printed
         renamed = dict(zip(earlier_values, values))
         for kernel, code, operands in printed:
@@ -182,13 +184,26 @@ class _Scheduler:
                 buffer.data = None  # the blob has it now, and weights can be gigabytes
         return kernel, code, operands
 
+    def refilled(self, printed: _Printed, group: Group) -> _Printed:
+        """An earlier kernel, with the weights and the bias of this group."""
+        (kernel, code, earlier), anchor = printed, group.anchor
+        operands = list(earlier)
+        for at, buffer in enumerate(kernel.operands):
+            if anchor and buffer in kernel.refills:
+                data = kernel.refills[buffer](anchor)
+                shared = self.shared_block(data) if buffer.is_shared else None
+                operands[at] = shared or self.program.weights.intern(data)
+        return kernel, code, operands
+
     def shared_constants(self, kernel: Kernel) -> dict[Buffer, MemoryBlock]:
         found = {}
         for buffer in kernel.operands:
-            if self.share and buffer.data is not None and buffer.data.nbytes >= _SHARED_BYTES:
-                if block := self.share(buffer.data):
-                    found[buffer], buffer.is_shared = block, True
+            if buffer.data is not None and (block := self.shared_block(buffer.data)):
+                found[buffer], buffer.is_shared = block, True
         return found
+
+    def shared_block(self, data: Array) -> MemoryBlock | None:
+        return self.share(data) if self.share and data.nbytes >= _SHARED_BYTES else None
 
     def block_of(
         self, value: Value, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]

@@ -89,7 +89,7 @@ class Ranges:
         return Range.union(a, b)
 
     def simplify(self, root: Expr) -> Expr:
-        return transform(root, self._simpler)
+        return transform(root, self._simpler) if root.args else root
 
     def _simpler(self, expr: Expr) -> Expr:
         if expr.op in _OPAQUE:

@@ -8,6 +8,7 @@ from dataclasses import fields, is_dataclass
 import numpy as np
 
 from samebits import tosa
+from samebits.codegen.elements import sole_value
 from samebits.codegen.fusion import Group
 from samebits.ir import Value
 from samebits.ir.sizes import structure
@@ -15,20 +16,39 @@ from samebits.ir.sizes import structure
 _COMPARED_BYTES = 1024  # a larger constant is a layer's own, so its group will not come again
 
 
+def parameters_of(group: Group) -> tuple[Value, ...]:
+    """The large float weights, and the bias, of the group's product. Layers differ only in those.
+
+    Integer weights decide code, since they bound the sums.
+    """
+    anchor = group.anchor
+    if anchor is None or not isinstance(anchor.op, tosa.Conv | tosa.MatMul):
+        return ()
+    weights, *_ = found = anchor.inputs[1:]
+    read = [x for node in group.all_nodes for x in node.inputs]
+    is_own = all(x.literal is not None and read.count(x) == 1 for x in found)
+    is_large = is_own and weights.type.nbytes > _COMPARED_BYTES
+    return found if is_large and weights.dtype.is_float else ()
+
+
 def identify(group: Group) -> tuple[Hashable, list[Value]] | None:
     """A key for all that a schedule can see, and the group's tensors in the order of that key.
 
-    Constants count by their bytes. A RESCALE also looks at the producer of its operand, which may
-    be outside the group, so such a group has no key.
+    Constants count by their bytes, except `parameters_of` the group that hold several numbers. A
+    RESCALE also looks at the producer of its operand, which may be outside the group, so such a
+    group has no key.
     """
     numbers: dict[Value, int] = {}
+    nodes, parameters = group.all_nodes, parameters_of(group)
+    constants = {x: x.literal for node in nodes for x in node.inputs if x.literal is not None}
+    for x in parameters:
+        if (number := sole_value(constants.pop(x))) is not None:
+            constants[x] = np.array(number)
 
     def key_of(x: Value) -> Hashable:
-        return _frozen((numbers.setdefault(x, len(numbers)), x.type, x.literal))
+        return _frozen((numbers.setdefault(x, len(numbers)), x.type, constants.get(x)))
 
-    nodes = group.all_nodes
-    constants = (x.literal for node in nodes for x in node.inputs if x.literal is not None)
-    if any(x.nbytes > _COMPARED_BYTES for x in constants):
+    if any(x.nbytes > _COMPARED_BYTES for x in constants.values()):
         return None
     if any(isinstance(node.op, tosa.Rescale) for node in nodes):
         return None

@@ -180,7 +180,13 @@ def _varying_sizes(things: Iterable[object]) -> Iterator[Symbolic]:
 
 def varies(*things: object) -> bool:
     """Whether any of these is a size that is not fixed, or a sequence or dataclass with one."""
-    return next(_varying_sizes(things), None) is not None
+    for thing in things:
+        if isinstance(thing, Symbolic):
+            if not thing.polynomial.is_constant:
+                return True
+        elif type(thing) is not int and next(_varying_sizes([thing]), None) is not None:
+            return True
+    return False
 
 
 def depends_on(factor: int, *things: object) -> bool:

@@ -54,6 +54,8 @@ class Symbols:
         self._derived: dict[tuple[Operation, Polynomial, Polynomial], int] = {}
         self._least: dict[Polynomial, int] = {}  # what guards say about more than one factor
         self._proofs: dict[Polynomial, bool] = {}
+        self._bounds: dict[Polynomial, tuple[int, int]] = {}
+        self._typical: dict[Polynomial, int] = {}
         self.results: dict[Hashable, Any] = {}  # of operators on sizes; a guard keeps each true
 
     @property
@@ -72,8 +74,10 @@ class Symbols:
         return p.evaluate(lambda at: self.factors[at].hint)
 
     def typical(self, p: Polynomial) -> int:
-        found = p.evaluate(lambda at: self.factors[at].typical)
-        return found if found > 0 else self.hint(p)
+        if p not in self._typical:
+            found = p.evaluate(lambda at: self.factors[at].typical)
+            self._typical[p] = found if found > 0 else self.hint(p)
+        return self._typical[p]
 
     def text(self, p: Polynomial) -> str:
         return p.format(lambda at: self.factors[at].name)
@@ -165,6 +169,8 @@ class Symbols:
 
     def bounds(self, p: Polynomial) -> tuple[int, int]:
         """Measuring each factor from its lower end shows, for example, that `a * b - a >= 0`."""
+        if p in self._bounds:
+            return self._bounds[p]
         shifted = p.substitute(lambda at: Polynomial.variable(at) + self.factors[at].low)
         low = high = shifted.constant
         for monomial, n in shifted.terms.items():
@@ -173,6 +179,7 @@ class Symbols:
                     self.factors[at].high - self.factors[at].low for at in monomial
                 )
                 low, high = low + min(reach, 0), high + max(reach, 0)
+        self._bounds[p] = low, high
         return low, high
 
     def proves(self, p: Polynomial) -> bool:
@@ -247,6 +254,7 @@ class Symbols:
         if p.is_constant:
             return
         self._proofs = {known: True for known, holds in self._proofs.items() if holds}
+        self._bounds.clear()
         varying, least = self._as_lower_bound(p)
         self._least[varying] = max(self._least.get(varying, least), least)
         if factor := self._lone_factor(varying):

@@ -236,7 +236,7 @@ def postorder(roots: Iterable[Expr]) -> list[Expr]:
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         expr, expanded = pending.pop()
-        if expanded:
+        if expanded or not expr.args:
             done[expr] = None
         elif expr not in done:
             pending += [(expr, True), *((arg, False) for arg in reversed(expr.args))]

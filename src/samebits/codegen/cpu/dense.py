@@ -11,9 +11,9 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
+from samebits.ir import Array, Node
 from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
@@ -137,8 +138,24 @@ class DenseKernel(TiledKernel):
         self.builder.kernel.cost += typical(self.output.type.size) * cycles_each / self.isa.lanes
 
     def pack_weights(self) -> Buffer:
-        """In the order of reading: group, channel block, run, depth, channel, terms of a lane."""
-        weights = self.filter.weights
+        return self.builder.constant(self._in_reading_order(self.filter.weights))
+
+    def refills(self) -> dict[Buffer, Callable[[Node], Array]]:
+        """For `Kernel`. No float schedule looks at the values of its weights or its bias."""
+
+        def weights(node: Node) -> Array:
+            return self._in_reading_order(cast(Filter, Filter.of(node)).weights)
+
+        def bias(node: Node) -> Array:
+            return np.asarray(cast(Filter, Filter.of(node)).bias)
+
+        if self.filter.weights is None or not self.ukernel.input_type.is_float:
+            return {}
+        constants = (x for x in self.builder.kernel.buffers if x.data is not None)
+        return {self.packed: weights} | {x: bias for x in constants if x.data is self.late_bias}
+
+    def _in_reading_order(self, weights: Array | None) -> Array:
+        """Group, channel block, run, depth, channel, and the terms of a lane."""
         assert weights is not None
         runs, group = math.prod(self.runs), self.ukernel.group
         groups = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
@@ -149,7 +166,7 @@ class DenseKernel(TiledKernel):
             block = np.pad(block, ((0, room[0]), (0, 0), (0, room[1]))) if any(room) else block
             lanes = self.ukernel.pack_weights(block.reshape(1, len(block), -1, group))[0, ..., 0]
             packed += lanes.T.tobytes()
-        return self.builder.constant(np.frombuffer(packed, lanes.dtype))
+        return np.frombuffer(packed, lanes.dtype)
 
     def row_and_channel_blocks(
         self, images: int, rows: int, most: int, pack_input: PackInput | None

@@ -104,8 +104,11 @@ class CpuTarget(Target):
             return None
         if winograd.suits(node, filter, self.isa, ukernel):
             return winograd.WinogradKernel(group, self.isa, filter).build()
-        dense = PointwiseKernel if filter.is_pointwise else WindowKernel
-        return (DepthwiseKernel if depthwise else dense)(group, self.isa, filter, ukernel).build()
+        if depthwise:
+            return DepthwiseKernel(group, self.isa, filter, ukernel).build()
+        kind = PointwiseKernel if filter.is_pointwise else WindowKernel
+        dense = kind(group, self.isa, filter, ukernel)
+        return replace(dense.build(), refills=dense.refills())
 
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""
