@@ -35,7 +35,8 @@ def layout_decides_bits(graph: Graph) -> bool:
             moved.update(node.outputs)
         if is_moved and isinstance(op, layers.Mean) and len(op.axes) > 1:
             return True
-        if isinstance(op, layers.Layer) and x.quantization and _lets_transposes_pass(node):
+        rounds = isinstance(op, layers.Layer) and x.quantization and node.outputs[0].quantization
+        if rounds and _lets_transposes_pass(node):
             return True  # a quantised sum, for one, rounds by how its operands broadcast
         if isinstance(op, layers.Convolution) and isinstance(_behind(x).op, tosa.Pad):
             return True

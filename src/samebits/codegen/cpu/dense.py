@@ -33,6 +33,7 @@ _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not s
 _CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
+_FEW_ROWS = 4
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -119,7 +120,7 @@ class DenseKernel(TiledKernel):
         self, start: Index | int, stop: Index | int
     ) -> Iterator[tuple[Index, Index, int]]:
         """For a count of rows that varies: each tile's number, its first row, and its height."""
-        for first, rows in cover(self.builder, start, stop, halvings(self.tile_rows)):
+        for first, rows in cover(self.builder, start, stop, self.heights):
             yield (first - start).at_least(0) // self.tile_rows, first, rows
 
     def line_tiles(self, length: int) -> Iterator[tuple[Index, Index, int]]:
@@ -133,6 +134,9 @@ class DenseKernel(TiledKernel):
     def use(self, tile: TileShape, row_count: int) -> None:
         self.ukernel = self._for_tiles(row_count)
         self.tile_rows, self.block_size = tile.rows, tile.vectors * self.isa.lanes
+        # A tile of one row waits for its own sums, so where rows are few, one tile takes them all.
+        few = range(1, min(tile.rows, _FEW_ROWS) + 1) if typical(row_count) <= _FEW_ROWS else ()
+        self.heights = sorted({*halvings(tile.rows), *few}, reverse=True)
         self.packed = self.pack_weights()
         cycles_each = typical(self.total_depth) / 2 + 4
         self.builder.kernel.cost += typical(self.output.type.size) * cycles_each / self.isa.lanes
@@ -186,9 +190,7 @@ class DenseKernel(TiledKernel):
         padded = aligned(block.size, self.isa.lanes)
         channels_before = block.group * aligned(self.outputs, self.isa.lanes) + block.first
         start = channels_before * self.total_depth
-        if self.streams and not surely_le(
-            iterations, 1
-        ):  # each tile fetches its share of the next block
+        if self.streams and not surely_le(iterations, 1):  # fetch a share of the next block
             share = (iteration * self.total_depth + k) * ceil_div(padded, iterations)
             self.builder.prefetch(self.packed, start + self.total_depth * padded + share)
         return self.ukernel.weight(self.packed, start + k * padded + lane)
@@ -208,6 +210,7 @@ class DenseKernel(TiledKernel):
         """
         b, ukernel, first = self.builder, self.ukernel, block.group * self.outputs + block.first
         channel = block.group * (self.channels // self.filter.groups)
+        iterations = iterations if len(starts) == self.tile_rows else 1  # the others fetch ahead
 
         def weight(lane: Index, run: Index, k: Index) -> Expr:
             return self.weight(block, run * self.depth + k, lane, iteration, iterations)
