@@ -9,6 +9,7 @@ import pytest
 from samebits import InputError, Session
 from samebits.backends import cpu, native
 from samebits.backends.toolchain import cache
+from samebits.codegen.cpu.pointwise import PointwiseKernel
 from samebits.codegen.cpu.winograd import WinogradKernel
 from samebits.formats.model import Model
 from tests.support.checks import assert_same_bits
@@ -158,6 +159,50 @@ def test_attention_takes_a_length_and_a_batch_of_one_like_any_other(compilations
     for batch, length in [(1, 1), (1, 7), (3, 1), (2, 20)]:
         check(session, model, x=floats(batch, length, 96))
     assert compilations() <= 1
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = RotaryEmbedding(x, cos, cos)",
+        "none = Slice(x, end, end, last)  y = Concat<axis=3>(x, none)",
+        "y = MeanVarianceNormalization<axes=[3]>(x)",
+        "flat = Flatten<axis=3>(x)  y = EyeLike<k=-1>(flat)",
+    ],
+)
+def test_operators_leave_the_length_free(nodes, compilations):
+    graph = f"(float[2,3,t,8] x, float[2,t,4] cos) => (y) {{ {nodes} }}"
+    session = Session(model := onnx_model(graph, opset=23, end=[8], last=[3]))
+    for length in (11, 12, 20):
+        check(session, model, x=floats(2, 3, length, 8), cos=floats(2, length, 4))
+    assert compilations() <= 1
+
+
+def test_a_dequantised_table_leaves_a_batch_of_one_free(compilations):
+    graph = """(int64[n,t] ids) => (y) {
+        rows = Gather(table, ids)  x = DequantizeLinear(rows, scale)  split = Reshape(x, heads)
+        q = Transpose<perm=[0,2,1,3]>(split)  k = Transpose<perm=[0,2,3,1]>(split)  y = MatMul(q, k)
+    }"""
+    table = RANDOM.integers(-128, 128, (5, 8), np.int8)
+    model = onnx_model(graph, table=table, scale=np.float32(0.1), heads=[0, 0, 2, 4])
+    session = Session(model)
+    for shape in [(1, 7), (3, 1), (2, 20)]:
+        check(session, model, ids=RANDOM.integers(5, size=shape))
+    assert compilations() <= 1
+
+
+@pytest.mark.parametrize("shapes", [{}, {"x": (5, 96)}])
+def test_layers_that_differ_only_in_their_weights_are_scheduled_once(shapes, monkeypatch, tmp_path):
+    built, build = [], PointwiseKernel.build
+    monkeypatch.setattr(PointwiseKernel, "build", lambda self: built.append(self) or build(self))
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    biases = [floats(96), floats(96), np.full(96, 2, "f4"), np.full(96, 3, "f4"), floats(96)]
+    nodes = "".join(f"x{at + 1} = Gemm(x{at or ''}, w{at}, b{at}) " for at in range(5))
+    constants = {f"w{at}": floats(96, 96) for at in range(5)}
+    constants |= {f"b{at}": bias for at, bias in enumerate(biases)}
+    model = onnx_model(f"(float[n,96] x) => (float[n,96] x5) {{ {nodes} }}", **constants)
+    check(Session(model, shapes=shapes), model, x=floats(5, 96))
+    assert len(built) == 3  # a bias that is one number is part of the code
 
 
 def test_a_large_file_leaves_memory_and_still_compiles_once_it_is_deleted(monkeypatch, tmp_path):

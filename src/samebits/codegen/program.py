@@ -157,7 +157,9 @@ class _Scheduler:
         key, values = (self.target.repeats_kernels and identify(group)) or (None, [])
         if key in self.scheduled:
             earlier_values, printed = self.scheduled[key]
-            printed = [self.refilled(x, group) for x in printed] if parameters_of(group) else printed
+            printed = (
+                [self.refilled(x, group) for x in printed] if parameters_of(group) else printed
+            )
         else:
             earlier_values, printed = values, list(map(self.printed, self.target.kernels(group)))
             used = {buffer.value for kernel, *_ in printed for buffer in kernel.operands}

@@ -160,11 +160,6 @@ def constant(
     return Value(TensorType(dtype or DType.of(array.dtype), array.shape, quantization), data=array)
 
 
-def _empty(type: TensorType) -> Value:
-    """A tensor without elements is a constant, wherever it comes from."""
-    return Value(type, data=np.zeros(type.shape, type.dtype.numpy))
-
-
 class Node:
     """One use of an operator."""
 
@@ -284,9 +279,9 @@ class Op:
             return Node(self, inputs, results).outputs if folded is None else tuple(folded)
         # Asking of every axis leaves guards which tell code generation that none is 0.
         if False not in [0 in result.shape for result in results]:
-            return tuple(map(_empty, results))
+            return tuple(Empty(result).value() for result in results)
         if False not in [0 in value.shape or value.is_constant for value in inputs]:
-            known = [value if value.is_constant else _empty(value.type) for value in inputs]
+            known = [Empty(x.type).literal() if 0 in x.shape else x for x in inputs]
             if (folded := self.fold(known, results)) is not None:
                 return tuple(folded)
         return Node(self, inputs, results).outputs
@@ -305,6 +300,28 @@ class Op:
     def __call__(self, *inputs: Value) -> Value:
         (result,) = self.apply(*inputs)
         return result
+
+
+@dataclass(frozen=True)
+class Empty(Op):
+    """A tensor without elements is a constant, wherever it comes from.
+
+    It stays a formula while its other sizes vary, so that a CONCAT can drop it without fixing them.
+    """
+
+    type: TensorType
+
+    def evaluate(self) -> Array:
+        return np.zeros(self.type.shape, self.type.dtype.numpy)
+
+    def literal(self) -> Value:
+        return Value(self.type, data=self.evaluate())
+
+    def value(self) -> Value:
+        if not varies(self.type.shape):
+            return self.literal()
+        plain = self.type.plain
+        return Value.from_formula(self.type, Node(Empty(plain), (), [plain]).output)
 
 
 class PerElement(Op):

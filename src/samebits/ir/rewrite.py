@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from samebits.errors import InvalidModelError, UnsupportedError
-from samebits.ir.graph import Graph, Node, Op, Value, current_origins, nodes_between
+from samebits.ir.graph import Empty, Graph, Node, Op, Value, current_origins, nodes_between
 from samebits.ir.regions import map_regions
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
@@ -99,6 +99,8 @@ def with_formulas_as_nodes(graph: Graph) -> Graph:
         return copies[x.formula] if x.formula else x
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        if isinstance(node.op, Empty):
+            return [node.op.literal()]
         return Node(node.op, list(map(computed, inputs)), [y.type for y in node.outputs]).outputs
 
     rebuilt = rebuild(graph, translate)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx
@@ -17,6 +18,7 @@ from samebits.ir import Value
 
 MAX_NESTED_NODES = 200_000  # read in function calls and subgraphs, counting each repetition
 TOO_MANY_NODES = f"functions or loops that expand to more than {MAX_NESTED_NODES} nodes"
+_SCHEMA_ERRORS = RuntimeError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError
 
 Functions = dict[tuple[str, str], FunctionProto]
 """A model's own functions, by qualified name and overload."""
@@ -64,18 +66,24 @@ def standard_body(
     def version(versions: Sequence[int]) -> int:
         return max((since for since in versions if since <= opset), default=min(versions))
 
+    def for_shapes(size_of: Callable[[int], int | None]) -> Any:
+        return schema.get_context_dependent_function_with_opset_version(
+            version(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [_type_proto(x, size_of).SerializeToString() for x in operands],
+        )
+
     try:
         if schema.has_function:
             content = schema.get_function_with_opset_version(
                 version(schema.function_opset_versions)
             )
-        else:
-            content = schema.get_context_dependent_function_with_opset_version(
-                version(schema.context_dependent_function_opset_versions),
-                node.SerializeToString(),
-                [_type_proto(x).SerializeToString() for x in operands],
-            )
-    except (RuntimeError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError) as error:
+        else:  # most need no sizes, and then serve them all
+            content = b""
+            with suppress(*_SCHEMA_ERRORS):
+                content = for_shapes(lambda size: None)
+            content = content if FunctionProto.FromString(content).node else for_shapes(int)
+    except _SCHEMA_ERRORS as error:
         raise InvalidModelError(str(error)) from None
     body = FunctionProto.FromString(content)
     support(body.node, "these inputs and attributes")
@@ -84,8 +92,8 @@ def standard_body(
     return body
 
 
-def _type_proto(x: Value | None) -> TypeProto:
+def _type_proto(x: Value | None, size_of: Callable[[int], int | None]) -> TypeProto:
     if x is None:
         return TypeProto()
-    shape = list(map(int, x.shape))  # the body may depend on any size
+    shape = list(map(size_of, x.shape))
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)

@@ -15,6 +15,7 @@ from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import constant_integers, constant_value, size_value
 from samebits.ir import DType, Shape, TensorType, Value, constant
 from samebits.ir.sizes import as_size, varies
+from samebits.layers.arranging import positions_along
 
 
 @reads("Constant")
@@ -57,7 +58,9 @@ def size_of(x: Value) -> Value:
 @reads("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     require(x.rank == 2, "the operand must be a matrix")
-    return constant(np.eye(x.shape[0], x.shape[1], k), dtype_of(dtype) if dtype else x.dtype)
+    rows, columns = (positions_along(axis, 2, x.shape[axis], DType.INT64) for axis in (0, 1))
+    ones = tosa.equal(tosa.sub(columns, rows), k)
+    return tosa.cast(ones, dtype_of(dtype) if dtype else x.dtype)
 
 
 @reads("Range", "com.microsoft.Range")

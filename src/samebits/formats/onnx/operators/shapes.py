@@ -205,7 +205,7 @@ def center_crop_pad(x: Value, shape: Value, *, axes: Shape = ()) -> Value:
     sizes = constant_integers(shape, "a shape")
     require(len(axes) == len(sizes), "each axis needs a size")
     growth = [size - x.shape[axis] for axis, size in zip(axes, sizes)]
-    before = [int(total / 2) for total in growth]
+    before = [total // 2 if total >= 0 else -(-total // 2) for total in growth]
     return _padded(x, axes, (*before, *(g - b for g, b in zip(growth, before))), "constant", 0)
 
 
