@@ -11,6 +11,7 @@ from dataclasses import replace
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.ir.graph import Empty, Graph, Node, Op, Value, current_origins, nodes_between
 from samebits.ir.regions import map_regions
+from samebits.ir.types import Quantization
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
 """Looks at a node and its ancestors, and returns values to use instead of its results, or None."""
@@ -84,8 +85,13 @@ def rebuild(graph: Graph, translate: Translate) -> Graph:
     return with_values(graph, parameters, inline(graph, parameters, translate))
 
 
-def with_formulas_as_nodes(graph: Graph) -> Graph:
-    """A graph that computes its constants that depend on sizes. Its regions stay as they are."""
+def with_formulas_as_nodes(
+    graph: Graph, annotate: Callable[[Value, Quantization | None], Value] = lambda x, _: x
+) -> Graph:
+    """A graph that computes its constants that depend on sizes. Its regions stay as they are.
+
+    A formula has a plain type, so a graph with quantised ones needs `annotate`.
+    """
     operands = (x for node in graph.nodes for x in node.inputs)
     if not any(x.formula for x in (*graph.results, *operands)):
         return graph
@@ -96,7 +102,7 @@ def with_formulas_as_nodes(graph: Graph) -> Graph:
             with attributed_to(node):
                 copy = translate(node, [copies.get(operand, operand) for operand in node.inputs])
             copies.update(zip(node.outputs, copy))
-        return copies[x.formula] if x.formula else x
+        return annotate(copies[x.formula], x.quantization) if x.formula else x
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if isinstance(node.op, Empty):

@@ -49,7 +49,7 @@ def _in_int8(graph: Graph) -> Graph:
     """uint8 becomes int8, 128 lower, except at the interface and where raw values are read."""
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        op, inputs = node.op, [_signed(x) if x.data is not None else x for x in inputs]
+        op, inputs = node.op, [_signed(x) if x.is_constant else x for x in inputs]
         if isinstance(op, layers.Layer):
             return replace(op, output=op.output and op.output.signed).apply(*inputs)
         if isinstance(op, tosa.Movement):
@@ -64,9 +64,9 @@ def _in_int8(graph: Graph) -> Graph:
 
 def _with_storage(x: Value, q: Quantization) -> Value:
     """`x` under parameters that differ from its own only in their type and zero points."""
-    if x.data is not None:
+    if x.literal is not None:
         shift = q.zero_points[0] - quantization_of(x).zero_points[0]
-        return constant(x.data.astype(np.int16) + shift, quantization=q)
+        return constant(x.literal.astype(np.int16) + shift, quantization=q)
     if isinstance(x.op, layers.Requantize) and x.operands[0].quantization == q:
         return x.operands[0]
     return layers.requantize(x, q)
@@ -75,7 +75,7 @@ def _with_storage(x: Value, q: Quantization) -> Value:
 def _signed(x: Value) -> Value:
     q = x.quantization
     if q and q.dtype is DType.INT4 and x.data is not None:
-        return _with_storage(x, replace(q, dtype=DType.INT8))
+        return constant(x.data, quantization=replace(q, dtype=DType.INT8))
     return _with_storage(x, q.signed) if q and q.dtype is DType.UINT8 else x
 
 
@@ -88,7 +88,7 @@ def _legalize_layer(node: Node) -> Value | None:
     assert isinstance(op, layers.Layer)
     if op.output is None:
         return None
-    if all(x.data is not None for x in inputs):
+    if all(x.is_constant for x in inputs):
         return _as_in_source(node, op.lower(ONNX, *inputs))
     if isinstance(op, layers.Quantize):
         return None if has_conversion_kernel(op.output) else _quantized(inputs[0], op.output)

@@ -27,10 +27,10 @@ class StopUnlessZero(Op):
 def checks_as_lookups(graph: Graph) -> Graph:
     if not any(map(tosa.may_fail, graph.nodes)):
         return graph
-    return rewrite(without_needless_checks(graph), {tosa.Check: [_as_lookup]})
+    return rewrite(without_needless_checks(graph), {tosa.Check: [as_lookup]})
 
 
-def _as_lookup(node: Node) -> Value:
+def as_lookup(node: Node) -> Value:
     assert isinstance(node.op, tosa.Check)
     x, tested = node.inputs
     *_, low, high, excluded = node.op.requirement

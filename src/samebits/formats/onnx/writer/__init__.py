@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
@@ -16,8 +17,10 @@ from samebits.errors import support
 from samebits.formats.onnx.writer.file import OnnxBuilder, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.operators import write
+from samebits.formats.onnx.writer.sizes import dimensions
 from samebits.formats.refusals import Refusals
-from samebits.formats.writing.checks import checks_as_lookups
+from samebits.formats.writing.checks import as_lookup, checks_as_lookups
+from samebits.formats.writing.sizes import FreeShapes
 from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.graph import nodes_between
 from samebits.numerics.profiles import ONNX
@@ -25,12 +28,13 @@ from samebits.numerics.profiles import ONNX
 _MAX_BYTES = 2**31 - 1  # of a protobuf message
 
 
-def write_onnx(graph: Graph) -> bytes:
+def write_onnx(graph: Graph, free: FreeShapes | None = None) -> bytes:
+    """`free` is needed if sizes vary."""
     refusals = Refusals()
     for state in graph.states:
         refusals.add("state that is kept between runs, in ONNX", state.name)
     graph = with_channels_first(checks_as_lookups(graph))
-    file = OnnxBuilder([*graph.inputs, *graph.outputs])
+    file = OnnxBuilder(graph, partial(_write_node, refusals=refusals))
     file.names |= {x: name for name, x in graph.inputs.items()}
     file.names |= {state.value: state.name for state in graph.states}
     outputs = {y: name for name, y in graph.outputs.items()}
@@ -46,11 +50,16 @@ def write_onnx(graph: Graph) -> bytes:
     for name, y in graph.outputs.items():
         if file.stored(y) != name:
             file.nodes.append(onnx.helper.make_node("Identity", [file.stored(y)], [name]))
+    if free and (one := file.sizes.write_check(free, graph.results)):
+        file.make_depend(next(name for name in graph.outputs if name not in graph.inputs), one)
 
     is_wide = any(y.dtype is DType.INT16 for node in graph.nodes for y in node.outputs)
     opsets = [onnx.helper.make_opsetid("", 21 if is_wide else 19)]
     interface = (
-        [onnx.helper.make_tensor_value_info(k, element_type(x.dtype), x.shape) for k, x in side]
+        [
+            onnx.helper.make_tensor_value_info(k, element_type(x.dtype), dimensions(x.shape))
+            for k, x in side
+        ]
         for side in (graph.inputs.items(), graph.outputs.items())
     )
     support(sum(len(x.raw_data) for x in file.initializers) < _MAX_BYTES, "ONNX files above 2 GB")
@@ -69,6 +78,11 @@ def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:
     op, y = node.op, node.outputs[0]
     if isinstance(op, tosa.Annotate):
         names = [file.stored(node.inputs[0])]
+    elif isinstance(op, tosa.Check):  # in a formula, which no pass has seen
+        checked = as_lookup(node)
+        for inner in nodes_between(file.names, [checked]):
+            _write_node(file, inner, refusals)
+        names = [file.stored(checked)]
     else:
         names = _in_floats(file, op, node, refusals)
         if isinstance(op, layers.Activated):

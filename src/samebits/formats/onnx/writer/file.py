@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,11 @@ import onnx
 from numpy.typing import ArrayLike
 
 from samebits import layers
-from samebits.ir import Array, DType, Quantization, TensorType, Value
+from samebits.formats.onnx.writer.sizes import OnnxSizes
+from samebits.formats.writing.sizes import with_wildcard
+from samebits.ir import Array, DType, Graph, Node, Quantization, Shape, TensorType, Value
+from samebits.ir.graph import nodes_between
+from samebits.ir.sizes import varies
 
 
 def element_type(dtype: DType) -> int:
@@ -27,7 +31,10 @@ def _parameters(q: Quantization) -> tuple[Array, Array]:
 class OnnxBuilder:
     """`names` maps each value to the tensor that stores it. New nodes are named after `source`."""
 
-    def __init__(self, reserved: Iterable[str]):
+    def __init__(self, graph: Graph, write_node: Callable[[OnnxBuilder, Node], None]):
+        reserved = [*graph.inputs, *graph.outputs]
+        self._write_node = write_node
+        self.sizes = OnnxSizes(graph.inputs, self.add, self.integers)
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.names: dict[Value, str] = {}
@@ -55,14 +62,31 @@ class OnnxBuilder:
         return name
 
     def integers(self, values: Iterable[int]) -> str:
-        return self.constant(list(values), DType.INT64)
+        """A vector, which the file computes if it holds sizes that vary."""
+        if varies(sizes := list(values)):
+            return self.add("Concat", *map(self.sizes.write, sizes), axis=0)
+        return self.constant(list(map(int, sizes)), DType.INT64)
 
-    def add_many(self, results: int, kind: str, *inputs: Value | str, **options: Any) -> list[str]:
+    def scalar(self, size: int) -> str:
+        if varies(size):
+            return self.reshaped(self.integers([size]), ())
+        return self.constant(size, DType.INT64)
+
+    def reshaped(self, x: Value | str, shape: Shape) -> str:
+        """`shape` may have one -1."""
+        is_open = any(not varies(size) and size < 0 for size in shape)
+        return self.add("Reshape", x, self.integers(shape if is_open else with_wildcard(shape)))
+
+    def add_many(
+        self, results: int, kind: str, *inputs: Value | str, name: str = "", **options: Any
+    ) -> list[str]:
         """Add a node, and return its outputs' names. A quantised operand is dequantised first."""
         operands = [x if isinstance(x, str) else self.real(x) for x in inputs]
         outputs = [self.unique(f"{self.source}/{kind}") for _ in range(results)]
+        # An attribute holds numbers, which fixes any size in it.
+        options |= {k: list(map(int, v)) for k, v in options.items() if isinstance(v, list | tuple)}
         is_conversion = kind in ("QuantizeLinear", "DequantizeLinear")
-        name = self.unique(outputs[0] if is_conversion else self.source, self._node_names)
+        name = self.unique(name or (outputs[0] if is_conversion else self.source), self._node_names)
         self.nodes.append(onnx.helper.make_node(kind, operands, outputs, name, **options))
         return outputs
 
@@ -80,13 +104,24 @@ class OnnxBuilder:
             outputs = self.nodes[-1].output
             outputs[list(outputs).index(old)] = self.names[value] = name
 
+    def make_depend(self, output: str, one: str) -> None:
+        """Make an output need the vector `one`, so that no optimiser removes what computes it."""
+        inner = self.unique(output + "/unchecked")
+        for names in (side for node in self.nodes for side in (node.input, node.output)):
+            names[:] = [inner if name == output else name for name in names]
+        self.add("Reshape", inner, self.add("Mul", self.add("Shape", inner), one))
+        self.nodes[-1].output[0] = output
+
     def stored(self, x: Value) -> str:
-        return self.names[x] if x.data is None else self.constant(x.data)
+        if x.formula:
+            for node in nodes_between(self.names.keys(), [x.formula]):
+                self._write_node(self, node)
+        return self.names[x.formula or x] if x.literal is None else self.constant(x.literal)
 
     def real(self, x: Value) -> str:
         if x.quantization is None:
             return self.stored(x)
-        if x not in self._dequantized or x.data is not None:
+        if x not in self._dequantized or x.literal is not None:
             self._dequantized[x] = self.dequantized(x)
         return self._dequantized[x]
 
@@ -100,10 +135,10 @@ class OnnxBuilder:
 
     def dequantized(self, x: Value) -> str:
         assert x.quantization is not None
-        if x.data is None:
+        if x.literal is None:
             return self._convert("DequantizeLinear", self.stored(x), x.quantization)
         # With session.x64quantprecision, ONNX Runtime refuses weights that share a tensor.
-        parts = map(self._initializer, (x.data, *_parameters(x.quantization)))
+        parts = map(self._initializer, (x.literal, *_parameters(x.quantization)))
         return self.add("DequantizeLinear", *parts, axis=x.quantization.axis)
 
     def quantized(self, real: str, q: Quantization) -> str:

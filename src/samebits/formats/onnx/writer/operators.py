@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from samebits import layers, tosa
 from samebits.formats.onnx.writer.file import OnnxBuilder
 from samebits.formats.onnx.writer.layout import ChannelsFirst, channels_first
 from samebits.formats.writing.checks import StopUnlessZero
-from samebits.ir import DType, Op, Value
+from samebits.ir import DType, Op, Shape, Value
+from samebits.ir.sizes import surely_le, surely_same, varies
 from samebits.layers.quantize import dequantize
 from samebits.tosa.scans import TopK
 
@@ -53,6 +55,19 @@ def _pads(padding: Iterable[tuple[int, int]]) -> list[int]:
     return [size for side in zip(*padding) for size in side]
 
 
+def _padding(window: tosa.Window, x: Value, kernel: Shape) -> dict[str, Any]:
+    """Runtimes disagree on `auto_pad` with dilation, or with a stride that exceeds the kernel."""
+    pads = _pads(window.padding)
+    is_plain = max(window.dilation) == 1 and all(map(surely_le, window.stride, kernel))
+    if (
+        varies(pads)
+        and is_plain
+        and surely_same(pads, _pads(window.same(x.shape[2:], kernel).padding))
+    ):
+        return {"auto_pad": "SAME_UPPER"}
+    return {"pads": pads}
+
+
 @write.register
 def _windowed(op: ChannelsFirst, file: OnnxBuilder, x: Value, *parameters: Value) -> str:
     match layer := op.layer:
@@ -66,8 +81,8 @@ def _windowed(op: ChannelsFirst, file: OnnxBuilder, x: Value, *parameters: Value
                 kernel_shape=weights.shape[1:-1],
                 strides=layer.window.stride,
                 dilations=layer.window.dilation,
-                pads=_pads(layer.window.padding),
                 group=layer.groups,
+                **_padding(layer.window, x, weights.shape[1:-1]),
             )
         case layers.TransposeConvolution():
             return _transpose_convolution(layer, file, x, *parameters)
@@ -78,7 +93,7 @@ def _windowed(op: ChannelsFirst, file: OnnxBuilder, x: Value, *parameters: Value
                 kernel_shape=layer.kernel,
                 strides=layer.window.stride,
                 dilations=layer.window.dilation if max(layer.window.dilation) > 1 else None,
-                pads=_pads(layer.window.padding),
+                **_padding(layer.window, x, layer.kernel),
             )
     assert isinstance(layer, layers.ImageResize)
     if layer.mode == "nearest":
@@ -132,7 +147,7 @@ def _fully_connected(
     # A reshape between a layer and its conversions would stop runtimes from fusing them.
     rows = file.rounded(file.add("Reshape", x, file.integers((-1, x.shape[-1]))), x.quantization)
     y = file.rounded(file.add("Gemm", rows, *parameters, transB=1), op.output)
-    return file.add("Reshape", y, file.integers((*x.shape[:-1], -1)))
+    return file.reshaped(y, (*x.shape[:-1], parameters[0].shape[0]))
 
 
 @write.register
@@ -261,7 +276,7 @@ def _matmul(op: tosa.MatMul, file: OnnxBuilder, a: Value, b: Value) -> str | Non
 def _movement(op: tosa.Movement, file: OnnxBuilder, x: Value, *others: Value) -> str | None:
     match op:
         case tosa.Reshape():
-            return file.add("Reshape", x, file.integers(op.shape))
+            return file.reshaped(x, op.shape)
         case tosa.Transpose():
             return file.add("Transpose", x, perm=op.perm)
         case tosa.Slice():
@@ -285,20 +300,30 @@ def _movement(op: tosa.Movement, file: OnnxBuilder, x: Value, *others: Value) ->
 
 
 @write.register
+def _sizes(op: tosa.Sizes, file: OnnxBuilder) -> str:
+    return file.cast(file.reshaped(file.integers(op.values), op.type.shape), op.type.dtype)
+
+
+@write.register
+def _iota(op: tosa.Iota, file: OnnxBuilder) -> str:
+    return file.cast(file.add("Range", *map(file.scalar, (0, op.count, 1))), op.dtype)
+
+
+@write.register
 def _stop_unless_zero(op: StopUnlessZero, file: OnnxBuilder, x: Value, index: Value) -> str:
     row = file.add("Gather", file.add("Reshape", x, file.integers([1, -1])), index)
-    return file.add("Reshape", row, file.integers(x.shape))
+    return file.reshaped(row, x.shape)
 
 
 def _gather(file: OnnxBuilder, values: Value, indices: Value) -> str:
     batches, rows, _ = values.shape
     shape = (-1,) if batches == 1 else (*indices.shape, 1)
-    if indices.data is not None:
-        inside = file.constant(np.clip(indices.data, 0, rows - 1).reshape(shape), DType.INT64)
+    if indices.literal is not None and not varies(rows):
+        inside = file.constant(np.clip(indices.literal, 0, rows - 1).reshape(shape), DType.INT64)
     else:
-        ends = (file.constant(end, DType.INT64) for end in (0, rows - 1))
+        ends = map(file.scalar, (0, rows - 1))
         clipped = file.add("Clip", file.cast(indices, DType.INT64), *ends)
-        inside = file.add("Reshape", clipped, file.integers(shape))
+        inside = file.reshaped(clipped, shape)
     if batches == 1:
         return file.add("Gather", values, inside, axis=1)
     return file.add("GatherND", values, inside, batch_dims=1)

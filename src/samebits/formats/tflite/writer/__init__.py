@@ -19,6 +19,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     movement,
     products,
     reductions,
+    sizes,
     windows,
 )
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
@@ -30,12 +31,15 @@ from samebits.formats.tflite.writer.workarounds import (
     copy_before_overwriting,
     pass_constant_results,
 )
+from samebits.formats.writing.sizes import FreeShapes, with_wildcard
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import all_nodes
-from samebits.ir.rewrite import inline, rewrite
+from samebits.ir.rewrite import inline, rewrite, with_formulas_as_nodes
 from samebits.numerics.profiles import MICRO
 from samebits.passes.layout import compose_reshapes
 from samebits.passes.qdq import drop_annotation
+
+_FORMULA_ROUNDS = 2  # rules make new formulas. Any that is left then fixes its sizes
 
 
 @dataclass(frozen=True)
@@ -54,17 +58,25 @@ class TfliteFile:
 
 
 def write_tflite(
-    graph: Graph, small_weights: bool = True, signatures: Sequence[SignatureKeys] = ()
+    graph: Graph,
+    small_weights: bool = True,
+    signatures: Sequence[SignatureKeys] = (),
+    free: FreeShapes | None = None,
 ) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
     The graph of any other format must go through `passes.legalize` first. Without
     `small_weights`, the weights of float layers are stored as float32, so that they need no RAM.
     Without `signatures`, the file has one that calls each input and output by its name.
+    `free` is needed if sizes vary.
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
-    selected = rewrite(in_float32(fuse_lstms(checks.as_operators(graph))), rules)
+    graph = in_float32(fuse_lstms(checks.as_operators(graph)))
+    selected = rewrite(with_formulas_as_nodes(graph, tosa.annotate), rules)
+    for _ in range(_FORMULA_ROUNDS):
+        if (computed := with_formulas_as_nodes(selected, tosa.annotate)) is not selected:
+            selected = rewrite(computed, rules)
     if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
         selected = with_float16_weights(selected)
     selected = rewrite(
@@ -74,10 +86,10 @@ def write_tflite(
     refusals = Refusals()
     for node in all_nodes(selected):
         if not _has_kernel(node):
-            operand = node.inputs[0].type.plain
+            operand = (node.inputs or node.outputs)[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
-    file = TfliteBuilder(selected, signatures)
+    file = TfliteBuilder(selected, signatures, free)
     return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 
@@ -90,13 +102,15 @@ def _has_kernel(node: Node) -> bool:
 
 def _reshape(node: Node) -> Value:
     """Reshapes are written last, when those that the other rules made have been composed."""
-    return builtin("RESHAPE", node.output.type, node.inputs[0], int32(node.output.shape))
+    return builtin(
+        "RESHAPE", node.output.type, node.inputs[0], int32(with_wildcard(node.output.shape))
+    )
 
 
 @writes(layers.Layer)
 def _lower(op: layers.Layer, y: Value, *operands: Value) -> Sequence[Value]:
     assert y.node is not None
-    variables = list(dict.fromkeys(x for x in operands if x.data is None))
+    variables = list(dict.fromkeys(x for x in operands if not x.is_constant))
     lowered = layers.lower(Graph.of(variables, y.node.outputs), MICRO)
     results = inline(lowered, [tosa.annotate(x, None) for x in variables])
     return [tosa.annotate(new, old.quantization) for old, new in zip(y.node.outputs, results)]

@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from numpy.typing import ArrayLike
-
 from samebits.ir import DType, Node, Op, Quantization, TensorType, Value, constant
 from samebits.ir.rewrite import Rule
+from samebits.ir.sizes import varies
 
 PORTABLE_RANK = 4  # every kernel of every runtime takes this many axes
 
 ABSENT = constant(False)  # stands for an optional operand that is left out
+
+SIZES = "SIZES"  # no operator of TFLite: the file computes it from the shapes of its inputs
 
 SELECT: dict[type[Op], list[Rule]] = {}
 F = TypeVar("F", bound=Callable[..., Value | Sequence[Value] | None])
@@ -44,7 +45,13 @@ def builtin(code: str, result: TensorType, *operands: Value, **options: Any) -> 
     return Builtin(code, [result], options)(*operands)
 
 
-def int32(numbers: ArrayLike) -> Value:
+def int32(numbers: Any) -> Value:
+    """A constant, unless it is a size that varies, or a vector or a list of pairs with one."""
+    if varies(numbers):
+        flat, shape = [numbers], list[int]()
+        while isinstance(flat[0], Sequence):
+            flat, shape = [n for row in flat for n in row], [*shape, len(flat[0])]
+        return builtin(SIZES, TensorType(DType.INT32, tuple(shape)), values=tuple(flat))
     return constant(numbers, DType.INT32)
 
 

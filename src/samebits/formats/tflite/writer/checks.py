@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from samebits import layers, tosa
-from samebits.formats.tflite.writer.builtin import builtin, writes
-from samebits.formats.writing.checks import StopUnlessZero, checks_as_lookups
+from samebits.formats.tflite.writer.builtin import SELECT, builtin, writes
+from samebits.formats.writing.checks import StopUnlessZero, as_lookup, checks_as_lookups
 from samebits.ir import DType, Graph, Node, Value, constant
 from samebits.ir.rewrite import rewrite
+
+SELECT[tosa.Check] = [as_lookup]  # for those in formulas, which are not yet nodes below
 
 
 def as_operators(graph: Graph) -> Graph:

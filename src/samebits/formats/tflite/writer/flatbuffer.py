@@ -12,11 +12,14 @@ from samebits import tosa
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.surgery import AlignedBuffer, pack
-from samebits.formats.tflite.writer.builtin import ABSENT, Builtin, int32
+from samebits.formats.tflite.writer.builtin import ABSENT, SIZES, Builtin
 from samebits.formats.tflite.writer.recurrent import LSTM
+from samebits.formats.tflite.writer.sizes import TfliteSizes
 from samebits.formats.tflite.writer.versions import version
-from samebits.ir import DType, Graph, Node, Quantization, TensorType, Value
+from samebits.formats.writing.sizes import FreeShapes, shape_at, with_wildcard
+from samebits.ir import DType, Graph, Node, Quantization, Shape, TensorType, Value
 from samebits.ir.graph import readers_of
+from samebits.ir.sizes import Symbolic, varies
 
 _SIGNATURE = "serving_default"
 
@@ -46,6 +49,8 @@ def _options_table(code: str) -> str | None:
 def _option(name: str, value: Any) -> Any:
     if isinstance(value, DType):
         return _type_code(value)
+    if isinstance(value, Symbolic):  # an option holds a number, which fixes the size
+        return int(value)
     return getattr(_ENUMERATIONS[name], value) if name in _ENUMERATIONS else value
 
 
@@ -57,7 +62,8 @@ def _entries(keys: Mapping[str, str], tensors: Mapping[str, int]) -> list[Any]:
 class TfliteBuilder:
     """`tensors` has the index of each value of the main subgraph, and `operators` their counts."""
 
-    def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys]):
+    def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys], free: FreeShapes | None):
+        self.nominal = free.nominal if free else ()
         self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}
@@ -68,6 +74,8 @@ class TfliteBuilder:
         main.compute(graph)
         main.declare_outputs(graph.outputs)
         main.write_state()
+        if free:  # LiteRT runs every operator, even one whose result nothing reads
+            main.sizes.write_check(free, graph.results)
         self.tensors = main.tensors
         inputs = dict(zip(graph.inputs, main.table.inputs))
         outputs = dict(zip(graph.outputs, main.table.outputs))
@@ -120,6 +128,7 @@ class _SubgraphBuilder:
         for name, x in inputs.items():
             self.tensors[x] = self._new_tensor(x.type, name)
             self.table.inputs.append(self.tensors[x])
+        self.sizes = TfliteSizes(inputs, self._tensor, self._emit_on_sizes)
 
     def declare_outputs(self, outputs: Mapping[str, Value], carries: bool = False) -> None:
         """Each output gets a tensor of its own, unless a loop's body just `carries` it along."""
@@ -140,6 +149,10 @@ class _SubgraphBuilder:
             operands = [self._tensor(x) for x in node.inputs]
             if isinstance(node.op, tosa.Annotate):
                 self.tensors[node.output] = self._annotated(node, graph, readers)
+                continue
+            if isinstance(node.op, Builtin) and node.op.code == SIZES:
+                values = node.op.options["values"]
+                self.tensors[node.output] = self.sizes.tensor(values, node.output.shape)
                 continue
             source = node.sources[-1] if node.sources else "tensor"
             for y in node.outputs:
@@ -211,8 +224,16 @@ class _SubgraphBuilder:
 
     def _copy(self, index: int, result: TensorType, name: str) -> int:
         copy = self._new_tensor(result, name)
-        self._emit("RESHAPE", [index, self._tensor(int32(result.shape))], [copy])
+        sizes = with_wildcard(result.shape)
+        self._emit("RESHAPE", [index, self.sizes.tensor(sizes, (len(sizes),))], [copy])
         return copy
+
+    def _emit_on_sizes(
+        self, code: str, shape: Shape, operands: Sequence[int], name: str = "sizes", **options: Any
+    ) -> int:
+        result = self._new_tensor(TensorType(DType.INT32, shape), name)
+        self._emit(code, operands, [result], options)
+        return result
 
     def _emit(
         self,
@@ -241,9 +262,12 @@ class _SubgraphBuilder:
         return self._constants[key]
 
     def _new_tensor(self, kind: TensorType, name: str, buffer: int = 0) -> int:
-        index, shape = len(self.table.tensors), np.array(kind.shape, np.int32)
+        index = len(self.table.tensors)
+        shape = np.array(shape_at(kind.shape, self.file.nominal), np.int32)
         name = self._free_name(name, index)
         tensor = schema.TensorT(shape, _type_code(kind.dtype), buffer, name, hasRank=True)
+        if varies(kind.shape):
+            tensor.shapeSignature = [-1 if varies(size) else int(size) for size in kind.shape]
         tensor.quantization = kind.quantization and _quantization(kind.quantization)
         self.table.tensors.append(tensor)
         return index

@@ -12,7 +12,8 @@ from samebits import tosa
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
 from samebits.formats.tflite.writer.ranks import along, around
-from samebits.ir import DType, Op, TensorType, Value, constant
+from samebits.ir import DType, Op, Shape, TensorType, Value, constant
+from samebits.ir.sizes import surely_equal, surely_le, varies
 
 _MAX_TRANSPOSE_RANK = 5
 _SEGMENT_KERNELS = {"SUM": "SUM", "PRODUCT": "PROD", "MAX": "MAX", "MIN": "MIN"}
@@ -29,7 +30,7 @@ def widen(op: Op, y: Value, *operands: Value) -> Value | None:
 
 @writes(tosa.Transpose)
 def transpose(op: tosa.Transpose, y: Value, x: Value) -> Value:
-    axes = [axis for axis in op.perm if x.shape[axis] > 1]
+    axes = [axis for axis in op.perm if not surely_le(x.shape[axis], 1)]
     if axes == sorted(axes):
         return tosa.reshape(x, y.shape)
     if x.rank <= PORTABLE_RANK:
@@ -48,10 +49,19 @@ def transpose(op: tosa.Transpose, y: Value, x: Value) -> Value:
     return tosa.reshape(moved, y.shape)
 
 
+def plain_slice(x: Value, start: Shape, size: Shape) -> Value:
+    """A size of -1 reaches the end of an axis, however long that is."""
+    counts = [
+        -1 if varies(count) and surely_equal(at + count, end) else count
+        for at, count, end in zip(start, size, x.shape)
+    ]
+    return builtin("SLICE", x.type.with_shape(size), x, int32(start), int32(counts))
+
+
 @writes(tosa.Slice)
 def slice_(op: tosa.Slice, y: Value, x: Value) -> Value:
     if x.rank <= PORTABLE_RANK:
-        return builtin("SLICE", y.type, x, int32(op.start), int32(op.size)) if x.rank else x
+        return plain_slice(x, op.start, op.size) if x.rank else x
     for axis, (start, size) in enumerate(zip(op.start, op.size)):
         x = along(x, axis, partial(tosa.slice_axis, axis=1, start=start, stop=start + size))
     return x
@@ -106,12 +116,18 @@ def reverse(op: tosa.Reverse, y: Value, x: Value) -> Value:
     return builtin("REVERSE_V2", y.type, x, int32([op.axis]))
 
 
+def _within(indices: Value, count: int) -> Value:
+    if varies(count):
+        return tosa.minimum(tosa.maximum(indices, 0), count - 1)
+    return tosa.Clamp(0, count - 1)(indices)
+
+
 @writes(tosa.Gather)
 def gather(op: tosa.Gather, y: Value, values: Value, indices: Value) -> Value:
     batches, rows, width = values.shape
-    indices = tosa.Clamp(0, rows - 1)(indices)
-    if indices.data is not None and (indices.data == indices.data[0]).all():
-        first, *others = positions = indices.data[0].tolist()
+    indices = _within(indices, rows)
+    if (known := indices.literal) is not None and (known == known[0]).all():
+        first, *others = positions = known[0].tolist()
         stride = others[0] - first if others else 1
         if stride > 0 and positions == list(range(first, positions[-1] + 1, stride)):
             corners = int32([0, first, 0]), int32([batches, positions[-1] + 1, width])
@@ -152,7 +168,7 @@ def scatter(
         flip = DType.INT32.min if op.reduction in ("MAX", "MIN") else 0
         old, new = (tosa.add(tosa.cast(x, DType.INT32), flip) for x in (values, updates))
         return tosa.cast(tosa.add(op(old, indices, new), flip), y.dtype)
-    indices = tosa.Clamp(0, rows - 1)(indices)
+    indices = _within(indices, rows)
     if op.reduction is None and indices.shape == (1, 1):
         corner = tosa.pad(tosa.reshape(indices, [1]), [(1, 1)])
         return builtin("DYNAMIC_UPDATE_SLICE", y.type, values, updates, corner)

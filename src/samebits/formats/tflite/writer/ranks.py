@@ -10,6 +10,7 @@ from typing import Any
 from samebits import tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin
 from samebits.ir import TensorType, Value
+from samebits.ir.sizes import surely_le
 
 
 def around(x: Value, axis: int) -> Value:
@@ -40,8 +41,8 @@ def broadcasting(code: str, result: TensorType, *operands: Value, **options: Any
     """An elementwise operator. Neighbouring axes that broadcast alike become one if need be."""
     if result.rank <= PORTABLE_RANK:
         return builtin(code, result, *operands, **options)
-    axes = [axis for axis, size in enumerate(result.shape) if size > 1]
-    alike = itertools.groupby(axes, lambda axis: [x.shape[axis] > 1 for x in operands])
+    axes = [axis for axis, size in enumerate(result.shape) if not surely_le(size, 1)]
+    alike = itertools.groupby(axes, lambda axis: [surely_le(x.shape[axis], 1) for x in operands])
     runs = [list(run) for _, run in alike]
     if len(runs) > PORTABLE_RANK:
         whole = (tosa.broadcast_to(x, result.shape) for x in operands)

@@ -12,6 +12,7 @@ from samebits.formats.tflite.writer.builtin import builtin, int32, writes
 from samebits.formats.tflite.writer.movement import take
 from samebits.formats.tflite.writer.primitives import spelled_out
 from samebits.ir import DType, Shape, Value, constant
+from samebits.ir.sizes import surely_same, varies
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.tosa import Window
 
@@ -24,6 +25,10 @@ def named_padding(window: Window, x: Value, kernel: Shape) -> str | None:
         starts = tuple(before for before, _ in candidate.padding)
         return starts, candidate.output_sizes(sizes, kernel)
 
+    if varies(sizes):  # one option must serve every size
+        same = [n for pair in window.same(sizes, kernel).padding for n in pair]
+        is_same = surely_same(same, [n for pair in window.padding for n in pair])
+        return "SAME" if is_same else None if window.is_padded else "VALID"
     fits = all(span <= size for span, size in zip(window.spans(kernel), sizes))
     if fits and placement(replace(window, padding=((0, 0),) * len(sizes))) == placement(window):
         return "VALID"
@@ -41,6 +46,9 @@ def padded(window: Window, x: Value, kernel: Shape, fill: float | None = None) -
 def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
     if x.rank != 4 or op.window.dilation != (1, 1) or not (op.output or x.dtype.is_float):
         return None
+    if varies(op.kernel) and isinstance(op, layers.AveragePooling) and op.is_global(x):
+        if op.activation == layers.UNBOUNDED and not op.output:  # integers would round otherwise
+            return layers.Mean((1, 2))(x)
     padding = named_padding(op.window, x, op.kernel)
     if isinstance(op, layers.MaxPooling):
         lowest = 0 if is_rectified(x) else np.finfo(np.float32).min

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from samebits.formats.tflite.writer.builtin import builtin, int32
+from samebits.formats.tflite.writer.movement import plain_slice
 from samebits.ir import Graph, Node, Value
 from samebits.ir.regions import regions_of
+from samebits.ir.sizes import surely_le
 
 _VIEWS = ("Annotate", "BITCAST", "RESHAPE")
 _OVERWRITING = ("ADD", "DIV", "DYNAMIC_UPDATE_SLICE", "MUL", "SOFTMAX", "SUB")
@@ -35,9 +36,9 @@ def copy_before_overwriting(node: Node) -> Sequence[Value] | None:
         return None
     size = node.output.type.size
     copies = {
-        x: builtin("SLICE", x.type, x, int32([0] * x.rank), int32(x.shape))
+        x: plain_slice(x, (0,) * x.rank, x.shape)
         for x in node.inputs[:2]
-        if 1 < x.type.size == size and _hides_readers(x)
+        if _hides_readers(x) and not (surely_le(size, 1) or surely_le(x.type.size, size - 1))
     }
     return node.op.apply(*(copies.get(x, x) for x in node.inputs)) if copies else None
 
