@@ -41,7 +41,7 @@ def test_the_command_reports_and_writes(network, out):
     outcome = samebits("convert", network, "-o", out)
     assert outcome.status == 0
     assert "Verified" in outcome.stdout and "2 CONV_2D" in outcome.stdout
-    assert "free batch size" in outcome.stderr and "seeded" in outcome.stderr
+    assert "stay free: 'N'" in outcome.stderr and "seeded" in outcome.stderr
     image = [1, 4, 4, 4]
     assert interface(out) == [
         ("x", "float32", image),
@@ -54,7 +54,7 @@ def test_json_shape_and_input(network, out, tmp_path):
     np.save(given := tmp_path / "x.npy", np.ones((3, 4, 4, 4), np.float32))
     for option in (["--shape", "x=3x4x4x4"], ["--input", given]):
         report = samebits("convert", network, "-o", out, "--json", *option).json
-        assert report["verification"]["passed"] and not report["notices"]
+        assert report["verification"]["passed"] and len(report["notices"]) == ("--input" in option)
         assert report["bytes"] == out.stat().st_size
         assert report["outputs"][1]["shape"] == [3, 3]
 

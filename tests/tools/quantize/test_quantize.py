@@ -76,7 +76,7 @@ def test_an_onnx_file_is_qdq_with_its_channels_first_and_reads_back_as_integers(
     onnx.checker.check_model(model, full_check=True)
     kinds = Counter(node.op_type for node in model.graph.node)
     assert (kinds["Conv"], kinds["Gemm"], kinds["Transpose"]) == (2, 1, 0)
-    nodes = Source(report.path).model.read().nodes
+    nodes = Source(report.path).model.read({"image": (1, 3, 8, 8)}).nodes
     assert [x.op.name for x in nodes if not x.output.quantization] == ["Dequantize"]
     weights = [x.inputs[1].quantization for x in nodes if x.op.name == "Convolution"]
     assert [len(q.scales) for q in weights] == [8, 8]

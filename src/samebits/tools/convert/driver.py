@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from samebits.errors import InputError
+from samebits.errors import InputError, support
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.formats.ops.random import without_randomness
@@ -18,13 +18,16 @@ from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
-from samebits.passes.approximations import recording
-from samebits.tools.convert.exporting import Exporter, ExportRequest
+from samebits.passes.approximations import Approximation, recording
+from samebits.tools.convert.exporting import Exporter, ExportRequest, ExportResult
+from samebits.tools.convert.free_sizes import FreeSizes, keeping_sizes_free
 from samebits.tools.convert.interface import change_interface
 from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
 
 log = logging.getLogger("samebits")
+
+_Converted = tuple[ExportResult, Collection[Approximation]]
 
 # The `Exporter` for each suffix, which is imported on first use.
 _EXPORTERS = {
@@ -55,7 +58,7 @@ def convert(
         model: a path, or the contents of a model file.
         output: a path that ends in .tflite, .tosa or .mlir.
         inputs: what to verify on, as the source takes it. By default, seeded random data.
-        shapes: sizes for inputs with symbolic dimensions. A free batch size is otherwise 1.
+        shapes: fixed sizes for symbolic dimensions, which otherwise stay free if they can.
         constants: values for inputs, which then stop being inputs.
         io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
         io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
@@ -75,15 +78,33 @@ def convert(
     source = model if isinstance(model, Source) else Source(model, numerics)
     check_not_an_input(path, source.files)
     samples = Samples(source.model, inputs, shapes or {}, constants or {})
+
+    changes = io_layout is not None, io_type is not None
+
+    def verified(request: ExportRequest) -> ExportResult:
+        exported = export(request)
+        if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
+            return export(replace(request, samples=samples.arrays(original, positive=True)))
+        return exported
+
+    def with_free_sizes(free: FreeSizes) -> _Converted:
+        with recording() as approximations:
+            graph, _ = change_interface(without_randomness(free.read()), *changes, interface)
+            exported = verified(replace(request, graph=graph, free=free))
+        support(exported.verification.passed, str(exported.verification.failure))
+        return exported, approximations
+
     with recording() as approximations:
         log.info("reading the model")
         original = without_randomness(source.model.read(samples.shapes, samples.constants))
-        graph, interface = change_interface(original, io_layout is not None, io_type is not None)
+        graph, interface = change_interface(original, *changes)
         request = ExportRequest(source, graph, interface, samples.arrays(original), target)
-        exported = export(request)
-        if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
-            exported = export(replace(request, samples=samples.arrays(original, positive=True)))
-    notices = [*samples.notices, *graph.notices, *exported.notices]
+        found, notices = None, samples.notices_if_fixed
+        if path.suffix.lower() == ".tflite" and target is None and not original.states:
+            sizes = samples.constants, samples.shapes, samples.free_dimensions
+            found, notices = keeping_sizes_free(source.model, *sizes, with_free_sizes)
+        exported, approximations = found or (verified(request), approximations)
+    notices += [*graph.notices, *exported.notices]
     notices += [
         f"the source lists output {name!r} more than once. The file has it at its first position."
         for name in source.model.repeated_outputs

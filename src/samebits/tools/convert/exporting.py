@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from samebits.ir import Array, Graph
 from samebits.loader import Source
+from samebits.tools.convert.free_sizes import FreeSizes
 from samebits.tools.convert.interface import InterfaceChange
 from samebits.tools.convert.report import Verification
 
@@ -20,6 +21,7 @@ class ExportRequest:
         interface: how those differ from the source's own.
         samples: inputs to verify on, as the source takes them, frozen ones included.
         target: the runtime or device that the user named, if any.
+        free: the sizes that vary in `graph`, if any do.
     """
 
     source: Source
@@ -27,6 +29,7 @@ class ExportRequest:
     interface: InterfaceChange
     samples: Sequence[Mapping[str, Array]]
     target: str | None
+    free: FreeSizes | None = None
 
     def runs(self) -> tuple[list[dict[str, Array]], list[dict[str, Array]]]:
         """The samples as the source takes them, and as the converted model does."""

@@ -68,9 +68,22 @@ class InterfaceChange:
         ]
 
 
-def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, InterfaceChange]:
-    """Give NCHW images channels last, and make int8 the inputs and outputs that have a scale."""
+def change_interface(
+    graph: Graph, nhwc: bool, int8: bool, known: InterfaceChange | None = None
+) -> tuple[Graph, InterfaceChange]:
+    """Give NCHW images channels last, and make int8 the inputs and outputs that have a scale.
+
+    `known` is what that changed in the same model with other sizes.
+    """
     graph = rewrite(graph, _DEQUANTIZE_LAST)
+    interface = known or _possible_changes(graph, nhwc, int8)
+    if not (nhwc or int8):
+        return graph, interface
+    notices = tuple(_notices(graph, interface, nhwc, int8))
+    return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
+
+
+def _possible_changes(graph: Graph, nhwc: bool, int8: bool) -> InterfaceChange:
     readers = readers_of(graph)
     inputs = {
         name: TensorChange(
@@ -82,11 +95,7 @@ def change_interface(graph: Graph, nhwc: bool, int8: bool) -> tuple[Graph, Inter
         name: TensorChange(y.dtype, nhwc and leaves_as_nchw(y), _output_int8(y) if int8 else None)
         for name, y in graph.outputs.items()
     }
-    interface = InterfaceChange(inputs, outputs)
-    if not (nhwc or int8):
-        return graph, interface
-    notices = tuple(_notices(graph, interface, nhwc, int8))
-    return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
+    return InterfaceChange(inputs, outputs)
 
 
 def _notices(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -> Iterable[str]:

@@ -15,6 +15,7 @@ from samebits.inputs.checking import checked_constants, checked_inputs, unfrozen
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, Graph
 from samebits.numerics.profiles import profile_named
+from samebits.tools.convert.free_sizes import free_dimensions
 
 
 class Samples:
@@ -30,18 +31,22 @@ class Samples:
         self._model = model
         self.constants = checked_constants(model, constants)
         infos = unfrozen_inputs(model, shapes, self.constants)
-        self.notices: list[str] = []
+        self.free_dimensions = free_dimensions(model, infos, shapes)
+        self._declared = infos
         self._given = None if inputs is None else checked_inputs(model, infos, inputs)
         if self._given is None:
             self.shapes = {info.name: default_shape(info) for info in infos}
-            self.notices += [
-                f"input {info.name!r} has a free batch size, which is now 1. --shape sets another."
-                for info in infos
-                if info.static_shape is None
-            ]
         else:
             self.shapes = {name: x.shape for name, x in self._given.items()}
         self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]
+
+    @property
+    def notices_if_fixed(self) -> list[str]:
+        return [
+            f"input {info.name!r} has a free batch size, which is now 1. --shape sets another."
+            for info in self._declared
+            if info.static_shape is None and self._given is None
+        ]
 
     def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:
         """Every input in the model's order, for each run. Two runs test the state too.

@@ -11,6 +11,7 @@ from samebits.inputs.checking import check_choice
 from samebits.ir import Graph
 from samebits.runners import RUNNERS
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
+from samebits.tools.convert.free_sizes import resized
 from samebits.tools.convert.verification import verify
 
 log = logging.getLogger("samebits")
@@ -21,7 +22,13 @@ def export(request: ExportRequest) -> ExportResult:
     log.info("writing TFLite")
     source = request.source
     graph = source.legalized(request.graph)
-    file = write_tflite(graph, request.target != "micro", source.model.signatures)
+    free, is_small = request.free, request.target != "micro"
+    shapes = free.in_file(request.interface) if free else None
+    file = write_tflite(graph, is_small, source.model.signatures, shapes)
+    if free:
+        points = free.points_to_verify(graph.results)
+        others = (resized(request.samples[0], free.shapes_at(point)) for point in points)
+        request = replace(request, samples=[*request.samples, *others])
     content, left_out = source.model.copy_metadata_to(file.content)
     file, runners = replace(file, content=content), ["litert"]
     notices = [

@@ -177,7 +177,7 @@ class _TfliteVerifier:
 
     def _is_discontinuous(self) -> bool:
         return any(
-            node.inputs[0].dtype.is_float
+            any(x.dtype.is_float for x in node.inputs[:1])
             and (node.op.name in _DISCONTINUOUS or not node.outputs[-1].dtype.is_float)
             and not only_finds_special_values(node)
             for node in self.file.nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,8 +24,13 @@ _BIAS_LIMIT = 2**30  # leaves half of the int32 range for the sum of products
 _SMALLEST_RATIO = 2.0**-30  # of an accumulator's scale to a result's. XNNPACK refuses 2^-32
 
 
-def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Graph, list[Value]]:
-    """The quantised graph, with the same interface, and the results of the plan's layers in it."""
+def quantized_graph(
+    network: FloatNetwork, plan: QuantizationPlan, twins: Mapping[Node, Node] | None = None
+) -> tuple[Graph, list[Value]]:
+    """The quantised graph, with the same interface, and the results of the plan's layers in it.
+
+    `twins` has each layer as it was calibrated, if that was for other sizes.
+    """
     graph, chosen = network.graph, {network.tensors[at] for at in plan.layers}
     parameters = fresh_parameters(graph)
     floats, stored = dict(zip(graph.parameters, parameters)), dict[Value, Value]()
@@ -44,7 +49,8 @@ def quantized_graph(network: FloatNetwork, plan: QuantizationPlan) -> tuple[Grap
     for node in graph.nodes:
         with attributed_to(node):
             if node.outputs[0] in chosen:
-                y = _quantized_layer(network, plan, node, list(map(rounded, node.inputs)))
+                twin = (twins or {}).get(node)
+                y = _quantized_layer(network, plan, node, list(map(rounded, node.inputs)), twin)
                 stored[node.output], results = y, [y]
             else:
                 results = list(node.op.apply(*map(as_float, node.inputs)))
@@ -80,13 +86,17 @@ def switched_graph(
 
 
 def _quantized_layer(
-    network: FloatNetwork, plan: QuantizationPlan, node: Node, operands: list[Value]
+    network: FloatNetwork,
+    plan: QuantizationPlan,
+    node: Node,
+    operands: list[Value],
+    twin: Node | None = None,
 ) -> Value:
     """All `operands` but the constants are quantised already."""
     op, output = node.op, plan.scales[network.positions[node.output]]
 
     def stored(x: Value, q: Quantization | None = None) -> Value:
-        if x.data is not None and x.dtype.is_float:
+        if x.dtype.is_float and x.data is not None:
             q = q or covering(output.dtype, float(x.data.min()), float(x.data.max()))
             steps = np.rint(x.data.astype(np.float64) / q.scale) + q.zero_point
             return constant(np.clip(steps, q.dtype.min, q.dtype.max), quantization=q)
@@ -95,7 +105,7 @@ def _quantized_layer(
     if isinstance(op, layers.Linear):
         x = stored(operands[0])
         means = plan.means.get(network.positions.get(node.inputs[0], -1))
-        weights, bias = _parameters(node, quantization_of(x).scale, output.scale, means)
+        weights, bias = _parameters(twin or node, quantization_of(x).scale, output.scale, means)
         is_wide = output.dtype is DType.INT16 and plan.settings.format != "onnx"
         steps = np.float32(quantization_of(x).scale) * quantization_of(weights).arrays(1)[0]
         bias_type = Quantization.of(DType.INT64 if is_wide else DType.INT32, steps, axis=0)

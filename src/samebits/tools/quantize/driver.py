@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -19,10 +20,12 @@ from samebits.inputs.samples import InputBuilder
 from samebits.ir import Node
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
+from samebits.tools.convert.free_sizes import free_dimensions, keeping_sizes_free
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.data_passes import DataPasses, first_inputs
+from samebits.tools.quantize.free_sizes import with_free_sizes
 from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
 from samebits.tools.quantize.planning import (
@@ -81,7 +84,7 @@ def quantize(
         io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
         target: "micro" refuses whatever TFLite Micro cannot run, and measures the file there.
         preprocessing: how images and arrays of pixels become inputs.
-        shapes: sizes for inputs with symbolic dimensions. By default, those of the first sample.
+        shapes: fixed sizes for symbolic dimensions, which otherwise stay free if they can.
         constants: values for inputs, which then stop being inputs.
         jobs: how many local processes share the work. The file does not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
@@ -125,6 +128,15 @@ def quantize(
             plan, reasons = _planned(network, stats, kept, settings)
         graph, _ = quantized_graph(network, plan)
         file = write(graph, settings, first)
+        if settings.format != "tosa" and target is None:
+            free_file, notices = keeping_sizes_free(
+                source.model,
+                frozen,
+                {name: x.shape for name, x in first.items()},
+                free_dimensions(source.model, inputs, shapes or {}),
+                partial(with_free_sizes, network, plan, file, first),
+            )
+            file = free_file or file
         deviations = passes.measure("measuring", ErrorTask(spec, plan, file))
 
     errors = tuple(

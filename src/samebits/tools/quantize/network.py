@@ -14,7 +14,7 @@ from samebits.errors import InputError
 from samebits.formats.ops.random import without_randomness
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample
-from samebits.ir import Array, Graph, Node, TensorInfo, Value
+from samebits.ir import Array, Graph, Node, Shape, TensorInfo, Value
 from samebits.loader import to_tosa
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.tools.evaluate.sample_runner import PortableModel
@@ -37,9 +37,9 @@ class NetworkSpec:
 class FloatNetwork:
     """`tensors` lists the float tensors. Processes refer to one by its position in that list."""
 
-    def __init__(self, spec: NetworkSpec):
+    def __init__(self, spec: NetworkSpec, shapes: Mapping[str, Shape] | None = None):
         self.spec, source = spec, spec.model.open()
-        shapes = {x.name: x.static_shape or () for x in spec.inputs}
+        shapes = shapes or {x.name: x.static_shape or () for x in spec.inputs}
         self.graph = prepare(
             without_randomness(source.model.read(shapes, spec.constants)), spec.bits
         )

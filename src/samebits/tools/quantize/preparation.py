@@ -30,7 +30,7 @@ def prepare(graph: Graph, bits: int) -> Graph:
 
 def _scalar(x: Value) -> float:
     """NaN for anything but one known number."""
-    return float(x.data.item()) if x.data is not None and x.type.size == 1 else math.nan
+    return float(x.literal.item()) if x.literal is not None and x.type.size == 1 else math.nan
 
 
 def _with_scalar(y: Value, function: str) -> tuple[Value, float]:
@@ -38,7 +38,7 @@ def _with_scalar(y: Value, function: str) -> tuple[Value, float]:
     if not (isinstance(y.op, layers.Binary) and y.op.function == function):
         return y, math.nan
     a, b = y.operands
-    return (b, _scalar(a)) if a.data is not None else (a, _scalar(b))
+    return (b, _scalar(a)) if a.is_constant else (a, _scalar(b))
 
 
 def _is_near(a: float, b: float) -> bool:

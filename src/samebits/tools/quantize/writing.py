@@ -15,6 +15,7 @@ from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
 from samebits.passes.legalize import legalize
 from samebits.runners import RUNNERS
 from samebits.tools.convert import convert
+from samebits.tools.convert.free_sizes import FreeSizes
 from samebits.tools.convert.interface import InterfaceChange, change_interface
 from samebits.tools.quantize.settings import Settings
 
@@ -42,18 +43,27 @@ def profile_for(settings: Settings) -> Profile:
     return TOSA if settings.format == "tosa" else MICRO
 
 
-def write(graph: Graph, settings: Settings, sample: Mapping[str, Array]) -> QuantizedFile:
+def write(
+    graph: Graph,
+    settings: Settings,
+    sample: Mapping[str, Array],
+    known: InterfaceChange | None = None,
+    free: FreeSizes | None = None,
+) -> QuantizedFile:
+    """`known` is as for `change_interface`. `free` is needed if sizes vary."""
     for_micro = settings.target == "micro"
-    graph, interface = change_interface(graph, bool(settings.io_layout), bool(settings.io_type))
-    signature = GraphSignature.of(graph)
+    changes = bool(settings.io_layout), bool(settings.io_type)
+    graph, interface = change_interface(graph, *changes, known)
+    signature, shapes = GraphSignature.of(graph), free.in_file(interface) if free else None
     if settings.format == "onnx":
         from samebits.formats.onnx.writer import write_onnx
 
         # Without its optimisations ONNX Runtime follows the specification on every processor.
         notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
-        return QuantizedFile(write_onnx(graph), "onnxruntime-plain", interface, signature, notices)
+        content = write_onnx(graph, shapes)
+        return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
-    file = write_tflite(legal, not for_micro)
+    file = write_tflite(legal, not for_micro, free=shapes)
     content, runner = file.content, "litert"
     if for_micro:
         check_for_micro(file.nodes)

@@ -1,0 +1,169 @@
+"""Reading a model with symbols for its free sizes, and fixing those that a file cannot keep."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from samebits import tosa
+from samebits.errors import SamebitsError
+from samebits.formats.model import Model
+from samebits.formats.writing.sizes import Axis, Conditions, FreeShapes, shape_at
+from samebits.inputs.checking import by_input_name
+from samebits.ir import Array, Graph, Shape, TensorInfo, Value
+from samebits.ir.polynomials import Polynomial
+from samebits.ir.sizes import structure, symbol, varies
+from samebits.ir.symbols import Symbols
+from samebits.ir.types import MAX_ELEMENTS
+from samebits.tools.convert.interface import TO_NHWC, InterfaceChange
+
+log = logging.getLogger("samebits")
+
+T = TypeVar("T")
+Point = tuple[int, ...]  # a value for each symbol
+
+_HINT_FOR_ONE = 11  # 1 broadcasts, and this is unlikely to equal another size by chance
+_REACH = 256  # how far above its hint to look for another value of a size
+
+
+def free_dimensions(
+    model: Model, inputs: Iterable[TensorInfo], fixed: Mapping[str, object]
+) -> dict[str, list[Axis]]:
+    """The axes of `inputs` that have each free size. Those in `fixed` fix theirs everywhere."""
+    found: dict[str, list[Axis]] = {}
+    for info in model.inputs:
+        for axis, size in enumerate(info.shape or ()):
+            if isinstance(size, str) and size != "?":
+                found.setdefault(size, []).append((info.name, axis))
+            elif size == "?" or axis in model.resizable.get(info.name, ()):
+                found[f"{info.name}.shape[{axis}]"] = [(info.name, axis)]
+    free = {info.name for info in inputs} - by_input_name(model, fixed).keys()
+    return {name: axes for name, axes in found.items() if all(x in free for x, _ in axes)}
+
+
+def is_batch(axes: Sequence[Axis]) -> bool:
+    return any(axis == 0 for _, axis in axes)
+
+
+class _NotFreeError(SamebitsError):
+    def __init__(self, names: Sequence[str], reason: str):
+        super().__init__(reason)
+        self.names = names
+
+
+class FreeSizes:
+    """`shapes` are the `nominal` ones, with a symbol for each of `dimensions`."""
+
+    def __init__(
+        self,
+        model: Model,
+        constants: Mapping[str, Array],
+        nominal: Mapping[str, Shape],
+        dimensions: Mapping[str, Sequence[Axis]],
+    ):
+        self._model, self._constants, self._nominal = model, constants, nominal
+        self._dimensions, self.symbols = dimensions, Symbols()
+        self.nominal = tuple(nominal[name][axis] for (name, axis), *_ in dimensions.values())
+        self._sizes = [
+            symbol(self.symbols, name, _HINT_FOR_ONE if size == 1 else size, 1, MAX_ELEMENTS)
+            for name, size in zip(dimensions, self.nominal)
+        ]
+        self.shapes = self.shapes_at(self._sizes)
+        self.conditions = Conditions(self.symbols, ())
+
+    def shapes_at(self, point: Sequence[int]) -> dict[str, Shape]:
+        shapes = {name: list(shape) for name, shape in self._nominal.items()}
+        for axes, size in zip(self._dimensions.values(), point):
+            for name, axis in axes:
+                shapes[name][axis] = size
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    def read(self) -> Graph:
+        return self._model.read(self.shapes, self._constants)
+
+    def in_file(self, interface: InterfaceChange) -> FreeShapes:
+        axes = [
+            (name, TO_NHWC.index(axis) if interface.inputs[name].nhwc else axis)
+            for (name, axis), *_ in self._dimensions.values()
+        ]
+        return FreeShapes(self.symbols, axes, self.nominal)
+
+    def points_to_verify(self, outputs: Iterable[Value]) -> list[Point]:
+        """The smallest sizes that the written file takes, and others near the nominal ones.
+
+        This also sets `conditions`, and raises an error if they leave a size no freedom.
+        """
+        self.conditions, names = Conditions.of(self.symbols, outputs), list(self._dimensions)
+        if pinned := [name for name, size in zip(names, self._sizes) if not varies(size)]:
+            raise _NotFreeError(pinned, "an operator would be written for one value")
+        if not self.conditions.hold_at(self.nominal):
+            ones = [name for name, size in zip(names, self.nominal) if size == 1]
+            raise _NotFreeError(ones, "the model is read differently where it is 1")
+        near = [3 if size < 3 else size * 3 // 4 for size in self.nominal]
+        points = self._nearest(near, avoid=self.nominal), self._nearest([1] * len(names))
+        return [point for point in dict.fromkeys(points) if point != self.nominal]
+
+    def _nearest(self, wanted: Sequence[int], avoid: Sequence[int] = ()) -> Point:
+        """Move one size at a time, along with those that must follow it, within the conditions."""
+        point = self.nominal
+        for at, size in enumerate(self._sizes):
+            if structure(size) == Polynomial.variable(at):
+                values = {*range(1, point[at] + _REACH)} - {*avoid[at : at + 1]}
+                moved = (
+                    shape_at(self._sizes, (*point[:at], value, *point[at + 1 :]))
+                    for value in sorted(values, key=lambda n: (abs(n - wanted[at]), n))
+                )
+                point = next((x for x in moved if min(x) > 0 and self.conditions.hold_at(x)), point)
+        return point
+
+
+def resized(arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    """The same values in other shapes. Each repeat is shifted, so that a batch's rows differ."""
+    return {
+        name: np.resize(np.append(x, x.flat[:1]), shapes.get(name, x.shape))
+        for name, x in arrays.items()
+    }
+
+
+def keeping_sizes_free(
+    model: Model,
+    constants: Mapping[str, Array],
+    nominal: Mapping[str, Shape],
+    dimensions: Mapping[str, Sequence[Axis]],
+    write: Callable[[FreeSizes], T],
+) -> tuple[T | None, list[str]]:
+    """The result of `write` for as many free sizes as it accepts, if any, and notices."""
+    sizes = {name: {nominal[x][axis] for x, axis in axes} for name, axes in dimensions.items()}
+    reasons = {x: "its axes differ, or are empty" for x, n in sizes.items() if len(n) > 1 or 0 in n}
+    result, notices = None, []
+    while result is None and (kept := {x: y for x, y in dimensions.items() if x not in reasons}):
+        free = FreeSizes(model, constants, nominal, kept)
+        try:
+            with tosa.in_any_form():  # the file need not have the bits of one for fixed sizes
+                result = write(free)
+        except Exception as error:  # whatever fails for symbols may still work for numbers
+            log.debug("fixing sizes", exc_info=True)
+            blamed, why = list(kept), f"samebits failed on other values with {error!r}"
+            if isinstance(error, _NotFreeError):
+                blamed, why = list(error.names), str(error)
+            elif isinstance(error, SamebitsError):
+                why = f"with other values, {' '.join(str(error).split())}"
+            # The batch is given up last. Others may have to add up with a size that is 1.
+            later = [name for name in blamed if not is_batch(kept[name])]
+            ones = [name for name in later if sizes[name] == {1}]
+            reasons |= dict.fromkeys(ones or later or blamed, why.rstrip("."))
+        else:
+            notices = [_notice(kept, free.conditions)]
+    return result, [
+        f"the size {name!r} is now {max(sizes[name])}, since {why}. --shape sets another."
+        for name, why in reasons.items()
+    ] + notices
+
+
+def _notice(names: Iterable[str], conditions: Conditions) -> str:
+    texts = conditions.texts()
+    needs = f" A run fails unless {' and '.join(texts)}." if texts else ""
+    return f"these sizes stay free: {', '.join(map(repr, names))}.{needs} --shape fixes them."

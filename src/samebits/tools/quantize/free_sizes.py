@@ -1,0 +1,98 @@
+"""Writing the quantised model with free sizes, after it was calibrated for fixed ones."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from samebits import layers, tosa
+from samebits.errors import UnsupportedError, support
+from samebits.ir import Array, Graph, Node, Quantization, Shape, Value
+from samebits.runners import RUNNERS, Job, RunFailure, execute
+from samebits.tools.convert.free_sizes import FreeSizes, resized
+from samebits.tools.convert.report import TensorDifference
+from samebits.tools.quantize.building import quantized_graph
+from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.planning import QuantizationPlan
+from samebits.tools.quantize.writing import QuantizedFile, write
+
+# An axis of size 1 turns one of these into the other, or into nothing.
+_VIEWS = tosa.Reshape | tosa.Transpose
+
+
+def with_free_sizes(
+    network: FloatNetwork,
+    plan: QuantizationPlan,
+    fixed: QuantizedFile,
+    sample: Mapping[str, Array],
+    free: FreeSizes,
+) -> QuantizedFile:
+    """It must compute what `fixed` does, and at other sizes what a file for those would."""
+    support(not network.graph.states, "the model's state could not be kept")
+    graph = _quantized_for(free.shapes, network, plan)
+    file = write(graph, plan.settings, sample, fixed.interface, free)
+    points = free.points_to_verify(graph.results)
+    samples = [sample, *(resized(sample, free.shapes_at(point)) for point in points)]
+    graphs = (_quantized_for(free.shapes_at(point), network, plan) for point in points)
+    others = [
+        write(other, plan.settings, x, fixed.interface) for other, x in zip(graphs, samples[1:])
+    ]
+    # LiteRT's other kernels round differently, and the shapes decide which of them run.
+    runner = "litert-ref" if file.runner == "litert" else file.runner
+    if runner != file.runner:
+        _outputs(file, file.runner, samples)
+    for found, other, x in zip(_outputs(file, runner, samples), [fixed, *others], samples):
+        for name, y, expected in zip(file.interface.outputs, found, *_outputs(other, runner, [x])):
+            difference = TensorDifference.of(name, runner, y, expected)
+            support(difference.agrees, str(difference))
+    return replace(file, signature=fixed.signature)
+
+
+def _outputs(
+    file: QuantizedFile, runner: str, samples: list[Mapping[str, Array]]
+) -> list[list[Array]]:
+    feeds = [file.interface.feeds(x)[1] for x in samples]
+    outcome = execute(RUNNERS[runner], Job(file.content), feeds)
+    if isinstance(outcome, RunFailure):
+        raise UnsupportedError(f"{RUNNERS[runner].title} cannot run the file: {outcome.message}")
+    return [result.outputs for result in outcome]
+
+
+def _families(network: FloatNetwork) -> dict[object, list[Value]]:
+    """Each tensor with the views of it, under a key that does not depend on the sizes."""
+    families: dict[object, list[Value]] = {}
+    keys: dict[Value, object] = {}
+    counts: Counter[str] = Counter()
+    for x in network.tensors:
+        if isinstance(x.op, _VIEWS) and x.operands[0] in keys:
+            keys[x] = keys[x.operands[0]]
+        else:
+            counts[kind := f"{x.op and x.op.name} {getattr(x.op, 'function', '')}"] += 1
+            keys[x] = kind, counts[kind]
+        families.setdefault(keys[x], []).append(x)
+    return families
+
+
+def _quantized_for(
+    shapes: Mapping[str, Shape], network: FloatNetwork, plan: QuantizationPlan
+) -> Graph:
+    """The model for other shapes, with the scales, weights and biases that `plan` gives."""
+    other = FloatNetwork(network.spec, shapes)
+    known, families, quantized = _families(network), _families(other), set(plan.layers)
+    support(known.keys() == families.keys(), "the model has other layers")
+    chosen, scales, means, twins = [], dict[int, Quantization](), {}, dict[Node, Node]()
+    for key, (root, *views) in families.items():
+        twin, *twin_views = (network.positions[x] for x in known[key])
+        has_integer_views = not quantized.isdisjoint(twin_views or [twin])
+        chosen += [
+            other.positions[x] for x in [root] * (twin in quantized) + views * has_integer_views
+        ]
+        if found := [plan.scales[at] for at in (twin, *twin_views) if at in plan.scales]:
+            scales |= {other.positions[x]: found[0] for x in (root, *views)}
+        if root.node and isinstance(root.op, layers.Linear) and (node := known[key][0].node):
+            twins[root.node] = node
+            if (at := network.positions.get(node.inputs[0], -1)) in plan.means:
+                means[other.positions[root.operands[0]]] = plan.means[at]
+    moved = QuantizationPlan(plan.settings, tuple(chosen), scales, means, {})
+    return quantized_graph(other, moved, twins)[0]
