@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -36,22 +36,36 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a model's interface, operators, work, memory and TOSA needs, or what is unsupported."""
-    from samebits.tools.inspect import by_frequency, costs, operator_counts, tosa_requirements
+    from samebits.tools.inspect import (
+        by_frequency,
+        costs,
+        operator_counts,
+        output_sizes,
+        tosa_requirements,
+    )
 
     backend_named(backend, allow_flush)  # refuses a wrong name
     source = Source(model, numerics)
     parsed, constants = source.model, fixed.constants(source.model)
     inputs = unfrozen_inputs(parsed, fixed.shapes, constants)
+    outputs, sizes = parsed.outputs, output_sizes(parsed, inputs, fixed.shapes, constants)
+    if sizes and not parsed.can_resize:
+        outputs = [replace(info, shape=sizes.shapes[info.name]) for info in outputs]
     report: dict[str, Any] = {
         "format": parsed.format,
         "numerics": source.profile.name,
         "inputs": [info.to_json() for info in inputs],
         "outputs": [info.to_json() for info in parsed.outputs],
+        "output_sizes": sizes and asdict(sizes),
         "source_operators": by_frequency(parsed.operator_names()),
     }
     if not json:
         display.say(f"{model}: {parsed.format}, with {source.profile.name} numerics\n")
-        display.interface(inputs, parsed.outputs)
+        display.interface(inputs, outputs)
+        for name, shape in sizes.shapes.items() if sizes and parsed.can_resize else ():
+            display.say(f"\nafter a resize, {name!r} is [{','.join(map(str, shape))}]")
+        if sizes and sizes.conditions:
+            display.say(f"\nthe outputs have these sizes where {' and '.join(sizes.conditions)}")
         display.say(f"\noperators: {_counts(report['source_operators'])}")
     try:
         shapes = {info.name: default_shape(info) for info in inputs}
