@@ -81,6 +81,17 @@ def speech(batch: int, samples: int) -> dict:
     return {"input": floats(batch, samples), "state": floats(2, batch, 128), "sr": np.array(16000)}
 
 
+def phonemes(length: int) -> dict:
+    """Without noise, so that every run speaks for as long."""
+    lengths, scales = np.array([length]), np.float32([0, 1, 0])
+    return {"input": tokens(1, length) % 130, "input_lengths": lengths, "scales": scales}
+
+
+def scene(height: int, width: int) -> dict:
+    """Each has another number of boxes."""
+    return {"x": RANDOM.random((1, 3, height, width), np.float32)}
+
+
 # How to make each model's inputs, and its sizes. The first two are small, and are not measured.
 TEXT = text, [(1, 1), (1, 12), (1, 17), (3, 100)]
 IMAGE_SIZES = [(1, 64, 64), (1, 128, 160), (1, 320, 256), (4, 96, 192)]
@@ -96,6 +107,8 @@ MODELS = {
     "ppocr_v4_det": (partial(images, "x"), IMAGE_SIZES),
     "yunet_n_dynamic": (partial(images, "input"), IMAGE_SIZES),
     "silero_vad": (speech, [(1, 576), (1, 576), (1, 512), (7, 576)]),
+    "piper": (phonemes, [(12,), (31,), (64,)]),
+    "ssdlite": (scene, [(320, 320)] * 4),
 }
 
 

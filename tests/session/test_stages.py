@@ -5,11 +5,11 @@ import logging
 import numpy as np
 import pytest
 
-from samebits import InputError, Session, UnsupportedError
-from samebits.loader import Source
+from samebits import InputError, InvalidModelError, Session, UnsupportedError
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from tests.support.checks import assert_outputs_agree, assert_same_bits
+from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import op, subgraph, tensor, tflite_model
 
@@ -101,9 +101,27 @@ def test_computed_lengths(nodes):
     check(model_of(nodes), [{"x": with_positives(count)} for count in COUNTS])
 
 
-def test_a_small_input_is_not_compiled_for_its_values(recompilations):
-    calls = [{"x": with_positives(count)} for count in (5, 2, 7, 3)]
-    check_one_compilation(model_of(f"{COUNT} y = Slice(x, first, n)"), calls, recompilations)
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Slice(x, first, n)",
+        "end = Squeeze(n) at = Range(i1, end, i1) e = Exp(x) y = Gather(e, at)",
+        "end = Squeeze(n) at = Range(i0, end, i2) e = Exp(x) y = Gather(e, at)",
+        pytest.param("y = OneHot(first, n, pairs)", marks=slow),
+        pytest.param("part = Slice(x, first, n) y = Unique(part)", marks=slow),
+    ],
+)
+def test_a_small_input_is_not_compiled_for_its_values(nodes, recompilations):
+    calls = [{"x": with_positives(count)} for count in (5, 4, 7, 3)]
+    check_one_compilation(model_of(f"{COUNT} {nodes}"), calls, recompilations)
+
+
+def test_a_range_that_passes_the_end_is_an_error():
+    nodes = "at = Range(i0, n, i1) y = Gather(x, at)"
+    session = Session(model_of(nodes, "float[12] x, int64 n"))
+    assert session.run({"x": with_positives(3), "n": 12})["y"].shape == (12,)
+    with pytest.raises(InputError, match="an index must be from -12 to 11"):
+        session.run({"x": with_positives(3), "n": 13})
 
 
 @pytest.mark.parametrize("is_sorted", [0, 1])
@@ -152,6 +170,11 @@ def test_a_computed_size_that_is_wrong(backend):
             session.run({"x": np.float32([size])})
 
 
+def test_a_later_stage_that_is_invalid():
+    with pytest.raises(InvalidModelError, match="nothing computes the tensor 'typo'"):
+        Session(model_of(f"{PICKED} y = Add(picked, typo)"), backend="reference")
+
+
 def test_an_index_into_nothing_is_an_error():
     nodes = f"{PICKED} y = Gather(picked, i)"
     session = Session(model_of(nodes, "float[12] x, int64[2] i"))
@@ -171,9 +194,37 @@ def test_stages_draw_their_own_random_numbers():
     assert_same_bits([session.run(inputs)["y"]], [one])
 
 
-def test_only_a_session_runs_them():
-    with pytest.raises(UnsupportedError, match="NonZero with a result whose shape depends on"):
-        Source(model_of(PICKED + " y = Neg(picked)")).model.read()
+def test_a_stage_that_was_skipped_draws_the_numbers_of_its_run():
+    nodes = """top = ReduceMax(x) c = Greater(top, zero) y = If(c) <
+        then_branch = g () => (u) { u = RandomUniformLike(x) },
+        else_branch = h () => (v) { v = Reshape(x, pairs) }>"""
+
+    def second_run(first_count, backend):
+        session = Session(model_of(nodes), backend=backend)
+        return [session.run({"x": with_positives(n)})["y"] for n in (first_count, 3)][1:]
+
+    assert_same_bits(second_run(0, "cpu"), second_run(3, "reference"))
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        *((line, 0) for line in ("run MODEL", "inspect MODEL", "bench MODEL --seconds 0.01")),
+        ("eval MODEL@onnxruntime MODEL@reference --data x.npy", 0),
+        ("compile MODEL -o out", 2),
+        ("convert MODEL -o out.tflite", 2),
+        ("quantize MODEL --data x.npy -o out.tflite", 2),
+    ],
+)
+def test_a_command_runs_them_or_says_what_does(line, status, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nodes = f"{PICKED} y = Neg(picked)"
+    model = onnx_model(f"(float[1,12] x) => (float[n] y) {{ {nodes} }}", **CONSTANTS)
+    (tmp_path / "m.onnx").write_bytes(model)
+    np.save("x.npy", np.stack([with_positives(count) for count in COUNTS]))
+    done = samebits(*line.replace("MODEL", "m.onnx").split())
+    assert done.status == status, done.stderr
+    assert ("needs a session" in done.stderr) == bool(status)
 
 
 def test_a_count_in_a_loop_is_refused():

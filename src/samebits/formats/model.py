@@ -14,7 +14,7 @@ from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
 from samebits.formats.interface import ModelInterface
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
-from samebits.formats.refusals import RefusedError
+from samebits.formats.refusals import NeedsSessionError, RefusedError
 from samebits.formats.snapshot import Snapshot
 from samebits.formats.staging import ONLY_SESSIONS, is_staged
 from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
@@ -134,7 +134,7 @@ class Model(ModelInterface, ABC):
             if is_staged() or not (refusal.waiting and self.can_be_staged):
                 raise
             parts = str(refusal).rpartition("\n")[0]
-            raise RefusedError(f"{parts}\n{ONLY_SESSIONS}", refusal.locations) from None
+            raise NeedsSessionError(f"{parts}\n{ONLY_SESSIONS}", refusal.locations) from None
         refuse_failing_constants(graph.nodes)
         return graph
 

@@ -39,6 +39,10 @@ class RefusedError(UnsupportedError):
         self.locations, self.waiting, self.too_large = locations or {}, waiting, too_large
 
 
+class NeedsSessionError(RefusedError):
+    """The model has no single graph, but a session could run it in stages."""
+
+
 class Refusals:
     """Collects everything unsupported in a model, to report it in one message."""
 

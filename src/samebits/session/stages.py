@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from samebits.errors import SizeLimitError
+from samebits.errors import SizeLimitError, require
 from samebits.formats.partitions import Choice, Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
 from samebits.ir import Array
@@ -72,6 +72,9 @@ class StagedModel:
         """`waiting` are the locations of nodes that are already known to need a later stage."""
         self._file, self._axes, self._outputs = file, dict(inputs), outputs
         self._options, self._frozen = options, frozen
+        defined = {*inputs, *(name for node in file.nodes for name in node.outputs)}
+        for name in (name for node in file.nodes for name in node.inputs):
+            require(name in defined, f"nothing computes the tensor {name!r}")
         computed = [name for name in outputs if name not in inputs]
         self._steps = self._split(file.nodes, computed, waiting)
 
@@ -181,7 +184,12 @@ class StagedModel:
     def _run_branch(
         self, step: _Branches, values: Mapping[str, Array], runs: int
     ) -> dict[str, Array]:
-        branch = step.choice.branches[taken := bool(values[step.choice.operands[0]].item())]
+        condition = values[step.choice.operands[0]]
+        require(
+            condition.dtype == bool and condition.size == 1,
+            f"the condition of node {step.node.locations[0]!r} must be one bool value",
+        )
+        branch = step.choice.branches[taken := bool(condition.item())]
         if taken not in step.plans:
             axes = {inner: self._axes[outer] for inner, outer in branch.inputs.items()}
             step.plans[taken] = StagedModel(branch.file, axes, branch.outputs, self._options)

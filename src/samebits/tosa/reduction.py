@@ -101,6 +101,7 @@ class ArgMax(Op):
     """The first position of the largest value, as int32. The result loses `axis`."""
 
     NAME: ClassVar = "ARGMAX"
+    SERVES_EMPTY: ClassVar = True
     axis: int
     ignore_nan: bool = False
 

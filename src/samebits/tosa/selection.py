@@ -48,6 +48,7 @@ class Suppress(Op):
     """
 
     NAME: ClassVar = "suppress"
+    OPAQUE: ClassVar = True
 
     def infer(
         self, boxes: TensorType, scores: TensorType, limit: TensorType, most: TensorType

@@ -19,6 +19,7 @@ from samebits.cli.options import (
 )
 from samebits.cli.placement import placement_report, show_placement
 from samebits.errors import InputError, UnsupportedError
+from samebits.formats.refusals import NeedsSessionError
 from samebits.inputs.checking import unfrozen_inputs
 from samebits.inputs.files import default_shape
 from samebits.ir import format_graph
@@ -72,6 +73,9 @@ def inspect(
         graph = parsed.read(shapes, constants)
     except InputError as error:  # the interface and the operators are worth showing even so
         display.note(f"note: the work and the memory are not known yet: {error}")
+        return display.print_json(report) if json else None
+    except NeedsSessionError:
+        display.note("note: the data decides some sizes, so the work and the memory are not known.")
         return display.print_json(report) if json else None
 
     lowered = source.to_tosa(graph)

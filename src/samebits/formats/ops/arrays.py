@@ -120,8 +120,10 @@ def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     require(batch_dims <= axis and indices.shape[:batch_dims] == batch, "the batch axes differ")
     positions, count = _positions(indices, x.shape[axis]), indices.type.size
     # Layouts pass through a slice, so its choice matters unless the result is a constant anyway.
-    may_slice = positions.is_constant and not (positions.formula and x.is_constant)
-    if may_slice and count and not batch_dims and (start := _run_start(positions)) is not None:
+    matters = not (x.is_constant or tosa.form_is_free())
+    may_slice = positions.is_constant and (matters or not positions.formula)
+    start = _run_start(indices, x.shape[axis]) if may_slice and count and not batch_dims else None
+    if start is not None:
         run = tosa.slice_axis(x, axis, start, start + count)
         return tosa.reshape(run, with_size(x.shape, axis, *indices.shape))
     return _gathered(x, positions, axis, batch_dims)
@@ -136,8 +138,13 @@ def frames(x: Value, axis: int, count: int, length: int, step: int) -> Value:
     return _gathered(x, tosa.add(starts, tosa.arange(length)), axis)
 
 
-def _run_start(positions: Value) -> int | None:
-    """The first of some constant positions, if they are consecutive."""
+def _run_start(indices: Value, size: int) -> int | None:
+    """The first position of some constant indices, if they are consecutive."""
+    if varies(count := indices.type.size) and (found := tosa.progression(indices)):
+        start, step = found
+        if 0 <= start < size and 0 <= start + step * (count - 1) < size:
+            return start if step == 1 or count == 1 else None
+    positions = _positions(indices, size)
     if positions.formula and (sizes := positions.sizes) is not None:
         first: int = sizes.flat[0]
         return first if all(n == first + at for at, n in enumerate(sizes.flat)) else None

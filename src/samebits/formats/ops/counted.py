@@ -82,6 +82,7 @@ def _ascending(rows: Value) -> Value:
     return scan(sort_by, [tosa.arange(rows.shape[0])], [columns])[0][0]
 
 
+@tosa.in_any_form()
 def unique(x: Value, is_sorted: bool) -> tuple[Value, Value, Value, Value]:
     """Where each distinct entry along the first axis is first found, and how often, both padded.
 

@@ -7,8 +7,9 @@ from samebits.errors import require
 from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
 from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.arithmetic import binary
-from samebits.formats.ops.operands import constant_value, normalized_axis
+from samebits.formats.ops.operands import normalized_axis, size_value
 from samebits.ir import DType, Value
+from samebits.ir.sizes import as_size
 from samebits.layers.arranging import positions_along
 from samebits.tosa.reduction import Reduction
 
@@ -94,7 +95,7 @@ def one_hot(
     indices: Value, depth: Value, values: Value, *, context: Context, axis: int = -1
 ) -> Value:
     require(values.shape == (2,), "the values must be a pair")
-    count = int(constant_value(depth, "a depth").item())
+    count = as_size(size_value(depth, "a depth").item())
     whole = arrays.truncating_cast(indices, DType.INT64)
     if context.opset >= 11:
         whole = tosa.select(tosa.greater(0, whole), tosa.add(whole, count), whole)

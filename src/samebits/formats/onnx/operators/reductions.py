@@ -12,6 +12,7 @@ from samebits.formats.ops import arithmetic, arrays
 from samebits.formats.ops.arithmetic import add, in_floats, mul, sub, sum_of, unary, widened
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value
+from samebits.ir.sizes import is_zero
 from samebits.tosa.reduction import Reduction
 
 
@@ -70,7 +71,7 @@ def _position(
     select_last_index: int = 0,
 ) -> Value:
     axis = normalized_axis(axis, x.rank)
-    if 0 in (others := arrays.without_axis(x.shape, axis)):
+    if any(map(is_zero, others := arrays.without_axis(x.shape, axis))):
         found = arrays.zeros(others, DType.INT64)
     elif select_last_index:
         found = tosa.sub(x.shape[axis] - 1, find(tosa.Reverse(axis)(x), axis))

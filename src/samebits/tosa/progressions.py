@@ -1,0 +1,42 @@
+"""Recognising a range whose length varies, without asking for that length."""
+
+from __future__ import annotations
+
+from samebits.ir import DType, Value
+from samebits.ir.sizes import surely_equal, surely_same
+from samebits.tosa.checks import Check
+from samebits.tosa.conversion import Cast
+from samebits.tosa.functions import add, mul
+from samebits.tosa.movement import Reshape
+from samebits.tosa.sizes import Iota
+
+
+def progression(constant: Value) -> tuple[int, int] | None:
+    """The first element and the step, if its formula shows that they are evenly spaced."""
+    x = constant.formula or constant
+    if x.dtype not in (DType.INT32, DType.INT64):
+        return None
+    if surely_equal(x.type.size, 1):
+        sizes = (Value.from_formula(x.type, x) if x.node else x).sizes
+        return None if sizes is None else (sizes.item(), 0)
+    if isinstance(x.op, Iota):
+        return 0, 1
+    if isinstance(x.op, Cast | Reshape) or _is_sure_to_pass(x):
+        return progression(x.operands[0])
+    if x.op in (add, mul):
+        fits = (surely_equal(y.type.size, 1) or surely_same(y.shape, x.shape) for y in x.operands)
+        if all(fits) and (a := progression(x.operands[0])) and (b := progression(x.operands[1])):
+            if x.op == add:
+                return a[0] + b[0], a[1] + b[1]
+            if surely_equal(a[1] * b[1], 0):
+                return a[0] * b[0], a[0] * b[1] + a[1] * b[0]
+    return None
+
+
+def _is_sure_to_pass(x: Value) -> bool:
+    """Whether `x` comes from a check of a progression. It guards that both ends are in range."""
+    if not (isinstance(x.op, Check) and (found := progression(tested := x.operands[1]))):
+        return False
+    (first, step), (*_, low, high, excluded) = found, x.op.requirement
+    ends = first, first + step * (tested.type.size - 1)
+    return excluded is None and all(low <= end <= high for end in ends)
