@@ -30,6 +30,7 @@ from samebits.codegen.micro.target import MicroTarget
 from samebits.codegen.portable import multiply_adds
 from samebits.errors import OUT_OF_MEMORY, CheckError
 from samebits.formats.ops.operands import NeedsValuesError
+from samebits.formats.refusals import NeedsSessionError
 from samebits.inputs.files import random_inputs
 from samebits.ir import Graph, interpret
 from samebits.ir.regions import all_nodes
@@ -141,6 +142,8 @@ def survivor(number, content, inputs):
             break
         except NeedsValuesError as needed:
             frozen |= {name: inputs[name] for name in needed.names}
+        except NeedsSessionError:  # it ran in stages, and has no single graph
+            return None
     sizes = [x.type.size for node in all_nodes(graph) for x in node.inputs + node.outputs]
     if not 0 < len(sizes) < 1000 or max(sizes) > SMALL:
         return None
