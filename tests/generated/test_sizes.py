@@ -1,9 +1,15 @@
 """A quick, seeded slice of `make generated-sizes`."""
 
+import numpy as np
 import pytest
 
-from samebits.backends.native import host_isas
+from samebits.backends.native import chosen_isa, host_isas
+from samebits.codegen.cpu.target import CpuTarget
+from samebits.loader import Source
+from samebits.session.specialization import Specialization
 from tests.generated.sizes import check_model
+from tests.support.guarded import GuardedProgram
+from tests.support.onnx_models import onnx_model
 
 SLOW = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 30))
 
@@ -14,3 +20,13 @@ def test_a_few_programs_give_the_same_bytes_at_many_sizes(seed):
     tally = check_model(seed, isas[seed % len(isas)], count=12)
     assert tally["sizes"] + tally["refused"] == 12
     assert seed >= 20 or tally["sizes"] >= 3 * tally["programs"] > 0
+
+
+def test_a_transpose_of_a_length_that_guards_keep_short():
+    graph = """(float[1,t,96] x) => (y, z) { y = Transpose<perm=[0,2,1]>(x)
+        n = Shape<start=1, end=2>(x)  rest = Sub(four, n)  z = ConstantOfShape(rest) }"""
+    source, x = Source(onnx_model(graph, four=[4])), np.arange(288, dtype="f4").reshape(1, 3, 96)
+    recipe = Specialization(source.interface.inputs, {"x": x.shape}, {}, True).recipe(source, {})
+    program = GuardedProgram(recipe.lower(), CpuTarget(chosen_isa(), True), recipe.symbols)
+    assert program.bind([3])
+    assert program.fault([x], [x.transpose(0, 2, 1), np.zeros(1, "f4")]) is None

@@ -81,7 +81,8 @@ def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
         with b.loop(-(-columns // side), unroll=False) as x, b.loop(count, unroll=False) as y:
             square(outer, start_of(strip * each + y, rows), start_of(x, columns))
     b.kernel.cost = 2 * operations(group) / isa.lanes
-    return b.kernel, at_least(rows, side) * at_least(columns, side)
+    fits = at_least(rows, side) * at_least(columns, side)
+    return None if surely_equal(fits, 0) else (b.kernel, fits)  # guards may keep a run short
 
 
 def _transposed(b: Builder, rows: list[Expr]) -> list[Expr]:
