@@ -164,6 +164,18 @@ class TestEvidence:
         report = diff(model("RELU", const(W / 8)), model("RELU6", narrow))
         assert causes(report) == [("activation", True)]
 
+    @pytest.mark.parametrize(("step", "is_seen"), [(5 / 255, False), (12 / 255, True)])
+    def test_a_clamp_counts_only_inside_the_integer_range(self, step, is_seen):
+        rounded = "i = QuantizeLinear(c, step, zero) y = DequantizeLinear(i, step, zero)"
+        a = dense_model("p = Gemm(x, w) y = Relu(p)")
+        numbers = {"low": np.float32(0), "high": np.float32(6), "step": np.float32(step)}
+        b = dense_model(
+            f"p = Gemm(x, w) c = Clip(p, low, high) {rounded}", zero=np.uint8(0), **numbers
+        )
+        report = diff(a, b, inputs={"x": W[:4] * 4})
+        assert causes(report) == [("activation", True)] * is_seen
+        assert report.verdict != "inconclusive"
+
     def test_a_clamp_that_nothing_reaches(self):
         assert diff(self.clipped(1e9), self.clipped(1e10)).verdict == "inconclusive"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from itertools import chain
 
@@ -106,24 +107,29 @@ def _constant_doubts(pair: LayerPair) -> Iterator[str]:
             yield "Some of this layer's constants differ"
 
 
-def _only_clamp(layer: Subgraph) -> Bounds | None:
-    """The clamp at the end of an unbounded layer, if it has no other clamp and no integer range.
-
-    After a bounded layer, such as a sigmoid or a pool, a converter may drop a clamp that is idle.
-    """
+def _has_one_clamp(layer: Subgraph) -> bool:
+    """After a bounded layer, such as a sigmoid or a pool, a converter may drop an idle clamp."""
     is_unbounded = layer.main and isinstance(layer.main.op, layers.Linear | layers.Binary)
     earlier = (x for x in layer.nodes if x not in layer.final_nodes)
-    if any(map(scale_of, layer.results)) or any(x.activation != UNBOUNDED for x in earlier):
-        return None
-    return layer.final_clamp(False) if is_unbounded else None
+    return bool(is_unbounded) and all(x.clamp(False) == UNBOUNDED for x in earlier)
 
 
-def _clamp_doubts(pair: LayerPair) -> Iterator[str]:
-    mine, theirs = _only_clamp(pair.a), _only_clamp(pair.b)
-    names = [[node.op.name for node in layer.anchors] for layer in (pair.a, pair.b)]
-    if mine and theirs and names[0] == names[1]:
-        if not np.allclose(mine, theirs, rtol=_HALF_ROUNDING):
-            yield f"A clamps this layer to {mine} and B to {theirs}"
+def _clamp_doubts(pair: LayerPair, exam: Examination) -> Iterator[str]:
+    """Clamps that differ inside both sides' integer ranges, where no value has come."""
+    sides = pair.a, pair.b
+    names = [[node.op.name for node in layer.anchors] for layer in sides]
+    if names[0] != names[1] or not all(map(_has_one_clamp, sides)):
+        return
+    ranges = [node.limits for layer in sides for node in layer.final_nodes]
+    clamps = [layer.final_clamp(False) for layer in sides]
+    mine, theirs = (functools.reduce(Bounds.then, ranges, x) for x in clamps)
+    slack = 2 * max(scale_of(y) for layer in sides for y in layer.results)
+    if not np.allclose(mine, theirs, _HALF_ROUNDING, slack):
+        # Values beyond the tighter one have failed a replay, or a later layer clamps them.
+        low, high = clamps[0].then(clamps[1])
+        seen = (trace.dequantized(layer.output) for trace, layer in zip(exam.traces, sides))
+        if not any(np.any((y < low - slack) | (y > high + slack)) for y in seen):
+            yield "A clamps this layer to {} and B to {}".format(*clamps)
 
 
 def _branches(subgraph: Subgraph, trace: Trace) -> list[Array]:
@@ -152,6 +158,10 @@ def unexercised(exam: Examination, lossy: bool) -> Iterator[Finding]:
         # Layers whose differences undo each other have no fault, and do not agree either.
         agrees = row.alone and (row.alone.steps or row.alone.relative <= _HALF_ROUNDING)
         if agrees and pair not in failed and pair.output.a is not pair.output.b:
-            doubts = _constant_doubts(pair), _clamp_doubts(pair), _branch_doubts(pair, exam, lossy)
+            doubts = (
+                _constant_doubts(pair),
+                _clamp_doubts(pair, exam),
+                _branch_doubts(pair, exam, lossy),
+            )
             for text in chain(*doubts):
                 yield located(Finding("unknown", False, f"{text}.", fault=False), pair)
