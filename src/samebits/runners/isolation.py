@@ -24,6 +24,7 @@ from typing import Literal
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.float_mode import ieee_mode
+from samebits.runners import transfer
 from samebits.runners.runtime import Job, Runtime, how_to_install
 from samebits.runners.state import FeedingBack, Resetting
 from samebits.runners.table import RUNNERS, Runner
@@ -71,7 +72,7 @@ def execute(
     outcome: list[RunResult] | RunFailure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())
-        outcome = child.ask(partial(_load, runner.name, job), runs, timeout)
+        outcome = child.ask(partial(_load, runner.name, job), runs, timeout, bool(job.watch))
         return outcome
     finally:
         child.is_large |= isinstance(outcome, list) and _is_large(job, runs, outcome)
@@ -125,7 +126,9 @@ class _ChildProcess:
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
         )
 
-    def ask(self, load: Loader, runs: Runs, timeout: float) -> list[RunResult] | RunFailure:
+    def ask(
+        self, load: Loader, runs: Runs, timeout: float, may_spill: bool = False
+    ) -> list[RunResult] | RunFailure:
         assert self.process.stdin and self.process.stdout
         self._log.truncate(0)
         expired = threading.Event()
@@ -139,7 +142,7 @@ class _ChildProcess:
         try:
             pickle.dump((load, runs), self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
-            answer: list[RunResult] | str = pickle.load(self.process.stdout)
+            answer: list[RunResult] | str = transfer.receive(self.process.stdout, may_spill)
         except (EOFError, OSError, pickle.UnpicklingError):
             status = self.process.wait()
             if expired.is_set():
@@ -186,6 +189,5 @@ def serve() -> None:
             answer = _run(load, runs)
         except Exception as error:  # each runtime has its own exception classes
             answer = str(error) or type(error).__name__
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
+        transfer.send(answer, answers)
         del answer, load, runs

@@ -17,7 +17,17 @@ from samebits.ir import Array, Graph, Node, State, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
 from samebits.numerics.profiles import Profile, profile_named
-from samebits.runners import Job, RunFailure, Runner, RunResult, execute, runner_named, split_runner
+from samebits.runners import (
+    Job,
+    RunFailure,
+    Runner,
+    RunResult,
+    execute,
+    runner_named,
+    split_runner,
+    transfer,
+)
+from samebits.runners.isolation import stop_children
 from samebits.runners.own import read_for
 from samebits.runners.runtime import Feedback
 from samebits.runners.table import DUMP
@@ -32,6 +42,8 @@ from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Feed = Mapping[str, Array]
 Progress = Callable[[str, float], None]  # gets the activity, and the share of the work that is done
+
+_MANY_BYTES = 32 << 20  # of all of a model's tensors
 
 
 @dataclass(frozen=True)
@@ -150,6 +162,7 @@ class Trace:
         if value.data is not None:
             return value.data
         if value in self.observed:
+            transfer.using(value.type.nbytes)
             return self.observed[value]
         if value not in self._filled:
             self._filled[value] = self._compute(value)
@@ -269,6 +282,8 @@ class ModelRun:
             self.record(feeds, [RunResult([])] * len(feeds))
             return
         self.outputs = list(map(self.by_name, plain))
+        if graph and sum(y.type.nbytes for x in graph.nodes for y in x.outputs) > _MANY_BYTES:
+            stop_children()  # the idle ones still hold memory for such a model
         watched = execute(runner, self.job(names), feeds, timeout) if names else plain
         if isinstance(watched, RunFailure):
             self.notes.append(
