@@ -29,6 +29,7 @@ from tests.formats.tflite import test_operators as tflite_operators
 from tests.formats.tflite import test_recurrent as tflite_recurrent
 from tests.formats.tosa import test_round_trip as tosa_chains
 from tests.layers import test_tflite_kernels as quantized_kernels
+from tests.session import test_stages as stages
 from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -76,6 +77,7 @@ def onnx_families():
     for name in ("NESTED", "UNTIL", "SCAN", "GROWING", "LISTS"):
         yield name, partial(onnx_model, getattr(onnx_control, name), **onnx_control.CONSTANTS)
     yield "function", with_function
+    yield "stages", partial(stages.model_of, f"{stages.PICKED} y = ScatterND(x, rows, picked)")
     for seed in range(20 * VARIANTS):
         yield f"random {seed // VARIANTS}", partial(random_onnx, seed)
 
@@ -116,6 +118,7 @@ def tflite_families():
     yield "tensor list", partial(tflite_control.tensor_list_model, 3)
     yield "branch", partial(tflite_control.branching, tensor("bool", [1]), "RELU", "NEG")
     yield "variable", with_variable
+    yield "stages", stages.tflite_range_and_if
     for name in ("NESTED", "UNTIL", "SCAN"):
         yield name, partial(as_tflite, families("onnx")[name][0])
     for seed in range(6 * VARIANTS):

@@ -249,17 +249,29 @@ def test_tflite_where_and_unique():
     check(tflite_model(*nodes, unique), [{"x": with_positives(n)} for n in (5, 1, 12)], LiteRt)
 
 
-def test_tflite_range_and_if():
+def tflite_range_and_if(otherwise=2):
     x, ones = tensor("float32", [12], name="x"), tensor("int32", [12])
     count, nodes = tensor("int32", []), _picking(tensor("float32", [12]))[0]
     other = subgraph(op("NEG", [tensor("float32", [12])], tensor("float32", [12])))
-    model = tflite_model(
+    return tflite_model(
         op("RELU", [x], positive := tensor("float32", [12])),
         op("CAST", [positive], ones),
         op("SUM", [ones, 0], count),
         op("RANGE", [0, count, 1], tensor("int32", [1])),
         op("GREATER", [count, 5], is_many := tensor("bool", [])),
-        op("IF", [is_many, x], tensor("float32", [1]), thenSubgraphIndex=1, elseSubgraphIndex=2),
+        op(
+            "IF",
+            [is_many, x],
+            tensor("float32", [1]),
+            thenSubgraphIndex=1,
+            elseSubgraphIndex=otherwise,
+        ),
         subgraphs=[subgraph(*nodes), other],
     )
-    check(model, [{"x": with_positives(n)} for n in (12, 2, 7, 3)], LiteRt)  # it cannot give none
+
+
+def test_tflite_range_and_if():
+    calls = [{"x": with_positives(n)} for n in (12, 2, 7, 3)]  # LiteRT cannot return an empty one
+    check(tflite_range_and_if(), calls, LiteRt)
+    with pytest.raises(InvalidModelError, match="subgraph 0 calls itself"):
+        Session(tflite_range_and_if(0), backend="reference").run(calls[1])

@@ -140,7 +140,7 @@ def _missing_form(operator: StoredOperator) -> str | None:
         case "SOFTMAX" if y.dtype is DType.INT8 and y.quantization:
             return None if y.quantization.scale == 1 / 256 else "to a scale other than 1/256"
         case "REVERSE_V2" if (axes := operator.constant(1)) is not None:
-            has_gap = any(np.diff(np.sort(axes % x.rank)) > 1)
+            has_gap = any(np.diff(np.sort(axes.ravel() % x.rank)) > 1)
             return "of axes that are not neighbours" if has_gap else None
         case "UNIDIRECTIONAL_SEQUENCE_LSTM":
             extras = len(operator.inputs) != 24 or any(map(operator.operand, _LSTM_EXTRAS))

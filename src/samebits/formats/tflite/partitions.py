@@ -17,10 +17,11 @@ _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT", "BFLOAT16")
 class TflitePartitioner(Partitioner):
     runtime, runner = "LiteRT", "litert-ref"
 
-    def __init__(self, content: bytes):
+    def __init__(self, content: bytes, callers: tuple[int, ...] = (0,)):
+        """The last of `callers` is the subgraph that `content` has in place of its first."""
         self._file, all_names = opened(content), tensor_names(content)
         table = self._file.subgraphs[0]
-        self._content, self._names = content, all_names
+        self._content, self._names, self._callers = content, all_names, callers
         self._indices = {name: index for index, name in enumerate(all_names)}
         self._operators = operators = table.operators or ()
         computed = {at for node in operators for at in integers(node.outputs)}
@@ -64,8 +65,11 @@ class TflitePartitioner(Partitioner):
             return None
         table = self._operators[node.position]
         options, operands, branches = table.builtinOptions, self._named(table.inputs), []
+        require(isinstance(options, schema.IfOptionsT), "an IF lacks its options")
         for index in (options.elseSubgraphIndex, options.thenSubgraphIndex):
-            inner = TflitePartitioner(with_first_graph(self._content, index))
+            require(index not in self._callers, f"subgraph {index} calls itself")
+            content = with_first_graph(self._content, index)
+            inner = TflitePartitioner(content, (*self._callers, index))
             graph = inner._file.subgraphs[0]
             inputs, outputs = inner._named(graph.inputs), inner._named(graph.outputs)
             fits = (len(inputs), len(outputs)) == (len(operands) - 1, len(node.outputs))
