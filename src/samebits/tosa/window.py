@@ -6,7 +6,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Window:
     stride: Shape = (1, 1)
     dilation: Shape = (1, 1)
     padding: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
+    leaves_unread: bool = field(default=False, compare=False, repr=False)
+    """An extension, for where the amount of unread input varies, or did until a later guard."""
 
     def __post_init__(self) -> None:
         require(
@@ -63,9 +65,11 @@ class Window:
         return tuple(moves + 1 for moves, _ in self._moves(sizes, kernel))
 
     def exact_output_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Shape:
-        """As an extension, input may stay unread where its amount varies."""
         leftovers = (leftover for _, leftover in self._moves(sizes, kernel) if not varies(leftover))
-        require(not any(leftovers), "the stride must divide the padded input exactly")
+        require(
+            self.leaves_unread or not any(leftovers),
+            "the stride must divide the padded input exactly",
+        )
         return self.output_sizes(sizes, kernel)
 
     def same(self, sizes: Sequence[int], kernel: Sequence[int], upper: bool = True) -> Window:
@@ -79,8 +83,9 @@ class Window:
 
     def fitted(self, x: Value, kernel: Sequence[int]) -> tuple[Window, Value]:
         """This window and `x`, without the padding and input that stay unread, as TOSA demands."""
-        padding = []
-        for axis, (_, leftover) in enumerate(self._moves(x.shape[1:-1], kernel), start=1):
+        padding, moves = [], self._moves(x.shape[1:-1], kernel)
+        leaves_unread = varies([leftover for _, leftover in moves])
+        for axis, (_, leftover) in enumerate(moves, start=1):
             before, after = self.padding[axis - 1]
             if varies(leftover) or not leftover:
                 padding.append((before, after))
@@ -88,7 +93,7 @@ class Window:
             unread = min(max(leftover - after, 0), x.shape[axis])
             padding.append((before - max(leftover - after - unread, 0), max(after - leftover, 0)))
             x = slice_axis(x, axis, 0, x.shape[axis] - unread)
-        return replace(self, padding=tuple(padding)), x
+        return replace(self, padding=tuple(padding), leaves_unread=leaves_unread), x
 
     def trimmed(self, sizes: Sequence[int], kernel: Sequence[int]) -> tuple[Window, Shape]:
         """An undilated window and its kernel, without the taps that read only padding."""
