@@ -165,11 +165,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of the exported models, each as NAME.onnx")
     parser.add_argument("names", nargs="*", help=f"of sentences, {', '.join(MODELS)}")
     parser.add_argument("--seconds", type=float, default=1, help="for each size")
-    parser.add_argument("--rounds", type=int, default=3, help="of the sentences")
+    parser.add_argument("--rounds", type=int, default=5, help="of the sentences")
     arguments = parser.parse_args()
     names = arguments.names or ["sentences", *MODELS]
     if "sentences" in names:
         sentences(arguments.folder / "minilm.onnx", arguments.rounds)
+    if names == ["sentences"]:
+        return
     logging.getLogger("samebits").addHandler(records := BufferingHandler(1000))
     logging.getLogger("samebits").setLevel(logging.INFO)
     print("| Model | New size | Compilations | Same bytes | Time | Of fixed | Of ONNX Runtime |")

@@ -12,6 +12,9 @@ from samebits.backends.toolchain import cache
 from samebits.codegen.cpu.pointwise import PointwiseKernel
 from samebits.codegen.cpu.winograd import WinogradKernel
 from samebits.formats.model import Model
+from samebits.ir.sizes import varies
+from samebits.loader import Source
+from samebits.session.specialization import Specialization
 from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
 
@@ -176,6 +179,29 @@ def test_operators_leave_the_length_free(nodes, compilations):
     for length in (11, 12, 20):
         check(session, model, x=floats(2, 3, length, 8), cos=floats(2, length, 4))
     assert compilations() <= 1
+
+
+def test_a_strided_pool_stays_valid_when_a_later_layer_fixes_its_length():
+    graph = """(float[n,2,h,w] x) => (pooled, y) {
+        pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        stored = QuantizeLinear(x, scale, zero)  real = DequantizeLinear(stored, scale, zero)
+        soft = Softmax(real)  y = QuantizeLinear(soft, fine, zero)
+    }"""
+    model = onnx_model(graph, scale=np.float32(0.1), fine=np.float32(1 / 256), zero=np.uint8(0))
+    source = Source(model)
+    call = Specialization(source.interface.inputs, {"x": (2, 2, 6, 7)}, {}, free=True)
+    batch, *_, width = call.recipe(source, {}).lower().inputs["x"].shape
+    assert varies(batch) and not varies(width)
+    check(Session(model), model, x=floats(2, 2, 6, 7))
+
+
+def test_large_shared_weights_are_mapped_and_outlive_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    monkeypatch.setattr("samebits.backends.weights._READ_SHARED_BYTES", 0)
+    check(session := Session(ENCODER), ENCODER, x=floats(2, 5, 96))
+    assert isinstance(session._current._shared.memory, np.memmap)
+    shutil.rmtree(cache.directory(), ignore_errors=True)
+    check(session, ENCODER, x=floats(3, 9, 96))
 
 
 def test_a_dequantised_table_leaves_a_batch_of_one_free(compilations):

@@ -21,6 +21,7 @@ from samebits.ir import Array
 
 # A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
 _READ_BYTES = 256 << 20
+_READ_SHARED_BYTES = 64 << 20  # the model's file stays in memory too, in case a size needs it
 _loaded: weakref.WeakValueDictionary[tuple[Path, str], SharedWeights] = (
     weakref.WeakValueDictionary()
 )
@@ -55,7 +56,8 @@ class SharedWeights:
     def __init__(self, folder: Path):
         index = (folder / "index.json").read_bytes()
         self.identity, self._offsets = hashlib.sha256(index).hexdigest(), json.loads(index)
-        self.memory = read_blob(folder / "shared_weights")
+        is_large = (path := folder / "shared_weights").stat().st_size > _READ_SHARED_BYTES
+        self.memory: Array = np.memmap(path, mode="r") if is_large else read_blob(path)
 
     @staticmethod
     def find(key: str) -> SharedWeights | None:

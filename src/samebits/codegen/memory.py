@@ -22,7 +22,7 @@ WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
 _CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
 _MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
 _HELD_BYTES = 8 << 20
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 2 << 20  # Linux can map a file in huge pages if it was written in pieces that large
 
 
 @dataclass(eq=False)
