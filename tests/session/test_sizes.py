@@ -122,10 +122,11 @@ def test_an_index_is_checked_against_the_size_of_the_call():
         ("(float[n,1] a, float[m] b) => (y) {y = Add(a, b)}", [(70000, 1), (70000,)], "the limit"),
     ],
 )
-def test_sizes_that_do_not_fit_are_named(graph, shapes, cause):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_sizes_that_do_not_fit_are_named(graph, shapes, cause, backend):
     inputs = {name: floats(*shape) for name, shape in zip("ab", shapes)}
     with pytest.raises(InputError, match=cause) as caught:
-        Session(onnx_model(graph)).run(inputs)
+        Session(onnx_model(graph), backend=backend).run(inputs)
     assert all(f"{name!r} {list(x.shape)}" in str(caught.value) for name, x in inputs.items())
 
 

@@ -344,15 +344,21 @@ class Session:
                     # With fixed sizes, the message gives numbers and not expressions.
                     log.debug("fixing the sizes, since %s", error)
             return self._load(Specialization(self.inputs, call.shapes, call.frozen, False)), True
-        except (InvalidModelError, SizeLimitError) as error:
+        except (InvalidModelError, SizeLimitError, RefusedError) as error:
             if not call.frozen and all(
                 x.shape == call.shapes.get(x.name, x.static_shape or ())
                 for x in self._interface.inputs
             ):
                 raise
-            kind = type(error) if isinstance(error, InputError) else SizesError
+            kind, cause = type(error) if isinstance(error, InputError) else SizesError, str(error)
+            if isinstance(error, RefusedError):
+                # Without symbols, a reader cannot tell that the inputs made a tensor too large.
+                is_handled = self._takes_symbols or self._source.is_stage or self._may_fall_back
+                if is_handled or not error.too_large:
+                    raise
+                kind, cause = SizeLimitError, f"it needs {error.too_large[0]}"
             given = "That part of the model reads" if self._source.is_stage else "The inputs are"
-            found = f"{str(error).removesuffix('.')}. {given} {call}."
+            found = f"{cause.removesuffix('.')}. {given} {call}."
             raise kind(f"{found} Pass sizes that the model takes.") from None
 
     def _load(self, call: Specialization) -> Executable:
