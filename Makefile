@@ -30,7 +30,7 @@ ONNX2TF_PYTHON ?= PYENV_VERSION=3.12 python3.12
 ##@ Every day
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^##@/ {print "\n" substr($$0, 5)} /^[a-z-]+:.*## / {printf "  %-20s%s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^##@/ {print "\n" substr($$0, 5)} /^[a-z-]+:.*## / {printf "  %-26s %s\n", $$1, $$2}' Makefile
 
 demo: $(BASE) ## A conversion goes wrong: the diagnosis, the cure, the same bits and the speed
 	$(BIN)/samebits demo
