@@ -52,12 +52,12 @@ def check_on_gpu(seed, count, most_programs):
     return tally + Counter(programs=len(programs))
 
 
-def check_library(seed, machine, count, batches="1..2", least=1):
+def check_library(seed, machine, count):
     model, tally = RandomSized(seed), Counter()
     reference = Session(model.content, backend="reference")
     with tempfile.TemporaryDirectory() as temporary:
         (path := (folder := Path(temporary)) / "model.onnx").write_bytes(model.content)
-        shape = f"x={batches}x{model.channels}x{least}..33x{least}..65"
+        shape = f"x=1..2x{model.channels}x1..33x1..65"
         while True:
             try:
                 (found,) = requested_models([path], [shape])
@@ -89,6 +89,13 @@ def check_library(seed, machine, count, batches="1..2", least=1):
     return tally + Counter(sizes=len(runs), programs=len(found.ranged.pieces))
 
 
+def check_on(target, seed, count):
+    """A tally of what happened at each size."""
+    if target == "gpu":
+        return check_on_gpu(seed, count, most_programs=2)
+    return check_library(seed, MACHINES[target], count)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -99,10 +106,7 @@ def main():
     for target in arguments.on:
         total = Counter()
         for seed in range(arguments.first, arguments.first + arguments.models):
-            if target == "gpu":
-                tally = check_on_gpu(seed, arguments.sizes, most_programs=2)
-            else:
-                tally = check_library(seed, MACHINES[target], arguments.sizes)
+            tally = check_on(target, seed, arguments.sizes)
             print(target, seed, dict(tally), flush=True)
             total += tally
         print(target, "in all:", dict(total))

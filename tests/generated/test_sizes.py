@@ -1,4 +1,4 @@
-"""A quick, seeded slice of `make generated-sizes`."""
+"""A quick, seeded slice of `make generated-sizes` and `make generated-sizes-elsewhere`."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.loader import Source
 from samebits.session.specialization import Specialization
 from tests.generated.sizes import check_model
+from tests.generated.sizes_elsewhere import check_on
+from tests.generated.targets import missing
 from tests.support.guarded import GuardedProgram
 from tests.support.onnx_models import onnx_model
 
@@ -20,6 +22,20 @@ def test_a_few_programs_give_the_same_bytes_at_many_sizes(seed):
     tally = check_model(seed, isas[seed % len(isas)], count=12)
     assert tally["sizes"] + tally["refused"] == 12
     assert seed >= 20 or tally["sizes"] >= 3 * tally["programs"] > 0
+
+
+ELSEWHERE = (
+    pytest.param(target, seed, marks=() if (target, seed) == ("gpu", 0) else pytest.mark.slow)
+    for target in ("cortex-a53", "wasm", "gpu")
+    for seed in (0, 3)  # the second is quantised
+)
+
+
+@pytest.mark.parametrize(("target", "seed"), list(ELSEWHERE))
+def test_so_do_libraries_and_the_gpu(target, seed):
+    if lack := missing(target):
+        pytest.skip(f"{lack} is not installed")
+    assert check_on(target, seed, count=8)["sizes"] >= 4
 
 
 def test_a_transpose_of_a_length_that_guards_keep_short():
