@@ -86,6 +86,14 @@ class TestCalibration:
         report = diff(f"{path}@litert-ref", "@litert", inputs={"x": np.int8([[0, 1] * 8])})
         assert report.verdict == "rounding"
 
+    def test_generated_data_keeps_to_a_range_that_follows_a_reflected_border(self):
+        ends, padded = "(float[4, 14] x) => (float[4, 16] y)", 'p = Pad<mode = "reflect">(x, pads)'
+        rounded = "i = QuantizeLinear(p, step, zero) d = DequantizeLinear(i, step, zero)"
+        numbers = {"pads": np.int64([0, 1, 0, 1]), "step": np.float32(1 / 255), "zero": np.uint8(0)}
+        a = dense_model(f"{padded} y = Gemm(p, w)", ends, **numbers)
+        b = dense_model(f"{padded} {rounded} y = Gemm(d, w)", ends, **numbers)
+        assert diff(a, b).verdict == "rounding"
+
     def test_one_coarse_tensor_is_where_the_signal_is_lost(self):
         ranges = networks.calibrate()
         ranges["joined"] = tuple(300 * end for end in ranges["joined"])

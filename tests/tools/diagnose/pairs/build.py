@@ -70,6 +70,20 @@ PLAN = {
     "resnet18": "qdq-uint8",
 }
 PAIRS = [f"{source}.{chain}" for source, chains in PLAN.items() for chain in chains.split()]
+# Other tools on the same sources, which were not used to set any threshold.
+HELD_OUT = """
+    bilstm.onnx2tf.edge-weights bilstm.ort-float16 denoiser.dynamic-uint8
+    denoiser.onnx2tf.edge-int16 denoiser.onnx2tf.edge-int8 denoiser.qdq-percentile
+    denoiser.qoperator dinov2.qdq-int16 gru.gru-cells.dynamic gru.onnx2tf.edge-dynamic gru.qdq
+    lstm.lstm-cells.qdq lstm.onnx2tf.edge-dynamic lstm.onnx2tf.edge-int8
+    lstm.onnx2tf.edge-weights lstm.qdq-channels micro_kws.dynamic-uint8
+    micro_kws.qoperator-channels minilm2.four-bit minilm2.onnx2tf.edge-dynamic
+    silero.ort-float16 stream_gru.onnx2tf-unrolled.edge-dynamic stream_gru.qdq
+    stream_lstm.float16 stream_lstm.qoperator text_direction.onnx2tf.edge-weights
+    twins.dynamic-uint8 twins.qdq-int16 twins.qdq-percentile whisper.dynamic-channels
+    whisper.fused whisper.qdq-int16 whisper.qoperator
+"""
+PAIRS += HELD_OUT.split()
 
 
 def source_of(name):

@@ -15,11 +15,13 @@ from samebits.layers import UNBOUNDED, Bounds
 from samebits.tools.diagnose.graph.dequantized import limits_of, quantize
 from samebits.tools.diagnose.graph.input_mapping import is_numeric, tensor_type
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 _SHORTEST_SMOOTH_AXIS = 8  # shorter ones hold channels, or a batch
 _SIGMAS = 2.5  # how many standard deviations of the data fit between its mean and a range's end
 _SMALL_INTEGERS = 10
+_KEEP_THE_RANGE = tosa.Movement | layers.Pooling | layers.ImageResize
 
 
 @dataclass(frozen=True)
@@ -58,35 +60,44 @@ SEARCHING = tuple(
 )
 
 
+def _passes_values_on(node: EditableNode) -> bool:
+    """Whether it only moves, averages, scales or shifts them."""
+    if node.is_affine:
+        return not (node.op.name == "Div" and 0 in node.constants)
+    has_indices = not all(x.dtype.is_float for x in node.variables)
+    return not has_indices and (node.only_rounds or isinstance(node.op, _KEEP_THE_RANGE))
+
+
 @dataclass(frozen=True)
 class QuantizedInput:
-    """The `tensor` that an input is first quantised to, and the `steps` that lead to it.
+    """The `tensor` that an input is first quantised to, and the `steps` that lead to it."""
 
-    Those only rearrange, scale and shift it, and there are none if the input itself is quantised.
-    """
-
+    source: Value
     tensor: Value
     steps: Subgraph
 
     @staticmethod
     def of(network: EditableNetwork | None, name: str) -> QuantizedInput | None:
-        value = network and network.graph.inputs.get(name)
-        while network and value:
-            if value.quantization:
-                return QuantizedInput(value, network.subgraph(value, ()))
-            node = next(iter(network.readers[value]), None)
-            is_scaled = (
-                node and node.is_affine and not (node.op.name == "Div" and 0 in node.constants)
-            )
-            is_step = node and (node.is_view or node.only_rounds or is_scaled)
-            value = node.output if node and is_step else None
-        return None
+        source = network and network.graph.inputs.get(name)
+        if not (network and source and (source.quantization or source.dtype.is_float)):
+            return None
+        reached, tensor = {source}, source
+        for node in network.nodes.values():
+            if tensor.quantization:
+                break
+            if not reached.isdisjoint(node.inputs) and _passes_values_on(node):
+                reached.add(tensor := node.output)
+        steps = network.subgraph(tensor, network.readers.keys() - reached)
+        return QuantizedInput(source, tensor, steps) if tensor.quantization else None
 
     @property
     def bounds(self) -> Bounds:
         """The values of the input that saturate no part of the tensor."""
-        steps, (x,) = self.steps.unclamped(self.steps.nodes), self.steps.inputs
-        shift, one = (steps.evaluate([np.full(x.shape, at, np.float32)]) for at in (0, 1))
+        steps = self.steps.unclamped(self.steps.nodes)
+        shift, one = (
+            steps.evaluate([np.full(x.shape, at * (x is self.source), "f4") for x in steps.inputs])
+            for at in (0, 1)
+        )
         moved = one != shift
         ends = [(end - shift)[moved] / (one - shift)[moved] for end in limits_of(self.tensor.type)]
         low, high = np.minimum(*ends).max(initial=-np.inf), np.maximum(*ends).min(initial=np.inf)

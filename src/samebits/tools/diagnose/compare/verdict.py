@@ -108,11 +108,8 @@ def faults_of(
                 "input, to see whether that range is too narrow."
             )
             continue
-        if trial.probe.extreme and _is_cell_clip(suspect):
-            evidence.notes.append(
-                f"The LSTM at {_place(findings[0])} clips its cell state, as TensorFlow's "
-                "converter has every LSTM do. Only extreme inputs reached that limit."
-            )
+        if trial.probe.extreme and (excuse := _excuse_for_extremes(suspect, numbers)):
+            evidence.notes.append(f"Only extreme inputs show that {_place(findings[0])} {excuse}.")
             continue
         if is_blind:
             reach = Reach.OUTPUTS
@@ -137,13 +134,18 @@ def faults_of(
     return evidence
 
 
-def _is_cell_clip(suspect: Suspect) -> bool:
+def _excuse_for_extremes(suspect: Suspect, numbers: NumberFormat) -> str | None:
+    """Why sound recurrent layers may part on data that is unlike anything real."""
     pair = suspect.located and suspect.located.pair
-    ops = [node.op for node in (*pair.a.nodes, *pair.b.nodes)] if pair else []
-    clips = any(isinstance(op, Lstm) and op.cell_clip for op in ops)
-    return clips and all(
-        x.cause in ("activation", "parameter", "unknown") for x in suspect.findings
-    )
+    nodes = (*pair.a.nodes, *pair.b.nodes) if pair else ()
+    causes = {x.cause for x in suspect.findings}
+    if any(isinstance(x.op, Lstm) and x.op.cell_clip for x in nodes):
+        if causes <= {"activation", "parameter", "unknown"}:
+            return "clips its cell state, as TensorFlow's converter has every LSTM do"
+    if numbers.is_lossy and any(x.is_recurrent or x.feeds_gates for x in nodes):
+        if causes.isdisjoint({"activation", "gate-saturation"}):
+            return "differs, as a recurrent layer does when it magnifies rounding"
+    return None
 
 
 def _place(finding: Finding) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,21 +27,18 @@ _BLOCK, _LEVELS = 16, 7  # the fewest weights that share a scale, and 4 bits' st
 _FLOAT16_TINY = 2.0**-24
 
 
+def _job(x: EditableNode) -> Hashable:
+    return x.is_linear if x.is_linear or x.is_recurrent else (x.original.op.name, bool(x.constants))
+
+
+def _sized_job(x: EditableNode) -> Hashable:
+    return _job(x), x.output.type.size, *(c.values.size for c in x.constants.values())
+
+
 def matching_node(node: EditableNode, mine: Subgraph, theirs: Subgraph) -> EditableNode | None:
     """The node of `theirs` that does the job that `node` does in `mine`, if that is clear."""
-
-    def job(x: EditableNode) -> object:
-        if x.is_linear or x.is_recurrent:
-            return x.is_linear
-        return x.original.op.name, bool(x.constants)
-
-    def sized_job(x: EditableNode) -> object:
-        return job(x), x.output.type.size, [c.values.size for c in x.constants.values()]
-
-    for key in (job, sized_job):
-        own, others = (
-            [x for x in side.all_nodes if key(x) == key(node)] for side in (mine, theirs)
-        )
+    for key in (_job, _sized_job):
+        own, others = (side.alike(node, key) for side in (mine, theirs))
         originals = [x.original for x in own]
         if len(own) == len(others) and node.original in originals:
             return others[originals.index(node.original)]

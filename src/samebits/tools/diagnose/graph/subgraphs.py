@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
@@ -91,6 +91,20 @@ class Subgraph:
         narrow = any(y.dtype.bits == 8 and not y.quantization for y in self.results)
         casts = (x for x in self.nodes if isinstance(x.op, tosa.Cast) and x.output.dtype.is_integer)
         return narrow and any(node.inputs[0].dtype.is_float for node in casts)
+
+    @functools.cached_property
+    def _groups(self) -> dict[object, dict[Hashable, list[EditableNode]]]:
+        return {}
+
+    def alike(
+        self, node: EditableNode, key: Callable[[EditableNode], Hashable]
+    ) -> list[EditableNode]:
+        """The nodes that have the same `key` as `node`. An unrolled loop has thousands."""
+        if key not in self._groups:
+            groups = self._groups[key] = {}
+            for x in self.all_nodes:
+                groups.setdefault(key(x), []).append(x)
+        return self._groups[key].get(key(node), [])
 
     def node_for(self, original: Node) -> EditableNode:
         return next(node for node in self.all_nodes if node.original is original)
