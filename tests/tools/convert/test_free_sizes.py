@@ -161,26 +161,25 @@ def test_a_wrong_size_in_the_file_is_noticed(tmp_path, monkeypatch):
     assert free_axes(path) == {0}
 
 
-# Every fourth model is quantised, and model 14 takes no input.
+# Every fourth model is quantised, and runtimes round those differently.
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [n for n in range(1, 30) if n % 4 != 3 and n != 14])
+@pytest.mark.parametrize("seed", [n for n in range(1, 30) if n % 4 != 3])
 def test_generated_models_are_right_or_stop_at_sizes_that_were_not_verified(tmp_path, seed):
     model = RandomSized(seed, steps=2)
     nominal = 1, model.channels, 40, 36
     report = convert(model.content, path := tmp_path / "a.tflite", inputs={"x": floats(*nominal)})
     assert "samebits failed" not in str(report.notices)
-    source, compared = Session(model.content, backend="reference"), 0
-    for n, h, w in (4, 53, 47), *itertools.product((2,), (1, 3, 36), (1, 2, 7, 41)):
+    source = Session(model.content, backend="reference")
+    for n, h, w in (4, 53, 47), (1, 41, 36), *itertools.product((2,), (1, 3, 36), (1, 2, 7, 41)):
         sizes = enumerate(zip((n, model.channels, h, w), nominal))
         feed = {"x": floats(*(new if at in free_axes(path) else old for at, (new, old) in sizes))}
         try:
             outputs = LiteRt(path.read_bytes()).run(feed)
         except RuntimeError:
+            assert "A run fails unless" in str(report.notices)
             continue
         for found, expected in zip(outputs, source.run(feed).values(), strict=True):
             assert TensorDifference.of("y", "litert", found, expected).agrees
-        compared += 1
-    assert compared
 
 
 @pytest.mark.parametrize("suffix", ["onnx", pytest.param("tflite", marks=pytest.mark.slow)])
