@@ -34,12 +34,17 @@ WITH_RESIZING = "yunet_n_320"
 
 @dataclass(frozen=True)
 class Outcome:
-    """`wrong` holds the causes that were reported as proved, and were not planted."""
+    """`wrong` holds the causes that were reported as proved, and were not planted.
+
+    A fault is `unshown` if no input brought it to an output, and the inconclusive report names its
+    layer and its cause.
+    """
 
     cause: str
     model: str
     dumped: bool
     found: bool
+    unshown: bool
     wrong: tuple
     report: object
 
@@ -86,7 +91,8 @@ def run_trial(cause, rng, dumped=False):
     claims = [x for x in report.findings if x.cause != "rounding"]
     right = [x.cause == cause and x.b_tensor in names and x.proved for x in claims]
     wrong = tuple(x.cause for x, ok in zip(claims, right) if x.proved and not ok)
-    return Outcome(cause, name, dumped, bool(right and right[0]), wrong, report)
+    unshown = any(x.startswith(f"At {y} ({cause}):") for x in report.lacking for y in names)
+    return Outcome(cause, name, dumped, bool(right and right[0]), unshown, wrong, report)
 
 
 def campaign(trials, seed=0, start=0):
@@ -100,7 +106,8 @@ def campaign(trials, seed=0, start=0):
 if __name__ == "__main__":
     tally = Counter()
     for outcome in campaign(*map(int, sys.argv[1:] or [200])):
-        tally.update(trials=1, found=outcome.found, wrong=bool(outcome.wrong))
+        tally.update(trials=1, found=outcome.found, unshown=outcome.unshown)
+        tally.update(wrong=bool(outcome.wrong))
         if outcome.wrong or not outcome.found:
             print(outcome.cause, outcome.model, "dumped" * outcome.dumped, outcome.report.verdict)
             for x in outcome.report.faults[:4]:

@@ -204,4 +204,5 @@ def test_gate_saturation():
 def test_two_hundred_planted_faults():
     outcomes = list(campaign(200))
     assert [(x.cause, x.model, x.wrong) for x in outcomes if x.wrong] == []
-    assert sum(x.found for x in outcomes) >= 190
+    assert all(x.found or x.unshown for x in outcomes)
+    assert sum(x.found for x in outcomes) >= 199

@@ -133,3 +133,60 @@ def test_a_state_that_was_traced_as_zeros():
     constants = {"w": noise(1, 20, 4), "r": noise(1, 20, 5), "zeros": np.zeros((1, 1, 5), "f4")}
     a, b = (onnx_model(graph.format(x), **constants) for x in ("c", "zeros"))
     assert_named(a, b, "state", "c", "never reads the state c")
+
+
+def test_flattening_with_height_and_width_exchanged():
+    graph = """(float[2, 4, 4, 4] x) => (float[2, 6] y) {{
+        t = Transpose<perm = {}>(x) f = Flatten(t) y = MatMul(f, w)
+    }}"""
+    orders = [0, 3, 1, 2], [0, 3, 2, 1]
+    weights = noise(64, 6)
+    (finding,) = diff(*(onnx_model(graph.format(x), w=weights) for x in orders)).faults
+    assert (finding.cause, finding.proved) == ("flatten-order", True)
+
+
+def test_weights_that_were_shuffled_and_then_quantised():
+    weights, scale = noise(8, 32), np.float32(0.04)
+    stored = np.int8(np.rint(np.roll(weights, 1, axis=1) / scale))
+    graph = "(float[4, 32] x) => (float[4, 8] y) {{ {} y = Gemm<transB = 1>(x, w) }}"
+    a = onnx_model(graph.format(""), w=weights)
+    b = onnx_model(graph.format("w = DequantizeLinear(q, s)"), q=stored, s=scale)
+    assert_named(a, b, "weight-layout", "y", "in the wrong order")
+
+
+class TestWiring:
+    W1, W2, GAINS = noise(8, 8), noise(8, 8), noise(8)
+
+    def model(self, body):
+        graph = f"(float[5, 8] x) => (float[5, 8] y) {{ h = MatMul(x, w1) {body} }}"
+        return onnx_model(graph, w1=self.W1, w2=self.W2, gains=self.GAINS)
+
+    def test_a_lost_normalisation(self):
+        rest = "p = MatMul({0}, w2) q = MatMul({0}, w1) y = Mul(p, q)"
+        a = self.model("n = LayerNormalization(h, gains) " + rest.format("n"))
+        faults = diff(a, self.model(rest.format("h"))).faults
+        assert {(x.cause, x.proved) for x in faults} == {("operator", True)}
+        assert "read h, not n" in faults[0].explanation
+
+    def test_a_residual_from_after_the_normalisation(self):
+        body = "n = LayerNormalization(h, gains) p = MatMul(n, w2) y = Add(p, {})"
+        a, b = (self.model(body.format(x)) for x in "hn")
+        assert_named(a, b, "operator", "y", "has the Add read h, not n")
+
+    def test_a_lost_function_is_one_fault_though_two_layers_read_it(self):
+        rest = "p = MatMul({0}, w2) q = MatMul({0}, w1) y = Mul(p, q)"
+        a, b = self.model("t = Tanh(h) " + rest.format("t")), self.model(rest.format("h"))
+        assert_named(a, b, "activation", "h", "has lost the Tanh")
+
+    def test_the_logarithm_of_a_softmax(self):
+        a, b = (self.model(f"y = {x}(h)") for x in ("Softmax", "LogSoftmax"))
+        assert_named(a, b, "operator", "y", "LogSoftmax in place of Softmax")
+
+
+def test_another_function_in_all_gates():
+    graph = """(float[3, 1, 4] x) => (float[3, 1, 1, 5] y) {{
+        y = LSTM<hidden_size = 5, activations = ["{}", "Tanh", "Tanh"]>(x, w, r)
+    }}"""
+    constants = {"w": noise(1, 20, 4), "r": noise(1, 20, 5)}
+    a, b = (onnx_model(graph.format(x), **constants) for x in ("Sigmoid", "HardSigmoid"))
+    assert_named(a, b, "activation", "y", "in place of the Sigmoid, in 3 places")

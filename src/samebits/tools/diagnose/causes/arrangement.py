@@ -12,7 +12,7 @@ from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.bias import is_shuffle
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis, channel_constant
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp, scale_of
-from samebits.tools.diagnose.graph.layouts import transposes
+from samebits.tools.diagnose.graph.layouts import LayoutMap, transposes
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Rearrange = Callable[[Array], Array]
@@ -115,12 +115,21 @@ def flatten_order(c: CandidateNode) -> Iterator[Hypothesis]:
         for _, misread in _misreadings(shape):
             claim = "flattens channels first where the other has channels last, or the reverse"
             yield c.edit(claim, before=lambda x, misread=misread: misread(x).reshape(x.shape))
+    for shape in dict.fromkeys(x for x in shapes if len(x) == 4):
+        for order in ((0, 2, 1, 3), (0, 1, 3, 2), (0, 3, 2, 1)):  # the other orders of three axes
+            layout = LayoutMap(flat.shape, flat.shape, shape, order)
+            yield c.edit(
+                f"flattens {list(shape)} with its axes in the order {order}", before=layout
+            )
 
 
 def input_layout(c: CandidateNode) -> Iterator[Hypothesis]:
-    if isinstance(op := c.node.op, tosa.Transpose) and c.match is None:
-        claim = f"reshapes {list(c.node.inputs[0].shape)} without transposing it by {op.perm}"
-        yield c.edit(claim, op=layers.Clip())
+    if isinstance(op := c.node.op, tosa.Transpose):
+        shape, theirs = list(c.node.inputs[0].shape), c.match and c.match.op
+        if not isinstance(theirs, tosa.Transpose):
+            yield c.edit(f"reshapes {shape} without transposing it by {op.perm}", op=layers.Clip())
+        elif theirs != op:
+            yield c.edit(f"transposes {shape} by {theirs.perm}, not by {op.perm}", op=theirs)
     if not _reads_input(c) or c.x.ndim < 3:
         return
     for detail, misread in _misreadings(c.x.shape):

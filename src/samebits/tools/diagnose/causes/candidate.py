@@ -144,13 +144,20 @@ class CandidateNode:
         once = {tuple(c.origin for c in x.constants.values()) or x.op: x for x in alike}
         return list(once.values())[:_COUNTERPARTS]
 
+    @cached_property
+    def is_fed_otherwise(self) -> bool:
+        """Whether the other file has this node, but computes its operands by other operators."""
+        if self.match is None or self.replay.other is None:
+            return False
+        return self.subgraph.feeders(self.node) != self.replay.other.feeders(self.match)
+
     @property
     def is_unchanged(self) -> bool:
         """Whether the other file has this very node, with nothing that could be connected amiss."""
         node, match = self.node, self.match
         if match is None or node.is_view or node.body or changed_attributes(node.op, match.op):
             return False
-        if len(node.variables) > 1 and node.op.name not in ("Add", "Mul"):
+        if self.is_fed_otherwise or (node.variables[1:] and node.op.name not in ("Add", "Mul")):
             return False
         pairs = zip(node.constants.values(), match.constants.values())
         mine, theirs = (

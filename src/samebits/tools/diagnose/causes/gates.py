@@ -129,9 +129,10 @@ def _of_whole_cell(c: CandidateNode) -> Iterator[Hypothesis]:
     for gates in (gates for gates in _NAMES if rows % gates == 0):
         for order in itertools.islice(itertools.permutations(range(gates)), 1, None):
             subgraph = c.subgraph
-            for node, at in itertools.product(nodes, (1, 2)):
-                subgraph = _reordered(subgraph, [node], at, order)
-            yield Hypothesis(_claim(order, "weights and biases", False), subgraph)
+            for at, what in ((1, "weights"), (2, "weights and biases")):
+                for node in nodes:
+                    subgraph = _reordered(subgraph, [subgraph.node_for(node.original)], at, order)
+                yield Hypothesis(_claim(order, what, False), subgraph)
 
 
 def gate_order(c: CandidateNode) -> Iterator[Hypothesis]:

@@ -14,6 +14,7 @@ from samebits.layers import RELU, UNBOUNDED, Bounds
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.parameters import row_factors
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
+from samebits.tools.diagnose.graph.layouts import transposes
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
 
@@ -31,10 +32,13 @@ _FUNCTIONS: dict[str, Op] = {
     "HardSigmoid with alpha 1/6": layers.Unary("hard_sigmoid", (1 / 6, 0.5)),
     "Swish": _gated_by(lambda x: 1 / (1 + np.exp(-x))),
     "QuickGelu": _gated_by(lambda x: 1 / (1 + np.exp(-1.702 * x))),
+    "Mish": _gated_by(lambda x: np.tanh(np.logaddexp(x, 0))),
+    "Softsign": _gated_by(lambda x: 1 / (1 + abs(x))),
+    "Softplus": HypotheticalOp(lambda x: np.logaddexp(x, 0)),
 }
 _CLAMPS = {"Relu": RELU, "Relu6": Bounds(0.0, 6.0)}
 _CURVES = {"elu", "erf", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "leaky_relu"}
-_CURVES |= {"sigmoid", "tanh"}
+_CURVES |= {"prelu", "sigmoid", "tanh"}
 
 
 def _functions_of_one_tensor(subgraph: Subgraph) -> dict[Value, tuple[Value, list[EditableNode]]]:
@@ -44,7 +48,7 @@ def _functions_of_one_tensor(subgraph: Subgraph) -> dict[Value, tuple[Value, lis
         if not (isinstance(node.op, layers.Unary | layers.Binary) or node.is_fusable):
             continue
         parts = [found.get(x, (x, [])) for x in node.variables]
-        if all(x.values.size == 1 for x in node.constants.values()):
+        if _is_curved(node) or all(x.values.size == 1 for x in node.constants.values()):
             if len({root for root, _ in parts}) == 1:
                 earlier = dict.fromkeys(x for _, nodes in parts for x in nodes)
                 found[node.output] = parts[0][0], [*earlier, node]
@@ -52,7 +56,7 @@ def _functions_of_one_tensor(subgraph: Subgraph) -> dict[Value, tuple[Value, lis
 
 
 def _is_curved(node: EditableNode) -> bool:
-    return isinstance(node.op, layers.Unary) and node.op.function in _CURVES
+    return isinstance(node.op, layers.Unary | layers.Binary) and node.op.function in _CURVES
 
 
 def activation_function(c: CandidateNode) -> Iterator[Hypothesis]:
@@ -72,16 +76,26 @@ def activation_function(c: CandidateNode) -> Iterator[Hypothesis]:
         root, own = c.node.inputs[0], c.node.op.name
     limits = c.node.limits if c.same_file else UNBOUNDED
 
-    def instead(claim: str, op: Op, clamp: Bounds = UNBOUNDED) -> Hypothesis:
-        return c.edit(claim, c.node.as_function(op, root), activation=clamp, limits=limits)
+    # One option sets the function of all of a recurrent cell's gates.
+    alike = [x for x in c.subgraph.all_nodes if x.op == c.node.op and _is_curved(x)]
+    is_first_gate = len(alike) > 1 and alike[0] is c.node
 
-    yield instead(f"has lost the {own}", layers.Clip())
+    def instead(claim: str, op: Op, clamp: Bounds = UNBOUNDED) -> Iterator[Hypothesis]:
+        yield c.edit(claim, c.node.as_function(op, root), activation=clamp, limits=limits)
+        if is_first_gate:
+            subgraph = c.subgraph
+            for node in alike:
+                new = node.as_function(op, node.inputs[0])
+                subgraph = subgraph.edited(node, new, activation=clamp, limits=limits)
+            yield Hypothesis(f"{claim}, in {len(alike)} places", subgraph)
+
+    theirs = {x.op.name: x.op for x in c.unmatched_nodes if _is_curved(x) and not x.constants}
+    yield from instead(f"has lost the {own}", layers.Clip())
     for name, clamp in _CLAMPS.items():
-        yield instead(f"has a {name} in place of the {own}", layers.Clip(), clamp)
-    theirs = {x.op.name: x.op for x in c.unmatched_nodes if _is_curved(x)}
+        yield from instead(f"has a {name} in place of the {own}", layers.Clip(), clamp)
     for name, op in (_FUNCTIONS | theirs).items():
         if not name.startswith(own + " ") and name != own:
-            yield instead(f"has a {name} in place of the {own}", op)
+            yield from instead(f"has a {name} in place of the {own}", op)
 
 
 def _likely_mistakes(op: Op) -> Iterator[Op]:
@@ -100,6 +114,10 @@ def _replaced(c: CandidateNode) -> Iterator[Hypothesis]:
     for op in _likely_mistakes(node.op) if c.same_file else others:
         if op.name != node.op.name and not isinstance(op, tosa.WhileLoop):
             yield c.edit(f"computes {op.name} in place of {node.op.name}", op=op)
+    if isinstance(node.op, layers.Softmax):
+        axis = node.op.axis
+        logarithm = HypotheticalOp(lambda x: x - np.logaddexp.reduce(x, axis, keepdims=True))
+        yield c.edit("computes LogSoftmax in place of Softmax", op=logarithm)
     if isinstance(node.op, layers.Mean):
         axes, names = node.op.axes, {x.op.name for x in c.unmatched_nodes}
         for name, reduce in (("MAX", np.max), ("SUM", np.sum)):
@@ -144,6 +162,20 @@ def _exchanged(c: CandidateNode) -> Iterator[Hypothesis]:
             yield Hypothesis(claim, replace(c.subgraph, inputs=order))
 
 
+def _rewired(c: CandidateNode) -> Iterator[Hypothesis]:
+    """A wrong connection, or a lost block of several nodes such as a normalisation."""
+    node = c.node
+    if not (node.computes and node in c.subgraph.nodes and c.is_fed_otherwise):
+        return
+    sources = dict.fromkeys([*c.subgraph.inputs[:_MAX_EXCHANGED], *node.variables])
+    for (at, x), source in itertools.product(enumerate(node.inputs), sources):
+        if at not in node.constants and source is not x and source.type.size == x.type.size:
+            claim = f"has the {node.op.name} read {tensor_name(source)}, not {tensor_name(x)}"
+            operands = (*node.inputs[:at], source, *node.inputs[at + 1 :])
+            for layout in transposes(source.shape, x.shape)[:2]:
+                yield c.edit(claim, rewired=operands, before=layout, before_at=at)
+
+
 def operator(c: CandidateNode) -> Iterator[Hypothesis]:
     node = c.node
     if c.match is None and not node.body and not node.only_rounds:
@@ -151,6 +183,7 @@ def operator(c: CandidateNode) -> Iterator[Hypothesis]:
             yield from _replaced(c)
         if node.computes or not c.same_file:
             yield from _left_out(c)
+    yield from _rewired(c)
     if node is c.subgraph.main:
         yield from _exchanged(c)
     if node.op.name in ("Sub", "Div") and not node.constants:

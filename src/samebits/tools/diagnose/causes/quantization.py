@@ -36,14 +36,18 @@ def _zero_point_changes(c: CandidateNode) -> Iterator[int]:
 
 def _relabelled(c: CandidateNode) -> Iterator[Hypothesis]:
     """Integers that the other file writes with one zero point, and reads with another."""
-    for node in c.replay.other.nodes if c.replay.other and c.node.computes else ():
+    if (other := c.replay.other) is None or not c.node.computes:
+        return
+    for node in other.nodes:
         written, read = node.inputs[0].quantization, node.output.quantization
         if node.relabels and written and read and written.zero_points[0] != read.zero_points[0]:
             old, new = written.zero_points[0], read.zero_points[0]
             shift = np.float32((old - new) * read.scales[0])
             claim = f"reads with the zero point {new} integers that have the zero point {old}"
             yield from c.with_each_operand(claim, partial(np.add, shift))
-            yield c.edit(claim, after=lambda y, _, shift=shift: y + shift)
+            # The shifted values may then saturate, which is no second fault.
+            for limits in dict.fromkeys([c.node.limits, other.final_clamp(saturating=True)]):
+                yield c.edit(claim, after=lambda y, _, shift=shift: y + shift, limits=limits)
 
 
 def _other_sign(values: Array, value: Value) -> Array:

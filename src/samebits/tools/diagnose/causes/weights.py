@@ -11,13 +11,19 @@ from samebits import tosa
 from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.arrangement import Rearrange
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import rms
-from samebits.tools.diagnose.graph.node_matching import block_rounding, matching_node, same_values
+from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.node_matching import (
+    block_rounding,
+    differing,
+    matching_node,
+    same_values,
+)
 from samebits.tools.diagnose.graph.subgraphs import tensor_name
 
 _MISFIT = 0.02  # the share of the weights' RMS that rearranged ones may be off by, beyond rounding
 _FEWEST_FOR_A_GAIN, _SAMPLED = 4, 32  # weights of a channel
 _ROUNDS = 24
+_MOVED = 0.4  # the least share of rounded weights that must differ, to be taken for reordered
 
 
 def _gains(c: CandidateNode, sources: Array) -> Iterator[Array]:
@@ -115,13 +121,22 @@ def weight_layout(c: CandidateNode) -> Iterator[Hypothesis]:
     elif shape[-1] % 2 == 0:
         claim = "has neighbouring weights exchanged, as when the high four bits are packed first"
         yield from _rearranged_weights(c, claim, lambda w: w.reshape(-1, 2)[:, ::-1].reshape(shape))
-    if (theirs := c.other_weights) is not None:
-        views = [(c.weights.values, theirs.values)]
-        if c.weights.quantized and theirs.quantized:
-            views.append((c.weights.integers, theirs.integers))
-        for a, b in views:
-            if not np.array_equal(a, b) and np.array_equal(np.sort(a, None), np.sort(b, None)):
-                yield c.with_weights("has the right weights in the wrong order", theirs.values)
+    if (theirs := c.other_weights) is not None and _is_permutation(c.weights, theirs):
+        yield c.with_weights("has the right weights in the wrong order", theirs.values)
+
+
+def _is_permutation(mine: Constant, theirs: Constant) -> bool:
+    """Whether the values are the same but for their order, or else the stored integers are."""
+    views = [(mine.values, theirs.values, 0.0)]
+    if differing(mine, theirs).mean() > _MOVED:  # a few changed weights could hide in the rounding
+        share = (mine.error + theirs.error) * abs(mine.values).max()
+        views = [(mine.values, theirs.values, 0.501 * (mine.scale + theirs.scale).max() + share)]
+    if mine.quantized and theirs.quantized:
+        views.append((mine.integers, theirs.integers, 0.0))
+    return any(
+        not np.array_equal(a, b) and np.all(abs(np.sort(a, None) - np.sort(b, None)) <= slack)
+        for a, b, slack in views
+    )
 
 
 def _exchanged_weights(c: CandidateNode) -> Iterator[Hypothesis]:

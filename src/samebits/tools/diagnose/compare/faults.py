@@ -38,6 +38,12 @@ class LayerFault:
     def claims(self) -> list[str]:
         return [fault.claim for fault in self.explanation.faults] if self.explanation else []
 
+    @property
+    def blamed(self) -> frozenset[tuple[str, Node]]:
+        """Each proved cause, with its node."""
+        faults = self.explanation.faults if self.explanation else ()
+        return frozenset((fault.cause.name, fault.node.original) for fault in faults)
+
 
 def _has_like_layers(replay: Replay) -> bool:
     subgraphs = replay.subgraph, replay.other or replay.subgraph

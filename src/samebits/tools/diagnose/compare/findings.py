@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from samebits import tosa
-from samebits.ir import Value
+from samebits.ir import Node, Value
 from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.compare import differences
 from samebits.tools.diagnose.compare.faults import LayerFault
@@ -31,6 +31,7 @@ class LocatedFault:
     pair: LayerPair
     side: int
     findings: list[Finding]
+    blamed: frozenset[tuple[str, Node]]
 
 
 def _own_nodes(mine: Subgraph, theirs: Subgraph) -> list[EditableNode]:
@@ -86,7 +87,8 @@ def _in_its_place(node: EditableNode, pair: LayerPair) -> EditableNode | None:
     telling = (x for x in theirs.nodes if not (x.only_rounds or isinstance(x.op, _RELAYOUT)))
     own = [x for x in telling if x.output.dtype.is_float is node.output.dtype.is_float]
     if others := [x for x in own if x.op.name not in {y.op.name for y in mine.nodes}]:
-        if not node.is_recurrent and len(others) <= _MAX_INSTEAD:
+        in_file = {source for x in others for source in x.original.sources or [x]}
+        if not node.is_recurrent and len(in_file) <= _MAX_INSTEAD:
             return others[-1]
     return None
 

@@ -165,7 +165,7 @@ class _LayerComparison:
                 if fault.replay.subgraph.output not in shared:
                     pair = self._pair_with(fault.replay.subgraph, side)
                     findings = fault_findings(fault, pair, self._who[side], runner)
-                    located = LocatedFault(fault.replay, pair, side, list(findings))
+                    located = LocatedFault(fault.replay, pair, side, list(findings), fault.blamed)
                     yield Suspect(located.findings, self._sides[side].traces[found.last], located)
 
     def _shared_faults(self) -> set[Value]:
@@ -196,7 +196,9 @@ class _LayerComparison:
             is_faulty = False
             for fault in found:
                 findings = list(fault_findings(fault, fault.pair, "BA"[fault.swapped], None))
-                located = LocatedFault(fault.replay, fault.pair, fault.swapped, findings)
+                located = LocatedFault(
+                    fault.replay, fault.pair, fault.swapped, findings, fault.blamed
+                )
                 call = (a, b) if a.previous else None
                 yield Suspect(findings, b if fault.swapped else a, located, fault.saturates, call)
                 is_faulty |= not fault.saturates and any(x.cause != "fp16" for x in findings)

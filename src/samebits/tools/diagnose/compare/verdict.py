@@ -75,7 +75,8 @@ class Evidence:
         step = advice("pass an input that uses it with --input or --data")
         step += " A state may need more calls, with --steps." * self.has_state
         unshown = (
-            f"At {_place(x)}: {x.explanation} No input brought that to an output. {step}"
+            f"At {_place(x)}{f' ({x.cause})' * x.proved}: {x.explanation} "
+            f"No input brought that to an output. {step}"
             for x in self.open[:_LISTED_DOUBTS]
         )
         return tuple(dict.fromkeys([*self.lacking, *unshown]))
@@ -118,8 +119,9 @@ def faults_of(
         elif evidence.faults:
             reach = Reach.OUTPUTS
         if reach is Reach.OUTPUTS:
+            if not _is_repeat(suspect, evidence.standing):
+                evidence.faults += _as_named(suspect, findings, evidence.faults)
             evidence.standing.append(suspect)
-            evidence.faults += _as_named(suspect, findings, evidence.faults)
             continue
         dismissed.setdefault(reach, []).append(_place(findings[0]))
         evidence.mismatched += [suspect] * (reach is Reach.REFUTED)
@@ -146,6 +148,12 @@ def _excuse_for_extremes(suspect: Suspect, numbers: NumberFormat) -> str | None:
         if causes.isdisjoint({"activation", "gate-saturation"}):
             return "differs, as a recurrent layer does when it magnifies rounding"
     return None
+
+
+def _is_repeat(suspect: Suspect, earlier: Sequence[Suspect]) -> bool:
+    """A node that feeds several layers, and is tested with each, fails with each."""
+    blamed = suspect.located and suspect.located.blamed
+    return bool(blamed) and any(x.located and x.located.blamed == blamed for x in earlier)
 
 
 def _place(finding: Finding) -> str:

@@ -195,7 +195,7 @@ class Alignment:
         """Whether one side has a clamp where the first has an activation function to come."""
         mine, theirs = (side.final_clamp(saturating=False) for side in (pair.a, pair.b))
         readers = network.readers[pair.a.output]
-        follows = any(isinstance(x.op, layers.Unary) for x in readers) or (
+        follows = any(isinstance(x.op, layers.Unary) or x.op.name == "Prelu" for x in readers) or (
             len(readers) == 2 and any(x.op.name == "Mul" and not x.constants for x in readers)
         )
         return follows and mine == layers.UNBOUNDED != theirs
@@ -260,14 +260,21 @@ class Alignment:
     def _best_layout(
         self, a: Value, b: Value, array: Array, maps: Sequence[LayoutMap]
     ) -> tuple[float, Link]:
-        """The best score and its link. The first layout wins unless another is twice as good."""
+        """The best score and its link. The first layout wins unless another is twice as good.
+
+        One that converters do not use must be twice as good again: a smooth image is somewhat like
+        its own transpose.
+        """
         theirs, sample = self._a_values(a), _sample(array)
         scores = [_dissimilarity(_sample(layout.transposed(theirs)), sample) for layout in maps]
-        best = int(np.argmin(scores)) if min(scores) < scores[0] / 2 else 0
+        usual = layouts.interface_layouts(a.shape, b.shape)
+        handicaps = [1, *(2 if layout in usual else 4 for layout in maps[1:])]
+        best = int(np.argmin(np.maximum(scores, 0) * handicaps))
         return scores[best], Link(a, b, maps[best])
 
     def _likeliest_link(self, a: Value, b: Value, array: Array) -> tuple[float, Link]:
-        maps = layouts.transposes(a.shape, b.shape)
+        is_flattened = min(a.rank, b.rank) <= 2 < max(a.rank, b.rank)
+        maps = (layouts.all_layouts if is_flattened else layouts.transposes)(a.shape, b.shape)
         is_fixed = a.shape == b.shape and isinstance(b.op, _CHANNELS_LAST)
         return self._best_layout(a, b, array, maps[:1] if is_fixed else maps)
 

@@ -51,6 +51,14 @@ def square(node: Node) -> Value | None:
     return layers.Unary("square")(a) if node.op == _MUL and a is b and a.dtype.is_float else None
 
 
+def reciprocal(node: Node) -> Value | None:
+    """Else it would pass for a scaling, which belongs to the layer before it."""
+    one, x = node.inputs
+    if node.op != _DIV or one.data is None or not x.dtype.is_float or x.shape != node.output.shape:
+        return None
+    return layers.Unary("reciprocal")(x) if (one.data == 1).all() else None
+
+
 def _linear_behind(x: Value) -> Value | None:
     """The layer with weights whose result `x` is in another float type, if nothing else uses it."""
     while isinstance(x.op, tosa.Cast) and x.dtype.is_float and not x.shared:
@@ -88,9 +96,9 @@ def widen_channel_constant(node: Node) -> Value | None:
     return tosa.cast(node.op(layer, tosa.cast(fixed, DType.FLOAT32)), node.output.dtype)
 
 
-_ADD, _MUL = layers.Binary("add"), layers.Binary("mul")
+_ADD, _MUL, _DIV = map(layers.Binary, ("add", "mul", "div"))
 _RECOGNISE: dict[type[Op], list[Rule]] = {
-    layers.Binary: [join_integer_product, square, widen_channel_constant],
+    layers.Binary: [join_integer_product, square, reciprocal, widen_channel_constant],
     layers.BatchMatMul: [dense_layer],
     layers.Linear: [widen_layer],
     layers.Dequantize: [dequantize_table],

@@ -131,6 +131,17 @@ class Subgraph:
         nodes = with_edit(self.nodes, node.original, lambda x: replace(new or x, **edits))
         return replace(self, nodes=nodes)
 
+    def feeders(self, node: EditableNode) -> list[str]:
+        """The operators that compute the node's variable operands, sorted. "" for an input."""
+        producers = {y: x for x in self.all_nodes for y in x.original.outputs}
+
+        def name(value: Value) -> str:
+            if (producer := producers.get(value)) is None:
+                return ""
+            return producer.op.name if producer.computes else name(producer.variables[0])
+
+        return sorted(map(name, node.variables))
+
     def fusable_chain(self, node: EditableNode) -> list[EditableNode]:
         """`node`, and then the views and fusable nodes that its result goes through."""
         chain = [node]
