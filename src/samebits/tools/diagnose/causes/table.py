@@ -105,6 +105,7 @@ CAUSES = (
         "Validate the model on the device's runtime, or train it with smaller recurrent weights.",
     ),
     Cause("fp16", arithmetic.fp16, "Keep this layer in float32, or accept the precision."),
+    Cause("weight-layout", weights.shuffled, "Store the weights in one order.", general=True),
     Cause("parameter", gates.cell_constants, _SAME_VALUE, general=True),
     Cause("parameter", parameters.parameter, _SAME_VALUE, general=True),
     Cause("channel-order", arrangement.rearranged, _SAME_ORDER, general=True),

@@ -121,7 +121,11 @@ def weight_layout(c: CandidateNode) -> Iterator[Hypothesis]:
     elif shape[-1] % 2 == 0:
         claim = "has neighbouring weights exchanged, as when the high four bits are packed first"
         yield from _rearranged_weights(c, claim, lambda w: w.reshape(-1, 2)[:, ::-1].reshape(shape))
-    if (theirs := c.other_weights) is not None and _is_permutation(c.weights, theirs):
+
+
+def shuffled(c: CandidateNode) -> Iterator[Hypothesis]:
+    """Any other order. It also fits a wrong order of the inputs, and so is a general cause."""
+    if c.weights_may_differ and (theirs := c.other_weights) and _is_permutation(c.weights, theirs):
         yield c.with_weights("has the right weights in the wrong order", theirs.values)
 
 

@@ -267,13 +267,14 @@ class FileComparison:
         not. Each failing pair is therefore joined to the pairs that read it, and replayed again.
         """
         excused: set[LayerPair] = set()
-        outputs = {*self._a.network.graph.outputs.values()}
+        mine, theirs = ({*x.network.graph.outputs.values()} for x in (self._a, self._b))
+        outputs = {link for link in self._links if link.a in mine and link.b in theirs}
         for first in failing:
             group, frontier = [first], [first]
             for _ in range(0 if first in excused else _MAX_JOINS):
                 ends = {pair.output for pair in frontier}
                 readers = [pair for pair in self._pairs if not ends.isdisjoint(pair.inputs)]
-                if not {*readers} & {*failing} or any(link.a in outputs for link in ends):
+                if not {*readers} & {*failing} or ends & outputs:
                     break
                 needed = {link for pair in readers for link in pair.inputs}
                 group += [pair for pair in failing if pair.output in needed and pair not in group]

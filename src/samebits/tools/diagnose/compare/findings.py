@@ -79,7 +79,8 @@ def _in_its_place(node: EditableNode, pair: LayerPair) -> EditableNode | None:
     if node.is_linear:  # the other file may pack several into one
         size = node.inputs[1].type.size
         larger = (x for x in unmatched if x.is_linear and x.inputs[1].type.size >= size)
-        return next(larger, theirs.main)
+        if packed := next(larger, None):
+            return packed
     if node.is_affine:  # a divisor may have become a factor
         alike = [x for x in unmatched if x.is_affine and _is_factor(x) == _is_factor(node)]
         if len(alike) == 1:
@@ -127,8 +128,11 @@ def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None)
         if node and view.a.contains(node):
             places[side] = outer = view.a.outermost(node)
             found = _in_its_place(outer, view) if view.b is not view.a else outer
+            readers = [] if found else _after_gap(outer, view)
+            if readers and outer.is_view:  # it is the reader that gets a wrong operand
+                found = readers[0]
             places[1 - side] = found or _before_gap(outer, view)
-            more[1 - side] += [] if found else _after_gap(outer, view)
+            more[1 - side] += readers
             break
     (a_tensor, a_layer), (b_tensor, b_layer) = map(_names, (pair.a, pair.b), places, more)
     a_node, b_node = (x if isinstance(x, EditableNode) else None for x in places)
