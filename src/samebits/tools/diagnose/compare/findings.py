@@ -76,11 +76,14 @@ def _in_its_place(node: EditableNode, pair: LayerPair) -> EditableNode | None:
     if node.original in anchors and len(anchors) == len(theirs.anchors):
         return theirs.anchors[anchors.index(node.original)]
     unmatched = [x for x in theirs.nodes if not matching_node(x, theirs, mine)]
-    if node.is_linear:  # the other file may pack several into one
+    if node.is_linear:  # the other file may pack several into one, or split one and join the parts
         size = node.inputs[1].type.size
         larger = (x for x in unmatched if x.is_linear and x.inputs[1].type.size >= size)
-        if packed := next(larger, None):
-            return packed
+        joins = (
+            x for x in unmatched if x.op.name == "CONCAT" and x.output.shape == node.output.shape
+        )
+        if found := next(larger, None) or next(joins, None):
+            return found
     if node.is_affine:  # a divisor may have become a factor
         alike = [x for x in unmatched if x.is_affine and _is_factor(x) == _is_factor(node)]
         if len(alike) == 1:
