@@ -211,7 +211,7 @@ def test_a_stage_that_was_skipped_draws_the_numbers_of_its_run():
     [
         *((line, 0) for line in ("run MODEL", "inspect MODEL", "bench MODEL --seconds 0.01")),
         ("eval MODEL@onnxruntime MODEL@reference --data x.npy", 0),
-        ("compile MODEL -o out", 2),
+        ("compile MODEL -o out --target c", 0),
         ("convert MODEL -o out.tflite", 2),
         ("quantize MODEL --data x.npy -o out.tflite", 2),
     ],
@@ -224,7 +224,7 @@ def test_a_command_runs_them_or_says_what_does(line, status, tmp_path, monkeypat
     np.save("x.npy", np.stack([with_positives(count) for count in COUNTS]))
     done = samebits(*line.replace("MODEL", "m.onnx").split())
     assert done.status == status, done.stderr
-    assert ("needs a session" in done.stderr) == bool(status)
+    assert ("needs stages" in done.stderr) == bool(status)
 
 
 def test_a_count_in_a_loop_is_refused():

@@ -11,8 +11,8 @@ from samebits.errors import UnsupportedError
 from samebits.ir import Array, TensorInfo
 
 ONLY_SESSIONS = (
-    "A size that the data decides needs a session: `run`, `bench`, `eval` or `samebits.Session`. "
-    "For anything else, export the model up to these nodes."
+    "A size that the data decides needs stages, which `run`, `bench`, `eval`, `compile` and "
+    "`samebits.Session` have. For anything else, export the model up to these nodes."
 )
 _staged = ContextVar("staged", default=False)
 _COUNT = "\0count "  # no format has this character in a name
@@ -41,14 +41,14 @@ def count_name(output: str, axis: int) -> str:
     return f"{_COUNT}{axis} {output}"
 
 
-def _counted_axis(name: str) -> tuple[str, int]:
+def counted_axis(name: str) -> tuple[str, int]:
     axis, _, output = name.removeprefix(_COUNT).partition(" ")
     return output, int(axis)
 
 
 def with_counted_axes(outputs: Sequence[TensorInfo], own: int) -> Iterator[TensorInfo]:
     """The first `own` outputs, with the axes left open that the later ones count."""
-    counted = {_counted_axis(count.name) for count in outputs[own:]}
+    counted = {counted_axis(count.name) for count in outputs[own:]}
     for y in outputs[:own]:
         sizes = ("?" if (y.name, axis) in counted else n for axis, n in enumerate(y.shape or ()))
         yield replace(y, shape=tuple(sizes))
@@ -57,6 +57,6 @@ def with_counted_axes(outputs: Sequence[TensorInfo], own: int) -> Iterator[Tenso
 def without_padding(outputs: dict[str, Array], own: int) -> dict[str, Array]:
     """The first `own` outputs, cut to the lengths that the later ones give."""
     for count in list(outputs)[own:]:
-        name, axis = _counted_axis(count)
+        name, axis = counted_axis(count)
         outputs[name] = outputs[name][(*[slice(None)] * axis, slice(outputs.pop(count)))].copy()
     return outputs

@@ -99,6 +99,9 @@ static samebits_instance *lay_out(const samebits_model *model, const sb_variant 
 #if SB_RANGES
   if (model->ranges) sb_set_symbols(instance, model->ranges->top);
 #endif
+#if SB_STAGES
+  if (model->stages) sb_start_stages(instance);
+#endif
   return instance;
 }
 
@@ -244,6 +247,9 @@ samebits_status sb_run_model(samebits_instance *instance) {
     return instance->delegate->run(instance->session, tensors, &instance->run.cancel,
                                    &instance->run.failure);
   }
+#if SB_STAGES
+  if (instance->model->stages) return sb_run_stages(instance);
+#endif
   return sb_status_of(sb_execute(&instance->run, 0));
 }
 

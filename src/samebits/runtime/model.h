@@ -18,7 +18,8 @@ typedef struct {
   uint32_t count;
 } sb_input_range;
 
-typedef struct sb_ranges sb_ranges; /* these two are in ranges.h */
+typedef struct sb_ranges sb_ranges; /* these three are in ranges.h */
+typedef struct sb_stage sb_stage;
 typedef struct sb_pieces sb_pieces;
 
 /* A model as one instruction set runs it. */
@@ -30,7 +31,7 @@ typedef struct {
   const sb_trace *traces; /* one for each tensor, in order of execution; null without --trace */
   size_t scratch_size;
 #if SB_RANGES
-  const sb_pieces *pieces; /* in place of `program`, if the model has ranges */
+  const sb_pieces *pieces; /* in place of `program`: one for ranges, or one for each stage */
 #endif
 } sb_variant;
 
@@ -44,7 +45,7 @@ struct samebits_model {
   const char *name;
   int index;
   int input_count, output_count, tensor_count, variant_count;
-  const samebits_tensor *tensors; /* the inputs, then the outputs, then what only traces show */
+  const samebits_tensor *tensors; /* the inputs, then the outputs, then those of traces or stages */
   const char *const *dump_names;  /* of the tensors' files */
   const sb_variant *variants;     /* each is preferred to those before it */
   const sb_input_range *self_test_ranges; /* one for each input, or null */
@@ -54,6 +55,10 @@ struct samebits_model {
   uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
 #if SB_RANGES
   const sb_ranges *ranges; /* null if its shapes are fixed */
+#endif
+#if SB_STAGES
+  const sb_stage *stages; /* null unless its data decides a size */
+  int stage_count;
 #endif
 };
 
@@ -115,6 +120,12 @@ static inline samebits_status sb_status_of(sb_progress progress) {
   if (progress == SB_CHECK_FAILED) return SAMEBITS_INVALID_INPUT;
   return progress == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
 }
+
+#if SB_STAGES
+#define sb_has_stages(model) ((model)->stages != NULL)
+#else
+#define sb_has_stages(model) 0
+#endif
 
 /* `samebits_run`, for a caller that has just written every input. */
 SB_HIDDEN samebits_status sb_run_model(samebits_instance *instance);

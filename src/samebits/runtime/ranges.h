@@ -1,4 +1,4 @@
-/* What a model that was compiled for ranges of sizes has besides. models.c defines the constants. */
+/* What a model that was compiled for ranges or stages has besides. models.c defines the constants. */
 #ifndef SAMEBITS_RANGES_H
 #define SAMEBITS_RANGES_H
 
@@ -40,10 +40,35 @@ struct sb_ranges {
   const char *misfit_rule; /* for sizes that no piece takes */
 };
 
+/* The size of axis `at` of a tensor, or else its element `at`, an int32 or an int64. */
+typedef struct {
+  int tensor, at, is_element;
+} sb_place;
+
+/* Part of a model whose data decides a size. Its outputs are padded. The last of them has two
+ * int32 for each of the others: the axis to cut, or else -1, and the count to cut it to. */
+struct sb_stage {
+  const int *tensors;      /* among the model's: its inputs, then its outputs */
+  const sb_place *symbols; /* where to find each */
+  int input_count, tensor_count, symbol_count;
+  sb_check misfit; /* for sizes that no piece takes */
+};
+
 enum { SB_MAX_SYMBOLS = 32 };
+
+/* A place in the instance's memory. */
+#define SB_AT(type, instance, offset) ((type *)(void *)((uint8_t *)(instance) + (offset)))
+
+/* Makes the first piece that takes these values the instance's program. Null if there is none. */
+SB_HIDDEN const sb_piece *sb_bind_piece(samebits_instance *instance, const sb_pieces *own,
+                                        const int64_t *symbols);
 
 /* Zero if no piece takes these values of the symbols. Nothing has changed then. */
 SB_HIDDEN int sb_set_symbols(samebits_instance *instance, const int64_t *symbols);
 SB_HIDDEN void sb_get_symbols(const samebits_instance *instance, int64_t *symbols);
+
+/* Gives each tensor its top shape. */
+SB_HIDDEN void sb_start_stages(samebits_instance *instance);
+SB_HIDDEN samebits_status sb_run_stages(samebits_instance *instance);
 
 #endif

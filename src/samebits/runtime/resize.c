@@ -18,20 +18,27 @@ static size_t first_axis(const samebits_model *model, int input) {
   return count;
 }
 
+const sb_piece *sb_bind_piece(samebits_instance *instance, const sb_pieces *own,
+                              const int64_t *symbols) {
+  int64_t *slots = SB_AT(int64_t, instance, own->slots_offset);
+  sb_program *bound = SB_AT(sb_program, instance, own->program_offset);
+  const sb_piece *piece = own->pieces;
+  while (sb_bind(piece->program, symbols, slots, bound) != piece->program->row_count) {
+    if (++piece == own->pieces + own->count) return NULL;
+  }
+  instance->run.program = bound;
+  return piece;
+}
+
 int sb_set_symbols(samebits_instance *instance, const int64_t *symbols) {
   const samebits_model *model = instance->model;
   const sb_pieces *own = instance->variant->pieces;
-  uint8_t *memory = (uint8_t *)instance;
-  int64_t *slots = (int64_t *)(void *)(memory + own->slots_offset);
-  sb_program *bound = (sb_program *)(void *)(memory + own->program_offset);
-  const sb_piece *piece = own->pieces;
-  while (sb_bind(piece->program, symbols, slots, bound) != piece->program->row_count) {
-    if (++piece == own->pieces + own->count) return 0;
-  }
-  instance->run.program = bound;
+  const sb_piece *piece = sb_bind_piece(instance, own, symbols);
+  if (!piece) return 0;
 
-  samebits_tensor *tensors = (samebits_tensor *)(void *)(memory + own->tensors_offset);
-  int *size = (int *)(void *)(memory + own->shapes_offset);
+  const int64_t *slots = SB_AT(int64_t, instance, own->slots_offset);
+  samebits_tensor *tensors = SB_AT(samebits_tensor, instance, own->tensors_offset);
+  int *size = SB_AT(int, instance, own->shapes_offset);
   const sb_axis *axis = model->ranges->axes;
   const uint32_t *slot = piece->output_slots;
   for (int at = 0; at < model->tensor_count; ++at) {
@@ -54,7 +61,7 @@ int sb_set_symbols(samebits_instance *instance, const int64_t *symbols) {
 
 const samebits_tensor *sb_current(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
-  if (!tensor || !instance->model->ranges) return tensor;
+  if (!tensor || !instance->variant->pieces) return tensor;
   const void *tensors = (const uint8_t *)instance + instance->variant->pieces->tensors_offset;
   return (const samebits_tensor *)tensors + (tensor - instance->model->tensors);
 }

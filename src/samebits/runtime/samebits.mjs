@@ -97,6 +97,7 @@ export async function load(bytes) {
           throw failure("node");
         }
         check(status);
+        instance.outputs = current(outputs, api.samebits_current_output); // the data may decide a size
         return Object.fromEntries(instance.outputs.map(({ name, ArrayType, length }, at) => (
           [name, view(ArrayType, api.samebits_output_data(net, at), length).slice()]
         )));

@@ -75,6 +75,7 @@ static samebits_status test(samebits_instance *instance, const sb_input_range *r
     }
     status = sb_run_model(instance);
     if (status == SAMEBITS_INVALID_INPUT) { /* expected only if no valid inputs were found */
+      if (sb_has_stages(model)) instance->run.failure.value = 0;
       sb_sha256_add(&hash, &instance->run.failure.value, sizeof(int64_t));
       continue;
     }

@@ -380,6 +380,9 @@ TfLiteStatus TfLiteInterpreterInvoke(TfLiteInterpreter *self) {
     return report(self->options.errors, "call TfLiteInterpreterAllocateTensors first");
   self->has_run = true;
   const samebits_status status = samebits_run(self->instance);
+  const samebits_model *model = self->instance->model;
+  for (int at = model->input_count; sb_has_stages(model) && at < self->io_count; ++at)
+    set_shape(&self->io[at].tensor, sb_current(self->instance, &model->tensors[at]));
   if (status == SAMEBITS_OK) return kTfLiteOk;
   if (status == SAMEBITS_INVALID_INPUT) {
     const sb_failure *failure = &self->instance->run.failure;

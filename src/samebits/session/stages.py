@@ -29,7 +29,7 @@ Axes = tuple[int | str, ...] | str
 
 
 @dataclass
-class _Stage:
+class Stage:
     """It has a session for each way that its inputs are declared: a branch may change a rank."""
 
     nodes: Sequence[SourceNode]
@@ -76,56 +76,7 @@ class StagedModel:
         for name in (name for node in file.nodes for name in node.inputs):
             require(name in defined, f"nothing computes the tensor {name!r}")
         computed = [name for name in outputs if name not in inputs]
-        self._steps = self._split(file.nodes, computed, waiting)
-
-    def _split(
-        self, nodes: Sequence[SourceNode], outputs: Sequence[str], waiting: Collection[str]
-    ) -> list[_Stage | _Branches]:
-        """Each node goes into the earliest stage that it can.
-
-        Constants, shapes and the like are *copied* into every stage that reads them, to fold there.
-        """
-        members: dict[int, list[SourceNode]] = defaultdict(list)
-        branches: dict[int, list[_Branches]] = defaultdict(list)
-        copied: dict[str, SourceNode] = {}
-        ready: dict[str, int] = {}  # the first stage that can read a tensor
-        known: dict[str, int] = {}  # the first that has it as an input, and can take a size from it
-        for node in nodes:
-            waits = any(location in waiting for location in node.locations)
-            first = max((ready.get(name, 0) for name in node.inputs), default=0)
-            after = max((known.get(name, 0) for name in node.inputs), default=0)
-            if (waits or node.counts) and (choice := self._file.choice(node)):
-                branches[first].append(_Branches(node, choice))
-                first = after = first + 1
-            elif not node.counts and (node.is_repeated or all(x in copied for x in node.inputs)):
-                copied |= dict.fromkeys(node.outputs, node)
-                first = after if waits else first
-            else:
-                members[first := after if waits else first].append(node)
-                first, after = first + node.counts, first + 1
-            ready |= dict.fromkeys(node.outputs, first)
-            known |= dict.fromkeys(node.outputs, after)
-
-        given = {x for node in nodes for x in node.inputs if x not in ready} | self._axes.keys()
-        steps, wanted = list[_Stage | _Branches](), dict.fromkeys(outputs)
-        last = max([*members, *branches, *(ready.get(name, 0) for name in outputs)], default=0)
-        for number in range(last, -1, -1):
-            for step in reversed(branches[number]):
-                steps.append(step)
-                wanted |= dict.fromkeys(step.choice.operands)
-            results = [name for node in members[number] for name in node.outputs if name in wanted]
-            results += (
-                name
-                for name in wanted
-                if (name in copied or (name not in ready and name not in given))
-                and ready.get(name, 0) == number
-            )
-            if results:
-                steps.append(
-                    stage := _Stage(_with_copies(members[number], results, copied), results)
-                )
-                wanted |= dict.fromkeys(stage.inputs)
-        return steps[::-1]
+        self._steps = split(file, file.nodes, inputs, computed, waiting)
 
     def run(self, inputs: Mapping[str, Array], runs: int) -> dict[str, Array]:
         """The number of earlier `runs` chooses the random numbers. There is no other state."""
@@ -142,25 +93,27 @@ class StagedModel:
             at += 1
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
-    def _cut(self, stage: _Stage, refusal: RefusedError) -> list[_Stage | _Branches]:
+    def _cut(self, stage: Stage, refusal: RefusedError) -> list[Stage | _Branches]:
         if refusal.too_large:
             raise SizeLimitError(
                 f"the data asks for too large a result: {refusal.too_large[0]}. "
                 "Correct the input that this size comes from."
             ) from None
-        steps = self._split(stage.nodes, stage.outputs, refusal.waiting) if refusal.waiting else []
-        if all(isinstance(x, _Stage) for x in steps) and len(steps) < 2:
+        if not refusal.waiting:
+            raise refusal
+        steps = split(self._file, stage.nodes, self._axes, stage.outputs, refusal.waiting)
+        if all(isinstance(x, Stage) for x in steps) and len(steps) < 2:
             raise refusal
         return steps
 
-    def _run_stage(self, stage: _Stage, values: Mapping[str, Array], runs: int) -> dict[str, Array]:
+    def _run_stage(self, stage: Stage, values: Mapping[str, Array], runs: int) -> dict[str, Array]:
         given = {name: values[name] for name in stage.inputs}
         if (ranks := tuple([x.ndim for x in given.values()])) not in stage.sessions:
             stage.sessions[ranks] = self._open(stage, given)
         unfrozen = {name: x for name, x in given.items() if name not in self._frozen}
         return stage.sessions[ranks]._run_whole(unfrozen, runs)
 
-    def _open(self, stage: _Stage, given: Mapping[str, Array]) -> Session:
+    def _open(self, stage: Stage, given: Mapping[str, Array]) -> Session:
         content = self._file.extract(stage.nodes, given, stage.outputs)
         source = Source(content, self._options.numerics)
         axes = {name: self._axes[name] for name in given}
@@ -197,6 +150,58 @@ class StagedModel:
         given = {inner: values[outer] for inner, outer in branch.inputs.items()}
         found = step.plans[taken].run(given, runs)
         return {outer: found[y].copy() for outer, y in zip(step.choice.results, branch.outputs)}
+
+
+def split(
+    file: Partitioner,
+    nodes: Sequence[SourceNode],
+    inputs: Collection[str],
+    outputs: Sequence[str],
+    waiting: Collection[str],
+) -> list[Stage | _Branches]:
+    """Each node goes into the earliest stage that it can.
+
+    Constants, shapes and the like are *copied* into every stage that reads them, to fold there.
+    """
+    members: dict[int, list[SourceNode]] = defaultdict(list)
+    branches: dict[int, list[_Branches]] = defaultdict(list)
+    copied: dict[str, SourceNode] = {}
+    ready: dict[str, int] = {}  # the first stage that can read a tensor
+    known: dict[str, int] = {}  # the first that has it as an input, and can take a size from it
+    for node in nodes:
+        waits = any(location in waiting for location in node.locations)
+        first = max((ready.get(name, 0) for name in node.inputs), default=0)
+        after = max((known.get(name, 0) for name in node.inputs), default=0)
+        if (waits or node.counts) and (choice := file.choice(node)):
+            branches[first].append(_Branches(node, choice))
+            first = after = first + 1
+        elif not node.counts and (node.is_repeated or all(x in copied for x in node.inputs)):
+            copied |= dict.fromkeys(node.outputs, node)
+            first = after if waits else first
+        else:
+            members[first := after if waits else first].append(node)
+            first, after = first + node.counts, first + 1
+        ready |= dict.fromkeys(node.outputs, first)
+        known |= dict.fromkeys(node.outputs, after)
+
+    given = {x for node in nodes for x in node.inputs if x not in ready} | set(inputs)
+    steps, wanted = list[Stage | _Branches](), dict.fromkeys(outputs)
+    last = max([*members, *branches, *(ready.get(name, 0) for name in outputs)], default=0)
+    for number in range(last, -1, -1):
+        for step in reversed(branches[number]):
+            steps.append(step)
+            wanted |= dict.fromkeys(step.choice.operands)
+        results = [name for node in members[number] for name in node.outputs if name in wanted]
+        results += (
+            name
+            for name in wanted
+            if (name in copied or (name not in ready and name not in given))
+            and ready.get(name, 0) == number
+        )
+        if results:
+            steps.append(stage := Stage(_with_copies(members[number], results, copied), results))
+            wanted |= dict.fromkeys(stage.inputs)
+    return steps[::-1]
 
 
 def _with_copies(

@@ -52,7 +52,7 @@ def compile(
     with display.working("compiling"):
         found = requested_models(models, fixed.shape or (), fixed.const or (), numerics, trace)
         package = write_package(found, platform, name, output, gpu)
-    for notice in dict.fromkeys(notice for model in found for notice in model.graph.notices):
+    for notice in dict.fromkeys(notice for model in found for notice in model.notices):
         display.note(f"warning: {notice}")
     isas, footprint = [isa.name for isa in platform.isas], package.footprint
     if json:

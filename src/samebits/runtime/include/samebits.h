@@ -94,7 +94,8 @@ SAMEBITS_API const char *samebits_model_name(const samebits_model *model);
 SAMEBITS_API int samebits_input_count(const samebits_model *model);
 SAMEBITS_API int samebits_output_count(const samebits_model *model);
 
-/* If the model was compiled for ranges of sizes, these have the shapes at the top of the ranges. */
+/* If the model was compiled for ranges of sizes, these have the shapes at the top of the ranges.
+ * A size that the data decides is the most that it can be. */
 SAMEBITS_API const samebits_tensor *samebits_input(const samebits_model *model, int index);
 SAMEBITS_API const samebits_tensor *samebits_output(const samebits_model *model, int index);
 
@@ -167,7 +168,8 @@ SAMEBITS_API samebits_status samebits_resize(samebits_instance *instance,
                                              const samebits_shape *shapes, int count,
                                              samebits_failure *why);
 
-/* A tensor with the shape and the byte_size that it has now. Resizing changes them in place. */
+/* A tensor with the shape and the byte_size that it has now. Resizing changes them in place, and
+ * so does a run in which the data decides a size. */
 SAMEBITS_API const samebits_tensor *samebits_current_input(const samebits_instance *instance,
                                                            int index);
 SAMEBITS_API const samebits_tensor *samebits_current_output(const samebits_instance *instance,

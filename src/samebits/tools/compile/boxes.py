@@ -25,6 +25,10 @@ _OPERATIONS |= {"min": np.minimum, "max": np.maximum}
 _HALVINGS = 8  # of a box, to tighten a bound
 
 
+class TooManyBoxesError(Exception):
+    """A guard such as `a + b >= c` takes a box for each point of a plane."""
+
+
 @dataclass(frozen=True)
 class Boxes:
     """Both arrays have a row for each box. They hold Python's integers, which do not overflow."""
@@ -85,18 +89,22 @@ class Boxes:
                 found.append(np.stack([corners.min(axis=0), corners.max(axis=0)]))
         return found
 
-    def split(self, symbols: Symbols) -> tuple[Boxes, Boxes]:
+    def split(self, symbols: Symbols, most_boxes: float = math.inf) -> tuple[Boxes, Boxes]:
         """The sizes that pass every guard, and the rest."""
         passed, failed = self, self[:0]
         for guard in symbols.guards:
-            passed, others = passed._split_by(guard, symbols)
+            passed, others = passed._split_by(guard, symbols, most_boxes)
             failed += others
         return passed, failed
 
-    def _split_by(self, guard: Polynomial, symbols: Symbols) -> tuple[Boxes, Boxes]:
+    def _split_by(
+        self, guard: Polynomial, symbols: Symbols, most_boxes: float
+    ) -> tuple[Boxes, Boxes]:
         table = SizeTable(symbols)
         slot, pending, passed, failed = table.slot(guard), self, self[:0], self[:0]
         while len(pending):
+            if len(pending) > most_boxes:
+                raise TooManyBoxesError
             least, most = pending.bounds(table)[slot]
             passed, failed = passed + pending[least >= 0], failed + pending[most < 0]
             pending = pending[(least < 0) & (most >= 0)].halved(table)
@@ -126,6 +134,6 @@ def upper_bounds(table: SizeTable, symbols: Symbols) -> list[int]:
     The top of the ranges would not do, since a size with a remainder in it may fall as they rise.
     """
     boxes = Boxes.of([range(x.low, x.high + 1) for x in symbols.factors if x.op is None])
-    for _ in range(_HALVINGS):
+    for _ in range(_HALVINGS if symbols.factors else 0):
         boxes = boxes.halved(table)
     return [int(bounds[1].max()) for bounds in boxes.bounds(table)]

@@ -25,6 +25,8 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform) -> Files:
         raise InputError(f"--gpu does not work with --target {platform.name}. Use host, {able}.")
     if any(model.ranged for model in models):
         raise InputError("--gpu takes no ranges. Repeat --shape for each size.")
+    if staged := [model.name for model in models if model.staged]:
+        raise InputError(f"the data decides a size in {staged[0]}. Leave out --gpu.")
     sources = host_files() | runtime.files(*_SOURCES)
     files: Files = {f"src/{name}": text for name, text in sources.items()}
     files |= {path: runtime.text_of(path) for path in _PUBLIC_HEADERS}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -91,18 +92,21 @@ def lay_out_ranged(
     needs = []
     for graph, binding in pieces:
         table, program = binding.table, binding.program
-        tensors = *graph.inputs.values(), *graph.outputs.values()
+        tensors = () if model.staged else (*graph.inputs.values(), *graph.outputs.values())
         slots = [binding.arena, binding.scratch, *(table.slot(x.type.nbytes) for x in tensors)]
         most = upper_bounds(table, binding.symbols)
         bound = STRUCT_SIZES["sb_program"] + STRUCT_SIZES["sb_buffer_ref"] * len(binding.refs)
         bound += STRUCT_SIZES["sb_instruction"] * len(program.instructions)
         needs.append([8 * len(most), bound, program.state.size, *(most[slot] for slot in slots)])
+    tables = 2 if model.staged else 1  # of regions: the instance's, and the running stage's
     spans = [
-        INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(model.tensors)),
+        INSTANCE_SIZE + _POINTER * (FIRST_TENSOR + len(model.tensors)) * tables,
         STRUCT_SIZES["samebits_tensor"] * len(model.tensors),
         4 * sum(len(x.shape or ()) for x in model.tensors),
         *map(max, zip(*needs)),
     ]
+    if model.staged:  # a piece has only some of its tensors
+        spans += (math.prod(x.static_shape or ()) * x.dtype.itemsize for x in model.tensors)
     starts = list(itertools.accumulate(aligned(span, max(alignment, 8)) for span in spans))
     state, arena, scratch, *regions, size = starts[4:]
     offsets = [0, arena, state, *regions, scratch]

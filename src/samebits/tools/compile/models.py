@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from samebits import tosa
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.loader import Source, to_tosa
+from samebits.session import Session
 from samebits.tools.compile.boxes import Sizes
-from samebits.tools.compile.ranges import RangedModel, shape_text
-from samebits.tools.compile.self_test import SelfTest, record_self_test
+from samebits.tools.compile.ranges import Covering, RangedModel, shape_text
+from samebits.tools.compile.self_test import (
+    SelfTest,
+    quickest_backend,
+    record_self_test,
+    record_staged_self_test,
+)
+from samebits.tools.compile.stages import StagedPrograms
 
 
 @dataclass(frozen=True)
 class LibraryModel:
     """A model as a TOSA graph. With tracing, the graph's extra outputs are the `inner` tensors.
 
-    If it is `ranged`, its tensors are those at the top of the ranges. `graph` is its first piece.
+    If it is `ranged` or `staged`, its tensors have their top sizes, and `graph` is its first piece.
     """
 
     name: str
@@ -30,14 +37,29 @@ class LibraryModel:
     self_test: SelfTest
     ranged: RangedModel | None = None
     sized_tests: tuple[tuple[Sizes, SelfTest], ...] = ()  # they take the place of `self_test`
+    staged: StagedPrograms | None = None
+
+    @property
+    def coverings(self) -> Sequence[Covering]:
+        """Its parts that have sizes to bind: each stage, or the whole if it has ranges."""
+        return self.staged.stages if self.staged else [self.ranged] if self.ranged else []
+
+    @property
+    def notices(self) -> list[str]:
+        graphs = self.graph, *(piece.graph for x in self.coverings for piece in x.pieces)
+        return [notice for graph in graphs for notice in graph.notices]
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
         """One for each of the program's memory regions, from `FIRST_TENSOR` on."""
+        if self.staged:
+            return self.staged.tensors
         return *self.inputs, *self.outputs, *(self.inner or ())
 
     def describe(self, tensor: TensorInfo) -> str:
         """An input's type with its ranges, or an output's with its sizes at the top of them."""
+        if self.staged:
+            return str(replace(tensor, shape=(self.staged.shape_text(tensor.name),)))
         if self.ranged and tensor in self.inputs:
             return str(replace(tensor, shape=(shape_text(self.ranged.shapes[tensor.name], ","),)))
         return f"{tensor}{' at the top of the ranges' if self.ranged else ''}"
@@ -80,6 +102,19 @@ def prepare_ranged(name: str, ranged: RangedModel) -> LibraryModel:
     graph, file_hash = ranged.pieces[0].graph, hashlib.sha256(source.content).digest()
     first = tests[0][1]
     return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, ranged, tuple(tests))
+
+
+def prepare_staged(
+    name: str, source: Source, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
+) -> LibraryModel:
+    """The self-test expects the bytes that a session gives."""
+    staged = StagedPrograms(source, shapes, constants)
+    graphs = [stage.pieces[0].graph for stage in staged.stages]
+    session = Session(source, backend=quickest_backend(graphs), shapes=shapes, constants=constants)
+    inputs, rest = staged.tensors[: len(shapes)], staged.tensors[len(shapes) :]
+    outputs, file_hash = rest[: len(session.outputs)], hashlib.sha256(source.content).digest()
+    expected = record_staged_self_test(session)
+    return LibraryModel(name, graphs[0], inputs, outputs, None, file_hash, expected, staged=staged)
 
 
 def _interface(graph: Graph) -> list[tuple[TensorInfo, ...]]:

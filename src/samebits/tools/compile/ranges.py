@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import logging
+import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from samebits.errors import InputError, InvalidModelError, SizeLimitError, UnsupportedError, support
+from samebits.errors import (
+    InputError,
+    InvalidModelError,
+    SamebitsError,
+    SizeLimitError,
+    UnsupportedError,
+    support,
+)
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.sizes import symbol
 from samebits.ir.symbols import Symbols
 from samebits.loader import Source
-from samebits.tools.compile.boxes import Boxes, Sizes
+from samebits.tools.compile.boxes import Boxes, Sizes, TooManyBoxesError
 
 log = logging.getLogger("samebits")
 
 RangedShape = tuple[int | range, ...]
 MAX_PROGRAMS = 16
 _MAX_READINGS = 64
-_MAX_SYMBOLS = 32  # SB_MAX_SYMBOLS
+MAX_SYMBOLS = 32  # SB_MAX_SYMBOLS
 _MISFITS = InvalidModelError, SizeLimitError
 
 
@@ -31,10 +40,18 @@ def shape_text(shape: RangedShape, separator: str = "x") -> str:
 
 @dataclass(frozen=True)
 class FreeSize:
-    """A symbol: the values that it takes, and the inputs' axes that have it."""
+    """A symbol: the values that it takes, and the inputs' axes that have it.
+
+    If it `is_element`, it is the integer at that flat position of the input instead.
+    """
 
     values: range
     axes: tuple[tuple[str, int], ...]
+    is_element: bool = False
+
+    @property
+    def name(self) -> str:
+        return ("{}[{}]" if self.is_element else "{}.shape[{}]").format(*self.axes[0])
 
 
 class Axis(NamedTuple):
@@ -56,20 +73,111 @@ class Piece:
     boxes: Boxes
 
 
-class RangedModel:
-    """Each size of each range works, but `misfits` are combinations that the model refuses."""
+class Covering(ABC):
+    """The `pieces` that serve all values of the `free` sizes, but for the model's `misfits`."""
+
+    most_boxes = math.inf
+    free: list[FreeSize]
 
     def __init__(
         self, source: Source, shapes: Mapping[str, RangedShape], constants: Mapping[str, Array]
     ):
         self.source, self.shapes, self.constants = source, shapes, constants
-        self.free = self._by_name()
-        self.free = self._tied()
-        support(len(self.free) <= _MAX_SYMBOLS, f"more than {_MAX_SYMBOLS} ranges in one model")
         self.pieces: list[Piece] = []
         self._readings, self._reason = 0, ""
+
+    @abstractmethod
+    def options(self, sizes: Sequence[int | range]) -> str:
+        """These values of the free sizes, in the user's terms."""
+
+    @abstractmethod
+    def _check(self) -> None:
+        """Refuse pieces that cannot make a library."""
+
+    @abstractmethod
+    def _error(self, reason: str, pending: Boxes) -> SamebitsError:
+        """For giving up, with some sizes still `pending`."""
+
+    def shapes_at(self, sizes: Iterable[int]) -> dict[str, Shape]:
+        found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}
+        return {
+            name: tuple(n if isinstance(n, int) else found[name, at] for at, n in enumerate(shape))
+            for name, shape in self.shapes.items()
+        }
+
+    def _lower(self, sizes: Sequence[int]) -> Graph:
+        return self.source.to_tosa(self.source.model.read(self.shapes_at(sizes), self.constants))
+
+    def _may_vary(self, size: int) -> bool:
+        return size > 0
+
+    def _cover_all(self) -> None:
         self.misfits = (everything := Boxes.of([x.values for x in self.free]))[:0]
         self._cover(everything)
+
+    def _refusal(self, sizes: Sequence[int]) -> str | None:
+        try:
+            self._lower(sizes)
+        except _MISFITS as error:
+            return f"the model does not take {self.options(sizes)}: {str(error).rstrip('.')}"
+        return None
+
+    def settle(self) -> None:
+        """Add pieces for any sizes that have been lost to guards which code generation made."""
+        lost = self.misfits[:0]
+        for piece in self.pieces:
+            piece.boxes, others = piece.boxes.split(piece.symbols)
+            lost += others
+        self._cover(lost)
+
+    def _cover(self, pending: Boxes) -> None:
+        while len(pending):
+            if len(self.pieces) == MAX_PROGRAMS or self._readings >= _MAX_READINGS:
+                many = f"these ranges would need more than {len(self.pieces)} programs"
+                raise self._error(self._reason or many, pending)
+            self._readings += 1
+            graph, symbols = self._read(pending.largest)
+            try:
+                found, pending = pending.split(symbols, self.most_boxes)
+            except TooManyBoxesError:
+                raise self._error(self._reason, pending) from None
+            if graph:
+                self.pieces.append(Piece(graph, symbols, found))
+            else:
+                self.misfits += found
+        self._check()
+
+    def _read(self, hints: Sizes, free: bool = True) -> tuple[Graph | None, Symbols]:
+        """No graph if the sizes do not fit. All sizes that pass the guards then fail alike."""
+        log.info("reading for %s", self.options(hints))
+        symbols, sizes = Symbols(), []
+        for x, hint in zip(self.free, hints):
+            size = symbol(symbols, x.name, hint, x.values.start, x.values[-1], x.values[-1])
+            is_free = free and self.source.takes_symbols and self._may_vary(size)
+            sizes.append(size if is_free else int(size))
+        try:
+            graph = self._lower(sizes)
+        except (*_MISFITS, UnsupportedError) as error:
+            if isinstance(error, _MISFITS) and (refusal := self._refusal(hints)):
+                self._reason = self._reason or refusal
+                return None, symbols
+            if not free:
+                raise
+            return self._read(hints, free=False)
+        return graph, symbols
+
+
+class RangedModel(Covering):
+    """Each size of each range works, but `misfits` are combinations that the model refuses."""
+
+    def __init__(
+        self, source: Source, shapes: Mapping[str, RangedShape], constants: Mapping[str, Array]
+    ):
+        super().__init__(source, shapes, constants)
+        self.free = self._by_name()
+        self.free = self._tied()
+        support(len(self.free) <= MAX_SYMBOLS, f"more than {MAX_SYMBOLS} ranges in one model")
+        self._cover_all()
 
     @property
     def top(self) -> Sizes:
@@ -119,13 +227,6 @@ class RangedModel:
         found = [piece.boxes.nearest(odd) for piece in self.pieces]
         return list(dict.fromkeys([*found, self._served.nearest(lowest)]))
 
-    def shapes_at(self, sizes: Iterable[int]) -> dict[str, Shape]:
-        found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}
-        return {
-            name: tuple(n if isinstance(n, int) else found[name, at] for at, n in enumerate(shape))
-            for name, shape in self.shapes.items()
-        }
-
     def _by_name(self) -> list[FreeSize]:
         """Axes with one name in the file, and one range, have one size."""
         groups = defaultdict(list)
@@ -147,63 +248,16 @@ class RangedModel:
             groups[key if is_tied else at].append(self.free[at])
         return [FreeSize(xs[0].values, sum((x.axes for x in xs), ())) for xs in groups.values()]
 
-    def _refusal(self, sizes: Sequence[int]) -> str | None:
-        try:
-            self.source.recipe(self.shapes_at(sizes), self.constants).lower()
-        except _MISFITS as error:
-            return f"the model does not take {self.options(sizes)}: {str(error).rstrip('.')}"
-        return None
-
-    def settle(self) -> None:
-        """Add pieces for any sizes that have been lost to guards which code generation made."""
-        lost = self.misfits[:0]
-        for piece in self.pieces:
-            piece.boxes, others = piece.boxes.split(piece.symbols)
-            lost += others
-        self._cover(lost)
-
-    def _cover(self, pending: Boxes) -> None:
-        while len(pending):
-            if len(self.pieces) == MAX_PROGRAMS or self._readings >= _MAX_READINGS:
-                many = f"these ranges would need more than {len(self.pieces)} programs"
-                raise self._error(self._reason or many, pending)
-            self._readings += 1
-            graph, symbols = self._read(pending.largest)
-            found, pending = pending.split(symbols)
-            if graph:
-                self.pieces.append(Piece(graph, symbols, found))
-            else:
-                self.misfits += found
+    def _check(self) -> None:
         served = self._served
         spans = all(served.spans(at, x.values) for at, x in enumerate(self.free))
         if not (spans and served.largest == self.top):
-            raise self._error(self._reason, pending)
+            raise self._error(self._reason, self.misfits[:0])
         graphs = [piece.graph for piece in self.pieces]
         if len({tuple(x.initial.shape for x in graph.states) for graph in graphs}) > 1:
             raise InputError("the model's state changes shape with its inputs. Give fixed shapes.")
         if len({tuple(y.rank for y in graph.outputs.values()) for graph in graphs}) > 1:
             raise InputError("the rank of an output depends on the sizes. Give fixed shapes.")
-
-    def _read(self, hints: Sizes, free: bool = True) -> tuple[Graph | None, Symbols]:
-        """No graph if the sizes do not fit. All sizes that pass the guards then fail alike."""
-        log.info("reading for %s", self.options(hints))
-        symbols, sizes = Symbols(), []
-        for x, hint in zip(self.free, hints):
-            name, top = "{}.shape[{}]".format(*x.axes[0]), x.values[-1]
-            size = symbol(symbols, name, hint, x.values.start, top, top)
-            sizes.append(size if free and self.source.takes_symbols and size > 0 else int(size))
-        try:
-            graph = self.source.to_tosa(
-                self.source.model.read(self.shapes_at(sizes), self.constants)
-            )
-        except (*_MISFITS, UnsupportedError) as error:
-            if isinstance(error, _MISFITS) and (refusal := self._refusal(hints)):
-                self._reason = self._reason or refusal
-                return None, symbols
-            if not free:
-                raise
-            return self._read(hints, free=False)
-        return graph, symbols
 
     def options(self, sizes: Sequence[int | range]) -> str:
         found = {axis: size for x, size in zip(self.free, sizes) for axis in x.axes}

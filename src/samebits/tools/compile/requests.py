@@ -10,14 +10,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from samebits.errors import InputError
+from samebits.errors import InputError, UnsupportedError
 from samebits.formats.model import Model
+from samebits.formats.ops.operands import NeedsValuesError
+from samebits.formats.refusals import NeedsSessionError
 from samebits.inputs.checking import by_input_name, listed, unfrozen_inputs
 from samebits.inputs.files import default_shape, parse_constants, parse_shapes
 from samebits.ir import Array, Shape
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
-from samebits.tools.compile.models import LibraryModel, prepare, prepare_ranged
+from samebits.tools.compile.models import LibraryModel, prepare, prepare_ranged, prepare_staged
 from samebits.tools.compile.ranges import RangedModel, RangedShape
 from samebits.tools.compile.text import numbered
 
@@ -49,14 +51,36 @@ def requested_models(
         if any(isinstance(size, range) for shape in fixed.values() for size in shape):
             if trace:
                 raise InputError("--trace does not take ranges. Trace one fixed --shape.")
-            ranged = RangedModel(source, _completed(source.model, fixed, frozen), frozen)
+            try:
+                ranged = RangedModel(source, _completed(source.model, fixed, frozen), frozen)
+            except NeedsSessionError:
+                raise InputError(
+                    f"the data decides a size in {name}, so its inputs take no ranges. "
+                    "Repeat --shape for each size."
+                ) from None
             models.append(prepare_ranged(name, ranged))
             continue
         for info in unfrozen_inputs(source.model, _at_end(fixed, 0), frozen):
             with suppress(InputError):  # reading the model says which shape is missing
                 sizes[info.name] = default_shape(info)
-        models.append(prepare(name, source, sizes, frozen, trace))
+        models.append(_with_fixed_inputs(name, source, sizes, frozen, trace))
     return models
+
+
+def _with_fixed_inputs(
+    name: str, source: Source, shapes: Mapping[str, Shape], frozen: Mapping[str, Array], trace: bool
+) -> LibraryModel:
+    try:
+        return prepare(name, source, shapes, frozen, trace)
+    except NeedsValuesError:  # of small inputs. Where stages fail, freezing them is the next step
+        if source.model.can_be_staged and not trace:
+            with suppress(UnsupportedError):
+                return prepare_staged(name, source, shapes, frozen)
+        raise
+    except NeedsSessionError:
+        if trace:
+            raise InputError(f"the data decides a size in {name}. Leave out --trace.") from None
+    return prepare_staged(name, source, shapes, frozen)
 
 
 def _at_end(shapes: Mapping[str, RangedShape], end: int) -> dict[str, Shape]:

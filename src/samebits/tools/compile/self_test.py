@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from samebits.backends import backend_named
-from samebits.backends.executable import Executable, Recipe
+from samebits.backends.executable import Recipe
 from samebits.codegen.portable import multiply_adds
-from samebits.errors import CheckError
+from samebits.errors import CheckError, InputError, Requirement
 from samebits.inputs.accepted import Ranges, find_ranges
 from samebits.ir import Array, DType, Graph, TensorType
+from samebits.ir.sizes import hint
 from samebits.numerics.hashing import canonical_bytes
+from samebits.session import Session
 
 ROUNDS = 2
 _REFERENCE_LIMIT = 50_000_000  # multiply-adds; for more, compiling is quicker than NumPy
+_ANY_COUNT = Requirement("", "a count must suit the model", 0, DType.INT32.max)
+_Run = Callable[[Sequence[Array]], list[Array]]
 
 
 @dataclass(frozen=True)
@@ -30,28 +35,55 @@ class SelfTest:
 
 def record_self_test(graph: Graph, key: str) -> SelfTest:
     """`key` is that of the graph's recipe, so that a session and each target share one build."""
-    small = sum(map(multiply_adds, graph.nodes)) <= _REFERENCE_LIMIT
-    backend = backend_named("reference" if small else "cpu")
-    record = partial(_record, graph, backend(Recipe(key, lambda: graph), 1))
+    executable = backend_named(quickest_backend([graph]))(Recipe(key, lambda: graph), 1)
+    types = {name: x.type for name, x in graph.inputs.items()}
+    return _recorded(types, executable.run, executable.reset)
+
+
+def record_staged_self_test(session: Session) -> SelfTest:
+    """A session and a library report a wrong count differently, so any failure is hashed as 0."""
+    types = {x.name: TensorType(DType.of(x.dtype), x.static_shape or ()) for x in session.inputs}
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        try:
+            return list(session.run(dict(zip(types, arrays))).values())
+        except InputError as error:
+            found = error.requirement if isinstance(error, CheckError) else _ANY_COUNT
+            raise CheckError(found, 0) from None
+
+    return _recorded(types, run, session.reset)
+
+
+def quickest_backend(graphs: Sequence[Graph]) -> str:
+    work = sum(hint(multiply_adds(node)) for graph in graphs for node in graph.nodes)
+    return "reference" if work <= _REFERENCE_LIMIT else "cpu"
+
+
+def _recorded(types: Mapping[str, TensorType], run: _Run, reset: Callable[[], None]) -> SelfTest:
+    record = partial(_record, types, run, reset)
     try:
-        return find_ranges(record, {name: x.dtype for name, x in graph.inputs.items()})
+        return find_ranges(record, {name: x.dtype for name, x in types.items()})
     except CheckError:
         return record({}, may_fail=True)
 
 
 def _record(
-    graph: Graph, executable: Executable, ranges: Ranges, may_fail: bool = False
+    types: Mapping[str, TensorType],
+    run: _Run,
+    reset: Callable[[], None],
+    ranges: Ranges,
+    may_fail: bool = False,
 ) -> SelfTest:
     """With `may_fail`, the value that fails a check is hashed in place of the outputs."""
     digest, counter = hashlib.sha256(), 1
-    executable.reset()
+    reset()
     for _ in range(ROUNDS):
         inputs = []
-        for name, x in graph.inputs.items():
-            inputs.append(_generated(x.type, counter, ranges.get(name)))
-            counter += x.type.size
+        for name, x in types.items():
+            inputs.append(_generated(x, counter, ranges.get(name)))
+            counter += x.size
         try:
-            outputs = executable.run(inputs)
+            outputs = run(inputs)
         except CheckError as error:
             if not may_fail:
                 raise

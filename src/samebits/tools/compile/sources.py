@@ -6,7 +6,7 @@ import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from samebits import runtime
 from samebits.backends.toolchain.zig import EXACT_FLAGS
@@ -29,12 +29,15 @@ from samebits.tools.compile.layout import (
 )
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import Platform
+from samebits.tools.compile.ranges import Piece
 from samebits.tools.compile.text import identifier, numbered, render
 
 log = logging.getLogger("samebits")
 
 Files = dict[str, str | bytes]
 """Contents, by path in the output folder."""
+
+_Built = tuple[int, Piece, Program]  # with the number of its covering
 
 _CORE = ("api.c", "execute.c", "features.c", "resize.c", "self_test.c", "sha256.c", "trace.c")
 _TFLITE_HEADERS = ("c_api.h", "c_api_types.h", "common.h")
@@ -53,8 +56,8 @@ class Variant:
     isa: Isa
     program: Program
     layout: InstanceLayout
-    pieces: dict[str, list[int]] = field(default_factory=dict)
-    """With ranges: the symbol of each program, and the slots of its outputs' sizes."""
+    pieces: Sequence[dict[str, list[int]]] = ()
+    """For each covering: the symbol of each program, and the slots of its outputs' sizes."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +89,13 @@ def library_sources(
     ]
     alignment, overlay = targets[0].alignment, platform.system == "cortex-m"
     weights, variants = Blob(WEIGHTS, alignment), []
-    has_ranges = any(model.ranged for model in models)
+    has_ranges, has_stages = any(x.coverings for x in models), any(x.staged for x in models)
     headers = [header for target in targets for header in target.headers]
-    files = _fixed_files(platform, [*headers, *["binding.c"] * has_ranges])
+    files = _fixed_files(
+        platform, [*headers, *["binding.c"] * has_ranges, *["stages.c"] * has_stages]
+    )
     for index, model in enumerate(models):
-        if model.ranged:
+        if model.coverings:
             found = _ranged_variants(model, index, platform, weights, files)
         else:
             found = []
@@ -120,6 +125,7 @@ def library_sources(
         "gpu": gpu,
         "overlay": overlay,
         "has_ranges": has_ranges,
+        "has_stages": has_stages,
         "struct_sizes": STRUCT_SIZES,
         "alignment": alignment,
         "instance_size": INSTANCE_SIZE,
@@ -145,33 +151,36 @@ def _ranged_variants(
 ) -> list[Variant]:
     """Also adds the programs' sources to `files`."""
     if platform.system == "cortex-m":
-        raise InputError(f"--target {platform.name} takes no ranges. Repeat --shape for each size.")
-    ranged = model.ranged
-    assert ranged
-    programs = {CpuTarget(isa, shares_weights=True): list[Program]() for isa in platform.isas}
-    for piece in ranged.pieces:
-        for target, built in programs.items():
-            log.info("generating %s for %s", model.name, target.isa.name)
-            built.append(build_program(piece.graph, target))
-            share_weights(built[-1], weights)
-        ranged.settle()  # which may add pieces
+        advice = "Repeat --shape for each size."
+        if model.staged:
+            advice = f"The data decides a size in {model.name}, so export it up to that node."
+        raise InputError(f"--target {platform.name} takes no ranges. {advice}")
+    built = {isa: list[_Built]() for isa in platform.isas}
+    for at, covering in enumerate(model.coverings):
+        targets = [CpuTarget(isa, shares_weights=bool(covering.free)) for isa in platform.isas]
+        for piece in covering.pieces:
+            for target in targets:
+                log.info("generating %s for %s", model.name, target.isa.name)
+                share_weights(program := build_program(piece.graph, target), weights)
+                built[target.isa].append((at, piece, program))
+            covering.settle()  # which may add pieces
     variants = []
-    for target, built in programs.items():
-        isa, slots = target.isa, {}
-        bound = [
-            (piece.graph, Binding(program, piece.symbols, target.alignment))
-            for piece, program in zip(ranged.pieces, built)
-        ]
-        for number, (graph, binding) in enumerate(bound):
-            sizes = (size for y in graph.outputs.values() for size in y.shape)
-            slots[f"sb_model{index}_{number}_{isa.name}"] = list(map(binding.table.slot, sizes))
+    for isa, programs in built.items():
+        target, bound = CpuTarget(isa), []
+        slots = [dict[str, list[int]]() for _ in model.coverings]
+        names = [f"model{index}_{number}" for number in range(len(programs))]
+        for name, (at, piece, program) in zip(names, programs):
+            binding = Binding(program, piece.symbols, target.alignment)
+            sizes = (size for y in piece.graph.outputs.values() for size in y.shape)
+            slots[at][f"sb_{name}_{isa.name}"] = list(map(binding.table.slot, sizes))
+            bound.append((piece.graph, binding))
         layout = lay_out_ranged(model, bound, target.alignment)
         if platform.system in ("wasm", "bare") and layout.size > _MAX_ARENA_32:
             raise InputError(f"the arena would take {layout.size:,} bytes. Give smaller ranges.")
-        for number, (symbol, (_, binding)) in enumerate(zip(slots, bound)):
-            path = f"{_folder(platform, isa)}/model{index}_{number}.c"
+        for name, (_, binding) in zip(names, bound):
+            path, symbol = f"{_folder(platform, isa)}/{name}.c", f"sb_{name}_{isa.name}"
             (files[path],) = program_source(binding.program, symbol, target.headers, 1, binding)
-        variants.append(Variant("", isa, built[0], layout, slots))
+        variants.append(Variant("", isa, bound[0][1].program, layout, slots))
     return variants
 
 
