@@ -182,6 +182,49 @@ def test_operators_leave_the_length_free(nodes, compilations):
     assert compilations() <= 1
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "over = Mod(t, six)  short = Sub(six, over)  extra = Mod(short, six)",
+        """real = Cast<to=1>(t)  part = Div(real, real_six)  count = Ceil(part)
+           length = Mul(count, real_six)  whole = Cast<to=7>(length)  extra = Sub(whole, t)""",
+    ],
+)
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_padding_to_a_multiple_leaves_the_length_free(nodes, mode, compilations):
+    graph = f"""(float[2,t] x) => (y) {{
+        t = Shape<start=1>(x)  {nodes}  pads = Concat<axis=0>(none, extra)
+        y = Pad<mode="{mode}">(x, pads)
+    }}"""
+    model = onnx_model(graph, six=[6], real_six=np.float32(6), none=[0, 0, 0])
+    session = Session(model)
+    for length in (13, 11, 20, 97):
+        x = floats(2, length)
+        expected = np.pad(x, [(0, 0), (0, -length % 6)], mode)
+        assert_same_bits(session.run({"x": x}).values(), [expected])
+    assert compilations() <= 1
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "rows = Slice(w, zero, t, zero)  keys = Transpose(rows)  y = MatMul(x, keys)",
+        """end = Sub(t, two)  last = Squeeze(end)  starts = Range(first, last, step)
+           windows = Add(starts, offsets)  y = Gather(x, windows)""",
+    ],
+    ids=["relative positions", "unfold"],
+)
+def test_constants_as_long_as_the_input_leave_its_length_free(nodes, compilations):
+    graph = f"(float[t,80] x) => (y) {{ t = Shape<end=1>(x)  {nodes} }}"
+    model = onnx_model(
+        graph, w=WEIGHTS, zero=[0], two=[2], first=0, step=1, offsets=[[0], [1], [2]]
+    )
+    session = Session(model)
+    for length in (13, 5, 20, 67):
+        check(session, model, x=floats(length, 80))
+    assert compilations() <= 1
+
+
 def test_a_strided_pool_stays_valid_when_a_later_layer_fixes_its_length():
     graph = """(float[n,2,h,w] x) => (pooled, y) {
         pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)

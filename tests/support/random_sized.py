@@ -144,6 +144,15 @@ class RandomSized(Builder):
 
     def pad(self, x, channels):
         pads = self.rng.integers(3, size=8) * np.tile([0, 0, 1, 1], 2)
+        if pads[2] == 2:  # up to a multiple, as a U-Net needs
+            shape, unit = self.add("Shape", x), [1, 1, *(pads[6:] + 2).tolist()]
+            if pads[3]:
+                real = self.add("Div", self.add("Cast", shape, to=1), np.float32(unit))
+                count = self.add("Cast", self.add("Ceil", real), to=TensorProto.INT64)
+                extra = self.add("Sub", self.add("Mul", count, unit), shape)
+            else:
+                extra = self.add("Mod", self.add("Sub", unit, self.add("Mod", shape, unit)), unit)
+            pads = self.add("Concat", [0] * 4, extra, axis=0)
         return self.add("Pad", x, pads, mode=self.pick("constant edge reflect wrap")), channels
 
     def resize(self, x, channels):

@@ -33,8 +33,7 @@ def _truncated_mod(a: Value, b: Value) -> Value:
 
 def _overshoots(rest: Value, b: Value) -> Value:
     """Whether a truncated quotient that leaves `rest` lies above the true one."""
-    opposed = tosa.logical_xor(tosa.greater(0, rest), tosa.greater(0, b))
-    return tosa.logical_and(opposed, tosa.logical_not(tosa.equal(rest, 0)))
+    return tosa.greater(0, tosa.select(tosa.greater(0, b), tosa.sub(0, rest), rest))
 
 
 def _floor_div(a: Value, b: Value) -> Value:

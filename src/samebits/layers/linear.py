@@ -10,6 +10,7 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require, support
 from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.sizes import varies
 from samebits.layers.hybrid import DynamicQuantization
 from samebits.layers.layer import Activated, quantization_of
 from samebits.layers.scaling import activate, centred, scale_ratio, scaled
@@ -20,7 +21,10 @@ from samebits.tosa.products import check_filters, depthwise
 
 def zero_bias(x: Value, channels: int) -> Value:
     integer = DType.INT64 if x.dtype is DType.INT16 else DType.INT32
-    return constant(np.zeros(channels), x.dtype if x.dtype.is_float else integer)
+    dtype = x.dtype if x.dtype.is_float else integer
+    if varies(channels):
+        return tosa.broadcast_to(constant([0], dtype), (channels,))
+    return constant(np.zeros(channels), dtype)
 
 
 def _zero_point(x: Value) -> int:

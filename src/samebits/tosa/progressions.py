@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from samebits.ir import DType, Value
+from samebits.ir import Array, DType, Value
+from samebits.ir.graph import nodes_between
 from samebits.ir.sizes import surely_equal, surely_same
 from samebits.tosa.checks import Check
 from samebits.tosa.conversion import Cast
+from samebits.tosa.elementwise import Elementwise
 from samebits.tosa.functions import add, mul
-from samebits.tosa.movement import Reshape
-from samebits.tosa.sizes import Iota
+from samebits.tosa.movement import Reshape, Tile, Transpose
+from samebits.tosa.sizes import Iota, Sizes, size_array
 
 
 def progression(constant: Value) -> tuple[int, int] | None:
@@ -31,6 +33,29 @@ def progression(constant: Value) -> tuple[int, int] | None:
             if surely_equal(a[1] * b[1], 0):
                 return a[0] * b[0], a[0] * b[1] + a[1] * b[0]
     return None
+
+
+def first_and_last(constant: Value) -> Array | None:
+    """The elements at the two ends of an integer constant that is not empty, as sizes."""
+    root, found = constant.formula or constant, dict[Value, Array]()
+
+    def ends(x: Value) -> Array:
+        return found[x] if x.literal is None else x.literal.flat[[0, -1]].astype(object)
+
+    for node in nodes_between([], [root]):
+        op, pair = node.op, None
+        if isinstance(op, Iota) and op.dtype in (DType.INT32, DType.INT64):
+            pair = size_array([0, op.count - 1], (2,))
+        elif isinstance(op, Sizes):
+            pair = size_array([op.values[0], op.values[-1]], (2,))
+        elif isinstance(op, Reshape | Transpose | Tile | Check):
+            pair = ends(node.inputs[0])
+        elif isinstance(op, Elementwise):
+            pair = op.evaluate_sizes(node, *map(ends, node.inputs))
+        if pair is None:
+            return None
+        found[node.output] = pair
+    return ends(root)
 
 
 def _is_sure_to_pass(x: Value) -> bool:

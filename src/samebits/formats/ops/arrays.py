@@ -145,6 +145,9 @@ def _run_start(indices: Value, size: int) -> int | None:
         if 0 <= start < size and 0 <= start + step * (count - 1) < size:
             return start if step == 1 or count == 1 else None
     positions = _positions(indices, size)
+    if varies(count) and (ends := tosa.first_and_last(positions)) is not None:
+        if ends[1] - ends[0] != count - 1:
+            return None
     if positions.formula and (sizes := positions.sizes) is not None:
         first: int = sizes.flat[0]
         return first if all(n == first + at for at, n in enumerate(sizes.flat)) else None
@@ -273,10 +276,13 @@ def _border(x: Value, axis: int, mode: str, count: int, at_end: bool) -> Value:
         first, (step, *others) = int(positions[0]), set(np.diff(positions).tolist()) or {1}
         if others:
             return gather(x, constant(positions), axis)
+    if step == -1 and varies(count):
+        return tosa.Reverse(axis)(tosa.slice_axis(x, axis, first + 1 - count, first + 1))
     if step:
         return evenly_spaced(x, axis, first, count, step)
     edge = tosa.slice_axis(x, axis, first, first + 1)
-    return tosa.broadcast_to(edge, with_size(x.shape, axis, count))
+    with tosa.in_any_form():  # only a CONCAT reads it
+        return tosa.broadcast_to(edge, with_size(x.shape, axis, count))
 
 
 def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:

@@ -55,9 +55,11 @@ def size_value(value: Value, role: str) -> Array:
     Freezing small inputs suits only what symbols can follow: integers, and arithmetic on them.
     Anything else is left to an earlier stage, whose results are then such inputs.
     """
-    from samebits.tosa import Check, Movement  # a cached program starts without the operators
+    # A cached program starts without the operators.
+    from samebits.numerics.on_sizes import Ratio
+    from samebits.tosa import Check, Movement
 
-    if (sizes := value.sizes) is not None:
+    if (sizes := value.sizes) is not None and not any(isinstance(x, Ratio) for x in sizes.flat):
         return sizes
     if is_staged() and not value.is_constant:
         refuse_failing_constants(nodes := nodes_between([], [value]))

@@ -168,10 +168,10 @@ def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) 
     require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
     padding = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
-        if (size := x.shape[axis]) + min(before, after) < 0:  # the cut reaches the other padding
+        if (size := x.shape[axis]) + minimum(before, after) < 0:  # it cuts into the other padding
             before, after = -size, size + before + after
-        x = tosa.slice_axis(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-        padding[axis] = max(before, 0), max(after, 0)
+        x = tosa.slice_axis(x, axis, maximum(-before, 0), x.shape[axis] + minimum(after, 0))
+        padding[axis] = maximum(before, 0), maximum(after, 0)
     if mode == "constant":
         return tosa.pad(x, padding, fill)
     check_choice("mode", mode, "edge", "reflect", "wrap")
