@@ -225,6 +225,22 @@ def test_constants_as_long_as_the_input_leave_its_length_free(nodes, compilation
     assert compilations() <= 1
 
 
+@pytest.mark.parametrize("axes", [([1], [0]), ([0], [1])], ids=["in order", "transposed"])
+def test_indexing_a_flattened_mask_leaves_its_sizes_free(axes, compilations):
+    """As the transformers library exports `mask[rows, columns]`."""
+    graph = """(float[n,t] x) => (y) {
+        shape = Shape(x)  n = Gather(shape, zero)  t = Gather(shape, one)
+        down = Range(zero, n, one)  rows = Unsqueeze(down, first)  starts = Mul(rows, t)
+        across = Range(zero, t, one)  columns = Unsqueeze(across, second)
+        positions = Add(columns, starts)  flat = Reshape(x, all)  y = Gather(flat, positions)
+    }"""
+    session = Session(onnx_model(graph, zero=0, one=1, all=[-1], first=axes[0], second=axes[1]))
+    for shape in (2, 7), (3, 5), (5, 31):
+        x = floats(*shape)
+        assert_same_bits(session.run({"x": x}).values(), [x if axes[0] == [1] else x.T])
+    assert compilations() <= (1 if axes[0] == [1] else 3)
+
+
 def test_a_strided_pool_stays_valid_when_a_later_layer_fixes_its_length():
     graph = """(float[n,2,h,w] x) => (pooled, y) {
         pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)

@@ -25,14 +25,30 @@ def progression(constant: Value) -> tuple[int, int] | None:
         return 0, 1
     if isinstance(x.op, Cast | Reshape) or _is_sure_to_pass(x):
         return progression(x.operands[0])
-    if x.op in (add, mul):
-        fits = (surely_equal(y.type.size, 1) or surely_same(y.shape, x.shape) for y in x.operands)
-        if all(fits) and (a := progression(x.operands[0])) and (b := progression(x.operands[1])):
-            if x.op == add:
-                return a[0] + b[0], a[1] + b[1]
-            if surely_equal(a[1] * b[1], 0):
-                return a[0] * b[0], a[0] * b[1] + a[1] * b[0]
+    if x.op not in (add, mul):
+        return None
+    left, right = x.operands
+    if not ((a := progression(left)) and (b := progression(right))):
+        return None
+    if all(surely_equal(y.type.size, 1) or surely_same(y.shape, x.shape) for y in x.operands):
+        if x.op == add:
+            return a[0] + b[0], a[1] + b[1]
+        if surely_equal(a[1] * b[1], 0):
+            return a[0] * b[0], a[0] * b[1] + a[1] * b[0]
+    elif x.op == add:  # `row * width + column`, as in the index of a flattened mask
+        for rows, down, columns, across in (left, a[1], right, b[1]), (right, b[1], left, a[1]):
+            if _lies_outside(rows, columns) and surely_equal(down, across * columns.type.size):
+                return a[0] + b[0], across
     return None
+
+
+def _lies_outside(outer: Value, inner: Value) -> bool:
+    """Whether, as the two broadcast, every axis of `outer` comes before every axis of `inner`."""
+    before, after = (
+        [axis for axis, size in enumerate(x.shape) if not surely_equal(size, 1)]
+        for x in (outer, inner)
+    )
+    return all(a < b for a in before for b in after)
 
 
 def first_and_last(constant: Value) -> Array | None:
