@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
@@ -71,17 +71,27 @@ def output_sizes(
     dimensions = free_dimensions(model, inputs, shapes)
     if not dimensions or any(info.shape is None for info in inputs):
         return None
-    for spacing in _HINT_STEP, 0:  # unlike sizes first, so that none is equated by chance
+    for lengths in _trial_lengths(sum(not is_batch(axes) for axes in dimensions.values())):
         trial = {info.name: list(info.shape or ()) for info in inputs}
-        for at, axes in enumerate(dimensions.values()):
+        for axes in dimensions.values():
+            length = 1 if is_batch(axes) else lengths.pop(0)
             for name, axis in axes:
-                trial[name][axis] = 1 if is_batch(axes) else _FIRST_HINT + spacing * at
+                trial[name][axis] = length
         if any(isinstance(size, str) for shape in trial.values() for size in shape):
             return None  # --shape has fixed it in another input only
         nominal = {name: tuple(map(int, shape)) for name, shape in trial.items()}
         with contextlib.suppress(SamebitsError):
             return _output_sizes(FreeSizes(model, constants, nominal, dimensions))
     return None
+
+
+def _trial_lengths(count: int) -> Iterator[list[int]]:
+    """Unlike ones first, so that none is equated by chance."""
+    unlike = [_FIRST_HINT + _HINT_STEP * at for at in range(count)]
+    yield unlike.copy()
+    yield [_FIRST_HINT] * count
+    for at in range(count) if 3 <= count <= 4 else ():  # a decoder's mask also covers its cache
+        yield [*unlike[:at], unlike[0] + unlike[1], *unlike[at:-1]]
 
 
 def _output_sizes(free: FreeSizes) -> OutputSizes:

@@ -322,7 +322,8 @@ def slice_axis(x: Value, axis: int, start: int, stop: int) -> Value:
 def pad(x: Value, padding: Iterable[Sequence[int]], fill: Value | float | None = None) -> Value:
     """`fill` is a stored value, and not a real one. By default it is the zero point, or 0."""
     pairs = tuple((as_size(before), as_size(after)) for before, after in padding)
-    if equal_shapes([n for pair in pairs for n in pair], (0, 0) * x.rank):
+    amounts = [n for pair in pairs for n in pair]
+    if len(pairs) == x.rank and all(n >= 0 for n in amounts) and same_shapes([sum(amounts)], [0]):
         return x
     if fill is None:
         fill = x.quantization.zero_point if x.quantization else 0

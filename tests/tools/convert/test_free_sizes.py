@@ -240,3 +240,18 @@ def test_inspect_gives_expressions_and_their_conditions():
             == y.shape
         )
     assert output_sizes(other, other.inputs, {}, {}).conditions == ["100 >= min(w, h)"]
+
+
+def test_inspect_follows_a_cache_and_padding_to_a_multiple():
+    graph = """(float[n,total] mask, float[n,past] cache, float[n,new] x) => (y, padded) {
+        joined = Concat<axis=1>(cache, x)  y = Add(joined, mask)
+        length = Shape<start=1>(x)  over = Mod(length, eight)  short = Sub(eight, over)
+        extra = Mod(short, eight)  pads = Concat<axis=0>(none, extra)  padded = Pad(x, pads)
+    }"""
+    model = Source(onnx_model(graph, eight=[8], none=[0, 0, 0])).model
+    sizes = output_sizes(model, model.inputs, {}, {})
+    for new, padded in (1, 8), (8, 8), (19, 24):
+        names = {"n": 2, "past": 5, "new": new, "total": 5 + new}
+        assert all(eval(condition, names) for condition in sizes.conditions)
+        found = [[eval(size, names) for size in shape] for shape in sizes.shapes.values()]
+        assert found == [[2, 5 + new], [2, padded]]
