@@ -46,6 +46,13 @@ OUR_CONTEXT = """int8_t features[490] = {0}, scores[12];
   samebits_instance *net;"""
 TFLITE_CONTEXT = """TfLiteModel *model = TfLiteModelCreateFromFile("kws.tflite");
   TfLiteInterpreterOptions *options = TfLiteInterpreterOptionsCreate();"""
+INSTANCE = """samebits_instance *net;
+  if (samebits_create(samebits_model_named("{name}"), NULL, &net)) return 1;"""
+# By a word of the C example: the model that it needs, its options, and the variables that it uses.
+OTHER_MODELS = {
+    "samebits_resize": ("minilm", ["--shape", "input_ids=1x1..512"], "const int length = 7;"),
+    "detections": ("finder", [], "float detections[300][6];"),
+}
 CMAKE_PROJECT = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app app.c)\n"
 FETCH = """import { readFileSync } from "node:fs";
 globalThis.fetch = async (name) => new Response(readFileSync(name));
@@ -60,10 +67,10 @@ def execute(*command):
     return done.stdout
 
 
-def library(name, *options):
-    if not Path(name).exists():
-        assert samebits("compile", "kws.tflite", "-o", name, *options).status == 0
-    return Path(name).absolute()
+def library(folder, *options, model="kws.tflite"):
+    if not Path(folder).exists():
+        assert samebits("compile", model, "-o", folder, *options).status == 0
+    return Path(folder).absolute()
 
 
 @functools.cache
@@ -88,14 +95,19 @@ def run_command(line, shown=""):
 def run_c(code):
     on_gpu = "gpu" in code.lower()
     includes = re.findall("^#include.*", code, re.M) + ['#include "samebits_gpu.h"'] * on_gpu
-    context = TFLITE_CONTEXT if "TfLite" in code else OUR_CONTEXT
+    if word := next((word for word in OTHER_MODELS if word in code), None):
+        name, options, variables = OTHER_MODELS[word]
+        context = variables + INSTANCE.format(name=name)
+        built = library(name, "--isa", "generic", *options, model=f"{name}.onnx")
+    else:
+        name, context = "kws", TFLITE_CONTEXT if "TfLite" in code else OUR_CONTEXT
+        built = library("for-c", "--isa", "generic", *["--gpu"] * on_gpu)
     Path("app.c").write_text(
         C_PROGRAM.format(
             includes="\n".join(includes), context=context, statements=re.sub("#include.*", "", code)
         )
     )
-    built = library("for-c", "--isa", "generic", *["--gpu"] * on_gpu)
-    links = built / "lib/libkws.a", "-lm", "-ldl", "-lpthread"
+    links = built / f"lib/lib{name}.a", "-lm", "-ldl", "-lpthread"
     execute("cc", f"-I{built}/include", "app.c", *links, "-o", "app")
     assert not execute("./app") or "printf" in code  # the others print only their errors
 

@@ -156,7 +156,9 @@ def test_a_model_runs_whatever_disk_the_cache_is_on(mount, tmp_path):
     command = [*mounted, sys.executable, "-m", "samebits", "run", path, "--shape", "x=20000"]
     environment = os.environ | {"SAMEBITS_CACHE": str(disk)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "cannot use the cache" in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    usable = mount == "noexec"  # since code is loaded from a copy
+    assert ("cannot use the cache" not in done.stderr) == usable, done.stderr
 
 
 def test_so_does_one_whose_compiled_files_are_damaged(root):

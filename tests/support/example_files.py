@@ -17,6 +17,12 @@ VOICE = """(float[1,N] input, float[2,B,128] state, int64 sr)
     voice = ReduceMean(input)  rate = Cast<to = 1>(sr)  next = Div(state, rate) }"""
 DETECTOR = """(float[1,2,8,8] features) => (float[1,2,2,2] pooled) {
     [pool] pooled = MaxRoiPool<pooled_shape = [2, 2]>(features, regions) }"""
+EMBEDDER = """(int64[B,N] input_ids, int64[B,N] attention_mask, int64[B,N] token_type_ids)
+    => (float[B,N,4] hidden) {
+    kept = Mul(input_ids, attention_mask)  rows = Add(kept, token_type_ids)
+    hidden = Gather(table, rows) }"""
+FINDER = """(float[300,6] boxes, bool[300] sure) => (float[N,6] found) {
+    found = Compress<axis = 0>(boxes, sure) }"""
 
 
 def write_example_files(folder):
@@ -39,6 +45,8 @@ def write_example_files(folder):
         "dtln.tflite": tflite_model(op("RNN", [*operands, state], cleaned)),
         "vad.onnx": onnx_model(VOICE),
         "detector.onnx": onnx_model(DETECTOR, regions=np.float32([[0, 1, 1, 6, 6]])),
+        "minilm.onnx": onnx_model(EMBEDDER, table=floats(10, 4)),
+        "finder.onnx": onnx_model(FINDER),
         "labels.txt": "\n".join(CLASSES).encode(),
     }
     for name, content in files.items():
