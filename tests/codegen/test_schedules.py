@@ -5,8 +5,9 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.isa import AVX2, AVX512_VNNI
-from samebits.codegen.cpu.microkernels import choose_microkernel
+from samebits.codegen.cpu.dense import choose_tile
+from samebits.codegen.cpu.isa import AVX2, AVX512, AVX512_VNNI
+from samebits.codegen.cpu.microkernels import FLOATS, choose_microkernel
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.program import build_program
@@ -77,3 +78,8 @@ def test_winograds_form_is_refused_once_a_scaled_sum_could_overflow(channels, fi
     y = tosa.Conv()(x, constant(weights), constant([0], DType.INT32))
     assert takes_winograds_form(y) == fits
     run_everywhere(Graph.of([x], [y]), [np.full(x.shape, -128, np.int8)], [isas.runnable("avx2")])
+
+
+@pytest.mark.parametrize("rows", [37, 58])
+def test_weights_beyond_the_first_cache_are_not_read_again_for_every_two_rows(rows):
+    assert choose_tile(AVX512, FLOATS, rows, channels=1536, depth=576).rows >= 4

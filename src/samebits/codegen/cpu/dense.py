@@ -34,6 +34,8 @@ _CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
 _FEW_ROWS = 4
+_L1_BYTES = 32 << 10
+_L2_RATE = 32  # bytes in a cycle
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -60,7 +62,9 @@ def choose_tile(
     def tile(rows: int, vectors: int) -> TileShape:
         def block(n: int) -> float:
             widening = n / 4 if ukernel.weight_type.size < ukernel.input_type.size else 0
-            cycles = max(rows * n / 2 + widening, (rows + n) / 2, _LATENCY) + (rows + n) / 16
+            step = n * isa.lanes * 4  # bytes of weights, which each tile of rows reads again
+            fetch = step / _L2_RATE if rows < row_count and depth * step > _L1_BYTES else 0
+            cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY) + (rows + n) / 16
             ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
             epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
             return depth * cycles + epilogue + 10 if n else 0
