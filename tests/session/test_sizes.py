@@ -241,6 +241,30 @@ def test_indexing_a_flattened_mask_leaves_its_sizes_free(axes, compilations):
     assert compilations() <= (1 if axes[0] == [1] else 3)
 
 
+@pytest.mark.parametrize(
+    ("mode", "transformation", "scale"),
+    [
+        ("linear", "align_corners", 3),
+        ("linear", "half_pixel", 0.5),
+        ("linear", "pytorch_half_pixel", None),
+        ("linear", "asymmetric", 1.5),
+        ("nearest", "asymmetric", None),
+    ],
+)
+def test_resizing_a_sequence_leaves_its_length_free(mode, transformation, scale, compilations):
+    graph = f"""(float[2,3,t] x) => (y) {{
+        shape = Shape(x)  sizes = Add(shape, more)
+        y = Resize<mode="{mode}", coordinate_transformation_mode="{transformation}",
+                   nearest_mode="floor">(x, "", {"scales" if scale else '"", sizes'})
+    }}"""
+    session = Session(model := onnx_model(graph, more=[0, 0, 5], scales=np.float32([1, 1, scale])))
+    for length in (13, 6, 7, 20, 97, 1000, 4099):
+        x = floats(2, 3, length)
+        x[0, 0, ::5], x[0, 1, ::3] = np.inf, -0.0  # these show a tap whose weight is 0
+        check(session, model, x=x)
+    assert compilations() <= 1
+
+
 def test_a_strided_pool_stays_valid_when_a_later_layer_fixes_its_length():
     graph = """(float[n,2,h,w] x) => (pooled, y) {
         pooled = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)

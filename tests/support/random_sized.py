@@ -156,7 +156,7 @@ class RandomSized(Builder):
         return self.add("Pad", x, pads, mode=self.pick("constant edge reflect wrap")), channels
 
     def resize(self, x, channels):
-        scales = np.float32([1, 1, *self.picks([1, 2, 2])])
+        scales = np.float32([1, 1, *self.picks([1, 2, 1.5])])
         if self.pick([0, 1]):
             return self.add("Resize", x, "", scales, mode="nearest"), channels
         options = {"coordinate_transformation_mode": self.pick("half_pixel align_corners")}

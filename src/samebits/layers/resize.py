@@ -25,14 +25,14 @@ from samebits.numerics.rounding import round_away
 Taps = tuple[Array, Array, Array]
 """For each output position: the inputs before and after it, and the weight of the second."""
 
-_EXACT_POSITIONS = 2**22  # up to this many outputs, float32 holds the middle of each pixel
+EXACT_POSITIONS = 2**22  # up to this many outputs, float32 holds the middle of each pixel
 _EXACT_ODD_SIZE = 2000  # up to this `n`, float32 never rounds `i * n / (2n - 1)` past an integer
 
 
 def doubles(size: int, resized: int) -> bool:
     """Whether an axis grows by a power of two, or stays, so that no position in it is rounded."""
     times = hint(resized) // hint(size)
-    return times.bit_count() == 1 and resized == size * times and resized <= _EXACT_POSITIONS
+    return times.bit_count() == 1 and resized == size * times and resized <= EXACT_POSITIONS
 
 
 def nearly_doubles(size: int, resized: int) -> bool:
@@ -141,7 +141,7 @@ class ImageResize(Layer):
     def _blend_floats(self, x: Value) -> Value:
         for axis in (2, 1):
             size, resized = x.shape[axis], self.size[axis - 1]
-            if varies(size, resized) and maximum(size, resized) <= _EXACT_POSITIONS:
+            if varies(size, resized) and maximum(size, resized) <= EXACT_POSITIONS:
                 x = x if surely_equal(size, resized) else self._blend_any_size(x, axis)
             else:
                 x = _blend(x, axis, _taps(self._centres(x, axis), size, 1), 1)

@@ -16,9 +16,9 @@ from samebits.formats.ops import arrays
 from samebits.formats.ops.arithmetic import add, mul
 from samebits.formats.ops.operands import constant_value
 from samebits.ir import Array, DType, Shape, Value, constant
-from samebits.ir.sizes import hint
+from samebits.ir.sizes import hint, maximum, minimum, varies
 from samebits.layers.arranging import along, as_rows, repeated, take
-from samebits.layers.resize import doubles, nearly_doubles
+from samebits.layers.resize import EXACT_POSITIONS, doubles, nearly_doubles
 
 F32 = np.float32
 EXACT_IN_F32 = 2**24  # and so are all whole numbers below it
@@ -37,6 +37,7 @@ _REPEATING = set(
         ("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")
     )
 )
+_VARYING = "asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"
 # The `align_corners` and `half_pixel_centers` of the layer, for each transformation that it has.
 _FLAGS = {"asymmetric": (False, False), "half_pixel": (False, True), "align_corners": (True, False)}
 
@@ -76,6 +77,8 @@ class ResizedAxis:
         above, below = self.given_scale.as_integer_ratio()
         if self.resized * below == self.size * above and self.resized <= EXACT_IN_F32:
             return True
+        if self.size * above < EXACT_IN_F32:  # then unequal ratios differ by over half an ulp
+            return False
         return bool(self.given_scale == F32(self.resized) / F32(self.size))
 
     def symmetric_centres(self) -> Array:
@@ -106,6 +109,22 @@ class ResizedAxis:
         points = options[transformation]
         require(np.all(abs(points) < 2**31), "the region must be finite")
         return np.asarray(points, np.float64)
+
+    def varying_points(self, transformation: str) -> Value:
+        """`points` as a formula, for two or more outputs and one of `_VARYING`."""
+        real = DType.FLOAT32
+        at = tosa.arange(self.resized, real)
+        if transformation == "align_corners":
+            return tosa.divide(tosa.mul(at, self.size - 1), self.resized - 1)
+        scale = self.given_scale or tosa.divide(tosa.sized(self.resized, real), self.size)
+        if transformation == "asymmetric":
+            return tosa.divide(at, scale)
+        return tosa.sub(tosa.divide(tosa.add(at, 0.5), scale), 0.5)
+
+    def picked(self, x: Value, positions: Value) -> Value:
+        """The elements at some whole floats, or at the nearest edge."""
+        inside = tosa.minimum(tosa.maximum(positions, 0), self.size - 1)
+        return take(x, self.index, tosa.cast(inside, DType.INT32))
 
 
 def _cubic_weight(a: float, distance: Array) -> Array:
@@ -217,6 +236,52 @@ def _repeats(axis: ResizedAxis, rule: tuple[str, str], is_image: bool) -> bool:
     return resized == size * axis.times and resized < EXACT_IN_F32 // 2 and axis.is_stretched
 
 
+def _is_irregular(axis: ResizedAxis, transformation: str) -> bool:
+    """Whether, for fixed sizes, each tap would be a GATHER and not a copy or a repetition."""
+    size, resized = axis.size, axis.resized
+    if transformation not in _VARYING or minimum(size, resized) < 2:
+        return False
+    if maximum(size, resized) > EXACT_POSITIONS:
+        return False
+    return resized % size != 0 if transformation == "asymmetric" else resized != size
+
+
+def _blends(axis: ResizedAxis, transformation: str) -> bool:
+    """Whether some output surely lies between two inputs, so that both taps are used."""
+    if transformation == "align_corners" or axis.given_scale is None:
+        return axis.size < axis.resized
+    second = F32(1) / axis.given_scale
+    return bool((second if transformation == "asymmetric" else second / 2 - F32(0.5)) % 1)
+
+
+def _at_any_size(
+    x: Value, axes: list[ResizedAxis], transformation: str, kernel: Interpolation
+) -> Value | None:
+    """The nodes that `_nearest` or `_interpolated` would make, with formulas for their tables."""
+    if not any(varies(axis.size, axis.resized) for axis in axes):
+        return None
+    if kernel.mode == "nearest":
+        is_simple = (transformation, kernel.nearest_rounding) == _FLOOR and not _layout(x, axes)
+    else:
+        is_plain = kernel.mode == "linear" and not (kernel.antialias or kernel.exclude_outside)
+        is_simple = is_plain and x.dtype is DType.FLOAT32
+        is_simple = is_simple and all(_blends(axis, transformation) for axis in axes)
+    if not (is_simple and all(_is_irregular(axis, transformation) for axis in axes)):
+        return None
+    for axis in sorted(axes, key=lambda axis: -axis.index):
+        before = tosa.floor(points := axis.varying_points(transformation))
+        if kernel.mode == "nearest":
+            x = axis.picked(x, before)
+            continue
+        after, shape = (
+            tosa.add(before, 1),
+            arrays.with_size((1,) * x.rank, axis.index, axis.resized),
+        )
+        taps = (before, tosa.sub(after, points)), (after, tosa.sub(points, before))
+        x = add(*(mul(axis.picked(x, at), tosa.reshape(weight, shape)) for at, weight in taps))
+    return x
+
+
 def resize(
     x: Value, axes: list[ResizedAxis], transformation: str, kernel: Interpolation, fill: float = 0
 ) -> Value:
@@ -241,6 +306,8 @@ def resize(
         smooths = kernel.antialias and any(axis.scale < 1 for axis in axes)
         if not smooths and (layer := _bilinear_layer(x, axes, transformation, perm)):
             return _through(layer, x, perm)
+    if y := _at_any_size(x, axes, transformation, kernel):
+        return y
 
     points = {axis.index: axis.points(transformation) for axis in axes}
     if kernel.mode == "nearest":
