@@ -227,6 +227,17 @@ def test_a_command_runs_them_or_says_what_does(line, status, tmp_path, monkeypat
     assert ("needs stages" in done.stderr) == bool(status)
 
 
+def test_diff_compares_the_outputs(tmp_path):
+    for name in ("Neg", "Abs"):
+        model = model_of(f"{PICKED} y = {name}(picked)", "float[100] x")  # too large to freeze
+        (tmp_path / f"{name}.onnx").write_bytes(model)
+    ours = f"{tmp_path}/Neg.onnx@reference"
+    same = samebits("diff", ours, "@onnxruntime")
+    assert same.status == 0 and "IDENTICAL" in same.stdout and "needs stages" in same.stdout
+    other = samebits("diff", tmp_path / "Abs.onnx", ours)
+    assert other.status == 1 and "DIVERGED" in other.stdout
+
+
 def test_a_count_in_a_loop_is_refused():
     nodes = f"""y = Loop(i1, , zero) <body = g (int64 i, bool c, float t) => (bool d, float u) {{
         d = Identity(c) {PICKED} u = ReduceSum<keepdims=0>(picked) }}>"""

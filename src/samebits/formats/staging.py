@@ -11,8 +11,8 @@ from samebits.errors import UnsupportedError
 from samebits.ir import Array, TensorInfo
 
 ONLY_SESSIONS = (
-    "A size that the data decides needs stages, which `run`, `bench`, `eval`, `compile` and "
-    "`samebits.Session` have. For anything else, export the model up to these nodes."
+    "A size that the data decides needs stages, so this model has no single graph. "
+    "To convert, quantise or check it, or to compare its layers, export it up to these nodes."
 )
 _staged = ContextVar("staged", default=False)
 _COUNT = "\0count "  # no format has this character in a name

@@ -13,6 +13,7 @@ import numpy as np
 
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.formats.interface import ModelInterface
+from samebits.formats.refusals import NeedsSessionError
 from samebits.ir import Array, Graph, Node, State, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
@@ -34,6 +35,7 @@ from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps.files import TENSOR_SUFFIXES, Dump
 from samebits.tools.diagnose.capture.dumps.forms import Precision
 from samebits.tools.diagnose.capture.dumps.reading import read_dump
+from samebits.tools.diagnose.capture.staged import in_stages
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.file_tensors import as_value, labelled
 from samebits.tools.diagnose.graph.network import EditableNetwork
@@ -197,7 +199,7 @@ class Trace:
 class ModelRun:
     """A model, read for the shapes of `feed`, and what running it gave.
 
-    If only an outside runtime can read the file, `network` is None and `read_error` says why.
+    If samebits cannot read the file as one graph, `network` is None and `read_error` says why.
     The `frozen` inputs count as constants. `like` is a side with the same file, to share its graph.
     """
 
@@ -207,6 +209,7 @@ class ModelRun:
         self.spec, self.frozen = spec, tuple(name for name in frozen if name in feed)
         self.network: EditableNetwork | None = None
         self.read_error: str | None = None
+        self.has_stages = False
         self.outputs: list[dict[str, Array]] = []
         self.traces: list[Trace] = []
         self.failure: RunFailure | None = None
@@ -218,14 +221,21 @@ class ModelRun:
         profile = replace(spec.profile, lstm_sum="wide")
         if like is not None:
             self.network = like.network and like.network.with_profile(profile)
-            self.read_error = like.read_error
-            return
+            self.read_error, self.has_stages = like.read_error, like.has_stages
+        else:
+            self._read(feed, profile)
+        if self.has_stages and spec.runner:
+            self.spec = replace(spec, runner=in_stages(spec.runner))
+
+    def _read(self, feed: Feed, profile: Profile) -> None:
+        spec = self.spec
         try:
             graph = spec.read(feed, self.frozen)
             graph = normal_form(graph) if spec.in_normal_form else graph
             self.network = EditableNetwork(graph, profile, spec.source.model)
         except (UnsupportedError, InvalidModelError) as error:
-            if spec.runner is None or spec.runner.package is None:
+            self.has_stages = isinstance(error, NeedsSessionError)
+            if spec.runner is None or not (spec.runner.package or self.has_stages):
                 raise
             self.read_error = str(error)
 
