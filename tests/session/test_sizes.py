@@ -279,6 +279,20 @@ def test_a_strided_pool_stays_valid_when_a_later_layer_fixes_its_length():
     check(Session(model), model, x=floats(2, 2, 6, 7))
 
 
+def test_a_pool_with_one_window_that_starts_in_the_padding_leaves_the_image_free(compilations):
+    model = onnx_model(
+        """(float[1,2,h,w] x) => (float[1,2,?] y) {
+        p = AveragePool<kernel_shape=[2,3], strides=[3,1], pads=[1,1,1,1], ceil_mode=1>(x)
+        y = Squeeze(p, rows)
+    }""",
+        rows=[2],
+    )
+    session = Session(model)
+    for width in (5, 9, 14):
+        check(session, model, x=floats(1, 2, 2, width))
+    assert compilations() <= 1
+
+
 def test_large_shared_weights_are_mapped_and_outlive_the_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
     monkeypatch.setattr("samebits.backends.weights._READ_SHARED_BYTES", 0)

@@ -98,11 +98,11 @@ class Window:
     def trimmed(self, sizes: Sequence[int], kernel: Sequence[int]) -> tuple[Window, Shape]:
         """An undilated window and its kernel, without the taps that read only padding."""
         padding, taps = [], []
-        for axis, (moves, _) in enumerate(self._moves(sizes, kernel)):
+        for axis, (moves, leftover) in enumerate(self._moves(sizes, kernel)):
             before, after = self.padding[axis]
             early = maximum(before - moves * self.stride[axis], 0)
             late = maximum(kernel[axis] - before - sizes[axis], 0)
-            early, late = (0, 0) if varies(moves, early, late) else (early, late)
+            early, late = (0, 0) if varies(moves, leftover, early, late) else (early, late)
             padding.append((before - early, after - late))
             taps.append(kernel[axis] - early - late)
         return replace(self, padding=tuple(padding)), tuple(taps)
