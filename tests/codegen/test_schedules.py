@@ -16,7 +16,7 @@ from samebits.tools.compile.platforms import platform_named
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
 from tests.tools.compile import table
-from tests.tools.compile.machines import MACHINES
+from tests.tools.compile.machines import usual_machines
 from tests.tools.compile.samples import Sample
 
 
@@ -31,7 +31,7 @@ def test_same_bits(name, isa):
 @pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
 @pytest.mark.parametrize("name", schedules.NAMES)
 def test_same_bits_on_emulated_processors(name, target):
-    machines = [machine for machine in MACHINES.values() if machine.target == target]
+    machines = usual_machines(target)
     if missing := machines[0].missing:
         pytest.skip(f"{missing} is not installed")
     case = schedules.Case(name)

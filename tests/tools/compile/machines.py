@@ -90,6 +90,10 @@ MACHINES = {
 USUAL = [name for name, machine in MACHINES.items() if name != "wine" and not machine.compiler]
 
 
+def usual_machines(target):
+    return [MACHINES[name] for name in USUAL if MACHINES[name].target == target]
+
+
 def sharing_a_library(machines):
     """The machines in lists, each of which needs one build."""
     lists = {}

@@ -6,7 +6,7 @@ from samebits.ir import DType
 from samebits.tools.compile.platforms import platform_named
 from tests.support.checks import assert_same_bits
 from tests.tools.compile import samples, table
-from tests.tools.compile.machines import MACHINES, USUAL
+from tests.tools.compile.machines import usual_machines
 
 DTYPES = DType.INT8, DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT8, DType.FLOAT16
 
@@ -15,7 +15,7 @@ DTYPES = DType.INT8, DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT8, DType.F
 @pytest.mark.parametrize("first_seed", range(0, 48, 6))
 @pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
 def test_random_layers(target, first_seed):
-    machines = [MACHINES[name] for name in USUAL if MACHINES[name].target == target]
+    machines = usual_machines(target)
     if missing := machines[0].missing:
         pytest.skip(f"{missing} is not installed")
     group = [samples.random_layers(*case, chains=2) for case in enumerate(DTYPES, first_seed)]
