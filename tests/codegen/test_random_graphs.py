@@ -1,10 +1,12 @@
 """Compiled code gives the reference's bytes, whatever the instruction set and thread count."""
 
+import numpy as np
 import pytest
 
+from samebits import tosa
 from samebits.codegen.cpu import target
 from samebits.codegen.program import build_program
-from samebits.ir import DType
+from samebits.ir import DType, Graph, TensorType, Value, constant
 from tests.support import isas
 from tests.support.checks import run_everywhere
 from tests.support.random_graphs import RandomGraph
@@ -33,3 +35,18 @@ def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, monkeypatch):
         for s in build_program(case.graph, target.CpuTarget(runnable)).launches
     )
     run_everywhere(case.graph, case.inputs, [runnable], threads=(1, 3))
+
+
+@pytest.mark.parametrize(
+    "counts", [[12], pytest.param(range(1, 34), marks=pytest.mark.slow)], ids=["12", "all"]
+)
+def test_depthwise_channels_that_fill_part_of_a_vector(counts):
+    """Loads of 12 bytes can crash clang: see `SB_LOAD`."""
+    rng, window = np.random.default_rng(0), tosa.Window(padding=((1, 1), (1, 1)))
+    for channels in counts:
+        data = [rng.integers(-128, 128, (1, 3, width, channels), np.int8) for width in (4, 7)]
+        xs = [Value(TensorType(DType.INT8, x.shape)) for x in data]
+        weights = constant(rng.integers(-128, 128, (3, 3, channels, 1), np.int8))
+        bias = constant([0], DType.INT32)
+        ys = [tosa.DepthwiseConv(window, -110)(x, weights, bias) for x in xs]
+        run_everywhere(Graph.of(xs, ys), data, [isas.runnable("avx512vnni")])

@@ -17,9 +17,22 @@
 #define SB_INLINE SB_KEEP_DENORMALS static inline __attribute__((always_inline, unused))
 #define SB_ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define SB_COPY __builtin_memcpy
+#if defined(__clang__) && defined(__AVX512F__)
+/* Clang 22 can crash selecting AVX-512 shuffles of a load of three words, so hide that it is one. */
+static inline __attribute__((always_inline, unused)) void sb_load_12(void *to, const void *from) {
+  int __attribute__((vector_size(16))) words = {0};
+  SB_COPY(&words, from, 12);
+  __asm__("" : "+v"(words));
+  SB_COPY(to, &words, 16);
+}
+#define SB_LOAD(type, name, from, bytes) \
+  type name = {0};                       \
+  (bytes) == 12 && sizeof name == 16 ? sb_load_12(&name, from) : (void)SB_COPY(&name, from, bytes)
+#else
 #define SB_LOAD(type, name, from, bytes) \
   type name = {0};                       \
   SB_COPY(&name, from, bytes)
+#endif
 
 #if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
