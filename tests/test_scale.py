@@ -12,7 +12,7 @@ import pytest
 import samebits
 from benchmarks import model_size
 from samebits import Session
-from samebits.backends import entry, native
+from samebits.backends import native, weights
 from samebits.codegen import memory
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
@@ -95,7 +95,7 @@ def test_nothing_recurses_along_the_graph(suffix, tmp_path):
 def test_external_weights_are_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(model_size, "WIDTH", 1024)
     monkeypatch.setattr(memory, "_HELD_BYTES", 1 << 20)
-    monkeypatch.setattr(entry, "_READ_BYTES", 1 << 20)
+    monkeypatch.setattr(weights, "_READ_BYTES", 1 << 20)
     model_size.write_large_model(path := tmp_path / "large.onnx", layers=8)
     inputs, outputs = {"x0": np.ones((1, 1024), "f4")}, []
     lowered(path), native.runtime_library()  # which import what is needed
