@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -252,6 +252,19 @@ def equal_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
     if all(hint(x) == hint(y) for x, y in zip(a, b)):
         return all(x == y for x, y in zip(a, b))
     return sum(abs(x - y) for x, y in zip(a, b)) == 0
+
+
+def with_sizes(
+    shapes: Mapping[str, Sequence[int]],
+    groups: Iterable[Iterable[tuple[str, int]]],
+    sizes: Iterable[int],
+) -> dict[str, tuple[int, ...]]:
+    """`shapes`, with one of `sizes` at all the (name, axis) pairs of each group."""
+    changed = {name: list(shape) for name, shape in shapes.items()}
+    for axes, size in zip(groups, sizes):
+        for name, axis in axes:
+            changed[name][axis] = size
+    return {name: tuple(shape) for name, shape in changed.items()}
 
 
 def _extreme(op: Operation, a: int, b: int) -> int:

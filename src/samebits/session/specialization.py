@@ -10,7 +10,7 @@ import numpy as np
 from samebits.backends.executable import Recipe
 from samebits.formats.interface import ModelInterface
 from samebits.ir import Array, DType, Shape, TensorInfo
-from samebits.ir.sizes import symbol
+from samebits.ir.sizes import symbol, with_sizes
 from samebits.ir.symbols import Symbols
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
@@ -63,11 +63,7 @@ class Specialization:
                 self._axes.setdefault(key, []).append((info.name, axis))
 
     def _shapes_with(self, sizes: Iterable[int]) -> dict[str, Shape]:
-        shapes = {name: list(shape) for name, shape in self.shapes.items()}
-        for axes, size in zip(self._axes.values(), sizes):
-            for name, axis in axes:
-                shapes[name][axis] = size
-        return {name: tuple(shape) for name, shape in shapes.items()}
+        return with_sizes(self.shapes, self._axes.values(), sizes)
 
     def _axis_symbol(self, symbols: Symbols, name: str, axis: int, size: int) -> int:
         is_count = (name, axis) in self._counts

@@ -15,7 +15,7 @@ from samebits.formats.writing.sizes import Axis, Conditions, FreeShapes, shape_a
 from samebits.inputs.checking import by_input_name
 from samebits.ir import Array, Graph, Shape, TensorInfo, Value
 from samebits.ir.polynomials import Polynomial
-from samebits.ir.sizes import structure, symbol, varies
+from samebits.ir.sizes import structure, symbol, varies, with_sizes
 from samebits.ir.symbols import Symbols
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.tools.convert.interface import TO_NHWC, InterfaceChange
@@ -75,11 +75,7 @@ class FreeSizes:
         self.conditions = Conditions(self.symbols, ())
 
     def shapes_at(self, point: Sequence[int]) -> dict[str, Shape]:
-        shapes = {name: list(shape) for name, shape in self._nominal.items()}
-        for axes, size in zip(self._dimensions.values(), point):
-            for name, axis in axes:
-                shapes[name][axis] = size
-        return {name: tuple(shape) for name, shape in shapes.items()}
+        return with_sizes(self._nominal, self._dimensions.values(), point)
 
     def read(self) -> Graph:
         return self._model.read(self.shapes, self._constants)
