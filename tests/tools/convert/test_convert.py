@@ -251,7 +251,7 @@ def test_for_micro_refuses_by_source_node(out):
     ("options", "advice"),
     [
         (["-o", "model.pt"], ".tflite"),
-        (["--io-layout", "nchw"], "Use nhwc"),
+        (["--io-layout", "hwc"], "Use nhwc or nchw"),
         (["--io-type", "int8"], "Quantise it first"),
         (["--for", "npu"], "Use micro"),
         (["--numerics", "micro"], "Leave --numerics out"),

@@ -12,7 +12,6 @@ from samebits.cli.options import (
     Floats,
     ForRuntime,
     InputOptions,
-    IoLayout,
     IoType,
     Json,
     ModelPath,
@@ -32,13 +31,19 @@ def convert(
     model: ModelPath,
     output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .mlir file.")],
     inputs: InputOptions,
-    io_layout: IoLayout = None,
+    io_layout: Annotated[
+        str | None,
+        Option(metavar="nhwc|nchw", help="Put the channels of inputs and outputs last, or first."),
+    ] = None,
     io_type: IoType = None,
     target: ForRuntime = None,
     numerics: Annotated[
         str | None, Option(help="The arithmetic that a TOSA file spells out.")
     ] = None,
     floats: Floats = None,
+    signature: Annotated[
+        str | None, Option(metavar="KEY", help="Convert only this TFLite signature.")
+    ] = None,
     keep_failed: Annotated[
         bool, Option("--keep-failed", help="Write the file even if verification fails.")
     ] = False,
@@ -47,7 +52,8 @@ def convert(
     """Convert a model, and verify the result in a real runtime."""
     source = Source(model, numerics, floats)
     check_not_an_input(output, inputs.files)
-    arrays = inputs.arrays(source.model) if inputs.input else None
+    chosen = source.for_signature(signature).model
+    arrays = inputs.arrays(chosen) if inputs.input else None
     if arrays is None:
         display.note("No --input was given, so this verifies on seeded random data.")
     try:
@@ -57,11 +63,12 @@ def convert(
                 output,
                 inputs=arrays,
                 shapes=inputs.shapes,
-                constants=inputs.constants(source.model),
+                constants=inputs.constants(chosen),
                 io_layout=io_layout,
                 io_type=io_type,
                 target=target,
                 numerics=numerics,
+                signature=signature,
                 keep_failed=keep_failed,
             )
     except samebits.VerificationError as failure:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from samebits.errors import InputError, support
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.formats.model import Model
 from samebits.formats.ops.random import without_randomness
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import TensorInfo
@@ -21,7 +22,7 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.passes.approximations import Approximation, recording
 from samebits.tools.convert.exporting import Exporter, ExportRequest, ExportResult
 from samebits.tools.convert.free_sizes import FreeSizes, keeping_sizes_free
-from samebits.tools.convert.interface import change_interface
+from samebits.tools.convert.interface import LAYOUTS, change_interface
 from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
 
@@ -29,11 +30,40 @@ log = logging.getLogger("samebits")
 
 _Converted = tuple[ExportResult, Collection[Approximation]]
 
-# The `Exporter` for each suffix, which is imported on first use.
-_EXPORTERS = {
-    ".tflite": "samebits.tools.convert.tflite:export",
-    ".tosa": "samebits.tools.convert.tosa:export_tosa",
-    ".mlir": "samebits.tools.convert.tosa:export_mlir",
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What the driver must know about a format that it writes.
+
+    Attributes:
+        exporter: the name of its `Exporter`, which is imported on first use.
+        targets: the values that `--for` may have.
+        spells_numerics: whether the file decides its own rounding, and not its runtime.
+    """
+
+    title: str
+    exporter: str
+    targets: tuple[str, ...] = ()
+    has_free_sizes: bool = False
+    has_signatures: bool = False
+    spells_numerics: bool = False
+
+    def check_options(self, target: str | None, numerics: str | None) -> None:
+        if target and not self.targets:
+            raise InputError(f"--for is about TFLite files. Leave it out for {self.title}.")
+        check_choice("--for", target, *self.targets)
+        if numerics and not self.spells_numerics:
+            raise InputError(
+                f"in {self.title}, arithmetic is up to the runtime. Leave --numerics out."
+            )
+
+
+OUTPUT_FORMATS = {
+    ".tflite": OutputFormat(
+        "TFLite", "tflite:export", targets=("micro",), has_free_sizes=True, has_signatures=True
+    ),
+    ".tosa": OutputFormat("TOSA", "tosa:export_tosa", spells_numerics=True),
+    ".mlir": OutputFormat("TOSA", "tosa:export_mlir", spells_numerics=True),
 }
 
 
@@ -51,6 +81,7 @@ def convert(
     target: str | None = None,
     numerics: str | None = None,
     floats: str | None = None,
+    signature: str | None = None,
     keep_failed: bool = False,
 ) -> ConversionReport:
     """Convert `model` to the format that the suffix of `output` names, and verify the result.
@@ -61,27 +92,32 @@ def convert(
         inputs: what to verify on, as the source takes it. By default, seeded random data.
         shapes: fixed sizes for symbolic dimensions, which otherwise stay free if they can.
         constants: values for inputs, which then stop being inputs.
-        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
+        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last, and "nchw" does the
+            opposite.
         io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
         target: "micro" refuses whatever TFLite Micro cannot run, and verifies there too.
         numerics: the profile to spell out in a TOSA file.
         floats: the contract under which constants fold, and samebits' own back ends verify.
+        signature: the only TFLite signature to convert.
         keep_failed: write the file even if verification fails.
 
     Raises:
         VerificationError: if the result does not agree with the source. It holds the report.
     """
     path = Path(output)
-    export: Exporter = pkgutil.resolve_name(_EXPORTERS[checked_suffix(path, _EXPORTERS)])
-    check_choice("--io-layout", io_layout, "nhwc")
+    format = OUTPUT_FORMATS[checked_suffix(path, OUTPUT_FORMATS)]
+    export: Exporter = pkgutil.resolve_name(f"{__package__}.{format.exporter}")
+    check_choice("--io-layout", io_layout, *LAYOUTS)
     check_choice("--io-type", io_type, "int8")
-    if numerics and path.suffix.lower() == ".tflite":
-        raise InputError("a TFLite file's arithmetic is up to its runtime. Leave --numerics out.")
+    format.check_options(target, numerics)
     source = model if isinstance(model, Source) else Source(model, numerics, floats)
     check_not_an_input(path, source.files)
+    left_out = [] if signature or format.has_signatures else _left_out(source.model, format)
+    if signature or left_out:  # a variable that another signature assigns must stay one
+        source = source.for_signature(signature, shares_variables=True)
     samples = Samples(source.model, inputs, shapes or {}, constants or {})
 
-    changes = io_layout is not None, io_type is not None
+    changes = io_layout, io_type is not None
 
     def verified(request: ExportRequest) -> ExportResult:
         exported = export(request)
@@ -102,11 +138,11 @@ def convert(
         graph, interface = change_interface(original, *changes)
         request = ExportRequest(source, graph, interface, samples.arrays(original), target)
         found, notices = None, samples.notices_if_fixed
-        if path.suffix.lower() == ".tflite" and target is None and not original.states:
+        if format.has_free_sizes and target is None and not original.states:
             sizes = samples.constants, samples.shapes, samples.free_dimensions
             found, notices = keeping_sizes_free(source.model, *sizes, with_free_sizes)
         exported, approximations = found or (verified(request), approximations)
-    notices += [*graph.notices, *exported.notices]
+    notices += [*graph.notices, *exported.notices, *left_out]
     notices += [
         f"the source lists output {name!r} more than once. The file has it at its first position."
         for name in source.model.repeated_outputs
@@ -131,3 +167,11 @@ def convert(
     if not report.verification.passed:
         raise VerificationError(report)
     return report
+
+
+def _left_out(model: Model, format: OutputFormat) -> list[str]:
+    return [
+        f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
+        "--signature converts it to a file of its own."
+        for key in model.other_signatures
+    ]

@@ -18,7 +18,7 @@ from samebits.ir.polynomials import Polynomial
 from samebits.ir.sizes import structure, symbol, varies, with_sizes
 from samebits.ir.symbols import Symbols
 from samebits.ir.types import MAX_ELEMENTS
-from samebits.tools.convert.interface import TO_NHWC, InterfaceChange
+from samebits.tools.convert.interface import InterfaceChange
 
 log = logging.getLogger("samebits")
 
@@ -82,7 +82,7 @@ class FreeSizes:
 
     def in_file(self, interface: InterfaceChange) -> FreeShapes:
         axes = [
-            (name, TO_NHWC.index(axis) if interface.inputs[name].nhwc else axis)
+            (name, interface.inputs[name].axis_of(axis))
             for (name, axis), *_ in self._dimensions.values()
         ]
         return FreeShapes(self.symbols, axes, self.nominal)

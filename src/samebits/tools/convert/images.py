@@ -1,4 +1,4 @@
-"""Telling which inputs and outputs are NCHW images, from where their axes go in the graph.
+"""Telling which inputs and outputs are images in a given layout, from where their axes go.
 
 An axis is followed to the nearest layer that slides a window. On the way, reshapes may split or
 merge it, so it is identified by its *outer size*: the product of the sizes of the axes before it,
@@ -18,32 +18,31 @@ _WINDOWS = (
     *(layers.Convolution, layers.TransposeConvolution, layers.Pooling, layers.ImageResize),
     *(tosa.Conv, tosa.DepthwiseConv, tosa.TransposeConv, tosa.MaxPool, tosa.AvgPool, tosa.Resize),
 )
-_IN_NHWC = {1: 3, 2: 1, 3: 2}  # where a window has each axis of NCHW
 
 Edge = tuple[Node, Value, Value]
 """A node, one of its operands and one of its results."""
 
 
-def enters_as_nchw(x: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
+def enters_as_image(x: Value, layout: str, readers: Mapping[Value, Sequence[Node]]) -> bool:
     def edges(value: Value) -> Iterable[Edge]:
         return ((node, value, y) for node in readers.get(value, ()) for y in node.outputs)
 
-    return _meets_a_window(x, edges)
+    return _meets_a_window(x, layout, edges)
 
 
-def leaves_as_nchw(y: Value) -> bool:
+def leaves_as_image(y: Value, layout: str) -> bool:
     def edges(value: Value) -> Iterable[Edge]:
         return [(value.node, x, value) for x in value.operands] if value.node else []
 
-    return _meets_a_window(y, edges)
+    return _meets_a_window(y, layout, edges)
 
 
-def _meets_a_window(image: Value, edges: Callable[[Value], Iterable[Edge]]) -> bool:
+def _meets_a_window(image: Value, layout: str, edges: Callable[[Value], Iterable[Edge]]) -> bool:
     """Whether its height and width (its channels, if it has one pixel) become a window's."""
     if image.rank != 4 or not image.type.size or image.shape[1:] == (1, 1, 1):
         return False
-    axes = [axis for axis in (2, 3) if image.shape[axis] > 1] or [1]
-    wanted = [_IN_NHWC[axis] for axis in axes]
+    letters = [letter for letter in "hw" if image.shape[layout.index(letter)] > 1] or ["c"]
+    axes, wanted = (list(map(order.index, letters)) for order in (layout, "nhwc"))
     pending = [(image, tuple(math.prod(image.shape[:axis]) for axis in axes))]
     seen = set(pending)
     while pending:

@@ -9,15 +9,17 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import InputError
-from samebits.ir import Array, DType, Graph, Node, Op, Quantization, TensorType, Value
+from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Shape, TensorType, Value
 from samebits.ir.graph import readers_of
 from samebits.ir.rewrite import Rule, inline, rewrite, with_values
 from samebits.passes import share_views
 from samebits.passes.layout import SINK, TIDY
 from samebits.passes.qdq import drop_annotation, sink_dequantize
-from samebits.tools.convert.images import enters_as_nchw, leaves_as_nchw
+from samebits.tools.convert.images import enters_as_image, leaves_as_image
 
-TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+LAYOUTS = {"nhwc": "nchw", "nchw": "nhwc"}
+"""For each layout that can be asked for, that of the images which change to it."""
+
 _DEQUANTIZE_LAST: dict[type[Op], list[Rule]] = {
     tosa.Transpose: [sink_dequantize],
     tosa.Reshape: [sink_dequantize],
@@ -26,11 +28,17 @@ _DEQUANTIZE_LAST: dict[type[Op], list[Rule]] = {
 
 @dataclass(frozen=True)
 class TensorChange:
-    """How the converted model's input or output differs from the source's, of type `dtype`."""
+    """How the converted model's input or output differs from the source's, of type `dtype`.
+
+    `perm` transposes the source's tensor into the converted model's.
+    """
 
     dtype: DType
-    nhwc: bool = False
+    perm: Shape | None = None
     int8: Quantization | None = None
+
+    def axis_of(self, source_axis: int) -> int:
+        return self.perm.index(source_axis) if self.perm else source_axis
 
     def to_converted(self, x: Array) -> Array:
         if (q := self.int8) and self.dtype.is_float:
@@ -38,14 +46,14 @@ class TensorChange:
             x = np.clip(steps + q.zero_point, -128, 127).astype(np.int8)
         elif q:
             x = (x ^ 128).view(np.int8)
-        return np.ascontiguousarray(x.transpose(TO_NHWC)) if self.nhwc else x
+        return np.ascontiguousarray(x.transpose(self.perm)) if self.perm else x
 
     def to_source(self, y: Array) -> Array:
         if (q := self.int8) and self.dtype.is_float:
             y = ((y.astype(np.float32) - q.zero_point) * q.scale).astype(self.dtype.numpy)
         elif q:
             y = y.view(np.uint8) ^ 128
-        return np.ascontiguousarray(y.transpose(TO_NCHW)) if self.nhwc else np.asarray(y)
+        return np.asarray(y.transpose(tosa.inverse(self.perm)) if self.perm else y, order="C")
 
 
 @dataclass(frozen=True)
@@ -69,36 +77,45 @@ class InterfaceChange:
 
 
 def change_interface(
-    graph: Graph, nhwc: bool, int8: bool, known: InterfaceChange | None = None
+    graph: Graph, layout: str | None, int8: bool, known: InterfaceChange | None = None
 ) -> tuple[Graph, InterfaceChange]:
-    """Give NCHW images channels last, and make int8 the inputs and outputs that have a scale.
+    """Give images this layout, and make int8 the inputs and outputs that have a scale.
 
     `known` is what that changed in the same model with other sizes.
     """
     graph = rewrite(graph, _DEQUANTIZE_LAST)
-    interface = known or _possible_changes(graph, nhwc, int8)
-    if not (nhwc or int8):
+    interface = known or _possible_changes(graph, layout, int8)
+    if not (layout or int8):
         return graph, interface
-    notices = tuple(_notices(graph, interface, nhwc, int8))
+    notices = tuple(_notices(graph, interface, layout, int8))
     return replace(_rewired(graph, interface), notices=graph.notices + notices), interface
 
 
-def _possible_changes(graph: Graph, nhwc: bool, int8: bool) -> InterfaceChange:
-    readers = readers_of(graph)
+def _possible_changes(graph: Graph, layout: str | None, int8: bool) -> InterfaceChange:
+    readers, old = readers_of(graph), LAYOUTS[layout] if layout else ""
+    perm = tuple(map(old.index, layout or ""))
     inputs = {
         name: TensorChange(
-            x.dtype, nhwc and enters_as_nchw(x, readers), _input_int8(x, readers) if int8 else None
+            x.dtype,
+            perm if old and enters_as_image(x, old, readers) else None,
+            _input_int8(x, readers) if int8 else None,
         )
         for name, x in graph.inputs.items()
     }
     outputs = {
-        name: TensorChange(y.dtype, nhwc and leaves_as_nchw(y), _output_int8(y) if int8 else None)
+        name: TensorChange(
+            y.dtype,
+            perm if old and leaves_as_image(y, old) else None,
+            _output_int8(y) if int8 else None,
+        )
         for name, y in graph.outputs.items()
     }
     return InterfaceChange(inputs, outputs)
 
 
-def _notices(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -> Iterable[str]:
+def _notices(
+    graph: Graph, interface: InterfaceChange, layout: str | None, int8: bool
+) -> Iterable[str]:
     named = [*graph.inputs.items(), *graph.outputs.items()]
     changes = [*interface.inputs.values(), *interface.outputs.values()]
     if int8 and not any(change.int8 or change.dtype is DType.INT8 for change in changes):
@@ -109,8 +126,9 @@ def _notices(graph: Graph, interface: InterfaceChange, nhwc: bool, int8: bool) -
     for (name, value), change in zip(named, changes):
         if int8 and not change.int8 and change.dtype.is_float:
             yield f"{name!r} stays {change.dtype}, as the model has no single 8-bit scale for it."
-        if nhwc and not change.nhwc and value.rank == 4:
-            yield f"{name!r} keeps its layout, because no layer treats it as an NCHW image."
+        if layout and not change.perm and value.rank == 4:
+            other = LAYOUTS[layout].upper()
+            yield f"{name!r} keeps its layout, because no layer treats it as an {other} image."
 
 
 def _as_int8(q: Quantization | None) -> Quantization | None:
@@ -141,7 +159,7 @@ def _output_int8(y: Value) -> Quantization | None:
 def _rewired(graph: Graph, interface: InterfaceChange) -> Graph:
     parameters, arguments = [], []
     for old, change in zip(graph.inputs.values(), interface.inputs.values()):
-        shape = tuple(old.shape[axis] for axis in TO_NHWC) if change.nhwc else old.shape
+        shape = tuple(old.shape[axis] for axis in change.perm) if change.perm else old.shape
         x = Value(
             TensorType(DType.INT8, shape, change.int8)
             if change.int8
@@ -153,13 +171,13 @@ def _rewired(graph: Graph, interface: InterfaceChange) -> Graph:
         elif change.int8:
             unsigned = Quantization.of(DType.UINT8, change.int8.scale, change.int8.zero_point + 128)
             x = tosa.annotate(layers.requantize(x, unsigned), old.quantization)
-        arguments.append(tosa.transpose(x, TO_NCHW) if change.nhwc else x)
+        arguments.append(tosa.transpose(x, tosa.inverse(change.perm)) if change.perm else x)
     states = [Value(state.value.type) for state in graph.states]
     results = inline(graph, arguments + states)
     for position, change in enumerate(interface.outputs.values()):
         y = results[position]
         y = _requantized(_before_dequantize(y), change.int8) if change.int8 else y
-        results[position] = tosa.transpose(y, TO_NHWC) if change.nhwc else y
+        results[position] = tosa.transpose(y, change.perm) if change.perm else y
     graph = rewrite(with_values(graph, parameters + states, results), SINK)
     cancel = {layers.Quantize: [_cancel_quantize], tosa.Annotate: [drop_annotation]}
     return share_views(rewrite(rewrite(graph, _DEQUANTIZE_LAST), TIDY | cancel))

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
-from samebits.inputs.checking import check_choice
 from samebits.ir import Graph
 from samebits.runners import RUNNERS
 from samebits.runners.runtime import how_to_install
@@ -19,7 +18,6 @@ log = logging.getLogger("samebits")
 
 
 def export(request: ExportRequest) -> ExportResult:
-    check_choice("--for", request.target, "micro")
     log.info("writing TFLite")
     source = request.source
     graph = source.legalized(request.graph)

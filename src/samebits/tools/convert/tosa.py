@@ -52,8 +52,6 @@ def _export(
     render: Callable[[Module], bytes],
     to_flatbuffer: Callable[[bytes], bytes],
 ) -> ExportResult:
-    if request.target:
-        raise InputError("--for is about TFLite files. Leave it out for TOSA.")
     log.info("writing TOSA")
     lowered = request.source.to_tosa(request.graph)
     rounded = _label_rounded_floats(lowered)
@@ -184,7 +182,7 @@ class _TosaVerifier:
         """The source's own outputs, so that a changed interface is verified too."""
         source, interface = self.request.source, self.request.interface
         changes = [*interface.inputs.values(), *interface.outputs.values()]
-        if not any(change.nhwc or change.int8 for change in changes):
+        if not any(change.perm or change.int8 for change in changes):
             return self._run(self.lowered, self.runs)
         graph = source.to_tosa(read_for(source.model, self.source_runs[0]))
         return [

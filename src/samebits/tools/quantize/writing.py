@@ -52,7 +52,7 @@ def write(
 ) -> QuantizedFile:
     """`known` is as for `change_interface`. `free` is needed if sizes vary."""
     for_micro = settings.target == "micro"
-    changes = bool(settings.io_layout), bool(settings.io_type)
+    changes = settings.io_layout, bool(settings.io_type)
     graph, interface = change_interface(graph, *changes, known)
     signature, shapes = GraphSignature.of(graph), free.in_file(interface) if free else None
     if settings.format == "onnx":
