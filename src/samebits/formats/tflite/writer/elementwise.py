@@ -8,8 +8,10 @@ from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.functions import FUNCTIONS
-from samebits.formats.tflite.writer.primitives import raw_cast, spelled_out, widest
+from samebits.formats.tflite.writer.primitives import PRIMITIVES, raw_cast
 from samebits.formats.tflite.writer.ranks import broadcasting
+from samebits.formats.writing import simpler
+from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, Value
 from samebits.passes.legalize import has_conversion_kernel
 
@@ -79,7 +81,7 @@ def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | Non
         if xs[0].dtype is dtype:
             return broadcasting(code, y.type, *xs)
         return tosa.cast(op(*(tosa.cast(x, dtype) for x in xs)), y.dtype)
-    return tosa.cast(tosa.broadcast_to(spelled_out(op.element, *xs), y.shape), y.dtype)
+    return tosa.cast(tosa.broadcast_to(PRIMITIVES.spelled_out(op.element, *xs), y.shape), y.dtype)
 
 
 @writes(tosa.Function)
@@ -114,18 +116,7 @@ def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
 
 @writes(tosa.Rescale)
 def rebase(op: tosa.Rescale, y: Value, x: Value, multiplier: Value, shift: Value) -> Value | None:
-    """A RESCALE by one, which lowerings use to move a zero point, needs no 64-bit product."""
-    if multiplier.data is None or shift.data is None or x.shape != y.shape:
-        return None
-    narrow = widest(x.dtype) is widest(y.dtype) is DType.INT32
-    if not narrow or np.any(multiplier.data != 2.0 ** shift.data.astype(np.int64)):
-        return None
-    offset = op.output_zp - op.input_zp
-    low, high = max(x.dtype.min, y.dtype.min - offset), min(x.dtype.max, y.dtype.max - offset)
-    kept = tosa.cast(x, DType.INT32)
-    if (low, high) != (x.dtype.min, x.dtype.max):
-        kept = tosa.Clamp(low, high)(kept)
-    return tosa.cast(tosa.add(kept, offset) if offset else kept, y.dtype)
+    return simpler.rebase(op, y, x, multiplier, shift)
 
 
 @writes(layers.Unary)

@@ -8,28 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from samebits import tosa
-from samebits.errors import support
 from samebits.formats.tflite.writer.builtin import builtin
 from samebits.formats.tflite.writer.ranks import broadcasting
+from samebits.formats.writing.primitives import Primitives, negated, times, widest
 from samebits.ir import Array, DType, TensorType, Value, constant
-from samebits.numerics.evaluate import compute
-from samebits.numerics.scalar import Expr, leaf, postorder
 
 _INT32, _INT64 = DType.INT32, DType.INT64
 _DIGIT_BITS = 19  # leading bits of a quotient that survive four float32 roundings, less a margin
-
-
-def widest(dtype: DType) -> DType:
-    """The type with arithmetic kernels that holds every value of `dtype`."""
-    if not dtype.is_integer or dtype is DType.UINT64:
-        return dtype
-    return _INT32 if dtype.max <= _INT32.max else _INT64
 
 
 def raw_cast(x: Value, dtype: DType) -> Value:
@@ -60,10 +50,6 @@ def _unsigned(x: Value) -> Value:
     return tosa.cast(tosa.cast(x, DType.UINT32), _INT64)
 
 
-def _times(a: Value, b: Value) -> Value:
-    return tosa.cast(tosa.mul(a, b), a.dtype)
-
-
 def _lookup(table: Array, index: Value) -> Value:
     if index.data is not None:
         return constant(table[index.data])
@@ -77,7 +63,7 @@ def _lookup(table: Array, index: Value) -> Value:
 
 def _shift_left(x: Value, count: Value) -> Value:
     powers = (np.uint64(1) << np.arange(64, dtype=np.uint64)).astype(x.dtype.numpy)
-    return _times(x, _lookup(powers, count))
+    return times(x, _lookup(powers, count))
 
 
 def _shift_right(x: Value, count: Value) -> Value:
@@ -114,7 +100,7 @@ def _and(a: Value, b: Value) -> Value:
     # Halving the operands keeps their sum in range. The lowest bits are ANDed by multiplying.
     upper = [_shift_right(x, one) for x in (a, b)]
     lowest = [tosa.sub(x, tosa.add(half, half)) for x, half in zip((a, b), upper)]
-    return tosa.add(tosa.sub(tosa.add(*upper), _xor(*upper)), _times(*lowest))
+    return tosa.add(tosa.sub(tosa.add(*upper), _xor(*upper)), times(*lowest))
 
 
 def _or(a: Value, b: Value) -> Value:
@@ -125,24 +111,6 @@ def _not(x: Value) -> Value:
     if x.dtype is DType.BOOL:
         return tosa.logical_not(x)
     return tosa.sub(-1 if x.dtype.is_signed else x.dtype.max, x)
-
-
-def _leading_zeros(x: Value) -> Value:
-    """How many powers of two lie above `x`."""
-    powers = constant([1 << bit for bit in range(x.dtype.bits - x.dtype.is_signed)], x.dtype)
-    above = tosa.cast(tosa.greater(powers, tosa.reshape(x, (-1, 1))), _INT32)
-    count = tosa.cast(tosa.reshape(tosa.Reduce("SUM", 1)(above), x.shape), x.dtype)
-    return tosa.select(tosa.greater(0, x), 0, tosa.add(count, int(x.dtype.is_signed)))
-
-
-def _negate(x: Value) -> Value:
-    return tosa.negate(x) if x.dtype.is_float else tosa.sub(0, x)
-
-
-def _absolute(x: Value) -> Value:
-    if x.dtype.is_float:
-        return tosa.absolute(x)
-    return tosa.maximum(x, _negate(x)) if x.dtype.is_signed else x
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -159,7 +127,7 @@ def _long_division(a: Value, b: Value, bits: int) -> Value:
     Each round estimates the remaining quotient in float32, a little too low, and subtracts that
     many divisors. Magnitudes are kept negative, because the least int64 has no positive one.
     """
-    rest, divisor = (tosa.minimum(x, _negate(x)) for x in (a, b))
+    rest, divisor = (tosa.minimum(x, negated(x)) for x in (a, b))
     enlarged = tosa.mul(raw_cast(divisor, DType.FLOAT32), 1 + 2.0 ** -(_DIGIT_BITS + 1))
     digits = []
     for _ in range(math.ceil(bits / _DIGIT_BITS)):
@@ -168,60 +136,21 @@ def _long_division(a: Value, b: Value, bits: int) -> Value:
     # The remainder is now less than twice the divisor.
     size = reduce(tosa.add, digits, tosa.cast(tosa.greater_equal(divisor, rest), _INT64))
     is_negative = tosa.logical_xor(tosa.greater(0, a), tosa.greater(0, b))
-    return tosa.select(is_negative, _negate(size), size)
+    return tosa.select(is_negative, negated(size), size)
 
 
-_PRIMITIVES: dict[str, Callable[..., Value]] = {
-    "add": tosa.add,
-    "sub": tosa.sub,
-    "mul": _times,
-    "div": _divide,
-    "neg": _negate,
-    "abs": _absolute,
-    "min": tosa.minimum,
-    "max": tosa.maximum,
-    "fma": tosa.fma,
-    "sqrt": tosa.sqrt,
-    "floor": tosa.floor,
-    "ceil": tosa.ceil,
-    "rint": tosa.rint,
-    "and": _and,
-    "or": _or,
-    "xor": _xor,
-    "not": _not,
-    "shl": _shift_left,
-    "shr": _shift_right,
-    "clz": _leading_zeros,
-    "eq": tosa.equal,
-    "lt": lambda a, b: tosa.greater(b, a),
-    "le": lambda a, b: tosa.greater_equal(b, a),
-    "select": tosa.select,
-}
-
-
-def spelled_out(function: Callable[..., Expr], *operands: Value) -> Value:
-    """`function` of each element, with one operator or a few for each primitive in it."""
-    root = function(*(leaf(x, x.dtype) for x in operands))
-    values: dict[Expr, Value] = {}
-    for expr in postorder([root]):
-        values[expr] = _primitive(expr, [values[arg] for arg in expr.args])
-    return values[root]
-
-
-def _primitive(expr: Expr, operands: list[Value]) -> Value:
-    if expr.op == "leaf":
-        return raw_cast(expr.value, expr.dtype)
-    if expr.op == "constant":
-        return constant(expr.value, expr.dtype)
-    if all(x.data is not None for x in operands):
-        arrays = [x.data for x in operands if x.data is not None]
-        return constant(compute(lambda *args: replace(expr, args=args), *arrays), expr.dtype)
-    match expr.op:
-        case "cast":
-            return raw_cast(operands[0], expr.dtype)
-        case "bitcast":
-            return _bitcast(operands[0], expr.dtype)
-        case "lookup":
-            return _lookup(expr.value, operands[0])
-    support(expr.op in _PRIMITIVES, f"the primitive {expr.op} in TFLite")
-    return _PRIMITIVES[expr.op](*operands)
+PRIMITIVES = Primitives(
+    "TFLite",
+    raw_cast,
+    _bitcast,
+    _lookup,
+    {
+        "div": _divide,
+        "and": _and,
+        "or": _or,
+        "xor": _xor,
+        "not": _not,
+        "shl": _shift_left,
+        "shr": _shift_right,
+    },
+)

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +12,11 @@ from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.blocks import Blockwise
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
-from samebits.formats.tflite.writer.primitives import raw_cast
+from samebits.formats.tflite.writer.primitives import PRIMITIVES
 from samebits.formats.tflite.writer.ranks import along
 from samebits.formats.tflite.writer.windows import padded
-from samebits.ir import DType, Quantization, Value, constant
-
-_EXACT_IN_FLOAT32 = 1 << 24
+from samebits.formats.writing import simpler
+from samebits.ir import Quantization, Value, constant
 
 
 def _scaled_bias(bias: Value, x: Value, weights: Value) -> Value:
@@ -160,7 +156,8 @@ def matmul(op: tosa.MatMul, y: Value, a: Value, b: Value) -> Value | None:
     if a.dtype.is_float:
         return layers.BatchMatMul()(a, b)
     if a.dtype.bits <= 16:
-        return _integer_product(layers.BatchMatMul(), y, a.shape[2], (a, op.a_zp), (b, op.b_zp))
+        operands = (a, op.a_zp), (b, op.b_zp)
+        return simpler.integer_product(PRIMITIVES, layers.BatchMatMul(), y, a.shape[2], *operands)
     terms = tosa.mul(tosa.reshape(a, (*a.shape, 1)), tosa.reshape(b, (b.shape[0], 1, *b.shape[1:])))
     return tosa.reshape(tosa.Reduce("SUM", 2)(terms), y.shape)
 
@@ -174,78 +171,6 @@ def packed_matmul(op: tosa.PackedMatMul, y: Value, x: Value, *parameters: Value)
     return layers.FullyConnected()(x, weights, parameters[3])
 
 
-@writes(tosa.DepthwiseConv)
-def depthwise_conv(
-    op: tosa.DepthwiseConv, y: Value, x: Value, weights: Value, bias: Value
-) -> Value:
-    filters = tosa.transpose(tosa.reshape(weights, (*weights.shape[:2], -1, 1)), (2, 0, 1, 3))
-    return tosa.Conv(op.window, op.input_zp, op.weight_zp, groups=x.shape[3])(x, filters, bias)
-
-
-@writes(tosa.Conv, tosa.TransposeConv)
-def conv(
-    op: tosa.Conv | tosa.TransposeConv, y: Value, x: Value, weights: Value, bias: Value
-) -> Value | None:
-    layer: layers.Linear
-    if isinstance(op, tosa.Conv):
-        layer = layers.Convolution(op.window, op.groups)
-    else:
-        crop = tuple((-before, -after) for before, after in op.padding)
-        layer = layers.TransposeConvolution(op.stride, (1,) * len(crop), crop, op.groups)
-    if not x.shape[-1]:
-        return tosa.broadcast_to(bias, y.shape)
-    if x.rank > 5:
-        return None
-    if x.dtype.is_float:
-        return layer(x, weights, tosa.broadcast_to(bias, y.shape[-1:]))
-    zeros, length = constant(np.zeros(y.shape[-1], np.float32)), math.prod(weights.shape[1:])
-    operands = (x, op.input_zp), (weights, op.weight_zp)
-    total = _integer_product(lambda a, b: layer(a, b, zeros), y, length, *operands)
-    return total and tosa.add(total, bias)
-
-
-def _integer_product(
-    product: Callable[[Value, Value], Value], y: Value, length: int, *operands: tuple[Value, int]
-) -> Value | None:
-    """An exact sum of `length` products of centred integers, from TFLite's float kernels.
-
-    The operands are split into digits that are short enough for every sum to fit a float32.
-    """
-    bits = [_centred_bits(*operand) for operand in operands]
-    room = (_EXACT_IN_FLOAT32 // max(length, 1)).bit_length() - 1
-    if room < 2 or max(bits) > 32:
-        return None
-
-    def cost(width: int) -> tuple[int, int]:
-        """The number of products, and of the second operand's digits, if those have this width."""
-        copies = math.ceil(bits[1] / width)
-        return math.ceil(bits[0] / (room - width)) * copies, copies
-
-    width, terms = min(range(1, room), key=cost), []
-    for (a, a_shift), (b, b_shift) in itertools.product(
-        _digits(*operands[0], room - width), _digits(*operands[1], width)
-    ):
-        term = raw_cast(product(a, b), y.dtype)
-        weight = np.asarray(2 ** (a_shift + b_shift), np.uint64).astype(y.dtype.numpy)
-        terms.append(term if weight == 1 else tosa.mul(term, weight))
-    return reduce(tosa.add, terms)
-
-
-def _centred_bits(x: Value, zero_point: int) -> int:
-    ends = (x.dtype.min, x.dtype.max) if x.data is None else (x.data.min(), x.data.max())
-    return max(*(abs(int(end) - zero_point) for end in ends), 1).bit_length()
-
-
-def _digits(x: Value, zero_point: int, width: int) -> list[tuple[Value, int]]:
-    """Floats of at most `width` bits, and the left shifts with which they add up to centred `x`."""
-    bits, digits = _centred_bits(x, zero_point), []
-    if bits <= width and x.dtype.bits == 8:  # in this form, weights keep their size in the file
-        return [(layers.Dequantize()(tosa.annotate(x, Quantization.of(x.dtype, 1, zero_point))), 0)]
-    x = tosa.sub(tosa.cast(x, DType.INT32), zero_point)
-    for shift in range(0, bits, width):
-        digit = x
-        if shift + width < bits:
-            x = tosa.intdiv(x, 1 << width)
-            digit = tosa.sub(digit, tosa.mul(x, 1 << width))
-        digits.append((tosa.cast(digit, DType.FLOAT32), shift))
-    return digits
+@writes(tosa.Conv, tosa.DepthwiseConv, tosa.TransposeConv)
+def conv(op: simpler.Convolution, y: Value, *operands: Value) -> Value | None:
+    return simpler.convolution(PRIMITIVES, op, y, *operands) if y.rank <= 5 else None

@@ -8,9 +8,9 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, builtin, int32, writes
-from samebits.formats.tflite.writer.primitives import widest
 from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
 from samebits.formats.writing.fft import fft_in_stages
+from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, TensorType, Value, constant
 from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.sums import Sum

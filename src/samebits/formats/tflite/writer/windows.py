@@ -10,8 +10,9 @@ from samebits import layers, tosa
 from samebits.formats.tflite.writer.activations import activated, is_rectified
 from samebits.formats.tflite.writer.builtin import builtin, int32, writes
 from samebits.formats.tflite.writer.movement import take
-from samebits.formats.tflite.writer.primitives import spelled_out
-from samebits.ir import DType, Shape, Value, constant
+from samebits.formats.tflite.writer.primitives import PRIMITIVES
+from samebits.formats.writing import simpler
+from samebits.ir import Shape, Value, constant
 from samebits.ir.sizes import surely_same, varies
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.tosa import Window
@@ -81,23 +82,9 @@ def _average_without_padding(op: layers.Pooling, x: Value) -> Value:
     return layers.Binary("mul", activation=op.activation)(means, factors)
 
 
-@writes(tosa.MaxPool)
-def max_pool(op: tosa.MaxPool, y: Value, x: Value) -> Value:
-    real = tosa.cast(x, DType.FLOAT32)
-    if op.ignore_nan:
-        real = tosa.select(tosa.equal(real, real), real, -np.inf)
-    return tosa.cast(layers.MaxPooling(op.kernel, op.window)(real), y.dtype)
-
-
-@writes(tosa.AvgPool)
-def average_pool(op: tosa.AvgPool, y: Value, x: Value) -> Value:
-    if x.dtype.is_float:
-        return layers.AveragePooling(op.kernel, op.window)(x)
-    ones = constant(np.ones((*op.kernel, x.shape[3], 1)), DType.INT32)
-    wide = tosa.sub(tosa.cast(x, DType.INT32), op.input_zp)
-    total = tosa.DepthwiseConv(op.window)(wide, ones, int32([0]))
-    counts = int32(op.window.counts(x.shape[1:3], op.kernel))
-    return spelled_out(lambda t, n: op.average(t, n, x.dtype), total, counts)
+@writes(tosa.Pool)
+def tosa_pool(op: tosa.Pool, y: Value, x: Value) -> Value:
+    return simpler.pool(PRIMITIVES, op, x)
 
 
 @writes(layers.ImageResize)
@@ -117,17 +104,4 @@ def resize_layer(op: layers.ImageResize, y: Value, x: Value) -> Value | None:
 
 @writes(tosa.Resize)
 def resize(op: tosa.Resize, y: Value, x: Value) -> Value:
-    (top, down), (left, across) = (
-        np.divmod(np.arange(axis.size) * axis.step + axis.offset, axis.unit)
-        for axis in (op.rows, op.columns)
-    )
-
-    def sampled(rows: np.typing.ArrayLike, columns: np.typing.ArrayLike) -> Value:
-        picked = take(x, 1, int32(np.clip(rows, 0, x.shape[1] - 1)))
-        return take(picked, 2, int32(np.clip(columns, 0, x.shape[2] - 1)))
-
-    if not op.bilinear:
-        return sampled(top + (2 * down >= op.rows.unit), left + (2 * across >= op.columns.unit))
-    corners = (tosa.annotate(sampled(top + dy, left + dx), None) for dy in (0, 1) for dx in (0, 1))
-    blended = spelled_out(op.blend, int32(down[:, None, None]), int32(across[:, None]), *corners)
-    return tosa.cast(blended, y.dtype)
+    return simpler.resize(PRIMITIVES, op, x, take)
