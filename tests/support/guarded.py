@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from samebits.backends import native
-from samebits.backends.toolchain.zig import build_host_library
+from samebits.backends.cpu_programs import library_builder
 from samebits.codegen.binding import Binding
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
 from samebits.codegen.program import build_program
-from samebits.codegen.source import program_source
 from samebits.ir import Graph
 from tests.support.checks import assert_same_bits
 
@@ -83,10 +82,12 @@ class GuardedProgram:
         else:
             self.scratch_size = program.scratch_size
         with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(folder, "kernels.c"), Path(folder, "program.so")
-            source.write_text(*program_source(program, "program", target.headers, 1, binding))
-            build_host_library([source], target.isa.flags, library)
-            self.library, self.runtime = ctypes.CDLL(str(library)), native.runtime_library()
+            with library_builder(target.isa, Path(folder)) as builder:
+                for launch in program.launches:
+                    builder.add(launch)
+                builder.finish(program, binding)
+            self.library = ctypes.CDLL(str(Path(folder, "program.so")))
+        self.runtime = native.runtime_library()
         self.program = self._address_of("program")
 
     def _address_of(self, name):

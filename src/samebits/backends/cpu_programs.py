@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +14,7 @@ from samebits.backends.binding import binding_facts
 from samebits.backends.entry import Entry, entry_for, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
-from samebits.backends.toolchain.zig import build_host_library, usable_cores
+from samebits.backends.toolchain.pipeline import Pipeline, pipeline
 from samebits.backends.weights import SharedWeights, identity_of
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.memory import FIRST_TENSOR, Blob, centre_blocks
@@ -20,12 +22,9 @@ from samebits.ir.symbols import Symbols
 
 if TYPE_CHECKING:
     from samebits.codegen.binding import Binding
-    from samebits.codegen.cpu.target import CpuTarget
-    from samebits.codegen.program import Program
+    from samebits.codegen.program import Launch, Program
 
 log = logging.getLogger("samebits")
-
-_CHARACTERS_PER_UNIT = 40_000  # less source than this is not worth a compiler process of its own
 
 
 def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]:
@@ -39,15 +38,16 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
 
 
 def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
-    from samebits.codegen.batches import split_batch
-    from samebits.codegen.cpu.target import CpuTarget
-    from samebits.codegen.program import build_program
+    with library_builder(isa, folder) as library:
+        from samebits.codegen.batches import split_batch
+        from samebits.codegen.cpu.target import CpuTarget
+        from samebits.codegen.program import build_program
 
-    graph, target = recipe.lower(), CpuTarget(isa)
-    one_pass, passes = split_batch(graph)
-    program = build_program(one_pass, target)
-    program.arena_size = centre_blocks(program.arena, program.arena_size)
-    _build_library(program, target, folder)
+        graph = recipe.lower()
+        one_pass, passes = split_batch(graph)
+        program = build_program(one_pass, CpuTarget(isa), watch=library.add)
+        program.arena_size = centre_blocks(program.arena, program.arena_size)
+        library.finish(program)
     write_entry(graph, program, folder, passes)
 
 
@@ -77,33 +77,47 @@ class _Family:
 
     def _compile(self, folder: Path) -> Blob:
         """Returns the large constants, if there are no `weights` yet in which to find them."""
-        from samebits.codegen.binding import Binding
-        from samebits.codegen.cpu.target import CpuTarget
-        from samebits.codegen.program import build_program
+        with library_builder(self.isa, folder) as library:
+            from samebits.codegen.binding import Binding
+            from samebits.codegen.cpu.target import CpuTarget
+            from samebits.codegen.program import build_program
 
-        graph, target = self.recipe.lower(), CpuTarget(self.isa, shares_weights=True)
-        blob = Blob(FIRST_TENSOR + len(graph.inputs) + len(graph.outputs))
-        share = partial(self.weights.block_of, blob.region) if self.weights else blob.intern
-        program = build_program(graph, target, share)
-        binding = Binding(program, self.symbols, target.alignment)
-        identity = self.weights.identity if self.weights else identity_of(blob)
-        facts = binding_facts(binding, graph) | {"weights": identity}
-        _build_library(program, target, folder, binding)
+            graph, target = self.recipe.lower(), CpuTarget(self.isa, shares_weights=True)
+            blob = Blob(FIRST_TENSOR + len(graph.inputs) + len(graph.outputs))
+            share = partial(self.weights.block_of, blob.region) if self.weights else blob.intern
+            program = build_program(graph, target, share, library.add)
+            binding = Binding(program, self.symbols, target.alignment)
+            identity = self.weights.identity if self.weights else identity_of(blob)
+            facts = binding_facts(binding, graph) | {"weights": identity}
+            library.finish(program, binding)
         write_entry(graph, program, folder, sizes=facts)
         assert len(self.symbols.guards) == binding.guard_count
         return blob
 
 
-def _build_library(
-    program: Program, target: CpuTarget, folder: Path, binding: Binding | None = None
-) -> None:
-    from samebits.codegen.source import program_source
+class LibraryBuilder:
+    """Builds `program.so`, compiling each kernel as soon as it is added."""
 
-    log.info("compiling %d kernels for %s", len(program.launches), target.isa.name)
-    characters = sum(map(len, {launch.code for launch in program.launches}))
-    units = min(usable_cores(), characters // _CHARACTERS_PER_UNIT + 1)
-    sources: list[Path] = []
-    for text in program_source(program, "program", target.headers, units, binding):
-        sources.append(folder / f"kernels{len(sources)}.c")
-        sources[-1].write_text(text)
-    build_host_library(sources, target.isa.flags, folder / "program.so")
+    def __init__(self, compilers: Pipeline, isa: Isa, folder: Path):
+        from samebits.codegen.source import KernelFunctions
+
+        self._compilers, self._isa, self._folder = compilers, isa, folder
+        self._kernels = KernelFunctions("program")
+
+    def add(self, launch: Launch) -> None:
+        if function := self._kernels.define(launch):
+            self._compilers.add(function)
+
+    def finish(self, program: Program, binding: Binding | None = None) -> None:
+        from samebits.codegen.source import program_tables
+
+        log.info("compiling %d kernels for %s", len(program.launches), self._isa.name)
+        tables = program_tables(program, self._kernels, binding)
+        self._compilers.link(tables, self._folder / "program.so")
+
+
+@contextmanager
+def library_builder(isa: Isa, folder: Path) -> Iterator[LibraryBuilder]:
+    """Enter it before importing the code generator: the header is precompiled meanwhile."""
+    with pipeline(isa.header or "arithmetic.h", isa.flags, folder) as compilers:
+        yield LibraryBuilder(compilers, isa, folder)

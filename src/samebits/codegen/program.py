@@ -96,6 +96,8 @@ class Assert:
 Instruction = Launch | Jump | Assert
 Share = Callable[[Array], MemoryBlock | None]
 """Where a constant lies among the weights that a model's programs share, if it does."""
+Watch = Callable[[Launch], None]
+"""Sees each launch as soon as its kernel is printed, before memory is planned."""
 _Printed = tuple[Kernel, str, list[Value | MemoryBlock]]  # with its text, and its operands
 _SHARED_BYTES = 4096  # a smaller constant stays with its program, and may then stay in registers
 
@@ -129,18 +131,19 @@ class Program:
         return max((stop for _, stop in spans), default=0)
 
 
-def build_program(graph: Graph, target: Target, share: Share | None = None) -> Program:
+def build_program(
+    graph: Graph, target: Target, share: Share | None = None, watch: Watch | None = None
+) -> Program:
     """With `share`, the large constants stay out of the program's own weights."""
     with graph.contract():
         with tosa.in_any_form():
             graph = split_wide_joins(apply_peepholes(graph))
             graph = with_flushed_factors(graph) if graph.is_portable else graph
-        return _scheduled(graph, target, share)
+        return _scheduled(graph, _Scheduler(target, share, watch))
 
 
-def _scheduled(graph: Graph, target: Target, share: Share | None) -> Program:
-    scheduler = _Scheduler(target, share)
-    program = scheduler.program
+def _scheduled(graph: Graph, scheduler: _Scheduler) -> Program:
+    program, target = scheduler.program, scheduler.target
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     io = [MemoryBlock(x.type.nbytes, region) for region, x in enumerate(tensors, FIRST_TENSOR)]
     # After the tensors comes the region of shared weights, and then two for each lent state.
@@ -166,8 +169,8 @@ def _scheduled(graph: Graph, target: Target, share: Share | None) -> Program:
 
 
 class _Scheduler:
-    def __init__(self, target: Target, share: Share | None):
-        self.target, self.share = target, share
+    def __init__(self, target: Target, share: Share | None, watch: Watch | None):
+        self.target, self.share, self.watch = target, share, watch
         self.scheduled: dict[Hashable, tuple[list[Value], list[_Printed]]] = {}
         self.program = Program(Blob(WEIGHTS, target.alignment), Blob(STATE, target.alignment))
 
@@ -201,7 +204,9 @@ class _Scheduler:
                 self.block_of(renamed.get(x, x), blocks, aliases) if isinstance(x, Value) else x
                 for x in operands
             ]
-            self.add(Launch(kernel, code, found, group))
+            self.add(launch := Launch(kernel, code, found, group))
+            if self.watch:
+                self.watch(launch)
 
     def printed(self, kernel: Kernel) -> _Printed:
         shared, kernel.cost = self.shared_constants(kernel), float(kernel.cost)  # and not a size

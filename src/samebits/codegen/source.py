@@ -12,19 +12,44 @@ from samebits.codegen.program import Assert, Jump, Launch, Program
 
 
 def program_source(
-    program: Program,
-    name: str,
-    headers: Sequence[str],
-    units: int = 1,
-    binding: Binding | None = None,
-) -> list[str]:
-    """C files that together define `const sb_program NAME`. They can be compiled in parallel.
+    program: Program, name: str, headers: Sequence[str], binding: Binding | None = None
+) -> str:
+    """A C file that defines `const sb_program NAME`.
 
-    With a `binding`, that program is unbound, and they also define `sb_sized_program NAME_sized`.
+    With a `binding`, that program is unbound, and it also defines `sb_sized_program NAME_sized`.
     """
-    symbols: dict[str, str] = {}
+    includes = "".join(f'#include "{header}"\n' for header in ("program.h", *headers))
+    if any(block.region == REPACKED for block in program.packings):
+        includes = f"#define SB_READS_REPACKED\n{includes}"
+    kernels = KernelFunctions(name)
+    definitions = list(filter(None, map(kernels.define, program.launches)))
+    return "\n".join([includes, *definitions, program_tables(program, kernels, binding)])
+
+
+class KernelFunctions:
+    """Names the distinct kernels of the program `name`."""
+
+    def __init__(self, name: str):
+        self.name = name
+        self.symbols: dict[str, str] = {}  # by code
+
+    def define(self, launch: Launch) -> str | None:
+        """The C function for its kernel, unless an earlier launch had the same."""
+        if launch.code in self.symbols:
+            return None
+        symbol = self.symbols[launch.code] = f"{self.name}_kernel{len(self.symbols)}"
+        return f"{_note(launch)}\nSB_KERNEL({symbol}) {{\n{launch.code}\n}}\n"
+
+
+def _note(launch: Launch) -> str:
+    return comment(f"{launch.group.title}: {', '.join(launch.group.sources)}")
+
+
+def program_tables(program: Program, kernels: KernelFunctions, binding: Binding | None) -> str:
+    """All of the program but the functions of its `kernels`, which may be in other files."""
+    name, symbols = kernels.name, kernels.symbols
     refs: list[str] = []
-    definitions, instructions = [], []
+    instructions = []
     checks: dict[Hashable, int] = {}
     for instruction in program.instructions:
         if isinstance(instruction, Jump):
@@ -34,13 +59,10 @@ def program_source(
             number = checks.setdefault(instruction.key, len(checks))
             row = f"{{NULL, {len(refs)}, {number}, SB_ASSERT}},"
         else:
-            note = comment(f"{instruction.group.title}: {', '.join(instruction.group.sources)}")
-            if (body := instruction.code) not in symbols:
-                symbols[body] = f"{name}_kernel{len(symbols)}"
-                definitions.append(f"{note}\nSB_KERNEL({symbols[body]}) {{\n{body}\n}}\n")
             kind = "SB_PARALLEL" if instruction.kernel.is_parallel else "SB_SERIAL"
             work = 0 if binding else instruction.kernel.work
-            row = f"{{{symbols[body]}, {len(refs)}, {work}, {kind}}}, {note}"
+            row = f"{{{symbols[instruction.code]}, {len(refs)}, {work}, {kind}}},"
+            row += f" {_note(instruction)}"
         instructions.append(row)
         for block in instruction.operands:
             offset = 0 if binding and block.region == ARENA else block.offset
@@ -50,16 +72,10 @@ def program_source(
             instruction.kernel.sizes if isinstance(instruction, Launch) else ()
         )
 
-    files: list[list[str]] = [[] for _ in range(max(min(units, len(definitions)), 1))]
-    sizes = [0] * len(files)
-    for definition in sorted(definitions, key=len, reverse=True) if units > 1 else definitions:
-        smallest = sizes.index(min(sizes))
-        files[smallest].append(definition)
-        sizes[smallest] += len(definition)
     requirements = enumerate(program.requirements)
     rows = [f"{{{at}, {c_string(x.node)}, {c_string(x.rule)}}}," for at, x in requirements]
     fields = f"instructions, refs, {'checks' if checks else 'NULL'}, {len(instructions)}"
-    files[0] += [
+    parts = [
         *(f"SB_HIDDEN sb_kernel {symbol};" for symbol in symbols.values()),
         _table("sb_buffer_ref", "refs", refs or ["{0, 0},"]),
         _table("sb_instruction", "instructions", instructions or ["{NULL, 0, 0, SB_JUMP},"]),
@@ -69,15 +85,12 @@ def program_source(
     if binding:
         counts = f"{len(binding.table.rows)}, {len(refs)}, {binding.arena}, {binding.scratch}"
         fields = f"&{name}, size_rows, ref_slots, launch_slots, {counts}"
-        files[0] += [
+        parts += [
             '#include "binding.h"',
             *(_table(*table) for table in binding.tables()),
             f"const sb_sized_program {name}_sized = {{{fields}}};\n",
         ]
-    includes = "".join(f'#include "{header}"\n' for header in ("program.h", *headers))
-    if any(block.region == REPACKED for block in program.packings):
-        includes = f"#define SB_READS_REPACKED\n{includes}"
-    return ["\n".join([includes, *file]) for file in files]
+    return "\n".join(parts)
 
 
 def _table(kind: str, name: str, rows: Sequence[str]) -> str:

@@ -6,11 +6,11 @@ import struct
 import pytest
 
 from samebits.backends import native
+from samebits.backends.cpu_programs import library_builder
 from samebits.backends.toolchain import windows
 from samebits.backends.toolchain import zig as toolchain
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.program import build_program
-from samebits.codegen.source import program_source
 from samebits.errors import UnsupportedError
 from samebits.tools.compile import platforms
 from samebits.tools.compile.package import write_package
@@ -53,12 +53,13 @@ def test_the_cpu_back_end_links(system, architecture, tmp_path, monkeypatch):
     graph = samples.arithmetic(448).model.graph
     pretend(monkeypatch, system, architecture)
     target = CpuTarget(platforms.platform_named("host").isas[0])
-    (text,) = program_source(build_program(graph, target), "program", target.headers)
-    (tmp_path / "kernels.c").write_text(text)
+    with library_builder(target.isa, tmp_path) as library:
+        library.finish(build_program(graph, target, watch=library.add))
+    (folder := tmp_path / "runtime").mkdir()
     for name, text in native.runtime_files().items():
-        (tmp_path / name).write_text(text)
-    sources = list(tmp_path.glob("*.c"))
-    toolchain.build_host_library(sources, target.isa.flags, tmp_path / "program.so")
+        (folder / name).write_text(text)
+    toolchain.build_host_library(list(folder.glob("*.c")), [], tmp_path / "runtime.so")
+    assert machine_of(tmp_path / "runtime.so", system) == architecture
     assert machine_of(tmp_path / "program.so", system) == architecture
 
 

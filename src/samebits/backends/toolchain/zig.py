@@ -49,7 +49,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _zig_directory() -> Path:
+def zig_directory() -> Path:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise BackendError("the C compiler is missing. Install it with `pip install ziglang`.")
@@ -66,21 +66,47 @@ def lasting_cache() -> Path | None:
     return None
 
 
-def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None) -> None:
-    """Run a zig command, which keeps its own intermediate files in `cache`.
+class Process:
+    """A zig command, which keeps its own intermediate files in `cache`.
 
     A target's support libraries take seconds to build, and go to `lasting` if there is one.
     """
-    caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
-    command = [_zig_directory() / "zig", *arguments]
-    try:
-        done = subprocess.run(command, env=os.environ | caches, capture_output=True, check=False)
-    except OSError as error:
-        raise BackendError(f"cannot start the C compiler: {error}. Reinstall ziglang.") from None
-    if done.returncode:
-        raise BackendError(
-            f"the C compiler failed:\n{done.stderr.decode(errors='replace')[-2000:]}"
-        )
+
+    def __init__(self, arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None):
+        caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
+        command = [zig_directory() / "zig", *arguments]
+        self._messages = tempfile.TemporaryFile()  # noqa: SIM115  (a pipe could fill, and block it)
+        try:
+            self._process = subprocess.Popen(
+                command, env=os.environ | caches, stdout=self._messages, stderr=self._messages
+            )
+        except OSError as error:
+            self._messages.close()
+            raise BackendError(
+                f"cannot start the C compiler: {error}. Reinstall ziglang."
+            ) from None
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def finish(self) -> None:
+        """Wait for it, and raise if it failed."""
+        try:
+            if self._process.wait():
+                self._messages.seek(0)
+                messages = self._messages.read().decode(errors="replace")
+                raise BackendError(f"the C compiler failed:\n{messages[-2000:]}")
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._messages.close()
+
+
+def zig(arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None) -> None:
+    Process(arguments, cache, lasting).finish()
 
 
 def system_libraries(triple: str, work: Path) -> list[str | Path]:
@@ -102,16 +128,25 @@ def system_libraries(triple: str, work: Path) -> list[str | Path]:
     return inputs
 
 
+def host_triple() -> str:
+    return triple_of(operating_system(), architecture())
+
+
+def host_compiler(flags: Sequence[str]) -> list[str]:
+    """The start of a zig command that compiles or links for this process."""
+    target = "-target", host_triple(), "-mcpu=baseline"
+    return ["cc", *target, *EXACT_FLAGS, *flags, "-fPIC", "-g0", f"-I{runtime.DIRECTORY}"]
+
+
 def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
     """A shared library for this process. Every system loads one whatever its suffix."""
-    triple = triple_of(operating_system(), architecture())
-    common = ["cc", "-target", triple, "-mcpu=baseline", *EXACT_FLAGS, *flags, "-fPIC", "-g0"]
+    triple, common = host_triple(), host_compiler(flags)
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         work = Path(folder)
         objects = [work / f"{number}.o" for number in range(len(sources))]
 
         def compile_one(source: Path, target: Path) -> None:
-            zig([*common, f"-I{runtime.DIRECTORY}", "-c", source, "-o", target], work)
+            zig([*common, "-c", source, "-o", target], work)
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(compile_one, sources, objects))

@@ -108,7 +108,7 @@ class DeviceProgram:
     def c_source(self, name: str) -> str:
         """Defines `const sb_gpu_program NAME`, and after `bind` also `NAME_sized`."""
         headers, sizes = self._cpu_headers or ["gpu.h"], self.region_sizes
-        (cpu,) = program_source(self._on_cpu, f"{name}_cpu", headers, 1, self._binding)
+        cpu = program_source(self._on_cpu, f"{name}_cpu", headers, self._binding)
         tables = [
             *self._instruction_tables(),
             *self._candidate_tables(),

@@ -99,7 +99,7 @@ def library_sources(
                 symbol, needed = f"sb_model{index}_{target.isa.name}", weights.needed_by([program])
                 found.insert(0, Variant(symbol, target.isa, program, layout, needed))
                 path = f"{_folder(platform, target.isa)}/model{index}.c"
-                (files[path],) = program_source(program, symbol, target.headers)
+                files[path] = program_source(program, symbol, target.headers)
         variants.append(found)
         stored_state.append(_stored_state(model, found[0].program))
         if (state := found[0].program.state).size:
@@ -194,7 +194,7 @@ def _ranged_variants(
             raise InputError(f"the arena would take {layout.size:,} bytes. Give smaller ranges.")
         for name, (_, binding) in zip(names, bound):
             path, symbol = f"{_folder(platform, isa)}/{name}.c", f"sb_{name}_{isa.name}"
-            (files[path],) = program_source(binding.program, symbol, target.headers, 1, binding)
+            files[path] = program_source(binding.program, symbol, target.headers, binding)
         repacked = weights.needed_by(program for *_, program in programs)
         variants.append(Variant("", isa, bound[0][1].program, layout, repacked, slots))
     return variants

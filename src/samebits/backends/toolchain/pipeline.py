@@ -1,0 +1,112 @@
+"""Compiling a program's kernels on the other cores, while Python generates the next ones.
+
+The compilers are polled whenever a kernel arrives. A thread that tended them would wait for the
+interpreter's lock after each system call.
+"""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from samebits import runtime
+from samebits.backends.toolchain import cache, zig
+
+# Starting a compiler costs as much as 10,000 characters of source.
+_UNIT_CHARACTERS = 50_000
+_LAST_UNIT_CHARACTERS = 15_000  # less is not worth a core that would otherwise be idle
+_POLL_SECONDS = 0.002
+
+
+class Pipeline:
+    """Builds a shared library from C functions that need only `header`, one of the runtime's.
+
+    It groups them into translation units, which it writes to `folder`. Parsing the processor's
+    intrinsics takes longer than most units, so the header is precompiled, and kept in the cache.
+    """
+
+    def __init__(self, header: str, flags: Sequence[str], folder: Path, work: Path):
+        self._folder, self._work, self._cores = folder, work, zig.usable_cores()
+        self._include, self._command = f'#include "{header}"\n', zig.host_compiler(flags)
+        self._pending: list[str] = []
+        self._running: list[zig.Process] = []
+        self._objects: list[Path] = []
+        # A precompiled header names the files that it was made from.
+        self._key = f"{header} {self._command} {zig.zig_directory()}"
+        self._precompiled, self._precompiler = work / "header.pch", None
+        if not cache.find(self._key, lambda entry: shutil.copy(entry / "header.pch", work)):
+            source = "-x", "c-header", runtime.DIRECTORY / header, "-Xclang", "-fno-pch-timestamp"
+            self._precompiler = self._start(*source, "-o", self._precompiled)
+
+    def add(self, function: str) -> None:
+        self._pending.append(function)
+        if self._has_idle_core() and sum(map(len, self._pending)) >= _UNIT_CHARACTERS:
+            self._start_unit(_UNIT_CHARACTERS)
+
+    def link(self, last: str, library: Path) -> None:
+        """Finish the library, with the `last` of its source."""
+        while self._pending or self._running:
+            if not self._has_idle_core() or not self._pending:
+                time.sleep(_POLL_SECONDS)
+            elif self._running or sum(map(len, self._pending)) > _LAST_UNIT_CHARACTERS:
+                self._start_unit(min(_UNIT_CHARACTERS, self._fair_share()))
+            else:
+                break
+        source, linked = self._write_unit([*self._pending, last]), self._work / library.name
+        inputs = source, *self._objects, *zig.system_libraries(zig.host_triple(), self._work)
+        self._start(*self._with_header, "-shared", *inputs, "-o", linked).finish()
+        shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles
+
+    def stop(self) -> None:
+        for process in self._running:
+            process.stop()
+
+    @property
+    def _with_header(self) -> tuple[str | Path, ...]:
+        return "-Xclang", "-include-pch", "-Xclang", self._precompiled
+
+    def _start(self, *arguments: str | Path) -> zig.Process:
+        self._running.append(zig.Process([*self._command, *arguments], self._work))
+        return self._running[-1]
+
+    def _has_idle_core(self) -> bool:
+        for process in [x for x in self._running if x.has_ended()]:
+            self._running.remove(process)
+            process.finish()
+            if process is self._precompiler:
+                cache.cached(self._key, lambda entry: shutil.copy(self._precompiled, entry), str)
+        return len(self._running) < self._cores and self._precompiler not in self._running
+
+    def _fair_share(self) -> int:
+        return max(sum(map(len, self._pending)) // self._cores, _LAST_UNIT_CHARACTERS)
+
+    def _start_unit(self, least: int) -> None:
+        """Units are large while much is pending, and then smaller, so that all end together."""
+        wanted, taken = max(least, self._fair_share() // 2), list[str]()
+        self._pending.sort(key=len)
+        while self._pending and wanted > 0:
+            taken.append(self._pending.pop())
+            wanted -= len(taken[-1])
+        source = self._write_unit(taken)
+        self._objects.append(self._work / f"{source.stem}.o")
+        self._start(*self._with_header, "-c", source, "-o", self._objects[-1])
+
+    def _write_unit(self, parts: Sequence[str]) -> Path:
+        source = self._folder / f"kernels{len(self._objects)}.c"
+        source.write_text("\n".join([self._include, *parts]))
+        return source
+
+
+@contextmanager
+def pipeline(header: str, flags: Sequence[str], folder: Path) -> Iterator[Pipeline]:
+    """No compiler outlives the block."""
+    with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as work:
+        found = Pipeline(header, flags, folder, Path(work))
+        try:
+            yield found
+        finally:
+            found.stop()
