@@ -15,7 +15,7 @@ from samebits.numerics.scalar import LEAST_FACTOR
 from samebits.tosa import functions as f
 from samebits.tosa.conversion import cast
 from samebits.tosa.movement import pad, reshape, slice_axis, transpose
-from samebits.tosa.products import Conv, MatMul, accumulate, multiply_add, with_bias
+from samebits.tosa.products import Accumulate, Conv, MatMul, accumulate, multiply_add, with_bias
 from samebits.tosa.reduction import Reduce
 
 LARGEST_STEP = 127  # what a block's largest activation is quantised to
@@ -78,7 +78,13 @@ class PackedMatMul(Op):
         return TensorType(x.dtype, (*x.shape[:-1], grid[0]))
 
     def evaluate(
-        self, x: Array, weights: Array, scales: Array, zero_points: Array, bias: Array
+        self,
+        x: Array,
+        weights: Array,
+        scales: Array,
+        zero_points: Array,
+        bias: Array,
+        summed: Accumulate = accumulate,
     ) -> Array:
         depth, size = x.shape[-1], self.block_size(weights)
         rows, zero_points = x.reshape(-1, depth), np.broadcast_to(zero_points, scales.shape)
@@ -100,7 +106,7 @@ class PackedMatMul(Op):
                 centred *= scales[part, :, None]
                 real = centred.reshape(len(centred), -1)[:, :depth].astype(x.dtype, copy=False)
                 columns = np.ascontiguousarray(real.T, np.float32)
-                total[:, part] = accumulate([(rows[None], columns[None])])[0]
+                total[:, part] = summed([(rows[None], columns[None])])[0]
         return with_bias(total, bias).reshape(*x.shape[:-1], -1)
 
     def dequantized(self, x: Value, weights: Value, scales: Value, zero_points: Value) -> Value:

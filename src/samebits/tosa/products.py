@@ -7,7 +7,7 @@ Under portable floats they are not fused, and small operands count as zero.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -72,6 +72,10 @@ def accumulate(terms: Iterable[tuple[Array, Array]], skips_zeros: bool = False) 
     return total
 
 
+Accumulate = Callable[[Iterable[tuple[Array, Array]]], Array]
+"""`evaluate` takes one as `summed`, for a caller that wants an estimate and not our bits."""
+
+
 def multiply_add(a: Array, b: Array, total: Array) -> Array:
     """One step of a float dot product, whose factors have been flushed."""
     return a * b + total if is_portable() and total.dtype == np.float32 else fma(a, b, total)
@@ -130,11 +134,13 @@ class Conv(Op):
         sizes = self.window.exact_output_sizes(x.shape[1:-1], kernel)
         return biased_type(x, weights, bias, (x.shape[0], *sizes, outputs))
 
-    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+    def evaluate(
+        self, x: Array, weights: Array, bias: Array, summed: Accumulate = accumulate
+    ) -> Array:
         outputs, *kernel, inputs = weights.shape
         grouped = centred(weights, self.weight_zp).reshape(self.groups, -1, *kernel, inputs)
         by_tap = np.moveaxis(grouped, (0, 1), (-3, -1))
-        total = accumulate(
+        total = summed(
             (patch.reshape(-1, self.groups, inputs).swapaxes(0, 1), by_tap[tap])
             for tap, patch in self.window.taps(centred(x, self.input_zp), kernel, 0)
         )
@@ -158,10 +164,12 @@ class DepthwiseConv(Op):
         sizes = self.window.exact_output_sizes(x.shape[1:3], kernel)
         return biased_type(x, weights, bias, (x.shape[0], *sizes, channels * multiplier))
 
-    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+    def evaluate(
+        self, x: Array, weights: Array, bias: Array, summed: Accumulate = accumulate
+    ) -> Array:
         filters = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
         grouped = Conv(self.window, self.input_zp, self.weight_zp, groups=x.shape[3])
-        return grouped.evaluate(x, filters, bias)
+        return grouped.evaluate(x, filters, bias, summed)
 
 
 def depthwise(op: Conv, x: Value, weights: Value, bias: Value) -> Value:

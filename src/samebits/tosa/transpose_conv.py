@@ -10,7 +10,14 @@ import numpy as np
 from samebits.errors import require, support
 from samebits.ir import Array, Op, Shape, TensorType
 from samebits.ir.types import MAX_ELEMENTS
-from samebits.tosa.products import Conv, biased_type, check_filters, with_bias
+from samebits.tosa.products import (
+    Accumulate,
+    Conv,
+    accumulate,
+    biased_type,
+    check_filters,
+    with_bias,
+)
 from samebits.tosa.window import Window
 
 
@@ -49,7 +56,9 @@ class TransposeConv(Op):
             support(furthest <= MAX_ELEMENTS, "strides and paddings that reach beyond 31 bits")
         return biased_type(x, weights, bias, (x.shape[0], *sizes, weights.shape[0]))
 
-    def evaluate(self, x: Array, weights: Array, bias: Array) -> Array:
+    def evaluate(
+        self, x: Array, weights: Array, bias: Array, summed: Accumulate = accumulate
+    ) -> Array:
         """Outputs that are a multiple of the stride apart come from one ordinary convolution."""
         sizes = self.output_sizes(x.shape[1:-1], weights.shape[1:-1])
         zeros = np.zeros((len(x), *sizes, len(weights)), bias.dtype)
@@ -68,5 +77,5 @@ class TransposeConv(Op):
                 patch = np.pad(patch, border, constant_values=self.input_zp)
                 patch = patch.take(read + 1, axis, mode="clip")
             if taps.size:
-                outputs[...] = conv.evaluate(patch, taps, bias)
+                outputs[...] = conv.evaluate(patch, taps, bias, summed)
         return result

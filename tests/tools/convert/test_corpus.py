@@ -37,8 +37,8 @@ def test_every_model_converts(name, tmp_path):
     assert report.verification.comparisons
 
 
-# Shapes that depend on values cannot be converted, and ONNX Runtime's long DFT is too inexact.
-NOT_VERIFIABLE = {"gqa-shared-cache", "masked-assignment", "dft-one-second"}
+# Shapes that depend on values cannot be converted.
+NOT_VERIFIABLE = {"gqa-shared-cache", "masked-assignment"}
 
 
 @pytest.mark.parametrize("name", corpus.onnx_cases(but=NOT_VERIFIABLE))

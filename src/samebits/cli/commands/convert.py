@@ -128,6 +128,11 @@ def _show(report: ConversionReport, had_inputs: bool) -> None:
     if checked.passed:
         display.say(f"Verified: {checked.method}.", "green")
         display.say(f"  {_largest_differences(report)}")
+        for c in [c for c in checked.comparisons if c.source_error is not None][:_LISTED]:
+            display.say(
+                f"  {c.tensor!r} is {c.error:.2g} from a float64 evaluation in the file, "
+                f"and {c.source_error:.2g} in the source."
+            )
     else:
         display.say(f"Verification failed: {checked.failure}.", "bold red")
         if checked.problem and not had_inputs:

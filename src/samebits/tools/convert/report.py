@@ -27,7 +27,10 @@ def float_factor(graph: Graph) -> float:
 
 @dataclass(frozen=True)
 class TensorDifference:
-    """The largest difference in a tensor of the source. Integers count in quantisation steps."""
+    """The largest difference in a tensor of the source. Integers count in quantisation steps.
+
+    With a `source_error`, both errors are distances from a float64 evaluation of the source.
+    """
 
     tensor: str
     runner: str
@@ -36,10 +39,16 @@ class TensorDifference:
     unit: Literal["steps", "absolute"]
     mismatch: str | None = None  # of the shapes or the types
     has_nan: bool = False  # in the source, where a NaN hides any earlier error
+    source_error: float | None = None
 
     @property
     def agrees(self) -> bool:
         return self.error <= self.allowed
+
+    @property
+    def share(self) -> float:
+        """The error in units of what is allowed."""
+        return self.error / self.allowed if self.allowed else np.inf
 
     @staticmethod
     def of(

@@ -13,6 +13,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -31,7 +32,9 @@ from samebits.runners import tosa_tools
 from samebits.runners.own import BackendRuntime, read_for
 from samebits.runners.runtime import Job, Runtime
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
+from samebits.tools.convert.precise import Arithmetic
 from samebits.tools.convert.report import TensorDifference, Verification, float_factor
+from samebits.tools.convert.rounding_error import FloatJudge
 
 log = logging.getLogger("samebits")
 
@@ -156,22 +159,32 @@ class _TosaVerifier:
                 {x.name: run[x.name].astype(x.type.dtype.numpy) for x in main.inputs}
             )
             found.append({y.name: array for y, array in zip(main.outputs, outputs)})
-        expected = self._from_cuts(found) if self.cuts else self._from_source()
-        comparisons = [list(self._compare(runner, *pair)) for pair in zip(found, expected)]
+        graph, runs = self._from_cuts(found) if self.cuts else (self.lowered, self.runs)
+        expected = self._run(graph, runs) if self.cuts else self._from_source()
+        # TOSA lets an implementation add in any order, and Arm's model adds in sequence.
+        judge = FloatJudge(
+            lambda: iter([(graph, runs)]), self.factor, in_file=Arithmetic.SEQUENTIAL
+        )
+        comparisons = [
+            list(self._compare(partial(judge.difference, run), runner, *pair))
+            for run, pair in enumerate(zip(found, expected))
+        ]
         worst = (max(each, key=lambda c: (not c.agrees, c.error)) for each in zip(*comparisons))
         method = f"the program in {runner} against its source"
         method += f" under {self.request.source.profile.name} numerics"
         return Verification(method + (", rounding by rounding" if self.cuts else ""), tuple(worst))
 
     def _compare(
-        self, runner: str, found: Mapping[str, Array], expected: Mapping[str, Array]
+        self,
+        difference: Callable[..., TensorDifference],
+        runner: str,
+        found: Mapping[str, Array],
+        expected: Mapping[str, Array],
     ) -> Iterator[TensorDifference]:
         rounded = {tensor.name for tensor in self.cuts}
         for name, y in expected.items():
             steps = 1 + int(self.factor * abs(y.astype(np.float64)).max()) if name in rounded else 0
-            yield TensorDifference.of(
-                name, runner, found[name].astype(y.dtype).reshape(y.shape), y, steps, self.factor
-            )
+            yield difference(name, runner, found[name].astype(y.dtype).reshape(y.shape), y, steps)
 
     def _run(self, graph: Graph, runs: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
         executable = backend_named(self.backend)(Recipe(secrets.token_hex(), lambda: graph), 1)
@@ -190,7 +203,10 @@ class _TosaVerifier:
             for outputs in self._run(graph, self.source_runs)
         ]
 
-    def _from_cuts(self, found: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:
+    def _from_cuts(
+        self, found: Sequence[Mapping[str, Array]]
+    ) -> tuple[Graph, list[dict[str, Array]]]:
+        """A graph that goes on from the file's values at each cut, and its inputs."""
         names = {value: tensor.name for tensor, value in self.cuts.items()}
         given, computed = dict[str, Value](), dict[str, Value]()
 
@@ -212,4 +228,4 @@ class _TosaVerifier:
             }
             for outputs in found
         )
-        return self._run(graph, [run | more for run, more in zip(self.runs, from_file)])
+        return graph, [run | more for run, more in zip(self.runs, from_file)]

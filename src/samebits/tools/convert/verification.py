@@ -13,7 +13,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -30,6 +29,7 @@ from samebits.runners import RUNNERS, Job, RunFailure, Runner, RunResult, execut
 from samebits.runners.table import DEFAULTS
 from samebits.tools.convert.exporting import ExportRequest
 from samebits.tools.convert.report import TensorDifference, Verification, float_factor
+from samebits.tools.convert.rounding_error import FloatJudge
 
 _TFLITE_RUNNERS = ("litert-ref", "micro", "litert")
 _SATURATING = ("LOGISTIC", "SOFTMAX", "TANH")
@@ -63,8 +63,18 @@ class _Cut:
 
 
 _Traces = Sequence[Mapping[str, Array]]
-_CutSource = tuple[dict[str, _Cut], Callable[[_Traces], list[RunResult]]]
-"""The cuts that could be made, and how to run the source. They follow its own outputs."""
+
+
+@dataclass(frozen=True)
+class _CutSource:
+    """The cuts that could be made, and how to run the source. They follow its own outputs.
+
+    `run_again` does the same in a second implementation of the format, if one can.
+    """
+
+    cuts: dict[str, _Cut]
+    run: Callable[[_Traces], list[RunResult]]
+    run_again: Callable[[_Traces], list[list[Array]]] = lambda _: []
 
 
 def oracle_of(model: Model) -> Runner | None:
@@ -243,48 +253,58 @@ class _TfliteVerifier:
     def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
         assert self.oracle
         is_onnx = RUNNERS["onnxruntime"].reads(self.source.model)
-        cuts, run_source = (self._cut_file if is_onnx else self._cut_run)(self._cuts(values))
-        steps = self._allowed_steps(cuts)
+        source = (self._cut_file if is_onnx else self._cut_run)(self._cuts(values))
+        steps = self._allowed_steps(cuts := source.cuts)
 
         results = self._run_file(runner, [each.name for each in cuts.values()])
         traces = [
             {name: each.as_in_source(result.tensors[each.name]) for name, each in cuts.items()}
             for result in results
         ]
-        expected = run_source(traces)
+        expected = source.run(traces)
+        names = [*(info.name for info in self.source.model.outputs), *cuts]
+        judge = FloatJudge.of_source(
+            self.source,
+            self.source_runs,
+            self.factor,
+            traces,
+            lambda: [dict(zip(names, outputs)) for outputs in source.run_again(traces)],
+        )
 
-        def compare(
-            trace: Mapping[str, Array], found: RunResult, wanted: RunResult
-        ) -> list[TensorDifference]:
-            own = wanted.outputs[len(self.source.model.outputs) :]
-            return [
-                TensorDifference.of(name, runner, x, y.ravel(), steps[name], self.factor)
-                for (name, x), y in zip(trace.items(), own, strict=True)
-            ] + self._outputs(runner, found, wanted)
-
-        comparisons = _worst(*map(compare, traces, results, expected))
+        inner = (
+            judge.difference(run, name, runner, x, y.ravel(), steps[name])
+            for run, (trace, wanted) in enumerate(zip(traces, expected))
+            for (name, x), y in zip(
+                trace.items(), wanted.outputs[len(self.source.model.outputs) :], strict=True
+            )
+        )
+        comparisons = _worst(inner, self._outputs(judge, runner, results, expected))
         if cuts:  # exposing tensors changed the file, so also check it as it is written
             plain = self._run_file(runner)
-            comparisons = _worst(comparisons, *map(partial(self._outputs, runner), plain, expected))
+            comparisons = _worst(comparisons, self._outputs(judge, runner, plain, expected))
         how = "layer by layer" if cuts else "end to end"
         return Verification(
             f"{RUNNERS[runner].title} against {self.oracle.title}, {how}", comparisons
         )
 
     def _cut_file(self, cuts: dict[str, _Cut]) -> _CutSource:
+        from samebits.formats.onnx.reference import run_reference
         from samebits.formats.onnx.surgery import cut
 
         dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
         model = cut(self.source.content, self.source.path, dtypes)
 
-        def run(traces: _Traces) -> list[RunResult]:
-            runs = [
+        def runs(traces: _Traces) -> list[dict[str, Array]]:
+            return [
                 inputs | {model.feeds[name]: x for name, x in trace.items()}
                 for inputs, trace in zip(self.source_runs, traces)
             ]
-            return _run_source(model.content, runs, model.has_integer_products)
 
-        return {name: cuts[name] for name in model.feeds}, run
+        return _CutSource(
+            {name: cuts[name] for name in model.feeds},
+            lambda traces: _run_source(model.content, runs(traces), model.has_integer_products),
+            lambda traces: run_reference(model.content, runs(traces)),
+        )
 
     def _cut_run(self, cuts: dict[str, _Cut]) -> _CutSource:
         """A framework's runner takes the file's tensors as it runs, if it can at all."""
@@ -297,17 +317,26 @@ class _TfliteVerifier:
             results = _run(oracle.name, Job.of(self.source, list(cuts)), runs, "the source")
             return [RunResult([*x.outputs, *(x.tensors[name] for name in cuts)]) for x in results]
 
-        return cuts, run
+        return _CutSource(cuts, run)
 
     def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[RunResult]:
         job = Job(self.file.content, watch=watch)
         return _run(runner, job, self.file_runs, "the converted model")
 
-    def _outputs(self, runner: str, found: RunResult, wanted: RunResult) -> list[TensorDifference]:
-        outputs = self.request.interface.source_outputs(found.outputs)
+    def _outputs(
+        self,
+        judge: FloatJudge,
+        runner: str,
+        found: Iterable[RunResult],
+        wanted: Iterable[RunResult],
+    ) -> list[TensorDifference]:
+        interface = self.request.interface
         return [
-            TensorDifference.of(name, runner, y, expected, factor=self.factor)
-            for name, y, expected in zip(self.request.interface.outputs, outputs, wanted.outputs)
+            judge.difference(run, name, runner, y, expected)
+            for run, (a, b) in enumerate(zip(found, wanted))
+            for name, y, expected in zip(
+                interface.outputs, interface.source_outputs(a.outputs), b.outputs
+            )
         ]
 
     def in_same_runtime(self, runners: Sequence[str]) -> Verification:
@@ -330,8 +359,8 @@ class _TfliteVerifier:
             elif runner != "micro":
                 for other in runners:  # these must at least be able to run the file
                     self._run_file(other)
-            found = self._run_file(runner)
-            comparisons = _worst(*map(partial(self._outputs, runner), found, expected))
+            judge = FloatJudge.of_source(self.source, self.source_runs, self.factor)
+            comparisons = _worst(self._outputs(judge, runner, self._run_file(runner), expected))
             against = "the source there" if runner == candidate else RUNNERS[candidate].title
             return Verification(
                 f"{RUNNERS[runner].title} against {against}, end to end", comparisons

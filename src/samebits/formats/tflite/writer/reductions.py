@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +13,33 @@ from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, built
 from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
 from samebits.formats.writing.fft import fft_in_stages
 from samebits.formats.writing.primitives import widest
-from samebits.ir import DType, TensorType, Value, constant
+from samebits.ir import DType, Shape, TensorType, Value, constant
+from samebits.ir.sizes import varies
 from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.sums import Sum
 
 _REDUCTIONS = {"SUM": "SUM", "PRODUCT": "REDUCE_PROD"}
+_LONG_SUM = 1024  # terms
+
+
+def is_long_sum(x: Value, axes: Shape) -> bool:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return x.dtype.is_float and (varies(count) or count > _LONG_SUM)
+
+
+def _in_two_stages(x: Value, axis: int, reduced: Callable[[Value, int], Value]) -> Value | None:
+    """The kernels add one term after another, so a long sum loses digits that shorter ones keep.
+
+    An instance normalisation then magnifies that error of its mean.
+    """
+    size = x.shape[axis]
+    if varies(size) or not is_long_sum(x, (axis,)):
+        return None
+    if (rows := max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)) == 1:
+        return None
+    before, _, after = around(x, axis).shape
+    y = reduced(reduced(tosa.reshape(x, (before, rows, size // rows, after)), 1), 2)
+    return tosa.reshape(y, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 
 @writes(tosa.Reduce)
@@ -25,6 +49,10 @@ def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
         return constant(np.full(y.shape, op.identity(y.dtype)), y.dtype)
     if x.rank > PORTABLE_RANK:
         return along(x, op.axis, replace(op, axis=1))
+    if op.kind == "SUM" and (
+        staged := _in_two_stages(x, op.axis, lambda x, at: tosa.Reduce("SUM", at)(x))
+    ):
+        return staged
     code, axis = _REDUCTIONS.get(op.kind, op.name), int32([op.axis])
     if op.kind in ("MAX", "MIN") and isinstance(x.op, tosa.Annotate) and x.dtype is DType.INT8:
         (stored,) = x.operands  # the int8 kernel needs a scale, which it leaves as it is
@@ -42,6 +70,11 @@ def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
 def mean(op: layers.Mean, y: Value, x: Value) -> Value | None:
     if not (op.output or x.dtype.is_float) or not x.type.size:
         return None
+    if is_long_sum(x, op.axes):
+        if op.axes[1:]:
+            return replace(op, axes=op.axes[1:])(replace(op, axes=op.axes[:1])(x))
+        if staged := _in_two_stages(x, op.axes[0], lambda x, at: layers.Mean((at,))(x)):
+            return staged
     if x.rank <= PORTABLE_RANK:
         return builtin("MEAN", y.type, x, int32(op.axes), keepDims=True)
     kept = [axis for axis in range(x.rank) if axis not in op.axes]

@@ -11,6 +11,7 @@ from samebits.formats.tflite.writer.activations import activated, is_rectified
 from samebits.formats.tflite.writer.builtin import builtin, int32, writes
 from samebits.formats.tflite.writer.movement import take
 from samebits.formats.tflite.writer.primitives import PRIMITIVES
+from samebits.formats.tflite.writer.reductions import is_long_sum
 from samebits.formats.writing import simpler
 from samebits.ir import Shape, Value, constant
 from samebits.ir.sizes import surely_same, varies
@@ -47,8 +48,8 @@ def padded(window: Window, x: Value, kernel: Shape, fill: float | None = None) -
 def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
     if x.rank != 4 or op.window.dilation != (1, 1) or not (op.output or x.dtype.is_float):
         return None
-    if varies(op.kernel) and isinstance(op, layers.AveragePooling) and op.is_global(x):
-        if op.activation == layers.UNBOUNDED and not op.output:  # integers would round otherwise
+    if isinstance(op, layers.AveragePooling) and is_long_sum(x, (1, 2)) and op.is_global(x):
+        if op.activation == layers.UNBOUNDED:
             return layers.Mean((1, 2))(x)
     padding = named_padding(op.window, x, op.kernel)
     if isinstance(op, layers.MaxPooling):

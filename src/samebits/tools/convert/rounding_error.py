@@ -1,0 +1,152 @@
+"""Telling rounding error from a fault, where a float tensor of a file and of its source differ.
+
+samebits evaluates the source in float64, which stands for the exact result. The file must be about
+as close to that as the source's own runtime is.
+
+But that runtime would also be far from it if we had misread the source. So samebits evaluates the
+source in its own types too. The distance of that from the exact result is what rounding alone can
+do, whatever the reading, and the runtime must not be much further.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from samebits import tosa
+from samebits.ir import Array, Graph, Node, Value, interpret
+from samebits.ir.rewrite import rebuild
+from samebits.loader import Source
+from samebits.passes.approximations import recording
+from samebits.runners.own import read_for
+from samebits.tools.convert.precise import Arithmetic, with_arithmetic
+from samebits.tools.convert.report import TensorDifference
+
+log = logging.getLogger("samebits")
+
+Tensors = Mapping[str, Array]
+_ABOUT_AS_CLOSE = 4  # the ratio by which two draws of rounding error seldom differ
+
+
+class FloatJudge:
+    """Compares tensors. It evaluates nothing unless a float is beyond the usual bound.
+
+    Args:
+        graphs: gives TOSA graphs of the source, each with the inputs of its consecutive runs.
+        factor: the usual bound, as a share of a tensor's range.
+        second_reading: gives each run's results in another implementation of the source's format.
+            It vouches for our reading where the source's runtime is the one that is inexact.
+        in_file: how accurately the file's runtime can be expected to add.
+    """
+
+    def __init__(
+        self,
+        graphs: Callable[[], Iterator[tuple[Graph, Sequence[Tensors]]]],
+        factor: float,
+        second_reading: Callable[[], Sequence[Tensors]] = tuple,
+        in_file: Arithmetic = Arithmetic.PAIRWISE,
+    ):
+        self._graphs, self._factor, self._in_file = graphs, factor, in_file
+        self._second_reading, self._evaluated = cache(second_reading), cache(self._evaluate)
+        # Distances count in usual bounds. Whatever the source does, half of those digits must stay.
+        self._furthest = 1 / math.sqrt(factor)
+
+    @staticmethod
+    def of_source(
+        source: Source,
+        runs: Sequence[Tensors],
+        factor: float,
+        cuts: Sequence[Tensors] = (),
+        second_reading: Callable[[], Sequence[Tensors]] = tuple,
+    ) -> FloatJudge:
+        """In each run, later layers read the flat tensors in `cuts` in place of the source's."""
+
+        def graphs() -> Iterator[tuple[Graph, Sequence[Tensors]]]:
+            pairs = itertools.zip_longest(runs, cuts, fillvalue=dict[str, Array]())
+            for _, group in itertools.groupby(pairs, lambda x: [y.shape for y in x[0].values()]):
+                (first, names), *_ = alike = list(group)
+                with recording():
+                    graph = source.to_tosa(_cut(read_for(source.model, first), names))
+                yield graph, [{**run, **cut} for run, cut in alike]
+
+        return FloatJudge(graphs, factor, second_reading)
+
+    def difference(
+        self, run: int, name: str, runner: str, found: Array, expected: Array, steps: int = 0
+    ) -> TensorDifference:
+        """`found` is the file's tensor in `runner`, and `expected` the source's."""
+        plain = TensorDifference.of(name, runner, found, expected, steps, self._factor)
+        if plain.agrees or plain.unit == "steps" or not plain.share <= 2 * self._furthest:
+            return plain
+        exact = self._evaluated(Arithmetic.FLOAT64)[run].get(name)
+        if exact is None or exact.size != found.size:
+            return plain
+
+        def distance(x: Array, exact: Array = exact) -> TensorDifference:
+            a, b = (np.asarray(each, np.float64).ravel() for each in (x, exact))
+            return TensorDifference.of(name, runner, a, b, factor=self._factor)
+
+        def about(share: float) -> float:
+            return min(max(_ABOUT_AS_CLOSE * share, 1), self._furthest)
+
+        def rounding(arithmetic: Arithmetic) -> float:
+            pairs = zip(self._evaluated(arithmetic), self._evaluated(Arithmetic.FLOAT64))
+            return max(distance(x[name], y[name]).share for x, y in pairs if name in x)
+
+        def is_explained(error: TensorDifference) -> bool:
+            return error.share <= 1 or error.share <= about(rounding(Arithmetic.SEQUENTIAL))
+
+        file, source = distance(found), distance(expected)
+        limit = about(source.share if is_explained(source) else 0)
+        if file.share > limit:  # the source may have been lucky, most of all in a small tensor
+            limit = about(rounding(self._in_file))
+        if file.share > limit or source.share > self._furthest:
+            return plain
+        if not is_explained(source):
+            again = self._second_reading()
+            if not (again and is_explained(distance(again[run][name]))):
+                return plain
+        return replace(file, allowed=file.allowed * limit, source_error=source.error)
+
+    def _evaluate(self, arithmetic: Arithmetic) -> list[Tensors]:
+        log.info("measuring the source's rounding error")
+        return [
+            results
+            for graph, runs in self._graphs()
+            for results in _results(with_arithmetic(graph, arithmetic), runs)
+        ]
+
+
+def _results(graph: Graph, runs: Sequence[Tensors]) -> Iterator[Tensors]:
+    state = [each.initial for each in graph.states]
+    for run in runs:
+        results = interpret(graph, [*(run[name] for name in graph.inputs), *state])
+        state = results[len(graph.outputs) :]
+        yield dict(zip(graph.outputs, results))
+
+
+def _cut(graph: Graph, names: Collection[str]) -> Graph:
+    """Each named tensor is a further output. Its readers take a flat input of that name instead."""
+    given, computed = dict[str, Value](), dict[str, Value]()
+
+    def cut(old: Value, new: Value) -> Value:
+        if not old.label or (name := old.label.name) not in names or name in given:
+            return new
+        perm = old.label.perm or tuple(range(new.rank))
+        computed[name] = tosa.transpose(new, perm)
+        given[name] = Value(new.type.plain.with_shape((new.type.size,)))
+        fed = tosa.transpose(tosa.reshape(given[name], computed[name].shape), tosa.inverse(perm))
+        return tosa.annotate(fed, new.quantization)
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        return list(map(cut, node.outputs, node.op.apply(*inputs)))
+
+    names = set(names) - graph.inputs.keys()
+    graph = rebuild(graph, translate)
+    return replace(graph, inputs={**graph.inputs, **given}, outputs={**graph.outputs, **computed})
