@@ -1,21 +1,17 @@
 """Reading and writing users' files, with errors that say what to do."""
 
-import mmap
 import os
 import shutil
 import stat
-import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import IO
 
+from samebits.content import Content, Piece, chunks_of
 from samebits.errors import InputError
 
 StrPath = str | os.PathLike[str]
-
-_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 @contextmanager
@@ -32,35 +28,44 @@ def read_file(path: StrPath) -> bytes:
         return file.read()
 
 
-def map_file(file: IO[bytes]) -> mmap.mmap:
-    """For reading only. `release_mapped_pages` applies to it."""
-    _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return mapped
-
-
-def release_mapped_pages() -> None:
-    """Let go of what has been read, so that a pass over the weights holds few at a time."""
-    for mapped in list(_maps) if hasattr(mmap, "MADV_DONTNEED") else ():
-        with suppress(OSError):  # the process may have locked its memory
-            mapped.madvise(mmap.MADV_DONTNEED)
-
-
-def write_file(path: StrPath, content: bytes, private: bool = False) -> None:
+def write_file(path: StrPath, content: Content, private: bool = False) -> None:
     """Write `path` whole or not at all. A link, a pipe or a device stays what it is.
 
     A file that is replaced keeps its permissions. A new one gets the usual ones, or if it is
     `private`, can be read by this user alone.
     """
+    with _staged(Path(path), [content], private) as partial:
+        if partial:
+            move_into_place(partial, Path(path))
+
+
+def write_with_data(path: Path, content: Content, data_path: Path, data: Iterable[Piece]) -> None:
+    """Write a file and another that it refers to. It is never there beside the wrong data."""
+    with _staged(data_path, data) as new_data, _staged(path, [content]) as new:
+        if new and path.exists():
+            _copy_permissions(path, new)
+            Path(os.path.realpath(path)).unlink()
+        for partial, final in (new_data, data_path), (new, path):
+            if partial:
+                move_into_place(partial, final)
+
+
+@contextmanager
+def _staged(path: Path, pieces: Iterable[Piece], private: bool = False) -> Iterator[Path | None]:
+    """A finished file to rename to `path`. None if that is no file, and so was written itself."""
+    chunks = (chunk for piece in pieces for chunk in chunks_of(piece))
     try:
-        if (exists := Path(path).exists()) and not Path(path).is_file():
-            Path(path).write_bytes(content)
+        if (exists := path.exists()) and not path.is_file():
+            with path.open("wb") as file:
+                file.writelines(chunks)
+            yield None
             return
         partial = Path(os.path.realpath(path)).parent / f".samebits-{os.urandom(8).hex()}.partial"
         mode = 0o600 if private or exists else 0o666
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.write(content)
-            move_into_place(partial, Path(path))
+                file.writelines(chunks)
+            yield partial
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -98,7 +103,7 @@ def make_folder(path: StrPath, private: bool = False) -> None:
         raise InputError(f"cannot make {path}: {error.strerror}. Choose another path.") from None
 
 
-def write_into(folder: StrPath, files: Mapping[str, bytes], ours: Container[str] = ()) -> None:
+def write_into(folder: StrPath, files: Mapping[str, Content], ours: Container[str] = ()) -> None:
     """Write files whose names the user did not choose. Only those in `ours` may be replaced."""
     make_folder(folder)
     for name, content in files.items():

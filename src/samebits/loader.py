@@ -24,6 +24,7 @@ from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.digests import recalled_digest
+from samebits.content import Content, Mapped
 from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
@@ -61,10 +62,12 @@ class Exported(Protocol):
     def serialize(self) -> bytearray: ...
 
 
-ModelSource = StrPath | bytes | Message | ExportedProgram | Exported
+ModelSource = StrPath | Content | Message | ExportedProgram | Exported
 
 
-def _content_of(model: ModelSource) -> bytes:
+def _content_of(model: ModelSource) -> Content:
+    if isinstance(model, Mapped):
+        return model
     if isinstance(model, str | os.PathLike):
         return read_file(model)
     if isinstance(model, bytes | bytearray | memoryview):
@@ -156,7 +159,7 @@ class Source:
         return content
 
     @property
-    def content(self) -> bytes:
+    def content(self) -> Content:
         """The model as other runtimes take it: in binary form, even if the file is text."""
         return self.model.content
 

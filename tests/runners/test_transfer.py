@@ -6,6 +6,7 @@ import tempfile
 import numpy as np
 import pytest
 
+from samebits.content import release_pages
 from samebits.errors import BackendError
 from samebits.runners import transfer
 
@@ -24,7 +25,7 @@ def test_arrays_arrive_and_survive_eviction(may_spill):
     assert found[1].flags.writeable is not may_spill and found[1].flags.aligned
     for _ in range(2):
         assert all(x.dtype == y.dtype and np.array_equal(x, y) for x, y in zip(found, ARRAYS))
-        transfer.using(LARGE.nbytes)
+        release_pages()
 
 
 @pytest.mark.parametrize("may_spill", [False, True])
@@ -35,5 +36,5 @@ def test_a_sender_that_died_half_way(may_spill):
 
 def test_a_folder_that_cannot_hold_them(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(BackendError, match=r"21 MB.*TMPDIR"):
+    with pytest.raises(BackendError, match=r"missing.*TMPDIR"):
         transfer.receive(io.BytesIO(sent(LARGE)), True)

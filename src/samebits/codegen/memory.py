@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.codegen.loops import ALIGNMENT, aligned
+from samebits.content import release_pages
 from samebits.errors import BackendError
-from samebits.files import release_mapped_pages
 from samebits.ir import Array
 from samebits.ir.sizes import typical
 
@@ -137,7 +137,7 @@ def digest_of(data: Array) -> str:
     """Every constant comes here once it is packed, and its source is then no longer needed."""
     digest = hashlib.sha256(_bytes_of(data)).hexdigest()
     if data.nbytes >= _RELEASING_BYTES:
-        release_mapped_pages()
+        release_pages()
     return digest
 
 

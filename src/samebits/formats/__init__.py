@@ -1,12 +1,16 @@
 """Readers and writers. Protobuf and FlatBuffers go no further than this package."""
 
+import os
 import pkgutil
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from samebits.errors import InvalidModelError
+from samebits.content import Content
+from samebits.errors import InputError, InvalidModelError
 from samebits.errors.advice import advice
-from samebits.formats.model import Model, name_of
+from samebits.files import StrPath, check_not_an_input, write_file, write_with_data
+from samebits.formats.model import Model, fits_one_message, name_of
 
 _HLO = "samebits.formats.stablehlo.reader:StablehloModel"
 
@@ -64,13 +68,32 @@ _INPUT_DATA = {
 }
 
 
-def parse(content: bytes, path: Path | None = None) -> Model:
+def parse(content: Content, path: Path | None = None) -> Model:
     """The model in `content`, whose format is recognised by its bytes and never by its name."""
     model: Model = pkgutil.resolve_name(_reader_of(content, name_of(path)))(content, path)
     return model
 
 
-def _reader_of(content: bytes, name: str) -> str:
+def write_model(path: StrPath, content: Content, inputs: Iterable[Path] = ()) -> None:
+    """Write a model whole or not at all, and over none of the files that it was made from.
+
+    If it is too large for Protobuf, an ONNX model's large tensors go to a second file, `PATH.data`.
+    """
+    path = Path(path)
+    if fits_one_message(len(content)) or _reader_of(content, path.name) != _ONNX_READER:
+        write_file(path, content)
+        return
+    from samebits.formats.onnx.embedded import with_external_data
+
+    data_path = path.with_name(f"{path.name.encode(errors='replace').decode()}.data")
+    check_not_an_input(data_path, inputs)
+    if os.path.lexists(data_path) and not path.exists():  # its model may have been renamed
+        raise InputError(f"{path.name} needs a second file, but {data_path} exists. Remove it.")
+    outline, data = with_external_data(content, data_path.name)
+    write_with_data(path, outline, data_path, data)
+
+
+def _reader_of(content: Content, name: str) -> str:
     if not content:
         raise InvalidModelError(f"{name} is empty. Copy or download it again.")
     for start, reader in READERS.items():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import advice
 from samebits.formats.hosted import HostedFile
@@ -46,6 +47,11 @@ class AddedOutputs(NamedTuple):
 
 OWN_OUTPUTS = "samebits.own_outputs"
 """The key, in an instrumented file's metadata, of the number of outputs that it had before."""
+MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's sizes and FlatBuffers' offsets have 31 bits
+
+
+def fits_one_message(size: int) -> bool:
+    return size < MESSAGE_BYTES
 
 
 def after_own_outputs(names: Sequence[str], recorded: str) -> Sequence[str]:
@@ -88,7 +94,7 @@ class Model(ModelInterface, ABC):
     source_lines: Mapping[str, str] = {}
     """For the name of a node, the line of the program that it was traced from, as `file.py:12`."""
 
-    def __init__(self, content: bytes, path: Path | None):
+    def __init__(self, content: Content, path: Path | None):
         self.content = content
         """The model as other runtimes take it. A reader of a text format replaces this."""
         self.name = name_of(path)
@@ -196,7 +202,7 @@ class Model(ModelInterface, ABC):
         """For `compile`: what a plug-in needs to recognise the file in its home runtime."""
         return HostedFile()
 
-    def copy_metadata_to(self, tflite: bytes) -> tuple[bytes, list[str]]:
+    def copy_metadata_to(self, tflite: Content) -> tuple[Content, list[str]]:
         """For `convert`: `tflite` with this model's metadata, and the entries that did not fit."""
         return tflite, []
 
@@ -206,15 +212,15 @@ class Model(ModelInterface, ABC):
         computed = dict.fromkeys(y.label.name for y in values if y.label)
         return [*(info.name for info in (*self.inputs, *self.outputs)), *computed]
 
-    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
         """For `diff --repro`: a file of the nodes between these tensors, given by example."""
         raise UnsupportedError(f"cutting a {self.format} file")
 
-    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+    def with_added_outputs(self, request: AddedOutputs) -> Content:
         """For `instrument`: the model with more outputs after its own."""
         raise UnsupportedError(f"samebits cannot add outputs to {self.format} files. Convert it.")
 
-    def with_signature_first(self, key: str) -> bytes:
+    def with_signature_first(self, key: str) -> Content:
         """For `diff`: the model as a file whose first graph is one of `other_signatures`."""
         raise UnsupportedError(f"a {self.format} file has no signatures")
 
@@ -230,7 +236,7 @@ class Model(ModelInterface, ABC):
         """For `check`: the bias of each quantised layer, as the file stores it."""
         return ()
 
-    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         """For `check --fix`: the model as a single file, with these biases replaced."""
         raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
 

@@ -7,6 +7,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from samebits.content import Content
+
 
 @dataclass(frozen=True)
 class SourceNode:
@@ -63,5 +65,5 @@ class Partitioner(ABC):
     @abstractmethod
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
-    ) -> bytes:
+    ) -> Content:
         """A model of just these nodes. Its inputs have the types of `inputs`, and any size."""

@@ -17,8 +17,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
 
+from samebits.content import Mapped
 from samebits.errors import BackendError, InputError
-from samebits.files import map_file, reading
+from samebits.files import reading
 
 _CHUNK_BYTES = 1 << 20
 _ALIGNMENT = 64  # of each file's copy, so that its tensors are aligned as they were
@@ -89,7 +90,7 @@ class Snapshot:
     def contents(self, path: Path) -> memoryview:
         copy, ranges = self._copy
         if (mapped := self._mapped()) is None:
-            mapped = map_file(copy)
+            mapped = Mapped(os.fdopen(os.dup(copy.fileno()), "rb"))
             self._mapped = weakref.ref(mapped)
         return memoryview(mapped)[ranges[path]]
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Literal
 
+from samebits.content import Content, Mapped, path_of
 from samebits.formats.tflite.surgery import output_indices, tensor_names, with_outputs
 from samebits.formats.tflite.unwritten import detections_in
 from samebits.ir import Array
@@ -44,7 +45,7 @@ class _Interpreter(Runtime):
     The interpreter's own way to keep every tensor would switch XNNPACK off.
     """
 
-    def __init__(self, model: bytes, watch: Collection[str]):
+    def __init__(self, model: Content, watch: Collection[str]):
         names, wanted = tensor_names(model) if watch else [], set(watch)
         self._watched = {name: index for index, name in enumerate(names) if name in wanted}
         self._outputs = output_indices(model)
@@ -70,16 +71,18 @@ class _Interpreter(Runtime):
 class LiteRt(_Interpreter):
     def __init__(
         self,
-        model: bytes,
+        model: Content,
         threads: int = 1,
         kernels: Kernels = "xnnpack",
         watch: Collection[str] = (),
     ):
         litert = import_runtime("ai_edge_litert.interpreter")
         super().__init__(model, watch)
+        path = path_of(self.model.file) if isinstance(self.model, Mapped) else None
         with _without_banner() if kernels == "xnnpack" else nullcontext():
             self.interpreter = litert.Interpreter(
-                model_content=self.model,
+                model_path=path and str(path),
+                model_content=None if path else self.model[:],
                 num_threads=threads,
                 experimental_op_resolver_type=litert.OpResolverType[_RESOLVERS[kernels]],
             )
@@ -100,10 +103,10 @@ class LiteRt(_Interpreter):
 
 
 class Micro(_Interpreter):
-    def __init__(self, model: bytes, watch: Collection[str] = ()):
+    def __init__(self, model: Content, watch: Collection[str] = ()):
         micro = import_runtime("tflite_micro.python.tflite_micro.runtime")
         super().__init__(model, watch)
-        self.interpreter = micro.Interpreter.from_bytes(self.model, arena_size=_MICRO_ARENA)
+        self.interpreter = micro.Interpreter.from_bytes(self.model[:], arena_size=_MICRO_ARENA)
 
     def _invoke(self, inputs: list[Array]) -> list[Array]:
         for position, x in enumerate(inputs):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from samebits.content import Content, Mapped
+from samebits.files import write_with_data
 from samebits.ir import Array, DType
 from samebits.runners.runtime import Job, Runtime, import_runtime
 
@@ -26,7 +29,7 @@ _BFLOAT16_TENSOR, _BFLOAT16_CODE = "tensor(bfloat16)", 16
 
 
 def _session(
-    model: Path | bytes,
+    model: Path | Content,
     threads: int,
     config: Mapping[str, str] | None,
     level: str = "ORT_ENABLE_ALL",
@@ -45,9 +48,21 @@ def _session(
         options.add_session_config_entry(key, value)
     # Merging equal zero points makes them shared, which x64quantprecision cannot cope with.
     disabled = ["ConstantSharing"] if NO_PAIR_SATURATION.keys() & (config or {}).keys() else []
-    return ort.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled
-    )
+    with _as_files(model) if isinstance(model, Mapped) else nullcontext(model) as given:
+        return ort.InferenceSession(
+            given, options, providers=["CPUExecutionProvider"], disabled_optimizers=disabled
+        )
+
+
+@contextmanager
+def _as_files(content: Content) -> Iterator[Path]:
+    """ONNX Runtime maps external data, but holds any other weights twice as it loads them."""
+    from samebits.formats.onnx.embedded import with_external_data
+
+    with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as folder:
+        outline, data = with_external_data(content, "data")
+        write_with_data(path := Path(folder, "model.onnx"), outline, Path(folder, "data"), data)
+        yield path
 
 
 def _output_names(session: Any) -> list[str]:
@@ -83,7 +98,7 @@ def _run_on_values(session: Any, names: list[str], inputs: Mapping[str, Array]) 
 class OnnxRuntime(Runtime):
     def __init__(
         self,
-        model: Path | bytes,
+        model: Path | Content,
         threads: int = 1,
         config: Mapping[str, str] | None = None,
         level: str = "ORT_ENABLE_ALL",
@@ -104,10 +119,11 @@ class WatchedOnnxRuntime(Runtime):
     def __init__(self, job: Job, config: Mapping[str, str] | None = None):
         from samebits.formats.onnx import surgery
 
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            nullcontext(job.path) if job.path else _as_files(job.content) as given,
+        ):
             basic, fused = Path(folder, "basic.onnx"), Path(folder, "fused.onnx")
-            if (given := job.path) is None:  # ONNX Runtime would make a further copy of bytes
-                (given := Path(folder, "given.onnx")).write_bytes(job.content)
             # The first level moves transposes past nodes, which keep their names all the same.
             _session(given, 1, config, "ORT_ENABLE_BASIC", basic)
             basic.write_bytes(named := surgery.with_named_nodes(basic.read_bytes()))

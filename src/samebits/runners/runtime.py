@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samebits.content import Content
 from samebits.errors import BackendError
 from samebits.formats.snapshot import changed
 from samebits.ir import Array
@@ -48,7 +49,7 @@ class Job:
     `watch` names the intermediate tensors to capture, and `constants` the inputs that never change.
     """
 
-    content: bytes
+    content: Content
     path: Path | None = None
     watch: Sequence[str] = ()
     constants: Sequence[str] = ()

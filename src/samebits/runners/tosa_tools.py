@@ -65,7 +65,7 @@ class ReferenceModel(Runtime):
     def __init__(self, job: Job):
         self._scratch = tempfile.TemporaryDirectory(prefix="samebits-")
         self._folder = Path(self._scratch.name)
-        self._module = module = flatbuffer.decode(job.content, str(job.path or "the model"))
+        self._module = module = flatbuffer.decode(job.content[:], str(job.path or "the model"))
         wanted = set(job.watch)
         computed = (y for op in module.main.operators if op.inputs for y in op.outputs)
         self._watched = [y for y in computed if y.name in wanted and y not in module.variables]
@@ -74,7 +74,7 @@ class ReferenceModel(Runtime):
         exposed = replace(module, main=replace(module.main, outputs=self._results))
         # It needs a variable and its tensor to have one name, which only our writer ensures.
         is_changed = module.variables or self._results != module.main.outputs
-        content = flatbuffer.encode(exposed) if is_changed else job.content
+        content = flatbuffer.encode(exposed) if is_changed else job.content[:]
         (self._folder / "model.tosa").write_bytes(content)
         for number, variable in enumerate(module.variables):
             zeros = np.zeros(variable.shape, variable.type.dtype.numpy)

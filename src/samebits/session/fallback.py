@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
 from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
@@ -46,7 +47,7 @@ class _Partition:
     nodes: Sequence[SourceNode]
     foreign: bool
     outputs: Sequence[str] = ()
-    content: bytes = b""
+    content: Content = b""
     shapes: object = None
     runner: Runnable | Runtime | None = None
     has_run: bool = False

@@ -104,7 +104,7 @@ def test_external_data_in_a_download_cache(external, tmp_path):
         (snapshot := tmp_path / "snapshot").mkdir(exist_ok=True)
         (snapshot / name).symlink_to(external.with_name(name))
     assert run(snapshot / "model.onnx") == W.tolist()
-    whole = surgery.load(external.read_bytes(), snapshot / "model.onnx")  # as `diff` needs it
+    whole = surgery.serialized(*surgery.opened(external.read_bytes(), snapshot / "model.onnx"))
     assert run(whole) == W.tolist()
 
 
@@ -143,7 +143,7 @@ def test_external_data_with_a_damaged_place(external, key, value):
     with pytest.raises(InvalidModelError):
         run(external)
     with pytest.raises(InvalidModelError):
-        surgery.load(content, external)
+        surgery.serialized(*surgery.opened(content, external))
 
 
 def test_files_that_the_checker_rejects():

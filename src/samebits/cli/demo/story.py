@@ -15,6 +15,7 @@ from samebits.backends.gpu import GpuExecutable
 from samebits.backends.native import host_isas
 from samebits.backends.reference import ReferenceExecutable
 from samebits.cli.demo import model
+from samebits.content import Content
 from samebits.errors import BackendError
 from samebits.files import write_file
 from samebits.formats.tflite import surgery
@@ -85,7 +86,7 @@ class Story:
         return measure(self.source, self.inputs, {}, versus=True, seconds=1)
 
 
-def _with_bias_as_stored(content: bytes) -> bytes:
+def _with_bias_as_stored(content: Content) -> Content:
     """What a careless converter writes: the odd layer's bias and its scale, copied unchanged."""
     file = surgery.opened(content)
     graph = file.subgraphs[0]

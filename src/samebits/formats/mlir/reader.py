@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from samebits.content import Content
 from samebits.errors import InvalidModelError, require, support
 from samebits.formats.mlir import literals
 from samebits.formats.mlir.syntax import (
@@ -36,8 +37,8 @@ _MAX_ALIASES = 16  # followed from one location
 _NEXT_STEP = "Lower the model to TOSA 1.0 alone, with static shapes, in LLVM 21 or later."
 
 
-def read_mlir(content: bytes, path: Path | None) -> TosaModel:
-    text = parse_text(content.decode("utf-8-sig", "replace"), name_of(path))
+def read_mlir(content: Content, path: Path | None) -> TosaModel:
+    text = parse_text(str(content, "utf-8-sig", "replace"), name_of(path))
     model = TosaModel(_Reader(text).module(), path=path)
     model.content = flatbuffer.encode(model.module)
     return model

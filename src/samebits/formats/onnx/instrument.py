@@ -10,12 +10,11 @@ from pathlib import Path
 import onnx
 from onnx import ValueInfoProto, helper, shape_inference
 
+from samebits.content import Content
 from samebits.errors import InputError, SamebitsError, SamebitsWarning
-from samebits.formats.model import OWN_OUTPUTS, Model
+from samebits.formats.model import OWN_OUTPUTS, Model, fits_one_message
 from samebits.formats.onnx import surgery
 from samebits.ir import TensorType
-
-_ONE_FILE = 2**31 - 2**24  # bytes. Protobuf's sizes have 31 bits
 
 
 def declarations(
@@ -52,13 +51,15 @@ def declarations(
     return list(found.values())
 
 
-def with_outputs(source: Model, declared: Sequence[ValueInfoProto], folder: Path) -> bytes:
+def with_outputs(source: Model, declared: Sequence[ValueInfoProto], folder: Path) -> Content:
     """One file, if the weights fit in it. If not, it shares the model's external data."""
-    if len(source.content) + sum(x.stat().st_size for x in source.dependencies) < _ONE_FILE:
-        model = surgery.load(source.content, source.path)
-    elif source.path and folder.resolve() == source.path.parent.resolve():
-        model = onnx.ModelProto.FromString(source.content)
-    else:
+    model, tensors = surgery.opened(source.content, source.path)
+    fits = fits_one_message(
+        len(source.content) + sum(x.stat().st_size for x in source.dependencies)
+    )
+    if not fits and source.path and folder.resolve() == source.path.parent.resolve():
+        model = onnx.ModelProto.FromString(source.content[:])
+    elif not fits:
         raise InputError(
             f"{source.name} is too large for one file. Write the copy into the same folder, where "
             "it can share the external data."
@@ -69,4 +70,4 @@ def with_outputs(source: Model, declared: Sequence[ValueInfoProto], folder: Path
     for listed in [x for x in model.graph.value_info if x.name in names]:
         model.graph.value_info.remove(listed)
     model.graph.output.extend(declared)
-    return surgery.serialized(model)
+    return surgery.serialized(model, tensors) if fits else model.SerializeToString()

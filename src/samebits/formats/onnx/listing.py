@@ -9,21 +9,23 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from samebits.content import Content
 from samebits.formats.onnx.structure import dense_constants
-from samebits.formats.onnx.surgery import load, serialized, set_nodes
+from samebits.formats.onnx.surgery import opened, serialized, set_nodes
 from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array
 
 
-def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
-    graph = load(content, path).graph
+def stored_biases(content: Content, path: Path | None) -> Iterator[StoredBias]:
+    model, tensors = opened(content, path)
+    graph = model.graph
     constants = dense_constants(graph)
     dequantized = {x.output[0]: x for x in graph.node if x.op_type == "DequantizeLinear"}
     quantizers = {x.input[0]: x for x in graph.node if x.op_type == "QuantizeLinear"}
 
     def operand(node: onnx.NodeProto | None, position: int) -> Array | None:
         name = node.input[position] if node and position < len(node.input) else ""
-        return numpy_helper.to_array(constants[name]).ravel() if name in constants else None
+        return tensors.array(constants[name]).ravel() if name in constants else None
 
     for position, node in enumerate(graph.node):
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.input) < 3:
@@ -48,9 +50,9 @@ def stored_biases(content: bytes, path: Path | None) -> Iterator[StoredBias]:
             )
 
 
-def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, Array]) -> bytes:
+def with_biases(content: Content, path: Path | None, counts: Mapping[StoredBias, Array]) -> Content:
     """Each of these layers gets a new bias, since other layers may share the old one."""
-    model = load(content, path)
+    model, tensors = opened(content, path)
     graph, nodes = model.graph, []
     changed = {bias.position[1]: (bias, integer) for bias, integer in counts.items()}
     taken = {name for node in graph.node for name in (*node.input, *node.output)}
@@ -71,4 +73,4 @@ def with_biases(content: bytes, path: Path | None, counts: Mapping[StoredBias, A
             node.input[2] = stem
         nodes.append(node)
     set_nodes(graph, nodes)
-    return serialized(model)
+    return serialized(model, tensors)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from samebits.content import Content
 from samebits.errors import UnsupportedError, require
 from samebits.formats.onnx import structure
 from samebits.formats.onnx.structure import node_name, operands_of, qualified
@@ -91,7 +92,7 @@ class OnnxPartitioner(Partitioner):
 
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
-    ) -> bytes:
+    ) -> Content:
         whole = self._proto
         part = onnx.ModelProto(
             ir_version=max(whole.ir_version, 4),  # from 4 on, constants need not be inputs
@@ -109,6 +110,4 @@ class OnnxPartitioner(Partitioner):
                 graph.initializer.append(tensor)
             else:
                 graph.sparse_initializer.append(tensor)
-        for tensor in structure.all_tensors(part):
-            self._tensors.internalize(tensor)
-        return serialized(part)
+        return serialized(part, self._tensors)

@@ -14,6 +14,7 @@ import onnx.parser
 from google.protobuf.message import DecodeError
 
 from samebits import tosa
+from samebits.content import Content
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
 from samebits.formats.batch_norm import BatchNorm
@@ -42,17 +43,17 @@ _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 
 
-def parse_proto(content: bytes, name: str, in_place: bool = False) -> onnx.ModelProto:
-    """A model in ONNX's binary or text format. With `in_place`, large weights stay in `content`."""
+def parse_proto(content: Content, name: str) -> onnx.ModelProto:
+    """A model in ONNX's binary or text format. Large weights stay in `content`."""
     if _TEXT.match(content):
         try:
-            return onnx.parser.parse_model(content.decode("utf-8-sig").replace("\r\n", "\n"))
+            return onnx.parser.parse_model(str(content, "utf-8-sig").replace("\r\n", "\n"))
         except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
             detail = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
             detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
             raise InvalidModelError(f"{name} is not valid ONNX text: {detail[:500]}") from None
     try:
-        return parse_in_place(content) if in_place else onnx.ModelProto.FromString(content)
+        return parse_in_place(content)
     except DecodeError:
         return onnx.ModelProto()
 
@@ -63,9 +64,9 @@ class OnnxModel(Model):
     may_have_state = False
     can_add_outputs = can_be_staged = True
 
-    def __init__(self, content: bytes, path: Path | None):
+    def __init__(self, content: Content, path: Path | None):
         super().__init__(content, path)
-        self.proto = proto = parse_proto(content, self.name, in_place=True)
+        self.proto = proto = parse_proto(content, self.name)
         graph = proto.graph
         require(
             graph.output and proto.opset_import,
@@ -192,7 +193,7 @@ class OnnxModel(Model):
         computed = (name for node in self.proto.graph.node for name in node.output)
         return [*super().tensor_names(None), *computed]
 
-    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
         return surgery.extract(self.content, self.path, inputs, outputs)
 
     def _types(
@@ -208,7 +209,7 @@ class OnnxModel(Model):
     ) -> Shape:
         return self._types(shapes, constants, [name])[0].shape
 
-    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+    def with_added_outputs(self, request: AddedOutputs) -> Content:
         read_types = partial(self._types, request.shapes, request.constants)
         is_static = all(info.static_shape is not None for info in self.inputs)
         declared = instrument.declarations(self.proto, request.names, read_types, is_static)
@@ -238,7 +239,7 @@ class OnnxModel(Model):
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content, self.path)
 
-    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         return listing.with_biases(self.content, self.path, biases)
 
     def may_saturate_pairs(self) -> bool:

@@ -8,36 +8,31 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import EncodeError
 from onnx import numpy_helper
 
-from samebits.errors import UnsupportedError, support
+from samebits.content import Content
+from samebits.errors import support
+from samebits.formats.onnx import embedded
 from samebits.formats.onnx.structure import all_nodes, all_tensors, operands_of
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Array
 
 _FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
-_TOO_LARGE = "this needs the model in one piece, which ONNX limits to 2 GB. Cut out a part of it."
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 _ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
 _MERGED_ROUNDINGS = "DoubleQDQRemoved"
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
-def load(content: bytes, path: Path | None) -> onnx.ModelProto:
-    """The model, with any external data inside it."""
-    model = onnx.ModelProto.FromString(content)
-    tensors = Tensors(path, all_tensors(model))
-    for tensor in all_tensors(model):
-        tensors.internalize(tensor)
-    return model
+def opened(content: Content, path: Path | None) -> tuple[onnx.ModelProto, Tensors]:
+    """The model to edit, and the reader of its tensors, since the large ones stay outside it."""
+    model = embedded.parse_in_place(content)
+    return model, Tensors(path, all_tensors(model), content)
 
 
-def serialized(model: onnx.ModelProto) -> bytes:
-    try:
-        return bytes(model.SerializeToString())
-    except (EncodeError, ValueError):
-        raise UnsupportedError(_TOO_LARGE) from None
+def serialized(model: onnx.ModelProto, tensors: Tensors) -> Content:
+    """In one piece, with any external data inside it."""
+    return embedded.serialized(model, tensors.external_data)
 
 
 def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
@@ -59,7 +54,7 @@ def with_named_nodes(content: bytes) -> bytes:
     for listed in [x for x in model.graph.input if x.name in constants or x.name not in read]:
         model.graph.input.remove(listed)
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
-    return serialized(model)
+    return bytes(model.SerializeToString())
 
 
 def expose_optimized(
@@ -96,10 +91,10 @@ def expose_optimized(
 
 
 def extract(
-    content: bytes, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
-) -> bytes:
+    content: Content, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> Content:
     """The nodes between these tensors, as a model. The arrays give their shapes and types."""
-    model = load(content, path)
+    model, tensors = opened(content, path)
     old, needed, nodes = model.graph, set(outputs), []
     for node in reversed(old.node):
         if not (needed - inputs.keys()).isdisjoint(node.output):
@@ -117,12 +112,12 @@ def extract(
     part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
     model.graph.CopyFrom(part)
     model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
-    return serialized(model)
+    return serialized(model, tensors)
 
 
-def with_private_weights(content: bytes, path: Path | None) -> bytes:
+def with_private_weights(content: Content, path: Path | None) -> Content:
     """A copy in which no two nodes share an int8 constant, or its DequantizeLinear."""
-    model = load(content, path)
+    model, tensors = opened(content, path)
     graph = model.graph
     weights = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
     dequantized = {
@@ -153,12 +148,12 @@ def with_private_weights(content: bytes, path: Path | None) -> bytes:
     for node in graph.node:
         add(node)
     set_nodes(graph, nodes)
-    return serialized(model)
+    return serialized(model, tensors)
 
 
-def with_unsigned_activations(content: bytes) -> bytes | None:
+def with_unsigned_activations(content: Content) -> Content | None:
     """A QDQ model with uint8 activations, which ONNX Runtime runs fastest. None if impossible."""
-    model = onnx.ModelProto.FromString(content)
+    model = onnx.ModelProto.FromString(content[:])
     graph = model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     activations = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
@@ -186,14 +181,16 @@ class CutModel:
     The values that the producers compute become extra outputs, in the order of `feeds`.
     """
 
-    content: bytes
+    content: Content
     feeds: dict[str, str]
     has_integer_products: bool
 
 
-def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.generic]]) -> CutModel:
+def cut(
+    content: Content, path: Path | None, tensors: Mapping[str, np.dtype[np.generic]]
+) -> CutModel:
     """Cut the main graph at `tensors`, so that each layer can be run on inputs of our choosing."""
-    model, feeds = load(content, path), {}
+    (model, stored), feeds = opened(content, path), {}
     graph, nodes = model.graph, []
     for node in graph.node:
         nodes.append(node)
@@ -210,7 +207,7 @@ def cut(content: bytes, path: Path | None, tensors: Mapping[str, np.dtype[np.gen
     set_nodes(graph, nodes)
     _lower_opset(model)
     has_products = any(node.op_type in _INTEGER_PRODUCTS for node in graph.node)
-    return CutModel(serialized(model), feeds, has_products)
+    return CutModel(serialized(model, stored), feeds, has_products)
 
 
 def _lower_opset(model: onnx.ModelProto) -> None:

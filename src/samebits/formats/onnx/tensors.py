@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from samebits.content import Content
 from samebits.errors import (
     InputError,
     InvalidModelError,
@@ -20,7 +21,7 @@ from samebits.errors import (
     require,
     support,
 )
-from samebits.formats.onnx.embedded import OWN_FILE
+from samebits.formats.onnx.embedded import OWN_FILE, entries_of
 from samebits.formats.onnx.operands import Narrow
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
@@ -72,7 +73,7 @@ class Tensors:
         self,
         model_path: Path | None = None,
         tensors: Iterable[TensorProto] = (),
-        content: bytes = b"",
+        content: Content = b"",
     ):
         self._model_path, self._content = model_path, content
         self._files: dict[str, Path] = {}
@@ -91,7 +92,7 @@ class Tensors:
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            content = self._external(tensor)
+            content = self.external_data(tensor)
             if code in _NATIVE:
                 count = -1 if self._is_own(tensor) else declared.size  # a file may hold more
                 flat = np.frombuffer(content, declared.dtype.numpy, count)
@@ -119,7 +120,7 @@ class Tensors:
 
     def file_of(self, tensor: TensorProto) -> Path:
         """The file that holds an external tensor. A model may not reach outside its folder."""
-        location = _entries(tensor).get("location", "")
+        location = entries_of(tensor).get("location", "")
         if location in self._files:
             return self._files[location]
         if self._model_path is None:
@@ -147,17 +148,11 @@ class Tensors:
         """By each external file's location."""
         return {location: self.snapshot.digest_of(path) for location, path in self._files.items()}
 
-    def internalize(self, tensor: TensorProto) -> None:
-        """Move an external tensor's data into it."""
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.raw_data, tensor.data_location = bytes(self._external(tensor)), tensor.DEFAULT
-            tensor.ClearField("external_data")
-
     def _is_own(self, tensor: TensorProto) -> bool:
-        return bool(self._content) and _entries(tensor).get("location") == OWN_FILE
+        return bool(self._content) and entries_of(tensor).get("location") == OWN_FILE
 
-    def _external(self, tensor: TensorProto) -> memoryview | bytes:
-        path, entries = None if self._is_own(tensor) else self.file_of(tensor), _entries(tensor)
+    def external_data(self, tensor: TensorProto) -> memoryview | bytes:
+        path, entries = None if self._is_own(tensor) else self.file_of(tensor), entries_of(tensor)
         whole = self.snapshot.contents(path) if path else memoryview(self._content)
         try:
             start = int(entries.get("offset", 0))
@@ -169,10 +164,6 @@ class Tensors:
             f"tensor {tensor.name!r} lies beyond the end of {path}. Copy that file again.",
         )
         return bytes(whole[start:end]) if path and end - start < _MIN_MAPPED else whole[start:end]
-
-
-def _entries(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
 
 
 def parse_tensor(content: bytes, name: str) -> Array:

@@ -6,7 +6,6 @@ such entry is ever opened.
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import struct
@@ -19,6 +18,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (gives NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
 
+from samebits.content import Content, as_file
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.ir import Array
 
@@ -51,10 +51,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 
 class Archive:
-    def __init__(self, content: bytes, name: str):
+    def __init__(self, content: Content, name: str):
         self._content, self.name = content, name
         with self.parsing():
-            self._zip = zipfile.ZipFile(io.BytesIO(content))
+            self._zip = zipfile.ZipFile(as_file(content))
             self._entries = {x.filename.partition("/")[2]: x for x in self._zip.infolist()}
             self._check_layout()
             self.program = self._json("models/model.json")

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from samebits.content import Content
 from samebits.errors import UnsupportedError
 from samebits.formats.pytorch.archive import SCALAR_TYPES, STRIDED, Archive
 from samebits.formats.pytorch.expressions import Path
@@ -184,7 +185,7 @@ class Program:
         guards: Python expressions that the inputs' sizes must satisfy.
     """
 
-    def __init__(self, content: bytes, name: str):
+    def __init__(self, content: Content, name: str):
         self.archive = Archive(content, name)
         self.tensors: dict[str, Recorded] = {}
         self.source_lines: dict[str, str] = {}

@@ -11,6 +11,7 @@ import numpy as np
 
 import samebits.formats.pytorch.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
+from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.model import Model
@@ -29,7 +30,7 @@ class Pt2Model(Model):
     format = "pt2"
     default_numerics = "onnx"  # PyTorch too rounds a quantised layer's float result half to even
 
-    def __init__(self, content: bytes, path: Path | None):
+    def __init__(self, content: Content, path: Path | None):
         super().__init__(content, path)
         self.program = program = Program(content, self.name)
         require(program.outputs, f"{self.name} returns no tensor. Export a model that does.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from samebits import tosa
+from samebits.content import Content
 from samebits.errors import UnsupportedError, require, support
 from samebits.formats.model import Model, name_of
 from samebits.formats.refusals import Refusals
@@ -24,9 +25,9 @@ class StablehloModel(Model):
     default_numerics = "stablehlo"
     may_have_state = False
 
-    def __init__(self, content: bytes, path: Path | None = None):
+    def __init__(self, content: Content, path: Path | None = None):
         super().__init__(content, path)
-        self.module = module = parsing.parse(content, name_of(path))
+        self.module = module = parsing.parse(content[:], name_of(path))
         require(module.outputs, f"{self.name} has a function without results. Export it again.")
         self.inputs = [x.info for x in module.main.parameters]
         self.outputs = [y.info for y in module.outputs]

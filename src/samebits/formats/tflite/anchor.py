@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from samebits.content import Content
 from samebits.formats.hosted import Anchor
 from samebits.formats.tflite.schema import schema
 
 _TENSOR_NAME, _BUFFER_DATA = 10, 4  # the fields' places in their tables' vtables
 
 
-def anchors_of(content: bytes) -> list[Anchor]:
+def anchors_of(content: Content) -> list[Anchor]:
     """A name and a constant, since LiteRT may replace either.
 
     It copies a constant that is not aligned, and has an option that renames inputs and outputs.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import InputError, SamebitsWarning
 from samebits.formats.model import OWN_OUTPUTS
 from samebits.formats.tflite.metadata import with_files_of
@@ -16,7 +17,7 @@ from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack, tensor_
 _MEMORY_PLAN = "OfflineMemoryAllocation"
 
 
-def with_outputs(content: bytes, names: Sequence[str]) -> bytes:
+def with_outputs(content: Content, names: Sequence[str]) -> Content:
     """In a signature, each gets the key `tensor_INDEX`: its name may be too long for a file's."""
     model, positions = opened(content), {name: at for at, name in enumerate(tensor_names(content))}
     main, added = model.subgraphs[0], [positions[name] for name in names]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import UnsupportedError
 from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
@@ -111,11 +112,11 @@ def operators_of(model: Any, names: Sequence[str]) -> Iterator[StoredOperator]:
             )
 
 
-def operators(content: bytes) -> list[StoredOperator]:
+def operators(content: Content) -> list[StoredOperator]:
     return list(operators_of(opened(content), tensor_names(content)))
 
 
-def stored_biases(content: bytes) -> Iterator[StoredBias]:
+def stored_biases(content: Content) -> Iterator[StoredBias]:
     model = opened(content)
     for operator in operators_of(model, tensor_names(content)):
         x, weights, bias = operator.linear()
@@ -141,7 +142,7 @@ def stored_biases(content: bytes) -> Iterator[StoredBias]:
         )
 
 
-def with_biases(content: bytes, counts: Mapping[StoredBias, Array]) -> bytes:
+def with_biases(content: Content, counts: Mapping[StoredBias, Array]) -> Content:
     """Each of these layers gets a new bias tensor, since other layers may share the old one."""
     model = opened(content)
     for bias, integer in counts.items():

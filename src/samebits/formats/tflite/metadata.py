@@ -6,15 +6,19 @@ import io
 import shutil
 import zipfile
 
+from samebits.content import Content, as_file, joined
 from samebits.errors import InvalidModelError
 from samebits.formats.tflite.schema import item, schema, text
 from samebits.formats.tflite.surgery import opened, pack
 
 _DESCRIPTION = "TFLITE_METADATA"
-_OF_THE_CONVERTER = ("min_runtime_version", "CONVERSION_METADATA", "keep_stablehlo_constant")
+_OF_THE_CONVERTER = (
+    *("min_runtime_version", "CONVERSION_METADATA"),
+    *("keep_stablehlo_constant", "buffer_location"),
+)
 
 
-def with_metadata_of(source: bytes, content: bytes) -> tuple[bytes, list[str]]:
+def with_metadata_of(source: Content, content: Content) -> tuple[Content, list[str]]:
     """`content` with the metadata of `source`, and the names of the entries that were left out.
 
     Only the description is kept: other entries may refer to tensors by index, as a memory plan
@@ -32,14 +36,13 @@ def with_metadata_of(source: bytes, content: bytes) -> tuple[bytes, list[str]]:
     return with_files_of(source, content), left_out
 
 
-def with_files_of(source: bytes, content: bytes) -> bytes:
+def with_files_of(source: Content, content: Content) -> Content:
     """The archive is written anew, because its offsets count from the start of the model."""
-    if not zipfile.is_zipfile(io.BytesIO(source)):
+    if not zipfile.is_zipfile(as_file(source)):
         return content
-    combined = io.BytesIO(content)
-    combined.seek(0, io.SEEK_END)
+    tail = _Tail(len(content))
     try:
-        with zipfile.ZipFile(io.BytesIO(source)) as old, zipfile.ZipFile(combined, "w") as new:
+        with zipfile.ZipFile(as_file(source)) as old, zipfile.ZipFile(tail, "w") as new:
             for member in old.infolist():
                 copy = zipfile.ZipInfo(member.filename, member.date_time)
                 copy.compress_type = member.compress_type
@@ -49,4 +52,17 @@ def with_files_of(source: bytes, content: bytes) -> bytes:
         raise InvalidModelError(
             f"the files appended to the model are damaged ({error}). Copy or download it again."
         ) from None
-    return combined.getvalue()
+    return joined([content, tail.getbuffer()])
+
+
+class _Tail(io.BytesIO):
+    """The end of a file, whose positions count from `start` bytes earlier."""
+
+    def __init__(self, start: int):
+        self._start = start
+
+    def tell(self) -> int:
+        return super().tell() + self._start
+
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        return super().seek(position - self._start * (whence == io.SEEK_SET), whence) + self._start

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.partitions import Branch, Choice, Partitioner, SourceNode
 from samebits.formats.tflite.schema import integers, item, operator_name, schema
@@ -17,7 +18,7 @@ _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT")
 class TflitePartitioner(Partitioner):
     runtime, runner = "LiteRT", "litert-ref"
 
-    def __init__(self, content: bytes, callers: tuple[int, ...] = (0,)):
+    def __init__(self, content: Content, callers: tuple[int, ...] = (0,)):
         """The last of `callers` is the subgraph that `content` has in place of its first."""
         self._file, all_names = opened(content), tensor_names(content)
         table = self._file.subgraphs[0]
@@ -79,7 +80,7 @@ class TflitePartitioner(Partitioner):
 
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
-    ) -> bytes:
+    ) -> Content:
         part = submodel(
             self._file,
             [self._operators[node.position] for node in nodes],

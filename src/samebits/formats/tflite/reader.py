@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from samebits.content import Content
 from samebits.errors import UnsupportedError, require
 from samebits.formats.hosted import HostedFile
 from samebits.formats.model import (
@@ -36,7 +37,7 @@ class TfliteModel(Model):
     format = "tflite"
     is_legalized = has_tensor_indices = can_add_outputs = can_resize = True
 
-    def __init__(self, content: bytes, path: Path | None):
+    def __init__(self, content: Content, path: Path | None):
         super().__init__(content, path)
         file = unpack(content, self.name)
         if any(entry.name == b"COMPRESSION_METADATA" for entry in file.metadata or ()):
@@ -160,23 +161,23 @@ class TfliteModel(Model):
         anchors, size = anchors_of(self.content), len(self.content)
         return HostedFile(indices, anchors, size, signature_graphs=self.signature_graphs)
 
-    def copy_metadata_to(self, tflite: bytes) -> tuple[bytes, list[str]]:
+    def copy_metadata_to(self, tflite: Content) -> tuple[Content, list[str]]:
         return metadata.with_metadata_of(self.content, tflite)
 
     def tensor_names(self, graph: Graph | None) -> list[str]:
         return surgery.tensor_names(self.content)
 
-    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+    def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
         return surgery.extract(self.content, inputs, outputs)
 
-    def with_added_outputs(self, request: AddedOutputs) -> bytes:
+    def with_added_outputs(self, request: AddedOutputs) -> Content:
         return instrument.with_outputs(self.content, request.names)
 
-    def with_signature_first(self, key: str) -> bytes:
+    def with_signature_first(self, key: str) -> Content:
         return signatures.with_swapped_graphs(self.content, self.other_signatures[key])
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content)
 
-    def with_biases(self, biases: Mapping[StoredBias, Array]) -> bytes:
+    def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         return listing.with_biases(self.content, biases)

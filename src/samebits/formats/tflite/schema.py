@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from ai_edge_litert import schema_py_generated
 
+from samebits.content import Content
 from samebits.errors import InvalidModelError
 from samebits.ir import DType, Shape
 
@@ -24,7 +25,7 @@ TYPE_NAMES = _names(schema.TensorType)
 DTYPES = {code: DType[name] for code, name in TYPE_NAMES.items() if name in DType.__members__}
 
 
-def unpack(content: bytes, name: str) -> Any:
+def unpack(content: Content, name: str) -> Any:
     """The file as a `ModelT`. Its buffers are views of `content`."""
     try:
         return schema.ModelT.InitFromPackedBuf(content, 0)
@@ -58,7 +59,7 @@ def distinct_names(names: Iterable[bytes | None]) -> list[str]:
     return list(taken)[1:]
 
 
-def buffer_content(buffer: Any, content: bytes) -> memoryview:
+def buffer_content(buffer: Any, content: Content) -> memoryview:
     """The bytes of a `BufferT`, which a large file keeps after the flatbuffer."""
     if buffer.offset > 1:
         return memoryview(content)[buffer.offset : buffer.offset + buffer.size]

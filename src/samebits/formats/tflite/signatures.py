@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from samebits.content import Content
 from samebits.formats.tflite.schema import integers, item, text
 from samebits.formats.tflite.surgery import opened, pack
 from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable
 
 
-def with_swapped_graphs(content: bytes, position: int) -> bytes:
+def with_swapped_graphs(content: Content, position: int) -> Content:
     """The same model, in which this subgraph and the first have changed places."""
     model, moved = opened(content), {0: position, position: 0}
     graphs = model.subgraphs

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
-from samebits.errors import support
+from samebits.content import Content, Piece, joined
+from samebits.errors import UnsupportedError, support
+from samebits.formats.model import fits_one_message
 from samebits.formats.tflite.schema import (
     buffer_content,
     distinct_names,
@@ -23,40 +25,49 @@ from samebits.formats.tflite.schema import (
 from samebits.ir import Array, Shape
 
 _ROLES = ("inputs", "outputs", "intermediates")
-_MAX_WEIGHTS = 2**31 - 2**24  # bytes. A flatbuffer's offsets have 31 bits
+_LARGE_BYTES = 1 << 16
+_ALIGNMENT = 16  # kernels read weights through typed pointers
 _OUTPUTS_FIELD = 8  # where a SubGraph's vtable has the offset of `outputs`
+_BUFFER_FIELDS = 4, 6, 8  # and a Buffer's those of `data`, `offset` and `size`
+_NEAR, _FAR = schema.BufferT([]), schema.BufferT(None, 1, 1)  # with the fields to fill in
 
 
-def tensor_names(content: bytes) -> list[str]:
+def tensor_names(content: Content) -> list[str]:
     """The main graph's tensors by index, named as the reader names them."""
     graph = schema.Model.GetRootAs(content).Subgraphs(0)
     return distinct_names(graph.Tensors(index).Name() for index in range(graph.TensorsLength()))
 
 
-def output_indices(content: bytes) -> list[int]:
+def output_indices(content: Content) -> list[int]:
     graph = schema.Model.GetRootAs(content).Subgraphs(0)
     return [graph.Outputs(position) for position in range(graph.OutputsLength())]
 
 
-def with_outputs(content: bytes, outputs: Sequence[int]) -> bytes:
+def with_outputs(content: Content, outputs: Sequence[int]) -> Content:
     """The file with these tensors as its outputs.
 
     The new list is appended and pointed to, so every other byte stays where it was.
     """
+    if not fits_one_message(len(content)):  # its end is out of an offset's reach
+        model = opened(content)
+        model.subgraphs[0].outputs = list(outputs)
+        return pack(model)
     table = schema.Model.GetRootAs(content).Subgraphs(0)._tab
-    pointer = table.Pos + table.Offset(_OUTPUTS_FIELD)
-    patched = bytearray(content) + bytes(-len(content) % 4)
-    struct.pack_into("<I", patched, pointer, len(patched) - pointer)
-    return bytes(patched + struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs))
+    pointer, padding = table.Pos + table.Offset(_OUTPUTS_FIELD), -len(content) % 4
+    offset, view = struct.pack("<I", len(content) + padding - pointer), memoryview(content)
+    vector = struct.pack(f"<{padding}xI{len(outputs)}i", len(outputs), *outputs)
+    return joined([view[:pointer], offset, view[pointer + 4 :], vector])
 
 
 class AlignedBuffer(schema.BufferT):  # type: ignore[misc]
+    """Its `data` may be any array."""
+
     def Pack(self, builder: flatbuffers.Builder) -> Any:
-        builder.Prep(16, len(self.data))  # kernels read weights through typed pointers
-        return super().Pack(builder)
+        builder.Prep(_ALIGNMENT, self.data.nbytes)
+        return schema.BufferT(np.frombuffer(self.data.tobytes(), np.uint8)).Pack(builder)
 
 
-def opened(content: bytes) -> Any:
+def opened(content: Content) -> Any:
     """The file as a `ModelT` that can be changed and packed again."""
     model = unpack(content, "the model")
     for position, buffer in enumerate(model.buffers or ()):
@@ -65,15 +76,44 @@ def opened(content: bytes) -> Any:
     return model
 
 
-def pack(model: Any) -> bytes:
-    weights = sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None)
-    support(weights < _MAX_WEIGHTS, "a TFLite file with 2 GB of weights or more")
-    builder = flatbuffers.Builder(weights + (1 << 20))
-    builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+def pack(model: Any) -> Content:
+    """Large buffers follow the FlatBuffer, so that its builder never holds them.
+
+    Each is a vector that its table points to. If an offset could not reach the last, they are all
+    given by `Buffer.offset` and `size` instead, which LiteRT reads and TFLite Micro does not.
+    """
+    held = {at: x.data for at, x in enumerate(model.buffers) if isinstance(x, AlignedBuffer)}
+    large = {at: data for at, data in held.items() if data.nbytes >= _LARGE_BYTES}
+    size = sum(data.nbytes + 2 * _ALIGNMENT for data in large.values())
+    if is_near := fits_one_message(len(head := _head(model, large, _NEAR)) + size):
+        buffers = schema.Model.GetRootAs(head).Buffers
+    else:
+        buffers = schema.Model.GetRootAs(head := _head(model, large, _FAR)).Buffers
+    pieces, end = list[Piece](), len(head)
+    for at, data in large.items():
+        start, table = end + 4 + -(end + 4) % _ALIGNMENT, buffers(at)._tab
+        pointer, offset, length = (table.Pos + table.Offset(x) for x in _BUFFER_FIELDS)
+        if is_near:
+            struct.pack_into("<I", head, pointer, start - 4 - pointer)
+        else:
+            struct.pack_into("<Q", head, offset, start)
+            struct.pack_into("<Q", head, length, data.nbytes)
+        pieces += struct.pack(f"<{start - 4 - end}xI", data.nbytes * is_near), data
+        end = start + data.nbytes
+    return joined([memoryview(head), *pieces])
 
 
-def with_first_graph(content: bytes, position: int) -> bytes:
+def _head(model: Any, large: Container[int], placeholder: Any) -> bytearray:
+    outline, builder = copy.copy(model), flatbuffers.Builder()
+    outline.buffers = [placeholder if at in large else x for at, x in enumerate(model.buffers)]
+    try:
+        builder.Finish(outline.Pack(builder), b"TFL3")
+    except flatbuffers.builder.BuilderSizeError:
+        raise UnsupportedError("a TFLite file with 2 GB besides its large tensors") from None
+    return bytearray(builder.Output())
+
+
+def with_first_graph(content: Content, position: int) -> Content:
     """The file with this graph in place of its first. The others keep their positions."""
     model = opened(content)
     model.subgraphs[0] = item(model.subgraphs, position, "subgraph")
@@ -107,7 +147,7 @@ def submodel(
     return part
 
 
-def extract(content: bytes, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bytes:
+def extract(content: Content, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
     """The operators between these tensors, as a model. The arrays give the inputs' shapes."""
     model, names = opened(content), tensor_names(content)
     main, shapes = model.subgraphs[0], {}

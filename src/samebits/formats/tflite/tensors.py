@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.tflite.schema import (
     DTYPES,
@@ -132,7 +133,7 @@ def _positions(sparsity: Any, dense: TensorType) -> Array:
 class StoredSubgraph:
     """The tensors and operators of one `SubGraphT`, which is `table`."""
 
-    def __init__(self, content: bytes, file: Any, table: Any):
+    def __init__(self, content: Content, file: Any, table: Any):
         self._content, self._file, self._table = content, file, table
         self.inputs, self.outputs = integers(table.inputs), integers(table.outputs)
         self.operators = table.operators or ()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from flatbuffers import flexbuffers
 
+from samebits.content import Content
 from samebits.formats.tflite.schema import schema
 from samebits.ir import Array
 
@@ -26,7 +27,7 @@ class Detections:
                 tensors[index][:, int(tensors[self.count].item()) * self.rows_each :] = 0
 
 
-def detections_in(content: bytes) -> Iterator[Detections]:
+def detections_in(content: Content) -> Iterator[Detections]:
     model = schema.Model.GetRootAs(content)
     codes = [model.OperatorCodes(at).CustomCode() for at in range(model.OperatorCodesLength())]
     graph = model.Subgraphs(0)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from samebits import tosa
+from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.model import Model, name_of, repeated
 from samebits.formats.ops import checks
@@ -28,7 +29,7 @@ class TosaModel(Model):
     format = "tosa"
     default_numerics = "tosa"  # the file fixes its arithmetic, so no profile has an effect
 
-    def __init__(self, module: Module, content: bytes = b"", path: Path | None = None):
+    def __init__(self, module: Module, content: Content = b"", path: Path | None = None):
         super().__init__(content, path)
         self.module, self.requirements = module, validate(module)
         self.inputs, self.outputs = (
@@ -38,8 +39,8 @@ class TosaModel(Model):
         self.repeated_outputs = repeated(y.name for y in module.main.outputs)
 
     @staticmethod
-    def parse(content: bytes, path: Path | None = None) -> TosaModel:
-        return TosaModel(flatbuffer.decode(content, name_of(path)), content, path)
+    def parse(content: Content, path: Path | None = None) -> TosaModel:
+        return TosaModel(flatbuffer.decode(content[:], name_of(path)), content, path)
 
     def operator_names(self) -> list[str]:
         return [operator.name for operator, _ in self.module.main.walk()]

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, support
 from samebits.errors.advice import offers_its_keywords
-from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.files import StrPath, check_not_an_input
+from samebits.formats import write_model
 from samebits.formats.model import Model
 from samebits.formats.ops.random import without_randomness
 from samebits.inputs.checking import check_choice, checked_suffix
@@ -163,7 +164,7 @@ def convert(
         verification=exported.verification,
     )
     if report.written:
-        write_file(path, exported.content)
+        write_model(path, exported.content, source.files)
     if not report.verification.passed:
         raise VerificationError(report)
     return report

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from samebits.content import Content
 from samebits.ir import Array, Graph
 from samebits.loader import Source
 from samebits.tools.convert.free_sizes import FreeSizes
@@ -41,7 +42,7 @@ class ExportRequest:
 class ExportResult:
     """A file and its verification, passed or not. `ConversionReport` describes the fields."""
 
-    content: bytes
+    content: Content
     operators: Mapping[str, int]
     verification: Verification
     float_parts: tuple[str, ...] = ()

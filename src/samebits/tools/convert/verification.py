@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from samebits import tosa
+from samebits.content import Content
 from samebits.formats.model import Model
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
@@ -114,7 +115,7 @@ def _computes_in_bfloat16(node: Node) -> bool:
     return is_arithmetic and any(x.dtype is DType.BFLOAT16 for x in node.inputs)
 
 
-def _misdeclared(request: ExportRequest, content: bytes) -> str | None:
+def _misdeclared(request: ExportRequest, content: Content) -> str | None:
     """A wrong name or scale of an input or output. A run would not show it, but users need it."""
     main = unpack(content, "the converted model").subgraphs[0]
     sides = (request.interface.inputs, main.inputs), (request.interface.outputs, main.outputs)
@@ -142,7 +143,7 @@ def _run(runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str) 
 
 
 def _run_source(
-    content: bytes, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
+    content: Content, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
 ) -> list[RunResult]:
     """Run the source without optimisations, since fused kernels depart from the specification.
 

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from samebits import tosa
 from samebits.errors import InputError
 from samebits.errors.advice import offers_its_keywords
-from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.files import StrPath, check_not_an_input
+from samebits.formats import write_model
 from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
@@ -143,7 +144,7 @@ def quantize(
         OutputReport(name, x.sqnr, x.largest)
         for name, x in zip(graph.outputs, deviations[len(plan.layers) :], strict=True)
     )
-    write_file(path, file.content)
+    write_model(path, file.content, source.files)
     return QuantizationReport(
         path,
         len(file.content),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samebits.backends.executable import GraphSignature
+from samebits.content import Content
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Array, DType, Graph
@@ -29,7 +30,7 @@ _PAIR_SATURATION = (
 class QuantizedFile:
     """`runner` is the one to measure the file in."""
 
-    content: bytes
+    content: Content
     runner: str
     interface: InterfaceChange
     signature: GraphSignature

@@ -13,7 +13,7 @@ import onnx
 
 from samebits import layers, tosa
 from samebits.__about__ import __version__
-from samebits.errors import support
+from samebits.content import Content
 from samebits.formats.onnx.writer.file import OnnxBuilder, element_type
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.operators import write
@@ -25,10 +25,8 @@ from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.graph import nodes_between
 from samebits.numerics.profiles import ONNX
 
-_MAX_BYTES = 2**31 - 1  # of a protobuf message
 
-
-def write_onnx(graph: Graph, free: FreeShapes | None = None) -> bytes:
+def write_onnx(graph: Graph, free: FreeShapes | None = None) -> Content:
     """`free` is needed if sizes vary."""
     refusals = Refusals()
     for state in graph.states:
@@ -63,7 +61,6 @@ def write_onnx(graph: Graph, free: FreeShapes | None = None) -> bytes:
         ]
         for side in (graph.inputs.items(), graph.outputs.items())
     )
-    support(sum(len(x.raw_data) for x in file.initializers) < _MAX_BYTES, "ONNX files above 2 GB")
     model = onnx.helper.make_model(
         onnx.helper.make_graph(file.nodes, "main", next(interface), next(interface)),
         opset_imports=opsets,
@@ -72,7 +69,7 @@ def write_onnx(graph: Graph, free: FreeShapes | None = None) -> bytes:
         producer_version=__version__,
     )
     model.graph.initializer.extend(file.initializers)
-    return bytes(model.SerializeToString(deterministic=True))
+    return file.weights.serialized(model)
 
 
 def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from samebits import layers
 from samebits.formats.onnx.writer.sizes import OnnxSizes
+from samebits.formats.onnx.writer.weights import Weights
 from samebits.formats.writing.sizes import with_wildcard
 from samebits.ir import Array, DType, Graph, Node, Quantization, Shape, TensorType, Value
 from samebits.ir.graph import nodes_between
@@ -38,6 +39,7 @@ class OnnxBuilder:
         self.sizes = OnnxSizes(graph.inputs, self.add, self.integers)
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
+        self.weights = Weights()
         self.names: dict[Value, str] = {}
         self.source = ""
         self._taken, self._node_names = set(reserved), set[str]()
@@ -52,14 +54,13 @@ class OnnxBuilder:
 
     def constant(self, data: ArrayLike, dtype: DType | None = None) -> str:
         array = as_array(data, dtype and dtype.numpy)
-        key = array.dtype, array.shape, array.tobytes()
-        if key not in self._constants:
+        if (key := self.weights.key(array)) not in self._constants:
             self._constants[key] = self._initializer(array)
         return self._constants[key]
 
     def _initializer(self, array: Array) -> str:
         name = self.unique(f"{self.source}/constant")
-        self.initializers.append(onnx.numpy_helper.from_array(array, name))
+        self.initializers.append(self.weights.tensor(array, name))
         return name
 
     def integers(self, values: Iterable[int]) -> str:

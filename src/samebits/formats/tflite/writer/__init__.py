@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import layers, tosa
+from samebits.content import Content
 from samebits.formats.model import SignatureKeys
 from samebits.formats.refusals import Refusals
 from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
@@ -46,7 +47,7 @@ _FORMULA_ROUNDS = 2  # rules make new formulas. Any that is left then fixes its 
 class TfliteFile:
     """`graph` holds the file's operators, and `tensors` the index of each of its values."""
 
-    content: bytes
+    content: Content
     graph: Graph
     tensors: Mapping[Value, int]
     operator_counts: Mapping[str, int]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits import tosa
+from samebits.content import Content, DistinctPieces, Piece
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.schema import schema
 from samebits.formats.tflite.surgery import AlignedBuffer, pack
@@ -68,7 +69,8 @@ class TfliteBuilder:
         self.nominal = free.nominal if free else ()
         self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
-        self._buffers: dict[bytes, int] = {b"": 0}
+        self._buffers = DistinctPieces()
+        self.buffer(b"")  # the schema keeps the first one empty
         self._subgraphs: list[Any] = []
         main = self.new_subgraph("main")
         main.declare_inputs(graph.inputs)
@@ -103,12 +105,12 @@ class TfliteBuilder:
         self.operators[name] += 1
         return self._codes.setdefault((name, version), len(self._codes))
 
-    def buffer(self, content: bytes) -> int:
-        return self._buffers.setdefault(content, len(self._buffers))
+    def buffer(self, content: Piece) -> int:
+        return self._buffers.number(content)
 
-    def pack(self) -> bytes:
+    def pack(self) -> Content:
         model = schema.ModelT(3, [], self._subgraphs, "samebits", [schema.BufferT()])
-        model.buffers += [AlignedBuffer(np.frombuffer(b, np.uint8)) for b in self._buffers if b]
+        model.buffers += map(AlignedBuffer, self._buffers.pieces[1:])
         model.signatureDefs = self._signatures
         for name, needed in self._codes:
             number = getattr(schema.BuiltinOperator, name)
@@ -260,7 +262,7 @@ class _SubgraphBuilder:
         if x.data is None:
             return self.tensors[x]
         data = pack_bits(x.data.ravel(), 4) if x.dtype is DType.INT4 else x.data
-        buffer = self.file.buffer(data.astype(data.dtype.newbyteorder("<")).tobytes())
+        buffer = self.file.buffer(data)
         if (key := (x.type, buffer)) not in self._constants:
             name = x.label.name if x.label else f"constant_{len(self._constants)}"
             self._constants[key] = self._new_tensor(x.type, name, buffer)

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from samebits.content import using
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.formats.interface import ModelInterface
 from samebits.formats.refusals import NeedsSessionError
@@ -26,7 +27,6 @@ from samebits.runners import (
     execute,
     runner_named,
     split_runner,
-    transfer,
 )
 from samebits.runners.isolation import stop_children
 from samebits.runners.own import read_for
@@ -166,7 +166,7 @@ class Trace:
         if value.data is not None:
             return value.data
         if value in self.observed:
-            transfer.using(value.type.nbytes)
+            using(value.type.nbytes)
             return self.observed[value]
         if value not in self._filled:
             self._filled[value] = self._compute(value)

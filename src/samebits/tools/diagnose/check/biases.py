@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array, kind_of
 from samebits.loader import Source
@@ -86,6 +87,6 @@ def bias_hazards(source: Source) -> list[BiasHazard]:
     return found
 
 
-def repaired(source: Source, hazards: list[BiasHazard]) -> bytes:
+def repaired(source: Source, hazards: list[BiasHazard]) -> Content:
     integers = {found.bias: found.integers for found in hazards if found.integers is not None}
     return source.model.with_biases(integers)

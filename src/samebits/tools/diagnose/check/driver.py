@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
+from samebits.content import Content
 from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
+from samebits.formats import write_model
 from samebits.inputs.checking import checked_constants
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
@@ -90,7 +92,7 @@ def check(
     if fix is None:
         return CheckReport(name, runner, tuple(hazards), notes=tuple(notes))
     if cured or source.model.dependencies:
-        write_file(fix, repaired(source, biases))
+        write_model(fix, repaired(source, biases), source.files)
     else:  # a model's content need not be its file's: TOSA's text is held as a FlatBuffer
         write_file(fix, source.path.read_bytes() if source.path else source.content)
     return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
@@ -105,7 +107,7 @@ def _range_hazards(source: Source, graph: Graph, float16: bool) -> Iterator[Haza
     yield from float16_hazards(network, float16)
 
 
-def _kernel_hazards(content: bytes, runner: str | None) -> Iterator[Hazard]:
+def _kernel_hazards(content: Content, runner: str | None) -> Iterator[Hazard]:
     from samebits.formats.tflite.listing import operators
     from samebits.tools.diagnose.check import kernels
 

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import SamebitsError, UnsupportedError, support
 from samebits.files import check_not_an_input, write_into
+from samebits.formats.model import fits_one_message
 from samebits.inputs.files import npz_bytes
 from samebits.ir import Array, Value
 from samebits.runners import Job, RunFailure, execute
@@ -34,7 +36,7 @@ def _in_file(side: ModelRun, value: Value, stored: Array) -> tuple[str, Array]:
     return value.label.name, tensor.reshape(known) if len(known) > 1 else tensor
 
 
-def _cut(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> tuple[bytes, Feed]:
+def _cut(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> tuple[Content, Feed]:
     """The subgraph as a model in the side's own format, and its inputs by name."""
     source, trace = side.spec.source, side.traces[0]
     states = {state.value for state in trace.network.graph.states}
@@ -81,6 +83,7 @@ def write(
     try:
         for letter, side, subgraph in reversed(halves):  # A is last, so `inputs` are A's
             content, inputs = _cut(side, subgraph, [arrays[x] for x in subgraph.inputs])
+            support(fits_one_message(len(content)), "a layer with 2 GB of weights")
             models[f"{letter}.{side.spec.source.model.format}"] = content
     except UnsupportedError as error:
         raise UnsupportedError(f"--repro does not support {error}.") from None
@@ -101,5 +104,5 @@ def _earlier_files(folder: Path) -> set[str]:
     return set()
 
 
-def _digest(content: bytes) -> bytes:
+def _digest(content: Content) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
