@@ -7,7 +7,7 @@ evaluation, so that each tests the other.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import singledispatch
 
@@ -18,7 +18,7 @@ from samebits.codegen.fusion import Group, may_join_nothing
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Buffer, Builder
 from samebits.codegen.ranges import Ranges
-from samebits.codegen.rescale import NarrowRescale
+from samebits.codegen.rescale import FloatRescale, NarrowRescale, plan_rescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
 from samebits.ir.sizes import is_zero, surely_equal, surely_le, varies
 from samebits.numerics.ranges import Range
@@ -39,10 +39,11 @@ def sole_value(data: Array) -> np.generic | None:
 class Elements:
     """Reads the tensors of a group: from memory, or by computing them where they are read."""
 
-    def __init__(self, builder: Builder, group: Group):
+    def __init__(self, builder: Builder, group: Group, intrinsics: Collection[str] = ()):
         self.builder, self.group, self.ranges = builder, group, Ranges()
+        self.intrinsics = intrinsics
         self.given: dict[Value, Expr] = {}  # elements that a schedule has already computed
-        self.rescales: dict[tuple[Node, Range[float]], NarrowRescale | None] = {}
+        self.rescales: dict[tuple[Node, Range[float]], NarrowRescale | FloatRescale | None] = {}
         # Loops over a reduction's independent partial results. A target may use vector lanes.
         self.lane_loop: Callable[[int], AbstractContextManager[Index]] = builder.loop
         self._read: dict[tuple[Value, Position], Expr] = {}
@@ -137,7 +138,8 @@ def _rescale(op: tosa.Rescale, tensors: Elements, node: Node, at: Position) -> E
         bounds = channel_bounds(node.inputs[0]) or (np.array(x_range.low), np.array(x_range.high))
         readers = [reader.op for reader in tensors.group.nodes if node.output in reader.inputs]
         floors = [int(r.low) if isinstance(r, tosa.Clamp) else op.dtype.min for r in readers]
-        tensors.rescales[key] = NarrowRescale.plan(node, *bounds, min(floors, default=op.dtype.min))
+        floor = min(floors, default=op.dtype.min)
+        tensors.rescales[key] = plan_rescale(node, *bounds, floor, tensors.intrinsics)
     if (narrow := tensors.rescales[key]) is None:
         return _elementwise(op, tensors, node, at)
     return narrow.element(x, lambda parameter: tensors.constant(parameter, at))

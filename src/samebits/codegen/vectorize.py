@@ -249,13 +249,27 @@ class _Widening:
         if pack not in self.target.intrinsics or not bounds.fits(DType.INT8):
             return None
         # The pack intrinsic saturates, so the clamps can follow it, on fewer registers.
-        while inner.op in ("min", "max") and inner.args[1].op == "constant":
+        # x86 can also add a zero point on the way.
+        offset, offset_pack = 0, f"sb_offset_pack_i8x{lanes}"
+        while inner.op in ("min", "max", "add") and inner.args[1].op == "constant":
+            if inner.op == "add":
+                term, may_wrap = int(inner.args[1].value), self.ranges[inner].magnitude >= 2**30
+                if (
+                    offset
+                    or may_wrap
+                    or abs(term) > 255
+                    or offset_pack not in self.target.intrinsics
+                ):
+                    break
+                offset = term
             inner = inner.args[0]
         parts = [self.widen(inner, piece) for piece in pieces]
         parts += parts[-1:] * (registers - len(parts))
+        if offset:
+            parts, pack = [*parts, const(offset, DType.INT16)], offset_pack
         reach = self.ranges[inner]
-        low = bounds.low if bounds.low > max(reach.low, DType.INT8.min) else None
-        high = bounds.high if bounds.high < min(reach.high, DType.INT8.max) else None
+        low = bounds.low if bounds.low > max(reach.low + offset, DType.INT8.min) else None
+        high = bounds.high if bounds.high < min(reach.high + offset, DType.INT8.max) else None
         return clamp(Expr("call", DType.INT8, tuple(parts), pack, lanes), low, high)
 
     # Expressions

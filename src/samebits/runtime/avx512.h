@@ -33,6 +33,32 @@ SB_INLINE sb_i32x16 sb_mul_high_i32x16(sb_i32x16 a, sb_i32x16 b) {
                                  11, 27, 13, 29, 15, 31);
 }
 
+/* An exact RESCALE, as `FloatRescale` in codegen/rescale.py explains. */
+SB_INLINE sb_i32x16 sb_scale_i32x16(sb_i32x16 x, sb_f32x16 coarse, sb_f32x16 fine, sb_f32x16 half) {
+  enum { TOWARDS_ZERO = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC };
+  const sb_f32x16 real = __builtin_convertvector(x, sb_f32x16);
+  const sb_f32x16 inner = _mm512_fmadd_round_ps(real, fine, half, TOWARDS_ZERO);
+  const sb_f32x16 outer = _mm512_fmadd_round_ps(real, coarse, inner, TOWARDS_ZERO);
+  return __builtin_convertvector(outer, sb_i32x16);
+}
+SB_INLINE sb_i32x16 sb_scale_signed_i32x16(sb_i32x16 x, sb_f32x16 coarse, sb_f32x16 fine,
+                                           sb_f32x16 half) {
+  return sb_scale_i32x16(x, coarse, fine, (sb_f32x16)((sb_i32x16)half | (x & INT32_MIN)));
+}
+
+/* The same for scalar code, and for a kernel whose other operations have 64-bit lanes. */
+#define SB_TWICE(x) __builtin_shufflevector(x, x, SB_FIRST16)
+#define SB_NARROWER_SCALE(name)                                                                \
+  SB_INLINE sb_i32x8 name##_i32x8(sb_i32x8 x, sb_f32x8 a, sb_f32x8 b, sb_f32x8 c) {            \
+    const sb_i32x16 y = name##_i32x16(SB_TWICE(x), SB_TWICE(a), SB_TWICE(b), SB_TWICE(c));     \
+    return __builtin_shufflevector(y, y, SB_FIRST8);                                           \
+  }                                                                                            \
+  SB_INLINE int32_t name(int32_t x, float a, float b, float c) {                               \
+    return name##_i32x16((sb_i32x16){x}, (sb_f32x16){a}, (sb_f32x16){b}, (sb_f32x16){c})[0];   \
+  }
+SB_NARROWER_SCALE(sb_scale)
+SB_NARROWER_SCALE(sb_scale_signed)
+
 SB_INLINE sb_i32x16 sb_dot2_i32x16(sb_i32x16 total, sb_i32x16 x, sb_i32x16 weights) {
   __m512i sum = _mm512_add_epi32((__m512i)total, _mm512_madd_epi16((__m512i)x, (__m512i)weights));
   SB_KEEP_IN_ORDER(sum);
@@ -82,6 +108,18 @@ SB_INLINE sb_i8x64 sb_pack_i8x64(sb_i32x16 a, sb_i32x16 b, sb_i32x16 c, sb_i32x1
 }
 SB_INLINE sb_i8x32 sb_pack_i8x32(sb_i32x16 a, sb_i32x16 b) {
   const sb_i8x64 twice = sb_pack_i8x64(a, b, a, b);
+  return __builtin_shufflevector(twice, twice, SB_FIRST32);
+}
+SB_INLINE sb_i8x64 sb_offset_pack_i8x64(sb_i32x16 a, sb_i32x16 b, sb_i32x16 c, sb_i32x16 d,
+                                        int16_t n) {
+  const __m512i low = _mm512_packs_epi32((__m512i)a, (__m512i)b), offset = _mm512_set1_epi16(n);
+  const __m512i high = _mm512_packs_epi32((__m512i)c, (__m512i)d);
+  if (n == -128) return (sb_i8x64)sb_transpose_lanes(_mm512_packus_epi16(low, high)) ^ INT8_MIN;
+  return (sb_i8x64)sb_transpose_lanes(
+      _mm512_packs_epi16(_mm512_adds_epi16(low, offset), _mm512_adds_epi16(high, offset)));
+}
+SB_INLINE sb_i8x32 sb_offset_pack_i8x32(sb_i32x16 a, sb_i32x16 b, int16_t n) {
+  const sb_i8x64 twice = sb_offset_pack_i8x64(a, b, a, b, n);
   return __builtin_shufflevector(twice, twice, SB_FIRST32);
 }
 SB_INLINE sb_i8x16 sb_pack_i8x16(sb_i32x16 a) {

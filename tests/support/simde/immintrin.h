@@ -30,3 +30,16 @@
   (((mode) & 3) == _MM_FROUND_TO_NEG_INF   ? __builtin_elementwise_floor(x)   \
    : ((mode) & 3) == _MM_FROUND_TO_POS_INF ? __builtin_elementwise_ceil(x)    \
                                            : __builtin_elementwise_roundeven(x))
+
+/* Towards zero is the only mode in use. A long double holds these sums exactly. */
+static inline __m512 fma_towards_zero(__m512 a, __m512 b, __m512 c) {
+  EMULATED(float, 16) rounded;
+  EMULATED(int32_t, 16) is_beyond;
+  for (int at = 0; at < 16; ++at) {
+    const long double exact = (long double)a[at] * b[at] + c[at];
+    rounded[at] = (float)exact;
+    is_beyond[at] = __builtin_fabsf(rounded[at]) > __builtin_fabsl(exact);
+  }
+  return (__m512)((EMULATED(int32_t, 16))rounded - is_beyond);
+}
+#define _mm512_fmadd_round_ps(a, b, c, mode) fma_towards_zero(a, b, c)

@@ -62,7 +62,8 @@ AVX2 = Isa(
     "x86_64",
     "avx2.h",
     lanes=8,
-    intrinsics=_usual_intrinsics(8) | _named("pairs_i32x8", "short_dot4_i32x8"),
+    intrinsics=_usual_intrinsics(8)
+    | _named("pairs_i32x8", "short_dot4_i32x8", "offset_pack_i8x32"),
     flags=("-mcpu=x86_64_v3",),
     gcc_flags="-march=x86-64-v3",
     detect="HAS(saved, 0x06) && HAS(leaf1.c, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE)"
@@ -85,7 +86,8 @@ AVX512 = Isa(
     "avx512.h",
     lanes=16,
     registers=32,
-    intrinsics=_usual_intrinsics(16) | _named("short_dot4_i32x16"),
+    intrinsics=_usual_intrinsics(16)
+    | _named("short_dot4_i32x16", "scale_i32x16", "offset_pack_i8x32", "offset_pack_i8x64"),
     flags=("-mcpu=x86_64_v4", "-mprefer-vector-width=512"),
     gcc_flags="-march=x86-64-v4 -mprefer-vector-width=512",
     detect=f"{AVX2.detect} && HAS(saved, 0xe6)"

@@ -141,7 +141,7 @@ class CpuTarget(Target):
     def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
         """The portable form, with lanes across outputs, or else along a reduced last axis."""
         builder, output, anchor = Builder(), group.root.output, group.anchor
-        tensors = Elements(builder, group)
+        tensors = Elements(builder, group, self.isa.intrinsics)
         vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.intrinsics)
 
         def store(inside: Position) -> None:

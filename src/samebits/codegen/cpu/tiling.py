@@ -138,7 +138,7 @@ class TiledKernel:
         assert group.anchor is not None
         self.isa, self.filter, self.ukernel, self.node = isa, filter, ukernel, group.anchor
         self.builder = b or Builder()
-        self.tensors = Elements(self.builder, group)
+        self.tensors = Elements(self.builder, group, isa.intrinsics)
         self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.intrinsics)
         self.x, self.output = self.node.inputs[0], group.root.output
         self.padding = ukernel.pack_input(const(filter.input_zp, self.x.dtype))
