@@ -61,14 +61,16 @@ def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
     assert len(folds) == len(case.graph.outputs)
 
 
-def takes_winograds_form(y):
+def takes_winograds_form(y, isa=AVX2):
     filter = Filter.of(y.node)
-    microkernel = choose_microkernel(AVX2, DType.INT8, filter.weights, depthwise=False, reused=True)
-    return winograd.suits(y.node, filter, AVX2, microkernel)
+    microkernel = choose_microkernel(isa, DType.INT8, filter.weights, depthwise=False, reused=True)
+    return winograd.suits(y.node, filter, isa, microkernel)
 
 
 def test_the_cases_for_winograds_form_take_it():
-    assert all(map(takes_winograds_form, schedules.Case("winograd").graph.results))
+    results = schedules.Case("winograd").graph.results
+    assert all(map(takes_winograds_form, results))
+    assert takes_winograds_form(results[-1], AVX512_VNNI)
 
 
 @pytest.mark.parametrize(("channels", "fits"), [(227, True), (228, False)])

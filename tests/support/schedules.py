@@ -92,6 +92,7 @@ class Case:
             ((2, 19, 22, 17), 21, tosa.Conv(same, input_zp=-128)),
             ((1, 45, 41, 32), 40, tosa.Conv(input_zp=5, weight_zp=-128)),
             ((3, 31, 3, 64), 48, tosa.Conv(uneven, input_zp=127)),
+            ((1, 24, 23, 100), 96, tosa.Conv(same)),  # too large to store transformed
         ):
             x = self.input(DType.INT8, *shape, among=[-128, 127, -1, 60])
             weights, bias = (

@@ -45,7 +45,7 @@ def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
 
         graph = recipe.lower()
         one_pass, passes = split_batch(graph)
-        program = build_program(one_pass, CpuTarget(isa), watch=library.add)
+        program = build_program(one_pass, CpuTarget(isa, expands_weights=True), watch=library.add)
         program.arena_size = centre_blocks(program.arena, program.arena_size)
         library.finish(program)
     write_entry(graph, program, folder, passes)
@@ -82,7 +82,8 @@ class _Family:
             from samebits.codegen.cpu.target import CpuTarget
             from samebits.codegen.program import build_program
 
-            graph, target = self.recipe.lower(), CpuTarget(self.isa, shares_weights=True)
+            graph = self.recipe.lower()
+            target = CpuTarget(self.isa, shares_weights=True, expands_weights=True)
             blob = Blob(FIRST_TENSOR + len(graph.inputs) + len(graph.outputs))
             share = partial(self.weights.block_of, blob.region) if self.weights else blob.intern
             program = build_program(graph, target, share, library.add)

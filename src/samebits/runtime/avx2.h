@@ -35,9 +35,14 @@ SB_INLINE sb_i32x8 sb_mul_high_i32x8(sb_i32x8 a, sb_i32x8 b) {
 /* Adds to each lane the two products of its int16 halves. vpmaddubsw would do twice as many, but
  * it clips each pair of products to 16 bits. */
 SB_INLINE sb_i32x8 sb_dot2_i32x8(sb_i32x8 total, sb_i32x8 x, sb_i32x8 weights) {
-  __m256i sum = _mm256_add_epi32((__m256i)total, _mm256_madd_epi16((__m256i)x, (__m256i)weights));
-  SB_KEEP_IN_ORDER(sum);
-  return (sb_i32x8)sum;
+#ifdef __AVXVNNI__ /* clang splits the intrinsic into the two instructions below */
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(total) : "x"(x), "x"(weights));
+#else
+  total = (sb_i32x8)_mm256_add_epi32((__m256i)total,
+                                     _mm256_madd_epi16((__m256i)x, (__m256i)weights));
+  SB_KEEP_IN_ORDER(total);
+#endif
+  return total;
 }
 
 /* The same in two operations, which the compiler must leave in the order that they are written. */

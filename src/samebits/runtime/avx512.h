@@ -60,9 +60,14 @@ SB_NARROWER_SCALE(sb_scale)
 SB_NARROWER_SCALE(sb_scale_signed)
 
 SB_INLINE sb_i32x16 sb_dot2_i32x16(sb_i32x16 total, sb_i32x16 x, sb_i32x16 weights) {
-  __m512i sum = _mm512_add_epi32((__m512i)total, _mm512_madd_epi16((__m512i)x, (__m512i)weights));
-  SB_KEEP_IN_ORDER(sum);
-  return (sb_i32x16)sum;
+#ifdef __AVX512VNNI__ /* clang splits the intrinsic into the two instructions below */
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(x), "v"(weights));
+#else
+  total = (sb_i32x16)_mm512_add_epi32((__m512i)total,
+                                      _mm512_madd_epi16((__m512i)x, (__m512i)weights));
+  SB_KEEP_IN_ORDER(total);
+#endif
+  return total;
 }
 
 SB_INLINE sb_i32x16 sb_short_dot4_i32x16(sb_i32x16 total, sb_i32x16 a, sb_i32x16 b) {

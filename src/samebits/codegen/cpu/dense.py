@@ -32,7 +32,7 @@ from samebits.tosa.elementwise import unsigned
 
 _ROW_BLOCK_BYTES = 16 << 10  # of packed input, which then stays in the L1 cache
 _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not stay cached
-_CACHED_WEIGHTS = 64 << 10
+CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
 _FEW_ROWS, _MOST_VECTORS = 4, 8
@@ -110,7 +110,7 @@ class DenseKernel(TiledKernel):
         self.widens_ahead = bool(filter.stored) and filter.is_reused
 
         weight_count = math.inf if filter.weights is None else filter.weights.size
-        self.streams = weight_count * ukernel.weight_type.size > _CACHED_WEIGHTS
+        self.streams = weight_count * ukernel.weight_type.size > CACHED_WEIGHTS
         room = _LARGE_ROW_BLOCK_BYTES if self.streams else _ROW_BLOCK_BYTES
         self.budget = room // ukernel.input_type.size // self.channels  # pixels in a row block
 
@@ -247,9 +247,9 @@ class DenseKernel(TiledKernel):
         width = aligned(block.size, self.isa.lanes)
         if self.streams and not surely_le(iterations, 1):  # fetch a share of the next block
             size = self.stored_depth * width
-            each = ceil_div(size, self.total_depth * iterations)
-            share = (iteration * self.total_depth + k) * each
-            self.builder.prefetch(self.packed, self.place(block, Index(), Index()) + size + share)
+            following = self.place(block, Index(), Index()) + size
+            step, steps = iteration * self.total_depth + k, iterations * self.total_depth
+            self.fetch_share(self.packed, following, size, step, steps)
         if self.widens_ahead:
             return self.ukernel.weight(self.widened.load(k * width + lane))
         return self.ukernel.weight(self._unpacked(block, k, lane))

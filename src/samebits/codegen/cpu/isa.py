@@ -74,6 +74,7 @@ AVX_VNNI = replace(
     AVX2,
     name="avxvnni",
     header="avxvnni.h",
+    intrinsics=AVX2.intrinsics - _named("pairs_i32x8"),
     dot_bytes=DType.UINT8,
     flags=("-mcpu=x86_64_v3+avxvnni",),
     gcc_flags="-march=x86-64-v3 -mavxvnni",

@@ -42,12 +42,19 @@ class CpuTarget(Target):
     """With `shares_weights`, they are packed in layouts that depend on no size of an input.
 
     Scalar code that `is_fallback` for vectors, in the same library, reads their large matrices.
+    With `expands_weights`, speed counts for more than their size, as it does outside a library.
     """
 
     repeats_kernels = True
 
-    def __init__(self, isa: Isa, shares_weights: bool = False, is_fallback: bool = False):
-        self.isa, self.shares_weights = isa, shares_weights
+    def __init__(
+        self,
+        isa: Isa,
+        shares_weights: bool = False,
+        is_fallback: bool = False,
+        expands_weights: bool = False,
+    ):
+        self.isa, self.shares_weights, self.expands_weights = isa, shares_weights, expands_weights
         self.has_panels = is_fallback or isa.lanes > 1
 
     @property
@@ -112,7 +119,8 @@ class CpuTarget(Target):
         if (filter := Filter.of(node)) is None:
             return None
         x = node.inputs[0].dtype
-        filter = replace(filter, is_shared=self.shares_weights and filter.weights is not None)
+        is_shared = self.shares_weights and filter.weights is not None
+        filter = replace(filter, is_shared=is_shared, may_expand=self.expands_weights)
         if filter.weights is None:
             ukernel = microkernel_for_computed(self.isa, x)
             return ProductKernel(group, self.isa, filter, ukernel).build() if ukernel else None

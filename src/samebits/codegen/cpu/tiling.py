@@ -18,7 +18,7 @@ from samebits.codegen.cpu.sweep import cuts, sweep
 from samebits.codegen.elements import Elements, accumulator_bounds
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Counter, Index, Position, flatten
-from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned, expressions
+from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, RowBlock, aligned, expressions
 from samebits.codegen.packing import Packing
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import Array, DType, Node, Shape
@@ -48,7 +48,8 @@ class Filter:
     A product of two computed matrices has no `weights`. If `fold` is above one, the `O` output
     channels are those of `fold` neighbouring pixels together. If `is_shared`, other programs use
     the same packed weights, so their layout must depend on no size of the input.
-    `stored` is their type in memory, if it is narrower than the microkernel's.
+    `stored` is their type in memory, if it is narrower than the microkernel's. If it `may_expand`,
+    a schedule may store a larger form of the weights, which no layout of them can make.
     """
 
     packing: Packing | None  # which makes `weights`
@@ -60,6 +61,7 @@ class Filter:
     is_shared: bool = False
     stored: DType | None = None
     is_reused: bool = False  # by so many rows that it pays to widen the weights ahead of the tiles
+    may_expand: bool = False
 
     @staticmethod
     def of(node: Node) -> Filter | None:
@@ -131,6 +133,7 @@ class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
 
     block_size: int  # of channels
+    weight_growth = 1  # how much larger the weights are, as the tiles read them
 
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
@@ -164,6 +167,12 @@ class TiledKernel:
     def fill(self, buffer: Buffer, start: Index, count: int, value: Expr) -> None:
         sweep(self.vectors, [count], lambda at: self.builder.store(buffer, start + at[0], value))
 
+    def fetch_share(self, buffer: Buffer, start: Index, size: int, step: Index, steps: int) -> None:
+        """Prefetch `size` elements from `start` on, a share of them in each of a loop's `steps`."""
+        each, line = ceil_div(size, steps), ALIGNMENT // buffer.dtype.size
+        for offset in range(0, typical(each), line):
+            self.builder.prefetch(buffer, start + step * each + offset)
+
     def items(
         self, images: int, rows: int, most: int, blocks: int, pack_input: PackInput | None = None
     ) -> Iterator[tuple[RowBlock, Index]]:
@@ -175,7 +184,7 @@ class TiledKernel:
         """
         b, weights, items = self.builder, hint(self.node.inputs[1].type.size), hint(images * rows)
         few_rows = hint(math.prod(self.output.shape[:-1])) < _FEW_ROWS or items < _FEW_ITEMS
-        heavy = weights > hint(self.x.type.size + self.output.type.size)
+        heavy = weights * self.weight_growth > hint(self.x.type.size + self.output.type.size)
         fewest = min(typical(images * rows), _FEW_ITEMS)
         by_channel = (few_rows or heavy) and hint(blocks) >= fewest
         row_blocks = ceil_div(rows, most)

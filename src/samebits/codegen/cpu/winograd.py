@@ -1,11 +1,12 @@
 """8-bit 3x3 convolutions by Winograd's F(4x4, 3x3), which is exact on integers.
 
 A 4x4 square of the result takes 36 products for each pair of channels, where the plain form takes
-144. Both operands grow to int16, so this pays only where the processor multiplies nothing narrower.
+144. Both operands grow to int16, so against a four-way product of bytes it saves half at best.
 
 The transforms evaluate polynomials at 0, 1, -1, 2, -2 and infinity, and interpolate. They are
-scaled to whole numbers, so a sum comes out 576 times too large, modulo 2^32. Weights are
-transformed as they are needed, since storing them that way would take eight times the memory.
+scaled to whole numbers, so a sum comes out 576 times too large, modulo 2^32. Transformed weights
+take eight times the memory, so only small ones are stored that way. The rest are transformed as
+they are needed.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from samebits.codegen.cpu.dense import choose_tile
+from samebits.codegen.cpu.dense import CACHED_WEIGHTS, choose_tile
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
@@ -31,11 +33,16 @@ from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
-_WEIGHT_GROWTH = 7 * 7
+_LARGEST_FACTOR = 7 * 7  # by which the transform can multiply a weight
 _INVERSE_OF_9, _TWOS = 0x38E38E39, 6  # 576 is 9 * 2^6
 _ROW_BLOCK_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
-_FEWEST_SQUARES = 16  # in a row block, which shares one transform of the weights
+# In a row block, which shares one transform of the weights. Thrice as many with the widest vectors,
+# whose processors have a larger cache, and quicker products beside that transform.
+_FEWEST_SQUARES = 16
+_SMALL_WEIGHTS = 96 * 96  # pairs of channels; transformed, they take 650 KB
+_MARGIN = 0.75  # the direct form runs closer to its count of products
 _PAIRS = Microkernel(DType.INT16, DType.INT16)
+_Term = TypeVar("_Term", Expr, Array)
 
 
 def _transform_input(x: Sequence[Expr]) -> list[Expr]:
@@ -45,7 +52,7 @@ def _transform_input(x: Sequence[Expr]) -> list[Expr]:
     return [first, even1 + odd1, even1 - odd1, even + (odd << 1), even - (odd << 1), last]
 
 
-def _transform_weights(w: Sequence[Expr]) -> list[Expr]:
+def _transform_weights(w: Sequence[_Term]) -> list[_Term]:
     even1, even2, odd2 = w[0] + w[2], w[0] + (w[2] << 2), w[1] << 1
     return [w[0] * 6, even1 + w[1], even1 - w[1], even2 + odd2, even2 - odd2, w[2] * 6]
 
@@ -56,29 +63,39 @@ def _transform_sums(m: Sequence[Expr]) -> list[Expr]:
     return [first, (odd2 - (odd1 << 1)) << 1, (even2 - even1) << 2, last]
 
 
+def _transforms_ahead(filter: Filter) -> bool:
+    assert filter.weights is not None
+    return filter.may_expand and filter.weights.size <= 9 * _SMALL_WEIGHTS
+
+
 def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
-    """Whether the form is exact for this convolution, and saves at least a third of the work."""
+    """Whether the form is exact for this convolution, and clearly the quicker one."""
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
     if (filter.groups, filter.window.stride, filter.window.dilation) != (1, (1, 1), (1, 1)):
         return False
-    by_lane = isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
-    if ukernel.input_type is not DType.INT16 or by_lane:
+    if isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel):
         return False
     sizes = abs(weights.astype(np.int32)).reshape(len(weights), -1)
     largest_sum = int(sizes.sum(1).max()) * 128
-    if sizes.max() * _WEIGHT_GROWTH > DType.INT16.max or largest_sum << _TWOS > DType.INT32.max:
+    if sizes.max() * _LARGEST_FACTOR > DType.INT16.max or largest_sum << _TWOS > DType.INT32.max:
         return False
     (batch, height, width, outputs), channels = map(typical, node.output.shape), x.shape[3]
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
-    # Costs are in multiplications. Transforming the weights costs as much as two more squares.
-    cost = (squares + 2) * channels * outputs + squares * (4 * max(channels, 16) + 6 * outputs)
-    return _POINTS**2 * cost < 9 * batch * height * width * channels * outputs * 2 / 3
+    # Costs are in products of int16. Transforming the weights costs as much as a few more squares,
+    # and those that come transformed take the time of several to arrive.
+    ahead, outputs = _transforms_ahead(filter), aligned(outputs, isa.lanes)
+    passes = max(squares, isa.lanes / 4) if ahead else squares + ukernel.group
+    transforms = squares * (4 * max(channels, 16, 2 * isa.lanes) + 6 * outputs)
+    direct = 9 * batch * height * width * channels * outputs * 2 / ukernel.group
+    return _POINTS**2 * (passes * channels * outputs + transforms) < direct * _MARGIN
 
 
 class WinogradKernel(TiledKernel):
     """A "row" of a row block is one 4x4 square here, and a block may span several images."""
+
+    weight_growth = 8
 
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, filter, _PAIRS.for_tiles(isa, 1, 1))
@@ -86,11 +103,15 @@ class WinogradKernel(TiledKernel):
         self.grid = batch, ceil_div(self.height, _SIDE), ceil_div(self.width, _SIDE)
         self.squares, self.channels = math.prod(self.grid), aligned(self.x.shape[3], 2)
         self.depth = self.channels // 2
+        self.is_transformed = _transforms_ahead(filter)
 
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
-        most, usual = max(_ROW_BLOCK_BYTES // square_bytes, _FEWEST_SQUARES), typical(self.squares)
-        per_block = ceil_div(usual, ceil_div(usual, most))
-        tile = choose_tile(isa, self.ukernel, per_block, self.outputs, self.depth, (1, 2))
+        fewest = _FEWEST_SQUARES * (1 if self.is_transformed or isa.lanes < 16 else 3)
+        most, usual = max(_ROW_BLOCK_BYTES // square_bytes, fewest), typical(self.squares)
+        per_block = ceil_div(usual, max(round(usual / most), 1))
+        # A short last block of channels is computed whole.
+        widths = ((aligned(self.outputs, n * isa.lanes), self.depth, [n]) for n in (1, 2, 3))
+        tile = min(choose_tile(isa, self.ukernel, per_block, *width) for width in widths)
         self.tile_squares, self.block_size = tile.rows, tile.vectors * isa.lanes
         per_block = most if varies(self.squares) else per_block
         self.squares_per_block = squares = aligned(per_block, self.tile_squares)
@@ -101,9 +122,12 @@ class WinogradKernel(TiledKernel):
         self.sum_plane = aligned(squares * self.block_size, ALIGNMENT // 2) + ALIGNMENT // 4
         self.patch = b.scratch(DType.INT16, _POINTS**2 * self.channels)
         self.inputs = b.scratch(DType.INT16, _POINTS**2 * self.input_plane)
-        self.weights = b.scratch(DType.INT16, _POINTS * self.channels * self.block_size)
         self.sums = b.scratch(DType.INT32, _POINTS**2 * self.sum_plane)
         assert filter.packing and filter.weights is not None
+        if self.is_transformed:
+            self.weights = b.constant(self._transformed(filter.weights))
+            return
+        self.weights = b.scratch(DType.INT16, _POINTS * self.channels * self.block_size)
         is_narrow = np.array_equal(filter.weights, filter.weights.astype(np.int8))
         packing = filter.packing.stored_as(DType.INT8 if is_narrow else DType.INT16)
         self.packed = b.constant(packing.then(self._in_reading_order))
@@ -112,6 +136,14 @@ class WinogradKernel(TiledKernel):
         """Block, pair of inputs, tap, channel, and the pair's terms."""
         blocks = padded(weights, -self.outputs % self.block_size, 0, 0, weights.shape[3] % 2)
         return blocks.reshape(-1, self.block_size, 9, self.depth, 2).transpose(0, 3, 2, 1, 4)
+
+    def _transformed(self, weights: Array) -> Array:
+        """Block, point, pair of inputs, channel, and the pair's terms."""
+        taps = np.moveaxis(self._in_reading_order(weights.astype(np.int16)), 2, 0)
+        points = taps.reshape(3, 3, -1, self.channels * self.block_size)
+        for _ in range(2):
+            points = np.stack(_transform_weights(list(points)), axis=1)
+        return np.ascontiguousarray(points.transpose(2, 0, 1, 3))
 
     def build(self) -> Kernel:
         b = self.builder
@@ -124,12 +156,12 @@ class WinogradKernel(TiledKernel):
         items = self.items(1, self.squares, self.squares_per_block, blocks, pack_input)
         for (_, first, count), block in items:
             with b.loop(_POINTS, unroll=False) as row:
-                for number in range(_POINTS):
+                for number in () if self.is_transformed else range(_POINTS):
                     with b.when(row.expr.eq(number)):
                         self._transform_weight_row(block, number)
                 tiles = (count + self.tile_squares - 1) // self.tile_squares
                 with b.loop(_POINTS, unroll=False) as column, b.loop(tiles, unroll=False) as tile:
-                    self._multiply(row * _POINTS + column, column, tile * self.tile_squares)
+                    self._multiply(block, row * _POINTS + column, tile)
             for here, channels in self.blocks(block, self.outputs, self.block_size):
                 with b.loop(count, unroll=False) as square:
                     corner = *self._corner(first + square), here * self.block_size
@@ -174,14 +206,20 @@ class WinogradKernel(TiledKernel):
             for column, value in enumerate(_transform_weights(columns)):
                 b.store(self.weights, (k + column * self.depth) * size + lane, value)
 
-    def _multiply(self, point: Index, column: Index, first: Index) -> None:
+    def _multiply(self, block: Index, point: Index, tile: Index) -> None:
         b, size = self.builder, self.block_size
-        squares = [first + at for at in range(self.tile_squares)]
+        squares = [tile * self.tile_squares + at for at in range(self.tile_squares)]
         starts = [point * self.input_plane + square * self.channels for square in squares]
+        plane = block * _POINTS**2 + point if self.is_transformed else point % _POINTS
+        steps = ceil_div(self.squares_per_block, self.tile_squares) * self.depth
         with self.vectors.over(size) as lane:
 
             def weight(k: Index) -> Expr:
-                at = (column * self.depth + k) * size + lane
+                if self.is_transformed and self.weights.size * 2 > CACHED_WEIGHTS:
+                    following = (plane + 1) * self.channels * size
+                    step = tile * self.depth + k
+                    self.fetch_share(self.weights, following, self.channels * size, step, steps)
+                at = (plane * self.depth + k) * size + lane
                 return self.weights.load(at * 2, dtype=DType.INT32)
 
             totals = [b.let(self.zero) for _ in squares]
