@@ -25,17 +25,18 @@ class ArgMin(Op):
         return TensorType(DType.INT64, x.shape[:-1])
 
 
-def test_a_new_function_runs_and_is_written_as_tflite():
+@pytest.mark.parametrize("write", [lambda graph: write_tflite(graph).content, write_onnx])
+def test_a_new_function_runs_and_is_written(write):
     graph, expected = graph_of(softsign, [X]), [X / (1 + abs(X))]
     assert_same_bits(run_everywhere(graph, [X]), expected)
-    written = formats.parse(write_tflite(graph).content).read()
+    written = formats.parse(write(graph)).read()
     assert_same_bits(interpret(lower(written, MICRO), [X]), expected)
 
 
 @pytest.mark.parametrize(
     ("op", "write"),
     [
-        *((softsign, write) for write in (write_onnx, export_module)),
+        (softsign, export_module),
         *((ArgMin(), write) for write in (write_onnx, export_module, write_tflite)),
     ],
 )

@@ -22,6 +22,7 @@ from samebits.numerics.profiles import ONNX
 from samebits.numerics.ranges import dot_product_ranges
 from samebits.passes.approximations import approximated
 from samebits.passes.int8_patterns import IN_INT8, as_int8
+from samebits.passes.kernel_errors import resize_error
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.passes.symmetric_weights import with_symmetric_weights
 
@@ -221,25 +222,15 @@ def _pool(op: layers.Pooling, node: Node) -> Value | None:
     return average(x, ones, layers.zero_bias(x, channels))
 
 
-def _resize_error(op: layers.ImageResize, node: Node) -> float:
-    """The error, in output steps, from the kernel's coarse coordinates and its rounding."""
-    (x,), less = node.inputs, op.align_corners
-    strides = ((n - less) / max(size - less, 1) for n, size in zip(x.shape[1:3], op.size))
-    drift = sum(abs(s - round(s * 512) / 512) * size for s, size in zip(strides, op.size))
-    if op.mode != "bilinear" or (not drift and x.quantization == op.output):
-        return 0
-    return _in_output_steps(min(drift, 1) * 255 + 0.5, quantization_of(x), node)
-
-
 def _float_resize(node: Node) -> Value | None:
     op = node.op
     assert isinstance(op, layers.ImageResize)
     is_computed = op.output is not None and node.inputs[0].data is None
-    return _in_float(node) if is_computed and _resize_error(op, node) > _MAX_ERROR else None
+    return _in_float(node) if is_computed and resize_error(op, node) > _MAX_ERROR else None
 
 
 def _report_resize(op: layers.ImageResize, node: Node) -> None:
-    if error := _resize_error(op, node):
+    if error := resize_error(op, node):
         description = "TFLite's int8 bilinear resize has ten-bit coordinates and keeps its scale"
         approximated(node, description, math.ceil(error) + 1)
 

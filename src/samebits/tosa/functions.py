@@ -1,8 +1,8 @@
 """The elementwise operators that have no attributes, each defined by one scalar expression.
 
-One line here is a whole operator. Every back end runs its expression, and the TFLite writer builds
-it from the primitives in that expression. The TOSA and ONNX writers refuse it by name, unless they
-have a rule for it.
+One line here is a whole operator. Every back end runs its expression, and the TFLite and ONNX
+writers build it from the primitives in that expression. The TOSA writer refuses it by name, unless
+it has a rule for it.
 """
 
 import operator

@@ -29,7 +29,9 @@ _LISTED = 8  # of a long list, the terminal shows this many and --json all
 @with_option_groups
 def convert(
     model: ModelPath,
-    output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .mlir file.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="A .tflite, .onnx, .tosa or .mlir file.")
+    ],
     inputs: InputOptions,
     io_layout: Annotated[
         str | None,
@@ -91,6 +93,14 @@ def _document(report: ConversionReport) -> dict[str, Any]:
         "bytes": report.size,
         "inputs": [info.to_json() for info in report.inputs],
         "outputs": [info.to_json() for info in report.outputs],
+        "state": [
+            {
+                "input": x.input,
+                "output": x.output,
+                "initial": x.initial_output or x.initial.flat[0].item(),
+            }
+            for x in report.state
+        ],
         "operators": report.operators,
         "approximations": list(map(asdict, report.approximations)),
         "float_parts": report.float_parts,

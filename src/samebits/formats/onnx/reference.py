@@ -7,18 +7,19 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.ir import Array
 
 log = logging.getLogger("samebits")
 
 
-def run_reference(content: bytes, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
+def run_reference(content: Content, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
     """The outputs of each run. The list is empty if the evaluator cannot run the model."""
     from onnx.reference import ReferenceEvaluator
 
     log.info("running the source in ONNX's reference evaluator")
     try:
-        evaluator = ReferenceEvaluator(content)
+        evaluator = ReferenceEvaluator(content[:])
         with np.errstate(all="ignore"):
             return [list(map(np.asarray, evaluator.run(None, dict(run)))) for run in runs]
     except Exception:  # it lacks many operators and versions, and raises many kinds

@@ -205,8 +205,22 @@ def cut(
             graph.input.append(onnx.helper.make_tensor_value_info(feed, kind, [None]))
             graph.output.add(name=own)
     set_nodes(graph, nodes)
+    return _to_run(model, stored, feeds)
+
+
+def exposed(content: Content, path: Path | None, names: Collection[str]) -> CutModel:
+    """As `cut`, but each layer reads its own inputs. `feeds` only lists the extra outputs."""
+    model, stored = opened(content, path)
+    found = {name: "" for node in model.graph.node for name in node.output if name in names}
+    nodes = [onnx.helper.make_node("Identity", [name], [f"samebits:own:{name}"]) for name in found]
+    model.graph.node.extend(nodes)
+    model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
+    return _to_run(model, stored, found)
+
+
+def _to_run(model: onnx.ModelProto, stored: Tensors, feeds: dict[str, str]) -> CutModel:
     _lower_opset(model)
-    has_products = any(node.op_type in _INTEGER_PRODUCTS for node in graph.node)
+    has_products = any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node)
     return CutModel(serialized(model, stored), feeds, has_products)
 
 

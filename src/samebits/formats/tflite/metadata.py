@@ -8,7 +8,7 @@ import zipfile
 
 from samebits.content import Content, as_file, joined
 from samebits.errors import InvalidModelError
-from samebits.formats.tflite.schema import item, schema, text
+from samebits.formats.tflite.schema import item, schema, text, unpack
 from samebits.formats.tflite.surgery import opened, pack
 
 _DESCRIPTION = "TFLITE_METADATA"
@@ -34,6 +34,11 @@ def with_metadata_of(source: Content, content: Content) -> tuple[Content, list[s
             content = pack(new)
     left_out = [name for name in entries if name not in _OF_THE_CONVERTER]
     return with_files_of(source, content), left_out
+
+
+def has_metadata(content: Content) -> bool:
+    names = {text(entry.name) for entry in unpack(content, "the model").metadata or ()}
+    return _DESCRIPTION in names or zipfile.is_zipfile(as_file(content))
 
 
 def with_files_of(source: Content, content: Content) -> Content:

@@ -15,15 +15,22 @@ from samebits.content import Content, Piece, joined
 from samebits.errors import UnsupportedError, support
 from samebits.formats.model import fits_one_message
 from samebits.formats.tflite.schema import (
+    TYPE_NAMES,
     buffer_content,
     distinct_names,
     integers,
     item,
+    operator_name,
     schema,
     unpack,
 )
 from samebits.ir import Array, Shape
 
+_MAY_BE_HYBRID = {
+    *("BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "SVDF"),
+    *(f"{kind}DIRECTIONAL_SEQUENCE_{cell}" for kind in ("UNI", "BI") for cell in ("LSTM", "RNN")),
+    *("LSTM", "RNN"),
+}
 _ROLES = ("inputs", "outputs", "intermediates")
 _LARGE_BYTES = 1 << 16
 _ALIGNMENT = 16  # kernels read weights through typed pointers
@@ -118,6 +125,27 @@ def with_first_graph(content: Content, position: int) -> Content:
     model = opened(content)
     model.subgraphs[0] = item(model.subgraphs, position, "subgraph")
     model.signatureDefs = None
+    return pack(model)
+
+
+def without_hybrid_operators(content: Content) -> Content:
+    """The file with a DEQUANTIZE before each quantised constant that a float operator reads."""
+    model, code = opened(content), schema.BuiltinOperator.DEQUANTIZE
+    model.operatorCodes.append(schema.OperatorCodeT(code, None, 1, code))
+    for graph in model.subgraphs:
+        given, graph.operators = graph.operators or (), []
+        for node in given:
+            node.inputs, results = list(integers(node.inputs)), integers(node.outputs)
+            is_hybrid = operator_name(model.operatorCodes[node.opcodeIndex]) in _MAY_BE_HYBRID
+            is_hybrid = is_hybrid and graph.tensors[results[0]].type == schema.TensorType.FLOAT32
+            for position, index in enumerate(node.inputs if is_hybrid else ()):
+                stored = graph.tensors[index]
+                if index >= 0 and TYPE_NAMES[stored.type] in ("INT2", "INT4", "INT8", "UINT8"):
+                    node.inputs[position] = len(graph.tensors)
+                    graph.tensors.append(schema.TensorT(shape=stored.shape))
+                    ends = [index], [node.inputs[position]]
+                    graph.operators.append(schema.OperatorT(len(model.operatorCodes) - 1, *ends))
+            graph.operators.append(node)
     return pack(model)
 
 

@@ -19,6 +19,13 @@ def widest(dtype: DType) -> DType:
     return DType.INT32 if dtype.max <= DType.INT32.max else DType.INT64
 
 
+def has_plain_meaning(op: tosa.Elementwise, x: Value) -> bool:
+    """Whether the operator has no shift, saturation or NaN mode, which a format's own lacks."""
+    if isinstance(op, tosa.Negate):
+        return x.dtype not in (DType.INT8, DType.INT16)
+    return not getattr(op, "shift", 0) and not getattr(op, "ignore_nan", False)
+
+
 def times(a: Value, b: Value) -> Value:
     return tosa.cast(tosa.mul(a, b), a.dtype)
 

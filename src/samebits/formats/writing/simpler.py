@@ -1,4 +1,4 @@
-"""TOSA operators that file formats lack, as float layers and simpler operators."""
+"""Layers and TOSA operators that file formats lack, as float layers and simpler operators."""
 
 from __future__ import annotations
 
@@ -11,11 +11,21 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.writing.primitives import Primitives, widest
-from samebits.ir import Array, DType, Quantization, Value, constant
+from samebits.ir import Array, DType, Graph, Node, Quantization, Value, constant
+from samebits.ir.rewrite import inline
+from samebits.numerics.profiles import Profile
 
 Convolution = tosa.Conv | tosa.DepthwiseConv | tosa.TransposeConv
 
 _EXACT_IN_FLOAT32 = 1 << 24
+
+
+def lowered(node: Node, profile: Profile) -> list[Value]:
+    """A layer's results from TOSA operators, exactly as `profile` defines them."""
+    variables = list(dict.fromkeys(x for x in node.inputs if not x.is_constant))
+    graph = layers.lower(Graph.of(variables, node.outputs), profile)
+    results = inline(graph, [tosa.annotate(x, None) for x in variables])
+    return [tosa.annotate(new, old.quantization) for old, new in zip(node.outputs, results)]
 
 
 def with_groups(op: tosa.DepthwiseConv, weights: Value) -> tuple[tosa.Conv, Value]:

@@ -16,6 +16,7 @@ from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
 from samebits.formats.model import Model
 from samebits.formats.ops.random import without_randomness
+from samebits.formats.writing.state import with_state_as_pairs
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
@@ -63,6 +64,7 @@ OUTPUT_FORMATS = {
     ".tflite": OutputFormat(
         "TFLite", "tflite:export", targets=("micro",), has_free_sizes=True, has_signatures=True
     ),
+    ".onnx": OutputFormat("ONNX", "onnx:export", has_free_sizes=True),
     ".tosa": OutputFormat("TOSA", "tosa:export_tosa", spells_numerics=True),
     ".mlir": OutputFormat("TOSA", "tosa:export_mlir", spells_numerics=True),
 }
@@ -89,7 +91,7 @@ def convert(
 
     Args:
         model: a path, or the contents of a model file.
-        output: a path that ends in .tflite, .tosa or .mlir.
+        output: a path that ends in .tflite, .onnx, .tosa or .mlir.
         inputs: what to verify on, as the source takes it. By default, seeded random data.
         shapes: fixed sizes for symbolic dimensions, which otherwise stay free if they can.
         constants: values for inputs, which then stop being inputs.
@@ -151,6 +153,8 @@ def convert(
     if exported.verification.met_nan:
         data = "real data with --input" if inputs is None else "other data too"
         notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
+    if exported.state:
+        graph, _ = with_state_as_pairs(graph)
     report = ConversionReport(
         path,
         written=exported.verification.passed or keep_failed,
@@ -162,6 +166,7 @@ def convert(
         float_parts=exported.float_parts,
         notices=tuple(notices),
         verification=exported.verification,
+        state=exported.state,
     )
     if report.written:
         write_model(path, exported.content, source.files)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits.content import Content
+from samebits.formats.writing.state import StatePair
 from samebits.ir import Array, Graph
 from samebits.loader import Source
 from samebits.tools.convert.free_sizes import FreeSizes
@@ -47,6 +48,7 @@ class ExportResult:
     verification: Verification
     float_parts: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    state: tuple[StatePair, ...] = ()
 
 
 Exporter = Callable[[ExportRequest], ExportResult]

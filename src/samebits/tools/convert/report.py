@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from samebits.errors import SamebitsError
+from samebits.formats.writing.state import StatePair
 from samebits.ir import Array, Graph, TensorInfo, kind_of
 from samebits.numerics.agreement import coarseness, magnitudes
 from samebits.passes.approximations import Approximation
@@ -134,6 +135,7 @@ class ConversionReport:
         operators: how many of each kind the file has.
         approximations: each place where the format could not keep the source's arithmetic.
         float_parts: in a quantised model, the source nodes that stay in float.
+        state: the inputs and outputs that hold the model's state, if the format has no variables.
     """
 
     path: Path
@@ -146,6 +148,7 @@ class ConversionReport:
     float_parts: tuple[str, ...]
     notices: tuple[str, ...]
     verification: Verification
+    state: tuple[StatePair, ...] = ()
 
 
 class VerificationError(SamebitsError):

@@ -9,10 +9,10 @@ from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Graph
 from samebits.runners import RUNNERS
-from samebits.runners.runtime import how_to_install
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.free_sizes import resized
-from samebits.tools.convert.verification import oracle_of, verify
+from samebits.tools.convert.verification import verify
+from samebits.tools.convert.verifier import oracle_notices
 
 log = logging.getLogger("samebits")
 
@@ -39,8 +39,7 @@ def export(request: ExportRequest) -> ExportResult:
             runners.append("micro")
         else:
             notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
-    if (oracle := oracle_of(source.model)) and oracle.package and not oracle.installed:
-        notices.append(f"{oracle.title} did not verify it. {how_to_install(oracle.package)}")
+    notices += oracle_notices(source.model)
     log.info("verifying")
     verification, float_parts = verify(request, file, runners), _float_parts(request.graph, file)
     return ExportResult(content, file.operator_counts, verification, float_parts, tuple(notices))

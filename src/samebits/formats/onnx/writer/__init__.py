@@ -1,108 +1,119 @@
 """Writing the model graph as an ONNX file, with each quantised layer in the QDQ form.
 
-A layer that ONNX has no operator for is lowered, and written as the operators that it is made of.
+A layer that ONNX has no operator for is lowered, and an elementwise operator without one is spelled
+out from its scalar expression, so whatever the readers can express can be written.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import onnx
 
-from samebits import layers, tosa
 from samebits.__about__ import __version__
 from samebits.content import Content
-from samebits.formats.onnx.writer.file import OnnxBuilder, element_type
+from samebits.formats.onnx.structure import all_nodes
+from samebits.formats.onnx.writer import (  # noqa: F401  (they register rules)
+    control,
+    elementwise,
+    movement,
+    products,
+    reductions,
+    windows,
+)
+from samebits.formats.onnx.writer.file import OnnxBuilder, declared, needed_for
+from samebits.formats.onnx.writer.forms import in_onnx_forms
 from samebits.formats.onnx.writer.layout import with_channels_first
-from samebits.formats.onnx.writer.operators import write
-from samebits.formats.onnx.writer.sizes import dimensions
-from samebits.formats.refusals import Refusals
-from samebits.formats.writing.checks import as_lookup, checks_as_lookups
+from samebits.formats.onnx.writer.qdq import write_blocks
+from samebits.formats.onnx.writer.rules import write_node
+from samebits.formats.writing.checks import checks_as_lookups
 from samebits.formats.writing.sizes import FreeShapes
-from samebits.ir import DType, Graph, Node, Op, Value
-from samebits.ir.graph import nodes_between
-from samebits.numerics.profiles import ONNX
+from samebits.formats.writing.state import StatePair, with_state_as_pairs
+from samebits.ir import Graph, Value
+from samebits.numerics.profiles import ONNX, Profile
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """`graph` is what was written, and `tensors` has the file's name for its computed values."""
+
+    content: Content
+    graph: Graph
+    tensors: Mapping[Value, str]
+    operator_counts: Mapping[str, int]
+    state: tuple[StatePair, ...]
 
 
 def write_onnx(graph: Graph, free: FreeShapes | None = None) -> Content:
-    """`free` is needed if sizes vary."""
-    refusals = Refusals()
-    for state in graph.states:
-        refusals.add("state that is kept between runs, in ONNX", state.name)
-    graph = with_channels_first(checks_as_lookups(graph))
-    file = OnnxBuilder(graph, partial(_write_node, refusals=refusals))
-    file.names |= {x: name for name, x in graph.inputs.items()}
-    file.names |= {state.value: state.name for state in graph.states}
-    outputs = {y: name for name, y in graph.outputs.items()}
+    return onnx_file(graph, free).content
+
+
+def onnx_file(
+    graph: Graph,
+    free: FreeShapes | None = None,
+    profile: Profile = ONNX,
+    metadata: Mapping[str, str] | None = None,
+) -> OnnxFile:
+    """A file that means what `graph` does under `profile`, but for the rounding of each layer.
+
+    `free` is needed if sizes vary. State becomes further inputs and outputs.
+    """
+    graph, state = with_state_as_pairs(graph)
+    graph = with_channels_first(checks_as_lookups(in_onnx_forms(graph, profile)))
+    file = OnnxBuilder(graph, write_node, write_blocks)
     for node in graph.nodes:
         file.source = next(iter(node.sources), node.op.name)
-        _write_node(file, node, refusals)
-        for y in node.outputs:
-            if y in outputs and outputs[y] not in graph.inputs:
-                file.rename(y, outputs[y])
-            elif y.label and not y.label.perm:
-                file.rename(y, file.unique(y.label.name))
-    refusals.check("Write a .tflite or a .tosa file instead.")
-    for name, y in graph.outputs.items():
-        if file.stored(y) != name:
-            file.nodes.append(onnx.helper.make_node("Identity", [file.stored(y)], [name]))
+        write_node(file, node)
+    file.refusals.check("Write a .tflite or a .tosa file instead.")
+    outputs = {name: file.stored(y) for name, y in graph.outputs.items()}
     if free and (one := file.sizes.write_check(free, graph.results)):
-        file.make_depend(next(name for name in graph.outputs if name not in graph.inputs), one)
+        # An output must need the check, or optimisers remove it.
+        name = next(name for name in outputs if name not in graph.inputs)
+        shape = file.add("Mul", file.add("Shape", outputs[name]), one)
+        outputs[name] = file.add("Reshape", outputs[name], shape)
 
-    is_wide = any(y.dtype is DType.INT16 for node in graph.nodes for y in node.outputs)
-    has_bfloat16 = any(x.dtype is DType.BFLOAT16 for node in graph.nodes for x in node.inputs)
-    opsets = [onnx.helper.make_opsetid("", 22 if has_bfloat16 else 21 if is_wide else 19)]
-    interface = (
-        [
-            onnx.helper.make_tensor_value_info(k, element_type(x.dtype), dimensions(x.shape))
-            for k, x in side
-        ]
-        for side in (graph.inputs.items(), graph.outputs.items())
+    renamed = _final_names(file, graph, outputs)
+    main = onnx.helper.make_graph(
+        needed_for([x for x, name in renamed.items() if name in outputs], file.nodes),
+        "main",
+        [declared(name, x.type) for name, x in graph.inputs.items()],
+        [declared(name, y.type) for name, y in graph.outputs.items()],
     )
+    opsets = [onnx.helper.make_opsetid(*opset) for opset in file.opsets.items()]
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(file.nodes, "main", next(interface), next(interface)),
+        main,
         opset_imports=opsets,
-        ir_version=onnx.helper.find_min_ir_version_for(opsets),
+        ir_version=onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True),
         producer_name="samebits",
         producer_version=__version__,
     )
-    model.graph.initializer.extend(file.initializers)
-    return file.weights.serialized(model)
+    onnx.helper.set_model_props(model, dict(metadata or {}))
+    nodes = list(all_nodes(model))
+    for names in (side for node in nodes for side in (node.input, node.output)):
+        names[:] = [renamed.get(name, name) for name in names]
+    read = {name for node in nodes for name in node.input}
+    model.graph.initializer.extend(x for x in file.initializers if x.name in read)
+    computed = {name for node in model.graph.node for name in node.output}
+    tensors = {y: renamed.get(name, name) for y, name in file.tensors.items()}
+    return OnnxFile(
+        file.weights.serialized(model),
+        graph,
+        {y: name for y, name in tensors.items() if name in computed},
+        dict(Counter(node.op_type for node in nodes).most_common()),
+        tuple(state),
+    )
 
 
-def _write_node(file: OnnxBuilder, node: Node, refusals: Refusals) -> None:
-    op, y = node.op, node.outputs[0]
-    if isinstance(op, tosa.Annotate):
-        names = [file.stored(node.inputs[0])]
-    elif isinstance(op, tosa.Check):  # in a formula, which no pass has seen
-        checked = as_lookup(node)
-        for inner in nodes_between(file.names, [checked]):
-            _write_node(file, inner, refusals)
-        names = [file.stored(checked)]
-    else:
-        names = _in_floats(file, op, node, refusals)
-        if isinstance(op, layers.Activated):
-            names[0] = file.clamped(names[0], op.activation, y)
-        if y.quantization:
-            names[0] = file.quantized(names[0], y.quantization)
-    file.names |= zip(node.outputs, names)
-
-
-def _in_floats(file: OnnxBuilder, op: Op, node: Node, refusals: Refusals) -> list[str]:
-    """Write the node on dequantised values. Returns its results before clamping and quantising."""
-    written = write(op, file, *node.inputs)
-    if written is not None:
-        return [written] if isinstance(written, str) else list(written)
-    if not isinstance(op, layers.Layer):
-        refusals.add(f"{op.name} of {node.inputs[0].dtype} in ONNX", file.source)
-        return [file.unique("refused") for _ in node.outputs]
-    if isinstance(op, layers.Activated):
-        op = replace(op, activation=layers.UNBOUNDED)
-    operands = [file.as_float(x) for x in node.inputs]
-    lowered = replace(op, output=None).lower(ONNX, *operands)
-    results: Sequence[Value] = [lowered] if isinstance(lowered, Value) else lowered
-    for inner in nodes_between(file.names, results):
-        _write_node(file, inner, refusals)
-    return [file.real(y) for y in results]
+def _final_names(file: OnnxBuilder, graph: Graph, outputs: Mapping[str, str]) -> dict[str, str]:
+    """A new name for each output's tensor, and for each that holds a tensor of the source."""
+    computed, renamed = {name for node in file.nodes for name in node.output}, dict[str, str]()
+    for name, tensor in outputs.items():
+        if name != tensor:
+            is_free = tensor in computed and tensor not in renamed
+            renamed[tensor if is_free else file.add("Identity", tensor)] = name
+    for y in (y for node in graph.nodes for y in node.outputs):
+        if y.label and (tensor := file.tensors[y]) in computed and tensor not in renamed:
+            renamed[tensor] = file.names.unique(y.label.name)
+    return renamed

@@ -2,64 +2,169 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from samebits import layers
-from samebits.formats.onnx.writer.sizes import OnnxSizes
+from samebits.formats.onnx.structure import operands_of
+from samebits.formats.onnx.writer.sizes import OnnxSizes, dimensions
 from samebits.formats.onnx.writer.weights import Weights
+from samebits.formats.refusals import Refusals
 from samebits.formats.writing.sizes import with_wildcard
-from samebits.ir import Array, DType, Graph, Node, Quantization, Shape, TensorType, Value
+from samebits.ir import Array, DType, Graph, Node, Shape, TensorType, Value
 from samebits.ir.graph import nodes_between
 from samebits.ir.sizes import varies
 from samebits.ir.types import as_array
+from samebits.layers import BlockQuantized
+
+Operand = Value | str
+"""A value, which is written when it is first needed, or a tensor's name. "" is an absent one."""
+
+_OLDEST_OPSET = 19
+_WORTH_A_NODE = 256  # elements. A smaller constant saves less than a node that expands it costs
 
 
 def element_type(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
 
 
-def _parameters(q: Quantization) -> tuple[Array, Array]:
-    scales, zero_points = q.arrays(0 if q.axis is None else q.axis + 1)
-    shape = () if q.axis is None else (-1,)
-    return scales.reshape(shape), zero_points.astype(q.dtype.numpy).reshape(shape)
+def declared(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
+    kind = element_type(tensor.dtype)
+    return onnx.helper.make_tensor_value_info(name, kind, dimensions(tensor.shape))
+
+
+def needed_for(outputs: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """A rule may look through an operand, and so leave the nodes of that operand unused."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(operands_of(node))
+    return kept[::-1]
+
+
+class Names:
+    def __init__(self, reserved: Iterable[str] = ()):
+        self._taken, self._counts = set(reserved), Counter[str]()
+
+    def unique(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
 
 
 class OnnxBuilder:
-    """`names` maps each value to the tensor that stores it. New nodes are named after `source`."""
+    """`tensors` maps each value to the tensor that stores it. New nodes are named after `source`.
 
-    def __init__(self, graph: Graph, write_node: Callable[[OnnxBuilder, Node], None]):
-        reserved = [*graph.inputs, *graph.outputs]
-        self._write_node = write_node
-        self.sizes = OnnxSizes(graph.inputs, self.add, self.integers)
-        self.nodes: list[onnx.NodeProto] = []
+    `nodes` are those of the graph or subgraph that is being written. Constants and sizes always go
+    to the main graph, where every subgraph can read them.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        write_node: Callable[[OnnxBuilder, Node], None],
+        write_blocks: Callable[[OnnxBuilder, BlockQuantized], str],
+    ):
+        self._write_node, self._write_blocks = write_node, write_blocks
+        self.nodes = self._main = list[onnx.NodeProto]()
         self.initializers: list[onnx.TensorProto] = []
-        self.weights = Weights()
-        self.names: dict[Value, str] = {}
-        self.source = ""
-        self._taken, self._node_names = set(reserved), set[str]()
-        self._dequantized: dict[Value, str] = {}
+        self.weights, self.refusals = Weights(), Refusals()
+        self.sizes = OnnxSizes(graph.inputs, self._add_to_main, self.integers)
+        self.opsets, self.source = {"": _OLDEST_OPSET}, ""
+        self.tensors = {x: name for name, x in graph.inputs.items()}
+        self.dequantized: dict[Value, Value] = {}
+        self.names, self._node_names = Names([*graph.inputs, *graph.outputs]), Names()
         self._constants: dict[object, str] = {}
 
-    def unique(self, wanted: str, taken: set[str] | None = None) -> str:
-        taken = self._taken if taken is None else taken
-        numbered = (f"{wanted}_{n}" if n else wanted for n in itertools.count())
-        taken.add(name := next(name for name in numbered if name not in taken))
+    def needs_opset(self, version: int, domain: str = "") -> None:
+        self.opsets[domain] = max(self.opsets.get(domain, 0), version)
+
+    def add_many(
+        self, results: int, kind: str, *inputs: Operand, name: str = "", **options: Any
+    ) -> list[str]:
+        """Add a node, and return its outputs' names."""
+        operands = list(map(self.stored, inputs))
+        while operands and not operands[-1]:
+            operands.pop()
+        outputs = [self.names.unique(kind) for _ in range(results)]
+        # An attribute holds numbers, which fixes any size in it.
+        options |= {k: list(map(int, v)) for k, v in options.items() if isinstance(v, list | tuple)}
+        is_conversion = kind in ("QuantizeLinear", "DequantizeLinear")
+        name = self._node_names.unique(name or (outputs[0] if is_conversion else self.source))
+        self.nodes.append(onnx.helper.make_node(kind, operands, outputs, name, **options))
+        return outputs
+
+    def add(self, kind: str, *inputs: Operand, **options: Any) -> str:
+        return self.add_many(1, kind, *inputs, **options)[0]
+
+    def _add_to_main(self, kind: str, *inputs: Operand, **options: Any) -> str:
+        current, self.nodes = self.nodes, self._main
+        name = self.add(kind, *inputs, **options)
+        self.nodes = current
         return name
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
+        """Collects the nodes of this block. Their results are forgotten after it."""
+        outer = self.nodes, self.tensors, self.dequantized, self.source
+        self.nodes, self.tensors, self.dequantized = [], dict(self.tensors), dict(self.dequantized)
+        yield self.nodes
+        self.nodes, self.tensors, self.dequantized, self.source = outer
+
+    def stored(self, x: Operand) -> str:
+        """The tensor that holds `x`, or its stored integers if it is quantised."""
+        if isinstance(x, str):
+            return x
+        if isinstance(x, BlockQuantized) and x not in self.tensors:
+            self.tensors[x] = self._write_blocks(self, x)
+        if x not in self.tensors and x.literal is not None:
+            return self.constant(x.literal)
+        for node in nodes_between(self.tensors.keys(), [x.formula or x]):
+            if node.outputs[0] not in self.tensors:
+                outer, self.source = self.source, next(iter(node.sources), self.source)
+                self._write_node(self, node)
+                self.source = outer
+        return self.tensors[x.formula or x]
+
+    def value(self, x: Operand, tensor: TensorType) -> Value:
+        """A value of this type for the tensor. It has no node, so rules cannot look through it."""
+        self.tensors[found := Value(tensor)] = self.stored(x)
+        return found
 
     def constant(self, data: ArrayLike, dtype: DType | None = None) -> str:
         array = as_array(data, dtype and dtype.numpy)
         if (key := self.weights.key(array)) not in self._constants:
-            self._constants[key] = self._initializer(array)
+            self._constants[key] = self._compact(array)
         return self._constants[key]
 
-    def _initializer(self, array: Array) -> str:
-        name = self.unique(f"{self.source}/constant")
+    def _compact(self, array: Array) -> str:
+        """A large constant is stored as small as is exact, and runtimes expand it on loading."""
+        if array.size < _WORTH_A_NODE:
+            return self.initializer(array)
+        start = array.flat[:_WORTH_A_NODE]
+        if _is_uniform(start) and _is_uniform(array):
+            return self._add_to_main("Expand", self.constant(start[0]), self.integers(array.shape))
+        if array.dtype == np.float32 and _fits_float16(start) and _fits_float16(array):
+            halves = self.constant(array.astype(np.float16))
+            return self._add_to_main("Cast", halves, to=element_type(DType.FLOAT32))
+        # An embedding table may be a layer's weights too, in another shape.
+        if (key := self.weights.key(array, any_shape=True)) in self._constants:
+            return self._add_to_main("Reshape", self._constants[key], self.integers(array.shape))
+        self._constants[key] = self.initializer(array)
+        return self._constants[key]
+
+    def initializer(self, array: Array) -> str:
+        """A constant that is stored as it is, and shared with no other."""
+        name = self.names.unique("constant")
         self.initializers.append(self.weights.tensor(array, name))
         return name
 
@@ -74,92 +179,21 @@ class OnnxBuilder:
             return self.reshaped(self.integers([size]), ())
         return self.constant(size, DType.INT64)
 
-    def reshaped(self, x: Value | str, shape: Shape) -> str:
+    def reshaped(self, x: Operand, shape: Shape) -> str:
         """`shape` may have one -1."""
         is_open = any(not varies(size) and size < 0 for size in shape)
         return self.add("Reshape", x, self.integers(shape if is_open else with_wildcard(shape)))
 
-    def add_many(
-        self, results: int, kind: str, *inputs: Value | str, name: str = "", **options: Any
-    ) -> list[str]:
-        """Add a node, and return its outputs' names. A quantised operand is dequantised first."""
-        operands = [x if isinstance(x, str) else self.real(x) for x in inputs]
-        outputs = [self.unique(f"{self.source}/{kind}") for _ in range(results)]
-        # An attribute holds numbers, which fixes any size in it.
-        options |= {k: list(map(int, v)) for k, v in options.items() if isinstance(v, list | tuple)}
-        is_conversion = kind in ("QuantizeLinear", "DequantizeLinear")
-        name = self.unique(name or (outputs[0] if is_conversion else self.source), self._node_names)
-        self.nodes.append(onnx.helper.make_node(kind, operands, outputs, name, **options))
-        return outputs
-
-    def add(self, kind: str, *inputs: Value | str, **options: Any) -> str:
-        return self.add_many(1, kind, *inputs, **options)[0]
-
-    def cast(self, x: Value | str, dtype: DType) -> str:
+    def cast(self, x: Operand, dtype: DType) -> str:
+        """As in C: integers wrap, and floats are truncated."""
         return self.add("Cast", x, to=element_type(dtype))
 
-    def rename(self, value: Value, name: str) -> None:
-        """Rename the value's tensor, if the latest node makes it and nothing else refers to it."""
-        old = self.names[value]
-        users = [*self.names.values(), *self._dequantized.values()]
-        if self.nodes and old in self.nodes[-1].output and users.count(old) == 1:
-            outputs = self.nodes[-1].output
-            outputs[list(outputs).index(old)] = self.names[value] = name
 
-    def make_depend(self, output: str, one: str) -> None:
-        """Make an output need the vector `one`, so that no optimiser removes what computes it."""
-        inner = self.unique(output + "/unchecked")
-        for names in (side for node in self.nodes for side in (node.input, node.output)):
-            names[:] = [inner if name == output else name for name in names]
-        self.add("Reshape", inner, self.add("Mul", self.add("Shape", inner), one))
-        self.nodes[-1].output[0] = output
+def _is_uniform(array: Array) -> bool:
+    bits = array.view(f"u{array.itemsize}")
+    return bool(np.all(bits == bits.flat[0]))
 
-    def stored(self, x: Value) -> str:
-        if x.formula:
-            for node in nodes_between(self.names.keys(), [x.formula]):
-                self._write_node(self, node)
-        return self.names[x.formula or x] if x.literal is None else self.constant(x.literal)
 
-    def real(self, x: Value) -> str:
-        if x.quantization is None:
-            return self.stored(x)
-        if x not in self._dequantized or x.literal is not None:
-            self._dequantized[x] = self.dequantized(x)
-        return self._dequantized[x]
-
-    def as_float(self, x: Value) -> Value:
-        """A value without quantisation that stands for `x` dequantised."""
-        if x.quantization is None:
-            return x
-        real = Value(TensorType(DType.FLOAT32, x.shape))
-        self.names[real] = self.real(x)
-        return real
-
-    def dequantized(self, x: Value) -> str:
-        assert x.quantization is not None
-        if x.literal is None:
-            return self._convert("DequantizeLinear", self.stored(x), x.quantization)
-        # With session.x64quantprecision, ONNX Runtime refuses weights that share a tensor.
-        parts = map(self._initializer, (x.literal, *_parameters(x.quantization)))
-        return self.add("DequantizeLinear", *parts, axis=x.quantization.axis)
-
-    def quantized(self, real: str, q: Quantization) -> str:
-        return self._convert("QuantizeLinear", real, q)
-
-    def rounded(self, real: str, q: Quantization | None) -> str:
-        return self._convert("DequantizeLinear", self.quantized(real, q), q) if q else real
-
-    def _convert(self, kind: str, x: str, q: Quantization) -> str:
-        return self.add(kind, x, *map(self.constant, _parameters(q)), axis=q.axis)
-
-    def clamped(self, x: str, bounds: layers.Bounds, y: Value) -> str:
-        """`x` clamped to `bounds`. If quantising to `y` implies that, no node hinders fusion."""
-        if (q := y.quantization) and q.axis is None:
-            low, high = np.rint(np.array(bounds) / q.scale) + q.zero_point
-            if low <= q.dtype.min and high >= q.dtype.max:
-                return x
-        dtype = DType.FLOAT32 if q else y.dtype
-        if bounds == layers.RELU and dtype.is_float:
-            return self.add("Relu", x)
-        ends = ["" if np.isinf(bound) else self.constant(bound, dtype) for bound in bounds]
-        return self.add("Clip", x, *ends) if any(ends) else x
+def _fits_float16(array: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(array.astype(np.float16), array)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from samebits import layers, tosa
-from samebits.ir import Graph, Node, Shape, TensorType, Value
-from samebits.ir.rewrite import rebuild, rewrite
+from samebits.ir import AlongAxis, Array, Graph, Node, Op, Shape, TensorType, Value, constant
+from samebits.ir.rewrite import Rule, rewrite
+from samebits.ir.sizes import surely_equal, surely_same
 from samebits.passes import share_views
-from samebits.passes.layout import SINK, TIDY
+from samebits.passes.layout import SINK, TIDY, compose_reshapes
 from samebits.passes.merging import merge_flatten_order
 
 
 @dataclass(frozen=True)
 class ChannelsFirst(layers.Activated):
-    """`layer` on `x[N, C, *spatial]`, with a result of `shape`. Other operands are as they were."""
+    """`layer` on `x[N, C, *spatial]` and weights in ONNX's order, with a result of `shape`."""
 
     layer: layers.Layer
     shape: Shape
@@ -27,36 +31,114 @@ class ChannelsFirst(layers.Activated):
         return None
 
 
+@dataclass(frozen=True)
+class Take(AlongAxis, tosa.Movement):
+    """`np.take` at clamped positions, which lie along `axis` too. Transposes can move past it."""
+
+    axis: int
+
+    def infer(self, x: TensorType, positions: TensorType) -> TensorType:
+        return self.moved(x, (*x.shape[: self.axis], positions.size, *x.shape[self.axis + 1 :]))
+
+    def evaluate(self, x: Array, positions: Array) -> Array:
+        return x.take(positions.ravel(), self.axis, mode="clip")
+
+
 def channels_first(rank: int) -> Shape:
     return (0, rank - 1, *range(1, rank - 1))
 
 
 def with_channels_first(graph: Graph) -> Graph:
-    graph = rewrite(rebuild(graph, _wrapped), SINK)
-    graph = rewrite(graph, {layers.FullyConnected: [merge_flatten_order]})
+    wrap: dict[type[Op], list[Rule]] = {
+        layers.Layer: [_wrapped],
+        tosa.Gather: [_as_take],
+        tosa.Reshape: [compose_reshapes],
+    }
+    graph = rewrite(rewrite(graph, wrap), SINK)
+    graph = rewrite(graph, {layers.FullyConnected: [merge_flatten_order], layers.Mean: [_pooled]})
     return share_views(rewrite(graph, TIDY))
 
 
-def _wrapped(node: Node, inputs: list[Value]) -> Sequence[Value]:
-    op = node.op
-    if not isinstance(op, layers.Layer) or not _has_onnx_form(op, inputs[0]):
-        return op.apply(*inputs)
-    perm = channels_first(inputs[0].rank)
-    shape = tuple(node.output.shape[axis] for axis in perm)
-    wrapper = ChannelsFirst(op, shape, output=op.output)
-    if isinstance(op, layers.Activated):
-        wrapper = replace(wrapper, activation=op.activation)
-    y = wrapper(tosa.transpose(inputs[0], perm), *inputs[1:])
-    return [tosa.transpose(y, tosa.inverse(perm))]
+def is_windowed(op: Op) -> bool:
+    kinds = layers.Convolution | layers.TransposeConvolution | layers.Pooling | layers.ImageResize
+    return isinstance(op, kinds)
 
 
-def _has_onnx_form(op: layers.Layer, x: Value) -> bool:
+def has_channels_first_form(op: Op, x: Value) -> bool:
     if not (x.dtype.is_float or x.quantization):
         return False
     match op:
         case layers.Pooling():
-            return all(max(pair) < size for pair, size in zip(op.window.padding, op.kernel))
+            return op.window.pads_less_than(op.kernel)
         case layers.ImageResize(mode="nearest"):  # at other ratios, rounding decides which pixel
             is_whole = all(size % n == 0 for n, size in zip(x.shape[1:3], op.size))
             return is_whole and not op.align_corners
-    return isinstance(op, layers.Convolution | layers.TransposeConvolution | layers.ImageResize)
+    return is_windowed(op)
+
+
+def _wrapped(node: Node) -> Value | None:
+    op, (x, *parameters) = node.op, node.inputs
+    assert isinstance(op, layers.Layer)
+    if not has_channels_first_form(op, x):
+        return None
+    perm = channels_first(x.rank)
+    if isinstance(op, layers.Convolution):
+        parameters[0] = _transposed(parameters[0], perm)
+    elif isinstance(op, layers.TransposeConvolution):
+        parameters[0] = _inputs_first(parameters[0], op.groups)
+    wrapper = ChannelsFirst(op, tuple(node.output.shape[axis] for axis in perm), output=op.output)
+    if isinstance(op, layers.Activated):
+        wrapper = replace(wrapper, activation=op.activation)
+    return tosa.transpose(wrapper(tosa.transpose(x, perm), *parameters), tosa.inverse(perm))
+
+
+def _transposed(weights: Value, perm: Shape) -> Value:
+    if isinstance(weights.op, layers.Dequantize):
+        return weights.op(tosa.transpose(weights.operands[0], perm))
+    return tosa.transpose(weights, perm)
+
+
+def _inputs_first(weights: Value, groups: int) -> Value:
+    """`[C, O / groups, *kernel]`. With several groups, no axis of it is that of the scales."""
+    _, *kernel, each = weights.shape
+    if groups == 1:
+        return _transposed(weights, (weights.rank - 1, *range(weights.rank - 1)))
+    if weights.quantization and weights.quantization.axis is not None:
+        weights = layers.Dequantize()(weights)
+    split = tosa.reshape(weights, (groups, -1, *kernel, each))
+    return tosa.reshape(
+        tosa.transpose(split, channels_first(split.rank)), (groups * each, -1, *kernel)
+    )
+
+
+def _pooled(node: Node) -> Value | None:
+    """Runtimes fuse only a pool. With one scale it would come back to TFLite as another kernel."""
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, layers.Mean)
+    if x.rank != 4 or op.axes != (2, 3) or not (x.dtype.is_float or x.quantization != op.output):
+        return None
+    return ChannelsFirst(layers.AveragePooling(x.shape[2:]), node.output.shape, output=op.output)(x)
+
+
+def shared_positions(indices: Value) -> Value | None:
+    """The one row of a GATHER's indices, if all its batches have the same."""
+    source = indices.formula or indices
+    if isinstance(source.op, tosa.Tile) and surely_equal(source.op.multiples[1], 1):
+        (indices,) = source.operands
+    if surely_equal(indices.shape[0], 1):
+        return indices
+    known = indices.literal
+    return constant(known[:1]) if known is not None and np.all(known == known[0]) else None
+
+
+def _as_take(node: Node) -> Value | None:
+    """GATHER has three axes, and the reshape to those would stop a transpose."""
+    rows, indices = node.inputs
+    if not isinstance(rows.op, tosa.Reshape) or not (positions := shared_positions(indices)):
+        return None
+    (x,) = rows.operands
+    for axis, size in enumerate(x.shape):
+        if surely_same((math.prod(x.shape[:axis]), size), rows.shape[:2]):
+            shape = [positions.type.size if at == axis else 1 for at in range(x.rank)]
+            return tosa.reshape(Take(axis)(x, tosa.reshape(positions, shape)), node.output.shape)
+    return None

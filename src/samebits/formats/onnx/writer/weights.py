@@ -13,9 +13,9 @@ class Weights:
     def __init__(self) -> None:
         self._distinct = DistinctPieces()
 
-    def key(self, array: Array) -> object:
+    def key(self, array: Array, any_shape: bool = False) -> object:
         """Equal for equal tensors."""
-        return array.dtype, array.shape, self._distinct.number(array)
+        return array.dtype, None if any_shape else array.shape, self._distinct.number(array)
 
     def tensor(self, array: Array, name: str) -> onnx.TensorProto:
         is_packed = array.itemsize == 1 and array.dtype.kind not in "biu"  # it may have fewer bits

@@ -32,10 +32,11 @@ from samebits.formats.tflite.writer.workarounds import (
     copy_before_overwriting,
     pass_constant_results,
 )
+from samebits.formats.writing import simpler
 from samebits.formats.writing.sizes import FreeShapes, with_wildcard
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.regions import all_nodes
-from samebits.ir.rewrite import inline, rewrite, with_formulas_as_nodes
+from samebits.ir.rewrite import rewrite, with_formulas_as_nodes
 from samebits.numerics.profiles import MICRO
 from samebits.passes.layout import compose_reshapes
 from samebits.passes.qdq import drop_annotation
@@ -113,10 +114,7 @@ def _reshape(node: Node) -> Value:
 @writes(layers.Layer)
 def _lower(op: layers.Layer, y: Value, *operands: Value) -> Sequence[Value]:
     assert y.node is not None
-    variables = list(dict.fromkeys(x for x in operands if not x.is_constant))
-    lowered = layers.lower(Graph.of(variables, y.node.outputs), MICRO)
-    results = inline(lowered, [tosa.annotate(x, None) for x in variables])
-    return [tosa.annotate(new, old.quantization) for old, new in zip(y.node.outputs, results)]
+    return simpler.lowered(y.node, MICRO)
 
 
 SELECT[tosa.Reshape] = [compose_reshapes]

@@ -11,7 +11,7 @@ from samebits.formats.tflite.writer.functions import FUNCTIONS
 from samebits.formats.tflite.writer.primitives import PRIMITIVES, raw_cast
 from samebits.formats.tflite.writer.ranks import broadcasting
 from samebits.formats.writing import simpler
-from samebits.formats.writing.primitives import widest
+from samebits.formats.writing.primitives import has_plain_meaning, widest
 from samebits.ir import DType, Value
 from samebits.passes.legalize import has_conversion_kernel
 
@@ -61,13 +61,6 @@ _UNARY_LAYERS = {
 }
 
 
-def _has_plain_meaning(op: tosa.Elementwise, x: Value) -> bool:
-    """Whether the operator has no shift, saturation or NaN mode, which the built-in one lacks."""
-    if isinstance(op, tosa.Negate):
-        return x.dtype not in (DType.INT8, DType.INT16)
-    return not getattr(op, "shift", 0) and not getattr(op, "ignore_nan", False)
-
-
 @writes(tosa.Elementwise)
 def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | None:
     if any(x.dtype is DType.UINT64 for x in operands):
@@ -75,9 +68,9 @@ def elementwise(op: tosa.Elementwise, y: Value, *operands: Value) -> Value | Non
     xs = [tosa.annotate(x, None) for x in operands]
     dtype = widest(xs[0].dtype)
     code = _KERNELS.get(dtype, {}).get(op.name)
-    if dtype is DType.FLOAT32 and op.name in FUNCTIONS and _has_plain_meaning(op, xs[0]):
+    if dtype is DType.FLOAT32 and op.name in FUNCTIONS and has_plain_meaning(op, xs[0]):
         return FUNCTIONS[op.name](*xs)
-    if code and _has_plain_meaning(op, xs[0]):
+    if code and has_plain_meaning(op, xs[0]):
         if xs[0].dtype is dtype:
             return broadcasting(code, y.type, *xs)
         return tosa.cast(op(*(tosa.cast(x, dtype) for x in xs)), y.dtype)

@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 
-from samebits import UnsupportedError
 from samebits.formats.onnx.writer import write_onnx
 from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
@@ -62,11 +61,3 @@ def test_a_model_survives_being_written(body):
     assert (comparison := TensorDifference.of("y", "onnxruntime", found, expected)).agrees, (
         comparison
     )
-
-
-def test_what_cannot_be_written_is_refused_by_name():
-    source = onnx_model(
-        "(float[4] x) => (float[4] y) { [spectrum] y = ScatterElements(x, at, x) }", at=[1, 0, 1, 2]
-    )
-    with pytest.raises(UnsupportedError, match="SCATTER of float32 in ONNX, at 'spectrum'"):
-        rewritten(source)

@@ -1,0 +1,42 @@
+"""State as pairs of an input and an output, for formats that have no variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from samebits.ir import Array, Graph, constant
+
+
+@dataclass(frozen=True, eq=False)
+class StatePair:
+    """Each run's `output` is the next one's `input`. The first run takes `initial`.
+
+    Unless that is one number repeated, the file also gives it as the output `initial_output`.
+    """
+
+    input: str
+    output: str
+    initial: Array = field(repr=False)
+    initial_output: str | None = None
+
+
+def with_state_as_pairs(graph: Graph) -> tuple[Graph, list[StatePair]]:
+    """The pairs come after the graph's own inputs and outputs."""
+    inputs, outputs, pairs = dict(graph.inputs), dict(graph.outputs), []
+    for state in graph.states:
+        inputs[name := _unused(state.name, {*inputs, *outputs})] = state.value
+        outputs[update := _unused(f"{name}.next", {*inputs, *outputs})] = state.update
+        pairs.append(StatePair(name, update, state.initial))
+    for at, (state, pair) in enumerate(zip(graph.states, pairs)):
+        if np.unique(state.initial).size > 1:
+            name = _unused(f"{pair.input}.initial", {*inputs, *outputs})
+            outputs[name] = constant(state.initial, state.value.dtype, state.value.quantization)
+            pairs[at] = replace(pair, initial_output=name)
+    return replace(graph, inputs=inputs, outputs=outputs, states=()), pairs
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    return _unused(f"{name}_", taken) if name in taken or not name else name
