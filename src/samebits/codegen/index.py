@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal
+from typing import Final, Generic, Literal, TypeVar
 
 from samebits.ir import DType
 from samebits.ir.sizes import (
@@ -29,6 +28,19 @@ from samebits.ir.sizes import (
     whole_part,
 )
 from samebits.numerics.scalar import Expr, clamp, const, leaf
+
+T = TypeVar("T")
+
+
+class _Cached(Generic[T]):
+    """`functools.cached_property`, without the lock that makes it slow before Python 3.12."""
+
+    def __init__(self, function: Callable[..., T]):
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, instance: object, owner: object = None) -> T:
+        found = vars(instance)[self._function.__name__] = self._function(instance)
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +65,7 @@ class _Structural:
 
     key: Hashable
 
-    @cached_property
+    @_Cached
     def _hash(self) -> int:
         return hash(self.key)
 
@@ -74,21 +86,21 @@ class Derived(_Structural):
     low: int
     high: int
 
-    @cached_property
-    def key(self) -> Hashable:  # type: ignore[override]
+    @_Cached
+    def key(self) -> Hashable:
         return self.op, self.operand, structure(self.amount)
 
 
 Atom = Counter | Computed | Derived
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # a frozen one takes longer to make
 class Index(_Structural):
-    terms: tuple[tuple[Atom, int], ...] = ()
-    offset: int = 0
+    terms: Final[tuple[tuple[Atom, int], ...]] = ()
+    offset: Final[int] = 0
 
-    @cached_property
-    def key(self) -> Hashable:  # type: ignore[override]
+    @_Cached
+    def key(self) -> Hashable:
         return tuple([(atom, structure(n)) for atom, n in self.terms]), structure(self.offset)
 
     @staticmethod
@@ -104,11 +116,11 @@ class Index(_Structural):
         """An int32 from data, clamped to an axis of `size`."""
         return Index.of(Computed(clamp(expr, 0, Index.of(size - 1).expr), 0, size - 1))
 
-    @cached_property
+    @_Cached
     def low(self) -> int:
         return self.offset + sum(_least(n, atom) for atom, n in self.terms)
 
-    @cached_property
+    @_Cached
     def high(self) -> int:
         return self.offset - sum(_least(-n, atom) for atom, n in self.terms)
 
@@ -116,6 +128,8 @@ class Index(_Structural):
         return dict(self.terms).get(atom, 0)
 
     def __add__(self, other: Index | int) -> Index:
+        if type(other) is int:
+            return Index(self.terms, self.offset + other) if other else self
         other = Index.of(other)
         if not other.terms:
             return Index(self.terms, self.offset + other.offset)
@@ -124,7 +138,9 @@ class Index(_Structural):
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        terms = tuple((atom, n * factor) for atom, n in self.terms)
+        if type(factor) is int and factor == 1:
+            return self
+        terms = tuple([(atom, n * factor) for atom, n in self.terms])
         return Index(terms, self.offset * factor) if structure(factor) else Index()
 
     __rmul__ = __mul__
@@ -201,6 +217,8 @@ class Index(_Structural):
         return (self.expr >= 0) & self.below(size)
 
     def substitute(self, values: Mapping[Atom, Index]) -> Index:
+        if self.atoms.isdisjoint(values):
+            return self
         result = Index((), self.offset)
         for atom, n in self.terms:
             term = values.get(atom, Index.of(atom))
@@ -209,11 +227,36 @@ class Index(_Structural):
             result += term * n
         return result
 
-    @cached_property
+    def distances(self, counter: Counter, values: Sequence[int]) -> list[int] | None:
+        """How much it grows as `counter` goes from 0 to each of `values`, if nothing else matters.
+
+        None may only mean that this needs `substitute`, which is far slower.
+        """
+        moving = [(atom, n) for atom, n in self.terms if counter in _atoms_of(atom)]
+        if (found := Index(tuple(moving))._evaluated(counter, [0, *values])) is None:
+            return None
+        return [number - found[0] for number in found[1:]]
+
+    def _evaluated(self, counter: Counter, values: list[int]) -> list[int] | None:
+        total = [self.offset] * len(values)
+        for atom, n in self.terms:
+            if atom is counter:
+                part = values
+            elif (
+                isinstance(atom, Derived)
+                and not varies(atom.amount, atom.operand.offset, *dict(atom.operand.terms).values())
+                and (operands := atom.operand._evaluated(counter, values))
+            ):
+                part = [_ON_NUMBERS[atom.op](x, atom.amount) for x in operands]
+            else:
+                return None
+            total = [before + x * n for before, x in zip(total, part)]
+        return total
+
+    @_Cached
     def atoms(self) -> frozenset[Atom]:
         """The counters and computed indices that this depends on."""
-        inner = (a.operand.atoms if isinstance(a, Derived) else {a} for a, _ in self.terms)
-        return frozenset().union(*inner)
+        return frozenset().union(*[_atoms_of(atom) for atom, _ in self.terms])
 
 
 _DERIVE = {
@@ -222,7 +265,17 @@ _DERIVE = {
     "min": Index.at_most,
     "max": Index.at_least,
 }
+_ON_NUMBERS: dict[str, Callable[[int, int], int]] = {
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+}
 Position = tuple[Index, ...]
+
+
+def _atoms_of(atom: Atom) -> Collection[Atom]:
+    return atom.operand.atoms if isinstance(atom, Derived) else (atom,)
 
 
 def _least(n: int, atom: Atom) -> int:

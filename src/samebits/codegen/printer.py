@@ -5,6 +5,7 @@ Vectors use the extension that gcc and clang share. A vector of bool is a mask i
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter as Tally
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -43,11 +44,13 @@ def comment(text: str) -> str:
     return f"/* {safe[:200]} */"
 
 
+@functools.cache
 def short_name(dtype: DType, lanes: int = 1) -> str:
     """`f32`, or `i8x16` for a vector."""
     return f"{dtype.numpy.kind}{8 * dtype.size}" + (f"x{lanes}" if lanes > 1 else "")
 
 
+@functools.cache
 def integer_like(dtype: DType, signed: bool) -> DType:
     return DType(f"{'int' if signed else 'uint'}{8 * dtype.size}")
 
@@ -224,7 +227,9 @@ class Printer:
         return name
 
     def expression(self, root: Expr) -> str:
-        order = postorder([self.ranges.simplify(root)])
+        if not (root := self.ranges.simplify(root)).args:
+            return self.operation(root, [])
+        order = postorder([root])
         uses = Tally(arg for expr in order for arg in expr.args)
         texts: dict[Expr, str] = {}
         for expr in order:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -17,6 +18,7 @@ from samebits.numerics.scalar import Expr, const, postorder, transform
 _ROUNDING_SLACK = 2.0**-10  # covers the rounding of any float type, float16 included
 _MAX_SCANNED = 1 << 16  # elements. Larger constants are weights, whose range is seldom of use
 _OPAQUE = ("constant", "leaf", "vector", "shuffle", "call")
+_range_of_type = functools.cache(Range.of)
 
 
 def _range_of_index(index: Index) -> Range[float]:
@@ -32,21 +34,21 @@ class Ranges:
 
     def __init__(self) -> None:
         self._known: dict[Expr, Range[float]] = {}
+        self._simplified: dict[Expr, Expr] = {}
         self._of_data: dict[int, Range[float]] = {}  # by `id`: `_known` keeps the arrays alive
 
     def __getitem__(self, root: Expr) -> Range[float]:
         if root not in self._known:
-            if all(arg in self._known for arg in root.args):
-                self._known[root] = self._range(root)
-            else:
-                for expr in postorder([root]):
-                    self[expr]
+            for expr in postorder([root], self._known):
+                self._known[expr] = self._range(expr)
         return self._known[root]
 
     def _range(self, expr: Expr) -> Range[float]:
-        args, anything = [self._known[arg] for arg in expr.args], Range.of(expr.dtype)
+        args, anything = [self._known[arg] for arg in expr.args], _range_of_type(expr.dtype)
         match expr.op, expr.value:
-            case (("constant" | "lookup"), np.generic() | np.ndarray() as data):
+            case "constant", np.generic() as number:
+                return anything if math.isnan(n := number.item()) else Range(n, n)
+            case (("constant" | "lookup"), np.ndarray() as data):
                 return self._range_of_data(data)
             case "leaf", Load(Buffer(data=np.ndarray() as data)) if data.dtype == expr.dtype.numpy:
                 return self._range_of_data(data) if expr.lanes == 1 else anything
@@ -67,7 +69,7 @@ class Ranges:
         finite = exact.magnitude + slack < float(expr.dtype.limits.max)
         return Range(exact.low - slack, exact.high + slack) if finite else anything
 
-    def _range_of_data(self, data: Array | np.generic) -> Range[float]:
+    def _range_of_data(self, data: Array) -> Range[float]:
         if id(data) not in self._of_data:
             usable = 0 < data.size <= _MAX_SCANNED and not np.isnan(data).any()
             found = (
@@ -91,7 +93,7 @@ class Ranges:
         return Range.union(a, b)
 
     def simplify(self, root: Expr) -> Expr:
-        return transform(root, self._simpler) if root.args else root
+        return transform(root, self._simpler, self._simplified) if root.args else root
 
     def _simpler(self, expr: Expr) -> Expr:
         if expr.op in _OPAQUE:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from samebits.codegen.index import Computed, Counter, Derived, Index
+from samebits.codegen.index import Computed, Counter, Index
 from samebits.codegen.loops import (
     Assign,
     Buffer,
@@ -120,7 +120,7 @@ class _Widening:
         return self.lane in index.atoms
 
     def varies(self, root: Expr) -> bool:
-        for expr in postorder([root]) if root not in self._varies else ():
+        for expr in postorder([root], self._varies) if root not in self._varies else ():
             match expr.value:
                 case Index() as index:
                     found = self.index_varies(index)
@@ -146,14 +146,13 @@ class _Widening:
         Where a distance varies with the sizes, as between the planes of an image, a multiple of
         `_FAR` stands for the part that varies. `distance` undoes that.
         """
-        if not any(isinstance(a, Derived) and self.lane in a.operand.atoms for a, _ in index.terms):
-            found = [index.factor(self.lane) * lane for lane in lanes]
-        else:
-            distances = [self.at(index, lane) - self.at(index, 0) for lane in lanes]
-            if any(x.terms for x in distances):
-                return None
-            found = [x.offset for x in distances]
-        return [self.stand_in(n) if varies(n) else int(n) for n in found]
+        if (found := index.distances(self.lane, lanes)) is None:
+            found = []
+            for lane in lanes:
+                if (distance := self.at(index, lane) - self.at(index, 0)).terms:
+                    return None
+                found.append(distance.offset)
+        return [n if type(n) is int else self.stand_in(n) if varies(n) else int(n) for n in found]
 
     def stand_in(self, distance: int) -> int:
         fixed = polynomial_of(distance).constant

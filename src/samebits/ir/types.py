@@ -31,7 +31,7 @@ MAX_ELEMENTS = 2**31 - 1  # so that every index fits the 32 bits of a microcontr
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    """`ml_dtypes` takes half a second to import, so that waits until one of its types is named."""
+    """`ml_dtypes` takes up to a second to import, so that waits until one of its types is named."""
     if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
@@ -71,6 +71,8 @@ class DType(enum.Enum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+
+    __hash__ = object.__hash__  # an enum's own is written in Python
 
     def __str__(self) -> str:
         return self.value

@@ -89,6 +89,7 @@ def primitive_range(op: str, dtype: DType, operands: Sequence[Range[Any]]) -> Ra
 def dot_product_ranges(weights: Array, low: float, high: float) -> tuple[Array, Array]:
     """The least and the greatest dot product of each `weights[i]` with values in `[low, high]`."""
     wide = np.float64 if kind_of(weights.dtype) == "f" else np.int64
-    rows = weights.reshape(len(weights), -1).astype(wide, copy=False)
-    positive, negative = np.maximum(rows, 0).sum(axis=1), np.minimum(rows, 0).sum(axis=1)
+    rows = weights.reshape(len(weights), -1)
+    rows = rows.astype(wide, copy=False) if wide is np.float64 else rows  # integers need no copy
+    positive, negative = (side(rows, 0).sum(1, wide) for side in (np.maximum, np.minimum))
     return positive * low + negative * high, positive * high + negative * low

@@ -9,9 +9,9 @@ float32 operation, so that its result is the same whatever a processor does with
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Final, Literal, cast
 
 import numpy as np
 
@@ -66,7 +66,7 @@ _ABSORBING = 2.0**-99  # adding a denormal cannot change such a float, nor cance
 _FLUSHED = "flushed"  # the `value` of an operation whose result is never a denormal or -0
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False)  # a frozen one takes four times as long to make
 class Expr:
     """A typed expression. Python numbers mixed into one take the type of the other operand.
 
@@ -74,11 +74,11 @@ class Expr:
     `lanes` above one makes a vector, and only code generators do that.
     """
 
-    op: Primitive
-    dtype: DType
-    args: tuple[Expr, ...] = ()
-    value: Any = None
-    lanes: int = 1
+    op: Final[Primitive]
+    dtype: Final[DType]
+    args: Final[tuple[Expr, ...]] = ()
+    value: Final[Any] = None
+    lanes: Final[int] = 1
 
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the reflected operators
 
@@ -315,26 +315,33 @@ def _prefer(a: Expr, b: Operand, loses: Callable[[Expr, Expr], Expr], ignore_nan
     return select(loses(a, b) | (a if ignore_nan else b).is_nan(), b, a)
 
 
-def postorder(roots: Iterable[Expr]) -> list[Expr]:
-    """Each distinct subexpression once, after its operands."""
+def postorder(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """Each distinct subexpression once, after its operands. It does not enter the `known` ones."""
     done: dict[Expr, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
+    pending: list[Expr | None] = [*reversed([*roots])]  # below a None, the operands are done
     while pending:
-        expr, expanded = pending.pop()
-        if expanded or not expr.args:
+        if (expr := pending.pop()) is None:
+            done[cast(Expr, pending.pop())] = None
+        elif expr in done or expr in known:
+            pass
+        elif expr.args:
+            pending += expr, None, *expr.args[::-1]
+        else:
             done[expr] = None
-        elif expr not in done:
-            pending += [(expr, True), *((arg, False) for arg in reversed(expr.args))]
     return list(done)
 
 
-def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    """Rebuild `root` from the leaves up. `change` sees each expression with its new operands."""
-    new: dict[Expr, Expr] = {}
-    for expr in postorder([root]):
-        args = tuple(new[arg] for arg in expr.args)
-        unchanged = all(a is b for a, b in zip(args, expr.args))
+def transform(
+    root: Expr, change: Callable[[Expr], Expr], new: dict[Expr, Expr] | None = None
+) -> Expr:
+    """Rebuild `root` from the leaves up. `change` sees each expression with its new operands.
+
+    `new` keeps what each has become, so that a later call need not change it again.
+    """
+    new = {} if new is None else new
+    for expr in postorder([root], new):
+        args = tuple([new[arg] for arg in expr.args])
         new[expr] = change(
-            expr if unchanged else Expr(expr.op, expr.dtype, args, expr.value, expr.lanes)
+            expr if args == expr.args else Expr(expr.op, expr.dtype, args, expr.value, expr.lanes)
         )
     return new[root]
