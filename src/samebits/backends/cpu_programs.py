@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from samebits.codegen.program import Launch, Program
 
 log = logging.getLogger("samebits")
+
+_COLLECTED_AFTER = 50_000  # new objects
 
 
 def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]:
@@ -118,7 +121,21 @@ class LibraryBuilder:
 
 
 @contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Looking for garbage among a compiler's objects would take a sixth of its time."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _COLLECTED_AFTER:  # perhaps another thread is compiling
+        yield
+        return
+    gc.set_threshold(_COLLECTED_AFTER, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
+@contextmanager
 def library_builder(isa: Isa, folder: Path) -> Iterator[LibraryBuilder]:
-    """Enter it before importing the code generator: the header is precompiled meanwhile."""
-    with pipeline(isa.header or "arithmetic.h", isa.flags, folder) as compilers:
+    """Enter it before importing the code generator: the header may be precompiled meanwhile."""
+    with pipeline(isa.main_header, isa.flags, folder) as compilers, _fewer_collections():
         yield LibraryBuilder(compilers, isa, folder)

@@ -7,15 +7,15 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
 import numpy as np
 
 from samebits import runtime
-from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain import cache, zig
 from samebits.backends.toolchain.zig import architecture, build_host_library, operating_system
 from samebits.codegen.cpu.isa import ISAS, Isa, feature_detection
 from samebits.errors import InputError
@@ -66,16 +66,43 @@ def cached_library(
     """A library for this process. `files()` gives its sources by name, if it has to be built."""
 
     def write(folder: Path) -> None:
-        for file, text in files().items():
-            (folder / file).write_text(text, "utf-8")
+        _write_files(files(), folder)
         build_host_library(sorted(folder.glob("*.c")), flags, folder / f"{name}.so")
 
-    return cached(f"{name} {host_key()} {flags}", write, lambda at: load_library(at / f"{name}.so"))
+    key = _library_key(name, flags)
+    return cache.cached(key, write, lambda entry: load_library(entry / f"{name}.so"))
+
+
+def _library_key(name: str, flags: Sequence[str]) -> str:
+    return f"{name} {host_key()} {flags}"
+
+
+def _write_files(files: Mapping[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        (folder / name).write_text(text, "utf-8")
 
 
 def runtime_files() -> dict[str, str]:
-    sources = runtime.files("binding.c", "execute.c", "threads.c", "timing.c", "features.c")
-    return sources | {"config.h": feature_detection(ISAS.values())}
+    """One source, since a compiler takes longer to start than to read these."""
+    parts = map(runtime.text_of, ("threads.c", "binding.c", "execute.c", "timing.c", "features.c"))
+    return {"runtime.c": "".join(parts), "config.h": feature_detection(ISAS.values())}
+
+
+@contextmanager
+def building_runtime() -> Iterator[None]:
+    """If the cache lacks the runtime library, compile it while the block runs."""
+    if runtime_library.cache_info().currsize or cache.has(key := _library_key("runtime", ())):
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as name:
+        work = Path(name)
+        _write_files(runtime_files(), work)
+        objects = [work / "runtime.o"]
+        command = [*zig.host_compiler([]), "-c", str(work / "runtime.c"), "-o", str(objects[0])]
+        with closing(zig.Process(command, work)) as compiler:
+            yield
+            compiler.finish()
+        cache.cached(key, lambda at: zig.link_for_host(objects, [], at / "runtime.so", work), str)
 
 
 @functools.cache

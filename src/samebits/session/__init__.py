@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from samebits.backends import TAKE_SYMBOLS, backend_named
+from samebits.backends import TAKE_SYMBOLS, backend_named, native
 from samebits.backends.executable import Executable
 from samebits.backends.toolchain import cache
 from samebits.backends.toolchain.zig import usable_cores
@@ -106,7 +106,8 @@ class Session:
             raise InputError(f"threads is {threads!r}. Pass a number from 1 to {MAX_THREADS}.")
         self._backend = backend_named(backend)
         self._threads = int(threads) if threads else min(usable_cores(), _DEFAULT_THREADS)
-        source = model if isinstance(model, Source) else Source(model, numerics, floats)
+        with native.building_runtime() if backend == "cpu" else nullcontext():
+            source = model if isinstance(model, Source) else Source(model, numerics, floats)
         self._source = source = source.for_signature(signature, variables is not None)
         self._variables = variables
         if variables is not None:

@@ -93,6 +93,11 @@ def find(key: str, load: Callable[[Path], T]) -> T | None:
     return None
 
 
+def has(key: str) -> bool:
+    """Whether there is an entry, which may be damaged."""
+    return os.path.exists(_folder_of(key))  # noqa: PTH110  (`exists` raises if it may not look)
+
+
 def _folder_of(key: str) -> Path:
     return directory() / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()[:40]
 

@@ -20,6 +20,7 @@ from samebits.backends.toolchain import cache, zig
 _UNIT_CHARACTERS = 50_000
 _LAST_UNIT_CHARACTERS = 15_000  # less is not worth a core that would otherwise be idle
 _POLL_SECONDS = 0.002
+_QUICKER = "-Xclang", "-disable-lifetime-markers"  # a kernel's arrays live as long as it runs
 
 
 class Pipeline:
@@ -31,7 +32,8 @@ class Pipeline:
 
     def __init__(self, header: str, flags: Sequence[str], folder: Path, work: Path):
         self._folder, self._work, self._cores = folder, work, zig.usable_cores()
-        self._include, self._command = f'#include "{header}"\n', zig.host_compiler(flags)
+        self._include, self._flags = f'#include "{header}"\n', [*flags, *_QUICKER]
+        self._command = zig.host_compiler(self._flags)
         self._pending: list[str] = []
         self._running: list[zig.Process] = []
         self._objects: list[Path] = []
@@ -56,14 +58,12 @@ class Pipeline:
                 self._start_unit(min(_UNIT_CHARACTERS, self._fair_share()))
             else:
                 break
-        source, linked = self._write_unit([*self._pending, last]), self._work / library.name
-        inputs = source, *self._objects, *zig.system_libraries(zig.host_triple(), self._work)
-        self._start(*self._with_header, "-shared", *inputs, "-o", linked).finish()
-        shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles
+        inputs = *self._with_header, self._write_unit([*self._pending, last]), *self._objects
+        zig.link_for_host(inputs, self._flags, library, self._work)
 
     def stop(self) -> None:
         for process in self._running:
-            process.stop()
+            process.close()
 
     @property
     def _with_header(self) -> tuple[str | Path, ...]:

@@ -97,9 +97,10 @@ class Process:
                 messages = self._messages.read().decode(errors="replace")
                 raise BackendError(f"the C compiler failed:\n{messages[-2000:]}")
         finally:
-            self.stop()
+            self.close()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Stop it, if it still runs."""
         self._process.kill()
         self._process.wait()
         self._messages.close()
@@ -140,16 +141,22 @@ def host_compiler(flags: Sequence[str]) -> list[str]:
 
 def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
     """A shared library for this process. Every system loads one whatever its suffix."""
-    triple, common = host_triple(), host_compiler(flags)
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         work = Path(folder)
         objects = [work / f"{number}.o" for number in range(len(sources))]
 
         def compile_one(source: Path, target: Path) -> None:
-            zig([*common, "-c", source, "-o", target], work)
+            zig([*host_compiler(flags), "-c", source, "-o", target], work)
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(compile_one, sources, objects))
-        linked = work / library.name
-        zig([*common, "-shared", *objects, *system_libraries(triple, work), "-o", linked], work)
-        shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles
+        link_for_host(objects, flags, library, work)
+
+
+def link_for_host(
+    inputs: Sequence[str | Path], flags: Sequence[str], library: Path, work: Path
+) -> None:
+    """A source among the `inputs` is compiled without the C library's headers."""
+    linked, system = work / library.name, system_libraries(host_triple(), work)
+    zig([*host_compiler(flags), "-shared", *inputs, *system, "-o", linked], work)
+    shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles

@@ -30,6 +30,11 @@ class Isa:
     detect: str = ""  # a C condition in the terms of `runtime/features.c`: does the CPU have it?
     features: int = 0  # a bit of its own, and the bits of the sets that it extends
 
+    @property
+    def main_header(self) -> str:
+        """The one that its kernels include."""
+        return self.header or "arithmetic.h"
+
 
 def feature_detection(isas: Iterable[Isa]) -> str:
     """The macros, one for each architecture, whose value `sb_cpu_features` returns."""

@@ -59,7 +59,7 @@ class CpuTarget(Target):
 
     @property
     def headers(self) -> list[str]:
-        return [self.isa.header or "arithmetic.h"]
+        return [self.isa.main_header]
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         if isinstance(anchor.op, tosa.ArgMax):
