@@ -52,19 +52,17 @@ def test_it_agrees_with_onnx_runtime():
     assert_same_bits([samebits.Session(CASTS).run({"x": X})["y"]], OnnxRuntime(CASTS).run({"x": X}))
 
 
-def test_a_cached_start_imports_ml_dtypes_only_for_bfloat16(tmp_path):
-    """That import takes longer than the rest of the start."""
+def test_a_start_imports_ml_dtypes_only_for_bfloat16(tmp_path):
+    """That import takes longer than the rest of a cached start, and `onnx` brings it along."""
     floats = onnx_model("(float[2] x) => (float[2] y) { y = Neg(x) }")
     script = (
         "import samebits, sys; samebits.Session(sys.argv[1]); print('ml_dtypes' in sys.modules)"
     )
     for model, is_needed in (floats, False), (CASTS, True):
         (path := tmp_path / f"{is_needed}.onnx").write_bytes(model)
-        samebits.Session(path)
-        assert (
-            subprocess.check_output([sys.executable, "-c", script, path], text=True)
-            == f"{is_needed}\n"
-        )
+        for _ in ("compiled", "cached"):
+            found = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+            assert found == f"{is_needed}\n"
 
 
 def test_an_input_may_come_from_an_npy_file(tmp_path):

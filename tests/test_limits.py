@@ -13,7 +13,7 @@ from samebits import Session, UnsupportedError
 from samebits.backends.native import chosen_isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.index import Index
-from samebits.formats.tflite import subgraph as tflite_subgraph
+from samebits.formats.ops import loops
 from samebits.ir import interpret
 from samebits.loader import Source
 from samebits.tosa import without_checks
@@ -48,8 +48,9 @@ def with_functions(depth, calls=1):
     return model.SerializeToString()
 
 
-def growing_loops(turns, depth=1):
-    nodes = f"y{depth} = Concat<axis = 0>(h{depth}, x)"
+def growing_loops(turns, depth=1, nodes=0):
+    chain = " ".join(f"x{at + 1} = Neg(x{at})" for at in range(nodes))
+    nodes = f"x0 = Identity(x) {chain} y{depth} = Concat<axis = 0>(h{depth}, x{nodes})"
     for n in range(depth, 0, -1):
         nodes = f"""y{n - 1} = Loop(turns, , h{n - 1}) <
             body = g (i{n}, c{n}, h{n}) => (d{n}, y{n}) {{ d{n} = Identity(c{n})  {nodes} }}>"""
@@ -68,18 +69,27 @@ def nested_subgraphs(depth, calls=1):
     return tflite_model(*level(0), subgraphs=[subgraph(*level(n + 1)) for n in range(depth)])
 
 
-def growing_while(turns):
+def growing_while(turns, depth=1):
     def scalar():
         return tensor("int32", [])
 
     def growing():
         return tensor("float32", [1], shapeSignature=[-1])
 
+    def loop(level, x, result):
+        indices = {"condSubgraphIndex": 1, "bodySubgraphIndex": 2 + level}
+        return op("WHILE", [0, x], [scalar(), result], **indices)
+
+    def body(level):
+        count, following, x, y = scalar(), scalar(), growing(), growing()
+        grow = loop(level, x, y) if level < depth else op("PAD", [x, [[0, 1]]], y)
+        step = op("ADD", [count, 1], following)
+        return subgraph(step, grow, inputs=[count, x], outputs=[following, y])
+
     count, x, result = scalar(), growing(), growing()
     test = subgraph(op("LESS", [count, turns], tensor("bool", [])), inputs=[count, x])
-    body = subgraph(op("ADD", [count, 1], scalar()), op("PAD", [x, [[0, 1]]], growing()))
-    loop = op("WHILE", [0, x], [scalar(), result], condSubgraphIndex=1, bodySubgraphIndex=2)
-    return tflite_model(loop, outputs=[result], subgraphs=[test, body])
+    bodies = map(body, range(1, depth + 1))
+    return tflite_model(loop(0, x, result), outputs=[result], subgraphs=[test, *bodies])
 
 
 LIMITS = {
@@ -107,11 +117,34 @@ def test_functions_that_multiply_are_refused_without_being_read():
         Source(with_functions(30, calls=2)).model.read()
 
 
-def test_subgraphs_that_multiply_are_refused(monkeypatch):
-    assert documented("Operators inside TFLite") == tflite_subgraph.MAX_INNER_OPERATORS
-    monkeypatch.setattr(tflite_subgraph, "MAX_INNER_OPERATORS", 500)
-    with pytest.raises(UnsupportedError, match="more than 500 operators"):
+def test_so_are_subgraphs_that_multiply(monkeypatch):
+    monkeypatch.setattr(loops.NodeBudget, "spend", None)
+    with pytest.raises(UnsupportedError, match=str(documented("Operators inside TFLite"))):
         Source(nested_subgraphs(8, calls=20)).model.read()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: growing_loops(1000, depth=2),
+        lambda: growing_loops(60, depth=3),
+        lambda: growing_loops(2, depth=20),
+        lambda: growing_loops(1000, nodes=250),
+        lambda: growing_while(60, depth=3),
+    ],
+)
+def test_loops_that_would_pass_the_limit_are_refused_long_before_it(make, monkeypatch):
+    spend, read = loops.NodeBudget.spend, []
+    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 500)
+    monkeypatch.setattr(loops.NodeBudget, "spend", lambda *x: (spend(*x), read.append(x[1])))
+    with pytest.raises(UnsupportedError, match="expand to more than"):
+        Source(make()).model.read()
+    assert sum(read) < 4000
+
+
+def test_nested_loops_inside_the_limit_are_read(monkeypatch):
+    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 100)
+    assert Source(growing_loops(12, depth=2)).model.read().results[0].shape == (145,)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import onnx
 import samebits.formats.onnx.operators
 import samebits.formats.pytorch.operators
 import samebits.formats.tflite.operators  # noqa: F401  (both fill their tables)
-from samebits.formats.onnx.functions import standard_schema
+from samebits.formats.onnx.functions import standard_function
 from samebits.formats.onnx.reader import OPSETS
 from samebits.formats.onnx.registry import READERS, attribute_names
 from samebits.formats.pytorch.registry import COMPLEX_READERS
@@ -37,7 +37,7 @@ def _table(names):
 def page():
     microsoft = {name for name in READERS if name.startswith(MICROSOFT)}
     others = {x.name for x in onnx.defs.get_all_schemas() if not x.domain} - READERS.keys()
-    expanded = {name for name in others if standard_schema("", name, OPSETS[-1])}
+    expanded = {name for name in others if standard_function("", name, OPSETS[-1])}
     builtins = {name for name in vars(schema.BuiltinOperator) if name.isupper()} - _MARKERS
     custom = (name.removeprefix(CUSTOM) for name in call.READERS if name.startswith(CUSTOM))
     return f"""\

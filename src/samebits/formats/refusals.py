@@ -5,20 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from samebits.errors import InvalidModelError, TooLargeError, UnsupportedError, support
+from samebits.errors import InvalidModelError, TooLargeError, UnsupportedError
 from samebits.formats.staging import DataSizeError, is_staged
 from samebits.ir import sources
-
-
-class NodeBudget:
-    """Limits the nodes read inside subgraphs, which a small file can multiply without end."""
-
-    def __init__(self, limit: int, refusal: str):
-        self._left, self._refusal = limit, refusal
-
-    def spend(self, nodes: int) -> None:
-        self._left -= nodes + 1  # an empty subgraph takes time too
-        support(self._left >= 0, self._refusal)
 
 
 class RefusedError(UnsupportedError):

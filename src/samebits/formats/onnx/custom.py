@@ -10,12 +10,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import onnx
-from onnx import NodeProto, helper, numpy_helper
 
 import samebits.formats.onnx.operators  # noqa: F401  (fills READERS)
 from samebits.errors import InputError, SamebitsError, support
 from samebits.formats.onnx.operands import Narrow, numbers_of
+from samebits.formats.onnx.protos import NodeProto
 from samebits.formats.onnx.registry import READERS
 from samebits.formats.onnx.structure import domain_of, qualified
 from samebits.ir import Array, Shape, Value, constant, kind_of
@@ -54,7 +53,9 @@ class Operators:
         self._names = map(str, itertools.count())
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if not onnx.defs.has(name):
+        from onnx import defs
+
+        if not defs.has(name):
             raise AttributeError(f"ONNX has no operator {name}")
         return partial(self._call, name)
 
@@ -62,7 +63,9 @@ class Operators:
         return CustomTensor(next(self._names), value)
 
     def _call(self, name: str, /, *operands: Any, outputs: int = 1, **attributes: Any) -> Any:
-        formal = [x.type_str for x in onnx.defs.get_schema(name, self._opset).inputs]
+        from onnx import defs, helper, numpy_helper
+
+        formal = [x.type_str for x in defs.get_schema(name, self._opset).inputs]
         kinds = formal + formal[-1:] * len(operands)
         dtypes = {kind: x.dtype for kind, x in zip(kinds, operands) if isinstance(x, CustomTensor)}
         tensors = [

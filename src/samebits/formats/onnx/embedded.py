@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError, EncodeError
-from onnx import ModelProto, TensorProto
 
 from samebits.content import Content, Piece, joined, size_of, using
 from samebits.errors import UnsupportedError
+from samebits.formats.onnx.protos import ModelProto, TensorProto
 from samebits.formats.onnx.structure import all_tensors
 
 OWN_FILE = "\0"  # a location that no other file can have

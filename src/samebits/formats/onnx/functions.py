@@ -5,20 +5,17 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-import onnx
-from onnx import FunctionProto, NodeProto, TypeProto, helper
-from onnx.defs import OpSchema
-
 from samebits.errors import InvalidModelError, support
+from samebits.formats.onnx.protos import FunctionProto, NodeProto, TypeProto
 from samebits.formats.onnx.registry import find_reader
 from samebits.formats.onnx.structure import domain_of, nested_nodes, qualified
 from samebits.ir import Value
 
 MAX_NESTED_NODES = 200_000  # read in function calls and subgraphs, counting each repetition
 TOO_MANY_NODES = f"functions or loops that expand to more than {MAX_NESTED_NODES} nodes"
-_SCHEMA_ERRORS = RuntimeError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError
 
 Functions = dict[tuple[str, str], FunctionProto]
 """A model's own functions, by qualified name and overload."""
@@ -30,7 +27,7 @@ def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions
         (qualified(f.domain, f.name), f.overload): f
         for f in functions
         if domain_of(f.domain)
-        or not (find_reader(f.name, opset) or standard_schema("", f.name, opset))
+        or not (find_reader(f.name, opset) or standard_function("", f.name, opset))
     }
     calls = {
         key: [(qualified(x.domain, x.op_type), x.overload) for x in nested_nodes(function.node)]
@@ -47,19 +44,31 @@ def local_functions(functions: Iterable[FunctionProto], opset: int) -> Functions
     return found
 
 
-def standard_schema(domain: str, operator: str, opset: int) -> OpSchema | None:
-    """The operator's schema, if ONNX gives it a body."""
+@dataclass(frozen=True)
+class StandardFunction:
+    """An operator that ONNX defines by a body, with its `OpSchema`."""
+
+    schema: Any
+
+
+def standard_function(domain: str, operator: str, opset: int) -> StandardFunction | None:
+    from onnx import defs
+
     try:
-        schema: Any = onnx.defs.get_schema(operator, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
+        schema: Any = defs.get_schema(operator, opset, domain)
+    except (defs.SchemaError, TypeError):
         return None
-    return schema if schema.has_function or schema.has_context_dependent_function else None
+    has_body = schema.has_function or schema.has_context_dependent_function
+    return StandardFunction(schema) if has_body else None
 
 
 def standard_body(
     schema: Any, opset: int, node: NodeProto, operands: Sequence[Value | None]
 ) -> FunctionProto:
     """The function that ONNX defines for this node, with the schema's default attributes."""
+    from onnx import defs, shape_inference
+
+    schema_errors = RuntimeError, shape_inference.InferenceError, defs.SchemaError
     for attribute in node.attribute:
         support(attribute.name in schema.attributes, f"the attribute {attribute.name}")
 
@@ -80,10 +89,10 @@ def standard_body(
             )
         else:  # most need no sizes, and then serve them all
             content = b""
-            with suppress(*_SCHEMA_ERRORS):
+            with suppress(*schema_errors):
                 content = for_shapes(lambda size: None)
             content = content if FunctionProto.FromString(content).node else for_shapes(int)
-    except _SCHEMA_ERRORS as error:
+    except schema_errors as error:
         raise InvalidModelError(str(error)) from None
     body = FunctionProto.FromString(content)
     support(body.node, "these inputs and attributes")
@@ -93,6 +102,8 @@ def standard_body(
 
 
 def _type_proto(x: Value | None, size_of: Callable[[int], int | None]) -> TypeProto:
+    from onnx import helper
+
     if x is None:
         return TypeProto()
     shape = list(map(size_of, x.shape))

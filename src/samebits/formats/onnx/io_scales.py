@@ -6,9 +6,8 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from onnx import GraphProto, NodeProto
-
 from samebits.errors import SamebitsError
+from samebits.formats.onnx.protos import GraphProto, NodeProto
 from samebits.formats.onnx.structure import dense_constants
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import DType, Quantization, TensorInfo

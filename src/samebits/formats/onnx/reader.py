@@ -1,4 +1,4 @@
-"""From an ONNX file to the model graph."""
+"""From an ONNX file to the model graph. What edits a file is imported late: see `protos`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
-import onnx.parser
 from google.protobuf.message import DecodeError
 
 from samebits import tosa
@@ -20,14 +19,14 @@ from samebits.errors.advice import advice
 from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.hosted import HostedFile
 from samebits.formats.model import OWN_OUTPUTS, AddedOutputs, Model, after_own_outputs, repeated
-from samebits.formats.onnx import instrument, listing, structure, surgery
+from samebits.formats.onnx import structure
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
 from samebits.formats.onnx.embedded import parse_in_place
 from samebits.formats.onnx.functions import local_functions
 from samebits.formats.onnx.io_scales import IoScales
 from samebits.formats.onnx.operands import tensor_of
 from samebits.formats.onnx.operators.random import ALWAYS_RANDOM
-from samebits.formats.onnx.partitions import OnnxPartitioner
+from samebits.formats.onnx.protos import ModelProto, NodeProto, TensorProto
 from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.formats.ops.counted import Counted, as_outputs
@@ -36,6 +35,9 @@ from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array, Graph, Shape, TensorType, Value
 from samebits.passes import canonicalize
 
+if TYPE_CHECKING:
+    from samebits.formats.onnx.partitions import OnnxPartitioner
+
 OPSETS = range(7, 30)
 
 # The domains whose operators ONNX Runtime has.
@@ -43,9 +45,11 @@ _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 
 
-def parse_proto(content: Content, name: str) -> onnx.ModelProto:
+def parse_proto(content: Content, name: str) -> ModelProto:
     """A model in ONNX's binary or text format. Large weights stay in `content`."""
     if _TEXT.match(content):
+        import onnx.parser
+
         try:
             return onnx.parser.parse_model(str(content, "utf-8-sig").replace("\r\n", "\n"))
         except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
@@ -55,7 +59,7 @@ def parse_proto(content: Content, name: str) -> onnx.ModelProto:
     try:
         return parse_in_place(content)
     except DecodeError:
-        return onnx.ModelProto()
+        return ModelProto()
 
 
 class OnnxModel(Model):
@@ -159,7 +163,7 @@ class OnnxModel(Model):
         used = (structure.qualified(*operator) for operator in self._operators())
         return {name: CUSTOM_OPERATORS[name] for name in sorted(CUSTOM_OPERATORS.keys() & used)}
 
-    def nodes(self) -> list[onnx.NodeProto]:
+    def nodes(self) -> list[NodeProto]:
         return structure.ordered(self.proto.graph.node, [info.name for info in self.outputs])
 
     def build(self, inputs: Mapping[str, Value]) -> Graph:
@@ -183,6 +187,8 @@ class OnnxModel(Model):
         return canonicalize(Graph(computed, as_outputs(outputs), states), fuse_qdq=True)
 
     def partitioner(self) -> OnnxPartitioner:
+        from samebits.formats.onnx.partitions import OnnxPartitioner
+
         return OnnxPartitioner(self.proto, self.nodes(), self.tensors)
 
     def hosted(self) -> HostedFile:
@@ -194,6 +200,8 @@ class OnnxModel(Model):
         return [*super().tensor_names(None), *computed]
 
     def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
+        from samebits.formats.onnx import surgery
+
         return surgery.extract(self.content, self.path, inputs, outputs)
 
     def _types(
@@ -210,6 +218,8 @@ class OnnxModel(Model):
         return self._types(shapes, constants, [name])[0].shape
 
     def with_added_outputs(self, request: AddedOutputs) -> Content:
+        from samebits.formats.onnx import instrument
+
         read_types = partial(self._types, request.shapes, request.constants)
         is_static = all(info.static_shape is not None for info in self.inputs)
         declared = instrument.declarations(self.proto, request.names, read_types, is_static)
@@ -237,12 +247,16 @@ class OnnxModel(Model):
         }
 
     def stored_biases(self) -> Iterable[StoredBias]:
+        from samebits.formats.onnx import listing
+
         return listing.stored_biases(self.content, self.path)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
+        from samebits.formats.onnx import listing
+
         return listing.with_biases(self.content, self.path, biases)
 
     def may_saturate_pairs(self) -> bool:
         """Only int8 weights do. The model graph cannot tell: it may hold uint8 ones as int8."""
         constants = structure.dense_constants(self.proto.graph).values()
-        return any(tensor.data_type == onnx.TensorProto.INT8 for tensor in constants)
+        return any(tensor.data_type == TensorProto.INT8 for tensor in constants)

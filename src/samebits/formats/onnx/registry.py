@@ -13,6 +13,7 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, support
 from samebits.formats.onnx.operands import Narrow, Operand, TensorList, refusal_of, tensor_of
 from samebits.formats.ops.counted import Counted
+from samebits.formats.ops.loops import NodeBudget
 from samebits.formats.ops.random import Generator, Stream
 from samebits.ir import Value
 
@@ -44,6 +45,7 @@ class OnnxGraph:
     reader: Callable[[Sequence[Operand], Stream], list[Operand]]
     outputs: int
     stream: Stream
+    budget: NodeBudget
 
     def at(self, iteration: Value) -> OnnxGraph:
         """The graph in one iteration of a loop, which has random numbers of its own."""

@@ -8,9 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
-
 import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
@@ -18,20 +15,32 @@ from samebits.formats.onnx import functions, registry, structure
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
 from samebits.formats.onnx.functions import MAX_NESTED_NODES, TOO_MANY_NODES, Functions
 from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
+from samebits.formats.onnx.protos import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetIdProto,
+    SparseTensorProto,
+    TensorProto,
+)
 from samebits.formats.onnx.registry import Context, OnnxGraph, Reader
 from samebits.formats.onnx.structure import node_name, ordered, qualified
 from samebits.formats.onnx.tensors import Tensors
 from samebits.formats.ops.counted import Counted
+from samebits.formats.ops.loops import NodeBudget
 from samebits.formats.ops.random import Generator, Stream
-from samebits.formats.refusals import NodeBudget, Refusals
+from samebits.formats.refusals import Refusals
 from samebits.formats.staging import DataSizeError, staged
 from samebits.ir import Label, Value
 
-Definition = Reader | CustomOperator | FunctionProto | onnx.defs.OpSchema
+Definition = Reader | CustomOperator | FunctionProto | functions.StandardFunction
 MAX_DEPTH = 40  # of subgraphs and function calls within each other
+_ATTRIBUTE_FIELDS = {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g"}
+_ATTRIBUTE_FIELDS |= {"type_proto": "tp"}  # the others are named as their types are
 
 
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {structure.domain_of(entry.domain): entry.version for entry in imports}
 
 
@@ -131,7 +140,7 @@ class Scope:
             CUSTOM_OPERATORS.get(kind)
             or self._environment.functions.get((kind, node.overload))
             or registry.find_reader(kind, opset)
-            or functions.standard_schema(structure.domain_of(node.domain), node.op_type, opset)
+            or functions.standard_function(structure.domain_of(node.domain), node.op_type, opset)
         )
 
     def _read(self, node: NodeProto, reader: Definition) -> None:
@@ -156,9 +165,11 @@ class Scope:
         self, node: NodeProto, reader: Definition, operands: Sequence[Operand | None]
     ) -> Mapping[str, Operand | Counted]:
         attributes, opset = self._attributes(node, node.attribute), self._opset(node)
-        if isinstance(reader, onnx.defs.OpSchema):
+        if isinstance(reader, functions.StandardFunction):
             plain = _resolved(node, operands, attributes)
-            reader = functions.standard_body(reader, opset, plain, optional_tensors(operands))
+            reader = functions.standard_body(
+                reader.schema, opset, plain, optional_tensors(operands)
+            )
         if isinstance(reader, FunctionProto):
             return self._call(reader, node, operands, attributes)
         decoded = {name: self._decoded(x) for name, x in attributes.items()}
@@ -200,22 +211,24 @@ class Scope:
                     found[attribute.name] = self._environment.attributes[reference]
             elif attribute.HasField("g"):
                 read = partial(self._subgraph, attribute.g)
-                found[attribute.name] = OnnxGraph(read, len(attribute.g.output), self._stream(node))
+                outputs, budget = len(attribute.g.output), self._environment.budget
+                found[attribute.name] = OnnxGraph(read, outputs, self._stream(node), budget)
             else:
                 found[attribute.name] = attribute
         return found
 
     def _decoded(self, attribute: AttributeProto | OnnxGraph) -> Any:
         def decoded(item: Any) -> Any:
-            if isinstance(item, onnx.TensorProto | onnx.SparseTensorProto):
+            if isinstance(item, TensorProto | SparseTensorProto):
                 return self._environment.tensors.operand(item)
             return item.decode(errors="replace") if isinstance(item, bytes) else item
 
         if isinstance(attribute, OnnxGraph):
             return attribute
         require(attribute.type, f"its attribute {attribute.name} has no type")
-        value = onnx.helper.get_attribute_value(attribute)
-        return tuple(map(decoded, value)) if isinstance(value, list) else decoded(value)
+        kind = AttributeProto.AttributeType.Name(attribute.type).lower()
+        value = getattr(attribute, _ATTRIBUTE_FIELDS.get(kind, kind))
+        return tuple(map(decoded, value)) if kind.endswith("s") else decoded(value)
 
     def _subgraph(
         self, graph: GraphProto, arguments: Sequence[Operand], stream: Stream

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
-
 from samebits.errors import require
+from samebits.formats.onnx.protos import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
 
 
 def domain_of(name: str) -> str:

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from samebits.content import Content
 from samebits.errors import (
@@ -23,13 +21,20 @@ from samebits.errors import (
 )
 from samebits.formats.onnx.embedded import OWN_FILE, entries_of
 from samebits.formats.onnx.operands import Narrow
+from samebits.formats.onnx.protos import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto
 from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
 
+_CODE_NAMES = {DType.FLOAT32: "FLOAT", DType.FLOAT64: "DOUBLE"}
 _NATIVE: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
+    TensorProto.DataType.Value(_CODE_NAMES.get(dtype, dtype.name)): dtype
     for dtype in DType
     if dtype.storage is dtype
+}
+_USUAL_FIELDS = {
+    DType.FLOAT32: "float_data",
+    DType.INT64: "int64_data",
+    **dict.fromkeys((DType.INT8, DType.UINT8, DType.INT32), "int32_data"),
 }
 _MIN_MAPPED = 1 << 14  # bytes; a small tensor should not keep gigabytes mapped
 SUB_BYTE_RANGES = {"int2": (-2, 1), "int4": (-8, 7), "uint2": (0, 3), "uint4": (0, 15)}
@@ -63,6 +68,32 @@ def converted(numbers: Array, code: int) -> Value | Narrow:
     return value if code in _NATIVE else Narrow(value, _type_name(code))
 
 
+def _stored_array(tensor: TensorProto) -> Array:
+    """`numpy_helper.to_array`. The usual types do without importing it: see `protos`."""
+    if (dtype := _NATIVE.get(tensor.data_type)) and not tensor.HasField("segment"):
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, dtype.numpy).reshape(tensor.dims)
+        if field := _USUAL_FIELDS.get(dtype):
+            numbers = np.asarray(
+                getattr(tensor, field), dtype.numpy if dtype.size > 1 else np.int32
+            )
+            return numbers.astype(dtype.numpy).reshape(tensor.dims)
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
+
+
+def _numpy_type(code: int) -> np.dtype[Any]:
+    if code in _NATIVE:
+        return _NATIVE[code].numpy
+    from onnx import helper
+
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        return np.dtype(object)
+
+
 class Tensors:
     """Reads a model's tensors. Those of `tensors` that are in other files come from a snapshot.
 
@@ -91,14 +122,14 @@ class Tensors:
         declared = TensorType(_holding_dtype(code), tuple(tensor.dims))
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
-                return numpy_helper.to_array(tensor)
+                return _stored_array(tensor)
             content = self.external_data(tensor)
             if code in _NATIVE:
                 count = -1 if self._is_own(tensor) else declared.size  # a file may hold more
                 flat = np.frombuffer(content, declared.dtype.numpy, count)
                 return flat.reshape(declared.shape)
             inside = TensorProto(data_type=code, dims=declared.shape, raw_data=bytes(content))
-            return numpy_helper.to_array(inside)
+            return _stored_array(inside)
         except (ValueError, TypeError, OverflowError):
             raise InvalidModelError(
                 f"tensor {tensor.name!r} does not hold what its shape needs"
@@ -176,7 +207,7 @@ def parse_tensor(content: bytes, name: str) -> Array:
         raise InputError(f"{name} is not a tensor in ONNX's format. Save it as .npy.") from None
 
 
-def check_type(declared: onnx.TypeProto) -> None:
+def check_type(declared: TypeProto) -> None:
     """Refuse an input or output that the back ends cannot hold. An output may have no type."""
     kind = (declared.WhichOneof("value") or "tensor").removesuffix("_type")
     support(kind == "tensor", f"the type {kind}")
@@ -184,15 +215,12 @@ def check_type(declared: onnx.TypeProto) -> None:
         dtype_of(declared.tensor_type.elem_type)
 
 
-def tensor_info(declared: onnx.ValueInfoProto) -> TensorInfo:
+def tensor_info(declared: ValueInfoProto) -> TensorInfo:
     """Strings, sequences, maps and whatever has no declared type get the dtype `object`."""
     tensor = declared.type.tensor_type
     shape = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
         for dim in tensor.shape.dim
     )
-    try:
-        dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    except KeyError:
-        dtype = np.dtype(object)
+    dtype = _numpy_type(tensor.elem_type)
     return TensorInfo(declared.name, shape if tensor.HasField("shape") else None, dtype)

@@ -1,17 +1,73 @@
 """Loops whose shapes change between iterations, which no WHILE_LOOP can hold."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from samebits.errors import UnsupportedError
+from samebits.errors import UnsupportedError, support
 
 T = TypeVar("T")
 
+FORESIGHT_AFTER = 10_000  # nodes, which take about a second to read
 
-def unroll(iteration: Callable[[int, T], T | None], carried: T, limit: int) -> T:
-    """Call `iteration` with its number and what the loop carries, until it gives None."""
-    for count in range(limit + 1):
-        if (following := iteration(count, carried)) is None:
-            return carried
-        carried = following
-    raise UnsupportedError(f"more than {limit} iterations to unroll")
+
+class NodeBudget:
+    """Limits the nodes read inside subgraphs, which a small file can multiply without end.
+
+    Reading up to the limit takes long. So after `FORESIGHT_AFTER` nodes, it also counts those that
+    the loops being read are going to need.
+    """
+
+    def __init__(self, limit: int, refusal: str):
+        self.limit, self._refusal = limit, refusal
+        self.spent = 0
+        self._trips: list[int] = []  # of each loop that is being read
+        self._unrolling = 0  # how many of those
+
+    def spend(self, nodes: int) -> None:
+        self.spent += nodes + 1  # an empty subgraph takes time too
+        self.expect(self.spent)
+        if self._unrolling > 1 and self.spent > FORESIGHT_AFTER:
+            # Each loop is first read once, to see if it can stay rolled. Suppose that none can.
+            self.expect(nodes * math.prod(trips + 1 for trips in self._trips))
+
+    def expect(self, nodes: int) -> None:
+        """Refuse now, and from now on, if that many nodes in all would pass the limit."""
+        if nodes > self.limit:
+            self.spent = max(self.spent, nodes)
+        support(self.spent <= self.limit, self._refusal)
+
+    @contextmanager
+    def within_loop(self, trips: int, is_unrolled: bool = False) -> Iterator[None]:
+        self._trips.append(trips)
+        self._unrolling += is_unrolled
+        try:
+            yield
+        finally:
+            self._trips.pop()
+            self._unrolling -= is_unrolled
+
+    def unroll(
+        self,
+        iteration: Callable[[int, T], T | None],
+        carried: T,
+        most: int,
+        trips: int | None = None,
+    ) -> T:
+        """Call `iteration` with its number and what the loop carries, until it gives None.
+
+        `trips` is the count of iterations, if that is known.
+        """
+        cheapest = self.limit
+        with self.within_loop(most if trips is None else trips, is_unrolled=True):
+            for count in range(most + 1):
+                before = self.spent
+                if (following := iteration(count, carried)) is None:
+                    return carried
+                carried, cheapest = following, min(cheapest, self.spent - before)
+                if trips and count and self.spent > FORESIGHT_AFTER:
+                    self.expect(self.spent + cheapest * (trips - count - 1))
+        raise UnsupportedError(f"more than {most} iterations to unroll")

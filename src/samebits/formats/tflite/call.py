@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from samebits import layers
 from samebits.errors import require, support
 from samebits.formats.ops.counted import Counted
+from samebits.formats.ops.loops import NodeBudget
 from samebits.formats.tflite.schema import ACTIVATIONS, integers, item
 from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable, Variables
@@ -51,6 +52,7 @@ class Reading(ABC):
 
     subgraphs: Sequence[StoredSubgraph]
     variables: Variables
+    budget: NodeBudget
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)
 

@@ -26,7 +26,7 @@ from samebits.formats.tflite.operators.control import initialize
 from samebits.formats.tflite.operators.random import RANDOM_OPERATORS, next_generator
 from samebits.formats.tflite.partitions import TflitePartitioner
 from samebits.formats.tflite.schema import buffer_content, integers, item, schema, text, unpack
-from samebits.formats.tflite.subgraph import SubgraphReader
+from samebits.formats.tflite.subgraph import SubgraphReader, new_budget
 from samebits.formats.tflite.tensors import StoredSubgraph, tensor_type
 from samebits.formats.tflite.variables import StateVariable, Variables
 from samebits.ir import Array, Graph, TensorInfo, Value
@@ -130,7 +130,7 @@ class TfliteModel(Model):
     ) -> tuple[Graph, dict[StateVariable, Value]]:
         """The graph, and the variables that it turned out never to write."""
         reading = SubgraphReader(
-            self._subgraphs, Variables(constants), dict.fromkeys(self._notices)
+            self._subgraphs, Variables(constants), new_budget(), dict.fromkeys(self._notices)
         )
         if RANDOM_OPERATORS.intersection(self.operator_names()):
             next_generator(reading.variables)  # so that it is the first state, on any branch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import cast
 
@@ -13,7 +13,8 @@ from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
 from samebits.formats.ops.counted import Counted
-from samebits.formats.refusals import NodeBudget, Refusals, RefusedError
+from samebits.formats.ops.loops import NodeBudget
+from samebits.formats.refusals import Refusals, RefusedError
 from samebits.formats.staging import DataSizeError, staged
 from samebits.formats.tflite.call import READERS, Call, Complex, OpenSlice, Operand, Reading
 from samebits.formats.tflite.schema import integers, is_in_litert, item
@@ -23,6 +24,11 @@ from samebits.ir import Label, Value
 
 MAX_NESTING = 8  # a body is read several times, so the work multiplies with each level
 MAX_INNER_OPERATORS = 100_000  # read in subgraphs, counting each call and unrolled iteration
+_CALLS = {
+    "decompositionSubgraphIndex": 1,
+    **{f"{role}SubgraphIndex": 2 for role in ("then", "else", "cond", "body")},
+}
+"""The options that name a subgraph, and how often `operators.control` reads that."""
 _MOVING = "CONCATENATION EXPAND_DIMS GATHER PACK PAD RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE"
 """Operators that only move data, and so apply to each part of a complex tensor separately."""
 _WRONG_OPERAND: dict[type, str] = {
@@ -33,18 +39,35 @@ _WRONG_OPERAND: dict[type, str] = {
 }
 
 
-def _budget() -> NodeBudget:
+def new_budget() -> NodeBudget:
     refusal = f"subgraphs that expand to more than {MAX_INNER_OPERATORS} operators"
     return NodeBudget(MAX_INNER_OPERATORS, refusal)
 
 
+def _inner_operators(subgraphs: Sequence[StoredSubgraph], index: int) -> int:
+    """How many are read in all that a subgraph calls, if no loop is unrolled."""
+
+    @cache
+    def called_by(index: int, depth: int) -> int:
+        total = 0
+        for table in subgraphs[index].operators if depth < MAX_NESTING else ():
+            for name, reads in _CALLS.items():
+                callee = getattr(table.builtinOptions or table.builtinOptions2, name, -1)
+                if 0 <= callee < len(subgraphs):
+                    inside = len(subgraphs[callee].operators) + called_by(callee, depth + 1)
+                    total += reads * (inside + 1)
+        return total
+
+    return called_by(index, 0)
+
+
 @dataclass(frozen=True)
 class SubgraphReader(Reading):
-    budget: NodeBudget = field(default_factory=_budget)
-
     def enter(self, index: int, arguments: Sequence[Operand]) -> list[Operand]:
         require(index not in self.callers, f"subgraph {index} calls itself")
         support(len(self.callers) <= MAX_NESTING, f"more than {MAX_NESTING} nested subgraphs")
+        if not self.budget.spent:  # calls can expand exponentially
+            self.budget.expect(_inner_operators(self.subgraphs, self.callers[0]))
         self.budget.spend(len(self.subgraph(index).operators))
         try:
             with staged(False):  # so no result is `Counted`

@@ -11,7 +11,6 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import OnnxGraph, reads
 from samebits.formats.ops import arrays
-from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
 from samebits.formats.staging import DataSizeError
@@ -74,8 +73,10 @@ def loop(
     )
     require(body.outputs > len(initial), "its body has too few outputs")
     rolled = _while_loop if body.outputs == 1 + len(initial) else _counted_loop
+    trips = int(limit.literal.item()) if limit and limit.literal is not None else 0
     try:
-        return rolled(limit, condition, list(map(tensor_of, initial)), body)
+        with body.budget.within_loop(trips if 0 < trips <= MAX_UNROLLED else 0):
+            return rolled(limit, condition, list(map(tensor_of, initial)), body)
     except (InvalidModelError, UnsupportedError) as error:
         # Shapes and sequences that depend on the iteration are static once the loop is unrolled.
         try:
@@ -155,7 +156,8 @@ def _unrolled(
         return results[: len(carried)]
 
     start: Sequence[Operand] = [condition or constant(True), *initial]
-    _, *carried = unroll(iteration, start, MAX_UNROLLED)
+    known = trips if trips is not None and trips <= MAX_UNROLLED else None
+    _, *carried = body.budget.unroll(iteration, start, MAX_UNROLLED, known)
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 

@@ -7,11 +7,11 @@ Otherwise they are plain arithmetic.
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
 
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operands import Narrow, numbers_of, tensor_of
+from samebits.formats.onnx.protos import TensorProto
 from samebits.formats.onnx.registry import keeps_scales, reads
 from samebits.formats.onnx.tensors import SUB_BYTE_RANGES, converted, dtype_of
 from samebits.formats.ops import arrays

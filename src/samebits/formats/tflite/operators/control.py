@@ -12,7 +12,6 @@ from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
-from samebits.formats.ops.loops import unroll
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.staging import DataSizeError
 from samebits.formats.tflite.call import Call, Operand, Reading, reads
@@ -178,4 +177,4 @@ def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> 
         constant_value(condition, "shapes that change in each iteration, and a trip count")
         return following
 
-    return unroll(iteration, operands, MAX_UNROLLED)
+    return call.reading.budget.unroll(iteration, operands, MAX_UNROLLED)
