@@ -79,6 +79,18 @@ class Case:
             y = tosa.Rescale(DType.INT8)(total, multipliers, constant([39] * count, DType.INT8))
             yield tosa.maximum(y, self.input(DType.INT8, *y.shape[:-1], 1))
 
+    def depthwise(self):
+        """Lanes down and across the filter, both phases, and last blocks that overlap."""
+        for shape, size, stride in (
+            ((2, 5, 6, 88), (3, 3), 1),
+            ((1, 7, 9, 120), (5, 2), 2),
+            ((1, 2, 21, 8), (1, 6), 1),
+        ):
+            window = tosa.Window((stride, stride)).same(shape[1:3], size)
+            weights = self.data(DType.INT8, *size, shape[3], 1)
+            x, bias = self.input(DType.INT8, *shape), self.data(DType.INT32, shape[3])
+            yield tosa.DepthwiseConv(window, 9)(x, constant(weights), constant(bias))
+
     def products(self):
         for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):
             for rows in (1, 23):
@@ -127,6 +139,7 @@ NAMES = [
     "distant_rows",
     "planar_images",
     "few_outputs",
+    "depthwise",
     "products",
     "winograd",
     "wide_pools",

@@ -107,6 +107,14 @@ SB_INLINE sb_i32x16 sb_interleave4_i32x16(sb_i8x16 a, sb_i8x16 b, sb_i8x16 c, sb
                                         _mm512_broadcast_i32x4((__m128i)order));
 }
 
+SB_INLINE __m512i sb_before_zips(__m512i x) {
+  x = sb_transpose_lanes(x);
+  SB_KEEP_IN_ORDER(x);
+  return x;
+}
+#define SB_ZIP(a, b, bits, half) _mm512_unpack##half##_epi##bits(a, b)
+SB_WIDE_INTERLEAVE(64, __m512i, sb_before_zips, SB_ZIP)
+
 SB_INLINE sb_i8x64 sb_pack_i8x64(sb_i32x16 a, sb_i32x16 b, sb_i32x16 c, sb_i32x16 d) {
   return (sb_i8x64)sb_transpose_lanes(_mm512_packs_epi16(
       _mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_packs_epi32((__m512i)c, (__m512i)d)));

@@ -89,6 +89,12 @@ SB_INLINE sb_i32x4 sb_interleave4_i32x4(sb_i8x4 a, sb_i8x4 b, sb_i8x4 c, sb_i8x4
   const int16x4x2_t both = vzip_s16((int16x4_t)sb_zip_bytes(a, b), (int16x4_t)sb_zip_bytes(c, d));
   return (sb_i32x4)vcombine_s16(both.val[0], both.val[1]);
 }
+#define SB_ZIP_lo8(a, b) vzip1q_s8(a, b)
+#define SB_ZIP_hi8(a, b) vzip2q_s8(a, b)
+#define SB_ZIP_lo16(a, b) (int8x16_t)vzip1q_s16((int16x8_t)a, (int16x8_t)b)
+#define SB_ZIP_hi16(a, b) (int8x16_t)vzip2q_s16((int16x8_t)a, (int16x8_t)b)
+#define SB_ZIP(a, b, bits, half) SB_ZIP_##half##bits(a, b)
+SB_WIDE_INTERLEAVE(16, int8x16_t, (int8x16_t), SB_ZIP)
 #endif
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)

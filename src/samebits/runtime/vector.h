@@ -58,6 +58,27 @@ SB_VECTORS(f64, double)
   __builtin_prefetch((const void *)((uintptr_t)(array) + (size_t)(index) * sizeof *(array)), 0, \
                      4 - (cache_level))
 
+/* Defines `sb_interleave4` on whole registers of bytes. Each `zip` takes two of them, the width
+ * of the elements in bits, and `lo` or `hi`. `arranged` first undoes any reordering by those. */
+#define SB_WIDE_INTERLEAVE(lanes, type, arranged, zip)                                        \
+  SB_INLINE sb_i32x##lanes sb_interleave4_i32x##lanes(sb_i8x##lanes a, sb_i8x##lanes b,       \
+                                                      sb_i8x##lanes c, sb_i8x##lanes d) {     \
+    const type w = arranged((type)a), x = arranged((type)b);                                  \
+    const type y = arranged((type)c), z = arranged((type)d);                                  \
+    const type wx[] = {zip(w, x, 8, lo), zip(w, x, 8, hi)};                                   \
+    const type yz[] = {zip(y, z, 8, lo), zip(y, z, 8, hi)};                                   \
+    const type all[] = {zip(wx[0], yz[0], 16, lo), zip(wx[0], yz[0], 16, hi),                 \
+                        zip(wx[1], yz[1], 16, lo), zip(wx[1], yz[1], 16, hi)};                \
+    SB_LOAD(sb_i32x##lanes, result, all, sizeof all);                                         \
+    return result;                                                                            \
+  }
+
+/* `x`, which the compiler must take to be a new value each time. */
+SB_INLINE int32_t sb_opaque(int32_t x) {
+  __asm__ volatile("" : "+r"(x));
+  return x;
+}
+
 /* One lane of the interleaves, for a tensor too small to need more. */
 SB_INLINE int32_t sb_interleave2(int8_t a, int8_t b) { return (uint16_t)a + b * 0x10000; }
 SB_INLINE int32_t sb_interleave4(int8_t a, int8_t b, int8_t c, int8_t d) {

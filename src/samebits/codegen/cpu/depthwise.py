@@ -2,7 +2,7 @@
 
 Input rows are packed into a ring buffer in scratch memory, a block of channels at a time. One lane
 holds a channel's values at neighbouring taps, so that one dot-product instruction covers several
-taps of a filter row. With few channels, several pixels share a vector.
+taps. With few channels, several pixels share a vector.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,10 +24,10 @@ from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
 from samebits.codegen.elements import read_padded
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten
+from samebits.codegen.index import Index, Position
 from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
-from samebits.codegen.packing import transposed
-from samebits.codegen.vectorize import call
+from samebits.codegen.packing import padded, transposed
+from samebits.codegen.vectorize import Vectors, call
 from samebits.ir import Array, DType
 from samebits.ir.sizes import maximum, typical, varies
 from samebits.numerics.scalar import Expr, const
@@ -35,30 +36,92 @@ _ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels reads aga
 _MIN_BLOCK_ROWS = 14  # since the rows at the edge of a row block are packed twice
 _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
 _UNROLLED_TAPS = 9
+_MOST_RECOMPUTED = 16  # one channel in so many, to save the code for a shorter block
+_PACKING_COST = 4  # of a vector of lanes, in dot products
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One axis of the filter, along which a lane holds `group` neighbouring taps.
+
+    Only the positions at which some group of taps starts are packed. If the groups have room to
+    spare, two neighbouring outputs read the same lanes, each with its own shifted copy of the
+    weights. These are the two `phases`.
+    """
+
+    size: int
+    stride: int
+    dilation: int
+    padding: int  # before the first position
+    group: int = 1
+    phases: int = 1
+
+    def with_phases(self) -> _Axis:
+        has_room = self.dilation == 1 and -self.size % self.group >= self.stride
+        return replace(self, phases=2) if has_room else self
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.size, self.group)
+
+    @property
+    def step(self) -> int:
+        """Input positions from one packed position to the next."""
+        return math.gcd(self.stride * self.phases, self.group * self.dilation * (self.groups > 1))
+
+    @property
+    def per_output(self) -> int:
+        return self.stride * self.phases // self.step
+
+    @property
+    def span(self) -> int:
+        """The packed positions from the first that an output reads to its last."""
+        return (self.groups - 1) * self.group * self.dilation // self.step + 1
+
+    @property
+    def taps(self) -> list[int]:
+        """The input positions that a lane at packed position 0 holds."""
+        last = self.size - 1 + (self.phases - 1) * self.stride
+        return [min(tap, last) * self.dilation - self.padding for tap in range(self.group)]
+
+    def packed(self, output: Index, group: Index | int) -> Index:
+        """The packed position of one of an output's groups of taps."""
+        return output // self.phases * self.per_output + group * (
+            self.group * self.dilation // self.step
+        )
+
+
+def _axes(filter: Filter, group: int) -> tuple[_Axis, _Axis]:
+    """Lanes run down the filter, so that packing only interleaves whole rows, or else across it."""
+    window = filter.window
+    paddings = (before for before, _ in window.padding)
+    down, across = map(_Axis, filter.size, window.stride, window.dilation, paddings)
+
+    def cost(axes: tuple[_Axis, _Axis]) -> float:
+        packed = math.prod(axis.per_output / axis.phases for axis in axes)
+        return math.prod(axis.groups for axis in axes) + _PACKING_COST * packed
+
+    by_rows = replace(down, group=group).with_phases(), across
+    return min(by_rows, (down, replace(across, group=group)), key=cost)
 
 
 class DepthwiseKernel(TiledKernel):
     def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
         super().__init__(group, isa, filter, ukernel)
         assert filter.packing
-        window, lanes = filter.window, isa.lanes
+        lanes = isa.lanes
         _, self.height, self.width, self.channels = self.output.shape
-        self.span = window.spans(filter.size)[0]
-        self.tap_groups = ceil_div(filter.size[1], ukernel.group)
-        self._choose_tile()
+        self.down, self.across = _axes(filter, ukernel.group)
+        self._choose_block()
+        self.rest = self._last_block_size()
 
-        # Only the columns at which some group of taps starts are packed.
-        across = window.stride[1] * self.phases
-        reach = ukernel.group * window.dilation[1] if self.tap_groups > 1 else 0
-        self.column_stride = math.gcd(across, reach)
-        self.per_pixel, self.per_group = across // self.column_stride, reach // self.column_stride
-        last = (self.width - 1) // self.phases * self.per_pixel
-        self.columns = last + (self.tap_groups - 1) * self.per_group + 1
+        self.of_bytes = Vectors(self.builder, 16 * lanes)  # as many lanes as a register has bytes
+        self.columns = (self.width - 1) * self.across.per_output + self.across.span
         self.stretches = self._stretches()
         room = maximum(self.columns, *(stop for _, stop, _ in self.stretches))
         self.row_size = aligned(room * self.block_size, lanes)
-        spare = lanes * (self.per_pixel * self.fold if varies(self.width) else 1)
-        self.ring = self.builder.scratch(ukernel.lane, self.span * self.row_size + spare)
+        spare = lanes * (self.across.per_output * self.fold if varies(self.width) else 1)
+        self.ring = self.builder.scratch(ukernel.lane, self.down.span * self.row_size + spare)
 
         self.packed = self.builder.constant(
             filter.packing.stored_as(ukernel.weight_type).then(self._in_reading_order),
@@ -72,59 +135,78 @@ class DepthwiseKernel(TiledKernel):
             producer, isa, self.builder, vectors, filter.is_shared
         )
 
-    def _choose_tile(self) -> None:
-        """A tile is `tile_rows` rows of lanes, each of `fold` pixels by `block_size` channels."""
-        isa, ukernel, window, width = (
-            self.isa,
-            self.ukernel,
-            self.filter.window,
-            typical(self.width),
-        )
-        crowded = 4 * isa.lanes * width * self.span * ukernel.lane.size > _RING_BYTES
+    def _choose_block(self) -> None:
+        """A row of a tile has lanes for `fold` pixels by `block_size` channels."""
+        isa, ukernel, width = self.isa, self.ukernel, typical(self.width)
+        crowded = 4 * isa.lanes * width * self.down.span * ukernel.lane.size > _RING_BYTES
         few_registers = ukernel.input_type.is_float and isa.registers < 32
         row = isa.lanes * (2 if crowded or few_registers else 4)
         self.block_size = min(row, self.channels)
         fitting = range(1, min(row // self.block_size, width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
-        most = isa.registers // 2 // ceil_div(self.fold * self.block_size, isa.lanes)
-        sizes = list(range(1, min(most, width // self.fold, 7) + 1))
 
-        # If a lane has room for one more tap, two neighbouring pixels read the same lanes, each
-        # with its own shifted copy of the weights. These are the two `phases`.
-        spare = self.tap_groups * ukernel.group > self.filter.size[1]
-        paired = [n for n in sizes if n == width or n % 2 == width % 2 == 0]
-        adjacent = self.fold == window.stride[1] == window.dilation[1] == 1
+    def _last_block_size(self) -> int:
+        """Bytes fill registers best in powers of two, so this block may overlap the one before."""
+        size, rest = self.block_size, self.channels % self.block_size
+        if not rest or self.ukernel.group < 4:
+            return rest
+        is_negligible = (size - rest) * _MOST_RECOMPUTED <= self.channels
+        return size if is_negligible else max(1 << (rest - 1).bit_length(), self.isa.lanes)
+
+    def _tile_rows(self, channels: int) -> int:
+        vectors = ceil_div(self.fold * channels, self.isa.lanes)
+        fitting = min(self.isa.registers * 5 // 8 // vectors, typical(self.width) // self.fold)
         if varies(self.width):
-            self.phases, self.tile_rows = 1, min(sizes[-1], 4)
-            return
-        self.phases, sizes = (2, paired) if spare and paired and adjacent else (1, sizes)
-        self.tile_rows = min(sizes, key=lambda n: ceil_div(width, n * self.fold) * (n + 0.5))
+            return min(fitting, 4)
+        choices = range(1, min(fitting, 8) + 1)
+        return min(choices, key=lambda n: ceil_div(self.width, n * self.fold) * (n + 0.5))
 
     def _in_reading_order(self, weights: Array) -> Array:
-        """The weights, ordered by phase, filter row, group of taps, and lane of a tile row."""
-        weights, room = weights[..., 0], self.tap_groups * self.ukernel.group - weights.shape[2]
-        shifted = [np.pad(weights, ((0, 0), (0, 0), (n, room - n))) for n in range(self.phases)]
-        taps = np.stack(shifted, 1).reshape(self.channels, -1, self.ukernel.group)
-        return np.tile(transposed(taps, 1, 0), (self.fold, 1))
+        """The weights, ordered by block, phase, group of taps, and lane of a tile row."""
+        down, across = self.down, self.across
+        below, after = (-axis.size % axis.group for axis in (down, across))
+        shifts = (phase * down.stride for phase in range(down.phases))
+        shifted = [np.pad(weights[..., 0], ((0, 0), (n, below - n), (0, after))) for n in shifts]
+        shape = self.channels, -1, down.group, across.groups, across.group
+        groups = np.stack(shifted, 1).reshape(shape).swapaxes(2, 3)
+        taps = groups.reshape(self.channels, -1, self.ukernel.group)
+        size, lanes = self.block_size, self.isa.lanes
+        blocks = [taps[at : at + size] for at in range(0, self.channels - size + 1, size)]
+        blocks += [taps[-self.rest :]] if self.rest else []
+        folded = (np.tile(block, (self.fold, 1, 1)) for block in blocks)
+        return np.concatenate([transposed(padded(x, -len(x) % lanes), 1, 0) for x in folded], None)
 
     def build(self) -> Kernel:
-        b, down = self.builder, self.filter.window.stride[0]
-        row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down
+        b, down = self.builder, self.down
+        row_bytes = math.prod(self.x.shape[2:]) * self.x.dtype.size * down.stride
         fewest = _MIN_BLOCK_ROWS * (3 if self.producer else 1)
         most = maximum(_ROW_BLOCK_BYTES // row_bytes, fewest)
-        images, blocks = self.x.shape[0], ceil_div(self.channels, self.block_size)
-        for row_block, number in self.items(images, self.height, most, blocks, self._fetch_edges):
-            for here, size in self.blocks(number, self.channels, self.block_size):
-                block = ChannelBlock(Index(), here * self.block_size, size)
+        images, blocks = self.x.shape[0], self.channels // self.block_size
+        for row_block, item in self.items(images, self.height, most, blocks, self._fetch_edges):
+            for number, block in self._channel_blocks(item):
                 with b.loop(row_block.size, unroll=False) as row:
                     y = (row_block.first + row).at_most(self.height - 1)
-                    kept = row.at_most(1) * max(self.span - down, 0)  # rows already in the ring
-                    with b.loop(self.span, kept, unroll=False) as new:
-                        self._pack_row(row_block.image, y * down + new, block)
-                    self._row(row_block.image, y, block)
-        depth = self.filter.size[0] * self.tap_groups
+                    with b.loop(down.span, self._kept(row, y), unroll=False) as new:
+                        self._pack_row(row_block.image, down.packed(y, 0) + new, block)
+                    self._row(row_block.image, y, number, block)
+        depth = down.groups * self.across.groups
         b.kernel.cost += typical(self.output.type.size) * (depth + 4) / self.isa.lanes
         return b.kernel
+
+    def _channel_blocks(self, item: Index) -> Iterator[tuple[Index, ChannelBlock]]:
+        """Each block's number, and its channels. The last item also takes what is left over."""
+        channels, size, rest = self.channels, self.block_size, self.rest
+        whole = channels // size
+        extra = (item + 2 - whole).clamped(2) if rest else Index()
+        with self.builder.loop(extra + 1, unroll=False) as number:
+            for here, count in self.blocks(item + number, whole * size + rest, size):
+                yield here, ChannelBlock(Index(), (here * size).at_most(channels - count), count)
+
+    def _kept(self, row: Index, y: Index) -> Index:
+        """How many of the packed rows under output row `y` are in the ring already."""
+        down, is_later = self.down, row.at_most(1)
+        kept = max(down.span - down.per_output, 0)
+        return is_later * kept + (is_later + y % down.phases - 1).at_least(0) * (down.span - kept)
 
     def _fetch_edges(self, row_block: RowBlock) -> None:
         """Prefetch the rows around a row block, which may be in another core's cache."""
@@ -133,24 +215,17 @@ class DepthwiseKernel(TiledKernel):
         (down, _), top, row = window.stride, window.padding[0][0], math.prod(x.shape[2:])
         if x.node in self.tensors.group.nodes:
             return
-        after = self.span - down - top
+        after = window.spans(self.filter.size)[0] - down - top
         _, first, size = row_block
         for y, rows in ((first * down - top, top), ((first + size) * down, after)):
             line = ALIGNMENT // x.dtype.size
             with b.when(y.inside(x.shape[1])), b.loop(maximum(rows, 0) * row // line) as at:
                 b.prefetch(b.tensor(x), (row_block.image * x.shape[1] + y) * row + at * line)
 
-    @property
-    def _taps(self) -> list[int]:
-        """The input columns that the lanes of packed column 0 hold."""
-        window, last = self.filter.window, self.filter.size[1] - 1 + self.phases - 1
-        taps = (min(tap, last) * window.dilation[1] for tap in range(self.ukernel.group))
-        return [tap - window.padding[1][0] for tap in taps]
-
     def _stretches(self) -> list[tuple[int, int, bool]]:
         """Where runs of packed columns start and stop, and whether they are free of padding."""
-        first = ceil_div(-self._taps[0], self.column_stride)
-        stop = (self.x.shape[2] - 1 - self._taps[-1]) // self.column_stride + 1
+        taps, step = self.across.taps, self.across.step
+        first, stop = ceil_div(-taps[0], step), (self.x.shape[2] - 1 - taps[-1]) // step + 1
         if varies(first, stop, self.columns):  # some of these may be empty, or never read
             return [
                 (0, first, False),
@@ -160,82 +235,108 @@ class DepthwiseKernel(TiledKernel):
         edges = sorted({0, self.columns, *(min(max(x, 0), self.columns) for x in (first, stop))})
         return [(low, high, low == first) for low, high in itertools.pairwise(edges)]
 
-    def _pack_row(self, image: Index, padded_row: Index, block: ChannelBlock) -> None:
-        b, ukernel, window = self.builder, self.ukernel, self.filter.window
-        (top, _), (left, _) = window.padding
-        (_, height, _, inputs), taps = self.x.shape, self._taps
-        y, start = padded_row - top, padded_row % self.span * self.row_size
+    def _pack_row(self, image: Index, packed_row: Index, block: ChannelBlock) -> None:
+        b, down, across, zero_point = self.builder, self.down, self.across, self.filter.input_zp
+        _, height, _, inputs = self.x.shape
+        rows = [packed_row * down.step + tap for tap in down.taps]
+        start, padding = packed_row % down.span * self.row_size, const(zero_point, self.x.dtype)
 
-        def put(low: int, at: Position) -> None:
+        def put(rows: list[Index], low: int, at: Position) -> None:
             column, channel = at[0] + low, (block.first + at[1]) // (self.channels // inputs)
-            row, x = y.clamped(height), column * self.column_stride
-            positions = ((image, row, x + tap, channel) for tap in taps)
-            values = [read_padded(self.tensors, self.x, p, self.filter.input_zp) for p in positions]
-            b.store(self.ring, start + column * self.block_size + at[1], self._lane_of(values))
+            columns = [column * across.step + tap for tap in across.taps]
+            values = [self._input((image, y, x, channel)) for y in rows for x in columns]
+            b.store(self.ring, start + column * block.size + at[1], self._lane_of(values))
 
         def receive(at: Position, value: Expr) -> None:
-            offset = start + (at[2] + left) * self.block_size + at[3] - block.first
+            offset = start + (at[2] + across.padding) * block.size + at[3] - block.first
             b.store(self.ring, offset, value)
 
-        with b.when(y.inside(height)):
+        def pack(rows: list[Index]) -> None:
             for low, high, is_inside in self.stretches:
+                shape, visit = (high - low, block.size), functools.partial(put, rows, low)
                 if self.producer and is_inside:
-                    self.producer.row(image, y.clamped(height), block, receive)
+                    self.producer.row(image, rows[0], block, receive)
+                elif self.ukernel.group == 4 and block.size == self.block_size:
+                    sweep(self.of_bytes, shape, visit, unrolled=1)
                 else:
-                    sweep(self.vectors, (high - low, block.size), functools.partial(put, low))
-        with b.when(~y.inside(height)):
-            padding = self._lane_of([const(self.filter.input_zp, self.x.dtype)] * ukernel.group)
-            self.fill(self.ring, start, self.row_size, padding)
+                    sweep(self.vectors, shape, visit)
+
+        if self.ukernel.group == 4:  # masking the rows that do not exist is then free
+            pack(rows)
+            return
+        with b.when(all_exist := rows[0].inside(height) & rows[-1].inside(height)):
+            pack([y.clamped(height) for y in rows])
+        with b.when(~all_exist):
+            if down.group > 1:
+                pack(rows)
+            else:
+                lane = self._lane_of([padding] * self.ukernel.group)
+                self.fill(self.ring, start, self.row_size, lane)
+
+    def _input(self, at: Position) -> Expr:
+        """An element of the padded input. A test of the row would be a branch, so it is a mask."""
+        (image, y, *rest), height, zero_point = at, self.x.shape[1], self.filter.input_zp
+        x = read_padded(self.tensors, self.x, (image, y.clamped(height), *rest), zero_point)
+        x, exists = map(self.tensors.ranges.simplify, (x, y.inside(height)))
+        if x.op == "constant" or x.dtype.is_float or (exists.op == "constant" and exists.value):
+            return x
+        mask = -exists.cast(x.dtype)
+        return x & mask ^ (~mask & zero_point)
 
     def _lane_of(self, values: list[Expr]) -> Expr:
         ukernel, simplify = self.ukernel, self.tensors.ranges.simplify
-        loaded = any(simplify(x).op != "constant" for x in values)
+        loaded = any(x.op != "constant" for x in values)
         if ukernel.group > 1 and values[0].dtype is DType.INT8 and loaded:
-            lane = call(f"interleave{ukernel.group}", ukernel.lane, *map(simplify, values))
-            return lane ^ -0x7F7F7F80 if ukernel.input_offset else lane
+            flipped = (x ^ -128 if ukernel.input_offset else x for x in values)
+            return call(f"interleave{ukernel.group}", ukernel.lane, *flipped)
         return simplify(ukernel.lane_of([ukernel.pack_input(x) for x in values]))
 
-    def _row(self, image: Index, y: Index, block: ChannelBlock) -> None:
-        def position(pair: Index, tile_row: Index, lane: Index) -> Position:
+    def _row(self, image: Index, y: Index, number: Index, block: ChannelBlock) -> None:
+        def position(x: Index, first: Index, tile_row: Index, lane: Index) -> Position:
             pixel, channel = self._in_fold(lane)
-            x = pair * self.phases + tile_row * self.fold + pixel
-            return image, y, x, block.first + channel
+            return image, y, x + tile_row * self.fold + pixel, first + channel
 
-        for pair, pixels in self._tiles():
-            totals = functools.partial(
-                self._totals, y, pair, ceil_div(pixels, self.fold), block.first
-            )
-            lanes = block.size * min(self.fold, pixels)
-            self.finish(lanes, totals, functools.partial(position, pair))
+        taps = self.down.groups * self.across.groups
+        pitch = aligned(self.fold * block.size, self.isa.lanes)
+        start = number * (self.down.phases * taps * self.block_size)
+        start += y % self.down.phases * (taps * pitch)
+        for x, pixels in self._tiles(self._tile_rows(block.size) * self.fold):
+            here, weights = block._replace(first=self._hidden(block.first)), self._hidden(start)
+            rows, lanes = ceil_div(pixels, self.fold), block.size * min(self.fold, pixels)
+            totals = functools.partial(self._totals, y, x, rows, here, weights)
+            self.finish(lanes, totals, functools.partial(position, x, here.first))
 
-    def _tiles(self) -> Iterator[tuple[Index, int]]:
-        """The `pair` at which each tile of a row starts, and its count of pixels."""
-        pixels = self.tile_rows * self.fold
+    def _hidden(self, index: Index) -> Index:
+        """So that the compiler does not load every constant ahead of the tiles, and spill it."""
+        if not index.terms or self.ukernel.input_type.is_float:
+            return index
+        return self.builder.named(call("opaque", DType.INT32, index.expr), index.low, index.high)
+
+    def _tiles(self, pixels: int) -> Iterator[tuple[Index, int]]:
+        """The pixel at which each tile of a row starts, and its count of pixels."""
         if varies(self.width):
             yield from cover(self.builder, 0, self.width, [pixels, self.fold, 1])
             return
         with self.builder.loop(ceil_div(self.width, pixels), unroll=False) as tile:
-            last = (self.width - pixels) // self.phases
-            yield (tile * (pixels // self.phases)).at_most(last), pixels
+            yield (tile * pixels).at_most(self.width - pixels), pixels
 
     def _in_fold(self, lane: Index) -> tuple[Index, Index]:
         return divmod(lane, self.block_size) if self.fold > 1 else (Index(), lane)
 
-    def _totals(self, y: Index, pair: Index, rows: int, first: Index, lane: Index) -> list[Expr]:
-        """`pair` counts the pixels before the tile, by twos if there are two phases."""
-        b, ukernel, window = self.builder, self.ukernel, self.filter.window
-        height = self.filter.size[0]
-        pixel, channel = self._in_fold(lane)
+    def _totals(
+        self, y: Index, x: Index, rows: int, block: ChannelBlock, weights: Index, lane: Index
+    ) -> list[Expr]:
+        b, ukernel, down, across = self.builder, self.ukernel, self.down, self.across
+        (pixel, channel), first = self._in_fold(lane), block.first
+        pitch = aligned(self.fold * block.size, self.isa.lanes)
         sums = [b.let(self.initial(first + lane)) for _ in range(rows)]
-        with b.loop(height, unroll=height * self.tap_groups <= _UNROLLED_TAPS) as ky:
-            row = (y * window.stride[0] + ky * window.dilation[0]) % self.span * self.row_size
-            for group, phase in itertools.product(range(self.tap_groups), range(self.phases)):
-                tap = flatten((phase, ky, group), (self.phases, height, self.tap_groups))
-                at = tap * self.channels * self.fold + first + lane
+        with b.loop(down.groups, unroll=down.groups * across.groups <= _UNROLLED_TAPS) as ky:
+            row = down.packed(y, ky) % down.span * self.row_size
+            for kx in range(across.groups):
+                at = weights + (ky * across.groups + kx) * pitch + lane
                 weight = b.let(ukernel.weight(self.packed.load(at)))
-                for tile_row, total in enumerate(sums[phase :: self.phases]):
-                    column = (pair + tile_row * self.fold + pixel) * self.per_pixel
-                    column += group * self.per_group
-                    under = self.ring.load(row + column * self.block_size + channel)
+                for tile_row, total in enumerate(sums):
+                    column = across.packed(x + tile_row * self.fold + pixel, kx)
+                    under = self.ring.load(row + column * block.size + channel)
                     b.assign(total, ukernel.add(total, under, weight))
         return sums

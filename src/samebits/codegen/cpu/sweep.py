@@ -30,8 +30,13 @@ _HEAVY_BODY = 40  # operations; such a body is unrolled over two registers, not 
 MAX_CUTS = 16
 
 
-def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = False) -> None:
-    """With `as_work`, the outer axes become the kernel's work items."""
+def sweep(
+    vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = False, unrolled: int = 4
+) -> None:
+    """With `as_work`, the outer axes become the kernel's work items.
+
+    An iteration takes up to `unrolled` registers.
+    """
     builder, lanes = vectors.builder, vectors.register_bytes // 4
     if not structure(math.prod(shape)):
         return
@@ -40,7 +45,7 @@ def sweep(vectors: Vectors, shape: Sequence[int], visit: Visit, as_work: bool = 
         visit(tuple(map(Index.of, counters)))
     runs = Runs(counters, probe)
     sizes = runs.sizes
-    stride = lanes * (2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4)
+    stride = lanes * min(2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4, unrolled)
 
     # A short last axis cannot fill a vector, so a vector also spans the axis before it.
     is_short = not varies(sizes[-1]) and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2
