@@ -11,9 +11,9 @@ import pytest
 
 import samebits
 from benchmarks import model_size
-from samebits import Session
+from samebits import Session, content
 from samebits.backends import native, weights
-from samebits.codegen import memory
+from samebits.codegen import memory, packing
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.program import build_program
@@ -92,19 +92,21 @@ def test_nothing_recurses_along_the_graph(suffix, tmp_path):
 
 
 @pytest.mark.slow
-def test_external_weights_are_never_held_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(model_size, "WIDTH", 1024)
-    monkeypatch.setattr(memory, "_HELD_BYTES", 1 << 20)
+@pytest.mark.parametrize("form", model_size.FORMS)
+@pytest.mark.parametrize(("width", "layers"), [(1024, 9), (3072, 1)])
+def test_weights_are_never_held_whole(form, width, layers, tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "_GATHERED_BYTES", 8 << 20)
     monkeypatch.setattr(weights, "_READ_BYTES", 1 << 20)
-    model_size.write_large_model(path := tmp_path / "large.onnx", layers=8)
-    inputs, outputs = {"x0": np.ones((1, 1024), "f4")}, []
+    path = model_size.write_large_model(tmp_path, form, width, layers, "float32")
+    inputs, outputs = {"x0": np.ones((1, width), "f4")}, []
     lowered(path), native.runtime_library()  # which import what is needed
     for backend in ("reference", "cpu", "cpu"):
         tracemalloc.start()
         try:
-            outputs.append(Session(path, backend=backend).run(inputs)["x8"].tobytes())
+            outputs.append(Session(path, backend=backend).run(inputs)[f"x{layers}"].tobytes())
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak < (tmp_path / "weights").stat().st_size / 2, backend
+        assert peak < 18 << 20, backend  # half of them
     assert len(set(outputs)) == 1

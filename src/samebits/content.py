@@ -13,6 +13,7 @@ import itertools
 import math
 import mmap
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,7 @@ from samebits.errors import BackendError
 HELD_BYTES = 16 << 20  # more than this goes to a file
 _RESIDENT_BYTES = 32 << 20  # of maps, between two releases
 _CHUNK_BYTES = 2 << 20  # Linux can map a file in huge pages if it was written in pieces that large
+_SLICE_ELEMENTS = 1 << 17  # that NumPy takes at a time
 _START_BYTES = 4096  # by which most arrays of one size are told apart
 
 _maps = weakref.WeakValueDictionary[int, "Mapped"]()
@@ -104,6 +106,19 @@ def release_pages() -> None:
             mapped.madvise(mmap.MADV_DONTNEED)
 
 
+def stays_in_memory(size: int) -> bool:
+    return size <= HELD_BYTES
+
+
+def row_slices(data: NDArray[Any], multiple: int = 1) -> Iterator[slice]:
+    """Slices of the first axis, each of a `multiple` of rows, since one tensor may be gigabytes."""
+    row = math.prod(data.shape[1:])
+    rows = multiple * max(_SLICE_ELEMENTS // max(multiple * row, 1), 1)
+    for at in range(0, len(data), rows):
+        using(min(rows, len(data)) * row * data.itemsize)
+        yield slice(at, at + rows)
+
+
 def size_of(piece: Piece) -> int:
     return piece.nbytes if isinstance(piece, np.ndarray | memoryview) else len(piece)
 
@@ -131,20 +146,19 @@ def sha256_of(piece: Piece) -> bytes:
 
 
 class Spool:
-    """Contents that are being written. Beyond `HELD_BYTES` they go to a temporary file."""
+    """Contents that are being written. Once large they go to `path`, or to a temporary file."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, path: Path | None = None):
+        self.size, self._path = 0, path
         self._held = bytearray()
         self._file: IO[bytes] | None = None
 
-    def write(self, piece: Piece) -> int:
+    def write(self, piece: Piece) -> None:
         for chunk in chunks_of(piece):
             self._held += chunk
             self.size += len(chunk)
-            if self.size > HELD_BYTES:
+            if not stays_in_memory(self.size):
                 self._store(len(self._held) // _CHUNK_BYTES * _CHUNK_BYTES)
-        return size_of(piece)
 
     def pad(self, multiple: int) -> None:
         self.write(bytes(-self.size % multiple))
@@ -155,20 +169,35 @@ class Spool:
             return bytes(self._held)
         return Mapped(os.fdopen(os.dup(self._store(len(self._held)).fileno()), "rb"))
 
+    def save(self, path: Path) -> None:
+        """Leave the contents at `path`. If they have a file of their own, it is moved there."""
+        if self._file and self._path:
+            self._store(len(self._held)).close()
+            shutil.move(self._path, path)
+        else:
+            with path.open("wb") as file:
+                file.writelines(chunks_of(self.content()))
+
     def _store(self, count: int) -> IO[bytes]:
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0, prefix="samebits-")  # noqa: SIM115
+                self._file = self._path.open("w+b", 0) if self._path else _temporary_file()
                 weakref.finalize(self, self._file.close)
             while count:
                 written = self._file.write(memoryview(self._held)[:count])
                 self._held, count = self._held[written:], count - written
         except OSError as error:
+            if self._path:  # whoever chose it may know another place
+                raise
             raise BackendError(
                 f"cannot keep a model's tensors in {tempfile.gettempdir()}: {error.strerror}. "
                 "Set TMPDIR to a folder with more room."
             ) from None
         return self._file
+
+
+def _temporary_file() -> IO[bytes]:
+    return tempfile.TemporaryFile(buffering=0, prefix="samebits-")
 
 
 def joined(pieces: Iterable[Piece]) -> Content:

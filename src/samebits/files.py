@@ -3,15 +3,42 @@
 import os
 import shutil
 import stat
+import sys
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from samebits.content import Content, Piece, chunks_of
 from samebits.errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+SETTLED_NS = 2_000_000_000  # a write soon after another may get the same time
+_COARSE_NS = 10_000_000  # FAT and exFAT count in multiples of this, and keep no change time
+
+
+class Stamp(NamedTuple):
+    """A file's identity. Unlike its modification time, its change time cannot be set."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp_of(file: IO[bytes]) -> Stamp | None:
+    """None unless any later write is known to alter it: on Linux, on a local disk."""
+    status = os.fstat(file.fileno())
+    if sys.platform != "linux" or not os.major(status.st_dev):
+        return None
+    changed = status.st_ctime_ns
+    if not changed % _COARSE_NS or time.time_ns() - changed < SETTLED_NS:
+        return None
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
 
 
 @contextmanager

@@ -11,32 +11,26 @@ import hashlib
 import importlib
 import io
 import json
-import mmap
 import os
-import tempfile
-import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.digests import recalled_digest
-from samebits.content import Content, Mapped
+from samebits.content import Content, Mapped, sha256_of
 from samebits.errors import InputError, SamebitsError
-from samebits.files import StrPath, read_file
+from samebits.files import StrPath
 from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
-from samebits.formats.snapshot import Snapshot
+from samebits.formats.snapshot import ModelFile, Snapshot
 from samebits.formats.staging import staged
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.floats import PORTABLE, contract_named, portable_floats
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
-
-_SET_ASIDE_BYTES = 16 << 20
 
 
 @runtime_checkable
@@ -68,8 +62,6 @@ ModelSource = StrPath | Content | Message | ExportedProgram | Exported
 def _content_of(model: ModelSource) -> Content:
     if isinstance(model, Mapped):
         return model
-    if isinstance(model, str | os.PathLike):
-        return read_file(model)
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if isinstance(model, ExportedProgram):
@@ -108,11 +100,11 @@ class Source:
     def __init__(self, model: ModelSource, numerics: str | None = None, floats: str | None = None):
         self.floats = contract_named(floats)
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
-        self._content = _content_of(model)
+        self._file = self.path and ModelFile(self.path, recalled_digest)
+        self._content = self._file.claim() if self._file else _content_of(model)
+        self.file_digest = self._file.digest if self._file else sha256_of(self._content or b"")
         self._absolute = self.path and self.path.absolute()  # the process may change its folder
         self._external: Snapshot | None = None
-        self._digest = hashlib.sha256(self._content)
-        self._on_disk: IO[bytes] | None = None
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._cached = self._cached_interface() if self.path else None
         self.interface: ModelInterface = self._cached or self.model
@@ -120,14 +112,12 @@ class Source:
 
     @functools.cached_property
     def model(self) -> Model:
-        if self._on_disk and not self._content:
-            with mmap.mmap(self._on_disk.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                self._content = mapped[:]  # unlike a read, this moves no position that forks share
         if self._external:
             self._external.check()
         has_moved = self.path and self.path.absolute() != self._absolute
-        content = self._content or self._read_again()
-        model = formats.parse(content, self._absolute if has_moved else self.path)
+        if self._content is None and self._file:
+            self._content = self._file.read()
+        model = formats.parse(self._content or b"", self._absolute if has_moved else self.path)
         self._external = self._external or Snapshot(model.dependencies)
         model.external.follow(self._external)
         model = model.for_signature(*self._entry) if self._entry else model
@@ -149,16 +139,6 @@ class Source:
         return source
 
     @property
-    def file_digest(self) -> bytes:
-        return self._digest.digest()
-
-    def _read_again(self) -> bytes:
-        content = read_file(self._absolute) if self._absolute else b""
-        if hashlib.sha256(content).digest() != self._digest.digest():
-            raise InputError(f"{self.path} has changed since it was opened. Open it again.")
-        return content
-
-    @property
     def content(self) -> Content:
         """The model as other runtimes take it: in binary form, even if the file is text."""
         return self.model.content
@@ -177,23 +157,9 @@ class Source:
         """Free the file and its parsed form. If it is needed after all, it is read again."""
         self.interface = ModelInterface.from_json(self.interface.to_json())
         if self.path or not self.interface.can_resize:
-            self._content = b""
+            self._content = None
         vars(self).pop("model", None)
         return self.interface
-
-    def _set_aside(self) -> None:
-        """Move a large file out of memory until it is compiled again, which may be never."""
-        if self._cached is None or len(self._content) < _SET_ASIDE_BYTES:
-            return
-        with suppress(OSError), ExitStack() as unless_complete:  # it can stay in memory instead
-            if self._on_disk is None:
-                spare = unless_complete.enter_context(tempfile.TemporaryFile(prefix="samebits-"))
-                spare.write(self._content)
-                spare.flush()
-                weakref.finalize(self, unless_complete.pop_all().close)
-                self._on_disk = spare
-            self._content = b""
-            vars(self).pop("model", None)
 
     def _cached_interface(self) -> ModelInterface | None:
         """None if the model is refused, or its interface may depend on other files or plugins."""
@@ -212,7 +178,7 @@ class Source:
             return json.loads((folder / "interface.json").read_text())
 
         if (
-            facts := cached(f"interface {self._digest.hexdigest()} {self._entry}", write, load)
+            facts := cached(f"interface {self.file_digest.hex()} {self._entry}", write, load)
         ) is None:
             return None
         assert self.path
@@ -226,7 +192,7 @@ class Source:
         """Identifies the model's files. From now on, no other contents will be read from them."""
         assert self._external
         entry = repr(self._entry).encode() if self._entry else b""
-        return self._digest.digest() + self._external.digest(recalled_digest) + entry
+        return self.file_digest + self._external.digest(recalled_digest) + entry
 
     def recipe(
         self,
@@ -254,8 +220,8 @@ class Source:
             with staged(in_stages and self.model.can_be_staged):
                 graph = self.model.read(shapes, constants)
             graph = self.to_tosa(graph, state)
-            if symbols:
-                self._set_aside()
+            if symbols and self._cached and isinstance(self._content, Mapped):
+                vars(self).pop("model", None)  # it may hold weights, and may never be needed again
             return graph
 
         return Recipe(digest.hexdigest(), lower, symbols, model_key)

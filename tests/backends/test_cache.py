@@ -58,7 +58,20 @@ def test_a_damaged_entry_is_rebuilt(root, name, damage):
     assert [fetch("a", "2"), fetch("a", "3")] == ["2", "2"]
 
 
-def test_so_is_one_that_a_file_has_replaced(root):
+def test_a_large_file_is_read_again_only_if_it_was_touched(root, monkeypatch):
+    monkeypatch.setattr(cache, "_REREAD_BYTES", 0)
+    fetch("a", "1")
+    with monkeypatch.context() as patches:
+        patches.delattr(cache, "_checksum")
+        assert fetch("a", "2") == "1"
+    (data,) = root.glob("*/data")
+    data.touch()
+    assert fetch("a", "2") == "1"
+    data.write_text("x")
+    assert fetch("a", "2") == "2"
+
+
+def test_an_entry_that_a_file_has_replaced_is_rebuilt(root):
     fetch("a", "1")
     (entry,) = root.glob("*/")
     shutil.rmtree(entry)

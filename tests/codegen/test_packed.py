@@ -91,7 +91,7 @@ def test_every_instruction_set_reads_the_same_weights():
     x = draws.activations(1, 64, DType.FLOAT32)
     graph = draws.graph(draws.product(x, 70, 4, 32, integer) for integer in (False, True))
     blobs = (build_program(graph, CpuTarget(isa)).weights for isa in ISAS.values())
-    assert len({b"".join(blob.chunks()) for blob in blobs}) == 1
+    assert len({b"".join(blob.pieces()) for blob in blobs}) == 1
 
 
 def test_layers_that_share_a_schedule_keep_their_own_parameters():

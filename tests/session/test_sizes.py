@@ -331,13 +331,13 @@ def test_layers_that_differ_only_in_their_weights_are_scheduled_once(shapes, mon
 
 def test_a_large_file_leaves_memory_and_still_compiles_once_it_is_deleted(monkeypatch, tmp_path):
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
-    monkeypatch.setattr("samebits.loader._SET_ASIDE_BYTES", 0)
+    monkeypatch.setattr("samebits.content.HELD_BYTES", 0)
     (path := tmp_path / "model.onnx").write_bytes(CHOICE)
     session = Session(path)
     path.unlink()
     for rows in (4, 1):
         check(session, CHOICE, x=floats(6, 96), rows=np.array([rows]))
-        assert not session._source._content
+        assert not isinstance(session._source._content, bytes)
 
 
 @pytest.mark.parametrize("shape", ["n,32,10,13", "n,32,h,w"])

@@ -66,7 +66,7 @@ class GuardedProgram:
     def __init__(self, graph, target, symbols=None):
         self.graph, self.alignment = graph, target.alignment
         program = build_program(graph, target)
-        self.weights = b"".join(program.weights.chunks())
+        self.weights = b"".join(program.weights.pieces())
         self.shapes = [y.shape for y in graph.results]
         self.sizes = [0] * FIRST_TENSOR + [x.type.nbytes for x in graph.parameters + graph.results]
         self.sizes[WEIGHTS] = len(self.weights)

@@ -16,9 +16,10 @@ from samebits.backends.entry import Entry, entry_for, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.pipeline import Pipeline, pipeline
-from samebits.backends.weights import SharedWeights, identity_of
+from samebits.backends.weights import SharedWeights, identity_of, release_compilers_memory
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.memory import FIRST_TENSOR, Blob, centre_blocks
+from samebits.content import release_pages
 from samebits.ir.symbols import Symbols
 
 if TYPE_CHECKING:
@@ -28,19 +29,24 @@ if TYPE_CHECKING:
 log = logging.getLogger("samebits")
 
 _COLLECTED_AFTER = 50_000  # new objects
+_NEW_WEIGHTS = "new_weights"  # in a program's entry, until they move to their own
 
 
 def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]:
     """A program for the recipe's sizes or hints, and the weights that it shares with others."""
     machine = f"{native.host_key()} {isa.name} {isa.flags}"
+
+    def compile(folder: Path) -> None:
+        release_compilers_memory(_compile(recipe, isa, folder))
+
     if recipe.symbols is None:
-        return cached(f"{recipe.key} {machine}", partial(_compile, recipe, isa), Entry), None
+        return cached(f"{recipe.key} {machine}", compile, Entry), None
     family = _Family(recipe, recipe.symbols, isa, machine)
     entry = entry_for(f"{recipe.key} {machine}", recipe.symbols.hints, family.compile, family.load)
     return entry, family.weights
 
 
-def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
+def _compile(recipe: Recipe, isa: Isa, folder: Path) -> Blob:
     with library_builder(isa, folder) as library:
         from samebits.codegen.batches import split_batch
         from samebits.codegen.cpu.target import CpuTarget
@@ -48,10 +54,12 @@ def _compile(recipe: Recipe, isa: Isa, folder: Path) -> None:
 
         graph = recipe.lower()
         one_pass, passes = split_batch(graph)
-        program = build_program(one_pass, CpuTarget(isa, expands_weights=True), watch=library.add)
+        target = CpuTarget(isa, expands_weights=True)
+        program = build_program(one_pass, target, None, library.add, folder / "weights")
         program.arena_size = centre_blocks(program.arena, program.arena_size)
         library.finish(program)
     write_entry(graph, program, folder, passes)
+    return program.weights
 
 
 class _Family:
@@ -72,11 +80,13 @@ class _Family:
     def compile(self, folder: Path) -> None:
         """The weights are loaded last, when the graph that also holds them has been freed."""
         if self.weights is None:
-            blob = self._compile(folder)
+            release_compilers_memory(blob := self._compile(folder))
             self.weights = SharedWeights.store(self.weights_key, blob)
+            (folder / _NEW_WEIGHTS).unlink(missing_ok=True)
             if self.weights.identity == identity_of(blob):
                 return
         self._compile(folder)
+        release_pages()
 
     def _compile(self, folder: Path) -> Blob:
         """Returns the large constants, if there are no `weights` yet in which to find them."""
@@ -87,7 +97,8 @@ class _Family:
 
             graph = self.recipe.lower()
             target = CpuTarget(self.isa, shares_weights=True, expands_weights=True)
-            blob = Blob(FIRST_TENSOR + len(graph.inputs) + len(graph.outputs))
+            region = FIRST_TENSOR + len(graph.inputs) + len(graph.outputs)
+            blob = Blob(region, path=folder / _NEW_WEIGHTS)
             share = partial(self.weights.block_of, blob.region) if self.weights else blob.intern
             program = build_program(graph, target, share, library.add)
             binding = Binding(program, self.symbols, target.alignment)

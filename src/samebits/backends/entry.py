@@ -17,7 +17,7 @@ from samebits.backends.executable import GraphSignature
 from samebits.backends.fed_back import lent_facts
 from samebits.backends.native import SbFailure, load_library
 from samebits.backends.toolchain.cache import cached
-from samebits.backends.weights import read_blob, write_blob
+from samebits.backends.weights import read_blob
 from samebits.errors import CheckError, Requirement
 from samebits.ir import Graph
 from samebits.ir.sizes import hint, varies
@@ -46,7 +46,7 @@ def write_entry(
     from samebits.codegen.program import Launch
 
     for name, blob in (("weights", program.weights), ("state", program.state)):
-        write_blob(blob, folder / name)
+        blob.save(folder / name)
     facts = {
         "signature": GraphSignature.of(graph).to_json(),
         "arena": 0 if sizes else program.arena_size,

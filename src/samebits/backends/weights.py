@@ -19,31 +19,28 @@ import numpy as np
 from samebits.backends.native import aligned_bytes
 from samebits.backends.toolchain import cache
 from samebits.codegen.memory import Blob, MemoryBlock, digest_of
+from samebits.content import release_pages
 from samebits.ir import Array
 
 # A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
 _READ_BYTES = 256 << 20
-_READ_SHARED_BYTES = 64 << 20  # the model's file stays in memory too, in case a size needs it
+_READ_SHARED_BYTES = 64 << 20  # several processes often serve one model of varying sizes
 _loaded: weakref.WeakValueDictionary[tuple[Path, str], SharedWeights] = (
     weakref.WeakValueDictionary()
 )
 
 
-def write_blob(blob: Blob, path: Path) -> None:
-    with path.open("wb") as file:
-        file.writelines(blob.chunks())
-
-
-def _release_compilers_memory() -> None:
+def release_compilers_memory(weights: Blob) -> None:
     """A graph that was just compiled has cycles, and holds the same weights."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":  # which keeps what was freed in the middle of its heap
-        ctypes.CDLL(None).malloc_trim(0)
+    if weights.size > _READ_SHARED_BYTES:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # which keeps what was freed amid its heap
+            ctypes.CDLL(None).malloc_trim(0)
+    release_pages()
 
 
-def read_blob(path: Path) -> Array:
-    if (size := path.stat().st_size) > _READ_BYTES:
-        _release_compilers_memory()
+def read_blob(path: Path, is_shared: bool = False) -> Array:
+    if (size := path.stat().st_size) > (_READ_SHARED_BYTES if is_shared else _READ_BYTES):
         return np.memmap(path, mode="r")
     memory = aligned_bytes(size)
     with path.open("rb") as file:
@@ -65,8 +62,7 @@ class SharedWeights:
     def __init__(self, folder: Path):
         index = (folder / "index.json").read_bytes()
         self.identity, self._offsets = hashlib.sha256(index).hexdigest(), json.loads(index)
-        is_large = (path := folder / "shared_weights").stat().st_size > _READ_SHARED_BYTES
-        self.memory: Array = np.memmap(path, mode="r") if is_large else read_blob(path)
+        self.memory = read_blob(folder / "shared_weights", is_shared=True)
 
     @staticmethod
     def find(key: str) -> SharedWeights | None:
@@ -80,11 +76,10 @@ class SharedWeights:
         """The weights under `key`, which are not `blob` if another process stored some first."""
 
         def write(folder: Path) -> None:
-            write_blob(blob, folder / "shared_weights")
             (folder / "index.json").write_bytes(_index_of(blob))
+            blob.save(folder / "shared_weights")
 
         found = _loaded[cache.directory(), key] = cache.cached(key, write, SharedWeights)
-        _release_compilers_memory()
         return found
 
     def block_of(self, region: int, data: Array) -> MemoryBlock | None:

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from samebits import tosa
-from samebits.codegen.narrow import chunks
+from samebits.codegen.narrow import in_memory_order
+from samebits.content import row_slices
 from samebits.ir import Array, DType, Graph, Node, Value
 from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import rebuild
@@ -54,6 +53,6 @@ def _factors_of(node: Node) -> Sequence[int]:
 
 
 def _has_small(data: Array) -> bool:
-    rows = np.atleast_1d(np.squeeze(data))
-    parts = (rows[part] for part in (chunks(rows) if rows.size else ()))
+    rows = in_memory_order(data)
+    parts = (rows[part] for part in row_slices(rows))
     return any(x[abs(x) < LEAST_FACTOR].any() for x in parts)

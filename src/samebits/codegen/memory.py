@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import tempfile
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from samebits.codegen.loops import ALIGNMENT, aligned
-from samebits.content import release_pages
-from samebits.errors import BackendError
+from samebits.content import Spool, sha256_of
 from samebits.ir import Array
 from samebits.ir.sizes import typical
 
@@ -23,9 +20,6 @@ REPACKED = -1  # a library's constants that it makes at start-up. They need no p
 
 _CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
 _MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
-_HELD_BYTES = 8 << 20
-_RELEASING_BYTES = 64 << 10
-_CHUNK_BYTES = 2 << 20  # Linux can map a file in huge pages if it was written in pieces that large
 
 
 @dataclass(eq=False)
@@ -96,50 +90,36 @@ def worthwhile_passes(batch: int, largest: int, computed: int, weights: int) -> 
 
 
 class Blob:
-    """The bytes of a constant region: arrays, one after another. A large blob spills to a file."""
+    """The bytes of a constant region: arrays, one after another. A large one is kept at `path`."""
 
-    def __init__(self, region: int, alignment: int = ALIGNMENT):
+    def __init__(self, region: int, alignment: int = ALIGNMENT, path: Path | None = None):
         self.region, self.alignment, self.size = region, alignment, 0
-        self._file = tempfile.SpooledTemporaryFile(_HELD_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._spool = Spool(path)
         self.by_content: dict[str, MemoryBlock] = {}
 
     def append(self, data: Array) -> MemoryBlock:
         block = MemoryBlock(data.nbytes, self.region, self.size)
         self.size += aligned(data.nbytes, self.alignment)
-        try:
-            if self.size > _HELD_BYTES:  # before the write, which would go through memory
-                self._file.rollover()
-            self._file.seek(block.offset)
-            self._file.writelines([_bytes_of(data), bytes(-data.nbytes % self.alignment)])
-        except OSError as error:
-            raise BackendError(f"cannot store the weights: {error}. Check TMPDIR.") from None
+        self._spool.write(data)
+        self._spool.pad(self.alignment)
         return block
 
     def intern(self, data: Array) -> MemoryBlock:
         """Like `append`, but equal bytes are stored once."""
-        data = np.ascontiguousarray(data)
         digest = digest_of(data)
         if digest not in self.by_content:
             self.by_content[digest] = self.append(data)
         return self.by_content[digest]
 
-    def chunks(self, size: int | None = None) -> Iterator[bytes]:
+    def pieces(self, size: int | None = None) -> list[memoryview]:
         """The first `size` bytes, or all, and enough zeros after them for any vector load."""
-        size = self.size if size is None else size
-        for offset in range(0, size, _CHUNK_BYTES):
-            self._file.seek(offset)
-            yield self._file.read(min(size - offset, _CHUNK_BYTES))
-        yield bytes(self.alignment)
+        return [memoryview(self._spool.content())[:size], memoryview(bytes(self.alignment))]
+
+    def save(self, path: Path) -> None:
+        """Write the `pieces`. Nothing else can be done with the blob's bytes afterwards."""
+        self._spool.write(bytes(self.alignment))
+        self._spool.save(path)
 
 
 def digest_of(data: Array) -> str:
-    """Every constant comes here once it is packed, and its source is then no longer needed."""
-    digest = hashlib.sha256(_bytes_of(data)).hexdigest()
-    if data.nbytes >= _RELEASING_BYTES:
-        release_pages()
-    return digest
-
-
-def _bytes_of(data: Array) -> memoryview:
-    return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    return sha256_of(data).hex()

@@ -6,21 +6,17 @@ or as the float32 that a bfloat16 checkpoint was exported to.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-
 import numpy as np
 
+from samebits.content import row_slices
 from samebits.ir import Array, DType
 
 LARGE = 1 << 14  # elements. Fewer stay in cache, and are not worth widening
-_CHUNK = 1 << 17  # elements that NumPy takes at a time, since one tensor may be gigabytes
 
 
-def chunks(data: Array, multiple: int = 1) -> Iterator[slice]:
-    """Slices of the first axis, each of a `multiple` of rows."""
-    rows = multiple * max(_CHUNK // (multiple * math.prod(data.shape[1:])), 1)
-    return (slice(at, at + rows) for at in range(0, len(data), rows))
+def in_memory_order(data: Array) -> Array:
+    """A view whose `row_slices` each lie together, for work that treats all elements alike."""
+    return np.atleast_1d(data.transpose(np.argsort(data.strides)[::-1]).squeeze())
 
 
 def _is_bfloat16(x: Array) -> bool:
@@ -34,12 +30,12 @@ def _is_float16(x: Array) -> bool:
 
 def narrowest(data: Array, large: int = LARGE) -> DType:
     """A 16-bit type for large float32, and int4 for large integers, if that loses nothing."""
-    dtype, rows = DType.of(data.dtype), np.atleast_1d(np.squeeze(data))
+    dtype, rows = DType.of(data.dtype), in_memory_order(data)
     if data.size < large:
         return dtype
     if dtype is DType.FLOAT32:
         for half, holds in (DType.BFLOAT16, _is_bfloat16), (DType.FLOAT16, _is_float16):
-            if holds(rows.flat[:16]) and all(holds(rows[part]) for part in chunks(rows)):
+            if holds(rows.flat[:16]) and all(holds(rows[part]) for part in row_slices(rows)):
                 return half
     elif dtype.is_signed and DType.INT4.min <= data.min() and data.max() <= DType.INT4.max:
         return DType.INT4

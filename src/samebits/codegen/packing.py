@@ -8,13 +8,17 @@ can make one layout from another at start-up.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from samebits.codegen.narrow import as_floats
+from samebits.codegen.narrow import LARGE, as_floats, in_memory_order
+from samebits.content import joined, row_slices
 from samebits.ir import Array, DType
+
+_GATHERED_BYTES = 64 << 20
 
 Move = Callable[[Array], Array]
 """It must take any element type, and not look at the values."""
@@ -34,7 +38,8 @@ class Packing:
 
     @staticmethod
     def of(tensor: Array, zero_point: int = 0) -> Packing:
-        return Packing(tensor, DType.INT32 if zero_point else DType.of(tensor.dtype), zero_point)
+        wider = DType.INT16 if tensor.itemsize == 1 else DType.INT32
+        return Packing(tensor, wider if zero_point else DType.of(tensor.dtype), zero_point)
 
     def stored_as(self, dtype: DType) -> Packing:
         return replace(self, dtype=dtype)
@@ -46,18 +51,24 @@ class Packing:
         return functools.reduce(lambda x, move: move(x), self.moves, elements)
 
     def values(self) -> Array:
+        if self.tensor.dtype == self.dtype.numpy and not self.zero_point:
+            return self.moved(self.tensor)
+        return self.moved(_elementwise(self._converted, self.tensor))
+
+    def _converted(self, part: Array) -> Array:
         if self.dtype.is_float:
-            return self.moved(as_floats(self.tensor, self.dtype))
-        values = self.tensor.astype(self.dtype.numpy, copy=False)  # it may wrap, and wraps back
-        zero_point = np.array(self.zero_point).astype(values.dtype)
-        return self.moved(values - zero_point if self.zero_point else values)
+            return as_floats(part, self.dtype)
+        values = part.astype(self.dtype.numpy)  # it may wrap, and wraps back
+        return np.asarray(values - np.array(self.zero_point).astype(values.dtype))
 
     def stored(self) -> Array:
         values = np.ascontiguousarray(self.values())
         if self.dtype is not DType.INT4:
             return values
-        nibbles = (np.pad(values.ravel(), (0, values.size % 2)) + 8).view(np.uint8)
-        return np.asarray(nibbles[::2] | nibbles[1::2] << 4)
+        flat = values.ravel()
+        parts = (flat[part] for part in row_slices(flat, 2))
+        nibbles = ((padded(x, x.size % 2) + 8).view(np.uint8) for x in parts)
+        return gathered((x[::2] | x[1::2] << 4 for x in nibbles), values).view(np.uint8)
 
 
 Parts = tuple[Packing, ...]
@@ -89,6 +100,26 @@ def places(parts: Parts, part: Packing) -> tuple[Array, Array]:
         numbers = np.pad(numbers, ((0, 0), others))
     filled = np.flatnonzero(numbers := numbers.ravel())
     return filled, numbers[filled] - 1
+
+
+def gathered(pieces: Iterable[Array], source: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """A flat array of pieces that are made from `source`. If that is huge, they go to a file."""
+    if source.nbytes > _GATHERED_BYTES:
+        return np.frombuffer(joined(pieces), dtype or source.dtype)
+    whole = bytearray()
+    for piece in pieces:
+        whole += np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+    return np.frombuffer(whole, dtype or source.dtype)
+
+
+def _elementwise(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, a part at a time, with its elements in the same order in memory."""
+    if x.size < LARGE:
+        return function(x)
+    rows, order = in_memory_order(x), np.argsort(x.strides)[::-1]
+    parts = (function(rows[part]) for part in row_slices(rows))
+    flat = gathered(parts, x, function(rows[:0]).dtype)
+    return flat.reshape(x.transpose(order).shape).transpose(np.argsort(order))
 
 
 def transposed(x: Array, *axes: int) -> Array:

@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import samebits.codegen.operators  # noqa: F401  (registers kernels)
 from samebits import tosa
@@ -132,14 +133,18 @@ class Program:
 
 
 def build_program(
-    graph: Graph, target: Target, share: Share | None = None, watch: Watch | None = None
+    graph: Graph,
+    target: Target,
+    share: Share | None = None,
+    watch: Watch | None = None,
+    weights_file: Path | None = None,
 ) -> Program:
     """With `share`, the large constants stay out of the program's own weights."""
     with graph.contract():
         with tosa.in_any_form():
             graph = split_wide_joins(apply_peepholes(graph))
             graph = with_flushed_factors(graph) if graph.is_portable else graph
-        return _scheduled(graph, _Scheduler(target, share, watch))
+        return _scheduled(graph, _Scheduler(target, share, watch, weights_file))
 
 
 def _scheduled(graph: Graph, scheduler: _Scheduler) -> Program:
@@ -169,10 +174,10 @@ def _scheduled(graph: Graph, scheduler: _Scheduler) -> Program:
 
 
 class _Scheduler:
-    def __init__(self, target: Target, share: Share | None, watch: Watch | None):
+    def __init__(self, target: Target, share: Share | None, watch: Watch | None, file: Path | None):
         self.target, self.share, self.watch = target, share, watch
         self.scheduled: dict[Hashable, tuple[list[Value], list[_Printed]]] = {}
-        self.program = Program(Blob(WEIGHTS, target.alignment), Blob(STATE, target.alignment))
+        self.program = Program(Blob(WEIGHTS, target.alignment, file), Blob(STATE, target.alignment))
 
     def new_block(self, value: Value) -> MemoryBlock:
         self.program.arena.append(block := MemoryBlock(value.type.nbytes))

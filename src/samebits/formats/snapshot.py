@@ -1,31 +1,100 @@
 """Files as they were when a model was opened, whatever happens to them afterwards.
 
 A map of the user's file would show every later write, and crash the process if the file shrank.
-So the files are copied, when first read, into one temporary file that has no name.
+So what is mapped is a private copy, which is made only when the contents are needed. A start from
+the cache needs just the digest.
 """
 
 from __future__ import annotations
 
 import hashlib
-import mmap
 import os
-import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from samebits.content import Mapped
+from samebits.content import Content, Spool, path_of, sha256_of, stays_in_memory
 from samebits.errors import BackendError, InputError
-from samebits.files import reading
+from samebits.files import Stamp, reading, stamp_of
 
 _CHUNK_BYTES = 1 << 20
 _ALIGNMENT = 64  # of each file's copy, so that its tensors are aligned as they were
 
-Recall = Callable[[Path, Callable[[], bytes]], bytes]
-"""Gives a file's hash from an earlier process, or else from the function."""
+
+class Hashed(NamedTuple):
+    """A file's SHA-256. If there is a `stamp`, the file has these contents while it has that."""
+
+    digest: bytes
+    stamp: Stamp | None = None
+
+
+Recall = Callable[[IO[bytes], Callable[[], bytes]], tuple[bytes, Stamp | None]]
+"""Gives an open file's `Hashed` from an earlier process, or else from the function."""
+
+
+def changed(path: Path) -> InputError:
+    return InputError(f"{path} has changed since the model was opened. Open it again.")
+
+
+def _copy(file: IO[bytes], spool: Spool) -> None:
+    file.seek(0)
+    while chunk := file.read(_CHUNK_BYTES):
+        spool.write(chunk)
+
+
+def _digest(file: BufferedReader) -> bytes:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").digest()
+
+
+def _is_as_hashed(file: IO[bytes], known: Hashed | None) -> bool:
+    return known is not None and known.stamp is not None and known.stamp == stamp_of(file)
+
+
+class ModelFile:
+    """A model's own file. `read` gives the contents that `digest` stands for, or raises."""
+
+    def __init__(self, path: Path, recall: Recall):
+        self._name, self._path = path, path.absolute()  # the process may change its folder
+        self._unclaimed: Content | None = None
+        self._held: IO[bytes] | None = None
+
+        def compute() -> bytes:
+            self._unclaimed = _contents(file)
+            return sha256_of(self._unclaimed)
+
+        with reading(path) as file:
+            self._hashed = Hashed(*recall(file, compute))
+            self.digest = self._hashed.digest
+            if self._unclaimed is None:  # it may be deleted or replaced before it is read
+                self._held = os.fdopen(os.dup(file.fileno()), "rb")
+                weakref.finalize(self, self._held.close)
+
+    def claim(self) -> Content | None:
+        """Hand over the contents, if they were read to find the digest."""
+        content, self._unclaimed = self._unclaimed, None
+        return content
+
+    def read(self) -> Content:
+        with reading((self._held and path_of(self._held)) or self._path) as file:
+            content = _contents(file)
+            if not _is_as_hashed(file, self._hashed) and sha256_of(content) != self.digest:
+                raise changed(self._name)
+        return content
+
+
+def _contents(file: IO[bytes]) -> Content:
+    if not stays_in_memory(os.fstat(file.fileno()).st_size):
+        with suppress(BackendError):  # if there is no room for a copy, it stays in memory
+            _copy(file, spool := Spool())
+            return spool.content()
+    if file.seekable():
+        file.seek(0)
+    return file.read()
 
 
 def _version(path: Path) -> tuple[int, int, int]:
@@ -34,23 +103,12 @@ def _version(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    with reading(path) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
-
-
-def changed(path: Path) -> InputError:
-    return InputError(f"{path} has changed since the model was opened. Open it again.")
-
-
 class Snapshot:
-    """`contents` matches `digest`, or raises. Starting from the cache needs only the digest."""
+    """The other files that hold part of a model. `contents` matches `digest`, or raises."""
 
     def __init__(self, paths: Iterable[Path] = ()):
         self._versions = {path: _version(path) for path in paths}
-        self._digests: dict[Path, bytes] = {}
-        self._mapped: Callable[[], mmap.mmap | None] = lambda: None  # alive while an array uses it
+        self._hashed: dict[Path, Hashed] = {}
 
     @property
     def paths(self) -> list[Path]:
@@ -58,20 +116,22 @@ class Snapshot:
 
     @property
     def was_read(self) -> bool:
-        return "_copy" in vars(self)
+        return "_copies" in vars(self)
 
-    def digest(self, recall: Recall = lambda _, compute: compute()) -> bytes:
+    def digest(self, recall: Recall = lambda _, compute: (compute(), None)) -> bytes:
         """A hash of each file. It is remembered, since the files may be gigabytes."""
-        for path in self._versions:
-            if path not in self._digests:
-                self._digests[path] = recall(path, partial(self._read, path, lambda _: None))
+        for path in self._versions.keys() - self._hashed.keys():
+            with reading(path) as file:
+                hashed = Hashed(*recall(file, partial(_digest, file)))
+            self._check_version(path)
+            self._hashed[path] = hashed
         self.check()
-        return b"".join(self._digests[path] for path in self._versions)
+        return b"".join(self._hashed[path].digest for path in self._versions)
 
     def digest_of(self, path: Path) -> bytes:
         """One file's SHA-256."""
         self.digest()
-        return self._digests[path]
+        return self._hashed[path].digest
 
     def check(self) -> None:
         for path in self._versions:
@@ -82,46 +142,36 @@ class Snapshot:
         for path, version in self._versions.items():
             if earlier._versions.get(path) != version:
                 raise changed(path)
-        for path, digest in self._digests.items():
-            if earlier._digests.setdefault(path, digest) != digest:
-                raise changed(path)
-        self._digests = earlier._digests
+        for path, hashed in self._hashed.items():
+            earlier._agree(path, hashed.digest)
+        self._hashed = earlier._hashed
 
     def contents(self, path: Path) -> memoryview:
-        copy, ranges = self._copy
-        if (mapped := self._mapped()) is None:
-            mapped = Mapped(os.fdopen(os.dup(copy.fileno()), "rb"))
-            self._mapped = weakref.ref(mapped)
-        return memoryview(mapped)[ranges[path]]
+        return self._copies[path]
 
     def _check_version(self, path: Path) -> None:
         if _version(path) != self._versions[path]:
             raise changed(path)
 
-    def _read(self, path: Path, consume: Callable[[bytes], object]) -> bytes:
-        """A write may leave the file's timestamp unchanged, so the hashes are compared too."""
-        digest = hashlib.sha256()
-        for chunk in _chunks(path):
-            digest.update(chunk)
-            consume(chunk)
-        self._check_version(path)
-        if self._digests.setdefault(path, digest.digest()) != digest.digest():
+    def _agree(self, path: Path, digest: bytes) -> None:
+        """A write may leave the file's version as it was, so the hashes are compared too."""
+        if self._hashed.setdefault(path, Hashed(digest)).digest != digest:
             raise changed(path)
-        return digest.digest()
 
     @cached_property
-    def _copy(self) -> tuple[IO[bytes], dict[Path, slice]]:
-        ranges = {}
-        try:
-            with ExitStack() as unless_complete:
-                copy = unless_complete.enter_context(tempfile.TemporaryFile(prefix="samebits-"))
-                for path in self._versions:
-                    start = copy.tell()
-                    self._read(path, copy.write)
-                    ranges[path] = slice(start, copy.tell())
-                    copy.write(bytes(_ALIGNMENT - copy.tell() % _ALIGNMENT))  # never empty
-                copy.flush()
-                weakref.finalize(self, unless_complete.pop_all().close)
-        except OSError as error:
-            raise BackendError(f"cannot copy the model's weights: {error}. Check TMPDIR.") from None
-        return copy, ranges
+    def _copies(self) -> dict[Path, memoryview]:
+        """They share one temporary file, since a model may have a file for each tensor."""
+        spool, ranges, doubtful = Spool(), {}, []
+        for path in self._versions:
+            spool.pad(_ALIGNMENT)
+            with reading(path) as file:
+                start = spool.size
+                _copy(file, spool)
+                ranges[path] = slice(start, spool.size)
+                if not _is_as_hashed(file, self._hashed.get(path)):
+                    doubtful.append(path)
+        self.check()
+        whole = memoryview(spool.content())
+        for path in doubtful:
+            self._agree(path, sha256_of(whole[ranges[path]]))
+        return {path: whole[part] for path, part in ranges.items()}

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from samebits.content import using
 from samebits.errors import InvalidModelError
 from samebits.ir.floats import is_portable, portable_floats
 from samebits.ir.sizes import hint, may_be_zero, minimum, varies
@@ -264,6 +265,7 @@ class Op:
         if len(inputs) == 1 and (kept := inputs[0].folded(self)):
             return [kept]
         arrays = self.run(*(value.data for value in inputs))
+        using(sum(y.nbytes for y in arrays if y.flags.owndata))  # about as much has been read
         return [Value(result, data=array) for result, array in zip(results, arrays, strict=True)]
 
     def as_formulas(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> list[Value]:

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from samebits.content import row_slices
 from samebits.ir import Array, DType, kind_of
 
 N = TypeVar("N", bound=float, covariant=True)
@@ -89,7 +90,9 @@ def primitive_range(op: str, dtype: DType, operands: Sequence[Range[Any]]) -> Ra
 def dot_product_ranges(weights: Array, low: float, high: float) -> tuple[Array, Array]:
     """The least and the greatest dot product of each `weights[i]` with values in `[low, high]`."""
     wide = np.float64 if kind_of(weights.dtype) == "f" else np.int64
-    rows = weights.reshape(len(weights), -1)
-    rows = rows.astype(wide, copy=False) if wide is np.float64 else rows  # integers need no copy
-    positive, negative = (side(rows, 0).sum(1, wide) for side in (np.maximum, np.minimum))
+    positive, negative = np.empty((2, len(weights)), wide)
+    for part in row_slices(weights):
+        rows = (some := weights[part]).reshape(len(some), -1)
+        rows = rows.astype(wide, copy=False) if wide is np.float64 else rows
+        positive[part], negative[part] = (f(rows, 0).sum(1, wide) for f in (np.maximum, np.minimum))
     return positive * low + negative * high, positive * high + negative * low

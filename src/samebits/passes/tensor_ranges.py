@@ -189,7 +189,8 @@ def _of_product(node: Node, operands: list[Range[int]]) -> Range[int]:
 
 def _filters(op: Op, weights: Array) -> Array:
     """A convolution's weights less their zero point, with the output channels first."""
-    centred = weights.astype(np.int64) - zero_points(op)[1]
+    zero_point = zero_points(op)[1]  # only bytes have one
+    centred = np.subtract(weights, zero_point, dtype=np.int16) if zero_point else weights
     is_depthwise = isinstance(op, tosa.DepthwiseConv)
     return centred.reshape(weights.shape[0] * weights.shape[1], -1).T if is_depthwise else centred
 

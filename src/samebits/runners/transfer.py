@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-from samebits.content import HELD_BYTES, Spool
+from samebits.content import Spool, stays_in_memory
 
 _PIECE = 1 << 20
 _ALIGNMENT = 64
@@ -24,7 +24,7 @@ def send(item: object, pipe: IO[bytes]) -> None:
 def receive(pipe: IO[bytes], may_spill: bool = False) -> Any:
     """With `may_spill`, large arrays are read-only views of a temporary file."""
     pickled, sizes = pickle.load(pipe)
-    if may_spill and sum(sizes) > HELD_BYTES:
+    if may_spill and not stays_in_memory(sum(sizes)):
         return pickle.loads(pickled, buffers=_spilled(pipe, sizes))
     return pickle.loads(pickled, buffers=[bytearray().join(_pieces(pipe, x)) for x in sizes])
 

@@ -69,7 +69,7 @@ def test_a_batch_needs_no_mark(tmp_path):
     for batch in 3, 1, 9:
         assert_as_in_litert(session, model, batch, 4)
     path.write_bytes(pooled())
-    with pytest.raises(InputError, match="has changed since it was opened"):
+    with pytest.raises(InputError, match="has changed since the model was opened"):
         stale.run({"x": whole_numbers(0, 4)})
 
 

@@ -26,7 +26,8 @@ def write_sources(models, platform, folder):
     files = library_sources(models, platform, "models").files
     for path, content in (files | tflite_header_aliases(files)).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(content.encode() if isinstance(content, str) else content)
+        pieces = [content.encode()] if isinstance(content, str) else content
+        (folder / path).write_bytes(b"".join(pieces))
     return folder
 
 

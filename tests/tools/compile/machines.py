@@ -186,8 +186,8 @@ def _arrays(model, data):
 
 
 def _link_bare(platform, folder, given, work):
-    for path, content in embedded("given", given).items():
-        (work / Path(path).name).write_bytes(content.encode() if type(content) is str else content)
+    for path, content in embedded("given", [memoryview(given)]).items():
+        (work / Path(path).name).write_bytes(content.encode() if type(content) is str else given)
     tools, program = Toolchain(platform, folder, work), work / "program.elf"
     sources, (archive,) = [PROGRAMS / "bare.c", work / "given.c"], folder.glob("lib/*.a")
     if platform.system == "cortex-m":

@@ -86,15 +86,15 @@ def test_every_layout_is_made_from_one(target, flags, tmp_path):
     graph = layers.graph(layers.outputs)
     for isa in reversed(platform_named(target).isas):
         program = build_program(graph, CpuTarget(isa, is_fallback=True))
-        own = b"".join(program.weights.chunks())
+        own = b"".join(program.weights.pieces())
         wanted += [(x, own[x.offset : x.offset + x.size]) for x in program.packings]
         weights.add(program)
     cpu_blocks, device = len(weights.blocks), DeviceProgram(graph, ~Capability(0)).program
     weights.add_for_device(device)
     assert weights.stored.size < 1.2 * layers.size
 
-    stored, on_device = (b"".join(blob.chunks()) for blob in (weights.stored, device.weights))
-    files = embedded("sb_weights", stored)
+    stored, on_device = (b"".join(blob.pieces()) for blob in (weights.stored, device.weights))
+    files = embedded("sb_weights", weights.stored.pieces())
     files["repacked.c"] = render("repacked.c", weights=weights, alignment=64)
     for at, text in enumerate(files.values()):
         (tmp_path / f"{at}.c").write_text(text)

@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
 
@@ -30,6 +30,7 @@ MAX_BYTES, MAX_ENTRIES = 4 << 30, 10_000  # beyond either, the least recently us
 SWEEP_INTERVAL = 20  # seconds between sweeps for small entries; a sweep looks at every entry
 _PACKAGE = Path(sys.modules["samebits"].__path__[0])  # not relative to this file, which may move
 _SMALL_BYTES = 1 << 20
+_REREAD_BYTES = 128 << 20  # a larger file is checked by its times, and read only if those differ
 _CHECKSUMS = "checksums.json"
 _UNFINISHED = "samebits-unfinished-"
 _ABANDONED_AFTER = 3 * 3600  # seconds; an unfinished entry this old belongs to a dead process
@@ -103,7 +104,7 @@ def _folder_of(key: str) -> Path:
 
 
 def _load_checked(entry: Path, load: Callable[[Path], T]) -> T:
-    if json.loads((entry / _CHECKSUMS).read_bytes()) != _checksums(entry):
+    if not _is_whole(entry, json.loads((entry / _CHECKSUMS).read_bytes())):
         raise ValueError("the entry is damaged")
     with suppress(OSError):
         os.utime(entry)
@@ -127,7 +128,8 @@ def _build(write: Callable[[Path], object], load: Callable[[Path], T], keep_as: 
 def _publish(folder: Path, entry: Path) -> bool:
     """This comes before loading, since Windows cannot rename a folder that is in use."""
     try:
-        (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+        records = {path.name: _record(path) for path in folder.iterdir()}
+        (folder / _CHECKSUMS).write_text(json.dumps(records))
         folder.rename(entry)
     except OSError:  # the disk is full, or another process stored the entry first
         return False
@@ -148,15 +150,35 @@ def is_private(root: Path) -> bool:
     return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
-def _checksums(entry: Path) -> dict[str, int]:
-    sums = {}
-    for path in entry.iterdir():
-        if path.name != _CHECKSUMS:
-            sums[path.name] = 0
-            with path.open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    sums[path.name] = zlib.crc32(chunk, sums[path.name])
-    return sums
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _version(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _record(path: Path) -> dict[str, object]:
+    if (status := path.stat()).st_size <= _REREAD_BYTES:
+        return {"checksum": _checksum(path)}
+    os.utime(path, (status.st_atime, status.st_mtime - 2))  # so that any write changes that time
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the times without the contents
+    return {"checksum": _checksum(path), "version": _version(path)}
+
+
+def _is_whole(entry: Path, records: Any) -> bool:
+    with suppress(KeyError, TypeError, AttributeError):  # the records may be damaged too
+        return {path.name for path in entry.iterdir()} == {_CHECKSUMS, *records} and all(
+            x.get("version") == _version(entry / name) or x["checksum"] == _checksum(entry / name)
+            for name, x in records.items()
+        )
+    return False
 
 
 def _size(entry: Path) -> int:

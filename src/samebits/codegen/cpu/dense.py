@@ -24,7 +24,7 @@ from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
 from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
-from samebits.codegen.packing import Constant, Packing, padded, transposed
+from samebits.codegen.packing import Constant, Packing, gathered, padded, transposed
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
@@ -195,16 +195,17 @@ class DenseKernel(TiledKernel):
         """
         runs, group = math.prod(self.runs), self.ukernel.group
         groups = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
-        packed = bytearray()  # it grows a block at a time, since one tensor may be gigabytes
-        for each, at in itertools.product(groups, range(0, self.outputs, self.block_size)):
-            block = each[at : at + self.block_size]
+
+        def packed(block: Array) -> Array:
             block = padded(block, -len(block) % self.isa.lanes, 0, -self.run_length % group)
             lanes = transposed(self.ukernel.arranged(block.reshape(len(block), -1, group)), 1, 0)
             if self.filter.stored is DType.INT4:
                 pairs = padded(lanes, len(lanes) % 2).reshape(self.stored_depth, 2, -1)
                 lanes = pairs.swapaxes(1, 2)
-            packed += lanes.tobytes()
-        return np.frombuffer(packed, weights.dtype)
+            return lanes
+
+        starts = itertools.product(groups, range(0, self.outputs, self.block_size))
+        return gathered((packed(x[at : at + self.block_size]) for x, at in starts), weights)
 
     def place(self, block: ChannelBlock, k: Index, lane: Index) -> Index:
         """Where a stored weight lies."""

@@ -17,8 +17,9 @@ from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Position
 from samebits.codegen.loops import Builder
-from samebits.codegen.narrow import LARGE, chunks, narrowest
-from samebits.codegen.packing import Packing, padded
+from samebits.codegen.narrow import LARGE, narrowest
+from samebits.codegen.packing import Packing, gathered, padded
+from samebits.content import row_slices
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import surely_equal
 from samebits.numerics.scalar import Expr
@@ -49,12 +50,9 @@ def matrix_of(node: Node | None) -> Array | None:
 def in_panels(matrix: Array) -> Array:
     """Panel, column, and row within the panel. The last panel is filled with zeros."""
     bits = matrix.view(f"u{matrix.itemsize}")  # NumPy moves integers most quickly
-    packed = np.empty((-(-len(matrix) // PANEL), matrix.shape[1], PANEL), bits.dtype)
-    for part in chunks(matrix, PANEL):
-        rows = padded(bits[part], -len(bits[part]) % PANEL)
-        panels = rows.reshape(-1, PANEL, matrix.shape[1]).swapaxes(1, 2)
-        packed[part.start // PANEL : part.stop // PANEL] = panels
-    return packed.view(matrix.dtype).reshape(-1)
+    blocks = (padded(bits[part], -len(bits[part]) % PANEL) for part in row_slices(bits, PANEL))
+    panels = (rows.reshape(-1, PANEL, matrix.shape[1]).swapaxes(1, 2) for rows in blocks)
+    return gathered(panels, matrix)
 
 
 @dataclass
@@ -106,4 +104,4 @@ def _are_equal(a: Array, b: Array) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     is_same_view = a.strides == b.strides and a.ctypes.data == b.ctypes.data
-    return is_same_view or all(np.array_equal(a[part], b[part]) for part in chunks(a))
+    return is_same_view or all(np.array_equal(a[part], b[part]) for part in row_slices(a))

@@ -45,7 +45,7 @@ class DeviceProgram:
         self.program = program = build_program(graph, self.target)
         self._io_counts = len(graph.inputs), len(graph.outputs)
         self.region_sizes = [
-            sum(map(len, program.weights.chunks())),
+            program.weights.size + program.weights.alignment,
             program.arena_size,
             program.state.size,
             *(x.type.nbytes for x in (*graph.inputs.values(), *graph.outputs.values())),

@@ -44,7 +44,7 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform, weights: Libra
         compiled.add_cpu_kernels()
         files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
         program, state = compiled.program, f"{name}_state"
-        files |= embedded(state, b"".join(program.state.chunks()))
+        files |= embedded(state, program.state.pieces())
         declarations.append(f"SB_HIDDEN extern const uint8_t {state}[];\n")
         declarations.append(f"extern const sb_gpu_program {name};\n")
         blocks = weights.add_for_device(program)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from samebits import tosa
+from samebits.content import sha256_of
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.loader import Source, to_tosa
 from samebits.session import Session
@@ -104,7 +104,7 @@ def prepare(
         declared = _with_inner_tensors(declared)
         graph = to_tosa(declared, source.profile)
     inputs, results = _interface(declared)
-    file_hash = hashlib.sha256(source.content).digest()
+    file_hash = sha256_of(source.content)
     inner = results[count:] if trace else None
     return LibraryModel(name, graph, inputs, results[:count], inner, file_hash, expected)
 
@@ -116,7 +116,7 @@ def prepare_ranged(name: str, ranged: RangedModel) -> LibraryModel:
         recipe = source.recipe(ranged.shapes_at(sizes), ranged.constants)
         tests.append((sizes, record_self_test(recipe.lower(), recipe.key)))
     inputs, outputs = _interface(source.model.read(ranged.shapes_at(ranged.top), ranged.constants))
-    graph, file_hash = ranged.pieces[0].graph, hashlib.sha256(source.content).digest()
+    graph, file_hash = ranged.pieces[0].graph, sha256_of(source.content)
     first = tests[0][1]
     return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, ranged, tuple(tests))
 
@@ -137,7 +137,7 @@ def prepare_stateful(name: str, model: StatefulModel) -> LibraryModel:
     fullest = source.model.read(model.shapes_at(model.fullest), model.constants)
     (inputs, outputs), top = _interface(model.state(fullest)), at_end(model.inputs, -1)
     inputs = tuple(replace(x, shape=top[x.name]) for x in inputs)
-    file_hash, first = hashlib.sha256(source.content).digest(), tests[0][1]
+    file_hash, first = sha256_of(source.content), tests[0][1]
     return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, model, tuple(tests))
 
 
@@ -149,7 +149,7 @@ def prepare_staged(
     graphs = [stage.pieces[0].graph for stage in staged.stages]
     session = Session(source, backend=quickest_backend(graphs), shapes=shapes, constants=constants)
     inputs, rest = staged.tensors[: len(shapes)], staged.tensors[len(shapes) :]
-    outputs, file_hash = rest[: len(session.outputs)], hashlib.sha256(source.content).digest()
+    outputs, file_hash = rest[: len(session.outputs)], sha256_of(source.content)
     expected = record_staged_self_test(session)
     return LibraryModel(name, graphs[0], inputs, outputs, None, file_hash, expected, staged=staged)
 

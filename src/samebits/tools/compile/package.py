@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from samebits.content import chunks_of
 from samebits.errors import InputError
 from samebits.files import in_the_way, move_into_place
 from samebits.ir.floats import DEFAULT, PORTABLE
@@ -62,8 +63,9 @@ def write_package(
             built = Path(temporary).absolute()
             for path, content in files.items():
                 (built / path).parent.mkdir(parents=True, exist_ok=True)
-                data = content.encode() if isinstance(content, str) else content
-                (built / path).write_bytes(data)
+                with (built / path).open("wb") as file:
+                    for piece in [content.encode()] if isinstance(content, str) else content:
+                        file.writelines(chunks_of(piece))
             footprint = build_binaries(built, platform, name)
             sizes = {x: (built / x).stat().st_size for x in _files_under(built)}
             manifest = {"target": platform.name, "floats": floats, "files": sizes}

@@ -103,7 +103,7 @@ def library_sources(
         variants.append(found)
         stored_state.append(_stored_state(model, found[0].program))
         if (state := found[0].program.state).size:
-            initial = b"".join(state.chunks(stored_state[-1]))
+            initial = state.pieces(stored_state[-1])
             files |= embedded(f"sb_state{index}", initial, alignment)
     files |= gpu_files(models, platform, weights) if gpu else {}
     if (size := weights.stored.size + weights.repacked_size) > _MAX_WEIGHTS:
@@ -111,7 +111,7 @@ def library_sources(
             f"the weights would take {size:,} bytes in all their layouts, and linkers reach only "
             f"{_MAX_WEIGHTS:,}. Compile fewer models, or fewer instruction sets with --isa."
         )
-    files |= embedded("sb_weights", b"".join(weights.stored.chunks()), alignment)
+    files |= embedded("sb_weights", weights.stored.pieces(), alignment)
     if weights.repacks:
         files["src/repacked.c"] = render("repacked.c", weights=weights, alignment=alignment)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -13,7 +13,7 @@ import jinja2
 from samebits.codegen.literals import c_string
 from samebits.codegen.printer import comment
 
-Files = dict[str, str | bytes]
+Files = dict[str, str | Sequence[memoryview]]
 """Contents, by path in the output folder."""
 
 _MAX_FILE_NAME = 240
@@ -67,15 +67,16 @@ def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{template}.jinja").render(values)
 
 
-def embedded(symbol: str, data: bytes, alignment: int = 64) -> Files:
+def embedded(symbol: str, pieces: Sequence[memoryview], alignment: int = 64) -> Files:
     """The files that define `const uint8_t symbol[]`."""
     path = f"src/{symbol.removeprefix('sb_')}.c"
     lines, files = [], Files()
-    if len(data) <= _MAX_AS_TEXT:
+    if sum(map(len, pieces)) <= _MAX_AS_TEXT:
+        data = b"".join(pieces)
         starts = range(0, len(data) + 1, _TEXT_PER_LINE)
         lines = [c_string(data[start : start + _TEXT_PER_LINE]) for start in starts]
     else:
-        files[f"{path}.bin"] = data
+        files[f"{path}.bin"] = pieces
     name = path.removeprefix("src/")
     files[path] = render("embedded.c", symbol=symbol, alignment=alignment, lines=lines, name=name)
     return files

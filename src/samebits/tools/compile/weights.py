@@ -119,7 +119,7 @@ def _plain(part: Packing) -> Packing:
 
 
 def _constants(program: Program) -> Iterator[tuple[MemoryBlock, Array]]:
-    content = np.frombuffer(b"".join(program.weights.chunks()), np.uint8)
+    content = np.frombuffer(program.weights.pieces()[0], np.uint8)
     return ((x, content[x.offset :][: x.size]) for x in program.packings)
 
 
