@@ -5,7 +5,7 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu import winograd
-from samebits.codegen.cpu.dense import choose_tile
+from samebits.codegen.cpu.dense import DenseKernel, choose_tile
 from samebits.codegen.cpu.isa import AVX2, AVX512, AVX512_VNNI
 from samebits.codegen.cpu.microkernels import FLOATS, choose_microkernel
 from samebits.codegen.cpu.target import CpuTarget
@@ -59,6 +59,20 @@ def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
     case = schedules.Case("few_outputs")
     build_program(case.graph, CpuTarget(AVX512_VNNI))
     assert len(folds) == len(case.graph.outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "question", "answers"),
+    [
+        ("skipped_padding", lambda x: x.skips_padding and x._may_skip_columns, [1, 1, 0]),
+        ("shared_vectors", lambda x: x.groups < x.filter.groups or x.filter.apart > 0, [1] * 5),
+    ],
+)
+def test_the_cases_get_the_schedule_that_they_are_for(name, question, answers, monkeypatch):
+    kernels, use = [], DenseKernel.use
+    monkeypatch.setattr(DenseKernel, "use", lambda x, *tile: kernels.append(x) or use(x, *tile))
+    build_program(schedules.Case(name).graph, CpuTarget(AVX512_VNNI))
+    assert list(map(question, kernels)) == answers
 
 
 def takes_winograds_form(y, isa=AVX2):

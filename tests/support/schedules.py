@@ -91,6 +91,33 @@ class Case:
             x, bias = self.input(DType.INT8, *shape), self.data(DType.INT32, shape[3])
             yield tosa.DepthwiseConv(window, 9)(x, constant(weights), constant(bias))
 
+    def convolution(self, dtype, shape, count, size, **attributes):
+        total, channels = dtype if dtype.is_float else DType.INT32, shape[-1]
+        weights = self.data(dtype, count, size, size, channels // attributes.get("groups", 1))
+        operands = self.input(dtype, *shape), constant(weights), constant(self.data(total, count))
+        return tosa.Conv(**attributes)(*operands)
+
+    def skipped_padding(self):
+        """Also layers that differ from the first only in what makes the padding count."""
+        same = tosa.Window(padding=((1, 1), (1, 1)))
+        uneven = tosa.Window((2, 2), (2, 1), ((7, 3), (2, 2)))
+        yield self.convolution(DType.INT8, (2, 5, 7, 32), 20, 3, window=uneven, input_zp=-128)
+        tiny = np.full((16, 3, 3, 8), 1e-30, np.float32) * np.arange(1, 9, dtype=np.float32)
+        infinite, zeros = tiny.copy(), np.zeros(16, np.float32)
+        infinite[3, 0, 0, 0], zeros[0] = np.inf, 1
+        for weights, bias in ((tiny, zeros), (infinite, zeros), (tiny, -zeros)):
+            x = self.input(DType.FLOAT32, 1, 3, 6, 8, among=[-1e-30] * 40 + [1])
+            yield tosa.Conv(same)(x, constant(weights), constant(bias))
+
+    def shared_vectors(self):
+        """Vectors that hold several groups, or the channels of two pixels."""
+        yield self.convolution(DType.INT8, (1, 3, 5, 80), 80, 2, groups=20, input_zp=3)
+        yield self.convolution(DType.FLOAT32, (1, 2, 3, 8), 16, 1, groups=4)
+        yield self.convolution(DType.INT8, (1, 3, 7, 10), 21, 1, input_zp=-5)
+        for _ in range(2):  # the second one takes the kernel of the first
+            yield self.convolution(DType.FLOAT32, (1, 1, 9, 12), 24, 1)
+        yield self.convolution(DType.FLOAT32, (2, 4, 21, 1), 3, 3, window=tosa.Window((1, 2)))
+
     def products(self):
         for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):
             for rows in (1, 23):
@@ -140,6 +167,8 @@ NAMES = [
     "planar_images",
     "few_outputs",
     "depthwise",
+    "skipped_padding",
+    "shared_vectors",
     "products",
     "winograd",
     "wide_pools",

@@ -223,6 +223,21 @@ def multiply_add(total: Expr, a: Expr, a_zp: int, b: Expr, b_zp: int) -> Expr:
     return add_term(total, a, b) if total.dtype.is_float else total + (a - a_zp) * (b - b_zp)
 
 
+def ignores_zeros(node: Node) -> bool:
+    """Whether a padded float convolution keeps its bits without the terms whose input is zero.
+
+    With finite weights, such a term can only turn a sum of -0 into +0, and so does any bias but -0.
+    """
+    if not isinstance(node.op, tosa.Conv) or all(
+        map(is_zero, itertools.chain(*node.op.window.padding))
+    ):
+        return False
+    weights, bias = (x.literal for x in node.inputs[1:])
+    if weights is None or bias is None:
+        return False
+    return bool(np.isfinite(weights).all() and not np.signbit(bias[bias == 0]).any())
+
+
 def accumulator_bounds(node: Node) -> tuple[int, int] | None:
     """The least and the greatest value of an integer convolution, over all its channels."""
     bounds = channel_bounds(node.output)

@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.elements import sole_value
+from samebits.codegen.elements import ignores_zeros, sole_value
 from samebits.codegen.fusion import Group
 from samebits.codegen.narrow import narrowest
 from samebits.ir import Value, kind_of
@@ -57,8 +57,8 @@ def identify(group: Group) -> tuple[Hashable, list[Value]] | None:
     parts = [(_frozen(x.op), *map(key_of, (*x.inputs, *x.outputs))) for x in nodes]
     if parameters and group.anchor and isinstance(group.anchor.op, tosa.PackedMatMul):
         parts.append((narrowest(np.asarray(parameters[1].literal), large=0),))
-    elif parameters:
-        parts.append((narrowest(np.asarray(parameters[0].literal)),))
+    elif parameters and group.anchor:
+        parts.append((narrowest(np.asarray(parameters[0].literal)), ignores_zeros(group.anchor)))
     return (group.in_place, len(group.nodes), *parts), list(numbers)
 
 

@@ -321,6 +321,18 @@ class _Widening:
             scalars = [*scalars, *[scalars[-1]] * (self.width - len(scalars))]
         return Expr("vector", first.dtype, tuple(scalars), lanes=self.width)
 
+    def blend(self, scalars: Sequence[Expr], choices: Sequence[int]) -> Expr:
+        """Each lane has its choice of one or two scalars, whose loads also broadcast them."""
+        vectors, width = tuple(self.vector_of([x]) for x in scalars), self.width
+        dtype, choices = scalars[0].dtype, [*choices, *[0] * (width - len(choices))]
+        if len(vectors) == 1:
+            return vectors[0]
+        if (name := f"sb_blend_{short_name(dtype, width)}") in self.target.intrinsics:
+            mask = const(sum(bit << at for at, bit in enumerate(choices)), DType.INT32)
+            return Expr("call", dtype, (*vectors, mask), name, width)
+        picks = [at + width * choice for at, choice in enumerate(choices)]
+        return Expr("shuffle", dtype, vectors, picks, width)
+
     def load(self, load: Load, dtype: DType, piece: range) -> Expr:
         buffer, width = load.buffer, self.width
         if buffer in self.varying:
@@ -328,14 +340,25 @@ class _Widening:
 
         def window(start: Index, count: int) -> Expr:
             exact = buffer.kind in ("tensor", "local")  # constants and scratch are padded
-            return leaf(Load(buffer, start, count if exact else width), dtype, width)
+            is_short = dtype.size == 4 and count <= width // 2 < len(piece)  # it splits fewer lines
+            return leaf(Load(buffer, start, count if exact else width >> is_short), dtype, width)
 
         base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
         stride = dtype.size // buffer.dtype.size
         if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece) * stride, stride)):
             return window(base + self.distance(wanted[0]), len(piece))
+        everything = self.offsets(load.index, range(self.count)) if stride else None
+        if wanted and len(ends := sorted(set(wanted))) <= 2:
+            is_far = ends[-1] - ends[0] >= width * stride // 2
+            if is_far or (self.count > width and len(set(everything or ())) == 2):
+                scalars = [buffer.load(base + self.distance(end), 1, dtype) for end in ends]
+                return self.blend(scalars, [ends.index(o) for o in wanted])
         # Cover what all the pieces read with whole vectors, which they share, and shuffle those.
-        everything = self.offsets(load.index, range(self.count)) if stride == 1 else None
+        if wanted and everything and stride > 1:  # count in lanes, and not in the buffer's elements
+            is_whole = all(o % stride == 0 and not _plane_of(o) for o in everything)
+            wanted, everything = (
+                [o // stride for o in x if is_whole] for x in (wanted, everything)
+            )
         starts: list[int] = []
         for offset in sorted(everything or ()):
             if not starts or offset >= starts[-1] + width:
@@ -347,7 +370,7 @@ class _Widening:
                 used = max(o for o in everything if o < home + width) - home + 1
                 lowest = min(o for o in everything if _plane_of(o) == _plane_of(home))
                 start = max(home + used - width, lowest)
-                vector = window(base + self.distance(start), home + used - start)
+                vector = window(base + self.distance(start) * stride, home + used - start)
                 picks = [
                     width + o - start if h == home else at
                     for at, (o, h) in enumerate(zip(wanted, homes))

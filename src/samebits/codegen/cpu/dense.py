@@ -12,6 +12,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +20,7 @@ import numpy as np
 
 from samebits.codegen.cover import cover, halvings
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Microkernel
+from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
 from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
@@ -36,8 +37,8 @@ CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
 _FEW_ROWS, _MOST_VECTORS = 4, 8
-_L1_BYTES = 32 << 10
-_L2_RATE = 32  # bytes in a cycle
+_L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also holds the next one
+_L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -56,10 +57,11 @@ def choose_tile(
     channels: int,
     depth: int,
     vectors: Iterable[int] = range(1, _MOST_VECTORS + 1),
-    most_rows: int = 14,
+    most_rows: int = 16,
     widens: bool = False,
+    least_rows: int = 1,
 ) -> TileShape:
-    """The quickest tile for a result of `row_count` rows by `channels`.
+    """The quickest tile for a result of `row_count` rows by `channels`, or an endless one.
 
     It `widens` its weights if they are stored narrower than the microkernel takes them.
     """
@@ -69,8 +71,10 @@ def choose_tile(
         def block(n: int) -> float:
             widening = n / 4 * (widens + (ukernel.weight_type.size < ukernel.input_type.size))
             step = n * isa.lanes * 4  # bytes of weights, which each tile of rows reads again
-            fetch = step / _L2_RATE if rows < row_count and depth * step > _L1_BYTES else 0
-            cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY) + (rows + n) / 16
+            rate = _L2_RATE if depth * step <= _L2_SHARE else _L3_RATE
+            fetch = step / rate if rows < row_count and depth * step > _L1_BYTES else 0
+            cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY)
+            cycles += (rows + n + fetch) / 16  # loads are never quite hidden
             ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
             epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
             return depth * cycles + epilogue + 10 if n else 0
@@ -78,8 +82,9 @@ def choose_tile(
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
         return TileShape(ceil_div(row_count, rows) * blocks, rows, vectors)
 
-    sizes = itertools.product(range(1, min(row_count, most_rows) + 1), vectors)
-    return min(tile(*size) for size in sizes if ukernel.fits(*size, isa.registers))
+    sizes = itertools.product(range(least_rows, min(row_count, most_rows) + 1), vectors)
+    tiles = (tile(*size) for size in sizes if ukernel.fits(*size, isa.registers))
+    return min(tiles, default=TileShape(math.inf, 0, 0))
 
 
 class ChannelBlock(NamedTuple):
@@ -90,15 +95,58 @@ class ChannelBlock(NamedTuple):
     size: int
 
 
+class Run(NamedTuple):
+    """`depth` lanes under a `tap`, from the `first` on, for some `rows` of a tile."""
+
+    tap: Position
+    depth: int
+    first: int = 0
+    rows: slice = slice(None)
+
+
+def _has_own_lanes(isa: Isa, ukernel: Microkernel) -> bool:
+    """Whether each lane of a product can have its own input."""
+    return not isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
+
+
+def _spans_groups(filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
+    """Whether a vector holds several whole groups, and another one holds all their input."""
+    if filter.weights is None or filter.groups == 1:
+        return False
+    outputs, (depth, rest) = len(filter.weights), divmod(filter.weights.shape[-1], ukernel.group)
+    each = outputs // filter.groups
+    is_whole = not (rest or outputs % isa.lanes or isa.lanes % each)
+    return is_whole and depth <= each < isa.lanes and _has_own_lanes(isa, ukernel)
+
+
+def in_pairs(filter: Filter, pixels: int, isa: Isa, ukernel: Microkernel) -> Filter:
+    """Pair the pixels if their last vectors of channels would be half empty, and so can be one.
+
+    That vector blends two inputs. If it is the only one, a single load must fetch them both.
+    """
+    if filter.weights is None or filter.is_shared or varies(pixels) or pixels < 2 * _FEW_ROWS:
+        return filter
+    outputs, *_, channels = filter.weights.shape
+    vectors, apart = ceil_div(2 * outputs, isa.lanes), channels * filter.window.stride[-1]
+    is_near = apart % ukernel.group == 0 and apart < ukernel.group * isa.lanes // 2
+    pays = vectors % 2 and (vectors > 1 or is_near) and ukernel.fits(4, vectors, isa.registers - 2)
+    is_plain = filter.groups == filter.fold == 1 and _has_own_lanes(isa, ukernel)
+    return filter.paired() if pays and is_plain else filter
+
+
 class DenseKernel(TiledKernel):
-    """What the dense schedules share: packing the weights, and computing one tile."""
+    """What the dense schedules share: packing the weights, and computing one tile.
+
+    Where a vector spans groups, they count as one, whose lanes each read their own input.
+    """
 
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
     ):
         super().__init__(group, isa, filter, ukernel, b)
         self.channels = self.x.shape[-1]
-        self.outputs = self.output.shape[-1] * filter.fold // filter.groups
+        self.groups = 1 if _spans_groups(filter, isa, ukernel) else filter.groups
+        self.outputs = self.output.shape[-1] * filter.fold // self.groups
         joined = filter.groups == 1 and filter.window.dilation[-1] == 1
         self.runs = (*filter.size[:-1], 1) if joined else filter.size
         self.run_length = self.channels // filter.groups * (filter.size[-1] if joined else 1)
@@ -117,7 +165,9 @@ class DenseKernel(TiledKernel):
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
         sizes = typical(self.outputs), typical(self.total_depth)
         widens = bool(self.filter.stored) and not self.widens_ahead
-        best = partial(choose_tile, self.isa, self._for_tiles(row_count), widens=widens)
+        spare = 2 if self.filter.apart else 0  # for the second pixel's input, and for the blend
+        isa = replace(self.isa, registers=self.isa.registers - spare)
+        best = partial(choose_tile, isa, self._for_tiles(row_count), widens=widens)
         if varies(self.outputs):  # the last block is computed whole, so keep it narrow
             limits = {"vectors": [2]} | limits
         elif self.filter.is_shared:
@@ -131,6 +181,10 @@ class DenseKernel(TiledKernel):
     @property
     def tile_widths(self) -> Iterable[int]:
         """The counts of vectors that the layout of the weights allows."""
+        if self.groups < self.filter.groups:  # these share a load of bytes, and narrow to a store
+            return [min(self.outputs // self.isa.lanes, self.isa.registers // 8)]
+        if self.filter.apart:
+            return [ceil_div(self.outputs, self.isa.lanes)]
         return range(1, _MOST_VECTORS + 1)
 
     def _for_tiles(self, row_count: int) -> Microkernel:
@@ -175,13 +229,17 @@ class DenseKernel(TiledKernel):
         return filter.packing.stored_as(dtype).then(self.in_reading_order)
 
     def refills(self) -> dict[Buffer, Callable[[Node], Constant]]:
-        """For `Kernel`. No float schedule looks at the values of its weights or its bias."""
+        """For `Kernel`. `identify` covers all that a float schedule asks of these values."""
+
+        def filter_of(node: Node) -> Filter:
+            filter = cast(Filter, Filter.of(node))
+            return filter.paired() if self.filter.apart else filter
 
         def weights(node: Node) -> Constant:
-            return self._packing(cast(Filter, Filter.of(node)))
+            return self._packing(filter_of(node))
 
         def bias(node: Node) -> Constant:
-            return np.asarray(cast(Filter, Filter.of(node)).bias)
+            return np.asarray(filter_of(node).bias)
 
         if self.filter.weights is None or not self.ukernel.input_type.is_float:
             return {}
@@ -194,7 +252,7 @@ class DenseKernel(TiledKernel):
         A byte of int4 has the same term of two depths.
         """
         runs, group = math.prod(self.runs), self.ukernel.group
-        groups = weights.reshape(self.filter.groups, self.outputs, runs, self.run_length)
+        groups = weights.reshape(self.groups, self.outputs, runs, self.run_length)
 
         def packed(block: Array) -> Array:
             block = padded(block, -len(block) % self.isa.lanes, 0, -self.run_length % group)
@@ -230,7 +288,7 @@ class DenseKernel(TiledKernel):
     def row_and_channel_blocks(
         self, images: int, rows: int, most: int, pack_input: PackInput | None
     ) -> Iterator[tuple[RowBlock, ChannelBlock]]:
-        shape = self.filter.groups, ceil_div(self.outputs, self.block_size)
+        shape = self.groups, ceil_div(self.outputs, self.block_size)
         for row_block, item in self.items(images, rows, most, math.prod(shape), pack_input):
             group, block = unflatten(item, shape)
             for number, size in self.blocks(block, self.outputs, self.block_size):
@@ -255,6 +313,19 @@ class DenseKernel(TiledKernel):
             return self.ukernel.weight(self.widened.load(k * width + lane))
         return self.ukernel.weight(self._unpacked(block, k, lane))
 
+    def _first_input(self, block: ChannelBlock, lane: Index) -> Index:
+        """Where a lane's input begins, from the start of its tile row's."""
+        filter, group = self.filter, block.group
+        if filter.apart:
+            return (lane // (self.outputs // 2)).at_most(1) * filter.apart * self.channels
+        if self.groups < filter.groups:
+            group = (block.first + lane) // (self.outputs // filter.groups)
+        return group * (self.channels // filter.groups)
+
+    def _all_runs(self) -> Iterator[Run]:
+        with self.tensors.loops(self.runs, unroll=False) as tap:
+            yield Run(tap, self.depth)
+
     def tile(
         self,
         source: Buffer,
@@ -263,31 +334,34 @@ class DenseKernel(TiledKernel):
         block: ChannelBlock,
         iteration: Index,
         iterations: int,
+        runs: Iterable[Run] | None = None,
     ) -> None:
         """Compute the tile at `first_row`, whose windows begin at the pixels `starts` of `source`.
 
         This block of weights serves `iterations` consecutive tiles, and this is number `iteration`.
+        The sums go over the whole filter, unless `runs` are given.
         """
         b, ukernel, first = self.builder, self.ukernel, block.group * self.outputs + block.first
-        channel = block.group * (self.channels // self.filter.groups)
         iterations = iterations if len(starts) == self.tile_rows else 1  # the others fetch ahead
 
-        def weight(lane: Index, run: Index, k: Index) -> Expr:
-            return self.weight(block, run * self.depth + k, lane, iteration, iterations)
+        def weight(lane: Index, run: Run, k: Index) -> Expr:
+            k += flatten(run.tap, self.runs) * self.depth + run.first
+            return self.weight(block, k, lane, iteration, iterations)
 
         def totals(lane: Index) -> list[Expr]:
             initial = ukernel.rearranged([self.initial(first + lane)] * len(starts))
-            sums = [b.let(x) for x in initial]
-            with self.tensors.loops(self.runs, unroll=False) as tap:
-                reach = sum(map(operator.mul, tap, self.tap_pitches))
-                under = [(start + reach) * self.channels + channel for start in starts]
-                weights = partial(weight, lane, flatten(tap, self.runs))
-                ukernel.add_run(b, sums, source, under, self.depth, weights)
+            sums, channel = [b.let(x) for x in initial], self._first_input(block, lane)
+            for run in runs or self._all_runs():
+                reach = sum(map(operator.mul, run.tap, self.tap_pitches))
+                offset = channel + run.first * ukernel.group
+                under = [(start + reach) * self.channels + offset for start in starts[run.rows]]
+                weights = partial(weight, lane, run)
+                ukernel.add_run(b, sums[run.rows], source, under, run.depth, weights)
             return ukernel.rearranged(sums)
 
         def position(row: Index, lane: Index) -> Position:
             (*outer, channels), fold = self.output.shape, self.filter.fold
             within, channel = divmod(lane, channels) if fold > 1 else (Index(), first + lane)
-            return (*unflatten((first_row + row) * fold + within, outer), channel)
+            return (*unflatten(first_row + row * fold + within, outer), channel)
 
         self.finish(block.size, totals, position)

@@ -93,7 +93,14 @@ AVX512 = Isa(
     lanes=16,
     registers=32,
     intrinsics=_usual_intrinsics(16)
-    | _named("short_dot4_i32x16", "scale_i32x16", "offset_pack_i8x32", "offset_pack_i8x64"),
+    | _named(
+        "short_dot4_i32x16",
+        "blend_i32x16",
+        "blend_f32x16",
+        "scale_i32x16",
+        "offset_pack_i8x32",
+        "offset_pack_i8x64",
+    ),
     flags=("-mcpu=x86_64_v4", "-mprefer-vector-width=512"),
     gcc_flags="-march=x86-64-v4 -mprefer-vector-width=512",
     detect=f"{AVX2.detect} && HAS(saved, 0xe6)"

@@ -31,8 +31,9 @@ class PointwiseKernel(DenseKernel):
         b, channels = self.builder, self.channels
         images = self.x.shape[0] if self.filter.weights is None else 1
         row_count = math.prod(self.output.shape[:-1]) // images
-        self.use(self.best_tile(row_count), row_count)
-        tile_rows, (whole, rest) = self.tile_rows, divmod(row_count, self.tile_rows)
+        fold = self.filter.fold
+        self.use(self.best_tile(row_count // fold), row_count)
+        tile_rows, (whole, rest) = self.tile_rows * fold, divmod(row_count, self.tile_rows * fold)
         if varies(row_count):
             whole, rest = maximum(whole, 1), tile_rows - 1
         most = minimum(maximum(self.budget // tile_rows, 4), whole)
@@ -77,7 +78,7 @@ class PointwiseKernel(DenseKernel):
         for row_block, block in self.row_and_channel_blocks(images, whole, most, packing):
             for iteration, first, rows in tiles(row_block):
                 row, start = places(row_block, first)
-                starts = [start + at for at in range(rows)]
+                starts = [start + at for at in range(0, rows, fold)]
                 self.tile(source, starts, row, block, iteration, iterations)
         return b.kernel
 

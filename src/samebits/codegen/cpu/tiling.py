@@ -46,7 +46,8 @@ class Filter:
     """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
 
     A product of two computed matrices has no `weights`. If `fold` is above one, the `O` output
-    channels are those of `fold` neighbouring pixels together. If `is_shared`, other programs use
+    channels are those of `fold` neighbouring pixels together, each of which reads the input `apart`
+    pixels after the one before. If `is_shared`, other programs use
     the same packed weights, so their layout must depend on no size of the input.
     `stored` is their type in memory, if it is narrower than the microkernel's. If it `may_expand`,
     a schedule may store a larger form of the weights, which no layout of them can make.
@@ -58,6 +59,7 @@ class Filter:
     groups: int
     input_zp: int
     fold: int = 1
+    apart: int = 0
     is_shared: bool = False
     stored: DType | None = None
     is_reused: bool = False  # by so many rows that it pays to widen the weights ahead of the tiles
@@ -122,6 +124,15 @@ class Filter:
         bias = np.tile(self.bias, fold)
         return replace(self, packing=packing, bias=bias, window=window, fold=fold)
 
+    def paired(self) -> Filter:
+        """Two copies of this filter, for two pixels that each have their own input."""
+        assert self.packing
+        *strides, across = self.window.stride
+        packing = self.packing.then(lambda w: np.concatenate([w, w]))
+        window = replace(self.window, stride=(*strides, across * 2))
+        bias = None if self.bias is None else np.tile(self.bias, 2)
+        return replace(self, packing=packing, bias=bias, window=window, fold=2, apart=across)
+
     def fits_32_bits(self, x: DType) -> bool:
         """Whether no sum can overflow, which matters where the true accumulator is wider."""
         assert self.weights is not None
@@ -170,8 +181,8 @@ class TiledKernel:
     def fetch_share(self, buffer: Buffer, start: Index, size: int, step: Index, steps: int) -> None:
         """Prefetch `size` elements from `start` on, a share of them in each of a loop's `steps`."""
         each, line = ceil_div(size, steps), ALIGNMENT // buffer.dtype.size
-        for offset in range(0, typical(each), line):
-            self.builder.prefetch(buffer, start + step * each + offset)
+        with self.builder.loop(ceil_div(typical(each), line)) as number:
+            self.builder.prefetch(buffer, start + step * each + number * line)
 
     def items(
         self, images: int, rows: int, most: int, blocks: int, pack_input: PackInput | None = None

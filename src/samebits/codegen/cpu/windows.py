@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import DenseKernel, TileShape
+from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape, in_pairs
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import Microkernel
+from samebits.codegen.cpu.microkernels import MatrixMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
-from samebits.codegen.elements import under_window
+from samebits.codegen.elements import ignores_zeros, under_window
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
-from samebits.codegen.loops import Buffer, Kernel, RowBlock
-from samebits.ir.sizes import maximum, minimum, typical, varies
+from samebits.codegen.loops import Buffer, Kernel, Load, RowBlock
+from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, typical, varies
+from samebits.numerics.scalar import postorder
 
 _ADDRESSING = 3  # cycles to address a pixel whose image row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _JOINED_DEPTH = 256  # from this depth on, a division for each pixel of a tile costs little
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+_LONG_TAP = 8  # lanes; a shorter one does not repay a loop of its own
+_WORTH_SKIPPING = 0.98  # the most of a filter's taps along an axis that meet the image
 
 
 def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter:
@@ -52,9 +57,19 @@ class WindowKernel(DenseKernel):
 
     def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
         *_, width, _ = group.root.output.shape
-        super().__init__(group, isa, _filling_the_lanes(filter, width, isa, ukernel), ukernel)
+        filter = _filling_the_lanes(filter, width, isa, ukernel)
+        if exact_quotient(width, 2) is not None:
+            filter = in_pairs(filter, width, isa, ukernel)
+        super().__init__(group, isa, filter, ukernel)
         self.width = width // self.filter.fold
         self.joins_all = varies(width) and self.total_depth >= _JOINED_DEPTH  # rows of a row block
+        self.is_transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
+        self.skips_padding = not varies(*self.x.shape[-3:-1]) and self._padding_adds_nothing()
+
+    def _padding_adds_nothing(self) -> bool:
+        if self.ukernel.input_type.is_float:
+            return ignores_zeros(self.node)
+        return self.filter.input_zp + self.ukernel.input_offset == 0
 
     def build(self) -> Kernel:
         b, window, (*images, height, _, _) = self.builder, self.filter.window, self.output.shape
@@ -68,8 +83,7 @@ class WindowKernel(DenseKernel):
         self.use(tile, line)
         fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
         # Neighbouring row blocks both pack the rows between them. A transpose makes that costly.
-        transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
-        fewest = (ceil_div(span, down) - 1) * (4 if transposed else 1)
+        fewest = (ceil_div(span, down) - 1) * (4 if self.is_transposed else 1)
         most = minimum(ceil_div(maximum(fitting, max(fewest, 1)), rows), lines)
         plane_size = ((most * rows - 1) * down + span) * pitch
         self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
@@ -109,14 +123,85 @@ class WindowKernel(DenseKernel):
                         tile_at(number * line + start, count),
                         number * tiles + along,
                     )
-                    self.tile(source, starts, origin + start, block, iteration, iterations)
+                    if not planes and not surely_le(lines, most):
+                        below = (first + size) * rows * down + span - down - window.padding[0][0]
+                        self._fetch_image(image, below, most * rows * down, iteration, iterations)
+                    runs = self._runs_inside(first + number, count) if rows == 1 else None
+                    pixel = (origin + start) * self.filter.fold
+                    self.tile(source, starts, pixel, block, iteration, iterations, runs)
         return b.kernel
+
+    def _fetch_image(self, image: Index, y: Index, rows: int, step: Index, steps: int) -> None:
+        """With few channels, packing is mostly a wait for memory, so the tiles fetch rows ahead."""
+        if self.channels >= self.isa.lanes or varies(rows, steps, self.x.shape[2]):
+            return
+        planes = self.channels if self.is_transposed else 1
+        size = rows * self.x.shape[2] * self.channels // planes
+        reads = [self.tensors.read(self.x, (image, y, 0, plane)) for plane in range(planes)]
+        for load in (x.value for x in postorder(reads) if isinstance(x.value, Load)):
+            self.fetch_share(load.buffer, load.index, size, step, steps)
+
+    def _meeting(self, axis: int, count: int) -> list[slice]:
+        """For each tap along an axis, the results for which it is not in the padding."""
+        window, size = self.filter.window, self.x.shape[axis - 1]
+        stride, (before, _) = window.stride[axis], window.padding[axis]
+        taps = (tap * window.dilation[axis] - before for tap in range(self.filter.size[axis]))
+        ends = ((ceil_div(-at, stride), ceil_div(size - at, stride)) for at in taps)
+        return [slice(*(min(max(end, 0), count) for end in both)) for both in ends]
+
+    def _kept(self, axis: int) -> float:
+        """The share of the products that is left if the padding along an axis is skipped."""
+        count = self.width if axis == -1 else self.output.shape[-3]
+        if not self.skips_padding or varies(count):
+            return 1
+        meeting = self._meeting(axis, count)
+        share = sum(x.stop - x.start for x in meeting) / len(meeting) / count
+        return share if 0 < share <= _WORTH_SKIPPING else 1
+
+    @property
+    def _may_skip_columns(self) -> bool:
+        """Each tap then has its own loop, for a tile that is a whole row of the image."""
+        is_plain = not isinstance(self._for_tiles(2), MatrixMicrokernel) and self.runs[-1] == 1
+        is_plain &= not self.filter.apart
+        each, rest = divmod(self.channels, self.ukernel.group)
+        is_long = not rest and each >= _LONG_TAP and self.filter.size[-1] <= 3
+        return is_plain and is_long and self._kept(-1) < 1
+
+    def _runs_inside(self, y: Index, pixels: int) -> Iterator[Run]:
+        """The runs for a tile in row `y`, without those that it pays to skip in the padding."""
+        window, (*planes, height, width) = self.filter.window, self.runs
+        first, stop = Index(), Index.of(height)
+        if self._kept(-2) < 1:
+            above, dilation = window.padding[-2][0] - y * window.stride[-2], window.dilation[-2]
+            ends = above, above + self.x.shape[-3]
+            first, stop = (
+                ((x.at_least(0) + dilation - 1) // dilation).at_most(height) for x in ends
+            )
+        with (
+            self.tensors.loops(planes, unroll=False) as plane,
+            self.builder.loop(stop, first, unroll=False) as row,
+            self.builder.loop(width, unroll=False) as column,
+        ):
+            tap, each = (*plane, row, column), self.depth // self.filter.size[-1]
+            if not (self._may_skip_columns and pixels == self.width):
+                yield Run(tap, self.depth)
+                return
+            done = 0
+            for rows, alike in itertools.groupby(self._meeting(-1, pixels)):
+                depth = len(list(alike)) * each
+                if rows.start < rows.stop:
+                    yield Run(tap, depth, done, rows)
+                done += depth
 
     def _best_line(self, may_join: bool) -> tuple[int, TileShape]:
         height, width = self.output.shape[-3], self.width
         if varies(height, width):
             return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else 12)
-        tiles = {1: self.best_tile(width)}
+        single = self.best_tile(width)
+        if self._may_skip_columns:
+            whole = self.best_tile(width, least_rows=width)
+            single = min(single, whole._replace(cycles=whole.cycles * self._kept(-1)))
+        tiles = {1: single._replace(cycles=single.cycles * self._kept(-2))}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
             if may_join and height % rows == 0:
                 tile = self.best_tile(rows * width, most_rows=_POINTERS)
