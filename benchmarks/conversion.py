@@ -119,7 +119,7 @@ def inputs_for(content: bytes, inputs: Inputs) -> Inputs:
     found = {}
     for entry in Interpreter(model_content=content).get_input_details():
         x = by_letters[re.sub(r"\W|_", "", entry["name"])]
-        fitting = [y for y in layouts(x) if y.shape == tuple(entry["shape"])]
+        fitting = [y for y in layouts(x)[x.ndim == 3 :] if y.shape == tuple(entry["shape"])]
         found[entry["name"]] = [*fitting, x][0].astype(entry["dtype"])
     return found
 

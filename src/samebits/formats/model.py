@@ -83,6 +83,8 @@ class Model(ModelInterface, ABC):
     """The signatures that run another graph than the first, and the position of that graph."""
     shared_variables: frozenset[str] = frozenset()
     """The names of the states that it has in common with other signatures, if it shares them."""
+    stores_float16: bool = False
+    """Whether it has float16 constants, though its graph may hold them as float32."""
     repeated_outputs: Sequence[str] = ()
     """Names that the file lists more than once. Each is one output, at its first position."""
     added_outputs: Sequence[str] = ()

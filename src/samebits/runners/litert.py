@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Literal
 
@@ -100,6 +100,21 @@ class LiteRt(_Interpreter):
             interpreter.set_tensor(index, x)
         interpreter.invoke()
         return [interpreter.get_tensor(index) for index in self._exposed]
+
+
+class SignatureCalls(Runtime):
+    """Each run calls the next of `keys`. Its inputs are by key, and so is what is `watched`."""
+
+    def __init__(self, model: Content, kernels: Kernels, keys: Iterable[str]):
+        self._interpreter, self._keys = LiteRt(model, kernels=kernels).interpreter, iter(keys)
+        self._last: dict[str, Array] = {}
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        self._last = self._interpreter.get_signature_runner(next(self._keys))(**inputs)
+        return []
+
+    def watched(self) -> dict[str, Array]:
+        return self._last
 
 
 class Micro(_Interpreter):

@@ -58,6 +58,7 @@ class Job:
     feedback: Sequence[Feedback] = ()
     resets: bool = False  # whether every run starts from the initial state
     floats: str | None = None  # for our own back ends
+    signatures: Sequence[str] = ()  # for LiteRT: the one that each run calls
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:

@@ -101,8 +101,10 @@ def _ort(name: str, title: str, load: Callable[[Job], Runtime]) -> Runner:
 
 def _litert(name: str, kernels: Kernels, title: str, numerics: str) -> Runner:
     def load(job: Job) -> Runtime:
-        from samebits.runners.litert import LiteRt
+        from samebits.runners.litert import LiteRt, SignatureCalls
 
+        if job.signatures:
+            return SignatureCalls(job.content, kernels, job.signatures)
         return LiteRt(job.content, job.threads, kernels, job.watch)
 
     return Runner(name, f"LiteRT's {title}", load, "tflite", "ai_edge_litert", numerics)

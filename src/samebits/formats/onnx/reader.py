@@ -90,6 +90,7 @@ class OnnxModel(Model):
         self.outputs = [tensor_info(y) for y in {y.name: y for y in graph.output}.values()]
         self.tensors = Tensors(self.path, structure.all_tensors(proto), content)
         self.external, self.external_names = self.tensors.snapshot, self.tensors.locations
+        self.stores_float16 = any(x.data_type == x.FLOAT16 for x in structure.all_tensors(proto))
         self.repeated_outputs = repeated(y.name for y in graph.output)
         recorded = next((str(x.value) for x in proto.metadata_props if x.key == OWN_OUTPUTS), "")
         self.added_outputs = after_own_outputs([y.name for y in self.outputs], recorded)

@@ -84,7 +84,8 @@ class TfliteModel(Model):
         notice = f"only the model's first signature is run, and not {', '.join(map(repr, others))}."
         self._notices = [notice] if others else []
         self._in_file: HostedFile | None = None  # set if its graph was not the first there
-        tensors = (x for table in file.subgraphs for x in table.tensors or ())
+        tensors = [x for table in file.subgraphs for x in table.tensors or ()]
+        self.stores_float16 = any(x.type == schema.TensorType.FLOAT16 for x in tensors)
         self.can_be_staged = len(set(main.outputs)) == len(main.outputs) and not any(
             x.isVariable or x.type == schema.TensorType.RESOURCE for x in tensors
         )

@@ -17,13 +17,17 @@ def with_swapped_graphs(content: Content, position: int) -> Content:
     model, moved = opened(content), {0: position, position: 0}
     graphs = model.subgraphs
     graphs[0], graphs[position] = item(graphs, position, "subgraph"), graphs[0]
-    operators = [node for graph in graphs for node in graph.operators or ()]
-    options = (x for node in operators for x in (node.builtinOptions, node.builtinOptions2) if x)
-    for table in (*model.signatureDefs, *options):
-        for field, index in vars(table).items():
-            if field.lower().endswith("subgraphindex"):
-                setattr(table, field, moved.get(index, index))
+    for table, field in subgraph_fields(model):
+        setattr(table, field, moved.get(index := getattr(table, field), index))
     return pack(model)
+
+
+def subgraph_fields(model: Any) -> list[tuple[Any, str]]:
+    """Each table of an opened model that refers to a subgraph, and the field that does."""
+    operators = [node for graph in model.subgraphs for node in graph.operators or ()]
+    options = (x for node in operators for x in (node.builtinOptions, node.builtinOptions2) if x)
+    fields = ((table, field) for table in (*model.signatureDefs, *options) for field in vars(table))
+    return [(table, field) for table, field in fields if field.lower().endswith("subgraphindex")]
 
 
 def _options(graph: StoredSubgraph, kind: str) -> Iterable[tuple[Any, Any]]:

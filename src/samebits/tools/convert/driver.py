@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import pkgutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from samebits.errors import InputError, support
+from samebits.errors import InputError, SamebitsError, support
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
@@ -109,22 +110,74 @@ def convert(
     """
     path = Path(output)
     format = OUTPUT_FORMATS[checked_suffix(path, OUTPUT_FORMATS)]
-    export: Exporter = pkgutil.resolve_name(f"{__package__}.{format.exporter}")
     check_choice("--io-layout", io_layout, *LAYOUTS)
     check_choice("--io-type", io_type, "int8")
     format.check_options(target, numerics)
     source = model if isinstance(model, Source) else Source(model, numerics, floats)
     check_not_an_input(path, source.files)
-    left_out = [] if signature or format.has_signatures else _left_out(source.model, format)
-    if signature or left_out:  # a variable that another signature assigns must stay one
-        source = source.for_signature(signature, shares_variables=True)
+    others = {} if signature else {at: key for key, at in source.model.other_signatures.items()}
+    left_out = _left_out(source.model, format) if others and not format.has_signatures else []
+    whole, changes = source, (io_layout, io_type is not None)
+    if signature or others:  # a variable that another signature assigns must stay one
+        source = whole.for_signature(signature, shares_variables=True)
     samples = Samples(source.model, inputs, shapes or {}, constants or {})
+    parts = [_converted(source, format, samples, changes, target)]
+    for key in () if left_out else others.values():
+        with _in_signature(key):
+            other = whole.for_signature(key, shares_variables=True)
+            parts.append(
+                _converted(other, format, Samples(other.model, None, {}, {}), changes, target)
+            )
+    graph, exported = parts[0].request.graph, parts[0].exported
+    if parts[1:]:
+        from samebits.tools.convert.signatures import joined
 
-    changes = io_layout, io_type is not None
+        exported = joined([(part.request, part.exported) for part in parts])
+    notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
+    if exported.state:
+        graph, _ = with_state_as_pairs(graph)
+    report = ConversionReport(
+        path,
+        written=exported.verification.passed or keep_failed,
+        size=len(exported.content),
+        inputs=tuple(TensorInfo.of(name, x.type) for name, x in graph.inputs.items()),
+        outputs=tuple(TensorInfo.of(name, y.type) for name, y in graph.outputs.items()),
+        operators=exported.operators,
+        approximations=tuple(x for part in parts for x in part.approximations),
+        float_parts=exported.float_parts,
+        notices=tuple(dict.fromkeys(notices)),
+        verification=exported.verification,
+        state=exported.state,
+    )
+    if report.written:
+        write_model(path, exported.content, source.files)
+    if not report.verification.passed:
+        raise VerificationError(report)
+    return report
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The conversion of one graph."""
+
+    request: ExportRequest
+    exported: ExportResult
+    approximations: Collection[Approximation]
+    notices: Sequence[str]
+
+
+def _converted(
+    source: Source,
+    format: OutputFormat,
+    samples: Samples,
+    changes: tuple[str | None, bool],
+    target: str | None,
+) -> _Part:
+    export: Exporter = pkgutil.resolve_name(f"{__package__}.{format.exporter}")
 
     def verified(request: ExportRequest) -> ExportResult:
         exported = export(request)
-        if exported.verification.met_nan and inputs is None:  # as from the log of a spectrum
+        if exported.verification.met_nan and samples.are_random:  # as from the log of a spectrum
             return export(replace(request, samples=samples.arrays(original, positive=True)))
         return exported
 
@@ -145,34 +198,25 @@ def convert(
             sizes = samples.constants, samples.shapes, samples.free_dimensions
             found, notices = keeping_sizes_free(source.model, *sizes, with_free_sizes)
         exported, approximations = found or (verified(request), approximations)
-    notices += [*graph.notices, *exported.notices, *left_out]
+    notices += graph.notices
     notices += [
         f"the source lists output {name!r} more than once. The file has it at its first position."
         for name in source.model.repeated_outputs
     ]
     if exported.verification.met_nan:
-        data = "real data with --input" if inputs is None else "other data too"
+        data = "real data with --input" if samples.are_random else "other data too"
         notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
-    if exported.state:
-        graph, _ = with_state_as_pairs(graph)
-    report = ConversionReport(
-        path,
-        written=exported.verification.passed or keep_failed,
-        size=len(exported.content),
-        inputs=tuple(TensorInfo.of(name, x.type) for name, x in graph.inputs.items()),
-        outputs=tuple(TensorInfo.of(name, y.type) for name, y in graph.outputs.items()),
-        operators=exported.operators,
-        approximations=tuple(approximations),
-        float_parts=exported.float_parts,
-        notices=tuple(notices),
-        verification=exported.verification,
-        state=exported.state,
-    )
-    if report.written:
-        write_model(path, exported.content, source.files)
-    if not report.verification.passed:
-        raise VerificationError(report)
-    return report
+    return _Part(request, exported, approximations, notices)
+
+
+@contextmanager
+def _in_signature(key: str) -> Iterator[None]:
+    try:
+        yield
+    except SamebitsError as error:
+        step = "--signature converts one signature alone."
+        error.args = (f"in the signature {key!r}: {error}\n{step}",)
+        raise
 
 
 def _left_out(model: Model, format: OutputFormat) -> list[str]:

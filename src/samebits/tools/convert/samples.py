@@ -41,11 +41,15 @@ class Samples:
         self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]
 
     @property
+    def are_random(self) -> bool:
+        return self._given is None
+
+    @property
     def notices_if_fixed(self) -> list[str]:
         return [
             f"input {info.name!r} has a free batch size, which is now 1. --shape sets another."
             for info in self._declared
-            if info.static_shape is None and self._given is None
+            if info.static_shape is None and self.are_random
         ]
 
     def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:

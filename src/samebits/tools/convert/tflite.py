@@ -23,7 +23,9 @@ def export(request: ExportRequest) -> ExportResult:
     graph = source.legalized(request.graph)
     free, is_small = request.free, request.target != "micro"
     shapes = free.in_file(request.interface) if free else None
-    file = write_tflite(graph, is_small, source.model.signatures, shapes)
+    file = write_tflite(
+        graph, is_small, source.model.signatures, shapes, source.model.stores_float16
+    )
     if free:
         points = free.points_to_verify(graph.results)
         others = (resized(request.samples[0], free.shapes_at(point)) for point in points)

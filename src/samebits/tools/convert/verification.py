@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from samebits.content import Content
+from samebits.formats.tflite import listing, micro
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import TfliteFile
 from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Quantization, Value
+from samebits.passes.approximations import recorded
 from samebits.runners import RUNNERS, Job, RunResult
 from samebits.tools.convert.exporting import ExportRequest
-from samebits.tools.convert.report import Verification
+from samebits.tools.convert.report import TensorDifference, Verification
 from samebits.tools.convert.rounding_error import FloatJudge
 from samebits.tools.convert.verifier import (
     SOURCE_IS_DISPUTED,
@@ -177,8 +180,11 @@ class _TfliteVerifier(Verifier):
 
         For a source with no outside runtime at hand, our reference back end stands in.
         """
-        is_tflite = RUNNERS["litert"].reads(self.source.model)
-        candidates = [*runners[1:], *TFLITE_RUNNERS] if is_tflite else ["reference"]
+        candidates = ["reference"]
+        if is_tflite := RUNNERS["litert"].reads(self.source.model):
+            is_misread = any(map(micro.faults, listing.operators(self.source.content)))
+            usable = (x for x in (*runners[1:], *TFLITE_RUNNERS) if x != "micro" or not is_misread)
+            candidates = [*usable, *candidates * is_misread]
         source, problems = Job(self.source.content, self.source.path, floats=self.source.floats), []
         for candidate in candidates:
             try:
@@ -190,12 +196,44 @@ class _TfliteVerifier(Verifier):
             if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
                 runner = "litert-ref"  # a Micro-only operator became some that Micro lacks
             elif runner != "micro":
-                for other in runners:  # these must at least be able to run the file
-                    self._run_file(other)
+                self._run_file("litert")  # it must at least be able to run the file
             judge = FloatJudge.of_source(self.source, self.source_runs, self.factor)
-            comparisons = worst(self._outputs(judge, runner, self._run_file(runner), expected))
+            steps = sum(x.steps or 0 for x in recorded()) if is_tflite else 0  # from mending
+            found = self._run_file(runner)
+            comparisons = worst(self._outputs(judge, runner, found, expected, steps))
+            if not all(c.agrees for c in comparisons):
+                comparisons = worst(self._first_to_differ(candidate, source, runner), comparisons)
             against = "the source there" if runner == candidate else RUNNERS[candidate].title
-            return Verification(
-                f"{RUNNERS[runner].title} against {against}, end to end", comparisons
-            )
+            method = f"{RUNNERS[runner].title} against {against}, end to end"
+            if "micro" in runners and runner != "micro":
+                method += "; TFLite Micro against samebits' own run of the file"
+                comparisons += self._in_micro()
+            return Verification(method, comparisons)
         raise problems[0]
+
+    def _first_to_differ(self, candidate: str, source: Job, runner: str) -> list[TensorDifference]:
+        """The earliest inner tensor that differs, which is the result of the node at fault."""
+        cuts = self._cuts(y for node in self.file.graph.nodes for y in node.outputs)
+        try:
+            expected = run_in(candidate, replace(source, watch=list(cuts)), self.source_runs, "")
+            found = self._run_file(runner, [cut.name for cut in cuts.values()])
+        except CannotRun:
+            return []
+        differences = (
+            TensorDifference.of(name, runner, x, wanted.ravel(), factor=self.factor)
+            for name, cut in cuts.items()
+            for a, b in zip(found, expected)
+            if (wanted := b.tensors.get(name)) is not None
+            for x in [cut.as_in_source(a.tensors[cut.name])]
+        )
+        return list(itertools.islice((c for c in differences if not c.agrees), 1))
+
+    def _in_micro(self) -> tuple[TensorDifference, ...]:
+        """Micro rounds otherwise than LiteRT, so only our `micro` profile can say what is right."""
+        job = Job(self.file.content, floats=self.source.floats)
+        expected = run_in("reference", job, self.file_runs, "the converted model")
+        return worst(
+            TensorDifference.of(name, "micro", x, y, factor=self.factor)
+            for a, b in zip(self._run_file("micro"), expected)
+            for name, x, y in zip(self.request.interface.outputs, a.outputs, b.outputs)
+        )

@@ -219,10 +219,11 @@ class Verifier(ABC):
         runner: str,
         found: Iterable[RunResult],
         wanted: Iterable[RunResult],
+        steps: int = 0,
     ) -> list[TensorDifference]:
         interface = self.request.interface
         return [
-            judge.difference(run, name, runner, y, expected)
+            judge.difference(run, name, runner, y, expected, steps)
             for run, (a, b) in enumerate(zip(found, wanted))
             for name, y, expected in zip(
                 interface.outputs, interface.source_outputs(a.outputs), b.outputs

@@ -25,6 +25,7 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
 )
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
 from samebits.formats.tflite.writer.flatbuffer import TfliteBuilder
+from samebits.formats.tflite.writer.micro import mended_for_micro
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.recurrent import fuse_lstms
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, keep_blocks, with_float16_weights
@@ -64,24 +65,29 @@ def write_tflite(
     small_weights: bool = True,
     signatures: Sequence[SignatureKeys] = (),
     free: FreeShapes | None = None,
+    float16_weights: bool = False,
 ) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
     The graph of any other format must go through `passes.legalize` first. Without
-    `small_weights`, the weights of float layers are stored as float32, so that they need no RAM.
+    `small_weights`, the weights of float layers are stored as float32, so that they need no RAM,
+    and the forms that TFLite Micro runs wrongly are avoided.
     Without `signatures`, the file has one that calls each input and output by its name.
-    `free` is needed if sizes vary.
+    `free` is needed if sizes vary. With `float16_weights`, or if the graph has that type, it also
+    stores the float32 constants that it holds exactly.
     """
     first = KEEP_QUANTIZED if small_weights else {}
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
-    graph = in_float32(fuse_lstms(checks.as_operators(graph)))
+    float16_weights |= any(x.dtype is DType.FLOAT16 for n in all_nodes(graph) for x in n.inputs)
+    graph = in_float32(fuse_lstms(checks.as_operators(graph), only_tanh=not small_weights))
+    graph = graph if small_weights else mended_for_micro(graph)
     selected = rewrite(with_formulas_as_nodes(graph, tosa.annotate), rules)
     for _ in range(_FORMULA_ROUNDS):
         if (computed := with_formulas_as_nodes(selected, tosa.annotate)) is not selected:
             selected = rewrite(computed, rules)
     if small_weights:
         selected = rewrite(selected, {Builtin: [keep_blocks]})
-    if small_weights and any(x.dtype is DType.FLOAT16 for node in graph.nodes for x in node.inputs):
+    if small_weights and float16_weights:
         selected = with_float16_weights(selected)
     selected = rewrite(
         selected, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]}

@@ -67,6 +67,7 @@ class TfliteBuilder:
 
     def __init__(self, graph: Graph, signatures: Sequence[SignatureKeys], free: FreeShapes | None):
         self.nominal = free.nominal if free else ()
+        self.key = signatures[0].key if signatures else _SIGNATURE
         self.operators: Counter[str] = Counter()
         self._codes: dict[tuple[str, int], int] = {}
         self._buffers = DistinctPieces()
@@ -179,13 +180,18 @@ class _SubgraphBuilder:
             self.table.tensors[index].isVariable = state not in states
         if not states:
             return
+        names = Counter(state.name for state in states)
         setup = self.file.new_subgraph("initial_state")
         self._emit("CALL_ONCE", [], [], {"initSubgraphIndex": setup.index})
         for position, state in enumerate(states):
-            key, initial = f"{position}:{state.name}", Value(state.value.type, data=state.initial)
+            # Signatures share a resource variable by its name. A variable tensor is private.
+            is_named = names[state.name] == 1 and not state.is_variable_tensor
+            key = state.name if is_named else f"{self.file.key}:{position}:{state.name}"
+            initial = Value(state.value.type, data=state.initial)
             setup._emit("ASSIGN_VARIABLE", [setup._handle(key), setup._tensor(initial)], [])
-            self._updates[handle := self._handle(key)] = state.update
-            self._emit("READ_VARIABLE", [handle], [self.tensors[state.value]])
+            self._emit("READ_VARIABLE", [handle := self._handle(key)], [self.tensors[state.value]])
+            if state.update is not state.value:
+                self._updates[handle] = state.update
 
     def write_state(self) -> None:
         for handle, update in self._updates.items():

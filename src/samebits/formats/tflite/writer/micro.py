@@ -1,17 +1,66 @@
-"""Refusing the written operators that TFLite Micro cannot run."""
+"""For TFLite Micro: other forms for the layers that it gets wrong, and refusing what it lacks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
+from samebits import layers, tosa
 from samebits.formats.refusals import Refusals
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import StoredOperator
 from samebits.formats.tflite.schema import schema
+from samebits.formats.tflite.writer.activations import FUSED
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin
-from samebits.ir import Node
+from samebits.ir import DType, Graph, Node, Quantization, Value, constant
+from samebits.ir.rewrite import rewrite
+from samebits.numerics.profiles import LITERT_REF
+from samebits.passes.approximations import approximated
 
 _ACTIVATION = "fusedActivationFunction"
+_TANH = Quantization.of(DType.INT8, 1 / 128, 0)
+
+
+def _rescale_first(node: Node) -> Value | None:
+    """RELU6 ignores its output's scale."""
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, layers.Clip)
+    if op.activation != FUSED["RELU6"] or x.quantization == op.output:
+        return None
+    return op(layers.requantize(x, op.output))
+
+
+def _tanh_as_table(node: Node) -> Value | None:
+    """So does TANH."""
+    op = node.op
+    assert isinstance(op, layers.Unary)
+    if op.function != "tanh" or node.output.dtype is not DType.INT8 or op.output == _TANH:
+        return None
+    return tosa.annotate(op.lower(LITERT_REF, *node.inputs), op.output)
+
+
+def _wide_bias(node: Node) -> Value | None:
+    """An int16 TRANSPOSE_CONV reads its bias as int64."""
+    x, weights, bias = node.inputs
+    if (x.dtype, bias.dtype) != (DType.INT16, DType.INT32) or bias.data is None:
+        return None
+    approximated(
+        node, "TFLite Micro needs an int64 bias here, with which the layer rounds otherwise", 1
+    )
+    scales = bias.quantization and replace(bias.quantization, dtype=DType.INT64)
+    return node.op(x, weights, constant(bias.data, DType.INT64, scales))
+
+
+def mended_for_micro(graph: Graph) -> Graph:
+    """Reading has removed most other forms in `micro.faults`. The rest are refused."""
+    return rewrite(
+        graph,
+        {
+            layers.Clip: [_rescale_first],
+            layers.Unary: [_tanh_as_table],
+            layers.TransposeConvolution: [_wide_bias],
+        },
+    )
 
 
 def micro_lacks(node: Node) -> str | None:

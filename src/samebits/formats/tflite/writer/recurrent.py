@@ -16,7 +16,7 @@ _BEFORE_STATE = PARAMETERS.index("norm input")
 _ACTIVATIONS = {None: "TANH"} | {bounds: name for name, bounds in FUSED.items()}
 
 
-def fuse_lstms(graph: Graph) -> Graph:
+def fuse_lstms(graph: Graph, only_tanh: bool) -> Graph:
     """Fuse each LSTM whose states nothing else uses, since the operator updates them in place."""
     uses = Counter([*graph.results, *(x for node in graph.nodes for x in node.inputs)])
     private = {(s.value, s.update) for s in graph.states if uses[s.value] == uses[s.update] == 1}
@@ -25,7 +25,9 @@ def fuse_lstms(graph: Graph) -> Graph:
         op = node.op
         if not (isinstance(op, Lstm) and op.sequence and op.activation in _ACTIVATIONS):
             return op.apply(*inputs)
-        if not private.issuperset(zip(node.inputs[1:3], node.outputs[1:])):
+        if (only_tanh and op.activation) or not private.issuperset(
+            zip(node.inputs[1:3], node.outputs[1:])
+        ):
             return op.apply(*inputs)
         x, hidden, cell, *given = inputs
         named = dict(zip(op.names, given))

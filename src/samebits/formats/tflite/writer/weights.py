@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.blocks import Blockwise
 from samebits.formats.tflite.writer.builtin import Builtin, builtin
+from samebits.formats.tflite.writer.recurrent import LSTM
 from samebits.ir import DType, Graph, Node, Op, Quantization, TensorType, Value, constant
-from samebits.ir.rewrite import Rule, rewrite
+from samebits.ir.regions import map_regions
+from samebits.ir.rewrite import Rule, rebuild
 from samebits.layers.blocks import field_of
 from samebits.layers.layer import quantization_of
 
-_LARGE = 1024  # elements. Fewer save less than the extra operator costs
-_PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_LARGE, _LARGE_FOR_FLOAT16 = 1024, 128  # elements. Fewer save less than the extra operator costs
 
 
 def _expanded(stored: Value) -> Value:
@@ -63,20 +65,21 @@ KEEP_QUANTIZED: dict[type[Op], Rule] = {
 
 
 def with_float16_weights(graph: Graph) -> Graph:
-    """In a graph of built-in operators, store as float16 the weights that it holds exactly."""
+    """In a graph of built-in operators, store as float16 the constants that it holds exactly."""
 
-    def halve(node: Node) -> Sequence[Value] | None:
-        if node.op.name not in _PRODUCTS:
-            return None
-        first, weights, *others = node.inputs
-        if isinstance(weights, Blockwise):
-            return None
-        if weights.data is None or weights.dtype is not DType.FLOAT32 or weights.type.size < _LARGE:
-            return None
+    @cache
+    def halved(x: Value) -> Value:
+        if type(x) is not Value or x.dtype is not DType.FLOAT32 or (data := x.literal) is None:
+            return x
         with np.errstate(over="ignore"):
-            halves = weights.data.astype(np.float16)
-        if not np.array_equal(halves, weights.data):
-            return None
-        return node.op.apply(first, _expanded(constant(halves)), *others)
+            halves = data.astype(np.float16)
+        is_worthwhile = data.size >= _LARGE_FOR_FLOAT16 and np.array_equal(halves, data)
+        return _expanded(constant(halves)) if is_worthwhile else x
 
-    return rewrite(graph, {Builtin: [halve]})
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        op = map_regions(node.op, with_float16_weights)
+        if isinstance(op, Builtin) and op.code != LSTM:
+            inputs = list(map(halved, inputs))
+        return Node(op, inputs, [y.type for y in node.outputs]).outputs
+
+    return rebuild(graph, translate)
