@@ -104,9 +104,9 @@ class Blob:
         self._spool.pad(self.alignment)
         return block
 
-    def intern(self, data: Array) -> MemoryBlock:
+    def intern(self, data: Array, digest: str | None = None) -> MemoryBlock:
         """Like `append`, but equal bytes are stored once."""
-        digest = digest_of(data)
+        digest = digest or digest_of(data)
         if digest not in self.by_content:
             self.by_content[digest] = self.append(data)
         return self.by_content[digest]
@@ -114,6 +114,10 @@ class Blob:
     def pieces(self, size: int | None = None) -> list[memoryview]:
         """The first `size` bytes, or all, and enough zeros after them for any vector load."""
         return [memoryview(self._spool.content())[:size], memoryview(bytes(self.alignment))]
+
+    def discard(self) -> None:
+        """Free the bytes, once they are stored elsewhere. The blocks stay valid."""
+        self._spool = Spool()
 
     def save(self, path: Path) -> None:
         """Write the `pieces`. Nothing else can be done with the blob's bytes afterwards."""

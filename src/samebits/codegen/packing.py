@@ -8,14 +8,14 @@ can make one layout from another at start-up.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from samebits.codegen.narrow import LARGE, as_floats, in_memory_order
-from samebits.content import joined, row_slices
+from samebits.content import joined, row_slices, using
 from samebits.ir import Array, DType
 
 _GATHERED_BYTES = 64 << 20
@@ -89,8 +89,11 @@ def data_of(constant: Constant) -> Array:
     return constant.stored() if isinstance(constant, Packing) else constant
 
 
-def places(parts: Parts, part: Packing) -> tuple[Array, Array]:
-    """The places in the constant that a part fills, and the number of its element in each."""
+def places(parts: Parts, part: Packing, most: int) -> Iterator[tuple[Array, Array]]:
+    """The places in the constant that a part fills, and the number of its element in each.
+
+    They come `most` at a time, since they take many times the room of the constant.
+    """
     tensor = part.tensor
     numbers = part.moved(np.arange(1, tensor.size + 1, dtype=np.uint32).reshape(tensor.shape))
     if len(parts) > 1:
@@ -98,8 +101,11 @@ def places(parts: Parts, part: Packing) -> tuple[Array, Array]:
         at, size = parts.index(part), part.dtype.size
         others = sum(widths[:at]) // size, sum(widths[at + 1 :]) // size
         numbers = np.pad(numbers, ((0, 0), others))
-    filled = np.flatnonzero(numbers := numbers.ravel())
-    return filled, numbers[filled] - 1
+    numbers = numbers.ravel()
+    for start in range(0, len(numbers), most):
+        using((some := numbers[start : start + most]).nbytes)
+        if len(filled := np.flatnonzero(some)):
+            yield filled + start, some[filled] - 1
 
 
 def gathered(pieces: Iterable[Array], source: Array, dtype: np.dtype[Any] | None = None) -> Array:

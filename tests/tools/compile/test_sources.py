@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 
+from samebits import runtime
 from samebits.codegen import loops
 from samebits.ir import DType
 from samebits.tools.compile import text
+from samebits.tools.compile.binaries import Toolchain
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
 from tests.tools.compile import samples
@@ -130,3 +132,18 @@ def test_names_stay_text(tmp_path):
     """)
     said = execute(build_example(folder, "-std=c99", *STRICT))
     assert said.split("|") == [*names, f"{path.stem}_2"]
+
+
+@pytest.mark.parametrize(
+    "target", ["macos-arm64", "windows-x86_64", "cortex-m4", "hexagon", "wasm"]
+)
+def test_each_object_format_takes_weights_from_a_binary_file(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_MAX_AS_TEXT", 0)
+    (folder := tmp_path / "my папка").mkdir()
+    data = bytes(range(256))
+    (folder / "weights.c.bin").write_bytes(data)
+    source = text.embedded("sb_weights", [memoryview(data)])["src/weights.c"]
+    (folder / "weights.c").write_text(source)
+    tools = Toolchain(platform_named(target), tmp_path, tmp_path)
+    tools.flags.append(f"-I{runtime.DIRECTORY}")
+    assert data in tools.compile([folder / "weights.c"])[0].read_bytes()

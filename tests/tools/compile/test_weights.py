@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from samebits import runtime, tosa
+from samebits.codegen import packing
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.memory import REPACKED
 from samebits.codegen.opencl.capabilities import Capability
@@ -13,6 +14,7 @@ from samebits.codegen.opencl.source import DeviceProgram
 from samebits.codegen.packing import Packing
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
+from samebits.tools.compile import repacking
 from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.repacking import Stored, copies
@@ -81,7 +83,10 @@ class Layers(PackedProducts):
     ("target", "flags"),
     [("linux-x86_64", MEMORY_SANITIZERS), ("android-arm64", ["-fsanitize=thread"])],
 )
-def test_every_layout_is_made_from_one(target, flags, tmp_path):
+def test_every_layout_is_made_from_one(target, flags, tmp_path, monkeypatch):
+    if target == "linux-x86_64":  # as huge tensors are
+        monkeypatch.setattr(repacking, "_PLACES", 20_000)
+        monkeypatch.setattr(packing, "_GATHERED_BYTES", 20_000)
     layers, weights, wanted = Layers(), LibraryWeights(64, repacks=True), []
     graph = layers.graph(layers.outputs)
     for isa in reversed(platform_named(target).isas):

@@ -54,10 +54,11 @@ class Toolchain:
         further = {isa.name: self.platform.flags_of(isa) for isa in self.platform.isas[1:]}
         common = ["cc", *self.flags, f"-I{self.root / 'src'}", f"-I{self.root / 'include'}"]
         common += ["-DSAMEBITS_BUILDING", *(f"-DSB_WITH_{name.upper()}" for name in further)]
+        common += ["-DSB_INCBIN"] * (self.platform.system != "wasm")
 
         def compile_one(source: Path) -> Path:
             target = self.work / f"{source.parent.name}_{source.stem}.o"
-            flags = [*further.get(source.parent.name, ())]
+            flags = [*further.get(source.parent.name, ()), f"-I{source.parent}"]
             if self.platform.system == "cortex-m":
                 flags += ["-Xclang", "-stack-usage-file", "-Xclang", f"{target}.su"]
             zig([*common, *flags, "-c", source, "-o", target], self.work)

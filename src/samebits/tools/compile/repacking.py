@@ -11,6 +11,8 @@ from samebits.ir import Array, DType
 
 _INTEGERS = {DType.INT4, DType.INT8, DType.UINT8, DType.INT16, DType.INT32}
 _SAMPLE = 4096  # steps, from which the commonest is taken
+_PLACES = 3 << 20  # that are paired at a time. Each takes some 50 bytes
+_NOWHERE = DType.UINT32.max
 
 Loop = tuple[int, int, int]
 """Its count, and its strides in the destination and in the source."""
@@ -52,13 +54,15 @@ def copies(stored: Stored, parts: Parts, part: Packing, most: int) -> list[Copy]
     widens = types[0] is DType.FLOAT32 and types[1].is_half
     if not (is_plain or widens or set(types) <= _INTEGERS):
         return None
-    place_of = np.full(part.tensor.size, -1, np.int64)
-    filled, elements = places(stored.parts, stored.part)
-    place_of[elements] = filled
-    filled, elements = places(parts, part)
-    sources = place_of[elements]
-    if sources.min() < 0 or (nests := _nests(filled << 32 | sources, most)) is None:
-        return None
+    place_of, nests = np.full(part.tensor.size, _NOWHERE, np.uint32), list[_Nest]()
+    for filled, elements in places(stored.parts, stored.part, _PLACES):
+        place_of[elements] = filled
+    for filled, elements in places(parts, part, _PLACES):
+        sources = place_of[elements]
+        more = None if _NOWHERE in sources else _nests(filled << 32 | sources, most - len(nests))
+        if more is None:
+            return None
+        nests += more
     if not is_plain:
         return [Copy(stored.offset, *nest, 0, types, addend) for nest in nests]
     found, size = [], part.dtype.size

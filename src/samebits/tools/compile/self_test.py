@@ -21,6 +21,7 @@ from samebits.session import Session
 
 ROUNDS = 2
 _REFERENCE_LIMIT = 50_000_000  # multiply-adds; for more, compiling is quicker than NumPy
+_WIDENED_LIMIT = 4 << 20  # elements of a constant, which `reference` may widen to 64 bits
 _ANY_COUNT = Requirement("", "a count must suit the model", 0, DType.INT32.max)
 _Run = Callable[[Sequence[Array]], list[Array]]
 _Rounds = Sequence[Mapping[str, TensorType]]
@@ -74,7 +75,9 @@ def record_stateful_self_test(session: Session, rounds: Sequence[Mapping[str, Sh
 
 def quickest_backend(graphs: Sequence[Graph]) -> str:
     work = sum(hint(multiply_adds(node)) for graph in graphs for node in graph.nodes)
-    return "reference" if work <= _REFERENCE_LIMIT else "cpu"
+    operands = (x for graph in graphs for node in graph.nodes for x in node.inputs)
+    largest = max((x.literal.size for x in operands if x.literal is not None), default=0)
+    return "reference" if work <= _REFERENCE_LIMIT and largest <= _WIDENED_LIMIT else "cpu"
 
 
 def _recorded(types: _Rounds, run: _Run, reset: Callable[[], None]) -> SelfTest:

@@ -47,21 +47,23 @@ class LibraryWeights:
         self._repacked: dict[str, int] = {}  # the numbers of its blocks, by content
         self._numbers: dict[MemoryBlock, int] = {}
         self._tensors: dict[tuple[str, np.dtype], Stored] = {}
+        self._digests: dict[int, tuple[str, Array]] = {}  # an array keeps its id while it is held
 
     def add(self, program: Program) -> None:
         """Points the constants of a program for the CPU at the library's."""
         as_tensors = set(_tensor_operands(program))  # which are looked up among a run's regions
-        for block, data in _constants(program):
-            if (digest := digest_of(data)) not in self._repacked or block in as_tensors:
+        for block, data, digest in _constants(program):
+            if digest not in self._repacked or block in as_tensors:
                 packings = program.packings[block]
                 if block in as_tensors or not (found := self._copies(data, digest, packings)):
-                    block.offset = self._store(data, packings)
+                    block.offset = self._store(data, digest, packings)
                     continue
                 self._repacked[digest] = len(self.blocks)
                 self.blocks.append(Repacked(self.repacked_size, block.size, found))
                 self.repacked_size += aligned(block.size, self.stored.alignment)
             number = self._numbers[block] = self._repacked[digest]
             block.region, block.offset = REPACKED, self.blocks[number].offset
+        program.weights.discard()
 
     def needed_by(self, programs: Iterable[Program]) -> list[int]:
         """The numbers of the blocks to make before these programs run."""
@@ -71,10 +73,10 @@ class LibraryWeights:
     def add_for_device(self, program: Program) -> range:
         """The numbers of the blocks that make a copy of the program's own weights."""
         first = len(self.blocks)
-        for block, data in _constants(program):
+        for block, data, digest in _constants(program):
             packings = program.packings[block]
-            found = self._copies(data, digest_of(data), packings)
-            found = found or [Copy.whole(self._store(data, packings), block.size)]
+            found = self._copies(data, digest, packings)
+            found = found or [Copy.whole(self._store(data, digest, packings), block.size)]
             self.blocks.append(Repacked(block.offset, block.size, found))
         return range(first, len(self.blocks))
 
@@ -86,41 +88,44 @@ class LibraryWeights:
             starts[nest], count = count, count + len(nest)
         return starts
 
-    def _store(self, data: Array, packings: Iterable[Parts]) -> int:
-        offset = self.stored.intern(data).offset
+    def _store(self, data: Array, digest: str | None, packings: Iterable[Parts]) -> int:
+        offset = self.stored.intern(data, digest).offset
         for parts in packings if self.repacks and data.nbytes else ():
             for part in parts:
-                self._tensors.setdefault(_key(part), Stored(offset, parts, part))
+                self._tensors.setdefault(self._key(part), Stored(offset, parts, part))
         return offset
 
     def _copies(self, data: Array, digest: str, packings: list[Parts]) -> list[Copy]:
         """Those that make this constant. There are none if it is better stored."""
         if not self.repacks or data.nbytes < _SMALL or digest in self.stored.by_content:
             return []
-        keys = {part: _key(part) for parts in packings for part in parts}
+        keys = {part: self._key(part) for parts in packings for part in parts}
         parts = max(packings, key=lambda parts: all(keys[x] in self._tensors for x in parts))
         if missing := [_plain(x) for x in parts if keys[x] not in self._tensors]:
             least = sum(math.ceil(x.tensor.size * x.dtype.bits / 8) for x in missing)
             if data.nbytes <= _MOST_GROWTH * least or not any(x.moves for x in parts):
                 return []
             for plain in missing:
-                self._store(plain.stored(), [(plain,)])
+                self._store(plain.stored(), None, [(plain,)])
         most = data.nbytes // _BYTES_PER_COPY
         found = [copies(self._tensors[keys[x]], parts, x, most) for x in parts]
         return [copy for each in found for copy in each or ()] if all(found) else []
 
-
-def _key(part: Packing) -> tuple[str, np.dtype]:
-    return digest_of(part.tensor), part.tensor.dtype
+    def _key(self, part: Packing) -> tuple[str, np.dtype]:
+        if id(tensor := part.tensor) not in self._digests:  # each instruction set asks again
+            self._digests[id(tensor)] = digest_of(tensor), tensor
+        return self._digests[id(tensor)][0], tensor.dtype
 
 
 def _plain(part: Packing) -> Packing:
     return Packing(part.tensor, narrowest(part.tensor, large=0))
 
 
-def _constants(program: Program) -> Iterator[tuple[MemoryBlock, Array]]:
+def _constants(program: Program) -> Iterator[tuple[MemoryBlock, Array, str]]:
     content = np.frombuffer(program.weights.pieces()[0], np.uint8)
-    return ((x, content[x.offset :][: x.size]) for x in program.packings)
+    return (
+        (x, content[x.offset :][: x.size], key) for key, x in program.weights.by_content.items()
+    )
 
 
 def _tensor_operands(program: Program) -> Iterator[MemoryBlock]:
