@@ -23,6 +23,7 @@ from tests.support.onnx_models import onnx_model
 # Small whole numbers, so that every order of summation gives the same bits.
 RANDOM = np.random.default_rng(0)
 X, A, B = (RANDOM.integers(-4, 5, x).astype("f4") for x in [(2, 129), (129, 131), (131, 133)])
+A[0, 0] = B[1, 1] = 2049  # which no narrower type holds
 MODEL = onnx_model(
     "(float[2,129] x) => (float[2,133] y) {h = MatMul(x, a) y = MatMul(h, b)}", a=A, b=B
 )
@@ -111,3 +112,9 @@ def test_the_data_of_another_model_is_kept(small_messages, tmp_path):
     with pytest.raises(InputError, match="would overwrite an input"):
         formats.write_model(path, MODEL, [data])
     assert data.read_bytes() == b"weights"
+
+
+def test_tosa_has_its_large_tensors_last(tmp_path):
+    assert samebits.convert(MODEL, path := tmp_path / "model.tosa").verification.passed
+    assert path.read_bytes().endswith((B.tobytes(), B.T.tobytes()))
+    assert np.array_equal(Session(path, backend="reference").run({"x": X})["y"], Y)

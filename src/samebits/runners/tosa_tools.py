@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits.content import Content
 from samebits.errors import BackendError
+from samebits.files import write_file
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import TosaTensor
 from samebits.ir import Array
@@ -48,9 +50,11 @@ def _call(name: str, *arguments: str, content: bytes = b"") -> bytes:
     return done.stdout
 
 
-def serialize(mlir: bytes) -> bytes:
+def serialize(mlir: Content) -> bytes:
     """MLIR text as a `.tosa` file."""
-    return _call("tosa-translate", "--serialize", "--retain-graph-input-output-names", content=mlir)
+    return _call(
+        "tosa-translate", "--serialize", "--retain-graph-input-output-names", content=mlir[:]
+    )
 
 
 def _load(path: Path, like: TosaTensor) -> Array:
@@ -65,7 +69,7 @@ class ReferenceModel(Runtime):
     def __init__(self, job: Job):
         self._scratch = tempfile.TemporaryDirectory(prefix="samebits-")
         self._folder = Path(self._scratch.name)
-        self._module = module = flatbuffer.decode(job.content[:], str(job.path or "the model"))
+        self._module = module = flatbuffer.decode(job.content, str(job.path or "the model"))
         wanted = set(job.watch)
         computed = (y for op in module.main.operators if op.inputs for y in op.outputs)
         self._watched = [y for y in computed if y.name in wanted and y not in module.variables]
@@ -74,8 +78,8 @@ class ReferenceModel(Runtime):
         exposed = replace(module, main=replace(module.main, outputs=self._results))
         # It needs a variable and its tensor to have one name, which only our writer ensures.
         is_changed = module.variables or self._results != module.main.outputs
-        content = flatbuffer.encode(exposed) if is_changed else job.content[:]
-        (self._folder / "model.tosa").write_bytes(content)
+        content = flatbuffer.encode(exposed) if is_changed else job.content
+        write_file(self._folder / "model.tosa", content)
         for number, variable in enumerate(module.variables):
             zeros = np.zeros(variable.shape, variable.type.dtype.numpy)
             np.save(

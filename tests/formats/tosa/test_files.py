@@ -187,7 +187,7 @@ def test_operators_may_come_in_any_order():
     [("int4", [-8, 7, -1], "780f"), ("int48", [-2, 2**40], "feffffffffff000000000001")],
 )
 def test_packing(dtype, values, packed):
-    assert pack(np.array(values, DType(dtype).numpy), dtype).hex() == packed
+    assert pack(np.array(values, DType(dtype).numpy), dtype).tobytes().hex() == packed
     assert (
         unpack(np.frombuffer(bytes.fromhex(packed), np.uint8), dtype, (len(values),)).tolist()
         == values

@@ -58,7 +58,7 @@ def _values(tensor: TosaTensor) -> str:
     if has_own_packing or (data.dtype.kind == "i" and data.size <= _MAX_LISTED):
         text = json.dumps(data.tolist()) if data.size else ""
     else:
-        text = f'"0x{pack(data, tensor.dtype).hex().upper()}"'
+        text = f'"0x{pack(data, tensor.dtype).tobytes().hex().upper()}"'
     return f"dense<{text}> : {_tensor_type(tensor)}"
 
 

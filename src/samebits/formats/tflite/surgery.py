@@ -11,7 +11,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from samebits.content import Content, Piece, joined
+from samebits.content import Content, joined
 from samebits.errors import UnsupportedError, support
 from samebits.formats.model import fits_one_message
 from samebits.formats.tflite.schema import (
@@ -24,6 +24,7 @@ from samebits.formats.tflite.schema import (
     schema,
     unpack,
 )
+from samebits.formats.writing.vectors import ALIGNMENT, LARGE_BYTES, appended, point_at
 from samebits.ir import Array, Shape
 
 _MAY_BE_HYBRID = {
@@ -32,8 +33,6 @@ _MAY_BE_HYBRID = {
     *("LSTM", "RNN"),
 }
 _ROLES = ("inputs", "outputs", "intermediates")
-_LARGE_BYTES = 1 << 16
-_ALIGNMENT = 16  # kernels read weights through typed pointers
 _OUTPUTS_FIELD = 8  # where a SubGraph's vtable has the offset of `outputs`
 _BUFFER_FIELDS = 4, 6, 8  # and a Buffer's those of `data`, `offset` and `size`
 _NEAR, _FAR = schema.BufferT([]), schema.BufferT(None, 1, 1)  # with the fields to fill in
@@ -70,7 +69,7 @@ class AlignedBuffer(schema.BufferT):  # type: ignore[misc]
     """Its `data` may be any array."""
 
     def Pack(self, builder: flatbuffers.Builder) -> Any:
-        builder.Prep(_ALIGNMENT, self.data.nbytes)
+        builder.Prep(ALIGNMENT, self.data.nbytes)
         return schema.BufferT(np.frombuffer(self.data.tobytes(), np.uint8)).Pack(builder)
 
 
@@ -84,29 +83,25 @@ def opened(content: Content) -> Any:
 
 
 def pack(model: Any) -> Content:
-    """Large buffers follow the FlatBuffer, so that its builder never holds them.
+    """Large buffers follow the FlatBuffer, as vectors that their tables point to.
 
-    Each is a vector that its table points to. If an offset could not reach the last, they are all
-    given by `Buffer.offset` and `size` instead, which LiteRT reads and TFLite Micro does not.
+    If an offset could not reach the last, they are all given by `Buffer.offset` and `size` instead,
+    which LiteRT reads and TFLite Micro does not.
     """
     held = {at: x.data for at, x in enumerate(model.buffers) if isinstance(x, AlignedBuffer)}
-    large = {at: data for at, data in held.items() if data.nbytes >= _LARGE_BYTES}
-    size = sum(data.nbytes + 2 * _ALIGNMENT for data in large.values())
-    if is_near := fits_one_message(len(head := _head(model, large, _NEAR)) + size):
-        buffers = schema.Model.GetRootAs(head).Buffers
-    else:
-        buffers = schema.Model.GetRootAs(head := _head(model, large, _FAR)).Buffers
-    pieces, end = list[Piece](), len(head)
-    for at, data in large.items():
-        start, table = end + 4 + -(end + 4) % _ALIGNMENT, buffers(at)._tab
+    large = {at: data for at, data in held.items() if data.nbytes >= LARGE_BYTES}
+    size = sum(data.nbytes + 2 * ALIGNMENT for data in large.values())
+    if not (is_near := fits_one_message(len(head := _head(model, large, _NEAR)) + size)):
+        head = _head(model, large, _FAR)
+    starts, pieces = appended(len(head), large.values())
+    for (at, data), start in zip(large.items(), starts):
+        table = schema.Model.GetRootAs(head).Buffers(at)._tab
         pointer, offset, length = (table.Pos + table.Offset(x) for x in _BUFFER_FIELDS)
         if is_near:
-            struct.pack_into("<I", head, pointer, start - 4 - pointer)
+            point_at(head, pointer, start)
         else:
             struct.pack_into("<Q", head, offset, start)
             struct.pack_into("<Q", head, length, data.nbytes)
-        pieces += struct.pack(f"<{start - 4 - end}xI", data.nbytes * is_near), data
-        end = start + data.nbytes
     return joined([memoryview(head), *pieces])
 
 

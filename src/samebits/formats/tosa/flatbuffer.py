@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samebits.content import Content, Piece
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.tosa import tables
 from samebits.formats.tosa.module import (
@@ -83,7 +84,7 @@ _HEADER = {"version": _VERSION | {"draft": BOOL._replace(default=True)}}
 _FILE = _HEADER | {"regions": Vector({"name": STRING, "blocks": Vector(_BLOCK)})}
 
 
-def decode(content: bytes, name: str) -> Module:
+def decode(content: Content, name: str) -> Module:
     try:
         major, minor, _, draft = tables.decode(content, _HEADER)["version"].values()
         if major != 1 or minor > (1 if draft else 0):  # Arm's tools stamp 1.0 graphs as 1.1 draft
@@ -105,7 +106,7 @@ def _member(enumeration: str, number: int) -> str:
 
 
 class _Decoder:
-    def __init__(self, content: bytes):
+    def __init__(self, content: Content):
         self.content = np.frombuffer(content, np.uint8)
         regions = tables.decode(content, _FILE)["regions"]
         self.blocks = {block["name"]: block for region in regions for block in region["blocks"]}
@@ -211,7 +212,7 @@ def _in_order(operators: list[TosaOperator], ready: set[TosaTensor]) -> Iterator
         raise InvalidModelError(f"{tensor.name!r} depends on a cycle")
 
 
-def encode(module: Module) -> bytes:
+def encode(module: Module) -> Content:
     weights = (y.data for op, _ in module.main.walk() for y in op.outputs if y.data is not None)
     support(sum(data.nbytes for data in weights) < _MAX_WEIGHTS, "2 GB of weights in a .tosa file")
     regions = [{"name": b.name, "blocks": [_block_fields(b, module)]} for b in module.blocks]
@@ -235,7 +236,7 @@ def _block_fields(block: TosaBlock, module: Module) -> Fields:
     }
 
 
-def _packed(tensor: TosaTensor) -> bytes:
+def _packed(tensor: TosaTensor) -> Piece:
     return b"" if tensor.data is None else pack(tensor.data, tensor.dtype)
 
 
@@ -259,7 +260,7 @@ def _operator_fields(operator: TosaOperator) -> Fields:
             value = value.name
         elif key in _BOUNDS:
             dtype = DType(operator.inputs[0].dtype)
-            value = pack(np.array(value, dtype.numpy), dtype.value).ljust(8, b"\0")
+            value = pack(np.array(value, dtype.numpy), dtype.value).tobytes().ljust(8, b"\0")
         attribute[key] = value
     # Arm's tools take an IDENTITY for a variable's read or write, and refuse the proper opcodes.
     opcode = "IDENTITY" if operator.name in _VARIABLE_ACCESSES else operator.name

@@ -106,15 +106,12 @@ def signless(dtype: DType) -> DType:
     return DType(f"int{dtype.bits}") if dtype.numpy.kind == "u" else dtype
 
 
-def pack(data: Array, dtype: str) -> bytes:
-    """Little-endian, with two int4 to a byte (the first is low) and six bytes to an int48."""
-    flat = data.astype(data.dtype.newbyteorder("<")).ravel()
+def pack(data: Array, dtype: str) -> Array:
+    """An array of the file's bytes: two int4 to a byte (the first is low), and six to an int48."""
     if dtype == "int4":
-        nibbles = np.append(flat.view(np.uint8) & 15, np.zeros(flat.size % 2, np.uint8))
-        flat = nibbles[::2] | nibbles[1::2] << 4
-    elif dtype == "int48":
-        flat = flat.view(np.uint8).reshape(-1, 8)[:, :6]
-    return flat.tobytes()
+        nibbles = np.append(data.ravel().view(np.uint8) & 15, np.zeros(data.size % 2, np.uint8))
+        return np.asarray(nibbles[::2] | nibbles[1::2] << 4)
+    return data.ravel().view(np.uint8).reshape(-1, 8)[:, :6] if dtype == "int48" else data
 
 
 def unpack(raw: Array, dtype: str, shape: Shape) -> Array:

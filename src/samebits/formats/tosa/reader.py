@@ -40,7 +40,7 @@ class TosaModel(Model):
 
     @staticmethod
     def parse(content: Content, path: Path | None = None) -> TosaModel:
-        return TosaModel(flatbuffer.decode(content[:], name_of(path)), content, path)
+        return TosaModel(flatbuffer.decode(content, name_of(path)), content, path)
 
     def operator_names(self) -> list[str]:
         return [operator.name for operator, _ in self.module.main.walk()]

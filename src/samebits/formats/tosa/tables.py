@@ -11,6 +11,9 @@ import numpy as np
 from flatbuffers import number_types
 from flatbuffers.table import Table
 
+from samebits.content import Content, Piece, joined, size_of
+from samebits.formats.writing.vectors import LARGE_BYTES, appended, point_at
+
 BYTES = "bytes"
 STRING = "string"
 INT32S = "int32s"
@@ -43,7 +46,7 @@ UINT64 = Scalar(number_types.Uint64Flags)
 _DATA_ALIGNMENT = 8
 
 
-def decode(content: bytes, layout: Layout) -> dict[str, Any]:
+def decode(content: Content, layout: Layout) -> dict[str, Any]:
     """The root table. What is absent reads as its default, or as empty."""
     root: dict[str, Any] = _Reader(content).read(0, layout)
     return root
@@ -52,7 +55,7 @@ def decode(content: bytes, layout: Layout) -> dict[str, Any]:
 class _Reader:
     """Offsets may point anywhere, so the work is capped at what a file of this size can hold."""
 
-    def __init__(self, content: bytes):
+    def __init__(self, content: Content):
         self.file, self.budget = Table(content, 0), len(content)
         self.strings: dict[int, str] = {}  # writers share them
 
@@ -99,13 +102,23 @@ def _absent(kind: Kind) -> Any:
     return np.zeros(0, np.uint8) if kind == BYTES else "" if kind == STRING else ()
 
 
-def encode(root: Mapping[str, Any], layout: Layout, identifier: bytes) -> bytes:
-    builder = flatbuffers.Builder(1 << 16)
+class _Builder(flatbuffers.Builder):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(1 << 16)
+        self.large: dict[int, Piece] = {}  # by the distance from the end of the field for each
+
+
+def encode(root: Mapping[str, Any], layout: Layout, identifier: bytes) -> Content:
+    builder = _Builder()
     builder.Finish(_write(builder, root, layout), identifier)
-    return bytes(builder.Output())
+    head = bytearray(builder.Output())
+    starts, pieces = appended(len(head), builder.large.values())
+    for distance, start in zip(builder.large, starts):
+        point_at(head, len(head) - distance, start)
+    return joined([memoryview(head), *pieces])
 
 
-def _write(builder: flatbuffers.Builder, value: Any, kind: Kind) -> Any:
+def _write(builder: _Builder, value: Any, kind: Kind) -> Any:
     """A scalar itself, or the offset of anything else."""
     if isinstance(kind, Scalar):
         return value
@@ -114,21 +127,24 @@ def _write(builder: flatbuffers.Builder, value: Any, kind: Kind) -> Any:
     if kind == INT32S:
         return builder.CreateNumpyVector(np.array(value, np.int32))
     if kind == BYTES:
-        builder.Prep(_DATA_ALIGNMENT, len(value))
-        return builder.CreateByteVector(value)
+        data = joined([value]) if size_of(value) < LARGE_BYTES else b""
+        builder.Prep(_DATA_ALIGNMENT, len(data))
+        return builder.CreateByteVector(data[:])
     if isinstance(kind, Vector):
         return _write_offsets(builder, [_write(builder, item, kind.item) for item in value])
     fields = []
     for slot, (name, inner) in enumerate(kind.items()):
         if name in value:
             inner = inner.layouts[value[inner.tag]] if isinstance(inner, Union) else inner
-            fields.append((slot, inner, _write(builder, value[name], inner)))
+            fields.append((slot, name, inner, _write(builder, value[name], inner)))
     builder.StartObject(len(kind))
-    for slot, inner, written in fields:
+    for slot, name, inner, written in fields:
         if isinstance(inner, Scalar):
             builder.PrependSlot(inner.flags, slot, written, inner.default)
         else:
             builder.PrependUOffsetTRelativeSlot(slot, written, 0)
+            if inner == BYTES and size_of(value[name]) >= LARGE_BYTES:
+                builder.large[builder.Offset()] = value[name]
     return builder.EndObject()
 
 

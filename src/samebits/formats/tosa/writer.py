@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits import tosa
+from samebits.content import DistinctPieces
 from samebits.errors import support
 from samebits.formats.tosa.module import (
     SHAPE,
@@ -72,6 +73,7 @@ class _BlockWriter:
         self.operators: list[TosaOperator] = []
         self.tensors: dict[Value, TosaTensor] = {}
         self.constants: dict[object, TosaTensor] = {}
+        self.distinct = DistinctPieces()
 
     def declare(self, value: Value, name: str = "") -> TosaTensor:
         self.tensors[value] = TosaTensor(name, str(signless(value.dtype)), value.shape)
@@ -82,7 +84,7 @@ class _BlockWriter:
         return self.operators[-1]
 
     def constant(self, data: Array, dtype: str) -> TosaTensor:
-        if (key := (dtype, data.shape, data.tobytes())) not in self.constants:
+        if (key := (dtype, data.shape, self.distinct.number(data))) not in self.constants:
             self.constants[key] = TosaTensor("", dtype, data.shape, data)
             self.emit("CONST_SHAPE" if dtype == SHAPE else "CONST", [], [self.constants[key]])
         return self.constants[key]

@@ -20,6 +20,7 @@ import numpy as np
 from samebits import tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
+from samebits.content import Content
 from samebits.errors import BackendError, InputError
 from samebits.formats.mlir.writer import write_mlir
 from samebits.formats.tosa import flatbuffer
@@ -52,8 +53,8 @@ def export_mlir(request: ExportRequest) -> ExportResult:
 
 def _export(
     request: ExportRequest,
-    render: Callable[[Module], bytes],
-    to_flatbuffer: Callable[[bytes], bytes],
+    render: Callable[[Module], Content],
+    to_flatbuffer: Callable[[Content], Content],
 ) -> ExportResult:
     log.info("writing TOSA")
     lowered = request.source.to_tosa(request.graph)
@@ -141,7 +142,7 @@ class _TosaVerifier:
         self.source_runs, self.runs = request.runs()
 
     def on_arms_model(
-        self, content: bytes, to_flatbuffer: Callable[[bytes], bytes]
+        self, content: Content, to_flatbuffer: Callable[[Content], Content]
     ) -> Verification:
         try:
             return self._verify("tosa-ref", tosa_tools.ReferenceModel(Job(to_flatbuffer(content))))
