@@ -134,6 +134,9 @@ bench-wasm: $(TEST) $(ORT_WEB) ## WebAssembly in Node, against onnxruntime-web. 
 bench-scaling: $(TEST) ## Threads and batches
 	$(RUN) benchmarks.scaling $(BENCH)
 
+bench-operators: $(TEST) ## Lone operators against ONNX Runtime. BENCH="CumSum Softmax"
+	$(RUN) benchmarks.operators $(BENCH)
+
 bench-varying: $(TEST) ## Sizes that vary, against fixed shapes and ONNX Runtime. BENCH="FOLDER minilm"
 	$(RUN) benchmarks.sizes $(BENCH)
 
