@@ -31,6 +31,12 @@ def test_it_stays_inside_its_tensors(seed):
     assert program.fault(case.inputs, interpret(graph, case.inputs)) is None
 
 
+@pytest.mark.parametrize("seed", [0, *SLOW])
+def test_blocks_of_rows_share_their_panels(seed):
+    case = RandomAttention(seed, 2, hostile=True, sizes=(110, 150, 16, 12))
+    run_everywhere(hide_masked_keys(case.graph), case.inputs, [isas.runnable("avx2")], (1, 3))
+
+
 def test_every_spelling_is_one_kernel():
     graph = hide_masked_keys(RandomAttention(0, 40, hostile=False).graph)
     groups = [launch.group for launch in build_program(graph, CpuTarget(GENERIC)).launches]

@@ -27,9 +27,21 @@ def test_same_bits(name, isa):
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 3))
 
 
+@pytest.mark.parametrize(
+    "isa", [pytest.param(x, marks=[pytest.mark.slow] * (x != "avx2")) for x in isas.NAMES]
+)
+@pytest.mark.parametrize("name", schedules.ALONG_AXES)
+def test_same_bits_along_axes(name, isa):
+    test_same_bits(name, isa)
+
+
+def test_the_passes_over_rows_share_a_kernel():
+    assert len(build_program(schedules.Case("row_passes").graph, CpuTarget(AVX2)).launches) == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
-@pytest.mark.parametrize("name", schedules.NAMES)
+@pytest.mark.parametrize("name", [*schedules.NAMES, *schedules.ALONG_AXES])
 def test_same_bits_on_emulated_processors(name, target):
     machines = usual_machines(target)
     if missing := machines[0].missing:

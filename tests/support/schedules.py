@@ -159,7 +159,61 @@ class Case:
             x = self.input(DType.FLOAT32, 3, 45, 2, among=[0.0, -0.0, np.nan, *range(-6, 6)])
             yield from tosa.TopK(k, 1, largest).apply(x)
 
+    def long_extremes(self):
+        """Rows of several registers, in which the order of zeros and NaNs would show."""
+        among = [0.0, -0.0, -1.0, -np.inf] * 60 + [np.nan]
+        for ignore_nan, kind in ((False, "MAX"), (True, "MIN")):
+            x = self.input(DType.FLOAT32, 40, 165, among=among)
+            yield tosa.Reduce(kind, 1, ignore_nan)(x)
+            yield tosa.ArgMax(1, ignore_nan)(x)
+            yield tosa.ArgMax(1, ignore_nan)(
+                self.input(DType.FLOAT16, 9, 17, among=[np.nan] * 20 + [1])
+            )
+        yield tosa.ArgMax(1)(self.input(DType.INT8, 3, 300))
+        yield tosa.ArgMax(1)(self.input(DType.BOOL, 9, 70, among=[False] * 50 + [True]))
 
+    def row_passes(self):
+        """Each result is one kernel."""
+        x = self.input(DType.FLOAT32, 3, 23, 150)
+        powers = tosa.exp(tosa.sub(x, tosa.Reduce("MAX", 2)(x)))
+        yield tosa.divide(powers, tosa.Reduce("SUM", 2)(powers))
+        x = tosa.cast(self.input(DType.FLOAT16, 9, 5, 14), DType.FLOAT32)
+        mean = tosa.reshape(tosa.Reduce("SUM", 1)(tosa.reshape(x, (9, 70))), (9, 1, 1))
+        deviation = tosa.sub(x, mean)
+        spread = tosa.Reduce("SUM", 1)(tosa.mul(deviation, deviation))
+        scaled = tosa.mul(
+            tosa.mul(deviation, tosa.rsqrt(spread)), self.data(DType.FLOAT32, 1, 5, 1)
+        )
+        yield tosa.cast(tosa.mul(scaled, 100), DType.INT8)
+
+    def crossed_rows(self):
+        """A row of the result needs the sums of other rows."""
+        x = self.input(DType.FLOAT32, 64, 64)
+        yield tosa.sub(x, tosa.reshape(tosa.Reduce("SUM", 1)(x), (1, 64)))
+        yield tosa.Reduce("MAX", 0)(tosa.mul(x, tosa.Reduce("MIN", 1)(x)))
+
+    def lines(self):
+        yield tosa.CumSum(1)(self.input(DType.FLOAT16, 2, 9, 75))
+        yield tosa.CumSum(0)(self.input(DType.INT32, 5, 11, 3))
+        for dtype, shape, k, largest, among in (
+            (DType.FLOAT32, (7, 12, 5), 4, True, [0.0, -0.0, np.nan, -np.inf, 1]),
+            (DType.FLOAT16, (19, 6), 6, False, [0.0, -0.0, np.nan, np.inf, 1]),
+            (DType.INT8, (19, 9), 3, True, [-128, -128, 127]),
+            (DType.UINT32, (2, 40), 20, False, [0, 2**31, 2**32 - 1]),
+            (DType.FLOAT64, (2, 40), 20, True, [0.0, -0.0, np.nan, -1, 1]),
+        ):
+            yield from tosa.TopK(k, 1, largest).apply(self.input(dtype, *shape, among=among))
+
+    def scattered_reads(self):
+        """Each lane has its own index, which may lie outside."""
+        for dtype, channels in ((DType.FLOAT32, 1), (DType.INT8, 3)):
+            indices = tosa.add(tosa.cast(self.input(DType.INT8, 1, 37), DType.INT32), 30)
+            values = tosa.transpose(self.input(dtype, channels, 9, 11), (2, 1, 0))
+            picked = tosa.Gather()(tosa.reshape(values, (1, 99, channels)), indices)
+            yield tosa.maximum(picked, self.input(dtype, 1, 37, 1))
+
+
+ALONG_AXES = ["long_extremes", "row_passes", "crossed_rows", "lines", "scattered_reads"]
 NAMES = [
     "transposes",
     "volumes",

@@ -143,7 +143,9 @@ class CpuExecutable(Executable):
         self.sb_run.next_instruction = 0  # Ctrl-C or a fork may have cut the last run short
         for piece in self._passes:
             for region, x in lent.items():
-                self.regions[region] = x.ctypes.data + x.nbytes // len(self._passes) * piece
+                self.regions[region] = (
+                    native.data_address(x) + x.nbytes // len(self._passes) * piece
+                )
             while progress := self.execute(self.run_address, JUMPS_BETWEEN_SIGNALS):
                 if progress == native.CHECK_FAILED:
                     raise self.entry.error_for(self.sb_run.failure)

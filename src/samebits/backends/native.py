@@ -146,6 +146,11 @@ def chosen_isa() -> Isa:
     ][-1]
 
 
+def data_address(x: Array) -> int:
+    """`x.ctypes.data`, ten times as quickly. NumPy's ABI puts it first in the object."""
+    return ctypes.c_size_t.from_address(id(x) + object.__basicsize__).value
+
+
 def aligned_bytes(size: int) -> Array:
     memory = np.zeros(size + _PAGE, np.uint8)
     start = -memory.ctypes.data % _PAGE

@@ -6,9 +6,10 @@ evaluation, so that each tests the other.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import singledispatch
 
 import numpy as np
@@ -17,16 +18,20 @@ from samebits import tosa
 from samebits.codegen.fusion import Group, may_join_nothing
 from samebits.codegen.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loops import Buffer, Builder
+from samebits.codegen.partials import Partials
 from samebits.codegen.ranges import Ranges
 from samebits.codegen.rescale import FloatRescale, NarrowRescale, plan_rescale
+from samebits.codegen.vectorize import Scalars, Vectors
 from samebits.ir import Array, DType, Node, Op, Shape, Value
-from samebits.ir.sizes import is_zero, surely_equal, surely_le, varies
+from samebits.ir.sizes import is_zero, surely_equal, surely_le, typical, varies
 from samebits.numerics.ranges import Range
-from samebits.numerics.scalar import Expr, add_term, const, select
+from samebits.numerics.scalar import Expr, add_term, const, postorder, select
 from samebits.passes.tensor_ranges import channel_bounds
 from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
-from samebits.tosa.reduction import PARTIALS, join_partials
+from samebits.tosa.reduction import PARTIALS
+
+_LONG_ROW = 64  # integers; one pass over fewer is quicker than two in vectors
 
 
 def sole_value(data: Array) -> np.generic | None:
@@ -44,8 +49,7 @@ class Elements:
         self.intrinsics = intrinsics
         self.given: dict[Value, Expr] = {}  # elements that a schedule has already computed
         self.rescales: dict[tuple[Node, Range[float]], NarrowRescale | FloatRescale | None] = {}
-        # Loops over a reduction's independent partial results. A target may use vector lanes.
-        self.lane_loop: Callable[[int], AbstractContextManager[Index]] = builder.loop
+        self.along_reduction: Vectors = Scalars(builder, 4)  # a target may put its lanes there
         self._read: dict[tuple[Value, Position], Expr] = {}
 
     def read(self, value: Value, position: Sequence[Index | int]) -> Expr:
@@ -304,42 +308,71 @@ def _max_pool(op: tosa.MaxPool, tensors: Elements, node: Node, at: Position) -> 
     return best.cast(x.dtype)
 
 
-@element.register
-def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Expr:
-    (x,), b = node.inputs, tensors.builder
-    dtype, length = accumulator_dtype(x.dtype), x.shape[op.axis]
-    identity = const(op.identity(dtype), dtype)
+def _in_partials(
+    tensors: Elements, op: tosa.Reduce, dtype: DType, length: int, term: Callable[[Index], Expr]
+) -> Expr:
+    b, vectors = tensors.builder, tensors.along_reduction
+    partials = Partials(vectors, const(op.identity(dtype), dtype), op.combine)
+    is_extreme, together = op.kind in ("MAX", "MIN"), 1
+    if not isinstance(vectors, Scalars):  # one vector at a time would wait for the one before
+        is_slow = is_extreme or any(x.op == "fma" for x in postorder([term(Index())]))
+        together = max(vectors.register_bytes // PARTIALS, 2) if is_slow else 1
+    blocks, rest = divmod(length, PARTIALS)
+    runs = blocks // together if together > 1 else 0
+    with b.loop(runs, unroll=False) as run:
+        terms = b.local(dtype, count := together * PARTIALS)
+        with vectors.over(count) as lane:
+            b.store(terms, lane, term(run * count + lane))
+        with vectors.over(PARTIALS) as lane:
+            found = [terms.load(at + lane) for at in range(0, count, PARTIALS)]
+            # An extreme is associative, even among zeros and NaNs.
+            for x in [functools.reduce(op.combine, found)] if is_extreme else found:
+                partials.add(x, lane)
+    with b.loop(blocks, runs * together) as block, vectors.over(PARTIALS) as lane:
+        partials.add(term(block * PARTIALS + lane), lane)
+    if varies(rest) or rest:
+        with (b.loop if varies(rest) else vectors.over)(rest) as lane:
+            partials.add(term(blocks * PARTIALS + lane), lane)
+    return partials.result()
+
+
+def _reduced(tensors: Elements, op: tosa.Reduce, x: Value, at: Position) -> Expr:
+    """In the type of its accumulator."""
+    b, dtype, length = tensors.builder, accumulator_dtype(x.dtype), x.shape[op.axis]
 
     def term(index: Index) -> Expr:
         return tensors.read(x, replaced(at, op.axis, index)).cast(dtype)
 
-    if not dtype.is_float:  # any order gives the same result
-        total = b.let(identity)
-        with b.loop(length) as index:
-            b.assign(total, op.combine(total, term(index)))
-        return total
-    partials = b.local(dtype, PARTIALS)
-    with tensors.lane_loop(PARTIALS) as lane:
-        b.store(partials, lane, identity)
-    blocks, rest = divmod(length, PARTIALS)
-    with b.loop(blocks) as block, tensors.lane_loop(PARTIALS) as lane:
-        b.store(partials, lane, op.combine(partials.load(lane), term(block * PARTIALS + lane)))
-    if varies(rest) or rest:
-        with (b.loop if varies(rest) else tensors.lane_loop)(rest) as lane:
-            b.store(partials, lane, op.combine(partials.load(lane), term(blocks * PARTIALS + lane)))
-    total = join_partials([partials.load(lane) for lane in range(PARTIALS)], op.combine)
-    return b.let(total).cast(x.dtype)
+    if dtype.is_float:
+        return _in_partials(tensors, op, dtype, length, term)
+    total = b.let(const(op.identity(dtype), dtype))  # any order gives the same result
+    with b.loop(length) as index:
+        b.assign(total, op.combine(total, term(index)))
+    return total
+
+
+@element.register
+def _reduce(op: tosa.Reduce, tensors: Elements, node: Node, at: Position) -> Expr:
+    return _reduced(tensors, op, node.inputs[0], at).cast(node.output.dtype)
 
 
 @element.register
 def _arg_max(op: tosa.ArgMax, tensors: Elements, node: Node, at: Position) -> Expr:
     (x,), b = node.inputs, tensors.builder
+    at, length = (*at[: op.axis], Index(), *at[op.axis :]), x.shape[op.axis]
 
-    def candidate(index: Index | int) -> Expr:
-        return widened(tensors.read(x, (*at[: op.axis], index, *at[op.axis :])))
+    def candidate(index: Index) -> Expr:
+        return widened(tensors.read(x, replaced(at, op.axis, index)))
 
-    best, where = b.let(candidate(0)), b.let(const(0, DType.INT32))
-    with b.loop(x.shape[op.axis], start=1) as index:
+    def unless_beaten(index: Index) -> Expr:
+        return select(op.replaces(candidate(index), best), DType.INT32.max, index.expr)
+
+    is_long = x.dtype.is_float or typical(length) >= _LONG_ROW
+    if is_long and not isinstance(tensors.along_reduction, Scalars):
+        best = _reduced(tensors, tosa.Reduce("MAX", op.axis, op.ignore_nan), x, at)
+        return _in_partials(tensors, tosa.Reduce("MIN", 0), DType.INT32, length, unless_beaten)
+    best, where = b.let(candidate(Index())), b.let(const(0, DType.INT32))
+    with b.loop(length, start=1) as index:
         better = b.let(op.replaces(best, value := b.let(candidate(index))))
         b.assign(best, select(better, value, best))
         b.assign(where, select(better, index.expr, where))

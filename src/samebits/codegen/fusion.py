@@ -36,6 +36,7 @@ class Group:
     nodes: list[Node] = field(default_factory=list)
     anchor: Node | None = None
     sole_reader: Node | None = None  # the one node that needs the result, if that is so
+    is_result: bool = False  # of the graph
     fused_producer: Group | None = None  # computes the anchor's input here, without storing it
     in_place: bool = False  # the result shares its memory with the root's first operand
     layouts: dict[Value, Layout] = field(default_factory=dict)
@@ -137,7 +138,8 @@ class _Fusion:
         if group is None or not self.joins(node, group):
             group = Group(node, anchor=node if node in self.anchors else None)
             self.same_index.add(node)
-            if self.results.isdisjoint(node.outputs) and len(self.readers[node.outputs[0]]) == 1:
+            group.is_result = not self.results.isdisjoint(node.outputs)
+            if not group.is_result and len(self.readers[node.outputs[0]]) == 1:
                 (group.sole_reader,) = self.readers[node.outputs[0]]
         group.nodes.insert(0, node)
         self.group_of[node] = group

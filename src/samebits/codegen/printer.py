@@ -258,6 +258,10 @@ class Printer:
             case "shuffle":
                 lanes = ", ".join(map(str, expr.value))
                 return f"__builtin_shufflevector({args[0]}, {args[-1]}, {lanes})"
+            case "gather":
+                offsets = self.temporary(expr.args[0], args[0])
+                first = f"{self.buffer(expr.value.buffer)}[{self.index(expr.value.index)}"
+                return self.pack(kind, (f"{first} + {offsets}[{n}]]" for n in range(expr.lanes)))
             case "call" if isinstance(expr.value, tuple):  # a name, and a table to pass first
                 return f"{expr.value[0]}({self.table(expr.value[1])}, {', '.join(args)})"
             case "select" if expr.args[0].lanes == 1:

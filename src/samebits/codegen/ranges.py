@@ -17,7 +17,7 @@ from samebits.numerics.scalar import Expr, const, postorder, transform
 
 _ROUNDING_SLACK = 2.0**-10  # covers the rounding of any float type, float16 included
 _MAX_SCANNED = 1 << 16  # elements. Larger constants are weights, whose range is seldom of use
-_OPAQUE = ("constant", "leaf", "vector", "shuffle", "call")
+_OPAQUE = ("constant", "leaf", "vector", "shuffle", "gather", "call")
 _range_of_type = functools.cache(Range.of)
 
 

@@ -10,8 +10,9 @@ import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
-from samebits.codegen.index import Computed, Counter, Index
+from samebits.codegen.index import Computed, Counter, Derived, Index
 from samebits.codegen.loops import (
     Assign,
     Buffer,
@@ -30,10 +31,12 @@ from samebits.codegen.printer import short_name
 from samebits.codegen.ranges import Ranges
 from samebits.ir import DType
 from samebits.ir.sizes import polynomial_of, structure, varies
+from samebits.numerics.functions import as_ldexp
 from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
 
 _MAX_WINDOWS = 4  # loads shuffled into one vector; beyond this, scalar loads are faster
 _FAR = 1 << 48  # beyond any fixed distance between two lanes
+_LONG_CHAIN = 6  # multiply-adds
 _LIGHT_BODY = 12  # operations; a shorter body that needs scalar loads stays scalar
 
 
@@ -95,8 +98,11 @@ class _Widening:
         self._at: dict[tuple[Index, int], Index] = {}
         while self._find_varying(body):
             self._varies.clear()
-        wide = [expr for expr in postorder(expressions(body)) if self.varies(expr)]
+        for expr in expressions(body):
+            self.varies(expr)
+        wide = [expr for expr, found in self._varies.items() if found]  # those in indices too
         self.light = len(wide) < _LIGHT_BODY and not any(expr.op == "call" for expr in wide)
+        self.bare = len(wide) < _LIGHT_BODY // 2  # too short to pay for taking indices from lanes
         widest = max((4 if e.dtype is DType.BOOL else e.dtype.size for e in wide), default=1)
         self.width = max(target.register_bytes // widest, 2)
         if widest < 4:  # narrow data may not fill a register, and half of one loads as cheaply
@@ -115,9 +121,24 @@ class _Widening:
         return len(self.varying) > before
 
     def index_varies(self, index: Index) -> bool:
-        if any(isinstance(atom, Computed) and self.varies(atom.expr) for atom in index.atoms):
-            raise _NoVectorFormError
-        return self.lane in index.atoms
+        return self.is_scattered(index) or self.lane in index.atoms
+
+    def is_scattered(self, index: Index) -> bool:
+        """Whether it depends on data that differs between lanes."""
+        return any(isinstance(atom, Computed) and self.varies(atom.expr) for atom in index.atoms)
+
+    def in_arithmetic(self, index: Index) -> Expr:
+        """A scattered index as an expression of that data."""
+        scattered = [term for term in index.terms if self.is_scattered(Index((term,)))]
+        total = (index - Index(tuple(scattered))).expr
+        for atom, n in scattered:
+            if isinstance(atom, Derived):
+                x, amount = self.in_arithmetic(atom.operand), Index.of(atom.amount).expr
+                term = x - x / amount * amount if atom.op == "mod" else x.apply(atom.op, amount)
+            else:
+                term = cast(Computed, atom).expr
+            total += term * Index.of(n).expr
+        return total
 
     def varies(self, root: Expr) -> bool:
         for expr in postorder([root], self._varies) if root not in self._varies else ():
@@ -166,7 +187,21 @@ class _Widening:
     # Statements
 
     def block(self, statements: Sequence[Statement]) -> list[Statement]:
-        return [new for statement in statements for new in self.statement(statement)]
+        return [new for statement in statements for new in self.interleaved(statement)]
+
+    def interleaved(self, statement: Statement) -> Iterator[Statement]:
+        """The pieces take turns along a polynomial, or its latency would fill the scheduler."""
+        parts = postorder([statement.value]) if isinstance(statement, Assign | Store) else []
+        steps = [x for x in parts if x.op == "fma" and self.varies(x)]
+        if len(steps) < _LONG_CHAIN or len(self.pieces) == 1:
+            yield from self.statement(statement)
+            return
+        for step, piece in itertools.product(steps, self.pieces):
+            variable = leaf(LocalVariable(), step.dtype, self.width)
+            yield Assign(variable, self.widen(step, piece), declares=True)
+            self._wide[step, piece] = variable
+        yield from self.statement(statement)
+        self._wide = {key: x for key, x in self._wide.items() if not key[0].args}  # out of scope
 
     def statement(self, statement: Statement) -> Iterator[Statement]:
         match statement:
@@ -199,6 +234,8 @@ class _Widening:
     def store(self, store: Store) -> Iterator[Statement]:
         buffer, index, value = store.buffer, store.index, store.value
         value = value.cast(DType.UINT8) if value.dtype is DType.BOOL else value
+        if self.is_scattered(index) or (buffer in self.varying and self.index_varies(index)):
+            raise _NoVectorFormError
         if buffer in self.varying:
             for piece in self.pieces:
                 wide = self.widen(value, piece)
@@ -286,8 +323,14 @@ class _Widening:
         match expr.value:
             case LocalVariable(bounds):
                 return leaf(LocalVariable(bounds), expr.dtype, self.width)
+            case Index() as index if self.is_scattered(index):
+                return self.widen(self.in_arithmetic(index), piece)
             case Index() as index:
-                return self.vector_of([self.at(index, lane).expr for lane in piece])
+                steps = self.offsets(index, piece)
+                if steps is None or any(map(_plane_of, steps)):
+                    return self.vector_of([self.at(index, lane).expr for lane in piece])
+                first = self.vector_of([self.at(index, 0).expr])
+                return first + self.vector_of([const(n, DType.INT32) for n in steps])
             case Load() as load if expr.dtype is DType.BOOL:
                 return ~self.load(load, DType.UINT8, piece).eq(0)
             case Load() as load:
@@ -300,15 +343,25 @@ class _Widening:
             if nearest in self.target.intrinsics:
                 operand = self.widen(args[0].args[0], piece)
                 return Expr("call", expr.dtype, (operand,), nearest, self.width)
+        ldexp = f"sb_ldexp_{short_name(expr.dtype, self.width)}"
+        if ldexp in self.target.intrinsics and (operands := as_ldexp(expr)):
+            wide = tuple(self.widen(x, piece) for x in operands)
+            return Expr("call", expr.dtype, wide, ldexp, self.width)
         if expr.op == "call":
             value = f"{value}_{short_name(expr.dtype, self.width)}"
         one_condition = expr.op == "select" and not self.varies(args[0])
         args[one_condition:] = (self.widen(arg, piece) for arg in args[one_condition:])
         may_fault = expr.op == "lookup" or (expr.op == "div" and expr.dtype.is_integer)
-        if may_fault and len(piece) < self.width:  # the unused lanes could hold anything
-            picks = [min(at, len(piece) - 1) for at in range(self.width)]
-            args[-1] = Expr("shuffle", args[-1].dtype, (args[-1],), picks, self.width)
+        if may_fault:
+            args[-1] = self.without_spare_lanes(args[-1], piece)
         return Expr(expr.op, expr.dtype, tuple(args), value, self.width)
+
+    def without_spare_lanes(self, x: Expr, piece: range) -> Expr:
+        """The unused lanes could hold anything, so they repeat the last."""
+        if len(piece) == self.width:
+            return x
+        picks = [min(at, len(piece) - 1) for at in range(self.width)]
+        return Expr("shuffle", x.dtype, (x,), picks, self.width)
 
     def vector_of(self, scalars: Sequence[Expr]) -> Expr:
         """One scalar fills every lane. Otherwise, missing lanes repeat the last."""
@@ -335,6 +388,12 @@ class _Widening:
 
     def load(self, load: Load, dtype: DType, piece: range) -> Expr:
         buffer, width = load.buffer, self.width
+        if self.is_scattered(load.index):
+            if self.bare or buffer in self.varying or dtype is not buffer.dtype:
+                raise _NoVectorFormError
+            moving = Index(tuple(x for x in load.index.terms if self.index_varies(Index((x,)))))
+            offsets = self.without_spare_lanes(self.widen(moving.expr, piece), piece)
+            return Expr("gather", dtype, (offsets,), Load(buffer, load.index - moving, 1), width)
         if buffer in self.varying:
             return self.private(buffer, piece).load(load.index * width, width, dtype)
 

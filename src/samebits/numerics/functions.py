@@ -8,13 +8,14 @@ the rest again, so that they make up for that rounding. A "tail" is a series les
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from samebits.errors import support
 from samebits.ir import DType
-from samebits.numerics.scalar import Expr, clamp, lookup, select
+from samebits.numerics.scalar import Expr, clamp, is_portable_float, lookup, select
 
 
 class _Format(NamedTuple):
@@ -50,6 +51,7 @@ _FORMATS = {
     ),
 }
 _LOG2_E = float.fromhex("0x1.71547652b82fep+0")
+_LDEXP = "ldexp"  # the `value` of the last product in `_ldexp`
 
 # -log(1 - erf(x)) / x - 1, up to where erf rounds to 1.
 _ERF_LIMIT = 3.92
@@ -95,13 +97,18 @@ def _odd_series(x: Expr, tail: list[float]) -> Expr:
     return (square * polynomial(square, tail)).muladd(x, x)
 
 
+def _magic(form: _Format, offset: int) -> float:
+    """Adding it leaves no bits for a fraction."""
+    return 1.5 * 2.0**form.fraction_bits + offset
+
+
 def _reduce_by_ln2(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
     """Range reduction, with `n` as the whole number that is nearest to `x / ln 2`.
 
     Returns `n`, `x - n * ln2[0]`, and an integer whose low bits are `n + offset`.
     """
     form = _FORMATS[x.dtype]
-    magic = 1.5 * 2**form.fraction_bits + offset  # adding it leaves no bits for a fraction
+    magic = _magic(form, offset)
     shifted = x.muladd(_LOG2_E, magic)
     whole = shifted - magic
     return whole, whole.muladd(-form.ln2[0], x), _bits(shifted)
@@ -110,7 +117,16 @@ def _reduce_by_ln2(x: Expr, offset: int) -> tuple[Expr, Expr, Expr]:
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
     """`x * 2^n`, where `exponent` is `n + 2 * bias`. 2^n may overflow, so it is two factors."""
     shift, half = _FORMATS[x.dtype].fraction_bits, exponent >> 1
-    return x * (half << shift).bitcast(x.dtype) * (exponent - half << shift).bitcast(x.dtype)
+    y = x * (half << shift).bitcast(x.dtype) * (exponent - half << shift).bitcast(x.dtype)
+    return y if is_portable_float(y) else replace(y, value=_LDEXP)
+
+
+def as_ldexp(y: Expr) -> tuple[Expr, Expr] | None:
+    """`x` and the float `n`, if `y` is `x * 2^n` with one rounding. That may be one instruction."""
+    if y.value is not _LDEXP or y.args[1].op != "bitcast":
+        return None
+    exponent, form = y.args[1].args[0].args[0].args[0], _FORMATS[y.dtype]
+    return y.args[0].args[0], exponent.bitcast(y.dtype) - _magic(form, 2 * form.bias)
 
 
 def exp(x: Expr) -> Expr:

@@ -53,6 +53,7 @@ Primitive = Literal[
     "mul_high",  # the upper half of the product of two int32
     "vector",  # a vector of its scalar operands, or of one operand repeated
     "shuffle",  # `value` lists the lanes to take from the operands, concatenated
+    "gather",  # `value` is a load, and each lane adds its operand to the index
     "call",  # `value` names a function in the target's header
 ]
 Number = bool | int | float | np.generic
@@ -312,7 +313,8 @@ def minimum(a: Expr, b: Operand, ignore_nan: bool = False) -> Expr:
 
 def _prefer(a: Expr, b: Operand, loses: Callable[[Expr, Expr], Expr], ignore_nan: bool) -> Expr:
     a, b = flushed(a), flushed(a.like(b))
-    return select(loses(a, b) | (a if ignore_nan else b).is_nan(), b, a)
+    ordered = select(loses(a, b), b, a)  # one instruction on x86
+    return select((a if ignore_nan else b).is_nan(), b, ordered)
 
 
 def postorder(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:

@@ -18,6 +18,7 @@ SB_INLINE sb_f32x16 sb_fma_f32x16(sb_f32x16 a, sb_f32x16 b, sb_f32x16 c) {
   return _mm512_fmadd_ps(a, b, c);
 }
 SB_INLINE sb_f32x16 sb_sqrt_f32x16(sb_f32x16 x) { return _mm512_sqrt_ps(x); }
+SB_INLINE sb_f32x16 sb_ldexp_f32x16(sb_f32x16 x, sb_f32x16 n) { return _mm512_scalef_ps(x, n); }
 SB_INLINE sb_i32x16 sb_nearest_i32x16(sb_f32x16 x) { return (sb_i32x16)_mm512_cvtps_epi32(x); }
 SB_INLINE sb_f32x16 sb_cast_f16_to_f32x16(sb_u16x16 x) { return _mm512_cvtph_ps((__m256i)x); }
 SB_INLINE sb_u16x16 sb_cast_f32_to_f16x16(sb_f32x16 x) {

@@ -30,6 +30,12 @@
   (((mode) & 3) == _MM_FROUND_TO_NEG_INF   ? __builtin_elementwise_floor(x)   \
    : ((mode) & 3) == _MM_FROUND_TO_POS_INF ? __builtin_elementwise_ceil(x)    \
                                            : __builtin_elementwise_roundeven(x))
+#undef _mm512_scalef_ps
+#define DOUBLES(x) __builtin_convertvector((EMULATED(float, 16))(x), EMULATED(double, 16))
+#define TWO_TO_THE(n) \
+  (EMULATED(double, 16))((EMULATED(uint64_t, 16))(DOUBLES(n) + (0x1p52 + 1023)) << 52)
+#define _mm512_scalef_ps(x, n) \
+  __builtin_convertvector(DOUBLES(x) * TWO_TO_THE(n), EMULATED(float, 16))
 
 /* Towards zero is the only mode in use. A long double holds these sums exactly. */
 static inline __m512 fma_towards_zero(__m512 a, __m512 b, __m512 c) {

@@ -3,7 +3,7 @@
 A block takes three steps, each with the arithmetic of the plain operators: the scores of each panel
 of keys, the softmax of each row, and the sums over each panel of values. Packing a panel transposes
 it where that is needed, so any layout of the heads will do. Rows that share their keys are in one
-block.
+block. If they take several, the first leaves its panels for the others.
 
 Under a mask, a block first finds the range of keys that any of its rows sees, and reads no others.
 That is exact unless a row turns out to have a NaN or no likely key. Then the block starts again
@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -24,18 +24,20 @@ from samebits.codegen.cpu.tiling import ceil_div
 from samebits.codegen.cpu.transpose import transposed
 from samebits.codegen.index import Atom, Counter, Index
 from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel, aligned
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.partials import Combine, Partials
+from samebits.codegen.vectorize import Scalars, Vectors
 from samebits.ir import DType, sizes
 from samebits.ir.sizes import surely_le, typical
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select
 from samebits.passes.attention import HIDING
-from samebits.tosa.reduction import PARTIALS, join_partials
+from samebits.tosa.reduction import PARTIALS
 
 _F32 = DType.FLOAT32
 _LINE = ALIGNMENT // _F32.size
 _HEIGHTS = (6, 3, 1)  # of a tile
 _ROWS, _PANEL = 48, 64  # in a block, and keys in a panel, which then stays in the L1 cache
 _SCALAR_ROWS, _SCALAR_PANEL = 6, 8  # a microcontroller has little memory
+_SOFTMAX_ROWS = 4
 _SOFTMAX_CYCLES = 12  # for a vector of scores
 
 
@@ -46,11 +48,12 @@ class AttentionKernel:
     start: Index  # the first key that the block reads
     length: Index  # and how many
     in_doubt: Expr  # whether the block must start again
+    packed: list[Expr]  # the image, the start and the length of what the panels hold
 
     def __init__(self, group: AttentionGroup, isa: Isa):
         self.group, self.found, self.lanes = group, group.found, isa.lanes
         b = self.builder = Builder()
-        self.vectors = Vectors(b, 4 * isa.lanes, isa.intrinsics)
+        self.vectors = (Vectors if isa.lanes > 1 else Scalars)(b, 4 * isa.lanes, isa.intrinsics)
         self.is_masked = group.is_masked
         self.sharing, (batches, rows, self.keys) = group.sharing(), group.shape
         self.images, self.rows = batches // self.sharing, rows * self.sharing
@@ -63,14 +66,16 @@ class AttentionKernel:
         self.pitch = (ceil_div(self.keys, 2 * _LINE) * 2 + 1) * _LINE + self.panel_keys
         self.queries = b.scratch(_F32, self.most * self.depth)
         self.sums = b.scratch(_F32, self.most * self.padded)
-        self.panel = b.scratch(_F32, self.panel_keys * max(self.depth, self.padded))
         self.scores = b.scratch(_F32, self.most * self.pitch)
+        self.keeps = sizes.at_least(self.rows, most + 1) if isa.lanes > 1 else 0
+        self.key_panels, self.value_panels = _Panels(self, self.depth), _Panels(self, self.padded)
 
     def build(self) -> Kernel:
         b = self.builder
-        self.fill(
-            self.panel, Index(), self.panel_keys * self.depth, 0
-        )  # spare lanes might hold slow denormals
+        self.key_panels.clear()
+        if self.padded > self.channels:
+            self.value_panels.clear()
+        self.packed = [b.let(const(0, DType.INT32)) for _ in range(3)]
         with b.work_in_row_blocks(self.images, self.rows, self.most) as block:
             self.image = b.named(block.image.expr, 0, self.images - 1)
             self.first_row, self.count = block.first, b.named(block.size.expr, 1, self.most)
@@ -87,9 +92,10 @@ class AttentionKernel:
             with b.loop(1 + self.is_masked, unroll=False) as attempt, b.when(self.in_doubt):
                 b.assign(self.in_doubt, const(False, DType.BOOL))
                 self.find_keys(is_careful := attempt.expr.eq(1))
-                self.multiply_keys(keys, values)
+                ready = self.claim_panels()
+                self.multiply_keys(keys, values, ready)
                 self.softmax()
-                self.weigh_values(values, following, is_careful)
+                self.weigh_values(values, following, ready, is_careful)
                 self.store_results()
         cycles = (self.depth + self.padded) / 2 + _SOFTMAX_CYCLES
         b.kernel.cost = typical(self.group.size) * cycles / self.lanes
@@ -98,12 +104,14 @@ class AttentionKernel:
     # Loops
 
     def over(self, count: int) -> AbstractContextManager[Index]:
-        return self.vectors.over(count) if self.lanes > 1 else self.builder.loop(count)
+        return self.vectors.over(count)
 
-    def each_row(self) -> Iterator[tuple[Index, Index, Index]]:
+    def each_row(
+        self, start: Index | int = 0, stop: Index | None = None
+    ) -> Iterator[tuple[Index, Index, Index]]:
         """Each row's place in the block, its batch and its number in that batch."""
         b = self.builder
-        with b.loop(self.count, unroll=False) as slot:
+        with b.loop(stop or self.count, start, unroll=False) as slot:
             yield slot, *self.group.shared_row(b, self.image, self.first_row + slot, self.sharing)
 
     def each_channel(self, count: int) -> Iterator[Index]:
@@ -128,12 +136,13 @@ class AttentionKernel:
         """A key that is known to start a run of `count`."""
         return self.builder.named(key, 0, self.keys - count)
 
-    def each_panel(self, heads: _Heads) -> Iterator[tuple[Index, Index]]:
+    def each_panel(self, heads: _Heads, ready: Expr) -> Iterator[tuple[Index, Index]]:
         """Pack each panel, and give its distance from the first key and its count of keys."""
         b, size = self.builder, self.panel_keys
         with b.loop(self.length, unroll=False, step=size) as at:
             count = b.named(minimum((self.length - at).expr, size), 1, size)
-            heads.pack(at, count)
+            with b.when((at + count).expr > ready):
+                heads.pack(at, count)
             yield at, count
 
     def each_tile(
@@ -178,9 +187,8 @@ class AttentionKernel:
                     is_hidden = (
                         self.group.score(b, batch, row, key, const(math.nan, _F32)) <= HIDING
                     )
-                    position = at.expr if lane is None else (at - lane).expr + lane.expr
-                    firsts.add(select(is_hidden, end, position), lane)
-                    lasts.add(select(is_hidden, -1, position), lane)
+                    firsts.add(select(is_hidden, end, at.expr), lane)
+                    lasts.add(select(is_hidden, -1, at.expr), lane)
                 first, last = firsts.result(), lasts.result()
                 is_blind = last < 0  # its softmax is that of the mask
                 b.assign(start, minimum(start, select(is_blind, 0, first)))
@@ -188,15 +196,27 @@ class AttentionKernel:
         self.start = b.named(start, 0, self.keys - 1)
         self.length = b.named(stop - start, 1, self.keys)
 
-    def multiply_keys(self, keys: _Heads, following: _Heads) -> None:
+    def claim_panels(self) -> Expr:
+        """How many of the block's keys an earlier block has left in the panels."""
+        b, (image, start, length) = self.builder, self.packed
+        if surely_le(self.keeps, 0):
+            return const(0, DType.INT32)
+        is_same = image.eq(self.image.expr) & start.eq(self.start.expr)
+        ready = b.let(select(is_same, length * Index.of(self.keeps).expr, 0))
+        b.assign(image, self.image.expr)
+        b.assign(start, self.start.expr)
+        b.assign(length, maximum(ready, self.length.expr))
+        return ready
+
+    def multiply_keys(self, keys: _Heads, following: _Heads, ready: Expr) -> None:
         b, size = self.builder, self.panel_keys
-        for at, count in self.each_panel(keys):
+        for at, count in self.each_panel(keys, ready):
             for rows, column, width in self.each_tile(size):
                 with b.when(column.expr < count.expr), self.over(width) as lane:
                     totals = [b.let(const(0, _F32)) for _ in rows]
                     with b.loop(self.depth, unroll=False) as channel:
                         keys.fetch_during(len(rows), at, column, channel, following)
-                        key = b.let(self.panel.load(channel * size + column + lane))
+                        key = b.let(keys.load(at, column + lane, channel))
                         for row, total in zip(rows, totals):
                             query = b.let(self.queries.load(row * self.depth + channel))
                             b.assign(total, add_term(total, query, key))
@@ -204,13 +224,24 @@ class AttentionKernel:
                         b.store(self.scores, row * self.pitch + at + column + lane, total)
 
     def softmax(self) -> None:
-        """Turn each row's products into weights, in place."""
-        for slot, *row in self.each_row():
-            largest = self.largest_score(origin := slot * self.pitch, *row)
-            self.normalize(total := self.sum_of_powers(largest, origin, *row), origin, *row)
-            if self.is_masked:
-                is_unusual = total.is_nan() | (largest <= HIDING / 2)
-                self.doubt(is_unusual & self.length.below(self.keys))
+        """Turn each row's products into weights, in place.
+
+        Each step waits for the one before, so it takes several rows, whose work can overlap.
+        """
+        b = self.builder
+        largest, totals = b.scratch(_F32, self.most), b.scratch(_F32, self.most)
+        with b.loop(self.count, unroll=False, step=_SOFTMAX_ROWS) as first:
+            stop = b.named(minimum((first + _SOFTMAX_ROWS).expr, self.count.expr), 1, self.most)
+            for slot, *row in self.each_row(first, stop):
+                b.store(largest, slot, self.largest_score(slot * self.pitch, *row))
+            for slot, *row in self.each_row(first, stop):
+                offset = b.let(largest.load(slot))
+                b.store(totals, slot, total := self.sum_of_powers(offset, slot * self.pitch, *row))
+                if self.is_masked:
+                    is_unusual = total.is_nan() | (offset <= HIDING / 2)
+                    self.doubt(is_unusual & self.length.below(self.keys))
+            for slot, *row in self.each_row(first, stop):
+                self.normalize(b.let(totals.load(slot)), slot * self.pitch, *row)
 
     def doubt(self, condition: Expr) -> None:
         self.builder.assign(self.in_doubt, self.in_doubt | condition)
@@ -230,11 +261,16 @@ class AttentionKernel:
     def sum_of_powers(self, largest: Expr, origin: Index, batch: Index, row: Index) -> Expr:
         """Starting at another key only rotates the partial sums, and their tree pairs the same."""
         b, total = self.builder, _Partials(self, const(0, _F32), Expr.__add__)
-        with b.loop(self.length, unroll=False, step=PARTIALS) as at, self.over(PARTIALS) as lane:
-            score = self.scores.load(origin + at + lane)
-            power = b.let(self.group.power(b, batch, row, score, largest))
-            b.store(self.scores, origin + at + lane, power)
-            total.add(power, lane)
+        width = max(4 * self.lanes, PARTIALS)
+        whole = self.length // width * width if width > PARTIALS else Index()
+        for start, stop, count in ((0, whole, width), (whole, self.length, PARTIALS)):
+            with b.loop(stop, start, unroll=False, step=count) as at:
+                with self.over(count) as lane:
+                    score = self.scores.load(origin + at + lane)
+                    power = self.group.power(b, batch, row, score, largest)
+                    b.store(self.scores, origin + at + lane, power)
+                with b.loop(count // PARTIALS, unroll=True) as n, self.over(PARTIALS) as lane:
+                    total.add(self.scores.load(origin + at + n * PARTIALS + lane), lane)
         return total.result()
 
     def normalize(self, total: Expr, origin: Index, batch: Index, row: Index) -> None:
@@ -243,20 +279,20 @@ class AttentionKernel:
             weight = self.group.weight(b, batch, row, key, self.scores.load(origin + at), total)
             b.store(self.scores, origin + at, weight)
 
-    def weigh_values(self, values: _Heads, following: _Heads, is_careful: Expr) -> None:
+    def weigh_values(
+        self, values: _Heads, following: _Heads, ready: Expr, is_careful: Expr
+    ) -> None:
         """A tile of one row leaves out the weights that are zero, as `WeightedSum` does."""
         b, padded = self.builder, self.padded
         self.fill(self.sums, Index(), self.count * padded, 0)
-        if padded > self.channels:
-            self.fill(self.panel, Index(), self.panel_keys * padded, 0)
-        for at, count in self.each_panel(values):
+        for at, count in self.each_panel(values, ready):
             for rows, column, width in self.each_tile(padded, is_careful):
                 skips = self.is_masked and len(rows) == 1
                 with self.over(width) as lane:
                     totals = [b.let(self.sums.load(row * padded + column + lane)) for row in rows]
                     with b.loop(count, unroll=False) as key:
                         values.fetch_during(len(rows), at, column, key, following)
-                        value = b.let(self.panel.load(key * padded + column + lane))
+                        value = b.let(values.load(at, key, column + lane))
                         for row, total in zip(rows, totals):
                             weight = b.let(self.scores.load(row * self.pitch + at + key))
                             with b.when(~weight.eq(0)) if skips else nullcontext():
@@ -281,6 +317,23 @@ class AttentionKernel:
             self.doubt(magnitude.result().is_nan())
 
 
+class _Panels:
+    """Room for one panel, or for all of a head's if its rows take several blocks."""
+
+    def __init__(self, kernel: AttentionKernel, channels: int):
+        self.kernel, self.each = kernel, kernel.panel_keys * channels
+        self.stride = kernel.keeps * channels  # for each key before a panel
+        self.size = (
+            self.each
+            + sizes.maximum(kernel.keys - 1, 0) // kernel.panel_keys * self.each * kernel.keeps
+        )
+        self.buffer = kernel.builder.scratch(_F32, self.size)
+
+    def clear(self) -> None:
+        """Spare lanes might hold slow denormals."""
+        self.kernel.fill(self.buffer, Index(), self.size, 0)
+
+
 class _Heads:
     """The keys or the values of one block. A panel has each of them as a column, or as a row."""
 
@@ -295,14 +348,22 @@ class _Heads:
         self.kernel, self.builder = kernel, kernel.builder
         self.read = partial(read, kernel.builder, image * kernel.sharing)
         self.channels, self.as_columns = channels, as_columns
+        self.panels = kernel.key_panels if as_columns else kernel.value_panels
         self.key, self.channel = Counter(0, kernel.keys - 1), Counter(0, channels - 1)
         found = loads(self.read(Index.of(self.key), Index.of(self.channel)))
         self.loads = [x for x in found if self.key in x.index.atoms]
         self.is_transposed = kernel.group.has_adjacent_keys(read)
 
-    def place(self, at: Index, channel: Index) -> Index:
+    def place(self, first: Index, at: Index, channel: Index) -> Index:
+        """Of key number `at` in the panel that starts at `first`."""
         kernel = self.kernel
-        return channel * kernel.panel_keys + at if self.as_columns else at * kernel.padded + channel
+        within = (
+            channel * kernel.panel_keys + at if self.as_columns else at * kernel.padded + channel
+        )
+        return first * self.panels.stride + within
+
+    def load(self, first: Index, at: Index, channel: Index) -> Expr:
+        return self.panels.buffer.load(self.place(first, at, channel))
 
     def fetch(self, at: Index, step: Index, steps: int, following: _Heads | None = None) -> None:
         """Prefetch one of `steps` shares of the panel at `at`. After the last come `following`."""
@@ -355,7 +416,7 @@ class _Heads:
             if is_copy:
                 self.fetch(first + kernel.panel_keys // 2, at, kernel.panel_keys)
             for channel in kernel.each_channel(self.channels) if is_copy else self.each_channel():
-                b.store(kernel.panel, self.place(at, channel), self.read(key, channel))
+                b.store(self.panels.buffer, self.place(first, at, channel), self.read(key, channel))
 
     def each_channel(self) -> Iterator[Index]:
         with self.builder.loop(self.channels, unroll=False) as channel:
@@ -382,24 +443,21 @@ class _Heads:
                 lines = transposed(b, lines)
             for n, vector in enumerate(lines):
                 corner = (at, channel + n) if self.as_columns else (at + n, channel)
-                b.store(kernel.panel, self.place(*corner), vector)
+                b.store(self.panels.buffer, self.place(first, *corner), vector)
 
 
-class _Partials:
+class _Partials(Partials):
     """A reduction of values that come by lanes, and then one by one."""
 
-    def __init__(self, kernel: AttentionKernel, identity: Expr, join: Callable[[Expr, Expr], Expr]):
-        b = self.builder = kernel.builder
-        self.join, self.lanes, self.rest = join, b.local(identity.dtype, PARTIALS), b.let(identity)
-        with kernel.over(PARTIALS) as lane:
-            b.store(self.lanes, lane, identity)
+    def __init__(self, kernel: AttentionKernel, identity: Expr, combine: Combine):
+        super().__init__(kernel.vectors, identity, combine)
+        self.rest = self.builder.let(identity)
 
     def add(self, x: Expr, lane: Index | None) -> None:
         if lane is None:
-            self.builder.assign(self.rest, self.join(self.rest, x))
+            self.builder.assign(self.rest, self.combine(self.rest, x))
         else:
-            self.builder.store(self.lanes, lane, self.join(self.lanes.load(lane), x))
+            super().add(x, lane)
 
     def result(self) -> Expr:
-        joined = join_partials([self.lanes.load(n) for n in range(PARTIALS)], self.join)
-        return self.builder.let(self.join(joined, self.rest))
+        return self.builder.let(self.combine(super().result(), self.rest))

@@ -97,6 +97,7 @@ AVX512 = Isa(
         "short_dot4_i32x16",
         "blend_i32x16",
         "blend_f32x16",
+        "ldexp_f32x16",
         "scale_i32x16",
         "offset_pack_i8x32",
         "offset_pack_i8x64",

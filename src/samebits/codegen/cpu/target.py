@@ -13,10 +13,12 @@ from samebits.codegen.cpu.attention import AttentionKernel
 from samebits.codegen.cpu.dense import in_pairs
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.lines import line_kernel
 from samebits.codegen.cpu.matrices import lay_out, matrix_of, stored_type
 from samebits.codegen.cpu.microkernels import choose_microkernel, microkernel_for_computed
 from samebits.codegen.cpu.packed import packed_kernel
 from samebits.codegen.cpu.pointwise import MatrixKernel, PointwiseKernel, ProductKernel
+from samebits.codegen.cpu.rows import RowGroup, reduces_last_axis, row_kernel, with_row_groups
 from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tied import lay_out_tied
 from samebits.codegen.cpu.tiling import Filter
@@ -33,7 +35,6 @@ from samebits.codegen.program import Target
 from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Graph, Node, Shape
 from samebits.ir.sizes import is_zero, surely_equal, surely_same, typical, varies
-from samebits.tosa.reduction import PARTIALS
 
 _UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
 _REUSED = 100  # rows; weights that serve fewer are quicker to widen than to store wide
@@ -64,7 +65,7 @@ class CpuTarget(Target):
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         if isinstance(anchor.op, tosa.ArgMax):
-            # Along the last axis it takes one element at a time, and so would the producer.
+            # Along the last axis it reads each element twice.
             return self.isa.lanes == 1 or anchor.op.axis < anchor.inputs[0].rank - 1
         if isinstance(anchor.op, tosa.Conv) and isinstance(producer.op, tosa.Transpose):
             # Packing the input can transpose an image of a few channels as it copies it.
@@ -82,7 +83,8 @@ class CpuTarget(Target):
             if producer and _can_fuse_producer(producer, group):
                 group.fused_producer = producer
         absorbed = {group.fused_producer for group in groups}
-        return [group for group in groups if group not in absorbed]
+        groups = [group for group in groups if group not in absorbed]
+        return with_row_groups(groups) if has_float_vectors else groups
 
     def own_groups(self, graph: Graph) -> Iterable[Group]:
         return attention_groups(graph)
@@ -90,8 +92,11 @@ class CpuTarget(Target):
     def kernels(self, group: Group) -> Sequence[Kernel]:
         if isinstance(group, AttentionGroup):
             return [AttentionKernel(group, self.isa).build()]
+        if isinstance(group, RowGroup):
+            return [row_kernel(group, self.isa)]
         if not has_element(group.root):
-            return whole_kernels(group.root.op, group)
+            own = line_kernel(group, self.isa)
+            return [own] if own else whole_kernels(group.root.op, group)
         if packed := packed_kernel(group, self.isa):
             return [packed]
         if self.isa.lanes == 1:
@@ -159,15 +164,8 @@ class CpuTarget(Target):
             at = tuple(index + start for index, start in zip(inside, origin))
             builder.store(builder.tensor(output), flatten(at, output.shape), tensors.result(at))
 
-        reduced: Shape = ()
-        if anchor and isinstance(anchor.op, tosa.Reduce | tosa.ArgMax):
-            reduced = anchor.inputs[0].shape[anchor.op.axis :]
-        if (
-            reduced
-            and surely_equal(math.prod(reduced), reduced[0])
-            and typical(reduced[0]) >= PARTIALS
-        ):
-            tensors.lane_loop = vectors.over
+        if reduces_last_axis(anchor):
+            tensors.along_reduction = vectors
             with builder.work(math.prod(shape)) as item:
                 store(unflatten(item, shape))
         else:

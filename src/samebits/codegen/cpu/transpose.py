@@ -15,7 +15,7 @@ from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import Runs
 from samebits.codegen.elements import Elements
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Counter, Index, flatten, unflatten
+from samebits.codegen.index import Computed, Counter, Index, flatten, unflatten
 from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
 from samebits.codegen.portable import operations
 from samebits.codegen.vectorize import Vectors
@@ -45,10 +45,14 @@ def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
     runs = Runs(counters, probe)
 
     def contiguous_loads(run: int) -> int:
-        steps = (
-            x.index.factor(counters[runs.axes[run][-1]]) for x in loads if x.buffer.kind == "tensor"
+        """One from a gathered row counts for more than all those that only go with its index."""
+        lane = counters[runs.axes[run][-1]]
+        found = (x for x in loads if surely_equal(x.index.factor(lane), 1))
+        return sum(
+            len(loads) if any(isinstance(atom, Computed) for atom in x.index.atoms) else 1
+            for x in found
+            if x.buffer.kind == "tensor"
         )
-        return sum(surely_equal(step, 1) for step in steps)
 
     long_runs = [run for run, size in enumerate(runs.sizes) if typical(size) >= side]
     last = len(runs.sizes) - 1

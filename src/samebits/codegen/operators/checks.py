@@ -12,7 +12,7 @@ from samebits.codegen.loops import Builder, Kernel
 from samebits.codegen.portable import whole_kernels
 from samebits.ir import DType, TensorType, Value
 from samebits.ir.sizes import may_be_zero, typical, varies
-from samebits.numerics.scalar import Expr, const, select
+from samebits.numerics.scalar import Expr, const, minimum, select
 
 _VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
 _ONE_BLOCK = 1024  # elements; a larger tensor is searched in blocks, in parallel
@@ -49,16 +49,14 @@ def _search(
     b, size = Builder(), tested.type.size
     elements, length = b.tensor(tested), -(-size // blocks)
     with b.work(blocks) as block:
-        last = block * length + length - 1
-        if may_be_zero(size):
-            found = b.let(const(0, elements.dtype))
-            with b.when(Index.of(size).expr > 0):
-                b.assign(found, elements.load(last.at_most(size - 1)))
-        else:
-            found = b.let(elements.load(last.at_most(size - 1)))
-        with b.loop(length, start=1) as back:
-            element = b.let(elements.load((last - back).at_most(size - 1)))
-            b.assign(found, select(_breaks(op, element), element, found))
+        found = b.let(const(0, elements.dtype))
+        with b.when(Index.of(size).expr > 0):
+            stop = ((block + 1) * length).at_most(size)
+            first = b.let((stop - 1).expr)
+            with b.loop(stop, block * length) as at:  # a minimum, which compilers vectorise
+                fails = _breaks(op, elements.load(at))
+                b.assign(first, minimum(first, select(fails, at.expr, DType.INT32.max)))
+            b.assign(found, elements.load(Index.within(first, size)))
         store(b, block, found)
     b.kernel.cost = typical(size)
     return b.kernel
