@@ -58,7 +58,7 @@ SB_INLINE int32_t sb_dot_halves(int32_t total, int32_t x, int32_t w) {
 #if defined(__ARM_FEATURE_MVE)
 #include <arm_mve.h>
 
-SB_INLINE int32_t sb_dot_bytes(int32_t total, sb_i8x16 x, sb_i8x16 w) {
+SB_INLINE int32_t sb_dot_bytes(int32_t total, sb_i8x16 x, sb_i32x4 w) {
   return vmladavaq_s8(total, (int8x16_t)x, (int8x16_t)w);
 }
 SB_INLINE sb_i32x4 sb_even_products(sb_i16x8 x, sb_i16x8 w) {
@@ -71,8 +71,8 @@ SB_INLINE sb_i32x4 sb_mul_high_i32x4(sb_i32x4 a, sb_i32x4 b) {
   return (sb_i32x4)vmulhq_s32((int32x4_t)a, (int32x4_t)b);
 }
 #else
-SB_INLINE int32_t sb_dot_bytes(int32_t total, sb_i8x16 x, sb_i8x16 w) {
-  for (int at = 0; at < 16; ++at) total = sb_dot_low(total, x[at], w[at]);
+SB_INLINE int32_t sb_dot_bytes(int32_t total, sb_i8x16 x, sb_i32x4 w) {
+  for (int at = 0; at < 16; ++at) total = sb_dot_low(total, x[at], ((sb_i8x16)w)[at]);
   return total;
 }
 SB_INLINE sb_i32x4 sb_even_products(sb_i16x8 x, sb_i16x8 w) {

@@ -1,10 +1,13 @@
 """`make targets`: whether each model gives the reference's bytes on each processor."""
 
 import argparse
+import itertools
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from samebits.cli import display
 from samebits.codegen.cpu.isa import GENERIC
@@ -13,11 +16,19 @@ from samebits.numerics.hashing import canonical_bytes
 from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
-from tests.support.corpus import SHARED
+from tests.support import corpus
 from tests.support.precompiled import precompile_intrinsics_in
 from tests.tools.compile import samples
 from tests.tools.compile.building import write_sources
-from tests.tools.compile.machines import MACHINES, USUAL, platform_for, run_on, sharing_a_library
+from tests.tools.compile.cmsis_nn import CmsisNn
+from tests.tools.compile.machines import (
+    MACHINES,
+    USUAL,
+    Result,
+    platform_for,
+    run_on,
+    sharing_a_library,
+)
 from tests.tools.compile.samples import Sample
 
 TINY = ["kws_int8", "vww_int8", "resnet8_int8", "ad_int8", "resnet8_float"]
@@ -26,8 +37,8 @@ _SILERO = {"shapes": ["input=1x576", "state=2x1x128"], "constants": ["sr=16000"]
 
 
 def from_corpus(name, floats=None):
-    (path,) = SHARED.glob(f"models/*/{name}.*")
-    (model,) = requested_models([path], floats=floats, **(_SILERO if name == "silero_vad" else {}))
+    options = _SILERO if name == "silero_vad" else {}
+    (model,) = requested_models([corpus.model(name)], floats=floats, **options)
     return Sample.of_model(model)
 
 
@@ -83,18 +94,25 @@ def show_bits(machines, everything):
     return set(cells.values()) == {"same"}
 
 
-def show_costs(machines, everything):
-    rows = []
-    for sample in everything:
-        for machine in (machine for machine in machines if machine.tick):
-            tuned = platform_named(machine.target)
-            ((_, _, ours, size),) = run([machine], tuned, [sample])
-            ((_, _, plain, _),) = run([machine], replace(tuned, isas=(GENERIC,)), [sample])
-            bits = min(verdict(sample, ours), verdict(sample, plain))  # failures are upper case
-            figures = size.flash, size.ram, ours.instructions, plain.instructions
-            rows.append([sample.model.name, machine.name, *(f"{n:,}" for n in figures), bits])
-    headings = "model", "core", ">flash", ">RAM", ">instructions", ">portable C", "bits"
-    display.table(headings, rows)
+def show_costs(machines, everything, checkout, work):
+    rows, peers = [], {}
+    for sample, machine in itertools.product(everything, (x for x in machines if x.tick)):
+        tuned = platform_named(machine.target)
+        ((_, _, ours, size),) = run([machine], tuned, [sample])
+        ((_, _, plain, _),) = run([machine], replace(tuned, isas=(GENERIC,)), [sample])
+        bits = [verdict(sample, ours), verdict(sample, plain)]
+        figures = [f"{n:,}" for n in (size.flash, size.ram, ours.instructions, plain.instructions)]
+        beside = ["", ""]
+        if checkout and sample.inputs[0].dtype == np.int8:
+            if machine not in peers:
+                peers[machine] = CmsisNn(checkout, machine, Path(tempfile.mkdtemp(dir=work)))
+            count, output = peers[machine].run(corpus.model(sample.model.name), *sample.inputs)
+            bits.append(verdict(sample, Result([np.frombuffer(output, np.int8)], True)))
+            beside = [f"{count:,}", f"{count / ours.instructions:.2f}×"]
+        # Failures are upper case.
+        rows.append([sample.model.name, machine.name, *figures, *beside, min(bits)])
+    costs = ">flash", ">RAM", ">instructions", ">portable C", ">CMSIS-NN", ">over ours"
+    display.table(["model", "core", *costs, "bits"], rows)
     return all(row[-1] == "same" for row in rows)
 
 
@@ -103,6 +121,7 @@ def main():
     parser.add_argument("models", nargs="*", help="from the corpus, instead of the usual ones")
     parser.add_argument("--small", action="store_true", help="only the built-in models")
     parser.add_argument("--costs", action="store_true", help="Cortex-M's memory and instructions")
+    parser.add_argument("--cmsis-nn", help="a checkout, whose instructions --costs then counts")
     parser.add_argument("--floats", help="the contract for the models of the corpus")
     parser.add_argument("--on", action="append", choices=MACHINES, help="only this processor")
     options = parser.parse_args()
@@ -110,14 +129,16 @@ def main():
     if missing := sorted({machine.missing for machine in machines} - {None}):
         sys.exit(f"cannot find {', '.join(missing)}. Install those in .ci/packages/targets.txt.")
     names = options.models or (TINY if options.costs else [*TINY, "silero_vad", *LARGE])
-    if options.small or not SHARED.is_dir():
-        display.note(f"leaving out the corpus in {SHARED}")
+    if options.small or not corpus.SHARED.is_dir():
+        display.note(f"leaving out the corpus in {corpus.SHARED}")
         names = []
     with tempfile.TemporaryDirectory() as work:
         everything = [] if names and (options.models or options.costs) else built_in(Path(work))
         everything += (from_corpus(name, options.floats) for name in names)
         precompile_intrinsics_in(work)
-        sys.exit(0 if (show_costs if options.costs else show_bits)(machines, everything) else 1)
+        if options.costs:
+            sys.exit(not show_costs(machines, everything, options.cmsis_nn, work))
+        sys.exit(not show_bits(machines, everything))
 
 
 if __name__ == "__main__":

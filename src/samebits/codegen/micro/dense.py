@@ -41,7 +41,8 @@ class MicroDenseKernel(MicroTiledKernel):
         rows = self.weights.reshape(self.channels, -1).astype(self.ukernel.weight_type.numpy)
         rows = np.pad(rows, ((0, self.padded - self.channels), (0, self.run - self.length)))
         packed = rows.reshape(-1, self.block, self.run // self.terms, self.terms).swapaxes(1, 2)
-        self.packed = self.builder.constant(packed.ravel())
+        # As words, whose known alignment allows longer offsets in MVE's loads.
+        self.packed = self.builder.constant(packed.ravel(), None if self.is_float else DType.INT32)
         if self.start is not None:
             self.start = np.pad(self.start, (0, self.padded - self.channels))
 
@@ -128,24 +129,25 @@ class MicroDenseKernel(MicroTiledKernel):
 
     def _sum_block(self, sums: Buffer, runs: Buffer, start: Index, first: Index) -> None:
         b, terms = self.builder, self.terms
+        iterations, words = self.run // terms, ceil_div(terms, 4)
         tile_rows, block = range(self.tile_rows), range(self.block)
         totals = [[b.let(self.initial(first + at)) for _ in tile_rows] for at in block]
 
         def add(k: Index) -> None:
-            offsets = [first * self.run + (k * self.block + at) * terms for at in block]
+            offsets = [(first * iterations + k * self.block + at) * words for at in block]
             if terms == 4:
                 self._add_words(totals, runs, k * self.tile_rows * 2, offsets)
                 return
             inputs = [b.let(runs.load(start + p * self.run + k * terms, terms)) for p in tile_rows]
             for sums_of_channel, offset in zip(totals, offsets):
-                w = b.let(self.packed.load(offset, terms))
+                w = b.let(self.packed.load(offset, words))
                 for total, x in zip(sums_of_channel, inputs):
                     step = add_term if self.is_float else partial(intrinsic, "dot_bytes")
                     b.assign(total, step(total, x, w))
 
-        iterations = self.run // terms
-        unrolled = _UNROLLED_ITERATIONS if terms == 16 else 2
-        each = iterations if iterations <= _UNROLLED_ITERATIONS else unrolled
+        # One row has four channels, whose words would be loaded early and spill.
+        unrolled = {1: 2, 4: self.tile_rows, 16: 2 * _UNROLLED_ITERATIONS // self.tile_rows}[terms]
+        each = iterations if iterations <= max(unrolled, _UNROLLED_ITERATIONS) else unrolled
         with b.loop(iterations // each, unroll=False) as iteration:
             for k in range(each):
                 add(iteration * each + k)
@@ -160,7 +162,7 @@ class MicroDenseKernel(MicroTiledKernel):
         b = self.builder
         inputs = [b.let(halves.load(start + at)) for at in range(2 * self.tile_rows)]
         for sums_of_channel, offset in zip(totals, offsets):
-            word = b.let(self.packed.load(offset, dtype=DType.INT32))
+            word = b.let(self.packed.load(offset))
             for at, half in enumerate(_HALVES):
                 weights = b.let(intrinsic(f"{half}_bytes", word))
                 for total, x in zip(sums_of_channel, inputs[at::2]):
