@@ -111,3 +111,11 @@ def test_winograds_form_is_refused_once_a_scaled_sum_could_overflow(channels, fi
 @pytest.mark.parametrize("rows", [37, 58])
 def test_weights_beyond_the_first_cache_are_not_read_again_for_every_two_rows(rows):
     assert choose_tile(AVX512, FLOATS, rows, channels=1536, depth=576).rows >= 4
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_the_compiler_ends_on_a_few_bytes_that_repeat_through_a_vector(channels):
+    x = Value(TensorType(DType.UINT8, (64, channels)))
+    graph = Graph.of([x], [tosa.logical_right_shift(x, np.arange(channels))])
+    data = np.random.default_rng(0).integers(0, 256, x.shape, np.uint8)
+    run_everywhere(graph, [data], [isas.runnable("avx512vnni")])

@@ -399,6 +399,8 @@ class _Widening:
 
         def window(start: Index, count: int) -> Expr:
             exact = buffer.kind in ("tensor", "local")  # constants and scratch are padded
+            # LLVM 22 never ends if it must cut a load of 64 bytes down to the few that repeat.
+            exact |= dtype.size == 1 and count <= 4 < len(piece)
             is_short = dtype.size == 4 and count <= width // 2 < len(piece)  # it splits fewer lines
             return leaf(Load(buffer, start, count if exact else width >> is_short), dtype, width)
 
