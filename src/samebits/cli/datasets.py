@@ -16,9 +16,8 @@ from samebits.cli.options import ImageOptions, ShapeOptions
 if TYPE_CHECKING:
     from samebits.inputs.samples import Unreadable
 
-DataPath = Annotated[
-    Path, Option("--data", metavar="DATA", help="An .npz, or a folder of images or .npy files.")
-]
+DATA = Option("--data", metavar="DATA", help="An .npz, or a folder of images or .npy files.")
+DataPath = Annotated[Path, DATA]
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ IN_PYTHON = {
     "--raw": ("raw", "raw=True"),
     "--shape": ("shapes", "shapes={NAME: (1, 2, 3)}"),
     "--tensor": ("tensors", "tensors=[NAME, ...]"),
+    "--weights": ("weights", 'weights="int8"'),
     "--signature": ("signature", "signature=KEY"),
     **{
         f"--{name}": ("preprocessing", f"Preprocessing({name}=...)")

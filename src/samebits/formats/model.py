@@ -25,6 +25,7 @@ from samebits.ir.floats import portable_floats
 if TYPE_CHECKING:
     from samebits.formats.batch_norm import BatchNorm
     from samebits.formats.partitions import Partitioner
+    from samebits.formats.rounded_weights import Rounder
     from samebits.formats.stored_bias import StoredBias
 
 
@@ -240,6 +241,10 @@ class Model(ModelInterface, ABC):
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         """For `check --fix`: the model as a single file, with these biases replaced."""
+        raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
+
+    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+        """For `quantize --weights`: the model as a single file, with its weights in integers."""
         raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
 
     def may_saturate_pairs(self) -> bool:

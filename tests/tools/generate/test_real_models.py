@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from samebits import LanguageModel, Session, generate
+from samebits import LanguageModel, Session, generate, quantize
 from tests.support.corpus import exported_folder
 from tests.tools.generate.peer import PeerDecoder, open_peer
 
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 HEAD_SIZE = 64  # in all of these
 WINDOW, WINDOWS, CHUNK = 1024, 3, 256
+TEXT = " ".join((topics["execmodel"] + topics["types"]).split())
 SENTENCE = "The weather is cold today, so we will stay at home and read a good book."
 RATE, FRAME, HOP, FRAMES, BANDS = 16000, 400, 160, 3000, 80
 
@@ -39,11 +40,24 @@ def perplexity(model, tokens):
 def test_perplexity(name):
     """On Python's language reference. With `-s`, this prints the figures."""
     model = LanguageModel(folder := exported_folder(name), all_logits=True)
-    tokens = model.encode(" ".join((topics["execmodel"] + topics["types"]).split()))
+    tokens = model.encode(TEXT)
     peer = PeerDecoder(folder / "model.onnx", HEAD_SIZE)
     found, expected = perplexity(model, tokens), perplexity(peer, tokens)
     print(f"{name}: {found:.4f}, and {expected:.4f} in ONNX Runtime")
     assert found < 100 and found == pytest.approx(expected, rel=0.01)
+
+
+def test_perplexity_with_our_int4_weights(tmp_path):
+    theirs, ours = exported_folder("smol_int4"), tmp_path / "ours"
+    ignored = shutil.ignore_patterns("model.onnx*")
+    shutil.copytree(floats := exported_folder("smol_fp32"), ours, ignore=ignored)
+    report = quantize(floats / "model.onnx", ours / "model.onnx", weights="int4")
+    assert report.size <= sum(x.stat().st_size for x in theirs.glob("model.onnx*"))
+    tokens = (model := LanguageModel(ours, all_logits=True)).encode(TEXT)
+    peers = (PeerDecoder(x / "model.onnx", HEAD_SIZE) for x in (ours, theirs))
+    found, in_peer, builders = (perplexity(x, tokens) for x in (model, *peers))
+    print(f"{found:.4f}, and {in_peer:.4f} in ONNX Runtime. The builder's has {builders:.4f}")
+    assert in_peer <= builders and found == pytest.approx(in_peer, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "smol_fp32"])

@@ -8,7 +8,7 @@ from typer import Option
 
 import samebits
 from samebits.cli import display
-from samebits.cli.datasets import DataOptions, DataPath, progress_bars, sample_count, show_notices
+from samebits.cli.datasets import DATA, DataOptions, progress_bars, sample_count, show_notices
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
 from samebits.files import check_not_an_input
 from samebits.loader import Source
@@ -20,9 +20,12 @@ if TYPE_CHECKING:
 @with_option_groups
 def quantize(
     model: ModelPath,
-    data: DataPath,
     output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .onnx file.")],
     options: DataOptions,
+    data: Annotated[Path | None, DATA] = None,
+    weights: Annotated[
+        Literal["int8", "int4"] | None, Option(help="Quantise weights alone, with no data needed.")
+    ] = None,
     method: Annotated[
         Literal["mse", "minmax", "percentile"], Option(help="How ranges are chosen.")
     ] = "mse",
@@ -50,6 +53,7 @@ def quantize(
             source,
             output,
             data,
+            weights=weights,
             method=method,
             percentile=percentile,
             activations=activations,
@@ -95,6 +99,7 @@ def _document(report: QuantizationReport) -> dict[str, Any]:
             }
             for x in report.layers
         ],
+        "weights": list(map(asdict, report.weights)),
         "runner": report.runner,
         "errors": list(map(asdict, report.errors)),
         "warnings": report.warnings,
@@ -109,6 +114,31 @@ def _decibels(ratio: float | None) -> str:
 def _show(report: QuantizationReport) -> None:
     from samebits.runners import RUNNERS
 
+    summary = _show_weights(report) if report.weights else _show_layers(report)
+    display.say()
+    if report.errors:
+        samples = sample_count(report.samples, report.unreadable)
+        display.say(f"The file in {RUNNERS[report.runner].title}, on {samples}:")
+        display.table(
+            ["output", "type", ">SQNR", ">largest error"],
+            (
+                [x.name, info, _decibels(x.sqnr), f"{x.largest_error:.3g}"]
+                for x, info in zip(report.errors, report.outputs)
+            ),
+        )
+        display.say()
+    display.say(f"Wrote {report.path} ({display.size(report.size)}), with {summary} in integers.")
+    if not report.errors:
+        display.say("Its outputs were not measured. `samebits eval` compares it with its source.")
+
+
+def _show_weights(report: QuantizationReport) -> str:
+    rows = ([x.name, f"{x.count:,}", _decibels(x.sqnr), x.form] for x in report.weights)
+    display.table(["weights", ">count", ">SQNR", "stored as"], rows)
+    return f"{sum(x.count for x in report.weights if x.sqnr is not None):,} weights"
+
+
+def _show_layers(report: QuantizationReport) -> str:
     probed = any(x.sensitivity is not None for x in report.layers)
     display.table(
         ["layer", "operator", ">SQNR", *[">alone"] * probed, "result"],
@@ -123,19 +153,5 @@ def _show(report: QuantizationReport) -> None:
             for x in report.layers
         ),
     )
-    display.say()
-    samples = sample_count(report.samples, report.unreadable)
-    display.say(f"The file in {RUNNERS[report.runner].title}, on {samples}:")
-    display.table(
-        ["output", "type", ">SQNR", ">largest error"],
-        (
-            [x.name, info, _decibels(x.sqnr), f"{x.largest_error:.3g}"]
-            for x, info in zip(report.errors, report.outputs)
-        ),
-    )
-    display.say()
     integer = sum(x.quantization is not None for x in report.layers)
-    display.say(
-        f"Wrote {report.path} ({display.size(report.size)}), "
-        f"with {integer} of {len(report.layers)} layers in integers."
-    )
+    return f"{integer} of {len(report.layers)} layers"

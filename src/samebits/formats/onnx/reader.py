@@ -31,6 +31,7 @@ from samebits.formats.onnx.scope import Environment, Scope, opsets_of
 from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.formats.ops.counted import Counted, as_outputs
 from samebits.formats.refusals import Refusals
+from samebits.formats.rounded_weights import Rounder
 from samebits.formats.stored_bias import StoredBias
 from samebits.ir import Array, Graph, Shape, TensorType, Value
 from samebits.passes import canonicalize
@@ -251,6 +252,11 @@ class OnnxModel(Model):
         from samebits.formats.onnx import listing
 
         return listing.stored_biases(self.content, self.path)
+
+    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+        from samebits.formats.onnx.rounded_weights import with_rounded_weights
+
+        return with_rounded_weights(self.content, self.path, bits, round)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         from samebits.formats.onnx import listing

@@ -17,7 +17,7 @@ from samebits.formats.onnx.structure import all_nodes, all_tensors, operands_of
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Array
 
-_FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
+FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 _ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
 _MERGED_ROUNDINGS = "DoubleQDQRemoved"
@@ -53,7 +53,7 @@ def with_named_nodes(content: bytes) -> bytes:
     constants = {tensor.name for tensor in model.graph.initializer}
     for listed in [x for x in model.graph.input if x.name in constants or x.name not in read]:
         model.graph.input.remove(listed)
-    model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
+    model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
     return bytes(model.SerializeToString())
 
 
@@ -111,7 +111,7 @@ def extract(
 
     part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
     model.graph.CopyFrom(part)
-    model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
+    model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
     return serialized(model, tensors)
 
 

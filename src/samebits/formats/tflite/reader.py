@@ -19,6 +19,7 @@ from samebits.formats.model import (
     after_own_outputs,
 )
 from samebits.formats.ops.counted import Counted, as_outputs
+from samebits.formats.rounded_weights import Rounder
 from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite import instrument, listing, metadata, micro, signatures, surgery
 from samebits.formats.tflite.anchor import anchors_of
@@ -179,6 +180,11 @@ class TfliteModel(Model):
 
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content)
+
+    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+        from samebits.formats.tflite.rounded_weights import with_rounded_weights
+
+        return with_rounded_weights(self.content, bits, round)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         return listing.with_biases(self.content, biases)

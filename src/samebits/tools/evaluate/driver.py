@@ -24,7 +24,7 @@ from samebits.runners import runner_named, split_runner
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
-from samebits.tools.workers import Progress, open_workers
+from samebits.tools.workers import Progress, Workers, open_workers
 
 T = TypeVar("T")
 
@@ -73,24 +73,15 @@ def evaluate(
     if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
         by_input_name(sources[0].model, unknown)  # raises the error for an unknown input
     evaluated = [
-        _evaluated_model(source, runner, shapes, constants)
+        evaluated_model(source, runner, shapes, constants)
         for source, (_, runner) in zip(sources, named)
     ]
     dataset = open_data(data, names, labels)
 
-    tallies, unreadable, done = [Tally() for _ in evaluated], list[Unreadable](), 0
     with open_workers(jobs, scheduler) as workers:
         task = EvaluationTask(evaluated, preprocessing)
-        for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
-            unreadable += left_out
-            for tally, part in zip(tallies, parts):
-                tally.merge(part)
-            done += count
-            if progress:
-                with ieee_mode():
-                    progress("evaluating", done, dataset.count)
-    if not (samples := done - len(unreadable)):
-        raise min(unreadable).no_sample_error()
+        tallies, unreadable = tallied(task, dataset, workers, progress)
+    samples = dataset.count - len(unreadable)
 
     saved, builder = {}, InputBuilder(sources[0].model, evaluated[0].inputs, preprocessing)
     if save_worst is not None:
@@ -124,7 +115,25 @@ def evaluate(
     )
 
 
-def _evaluated_model(
+def tallied(
+    task: EvaluationTask, dataset: DataSet, workers: Workers, progress: Progress | None
+) -> tuple[list[Tally], list[Unreadable]]:
+    """Each model's figures, and the samples that were left out."""
+    tallies, unreadable, done = [Tally() for _ in task.evaluated], list[Unreadable](), 0
+    for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
+        unreadable += left_out
+        for tally, part in zip(tallies, parts):
+            tally.merge(part)
+        done += count
+        if progress:
+            with ieee_mode():
+                progress("evaluating", done, dataset.count)
+    if len(unreadable) == done:
+        raise min(unreadable).no_sample_error()
+    return tallies, unreadable
+
+
+def evaluated_model(
     source: Source,
     runner_name: str | None,
     shapes: Mapping[str, Sequence[int]],

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from samebits import tosa
 from samebits.errors import InputError
-from samebits.errors.advice import offers_its_keywords
+from samebits.errors.advice import advice, offers_its_keywords
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
 from samebits.inputs.checking import checked_constants, unfrozen_inputs
@@ -40,6 +40,7 @@ from samebits.tools.quantize.report import LayerReport, OutputReport, Quantizati
 from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
 from samebits.tools.quantize.settings import Settings, format_for
 from samebits.tools.quantize.statistics import TensorStats
+from samebits.tools.quantize.weights_alone import quantize_weights
 from samebits.tools.quantize.writing import write
 from samebits.tools.workers import Progress, open_workers
 
@@ -51,8 +52,9 @@ _POOR_SQNR = 10.0  # decibels: the noise is a third of the signal
 def quantize(
     model: ModelSource | Source,
     output: StrPath,
-    data: Data,
+    data: Data | None = None,
     *,
+    weights: str | None = None,
     method: Method = "mse",
     percentile: float | None = None,
     activations: str = "int8",
@@ -75,6 +77,7 @@ def quantize(
         model: a path, or the contents of a float model file.
         output: a path that ends in .tflite, .tosa or .onnx.
         data: an .npz, a folder, or a dict of arrays with one row for each sample.
+        weights: "int8" or "int4" quantises weights alone. That needs no data.
         method: how ranges are chosen: "mse" for the least squared error, "minmax" or "percentile".
         percentile: for that method, the share of values that each end keeps. By default 99.99.
         activations: "int8" or "int16". Weights are int8, with a scale for each channel.
@@ -98,6 +101,29 @@ def quantize(
     if keep_sensitive < 0:
         raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
     source = model if isinstance(model, Source) else Source(model)
+    names = [keep_float] if isinstance(keep_float, str) else keep_float
+    if weights is not None:
+        if keep_sensitive or settings != Settings(format, io_layout=io_layout):
+            raise InputError("--weights calibrates nothing. Leave out the options for calibration.")
+        return quantize_weights(
+            source,
+            path,
+            data,
+            weights=weights,
+            keep_float=names,
+            io_layout=io_layout,
+            preprocessing=preprocessing,
+            shapes=shapes or {},
+            constants=constants or {},
+            jobs=jobs,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    if data is None:
+        raise InputError(
+            "activations are calibrated on samples. "
+            + advice("pass them with --data", "quantise weights alone with --weights")
+        )
     dataset = open_data(data, source.model.input_names)
     check_not_an_input(path, [*source.files, *dataset.files])
 
@@ -115,7 +141,6 @@ def quantize(
     spec = NetworkSpec(portable, fixed, frozen, builder.preprocessing, settings.dtype.bits)
     network = FloatNetwork(spec)
     _check_is_float(network)
-    names = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = dict.fromkeys(named_layers(network, names), "it was named")
 
     with open_workers(jobs, scheduler) as workers:

@@ -27,6 +27,16 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class WeightReport:
+    """A tensor of `count` weights, how `--weights` stored it, and the error of that rounding."""
+
+    name: str
+    count: int
+    form: str
+    sqnr: float | None
+
+
+@dataclass(frozen=True)
 class OutputReport:
     name: str
     sqnr: float
@@ -40,6 +50,7 @@ class QuantizationReport:
     Attributes:
         samples: how many it was calibrated and measured on, without the `unreadable` ones.
         errors: of the written file in `runner`, against the float model.
+        weights: in place of `layers`, if weights alone were quantised.
     """
 
     path: Path
@@ -53,3 +64,4 @@ class QuantizationReport:
     errors: tuple[OutputReport, ...]
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
+    weights: tuple[WeightReport, ...] = ()

@@ -24,13 +24,13 @@ class Settings:
     """`format` is that of the output. The others are arguments of `quantize`."""
 
     format: str
-    activations: str
-    method: Method
-    percentile: float | None
-    bias_correction: bool
-    io_layout: str | None
-    io_type: str | None
-    target: str | None
+    activations: str = "int8"
+    method: Method = "mse"
+    percentile: float | None = None
+    bias_correction: bool = True
+    io_layout: str | None = None
+    io_type: str | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("--method", self.method, *get_args(Method))

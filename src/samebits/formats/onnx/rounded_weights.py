@@ -1,0 +1,249 @@
+"""An ONNX file with integer weights. Its other operators stay, the fused ones too."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto
+
+from samebits.content import Content, Piece
+from samebits.errors import require
+from samebits.formats.onnx import embedded, surgery
+from samebits.formats.onnx.structure import (
+    all_nodes,
+    dense_constants,
+    node_name,
+    operands_of,
+    qualified,
+    subgraphs,
+)
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Rounder, Weight, bits_for_table
+from samebits.ir import Array
+from samebits.layers.blocks import pack_bits
+
+_MICROSOFT = "com.microsoft"
+_INT8_ACTIVATIONS = 4  # MatMulNBits' `accuracy_level`: it rounds its input by block, and is fast
+_NEW_DATA = "\1"  # the location of tensors that are not yet in any file
+# For each operator, the positions of its weights, and the axes that their channels lie along.
+_CHANNELS: dict[str, dict[int, tuple[int, ...]]] = {
+    "Conv": {1: (0,)},
+    "ConvTranspose": {1: (1,)},
+    "Gather": {0: (0,)},
+    "Gemm": {1: (1,)},
+    "MatMul": {0: (-2,), 1: (-1,)},
+    f"{_MICROSOFT}.Attention": {1: (1,)},
+    **{name: {1: (0, 1), 2: (0, 1)} for name in ("GRU", "LSTM", "RNN")},
+}
+
+
+@dataclass(eq=False)
+class _Constant:
+    """`forms` has the names of what it has been rounded to, by its channels' axes and its grid."""
+
+    name: str
+    tensor: TensorProto
+    forms: dict[tuple[tuple[int, ...], Grid], list[str]] = field(default_factory=dict)
+
+
+_View = tuple[_Constant, tuple[int, ...]]
+"""A constant, and the order of its axes."""
+
+
+def with_rounded_weights(content: Content, path: Path | None, bits: int, round: Rounder) -> Content:
+    return _Editor(content, path, bits, round).edited()
+
+
+class _Editor:
+    def __init__(self, content: Content, path: Path | None, bits: int, round: Rounder):
+        self.model, self.tensors = surgery.opened(content, path)
+        self.bits, self.round = bits, round
+        self.added, self.data = GraphProto(), list[Piece]()
+        self.taken = {
+            name for node in all_nodes(self.model) for name in (*node.input, *node.output)
+        }
+
+    def edited(self) -> Content:
+        model, graph = self.model, self.model.graph
+        self._edit(graph, ChainMap())
+        graph.initializer.extend(self.added.initializer)
+        surgery.set_nodes(graph, [*self.added.node, *graph.node])
+        if all(x.domain != _MICROSOFT for x in model.opset_import):
+            if any(node.domain == _MICROSOFT for node in all_nodes(model)):
+                model.opset_import.add(domain=_MICROSOFT, version=1)
+        if model.ir_version < surgery.FREE_INITIALIZERS:  # it lists its constants as inputs
+            model.ir_version, constants = surgery.FREE_INITIALIZERS, dense_constants(graph)
+            for listed in [x for x in graph.input if x.name in constants]:
+                graph.input.remove(listed)
+        return embedded.serialized(model, self._data_of)
+
+    def _data_of(self, tensor: TensorProto) -> Piece:
+        if (entries := embedded.entries_of(tensor)).get("location") == _NEW_DATA:
+            return self.data[int(entries["offset"])]
+        return self.tensors.external_data(tensor)
+
+    def _edit(self, graph: GraphProto, outer: ChainMap[str, _View | None]) -> None:
+        views = outer.new_child(dict.fromkeys(x.name for x in graph.input))
+        for name, tensor in dense_constants(graph).items():
+            if tensor.data_type in (tensor.FLOAT, tensor.FLOAT16) and len(tensor.dims) > 1:
+                views[name] = _Constant(name, tensor), tuple(range(len(tensor.dims)))
+        nodes: list[NodeProto] = []
+        for node in graph.node:
+            for inner in subgraphs(node):
+                self._edit(inner, views)
+            require(node.output, f"node {node_name(node)!r} has no output")
+            if node.op_type in ("Identity", "Transpose") and (view := _operand(node, 0, views)):
+                usual = range(len(view[1]))[:: 1 if node.op_type == "Identity" else -1]
+                if sorted(perm := _attribute(node, "perm", usual)) == sorted(usual):
+                    views[node.output[0]] = view[0], tuple(view[1][axis] for axis in perm)
+            nodes += self._with_blocks(node, views) or [self._with_channels(node, views)]
+        self._prune(graph, nodes, views)
+
+    def _prune(self, graph: GraphProto, nodes: list[NodeProto], views: Mapping[str, Any]) -> None:
+        """Keep the nodes, but for the float constants that nothing reads any more."""
+        read, kept = {y.name for y in graph.output}, []
+        for node in reversed(nodes):
+            if node.output[0] in read or not views.get(node.output[0]):
+                kept.append(node)
+                read.update(operands_of(node))
+        surgery.set_nodes(graph, kept[::-1])
+        for listing in (graph.initializer, graph.input, graph.value_info):
+            for at in reversed(range(len(listing))):
+                if views.get(listing[at].name) and listing[at].name not in read:
+                    del listing[at]
+
+    def _with_blocks(self, node: NodeProto, views: Mapping[str, _View | None]) -> list[NodeProto]:
+        """The nodes that do this one's work on packed weights, if there are such."""
+        kind = qualified(node.domain, node.op_type)
+        if kind not in ("Gather", "Gemm", "MatMul") or len(node.input) < 2:
+            return []
+        view = _operand(node, 0 if kind == "Gather" else 1, views)
+        is_plain = all(_attribute(node, x, 1) == 1 for x in ("alpha", "beta")) and not any(
+            _attribute(node, x, 0) for x in ("axis", "transA")
+        )
+        if not (view and len(view[1]) == 2 and is_plain):
+            return []
+        axis = view[1][0 if kind == "Gather" or _attribute(node, "transB", 0) else 1]
+        count, depth = view[0].tensor.dims[axis], view[0].tensor.dims[1 - axis]
+        if kind == "Gather" and depth % BLOCK:
+            return []
+        bits = bits_for_table(depth, self.bits) if kind == "Gather" else self.bits
+        if not (parts := self._form(node, view[0], (axis,), Grid(bits, True, bits < 8))):
+            return []
+        name, y = node_name(node), node.output[0]
+        common: dict[str, Any] = {"domain": _MICROSOFT, "bits": bits, "block_size": BLOCK}
+        if kind == "Gather":
+            # GatherBlockQuantized takes any index, so a Gather still checks them.
+            numbers = self._constant(f"{name}/rows", np.arange(count, dtype=np.int32))
+            check = self._node("Gather", f"{name}/checked", numbers, node.input[1])
+            shape = self._constant(f"{name}/shape", np.array([count, -1]))
+            table = self._shared("Reshape", f"{name}/table", parts[0], shape)
+            operands = table, check.output[0], *parts[1:]
+            return [
+                check,
+                onnx.helper.make_node("GatherBlockQuantized", operands, [y], name, **common),
+            ]
+        common |= {"K": depth, "N": count, "accuracy_level": _INT8_ACTIVATIONS}
+        product = onnx.helper.make_node("MatMulNBits", [node.input[0], *parts], [y], name, **common)
+        if not any(node.input[2:]):
+            return [product]
+        product.output[0] = self._unique(f"{name}/product")
+        add_bias = "Add", [product.output[0], node.input[2]], [y], self._unique(f"{name}/bias")
+        return [product, onnx.helper.make_node(*add_bias)]
+
+    def _with_channels(self, node: NodeProto, views: Mapping[str, _View | None]) -> NodeProto:
+        """The node, on weights that are stored as int8, and become floats when the file loads."""
+        for position, axes in _CHANNELS.get(qualified(node.domain, node.op_type), {}).items():
+            if not (view := _operand(node, position, views)):
+                continue
+            constant, order = view
+            if node.op_type == "Gather":
+                axes = (_attribute(node, "axis", 0) % len(order),)
+            axes = (0,) if _attribute(node, "transB", 0) else axes
+            if form := self._form(node, constant, tuple(sorted(order[x] for x in axes)), Grid()):
+                node.input[position] = form[0]
+                if order != tuple(sorted(order)):
+                    name = f"{form[0]}/transposed"
+                    node.input[position] = self._shared("Transpose", name, *form, perm=order)
+        return node
+
+    def _form(
+        self, reader: NodeProto, constant: _Constant, axes: tuple[int, ...], grid: Grid
+    ) -> list[str]:
+        if (key := (axes, grid)) not in constant.forms:
+            floats = self.tensors.array(constant.tensor)
+            in_front = np.moveaxis(floats, axes, range(len(axes)))
+            rows = in_front.reshape(np.prod(in_front.shape[: len(axes)]), -1 if floats.size else 0)
+            names: list[str] = []
+            if found := self.round(
+                Weight(constant.name, [node_name(reader), *reader.output], rows), grid
+            ):
+                if grid.has_blocks:
+                    names = self._packed(constant, found, grid)
+                else:
+                    names = [self._expanded(constant, found, in_front.shape, axes)]
+            constant.forms[key] = names
+        return constant.forms[key]
+
+    def _packed(self, constant: _Constant, found: Rounded, grid: Grid) -> list[str]:
+        def unsigned(name: str, x: Array) -> str:
+            fields = x.view(np.uint8) + np.uint8(1 << grid.bits - 1)
+            return self._constant(f"{constant.name}/{name}", pack_bits(fields, grid.bits))
+
+        names = [unsigned("blocks", found.stored), self._scales(constant, found.scales)]
+        return [*names, unsigned("zeros", found.zero_points)] if grid.has_zero_points else names
+
+    def _expanded(
+        self, constant: _Constant, found: Rounded, shape: Sequence[int], axes: tuple[int, ...]
+    ) -> str:
+        """ONNX Runtime folds a Cast and a Mul, but would repeat a DequantizeLinear in each run."""
+        name, front = constant.name, range(len(axes))
+        stored = np.moveaxis(found.stored.reshape(shape), front, axes)
+        scales = found.scales.reshape(*shape[: len(axes)], *[1] * (len(shape) - len(axes)))
+        integers = self._constant(f"{name}/int8", stored)
+        steps = self._shared("Cast", f"{name}/steps", integers, to=constant.tensor.data_type)
+        factors = self._scales(constant, np.moveaxis(scales, front, axes))
+        return self._shared("Mul", f"{name}/rounded", steps, factors)
+
+    def _scales(self, constant: _Constant, scales: Array) -> str:
+        name, kind = self._constant(f"{constant.name}/scales", scales), constant.tensor.data_type
+        is_ready = onnx.helper.np_dtype_to_tensor_dtype(scales.dtype) == kind
+        return name if is_ready else self._shared("Cast", f"{name}/cast", name, to=kind)
+
+    def _constant(self, name: str, data: Array) -> str:
+        kind = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
+        tensor = self.added.initializer.add(
+            name=self._unique(name), data_type=kind, dims=data.shape
+        )
+        embedded.place(tensor, _NEW_DATA, len(self.data), data.nbytes)
+        self.data.append(data)
+        return str(tensor.name)
+
+    def _shared(self, operator: str, name: str, *operands: str, **attributes: Any) -> str:
+        """A node on constants. It goes first in the main graph, so every graph can read it."""
+        self.added.node.append(node := self._node(operator, name, *operands, **attributes))
+        return str(node.output[0])
+
+    def _node(self, operator: str, name: str, *operands: str, **attributes: Any) -> NodeProto:
+        name = self._unique(name)
+        return onnx.helper.make_node(operator, operands, [name], name, **attributes)
+
+    def _unique(self, name: str) -> str:
+        names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+        self.taken.add(free := next(x for x in names if x not in self.taken))
+        return free
+
+
+def _operand(node: NodeProto, position: int, views: Mapping[str, _View | None]) -> _View | None:
+    return views.get(node.input[position]) if position < len(node.input) else None
+
+
+def _attribute(node: NodeProto, name: str, default: Any) -> Any:
+    given = (onnx.helper.get_attribute_value(x) for x in node.attribute if x.name == name)
+    return next(given, default)

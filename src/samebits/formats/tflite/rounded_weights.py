@@ -1,0 +1,167 @@
+"""A TFLite file with integer weights. Its operators, signatures and metadata stay."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samebits.content import Content
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounder, Weight, bits_for_table
+from samebits.formats.tflite.metadata import with_files_of
+from samebits.formats.tflite.schema import DTYPES, integers, item, operator_name, schema, text
+from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
+from samebits.ir import Array, DType
+from samebits.layers.blocks import pack_bits
+
+# For each operator, the position of its weights.
+_WEIGHTS = {
+    **dict.fromkeys(("BATCH_MATMUL", "CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"), 1),
+    "GATHER": 0,
+    "TRANSPOSE_CONV": 1,
+}
+_TABLES = "EMBEDDING_LOOKUP", "GATHER"
+_VERSIONS = {"DEQUANTIZE": 6, "FULLY_CONNECTED": 12}  # which take these weights
+_OUTDATED = "min_runtime_version"
+
+
+def with_rounded_weights(content: Content, bits: int, round: Rounder) -> Content:
+    return with_files_of(content, _Editor(content, bits, round).edited())
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """Weights in the file's buffers: int8 with scales along `axis`, or int4 in blocks."""
+
+    bits: int
+    axis: int
+    scales: Array
+    buffer: int
+    scales_buffer: int
+
+    @property
+    def suits_xnnpack(self) -> bool:
+        return self.bits < 8 and self.scales.dtype == np.float16
+
+    def declare(self, graph: Any, like: Any, for_xnnpack: bool = False) -> int:
+        """A new tensor. XNNPACK's layer wants no shape for the blocks, and DEQUANTIZE wants one."""
+        index = _added(graph, like, f"int{self.bits}", f"INT{self.bits}", self.buffer)
+        graph.tensors[index].quantization = q = schema.QuantizationParametersT()
+        if self.bits == 8:
+            q.scale, q.quantizedDimension = self.scales.ravel().astype(np.float32), self.axis
+            q.zeroPoint = np.zeros(len(q.scale), np.int64)
+            return index
+        scales = _added(graph, like, "scales", self.scales.dtype.name.upper(), self.scales_buffer)
+        graph.tensors[scales].shape, block = self.scales.shape, None if for_xnnpack else [1, BLOCK]
+        q.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+        q.details = schema.BlockwiseQuantizationT(scales, -1, BLOCK, block)
+        return index
+
+
+class _Editor:
+    def __init__(self, content: Content, bits: int, round: Rounder):
+        self.model, self.bits, self.round = opened(content), bits, round
+        self.names = [operator_name(code) for code in self.model.operatorCodes or ()]
+        self.codes: dict[str, int] = {}
+        self.forms: dict[object, _Form | None] = {}  # graphs share their buffers
+        self.replaced: set[int] = set()
+
+    def edited(self) -> Content:
+        model = self.model
+        for graph in model.subgraphs:
+            self._edit(graph)
+        for at in self.replaced - {x.buffer for g in model.subgraphs for x in g.tensors or ()}:
+            model.buffers[at] = schema.BufferT()
+        model.metadata = [x for x in model.metadata or () if text(x.name) != _OUTDATED]
+        return pack(model)
+
+    def _edit(self, graph: Any) -> None:
+        operators, halves, unread, expanded = [], dict[int, int](), set[int](), dict[_Form, int]()
+        for operator in graph.operators or ():
+            name = item(self.names, operator.opcodeIndex, "operator")
+            inputs, outputs = integers(operator.inputs), integers(operator.outputs)
+            if name == "DEQUANTIZE":
+                halves.update(zip(outputs, inputs))
+            if name in _WEIGHTS and outputs:
+                given = item(inputs, position := _WEIGHTS[name], "operand")
+                weights = item(graph.tensors, halves.get(given, given), "tensor")
+                reader = text(item(graph.tensors, outputs[0], "tensor").name)
+                if form := self._form(weights, name, operator.builtinOptions, reader):
+                    if name == "FULLY_CONNECTED" and form.suits_xnnpack:
+                        index = form.declare(graph, weights, for_xnnpack=True)
+                        self._make_hybrid(operator)
+                    elif (index := expanded.get(form, -1)) < 0:
+                        index = expanded[form] = _added(graph, weights, "rounded", "FLOAT32")
+                        operands = [form.declare(graph, weights)], [index]
+                        operators.append(schema.OperatorT(self._code("DEQUANTIZE"), *operands))
+                    operator.inputs = [*inputs[:position], index, *inputs[position + 1 :]]
+                    unread.add(given)
+            operators.append(operator)
+        self._prune(graph, operators, unread)
+
+    def _form(self, tensor: Any, operator: str, options: Any, reader: str) -> _Form | None:
+        """For a float constant. XNNPACK takes blocks only of int4, and with no zero points."""
+        shape, dtype = integers(tensor.shape), DTYPES.get(tensor.type)
+        data = item(self.model.buffers, tensor.buffer, "buffer").data
+        if dtype not in (DType.FLOAT32, DType.FLOAT16) or len(shape) < 2 or tensor.sparsity:
+            return None
+        if data is None or data.nbytes != math.prod(shape) * dtype.size or min(shape) < 1:
+            return None
+        bits, axis = 8, 0
+        if operator == "BATCH_MATMUL":
+            axis = len(shape) - 1 - bool(getattr(options, "adjY", False))
+        elif len(shape) == 2 and shape[1] % BLOCK == 0:
+            bits = bits_for_table(shape[1], self.bits) if operator in _TABLES else self.bits
+        if (key := (tensor.buffer, shape, bits, axis)) not in self.forms:
+            floats = np.moveaxis(data.view(dtype.numpy).reshape(shape), axis, 0)
+            weight = Weight(text(tensor.name), [reader], floats.reshape(len(floats), -1))
+            self.forms[key] = None
+            if found := self.round(weight, Grid(bits, has_blocks=bits < 8)):
+                stored = np.moveaxis(found.stored.reshape(floats.shape), 0, axis)
+                buffer = self._buffer(pack_bits(stored, bits) if bits < 8 else stored)
+                scales_buffer = self._buffer(found.scales) if bits < 8 else 0
+                self.forms[key] = _Form(bits, axis, found.scales, buffer, scales_buffer)
+        return self.forms[key]
+
+    def _make_hybrid(self, operator: Any) -> None:
+        operator.opcodeIndex = self._code("FULLY_CONNECTED")
+        operator.builtinOptionsType = schema.BuiltinOptions.FullyConnectedOptions
+        operator.builtinOptions = operator.builtinOptions or schema.FullyConnectedOptionsT()
+        operator.builtinOptions.asymmetricQuantizeInputs = True
+
+    def _prune(self, graph: Any, operators: list[Any], unread: set[int]) -> None:
+        """Empty those of these tensors that nothing reads any more, and drop what made them."""
+        read, kept = set(integers(graph.outputs)), []
+        for operator in reversed(operators):
+            if (made := set(integers(operator.outputs))) and made <= unread - read:
+                unread.update(integers(operator.inputs))
+            else:
+                kept.append(operator)
+                read.update(integers(operator.inputs))
+        graph.operators = kept[::-1]
+        for tensor in (graph.tensors[at] for at in unread - read):
+            self.replaced.add(tensor.buffer)
+            tensor.buffer, tensor.shape, tensor.shapeSignature = 0, [0], None
+
+    def _buffer(self, data: Array) -> int:
+        self.model.buffers.append(AlignedBuffer(data))
+        return len(self.model.buffers) - 1
+
+    def _code(self, name: str) -> int:
+        if name not in self.codes:
+            number, self.codes[name] = (
+                getattr(schema.BuiltinOperator, name),
+                len(self.model.operatorCodes),
+            )
+            self.model.operatorCodes.append(
+                schema.OperatorCodeT(number, None, _VERSIONS[name], number)
+            )
+        return self.codes[name]
+
+
+def _added(graph: Any, like: Any, role: str, type_name: str, buffer: int = 0) -> int:
+    name, kind = f"{text(like.name)}/{role}", getattr(schema.TensorType, type_name)
+    graph.tensors.append(schema.TensorT(like.shape, kind, buffer, name, hasRank=True))
+    return len(graph.tensors) - 1

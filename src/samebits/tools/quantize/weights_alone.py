@@ -1,0 +1,136 @@
+"""`quantize --weights`: the file keeps its operators, and gets integer weights."""
+
+from __future__ import annotations
+
+import fnmatch
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from samebits.content import Content
+from samebits.errors import BackendError, InputError
+from samebits.files import check_not_an_input
+from samebits.formats import write_model
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Weight
+from samebits.inputs.checking import check_choice
+from samebits.inputs.datasets import Data, open_data
+from samebits.inputs.images import Preprocessing
+from samebits.inputs.samples import Unreadable
+from samebits.loader import Source
+from samebits.runners import Job, RunFailure, execute, runner_named
+from samebits.tools.convert import convert
+from samebits.tools.evaluate.driver import evaluated_model, tallied
+from samebits.tools.evaluate.tally import EvaluationTask
+from samebits.tools.quantize.blocks import round_rows
+from samebits.tools.quantize.report import OutputReport, QuantizationReport, WeightReport
+from samebits.tools.quantize.settings import format_for
+from samebits.tools.workers import Progress, open_workers
+
+_BITS = {"int4": 4, "int8": 8}
+_FEWEST = 1024  # weights. Rounding fewer saves less than the further nodes cost
+
+
+class _Rounder:
+    def __init__(self, keep_float: Sequence[str]):
+        self.patterns, self.matched = keep_float, set[str]()
+        self.reports: list[WeightReport] = []
+
+    def __call__(self, weight: Weight, grid: Grid) -> Rounded | None:
+        names, rows = (weight.name, *weight.readers), weight.rows
+        matches = {
+            x for x in self.patterns if any(x == y or fnmatch.fnmatchcase(y, x) for y in names)
+        }
+        self.matched |= matches
+        if rows.size < _FEWEST or rows.shape[1] < BLOCK:
+            return None
+        found = None if matches else round_rows(rows, grid)
+        reason = "it was named" if matches else "its weights are infinite or too large"
+        form, sqnr = (str(grid), found[1].sqnr) if found else (f"float: {reason}", None)
+        self.reports.append(WeightReport(weight.name, rows.size, form, sqnr))
+        return found[0] if found else None
+
+
+def quantize_weights(
+    source: Source,
+    path: Path,
+    data: Data | None,
+    *,
+    weights: str,
+    keep_float: Sequence[str],
+    io_layout: str | None,
+    preprocessing: Preprocessing | None,
+    shapes: Mapping[str, Sequence[int]],
+    constants: Mapping[str, ArrayLike],
+    jobs: int,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> QuantizationReport:
+    """The arguments are those of `quantize`. The data only measures the result."""
+    check_choice("--weights", weights, *_BITS)
+    if (format := format_for(path)) == "tosa":
+        raise InputError("TOSA has no weights in blocks. Write an .onnx or a .tflite file.")
+    if io_layout and data is not None:
+        raise InputError("the data would not fit the new layout. Leave it out, and use `eval`.")
+    dataset = None if data is None else open_data(data, source.model.input_names)
+    check_not_an_input(path, files := [*source.files, *(dataset.files if dataset else ())])
+
+    notices = list[str]()
+    if source.model.format != format or io_layout or shapes or constants:
+        with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+            floats = Path(folder, f"floats.{format}")
+            done = convert(source, floats, shapes=shapes, constants=constants, io_layout=io_layout)
+            notices += done.notices
+            content, reports = _rounded(Source(floats), _BITS[weights], keep_float)
+    else:
+        content, reports = _rounded(source, _BITS[weights], keep_float)
+    runner, file = runner_named(None, format), Source(content)
+    if isinstance(failure := execute(runner, Job(content), []), RunFailure):
+        if failure.kind != "missing":
+            raise BackendError(f"{runner.title} cannot load the file: {failure.message}")
+        notices.append(f"the file was not loaded in {runner.title}: {failure.message}")
+
+    errors, unreadable = list[OutputReport](), list[Unreadable]()
+    if dataset:
+        sides = (
+            evaluated_model(source, "cpu", shapes, constants),
+            evaluated_model(file, None, {}, {}),
+        )
+        task = EvaluationTask(sides, preprocessing or Preprocessing())
+        with open_workers(jobs, scheduler) as workers:
+            (_, tally), unreadable = tallied(task, dataset, workers, progress)
+        errors = [OutputReport(name, x.sqnr, x.largest) for name, x in tally.deviations.items()]
+        notices += dataset.notices
+    write_model(path, content, files)
+    return QuantizationReport(
+        path=path,
+        size=len(content),
+        inputs=tuple(file.model.inputs),
+        outputs=tuple(file.model.outputs),
+        samples=dataset.count - len(unreadable) if dataset else 0,
+        unreadable=tuple(sorted(unreadable)),
+        layers=(),
+        runner=runner.name,
+        errors=tuple(errors),
+        warnings=(),
+        notices=tuple(notices),
+        weights=tuple(reports),
+    )
+
+
+def _rounded(
+    source: Source, bits: int, keep_float: Sequence[str]
+) -> tuple[Content, list[WeightReport]]:
+    content = source.model.with_rounded_weights(bits, rounder := _Rounder(keep_float))
+    if unknown := [x for x in keep_float if x not in rounder.matched]:
+        raise InputError(
+            f"no weight or layer with weights is called {unknown[0]!r}. "
+            "Run without --keep-float to see their names."
+        )
+    if all(x.sqnr is None for x in rounder.reports):
+        raise InputError(
+            f"the model has no float layer with {_FEWEST:,} weights or more that may be "
+            "quantised. Pass a float model, or use `convert`."
+        )
+    return content, list(dict.fromkeys(rounder.reports))

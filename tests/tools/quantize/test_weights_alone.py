@@ -1,0 +1,167 @@
+"""`--weights`, judged in ONNX Runtime and LiteRT against the float file."""
+
+import numpy as np
+import onnx
+import pytest
+
+import samebits
+from samebits import InputError
+from samebits.formats.rounded_weights import Grid
+from samebits.formats.tflite.schema import operator_name, unpack
+from samebits.runners import RUNNERS, Job, execute
+from samebits.tools.evaluate.deviation import Deviation
+from samebits.tools.quantize.blocks import round_rows
+from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import const, op, tensor, tflite_model
+
+# One rounding of normal weights gives about 21 and 42 dB. A wrong layout gives about 0.
+LEAST_SQNR = {"int4": 15, "int8": 33}
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape, dtype=np.float32):
+    return RNG.standard_normal(shape).astype(dtype)
+
+
+def outputs_in(runner, content, feed):
+    outcome = execute(RUNNERS[runner], Job(content), [feed])
+    assert isinstance(outcome, list), outcome
+    return outcome[0].outputs
+
+
+def quantized(content, path, weights, feed, runner):
+    """Checks the file's outputs in `runner` and in samebits. Returns the report."""
+    report = samebits.quantize(content, path, weights=weights)
+    expected = outputs_in(runner, content, feed)
+    for name in (runner, "reference"):
+        for found, wanted in zip(outputs_in(name, path.read_bytes(), feed), expected, strict=True):
+            assert found.shape == wanted.shape
+            assert LEAST_SQNR[weights] < Deviation.of(found, wanted).sqnr < 60
+    return report
+
+
+TIED = """(int64[n] ids) => (float[n, 96] y) {
+    table = Transpose(w)
+    rows = Gather(table, ids)
+    y = MatMul(rows, w) }"""
+BRANCHES = """(bool c, float[2, 64] x) => (float[2, 64] y) {
+    y = If(c) <then_branch = a () => (float[2, 64] p) { p = MatMul(x, w) },
+               else_branch = b () => (float[2, 64] q) { q = Gemm<transB = 1>(x, w) }> }"""
+ONNX_CASES = {
+    "tied": (TIED, {"w": normal(256, 96)}, {"ids": np.array([0, 95, -1, 7])}, 1),
+    "branches": (BRANCHES, {"w": normal(64, 64)}, {"c": np.array(False), "x": normal(2, 64)}, 2),
+    "short last block": (
+        "(float[2, 3, 77] x) => (float[2, 3, 45] y) { y = MatMul(x, w) }",
+        *({"w": normal(77, 45)}, {"x": normal(2, 3, 77)}, 1),
+    ),
+    "bias": (
+        "(float[2, 96] x) => (float[2, 40] y) { y = Gemm<transB = 1>(x, w, b) }",
+        *({"w": normal(40, 96), "b": normal(1, 40) * 9}, {"x": normal(2, 96)}, 1),
+    ),
+    "factor": (
+        "(float[2, 96] x) => (float[2, 40] y) { t = Transpose(w) y = Gemm<alpha = 3.0>(x, t) }",
+        *({"w": normal(40, 96)}, {"x": normal(2, 96)}, 1),
+    ),
+    "float16": (
+        "(float16[2, 64] x) => (float16[2, 48] y) { y = MatMul(x, w) }",
+        *({"w": normal(64, 48, dtype=np.float16)}, {"x": normal(2, 64, dtype=np.float16)}, 1),
+    ),
+    "tiny weights": (
+        "(float[2, 64] x) => (float[2, 48] y) { y = MatMul(x, w) }",
+        *({"w": normal(64, 48) * 1e-9}, {"x": normal(2, 64)}, 1),
+    ),
+    "convolutions": (
+        "(float[1, 8, 5, 5] x) => (float[1, 9, 5, 5] y) { h = Conv(x, v) y = ConvTranspose(h, w) }",
+        *({"v": normal(32, 8, 3, 3), "w": normal(32, 9, 3, 3)}, {"x": normal(1, 8, 5, 5)}, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+@pytest.mark.parametrize("case", ONNX_CASES)
+def test_onnx(case, weights, tmp_path):
+    graph, constants, feed, forms = ONNX_CASES[case]
+    path = tmp_path / "m.onnx"
+    quantized(onnx_model(graph, **constants), path, weights, feed, "onnxruntime")
+    stored = [onnx.numpy_helper.to_array(x) for x in onnx.load(path).graph.initializer]
+    assert [x.itemsize for x in stored if x.size > 1000] == [1] * forms
+
+
+def test_an_index_beyond_the_table_is_still_an_error(tmp_path):
+    samebits.quantize(onnx_model(TIED, w=normal(256, 96)), tmp_path / "m.onnx", weights="int4")
+    job = Job((tmp_path / "m.onnx").read_bytes())
+    assert (
+        "out of data bounds"
+        in execute(RUNNERS["onnxruntime"], job, [{"ids": np.array([96])}]).message
+    )
+
+
+def tflite_network(dtype):
+    table, filters = normal(64, 256, dtype=dtype), normal(16, 3, 3, 8, dtype=dtype)
+    weights, first = [const(table), const(filters)], []
+    if dtype == np.float16:
+        expanded = [tensor(np.float32, x.shape) for x in weights]
+        first, weights = [op("DEQUANTIZE", [x], [y]) for x, y in zip(weights, expanded)], expanded
+    ids, image = tensor(np.int32, [3], name="ids"), tensor(np.float32, [1, 4, 4, 8], name="image")
+    rows, bias = tensor(np.float32, [3, 256]), np.zeros(16, np.float32)
+    content = tflite_model(
+        *first,
+        op("GATHER", [weights[0], ids], [rows]),
+        op("FULLY_CONNECTED", [rows, weights[0], None], [tensor(np.float32, [3, 64])]),
+        op("CONV_2D", [image, weights[1], bias], [tensor(np.float32, [1, 4, 4, 16])]),
+    )
+    return content, {"ids": np.array([0, 63, 5], np.int32), "image": normal(1, 4, 4, 8)}
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_tflite(dtype, weights, tmp_path):
+    content, feed = tflite_network(dtype)
+    report = quantized(content, path := tmp_path / "m.tflite", weights, feed, "litert")
+    assert report.size < 64 * 256 * int(weights[3]) // 8 + 5000  # the tied table is stored once
+    model = unpack(path.read_bytes(), "the file")
+    names = [
+        operator_name(model.operatorCodes[x.opcodeIndex]) for x in model.subgraphs[0].operators
+    ]
+    assert names == ["DEQUANTIZE", "GATHER", "FULLY_CONNECTED", "DEQUANTIZE", "CONV_2D"]
+
+
+def test_another_format_is_converted_and_data_measures_the_file(tmp_path):
+    content = onnx_model(
+        "(float[1, 64] x) => (float[1, 48] y) { y = MatMul(x, w) }", w=normal(64, 48)
+    )
+    report = samebits.quantize(content, tmp_path / "m.tflite", {"x": normal(5, 64)}, weights="int4")
+    assert report.samples == 5 and report.runner == "litert"
+    assert report.errors[0].sqnr == pytest.approx(report.weights[0].sqnr, abs=2)
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_the_search_beats_the_scale_that_covers_a_block(has_zero_points):
+    blocks = (rows := normal(64, 256)).reshape(-1, 32)
+    low, high = blocks.min(1, keepdims=True), blocks.max(1, keepdims=True)
+    step = (high - low) / 15 if has_zero_points else np.maximum(high / 7, low / -8)
+    found, error = round_rows(rows, Grid(4, True, has_zero_points))
+    real = (found.stored - found.zero_points[..., None]) * found.scales[..., None].astype("f")
+    assert Deviation.of(real, rows).sqnr == pytest.approx(error.sqnr)
+    assert error.sqnr > Deviation.of(np.rint(blocks / step) * step, blocks).sqnr + 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("m.onnx", {}, 'data=.*weights="int8"'),
+        ("m.onnx", {"weights": "int3"}, "int4"),
+        ("m.tosa", {"weights": "int8"}, "TOSA has no"),
+        ("m.onnx", {"weights": "int8", "activations": "int16"}, "calibrates nothing"),
+        ("m.onnx", {"weights": "int8", "keep_float": ["v"]}, "is called 'v'"),
+        ("m.onnx", {"weights": "int8", "keep_float": ["w"]}, "no float layer"),
+    ],
+)
+def test_refusals(name, options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        samebits.quantize(onnx_model(TIED, w=normal(256, 96)), tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_infinite_weights_stay_as_they_are():
+    assert round_rows(np.full((32, 32), -np.inf, np.float32), Grid()) is None
