@@ -233,10 +233,12 @@ class Source:
 
     def legalized(self, graph: Graph) -> Graph:
         """One of this model's graphs, with its layers in the forms that TFLite's kernels take."""
-        from samebits.passes.legalize import legalize
+        from samebits.passes.legalize import legalize, legalize_again
 
+        if self.model.is_legalized:
+            return graph
         with graph.contract():
-            return graph if self.model.is_legalized else legalize(graph)
+            return legalize_again(graph) if self.model.is_from_tflite else legalize(graph)
 
     def to_tosa(self, graph: Graph, state: Callable[[Graph], Graph] | None = None) -> Graph:
         """The TOSA graph that one of this model's graphs means under its profile."""

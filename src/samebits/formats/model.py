@@ -55,6 +55,10 @@ def fits_one_message(size: int) -> bool:
     return size < MESSAGE_BYTES
 
 
+SOURCE_FORMAT = "samebits.source_format"
+"""The key, in a converted ONNX file's metadata, of the format that it was first made from."""
+
+
 def after_own_outputs(names: Sequence[str], recorded: str) -> Sequence[str]:
     return names[int(recorded) :] if recorded.isdecimal() and len(recorded) < 9 else ()
 
@@ -70,6 +74,8 @@ class Model(ModelInterface, ABC):
     """The name of the format, which is also the suffix of its files."""
     is_legalized: ClassVar[bool] = False
     """Whether the graph's layers already have the forms that TFLite's kernels take."""
+    is_from_tflite: bool = False
+    """Whether `convert` made it from a TFLite file, to whose kernels its layers can go back."""
     may_have_state: bool = True
     has_tensor_indices: ClassVar[bool] = False
     """Whether a dump may identify a tensor by its position in `tensor_names`."""

@@ -18,11 +18,12 @@ from samebits.ir.regions import map_regions
 from samebits.ir.rewrite import Rule, fresh_parameters, inline, rewrite, with_values
 from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.quantize import dequantize, through_float
-from samebits.numerics.profiles import ONNX
+from samebits.numerics.profiles import LITERT_REF, ONNX
 from samebits.numerics.ranges import dot_product_ranges
 from samebits.passes.approximations import approximated
+from samebits.passes.from_tflite import has_kernel, with_int16_layers
 from samebits.passes.int8_patterns import IN_INT8, as_int8
-from samebits.passes.kernel_errors import resize_error
+from samebits.passes.kernel_errors import report_kernel_errors, resize_error
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.passes.symmetric_weights import with_symmetric_weights
 
@@ -44,6 +45,19 @@ def legalize(graph: Graph, all_integer: bool = False) -> Graph:
         layers.Layer: [_legalize_layer],
     }
     return rewrite(_in_int8(graph), rules)
+
+
+def legalize_again(graph: Graph) -> Graph:
+    """`legalize` for a model that came from TFLite. Only the layers without a kernel change."""
+
+    def unless_kernel(node: Node) -> Value | None:
+        if not isinstance(node.op, layers.Layer) or not node.op.output or has_kernel(node):
+            return None
+        return _legalize_layer(node)
+
+    graph = rewrite(with_int16_layers(graph), {layers.Layer: [unless_kernel]})
+    report_kernel_errors(graph, LITERT_REF)
+    return graph
 
 
 def _in_int8(graph: Graph) -> Graph:
@@ -90,7 +104,7 @@ def _legalize_layer(node: Node) -> Value | None:
     if op.output is None:
         return None
     if all(x.is_constant for x in inputs):
-        return _as_in_source(node, op.lower(ONNX, *inputs))
+        return _as_in_source(node, op.lower(ONNX, *map(_signed, inputs)))
     if isinstance(op, layers.Quantize):
         return None if has_conversion_kernel(op.output) else _quantized(inputs[0], op.output)
     if isinstance(op, layers.Requantize):

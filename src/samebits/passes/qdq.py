@@ -25,8 +25,10 @@ def _stored(x: Value) -> Value | None:
     return x.operands[0] if isinstance(x.op, layers.Dequantize) else None
 
 
-def _is_narrow(q: Quantization | None, per_channel: bool = False) -> bool:
-    return q is not None and q.dtype.bits <= 8 and (q.axis is None or (per_channel and q.axis == 0))
+def _is_narrow(q: Quantization | None, per_channel: bool = False, bits: int = 8) -> bool:
+    if q is None or q.dtype.bits > bits:
+        return False
+    return q.axis is None or (per_channel and q.axis == 0)
 
 
 def drop_annotation(node: Node) -> Value | None:
@@ -86,14 +88,14 @@ def hoist_quantize(node: Node) -> Value | None:
     return hoisted[last]
 
 
-def fuse_requantize(node: Node) -> Value | None:
+def fuse_requantize(node: Node, bits: int = 8) -> Value | None:
     (x,) = node.inputs
     stored, output = _stored(x), node.output.quantization
     if stored is None or x.dtype is not DType.FLOAT32:
         return None
     if stored.dtype.bits <= 16 and stored.quantization == output:
         return stored
-    if _is_narrow(stored.quantization) and _is_narrow(output):
+    if all(_is_narrow(q, bits=bits) for q in (stored.quantization, output)):
         return layers.Requantize(output=output)(stored)
     return None
 
@@ -110,18 +112,18 @@ def quantized_constant(x: Value, output: Quantization, profile: Profile) -> Valu
     return constant(stored.astype(np.int64) + uint8_offset(output), quantization=output)
 
 
-def fuse_layer(node: Node) -> Value | None:
+def fuse_layer(node: Node, bits: int = 8) -> Value | None:
     (y,), output = node.inputs, node.output.quantization
     layer = y.op
     if not isinstance(layer, layers.Layer) or isinstance(layer, layers.Dequantize):
         return None
-    if y.shared or y.dtype is not DType.FLOAT32 or not _is_narrow(output):
+    if y.shared or y.dtype is not DType.FLOAT32 or not _is_narrow(output, bits=bits):
         return None
     linear = isinstance(layer, layers.Linear)
     operands = []
     for position, x in enumerate(y.operands[:2] if linear else y.operands):
         stored = _stored(x)
-        if stored is None or not _is_narrow(stored.quantization, linear and position == 1):
+        if stored is None or not _is_narrow(stored.quantization, linear and position == 1, bits):
             return None
         operands.append(stored)
     if linear:

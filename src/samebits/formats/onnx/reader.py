@@ -18,7 +18,14 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.errors.advice import advice
 from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.hosted import HostedFile
-from samebits.formats.model import OWN_OUTPUTS, AddedOutputs, Model, after_own_outputs, repeated
+from samebits.formats.model import (
+    OWN_OUTPUTS,
+    SOURCE_FORMAT,
+    AddedOutputs,
+    Model,
+    after_own_outputs,
+    repeated,
+)
 from samebits.formats.onnx import structure
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator, is_definable
 from samebits.formats.onnx.embedded import parse_in_place
@@ -93,7 +100,9 @@ class OnnxModel(Model):
         self.external, self.external_names = self.tensors.snapshot, self.tensors.locations
         self.stores_float16 = any(x.data_type == x.FLOAT16 for x in structure.all_tensors(proto))
         self.repeated_outputs = repeated(y.name for y in graph.output)
-        recorded = next((str(x.value) for x in proto.metadata_props if x.key == OWN_OUTPUTS), "")
+        self.metadata = {str(x.key): str(x.value) for x in proto.metadata_props}
+        self.is_from_tflite = self.metadata.get(SOURCE_FORMAT) == "tflite"
+        recorded = self.metadata.get(OWN_OUTPUTS, "")
         self.added_outputs = after_own_outputs([y.name for y in self.outputs], recorded)
         if any(x.dtype.kind in "iu" and x.dtype.itemsize < 4 for x in self.inputs + self.outputs):
             scales = IoScales(graph, self.tensors)

@@ -136,6 +136,9 @@ def without_hybrid_operators(content: Content) -> Content:
             for position, index in enumerate(node.inputs if is_hybrid else ()):
                 stored = graph.tensors[index]
                 if index >= 0 and TYPE_NAMES[stored.type] in ("INT2", "INT4", "INT8", "UINT8"):
+                    blocks = stored.quantization and stored.quantization.details
+                    if blocks and blocks.blockShape is None:  # DEQUANTIZE lacks the older form
+                        blocks.blockShape = [*[1] * (len(stored.shape) - 1), blocks.blockSize]
                     node.inputs[position] = len(graph.tensors)
                     graph.tensors.append(schema.TensorT(shape=stored.shape))
                     ends = [index], [node.inputs[position]]

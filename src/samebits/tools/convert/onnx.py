@@ -11,8 +11,9 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.content import Content
-from samebits.formats.model import Model
-from samebits.formats.onnx import embedded, surgery
+from samebits.formats.model import SOURCE_FORMAT
+from samebits.formats.onnx import surgery
+from samebits.formats.onnx.reader import OnnxModel
 from samebits.formats.onnx.reference import run_reference
 from samebits.formats.onnx.writer import OnnxFile, onnx_file
 from samebits.formats.onnx.writer.forms import has_hybrid_layers
@@ -57,7 +58,8 @@ def export(request: ExportRequest) -> ExportResult:
     if is_tflite:
         report_kernel_errors(graph, LITERT_REF)
     shapes = free.in_file(request.interface) if free else None
-    file = onnx_file(graph, shapes, LITERT_REF if is_tflite else source.profile, _metadata(model))
+    metadata = model.metadata if isinstance(model, OnnxModel) else {SOURCE_FORMAT: model.format}
+    file = onnx_file(graph, shapes, LITERT_REF if is_tflite else source.profile, metadata)
 
     samples, points = list(request.samples), [free.nominal if free else ()] * len(request.samples)
     if free:
@@ -78,12 +80,6 @@ def export(request: ExportRequest) -> ExportResult:
         tuple(notices),
         file.state,
     )
-
-
-def _metadata(model: Model) -> dict[str, str]:
-    if not RUNNERS["onnxruntime"].reads(model):
-        return {}
-    return {x.key: x.value for x in embedded.parse_in_place(model.content).metadata_props}
 
 
 def _state_notice(pair: StatePair) -> str:
