@@ -115,6 +115,9 @@ def _verify(
 
     if (fused := compared(_FUSED, oracles)).passed:
         return fused, []
+    # LiteRT's reference kernels have faults too, as in LOCAL_RESPONSE_NORMALIZATION.
+    if oracles == TFLITE_RUNNERS and (by_default := compared(_FUSED, ["litert"])).passed:
+        return by_default, []
     if (plain := compared(_PLAIN, oracles)).passed:
         return plain, [f"switch off ONNX Runtime's optimisations, with which {fused.failure}."]
     if oracle and compared(_PLAIN, ["reference"]).passed:

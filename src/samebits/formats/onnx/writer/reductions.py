@@ -96,6 +96,9 @@ def _top_k(op: tosa.TopK, file: OnnxBuilder, x: Value) -> Written:
     if x.dtype.storage is not widest(x.dtype):
         wide, order = op.apply(_widened(x))
         return [tosa.cast(wide, x.dtype), order]
+    if x.dtype is DType.UINT64:  # int64 has the same order once the highest bit is flipped
+        signed, order = op.apply(tosa.add(tosa.cast(x, DType.INT64), DType.INT64.min))
+        return [tosa.cast(tosa.add(signed, DType.INT64.min), x.dtype), order]
     count = file.integers([op.k])
     values, positions = file.add_many(2, "TopK", x, count, axis=op.axis, largest=int(op.largest))
     return [values, file.cast(positions, DType.INT32)]
