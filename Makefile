@@ -75,6 +75,9 @@ targets: $(TEST) emulators ## Real models on every target. TARGETS="--small --on
 random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back end and export
 	$(RUN) pytest -n auto -m "slow or not slow" tests/test_random_models.py
 
+conversions: $(TEST) $(TOSA_TOOLS) ## The corpus to every format, and integer models to ONNX and back
+	$(RUN) pytest -n auto -m slow tests/tools/convert/test_matrix.py
+
 fuzz: $(TEST) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
 	$(RUN) tests.fuzz $(FUZZ)
 

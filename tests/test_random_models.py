@@ -72,6 +72,17 @@ def test_the_tosa_export_is_verified_and_reads_back(seed, tmp_path):
     assert_alike(outputs(path), outputs(model(seed)), seed, report)
 
 
+@seeds(6, 250)
+def test_the_onnx_export_is_verified_directly_and_through_tflite(seed, tmp_path):
+    samebits.convert(model(seed), through := tmp_path / "model.tflite")
+    for source in (model(seed), through):
+        report = samebits.convert(source, path := tmp_path / "model.onnx")
+        assert report.verification.comparisons
+        assert not any("optimisations" in notice for notice in report.notices)
+        if seed % 2 == 0:
+            assert_floats_agree(outputs(path), outputs(model(seed)))
+
+
 def assert_alike(exported, original, seed, report):
     """Where floats are quantised their last bit can become a step, so only `convert` can judge."""
     if seed % 2 == 0:

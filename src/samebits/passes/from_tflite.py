@@ -13,9 +13,16 @@ from samebits import layers, tosa
 from samebits.ir import DType, Graph, Node, Op, Quantization, Value, constant
 from samebits.ir.rewrite import Rule, rewrite
 from samebits.layers.layer import quantization_of
+from samebits.layers.linear import Product
 from samebits.passes.qdq import fuse_layer, fuse_requantize, sink_dequantize
 
 _SCALE_TOLERANCE = 1e-3  # of a kernel whose output has a fixed scale
+
+
+def was_int8(graph: Graph) -> bool:
+    """Whether its activations became uint8 for ONNX. TFLite has no layer of uint8 and int8."""
+    products = (node.inputs for node in graph.nodes if isinstance(node.op, Product))
+    return any((x.dtype, w.dtype) == (DType.UINT8, DType.INT8) for x, w, *_ in products)
 
 
 def with_int16_layers(graph: Graph) -> Graph:

@@ -14,17 +14,17 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, DType, Graph, Node, Op, Quantization, Value, constant
-from samebits.ir.regions import map_regions
-from samebits.ir.rewrite import Rule, fresh_parameters, inline, rewrite, with_values
+from samebits.ir.rewrite import Rule, rewrite
 from samebits.layers.layer import data_of, quantization_of
 from samebits.layers.quantize import dequantize, through_float
 from samebits.numerics.profiles import LITERT_REF, ONNX
 from samebits.numerics.ranges import dot_product_ranges
 from samebits.passes.approximations import approximated
-from samebits.passes.from_tflite import has_kernel, with_int16_layers
+from samebits.passes.from_tflite import has_kernel, was_int8, with_int16_layers
 from samebits.passes.int8_patterns import IN_INT8, as_int8
 from samebits.passes.kernel_errors import report_kernel_errors, resize_error
 from samebits.passes.pool_pieces import in_unpadded_pieces
+from samebits.passes.signedness import in_int8, join_requantizations, signed, with_storage
 from samebits.passes.symmetric_weights import with_symmetric_weights
 
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
@@ -44,7 +44,7 @@ def legalize(graph: Graph, all_integer: bool = False) -> Graph:
         layers.ImageResize: [] if all_integer else [_float_resize],
         layers.Layer: [_legalize_layer],
     }
-    return rewrite(_in_int8(graph), rules)
+    return rewrite(in_int8(graph), rules)
 
 
 def legalize_again(graph: Graph) -> Graph:
@@ -55,47 +55,11 @@ def legalize_again(graph: Graph) -> Graph:
             return None
         return _legalize_layer(node)
 
-    graph = rewrite(with_int16_layers(graph), {layers.Layer: [unless_kernel]})
+    graph = with_int16_layers(in_int8(graph) if was_int8(graph) else graph)
+    graph = rewrite(graph, {layers.Requantize: [join_requantizations]})
+    graph = rewrite(graph, {layers.Layer: [unless_kernel]})
     report_kernel_errors(graph, LITERT_REF)
     return graph
-
-
-def _in_int8(graph: Graph) -> Graph:
-    """uint8 becomes int8, 128 lower, except at the interface and where raw values are read."""
-
-    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
-        op, inputs = node.op, [_signed(x) if x.is_constant else x for x in inputs]
-        if isinstance(op, layers.Layer):
-            return replace(op, output=op.output and op.output.signed).apply(*inputs)
-        if isinstance(op, tosa.Movement):
-            return op.apply(*inputs)
-        results = map_regions(op, _in_int8).apply(*map(_as_declared, inputs, node.inputs))
-        return list(map(_signed, results))
-
-    parameters = fresh_parameters(graph)
-    results = inline(graph, list(map(_signed, parameters)), translate)
-    return with_values(graph, parameters, list(map(_as_declared, results, graph.results)))
-
-
-def _with_storage(x: Value, q: Quantization) -> Value:
-    """`x` under parameters that differ from its own only in their type and zero points."""
-    if x.literal is not None:
-        shift = q.zero_points[0] - quantization_of(x).zero_points[0]
-        return constant(x.literal.astype(np.int16) + shift, quantization=q)
-    if isinstance(x.op, layers.Requantize) and x.operands[0].quantization == q:
-        return x.operands[0]
-    return layers.requantize(x, q)
-
-
-def _signed(x: Value) -> Value:
-    q = x.quantization
-    if q and q.dtype is DType.INT4 and x.data is not None:
-        return constant(x.data, quantization=replace(q, dtype=DType.INT8))
-    return _with_storage(x, q.signed) if q and q.dtype is DType.UINT8 else x
-
-
-def _as_declared(x: Value, declared: Value) -> Value:
-    return x if x.dtype is declared.dtype else _with_storage(x, quantization_of(declared))
 
 
 def _legalize_layer(node: Node) -> Value | None:
@@ -104,7 +68,7 @@ def _legalize_layer(node: Node) -> Value | None:
     if op.output is None:
         return None
     if all(x.is_constant for x in inputs):
-        return _as_in_source(node, op.lower(ONNX, *map(_signed, inputs)))
+        return _as_in_source(node, op.lower(ONNX, *map(signed, inputs)))
     if isinstance(op, layers.Quantize):
         return None if has_conversion_kernel(op.output) else _quantized(inputs[0], op.output)
     if isinstance(op, layers.Requantize):
@@ -162,7 +126,7 @@ def _as_in_source(node: Node, stored: Value | Sequence[Value]) -> Value:
     """A constant or a table that ONNX's rule computed, with the type of the node's result."""
     assert isinstance(stored, Value)
     q = quantization_of(node.output)
-    return _with_storage(tosa.annotate(stored, q.signed), q)
+    return with_storage(tosa.annotate(stored, q.signed), q)
 
 
 def _in_float(node: Node) -> Value:

@@ -21,22 +21,6 @@ QUANTISED = SMALL + [
 ]
 
 
-def stems(pattern):
-    return sorted(path.stem for path in corpus.SHARED.glob(pattern)) or ["absent"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", stems("models/onnx/*") + stems("models/tflite/*"))
-def test_every_model_converts(name, tmp_path):
-    report = convert(
-        corpus.model(name),
-        tmp_path / "out.tflite",
-        shapes=corpus.SHAPES.get(name),
-        constants=corpus.CONSTANTS.get(name),
-    )
-    assert report.verification.comparisons
-
-
 # Shapes that depend on values cannot be converted.
 NOT_VERIFIABLE = {"gqa-shared-cache", "masked-assignment"}
 

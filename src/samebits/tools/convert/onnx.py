@@ -17,11 +17,13 @@ from samebits.formats.onnx.reader import OnnxModel
 from samebits.formats.onnx.reference import run_reference
 from samebits.formats.onnx.writer import OnnxFile, onnx_file
 from samebits.formats.onnx.writer.forms import has_hybrid_layers
+from samebits.formats.onnx.writer.layout import ChannelsFirst
 from samebits.formats.tflite.metadata import has_metadata
 from samebits.formats.tflite.surgery import without_hybrid_operators
 from samebits.formats.writing.sizes import shape_at
 from samebits.formats.writing.state import StatePair
-from samebits.ir import Array, Graph, Value
+from samebits.ir import Array, DType, Graph, Node, Value
+from samebits.layers.linear import Product
 from samebits.loader import Source
 from samebits.numerics.profiles import LITERT_REF
 from samebits.passes.kernel_errors import report_kernel_errors
@@ -50,6 +52,11 @@ log = logging.getLogger("samebits")
 _FUSED, _PLAIN = "onnxruntime-exact", "onnxruntime-plain"
 _RUNS_WITH_STATE = 4
 
+PAIR_SATURATION = (
+    "on x86 without VNNI, ONNX Runtime clips sums of int8 products unless "
+    "session.x64quantprecision is 1. Compare @onnxruntime with @onnxruntime-exact in `eval`."
+)
+
 
 def export(request: ExportRequest) -> ExportResult:
     log.info("writing ONNX")
@@ -59,7 +66,8 @@ def export(request: ExportRequest) -> ExportResult:
         report_kernel_errors(graph, LITERT_REF)
     shapes = free.in_file(request.interface) if free else None
     metadata = model.metadata if isinstance(model, OnnxModel) else {SOURCE_FORMAT: model.format}
-    file = onnx_file(graph, shapes, LITERT_REF if is_tflite else source.profile, metadata)
+    profile = LITERT_REF if is_tflite else source.profile
+    file = onnx_file(graph, shapes, profile, metadata, may_use_uint8=True)
 
     samples, points = list(request.samples), [free.nominal if free else ()] * len(request.samples)
     if free:
@@ -70,6 +78,7 @@ def export(request: ExportRequest) -> ExportResult:
     log.info("verifying")
     verification, notices = _verify(replace(request, samples=samples), file, points)
     notices += [*oracle_notices(model), *map(_state_notice, file.state)]
+    notices += [PAIR_SATURATION] * any(map(_multiplies_by_int8, file.graph.nodes))
     if is_tflite and has_metadata(source.content):
         notices.append("ONNX has no place for TFLite's metadata and labels, so they were left out.")
     return ExportResult(
@@ -87,8 +96,18 @@ def _state_notice(pair: StatePair) -> str:
     return f"input {pair.input!r} is state. Start it at {first}, then feed {pair.output!r} back."
 
 
+def _multiplies_by_int8(node: Node) -> bool:
+    op = node.op.layer if isinstance(node.op, ChannelsFirst) else node.op
+    is_8_bit = isinstance(op, Product) and op.output is not None and op.output.dtype.bits == 8
+    return is_8_bit and node.inputs[1].dtype is DType.INT8
+
+
+def _is_quantized(graph: Graph) -> bool:
+    return any(y.quantization for node in graph.nodes for y in node.outputs)
+
+
 def _float_parts(graph: Graph) -> tuple[str, ...]:
-    if not any(y.quantization and not y.is_constant for x in graph.nodes for y in x.outputs):
+    if not _is_quantized(graph):
         return ()
     moves = layers.Dequantize | tosa.Movement | tosa.Cast
     floats = (x for x in graph.nodes if x.outputs[0].dtype.is_float and not isinstance(x.op, moves))
@@ -100,9 +119,12 @@ def _verify(
 ) -> tuple[Verification, list[str]]:
     """With ONNX Runtime's optimisations, as users run it. Some are wrong, so then without."""
     oracle = oracle_of(request.source.model) if has_oracle(request) else None
-    oracles: Sequence[str] = [oracle.name if oracle else "reference"]
+    choices: list[Sequence[str]] = [[oracle.name if oracle else "reference"]]
     if RUNNERS["litert"].reads(request.source.model):
-        oracles = TFLITE_RUNNERS
+        # Each set of kernels has faults of its own. For floats, XNNPACK's is far the quickest.
+        choices = [[*TFLITE_RUNNERS, "reference"], ["litert"]]
+        if not _is_quantized(request.graph):
+            choices = [["litert", *choices[0]], ["litert-ref"]]
         if has_hybrid_layers(request.graph):
             content = without_hybrid_operators(request.source.content)
             request = replace(request, source=Source(content, floats=request.source.floats))
@@ -113,12 +135,11 @@ def _verify(
         except CannotRun as problem:
             return Verification("not compared", problem=str(problem))
 
-    if (fused := compared(_FUSED, oracles)).passed:
+    if (fused := compared(_FUSED, choices[0])).passed:
         return fused, []
-    # LiteRT's reference kernels have faults too, as in LOCAL_RESPONSE_NORMALIZATION.
-    if oracles == TFLITE_RUNNERS and (by_default := compared(_FUSED, ["litert"])).passed:
-        return by_default, []
-    if (plain := compared(_PLAIN, oracles)).passed:
+    if choices[1:] and (second := compared(_FUSED, choices[1])).passed:
+        return second, []
+    if (plain := compared(_PLAIN, choices[0])).passed:
         return plain, [f"switch off ONNX Runtime's optimisations, with which {fused.failure}."]
     if oracle and compared(_PLAIN, ["reference"]).passed:
         return replace(plain, remark=SOURCE_IS_DISPUTED.format(oracle.title)), []

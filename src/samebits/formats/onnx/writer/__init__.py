@@ -24,7 +24,7 @@ from samebits.formats.onnx.writer import (  # noqa: F401  (they register rules)
     windows,
 )
 from samebits.formats.onnx.writer.file import OnnxBuilder, declared, needed_for
-from samebits.formats.onnx.writer.forms import in_onnx_forms
+from samebits.formats.onnx.writer.forms import in_onnx_forms, with_fusable_activations
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.qdq import write_blocks
 from samebits.formats.onnx.writer.rules import write_node
@@ -55,13 +55,17 @@ def onnx_file(
     free: FreeShapes | None = None,
     profile: Profile = ONNX,
     metadata: Mapping[str, str] | None = None,
+    may_use_uint8: bool = False,
 ) -> OnnxFile:
     """A file that means what `graph` does under `profile`, but for the rounding of each layer.
 
-    `free` is needed if sizes vary. State becomes further inputs and outputs.
+    `free` is needed if sizes vary. State becomes further inputs and outputs. `may_use_uint8` lets
+    int8 activations become uint8, where ONNX Runtime needs that to fuse their layers.
     """
     graph, state = with_state_as_pairs(graph)
-    graph = with_channels_first(checks_as_lookups(in_onnx_forms(graph, profile)))
+    graph = in_onnx_forms(graph, profile)
+    graph = with_fusable_activations(graph) if may_use_uint8 else graph
+    graph = with_channels_first(checks_as_lookups(graph))
     file = OnnxBuilder(graph, write_node, write_blocks)
     for node in graph.nodes:
         file.source = next(iter(node.sources), node.op.name)

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.onnx.writer.file import element_type
-from samebits.formats.onnx.writer.rules import OnnxOperator, onnx_operator
+from samebits.formats.onnx.writer.rules import OnnxElementwise, onnx_operator
 from samebits.formats.writing.primitives import Primitives, times, widest
 from samebits.ir import Array, DType, TensorType, Value, constant
 
@@ -16,18 +16,23 @@ _BITCAST_OPSET = 26
 _LARGEST_SHIFT = 62  # 2 to the power of one more is not an int64
 
 
-def raw_cast(x: Value, dtype: DType) -> Value:
+def _elementwise(
+    kind: str, dtype: DType, *operands: Value, opset: int = 0, **attributes: int | str
+) -> Value:
+    op = OnnxElementwise(kind, TensorType(dtype, ()), attributes, opset)
+    return op(*tosa.align_ranks(*operands))
+
+
+def _cast(x: Value, dtype: DType) -> Value:
     if x.literal is not None:
         return constant(x.literal.astype(dtype.numpy), dtype)
-    result = TensorType(dtype, x.shape)
-    return x if x.dtype is dtype else onnx_operator("Cast", result, x, to=element_type(dtype))
+    return x if x.dtype is dtype else _elementwise("Cast", dtype, x, to=element_type(dtype))
 
 
 def _bitcast(x: Value, dtype: DType) -> Value:
     if x.dtype.is_integer and dtype.is_integer:
-        return raw_cast(x, dtype)
-    result = TensorType(dtype, x.shape)
-    return OnnxOperator("BitCast", result, {"to": element_type(dtype)}, _BITCAST_OPSET)(x)
+        return _cast(x, dtype)
+    return _elementwise("BitCast", dtype, x, opset=_BITCAST_OPSET, to=element_type(dtype))
 
 
 def _lookup(table: Array, index: Value) -> Value:
@@ -38,16 +43,11 @@ def _lookup(table: Array, index: Value) -> Value:
     return onnx_operator("Gather", entries.type.with_shape(index.shape), entries, positions)
 
 
-def _kernel(kind: str, a: Value, b: Value, **attributes: str) -> Value:
-    a, b = tosa.align_ranks(a, b)
-    result = TensorType(a.dtype, tosa.broadcast_shape(a.shape, b.shape))
-    return onnx_operator(kind, result, a, b, **attributes)
-
-
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.is_float:
         return tosa.divide(a, b)
-    return tosa.cast(_kernel("Div", *(tosa.cast(x, widest(a.dtype)) for x in (a, b))), a.dtype)
+    wide = widest(a.dtype)
+    return tosa.cast(_elementwise("Div", wide, tosa.cast(a, wide), tosa.cast(b, wide)), a.dtype)
 
 
 def _power_of_two(count: Value) -> Value:
@@ -60,13 +60,13 @@ def _shift_right(x: Value, count: Value) -> Value:
     if not x.dtype.is_signed:
         dtype = DType.UINT32 if x.dtype is DType.UINT16 else x.dtype
         wide = (tosa.cast(each, dtype) for each in (x, count))
-        return tosa.cast(_kernel("BitShift", *wide, direction="RIGHT"), x.dtype)
+        return tosa.cast(_elementwise("BitShift", dtype, *wide, direction="RIGHT"), x.dtype)
     shifted, count = tosa.cast(x, DType.INT64), tosa.cast(count, DType.INT64)
     counts = [count]
     if x.dtype.bits > 32 and (count.literal is None or count.literal.max() > _LARGEST_SHIFT):
         counts = [first := tosa.minimum(count, _LARGEST_SHIFT), tosa.sub(count, first)]
     for power in map(_power_of_two, counts):
-        shifted = _kernel("Div", tosa.bitwise_and(shifted, tosa.sub(0, power)), power)
+        shifted = _divide(tosa.bitwise_and(shifted, tosa.sub(0, power)), power)
     return tosa.cast(shifted, x.dtype)
 
 
@@ -76,7 +76,7 @@ def _either(on_bool: Callable[..., Value], on_bits: Callable[..., Value]) -> Cal
 
 PRIMITIVES = Primitives(
     "ONNX",
-    raw_cast,
+    _cast,
     _bitcast,
     _lookup,
     {

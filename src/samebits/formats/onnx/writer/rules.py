@@ -11,7 +11,7 @@ from samebits import layers, tosa
 from samebits.formats.onnx.writer import qdq
 from samebits.formats.onnx.writer.file import OnnxBuilder, Operand
 from samebits.formats.writing.checks import as_lookup
-from samebits.ir import DType, Node, Op, TensorType, Value
+from samebits.ir import DType, Node, Op, PerElement, TensorType, Value
 from samebits.numerics.profiles import ONNX
 
 Written = Operand | Sequence[Operand] | None
@@ -40,6 +40,13 @@ class OnnxOperator(Op):
 
     def fold(self, inputs: Sequence[Value], results: Sequence[TensorType]) -> None:
         return None
+
+
+class OnnxElementwise(PerElement, OnnxOperator):
+    """One whose operands broadcast, so that transposes can move past it."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result.with_shape(tosa.broadcast_shape(*(x.shape for x in operands)))
 
 
 def onnx_operator(kind: str, result: TensorType, *operands: Value, **attributes: Any) -> Value:
