@@ -140,6 +140,9 @@ bench-scaling: $(TEST) ## Threads and batches
 bench-operators: $(TEST) ## Lone operators against ONNX Runtime. BENCH="CumSum Softmax"
 	$(RUN) benchmarks.operators $(BENCH)
 
+bench-start: $(TEST) $(VENV)/bench.no-deps.installed ## The first result of a new process, against OpenVINO. BENCH="--against CHECKOUT"
+	$(RUN) benchmarks.first_result $(BENCH)
+
 bench-varying: $(TEST) ## Sizes that vary, against fixed shapes and ONNX Runtime. BENCH="FOLDER minilm"
 	$(RUN) benchmarks.sizes $(BENCH)
 

@@ -72,7 +72,18 @@ def test_so_does_planning_for_tensors_that_are_all_live():
         blocks = [memory.MemoryBlock(16, first=at, last=count) for at in range(count)]
         assert plan_tightly(blocks, 16, {}) == 16 * count
 
-    assert growth(plan, 100, 500) < 5.5
+    assert growth(plan, 100, 500) < 7  # n log n
+
+
+def test_and_for_lifetimes_inside_each_other():
+    def plan(count):
+        sizes = np.random.default_rng(0).integers(1, 1000, count).tolist()
+        blocks = [
+            memory.MemoryBlock(n, first=at, last=2 * count - at) for at, n in enumerate(sizes)
+        ]
+        assert memory.plan_arena(blocks, 1) == sum(sizes)
+
+    assert growth(plan, 100, 500) < 7  # n log n
 
 
 def test_a_merged_layer_remembers_every_source_once_and_in_order():

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+from samebits.codegen import occupancy
 from samebits.codegen.memory import MemoryBlock, plan_arena
 from samebits.codegen.tight_plan import plan_tightly
 
@@ -14,6 +15,25 @@ def chain(sizes):
 def test_a_chain_needs_only_its_two_largest_neighbours():
     sizes = [27, 18, 18, 36, 9]
     assert plan_tightly(chain(sizes), 1, {}) == 54 < plan_arena(chain(sizes), 1)
+
+
+@pytest.mark.parametrize("longest", [1, 5, 60])
+def test_the_plain_plan_gives_each_block_the_lowest_free_offset(longest):
+    draws = np.random.default_rng(longest).integers([0, 0, 0], [40, 60, longest], (150, 3)).tolist()
+    blocks = [MemoryBlock(size, first=first, last=first + span) for size, first, span in draws]
+    taken = np.zeros((120, plan_arena(blocks, 1)), bool)
+    for block in sorted(blocks, key=lambda block: -block.size):
+        lifetime = taken[block.first : block.last + 1]
+        assert lifetime.any(axis=0).tobytes().find(bytes(block.size)) == block.offset
+        lifetime[:, block.offset : block.offset + block.size] = True
+    assert taken[:, -1].any()
+
+
+def test_a_search_among_too_many_gaps_ends_above_them(monkeypatch):
+    monkeypatch.setattr(occupancy, "_MOST_ROUNDS", 3)
+    arena = occupancy.Occupancy(2)
+    assert [arena.take_lowest(1, 0, at % 2) for at in range(12)] == list(range(12))
+    assert arena.take_lowest(2, 1, 1) == 12 and arena.take_lowest(1, 1, 1) == 0
 
 
 def test_results_trail_their_operands():

@@ -8,9 +8,8 @@ kernels' own sizes, and the offsets in the arena.
 from __future__ import annotations
 
 import functools
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-
-import numpy as np
 
 from samebits import tosa
 from samebits.codegen.loops import PARALLEL_COST, aligned
@@ -94,13 +93,15 @@ class Binding:
     def _plan_arena(self) -> tuple[dict[MemoryBlock, int], int]:
         """Blocks keep the order that was planned for typical sizes. Each rests on those below."""
         used = [x for x in self.program.arena if x.first >= 0 and x.region == ARENA]
-        skyline = np.full(len(self.program.instructions), self.zero)  # the top, at each instruction
+        edges, tops = [0], [self.zero]  # the skyline: its top from each of these instructions on
         offsets, ends = {}, {}
         for block in sorted(used, key=lambda block: block.offset):
-            lifetime = skyline[block.first : block.last + 1]
-            offsets[block] = self.table.join("max", np.unique(lifetime).tolist())
+            low, high = bisect_right(edges, block.first) - 1, bisect_right(edges, block.last)
+            offsets[block] = self.table.join("max", sorted(set(tops[low:high])))
             size = self.table.slot(aligned(block.size, self.alignment))
-            lifetime[:] = end = self.table.join("add", [offsets[block], size])
+            end = self.table.join("add", [offsets[block], size])
+            low, high = bisect_left(edges, block.first), bisect_right(edges, block.last + 1)
+            edges[low:high], tops[low:high] = (block.first, block.last + 1), (end, tops[high - 1])
             ends[end] = 0
         return offsets, self.table.join("max", ends)
 

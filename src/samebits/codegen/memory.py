@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from samebits.codegen.loops import ALIGNMENT, aligned
+from samebits.codegen.occupancy import Occupancy
 from samebits.content import Spool, sha256_of
 from samebits.ir import Array
 from samebits.ir.sizes import typical
@@ -40,18 +39,12 @@ class MemoryBlock:
 def plan_arena(blocks: Sequence[MemoryBlock], alignment: int = ALIGNMENT) -> int:
     """Give each block the lowest offset that is free while it lives, largest first."""
     order = sorted((x for x in blocks if x.first >= 0), key=lambda x: -typical(x.size))
-    first, last, start, stop = np.zeros((4, len(order)), np.int64)
-    for count, block in enumerate(order):
-        # Thousands of blocks may be live at once, so NumPy does the search.
-        (live,) = np.nonzero((first[:count] <= block.last) & (last[:count] >= block.first))
-        live = live[np.argsort(start[live], kind="stable")]
-        free_from = np.maximum.accumulate(np.append(0, stop[live]))
-        size = aligned(typical(block.size), alignment)
-        fits = np.append(free_from[:-1] + size <= start[live], True)
-        block.offset = int(free_from[fits.argmax()])
-        first[count], last[count] = block.first, block.last
-        start[count], stop[count] = block.offset, block.offset + size
-    return int(stop.max(initial=0))
+    occupancy, top = Occupancy(max((block.last for block in order), default=0) + 1), 0
+    for block in order:
+        size = aligned(int(typical(block.size)), alignment)
+        block.offset = occupancy.take_lowest(size, block.first, block.last)
+        top = max(top, block.offset + size)
+    return top
 
 
 def centre_blocks(blocks: Sequence[MemoryBlock], size: int) -> int:

@@ -49,12 +49,16 @@ def plan_tightly(blocks: Sequence[MemoryBlock], alignment: int, leads: Leads) ->
     ended = np.searchsorted(np.sort(last), first)
     if (begun - ended).mean() > _MAX_OVERLAPPING:
         return plan_arena(blocks, alignment)
-    overlapping, live = {}, np.zeros(last.max() + 1, np.int64)
-    for block in blocks:
-        meeting = np.flatnonzero((first <= block.last) & (last >= block.first))
-        found = (blocks[at] for at in meeting.tolist())
-        overlapping[block] = [(x, gap(block, x), gap(x, block)) for x in found if x is not block]
-        live[block.first : block.last + 1] += sizes[block]
+    overlapping: dict[MemoryBlock, list[tuple[MemoryBlock, int, int]]] = {x: [] for x in blocks}
+    changes, earlier = np.zeros(last.max() + 2, np.int64), list[MemoryBlock]()
+    for block in sorted(blocks, key=lambda block: block.first):
+        earlier = [x for x in earlier if x.last >= block.first]
+        for x in earlier:
+            overlapping[block].append((x, gap(block, x), gap(x, block)))
+            overlapping[x].append((block, gap(x, block), gap(block, x)))
+        earlier.append(block)
+        changes[[block.first, block.last + 1]] += sizes[block], -sizes[block]
+    live = changes.cumsum()
     for result, operand in leads:
         if result in sizes and operand in sizes:
             saved = sizes[result] - gap(result, operand)
