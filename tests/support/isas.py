@@ -1,5 +1,6 @@
 """The instruction sets that tests can run on this machine."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,5 +23,7 @@ def runnable(name):
         pytest.skip(f"{name} needs a processor that has it, or AVX2 and Debian's libsimde-dev")
     here = Path(__file__).parent
     shim = ("-include", here / "dpbusd.h") if name == AVX_VNNI.name else ("-I", here / "simde")
-    flags = (*AVX2.flags, "-w", *map(str, shim), "-idirafter", str(_SIMDE.parent))
-    return replace(X86[name], flags=flags)
+    shim = "-w", *map(str, shim), "-idirafter", str(_SIMDE.parent)
+    hosted = "-fhosted", "-idirafter", str(_SIMDE.parent / "x86_64-linux-gnu")
+    gcc_flags = f"{AVX2.gcc_flags} {shlex.join([*shim, *hosted])}"
+    return replace(X86[name], flags=(*AVX2.flags, *shim), gcc_flags=gcc_flags)

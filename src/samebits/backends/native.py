@@ -102,7 +102,7 @@ def building_runtime() -> Iterator[None]:
         with closing(zig.Process(command, work)) as compiler:
             yield
             compiler.finish()
-        cache.cached(key, lambda at: zig.link_for_host(objects, [], at / "runtime.so", work), str)
+        cache.cached(key, lambda at: zig.link_for_host(objects, at / "runtime.so", work), str)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from samebits.codegen.index import Atom, Computed, Counter, Index
+from samebits.codegen.index import Atom, Computed, Counter, Derived, Index
 from samebits.codegen.loops import (
     ALIGNMENT,
     Assign,
@@ -59,6 +59,14 @@ def lane_type(dtype: DType) -> DType:
     return DType.INT32 if dtype is DType.BOOL else dtype
 
 
+def _is_movable(atom: Atom) -> bool:
+    """Whether it keeps its value throughout a block, and never divides by zero."""
+    if not isinstance(atom, Derived):
+        return isinstance(atom, Counter)
+    is_total = atom.op in ("min", "max") or not varies(atom.amount)
+    return is_total and all(_is_movable(part) for part, _ in atom.operand.terms)
+
+
 class Printer:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
@@ -73,6 +81,7 @@ class Printer:
         self.depth = 1
         self.names: dict[object, str] = {kernel.end: "end"}
         self.numbers = itertools.count()
+        self.in_scope: dict[Derived, str] = {}  # the parts of indices that have variables
         self.tables: dict[int, Buffer] = {}
 
     def body(self) -> str:
@@ -141,7 +150,9 @@ class Printer:
     def braces(self, header: str, body: Sequence[Statement]) -> None:
         self.line(header + " {")
         self.depth += 1
+        outer = self.in_scope.copy()
         self.block(body)
+        self.in_scope = outer
         self.depth -= 1
         self.line("}")
 
@@ -151,7 +162,7 @@ class Printer:
         if loop.unroll is not None:
             self.line("SB_UNROLL" if loop.unroll else "SB_NO_UNROLL")
         i = self.name(loop.counter, "i")
-        step = f"{i} += {self.index(loop.step)}" if loop.step else f"++{i}"
+        step = f"{i} += {self.index(loop.step, in_place=True)}" if loop.step else f"++{i}"
         return f"for (sb_index {i} = {start}; {i} < {stop}; {step})"
 
     def store(self, store: Store) -> None:
@@ -159,14 +170,18 @@ class Printer:
         element = f"{self.buffer(store.buffer)}[{self.index(store.index)}]"
         if value.lanes == 1 and value.dtype is store.buffer.dtype:
             self.line(f"{element} = {text};")
+        elif store.count == value.lanes and value.dtype is store.buffer.dtype is not DType.BOOL:
+            self.line(f"SB_WRITE({self.type(value.dtype, value.lanes)}, {element}, {text});")
         else:
             named = self.temporary(value, text)
             self.line(f"SB_COPY(&{element}, &{named}, {store.count * value.dtype.size});")
 
     # Indices
 
-    def index(self, index: Index) -> str:
-        parts = [f"{self.atom(x)} * {self.size(n)}".removesuffix(" * 1") for x, n in index.terms]
+    def index(self, index: Index, in_place: bool = False) -> str:
+        """Unless it must be computed `in_place`, this may declare variables for its parts."""
+        terms = (f"{self.atom(x, in_place)} * {self.size(n)}" for x, n in index.terms)
+        parts = [term.removesuffix(" * 1") for term in terms]
         if structure(index.offset) or not parts:
             parts.append(self.size(index.offset))
         return " + ".join(parts).replace("+ -", "- ")
@@ -184,12 +199,20 @@ class Printer:
         text = size.format(name_of)
         return text if text.isidentifier() else f"({text})"
 
-    def atom(self, atom: Atom) -> str:
+    def atom(self, atom: Atom, in_place: bool) -> str:
         if isinstance(atom, Counter):
             return self.names[atom]
         if isinstance(atom, Computed):
             return f"(sb_index){self.expression(atom.expr)}"
-        return f"sb_index_{atom.op}({self.index(atom.operand)}, {self.size(atom.amount)})"
+        if atom in self.in_scope:
+            return self.in_scope[atom]
+        operands = self.index(atom.operand, in_place), self.size(atom.amount)
+        text = f"sb_index_{atom.op}({', '.join(operands)})"
+        if in_place or not _is_movable(atom):
+            return text
+        name = self.in_scope[atom] = f"j{next(self.numbers)}"
+        self.line(f"const sb_index {name} = {text};")
+        return name
 
     # Expressions
 
@@ -246,13 +269,13 @@ class Printer:
                     return self.literal(expr.value, expr.dtype)
                 mask = expr.dtype is DType.BOOL
                 lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
-                return f"SB_SPLAT{expr.lanes}({kind}, {lane})"
+                return f"SB_SPLAT({kind}, {expr.lanes}, {lane})"
             case "leaf" if expr.dtype is DType.BOOL and isinstance(expr.value, Load):
                 return f"({self.leaf(expr)} != 0)"  # a caller may pass any nonzero byte as true
             case "leaf":
                 return self.leaf(expr)
             case "vector" if len(args) == 1:
-                return f"SB_SPLAT{expr.lanes}({kind}, {self.temporary(expr.args[0], args[0])})"
+                return f"SB_SPLAT({kind}, {expr.lanes}, {self.temporary(expr.args[0], args[0])})"
             case "vector":
                 return self.pack(kind, args)
             case "shuffle":
@@ -278,7 +301,11 @@ class Printer:
             return f"{intrinsic}({', '.join(table + args)})"
         if expr.lanes == 1:
             return self.scalar(expr, args)
-        named = [self.temporary(arg, text) for arg, text in zip(expr.args, args)]
+        is_infix = expr.op in _INFIX and expr.op != "div"  # which prints each operand once
+        named = [
+            text if is_infix and arg.op == "constant" else self.temporary(arg, text)
+            for arg, text in zip(expr.args, args)
+        ]
         if self.function(expr) not in self.intrinsics and (text := self.vector(expr, named)):
             return text
         by_lane = ([self.lane(x, at) for x in named] for at in range(expr.lanes))
@@ -310,7 +337,10 @@ class Printer:
                 element = f"{self.buffer(buffer)}[{self.index(index)}]"
                 if expr.lanes == 1 and expr.dtype is buffer.dtype:
                     return element
-                name, kind = f"t{next(self.numbers)}", self.type(expr.dtype, expr.lanes)
+                kind = self.type(expr.dtype, expr.lanes)
+                if count == expr.lanes and expr.dtype is buffer.dtype is not DType.BOOL:
+                    return self.temporary(expr, f"SB_READ({kind}, {element})")
+                name = f"t{next(self.numbers)}"
                 self.line(f"SB_LOAD({kind}, {name}, &{element}, {count * expr.dtype.size});")
                 return name
         return self.names[expr.value]

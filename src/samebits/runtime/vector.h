@@ -4,8 +4,28 @@
 
 #include "arithmetic.h"
 
-#define SB_VECTOR(name, type, lanes) \
-  typedef type sb_##name##x##lanes __attribute__((vector_size(lanes * sizeof(type))));
+/* Clang fills a vector by a cast, which it compiles far sooner than a list of the lanes. */
+#if defined(__clang__)
+#define SB_FILLED_TYPE(vector, type, lanes) \
+  typedef type vector##_filled __attribute__((ext_vector_type(lanes)));
+#define SB_SPLAT(type, lanes, x) ((type)(type##_filled)(x))
+#else
+#define SB_FILLED_TYPE(vector, type, lanes)
+#define SB_SPLAT(type, lanes, x) ((type){SB_TIMES##lanes(x)})
+#define SB_TIMES2(x) x, x
+#define SB_TIMES4(x) SB_TIMES2(x), SB_TIMES2(x)
+#define SB_TIMES8(x) SB_TIMES4(x), SB_TIMES4(x)
+#define SB_TIMES16(x) SB_TIMES8(x), SB_TIMES8(x)
+#define SB_TIMES32(x) SB_TIMES16(x), SB_TIMES16(x)
+#define SB_TIMES64(x) SB_TIMES32(x), SB_TIMES32(x)
+#endif
+
+/* The second type is the vector as it lies in an array of its elements. */
+#define SB_VECTOR(name, type, lanes)                                                     \
+  typedef type sb_##name##x##lanes __attribute__((vector_size(lanes * sizeof(type))));   \
+  typedef sb_##name##x##lanes sb_##name##x##lanes##_stored                               \
+      __attribute__((aligned(sizeof(type)), may_alias));                                 \
+  SB_FILLED_TYPE(sb_##name##x##lanes, type, lanes)
 #define SB_VECTORS(name, type)                                                      \
   SB_VECTOR(name, type, 2) SB_VECTOR(name, type, 4) SB_VECTOR(name, type, 8)        \
   SB_VECTOR(name, type, 16) SB_VECTOR(name, type, 32) SB_VECTOR(name, type, 64)
@@ -20,14 +40,9 @@ SB_VECTORS(u64, uint64_t)
 SB_VECTORS(f32, float)
 SB_VECTORS(f64, double)
 
-#define SB_TIMES4(x) x, x, x, x
-#define SB_TIMES16(x) SB_TIMES4(x), SB_TIMES4(x), SB_TIMES4(x), SB_TIMES4(x)
-#define SB_SPLAT2(type, x) ((type){x, x})
-#define SB_SPLAT4(type, x) ((type){SB_TIMES4(x)})
-#define SB_SPLAT8(type, x) ((type){SB_TIMES4(x), SB_TIMES4(x)})
-#define SB_SPLAT16(type, x) ((type){SB_TIMES16(x)})
-#define SB_SPLAT32(type, x) ((type){SB_TIMES16(x), SB_TIMES16(x)})
-#define SB_SPLAT64(type, x) ((type){SB_TIMES16(x), SB_TIMES16(x), SB_TIMES16(x), SB_TIMES16(x)})
+/* The vector that starts at an element of an array. */
+#define SB_READ(type, element) (*(const type##_stored *)&(element))
+#define SB_WRITE(type, element, value) (*(type##_stored *)&(element) = (value))
 
 /* Lists of lanes, for shuffles. */
 #define SB_FIRST4 0, 1, 2, 3

@@ -16,10 +16,10 @@ from pathlib import Path
 from samebits import runtime
 from samebits.backends.toolchain import cache, zig
 
-# Starting a compiler costs as much as 10,000 characters of source.
-_UNIT_CHARACTERS = 50_000
-_LAST_UNIT_CHARACTERS = 15_000  # less is not worth a core that would otherwise be idle
-_POLL_SECONDS = 0.002
+# Starting a compiler costs as much as 5,000 characters of source.
+_UNIT_CHARACTERS = 40_000
+_LAST_UNIT_CHARACTERS = 10_000  # less is not worth a core that would otherwise be idle
+_POLL_SECONDS = 0.001
 _QUICKER = "-Xclang", "-disable-lifetime-markers"  # a kernel's arrays live as long as it runs
 
 
@@ -30,10 +30,9 @@ class Pipeline:
     intrinsics takes longer than most units, so the header is precompiled, and kept in the cache.
     """
 
-    def __init__(self, header: str, flags: Sequence[str], folder: Path, work: Path):
+    def __init__(self, command: Sequence[str], header: str, folder: Path, work: Path):
         self._folder, self._work, self._cores = folder, work, zig.usable_cores()
-        self._include, self._flags = f'#include "{header}"\n', [*flags, *_QUICKER]
-        self._command = zig.host_compiler(self._flags)
+        self._include, self._command = f'#include "{header}"\n', [*command, *_QUICKER]
         self._pending: list[str] = []
         self._running: list[zig.Process] = []
         self._objects: list[Path] = []
@@ -51,23 +50,17 @@ class Pipeline:
 
     def link(self, last: str, library: Path) -> None:
         """Finish the library, with the `last` of its source."""
+        self._pending.append(last)
         while self._pending or self._running:
-            if not self._has_idle_core() or not self._pending:
-                time.sleep(_POLL_SECONDS)
-            elif self._running or sum(map(len, self._pending)) > _LAST_UNIT_CHARACTERS:
+            if self._has_idle_core() and self._pending:
                 self._start_unit(min(_UNIT_CHARACTERS, self._fair_share()))
-            else:
-                break
-        inputs = *self._with_header, self._write_unit([*self._pending, last]), *self._objects
-        zig.link_for_host(inputs, self._flags, library, self._work)
+            elif self._running:
+                time.sleep(_POLL_SECONDS)
+        zig.link_for_host(self._objects, library, self._work)
 
     def stop(self) -> None:
         for process in self._running:
             process.close()
-
-    @property
-    def _with_header(self) -> tuple[str | Path, ...]:
-        return "-Xclang", "-include-pch", "-Xclang", self._precompiled
 
     def _start(self, *arguments: str | Path) -> zig.Process:
         self._running.append(zig.Process([*self._command, *arguments], self._work))
@@ -91,21 +84,18 @@ class Pipeline:
         while self._pending and wanted > 0:
             taken.append(self._pending.pop())
             wanted -= len(taken[-1])
-        source = self._write_unit(taken)
-        self._objects.append(self._work / f"{source.stem}.o")
-        self._start(*self._with_header, "-c", source, "-o", self._objects[-1])
-
-    def _write_unit(self, parts: Sequence[str]) -> Path:
         source = self._folder / f"kernels{len(self._objects)}.c"
-        source.write_text("\n".join([self._include, *parts]))
-        return source
+        source.write_text("\n".join([self._include, *taken]))
+        self._objects.append(self._work / f"{source.stem}.o")
+        header = "-Xclang", "-include-pch", "-Xclang", self._precompiled
+        self._start(*header, "-c", source, "-o", self._objects[-1])
 
 
 @contextmanager
-def pipeline(header: str, flags: Sequence[str], folder: Path) -> Iterator[Pipeline]:
+def pipeline(command: Sequence[str], header: str, folder: Path) -> Iterator[Pipeline]:
     """No compiler outlives the block."""
     with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as work:
-        found = Pipeline(header, flags, folder, Path(work))
+        found = Pipeline(command, header, folder, Path(work))
         try:
             yield found
         finally:

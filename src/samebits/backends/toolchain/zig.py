@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-
 
 
 _OPERATING_SYSTEMS = {"linux": "linux-gnu", "macos": "macos.11.0", "windows": "windows-gnu"}
+_CLANG_SYSTEMS = _OPERATING_SYSTEMS | {"macos": "apple-macos11"}
 _ARCHITECTURES = ("x86_64", "aarch64")
 
 
@@ -139,6 +141,20 @@ def host_compiler(flags: Sequence[str]) -> list[str]:
     return ["cc", *target, *EXACT_FLAGS, *flags, "-fPIC", "-g0", f"-I{runtime.DIRECTORY}"]
 
 
+def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
+    """Like `host_compiler`, for code that needs no C library. Both sets of flags mean the same.
+
+    Where it can, this runs clang itself, since `zig cc` takes longer than a small kernel does.
+    """
+    if host_triple() == "native":
+        return host_compiler(flags)
+    target = "-target", f"{architecture()}-{_CLANG_SYSTEMS[operating_system()]}"
+    alone = "-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fPIC", "-nostdinc"
+    includes = "-isystem", str(zig_directory() / "lib" / "include"), f"-I{runtime.DIRECTORY}"
+    options = *target, *EXACT_FLAGS, *alone, *includes, *shlex.split(clang_flags)
+    return ["clang", "--no-default-config", *options]
+
+
 def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
     """A shared library for this process. Every system loads one whatever its suffix."""
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
@@ -150,13 +166,10 @@ def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: P
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(compile_one, sources, objects))
-        link_for_host(objects, flags, library, work)
+        link_for_host(objects, library, work)
 
 
-def link_for_host(
-    inputs: Sequence[str | Path], flags: Sequence[str], library: Path, work: Path
-) -> None:
-    """A source among the `inputs` is compiled without the C library's headers."""
+def link_for_host(objects: Sequence[Path], library: Path, work: Path) -> None:
     linked, system = work / library.name, system_libraries(host_triple(), work)
-    zig([*host_compiler(flags), "-shared", *inputs, *system, "-o", linked], work)
+    zig([*host_compiler([]), "-shared", *objects, *system, "-o", linked], work)
     shutil.copy(linked, library)  # so that a full disk is an OSError, which `cached` handles

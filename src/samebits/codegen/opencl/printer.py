@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from samebits.codegen.index import Atom
 from samebits.codegen.loops import Barrier, Buffer, Kernel, Load, Loop, Statement, Store, WorkGroups
 from samebits.codegen.opencl.capabilities import (
     Capability,
@@ -119,6 +120,9 @@ class OpenClPrinter(Printer):
                 super().block([statement])
 
     # Memory
+
+    def atom(self, atom: Atom, in_place: bool) -> str:
+        return super().atom(atom, in_place=True)  # the candidates share no scope
 
     def leaf(self, expr: Expr) -> str:
         if not isinstance(load := expr.value, Load):
