@@ -1,13 +1,11 @@
-"""What threads, batches and start-up cost."""
+"""What threads, batches and further sessions cost."""
 
 from __future__ import annotations
 
 import argparse
 import functools
-import os
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 
@@ -18,20 +16,18 @@ from samebits import Session
 from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
 
-START_UP = """
-import sys, time
+SESSIONS = """
+import sys
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096
-start = time.perf_counter()
 import samebits
-imported = time.perf_counter()
 session = samebits.Session(sys.argv[1])
-opened, before = time.perf_counter(), resident()
+before = resident()
 import numpy
 sessions = [samebits.Session(sys.argv[1]) for _ in range(4)]
 for each in sessions:
     each.run({x.name: numpy.zeros(x.shape, x.dtype) for x in each.inputs})
-print(imported - start, opened - imported, (resident() - before) / 4, session._current._arena.size)
+print((resident() - before) / 4, session._current._arena.size)
 """
 
 
@@ -57,24 +53,17 @@ def batches() -> None:
         print(f"{name}: batch 10 takes {ten / one:.1f} times as long as batch 1")
 
 
-def start_up() -> None:
+def memory() -> None:
     for name in ("mobilenet_v2_224_int8", "mobilenet_v2_224_qdq_int8", "mobilenet_v2_224_float"):
-        path = corpus_models()[name]
-        with tempfile.TemporaryDirectory() as cache:
-            command, env = (
-                [sys.executable, "-c", START_UP, path],
-                os.environ | {"SAMEBITS_CACHE": cache},
-            )
-            cold, warm = (
-                list(map(float, subprocess.check_output(command, env=env).split())) for _ in "12"
-            )
-        times = f"import {duration(warm[0])}, cold {duration(cold[1])}, cached {duration(warm[1])}"
-        held = (warm[2] - warm[3]) / path.stat().st_size
-        print(f"{name}: {times}; a session holds its arena and {held:.2f} times its file")
+        Session(path := corpus_models()[name])  # so that the process finds it in the cache
+        report = subprocess.check_output([sys.executable, "-c", SESSIONS, path])
+        each, arena = map(float, report.split())
+        held = (each - arena) / path.stat().st_size
+        print(f"{name}: a session holds its arena and {held:.2f} times its file")
 
 
 if __name__ == "__main__":
-    parts = {"threads": threads, "batches": batches, "start-up": start_up}
+    parts = {"threads": threads, "batches": batches, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     warnings.simplefilter("ignore")
