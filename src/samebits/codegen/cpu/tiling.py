@@ -31,6 +31,7 @@ PackInput = Callable[[RowBlock], None]
 _MAX_BORDER = 1 << 16  # pixels; packing stores the padding, which dilation can make vast
 _FEW_ROWS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 24  # operations; a longer one loops over the tile, to keep the code small
+_LOOPED_EPILOGUE = 48  # a longer one also loops over the channels of a wide tile
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -263,12 +264,15 @@ class TiledKernel:
                 total = add_term(total, bias.cast(total.dtype))
             self.put(at, self.tensors.result(at, total.cast(dtype)))
 
-        if varies(count):
+        with b.aside() as probe:
+            if not varies(count):
+                store(Index(), Index())
+        operations = len(postorder(expressions(probe)))
+        is_long = operations > _LOOPED_EPILOGUE and not dtype.is_float
+        if varies(count) or (is_long and count > 4 * lanes):
             sweep(self.vectors, (len(rows), count), lambda at: store(*at))
             return
-        with b.aside() as probe:
-            store(Index(), Index())
-        light = len(postorder(expressions(probe))) <= _UNROLLED_EPILOGUE
+        light = operations <= _UNROLLED_EPILOGUE
         # Four registers of int32 sums narrow to one of bytes, so short rows are stored together.
         joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
         together = max(4 * lanes // count, 1) if joinable else 1
