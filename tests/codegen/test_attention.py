@@ -34,7 +34,7 @@ def test_it_stays_inside_its_tensors(seed):
 @pytest.mark.parametrize("seed", [0, *SLOW])
 def test_blocks_of_rows_share_their_panels(seed):
     case = RandomAttention(seed, 2, hostile=True, sizes=(110, 150, 16, 12))
-    run_everywhere(hide_masked_keys(case.graph), case.inputs, [isas.runnable("avx2")], (1, 3))
+    run_everywhere(hide_masked_keys(case.graph), case.inputs, [isas.runnable("avx512")], (1, 3))
 
 
 def test_every_spelling_is_one_kernel():

@@ -30,9 +30,14 @@ def test_same_bits(name, isa):
 @pytest.mark.parametrize(
     "isa", [pytest.param(x, marks=[pytest.mark.slow] * (x != "avx2")) for x in isas.NAMES]
 )
-@pytest.mark.parametrize("name", schedules.ALONG_AXES)
-def test_same_bits_along_axes(name, isa):
+@pytest.mark.parametrize("name", schedules.FURTHER_NAMES)
+def test_same_bits_in_further_cases(name, isa):
     test_same_bits(name, isa)
+
+
+def test_an_integer_products_epilogue_is_fused_through_a_reshape():
+    first, _ = build_program(schedules.Case("reshaped_epilogue").graph, CpuTarget(AVX2)).launches
+    assert first.group.title == "CONV2D+CAST+MUL+RESHAPE+ADD"
 
 
 def test_the_passes_over_rows_share_a_kernel():
@@ -41,7 +46,7 @@ def test_the_passes_over_rows_share_a_kernel():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
-@pytest.mark.parametrize("name", [*schedules.NAMES, *schedules.ALONG_AXES])
+@pytest.mark.parametrize("name", [*schedules.NAMES, *schedules.FURTHER_NAMES])
 def test_same_bits_on_emulated_processors(name, target):
     machines = usual_machines(target)
     if missing := machines[0].missing:

@@ -212,8 +212,23 @@ class Case:
             picked = tosa.Gather()(tosa.reshape(values, (1, 99, channels)), indices)
             yield tosa.maximum(picked, self.input(dtype, 1, 37, 1))
 
+    def reshaped_epilogue(self):
+        """All but the last factor, which differs by row, can go before the RESHAPE."""
+        parameters = self.data(DType.INT8, 20, 1, 1, 9), self.data(DType.INT32, 20)
+        total = tosa.Conv()(self.input(DType.INT8, 1, 1, 6, 9), *map(constant, parameters))
+        y = tosa.cast(tosa.reshape(total, (2, 3, 20)), DType.FLOAT32)
+        y = tosa.add(tosa.mul(y, self.data(DType.FLOAT32, 20)), self.input(y.dtype, *y.shape))
+        yield tosa.mul(y, self.input(y.dtype, 2, 3, 1))
 
-ALONG_AXES = ["long_extremes", "row_passes", "crossed_rows", "lines", "scattered_reads"]
+
+FURTHER_NAMES = [
+    "long_extremes",
+    "row_passes",
+    "crossed_rows",
+    "lines",
+    "scattered_reads",
+    "reshaped_epilogue",
+]
 NAMES = [
     "transposes",
     "volumes",

@@ -13,7 +13,7 @@ import numpy as np
 from samebits import tosa
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.ir.rewrite import rewrite
-from samebits.ir.sizes import typical
+from samebits.ir.sizes import surely_equal, surely_same, typical
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
@@ -27,7 +27,7 @@ def apply_peepholes(graph: Graph) -> Graph:
         graph,
         {
             tosa.Rescale: [sum_with_one_rounding],
-            tosa.Elementwise: [one_table],
+            tosa.Elementwise: [one_table, before_reshape],
             tosa.MaxPool: [rows_then_columns],
         },
     )
@@ -53,6 +53,30 @@ def one_table(node: Node) -> Value | None:
     if len(nodes) == 1 or len(operands) != 1:
         return None
     return tosa.subgraph_as_table(operands.pop(), y)
+
+
+def before_reshape(node: Node) -> Value | None:
+    """A fully connected layer's epilogue moves above its RESHAPE, so that it can be fused."""
+    y = node.output
+    whole = [x for x in node.inputs if surely_same(x.shape, y.shape)]
+    rows = [x.operands[0] for x in whole if isinstance(x.op, tosa.Reshape)]
+    rows = [x for x in rows if _follows_product(x) and surely_same(x.shape[-1:], y.shape[-1:])]
+    others = (x for x in node.inputs if x not in whole)
+    if not (rows and all(surely_equal(math.prod(x.shape[:-1]), 1) for x in others)):
+        return None
+    shapes = (rows[0].shape if x in whole else (1, 1, 1, x.shape[-1]) for x in node.inputs)
+    return tosa.reshape(node.op(*map(tosa.reshape, node.inputs, shapes)), y.shape)
+
+
+def _follows_product(y: Value) -> bool:
+    """One of integers. Beside one of floats, a pass over its result costs next to nothing."""
+    found = [y] if y.rank == 4 and surely_same(y.shape[:2], (1, 1)) else []
+    for x in itertools.islice(found, _LONGEST_FORMULA):
+        if isinstance(x.op, tosa.Conv):
+            return x.dtype.is_integer
+        if isinstance(x.op, tosa.Elementwise):
+            found += (a for a in x.operands if surely_same(a.shape, y.shape) and a not in found)
+    return False
 
 
 def rows_then_columns(node: Node) -> Value | None:

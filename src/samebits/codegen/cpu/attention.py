@@ -27,14 +27,14 @@ from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel, aligned
 from samebits.codegen.partials import Combine, Partials
 from samebits.codegen.vectorize import Scalars, Vectors
 from samebits.ir import DType, sizes
-from samebits.ir.sizes import surely_le, typical
+from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select
 from samebits.passes.attention import HIDING
 from samebits.tosa.reduction import PARTIALS
 
 _F32 = DType.FLOAT32
 _LINE = ALIGNMENT // _F32.size
-_HEIGHTS = (6, 3, 1)  # of a tile
+_TALL = 6  # rows in a tile
 _ROWS, _PANEL = 48, 64  # in a block, and keys in a panel, which then stays in the L1 cache
 _SCALAR_ROWS, _SCALAR_PANEL = 6, 8  # a microcontroller has little memory
 _SOFTMAX_ROWS = 4
@@ -60,7 +60,13 @@ class AttentionKernel:
         self.depth, self.channels = int(group.depth), int(group.results[0].shape[2])
         most, self.panel_keys = (_ROWS, _PANEL) if isa.lanes > 1 else (_SCALAR_ROWS, _SCALAR_PANEL)
         self.most = sizes.minimum(most, self.rows)
+        # A low tile is slow, so one should take all that the tall ones leave.
+        left = 0 if varies(self.rows) else int(self.rows) % _TALL
+        self.heights = _TALL, left if left > 1 else _TALL // 2, 1
         self.tile_width = isa.lanes * (isa.registers // 8)
+        spare = self.tile_width // 2 if self.tile_width >= 4 * isa.lanes else 0
+        is_ragged = varies(self.keys) or 0 < self.keys % self.tile_width <= spare
+        self.few_keys = spare if is_ragged else 0  # a tall tile takes so few a vector at a time
         self.padded = aligned(self.channels, isa.lanes)
         # A row has room for a whole last panel, and rows do not fall in the same sets of the cache.
         self.pitch = (ceil_div(self.keys, 2 * _LINE) * 2 + 1) * _LINE + self.panel_keys
@@ -151,7 +157,7 @@ class AttentionKernel:
         """The rows of each tile, its first column and its width."""
         b, (whole, rest) = self.builder, divmod(columns, self.tile_width)
         done = b.let(const(0, DType.INT32))
-        for height in (n for n in _HEIGHTS if not surely_le(self.most, n - 1)):
+        for height in (n for n in self.heights if not surely_le(self.most, n - 1)):
             stop = (self.count - height + 1).expr
             stop = stop if one_row is None or height == 1 else select(one_row, 0, stop)
             ends = b.named(stop, -height, self.most), b.named(done, 0, self.most)
@@ -210,18 +216,29 @@ class AttentionKernel:
 
     def multiply_keys(self, keys: _Heads, following: _Heads, ready: Expr) -> None:
         b, size = self.builder, self.panel_keys
+
+        def multiply(rows: list[Index], at: Index, column: Index, width: int) -> None:
+            with self.over(width) as lane:
+                totals = [b.let(const(0, _F32)) for _ in rows]
+                with b.loop(self.depth, unroll=False) as channel:
+                    keys.fetch_during(len(rows), at, column, channel, following)
+                    key = b.let(keys.load(at, column + lane, channel))
+                    for row, total in zip(rows, totals):
+                        query = b.let(self.queries.load(row * self.depth + channel))
+                        b.assign(total, add_term(total, query, key))
+                for row, total in zip(rows, totals):
+                    b.store(self.scores, row * self.pitch + at + column + lane, total)
+
         for at, count in self.each_panel(keys, ready):
             for rows, column, width in self.each_tile(size):
-                with b.when(column.expr < count.expr), self.over(width) as lane:
-                    totals = [b.let(const(0, _F32)) for _ in rows]
-                    with b.loop(self.depth, unroll=False) as channel:
-                        keys.fetch_during(len(rows), at, column, channel, following)
-                        key = b.let(keys.load(at, column + lane, channel))
-                        for row, total in zip(rows, totals):
-                            query = b.let(self.queries.load(row * self.depth + channel))
-                            b.assign(total, add_term(total, query, key))
-                    for row, total in zip(rows, totals):
-                        b.store(self.scores, row * self.pitch + at + column + lane, total)
+                left = (count - column).expr
+                few = self.few_keys if len(rows) == _TALL else 0
+                with b.when(left > few):
+                    multiply(rows, at, column, width)
+                if few:
+                    stop = b.named(select(left > few, 0, left), -size, few)
+                    with b.loop(stop, unroll=False, step=self.lanes) as more:
+                        multiply(rows, at, column + more, self.lanes)
 
     def softmax(self) -> None:
         """Turn each row's products into weights, in place.
@@ -399,7 +416,7 @@ class _Heads:
         """With few rows the kernel waits for memory, so a low tile fetches the next panel."""
         kernel, sides = self.kernel, (self.kernel.panel_keys, self.channels)
         columns, steps = sides if self.as_columns else sides[::-1]
-        if height < _HEIGHTS[0]:
+        if height < _TALL:
             strip, strips = column // kernel.tile_width, ceil_div(columns, kernel.tile_width)
             self.fetch(at + kernel.panel_keys, strip * steps + step, strips * steps, following)
 
