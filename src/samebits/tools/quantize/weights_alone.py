@@ -6,6 +6,7 @@ import fnmatch
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -14,16 +15,17 @@ from samebits.errors import BackendError, InputError
 from samebits.files import check_not_an_input
 from samebits.formats import write_model
 from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Weight
-from samebits.inputs.checking import check_choice
+from samebits.inputs.checking import check_choice, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import Unreadable
+from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.loader import Source
 from samebits.runners import Job, RunFailure, execute, runner_named
 from samebits.tools.convert import convert
 from samebits.tools.evaluate.driver import evaluated_model, tallied
 from samebits.tools.evaluate.tally import EvaluationTask
 from samebits.tools.quantize.blocks import round_rows
+from samebits.tools.quantize.data_passes import first_inputs
 from samebits.tools.quantize.report import OutputReport, QuantizationReport, WeightReport
 from samebits.tools.quantize.settings import format_for
 from samebits.tools.workers import Progress, open_workers
@@ -78,10 +80,13 @@ def quantize_weights(
 
     notices = list[str]()
     if source.model.format != format or io_layout or shapes or constants:
+        inputs = unfrozen_inputs(source.model, shapes, checked_constants(source.model, constants))
+        builder = InputBuilder(source.model, inputs, preprocessing or Preprocessing())
+        options: dict[str, Any] = {"shapes": shapes, "constants": constants, "io_layout": io_layout}
+        first = first_inputs(dataset, builder) if dataset else None
         with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
             floats = Path(folder, f"floats.{format}")
-            done = convert(source, floats, shapes=shapes, constants=constants, io_layout=io_layout)
-            notices += done.notices
+            notices += convert(source, floats, inputs=first, **options).notices
             content, reports = _rounded(Source(floats), _BITS[weights], keep_float)
     else:
         content, reports = _rounded(source, _BITS[weights], keep_float)
