@@ -134,6 +134,9 @@ bench: $(TEST) $(VENV)/bench.no-deps.installed ## Speed against other runtimes. 
 bench-wasm: $(TEST) $(ORT_WEB) ## WebAssembly in Node, against onnxruntime-web. BENCH="--floats default"
 	$(RUN) benchmarks.wasm --packages $(ORT_WEB) $(BENCH)
 
+bench-arm: $(TEST) ## Arm64's inner loops, modelled by llvm-mca. BENCH="--mca llvm-mca-20"
+	$(RUN) benchmarks.arm $(BENCH)
+
 bench-scaling: $(TEST) ## Threads and batches
 	$(RUN) benchmarks.scaling $(BENCH)
 

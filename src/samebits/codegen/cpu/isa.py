@@ -125,8 +125,9 @@ DOTPROD = replace(
     name="dotprod",
     dot_bytes=DType.INT8,
     intrinsics=NEON.intrinsics | _named("dot4_lane0_i32x4"),
-    flags=("-mcpu=generic+v8_2a+dotprod",),
-    gcc_flags="-march=armv8.2-a+dotprod",
+    # Of the cores that stop at this set, only the A55 runs in order, and so cares for the schedule.
+    flags=("-mcpu=generic+v8_2a+dotprod", "-Xclang", "-tune-cpu", "-Xclang", "cortex-a55"),
+    gcc_flags="-march=armv8.2-a+dotprod -mtune=cortex-a55",
     detect='HAS(AT_HWCAP, 20, "FEAT_DotProd")',
     features=1,
 )
