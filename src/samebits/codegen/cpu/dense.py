@@ -39,6 +39,8 @@ _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs i
 _FEW_ROWS, _MOST_VECTORS = 4, 8
 _L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also holds the next one
 _L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
+_SECOND_COPY = 1.03  # a short last block doubles the code, so it must gain this much
+_DEEP = 192  # lanes; beside such a sum, the epilogue takes no time
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -80,6 +82,7 @@ def choose_tile(
             return depth * cycles + epilogue + 10 if n else 0
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
+        blocks *= _SECOND_COPY if needed > vectors and needed % vectors else 1
         return TileShape(ceil_div(row_count, rows) * blocks, rows, vectors)
 
     sizes = itertools.product(range(least_rows, min(row_count, most_rows) + 1), vectors)
@@ -349,7 +352,7 @@ class DenseKernel(TiledKernel):
             return self.weight(block, k, lane, iteration, iterations)
 
         def totals(lane: Index) -> list[Expr]:
-            initial = ukernel.rearranged([self.initial(first + lane)] * len(starts))
+            initial = ukernel.rearranged([b.let(self.initial(first + lane))] * len(starts))
             sums, channel = [b.let(x) for x in initial], self._first_input(block, lane)
             for run in runs or self._all_runs():
                 reach = sum(map(operator.mul, run.tap, self.tap_pitches))
@@ -364,4 +367,4 @@ class DenseKernel(TiledKernel):
             within, channel = divmod(lane, channels) if fold > 1 else (Index(), first + lane)
             return (*unflatten(first_row + row * fold + within, outer), channel)
 
-        self.finish(block.size, totals, position)
+        self.finish(block.size, totals, position, is_brief=typical(self.total_depth) >= _DEEP)

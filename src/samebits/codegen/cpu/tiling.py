@@ -242,11 +242,12 @@ class TiledKernel:
         count: int,
         totals: Callable[[Index], list[Expr]],
         position: Callable[[Index, Index], Position],
+        is_brief: bool = False,
     ) -> None:
         """Compute a tile that is `count` lanes wide, apply the epilogue, and store it.
 
         `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where
-        in the result that belongs.
+        in the result that belongs. If the epilogue `is_brief` beside the sums, its code is kept small.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
         padded = self.block_size if varies(count) else aligned(count, lanes)
@@ -272,10 +273,10 @@ class TiledKernel:
         if varies(count) or (is_long and count > 4 * lanes):
             sweep(self.vectors, (len(rows), count), lambda at: store(*at))
             return
-        light = operations <= _UNROLLED_EPILOGUE
+        light = operations <= _UNROLLED_EPILOGUE and not is_brief
         # Four registers of int32 sums narrow to one of bytes, so short rows are stored together.
         joinable = self.output.dtype.size == 1 and (count % lanes == 0 or lanes % count == 0)
-        together = max(4 * lanes // count, 1) if joinable else 1
+        together = max(4 * lanes // count, 1) if joinable and not is_brief else 1
         iterations, rest = divmod(len(rows), together)
         with b.loop(iterations, unroll=light) as at, self.vectors.over(together * count) as lane:
             store(at * together + lane // count, lane % count)

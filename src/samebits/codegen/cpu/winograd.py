@@ -12,7 +12,7 @@ they are needed.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -33,6 +33,7 @@ from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
+_INNER_POINTS = np.array([0, 1, -1, 2, -2, 0], np.int16)  # 0 and infinity need no arithmetic
 _LARGEST_FACTOR = 7 * 7  # by which the transform can multiply a weight
 _INVERSE_OF_9, _TWOS = 0x38E38E39, 6  # 576 is 9 * 2^6
 _ROW_BLOCK_BYTES = 224 << 10  # of transformed input and sums, which stay in the second-level cache
@@ -156,9 +157,8 @@ class WinogradKernel(TiledKernel):
         items = self.items(1, self.squares, self.squares_per_block, blocks, pack_input)
         for (_, first, count), block in items:
             with b.loop(_POINTS, unroll=False) as row:
-                for number in () if self.is_transformed else range(_POINTS):
-                    with b.when(row.expr.eq(number)):
-                        self._transform_weight_row(block, number)
+                if not self.is_transformed:
+                    self._transform_weight_row(block, row)
                 tiles = (count + self.tile_squares - 1) // self.tile_squares
                 with b.loop(_POINTS, unroll=False) as column, b.loop(tiles, unroll=False) as tile:
                     self._multiply(block, row * _POINTS + column, tile)
@@ -196,15 +196,34 @@ class WinogradKernel(TiledKernel):
             with b.loop(_POINTS, unroll=False) as line:
                 sweep(self.vectors, self.x.shape[3:], partial(one_pass, line))
 
-    def _transform_weight_row(self, block: Index, row: int) -> None:
-        """Transform one row of the 6x6 points, for every pair of channels in the block."""
-        b, size = self.builder, 2 * self.block_size
-        with b.loop(self.depth, unroll=False) as k, self.vectors.over(size) as lane:
-            start = (block * self.depth + k) * 9 * size + lane
-            taps = [self.packed.load(start + tap * size).cast(DType.INT16) for tap in range(9)]
-            columns = [b.let(_transform_weights(taps[column::3])[row]) for column in range(3)]
-            for column, value in enumerate(_transform_weights(columns)):
-                b.store(self.weights, (k + column * self.depth) * size + lane, value)
+    def _transform_weight_row(self, block: Index, row: Index) -> None:
+        """Transform one row of the 6x6 points, for every pair of channels in the block.
+
+        This is `_transform_weights` for a row that varies, which keeps the code small.
+        """
+        b, size, lanes = self.builder, 2 * self.block_size, 2 * self.isa.lanes
+        at = b.let(b.constant(_INNER_POINTS).load(row))
+
+        def at_an_end(tap: Callable[[Index | int], Expr]) -> Expr:
+            return tap(row.at_most(1) * 2) * 6
+
+        def by_horner(tap: Callable[[Index | int], Expr]) -> Expr:
+            return (tap(2) * at + tap(1)) * at + tap(0)
+
+        def read(start: Index, y: Index | int) -> Expr:
+            return self.packed.load(start + y * 3 * size).cast(DType.INT16)
+
+        for applies, down in ((at.eq(0), at_an_end), (~at.eq(0), by_horner)):
+            with (
+                b.when(applies),
+                self.tensors.loops((self.depth, size // lanes), unroll=False) as (k, vector),
+                self.vectors.over(lanes) as lane,
+            ):
+                start = (block * self.depth + k) * 9 * size + vector * lanes + lane
+                columns = [b.let(down(partial(read, start + x * size))) for x in range(3)]
+                for column, value in enumerate(_transform_weights(columns)):
+                    place = (k + column * self.depth) * size + vector * lanes + lane
+                    b.store(self.weights, place, value)
 
     def _multiply(self, block: Index, point: Index, tile: Index) -> None:
         b, size = self.builder, self.block_size
@@ -229,8 +248,12 @@ class WinogradKernel(TiledKernel):
 
     def _finish_square(self, corner: Position, square: Index, count: int) -> None:
         b, size, (image, y, x, first) = self.builder, self.block_size, corner
-        rows = b.local(DType.INT32, _SIDE * _POINTS * size)
-        with b.loop(_POINTS, unroll=False) as column, self.vectors.over(size) as lane:
+        rows, lanes = b.local(DType.INT32, _SIDE * _POINTS * size), self.isa.lanes
+        with (
+            self.tensors.loops((_POINTS, size // lanes), unroll=False) as (column, vector),
+            self.vectors.over(lanes) as lane,
+        ):
+            lane += vector * lanes
             start = column * self.sum_plane + square * size + lane
             points = range(0, _POINTS**2 * self.sum_plane, _POINTS * self.sum_plane)
             values = [b.let(self.sums.load(start + point)) for point in points]
