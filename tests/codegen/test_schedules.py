@@ -81,7 +81,7 @@ def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "question", "answers"),
     [
-        ("skipped_padding", lambda x: x.skips_padding and x._may_skip_columns, [1, 1, 0]),
+        ("skipped_padding", lambda x: x._may_skip_columns + 2 * x._slides, [1, 2, 1, 0]),
         ("shared_vectors", lambda x: x.groups < x.filter.groups or x.filter.apart > 0, [1] * 5),
     ],
 )

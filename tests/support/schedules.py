@@ -102,6 +102,7 @@ class Case:
         same = tosa.Window(padding=((1, 1), (1, 1)))
         uneven = tosa.Window((2, 2), (2, 1), ((7, 3), (2, 2)))
         yield self.convolution(DType.INT8, (2, 5, 7, 32), 20, 3, window=uneven, input_zp=-128)
+        yield self.convolution(DType.INT8, (1, 3, 19, 8), 13, 3, window=same, input_zp=-128)
         tiny = np.full((16, 3, 3, 8), 1e-30, np.float32) * np.arange(1, 9, dtype=np.float32)
         infinite, zeros = tiny.copy(), np.zeros(16, np.float32)
         infinite[3, 0, 0, 0], zeros[0] = np.inf, 1

@@ -41,6 +41,7 @@ _L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also ho
 _L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
 _SECOND_COPY = 1.03  # a short last block doubles the code, so it must gain this much
 _DEEP = 192  # lanes; beside such a sum, the epilogue takes no time
+_ROOMY = 16  # sums; more leave no registers for the constants of a requantisation
 _LATENCY = 4.5  # cycles between two dependent multiply-adds: four, and some slack
 
 
@@ -79,6 +80,8 @@ def choose_tile(
             cycles += (rows + n + fetch) / 16  # loads are never quite hidden
             ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
             epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
+            if ukernel.group == 4 and has_own_lanes(isa, ukernel):
+                epilogue += 3 * max(rows * n - _ROOMY, 0) * (not fetch)
             return depth * cycles + epilogue + 10 if n else 0
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
@@ -99,15 +102,19 @@ class ChannelBlock(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`depth` lanes under a `tap`, from the `first` on, for some `rows` of a tile."""
+    """`depth` lanes under a `tap`, from the `first` on, for some `rows` of a tile.
+
+    With several `slides`, the run is that many pixels, and each row's is one pixel further on.
+    """
 
     tap: Position
     depth: int
     first: int = 0
     rows: slice = slice(None)
+    slides: int = 1
 
 
-def _has_own_lanes(isa: Isa, ukernel: Microkernel) -> bool:
+def has_own_lanes(isa: Isa, ukernel: Microkernel) -> bool:
     """Whether each lane of a product can have its own input."""
     return not isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
 
@@ -119,7 +126,7 @@ def _spans_groups(filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     outputs, (depth, rest) = len(filter.weights), divmod(filter.weights.shape[-1], ukernel.group)
     each = outputs // filter.groups
     is_whole = not (rest or outputs % isa.lanes or isa.lanes % each)
-    return is_whole and depth <= each < isa.lanes and _has_own_lanes(isa, ukernel)
+    return is_whole and depth <= each < isa.lanes and has_own_lanes(isa, ukernel)
 
 
 def in_pairs(filter: Filter, pixels: int, isa: Isa, ukernel: Microkernel) -> Filter:
@@ -133,7 +140,7 @@ def in_pairs(filter: Filter, pixels: int, isa: Isa, ukernel: Microkernel) -> Fil
     vectors, apart = ceil_div(2 * outputs, isa.lanes), channels * filter.window.stride[-1]
     is_near = apart % ukernel.group == 0 and apart < ukernel.group * isa.lanes // 2
     pays = vectors % 2 and (vectors > 1 or is_near) and ukernel.fits(4, vectors, isa.registers - 2)
-    is_plain = filter.groups == filter.fold == 1 and _has_own_lanes(isa, ukernel)
+    is_plain = filter.groups == filter.fold == 1 and has_own_lanes(isa, ukernel)
     return filter.paired() if pays and is_plain else filter
 
 
@@ -162,8 +169,13 @@ class DenseKernel(TiledKernel):
 
         weight_count = math.inf if filter.weights is None else filter.weights.size
         self.streams = weight_count * ukernel.weight_type.size > CACHED_WEIGHTS
-        room = _LARGE_ROW_BLOCK_BYTES if self.streams else _ROW_BLOCK_BYTES
-        self.budget = room // ukernel.input_type.size // self.channels  # pixels in a row block
+        self.budget = self.pixels_in(2 if self.streams else 1)
+
+    def pixels_in(self, cache_level: int) -> int:
+        """The size of a row block that stays there. Processors with AVX-512 have a larger L2."""
+        large = _LARGE_ROW_BLOCK_BYTES * ceil_div(self.isa.lanes, 8)
+        room = _ROW_BLOCK_BYTES if cache_level == 1 else large
+        return room // self.ukernel.input_type.size // self.channels
 
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
         sizes = typical(self.outputs), typical(self.total_depth)
@@ -358,8 +370,15 @@ class DenseKernel(TiledKernel):
                 reach = sum(map(operator.mul, run.tap, self.tap_pitches))
                 offset = channel + run.first * ukernel.group
                 under = [(start + reach) * self.channels + offset for start in starts[run.rows]]
-                weights = partial(weight, lane, run)
-                ukernel.add_run(b, sums[run.rows], source, under, run.depth, weights)
+                if run.slides == 1:
+                    weights = partial(weight, lane, run)
+                    ukernel.add_run(b, sums[run.rows], source, under, run.depth, weights)
+                    continue
+                each = run.depth // run.slides
+                taps = (run._replace(first=tap * each) for tap in range(run.slides))
+                ukernel.add_sliding(
+                    b, sums, source, under[0], each, [partial(weight, lane, x) for x in taps]
+                )
             return ukernel.rearranged(sums)
 
         def position(row: Index, lane: Index) -> Position:

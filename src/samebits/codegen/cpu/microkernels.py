@@ -119,6 +119,21 @@ class Microkernel:
                 lane = b.let(x.load(start + k * self.group, dtype=self.lane))
                 self.add_lane(b, total, lane, weight)
 
+    def add_sliding(
+        self, b: Builder, sums: list[Expr], x: Buffer, start: Index, depth: int, ws: list[Weight]
+    ) -> None:
+        """Like `add_run`, for integers under taps `ws` that slide by one pixel of `depth` lanes.
+
+        Each input then serves every tap. With one vector of sums, loads would be the limit.
+        """
+        with b.loop(depth, unroll=False) as k:
+            weights = [b.let(w(k)) for w in ws]
+            for pixel in range(len(sums) + len(ws) - 1):
+                lane = b.let(x.load(start + (k + pixel * depth) * self.group, dtype=self.lane))
+                for tap, weight in enumerate(weights):
+                    if 0 <= pixel - tap < len(sums):
+                        self.add_lane(b, sums[pixel - tap], lane, weight)
+
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         b.assign(total, self.add(total, x, weight))
 

@@ -247,7 +247,7 @@ class TiledKernel:
         """Compute a tile that is `count` lanes wide, apply the epilogue, and store it.
 
         `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where
-        in the result that belongs. If the epilogue `is_brief` beside the sums, its code is kept small.
+        in the result that belongs. An epilogue that `is_brief` beside the sums gets less code.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
         padded = self.block_size if varies(count) else aligned(count, lanes)

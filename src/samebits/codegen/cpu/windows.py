@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape, in_pairs
+from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape, has_own_lanes, in_pairs
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import MatrixMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
@@ -23,6 +23,7 @@ _ADDRESSING = 3  # cycles to address a pixel whose image row is not known in adv
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _JOINED_DEPTH = 256  # from this depth on, a division for each pixel of a tile costs little
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+_FEW_TAPS = 3  # across a filter, if each is to have its own code
 _LONG_TAP = 8  # lanes; a shorter one does not repay a loop of its own
 _WORTH_SKIPPING = 0.98  # the most of a filter's taps along an axis that meet the image
 
@@ -81,7 +82,9 @@ class WindowKernel(DenseKernel):
         rows, tile = self._best_line(may_join=down <= span)
         line, lines = rows * width, height // rows
         self.use(tile, line)
-        fitting = (self.budget // math.prod(planes) // pitch - span) // down + 1
+        is_wide = span > down and typical(span * pitch) > self.budget  # it is in L2 anyway
+        budget = self.pixels_in(2) if is_wide else self.budget
+        fitting = (budget // math.prod(planes) // pitch - span) // down + 1
         # Neighbouring row blocks both pack the rows between them. A transpose makes that costly.
         fewest = (ceil_div(span, down) - 1) * (4 if self.is_transposed else 1)
         most = minimum(ceil_div(maximum(fitting, max(fewest, 1)), rows), lines)
@@ -164,8 +167,20 @@ class WindowKernel(DenseKernel):
         is_plain = not isinstance(self._for_tiles(2), MatrixMicrokernel) and self.runs[-1] == 1
         is_plain &= not self.filter.apart
         each, rest = divmod(self.channels, self.ukernel.group)
-        is_long = not rest and each >= _LONG_TAP and self.filter.size[-1] <= 3
+        is_long = not rest and each >= _LONG_TAP and self.filter.size[-1] <= _FEW_TAPS
         return is_plain and is_long and self._kept(-1) < 1
+
+    @property
+    def _slides(self) -> bool:
+        """Whether one vector of bytes' products is fed better by `Microkernel.add_sliding`."""
+        if (
+            self.ukernel.group < 4
+            or not has_own_lanes(self.isa, self.ukernel)
+            or varies(self.width)
+        ):
+            return False
+        is_dense = self.runs[-1] == self.filter.window.stride[-1] == 1 and self.channels % 4 == 0
+        return is_dense and self.block_size == self.isa.lanes and self.filter.size[-1] <= _FEW_TAPS
 
     def _runs_inside(self, y: Index, pixels: int) -> Iterator[Run]:
         """The runs for a tile in row `y`, without those that it pays to skip in the padding."""
@@ -184,7 +199,7 @@ class WindowKernel(DenseKernel):
         ):
             tap, each = (*plane, row, column), self.depth // self.filter.size[-1]
             if not (self._may_skip_columns and pixels == self.width):
-                yield Run(tap, self.depth)
+                yield Run(tap, self.depth, slides=self.filter.size[-1] if self._slides else 1)
                 return
             done = 0
             for rows, alike in itertools.groupby(self._meeting(-1, pixels)):

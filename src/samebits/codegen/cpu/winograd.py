@@ -86,10 +86,10 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     squares = batch * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
     # Costs are in products of int16. Transforming the weights costs as much as a few more squares,
     # and those that come transformed take the time of several to arrive.
-    ahead, outputs = _transforms_ahead(filter), aligned(outputs, isa.lanes)
-    passes = max(squares, isa.lanes / 4) if ahead else squares + ukernel.group
-    transforms = squares * (4 * max(channels, 16, 2 * isa.lanes) + 6 * outputs)
     direct = 9 * batch * height * width * channels * outputs * 2 / ukernel.group
+    ahead, outputs = _transforms_ahead(filter), aligned(outputs, isa.lanes)
+    passes = max(squares, isa.lanes * 3 / 8) if ahead else squares + ukernel.group
+    transforms = squares * (4 * max(channels, 16, 2 * isa.lanes) + 6 * outputs)
     return _POINTS**2 * (passes * channels * outputs + transforms) < direct * _MARGIN
 
 
