@@ -218,6 +218,7 @@ class DistinctPieces:
     def number(self, piece: Piece) -> int:
         data = piece if isinstance(piece, np.ndarray) else np.frombuffer(piece, np.uint8)
         start = data.flat[: _START_BYTES // data.itemsize].tobytes()
+        using(0 if data.flags.c_contiguous else data.nbytes)  # a column spans all the pages
         alike = self._alike.setdefault((data.nbytes, start), [])
         if alike and len(start) == data.nbytes:
             return alike[0]

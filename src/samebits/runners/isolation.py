@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from samebits.errors import SamebitsError
@@ -118,12 +120,13 @@ class _ChildProcess:
     def __init__(self) -> None:
         self.is_large = False  # whether it has run a job that leaves it holding much memory
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `stop`)
+        self._folder = tempfile.mkdtemp(prefix="samebits-")  # a killed child cannot tidy up
         self.process = subprocess.Popen(
             [sys.executable, "-c", _SERVE, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TMPDIR": self._folder},
         )
 
     def ask(
@@ -165,6 +168,7 @@ class _ChildProcess:
         self.process.kill()
         with contextlib.suppress(OSError), self._log, self.process:
             pass
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 _idle: dict[tuple[int, str], _ChildProcess] = {}
@@ -191,3 +195,5 @@ def serve() -> None:
             answer = str(error) or type(error).__name__
         transfer.send(answer, answers)
         del answer, load, runs
+    with contextlib.suppress(OSError):  # the parent ended without `stop`
+        Path(os.environ["TMPDIR"]).rmdir()

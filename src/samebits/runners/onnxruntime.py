@@ -41,6 +41,8 @@ def _session(
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     options.enable_cpu_mem_arena = has_arena
+    if isinstance(model, Mapped) and level == "ORT_DISABLE_ALL":
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # which follows the file's
     options.optimized_model_filepath = str(save_as or "")
     # The weights go beside a saved model, so that editing it does not copy them.
     saving = {_WEIGHTS_FILE: f"{save_as.stem}.weights", _NO_PACKING: "1"} if save_as else {}
@@ -58,9 +60,11 @@ def _session(
 def _as_files(content: Content) -> Iterator[Path]:
     """ONNX Runtime maps external data, but holds any other weights twice as it loads them."""
     from samebits.formats.onnx.embedded import with_external_data
+    from samebits.formats.onnx.surgery import with_late_weights
 
     with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as folder:
         outline, data = with_external_data(content, "data")
+        outline = with_late_weights(outline)
         write_with_data(path := Path(folder, "model.onnx"), outline, Path(folder, "data"), data)
         yield path
 

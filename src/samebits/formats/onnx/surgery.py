@@ -57,6 +57,24 @@ def with_named_nodes(content: bytes) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def with_late_weights(content: bytes) -> bytes:
+    """A node that reads only constants comes just before its reader, so its result is short-lived.
+
+    Quantisers put all the weights' DequantizeLinear first, and their results are four times as big.
+    """
+    model = onnx.ModelProto.FromString(content)
+    constants = {"", *(tensor.name for tensor in model.graph.initializer)}
+    nodes, waiting = list[onnx.NodeProto](), dict[str, onnx.NodeProto]()
+    for node in model.graph.node:
+        operands = list(operands_of(node))
+        if operands and len(node.output) == 1 and constants.issuperset(operands):
+            waiting[node.output[0]] = node
+        else:
+            nodes += *(waiting.pop(name) for name in operands if name in waiting), node
+    set_nodes(model.graph, [*nodes, *waiting.values()])
+    return bytes(model.SerializeToString())
+
+
 def expose_optimized(
     original: bytes, optimized: bytes, watch: Collection[str]
 ) -> tuple[bytes, dict[str, str]]:
