@@ -22,7 +22,7 @@ from samebits.errors import BackendError
 from samebits.ir import Array, Shape
 
 THREADED_COST = 600_000  # cycles; in a shorter run, moving data between cores costs more
-_COPIED_BYTES = 1 << 14  # copying a tensor this small is quicker than asking for its address
+_COPIED_BYTES = 1 << 15  # copying a tensor this small is quicker than asking for its address
 _COPY_STRIDE = _COPIED_BYTES + 64  # so that the copies do not compete for one set of the cache
 _Tensor = tuple[int, Array | None, Shape, np.dtype[Any]]  # its region, and its fixed buffer
 
