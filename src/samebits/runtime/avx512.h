@@ -106,24 +106,13 @@ SB_INLINE __m512i sb_transpose_lanes(__m512i x) {
   return _mm512_permutexvar_epi32((__m512i)order, x);
 }
 
-/* Lane i holds a[i], b[i], c[i] and d[i]. */
-SB_INLINE sb_i32x16 sb_interleave4_i32x16(sb_i8x16 a, sb_i8x16 b, sb_i8x16 c, sb_i8x16 d) {
-  const sb_i8x16 order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-  __m512i all = _mm512_broadcast_i32x4((__m128i)d);
-  all = _mm512_mask_broadcast_i32x4(all, 0x000f, (__m128i)a);
-  all = _mm512_mask_broadcast_i32x4(all, 0x00f0, (__m128i)b);
-  all = _mm512_mask_broadcast_i32x4(all, 0x0f00, (__m128i)c);
-  return (sb_i32x16)_mm512_shuffle_epi8(sb_transpose_lanes(all),
-                                        _mm512_broadcast_i32x4((__m128i)order));
-}
-
 SB_INLINE __m512i sb_before_zips(__m512i x) {
   x = sb_transpose_lanes(x);
   SB_KEEP_IN_ORDER(x);
   return x;
 }
 #define SB_ZIP(a, b, bits, half) _mm512_unpack##half##_epi##bits(a, b)
-SB_WIDE_INTERLEAVE(64, __m512i, sb_before_zips, SB_ZIP)
+SB_INTERLEAVE4(64, __m512i, sb_before_zips, SB_ZIP)
 
 SB_INLINE sb_i8x64 sb_pack_i8x64(sb_i32x16 a, sb_i32x16 b, sb_i32x16 c, sb_i32x16 d) {
   return (sb_i8x64)sb_transpose_lanes(_mm512_packs_epi16(

@@ -23,11 +23,7 @@ SB_INLINE sb_i32x4 sb_mul_high_i32x4(sb_i32x4 a, sb_i32x4 b) {
 }
 
 /* The compiler would spread a vector of four bytes over wider lanes, so it travels as a word. */
-SB_INLINE int8x8_t sb_in_low_bytes(sb_i8x4 x) { return (int8x8_t)vdup_n_s32((int32_t)x); }
 SB_INLINE sb_i8x4 sb_low_bytes(int8x8_t x) { return (sb_i8x4)vget_lane_s32((int32x2_t)x, 0); }
-SB_INLINE int8x8_t sb_zip_bytes(sb_i8x4 a, sb_i8x4 b) {
-  return vzip1_s8(sb_in_low_bytes(a), sb_in_low_bytes(b));
-}
 
 SB_INLINE sb_i32x4 sb_widen_pairs_i32x4(sb_i16x4 pairs) {
   return (sb_i32x4)vmovl_s8((int8x8_t)pairs);
@@ -85,16 +81,12 @@ SB_INLINE sb_i32x4 sb_dot4_i32x4(sb_i32x4 total, sb_i32x4 x, sb_i32x4 w) {
   }
 SB_EACH_LANE(SB_DOT_BY_LANE)
 
-SB_INLINE sb_i32x4 sb_interleave4_i32x4(sb_i8x4 a, sb_i8x4 b, sb_i8x4 c, sb_i8x4 d) {
-  const int16x4x2_t both = vzip_s16((int16x4_t)sb_zip_bytes(a, b), (int16x4_t)sb_zip_bytes(c, d));
-  return (sb_i32x4)vcombine_s16(both.val[0], both.val[1]);
-}
 #define SB_ZIP_lo8(a, b) vzip1q_s8(a, b)
 #define SB_ZIP_hi8(a, b) vzip2q_s8(a, b)
 #define SB_ZIP_lo16(a, b) (int8x16_t)vzip1q_s16((int16x8_t)a, (int16x8_t)b)
 #define SB_ZIP_hi16(a, b) (int8x16_t)vzip2q_s16((int16x8_t)a, (int16x8_t)b)
 #define SB_ZIP(a, b, bits, half) SB_ZIP_##half##bits(a, b)
-SB_WIDE_INTERLEAVE(16, int8x16_t, (int8x16_t), SB_ZIP)
+SB_INTERLEAVE4(16, int8x16_t, (int8x16_t), SB_ZIP)
 #endif
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)

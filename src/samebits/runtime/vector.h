@@ -73,9 +73,9 @@ SB_VECTORS(f64, double)
   __builtin_prefetch((const void *)((uintptr_t)(array) + (size_t)(index) * sizeof *(array)), 0, \
                      4 - (cache_level))
 
-/* Defines `sb_interleave4` on whole registers of bytes. Each `zip` takes two of them, the width
- * of the elements in bits, and `lo` or `hi`. `arranged` first undoes any reordering by those. */
-#define SB_WIDE_INTERLEAVE(lanes, type, arranged, zip)                                        \
+/* Defines `sb_interleave4`, whose lane i holds a[i], b[i], c[i] and d[i]. `zip` takes two registers,
+ * the bits of an element, and `lo` or `hi`. If it reorders lanes, `arranged` makes up for that. */
+#define SB_INTERLEAVE4(lanes, type, arranged, zip)                                            \
   SB_INLINE sb_i32x##lanes sb_interleave4_i32x##lanes(sb_i8x##lanes a, sb_i8x##lanes b,       \
                                                       sb_i8x##lanes c, sb_i8x##lanes d) {     \
     const type w = arranged((type)a), x = arranged((type)b);                                  \

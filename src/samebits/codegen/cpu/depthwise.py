@@ -138,7 +138,8 @@ class DepthwiseKernel(TiledKernel):
     def _choose_block(self) -> None:
         """A row of a tile has lanes for `fold` pixels by `block_size` channels."""
         isa, ukernel, width = self.isa, self.ukernel, typical(self.width)
-        crowded = 4 * isa.lanes * width * self.down.span * ukernel.lane.size > _RING_BYTES
+        ring = width * self.across.per_output * self.down.span
+        crowded = ring * 4 * isa.lanes * ukernel.lane.size > _RING_BYTES
         few_registers = ukernel.input_type.is_float and isa.registers < 32
         row = isa.lanes * (2 if crowded or few_registers else 4)
         self.block_size = min(row, self.channels)
@@ -256,7 +257,7 @@ class DepthwiseKernel(TiledKernel):
                 shape, visit = (high - low, block.size), functools.partial(put, rows, low)
                 if self.producer and is_inside:
                     self.producer.row(image, rows[0], block, receive)
-                elif self.ukernel.group == 4 and block.size == self.block_size:
+                elif self.ukernel.group == 4:
                     sweep(self.of_bytes, shape, visit, unrolled=1)
                 else:
                     sweep(self.vectors, shape, visit)
