@@ -138,19 +138,22 @@ SB_INLINE sb_i8x16 sb_pack_i8x16(sb_i32x16 a) {
   return (sb_i8x16)_mm512_cvtsepi32_epi8((__m512i)a);
 }
 
-/* vpermi2w looks up 64 pairs of entries at a time. A vector's even and odd bytes go apart. */
-SB_INLINE sb_u16x32 sb_table_words(const int8_t *table, sb_u16x32 position) {
-  const __m512i pair = (__m512i)(position >> 1);
+/* vpermi2w looks up 64 pairs of entries at a time. This finds the pair for the byte at `bit`. */
+SB_INLINE __m512i sb_table_pairs(const int8_t *table, sb_i8x64 bytes, int bit) {
+  const __m512i pair = (__m512i)((sb_u16x32)bytes >> (bit + 1));
+  const __m512i sign = _mm512_set1_epi16((int16_t)(128 << bit));
 #define SB_HALF(n)                                                      \
   _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 128 * n), pair, \
                             _mm512_loadu_si512(table + 128 * n + 64))
-  const __mmask32 negative = _mm512_test_epi16_mask((__m512i)position, _mm512_set1_epi16(128));
-  const sb_u16x32 both = (sb_u16x32)_mm512_mask_blend_epi16(negative, SB_HALF(1), SB_HALF(0));
-  return both >> ((position & 1) << 3);
+  const __mmask32 negative = _mm512_test_epi16_mask((__m512i)bytes, sign);
+  return _mm512_mask_blend_epi16(negative, SB_HALF(1), SB_HALF(0));
 }
 SB_INLINE sb_i8x64 sb_table_i8x64(const int8_t *table, sb_i8x64 bytes) {
-  const sb_u16x32 x = (sb_u16x32)bytes;
-  return (sb_i8x64)((sb_table_words(table, x) & 0xff) | sb_table_words(table, x >> 8) << 8);
+  const sb_i16x8 pairs = {0, 0x202, 0x404, 0x606, 0x808, 0xa0a, 0xc0c, 0xe0e};
+  const __m512i picks = (__m512i)((bytes & 1) | (sb_i8x64)_mm512_broadcast_i32x4((__m128i)pairs));
+  const __m512i odd = _mm512_shuffle_epi8(sb_table_pairs(table, bytes, 8), picks);
+  const __m512i even = sb_table_pairs(table, bytes, 0);
+  return (sb_i8x64)_mm512_mask_shuffle_epi8(odd, 0x5555555555555555, even, picks);
 }
 SB_NARROWER_TABLE(32, 64)
 SB_NARROWER_TABLE(16, 32)
