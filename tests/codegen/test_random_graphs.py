@@ -30,14 +30,17 @@ def test_same_bits(seed, isa):
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 7))
 
 
-@pytest.mark.parametrize("isa", isas.X86)
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+    ("isa", "dtype"),
+    [*((isa, DType.FLOAT32) for isa in isas.X86), ("avx512vnni", DType.INT8)],
 )
-def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, monkeypatch):
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 6, 8, 9, 11))]
+)
+def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, dtype, monkeypatch):
     monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
     monkeypatch.setattr(RandomGraph, "STEPS", [lambda self, x: self.depthwise(self.pointwise(x))])
-    case, runnable = RandomGraph(seed, DType.FLOAT32, chains=4, depth=1), isas.runnable(isa)
+    case, runnable = RandomGraph(seed, dtype, chains=4, depth=1), isas.runnable(isa)
     assert any(
         s.group.fused_producer
         for s in build_program(case.graph, target.CpuTarget(runnable)).launches

@@ -113,7 +113,7 @@ class DepthwiseKernel(TiledKernel):
         _, self.height, self.width, self.channels = self.output.shape
         self.down, self.across = _axes(filter, ukernel.group)
         self._choose_block()
-        self.rest = self._last_block_size()
+        self.rest = self._last_block_size(may_overlap=not group.fused_producer)
 
         self.of_bytes = Vectors(self.builder, 16 * lanes)  # as many lanes as a register has bytes
         self.columns = (self.width - 1) * self.across.per_output + self.across.span
@@ -132,8 +132,12 @@ class DepthwiseKernel(TiledKernel):
         vectors = ceil_div(self.block_size, lanes)
         producer = group.fused_producer
         self.producer = producer and FusedProducerKernel(
-            producer, isa, self.builder, vectors, filter.is_shared
+            producer, isa, ukernel, self.builder, vectors, filter.is_shared
         )
+        if producer and ukernel.group > 1:  # its rows wait in a ring of their own, as bytes
+            self.plain_rows = self.down.taps[-1] - self.down.taps[0] + 1
+            self.plain_size = aligned(self.x.shape[2] * self.block_size)
+            self.plain = self.builder.scratch(self.x.dtype, self.plain_rows * self.plain_size)
 
     def _choose_block(self) -> None:
         """A row of a tile has lanes for `fold` pixels by `block_size` channels."""
@@ -146,10 +150,10 @@ class DepthwiseKernel(TiledKernel):
         fitting = range(1, min(row // self.block_size, width) + 1)
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
 
-    def _last_block_size(self) -> int:
+    def _last_block_size(self, may_overlap: bool) -> int:
         """Bytes fill registers best in powers of two, so this block may overlap the one before."""
         size, rest = self.block_size, self.channels % self.block_size
-        if not rest or self.ukernel.group < 4:
+        if not (rest and may_overlap and self.ukernel.group == 4):
             return rest
         is_negligible = (size - rest) * _MOST_RECOMPUTED <= self.channels
         return size if is_negligible else max(1 << (rest - 1).bit_length(), self.isa.lanes)
@@ -188,7 +192,10 @@ class DepthwiseKernel(TiledKernel):
                 with b.loop(row_block.size, unroll=False) as row:
                     y = (row_block.first + row).at_most(self.height - 1)
                     with b.loop(down.span, self._kept(row, y), unroll=False) as new:
-                        self._pack_row(row_block.image, down.packed(y, 0) + new, block)
+                        packed_row = down.packed(y, 0) + new
+                        if self.producer and self.ukernel.group > 1:
+                            self._produce(row_block.image, packed_row, row + new, block)
+                        self._pack_row(row_block.image, packed_row, block)
                     self._row(row_block.image, y, number, block)
         depth = down.groups * self.across.groups
         b.kernel.cost += typical(self.output.type.size) * (depth + 4) / self.isa.lanes
@@ -236,6 +243,25 @@ class DepthwiseKernel(TiledKernel):
         edges = sorted({0, self.columns, *(min(max(x, 0), self.columns) for x in (first, stop))})
         return [(low, high, low == first) for low, high in itertools.pairwise(edges)]
 
+    def _produce(self, image: Index, packed_row: Index, before: Index, block: ChannelBlock) -> None:
+        """Compute the input rows of a packed row. If any came `before` it, they share some."""
+        assert self.producer
+        b, down, height = self.builder, self.down, self.x.shape[1]
+
+        def place(at: Position) -> Index:
+            _, y, x, channel = at
+            return y % self.plain_rows * self.plain_size + x * block.size + channel - block.first
+
+        def receive(at: Position, value: Expr) -> None:
+            b.store(self.plain, place(at), value)
+
+        shared = before.at_most(1) * max(self.plain_rows - down.step, 0)
+        with b.loop(self.plain_rows, shared, unroll=False) as tap:
+            y = packed_row * down.step + down.taps[0] + tap
+            with b.when(y.inside(height)):
+                self.producer.row(image, y.clamped(height), block, receive)
+        self.tensors.group.layouts[self.x] = lambda _, at: self.plain.load(place(at))
+
     def _pack_row(self, image: Index, packed_row: Index, block: ChannelBlock) -> None:
         b, down, across, zero_point = self.builder, self.down, self.across, self.filter.input_zp
         _, height, _, inputs = self.x.shape
@@ -255,7 +281,7 @@ class DepthwiseKernel(TiledKernel):
         def pack(rows: list[Index]) -> None:
             for low, high, is_inside in self.stretches:
                 shape, visit = (high - low, block.size), functools.partial(put, rows, low)
-                if self.producer and is_inside:
+                if self.producer and is_inside and self.ukernel.group == 1:
                     self.producer.row(image, rows[0], block, receive)
                 elif self.ukernel.group == 4:
                     sweep(self.of_bytes, shape, visit, unrolled=1)

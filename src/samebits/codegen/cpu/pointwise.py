@@ -12,7 +12,7 @@ from samebits.codegen.cover import items_span
 from samebits.codegen.cpu.dense import ChannelBlock, DenseKernel
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.matrices import PANEL, in_panels
-from samebits.codegen.cpu.microkernels import FLOATS
+from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, PackInput, ceil_div
 from samebits.codegen.elements import read_padded
@@ -158,16 +158,29 @@ def _minus(x: Expr, zero_point: int) -> Expr:
 
 
 class FusedProducerKernel(DenseKernel):
-    """A pointwise float convolution that writes image rows into a depthwise one's ring buffer."""
+    """A pointwise convolution that writes image rows into a depthwise one's ring buffer."""
 
     receive: Callable[[Position, Expr], None]  # takes the row that is being built
 
-    def __init__(self, group: Group, isa: Isa, builder: Builder, vectors: int, is_shared: bool):
+    def __init__(
+        self,
+        group: Group,
+        isa: Isa,
+        ukernel: Microkernel,
+        builder: Builder,
+        vectors: int,
+        is_shared: bool,
+    ):
         filter = Filter.of(group.anchor) if group.anchor else None
         assert filter is not None
-        super().__init__(group, isa, replace(filter, is_shared=is_shared), FLOATS, builder)
+        super().__init__(group, isa, replace(filter, is_shared=is_shared), ukernel, builder)
         self.width = self.output.shape[2]
         self.use(self.best_tile(self.width, vectors=[vectors]), self.width)
+        self.in_place = self.x.dtype is ukernel.input_type and self.run_length % ukernel.group == 0
+        size = self.width * self.channels
+        self.source = (
+            builder.tensor(self.x) if self.in_place else builder.scratch(ukernel.input_type, size)
+        )
 
     def put(self, at: Position, value: Expr) -> None:
         self.receive(at, value)
@@ -175,9 +188,15 @@ class FusedProducerKernel(DenseKernel):
     def row(
         self, image: Index, y: Index, block: ChannelBlock, receive: Callable[[Position, Expr], None]
     ) -> None:
-        self.receive, source = receive, self.builder.tensor(self.x)
+        def copy(at: Position) -> None:
+            value = self.packed_input((image, y, *at))
+            self.builder.store(self.source, at[0] * self.channels + at[1], value)
+
+        self.receive = receive
+        if not self.in_place:
+            sweep(self.vectors, (self.width, self.channels), copy)
         height, tiles = self.output.shape[1], ceil_div(self.width, self.tile_rows)
         for iteration, x, rows in self.line_tiles(self.width):
             row = flatten((image, y, x), self.output.shape[:-1])
-            starts = [row + at for at in range(rows)]
-            self.tile(source, starts, row, block, y * tiles + iteration, height * tiles)
+            starts = [(row if self.in_place else x) + at for at in range(rows)]
+            self.tile(self.source, starts, row, block, y * tiles + iteration, height * tiles)

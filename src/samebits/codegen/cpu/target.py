@@ -80,7 +80,7 @@ class CpuTarget(Target):
         has_float_vectors = f"sb_fma_f32x{self.isa.lanes}" in self.isa.intrinsics
         for group in groups if has_float_vectors else ():
             producer = producers.get(group.anchor.inputs[0]) if group.anchor else None
-            if producer and _can_fuse_producer(producer, group):
+            if producer and _can_fuse_producer(producer, group, self.isa):
                 group.fused_producer = producer
         absorbed = {group.fused_producer for group in groups}
         groups = [group for group in groups if group not in absorbed]
@@ -175,18 +175,22 @@ class CpuTarget(Target):
         return builder.kernel
 
 
-def _can_fuse_producer(producer: Group, group: Group) -> bool:
-    """Whether a pointwise float convolution has a large result that only a depthwise one reads."""
+def _can_fuse_producer(producer: Group, group: Group, isa: Isa) -> bool:
+    """Whether a pointwise convolution has a large result that only a depthwise one reads."""
     first, second = producer.anchor, group.anchor
     if not (first and second and producer.sole_reader is second):
         return False
     if not (isinstance(first.op, tosa.Conv) and isinstance(second.op, tosa.DepthwiseConv)):
         return False
     (x, weights, _), between = first.inputs, second.inputs[0]
+    has_bytes = isa.dot_bytes and weights.dtype is second.inputs[1].dtype is x.dtype is DType.INT8
+    least = _UNCACHED_BYTES * (2 if has_bytes else 1)  # bytes are still packed, so they gain less
     return (
-        x.dtype is between.dtype is DType.FLOAT32
-        and typical(between.type.nbytes) >= _UNCACHED_BYTES
-        and first.op == tosa.Conv()
+        x.dtype is between.dtype
+        and (x.dtype is DType.FLOAT32 or bool(has_bytes and second.op.window.dilation[0] == 1))
+        and typical(between.type.nbytes) >= least
+        and first.op == tosa.Conv(input_zp=first.op.input_zp)
+        and not second.op.weight_zp
         and weights.shape[1:3] == (1, 1)
         and x.node not in producer.nodes
         and second.op.window.dilation[1] == second.inputs[1].shape[3] == 1
