@@ -115,7 +115,10 @@ class DepthwiseKernel(TiledKernel):
         self._choose_block()
         self.rest = self._last_block_size(may_overlap=not group.fused_producer)
 
-        self.of_bytes = Vectors(self.builder, 16 * lanes)  # as many lanes as a register has bytes
+        # `interleave4` takes whole registers of bytes, and so gives four times as many lanes.
+        self.packing_vectors = (
+            Vectors(self.builder, 16 * lanes) if ukernel.group == 4 else self.vectors
+        )
         self.columns = (self.width - 1) * self.across.per_output + self.across.span
         self.stretches = self._stretches()
         room = maximum(self.columns, *(stop for _, stop, _ in self.stretches))
@@ -159,8 +162,11 @@ class DepthwiseKernel(TiledKernel):
         return size if is_negligible else max(1 << (rest - 1).bit_length(), self.isa.lanes)
 
     def _tile_rows(self, channels: int) -> int:
-        vectors = ceil_div(self.fold * channels, self.isa.lanes)
-        fitting = min(self.isa.registers * 5 // 8 // vectors, typical(self.width) // self.fold)
+        """Bytes need few products, so they gain from sharing the weights among more sums."""
+        isa, of_bytes = self.isa, self.ukernel.group == 4
+        vectors = ceil_div(self.fold * (channels if of_bytes else self.block_size), isa.lanes)
+        sums = isa.registers // 2 + (isa.registers // 8 if of_bytes else 0)
+        fitting = min(sums // vectors, typical(self.width) // self.fold)
         if varies(self.width):
             return min(fitting, 4)
         choices = range(1, min(fitting, 8) + 1)
@@ -271,31 +277,30 @@ class DepthwiseKernel(TiledKernel):
         def put(rows: list[Index], low: int, at: Position) -> None:
             column, channel = at[0] + low, (block.first + at[1]) // (self.channels // inputs)
             columns = [column * across.step + tap for tap in across.taps]
-            values = [self._input((image, y, x, channel)) for y in rows for x in columns]
+            read = functools.cache(self._input)  # spare taps repeat the last one
+            values = [read((image, y, x, channel)) for y in rows for x in columns]
             b.store(self.ring, start + column * block.size + at[1], self._lane_of(values))
 
         def receive(at: Position, value: Expr) -> None:
             offset = start + (at[2] + across.padding) * block.size + at[3] - block.first
             b.store(self.ring, offset, value)
 
-        def pack(rows: list[Index]) -> None:
+        def pack(rows: list[Index], unrolled: int) -> None:
             for low, high, is_inside in self.stretches:
                 shape, visit = (high - low, block.size), functools.partial(put, rows, low)
                 if self.producer and is_inside and self.ukernel.group == 1:
                     self.producer.row(image, rows[0], block, receive)
-                elif self.ukernel.group == 4:
-                    sweep(self.of_bytes, shape, visit, unrolled=1)
                 else:
-                    sweep(self.vectors, shape, visit)
+                    sweep(self.packing_vectors, shape, visit, unrolled=unrolled)
 
         if self.ukernel.group == 4:  # masking the rows that do not exist is then free
-            pack(rows)
+            pack(rows, unrolled=1)
             return
         with b.when(all_exist := rows[0].inside(height) & rows[-1].inside(height)):
-            pack([y.clamped(height) for y in rows])
+            pack([y.clamped(height) for y in rows], unrolled=4)
         with b.when(~all_exist):
             if down.group > 1:
-                pack(rows)
+                pack(rows, unrolled=1)
             else:
                 lane = self._lane_of([padding] * self.ukernel.group)
                 self.fill(self.ring, start, self.row_size, lane)
@@ -356,14 +361,17 @@ class DepthwiseKernel(TiledKernel):
         b, ukernel, down, across = self.builder, self.ukernel, self.down, self.across
         (pixel, channel), first = self._in_fold(lane), block.first
         pitch = aligned(self.fold * block.size, self.isa.lanes)
-        sums = [b.let(self.initial(first + lane)) for _ in range(rows)]
+        initial = b.let(self.initial(first + lane))
+        sums = [b.let(initial) for _ in range(rows)]
         with b.loop(down.groups, unroll=down.groups * across.groups <= _UNROLLED_TAPS) as ky:
             row = down.packed(y, ky) % down.span * self.row_size
+            kept = functools.cache(lambda at: b.let(self.ring.load(at)))  # outputs share columns
+            under = kept if self.isa.registers >= 32 else self.ring.load
             for kx in range(across.groups):
                 at = weights + (ky * across.groups + kx) * pitch + lane
                 weight = b.let(ukernel.weight(self.packed.load(at)))
                 for tile_row, total in enumerate(sums):
                     column = across.packed(x + tile_row * self.fold + pixel, kx)
-                    under = self.ring.load(row + column * block.size + channel)
-                    b.assign(total, ukernel.add(total, under, weight))
+                    lanes = under(row + column * block.size + channel)
+                    b.assign(total, ukernel.add(total, lanes, weight))
         return sums
