@@ -48,6 +48,16 @@ def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, dtype, monkeypatc
     run_everywhere(case.graph, case.inputs, [runnable], threads=(1, 3))
 
 
+def test_a_fused_producer_makes_each_row_that_a_long_stride_needs(monkeypatch):
+    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
+    data = np.random.default_rng(0).integers(-128, 128, (3, 19, 5, 8), np.int8)
+    x, bias = Value(TensorType(DType.INT8, data[:1].shape)), constant([0], DType.INT32)
+    total = tosa.Conv()(x, constant(data[1, :8, :1, None]), bias)
+    between = tosa.Rescale(DType.INT8)(total, constant(1, DType.INT32), constant(9, DType.INT8))
+    y = tosa.DepthwiseConv(tosa.Window((7, 1)))(between, constant(data[2, :5, ..., None]), bias)
+    run_everywhere(Graph.of([x], [y]), [data[:1]], [isas.runnable("avx512vnni")])
+
+
 @pytest.mark.parametrize(
     "counts", [[12], pytest.param(range(1, 34), marks=pytest.mark.slow)], ids=["12", "all"]
 )

@@ -88,8 +88,9 @@ SB_INLINE sb_i8x32 sb_offset_pack_i8x32(sb_i32x8 a, sb_i32x8 b, sb_i32x8 c, sb_i
   const __m256i low = _mm256_packs_epi32((__m256i)a, (__m256i)b), offset = _mm256_set1_epi16(n);
   const __m256i high = _mm256_packs_epi32((__m256i)c, (__m256i)d);
   const __m256i bytes =
-      n == -128 ? _mm256_xor_si256(_mm256_packus_epi16(low, high), _mm256_set1_epi8(-128))
-                : _mm256_packs_epi16(_mm256_adds_epi16(low, offset), _mm256_adds_epi16(high, offset));
+      n == -128
+          ? _mm256_xor_si256(_mm256_packus_epi16(low, high), _mm256_set1_epi8(-128))
+          : _mm256_packs_epi16(_mm256_adds_epi16(low, offset), _mm256_adds_epi16(high, offset));
   return (sb_i8x32)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 SB_INLINE sb_i8x16 sb_pack_i8x16(sb_i32x8 a, sb_i32x8 b) {

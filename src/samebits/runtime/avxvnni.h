@@ -14,6 +14,7 @@ SB_INLINE __m256i sb_before_zips(__m256i x) {
   return x;
 }
 #define SB_ZIP(a, b, bits, half) _mm256_unpack##half##_epi##bits(a, b)
+#pragma GCC diagnostic ignored "-Wpsabi" /* its wide result is inlined, so it meets no ABI */
 SB_INTERLEAVE4(32, __m256i, sb_before_zips, SB_ZIP)
 
 #endif

@@ -73,8 +73,8 @@ SB_VECTORS(f64, double)
   __builtin_prefetch((const void *)((uintptr_t)(array) + (size_t)(index) * sizeof *(array)), 0, \
                      4 - (cache_level))
 
-/* Defines `sb_interleave4`, whose lane i holds a[i], b[i], c[i] and d[i]. `zip` takes two registers,
- * the bits of an element, and `lo` or `hi`. If it reorders lanes, `arranged` makes up for that. */
+/* Defines `sb_interleave4`, whose lane i holds a[i], b[i], c[i] and d[i]. `zip` takes two
+ * registers, the bits of an element, and `lo` or `hi`. `arranged` makes up for any reordering. */
 #define SB_INTERLEAVE4(lanes, type, arranged, zip)                                            \
   SB_INLINE sb_i32x##lanes sb_interleave4_i32x##lanes(sb_i8x##lanes a, sb_i8x##lanes b,       \
                                                       sb_i8x##lanes c, sb_i8x##lanes d) {     \

@@ -86,9 +86,8 @@ class _Axis:
 
     def packed(self, output: Index, group: Index | int) -> Index:
         """The packed position of one of an output's groups of taps."""
-        return output // self.phases * self.per_output + group * (
-            self.group * self.dilation // self.step
-        )
+        per_group = self.group * self.dilation // self.step
+        return output // self.phases * self.per_output + group * per_group
 
 
 def _axes(filter: Filter, group: int) -> tuple[_Axis, _Axis]:
@@ -200,7 +199,8 @@ class DepthwiseKernel(TiledKernel):
                     with b.loop(down.span, self._kept(row, y), unroll=False) as new:
                         packed_row = down.packed(y, 0) + new
                         if self.producer and self.ukernel.group > 1:
-                            self._produce(row_block.image, packed_row, row + new, block)
+                            before = new + row if down.per_output <= down.span else new
+                            self._produce(row_block.image, packed_row, before, block)
                         self._pack_row(row_block.image, packed_row, block)
                     self._row(row_block.image, y, number, block)
         depth = down.groups * self.across.groups
@@ -250,7 +250,7 @@ class DepthwiseKernel(TiledKernel):
         return [(low, high, low == first) for low, high in itertools.pairwise(edges)]
 
     def _produce(self, image: Index, packed_row: Index, before: Index, block: ChannelBlock) -> None:
-        """Compute the input rows of a packed row. If any came `before` it, they share some."""
+        """Compute a packed row's input rows. It shares some with any that came just `before`."""
         assert self.producer
         b, down, height = self.builder, self.down, self.x.shape[1]
 
