@@ -151,7 +151,8 @@ def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
     target = "-target", f"{architecture()}-{_CLANG_SYSTEMS[operating_system()]}"
     alone = "-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fPIC", "-nostdinc"
     includes = "-isystem", str(zig_directory() / "lib" / "include"), f"-I{runtime.DIRECTORY}"
-    options = *target, *EXACT_FLAGS, *alone, *includes, *shlex.split(clang_flags)
+    frames = "-fno-omit-frame-pointer"  # or else clang spills vectors to an unaligned stack
+    options = *target, *EXACT_FLAGS, *alone, frames, *includes, *shlex.split(clang_flags)
     return ["clang", "--no-default-config", *options]
 
 
