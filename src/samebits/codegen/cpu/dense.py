@@ -36,7 +36,7 @@ _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not s
 CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
-_FEW_ROWS, _MOST_VECTORS = 4, 8
+_FEW_ROWS, _FEW_TILES, _MOST_VECTORS = 4, 8, 8
 _L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also holds the next one
 _L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
 _SECOND_COPY = 1.03  # a short last block doubles the code, so it must gain this much
@@ -323,7 +323,9 @@ class DenseKernel(TiledKernel):
             size = self.stored_depth * width
             following = self.place(block, Index(), Index()) + size
             step, steps = iteration * self.total_depth + k, iterations * self.total_depth
-            self.fetch_share(self.packed, following, size, step, steps)
+            # Only near fetches make Zen's own prefetcher run ahead, which a quick stream needs.
+            is_near = typical(iterations) <= _FEW_TILES
+            self.fetch_share(self.packed, following, size, step, steps, is_near)
         if self.widens_ahead:
             return self.ukernel.weight(self.widened.load(k * width + lane))
         return self.ukernel.weight(self._unpacked(block, k, lane))

@@ -179,11 +179,19 @@ class TiledKernel:
     def fill(self, buffer: Buffer, start: Index, count: int, value: Expr) -> None:
         sweep(self.vectors, [count], lambda at: self.builder.store(buffer, start + at[0], value))
 
-    def fetch_share(self, buffer: Buffer, start: Index, size: int, step: Index, steps: int) -> None:
+    def fetch_share(
+        self,
+        buffer: Buffer,
+        start: Index,
+        size: int,
+        step: Index,
+        steps: int,
+        is_near: bool = False,
+    ) -> None:
         """Prefetch `size` elements from `start` on, a share of them in each of a loop's `steps`."""
         each, line = ceil_div(size, steps), ALIGNMENT // buffer.dtype.size
         with self.builder.loop(ceil_div(typical(each), line)) as number:
-            self.builder.prefetch(buffer, start + step * each + number * line)
+            self.builder.prefetch(buffer, start + step * each + number * line, is_near)
 
     def items(
         self, images: int, rows: int, most: int, blocks: int, pack_input: PackInput | None = None
