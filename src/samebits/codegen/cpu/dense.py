@@ -20,7 +20,8 @@ import numpy as np
 
 from samebits.codegen.cover import cover, halvings
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
+from samebits.codegen.cpu.lanes import PAIR_REGISTERS, spans_groups
+from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
@@ -36,7 +37,8 @@ _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not s
 CACHED_WEIGHTS = 64 << 10
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
 _MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
-_FEW_ROWS, _FEW_TILES, _MOST_VECTORS = 4, 8, 8
+_FEW_ROWS, _MOST_VECTORS = 4, 8
+_FEW_TILES = 8  # that share a block of weights, which must then arrive quickly
 _L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also holds the next one
 _L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
 _SECOND_COPY = 1.03  # a short last block doubles the code, so it must gain this much
@@ -64,8 +66,9 @@ def choose_tile(
     widens: bool = False,
     least_rows: int = 1,
 ) -> TileShape:
-    """The quickest tile for a result of `row_count` rows by `channels`, or an endless one.
+    """The quickest tile for a result of `row_count` rows by `channels`.
 
+    If none fits the registers, its `cycles` are infinite.
     It `widens` its weights if they are stored narrower than the microkernel takes them.
     """
     needed = ceil_div(channels, isa.lanes)
@@ -80,8 +83,8 @@ def choose_tile(
             cycles += (rows + n + fetch) / 16  # loads are never quite hidden
             ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
             epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
-            if ukernel.group == 4 and has_own_lanes(isa, ukernel):
-                epilogue += 3 * max(rows * n - _ROOMY, 0) * (not fetch)
+            if isa.is_x86 and ukernel.group == 4 and not fetch:
+                epilogue += 3 * max(rows * n - _ROOMY, 0)
             return depth * cycles + epilogue + 10 if n else 0
 
         blocks = needed // vectors * block(vectors) + block(needed % vectors)
@@ -114,36 +117,6 @@ class Run(NamedTuple):
     slides: int = 1
 
 
-def has_own_lanes(isa: Isa, ukernel: Microkernel) -> bool:
-    """Whether each lane of a product can have its own input."""
-    return not isinstance(ukernel.for_tiles(isa, 1, 1), ByLaneMicrokernel)
-
-
-def _spans_groups(filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
-    """Whether a vector holds several whole groups, and another one holds all their input."""
-    if filter.weights is None or filter.groups == 1:
-        return False
-    outputs, (depth, rest) = len(filter.weights), divmod(filter.weights.shape[-1], ukernel.group)
-    each = outputs // filter.groups
-    is_whole = not (rest or outputs % isa.lanes or isa.lanes % each)
-    return is_whole and depth <= each < isa.lanes and has_own_lanes(isa, ukernel)
-
-
-def in_pairs(filter: Filter, pixels: int, isa: Isa, ukernel: Microkernel) -> Filter:
-    """Pair the pixels if their last vectors of channels would be half empty, and so can be one.
-
-    That vector blends two inputs. If it is the only one, a single load must fetch them both.
-    """
-    if filter.weights is None or filter.is_shared or varies(pixels) or pixels < 2 * _FEW_ROWS:
-        return filter
-    outputs, *_, channels = filter.weights.shape
-    vectors, apart = ceil_div(2 * outputs, isa.lanes), channels * filter.window.stride[-1]
-    is_near = apart % ukernel.group == 0 and apart < ukernel.group * isa.lanes // 2
-    pays = vectors % 2 and (vectors > 1 or is_near) and ukernel.fits(4, vectors, isa.registers - 2)
-    is_plain = filter.groups == filter.fold == 1 and has_own_lanes(isa, ukernel)
-    return filter.paired() if pays and is_plain else filter
-
-
 class DenseKernel(TiledKernel):
     """What the dense schedules share: packing the weights, and computing one tile.
 
@@ -155,7 +128,7 @@ class DenseKernel(TiledKernel):
     ):
         super().__init__(group, isa, filter, ukernel, b)
         self.channels = self.x.shape[-1]
-        self.groups = 1 if _spans_groups(filter, isa, ukernel) else filter.groups
+        self.groups = 1 if spans_groups(filter, isa, ukernel) else filter.groups
         self.outputs = self.output.shape[-1] * filter.fold // self.groups
         joined = filter.groups == 1 and filter.window.dilation[-1] == 1
         self.runs = (*filter.size[:-1], 1) if joined else filter.size
@@ -180,7 +153,7 @@ class DenseKernel(TiledKernel):
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
         sizes = typical(self.outputs), typical(self.total_depth)
         widens = bool(self.filter.stored) and not self.widens_ahead
-        spare = 2 if self.filter.apart else 0  # for the second pixel's input, and for the blend
+        spare = PAIR_REGISTERS if self.filter.apart else 0
         isa = replace(self.isa, registers=self.isa.registers - spare)
         best = partial(choose_tile, isa, self._for_tiles(row_count), widens=widens)
         if varies(self.outputs):  # the last block is computed whole, so keep it narrow

@@ -31,6 +31,11 @@ class Isa:
     features: int = 0  # a bit of its own, and the bits of the sets that it extends
 
     @property
+    def is_x86(self) -> bool:
+        """Its products take their input from a broadcast load, where Arm's take it from a lane."""
+        return self.architecture == "x86_64"
+
+    @property
     def main_header(self) -> str:
         """The one that its kernels include."""
         return self.header or "arithmetic.h"

@@ -10,9 +10,9 @@ from samebits import tosa
 from samebits.codegen.attention import AttentionGroup, attention_groups
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.attention import AttentionKernel
-from samebits.codegen.cpu.dense import in_pairs
 from samebits.codegen.cpu.depthwise import DepthwiseKernel
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.lanes import paired
 from samebits.codegen.cpu.lines import line_kernel
 from samebits.codegen.cpu.matrices import lay_out, matrix_of, stored_type
 from samebits.codegen.cpu.microkernels import choose_microkernel, microkernel_for_computed
@@ -150,7 +150,7 @@ class CpuTarget(Target):
         pointwise = PointwiseKernel if matrix_of(node) is None else MatrixKernel
         kind = pointwise if filter.is_pointwise else WindowKernel
         if kind is PointwiseKernel:
-            filter = in_pairs(filter, math.prod(node.output.shape[:-1]), self.isa, ukernel)
+            filter = paired(filter, math.prod(node.output.shape[:-1]), self.isa, ukernel)
         dense = kind(group, self.isa, filter, ukernel)
         return replace(dense.build(), refills=dense.refills())
 

@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterator
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape, has_own_lanes, in_pairs
+from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape
 from samebits.codegen.cpu.isa import Isa
+from samebits.codegen.cpu.lanes import folded, paired
 from samebits.codegen.cpu.microkernels import MatrixMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
@@ -25,27 +26,7 @@ _JOINED_DEPTH = 256  # from this depth on, a division for each pixel of a tile c
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
 _FEW_TAPS = 3  # across a filter, if each is to have its own code
 _LONG_TAP = 8  # lanes; a shorter one does not repay a loop of its own
-_WORTH_SKIPPING = 0.98  # the most of a filter's taps along an axis that meet the image
-
-
-def _filling_the_lanes(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter:
-    """With few output channels, fold the filter so that neighbouring pixels share a vector.
-
-    The folded filter has zero weights, so this is for integers only: zero times infinity is NaN.
-    """
-    if ukernel.input_type.is_float or varies(width):
-        return filter
-    if filter.groups > 1 or filter.window.dilation[-1] > 1:
-        return filter
-    assert filter.weights is not None
-    outputs, *_, taps, channels = filter.weights.shape
-
-    def depth(fold: int) -> float:
-        columns = taps + (fold - 1) * filter.window.stride[-1]
-        return ceil_div(columns * channels, ukernel.group) / fold
-
-    folds = (n for n in range(1, isa.lanes // outputs + 1) if width % n == 0)
-    return filter.folded(best) if (best := min(folds, key=depth, default=1)) > 1 else filter
+_WORTH_SKIPPING = 0.98  # padding is skipped if no more than this share of the products is left
 
 
 class WindowKernel(DenseKernel):
@@ -58,16 +39,19 @@ class WindowKernel(DenseKernel):
 
     def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
         *_, width, _ = group.root.output.shape
-        filter = _filling_the_lanes(filter, width, isa, ukernel)
+        filter = folded(filter, width, isa, ukernel)
         if exact_quotient(width, 2) is not None:
-            filter = in_pairs(filter, width, isa, ukernel)
+            filter = paired(filter, width, isa, ukernel)
         super().__init__(group, isa, filter, ukernel)
         self.width = width // self.filter.fold
+        self.grid = self.output.shape[-3], self.width
         self.joins_all = varies(width) and self.total_depth >= _JOINED_DEPTH  # rows of a row block
         self.is_transposed = isinstance(self.x.op, tosa.Transpose) and not self.x_is_stored
-        self.skips_padding = not varies(*self.x.shape[-3:-1]) and self._padding_adds_nothing()
+        self.skips_padding = self._may_skip_padding()
 
-    def _padding_adds_nothing(self) -> bool:
+    def _may_skip_padding(self) -> bool:
+        if varies(*self.x.shape[-3:-1], *self.grid, *itertools.chain(*self.filter.window.padding)):
+            return False
         if self.ukernel.input_type.is_float:
             return ignores_zeros(self.node)
         return self.filter.input_zp + self.ukernel.input_offset == 0
@@ -144,40 +128,35 @@ class WindowKernel(DenseKernel):
         for load in (x.value for x in postorder(reads) if isinstance(x.value, Load)):
             self.fetch_share(load.buffer, load.index, size, step, steps)
 
-    def _meeting(self, axis: int, count: int) -> list[slice]:
+    def _meeting(self, axis: int) -> list[slice]:
         """For each tap along an axis, the results for which it is not in the padding."""
         window, size = self.filter.window, self.x.shape[axis - 1]
         stride, (before, _) = window.stride[axis], window.padding[axis]
         taps = (tap * window.dilation[axis] - before for tap in range(self.filter.size[axis]))
         ends = ((ceil_div(-at, stride), ceil_div(size - at, stride)) for at in taps)
-        return [slice(*(min(max(end, 0), count) for end in both)) for both in ends]
+        return [slice(*(min(max(end, 0), self.grid[axis]) for end in both)) for both in ends]
 
     def _kept(self, axis: int) -> float:
         """The share of the products that is left if the padding along an axis is skipped."""
-        count = self.width if axis == -1 else self.output.shape[-3]
-        if not self.skips_padding or varies(count):
+        if not self.skips_padding:
             return 1
-        meeting = self._meeting(axis, count)
-        share = sum(x.stop - x.start for x in meeting) / len(meeting) / count
+        kept = sum(x.stop - x.start for x in self._meeting(axis))
+        share = kept / self.filter.size[axis] / self.grid[axis]
         return share if 0 < share <= _WORTH_SKIPPING else 1
 
     @property
     def _may_skip_columns(self) -> bool:
         """Each tap then has its own loop, for a tile that is a whole row of the image."""
-        is_plain = not isinstance(self._for_tiles(2), MatrixMicrokernel) and self.runs[-1] == 1
-        is_plain &= not self.filter.apart
+        if self.filter.apart or isinstance(self._for_tiles(2), MatrixMicrokernel):
+            return False  # these take their pixels two at a time
         each, rest = divmod(self.channels, self.ukernel.group)
         is_long = not rest and each >= _LONG_TAP and self.filter.size[-1] <= _FEW_TAPS
-        return is_plain and is_long and self._kept(-1) < 1
+        return self.runs[-1] == 1 and is_long and self._kept(-1) < 1
 
     @property
     def _slides(self) -> bool:
         """Whether one vector of bytes' products is fed better by `Microkernel.add_sliding`."""
-        if (
-            self.ukernel.group < 4
-            or not has_own_lanes(self.isa, self.ukernel)
-            or varies(self.width)
-        ):
+        if not self.isa.is_x86 or self.ukernel.group < 4 or varies(self.width):
             return False
         is_dense = self.runs[-1] == self.filter.window.stride[-1] == 1 and self.channels % 4 == 0
         return is_dense and self.block_size == self.isa.lanes and self.filter.size[-1] <= _FEW_TAPS
@@ -202,14 +181,14 @@ class WindowKernel(DenseKernel):
                 yield Run(tap, self.depth, slides=self.filter.size[-1] if self._slides else 1)
                 return
             done = 0
-            for rows, alike in itertools.groupby(self._meeting(-1, pixels)):
+            for rows, alike in itertools.groupby(self._meeting(-1)):
                 depth = len(list(alike)) * each
                 if rows.start < rows.stop:
                     yield Run(tap, depth, done, rows)
                 done += depth
 
     def _best_line(self, may_join: bool) -> tuple[int, TileShape]:
-        height, width = self.output.shape[-3], self.width
+        height, width = self.grid
         if varies(height, width):
             return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else 12)
         single = self.best_tile(width)
