@@ -125,9 +125,12 @@ def inputs_for(content: bytes, inputs: Inputs) -> Inputs:
 
 
 def is_right(content: bytes, source: Source, inputs: Inputs) -> bool:
-    """Whether the file has each of the source's outputs, in any order and either layout."""
+    """Whether the file has each of the source's outputs, in any order and either layout.
+
+    It runs twice, since a fused LSTM may keep a state that the source does not have.
+    """
     try:
-        found = execute(RUNNERS["litert"], Job(content), [inputs_for(content, inputs)])
+        found = execute(RUNNERS["litert"], Job(content), [inputs_for(content, inputs)] * 2)
     except (KeyError, ValueError, RuntimeError):
         return False
     expected = execute(RUNNERS["onnxruntime"], Job.of(source), [inputs])
@@ -136,7 +139,7 @@ def is_right(content: bytes, source: Source, inputs: Inputs) -> bool:
     return all(
         any(
             TensorDifference.of("", "", y.ravel(), x.ravel(), factor=ONNX2TF_FACTOR).agrees
-            for y in found[0].outputs
+            for y in found[-1].outputs
             for x in layouts(wanted.astype(y.dtype))
         )
         for wanted in expected[0].outputs

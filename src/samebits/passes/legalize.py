@@ -68,7 +68,8 @@ def _legalize_layer(node: Node) -> Value | None:
     if op.output is None:
         return None
     if all(x.is_constant for x in inputs):
-        return _as_in_source(node, op.lower(ONNX, *map(signed, inputs)))
+        operands = (x if x.formula else signed(x) for x in inputs)  # for a formula, that is a layer
+        return _as_in_source(node, op.lower(ONNX, *operands))
     if isinstance(op, layers.Quantize):
         return None if has_conversion_kernel(op.output) else _quantized(inputs[0], op.output)
     if isinstance(op, layers.Requantize):

@@ -24,10 +24,15 @@ from samebits.formats.tflite.writer import (  # noqa: F401  (they fill SELECT)
     windows,
 )
 from samebits.formats.tflite.writer.builtin import SELECT, Builtin, builtin, int32, writes
+from samebits.formats.tflite.writer.channels import without_shuffles
 from samebits.formats.tflite.writer.flatbuffer import TfliteBuilder
+from samebits.formats.tflite.writer.fusions import fuse
+from samebits.formats.tflite.writer.hybrid import hybrid_product
+from samebits.formats.tflite.writer.loops import unrolled
 from samebits.formats.tflite.writer.micro import mended_for_micro
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.recurrent import fuse_lstms
+from samebits.formats.tflite.writer.sharing import without_repeats
 from samebits.formats.tflite.writer.weights import KEEP_QUANTIZED, keep_blocks, with_float16_weights
 from samebits.formats.tflite.writer.workarounds import (
     copy_before_overwriting,
@@ -80,7 +85,11 @@ def write_tflite(
     rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
     float16_weights |= any(x.dtype is DType.FLOAT16 for n in all_nodes(graph) for x in n.inputs)
     graph = in_float32(fuse_lstms(checks.as_operators(graph), only_tanh=not small_weights))
-    graph = graph if small_weights else mended_for_micro(graph)
+    graph = without_shuffles(fuse(graph, has_gelu=small_weights))
+    if small_weights:
+        graph = rewrite(graph, {tosa.Cast: [hybrid_product], tosa.WhileLoop: [unrolled]})
+    else:
+        graph = mended_for_micro(graph)
     selected = rewrite(with_formulas_as_nodes(graph, tosa.annotate), rules)
     for _ in range(_FORMULA_ROUNDS):
         if (computed := with_formulas_as_nodes(selected, tosa.annotate)) is not selected:
@@ -92,7 +101,7 @@ def write_tflite(
     selected = rewrite(
         selected, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]}
     )
-    selected = rewrite(selected, {Builtin: [copy_before_overwriting]})
+    selected = rewrite(without_repeats(selected), {Builtin: [copy_before_overwriting]})
     refusals = Refusals()
     for node in all_nodes(selected):
         if not _has_kernel(node):

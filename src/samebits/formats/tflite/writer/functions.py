@@ -71,6 +71,14 @@ def _fmod(a: Value, b: Value) -> Value:
 
 def _extreme(code: str, a: Value, b: Value) -> Value:
     """The kernels keep the NaN of one operand at most, and runtimes differ in which."""
+    for x, bound in ((a, b), (b, a)):
+        if bound.literal is not None and bound.literal.size == 1 and not np.isnan(bound.literal):
+            bounds = (
+                (bound.literal.item(), math.inf)
+                if code == "MAXIMUM"
+                else (-math.inf, bound.literal.item())
+            )
+            return tosa.Clamp(*bounds)(x)
     y = broadcasting(code, a.type.with_shape(tosa.broadcast_shape(a.shape, b.shape)), a, b)
     for x in (a, b):
         if x.data is None or np.isnan(x.data).any():

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from samebits import tosa
-from samebits.formats.tflite import micro
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
 from samebits.formats.tflite.writer.ranks import along, around
 from samebits.ir import DType, Op, Shape, TensorType, Value, constant
-from samebits.ir.sizes import surely_equal, surely_le, varies
+from samebits.ir.sizes import surely_equal, surely_le, surely_same, varies
 
 _MAX_TRANSPOSE_RANK = 5
+_MOST_CONCATENATED = 5  # XNNPACK's limit
 _SEGMENT_KERNELS = {"SUM": "SUM", "PRODUCT": "PROD", "MAX": "MAX", "MIN": "MIN"}
 
 
@@ -60,8 +60,10 @@ def plain_slice(x: Value, start: Shape, size: Shape) -> Value:
 
 @writes(tosa.Slice)
 def slice_(op: tosa.Slice, y: Value, x: Value) -> Value:
+    if surely_same(x.shape, y.shape):
+        return x
     if x.rank <= PORTABLE_RANK:
-        return plain_slice(x, op.start, op.size) if x.rank else x
+        return plain_slice(x, op.start, op.size)
     for axis, (start, size) in enumerate(zip(op.start, op.size)):
         x = along(x, axis, partial(tosa.slice_axis, axis=1, start=start, stop=start + size))
     return x
@@ -83,17 +85,29 @@ def pad(op: tosa.Pad, y: Value, x: Value, fill: Value) -> Value:
 
 @writes(tosa.Concat)
 def concat(op: tosa.Concat, y: Value, *parts: Value) -> Value:
-    if len(parts) > (most := micro.MAX_CONCATENATED):
-        groups = (parts[at : at + most] for at in range(0, len(parts), most))
+    if len(parts) > (most := _MOST_CONCATENATED):
+        groups = [parts[at : at + most] for at in range(0, len(parts), most)]
+        if len(parts) < 2 * most:  # so that the fewest are copied twice
+            groups = [parts[: 1 - most], *((x,) for x in parts[1 - most :])]
         return tosa.concat([tosa.concat(group, op.axis) for group in groups], op.axis)
     if y.rank > PORTABLE_RANK:
         return tosa.reshape(tosa.concat([around(x, op.axis) for x in parts], 1), y.shape)
     return builtin("CONCATENATION", y.type, *parts, axis=op.axis)
 
 
+def _is_few(parts: int, x: Value) -> bool:
+    """Whether concatenating inside a delegate is better than an operator that splits it."""
+    is_delegated = x.dtype.is_float or x.quantization is not None
+    return is_delegated and not varies(parts) and parts <= 2 * _MOST_CONCATENATED
+
+
 @writes(tosa.Tile)
 def tile(op: tosa.Tile, y: Value, x: Value) -> Value:
-    """As BROADCAST_TO, since TFLite Micro has no TILE."""
+    """TFLite Micro has no TILE, and delegates no BROADCAST_TO."""
+    if _is_few(math.prod(op.multiples), x):
+        for axis, times in enumerate(op.multiples):
+            x = tosa.concat([x] * times, axis)
+        return x
     if x.rank <= PORTABLE_RANK and all(1 in pair for pair in zip(x.shape, op.multiples)):
         return builtin("BROADCAST_TO", y.type, x, int32(y.shape))
 
@@ -111,6 +125,9 @@ def tile(op: tosa.Tile, y: Value, x: Value) -> Value:
 
 @writes(tosa.Reverse)
 def reverse(op: tosa.Reverse, y: Value, x: Value) -> Value:
+    if op.axis < x.rank - 1 and _is_few(size := x.shape[op.axis], x):  # as in reflecting padding
+        rows = [tosa.slice_axis(x, op.axis, at, at + 1) for at in reversed(range(size))]
+        return tosa.concat(rows, op.axis)
     if x.rank > PORTABLE_RANK:
         return along(x, op.axis, tosa.Reverse(1))
     return builtin("REVERSE_V2", y.type, x, int32([op.axis]))
@@ -130,6 +147,8 @@ def gather(op: tosa.Gather, y: Value, values: Value, indices: Value) -> Value:
         first, *others = positions = known[0].tolist()
         stride = others[0] - first if others else 1
         if stride > 0 and positions == list(range(first, positions[-1] + 1, stride)):
+            if stride == 1:
+                return tosa.slice_axis(values, 1, first, positions[-1] + 1)
             corners = int32([0, first, 0]), int32([batches, positions[-1] + 1, width])
             return builtin("STRIDED_SLICE", y.type, values, *corners, int32([1, stride, 1]))
         return builtin("GATHER", y.type, values, int32(positions), axis=1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.formats.ops.arrays import evenly_spaced
 from samebits.formats.tflite.writer.activations import activated
 from samebits.formats.tflite.writer.blocks import Blockwise
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
@@ -48,22 +49,36 @@ def _group_by_group(op: layers.Convolution, x: Value, weights: Value, bias: Valu
     )
 
 
+def _frame_by_frame(op: layers.Convolution, x: Value, weights: Value, bias: Value) -> Value:
+    """No delegate has CONV_3D. The frames that a window covers become the channels of one image."""
+    window, (outputs, taps, *kernel, _) = op.window, weights.shape
+    count, *sizes = window.output_sizes(x.shape[1:-1], weights.shape[1:-1])
+    x = tosa.pad(x, [(0, 0), window.padding[0], *[(0, 0)] * 3])
+    starts = range(0, taps * window.dilation[0], window.dilation[0])
+    frames = tosa.concat([evenly_spaced(x, 1, at, count, window.stride[0]) for at in starts], 4)
+    flat = tosa.Window(window.stride[1:], window.dilation[1:], window.padding[1:])
+    y = replace(op, window=flat)(
+        tosa.reshape(frames, (x.shape[0] * count, *frames.shape[2:])),
+        tosa.reshape(tosa.transpose(weights, (0, 2, 3, 1, 4)), (outputs, *kernel, -1)),
+        bias,
+    )
+    return tosa.reshape(y, (x.shape[0], count, *sizes, outputs))
+
+
 @writes(layers.Convolution)
 def convolution(
     op: layers.Convolution, y: Value, x: Value, weights: Value, bias: Value
 ) -> Value | None:
     if not (x.dtype.is_float or op.output) or x.rank > 5 or (x.rank == 5 and weights.quantization):
         return None
-    if x.rank == 5 and op.groups > 1:
-        return _group_by_group(op, x, weights, bias)
+    if x.rank == 5:
+        return (_group_by_group if op.groups > 1 else _frame_by_frame)(op, x, weights, bias)
     bias = _scaled_bias(bias, x, weights)
     padding, x = padded(op.window, x, weights.shape[1:-1])
     options: dict[str, Any] = {"padding": padding}
-    for axis, stride, dilation in zip("WHD", op.window.stride[::-1], op.window.dilation[::-1]):
+    for axis, stride, dilation in zip("WH", op.window.stride[::-1], op.window.dilation[::-1]):
         options |= {f"stride{axis}": stride, f"dilation{axis}Factor": dilation}
-    if x.rank == 5:
-        code, weights = "CONV_3D", tosa.transpose(weights, (1, 2, 3, 4, 0))
-    elif 1 < op.groups == x.shape[3]:
+    if 1 < op.groups == x.shape[3]:
         code, weights = "DEPTHWISE_CONV_2D", tosa.transpose(weights, (3, 1, 2, 0))
         options["depthMultiplier"] = y.shape[3] // op.groups
     else:
@@ -126,14 +141,15 @@ def fully_connected(
 ) -> Value | None:
     if not (x.dtype.is_float or op.output) or not x.type.size:
         return None
-    if x.rank != 2:
+    if not 2 <= x.rank <= PORTABLE_RANK:
         return tosa.reshape(op(tosa.reshape(x, (-1, x.shape[-1])), weights, bias), y.shape)
     if isinstance(op, layers.BlockwiseFullyConnected):
         if not isinstance(weights, layers.BlockQuantized):  # a factor was folded into them
             return None
         weights = Blockwise(weights, for_xnnpack=op.asymmetric)
     operands = x, weights, _scaled_bias(bias, x, weights)
-    return _linear("FULLY_CONNECTED", op, y, *operands, asymmetricQuantizeInputs=op.asymmetric)
+    options = {"asymmetricQuantizeInputs": op.asymmetric, "keepNumDims": x.rank > 2}
+    return _linear("FULLY_CONNECTED", op, y, *operands, **options)
 
 
 @writes(layers.BatchMatMul)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,6 +71,11 @@ def reduce(op: tosa.Reduce, y: Value, x: Value) -> Value:
 def mean(op: layers.Mean, y: Value, x: Value) -> Value | None:
     if not (op.output or x.dtype.is_float) or not x.type.size:
         return None
+    runs = [list(run) for _, run in itertools.groupby(range(x.rank), op.axes.__contains__)]
+    if len(runs) <= PORTABLE_RANK < x.rank:
+        folded = tosa.reshape(x, [math.prod(x.shape[axis] for axis in run) for run in runs])
+        axes = tuple(at for at, run in enumerate(runs) if run[0] in op.axes)
+        return tosa.reshape(replace(op, axes=axes)(folded), y.shape)
     if is_long_sum(x, op.axes):
         if op.axes[1:]:
             return replace(op, axes=op.axes[1:])(replace(op, axes=op.axes[:1])(x))

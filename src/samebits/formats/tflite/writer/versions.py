@@ -38,6 +38,7 @@ _VERSIONS: dict[str, dict[str, int]] = {
     "FULLY_CONNECTED": {
         "hybrid": 3,
         "int8": 4,
+        "keeps axes": 5,
         "int16": 7,
         "asymmetric": 9,
         "hybrid per channel": 12,
@@ -78,6 +79,7 @@ _VERSIONS: dict[str, dict[str, int]] = {
 }
 _OPTIONS = {
     "asymmetricQuantizeInputs": "asymmetric",
+    "keepNumDims": "keeps axes",
     "batchDims": "batched",
     "halfPixelCenters": "half pixel",
     "alignCorners": "aligned",

@@ -71,10 +71,11 @@ def with_float16_weights(graph: Graph) -> Graph:
     def halved(x: Value) -> Value:
         if type(x) is not Value or x.dtype is not DType.FLOAT32 or (data := x.literal) is None:
             return x
+        if x.rank < 2 or data.size < _LARGE_FOR_FLOAT16:  # XNNPACK wants some biases in float32
+            return x
         with np.errstate(over="ignore"):
             halves = data.astype(np.float16)
-        is_worthwhile = data.size >= _LARGE_FOR_FLOAT16 and np.array_equal(halves, data)
-        return _expanded(constant(halves)) if is_worthwhile else x
+        return _expanded(constant(halves)) if np.array_equal(halves, data) else x
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         op = map_regions(node.op, with_float16_weights)

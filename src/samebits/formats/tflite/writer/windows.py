@@ -15,6 +15,7 @@ from samebits.formats.tflite.writer.reductions import is_long_sum
 from samebits.formats.writing import simpler
 from samebits.ir import Shape, Value, constant
 from samebits.ir.sizes import surely_same, varies
+from samebits.layers.layer import data_of
 from samebits.passes.pool_pieces import in_unpadded_pieces
 from samebits.tosa import Window
 
@@ -37,11 +38,21 @@ def named_padding(window: Window, x: Value, kernel: Shape) -> str | None:
     return "SAME" if placement(window.same(sizes, kernel)) == placement(window) else None
 
 
-def padded(window: Window, x: Value, kernel: Shape, fill: float | None = None) -> tuple[str, Value]:
+def padded(window: Window, x: Value, kernel: Shape) -> tuple[str, Value]:
     """The padding option, and the input, with a PAD before it if neither option will do."""
     if name := named_padding(window, x, kernel):
         return name, x
-    return "VALID", tosa.pad(x, ((0, 0), *window.padding, (0, 0)), fill)
+    return "VALID", tosa.pad(x, ((0, 0), *window.padding, (0, 0)))
+
+
+def _padded_rows(window: Window, x: Value, fill: float | None = None) -> Value:
+    """XNNPACK does not merge a PAD into a pool, and pads whole rows faster than pixels."""
+    if not x.dtype.is_float or varies(x.shape):
+        return tosa.pad(x, ((0, 0), *window.padding, (0, 0)), fill)
+    (batch, height, width, channels), (rows, columns) = x.shape, window.padding
+    flat = tosa.reshape(x, (batch, height, width * channels))
+    flat = tosa.pad(flat, ((0, 0), rows, [n * channels for n in columns]), fill)
+    return tosa.reshape(flat, (batch, height + sum(rows), width + sum(columns), channels))
 
 
 @writes(layers.Pooling)
@@ -51,11 +62,16 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
     if isinstance(op, layers.AveragePooling) and is_long_sum(x, (1, 2)) and op.is_global(x):
         if op.activation == layers.UNBOUNDED:
             return layers.Mean((1, 2))(x)
+    if x.op and x.op.name == "PAD" and x.dtype.is_float and not (x.shared or varies(x.shape)):
+        batch, *spatial, channels = data_of(x.operands[1]).tolist()
+        if not any(batch + channels):
+            x = _padded_rows(Window(padding=tuple(spatial)), x.operands[0])
     padding = named_padding(op.window, x, op.kernel)
     if isinstance(op, layers.MaxPooling):
         lowest = 0 if is_rectified(x) else np.finfo(np.float32).min
         fill = float(lowest) if x.dtype.is_float else x.dtype.min
-        code, (padding, x) = "MAX_POOL_2D", padded(op.window, x, op.kernel, fill)
+        code, x = "MAX_POOL_2D", x if padding else _padded_rows(op.window, x, fill)
+        padding = padding or "VALID"
     elif padding:
         code = "AVERAGE_POOL_2D"
     elif not op.window.pads_less_than(op.kernel):
@@ -78,7 +94,7 @@ def pool(op: layers.Pooling, y: Value, x: Value) -> Value | None:
 def _average_without_padding(op: layers.Pooling, x: Value) -> Value:
     """Average over zero padding, then scale each result up to leave the zeros out of its count."""
     whole = layers.AveragePooling(op.kernel, Window(op.window.stride))
-    means = whole(tosa.pad(x, ((0, 0), *op.window.padding, (0, 0))))
+    means = whole(_padded_rows(op.window, x))
     factors = constant(np.prod(op.kernel) / op.window.counts(x.shape[1:3], op.kernel), x.dtype)
     return layers.Binary("mul", activation=op.activation)(means, factors)
 
