@@ -35,7 +35,7 @@ from samebits.numerics.scalar import Expr, const
 _ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels reads again
 _MIN_BLOCK_ROWS = 14  # since the rows at the edge of a row block are packed twice
 _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
-_UNROLLED_TAPS = 9
+_UNROLLED_TAPS = 10
 _MOST_RECOMPUTED = 16  # one channel in so many, to save the code for a shorter block
 _PACKING_COST = 4  # of a vector of lanes, in dot products
 
@@ -113,6 +113,10 @@ class DepthwiseKernel(TiledKernel):
         self.down, self.across = _axes(filter, ukernel.group)
         self._choose_block()
         self.rest = self._last_block_size(may_overlap=not group.fused_producer)
+        # Summing a tile's vectors in turn spills nothing, but a long sum would wait for itself.
+        self.depth = self.down.groups * self.across.groups
+        is_short = ukernel.group > 1 and self.depth <= _UNROLLED_TAPS
+        self.by_vector = is_short and (self.fold == 1 or self.block_size.bit_count() == 1)
 
         # `interleave4` takes whole registers of bytes, and so gives four times as many lanes.
         self.packing_vectors = (
@@ -203,8 +207,7 @@ class DepthwiseKernel(TiledKernel):
                             self._produce(row_block.image, packed_row, before, block)
                         self._pack_row(row_block.image, packed_row, block)
                     self._row(row_block.image, y, number, block)
-        depth = down.groups * self.across.groups
-        b.kernel.cost += typical(self.output.type.size) * (depth + 4) / self.isa.lanes
+        b.kernel.cost += typical(self.output.type.size) * (self.depth + 4) / self.isa.lanes
         return b.kernel
 
     def _channel_blocks(self, item: Index) -> Iterator[tuple[Index, ChannelBlock]]:
@@ -328,15 +331,16 @@ class DepthwiseKernel(TiledKernel):
             pixel, channel = self._in_fold(lane)
             return image, y, x + tile_row * self.fold + pixel, first + channel
 
-        taps = self.down.groups * self.across.groups
         pitch = aligned(self.fold * block.size, self.isa.lanes)
-        start = number * (self.down.phases * taps * self.block_size)
-        start += y % self.down.phases * (taps * pitch)
+        start = number * (self.down.phases * self.depth * self.block_size)
+        start += y % self.down.phases * (self.depth * pitch)
         for x, pixels in self._tiles(self._tile_rows(block.size) * self.fold):
             here, weights = block._replace(first=self._hidden(block.first)), self._hidden(start)
             rows, lanes = ceil_div(pixels, self.fold), block.size * min(self.fold, pixels)
             totals = functools.partial(self._totals, y, x, rows, here, weights)
-            self.finish(lanes, totals, functools.partial(position, x, here.first))
+            self.finish(
+                lanes, totals, functools.partial(position, x, here.first), by_vector=self.by_vector
+            )
 
     def _hidden(self, index: Index) -> Index:
         """So that the compiler does not load every constant ahead of the tiles, and spill it."""
@@ -363,10 +367,10 @@ class DepthwiseKernel(TiledKernel):
         pitch = aligned(self.fold * block.size, self.isa.lanes)
         initial = b.let(self.initial(first + lane))
         sums = [b.let(initial) for _ in range(rows)]
-        with b.loop(down.groups, unroll=down.groups * across.groups <= _UNROLLED_TAPS) as ky:
+        with b.loop(down.groups, unroll=self.depth <= _UNROLLED_TAPS) as ky:
             row = down.packed(y, ky) % down.span * self.row_size
             kept = functools.cache(lambda at: b.let(self.ring.load(at)))  # outputs share columns
-            under = kept if self.isa.registers >= 32 else self.ring.load
+            under = kept if self.by_vector or self.isa.registers >= 32 else self.ring.load
             for kx in range(across.groups):
                 at = weights + (ky * across.groups + kx) * pitch + lane
                 weight = b.let(ukernel.weight(self.packed.load(at)))

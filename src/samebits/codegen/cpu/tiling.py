@@ -251,16 +251,19 @@ class TiledKernel:
         totals: Callable[[Index], list[Expr]],
         position: Callable[[Index, Index], Position],
         is_brief: bool = False,
+        by_vector: bool = False,
     ) -> None:
         """Compute a tile that is `count` lanes wide, apply the epilogue, and store it.
 
         `totals(lane)` gives the sum for each row of the tile, and `position(row, lane)` says where
         in the result that belongs. An epilogue that `is_brief` beside the sums gets less code.
+        With `by_vector`, one vector of every row is summed before the next vector is begun.
         """
         b, lanes, dtype = self.builder, self.isa.lanes, self.node.output.dtype
         padded = self.block_size if varies(count) else aligned(count, lanes)
-        with self.vectors.over(padded) as lane:
-            rows = totals(lane)
+        width = lanes if by_vector else padded
+        with b.loop(padded // width, unroll=True) as part, self.vectors.over(width) as lane:
+            rows = totals(lane := part * width + lane)
             tile = b.local(self.ukernel.lane, len(rows) * padded)
             for number, total in enumerate(rows):
                 b.store(tile, lane + number * padded, total)
