@@ -51,7 +51,9 @@ def test_an_array_is_written_in_order_and_in_chunks(array):
 def test_a_map_stands_for_bytes():
     mapped = joined([A])
     assert isinstance(mapped, Mapped) and len({mapped, joined([A]), joined([-A])}) == 2
-    pickled = pickle.dumps(mapped)
+    assert A.tobytes() in pickle.dumps(mapped)  # which may go to another machine
+    with content.lending_maps():
+        pickled = pickle.dumps(mapped)
     assert pickle.loads(pickled) == A.tobytes()
     assert len(pickled) < 1000 or not Path("/proc/self/fd").exists()
 

@@ -17,7 +17,8 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -33,6 +34,8 @@ _SLICE_ELEMENTS = 1 << 17  # that NumPy takes at a time
 _START_BYTES = 4096  # by which most arrays of one size are told apart
 
 _maps = weakref.WeakValueDictionary[int, "Mapped"]()
+_serials = itertools.count()
+_lends = ContextVar("lends", default=False)
 _used = 0
 
 
@@ -40,10 +43,12 @@ class Mapped(mmap.mmap):
     """A read-only map, which compares, slices and pickles as `bytes` do. It closes `file`."""
 
     file: IO[bytes]
+    serial: int
 
     def __new__(cls, file: IO[bytes]) -> Mapped:
         self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.file, _maps[id(self)] = file, self
+        self.file, self.serial = file, next(_serials)
+        _maps[self.serial] = self
         weakref.finalize(self, file.close)
         return self
 
@@ -56,9 +61,8 @@ class Mapped(mmap.mmap):
         return len(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Where it can, a child process maps the same file. This map must outlive the pickle."""
-        if path := path_of(self.file):
-            return _map_again, (path, path.stat().st_ino)
+        if _lends.get() and (path := path_of(self.file)):
+            return _map_again, (path, path.stat().st_ino, self.serial)
         return bytes, (self[:],)
 
     def seekable(self) -> bool:
@@ -78,7 +82,18 @@ def path_of(file: IO[bytes]) -> Path | None:
     return None
 
 
-def _map_again(path: Path, inode: int) -> Mapped:
+@contextmanager
+def lending_maps() -> Iterator[None]:
+    """For a child process: a map is pickled as a way to its file, and must outlive the pickle."""
+    token = _lends.set(True)
+    try:
+        yield
+    finally:
+        _lends.reset(token)
+
+
+def _map_again(path: Path, inode: int, _serial: int) -> Mapped:
+    """The serial number makes the pickles of two maps differ, since inodes are reused."""
     assert path.stat().st_ino == inode, "the map did not outlive its pickle"
     return Mapped(path.open("rb"))
 

@@ -23,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from samebits.content import lending_maps
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.float_mode import ieee_mode
@@ -143,7 +144,8 @@ class _ChildProcess:
         timer = threading.Timer(timeout, give_up)
         timer.start()
         try:
-            pickle.dump((load, runs), self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            with lending_maps():
+                pickle.dump((load, runs), self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
             answer: list[RunResult] | str = transfer.receive(self.process.stdout, may_spill)
         except (EOFError, OSError, pickle.UnpicklingError):

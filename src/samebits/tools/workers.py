@@ -16,13 +16,14 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 
 from samebits.__about__ import __version__
+from samebits.content import lending_maps
 from samebits.errors import BackendError, InputError, SamebitsError
 from samebits.errors.advice import called_by, current_caller
 from samebits.numerics.float_mode import ieee_mode
@@ -88,6 +89,7 @@ def _perform(version: str, key: str, task: bytes | Path, chunk: bytes) -> Any:
 
 class _RemoteWorkers(Workers):
     executor: futures.Executor
+    is_local = False
 
     def share(self, key: str, task: bytes) -> Any:
         """A small handle to send with each chunk. The worker gets `task`, or a path to it."""
@@ -100,7 +102,8 @@ class _RemoteWorkers(Workers):
     def map(self, task: Task[Chunk, Outcome], chunks: Iterable[Chunk]) -> Iterator[Outcome]:
         try:
             # Unlike pickle, this also sends the functions of a plugin.
-            pickled = cloudpickle.dumps((task, current_caller()))
+            with lending_maps() if self.is_local else nullcontext():
+                pickled = cloudpickle.dumps((task, current_caller()))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"a custom operator cannot be sent to the workers: {error}. "
@@ -139,6 +142,8 @@ class _RemoteWorkers(Workers):
 
 
 class _Processes(_RemoteWorkers):
+    is_local = True
+
     def __init__(self, count: int, stack: ExitStack):
         self.count, self._restarts = count, 0
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samebits-")))
