@@ -30,6 +30,7 @@ SETS = {
         *("yunet_n_320", "ultraface_rfb_320_opset9"),
     ],
 }
+SUFFIXES = ".onnx", ".tflite"
 TOKENS = 128  # for a model from outside the corpus whose inputs are [batch, sequence]
 
 
@@ -42,8 +43,10 @@ def corpus_models() -> dict[str, Path]:
 
 
 def prepared(name: str, path: Path, floats: str | None = None) -> tuple[Source, dict, dict]:
-    """The model, seeded inputs for it, and its frozen inputs."""
+    """The model, inputs for it, and its frozen inputs. An .npz of its name may give the inputs."""
     source, constants = Source(path, floats=floats), CONSTANTS.get(name, {})
+    if (given := path.with_suffix(".npz")).exists():
+        return source, dict(np.load(given)), constants
     sequences = [x for x in source.model.inputs if x.dtype == np.int64 and len(x.shape) == 2]
     shapes = SHAPES.get(name) or {x.name: (1, TOKENS) for x in sequences}
     return source, random_inputs(unfrozen_inputs(source.model, shapes, constants)), constants
@@ -51,7 +54,9 @@ def prepared(name: str, path: Path, floats: str | None = None) -> tuple[Source, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="names, sets (int8, float, others) or paths")
+    parser.add_argument(
+        "models", nargs="*", help="names, sets (int8, float, others), paths or folders"
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--json", type=Path, help="also write every measurement here")
@@ -67,7 +72,8 @@ def main() -> None:
     results, charted = {}, {}
     for wanted in arguments.models or sets:
         ratios = {}
-        for name in sets.get(wanted, [wanted]):
+        in_folder = [str(x) for x in sorted(Path(wanted).glob("*")) if x.suffix in SUFFIXES]
+        for name in sets.get(wanted, in_folder or [wanted]):
             try:
                 case = prepared(name, paths.get(name, Path(name)))
                 found = measure(
@@ -90,7 +96,7 @@ def main() -> None:
             ratios |= {name: peer.ratio} if peer else {}
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios.values())
-            print(f"| **{wanted}, geometric mean** | | | | **{mean:.2f}×** |")
+            print(f"| **{Path(wanted).name}, geometric mean** | | | | **{mean:.2f}×** |")
         charted |= {wanted: ratios} if wanted in SETS else {}
     if arguments.chart:
         arguments.chart.write_text(chart(charted))
