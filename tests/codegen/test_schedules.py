@@ -40,6 +40,13 @@ def test_an_integer_products_epilogue_is_fused_through_a_reshape():
     assert first.group.title == "CONV2D+CAST+MUL+RESHAPE+ADD"
 
 
+def test_operands_that_differ_only_by_row_do_not_make_a_kernel_transpose():
+    x, *others = (Value(TensorType(DType.FLOAT32, (32, n))) for n in (32, 1, 1))
+    graph = Graph.of([x, *others], [tosa.mul(tosa.sub(x, others[0]), others[1])])
+    (launch,) = build_program(graph, CpuTarget(AVX2)).launches
+    assert "shuffle" not in launch.code
+
+
 def test_the_passes_over_rows_share_a_kernel():
     assert len(build_program(schedules.Case("row_passes").graph, CpuTarget(AVX2)).launches) == 2
 

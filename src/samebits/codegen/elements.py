@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import singledispatch
@@ -31,6 +32,7 @@ from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS
 
+_UNROLLED_TAPS = 9  # their tests for padding are then shared
 _LONG_ROW = 64  # integers; one pass over fewer is quicker than two in vectors
 
 
@@ -287,7 +289,8 @@ def _matmul(op: tosa.MatMul, tensors: Elements, node: Node, at: Position) -> Exp
 def _avg_pool(op: tosa.AvgPool, tensors: Elements, node: Node, at: Position) -> Expr:
     (x,), b = node.inputs, tensors.builder
     total = b.let(const(0, accumulator_dtype(x.dtype) if x.dtype.is_float else DType.INT32))
-    with tensors.loops(op.kernel) as tap:
+    is_small = not varies(op.kernel) and math.prod(op.kernel) <= _UNROLLED_TAPS
+    with tensors.loops(op.kernel, unroll=is_small or None) as tap:
         position = (at[0], *under_window(op.window, at, tap), at[3])
         value = read_padded(tensors, x, position, op.input_zp)
         b.assign(total, total + (value.cast(total.dtype) - op.input_zp))

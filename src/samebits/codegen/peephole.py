@@ -12,18 +12,20 @@ import numpy as np
 
 from samebits import tosa
 from samebits.ir import Array, DType, Graph, Node, Value, constant
-from samebits.ir.rewrite import rewrite
+from samebits.ir.graph import readers_of
+from samebits.ir.rewrite import attributed_to, reapplied, rebuild, rewrite
 from samebits.ir.sizes import surely_equal, surely_same, typical
 
 _Scaling = tuple[tosa.Rescale, int, int]  # with its multiplier and shift
 _ALL_INT8 = np.arange(-128, 128)
 _PASS_COST = 3  # of storing a tensor and loading it again, in comparisons for each element
 _NEARBY = (0, 1, -1, 2, -2)
+_MOST_COPIES = 4
 _LONGEST_FORMULA = 64  # nodes; keeps the search for tables linear in the graph
 
 
 def apply_peepholes(graph: Graph) -> Graph:
-    return rewrite(
+    graph = rewrite(
         graph,
         {
             tosa.Rescale: [sum_with_one_rounding],
@@ -31,6 +33,37 @@ def apply_peepholes(graph: Graph) -> Graph:
             tosa.MaxPool: [rows_then_columns],
         },
     )
+    return _with_deviations_repeated(graph)
+
+
+def _with_deviations_repeated(graph: Graph) -> Graph:
+    """Each reader of such a tensor as `x - mean` gets its own, which is then never stored.
+
+    `x` is stored in any case, since its mean reads it too.
+    """
+    readers, cheap = readers_of(graph), set[Value]()
+    for node in (each for each in graph.nodes if each.op in (tosa.sub, tosa.equal)):
+        (x, offset), y = node.inputs, node.output
+        is_small = surely_same(x.shape, y.shape) and typical(offset.type.size) < typical(
+            x.type.size
+        )
+        found = set(readers.get(y, ()))
+        fuse = all(isinstance(reader.op, tosa.Elementwise | tosa.Reduce) for reader in found)
+        if is_small and fuse and 1 < len(found) <= _MOST_COPIES and len(set(readers[x])) > 1:
+            cheap |= {y} - set(graph.results)
+
+    def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
+        pairs = dict(zip(node.inputs, inputs))
+        copies = {old: copy(old, new) for old, new in pairs.items()}
+        return reapplied(node, [copies[x] for x in node.inputs])
+
+    def copy(old: Value, new: Value) -> Value:
+        if old not in cheap or not (old.node and new.node):
+            return new
+        with attributed_to(old.node):
+            return translate(old.node, list(new.operands))[0]
+
+    return rebuild(graph, translate) if cheap else graph
 
 
 def one_table(node: Node) -> Value | None:

@@ -124,9 +124,8 @@ def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
     vectors, result = Vectors(b, 4 * isa.lanes, isa.intrinsics), group.root.output
     widest = max(typical(stage.size) for stage in group.stages) // max(typical(group.rows), 1)
     most = max(_BLOCK_BYTES // 4 // max(widest, _LEAST_LENGTH), 1)
-    kept = [stage for stage in earlier if not _is_cheap(stage)]
     # One stage can wait where the result will go, whose cache misses then overlap its arithmetic.
-    in_result = [x for x in kept if not last.anchor and _same_bytes(x.root.output, result)][-1:]
+    in_result = [x for x in earlier if not last.anchor and _same_bytes(x.root.output, result)][-1:]
 
     def store(tensors: Elements, buffer: Buffer, start: Index, row: Position, at: Position) -> None:
         offset = flatten((*row, *at), tensors.group.root.output.shape)
@@ -135,9 +134,6 @@ def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
     with b.work_in_row_blocks(1, group.rows, most) as block:
         for stage in group.stages:
             y, tensors = stage.root.output, Elements(b, replace(stage, layouts=dict(layouts)))
-            if stage is not last and stage not in kept:
-                layouts[y] = partial(_recomputed, tensors)
-                continue
             outer = _leading(y, group.rows) or ()
             buffer, start, inner = b.tensor(result), Index(), y.shape[len(outer) :]
             if stage is not last and stage not in in_result:
@@ -157,17 +153,8 @@ def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
     return b.kernel
 
 
-def _is_cheap(stage: Group) -> bool:
-    """To compute again, beside a store and a load."""
-    return len(stage.nodes) == 1 and stage.root.op in (tosa.sub, tosa.mul, tosa.equal)
-
-
 def _same_bytes(x: Value, y: Value) -> bool:
     return x.dtype is y.dtype and surely_equal(x.type.size, y.type.size)
-
-
-def _recomputed(tensors: Elements, b: Builder, at: Position) -> Expr:
-    return tensors.result(at)
 
 
 def _stored(buffer: Buffer, start: Index, shape: Shape, b: Builder, at: Position) -> Expr:

@@ -15,7 +15,7 @@ from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import Runs
 from samebits.codegen.elements import Elements
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Computed, Counter, Index, flatten, unflatten
+from samebits.codegen.index import Atom, Computed, Counter, Index, flatten, unflatten
 from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
 from samebits.codegen.portable import operations
 from samebits.codegen.vectorize import Vectors
@@ -44,19 +44,18 @@ def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
     loads = [x.value for x in postorder(expressions(probe)) if isinstance(x.value, Load)]
     runs = Runs(counters, probe)
 
-    def contiguous_loads(run: int) -> int:
-        """One from a gathered row counts for more than all those that only go with its index."""
-        lane = counters[runs.axes[run][-1]]
-        found = (x for x in loads if surely_equal(x.index.factor(lane), 1))
+    def gain(run: int) -> int:
+        """Loads that become whole vectors. One that either form broadcasts does not count."""
+        own, usual = (counters[runs.axes[each][-1]] for each in (run, last))
+        found = (x.index for x in loads if x.buffer.kind == "tensor")
+        crossing = (index for index in found if {own, usual} <= _sources(index))
         return sum(
-            len(loads) if any(isinstance(atom, Computed) for atom in x.index.atoms) else 1
-            for x in found
-            if x.buffer.kind == "tensor"
+            surely_equal(x.factor(own), 1) - surely_equal(x.factor(usual), 1) for x in crossing
         )
 
     long_runs = [run for run, size in enumerate(runs.sizes) if typical(size) >= side]
     last = len(runs.sizes) - 1
-    if last not in long_runs or (read := max(reversed(long_runs), key=contiguous_loads)) == last:
+    if last not in long_runs or (read := max(reversed(long_runs), key=gain)) == last:
         return None
 
     def square(outer: Sequence[Index], row: Index, column: Index) -> None:
@@ -87,6 +86,13 @@ def transposing_kernel(group: Group, isa: Isa) -> tuple[Kernel, int] | None:
     b.kernel.cost = 2 * operations(group) / isa.lanes
     fits = at_least(rows, side) * at_least(columns, side)
     return None if surely_equal(fits, 0) else (b.kernel, fits)  # guards may keep a run short
+
+
+def _sources(index: Index) -> frozenset[Atom]:
+    """What it depends on, even through the data that it is computed from."""
+    data = (x.value for x in postorder(a.expr for a in index.atoms if isinstance(a, Computed)))
+    inner = (x.index if isinstance(x, Load) else x for x in data if isinstance(x, Load | Index))
+    return index.atoms.union(*map(_sources, inner))
 
 
 def transposed(b: Builder, rows: list[Expr]) -> list[Expr]:
