@@ -7,7 +7,12 @@ from samebits import tosa
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.dense import DenseKernel, choose_tile
 from samebits.codegen.cpu.isa import AVX2, AVX512, AVX512_VNNI
-from samebits.codegen.cpu.microkernels import FLOATS, choose_microkernel
+from samebits.codegen.cpu.microkernels import (
+    FLOATS,
+    MaskedMicrokernel,
+    SlidingMicrokernel,
+    choose_microkernel,
+)
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.program import build_program
@@ -85,18 +90,24 @@ def test_the_cases_with_few_outputs_share_their_vectors(monkeypatch):
     assert len(folds) == len(case.graph.outputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "question", "answers"),
-    [
-        ("skipped_padding", lambda x: x._may_skip_columns + 2 * x._slides, [1, 2, 1, 0]),
-        ("shared_vectors", lambda x: x.groups < x.filter.groups or x.filter.apart > 0, [1] * 5),
-    ],
-)
-def test_the_cases_get_the_schedule_that_they_are_for(name, question, answers, monkeypatch):
+def dense_kernels(name, monkeypatch):
     kernels, use = [], DenseKernel.use
     monkeypatch.setattr(DenseKernel, "use", lambda x, *tile: kernels.append(x) or use(x, *tile))
     build_program(schedules.Case(name).graph, CpuTarget(AVX512_VNNI))
-    assert list(map(question, kernels)) == answers
+    return kernels
+
+
+def test_the_cases_with_padding_skip_it_unless_it_counts(monkeypatch):
+    strided, narrow, finite, others = dense_kernels("skipped_padding", monkeypatch)
+    assert strided._skips_columns and finite._skips_columns and not others.skips_padding
+    assert narrow.skips_padding and isinstance(narrow.ukernel, SlidingMicrokernel)
+
+
+def test_the_cases_for_shared_vectors_share_them(monkeypatch):
+    kernels = dense_kernels("shared_vectors", monkeypatch)
+    assert [x.groups < x.filter.groups for x in kernels] == [True] * 2 + [False] * 4
+    assert [x.filter.apart > 0 for x in kernels[2:5]] == [True] * 3
+    assert isinstance(kernels[5].ukernel, MaskedMicrokernel)
 
 
 def takes_winograds_form(y, isa=AVX2):

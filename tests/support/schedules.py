@@ -118,6 +118,8 @@ class Case:
         for _ in range(2):  # the second one takes the kernel of the first
             yield self.convolution(DType.FLOAT32, (1, 1, 9, 12), 24, 1)
         yield self.convolution(DType.FLOAT32, (2, 4, 21, 1), 3, 3, window=tosa.Window((1, 2)))
+        yield self.convolution(DType.FLOAT32, (1, 5, 19, 7), 3, 5)
+        self.inputs[-1][0, 1, 9, 2] = np.inf  # it must not reach the other pixels of its vector
 
     def products(self):
         for dtype, zero_points in ((DType.FLOAT16, (0, 0)), (DType.INT8, (-128, 127))):

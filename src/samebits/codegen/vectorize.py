@@ -381,7 +381,7 @@ class _Widening:
         if len(vectors) == 1:
             return vectors[0]
         if (name := f"sb_blend_{short_name(dtype, width)}") in self.target.intrinsics:
-            mask = const(sum(bit << at for at, bit in enumerate(choices)), DType.INT32)
+            mask = const(sum(bit << at for at, bit in enumerate(choices)), DType.INT32, width)
             return Expr("call", dtype, (*vectors, mask), name, width)
         picks = [at + width * choice for at, choice in enumerate(choices)]
         return Expr("shuffle", dtype, vectors, picks, width)

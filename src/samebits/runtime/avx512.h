@@ -82,13 +82,15 @@ SB_INLINE sb_i32x16 sb_dot4_i32x16(sb_i32x16 total, sb_i32x16 x, sb_i32x16 weigh
   return (sb_i32x16)_mm512_dpbusd_epi32((__m512i)total, (__m512i)x, (__m512i)weights);
 }
 
-/* `b` in the lanes of `mask`. Clang would make a slower shuffle of a mask that it can see. */
-SB_INLINE sb_i32x16 sb_blend_i32x16(sb_i32x16 a, sb_i32x16 b, int mask) {
+/* `b` where the mask has a bit. Every lane of `masks` is that mask. If clang could see it, it
+ * would make a slower shuffle. */
+SB_INLINE sb_i32x16 sb_blend_i32x16(sb_i32x16 a, sb_i32x16 b, sb_i32x16 masks) {
+  int mask = masks[0];
   __asm__("" : "+r"(mask));
   return (sb_i32x16)_mm512_mask_blend_epi32((uint16_t)mask, (__m512i)a, (__m512i)b);
 }
-SB_INLINE sb_f32x16 sb_blend_f32x16(sb_f32x16 a, sb_f32x16 b, int mask) {
-  return (sb_f32x16)sb_blend_i32x16((sb_i32x16)a, (sb_i32x16)b, mask);
+SB_INLINE sb_f32x16 sb_blend_f32x16(sb_f32x16 a, sb_f32x16 b, sb_i32x16 masks) {
+  return (sb_f32x16)sb_blend_i32x16((sb_i32x16)a, (sb_i32x16)b, masks);
 }
 
 SB_INLINE sb_i32x16 sb_widen_pairs_i32x16(sb_i16x16 pairs) {

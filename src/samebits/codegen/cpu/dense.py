@@ -65,8 +65,9 @@ def choose_tile(
     most_rows: int = 16,
     widens: bool = False,
     least_rows: int = 1,
+    lines: int = 1,
 ) -> TileShape:
-    """The quickest tile for a result of `row_count` rows by `channels`.
+    """The quickest tile for a result of `lines` times `row_count` rows by `channels`.
 
     If none fits the registers, its `cycles` are infinite.
     It `widens` its weights if they are stored narrower than the microkernel takes them.
@@ -78,7 +79,7 @@ def choose_tile(
             widening = n / 4 * (widens + (ukernel.weight_type.size < ukernel.input_type.size))
             step = n * isa.lanes * 4  # bytes of weights, which each tile of rows reads again
             rate = _L2_RATE if depth * step <= _L2_SHARE else _L3_RATE
-            fetch = step / rate if rows < row_count and depth * step > _L1_BYTES else 0
+            fetch = step / rate if rows < row_count * lines and depth * step > _L1_BYTES else 0
             cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY)
             cycles += (rows + n + fetch) / 16  # loads are never quite hidden
             ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
@@ -105,16 +106,12 @@ class ChannelBlock(NamedTuple):
 
 
 class Run(NamedTuple):
-    """`depth` lanes under a `tap`, from the `first` on, for some `rows` of a tile.
-
-    With several `slides`, the run is that many pixels, and each row's is one pixel further on.
-    """
+    """`depth` lanes under a `tap`, from the `first` on, for some `rows` of a tile."""
 
     tap: Position
     depth: int
     first: int = 0
     rows: slice = slice(None)
-    slides: int = 1
 
 
 class DenseKernel(TiledKernel):
@@ -221,7 +218,9 @@ class DenseKernel(TiledKernel):
 
         def filter_of(node: Node) -> Filter:
             filter = cast(Filter, Filter.of(node))
-            return filter.paired() if self.filter.apart else filter
+            if self.filter.fold == 1:
+                return filter
+            return filter.paired() if self.filter.apart else filter.folded(self.filter.fold)
 
         def weights(node: Node) -> Constant:
             return self._packing(filter_of(node))
@@ -345,15 +344,8 @@ class DenseKernel(TiledKernel):
                 reach = sum(map(operator.mul, run.tap, self.tap_pitches))
                 offset = channel + run.first * ukernel.group
                 under = [(start + reach) * self.channels + offset for start in starts[run.rows]]
-                if run.slides == 1:
-                    weights = partial(weight, lane, run)
-                    ukernel.add_run(b, sums[run.rows], source, under, run.depth, weights)
-                    continue
-                each = run.depth // run.slides
-                taps = (run._replace(first=tap * each) for tap in range(run.slides))
-                ukernel.add_sliding(
-                    b, sums, source, under[0], each, [partial(weight, lane, x) for x in taps]
-                )
+                weights = partial(weight, lane, run)
+                ukernel.add_run(b, sums[run.rows], source, under, run.depth, weights)
             return ukernel.rearranged(sums)
 
         def position(row: Index, lane: Index) -> Position:

@@ -9,14 +9,17 @@ from samebits.ir.sizes import varies
 
 PAIR_REGISTERS = 2  # for the second pixel's input, and for its blend with the first one's
 _FEWEST_PAIRS = 4  # in a tile
+_COLUMN_LOOP = 2  # what the loop for each masked column costs, in channels
 
 
 def folded(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter:
     """With few output channels, fold the filter so that neighbouring pixels share a vector.
 
-    The folded filter has zero weights, so this is for integers only: zero times infinity is NaN.
+    The folded filter has zero weights, and zero times infinity is NaN. So floats need a processor
+    that can leave those lanes out, with AVX-512's masks.
     """
-    if ukernel.input_type.is_float or varies(width):
+    is_float = ukernel.input_type.is_float
+    if varies(width) or (is_float and f"sb_blend_f32x{isa.lanes}" not in isa.intrinsics):
         return filter
     if filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter
@@ -25,10 +28,20 @@ def folded(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter
 
     def depth(fold: int) -> float:
         columns = taps + (fold - 1) * filter.window.stride[-1]
-        return ceil_div(columns * channels, ukernel.group) / fold
+        each = channels + _COLUMN_LOOP * (is_float and fold > 1)
+        return ceil_div(columns * each, ukernel.group) / fold
 
     folds = (n for n in range(1, isa.lanes // outputs + 1) if width % n == 0)
     return filter.folded(best) if (best := min(folds, key=depth, default=1)) > 1 else filter
+
+
+def tap_masks(filter: Filter) -> tuple[int, ...]:
+    """For each column of a folded filter, a bit for each lane that has a tap of its own there."""
+    assert filter.weights is not None
+    across, outputs = filter.window.stride[-1] // filter.fold, len(filter.weights) // filter.fold
+    columns, lanes = range(filter.size[-1]), range(len(filter.weights))
+    taps = columns[: len(columns) - (filter.fold - 1) * across]
+    return tuple(sum(1 << n for n in lanes if x - n // outputs * across in taps) for x in columns)
 
 
 def paired(filter: Filter, pixels: int, isa: Isa, ukernel: Microkernel) -> Filter:

@@ -119,21 +119,6 @@ class Microkernel:
                 lane = b.let(x.load(start + k * self.group, dtype=self.lane))
                 self.add_lane(b, total, lane, weight)
 
-    def add_sliding(
-        self, b: Builder, sums: list[Expr], x: Buffer, start: Index, depth: int, ws: list[Weight]
-    ) -> None:
-        """Like `add_run`, for integers under taps `ws` that slide by one pixel of `depth` lanes.
-
-        Each input then serves every tap. With one vector of sums, loads would be the limit.
-        """
-        with b.loop(depth, unroll=False) as k:
-            weights = [b.let(w(k)) for w in ws]
-            for pixel in range(len(sums) + len(ws) - 1):
-                lane = b.let(x.load(start + (k + pixel * depth) * self.group, dtype=self.lane))
-                for tap, weight in enumerate(weights):
-                    if 0 <= pixel - tap < len(sums):
-                        self.add_lane(b, sums[pixel - tap], lane, weight)
-
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         b.assign(total, self.add(total, x, weight))
 
@@ -146,6 +131,46 @@ class SplitMicrokernel(Microkernel):
     def add_lane(self, b: Builder, total: Expr, x: Expr, weight: Expr) -> None:
         products = b.let(call("pairs", self.lane, x, weight))
         b.assign(total, call("in_order", self.lane, total + products))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingMicrokernel(Microkernel):
+    """For integers, where a run is `taps` pixels, and each row's run starts one pixel further on.
+
+    Each input then serves every tap. With one vector of sums, loads would be the limit otherwise.
+    """
+
+    taps: int
+
+    def add_run(
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
+    ) -> None:
+        with b.loop(each := depth // self.taps, unroll=False) as k:
+            weights = [b.let(w(k + tap * each)) for tap in range(self.taps)]
+            for pixel in range(len(sums) + self.taps - 1):
+                lane = b.let(x.load(starts[0] + (k + pixel * each) * self.group, dtype=self.lane))
+                for tap, weight in enumerate(weights):
+                    if 0 <= pixel - tap < len(sums):
+                        self.add_lane(b, sums[pixel - tap], lane, weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedMicrokernel(Microkernel):
+    """For floats, where a run is several pixels. `masks` has a bit for each lane that adds one."""
+
+    masks: tuple[int, ...]
+
+    def add_run(
+        self, b: Builder, sums: list[Expr], x: Buffer, starts: list[Index], depth: int, w: Weight
+    ) -> None:
+        masks, each = b.constant(np.array(self.masks, np.int32)), depth // len(self.masks)
+        with b.loop(len(self.masks), unroll=False) as tap:
+            mask = b.let(masks.load(tap))
+            with b.loop(each, unroll=each <= self.UNROLLED_DEPTH) as channel:
+                weight = b.let(w(k := tap * each + channel))
+                for total, start in zip(sums, starts):
+                    longer = self.add(total, b.let(x.load(start + k)), weight)
+                    b.assign(total, call("blend", self.lane, total, longer, mask))
 
 
 class UnsignedWeightsMicrokernel(Microkernel):

@@ -5,12 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.lanes import folded, paired
-from samebits.codegen.cpu.microkernels import MatrixMicrokernel, Microkernel
+from samebits.codegen.cpu.lanes import folded, paired, tap_masks
+from samebits.codegen.cpu.microkernels import (
+    MaskedMicrokernel,
+    MatrixMicrokernel,
+    Microkernel,
+    SlidingMicrokernel,
+)
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.elements import ignores_zeros, under_window
@@ -24,6 +30,7 @@ _ADDRESSING = 3  # cycles to address a pixel whose image row is not known in adv
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
 _JOINED_DEPTH = 256  # from this depth on, a division for each pixel of a tile costs little
 _POINTERS = 8  # registers that can hold the addresses of a tile's pixels
+_FEW_PIXELS = 4  # these wait for their weights, which one tile for them all streams best
 _FEW_TAPS = 3  # across a filter, if each is to have its own code
 _LONG_TAP = 8  # lanes; a shorter one does not repay a loop of its own
 _WORTH_SKIPPING = 0.98  # padding is skipped if no more than this share of the products is left
@@ -52,6 +59,8 @@ class WindowKernel(DenseKernel):
     def _may_skip_padding(self) -> bool:
         if varies(*self.x.shape[-3:-1], *self.grid, *itertools.chain(*self.filter.window.padding)):
             return False
+        if self.grid[0] > 1 and math.prod(self.grid) <= _FEW_PIXELS:
+            return False
         if self.ukernel.input_type.is_float:
             return ignores_zeros(self.node)
         return self.filter.input_zp + self.ukernel.input_offset == 0
@@ -64,8 +73,10 @@ class WindowKernel(DenseKernel):
         if window.dilation[-2] > 1 and typical(span * pitch) > self.budget:
             planes, span = self.filter.size[:-1], 1
         rows, tile = self._best_line(may_join=down <= span)
-        line, lines = rows * width, height // rows
+        self.line = line = rows * width
+        lines = height // rows
         self.use(tile, line)
+        self.ukernel = self._for_columns()
         is_wide = span > down and typical(span * pitch) > self.budget  # it is in L2 anyway
         budget = self.pixels_in(2) if is_wide else self.budget
         fitting = (budget // math.prod(planes) // pitch - span) // down + 1
@@ -113,7 +124,7 @@ class WindowKernel(DenseKernel):
                     if not planes and not surely_le(lines, most):
                         below = (first + size) * rows * down + span - down - window.padding[0][0]
                         self._fetch_image(image, below, most * rows * down, iteration, iterations)
-                    runs = self._runs_inside(first + number, count) if rows == 1 else None
+                    runs = self._runs_inside(first + number) if rows == 1 else None
                     pixel = (origin + start) * self.filter.fold
                     self.tile(source, starts, pixel, block, iteration, iterations, runs)
         return b.kernel
@@ -147,21 +158,29 @@ class WindowKernel(DenseKernel):
     @property
     def _may_skip_columns(self) -> bool:
         """Each tap then has its own loop, for a tile that is a whole row of the image."""
-        if self.filter.apart or isinstance(self._for_tiles(2), MatrixMicrokernel):
-            return False  # these take their pixels two at a time
+        if self.filter.fold > 1 or isinstance(self._for_tiles(2), MatrixMicrokernel):
+            return False  # these take several pixels at a time
         each, rest = divmod(self.channels, self.ukernel.group)
         is_long = not rest and each >= _LONG_TAP and self.filter.size[-1] <= _FEW_TAPS
         return self.runs[-1] == 1 and is_long and self._kept(-1) < 1
 
     @property
-    def _slides(self) -> bool:
-        """Whether one vector of bytes' products is fed better by `Microkernel.add_sliding`."""
-        if not self.isa.is_x86 or self.ukernel.group < 4 or varies(self.width):
-            return False
-        is_dense = self.runs[-1] == self.filter.window.stride[-1] == 1 and self.channels % 4 == 0
-        return is_dense and self.block_size == self.isa.lanes and self.filter.size[-1] <= _FEW_TAPS
+    def _skips_columns(self) -> bool:
+        return self._may_skip_columns and self.tile_rows == self.line == self.width
 
-    def _runs_inside(self, y: Index, pixels: int) -> Iterator[Run]:
+    def _for_columns(self) -> Microkernel:
+        """The microkernel, or a form of it that tells the filter's columns apart."""
+        ukernel, filter, taps = self.ukernel, self.filter, self.filter.size[-1]
+        if ukernel.input_type.is_float and filter.fold > 1 and not filter.apart:
+            return MaskedMicrokernel(*astuple(ukernel), masks=tap_masks(filter))
+        if not self.isa.is_x86 or ukernel.group < 4 or varies(self.width) or self._skips_columns:
+            return ukernel
+        is_dense = self.runs[-1] == filter.window.stride[-1] == 1 and self.channels % 4 == 0
+        is_narrow = self.block_size == self.isa.lanes and 1 < taps <= _FEW_TAPS
+        slides = is_dense and is_narrow and self.line == self.width
+        return SlidingMicrokernel(*astuple(ukernel), taps=taps) if slides else ukernel
+
+    def _runs_inside(self, y: Index) -> Iterator[Run]:
         """The runs for a tile in row `y`, without those that it pays to skip in the padding."""
         window, (*planes, height, width) = self.filter.window, self.runs
         first, stop = Index(), Index.of(height)
@@ -177,8 +196,8 @@ class WindowKernel(DenseKernel):
             self.builder.loop(width, unroll=False) as column,
         ):
             tap, each = (*plane, row, column), self.depth // self.filter.size[-1]
-            if not (self._may_skip_columns and pixels == self.width):
-                yield Run(tap, self.depth, slides=self.filter.size[-1] if self._slides else 1)
+            if not self._skips_columns:
+                yield Run(tap, self.depth)
                 return
             done = 0
             for rows, alike in itertools.groupby(self._meeting(-1)):
@@ -191,14 +210,14 @@ class WindowKernel(DenseKernel):
         height, width = self.grid
         if varies(height, width):
             return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else 12)
-        single = self.best_tile(width)
+        single = self.best_tile(width, lines=height)
         if self._may_skip_columns:
-            whole = self.best_tile(width, least_rows=width)
+            whole = self.best_tile(width, least_rows=width, lines=height)
             single = min(single, whole._replace(cycles=whole.cycles * self._kept(-1)))
         tiles = {1: single._replace(cycles=single.cycles * self._kept(-2))}
         for rows in range(2, min(_LONGEST_JOINED // width, height) + 1):
             if may_join and height % rows == 0:
-                tile = self.best_tile(rows * width, most_rows=_POINTERS)
+                tile = self.best_tile(rows * width, most_rows=_POINTERS, lines=height // rows)
                 blocks = ceil_div(self.outputs, tile.vectors * self.isa.lanes)
                 cycles = tile.cycles / rows + _ADDRESSING * width * blocks
                 tiles[rows] = tile._replace(cycles=cycles)
