@@ -78,7 +78,7 @@ def test_the_onnx_export_is_verified_directly_and_through_tflite(seed, tmp_path)
     for source in (model(seed), through):
         report = samebits.convert(source, path := tmp_path / "model.onnx")
         assert report.verification.comparisons
-        assert not any("optimisations" in notice for notice in report.notices)
+        assert not any("cannot run" in notice for notice in report.notices)
         if seed % 2 == 0:
             assert_floats_agree(outputs(path), outputs(model(seed)))
 

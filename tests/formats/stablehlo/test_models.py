@@ -109,7 +109,7 @@ def test_it_runs_at_any_size_and_agrees_with_its_framework(make, free):
 
 
 @every_model
-@pytest.mark.parametrize("suffix", ["tflite", "tosa"])
+@pytest.mark.parametrize("suffix", ["tflite", "onnx", "tosa"])
 def test_it_converts(make, free, suffix, tmp_path):
     function, x = made(make)
     samebits.convert(serialized(function, x), path := tmp_path / f"model.{suffix}")

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from samebits import VerificationError, convert, layers
+from samebits import VerificationError, convert, layers, tosa
 from samebits.formats.onnx import writer
 from samebits.formats.onnx.writer import forms, layout, qdq
 from samebits.inputs.files import random_inputs
@@ -18,7 +18,7 @@ from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.support.signature_models import accumulator
 from tests.support.tflite_models import const, op, tensor, tflite_model
-from tests.tools.convert.models import random
+from tests.tools.convert.models import IMAGE, quantised, random
 
 FORMS = {"int8": (1, -3), "uint8": (1, 125), "int16": (1 / 256, 0), "float32": ()}
 
@@ -140,9 +140,31 @@ def test_a_check_and_the_metadata_are_kept(out):
         OnnxRuntime(out).run({"x": x, "at": np.int64([4])})
 
 
+OPTIMISED_WRONGLY = {
+    "float weights between conversions": "r = Conv(a, w)",
+    "a transpose that only a branch reads": """
+        t = Transpose<perm = [0, 1, 3, 2]>(a)  m = ReduceMax<keepdims = 0>(b)  c = Greater(m, half)
+        r = If(c) <
+            then_branch = yes () => (u) { u = Sin(t) },
+            else_branch = no () => (v) { v = Cos(t) }>""",
+}
+
+
+@pytest.mark.parametrize("body", OPTIMISED_WRONGLY.values(), ids=OPTIMISED_WRONGLY)
+def test_the_file_is_right_with_onnx_runtimes_optimisations(body, out):
+    weights = random("int8", 4, 4, 3, 3) / np.float32(3000)
+    weights[0] *= 3000  # beside it, the others would round to zero
+    report = convert(quantised(body, IMAGE, w=weights, half=np.float32(0.5)), out)
+    assert "without optimisations" not in report.verification.method
+
+
 def flips_the_kernel(monkeypatch):
-    transposed = layout._transposed
-    monkeypatch.setattr(layout, "_transposed", lambda w, _: transposed(w, (0, 3, 2, 1)))
+    transpose = tosa.transpose
+
+    def careless(x, perm):
+        return transpose(x, (0, 3, 2, 1) if x.shape == (16, 3, 3, 16) else perm)
+
+    monkeypatch.setattr(tosa, "transpose", careless)
 
 
 def loses_the_activation(monkeypatch):

@@ -24,10 +24,11 @@ from samebits.formats.onnx.writer import (  # noqa: F401  (they register rules)
     windows,
 )
 from samebits.formats.onnx.writer.file import OnnxBuilder, declared, needed_for
-from samebits.formats.onnx.writer.forms import in_onnx_forms, with_fusable_activations
+from samebits.formats.onnx.writer.forms import in_onnx_forms
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.qdq import write_blocks
 from samebits.formats.onnx.writer.rules import write_node
+from samebits.formats.onnx.writer.workarounds import with_fusable_activations, with_safe_conversions
 from samebits.formats.writing.checks import checks_as_lookups
 from samebits.formats.writing.sizes import FreeShapes
 from samebits.formats.writing.state import StatePair, with_state_as_pairs
@@ -65,7 +66,7 @@ def onnx_file(
     graph, state = with_state_as_pairs(graph)
     graph = in_onnx_forms(graph, profile)
     graph = with_fusable_activations(graph) if may_use_uint8 else graph
-    graph = with_channels_first(checks_as_lookups(graph))
+    graph = with_safe_conversions(with_channels_first(checks_as_lookups(graph)))
     file = OnnxBuilder(graph, write_node, write_blocks)
     for node in graph.nodes:
         file.source = next(iter(node.sources), node.op.name)

@@ -17,7 +17,6 @@ from samebits.formats.onnx.writer.qdq import needs_clamp
 from samebits.formats.onnx.writer.windows import window_attributes
 from samebits.formats.writing import simpler
 from samebits.ir import DType, Graph, Node, Op, Quantization, Value, constant
-from samebits.ir.graph import readers_of
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
 from samebits.ir.sizes import surely_equal
@@ -29,7 +28,6 @@ from samebits.layers.lstm import Lstm
 from samebits.layers.svdf import Svdf
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.passes.approximations import approximated
-from samebits.passes.signedness import with_uint8_activations
 
 _LARGE = 1024  # elements
 
@@ -55,21 +53,6 @@ def in_onnx_forms(graph: Graph, profile: Profile) -> Graph:
         tosa.Resize: [_resize],
     }
     return rewrite(without_hybrid_layers(graph), rules)
-
-
-def with_fusable_activations(graph: Graph) -> Graph:
-    """On x86, ONNX Runtime fuses only uint8 layers.
-
-    It makes an int8 tensor uint8 by itself, unless several nodes read it. Then the file must.
-    """
-    products = [node.inputs for node in graph.nodes if isinstance(node.op, Product)]
-    types = {(x.dtype, w.dtype) for x, w, *_ in products if x.quantization and w.is_constant}
-    is_shared = any(
-        x.quantization and x.dtype is DType.INT8 and not x.is_constant and len(readers) > 1
-        for x, readers in readers_of(graph).items()
-    )
-    is_int8 = types == {(DType.INT8, DType.INT8)}
-    return with_uint8_activations(graph) if is_int8 and is_shared else graph
 
 
 def _is_hybrid(node: Node) -> bool:

@@ -83,7 +83,7 @@ def _wrapped(node: Node) -> Value | None:
         return None
     perm = channels_first(x.rank)
     if isinstance(op, layers.Convolution):
-        parameters[0] = _transposed(parameters[0], perm)
+        parameters[0] = tosa.transpose(parameters[0], perm)
     elif isinstance(op, layers.TransposeConvolution):
         parameters[0] = _inputs_first(parameters[0], op.groups)
     wrapper = ChannelsFirst(op, tuple(node.output.shape[axis] for axis in perm), output=op.output)
@@ -92,17 +92,11 @@ def _wrapped(node: Node) -> Value | None:
     return tosa.transpose(wrapper(tosa.transpose(x, perm), *parameters), tosa.inverse(perm))
 
 
-def _transposed(weights: Value, perm: Shape) -> Value:
-    if isinstance(weights.op, layers.Dequantize):
-        return weights.op(tosa.transpose(weights.operands[0], perm))
-    return tosa.transpose(weights, perm)
-
-
 def _inputs_first(weights: Value, groups: int) -> Value:
     """`[C, O / groups, *kernel]`. With several groups, no axis of it is that of the scales."""
     _, *kernel, each = weights.shape
     if groups == 1:
-        return _transposed(weights, (weights.rank - 1, *range(weights.rank - 1)))
+        return tosa.transpose(weights, (weights.rank - 1, *range(weights.rank - 1)))
     if weights.quantization and weights.quantization.axis is not None:
         weights = layers.Dequantize()(weights)
     split = tosa.reshape(weights, (groups, -1, *kernel, each))
