@@ -12,7 +12,9 @@ from samebits.loader import Source
 from samebits.numerics.profiles import MICRO
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.convert.report import TensorDifference
+from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
+from tests.support.packed_models import PackedMatrix
 from tests.tools.convert.test_writer import CASES as SHARED
 from tests.tools.convert.test_writer import PADDED, assert_agree, counting, data, f32, fixed, linear
 from tests.tools.quantize.models import normal
@@ -107,6 +109,16 @@ def test_onnx_runtime_computes_what_we_do(name):
 )
 def test_the_file_has_onnxs_own_operators(name, kind, count):
     assert written(name)[0].operator_counts[kind] == count
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_packed_weights_give_the_same_bits_with_or_without_optimisations(level):
+    matrix = PackedMatrix(zero_points=True)
+    source, inputs = matrix.matmul_n_bits(level), {"x": matrix.x}
+    content = write_onnx(Source(source).model.read())
+    for optimisations in ("ORT_DISABLE_ALL", "ORT_ENABLE_ALL"):
+        found = OnnxRuntime(content, level=optimisations).run(inputs)
+        assert_same_bits(found, OnnxRuntime(source).run(inputs))
 
 
 def test_a_tied_table_stays_packed_and_is_stored_once():

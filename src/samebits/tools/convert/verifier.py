@@ -130,6 +130,17 @@ def worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
     )
 
 
+def _rounds_floats(node: Node) -> bool:
+    """Whether the last bit of a float operand can change the result by far more."""
+    if isinstance(node.op, tosa.PackedMatMul):
+        return node.op.integer
+    return (
+        any(x.dtype.is_float for x in node.inputs[:1])
+        and (node.op.name.upper() in _DISCONTINUOUS or not node.outputs[-1].dtype.is_float)
+        and not only_finds_special_values(node)
+    )
+
+
 class Verifier(ABC):
     """Chooses the tensors to compare. `written` is the graph that the file holds."""
 
@@ -180,12 +191,7 @@ class Verifier(ABC):
         return found
 
     def _is_discontinuous(self) -> bool:
-        return any(
-            any(x.dtype.is_float for x in node.inputs[:1])
-            and (node.op.name.upper() in _DISCONTINUOUS or not node.outputs[-1].dtype.is_float)
-            and not only_finds_special_values(node)
-            for node in all_nodes(self.written)
-        )
+        return any(map(_rounds_floats, all_nodes(self.written)))
 
     def _allowed_steps(self, cuts: Mapping[str, Cut]) -> dict[str, int]:
         """For each cut: one step, or the sum of the approximations since the previous cuts."""

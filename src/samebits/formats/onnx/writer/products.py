@@ -84,10 +84,13 @@ def _packed_matmul(op: tosa.PackedMatMul, file: OnnxBuilder, x: Value, *paramete
     if _fit_in_fields(op, zero_points) and (known := every.literal) is not None:
         is_default = np.all(known == 1 << op.bits - 1)
         offsets = "" if is_default else file.initializer(pack_bits(known, op.bits))
+    factors: Operand = tosa.cast(scales, x.dtype)
+    if op.integer and scales.literal is not None:  # ONNX Runtime misreads any but an initialiser
+        factors = file.initializer(scales.literal.astype(x.dtype.numpy, copy=False))
     file.needs_opset(1, "com.microsoft")
     return file.add(
         "MatMulNBits",
-        *(x, weights, tosa.cast(scales, x.dtype), offsets, "", unless_zero(bias)),
+        *(x, weights, factors, offsets, "", unless_zero(bias)),
         domain="com.microsoft",
         K=int(x.shape[-1]),
         N=int(weights.shape[0]),
