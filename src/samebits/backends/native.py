@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 
@@ -91,18 +91,21 @@ def runtime_files() -> dict[str, str]:
 @contextmanager
 def building_runtime() -> Iterator[None]:
     """If the cache lacks the runtime library, compile it while the block runs."""
-    if runtime_library.cache_info().currsize or cache.has(key := _library_key("runtime", ())):
+    key, compiler = _library_key("runtime", ()), None
+    with ExitStack() as stack:
+        if not (runtime_library.cache_info().currsize or cache.has(key)):
+            with suppress(OSError):  # `runtime_library` will try again, and say what is wrong
+                folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
+                _write_files(runtime_files(), work := Path(stack.enter_context(folder)))
+                files = "-c", str(work / "runtime.c"), "-o", str(compiled := work / "runtime.o")
+                compiler = zig.Process([*zig.host_compiler([]), *files], work)
+                stack.callback(compiler.close)
         yield
-        return
-    with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as name:
-        work = Path(name)
-        _write_files(runtime_files(), work)
-        objects = [work / "runtime.o"]
-        command = [*zig.host_compiler([]), "-c", str(work / "runtime.c"), "-o", str(objects[0])]
-        with closing(zig.Process(command, work)) as compiler:
-            yield
+        if compiler:
             compiler.finish()
-        cache.cached(key, lambda at: zig.link_for_host(objects, at / "runtime.so", work), str)
+            cache.cached(
+                key, lambda at: zig.link_for_host([compiled], at / "runtime.so", work), str
+            )
 
 
 @functools.cache
