@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from samebits.tools.diagnose.compare.driver import diff
     from samebits.tools.evaluate import evaluate
     from samebits.tools.generate import LanguageModel, generate
-    from samebits.tools.quantize import quantize
+    from samebits.tools.quantize import AccuracyError, quantize
 
 sys.meta_path.insert(0, IeeeImporter)
 
 __all__ = [
+    "AccuracyError",
     "BackendError",
     "InputError",
     "InvalidModelError",
@@ -56,6 +57,7 @@ __all__ = [
 _MODULES = {
     "Session": "session",
     "Variables": "session.variables",
+    "AccuracyError": "tools.quantize",
     "VerificationError": "tools.convert",
     "Preprocessing": "inputs.images",
     "evaluate": "tools.evaluate",

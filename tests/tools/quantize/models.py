@@ -85,6 +85,20 @@ def transformer():
     )
 
 
+def cancelling(last="y = MatMul(b, w3)", output="float[1, 8] y"):
+    """The middle layer has two large weights that cancel, and leave no steps for the others."""
+    first, middle = normal(8, 8), normal(8, 8, seed=1)
+    first[:, 1], middle[0], middle[1] = first[:, 0], 500, -500
+    return onnx_model(
+        f"""(float[1, 8] x) => ({output}) {{
+            [first] a = MatMul(x, w1) [middle] b = MatMul(a, w2) [last] {last}
+        }}""",
+        w1=first,
+        w2=middle,
+        w3=normal(8, 8, seed=2),
+    )
+
+
 def identity(size):
     """Scores that are the input, so that a test decides which class wins."""
     return onnx_model(f"(float[1, {size}] x) => (float[1, {size}] z) {{ z = Identity(x) }}")

@@ -123,21 +123,9 @@ def test_rare_events_keep_their_small_probabilities(tmp_path):
 
 
 def test_the_layer_that_harms_most_stays_in_float(tmp_path):
-    """The middle layer has two large weights that cancel, and leave no steps for the others."""
-    first, middle = normal(8, 8), normal(8, 8, seed=1)
-    first[:, 1], middle[0], middle[1] = first[:, 0], 500, -500
-    source = onnx_model(
-        """(float[1, 8] x) => (float[1, 8] y) {
-            [first] a = MatMul(x, w1) [middle] b = MatMul(a, w2) [last] y = MatMul(b, w3)
-        }""",
-        w1=first,
-        w2=middle,
-        w3=normal(8, 8, seed=2),
-    )
+    source = models.cancelling()
     data = {"x": normal(32, 8, seed=3)}
-    plain = quantize(source, tmp_path / "q.tflite", data)
-    assert "--keep-sensitive" in plain.warnings[0]
-    report = quantize(source, tmp_path / "q.tflite", data, keep_sensitive=1)
+    report = quantize(source, tmp_path / "q.tflite", data, activations="int8", keep_sensitive=1)
     assert [x.name for x in report.layers if x.quantization is None] == ["middle"]
     assert report.errors[0].sqnr > GOOD and not report.warnings
 
@@ -152,7 +140,7 @@ def test_bias_correction_cancels_the_average_error_of_the_weights(tmp_path):
     x = normal(32, 8, 4, 4) + 3
 
     def mean_error(**options):
-        path = quantize(source, tmp_path / "q.onnx", {"x": x}, **options).path
+        path = quantize(source, tmp_path / "q.onnx", {"x": x}, min_sqnr=0, **options).path
         exact, rounded = (OnnxRuntime(m, level="ORT_DISABLE_ALL") for m in (source, path))
         return np.mean([rounded.run({"x": r})[0] - exact.run({"x": r})[0] for r in x[:, None]])
 
@@ -182,7 +170,7 @@ def test_a_mask_works_even_if_calibration_never_saw_padding(tmp_path, file):
 
 
 def test_methods_differ_in_how_they_treat_a_rare_large_value():
-    x = np.append(normal(1_000_000), np.float32(40))
+    x = np.append(normal(1_000_000), np.float32(40))[:, None]
     seen = Statistics.of(x[:1234], False) + Statistics.of(x[1234:], False)
     ranges = {
         method: chosen_range(seen, Bounds(), DType.INT8, method, 99.9)
@@ -210,6 +198,7 @@ def test_methods_differ_in_how_they_treat_a_rare_large_value():
         ("q.onnx", {"keep_float": ["stern"]}, "Did you mean 'stem'"),
         ("q.onnx", {"keep_float": ["*"]}, "no layer is left"),
         ("q.onnx", {"target": "micro"}, "about TFLite files"),
+        ("q.onnx", {"min_sqnr": np.nan}, "number of decibels"),
         ("q.onnx", {"jobs": 0}, "from 1 to"),
     ],
 )
@@ -260,9 +249,19 @@ def test_a_stateful_model_starts_afresh_for_each_sample(tmp_path, digits):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppocr_v2_cls", "yunet_n_320", "mobilenet_v2_224_float"])
-def test_as_close_as_onnx_runtimes_quantiser(tmp_path, name):
+def test_closer_than_onnx_runtimes_quantiser(tmp_path, name):
     from benchmarks.quantizers import compare
 
-    means = {key: np.mean(list(x.values())) for key, x in compare(name, tmp_path).items()}
-    assert means["ours.onnx@onnxruntime-plain"] >= means["theirs.onnx@onnxruntime-plain"]
-    assert means["ours.tflite@litert"] >= means["theirs.onnx@onnxruntime-plain"]
+    means = {file: np.mean(ratios) for file, (ratios, _) in compare(name, tmp_path).items()}
+    theirs = means.pop("theirs.onnx")
+    assert min(means.values()) >= theirs + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["minilm", "dinov2"])
+def test_transformers_come_out_good_and_small(tmp_path, name):
+    from benchmarks.quantizers import compare
+
+    for file, (ratios, _) in compare(name, tmp_path, files=["ours.onnx", "ours.tflite"]).items():
+        size = sum(x.stat().st_size for x in Source(corpus.exported(name)).files)
+        assert min(ratios) >= 20 and (tmp_path / file).stat().st_size < 0.4 * size

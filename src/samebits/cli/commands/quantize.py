@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Exit, Option
 
 import samebits
 from samebits.cli import display
@@ -30,9 +30,16 @@ def quantize(
         Literal["mse", "minmax", "percentile"], Option(help="How ranges are chosen.")
     ] = "mse",
     percentile: Annotated[float | None, Option(help="For that method; 99.99 by default.")] = None,
-    activations: Annotated[Literal["int8", "int16"], Option(help="Weights stay int8.")] = "int8",
+    activations: Annotated[
+        Literal["int8", "int16"] | None,
+        Option(help="One type throughout. By default int8, or float where that is needed."),
+    ] = None,
+    min_sqnr: Annotated[
+        float | None,
+        Option(metavar="DB", help="What each output must reach: 20, or 10 if the type is fixed."),
+    ] = None,
     bias_correction: Annotated[
-        bool, Option(help="Cancel the average effect of rounding the weights.")
+        bool, Option(help="Make up for the rounding of the weights.")
     ] = True,
     keep_float: Annotated[
         list[str] | None, Option(metavar="NAME", help="Leave this layer in float. * matches any.")
@@ -48,35 +55,42 @@ def quantize(
     """Quantise a float model on a data set, and report the error of each layer."""
     check_not_an_input(output, options.files)
     source = Source(model)
-    with progress_bars() as progress:
-        report = samebits.quantize(
-            source,
-            output,
-            data,
-            weights=weights,
-            method=method,
-            percentile=percentile,
-            activations=activations,
-            bias_correction=bias_correction,
-            keep_float=keep_float or (),
-            keep_sensitive=keep_sensitive,
-            io_layout=io_layout,
-            io_type=io_type,
-            target=target,
-            preprocessing=options.preprocessing,
-            shapes=options.shapes,
-            constants=options.constants(source.model),
-            jobs=options.jobs,
-            scheduler=options.scheduler,
-            progress=progress,
-        )
+    failure = None
+    try:
+        with progress_bars() as progress:
+            report = samebits.quantize(
+                source,
+                output,
+                data,
+                weights=weights,
+                method=method,
+                percentile=percentile,
+                activations=activations,
+                min_sqnr=min_sqnr,
+                bias_correction=bias_correction,
+                keep_float=keep_float or (),
+                keep_sensitive=keep_sensitive,
+                io_layout=io_layout,
+                io_type=io_type,
+                target=target,
+                preprocessing=options.preprocessing,
+                shapes=options.shapes,
+                constants=options.constants(source.model),
+                jobs=options.jobs,
+                scheduler=options.scheduler,
+                progress=progress,
+            )
+    except samebits.AccuracyError as error:
+        report, failure = error.report, str(error)
     if json:
-        display.print_json(_document(report))
+        display.print_json(_document(report) | {"written": not failure, "failure": failure})
     else:
-        _show(report)
+        _show(report, failure)
     show_notices(report.unreadable, report.notices)
     for warning in report.warnings:
         display.note(f"warning: {warning}")
+    if failure:
+        raise Exit(1)
 
 
 def _document(report: QuantizationReport) -> dict[str, Any]:
@@ -86,6 +100,8 @@ def _document(report: QuantizationReport) -> dict[str, Any]:
         "inputs": [info.to_json() for info in report.inputs],
         "outputs": [info.to_json() for info in report.outputs],
         "samples": report.samples,
+        "judged": report.judged,
+        "held_out": report.held_out,
         "unreadable": list(map(asdict, report.unreadable)),
         "layers": [
             {
@@ -96,10 +112,13 @@ def _document(report: QuantizationReport) -> dict[str, Any]:
                 "sqnr": x.sqnr,
                 "sensitivity": x.sensitivity,
                 "float_because": x.reason,
+                "int8_weights": x.int8_weights,
             }
             for x in report.layers
         ],
         "weights": list(map(asdict, report.weights)),
+        "integer_share": report.integer_share,
+        "integer_sqnr": report.integer_sqnr,
         "runner": report.runner,
         "errors": list(map(asdict, report.errors)),
         "warnings": report.warnings,
@@ -111,13 +130,16 @@ def _decibels(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.1f} dB"
 
 
-def _show(report: QuantizationReport) -> None:
+def _show(report: QuantizationReport, failure: str | None) -> None:
     from samebits.runners import RUNNERS
 
     summary = _show_weights(report) if report.weights else _show_layers(report)
     display.say()
     if report.errors:
         samples = sample_count(report.samples, report.unreadable)
+        if report.judged:
+            which = "held out" if report.held_out else "that it was fitted to,"
+            samples = f"{report.judged} {which} of {samples}"
         display.say(f"The file in {RUNNERS[report.runner].title}, on {samples}:")
         display.table(
             ["output", "type", ">SQNR", ">largest error"],
@@ -127,7 +149,20 @@ def _show(report: QuantizationReport) -> None:
             ),
         )
         display.say()
+    if failure:
+        display.say(f"Nothing was written: {failure}", "bold red")
+        return
     display.say(f"Wrote {report.path} ({display.size(report.size)}), with {summary} in integers.")
+    if report.layers:
+        display.say(
+            f"It has {report.size / report.source_size:.0%} of the source's size, and does "
+            f"{report.integer_share:.0%} of the multiply-adds in integers."
+        )
+    if report.integer_sqnr is not None:
+        display.say(
+            f"Sensitive layers stay in float, since int8 gave {_decibels(report.integer_sqnr)}. "
+            "For hardware without floats, pass --activations int8."
+        )
     if not report.errors:
         display.say("Its outputs were not measured. `samebits eval` compares it with its source.")
 
@@ -148,7 +183,7 @@ def _show_layers(report: QuantizationReport) -> str:
                 x.operator,
                 _decibels(x.sqnr),
                 *[_decibels(x.sensitivity)] * probed,
-                x.quantization or f"float: {x.reason}",
+                x.quantization or f"float{', int8 weights' * x.int8_weights}: {x.reason}",
             ]
             for x in report.layers
         ),

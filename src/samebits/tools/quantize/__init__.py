@@ -1,6 +1,6 @@
 """`quantize`: from a float model and some data to an integer model, and what that costs."""
 
 from samebits.tools.quantize.driver import quantize
-from samebits.tools.quantize.report import QuantizationReport
+from samebits.tools.quantize.report import AccuracyError, QuantizationReport
 
-__all__ = ["QuantizationReport", "quantize"]
+__all__ = ["AccuracyError", "QuantizationReport", "quantize"]

@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from samebits import tosa
+import numpy as np
+
 from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, Node, Value
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.quantize.measuring import ErrorTask, SensitivityTask
+from samebits.tools.quantize.judging import judged_tensors
+from samebits.tools.quantize.measuring import ErrorTask
+from samebits.tools.quantize.moments import MAX_SAMPLES, Moments, block_width
 from samebits.tools.quantize.network import FloatNetwork
-from samebits.tools.quantize.planning import QuantizationPlan
-from samebits.tools.quantize.statistics import CalibrationTask, Statistics, added
+from samebits.tools.quantize.planning import QuantizationPlan, final_tensors
+from samebits.tools.quantize.sensitivity import Sensitivity, SensitivityTask
+from samebits.tools.quantize.statistics import (
+    CalibrationTask,
+    RefinementTask,
+    Statistics,
+    TensorStats,
+    added,
+)
 from samebits.tools.workers import Progress, Task, Workers
 
 T = TypeVar("T")
 
-_SENSITIVITY_SAMPLES = 16  # few, since the model runs on each once for every layer
+_ENOUGH = 8  # samples, to do without a quarter of them
+_JUDGING_SAMPLES = 128
+_SENSITIVITY_SAMPLES = 8
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def _spread(indices: Collection[int], count: int) -> set[int]:
+    """At most `count` of them, evenly spread but with no period, as the data's classes may have."""
+    return set(sorted(indices, key=lambda index: (index + 1) * _GOLDEN_RATIO % 1)[:count])
 
 
 def first_inputs(dataset: DataSet, builder: InputBuilder) -> dict[str, Array]:
@@ -37,13 +55,18 @@ def first_inputs(dataset: DataSet, builder: InputBuilder) -> dict[str, Array]:
 
 @dataclass
 class DataPasses:
-    """The runs over the data. The first finds the `unreadable` samples, which the rest skip."""
+    """The runs over the data. The first finds the `unreadable` samples, which the rest skip.
+
+    Calibration fits to the samples in `fitted`. Those in `judging` are others, if there are enough.
+    """
 
     network: FloatNetwork
     dataset: DataSet
     workers: Workers
     progress: Progress | None
     unreadable: list[Unreadable] = field(default_factory=list)
+    fitted: set[int] = field(default_factory=set)
+    judging: set[int] = field(default_factory=set)
 
     def _over(
         self, activity: str, task: Task[Sequence[Sample], tuple[int, T]], wanted: Collection[int]
@@ -56,32 +79,64 @@ class DataPasses:
             report(activity, done, len(wanted))
             yield result
 
-    def observe(self) -> dict[Value, Statistics]:
-        totals, task = list[Statistics](), CalibrationTask(self.network.spec)
-        for part, unreadable in self._over("calibrating", task, range(self.dataset.count)):
+    def _observe(self, activity: str, wanted: set[int]) -> list[Statistics]:
+        """Unreadable samples are taken out of `wanted`."""
+        totals, task = list[Statistics](), CalibrationTask(self.network)
+        for part, unreadable in self._over(activity, task, wanted) if wanted else ():
             totals = added(totals, part)
             self.unreadable += unreadable
-        if not totals:
-            raise min(self.unreadable).no_sample_error()
-        return dict(zip(self.network.tensors, totals, strict=True))
+        wanted.difference_update(x.index for x in self.unreadable)
+        return totals
 
-    def measure(
-        self, activity: str, task: ErrorTask | SensitivityTask, max_samples: int = 0
-    ) -> list[Deviation]:
-        """Over all readable samples, or at most `max_samples` of them, evenly spread."""
-        readable = sorted(set(range(self.dataset.count)) - {x.index for x in self.unreadable})
+    def calibrate(self, holds_out: bool) -> dict[Value, Statistics]:
+        everything, tensors = range(self.dataset.count), self.network.tensors
+        if holds_out and len(everything) >= _ENOUGH:
+            self.judging = _spread(everything, min(len(everything) // 4, _JUDGING_SAMPLES))
+        self.fitted = set(everything) - self.judging
+        totals = self._observe("calibrating", self.fitted)
+        others = self._observe("reading the held-out samples", self.judging)
+        if not (totals or others):
+            raise min(self.unreadable).no_sample_error()
+        self.fitted = self.fitted or self.judging
+        self.judging = self.judging or _spread(self.fitted, _JUDGING_SAMPLES)
+        stats, final = dict(zip(tensors, totals or others)), final_tensors(self.network)
+        for x, other in zip(tensors, others):
+            if x in final:
+                stats[x] = stats[x].with_extremes(other.lows, other.highs)
+        return stats
+
+    def refine(
+        self, stats: TensorStats, factors: Mapping[Value, Array], nodes: Sequence[Node]
+    ) -> tuple[dict[Value, Statistics], dict[Node, Moments]]:
+        """The statistics of tensors times their `factors`, and the moments of what `nodes` read."""
+        if not (factors or nodes):
+            return {}, {}
+        at, totals, moments = self.network.positions, list[Statistics](), list[Moments]()
+        peaks = {at[node.output]: np.asarray(stats[node.inputs[0]].peaks()) for node in nodes}
+        by_position = {at[x]: f for x, f in factors.items()}
+        task = RefinementTask(self.network, by_position, peaks, block_width(nodes))
+        for part, more in self._over("equalising", task, _spread(self.fitted, MAX_SAMPLES)):
+            totals, moments = added(totals, part), added(moments, more)
+        equalized = {
+            x: total.with_extremes(stats[x].lows * f, stats[x].highs * f)
+            for (x, f), total in zip(factors.items(), totals)
+        }
+        return equalized, dict(zip(nodes, moments))
+
+    def measure(self, activity: str, task: ErrorTask) -> list[Deviation]:
         totals: list[Deviation] = []
-        wanted = set(readable[:: math.ceil(len(readable) / max_samples) if max_samples else 1])
-        for part in self._over(activity, task, wanted):
+        for part in self._over(activity, task, self.judging):
             totals = added(totals, part)
         return totals
 
-    def sensitivities(self, plan: QuantizationPlan) -> dict[Node, float]:
-        """For each layer, the worst output's SQNR when that layer alone is quantised."""
-        network, outputs = self.network, len(self.network.graph.outputs)
-        results = (network.tensors[at] for at in plan.layers)
-        nodes = [y.node for y in results if y.node and not isinstance(y.op, tosa.Movement)]
-        positions = tuple(network.positions[node.output] for node in nodes)
-        task = SensitivityTask(network.spec, plan, positions)
-        ratios = [x.sqnr for x in self.measure("probing layers", task, _SENSITIVITY_SAMPLES)]
-        return {node: min(ratios[at * outputs :][:outputs]) for at, node in enumerate(nodes)}
+    def sensitivity(self, plan: QuantizationPlan, stats: TensorStats) -> Sensitivity:
+        network = self.network
+        power = {x: stats[x].power() * x.type.size for x in judged_tensors(network)}
+        task = SensitivityTask(
+            network, plan, {network.positions[x]: p for x, p in power.items() if p}
+        )
+        # Samples that were not fitted to also show what clipping costs.
+        wanted = _spread(self.judging, _SENSITIVITY_SAMPLES // 2)
+        wanted |= _spread(self.fitted - wanted, _SENSITIVITY_SAMPLES - len(wanted))
+        parts = self._over("probing layers", task, wanted)
+        return Sensitivity.of(network, [terms for part in parts for terms in part])

@@ -24,27 +24,27 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.tools.convert.free_sizes import free_dimensions, keeping_sizes_free
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
-from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.data_passes import DataPasses, first_inputs
 from samebits.tools.quantize.free_sizes import with_free_sizes
 from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
-from samebits.tools.quantize.planning import (
-    QuantizationPlan,
-    make_plan,
-    moved_to_outputs,
-    uneven_concats,
-)
+from samebits.tools.quantize.planner import Planner
+from samebits.tools.quantize.planning import uneven_concats
+from samebits.tools.quantize.precision import multiply_adds
 from samebits.tools.quantize.ranges import Method
-from samebits.tools.quantize.report import LayerReport, OutputReport, QuantizationReport
-from samebits.tools.quantize.selection import PRODUCTS, named_layers, select
-from samebits.tools.quantize.settings import Settings, format_for
-from samebits.tools.quantize.statistics import TensorStats
+from samebits.tools.quantize.report import (
+    AccuracyError,
+    LayerReport,
+    OutputReport,
+    QuantizationReport,
+)
+from samebits.tools.quantize.search import Candidate, Search
+from samebits.tools.quantize.selection import PRODUCTS, is_table, named_layers, select
+from samebits.tools.quantize.settings import GOOD_SQNR, Settings, format_for
 from samebits.tools.quantize.weights_alone import quantize_weights
-from samebits.tools.quantize.writing import write
 from samebits.tools.workers import Progress, open_workers
 
-_POOR_SQNR = 10.0  # decibels: the noise is a third of the signal
+_NAMED = 5  # layers, in an error
 
 
 @ieee_mode()
@@ -57,7 +57,8 @@ def quantize(
     weights: str | None = None,
     method: Method = "mse",
     percentile: float | None = None,
-    activations: str = "int8",
+    activations: str | None = None,
+    min_sqnr: float | None = None,
     bias_correction: bool = True,
     keep_float: Sequence[str] = (),
     keep_sensitive: int = 0,
@@ -80,8 +81,9 @@ def quantize(
         weights: "int8" or "int4" quantises weights alone. That needs no data.
         method: how ranges are chosen: "mse" for the least squared error, "minmax" or "percentile".
         percentile: for that method, the share of values that each end keeps. By default 99.99.
-        activations: "int8" or "int16". Weights are int8, with a scale for each channel.
-        bias_correction: take the average effect of rounding the weights out of each bias.
+        activations: "int8" or "int16" throughout. By default int8, or float where that is needed.
+        min_sqnr: the decibels that each output must reach: 20, or 10 if the type is fixed.
+        bias_correction: let the other weights and the bias make up for each weight's rounding.
         keep_float: layers to leave in float, by name or by a pattern such as "head/*".
         keep_sensitive: leave in float this many of the layers that harm the outputs most.
         io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
@@ -93,10 +95,21 @@ def quantize(
         jobs: how many local processes share the work. The file does not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
         progress: called with an activity, the samples done and their total.
+
+    Raises:
+        AccuracyError: if the file falls short of `min_sqnr`. Nothing is written then.
     """
     format = format_for(path := Path(output))
     settings = Settings(
-        format, activations, method, percentile, bias_correction, io_layout, io_type, target
+        format,
+        activations,
+        method,
+        percentile,
+        bias_correction,
+        io_layout,
+        io_type,
+        target,
+        min_sqnr,
     )
     if keep_sensitive < 0:
         raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
@@ -145,16 +158,14 @@ def quantize(
 
     with open_workers(jobs, scheduler) as workers:
         passes = DataPasses(network, dataset, workers, progress and ieee_mode()(progress))
-        stats, sensitivities = passes.observe(), {}
-        plan, reasons = _planned(network, stats, kept, settings)
-        if keep_sensitive:
-            sensitivities = passes.sensitivities(plan)
-            worst = sorted(sensitivities, key=sensitivities.__getitem__)[:keep_sensitive]
-            kept |= dict.fromkeys(worst, "the outputs are sensitive to it")
-            plan, reasons = _planned(network, stats, kept, settings)
-        graph, _ = quantized_graph(network, plan)
-        file = write(graph, settings, first)
-        if settings.format != "tosa" and target is None:
+        planner = Planner(passes, settings, kept)
+        search = Search(passes, planner, first)
+        found = search.best(keep_sensitive)
+        plan, file, is_good = found.plan, found.file, found.sqnr >= settings.required_sqnr
+        is_probed = keep_sensitive or not is_good or search.integer_sqnr is not None
+        sensitivities = search.sensitivity.by_layer() if is_probed else {}
+        free_file = None
+        if is_good and settings.format != "tosa" and target is None:
             free_file, notices = keeping_sizes_free(
                 source.model,
                 frozen,
@@ -163,26 +174,34 @@ def quantize(
                 partial(with_free_sizes, network, plan, file, first),
             )
             file = free_file or file
-        deviations = passes.measure("measuring", ErrorTask(spec, plan, file))
+        task = ErrorTask(network, plan, plan.layers, free_file)
+        deviations = passes.measure("measuring", task)
 
-    errors = tuple(
-        OutputReport(name, x.sqnr, x.largest)
-        for name, x in zip(graph.outputs, deviations[len(plan.layers) :], strict=True)
-    )
-    write_model(path, file.content, source.files)
-    return QuantizationReport(
+    outputs = zip(network.graph.outputs, deviations[len(plan.layers) :] or found.outputs)
+    integer = (y.node for at in plan.layers if (y := network.tensors[at]).node)
+    products = sum(map(multiply_adds, network.graph.nodes))
+    report = QuantizationReport(
         path,
         len(file.content),
         file.signature.inputs,
         file.signature.outputs,
         dataset.count - len(passes.unreadable),
         tuple(sorted(passes.unreadable)),
-        tuple(_layer_reports(network, plan, deviations, sensitivities, reasons)),
+        tuple(_layer_reports(planner, found, deviations, sensitivities)),
         file.runner,
-        errors,
-        (*_shared_scales(network, stats, plan), *_poor_outputs(errors, settings)),
+        tuple(OutputReport(name, x.sqnr, x.largest) for name, x in outputs),
+        tuple(_warnings(planner, found)),
         (*dataset.notices, *builder.notices(dataset.samples()), *notices, *file.notices),
+        judged=len(passes.judging),
+        held_out=passes.judging.isdisjoint(passes.fitted),
+        integer_share=sum(map(multiply_adds, integer)) / max(products, 1),
+        integer_sqnr=search.integer_sqnr,
+        source_size=sum(file.stat().st_size for file in source.files) or len(portable.job.content),
     )
+    if not is_good:
+        raise AccuracyError(_shortfall(network, found, sensitivities), report)
+    write_model(path, file.content, source.files)
+    return report
 
 
 def _check_is_float(network: FloatNetwork) -> None:
@@ -199,59 +218,59 @@ def _check_is_float(network: FloatNetwork) -> None:
         )
 
 
-def _planned(
-    network: FloatNetwork, stats: TensorStats, kept: Mapping[Node, str], settings: Settings
-) -> tuple[QuantizationPlan, dict[Node, str]]:
-    chosen, reasons = select(network, stats, kept)
-    if not chosen:
-        node = next(node for node in reasons if isinstance(node.op, PRODUCTS))
-        raise InputError(
-            f"no layer is left to quantise: {name_of(node.output)!r} stays in float because "
-            f"{reasons[node]}. Check the data and the options."
-        )
-    plan = make_plan(network, stats, chosen, settings)
-    # Scores that share a scale with box coordinates would all round to zero, so such an output
-    # stays in float. With --io-type int8, the user has asked for that one scale.
-    in_outputs = set() if settings.io_type else moved_to_outputs(network)
-    uneven = uneven_concats(network, stats, plan)
-    if harmful := {y.node: f"it {fault}" for y, fault in uneven if y.node and y in in_outputs}:
-        return _planned(network, stats, {**kept, **harmful}, settings)
-    return plan, reasons
-
-
 def _layer_reports(
-    network: FloatNetwork,
-    plan: QuantizationPlan,
+    planner: Planner,
+    found: Candidate,
     deviations: Sequence[Deviation],
     sensitivities: Mapping[Node, float],
-    reasons: Mapping[Node, str],
 ) -> Iterator[LayerReport]:
+    network, plan = planner.network, found.plan
     measured = dict(zip(plan.layers, deviations))
+    _, reasons = select(network, planner.stats, found.precision.kept)
     for node in network.graph.nodes:
-        y = node.outputs[0]
-        at = network.positions.get(y)
-        if at is None or (
-            isinstance(node.op, tosa.Movement) and not isinstance(node.op, tosa.Concat)
-        ):
+        at = network.positions.get(y := node.outputs[0])
+        only_moves = isinstance(node.op, tosa.Movement) and not isinstance(node.op, tosa.Concat)
+        if at is None or (only_moves and not is_table(node)):
             continue
         q, sqnr = (plan.scales[at], measured[at].sqnr) if at in measured else (None, None)
+        is_narrow = any(x.quantization for x in plan.constants.get(at, {}).values())
         yield LayerReport(
-            name_of(y), node.op.name, q, sqnr, sensitivities.get(node), reasons.get(node)
+            name_of(y), node.op.name, q, sqnr, sensitivities.get(node), reasons.get(node), is_narrow
         )
 
 
-def _shared_scales(
-    network: FloatNetwork, stats: TensorStats, plan: QuantizationPlan
-) -> Iterator[str]:
-    for y, fault in uneven_concats(network, stats, plan):
+def _worst(network: FloatNetwork, found: Candidate) -> str:
+    y = min(found.judged, key=found.judged.__getitem__)
+    name = next((name for name, x in network.graph.outputs.items() if x is y), name_of(y))
+    return f"the SQNR of {name!r} is {found.sqnr:.1f} dB"
+
+
+def _ways_to_widen(settings: Settings) -> str:
+    steps = ["--keep-sensitive 3"]
+    if settings.dtype.bits == 8 and not settings.io_type:
+        steps.append("--activations int16")
+    if settings.activations and replace(settings, activations=None).may_widen:
+        steps.append("no --activations, which gives each layer what it needs")
+    return ", or ".join(steps)
+
+
+def _warnings(planner: Planner, found: Candidate) -> Iterator[str]:
+    network, settings = planner.network, planner.settings
+    for y, fault in uneven_concats(network, planner.stats, found.plan):
         name = repr(name_of(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
+    if settings.min_sqnr is None and settings.required_sqnr <= found.sqnr < GOOD_SQNR:
+        yield f"{_worst(network, found)}. For {GOOD_SQNR:g} dB, try {_ways_to_widen(settings)}."
 
 
-def _poor_outputs(errors: Sequence[OutputReport], settings: Settings) -> Iterator[str]:
-    if poor := [repr(x.name) for x in errors if x.sqnr < _POOR_SQNR]:
-        can_widen = settings.dtype.bits == 8 and not settings.io_type
-        yield (
-            f"the SQNR of {', '.join(poor)} is below {_POOR_SQNR:g} dB. Check the preprocessing, "
-            f"then try --keep-sensitive 3{' or --activations int16' * can_widen}."
-        )
+def _shortfall(network: FloatNetwork, found: Candidate, sensitivities: Mapping[Node, float]) -> str:
+    settings, integer = found.plan.settings, {network.tensors[at] for at in found.plan.layers}
+    worst = [(x, sqnr) for x, sqnr in sensitivities.items() if x.outputs[0] in integer][:_NAMED]
+    named = ", ".join(f"{name_of(x.output)!r} ({sqnr:.1f} dB alone)" for x, sqnr in worst)
+    return (
+        f"{_worst(network, found)}, and {settings.required_sqnr:g} dB is required. "
+        + f"The layers that cost most are {named}. " * bool(named)
+        + "Check the preprocessing"
+        + f", then try {_ways_to_widen(settings)}" * (not settings.may_widen)
+        + ". A lower --min-sqnr accepts the file as it is."
+    )

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from samebits import layers, tosa
+from samebits import tosa
 from samebits.errors import UnsupportedError, support
-from samebits.ir import Array, Graph, Node, Quantization, Shape, Value
+from samebits.ir import Array, Graph, Quantization, Shape, Value
 from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.tools.convert.free_sizes import FreeSizes, resized
 from samebits.tools.convert.report import TensorDifference
@@ -31,12 +31,13 @@ def with_free_sizes(
     """It must compute what `fixed` does, and at other sizes what a file for those would."""
     support(not network.graph.states, "the model's state could not be kept")
     graph = _quantized_for(free.shapes, network, plan)
-    file = write(graph, plan.settings, sample, fixed.interface, free)
+    file = write(graph, plan.settings, network.signatures, sample, fixed.interface, free)
     points = free.points_to_verify(graph.results)
     samples = [sample, *(resized(sample, free.shapes_at(point)) for point in points)]
     graphs = (_quantized_for(free.shapes_at(point), network, plan) for point in points)
     others = [
-        write(other, plan.settings, x, fixed.interface) for other, x in zip(graphs, samples[1:])
+        write(other, plan.settings, network.signatures, x, fixed.interface)
+        for other, x in zip(graphs, samples[1:])
     ]
     # LiteRT's other kernels round differently, and the shapes decide which of them run.
     runner = "litert-ref" if file.runner == "litert" else file.runner
@@ -81,7 +82,7 @@ def _quantized_for(
     other = FloatNetwork(network.spec, shapes)
     known, families, quantized = _families(network), _families(other), set(plan.layers)
     support(known.keys() == families.keys(), "the model has other layers")
-    chosen, scales, means, twins = [], dict[int, Quantization](), {}, dict[Node, Node]()
+    chosen, scales, constants, factors = [], dict[int, Quantization](), {}, dict[int, Array]()
     for key, (root, *views) in families.items():
         twin, *twin_views = (network.positions[x] for x in known[key])
         has_integer_views = not quantized.isdisjoint(twin_views or [twin])
@@ -90,9 +91,9 @@ def _quantized_for(
         ]
         if found := [plan.scales[at] for at in (twin, *twin_views) if at in plan.scales]:
             scales |= {other.positions[x]: found[0] for x in (root, *views)}
-        if root.node and isinstance(root.op, layers.Linear) and (node := known[key][0].node):
-            twins[root.node] = node
-            if (at := network.positions.get(node.inputs[0], -1)) in plan.means:
-                means[other.positions[root.operands[0]]] = plan.means[at]
-    moved = QuantizationPlan(plan.settings, tuple(chosen), scales, means, {})
-    return quantized_graph(other, moved, twins)[0]
+        if twin in plan.constants:
+            constants[other.positions[root]] = plan.constants[twin]
+        if twin in plan.factors:
+            factors |= {other.positions[x]: plan.factors[twin] for x in (root, *views)}
+    moved = QuantizationPlan(plan.settings, tuple(chosen), scales, {}, constants, factors)
+    return quantized_graph(other, moved)[0]

@@ -1,90 +1,86 @@
-"""The later passes over the data: what quantising costs at each layer, and in the written file."""
+"""Measuring what quantising costs: at layers, and at the outputs of the written file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samebits.errors import InputError
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
-from samebits.layers.layer import quantization_of
 from samebits.runners import Job
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel, SampleRunner
-from samebits.tools.quantize.building import SWITCHES, quantized_graph, switched_graph
-from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
+from samebits.tools.quantize.building import quantized_graph
+from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.planning import QuantizationPlan
 from samebits.tools.quantize.statistics import added
 from samebits.tools.quantize.writing import QuantizedFile, profile_for
 
-Work = Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]
-
-
-def _feeds(network: FloatNetwork, chunk: Sequence[Sample]) -> list[dict[str, Array]]:
-    try:
-        return list(map(network.feed, chunk))
-    except InputError as error:
-        raise InputError(f"the data changed while it was in use: {error} Run again.") from None
+Feed = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
 class ErrorTask:
-    """Gives the error at each of the plan's layers, and then at each output of the file."""
+    """Gives the error at each `watched` tensor, and then at each output of `file`, if any."""
 
-    spec: NetworkSpec
+    network: FloatNetwork
     plan: QuantizationPlan
-    file: QuantizedFile
+    watched: tuple[int, ...]
+    file: QuantizedFile | None
 
-    def start(self) -> Work:
-        network, interface = FloatNetwork(self.spec), self.file.interface
-        graph, watched = quantized_graph(network, self.plan)
-        observe = network.observer()
-        run = network.compile(graph, watched, self.plan, profile_for(self.plan.settings))
+    def start(self) -> Callable[[Sequence[Sample]], tuple[int, list[Deviation]]]:
+        inner, outer = self._inner(), self._outer()
+
+        def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
+            feeds, totals = list(map(self.network.feed_again, chunk)), list[Deviation]()
+            for feed, from_file in zip(feeds, outer(feeds)):
+                tensors, outputs = self.network.observe(feed)
+                totals = added(
+                    totals, [*inner(feed, tensors), *map(Deviation.of, from_file, outputs)]
+                )
+                del tensors
+            return len(chunk), totals
+
+        return work
+
+    def _inner(self) -> Callable[[Feed, Sequence[Array]], Iterator[Deviation]]:
+        if not self.watched:
+            return lambda *_: iter(())
+        plan = self.plan
+        graph, values = quantized_graph(self.network, plan, self.watched)
+        identity = _digest(plan), self.watched
+        run = self.network.compile(graph, values, identity, profile_for(plan.settings))
+
+        def deviations(feed: Feed, tensors: Sequence[Array]) -> Iterator[Deviation]:
+            for x, value, at in zip(run(feed), values, self.watched):
+                expected = tensors[at] * plan.factors[at] if at in plan.factors else tensors[at]
+                expected = np.clip(expected, *plan.useful[at]) if at in plan.useful else expected
+                yield Deviation.of(
+                    value.quantization.real(x) if value.quantization else x, expected
+                )
+
+        return deviations
+
+    def _outer(self) -> Callable[[Sequence[Feed]], list[list[Array]]]:
+        if self.file is None:
+            return lambda feeds: [[] for _ in feeds]
+        interface = self.file.interface
         engine = SampleRunner(PortableModel(Job(self.file.content)), self.file.runner, {})
 
-        def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
-            feeds, totals = _feeds(network, chunk), list[Deviation]()
-            file_outputs = engine.run([interface.feeds(feed)[1] for feed in feeds])
-            for feed, from_file in zip(feeds, file_outputs):
-                tensors, outputs = observe(feed)
-                for at, bounds in self.plan.useful.items():
-                    tensors[at] = np.clip(tensors[at], *bounds)
-                inner = (
-                    Deviation.of(quantization_of(value).real(x), tensors[at])
-                    for x, value, at in zip(run(feed), watched, self.plan.layers)
-                )
-                outer = map(Deviation.of, interface.source_outputs(from_file), outputs)
-                totals = added(totals, [*inner, *outer])
-            return len(chunk), totals
+        def outputs(feeds: Sequence[Feed]) -> list[list[Array]]:
+            found = engine.run([interface.feeds(feed)[1] for feed in feeds])
+            return list(map(interface.source_outputs, found))
 
-        return work
+        return outputs
 
 
-@dataclass(frozen=True)
-class SensitivityTask:
-    """Gives, for each candidate in turn, the error at each output when it alone is quantised."""
-
-    spec: NetworkSpec
-    plan: QuantizationPlan
-    candidates: tuple[int, ...]
-
-    def start(self) -> Work:
-        network = FloatNetwork(self.spec)
-        graph = switched_graph(network, self.plan, self.candidates)
-        outputs, identity = list(graph.outputs.values()), (self.plan, self.candidates)
-        run = network.compile(graph, outputs, identity, profile_for(self.plan.settings))
-        singles = np.eye(len(self.candidates), dtype=bool)
-
-        def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
-            totals: list[Deviation] = []
-            for feed in _feeds(network, chunk):
-                expected = run(feed | {SWITCHES: np.zeros(len(singles), bool)})
-                runs = (run(feed | {SWITCHES: switches}) for switches in singles)
-                parts = [x for found in runs for x in map(Deviation.of, found, expected)]
-                totals = added(totals, parts)
-            return len(chunk), totals
-
-        return work
+def _digest(plan: QuantizationPlan) -> str:
+    digest = hashlib.sha256(repr(replace(plan, constants={}, factors={})).encode())
+    for position, operands in plan.constants.items():
+        for at, (data, q) in operands.items():
+            digest.update(repr((position, at, q, data.shape)).encode())
+            digest.update(np.ascontiguousarray(data).data)
+    return digest.hexdigest()

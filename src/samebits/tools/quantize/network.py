@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -40,9 +41,8 @@ class FloatNetwork:
     def __init__(self, spec: NetworkSpec, shapes: Mapping[str, Shape] | None = None):
         self.spec, source = spec, spec.model.open()
         shapes = shapes or {x.name: x.static_shape or () for x in spec.inputs}
-        self.graph = prepare(
-            without_randomness(source.model.read(shapes, spec.constants)), spec.bits
-        )
+        graph = without_randomness(source.model.read(shapes, spec.constants))
+        self.graph, self.signatures = prepare(graph, spec.bits), source.model.signatures
         values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
         self.tensors = [x for x in values if x.dtype.is_float and x.type.size]
         self.positions = {x: position for position, x in enumerate(self.tensors)}
@@ -53,6 +53,9 @@ class FloatNetwork:
         self._builder = InputBuilder(source.model, spec.inputs, spec.preprocessing)
         self._key = source.recipe(shapes, spec.constants).key, spec.bits
 
+    def __reduce__(self) -> tuple[type[FloatNetwork], tuple[NetworkSpec]]:
+        return FloatNetwork, (self.spec,)
+
     def feed(self, sample: Sample) -> dict[str, Array]:
         arrays = self._builder(sample)
         for info in self.spec.inputs:
@@ -61,6 +64,12 @@ class FloatNetwork:
             if kind_of(info.dtype) == "f" and np.isnan(arrays[info.name]).any():
                 raise InputError(f"its {info.name!r} holds NaN.")
         return arrays
+
+    def feed_again(self, sample: Sample) -> dict[str, Array]:
+        try:
+            return self.feed(sample)
+        except InputError as error:
+            raise InputError(f"the data changed while it was in use: {error} Run again.") from None
 
     def compile(
         self, graph: Graph, results: Sequence[Value], identity: object, profile: Profile = ONNX
@@ -79,7 +88,8 @@ class FloatNetwork:
 
         return run
 
-    def observer(self) -> Callable[[Mapping[str, Array]], tuple[list[Array], list[Array]]]:
+    @cached_property
+    def observe(self) -> Callable[[Mapping[str, Array]], tuple[list[Array], list[Array]]]:
         """A function that gives all `tensors`, and the model's outputs."""
         results = list(dict.fromkeys([*self.tensors, *self.graph.outputs.values()]))
         run = self.compile(self.graph, results, "observed")

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from samebits import layers, tosa
-from samebits.ir import DType, Node, Quantization, Value
+from samebits.ir import Array, DType, Node, Quantization, Value
 from samebits.layers import Bounds
 from samebits.tools.quantize.network import FloatNetwork, name_of
-from samebits.tools.quantize.ranges import Method, chosen_range, covering
+from samebits.tools.quantize.ranges import covering
 from samebits.tools.quantize.selection import data_operands, value_range
 from samebits.tools.quantize.settings import Settings
 from samebits.tools.quantize.statistics import Statistics, TensorStats
+from samebits.tools.quantize.weights import Constant
 
 _FEW_STEPS = 32  # an operand that spans no more quantisation steps has lost three of eight bits
 _SATURATING = ("sigmoid", "tanh")
@@ -28,15 +29,17 @@ class QuantizationPlan:
     Attributes:
         layers: the results of the layers to quantise.
         scales: for those, and for the floats that they read.
-        means: of each channel that a layer with weights reads, if its bias is to be corrected.
         useful: the range outside which a tensor's values make no difference to its only reader.
+        constants: for a layer's result, the operands that replace its own, by their position.
+        factors: by which equalisation multiplies a tensor's channels.
     """
 
     settings: Settings
     layers: tuple[int, ...]
     scales: Mapping[int, Quantization]
-    means: Mapping[int, tuple[float, ...]]
     useful: Mapping[int, Bounds]
+    constants: Mapping[int, Mapping[int, Constant]] = field(default_factory=dict)
+    factors: Mapping[int, Array] = field(default_factory=dict)
 
 
 def keeps_scale(node: Node) -> bool:
@@ -50,18 +53,37 @@ def _only_selects(node: Node) -> bool:
     return is_nearest or isinstance(node.op, tosa.Movement | layers.MaxPooling | layers.Clip)
 
 
-def make_plan(
-    network: FloatNetwork, stats: TensorStats, chosen: Sequence[Node], settings: Settings
+def rounded_tensors(chosen: Iterable[Node]) -> set[Value]:
+    return {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
+
+
+def constant_scale(x: Value, dtype: DType) -> Quantization:
+    return covering(dtype, *value_range(x, {}))
+
+
+def final_tensors(network: FloatNetwork) -> set[Value]:
+    """Those whose largest values decide the answer, and so are never clipped."""
+    final = set(network.graph.results)
+    for node in reversed(network.graph.nodes):
+        if _passes_extremes(node) and node.outputs[0] in final:
+            final.update(node.inputs)
+    return final
+
+
+def choose_scales(
+    network: FloatNetwork,
+    stats: TensorStats,
+    chosen: Sequence[Node],
+    settings: Settings,
+    chosen_range: Callable[..., tuple[float, float]],
 ) -> QuantizationPlan:
+    """A plan that still lacks its constants."""
     quantized, results = set(chosen), set(network.graph.results)
-    wanted = {x for node in chosen for x in (*data_operands(node), node.output) if x.data is None}
+    wanted, final = rounded_tensors(chosen), final_tensors(network)
     scales: dict[Value, Quantization] = {}
     useful: dict[Value, Bounds] = {}
-    final = set(results)  # their largest values decide the answer, so they are never clipped
     for x in reversed(network.tensors):
         readers = network.readers[x]
-        if any(_passes_extremes(node) and node.outputs[0] in final for node in readers):
-            final.add(x)
         if x not in wanted:
             continue
         only = readers[0] if len(readers) == 1 and x not in results else None
@@ -74,21 +96,27 @@ def make_plan(
             useful[x] = Bounds()
             if only and only in quantized:
                 useful[x] = _useful_range(only, stats[x], scales[only.output])
-            method: Method = "minmax" if x in final else settings.method
-            ends = chosen_range(stats[x], useful[x], settings.dtype, method, settings.percentile)
-            scales[x] = covering(settings.dtype, *ends)
+            clamp = x.op.activation if isinstance(x.op, layers.Activated) else layers.UNBOUNDED
+            bounds = useful[x].then(Bounds(min(clamp.low, 0), max(clamp.high, 0)))
+            methods = {settings.method, "minmax"} if x in final else {settings.method}
+            ends = [
+                end
+                for method in methods
+                for end in chosen_range(
+                    stats[x], bounds, settings.dtype, method, settings.percentile
+                )
+            ]
+            scales[x] = covering(settings.dtype, min(ends), max(ends))
     for node in filter(keeps_scale, chosen):
         first, *others = data_operands(node)
         if first.data is None and not any(x.data is None or x.data.any() for x in others):
             scales[node.output] = scales[first]
 
     at = network.positions
-    read = (node.inputs[0] for node in chosen if isinstance(node.op, layers.Linear))
     return QuantizationPlan(
         settings,
         tuple(at[node.output] for node in chosen),
         {at[x]: q for x, q in scales.items()},
-        {at[x]: stats[x].means() for x in read if settings.bias_correction and x in stats},
         {at[x]: bounds for x, bounds in useful.items() if bounds != Bounds()},
     )
 

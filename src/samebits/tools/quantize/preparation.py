@@ -13,6 +13,7 @@ from samebits.ir.rewrite import Rule, rewrite
 from samebits.passes.merging import MERGE, real_constant
 
 _GATE = (1 / 6, 0.5)  # the slope and the offset of the hard sigmoid in a hard swish
+_REPACKED = "the model's packed weights were rounded again, to int8, so the file may be larger."
 
 
 def prepare(graph: Graph, bits: int) -> Graph:
@@ -24,10 +25,17 @@ def prepare(graph: Graph, bits: int) -> Graph:
         layers.BlockwiseFullyConnected: [_keep_input_in_floats],
         layers.AveragePooling: [_global_pool_as_mean],
     }
+    if any(map(_reads_packed_weights, graph.nodes)):
+        graph = replace(graph, notices=(*graph.notices, _REPACKED))
     graph = rewrite(graph, rules)
     graph = rewrite(graph, {layers.Binary: [_fuse_hard_swish]})
     unary = [_split_hard_sigmoid, _split_hard_swish] if bits == 16 else [_split_hard_sigmoid]
     return rewrite(graph, MERGE | {layers.Unary: unary})
+
+
+def _reads_packed_weights(node: Node) -> bool:
+    in_blocks = any(isinstance(x, layers.BlockQuantized) for x in node.inputs)
+    return in_blocks or isinstance(node.op, layers.PackedFullyConnected)
 
 
 def _unpack_weights(node: Node) -> Value | None:

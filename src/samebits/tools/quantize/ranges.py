@@ -14,6 +14,9 @@ Method = Literal["mse", "minmax", "percentile"]
 
 _SHRINKAGES = np.linspace(1, 0.02, 99)  # what the search multiplies an end by
 _ROUNDS = 2
+_OUTERMOST = 12
+_HALVINGS = np.arange(3.0, 10.0)  # of the tail, from the 6th value. The third passes the last one
+_TAIL_COUNTS = 4 / (1 << np.arange(3, 10))
 _PERCENTILE = 99.99
 _SMALLEST_SCALE = 2.0**-40  # so that a product of scales is still a normal float32
 
@@ -37,7 +40,12 @@ def chosen_range(
     values, counts = stats.histogram()
     values = np.clip(values, low, high)
     if method == "mse":
-        return _least_squares(values, counts, low, high, dtype)
+        lower, upper = _tail(values, counts, low), _tail(values[::-1], counts[::-1], high)
+        values = np.clip(np.concatenate([lower, values, upper]), *useful)
+        counts = np.concatenate([_TAIL_COUNTS, counts, _TAIL_COUNTS])
+        return _least_squares(
+            values, counts, min(values.min(), low), max(values.max(), high), dtype
+        )
     if method == "percentile":
         tail = counts.sum() * (1 - (percentile or _PERCENTILE) / 100)
         below, above = (
@@ -47,6 +55,18 @@ def chosen_range(
         if max(-inner[0], inner[1]) > _SMALLEST_SCALE:  # else nearly all values are zero
             return float(inner[0]), float(inner[1])
     return low, high
+
+
+def _tail(values: Array, counts: Array, end: float) -> Array:
+    """Where the values lie that as many samples again would have beyond this `end`.
+
+    The tail is taken to fall off exponentially, at the rate at which the outermost values do.
+    """
+    ranks = np.minimum([_OUTERMOST // 2, _OUTERMOST], counts.sum())  # so a lone outlier is ignored
+    middle, inner = values[np.searchsorted(np.cumsum(counts), ranks)]
+    if (halving := middle - inner) * end <= 0:
+        return np.zeros_like(_HALVINGS)
+    return np.asarray(middle + halving * _HALVINGS)
 
 
 def _least_squares(

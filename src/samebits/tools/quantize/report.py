@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from samebits.errors import SamebitsError
 from samebits.inputs.samples import Unreadable
 from samebits.ir import Quantization, TensorInfo
 
@@ -15,7 +16,7 @@ class LayerReport:
 
     Attributes:
         sqnr: of its result against the float model's, including the errors of all layers before it.
-        sensitivity: of the model's outputs when this layer alone is quantised, if that was tried.
+        sensitivity: of the outputs when this layer alone is quantised, if that was estimated.
     """
 
     name: str
@@ -24,6 +25,7 @@ class LayerReport:
     sqnr: float | None
     sensitivity: float | None
     reason: str | None
+    int8_weights: bool
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ class QuantizationReport:
 
     Attributes:
         samples: how many it was calibrated and measured on, without the `unreadable` ones.
-        errors: of the written file in `runner`, against the float model.
+        errors: of the written file in `runner`, against the float model, on `judged` samples.
         weights: in place of `layers`, if weights alone were quantised.
+        held_out: whether those are samples that calibration did not fit to.
+        integer_share: of the multiply-adds, which integer layers do.
+        integer_sqnr: of the worst output before layers were widened to float, if any were.
     """
 
     path: Path
@@ -65,3 +70,19 @@ class QuantizationReport:
     warnings: tuple[str, ...]
     notices: tuple[str, ...]
     weights: tuple[WeightReport, ...] = ()
+    judged: int = 0
+    held_out: bool = True
+    integer_share: float = 0
+    integer_sqnr: float | None = None
+    source_size: int = 0
+
+
+class AccuracyError(SamebitsError):
+    """The quantised model is too far from the float one, so nothing was written."""
+
+    def __init__(self, message: str, report: QuantizationReport):
+        super().__init__(message, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -20,6 +20,7 @@ PRODUCTS = (layers.Linear, layers.BatchMatMul)
 # Functions such as rsqrt and pow are left out: uniform quantisation is too coarse for them.
 _FUNCTIONS = {16: {"add", "sub", "mul", "maximum", "minimum", "sigmoid", "tanh", "leaky_relu"}}
 _FUNCTIONS[8] = _FUNCTIONS[16] | {"prelu", "hard_swish", "elu", "gelu", "gelu_tanh", "abs", "exp"}
+_TABLE = 1024, 32  # the fewest rows, and their least width, that are worth a scale each
 _MASK = 1e4  # attention masks subtract at least this much
 
 
@@ -27,6 +28,21 @@ def data_operands(node: Node) -> list[Value]:
     """Those that are quantised like activations: not weights, a bias or indices."""
     inputs = node.inputs[:1] if isinstance(node.op, layers.Linear) else node.inputs
     return [x for x in inputs if x.dtype.is_float]
+
+
+def is_table(node: Node) -> bool:
+    """Whether the node looks up rows of a large embedding table."""
+    if not isinstance(node.op, tosa.Gather) or (table := node.inputs[0].data) is None:
+        return False
+    batches, rows, width = table.shape
+    is_large = batches == 1 and rows >= _TABLE[0] and width >= _TABLE[1]
+    return is_large and node.output.dtype.is_float
+
+
+def weights_of(node: Node) -> Value | None:
+    if isinstance(node.op, layers.Linear):
+        return node.inputs[1]
+    return node.inputs[0] if is_table(node) else None
 
 
 def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -10,6 +11,9 @@ from samebits.errors import InputError
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import DType
 from samebits.tools.quantize.ranges import Method
+
+GOOD_SQNR = 20.0  # decibels: the noise is a tenth of the signal
+_USABLE_SQNR = 10.0  # a third
 
 
 def format_for(path: Path) -> str:
@@ -24,13 +28,14 @@ class Settings:
     """`format` is that of the output. The others are arguments of `quantize`."""
 
     format: str
-    activations: str = "int8"
+    activations: str | None = None
     method: Method = "mse"
     percentile: float | None = None
     bias_correction: bool = True
     io_layout: str | None = None
     io_type: str | None = None
     target: str | None = None
+    min_sqnr: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("--method", self.method, *get_args(Method))
@@ -42,6 +47,8 @@ class Settings:
             self.method == "percentile" and 50 < self.percentile <= 100
         ):
             raise InputError("--percentile goes with --method percentile, and lies from 50 to 100.")
+        if self.min_sqnr is not None and not self.min_sqnr < math.inf:
+            raise InputError(f"--min-sqnr is {self.min_sqnr}. Pass a number of decibels.")
         if self.target and self.format != "tflite":
             raise InputError("--for is about TFLite files. Leave it out, or write a .tflite file.")
         if self.io_type and self.dtype is not DType.INT8:
@@ -49,4 +56,15 @@ class Settings:
 
     @property
     def dtype(self) -> DType:
-        return DType(self.activations)
+        return DType(self.activations or "int8")
+
+    @property
+    def may_widen(self) -> bool:
+        """Whether layers may become float ones. An integer interface or TOSA suggests an NPU."""
+        return not (self.activations or self.target or self.io_type or self.format == "tosa")
+
+    @property
+    def required_sqnr(self) -> float:
+        if self.min_sqnr is not None:
+            return self.min_sqnr
+        return GOOD_SQNR if self.may_widen else _USABLE_SQNR

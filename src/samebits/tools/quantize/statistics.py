@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -13,39 +14,41 @@ from samebits.errors import InputError
 from samebits.inputs.samples import Sample, Unreadable
 from samebits.ir import Array, Value
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
+from samebits.tools.quantize.moments import Moments
+from samebits.tools.quantize.network import FloatNetwork
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
 _FRACTION_BITS = 64  # of a channel's total
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Statistics:
     """A histogram whose bins are the upper bits of a float32, so no range need be known first.
 
     Attributes:
-        low, high: the extremes, with zero among the values. NaN if any value was.
+        lows, highs: the extremes of each channel, with zero among the values. NaN if any was.
         bins, counts: the bins that are not empty, in order of their bits.
         totals: for each channel, the sum of the values in fixed point, as Python integers.
     """
 
-    low: float
-    high: float
+    lows: Array
+    highs: Array
     bins: Array
     counts: Array
     totals: Array | None
 
     @staticmethod
-    def of(tensor: Array, by_channel: bool) -> Statistics:
+    def of(tensor: Array, with_totals: bool) -> Statistics:
         with np.errstate(over="ignore"):
             x = np.ascontiguousarray(tensor, np.float32)
-        low, high = float(x.min(initial=0)) + 0, float(x.max(initial=0)) + 0  # never -0
+        rows = x.reshape(-1, x.shape[-1])
+        lows, highs = rows.min(0, initial=0) + 0, rows.max(0, initial=0) + 0  # never -0
         counts = np.bincount((x.view(np.uint32) >> _DROPPED_BITS).ravel())
         bins, totals = np.flatnonzero(counts != 0), None
-        if by_channel and np.isfinite(high - low):
-            sums = x.reshape(-1, x.shape[-1]).sum(axis=0, dtype=np.float64)
+        if with_totals and np.isfinite([lows, highs]).all():
+            sums = rows.sum(axis=0, dtype=np.float64)
             totals = np.array(list(map(int, np.ldexp(sums, _FRACTION_BITS).tolist())), object)
-        return Statistics(low, high, bins.astype(np.uint16), counts[bins], totals)
+        return Statistics(lows, highs, bins.astype(np.uint16), counts[bins], totals)
 
     def __add__(self, other: Statistics) -> Statistics:
         counts = np.zeros(int(max(self.bins[-1], other.bins[-1])) + 1, np.int64)
@@ -53,12 +56,32 @@ class Statistics:
         counts[other.bins] += other.counts
         bins = np.flatnonzero(counts != 0)
         return Statistics(
-            float(np.minimum(self.low, other.low)),
-            float(np.maximum(self.high, other.high)),
+            np.minimum(self.lows, other.lows),
+            np.maximum(self.highs, other.highs),
             bins.astype(np.uint16),
             counts[bins],
             None if self.totals is None or other.totals is None else self.totals + other.totals,
         )
+
+    @property
+    def low(self) -> float:
+        return float(self.lows.min())
+
+    @property
+    def high(self) -> float:
+        return float(self.highs.max())
+
+    def peaks(self) -> Array | None:
+        """The largest magnitude in each channel, if all are finite."""
+        return np.maximum(self.highs, -self.lows) if math.isfinite(self.high - self.low) else None
+
+    def with_extremes(self, lows: Array, highs: Array) -> Statistics:
+        return replace(self, lows=np.minimum(self.lows, lows), highs=np.maximum(self.highs, highs))
+
+    def power(self) -> float:
+        """The mean square of the finite values."""
+        values, counts = self.histogram()
+        return float((np.square(values) * counts)[np.isfinite(values)].sum() / counts.sum())
 
     def histogram(self) -> tuple[Array, Array]:
         """The middle of each bin in ascending order, and its count."""
@@ -67,14 +90,14 @@ class Statistics:
         order = np.argsort(values, kind="stable")
         return values[order], self.counts[order]
 
-    def means(self) -> tuple[float, ...]:
+    def means(self) -> Array:
         assert self.totals is not None
         divisor = int(self.counts.sum()) // len(self.totals) << _FRACTION_BITS
-        return tuple(total / divisor for total in self.totals)
+        return np.array([total / divisor for total in self.totals])
 
 
 TensorStats = Mapping[Value, Statistics]
-Sum = TypeVar("Sum", Statistics, Deviation)
+Sum = TypeVar("Sum", Statistics, Moments, Deviation)
 Calibration = tuple[list[Statistics], list[Unreadable]]
 
 
@@ -89,12 +112,11 @@ def added(totals: Sequence[Sum], parts: Sequence[Sum]) -> list[Sum]:
 class CalibrationTask:
     """Gives the statistics of every float tensor over a chunk, and its unreadable samples."""
 
-    spec: NetworkSpec
+    network: FloatNetwork
 
     def start(self) -> Callable[[Sequence[Sample]], tuple[int, Calibration]]:
-        network = FloatNetwork(self.spec)
-        observe = network.observer()
-        by_channel = [
+        network = self.network
+        with_totals = [
             any(isinstance(node.op, layers.Linear) for node in network.readers[x])
             for x in network.tensors
         ]
@@ -103,11 +125,44 @@ class CalibrationTask:
             totals, unreadable = list[Statistics](), []
             for sample in chunk:
                 try:
-                    observed, _ = observe(network.feed(sample))
+                    observed, _ = network.observe(network.feed(sample))
                 except InputError as error:
                     unreadable.append(Unreadable.of(sample, error))
                 else:
-                    totals = added(totals, list(map(Statistics.of, observed, by_channel)))
+                    totals = added(totals, list(map(Statistics.of, observed, with_totals)))
             return len(chunk), (totals, unreadable)
 
         return work
+
+
+Refinement = tuple[list[Statistics], list[Moments]]
+
+
+@dataclass(frozen=True)
+class RefinementTask:
+    """Gives the statistics of tensors times their `factors`, and the moments of layers' inputs.
+
+    `peaks` has those of each such layer's input, under the position of its result.
+    """
+
+    network: FloatNetwork
+    factors: Mapping[int, Array]
+    peaks: Mapping[int, Array]
+    width: int
+
+    def start(self) -> Callable[[Sequence[Sample]], tuple[int, Refinement]]:
+        return self._work
+
+    def _work(self, chunk: Sequence[Sample]) -> tuple[int, Refinement]:
+        network, stats, moments = self.network, list[Statistics](), dict[int, Moments]()
+        for sample in chunk:
+            arrays, _ = network.observe(network.feed_again(sample))
+            parts = [Statistics.of(arrays[at] * f, False) for at, f in self.factors.items()]
+            stats = added(stats, parts)
+            for at, peaks in self.peaks.items():
+                node = network.tensors[at].node
+                assert node is not None
+                x = arrays[network.positions[node.inputs[0]]]
+                part = Moments.of(node, x, peaks, self.width, sample.index)
+                moments[at] = moments[at] + part if at in moments else part
+        return len(chunk), (stats, list(moments.values()))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from samebits.backends.executable import GraphSignature
 from samebits.content import Content
+from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Array, DType, Graph
@@ -47,6 +48,7 @@ def profile_for(settings: Settings) -> Profile:
 def write(
     graph: Graph,
     settings: Settings,
+    signatures: Sequence[SignatureKeys],
     sample: Mapping[str, Array],
     known: InterfaceChange | None = None,
     free: FreeSizes | None = None,
@@ -64,7 +66,7 @@ def write(
         content = write_onnx(graph, shapes)
         return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
-    file = write_tflite(legal, not for_micro, free=shapes)
+    file = write_tflite(legal, not for_micro, signatures, shapes)
     content, runner = file.content, "litert"
     if for_micro:
         check_for_micro(file.nodes)

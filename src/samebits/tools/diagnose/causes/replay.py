@@ -6,6 +6,7 @@ side has. That error is measured, by adding uniform noise one step wide to each 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -148,6 +149,11 @@ class Replay:
             tolerance = layout(np.broadcast_to(tolerance, target.shape))
         noise = _rounding_noise(subgraph, inputs, mine, not scale_of(other.output), False)
         tolerance = tolerance + _bias_rounding(subgraph) + noise
+        if unclipped is not None:
+            if (unknown := _saturated_inside(other, other_inputs)) is not None:
+                tolerance = np.where(layout(unknown), np.inf, tolerance)
+            if (unknown := _saturated_inside(subgraph, inputs)) is not None:
+                tolerance = np.where(unknown, np.inf, tolerance)
         unclipped = None if unclipped is None else layout(unclipped)
         return Replay(subgraph, inputs, layout(target), tolerance, other, unclipped, other_inputs)
 
@@ -219,6 +225,19 @@ class Replay:
             return np.zeros(self.target.shape, bool)
         inside = (self.target > finite.min()) & (self.target < finite.max())
         return np.asarray(inside & (self.unclipped is None or self.unclipped == self.target))
+
+
+def _saturated_inside(subgraph: Subgraph, inputs: Sequence[Array]) -> Array | None:
+    """The results that saturation between two layers with weights has changed, if it can.
+
+    Equalised layers are compared as one, and their range hides the clamp that lies between them.
+    """
+    linear = [node for node in subgraph.nodes if node.is_linear]
+    inner = [node for node in linear[:-1] if node.limits.low == 0]
+    if not inner:
+        return None
+    free = functools.reduce(lambda x, node: x.edited(node, limits=layers.RELU), inner, subgraph)
+    return np.asarray(free.evaluate(inputs) != subgraph.evaluate(inputs))
 
 
 def _have_other_ranges(a: Subgraph, b: Subgraph) -> bool:

@@ -101,9 +101,11 @@ def _constant_doubts(pair: LayerPair) -> Iterator[str]:
     )
     if [x.op.name for x in mine] != [x.op.name for x in theirs]:
         return
+    exact = pair.a.is_float and pair.b.is_float
+    if not exact and sum(x.is_linear for x in mine) > 1:
+        return  # layers are compared as one if a quantiser has moved factors between them
     for x, y in zip(mine, theirs):
         # Quantisers correct and clip biases, by amounts that only a replay can judge.
-        exact = pair.a.is_float and pair.b.is_float
         shared = [at for at in x.constants if at in y.constants and (exact or at == 1)]
         if any(_differs_in_places(x.constants[at], y.constants[at]) for at in shared):
             yield "Some of this layer's constants differ"

@@ -20,6 +20,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, Value
+from samebits.ir.graph import nodes_between
 from samebits.numerics.agreement import outliers
 from samebits.tools.diagnose.graph import layouts
 from samebits.tools.diagnose.graph.dequantized import quantize, rms, scale_of
@@ -183,12 +184,35 @@ class Alignment:
             if (theirs := self._value(sibling)) is not None:
                 self._link_by_values(sibling, theirs)
         if pair := self._match_by_structure(value, array) or self._match_twin(value, array):
+            if self._is_equalized(pair.output, array, later):
+                return
             unlike = self._unlikeness(pair.output, array)
             # Proportional values may come from a folded scale, so leave it to the next layer.
             if array.size <= 8 or unlike >= _PROPORTIONAL:
                 self._link_operands(pair)
                 if not (self._ends_early(pair, self._a) or self._ends_early(pair.swapped, self._b)):
                     self._add(pair.output, unlike)
+
+    def _is_equalized(self, link: Link, array: Array, later: Sequence[Value]) -> bool:
+        """Whether B's channels are multiples of A's, by factors that a later layer takes out."""
+        if link.layout is None or not array.ndim:
+            return False
+        theirs, mine = (
+            np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0).reshape(-1, array.shape[-1])
+            for x in (link.layout(self._a_values(link.a)), array)
+        )
+        powers = np.square(theirs).sum(axis=0)
+        factors = (theirs * mine).sum(axis=0) / np.where(powers, powers, 1)
+        if factors.min() < 0 or not rms(theirs * factors - mine) < rms(theirs - mine) / 4:
+            return False
+        known, reached = dict(self._computed), {link.b}
+        for node in nodes_between(self._linked.keys(), later[:_CANDIDATES]):
+            if reached.intersection(node.inputs):
+                reached.update(node.outputs)
+        values = ((x, self._value(x)) for x in later[:_CANDIDATES] if x in reached)
+        is_undone = any(y is not None and self._equal_link(x, y) for x, y in values)
+        self._computed = known  # they were computed from a tensor that may yet be linked
+        return is_undone
 
     @staticmethod
     def _ends_early(pair: LayerPair, network: EditableNetwork) -> bool:
@@ -234,7 +258,12 @@ class Alignment:
         return self._magnitudes[value]
 
     def _link_by_values(self, value: Value, array: Array) -> bool:
-        """Links B's `value` to a tensor of A that equals `array` in some layout, if one does."""
+        if link := self._equal_link(value, array):
+            self._add(link)
+        return link is not None
+
+    def _equal_link(self, value: Value, array: Array) -> Link | None:
+        """From B's `value` to a tensor of A that equals `array` in some layout, if one does."""
         sample, found = _sample(array), []
         spread, magnitude = sample.std(), rms(sample)
         for candidate in self._candidates_for(value):
@@ -253,9 +282,7 @@ class Alignment:
                 same_layers = _have_same_layers(pair) or not (pair.a.anchors or pair.b.anchors)
                 if same_layers or informative:
                     ranked.append((not same_layers, round(apart, 1), len(ranked), link))
-        if ranked:
-            self._add(min(ranked)[-1])
-        return bool(ranked)
+        return min(ranked)[-1] if ranked else None
 
     def _best_layout(
         self, a: Value, b: Value, array: Array, maps: Sequence[LayoutMap]
