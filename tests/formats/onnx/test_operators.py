@@ -426,6 +426,10 @@ def test_a_range_without_an_end(limit):
         Session(node("Range", *map(fixed, F32([0, limit, 1]))).model)
 
 
+def test_the_range_of_a_large_tensor_is_found_in_parts():
+    test_agrees_with_onnx_runtime(node("DynamicQuantizeLinear", floats(50, 332), outputs=3))
+
+
 def test_a_norm_of_order_zero():
     with pytest.raises(InvalidModelError, match="p cannot be 0"):
         Session(node("GlobalLpPool", floats(1, 2, 3, 3), p=0).model)

@@ -78,9 +78,9 @@ class AttentionKernel:
 
     def build(self) -> Kernel:
         b = self.builder
-        self.key_panels.clear()
+        self.key_panels.clear(Index())
         if self.padded > self.channels:
-            self.value_panels.clear()
+            self.value_panels.clear(Index())
         self.packed = [b.let(const(0, DType.INT32)) for _ in range(3)]
         with b.work_in_row_blocks(self.images, self.rows, self.most) as block:
             self.image = b.named(block.image.expr, 0, self.images - 1)
@@ -340,15 +340,12 @@ class _Panels:
     def __init__(self, kernel: AttentionKernel, channels: int):
         self.kernel, self.each = kernel, kernel.panel_keys * channels
         self.stride = kernel.keeps * channels  # for each key before a panel
-        self.size = (
-            self.each
-            + sizes.maximum(kernel.keys - 1, 0) // kernel.panel_keys * self.each * kernel.keeps
-        )
-        self.buffer = kernel.builder.scratch(_F32, self.size)
+        further = sizes.maximum(kernel.keys - 1, 0) // kernel.panel_keys * kernel.keeps
+        self.buffer = kernel.builder.scratch(_F32, self.each * (1 + further))
 
-    def clear(self) -> None:
-        """Spare lanes might hold slow denormals."""
-        self.kernel.fill(self.buffer, Index(), self.size, 0)
+    def clear(self, first: Index) -> None:
+        """The panel that starts at key `first`. Spare lanes might hold slow denormals."""
+        self.kernel.fill(self.buffer, first * self.stride, self.each, 0)
 
 
 class _Heads:
@@ -373,11 +370,10 @@ class _Heads:
 
     def place(self, first: Index, at: Index, channel: Index) -> Index:
         """Of key number `at` in the panel that starts at `first`."""
-        kernel = self.kernel
-        within = (
-            channel * kernel.panel_keys + at if self.as_columns else at * kernel.padded + channel
-        )
-        return first * self.panels.stride + within
+        kernel, start = self.kernel, first * self.panels.stride
+        if self.as_columns:
+            return start + channel * kernel.panel_keys + at
+        return start + at * kernel.padded + channel
 
     def load(self, first: Index, at: Index, channel: Index) -> Expr:
         return self.panels.buffer.load(self.place(first, at, channel))
@@ -423,6 +419,11 @@ class _Heads:
     def pack(self, first: Index, count: Index) -> None:
         """Fill the panel: by whole rows if they are contiguous, and otherwise by squares."""
         b, kernel, side = self.builder, self.kernel, self.kernel.lanes
+        has_spare = self.as_columns or kernel.padded > self.channels
+        if has_spare and not surely_le(kernel.keeps, 0):  # the first panel is cleared at the start
+            is_new = (first * kernel.keeps).expr > 0
+            with b.when(is_new & (count.expr < kernel.panel_keys) if self.as_columns else is_new):
+                self.panels.clear(first)
         done, is_copy = Index(), not (self.is_transposed or self.as_columns)
         if 1 < side <= self.channels and not is_copy:
             done = (count if self.is_transposed else count + side - 1) // side * side

@@ -122,7 +122,8 @@ def _keeps_rows(group: Group, x: Value, rows: int) -> bool:
 def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
     b, layouts, (*earlier, last) = Builder(), dict[Value, Layout](), group.stages
     vectors, result = Vectors(b, 4 * isa.lanes, isa.intrinsics), group.root.output
-    widest = max(typical(stage.size) for stage in group.stages) // max(typical(group.rows), 1)
+    largest = max(typical(x.type.size) for node in group.nodes for x in node.inputs)
+    widest = largest // max(typical(group.rows), 1)
     most = max(_BLOCK_BYTES // 4 // max(widest, _LEAST_LENGTH), 1)
     # One stage can wait where the result will go, whose cache misses then overlap its arithmetic.
     in_result = [x for x in earlier if not last.anchor and _same_bytes(x.root.output, result)][-1:]

@@ -37,6 +37,7 @@ from samebits.ir import DType, Graph, Node, Shape
 from samebits.ir.sizes import is_zero, surely_equal, surely_same, typical, varies
 
 _UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
+_BYTES_PER_CYCLE = 8
 _REUSED = 100  # rows; weights that serve fewer are quicker to widen than to store wide
 
 
@@ -170,8 +171,12 @@ class CpuTarget(Target):
                 store(unflatten(item, shape))
         else:
             sweep(vectors, shape, store, as_work=True)
-        share = operations(group) * typical(math.prod(shape)) / typical(output.type.size)
-        builder.kernel.cost = share / self.isa.lanes
+        # Even a light pass is worth sharing, if each thread then keeps its part in its own cache.
+        largest = max(
+            typical(x.type.nbytes) for x in (output, *(anchor.inputs[:1] if anchor else ()))
+        )
+        cycles = operations(group) / self.isa.lanes + largest / _BYTES_PER_CYCLE
+        builder.kernel.cost = cycles * typical(math.prod(shape)) / typical(output.type.size)
         return builder.kernel
 
 

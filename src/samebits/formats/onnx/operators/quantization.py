@@ -17,8 +17,12 @@ from samebits.formats.onnx.tensors import SUB_BYTE_RANGES, converted, dtype_of
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Quantization, Value, constant
+from samebits.ir.sizes import common_factor, typical
 from samebits.layers.arranging import take
 from samebits.layers.layer import data_of
+from samebits.tosa.reduction import Reduction
+
+_PARTS, _LARGE = 16, 1 << 14  # of a tensor whose range is found at run time, and its elements
 
 
 def static_parameters(
@@ -136,9 +140,15 @@ def _block_quantized(
 @reads("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> list[Value]:
     require(x.dtype is DType.FLOAT32, "the operand must be float32")
-    flat = tosa.reshape(x, (x.type.size,))
-    low = tosa.minimum(tosa.reshape(tosa.Reduce("MIN", 0)(flat), ()), 0)
-    high = tosa.maximum(tosa.reshape(tosa.Reduce("MAX", 0)(flat), ()), 0)
+    # Threads can share the parts. That may change the sign of a zero bound, which no result shows.
+    parts = common_factor(x.type.size, _PARTS) if typical(x.type.size) >= _LARGE else 1
+    rows = tosa.reshape(x, (parts, x.type.size // parts))
+
+    def extreme(kind: Reduction) -> Value:
+        each = tosa.Reduce(kind, 1)(rows)
+        return tosa.reshape(tosa.Reduce(kind, 0)(each) if parts > 1 else each, ())
+
+    low, high = tosa.minimum(extreme("MIN"), 0), tosa.maximum(extreme("MAX"), 0)
     scale = tosa.divide(tosa.sub(high, low), 255)
     scale = tosa.select(tosa.equal(high, low), constant(1, DType.FLOAT32), scale)
     zero_point = tosa.cast(tosa.negate(tosa.divide(low, scale)), DType.UINT8)
