@@ -20,12 +20,12 @@ def _positions(op: tosa.Positions, group: Group) -> list[Kernel]:
     (mask,), b = group.root.inputs, Builder()
     (size,), (positions, total) = mask.shape, map(b.tensor, group.root.outputs)
     with b.work(1):
-        with b.loop(size) as at:
-            b.store(positions, at, const(0, DType.INT32))
         count = b.let(const(0, DType.INT32))
-        with b.loop(size) as at, b.when(b.tensor(mask).load(at)):
-            b.store(positions, Index.within(count, size), at.expr)
-            b.assign(count, count + 1)
+        with b.loop(size) as at:  # without a branch, which no processor could predict
+            b.store(positions, b.named(count, 0, size - 1), at.expr)
+            b.assign(count, count + b.tensor(mask).load(at).cast(DType.INT32))
+        with b.loop(size, b.named(count, 0, size)) as at:
+            b.store(positions, at, const(0, DType.INT32))
         b.store(total, 0, count)
     b.kernel.cost = operations(group)
     return [b.kernel]
