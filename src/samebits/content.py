@@ -2,7 +2,8 @@
 
 Large contents lie in a temporary file that has no name, so that nothing can change them, and are
 mapped from there. The pages of a map count as the process's memory once they have been read, so
-whoever reads a lot says so with `using`, which gives the earlier pages back.
+whoever reads a lot says so with `using`, which gives the earlier pages back. They stay in the
+system's file cache, and reading them again costs little.
 """
 
 from __future__ import annotations

@@ -297,7 +297,7 @@ def test_large_shared_weights_are_mapped_and_outlive_the_cache(monkeypatch, tmp_
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
     monkeypatch.setattr("samebits.backends.weights._READ_SHARED_BYTES", 0)
     check(session := Session(ENCODER), ENCODER, x=floats(2, 5, 96))
-    assert isinstance(session._current._shared.memory, np.memmap)
+    assert not session._current._shared.memory.flags.writeable  # it is mapped
     shutil.rmtree(cache.directory(), ignore_errors=True)
     check(session, ENCODER, x=floats(3, 9, 96))
 

@@ -19,7 +19,7 @@ import numpy as np
 from samebits.backends.native import aligned_bytes
 from samebits.backends.toolchain import cache
 from samebits.codegen.memory import Blob, MemoryBlock, digest_of
-from samebits.content import release_pages
+from samebits.content import Mapped, release_pages
 from samebits.ir import Array
 
 # A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
@@ -41,7 +41,7 @@ def release_compilers_memory(weights: Blob) -> None:
 
 def read_blob(path: Path, is_shared: bool = False) -> Array:
     if (size := path.stat().st_size) > (_READ_SHARED_BYTES if is_shared else _READ_BYTES):
-        return np.memmap(path, mode="r")
+        return np.frombuffer(Mapped(path.open("rb")), np.uint8)
     memory = aligned_bytes(size)
     with path.open("rb") as file:
         file.readinto(memory.data)

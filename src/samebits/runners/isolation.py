@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from samebits.content import lending_maps
+from samebits.content import Mapped, lending_maps, release_pages
 from samebits.errors import SamebitsError
 from samebits.ir import Array
 from samebits.numerics.float_mode import ieee_mode
@@ -72,6 +72,8 @@ def execute(
     for other in [x for x, idle in list(_idle.items()) if x[0] == key[0] and idle.is_large]:
         if idle := _idle.pop(other, None):
             idle.stop()
+    if isinstance(job.content, Mapped) or job.path:
+        release_pages()  # the child will hold the weights, perhaps twice
     outcome: list[RunResult] | RunFailure | None = None
     try:
         job = replace(job, path=job.path and job.path.absolute())

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from samebits.content import release_pages
 from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
@@ -73,6 +74,7 @@ class DataPasses:
     ) -> Iterator[T]:
         report, done = self.progress or (lambda *_: None), 0
         report(activity, done, len(wanted))
+        release_pages()  # those of the source's weights. A pass runs their packed copy
         chunks = self.dataset.chunks(self.workers.count, wanted)
         for count, result in self.workers.map(task, chunks):
             done += count
