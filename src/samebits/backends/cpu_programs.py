@@ -83,6 +83,7 @@ class _Family:
         if self.weights is None:
             release_compilers_memory(blob := self._compile(folder))
             self.weights = SharedWeights.store(self.weights_key, blob)
+            blob.discard()  # it is still here if another process stored its own first
             (folder / _NEW_WEIGHTS).unlink(missing_ok=True)
             if self.weights.identity == identity_of(blob):
                 return
