@@ -17,6 +17,7 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
+from samebits.ir.floats import portable_floats
 from samebits.tools.compile.platforms import platform_named
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
@@ -38,6 +39,11 @@ def test_same_bits(name, isa):
 @pytest.mark.parametrize("name", schedules.FURTHER_NAMES)
 def test_same_bits_in_further_cases(name, isa):
     test_same_bits(name, isa)
+
+
+def test_top_k_copies_its_values_under_portable_floats():
+    with portable_floats(True):
+        test_same_bits("lines", "avx2")
 
 
 def test_an_integer_products_epilogue_is_fused_through_a_reshape():

@@ -85,6 +85,8 @@ def _insertion_sort(vectors: Vectors, node: Node, op: tosa.TopK) -> None:
             b.loop(op.k) as slot,
         ):
             at = unflatten(b.named((item * lanes + lane).expr, 0, lines - 1), others)
-            for y, each in zip(node.outputs, lists):
-                part = each.load(slot * lanes + lane).cast(y.dtype)
+            # The list's values have been widened, which may flush them.
+            found = b.named(lists[1].load(slot * lanes + lane), 0, x.shape[op.axis] - 1)
+            value = b.tensor(x).load(offset_on_line(at, op.axis, x, found))
+            for y, part in zip(node.outputs, (value, found.expr)):
                 b.store(b.tensor(y), offset_on_line(at, op.axis, y, slot), part)
