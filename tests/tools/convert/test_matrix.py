@@ -6,7 +6,7 @@
 import numpy as np
 import pytest
 
-from samebits import UnsupportedError, convert
+from samebits import SamebitsError, convert
 from samebits.inputs.files import random_inputs
 from samebits.runners import RUNNERS, Job, RunFailure, execute, tosa_tools
 from tests.support import corpus
@@ -19,8 +19,13 @@ CASES = {path.parent.name: path for path in sorted(corpus.SHARED.glob("cases/*/m
 SOURCES = MODELS | CASES or {"absent": None}
 FROZEN = {"gqa-shared-cache": "total"}  # an input whose value decides a shape
 REFUSED = {
-    ("masked-assignment", suffix): "shape depends on the data"
-    for suffix in (".onnx", ".tflite", ".tosa")
+    ("gqa-shared-cache", ".tosa"): "an empty input, which TOSA does not allow",
+    ("int64-divide", ".tosa"): "beyond int32",
+    ("integer-divisor-input", ".tosa"): "may not fit TOSA's int32",
+    ("masked-assignment", ".tosa"): "shape depends on the data",
+    # These two formats could hold it, but the model has no single graph.
+    ("masked-assignment", ".onnx"): "shape depends on the data",
+    ("masked-assignment", ".tflite"): "shape depends on the data",
 }
 
 
@@ -39,7 +44,7 @@ def test_it_converts_and_is_verified_in_an_outside_runtime(name, suffix, tmp_pat
     if suffix == ".tosa" and not tosa_tools.is_installed():
         pytest.skip("Arm's reference model is not installed")
     if reason := REFUSED.get((name, suffix)):
-        with pytest.raises(UnsupportedError, match=reason):
+        with pytest.raises(SamebitsError, match=reason):
             convert(SOURCES[name], path, **given)
     else:
         assert convert(SOURCES[name], path, **given).verification.comparisons
