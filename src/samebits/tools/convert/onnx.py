@@ -77,6 +77,9 @@ def export(request: ExportRequest) -> ExportResult:
         samples, points = (samples * _RUNS_WITH_STATE)[:_RUNS_WITH_STATE], [()] * _RUNS_WITH_STATE
     log.info("verifying")
     verification, notices = _verify(replace(request, samples=samples), file, points)
+    if is_tflite and has_hybrid_layers(graph):
+        method = f"{verification.method}, with the source's weights dequantised"
+        verification = replace(verification, method=method)
     notices += [*oracle_notices(model), *map(_state_notice, file.state)]
     notices += [PAIR_SATURATION] * any(map(_multiplies_by_int8, file.graph.nodes))
     if is_tflite and has_metadata(source.content):

@@ -21,11 +21,6 @@ from samebits.tools.convert.free_sizes import FreeSizes
 from samebits.tools.convert.interface import InterfaceChange, change_interface
 from samebits.tools.quantize.settings import Settings
 
-_PAIR_SATURATION = (
-    "on x86 without VNNI, ONNX Runtime clips sums of int8 products unless "
-    "session.x64quantprecision is 1. Compare @onnxruntime with @onnxruntime-exact in `eval`."
-)
-
 
 @dataclass(frozen=True)
 class QuantizedFile:
@@ -60,9 +55,10 @@ def write(
     signature, shapes = GraphSignature.of(graph), free.in_file(interface) if free else None
     if settings.format == "onnx":
         from samebits.formats.onnx.writer import write_onnx
+        from samebits.tools.convert.onnx import PAIR_SATURATION
 
         # Without its optimisations ONNX Runtime follows the specification on every processor.
-        notices = (*graph.notices, *[_PAIR_SATURATION] * (settings.dtype is DType.INT8))
+        notices = (*graph.notices, *[PAIR_SATURATION] * (settings.dtype is DType.INT8))
         content = write_onnx(graph, shapes)
         return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
