@@ -1,5 +1,6 @@
 """Reading and writing users' files, with errors that say what to do."""
 
+import ctypes
 import os
 import shutil
 import stat
@@ -17,6 +18,7 @@ from samebits.errors import InputError
 StrPath = str | os.PathLike[str]
 
 SETTLED_NS = 2_000_000_000  # a write soon after another may get the same time
+_OVERLAYFS = 0x794C7630
 _COARSE_NS = 10_000_000  # FAT and exFAT count in multiples of this, and keep no change time
 
 
@@ -33,12 +35,18 @@ class Stamp(NamedTuple):
 def stamp_of(file: IO[bytes]) -> Stamp | None:
     """None unless any later write is known to alter it: on Linux, on a local disk."""
     status = os.fstat(file.fileno())
-    if sys.platform != "linux" or not os.major(status.st_dev):
+    if sys.platform != "linux" or not (os.major(status.st_dev) or _is_overlaid(file)):
         return None
     changed = status.st_ctime_ns
     if not changed % _COARSE_NS or time.time_ns() - changed < SETTLED_NS:
         return None
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed)
+
+
+def _is_overlaid(file: IO[bytes]) -> bool:
+    """A container's own files have no device, but the times of the disk beneath."""
+    statfs = (ctypes.c_long * 32)()  # which starts with the file system's type
+    return not ctypes.CDLL(None).fstatfs(file.fileno(), statfs) and statfs[0] == _OVERLAYFS
 
 
 @contextmanager
