@@ -88,6 +88,31 @@ def test_the_user_sets_the_figure(tmp_path):
     assert 30 < failure.value.report.errors[0].sqnr < 90
 
 
+@slow
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_many_kinds_of_layer_can_be_widened(tmp_path, suffix, dtype):
+    data = {"x": models.images(8)}
+    report = quantize(models.segmenter(dtype), tmp_path / f"q.{suffix}", data, min_sqnr=43)
+    assert report.integer_sqnr < 43 <= min(x.sqnr for x in report.errors)
+
+
+@slow
+def test_a_factor_that_depends_on_a_size_is_not_frozen_by_equalisation(tmp_path):
+    source = onnx_model(
+        """(float[1, T, 8] x) => (float[1, T, 8] y) {
+            size = Shape<start = 1, end = 2>(x) count = Cast<to = 1>(size)
+            a = Sin(x) b = Mul(a, gain) c = Sin(b) d = Mul(c, count) y = MatMul(d, matrix)
+        }""",
+        gain=UNEVEN,
+        matrix=normal(8, 8) / UNEVEN[:, None],
+    )
+    report = quantize(source, tmp_path / "q.onnx", {"x": normal(16, 4, 8)})
+    if Source(report.path).model.inputs[0].static_shape is None:
+        assert sqnr(source, report.path, "x", normal(4, 3, 8, seed=1)) > 20
+    assert sqnr(source, report.path, "x", normal(4, 4, 8, seed=1)) > 20
+
+
 UNEVEN = np.float32([1, 0.01, 0.03, 0.01, 1, 0.02, 0.01, 0.1])
 EQUALISED = {
     "relu6, pool and depthwise": """a = Conv(x, narrow) b = Clip(a, zero, six)
@@ -174,7 +199,9 @@ def test_gradients_agree_with_finite_differences_in_onnx_runtime():
             h = Concat<axis = 3>(g, f)
             t = Transpose<perm = [0, 1, 3, 2]>(h)
             i = MatMul(h, t)
-            j = Div(i, ten)
+            scaled = Div(i, ten)
+            is_low = Less(i, ten)
+            j = Where(is_low, scaled, masked)
             k = Softmax(j)
             y = MatMul(k, g)
         }""",
@@ -182,6 +209,7 @@ def test_gradients_agree_with_finite_differences_in_onnx_runtime():
         depthwise=normal(4, 1, 2, 2),
         gain=normal(4),
         ten=np.float32(10),
+        masked=np.float32(1),
     )
     source, x = Source(content), normal(1, 4, 7, 6)
     spec = NetworkSpec(PortableModel.of(source), source.model.inputs, {}, Preprocessing(), 8)

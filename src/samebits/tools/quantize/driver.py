@@ -10,7 +10,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from samebits import tosa
-from samebits.errors import InputError
+from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import advice, offers_its_keywords
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
@@ -154,6 +154,11 @@ def quantize(
     spec = NetworkSpec(portable, fixed, frozen, builder.preprocessing, settings.dtype.bits)
     network = FloatNetwork(spec)
     _check_is_float(network)
+    if format == "onnx" and network.graph.states:
+        raise UnsupportedError(
+            "state that is kept between runs, in a quantised ONNX file. "
+            "Write a .tflite file, and `convert` that."
+        )
     kept = dict.fromkeys(named_layers(network, names), "it was named")
 
     with open_workers(jobs, scheduler) as workers:

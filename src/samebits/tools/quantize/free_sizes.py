@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from samebits import tosa
+import numpy as np
+
+from samebits import layers, tosa
 from samebits.errors import UnsupportedError, support
 from samebits.ir import Array, Graph, Quantization, Shape, Value
+from samebits.layers.layer import data_of
 from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.tools.convert.free_sizes import FreeSizes, resized
 from samebits.tools.convert.report import TensorDifference
@@ -93,6 +96,11 @@ def _quantized_for(
             scales |= {other.positions[x]: found[0] for x in (root, *views)}
         if twin in plan.constants:
             constants[other.positions[root]] = plan.constants[twin]
+            if not isinstance(root.op, layers.Linear):
+                for at in plan.constants[twin]:
+                    mine, theirs = root.operands[at].literal, data_of(known[key][0].operands[at])
+                    is_same = mine is not None and np.array_equal(mine, theirs)
+                    support(is_same, "a constant that was rescaled depends on the sizes")
         if twin in plan.factors:
             factors |= {other.positions[x]: plan.factors[twin] for x in (root, *views)}
     moved = QuantizationPlan(plan.settings, tuple(chosen), scales, {}, constants, factors)

@@ -13,9 +13,10 @@ from functools import lru_cache, singledispatch
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, Graph, Node, Op, Value, constant
+from samebits.ir import Array, Graph, Node, Op, Value, constant, kind_of
 from samebits.ir.graph import PerElement
 from samebits.tools.quantize.windows import padded, taps, unpadded
+from samebits.tosa.elementwise import Select
 
 _STEP = np.float32(2**-7)  # of a finite difference
 _RESOLVED = 1e-4  # a smaller relative change is mostly float32's rounding
@@ -26,14 +27,14 @@ def backpropagate(
 ) -> Iterator[tuple[Node, Array, dict[Value, Array]]]:
     """Each node from the last, with the gradient of its result and what it adds to its operands'.
 
-    `arrays` has the float tensors of one run, and `seeds` the gradients to start from.
+    `arrays` has the float tensors of one run in float32, and `seeds` the gradients to start from.
     """
     totals = dict(seeds)
     for node in reversed(graph.nodes):
         reached = {y: totals.pop(y) for y in node.outputs if y in totals}
         if not reached:
             continue
-        known = [a for x in node.inputs if (a := arrays.get(x, x.data)) is not None]
+        known = [widened(a) for x in node.inputs if (a := arrays.get(x, x.data)) is not None]
         y, g = next(iter(reached.items()))
         if isinstance(node.op, layers.Activated) and node.op.activation != layers.UNBOUNDED:
             g = g * ((arrays[y] > node.op.activation.low) & (arrays[y] < node.op.activation.high))
@@ -41,8 +42,11 @@ def backpropagate(
         for at, x in enumerate(node.inputs):
             if x not in arrays:
                 continue
-            is_known = len(known) == len(node.inputs)
-            part = pull_back(node.op, at, g, arrays[y], *known) if is_known else None
+            part = None
+            if isinstance(node.op, Select):  # whose condition is not a float, and so is not known
+                part = g * (arrays[y] == arrays[x])
+            elif len(known) == len(node.inputs):
+                part = pull_back(node.op, at, g, arrays[y], *known)
             if part is None:
                 part = _of_equal_gain(g, arrays[y], arrays[x])
             part = _summed_to(np.nan_to_num(part, posinf=0, neginf=0), x.shape)
@@ -50,6 +54,10 @@ def backpropagate(
         for x, part in parts.items():
             totals[x] = totals[x] + part if x in totals else part
         yield node, g, parts
+
+
+def widened(x: Array) -> Array:
+    return x.astype(np.float32, copy=False) if kind_of(x.dtype) == "f" else x
 
 
 def signs(shape: Sequence[int], seed: Sequence[int]) -> Array:
@@ -96,7 +104,7 @@ def _slopes(op: Op) -> Array:
 @np.errstate(all="ignore")
 def _slope(op: Op, at: int, operands: Sequence[Array]) -> Array:
     def evaluate(x: Array) -> Array:
-        y = op(*map(constant, (*operands[:at], x.astype(operands[at].dtype), *operands[at + 1 :])))
+        y = op(*map(constant, (*operands[:at], x, *operands[at + 1 :])))
         return np.asarray(y.data, np.float32)
 
     x = operands[at]

@@ -20,9 +20,9 @@ def judged_tensors(network: FloatNetwork) -> list[Value]:
     for node in graph.nodes:
         if computed.intersection(node.inputs):
             computed.update(node.outputs)
-            decides = not all(y.dtype.is_float for y in node.outputs)
-            if node not in body and (decides or decided.intersection(node.inputs)):
-                decided.update(node.outputs)
+            follows = not decided.isdisjoint(node.inputs)
+            if node not in body:
+                decided.update(y for y in node.outputs if follows or not y.dtype.is_float)
     found = list(dict.fromkeys(graph.outputs.values()))
     for y in found:
         if y in decided:

@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 
 from samebits import layers
+from samebits.content import using
 from samebits.ir import Array, Node, Quantization, Value
 from samebits.tools.quantize.data_passes import DataPasses
 from samebits.tools.quantize.equalization import channel_groups, equalized
@@ -106,6 +107,7 @@ class Planner:
         changed = equalized(node, factors).values() or (p.data for p in parameters)
         weights, bias = (np.asarray(p, np.float32) for p in changed)
         q = weight_scales(weights, bias, (ends[0].scale, ends[1].scale) if ends else None)
+        using(weights.nbytes)
         key = q, x in factors, node.output in factors
         if node not in self._rounded or self._rounded[node][0] != key:
             seen = None

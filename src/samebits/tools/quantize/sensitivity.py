@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.content import using
 from samebits.inputs.samples import Sample
 from samebits.ir import Array, Node, Value
 from samebits.layers.layer import data_of
 from samebits.tools.quantize.equalization import equalized
-from samebits.tools.quantize.gradients import backpropagate, pull_back, signs
+from samebits.tools.quantize.gradients import backpropagate, pull_back, signs, widened
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.planning import QuantizationPlan
 
@@ -83,7 +84,8 @@ class SensitivityTask:
     @np.errstate(all="ignore")
     def _terms(self, sample: Sample) -> Terms:
         network, at = self.network, self.network.positions
-        arrays = dict(zip(network.tensors, network.observe(network.feed_again(sample))[0]))
+        observed, _ = network.observe(network.feed_again(sample))
+        arrays = dict(zip(network.tensors, map(widened, observed)))
         seeds = {
             y: signs(y.shape, [sample.index, at[y]]) / np.float32(math.sqrt(self.power[at[y]]))
             for y in network.tensors
@@ -125,10 +127,11 @@ class SensitivityTask:
         factors = {v: self.plan.factors[at[v]] for v in (x, y) if at.get(v) in self.plan.factors}
         weights, bias = equalized(node, factors).values() or map(data_of, parameters)
         errors = stored[1].data * q.arrays(weights.ndim)[0]
-        errors -= weights
+        errors -= widened(weights)
+        using(weights.nbytes)
         seen, g = (
             (arrays[x] if x in arrays else data_of(x)) * factors.get(x, 1),
             g / factors.get(y, 1),
         )
         pulled = np.asarray(pull_back(node.op, 0, g, arrays[y], seen, errors, bias))
-        return float((pulled * seen).sum() + (g * (stored[2].data - bias)).sum()) ** 2
+        return float((pulled * seen).sum() + (g * (stored[2].data - widened(bias))).sum()) ** 2

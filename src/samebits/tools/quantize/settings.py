@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -13,6 +12,7 @@ from samebits.ir import DType
 from samebits.tools.quantize.ranges import Method
 
 GOOD_SQNR = 20.0  # decibels: the noise is a tenth of the signal
+_MAX_SQNR = 150  # float32 itself gives no more
 _USABLE_SQNR = 10.0  # a third
 
 
@@ -47,8 +47,10 @@ class Settings:
             self.method == "percentile" and 50 < self.percentile <= 100
         ):
             raise InputError("--percentile goes with --method percentile, and lies from 50 to 100.")
-        if self.min_sqnr is not None and not self.min_sqnr < math.inf:
-            raise InputError(f"--min-sqnr is {self.min_sqnr}. Pass a number of decibels.")
+        if self.min_sqnr is not None and not abs(self.min_sqnr) <= _MAX_SQNR:
+            raise InputError(
+                f"--min-sqnr is {self.min_sqnr}. Pass a number of decibels, up to {_MAX_SQNR}."
+            )
         if self.target and self.format != "tflite":
             raise InputError("--for is about TFLite files. Leave it out, or write a .tflite file.")
         if self.io_type and self.dtype is not DType.INT8:
