@@ -151,3 +151,16 @@ def test_a_small_recurrent_layer_is_unrolled(steps, is_unrolled, written):
         r=weights(1, 12, 4),
     )
     assert ("WHILE" not in written(model)) == is_unrolled
+
+
+def test_statistics_of_groups_leave_the_large_tensor_in_its_shape(written, tmp_path):
+    model = onnx_model(
+        """(float[2, 8, 8, 6] x) => (y) {
+            g = Reshape(x, groups) m = ReduceMean(g, axes) d = Sub(g, m) y = Reshape(d, whole) }""",
+        groups=np.int64([2, 8, 8, 2, 3]),
+        axes=np.int64([1, 2, 4]),
+        whole=np.int64([2, 8, 8, 6]),
+    )
+    written(model)
+    tensors = Interpreter(str(tmp_path / "out.tflite")).get_tensor_details()
+    assert [x["name"] for x in tensors if x["shape"].prod() == 768] == ["x", "y"]

@@ -5,6 +5,7 @@ XNNPACK takes no comparison, selection or broadcast, and each one splits its par
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from functools import reduce
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.formats.tflite.writer.builtin import PORTABLE_RANK
 from samebits.ir import DType, Graph, Node, Value, constant
 from samebits.ir.rewrite import Rule, rewrite
 from samebits.ir.sizes import hint, surely_equal, surely_same, varies
@@ -155,6 +157,35 @@ def lengthen_rows(node: Node) -> Value | None:
     return None
 
 
+def _split_from(x: Value) -> tuple[Value, int] | None:
+    """The tensor that got too many axes by a reshape, and how many of its first axes stayed."""
+    if not isinstance(x.op, tosa.Reshape) or x.dtype is not DType.FLOAT32:
+        return None
+    if not (whole := x.operands[0]).rank <= PORTABLE_RANK < x.rank:
+        return None
+    return whole, len([*itertools.takewhile(bool, map(surely_equal, whole.shape, x.shape))])
+
+
+def before_splitting(node: Node) -> Value | None:
+    """Work on the tensor that was split into groups, since each reshape of it would be a copy."""
+    op, y = node.op, node.output
+    for at, x in enumerate(node.inputs):
+        if (split := _split_from(x)) is None:
+            continue
+        whole, kept = split
+        if isinstance(op, layers.Mean):
+            rest = tuple(axis for axis in op.axes if axis >= kept)
+            if first := tuple(axis for axis in op.axes if axis < kept):
+                means = tosa.reshape(layers.Mean(first)(whole), y.shape[:kept] + x.shape[kept:])
+                return layers.Mean(rest)(means) if rest else means
+        elif _fits(x, y) and surely_same(
+            (other := node.inputs[1 - at]).shape[kept:], y.shape[kept:]
+        ):
+            operands = whole, tosa.reshape(other, other.shape[:kept] + whole.shape[kept:])
+            return tosa.reshape(op(*(operands[::-1] if at else operands)), y.shape)
+    return None
+
+
 def root_as_factor(node: Node) -> Value | None:
     """A normalisation then has no division. Without its epsilon, XNNPACK's RSQRT may give NaN."""
     *dividend, root = node.inputs
@@ -271,5 +302,10 @@ def fuse(graph: Graph, has_gelu: bool) -> Graph:
     )
     # These would hide the patterns above.
     return rewrite(
-        graph, {layers.Binary: [lengthen_rows, drop_identity], tosa.Select: [choice_as_product]}
+        graph,
+        {
+            layers.Binary: [lengthen_rows, before_splitting, drop_identity],
+            layers.Mean: [before_splitting],
+            tosa.Select: [choice_as_product],
+        },
     )
