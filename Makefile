@@ -158,7 +158,7 @@ bench-size: $(TEST) ## Long graphs and large weights. BENCH="graphs --shapes lad
 bench-conversion: $(TEST) ## The time to convert, and the speed of the converted file
 	$(RUN) benchmarks.conversion
 
-bench-onnx2tf: $(TEST) $(ONNX2TF_VENV)/installed ## Our files beside onnx2tf's, for the ONNX models in FOLDER
+bench-converters: $(TEST) $(ONNX2TF_VENV)/installed ## Our files beside onnx2tf's, for the ONNX models in FOLDER
 	$(RUN) benchmarks.conversion $(FOLDER)
 
 bench-quantize: $(TEST) ## Accuracy against ONNX Runtime's quantiser, and the cost of more data

@@ -100,7 +100,7 @@ def _keeps_channels_apart(node: Node) -> bool:
     if _has_plain_weights(node):
         return node.inputs[1].shape[-1] == 1 and node.inputs[0].shape[-1] == node.output.shape[-1]
     if isinstance(node.op, tosa.Pad):
-        return surely_equal(sum(node.op.padding[-1]), 0)
+        return surely_equal(sum(node.op.padding[-1]), 0) and node.inputs[1].is_constant
     return isinstance(node.op, layers.Pooling | layers.ImageResize | layers.Clip | layers.Unary)
 
 
