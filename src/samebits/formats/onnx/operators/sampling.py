@@ -213,12 +213,33 @@ def columns_to_image(
     sizes, block = (constant_integers(shape, "a shape") for shape in (image_shape, block_shape))
     image = arrays.zeros((x.shape[0], x.shape[1] // math.prod(block), *sizes), x.dtype)
     window = window_of(image, block, "NOTSET", strides, dilations, pads)
-    planes, area = math.prod(image.shape[:2]), math.prod(sizes)
-    # What falls into the padding goes to one more pixel, which is then cut off.
-    pixels = np.arange(area).reshape(1, *at_least_2d(sizes), 1)
-    taps = window.taps(pixels, at_least_2d(block), area)
-    targets = np.concatenate([sampled.ravel() for _, sampled in taps])
-    updates = swap_last_axes(tosa.reshape(x, (planes, len(targets))))
-    empty = arrays.zeros((area + 1, planes), x.dtype)
-    total = arrays.scatter_nd(empty, constant(targets[:, None]), updates, "SUM")
-    return tosa.reshape(swap_last_axes(tosa.slice_axis(total, 0, 0, area)), image.shape)
+    sizes, block = at_least_2d(sizes), at_least_2d(block)
+    counts, rank = window.output_sizes(sizes, block), len(sizes)
+    require(x.shape[2] == math.prod(counts), "the input must have a column for each block")
+    # Each axis of the image becomes two: the block's position, and the tap within it.
+    taps = tosa.reshape(x, (math.prod(image.shape[:2]), *block, *counts))
+    # Neighbouring taps, up to a stride of them, meet no pixel twice, and so are added at once.
+    runs = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation)]
+    total = tosa.reshape(image, (taps.shape[0], *sizes))
+    for firsts in itertools.product(*map(range, [0] * rank, block, runs)):
+        part = taps
+        for n, first in enumerate(firsts):
+            part = tosa.slice_axis(part, n + 1, first, min(first + runs[n], block[n]))
+        part = tosa.transpose(part, [0, *(at for n in range(1, rank + 1) for at in (n + rank, n))])
+        for n, first in enumerate(firsts):
+            offset = first * window.dilation[n] - window.padding[n][0]
+            part = _laid_out(part, n + 1, window.stride[n], offset, sizes[n])
+        total = tosa.add(total, part)
+    return tosa.reshape(total, image.shape)
+
+
+def _laid_out(x: Value, axis: int, stride: int, offset: int, size: int) -> Value:
+    """`axis` and the next as one of `size`, in which runs start `stride` apart from `offset`."""
+
+    def padded(x: Value, axis: int, before: int, after: int) -> Value:
+        return tosa.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.rank)])
+
+    x, length = padded(x, axis + 1, 0, stride - x.shape[axis + 1]), x.shape[axis] * stride
+    x = tosa.reshape(x, (*x.shape[:axis], length, *x.shape[axis + 2 :]))
+    x, start = padded(x, axis, max(offset, 0), max(size - offset - length, 0)), max(-offset, 0)
+    return tosa.slice_axis(x, axis, start, start + size)
