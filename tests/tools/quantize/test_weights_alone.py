@@ -29,11 +29,11 @@ def outputs_in(runner, content, feed):
     return outcome[0].outputs
 
 
-def quantized(content, path, weights, feed, runner):
-    """Checks the file's outputs in `runner` and in samebits. Returns the report."""
+def quantized(content, path, weights, feed, *runners):
+    """Checks the file's outputs in `runners` and in samebits. Returns the report."""
     report = samebits.quantize(content, path, weights=weights)
-    expected = outputs_in(runner, content, feed)
-    for name in (runner, "reference"):
+    expected = outputs_in(runners[0], content, feed)
+    for name in (*runners, "reference"):
         for found, wanted in zip(outputs_in(name, path.read_bytes(), feed), expected, strict=True):
             assert found.shape == wanted.shape
             assert LEAST_SQNR[weights] < Deviation.of(found, wanted).sqnr < 60
@@ -82,7 +82,9 @@ ONNX_CASES = {
 def test_onnx(case, weights, tmp_path):
     graph, constants, feed, forms = ONNX_CASES[case]
     path = tmp_path / "m.onnx"
-    quantized(onnx_model(graph, **constants), path, weights, feed, "onnxruntime")
+    quantized(
+        onnx_model(graph, **constants), path, weights, feed, "onnxruntime", "onnxruntime-plain"
+    )
     stored = [onnx.numpy_helper.to_array(x) for x in onnx.load(path).graph.initializer]
     assert [x.itemsize for x in stored if x.size > 1000] == [1] * forms
 
@@ -117,7 +119,9 @@ def tflite_network(dtype):
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_tflite(dtype, weights, tmp_path):
     content, feed = tflite_network(dtype)
-    report = quantized(content, path := tmp_path / "m.tflite", weights, feed, "litert")
+    report = quantized(
+        content, path := tmp_path / "m.tflite", weights, feed, "litert", "litert-opt"
+    )
     assert report.size < 64 * 256 * int(weights[3]) // 8 + 5000  # the tied table is stored once
     model = unpack(path.read_bytes(), "the file")
     names = [

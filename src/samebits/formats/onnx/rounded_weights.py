@@ -196,7 +196,10 @@ class _Editor:
             fields = x.view(np.uint8) + np.uint8(1 << grid.bits - 1)
             return self._constant(f"{constant.name}/{name}", pack_bits(fields, grid.bits))
 
-        names = [unsigned("blocks", found.stored), self._scales(constant, found.scales)]
+        # Without its optimisations, ONNX Runtime gives wrong products of constant blocks and
+        # computed scales. With them, it folds both.
+        blocks = self._shared("Identity", f"{constant.name}/same", unsigned("blocks", found.stored))
+        names = [blocks, self._scales(constant, found.scales)]
         return [*names, unsigned("zeros", found.zero_points)] if grid.has_zero_points else names
 
     def _expanded(

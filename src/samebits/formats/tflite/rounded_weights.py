@@ -24,6 +24,7 @@ _WEIGHTS = {
 }
 _TABLES = "EMBEDDING_LOOKUP", "GATHER"
 _VERSIONS = {"DEQUANTIZE": 6, "FULLY_CONNECTED": 12}  # which take these weights
+_FEWEST_ROWS = 4  # that LiteRT's own kernel for blocks takes
 _OUTDATED = "min_runtime_version"
 
 
@@ -112,7 +113,7 @@ class _Editor:
         bits, axis = 8, 0
         if operator == "BATCH_MATMUL":
             axis = len(shape) - 1 - bool(getattr(options, "adjY", False))
-        elif len(shape) == 2 and shape[1] % BLOCK == 0:
+        elif len(shape) == 2 and shape[1] % BLOCK == 0 and shape[0] >= _FEWEST_ROWS:
             bits = bits_for_table(shape[1], self.bits) if operator in _TABLES else self.bits
         if (key := (tensor.buffer, shape, bits, axis)) not in self.forms:
             floats = np.moveaxis(data.view(dtype.numpy).reshape(shape), axis, 0)
