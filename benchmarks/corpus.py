@@ -46,9 +46,13 @@ def prepared(name: str, path: Path, floats: str | None = None) -> tuple[Source, 
     """The model, inputs for it, and its frozen inputs. An .npz of its name may give the inputs."""
     source, constants = Source(path, floats=floats), CONSTANTS.get(name, {})
     if (given := path.with_suffix(".npz")).exists():
-        return source, dict(np.load(given)), constants
+        names = {x.name for x in source.model.inputs}
+        return source, {key: x for key, x in np.load(given).items() if key in names}, constants
     sequences = [x for x in source.model.inputs if x.dtype == np.int64 and len(x.shape) == 2]
-    shapes = SHAPES.get(name) or {x.name: (1, TOKENS) for x in sequences}
+    shapes = SHAPES.get(name) or {
+        x.name: tuple(n if isinstance(n, int) else m for n, m in zip(x.shape, (1, TOKENS)))
+        for x in sequences
+    }
     return source, random_inputs(unfrozen_inputs(source.model, shapes, constants)), constants
 
 
