@@ -58,6 +58,16 @@ def test_operands_that_differ_only_by_row_do_not_make_a_kernel_transpose():
     assert "shuffle" not in launch.code
 
 
+def test_a_convolution_computes_a_light_pass_before_it():
+    launches = build_program(schedules.Case("prologues").graph, CpuTarget(AVX2)).launches
+    assert [x.group.title for x in launches if not x.group.anchor] == ["TRANSPOSE", "SIGMOID"]
+
+
+def test_a_float_depthwise_layer_packs_nothing_unless_its_padding_counts():
+    launches = build_program(schedules.Case("direct_depthwise").graph, CpuTarget(AVX2)).launches
+    assert [bool(x.kernel.scratch) for x in launches] == [False] * 5 + [True] * 2
+
+
 def test_the_passes_over_rows_share_a_kernel():
     assert len(build_program(schedules.Case("row_passes").graph, CpuTarget(AVX2)).launches) == 2
 

@@ -91,6 +91,43 @@ class Case:
             x, bias = self.input(DType.INT8, *shape), self.data(DType.INT32, shape[3])
             yield tosa.DepthwiseConv(window, 9)(x, constant(weights), constant(bias))
 
+    def direct_depthwise(self):
+        """Every count of tiles between padded ends. Padding counts in the last two layers."""
+        for shape, size, window in (
+            ((2, 4, 45, 8), (3, 3), tosa.Window(padding=((1, 1), (1, 1)))),
+            ((1, 6, 41, 24), (3, 3), tosa.Window((2, 2), padding=((1, 0), (0, 2)))),
+            ((1, 3, 13, 75), (2, 4), tosa.Window((1, 1), (3, 2), ((4, 1), (3, 0)))),
+            ((1, 2, 2, 19), (5, 7), tosa.Window(padding=((2, 2), (3, 3)))),
+        ):
+            weights = self.data(DType.FLOAT32, *size, shape[3], 1)
+            x, bias = self.input(DType.FLOAT32, *shape), self.data(DType.FLOAT32, shape[3])
+            yield tosa.DepthwiseConv(window)(x, constant(weights), constant(bias))
+        tiny, zeros = np.full((2, 2, 4, 1), 1e-30, np.float32), np.zeros(4, np.float32)
+        infinite = np.concatenate([tiny[:1] * np.inf, tiny[1:]])
+        for weights, bias in ((tiny, zeros), (infinite, zeros), (tiny, -zeros)):
+            x = self.input(DType.FLOAT32, 1, 2, 2, 4, among=[-1e-30])
+            convolution = tosa.DepthwiseConv(tosa.Window(padding=((1, 1), (1, 1))))
+            yield convolution(x, constant(weights), constant(bias))
+
+    def prologues(self):
+        """Passes that a convolution computes, and then two that would slow it down."""
+
+        def image(*shape):
+            return self.input(DType.FLOAT32, 2, *shape)
+
+        def convolved(x, size, padding=0):
+            weights = self.data(DType.FLOAT32, 16, size, size, x.shape[3])
+            convolution = tosa.Conv(tosa.Window(padding=((padding, padding),) * 2))
+            return convolution(x, constant(weights), constant(self.data(x.dtype, 16)))
+
+        joined = tosa.concat([image(3, 5, 19), image(3, 5, 16), image(3, 5, 2)], 3)
+        yield convolved(tosa.maximum(tosa.mul(joined, image(1, 1, 37)), 0), 1)
+        yield convolved(tosa.concat([image(4, 1, 16), image(4, 6, 16)], 2), 3, 1)
+        shuffled = tosa.transpose(image(2, 3, 2, 32), (0, 1, 3, 2, 4))
+        yield convolved(tosa.reshape(shuffled, (2, 4, 6, 16)), 2)
+        yield convolved(tosa.transpose(image(16, 2, 3), (0, 2, 3, 1)), 1)
+        yield convolved(tosa.sigmoid(image(2, 3, 16)), 1)
+
     def convolution(self, dtype, shape, count, size, **attributes):
         total, channels = dtype if dtype.is_float else DType.INT32, shape[-1]
         weights = self.data(dtype, count, size, size, channels // attributes.get("groups", 1))
@@ -225,6 +262,8 @@ class Case:
 
 
 FURTHER_NAMES = [
+    "direct_depthwise",
+    "prologues",
     "long_extremes",
     "row_passes",
     "crossed_rows",

@@ -234,9 +234,9 @@ def ignores_zeros(node: Node) -> bool:
 
     With finite weights, such a term can only turn a sum of -0 into +0, and so does any bias but -0.
     """
-    if not isinstance(node.op, tosa.Conv) or all(
-        map(is_zero, itertools.chain(*node.op.window.padding))
-    ):
+    if not isinstance(node.op, tosa.Conv | tosa.DepthwiseConv):
+        return False
+    if all(map(is_zero, itertools.chain(*node.op.window.padding))):
         return False
     weights, bias = (x.literal for x in node.inputs[1:])
     if weights is None or bias is None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,10 +22,10 @@ from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.pointwise import FusedProducerKernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
-from samebits.codegen.elements import read_padded
+from samebits.codegen.elements import ignores_zeros, read_padded
 from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position
-from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
+from samebits.codegen.index import Index, Position, flatten
+from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel, RowBlock, aligned
 from samebits.codegen.packing import padded, transposed
 from samebits.codegen.vectorize import Vectors, call
 from samebits.ir import Array, DType
@@ -38,6 +38,12 @@ _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
 _UNROLLED_TAPS = 10
 _MOST_RECOMPUTED = 16  # one channel in so many, to save the code for a shorter block
 _PACKING_COST = 4  # of a vector of lanes, in dot products
+_MOST_PADDING = 3  # columns; more would reach beyond the tile at the end of a row
+_COLLIDING = 256  # channels; a narrow block of such pixels lies in a few sets of the cache
+_FETCHED_BYTES = 512 << 10  # an input this large is no longer in the second-level cache
+
+_Read = Callable[[Index], Expr | None]
+"""The lanes at a packed column, or None for padding that changes no sum."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class DepthwiseKernel(TiledKernel):
         room = maximum(self.columns, *(stop for _, stop, _ in self.stretches))
         self.row_size = aligned(room * self.block_size, lanes)
         spare = lanes * (self.across.per_output * self.fold if varies(self.width) else 1)
-        self.ring = self.builder.scratch(ukernel.lane, self.down.span * self.row_size + spare)
+        self.ring_size = self.down.span * self.row_size + spare
 
         self.packed = self.builder.constant(
             filter.packing.stored_as(ukernel.weight_type).then(self._in_reading_order),
@@ -144,6 +150,10 @@ class DepthwiseKernel(TiledKernel):
             self.plain_rows = self.down.taps[-1] - self.down.taps[0] + 1
             self.plain_size = aligned(self.x.shape[2] * self.block_size)
             self.plain = self.builder.scratch(self.x.dtype, self.plain_rows * self.plain_size)
+
+    @functools.cached_property
+    def ring(self) -> Buffer:
+        return self.builder.scratch(self.ukernel.lane, self.ring_size)
 
     def _choose_block(self) -> None:
         """A row of a tile has lanes for `fold` pixels by `block_size` channels."""
@@ -200,12 +210,7 @@ class DepthwiseKernel(TiledKernel):
             for number, block in self._channel_blocks(item):
                 with b.loop(row_block.size, unroll=False) as row:
                     y = (row_block.first + row).at_most(self.height - 1)
-                    with b.loop(down.span, self._kept(row, y), unroll=False) as new:
-                        packed_row = down.packed(y, 0) + new
-                        if self.producer and self.ukernel.group > 1:
-                            before = new + row if down.per_output <= down.span else new
-                            self._produce(row_block.image, packed_row, before, block)
-                        self._pack_row(row_block.image, packed_row, block)
+                    self._pack_rows(row_block.image, row, y, block)
                     self._row(row_block.image, y, number, block)
         b.kernel.cost += typical(self.output.type.size) * (self.depth + 4) / self.isa.lanes
         return b.kernel
@@ -218,6 +223,16 @@ class DepthwiseKernel(TiledKernel):
         with self.builder.loop(extra + 1, unroll=False) as number:
             for here, count in self.blocks(item + number, whole * size + rest, size):
                 yield here, ChannelBlock(Index(), (here * size).at_most(channels - count), count)
+
+    def _pack_rows(self, image: Index, row: Index, y: Index, block: ChannelBlock) -> None:
+        """Those that output row `y`, which is `row` of its block, is the first to need."""
+        down = self.down
+        with self.builder.loop(down.span, self._kept(row, y), unroll=False) as new:
+            packed_row = down.packed(y, 0) + new
+            if self.producer and self.ukernel.group > 1:
+                before = new + row if down.per_output <= down.span else new
+                self._produce(image, packed_row, before, block)
+            self._pack_row(image, packed_row, block)
 
     def _kept(self, row: Index, y: Index) -> Index:
         """How many of the packed rows under output row `y` are in the ring already."""
@@ -337,7 +352,7 @@ class DepthwiseKernel(TiledKernel):
         for x, pixels in self._tiles(self._tile_rows(block.size) * self.fold):
             here, weights = block._replace(first=self._hidden(block.first)), self._hidden(start)
             rows, lanes = ceil_div(pixels, self.fold), block.size * min(self.fold, pixels)
-            totals = functools.partial(self._totals, y, x, rows, here, weights)
+            totals = functools.partial(self._totals, (image, y, x), rows, here, weights)
             self.finish(
                 lanes, totals, functools.partial(position, x, here.first), by_vector=self.by_vector
             )
@@ -360,22 +375,97 @@ class DepthwiseKernel(TiledKernel):
         return divmod(lane, self.block_size) if self.fold > 1 else (Index(), lane)
 
     def _totals(
-        self, y: Index, x: Index, rows: int, block: ChannelBlock, weights: Index, lane: Index
+        self, at: Position, rows: int, block: ChannelBlock, weights: Index, lane: Index
     ) -> list[Expr]:
-        b, ukernel, down, across = self.builder, self.ukernel, self.down, self.across
+        b, ukernel, across, x = self.builder, self.ukernel, self.across, at[2]
         (pixel, channel), first = self._in_fold(lane), block.first
         pitch = aligned(self.fold * block.size, self.isa.lanes)
         initial = b.let(self.initial(first + lane))
         sums = [b.let(initial) for _ in range(rows)]
-        with b.loop(down.groups, unroll=self.depth <= _UNROLLED_TAPS) as ky:
-            row = down.packed(y, ky) % down.span * self.row_size
-            kept = functools.cache(lambda at: b.let(self.ring.load(at)))  # outputs share columns
-            under = kept if self.by_vector or self.isa.registers >= 32 else self.ring.load
+        for ky, read in self._input_rows(at, rows * self.fold, block, channel):
+            kept: dict[Index, Expr] = {}  # outputs share columns
             for kx in range(across.groups):
-                at = weights + (ky * across.groups + kx) * pitch + lane
-                weight = b.let(ukernel.weight(self.packed.load(at)))
+                place = weights + (ky * across.groups + kx) * pitch + lane
+                weight = b.let(ukernel.weight(self.packed.load(place)))
                 for tile_row, total in enumerate(sums):
                     column = across.packed(x + tile_row * self.fold + pixel, kx)
-                    lanes = under(row + column * block.size + channel)
-                    b.assign(total, ukernel.add(total, lanes, weight))
+                    if (lanes := read(column)) is None:
+                        continue
+                    if column not in kept and (self.by_vector or self.isa.registers >= 32):
+                        kept[column] = b.let(lanes)
+                    b.assign(total, ukernel.add(total, kept.get(column, lanes), weight))
         return sums
+
+    def _input_rows(
+        self, at: Position, pixels: int, block: ChannelBlock, channel: Index
+    ) -> Iterator[tuple[Index, _Read]]:
+        """A loop down the filter, for the tile `at` an image, a row and a column."""
+        with self.builder.loop(self.down.groups, unroll=self.depth <= _UNROLLED_TAPS) as ky:
+            row = self.down.packed(at[1], ky) % self.down.span * self.row_size
+            yield ky, lambda column: self.ring.load(row + column * block.size + channel)
+
+
+class DirectKernel(DepthwiseKernel):
+    """Floats need no packing, so tiles read the input where it is, and leave out the padding.
+
+    The tile at each padded end of a row has its own code.
+    """
+
+    @staticmethod
+    def suits(group: Group, isa: Isa, filter: Filter) -> bool:
+        assert group.anchor
+        x, (down, across) = group.anchor.inputs[0], filter.window.padding
+        if x.dtype is not DType.FLOAT32 or x.node in group.all_nodes:
+            return False
+        if varies(*x.shape[1:], *down, *across) or x.shape[3] != group.anchor.output.shape[3]:
+            return False
+        if isa.lanes * 4 < ALIGNMENT and x.shape[3] % _COLLIDING == 0:
+            return False
+        is_padded = any((*down, *across))
+        return max(across) <= _MOST_PADDING and (not is_padded or ignores_zeros(group.anchor))
+
+    def _pack_rows(self, image: Index, row: Index, y: Index, block: ChannelBlock) -> None:
+        pass
+
+    def _tiles(self, pixels: int) -> Iterator[tuple[Index, int]]:
+        across, count = self.across, ceil_div(self.width, pixels)
+        span = self.filter.window.spans(self.filter.size)[1]
+        unpadded = (self.x.shape[2] + across.padding - span) // across.stride + 1
+        left, right = int(across.padding > 0), int(unpadded < self.width)
+        if left:
+            yield Index(), pixels
+        if count > left + right:
+            last = max(unpadded, self.width - pixels, pixels) - pixels
+            with self.builder.loop(count - right, left, unroll=False) as tile:
+                yield (tile * pixels).at_most(last), pixels
+        if right and count > left:
+            yield Index.of(self.width - pixels), pixels
+
+    def _input_rows(
+        self, at: Position, pixels: int, block: ChannelBlock, channel: Index
+    ) -> Iterator[tuple[Index, _Read]]:
+        b, down, (image, y, _), height = self.builder, self.down, at, self.x.shape[1]
+
+        def read(row: Index, column: Index) -> Expr | None:
+            x = column * self.across.step - self.across.padding
+            if x.high < 0 or x.low >= self.x.shape[2]:
+                return None
+            value = read_padded(self.tensors, self.x, (image, row, x, block.first + channel), 0)
+            return self.tensors.ranges.simplify(value)
+
+        if typical(self.x.type.nbytes) >= _FETCHED_BYTES:
+            self._fetch_below(at, pixels, block)
+        with b.loop(down.size, unroll=False) as ky:
+            row = y * down.stride + ky * down.dilation - down.padding
+            with b.when(row.inside(height)):
+                yield ky, functools.partial(read, b.named(row.expr, 0, height - 1))
+
+    def _fetch_below(self, at: Position, pixels: int, block: ChannelBlock) -> None:
+        """Prefetch what the tile below this one is the first to read."""
+        b, (image, y, x), (down, across) = self.builder, at, self.filter.window.stride
+        below = y * down - self.down.padding + self.filter.window.spans(self.filter.size)[0]
+        runs = 1 if block.size == self.channels else pixels * across
+        with self.tensors.loops((down, runs)) as (row, pixel):
+            start = flatten((image, below + row, x * across + pixel, block.first), self.x.shape)
+            size = pixels * across * block.size // runs
+            self.fetch_share(b.tensor(self.x), start, size, Index(), 1)

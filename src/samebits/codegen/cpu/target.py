@@ -10,7 +10,7 @@ from samebits import tosa
 from samebits.codegen.attention import AttentionGroup, attention_groups
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.attention import AttentionKernel
-from samebits.codegen.cpu.depthwise import DepthwiseKernel
+from samebits.codegen.cpu.depthwise import DepthwiseKernel, DirectKernel
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.lanes import paired
 from samebits.codegen.cpu.lines import line_kernel
@@ -18,6 +18,7 @@ from samebits.codegen.cpu.matrices import lay_out, matrix_of, stored_type
 from samebits.codegen.cpu.microkernels import choose_microkernel, microkernel_for_computed
 from samebits.codegen.cpu.packed import packed_kernel
 from samebits.codegen.cpu.pointwise import MatrixKernel, PointwiseKernel, ProductKernel
+from samebits.codegen.cpu.prologues import with_prologues
 from samebits.codegen.cpu.rows import RowGroup, reduces_last_axis, row_kernel, with_row_groups
 from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
 from samebits.codegen.cpu.tied import lay_out_tied
@@ -85,7 +86,7 @@ class CpuTarget(Target):
                 group.fused_producer = producer
         absorbed = {group.fused_producer for group in groups}
         groups = [group for group in groups if group not in absorbed]
-        return with_row_groups(groups) if has_float_vectors else groups
+        return with_prologues(with_row_groups(groups), self.isa) if has_float_vectors else groups
 
     def own_groups(self, graph: Graph) -> Iterable[Group]:
         return attention_groups(graph)
@@ -144,7 +145,10 @@ class CpuTarget(Target):
         if winograd.suits(node, filter, self.isa, ukernel):
             return winograd.WinogradKernel(group, self.isa, filter).build()
         if depthwise:
-            return DepthwiseKernel(group, self.isa, filter, ukernel).build()
+            schedule = (
+                DirectKernel if DirectKernel.suits(group, self.isa, filter) else DepthwiseKernel
+            )
+            return schedule(group, self.isa, filter, ukernel).build()
         is_large = filter.weights.size >= LARGE
         if stored and is_large and (stored.is_half or stored is DType.INT4):
             filter = replace(filter, stored=stored, is_reused=reused)
