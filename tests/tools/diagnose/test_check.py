@@ -1,5 +1,7 @@
 """`samebits check`, and its repairs."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -117,6 +119,16 @@ def test_gate_saturation_concerns_only_micro():
     path = corpus.model("dtln_lstm_int8")
     assert {cause for cause, _ in causes(path, "micro")} == {"gate-saturation"}
     assert causes(path, "litert") == []
+
+
+def test_fix_copies_a_sound_model_from_a_pipe(tmp_path):
+    content = onnx_model("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"):
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(content)
+        check(f"/dev/fd/{reader}", fix=tmp_path / "copy.onnx")
+    assert (tmp_path / "copy.onnx").read_bytes() == content
 
 
 def test_fix_needs_a_new_file(saved):

@@ -9,7 +9,7 @@ from pathlib import Path
 from samebits.errors import SamebitsError
 from samebits.ir import Array, Shape
 from samebits.loader import Source
-from samebits.runners import RUNNERS
+from samebits.runners import RUNNERS, Job
 from samebits.runners.isolation import Loader, RunFailure
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
@@ -31,7 +31,7 @@ def peers(
     if in_onnxruntime := RUNNERS["onnxruntime"].reads(source.model):
         from samebits.formats.onnx.surgery import with_unsigned_activations
 
-        yield "ONNX Runtime", functools.partial(OnnxRuntime, source.path or path, threads)
+        yield "ONNX Runtime", functools.partial(OnnxRuntime, Job.of(source).path or path, threads)
         if unsigned := with_unsigned_activations(source.content):
             yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
     if in_onnxruntime or oracle_of(source.model):

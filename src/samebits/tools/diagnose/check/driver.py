@@ -93,8 +93,10 @@ def check(
         return CheckReport(name, runner, tuple(hazards), notes=tuple(notes))
     if cured or source.model.dependencies:
         write_model(fix, repaired(source, biases), source.files)
-    else:  # a model's content need not be its file's: TOSA's text is held as a FlatBuffer
-        write_file(fix, source.path.read_bytes() if source.path else source.content)
+    elif source.path and source.path.is_file():  # text is held in binary form
+        write_file(fix, source.path.read_bytes())
+    else:  # a pipe can be read only once
+        write_file(fix, source.content)
     return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
 
 
