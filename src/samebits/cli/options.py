@@ -54,7 +54,8 @@ StatePairs = Annotated[
 ]
 Threads = Annotated[int | None, Option(help="Threads for the cpu back end.")]
 IoLayout = Annotated[
-    str | None, Option(metavar="nhwc", help="Put the channels of inputs and outputs last.")
+    str | None,
+    Option(metavar="nhwc|nchw", help="Put the channels of inputs and outputs last, or first."),
 ]
 IoType = Annotated[
     str | None, Option(metavar="int8", help="Take and give quantised values, not floats.")

@@ -158,6 +158,12 @@ def test_the_file_is_right_with_onnx_runtimes_optimisations(body, out):
     assert "without optimisations" not in report.verification.method
 
 
+def test_an_input_that_is_an_output_has_one_layout(out):
+    graph = "(float[1,3,4,5] x) => (float[1,3,4,5] x, float[1,2,4,5] y) { y = Conv(x, w) }"
+    report = convert(onnx_model(graph, w=np.ones((2, 3, 1, 1), "f")), out, io_layout="nhwc")
+    assert [y.shape for y in report.outputs] == [(1, 4, 5, 3), (1, 4, 5, 2)]
+
+
 def flips_the_kernel(monkeypatch):
     transpose = tosa.transpose
 

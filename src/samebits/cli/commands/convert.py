@@ -12,6 +12,7 @@ from samebits.cli.options import (
     Floats,
     ForRuntime,
     InputOptions,
+    IoLayout,
     IoType,
     Json,
     ModelPath,
@@ -33,10 +34,7 @@ def convert(
         Path, Option("--output", "-o", help="A .tflite, .onnx, .tosa or .mlir file.")
     ],
     inputs: InputOptions,
-    io_layout: Annotated[
-        str | None,
-        Option(metavar="nhwc|nchw", help="Put the channels of inputs and outputs last, or first."),
-    ] = None,
+    io_layout: IoLayout = None,
     io_type: IoType = None,
     target: ForRuntime = None,
     numerics: Annotated[

@@ -110,6 +110,10 @@ def _possible_changes(graph: Graph, layout: str | None, int8: bool) -> Interface
         )
         for name, y in graph.outputs.items()
     }
+    # An input that is also an output is one tensor, with one name.
+    outputs |= {
+        name: inputs[name] for name, x in graph.inputs.items() if graph.outputs.get(name) is x
+    }
     return InterfaceChange(inputs, outputs)
 
 

@@ -86,7 +86,8 @@ def quantize(
         bias_correction: let the other weights and the bias make up for each weight's rounding.
         keep_float: layers to leave in float, by name or by a pattern such as "head/*".
         keep_sensitive: leave in float this many of the layers that harm the outputs most.
-        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last.
+        io_layout: "nhwc" puts the channels of NCHW inputs and outputs last, and "nchw" does the
+            opposite.
         io_type: "int8" leaves out the quantising of inputs and the dequantising of outputs.
         target: "micro" refuses whatever TFLite Micro cannot run, and measures the file there.
         preprocessing: how images and arrays of pixels become inputs.

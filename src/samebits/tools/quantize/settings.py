@@ -9,6 +9,7 @@ from typing import get_args
 from samebits.errors import InputError
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import DType
+from samebits.tools.convert.interface import LAYOUTS
 from samebits.tools.quantize.ranges import Method
 
 GOOD_SQNR = 20.0  # decibels: the noise is a tenth of the signal
@@ -40,7 +41,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("--method", self.method, *get_args(Method))
         check_choice("--activations", self.activations, "int8", "int16")
-        check_choice("--io-layout", self.io_layout, "nhwc")
+        check_choice("--io-layout", self.io_layout, *LAYOUTS)
         check_choice("--io-type", self.io_type, "int8")
         check_choice("--for", self.target, "micro")
         if self.percentile is not None and not (
