@@ -249,7 +249,7 @@ class Model(ModelInterface, ABC):
         """For `check --fix`: the model as a single file, with these biases replaced."""
         raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
 
-    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+    def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         """For `quantize --weights`: the model as a single file, with its weights in integers."""
         raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from samebits.ir import Array
 
@@ -22,14 +22,6 @@ class Grid(NamedTuple):
         return f"int{self.bits} " + (f"in blocks of {BLOCK}" if self.has_blocks else "by channel")
 
 
-class Weight(NamedTuple):
-    """A float constant, as one row for each output channel. `readers` names nodes that use it."""
-
-    name: str
-    readers: Sequence[str]
-    rows: Array
-
-
 class Rounded(NamedTuple):
     """`stored[row, block, :]` and `zero_points[row, block]` are int8. Zeros fill the last block.
 
@@ -41,8 +33,17 @@ class Rounded(NamedTuple):
     zero_points: Array
 
 
-Rounder = Callable[[Weight, Grid], Rounded | None]
-"""None leaves the weight as it is."""
+class Rounder(Protocol):
+    """What an editor asks and tells about each float constant, by its name."""
+
+    def keeps(self, name: str, reader: Sequence[str]) -> bool:
+        """Whether the layer with these names must go on reading floats."""
+
+    def round(self, name: str, rows: Array, grid: Grid) -> Rounded | None:
+        """There is a row for each output channel. None leaves the constant as it is."""
+
+    def remains(self, name: str, shape: Sequence[int], reason: str) -> None:
+        """The new file still has it in floats."""
 
 
 def bits_for_table(width: int, bits: int) -> int:

@@ -66,6 +66,14 @@ ONNX_CASES = {
         "(float16[2, 64] x) => (float16[2, 48] y) { y = MatMul(x, w) }",
         *({"w": normal(64, 48, dtype=np.float16)}, {"x": normal(2, 64, dtype=np.float16)}, 1),
     ),
+    "float16 behind a cast": (
+        "(float[2, 64] x) => (float[2, 48] y) { c = Cast<to = 1>(w) y = MatMul(x, c) }",
+        *({"w": normal(64, 48, dtype=np.float16)}, {"x": normal(2, 64)}, 1),
+    ),
+    "names that are taken": (
+        '(float[2, 96] x) => (float[2, 40] y) { h = Gemm(x, w, b) ["h/bias"] y = Neg(h) }',
+        *({"w": normal(96, 40), "b": normal(40)}, {"x": normal(2, 96)}, 1),
+    ),
     "tiny weights": (
         "(float[2, 64] x) => (float[2, 48] y) { y = MatMul(x, w) }",
         *({"w": normal(64, 48) * 1e-9}, {"x": normal(2, 64)}, 1),
@@ -96,6 +104,50 @@ def test_an_index_beyond_the_table_is_still_an_error(tmp_path):
         "out of data bounds"
         in execute(RUNNERS["onnxruntime"], job, [{"ids": np.array([96])}]).message
     )
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_a_tied_table_is_stored_once_after_a_conversion(suffix, tmp_path):
+    content = onnx_model(TIED.replace("[n", "[1, n"), w=normal(256, 96))
+    options = {"weights": "int4", "shapes": {"ids": (1, 4)}}
+    report = samebits.quantize(content, tmp_path / f"m.{suffix}", **options)
+    assert [x.form for x in report.weights] == ["int4 in blocks of 32"]
+    assert report.size < 256 * 96 * 0.75
+
+
+def test_the_second_reader_of_tied_weights_can_keep_floats(tmp_path):
+    content, path = onnx_model(TIED, w=normal(256, 96)), tmp_path / "m.onnx"
+    report = samebits.quantize(content, path, weights="int4", keep_float=["y"])
+    assert [x.form for x in report.weights] == ["int4 in blocks of 32", "float: it was named"]
+    assert [x.op_type for x in onnx.load(path).graph.node][-2:] == [
+        "GatherBlockQuantized",
+        "MatMul",
+    ]
+
+
+def test_what_stays_in_float_is_named(tmp_path):
+    body = 'h = MatMul(x, w) g = Add(h, b) y = Einsum<equation = "ab,bc->ac">(g, v)'
+    constants = {"w": normal(32, 1024), "b": normal(1, 1024), "v": normal(1024, 2)}
+    content = onnx_model(f"(float[2, 32] x) => (float[2, 2] y) {{ {body} }}", **constants)
+    report = samebits.quantize(content, tmp_path / "m.onnx", weights="int8")
+    assert [(x.name, x.form) for x in report.weights[1:]] == [("v", "float: Einsum reads it")]
+
+
+def test_a_custom_operator_is_no_obstacle(tmp_path):
+    x, h, y = (tensor(np.float32, [1, 32]) for _ in range(3))
+    content = tflite_model(
+        op("FULLY_CONNECTED", [x, normal(32, 32), None], h),
+        op("Mine", [h, const(normal(32, 32), name="v")], y),
+    )
+    report = samebits.quantize(content, tmp_path / "m.tflite", weights="int8")
+    assert report.weights[1].form == "float: custom operator Mine reads it"
+    assert "not loaded" in report.notices[0]
+
+
+def test_a_damaged_attribute_is_an_error(tmp_path):
+    content = onnx_model(TIED.replace("Transpose", "Transpose<perm = 1>"), w=normal(256, 96))
+    with pytest.raises(samebits.InvalidModelError, match="perm of node 'table'"):
+        samebits.quantize(content, tmp_path / "m.onnx", weights="int8")
 
 
 def tflite_network(dtype):

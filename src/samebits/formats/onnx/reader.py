@@ -262,10 +262,10 @@ class OnnxModel(Model):
 
         return listing.stored_biases(self.content, self.path)
 
-    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+    def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         from samebits.formats.onnx.rounded_weights import with_rounded_weights
 
-        return with_rounded_weights(self.content, self.path, bits, round)
+        return with_rounded_weights(self.content, self.path, bits, rounder)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         from samebits.formats.onnx import listing

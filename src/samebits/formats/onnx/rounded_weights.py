@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,15 @@ from samebits.formats.onnx.structure import (
     qualified,
     subgraphs,
 )
-from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Rounder, Weight, bits_for_table
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Rounder, bits_for_table
 from samebits.ir import Array
 from samebits.layers.blocks import pack_bits
 
 _MICROSOFT = "com.microsoft"
 _INT8_ACTIVATIONS = 4  # MatMulNBits' `accuracy_level`: it rounds its input by block, and is fast
 _NEW_DATA = "\1"  # the location of tensors that are not yet in any file
+_ROUNDED_TYPES = TensorProto.FLOAT, TensorProto.FLOAT16
+_OTHER_FLOATS: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
 # For each operator, the positions of its weights, and the axes that their channels lie along.
 _CHANNELS: dict[str, dict[int, tuple[int, ...]]] = {
     "Conv": {1: (0,)},
@@ -45,33 +47,35 @@ _CHANNELS: dict[str, dict[int, tuple[int, ...]]] = {
 
 @dataclass(eq=False)
 class _Constant:
-    """`forms` has the names of what it has been rounded to, by its channels' axes and its grid."""
+    """Its readers get the type `kind`. `forms` has the names of what it has been rounded to."""
 
     name: str
     tensor: TensorProto
-    forms: dict[tuple[tuple[int, ...], Grid], list[str]] = field(default_factory=dict)
+    kind: int
+    forms: dict[object, list[str]] = field(default_factory=dict)
 
 
 _View = tuple[_Constant, tuple[int, ...]]
 """A constant, and the order of its axes."""
 
 
-def with_rounded_weights(content: Content, path: Path | None, bits: int, round: Rounder) -> Content:
-    return _Editor(content, path, bits, round).edited()
+def with_rounded_weights(
+    content: Content, path: Path | None, bits: int, rounder: Rounder
+) -> Content:
+    return _Editor(content, path, bits, rounder).edited()
 
 
 class _Editor:
-    def __init__(self, content: Content, path: Path | None, bits: int, round: Rounder):
+    def __init__(self, content: Content, path: Path | None, bits: int, rounder: Rounder):
         self.model, self.tensors = surgery.opened(content, path)
-        self.bits, self.round = bits, round
+        self.bits, self.rounder = bits, rounder
         self.added, self.data = GraphProto(), list[Piece]()
-        self.taken = {
-            name for node in all_nodes(self.model) for name in (*node.input, *node.output)
-        }
+        self.taken = {x for y in all_nodes(self.model) for x in (y.name, *y.input, *y.output)}
 
     def edited(self) -> Content:
         model, graph = self.model, self.model.graph
         self._edit(graph, ChainMap())
+        self._report_floats()
         graph.initializer.extend(self.added.initializer)
         surgery.set_nodes(graph, [*self.added.node, *graph.node])
         if all(x.domain != _MICROSOFT for x in model.opset_import):
@@ -83,6 +87,17 @@ class _Editor:
                 graph.input.remove(listed)
         return embedded.serialized(model, self._data_of)
 
+    def _report_floats(self) -> None:
+        nodes = list(all_nodes(self.model))
+        readers = {name: node.op_type for node in nodes for name in node.input}
+        graphs = [self.model.graph, *(inner for node in nodes for inner in subgraphs(node))]
+        graphs += (GraphProto(node=function.node) for function in self.model.functions)
+        for name, x in (x for graph in graphs for x in _float_constants(graph).items()):
+            reason = f"{readers[name]} reads it" if name in readers else "it is an output"
+            if x.data_type in _OTHER_FLOATS and readers.get(name) != "Cast":
+                reason = f"it is {_OTHER_FLOATS[x.data_type]}"
+            self.rounder.remains(name, x.dims, reason)
+
     def _data_of(self, tensor: TensorProto) -> Piece:
         if (entries := embedded.entries_of(tensor)).get("location") == _NEW_DATA:
             return self.data[int(entries["offset"])]
@@ -90,18 +105,16 @@ class _Editor:
 
     def _edit(self, graph: GraphProto, outer: ChainMap[str, _View | None]) -> None:
         views = outer.new_child(dict.fromkeys(x.name for x in graph.input))
-        for name, tensor in dense_constants(graph).items():
-            if tensor.data_type in (tensor.FLOAT, tensor.FLOAT16) and len(tensor.dims) > 1:
-                views[name] = _Constant(name, tensor), tuple(range(len(tensor.dims)))
+        for name, tensor in _float_constants(graph).items():
+            if (rank := len(tensor.dims)) > 1:
+                views[name] = _Constant(name, tensor, tensor.data_type), tuple(range(rank))
         nodes: list[NodeProto] = []
         for node in graph.node:
             for inner in subgraphs(node):
                 self._edit(inner, views)
             require(node.output, f"node {node_name(node)!r} has no output")
-            if node.op_type in ("Identity", "Transpose") and (view := _operand(node, 0, views)):
-                usual = range(len(view[1]))[:: 1 if node.op_type == "Identity" else -1]
-                if sorted(perm := _attribute(node, "perm", usual)) == sorted(usual):
-                    views[node.output[0]] = view[0], tuple(view[1][axis] for axis in perm)
+            if view := _operand(node, 0, views):
+                views[node.output[0]] = _seen_through(node, *view)
             nodes += self._with_blocks(node, views) or [self._with_channels(node, views)]
         self._prune(graph, nodes, views)
 
@@ -124,7 +137,7 @@ class _Editor:
         if kind not in ("Gather", "Gemm", "MatMul") or len(node.input) < 2:
             return []
         view = _operand(node, 0 if kind == "Gather" else 1, views)
-        is_plain = all(_attribute(node, x, 1) == 1 for x in ("alpha", "beta")) and not any(
+        is_plain = all(_attribute(node, x, 1.0) == 1 for x in ("alpha", "beta")) and not any(
             _attribute(node, x, 0) for x in ("axis", "transA")
         )
         if not (view and len(view[1]) == 2 and is_plain):
@@ -136,7 +149,7 @@ class _Editor:
         bits = bits_for_table(depth, self.bits) if kind == "Gather" else self.bits
         if not (parts := self._form(node, view[0], (axis,), Grid(bits, True, bits < 8))):
             return []
-        name, y = node_name(node), node.output[0]
+        name, y = node.name or self._unique(node_name(node)), node.output[0]
         common: dict[str, Any] = {"domain": _MICROSOFT, "bits": bits, "block_size": BLOCK}
         if kind == "Gather":
             # GatherBlockQuantized takes any index, so a Gather still checks them.
@@ -176,14 +189,15 @@ class _Editor:
     def _form(
         self, reader: NodeProto, constant: _Constant, axes: tuple[int, ...], grid: Grid
     ) -> list[str]:
-        if (key := (axes, grid)) not in constant.forms:
+        is_kept = self.rounder.keeps(constant.name, [node_name(reader), *reader.output])
+        if is_kept or constant.kind not in _ROUNDED_TYPES:
+            return []
+        if (key := (axes, grid, constant.kind)) not in constant.forms:
             floats = self.tensors.array(constant.tensor)
             in_front = np.moveaxis(floats, axes, range(len(axes)))
             rows = in_front.reshape(np.prod(in_front.shape[: len(axes)]), -1 if floats.size else 0)
             names: list[str] = []
-            if found := self.round(
-                Weight(constant.name, [node_name(reader), *reader.output], rows), grid
-            ):
+            if found := self.rounder.round(constant.name, rows, grid):
                 if grid.has_blocks:
                     names = self._packed(constant, found, grid)
                 else:
@@ -210,12 +224,12 @@ class _Editor:
         stored = np.moveaxis(found.stored.reshape(shape), front, axes)
         scales = found.scales.reshape(*shape[: len(axes)], *[1] * (len(shape) - len(axes)))
         integers = self._constant(f"{name}/int8", stored)
-        steps = self._shared("Cast", f"{name}/steps", integers, to=constant.tensor.data_type)
+        steps = self._shared("Cast", f"{name}/steps", integers, to=constant.kind)
         factors = self._scales(constant, np.moveaxis(scales, front, axes))
         return self._shared("Mul", f"{name}/rounded", steps, factors)
 
     def _scales(self, constant: _Constant, scales: Array) -> str:
-        name, kind = self._constant(f"{constant.name}/scales", scales), constant.tensor.data_type
+        name, kind = self._constant(f"{constant.name}/scales", scales), constant.kind
         is_ready = onnx.helper.np_dtype_to_tensor_dtype(scales.dtype) == kind
         return name if is_ready else self._shared("Cast", f"{name}/cast", name, to=kind)
 
@@ -243,10 +257,31 @@ class _Editor:
         return free
 
 
+def _float_constants(graph: GraphProto) -> dict[str, TensorProto]:
+    kinds = (*_ROUNDED_TYPES, *_OTHER_FLOATS)
+    return {name: x for name, x in dense_constants(graph).items() if x.data_type in kinds}
+
+
+def _seen_through(node: NodeProto, constant: _Constant, order: tuple[int, ...]) -> _View | None:
+    """The node's result, if that is still the same weights."""
+    match qualified(node.domain, node.op_type):
+        case "Identity":
+            return constant, order
+        case "Cast" if _attribute(node, "to", 0) == TensorProto.FLOAT:
+            return replace(constant, kind=TensorProto.FLOAT), order
+        case "Transpose":
+            axes = list(range(len(order)))
+            if sorted(perm := _attribute(node, "perm", axes[::-1])) == axes:
+                return constant, tuple(order[axis] for axis in perm)
+    return None
+
+
 def _operand(node: NodeProto, position: int, views: Mapping[str, _View | None]) -> _View | None:
     return views.get(node.input[position]) if position < len(node.input) else None
 
 
 def _attribute(node: NodeProto, name: str, default: Any) -> Any:
     given = (onnx.helper.get_attribute_value(x) for x in node.attribute if x.name == name)
-    return next(given, default)
+    found = next(given, default)
+    require(type(found) is type(default), f"{name} of node {node_name(node)!r} has the wrong type")
+    return found

@@ -181,10 +181,10 @@ class TfliteModel(Model):
     def stored_biases(self) -> Iterable[StoredBias]:
         return listing.stored_biases(self.content)
 
-    def with_rounded_weights(self, bits: int, round: Rounder) -> Content:
+    def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         from samebits.formats.tflite.rounded_weights import with_rounded_weights
 
-        return with_rounded_weights(self.content, bits, round)
+        return with_rounded_weights(self.content, bits, rounder)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         return listing.with_biases(self.content, biases)

@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from samebits.content import Content
-from samebits.formats.rounded_weights import BLOCK, Grid, Rounder, Weight, bits_for_table
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounder, bits_for_table
 from samebits.formats.tflite.metadata import with_files_of
-from samebits.formats.tflite.schema import DTYPES, integers, item, operator_name, schema, text
+from samebits.formats.tflite.schema import (
+    DTYPES,
+    TYPE_NAMES,
+    integers,
+    item,
+    operator_name,
+    schema,
+    text,
+)
 from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
 from samebits.ir import Array, DType
 from samebits.layers.blocks import pack_bits
@@ -19,17 +27,19 @@ from samebits.layers.blocks import pack_bits
 # For each operator, the position of its weights.
 _WEIGHTS = {
     **dict.fromkeys(("BATCH_MATMUL", "CONV_2D", "EMBEDDING_LOOKUP", "FULLY_CONNECTED"), 1),
-    "GATHER": 0,
+    **dict.fromkeys(("GATHER", "GATHER_ND"), 0),
     "TRANSPOSE_CONV": 1,
 }
-_TABLES = "EMBEDDING_LOOKUP", "GATHER"
+_TABLES = "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"
+_EXPANDING = "DENSIFY", "DEQUANTIZE"
 _VERSIONS = {"DEQUANTIZE": 6, "FULLY_CONNECTED": 12}  # which take these weights
 _FEWEST_ROWS = 4  # that LiteRT's own kernel for blocks takes
-_OUTDATED = "min_runtime_version"
+# Metadata that counts the old tensors or operators, or goes by the old operators' versions.
+_OUTDATED = "min_runtime_version", "model_control_dependencies", "OfflineMemoryAllocation"
 
 
-def with_rounded_weights(content: Content, bits: int, round: Rounder) -> Content:
-    return with_files_of(content, _Editor(content, bits, round).edited())
+def with_rounded_weights(content: Content, bits: int, rounder: Rounder) -> Content:
+    return with_files_of(content, _Editor(content, bits, rounder).edited())
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +72,8 @@ class _Form:
 
 
 class _Editor:
-    def __init__(self, content: Content, bits: int, round: Rounder):
-        self.model, self.bits, self.round = opened(content), bits, round
+    def __init__(self, content: Content, bits: int, rounder: Rounder):
+        self.model, self.bits, self.rounder = opened(content), bits, rounder
         self.names = [operator_name(code) for code in self.model.operatorCodes or ()]
         self.codes: dict[str, int] = {}
         self.forms: dict[object, _Form | None] = {}  # graphs share their buffers
@@ -75,8 +85,23 @@ class _Editor:
             self._edit(graph)
         for at in self.replaced - {x.buffer for g in model.subgraphs for x in g.tensors or ()}:
             model.buffers[at] = schema.BufferT()
-        model.metadata = [x for x in model.metadata or () if text(x.name) != _OUTDATED]
+        self._report_floats()
+        model.metadata = [x for x in model.metadata or () if text(x.name) not in _OUTDATED]
         return pack(model)
+
+    def _report_floats(self) -> None:
+        for graph in self.model.subgraphs:
+            readers, operators = dict[int, str](), graph.operators or ()
+            for operator in reversed(operators):
+                name = self.names[operator.opcodeIndex]
+                for output in integers(operator.outputs) if name in _EXPANDING else ():
+                    name = readers.get(output, name)
+                readers |= dict.fromkeys(integers(operator.inputs), name)
+            for at, x in enumerate(graph.tensors or ()):
+                is_stored = item(self.model.buffers, x.buffer, "buffer").data is not None
+                if is_stored and "FLOAT" in TYPE_NAMES.get(x.type, "") and at in readers:
+                    reason = "it is sparse" if x.sparsity else f"{readers[at]} reads it"
+                    self.rounder.remains(text(x.name), integers(x.shape), reason)
 
     def _edit(self, graph: Any) -> None:
         operators, halves, unread, expanded = [], dict[int, int](), set[int](), dict[_Form, int]()
@@ -88,8 +113,10 @@ class _Editor:
             if name in _WEIGHTS and outputs:
                 given = item(inputs, position := _WEIGHTS[name], "operand")
                 weights = item(graph.tensors, halves.get(given, given), "tensor")
-                reader = text(item(graph.tensors, outputs[0], "tensor").name)
-                if form := self._form(weights, name, operator.builtinOptions, reader):
+                result = item(graph.tensors, outputs[0], "tensor")
+                is_kept = self.rounder.keeps(text(weights.name), [text(result.name)])
+                is_wanted = DTYPES.get(result.type) is DType.FLOAT32 and not is_kept
+                if is_wanted and (form := self._form(weights, name, operator.builtinOptions)):
                     if name == "FULLY_CONNECTED" and form.suits_xnnpack:
                         index = form.declare(graph, weights, for_xnnpack=True)
                         self._make_hybrid(operator)
@@ -102,7 +129,7 @@ class _Editor:
             operators.append(operator)
         self._prune(graph, operators, unread)
 
-    def _form(self, tensor: Any, operator: str, options: Any, reader: str) -> _Form | None:
+    def _form(self, tensor: Any, operator: str, options: Any) -> _Form | None:
         """For a float constant. XNNPACK takes blocks only of int4, and with no zero points."""
         shape, dtype = integers(tensor.shape), DTYPES.get(tensor.type)
         data = item(self.model.buffers, tensor.buffer, "buffer").data
@@ -117,9 +144,8 @@ class _Editor:
             bits = bits_for_table(shape[1], self.bits) if operator in _TABLES else self.bits
         if (key := (tensor.buffer, shape, bits, axis)) not in self.forms:
             floats = np.moveaxis(data.view(dtype.numpy).reshape(shape), axis, 0)
-            weight = Weight(text(tensor.name), [reader], floats.reshape(len(floats), -1))
-            self.forms[key] = None
-            if found := self.round(weight, Grid(bits, has_blocks=bits < 8)):
+            rows, self.forms[key] = floats.reshape(len(floats), -1), None
+            if found := self.rounder.round(text(tensor.name), rows, Grid(bits, bits < 8)):
                 stored = np.moveaxis(found.stored.reshape(floats.shape), 0, axis)
                 buffer = self._buffer(pack_bits(stored, bits) if bits < 8 else stored)
                 scales_buffer = self._buffer(found.scales) if bits < 8 else 0
@@ -152,10 +178,8 @@ class _Editor:
 
     def _code(self, name: str) -> int:
         if name not in self.codes:
-            number, self.codes[name] = (
-                getattr(schema.BuiltinOperator, name),
-                len(self.model.operatorCodes),
-            )
+            number, self.codes[name] = getattr(schema.BuiltinOperator, name), len(self.names)
+            self.names.append(name)
             self.model.operatorCodes.append(
                 schema.OperatorCodeT(number, None, _VERSIONS[name], number)
             )

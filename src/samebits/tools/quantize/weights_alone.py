@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import math
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,13 +16,14 @@ from samebits.content import Content
 from samebits.errors import BackendError, InputError
 from samebits.files import check_not_an_input
 from samebits.formats import write_model
-from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Weight
+from samebits.formats.rounded_weights import BLOCK, Grid, Rounded
 from samebits.inputs.checking import check_choice, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.ir import Array
 from samebits.loader import Source
-from samebits.runners import Job, RunFailure, execute, runner_named
+from samebits.runners import Job, RunFailure, Runner, execute, runner_named
 from samebits.tools.convert import convert
 from samebits.tools.evaluate.driver import evaluated_model, tallied
 from samebits.tools.evaluate.tally import EvaluationTask
@@ -31,27 +34,42 @@ from samebits.tools.quantize.settings import format_for
 from samebits.tools.workers import Progress, open_workers
 
 _BITS = {"int4": 4, "int8": 8}
+_NO_KERNEL = re.compile("unresolved custom op|not a registered function/op|NOT_IMPLEMENTED")
 _FEWEST = 1024  # weights. Rounding fewer saves less than the further nodes cost
+_FEWEST_IN_A_VECTOR = 1 << 16  # to be reported. A shorter one is a bias or the like
 
 
 class _Rounder:
     def __init__(self, keep_float: Sequence[str]):
         self.patterns, self.matched = keep_float, set[str]()
         self.reports: list[WeightReport] = []
+        self._reasons: dict[str, str] = {}
 
-    def __call__(self, weight: Weight, grid: Grid) -> Rounded | None:
-        names, rows = (weight.name, *weight.readers), weight.rows
+    def keeps(self, name: str, reader: Sequence[str]) -> bool:
+        names = name, *reader
         matches = {
             x for x in self.patterns if any(x == y or fnmatch.fnmatchcase(y, x) for y in names)
         }
         self.matched |= matches
+        if matches:
+            self._reasons[name] = "it was named"
+        return bool(matches)
+
+    def round(self, name: str, rows: Array, grid: Grid) -> Rounded | None:
         if rows.size < _FEWEST or rows.shape[1] < BLOCK:
-            return None
-        found = None if matches else round_rows(rows, grid)
-        reason = "it was named" if matches else "its weights are infinite or too large"
-        form, sqnr = (str(grid), found[1].sqnr) if found else (f"float: {reason}", None)
-        self.reports.append(WeightReport(weight.name, rows.size, form, sqnr))
-        return found[0] if found else None
+            self._reasons.setdefault(name, f"a channel has fewer than {BLOCK} weights")
+        elif found := round_rows(rows, grid):
+            self.reports.append(WeightReport(name, rows.size, str(grid), found[1].sqnr))
+            return found[0]
+        else:
+            self._reasons[name] = "its weights are not finite, or too large"
+        return None
+
+    def remains(self, name: str, shape: Sequence[int], reason: str) -> None:
+        count = math.prod(shape)
+        if count >= (_FEWEST_IN_A_VECTOR if count in shape else _FEWEST):
+            form = f"float: {self._reasons.get(name, reason)}"
+            self.reports.append(WeightReport(name, count, form, None))
 
 
 def quantize_weights(
@@ -86,13 +104,18 @@ def quantize_weights(
         first = first_inputs(dataset, builder) if dataset else None
         with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
             floats = Path(folder, f"floats.{format}")
-            notices += convert(source, floats, inputs=first, **options).notices
+            converted = convert(source, floats, inputs=first, **options)
+            if converted.state and dataset:
+                raise InputError(
+                    "the data lacks the state, which ONNX takes as inputs. Leave it out."
+                )
+            notices += converted.notices
             content, reports = _rounded(Source(floats), _BITS[weights], keep_float)
     else:
         content, reports = _rounded(source, _BITS[weights], keep_float)
     runner, file = runner_named(None, format), Source(content)
     if isinstance(failure := execute(runner, Job(content), []), RunFailure):
-        if failure.kind != "missing":
+        if failure.kind != "missing" and not _needs_more_kernels(source, runner):
             raise BackendError(f"{runner.title} cannot load the file: {failure.message}")
         notices.append(f"the file was not loaded in {runner.title}: {failure.message}")
 
@@ -124,6 +147,12 @@ def quantize_weights(
     )
 
 
+def _needs_more_kernels(source: Source, runner: Runner) -> bool:
+    """Whether the runtime lacks an operator of the source itself, such as a custom one."""
+    outcome = execute(runner, Job.of(source), []) if runner.reads(source.model) else None
+    return isinstance(outcome, RunFailure) and bool(_NO_KERNEL.search(outcome.message))
+
+
 def _rounded(
     source: Source, bits: int, keep_float: Sequence[str]
 ) -> tuple[Content, list[WeightReport]]:
@@ -134,8 +163,14 @@ def _rounded(
             "Run without --keep-float to see their names."
         )
     if all(x.sqnr is None for x in rounder.reports):
+        step = "Pass a float model, or use `convert`."
+        if largest := max(rounder.reports, key=lambda x: x.count, default=None):
+            step = (
+                f"{largest.name!r} stays in {largest.form}. For float32 weights in a function or "
+                "in another operator, `convert` the model first, which makes plain layers of them."
+            )
         raise InputError(
             f"the model has no float layer with {_FEWEST:,} weights or more that may be "
-            "quantised. Pass a float model, or use `convert`."
+            f"quantised. {step}"
         )
     return content, list(dict.fromkeys(rounder.reports))

@@ -156,7 +156,10 @@ class OnnxBuilder:
         if array.dtype == np.float32 and _fits_float16(start) and _fits_float16(array):
             halves = self.constant(array.astype(np.float16))
             return self._add_to_main("Cast", halves, to=element_type(DType.FLOAT32))
-        # An embedding table may be a layer's weights too, in another shape.
+        # An embedding table may be a layer's weights too, transposed or in another shape.
+        if array.ndim == 2 and array.dtype.kind == "f":
+            if table := self._constants.get(self.weights.key(array.T)):
+                return self._add_to_main("Transpose", table)
         if (key := self.weights.key(array, any_shape=True)) in self._constants:
             return self._add_to_main("Reshape", self._constants[key], self.integers(array.shape))
         self._constants[key] = self.initializer(array)

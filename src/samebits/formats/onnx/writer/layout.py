@@ -125,12 +125,22 @@ def shared_positions(indices: Value) -> Value | None:
     return constant(known[:1]) if known is not None and np.all(known == known[0]) else None
 
 
+def _is_float_table(rows: Value) -> bool:
+    is_plain = rows.dtype.is_float and not isinstance(rows, layers.BlockQuantized)
+    return is_plain and rows.literal is not None and rows.shape[0] == 1
+
+
 def _as_take(node: Node) -> Value | None:
-    """GATHER has three axes, and the reshape to those would stop a transpose."""
+    """GATHER has three axes. The reshape to those would stop a transpose, or disguise a table."""
     rows, indices = node.inputs
-    if not isinstance(rows.op, tosa.Reshape) or not (positions := shared_positions(indices)):
+    if isinstance(rows.op, tosa.Reshape):
+        (x,) = rows.operands
+    elif _is_float_table(rows):
+        x = tosa.reshape(rows, rows.shape[1:])
+    else:
         return None
-    (x,) = rows.operands
+    if not (positions := shared_positions(indices)):
+        return None
     for axis, size in enumerate(x.shape):
         if surely_same((math.prod(x.shape[:axis]), size), rows.shape[:2]):
             shape = [positions.type.size if at == axis else 1 for at in range(x.rank)]
