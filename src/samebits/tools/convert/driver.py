@@ -222,6 +222,6 @@ def _in_signature(key: str) -> Iterator[None]:
 def _left_out(model: Model, format: OutputFormat) -> list[str]:
     return [
         f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
-        "--signature converts it to a file of its own."
+        "`convert --signature` gives it a file of its own."
         for key in model.other_signatures
     ]
