@@ -30,16 +30,17 @@ from samebits.codegen.cpu.tiling import ceil_div
 from samebits.codegen.elements import Elements, read_padded
 from samebits.codegen.fusion import Group
 from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import ALIGNMENT, Builder, Kernel
+from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel
 from samebits.codegen.operators import packed as rule
 from samebits.codegen.vectorize import Scalars, Vectors, call
 from samebits.ir import Array, DType, Node
-from samebits.ir.sizes import minimum, surely_le, typical
+from samebits.ir.sizes import minimum, surely_le, typical, varies
 from samebits.numerics.scalar import Expr, const, maximum
 
 _ROW_BLOCK_BYTES = 256 << 10  # of packed activations, which then stay in the L2 cache
 _ROW_BLOCK_TILES = 4, 11  # at least enough to pay for fetching the weights, and at most this many
 _TILE_VECTORS = 2  # for several rows. One row has a quarter of the registers
+_UNPACKING_REGISTERS = 8  # that a float tile needs beside its sums, to unpack its own weights
 _PREFETCH_BYTES = 4096  # ahead of the weights being read
 _BYTES_PER_CYCLE = 8  # from memory
 
@@ -201,8 +202,13 @@ class _PackedKernel:
 class _FloatKernel(_PackedKernel):
     """Short tiles unpack the weights in registers. The tallest share one unpacked panel."""
 
+    unpacked: Buffer | None = None
+
     def tallest_tile(self) -> int:
-        return 8 if self.by_lane else self.isa.registers * 3 // 8
+        most = 8 if self.by_lane else self.isa.registers * 3 // 8
+        if varies(self.rows) or not self.rows:
+            return most
+        return ceil_div(self.rows, ceil_div(self.rows, most))
 
     def pack_row(self, row: Index, position: Position) -> None:
         def copy(at: Position) -> None:
@@ -231,7 +237,8 @@ class _FloatKernel(_PackedKernel):
 
     def prepare(self, panel: Index, rows: Index) -> None:
         b, width = self.builder, self.panels.width
-        if surely_le(rows.high, self.tile_rows - 1):
+        has_room = self.tile_rows * _TILE_VECTORS + _UNPACKING_REGISTERS <= self.isa.registers
+        if surely_le(rows.high, self.tile_rows if has_room else self.tile_rows - 1):
             return
         self.unpacked = b.scratch(DType.FLOAT32, self.depth * width)
         with b.when(rows.expr >= self.tile_rows):
@@ -247,10 +254,12 @@ class _FloatKernel(_PackedKernel):
 
     def add_products(self, totals: list[Expr], first: Index, at: _Pass) -> None:
         def unpacked(k: Index) -> Expr:
+            assert self.unpacked
             return self.unpacked.load(self.place(at, k))
 
         rows, whole = len(totals), [(Index(), self.x.shape[-1], unpacked)]
-        for term, length, weight in whole if rows == self.tile_rows else self.weights(at):
+        is_unpacked = self.unpacked and rows == self.tile_rows
+        for term, length, weight in whole if is_unpacked else self.weights(at):
             starts = self.starts(first, rows, term)
             self.for_rows(rows).add_run(
                 self.builder, totals, self.activations, starts, length, weight
