@@ -209,7 +209,9 @@ class Case:
             yield tosa.ArgMax(1, ignore_nan)(
                 self.input(DType.FLOAT16, 9, 17, among=[np.nan] * 20 + [1])
             )
-        yield tosa.ArgMax(1)(self.input(DType.INT8, 3, 300))
+        yield tosa.ArgMax(1)(self.input(DType.INT16, 3, 300))
+        yield tosa.ArgMax(1)(self.input(DType.INT8, 30, 21, among=[-128] * 30 + [-1, 0, 127]))
+        yield tosa.ArgMax(1)(self.input(DType.UINT8, 3, 300))
         yield tosa.ArgMax(1)(self.input(DType.BOOL, 9, 70, among=[False] * 50 + [True]))
 
     def row_passes(self):
@@ -252,6 +254,22 @@ class Case:
             picked = tosa.Gather()(tosa.reshape(values, (1, 99, channels)), indices)
             yield tosa.maximum(picked, self.input(dtype, 1, 37, 1))
 
+    def ties_away(self):
+        """Ties and their neighbours, up to the ends of each type."""
+        ties = np.float32([0, 0.5, 1.5, 2.5, 126.5, 127.5, 128.5, 255.5, 2**23 - 0.5, 2**24, 2**31])
+        near = [ties, *(np.nextafter(ties, np.float32(end)) for end in (0, np.inf))]
+        values = np.concatenate([*near, np.float32([2**63, np.inf, np.nan])])
+        x = self.input(DType.FLOAT32, 2, len(values))
+        self.inputs[-1][:] = values, -values
+        for dtype in (DType.INT8, DType.UINT8, DType.INT32, DType.INT64):
+            yield tosa.cast(tosa.round_away(x), dtype)
+
+    def pixel_shuffles(self):
+        for dtype in (DType.INT8, DType.FLOAT32):
+            shuffled = tosa.transpose(self.input(dtype, 2, 45, 3, 3), (0, 2, 1, 3))
+            rows = tosa.reshape(shuffled, (6, 135))
+            yield tosa.maximum(rows, self.input(dtype, *rows.shape))
+
     def reshaped_epilogue(self):
         """All but the last factor, which differs by row, can go before the RESHAPE."""
         parameters = self.data(DType.INT8, 20, 1, 1, 9), self.data(DType.INT32, 20)
@@ -264,6 +282,8 @@ class Case:
 FURTHER_NAMES = [
     "direct_depthwise",
     "prologues",
+    "ties_away",
+    "pixel_shuffles",
     "long_extremes",
     "row_passes",
     "crossed_rows",

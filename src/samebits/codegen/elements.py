@@ -26,6 +26,7 @@ from samebits.codegen.vectorize import Scalars, Vectors
 from samebits.ir import Array, DType, Node, Op, Shape, Value
 from samebits.ir.sizes import is_zero, surely_equal, surely_le, typical, varies
 from samebits.numerics.ranges import Range
+from samebits.numerics.rounding import round_away_to_integer
 from samebits.numerics.scalar import Expr, add_term, const, postorder, select
 from samebits.passes.tensor_ranges import channel_bounds
 from samebits.tosa.elementwise import widened
@@ -33,6 +34,7 @@ from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS
 
 _UNROLLED_TAPS = 9  # their tests for padding are then shared
+_KEYED = 1 << 22  # positions that fit in an int32 beside a byte
 _LONG_ROW = 64  # integers; one pass over fewer is quicker than two in vectors
 
 
@@ -119,6 +121,15 @@ def _elementwise(op: tosa.Elementwise, tensors: Elements, node: Node, at: Positi
         return [index if not varies(n) or n == whole else Index() for index, n, whole in axes]
 
     return op.element(*(tensors.read(x, position(x)) for x in node.inputs))
+
+
+@element.register
+def _cast(op: tosa.Cast, tensors: Elements, node: Node, at: Position) -> Expr:
+    (x,), dtype = node.inputs, node.output.dtype
+    if x.op == tosa.round_away and x.node in tensors.group.nodes and x not in tensors.group.layouts:
+        if x.dtype is DType.FLOAT32 and dtype.is_integer:
+            return round_away_to_integer(tensors.read(x.operands[0], at), dtype)
+    return _elementwise(op, tensors, node, at)
 
 
 @element.register
@@ -370,8 +381,14 @@ def _arg_max(op: tosa.ArgMax, tensors: Elements, node: Node, at: Position) -> Ex
     def unless_beaten(index: Index) -> Expr:
         return select(op.replaces(candidate(index), best), DType.INT32.max, index.expr)
 
-    is_long = x.dtype.is_float or typical(length) >= _LONG_ROW
-    if is_long and not isinstance(tensors.along_reduction, Scalars):
+    def ranked(index: Index) -> Expr:  # among equal values, the first has the greatest key
+        return candidate(index).cast(DType.INT32) * _KEYED - index.expr
+
+    has_lanes = not isinstance(tensors.along_reduction, Scalars)
+    if has_lanes and x.dtype in (DType.INT8, DType.UINT8) and surely_le(length, _KEYED):
+        key = _in_partials(tensors, tosa.Reduce("MAX", 0), DType.INT32, length, ranked)
+        return -key & _KEYED - 1
+    if has_lanes and (x.dtype.is_float or typical(length) >= _LONG_ROW):
         best = _reduced(tensors, tosa.Reduce("MAX", op.axis, op.ignore_nan), x, at)
         return _in_partials(tensors, tosa.Reduce("MIN", 0), DType.INT32, length, unless_beaten)
     best, where = b.let(candidate(Index())), b.let(const(0, DType.INT32))

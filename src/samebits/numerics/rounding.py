@@ -68,12 +68,23 @@ def saturate(x: Expr, dtype: DType) -> Expr:
     return clamp(x, low, high).cast(dtype)
 
 
-def round_to_integer(x: Expr, dtype: DType) -> Expr:
-    """The float `x` as an integer: ties go to even, the ends saturate, and NaN is zero."""
+def round_away_to_integer(x: Expr, dtype: DType) -> Expr:
+    """`round_to_integer(ties_away(x))` for a float32, in half the operations."""
+    nearly_half = int(np.nextafter(np.float32(0.5), np.float32(0)).view(np.int32))
+    away = (x.bitcast(DType.INT32) & DType.INT32.min | nearly_half).bitcast(x.dtype)
+    return round_to_integer(x + away, dtype, truncates=True)
+
+
+def round_to_integer(x: Expr, dtype: DType, truncates: bool = False) -> Expr:
+    """The float `x` as an integer: the ends saturate, and NaN is zero.
+
+    Unless it `truncates`, that is the nearest one, and ties go to even.
+    """
     kind = x.dtype.numpy.type
     limit = kind(dtype.max + 1)  # a power of two, so exact
     highest = np.floor(np.nextafter(limit, kind(0)))
-    inside = clamp(select(x.is_nan(), 0, x), dtype.min, highest).rint()
+    inside = clamp(select(x.is_nan(), 0, x), dtype.min, highest)
+    inside = inside if truncates else inside.rint()
     if int(highest) == dtype.max:
         return inside.cast(DType.INT32 if dtype.bits < 32 else dtype).cast(dtype)
     return select(x >= limit, dtype.max, inside.cast(dtype))

@@ -54,6 +54,9 @@ def sweep(
     if inner:
         unit = lanes // math.gcd(lanes, inner)
         stride = max(stride // inner // unit, 1) * unit
+    elif runs.axes[-1]:  # where it is divided, as by a pixel shuffle, take whole periods
+        unit = math.lcm(lanes, *runs.periods[counters[runs.axes[-1][-1]]])
+        stride = max(stride // unit, 1) * unit if 0 < unit <= lanes * unrolled else stride
     length = sizes[along]
     edges = cuts(counters[runs.axes[along][0]], probe) if len(runs.axes[along]) == 1 else []
     chunk = _ITEM_ELEMENTS // stride * stride
@@ -105,8 +108,13 @@ class Runs:
 
     def __init__(self, counters: Sequence[Counter], probe: list[Statement]):
         used = indices(probe)
-        derived = (atom for index in used for atom, _ in index.terms if isinstance(atom, Derived))
+        derived = [atom for index in used for atom, _ in index.terms if isinstance(atom, Derived)]
         tangled = {counter for atom in derived for counter in atom.operand.atoms}
+        fixed = [atom for atom in derived if atom.op == "mod" and not varies(atom.amount)]
+        self.periods = {
+            counter: [int(atom.amount) for atom in fixed if counter in atom.operand.atoms]
+            for counter in counters
+        }
 
         def continues(outer: Counter, inner: Counter) -> bool:
             size = inner.high + 1
