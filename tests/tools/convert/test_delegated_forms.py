@@ -121,6 +121,29 @@ def test_attention_selects_only_in_its_mask(masking, fill, written, tmp_path):
     assert all(x["shape"][0] == 1 for x in tensors if x["dtype"] == np.bool_)
 
 
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("{cosines} y = Where(seen, s, fill)", [[1, -1e4], [-1e4, -1e4]]),
+        ("{cosines} p = Softmax(s) n = IsNaN(p) y = Where(n, zero, p)", [[0, 0], [0, 0]]),
+        ("a = Sub(x, one) b = Add(a, one) r = Sqrt(b) y = Div(one, r)", [[1, np.inf], [np.inf] * 2]),
+        ("c = Greater(x, zero) m = Where(c, fill, zero) y = Div(fill, m)", [[1, -np.inf], [-np.inf] * 2]),
+    ],
+    ids=["mask", "guard", "root", "sign-of-zero"],
+)
+def test_zeros_that_random_samples_lack(formula, expected, tmp_path):
+    cosines = "r = ReduceL2(x, last) u = Div(x, r) t = Transpose(u) s = MatMul(u, t)"
+    model = onnx_model(
+        f"(float[2, 2] x) => (y) {{ {formula.format(cosines=cosines)} }}",
+        seen=np.array([[True, False], [False, False]]),
+        last=np.int64([1]),
+        **{name: np.float32(x) for name, x in {"fill": -1e4, "zero": 0, "one": 1}.items()},
+    )
+    convert(model, tmp_path / "out.tflite")
+    run = Interpreter(str(tmp_path / "out.tflite")).get_signature_runner()
+    np.testing.assert_allclose(run(x=np.float32([[1, 0], [0, 0]]))["y"], expected, rtol=1e-6)
+
+
 def test_an_embedding_is_checked_by_its_own_lookup(written, tmp_path):
     model = onnx_model("(int64[2] at) => (y) { y = Gather(table, at) }", table=weights(5, 3))
     assert written(model, {"at": np.int64([-5, 4])}).keys().isdisjoint(["GATHER", "REDUCE_ALL"])

@@ -23,6 +23,8 @@ from samebits.layers import Bounds
 _ADD, _MUL = layers.Binary("add"), layers.Binary("mul")
 _MODERATE = 1e30  # a sum of a few such numbers is finite
 _SHORT_ROW = 32  # elements
+_EPSILON = Bounds(1e-30, 0.1)  # XNNPACK takes a denormal for zero, and data may cancel a larger one
+_WITH_POLE = ("DIV", "LOG", "RECIPROCAL", "RSQRT")  # where the last operand is zero
 _MASKING = -1e4  # the highest score that models use to hide a key
 
 
@@ -186,6 +188,12 @@ def before_splitting(node: Node) -> Value | None:
     return None
 
 
+def _has_epsilon(x: Value) -> bool:
+    return x.op == _ADD and any(
+        _EPSILON.low <= (_number(term) or 0) <= _EPSILON.high for term in x.operands
+    )
+
+
 def root_as_factor(node: Node) -> Value | None:
     """A normalisation then has no division. Without its epsilon, XNNPACK's RSQRT may give NaN."""
     *dividend, root = node.inputs
@@ -194,7 +202,7 @@ def root_as_factor(node: Node) -> Value | None:
     if node.op not in (layers.Unary("reciprocal"), layers.Binary("div")):
         return None
     (variance,) = root.operands
-    if variance.op != _ADD or not any((_number(x) or 0) > 0 for x in variance.operands):
+    if not _has_epsilon(variance):
         return None
     factor = layers.Unary("rsqrt")(variance)
     return _MUL(*dividend, factor) if dividend else factor
@@ -216,8 +224,39 @@ def _all_values(x: Value, holds: Callable[[np.ndarray], np.ndarray]) -> bool:
     return x.literal is not None and bool(holds(x.literal).all())
 
 
+def _function(x: Value) -> str:
+    return str(getattr(x.op, "function", x.op and x.op.name)).upper()
+
+
+def _avoids_zero(x: Value) -> bool:
+    """As a normalisation's divisor does."""
+    op, operands = x.op, x.operands
+    if isinstance(op, tosa.Reshape | tosa.Transpose | tosa.Tile) or _function(x) == "SQRT":
+        return _avoids_zero(operands[0])
+    if isinstance(op, layers.Activated) and op.activation.low > 0:
+        return True
+    if _function(x) == "MAXIMUM":
+        return any((_number(bound) or 0) > 0 for bound in operands)
+    return _has_epsilon(x) or _all_values(x, lambda a: a != 0)
+
+
+def _meets_pole(y: Value) -> bool:
+    """Whether zeros, as in padding, could make `y` infinite or NaN. A mask may be there for that."""
+    found, seen = [y], {y}
+    for x in found:
+        operands = x.operands
+        if _function(x) in _WITH_POLE and not _avoids_zero(operands[-1]):
+            return True
+        if _function(x) == "POW" and (_number(operands[1]) or 0) < 0:
+            if not _avoids_zero(operands[0]):
+                return True
+        found += (new := {a for a in operands if a.dtype.is_float and not a.is_constant} - seen)
+        seen |= new
+    return False
+
+
 def _is_score(x: Value) -> bool:
-    """Whether `x` comes from a matrix product, so that only a bad input can make it infinite."""
+    """Whether `x` comes from a matrix product, and only a bad input can make it infinite."""
     op, operands = x.op, x.operands
     if isinstance(op, tosa.Reshape | tosa.Transpose | tosa.Gather) or op == layers.Unary("tanh"):
         return _is_score(operands[0])
@@ -226,7 +265,7 @@ def _is_score(x: Value) -> bool:
     if op in (_ADD, _MUL):
         others = [a for a in operands if not _all_values(a, lambda a: abs(a) < _MODERATE)]
         return bool(others) and all(map(_is_score, others))
-    return isinstance(op, layers.BatchMatMul) and x.dtype.is_float
+    return isinstance(op, layers.BatchMatMul) and x.dtype.is_float and not _meets_pole(x)
 
 
 def _choice(condition: Value, a: Value | float, b: float) -> Value:
@@ -287,7 +326,10 @@ def choice_as_product(node: Node) -> Value | None:
         return None
     if node.output.dtype is not DType.FLOAT32:
         return None
-    return _times(_indicator(condition if a else tosa.logical_not(condition)), a + b)
+    is_zero = tosa.logical_not(condition) if a else condition
+    if (number := a + b) < 0:  # a product alone would be -0
+        return tosa.add(_times(_indicator(is_zero), -number), number)
+    return _times(_indicator(condition if a else tosa.logical_not(condition)), number)
 
 
 def fuse(graph: Graph, has_gelu: bool) -> Graph:
