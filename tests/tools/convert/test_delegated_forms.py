@@ -126,8 +126,14 @@ def test_attention_selects_only_in_its_mask(masking, fill, written, tmp_path):
     [
         ("{cosines} y = Where(seen, s, fill)", [[1, -1e4], [-1e4, -1e4]]),
         ("{cosines} p = Softmax(s) n = IsNaN(p) y = Where(n, zero, p)", [[0, 0], [0, 0]]),
-        ("a = Sub(x, one) b = Add(a, one) r = Sqrt(b) y = Div(one, r)", [[1, np.inf], [np.inf] * 2]),
-        ("c = Greater(x, zero) m = Where(c, fill, zero) y = Div(fill, m)", [[1, -np.inf], [-np.inf] * 2]),
+        (
+            "a = Sub(x, one) b = Add(a, one) r = Sqrt(b) y = Div(one, r)",
+            [[1, np.inf], [np.inf] * 2],
+        ),
+        (
+            "c = Greater(x, zero) m = Where(c, fill, zero) y = Div(fill, m)",
+            [[1, -np.inf], [-np.inf] * 2],
+        ),
     ],
     ids=["mask", "guard", "root", "sign-of-zero"],
 )

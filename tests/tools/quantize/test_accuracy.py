@@ -1,6 +1,8 @@
 """A good model or none: equalisation, rounding, sensitivity, and the choice of precision."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from samebits import AccuracyError, Preprocessing, diff, layers, quantize
@@ -77,6 +79,45 @@ def test_a_class_number_is_judged_by_its_scores_and_weights_that_harm_stay_float
     report = quantize(source, tmp_path / "q.onnx", ROWS)
     assert [x.name for x in report.layers if not x.int8_weights] == ["middle"]
     assert report.integer_sqnr < 10
+
+
+@pytest.mark.parametrize(
+    "last", ["Round(s)", *(pytest.param(x, marks=slow) for x in ("Sign(s)", "Cast<to = 6>(s)"))]
+)
+def test_a_rounded_output_is_judged_before_its_rounding(tmp_path, last):
+    source = onnx_model(f"(float[1, 8] x) => (y) {{ s = MatMul(x, w) y = {last} }}", w=normal(8, 8))
+    data = {"x": normal(128, 8).clip(-0.5, 0.5)}
+    report = quantize(source, tmp_path / "q.onnx", data, min_sqnr=30)
+    assert report.integer_share == 1 and report.errors[0].sqnr < 30
+
+
+@pytest.mark.parametrize("loud", [0, pytest.param(4, marks=slow)])
+def test_silent_samples_neither_judge_nor_calibrate_alone(tmp_path, loud):
+    """Of eight samples, those at 1 and 4 would be held out."""
+    rows = np.zeros((8, 8), np.float32)
+    rows[loud] = normal(8)
+    options = {"activations": "int8", "min_sqnr": 90}
+    with pytest.raises(AccuracyError, match="try --keep-sensitive 2, or") as failure:
+        quantize(models.cancelling(), tmp_path / "q.onnx", {"x": rows}, **options)
+    assert not failure.value.report.held_out
+
+
+@pytest.mark.parametrize("io_type", [None, pytest.param("int8", marks=slow)])
+def test_onnx_runtime_fuses_the_layers_around_a_residual_sum(tmp_path, io_type):
+    source = onnx_model(
+        """(float[1, 8, 4, 4] x) => (y) {
+            a = Conv(x, w) b = Conv(a, w) c = Add(a, b) y = Conv(c, w) }""",
+        w=normal(8, 8, 1, 1, spread=0.3),
+    )
+    report = quantize(source, tmp_path / "q.onnx", {"x": normal(8, 8, 4, 4)}, io_type=io_type)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    session = onnxruntime.InferenceSession(report.path, options)
+    kinds = [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
+    assert (kinds.count("QLinearConv"), kinds.count("QLinearAdd")) == (3, 1)
+    ends = *session.get_inputs(), *session.get_outputs()
+    assert {x.type for x in ends} == {f"tensor({io_type or 'float'})"}
 
 
 @slow

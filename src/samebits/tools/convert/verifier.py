@@ -35,7 +35,7 @@ TFLITE_RUNNERS = ("litert-ref", "micro", "litert")
 # Operators of the model graph and of TFLite, by their names in upper case.
 _SATURATING = ("LOGISTIC", "SIGMOID", "SOFTMAX", "TANH")
 _DATA_MOVEMENT = ("CAST", "CONCAT", "CONCATENATION", "RESHAPE", "TRANSPOSE")
-_DISCONTINUOUS = ("FLOOR", "CEIL", "RINT", "ROUND", "ROUND_AWAY")
+ROUNDINGS = ("FLOOR", "CEIL", "RINT", "ROUND", "ROUND_AWAY")
 SOURCE_IS_DISPUTED = (
     ". The file agrees with samebits' own run of the source, so it is samebits and {} "
     "that disagree, and either may be off. `samebits diff SOURCE` compares the two"
@@ -136,7 +136,7 @@ def _rounds_floats(node: Node) -> bool:
         return node.op.integer
     return (
         any(x.dtype.is_float for x in node.inputs[:1])
-        and (node.op.name.upper() in _DISCONTINUOUS or not node.outputs[-1].dtype.is_float)
+        and (node.op.name.upper() in ROUNDINGS or not node.outputs[-1].dtype.is_float)
         and not only_finds_special_values(node)
     )
 

@@ -99,13 +99,20 @@ class DataPasses:
         others = self._observe("reading the held-out samples", self.judging)
         if not (totals or others):
             raise min(self.unreadable).no_sample_error()
-        self.fitted = self.fitted or self.judging
+        if others and not (totals and self._are_alike(totals, others)):
+            totals, others = added(totals, others), []
+            self.fitted, self.judging = self.fitted | self.judging, set()
         self.judging = self.judging or _spread(self.fitted, _JUDGING_SAMPLES)
-        stats, final = dict(zip(tensors, totals or others)), final_tensors(self.network)
+        stats, final = dict(zip(tensors, totals)), final_tensors(self.network)
         for x, other in zip(tensors, others):
             if x in final:
                 stats[x] = stats[x].with_extremes(other.lows, other.highs)
         return stats
+
+    def _are_alike(self, first: Sequence[Statistics], second: Sequence[Statistics]) -> bool:
+        """Samples that give only zeros, as silence may, can neither calibrate nor judge others."""
+        positions = map(self.network.positions.__getitem__, judged_tensors(self.network))
+        return all(first[at].is_zero == second[at].is_zero for at in positions)
 
     def refine(
         self, stats: TensorStats, factors: Mapping[Value, Array], nodes: Sequence[Node]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
 from samebits.tools.quantize.planner import Planner
 from samebits.tools.quantize.planning import uneven_concats
-from samebits.tools.quantize.precision import multiply_adds
+from samebits.tools.quantize.precision import SENSITIVE, multiply_adds
 from samebits.tools.quantize.ranges import Method
 from samebits.tools.quantize.report import (
     AccuracyError,
@@ -45,6 +46,12 @@ from samebits.tools.quantize.weights_alone import quantize_weights
 from samebits.tools.workers import Progress, open_workers
 
 _NAMED = 5  # layers, in an error
+_MORE_KEPT = 3  # layers, as advice
+_ACCEPT = "A lower --min-sqnr accepts the file as it is."
+_NOT_FINITE = (
+    "Only one of the two models gives a NaN or an infinity: leave out samples that have one, "
+    "or pass --keep-float for the layers before a root, a division or a logarithm."
+)
 
 
 @ieee_mode()
@@ -183,6 +190,11 @@ def quantize(
         task = ErrorTask(network, plan, plan.layers, free_file)
         deviations = passes.measure("measuring", task)
 
+    notices += [
+        f"the signature {key!r} was left out. --weights keeps all signatures, and "
+        "`convert --signature` gives one a file of its own to calibrate."
+        for key in source.model.other_signatures
+    ]
     outputs = zip(network.graph.outputs, deviations[len(plan.layers) :] or found.outputs)
     integer = (y.node for at in plan.layers if (y := network.tensors[at]).node)
     products = sum(map(multiply_adds, network.graph.nodes))
@@ -251,8 +263,12 @@ def _worst(network: FloatNetwork, found: Candidate) -> str:
     return f"the SQNR of {name!r} is {found.sqnr:.1f} dB"
 
 
-def _ways_to_widen(settings: Settings) -> str:
-    steps = ["--keep-sensitive 3"]
+def _ways_to_widen(network: FloatNetwork, found: Candidate) -> str:
+    settings = found.plan.settings
+    products = sum(isinstance(network.tensors[at].op, PRODUCTS) for at in found.plan.layers)
+    more = min(_MORE_KEPT, products - 1)  # one must be left to quantise
+    kept = sum(reason == SENSITIVE for reason in found.precision.kept.values())
+    steps = [f"--keep-sensitive {kept + more}"] * (more > 0)
     if settings.dtype.bits == 8 and not settings.io_type:
         steps.append("--activations int16")
     if settings.activations and replace(settings, activations=None).may_widen:
@@ -266,17 +282,19 @@ def _warnings(planner: Planner, found: Candidate) -> Iterator[str]:
         name = repr(name_of(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
     if settings.min_sqnr is None and settings.required_sqnr <= found.sqnr < GOOD_SQNR:
-        yield f"{_worst(network, found)}. For {GOOD_SQNR:g} dB, try {_ways_to_widen(settings)}."
+        ways = _ways_to_widen(network, found)
+        yield f"{_worst(network, found)}." + f" For {GOOD_SQNR:g} dB, try {ways}." * bool(ways)
 
 
 def _shortfall(network: FloatNetwork, found: Candidate, sensitivities: Mapping[Node, float]) -> str:
     settings, integer = found.plan.settings, {network.tensors[at] for at in found.plan.layers}
+    ways = "" if settings.may_widen else _ways_to_widen(network, found)
     worst = [(x, sqnr) for x, sqnr in sensitivities.items() if x.outputs[0] in integer][:_NAMED]
     named = ", ".join(f"{name_of(x.output)!r} ({sqnr:.1f} dB alone)" for x, sqnr in worst)
     return (
         f"{_worst(network, found)}, and {settings.required_sqnr:g} dB is required. "
         + f"The layers that cost most are {named}. " * bool(named)
         + "Check the preprocessing"
-        + f", then try {_ways_to_widen(settings)}" * (not settings.may_widen)
-        + ". A lower --min-sqnr accepts the file as it is."
+        + f", then try {ways}" * bool(ways)
+        + f". {_NOT_FINITE if found.sqnr == -math.inf else _ACCEPT}"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from samebits.ir import Value
 from samebits.ir.graph import nodes_between
+from samebits.tools.convert.verifier import ROUNDINGS
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.selection import PRODUCTS
 
@@ -21,8 +22,9 @@ def judged_tensors(network: FloatNetwork) -> list[Value]:
         if computed.intersection(node.inputs):
             computed.update(node.outputs)
             follows = not decided.isdisjoint(node.inputs)
+            decides = follows or node.op.name.upper() in (*ROUNDINGS, "SIGN")
             if node not in body:
-                decided.update(y for y in node.outputs if follows or not y.dtype.is_float)
+                decided.update(y for y in node.outputs if decides or not y.dtype.is_float)
     found = list(dict.fromkeys(graph.outputs.values()))
     for y in found:
         if y in decided:

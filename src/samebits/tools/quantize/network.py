@@ -41,7 +41,8 @@ class FloatNetwork:
     def __init__(self, spec: NetworkSpec, shapes: Mapping[str, Shape] | None = None):
         self.spec, source = spec, spec.model.open()
         shapes = shapes or {x.name: x.static_shape or () for x in spec.inputs}
-        graph = without_randomness(source.model.read(shapes, spec.constants))
+        first = source.model.for_signature(None, shares_variables=False)
+        graph = without_randomness(first.read(shapes, spec.constants))
         self.graph, self.signatures = prepare(graph, spec.bits), source.model.signatures
         values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
         self.tensors = [x for x in values if x.dtype.is_float and x.type.size]

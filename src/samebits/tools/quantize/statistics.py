@@ -71,6 +71,10 @@ class Statistics:
     def high(self) -> float:
         return float(self.highs.max())
 
+    @property
+    def is_zero(self) -> bool:
+        return self.low == self.high
+
     def peaks(self) -> Array | None:
         """The largest magnitude in each channel, if all are finite."""
         return np.maximum(self.highs, -self.lows) if math.isfinite(self.high - self.low) else None
@@ -83,6 +87,7 @@ class Statistics:
         values, counts = self.histogram()
         return float((np.square(values) * counts)[np.isfinite(values)].sum() / counts.sum())
 
+    @np.errstate(invalid="ignore")  # the middle of an infinity's bin is a signalling NaN
     def histogram(self) -> tuple[Array, Array]:
         """The middle of each bin in ascending order, and its count."""
         middles = self.bins.astype(np.uint32) << _DROPPED_BITS | 1 << _DROPPED_BITS - 1

@@ -54,12 +54,12 @@ def write(
     graph, interface = change_interface(graph, *changes, known)
     signature, shapes = GraphSignature.of(graph), free.in_file(interface) if free else None
     if settings.format == "onnx":
-        from samebits.formats.onnx.writer import write_onnx
+        from samebits.formats.onnx.writer import onnx_file
         from samebits.tools.convert.onnx import PAIR_SATURATION
 
         # Without its optimisations ONNX Runtime follows the specification on every processor.
         notices = (*graph.notices, *[PAIR_SATURATION] * (settings.dtype is DType.INT8))
-        content = write_onnx(graph, shapes)
+        content = onnx_file(graph, shapes, may_use_uint8=True).content
         return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
     file = write_tflite(legal, not for_micro, signatures, shapes)

@@ -241,7 +241,7 @@ def _avoids_zero(x: Value) -> bool:
 
 
 def _meets_pole(y: Value) -> bool:
-    """Whether zeros, as in padding, could make `y` infinite or NaN. A mask may be there for that."""
+    """Whether zeros, as in padding, could make `y` infinite or NaN, for a mask to hide."""
     found, seen = [y], {y}
     for x in found:
         operands = x.operands
