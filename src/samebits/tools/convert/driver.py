@@ -125,9 +125,10 @@ def convert(
     for key in () if left_out else others.values():
         with _in_signature(key):
             other = whole.for_signature(key, shares_variables=True)
-            parts.append(
-                _converted(other, format, Samples(other.model, None, {}, {}), changes, target)
-            )
+            part = _converted(other, format, Samples(other.model, None, {}, {}), changes, target)
+        alone = f"--input and --shape reach it only with --signature {key}."
+        notes = [f"in the signature {key!r}: {notice} {alone}" for notice in part.notices]
+        parts.append(replace(part, notices=notes))
     graph, exported = parts[0].request.graph, parts[0].exported
     if parts[1:]:
         from samebits.tools.convert.signatures import joined
