@@ -264,6 +264,12 @@ class Case:
         for dtype in (DType.INT8, DType.UINT8, DType.INT32, DType.INT64):
             yield tosa.cast(tosa.round_away(x), dtype)
 
+    def padded_pixels(self):
+        for dtype, channels in ((DType.INT8, 16), (DType.FLOAT32, 32)):
+            x, fill = self.input(dtype, 3, 11, channels), constant(np.ones(1, dtype.numpy))
+            padded = tosa.Pad(((1, 0), (2, 1), (0, 0)))(x, fill)
+            yield tosa.maximum(padded, self.input(dtype, 4, 14, 1))
+
     def pixel_shuffles(self):
         for dtype in (DType.INT8, DType.FLOAT32):
             shuffled = tosa.transpose(self.input(dtype, 2, 45, 3, 3), (0, 2, 1, 3))
@@ -283,6 +289,7 @@ FURTHER_NAMES = [
     "direct_depthwise",
     "prologues",
     "ties_away",
+    "padded_pixels",
     "pixel_shuffles",
     "long_extremes",
     "row_passes",

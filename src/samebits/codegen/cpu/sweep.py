@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from samebits.codegen.cover import cover, items_span
-from samebits.codegen.index import Counter, Derived, Index, Position, unflatten
+from samebits.codegen.index import Computed, Counter, Derived, Index, Position, unflatten
 from samebits.codegen.loops import Statement, expressions, indices
 from samebits.codegen.vectorize import Vectors
 from samebits.ir.sizes import (
@@ -49,7 +49,9 @@ def sweep(
 
     # A short last axis cannot fill a vector, so a vector also spans the axis before it.
     is_short = not varies(sizes[-1]) and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2
-    inner = int(sizes[-1]) if len(sizes) > 1 and is_short else 0
+    is_narrow = not varies(sizes[-1]) and sizes[-1] in (lanes, 2 * lanes)
+    spans = len(sizes) > 1 and (is_short or (is_narrow and _pads_pixels(runs, counters, probe)))
+    inner = int(sizes[-1]) if spans else 0
     along = len(sizes) - 1 - bool(inner)
     if inner:
         unit = lanes // math.gcd(lanes, inner)
@@ -98,6 +100,14 @@ def sweep(
                     lanes_from(tuple(outer), Index.of(high - rest), rest)
 
 
+def _pads_pixels(runs: Runs, counters: Sequence[Counter], probe: list[Statement]) -> bool:
+    """Whether a loop along the run before the last reads in order, and can be cut at its tests."""
+    before, last = (counters[run[-1]] for run in runs.axes[-2:])
+    gathers = any(isinstance(atom, Computed) for index in indices(probe) for atom in index.atoms)
+    is_in_order = not (gathers or runs.periods[before] or runs.periods[last])
+    return is_in_order and bool(cuts(before, probe)) and not cuts(last, probe)
+
+
 def _up_to_a_divisor(widths: Sequence[int], length: int) -> Sequence[int]:
     divides = [exact_quotient(length, width) is not None for width in widths]
     return widths[: divides.index(True) + 1]
@@ -110,7 +120,7 @@ class Runs:
         used = indices(probe)
         derived = [atom for index in used for atom, _ in index.terms if isinstance(atom, Derived)]
         tangled = {counter for atom in derived for counter in atom.operand.atoms}
-        fixed = [atom for atom in derived if atom.op == "mod" and not varies(atom.amount)]
+        fixed = [atom for atom in derived if atom.op in ("div", "mod") and not varies(atom.amount)]
         self.periods = {
             counter: [int(atom.amount) for atom in fixed if counter in atom.operand.atoms]
             for counter in counters
