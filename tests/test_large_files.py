@@ -1,7 +1,9 @@
 """Files that are too large for memory or for one message, with both limits lowered."""
 
+import errno
 import io
 import pickle
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -56,6 +58,19 @@ def test_a_map_stands_for_bytes():
         pickled = pickle.dumps(mapped)
     assert pickle.loads(pickled) == A.tobytes()
     assert len(pickled) < 1000 or not Path("/proc/self/fd").exists()
+
+
+def test_shared_weights_that_the_cache_has_no_room_for_go_elsewhere(tmp_path, monkeypatch, caplog):
+    def move(source, destination, usual=shutil.move):
+        if tmp_path in destination.parents:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        usual(source, destination)
+
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
+    monkeypatch.setattr(shutil, "move", move)
+    product = onnx_model("(float[n,129] x) => (float[n,131] y) {y = MatMul(x, a)}", a=A)
+    np.testing.assert_array_equal(Session(product).run({"x": X})["y"], X @ A)
+    assert "No space left" in caplog.text
 
 
 def test_tensors_that_differ_only_at_their_ends_are_told_apart():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from samebits import tosa
-from samebits.codegen.cpu import winograd
+from samebits.backends.native import host_isas
+from samebits.codegen.cpu import target, winograd
 from samebits.codegen.cpu.dense import DenseKernel, choose_tile
 from samebits.codegen.cpu.isa import AVX2, AVX512, AVX512_VNNI
 from samebits.codegen.cpu.microkernels import (
@@ -19,11 +20,21 @@ from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.ir.floats import portable_floats
 from samebits.tools.compile.platforms import platform_named
+from tests.generated.cases import case_named, joined
+from tests.generated.targets import differences, missing
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
+from tests.support.guarded import GuardedProgram
 from tests.tools.compile import table
-from tests.tools.compile.machines import usual_machines
+from tests.tools.compile.machines import MACHINES, usual_machines
 from tests.tools.compile.samples import Sample
+
+CASES = [f"schedule:{name}" for name in (*schedules.NAMES, *schedules.FURTHER_NAMES)]
+
+
+@pytest.fixture(autouse=True)
+def _fuse_small_producers(monkeypatch):
+    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)
@@ -44,6 +55,30 @@ def test_same_bits_in_further_cases(name, isa):
 def test_top_k_copies_its_values_under_portable_floats():
     with portable_floats(True):
         test_same_bits("lines", "avx2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("contract", ["", "portable:"])
+@pytest.mark.parametrize("isa", isas.X86)
+def test_same_bits_between_guard_pages(isa, contract):
+    sample = joined([case_named(contract + name) for name in CASES])
+    program = GuardedProgram(sample.model.graph, CpuTarget(isas.runnable(isa)))
+    assert program.fault(sample.inputs, sample.expected) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", ["gcc-avx2", "gcc-avx512vnni", "gcc-arm64"])
+def test_same_bits_from_gcc(machine):
+    if lack := missing(machine):
+        pytest.skip(f"{lack} is not installed")
+    if (isa := MACHINES[machine].isa) in isas.X86 and isas.X86[isa] not in host_isas():
+        pytest.skip(f"the processor lacks {isa}")
+    assert differences(CASES, [machine]) == []
+
+
+def test_the_cases_with_producers_fuse_them():
+    program = build_program(schedules.Case("fused_producers").graph, CpuTarget(AVX512_VNNI))
+    assert all(launch.group.fused_producer for launch in program.launches)
 
 
 def test_an_integer_products_epilogue_is_fused_through_a_reshape():

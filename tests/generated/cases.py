@@ -6,6 +6,7 @@ from samebits.ir import DType, Graph
 from samebits.ir.floats import portable_floats
 from samebits.passes.attention import hide_masked_keys
 from tests.generated import pinned
+from tests.support import schedules
 from tests.support.random_attention import RandomAttention
 from tests.support.random_chains import RandomChain
 from tests.support.random_graphs import RandomGraph
@@ -57,6 +58,9 @@ def case_named(name):
         return portable(seed)
     if kind == "pinned":
         return Case(name, *pinned.built(seed))
+    if kind == "schedule":
+        found = schedules.Case(seed)
+        return Case(name, found.graph, found.inputs)
     return {"chain": chain, "layers": layers, "attention": attention}[kind](int(seed))
 
 

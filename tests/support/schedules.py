@@ -128,6 +128,22 @@ class Case:
         yield convolved(tosa.transpose(image(16, 2, 3), (0, 2, 3, 1)), 1)
         yield convolved(tosa.sigmoid(image(2, 3, 16)), 1)
 
+    def fused_producers(self):
+        """Pointwise layers that are computed inside the depthwise ones that read them."""
+        for dtype, channels, size, stride in (
+            (DType.INT8, 72, (3, 3), 1),
+            (DType.INT8, 24, (5, 2), 2),
+            (DType.FLOAT32, 20, (3, 3), 2),
+        ):
+            x, zero_point = self.convolution(dtype, (2, 7, 6, 10), channels, 1), 0
+            bias = constant(self.data(x.dtype, channels))
+            if not dtype.is_float:
+                scale = constant(1_234_567_891, DType.INT32), constant(39, DType.INT8)
+                x = tosa.Rescale(dtype, output_zp=(zero_point := -9))(x, *scale)
+            window = tosa.Window((stride, stride)).same(x.shape[1:3], size)
+            weights = constant(self.data(dtype, *size, channels, 1))
+            yield tosa.DepthwiseConv(window, zero_point)(x, weights, bias)
+
     def convolution(self, dtype, shape, count, size, **attributes):
         total, channels = dtype if dtype.is_float else DType.INT32, shape[-1]
         weights = self.data(dtype, count, size, size, channels // attributes.get("groups", 1))
@@ -291,6 +307,7 @@ FURTHER_NAMES = [
     "ties_away",
     "padded_pixels",
     "pixel_shuffles",
+    "fused_producers",
     "long_extremes",
     "row_passes",
     "crossed_rows",

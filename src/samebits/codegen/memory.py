@@ -113,8 +113,8 @@ class Blob:
         self._spool = Spool()
 
     def save(self, path: Path) -> None:
-        """Write the `pieces`. Nothing else can be done with the blob's bytes afterwards."""
-        self._spool.write(bytes(self.alignment))
+        """Write the `pieces`. If that fails, trying another path is all that can still be done."""
+        self._spool.write(bytes(self.size + self.alignment - self._spool.size))
         self._spool.save(path)
 
 

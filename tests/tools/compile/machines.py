@@ -61,6 +61,7 @@ def _board(name):
 
 
 _A53 = _user("aarch64", "cortex-a53")
+_GCC_WITH_VNNI = "gcc", "-march=x86-64-v4", "-mavx512vnni"
 MACHINES = {
     machine.name: machine
     for machine in (
@@ -83,6 +84,7 @@ MACHINES = {
         Machine("clang-19", "c", compiler=("clang-19",)),
         Machine("gcc-avx2", "linux-x86_64", (), "avx2", compiler=("gcc", "-march=x86-64-v3")),
         Machine("clang-avx2", "linux-x86_64", (), "avx2", compiler=("clang", "-march=x86-64-v3")),
+        Machine("gcc-avx512vnni", "linux-x86_64", (), "avx512vnni", compiler=_GCC_WITH_VNNI),
         Machine("gcc-arm64", "linux-arm64", _A53, "neon", compiler=("aarch64-linux-gnu-gcc",)),
     )
 }
