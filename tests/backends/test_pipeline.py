@@ -52,6 +52,13 @@ def test_a_failure_is_reported_and_stops_the_other_compilers(processes, tmp_path
     assert processes and all(process.has_ended() for process, _ in processes)
 
 
+def test_the_headers_of_another_compiler_are_not_read(tmp_path, monkeypatch):
+    (tmp_path / "stdint.h").write_text("#error this needs a C library")
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
+    assert build(tmp_path / "built", ["int32_t f(void) { return 7; }"]).f() == 7
+
+
 def test_a_first_start_without_any_folder_says_so(tmp_path, monkeypatch):
     (file := tmp_path / "file").touch()
     monkeypatch.setenv("SAMEBITS_CACHE", str(file))

@@ -76,11 +76,12 @@ class Process:
 
     def __init__(self, arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None):
         caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
-        command = [zig_directory() / "zig", *arguments]
+        command, environment = [zig_directory() / "zig", *arguments], os.environ | caches
+        environment.pop("CPATH", None)  # its headers would come before the compiler's own
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115  (a pipe could fill, and block it)
         try:
             self._process = subprocess.Popen(
-                command, env=os.environ | caches, stdout=self._messages, stderr=self._messages
+                command, env=environment, stdout=self._messages, stderr=self._messages
             )
         except OSError as error:
             self._messages.close()
