@@ -187,9 +187,12 @@ def test_weights_beyond_the_first_cache_are_not_read_again_for_every_two_rows(ro
     assert choose_tile(AVX512, FLOATS, rows, channels=1536, depth=576).rows >= 4
 
 
-@pytest.mark.parametrize("channels", [2, 4])
-def test_the_compiler_ends_on_a_few_bytes_that_repeat_through_a_vector(channels):
+@pytest.mark.parametrize(("channels", "shape"), [(2, (2,)), (4, (4,)), (4, (64, 1)), (5, (64, 1))])
+def test_the_compiler_ends_on_a_few_bytes_that_repeat_through_a_vector(channels, shape):
     x = Value(TensorType(DType.UINT8, (64, channels)))
-    graph = Graph.of([x], [tosa.logical_right_shift(x, np.arange(channels))])
+    amounts = np.resize(np.arange(7), shape)
+    graph = Graph.of(
+        [x], [tosa.logical_right_shift(x, amounts), tosa.logical_left_shift(x, amounts)]
+    )
     data = np.random.default_rng(0).integers(0, 256, x.shape, np.uint8)
     run_everywhere(graph, [data], [isas.runnable("avx512vnni")])

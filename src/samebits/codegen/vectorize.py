@@ -398,11 +398,14 @@ class _Widening:
             return self.private(buffer, piece).load(load.index * width, width, dtype)
 
         def window(start: Index, count: int) -> Expr:
-            exact = buffer.kind in ("tensor", "local")  # constants and scratch are padded
-            # LLVM 22 never ends if it must cut a load of 64 bytes down to the few that repeat.
-            exact |= dtype.size == 1 and count <= 4 < len(piece)
-            is_short = dtype.size == 4 and count <= width // 2 < len(piece)  # it splits fewer lines
-            return leaf(Load(buffer, start, count if exact else width >> is_short), dtype, width)
+            if buffer.kind in ("tensor", "local"):  # constants and scratch are padded
+                loaded = count
+            elif dtype.size == 1 and count < len(piece):
+                # LLVM 22 may never end if it must cut a load of 64 bytes down to those that repeat.
+                loaded = 1 << (count - 1).bit_length()
+            else:  # half a load splits fewer cache lines
+                loaded = width >> (dtype.size == 4 and count <= width // 2 < len(piece))
+            return leaf(Load(buffer, start, loaded), dtype, width)
 
         base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
         stride = dtype.size // buffer.dtype.size
