@@ -150,6 +150,6 @@ def _fewer_collections() -> Iterator[None]:
 @contextmanager
 def library_builder(isa: Isa, folder: Path) -> Iterator[LibraryBuilder]:
     """Enter it before importing the code generator: the header may be precompiled meanwhile."""
-    command = kernel_compiler(isa.flags, isa.gcc_flags)
+    command = [*kernel_compiler(isa.flags, isa.gcc_flags), *isa.only_its_intrinsics]
     with pipeline(command, isa.main_header, folder) as compilers, _fewer_collections():
         yield LibraryBuilder(compilers, isa, folder)

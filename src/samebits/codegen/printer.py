@@ -24,6 +24,7 @@ from samebits.codegen.loops import (
     Statement,
     Store,
     When,
+    walk,
 )
 from samebits.codegen.ranges import Ranges
 from samebits.ir import Array, DType
@@ -34,6 +35,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 _INFIX |= {"shl": "<<", "shr": ">>", "eq": "==", "lt": "<", "le": "<="}
 _MAY_OVERFLOW = ("add", "sub", "mul", "shl")
 _MAX_INLINE = 72  # characters; a longer subexpression gets a name
+_LONG_BODY = 8  # statements
 
 
 def comment(text: str) -> str:
@@ -59,12 +61,19 @@ def lane_type(dtype: DType) -> DType:
     return DType.INT32 if dtype is DType.BOOL else dtype
 
 
-def _is_movable(atom: Atom) -> bool:
-    """Whether it keeps its value throughout a block, and never divides by zero."""
+def _is_movable(atom: Atom, moving: Collection[Counter] = ()) -> bool:
+    """Whether it never divides by zero, and keeps its value in a block whose `moving` change."""
     if not isinstance(atom, Derived):
-        return isinstance(atom, Counter)
+        return isinstance(atom, Counter) and atom not in moving
     is_total = atom.op in ("min", "max") or not varies(atom.amount)
-    return is_total and all(_is_movable(part) for part, _ in atom.operand.terms)
+    return is_total and all(_is_movable(part, moving) for part, _ in atom.operand.terms)
+
+
+def _is_long_innermost(loop: Loop) -> bool:
+    """Only loops that are left to the compiler, which are short, may be inside it."""
+    inner = (x for x in walk(loop.body) if isinstance(x, Loop))
+    is_innermost = loop.unroll is False and all(x.unroll is None for x in inner)
+    return is_innermost and len(list(walk(loop.body))) >= _LONG_BODY
 
 
 class Printer:
@@ -83,6 +92,8 @@ class Printer:
         self.numbers = itertools.count()
         self.in_scope: dict[Derived, str] = {}  # the parts of indices that have variables
         self.tables: dict[int, Buffer] = {}
+        self.moving: set[Counter] = set()  # the counters of a loop whose addresses have `bases`
+        self.bases: dict[Index, str] = {}
 
     def body(self) -> str:
         """Everything between the function's braces. Call it before asking for the operands."""
@@ -132,7 +143,7 @@ class Printer:
         for statement in statements:
             match statement:
                 case Loop():
-                    self.braces(self.loop_header(statement), statement.body)
+                    self.loop(statement)
                 case When(condition, body):
                     if (condition := self.ranges.simplify(condition)).op != "constant":
                         self.braces(f"if ({self.expression(condition)})", body)
@@ -144,7 +155,7 @@ class Printer:
                 case Store():
                     self.store(statement)
                 case Prefetch(buffer, index, is_near):
-                    element = f"{self.buffer(buffer)}, {self.index(index)}"
+                    element = f"{self.buffer(buffer)}, {self.address(buffer, index)}"
                     self.line(f"SB_PREFETCH({element}, {1 if is_near else 2});")
 
     def braces(self, header: str, body: Sequence[Statement]) -> None:
@@ -155,6 +166,23 @@ class Printer:
         self.in_scope = outer
         self.depth -= 1
         self.line("}")
+
+    def loop(self, loop: Loop) -> None:
+        """A long innermost loop gets the fixed part of each address as an opaque base.
+
+        Otherwise LLVM spends a quarter of its time on ways to regroup the outer loops' terms.
+        """
+        if "sb_index_opaque" not in self.intrinsics or not _is_long_innermost(loop):
+            self.braces(self.loop_header(loop), loop.body)
+            return
+        before, scope, self.lines = self.lines, self.in_scope.copy(), []
+        self.moving = {x.counter for x in walk([loop]) if isinstance(x, Loop)}
+        self.braces(self.loop_header(loop), loop.body)
+        lines, self.lines, self.in_scope = self.lines, before, scope
+        for base, name in self.bases.items():
+            self.line(f"const sb_index {name} = sb_index_opaque({self.index(base)});")
+        self.lines += lines
+        self.moving, self.bases = set(), {}
 
     def loop_header(self, loop: Loop) -> str:
         start = "begin" if loop.start is None else self.index(loop.start)
@@ -167,7 +195,7 @@ class Printer:
 
     def store(self, store: Store) -> None:
         value, text = store.value, self.expression(store.value)
-        element = f"{self.buffer(store.buffer)}[{self.index(store.index)}]"
+        element = f"{self.buffer(store.buffer)}[{self.address(store.buffer, store.index)}]"
         if value.lanes == 1 and value.dtype is store.buffer.dtype:
             self.line(f"{element} = {text};")
         elif store.count == value.lanes and value.dtype is store.buffer.dtype is not DType.BOOL:
@@ -185,6 +213,19 @@ class Printer:
         if structure(index.offset) or not parts:
             parts.append(self.size(index.offset))
         return " + ".join(parts).replace("+ -", "- ")
+
+    def address(self, buffer: Buffer, index: Index) -> str:
+        """An index into `buffer`. A local one stays plain, so that it can live in registers."""
+        if not self.moving or buffer.kind == "local":
+            return self.index(index)
+        fixed = tuple(term for term in index.terms if _is_movable(term[0], self.moving))
+        if not fixed:
+            return self.index(index)
+        if (base := Index(fixed)) not in self.bases:
+            self.bases[base] = f"b{next(self.numbers)}"
+        rest = tuple(term for term in index.terms if not _is_movable(term[0], self.moving))
+        text = f"{self.bases[base]} + {self.index(Index(rest, index.offset))}"
+        return text.removesuffix(" + 0")
 
     def size(self, size: int) -> str:
         """The kernel is passed each factor of a size, so the compiler sees how sizes relate."""
@@ -334,7 +375,7 @@ class Printer:
             case Index() as index:
                 return f"(int32_t)({self.index(index)})"
             case Load(buffer, index, count):
-                element = f"{self.buffer(buffer)}[{self.index(index)}]"
+                element = f"{self.buffer(buffer)}[{self.address(buffer, index)}]"
                 if expr.lanes == 1 and expr.dtype is buffer.dtype:
                     return element
                 kind = self.type(expr.dtype, expr.lanes)

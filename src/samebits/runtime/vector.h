@@ -94,6 +94,12 @@ SB_INLINE int32_t sb_opaque(int32_t x) {
   return x;
 }
 
+/* `x`, without what the compiler knows of how it was computed. */
+SB_INLINE sb_index sb_index_opaque(sb_index x) {
+  __asm__("" : "+r"(x));
+  return x;
+}
+
 /* One lane of the interleaves, for a tensor too small to need more. */
 SB_INLINE int32_t sb_interleave2(int8_t a, int8_t b) { return (uint16_t)a + b * 0x10000; }
 SB_INLINE int32_t sb_interleave4(int8_t a, int8_t b, int8_t c, int8_t d) {

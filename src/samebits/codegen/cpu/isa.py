@@ -27,6 +27,7 @@ class Isa:
     intrinsics: frozenset[str] = frozenset()  # the header's optional functions, used if listed
     flags: tuple[str, ...] = ()  # for zig
     gcc_flags: str = ""  # the same for gcc and plain clang
+    extensions: tuple[str, ...] = ()  # the parts of clang's `immintrin.h` that `header` needs
     detect: str = ""  # a C condition in the terms of `runtime/features.c`: does the CPU have it?
     features: int = 0  # a bit of its own, and the bits of the sets that it extends
 
@@ -39,6 +40,12 @@ class Isa:
     def main_header(self) -> str:
         """The one that its kernels include."""
         return self.header or "arithmetic.h"
+
+    @property
+    def only_its_intrinsics(self) -> list[str]:
+        """Flags for our own clang, which takes thrice as long to read all of `immintrin.h`."""
+        parts = [flag for x in self.extensions for flag in ("-include", f"{x}intrin.h")]
+        return ["-D__IMMINTRIN_H", *parts] if parts else []
 
 
 def feature_detection(isas: Iterable[Isa]) -> str:
@@ -73,9 +80,10 @@ AVX2 = Isa(
     "avx2.h",
     lanes=8,
     intrinsics=_usual_intrinsics(8)
-    | _named("pairs_i32x8", "short_dot4_i32x8", "offset_pack_i8x32"),
+    | _named("pairs_i32x8", "short_dot4_i32x8", "offset_pack_i8x32", "index_opaque"),
     flags=("-mcpu=x86_64_v3",),
     gcc_flags="-march=x86-64-v3",
+    extensions=("xmm", "emm", "smm", "avx", "avx2", "f16c", "fma"),
     detect="HAS(saved, 0x06) && HAS(leaf1.c, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE)"
     " && HAS(leaf7.b, bit_AVX2 | bit_BMI | bit_BMI2)",
     features=1,
@@ -88,6 +96,7 @@ AVX_VNNI = replace(
     dot_bytes=DType.UINT8,
     flags=("-mcpu=x86_64_v3+avxvnni",),
     gcc_flags="-march=x86-64-v3 -mavxvnni",
+    extensions=(*AVX2.extensions, "avxvnni"),
     detect=f"{AVX2.detect} && HAS(leaf7_1.a, bit_AVXVNNI)",
     features=AVX2.features | 8,
 )
@@ -106,9 +115,11 @@ AVX512 = Isa(
         "scale_i32x16",
         "offset_pack_i8x32",
         "offset_pack_i8x64",
+        "index_opaque",
     ),
     flags=("-mcpu=x86_64_v4", "-mprefer-vector-width=512"),
     gcc_flags="-march=x86-64-v4 -mprefer-vector-width=512",
+    extensions=(*AVX2.extensions, "avx512f", "avx512bw", "avx512vnni"),
     detect=f"{AVX2.detect} && HAS(saved, 0xe6)"
     " && HAS(leaf7.b, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL)",
     features=AVX2.features | 2,

@@ -194,7 +194,7 @@ class WinogradKernel(TiledKernel):
 
         for one_pass in (along_row, down_column):
             with b.loop(_POINTS, unroll=False) as line:
-                sweep(self.vectors, self.x.shape[3:], partial(one_pass, line))
+                sweep(self.vectors, self.x.shape[3:], partial(one_pass, line), unrolled=2)
 
     def _transform_weight_row(self, block: Index, row: Index) -> None:
         """Transform one row of the 6x6 points, for every pair of channels in the block.
@@ -277,7 +277,7 @@ class WinogradKernel(TiledKernel):
                 with b.when(inside), b.loop((self.height - y).at_most(_SIDE), unroll=False) as row:
                     pixel = (y + row).at_most(self.height - 1), x.at_most(self.width - pixels)
                     position = partial(_position, (image, *pixel, first))
-                    self.finish(count, partial(totals, row, pixels), position)
+                    self.finish(count, partial(totals, row, pixels), position, by_vector=True)
 
 
 def _position(start: Position, pixel: Index, lane: Index) -> Position:
