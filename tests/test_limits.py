@@ -13,7 +13,11 @@ from samebits import Session, UnsupportedError
 from samebits.backends.native import chosen_isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.index import Index
+from samebits.formats.onnx import scope
+from samebits.formats.onnx.operators import control as onnx_control
 from samebits.formats.ops import loops
+from samebits.formats.tflite import subgraph as tflite_subgraph
+from samebits.formats.tflite.operators import control as tflite_control
 from samebits.ir import interpret
 from samebits.loader import Source
 from samebits.tosa import without_checks
@@ -69,7 +73,17 @@ def nested_subgraphs(depth, calls=1):
     return tflite_model(*level(0), subgraphs=[subgraph(*level(n + 1)) for n in range(depth)])
 
 
-def growing_while(turns, depth=1):
+def growing_until(turns, nodes):
+    """A counter ends it, which is carried through a second value."""
+    chain = " ".join(f"x{at + 1} = Neg(x{at})" for at in range(nodes))
+    graph = f"""(float[1] x0) => (float[N] y) {{ y, n, m = Loop(, yes, x0, one, one) <
+        body = g (i, c, h, a, b) => (d, grown, a1, b1) {{ {chain}
+            grown = Concat<axis = 0>(h, x{nodes})  a1 = Add(b, one)  b1 = Add(b, one)
+            d = Less(a, turns) }}> }}"""
+    return onnx_model(graph, yes=True, one=np.int64(1), turns=np.int64(turns))
+
+
+def growing_while(turns, depth=1, nodes=0):
     def scalar():
         return tensor("int32", [])
 
@@ -82,9 +96,11 @@ def growing_while(turns, depth=1):
 
     def body(level):
         count, following, x, y = scalar(), scalar(), growing(), growing()
-        grow = loop(level, x, y) if level < depth else op("PAD", [x, [[0, 1]]], y)
+        *_, last = values = [x, *(growing() for _ in range(nodes))]
+        chain = [op("NEG", [a], b) for a, b in itertools.pairwise(values)]
+        grow = loop(level, last, y) if level < depth else op("PAD", [last, [[0, 1]]], y)
         step = op("ADD", [count, 1], following)
-        return subgraph(step, grow, inputs=[count, x], outputs=[following, y])
+        return subgraph(step, *chain, grow, inputs=[count, x], outputs=[following, y])
 
     count, x, result = scalar(), growing(), growing()
     test = subgraph(op("LESS", [count, turns], tensor("bool", [])), inputs=[count, x])
@@ -140,6 +156,32 @@ def test_loops_that_would_pass_the_limit_are_refused_long_before_it(make, monkey
     with pytest.raises(UnsupportedError, match="expand to more than"):
         Source(make()).model.read()
     assert sum(read) < 4000
+
+
+@pytest.mark.parametrize("make", [growing_until, lambda n, nodes: growing_while(n, nodes=nodes)])
+def test_a_counter_that_ends_a_loop_is_run_ahead_of_the_body(make, monkeypatch):
+    spend, read = loops.NodeBudget.spend, []
+    monkeypatch.setattr(loops, "REHEARSE_AFTER", 100)
+    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 100)
+    monkeypatch.setattr(loops.NodeBudget, "spend", lambda *x: (spend(*x), read.append(x[1])))
+    for control in (onnx_control, tflite_control):
+        monkeypatch.setattr(control, "MAX_UNROLLED", 30)
+    assert Source(make(30, 20)).model.read().results[0].shape == (31,)
+    for turns, nodes, refusal in ((31, 20, "more than 30 iterations"), (30, 300, "expand to")):
+        read.clear()
+        monkeypatch.setattr(scope, "MAX_NESTED_NODES", 5000)
+        monkeypatch.setattr(tflite_subgraph, "MAX_INNER_OPERATORS", 5000)
+        with pytest.raises(UnsupportedError, match=refusal):
+            Source(make(turns, nodes)).model.read()
+        assert sum(count >= nodes for count in read) < 10
+
+
+def test_a_list_of_sizes_is_held_to_the_limit_on_items():
+    items = documented("Items from one") + 1
+    graph = f"""(float[{items}] x) => (y) {{
+        s = SplitToSequence(x, sizes)  y = SequenceLength(s) }}"""
+    with pytest.raises(UnsupportedError, match=f"more than {items - 1} items"):
+        Source(onnx_model(graph, sizes=np.ones(items, np.int64))).model.read()
 
 
 def test_nested_loops_inside_the_limit_are_read(monkeypatch):

@@ -210,12 +210,18 @@ class Scope:
                 if reference in self._environment.attributes:
                     found[attribute.name] = self._environment.attributes[reference]
             elif attribute.HasField("g"):
-                read = partial(self._subgraph, attribute.g)
-                outputs, budget = len(attribute.g.output), self._environment.budget
-                found[attribute.name] = OnnxGraph(read, outputs, self._stream(node), budget)
+                found[attribute.name] = self._graph(attribute.g, self._stream(node))
             else:
                 found[attribute.name] = attribute
         return found
+
+    def _graph(self, graph: GraphProto, stream: Stream) -> OnnxGraph:
+        def steering_part() -> OnnxGraph | None:
+            part = structure.steering_part(graph)
+            return None if part is None else self._graph(part, stream)
+
+        read, budget = partial(self._subgraph, graph), self._environment.budget
+        return OnnxGraph(read, len(graph.output), stream, budget, steering_part)
 
     def _decoded(self, attribute: AttributeProto | OnnxGraph) -> Any:
         def decoded(item: Any) -> Any:

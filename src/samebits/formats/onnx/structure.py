@@ -85,6 +85,27 @@ def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProt
     return list(done.values())
 
 
+def steering_part(body: GraphProto) -> GraphProto | None:
+    """A loop's body, cut down to what decides its condition, unless that is most of it.
+
+    The other carried values pass through unchanged, and there are no scan outputs.
+    """
+    carried = {x.name: y.name for x, y in zip(body.input[1:], body.output)}
+    needed: set[str] = set()
+    used = {x.name for x in body.input[1:2]}
+    while more := used.intersection(carried) - needed:
+        needed |= more
+        nodes = ordered(body.node, outputs := [carried[name] for name in needed])
+        used = {*outputs, *(name for node in nodes for name in operands_of(node))}
+    if not needed or 2 * len(nodes) > len(body.node):
+        return None
+    part = GraphProto(node=nodes, input=body.input)
+    part.initializer.extend(x for x in body.initializer if x.name in used)
+    for name, following in carried.items():
+        part.output.add(name=following if name in needed else name)
+    return part
+
+
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """`nodes`, and all the nodes in their subgraphs."""
     pending = [nodes]

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from samebits.errors import UnsupportedError, support
+from samebits.errors import SamebitsError, UnsupportedError, support
 
 T = TypeVar("T")
+Iteration = Callable[[int, T], T | None]
+"""Takes its number and what the loop carries, and gives None if the loop has ended."""
 
 FORESIGHT_AFTER = 10_000  # nodes, which take about a second to read
+REHEARSE_AFTER = 2_000  # nodes of one loop
 
 
 class NodeBudget:
@@ -52,22 +55,43 @@ class NodeBudget:
 
     def unroll(
         self,
-        iteration: Callable[[int, T], T | None],
+        iteration: Iteration[T],
         carried: T,
         most: int,
-        trips: int | None = None,
+        trips: int | None,
+        rehearsal: Callable[[], Iteration[T] | None],
     ) -> T:
-        """Call `iteration` with its number and what the loop carries, until it gives None.
+        """Call `iteration` until it gives None. `trips` is how often, if that is known.
 
-        `trips` is the count of iterations, if that is known.
+        If not, `rehearsal` may give an iteration that reads only what the condition depends on.
         """
-        cheapest = self.limit
+        cheapest, start, may_rehearse = self.limit, self.spent, trips is None
+        too_many = f"more than {most} iterations to unroll"
         with self.within_loop(most if trips is None else trips, is_unrolled=True):
             for count in range(most + 1):
                 before = self.spent
                 if (following := iteration(count, carried)) is None:
                     return carried
                 carried, cheapest = following, min(cheapest, self.spent - before)
+                if may_rehearse and self.spent - start > REHEARSE_AFTER:
+                    may_rehearse, trips = False, self._trips_of(rehearsal(), carried, count, most)
+                    support(trips is None or trips <= most, too_many)
                 if trips and count and self.spent > FORESIGHT_AFTER:
                     self.expect(self.spent + cheapest * (trips - count - 1))
-        raise UnsupportedError(f"more than {most} iterations to unroll")
+        raise UnsupportedError(too_many)
+
+    def _trips_of(self, brief: Iteration[T] | None, carried: T, last: int, most: int) -> int | None:
+        """Run on from iteration `last`, at no cost to the budget, up to one more than `most`."""
+        if brief is None:
+            return None
+        spent = self.spent
+        try:
+            for count in range(last + 1, most + 1):
+                if (following := brief(count, carried)) is None:
+                    return count
+                carried = following
+        except SamebitsError:  # the whole body will report it
+            return None
+        finally:
+            self.spent = spent
+        return most + 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from samebits.errors import InvalidModelError, UnsupportedError, require, suppor
 from samebits.formats.onnx.operands import Operand, tensor_of
 from samebits.formats.onnx.registry import OnnxGraph, reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.loops import Iteration
 from samebits.formats.ops.operands import constant_integer, constant_value, normalized_axis
 from samebits.formats.refusals import RefusedError
 from samebits.formats.staging import DataSizeError
@@ -143,9 +145,11 @@ def _unrolled(
     trips = max(constant_integer(limit, "a trip count"), 0) if limit else None
     too_many = f"more than {MAX_UNROLLED} iterations to unroll"
     support(condition or (trips or 0) <= MAX_UNROLLED, too_many)
-    rows = []
+    rows: list[list[Value]] = []
 
-    def iteration(count: int, carried: Sequence[Operand]) -> Sequence[Operand] | None:
+    def iteration(
+        body: OnnxGraph, rows: list[list[Value]], count: int, carried: Sequence[Operand]
+    ) -> Sequence[Operand] | None:
         flag = tensor_of(carried[0])
         if count == trips or (condition and not _holds(flag)):
             return None
@@ -155,9 +159,14 @@ def _unrolled(
         rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
         return results[: len(carried)]
 
+    def rehearsal() -> Iteration[Sequence[Operand]] | None:
+        part = body.steering_part()
+        return partial(iteration, part, []) if part else None
+
     start: Sequence[Operand] = [condition or constant(True), *initial]
     known = trips if trips is not None and trips <= MAX_UNROLLED else None
-    _, *carried = body.budget.unroll(iteration, start, MAX_UNROLLED, known)
+    whole = partial(iteration, body, rows)
+    _, *carried = body.budget.unroll(whole, start, MAX_UNROLLED, known, rehearsal)
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 

@@ -69,11 +69,13 @@ def split_to_sequence(
     x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
     axis = normalized_axis(axis, x.rank)
+    too_many = f"more than {MAX_ITEMS} items"
     if split and split.rank:
+        support(split.type.size <= MAX_ITEMS, too_many)
         return TensorList(tuple(arrays.split(x, axis, constant_integers(split, "sizes"))))
     length, each = x.shape[axis], constant_integer(split, "a size") if split else 1
     require(each > 0, "the size must be positive")
-    support(length <= each * MAX_ITEMS, f"more than {MAX_ITEMS} items")
+    support(length <= each * MAX_ITEMS, too_many)
     items = arrays.split(x, axis, [min(each, length - start) for start in range(0, length, each)])
     if each == 1 and not keepdims:  # even if the 1 is given: PyTorch and ONNX Runtime agree on that
         items = [arrays.squeeze(item, [axis]) for item in items]

@@ -7,15 +7,18 @@ region is first read just to learn which those are.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
 from samebits import tosa
 from samebits.errors import UnsupportedError, require, support
+from samebits.formats.ops.loops import Iteration
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.staging import DataSizeError
 from samebits.formats.tflite.call import Call, Operand, Reading, reads
-from samebits.formats.tflite.schema import text
+from samebits.formats.tflite.schema import integers, text
+from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable, Variables
 from samebits.ir import DType, Value
 
@@ -169,12 +172,44 @@ def _loop(
 def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> Sequence[Operand]:
     """Read the body once for each iteration, so that shapes may differ between them."""
 
-    def iteration(_: int, carried: Sequence[Operand]) -> Sequence[Operand] | None:
-        condition = _condition(call.reading.enter(test, carried))
+    def iteration(reading: Reading, _: int, carried: Sequence[Operand]) -> Sequence[Operand] | None:
+        condition = _condition(reading.enter(test, carried))
         following = None
         if condition.data is None or condition.data.item():
-            following = call.reading.enter(body, carried)  # first, to report what it cannot read
+            following = reading.enter(body, carried)  # first, to report what it cannot read
         constant_value(condition, "shapes that change in each iteration, and a trip count")
         return following
 
-    return call.reading.budget.unroll(iteration, operands, MAX_UNROLLED)
+    def rehearsal() -> Iteration[Sequence[Operand]] | None:
+        subgraphs = list(call.reading.subgraphs)
+        if any(map(_has_variables, subgraphs)):  # they carry values out of sight
+            return None
+        subgraphs[body] = part = _steering_part(subgraphs[body], subgraphs[test])
+        is_brief = 2 * len(part.operators) <= len(call.reading.subgraph(body).operators)
+        return partial(iteration, replace(call.reading, subgraphs=subgraphs)) if is_brief else None
+
+    whole = partial(iteration, call.reading)
+    return call.reading.budget.unroll(whole, operands, MAX_UNROLLED, None, rehearsal)
+
+
+def _has_variables(subgraph: StoredSubgraph) -> bool:
+    tensors = map(subgraph.variable, range(len(subgraph.names)))
+    return "VAR_HANDLE" in map(subgraph.kind_of, subgraph.operators) or any(tensors)
+
+
+def _steering_part(body: StoredSubgraph, test: StoredSubgraph) -> StoredSubgraph:
+    """The body, cut down to what decides the test. Other operands pass through unchanged."""
+    tested = {*test.outputs, *(at for table in test.operators for at in integers(table.inputs))}
+    carried = dict(zip(body.inputs, body.outputs))
+    needed: set[int] = set()
+    used, part = {x for x, at in zip(body.inputs, test.inputs) if at in tested}, copy(body)
+    part.operators = []
+    while more := used.intersection(carried) - needed:
+        needed |= more
+        used, part.operators = {carried[at] for at in needed}, []
+        for table in reversed(body.operators):
+            if used.intersection(integers(table.outputs)):
+                used.update(integers(table.inputs))
+                part.operators.insert(0, table)
+    part.outputs = tuple(carried[at] if at in needed else at for at in body.inputs)
+    return part
