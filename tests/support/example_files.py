@@ -23,6 +23,7 @@ EMBEDDER = """(int64[B,N] input_ids, int64[B,N] attention_mask, int64[B,N] token
     => (float[B,N,4] hidden) {
     kept = Mul(input_ids, attention_mask)  rows = Add(kept, token_type_ids)
     hidden = Gather(table, rows) }"""
+PROJECTION = "(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }"
 FINDER = """(float[300,6] boxes, bool[300] sure) => (float[N,6] found) {
     found = Compress<axis = 0>(boxes, sure) }"""
 
@@ -51,6 +52,7 @@ def write_example_files(folder):
         "detector.onnx": onnx_model(DETECTOR, regions=np.float32([[0, 1, 1, 6, 6]])),
         "minilm.onnx": onnx_model(EMBEDDER, table=floats(10, 4)),
         "finder.onnx": onnx_model(FINDER),
+        "decoder.onnx": onnx_model(PROJECTION, w=np.eye(32, dtype=np.float32)),
         "labels.txt": "\n".join(CLASSES).encode(),
     }
     for name, content in files.items():
