@@ -45,7 +45,7 @@ class Pipeline:
 
     def add(self, function: str) -> None:
         self._pending.append(function)
-        if self._has_idle_core() and sum(map(len, self._pending)) >= _UNIT_CHARACTERS:
+        if self._has_idle_core() and self._backlog() >= _UNIT_CHARACTERS:
             self._start_unit(_UNIT_CHARACTERS)
 
     def link(self, last: str, library: Path) -> None:
@@ -74,14 +74,17 @@ class Pipeline:
                 cache.cached(self._key, lambda entry: shutil.copy(self._precompiled, entry), str)
         return len(self._running) < self._cores and self._precompiler not in self._running
 
+    def _backlog(self) -> int:
+        return sum(map(len, self._pending))
+
     def _fair_share(self) -> int:
-        return max(sum(map(len, self._pending)) // self._cores, _LAST_UNIT_CHARACTERS)
+        return max(self._backlog() // self._cores, _LAST_UNIT_CHARACTERS)
 
     def _start_unit(self, least: int) -> None:
         """Units are large while much is pending, and then smaller, so that all end together."""
         wanted, taken = max(least, self._fair_share() // 2), list[str]()
         self._pending.sort(key=len)
-        while self._pending and wanted > 0:
+        while self._pending and (wanted > 0 or self._backlog() < _LAST_UNIT_CHARACTERS):
             taken.append(self._pending.pop())
             wanted -= len(taken[-1])
         source = self._folder / f"kernels{len(self._objects)}.c"
