@@ -446,6 +446,7 @@ class DirectKernel(DepthwiseKernel):
     ) -> Iterator[tuple[Index, _Read]]:
         b, down, (image, y, _), height = self.builder, self.down, at, self.x.shape[1]
 
+        @functools.cache  # outputs share columns
         def read(row: Index, column: Index) -> Expr | None:
             x = column * self.across.step - self.across.padding
             if x.high < 0 or x.low >= self.x.shape[2]:
