@@ -3,6 +3,7 @@
 import ctypes
 import tempfile
 
+import numpy as np
 import pytest
 
 from samebits import BackendError, Session
@@ -57,6 +58,14 @@ def test_the_headers_of_another_compiler_are_not_read(tmp_path, monkeypatch):
     monkeypatch.setenv("CPATH", str(tmp_path))
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
     assert build(tmp_path / "built", ["int32_t f(void) { return 7; }"]).f() == 7
+
+
+def test_nor_are_those_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "xmmintrin.h").write_text("#error this is not the compiler's")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
+    session = Session(onnx_model("(float[1] x) => (float[1] y) { y = Neg(x) }"))
+    assert session.run({"x": np.ones(1, np.float32)})["y"] == -1
 
 
 def test_a_first_start_without_any_folder_says_so(tmp_path, monkeypatch):

@@ -26,4 +26,4 @@ def runnable(name):
     shim = "-w", *map(str, shim), "-idirafter", str(_SIMDE.parent)
     hosted = "-fhosted", "-idirafter", str(_SIMDE.parent / "x86_64-linux-gnu")
     gcc_flags = f"{AVX2.gcc_flags} {shlex.join([*shim, *hosted])}"
-    return replace(X86[name], flags=(*AVX2.flags, *shim), gcc_flags=gcc_flags)
+    return replace(X86[name], flags=(*AVX2.flags, *shim), gcc_flags=gcc_flags, extensions=())

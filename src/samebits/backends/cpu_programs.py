@@ -16,7 +16,7 @@ from samebits.backends.entry import Entry, entry_for, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.pipeline import Pipeline, pipeline
-from samebits.backends.toolchain.zig import kernel_compiler
+from samebits.backends.toolchain.zig import kernel_compiler, only_intrinsics
 from samebits.backends.weights import SharedWeights, identity_of, release_compilers_memory
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.memory import FIRST_TENSOR, Blob, centre_blocks
@@ -150,6 +150,6 @@ def _fewer_collections() -> Iterator[None]:
 @contextmanager
 def library_builder(isa: Isa, folder: Path) -> Iterator[LibraryBuilder]:
     """Enter it before importing the code generator: the header may be precompiled meanwhile."""
-    command = [*kernel_compiler(isa.flags, isa.gcc_flags), *isa.only_its_intrinsics]
+    command = [*kernel_compiler(isa.flags, isa.gcc_flags), *only_intrinsics(isa.extensions)]
     with pipeline(command, isa.main_header, folder) as compilers, _fewer_collections():
         yield LibraryBuilder(compilers, isa, folder)

@@ -157,6 +157,16 @@ def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
     return ["clang", "--no-default-config", *options]
 
 
+def only_intrinsics(extensions: Sequence[str]) -> list[str]:
+    """Flags to read only these parts of `immintrin.h`, since all of it takes thrice as long.
+
+    The paths are absolute, because `-include` looks in the working directory first.
+    """
+    headers = (zig_directory() / "lib" / "include" / f"{x}intrin.h" for x in extensions)
+    parts = [flag for header in headers for flag in ("-include", str(header))]
+    return ["-D__IMMINTRIN_H", *parts] if parts else []
+
+
 def build_host_library(sources: Sequence[Path], flags: Sequence[str], library: Path) -> None:
     """A shared library for this process. Every system loads one whatever its suffix."""
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:

@@ -41,12 +41,6 @@ class Isa:
         """The one that its kernels include."""
         return self.header or "arithmetic.h"
 
-    @property
-    def only_its_intrinsics(self) -> list[str]:
-        """Flags for our own clang, which takes thrice as long to read all of `immintrin.h`."""
-        parts = [flag for x in self.extensions for flag in ("-include", f"{x}intrin.h")]
-        return ["-D__IMMINTRIN_H", *parts] if parts else []
-
 
 def feature_detection(isas: Iterable[Isa]) -> str:
     """The macros, one for each architecture, whose value `sb_cpu_features` returns."""
