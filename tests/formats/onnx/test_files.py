@@ -80,7 +80,8 @@ def external(tmp_path):
     return path
 
 
-def test_large_external_data_is_mapped_while_it_is_used(tmp_path):
+def test_large_external_data_is_mapped_while_its_model_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr("samebits.content.HELD_BYTES", 1 << 19)
     model = proto("(float[1] x) => (y) { y = Add(x, w) }", w=np.ones(1 << 18, np.float32))
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     source = Source(tmp_path / "model.onnx")
@@ -88,7 +89,7 @@ def test_large_external_data_is_mapped_while_it_is_used(tmp_path):
     while isinstance(owner, np.ndarray):
         owner = owner.base
     assert isinstance(owner.obj, mmap.mmap)
-    mapped, owner = weakref.ref(owner.obj), None
+    mapped, owner, source = weakref.ref(owner.obj), None, None
     gc.collect()
     assert mapped() is None
 
