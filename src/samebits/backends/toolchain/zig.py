@@ -95,10 +95,11 @@ class Process:
     def finish(self) -> None:
         """Wait for it, and raise if it failed."""
         try:
-            if self._process.wait():
+            if status := self._process.wait():
                 self._messages.seek(0)
                 messages = self._messages.read().decode(errors="replace")
-                raise BackendError(f"the C compiler failed:\n{messages[-2000:]}")
+                silent = f"it ended with status {status}. Check that enough memory is free."
+                raise BackendError(f"the C compiler failed:\n{messages[-2000:] or silent}")
         finally:
             self.close()
 

@@ -328,7 +328,8 @@ class DepthwiseKernel(TiledKernel):
         (image, y, *rest), height, zero_point = at, self.x.shape[1], self.filter.input_zp
         x = read_padded(self.tensors, self.x, (image, y.clamped(height), *rest), zero_point)
         x, exists = map(self.tensors.ranges.simplify, (x, y.inside(height)))
-        if x.op == "constant" or x.dtype.is_float or (exists.op == "constant" and exists.value):
+        is_padding = x.op == "constant" and x.value == zero_point
+        if is_padding or x.dtype.is_float or (exists.op == "constant" and exists.value):
             return x
         mask = -exists.cast(x.dtype)
         return x & mask ^ (~mask & zero_point)
