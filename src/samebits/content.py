@@ -8,12 +8,14 @@ system's file cache, and reading them again costs little.
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import io
 import itertools
 import math
 import mmap
 import os
+import platform
 import shutil
 import tempfile
 import weakref
@@ -120,6 +122,11 @@ def release_pages() -> None:
     for mapped in filter(None, (x() for x in _maps.valuerefs())):
         with suppress(OSError, AttributeError):  # the memory is locked, or this is Windows
             mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def release_heap() -> None:
+    if platform.libc_ver()[0] == "glibc":  # which keeps what was freed amid its heap
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stays_in_memory(size: int) -> bool:

@@ -41,7 +41,8 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
         release_compilers_memory(_compile(recipe, isa, folder))
 
     if recipe.symbols is None:
-        return cached(f"{recipe.key} {machine}", compile, Entry), None
+        load = partial(Entry, maps_weights=recipe.maps_weights)
+        return cached(f"{recipe.key} {machine}", compile, load), None
     family = _Family(recipe, recipe.symbols, isa, machine)
     entry = entry_for(f"{recipe.key} {machine}", recipe.symbols.hints, family.compile, family.load)
     return entry, family.weights

@@ -85,7 +85,7 @@ class Entry:
     If its sizes vary, that is the address of `bound`.
     """
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, maps_weights: bool = False):
         facts = json.loads((folder / "program.json").read_text())
         self.signature = GraphSignature.from_json(facts["signature"])
         self.instructions = facts["instructions"]
@@ -93,7 +93,8 @@ class Entry:
         self.passes: int = facts["passes"]
         self.lent = facts["lent"]
         self._requirements = [Requirement(*fields) for fields in facts["requirements"]]
-        self.weights, self.state = (read_blob(folder / name) for name in ("weights", "state"))
+        self.weights = read_blob(folder / "weights", is_mapped=maps_weights)
+        self.state = read_blob(folder / "state")
         library = load_library(folder / "program.so")
         self.unbound = self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
         self.sizes, self.bound = facts["sizes"], None

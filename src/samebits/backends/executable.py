@@ -23,13 +23,15 @@ class Recipe:
     """`lower` makes a TOSA graph. `key` identifies it, so a cache hit need not call `lower`.
 
     With `symbols`, the graph's sizes vary, and `key` does not cover the symbols' hints. Recipes
-    with the same `model_key` have mostly the same weights.
+    with the same `model_key` have mostly the same weights. With `maps_weights`, they are mapped
+    from the cache even if few, so that `release_pages` gives their memory back between runs.
     """
 
     key: str
     lower: Callable[[], Graph]
     symbols: Symbols | None = None
     model_key: str = ""
+    maps_weights: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,9 @@ content, and keep any that they do not find.
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import hashlib
 import json
-import platform
 import weakref
 from pathlib import Path
 
@@ -19,7 +17,7 @@ import numpy as np
 from samebits.backends.native import aligned_bytes
 from samebits.backends.toolchain import cache
 from samebits.codegen.memory import Blob, MemoryBlock, digest_of
-from samebits.content import Mapped, release_pages
+from samebits.content import Mapped, release_heap, release_pages
 from samebits.ir import Array
 
 # A larger blob is mapped, so that sessions and processes share it. A smaller one gets huge pages.
@@ -34,13 +32,13 @@ def release_compilers_memory(weights: Blob) -> None:
     """A graph that was just compiled has cycles, and holds the same weights."""
     if weights.size > _READ_SHARED_BYTES:
         gc.collect()
-        if platform.libc_ver()[0] == "glibc":  # which keeps what was freed amid its heap
-            ctypes.CDLL(None).malloc_trim(0)
+        release_heap()
     release_pages()
 
 
-def read_blob(path: Path, is_shared: bool = False) -> Array:
-    if (size := path.stat().st_size) > (_READ_SHARED_BYTES if is_shared else _READ_BYTES):
+def read_blob(path: Path, is_shared: bool = False, is_mapped: bool = False) -> Array:
+    size = path.stat().st_size
+    if size > (0 if is_mapped else _READ_SHARED_BYTES if is_shared else _READ_BYTES):
         return np.frombuffer(Mapped(path.open("rb")), np.uint8)
     memory = aligned_bytes(size)
     with path.open("rb") as file:

@@ -69,9 +69,7 @@ def execute(
             return RunFailure("refused", str(error))
     key = os.getpid(), runner.package
     child = _idle.pop(key, None) or _ChildProcess()
-    for other in [x for x, idle in list(_idle.items()) if x[0] == key[0] and idle.is_large]:
-        if idle := _idle.pop(other, None):
-            idle.stop()
+    stop_large_children()
     if isinstance(job.content, Mapped) or job.path:
         release_pages()  # the child will hold the weights, perhaps twice
     outcome: list[RunResult] | RunFailure | None = None
@@ -176,6 +174,12 @@ class _ChildProcess:
 
 
 _idle: dict[tuple[int, str], _ChildProcess] = {}
+
+
+def stop_large_children() -> None:
+    for key in [x for x, idle in list(_idle.items()) if x[0] == os.getpid() and idle.is_large]:
+        if idle := _idle.pop(key, None):
+            idle.stop()
 
 
 @atexit.register

@@ -43,6 +43,7 @@ def _session(
     options.enable_cpu_mem_arena = has_arena
     if isinstance(model, Mapped) and level == "ORT_DISABLE_ALL":
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # which follows the file's
+        options.enable_mem_pattern = False  # or the second run takes a second arena
     options.optimized_model_filepath = str(save_as or "")
     # The weights go beside a saved model, so that editing it does not copy them.
     saving = {_WEIGHTS_FILE: f"{save_as.stem}.weights", _NO_PACKING: "1"} if save_as else {}

@@ -11,7 +11,7 @@ from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
-from samebits.tools.quantize import planner
+from samebits.tools.quantize import planner, stages
 from samebits.tools.quantize.gradients import backpropagate
 from samebits.tools.quantize.moments import Moments
 from samebits.tools.quantize.network import FloatNetwork, NetworkSpec
@@ -255,9 +255,10 @@ def test_gradients_agree_with_finite_differences_in_onnx_runtime():
     source, x = Source(content), normal(1, 4, 7, 6)
     spec = NetworkSpec(PortableModel.of(source), source.model.inputs, {}, Preprocessing(), 8)
     network = FloatNetwork(spec)
-    tensors, (y,) = network.observe({"x": x})
+    trace = network.observe({"x": x})
+    (y,) = network.outputs_in(trace)
     seeds = {network.graph.outputs["y"]: (projection := normal(*y.shape, seed=1))}
-    *_, (_, _, first) = backpropagate(network.graph, dict(zip(network.tensors, tensors)), seeds)
+    *_, (_, _, first) = backpropagate(network.graph, trace, seeds)
     runtime, step = OnnxRuntime(content), 1e-3
     expected = [
         np.vdot(projection, runtime.run({"x": x + dx})[0] - runtime.run({"x": x - dx})[0])
@@ -265,3 +266,18 @@ def test_gradients_agree_with_finite_differences_in_onnx_runtime():
     ]
     # Slopes of elementwise functions are differences over about 1%, which is 40 dB.
     assert Deviation.of(first[network.graph.inputs["x"]], np.array(expected) / 2 / step).sqnr > 30
+
+
+def test_a_run_in_stages_gives_the_same_tensors_in_either_order(monkeypatch):
+    source = Source(models.transformer())
+    spec = NetworkSpec(PortableModel.of(source), source.model.inputs, {}, Preprocessing(), 8)
+    feed = {x.name: abs(normal(*x.shape)).astype(x.dtype) for x in spec.inputs}
+    expected = [x.tobytes() for x in FloatNetwork(spec).observe(feed).values()]
+    monkeypatch.setattr(stages, "_STAGE_BYTES", 0)
+    monkeypatch.setattr(stages, "_MOST_STAGES", 4)
+    monkeypatch.setattr(stages, "_KEPT_SHARE", 1)
+    network = FloatNetwork(spec)
+    assert len(stages.stages_of(network.graph)) > 1
+    for step in 1, -1:
+        trace = network.observe(feed)
+        assert [trace[x].tobytes() for x in network.tensors[::step]] == expected[::step]

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from samebits.content import release_pages
+from samebits.content import release_heap, release_pages
 from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
@@ -80,6 +80,7 @@ class DataPasses:
             done += count
             report(activity, done, len(wanted))
             yield result
+        release_heap()
 
     def _observe(self, activity: str, wanted: set[int]) -> list[Statistics]:
         """Unreadable samples are taken out of `wanted`."""

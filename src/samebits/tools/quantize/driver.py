@@ -11,6 +11,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from samebits import tosa
+from samebits.content import release_heap
 from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import advice, offers_its_keywords
 from samebits.files import StrPath, check_not_an_input
@@ -22,6 +23,7 @@ from samebits.inputs.samples import InputBuilder
 from samebits.ir import Node
 from samebits.loader import ModelSource, Source
 from samebits.numerics.float_mode import ieee_mode
+from samebits.runners.isolation import stop_large_children
 from samebits.tools.convert.free_sizes import free_dimensions, keeping_sizes_free
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
@@ -177,6 +179,8 @@ def quantize(
         plan, file, is_good = found.plan, found.file, found.sqnr >= settings.required_sqnr
         is_probed = keep_sensitive or not is_good or search.integer_sqnr is not None
         sensitivities = search.sensitivity.by_layer() if is_probed else {}
+        planner.finish()
+        release_heap()
         free_file = None
         if is_good and settings.format != "tosa" and target is None:
             free_file, notices = keeping_sizes_free(
@@ -187,6 +191,7 @@ def quantize(
                 partial(with_free_sizes, network, plan, file, first),
             )
             file = free_file or file
+        stop_large_children()
         task = ErrorTask(network, plan, plan.layers, free_file)
         deviations = passes.measure("measuring", task)
 

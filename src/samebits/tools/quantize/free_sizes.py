@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebits import layers, tosa
+from samebits.content import release_heap
 from samebits.errors import UnsupportedError, support
 from samebits.ir import Array, Graph, Quantization, Shape, Value
 from samebits.layers.layer import data_of
@@ -57,6 +58,7 @@ def _outputs(
     file: QuantizedFile, runner: str, samples: list[Mapping[str, Array]]
 ) -> list[list[Array]]:
     feeds = [file.interface.feeds(x)[1] for x in samples]
+    release_heap()  # the runtime's process needs the room
     outcome = execute(RUNNERS[runner], Job(file.content), feeds)
     if isinstance(outcome, RunFailure):
         raise UnsupportedError(f"{RUNNERS[runner].title} cannot run the file: {outcome.message}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from samebits.content import release_heap
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
 from samebits.runners import Job
@@ -16,6 +17,7 @@ from samebits.tools.evaluate.sample_runner import PortableModel, SampleRunner
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.planning import QuantizationPlan
+from samebits.tools.quantize.stages import Trace
 from samebits.tools.quantize.statistics import added
 from samebits.tools.quantize.writing import QuantizedFile, profile_for
 
@@ -37,16 +39,16 @@ class ErrorTask:
         def work(chunk: Sequence[Sample]) -> tuple[int, list[Deviation]]:
             feeds, totals = list(map(self.network.feed_again, chunk)), list[Deviation]()
             for feed, from_file in zip(feeds, outer(feeds)):
-                tensors, outputs = self.network.observe(feed)
-                totals = added(
-                    totals, [*inner(feed, tensors), *map(Deviation.of, from_file, outputs)]
-                )
-                del tensors
+                trace = self.network.observe(feed)
+                parts = list(inner(feed, trace))
+                parts += map(Deviation.of, from_file, self.network.outputs_in(trace))
+                totals = added(totals, parts)
+                del trace
             return len(chunk), totals
 
         return work
 
-    def _inner(self) -> Callable[[Feed, Sequence[Array]], Iterator[Deviation]]:
+    def _inner(self) -> Callable[[Feed, Trace], Iterator[Deviation]]:
         if not self.watched:
             return lambda *_: iter(())
         plan = self.plan
@@ -54,9 +56,10 @@ class ErrorTask:
         identity = _digest(plan), self.watched
         run = self.network.compile(graph, values, identity, profile_for(plan.settings))
 
-        def deviations(feed: Feed, tensors: Sequence[Array]) -> Iterator[Deviation]:
+        def deviations(feed: Feed, trace: Trace) -> Iterator[Deviation]:
             for x, value, at in zip(run(feed), values, self.watched):
-                expected = tensors[at] * plan.factors[at] if at in plan.factors else tensors[at]
+                expected = trace[self.network.tensors[at]]
+                expected = expected * plan.factors[at] if at in plan.factors else expected
                 expected = np.clip(expected, *plan.useful[at]) if at in plan.useful else expected
                 yield Deviation.of(
                     value.quantization.real(x) if value.quantization else x, expected
@@ -71,6 +74,7 @@ class ErrorTask:
         engine = SampleRunner(PortableModel(Job(self.file.content)), self.file.runner, {})
 
         def outputs(feeds: Sequence[Feed]) -> list[list[Array]]:
+            release_heap()  # the runtime's process needs the room
             found = engine.run([interface.feeds(feed)[1] for feed in feeds])
             return list(map(interface.source_outputs, found))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import numpy as np
 
 from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
+from samebits.content import release_heap, release_pages
 from samebits.errors import InputError
 from samebits.formats.ops.random import without_randomness
 from samebits.inputs.images import Preprocessing
@@ -20,6 +22,7 @@ from samebits.loader import to_tosa
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.preparation import prepare
+from samebits.tools.quantize.stages import Stage, Trace, stages_of
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
 
@@ -53,6 +56,7 @@ class FloatNetwork:
                 self.readers[x].append(node)
         self._builder = InputBuilder(source.model, spec.inputs, spec.preprocessing)
         self._key = source.recipe(shapes, spec.constants).key, spec.bits
+        self._programs: dict[Stage, Run] = {}
 
     def __reduce__(self) -> tuple[type[FloatNetwork], tuple[NetworkSpec]]:
         return FloatNetwork, (self.spec,)
@@ -81,25 +85,48 @@ class FloatNetwork:
         """
         exposed = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
         key = hashlib.sha256(repr((self._key, identity, profile.name)).encode()).hexdigest()
-        executable = backend_named("cpu")(Recipe(key, lambda: to_tosa(exposed, profile)), 1)
+        is_large = len(self._stages) > 1
+        recipe = Recipe(key, lambda: to_tosa(exposed, profile), maps_weights=is_large)
+        executable = backend_named("cpu")(recipe, 1)
+        if is_large:
+            gc.collect()  # the lowered graph has cycles, and holds weights
+            release_heap()
 
         def run(inputs: Mapping[str, Array]) -> list[Array]:
             executable.reset()
-            return executable.run([inputs[x.name] for x in executable.signature.inputs])
+            found = executable.run([inputs[x.name] for x in executable.signature.inputs])
+            if is_large:
+                release_pages()
+            return found
 
         return run
 
+    def observe(
+        self, inputs: Mapping[str, Array], convert: Callable[[Array], Array] = np.asarray
+    ) -> Trace:
+        """All `tensors` of a run from the initial state."""
+        parameters = {x: inputs[name] for name, x in self.graph.inputs.items()}
+        parameters |= {state.value: state.initial for state in self.graph.states}
+        return Trace(self.positions, parameters, self._stage_of, self._run_stage, convert)
+
+    def outputs_in(self, trace: Trace) -> list[Array]:
+        return list(map(trace.computed, self.graph.outputs.values()))
+
     @cached_property
-    def observe(self) -> Callable[[Mapping[str, Array]], tuple[list[Array], list[Array]]]:
-        """A function that gives all `tensors`, and the model's outputs."""
-        results = list(dict.fromkeys([*self.tensors, *self.graph.outputs.values()]))
-        run = self.compile(self.graph, results, "observed")
+    def _stages(self) -> list[Stage]:
+        return stages_of(self.graph)
 
-        def observe(inputs: Mapping[str, Array]) -> tuple[list[Array], list[Array]]:
-            found = dict(zip(results, run(inputs)))
-            return [found[x] for x in self.tensors], [found[y] for y in self.graph.outputs.values()]
+    @cached_property
+    def _stage_of(self) -> dict[Value, Stage]:
+        return {y: stage for stage in self._stages for y in stage.results}
 
-        return observe
+    def _run_stage(self, stage: Stage, inputs: Sequence[Array]) -> list[Array]:
+        names = list(map(str, range(len(inputs))))
+        if stage not in self._programs:
+            graph = replace(self.graph, inputs=dict(zip(names, stage.inputs)), states=())
+            identity = [len(x.results) for x in self._stages], self._stages.index(stage)
+            self._programs[stage] = self.compile(graph, stage.results, identity)
+        return self._programs[stage](dict(zip(names, inputs)))
 
 
 def name_of(x: Value) -> str:

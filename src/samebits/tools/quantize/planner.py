@@ -94,6 +94,10 @@ class Planner:
                 constants[at[node.output]] = found
         return replace(plan, constants=constants, factors={at[x]: f for x, f in factors.items()})
 
+    def finish(self) -> None:
+        """Frees what only further plans would need."""
+        del self._moments, self._rounded
+
     def _table(self, node: Node) -> dict[int, Constant]:
         if node not in self._rounded:
             self._rounded[node] = None, {0: rounded_table(np.asarray(node.inputs[0].data))}

@@ -84,8 +84,7 @@ class SensitivityTask:
     @np.errstate(all="ignore")
     def _terms(self, sample: Sample) -> Terms:
         network, at = self.network, self.network.positions
-        observed, _ = network.observe(network.feed_again(sample))
-        arrays = dict(zip(network.tensors, map(widened, observed)))
+        arrays = network.observe(network.feed_again(sample), widened)
         seeds = {
             y: signs(y.shape, [sample.index, at[y]]) / np.float32(math.sqrt(self.power[at[y]]))
             for y in network.tensors

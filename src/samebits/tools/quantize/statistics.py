@@ -19,6 +19,7 @@ from samebits.tools.quantize.network import FloatNetwork
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
 _FRACTION_BITS = 64  # of a channel's total
+_AT_ONCE = 1 << 20  # values to count, of which NumPy makes a copy in int64
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,10 @@ class Statistics:
             x = np.ascontiguousarray(tensor, np.float32)
         rows = x.reshape(-1, x.shape[-1])
         lows, highs = rows.min(0, initial=0) + 0, rows.max(0, initial=0) + 0  # never -0
-        counts = np.bincount((x.view(np.uint32) >> _DROPPED_BITS).ravel())
+        bits, counts = x.view(np.uint32).ravel(), np.zeros(1 << 32 - _DROPPED_BITS, np.int64)
+        for at in range(0, bits.size, _AT_ONCE):
+            found = np.bincount(bits[at : at + _AT_ONCE] >> _DROPPED_BITS)
+            counts[: len(found)] += found
         bins, totals = np.flatnonzero(counts != 0), None
         if with_totals and np.isfinite([lows, highs]).all():
             sums = rows.sum(axis=0, dtype=np.float64)
@@ -130,11 +134,13 @@ class CalibrationTask:
             totals, unreadable = list[Statistics](), []
             for sample in chunk:
                 try:
-                    observed, _ = network.observe(network.feed(sample))
+                    trace = network.observe(network.feed(sample))
+                    parts = list(map(Statistics.of, trace.values(), with_totals))
+                    network.outputs_in(trace)  # a check may follow the last float tensor
                 except InputError as error:
                     unreadable.append(Unreadable.of(sample, error))
                 else:
-                    totals = added(totals, list(map(Statistics.of, observed, with_totals)))
+                    totals = added(totals, parts)
             return len(chunk), (totals, unreadable)
 
         return work
@@ -159,15 +165,15 @@ class RefinementTask:
         return self._work
 
     def _work(self, chunk: Sequence[Sample]) -> tuple[int, Refinement]:
-        network, stats, moments = self.network, list[Statistics](), dict[int, Moments]()
+        network, stats, moments = self.network, dict[int, Statistics](), dict[int, Moments]()
         for sample in chunk:
-            arrays, _ = network.observe(network.feed_again(sample))
-            parts = [Statistics.of(arrays[at] * f, False) for at, f in self.factors.items()]
-            stats = added(stats, parts)
-            for at, peaks in self.peaks.items():
-                node = network.tensors[at].node
-                assert node is not None
-                x = arrays[network.positions[node.inputs[0]]]
-                part = Moments.of(node, x, peaks, self.width, sample.index)
-                moments[at] = moments[at] + part if at in moments else part
-        return len(chunk), (stats, list(moments.values()))
+            trace = network.observe(network.feed_again(sample))
+            for at, y in enumerate(network.tensors):
+                if y.node and at in self.peaks:
+                    x = trace[y.node.inputs[0]]
+                    part = Moments.of(y.node, x, self.peaks[at], self.width, sample.index)
+                    moments[at] = moments[at] + part if at in moments else part
+                if at in self.factors:
+                    scaled = Statistics.of(trace[y] * self.factors[at], False)
+                    stats[at] = stats[at] + scaled if at in stats else scaled
+        return len(chunk), ([stats[at] for at in self.factors], [moments[at] for at in self.peaks])
