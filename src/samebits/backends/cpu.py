@@ -118,6 +118,11 @@ class CpuExecutable(Executable):
         self.signature, self._inputs, self._outputs = signature, io[:count], io[count:]
         self.state_forms = forms_from(self.entry.lent, bound.values if bound else None)
 
+    def release_arena(self) -> None:
+        """A new arena takes no memory until a run writes to it."""
+        self._arena = native.aligned_bytes(self._arena.size)
+        self.regions[ARENA] = self._arena.ctypes.data
+
     def lent_region(self, state: int) -> int:
         """That of a lent state before a run. The next one is for its value afterwards."""
         return self._first_lent + 2 * state

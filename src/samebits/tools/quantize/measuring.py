@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samebits.content import release_heap
+from samebits.content import release_heap, row_slices
 from samebits.inputs.samples import Sample
 from samebits.ir import Array
 from samebits.runners import Job
@@ -60,10 +60,13 @@ class ErrorTask:
             for x, value, at in zip(run(feed), values, self.watched):
                 expected = trace[self.network.tensors[at]]
                 expected = expected * plan.factors[at] if at in plan.factors else expected
-                expected = np.clip(expected, *plan.useful[at]) if at in plan.useful else expected
-                yield Deviation.of(
-                    value.quantization.real(x) if value.quantization else x, expected
-                )
+                found, expected = x.ravel(), expected.ravel()
+                total, q = Deviation(), value.quantization
+                for part in row_slices(found):  # since errors are taken in float64
+                    exact = expected[part]
+                    exact = np.clip(exact, *plan.useful[at]) if at in plan.useful else exact
+                    total += Deviation.of(q.real(found[part]) if q else found[part], exact)
+                yield total
 
         return deviations
 

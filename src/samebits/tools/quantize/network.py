@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from samebits.backends import backend_named
+from samebits.backends.cpu import CpuExecutable
 from samebits.backends.executable import Recipe
 from samebits.content import release_heap, release_pages
 from samebits.errors import InputError
@@ -87,7 +87,7 @@ class FloatNetwork:
         key = hashlib.sha256(repr((self._key, identity, profile.name)).encode()).hexdigest()
         is_large = len(self._stages) > 1
         recipe = Recipe(key, lambda: to_tosa(exposed, profile), maps_weights=is_large)
-        executable = backend_named("cpu")(recipe, 1)
+        executable = CpuExecutable(recipe)
         if is_large:
             gc.collect()  # the lowered graph has cycles, and holds weights
             release_heap()
@@ -96,6 +96,7 @@ class FloatNetwork:
             executable.reset()
             found = executable.run([inputs[x.name] for x in executable.signature.inputs])
             if is_large:
+                executable.release_arena()
                 release_pages()
             return found
 
