@@ -143,10 +143,8 @@ def test_so_are_subgraphs_that_multiply(monkeypatch):
     "make",
     [
         lambda: growing_loops(1000, depth=2),
-        lambda: growing_loops(60, depth=3),
         lambda: growing_loops(2, depth=20),
         lambda: growing_loops(1000, nodes=250),
-        lambda: growing_while(60, depth=3),
     ],
 )
 def test_loops_that_would_pass_the_limit_are_refused_long_before_it(make, monkeypatch):
@@ -184,9 +182,10 @@ def test_a_list_of_sizes_is_held_to_the_limit_on_items():
         Source(onnx_model(graph, sizes=np.ones(items, np.int64))).model.read()
 
 
-def test_nested_loops_inside_the_limit_are_read(monkeypatch):
+@pytest.mark.parametrize("make", [growing_loops, growing_while])
+def test_nested_loops_inside_the_limit_are_read(make, monkeypatch):
     monkeypatch.setattr(loops, "FORESIGHT_AFTER", 100)
-    assert Source(growing_loops(12, depth=2)).model.read().results[0].shape == (145,)
+    assert Source(make(12, depth=2)).model.read().results[0].shape == (145,)
 
 
 @contextlib.contextmanager

@@ -34,7 +34,8 @@ class NodeBudget:
         self.spent += nodes + 1  # an empty subgraph takes time too
         self.expect(self.spent)
         if self._unrolling > 1 and self.spent > FORESIGHT_AFTER:
-            # Each loop is first read once, to see if it can stay rolled. Suppose that none can.
+            # Each loop is first read once, to see if it can stay rolled. Suppose that none can,
+            # but that it has a single iteration unless more are certain.
             self.expect(nodes * math.prod(trips + 1 for trips in self._trips))
 
     def expect(self, nodes: int) -> None:
@@ -67,7 +68,7 @@ class NodeBudget:
         """
         cheapest, start, may_rehearse = self.limit, self.spent, trips is None
         too_many = f"more than {most} iterations to unroll"
-        with self.within_loop(most if trips is None else trips, is_unrolled=True):
+        with self.within_loop(1 if trips is None else trips, is_unrolled=True):
             for count in range(most + 1):
                 before = self.spent
                 if (following := iteration(count, carried)) is None:
@@ -76,6 +77,7 @@ class NodeBudget:
                 if may_rehearse and self.spent - start > REHEARSE_AFTER:
                     may_rehearse, trips = False, self._trips_of(rehearsal(), carried, count, most)
                     support(trips is None or trips <= most, too_many)
+                    self._trips[-1] = trips or 1
                 if trips and count and self.spent > FORESIGHT_AFTER:
                     self.expect(self.spent + cheapest * (trips - count - 1))
         raise UnsupportedError(too_many)

@@ -77,7 +77,7 @@ def loop(
     rolled = _while_loop if body.outputs == 1 + len(initial) else _counted_loop
     trips = int(limit.literal.item()) if limit and limit.literal is not None else 0
     try:
-        with body.budget.within_loop(trips if 0 < trips <= MAX_UNROLLED else 0):
+        with body.budget.within_loop(int(0 < trips <= MAX_UNROLLED)):
             return rolled(limit, condition, list(map(tensor_of, initial)), body)
     except (InvalidModelError, UnsupportedError) as error:
         # Shapes and sequences that depend on the iteration are static once the loop is unrolled.
