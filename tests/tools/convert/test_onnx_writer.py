@@ -6,7 +6,7 @@ import pytest
 
 from samebits import layers, tosa
 from samebits.formats.onnx.writer import onnx_file, write_onnx
-from samebits.ir import DType, Graph, Value, constant, interpret
+from samebits.ir import DType
 from samebits.layers.lstm import GATES, Lstm
 from samebits.loader import Source
 from samebits.numerics.profiles import MICRO
@@ -16,7 +16,16 @@ from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
 from tests.support.packed_models import PackedMatrix
 from tests.tools.convert.test_writer import CASES as SHARED
-from tests.tools.convert.test_writer import PADDED, assert_agree, counting, data, f32, fixed, linear
+from tests.tools.convert.test_writer import (
+    PADDED,
+    assert_agree,
+    counting,
+    data,
+    f32,
+    fixed,
+    linear,
+    written_by,
+)
 from tests.tools.quantize.models import normal
 
 
@@ -79,14 +88,7 @@ for name, weights in {
 
 
 def written(name):
-    """The file, its inputs and our own outputs."""
-    build, *arrays = CASES[name]
-    inputs = {f"x{at}": Value(constant(x).type) for at, x in enumerate(arrays)}
-    results = build(*inputs.values())
-    results = [results] if isinstance(results, Value) else results
-    graph = Graph(inputs, {f"y{at}": y for at, y in enumerate(results)})
-    expected = interpret(layers.lower(graph, MICRO), arrays)
-    return onnx_file(graph, profile=MICRO), dict(zip(inputs, map(np.asarray, arrays))), expected
+    return written_by(lambda graph: onnx_file(graph, profile=MICRO), *CASES[name])
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -241,15 +241,14 @@ for dtype in ("float32", "float16", "bool", *INTEGERS):
         CASES[f"{name}_{dtype}"] = move, data(dtype, 2, 3, 4)
 
 
-def written(name):
+def written_by(write, build, *arrays):
     """The file, its inputs and our own outputs."""
-    build, *arrays = CASES[name]
     inputs = {f"x{at}": Value(constant(x).type) for at, x in enumerate(arrays)}
     results = build(*inputs.values())
     results = [results] if isinstance(results, Value) else results
     graph = Graph(inputs, {f"y{at}": y for at, y in enumerate(results)})
     expected = interpret(layers.lower(graph, MICRO), arrays)
-    return write_tflite(graph), dict(zip(inputs, map(np.asarray, arrays))), expected
+    return write(graph), dict(zip(inputs, map(np.asarray, arrays))), expected
 
 
 def run(runner, file, runs):
@@ -265,7 +264,7 @@ def assert_agree(found, expected):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_runtimes_compute_what_we_do(name):
-    file, inputs, expected = written(name)
+    file, inputs, expected = written_by(write_tflite, *CASES[name])
     runners = ["litert", "litert-ref"]
     if RUNNERS["micro"].installed and not any(map(micro_lacks, file.nodes)):
         runners.append("micro")

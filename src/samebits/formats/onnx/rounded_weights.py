@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 
 from samebits.content import Content, Piece
 from samebits.errors import require
+from samebits.formats.names import Names
 from samebits.formats.onnx import embedded, surgery
 from samebits.formats.onnx.structure import (
     all_nodes,
@@ -70,7 +70,7 @@ class _Editor:
         self.model, self.tensors = surgery.opened(content, path)
         self.bits, self.rounder = bits, rounder
         self.added, self.data = GraphProto(), list[Piece]()
-        self.taken = {x for y in all_nodes(self.model) for x in (y.name, *y.input, *y.output)}
+        self.names = Names(x for y in all_nodes(self.model) for x in (y.name, *y.input, *y.output))
 
     def edited(self) -> Content:
         model, graph = self.model, self.model.graph
@@ -149,7 +149,7 @@ class _Editor:
         bits = bits_for_table(depth, self.bits) if kind == "Gather" else self.bits
         if not (parts := self._form(node, view[0], (axis,), Grid(bits, True, bits < 8))):
             return []
-        name, y = node.name or self._unique(node_name(node)), node.output[0]
+        name, y = node.name or self.names.unique(node_name(node)), node.output[0]
         common: dict[str, Any] = {"domain": _MICROSOFT, "bits": bits, "block_size": BLOCK}
         if kind == "Gather":
             # GatherBlockQuantized takes any index, so a Gather still checks them.
@@ -166,8 +166,8 @@ class _Editor:
         product = onnx.helper.make_node("MatMulNBits", [node.input[0], *parts], [y], name, **common)
         if not any(node.input[2:]):
             return [product]
-        product.output[0] = self._unique(f"{name}/product")
-        add_bias = "Add", [product.output[0], node.input[2]], [y], self._unique(f"{name}/bias")
+        product.output[0] = self.names.unique(f"{name}/product")
+        add_bias = "Add", [product.output[0], node.input[2]], [y], self.names.unique(f"{name}/bias")
         return [product, onnx.helper.make_node(*add_bias)]
 
     def _with_channels(self, node: NodeProto, views: Mapping[str, _View | None]) -> NodeProto:
@@ -236,7 +236,7 @@ class _Editor:
     def _constant(self, name: str, data: Array) -> str:
         kind = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
         tensor = self.added.initializer.add(
-            name=self._unique(name), data_type=kind, dims=data.shape
+            name=self.names.unique(name), data_type=kind, dims=data.shape
         )
         embedded.place(tensor, _NEW_DATA, len(self.data), data.nbytes)
         self.data.append(data)
@@ -248,13 +248,8 @@ class _Editor:
         return str(node.output[0])
 
     def _node(self, operator: str, name: str, *operands: str, **attributes: Any) -> NodeProto:
-        name = self._unique(name)
+        name = self.names.unique(name)
         return onnx.helper.make_node(operator, operands, [name], name, **attributes)
-
-    def _unique(self, name: str) -> str:
-        names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-        self.taken.add(free := next(x for x in names if x not in self.taken))
-        return free
 
 
 def _float_constants(graph: GraphProto) -> dict[str, TensorProto]:

@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs import _stablehlo
 
 from samebits.errors import InvalidModelError, SamebitsError
+from samebits.formats.names import Names
 from samebits.formats.stablehlo import naming
 from samebits.formats.stablehlo.module import (
     ELEMENTS,
@@ -116,7 +117,7 @@ class Extraction:
 
     def __init__(self, program: Program):
         self._program, self._lines = program, dict[str, str]()
-        self._names = naming.UniqueNames([*program.inputs, *program.outputs])
+        self._names = Names([*program.inputs, *program.outputs])
         self._line_of = naming.SourceLines()
         self._returned = dict(reversed([*zip(program.results, program.outputs)]))
         self._types: dict[Any, Variable] = {}
@@ -164,7 +165,7 @@ class Extraction:
             name = naming.scope(op.location) or kind
             # These come with the name of the operation that they prepare, which should keep it.
             is_helper = kind.removeprefix("dynamic_") in _HELPERS and not name.endswith(kind)
-            name = self._names.new(f"{name}/{kind}" if is_helper else name)
+            name = self._names.unique(f"{name}/{kind}" if is_helper else name)
             if line := self._line_of(op.location):
                 self._lines[name] = line
             # Other dialects' attributes are hints, except for the options of their custom calls.
@@ -178,7 +179,7 @@ class Extraction:
             attributes = _attribute(options) if isinstance(options, ir.DictAttr) else message
         results = []
         for at, y in enumerate(op.results):
-            label = self._returned.get(y) or (self._names.new(f"{name}:{at}") if at else name)
+            label = self._returned.get(y) or (self._names.unique(f"{name}:{at}") if at else name)
             results.append(self.variables.setdefault(y, self._typed(y.type, label)))
         operands = [self.variables[x] for x in op.operands]
         return Operation(kind, name, operands, results, attributes, [*map(self._block, regions)])

@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxlib.mlir import ir
 
+from samebits.formats.names import Names
+
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _NO_NAMES = ("", "XLA_Args", "XLA_Retvals")
-
-
-class UniqueNames:
-    def __init__(self, taken: Iterable[str] = ()):
-        self._taken, self._counts = set(taken), Counter[str]()
-
-    def new(self, base: str) -> str:
-        name = base
-        while name in self._taken:
-            self._counts[base] += 1
-            name = f"{base}_{self._counts[base]}"
-        self._taken.add(name)
-        return name
 
 
 def attribute(attributes: Any, name: str) -> Any:
@@ -84,17 +72,17 @@ def parameters(
                 elif x in axes and (name := global_constant(callee, at)):
                     sizes[axes[x]] = name
     sizes |= {a: sizes[b] for pair in pairs for a, b in (pair, pair[::-1]) if a and b in sizes}
-    unique = UniqueNames()
-    return [unique.new(name or f"arg{at}") for at, name in enumerate(names)], sizes
+    taken = Names()
+    return [taken.unique(name or f"arg{at}") for at, name in enumerate(names)], sizes
 
 
 def results(main: Any, count: int, inputs: Iterable[str]) -> list[str]:
     """JAX's path to each result, without `result` in front of a key."""
-    unique, names = UniqueNames(inputs), []
+    taken, names = Names(inputs), []
     for at in range(count):
         path = _dotted(_of_side(main, "res_attrs", at, "jax.result_info"))
         path = re.sub(r"^result\.(?=\D)", "", re.sub(r"^(?=\d)", "result.", path))
-        names.append(unique.new(path or ("result" if count == 1 else f"result.{at}")))
+        names.append(taken.unique(path or ("result" if count == 1 else f"result.{at}")))
     return names
 
 

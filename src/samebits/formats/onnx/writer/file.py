@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from samebits.formats.names import Names
 from samebits.formats.onnx.structure import operands_of
 from samebits.formats.onnx.writer.sizes import OnnxSizes, dimensions
 from samebits.formats.onnx.writer.weights import Weights
@@ -46,19 +46,6 @@ def needed_for(outputs: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> list[
             kept.append(node)
             needed.update(operands_of(node))
     return kept[::-1]
-
-
-class Names:
-    def __init__(self, reserved: Iterable[str] = ()):
-        self._taken, self._counts = set(reserved), Counter[str]()
-
-    def unique(self, wanted: str) -> str:
-        name = wanted
-        while name in self._taken:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._taken.add(name)
-        return name
 
 
 class OnnxBuilder:
