@@ -16,7 +16,7 @@ from samebits import InputError, Session, content, files, formats
 from samebits.content import DistinctPieces, Mapped, chunks_of, joined
 from samebits.formats import model
 from samebits.formats.onnx import surgery
-from samebits.formats.onnx.writer import write_onnx
+from samebits.formats.onnx.writer import onnx_file
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.writer import write_tflite
 from samebits.runners.litert import LiteRt
@@ -97,7 +97,7 @@ def test_tflite_has_its_buffers_outside_only_if_it_must(limit, tmp_path, monkeyp
 
 
 def test_onnx_gets_external_data(small_messages, tmp_path):
-    written = write_onnx(formats.parse(MODEL).read())
+    written = onnx_file(formats.parse(MODEL).read()).content
     for _ in range(2):
         formats.write_model(path := tmp_path / "model.onnx", written)
     assert sorted(x.name for x in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]

@@ -10,7 +10,7 @@ import pytest
 from samebits import InputError, InvalidModelError, SamebitsWarning, Session, convert, tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
-from samebits.formats.onnx.writer import write_onnx
+from samebits.formats.onnx.writer import onnx_file
 from samebits.formats.ops import checks
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tosa import flatbuffer
@@ -283,7 +283,7 @@ def test_so_do_files_for_micro_and_in_onnx(runner):
     graph = Graph({"ids": ids}, {"y": tosa.Gather()(table, checks.indices(ids, 2))})
     if runner == "micro":
         pytest.importorskip("tflite_micro")
-    job = Job(write_tflite(graph).content if runner == "micro" else write_onnx(graph))
+    job = Job(write_tflite(graph).content if runner == "micro" else onnx_file(graph).content)
     (result,) = execute(RUNNERS[runner], job, [{"ids": i32([1, 0])}])
     assert result.outputs[0].ravel().tolist() == [6, 5]
     for bad in (-1, 2):

@@ -6,7 +6,7 @@ import pytest
 
 from samebits import formats, tosa
 from samebits.errors import UnsupportedError
-from samebits.formats.onnx.writer import write_onnx
+from samebits.formats.onnx.writer import onnx_file
 from samebits.formats.tflite.writer import write_tflite
 from samebits.formats.tosa.export import export_module
 from samebits.ir import DType, Op, TensorType, interpret
@@ -25,11 +25,11 @@ class ArgMin(Op):
         return TensorType(DType.INT64, x.shape[:-1])
 
 
-@pytest.mark.parametrize("write", [lambda graph: write_tflite(graph).content, write_onnx])
+@pytest.mark.parametrize("write", [write_tflite, onnx_file])
 def test_a_new_function_runs_and_is_written(write):
     graph, expected = graph_of(softsign, [X]), [X / (1 + abs(X))]
     assert_same_bits(run_everywhere(graph, [X]), expected)
-    written = formats.parse(write(graph)).read()
+    written = formats.parse(write(graph).content).read()
     assert_same_bits(interpret(lower(written, MICRO), [X]), expected)
 
 
@@ -37,7 +37,7 @@ def test_a_new_function_runs_and_is_written(write):
     ("op", "write"),
     [
         (softsign, export_module),
-        *((ArgMin(), write) for write in (write_onnx, export_module, write_tflite)),
+        *((ArgMin(), write) for write in (onnx_file, export_module, write_tflite)),
     ],
 )
 def test_a_writer_without_a_rule_refuses_by_name(op, write):

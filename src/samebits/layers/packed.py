@@ -10,6 +10,9 @@ from samebits.ir import TensorType, Value
 from samebits.layers.layer import Layer
 from samebits.numerics.profiles import Profile
 
+INT8_ACTIVATIONS = 4
+"""The `accuracy_level` of ONNX's MatMulNBits that stands for `integer`. The others take floats."""
+
 
 @dataclass(frozen=True)
 class PackedFullyConnected(Layer):

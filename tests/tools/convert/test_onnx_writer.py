@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from samebits import layers, tosa
-from samebits.formats.onnx.writer import onnx_file, write_onnx
+from samebits.formats.onnx.writer import onnx_file
 from samebits.ir import DType
 from samebits.layers.lstm import GATES, Lstm
 from samebits.loader import Source
@@ -117,7 +117,7 @@ def test_the_file_has_onnxs_own_operators(name, kind, count):
 def test_packed_weights_give_the_same_bits_with_or_without_optimisations(level):
     matrix = PackedMatrix(zero_points=True)
     source, inputs = matrix.matmul_n_bits(level), {"x": matrix.x}
-    content = write_onnx(Source(source).model.read())
+    content = onnx_file(Source(source).model.read()).content
     for optimisations in ("ORT_DISABLE_ALL", "ORT_ENABLE_ALL"):
         found = OnnxRuntime(content, level=optimisations).run(inputs)
         assert_same_bits(found, OnnxRuntime(source).run(inputs))
@@ -167,7 +167,10 @@ REWRITTEN = {
 @pytest.mark.parametrize("body", REWRITTEN.values(), ids=REWRITTEN)
 def test_a_model_survives_being_written(body):
     source = onnx_model(f"(float[2, 4, 5, 7] x) => (float[?, ?, ?, ?] y) {{ {body} }}", **CONSTANTS)
-    written, feed = write_onnx(Source(source).model.read()), {"x": normal(2, 4, 5, 7, spread=2)}
+    written, feed = (
+        onnx_file(Source(source).model.read()).content,
+        {"x": normal(2, 4, 5, 7, spread=2)},
+    )
     onnx.checker.check_model(written, full_check=True)
     (found,), (expected,) = (OnnxRuntime(x).run(feed) for x in (written, source))
     assert (comparison := TensorDifference.of("y", "onnxruntime", found, expected)).agrees, (

@@ -27,9 +27,9 @@ from samebits.formats.onnx.structure import (
 from samebits.formats.rounded_weights import BLOCK, Grid, Rounded, Rounder, bits_for_table
 from samebits.ir import Array
 from samebits.layers.blocks import pack_bits
+from samebits.layers.packed import INT8_ACTIVATIONS
 
 _MICROSOFT = "com.microsoft"
-_INT8_ACTIVATIONS = 4  # MatMulNBits' `accuracy_level`: it rounds its input by block, and is fast
 _NEW_DATA = "\1"  # the location of tensors that are not yet in any file
 _ROUNDED_TYPES = TensorProto.FLOAT, TensorProto.FLOAT16
 _OTHER_FLOATS: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
@@ -162,7 +162,7 @@ class _Editor:
                 check,
                 onnx.helper.make_node("GatherBlockQuantized", operands, [y], name, **common),
             ]
-        common |= {"K": depth, "N": count, "accuracy_level": _INT8_ACTIVATIONS}
+        common |= {"K": depth, "N": count, "accuracy_level": INT8_ACTIVATIONS}
         product = onnx.helper.make_node("MatMulNBits", [node.input[0], *parts], [y], name, **common)
         if not any(node.input[2:]):
             return [product]

@@ -12,8 +12,8 @@ from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
 from samebits.ir import DType, Value, constant
+from samebits.layers.packed import INT8_ACTIVATIONS
 
-_INT8_ACTIVATIONS = 4  # an `accuracy_level`. Floats meet the precision that the others ask for
 # For each width of weights, the block sizes at which ONNX Runtime honours that level.
 _INT8_BLOCK_SIZES = {2: (32, 64, 128), 4: (16, 32, 64, 128, 256), 8: (16, 32, 64, 128, 256)}
 
@@ -47,7 +47,7 @@ def matmul_n_bits(
         zeros = zeros if zeros.dtype.is_float else tosa.unpack(zeros, bits)
         zeros = tosa.slice_axis(zeros, 1, 0, blocks)
     has_integer_form = block_size in _INT8_BLOCK_SIZES[bits] and not zeros.dtype.is_float
-    integer = accuracy_level == _INT8_ACTIVATIONS and has_integer_form
+    integer = accuracy_level == INT8_ACTIVATIONS and has_integer_form
     weights = tosa.reshape(b, (N, blocks, block_size * bits // 8))
     operands = weights, tosa.reshape(scales, (N, blocks)), zeros, bias or layers.zero_bias(a, N)
     return layers.PackedFullyConnected(bits, integer)(a, *operands)

@@ -47,10 +47,6 @@ class OnnxFile:
     state: tuple[StatePair, ...]
 
 
-def write_onnx(graph: Graph, free: FreeShapes | None = None) -> Content:
-    return onnx_file(graph, free).content
-
-
 def onnx_file(
     graph: Graph,
     free: FreeShapes | None = None,

@@ -10,11 +10,11 @@ from samebits.formats.onnx.writer.rules import Written, onnx_operator, write
 from samebits.ir import DType, TensorType, Value, constant
 from samebits.layers.blocks import pack_bits
 from samebits.layers.lstm import Lstm
+from samebits.layers.packed import INT8_ACTIVATIONS
 from samebits.layers.scaling import move_zero_point
 
 LSTM_GATES = "input", "output", "forget", "cell"  # in ONNX's order
 _BLOCK_SIZES = 16, 32, 64, 128, 256
-_INT8_ACTIVATIONS = 4  # an `accuracy_level`
 
 
 def unless_zero(bias: Value) -> Operand:
@@ -96,7 +96,7 @@ def _packed_matmul(op: tosa.PackedMatMul, file: OnnxBuilder, x: Value, *paramete
         N=int(weights.shape[0]),
         bits=op.bits,
         block_size=int(op.block_size(weights)),
-        accuracy_level=_INT8_ACTIVATIONS if op.integer else None,
+        accuracy_level=INT8_ACTIVATIONS if op.integer else None,
     )
 
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.ir import Array, DType, Graph, Node, Op, Value, interpret
+from samebits.layers.packed import INT8_ACTIVATIONS
 from samebits.numerics.profiles import ONNX
 from samebits.tools.diagnose.graph.integer_products import behind
 from samebits.tosa.packed import quantized_blocks
-
-INT8_ACTIVATIONS = 4  # an `accuracy_level`
 
 
 @dataclass(frozen=True, kw_only=True)
