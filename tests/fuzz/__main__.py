@@ -11,6 +11,7 @@ import faulthandler
 import itertools
 import math
 import os
+import random
 import resource
 import signal
 import sys
@@ -38,9 +39,13 @@ from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
 from samebits.tosa import WhileLoop, without_checks
-from tests.fuzz.damage import case
+from tests.fuzz.kind import ModelKind
+from tests.fuzz.onnx_files import ONNX
+from tests.fuzz.tflite_files import TFLITE
+from tests.fuzz.tosa_files import TOSA
 from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
+KINDS = {kind.name: kind for kind in (ONNX, TFLITE, TOSA)}
 MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
 LOOK_SECONDS = 0.2
@@ -119,7 +124,7 @@ def hidden_by(refusal, kind, content):
     That is worth a look but is no proof, since ONNX Runtime runs some invalid models too.
     """
     caught = [x for x in causes(refusal) if not isinstance(x, samebits.SamebitsError | MemoryError)]
-    if kind == "onnx" and caught and str(caught[0]) in str(refusal):
+    if kind is ONNX and caught and str(caught[0]) in str(refusal):
         if exit_code_of(run_in_onnx_runtime, content, seconds=5) == 0:
             return caught[0]
     return None
@@ -179,8 +184,8 @@ def place_of(error):
 
 
 class Campaign:
-    def __init__(self, compile_every, keep):
-        self.compile_every, self.keep = compile_every, keep
+    def __init__(self, kinds, compile_every, keep):
+        self.kinds, self.compile_every, self.keep = kinds, compile_every, keep
         self.tally, self.failures = collections.Counter(), collections.defaultdict(list)
         self.batch = []
         self.targets = [*map(CpuTarget, host_isas()[::-1]), MicroTarget(DSP), MicroTarget(MVE)]
@@ -188,21 +193,34 @@ class Campaign:
             [x for other in self.targets[1:] for x in (self.targets[0], other)]
         )
 
+    def case(self, number):
+        """The kind, the family of the original, and the damaged file, from the number alone."""
+        rng = random.Random(number)
+        (kind,) = rng.choices(self.kinds, weights=[kind.share for kind in self.kinds])
+        family = rng.choice(list(kind.families))
+        return kind, family, kind.damage(rng.choice(kind.families[family])(), rng)
+
     def fail(self, number, symptom, detail=""):
         if symptom not in self.failures:
-            kind, family, content = case(number)
-            print(f"case {number} ({kind}, {family}): {symptom}: {detail!s:.200}", flush=True)
+            kind, family, content = self.case(number)
+            print(f"case {number} ({kind.name}, {family}): {symptom}: {detail!s:.200}", flush=True)
             if self.keep:
-                (self.keep / f"{number}.{kind}").write_bytes(content)
+                kind.save(content, self.keep / f"{number}.{kind.name}")
         self.failures[symptom].append(number)
 
+    def run_model(self, number, content):
+        inputs = run(number, content)
+        if number % self.compile_every == 0:
+            self.batch += filter(None, [survivor(number, content, inputs)])
+
     def attempt(self, number):
-        kind, _, content = case(number)
+        kind, _, content = self.case(number)
         try:
             with time_limit():
-                inputs = run(number, content)
-                if number % self.compile_every == 0:
-                    self.batch += filter(None, [survivor(number, content, inputs)])
+                if isinstance(kind, ModelKind):
+                    self.run_model(number, content)
+                else:
+                    kind.use(content)
             self.tally["ran"] += 1
         except Interrupted:
             self.tally["were stopped in a long run"] += 1
@@ -229,6 +247,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--compile-every", type=int, default=20, metavar="N")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the files that fail")
     options = parser.parse_args()
@@ -236,7 +255,8 @@ def main():
     warnings.simplefilter("ignore")
     import_runtime("onnxruntime")
     alone = options.cases == 1
-    campaign = Campaign(1 if alone else options.compile_every, options.keep)
+    kinds = [KINDS[name] for name in options.kinds]
+    campaign = Campaign(kinds, 1 if alone else options.compile_every, options.keep)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     for number in range(options.first, options.first + options.cases):
         campaign.attempt(number)

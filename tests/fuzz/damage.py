@@ -1,26 +1,17 @@
-"""Damaged ONNX, TFLite and TOSA files, each made from its number alone.
+"""Ways to damage a file, whatever its format.
 
 Most random bytes only upset a parser. So a file is usually parsed into a tree of tables and lists,
 edited there and written again, which lets the damage reach the operators, passes and back ends.
 """
 
 import contextlib
-import inspect
 import math
-import random
 import struct
 from collections import defaultdict
 from collections.abc import MutableSequence
 
 import numpy as np
-import onnx
 from google.protobuf.message import Message
-
-from samebits.formats.onnx.registry import READERS, attribute_names
-from samebits.formats.tflite.schema import DTYPES, schema
-from samebits.formats.tosa import flatbuffer, tables
-from tests.fuzz.originals import FORMATS, original
-from tests.support.tflite_models import pack
 
 SMALL = [0, 0, 1, 1, 2, 3, 4, 5, 7, -1, -1, -2, -3]
 EDGES = [13, 32, 127, 128, 255, 256, -128, -129, 2**31 - 1, -(2**31), 2**32, 2**63 - 1, -(2**63)]
@@ -138,10 +129,22 @@ def tables_with(found, field):
     return [holder for holder, _ in found[field]]
 
 
-class Format:
-    """`TELLING` names the fields that deserve more than their share of the edits."""
+class Editor:
+    """Edits one format's files as trees. A subclass gives `parse`, `write` and the fields' names.
+
+    `TELLING` names the fields that deserve more than their share of the edits.
+    """
 
     SIZES = TYPES = TELLING = ()
+
+    def damage(self, content, rng):
+        while True:
+            with contextlib.suppress(*CANNOT_BE_WRITTEN), np.errstate(all="ignore"):
+                tree = self.parse(content)
+                for _ in range(rng.choice([1, 1, 1, 2, 3])):
+                    rng.choice(self.edits())(tree, places(tree), rng)
+                if (damaged := self.write(tree)) != content:
+                    return damaged
 
     def any_field(self, tree, found, rng):
         peers = rng.choice([x for x in found.values() if x])
@@ -176,133 +179,3 @@ class Format:
     def edits(self):
         general = self.any_field, self.telling_field, self.resize, self.retype, self.reshape
         return *general, self.telling_field, self.resize, *[self.constant] * 2, self.operator
-
-
-class Onnx(Format):
-    SHAPE, SIZES, TYPES = "dim", ("dim_value", "dims[]"), ("elem_type",)
-    TELLING = ("i", "f", "s", "ints", "ints[]", "floats[]", "input[]")
-    OPERATORS = sorted(READERS)
-    parse = staticmethod(onnx.ModelProto.FromString)
-
-    def write(self, tree):
-        return tree.SerializeToString()
-
-    def constant(self, tree, found, rng):
-        if found["raw_data"]:
-            fields = rng.choice(tables_with(found, "raw_data"))
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(fields["data_type"])
-            fields["raw_data"] = edit_elements(fields["raw_data"], dtype, rng)
-
-    def operator(self, tree, found, rng):
-        if found["op_type"]:
-            fields = rng.choice(tables_with(found, "op_type"))
-            fields["domain"], _, fields["op_type"] = rng.choice(self.OPERATORS).rpartition(".")
-            del fields["attribute"][: rng.choice([0, 99])]
-
-    def attribute(self, tree, found, rng):
-        """One that the operator has, but this node may not."""
-        if found["op_type"]:
-            node = rng.choice(tables_with(found, "op_type")).message
-            readers = READERS.get(f"{node.domain}.{node.op_type}".lstrip("."), {}).values()
-            kinds = {
-                name: str(inspect.signature(reader).parameters[name].annotation).split()[0]
-                for reader in readers
-                for name in attribute_names(reader)
-            }
-            name, kind = rng.choice(list(kinds.items()) or [("axis", "int")])
-            integers = [other_number(1, rng) for _ in range(rng.choice([1, 2, 2, 4]))]
-            values = {"Shape": integers, "int": integers[0], "float": rng.choice(FLOATS)}
-            value = values.get(kind, rng.choice(WORDS))
-            node.attribute.append(onnx.helper.make_attribute(name, value))
-
-    def opset(self, tree, found, rng):
-        for entry in tree.opset_import[:1]:
-            entry.version = rng.randrange(7, 26)
-
-    def edits(self):
-        return *super().edits(), self.attribute, self.opset
-
-
-class Tflite(Format):
-    SHAPE, SIZES, TYPES = "shape", ("shape[]",), ("type",)
-    TELLING = ("scale[]", "zeroPoint[]", "inputs", "inputs[]", "shape[]")
-
-    def parse(self, content):
-        return schema.ModelT.InitFromPackedBuf(content, 0)
-
-    def write(self, tree):
-        for buffer in tree.buffers:  # an array is written at once, and bytes one by one
-            buffer.data = buffer.data and np.frombuffer(buffer.data, np.uint8)
-        return pack(tree)
-
-    def constant(self, tree, found, rng):
-        buffers = dict(enumerate(tree.buffers or ()))
-        tensors = tables_with(found, "buffer")
-        if filled := [x for x in tensors if getattr(buffers.get(x["buffer"]), "data", None)]:
-            tensor = rng.choice(filled)
-            buffer = buffers[tensor["buffer"]]
-            buffer.data = edit_elements(buffer.data, DTYPES[tensor["type"]].numpy, rng)
-
-    def operator(self, tree, found, rng):
-        if found["builtinCode"]:
-            code = rng.choice(tables_with(found, "builtinCode"))
-            code["builtinCode"], code["deprecatedBuiltinCode"] = rng.randrange(162), 0
-
-    def option(self, tree, found, rng):
-        options = [vars(holder[key]) for holder, key in found["builtinOptions"]]
-        if peers := [(x, key) for x in options for key in x if x[key] is not None]:
-            edit_place(*rng.choice(peers), peers, rng)
-
-    def edits(self):
-        return *super().edits(), self.option
-
-
-class Tosa(Format):
-    SHAPE, SIZES, TYPES = "shape", ("shape[]",), ("type",)
-
-    def parse(self, content):
-        return tables.decode(content, flatbuffer._FILE)
-
-    def write(self, tree):
-        return tables.encode(tree, flatbuffer._FILE, flatbuffer.IDENTIFIER)
-
-    def telling(self, found):
-        names = [name for holder, key in found["attribute"] for name in holder[key]]
-        return ["inputs[]", *names, *(f"{name}[]" for name in names)]
-
-    def constant(self, tree, found, rng):
-        if filled := [fields for fields in tables_with(found, "data") if fields["data"]]:
-            fields = rng.choice(filled)
-            count = math.prod(fields.get("shape") or [fields.get("rank", 1)])
-            dtype = np.dtype(f"i{len(fields['data']) // max(count, 1)}")
-            fields["data"] = edit_elements(fields["data"], dtype, rng)
-
-    def operator(self, tree, found, rng):
-        if found["op"]:
-            fields = rng.choice(tables_with(found, "op"))
-            fields["op"] = fields["attribute_type"] = other_number(fields["op"], rng) % 76
-
-
-EDITORS = {"onnx": Onnx(), "tflite": Tflite(), "tosa": Tosa()}
-
-
-def damage_tree(content, editor, rng):
-    while True:
-        with contextlib.suppress(*CANNOT_BE_WRITTEN), np.errstate(all="ignore"):
-            tree = editor.parse(content)
-            for _ in range(rng.choice([1, 1, 1, 2, 3])):
-                rng.choice(editor.edits())(tree, places(tree), rng)
-            if (damaged := editor.write(tree)) != content:
-                return damaged
-
-
-def case(number):
-    """The format, the family of the original, and the damaged file."""
-    rng = random.Random(number)
-    (kind,) = rng.choices(list(FORMATS), weights=[5, 3, 2])
-    family, content = original(kind, rng)
-    if rng.random() < 0.85:
-        return kind, family, damage_tree(content, EDITORS[kind], rng)
-    for _ in range(rng.choice([1, 1, 2, 4])):
-        content = damage_bytes(content, rng)
-    return kind, family, content
