@@ -12,7 +12,7 @@ import pytest
 from samebits import Session, UnsupportedError
 from samebits.backends.native import chosen_isa
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.index import Index
+from samebits.codegen.loop_ir.index import Index
 from samebits.formats.onnx import scope
 from samebits.formats.onnx.operators import control as onnx_control
 from samebits.formats.ops import loops

@@ -13,11 +13,12 @@ import samebits
 from benchmarks import model_size
 from samebits import Session, content
 from samebits.backends import native, weights
-from samebits.codegen import memory, packing
+from samebits.codegen import memory
+from samebits.codegen.constants import packing
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.memory.tight_plan import plan_tightly
 from samebits.codegen.program import build_program
-from samebits.codegen.tight_plan import plan_tightly
 from samebits.inputs.files import random_inputs
 from samebits.loader import Source
 from tests.support.checks import assert_same_bits

@@ -1,8 +1,8 @@
 import pytest
 
 from samebits.backends import cpu
-from samebits.codegen import loops
 from samebits.codegen.cpu import depthwise, prologues, rows
+from samebits.codegen.loop_ir import loops
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from samebits import layers
-from samebits.codegen.index import Counter, Index, flatten, unflatten
+from samebits.codegen.graph.peephole import apply_peepholes
+from samebits.codegen.loop_ir.index import Counter, Index, flatten, unflatten
 from samebits.codegen.memory import MemoryBlock, centre_blocks, plan_arena
-from samebits.codegen.peephole import apply_peepholes
 from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
 from samebits.numerics.profiles import MICRO, ONNX
 

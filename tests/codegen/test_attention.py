@@ -2,9 +2,9 @@
 
 import pytest
 
-from samebits.codegen.attention import AttentionGroup
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
+from samebits.codegen.operators.attention import AttentionGroup
 from samebits.codegen.program import build_program
 from samebits.ir import interpret
 from samebits.passes.attention import hide_masked_keys

@@ -8,7 +8,8 @@ import pytest
 from samebits import tosa
 from samebits.backends import cpu
 from samebits.backends.executable import Recipe
-from samebits.codegen import batches, memory
+from samebits.codegen import memory
+from samebits.codegen.graph import batches
 from samebits.ir import DType, Graph, TensorType, Value, constant, interpret
 from samebits.ir.sizes import symbol
 from samebits.ir.symbols import Symbols

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from samebits.codegen.constants.narrow import LARGE, narrowest
 from samebits.codegen.cpu.isa import AVX2, AVX512, GENERIC, NEON
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.narrow import LARGE, narrowest
 from samebits.codegen.program import build_program
 from samebits.ir import DType
 from tests.support import isas

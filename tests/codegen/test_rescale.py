@@ -5,7 +5,7 @@ import pytest
 
 from samebits import tosa
 from samebits.codegen.cpu.isa import AVX512
-from samebits.codegen.rescale import FloatRescale, plan_rescale
+from samebits.codegen.operators.rescale import FloatRescale, plan_rescale
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from tests.support import isas
 from tests.support.checks import run_everywhere

@@ -3,9 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from samebits.codegen import occupancy
-from samebits.codegen.memory import MemoryBlock, plan_arena
-from samebits.codegen.tight_plan import plan_tightly
+from samebits.codegen.memory import MemoryBlock, occupancy, plan_arena
+from samebits.codegen.memory.tight_plan import plan_tightly
 
 
 def chain(sizes):

@@ -28,7 +28,7 @@ from samebits.backends.native import host_isas
 from samebits.codegen.cpu.isa import DSP, MVE
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.micro.target import MicroTarget
-from samebits.codegen.portable import multiply_adds
+from samebits.codegen.operators.plain import multiply_adds
 from samebits.errors import OUT_OF_MEMORY, CheckError
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import NeedsSessionError

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 
-from samebits.codegen.index import Counter, Index
+from samebits.codegen.loop_ir.index import Counter, Index
 from samebits.ir import sizes
 from samebits.ir.sizes import polynomial_of, surely_le, symbol
 from samebits.ir.symbols import Symbols

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def binding_facts(binding: Binding, graph: Graph) -> dict[str, Any]:
     """What `BoundProgram` needs to know. This adds rows to the table, so print that afterwards."""
-    from samebits.codegen.batches import batch_symbol, bytes_used
+    from samebits.codegen.graph.batches import batch_symbol, bytes_used
 
     slot, tensors = binding.table.slot, (*graph.inputs.values(), *graph.outputs.values())
     batch, number = None, batch_symbol(graph)

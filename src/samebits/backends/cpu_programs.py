@@ -50,8 +50,8 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
 
 def _compile(recipe: Recipe, isa: Isa, folder: Path) -> Blob:
     with library_builder(isa, folder) as library:
-        from samebits.codegen.batches import split_batch
         from samebits.codegen.cpu.target import CpuTarget
+        from samebits.codegen.graph.batches import split_batch
         from samebits.codegen.program import build_program
 
         graph = recipe.lower()

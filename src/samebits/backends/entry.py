@@ -65,7 +65,7 @@ def write_entry(
 
 
 def _kernel_facts(launch: Launch, passes: int) -> dict[str, object]:
-    from samebits.codegen.portable import multiply_adds
+    from samebits.codegen.operators.plain import multiply_adds
 
     group, kernel = launch.group, launch.kernel
     is_float = (group.anchor or group.root).outputs[0].dtype.is_float

@@ -104,7 +104,7 @@ class Executable(ABC):
 
     def split_state(self, state: Sequence[Array]) -> list[Array]:
         """Views of the bytes of each of the signature's `states`, in what `get_state` gave."""
-        from samebits.codegen.loops import aligned
+        from samebits.codegen.loop_ir.loops import aligned
 
         sizes = [math.prod(x.static_shape or ()) * x.dtype.itemsize for x in self.signature.states]
         flat = [x.reshape(-1).view(np.uint8) for x in state]

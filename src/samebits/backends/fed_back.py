@@ -59,7 +59,7 @@ def spans_of(ranks: Iterable[int]) -> list[slice]:
 
 def lent_facts(graph: Graph, program: Program, number: Callable[[int], int] = int) -> Any:
     """The distinct forms, with the `number` of each size, and the form of each state."""
-    from samebits.codegen.in_place import overwrites
+    from samebits.codegen.graph.in_place import overwrites
 
     forms: dict[StateForm, int] = {}
     form_of, is_final = [], False

@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 from samebits import tosa
-from samebits.codegen.loops import PARALLEL_COST, aligned
+from samebits.codegen.loop_ir.loops import PARALLEL_COST, aligned
 from samebits.codegen.memory import ARENA, MemoryBlock
 from samebits.codegen.program import Instruction, Launch, Program
 from samebits.errors import support

@@ -12,16 +12,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import samebits.codegen.operators  # noqa: F401  (registers kernels)
 from samebits import tosa
-from samebits.codegen.elements import has_element
-from samebits.codegen.factors import with_flushed_factors
-from samebits.codegen.fusion import Group, fuse, split_wide_joins
-from samebits.codegen.in_place import Chain, chains_in_place
-from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel
+from samebits.codegen.constants.packing import Constant, Parts, data_of, parts_of
+from samebits.codegen.graph.factors import with_flushed_factors
+from samebits.codegen.graph.fusion import Group, fuse, split_wide_joins
+from samebits.codegen.graph.in_place import Chain, chains_in_place
+from samebits.codegen.graph.peephole import apply_peepholes
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Blob, MemoryBlock, plan_arena
-from samebits.codegen.packing import Constant, Parts, data_of, parts_of
-from samebits.codegen.peephole import apply_peepholes
+from samebits.codegen.operators.elements import has_element
 from samebits.codegen.repeats import identify, parameters_of
 from samebits.errors import Requirement
 from samebits.ir import Array, Graph, Node, Value

@@ -8,9 +8,9 @@ from dataclasses import fields, is_dataclass
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.elements import ignores_zeros, sole_value
-from samebits.codegen.fusion import Group
-from samebits.codegen.narrow import narrowest
+from samebits.codegen.constants.narrow import narrowest
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.operators.elements import ignores_zeros, sole_value
 from samebits.ir import Value, kind_of
 from samebits.ir.sizes import structure
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from samebits.codegen.binding import Binding
-from samebits.codegen.literals import c_string
+from samebits.codegen.loop_ir.literals import c_string
+from samebits.codegen.loop_ir.printer import comment
 from samebits.codegen.memory import ARENA, REPACKED
-from samebits.codegen.printer import comment
 from samebits.codegen.program import Assert, Jump, Launch, Program
 
 

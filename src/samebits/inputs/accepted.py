@@ -125,7 +125,7 @@ def _arguments(graph: Graph, feed: Mapping[str, Array]) -> list[Array]:
 def _only_checks(graph: Graph, profile: Profile) -> Graph:
     """A TOSA graph with the same inputs, which computes little more than the checks need."""
     from samebits import layers, tosa
-    from samebits.codegen.portable import multiply_adds
+    from samebits.codegen.operators.plain import multiply_adds
 
     def results(node: Node) -> tuple[Value, ...]:
         if isinstance(node.op, tosa.Check):

@@ -34,7 +34,7 @@ SB_INLINE sb_i32x16 sb_mul_high_i32x16(sb_i32x16 a, sb_i32x16 b) {
                                  11, 27, 13, 29, 15, 31);
 }
 
-/* An exact RESCALE, as `FloatRescale` in codegen/rescale.py explains. */
+/* An exact RESCALE, as `FloatRescale` in codegen/operators/rescale.py explains. */
 SB_INLINE sb_i32x16 sb_scale_i32x16(sb_i32x16 x, sb_f32x16 coarse, sb_f32x16 fine, sb_f32x16 half) {
   enum { TOWARDS_ZERO = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC };
   const sb_f32x16 real = __builtin_convertvector(x, sb_f32x16);

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from samebits import tosa
 from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.portable import multiply_adds
+from samebits.codegen.operators.plain import multiply_adds
 from samebits.codegen.program import build_program
 from samebits.errors import SamebitsError, UnsupportedError
 from samebits.formats.model import Model

@@ -10,7 +10,7 @@ from samebits.backends.opencl import USUAL
 from samebits.backends.reference import ReferenceExecutable
 from samebits.backends.toolchain.opencl_host import DIRECTORY
 from samebits.backends.toolchain.zig import build_host_library
-from samebits.codegen.literals import c_string
+from samebits.codegen.loop_ir.literals import c_string
 from samebits.ir import TensorType, Value
 from tests.support.checks import assert_same_bits
 

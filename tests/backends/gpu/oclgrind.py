@@ -3,10 +3,10 @@
 import sys
 from dataclasses import replace
 
-from samebits.codegen.elements import has_element
-from samebits.codegen.fusion import fuse
+from samebits.codegen.graph.fusion import fuse
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget
+from samebits.codegen.operators.elements import has_element
 from samebits.inputs.files import random_inputs
 from samebits.ir import DType
 from samebits.ir.floats import PORTABLE, portable_floats

@@ -7,9 +7,9 @@ import pytest
 
 from samebits import InputError, Session
 from samebits.backends.gpu import GpuExecutable
-from samebits.codegen.attention import AttentionGroup
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.source import DeviceProgram
+from samebits.codegen.operators.attention import AttentionGroup
 from samebits.loader import Source
 from samebits.passes.attention import hide_masked_keys
 from samebits.session.specialization import Specialization

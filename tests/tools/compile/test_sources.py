@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from samebits import runtime
-from samebits.codegen import loops
+from samebits.codegen.loop_ir import loops
 from samebits.ir import DType
 from samebits.tools.compile import text
 from samebits.tools.compile.binaries import Toolchain

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from samebits import runtime, tosa
-from samebits.codegen import packing
+from samebits.codegen.constants import packing
+from samebits.codegen.constants.packing import Packing
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.memory import REPACKED
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.source import DeviceProgram
-from samebits.codegen.packing import Packing
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.tools.compile import repacking

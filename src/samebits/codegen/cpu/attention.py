@@ -18,14 +18,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from samebits.codegen.attention import AttentionGroup, Read, loads
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.tiling import ceil_div
 from samebits.codegen.cpu.transpose import transposed
-from samebits.codegen.index import Atom, Counter, Index
-from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel, aligned
-from samebits.codegen.partials import Combine, Partials
-from samebits.codegen.vectorize import Scalars, Vectors
+from samebits.codegen.loop_ir.index import Atom, Counter, Index
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel, aligned
+from samebits.codegen.loop_ir.partials import Combine, Partials
+from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
+from samebits.codegen.operators.attention import AttentionGroup, Read, loads
 from samebits.ir import DType, sizes
 from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select

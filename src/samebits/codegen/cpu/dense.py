@@ -18,15 +18,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from samebits.codegen.cover import cover, halvings
+from samebits.codegen.constants.packing import Constant, Packing, gathered, padded, transposed
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.lanes import PAIR_REGISTERS, spans_groups
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Buffer, Builder, RowBlock, aligned
-from samebits.codegen.packing import Constant, Packing, gathered, padded, transposed
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.cover import cover, halvings
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Builder, RowBlock, aligned
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr

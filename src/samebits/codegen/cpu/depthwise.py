@@ -15,19 +15,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samebits.codegen.cover import cover
+from samebits.codegen.constants.packing import padded, transposed
 from samebits.codegen.cpu.dense import ChannelBlock
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.pointwise import FusedProducerKernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
-from samebits.codegen.elements import ignores_zeros, read_padded
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten
-from samebits.codegen.loops import ALIGNMENT, Buffer, Kernel, RowBlock, aligned
-from samebits.codegen.packing import padded, transposed
-from samebits.codegen.vectorize import Vectors, call
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.cover import cover
+from samebits.codegen.loop_ir.index import Index, Position, flatten
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Kernel, RowBlock, aligned
+from samebits.codegen.loop_ir.vectorize import Vectors, call
+from samebits.codegen.operators.elements import ignores_zeros, read_padded
 from samebits.ir import Array, DType
 from samebits.ir.sizes import maximum, typical, varies
 from samebits.numerics.scalar import Expr, const

@@ -9,9 +9,11 @@ from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import ceil_div
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import unflatten
-from samebits.codegen.loops import Builder, Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.plain import operations
 from samebits.codegen.operators.scans import (
     add_up,
     exceeds,
@@ -19,8 +21,6 @@ from samebits.codegen.operators.scans import (
     offset_on_line,
     other_axes,
 )
-from samebits.codegen.portable import operations
-from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Node
 from samebits.ir.sizes import typical, varies
 from samebits.numerics.scalar import Expr, const, select

@@ -13,12 +13,12 @@ from functools import cached_property
 import numpy as np
 
 from samebits import tosa
+from samebits.codegen.constants.narrow import LARGE, narrowest
+from samebits.codegen.constants.packing import Packing, gathered, padded
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Position
-from samebits.codegen.loops import Builder
-from samebits.codegen.narrow import LARGE, narrowest
-from samebits.codegen.packing import Packing, gathered, padded
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Position
+from samebits.codegen.loop_ir.loops import Builder
 from samebits.content import row_slices
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import surely_equal

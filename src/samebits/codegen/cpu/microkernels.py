@@ -14,10 +14,10 @@ from typing import ClassVar
 import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer, Builder, Load
-from samebits.codegen.printer import short_name
-from samebits.codegen.vectorize import call
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Buffer, Builder, Load
+from samebits.codegen.loop_ir.printer import short_name
+from samebits.codegen.loop_ir.vectorize import call
 from samebits.ir import Array, DType
 from samebits.ir.floats import is_portable
 from samebits.ir.sizes import surely_le, varies

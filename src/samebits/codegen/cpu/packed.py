@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.cover import cover, halvings
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import (
     FLOATS,
@@ -27,12 +26,13 @@ from samebits.codegen.cpu.microkernels import (
 from samebits.codegen.cpu.panels import WHOLE_BLOCK, Panels
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import ceil_div
-from samebits.codegen.elements import Elements, read_padded
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.cover import cover, halvings
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel
+from samebits.codegen.loop_ir.vectorize import Scalars, Vectors, call
 from samebits.codegen.operators import packed as rule
-from samebits.codegen.vectorize import Scalars, Vectors, call
+from samebits.codegen.operators.elements import Elements, read_padded
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import minimum, surely_le, typical, varies
 from samebits.numerics.scalar import Expr, const, maximum

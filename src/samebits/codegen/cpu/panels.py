@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.elements import sole_value
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer, aligned
-from samebits.codegen.narrow import narrowest
-from samebits.codegen.packing import Packing, Parts, padded, transposed
+from samebits.codegen.constants.narrow import narrowest
+from samebits.codegen.constants.packing import Packing, Parts, padded, transposed
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Buffer, aligned
+from samebits.codegen.operators.elements import sole_value
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr, const
 

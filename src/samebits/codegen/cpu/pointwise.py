@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from samebits import tosa
-from samebits.codegen.cover import items_span
 from samebits.codegen.cpu.dense import ChannelBlock, DenseKernel
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.matrices import PANEL, in_panels
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, PackInput, ceil_div
-from samebits.codegen.elements import read_padded
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, Kernel, RowBlock
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.cover import items_span
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel, RowBlock
+from samebits.codegen.operators.elements import read_padded
 from samebits.ir import Array
 from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, varies
 from samebits.numerics.scalar import Expr

@@ -14,10 +14,10 @@ from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import MAX_CUTS
 from samebits.codegen.cpu.tiling import Filter
-from samebits.codegen.elements import Elements
-from samebits.codegen.fusion import Group, is_loop_free
-from samebits.codegen.index import Counter, Index
-from samebits.codegen.loops import Builder, expressions, indices
+from samebits.codegen.graph.fusion import Group, is_loop_free
+from samebits.codegen.loop_ir.index import Counter, Index
+from samebits.codegen.loop_ir.loops import Builder, expressions, indices
+from samebits.codegen.operators.elements import Elements
 from samebits.ir import DType, Node, Value
 from samebits.ir.sizes import is_zero, surely_equal, typical, varies
 from samebits.numerics.scalar import postorder

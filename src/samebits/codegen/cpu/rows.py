@@ -15,12 +15,12 @@ from functools import partial
 from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.elements import Elements
-from samebits.codegen.fusion import Group, Layout
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Buffer, Builder, Kernel
-from samebits.codegen.portable import operations
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.graph.fusion import Group, Layout
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Builder, Kernel
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.elements import Elements
+from samebits.codegen.operators.plain import operations
 from samebits.ir import Node, Shape, Value
 from samebits.ir.sizes import surely_equal, surely_same, typical, varies
 from samebits.numerics.scalar import Expr

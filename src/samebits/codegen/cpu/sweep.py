@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from samebits.codegen.cover import cover, items_span
-from samebits.codegen.index import Computed, Counter, Derived, Index, Position, unflatten
-from samebits.codegen.loops import Statement, expressions, indices
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.loop_ir.cover import cover, items_span
+from samebits.codegen.loop_ir.index import Computed, Counter, Derived, Index, Position, unflatten
+from samebits.codegen.loop_ir.loops import Statement, expressions, indices
+from samebits.codegen.loop_ir.vectorize import Vectors
 from samebits.ir.sizes import (
     exact_quotient,
     maximum,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from samebits import tosa
-from samebits.codegen.attention import AttentionGroup, attention_groups
+from samebits.codegen.constants.narrow import LARGE
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.attention import AttentionKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel, DirectKernel
@@ -25,15 +25,15 @@ from samebits.codegen.cpu.tied import lay_out_tied
 from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.transpose import transposing_kernel
 from samebits.codegen.cpu.windows import WindowKernel
-from samebits.codegen.elements import Elements, has_element
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Position, flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.narrow import LARGE
-from samebits.codegen.portable import element_kernel, operations, whole_kernels
-from samebits.codegen.printer import Printer
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.loop_ir.printer import Printer
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.attention import AttentionGroup, attention_groups
+from samebits.codegen.operators.elements import Elements, has_element
+from samebits.codegen.operators.plain import element_kernel, operations, whole_kernels
 from samebits.codegen.program import Target
-from samebits.codegen.vectorize import Vectors
 from samebits.ir import DType, Graph, Node, Shape
 from samebits.ir.sizes import is_zero, surely_equal, surely_same, typical, varies
 

@@ -12,11 +12,11 @@ from functools import cached_property
 import numpy as np
 
 from samebits import tosa
+from samebits.codegen.constants.packing import Parts
 from samebits.codegen.cpu.panels import Panels
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Position
-from samebits.codegen.loops import Builder
-from samebits.codegen.packing import Parts
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Position
+from samebits.codegen.loop_ir.loops import Builder
 from samebits.ir import Node, Value
 from samebits.numerics.scalar import Expr
 

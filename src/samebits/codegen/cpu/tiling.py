@@ -12,15 +12,22 @@ from functools import cached_property
 import numpy as np
 
 from samebits import tosa
+from samebits.codegen.constants.packing import Packing
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import cuts, sweep
-from samebits.codegen.elements import Elements, accumulator_bounds
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Counter, Index, Position, flatten
-from samebits.codegen.loops import ALIGNMENT, Buffer, Builder, RowBlock, aligned, expressions
-from samebits.codegen.packing import Packing
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Counter, Index, Position, flatten
+from samebits.codegen.loop_ir.loops import (
+    ALIGNMENT,
+    Buffer,
+    Builder,
+    RowBlock,
+    aligned,
+    expressions,
+)
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.elements import Elements, accumulator_bounds
 from samebits.ir import Array, DType, Node, Shape
 from samebits.ir.sizes import hint, surely_le, typical, varies
 from samebits.numerics.ranges import dot_product_ranges

@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import Runs
-from samebits.codegen.elements import Elements
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Atom, Computed, Counter, Index, flatten, unflatten
-from samebits.codegen.loops import ALIGNMENT, Builder, Kernel, Load, expressions
-from samebits.codegen.portable import operations
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Atom, Computed, Counter, Index, flatten, unflatten
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Builder, Kernel, Load, expressions
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.elements import Elements
+from samebits.codegen.operators.plain import operations
 from samebits.ir import DType
 from samebits.ir.sizes import at_least, is_zero, maximum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, postorder

@@ -19,10 +19,10 @@ from samebits.codegen.cpu.microkernels import (
 )
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, ceil_div
-from samebits.codegen.elements import ignores_zeros, under_window
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, inside, unflatten
-from samebits.codegen.loops import Buffer, Kernel, Load, RowBlock
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, Position, flatten, inside, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Kernel, Load, RowBlock
+from samebits.codegen.operators.elements import ignores_zeros, under_window
 from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, typical, varies
 from samebits.numerics.scalar import postorder
 

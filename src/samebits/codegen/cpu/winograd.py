@@ -18,16 +18,16 @@ from typing import TypeVar
 
 import numpy as np
 
+from samebits.codegen.constants.packing import padded
 from samebits.codegen.cpu.dense import CACHED_WEIGHTS, choose_tile
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
 from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
-from samebits.codegen.elements import read_padded
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, unflatten
-from samebits.codegen.loops import ALIGNMENT, Kernel, RowBlock, aligned
-from samebits.codegen.packing import padded
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, Position, unflatten
+from samebits.codegen.loop_ir.loops import ALIGNMENT, Kernel, RowBlock, aligned
+from samebits.codegen.operators.elements import read_padded
 from samebits.ir import Array, DType, Node
 from samebits.ir.sizes import surely_le, typical, varies
 from samebits.numerics.scalar import Expr

@@ -14,9 +14,9 @@ import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.tiling import Filter, ceil_div
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, flatten, unflatten
-from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Kernel, aligned
 from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, add_term, const

@@ -11,9 +11,9 @@ import numpy as np
 
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.tiling import Filter
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, flatten, unflatten
-from samebits.codegen.loops import Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Kernel
 from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, const

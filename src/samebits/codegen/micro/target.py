@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samebits import tosa
-from samebits.codegen.attention import AttentionGroup
 from samebits.codegen.cpu.isa import DSP, GENERIC, Isa
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.cpu.tiling import Filter
-from samebits.codegen.fusion import Group
-from samebits.codegen.loops import Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.loops import Kernel
+from samebits.codegen.memory.tight_plan import TrailingKernel
 from samebits.codegen.micro.dense import MicroDenseKernel
 from samebits.codegen.micro.depthwise import MicroDepthwiseKernel
-from samebits.codegen.tight_plan import TrailingKernel
+from samebits.codegen.operators.attention import AttentionGroup
 from samebits.ir import DType, Node
 from samebits.ir.floats import is_portable
 

@@ -9,11 +9,11 @@ import numpy as np
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import FLOATS, Microkernel
 from samebits.codegen.cpu.tiling import Filter, TiledKernel
-from samebits.codegen.elements import under_window
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, flatten, unflatten
-from samebits.codegen.loops import Buffer, Kernel
-from samebits.codegen.tight_plan import TrailingKernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Kernel
+from samebits.codegen.memory.tight_plan import TrailingKernel
+from samebits.codegen.operators.elements import under_window
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, add_term
 

@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from samebits.codegen.attention import AttentionGroup, Read
 from samebits.codegen.cpu.tiling import ceil_div
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer, Builder, Kernel, aligned
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Buffer, Builder, Kernel, aligned
 from samebits.codegen.opencl.tiles import CHANNELS, ROWS, RUN, side_by_side, spread
 from samebits.codegen.opencl.work_groups import SKEW, WorkGroup
+from samebits.codegen.operators.attention import AttentionGroup, Read
 from samebits.ir import DType
 from samebits.ir.sizes import typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from samebits.codegen.loops import Assign, Kernel, Load, Store, walk
-from samebits.codegen.ranges import Ranges
+from samebits.codegen.loop_ir.loops import Assign, Kernel, Load, Store, walk
+from samebits.codegen.loop_ir.ranges import Ranges
 from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, postorder
 

@@ -13,14 +13,14 @@ import operator
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.elements import Elements, read_padded, sole_value
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.narrow import narrowest
+from samebits.codegen.constants.narrow import narrowest
+from samebits.codegen.constants.packing import Packing, padded, transposed
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
 from samebits.codegen.opencl.tiles import ROWS, RUN, TiledAxis, WorkItemTile, channel_axis, spread
 from samebits.codegen.operators import packed as rule
-from samebits.codegen.packing import Packing, padded, transposed
+from samebits.codegen.operators.elements import Elements, read_padded, sole_value
 from samebits.ir import Array, DType, Node, TensorType, Value
 from samebits.ir.sizes import minimum, typical, varies
 from samebits.numerics.scalar import Expr, const, maximum, select

@@ -7,8 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.codegen.index import Atom
-from samebits.codegen.loops import Barrier, Buffer, Kernel, Load, Loop, Statement, Store, WorkGroups
+from samebits.codegen.loop_ir.index import Atom
+from samebits.codegen.loop_ir.loops import (
+    Barrier,
+    Buffer,
+    Kernel,
+    Load,
+    Loop,
+    Statement,
+    Store,
+    WorkGroups,
+)
+from samebits.codegen.loop_ir.printer import Printer, lane_type, short_name
 from samebits.codegen.opencl.capabilities import (
     Capability,
     is_wide_integer,
@@ -16,7 +26,6 @@ from samebits.codegen.opencl.capabilities import (
     needs_of_operation,
 )
 from samebits.codegen.opencl.denormals import LeastExponents
-from samebits.codegen.printer import Printer, lane_type, short_name
 from samebits.ir import DType
 from samebits.ir.floats import is_portable
 from samebits.ir.sizes import varies

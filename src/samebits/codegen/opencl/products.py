@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from samebits import tosa
 from samebits.codegen.cpu.tiling import ceil_div
-from samebits.codegen.index import Index, Position, unflatten
+from samebits.codegen.loop_ir.index import Index, Position, unflatten
 from samebits.codegen.opencl.tiles import ROWS, Product, WorkItemTile
 from samebits.codegen.opencl.work_groups import SKEW, WorkGroup
 from samebits.ir.sizes import typical, varies

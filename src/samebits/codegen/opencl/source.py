@@ -8,12 +8,12 @@ from dataclasses import replace
 from samebits.codegen.binding import Binding
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.literals import c_string
+from samebits.codegen.loop_ir.literals import c_string
+from samebits.codegen.loop_ir.printer import comment
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, STATE, WEIGHTS, MemoryBlock
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.printer import Candidate
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
-from samebits.codegen.printer import comment
 from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
 from samebits.errors import support

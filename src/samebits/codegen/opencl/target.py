@@ -9,17 +9,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from samebits import tosa
-from samebits.codegen.attention import AttentionGroup, attention_groups
-from samebits.codegen.elements import has_element
-from samebits.codegen.fusion import Group
-from samebits.codegen.loops import Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.loops import Kernel
+from samebits.codegen.loop_ir.printer import Printer
 from samebits.codegen.opencl import packed, products, tiles
 from samebits.codegen.opencl.attention import attention_kernel
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.codegen.opencl.printer import OpenClPrinter
-from samebits.codegen.portable import whole_kernels
-from samebits.codegen.printer import Printer
+from samebits.codegen.operators.attention import AttentionGroup, attention_groups
+from samebits.codegen.operators.elements import has_element
+from samebits.codegen.operators.plain import whole_kernels
 from samebits.codegen.program import Target
 from samebits.ir import Graph, Node, Value
 

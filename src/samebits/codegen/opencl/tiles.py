@@ -15,14 +15,14 @@ from functools import partial
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.elements import Elements, accumulator_bounds, under_window
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, inside, unflatten
-from samebits.codegen.loops import Builder, Kernel, expressions
-from samebits.codegen.narrow import narrowest
-from samebits.codegen.packing import Packing
-from samebits.codegen.portable import element_kernel, operations
-from samebits.codegen.vectorize import Vectors
+from samebits.codegen.constants.narrow import narrowest
+from samebits.codegen.constants.packing import Packing
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, Position, flatten, inside, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel, expressions
+from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.operators.elements import Elements, accumulator_bounds, under_window
+from samebits.codegen.operators.plain import element_kernel, operations
 from samebits.ir import Array, DType, Node, Value, kind_of
 from samebits.ir.sizes import common_factor, exact_quotient, surely_le, surely_same, varies
 from samebits.numerics.scalar import Expr, add_term, const, postorder, select

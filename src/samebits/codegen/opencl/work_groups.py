@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from samebits.codegen.index import Index, Position, unflatten
-from samebits.codegen.loops import Buffer, Builder
+from samebits.codegen.loop_ir.index import Index, Position, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Builder
 from samebits.ir import DType, sizes
 from samebits.numerics.scalar import Expr, maximum
 

@@ -1,4 +1,7 @@
-"""The portable kernels of the less common operators. Importing this package registers them."""
+"""The plain form of each operator: loops that suit any processor, in the order that gives the bits.
+
+`elements` has the common operators. Importing this package registers the others.
+"""
 
 from samebits.codegen.operators import checks, fourier, indexing, packed, sampling, scans, selection
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.portable import whole_kernels
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.plain import whole_kernels
 from samebits.ir import DType, TensorType, Value
 from samebits.ir.sizes import may_be_zero, typical, varies
 from samebits.numerics.scalar import Expr, const, minimum, select

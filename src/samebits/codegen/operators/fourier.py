@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.portable import whole_kernels
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.plain import whole_kernels
 from samebits.ir import Value
 from samebits.ir.sizes import typical
 from samebits.tosa.fourier import Stage, butterfly

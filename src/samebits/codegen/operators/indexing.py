@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from samebits import tosa
-from samebits.codegen.elements import Elements, element
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.portable import operations, whole_kernels
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.elements import Elements, element
+from samebits.codegen.operators.plain import operations, whole_kernels
 from samebits.ir import Node
 from samebits.ir.sizes import common_factor, typical
 from samebits.numerics.scalar import Expr, const

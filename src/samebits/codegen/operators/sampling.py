@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from samebits import tosa
-from samebits.codegen.elements import Elements, element, multiply_add, read_padded
-from samebits.codegen.index import Index, Position
+from samebits.codegen.loop_ir.index import Index, Position
+from samebits.codegen.operators.elements import Elements, element, multiply_add, read_padded
 from samebits.ir import DType, Node
 from samebits.numerics.scalar import Expr, add_term, const
 from samebits.tosa.products import accumulator_dtype

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index, Position, flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.portable import operations, whole_kernels
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.plain import operations, whole_kernels
 from samebits.ir import DType, Node, Shape, Value
 from samebits.ir.sizes import bounds, typical
 from samebits.numerics.scalar import Expr, const, minimum, select

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Builder, Kernel
-from samebits.codegen.portable import operations, whole_kernels
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.plain import operations, whole_kernels
 from samebits.ir import DType
 from samebits.ir.sizes import typical
 from samebits.numerics.scalar import Expr, const

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from samebits.codegen.binding import Binding
-from samebits.codegen.loops import aligned
+from samebits.codegen.loop_ir.loops import aligned
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, MemoryBlock
+from samebits.codegen.memory.tight_plan import TrailingKernel, plan_tightly
 from samebits.codegen.program import Launch, Program
-from samebits.codegen.tight_plan import TrailingKernel, plan_tightly
 from samebits.ir import Graph
 from samebits.tools.compile.boxes import upper_bounds
 from samebits.tools.compile.models import LibraryModel

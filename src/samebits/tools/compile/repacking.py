@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samebits.codegen.packing import Packing, Parts, places
+from samebits.codegen.constants.packing import Packing, Parts, places
 from samebits.ir import Array, DType
 
 _INTEGERS = {DType.INT4, DType.INT8, DType.UINT8, DType.INT16, DType.INT32}

@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits.backends import backend_named
 from samebits.backends.executable import Recipe
-from samebits.codegen.portable import multiply_adds
+from samebits.codegen.operators.plain import multiply_adds
 from samebits.errors import CheckError, InputError, Requirement, UnsupportedError
 from samebits.inputs.accepted import Ranges, find_ranges
 from samebits.ir import Array, DType, Graph, Shape, TensorType

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jinja2
 
-from samebits.codegen.literals import c_string
-from samebits.codegen.printer import comment
+from samebits.codegen.loop_ir.literals import c_string
+from samebits.codegen.loop_ir.printer import comment
 
 Files = dict[str, str | Sequence[memoryview]]
 """Contents, by path in the output folder."""

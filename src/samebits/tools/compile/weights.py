@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.codegen.loops import aligned
+from samebits.codegen.constants.narrow import narrowest
+from samebits.codegen.constants.packing import Packing, Parts
+from samebits.codegen.loop_ir.loops import aligned
 from samebits.codegen.memory import REPACKED, WEIGHTS, Blob, MemoryBlock, digest_of
-from samebits.codegen.narrow import narrowest
-from samebits.codegen.packing import Packing, Parts
 from samebits.codegen.program import Launch, Program
 from samebits.ir import Array, DType
 from samebits.tools.compile.repacking import Copy, Loop, Stored, copies

@@ -53,7 +53,7 @@ class DecoderSource(Source):
             return whole
 
         def lower() -> Graph:
-            from samebits.codegen.batches import with_last_piece
+            from samebits.codegen.graph.batches import with_last_piece
 
             graph = whole.lower()
             if (logits := graph.outputs[self._logits]).rank != 3:

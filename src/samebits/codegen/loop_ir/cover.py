@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Builder
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Builder
 from samebits.ir.sizes import surely_le
 from samebits.numerics.scalar import minimum
 

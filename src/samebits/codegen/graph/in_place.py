@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from samebits import tosa
-from samebits.codegen.fusion import Group
+from samebits.codegen.graph.fusion import Group
 from samebits.ir import Graph, Node, Value
 from samebits.ir.regions import all_nodes, regions_of
 from samebits.passes.state import Append

@@ -16,13 +16,13 @@ from functools import singledispatch
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.fusion import Group, may_join_nothing
-from samebits.codegen.index import Index, Position, flatten, inside, unflatten
-from samebits.codegen.loops import Buffer, Builder
-from samebits.codegen.partials import Partials
-from samebits.codegen.ranges import Ranges
-from samebits.codegen.rescale import FloatRescale, NarrowRescale, plan_rescale
-from samebits.codegen.vectorize import Scalars, Vectors
+from samebits.codegen.graph.fusion import Group, may_join_nothing
+from samebits.codegen.loop_ir.index import Index, Position, flatten, inside, unflatten
+from samebits.codegen.loop_ir.loops import Buffer, Builder
+from samebits.codegen.loop_ir.partials import Partials
+from samebits.codegen.loop_ir.ranges import Ranges
+from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
+from samebits.codegen.operators.rescale import FloatRescale, NarrowRescale, plan_rescale
 from samebits.ir import Array, DType, Node, Op, Shape, Value
 from samebits.ir.sizes import is_zero, surely_equal, surely_le, typical, varies
 from samebits.numerics.ranges import Range

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
-from samebits.codegen.elements import Elements
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import Counter, Index, Position, flatten, unflatten
-from samebits.codegen.loops import Builder, Load
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import Counter, Index, Position, flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Load
+from samebits.codegen.operators.elements import Elements
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.graph import readers_of
 from samebits.ir.sizes import exact_quotient, surely_equal, surely_same, varies

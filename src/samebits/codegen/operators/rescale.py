@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.vectorize import call
+from samebits.codegen.loop_ir.vectorize import call
 from samebits.ir import Array, DType, Node
 from samebits.numerics.ranges import Range
 from samebits.numerics.rounding import MAX_SHIFT, saturate

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from samebits.codegen.loops import ALIGNMENT, aligned
-from samebits.codegen.occupancy import Occupancy
+from samebits.codegen.loop_ir.loops import ALIGNMENT, aligned
+from samebits.codegen.memory.occupancy import Occupancy
 from samebits.content import Spool, sha256_of
 from samebits.ir import Array
 from samebits.ir.sizes import typical

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samebits import tosa
-from samebits.codegen.narrow import in_memory_order
+from samebits.codegen.constants.narrow import in_memory_order
 from samebits.content import row_slices
 from samebits.ir import Array, DType, Graph, Node, Value
 from samebits.ir.regions import map_regions

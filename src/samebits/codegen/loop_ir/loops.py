@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from samebits.codegen.index import Computed, Counter, Index
-from samebits.codegen.packing import Constant, data_of
+from samebits.codegen.constants.packing import Constant, data_of
+from samebits.codegen.loop_ir.index import Computed, Counter, Index
 from samebits.ir import Array, DType, Node, Value
 from samebits.ir.sizes import minimum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, leaf, postorder

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from samebits import tosa
-from samebits.codegen.index import Position
-from samebits.codegen.loops import Builder
+from samebits.codegen.loop_ir.index import Position
+from samebits.codegen.loop_ir.loops import Builder
 from samebits.ir import Graph, Node, Value
 from samebits.ir.rewrite import rewrite
 from samebits.ir.sizes import may_be_zero, surely_same, typical

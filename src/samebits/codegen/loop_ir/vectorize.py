@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
-from samebits.codegen.index import Computed, Counter, Derived, Index
-from samebits.codegen.loops import (
+from samebits.codegen.loop_ir.index import Computed, Counter, Derived, Index
+from samebits.codegen.loop_ir.loops import (
     Assign,
     Buffer,
     Builder,
@@ -27,8 +27,8 @@ from samebits.codegen.loops import (
     expressions,
     walk,
 )
-from samebits.codegen.printer import short_name
-from samebits.codegen.ranges import Ranges
+from samebits.codegen.loop_ir.printer import short_name
+from samebits.codegen.loop_ir.ranges import Ranges
 from samebits.ir import DType
 from samebits.ir.sizes import polynomial_of, structure, varies
 from samebits.numerics.functions import as_ldexp

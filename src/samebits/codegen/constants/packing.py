@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits.codegen.narrow import LARGE, as_floats, in_memory_order
+from samebits.codegen.constants.narrow import LARGE, as_floats, in_memory_order
 from samebits.content import joined, row_slices, using
 from samebits.ir import Array, DType
 

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from samebits.codegen.index import Index
-from samebits.codegen.loops import Buffer, Load, LocalVariable
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.loops import Buffer, Load, LocalVariable
 from samebits.ir import Array, DType
 from samebits.ir.sizes import bounds, surely_le, varies
 from samebits.numerics.evaluate import evaluate

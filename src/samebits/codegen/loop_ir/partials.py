@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from samebits.codegen.index import Index
-from samebits.codegen.vectorize import Scalars, Vectors
+from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
 from samebits.numerics.scalar import Expr
 from samebits.tosa.reduction import PARTIALS, join_partials
 

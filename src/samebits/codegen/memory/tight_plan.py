@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits.codegen.loops import Buffer, Kernel, aligned
+from samebits.codegen.loop_ir.loops import Buffer, Kernel, aligned
 from samebits.codegen.memory import MemoryBlock, plan_arena
 
 _PLACEMENTS = 30_000  # a search gives up after placing this many blocks

@@ -6,10 +6,10 @@ import math
 from functools import singledispatch
 
 from samebits import tosa
-from samebits.codegen.elements import Elements
-from samebits.codegen.fusion import Group
-from samebits.codegen.index import flatten, unflatten
-from samebits.codegen.loops import Builder, Kernel
+from samebits.codegen.graph.fusion import Group
+from samebits.codegen.loop_ir.index import flatten, unflatten
+from samebits.codegen.loop_ir.loops import Builder, Kernel
+from samebits.codegen.operators.elements import Elements
 from samebits.errors import UnsupportedError
 from samebits.ir import Node, Op, Shape
 from samebits.ir.sizes import typical

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from samebits.codegen.index import Atom, Computed, Counter, Derived, Index
-from samebits.codegen.loops import (
+from samebits.codegen.loop_ir.index import Atom, Computed, Counter, Derived, Index
+from samebits.codegen.loop_ir.loops import (
     ALIGNMENT,
     Assign,
     Buffer,
@@ -26,7 +26,7 @@ from samebits.codegen.loops import (
     When,
     walk,
 )
-from samebits.codegen.ranges import Ranges
+from samebits.codegen.loop_ir.ranges import Ranges
 from samebits.ir import Array, DType
 from samebits.ir.sizes import Symbolic, structure, varies
 from samebits.numerics.scalar import Expr, is_flushed, postorder

@@ -1,0 +1,1 @@
+"""How weights are stored: in which type, and in which order."""

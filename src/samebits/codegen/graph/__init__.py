@@ -1,0 +1,1 @@
+"""What is decided on the TOSA graph, before any kernel is written."""
