@@ -18,6 +18,7 @@ from samebits.numerics.float_mode import IeeeImporter
 if TYPE_CHECKING:
     from samebits.formats.onnx.custom import custom_operator
     from samebits.inputs.images import Preprocessing
+    from samebits.progress import reporting_progress
     from samebits.session import Session
     from samebits.session.variables import Variables
     from samebits.tools.convert import VerificationError, convert
@@ -51,6 +52,7 @@ __all__ = [
     "generate",
     "instrument",
     "quantize",
+    "reporting_progress",
 ]
 
 # The module that defines each name. It is imported on first use, so `import samebits` is quick.
@@ -68,6 +70,7 @@ _MODULES = {
     "instrument": "tools.diagnose.capture.instrument",
     "diff": "tools.diagnose.compare.driver",
     "convert": "tools.convert",
+    "reporting_progress": "progress",
     "custom_operator": "formats.onnx.custom",
 }
 

@@ -31,6 +31,7 @@ from samebits.ir import Array, Graph, Shape
 from samebits.ir.floats import PORTABLE, contract_named, portable_floats
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
+from samebits.progress import activity
 
 
 @runtime_checkable
@@ -117,7 +118,8 @@ class Source:
         has_moved = self.path and self.path.absolute() != self._absolute
         if self._content is None and self._file:
             self._content = self._file.read()
-        model = formats.parse(self._content or b"", self._absolute if has_moved else self.path)
+        with activity("opening the model"):
+            model = formats.parse(self._content or b"", self._absolute if has_moved else self.path)
         self._external = self._external or Snapshot(model.dependencies)
         model.external.follow(self._external)
         model = model.for_signature(*self._entry) if self._entry else model
@@ -247,6 +249,7 @@ class Source:
             return to_tosa(state(graph) if state else graph, self.profile)
 
 
+@activity("lowering to TOSA")
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
     """The TOSA graph that a model graph means under `profile`, without legalising it first."""
     from samebits.formats.ops.checks import without_needless_checks

@@ -98,7 +98,7 @@ def cluster():
 def test_a_dask_cluster_whole_and_with_a_worker_killed(tmp_path, alone, cluster):
     assert outcome(tmp_path, scheduler=cluster.scheduler_address) == alone
     nannies = list(cluster.workers.values())
-    killer = Killer(lambda: [nannies.pop().pid], "calibrating", "evaluating")
+    killer = Killer(lambda: [nannies.pop().pid], "calibrating", "running the samples")
     assert outcome(tmp_path, scheduler=cluster.scheduler_address, progress=killer) == alone
     assert not killer.pending
 

@@ -11,6 +11,7 @@ from samebits.backends.executable import Executable, Recipe
 from samebits.backends.gpu import GpuExecutable
 from samebits.errors import BackendError
 from samebits.ir import Array
+from samebits.progress import activity
 
 log = logging.getLogger("samebits")
 
@@ -28,6 +29,7 @@ class AutoExecutable(Executable):
         except BackendError as error:
             log.info("auto uses cpu, since %s", error)
 
+    @activity("timing the CPU against the GPU")
     def _keep_the_fastest(self, inputs: Sequence[Array]) -> None:
         best, state = dict.fromkeys(self.candidates, float("inf")), self.get_state()
         try:

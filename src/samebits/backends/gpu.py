@@ -24,6 +24,7 @@ from samebits.backends.toolchain.zig import build_host_library
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.ir import Array
+from samebits.progress import activity
 
 log = logging.getLogger("samebits")
 
@@ -65,7 +66,8 @@ def _compile(recipe: Recipe, expected: Capability, isa: Isa, folder: Path) -> No
     if recipe.symbols:  # a whole batch makes better use of a device than passes over it
         facts = binding_facts(compiled.bind(recipe.symbols), graph) | {"batch": None}
     source.write_text(compiled.c_source("program"), "utf-8")
-    build_host_library([source], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so")
+    with activity("compiling code"):
+        build_host_library([source], [*isa.flags, f"-I{DIRECTORY}"], folder / "program.so")
     write_entry(graph, compiled.program, folder, sizes=facts)
 
 
@@ -146,6 +148,7 @@ class GpuExecutable(Executable):
             self._prepare(milliseconds, candidate)
             on_failure.pop_all()
 
+    @activity("building and tuning the GPU's kernels")
     def _prepare(self, *tuning: int) -> None:
         """The host fills a new entry of the cache, or else reads an old one."""
         is_prepared = False

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import importlib
 import json
+import logging
 import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from typer.core import TyperGroup
 
 import samebits
 from samebits.cli.display import note
+from samebits.cli.progress import ProgressLines, progress_shown
 from samebits.cli.streams import OutputLost, guarded_streams
 from samebits.errors import OUT_OF_MEMORY
 from samebits.errors.advice import Caller, called_by
@@ -37,6 +39,13 @@ COMMANDS = (
     "eval",
     "bench",
 )
+
+
+class Invocation(NamedTuple):
+    """What a command finds in `context.obj`."""
+
+    arguments: list[str]
+    progress: ProgressLines
 
 
 def _print_version(wanted: bool) -> None:
@@ -102,9 +111,26 @@ def _execute(arguments: list[str]) -> None:
         for option in parameter.opts
         if not (getattr(parameter, "is_flag", False) and option in arguments)  # already given
     )
-    with called_by(Caller(options)), _errors_explained(arguments), warnings.catch_warnings():
+    explained = _errors_explained(arguments)
+    with called_by(Caller(options)), explained, _warnings_shown(), progress_shown() as progress:
+        group(arguments, prog_name="samebits", obj=Invocation(arguments, progress))
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def _warnings_shown() -> Iterator[None]:
+    log, handler = logging.getLogger("samebits"), _WarningHandler(logging.WARNING)
+    with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
-        group(arguments, prog_name="samebits", obj=arguments)
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
 
 
 @contextmanager

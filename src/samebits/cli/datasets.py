@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -26,26 +25,6 @@ class DataOptions(ImageOptions, ShapeOptions):
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers do the work.")
     ] = None
-
-
-@contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """One bar for each activity, on a terminal."""
-    from rich import progress
-
-    console = display.console(errors=True)
-    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bars:
-        tasks: dict[str, progress.TaskID] = {}
-
-        def update(activity: str, done: int, total: int) -> None:
-            if activity not in tasks:
-                tasks[activity] = bars.add_task(activity, total=total)
-            bars.update(tasks[activity], completed=done)
-
-        yield update
 
 
 def show_notices(unreadable: Sequence[Unreadable], notices: Sequence[str]) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -89,25 +87,3 @@ def size(count: int) -> str:
         if count >= factor:
             return f"{count / factor:.1f} {unit}"
     return f"{count} bytes"
-
-
-@contextmanager
-def working(activity: str) -> Iterator[None]:
-    """On a terminal, show a spinner with the latest thing that samebits has logged."""
-    log, level = logging.getLogger("samebits"), logging.getLogger("samebits").level
-    with console(errors=True).status(Text(activity)) as status:
-
-        class Progress(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
-                if record.levelno >= logging.WARNING:
-                    note(f"warning: {record.getMessage()}")
-                else:
-                    status.update(Text(printable(record.getMessage())))
-
-        log.addHandler(handler := Progress())
-        log.setLevel(logging.INFO)
-        try:
-            yield
-        finally:
-            log.removeHandler(handler)
-            log.setLevel(level)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from samebits.backends.executable import Recipe
 from samebits.cli import display
+from samebits.progress import activity
 
 if TYPE_CHECKING:
     from samebits.backends.gpu import GpuTimes
@@ -17,7 +18,7 @@ _MAX_OPERATORS, _NAME_WIDTH = 4, 32
 def placement_report(recipe: Recipe) -> dict[str, Any]:
     from samebits.backends.gpu import Placement
 
-    with display.working("probing the device"):
+    with activity("probing the device"):
         placed = Placement(recipe)
     return {
         "device": placed.device.name,

@@ -27,6 +27,7 @@ from samebits.ir import Array, Graph, Node, Value
 from samebits.ir.rewrite import with_formulas_as_nodes
 from samebits.ir.sizes import is_zero, structure, typical
 from samebits.ir.state import FedBack
+from samebits.progress import tracked
 
 
 class Target(ABC):
@@ -300,7 +301,7 @@ class _Scheduler:
             if value.node is not None and not isinstance(value.op, tosa.WhileLoop):
                 blocks.setdefault(value, block)
 
-        for group in groups:
+        for group in tracked("generating code", groups):
             node = group.root
             if isinstance(node.op, tosa.ControlFlow):
                 operands = [self.block_of(x, blocks, aliases) for x in node.inputs]

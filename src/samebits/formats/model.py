@@ -21,6 +21,7 @@ from samebits.formats.snapshot import Snapshot
 from samebits.formats.staging import ONLY_SESSIONS, is_staged
 from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
 from samebits.ir.floats import portable_floats
+from samebits.progress import activity
 
 if TYPE_CHECKING:
     from samebits.formats.batch_norm import BatchNorm
@@ -150,6 +151,7 @@ class Model(ModelInterface, ABC):
         """Identifies whatever decides the graph, besides these arguments and the model's files."""
         return ""
 
+    @activity("reading the model")
     def read(
         self,
         shapes: Mapping[str, Shape] | None = None,

@@ -31,9 +31,6 @@ from samebits.numerics.float_mode import ieee_mode
 Chunk = TypeVar("Chunk", contravariant=True)
 Outcome = TypeVar("Outcome", covariant=True)
 
-Progress = Callable[[str, int, int], None]
-"""Called with the activity, the number of samples finished, and their total."""
-
 MAX_JOBS = 256
 _QUEUED = 2  # chunks for each worker
 _RESTARTS = 3

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from samebits import runtime
 from samebits.backends.toolchain import cache, zig
+from samebits.progress import activity
 
 # Starting a compiler costs as much as 5,000 characters of source.
 _UNIT_CHARACTERS = 40_000
@@ -34,7 +35,7 @@ class Pipeline:
         self._folder, self._work, self._cores = folder, work, zig.usable_cores()
         self._include, self._command = f'#include "{header}"\n', [*command, *_QUICKER]
         self._pending: list[str] = []
-        self._running: list[zig.Process] = []
+        self._running: dict[zig.Process, int] = {}  # each with the number of its functions
         self._objects: list[Path] = []
         # A precompiled header names the files that it was made from.
         self._key = f"{header} {self._command} {zig.zig_directory()}"
@@ -51,24 +52,31 @@ class Pipeline:
     def link(self, last: str, library: Path) -> None:
         """Finish the library, with the `last` of its source."""
         self._pending.append(last)
-        while self._pending or self._running:
-            if self._has_idle_core() and self._pending:
-                self._start_unit(min(_UNIT_CHARACTERS, self._fair_share()))
-            elif self._running:
-                time.sleep(_POLL_SECONDS)
-        zig.link_for_host(self._objects, library, self._work)
+        with activity("compiling code", self._unfinished()) as advance:
+            while self._pending or self._running:
+                before = self._unfinished()
+                if self._has_idle_core() and self._pending:
+                    self._start_unit(min(_UNIT_CHARACTERS, self._fair_share()))
+                elif self._running:
+                    time.sleep(_POLL_SECONDS)
+                advance(before - self._unfinished())
+            zig.link_for_host(self._objects, library, self._work)
 
     def stop(self) -> None:
         for process in self._running:
             process.close()
 
-    def _start(self, *arguments: str | Path) -> zig.Process:
-        self._running.append(zig.Process([*self._command, *arguments], self._work))
-        return self._running[-1]
+    def _start(self, *arguments: str | Path, functions: int = 0) -> zig.Process:
+        process = zig.Process([*self._command, *arguments], self._work)
+        self._running[process] = functions
+        return process
+
+    def _unfinished(self) -> int:
+        return len(self._pending) + sum(self._running.values())
 
     def _has_idle_core(self) -> bool:
         for process in [x for x in self._running if x.has_ended()]:
-            self._running.remove(process)
+            del self._running[process]
             process.finish()
             if process is self._precompiler:
                 cache.cached(self._key, lambda entry: shutil.copy(self._precompiled, entry), str)
@@ -91,7 +99,7 @@ class Pipeline:
         source.write_text("\n".join([self._include, *taken]))
         self._objects.append(self._work / f"{source.stem}.o")
         header = "-Xclang", "-include-pch", "-Xclang", self._precompiled
-        self._start(*header, "-c", source, "-o", self._objects[-1])
+        self._start(*header, "-c", source, "-o", self._objects[-1], functions=len(taken))
 
 
 @contextmanager

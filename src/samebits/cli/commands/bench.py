@@ -20,6 +20,7 @@ from samebits.cli.options import (
 from samebits.cli.placement import show_times
 from samebits.inputs.state import parse_state
 from samebits.loader import Source
+from samebits.progress import activity
 
 if TYPE_CHECKING:
     from samebits.tools.bench.measure import Measurement
@@ -46,7 +47,7 @@ def bench(
 
     source = Source(model, numerics, floats).for_signature(signature)
     arrays, constants = inputs.arrays(source.model, state), inputs.constants(source.model)
-    with display.working("compiling"):
+    with activity("benchmarking"):
         found = measure(
             source,
             arrays,

@@ -31,11 +31,10 @@ def check(
     if output:
         check_not_an_input(output, shapes.files)
     source = Source(model)
-    with display.working("checking"):
-        frozen = shapes.constants(source.model)
-        report = samebits.check(
-            source, runner, float16=float16, fix=output, shapes=shapes.shapes, constants=frozen
-        )
+    frozen = shapes.constants(source.model)
+    report = samebits.check(
+        source, runner, float16=float16, fix=output, shapes=shapes.shapes, constants=frozen
+    )
     if json:
         display.print_json(report.to_json())
     else:

@@ -15,6 +15,7 @@ from samebits.cli.options import (
     StatePairs,
     with_option_groups,
 )
+from samebits.progress import activity
 
 if TYPE_CHECKING:
     from samebits.tools.compile.models import LibraryModel
@@ -61,7 +62,7 @@ def compile(
     from samebits.tools.compile.requests import requested_models
 
     platform, name = platform_named(target).up_to(isa), library_name(name, models)
-    with display.working("compiling"):
+    with activity("compiling"):
         found = requested_models(
             models,
             fixed.shape or (),

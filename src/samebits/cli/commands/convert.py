@@ -57,20 +57,19 @@ def convert(
     if arrays is None:
         display.note("No --input was given, so this verifies on seeded random data.")
     try:
-        with display.working("converting"):
-            report = samebits.convert(
-                source,
-                output,
-                inputs=arrays,
-                shapes=inputs.shapes,
-                constants=inputs.constants(chosen),
-                io_layout=io_layout,
-                io_type=io_type,
-                target=target,
-                numerics=numerics,
-                signature=signature,
-                keep_failed=keep_failed,
-            )
+        report = samebits.convert(
+            source,
+            output,
+            inputs=arrays,
+            shapes=inputs.shapes,
+            constants=inputs.constants(chosen),
+            io_layout=io_layout,
+            io_type=io_type,
+            target=target,
+            numerics=numerics,
+            signature=signature,
+            keep_failed=keep_failed,
+        )
     except samebits.VerificationError as failure:
         report = failure.report
     for notice in report.notices:

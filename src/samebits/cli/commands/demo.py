@@ -11,6 +11,7 @@ from typer import Exit, Option
 from samebits.cli import display
 from samebits.cli.options import Json
 from samebits.files import write_into
+from samebits.progress import activity
 
 if TYPE_CHECKING:
     from samebits.cli.demo.story import Answer, Story
@@ -26,7 +27,7 @@ def demo(
     from samebits.cli.demo.story import Story
 
     with tempfile.TemporaryDirectory(prefix="samebits-") as scratch:
-        with contextlib.chdir(scratch), display.working("making the model"):
+        with contextlib.chdir(scratch), activity("making the model"):
             story = Story(Path())  # so that the reports name the files without a folder
         if output:
             write_into(output, {path.name: path.read_bytes() for path in Path(scratch).iterdir()})
@@ -56,20 +57,19 @@ def _tell(story: Story) -> dict[str, str]:
     _show_answers(story.answer(story.original), story.answer(story.careless))
 
     display.say(f"\n2. samebits diff {story.original} {story.careless}\n", "bold")
-    with display.working("comparing"):
-        report = story.diagnosis()
+    report = story.diagnosis()
     display.say(report)
 
     display.say(f"\n3. samebits convert {story.original} -o {story.converted}\n", "bold")
     _show_answers(story.answer(story.original), story.answer(story.converted))
 
     display.say("\n4. samebits runs it with the same bits on every back end,\n", "bold")
-    with display.working("compiling"):
+    with activity("compiling"):
         hashes = story.hashes()
     display.table(["back end", "hash of the output"], hashes.items())
 
     display.say("\n5. and here is its speed on one thread of this machine.\n", "bold")
-    with display.working("timing"):
+    with activity("timing"):
         speed = story.speed()
     peers = [
         [p.name, display.duration(p.seconds), f"{p.ratio:.1f}×"] for p in speed.peers if p.seconds

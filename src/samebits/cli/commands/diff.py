@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -74,22 +72,20 @@ def diff(
     for target in filter(None, (html, repro and repro / "input.npz")):
         check_not_an_input(target, inputs.files)
     arrays = inputs.arrays(model) if inputs.input else None
-    with _progress_bar() as progress:
-        report = samebits.diff(
-            first,
-            b,
-            inputs=arrays,
-            data=inputs.data,
-            preprocessing=inputs.preprocessing if inputs.data else None,
-            steps=steps,
-            signature=signature,
-            shapes=inputs.shapes,
-            constants=inputs.constants(model),
-            dump_form=dump_form,
-            timeout=timeout,
-            progress=progress,
-        )
-    report = report.from_command(context.obj, *inputs.spelled())
+    report = samebits.diff(
+        first,
+        b,
+        inputs=arrays,
+        data=inputs.data,
+        preprocessing=inputs.preprocessing if inputs.data else None,
+        steps=steps,
+        signature=signature,
+        shapes=inputs.shapes,
+        constants=inputs.constants(model),
+        dump_form=dump_form,
+        timeout=timeout,
+    )
+    report = report.from_command(context.obj.arguments, *inputs.spelled())
     if not json:  # first, so that a file that cannot be written does not cost the answer
         display.report(report.lines(layers), _COLOURS[report.verdict])
     if html:
@@ -102,16 +98,3 @@ def diff(
         display.print_json(report.to_json())
     if report.verdict in ("diverged", "inconclusive") or (exact and report.verdict == "rounding"):
         raise Exit(1)
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
-    from rich.markup import escape
-    from rich.progress import Progress
-
-    console = display.console(errors=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda activity, done: bar.update(
-            task, description=escape(display.printable(activity)), completed=done
-        )

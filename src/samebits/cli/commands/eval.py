@@ -11,7 +11,7 @@ from typer import Argument, Option
 import samebits
 from samebits.backends.toolchain import cache
 from samebits.cli import display
-from samebits.cli.datasets import DataOptions, DataPath, progress_bars, sample_count, show_notices
+from samebits.cli.datasets import DataOptions, DataPath, sample_count, show_notices
 from samebits.cli.options import Floats, Json, with_option_groups
 from samebits.inputs.labels import label_lines, read_labels
 from samebits.ir import TensorInfo
@@ -41,20 +41,18 @@ def eval(
     from samebits.runners import split_runner
 
     first = Source(split_runner(models[0])[0]).model
-    with progress_bars() as progress:
-        report = samebits.evaluate(
-            models,
-            data,
-            preprocessing=options.preprocessing,
-            labels=_labels(labels, first.outputs[0]) if labels else (),
-            shapes=options.shapes,
-            constants=options.constants(first),
-            save_worst=save_worst or (_cached_samples() if models[1:] else None),
-            floats=floats,
-            jobs=options.jobs,
-            scheduler=options.scheduler,
-            progress=progress,
-        )
+    report = samebits.evaluate(
+        models,
+        data,
+        preprocessing=options.preprocessing,
+        labels=_labels(labels, first.outputs[0]) if labels else (),
+        shapes=options.shapes,
+        constants=options.constants(first),
+        save_worst=save_worst or (_cached_samples() if models[1:] else None),
+        floats=floats,
+        jobs=options.jobs,
+        scheduler=options.scheduler,
+    )
     show_notices(report.unreadable, report.notices)
     repeated = [  # in the command that diagnoses a sample
         *(f"--const={x}" for x in options.const or ()),

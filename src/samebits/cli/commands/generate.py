@@ -2,11 +2,10 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from samebits.cli import display
 from samebits.cli.options import Backend, Floats, Json, Threads
@@ -17,6 +16,7 @@ _STOPS = {"end": "", "max_tokens": ", stopped by --max-tokens", "context": ", fi
 
 
 def generate(
+    context: Context,
     folder: Annotated[
         Path, Argument(metavar="FOLDER", help="An exported language model, or an .onnx file in it.")
     ],
@@ -38,27 +38,25 @@ def generate(
     json: Json = False,
 ) -> None:
     """Write text with a language model."""
-    with ExitStack() as waiting:
-        waiting.enter_context(display.working("reading the prompt"))
 
-        def show(piece: str) -> None:
-            waiting.close()
-            sys.stdout.write(_CONTROL.sub(lambda match: display.printable(match[0]), piece))
+    def show(piece: str) -> None:
+        context.obj.progress.hide()
+        sys.stdout.write(_CONTROL.sub(lambda match: display.printable(match[0]), piece))
 
-        result = driver.generate(
-            folder,
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            raw=raw,
-            backend=backend,
-            threads=threads,
-            floats=floats,
-            on_text=None if json else show,
-        )
+    result = driver.generate(
+        folder,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        raw=raw,
+        backend=backend,
+        threads=threads,
+        floats=floats,
+        on_text=None if json else show,
+    )
     if json:
         display.print_json(result.to_json())
     else:

@@ -27,11 +27,10 @@ def instrument(
     """Write a model with inner tensors as extra outputs, so that any device can dump them."""
     check_not_an_input(output, shapes.files)
     source = Source(model)
-    with display.working("instrumenting"):
-        frozen = shapes.constants(source.model)
-        added = samebits.instrument(
-            source, output, tensors=tensor or (), shapes=shapes.shapes, constants=frozen
-        )
+    frozen = shapes.constants(source.model)
+    added = samebits.instrument(
+        source, output, tensors=tensor or (), shapes=shapes.shapes, constants=frozen
+    )
     if json:
         display.print_json({"written": str(output), "added": added})
         return

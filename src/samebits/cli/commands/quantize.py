@@ -8,7 +8,7 @@ from typer import Exit, Option
 
 import samebits
 from samebits.cli import display
-from samebits.cli.datasets import DATA, DataOptions, progress_bars, sample_count, show_notices
+from samebits.cli.datasets import DATA, DataOptions, sample_count, show_notices
 from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
 from samebits.files import check_not_an_input
 from samebits.loader import Source
@@ -57,29 +57,27 @@ def quantize(
     source = Source(model)
     failure = None
     try:
-        with progress_bars() as progress:
-            report = samebits.quantize(
-                source,
-                output,
-                data,
-                weights=weights,
-                method=method,
-                percentile=percentile,
-                activations=activations,
-                min_sqnr=min_sqnr,
-                bias_correction=bias_correction,
-                keep_float=keep_float or (),
-                keep_sensitive=keep_sensitive,
-                io_layout=io_layout,
-                io_type=io_type,
-                target=target,
-                preprocessing=options.preprocessing,
-                shapes=options.shapes,
-                constants=options.constants(source.model),
-                jobs=options.jobs,
-                scheduler=options.scheduler,
-                progress=progress,
-            )
+        report = samebits.quantize(
+            source,
+            output,
+            data,
+            weights=weights,
+            method=method,
+            percentile=percentile,
+            activations=activations,
+            min_sqnr=min_sqnr,
+            bias_correction=bias_correction,
+            keep_float=keep_float or (),
+            keep_sensitive=keep_sensitive,
+            io_layout=io_layout,
+            io_type=io_type,
+            target=target,
+            preprocessing=options.preprocessing,
+            shapes=options.shapes,
+            constants=options.constants(source.model),
+            jobs=options.jobs,
+            scheduler=options.scheduler,
+        )
     except samebits.AccuracyError as error:
         report, failure = error.report, str(error)
     if json:

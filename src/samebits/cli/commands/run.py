@@ -28,6 +28,7 @@ from samebits.inputs.state import parse_state
 from samebits.ir import Array, TensorInfo
 from samebits.loader import Source
 from samebits.numerics.hashing import tensor_hash
+from samebits.progress import activity
 from samebits.session import Session
 
 _TOP = 5
@@ -62,7 +63,7 @@ def run(
     if not fallback:
         source.check_interface()
     arrays = inputs.arrays(source.interface, state)
-    with display.working("compiling"):
+    with activity("running"):
         shapes = by_input_name(source.interface, inputs.shapes)
         shapes |= {name: x.shape for name, x in arrays.items()}
         constants = inputs.constants(source.interface)

@@ -9,15 +9,16 @@ import numpy as np
 
 from samebits.content import Content
 from samebits.ir import Array
+from samebits.progress import activity
 
 log = logging.getLogger("samebits")
 
 
+@activity("running the source in ONNX's reference evaluator")
 def run_reference(content: Content, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
     """The outputs of each run. The list is empty if the evaluator cannot run the model."""
     from onnx.reference import ReferenceEvaluator
 
-    log.info("running the source in ONNX's reference evaluator")
     try:
         evaluator = ReferenceEvaluator(content[:])
         with np.errstate(all="ignore"):

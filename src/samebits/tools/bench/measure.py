@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -23,8 +22,6 @@ from samebits.session import Session
 from samebits.tools.bench.peak import peak_rates
 from samebits.tools.bench.peers import peers
 from samebits.tools.bench.timing import interleaved_medians
-
-log = logging.getLogger("samebits")
 
 WRONG = 0.25
 """A peer whose `error` is above this computes something else, and its time does not count.
@@ -107,7 +104,6 @@ def measure(
     everything = {x.name: given[x.name] for x in source.model.inputs}
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         for name, load in peers(source, everything, threads, Path(folder)) if versus else ():
-            log.info("loading the model into %s", name)
             if isinstance(load, RunFailure):
                 found.append(PeerTime(name, failure=load.message))
             elif isinstance(tried := try_out(load, everything), RunFailure):
@@ -117,7 +113,6 @@ def measure(
                 error = _error(call(), expected)
                 wrong = None if error <= WRONG else "its outputs are wrong"
                 found.append(PeerTime(name, error=error, failure=wrong))
-        log.info("timing")
         times = dict(zip(calls, interleaved_medians(list(calls.values()), seconds)))
     ours = times[""]
     found = [

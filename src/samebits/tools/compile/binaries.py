@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import struct
 import tempfile
 from collections.abc import Sequence
@@ -17,10 +16,9 @@ from samebits.backends.toolchain.zig import (
     usable_cores,
     zig,
 )
+from samebits.progress import activity, tracked
 from samebits.tools.compile import android
 from samebits.tools.compile.platforms import Platform
-
-log = logging.getLogger("samebits")
 
 _SELF_CONTAINED = ("-Wl,-Bsymbolic", "-Wl,-z,defs")
 _RAM_START = 0x20000000
@@ -65,8 +63,9 @@ class Toolchain:
             return target
 
         with ThreadPoolExecutor(usable_cores()) as pool:
-            return list(pool.map(compile_one, sources))
+            return list(tracked("compiling code", pool.map(compile_one, sources), len(sources)))
 
+    @activity("linking")
     def link(self, inputs: Sequence[str | Path], output: Path) -> None:
         arguments = ["cc", *self.flags, "-s", "-Wl,--gc-sections", *inputs, "-o", str(output)]
         arguments += ["-nostdlib"] if self.platform.system == "android" else []
@@ -130,12 +129,10 @@ def build_binaries(root: Path, platform: Platform, name: str) -> Footprint | Non
     if platform.system == "any":
         return None
     with tempfile.TemporaryDirectory(prefix="samebits-") as work:
-        log.info("compiling for %s", platform.name)
         tools, archive = Toolchain(platform, root, Path(work)), root / f"lib/lib{name}.a"
         objects = tools.compile(sorted((root / "src").rglob("*.c")))
         kind = "darwin" if platform.system == "macos" else "gnu"
         zig(["ar", "rcsD", f"--format={kind}", archive, *objects], tools.work)
-        log.info("linking")
         if platform.has_threads:
             tools.link_shared(objects, archive.with_name(platform.shared_library(name)))
         elif platform.system == "wasm":

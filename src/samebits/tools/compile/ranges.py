@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -22,9 +21,8 @@ from samebits.ir import Array, Graph, Shape
 from samebits.ir.sizes import symbol
 from samebits.ir.symbols import Symbols
 from samebits.loader import Source
+from samebits.progress import activity
 from samebits.tools.compile.boxes import Boxes, Sizes, TooManyBoxesError
-
-log = logging.getLogger("samebits")
 
 RangedShape = tuple[int | range, ...]
 MAX_PROGRAMS = 16
@@ -165,14 +163,14 @@ class Covering(ABC):
 
     def _read(self, hints: Sizes, free: bool = True) -> tuple[Graph | None, Symbols]:
         """No graph if the sizes do not fit. All sizes that pass the guards then fail alike."""
-        log.info("reading for %s", self.options(hints))
         symbols, sizes = Symbols(), []
         for x, hint in zip(self.free, hints):
             size = symbol(symbols, x.name, hint, x.values.start, x.values[-1], x.values[-1])
             is_free = free and self.source.takes_symbols and self._may_vary(size)
             sizes.append(size if is_free else int(size))
         try:
-            graph = self._lower(sizes)
+            with activity(f"covering {self.options(hints)}"):
+                graph = self._lower(sizes)
         except (*_MISFITS, UnsupportedError) as error:
             if isinstance(error, _MISFITS) and (refusal := self._refusal(hints)):
                 self._reason = self._reason or refusal

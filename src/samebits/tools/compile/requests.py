@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -20,6 +19,7 @@ from samebits.inputs.state import StatePair, names_input, parse_state, state_pai
 from samebits.ir import Array, Shape
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
+from samebits.progress import activity
 from samebits.tools.compile.models import (
     LibraryModel,
     prepare,
@@ -31,8 +31,6 @@ from samebits.tools.compile.ranges import RangedModel, RangedShape, at_end
 from samebits.tools.compile.signatures import among, entries, unless_refused, with_obstacles
 from samebits.tools.compile.state import StatefulModel, library_state
 from samebits.tools.compile.text import numbered
-
-log = logging.getLogger("samebits")
 
 
 def requested_models(
@@ -59,9 +57,8 @@ def requested_models(
     names, models = numbered(x.name for x, _ in wanted), dict[str, LibraryModel]()
     # How a first graph is read depends on whether others are compiled, so those come before it.
     for name, (entry, fixed) in sorted(zip(names, wanted), key=lambda x: x[1][0].is_first):
-        log.info("reading %s", name)
         source = among(entry.source, list(models.values())) if entry.is_first else entry.source
-        with unless_refused(name, entry.optional):
+        with activity(f"preparing {name}"), unless_refused(name, entry.optional):
             frozen = parse_constants(_meant_for(source.model, constants), source.model)
             model = _prepared(name, source, pairs[entry.source], fixed, frozen, trace)
             models[name] = model.read_from(source, frozen)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from samebits.codegen.source import program_source
 from samebits.errors import InputError, UnsupportedError
 from samebits.ir.sizes import polynomial_of
 from samebits.ir.state import FedBack
+from samebits.progress import activity
 from samebits.tools.compile.gpu import check_gpu, gpu_files
 from samebits.tools.compile.layout import (
     INSTANCE_SIZE,
@@ -33,8 +33,6 @@ from samebits.tools.compile.platforms import Platform
 from samebits.tools.compile.ranges import Piece
 from samebits.tools.compile.text import Files, embedded, identifier, numbered, render
 from samebits.tools.compile.weights import LibraryWeights
-
-log = logging.getLogger("samebits")
 
 _Built = tuple[int, Piece, Program]  # with the number of its covering
 
@@ -92,8 +90,8 @@ def library_sources(
         else:
             found = []
             for target in reversed(targets):  # the newest then finds its own layouts stored
-                log.info("generating %s for %s", model.name, target.isa.name)
-                program = build_program(model.graph, target)
+                with activity(f"building {model.name} for {target.isa.name}"):
+                    program = build_program(model.graph, target)
                 weights.add(program)
                 layout = lay_out(model, program, alignment, overlay)
                 symbol, needed = f"sb_model{index}_{target.isa.name}", weights.needed_by([program])
@@ -171,8 +169,8 @@ def _ranged_variants(
         targets = _targets(platform, shares_weights=bool(covering.free))
         for piece in covering.pieces:
             for target in reversed(targets):
-                log.info("generating %s for %s", model.name, target.isa.name)
-                weights.add(program := build_program(piece.graph, target))
+                with activity(f"building {model.name} for {target.isa.name}"):
+                    weights.add(program := build_program(piece.graph, target))
                 built[target.isa].append((at, piece, program))
             covering.settle()  # which may add pieces
     variants = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import pkgutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,6 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, SamebitsError, support
-from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
 from samebits.formats.model import Model
@@ -21,15 +19,14 @@ from samebits.formats.writing.state import with_state_as_pairs
 from samebits.inputs.checking import check_choice, checked_suffix
 from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
-from samebits.numerics.float_mode import ieee_mode
 from samebits.passes.approximations import Approximation, recording
+from samebits.progress import Progress
 from samebits.tools.convert.exporting import Exporter, ExportRequest, ExportResult
 from samebits.tools.convert.free_sizes import FreeSizes, keeping_sizes_free
 from samebits.tools.convert.interface import LAYOUTS, change_interface
 from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
-
-log = logging.getLogger("samebits")
+from samebits.tools.public import public_function
 
 _Converted = tuple[ExportResult, Collection[Approximation]]
 
@@ -71,8 +68,7 @@ OUTPUT_FORMATS = {
 }
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("converting")
 def convert(
     model: ModelSource | Source,
     output: StrPath,
@@ -87,6 +83,7 @@ def convert(
     floats: str | None = None,
     signature: str | None = None,
     keep_failed: bool = False,
+    progress: Progress | None = None,
 ) -> ConversionReport:
     """Convert `model` to the format that the suffix of `output` names, and verify the result.
 
@@ -104,6 +101,7 @@ def convert(
         floats: the contract under which constants fold, and samebits' own back ends verify.
         signature: the only TFLite signature to convert.
         keep_failed: write the file even if verification fails.
+        progress: called as `progress(activity, done, total)` while the work goes on.
 
     Raises:
         VerificationError: if the result does not agree with the source. It holds the report.
@@ -190,7 +188,6 @@ def _converted(
         return exported, approximations
 
     with recording() as approximations:
-        log.info("reading the model")
         original = without_randomness(source.model.read(samples.shapes, samples.constants))
         graph, interface = change_interface(original, *changes)
         request = ExportRequest(source, graph, interface, samples.arrays(original), target)

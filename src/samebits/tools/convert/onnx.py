@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +26,7 @@ from samebits.layers.linear import Product
 from samebits.loader import Source
 from samebits.numerics.profiles import LITERT_REF
 from samebits.passes.kernel_errors import report_kernel_errors
+from samebits.progress import activity
 from samebits.runners import RUNNERS, Job, RunResult
 from samebits.runners.runtime import Feedback
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
@@ -47,8 +47,6 @@ from samebits.tools.convert.verifier import (
     worst,
 )
 
-log = logging.getLogger("samebits")
-
 _FUSED, _PLAIN = "onnxruntime-exact", "onnxruntime-plain"
 _RUNS_WITH_STATE = 4
 
@@ -58,8 +56,8 @@ PAIR_SATURATION = (
 )
 
 
+@activity("writing ONNX")
 def export(request: ExportRequest) -> ExportResult:
-    log.info("writing ONNX")
     source, graph, free = request.source, request.graph, request.free
     model, is_tflite = source.model, RUNNERS["litert"].reads(source.model)
     if is_tflite:
@@ -75,8 +73,8 @@ def export(request: ExportRequest) -> ExportResult:
         samples += (resized(samples[0], free.shapes_at(point)) for point in others)
     elif file.state:
         samples, points = (samples * _RUNS_WITH_STATE)[:_RUNS_WITH_STATE], [()] * _RUNS_WITH_STATE
-    log.info("verifying")
-    verification, notices = _verify(replace(request, samples=samples), file, points)
+    with activity("verifying"):
+        verification, notices = _verify(replace(request, samples=samples), file, points)
     if is_tflite and has_hybrid_layers(graph):
         method = f"{verification.method}, with the source's weights dequantised"
         verification = replace(verification, method=method)

@@ -11,7 +11,6 @@ do, whatever the reading, and the runtime must not be much further.
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,11 +23,10 @@ from samebits.ir import Array, Graph, Node, Value, interpret
 from samebits.ir.rewrite import rebuild
 from samebits.loader import Source
 from samebits.passes.approximations import recording
+from samebits.progress import activity
 from samebits.runners.own import read_for
 from samebits.tools.convert.precise import Arithmetic, with_arithmetic
 from samebits.tools.convert.report import TensorDifference
-
-log = logging.getLogger("samebits")
 
 Tensors = Mapping[str, Array]
 _ABOUT_AS_CLOSE = 4  # the ratio by which two draws of rounding error seldom differ
@@ -114,8 +112,8 @@ class FloatJudge:
                 return plain
         return replace(file, allowed=file.allowed * limit, source_error=source.error)
 
+    @activity("measuring the source's rounding error")
     def _evaluate(self, arithmetic: Arithmetic) -> list[Tensors]:
-        log.info("measuring the source's rounding error")
         return [
             results
             for graph, runs in self._graphs()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,12 +9,11 @@ from dataclasses import replace
 from samebits.content import Content
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.merging import merged
+from samebits.progress import activity
 from samebits.runners import RUNNERS, Job, RunFailure, RunResult, execute
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.report import TensorDifference, Verification, float_factor
 from samebits.tools.convert.rounding_error import FloatJudge
-
-log = logging.getLogger("samebits")
 
 _Call = tuple[ExportRequest, SignatureKeys, int]  # with the number of a sample
 _ROUNDS = 2  # so that each signature runs after each other one
@@ -26,8 +24,8 @@ def joined(parts: Sequence[tuple[ExportRequest, ExportResult]]) -> ExportResult:
     requests, results = zip(*parts)
     model = requests[0].source.model
     content, _ = model.copy_metadata_to(merged(model.content, [x.content for x in results]))
-    log.info("verifying the signatures together")
-    together = _verify(requests, content)
+    with activity("verifying the signatures together"):
+        together = _verify(requests, content)
     alone = [_named(x.verification, request) for request, x in parts]
     # One with variables may not run before another has, and only their turns show that.
     problems = (x.problem for x, request in zip(alone, requests) if not request.graph.states)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 
 from samebits.formats.tflite.writer import TfliteFile, write_tflite
 from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Graph
+from samebits.progress import activity
 from samebits.runners import RUNNERS
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.free_sizes import resized
 from samebits.tools.convert.verification import verify
 from samebits.tools.convert.verifier import oracle_notices
 
-log = logging.getLogger("samebits")
 
-
+@activity("writing TFLite")
 def export(request: ExportRequest) -> ExportResult:
-    log.info("writing TFLite")
     source = request.source
     graph = source.legalized(request.graph)
     free, is_small = request.free, request.target != "micro"
@@ -42,8 +40,9 @@ def export(request: ExportRequest) -> ExportResult:
         else:
             notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
     notices += oracle_notices(source.model)
-    log.info("verifying")
-    verification, float_parts = verify(request, file, runners), _float_parts(request.graph, file)
+    with activity("verifying"):
+        verification = verify(request, file, runners)
+    float_parts = _float_parts(request.graph, file)
     return ExportResult(content, file.operator_counts, verification, float_parts, tuple(notices))
 
 

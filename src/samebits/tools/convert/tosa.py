@@ -8,7 +8,6 @@ graph is cut there: each such tensor is compared, and samebits goes on from the 
 from __future__ import annotations
 
 import itertools
-import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +28,7 @@ from samebits.formats.tosa.module import Module, TosaOperator, TosaTensor
 from samebits.formats.tosa.validator import validate
 from samebits.ir import Array, Graph, Label, Node, Value
 from samebits.ir.rewrite import rebuild
+from samebits.progress import activity
 from samebits.runners import tosa_tools
 from samebits.runners.own import BackendRuntime, read_for
 from samebits.runners.runtime import Job, Runtime
@@ -36,8 +36,6 @@ from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.precise import Arithmetic
 from samebits.tools.convert.report import TensorDifference, Verification, float_factor
 from samebits.tools.convert.rounding_error import FloatJudge
-
-log = logging.getLogger("samebits")
 
 _EXACT = {"CONST", "IDENTITY", "VARIABLE_READ", "VARIABLE_WRITE", "COND_IF", "WHILE_LOOP", "SELECT"}
 _EXACT |= {"CONCAT", "PAD", "RESHAPE", "REVERSE", "SLICE", "TILE", "TRANSPOSE", "GATHER", "SCATTER"}
@@ -51,12 +49,12 @@ def export_mlir(request: ExportRequest) -> ExportResult:
     return _export(request, lambda module: write_mlir(module).encode(), tosa_tools.serialize)
 
 
+@activity("writing and verifying TOSA")
 def _export(
     request: ExportRequest,
     render: Callable[[Module], Content],
     to_flatbuffer: Callable[[Content], Content],
 ) -> ExportResult:
-    log.info("writing TOSA")
     lowered = request.source.to_tosa(request.graph)
     rounded = _label_rounded_floats(lowered)
     module = export_module(lowered)
@@ -68,7 +66,6 @@ def _export(
             "TOSA only bounds float error, so float results depend on the implementation."
         )
 
-    log.info("verifying")
     _check_inputs_fit(request, module)
     computed = (y for operator in module.main.operators for y in operator.outputs)
     cuts = {y: x for y in computed if (x := rounded.get(y.name)) and x.type.size == y.size}

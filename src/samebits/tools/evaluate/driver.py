@@ -11,7 +11,7 @@ from typing import TypeVar
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
-from samebits.errors.advice import advice, offers_its_keywords
+from samebits.errors.advice import advice
 from samebits.files import StrPath, make_folder, write_file
 from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
@@ -19,20 +19,20 @@ from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.loader import Source
-from samebits.numerics.float_mode import ieee_mode
+from samebits.progress import Progress, activity
 from samebits.runners import runner_named, split_runner
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
-from samebits.tools.workers import Progress, Workers, open_workers
+from samebits.tools.public import public_function
+from samebits.tools.workers import Workers, open_workers
 
 T = TypeVar("T")
 
 _SHOWN_CLASSES = 20
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("evaluating")
 def evaluate(
     models: StrPath | Sequence[StrPath],
     data: Data,
@@ -60,7 +60,7 @@ def evaluate(
         save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
         jobs: how many local processes share the work. The figures do not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
-        progress: called with an activity, the samples done and their total.
+        progress: called as `progress(activity, done, total)` while the work goes on.
     """
     arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
     if not arguments:
@@ -80,7 +80,7 @@ def evaluate(
 
     with open_workers(jobs, scheduler) as workers:
         task = EvaluationTask(evaluated, preprocessing)
-        tallies, unreadable = tallied(task, dataset, workers, progress)
+        tallies, unreadable = tallied(task, dataset, workers)
     samples = dataset.count - len(unreadable)
 
     saved, builder = {}, InputBuilder(sources[0].model, evaluated[0].inputs, preprocessing)
@@ -116,19 +116,17 @@ def evaluate(
 
 
 def tallied(
-    task: EvaluationTask, dataset: DataSet, workers: Workers, progress: Progress | None
+    task: EvaluationTask, dataset: DataSet, workers: Workers
 ) -> tuple[list[Tally], list[Unreadable]]:
     """Each model's figures, and the samples that were left out."""
-    tallies, unreadable, done = [Tally() for _ in task.evaluated], list[Unreadable](), 0
-    for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
-        unreadable += left_out
-        for tally, part in zip(tallies, parts):
-            tally.merge(part)
-        done += count
-        if progress:
-            with ieee_mode():
-                progress("evaluating", done, dataset.count)
-    if len(unreadable) == done:
+    tallies, unreadable = [Tally() for _ in task.evaluated], list[Unreadable]()
+    with activity("running the samples", dataset.count) as advance:
+        for count, left_out, parts in workers.map(task, dataset.chunks(workers.count)):
+            unreadable += left_out
+            for tally, part in zip(tallies, parts):
+                tally.merge(part)
+            advance(count)
+    if len(unreadable) == dataset.count:
         raise min(unreadable).no_sample_error()
     return tallies, unreadable
 

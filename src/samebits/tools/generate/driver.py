@@ -12,14 +12,15 @@ from typing import Any, Literal
 import numpy as np
 
 from samebits.errors import InputError
-from samebits.errors.advice import advice, offers_its_keywords
+from samebits.errors.advice import advice
 from samebits.files import StrPath
-from samebits.numerics.float_mode import ieee_mode
 from samebits.numerics.hashing import HASH_DIGITS
+from samebits.progress import Progress, tracked
 from samebits.tools.generate import chat
 from samebits.tools.generate.language_model import LanguageModel
 from samebits.tools.generate.sampling import Sampler
 from samebits.tools.generate.tokenizer import TextStream
+from samebits.tools.public import public_function
 
 MAX_TOKENS = 256
 
@@ -46,8 +47,7 @@ class Generation:
         return asdict(self)
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("generating")
 def generate(
     model: StrPath | LanguageModel,
     prompt: str | chat.Messages,
@@ -62,6 +62,7 @@ def generate(
     threads: int | None = None,
     floats: str | None = None,
     on_text: Callable[[str], object] | None = None,
+    progress: Progress | None = None,
 ) -> Generation:
     """Answer `prompt`, or continue it if the model has no chat template.
 
@@ -77,6 +78,7 @@ def generate(
         raw: continue the text as it is, without the chat template.
         backend, threads, floats: as for `Session`, if `model` is not yet open.
         on_text: called with each piece of the text as soon as it is known.
+        progress: called as `progress(activity, done, total)` while the work goes on.
     """
     called = time.perf_counter()
     sampler = Sampler(temperature, top_k, top_p, seed)
@@ -105,7 +107,7 @@ def generate(
 
     model.reset()
     started = first = time.perf_counter()
-    while len(tokens) < room:
+    for _ in tracked("writing tokens", range(int(room))):
         logits = model.read(tokens[-1:] or prompt_tokens)[-1]
         first = first if tokens else time.perf_counter()
         tokens.append(sampler.choose(logits))

@@ -11,6 +11,7 @@ from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath
 from samebits.ir import Array, TensorInfo
+from samebits.progress import tracked
 from samebits.session import Session
 from samebits.tools.generate import sampling
 from samebits.tools.generate.decoder_source import DecoderSource
@@ -132,7 +133,8 @@ class LanguageModel:
             self._session.reset()
             first = 0
         self._is_reading = True
-        for start in range(first, total, self._chunk):
+        starts = range(first, total, self._chunk)
+        for start in tracked("reading the prompt", starts) if starts[1:] else starts:
             if not self._all_logits:
                 rows.clear()
             rows.append(self._run(read[: start + self._chunk], start))

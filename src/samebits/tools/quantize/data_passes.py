@@ -14,6 +14,7 @@ from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, Node, Value
+from samebits.progress import activity
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.judging import judged_tensors
 from samebits.tools.quantize.measuring import ErrorTask
@@ -28,7 +29,7 @@ from samebits.tools.quantize.statistics import (
     TensorStats,
     added,
 )
-from samebits.tools.workers import Progress, Task, Workers
+from samebits.tools.workers import Task, Workers
 
 T = TypeVar("T")
 
@@ -64,28 +65,25 @@ class DataPasses:
     network: FloatNetwork
     dataset: DataSet
     workers: Workers
-    progress: Progress | None
     unreadable: list[Unreadable] = field(default_factory=list)
     fitted: set[int] = field(default_factory=set)
     judging: set[int] = field(default_factory=set)
 
     def _over(
-        self, activity: str, task: Task[Sequence[Sample], tuple[int, T]], wanted: Collection[int]
+        self, doing: str, task: Task[Sequence[Sample], tuple[int, T]], wanted: Collection[int]
     ) -> Iterator[T]:
-        report, done = self.progress or (lambda *_: None), 0
-        report(activity, done, len(wanted))
         release_pages()  # those of the source's weights. A pass runs their packed copy
         chunks = self.dataset.chunks(self.workers.count, wanted)
-        for count, result in self.workers.map(task, chunks):
-            done += count
-            report(activity, done, len(wanted))
-            yield result
+        with activity(doing, len(wanted)) as advance:
+            for count, result in self.workers.map(task, chunks):
+                advance(count)
+                yield result
         release_heap()
 
-    def _observe(self, activity: str, wanted: set[int]) -> list[Statistics]:
+    def _observe(self, doing: str, wanted: set[int]) -> list[Statistics]:
         """Unreadable samples are taken out of `wanted`."""
         totals, task = list[Statistics](), CalibrationTask(self.network)
-        for part, unreadable in self._over(activity, task, wanted) if wanted else ():
+        for part, unreadable in self._over(doing, task, wanted) if wanted else ():
             totals = added(totals, part)
             self.unreadable += unreadable
         wanted.difference_update(x.index for x in self.unreadable)
@@ -133,9 +131,9 @@ class DataPasses:
         }
         return equalized, dict(zip(nodes, moments))
 
-    def measure(self, activity: str, task: ErrorTask) -> list[Deviation]:
+    def measure(self, doing: str, task: ErrorTask) -> list[Deviation]:
         totals: list[Deviation] = []
-        for part in self._over(activity, task, self.judging):
+        for part in self._over(doing, task, self.judging):
             totals = added(totals, part)
         return totals
 

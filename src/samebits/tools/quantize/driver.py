@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from samebits import tosa
 from samebits.content import release_heap
 from samebits.errors import InputError, UnsupportedError
-from samebits.errors.advice import advice, offers_its_keywords
+from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
 from samebits.inputs.checking import checked_constants, unfrozen_inputs
@@ -22,11 +22,12 @@ from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder
 from samebits.ir import Node
 from samebits.loader import ModelSource, Source
-from samebits.numerics.float_mode import ieee_mode
+from samebits.progress import Progress
 from samebits.runners.isolation import stop_large_children
 from samebits.tools.convert.free_sizes import free_dimensions, keeping_sizes_free
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel
+from samebits.tools.public import public_function
 from samebits.tools.quantize.data_passes import DataPasses, first_inputs
 from samebits.tools.quantize.free_sizes import with_free_sizes
 from samebits.tools.quantize.measuring import ErrorTask
@@ -45,7 +46,7 @@ from samebits.tools.quantize.search import Candidate, Search
 from samebits.tools.quantize.selection import PRODUCTS, is_table, named_layers, select
 from samebits.tools.quantize.settings import GOOD_SQNR, Settings, format_for
 from samebits.tools.quantize.weights_alone import quantize_weights
-from samebits.tools.workers import Progress, open_workers
+from samebits.tools.workers import open_workers
 
 _NAMED = 5  # layers, in an error
 _MORE_KEPT = 3  # layers, as advice
@@ -56,8 +57,7 @@ _NOT_FINITE = (
 )
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("quantising")
 def quantize(
     model: ModelSource | Source,
     output: StrPath,
@@ -104,7 +104,7 @@ def quantize(
         constants: values for inputs, which then stop being inputs.
         jobs: how many local processes share the work. The file does not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
-        progress: called with an activity, the samples done and their total.
+        progress: called as `progress(activity, done, total)` while the work goes on.
 
     Raises:
         AccuracyError: if the file falls short of `min_sqnr`. Nothing is written then.
@@ -140,7 +140,6 @@ def quantize(
             constants=constants or {},
             jobs=jobs,
             scheduler=scheduler,
-            progress=progress,
         )
     if data is None:
         raise InputError(
@@ -172,7 +171,7 @@ def quantize(
     kept = dict.fromkeys(named_layers(network, names), "it was named")
 
     with open_workers(jobs, scheduler) as workers:
-        passes = DataPasses(network, dataset, workers, progress and ieee_mode()(progress))
+        passes = DataPasses(network, dataset, workers)
         planner = Planner(passes, settings, kept)
         search = Search(passes, planner, first)
         found = search.best(keep_sensitive)

@@ -31,7 +31,7 @@ from samebits.tools.quantize.blocks import round_rows
 from samebits.tools.quantize.data_passes import first_inputs
 from samebits.tools.quantize.report import OutputReport, QuantizationReport, WeightReport
 from samebits.tools.quantize.settings import format_for
-from samebits.tools.workers import Progress, open_workers
+from samebits.tools.workers import open_workers
 
 _BITS = {"int4": 4, "int8": 8}
 _NO_KERNEL = re.compile("unresolved custom op|not a registered function/op|NOT_IMPLEMENTED")
@@ -85,7 +85,6 @@ def quantize_weights(
     constants: Mapping[str, ArrayLike],
     jobs: int,
     scheduler: str | None,
-    progress: Progress | None,
 ) -> QuantizationReport:
     """The arguments are those of `quantize`. The data only measures the result."""
     check_choice("--weights", weights, *_BITS)
@@ -127,7 +126,7 @@ def quantize_weights(
         )
         task = EvaluationTask(sides, preprocessing or Preprocessing())
         with open_workers(jobs, scheduler) as workers:
-            (_, tally), unreadable = tallied(task, dataset, workers, progress)
+            (_, tally), unreadable = tallied(task, dataset, workers)
         errors = [OutputReport(name, x.sqnr, x.largest) for name, x in tally.deviations.items()]
         notices += dataset.notices
     write_model(path, content, files)

@@ -9,21 +9,21 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, UnsupportedError
-from samebits.errors.advice import advice, offers_its_keywords
+from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.formats.model import AddedOutputs, Model
 from samebits.inputs.checking import checked_constants, unfrozen_inputs
 from samebits.ir import Array, Shape
 from samebits.loader import ModelSource, Source
-from samebits.numerics.float_mode import ieee_mode
+from samebits.progress import Progress
 from samebits.tools.diagnose.capture.spread import capturable, spread
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.public import public_function
 
 _ANY_SIZE = 64  # for a symbolic dimension other than the batch
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("instrumenting")
 def instrument(
     model: ModelSource | Source,
     output: StrPath,
@@ -31,6 +31,7 @@ def instrument(
     tensors: Sequence[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    progress: Progress | None = None,
 ) -> list[str]:
     """Write a copy of a model that has inner tensors as further outputs, and return their names.
 
@@ -38,6 +39,7 @@ def instrument(
         tensors: names in the model's file. By default, some that are spread over the whole graph.
         shapes, constants: as for `Session`, where the model cannot be read without them. They do
             not change the copy.
+        progress: called as `progress(activity, done, total)` while the work goes on.
     """
     source = model if isinstance(model, Source) else Source(model)
     file = source.model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -43,7 +43,6 @@ from samebits.tools.diagnose.graph.normal_form import normal_form
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
 Feed = Mapping[str, Array]
-Progress = Callable[[str, float], None]  # gets the activity, and the share of the work that is done
 
 _MANY_BYTES = 32 << 20  # of all of a model's tensors
 

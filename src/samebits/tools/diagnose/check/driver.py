@@ -8,13 +8,12 @@ from numpy.typing import ArrayLike
 
 from samebits.content import Content
 from samebits.errors import InputError, UnsupportedError
-from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.formats import write_model
 from samebits.inputs.checking import checked_constants
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
-from samebits.numerics.float_mode import ieee_mode
+from samebits.progress import Progress
 from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_named
 from samebits.tools.diagnose.capture.instrument import any_shapes
 from samebits.tools.diagnose.check import ranges
@@ -23,10 +22,10 @@ from samebits.tools.diagnose.check.biases import bias_hazards, repaired
 from samebits.tools.diagnose.check.float16 import float16_hazards
 from samebits.tools.diagnose.check.hazard import CheckReport, Hazard
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.public import public_function
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("checking")
 def check(
     model: ModelSource | Source,
     runner: str | None = None,
@@ -35,6 +34,7 @@ def check(
     fix: StrPath | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    progress: Progress | None = None,
 ) -> CheckReport:
     """Find the portability hazards of a model.
 
@@ -44,6 +44,7 @@ def check(
         float16: its float32 layers are to run in float16, as GPUs and NPUs often run them.
         fix: where to write a copy without the hazards whose repair is certain.
         shapes, constants: as for `Session`, where the model cannot be read without them.
+        progress: called as `progress(activity, done, total)` while the work goes on.
     """
     source = model if isinstance(model, Source) else Source(model)
     if fix is not None:

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import get_args
 
 from samebits.errors import BackendError
+from samebits.progress import tracked
 from samebits.runners import RUNNERS, RunFailure, Runner, runners_for
 from samebits.tools.diagnose.capture.inputs import TestInput
-from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec
+from samebits.tools.diagnose.capture.sides import ModelRun, RunSpec
 from samebits.tools.diagnose.compare.context import versions
 from samebits.tools.diagnose.compare.investigation import Investigation
 from samebits.tools.diagnose.compare.planning import Plan
@@ -21,9 +22,7 @@ ON_REQUEST = ("onnxruntime-plain",)
 _LARGE_FOR_NUMPY = 50_000_000  # float multiply-adds that the reference back end takes seconds over
 
 
-def compare_all_runners(
-    spec: RunSpec, test_input: TestInput, timeout: float, progress: Progress
-) -> DiffReport:
+def compare_all_runners(spec: RunSpec, test_input: TestInput, timeout: float) -> DiffReport:
     feed, notes = test_input.feed, []
     read = ModelRun(spec, feed, test_input.frozen)
     runners = [x for x in runners_for(spec.source.model.format) if x.name not in ON_REQUEST]
@@ -36,14 +35,10 @@ def compare_all_runners(
     first: ModelRun | None = None
     groups: dict[bytes, int] = {}
     outcomes, reports = [], []
-    for position, (runner, side) in enumerate(zip(runners, sides)):
-
-        def tell(_: str, share: float, name: str = runner.name, finished: int = position) -> None:
-            progress(f"judging {name}", (finished + share) / len(runners))
-
+    for runner, side in tracked("trying each runner", list(zip(runners, sides))):
         if runner.package is None:  # our bits define the file, so replays can stand in for tensors
             side.shows = "outputs" if first else "nothing"
-        investigation = Investigation(Screen(first or side, side, None, timeout), test_input, tell)
+        investigation = Investigation(Screen(first or side, side, None, timeout), test_input)
         investigation.screen_inputs(probes)
         if failure := next(iter(investigation.screen.failures.values()), None):
             outcomes.append(RunnerOutcome(runner.name, failure=_summary(failure)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from samebits.errors import CheckError
 from samebits.inputs.accepted import check_given
 from samebits.inputs.samples import Unreadable
 from samebits.ir import kind_of
+from samebits.progress import tracked
 from samebits.runners import RunResult
 from samebits.tools.diagnose.capture.inputs import Probe, TestInput
 from samebits.tools.diagnose.compare.screening import Screen, Trial
@@ -50,18 +51,15 @@ class DataScreening:
         digest: of all of B's outputs.
     """
 
-    def __init__(
-        self, screen: Screen, test_input: TestInput, steps: int, tell: Callable[[float], None]
-    ):
+    def __init__(self, screen: Screen, test_input: TestInput, steps: int):
         assert test_input.dataset is not None
         self._count = self._differing = 0
         self._worst: list[Trial] = []
         self.probes: list[Probe] = []
         self.digest = hashlib.sha256()
         self._unreadable, self._rejected = test_input.unreadable, list[Unreadable]()
-        for chunk in _chunks(
-            test_input.data_probes(), steps if screen.is_stateful else _CHUNK_SAMPLES
-        ):
+        probes = tracked("running the samples", test_input.data_probes(), test_input.dataset.count)
+        for chunk in _chunks(probes, steps if screen.is_stateful else _CHUNK_SAMPLES):
             mapping = screen.mapping and refitted(
                 screen.mapping, screen.b.spec.interface, chunk[0].feed
             )
@@ -75,7 +73,6 @@ class DataScreening:
                 return
             screen.pairing = part.pairing
             self._add(trials, screen)
-            tell(self._count / test_input.dataset.count)
         if not self._count:
             raise self._rejected[0].no_sample_error()
 

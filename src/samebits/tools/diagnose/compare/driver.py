@@ -10,25 +10,25 @@ from numpy.typing import ArrayLike
 
 from samebits.backends import BACKENDS
 from samebits.errors import InputError, SamebitsError
-from samebits.errors.advice import advice, offers_its_keywords
+from samebits.errors.advice import advice
 from samebits.inputs.datasets import Data
 from samebits.inputs.images import Preprocessing
 from samebits.ir.floats import PORTABLE
 from samebits.loader import ModelSource
-from samebits.numerics.float_mode import ieee_mode
+from samebits.progress import Progress
 from samebits.runners import runner_named
 from samebits.runners.isolation import TIMEOUT
 from samebits.tools.diagnose.capture.feedback import with_state_kept
 from samebits.tools.diagnose.capture.inputs import InputRequest, TestInput
-from samebits.tools.diagnose.capture.sides import Progress, RunSpec
+from samebits.tools.diagnose.capture.sides import RunSpec
 from samebits.tools.diagnose.compare import signatures
 from samebits.tools.diagnose.compare.all_runners import compare_all_runners
 from samebits.tools.diagnose.compare.two_sides import compare_two_sides
 from samebits.tools.diagnose.report.diff_report import DiffReport
+from samebits.tools.public import public_function
 
 
-@ieee_mode()
-@offers_its_keywords
+@public_function("comparing")
 def diff(
     a: ModelSource | RunSpec,
     b: ModelSource | RunSpec | None = None,
@@ -60,7 +60,7 @@ def diff(
         floats: the float contract of samebits' own runners.
         dump_form: how the device's tools write tensors, if a dump does not show that.
         timeout: the seconds after which an outside runtime counts as hanging.
-        progress: is called with an activity and the share of the work that is done.
+        progress: called as `progress(activity, done, total)` while the work goes on.
     """
     if not timeout > 0:
         raise InputError(f"the timeout is {timeout}. Pass a positive number of seconds.")
@@ -70,8 +70,6 @@ def diff(
         raise InputError("both an input and a data set were given. Leave one out.")
     if data is None and preprocessing not in (None, Preprocessing()):
         raise InputError("preprocessing applies only to a data set. Pass one, or leave it out.")
-    progress = progress or (lambda *_: None)
-    progress("reading", 0)
     specs = [first := RunSpec.parse(a, floats=floats)]
     if b is not None:
         specs.append(RunSpec.parse(b, first.source))
@@ -92,12 +90,12 @@ def diff(
     if signature is not None:
         signatures.check_signature(specs, signature)
     keys, unpaired = ([signature], []) if signature else signatures.signatures_to_compare(specs)
-    reports = [] if keys else [_compare(specs, request, timeout, progress)]
+    reports = [] if keys else [_compare(specs, request, timeout)]
     for key in keys:
         sides = [signatures.for_signature(spec, key) for spec in specs]
         try:
             own = InputRequest(steps=steps) if reports else request
-            report = _compare(sides, own, timeout, progress)
+            report = _compare(sides, own, timeout)
         except SamebitsError as error:
             if not reports:
                 raise
@@ -109,17 +107,15 @@ def diff(
     return replace(report, _sources=(*reports[0]._sources, *files))
 
 
-def _compare(
-    specs: Sequence[RunSpec], request: InputRequest, timeout: float, progress: Progress
-) -> DiffReport:
+def _compare(specs: Sequence[RunSpec], request: InputRequest, timeout: float) -> DiffReport:
     if specs[1:]:
         a, b = specs
         specs = [with_state_kept(a, b, request), with_state_kept(b, a, InputRequest())]
     test_input = TestInput(specs, request)
     if specs[1:]:
-        report = compare_two_sides(specs[0], specs[1], test_input, timeout, progress)
+        report = compare_two_sides(specs[0], specs[1], test_input, timeout)
     else:
-        report = compare_all_runners(specs[0], test_input, timeout, progress)
+        report = compare_all_runners(specs[0], test_input, timeout)
     kept = (
         f"{letter}'s output {x.output} was fed back to its input {x.input}, starting from zero."
         for letter, spec in zip("AB", specs)

@@ -10,9 +10,10 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from samebits.progress import activity
 from samebits.runners import RunFailure
 from samebits.tools.diagnose.capture.inputs import Probe, TestInput
-from samebits.tools.diagnose.capture.sides import ModelRun, Progress, same_bits
+from samebits.tools.diagnose.capture.sides import ModelRun, same_bits
 from samebits.tools.diagnose.compare import matching, repro, signal_loss, state, verdict
 from samebits.tools.diagnose.compare.blind_outputs import are_coarse, blind_outputs, real_data
 from samebits.tools.diagnose.compare.context import with_context
@@ -51,14 +52,8 @@ class Investigation:
         data: the screening of the user's data set, if there is one.
     """
 
-    def __init__(
-        self,
-        screen: Screen,
-        test_input: TestInput,
-        progress: Progress,
-        known: Sequence[Finding] = (),
-    ):
-        self.screen, self._test_input, self._progress = screen, test_input, progress
+    def __init__(self, screen: Screen, test_input: TestInput, known: Sequence[Finding] = ()):
+        self.screen, self._test_input = screen, test_input
         self._known, self._notes = list(known), list[str]()
         self.trials: list[Trial] = []
         self._further: list[Trial] = []
@@ -71,9 +66,9 @@ class Investigation:
         self._is_dump = any(side.spec.dump for side in sides)
         self._numbers = NumberFormat.coarsest(sides)
 
+    @activity("running both sides")
     def screen_inputs(self, probes: Sequence[Probe] | None = None) -> None:
         """Runs both sides on the data set, or else on `probes`, which default to the plan's."""
-        self._progress("running both sides", 0.1)
         screen, plan = self.screen, self._plan
         if self._test_input.dataset:
             probes = self._screen_data()
@@ -94,8 +89,7 @@ class Investigation:
 
     def _screen_data(self) -> list[Probe]:
         screen, test_input = self.screen, self._test_input
-        tell = partial(self._progress, "running the samples")
-        self.data = DataScreening(screen, test_input, self._plan.steps, lambda x: tell(0.4 * x))
+        self.data = DataScreening(screen, test_input, self._plan.steps)
         self._notes += self.data.notes
         feed = self.data.probes[0].feed
         if any(x.shape != feed[name].shape for name, x in test_input.feed.items()):
@@ -154,20 +148,16 @@ class Investigation:
         screen, sides = self.screen, []
         for network in filter(None, (screen.a.network, screen.b.network)):
             network.release()  # the runtimes need the memory
-        for side, share in ((screen.a, 0.2), (screen.b, 0.3)):
-            self._progress(f"watching {side.spec.runner_name}", share)
+        for side in (screen.a, screen.b):
             results = [x.results[side] for x in probes if side in x.results]
             plain = screen.failures.get(side) or (results if len(results) == len(probes) else None)
             sides.append(run := side.again())
-            run.run(screen.feeds(side, probes), screen.timeout, plain)
+            with activity(f"watching {side.spec.runner_name}"):
+                run.run(screen.feeds(side, probes), screen.timeout, plain)
         if screen.mapping is not None and self._aligned is None:
-            self._progress("aligning the layers", 0.35)
-            self._aligned = matching.align(sides[0], sides[1], screen.mapping).pairs()
-
-        def tell(share: float) -> None:
-            self._progress("judging each layer", 0.4 + 0.6 * share)
-
-        return examine((sides[0], sides[1]), self._aligned, call, tell)
+            with activity("aligning the layers"):
+                self._aligned = matching.align(sides[0], sides[1], screen.mapping).pairs()
+        return examine((sides[0], sides[1]), self._aligned, call)
 
     def _related(self, trial: Trial) -> list[Trial]:
         """The trials that are calls of one sequence with it."""

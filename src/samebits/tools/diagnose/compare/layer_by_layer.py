@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 import numpy as np
 
 from samebits.ir import Array, Value
+from samebits.progress import activity
 from samebits.tools.diagnose.capture.sides import ModelRun, Trace
 from samebits.tools.diagnose.causes.replay import Replay, distance
 from samebits.tools.diagnose.compare import differences, faults, repro
@@ -21,8 +21,6 @@ from samebits.tools.diagnose.graph.pairs import LayerPair, Link
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
 from samebits.tools.diagnose.report.records import Finding, LayerError
 from samebits.tools.diagnose.report.text import some_of
-
-OnProgress = Callable[[float], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +68,9 @@ class Examination:
 
 
 def examine(
-    sides: tuple[ModelRun, ModelRun], aligned: list[LayerPair] | None, call: int, tell: OnProgress
+    sides: tuple[ModelRun, ModelRun], aligned: list[LayerPair] | None, call: int
 ) -> Examination:
-    """`aligned` is None for two runners of one file. `tell` gets the share that is done.
+    """`aligned` is None for two runners of one file.
 
     Of a stateful model's runs, the first two are tested, the last, and the one numbered `call`.
     """
@@ -81,8 +79,8 @@ def examine(
         side.traces = [x for at, x in enumerate(side.traces) if at in (0, 1, call, last)]
     observed = [len(trace.observed) for side in sides for trace in side.traces]
     total = sum(observed) + (2 * len(aligned) if aligned else max(observed))
-    shares = (min(done / max(total, 1), 1) for done in count(1))
-    return _LayerComparison(sides, traces, aligned, lambda: tell(next(shares))).examination()
+    with activity("judging each layer", total) as advance:
+        return _LayerComparison(sides, traces, aligned, lambda: advance(1)).examination()
 
 
 def _identity(value: Value) -> Link:

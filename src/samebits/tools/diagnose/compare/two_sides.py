@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from samebits.inputs.checking import listed
+from samebits.progress import activity
 from samebits.tools.diagnose.capture.inputs import TestInput
-from samebits.tools.diagnose.capture.sides import ModelRun, Progress, RunSpec
+from samebits.tools.diagnose.capture.sides import ModelRun, RunSpec
 from samebits.tools.diagnose.compare import matching
 from samebits.tools.diagnose.compare.investigation import Investigation
 from samebits.tools.diagnose.compare.planning import Plan
@@ -15,13 +16,13 @@ from samebits.tools.diagnose.report.records import Finding
 
 
 def compare_two_sides(
-    first: RunSpec, second: RunSpec, test_input: TestInput, timeout: float, progress: Progress
+    first: RunSpec, second: RunSpec, test_input: TestInput, timeout: float
 ) -> DiffReport:
     feed, frozen = test_input.feed, test_input.frozen
     a = ModelRun(first, feed, frozen)
     if first.source.content == second.source.content:
         screen = Screen(a, ModelRun(second, feed, frozen, like=a), None, timeout)
-        return Investigation(screen, test_input, progress).report()
+        return Investigation(screen, test_input).report()
     if not (mappings := input_mappings(first.interface, second.interface, feed, frozen)):
         return _unmatched_inputs(first, second)
     b = matching.read_with(second, mappings[0], feed, frozen)
@@ -30,10 +31,10 @@ def compare_two_sides(
     probes = Plan(screen, test_input, feed).probes()
     for side in (a, b):
         matching.without_pair_saturation(side, screen.feeds(side, probes[:1])[0], timeout)
-    progress("matching the inputs", 0.05)
-    matched, findings = matching.best_match(screen, mappings, probes)
+    with activity("matching the inputs"):
+        matched, findings = matching.best_match(screen, mappings, probes)
     matched.pairing = None
-    investigation = Investigation(matched, test_input, progress, findings)
+    investigation = Investigation(matched, test_input, findings)
     return investigation.report(probes if matched is screen else None)
 
 
