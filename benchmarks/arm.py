@@ -47,7 +47,7 @@ def assembly(graph: Graph, isa: Isa, folder: Path) -> list[str]:
     source, listing = folder / "layer.c", folder / "layer.s"
     source.write_text(program_source(build_program(graph, CpuTarget(isa)), "layer", ["neon.h"]))
     flags = "-target", "aarch64-linux-gnu", *isa.flags, *EXACT_FLAGS, "-g0"
-    zig(["cc", *flags, f"-I{runtime.DIRECTORY}", "-S", source, "-o", listing], folder)
+    zig(["cc", *flags, *runtime.INCLUDE_FLAGS, "-S", source, "-o", listing], folder)
     return [line.partition("//")[0].rstrip() for line in listing.read_text().splitlines()]
 
 

@@ -145,5 +145,5 @@ def test_each_object_format_takes_weights_from_a_binary_file(target, tmp_path, m
     source = text.embedded("sb_weights", [memoryview(data)])["src/weights.c"]
     (folder / "weights.c").write_text(source)
     tools = Toolchain(platform_named(target), tmp_path, tmp_path)
-    tools.flags.append(f"-I{runtime.DIRECTORY}")
+    tools.flags += runtime.INCLUDE_FLAGS
     assert data in tools.compile([folder / "weights.c"])[0].read_bytes()

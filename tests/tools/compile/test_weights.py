@@ -109,8 +109,9 @@ def test_every_layout_is_made_from_one(target, flags, tmp_path, monkeypatch):
         "CPU_BYTES": weights.repacked_size,
         "DEVICE_BYTES": len(on_device),
     }
-    sources = *tmp_path.glob("*.c"), runtime.DIRECTORY / "repack.c", PROGRAMS / "repacked.c"
-    options = *STRICT, *flags, f"-I{runtime.DIRECTORY}", *(f"-D{x}={n}" for x, n in sizes.items())
+    sources = *tmp_path.glob("*.c"), runtime.path_of("repack.c"), PROGRAMS / "repacked.c"
+    includes = *runtime.INCLUDE_FLAGS, f"-I{runtime.DIRECTORY}/library"
+    options = *STRICT, *flags, *includes, *(f"-D{x}={n}" for x, n in sizes.items())
     execute(tool("gcc"), *options, *sources, "-pthread", "-o", tmp_path / "repacked")
     command = tool("setarch"), "-R", tmp_path / "repacked"  # for the thread sanitizer
     made = subprocess.run(command, capture_output=True, check=True).stdout

@@ -41,7 +41,7 @@ class Pipeline:
         self._key = f"{header} {self._command} {zig.zig_directory()}"
         self._precompiled, self._precompiler = work / "header.pch", None
         if not cache.find(self._key, lambda entry: shutil.copy(entry / "header.pch", work)):
-            source = "-x", "c-header", runtime.DIRECTORY / header, "-Xclang", "-fno-pch-timestamp"
+            source = "-x", "c-header", runtime.path_of(header), "-Xclang", "-fno-pch-timestamp"
             self._precompiler = self._start(*source, "-o", self._precompiled)
 
     def add(self, function: str) -> None:

@@ -122,7 +122,7 @@ def system_libraries(triple: str, work: Path) -> list[str | Path]:
     inputs: list[str | Path] = ["-nostdlib"]
     machine, _, system = triple.partition("-")
     if system.startswith("windows"):
-        start_up, source = work / "windows_dll.o", runtime.DIRECTORY / "windows_dll.c"
+        start_up, source = work / "windows_dll.o", runtime.path_of("windows_dll.c")
         zig(["cc", "-target", triple, "-O2", "-g0", "-c", source, "-o", start_up], work)
         inputs.append(start_up)
         for name in windows.IMPORTS:
@@ -140,7 +140,7 @@ def host_triple() -> str:
 def host_compiler(flags: Sequence[str]) -> list[str]:
     """The start of a zig command that compiles or links for this process."""
     target = "-target", host_triple(), "-mcpu=baseline"
-    return ["cc", *target, *EXACT_FLAGS, *flags, "-fPIC", "-g0", f"-I{runtime.DIRECTORY}"]
+    return ["cc", *target, *EXACT_FLAGS, *flags, "-fPIC", "-g0", *runtime.INCLUDE_FLAGS]
 
 
 def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
@@ -152,7 +152,7 @@ def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
         return host_compiler(flags)
     target = "-target", f"{architecture()}-{_CLANG_SYSTEMS[operating_system()]}"
     alone = "-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fPIC", "-nostdinc"
-    includes = "-isystem", str(zig_directory() / "lib" / "include"), f"-I{runtime.DIRECTORY}"
+    includes = "-isystem", str(zig_directory() / "lib" / "include"), *runtime.INCLUDE_FLAGS
     frames = "-fno-omit-frame-pointer"  # or else clang spills vectors to an unaligned stack
     options = *target, *EXACT_FLAGS, *alone, frames, *includes, *shlex.split(clang_flags)
     return ["clang", "--no-default-config", *options]

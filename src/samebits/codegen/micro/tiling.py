@@ -19,7 +19,7 @@ from samebits.numerics.scalar import Expr, add_term
 
 
 def intrinsic(name: str, *operands: Expr, lanes: int = 1) -> Expr:
-    """A function of `runtime/cortex_m.h`."""
+    """A function of `runtime/kernels/cortex_m.h`."""
     return Expr("call", DType.INT32, operands, f"sb_{name}", lanes)
 
 

@@ -18,7 +18,7 @@ from samebits.tools.compile.weights import LibraryWeights
 
 # The device is unknown, so the instructions are put in the order that suits a phone's GPU.
 _EXPECTED = ~(Capability.DENORMALS | Capability.FLOAT64 | Capability.ANY_OPERANDS)
-_SOURCES = ("gpu/gpu_delegate.c", "vector.h")
+_SOURCES = ("gpu_delegate.c", "gpu_kernels.h")
 _PUBLIC_HEADER = "include/samebits_gpu.h"
 
 
@@ -37,7 +37,7 @@ def gpu_files(models: Sequence[LibraryModel], platform: Platform, weights: Libra
     files: Files = {f"src/{name}": text for name, text in sources.items()}
     files[_PUBLIC_HEADER] = runtime.text_of(_PUBLIC_HEADER)
     if platform.system == "android":
-        files["AndroidManifest.xml"] = runtime.text_of("gpu/AndroidManifest.xml")
+        files["AndroidManifest.xml"] = runtime.text_of("AndroidManifest.xml")
     declarations, rows = [], []
     for index, model in enumerate(models):
         compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"

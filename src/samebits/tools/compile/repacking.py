@@ -1,4 +1,4 @@
-"""The copies that make one layout of a tensor from another, as `runtime/repack.c` runs them."""
+"""The copies that make one layout of a tensor from another. The runtime's `repack.c` runs them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The hash that `samebits_self_test` must reproduce. `runtime/self_test.c` is the other half."""
+"""The hash that `samebits_self_test` must reproduce. `self_test.c` is the other half."""
 
 from __future__ import annotations
 

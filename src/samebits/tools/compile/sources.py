@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -37,6 +36,11 @@ from samebits.tools.compile.weights import LibraryWeights
 _Built = tuple[int, Piece, Program]  # with the number of its covering
 
 _CORE = ("api.c", "execute.c", "features.c", "resize.c", "self_test.c", "sha256.c", "trace.c")
+_INTERPRETER = (
+    *("runner.c", "tflite.c", "tflite_options.c", "tflite_signature.c"),
+    *("tflite_subgraph.c", "tflite_tensor.c"),
+)
+_PLUGINS = ("plugin.c", "litert.c", "ort_files.c", "ort_node.c", "ort_provider.c")
 _TFLITE_HEADERS = (
     *("c/c_api.h", "c/c_api_types.h", "c/common.h", "delegates/gpu/delegate.h"),
     *("delegates/nnapi/nnapi_delegate_c_api.h", "delegates/xnnpack/xnnpack_delegate.h"),
@@ -198,33 +202,21 @@ def _ranged_variants(
     return variants
 
 
-def _fixed_files(platform: Platform, headers: Sequence[str]) -> Files:
-    sources, public = [*_CORE, *headers], ["samebits.h"]
+def _fixed_files(platform: Platform, further: Sequence[str]) -> Files:
+    sources, public = [*_CORE, *further], ["samebits.h"]
     if platform.has_threads:
-        sources += ["threads.c"]
+        sources += ["threads.c", *_PLUGINS]
         public += ["samebits_plugins.h"]
     if platform.has_libc:
-        sources += ["runner.c", "tflite.c", "tflite_options.c", "tflite_signature.c"]
-        sources += ["tflite_subgraph.c", "tflite_tensor.c"]
+        sources += _INTERPRETER
         public += [f"tensorflow/lite/{header}" for header in _TFLITE_HEADERS]
-    origins = {f"src/{name}": name for name in _with_includes(sources)}
-    for path in sorted(runtime.DIRECTORY.glob("plugins/*.[ch]")) if platform.has_threads else ():
-        origins[f"src/{path.name}"] = f"plugins/{path.name}"
+    files: Files = {f"src/{name}": text for name, text in runtime.files(*sources).items()}
     copied = [f"include/{header}" for header in public]
     copied += [f"examples/{name}" for name in _EXAMPLES.get(platform.system, ["main.c"])]
-    origins |= {path: path for path in copied}
+    files |= {path: runtime.text_of(path) for path in copied}
     if platform.system == "wasm":
-        origins["lib/samebits.mjs"] = "samebits.mjs"
-    return {path: runtime.text_of(origin) for path, origin in origins.items()}
-
-
-def _with_includes(names: Sequence[str]) -> list[str]:
-    """These files of the runtime, and those beside them that they include."""
-    found = list(dict.fromkeys(names))
-    for name in found:
-        included = re.findall(r'#include "(.+)"', runtime.text_of(name))
-        found += (x for x in included if x not in found and (runtime.DIRECTORY / x).exists())
-    return found
+        files["lib/samebits.mjs"] = runtime.text_of("samebits.mjs")
+    return files
 
 
 def tflite_header_aliases(files: Mapping[str, object]) -> Files:

@@ -1,4 +1,4 @@
-"""A model whose data decides a size, cut where a session cuts it. `runtime/stages.c` runs it.
+"""A model whose data decides a size, cut where a session cuts it. `stages.c` runs it.
 
 Each stage is compiled as a model with ranges is. Its free sizes are those that earlier stages
 find. A count's range follows from the shapes, and a computed length's from range analysis.
