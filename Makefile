@@ -119,6 +119,9 @@ portable-floats: $(TEST) emulators ## Portable floats: the float models on the G
 plugins: $(TEST) ## The corpus inside LiteRT and ONNX Runtime: bytes and speed. PLUGINS="kws_int8"
 	$(RUN) benchmarks.plugins $(PLUGINS)
 
+release-check: $(TEST) emulators ## The released manual's examples give the same results. PAGES=running.md
+	$(RUN) tests.release $(PAGES)
+
 wheel-check: $(BASE) ## Install the wheel in a new environment, and use it
 	$(RUN) tests.install wheel
 
