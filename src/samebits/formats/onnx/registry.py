@@ -19,7 +19,6 @@ from samebits.ir import Value
 
 Reader = Callable[..., Operand | Counted | Sequence[Operand | Counted]]
 F = TypeVar("F", bound=Reader)
-T = TypeVar("T")
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 
@@ -175,13 +174,3 @@ def _as_seen_by(reader: Reader, x: Operand) -> Operand:
     if not isinstance(x, Value) or x.quantization is None:
         return x
     return x if reader in _KEEP_SCALES and x.quantization.axis is None else tosa.annotate(x, None)
-
-
-def chosen(options: Mapping[str, T], attribute: str, choice: str) -> T:
-    """What a string attribute selects. Any other value is refused."""
-    support(choice in options, f"{attribute} {choice!r}")
-    return options[choice]
-
-
-def check_choice(attribute: str, choice: str, *options: str) -> None:
-    chosen(dict.fromkeys(options), attribute, choice)

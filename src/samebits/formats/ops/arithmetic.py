@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.ops.arrays import truncating_cast
+from samebits.formats.ops.arrays import swap_last_axes, truncating_cast
+from samebits.formats.ops.operands import constant_value
 from samebits.ir import DType, Shape, Value
 from samebits.passes.layout import is_constant
 
@@ -44,6 +46,26 @@ def scaled(x: Value, factor: float) -> Value:
 
 def clip(x: Value, low: float, high: float) -> Value:
     return layers.Clip(activation=layers.Bounds(low, high))(x)
+
+
+def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
+    """Each bound is one value. If they cross, `high` wins."""
+    exact = x.dtype.is_float or x.dtype.bits < 64  # a layer's bounds are floats
+    if exact and all(bound.data is not None for bound in (low, high) if bound):
+        least = constant_value(low, "a bound").item() if low else -math.inf
+        most = constant_value(high, "a bound").item() if high else math.inf
+        return clip(x, least if least < most else most, most)
+    x = maximum(x, tosa.reshape(low, ())) if low else x
+    return minimum(x, tosa.reshape(high, ())) if high else x
+
+
+def is_nan(x: Value) -> Value:
+    return tosa.logical_not(tosa.equal(x, x))
+
+
+def is_infinite(x: Value, negative: bool = True, positive: bool = True) -> Value:
+    below = tosa.equal(x, -math.inf if negative else math.nan)
+    return tosa.logical_or(below, tosa.equal(x, math.inf if positive else math.nan))
 
 
 def widened(x: Value) -> Value:
@@ -84,3 +106,14 @@ def matmul(a: Value, b: Value) -> Value:
     support(a.dtype.is_float or a.dtype.bits >= 32, f"{a.dtype} operands")
     y = layers.BatchMatMul()(*tosa.align_ranks(a, b))
     return tosa.reshape(y, y.shape[:-2] + y.shape[-1:]) if a.rank == 1 else y
+
+
+def gemm(a: Value, b: Value, c: Value | None, alpha: float = 1, beta: float = 1) -> Value:
+    """`alpha * a @ b + beta * c`, as one layer if `b` is its weights and `c` its bias."""
+    require(a.rank >= 1 and b.rank == 2, "the second operand must be a matrix")
+    if c is not None and alpha == beta == 1 and a.dtype.is_float and is_constant(b) and b.shape[0]:
+        if c.shape in (b.shape[1:], (1, b.shape[1])):
+            return layers.FullyConnected()(a, swap_last_axes(b), tosa.reshape(c, b.shape[1:]))
+    support(a.dtype.is_float or alpha % 1 == beta % 1 == 0, "fractions of integers")
+    y = scaled(matmul(a, b), alpha)
+    return y if c is None or beta == 0 else add(y, scaled(c, beta))

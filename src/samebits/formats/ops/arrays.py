@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Container, Sequence
-from typing import Any, cast
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from samebits import tosa
 from samebits.errors import require
 from samebits.formats.ops.operands import constant_value
 from samebits.ir import DType, Shape, TensorType, Value, constant
-from samebits.ir.sizes import is_zero, maximum, surely_le, varies
+from samebits.ir.sizes import is_zero, maximum, may_be_zero, minimum, surely_le, varies
 from samebits.layers.arranging import positions_along, shuffled
 from samebits.tosa.reduction import Reduction
 
@@ -60,10 +59,21 @@ def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     return [tosa.slice_axis(x, axis, start, stop) for start, stop in edges]
 
 
+def pad_axis(
+    x: Value, axis: int, before: int, after: int, fill: Value | float | None = None
+) -> Value:
+    return tosa.pad(x, [(before, after) if at == axis else (0, 0) for at in range(x.rank)], fill)
+
+
 def with_length(x: Value, axis: int, length: int) -> Value:
     """`x` cut short, or padded with zeros, at the end of `axis`."""
     x = tosa.slice_axis(x, axis, 0, min(length, x.shape[axis]))
-    return tosa.pad(x, [(0, length - size if at == axis else 0) for at, size in enumerate(x.shape)])
+    return pad_axis(x, axis, 0, length - x.shape[axis])
+
+
+def tile(x: Value, multiples: Shape) -> Value:
+    y = tosa.Tile(multiples)(x)
+    return x if tosa.is_unchanged(x, y.shape) else y
 
 
 def zeros(shape: Sequence[int], dtype: DType) -> Value:
@@ -77,6 +87,12 @@ def integer_range(first: int, end: int, step: int, dtype: DType) -> Value:
     """`np.arange`, for sizes that may vary."""
     steps = tosa.arange(maximum(-((first - end) // step), 0), DType.INT64)
     return tosa.cast(tosa.add(tosa.mul(steps, step), first), dtype)
+
+
+def slice_bound(given: int, size: int, low: int, high: int) -> int:
+    """A slice's start or end, limited to `low` and `high`. A negative one counts from the end."""
+    least, most = (minimum, maximum) if may_be_zero(size) else (min, max)  # a count has any value
+    return least(most(given + size if given < 0 else given, low), high)
 
 
 def strided_slice(x: Value, axis: int, positions: range) -> Value:
@@ -100,6 +116,18 @@ def evenly_spaced(x: Value, axis: int, first: int, count: int, step: int) -> Val
     return tosa.reshape(picked, with_size(x.shape, axis, count))
 
 
+def clamped_positions(positions: Value, size: int) -> Value:
+    """Each position, or else the nearest one that an axis of `size` has."""
+    if varies(size):
+        return tosa.minimum(tosa.maximum(positions, 0), size - 1)
+    return tosa.Clamp(0, size - 1)(positions)
+
+
+def from_start(indices: Value, size: int | Shape) -> Value:
+    """Negative indices, which count from the end of an axis of `size`, become positive."""
+    return tosa.select(tosa.greater(0, indices), tosa.add(indices, size), indices)
+
+
 def _positions(indices: Value, sizes: int | Shape) -> Value:
     """The indices as non-negative int32. A tuple of `sizes` applies along their last axis."""
     require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
@@ -111,7 +139,7 @@ def _positions(indices: Value, sizes: int | Shape) -> Value:
             require(inside, f"an index is out of range for the size {sizes}")
         if data.min() >= 0:
             return narrow
-    return tosa.select(tosa.greater(0, narrow), tosa.add(narrow, sizes), narrow)
+    return from_start(narrow, sizes)
 
 
 def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
@@ -246,45 +274,6 @@ def scatter_nd(
     return tosa.reshape(_scatter(rows, offsets, updates, reduction), x.shape)
 
 
-def pad_from_within(x: Value, padding: Sequence[Sequence[int]], mode: str) -> Value:
-    """`np.pad` in a mode that repeats the tensor's elements: edge, reflect, symmetric or wrap."""
-    for axis, (before, after) in enumerate(padding):
-        if before or after:
-            size = x.shape[axis]
-            require(size and before >= 0 and after >= 0, f"axis {axis} cannot be padded this way")
-            x.type.with_shape(with_size(x.shape, axis, before + size + after))  # checks the size
-            start = [_border(x, axis, mode, before, at_end=False)] if before else []
-            end = [_border(x, axis, mode, after, at_end=True)] if after else []
-            x = tosa.concat([*start, x, *end], axis)
-    return x
-
-
-def _border(x: Value, axis: int, mode: str, count: int, at_end: bool) -> Value:
-    """Uses slices where possible: the layout pass moves transposes past those, not past gathers."""
-    size = x.shape[axis]
-    if mode == "edge":
-        first, step = (size - 1) * at_end, 0
-    elif count + (mode == "reflect") <= size:
-        first, step = {
-            "reflect": (size - 2 if at_end else count, -1),
-            "symmetric": (size - 1 if at_end else count - 1, -1),
-            "wrap": (0 if at_end else size - count, 1),
-        }[mode]
-    else:
-        padding = (0, count) if at_end else (count, 0)
-        positions = np.pad(np.arange(size), padding, cast(Any, mode))[size * at_end :][:count]
-        first, (step, *others) = int(positions[0]), set(np.diff(positions).tolist()) or {1}
-        if others:
-            return gather(x, constant(positions), axis)
-    if step == -1 and varies(count):
-        return tosa.Reverse(axis)(tosa.slice_axis(x, axis, first + 1 - count, first + 1))
-    if step:
-        return evenly_spaced(x, axis, first, count, step)
-    edge = tosa.slice_axis(x, axis, first, first + 1)
-    with tosa.in_any_form():  # only a CONCAT reads it
-        return tosa.broadcast_to(edge, with_size(x.shape, axis, count))
-
-
 def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Value:
     """`on` where the position along the new `axis` equals the index, and elsewhere `off`."""
     spread = expand_dims(indices, axis)
@@ -294,15 +283,23 @@ def one_hot(indices: Value, depth: int, on: Value, off: Value, axis: int) -> Val
     return tosa.select(hot, tosa.reshape(on, ()), tosa.reshape(off, ()))
 
 
+def triangle(x: Value, diagonal: Value | int, upper: bool) -> Value:
+    """`np.triu` or `np.tril`. A `diagonal` that is a tensor has type int64 and rank 0."""
+    require(x.rank >= 2, "the operand must hold matrices")
+    rows, columns = (tosa.arange(size, DType.INT64) for size in x.shape[-2:])
+    edge = tosa.add(tosa.reshape(rows, (*rows.shape, 1)), diagonal)
+    kept = tosa.greater_equal(columns, edge) if upper else tosa.greater_equal(edge, columns)
+    return tosa.select(kept, x, 0)
+
+
+def truncated(x: Value) -> Value:
+    """`np.trunc`."""
+    return tosa.select(tosa.greater(0, x), tosa.ceil(x), tosa.floor(x))
+
+
 def truncating_cast(x: Value, dtype: DType) -> Value:
     """C's conversion: a float loses its fraction, where TOSA's CAST would round it."""
-    if x.dtype.is_float and dtype.is_integer:
-        x = tosa.select(tosa.greater(0, x), tosa.ceil(x), tosa.floor(x))
-    return tosa.cast(x, dtype)
-
-
-def arg_min(x: Value, axis: int) -> Value:
-    return tosa.ArgMax(axis)(tosa.negate(x) if x.dtype.is_float else tosa.bitwise_not(x))
+    return tosa.cast(truncated(x) if x.dtype.is_float and dtype.is_integer else x, dtype)
 
 
 def reverse_sequence(x: Value, lengths: Value) -> Value:
@@ -313,26 +310,6 @@ def reverse_sequence(x: Value, lengths: Value) -> Value:
     source = tosa.select(tosa.greater(ends, time), tosa.sub(tosa.sub(ends, 1), time), time)
     rows = tosa.reshape(x, (steps * batch, *x.shape[2:]))
     return gather(rows, tosa.add(tosa.mul(source, batch), tosa.arange(batch)), 0)
-
-
-def shifted(x: Value, axis: int, distance: int, fill: int | None) -> Value:
-    """`x` moved towards the end of `axis`, with `fill` in the vacated positions."""
-    padded = tosa.pad(x, [(distance * (at == axis), 0) for at in range(x.rank)], fill)
-    return tosa.slice_axis(padded, axis, 0, x.shape[axis])
-
-
-def cumulative(
-    run: Callable[[Value], Value],
-    x: Value,
-    axis: int,
-    exclusive: bool,
-    reverse: bool,
-    identity: int | None = None,
-) -> Value:
-    """The exclusive and reverse forms of `run`, a running sum or product along `axis`."""
-    x = tosa.Reverse(axis)(x) if reverse else x
-    y = run(shifted(x, axis, 1, identity) if exclusive else x)
-    return tosa.Reverse(axis)(y) if reverse else y
 
 
 def rearrange(x: Value, source: str, target: str, **sizes: int) -> Value:

@@ -39,6 +39,17 @@ def arithmetic_shift(x: Value, count: Value) -> Value:
     return tosa.cast(y, x.dtype)
 
 
+def shift_left(x: Value, count: Value) -> Value:
+    return logical_shift(tosa.logical_left_shift, x, count)
+
+
+def shift_right(x: Value, count: Value) -> Value:
+    """As NumPy's: it keeps the sign of a signed type."""
+    if x.dtype.is_signed:
+        return arithmetic_shift(x, count)
+    return logical_shift(tosa.logical_right_shift, x, count)
+
+
 def population_count(x: Value) -> Value:
     """Adds neighbouring fields of 1, 2, 4 and more bits."""
     width, total = x.dtype.bits, x

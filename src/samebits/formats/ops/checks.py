@@ -75,6 +75,11 @@ def divisor(x: Value) -> Value:
     return _checked(x, tested, rule, tested.dtype.min, tested.dtype.max, zero)
 
 
+def integer_divisor(x: Value) -> Value:
+    """Floats may be zero."""
+    return divisor(x) if x.dtype.is_integer else x
+
+
 def without_needless_checks(graph: Graph) -> Graph:
     """A TOSA graph without the checks that no input can fail, as on an ARGMAX or a CLAMP."""
     if not any(map(tosa.may_fail, graph.nodes)):

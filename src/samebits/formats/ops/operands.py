@@ -1,14 +1,17 @@
-"""Operands that a reader needs as Python values: shapes, axes and other constants."""
+"""What a reader needs as Python values: shapes, axes, modes and other constants."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require
+from samebits.errors import ConstantCheckError, InputError, InvalidModelError, require, support
 from samebits.errors.advice import advice
 from samebits.formats.staging import DataSizeError, is_staged
 from samebits.ir import Array, Node, PerElement, Shape, Value
 from samebits.ir.graph import MAX_SHAPE_ELEMENTS, nodes_between
+
+T = TypeVar("T")
 
 
 class NeedsValuesError(InputError):
@@ -90,3 +93,13 @@ def normalized_axes(axes: Iterable[int], rank: int) -> Shape:
     found = tuple(normalized_axis(axis, rank) for axis in axes)
     require(len(set(found)) == len(found), f"the axes {list(found)} repeat")
     return found
+
+
+def chosen(options: Mapping[str, T], attribute: str, choice: str) -> T:
+    """What a string attribute selects. Any other value is refused."""
+    support(choice in options, f"{attribute} {choice!r}")
+    return options[choice]
+
+
+def check_choice(attribute: str, choice: str, *options: str) -> None:
+    chosen(dict.fromkeys(options), attribute, choice)

@@ -1,12 +1,15 @@
-"""RNN, GRU and LSTM cells, and the loop over time steps that runs one."""
+"""RNN, GRU and LSTM layers, with ONNX's order of axes and gates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from samebits import tosa
-from samebits.formats.ops import arrays
+import numpy as np
+
+from samebits import layers, tosa
+from samebits.errors import require
+from samebits.formats.ops import arithmetic, arrays, checks
 from samebits.formats.ops.arithmetic import add, mul, sub, widened
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import positions_along
@@ -45,6 +48,15 @@ Cell = Callable[[Direction], tuple[Value, TimeStep]]
 def of_direction(x: Value, index: int) -> Value:
     """One direction's entry in a tensor that stacks those of all directions."""
     return widened(arrays.gather(x, constant(index), 0))
+
+
+def directions(x: Value) -> list[Value]:
+    require(x.rank == 3 and x.shape[0] in (1, 2), "the weights must be one or two matrices")
+    return [of_direction(x, index) for index in range(x.shape[0])]
+
+
+def fully_connected(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return layers.FullyConnected()(x, weights, bias or layers.zero_bias(x, weights.shape[0]))
 
 
 def rnn_cell(d: Direction) -> tuple[Value, TimeStep]:
@@ -121,3 +133,48 @@ def run_sequence(
     if lengths:
         last = [tosa.select(tosa.greater(ends, 0), state, 0) for state in last]
     return [in_order(outputs), *last]
+
+
+def run_layer(
+    cell: Cell,
+    x: Value,
+    weights: Sequence[Value],
+    recurrence: Sequence[Value],
+    bias: Value | None,
+    initial: Sequence[Value | None],
+    activations: Sequence[Sequence[Activation]],
+    *,
+    is_reversed: bool = False,
+    lengths: Value | None = None,
+    clip: float | None = None,
+    project: Callable[..., Value] = fully_connected,
+) -> list[Value]:
+    """The outputs `[time, direction, batch, size]` for `x[time, batch, size]`, and the last states.
+
+    `weights`, `recurrence` and `activations` have an entry for each direction, and the bias and the
+    `initial` states stack theirs. A second direction runs backward. The input is projected for all
+    time steps at once, outside the loop.
+    """
+    (steps, batch, _), count, (gates, hidden) = x.shape, len(recurrence), recurrence[0].shape
+    if lengths and lengths.data is not None and np.all(lengths.data == steps):
+        lengths = None
+    lengths = lengths and checks.within(lengths, 0, steps, "a sequence length")
+
+    def bounded(x: Value) -> Value:
+        return x if clip is None else arithmetic.clip(x, -clip, clip)
+
+    passes = []
+    for index, own in enumerate(activations):
+        biases = of_direction(bias or arrays.zeros((count, 2 * gates), x.dtype), index)
+        halves = tosa.slice_axis(biases, 0, 0, gates), tosa.slice_axis(biases, 0, gates, 2 * gates)
+        input_bias, step = cell(Direction(index, recurrence[index], *halves, own, bounded, project))
+        states = [
+            of_direction(s or arrays.zeros((count, batch, hidden), x.dtype), index) for s in initial
+        ]
+        projected = project(widened(x), weights[index], input_bias)
+        y, *last = run_sequence(step, projected, states, lengths, is_reversed or index > 0)
+        last = [tosa.reshape(state, (1, batch, hidden)) for state in last]
+        passes.append([tosa.reshape(y, (steps, 1, batch, hidden)), *last])
+    outputs, *finals = zip(*passes)
+    results = [tosa.concat(outputs, 1), *(tosa.concat(final, 0) for final in finals)]
+    return [tosa.cast(y, x.dtype) for y in results]

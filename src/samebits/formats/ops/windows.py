@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.ops import arrays
+from samebits.formats.ops import arrays, reductions
 from samebits.ir import DType, Shape, Value
 from samebits.ir.sizes import maximum, minimum, surely_equal
 from samebits.layers.arranging import positions_along, take
@@ -26,8 +26,7 @@ def padded(x: Value, fill: Value, padding: Padding, interior: Sequence[int] = ()
     for axis, gap in enumerate(interior):
         require(gap >= 0, "interior padding must not be negative")
         if gap and (size := x.shape[axis]) > 1:
-            gaps = [(0, gap * (at == axis + 1)) for at in range(x.rank + 1)]
-            spread = tosa.pad(arrays.expand_dims(x, axis + 1), gaps, fill)
+            spread = arrays.pad_axis(arrays.expand_dims(x, axis + 1), axis + 1, 0, gap, fill)
             x = tosa.reshape(spread, arrays.with_size(x.shape, axis, size * (gap + 1)))
             x = tosa.slice_axis(x, axis, 0, size * (gap + 1) - gap)
     x = tosa.pad(x, [(maximum(before, 0), maximum(after, 0)) for before, after in padding], fill)
@@ -152,11 +151,11 @@ def reduce_window(
                     return tosa.CumSum(axis)(x)
                 distance = 1
                 while distance < x.shape[axis]:
-                    (x,) = combine([arrays.shifted(x, axis, distance, start.item())], [x])
+                    (x,) = combine([reductions.shifted(x, axis, distance, start.item())], [x])
                     distance *= 2
                 return x
 
-            return [arrays.cumulative(scan, x, axis, False, reverse)]
+            return [reductions.cumulative(scan, x, axis, False, reverse)]
         if kind == "MAX" and (x.dtype.is_float or x.dtype.is_signed) and windows.is_pool(x):
             return [windows.pooled(layers.MaxPooling, x)]
     return fold(combine, list(map(windows.taps, tensors, initial)), initial)

@@ -17,7 +17,6 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.onnx.registry import READERS as ONNX_READERS
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
 from samebits.formats.pytorch.program import Call, Recorded
@@ -104,11 +103,6 @@ def check_arguments(reader: Reader, call: Call) -> None:
     support(given.issuperset(required), f"the overload {call.overload}")
 
 
-def onnx_operator(name: str) -> Callable[..., Any]:
-    """The reader of an ONNX operator that is a row of a table, and so has no name in Python."""
-    return ONNX_READERS[name][1]
-
-
 def as_type(x: Operand, dtype: DType) -> Value:
     """A tensor or a number, converted as PyTorch does: floats truncate, and integers wrap."""
     if isinstance(x, Value):
@@ -123,10 +117,6 @@ def as_type(x: Operand, dtype: DType) -> Value:
 def computing_type(dtype: DType) -> DType:
     """PyTorch computes 16-bit floats in float32, and rounds each operator's result."""
     return DType.FLOAT32 if dtype.is_half else dtype
-
-
-def wide(x: Value) -> Value:
-    return tosa.cast(x, computing_type(x.dtype))
 
 
 def axis_of(x: Value, dim: int) -> int:

@@ -7,24 +7,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from samebits import layers, tosa
+from samebits import tosa
 from samebits.errors import require
-from samebits.formats.onnx.registry import (
-    READERS,
-    Context,
-    attribute_names,
-    chosen,
-    reads,
-)
-from samebits.formats.ops import arithmetic, arrays
-from samebits.formats.ops.arithmetic import add, binary, div, in_floats, mul, scaled, sub, unary
-from samebits.formats.ops.operands import constant_value, normalized_axis
+from samebits.formats.onnx.registry import READERS, Context, attribute_names, reads
+from samebits.formats.ops import activations, arithmetic, arrays
+from samebits.formats.ops.arithmetic import add, binary, mul, unary
+from samebits.formats.ops.operands import chosen, normalized_axis
 from samebits.ir import Value, constant
 
-
-@reads("Relu")
-def relu(x: Value) -> Value:
-    return layers.Clip(activation=layers.RELU)(x)
+reads("Celu")(activations.celu)
+reads("Elu")(activations.elu)
+reads("Gelu", "com.microsoft.Gelu")(activations.gelu)
+reads("Mish")(activations.mish)
+reads("Relu")(activations.relu)
+reads("Selu")(activations.selu)
+reads("Shrink")(activations.shrink)
+reads("Softplus")(activations.softplus)
+reads("Softsign")(activations.softsign)
+reads("Swish")(activations.swish)
 
 
 @reads("Clip")
@@ -34,14 +34,8 @@ def clip_1(x: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
 
 @reads("Clip", since=11)
 def clip_11(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    bounds = {name: bound for name, bound in (("min", low), ("max", high)) if bound is not None}
-    require(all(bound.type.size == 1 for bound in bounds.values()), "a bound must be one value")
-    exact = x.dtype.is_float or x.dtype.bits < 64  # a layer's bounds are floats
-    if exact and all(bound.data is not None for bound in bounds.values()):
-        numbers = {name: constant_value(bound, "a bound").item() for name, bound in bounds.items()}
-        return clip_1(x, **numbers)
-    x = x if low is None else arithmetic.maximum(x, tosa.reshape(low, ()))
-    return x if high is None else arithmetic.minimum(x, tosa.reshape(high, ()))
+    require(all(end.type.size == 1 for end in (low, high) if end), "a bound must be one value")
+    return arithmetic.clamp(x, low, high)
 
 
 @reads("Sigmoid")
@@ -79,62 +73,6 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
     return tosa.select(tosa.greater(x, alpha), x, 0)
 
 
-@reads("Elu")
-def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return unary("elu", x) if alpha == 1 else unary("elu", x, alpha)
-
-
-@reads("Selu")
-def selu(
-    x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
-) -> Value:
-    return in_floats(lambda x: mul(elu(x, alpha=alpha), gamma), x)
-
-
-@reads("Celu")
-def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    def curve(x: Value) -> Value:
-        return tosa.select(tosa.greater(0, x), mul(tosa.expm1(div(x, alpha)), alpha), x)
-
-    return in_floats(curve, x)
-
-
-@reads("Gelu", "com.microsoft.Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    return unary(chosen({"none": "gelu", "tanh": "gelu_tanh"}, "approximate", approximate), x)
-
-
-@reads("Swish")
-def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return in_floats(lambda x: mul(x, sigmoid(scaled(x, alpha))), x)
-
-
-@reads("Softplus")
-def softplus(x: Value) -> Value:
-    return in_floats(
-        lambda x: add(relu(x), tosa.log1p(unary("exp", unary("neg", unary("abs", x))))), x
-    )
-
-
-@reads("Mish")
-def mish(x: Value) -> Value:
-    return in_floats(lambda x: mul(x, tanh(softplus(x))), x)
-
-
-@reads("Softsign")
-def softsign(x: Value) -> Value:
-    return in_floats(lambda x: div(x, add(unary("abs", x), 1)), x)
-
-
-@reads("Shrink")
-def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    def shrunk(x: Value) -> Value:
-        above = tosa.select(tosa.greater(x, lambd), sub(x, bias), 0)
-        return tosa.select(tosa.greater(-lambd, x), add(x, bias), above)
-
-    return in_floats(shrunk, x)
-
-
 @reads("Affine")
 def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return add(mul(x, alpha), beta)
@@ -147,7 +85,7 @@ def scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
 
 @reads("ParametricSoftplus")
 def parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return mul(softplus(mul(x, beta)), alpha)
+    return mul(activations.softplus(mul(x, beta)), alpha)
 
 
 # The activations that recurrent and fused operators can name, in any letter case.
@@ -164,21 +102,6 @@ def named(name: str, *parameters: float) -> Callable[[Value], Value]:
     """An activation that another operator's attributes describe."""
     given = dict(zip(parameter_names(name), parameters))
     return partial(_NAMED[name.lower()], **given)
-
-
-def _softmax(x: Value, axis: int) -> Value:
-    return layers.Softmax(axis)(x)
-
-
-def _log_softmax(x: Value, axis: int) -> Value:
-    def logarithms(x: Value) -> Value:
-        shifted = sub(x, tosa.Reduce("MAX", axis)(x))
-        # The largest terms are exactly 1. Summing the others apart keeps their digits.
-        total, largest = tosa.Reduce("SUM", axis), tosa.equal(shifted, 0)
-        others = total(tosa.select(largest, 0, unary("exp", shifted)))
-        return sub(shifted, tosa.log1p(add(others, sub(total(tosa.cast(largest, x.dtype)), 1))))
-
-    return in_floats(logarithms, x)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
@@ -201,6 +124,6 @@ def along_axis(
     return tosa.reshape(function(rows, 1), x.shape)
 
 
-softmax = reads("Softmax")(partial(along_axis, _softmax))
-reads("LogSoftmax")(partial(along_axis, _log_softmax))
+softmax = reads("Softmax")(partial(along_axis, activations.softmax))
+reads("LogSoftmax")(partial(along_axis, activations.log_softmax))
 reads("Hardmax")(partial(along_axis, _hardmax))

@@ -6,12 +6,11 @@ from typing import Any
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators.linear import gemm
 from samebits.formats.onnx.operators.microsoft import matmul_integer_to_float
 from samebits.formats.onnx.registry import Context, passes_attributes_to, reads
 from samebits.formats.onnx.tensors import dtype_of
 from samebits.formats.ops import arrays, attention, checks
-from samebits.formats.ops.arithmetic import add
+from samebits.formats.ops.arithmetic import add, gemm
 from samebits.formats.ops.attention import attend, merge_heads, positions, split_heads
 from samebits.formats.ops.operands import constant_integer
 from samebits.ir import Shape, Value, constant

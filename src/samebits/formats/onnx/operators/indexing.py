@@ -4,27 +4,21 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
 from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.arithmetic import binary
-from samebits.formats.ops.operands import normalized_axis, size_value
+from samebits.formats.ops.operands import check_choice, chosen, normalized_axis, size_value
+from samebits.formats.ops.reductions import for_type
 from samebits.ir import DType, Value
 from samebits.ir.sizes import as_size
 from samebits.layers.arranging import positions_along
 from samebits.tosa.reduction import Reduction
 
-# How a scatter combines an update with the old value: for numbers, and for bool.
-_REDUCTIONS: dict[str, tuple[Reduction | None, Reduction | None]] = {
-    "none": (None, None),
-    "add": ("SUM", "ANY"),
-    "mul": ("PRODUCT", "ALL"),
-    "max": ("MAX", "ANY"),
-    "min": ("MIN", "ALL"),
-}
+_REDUCTIONS: dict[str, Reduction] = {"add": "SUM", "mul": "PRODUCT", "max": "MAX", "min": "MIN"}
 
 
 def _reduction(x: Value, name: str) -> Reduction | None:
-    return chosen(_REDUCTIONS, "reduction", name)[x.dtype is DType.BOOL]
+    return None if name == "none" else for_type(chosen(_REDUCTIONS, "reduction", name), x.dtype)
 
 
 def _along(x: Value, indices: Value, axis: int) -> tuple[Value, int]:
@@ -98,7 +92,7 @@ def one_hot(
     count = as_size(size_value(depth, "a depth").item())
     whole = arrays.truncating_cast(indices, DType.INT64)
     if context.opset >= 11:
-        whole = tosa.select(tosa.greater(0, whole), tosa.add(whole, count), whole)
+        whole = arrays.from_start(whole, count)
     off, on = (tosa.slice_axis(values, 0, at, at + 1) for at in (0, 1))
     return arrays.one_hot(whole, count, on, off, normalized_axis(axis, indices.rank + 1))
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators import windows
-from samebits.formats.onnx.operators.quantization import spread
 from samebits.formats.onnx.operators.windows import convolution_window
 from samebits.formats.onnx.registry import passes_attributes_to, reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.arithmetic import matmul
 from samebits.formats.ops.arrays import swap_last_axes
+from samebits.formats.ops.convolution import channels_last, with_channels_last
+from samebits.formats.ops.quantization import spread
 from samebits.ir import DType, Quantization, Value, constant
 from samebits.layers.linear import convolve
 from samebits.layers.scaling import move_zero_point
@@ -92,8 +92,8 @@ def conv_integer(
 ) -> Value:
     window = convolution_window(x, weights, **attributes)
     (x, x_signed), (weights, w_signed) = _signed(x, x_zero), _signed(weights, w_zero)
-    parameters = tosa.reshape(x_signed, ()), windows.channels_last(weights), w_signed
-    return windows.with_channels_last(lambda x: _accumulate(x, *parameters, window, group), x)
+    parameters = tosa.reshape(x_signed, ()), channels_last(weights), w_signed
+    return with_channels_last(lambda x: _accumulate(x, *parameters, window, group), x)
 
 
 @reads("MatMulInteger")

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from samebits import layers, tosa
+from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import windows
-from samebits.formats.onnx.operators.windows import at_least_2d, convolution_window
-from samebits.formats.onnx.registry import check_choice, passes_attributes_to, reads
-from samebits.formats.ops.arithmetic import add, matmul, mul, scaled, sub, widened
-from samebits.formats.ops.arrays import gather, move_axis, swap_last_axes, without_axis
+from samebits.formats.onnx.operators.windows import convolution_window
+from samebits.formats.onnx.registry import passes_attributes_to, reads
+from samebits.formats.ops import arithmetic, convolution
+from samebits.formats.ops.arithmetic import add, matmul, mul, sub, widened
+from samebits.formats.ops.arrays import gather, swap_last_axes, without_axis
+from samebits.formats.ops.convolution import at_least_2d
 from samebits.formats.ops.einsum import einsum
+from samebits.formats.ops.operands import check_choice
 from samebits.ir import Shape, Value, constant
-from samebits.passes.layout import is_constant
 
 
 @reads("Conv")
@@ -21,10 +22,8 @@ from samebits.passes.layout import is_constant
 def conv(
     x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **attributes: Any
 ) -> Value:
-    window = convolution_window(x, weights, **attributes)
-    parameters = windows.channels_last(weights), bias or layers.zero_bias(x, weights.shape[0])
-    return windows.with_channels_last(
-        lambda x: layers.Convolution(window, group)(x, *parameters), x
+    return convolution.convolve(
+        x, weights, bias, convolution_window(x, weights, **attributes), group
     )
 
 
@@ -44,28 +43,17 @@ def conv_transpose(
     check_choice("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     explicit = "NOTSET" if auto_pad == "NOTSET" else "VALID"
     window = convolution_window(x, weights, auto_pad=explicit, **attributes)
-    sizes, spans = at_least_2d(x.shape[2:]), window.spans(at_least_2d(weights.shape[2:]))
-    extra = ((0,) * len(sizes) + output_padding)[-len(sizes) :]
-    wanted = at_least_2d(output_shape[2 - x.rank :])
-    crop = []
-    for axis, (size, stride, span) in enumerate(zip(sizes, window.stride, spans)):
-        before, after = window.padding[axis]
-        if wanted or auto_pad.startswith("SAME"):
-            total = (size - 1) * stride + span + extra[axis]
+    crop = convolution.crop_of(window, output_padding)
+    if output_shape or auto_pad.startswith("SAME"):  # these decide the padding
+        sizes, spans = at_least_2d(x.shape[2:]), window.spans(at_least_2d(weights.shape[2:]))
+        wanted = at_least_2d(output_shape[2 - x.rank :])
+        for axis, (size, stride, span) in enumerate(zip(sizes, window.stride, spans)):
+            extra = window.padding[axis][1] - crop[axis][1]
+            total = (size - 1) * stride + span + extra
             total -= wanted[axis] if wanted else min(size * stride, total)
             before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
-            after = total - before
-        crop.append((before, after - extra[axis]))
-
-    # From [C, O / groups, *kernel] to [O, C / groups, *kernel].
-    inputs, each, *kernel = weights.shape
-    require(group > 0 and inputs % group == 0, "the groups must divide the channels")
-    filters = weights if group == 1 else tosa.reshape(weights, (group, -1, each, *kernel))
-    filters = move_axis(filters, int(group > 1), 1 + (group > 1))
-    filters = tosa.reshape(filters, (group * each, inputs // group, *kernel))
-    layer = layers.TransposeConvolution(window.stride, window.dilation, tuple(crop), group)
-    parameters = windows.channels_last(filters), bias or layers.zero_bias(x, group * each)
-    return windows.with_channels_last(lambda x: layer(x, *parameters), x)
+            crop[axis] = before, total - before - extra
+    return convolution.convolve_transposed(x, weights, bias, window, crop, group)
 
 
 reads("MatMul")(matmul)
@@ -89,13 +77,7 @@ def gemm(
 ) -> Value:
     require(a.rank >= 1 and b.rank == 2, "the second operand must be a matrix")
     a = swap_last_axes(a) if transA and a.rank > 1 else a
-    b = swap_last_axes(b) if transB else b
-    if c is not None and alpha == beta == 1 and a.dtype.is_float and is_constant(b) and b.shape[0]:
-        if c.shape in (b.shape[1:], (1, b.shape[1])):
-            return layers.FullyConnected()(a, swap_last_axes(b), tosa.reshape(c, b.shape[1:]))
-    support(a.dtype.is_float or alpha % 1 == beta % 1 == 0, "fractions of integers")
-    y = scaled(matmul(a, b), alpha)
-    return y if c is None or beta == 0 else add(y, scaled(c, beta))
+    return arithmetic.gemm(a, swap_last_axes(b) if transB else b, c, alpha, beta)
 
 
 @reads("Det")

@@ -6,12 +6,14 @@ from typing import Any
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import activations, linear
+from samebits.formats.onnx.operators import linear
+from samebits.formats.onnx.operators.activations import named
 from samebits.formats.onnx.operators.integer import matmul_integer
-from samebits.formats.onnx.operators.quantization import dequantize, dynamic_quantize, spread
+from samebits.formats.onnx.operators.quantization import dynamic_quantize
 from samebits.formats.onnx.registry import Floats, passes_attributes_to, reads
-from samebits.formats.ops import arrays, checks, normalization
+from samebits.formats.ops import activations, arrays, checks, normalization
 from samebits.formats.ops.arithmetic import add, matmul, mul, scaled, widened
+from samebits.formats.ops.quantization import dequantize, spread
 from samebits.ir import DType, Value, constant
 
 
@@ -44,7 +46,7 @@ def fused_conv(
 ) -> Value:
     y = linear.conv(x, weights, bias, **attributes)
     y = add(y, residual) if residual else y
-    return activations.named(activation, *activation_params)(y) if activation else y
+    return named(activation, *activation_params)(y) if activation else y
 
 
 @reads("com.microsoft.FusedGemm")
@@ -63,7 +65,7 @@ def fused_gemm(
     given = [x for x in (activation_alpha, activation_beta, activation_gamma) if x is not None]
     support(activation_alpha is not None or not given, "an activation without its alpha")
     y = linear.gemm(a, b, c, **attributes)
-    return activations.named(activation, *given)(y) if activation else y
+    return named(activation, *given)(y) if activation else y
 
 
 @reads("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")

@@ -7,10 +7,10 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import require, support
 from samebits.formats.onnx.operands import Narrow, numbers_of
-from samebits.formats.onnx.operators.quantization import dequantize
 from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
+from samebits.formats.ops.quantization import dequantize
 from samebits.ir import DType, Value, constant
 from samebits.layers.packed import INT8_ACTIVATIONS
 

@@ -10,24 +10,14 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require
-from samebits.formats.onnx.operators.windows import at_least_2d, window_of, with_channels_last
+from samebits.formats.onnx.operators.windows import window_of
 from samebits.formats.onnx.registry import Context, keeps_scales, passes_attributes_to, reads
-from samebits.formats.ops import arrays, checks
+from samebits.formats.ops import arrays, checks, convolution
 from samebits.formats.ops.arithmetic import binary, in_floats, unary
+from samebits.formats.ops.convolution import at_least_2d, rounded_up, with_channels_last
 from samebits.formats.ops.operands import constant_integers
-from samebits.ir import DType, Shape, Value, constant
+from samebits.ir import Shape, Value
 from samebits.tosa import Window
-
-
-def _rounded_up(window: Window, x: Value, kernel: Shape) -> Window:
-    """Padded for ceil_mode, which adds a last window unless it would start beyond the input."""
-    padding = []
-    axes = zip(at_least_2d(x.shape[2:]), window.spans(kernel), window.stride, window.padding)
-    for size, span, stride, (before, after) in axes:
-        last_start = -((span - size - before - after) // stride) * stride
-        fits = last_start < before + size
-        padding.append((before, last_start + span - size - before if fits else after))
-    return replace(window, padding=tuple(padding))
 
 
 def _pool_window(
@@ -42,7 +32,7 @@ def _pool_window(
 ) -> tuple[Shape, Window]:
     window = window_of(x, kernel_shape, auto_pad, strides, dilations, pads)
     kernel = at_least_2d(kernel_shape)
-    return kernel, _rounded_up(window, x, kernel) if ceil_mode else window
+    return kernel, rounded_up(window, x, kernel) if ceil_mode else window
 
 
 @reads("MaxPool")
@@ -52,25 +42,12 @@ def max_pool(
     x: Value, *, context: Context, storage_order: int = 0, **attributes: Any
 ) -> list[Value]:
     kernel, window = _pool_window(x, **attributes)
-    y = with_channels_last(layers.MaxPooling(kernel, window, output=x.quantization), x)
+    y = convolution.max_pool(x, kernel, window)
     if context.outputs < 2:
         return [y]
-    return [y, _positions_of_maxima(tosa.annotate(x, None), y.shape, kernel, window, storage_order)]
-
-
-def _positions_of_maxima(
-    x: Value, shape: Shape, kernel: Shape, window: Window, column_major: int
-) -> Value:
-    planes, area = math.prod(x.shape[:2]), math.prod(x.shape[2:])
-    grid = np.arange(area).reshape(1, *at_least_2d(x.shape[2:]), 1)
-    taps = np.stack([pixels.ravel() for _, pixels in window.taps(grid, kernel, area)], axis=1)
-    # A tap in the padding is replaced by the window's first pixel, so padding is never chosen.
-    taps = np.where(taps == area, np.minimum(taps.min(1, keepdims=True), area - 1), taps)
-    best = tosa.ArgMax(2)(arrays.gather(tosa.reshape(x, (planes, area)), constant(taps), 1))
-    names = np.arange(area).reshape(x.shape[2:], order="F" if column_major else "C").ravel()[taps]
-    picked = tosa.add(best, np.arange(len(taps)) * taps.shape[1])
-    within = arrays.gather(constant(names.ravel(), DType.INT64), picked, 0)
-    return tosa.reshape(tosa.add(within, np.arange(planes)[:, None] * area), shape)
+    within = convolution.positions_of_maxima(x, kernel, window, storage_order != 0)
+    plane_starts = np.arange(within.shape[0])[:, None] * math.prod(x.shape[2:])
+    return [y, tosa.reshape(tosa.add(within, plane_starts), y.shape)]
 
 
 @reads("MaxUnpool")
@@ -99,18 +76,8 @@ def max_unpool(
 def average_pool(
     x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
-    kernel, declared = _pool_window(x, **attributes)
-    window = _rounded_up(declared, x, kernel) if ceil_mode else declared
-
-    def pool(x: Value) -> Value:
-        if not count_include_pad:
-            return layers.AveragePooling(kernel, window)(x)
-        # The declared padding counts in the divisor, so pad the input. That of ceil_mode does not.
-        extra = tuple((0, b - a) for (_, a), (_, b) in zip(declared.padding, window.padding))
-        padded = tosa.pad(x, ((0, 0), *declared.padding, (0, 0)))
-        return layers.AveragePooling(kernel, replace(window, padding=extra))(padded)
-
-    return with_channels_last(pool, x)
+    kernel, window = _pool_window(x, **attributes)
+    return convolution.average_pool(x, kernel, window, ceil_mode != 0, count_include_pad != 0)
 
 
 @reads("GlobalAveragePool")

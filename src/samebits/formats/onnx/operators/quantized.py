@@ -12,9 +12,9 @@ from samebits import layers, tosa
 from samebits.errors import require
 from samebits.formats.onnx.operators import activations, linear, pooling, shapes
 from samebits.formats.onnx.operators.integer import conv_integer, matmul_integer
-from samebits.formats.onnx.operators.quantization import dequantize, quantize, spread, stored
 from samebits.formats.onnx.registry import Context, Reader, call_reader, passes_attributes_to, reads
 from samebits.formats.ops.arithmetic import matmul, widened
+from samebits.formats.ops.quantization import dequantize, quantize, spread, stored
 from samebits.ir import DType, Value, constant
 
 
@@ -141,7 +141,7 @@ for _name, _function in _UNARY.items():
 @reads("com.microsoft.QLinearConcat")
 def qlinear_concat(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
     require(operands and len(operands) % 3 == 0, "each operand needs a scale and a zero point")
-    parts = (dequantize(*operands[at : at + 3]) for at in range(0, len(operands), 3))
+    parts = map(dequantize, operands[0::3], operands[1::3], operands[2::3])
     return quantize(shapes.concat(*parts, axis=axis), y_scale, y_zero)
 
 

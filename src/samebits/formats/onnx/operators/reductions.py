@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 from samebits import tosa
 from samebits.formats.onnx.registry import reads
-from samebits.formats.ops import arithmetic, arrays
-from samebits.formats.ops.arithmetic import add, in_floats, mul, sub, sum_of, unary, widened
+from samebits.formats.ops import arithmetic, arrays, reductions
+from samebits.formats.ops.arithmetic import in_floats, sum_of, unary
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.ir import DType, Shape, Value
 from samebits.ir.sizes import is_zero
-from samebits.tosa.reduction import Reduction
-
-
-def _extreme(kind: Reduction, logical: Reduction, x: Value, axes: Shape) -> Value:
-    return tosa.reduce(logical if x.dtype is DType.BOOL else kind, x, axes)
-
-
-def _log_sum_exp(x: Value, axes: Shape) -> Value:
-    largest = tosa.reduce("MAX", x, axes)
-    shift = tosa.select(tosa.greater(math.inf, tosa.absolute(largest)), largest, 0)
-    return add(unary("log", sum_of(unary("exp", sub(x, shift)), axes)), shift)
-
 
 _REDUCTIONS: dict[str, Callable[[Value, Shape], Value]] = {
     "Sum": sum_of,
     "Mean": arithmetic.mean_of,
     "Prod": partial(tosa.reduce, "PRODUCT"),
-    "Max": partial(_extreme, "MAX", "ANY"),
-    "Min": partial(_extreme, "MIN", "ALL"),
+    "Max": partial(reductions.extreme, "MAX"),
+    "Min": partial(reductions.extreme, "MIN"),
     "SumSquare": arithmetic.sum_of_squares,
     "L1": lambda x, axes: sum_of(unary("abs", x), axes),
     "L2": lambda x, axes: in_floats(lambda x: arithmetic.l2_norm(x, axes), x),
     "LogSum": lambda x, axes: in_floats(lambda x: unary("log", sum_of(x, axes)), x),
-    "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
+    "LogSumExp": lambda x, axes: in_floats(lambda x: reductions.log_sum_exp(x, axes), x),
 }
 
 
@@ -82,13 +69,12 @@ def _position(
 
 
 reads("ArgMax")(partial(_position, lambda x, axis: tosa.ArgMax(axis)(x)))
-reads("ArgMin")(partial(_position, arrays.arg_min))
+reads("ArgMin")(partial(_position, reductions.arg_min))
 
 
 @reads("TopK")
 def top_k_1(x: Value, *, k: int, axis: int = -1, largest: int = 1) -> list[Value]:
-    values, positions = tosa.TopK(k, normalized_axis(axis, x.rank), bool(largest)).apply(x)
-    return [values, tosa.cast(positions, DType.INT64)]
+    return reductions.top_k(x, k, normalized_axis(axis, x.rank), largest != 0)
 
 
 @reads("TopK", since=10)
@@ -97,14 +83,6 @@ def top_k_10(
 ) -> list[Value]:
     """`sorted=0` allows any order, so the results are always sorted."""
     return top_k_1(x, k=constant_integer(k, "k"), axis=axis, largest=largest)
-
-
-def _running_product(x: Value, axis: int) -> Value:
-    """A parallel prefix product: each iteration doubles the number of factors in an element."""
-    y = widened(x)
-    for level in range((x.shape[axis] - 1).bit_length()):
-        y = mul(y, arrays.shifted(y, axis, 1 << level, 1))
-    return tosa.cast(y, x.dtype)
 
 
 def _cumulative(
@@ -117,10 +95,10 @@ def _cumulative(
     reverse: int = 0,
 ) -> Value:
     axis = normalized_axis(constant_integer(axis_operand, "an axis"), x.rank)
-    return arrays.cumulative(
+    return reductions.cumulative(
         lambda x: run(x, axis), x, axis, exclusive != 0, reverse != 0, identity
     )
 
 
 reads("CumSum")(partial(_cumulative, lambda x, axis: tosa.CumSum(axis)(x), 0))
-reads("CumProd")(partial(_cumulative, _running_product, 1))
+reads("CumProd")(partial(_cumulative, reductions.running_product, 1))

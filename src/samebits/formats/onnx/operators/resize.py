@@ -7,8 +7,14 @@ from functools import partial
 import numpy as np
 
 from samebits.errors import require, support
-from samebits.formats.onnx.registry import Floats, check_choice, chosen, keeps_scales, reads
-from samebits.formats.ops.operands import constant_integers, constant_value, normalized_axes
+from samebits.formats.onnx.registry import Floats, keeps_scales, reads
+from samebits.formats.ops.operands import (
+    check_choice,
+    chosen,
+    constant_integers,
+    constant_value,
+    normalized_axes,
+)
 from samebits.formats.ops.resize import EXACT_IN_F32, F32, Interpolation, ResizedAxis, resize
 from samebits.ir import Array, DType, Shape, Value, constant
 

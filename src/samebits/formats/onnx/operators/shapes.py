@@ -7,9 +7,15 @@ import math
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.onnx.operands import Operand
-from samebits.formats.onnx.registry import Context, check_choice, chosen, keeps_scales, reads
-from samebits.formats.ops import arrays
-from samebits.formats.ops.operands import constant_integers, normalized_axes, normalized_axis
+from samebits.formats.onnx.registry import Context, keeps_scales, reads
+from samebits.formats.ops import arrays, padding
+from samebits.formats.ops.operands import (
+    check_choice,
+    chosen,
+    constant_integers,
+    normalized_axes,
+    normalized_axis,
+)
 from samebits.ir import DType, Shape, Value
 from samebits.ir.sizes import maximum, may_be_zero, minimum, varies
 
@@ -77,9 +83,7 @@ def expand(x: Value, shape: Value) -> Value:
 @reads("Tile")
 @keeps_scales
 def tile(x: Value, repeats: Value) -> Value:
-    multiples = constant_integers(repeats, "repeats")
-    y = tosa.Tile(multiples)(x)
-    return x if tosa.is_unchanged(x, y.shape) else y
+    return arrays.tile(x, constant_integers(repeats, "repeats"))
 
 
 @reads("Concat")
@@ -111,10 +115,8 @@ def split_node(
     return arrays.split(x, axis, split)
 
 
-_TO_THE_END = (
-    2**31 - 1,
-    2**63 - 1,
-)  # ONNX Runtime reads these as the end, even of a backward slice
+# ONNX Runtime reads these as the end, even of a backward slice.
+_TO_THE_END = DType.INT32.max, DType.INT64.max
 
 
 def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape = ()) -> Value:
@@ -125,18 +127,14 @@ def _sliced(x: Value, starts: Shape, ends: Shape, axes: Shape = (), steps: Shape
         size, way = x.shape[axis], 1 if step > 0 else -1
         low, high = (0, size) if step > 0 else (-1, size - 1)
         # Unlike Python, ONNX starts a backward slice at the first element if it lies before that.
-        first = _position(start, size, 0, high)
+        first = arrays.slice_bound(start, size, 0, high)
         to_the_end = not varies(end) and end in _TO_THE_END
-        stop = (high if step > 0 else low) if to_the_end else _position(end, size, low, high)
+        stop = (
+            (high if step > 0 else low) if to_the_end else arrays.slice_bound(end, size, low, high)
+        )
         count = (maximum if may_be_zero(size) else max)((stop - first - way) // step + 1, 0)
         x = arrays.evenly_spaced(x, axis, first, count, step)
     return x
-
-
-def _position(given: int, size: int, low: int, high: int) -> int:
-    """A negative position counts from the end."""
-    least, most = (minimum, maximum) if may_be_zero(size) else (min, max)  # a count has any value
-    return least(most(given + size if given < 0 else given, low), high)
 
 
 @reads("Slice")
@@ -164,18 +162,9 @@ def crop(x: Value, *, border: Shape, scale: Shape = ()) -> Value:
 
 
 def _padded(x: Value, axes: Shape, pads: Shape, mode: str, fill: Value | float) -> Value:
-    """A negative pad crops the tensor, before any padding is added."""
     require(len(pads) == 2 * len(axes), "each axis needs a pair of pads")
-    padding = [(0, 0)] * x.rank
-    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
-        if (size := x.shape[axis]) + minimum(before, after) < 0:  # it cuts into the other padding
-            before, after = -size, size + before + after
-        x = tosa.slice_axis(x, axis, maximum(-before, 0), x.shape[axis] + minimum(after, 0))
-        padding[axis] = maximum(before, 0), maximum(after, 0)
-    if mode == "constant":
-        return tosa.pad(x, padding, fill)
-    check_choice("mode", mode, "edge", "reflect", "wrap")
-    return arrays.pad_from_within(x, padding, mode)
+    check_choice("mode", mode, "constant", "edge", "reflect", "wrap")
+    return padding.pad(x, dict(zip(axes, zip(pads, pads[len(axes) :]))), mode, fill)
 
 
 @reads("Pad")
@@ -230,8 +219,4 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 @reads("Trilu", "com.microsoft.Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    require(x.rank >= 2, "the operand must hold matrices")
-    rows, columns = (tosa.arange(size, DType.INT64) for size in x.shape[-2:])
-    edge = tosa.add(tosa.reshape(rows, (*rows.shape, 1)), tosa.reshape(k, ()) if k else 0)
-    kept = tosa.greater_equal(columns, edge) if upper else tosa.greater_equal(edge, columns)
-    return tosa.select(kept, x, 0)
+    return arrays.triangle(x, tosa.reshape(k, ()) if k else 0, upper != 0)

@@ -10,6 +10,7 @@ from samebits import tosa
 from samebits.formats.onnx.writer.file import OnnxBuilder, Operand
 from samebits.formats.onnx.writer.layout import Take, shared_positions
 from samebits.formats.onnx.writer.rules import Written, write
+from samebits.formats.ops.arrays import clamped_positions
 from samebits.formats.writing.checks import StopUnlessZero
 from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, Value, constant
@@ -82,16 +83,10 @@ def _strided(file: OnnxBuilder, x: Value, start: int, end: int, axis: int, step:
     return file.add("Slice", x, *(file.integers([n]) for n in (start, end, axis, step)))
 
 
-def _within(indices: Value, count: int) -> Value:
-    """TOSA clamps an index. Where it is an error, a check comes before."""
-    if varies(count):
-        return tosa.minimum(tosa.maximum(indices, 0), count - 1)
-    return tosa.Clamp(0, count - 1)(indices)
-
-
 @write.register
 def _take(op: Take, file: OnnxBuilder, x: Value, positions: Value) -> str:
-    inside = _within(tosa.reshape(positions, (positions.type.size,)), x.shape[op.axis])
+    """TOSA clamps an index. Where one out of range is an error, a check comes before."""
+    inside = clamped_positions(tosa.reshape(positions, (positions.type.size,)), x.shape[op.axis])
     if (known := inside.literal) is not None:
         steps = np.diff(known) if known.size > 1 else np.ones(1, int)
         if steps[0] > 0 and np.all(steps == steps[0]):
@@ -105,7 +100,7 @@ def _gather(op: tosa.Gather, file: OnnxBuilder, values: Value, indices: Value) -
         return rows
     if positions := shared_positions(indices):
         return Take(1)(values, tosa.reshape(positions, (1, positions.type.size, 1)))
-    inside = tosa.cast(_within(indices, values.shape[1]), DType.INT64)
+    inside = tosa.cast(clamped_positions(indices, values.shape[1]), DType.INT64)
     return file.add("GatherND", values, tosa.reshape(inside, (*indices.shape, 1)), batch_dims=1)
 
 
@@ -116,7 +111,7 @@ def _scatter(
     (batches, rows, _), count = values.shape, indices.shape[1]
     if surely_equal(count, 0):
         return values
-    inside = _within(indices, rows)
+    inside = clamped_positions(indices, rows)
     if op.reduction:
         return _combined(op, file, values, inside, updates)
     if not _are_distinct(inside):  # ONNX leaves open which of equal indices wins

@@ -7,6 +7,7 @@ from dataclasses import replace
 from samebits import layers, tosa
 from samebits.formats.onnx.writer.file import OnnxBuilder
 from samebits.formats.onnx.writer.rules import Written, write
+from samebits.formats.ops.arrays import pad_axis
 from samebits.formats.writing.fft import fft_in_stages
 from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, Value, constant
@@ -50,7 +51,7 @@ def _exact(op: tosa.Reduce, x: Value) -> Value:
     if op.kind == "SUM":
         return tosa.slice_axis(tosa.CumSum(op.axis)(x), op.axis, size - 1, size)
     while (size := x.shape[op.axis]) > 1:
-        x = tosa.pad(x, [(0, size % 2 * (at == op.axis)) for at in range(x.rank)], 1)
+        x = pad_axis(x, op.axis, 0, size % 2, 1)
         half = x.shape[op.axis] // 2
         x = tosa.mul(*(tosa.slice_axis(x, op.axis, at, at + half) for at in (0, half)))
     return x

@@ -10,6 +10,8 @@ from samebits import tosa
 from samebits.errors import support
 from samebits.formats.ops import arrays, checks, counted
 from samebits.formats.ops.arithmetic import add, binary, mul
+from samebits.formats.ops.operands import chosen
+from samebits.formats.ops.reductions import for_type
 from samebits.formats.pytorch.operators import shapes
 from samebits.formats.pytorch.operators.pointwise import promoted
 from samebits.formats.pytorch.registry import Operand, as_type, axis_of, reads
@@ -19,17 +21,18 @@ from samebits.layers.arranging import take
 from samebits.tosa.reduction import Reduction
 
 Indices = Sequence[Value | None]
-_REDUCTIONS: dict[str, tuple[Reduction, Reduction]] = {  # for numbers, and for bool
-    **dict.fromkeys(("sum", "add"), ("SUM", "ANY")),
-    **dict.fromkeys(("prod", "multiply"), ("PRODUCT", "ALL")),
-    "amax": ("MAX", "ANY"),
-    "amin": ("MIN", "ALL"),
+_REDUCTIONS: dict[str, Reduction] = {
+    "sum": "SUM",
+    "add": "SUM",
+    "prod": "PRODUCT",
+    "multiply": "PRODUCT",
+    "amax": "MAX",
+    "amin": "MIN",
 }
 
 
 def _reduction(x: Value, name: str | None) -> Reduction | None:
-    support(name is None or name in _REDUCTIONS, f"the reduction {name!r}")
-    return _REDUCTIONS[name][x.dtype is DType.BOOL] if name else None
+    return for_type(chosen(_REDUCTIONS, "the reduction", name), x.dtype) if name else None
 
 
 @reads("embedding")
@@ -128,8 +131,7 @@ def _indexed(x: Value, indices: Indices) -> _Indexed:
         size = x.shape[axis]
         index = checks.indices(index, size, from_end=True)
         if len(given) > 1:
-            index = tosa.cast(index, DType.INT32)
-            index = tosa.select(tosa.greater(0, index), tosa.add(index, size), index)
+            index = arrays.from_start(tosa.cast(index, DType.INT32), size)
         offsets = tosa.add(tosa.mul(offsets, size), index) if offsets else index
     assert offsets
     start = perm.index(axes[0])
@@ -169,7 +171,7 @@ def index_put(x: Value, /, indices: Indices, values: Value, accumulate: bool = F
     values = arrays.squeeze(values, range(values.rank - len(found.shape)))
     updates = tosa.reshape(tosa.broadcast_to(values, found.shape), (outer, count, inner))
     offsets = tosa.reshape(tosa.cast(found.offsets, DType.INT32), (1, count))
-    offsets = tosa.select(tosa.greater(0, offsets), tosa.add(offsets, size), offsets)
+    offsets = arrays.from_start(offsets, size)
     rows = tosa.Scatter(_reduction(x, "add" if accumulate else None))(
         tosa.reshape(found.x, (outer, size, inner)),
         tosa.broadcast_to(offsets, (outer, count)),

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 
 from samebits import layers, tosa
 from samebits.errors import support
-from samebits.formats.onnx.operators.linear import gemm
 from samebits.formats.ops import arithmetic, arrays
-from samebits.formats.ops.arithmetic import add, div, matmul, mul, scaled, sub, unary
+from samebits.formats.ops.arithmetic import add, div, gemm, matmul, mul, scaled, sub, unary, widened
 from samebits.formats.ops.attention import attend
 from samebits.formats.ops.einsum import einsum
 from samebits.formats.pytorch.operators import shapes
 from samebits.formats.pytorch.operators.pointwise import promoted
 from samebits.formats.pytorch.operators.reductions import norm_of
-from samebits.formats.pytorch.registry import Sizes, axis_of, reads, wide
+from samebits.formats.pytorch.registry import Sizes, axis_of, reads
 from samebits.ir import Value
 from samebits.passes.layout import is_constant
 
@@ -43,8 +42,8 @@ def addmm(x: Value, /, mat1: Value, mat2: Value, beta: float = 1, alpha: float =
 
 @reads("baddbmm")
 def baddbmm(x: Value, /, batch1: Value, batch2: Value, beta: float = 1, alpha: float = 1) -> Value:
-    y = scaled(matmul(wide(batch1), wide(batch2)), alpha)
-    return add(y, scaled(wide(x), beta)) if beta else y
+    y = scaled(matmul(widened(batch1), widened(batch2)), alpha)
+    return add(y, scaled(widened(x), beta)) if beta else y
 
 
 @reads("einsum", "if_not_summed")
@@ -92,7 +91,7 @@ def trilinear(
 
 @reads("cosine_similarity")
 def cosine_similarity(x: Value, /, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
-    pair = shapes.broadcast_tensors([wide(y) for y in promoted(x, x2)])
+    pair = shapes.broadcast_tensors([widened(y) for y in promoted(x, x2)])
     axes = (axis_of(pair[0], dim),)
     a, b = (div(y, arithmetic.maximum(norm_of(2, y, axes), eps)) for y in pair)
     return arrays.squeeze(arithmetic.sum_of(mul(a, b), axes), axes)
@@ -107,7 +106,7 @@ def cdist(x: Value, /, x2: Value, p: float = 2, compute_mode: int | None = None)
 
 @reads("glu")
 def glu(x: Value, /, dim: int = -1) -> Value:
-    value, gate = shapes.chunk(wide(x), 2, dim)
+    value, gate = shapes.chunk(widened(x), 2, dim)
     return mul(value, unary("sigmoid", gate))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import support
 from samebits.formats.ops import normalization
-from samebits.formats.ops.arithmetic import div, l2_norm, mul
-from samebits.formats.pytorch.registry import Sizes, axis_of, reads, wide
+from samebits.formats.ops.arithmetic import div, l2_norm, mul, widened
+from samebits.formats.pytorch.registry import Sizes, axis_of, reads
 from samebits.ir import DType, Shape, Value
 
 
@@ -38,7 +38,7 @@ def batch_norm(
     weight, bias = _affine(x, weight, bias)
     statistics = running_mean or bias, running_var or weight  # these only lend their shapes
     kept = None if running_mean else 0.0
-    return normalization.batch_norm(wide(x), weight, bias, *statistics, eps, kept)[0]
+    return normalization.batch_norm(widened(x), weight, bias, *statistics, eps, kept)[0]
 
 
 @reads("instance_norm")
@@ -55,7 +55,7 @@ def instance_norm(
 ) -> Value:
     if running_mean:
         return batch_norm(x, weight, bias, eps, running_mean, running_var, use_input_stats)
-    return normalization.instance_norm(wide(x), *_affine(x, weight, bias), eps)
+    return normalization.instance_norm(widened(x), *_affine(x, weight, bias), eps)
 
 
 @reads("group_norm")
@@ -68,7 +68,7 @@ def group_norm(
     eps: float = 1e-5,
 ) -> Value:
     parameters = _affine(x, weight, bias)
-    return normalization.group_norm(wide(x), *parameters, num_groups, eps, DType.FLOAT32)
+    return normalization.group_norm(widened(x), *parameters, num_groups, eps, DType.FLOAT32)
 
 
 reads("native_group_norm")(
@@ -86,19 +86,19 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> list[Value]:
     gain = _given(weight, 1, tuple(normalized_shape), x)
-    return normalization.layer_norm(wide(x), gain, bias, eps, -len(normalized_shape))
+    return normalization.layer_norm(widened(x), gain, bias, eps, -len(normalized_shape))
 
 
 @reads("rms_norm _fused_rms_norm")
 def rms_norm(
     x: Value, /, normalized_shape: Sizes, weight: Value | None = None, eps: float | None = None
 ) -> Value:
-    x, gain = wide(x), _given(weight, 1, tuple(normalized_shape), x)
+    x, gain = widened(x), _given(weight, 1, tuple(normalized_shape), x)
     eps = float(np.finfo(x.dtype.numpy).eps) if eps is None else eps
-    return normalization.rms_norm(x, wide(gain), eps, -len(normalized_shape))[0]
+    return normalization.rms_norm(x, widened(gain), eps, -len(normalized_shape))[0]
 
 
 @reads("_weight_norm _weight_norm_interface")
 def weight_norm(v: Value, /, g: Value, dim: int = 0) -> Value:
     axes = tuple(axis for axis in range(v.rank) if dim == -1 or axis != axis_of(v, dim))
-    return mul(wide(v), div(wide(g), l2_norm(wide(v), axes)))
+    return mul(widened(v), div(widened(g), l2_norm(widened(v), axes)))

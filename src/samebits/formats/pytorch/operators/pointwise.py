@@ -11,18 +11,17 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.onnx.operators import activations
-from samebits.formats.onnx.operators.arithmetic import bit_shift, is_inf
-from samebits.formats.ops import arithmetic, checks
-from samebits.formats.ops.arithmetic import add, binary, div, mul, sub, unary
+from samebits.formats.ops import activations, arithmetic, bits
+from samebits.formats.ops.arithmetic import add, binary, div, is_nan, mul, sub, unary, widened
+from samebits.formats.ops.arrays import truncated
+from samebits.formats.ops.checks import integer_divisor
 from samebits.formats.ops.normalization import per_channel
+from samebits.formats.ops.trigonometry import TRIGONOMETRY
 from samebits.formats.pytorch.registry import (
     Operand,
     as_type,
     computing_type,
-    onnx_operator,
     reads,
-    wide,
 )
 from samebits.ir import DType, Value
 from samebits.ir.sizes import varies
@@ -73,26 +72,14 @@ def _two(function: Function, x: Operand, /, other: Operand, dtype: DType) -> Val
     return function(*_operands(dtype, x, other))
 
 
-def _trunc(x: Value) -> Value:
-    return tosa.select(tosa.greater(0, x), tosa.ceil(x), tosa.floor(x))
-
-
 def _whole(function: Function, x: Value) -> Value:
     return function(x) if x.dtype.is_float else x
-
-
-def _divisor(x: Value) -> Value:
-    return checks.divisor(x) if x.dtype.is_integer else x
-
-
-def is_nan(x: Value) -> Value:
-    return tosa.logical_not(tosa.equal(x, x))
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
     """As in Python, `1.0 // 0.1` is 9: the remainder is taken off before dividing."""
     if a.dtype.is_integer:
-        return binary("floor_div", a, _divisor(b))
+        return binary("floor_div", a, integer_divisor(b))
     rest = binary("truncated_mod", a, b)
     exact = unary("round", div(sub(a, rest), b))
     is_short = tosa.greater(0, mul(unary("sign", rest), unary("sign", b)))
@@ -136,15 +123,14 @@ def _wave(name: str, x: Value) -> Value:
 
 # The first two are short, so that their products are exact. The last is what `math.pi` lacks.
 _PARTS_OF_PI = (3.1415926218032837, math.pi - 3.1415926218032837, 1.2246467991473532e-16)
-_AS_IN_ONNX = "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh Tan Mish"
 _LAYERS = "abs erf exp log neg reciprocal rsqrt sigmoid sqrt square tanh"
 _ONE_OPERAND: dict[str, Function] = {
-    **{name.lower(): onnx_operator(name) for name in _AS_IN_ONNX.split()},
+    **TRIGONOMETRY,
     **{name: partial(unary, name) for name in _LAYERS.split()},
     **{name: partial(_whole, partial(unary, name)) for name in ("ceil", "floor")},
     **{name: partial(_wave, name) for name in ("cos", "sin")},
-    "trunc fix": partial(_whole, _trunc),
-    "frac": lambda x: sub(x, _trunc(x)),
+    "trunc fix": partial(_whole, truncated),
+    "frac": lambda x: sub(x, truncated(x)),
     "sign sgn": lambda x: tosa.select(is_nan(x), 0, unary("sign", x)),
     "negative": partial(unary, "neg"),
     "absolute": partial(unary, "abs"),
@@ -163,23 +149,24 @@ _ONE_OPERAND: dict[str, Function] = {
     "relu6": lambda x: arithmetic.clip(x, 0, 6),
     "silu": activations.swish,
     "selu": activations.selu,
-    "hardswish": activations.hard_swish,
-    "hardsigmoid": partial(activations.hard_sigmoid, alpha=1 / 6),
+    "mish": activations.mish,
+    "hardswish": partial(unary, "hard_swish"),
+    "hardsigmoid": lambda x: unary("hard_sigmoid", x, 1 / 6, 0.5),
     "log_sigmoid": lambda x: unary("neg", activations.softplus(unary("neg", x))),
 }
 _TWO_OPERANDS: dict[str, Function] = {
     "mul multiply": mul,
     "true_divide": div,
     "floor_divide": _floor_divide,
-    "remainder": lambda a, b: binary("floor_mod", a, _divisor(b)),
-    "fmod": lambda a, b: binary("truncated_mod", a, _divisor(b)),
+    "remainder": lambda a, b: binary("floor_mod", a, integer_divisor(b)),
+    "fmod": lambda a, b: binary("truncated_mod", a, integer_divisor(b)),
     "maximum max.other": arithmetic.maximum,
     "minimum min.other": arithmetic.minimum,
     "atan2 arctan2": partial(binary, "atan2"),
     "hypot": _hypot,
     "logaddexp": _log_add_exp,
-    "bitwise_left_shift __lshift__": partial(bit_shift, direction="LEFT"),
-    "bitwise_right_shift __rshift__": partial(bit_shift, direction="RIGHT"),
+    "bitwise_left_shift __lshift__": bits.shift_left,
+    "bitwise_right_shift __rshift__": bits.shift_right,
 }
 _COMPARISONS: dict[str, Function] = {
     "eq": tosa.equal,
@@ -263,8 +250,8 @@ def divide(x: Operand, /, other: Operand, dtype: DType, rounding_mode: str | Non
     a, b = _operands(dtype, x, other)
     if rounding_mode == "floor":
         return _floor_divide(a, b)
-    quotient = div(a, _divisor(b))
-    return _whole(_trunc, quotient) if rounding_mode else quotient
+    quotient = div(a, integer_divisor(b))
+    return _whole(truncated, quotient) if rounding_mode else quotient
 
 
 _POWERS: dict[float, Function] = {
@@ -309,7 +296,7 @@ def clamp(
     (x,) = _operands(dtype, x)
     low, high = (None if bound is None else as_type(bound, x.dtype) for bound in (min, max))
     if all(bound is None or _number(bound) for bound in (min, max)):
-        return activations.clip_11(x, low, high)
+        return arithmetic.clamp(x, low, high)
     x = arithmetic.maximum(x, low) if low else x
     return arithmetic.minimum(x, high) if high else x
 
@@ -335,7 +322,7 @@ reads("isnan")(lambda x: is_nan(x))
 
 @reads("isinf")
 def is_infinite(x: Value, /) -> Value:
-    return is_inf(x) if x.dtype.is_float else is_nan(x)
+    return arithmetic.is_infinite(x) if x.dtype.is_float else is_nan(x)
 
 
 @reads("isfinite")
@@ -365,28 +352,28 @@ def rounded(x: Value, /, decimals: int = 0) -> Value:
         return _whole(partial(unary, "round"), x)
     there, back = (mul, div) if decimals > 0 else (div, mul)
     unit = 10.0 ** abs(decimals)
-    return back(unary("round", there(wide(x), unit)), unit)
+    return back(unary("round", there(widened(x), unit)), unit)
 
 
 @reads("gelu")
 def gelu(x: Value, /, approximate: str = "none") -> Value:
-    return activations.gelu(wide(x), approximate=approximate)
+    return activations.gelu(widened(x), approximate=approximate)
 
 
 @reads("leaky_relu")
 def leaky_relu(x: Value, /, negative_slope: float = 0.01) -> Value:
-    return activations.leaky_relu(wide(x), alpha=negative_slope)
+    return unary("leaky_relu", widened(x), negative_slope)
 
 
 @reads("prelu _prelu_kernel")
 def prelu(x: Value, /, weight: Value) -> Value:
     slope = tosa.reshape(weight, ()) if weight.type.size == 1 else weight
-    return activations.prelu(x, per_channel(slope, x) if slope.rank == 1 else slope)
+    return binary("prelu", x, per_channel(slope, x) if slope.rank == 1 else slope)
 
 
 @reads("elu")
 def elu(x: Value, /, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
-    x = wide(x)
+    x = widened(x)
     if input_scale == 1:
         return _times(activations.elu(x, alpha=alpha), scale)
     below = mul(tosa.expm1(mul(x, input_scale)), alpha)
@@ -395,12 +382,12 @@ def elu(x: Value, /, alpha: float = 1, scale: float = 1, input_scale: float = 1)
 
 @reads("celu")
 def celu(x: Value, /, alpha: float = 1.0) -> Value:
-    return activations.celu(wide(x), alpha=alpha)
+    return activations.celu(widened(x), alpha=alpha)
 
 
 @reads("softplus")
 def softplus(x: Value, /, beta: float = 1, threshold: float = 20) -> Value:
-    scaled = _times(x := wide(x), beta)
+    scaled = _times(x := widened(x), beta)
     curve = activations.softplus(scaled)
     return tosa.select(tosa.greater(scaled, threshold), x, curve if beta == 1 else div(curve, beta))
 
@@ -412,12 +399,12 @@ def thresholded(x: Value, /, threshold: float, value: float) -> Value:
 
 @reads("hardshrink")
 def hardshrink(x: Value, /, lambd: float = 0.5) -> Value:
-    return tosa.select(is_nan(x := wide(x)), x, activations.shrink(x, lambd=lambd))
+    return tosa.select(is_nan(x := widened(x)), x, activations.shrink(x, lambd=lambd))
 
 
 @reads("softshrink")
 def softshrink(x: Value, /, lambd: float = 0.5) -> Value:
-    return tosa.select(is_nan(x := wide(x)), x, activations.shrink(x, bias=lambd, lambd=lambd))
+    return tosa.select(is_nan(x := widened(x)), x, activations.shrink(x, bias=lambd, lambd=lambd))
 
 
 @reads("logit special_logit")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from samebits import tosa
-from samebits.formats.onnx.operators import quantization as onnx
-from samebits.formats.ops import arithmetic
+from samebits.formats.ops import arithmetic, quantization
 from samebits.formats.pytorch.registry import Operand, as_type, reads
 from samebits.ir import DType, Value
 
@@ -30,14 +29,16 @@ def quantize(
     scale, zero_point = _parameters(scales, zero_points, dtype)
     x = tosa.cast(x, DType.FLOAT32)
     if (quant_min, quant_max) != (dtype.min, dtype.max):
-        step, zero = (tosa.cast(onnx.spread(p, x, axis), x.dtype) for p in (scale, zero_point))
+        step, zero = (
+            tosa.cast(quantization.spread(p, x, axis), x.dtype) for p in (scale, zero_point)
+        )
         ends = (tosa.mul(tosa.sub(as_type(n, x.dtype), zero), step) for n in (quant_min, quant_max))
         low, high = ends
         if not (low.rank or low.literal is None or high.literal is None):
             x = arithmetic.clip(x, low.literal.item(), high.literal.item())
         else:
             x = arithmetic.minimum(arithmetic.maximum(x, low), high)
-    return onnx.quantize(x, scale, zero_point, axis)
+    return quantization.quantize(x, scale, zero_point, axis)
 
 
 @reads(f"{_PREFIX}dequantize_per_channel")
@@ -51,7 +52,7 @@ def dequantize(
     quant_max: Operand,
     out_dtype: object = None,
 ) -> Value:
-    return onnx.dequantize(x, *_parameters(scales, zero_points, x.dtype), axis=axis)
+    return quantization.dequantize(x, *_parameters(scales, zero_points, x.dtype), axis=axis)
 
 
 reads(f"{_PREFIX}quantize_per_tensor")(

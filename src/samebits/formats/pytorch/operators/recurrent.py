@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.onnx.operators import recurrent as onnx
-from samebits.formats.ops import arrays
+from samebits.formats.ops import arrays, recurrent
+from samebits.formats.ops.activations import relu
+from samebits.formats.ops.arithmetic import unary
 from samebits.formats.pytorch.operators import shapes
 from samebits.formats.pytorch.registry import reads
 from samebits.ir import Value
 
 
 class _Kind(NamedTuple):
-    """`order` has PyTorch's position for each of ONNX's gates."""
+    """`order` has PyTorch's position for each of the cell's gates."""
 
-    function: Callable[..., list[Value]]
+    cell: recurrent.Cell
     order: tuple[int, ...]
-    activations: tuple[str, ...] = ()
+    activations: tuple[recurrent.Activation, ...]
 
 
+_SIGMOID, _TANH = partial(unary, "sigmoid"), partial(unary, "tanh")
 _KINDS = {
-    "lstm": _Kind(onnx.lstm, (0, 3, 1, 2)),
-    "gru": _Kind(partial(onnx.gru, linear_before_reset=1), (1, 0, 2)),
-    "rnn_tanh": _Kind(onnx.rnn, (0,), ("Tanh",)),
-    "rnn_relu": _Kind(onnx.rnn, (0,), ("Relu",)),
+    "lstm": _Kind(
+        partial(recurrent.lstm_cell, None, False), (0, 3, 1, 2), (_SIGMOID, _TANH, _TANH)
+    ),
+    "gru": _Kind(partial(recurrent.gru_cell, True), (1, 0, 2), (_SIGMOID, _TANH)),
+    "rnn_tanh": _Kind(recurrent.rnn_cell, (0,), (_TANH,)),
+    "rnn_relu": _Kind(recurrent.rnn_cell, (0,), (relu,)),
 }
 
 
@@ -42,11 +46,12 @@ def _layer(
         return shapes.stack(reordered, x.dtype)
 
     weights, recurrence, *biases = map(stacked, zip(*directions))
-    y, *last = kind.function(
-        *(x, weights, recurrence, tosa.concat(biases, 1) if biases else None, None, *states),
-        direction="bidirectional" if directions[1:] else "forward",
-        activations=kind.activations * len(directions),
+    matrices = recurrent.directions(weights), recurrent.directions(recurrence)
+    bias, activations = (
+        tosa.concat(biases, 1) if biases else None,
+        [kind.activations] * len(directions),
     )
+    y, *last = recurrent.run_layer(kind.cell, x, *matrices, bias, states, activations)
     return [shapes.flatten(arrays.move_axis(y, 1, 2), 2), *last]
 
 

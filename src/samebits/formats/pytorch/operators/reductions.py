@@ -8,25 +8,25 @@ from functools import partial
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.onnx.operators import reductions as onnx
-from samebits.formats.onnx.registry import Context as OnnxContext
-from samebits.formats.ops import arithmetic, arrays
-from samebits.formats.ops.arithmetic import binary, div, mul, sub, sum_of, unary
+from samebits.formats.ops import arithmetic, arrays, reductions
+from samebits.formats.ops.activations import log_softmax, softmax
+from samebits.formats.ops.arithmetic import binary, div, mul, sub, sum_of, unary, widened
 from samebits.formats.ops.normalization import moments
+from samebits.formats.ops.operands import normalized_axis
 from samebits.formats.pytorch.operators import shapes
 from samebits.formats.pytorch.registry import (
     Sizes,
     as_type,
     axis_of,
     computing_type,
-    onnx_operator,
     reads,
-    wide,
 )
-from samebits.ir import DType, Shape, Value, constant
+from samebits.ir import DType, Shape, Value
+from samebits.tosa.reduction import Reduction
 
 Dims = int | Sizes | None
 Reducer = Callable[[Value, Shape], Value]
+AlongAxis = Callable[[Value, int], Value]
 
 
 def _axes(x: Value, dim: Dims) -> Shape:
@@ -42,28 +42,25 @@ def _reduced(
     return y if keepdim else arrays.squeeze(y, axes)
 
 
-def _as_in_onnx(name: str, x: Value, axes: Shape) -> Value:
-    y: Value = onnx_operator(f"Reduce{name}")(x, axes=axes, noop_with_empty_axes=1)
-    return y
+_REDUCERS: dict[str, Reducer] = {
+    "sum": sum_of,
+    "mean": arithmetic.mean_of,
+    "prod": partial(tosa.reduce, "PRODUCT"),
+    "logsumexp special_logsumexp": reductions.log_sum_exp,
+    "amax max.default": partial(reductions.extreme, "MAX"),
+    "amin min.default": partial(reductions.extreme, "MIN"),
+}
+for _names, _reducer in _REDUCERS.items():
+    reads(_names)(partial(_reduced, _reducer))
 
 
-_NAMES = {"Sum": "sum", "Mean": "mean", "Prod": "prod", "LogSumExp": "logsumexp special_logsumexp"}
-_NAMES |= {"Max": "amax max.default", "Min": "amin min.default"}
-for _theirs, _ours in _NAMES.items():
-    reads(_ours)(partial(_reduced, partial(_as_in_onnx, _theirs)))
+def _logical(kind: Reduction, x: Value, /, dim: Dims = None, keepdim: bool = False) -> Value:
+    truth, reducer = tosa.cast(x, DType.BOOL), partial(tosa.reduce, kind)
+    return truth if dim == [] else _reduced(reducer, truth, DType.BOOL, dim, keepdim)
 
 
-def _logical(name: str, x: Value, /, dim: Dims = None, keepdim: bool = False) -> Value:
-    truth = tosa.cast(x, DType.BOOL)
-    return (
-        truth
-        if dim == []
-        else _reduced(partial(_as_in_onnx, name), truth, DType.BOOL, dim, keepdim)
-    )
-
-
-reads("any")(partial(_logical, "Max"))
-reads("all")(partial(_logical, "Min"))
+reads("any")(partial(_logical, "ANY"))
+reads("all")(partial(_logical, "ALL"))
 reads("count_nonzero")(
     lambda x, dtype, dim=None: _reduced(sum_of, tosa.cast(x, DType.BOOL), dtype, dim)
 )
@@ -73,13 +70,14 @@ def _position(largest: bool, x: Value, /, dim: int | None = None, keepdim: bool 
     """The first of equal elements."""
     x = tosa.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
     rows, axis = (shapes.flatten(x), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
-    found = tosa.ArgMax(axis)(rows) if largest else arrays.arg_min(rows, axis)
+    found = tosa.ArgMax(axis)(rows) if largest else reductions.arg_min(rows, axis)
     kept = (1 if at in _axes(x, dim) else size for at, size in enumerate(x.shape))
     return tosa.reshape(found, kept) if keepdim else found
 
 
 def _extreme(largest: bool, x: Value, /, dim: int, keepdim: bool = False) -> list[Value]:
-    values = _reduced(partial(_as_in_onnx, "Max" if largest else "Min"), x, x.dtype, dim, keepdim)
+    reducer = partial(reductions.extreme, "MAX" if largest else "MIN")
+    values = _reduced(reducer, x, x.dtype, dim, keepdim)
     return [values, _position(largest, x, dim, keepdim)]
 
 
@@ -98,7 +96,7 @@ def _spread(
     keepdim: bool = False,
 ) -> list[Value]:
     """The variance or the standard deviation, and the mean."""
-    mean, _, variance = moments(wide(x), axes := _axes(x, dim))
+    mean, _, variance = moments(widened(x), axes := _axes(x, dim))
     if correction := int(unbiased) if correction is None else correction:
         count = as_type(math.prod(x.shape[axis] for axis in axes), variance.dtype)
         variance = mul(variance, div(count, arithmetic.maximum(sub(count, correction), 0)))
@@ -152,30 +150,30 @@ def linalg_norm(
 
 
 def _normalized(
-    name: str, x: Value, /, dim: int, dtype: DType, half_to_float: bool = False
+    function: AlongAxis, x: Value, /, dim: int, dtype: DType, half_to_float: bool = False
 ) -> Value:
     rows = as_type(x if x.rank else shapes.flatten(x), computing_type(dtype))
-    return tosa.reshape(onnx_operator(name)(rows, context=OnnxContext(13), axis=dim), x.shape)
+    return tosa.reshape(function(rows, axis_of(x, dim)), x.shape)
 
 
-reads("softmax _softmax special_softmax")(partial(_normalized, "Softmax"))
-reads("log_softmax _log_softmax special_log_softmax")(partial(_normalized, "LogSoftmax"))
+reads("softmax _softmax special_softmax")(partial(_normalized, softmax))
+reads("log_softmax _log_softmax special_log_softmax")(partial(_normalized, log_softmax))
 
 
 @reads("_safe_softmax")
 def safe_softmax(x: Value, /, dim: int, dtype: DType) -> Value:
     """A row of minus infinity gives zeros."""
     is_blind = tosa.equal(tosa.Reduce("MAX", axis_of(x, dim))(x), -math.inf)
-    return tosa.select(is_blind, 0, _normalized("Softmax", x, dim, dtype))
+    return tosa.select(is_blind, 0, _normalized(softmax, x, dim, dtype))
 
 
-def _running(name: str, x: Value, /, dim: int, dtype: DType) -> Value:
+def _running(function: AlongAxis, x: Value, /, dim: int, dtype: DType) -> Value:
     y = as_type(x, computing_type(dtype))
-    return onnx_operator(name)(y, constant(dim)) if x.rank else y
+    return function(y, axis_of(x, dim)) if x.rank else y
 
 
-reads("cumsum")(partial(_running, "CumSum"))
-reads("cumprod")(partial(_running, "CumProd"))
+reads("cumsum")(partial(_running, lambda x, axis: tosa.CumSum(axis)(x)))
+reads("cumprod")(partial(_running, reductions.running_product))
 
 
 @reads("diff")
@@ -201,7 +199,7 @@ def topk(
 ) -> list[Value]:
     """PyTorch leaves the order of equal elements open. Here the earlier comes first."""
     keys = tosa.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
-    return onnx.top_k_1(keys, k=k, axis=dim, largest=largest)
+    return reductions.top_k(keys, k, normalized_axis(dim, x.rank), largest)
 
 
 @reads("sort")

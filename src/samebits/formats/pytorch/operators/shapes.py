@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import shapes as onnx
 from samebits.formats.ops import arrays, checks
 from samebits.formats.ops.arrays import with_size
 from samebits.formats.ops.operands import (
+    chosen,
     constant_integer,
     constant_value,
     normalized_axes,
     normalized_axis,
 )
+from samebits.formats.ops.padding import pad as pad_axes
 from samebits.formats.pytorch.aliasing import written_through
 from samebits.formats.pytorch.registry import Context, Operand, Sizes, as_type, axis_of, reads
 from samebits.ir import DType, Value, constant
@@ -131,7 +131,7 @@ def sliced(
     require(step > 0, "the step must be positive")
     size = x.shape[axis := axis_of(x, dim)]
     bounds = 0 if start is None else start, size if end is None else end
-    first, stop = (min(max(at + size if at < 0 else at, 0), size) for at in bounds)
+    first, stop = (arrays.slice_bound(at, size, 0, size) for at in bounds)
     return arrays.evenly_spaced(x, axis, first, max((stop - first - 1) // step + 1, 0), step)
 
 
@@ -261,7 +261,7 @@ def vstack(tensors: Sequence[Value], /, dtype: DType) -> Value:
 @reads("repeat")
 def repeat(x: Value, /, repeats: Sizes) -> Value:
     x = tosa.reshape(x, (1,) * (len(repeats) - x.rank) + x.shape)
-    return onnx.tile(x, sizes([1] * (x.rank - len(repeats)) + [*repeats]))
+    return arrays.tile(x, (1,) * (x.rank - len(repeats)) + tuple(repeats))
 
 
 reads("tile")(lambda x, dims: repeat(x, dims))
@@ -296,18 +296,15 @@ def roll(x: Value, /, shifts: Sizes, dims: Sizes = ()) -> Value:
     return x
 
 
-def sizes(values: Sizes) -> Value:
-    """As an operand of an ONNX operator."""
-    return tosa.sized(list(values), DType.INT64)
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 @reads("pad")
 def padded(x: Value, /, pad: Sizes, mode: str = "constant", value: float | None = None) -> Value:
     """`pad` has a pair for each axis, starting from the last."""
-    modes = {"replicate": "edge", "circular": "wrap"}
-    axes = sizes(range(-1, -1 - len(pad) // 2, -1))
-    fill = as_type(value or 0, x.dtype)
-    return onnx.pad_11(x, sizes([*pad[::2], *pad[1::2]]), fill, axes, mode=modes.get(mode, mode))
+    axes = normalized_axes(range(-1, -1 - len(pad) // 2, -1), x.rank)
+    amounts = dict(zip(axes, zip(pad[::2], pad[1::2], strict=True)))
+    return pad_axes(x, amounts, chosen(_PADDINGS, "the mode", mode), as_type(value or 0, x.dtype))
 
 
 reads("constant_pad_nd")(lambda x, pad, value=0: padded(x, pad, "constant", value))
@@ -316,16 +313,21 @@ for _kind, _mode in (("reflection", "reflect"), ("replication", "replicate")):
     reads(_names)(partial(lambda mode, x, padding: padded(x, padding, mode), _mode))
 
 
-def _on_images(function: Any, x: Value, block: int) -> Value:
+def _on_images(x: Value, source: str, target: str, block: int) -> Value:
+    require(block > 0, "the factor must be positive")
     images = tosa.reshape(x, (math.prod(x.shape[:-3]), *x.shape[-3:]))
-    y = function(images, blocksize=block, mode="CRD")
+    y = arrays.rearrange(images, source, target, i=block, j=block)
     return tosa.reshape(y, (*x.shape[:-3], *y.shape[1:]))
 
 
-reads("pixel_shuffle")(lambda x, upscale_factor: _on_images(onnx.depth_to_space, x, upscale_factor))
-reads("pixel_unshuffle")(
-    lambda x, downscale_factor: _on_images(onnx.space_to_depth, x, downscale_factor)
-)
+@reads("pixel_shuffle")
+def pixel_shuffle(x: Value, /, upscale_factor: int) -> Value:
+    return _on_images(x, "n cij h w", "n c hi wj", upscale_factor)
+
+
+@reads("pixel_unshuffle")
+def pixel_unshuffle(x: Value, /, downscale_factor: int) -> Value:
+    return _on_images(x, "n c hi wj", "n cij h w", downscale_factor)
 
 
 @reads("channel_shuffle native_channel_shuffle")
@@ -333,12 +335,8 @@ def channel_shuffle(x: Value, /, groups: int) -> Value:
     return tosa.reshape(transpose(unflatten(x, 1, [groups, -1]), 1, 2), x.shape)
 
 
-def _triangle(upper: int, x: Value, /, diagonal: int = 0) -> Value:
-    return onnx.trilu(x, tosa.sized(diagonal, DType.INT64), upper=upper)
-
-
-reads("tril")(partial(_triangle, 0))
-reads("triu")(partial(_triangle, 1))
+reads("tril")(lambda x, diagonal=0: arrays.triangle(x, diagonal, upper=False))
+reads("triu")(lambda x, diagonal=0: arrays.triangle(x, diagonal, upper=True))
 
 
 @reads("diag_embed")

@@ -5,22 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.onnx.operators import linear, pooling, sampling
-from samebits.formats.onnx.registry import Context as OnnxContext
-from samebits.formats.ops import arithmetic, arrays
+from samebits.formats.ops import arithmetic, arrays, convolution, sampling
+from samebits.formats.ops.arithmetic import widened
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.ops.resize import F32, Interpolation, ResizedAxis, resize
 from samebits.formats.pytorch.operators import indexing, shapes
-from samebits.formats.pytorch.registry import Context, Sizes, reads, wide
+from samebits.formats.pytorch.registry import Context, Sizes, reads
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.sizes import varies
 from samebits.layers.arranging import positions_along, take
+from samebits.tosa import Window
 
 
 def _each(given: int | Sizes, axes: int) -> Shape:
@@ -38,8 +37,13 @@ def _like(y: Value, x: Value) -> Value:
     return arrays.squeeze(y, [0]) if y.rank > x.rank else y
 
 
+def _window(axes: int, stride: int | Sizes, padding: int | Sizes, dilation: int | Sizes) -> Window:
+    pairs = [(n, n) for n in _each(padding, axes)]
+    return convolution.sliding_window(_each(stride, axes), _each(dilation, axes), pairs)
+
+
 @reads("conv1d conv2d conv3d convolution")
-def convolution(
+def conv(
     x: Value,
     /,
     weight: Value,
@@ -51,25 +55,18 @@ def convolution(
     output_padding: int | Sizes = 0,
     groups: int = 1,
 ) -> Value:
-    axes = weight.rank - 2
-    window: dict[str, Any] = {"strides": _each(stride, axes), "dilations": _each(dilation, axes)}
-    if isinstance(padding, str):
-        window["auto_pad"] = {"same": "SAME_UPPER", "valid": "VALID"}[padding]
-    else:
-        window["pads"] = _each(padding, axes) * 2
-    if transposed:
-        window["output_padding"] = _each(output_padding, axes)
-    function = linear.conv_transpose if transposed else linear.conv
-    return _like(function(_batched(x, axes), weight, bias, group=groups, **window), x)
+    images = _batched(x, axes := weight.rank - 2)
+    window = _window(axes, stride, 0 if isinstance(padding, str) else padding, dilation)
+    if isinstance(padding, str) and padding != "valid":
+        require(padding == "same", f"{padding!r} is not a kind of padding")
+        window = convolution.with_same_padding(window, images, weight.shape[2:])
+    if not transposed:
+        return _like(convolution.convolve(images, weight, bias, window, groups), x)
+    crop = convolution.crop_of(window, _each(output_padding, axes))
+    return _like(convolution.convolve_transposed(images, weight, bias, window, crop, groups), x)
 
 
-reads("conv_transpose1d conv_transpose2d conv_transpose3d")(partial(convolution, transposed=True))
-
-
-def _window(axes: int, kernel: Sizes, stride: Sizes, padding: int | Sizes) -> dict[str, Any]:
-    given = {"kernel_shape": kernel, "strides": stride or kernel, "pads": padding}
-    window = {name: _each(sizes, axes) for name, sizes in given.items()}
-    return window | {"pads": window["pads"] * 2}
+reads("conv_transpose1d conv_transpose2d conv_transpose3d")(partial(conv, transposed=True))
 
 
 def _max_pool(
@@ -83,15 +80,13 @@ def _max_pool(
     dilation: int | Sizes = 1,
     ceil_mode: bool = False,
 ) -> list[Value]:
-    window = _window(axes, kernel_size, stride, padding)
-    window["dilations"] = _each(dilation, axes)
-    wanted = OnnxContext(22, context.outputs)
-    y, *positions = pooling.max_pool(
-        _batched(x, axes), context=wanted, ceil_mode=ceil_mode, **window
-    )
-    # ONNX counts positions through all planes, and PyTorch within each.
-    within = (arithmetic.binary("floor_mod", at, math.prod(x.shape[-axes:])) for at in positions)
-    return [_like(result, x) for result in (y, *within)]
+    images, kernel = _batched(x, axes), convolution.at_least_2d(_each(kernel_size, axes))
+    window = _window(axes, stride or kernel_size, padding, dilation)
+    window = convolution.rounded_up(window, images, kernel) if ceil_mode else window
+    y = _like(convolution.max_pool(images, kernel, window), x)
+    if context.outputs < 2:
+        return [y]
+    return [y, tosa.reshape(convolution.positions_of_maxima(images, kernel, window), y.shape)]
 
 
 def _average_pool(
@@ -106,13 +101,11 @@ def _average_pool(
     divisor_override: int | None = None,
 ) -> Value:
     support(divisor_override is None or not ceil_mode, "both divisor_override and ceil_mode")
-    window = _window(axes, kernel_size, stride, padding)
+    images, kernel = _batched(widened(x), axes), convolution.at_least_2d(_each(kernel_size, axes))
+    window = _window(axes, stride or kernel_size, padding, 1)
     counts_padding = count_include_pad or divisor_override is not None
-    images = _batched(wide(x), axes)
-    y = pooling.average_pool(
-        images, ceil_mode=ceil_mode, count_include_pad=counts_padding, **window
-    )
-    area = math.prod(window["kernel_shape"])
+    y = convolution.average_pool(images, kernel, window, ceil_mode, counts_padding)
+    area = math.prod(kernel)
     return _like(arithmetic.scaled(y, area / divisor_override) if divisor_override else y, x)
 
 
@@ -122,13 +115,13 @@ def _adaptive(is_max: bool, axes: int, x: Value, /, output_size: Sizes) -> Value
     reduce: Callable[[Value, Shape], Value]
     reduce = partial(tosa.reduce, "MAX") if is_max else arithmetic.mean_of
     if all(count == 1 for count in counts):
-        return reduce(wide(x), spatial)
+        return reduce(widened(x), spatial)
     if all(x.shape[axis] % count == 0 for axis, count in zip(spatial, counts)):
         kernel = [x.shape[axis] // count for axis, count in zip(spatial, counts)]
         if is_max:
             return _max_pool(axes, x, kernel, Context(1, None))[0]
         return _average_pool(axes, x, kernel)
-    y = wide(x)
+    y = widened(x)
     for axis, count in zip(spatial, counts):
         size = y.shape[axis]
         ends = ((at * size // count, -(-(at + 1) * size // count)) for at in range(count))
@@ -213,7 +206,7 @@ def _upsample(
         return _nearest(x, axes, mode == "nearest_exact")
     support(x.dtype.is_float and not (antialias and align_corners), "these options")
     kernel = Interpolation(mode, "floor", -0.5 if antialias else -0.75, antialias, antialias)
-    return resize(wide(x), axes, "align_corners" if align_corners else "half_pixel", kernel)
+    return resize(widened(x), axes, "align_corners" if align_corners else "half_pixel", kernel)
 
 
 for _n, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
@@ -274,7 +267,8 @@ def columns_to_image(
     padding: Sizes,
     stride: Sizes,
 ) -> Value:
-    image, block = (shapes.sizes(_each(sizes, 2)) for sizes in (output_size, kernel_size))
-    window = {"dilations": _each(dilation, 2), "pads": _each(padding, 2) * 2}
-    y = sampling.columns_to_image(_batched(x, 1), image, block, strides=_each(stride, 2), **window)
+    sizes, block = _each(output_size, 2), _each(kernel_size, 2)
+    y = sampling.columns_to_image(
+        _batched(x, 1), sizes, block, _window(2, stride, padding, dilation)
+    )
     return y if x.rank == 3 else arrays.squeeze(y, [0])

@@ -13,6 +13,7 @@ from samebits.errors import require
 from samebits.formats.ops import arithmetic, bits, checks
 from samebits.formats.ops.arithmetic import binary, in_floats, unary
 from samebits.formats.ops.arrays import broadcast_shapes, truncating_cast
+from samebits.formats.ops.trigonometry import TRIGONOMETRY
 from samebits.formats.stablehlo.tensor import ELEMENTWISE, Call, Grouped, Tensor, reads
 from samebits.ir import DType, Value
 from samebits.ir.sizes import surely_same
@@ -84,10 +85,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exponential_minus_one": tosa.expm1,
     "log_plus_one": tosa.log1p,
     "cbrt": partial(in_floats, _cube_root),
-    **dict.fromkeys(
-        ("tan", "@mhlo.tan"),
-        partial(in_floats, lambda x: binary("div", unary("sin", x), unary("cos", x))),
-    ),
+    **dict.fromkeys(("tan", "@mhlo.tan"), TRIGONOMETRY["tan"]),
     "is_finite": lambda x: tosa.greater(math.inf, tosa.absolute(x)),
     "negate": lambda x: unary("neg", x) if x.dtype.is_float else binary("sub", 0, x),  # it wraps
     "add": partial(_arithmetic, "add", tosa.logical_or),
@@ -107,7 +105,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "not": partial(_bitwise, tosa.logical_not, tosa.bitwise_not),
     "count_leading_zeros": tosa.clz,
     "popcnt": bits.population_count,
-    "shift_left": partial(bits.logical_shift, tosa.logical_left_shift),
+    "shift_left": bits.shift_left,
     "shift_right_logical": partial(bits.logical_shift, tosa.logical_right_shift),
     "shift_right_arithmetic": bits.arithmetic_shift,
 }

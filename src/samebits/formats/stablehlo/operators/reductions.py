@@ -11,7 +11,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import require
-from samebits.formats.ops import arrays, windows
+from samebits.formats.ops import arrays, reductions, windows
 from samebits.formats.ops.slices import SliceAxes, Slices
 from samebits.formats.ops.windows import Combine, Windows, fold, identity
 from samebits.formats.stablehlo.module import Block
@@ -96,7 +96,7 @@ def reduce(call: Call, *operands: Tensor, dimensions: Shape) -> Sequence[Tensor 
         (axis,), counts = axes, operands[1]
         is_neutral = start == identity(kind, x.dtype) and operands[3].number == 0
         if is_neutral and counts.is_iota(axis) and 0 < x.shape[axis] <= counts.dtype.max:
-            best = tosa.ArgMax(axis)(x) if kind == "MAX" else arrays.arg_min(x, axis)
+            best = tosa.ArgMax(axis)(x) if kind == "MAX" else reductions.arg_min(x, axis)
             extreme = arrays.squeeze(tosa.Reduce(kind, axis)(x), axes)
             return [extreme, tosa.cast(best, tensors[1].dtype)]
     groups = [*([axis] for axis in kept), axes]

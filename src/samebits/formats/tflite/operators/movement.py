@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from samebits import tosa
 from samebits.errors import require, support
-from samebits.formats.ops import arrays
+from samebits.formats.ops import arrays, windows
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
+from samebits.formats.ops.padding import pad_from_within
 from samebits.formats.tflite.call import Call, OpenSlice, reads
 from samebits.formats.tflite.operators.slicing import with_row_replaced
 from samebits.formats.tflite.schema import integers, schema
@@ -69,18 +68,14 @@ def pad(call: Call, x: Value, padding: Value, fill: Value | None = None) -> Valu
 @reads("MIRROR_PAD")
 def mirror_pad(call: Call, x: Value, padding: Value) -> Value:
     reflects = call.option("mode", 0) == schema.MirrorPadMode.REFLECT
-    return arrays.pad_from_within(x, _pairs(padding, x), "reflect" if reflects else "symmetric")
+    return pad_from_within(x, _pairs(padding, x), "reflect" if reflects else "symmetric")
 
 
 @reads("DILATE")
 def dilate(call: Call, x: Value, dilations: Value, fill: Value) -> Value:
     steps = constant_integers(dilations, "dilations")
     require(len(steps) == x.rank, "each axis needs a dilation")
-    spread = tosa.reshape(x, np.column_stack([x.shape, [1] * x.rank]).ravel())
-    spread = tosa.pad(spread, [pair for step in steps for pair in ((0, 0), (0, step - 1))], fill)
-    spread = tosa.reshape(spread, np.multiply(x.shape, steps))
-    sizes = tuple(max((size - 1) * step + 1, 0) for size, step in zip(x.shape, steps))
-    return tosa.Slice((0,) * x.rank, sizes)(spread)
+    return windows.padded(x, fill, ((0, 0),) * x.rank, [step - 1 for step in steps])
 
 
 @reads("CONCATENATION")

@@ -8,7 +8,7 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.ops import arrays
+from samebits.formats.ops import arrays, reductions
 from samebits.formats.ops.operands import constant_integer, constant_integers, normalized_axis
 from samebits.formats.tflite.call import READERS, Call, reads
 from samebits.formats.tflite.operators.elementwise import notice_micros_offset
@@ -46,7 +46,7 @@ def _arg_extreme(largest: bool, call: Call, x: Value, axis: Value) -> Value:
     call.consumed.add("outputType")  # the result has its own type
     along = normalized_axis(constant_integer(axis, "an axis"), x.rank)
     x = tosa.cast(x, DType.INT8) if x.dtype is DType.BOOL else x
-    position = tosa.ArgMax(along)(x) if largest else arrays.arg_min(x, along)
+    position = tosa.ArgMax(along)(x) if largest else reductions.arg_min(x, along)
     return tosa.cast(position, call.results[0].dtype)
 
 
@@ -66,7 +66,7 @@ def cumsum(call: Call, x: Value, axis: Value) -> Value:
     notice_micros_offset(call, x)
     run = CumulativeSum(along, output=call.output) if call.output else tosa.CumSum(along)
     exclusive, reverse = call.option("exclusive", False), call.option("reverse", False)
-    return arrays.cumulative(run, x, along, exclusive, reverse)
+    return reductions.cumulative(run, x, along, exclusive, reverse)
 
 
 @reads("SOFTMAX")

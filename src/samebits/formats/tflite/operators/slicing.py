@@ -113,7 +113,7 @@ def strided_slice(call: Call, x: Value, begin: Value, end: Value, strides: Value
 def _position(given: int, size: int, step: int) -> int:
     """A bound as Python's slices clamp it. A `range` would fix a size that varies."""
     low, high = (0, size) if step > 0 else (-1, size - 1)
-    return min(max(given + size if given < 0 else given, low), high)
+    return arrays.slice_bound(given, size, low, high)
 
 
 def _entry(vector: Value, position: int) -> Value:
