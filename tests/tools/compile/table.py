@@ -36,17 +36,16 @@ LARGE = ["mobilenet_v2_224_int8", "mobilenet_v2_224_float"]
 _SILERO = {"shapes": ["input=1x576", "state=2x1x128"], "constants": ["sr=16000"]}
 
 
-def from_corpus(name, floats=None):
-    options = _SILERO if name == "silero_vad" else {}
-    (model,) = requested_models([corpus.model(name)], floats=floats, **options)
+def from_file(path, floats=None):
+    options = _SILERO if path.stem == "silero_vad" else {}
+    (model,) = requested_models([path], floats=floats, **options)
     return Sample.of_model(model)
 
 
 def built_in(work):
     (path := work / "classifier.tflite").write_bytes(samples.classifier())
-    (classifier,) = requested_models([path])
     layers = (samples.random_layers(1, dtype) for dtype in (DType.INT8, DType.FLOAT32))
-    return [samples.arithmetic(), samples.counter(), Sample.of_model(classifier), *layers]
+    return [samples.arithmetic(), samples.counter(), from_file(path), *layers]
 
 
 def is_wanted(name, target):
@@ -134,7 +133,7 @@ def main():
         names = []
     with tempfile.TemporaryDirectory() as work:
         everything = [] if names and (options.models or options.costs) else built_in(Path(work))
-        everything += (from_corpus(name, options.floats) for name in names)
+        everything += (from_file(corpus.model(name), options.floats) for name in names)
         precompile_intrinsics_in(work)
         if options.costs:
             sys.exit(not show_costs(machines, everything, options.cmsis_nn, work))
