@@ -125,8 +125,9 @@ release-check: $(TEST) emulators ## The released manual's examples give the same
 wheel-check: $(BASE) ## Install the wheel in a new environment, and use it
 	$(RUN) tests.install wheel
 
-install-check: $(BASE) ## The same from git, and with the oldest dependencies. INSTALL_CHECK="--python python3.14"
-	$(RUN) tests.install git --versions newest $(INSTALL_CHECK)
+install-check: $(TEST) ## The same from git, with extras, and with the oldest dependencies. INSTALL_CHECK="--python python3.14"
+	$(RUN) tests.install git --versions newest --extras $(INSTALL_CHECK)
+	$(RUN) tests.install wheel --extras
 	$(RUN) tests.install wheel --versions oldest
 
 ##@ Benchmarks, which take options in BENCH

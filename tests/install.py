@@ -37,6 +37,27 @@ library.samebits_model_at.restype = ctypes.c_void_p
 model = ctypes.c_void_p(library.samebits_model_at(0))
 sys.exit(library.samebits_create(model, None, ctypes.byref(net)) or library.samebits_self_test(net))
 """
+_STABLEHLO = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = stablehlo.add %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
+_EXPORT = """
+import torch
+torch.export.save(torch.export.export(torch.nn.Linear(4, 3), (torch.ones(2, 4),)), "linear.pt2")
+"""
+_ON_A_CLUSTER = """
+import distributed, samebits
+options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+with distributed.LocalCluster(n_workers=1, processes=False, **options) as cluster:
+    report = samebits.evaluate("keywords.onnx", "samples.npz", scheduler=cluster.scheduler_address)
+assert report.samples == 2
+"""
+_NEEDS_EXTRA = {
+    "jax": "run double.mlir",
+    "micro": "diff keywords.tflite @micro",
+    "cluster": "eval keywords.onnx --data samples.npz --scheduler inproc://absent",
+}
 
 
 class Environment:
@@ -69,9 +90,12 @@ class Environment:
         self.run(*_PIP, *options, project)
 
 
+def declared():
+    return tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+
+
 def lower_bounds():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    return [re.sub(r">=([^,]+).*", r"==\1", line) for line in declared["dependencies"]]
+    return [re.sub(r">=([^,]+).*", r"==\1", line) for line in declared()["dependencies"]]
 
 
 def files_in(package):
@@ -100,14 +124,26 @@ def check_commands(user):
 
 def check_missing_extras(user):
     user.run(user.python, "-c", _SAMPLES)
-    (user.folder / "empty.mlir").write_text("module {}")
-    for extra, line in {
-        "jax": "run empty.mlir",
-        "micro": "diff keywords.tflite @micro",
-        "cluster": "eval keywords.onnx --data samples.npz --scheduler inproc://absent",
-    }.items():
+    (user.folder / "double.mlir").write_text(_STABLEHLO)
+    for extra, line in _NEEDS_EXTRA.items():
         said = user.samebits(line, status=2)
         assert re.search(rf"pip install .samebits\[{extra}\]", said), said
+
+
+def check_extras(user):
+    """Installs them as the messages say, and uses each."""
+    from tests.support.decoders import write_decoder
+
+    write_decoder(user.folder / "decoder")
+    assert "samebits[text]" in user.samebits("generate decoder --prompt a", status=2)
+    extras = ",".join(declared()["optional-dependencies"])
+    user.run(*_PIP, "--python", user.python, "install", "--no-compile", f"samebits[{extras}]")
+    user.samebits("generate decoder --prompt a --max-tokens 3")
+    user.samebits("diff double.mlir@jax @cpu")
+    user.samebits("diff keywords.tflite@micro @litert-ref")
+    user.run(user.python, "-c", _EXPORT)
+    user.samebits("diff linear.pt2@torch @cpu")
+    user.run(user.python, "-c", _ON_A_CLUSTER)
 
 
 def main():
@@ -115,6 +151,7 @@ def main():
     parser.add_argument("source", choices=["wheel", "git"], help="git installs the last commit")
     parser.add_argument("--versions", choices=["tested", "oldest", "newest"], default="tested")
     parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--extras", action="store_true", help="then add them all, which is slow")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="samebits install é-") as folder:
         user = Environment(options.python, Path(folder))
@@ -122,6 +159,8 @@ def main():
         check_contents(user)
         check_commands(user)
         check_missing_extras(user)
+        if options.extras:
+            check_extras(user)
     print(f"samebits works from {options.source}, with the {options.versions} dependencies")
 
 
