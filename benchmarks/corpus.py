@@ -6,7 +6,6 @@ import argparse
 import json
 import statistics
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from samebits.cli.display import duration
 from samebits.inputs.checking import unfrozen_inputs
 from samebits.inputs.files import random_inputs
 from samebits.loader import Source
-from samebits.tools.bench.measure import measure
+from samebits.tools.bench.driver import bench
 from tests.support.corpus import CONSTANTS, SHAPES, SHARED
 
 SETS = {
@@ -79,18 +78,19 @@ def main() -> None:
         in_folder = [str(x) for x in sorted(Path(wanted).glob("*")) if x.suffix in SUFFIXES]
         for name in sets.get(wanted, in_folder or [wanted]):
             try:
-                case = prepared(name, paths.get(name, Path(name)))
-                found = measure(
-                    *case,
+                source, inputs, constants = prepared(name, paths.get(name, Path(name)))
+                found = bench(
+                    source,
+                    shapes={name: x.shape for name, x in inputs.items()},
+                    constants=constants,
                     threads=arguments.threads,
-                    versus=True,
-                    is_random=True,
+                    vs=True,
                     seconds=arguments.seconds,
                 )
             except SamebitsError as error:
                 print(f"| `{Path(name).stem}` | {str(error).splitlines()[0]} | | | |", flush=True)
                 continue
-            peer, results[name] = found.fastest_peer, asdict(found)
+            peer, results[name] = found.fastest_peer, found.to_json()
             rival = (
                 f"{peer.name} | {duration(peer.seconds)} | {peer.ratio:.2f}×"
                 if peer

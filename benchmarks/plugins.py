@@ -22,6 +22,7 @@ from samebits import SamebitsError, Session
 from samebits.backends.native import chosen_isa
 from samebits.cli.display import duration
 from samebits.ir import Array
+from samebits.loader import Source
 from samebits.tools.bench.timing import interleaved_medians
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
@@ -33,8 +34,8 @@ RUNS = 3  # that are compared, so that state counts
 
 def build(path: Path, inputs: Mapping[str, Array], frozen: Mapping[str, Array], out: Path) -> str:
     """A library with only the instruction set that a session uses."""
-    shapes = [f"{name}={'x'.join(map(str, x.shape))}" for name, x in inputs.items() if x.ndim]
-    models = requested_models([path], shapes, [f"{name}={x}" for name, x in frozen.items()])
+    shapes = {name: x.shape for name, x in inputs.items()}
+    models = requested_models([Source(path)], shapes, frozen, {})
     isa = chosen_isa()
     cpu = next((x.removeprefix("-mcpu=") for x in isa.flags), "baseline")
     return library_of(models, out, replace(platform_named("host"), isas=(isa,), cpu=cpu))

@@ -21,13 +21,17 @@ if TYPE_CHECKING:
     from samebits.progress import reporting_progress
     from samebits.session import Session
     from samebits.session.variables import Variables
+    from samebits.tools.bench.driver import bench
+    from samebits.tools.compile.driver import compile
     from samebits.tools.convert import VerificationError, convert
     from samebits.tools.diagnose.capture.instrument import instrument
     from samebits.tools.diagnose.check.driver import check
     from samebits.tools.diagnose.compare.driver import diff
     from samebits.tools.evaluate import evaluate
     from samebits.tools.generate import LanguageModel, generate
+    from samebits.tools.inspect import inspect
     from samebits.tools.quantize import AccuracyError, quantize
+    from samebits.tools.run import run
 
 sys.meta_path.insert(0, IeeeImporter)
 
@@ -44,15 +48,19 @@ __all__ = [
     "UnsupportedError",
     "Variables",
     "VerificationError",
+    "bench",
     "check",
+    "compile",
     "convert",
     "custom_operator",
     "diff",
     "evaluate",
     "generate",
+    "inspect",
     "instrument",
     "quantize",
     "reporting_progress",
+    "run",
 ]
 
 # The module that defines each name. It is imported on first use, so `import samebits` is quick.
@@ -70,6 +78,10 @@ _MODULES = {
     "instrument": "tools.diagnose.capture.instrument",
     "diff": "tools.diagnose.compare.driver",
     "convert": "tools.convert",
+    "bench": "tools.bench.driver",
+    "compile": "tools.compile.driver",
+    "inspect": "tools.inspect",
+    "run": "tools.run",
     "reporting_progress": "progress",
     "custom_operator": "formats.onnx.custom",
 }

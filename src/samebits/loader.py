@@ -99,7 +99,7 @@ class Source:
     _entry: tuple[str | None, bool] | None = None  # the arguments of `for_signature`
 
     def __init__(self, model: ModelSource, numerics: str | None = None, floats: str | None = None):
-        self.floats = contract_named(floats)
+        self.numerics, self.floats = numerics, contract_named(floats)
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._file = self.path and ModelFile(self.path, recalled_digest)
         self._content = self._file.claim() if self._file else _content_of(model)
@@ -110,6 +110,13 @@ class Source:
         self._cached = self._cached_interface() if self.path else None
         self.interface: ModelInterface = self._cached or self.model
         self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
+
+    @staticmethod
+    def of(
+        model: ModelSource | Source, numerics: str | None = None, floats: str | None = None
+    ) -> Source:
+        """`model` opened, unless it is open already."""
+        return model if isinstance(model, Source) else Source(model, numerics, floats)
 
     @functools.cached_property
     def model(self) -> Model:
@@ -138,6 +145,15 @@ class Source:
         vars(source).pop("model", None)
         source._cached = source._cached_interface() if self.path else None
         source.interface = source._cached or source.model
+        return source
+
+    def with_signature_first(self, key: str | None) -> Source:
+        """A file whose first graph is this signature, for what reads no other graph of a file."""
+        if key is None or key not in self.model.other_signatures:
+            self.model.for_signature(key, False)  # refuses an unknown key
+            return self
+        source = Source(self.model.with_signature_first(key), self.numerics, self.floats)
+        source.path = self.path
         return source
 
     @property

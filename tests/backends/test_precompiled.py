@@ -5,8 +5,8 @@ import pytest
 from samebits.backends.toolchain import zig as toolchain
 from samebits.tools.compile import binaries
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support.precompiled import plain_zig, precompile_intrinsics_in
+from tests.support.requests import requested_models
 from tests.tools.compile.building import write_sources
 from tests.tools.compile.samples import classifier
 

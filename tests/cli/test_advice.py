@@ -11,7 +11,7 @@ import pytest
 
 import samebits as package
 from samebits.cli import COMMANDS, command_group
-from samebits.errors.advice import IN_PYTHON, OPTION, SESSION, Caller
+from samebits.errors.advice import OPTION, SESSION
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -21,17 +21,18 @@ MODEL_COMMANDS = [name for name in COMMANDS if name not in ("demo", "generate")]
 # The commands that can print a file's messages. Any that takes a model may print those of others.
 READERS = {
     **{f"cli/commands/{name}.py": [name] for name in COMMANDS},
-    "cli/datasets.py": ["quantize", "eval"],
-    "cli/options.py": ["run"],  # each message there is about an option of its own group
+    "cli/groups.py": ["run"],  # each message there is about an option of its own group
+    "cli/parsing.py": ["run"],
     "tools/quantize/": ["quantize"],
     "tools/convert/": ["convert"],
     "tools/diagnose/check/": ["check"],
+    "tools/diagnose/capture/instrument.py": ["instrument"],
     "tools/diagnose/": ["diff"],
     "tools/evaluate/": ["eval"],
     "tools/generate/": ["generate"],
     "tools/compile/": ["compile"],
     "tools/bench/": ["bench"],
-    "inputs/state.py": ["run", "bench", "inspect", "compile"],
+    "inputs/state.py": ["run", "bench", "inspect", "compile", "eval"],
     "tools/workers.py": ["quantize", "eval"],
 }
 # These name the options of other programs, or are the table of ours.
@@ -71,7 +72,7 @@ def wrong_options(file, code):
                 yield from set(OPTION.findall(rest)) - options_of(command)
         if " " in text:  # or else it declares an option
             named = set(OPTION.findall(QUOTED_COMMAND.sub("", text)))
-            yield from named - (IN_PYTHON.keys() if is_advice else everywhere)
+            yield from named - (set.union(*map(options_of, readers)) if is_advice else everywhere)
 
 
 def test_no_message_names_an_option_that_its_command_lacks():
@@ -90,9 +91,8 @@ def test_that_check_finds_wrong_advice():
     assert list(wrong_options("formats/model.py", code)) == ["--fallback", "--input"]
 
 
-def test_what_advice_may_name_exists():
-    assert IN_PYTHON.keys() <= set.union(*map(options_of, COMMANDS))
-    assert Caller.with_keywords(inspect.signature(package.Session).parameters) == SESSION
+def test_a_session_is_advised_only_its_own_keywords():
+    assert SESSION.options <= inspect.signature(package.Session).parameters.keys()
 
 
 @pytest.fixture(autouse=True)

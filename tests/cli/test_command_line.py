@@ -15,7 +15,7 @@ from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.datasets import open_data
 from samebits.loader import Source
-from samebits.tools.bench import measure
+from samebits.tools.bench import driver
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 
@@ -266,7 +266,7 @@ def test_bench_checks_each_peer_and_accounts_for_all_the_time(folder):
 
 
 def test_bench_outlives_a_peer_that_crashes(monkeypatch):
-    monkeypatch.setattr(measure, "peers", lambda *_: [("Fragile", os.abort)])
+    monkeypatch.setattr(driver, "peers", lambda *_: [("Fragile", os.abort)])
     (peer,) = samebits("bench", "relu.onnx", "--vs", "--seconds", "0", "--json").json["peers"]
     assert "it died" in peer["failure"] and peer["ratio"] is None
 

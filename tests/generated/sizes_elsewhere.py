@@ -17,11 +17,11 @@ from samebits.backends.gpu import GpuExecutable
 from samebits.loader import Source
 from samebits.session.specialization import Specialization
 from samebits.tools.compile.package import write_package
-from samebits.tools.compile.requests import requested_models
 from tests.backends.gpu.devices import CANDIDATES
 from tests.generated.sizes import LENGTHS, shapes_for
 from tests.support.checks import assert_same_bits
 from tests.support.random_sized import RandomSized
+from tests.support.requests import requested_models
 from tests.tools.compile.machines import MACHINES, platform_for, run_at_sizes
 
 TARGETS = "cortex-a53", "cortex-a76", "i8mm", "wasm", "gpu"

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from samebits.ir import TensorInfo
+from samebits.tools.reports import as_json
+
+if TYPE_CHECKING:
+    from samebits.inputs.samples import Unreadable
 
 
 def printable(text: object) -> str:
@@ -58,21 +61,27 @@ def report(lines: Iterable[tuple[str, str]], verdict_style: str) -> None:
         say(line, styles.get(kind))
 
 
+def remarks(notices: Iterable[str] = (), warnings: Iterable[str] = ()) -> None:
+    for kind, texts in (("note", notices), ("warning", warnings)):
+        for text in texts:
+            note(f"{kind}: {text}")
+
+
+def left_out(samples: Iterable[Unreadable]) -> None:
+    remarks(warnings=(f"cannot use {x.name}: {x.reason}" for x in samples))
+
+
 def print_json(document: object) -> None:
-    print(json.dumps(_finite(document), indent=2))
+    print(json.dumps(as_json(document), indent=2))
 
 
-def _finite(item: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(item, dict):
-        return {key: _finite(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [_finite(value) for value in item]
-    return None if isinstance(item, float) and not math.isfinite(item) else item
+def sample_count(samples: int, unreadable: Sequence[Unreadable]) -> str:
+    others = f" ({len(unreadable)} more could not be used)" if unreadable else ""
+    return counted(samples, "sample") + others
 
 
 def counted(count: float, noun: str) -> str:
-    return f"{count:g} {noun}{'s' * (count != 1)}"
+    return f"{count:.12g} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:
@@ -83,7 +92,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: int) -> str:
-    for unit, factor in (("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10)):
+    for unit, factor in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if count >= factor:
             return f"{count / factor:.1f} {unit}"
     return f"{count} bytes"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -17,44 +17,64 @@ from typing import NamedTuple, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+OPTION = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
-# For each option that advice may name: the keyword that a Python function must have to offer it
-# (None if all do), and how to write it in Python.
-IN_PYTHON = {
-    "--const": ("constants", "constants={NAME: VALUE}"),
-    "--data": ("data", "data="),
-    "--dump-form": ("dump_form", "dump_form="),
-    "--fallback": ("fallback", "fallback=True"),
-    "--input": ("inputs", "inputs={NAME: ARRAY}"),
-    "--labels": ("labels", "labels=[NAME, ...]"),
-    "--plugin": (None, "samebits.custom_operator"),
-    "--raw": ("raw", "raw=True"),
-    "--shape": ("shapes", "shapes={NAME: (1, 2, 3)}"),
-    "--tensor": ("tensors", "tensors=[NAME, ...]"),
-    "--weights": ("weights", 'weights="int8"'),
-    "--signature": ("signature", "signature=KEY"),
-    **{
-        f"--{name}": ("preprocessing", f"Preprocessing({name}=...)")
-        for name in ("background", "layout", "scale")
-    },
+# An option is the keyword of the same name, with underscores. These are the exceptions.
+_KEYWORDS = {
+    "--const": "constants",
+    "--for": "target",  # `for` is a word of Python's own
+    "--input": "inputs",
+    "--shape": "shapes",
+    "--tensor": "tensors",
+    **dict.fromkeys(
+        ("--mean", "--std", "--scale", "--bgr", "--layout", "--fit", "--background"),
+        "preprocessing",
+    ),
 }
+# How to write a keyword's value, where the option does not show that.
+_VALUES = {
+    "constants": "{NAME: VALUE}",
+    "fallback": "True",
+    "inputs": "{NAME: ARRAY}",
+    "raw": "True",
+    "shapes": "{NAME: (1, 2, 3)}",
+    "state": "{INPUT: OUTPUT}",
+    "tensors": "[NAME, ...]",
+    "weights": '"int8"',
+}
+_PLUGIN = "--plugin"  # Python needs no keyword for it, since a program defines operators itself
+
+
+def keyword_of(option: str) -> str:
+    return _KEYWORDS.get(option, option.removeprefix("--").replace("-", "_"))
+
+
+def _in_python(option: str) -> str:
+    if option == _PLUGIN:
+        return "samebits.custom_operator"
+    if (keyword := keyword_of(option)) == "preprocessing":
+        return f"preprocessing=Preprocessing({option.removeprefix('--')}=...)"
+    return f"{keyword}={_VALUES.get(keyword, '...')}"
 
 
 class Caller(NamedTuple):
-    """The command or public function that is running, with the options that it has."""
+    """The command that is running and its options, or the public function and its keywords."""
 
     options: frozenset[str]
     is_python: bool = False
 
-    @staticmethod
-    def with_keywords(keywords: Iterable[str]) -> Caller:
-        known = {None, *keywords}
-        return Caller(frozenset(x for x, (key, _) in IN_PYTHON.items() if key in known), True)
+    def offers(self, option: str) -> bool:
+        if self.is_python:
+            return option == _PLUGIN or keyword_of(option) in self.options
+        return option in self.options
 
 
 # `Session` is the caller unless another is declared, so that its runs pay nothing for this.
-SESSION = Caller.with_keywords(["shapes", "constants", "fallback", "signature"])
+SESSION = Caller(
+    frozenset(["backend", "threads", "numerics", "floats", "fallback", "seed"])
+    | {"shapes", "constants", "state", "signature"},
+    is_python=True,
+)
 _caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
@@ -73,7 +93,7 @@ def called_by(caller: Caller) -> Iterator[None]:
 
 
 def offers_its_keywords(function: Callable[P, T]) -> Callable[P, T]:
-    caller = Caller.with_keywords(inspect.signature(function).parameters)
+    caller = Caller(frozenset(inspect.signature(function).parameters), is_python=True)
 
     @functools.wraps(function)
     def declared(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -89,11 +109,11 @@ def advice(*steps: str | None) -> str:
     Steps are searched for options, so they must hold none of the user's text.
     """
     caller = current_caller()
-    possible = [x for x in steps if x and caller.options.issuperset(OPTION.findall(x))]
+    possible = [x for x in steps if x and all(map(caller.offers, OPTION.findall(x)))]
     if not (sentence := ", or ".join(possible)):
         return ""
     sentence = f"{sentence[0].upper()}{sentence[1:]}."
     if caller.is_python and (options := dict.fromkeys(OPTION.findall(sentence))):
-        spellings = ", and ".join(f"{option} is `{IN_PYTHON[option][1]}`" for option in options)
+        spellings = ", and ".join(f"{option} is `{_in_python(option)}`" for option in options)
         return f"{sentence} In Python, {spellings}."
     return sentence

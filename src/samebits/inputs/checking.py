@@ -121,12 +121,16 @@ def unfrozen_inputs(
 
 
 def checked_constants(model: ModelInterface, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    """Copies of the values of frozen inputs, by the names of their tensors and in their types."""
-    declared = {info.name: info for info in model.inputs}
-    return {
-        name: checked_value(model, declared[name], value).copy()
-        for name, value in by_input_name(model, given).items()
-    }
+    """Copies of the values of frozen inputs, by the names of their tensors and in their types.
+
+    A single number will do for an input of any rank that holds one element.
+    """
+    declared, constants = {info.name: info for info in model.inputs}, {}
+    for name, value in by_input_name(model, given).items():
+        if np.isscalar(value) and (info := declared[name]).dtype != object:
+            value = checked_type(info, value).reshape([1] * len(info.shape or ()))
+        constants[name] = checked_value(model, declared[name], value).copy()
+    return constants
 
 
 def checked_inputs(

@@ -1,9 +1,8 @@
-"""Input tensors from files, from the command line's text, or from a seed."""
+"""Input tensors from files, or from a seed."""
 
 from __future__ import annotations
 
 import io
-import json
 import math
 import tokenize
 import zipfile
@@ -17,7 +16,7 @@ from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, read_file
 from samebits.formats.interface import ModelInterface
-from samebits.inputs.checking import by_input_name, checked_type, listed
+from samebits.inputs.checking import by_input_name, listed
 from samebits.inputs.decoding import ImageFile
 from samebits.ir import Array, Shape, TensorInfo, kind_of
 
@@ -129,33 +128,6 @@ def _decoded(content: bytes, path: str, info: TensorInfo) -> Array | ImageFile:
 
         return parse_tensor(content, path)
     return ImageFile(content, path)
-
-
-def parse_shapes(arguments: Sequence[str]) -> dict[str, Shape]:
-    shapes = {}
-    for argument in arguments:
-        name, _, text = argument.rpartition("=")
-        sizes = text.lower().replace(",", "x").split("x") if text else []
-        if not name or not all(size.strip().isdecimal() for size in sizes):
-            raise InputError(f"cannot read --shape {argument}. Write it as NAME=1x3x224x224.")
-        shapes[name] = tuple(map(int, sizes))
-    return shapes
-
-
-def parse_constants(arguments: Sequence[str], model: ModelInterface) -> dict[str, Array]:
-    """Each argument is `NAME=VALUE`, with a number, true, false or a JSON list."""
-    constants = {}
-    for argument in arguments:
-        name, _, text = argument.rpartition("=")
-        try:
-            value = json.loads(text.lower())
-        except ValueError:
-            raise InputError(f"cannot read --const {argument}. Write it as NAME=16000.") from None
-        (name,) = by_input_name(model, {name: value})
-        info = next(x for x in model.inputs if x.name == name)
-        array = checked_type(info, value)
-        constants[name] = array.reshape([1] * len(info.shape or ())) if array.ndim == 0 else array
-    return constants
 
 
 def default_shape(info: TensorInfo) -> Shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +10,11 @@ from collections.abc import Sequence
 from samebits.errors import InputError
 from samebits.files import StrPath, read_file
 
+Labels = StrPath | Sequence[str]
+"""The names of the classes in order, or a file that has one on each line."""
 
-def label_lines(path: StrPath) -> list[str]:
+
+def _lines_of(path: StrPath) -> list[str]:
     content = read_file(path)
     try:
         if b"\0" in content:  # UTF-16 without a byte order mark would pass for UTF-8
@@ -25,21 +29,23 @@ def label_lines(path: StrPath) -> list[str]:
     return lines
 
 
-def read_labels(path: StrPath, classes: Sequence[int]) -> list[str]:
-    """The lines of a labels file, for an output whose class count is one of `classes`.
+def fitted_labels(given: Labels, classes: Sequence[int]) -> list[str]:
+    """The names, for an output whose class count is one of `classes`. Empty means any count.
 
     A blank line is a class with no name if the count needs it, and is otherwise skipped.
     """
-    lines = label_lines(path)
+    is_file = isinstance(given, str | os.PathLike)
+    lines = _lines_of(given) if isinstance(given, str | os.PathLike) else list(given)
+    if not classes:
+        return lines
     for labels in (lines, list(filter(None, lines))):
         if len(labels) in classes:
             return labels
         if len(labels) - 1 in classes and labels[0].lower().strip("_").endswith("background"):
             return labels[1:]
     counts = " or ".join(map(str, dict.fromkeys(classes)))
-    raise InputError(
-        f"{path} has {len(lines)} lines, but there are {counts} classes. Give one a line."
-    )
+    found = f"{given} has {len(lines)} lines" if is_file else f"{len(lines)} labels were given"
+    raise InputError(f"{found}, but there are {counts} classes. Give one for each class.")
 
 
 class ClassNames:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.errors import InputError
+from samebits.errors.advice import advice
 from samebits.formats.model import Model
 from samebits.inputs.checking import checked_shape, checked_type, listed
 from samebits.inputs.decoding import ImageFile
@@ -89,7 +90,8 @@ class InputBuilder:
         for name in names:
             if name in arrays:
                 return arrays[name]
-        raise InputError(f"there is no array for input {info.name!r}. Add one of that name.")
+        step = advice("add one of that name", "freeze it with --const", "feed it back with --state")
+        raise InputError(f"there is no array for input {info.name!r}. {step}")
 
     def _fitted(self, x: Array, info: TensorInfo) -> Array:
         checked_shape(self.model, info, x.shape)

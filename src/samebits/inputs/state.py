@@ -46,18 +46,6 @@ class AsState:
         )
 
 
-def parse_state(arguments: Sequence[str]) -> dict[str, str]:
-    """From each `--state INPUT=OUTPUT`."""
-    found: dict[str, str] = {}
-    for argument in arguments:
-        name, _, output = argument.partition("=")
-        if not (name and output):
-            raise InputError(f"cannot read --state {argument}. Write it as INPUT=OUTPUT.")
-        if found.setdefault(name, output) != output:
-            raise InputError(f"input {name!r} is in the state twice. Leave one out.")
-    return found
-
-
 def state_pairs(
     model: ModelInterface, given: Mapping[str, str], frozen: Container[str] = ()
 ) -> list[StatePair]:
@@ -76,6 +64,15 @@ def state_pairs(
     return [found[x.name] for x in model.inputs if x.name in found]
 
 
+def state_pairs_of(
+    models: Sequence[ModelInterface], given: Mapping[str, str], frozen: Container[str]
+) -> list[list[StatePair]]:
+    """For each model, the pairs whose inputs it has. The first explains a pair that none has."""
+    own = [{key: y for key, y in given.items() if _names_input(x, key)} for x in models]
+    own[0] |= {key: y for key, y in given.items() if not any(key in x for x in own)}
+    return [state_pairs(model, each, frozen) for model, each in zip(models, own)]
+
+
 def _by_name(model: ModelInterface, side: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
     own = {x.name: x for x in side}
     return {key: own[name] for key, name in model.aliases.items() if name in own} | own
@@ -85,7 +82,7 @@ def _pattern(name: str) -> re.Pattern[str]:
     return re.compile("(.*)".join(map(re.escape, name.split("*"))), re.DOTALL)
 
 
-def names_input(model: ModelInterface, name: str) -> bool:
+def _names_input(model: ModelInterface, name: str) -> bool:
     return any(map(_pattern(name).fullmatch, model.input_names))
 
 

@@ -6,7 +6,7 @@ import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +57,19 @@ class Job:
     threads: int = 1  # for ONNX Runtime and LiteRT
     feedback: Sequence[Feedback] = ()
     resets: bool = False  # whether every run starts from the initial state
-    floats: str | None = None  # for our own back ends
+    numerics: str | None = None  # for our own back ends
+    floats: str | None = None  # likewise
     signatures: Sequence[str] = ()  # for LiteRT: the one that each run calls
 
     @staticmethod
     def of(source: Source, watch: Sequence[str] = (), constants: Sequence[str] = ()) -> Job:
         path = source.path.absolute() if source.path and source.model.dependencies else None
         digest = source.digest() if path else None
-        return Job(source.content, path, watch, constants, digest, floats=source.floats)
+        job = Job(source.content, path, watch, constants, digest)
+        return replace(job, numerics=source.numerics, floats=source.floats)
 
     def open(self) -> Source:
-        source = Source(self.path or self.content, floats=self.floats)
+        source = Source(self.path or self.content, self.numerics, self.floats)
         if self.path and self.digest and source.digest() != self.digest:
             raise changed(self.path)
         return source

@@ -16,6 +16,8 @@ from samebits.backends.toolchain.cache import cached
 from samebits.errors import InputError, InvalidModelError, UnsupportedError
 from samebits.errors.advice import advice
 from samebits.formats.ops.operands import NeedsValuesError
+from samebits.inputs.checking import by_input_name
+from samebits.inputs.files import default_shape
 from samebits.inputs.state import StatePair
 from samebits.ir import Array, Shape, TensorInfo
 from samebits.loader import Source
@@ -52,6 +54,23 @@ def first_shapes(
     key = f"first state {source.recipe({}, constants).key} {names} {guesses} {known} {features}"
     found = cached(key, write, lambda folder: json.loads((folder / "shapes.json").read_text()))
     return {name: tuple(shape) for name, shape in found.items()}
+
+
+def first_shapes_for(
+    source: Source,
+    pairs: Sequence[StatePair],
+    inputs: Sequence[TensorInfo],
+    shapes: Mapping[str, Sequence[int]],
+    constants: Mapping[str, Array],
+) -> dict[str, Shape]:
+    """As `first_shapes`, without a run. `shapes` are the user's, and may include the state's."""
+    given = by_input_name(source.interface, shapes)
+    known = {x.name: given.get(x.name, x.static_shape) for x, _ in pairs}
+    fixed = {name: tuple(shape) for name, shape in known.items() if shape is not None}
+    if len(fixed) == len(pairs):
+        return fixed
+    arrays = stand_ins(inputs, {x.name: default_shape(x) for x in inputs})
+    return first_shapes(source, pairs, inputs, arrays, constants, fixed)
 
 
 def stand_ins(inputs: Sequence[TensorInfo], shapes: Mapping[str, Shape]) -> dict[str, Array]:

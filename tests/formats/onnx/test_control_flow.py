@@ -4,7 +4,7 @@ import pytest
 from samebits import InvalidModelError, Session, UnsupportedError
 from samebits.formats.onnx import scope
 from samebits.loader import Source
-from samebits.tools.inspect import operator_counts
+from samebits.tools.inspect.driver import operator_counts
 from tests.formats.onnx.nodes import assert_agrees, floats
 from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model

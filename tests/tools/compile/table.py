@@ -15,9 +15,9 @@ from samebits.ir import DType
 from samebits.numerics.hashing import canonical_bytes
 from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support import corpus
 from tests.support.precompiled import precompile_intrinsics_in
+from tests.support.requests import requested_models
 from tests.tools.compile import samples
 from tests.tools.compile.building import write_sources
 from tests.tools.compile.cmsis_nn import CmsisNn

@@ -9,11 +9,11 @@ import pytest
 
 from samebits import Session
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from samebits.tools.compile.sources import library_sources
 from tests.backends.gpu import models
 from tests.backends.gpu.devices import faulty_driver
 from tests.support.command import samebits
+from tests.support.requests import requested_models
 from tests.support.stateful_models import running_total
 from tests.tools.compile.machines import PROGRAMS
 

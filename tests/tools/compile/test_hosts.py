@@ -14,7 +14,7 @@ from samebits.codegen.program import build_program
 from samebits.errors import UnsupportedError
 from samebits.tools.compile import platforms
 from samebits.tools.compile.package import write_package
-from samebits.tools.compile.requests import requested_models
+from tests.support.requests import requested_models
 from tests.tools.compile import samples
 from tests.tools.compile.building import declared_functions, tool
 from tests.tools.compile.machines import execute

@@ -12,9 +12,9 @@ from samebits.formats.ops import checks
 from samebits.ir import DType, Graph, TensorType, Value
 from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support.checked_models import accumulator, i32, i64
 from tests.support.checks import assert_same_bits
+from tests.support.requests import requested_models
 from tests.support.tflite_models import op, tensor, tflite_model
 from tests.tools.compile import table
 from tests.tools.compile.building import (

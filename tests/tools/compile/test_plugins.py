@@ -11,7 +11,6 @@ from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from samebits import Session
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support.onnx_models import onnx_model
 from tests.support.plugins import (
     as_bytes,
@@ -21,6 +20,7 @@ from tests.support.plugins import (
     onnxruntime,
     provider_options,
 )
+from tests.support.requests import requested_models
 from tests.support.signature_models import accumulator, told_by
 from tests.support.stateful_models import running_total, sequence, summing_rnn
 from tests.support.tflite_models import edited, op, subgraph, tensor, tflite_model

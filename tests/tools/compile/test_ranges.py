@@ -12,12 +12,12 @@ from samebits.ir.sizes import symbol
 from samebits.ir.symbols import Symbols
 from samebits.tools.compile.boxes import Boxes, upper_bounds
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from samebits.tools.compile.sources import library_sources
 from tests.support import corpus
 from tests.support.checks import assert_same_bits
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
+from tests.support.requests import requested_models
 from tests.support.stateful_models import running_total
 from tests.tools.compile.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
 from tests.tools.compile.machines import MACHINES, PROGRAMS, execute, run_at_sizes

@@ -11,7 +11,7 @@ from samebits.ir import DType
 from samebits.tools.compile import text
 from samebits.tools.compile.binaries import Toolchain
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
+from tests.support.requests import requested_models
 from tests.tools.compile import samples
 from tests.tools.compile.building import (
     MEMORY_SANITIZERS,

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from samebits import Session
-from samebits.tools.compile.requests import requested_models
 from tests.session.test_stages import ABOVE, CONSTANTS, COUNT, PICKED, with_positives
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
+from tests.support.requests import requested_models
 from tests.support.tflite_models import op, tensor, tflite_model
 from tests.tools.compile.machines import MACHINES, execute, run_at_sizes
 from tests.tools.compile.test_ranges import built

@@ -5,9 +5,9 @@ import pytest
 
 from samebits import Session
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support.command import samebits
 from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT
+from tests.support.requests import requested_models
 from tests.tools.compile.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
 from tests.tools.compile.machines import MACHINES, PROGRAMS, execute, linux_example
 
@@ -102,7 +102,7 @@ def test_a_decoder_on_arm64(tmp_path):
     options = ["--state", "past.*=present.*", "--target", "linux-arm64", "--isa", "neon"]
     options += (word for shape in TOKENS for word in ("--shape", shape))
     outcome = samebits("compile", saved(GROUP_QUERY, tmp_path), *options, "-o", tmp_path / "out")
-    assert "state: 2 tensor(s) of up to 10 positions" in outcome.stdout, outcome.stderr
+    assert "state: 2 tensors of up to 10 positions" in outcome.stdout, outcome.stderr
     app, env = linux_example(machine.platform, tmp_path / "out", tmp_path, PROGRAMS / "steps.c")
     check_batches(GROUP_QUERY, [*machine.command, app], tmp_path, env)
 

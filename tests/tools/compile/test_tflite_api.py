@@ -7,9 +7,9 @@ from samebits import InputError, SamebitsWarning
 from samebits.inputs.files import random_inputs
 from samebits.runners.litert import LiteRt, Micro
 from samebits.tools.compile.platforms import platform_named
-from samebits.tools.compile.requests import requested_models
 from tests.support import corpus
 from tests.support.command import samebits
+from tests.support.requests import requested_models
 from tests.support.signature_models import STORY, accumulator, told_by
 from tests.support.stateful_models import last_input, running_total, sequence, summing_rnn
 from tests.support.tflite_models import op, subgraph, tensor, tflite_model

@@ -14,7 +14,7 @@ from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.convert.report import TensorDifference
 from samebits.tools.evaluate.deviation import Deviation
-from samebits.tools.inspect import output_sizes
+from samebits.tools.inspect.output_sizes import output_sizes
 from tests.support.onnx_models import onnx_model
 from tests.support.random_sized import RandomSized
 

@@ -66,7 +66,7 @@ def test_the_printed_commands_find_the_layer_in_three_rounds(format, layer):
 
 
 def test_the_default_tensors_cut_a_deep_model_evenly():
-    added = instrument(deep_model(100), "out.onnx")
+    added = instrument(deep_model(100), "out.onnx").added
     assert all(name[0] == "x" for name in added)  # never inside a residual block
     assert max(np.diff([0, *(int(name[1:]) for name in added), 100])) <= 10 and len(added) <= 17
 
@@ -80,7 +80,9 @@ def test_a_tflite_file_keeps_its_signature_metadata_and_outputs(saved):
     with zipfile.ZipFile(content := io.BytesIO(pack(model)), "a") as archive:
         archive.writestr("labels.txt", "cat")
     with pytest.warns(SamebitsWarning, match="memory plan"):
-        assert instrument(content.getvalue(), "out.tflite", tensors=["dw", "scores"]) == ["dw"]
+        assert instrument(content.getvalue(), "out.tflite", tensors=["dw", "scores"]).added == [
+            "dw"
+        ]
 
     before, after = (
         Interpreter(name).get_signature_runner()(image=networks.IMAGE)
@@ -120,7 +122,7 @@ def test_a_tensor_that_onnx_cannot_infer_is_declared_all_the_same():
 
 
 def test_only_the_integers_of_a_qdq_model_are_chosen():
-    assert instrument(networks.with_a_wrong_bias_scale(), "out.onnx") == ["q", "r"]
+    assert instrument(networks.with_a_wrong_bias_scale(), "out.onnx").added == ["q", "r"]
 
 
 @pytest.mark.parametrize(

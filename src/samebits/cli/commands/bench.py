@@ -5,69 +5,54 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from samebits.cli import display
-from samebits.cli.options import (
-    Backend,
-    Floats,
-    InputOptions,
-    Json,
-    ModelPath,
-    Numerics,
-    Signature,
-    StatePairs,
-    with_option_groups,
-)
-from samebits.cli.placement import show_times
-from samebits.inputs.state import parse_state
+import samebits
+from samebits.cli import display, options
+from samebits.cli.groups import InputOptions, with_option_groups
+from samebits.cli.parsing import parse_state
 from samebits.loader import Source
-from samebits.progress import activity
 
 if TYPE_CHECKING:
-    from samebits.tools.bench.measure import Measurement
+    from samebits.tools.bench.report import BenchmarkReport
 
 _NAME_WIDTH = 40
 
 
 @with_option_groups
 def bench(
-    model: ModelPath,
+    model: options.Model,
     inputs: InputOptions,
     vs: Annotated[bool, Option("--vs", help="Time the installed peers too, interleaved.")] = False,
-    backend: Backend = "cpu",
-    numerics: Numerics = None,
-    floats: Floats = None,
-    signature: Signature = None,
-    state: StatePairs = None,
-    threads: Annotated[int, Option(help="Threads, for samebits and for each peer.")] = 1,
-    seconds: Annotated[float, Option(min=0, help="How long to measure for.")] = 2,
-    json: Json = False,
+    state: options.State = None,
+    signature: options.Signature = None,
+    numerics: options.Numerics = None,
+    floats: options.Floats = None,
+    backend: options.Backend = "cpu",
+    threads: options.Threads = 1,
+    seconds: Annotated[float, Option(help="How long to measure for.")] = 2,
+    json: options.Json = False,
 ) -> None:
     """Measure latency, and the time in each layer."""
-    from samebits.tools.bench.measure import measure
-
-    source = Source(model, numerics, floats).for_signature(signature)
-    arrays, constants = inputs.arrays(source.model, state), inputs.constants(source.model)
-    with activity("benchmarking"):
-        found = measure(
-            source,
-            arrays,
-            constants,
-            backend=backend,
-            threads=threads,
-            versus=vs,
-            seconds=seconds,
-            is_random=not inputs.input,
-            state=parse_state(state or ()),
-        )
+    source, fed_back = Source(model, numerics, floats).for_signature(signature), parse_state(state)
+    report = samebits.bench(
+        source,
+        inputs=inputs.arrays(source.interface, fed_back),
+        shapes=inputs.shapes,
+        constants=inputs.constants,
+        state=fed_back,
+        backend=backend,
+        threads=1 if threads is None else threads,
+        vs=vs,
+        seconds=seconds,
+    )
     if json:
-        display.print_json({"backend": backend} | asdict(found))
+        display.print_json(report.to_json())
     else:
-        _show(found, backend)
+        _show(report)
 
 
-def _show(found: Measurement, backend: str) -> None:
-    if found.kernels:
-        detail = "candidate" if found.gpu else ">of limit"
+def _show(report: BenchmarkReport) -> None:
+    if report.kernels:
+        detail = "candidate" if report.gpu else ">of limit"
         display.table(
             [">time", ">share", detail, "operators", "result", "source"],
             (
@@ -81,14 +66,20 @@ def _show(found: Measurement, backend: str) -> None:
                     kernel.result,
                     "".join(kernel.sources[:1])[:_NAME_WIDTH],
                 ]
-                for kernel in found.kernels
+                for kernel in report.kernels
             ),
         )
         display.say()
-    if found.gpu:
-        show_times(found.gpu)
-    rows = [[f"samebits ({found.isa or backend})", display.duration(found.seconds), "", ""]]
-    for peer in found.peers:
+    if report.gpu:
+        times = (x for x in asdict(report.gpu).items() if x[1] or x[0] != "cpu")
+        display.say(", ".join(f"{name} {display.duration(seconds)}" for name, seconds in times))
+    rows = [
+        [f"samebits ({report.isa or report.backend})", display.duration(report.seconds), "", ""]
+    ]
+    for peer in report.peers:
         timed = [display.duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer.seconds else ["", ""]
         rows.append([peer.name, *timed, peer.failure or f"outputs within {peer.error:.2%}"])
-    display.table([f"{found.threads} thread(s)", ">median", ">ratio" * bool(found.peers), ""], rows)
+    display.table(
+        [display.counted(report.threads, "thread"), ">median", ">ratio" * bool(report.peers), ""],
+        rows,
+    )

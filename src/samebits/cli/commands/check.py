@@ -6,34 +6,38 @@ from typing import Annotated
 from typer import Exit, Option
 
 import samebits
-from samebits.cli import display
-from samebits.cli.options import Json, ModelPath, ShapeOptions, with_option_groups
+from samebits.cli import display, options
+from samebits.cli.groups import ModelOptions, with_option_groups
 from samebits.errors import InputError
 from samebits.files import check_not_an_input
-from samebits.loader import Source
 
 
 @with_option_groups
 def check(
-    model: ModelPath,
-    shapes: ShapeOptions,
-    runner: Annotated[
-        str | None, Option("--for", metavar="RUNNER", help="Such as micro, litert or onnxruntime.")
+    model: options.Model,
+    fixed: ModelOptions,
+    target: Annotated[
+        str | None, options.target("a runner, such as micro, litert or onnxruntime")
     ] = None,
+    signature: options.Signature = None,
     float16: Annotated[bool, Option("--float16", help="Its floats are to run in float16.")] = False,
     fix: Annotated[bool, Option("--fix", help="Repair what is certain, in a copy.")] = False,
-    output: Annotated[Path | None, Option("--output", "-o", help="Where the copy goes.")] = None,
-    json: Json = False,
+    output: Annotated[Path | None, options.output("Where the copy goes.")] = None,
+    json: options.Json = False,
 ) -> None:
     """Find what may make a model give another answer elsewhere. It needs no input."""
     if fix != (output is not None):
         raise InputError("a repair is written to a new file. Pass both --fix and -o OUT.")
     if output:
-        check_not_an_input(output, shapes.files)
-    source = Source(model)
-    frozen = shapes.constants(source.model)
+        check_not_an_input(output, fixed.files)
     report = samebits.check(
-        source, runner, float16=float16, fix=output, shapes=shapes.shapes, constants=frozen
+        model,
+        target,
+        float16=float16,
+        fix=output,
+        shapes=fixed.shapes,
+        constants=fixed.constants,
+        signature=signature,
     )
     if json:
         display.print_json(report.to_json())

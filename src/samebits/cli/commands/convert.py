@@ -1,23 +1,13 @@
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 import samebits
-from samebits.cli import display
-from samebits.cli.options import (
-    Floats,
-    ForRuntime,
-    InputOptions,
-    IoLayout,
-    IoType,
-    Json,
-    ModelPath,
-    with_option_groups,
-)
+from samebits.cli import display, options
+from samebits.cli.groups import InputOptions, with_option_groups
 from samebits.files import check_not_an_input
 from samebits.loader import Source
 
@@ -29,40 +19,31 @@ _LISTED = 8  # of a long list, the terminal shows this many and --json all
 
 @with_option_groups
 def convert(
-    model: ModelPath,
-    output: Annotated[
-        Path, Option("--output", "-o", help="A .tflite, .onnx, .tosa or .mlir file.")
-    ],
+    model: options.Model,
+    output: Annotated[Path, options.output("A .tflite, .onnx, .tosa or .mlir file.")],
     inputs: InputOptions,
-    io_layout: IoLayout = None,
-    io_type: IoType = None,
-    target: ForRuntime = None,
-    numerics: Annotated[
-        str | None, Option(help="The arithmetic that a TOSA file spells out.")
-    ] = None,
-    floats: Floats = None,
-    signature: Annotated[
-        str | None, Option(metavar="KEY", help="Convert only this TFLite signature.")
-    ] = None,
+    io_layout: options.IoLayout = None,
+    io_type: options.IoType = None,
+    target: Annotated[str | None, options.target("micro. What it cannot run is refused")] = None,
+    numerics: options.Numerics = None,
+    floats: options.Floats = None,
+    signature: options.Signature = None,
     keep_failed: Annotated[
         bool, Option("--keep-failed", help="Write the file even if verification fails.")
     ] = False,
-    json: Json = False,
+    json: options.Json = False,
 ) -> None:
     """Convert a model, and verify the result in a real runtime."""
     source = Source(model, numerics, floats)
     check_not_an_input(output, inputs.files)
-    chosen = source.for_signature(signature).model
-    arrays = inputs.arrays(chosen) if inputs.input else None
-    if arrays is None:
-        display.note("No --input was given, so this verifies on seeded random data.")
+    arrays = inputs.arrays(source.for_signature(signature).interface)
     try:
         report = samebits.convert(
             source,
             output,
             inputs=arrays,
             shapes=inputs.shapes,
-            constants=inputs.constants(chosen),
+            constants=inputs.constants,
             io_layout=io_layout,
             io_type=io_type,
             target=target,
@@ -72,43 +53,13 @@ def convert(
         )
     except samebits.VerificationError as failure:
         report = failure.report
-    for notice in report.notices:
-        display.note(f"note: {notice}")
+    display.remarks(report.notices)
     if json:
-        display.print_json(_document(report))
+        display.print_json(report.to_json())
     else:
         _show(report, had_inputs=arrays is not None)
     if not report.verification.passed:
         raise Exit(1)
-
-
-def _document(report: ConversionReport) -> dict[str, Any]:
-    checked = report.verification
-    return {
-        "output": str(report.path),
-        "written": report.written,
-        "bytes": report.size,
-        "inputs": [info.to_json() for info in report.inputs],
-        "outputs": [info.to_json() for info in report.outputs],
-        "state": [
-            {
-                "input": x.input,
-                "output": x.output,
-                "initial": x.initial_output or x.initial.flat[0].item(),
-            }
-            for x in report.state
-        ],
-        "operators": report.operators,
-        "approximations": list(map(asdict, report.approximations)),
-        "float_parts": report.float_parts,
-        "notices": report.notices,
-        "verification": {
-            "passed": checked.passed,
-            "method": checked.method,
-            "failure": checked.failure,
-            "comparisons": [asdict(c) | {"agrees": c.agrees} for c in checked.comparisons],
-        },
-    }
 
 
 def _some(items: list[str], separator: str) -> str:

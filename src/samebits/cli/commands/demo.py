@@ -6,10 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
+from typer import Exit
 
-from samebits.cli import display
-from samebits.cli.options import Json
+from samebits.cli import display, options
 from samebits.files import write_into
 from samebits.progress import activity
 
@@ -18,10 +17,8 @@ if TYPE_CHECKING:
 
 
 def demo(
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Keep the models in this folder.")
-    ] = None,
-    json: Json = False,
+    output: Annotated[Path | None, options.output("A folder to keep the models in.")] = None,
+    json: options.Json = False,
 ) -> None:
     """See a conversion go wrong, the diagnosis, the cure, and the same bits on each back end."""
     from samebits.cli.demo.story import Story
@@ -44,7 +41,7 @@ def _print_json(story: Story) -> dict[str, str]:
             "answers": [asdict(story.answer(path)) for path in files],
             "diff": story.diagnosis().to_json(),
             "hashes": (hashes := story.hashes()),
-            "speed": asdict(story.speed()),
+            "speed": story.speed().to_json(),
         }
     )
     return hashes
@@ -69,8 +66,7 @@ def _tell(story: Story) -> dict[str, str]:
     display.table(["back end", "hash of the output"], hashes.items())
 
     display.say("\n5. and here is its speed on one thread of this machine.\n", "bold")
-    with activity("timing"):
-        speed = story.speed()
+    speed = story.speed()
     peers = [
         [p.name, display.duration(p.seconds), f"{p.ratio:.1f}×"] for p in speed.peers if p.seconds
     ]

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Argument, Context, Exit, Option
 
 import samebits
-from samebits.cli import display
-from samebits.cli.options import Floats, InputOptions, Json, with_option_groups
+from samebits.cli import display, options
+from samebits.cli.groups import InputOptions, with_option_groups
 from samebits.files import check_not_an_input
 
 _COLOURS = {
@@ -21,10 +21,7 @@ _COLOURS = {
 
 @dataclass(frozen=True)
 class DiffInputOptions(InputOptions):
-    data: Annotated[
-        Path | None,
-        Option("--data", metavar="DATA", help="A data set, as for eval. The worst samples count."),
-    ] = None
+    data: Annotated[Path | None, options.DATA] = None
 
     @property
     def has_source(self) -> bool:
@@ -43,10 +40,9 @@ def diff(
     steps: Annotated[
         int | None, Option(metavar="N", help="Calls of a stateful model. By default, up to 32.")
     ] = None,
-    signature: Annotated[
-        str | None, Option(metavar="KEY", help="Compare only this signature.")
-    ] = None,
-    floats: Floats = None,
+    signature: options.Signature = None,
+    numerics: options.Numerics = None,
+    floats: options.Floats = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
     repro: Annotated[
         Path | None, Option(metavar="DIR", help="Write the first faulty layer alone.")
@@ -57,17 +53,17 @@ def diff(
     layers: Annotated[bool, Option("--layers", help="List every layer's error.")] = False,
     exact: Annotated[bool, Option("--exact", help="Fail on rounding too.")] = False,
     timeout: Annotated[float, Option(help="Seconds after which a runtime has hung.")] = 120,
-    json: Json = False,
+    json: options.Json = False,
 ) -> None:
     """Find where two models or runtimes disagree, name the cause, and prove it.
 
     Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro, torch, jax
-    and dump:DIR.
+    and dump:DIR. With --data, the worst samples are diagnosed.
     """
     from samebits.tools.diagnose.capture.sides import RunSpec
     from samebits.tools.diagnose.compare.signatures import for_signature
 
-    first = RunSpec.parse(a, floats=floats)
+    first = RunSpec.parse(a, None, numerics, floats)
     model = (for_signature(first, signature) if signature else first).source.model
     for target in filter(None, (html, repro and repro / "input.npz")):
         check_not_an_input(target, inputs.files)
@@ -81,11 +77,14 @@ def diff(
         steps=steps,
         signature=signature,
         shapes=inputs.shapes,
-        constants=inputs.constants(model),
+        constants=inputs.constants,
         dump_form=dump_form,
         timeout=timeout,
     )
-    report = report.from_command(context.obj.arguments, *inputs.spelled())
+    for_model, for_inputs = inputs.spelled()
+    for_model += ["--signature", signature] if signature else []
+    arithmetic = [f"--{name}={x}" for name, x in (("numerics", numerics), ("floats", floats)) if x]
+    report = report.from_command(context.obj.arguments, for_model, for_inputs, arithmetic)
     if not json:  # first, so that a file that cannot be written does not cost the answer
         display.report(report.lines(layers), _COLOURS[report.verdict])
     if html:

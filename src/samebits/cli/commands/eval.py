@@ -1,24 +1,19 @@
 from __future__ import annotations
 
-import math
-import shlex
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import samebits
 from samebits.backends.toolchain import cache
-from samebits.cli import display
-from samebits.cli.datasets import DataOptions, DataPath, sample_count, show_notices
-from samebits.cli.options import Floats, Json, with_option_groups
-from samebits.inputs.labels import label_lines, read_labels
-from samebits.ir import TensorInfo
-from samebits.loader import Source
+from samebits.cli import display, options
+from samebits.cli.groups import DataOptions, with_option_groups
+from samebits.cli.parsing import parse_state
 
 if TYPE_CHECKING:
-    from samebits.tools.evaluate.report import EvaluationReport, ModelResult, WorstSample
+    from samebits.tools.evaluate.report import EvaluationReport, ModelResult
 
 
 @with_option_groups
@@ -26,43 +21,42 @@ def eval(
     models: Annotated[
         list[str], Argument(metavar="MODEL[@RUNNER]...", help="Each is compared with the first.")
     ],
-    data: DataPath,
-    options: DataOptions,
-    labels: Annotated[
-        Path | None, Option(help="Class names, one a line, which number named classes.")
-    ] = None,
+    data: Annotated[Path, options.DATA],
+    given: DataOptions,
+    labels: options.Labels = None,
     save_worst: Annotated[
         Path | None, Option(metavar="DIR", help="For the worst samples. By default, the cache.")
     ] = None,
-    floats: Floats = None,
-    json: Json = False,
+    state: options.State = None,
+    signature: options.Signature = None,
+    numerics: options.Numerics = None,
+    floats: options.Floats = None,
+    json: options.Json = False,
 ) -> None:
     """Measure accuracy on a data set, and how often models or runners disagree."""
-    from samebits.runners import split_runner
-
-    first = Source(split_runner(models[0])[0]).model
     report = samebits.evaluate(
         models,
         data,
-        preprocessing=options.preprocessing,
-        labels=_labels(labels, first.outputs[0]) if labels else (),
-        shapes=options.shapes,
-        constants=options.constants(first),
+        preprocessing=given.preprocessing,
+        labels=labels or (),
+        shapes=given.shapes,
+        constants=given.constants,
         save_worst=save_worst or (_cached_samples() if models[1:] else None),
+        state=parse_state(state),
+        signature=signature,
+        numerics=numerics,
         floats=floats,
-        jobs=options.jobs,
-        scheduler=options.scheduler,
+        jobs=given.jobs,
+        scheduler=given.scheduler,
     )
-    show_notices(report.unreadable, report.notices)
-    repeated = [  # in the command that diagnoses a sample
-        *(f"--const={x}" for x in options.const or ()),
-        *(f"--plugin={x}" for x in options.plugin or ()),
-        *([f"--floats={floats}"] if floats else ()),
-    ]
+    display.remarks(report.notices)
+    display.left_out(report.unreadable)
+    plugins = (f"--plugin={path}" for path in given.plugin or ())
+    report = replace(report, diff_options=(*report.diff_options, *plugins))
     if json:
-        display.print_json(_document(report, repeated))
+        display.print_json(report.to_json())
     else:
-        _show(report, repeated)
+        _show(report)
 
 
 def _cached_samples() -> Path | None:
@@ -79,52 +73,11 @@ def _cached_samples() -> Path | None:
     return folder
 
 
-def _labels(path: Path, scores: TensorInfo) -> list[str]:
-    """Checked against the number of classes, where the model declares that."""
-    classes = math.prod(size for size in scores.shape or () if isinstance(size, int))
-    return read_labels(path, [classes]) if classes > 1 else label_lines(path)
-
-
-def _name(result: ModelResult) -> str:
-    return f"{result.model}@{result.runner}"
-
-
-def _diff(
-    report: EvaluationReport, result: ModelResult, sample: WorstSample, options: list[str]
-) -> str | None:
-    if sample.input is None:
-        return None
-    arguments = _name(report.results[0]), _name(result), "--input", str(sample.input)
-    return shlex.join(["samebits", "diff", *arguments, *options])
-
-
-def _document(report: EvaluationReport, options: list[str]) -> dict[str, Any]:
-    def agreement(result: ModelResult) -> dict[str, Any] | None:
-        if result.agreement is None:
-            return None
-        worst = [
-            asdict(x)
-            | {"input": x.input and str(x.input), "diff": _diff(report, result, x, options)}
-            for x in result.agreement.worst
-        ]
-        return asdict(result.agreement) | {"worst": worst}
-
-    return {
-        "samples": report.samples,
-        "results": [
-            asdict(x) | {"accuracy": x.accuracy, "agreement": agreement(x)} for x in report.results
-        ],
-        "classes": report.classes,
-        "unreadable": list(map(asdict, report.unreadable)),
-        "notices": report.notices,
-    }
-
-
 def _share(count: int | None, total: int) -> str:
     return "" if count is None else f"{count} ({count / total:.1%})"
 
 
-def _show(report: EvaluationReport, options: list[str]) -> None:
+def _show(report: EvaluationReport) -> None:
     def row(x: ModelResult) -> dict[str, str]:
         cells = {"model": x.model, "runner": x.runner, ">correct": _share(x.correct, x.labelled)}
         cells[">with NaN"] = _share(x.with_nan or None, report.samples)
@@ -136,7 +89,7 @@ def _show(report: EvaluationReport, options: list[str]) -> None:
             cells[">least SQNR"] = f"{min(agreement.sqnr.values()):.1f} dB"
         return cells
 
-    display.say(f"{sample_count(report.samples, report.unreadable)}.")
+    display.say(f"{display.sample_count(report.samples, report.unreadable)}.")
     if 0 < (labelled := max(x.labelled for x in report.results)) < report.samples:
         display.say(f"{labelled} of them have a label.")
     rows = list(map(row, report.results))
@@ -147,9 +100,9 @@ def _show(report: EvaluationReport, options: list[str]) -> None:
     for result in report.results:
         if result.agreement and result.agreement.worst:
             display.say()
-            display.say(f"The worst samples for {_name(result)}:", "bold")
+            display.say(f"The worst samples for {result.name}:", "bold")
             for x in result.agreement.worst:
                 flipped = ", and another class" if x.flipped else ""
                 display.say(f"  {x.name}: {x.largest_difference:.3g} apart{flipped}")
-                if command := _diff(report, result, x, options):
+                if command := report.diff_command(result, x):
                     display.say(f"    {command}", "dim")

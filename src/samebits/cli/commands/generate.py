@@ -7,8 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
-from samebits.cli import display
-from samebits.cli.options import Backend, Floats, Json, Threads
+from samebits.cli import display, options
 from samebits.tools.generate import Generation, driver
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # these could command the terminal
@@ -17,8 +16,8 @@ _STOPS = {"end": "", "max_tokens": ", stopped by --max-tokens", "context": ", fi
 
 def generate(
     context: Context,
-    folder: Annotated[
-        Path, Argument(metavar="FOLDER", help="An exported language model, or an .onnx file in it.")
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A language model's folder, or an .onnx file in it.")
     ],
     prompt: Annotated[str, Option(help="The text to answer or continue.")],
     max_tokens: Annotated[int, Option(help="The most tokens to write.")] = driver.MAX_TOKENS,
@@ -30,12 +29,12 @@ def generate(
     top_p: Annotated[
         float | None, Option(help="Choose among the likeliest tokens with this probability in all.")
     ] = None,
-    seed: Annotated[int | None, Option(help="One seed gives one text on every machine.")] = None,
+    seed: options.Seed = None,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
-    backend: Backend = "cpu",
-    threads: Threads = None,
-    floats: Floats = None,
-    json: Json = False,
+    backend: options.Backend = "cpu",
+    threads: options.Threads = None,
+    floats: options.Floats = None,
+    json: options.Json = False,
 ) -> None:
     """Write text with a language model."""
 
@@ -44,7 +43,7 @@ def generate(
         sys.stdout.write(_CONTROL.sub(lambda match: display.printable(match[0]), piece))
 
     result = driver.generate(
-        folder,
+        model,
         prompt,
         max_tokens=max_tokens,
         temperature=temperature,

@@ -1,17 +1,14 @@
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
 import samebits
-from samebits.cli import display
-from samebits.cli.datasets import DATA, DataOptions, sample_count, show_notices
-from samebits.cli.options import ForRuntime, IoLayout, IoType, Json, ModelPath, with_option_groups
+from samebits.cli import display, options
+from samebits.cli.groups import DataOptions, with_option_groups
 from samebits.files import check_not_an_input
-from samebits.loader import Source
 
 if TYPE_CHECKING:
     from samebits.tools.quantize import QuantizationReport
@@ -19,10 +16,10 @@ if TYPE_CHECKING:
 
 @with_option_groups
 def quantize(
-    model: ModelPath,
-    output: Annotated[Path, Option("--output", "-o", help="A .tflite, .tosa or .onnx file.")],
-    options: DataOptions,
-    data: Annotated[Path | None, DATA] = None,
+    model: options.Model,
+    output: Annotated[Path, options.output("A .tflite, .tosa or .onnx file.")],
+    given: DataOptions,
+    data: Annotated[Path | None, options.DATA] = None,
     weights: Annotated[
         Literal["int8", "int4"] | None, Option(help="Quantise weights alone, with no data needed.")
     ] = None,
@@ -47,18 +44,17 @@ def quantize(
     keep_sensitive: Annotated[
         int, Option(metavar="N", help="Leave the N most harmful layers in float.")
     ] = 0,
-    io_layout: IoLayout = None,
-    io_type: IoType = None,
-    target: ForRuntime = None,
-    json: Json = False,
+    io_layout: options.IoLayout = None,
+    io_type: options.IoType = None,
+    target: Annotated[str | None, options.target("micro. What it cannot run is refused")] = None,
+    signature: options.Signature = None,
+    json: options.Json = False,
 ) -> None:
     """Quantise a float model on a data set, and report the error of each layer."""
-    check_not_an_input(output, options.files)
-    source = Source(model)
-    failure = None
+    check_not_an_input(output, given.files)
     try:
         report = samebits.quantize(
-            source,
+            model,
             output,
             data,
             weights=weights,
@@ -72,69 +68,37 @@ def quantize(
             io_layout=io_layout,
             io_type=io_type,
             target=target,
-            preprocessing=options.preprocessing,
-            shapes=options.shapes,
-            constants=options.constants(source.model),
-            jobs=options.jobs,
-            scheduler=options.scheduler,
+            preprocessing=given.preprocessing,
+            shapes=given.shapes,
+            constants=given.constants,
+            signature=signature,
+            jobs=given.jobs,
+            scheduler=given.scheduler,
         )
     except samebits.AccuracyError as error:
-        report, failure = error.report, str(error)
+        report = error.report
     if json:
-        display.print_json(_document(report) | {"written": not failure, "failure": failure})
+        display.print_json(report.to_json())
     else:
-        _show(report, failure)
-    show_notices(report.unreadable, report.notices)
-    for warning in report.warnings:
-        display.note(f"warning: {warning}")
-    if failure:
+        _show(report)
+    display.remarks(report.notices)
+    display.left_out(report.unreadable)
+    display.remarks(warnings=report.warnings)
+    if report.failure:
         raise Exit(1)
-
-
-def _document(report: QuantizationReport) -> dict[str, Any]:
-    return {
-        "output": str(report.path),
-        "bytes": report.size,
-        "inputs": [info.to_json() for info in report.inputs],
-        "outputs": [info.to_json() for info in report.outputs],
-        "samples": report.samples,
-        "judged": report.judged,
-        "held_out": report.held_out,
-        "unreadable": list(map(asdict, report.unreadable)),
-        "layers": [
-            {
-                "name": x.name,
-                "operator": x.operator,
-                "scale": x.quantization and x.quantization.scale,
-                "zero_point": x.quantization and x.quantization.zero_point,
-                "sqnr": x.sqnr,
-                "sensitivity": x.sensitivity,
-                "float_because": x.reason,
-                "int8_weights": x.int8_weights,
-            }
-            for x in report.layers
-        ],
-        "weights": list(map(asdict, report.weights)),
-        "integer_share": report.integer_share,
-        "integer_sqnr": report.integer_sqnr,
-        "runner": report.runner,
-        "errors": list(map(asdict, report.errors)),
-        "warnings": report.warnings,
-        "notices": report.notices,
-    }
 
 
 def _decibels(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:.1f} dB"
 
 
-def _show(report: QuantizationReport, failure: str | None) -> None:
+def _show(report: QuantizationReport) -> None:
     from samebits.runners import RUNNERS
 
     summary = _show_weights(report) if report.weights else _show_layers(report)
     display.say()
     if report.errors:
-        samples = sample_count(report.samples, report.unreadable)
+        samples = display.sample_count(report.samples, report.unreadable)
         if report.judged:
             which = "held out" if report.held_out else "that it was fitted to,"
             samples = f"{report.judged} {which} of {samples}"
@@ -147,8 +111,8 @@ def _show(report: QuantizationReport, failure: str | None) -> None:
             ),
         )
         display.say()
-    if failure:
-        display.say(f"Nothing was written: {failure}", "bold red")
+    if report.failure:
+        display.say(f"Nothing was written: {report.failure}", "bold red")
         return
     display.say(f"Wrote {report.path} ({display.size(report.size)}), with {summary} in integers.")
     if report.layers:

@@ -25,7 +25,8 @@ from samebits.loader import Source
 from samebits.numerics.hashing import tensor_hash
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
-from samebits.tools.bench.measure import Measurement, measure
+from samebits.tools.bench.driver import bench
+from samebits.tools.bench.report import BenchmarkReport
 from samebits.tools.convert import convert
 from samebits.tools.diagnose.compare.driver import diff
 from samebits.tools.diagnose.report.diff_report import DiffReport
@@ -82,8 +83,8 @@ class Story:
                 found[name] = f"not run: {str(error).split('. ')[0]}"
         return found
 
-    def speed(self) -> Measurement:
-        return measure(self.source, self.inputs, {}, versus=True, seconds=1)
+    def speed(self) -> BenchmarkReport:
+        return bench(self.source, inputs=self.inputs, vs=True, seconds=1)
 
 
 def _with_bias_as_stored(content: Content) -> Content:

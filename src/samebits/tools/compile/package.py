@@ -35,10 +35,10 @@ class Package:
     floats: str
 
 
-def library_name(given: str | None, models: Sequence[Path]) -> str:
+def library_name(given: str | None, models: Sequence[str]) -> str:
     """The NAME of libNAME.so, which is also that of a CMake package."""
     if given is None:
-        name = identifier(models[0].stem)[:_MAX_NAME] if len(models) == 1 else "models"
+        name = identifier(models[0])[:_MAX_NAME] if len(models) == 1 else "models"
         return f"{name}_model" if name.lower() in _TAKEN_NAMES else name
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", given) or len(given) > _MAX_NAME:
         raise InputError(

@@ -1,21 +1,22 @@
-"""From the command line's files, shapes and constants to the models of a library."""
+"""From the models, shapes and constants that were asked for, to the models of a library."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from numbers import Integral
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, UnsupportedError
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import NeedsSessionError
-from samebits.inputs.checking import by_input_name, listed, unfrozen_inputs
-from samebits.inputs.files import default_shape, parse_constants, parse_shapes
-from samebits.inputs.state import StatePair, names_input, parse_state, state_pairs
+from samebits.inputs.checking import by_input_name, checked_constants, listed, unfrozen_inputs
+from samebits.inputs.files import default_shape
+from samebits.inputs.state import StatePair, state_pairs_of
 from samebits.ir import Array, Shape
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.loader import Source
@@ -32,25 +33,28 @@ from samebits.tools.compile.signatures import among, entries, unless_refused, wi
 from samebits.tools.compile.state import StatefulModel, library_state
 from samebits.tools.compile.text import numbered
 
+T = TypeVar("T")
+RequestedShape = Sequence[int | range]
+RequestedShapes = Mapping[str, RequestedShape | Sequence[RequestedShape]]
+"""For some inputs by name, one shape or a list of shapes."""
+
 
 def requested_models(
-    paths: Sequence[Path],
-    shapes: Sequence[str] = (),
-    constants: Sequence[str] = (),
-    numerics: str | None = None,
-    trace: bool = False,
-    state: Sequence[str] = (),
+    files: Sequence[Source],
+    shapes: RequestedShapes,
+    constants: Mapping[str, ArrayLike],
+    state: Mapping[str, str],
     signatures: Sequence[str] = (),
-    floats: str | None = None,
+    trace: bool = False,
 ) -> list[LibraryModel]:
     """One for each signature and set of shapes. An option applies to all that have its input."""
-    graphs = entries(paths, [Source(path, numerics, floats) for path in paths], signatures)
+    graphs = entries(files, signatures)
     sources = [x.source for x in graphs]
-    for argument in (*shapes, *constants):
-        if "=" in argument and not any(_meant_for(x.model, [argument]) for x in sources):
+    for name in (*shapes, *constants):
+        if not any(name in source.model.input_names for source in sources):
             inputs = listed([info for source in sources for info in source.model.inputs])
-            raise InputError(f"{argument} names no input. The inputs are {inputs}.")
-    pairs = _pairs_for(sources, parse_state(state), constants)
+            raise InputError(f"{name!r} names no input. The inputs are {inputs}.")
+    pairs = dict(zip(sources, state_pairs_of([x.model for x in sources], state, constants)))
     wanted = [
         (x, fixed) for x in graphs for fixed in _shape_sets(_meant_for(x.source.model, shapes))
     ]
@@ -59,7 +63,7 @@ def requested_models(
     for name, (entry, fixed) in sorted(zip(names, wanted), key=lambda x: x[1][0].is_first):
         source = among(entry.source, list(models.values())) if entry.is_first else entry.source
         with activity(f"preparing {name}"), unless_refused(name, entry.optional):
-            frozen = parse_constants(_meant_for(source.model, constants), source.model)
+            frozen = checked_constants(source.model, _meant_for(source.model, constants))
             model = _prepared(name, source, pairs[entry.source], fixed, frozen, trace)
             models[name] = model.read_from(source, frozen)
     return list(with_obstacles([models[name] for name in names if name in models]))
@@ -91,18 +95,6 @@ def _prepared(
         with suppress(InputError):  # reading the model says which shape is missing
             sizes[info.name] = default_shape(info)
     return _with_fixed_inputs(name, source, sizes, frozen, trace)
-
-
-def _pairs_for(
-    sources: Sequence[Source], state: Mapping[str, str], constants: Sequence[str]
-) -> dict[Source, list[StatePair]]:
-    """A pair that no model has is an error, which the first model explains."""
-    found = {x: {key: y for key, y in state.items() if names_input(x.model, key)} for x in sources}
-    found[sources[0]] |= {
-        key: y for key, y in state.items() if not any(key in x for x in found.values())
-    }
-    frozen = {argument.rpartition("=")[0] for argument in constants}
-    return {source: state_pairs(source.model, own, frozen) for source, own in found.items()}
 
 
 def _with_fixed_inputs(
@@ -163,33 +155,36 @@ def _completed(
     return found
 
 
-def _parse_shape(argument: str) -> tuple[str, RangedShape]:
-    """`NAME=1x1..512`, where any size may be a range."""
-    name, equals, text = argument.rpartition("=")
-    if ".." not in text:
-        return parse_shapes([argument]).popitem()
-    ends = [re.fullmatch(r" *(\d+)(?:\.\.(\d+))? *", x) for x in re.split("[xX,]", text)]
-    ranges = [range(int(x[1]), int(x[2] or x[1]) + 1) if x else range(0) for x in ends]
-    if not (name and equals and all(x and x.stop <= MAX_ELEMENTS + 1 for x in ranges)):
+def _meant_for(model: Model, given: Mapping[str, T]) -> dict[str, T]:
+    return {name: item for name, item in given.items() if name in model.input_names}
+
+
+def _listed_shapes(name: str, given: Any) -> list[RangedShape]:
+    """`given` is one shape or a list of them. A range of one size becomes that size."""
+
+    def is_size(size: object) -> bool:
+        if isinstance(size, range):
+            return size.step == 1 and 0 <= size.start < size.stop <= MAX_ELEMENTS + 1
+        return isinstance(size, Integral)
+
+    def is_shape(shape: object) -> bool:
+        return isinstance(shape, list | tuple) and all(map(is_size, shape))
+
+    def plain(size: int | range) -> int | range:
+        return int(size) if not isinstance(size, range) else size if size[1:] else size.start
+
+    shapes = [given] if is_shape(given) or not isinstance(given, list | tuple) else given
+    if not all(map(is_shape, shapes)):
         raise InputError(
-            f"cannot read --shape {argument}. Write it as NAME=1x1..512, with the lowest size "
-            f"first and none over {MAX_ELEMENTS:,}."
+            f"the shape for input {name!r} is {given!r}. Pass one like (1, range(1, 513)), or a "
+            f"list of them. A range needs a step of 1, and sizes from 0 to {MAX_ELEMENTS:,}."
         )
-    return name, tuple(x if len(x) > 1 else x.start for x in ranges)
+    return [tuple(map(plain, shape)) for shape in shapes]
 
 
-def _meant_for(model: Model, arguments: Sequence[str]) -> list[str]:
-    """The arguments that name an input of the model, and malformed ones, which fail to parse."""
-    names = {"", *(info.name for info in model.inputs), *model.aliases}
-    return [argument for argument in arguments if argument.rpartition("=")[0] in names]
-
-
-def _shape_sets(arguments: Sequence[str]) -> list[dict[str, RangedShape]]:
+def _shape_sets(shapes: RequestedShapes) -> list[dict[str, RangedShape]]:
     """The nth set has the nth shape given for each input. A single shape is in every set."""
-    given: defaultdict[str, list[RangedShape]] = defaultdict(list)
-    for argument in arguments:
-        name, shape = _parse_shape(argument)
-        given[name].append(shape)
+    given = {name: _listed_shapes(name, each) for name, each in shapes.items()}
     count = max(map(len, given.values()), default=1)
     for name, found in given.items():
         if len(found) not in (1, count):

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from samebits.errors import InputError, SamebitsError, SamebitsWarning
@@ -34,22 +33,27 @@ def unless_refused(name: str, is_optional: bool) -> Iterator[None]:
         warnings.warn(f"the signature {name} is left out: {error}", SamebitsWarning, stacklevel=1)
 
 
-def entries(paths: Sequence[Path], sources: Sequence[Source], keys: Sequence[str]) -> list[Entry]:
+def stem_of(source: Source) -> str:
+    """What a library calls the model."""
+    return source.path.stem if source.path else "model"
+
+
+def entries(sources: Sequence[Source], keys: Sequence[str]) -> list[Entry]:
     """The first graph of each file, and then the others. `keys` apply to files that have one."""
     known = [key for source in sources for key in source.model.signature_graphs]
     if unknown := [key for key in keys if key not in known]:
         listed = ", ".join(map(repr, dict.fromkeys(known))) or "none"
         raise InputError(f"no model has the signature {unknown[0]!r}. They have: {listed}.")
     firsts, others = [], []
-    for path, source in zip(paths, sources):
-        graphs = source.model.signature_graphs
+    for source in sources:
+        stem, graphs = stem_of(source), source.model.signature_graphs
         chosen = [key for key in graphs if key in keys]
         wanted = {graphs[key]: key for key in chosen or graphs}
         if 0 in wanted or not chosen:
-            firsts.append(Entry(path.stem, source.for_signature(wanted[0]) if chosen else source))
+            firsts.append(Entry(stem, source.for_signature(wanted[0]) if chosen else source))
         shares = len(wanted) > 1 or not chosen
         for key in (key for graph, key in wanted.items() if graph):
-            with unless_refused(name := f"{path.stem}_{key}", not chosen):
+            with unless_refused(name := f"{stem}_{key}", not chosen):
                 others.append(Entry(name, source.for_signature(key, shares), False, not chosen))
     return firsts + others
 

@@ -111,7 +111,7 @@ def convert(
     check_choice("--io-layout", io_layout, *LAYOUTS)
     check_choice("--io-type", io_type, "int8")
     format.check_options(target, numerics)
-    source = model if isinstance(model, Source) else Source(model, numerics, floats)
+    source = Source.of(model, numerics, floats)
     check_not_an_input(path, source.files)
     others = {} if signature else {at: key for key, at in source.model.other_signatures.items()}
     left_out = _left_out(source.model, format) if others and not format.has_signatures else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from samebits.formats.writing.state import StatePair
 from samebits.ir import Array, Graph, TensorInfo, kind_of
 from samebits.numerics.agreement import coarseness, magnitudes
 from samebits.passes.approximations import Approximation
+from samebits.tools.reports import json_object
 
 FLOAT32_FACTOR = 1e-4
 FLOAT16_FACTOR = 1e-2
@@ -149,6 +150,34 @@ class ConversionReport:
     notices: tuple[str, ...]
     verification: Verification
     state: tuple[StatePair, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        checked = self.verification
+        return json_object(
+            output=self.path,
+            written=self.written,
+            bytes=self.size,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            state=[
+                {
+                    "input": x.input,
+                    "output": x.output,
+                    "initial": x.initial_output or x.initial.flat[0].item(),
+                }
+                for x in self.state
+            ],
+            operators=self.operators,
+            approximations=self.approximations,
+            float_parts=self.float_parts,
+            notices=self.notices,
+            verification={
+                "passed": checked.passed,
+                "method": checked.method,
+                "failure": checked.failure,
+                "comparisons": [json_object(x, agrees=x.agrees) for x in checked.comparisons],
+            },
+        )
 
 
 class VerificationError(SamebitsError):

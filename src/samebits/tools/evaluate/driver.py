@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,10 +19,13 @@ from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
 from samebits.inputs.images import Preprocessing
+from samebits.inputs.labels import Labels, fitted_labels
 from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.inputs.state import StatePair, state_pairs_of, zero_state
 from samebits.loader import Source
 from samebits.progress import Progress, activity
 from samebits.runners import runner_named, split_runner
+from samebits.session.first_state import first_shapes_for
 from samebits.tools.evaluate.report import Agreement, EvaluationReport, ModelResult, WorstSample
 from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.evaluate.tally import EvaluatedModel, EvaluationTask, Tally
@@ -38,9 +43,12 @@ def evaluate(
     data: Data,
     *,
     preprocessing: Preprocessing | None = None,
-    labels: Sequence[str] = (),
+    labels: Labels = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    state: Mapping[str, str] | None = None,
+    signature: str | None = None,
+    numerics: str | None = None,
     floats: str | None = None,
     save_worst: StrPath | None = None,
     jobs: int = 1,
@@ -53,10 +61,14 @@ def evaluate(
         models: paths, each of which may end in `@RUNNER`.
         data: an .npz, a folder, or a dict of arrays with one row for each sample.
         preprocessing: how images and arrays of pixels become inputs.
-        labels: the classes in order, to number those that `data` gives by name.
+        labels: the classes in order, or a file that has one on each line. They number the classes
+            that `data` gives by name.
         shapes: sizes for inputs with symbolic dimensions, to which images are resized.
         constants: values for inputs that the data does not hold.
-        floats: the float contract of samebits' own runners.
+        state: as for `Session`, in each model that has such inputs. Every sample starts from the
+            first state, and the outputs that hold the next one are not compared.
+        signature: the TFLite signature to run, in each model that has several.
+        numerics, floats: as for `Session`, for samebits' own runners.
         save_worst: a folder for the samples on which the models differ most, as inputs for `diff`.
         jobs: how many local processes share the work. The figures do not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
@@ -66,16 +78,21 @@ def evaluate(
     if not arguments:
         raise InputError("there is no model to evaluate. Pass at least one.")
     named = [split_runner(argument) for argument in arguments]
-    sources = [Source(path, floats=floats) for path, _ in named]
+    sources = _for_signature([Source(path, numerics, floats) for path, _ in named], signature)
     names = {name for x in sources for name in x.model.input_names}
     shapes, constants = shapes or {}, constants or {}
     preprocessing = preprocessing or Preprocessing()
     if unknown := {key: None for key in (*shapes, *constants) if key not in names}:
         by_input_name(sources[0].model, unknown)  # raises the error for an unknown input
+    pairs = state_pairs_of([x.model for x in sources], state or {}, constants)
     evaluated = [
-        evaluated_model(source, runner, shapes, constants)
-        for source, (_, runner) in zip(sources, named)
+        evaluated_model(source, runner, shapes, constants, own)
+        for source, (_, runner), own in zip(sources, named, pairs)
     ]
+    if isinstance(labels, str | os.PathLike):
+        declared = sources[0].model.outputs[0].shape or ()
+        classes = math.prod(size for size in declared if isinstance(size, int))
+        labels = fitted_labels(labels, [classes] if classes > 1 else [])
     dataset = open_data(data, names, labels)
 
     with open_workers(jobs, scheduler) as workers:
@@ -110,9 +127,17 @@ def evaluate(
         for x in results
         if x.with_nan
     )
-    return EvaluationReport(
-        samples, results, tuple(sorted(unreadable)), tuple(notices), tuple(dataset.classes)
-    )
+    choices = {"signature": signature, "numerics": numerics, "floats": floats}
+    options = [f"--{name}={value}" for name, value in choices.items() if value]
+    options += (f"--const={x}={json.dumps(y.tolist())}" for x, y in evaluated[0].constants.items())
+    left_out, folders = tuple(sorted(unreadable)), tuple(dataset.classes)
+    return EvaluationReport(samples, results, left_out, tuple(notices), folders, tuple(options))
+
+
+def _for_signature(sources: Sequence[Source], key: str | None) -> list[Source]:
+    """A file with a single graph may stand for any signature of the others."""
+    several = [x for x in sources if x.model.other_signatures] or sources[:1]
+    return [x.with_signature_first(key) if x in several else x for x in sources]
 
 
 def tallied(
@@ -136,6 +161,7 @@ def evaluated_model(
     runner_name: str | None,
     shapes: Mapping[str, Sequence[int]],
     constants: Mapping[str, ArrayLike],
+    pairs: Sequence[StatePair] = (),
 ) -> EvaluatedModel:
     model, runner = source.model, runner_named(runner_name, source.model.format)
     runner.check_installed()
@@ -144,12 +170,16 @@ def evaluated_model(
         return by_input_name(model, {k: x for k, x in given.items() if k in model.input_names})
 
     frozen = checked_constants(model, own(constants))
+    inputs = unfrozen_inputs(model, own(shapes), {*frozen, *(x.name for x, _ in pairs)})
+    sizes = first_shapes_for(source, pairs, inputs, own(shapes), frozen)
     return EvaluatedModel(
         str(source.path),
         PortableModel.of(source),
         runner.name,
-        unfrozen_inputs(model, own(shapes), frozen),
+        inputs,
         frozen,
+        {x.name: zero_state(x, sizes[x.name]) for x, _ in pairs},
+        {y.name for _, y in pairs},
     )
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samebits.inputs.samples import Unreadable
+from samebits.tools.reports import json_object
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class ModelResult:
     with_nan: int = 0
 
     @property
+    def name(self) -> str:
+        return f"{self.model}@{self.runner}"
+
+    @property
     def accuracy(self) -> float | None:
         return None if self.correct is None else self.correct / self.labelled
 
@@ -64,6 +71,7 @@ class EvaluationReport:
     """The result of `samebits.evaluate`. `samples` does not count the `unreadable` ones.
 
     `classes` lists the subfolders by number, where nothing but their sorted order numbered them.
+    `diff_options` are those that `diff` needs to run the models as they were run here.
     """
 
     samples: int
@@ -71,3 +79,28 @@ class EvaluationReport:
     unreadable: tuple[Unreadable, ...]
     notices: tuple[str, ...]
     classes: tuple[str, ...] = ()
+    diff_options: tuple[str, ...] = ()
+
+    def diff_command(self, result: ModelResult, sample: WorstSample) -> str | None:
+        """The command that diagnoses one of a model's worst samples, if that was saved."""
+        if sample.input is None:
+            return None
+        arguments = self.results[0].name, result.name, "--input", str(sample.input)
+        return shlex.join(["samebits", "diff", *arguments, *self.diff_options])
+
+    def to_json(self) -> dict[str, Any]:
+        def agreement(result: ModelResult) -> dict[str, Any] | None:
+            if not (found := result.agreement):
+                return None
+            worst = [json_object(x, diff=self.diff_command(result, x)) for x in found.worst]
+            return json_object(found, worst=worst)
+
+        return json_object(
+            samples=self.samples,
+            results=[
+                json_object(x, accuracy=x.accuracy, agreement=agreement(x)) for x in self.results
+            ],
+            classes=self.classes,
+            unreadable=self.unreadable,
+            notices=self.notices,
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,13 +21,15 @@ WORST = 5
 
 @dataclass(frozen=True)
 class EvaluatedModel:
-    """`inputs` are those that the data must fill."""
+    """`inputs` are those that the data must fill. The outputs that are `fed_back` do not count."""
 
     name: str
     model: PortableModel
     runner: str
     inputs: Sequence[TensorInfo]
     constants: Mapping[str, Array]
+    first_state: Mapping[str, Array]
+    fed_back: Container[str]
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,9 @@ class EvaluationTask:
                     unreadable.append(Unreadable.of(sample, error))
             tallies, first = [Tally() for _ in runners], list[_Prediction]()
             for at, (runner, tally) in enumerate(zip(runners, tallies)):
+                state, fed_back = self.evaluated[at].first_state, self.evaluated[at].fed_back
                 try:
-                    results = runner.run([feed[at] for feed in feeds])
+                    results = runner.run([{**feed[at], **state} for feed in feeds])
                 except BackendError as error:
                     raise BackendError(f"{self.evaluated[at].name}: {error}") from None
                 except RejectedFeedError as error:
@@ -98,7 +101,7 @@ class EvaluationTask:
                         f"{self.evaluated[at].name} cannot take {samples[error.args[0]].name}: "
                         f"{error.args[1]} Correct that sample, or leave it out."
                     ) from None
-                predictions = [_Prediction(models[at].outputs, outputs) for outputs in results]
+                predictions = [_Prediction(models[at].outputs, each, fed_back) for each in results]
                 first = first or predictions
                 for sample, prediction, expected in zip(samples, predictions, first):
                     tally.merge(prediction.scored(sample))
@@ -112,8 +115,10 @@ class EvaluationTask:
 class _Prediction:
     """One model's outputs for one sample, dequantised."""
 
-    def __init__(self, infos: Sequence[TensorInfo], outputs: Sequence[Array]):
-        pairs = zip(infos, outputs)
+    def __init__(
+        self, infos: Sequence[TensorInfo], outputs: Sequence[Array], hidden: Container[str]
+    ):
+        pairs = ((x, y) for x, y in zip(infos, outputs) if x.name not in hidden)
         self.outputs = {x.name: x.quantization.real(y) if x.quantization else y for x, y in pairs}
         self.classes, self.top = _top_class(next(iter(self.outputs.values())))
 

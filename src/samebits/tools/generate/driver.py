@@ -6,7 +6,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,7 @@ from samebits.tools.generate.language_model import LanguageModel
 from samebits.tools.generate.sampling import Sampler
 from samebits.tools.generate.tokenizer import TextStream
 from samebits.tools.public import public_function
+from samebits.tools.reports import json_object
 
 MAX_TOKENS = 256
 
@@ -44,7 +45,7 @@ class Generation:
     """After the first token, and None if there was no other."""
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return json_object(self)
 
 
 @public_function("generating")

@@ -77,6 +77,7 @@ def quantize(
     preprocessing: Preprocessing | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    signature: str | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     progress: Progress | None = None,
@@ -102,6 +103,7 @@ def quantize(
         preprocessing: how images and arrays of pixels become inputs.
         shapes: fixed sizes for symbolic dimensions, which otherwise stay free if they can.
         constants: values for inputs, which then stop being inputs.
+        signature: the TFLite signature to quantise. By default, the first.
         jobs: how many local processes share the work. The file does not depend on it.
         scheduler: the address of a Dask scheduler, whose workers then do the work.
         progress: called as `progress(activity, done, total)` while the work goes on.
@@ -123,11 +125,13 @@ def quantize(
     )
     if keep_sensitive < 0:
         raise InputError(f"--keep-sensitive is {keep_sensitive}. Pass a number of layers.")
-    source = model if isinstance(model, Source) else Source(model)
+    source = Source.of(model).with_signature_first(signature)
     names = [keep_float] if isinstance(keep_float, str) else keep_float
     if weights is not None:
         if keep_sensitive or settings != Settings(format, io_layout=io_layout):
             raise InputError("--weights calibrates nothing. Leave out the options for calibration.")
+        if signature is not None:
+            raise InputError("--weights keeps all signatures. Leave out --signature.")
         return quantize_weights(
             source,
             path,
@@ -196,8 +200,9 @@ def quantize(
 
     notices += [
         f"the signature {key!r} was left out. --weights keeps all signatures, and "
-        "`convert --signature` gives one a file of its own to calibrate."
+        "--signature gives one a file of its own."
         for key in source.model.other_signatures
+        if signature is None
     ]
     outputs = zip(network.graph.outputs, deviations[len(plan.layers) :] or found.outputs)
     integer = (y.node for at in plan.layers if (y := network.tensors[at]).node)
@@ -221,7 +226,7 @@ def quantize(
         source_size=sum(file.stat().st_size for file in source.files) or len(portable.job.content),
     )
     if not is_good:
-        raise AccuracyError(_shortfall(network, found, sensitivities), report)
+        raise AccuracyError(replace(report, failure=_shortfall(network, found, sensitivities)))
     write_model(path, file.content, source.files)
     return report
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samebits.errors import SamebitsError
 from samebits.inputs.samples import Unreadable
 from samebits.ir import Quantization, TensorInfo
+from samebits.tools.reports import json_object
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,18 @@ class LayerReport:
     sensitivity: float | None
     reason: str | None
     int8_weights: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return json_object(
+            name=self.name,
+            operator=self.operator,
+            scale=self.quantization and self.quantization.scale,
+            zero_point=self.quantization and self.quantization.zero_point,
+            sqnr=self.sqnr,
+            sensitivity=self.sensitivity,
+            float_because=self.reason,
+            int8_weights=self.int8_weights,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class QuantizationReport:
         held_out: whether those are samples that calibration did not fit to.
         integer_share: of the multiply-adds, which integer layers do.
         integer_sqnr: of the worst output before layers were widened to float, if any were.
+        failure: why nothing was written, in the report of an `AccuracyError`.
     """
 
     path: Path
@@ -75,14 +90,37 @@ class QuantizationReport:
     integer_share: float = 0
     integer_sqnr: float | None = None
     source_size: int = 0
+    failure: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return json_object(
+            output=self.path,
+            bytes=self.size,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            samples=self.samples,
+            judged=self.judged,
+            held_out=self.held_out,
+            unreadable=self.unreadable,
+            layers=[x.to_json() for x in self.layers],
+            weights=self.weights,
+            integer_share=self.integer_share,
+            integer_sqnr=self.integer_sqnr,
+            runner=self.runner,
+            errors=self.errors,
+            warnings=self.warnings,
+            notices=self.notices,
+            written=self.failure is None,
+            failure=self.failure,
+        )
 
 
 class AccuracyError(SamebitsError):
     """The quantised model is too far from the float one, so nothing was written."""
 
-    def __init__(self, message: str, report: QuantizationReport):
-        super().__init__(message, report)
+    def __init__(self, report: QuantizationReport):
+        super().__init__(report)
         self.report = report
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return str(self.report.failure)

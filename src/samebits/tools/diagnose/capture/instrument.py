@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -19,8 +21,21 @@ from samebits.progress import Progress
 from samebits.tools.diagnose.capture.spread import capturable, spread
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.public import public_function
+from samebits.tools.reports import json_object
 
 _ANY_SIZE = 64  # for a symbolic dimension other than the batch
+
+
+@dataclass(frozen=True)
+class InstrumentationReport:
+    """The tensors that were `added` to the outputs of the file at `path`, from position `first`."""
+
+    path: Path
+    added: list[str]
+    first: int
+
+    def to_json(self) -> dict[str, Any]:
+        return json_object(written=self.path, added=self.added)
 
 
 @public_function("instrumenting")
@@ -31,17 +46,19 @@ def instrument(
     tensors: Sequence[str] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    signature: str | None = None,
     progress: Progress | None = None,
-) -> list[str]:
-    """Write a copy of a model that has inner tensors as further outputs, and return their names.
+) -> InstrumentationReport:
+    """Write a copy of a model that has inner tensors as further outputs.
 
     Args:
         tensors: names in the model's file. By default, some that are spread over the whole graph.
         shapes, constants: as for `Session`, where the model cannot be read without them. They do
             not change the copy.
+        signature: the TFLite signature to add them to, which becomes the first graph of the copy.
         progress: called as `progress(activity, done, total)` while the work goes on.
     """
-    source = model if isinstance(model, Source) else Source(model)
+    source = Source.of(model).with_signature_first(signature)
     file = source.model
     check_not_an_input(output, source.files)
     if (suffix := Path(output).suffix.lower()[1:]) in {"onnx", "tflite", "tosa"} - {file.format}:
@@ -57,7 +74,7 @@ def instrument(
     write_file(
         output, file.with_added_outputs(AddedOutputs(added, Path(output).parent, sizes, frozen))
     )
-    return added
+    return InstrumentationReport(Path(output), added, len(file.outputs))
 
 
 def any_shapes(

@@ -66,7 +66,10 @@ class RunSpec:
 
     @staticmethod
     def parse(
-        given: ModelSource | RunSpec, before: Source | None = None, floats: str | None = None
+        given: ModelSource | RunSpec,
+        before: Source | None = None,
+        numerics: str | None = None,
+        floats: str | None = None,
     ) -> RunSpec:
         """A bare `@RUNNER` stands for the model `before`."""
         if isinstance(given, RunSpec):
@@ -76,7 +79,8 @@ class RunSpec:
             source, name = before, given[1:]
         else:
             model, name = split_runner(given) if isinstance(given, str | Path) else (given, None)
-            source = Source(model, floats=before.floats if before else floats)
+            arithmetic = (before.numerics, before.floats) if before else (numerics, floats)
+            source = Source(model, *arithmetic)
         if name and name.startswith(DUMP):
             return RunSpec(source, None, Path(name.removeprefix(DUMP)).expanduser(), True)
         return RunSpec(source, runner_named(name, source.model.format), None, name is not None)
@@ -119,8 +123,10 @@ class RunSpec:
 
     @property
     def profile(self) -> Profile:
-        numerics = self.runner and self.runner.numerics
-        return profile_named(numerics) if numerics else self.source.profile
+        """The user's `numerics` apply to our back ends and to a dump, and not to other runtimes."""
+        if self.runner is None or self.runner.package is None:
+            return self.source.profile
+        return profile_named(self.runner.numerics or self.source.model.default_numerics)
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, some_of
+from samebits.tools.reports import json_object
 
 TFLITE = ("litert", "litert-opt", "litert-ref", "micro")
 
@@ -47,7 +48,7 @@ class CheckReport:
         return tuple(hazard for hazard in self.hazards if hazard not in self.repaired)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return json_object(self)
 
     def lines(self) -> Iterator[Line]:
         count, target = len(self.hazards), f" for {self.runner}" if self.runner else ""

@@ -40,6 +40,7 @@ def diff(
     signature: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, ArrayLike] | None = None,
+    numerics: str | None = None,
     floats: str | None = None,
     dump_form: str | None = None,
     timeout: float = TIMEOUT,
@@ -57,7 +58,7 @@ def diff(
         signature: the one signature to compare. By default, all are.
         shapes: sizes for the inputs of `a` that have symbolic dimensions.
         constants: values for inputs of `a`, which then stop being inputs.
-        floats: the float contract of samebits' own runners.
+        numerics, floats: as for `Session`, for samebits' own runners.
         dump_form: how the device's tools write tensors, if a dump does not show that.
         timeout: the seconds after which an outside runtime counts as hanging.
         progress: called as `progress(activity, done, total)` while the work goes on.
@@ -70,7 +71,7 @@ def diff(
         raise InputError("both an input and a data set were given. Leave one out.")
     if data is None and preprocessing not in (None, Preprocessing()):
         raise InputError("preprocessing applies only to a data set. Pass one, or leave it out.")
-    specs = [first := RunSpec.parse(a, floats=floats)]
+    specs = [first := RunSpec.parse(a, None, numerics, floats)]
     if b is not None:
         specs.append(RunSpec.parse(b, first.source))
     elif first.explicit_runner:

@@ -60,7 +60,8 @@ def rerun(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> Array 
         content, inputs = _cut(side, subgraph, arrays)
     except SamebitsError:
         return None
-    outcome = execute(side.spec.runner, Job(content, floats=side.spec.source.floats), [inputs])
+    job = Job(content, numerics=side.spec.source.numerics, floats=side.spec.source.floats)
+    outcome = execute(side.spec.runner, job, [inputs])
     if isinstance(outcome, RunFailure):
         return None
     return dequantize(as_value(outcome[0].outputs[0], subgraph.output), subgraph.output.type)

@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 from samebits.errors import InputError
 from samebits.errors.advice import advice
-from samebits.loader import Source
 from samebits.tools.diagnose.capture.sides import RunSpec
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.records import Finding, Verdict
@@ -24,9 +23,7 @@ def for_signature(spec: RunSpec, key: str) -> RunSpec:
     model = spec.source.model
     if key not in model.other_signatures:
         return spec
-    source = Source(model.with_signature_first(key), floats=spec.source.floats)
-    source.path = spec.source.path
-    return replace(spec, source=source)
+    return replace(spec, source=spec.source.with_signature_first(key))
 
 
 def check_signature(specs: Sequence[RunSpec], key: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from samebits.tools.diagnose.report import page, records
 from samebits.tools.diagnose.report.next_round import NextRound
 from samebits.tools.diagnose.report.records import Finding
 from samebits.tools.diagnose.report.text import Line, note_lines, row_lines, table_lines
+from samebits.tools.reports import json_object
 
 ReproWriter = Callable[[Path, Sequence[Path]], list[Path]]  # gets the folder, and files to protect
 
@@ -63,12 +64,9 @@ class DiffReport:
         return tuple(finding for finding in self.findings if finding.fault)
 
     def to_json(self) -> dict[str, Any]:
-        def plain(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return [entry if isinstance(entry, str) else asdict(entry) for entry in item]
-            return item.to_json() if isinstance(item, NextRound) else item
-
-        return {f.name: plain(getattr(self, f.name)) for f in fields(self) if f.name[0] != "_"}
+        public = (f.name for f in fields(self) if f.name[0] != "_")
+        members = {name: getattr(self, name) for name in public}
+        return json_object(members, next_round=self.next_round and self.next_round.to_json())
 
     @ieee_mode()
     def write_html(self, path: StrPath) -> None:
@@ -89,12 +87,17 @@ class DiffReport:
         return f"{len(faults)} fault{'s' * (len(faults) > 1)}: {causes}"
 
     def from_command(
-        self, arguments: Sequence[str], model_options: Sequence[str], input_options: Sequence[str]
+        self,
+        arguments: Sequence[str],
+        model_options: Sequence[str],
+        input_options: Sequence[str],
+        arithmetic: Sequence[str] = (),
     ) -> DiffReport:
         """Records the command line, and repeats its options for A in the commands to run next."""
         if (step := self.next_round) and step.is_a:
             inputs = tuple(input_options) or step.input_options
             step = replace(step, model_options=tuple(model_options), input_options=inputs)
+        step = step and replace(step, arithmetic_options=tuple(arithmetic))
         return replace(self, next_round=step, command=shlex.join(["samebits", *arguments]))
 
     @property

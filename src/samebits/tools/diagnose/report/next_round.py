@@ -31,6 +31,7 @@ class NextRound:
         input_options: those that give `diff` the same input. None if it must be in the dump.
         model_options: those that both commands need to read the model.
         is_a: whether the model is A's file, so that options that were given for A apply to it.
+        arithmetic_options: those that chose samebits' own arithmetic in `diff`.
     """
 
     model: str
@@ -42,6 +43,7 @@ class NextRound:
     model_options: tuple[str, ...] = ()
     dump_form: str | None = None
     is_a: bool = True
+    arithmetic_options: tuple[str, ...] = ()
 
     @property
     def instrument(self) -> str:
@@ -51,7 +53,7 @@ class NextRound:
     @property
     def diff(self) -> str:
         form = ("--dump-form", self.dump_form) if self.dump_form else ()
-        options = *(self.input_options or ()), *self.model_options, *form
+        options = *(self.input_options or ()), *self.model_options, *self.arithmetic_options, *form
         return _command("diff", f"{self.written}@{self.runner}", *options)
 
     @property

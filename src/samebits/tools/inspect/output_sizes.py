@@ -1,40 +1,20 @@
-"""The facts about a model that `samebits inspect` reports."""
+"""The size of each output, as an expression of the inputs' sizes."""
 
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
-from samebits.codegen.cpu.isa import GENERIC
-from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.operators.plain import multiply_adds
-from samebits.codegen.program import build_program
-from samebits.errors import SamebitsError, UnsupportedError
+from samebits.errors import SamebitsError
 from samebits.formats.model import Model
-from samebits.formats.tosa.export import export_module
-from samebits.formats.tosa.reader import TosaModel
-from samebits.formats.tosa.validator import Requirements, validate
 from samebits.formats.writing.sizes import Conditions
-from samebits.ir import Array, Graph, TensorInfo
-from samebits.ir.regions import all_nodes
+from samebits.ir import Array, TensorInfo
 from samebits.ir.sizes import polynomial_of, varies
 from samebits.tools.convert.free_sizes import FreeSizes, free_dimensions, is_batch
 
 _FIRST_HINT, _HINT_STEP = 64, 32  # image models often need multiples of 32
-
-
-@dataclass(frozen=True)
-class Costs:
-    """`macs` counts each region once. The sizes are bytes, for portable code."""
-
-    macs: int
-    kernels: int
-    weights: int
-    arena: int
-    state: int
 
 
 @dataclass(frozen=True)
@@ -43,22 +23,6 @@ class OutputSizes:
 
     shapes: Mapping[str, tuple[int | str, ...]]
     conditions: Sequence[str]
-
-
-def by_frequency(names: Iterable[str]) -> dict[str, int]:
-    return dict(Counter(names).most_common())
-
-
-def operator_counts(graph: Graph) -> dict[str, int]:
-    return by_frequency(node.op.name for node in all_nodes(graph))
-
-
-def costs(lowered: Graph) -> Costs:
-    program = build_program(lowered, CpuTarget(GENERIC))
-    macs = sum(map(multiply_adds, all_nodes(lowered)))
-    return Costs(
-        macs, len(program.launches), program.weights.size, program.arena_size, program.state.size
-    )
 
 
 def output_sizes(
@@ -109,13 +73,3 @@ def _expression(size: int) -> str:
     text = str(size)
     is_lone = sum(map(len, polynomial_of(size).terms)) == len(polynomial_of(size).terms) == 1
     return text[1:-1] if is_lone and " // " in text and text[0] + text[-1] == "()" else text
-
-
-def tosa_requirements(model: Model, lowered: Graph) -> Requirements | UnsupportedError:
-    """What a TOSA file needs, or what the model's export would need, or why it has none."""
-    if isinstance(model, TosaModel):
-        return model.requirements
-    try:
-        return validate(export_module(lowered))
-    except UnsupportedError as error:
-        return error

@@ -1,0 +1,91 @@
+"""What `compile` wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samebits.ir import TensorInfo
+from samebits.tools.compile.binaries import Footprint
+from samebits.tools.compile.models import LibraryModel
+from samebits.tools.reports import json_object
+
+
+@dataclass(frozen=True)
+class SizeRange:
+    """A size from `low` to `high`, and the axes that have it, as an input's name and a position."""
+
+    low: int
+    high: int
+    axes: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class CompiledModel:
+    """One model of a library.
+
+    Attributes:
+        inputs, outputs: with their sizes at the top of any `ranges`.
+        types: for each of the inputs and then of the outputs, its type in words, with its ranges.
+        arena: the bytes of working memory that an instance needs.
+        programs: how many it takes to cover the ranges.
+        refused: an example, if the model refuses some combinations of sizes in the ranges.
+    """
+
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    types: tuple[str, ...]
+    arena: int
+    self_test_hash: str
+    ranges: tuple[SizeRange, ...] | None
+    programs: int
+    refused: str | None
+
+    @staticmethod
+    def of(model: LibraryModel, arena: int) -> CompiledModel:
+        ranges, programs, refused = None, 1, None
+        if ranged := model.ranged:
+            ranges = tuple(SizeRange(x.values[0], x.values[-1], x.axes) for x in ranged.free)
+            programs = len(ranged.pieces)
+            refused = ranged.options(ranged.misfits.largest) if len(ranged.misfits) else None
+        types = tuple(map(model.describe, (*model.inputs, *model.outputs)))
+        digest = model.self_test.digest.hex()
+        return CompiledModel(
+            model.name, model.inputs, model.outputs, types, arena, digest, ranges, programs, refused
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        keys = ["name", "inputs", "outputs", "arena", "self_test_hash"]
+        keys += [] if self.ranges is None else ["ranges", "programs"]
+        return json_object({key: getattr(self, key) for key in keys})
+
+
+@dataclass(frozen=True)
+class CompilationReport:
+    """The result of `samebits.compile`.
+
+    Attributes:
+        weights: their bytes, for all the models together.
+        files: the size of each file that was written, by its path from the folder `path`.
+        footprint: that of the example firmware, for a microcontroller.
+    """
+
+    name: str
+    path: Path
+    target: str
+    isas: tuple[str, ...]
+    floats: str
+    models: tuple[CompiledModel, ...]
+    weights: int
+    files: Mapping[str, int]
+    footprint: Footprint | None
+    warnings: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        library = {key: getattr(self, key) for key in ("name", "target", "isas", "floats")}
+        models = [model.to_json() for model in self.models]
+        contents = {"models": models, "weights": self.weights, "files": self.files}
+        return json_object(library, contents, self.footprint)
