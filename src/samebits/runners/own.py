@@ -9,10 +9,11 @@ from dataclasses import replace
 from samebits import tosa
 from samebits.backends import backend_named
 from samebits.backends.executable import Executable, Recipe
+from samebits.errors import support
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.ops.random import without_randomness
-from samebits.ir import Array, Graph
+from samebits.ir import Array, Graph, Shape
 from samebits.runners.runtime import Job, Runtime
 
 
@@ -28,18 +29,20 @@ def read_for(model: Model, inputs: Mapping[str, Array], constants: Collection[st
 
 
 class BackendRuntime(Runtime):
-    """It compiles the model on its first run, for the shapes of those inputs."""
+    """It compiles the model for a run's input shapes, and again whenever those change."""
 
     def __init__(self, job: Job, backend: str):
         self._job, self._backend = job, backend_named(backend)
         self._source = job.open()
         self._executable: Executable | None = None
+        self._shapes: list[Shape] = []
+        self._has_state = False
         self._watched: list[str] = []
         self._last: list[Array] = []
 
     def _build(self, inputs: Mapping[str, Array]) -> Executable:
         graph = read_for(self._source.model, inputs, self._job.constants)
-        watch = set(self._job.watch)
+        watch, self._has_state = set(self._job.watch), bool(graph.states)
         exposed = {
             y.label.name: tosa.transpose(y, y.label.perm or range(y.rank))
             for node in graph.nodes
@@ -55,7 +58,11 @@ class BackendRuntime(Runtime):
         return self._backend(Recipe(digest, lambda: self._source.to_tosa(graph)), 1)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
-        executable = self._executable = self._executable or self._build(inputs)
+        shapes = [x.shape for x in inputs.values()]
+        if self._executable is None or shapes != self._shapes:
+            support(not self._has_state, "a model with state cannot change its input shapes here")
+            self._executable, self._shapes = self._build(inputs), shapes
+        executable = self._executable
         results = executable.run([inputs[x.name] for x in executable.signature.inputs])
         count = len(results) - len(self._watched)
         self._last = results[count:]

@@ -12,15 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
+from samebits import formats
 from samebits.content import Content
 from samebits.errors import BackendError
 from samebits.files import write_file
 from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import TosaTensor
+from samebits.formats.tosa.reader import TosaModel
 from samebits.ir import Array
-from samebits.runners.runtime import Job, Runtime
+from samebits.runners.runtime import Job, Runtime, how_to_install
 
-INSTALL = "pip install --no-deps tosa-tools"
 _VERDICTS = {1: "found a result that TOSA leaves unpredictable", 2: "refused the graph"}
 
 
@@ -31,7 +32,7 @@ def is_installed() -> bool:
 def tool(name: str) -> Path:
     package = importlib.util.find_spec("tosa_tools")
     if package is None or not package.submodule_search_locations:
-        raise BackendError(f"tosa-tools is not installed. Run `{INSTALL}`.")
+        raise BackendError(f"tosa-tools is not installed. {how_to_install('tosa_tools')}")
     return Path(package.submodule_search_locations[0], "bin", name)
 
 
@@ -58,7 +59,7 @@ def serialize(mlir: Content) -> bytes:
 
 
 def _load(path: Path, like: TosaTensor) -> Array:
-    found, dtype = np.load(path), like.type.dtype.numpy
+    found, dtype = np.load(path), like.declared_type.dtype.numpy
     is_raw = found.dtype.kind == "V"  # NumPy's format has no bfloat16
     return np.reshape(found.view(dtype) if is_raw else found.astype(dtype), like.shape)
 
@@ -69,7 +70,9 @@ class ReferenceModel(Runtime):
     def __init__(self, job: Job):
         self._scratch = tempfile.TemporaryDirectory(prefix="samebits-")
         self._folder = Path(self._scratch.name)
-        self._module = module = flatbuffer.decode(job.content, str(job.path or "the model"))
+        model = formats.parse(job.content, job.path)
+        assert isinstance(model, TosaModel)
+        self._module = module = model.module
         wanted = set(job.watch)
         computed = (y for op in module.main.operators if op.inputs for y in op.outputs)
         self._watched = [y for y in computed if y.name in wanted and y not in module.variables]
@@ -78,14 +81,11 @@ class ReferenceModel(Runtime):
         exposed = replace(module, main=replace(module.main, outputs=self._results))
         # It needs a variable and its tensor to have one name, which only our writer ensures.
         is_changed = module.variables or self._results != module.main.outputs
-        content = flatbuffer.encode(exposed) if is_changed else job.content
+        is_text = job.content[4:8] != flatbuffer.IDENTIFIER
+        content = flatbuffer.encode(exposed) if is_changed or is_text else job.content
         write_file(self._folder / "model.tosa", content)
         for number, variable in enumerate(module.variables):
-            zeros = np.zeros(variable.shape, variable.type.dtype.numpy)
-            np.save(
-                self._folder / f"variable{number}.npy",
-                zeros if variable.data is None else variable.data,
-            )
+            np.save(self._folder / f"variable{number}.npy", variable.initial)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         main, folder = self._module.main, self._folder
@@ -95,8 +95,9 @@ class ReferenceModel(Runtime):
             description[f"{role}_name"] = [tensor.name for tensor in tensors]
             description[f"{role}_file"] = [f"{role}{number}.npy" for number in range(len(tensors))]
         (folder / "desc.json").write_text(json.dumps(description))
-        for number, x in enumerate(inputs.values()):
-            np.save(folder / f"ifm{number}.npy", x.copy(order="C"))
+        for number, (tensor, x) in enumerate(zip(main.inputs, inputs.values())):
+            stored = x.view(tensor.type.dtype.numpy) if tensor.is_unsigned else x
+            np.save(folder / f"ifm{number}.npy", stored.copy(order="C"))
         _call(
             "tosa_reference_model",
             f"--test_desc={folder / 'desc.json'}",

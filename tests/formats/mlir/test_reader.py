@@ -115,6 +115,19 @@ def test_the_spellings_of_constants(values, type_, expected):
     assert parse(constant(values, type_)).module.main.outputs[0].data.tolist() == expected
 
 
+def test_unsigned_inputs_and_outputs_stay_so_in_other_commands(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(QUANTIZED)
+    assert samebits.convert(path, tmp_path / "a.onnx").outputs[0].dtype == np.uint8
+    assert samebits.convert(path, tmp_path / "a.tosa").outputs[0].dtype == np.int8
+
+
+@needs_tosa_tools
+def test_arms_model_agrees_on_unsigned_inputs_and_outputs(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(QUANTIZED)
+    outcome = command("diff", path, f"{path}@tosa-ref")
+    assert outcome.stdout.startswith("IDENTICAL") and "CAST" not in outcome.stdout
+
+
 def test_everything_unsupported_is_named_with_its_line():
     content = function(
         "%a = arith.constant dense<[1.0,\n 2.0]> : tensor<2xf32> loc(#here)",

@@ -9,14 +9,16 @@ import pytest
 from samebits import InputError, Session, convert, quantize
 from samebits.formats.tflite.writer import sizes as tflite_sizes
 from samebits.loader import Source
-from samebits.runners import RUNNERS, Job
+from samebits.runners import RUNNERS, Job, execute
 from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
+from samebits.runners.runtime import Feedback
 from samebits.tools.convert.report import TensorDifference
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.inspect.output_sizes import output_sizes
 from tests.support.onnx_models import onnx_model
 from tests.support.random_sized import RandomSized
+from tests.support.stateful_models import last_input, running_total
 
 
 def floats(*shape):
@@ -157,8 +159,46 @@ def test_a_wrong_size_in_the_file_is_noticed(tmp_path, monkeypatch):
         tflite_sizes.TfliteSizes, "size_of", lambda self, x, axis: self.number((1, 3, 8, 6)[axis])
     )
     report = convert(IMAGE, path := tmp_path / "a.tflite", inputs={"x": floats(1, 3, 8, 6)})
-    assert "'h' is now 8, since with other values" in report.notices[0]
+    assert "'h' is now 8 (axis 2 of 'x') and 'w' is now 6" in report.notices[0]
+    assert "since with other values" in report.notices[0]
     assert free_axes(path) == {0}
+
+
+def test_a_fault_of_ours_is_not_taken_for_a_size_that_cannot_stay_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(tflite_sizes.TfliteSizes, "size_of", None)
+    with pytest.raises(TypeError):
+        convert(IMAGE, tmp_path / "a.tflite", inputs={"x": floats(1, 3, 8, 6)})
+
+
+def test_a_format_with_static_shapes_says_what_it_fixed(tmp_path):
+    report = convert(running_total(), tmp_path / "a.tosa")
+    assert "'x.shape[0]' is now 2, since TOSA has static shapes" in report.notices[0]
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_sizes_stay_free_beside_state(suffix, tmp_path):
+    convert(running_total(), path := tmp_path / f"a{suffix}")
+    feedback = [Feedback("total", 1, "total.next", 1, np.int32([0]))] if suffix == ".onnx" else []
+    runner = RUNNERS["onnxruntime" if feedback else "litert"]
+    runs = [{"x": np.int32(x)} for x in ([1, 2, 3], [10], [0, 1, 2, 3, 4])]
+    results = execute(runner, Job(path.read_bytes(), feedback=feedback), runs)
+    assert [x.outputs[0].tolist() for x in results] == [[1, 2, 3], [16], [16, 17, 18, 19, 20]]
+
+
+def test_a_size_that_the_state_has_is_fixed(tmp_path):
+    report = convert(last_input(), path := tmp_path / "a.tflite")
+    assert "'x.shape[0]' is now 2" in report.notices[0] and free_axes(path) == set()
+
+
+@pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
+def test_sizes_stay_free_where_only_samebits_can_run_the_source(suffix, tmp_path):
+    model = onnx_model(
+        """(float[n,3] x) => (float[n,3] y) {
+        b = Cast<to = 16>(x) s = Add(b, b) y = Cast<to = 1>(s) }"""
+    )
+    report = convert(model, tmp_path / f"a{suffix}")
+    assert "reference back end" in report.verification.method
+    assert "stay free: 'n'" in report.notices[0]
 
 
 # Every fourth model is quantised, and runtimes round those differently.
@@ -168,7 +208,6 @@ def test_generated_models_are_right_or_stop_at_sizes_that_were_not_verified(tmp_
     model = RandomSized(seed, steps=2)
     nominal = 1, model.channels, 40, 36
     report = convert(model.content, path := tmp_path / "a.tflite", inputs={"x": floats(*nominal)})
-    assert "samebits failed" not in str(report.notices)
     source = Session(model.content, backend="reference")
     for n, h, w in (4, 53, 47), (1, 41, 36), *itertools.product((2,), (1, 3, 36), (1, 2, 7, 41)):
         sizes = enumerate(zip((n, model.channels, h, w), nominal))

@@ -11,8 +11,8 @@ from samebits.ir.rewrite import rebuild
 from samebits.loader import Source
 from samebits.runners import tosa_tools
 from samebits.runners.own import read_for
-from samebits.tools.convert import precise, rounding_error
-from samebits.tools.convert.precise import Arithmetic, with_arithmetic
+from samebits.tools.convert.verification import precise, rounding_error
+from samebits.tools.convert.verification.precise import Arithmetic, with_arithmetic
 from tests.support.onnx_models import onnx_model
 from tests.tools.convert.models import float_network
 

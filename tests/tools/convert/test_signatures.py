@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from samebits import SamebitsError, VerificationError, convert
 from samebits.formats.tflite import merging
-from samebits.tools.convert import signatures
+from samebits.tools.convert import tflite as exporter
 from tests.support import signature_models
 from tests.support.onnx_models import onnx_model
 from tests.support.tflite_models import const, edited, op, subgraph, tensor, tflite_model
@@ -64,7 +64,7 @@ def test_variables_that_are_no_longer_shared_fail_verification(monkeypatch, tmp_
                 swapped = {b"total": b"count", b"count": b"total"}
                 handle.sharedName = swapped[handle.sharedName] if at else handle.sharedName
 
-    monkeypatch.setattr(signatures, "merged", lambda *x: edited(merging.merged(*x), rename))
+    monkeypatch.setattr(exporter, "merged", lambda *x: edited(merging.merged(*x), rename))
     with pytest.raises(VerificationError, match="differs"):
         convert(signature_models.accumulator(), tmp_path / "out.tflite")
 

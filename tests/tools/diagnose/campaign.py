@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from samebits import diff
-from samebits.formats.tflite.surgery import opened, tensor_names
+from samebits.formats.tflite.serialization import opened
+from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.writer import write_tflite
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.loader import Source

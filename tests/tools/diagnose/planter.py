@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.formats.tflite.schema import DTYPES, operator_name, schema
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
+from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack
 from samebits.runners.litert import LiteRt
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")

@@ -19,7 +19,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from samebits.formats.tflite.surgery import opened, output_indices, pack, tensor_names, with_outputs
+from samebits.formats.tflite.serialization import opened, pack
+from samebits.formats.tflite.surgery import output_indices, tensor_names, with_outputs
 from samebits.inputs.files import random_inputs
 from samebits.loader import Source
 from samebits.runners.litert import LiteRt

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from samebits import InputError, UnsupportedError, diff
-from samebits.formats.tflite.surgery import opened, tensor_names
+from samebits.formats.tflite.serialization import opened
+from samebits.formats.tflite.surgery import tensor_names
 from samebits.runners.litert import LiteRt
 from tests.support.onnx_models import onnx_model
 from tests.tools.diagnose import networks

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from samebits import InputError, SamebitsWarning, diff, instrument
 from samebits.formats.tflite.schema import schema
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
+from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack
 from samebits.formats.tflite.writer import write_tflite
 from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime

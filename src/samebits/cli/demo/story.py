@@ -18,7 +18,7 @@ from samebits.cli.demo import model
 from samebits.content import Content
 from samebits.errors import BackendError
 from samebits.files import write_file
-from samebits.formats.tflite import surgery
+from samebits.formats.tflite import serialization
 from samebits.inputs.files import random_inputs
 from samebits.ir import Array
 from samebits.loader import Source
@@ -89,7 +89,7 @@ class Story:
 
 def _with_bias_as_stored(content: Content) -> Content:
     """What a careless converter writes: the odd layer's bias and its scale, copied unchanged."""
-    file = surgery.opened(content)
+    file = serialization.opened(content)
     graph = file.subgraphs[0]
     (layer,) = (
         operator
@@ -100,4 +100,4 @@ def _with_bias_as_stored(content: Content) -> Content:
     buffer = file.buffers[bias.buffer]
     buffer.data = (np.frombuffer(buffer.data, np.int32) // model.ODD_FACTOR).view(np.uint8)
     bias.quantization.scale = bias.quantization.scale * model.ODD_FACTOR
-    return surgery.pack(file)
+    return serialization.pack(file)

@@ -24,7 +24,6 @@ from samebits.formats.mlir.syntax import (
 )
 from samebits.formats.model import name_of, repeated
 from samebits.formats.refusals import Refusals
-from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import SHAPE, Module, TosaBlock, TosaOperator, TosaTensor
 from samebits.formats.tosa.reader import TosaModel
 from samebits.formats.tosa.specification import SIGNATURES
@@ -39,9 +38,7 @@ _NEXT_STEP = "Lower the model to TOSA 1.0 alone, with static shapes, in LLVM 21 
 
 def read_mlir(content: Content, path: Path | None) -> TosaModel:
     text = parse_text(str(content, "utf-8-sig", "replace"), name_of(path))
-    model = TosaModel(_Reader(text).module(), path=path)
-    model.content = flatbuffer.encode(model.module)
-    return model
+    return TosaModel(_Reader(text).module(), content, path)
 
 
 class _Scope:

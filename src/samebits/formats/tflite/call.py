@@ -14,7 +14,7 @@ from samebits.formats.ops.counted import Counted
 from samebits.formats.ops.loops import NodeBudget
 from samebits.formats.tflite.schema import ACTIVATIONS, integers, item
 from samebits.formats.tflite.tensors import StoredSubgraph
-from samebits.formats.tflite.variables import StateVariable, Variables
+from samebits.formats.tflite.variables import StateVariable, VariableTable
 from samebits.ir import Quantization, TensorType, Value
 
 
@@ -51,7 +51,7 @@ class Reading(ABC):
     """What the subgraphs share while one graph is built. `callers` are those being read."""
 
     subgraphs: Sequence[StoredSubgraph]
-    variables: Variables
+    variables: VariableTable
     budget: NodeBudget
     notices: dict[str, None] = field(default_factory=dict)
     callers: tuple[int, ...] = (0,)

@@ -12,12 +12,13 @@ from samebits.errors import InputError, SamebitsWarning
 from samebits.formats.model import OWN_OUTPUTS
 from samebits.formats.tflite.metadata import with_files_of
 from samebits.formats.tflite.schema import integers, schema, text
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack, tensor_names
+from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack
+from samebits.formats.tflite.surgery import tensor_names
 
 _MEMORY_PLAN = "OfflineMemoryAllocation"
 
 
-def with_outputs(content: Content, names: Sequence[str]) -> Content:
+def with_added_outputs(content: Content, names: Sequence[str]) -> Content:
     """In a signature, each gets the key `tensor_INDEX`: its name may be too long for a file's."""
     model, positions = opened(content), {name: at for at, name in enumerate(tensor_names(content))}
     main, added = model.subgraphs[0], [positions[name] for name in names]

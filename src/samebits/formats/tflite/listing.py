@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from samebits.content import Content
 from samebits.errors import UnsupportedError
-from samebits.formats.stored_bias import StoredBias
-from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack, tensor_names
+from samebits.formats.tflite.schema import integers, item, operator_name, text
+from samebits.formats.tflite.serialization import opened
+from samebits.formats.tflite.surgery import tensor_names
 from samebits.formats.tflite.tensors import tensor_constant, tensor_type
-from samebits.ir import Array, DType, TensorType
+from samebits.ir import Array, TensorType
 
-_OPERANDS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2))
-_OPERANDS["TRANSPOSE_CONV"] = 2, 1, 3
+LINEAR_OPERANDS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2))
+LINEAR_OPERANDS["TRANSPOSE_CONV"] = 2, 1, 3
 """The positions of the input, the weights and the bias."""
 _DATA = {
     "TRANSPOSE_CONV": 2,
     **dict.fromkeys(("EMBEDDING_LOOKUP", "FILL", "SELECT_V2", "SPLIT"), 1),
 }
 _WEIGHTS = {"BATCH_MATMUL": 1, "SVDF": 1, "UNIDIRECTIONAL_SEQUENCE_LSTM": 2}
-_WEIGHTS |= {kind: positions[1] for kind, positions in _OPERANDS.items()}
+_WEIGHTS |= {kind: positions[1] for kind, positions in LINEAR_OPERANDS.items()}
 
 
 def data_position(kind: str) -> int:
@@ -70,7 +67,7 @@ class StoredOperator:
 
     def linear(self) -> tuple[TensorType | None, TensorType | None, TensorType | None]:
         """The input, the weights and the bias of a layer that has them."""
-        x, weights, bias = map(self.operand, _OPERANDS.get(self.kind, (-1, -1, -1)))
+        x, weights, bias = map(self.operand, LINEAR_OPERANDS.get(self.kind, (-1, -1, -1)))
         return x, weights, bias
 
 
@@ -114,53 +111,3 @@ def operators_of(model: Any, names: Sequence[str]) -> Iterator[StoredOperator]:
 
 def operators(content: Content) -> list[StoredOperator]:
     return list(operators_of(opened(content), tensor_names(content)))
-
-
-def stored_biases(content: Content) -> Iterator[StoredBias]:
-    model = opened(content)
-    for operator in operators_of(model, tensor_names(content)):
-        x, weights, bias = operator.linear()
-        if not (x and weights and bias and x.quantization and weights.quantization):
-            continue
-        graph = model.subgraphs[operator.position[0]]
-        index = graph.operators[operator.position[1]].inputs[_OPERANDS[operator.kind][2]]
-        data = item(model.buffers, graph.tensors[index].buffer, "buffer").data
-        steps = x.quantization.scales[0] * np.array(weights.quantization.scales)
-        if data is None or len(steps) not in (1, bias.size):
-            continue
-        stored = tensor_constant(graph.tensors[index], operator.tensor, memoryview(data)).data
-        assert stored is not None
-        output = operator.output and operator.output.quantization
-        yield StoredBias(
-            operator.position,
-            operator.tensor,
-            stored.ravel(),
-            np.array(bias.quantization.scales) if bias.quantization else None,
-            steps,
-            output.scales[0] if output else 0.0,
-            x.dtype is DType.INT16,
-        )
-
-
-def with_biases(content: Content, counts: Mapping[StoredBias, Array]) -> Content:
-    """Each of these layers gets a new bias tensor, since other layers may share the old one."""
-    model = opened(content)
-    for bias, integer in counts.items():
-        graph = model.subgraphs[bias.position[0]]
-        operator = graph.operators[bias.position[1]]
-        position = _OPERANDS[operator_name(model.operatorCodes[operator.opcodeIndex])][2]
-        operator.inputs = list(operator.inputs)
-        old = operator.inputs[position]
-        tensor = copy.copy(graph.tensors[old])
-        tensor.type = getattr(schema.TensorType, integer.dtype.name.upper())
-        tensor.buffer = len(model.buffers)
-        tensor.quantization = q = schema.QuantizationParametersT()
-        q.scale, q.zeroPoint = bias.steps.astype(np.float32), np.zeros(len(bias.steps), np.int64)
-        model.buffers.append(AlignedBuffer(integer.view(np.uint8)))
-        if sum(integers(other.inputs).count(old) for other in graph.operators) == 1:
-            graph.tensors[old] = tensor
-        else:
-            tensor.name = f"{text(tensor.name)}/{bias.position[1]}"
-            operator.inputs[position] = len(graph.tensors)
-            graph.tensors.append(tensor)
-    return pack(model)

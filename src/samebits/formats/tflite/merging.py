@@ -8,8 +8,8 @@ from typing import Any
 
 from samebits.content import Content, DistinctPieces
 from samebits.formats.tflite.schema import integers, schema, text, unpack
+from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack
 from samebits.formats.tflite.signatures import subgraph_fields
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
 
 
 def merged(source: Content, parts: Sequence[Content]) -> Content:
@@ -18,7 +18,7 @@ def merged(source: Content, parts: Sequence[Content]) -> Content:
     Equal weights are stored once, and variables of one name are one. Metadata is left out.
     """
     file = schema.ModelT(3, [], [], "samebits", [schema.BufferT()], signatureDefs=[])
-    buffers, codes, starts = DistinctPieces(), dict[tuple[int, int], int](), list[Any]()
+    buffers, codes, initializers = DistinctPieces(), dict[tuple[int, int], int](), list[Any]()
     buffers.number(b"")
     for part in map(opened, parts):
         calls = [x for x in part.subgraphs[0].operators or () if _is_call_once(x)]
@@ -39,13 +39,13 @@ def merged(source: Content, parts: Sequence[Content]) -> Content:
                 operator.opcodeIndex = codes[key]
         file.subgraphs += (part.subgraphs[at] for at in kept)
         file.signatureDefs += part.signatureDefs
-        starts += [(calls[0], part.subgraphs[initializer])] if calls else []
-    if (
-        starts
-    ):  # each initialiser runs once, so a second one would undo the earlier signatures' work
-        for call, _ in starts:
+        initializers += [(calls[0], part.subgraphs[initializer])] if calls else []
+    # All signatures call one initialiser. LiteRT runs each one once, so a second would reset the
+    # variables that other signatures had assigned by then.
+    if initializers:
+        for call, _ in initializers:
             call.builtinOptions.initSubgraphIndex = len(file.subgraphs)
-        file.subgraphs.append(_in_sequence([graph for _, graph in starts]))
+        file.subgraphs.append(_in_sequence([graph for _, graph in initializers]))
     file.buffers += map(AlignedBuffer, buffers.pieces[1:])
 
     # The writer has made up a signature for the first subgraph if the source gives it none.

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import io
+import lzma
 import shutil
+import struct
 import zipfile
+import zlib
 
 from samebits.content import Content, as_file, joined
 from samebits.errors import InvalidModelError
 from samebits.formats.tflite.schema import item, schema, text, unpack
-from samebits.formats.tflite.surgery import opened, pack
+from samebits.formats.tflite.serialization import opened, pack
 
 _DESCRIPTION = "TFLITE_METADATA"
+# What `zipfile` and its decompressors raise. An encrypted member gives a RuntimeError.
+_DAMAGED = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, OSError, OverflowError, RuntimeError, ValueError),
+)
 _OF_THE_CONVERTER = (
     *("min_runtime_version", "CONVERSION_METADATA"),
     *("keep_stablehlo_constant", "buffer_location"),
@@ -53,7 +61,7 @@ def with_files_of(source: Content, content: Content) -> Content:
                 copy.compress_type = member.compress_type
                 with old.open(member) as given, new.open(copy, "w") as written:
                     shutil.copyfileobj(given, written)
-    except Exception as error:  # each compression method raises its own kinds
+    except _DAMAGED as error:
         raise InvalidModelError(
             f"the files appended to the model are damaged ({error}). Copy or download it again."
         ) from None

@@ -10,7 +10,8 @@ from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.partitions import Branch, Choice, Partitioner, SourceNode
 from samebits.formats.tflite.schema import integers, item, operator_name, schema
-from samebits.formats.tflite.surgery import opened, pack, submodel, tensor_names, with_first_graph
+from samebits.formats.tflite.serialization import opened, pack
+from samebits.formats.tflite.surgery import submodel, tensor_names, with_first_graph
 
 _OPAQUE = ("COMPLEX64", "COMPLEX128", "STRING", "VARIANT")
 

@@ -23,13 +23,14 @@ from samebits.formats.rounded_weights import Rounder
 from samebits.formats.stored_bias import StoredBias
 from samebits.formats.tflite import instrument, listing, metadata, micro, signatures, surgery
 from samebits.formats.tflite.anchor import anchors_of
+from samebits.formats.tflite.biases import stored_biases, with_biases
 from samebits.formats.tflite.operators.control import initialize
 from samebits.formats.tflite.operators.random import RANDOM_OPERATORS, next_generator
 from samebits.formats.tflite.partitions import TflitePartitioner
 from samebits.formats.tflite.schema import buffer_content, integers, item, schema, text, unpack
 from samebits.formats.tflite.subgraph import SubgraphReader, new_budget
 from samebits.formats.tflite.tensors import StoredSubgraph, tensor_type
-from samebits.formats.tflite.variables import StateVariable, Variables
+from samebits.formats.tflite.variables import StateVariable, VariableTable
 from samebits.ir import Array, Graph, TensorInfo, Value
 from samebits.passes import canonicalize
 
@@ -132,7 +133,7 @@ class TfliteModel(Model):
     ) -> tuple[Graph, dict[StateVariable, Value]]:
         """The graph, and the variables that it turned out never to write."""
         reading = SubgraphReader(
-            self._subgraphs, Variables(constants), new_budget(), dict.fromkeys(self._notices)
+            self._subgraphs, VariableTable(constants), new_budget(), dict.fromkeys(self._notices)
         )
         if RANDOM_OPERATORS.intersection(self.operator_names()):
             next_generator(reading.variables)  # so that it is the first state, on any branch
@@ -173,13 +174,13 @@ class TfliteModel(Model):
         return surgery.extract(self.content, inputs, outputs)
 
     def with_added_outputs(self, request: AddedOutputs) -> Content:
-        return instrument.with_outputs(self.content, request.names)
+        return instrument.with_added_outputs(self.content, request.names)
 
     def with_signature_first(self, key: str) -> Content:
         return signatures.with_swapped_graphs(self.content, self.other_signatures[key])
 
     def stored_biases(self) -> Iterable[StoredBias]:
-        return listing.stored_biases(self.content)
+        return stored_biases(self.content)
 
     def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         from samebits.formats.tflite.rounded_weights import with_rounded_weights
@@ -187,4 +188,4 @@ class TfliteModel(Model):
         return with_rounded_weights(self.content, bits, rounder)
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
-        return listing.with_biases(self.content, biases)
+        return with_biases(self.content, biases)

@@ -20,7 +20,7 @@ from samebits.formats.tflite.schema import (
     schema,
     text,
 )
-from samebits.formats.tflite.surgery import AlignedBuffer, opened, pack
+from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack
 from samebits.ir import Array, DType
 from samebits.layers.blocks import pack_bits
 

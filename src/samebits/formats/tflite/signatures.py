@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits.content import Content
 from samebits.formats.tflite.schema import integers, item, text
-from samebits.formats.tflite.surgery import opened, pack
+from samebits.formats.tflite.serialization import opened, pack
 from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable
 

@@ -5,26 +5,21 @@ from __future__ import annotations
 import copy
 import math
 import struct
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flatbuffers
-import numpy as np
-
 from samebits.content import Content, joined
-from samebits.errors import UnsupportedError, support
+from samebits.errors import support
 from samebits.formats.model import fits_one_message
 from samebits.formats.tflite.schema import (
     TYPE_NAMES,
-    buffer_content,
     distinct_names,
     integers,
     item,
     operator_name,
     schema,
-    unpack,
 )
-from samebits.formats.writing.vectors import ALIGNMENT, LARGE_BYTES, appended, point_at
+from samebits.formats.tflite.serialization import opened, pack
 from samebits.ir import Array, Shape
 
 _MAY_BE_HYBRID = {
@@ -34,8 +29,6 @@ _MAY_BE_HYBRID = {
 }
 _ROLES = ("inputs", "outputs", "intermediates")
 _OUTPUTS_FIELD = 8  # where a SubGraph's vtable has the offset of `outputs`
-_BUFFER_FIELDS = 4, 6, 8  # and a Buffer's those of `data`, `offset` and `size`
-_NEAR, _FAR = schema.BufferT([]), schema.BufferT(None, 1, 1)  # with the fields to fill in
 
 
 def tensor_names(content: Content) -> list[str]:
@@ -63,56 +56,6 @@ def with_outputs(content: Content, outputs: Sequence[int]) -> Content:
     offset, view = struct.pack("<I", len(content) + padding - pointer), memoryview(content)
     vector = struct.pack(f"<{padding}xI{len(outputs)}i", len(outputs), *outputs)
     return joined([view[:pointer], offset, view[pointer + 4 :], vector])
-
-
-class AlignedBuffer(schema.BufferT):  # type: ignore[misc]
-    """Its `data` may be any array."""
-
-    def Pack(self, builder: flatbuffers.Builder) -> Any:
-        builder.Prep(ALIGNMENT, self.data.nbytes)
-        return schema.BufferT(np.frombuffer(self.data.tobytes(), np.uint8)).Pack(builder)
-
-
-def opened(content: Content) -> Any:
-    """The file as a `ModelT` that can be changed and packed again."""
-    model = unpack(content, "the model")
-    for position, buffer in enumerate(model.buffers or ()):
-        data = np.frombuffer(buffer_content(buffer, content), np.uint8)
-        model.buffers[position] = AlignedBuffer(data) if len(data) else schema.BufferT()
-    return model
-
-
-def pack(model: Any) -> Content:
-    """Large buffers follow the FlatBuffer, as vectors that their tables point to.
-
-    If an offset could not reach the last, they are all given by `Buffer.offset` and `size` instead,
-    which LiteRT reads and TFLite Micro does not.
-    """
-    held = {at: x.data for at, x in enumerate(model.buffers) if isinstance(x, AlignedBuffer)}
-    large = {at: data for at, data in held.items() if data.nbytes >= LARGE_BYTES}
-    size = sum(data.nbytes + 2 * ALIGNMENT for data in large.values())
-    if not (is_near := fits_one_message(len(head := _head(model, large, _NEAR)) + size)):
-        head = _head(model, large, _FAR)
-    starts, pieces = appended(len(head), large.values())
-    for (at, data), start in zip(large.items(), starts):
-        table = schema.Model.GetRootAs(head).Buffers(at)._tab
-        pointer, offset, length = (table.Pos + table.Offset(x) for x in _BUFFER_FIELDS)
-        if is_near:
-            point_at(head, pointer, start)
-        else:
-            struct.pack_into("<Q", head, offset, start)
-            struct.pack_into("<Q", head, length, data.nbytes)
-    return joined([memoryview(head), *pieces])
-
-
-def _head(model: Any, large: Container[int], placeholder: Any) -> bytearray:
-    outline, builder = copy.copy(model), flatbuffers.Builder()
-    outline.buffers = [placeholder if at in large else x for at, x in enumerate(model.buffers)]
-    try:
-        builder.Finish(outline.Pack(builder), b"TFL3")
-    except flatbuffers.builder.BuilderSizeError:
-        raise UnsupportedError("a TFLite file with 2 GB besides its large tensors") from None
-    return bytearray(builder.Output())
 
 
 def with_first_graph(content: Content, position: int) -> Content:

@@ -33,8 +33,11 @@ class StateVariable:
         return f"{self.scope}:{self.name}" if self.scope and not self.is_tensor else self.name
 
 
-class Variables:
-    """`constants` are variables that are known never to change, and so need no state."""
+class VariableTable:
+    """What each variable holds at the point that reading has reached.
+
+    `constants` are variables that are known never to change, and so need no state.
+    """
 
     def __init__(self, constants: Mapping[StateVariable, Value]):
         self._constants = constants
@@ -77,7 +80,7 @@ class Variables:
         finally:
             self._written = outer
 
-    def initialize(self, assignments: Variables) -> None:
+    def initialize(self, assignments: VariableTable) -> None:
         """Take the initial values from `assignments`, the variables that CALL_ONCE has written."""
         states = assignments.states()
         graph = Graph.of([state.value for state in states], [state.update for state in states])

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from samebits.ir import Array, DType, Shape, TensorType
+from samebits.tosa.elementwise import unsigned
 
 SHAPE = "shape"
 """The element type of an operand that holds sizes. Its data is int64."""
@@ -38,6 +39,17 @@ class TosaTensor:
     @property
     def type(self) -> TensorType:
         return TensorType(DType(self.dtype), self.shape)
+
+    @property
+    def declared_type(self) -> TensorType:
+        """With its sign, as callers give or get it."""
+        dtype = DType(self.dtype)
+        return TensorType(unsigned(dtype) if self.is_unsigned else dtype, self.shape)
+
+    @property
+    def initial(self) -> Array:
+        """A variable's first value."""
+        return np.zeros(self.shape, DType(self.dtype).numpy) if self.data is None else self.data
 
     @property
     def integers(self) -> Shape:

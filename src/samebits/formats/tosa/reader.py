@@ -18,7 +18,7 @@ from samebits.formats.tosa import flatbuffer
 from samebits.formats.tosa.module import SHAPE, Module, TosaBlock, TosaOperator, TosaTensor
 from samebits.formats.tosa.specification import SIGNATURES
 from samebits.formats.tosa.validator import samplings, validate
-from samebits.ir import Array, DType, Graph, Label, Op, Shape, State, TensorInfo, TensorType, Value
+from samebits.ir import DType, Graph, Label, Op, Shape, State, TensorInfo, Value
 from samebits.tosa.elementwise import unsigned
 from samebits.tosa.reduction import Reduction
 
@@ -33,7 +33,7 @@ class TosaModel(Model):
         super().__init__(content, path)
         self.module, self.requirements = module, validate(module)
         self.inputs, self.outputs = (
-            [TensorInfo.of(tensor.name, _declared(tensor)) for tensor in dict.fromkeys(side)]
+            [TensorInfo.of(tensor.name, tensor.declared_type) for tensor in dict.fromkeys(side)]
             for side in (module.main.inputs, module.main.outputs)
         )
         self.repeated_outputs = repeated(y.name for y in module.main.outputs)
@@ -49,30 +49,22 @@ class TosaModel(Model):
         main, variables = self.module.main, self.module.variables
         found = [Value(variable.type) for variable in variables]
         # An array's type cannot tell int4 from int8, nor int48 from int64.
-        inputs = {x.name: Value(_declared(x), data=inputs[x.name].data) for x in main.inputs}
+        inputs = {x.name: Value(x.declared_type, data=inputs[x.name].data) for x in main.inputs}
         for name, value in inputs.items():
             value.set_label(Label(name))
         arguments = [tosa.cast(inputs[x.name], x.type.dtype) for x in main.inputs]
         results = _read_block(main, variables, [*arguments, *found])
         updates = results[len(main.outputs) :]
-        states = map(State, (x.name for x in variables), map(_initial, variables), found, updates)
-        return Graph(
-            {name: value for name, value in inputs.items() if value.data is None},
-            {y.name: tosa.cast(x, _declared(y).dtype) for y, x in zip(main.outputs, results)},
-            tuple(states),
+        states = map(
+            State, (x.name for x in variables), (x.initial for x in variables), found, updates
         )
-
-
-def _declared(tensor: TosaTensor) -> TensorType:
-    dtype = tensor.type.dtype
-    return TensorType(unsigned(dtype) if tensor.is_unsigned else dtype, tensor.shape)
-
-
-def _initial(variable: TosaTensor) -> Array:
-    zeros = variable.data is None
-    return (
-        np.zeros(variable.shape, variable.type.dtype.numpy) if zeros else np.asarray(variable.data)
-    )
+        outputs = {
+            y.name: tosa.cast(x, y.declared_type.dtype) for y, x in zip(main.outputs, results)
+        }
+        for name, value in outputs.items():
+            value.set_label(Label(name))
+        computed = {name: value for name, value in inputs.items() if value.data is None}
+        return Graph(computed, outputs, tuple(states))
 
 
 def _read_block(
@@ -101,7 +93,8 @@ def _read_block(
                 require(is_free, f"{tensor.name!r} is set twice")
                 as_declared = result.type == tensor.type
                 require(as_declared, f"it gives {result.type}, not the declared {tensor}")
-                result.set_label(Label(tensor.name))
+                if not tensor.is_unsigned:  # the result has its bits, but not its values
+                    result.set_label(Label(tensor.name))
             values.update(zip(targets, results))
         refusals.check()
     return [value_of(tensor) for tensor in (*block.outputs, *variables)]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from samebits.formats.names import Names
 from samebits.ir import Array, Graph, constant
 
 
@@ -26,17 +26,14 @@ class StatePair:
 def with_state_as_pairs(graph: Graph) -> tuple[Graph, list[StatePair]]:
     """The pairs come after the graph's own inputs and outputs."""
     inputs, outputs, pairs = dict(graph.inputs), dict(graph.outputs), []
+    unique = Names(["", *inputs, *outputs]).unique
     for state in graph.states:
-        inputs[name := _unused(state.name, {*inputs, *outputs})] = state.value
-        outputs[update := _unused(f"{name}.next", {*inputs, *outputs})] = state.update
+        inputs[name := unique(state.name)] = state.value
+        outputs[update := unique(f"{name}.next")] = state.update
         pairs.append(StatePair(name, update, state.initial))
     for at, (state, pair) in enumerate(zip(graph.states, pairs)):
         if np.unique(state.initial).size > 1:
-            name = _unused(f"{pair.input}.initial", {*inputs, *outputs})
+            name = unique(f"{pair.input}.initial")
             outputs[name] = constant(state.initial, state.value.dtype, state.value.quantization)
             pairs[at] = replace(pair, initial_output=name)
     return replace(graph, inputs=inputs, outputs=outputs, states=()), pairs
-
-
-def _unused(name: str, taken: Collection[str]) -> str:
-    return _unused(f"{name}_", taken) if name in taken or not name else name

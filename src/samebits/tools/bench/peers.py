@@ -15,7 +15,7 @@ from samebits.runners.litert import LiteRt
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.openvino import OpenVino
 from samebits.tools.convert import convert
-from samebits.tools.convert.verifier import oracle_of
+from samebits.tools.convert.verification.runtimes import oracle_of
 
 
 def peers(

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, SamebitsError, support
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
-from samebits.formats.model import Model
 from samebits.formats.ops.random import without_randomness
-from samebits.formats.writing.state import with_state_as_pairs
 from samebits.inputs.checking import check_choice, checked_suffix
-from samebits.ir import TensorInfo
 from samebits.loader import ModelSource, Source
 from samebits.passes.approximations import Approximation, recording
 from samebits.progress import Progress
 from samebits.tools.convert.exporting import Exporter, ExportRequest, ExportResult
-from samebits.tools.convert.free_sizes import FreeSizes, keeping_sizes_free
+from samebits.tools.convert.free_sizes import FreeSizes, keeping_sizes_free, notices_of_fixed
 from samebits.tools.convert.interface import LAYOUTS, change_interface
 from samebits.tools.convert.report import ConversionReport, VerificationError
 from samebits.tools.convert.samples import Samples
 from samebits.tools.public import public_function
-
-_Converted = tuple[ExportResult, Collection[Approximation]]
 
 
 @dataclass(frozen=True)
@@ -37,15 +32,16 @@ class OutputFormat:
 
     Attributes:
         exporter: the name of its `Exporter`, which is imported on first use.
+        joiner: likewise for the function that joins signatures, if a file can hold several.
         targets: the values that `--for` may have.
         spells_numerics: whether the file decides its own rounding, and not its runtime.
     """
 
     title: str
     exporter: str
+    joiner: str | None = None
     targets: tuple[str, ...] = ()
     has_free_sizes: bool = False
-    has_signatures: bool = False
     spells_numerics: bool = False
 
     def check_options(self, target: str | None, numerics: str | None) -> None:
@@ -60,7 +56,7 @@ class OutputFormat:
 
 OUTPUT_FORMATS = {
     ".tflite": OutputFormat(
-        "TFLite", "tflite:export", targets=("micro",), has_free_sizes=True, has_signatures=True
+        "TFLite", "tflite:export", "tflite:join", targets=("micro",), has_free_sizes=True
     ),
     ".onnx": OutputFormat("ONNX", "onnx:export", has_free_sizes=True),
     ".tosa": OutputFormat("TOSA", "tosa:export_tosa", spells_numerics=True),
@@ -113,37 +109,34 @@ def convert(
     format.check_options(target, numerics)
     source = Source.of(model, numerics, floats)
     check_not_an_input(path, source.files)
+    options = _Options(format, io_layout, io_type is not None, target)
+    # One key for each other graph, since several signatures may run the same one.
     others = {} if signature else {at: key for key, at in source.model.other_signatures.items()}
-    left_out = _left_out(source.model, format) if others and not format.has_signatures else []
-    whole, changes = source, (io_layout, io_type is not None)
+    first = source
     if signature or others:  # a variable that another signature assigns must stay one
-        source = whole.for_signature(signature, shares_variables=True)
-    samples = Samples(source.model, inputs, shapes or {}, constants or {})
-    parts = [_converted(source, format, samples, changes, target)]
-    for key in () if left_out else others.values():
-        with _in_signature(key):
-            other = whole.for_signature(key, shares_variables=True)
-            part = _converted(other, format, Samples(other.model, None, {}, {}), changes, target)
-        alone = f"--input and --shape reach it only with --signature {key}."
-        notes = [f"in the signature {key!r}: {notice} {alone}" for notice in part.notices]
-        parts.append(replace(part, notices=notes))
-    graph, exported = parts[0].request.graph, parts[0].exported
-    if parts[1:]:
-        from samebits.tools.convert.signatures import joined
-
-        exported = joined([(part.request, part.exported) for part in parts])
+        first = source.for_signature(signature, shares_variables=True)
+    part = _converted(first, Samples(first.model, inputs, shapes or {}, constants or {}), options)
+    parts, exported, left_out = [part], part.exported, []
+    if others and format.joiner:
+        parts += (_converted_signature(source, key, options) for key in others.values())
+        exported = _resolve(format.joiner)([x.request for x in parts], [x.exported for x in parts])
+    elif others:
+        left_out = [
+            f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
+            "--signature gives it a file of its own."
+            for key in source.model.other_signatures
+        ]
     notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
-    if exported.state:
-        graph, _ = with_state_as_pairs(graph)
+    is_quantized = any(x.request.is_quantized for x in parts)
     report = ConversionReport(
         path,
         written=exported.verification.passed or keep_failed,
         size=len(exported.content),
-        inputs=tuple(TensorInfo.of(name, x.type) for name, x in graph.inputs.items()),
-        outputs=tuple(TensorInfo.of(name, y.type) for name, y in graph.outputs.items()),
+        inputs=exported.inputs,
+        outputs=exported.outputs,
         operators=exported.operators,
         approximations=tuple(x for part in parts for x in part.approximations),
-        float_parts=exported.float_parts,
+        float_parts=tuple(dict.fromkeys(exported.float_parts)) if is_quantized else (),
         notices=tuple(dict.fromkeys(notices)),
         verification=exported.verification,
         state=exported.state,
@@ -156,8 +149,22 @@ def convert(
 
 
 @dataclass(frozen=True)
+class _Options:
+    format: OutputFormat
+    io_layout: str | None
+    io_int8: bool
+    target: str | None
+
+    @property
+    def why_sizes_are_fixed(self) -> str | None:
+        if not self.format.has_free_sizes:
+            return f"{self.format.title} has static shapes"
+        return "TFLite Micro has static shapes" if self.target else None
+
+
+@dataclass(frozen=True)
 class _Part:
-    """The conversion of one graph."""
+    """The conversion of one graph. The `request` has fixed sizes, even if the file does not."""
 
     request: ExportRequest
     exported: ExportResult
@@ -165,14 +172,13 @@ class _Part:
     notices: Sequence[str]
 
 
-def _converted(
-    source: Source,
-    format: OutputFormat,
-    samples: Samples,
-    changes: tuple[str | None, bool],
-    target: str | None,
-) -> _Part:
-    export: Exporter = pkgutil.resolve_name(f"{__package__}.{format.exporter}")
+def _resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+def _converted(source: Source, samples: Samples, options: _Options) -> _Part:
+    export: Exporter = _resolve(options.format.exporter)
+    changes, dimensions = (options.io_layout, options.io_int8), samples.free_dimensions
 
     def verified(request: ExportRequest) -> ExportResult:
         exported = export(request)
@@ -180,7 +186,7 @@ def _converted(
             return export(replace(request, samples=samples.arrays(original, positive=True)))
         return exported
 
-    def with_free_sizes(free: FreeSizes) -> _Converted:
+    def with_free_sizes(free: FreeSizes) -> tuple[ExportResult, Collection[Approximation]]:
         with recording() as approximations:
             graph, _ = change_interface(without_randomness(free.read()), *changes, interface)
             exported = verified(replace(request, graph=graph, free=free))
@@ -190,12 +196,17 @@ def _converted(
     with recording() as approximations:
         original = without_randomness(source.model.read(samples.shapes, samples.constants))
         graph, interface = change_interface(original, *changes)
-        request = ExportRequest(source, graph, interface, samples.arrays(original), target)
-        found, notices = None, samples.notices_if_fixed
-        if format.has_free_sizes and target is None and not original.states:
-            sizes = samples.constants, samples.shapes, samples.free_dimensions
-            found, notices = keeping_sizes_free(source.model, *sizes, with_free_sizes)
+        request = ExportRequest(source, graph, interface, samples.arrays(original), options.target)
+        found, reason = None, options.why_sizes_are_fixed
+        if reason is None:
+            found, notices = keeping_sizes_free(
+                source.model, samples.constants, samples.shapes, dimensions, with_free_sizes
+            )
         exported, approximations = found or (verified(request), approximations)
+    if not exported.verification.passed:  # so the sizes were not the cause
+        reason = reason or "the file could not be verified"
+    if reason:
+        notices = notices_of_fixed(dict.fromkeys(dimensions, reason), samples.shapes, dimensions)
     notices += graph.notices
     notices += [
         f"the source lists output {name!r} more than once. The file has it at its first position."
@@ -207,19 +218,14 @@ def _converted(
     return _Part(request, exported, approximations, notices)
 
 
-@contextmanager
-def _in_signature(key: str) -> Iterator[None]:
+def _converted_signature(whole: Source, key: str, options: _Options) -> _Part:
+    """A signature other than the first, which the options about inputs do not reach."""
+    where = f"in the signature {key!r}"
     try:
-        yield
+        source = whole.for_signature(key, shares_variables=True)
+        part = _converted(source, Samples(source.model, None, {}, {}), options)
     except SamebitsError as error:
-        step = "--signature converts one signature alone."
-        error.args = (f"in the signature {key!r}: {error}\n{step}",)
+        error.args = (f"{where}: {error}\n--signature converts one signature alone.",)
         raise
-
-
-def _left_out(model: Model, format: OutputFormat) -> list[str]:
-    return [
-        f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
-        "`convert --signature` gives it a file of its own."
-        for key in model.other_signatures
-    ]
+    alone = f"--input and --shape reach it only with --signature {key}."
+    return replace(part, notices=[f"{where}: {notice} {alone}" for notice in part.notices])

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from samebits.content import Content
+from samebits.formats.writing.sizes import FreeShapes, shape_at
 from samebits.formats.writing.state import StatePair
-from samebits.ir import Array, Graph
+from samebits.ir import Array, Graph, TensorInfo, Value
 from samebits.loader import Source
-from samebits.tools.convert.free_sizes import FreeSizes
+from samebits.runners import RUNNERS
+from samebits.tools.convert.free_sizes import FreeSizes, resized
 from samebits.tools.convert.interface import InterfaceChange
 from samebits.tools.convert.report import Verification
 
@@ -33,6 +35,39 @@ class ExportRequest:
     target: str | None
     free: FreeSizes | None = None
 
+    @property
+    def source_is_tflite(self) -> bool:
+        return RUNNERS["litert"].reads(self.source.model)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any activation has a scale. Quantised weights alone do not count."""
+        values = (x for node in self.graph.nodes for x in node.inputs + node.outputs)
+        return any(x.quantization and not x.is_constant for x in values)
+
+    @property
+    def free_shapes(self) -> FreeShapes | None:
+        return self.free.in_file(self.interface) if self.free else None
+
+    def with_other_sizes(self, results: Iterable[Value]) -> ExportRequest:
+        """With further samples, at other values of the free sizes. Write the file first.
+
+        `results` are those of the graph that was written.
+        """
+        if (free := self.free) is None:
+            return self
+        shapes = map(free.shapes_at, free.points_to_verify(results))
+        others = (resized(self.samples[0], each) for each in shapes)
+        return replace(self, samples=[*self.samples, *others])
+
+    def declared(self, values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
+        """The inputs or the outputs of a written graph, with free sizes at their nominal values."""
+        point = self.free.nominal if self.free else ()
+        return tuple(
+            TensorInfo.of(name, x.type.with_shape(shape_at(x.shape, point)))
+            for name, x in values.items()
+        )
+
     def runs(self) -> tuple[list[dict[str, Array]], list[dict[str, Array]]]:
         """The samples as the source takes them, and as the converted model does."""
         pairs = list(map(self.interface.feeds, self.samples))
@@ -41,13 +76,18 @@ class ExportRequest:
 
 @dataclass(frozen=True)
 class ExportResult:
-    """A file and its verification, passed or not. `ConversionReport` describes the fields."""
+    """A file and its verification, passed or not. `ConversionReport` describes the fields.
+
+    `float_parts` may repeat a node, and is reported only for a quantised model.
+    """
 
     content: Content
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
     operators: Mapping[str, int]
     verification: Verification
-    float_parts: tuple[str, ...] = ()
-    notices: tuple[str, ...] = ()
+    float_parts: Sequence[str] = ()
+    notices: Sequence[str] = ()
     state: tuple[StatePair, ...] = ()
 
 

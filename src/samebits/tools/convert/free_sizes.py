@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -19,8 +18,6 @@ from samebits.ir.sizes import structure, symbol, varies, with_sizes
 from samebits.ir.symbols import Symbols
 from samebits.ir.types import MAX_ELEMENTS
 from samebits.tools.convert.interface import InterfaceChange
-
-log = logging.getLogger("samebits")
 
 T = TypeVar("T")
 Point = tuple[int, ...]  # a value for each symbol
@@ -39,9 +36,14 @@ def free_dimensions(
             if isinstance(size, str) and size != "?":
                 found.setdefault(size, []).append((info.name, axis))
             elif size == "?" or axis in model.resizable.get(info.name, ()):
-                found[f"{info.name}.shape[{axis}]"] = [(info.name, axis)]
+                found[_unnamed(info.name, axis)] = [(info.name, axis)]
     free = {info.name for info in inputs} - by_input_name(model, fixed).keys()
     return {name: axes for name, axes in found.items() if all(x in free for x, _ in axes)}
+
+
+def _unnamed(name: str, axis: int) -> str:
+    """What to call a size that the model gives no name."""
+    return f"{name}.shape[{axis}]"
 
 
 def is_batch(axes: Sequence[Axis]) -> bool:
@@ -49,13 +51,18 @@ def is_batch(axes: Sequence[Axis]) -> bool:
 
 
 class _NotFreeError(SamebitsError):
+    """The sizes in `names` cannot stay free."""
+
     def __init__(self, names: Sequence[str], reason: str):
         super().__init__(reason)
         self.names = names
 
 
 class FreeSizes:
-    """`shapes` are the `nominal` ones, with a symbol for each of `dimensions`."""
+    """A model's input `shapes` with a symbol for each of `dimensions`.
+
+    The *nominal* sizes are those that a file declares, and that the first samples have.
+    """
 
     def __init__(
         self,
@@ -66,13 +73,16 @@ class FreeSizes:
     ):
         self._model, self._constants, self._nominal = model, constants, nominal
         self._dimensions, self.symbols = dimensions, Symbols()
-        self.nominal = tuple(nominal[name][axis] for (name, axis), *_ in dimensions.values())
+        self.nominal = self.point_of(nominal)
         self._sizes = [
             symbol(self.symbols, name, _HINT_FOR_ONE if size == 1 else size, 1, MAX_ELEMENTS)
             for name, size in zip(dimensions, self.nominal)
         ]
         self.shapes = self.shapes_at(self._sizes)
         self.conditions = Conditions(self.symbols, ())
+
+    def point_of(self, shapes: Mapping[str, Shape]) -> Point:
+        return tuple(shapes[name][axis] for (name, axis), *_ in self._dimensions.values())
 
     def shapes_at(self, point: Sequence[int]) -> dict[str, Shape]:
         return with_sizes(self._nominal, self._dimensions.values(), point)
@@ -131,35 +141,49 @@ def keeping_sizes_free(
     dimensions: Mapping[str, Sequence[Axis]],
     write: Callable[[FreeSizes], T],
 ) -> tuple[T | None, list[str]]:
-    """The result of `write` for as many free sizes as it accepts, if any, and notices."""
+    """The result of `write` for as many free sizes as it accepts, if any, and notices.
+
+    `write` refuses them with a `SamebitsError`. Some are then fixed, and it is called again.
+    """
     sizes = {name: {nominal[x][axis] for x, axis in axes} for name, axes in dimensions.items()}
     reasons = {x: "its axes differ, or are empty" for x, n in sizes.items() if len(n) > 1 or 0 in n}
-    result, notices = None, []
-    while result is None and (kept := {x: y for x, y in dimensions.items() if x not in reasons}):
+    while kept := {x: axes for x, axes in dimensions.items() if x not in reasons}:
         free = FreeSizes(model, constants, nominal, kept)
         try:
             with tosa.in_any_form():  # the file need not have the bits of one for fixed sizes
                 result = write(free)
-        except Exception as error:  # whatever fails for symbols may still work for numbers
-            log.debug("fixing sizes", exc_info=True)
-            blamed, why = list(kept), f"samebits failed on other values with {error!r}"
-            if isinstance(error, _NotFreeError):
-                blamed, why = list(error.names), str(error)
-            elif isinstance(error, SamebitsError):
-                why = f"with other values, {' '.join(str(error).split())}"
-            # The batch is given up last. Others may have to add up with a size that is 1.
-            later = [name for name in blamed if not is_batch(kept[name])]
-            ones = [name for name in later if sizes[name] == {1}]
-            reasons |= dict.fromkeys(ones or later or blamed, why.rstrip("."))
+        except _NotFreeError as error:
+            blamed, why = error.names, str(error)
+        except SamebitsError as error:
+            blamed, why = list(kept), f"with other values, {' '.join(str(error).split())}"
         else:
-            notices = [_notice(kept, free.conditions)]
-    return result, [
-        f"the size {name!r} is now {max(sizes[name])}, since {why}. --shape sets another."
-        for name, why in reasons.items()
-    ] + notices
+            fixed = notices_of_fixed(reasons, nominal, dimensions)
+            return result, [*fixed, _notice_of_free(kept, free.conditions)]
+        # The batch is given up last. A size of 1 goes first, since others may be sums with it.
+        others = [name for name in blamed if not is_batch(kept[name])]
+        ones = [name for name in others if sizes[name] == {1}]
+        reasons |= dict.fromkeys(ones or others or blamed or kept, why.rstrip("."))
+    return None, notices_of_fixed(reasons, nominal, dimensions)
 
 
-def _notice(names: Iterable[str], conditions: Conditions) -> str:
+def notices_of_fixed(
+    reasons: Mapping[str, str],
+    nominal: Mapping[str, Shape],
+    dimensions: Mapping[str, Sequence[Axis]],
+) -> list[str]:
+    """`reasons` says why each of some `dimensions` has been fixed at its nominal value."""
+    by_reason: dict[str, list[str]] = {}
+    for name, why in reasons.items():
+        size, x, axis = max((nominal[x][axis], x, axis) for x, axis in dimensions[name])
+        where = "" if name == _unnamed(x, axis) else f" (axis {axis} of {x!r})"
+        by_reason.setdefault(why, []).append(f"{name!r} is now {size}{where}")
+    return [
+        f"the size {' and '.join(sizes)}, since {why}. --shape sets another."
+        for why, sizes in by_reason.items()
+    ]
+
+
+def _notice_of_free(names: Iterable[str], conditions: Conditions) -> str:
     texts = conditions.texts()
     needs = f" A run fails unless {' and '.join(texts)}." if texts else ""
     return f"these sizes stay free: {', '.join(map(repr, names))}.{needs} --shape fixes them."

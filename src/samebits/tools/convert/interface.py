@@ -61,6 +61,10 @@ class InterfaceChange:
     inputs: Mapping[str, TensorChange] = field(default_factory=dict)
     outputs: Mapping[str, TensorChange] = field(default_factory=dict)
 
+    @property
+    def changes_anything(self) -> bool:
+        return any(x.perm or x.int8 for x in (*self.inputs.values(), *self.outputs.values()))
+
     def feeds(self, arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         """Equivalent inputs for the source, frozen ones included, and for the converted model."""
         source, converted = dict(arrays), {}
@@ -81,7 +85,7 @@ def change_interface(
 ) -> tuple[Graph, InterfaceChange]:
     """Give images this layout, and make int8 the inputs and outputs that have a scale.
 
-    `known` is what that changed in the same model with other sizes.
+    `known` is an earlier result for the same model with other sizes, whose changes are repeated.
     """
     graph = rewrite(graph, _DEQUANTIZE_LAST)
     interface = known or _possible_changes(graph, layout, int8)

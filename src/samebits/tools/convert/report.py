@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -80,8 +81,8 @@ class TensorDifference:
             )
         bounds = factor * magnitudes(np.where(abs(b) < limit, b, 0)) + _FLOAT_FLOOR
         if bounds.ndim:  # each outlier has its own, so report the value that is furthest beyond it
-            worst = np.argmax(differences / bounds)
-            error, bounds = float(differences[worst]), bounds[worst]
+            at = np.argmax(differences / bounds)
+            error, bounds = float(differences[at]), bounds[at]
         allowed = float(bounds)
         return TensorDifference(
             tensor, runner, error, allowed, unit, has_nan=bool(np.isnan(b).any())
@@ -99,6 +100,16 @@ class TensorDifference:
         )
 
 
+def worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
+    """The worst comparison of each tensor, in the order in which the tensors first appear."""
+    by_tensor: dict[str, list[TensorDifference]] = {}
+    for comparison in itertools.chain(*groups):
+        by_tensor.setdefault(comparison.tensor, []).append(comparison)
+    return tuple(
+        max(each, key=lambda c: (not c.agrees, c.has_nan, c.error)) for each in by_tensor.values()
+    )
+
+
 @dataclass(frozen=True)
 class Verification:
     """`method` says what was compared with what. `problem` is why that could not be done.
@@ -110,6 +121,10 @@ class Verification:
     comparisons: tuple[TensorDifference, ...] = ()
     problem: str | None = None
     remark: str = ""
+
+    @staticmethod
+    def impossible(problem: object) -> Verification:
+        return Verification("not compared", problem=str(problem))
 
     @property
     def failure(self) -> str | None:

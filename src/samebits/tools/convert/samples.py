@@ -32,7 +32,6 @@ class Samples:
         self.constants = checked_constants(model, constants)
         infos = unfrozen_inputs(model, shapes, self.constants)
         self.free_dimensions = free_dimensions(model, infos, shapes)
-        self._declared = infos
         self._given = None if inputs is None else checked_inputs(model, infos, inputs)
         if self._given is None:
             self.shapes = {info.name: default_shape(info) for info in infos}
@@ -43,14 +42,6 @@ class Samples:
     @property
     def are_random(self) -> bool:
         return self._given is None
-
-    @property
-    def notices_if_fixed(self) -> list[str]:
-        return [
-            f"input {info.name!r} has a free batch size, which is now 1. --shape sets another."
-            for info in self._declared
-            if info.static_shape is None and self.are_random
-        ]
 
     def arrays(self, graph: Graph, positive: bool = False) -> list[dict[str, Array]]:
         """Every input in the model's order, for each run. Two runs test the state too.

@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-from samebits.formats.tflite.writer import TfliteFile, write_tflite
-from samebits.formats.tflite.writer.micro import check_for_micro
-from samebits.ir import Graph
+from samebits.formats.tflite.merging import merged
+from samebits.formats.tflite.writer import write_tflite
 from samebits.progress import activity
 from samebits.runners import RUNNERS
+from samebits.runners.runtime import how_to_install
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
-from samebits.tools.convert.free_sizes import resized
-from samebits.tools.convert.verification import verify
-from samebits.tools.convert.verifier import oracle_notices
+from samebits.tools.convert.verification.runtimes import oracle_notices
+from samebits.tools.convert.verification.signatures import verify_together
+from samebits.tools.convert.verification.tflite import verify
+
+_CONVERSIONS = "CAST", "DEQUANTIZE", "RESHAPE"  # their float results are no float arithmetic
 
 
 @activity("writing TFLite")
 def export(request: ExportRequest) -> ExportResult:
-    source = request.source
-    graph = source.legalized(request.graph)
-    free, is_small = request.free, request.target != "micro"
-    shapes = free.in_file(request.interface) if free else None
+    model, graph = request.source.model, request.source.legalized(request.graph)
+    for_micro = request.target == "micro"
     file = write_tflite(
-        graph, is_small, source.model.signatures, shapes, source.model.stores_float16
+        graph,
+        for_micro=for_micro,
+        signatures=model.signatures,
+        free=request.free_shapes,
+        float16_weights=model.stores_float16,
     )
-    if free:
-        points = free.points_to_verify(graph.results)
-        others = (resized(request.samples[0], free.shapes_at(point)) for point in points)
-        request = replace(request, samples=[*request.samples, *others])
-    content, left_out = source.model.copy_metadata_to(file.content)
-    file, runners = replace(file, content=content), ["litert"]
+    content, left_out = model.copy_metadata_to(file.content)
     notices = [
         f"the metadata entry {name!r} fits only the source, and was left out." for name in left_out
     ]
-    if request.target == "micro":
-        check_for_micro(file.nodes)
-        if RUNNERS["micro"].installed:
-            runners.append("micro")
-        else:
-            notices.append('to verify in TFLite Micro too, run `pip install "samebits[micro]"`.')
-    notices += oracle_notices(source.model)
-    with activity("verifying"):
-        verification = verify(request, file, runners)
-    float_parts = _float_parts(request.graph, file)
-    return ExportResult(content, file.operator_counts, verification, float_parts, tuple(notices))
-
-
-def _float_parts(graph: Graph, file: TfliteFile) -> tuple[str, ...]:
-    if not any(x.quantization for node in graph.nodes for x in node.inputs + node.outputs):
-        return ()
-    floats = (
-        node
-        for node in file.nodes
-        if node.outputs[0].dtype.is_float and node.op.name not in ("DEQUANTIZE", "RESHAPE", "CAST")
+    runners = ["litert"]
+    if for_micro and RUNNERS["micro"].installed:
+        runners.append("micro")
+    elif for_micro:
+        notices.append(f"TFLite Micro did not verify it. {how_to_install('tflite_micro')}")
+    floats = (x for x in file.nodes if x.outputs[0].dtype.is_float)
+    return ExportResult(
+        content,
+        request.declared(graph.inputs),
+        request.declared(graph.outputs),
+        file.operator_counts,
+        verify(request.with_other_sizes(graph.results), replace(file, content=content), runners),
+        [source for node in floats if node.op.name not in _CONVERSIONS for source in node.sources],
+        [*notices, *oracle_notices(model)],
     )
-    return tuple(dict.fromkeys(source for node in floats for source in node.sources))
+
+
+def join(requests: Sequence[ExportRequest], results: Sequence[ExportResult]) -> ExportResult:
+    """One file from the conversion of each signature, starting with the source's first graph."""
+    model = requests[0].source.model
+    content, _ = model.copy_metadata_to(merged(model.content, [x.content for x in results]))
+    keys = ", ".join(map(repr, model.signature_graphs))
+    notice = f"the file has the signatures {keys}. Its inputs and outputs here are the first's."
+    return ExportResult(
+        content,
+        results[0].inputs,
+        results[0].outputs,
+        dict(sum((Counter(x.operators) for x in results), Counter[str]()).most_common()),
+        verify_together(requests, [x.verification for x in results], content),
+        [name for x in results for name in x.float_parts],
+        [notice, *(notice for x in results for notice in x.notices)],
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samebits.ir import Value
 from samebits.ir.graph import nodes_between
-from samebits.tools.convert.verifier import ROUNDINGS
+from samebits.tools.convert.verification.layers import ROUNDINGS
 from samebits.tools.quantize.network import FloatNetwork
 from samebits.tools.quantize.selection import PRODUCTS
 

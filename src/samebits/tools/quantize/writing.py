@@ -11,7 +11,6 @@ from samebits.backends.executable import GraphSignature
 from samebits.content import Content
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.writer import write_tflite
-from samebits.formats.tflite.writer.micro import check_for_micro
 from samebits.ir import Array, DType, Graph
 from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
 from samebits.passes.legalize import legalize
@@ -62,11 +61,10 @@ def write(
         content = onnx_file(graph, shapes, may_use_uint8=True).content
         return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
     legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
-    file = write_tflite(legal, not for_micro, signatures, shapes)
+    file = write_tflite(legal, for_micro=for_micro, signatures=signatures, free=shapes)
     content, runner = file.content, "litert"
-    if for_micro:
-        check_for_micro(file.nodes)
-        runner = "micro" if RUNNERS["micro"].installed else runner
+    if for_micro and RUNNERS["micro"].installed:
+        runner = "micro"
     if settings.format == "tosa":
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.tosa")

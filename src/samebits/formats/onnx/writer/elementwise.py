@@ -10,7 +10,7 @@ from samebits import layers, tosa
 from samebits.formats.onnx.writer.file import OnnxBuilder
 from samebits.formats.onnx.writer.primitives import PRIMITIVES
 from samebits.formats.onnx.writer.rules import Written, write
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.formats.writing.primitives import has_plain_meaning, widest
 from samebits.ir import DType, Value
 from samebits.ir.sizes import surely_same
@@ -116,7 +116,7 @@ def _cast(op: tosa.Cast, file: OnnxBuilder, x: Value) -> Written:
 @write.register
 def _rescale(op: tosa.Rescale, file: OnnxBuilder, *xs: Value) -> Written:
     y = Value(op.infer(*(x.type for x in xs)))
-    return simpler.rebase(op, y, *xs) or _elementwise(op, file, *xs)
+    return decompositions.rebase(op, y, *xs) or _elementwise(op, file, *xs)
 
 
 @write.register

@@ -15,7 +15,7 @@ from samebits.formats.onnx.writer.primitives import PRIMITIVES
 from samebits.formats.onnx.writer.products import has_packed_kernel, integer_product, is_plain_lstm
 from samebits.formats.onnx.writer.qdq import needs_clamp
 from samebits.formats.onnx.writer.windows import window_attributes
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.ir import DType, Graph, Node, Op, Quantization, Value, constant
 from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
@@ -175,7 +175,7 @@ def _lowered(profile: Profile, node: Node) -> Value | Sequence[Value] | None:
         has_form = x.dtype.is_float or x.quantization is not None
     else:
         has_form = not isinstance(op, Svdf | QuantizedComparison | layers.PackedFullyConnected)
-    return None if has_form else simpler.lowered(node, profile)
+    return None if has_form else decompositions.lowered(node, profile)
 
 
 def _matrix_product(node: Node) -> Value | None:
@@ -219,20 +219,20 @@ def _integer_convolution(node: Node) -> Value | None:
 def _with_groups(node: Node) -> Value:
     x, weights, bias = node.inputs
     assert isinstance(node.op, tosa.DepthwiseConv)
-    op, filters = simpler.with_groups(node.op, weights)
+    op, filters = decompositions.with_groups(node.op, weights)
     return op(x, filters, bias)
 
 
 def _as_layer(node: Node) -> Value | None:
     assert isinstance(node.op, tosa.Conv | tosa.TransposeConv)
-    return simpler.convolution(PRIMITIVES, node.op, node.output, *node.inputs)
+    return decompositions.convolution(PRIMITIVES, node.op, node.output, *node.inputs)
 
 
 def _pool(node: Node) -> Value:
     assert isinstance(node.op, tosa.Pool)
-    return simpler.pool(PRIMITIVES, node.op, *node.inputs)
+    return decompositions.pool(PRIMITIVES, node.op, *node.inputs)
 
 
 def _resize(node: Node) -> Value:
     assert isinstance(node.op, tosa.Resize)
-    return simpler.resize(PRIMITIVES, node.op, node.inputs[0], take)
+    return decompositions.resize(PRIMITIVES, node.op, node.inputs[0], take)

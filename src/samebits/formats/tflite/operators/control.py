@@ -19,7 +19,7 @@ from samebits.formats.staging import DataSizeError
 from samebits.formats.tflite.call import Call, Operand, Reading, reads
 from samebits.formats.tflite.schema import integers, text
 from samebits.formats.tflite.tensors import StoredSubgraph
-from samebits.formats.tflite.variables import StateVariable, Variables
+from samebits.formats.tflite.variables import StateVariable, VariableTable
 from samebits.ir import DType, Value
 
 MAX_UNROLLED = 2048  # iterations
@@ -49,7 +49,7 @@ def call_once(call: Call) -> list[Value]:
 
 
 def initialize(reading: Reading, subgraph: int) -> None:
-    first_run = replace(reading, variables=Variables({}))
+    first_run = replace(reading, variables=VariableTable({}))
     first_run.enter(subgraph, [])
     reading.variables.initialize(first_run.variables)
 

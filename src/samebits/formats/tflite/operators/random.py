@@ -5,14 +5,14 @@ from __future__ import annotations
 from samebits.formats.ops.operands import constant_integer, constant_integers
 from samebits.formats.ops.random import STATE_TYPE, Generator, Stream, advanced
 from samebits.formats.tflite.call import Call, reads
-from samebits.formats.tflite.variables import StateVariable, Variables
+from samebits.formats.tflite.variables import StateVariable, VariableTable
 from samebits.ir import Value
 from samebits.ir.graph import RANDOM_STATE
 
 RANDOM_OPERATORS = frozenset(["MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"])
 
 
-def next_generator(variables: Variables) -> Generator:
+def next_generator(variables: VariableTable) -> Generator:
     variable = StateVariable(RANDOM_STATE)
     state = variables.read(variable, STATE_TYPE)
     variables.write(variable, advanced(state))

@@ -29,7 +29,7 @@ from samebits.formats.tflite.writer.flatbuffer import TfliteBuilder
 from samebits.formats.tflite.writer.fusions import fuse
 from samebits.formats.tflite.writer.hybrid import hybrid_product
 from samebits.formats.tflite.writer.loops import unrolled
-from samebits.formats.tflite.writer.micro import mended_for_micro
+from samebits.formats.tflite.writer.micro import check_for_micro, without_micro_faults
 from samebits.formats.tflite.writer.precision import in_float32
 from samebits.formats.tflite.writer.recurrent import fuse_lstms
 from samebits.formats.tflite.writer.sharing import without_repeats
@@ -38,16 +38,17 @@ from samebits.formats.tflite.writer.workarounds import (
     copy_before_overwriting,
     pass_constant_results,
 )
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.formats.writing.sizes import FreeShapes, with_wildcard
-from samebits.ir import DType, Graph, Node, Value
+from samebits.ir import DType, Graph, Node, Op, Value
 from samebits.ir.regions import all_nodes
-from samebits.ir.rewrite import rewrite, with_formulas_as_nodes
+from samebits.ir.rewrite import Rule, rewrite, with_formulas_as_nodes
 from samebits.numerics.profiles import MICRO
 from samebits.passes.layout import compose_reshapes
 from samebits.passes.qdq import drop_annotation
 
-_FORMULA_ROUNDS = 2  # rules make new formulas. Any that is left then fixes its sizes
+# Rules make new constants that depend on sizes. One that is left after these rounds fixes them.
+_FORMULA_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -67,49 +68,58 @@ class TfliteFile:
 
 def write_tflite(
     graph: Graph,
-    small_weights: bool = True,
+    *,
+    for_micro: bool = False,
     signatures: Sequence[SignatureKeys] = (),
     free: FreeShapes | None = None,
     float16_weights: bool = False,
 ) -> TfliteFile:
     """A file that means what `graph` does under the TFLite profiles.
 
-    The graph of any other format must go through `passes.legalize` first. Without
-    `small_weights`, the weights of float layers are stored as float32, so that they need no RAM,
-    and the forms that TFLite Micro runs wrongly are avoided.
-    Without `signatures`, the file has one that calls each input and output by its name.
-    `free` is needed if sizes vary. With `float16_weights`, or if the graph has that type, it also
-    stores the float32 constants that it holds exactly.
+    Args:
+        graph: a model graph. Unless it is from a TFLite file, it must have been legalised.
+        for_micro: avoid the forms that TFLite Micro runs wrongly, and refuse those that it lacks.
+            Float layers then get float32 weights, since expanding smaller ones would take RAM.
+        signatures: by default there is one, which calls each input and output by its name.
+        free: needed if sizes vary.
+        float16_weights: store as float16 the constants that it holds exactly. That is also done
+            if the graph has the type.
     """
-    first = KEEP_QUANTIZED if small_weights else {}
-    rules = SELECT | {kind: [rule, *SELECT[kind]] for kind, rule in first.items()}
     float16_weights |= any(x.dtype is DType.FLOAT16 for n in all_nodes(graph) for x in n.inputs)
-    graph = in_float32(fuse_lstms(checks.as_operators(graph), only_tanh=not small_weights))
-    graph = without_shuffles(fuse(graph, has_gelu=small_weights))
-    if small_weights:
-        graph = rewrite(graph, {tosa.Cast: [hybrid_product], tosa.WhileLoop: [unrolled]})
+    graph = in_float32(fuse_lstms(checks.as_operators(graph), only_tanh=for_micro))
+    graph = without_shuffles(fuse(graph, has_gelu=not for_micro))
+    if for_micro:
+        graph = _selected(without_micro_faults(graph), SELECT)
     else:
-        graph = mended_for_micro(graph)
-    selected = rewrite(with_formulas_as_nodes(graph, tosa.annotate), rules)
+        graph = rewrite(graph, {tosa.Cast: [hybrid_product], tosa.WhileLoop: [unrolled]})
+        first = {kind: [rule, *SELECT[kind]] for kind, rule in KEEP_QUANTIZED.items()}
+        graph = rewrite(_selected(graph, SELECT | first), {Builtin: [keep_blocks]})
+        graph = with_float16_weights(graph) if float16_weights else graph
+    graph = rewrite(graph, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]})
+    graph = rewrite(without_repeats(graph), {Builtin: [copy_before_overwriting]})
+    _check_kernels(graph)
+    if for_micro:
+        check_for_micro(all_nodes(graph))
+    file = TfliteBuilder(graph, signatures, free)
+    return TfliteFile(file.pack(), graph, file.tensors, dict(file.operators.most_common()))
+
+
+def _selected(graph: Graph, rules: Mapping[type[Op], Sequence[Rule]]) -> Graph:
+    """Instruction selection. A constant that depends on a free size becomes operators too."""
+    graph = rewrite(with_formulas_as_nodes(graph, tosa.annotate), rules)
     for _ in range(_FORMULA_ROUNDS):
-        if (computed := with_formulas_as_nodes(selected, tosa.annotate)) is not selected:
-            selected = rewrite(computed, rules)
-    if small_weights:
-        selected = rewrite(selected, {Builtin: [keep_blocks]})
-    if small_weights and float16_weights:
-        selected = with_float16_weights(selected)
-    selected = rewrite(
-        selected, {tosa.Reshape: [_reshape], tosa.ControlFlow: [pass_constant_results]}
-    )
-    selected = rewrite(without_repeats(selected), {Builtin: [copy_before_overwriting]})
+        if (computed := with_formulas_as_nodes(graph, tosa.annotate)) is not graph:
+            graph = rewrite(computed, rules)
+    return graph
+
+
+def _check_kernels(graph: Graph) -> None:
     refusals = Refusals()
-    for node in all_nodes(selected):
+    for node in all_nodes(graph):
         if not _has_kernel(node):
             operand = (node.inputs or node.outputs)[0].type.plain
             refusals.add(f"{node.op.name} of {operand} in TFLite", next(iter(node.sources), ""))
     refusals.check()
-    file = TfliteBuilder(selected, signatures, free)
-    return TfliteFile(file.pack(), selected, file.tensors, dict(file.operators.most_common()))
 
 
 def _has_kernel(node: Node) -> bool:
@@ -129,7 +139,7 @@ def _reshape(node: Node) -> Value:
 @writes(layers.Layer)
 def _lower(op: layers.Layer, y: Value, *operands: Value) -> Sequence[Value]:
     assert y.node is not None
-    return simpler.lowered(y.node, MICRO)
+    return decompositions.lowered(y.node, MICRO)
 
 
 SELECT[tosa.Reshape] = [compose_reshapes]

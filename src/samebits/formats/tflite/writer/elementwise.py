@@ -10,7 +10,7 @@ from samebits.formats.tflite.writer.builtin import builtin, writes
 from samebits.formats.tflite.writer.functions import FUNCTIONS
 from samebits.formats.tflite.writer.primitives import PRIMITIVES, raw_cast
 from samebits.formats.tflite.writer.ranks import broadcasting
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.formats.writing.primitives import has_plain_meaning, widest
 from samebits.ir import DType, Value
 from samebits.passes.legalize import has_conversion_kernel
@@ -109,7 +109,7 @@ def cast(op: tosa.Cast, y: Value, x: Value) -> Value:
 
 @writes(tosa.Rescale)
 def rebase(op: tosa.Rescale, y: Value, x: Value, multiplier: Value, shift: Value) -> Value | None:
-    return simpler.rebase(op, y, x, multiplier, shift)
+    return decompositions.rebase(op, y, x, multiplier, shift)
 
 
 @writes(layers.Unary)

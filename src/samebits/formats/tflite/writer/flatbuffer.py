@@ -12,7 +12,7 @@ from samebits import tosa
 from samebits.content import Content, DistinctPieces, Piece
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.schema import schema
-from samebits.formats.tflite.surgery import AlignedBuffer, pack
+from samebits.formats.tflite.serialization import AlignedBuffer, pack
 from samebits.formats.tflite.writer.blocks import Blockwise
 from samebits.formats.tflite.writer.builtin import ABSENT, SIZES, Builtin
 from samebits.formats.tflite.writer.recurrent import LSTM
@@ -78,9 +78,9 @@ class TfliteBuilder:
         main.read_state(graph)
         main.compute(graph)
         main.declare_outputs(graph.outputs)
-        main.write_state()
         if free:  # LiteRT runs every operator, even one whose result nothing reads
             main.sizes.write_check(free, graph.results)
+        main.write_state()  # after the check, so that a run which fails it leaves the state alone
         self.tensors = main.tensors
         inputs = dict(zip(graph.inputs, main.table.inputs))
         outputs = dict(zip(graph.outputs, main.table.outputs))

@@ -31,7 +31,7 @@ def _rescale_first(node: Node) -> Value | None:
 
 
 def _tanh_as_table(node: Node) -> Value | None:
-    """So does TANH."""
+    """TANH ignores its output's scale too."""
     op = node.op
     assert isinstance(op, layers.Unary)
     if op.function != "tanh" or node.output.dtype is not DType.INT8 or op.output == _TANH:
@@ -51,7 +51,7 @@ def _wide_bias(node: Node) -> Value | None:
     return node.op(x, weights, constant(bias.data, DType.INT64, scales))
 
 
-def mended_for_micro(graph: Graph) -> Graph:
+def without_micro_faults(graph: Graph) -> Graph:
     """Reading has removed most other forms in `micro.faults`. The rest are refused."""
     return rewrite(
         graph,
@@ -85,4 +85,4 @@ def check_for_micro(nodes: Iterable[Node]) -> None:
         if lacking := micro_lacks(node):
             for source in node.sources or ("the model's interface",):
                 refusals.add(f"{lacking}, which TFLite Micro lacks", source)
-    refusals.check()
+    refusals.check("Export the model without them, or write the file for LiteRT instead.")

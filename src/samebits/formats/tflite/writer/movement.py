@@ -10,9 +10,11 @@ import numpy as np
 
 from samebits import tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32, writes
-from samebits.formats.tflite.writer.ranks import along, around
+from samebits.formats.tflite.writer.ranks import along
+from samebits.formats.writing import decompositions
 from samebits.ir import DType, Op, Shape, TensorType, Value, constant
 from samebits.ir.sizes import surely_equal, surely_le, surely_same, varies
+from samebits.layers.arranging import as_rows
 
 _MAX_TRANSPOSE_RANK = 5
 _MOST_CONCATENATED = 5  # XNNPACK's limit
@@ -91,7 +93,7 @@ def concat(op: tosa.Concat, y: Value, *parts: Value) -> Value:
             groups = [parts[: 1 - most], *((x,) for x in parts[1 - most :])]
         return tosa.concat([tosa.concat(group, op.axis) for group in groups], op.axis)
     if y.rank > PORTABLE_RANK:
-        return tosa.reshape(tosa.concat([around(x, op.axis) for x in parts], 1), y.shape)
+        return tosa.reshape(tosa.concat([as_rows(x, op.axis) for x in parts], 1), y.shape)
     return builtin("CONCATENATION", y.type, *parts, axis=op.axis)
 
 
@@ -168,11 +170,7 @@ def take(x: Value, axis: int, positions: Value) -> Value:
 @writes(tosa.DynamicSlice)
 def dynamic_slice(op: tosa.DynamicSlice, y: Value, x: Value, starts: Value) -> Value:
     """As gathers, because a SLICE from a computed start has a dynamic shape in LiteRT."""
-    for axis, size in enumerate(op.size):
-        if size < x.shape[axis]:
-            start = tosa.Clamp(0, x.shape[axis] - size)(tosa.slice_axis(starts, 0, axis, axis + 1))
-            x = take(x, axis, tosa.add(start, np.arange(size)))
-    return x
+    return decompositions.dynamic_slice(op, x, starts, take)
 
 
 @writes(tosa.Scatter)

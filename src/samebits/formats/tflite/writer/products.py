@@ -16,7 +16,7 @@ from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin, int32
 from samebits.formats.tflite.writer.primitives import PRIMITIVES
 from samebits.formats.tflite.writer.ranks import along
 from samebits.formats.tflite.writer.windows import padded
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.ir import Quantization, Value, constant
 
 
@@ -34,18 +34,6 @@ def _linear(code: str, op: layers.Linear, y: Value, *operands: Value, **options:
         lambda name: builtin(code, y.type, *operands, fusedActivationFunction=name, **options),
         op.activation,
         y.type,
-    )
-
-
-def _group_by_group(op: layers.Convolution, x: Value, weights: Value, bias: Value) -> Value:
-    def part(whole: Value, axis: int, group: int) -> Value:
-        size = whole.shape[axis] // op.groups
-        return tosa.slice_axis(whole, axis, group * size, (group + 1) * size)
-
-    single, last = replace(op, groups=1), x.rank - 1
-    groups = range(op.groups)
-    return tosa.concat(
-        [single(part(x, last, g), part(weights, 0, g), part(bias, 0, g)) for g in groups], last
     )
 
 
@@ -72,7 +60,8 @@ def convolution(
     if not (x.dtype.is_float or op.output) or x.rank > 5 or (x.rank == 5 and weights.quantization):
         return None
     if x.rank == 5:
-        return (_group_by_group if op.groups > 1 else _frame_by_frame)(op, x, weights, bias)
+        decomposed = decompositions.group_by_group if op.groups > 1 else _frame_by_frame
+        return decomposed(op, x, weights, bias)
     bias = _scaled_bias(bias, x, weights)
     padding, x = padded(op.window, x, weights.shape[1:-1])
     options: dict[str, Any] = {"padding": padding}
@@ -173,7 +162,9 @@ def matmul(op: tosa.MatMul, y: Value, a: Value, b: Value) -> Value | None:
         return layers.BatchMatMul()(a, b)
     if a.dtype.bits <= 16:
         operands = (a, op.a_zp), (b, op.b_zp)
-        return simpler.integer_product(PRIMITIVES, layers.BatchMatMul(), y, a.shape[2], *operands)
+        return decompositions.integer_product(
+            PRIMITIVES, layers.BatchMatMul(), y, a.shape[2], *operands
+        )
     terms = tosa.mul(tosa.reshape(a, (*a.shape, 1)), tosa.reshape(b, (b.shape[0], 1, *b.shape[1:])))
     return tosa.reshape(tosa.Reduce("SUM", 2)(terms), y.shape)
 
@@ -188,5 +179,5 @@ def packed_matmul(op: tosa.PackedMatMul, y: Value, x: Value, *parameters: Value)
 
 
 @writes(tosa.Conv, tosa.DepthwiseConv, tosa.TransposeConv)
-def conv(op: simpler.Convolution, y: Value, *operands: Value) -> Value | None:
-    return simpler.convolution(PRIMITIVES, op, y, *operands) if y.rank <= 5 else None
+def conv(op: decompositions.Convolution, y: Value, *operands: Value) -> Value | None:
+    return decompositions.convolution(PRIMITIVES, op, y, *operands) if y.rank <= 5 else None

@@ -11,17 +11,12 @@ from samebits import tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, builtin
 from samebits.ir import TensorType, Value
 from samebits.ir.sizes import surely_le
-
-
-def around(x: Value, axis: int) -> Value:
-    """`x` as `[everything before, axis, everything after]`."""
-    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return tosa.reshape(x, shape)
+from samebits.layers.arranging import as_rows
 
 
 def along(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
     """Apply `change`, which works on the middle one of three axes, to `axis`."""
-    y = change(around(x, axis))
+    y = change(as_rows(x, axis))
     return tosa.reshape(y, (*x.shape[:axis], y.shape[1], *x.shape[axis + 1 :]))
 
 
@@ -34,7 +29,7 @@ def on_last_axis(x: Value, axis: int) -> tuple[Value, Callable[[Value], Value]]:
         shape = (*x.shape[:axis], y.shape[-1], *x.shape[axis + 1 :])
         return tosa.reshape(tosa.transpose(y, (0, 2, 1)), shape)
 
-    return tosa.transpose(around(x, axis), (0, 2, 1)), restore
+    return tosa.transpose(as_rows(x, axis), (0, 2, 1)), restore
 
 
 def broadcasting(code: str, result: TensorType, *operands: Value, **options: Any) -> Value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from samebits.formats.tflite.operators.recurrent import BEFORE_STATE
 from samebits.formats.tflite.writer.activations import FUSED
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin
 from samebits.ir import Graph, Node, Value
@@ -12,7 +13,6 @@ from samebits.ir.rewrite import rebuild
 from samebits.layers.lstm import PARAMETERS, Lstm
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-_BEFORE_STATE = PARAMETERS.index("norm input")
 _ACTIVATIONS = {None: "TANH"} | {bounds: name for name, bounds in FUSED.items()}
 
 
@@ -25,9 +25,8 @@ def fuse_lstms(graph: Graph, only_tanh: bool) -> Graph:
         op = node.op
         if not (isinstance(op, Lstm) and op.sequence and op.activation in _ACTIVATIONS):
             return op.apply(*inputs)
-        if (only_tanh and op.activation) or not private.issuperset(
-            zip(node.inputs[1:3], node.outputs[1:])
-        ):
+        states = zip(node.inputs[1:3], node.outputs[1:])
+        if (only_tanh and op.activation) or not private.issuperset(states):
             return op.apply(*inputs)
         x, hidden, cell, *given = inputs
         named = dict(zip(op.names, given))
@@ -40,7 +39,7 @@ def fuse_lstms(graph: Graph, only_tanh: bool) -> Graph:
             "asymmetricQuantizeInputs": op.asymmetric,
         }
         fused = Builtin(LSTM, [node.outputs[0].type], options, op.intermediates)
-        y = fused(x, *parameters[:_BEFORE_STATE], hidden, cell, *parameters[_BEFORE_STATE:])
+        y = fused(x, *parameters[:BEFORE_STATE], hidden, cell, *parameters[BEFORE_STATE:])
         return [y, hidden, cell]
 
     return rebuild(graph, translate) if private else graph

@@ -11,11 +11,12 @@ import numpy as np
 
 from samebits import layers, tosa
 from samebits.formats.tflite.writer.builtin import PORTABLE_RANK, Builtin, builtin, int32, writes
-from samebits.formats.tflite.writer.ranks import along, around, on_last_axis
+from samebits.formats.tflite.writer.ranks import along, on_last_axis
 from samebits.formats.writing.fft import fft_in_stages
 from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, Shape, TensorType, Value, constant
 from samebits.ir.sizes import varies
+from samebits.layers.arranging import as_rows
 from samebits.layers.row_functions import L2Normalization, LogSoftmax
 from samebits.layers.sums import Sum
 
@@ -38,7 +39,7 @@ def _in_two_stages(x: Value, axis: int, reduced: Callable[[Value, int], Value]) 
         return None
     if (rows := max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)) == 1:
         return None
-    before, _, after = around(x, axis).shape
+    before, _, after = as_rows(x, axis).shape
     y = reduced(reduced(tosa.reshape(x, (before, rows, size // rows, after)), 1), 2)
     return tosa.reshape(y, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
@@ -86,7 +87,7 @@ def mean(op: layers.Mean, y: Value, x: Value) -> Value | None:
     kept = [axis for axis in range(x.rank) if axis not in op.axes]
     first = min(op.axes, default=0)
     order = [*kept[:first], *op.axes, *kept[first:]]
-    before, _, after = around(y, first).shape
+    before, _, after = as_rows(y, first).shape
     rows = tosa.reshape(tosa.transpose(x, order), (before, -1, after))
     return tosa.reshape(replace(op, axes=(1,))(rows), y.shape)
 
@@ -114,7 +115,7 @@ def softmax(op: layers.Softmax, y: Value, x: Value) -> Value:
 @writes(tosa.ArgMax)
 def arg_max(op: tosa.ArgMax, y: Value, x: Value) -> Value:
     if x.rank > PORTABLE_RANK:
-        return tosa.reshape(replace(op, axis=1)(around(x, op.axis)), y.shape)
+        return tosa.reshape(replace(op, axis=1)(as_rows(x, op.axis)), y.shape)
     if widest(x.dtype) is DType.INT64:  # no kernel takes it
         x = tosa.cast(tosa.equal(x, tosa.Reduce("MAX", op.axis)(x)), DType.INT32)
     elif x.dtype.bits == 16:

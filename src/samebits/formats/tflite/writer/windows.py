@@ -12,7 +12,7 @@ from samebits.formats.tflite.writer.builtin import builtin, int32, writes
 from samebits.formats.tflite.writer.movement import take
 from samebits.formats.tflite.writer.primitives import PRIMITIVES
 from samebits.formats.tflite.writer.reductions import is_long_sum
-from samebits.formats.writing import simpler
+from samebits.formats.writing import decompositions
 from samebits.ir import Shape, Value, constant
 from samebits.ir.sizes import surely_same, varies
 from samebits.layers.layer import data_of
@@ -101,7 +101,7 @@ def _average_without_padding(op: layers.Pooling, x: Value) -> Value:
 
 @writes(tosa.Pool)
 def tosa_pool(op: tosa.Pool, y: Value, x: Value) -> Value:
-    return simpler.pool(PRIMITIVES, op, x)
+    return decompositions.pool(PRIMITIVES, op, x)
 
 
 @writes(layers.ImageResize)
@@ -121,4 +121,4 @@ def resize_layer(op: layers.ImageResize, y: Value, x: Value) -> Value | None:
 
 @writes(tosa.Resize)
 def resize(op: tosa.Resize, y: Value, x: Value) -> Value:
-    return simpler.resize(PRIMITIVES, op, x, take)
+    return decompositions.resize(PRIMITIVES, op, x, take)

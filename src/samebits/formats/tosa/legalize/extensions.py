@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import support
-from samebits.formats.tosa.legalize.common import clip
+from samebits.formats.writing.decompositions import dynamic_slice
 from samebits.ir import DType, Node, Value, constant
 from samebits.layers.arranging import along, look_up, take
 from samebits.numerics.functions import ATAN_TAIL
@@ -160,12 +160,9 @@ def gather_wide_table(node: Node) -> Value | None:
 
 
 def gather_dynamic_slice(node: Node) -> Value:
-    x, starts = node.inputs
-    for axis, (size, whole) in enumerate(zip(node.output.shape, x.shape)):
-        if size < whole:
-            start = clip(tosa.slice_axis(starts, 0, axis, axis + 1), 0, whole - size)
-            x = take(x, axis, tosa.add(start, np.arange(size)))
-    return x
+    op, (x, starts) = node.op, node.inputs
+    assert isinstance(op, tosa.DynamicSlice)
+    return dynamic_slice(op, x, starts, take)
 
 
 def double_cumulative_sum(node: Node) -> Value:

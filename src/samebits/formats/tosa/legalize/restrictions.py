@@ -15,6 +15,7 @@ from samebits.formats.tosa.legalize.common import centred, saturated
 from samebits.formats.tosa.legalize.types import INT32, SMALL_UNSIGNED, fits_file
 from samebits.formats.tosa.specification import LEVELS
 from samebits.formats.tosa.validator import check_sampling
+from samebits.formats.writing.decompositions import group_by_group
 from samebits.formats.writing.fft import fft_in_stages
 from samebits.ir import Array, DType, Graph, Node, Value, constant
 from samebits.layers.arranging import take
@@ -90,18 +91,7 @@ def ungroup(node: Node) -> Value | None:
         return None
     if isinstance(op, tosa.Conv) and x.rank == 4 and weights.shape[3] == 1:
         return depthwise(op, x, weights, bias)
-    bias = tosa.broadcast_to(bias, weights.shape[:1])
-
-    def part(value: Value, axis: int, group: int) -> Value:
-        size = value.shape[axis] // op.groups
-        return tosa.slice_axis(value, axis, group * size, (group + 1) * size)
-
-    dense = replace(op, groups=1)
-    parts = [
-        dense(part(x, x.rank - 1, n), part(weights, 0, n), part(bias, 0, n))
-        for n in range(op.groups)
-    ]
-    return tosa.concat(parts, x.rank - 1)
+    return group_by_group(op, x, weights, tosa.broadcast_to(bias, weights.shape[:1]))
 
 
 def crop_after_transpose_conv(node: Node) -> Value | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -16,6 +17,8 @@ from samebits.ir.rewrite import inline
 from samebits.numerics.profiles import Profile
 
 Convolution = tosa.Conv | tosa.DepthwiseConv | tosa.TransposeConv
+Take = Callable[[Value, int, Value], Value]
+"""`take(x, axis, positions)`: how a format writes `np.take`."""
 
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -34,9 +37,26 @@ def with_groups(op: tosa.DepthwiseConv, weights: Value) -> tuple[tosa.Conv, Valu
     return tosa.Conv(op.window, op.input_zp, op.weight_zp, groups=weights.shape[2]), filters
 
 
+def group_by_group(
+    op: layers.Convolution | tosa.Conv | tosa.TransposeConv, x: Value, weights: Value, bias: Value
+) -> Value:
+    """A grouped convolution as one convolution for each group."""
+
+    def part(whole: Value, axis: int, group: int) -> Value:
+        size = whole.shape[axis] // op.groups
+        return tosa.slice_axis(whole, axis, group * size, (group + 1) * size)
+
+    single, last = replace(op, groups=1), x.rank - 1
+    groups = range(op.groups)
+    return tosa.concat(
+        [single(part(x, last, g), part(weights, 0, g), part(bias, 0, g)) for g in groups], last
+    )
+
+
 def convolution(
     primitives: Primitives, op: Convolution, y: Value, x: Value, weights: Value, bias: Value
 ) -> Value | None:
+    """A TOSA convolution as a float layer, or as several if it is of integers."""
     layer: layers.Linear
     if isinstance(op, tosa.DepthwiseConv):
         op, weights = with_groups(op, weights)
@@ -107,6 +127,7 @@ def _digits(x: Value, zero_point: int, width: int) -> list[tuple[Value, int]]:
 
 
 def pool(primitives: Primitives, op: tosa.Pool, x: Value) -> Value:
+    """A TOSA pool as a float layer. An integer average is a convolution with ones, then divided."""
     if isinstance(op, tosa.MaxPool):
         real = x if x.dtype.is_float else tosa.cast(x, DType.FLOAT32)
         if op.ignore_nan:
@@ -122,10 +143,15 @@ def pool(primitives: Primitives, op: tosa.Pool, x: Value) -> Value:
     return primitives.spelled_out(lambda t, n: op.average(t, n, x.dtype), total, counts)
 
 
-def resize(
-    primitives: Primitives, op: tosa.Resize, x: Value, take: Callable[[Value, int, Value], Value]
-) -> Value:
-    """`take(x, axis, positions)` is the format's `np.take`."""
+def dynamic_slice(op: tosa.DynamicSlice, x: Value, starts: Value, take: Take) -> Value:
+    for axis, size in enumerate(op.size):
+        if size < x.shape[axis]:
+            start = tosa.Clamp(0, x.shape[axis] - size)(tosa.slice_axis(starts, 0, axis, axis + 1))
+            x = take(x, axis, tosa.add(start, np.arange(size)))
+    return x
+
+
+def resize(primitives: Primitives, op: tosa.Resize, x: Value, take: Take) -> Value:
     (top, down), (left, across) = (
         np.divmod(np.arange(axis.size) * axis.step + axis.offset, axis.unit)
         for axis in (op.rows, op.columns)

@@ -1,4 +1,4 @@
-"""What verifying a TFLite file and an ONNX file have in common.
+"""Comparing a TFLite or an ONNX file with its source, layer by layer.
 
 Rounding moves a deep quantised network's outputs by tens of quantisation steps, so such a model is
 compared layer by layer. One of the two files is cut at each quantised tensor, and every layer is
@@ -8,42 +8,28 @@ proposal makes the comparison fail, so no fault of ours can make it pass.
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from samebits import tosa
-from samebits.content import Content
-from samebits.formats.model import Model
 from samebits.formats.tflite.writer.functions import only_finds_special_values
 from samebits.ir import Array, DType, Graph, Label, Node, Shape, Value
 from samebits.ir.regions import all_nodes
 from samebits.passes.approximations import Approximation, recorded
-from samebits.runners import RUNNERS, Job, RunFailure, Runner, RunResult, execute
-from samebits.runners.runtime import how_to_install
-from samebits.runners.table import DEFAULTS
+from samebits.runners import RunResult
 from samebits.tools.convert.exporting import ExportRequest
-from samebits.tools.convert.report import TensorDifference, Verification, float_factor
-from samebits.tools.convert.rounding_error import FloatJudge
+from samebits.tools.convert.report import TensorDifference, Verification, float_factor, worst
+from samebits.tools.convert.verification.rounding_error import FloatJudge
+from samebits.tools.convert.verification.runtimes import CannotRun
 
-TFLITE_RUNNERS = ("litert-ref", "micro", "litert")
 # Operators of the model graph and of TFLite, by their names in upper case.
 _SATURATING = ("LOGISTIC", "SIGMOID", "SOFTMAX", "TANH")
 _DATA_MOVEMENT = ("CAST", "CONCAT", "CONCATENATION", "RESHAPE", "TRANSPOSE")
 ROUNDINGS = ("FLOOR", "CEIL", "RINT", "ROUND", "ROUND_AWAY")
-SOURCE_IS_DISPUTED = (
-    ". The file agrees with samebits' own run of the source, so it is samebits and {} "
-    "that disagree, and either may be off. `samebits diff SOURCE` compares the two"
-)
-
-
-class CannotRun(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -73,64 +59,7 @@ def _stored_as(x: Array, dtype: DType) -> Array:
     return x.astype(dtype.numpy)
 
 
-def oracle_of(model: Model) -> Runner | None:
-    """The source's own runtime or framework. TFLite has several, which are tried in turn."""
-    runner = RUNNERS.get(DEFAULTS.get(model.format, ""))
-    return None if model.custom_operators or RUNNERS["litert"].reads(model) else runner
-
-
-def has_oracle(request: ExportRequest) -> bool:
-    oracle = oracle_of(request.source.model)
-    if oracle is RUNNERS["onnxruntime"]:
-        return not any(map(_computes_in_bfloat16, request.graph.nodes))
-    return oracle is not None and oracle.installed
-
-
-def oracle_notices(model: Model) -> list[str]:
-    if (oracle := oracle_of(model)) and oracle.package and not oracle.installed:
-        return [f"{oracle.title} did not verify it. {how_to_install(oracle.package)}"]
-    return []
-
-
-def _computes_in_bfloat16(node: Node) -> bool:
-    """ONNX Runtime only casts and moves that type on a CPU."""
-    is_arithmetic = not isinstance(node.op, tosa.Cast | tosa.Movement)
-    return is_arithmetic and any(x.dtype is DType.BFLOAT16 for x in node.inputs)
-
-
-def run_in(
-    runner: str, job: Job, runs: Sequence[Mapping[str, Array]], what: str
-) -> list[RunResult]:
-    outcome = execute(RUNNERS[runner], job, runs)
-    if isinstance(outcome, RunFailure):
-        raise CannotRun(f"{RUNNERS[runner].title} cannot run {what}: {outcome.message.rstrip('.')}")
-    return outcome
-
-
-def run_onnx_source(
-    content: Content, runs: Sequence[Mapping[str, Array]], has_integer_products: bool
-) -> list[RunResult]:
-    """Run the source without optimisations, since fused kernels depart from the specification.
-
-    But on AVX2, integer products are exact only with an optimisation, which refuses some files.
-    """
-    if has_integer_products:
-        with contextlib.suppress(CannotRun):
-            return run_in("onnxruntime-exact", Job(content), runs, "the source")
-    return run_in("onnxruntime-plain", Job(content), runs, "the source")
-
-
-def worst(*groups: Iterable[TensorDifference]) -> tuple[TensorDifference, ...]:
-    """The worst comparison of each tensor, in the order in which the tensors first appear."""
-    by_tensor: dict[str, list[TensorDifference]] = {}
-    for comparison in itertools.chain(*groups):
-        by_tensor.setdefault(comparison.tensor, []).append(comparison)
-    return tuple(
-        max(each, key=lambda c: (not c.agrees, c.has_nan, c.error)) for each in by_tensor.values()
-    )
-
-
-def _rounds_floats(node: Node) -> bool:
+def _is_discontinuous(node: Node) -> bool:
     """Whether the last bit of a float operand can change the result by far more."""
     if isinstance(node.op, tosa.PackedMatMul):
         return node.op.integer
@@ -141,7 +70,7 @@ def _rounds_floats(node: Node) -> bool:
     )
 
 
-class Verifier(ABC):
+class LayerVerifier(ABC):
     """Chooses the tensors to compare. `written` is the graph that the file holds."""
 
     def __init__(self, request: ExportRequest, written: Graph):
@@ -157,6 +86,8 @@ class Verifier(ABC):
         """Compare the outputs, and those of `values` that hold a tensor of the source."""
 
     def against_oracle(self, runner: str) -> Verification:
+        """Compare the file in `runner` with the source in its own runtime."""
+
         def is_rounded(y: Value) -> bool:
             bytewide = y.dtype in (DType.INT8, DType.UINT8)
             return bytewide or (y.label is not None and y.label.name in self.quantized)
@@ -177,7 +108,8 @@ class Verifier(ABC):
             closer = self._layer_by_layer(runner, values)
         except CannotRun:
             return first
-        return closer if not closer.passed or self._is_discontinuous() else first
+        is_explained = any(map(_is_discontinuous, all_nodes(self.written)))
+        return closer if is_explained or not closer.passed else first
 
     def _logits(self) -> list[Value]:
         """The inputs of the softmax, sigmoid or tanh that each output comes from."""
@@ -189,9 +121,6 @@ class Verifier(ABC):
             elif y.op and y.op.name.upper() in _DATA_MOVEMENT:
                 pending += y.operands
         return found
-
-    def _is_discontinuous(self) -> bool:
-        return any(map(_rounds_floats, all_nodes(self.written)))
 
     def _allowed_steps(self, cuts: Mapping[str, Cut]) -> dict[str, int]:
         """For each cut: one step, or the sum of the approximations since the previous cuts."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from samebits.content import Content
@@ -15,57 +15,56 @@ from samebits.formats.tflite.writer import TfliteFile
 from samebits.formats.tflite.writer.micro import micro_lacks
 from samebits.ir import Array, DType, Quantization, Value
 from samebits.passes.approximations import recorded
+from samebits.progress import activity
 from samebits.runners import RUNNERS, Job, RunResult
 from samebits.tools.convert.exporting import ExportRequest
-from samebits.tools.convert.report import TensorDifference, Verification
-from samebits.tools.convert.rounding_error import FloatJudge
-from samebits.tools.convert.verifier import (
-    SOURCE_IS_DISPUTED,
+from samebits.tools.convert.report import TensorDifference, Verification, worst
+from samebits.tools.convert.verification.layers import Cut, LayerVerifier
+from samebits.tools.convert.verification.rounding_error import FloatJudge
+from samebits.tools.convert.verification.runtimes import (
     TFLITE_RUNNERS,
     CannotRun,
-    Cut,
-    Verifier,
-    has_oracle,
-    oracle_of,
+    Runs,
+    disputed,
     run_in,
     run_onnx_source,
-    worst,
+    run_source,
+    usable_oracle,
 )
-
-_Traces = Sequence[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
 class _CutSource:
-    """The cuts that could be made, and how to run the source. They follow its own outputs.
+    """The source with the `cuts` that could be made in it.
 
-    `run_again` does the same in a second implementation of the format, if one can.
+    Attributes:
+        run: takes the file's tensors at the cuts, for each run. The source's tensors at the cuts
+            follow its own outputs.
+        run_again: does the same in a second implementation of the format, if there is one.
     """
 
     cuts: dict[str, Cut]
-    run: Callable[[_Traces], list[RunResult]]
-    run_again: Callable[[_Traces], list[list[Array]]] = lambda _: []
+    run: Callable[[Runs], list[RunResult]]
+    run_again: Callable[[Runs], list[list[Array]]] = lambda _: []
 
 
+@activity("verifying")
 def verify(request: ExportRequest, file: TfliteFile, runners: Sequence[str]) -> Verification:
     """Compare the file with its source in each of `runners`: LiteRT, then any target."""
     if problem := _misdeclared(request, file.content):
-        return Verification("not compared", problem=problem)
+        return Verification.impossible(problem)
     verifier = _TfliteVerifier(request, file)
-    oracle = verifier.oracle
     try:
-        if has_oracle(request):
-            found = [verifier.against_oracle(runner) for runner in runners]
-        else:
-            found = [verifier.in_same_runtime(runners)]
+        if verifier.oracle is None:
+            return verifier.end_to_end(runners)
+        found = [verifier.against_oracle(runner) for runner in runners]
     except CannotRun as problem:
-        return Verification("not compared", problem=str(problem))
+        return Verification.impossible(problem)
     comparisons = tuple(c for verification in found for c in verification.comparisons)
     result = Verification("; ".join(verification.method for verification in found), comparisons)
-    if oracle and has_oracle(request) and not result.passed:
-        with contextlib.suppress(CannotRun):
-            if verifier.in_same_runtime(runners).passed:
-                return replace(result, remark=SOURCE_IS_DISPUTED.format(oracle.title))
+    with contextlib.suppress(CannotRun):
+        if not result.passed and verifier.end_to_end(runners).passed:
+            return disputed(result, verifier.oracle)
     return result
 
 
@@ -87,12 +86,12 @@ def _misdeclared(request: ExportRequest, content: Content) -> str | None:
     return None
 
 
-class _TfliteVerifier(Verifier):
+class _TfliteVerifier(LayerVerifier):
     """The source is cut, and each of its layers is fed what the file computed."""
 
     def __init__(self, request: ExportRequest, file: TfliteFile):
         super().__init__(request, file.graph)
-        self.file, self.oracle = file, oracle_of(self.source.model)
+        self.file, self.oracle = file, usable_oracle(request)
 
     def _cuts(self, values: Iterable[Value]) -> dict[str, Cut]:
         names = tensor_names(self.file.content)
@@ -105,7 +104,7 @@ class _TfliteVerifier(Verifier):
     def _layer_by_layer(self, runner: str, values: Iterable[Value]) -> Verification:
         assert self.oracle
         is_onnx = RUNNERS["onnxruntime"].reads(self.source.model)
-        source = (self._cut_file if is_onnx else self._cut_run)(self._cuts(values))
+        source = (self._cut_onnx if is_onnx else self._cut_in_framework)(self._cuts(values))
         steps = self._allowed_steps(cuts := source.cuts)
 
         results = self._run_file(runner, [each.name for each in cuts.values()])
@@ -139,14 +138,14 @@ class _TfliteVerifier(Verifier):
             f"{RUNNERS[runner].title} against {self.oracle.title}, {how}", comparisons
         )
 
-    def _cut_file(self, cuts: dict[str, Cut]) -> _CutSource:
+    def _cut_onnx(self, cuts: dict[str, Cut]) -> _CutSource:
         from samebits.formats.onnx.reference import run_reference
         from samebits.formats.onnx.surgery import cut
 
         dtypes = {name: each.dtype.numpy for name, each in cuts.items()}
         model = cut(self.source.content, self.source.path, dtypes)
 
-        def runs(traces: _Traces) -> list[dict[str, Array]]:
+        def runs(traces: Runs) -> list[dict[str, Array]]:
             return [
                 inputs | {model.feeds[name]: x for name, x in trace.items()}
                 for inputs, trace in zip(self.source_runs, traces)
@@ -158,64 +157,57 @@ class _TfliteVerifier(Verifier):
             lambda traces: run_reference(model.content, runs(traces)),
         )
 
-    def _cut_run(self, cuts: dict[str, Cut]) -> _CutSource:
-        """A framework's runner takes the file's tensors as it runs, if it can at all."""
+    def _cut_in_framework(self, cuts: dict[str, Cut]) -> _CutSource:
+        """A framework's runner replaces tensors as it runs. If it cannot, nothing is cut."""
         assert self.oracle
         oracle, inputs = self.oracle, {info.name for info in self.source.model.inputs}
         cuts = {name: x for name, x in cuts.items() if oracle.takes_tensors and name not in inputs}
 
-        def run(traces: _Traces) -> list[RunResult]:
+        def run(traces: Runs) -> list[RunResult]:
             runs = [{**inputs, **trace} for inputs, trace in zip(self.source_runs, traces)]
-            results = run_in(oracle.name, Job.of(self.source, list(cuts)), runs, "the source")
+            _, results = run_source([oracle.name], Job.of(self.source, list(cuts)), runs)
             return [RunResult([*x.outputs, *(x.tensors[name] for name in cuts)]) for x in results]
 
         return _CutSource(cuts, run)
 
     def _run_file(self, runner: str, watch: Sequence[str] = ()) -> list[RunResult]:
         job = Job(self.file.content, watch=watch)
-        return run_in(runner, job, self.file_runs, "the converted model")
+        return run_in(runner, job, self.file_runs)
 
-    def in_same_runtime(self, runners: Sequence[str]) -> Verification:
-        """Compare outputs in the first runtime that runs a TFLite source. Integers must be equal.
+    def end_to_end(self, runners: Sequence[str]) -> Verification:
+        """Run both files in the first runtime that runs a TFLite source. Integers must be equal.
 
         For a source with no outside runtime at hand, our reference back end stands in.
         """
-        candidates = ["reference"]
-        if is_tflite := RUNNERS["litert"].reads(self.source.model):
-            is_misread = any(map(micro.faults, listing.operators(self.source.content)))
-            usable = (x for x in (*runners[1:], *TFLITE_RUNNERS) if x != "micro" or not is_misread)
-            candidates = [*usable, *candidates * is_misread]
-        source, problems = Job(self.source.content, self.source.path, floats=self.source.floats), []
-        for candidate in candidates:
-            try:
-                expected = run_in(candidate, source, self.source_runs, "the source")
-            except CannotRun as problem:
-                problems.append(problem)
-                continue
-            runner = candidate if candidate in TFLITE_RUNNERS else "litert-ref"
-            if runner == "micro" and any(map(micro_lacks, self.file.nodes)):
-                runner = "litert-ref"  # a Micro-only operator became some that Micro lacks
-            elif runner != "micro":
-                self._run_file("litert")  # it must at least be able to run the file
-            judge = FloatJudge.of_source(self.source, self.source_runs, self.factor)
-            steps = sum(x.steps or 0 for x in recorded()) if is_tflite else 0  # from mending
-            found = self._run_file(runner)
-            comparisons = worst(self._outputs(judge, runner, found, expected, steps))
-            if not all(c.agrees for c in comparisons):
-                comparisons = worst(self._first_to_differ(candidate, source, runner), comparisons)
-            against = "the source there" if runner == candidate else RUNNERS[candidate].title
-            method = f"{RUNNERS[runner].title} against {against}, end to end"
-            if "micro" in runners and runner != "micro":
-                method += "; TFLite Micro against samebits' own run of the file"
-                comparisons += self._in_micro()
-            return Verification(method, comparisons)
-        raise problems[0]
+        candidates, steps = ["reference"], 0
+        if self.request.source_is_tflite:
+            candidates = [*runners[1:], *TFLITE_RUNNERS]
+            if any(map(micro.faults, listing.operators(self.source.content))):
+                candidates = [*(x for x in candidates if x != "micro"), "reference"]
+            steps = sum(x.steps or 0 for x in recorded())  # from working round those faults
+        source = Job(self.source.content, self.source.path, floats=self.source.floats)
+        oracle, expected = run_source(candidates, source, self.source_runs)
+        runner = oracle if oracle in TFLITE_RUNNERS else "litert-ref"
+        if runner != "micro":
+            self._run_file("litert")  # it must at least be able to run the file
+        elif any(map(micro_lacks, self.file.nodes)):
+            runner = "litert-ref"  # an operator that only Micro has became some that it lacks
+        judge = FloatJudge.of_source(self.source, self.source_runs, self.factor)
+        comparisons = worst(self._outputs(judge, runner, self._run_file(runner), expected, steps))
+        if not all(c.agrees for c in comparisons):
+            comparisons = worst(self._first_to_differ(oracle, source, runner), comparisons)
+        against = "the source there" if runner == oracle else RUNNERS[oracle].title
+        method = f"{RUNNERS[runner].title} against {against}, end to end"
+        if "micro" in runners and runner != "micro":
+            method += "; TFLite Micro against samebits' own run of the file"
+            comparisons += self._in_micro()
+        return Verification(method, comparisons)
 
-    def _first_to_differ(self, candidate: str, source: Job, runner: str) -> list[TensorDifference]:
+    def _first_to_differ(self, oracle: str, source: Job, runner: str) -> list[TensorDifference]:
         """The earliest inner tensor that differs, which is the result of the node at fault."""
         cuts = self._cuts(y for node in self.file.graph.nodes for y in node.outputs)
         try:
-            expected = run_in(candidate, replace(source, watch=list(cuts)), self.source_runs, "")
+            _, expected = run_source([oracle], replace(source, watch=list(cuts)), self.source_runs)
             found = self._run_file(runner, [cut.name for cut in cuts.values()])
         except CannotRun:
             return []
@@ -231,7 +223,7 @@ class _TfliteVerifier(Verifier):
     def _in_micro(self) -> tuple[TensorDifference, ...]:
         """Micro rounds otherwise than LiteRT, so only our `micro` profile can say what is right."""
         job = Job(self.file.content, floats=self.source.floats)
-        expected = run_in("reference", job, self.file_runs, "the converted model")
+        expected = run_in("reference", job, self.file_runs)
         return worst(
             TensorDifference.of(name, "micro", x, y, factor=self.factor)
             for a, b in zip(self._run_file("micro"), expected)

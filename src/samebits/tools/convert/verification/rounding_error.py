@@ -19,14 +19,14 @@ from functools import cache
 import numpy as np
 
 from samebits import tosa
-from samebits.ir import Array, Graph, Node, Value, interpret
+from samebits.ir import Array, Graph, Label, Node, Value, interpret
 from samebits.ir.rewrite import rebuild
 from samebits.loader import Source
 from samebits.passes.approximations import recording
 from samebits.progress import activity
 from samebits.runners.own import read_for
-from samebits.tools.convert.precise import Arithmetic, with_arithmetic
 from samebits.tools.convert.report import TensorDifference
+from samebits.tools.convert.verification.precise import Arithmetic, with_arithmetic
 
 Tensors = Mapping[str, Array]
 _ABOUT_AS_CLOSE = 4  # the ratio by which two draws of rounding error seldom differ
@@ -52,7 +52,8 @@ class FloatJudge:
     ):
         self._graphs, self._factor, self._in_file = graphs, factor, in_file
         self._second_reading, self._evaluated = cache(second_reading), cache(self._evaluate)
-        # Distances count in usual bounds. Whatever the source does, half of those digits must stay.
+        # Distances are multiples of the usual bound. However inexact the source is, a file may
+        # lose at most half of the digits that the bound asks for.
         self._furthest = 1 / math.sqrt(factor)
 
     @staticmethod
@@ -70,7 +71,7 @@ class FloatJudge:
             for _, group in itertools.groupby(pairs, lambda x: [y.shape for y in x[0].values()]):
                 (first, names), *_ = alike = list(group)
                 with recording():
-                    graph = source.to_tosa(_cut(read_for(source.model, first), names))
+                    graph = source.to_tosa(_cut_by_name(read_for(source.model, first), names))
                 yield graph, [{**run, **cut} for run, cut in alike]
 
         return FloatJudge(graphs, factor, second_reading)
@@ -91,9 +92,11 @@ class FloatJudge:
             return TensorDifference.of(name, runner, a, b, factor=self._factor)
 
         def about(share: float) -> float:
+            """The largest distance that still counts as about `share`."""
             return min(max(_ABOUT_AS_CLOSE * share, 1), self._furthest)
 
         def rounding(arithmetic: Arithmetic) -> float:
+            """How far rounding alone takes this tensor from the exact result, in any run."""
             pairs = zip(self._evaluated(arithmetic), self._evaluated(Arithmetic.FLOAT64))
             return max(distance(x[name], y[name]).share for x, y in pairs if name in x)
 
@@ -129,14 +132,24 @@ def _results(graph: Graph, runs: Sequence[Tensors]) -> Iterator[Tensors]:
         yield dict(zip(graph.outputs, results))
 
 
-def _cut(graph: Graph, names: Collection[str]) -> Graph:
-    """Each named tensor is a further output. Its readers take a flat input of that name instead."""
+def _cut_by_name(graph: Graph, names: Collection[str]) -> Graph:
+    """`cut_at` the first value that holds each of these tensors of the source."""
+    values = (y for node in reversed(graph.nodes) for y in reversed(node.outputs))
+    first = {y.label.name: (y, y.label) for y in values if y.label and y.label.name in names}
+    return cut_at(graph, dict(pair for name, pair in first.items() if name not in graph.inputs))
+
+
+def cut_at(graph: Graph, cuts: Mapping[Value, Label]) -> Graph:
+    """Make these values further outputs, with the name and the layout that their labels give.
+
+    The readers of each take a new, flat input of that name instead.
+    """
     given, computed = dict[str, Value](), dict[str, Value]()
 
     def cut(old: Value, new: Value) -> Value:
-        if not old.label or (name := old.label.name) not in names or name in given:
+        if old not in cuts:
             return new
-        perm = old.label.perm or tuple(range(new.rank))
+        name, perm = cuts[old].name, cuts[old].perm or tuple(range(new.rank))
         computed[name] = tosa.transpose(new, perm)
         given[name] = Value(new.type.plain.with_shape((new.type.size,)))
         fed = tosa.transpose(tosa.reshape(given[name], computed[name].shape), tosa.inverse(perm))
@@ -145,6 +158,5 @@ def _cut(graph: Graph, names: Collection[str]) -> Graph:
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         return list(map(cut, node.outputs, node.op.apply(*inputs)))
 
-    names = set(names) - graph.inputs.keys()
     graph = rebuild(graph, translate)
     return replace(graph, inputs={**graph.inputs, **given}, outputs={**graph.outputs, **computed})

@@ -1,0 +1,1 @@
+"""Comparing a converted file with its source, each in a runtime that is not ours."""
