@@ -12,7 +12,7 @@ BACKENDS = {
     "gpu": "gpu.GpuExecutable",
 }
 _CHOICES = BACKENDS | {"auto": "auto.AutoExecutable"}
-TAKE_SYMBOLS = ("cpu", "gpu")
+TAKE_SYMBOLS = ("cpu", "gpu", "auto")
 """The back ends that compile a recipe with symbols. The others get fixed sizes."""
 
 

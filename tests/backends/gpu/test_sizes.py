@@ -1,13 +1,18 @@
 """One compilation for many sizes, on the gpu back end."""
 
 import logging
+import time
 
 import numpy as np
 import pytest
 
 from samebits import InputError, SamebitsWarning, Session
+from samebits.backends.cpu import CpuExecutable
+from samebits.backends.gpu import GpuExecutable
 from tests.support.checks import assert_same_bits
+from tests.support.fed_back_models import CASES
 from tests.support.onnx_models import onnx_model
+from tests.support.stateful_models import running_total
 
 RANDOM = np.random.default_rng(0)
 # On a device that flushes denormals, the integers stay there and the floats go to the CPU.
@@ -22,6 +27,10 @@ MIXED = onnx_model(
 )
 
 
+def compilations(caplog):
+    return sum(record.msg.startswith("compiling") for record in caplog.records)
+
+
 def assert_serves_every_length(caplog):
     caplog.set_level(logging.INFO, "samebits")
     gpu, reference = Session(MIXED, backend="gpu"), Session(MIXED, backend="reference")
@@ -30,7 +39,7 @@ def assert_serves_every_length(caplog):
         assert_same_bits(gpu.run(inputs).values(), reference.run(inputs).values())
     with pytest.raises(InputError, match="77"):
         gpu.run({"ids": np.array([1, 2, 3, 4, 5, 77])})
-    assert sum(record.msg.startswith("compiling") for record in caplog.records) == 1
+    assert compilations(caplog) == 1
 
 
 def test_one_program_serves_every_length(device, caplog):
@@ -40,3 +49,45 @@ def test_one_program_serves_every_length(device, caplog):
 def test_so_does_one_that_is_partly_on_the_cpu(flushing, caplog):
     with pytest.warns(SamebitsWarning, match="kernels run on the CPU"):
         assert_serves_every_length(caplog)
+
+
+def test_auto_chooses_for_each_size_with_one_program_and_one_state(device, monkeypatch, caplog):
+    """By this clock the GPU takes a fixed time, and the CPU a time for each element."""
+    costs, used = [], []
+
+    def timed(kind, cost):
+        def run(self, inputs, run=kind.run):
+            costs.append(cost(inputs[0].size))
+            used.append(kind)
+            return run(self, inputs)
+
+        monkeypatch.setattr(kind, "run", run)
+
+    session = Session(running_total(), backend="auto")
+    reference = Session(running_total(), backend="reference")
+    timed(CpuExecutable, lambda size: size)
+    timed(GpuExecutable, lambda size: 30)
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(costs))
+    caplog.set_level(logging.INFO, "samebits")
+    for length in (3, 200, 5, 300, 4, 150):
+        inputs = {"x": [1] * length}
+        assert_same_bits(session.run(inputs).values(), reference.run(inputs).values())
+        assert used[-1] is (GpuExecutable if length > 30 else CpuExecutable)
+    assert caplog.text.count("auto uses") == 2
+    assert compilations(caplog) <= 2  # one for each side, unless the cache has it
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("floats", ["default", "portable"])
+@pytest.mark.parametrize("backend", ["gpu", "auto"])
+@pytest.mark.parametrize("name", ["group query", "concat"])
+def test_a_growing_cache_is_not_compiled_for_each_length(device, name, backend, floats, caplog):
+    case, options = CASES[name], {"state": CASES[name].state, "floats": floats}
+    cpu = Session(case.model, **options)
+    runs = case.runs(1, [3, 1, 1, 1, 2, 1, 1, 1])
+    expected = [cpu.run(inputs) for inputs in runs]
+    session = Session(case.model, backend=backend, **options)
+    caplog.set_level(logging.INFO, "samebits")
+    for inputs, outputs in zip(runs, expected):
+        assert_same_bits(session.run(inputs).values(), outputs.values())
+    assert caplog.text.count("kernels for OpenCL") <= 2  # for an empty cache, and for any other
