@@ -5,12 +5,17 @@ import itertools
 import numpy as np
 import pytest
 
-from samebits import layers
+from samebits import layers, tosa
+from samebits.codegen.cpu.isa import AVX512
+from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.graph.peephole import apply_peepholes
 from samebits.codegen.loop_ir.index import Counter, Index, flatten, unflatten
 from samebits.codegen.memory import MemoryBlock, centre_blocks, plan_arena
-from samebits.ir import DType, Graph, Quantization, TensorType, Value, interpret
+from samebits.codegen.program import build_program
+from samebits.ir import DType, Graph, Quantization, TensorType, Value, constant, interpret
+from samebits.layers.arranging import take
 from samebits.numerics.profiles import MICRO, ONNX
+from tests.support.random_values import GraphDraws
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -93,3 +98,14 @@ def test_a_function_of_one_int8_tensor_becomes_one_table(activation, profile):
     every = np.arange(-128, 128, dtype="i1").reshape(x.shape)
     inputs = [every, every[::-1]]
     np.testing.assert_array_equal(interpret(shorter, inputs), interpret(graph, inputs))
+
+
+def test_a_kernel_that_reads_through_two_indices_is_the_same_text_each_time():
+    """Sets of indices are ordered by their addresses, which must decide nothing."""
+    draws = GraphDraws()
+    x = draws.input(np.zeros((13, 5, 17), np.float16))
+    picks = constant(draws.rng.integers(13, size=(17, 2)), DType.INT32)
+    table = tosa.Gather()(tosa.transpose(x, (2, 0, 1)), picks)
+    graph = draws.graph([take(table, 0, np.array([3, 0, 9, 16, 4]))])
+    programs = [build_program(graph, CpuTarget(AVX512)) for _ in range(20)]
+    assert len({tuple(launch.code for launch in x.launches) for x in programs}) == 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from samebits import tosa
-from samebits.codegen.cpu import target
+from samebits.codegen.cpu import prologues, target
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from tests.support import isas
@@ -38,7 +38,7 @@ def test_same_bits(seed, isa):
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 6, 8, 9, 11))]
 )
 def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, dtype, monkeypatch):
-    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
+    monkeypatch.setattr(prologues, "_UNCACHED_BYTES", 0)
     monkeypatch.setattr(RandomGraph, "STEPS", [lambda self, x: self.depthwise(self.pointwise(x))])
     case, runnable = RandomGraph(seed, dtype, chains=4, depth=1), isas.runnable(isa)
     assert any(
@@ -49,7 +49,7 @@ def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, dtype, monkeypatc
 
 
 def test_a_fused_producer_makes_each_row_that_a_long_stride_needs(monkeypatch):
-    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
+    monkeypatch.setattr(prologues, "_UNCACHED_BYTES", 0)
     data = np.random.default_rng(0).integers(-128, 128, (3, 19, 5, 8), np.int8)
     x, bias = Value(TensorType(DType.INT8, data[:1].shape)), constant([0], DType.INT32)
     total = tosa.Conv()(x, constant(data[1, :8, :1, None]), bias)

@@ -5,8 +5,9 @@ import pytest
 
 from samebits import tosa
 from samebits.backends.native import host_isas
-from samebits.codegen.cpu import target, winograd
+from samebits.codegen.cpu import prologues, winograd
 from samebits.codegen.cpu.dense import DenseKernel, choose_tile
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import AVX2, AVX512, AVX512_VNNI
 from samebits.codegen.cpu.microkernels import (
     FLOATS,
@@ -15,7 +16,7 @@ from samebits.codegen.cpu.microkernels import (
     choose_microkernel,
 )
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.memory import WEIGHTS
 from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from samebits.ir.floats import portable_floats
@@ -25,6 +26,7 @@ from tests.generated.targets import differences, missing
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
 from tests.support.guarded import GuardedProgram
+from tests.support.random_values import GraphDraws
 from tests.tools.compile import table
 from tests.tools.compile.machines import MACHINES, usual_machines
 from tests.tools.compile.samples import Sample
@@ -34,7 +36,7 @@ CASES = [f"schedule:{name}" for name in (*schedules.NAMES, *schedules.FURTHER_NA
 
 @pytest.fixture(autouse=True)
 def _fuse_small_producers(monkeypatch):
-    monkeypatch.setattr(target, "_UNCACHED_BYTES", 0)
+    monkeypatch.setattr(prologues, "_UNCACHED_BYTES", 0)
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)
@@ -171,6 +173,18 @@ def test_the_cases_for_winograds_form_take_it():
     results = schedules.Case("winograd").graph.results
     assert all(map(takes_winograds_form, results))
     assert takes_winograds_form(results[-1], AVX512_VNNI)
+
+
+def test_transformed_weights_stop_at_a_total(monkeypatch):
+    draws = GraphDraws()
+    x, bias = draws.input(draws.ordinary((1, 16, 16, 32), DType.INT8)), constant([0], DType.INT32)
+    filters = draws.ordinary((4, 32, 3, 3, 32), DType.INT8)
+    graph = draws.graph(tosa.Conv()(x, constant(each), bias) for each in filters)
+    plain, transformed = filters[0].nbytes, 8 * filters[0].nbytes
+    monkeypatch.setattr(winograd, "MOST_STORED", 2 * transformed + plain)
+    program = build_program(graph, CpuTarget(AVX2, expands_weights=True))
+    sizes = [max(x.size for x in y.operands if x.region == WEIGHTS) for y in program.launches]
+    assert sizes == [transformed, transformed, plain, plain]
 
 
 @pytest.mark.parametrize(("channels", "fits"), [(227, True), (228, False)])

@@ -3,24 +3,11 @@
 import numpy as np
 
 from samebits import tosa
-from samebits.ir import DType, Graph, TensorType, Value, constant
-from tests.support.random_values import Draws, edge_values
+from samebits.ir import DType, constant
+from tests.support.random_values import GraphDraws, edge_values
 
 
-class NarrowWeights(Draws):
-    def __init__(self, seed=0):
-        super().__init__(seed)
-        self.values, self.inputs = [], []
-
-    def graph(self, outputs):
-        outputs = list(outputs)
-        return Graph.of(self.values, outputs)
-
-    def input(self, x):
-        self.values.append(Value(TensorType(DType.of(x.dtype), x.shape)))
-        self.inputs.append(x)
-        return self.values[-1]
-
+class NarrowWeights(GraphDraws):
     def weights(self, shape, stored, dtype):
         """Numbers that `stored` holds, in `dtype`. The first row has its finite extremes."""
         weights = self.ordinary(shape, stored)

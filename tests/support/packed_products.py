@@ -3,19 +3,11 @@
 import numpy as np
 
 from samebits import tosa
-from samebits.ir import DType, Graph, TensorType, Value, constant
-from tests.support.random_values import Draws
+from samebits.ir import DType, constant
+from tests.support.random_values import GraphDraws
 
 
-class PackedProducts(Draws):
-    def __init__(self, seed=0):
-        super().__init__(seed)
-        self.values, self.inputs = [], []
-
-    def graph(self, outputs):
-        outputs = list(outputs)
-        return Graph.of(self.values, outputs)
-
+class PackedProducts(GraphDraws):
     def activations(self, rows, depth, dtype):
         """Every third row has extreme values, or else zeros or ties in its first block."""
         x = self.ordinary((rows, depth), dtype)
@@ -23,9 +15,7 @@ class PackedProducts(Draws):
             count = min(depth, 16)
             ties = np.append(127, self.rng.integers(-127, 127, count - 1) + 0.5)
             row[:count] = self.pick([self.extreme((count,), dtype), 0, ties])
-        self.values.append(Value(TensorType(dtype, x.shape)))
-        self.inputs.append(x)
-        return self.values[-1]
+        return self.input(x)
 
     def product(self, x, outputs, bits, size, integer, zero_points=None, scales="float32"):
         grid = outputs, -(-x.shape[-1] // size)

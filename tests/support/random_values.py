@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from samebits.ir import DType, kind_of
+from samebits.ir import DType, Graph, TensorType, Value, kind_of
 
 ELEMENT_TYPES = [dtype for dtype in DType if dtype.storage is dtype]
 
@@ -70,3 +70,20 @@ class Draws:
         with np.errstate(all="ignore"):
             scaled = x.astype("f8") * self.pick([1, 1, 2.0**-50, 2.0**-63, 2.0**-125])
             return np.where(self.rng.random(x.shape) < 0.25, near, scaled).astype(x.dtype)
+
+
+class GraphDraws(Draws):
+    """For building a graph by hand. `inputs` collects an array for each of its inputs."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.values, self.inputs = [], []
+
+    def input(self, x):
+        self.values.append(Value(TensorType(DType.of(x.dtype), x.shape)))
+        self.inputs.append(x)
+        return self.values[-1]
+
+    def graph(self, outputs):
+        outputs = list(outputs)  # a generator may add inputs
+        return Graph.of(self.values, outputs)

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from samebits import tosa
 from samebits.codegen.constants.packing import Constant, Parts, data_of, parts_of
@@ -20,6 +21,7 @@ from samebits.codegen.graph.in_place import Chain, chains_in_place
 from samebits.codegen.graph.peephole import apply_peepholes
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Kernel
 from samebits.codegen.memory import FIRST_TENSOR, STATE, WEIGHTS, Blob, MemoryBlock, plan_arena
+from samebits.codegen.operators.attention import attention_groups
 from samebits.codegen.operators.elements import has_element
 from samebits.codegen.repeats import identify, parameters_of
 from samebits.errors import Requirement
@@ -37,13 +39,9 @@ class Target(ABC):
     repeats_kernels = False
     """Whether a group's kernels depend on that group alone, and so may serve an equal one."""
 
-    def own_groups(self, graph: Graph) -> Iterable[Group]:
-        """Groups with several anchors, which the target has a schedule for."""
-        return ()
-
-    def ordered(self, groups: list[Group]) -> list[Group]:
-        """The groups in the order to run them, which must respect their dependencies."""
-        return groups
+    @abstractmethod
+    def regroup(self, groups: list[Group]) -> list[Group]:
+        """The groups in the order to run them. A target may merge some, and give them `layouts`."""
 
     @abstractmethod
     def absorbs(self, anchor: Node, producer: Node) -> bool:
@@ -71,7 +69,8 @@ class Launch:
     def cost(self) -> int:
         """The kernel's cycles as a size, supposing that they grow as its largest tensor does."""
         size = self.group.size
-        return size * math.ceil(self.kernel.cost * 16 / typical(size)) // 16
+        sixteenths = math.ceil(self.kernel.cost * 16 / typical(size))  # sizes take only integers
+        return size * sixteenths // 16
 
 
 @dataclass(eq=False)
@@ -99,7 +98,6 @@ Share = Callable[[Array], MemoryBlock | None]
 """Where a constant lies among the weights that a model's programs share, if it does."""
 Watch = Callable[[Launch], None]
 """Sees each launch as soon as its kernel is printed, before memory is planned."""
-_Printed = tuple[Kernel, str, list[Value | MemoryBlock]]  # with its text, and its operands
 _SHARED_BYTES = 4096  # a smaller constant stays with its program, and may then stay in registers
 
 
@@ -147,6 +145,19 @@ def build_program(
         return _scheduled(graph, _Scheduler(target, share, watch, weights_file))
 
 
+def groups_of(graph: Graph, target: Target) -> list[Group]:
+    return fuse(graph, has_element, target.absorbs, attention_groups(graph))
+
+
+def _aliases(groups: Iterable[Group]) -> dict[Value, Value]:
+    """For each result that has the very bytes of another tensor, that tensor."""
+    aliases: dict[Value, Value] = {}
+    for node in (group.root for group in groups):
+        if isinstance(node.op, tosa.Reshape | tosa.Check):
+            aliases[node.output] = aliases.get(node.inputs[0], node.inputs[0])
+    return aliases
+
+
 def _scheduled(graph: Graph, scheduler: _Scheduler) -> Program:
     program, target = scheduler.program, scheduler.target
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
@@ -173,7 +184,17 @@ def _scheduled(graph: Graph, scheduler: _Scheduler) -> Program:
     return program
 
 
+class _Printed(NamedTuple):
+    """Each operand is a tensor of the graph, or the block that holds a constant."""
+
+    kernel: Kernel
+    code: str
+    operands: list[Value | MemoryBlock]
+
+
 class _Scheduler:
+    """Appends the instructions of graphs, and of their regions, to one program."""
+
     def __init__(self, target: Target, share: Share | None, watch: Watch | None, file: Path | None):
         self.target, self.share, self.watch = target, share, watch
         self.scheduled: dict[Hashable, tuple[list[Value], list[_Printed]]] = {}
@@ -191,16 +212,16 @@ class _Scheduler:
     def launch(
         self, group: Group, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
     ) -> None:
+        """Add the group's kernels. If an equal group came before, they are that group's."""
         key, values = (self.target.repeats_kernels and identify(group)) or (None, [])
         if key in self.scheduled:
             earlier_values, printed = self.scheduled[key]
-            printed = (
-                [self.refilled(x, group) for x in printed] if parameters_of(group) else printed
-            )
+            if parameters_of(group):
+                printed = [self.refilled(x, group) for x in printed]
         else:
             earlier_values, printed = values, list(map(self.printed, self.target.kernels(group)))
-            used = {buffer.value for kernel, *_ in printed for buffer in kernel.operands}
-            is_general = all(kernel.refills for kernel, *_ in printed) or not parameters_of(group)
+            used = {buffer.value for x in printed for buffer in x.kernel.operands}
+            is_general = all(x.kernel.refills for x in printed) or not parameters_of(group)
             if key and is_general and used <= {None, *values}:  # temporaries cannot be told apart
                 self.scheduled[key] = values, printed
         renamed = dict(zip(earlier_values, values))
@@ -214,7 +235,8 @@ class _Scheduler:
                 self.watch(launch)
 
     def printed(self, kernel: Kernel) -> _Printed:
-        shared, kernel.cost = self.shared_constants(kernel), float(kernel.cost)  # and not a size
+        shared = self.shared_constants(kernel)
+        kernel.cost = float(kernel.cost)  # a schedule may have left a size there
         code, operands = self.target.code(kernel), list[Value | MemoryBlock]()
         for buffer in kernel.operands:
             if buffer.data is None:
@@ -223,7 +245,7 @@ class _Scheduler:
             else:
                 operands.append(shared.get(buffer) or self.own_block(buffer.data, buffer.constant))
                 buffer.data = None  # the blob has it now, and weights can be gigabytes
-        return kernel, code, operands
+        return _Printed(kernel, code, operands)
 
     def refilled(self, printed: _Printed, group: Group) -> _Printed:
         """An earlier kernel, with the weights and the bias of this group."""
@@ -234,7 +256,7 @@ class _Scheduler:
                 data = data_of(constant := kernel.refills[buffer](anchor))
                 shared = self.shared_block(data) if buffer.is_shared else None
                 operands[at] = shared or self.own_block(data, constant)
-        return kernel, code, operands
+        return _Printed(kernel, code, operands)
 
     def own_block(self, data: Array, constant: Constant | None = None) -> MemoryBlock:
         block = self.program.weights.intern(data)
@@ -282,13 +304,8 @@ class _Scheduler:
         chain, that value is left in the parameter's block instead.
         """
         graph = with_formulas_as_nodes(graph)
-        own = self.target.own_groups(graph)
-        groups = self.target.ordered(fuse(graph, has_element, self.target.absorbs, own))
-        aliases: dict[Value, Value] = {}
-        for group in groups:
-            if isinstance(group.root.op, tosa.Reshape | tosa.Check):
-                source = group.root.inputs[0]
-                aliases[group.root.output] = aliases.get(source, source)
+        groups = self.target.regroup(groups_of(graph, self.target))
+        aliases = _aliases(groups)
         blocks, results = dict(zip(graph.parameters, arguments, strict=True)), list(results)
         pairs = [(graph.parameters[before], graph.results[after]) for before, after in carried]
         groups, chains = chains_in_place(graph, groups, aliases, pairs, outlives_run)
@@ -302,25 +319,32 @@ class _Scheduler:
                 blocks.setdefault(value, block)
 
         for group in tracked("generating code", groups):
-            node = group.root
-            if isinstance(node.op, tosa.ControlFlow):
-                operands = [self.block_of(x, blocks, aliases) for x in node.inputs]
-                if isinstance(node.op, tosa.CondIf):
-                    self.branch(
-                        node.op, operands, [self.block_of(y, blocks, aliases) for y in node.outputs]
-                    )
-                elif isinstance(node.op, tosa.WhileLoop):
-                    blocks.update(zip(node.outputs, self.repeat(node.op, operands)))
-            elif isinstance(node.op, tosa.Check):
-                self.launch(group, blocks, aliases)
-                self.assert_verdict(node.op.requirement)
-            elif node.outputs[0] not in aliases:
-                first = [blocks.get(aliases.get(x, x), group) for x in node.inputs[:1]]
-                group.in_place = blocks.get(node.outputs[0]) in first
-                self.launch(group, blocks, aliases)
+            self.run(group, blocks, aliases)
         for value, block in zip(graph.results, results):
             self.copy(value, self.block_of(value, blocks, aliases), block)
         return chains
+
+    def run(
+        self, group: Group, blocks: dict[Value, MemoryBlock], aliases: Mapping[Value, Value]
+    ) -> None:
+        """Add the instructions of one group. An alias has none."""
+
+        def blocks_of(values: Iterable[Value]) -> list[MemoryBlock]:
+            return [self.block_of(x, blocks, aliases) for x in values]
+
+        node = group.root
+        if isinstance(node.op, tosa.CondIf):
+            self.branch(node.op, blocks_of(node.inputs), blocks_of(node.outputs))
+        elif isinstance(node.op, tosa.WhileLoop):
+            blocks.update(zip(node.outputs, self.repeat(node.op, blocks_of(node.inputs))))
+        elif isinstance(node.op, tosa.Check):
+            self.launch(group, blocks, aliases)
+            self.assert_verdict(node.op.requirement)
+        elif node.outputs[0] not in aliases:
+            result = blocks.get(node.outputs[0])
+            firsts = (blocks.get(aliases.get(x, x)) for x in node.inputs[:1])
+            group.in_place = result is not None and result in firsts
+            self.launch(group, blocks, aliases)
 
     def assert_verdict(self, requirement: Requirement) -> None:
         """Add an `Assert` on the verdict that the last kernel wrote."""

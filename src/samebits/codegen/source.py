@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from samebits.codegen.binding import Binding
-from samebits.codegen.loop_ir.literals import c_string
+from samebits.codegen.loop_ir.literals import c_array, c_string
 from samebits.codegen.loop_ir.printer import comment
 from samebits.codegen.memory import ARENA, REPACKED
-from samebits.codegen.program import Assert, Jump, Launch, Program
+from samebits.codegen.program import Assert, Instruction, Jump, Launch, Program
 
 
 def program_source(
@@ -51,26 +51,18 @@ def program_tables(program: Program, kernels: KernelFunctions, binding: Binding 
     refs: list[str] = []
     instructions = []
     checks: dict[Hashable, int] = {}
-    for instruction in program.instructions:
-        if isinstance(instruction, Jump):
-            kind = "SB_JUMP_UNLESS" if instruction.operands else "SB_JUMP"
-            row = f"{{NULL, {len(refs)}, {instruction.target}, {kind}}},"
-        elif isinstance(instruction, Assert):
-            number = checks.setdefault(instruction.key, len(checks))
-            row = f"{{NULL, {len(refs)}, {number}, SB_ASSERT}},"
+    for x in program.instructions:
+        if isinstance(x, Jump):
+            kind = "SB_JUMP_UNLESS" if x.operands else "SB_JUMP"
+            row = f"{{NULL, {len(refs)}, {x.target}, {kind}}},"
+        elif isinstance(x, Assert):
+            row = f"{{NULL, {len(refs)}, {checks.setdefault(x.key, len(checks))}, SB_ASSERT}},"
         else:
-            kind = "SB_PARALLEL" if instruction.kernel.is_parallel else "SB_SERIAL"
-            work = 0 if binding else instruction.kernel.work
-            row = f"{{{symbols[instruction.code]}, {len(refs)}, {work}, {kind}}},"
-            row += f" {_note(instruction)}"
+            kind = "SB_PARALLEL" if x.kernel.is_parallel else "SB_SERIAL"
+            work = 0 if binding else x.kernel.work
+            row = f"{{{symbols[x.code]}, {len(refs)}, {work}, {kind}}}, {_note(x)}"
         instructions.append(row)
-        for block in instruction.operands:
-            offset = 0 if binding and block.region == ARENA else block.offset
-            region = "SB_REPACKED" if block.region == REPACKED else block.region
-            refs.append(f"{{{region}, {offset}}},")
-        refs += ["{0, 0},"] * len(
-            instruction.kernel.sizes if isinstance(instruction, Launch) else ()
-        )
+        refs += _references(x, sizes_vary=binding is not None)
 
     requirements = enumerate(program.requirements)
     rows = [f"{{{at}, {c_string(x.node)}, {c_string(x.rule)}}}," for at, x in requirements]
@@ -93,5 +85,15 @@ def program_tables(program: Program, kernels: KernelFunctions, binding: Binding 
     return "\n".join(parts)
 
 
+def _references(instruction: Instruction, sizes_vary: bool) -> Iterator[str]:
+    """Its operands, and then room for a kernel's sizes. Binding fills in whatever varies."""
+    for block in instruction.operands:
+        offset = 0 if sizes_vary and block.region == ARENA else block.offset
+        region = "SB_REPACKED" if block.region == REPACKED else block.region
+        yield f"{{{region}, {offset}}},"
+    if isinstance(instruction, Launch):
+        yield from ["{0, 0},"] * len(instruction.kernel.sizes)
+
+
 def _table(kind: str, name: str, rows: Sequence[str]) -> str:
-    return "\n  ".join([f"\nstatic const {kind} {name}[] = {{", *rows]) + "\n};"
+    return c_array(f"static const {kind} {name}", rows)

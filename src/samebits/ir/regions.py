@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import UnionType
 
 from samebits.ir.graph import Graph, Node, Op, Value, next_serial
 from samebits.ir.types import TensorType
@@ -21,6 +22,12 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for region in regions_of(node.op).values():
             yield from all_nodes(region)
+
+
+def contains(node: Node, kinds: type[Op] | UnionType) -> bool:
+    """Whether the node's operator is of these kinds, or that of any node in its regions is."""
+    inner = (x for region in regions_of(node.op).values() for x in all_nodes(region))
+    return any(isinstance(x.op, kinds) for x in (node, *inner))
 
 
 def map_regions(op: Op, change: Callable[[Graph], Graph]) -> Op:

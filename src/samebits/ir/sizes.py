@@ -298,6 +298,10 @@ def at_least(size: int, limit: int) -> int:
     return minimum(maximum(size - limit + 1, 0), 1)
 
 
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
 def exact_quotient(size: int, divisor: int) -> int | None:
     """`size // divisor`, if the expressions show that it leaves no remainder."""
     whole = whole_part(size, divisor)

@@ -14,10 +14,11 @@ import numpy as np
 from samebits import tosa
 from samebits.errors import require
 from samebits.ir import Array, DType, Op, Shape, TensorType, Value, constant
+from samebits.ir.sizes import ceil_div
 from samebits.layers.layer import data_of
+from samebits.tosa.packed import WHOLE_BLOCK
 
 _LARGE = 1 << 14  # elements. Fewer stay in cache as floats
-_WHOLE_WORDS = 16  # weights; blocks of a multiple of this have fast kernels
 
 
 class PackedRows(NamedTuple):
@@ -43,7 +44,7 @@ class BlockQuantized(Value):
     ):
         super().__init__(TensorType(dtype, stored.shape))
         require(len(block) == stored.ndim and min(block) > 0, "the blocks do not fit")
-        grid = tuple(-(-size // length) for size, length in zip(stored.shape, block))
+        grid = tuple(map(ceil_div, stored.shape, block))
         require(scales.size == math.prod(grid), "each block must have one scale")
         require(zero_points.size in (1, scales.size), "each block must have one zero point")
         self.stored, self.scales = stored, scales.reshape(grid)
@@ -118,9 +119,9 @@ class BlockQuantized(Value):
     def packed(self) -> PackedRows | None:
         """For a large matrix whose blocks run along its rows."""
         (rows, depth), (down, across) = self.shape, self.block
-        if self.type.size < _LARGE or (across < depth and across % _WHOLE_WORDS):
+        if self.type.size < _LARGE or (across < depth and across % WHOLE_BLOCK):
             return None
-        (bits, least), size = field_of(self.stored), across + -across % _WHOLE_WORDS
+        (bits, least), size = field_of(self.stored), across + -across % WHOLE_BLOCK
         unsigned = np.zeros((rows, self.scales.shape[1] * size), np.uint8)
         np.add(self.stored.view(np.uint8), -least, out=unsigned[:, :depth])
         zeros = self.zero_points.astype(np.float32) - least

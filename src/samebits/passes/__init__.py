@@ -1,4 +1,9 @@
-"""Passes over the model graph. `canonicalize` is the pipeline."""
+"""The passes that decide a model's bits, and so come before every back end.
+
+`canonicalize` is the pipeline for every model: `layout`, `merging` and `qdq`. `legalize` then gives
+quantised layers the forms of TFLite's kernels, for the profiles and the writer that need them.
+`state` comes last in the model graph. `attention` and `tensor_ranges` work on the TOSA graph.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext

@@ -15,6 +15,8 @@ from samebits.ir import Node, Op, Shape, Value
 from samebits.ir.rewrite import Rule
 from samebits.ir.sizes import degree, surely_equal, surely_same, typical
 
+_CONSTANT_CHAIN = 4  # nodes; enough for weights that are quantised, dequantised, cast and moved
+
 
 def _equal(a: int, b: int) -> bool:
     return surely_equal(a, b) if tosa.form_is_free() else a == b
@@ -81,7 +83,7 @@ def sink_transposes(node: Node) -> Sequence[Value] | None:
 
 def is_constant(x: Value) -> bool:
     """Also true just after a constant, since a quantised layer only folds when it is lowered."""
-    for _ in range(4):
+    for _ in range(_CONSTANT_CHAIN):
         if len(x.operands) == 1:
             (x,) = x.operands
     return x.is_constant

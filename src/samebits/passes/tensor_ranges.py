@@ -11,6 +11,7 @@ from samebits import tosa
 from samebits.ir import Array, DType, Node, Op, TensorType, Value
 from samebits.ir.sizes import bounds
 from samebits.numerics.ranges import Range, at_corners, dot_product_ranges, primitive_range
+from samebits.tosa.products import grouped_filters
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def _may_be_zero(x: Value, found: Range[int]) -> bool:
 
 def _is_traced(value: Value) -> bool:
     cheap = isinstance(value.op, tosa.Cast | tosa.Clamp | AssumeRange)
-    return value.node is not None and (value.dtype.bits > 16 or cheap)
+    return bool(value.operands) and (value.dtype.bits > 16 or cheap)
 
 
 def _relevant_operands(value: Value) -> list[Value]:
@@ -143,7 +144,12 @@ def _of_node(node: Node, operands: list[Range[int]]) -> Range[int] | None:
             return Range(-(largest := first.magnitude ** _most(x.shape[axis])), largest)
         case tosa.MatMul() | tosa.Conv() | tosa.DepthwiseConv() | tosa.TransposeConv():
             return _of_product(node, operands)
-    match op.name:
+    return _of_function(node, operands)
+
+
+def _of_function(node: Node, operands: list[Range[int]]) -> Range[int] | None:
+    x, first, last = node.inputs[0], operands[0], operands[-1]
+    match node.op.name:
         case "ABS":
             return Range(max(first.low, 0), first.magnitude)
         case "INTDIV":
@@ -191,8 +197,7 @@ def _filters(op: Op, weights: Array) -> Array:
     """A convolution's weights less their zero point, with the output channels first."""
     zero_point = zero_points(op)[1]  # only bytes have one
     centred = np.subtract(weights, zero_point, dtype=np.int16) if zero_point else weights
-    is_depthwise = isinstance(op, tosa.DepthwiseConv)
-    return centred.reshape(weights.shape[0] * weights.shape[1], -1).T if is_depthwise else centred
+    return grouped_filters(centred) if isinstance(op, tosa.DepthwiseConv) else centred
 
 
 def channel_bounds(total: Value) -> tuple[Array, Array] | None:

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from samebits.errors import CheckError, Requirement, require
 from samebits.ir import Array, Graph, Node, Op, TensorType, Value
-from samebits.ir.regions import all_nodes, map_regions, regions_of
+from samebits.ir.regions import contains, map_regions
 from samebits.ir.rewrite import rebuild
 from samebits.numerics.evaluate import compute
 from samebits.numerics.scalar import Expr, Operand
@@ -73,8 +73,7 @@ class Check(Op):
 
 def may_fail(node: Node) -> bool:
     """Whether the node is a check, or has one in a region."""
-    inner = (x for region in regions_of(node.op).values() for x in all_nodes(region))
-    return any(isinstance(x.op, Check) for x in (node, *inner))
+    return contains(node, Check)
 
 
 def without_checks(graph: Graph) -> Graph:

@@ -18,7 +18,7 @@ from samebits.numerics.scalar import Expr
 from samebits.tosa.movement import slice_axis
 
 
-class Stage(NamedTuple):
+class FftStage(NamedTuple):
     """Joins pairs of transforms of `length` into ones twice as long, in Stockham's order.
 
     It reads `[outer, length, 2, inner]` and writes `[outer, 2, length, inner]`.
@@ -52,11 +52,11 @@ class Fft(Op):
     NAME: ClassVar = "FFT2D"
     inverse: bool = False
 
-    def stages(self, shape: Shape) -> Iterator[Stage]:
+    def stages(self, shape: Shape) -> Iterator[FftStage]:
         for axis in (2, 1):
             outer = math.prod(shape[:axis])
             for level in range(shape[axis].bit_length() - 1):
-                yield Stage(outer, 1 << level, math.prod(shape[axis:]) >> level + 1)
+                yield FftStage(outer, 1 << level, math.prod(shape[axis:]) >> level + 1)
 
     def twiddles(self, length: int) -> tuple[Array, Array]:
         """The real and imaginary parts of the roots of unity, as `[2, length]`."""

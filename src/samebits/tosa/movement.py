@@ -41,7 +41,11 @@ _form_is_free = ContextVar("form_is_free", default=False)
 
 @contextmanager
 def in_any_form() -> Iterator[None]:
-    """For building nodes that no pass which decides bits will see, or that only feed a GATHER."""
+    """Inside this block, a RESHAPE or another move that might be needless is kept, with no guard.
+
+    Elsewhere it must go just where it would for fixed sizes, since it could keep two layers from
+    merging, and so change bits. So this is for nodes that no pass which decides bits will see.
+    """
     token = _form_is_free.set(True)
     try:
         yield
@@ -54,7 +58,7 @@ def form_is_free() -> bool:
 
 
 def same_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
-    """`a == b`. In any form it adds no guard, and False may only mean that they could differ."""
+    """`a == b`. Under `in_any_form` it adds no guard, and False means that they may differ."""
     return surely_same(a, b) if form_is_free() else equal_shapes(a, b)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from samebits.errors import require, support
 from samebits.ir import Array, DType, Op, TensorType, Value
+from samebits.ir.sizes import ceil_div
 from samebits.numerics.evaluate import flush
 from samebits.numerics.scalar import LEAST_FACTOR
 from samebits.tosa import functions as f
@@ -20,6 +21,7 @@ from samebits.tosa.reduction import Reduce
 
 LARGEST_STEP = 127  # what a block's largest activation is quantised to
 SMALLEST_BLOCK = 2.0**-120  # for a smaller magnitude, `LARGEST_STEP` divided by it could overflow
+WHOLE_BLOCK = 16  # weights; a multiple of this fills whole words and vectors, as fast kernels need
 _CHUNK_WEIGHTS = 1 << 22  # NumPy unpacks this many at a time
 
 
@@ -64,7 +66,7 @@ class PackedMatMul(Op):
         require(weights.dtype is DType.UINT8 and weights.rank == 3, "the weights must be uint8")
         require(x.rank and weights.shape[2], "the input needs an axis, and a block some weights")
         support(x.shape[-1], "an input without features")
-        grid = weights.shape[0], -(-x.shape[-1] // self.block_size(weights))
+        grid = weights.shape[0], ceil_div(x.shape[-1], self.block_size(weights))
         require(weights.shape[:2] == grid, "the inner sizes differ")
         require(scales.shape == grid, "each block must have one scale")
         require(zero_points.shape in (grid, (1, 1)), "each block must have one zero point")
@@ -156,7 +158,7 @@ def _in_steps(x: Value, size: int) -> tuple[Value, Value]:
     """`[rows, blocks, size]` counts of steps before rounding, and each block's step."""
     rows, depth = math.prod(x.shape[:-1]), x.shape[-1]
     wide = pad(reshape(cast(x, DType.FLOAT32), (rows, depth)), ((0, 0), (0, -depth % size)))
-    wide = reshape(wide, (rows, -(-depth // size), size))
+    wide = reshape(wide, (rows, ceil_div(depth, size), size))
     largest = Reduce("MAX", 2)(f.absolute(wide))
     inverse = f.select(f.greater(SMALLEST_BLOCK, largest), 0, f.divide(LARGEST_STEP, largest))
     return f.mul(wide, inverse), f.divide(largest, LARGEST_STEP)

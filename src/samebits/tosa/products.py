@@ -167,9 +167,13 @@ class DepthwiseConv(Op):
     def evaluate(
         self, x: Array, weights: Array, bias: Array, summed: Accumulate = accumulate
     ) -> Array:
-        filters = weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
         grouped = Conv(self.window, self.input_zp, self.weight_zp, groups=x.shape[3])
-        return grouped.evaluate(x, filters, bias, summed)
+        return grouped.evaluate(x, grouped_filters(weights), bias, summed)
+
+
+def grouped_filters(weights: Array) -> Array:
+    """The weights of a `DepthwiseConv`, as a `Conv` with a group for each channel takes them."""
+    return weights.reshape(*weights.shape[:2], -1, 1).transpose(2, 0, 1, 3)
 
 
 def depthwise(op: Conv, x: Value, weights: Value, bias: Value) -> Value:

@@ -3,10 +3,9 @@
 import sys
 from dataclasses import replace
 
-from samebits.codegen.graph.fusion import fuse
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.target import OpenClTarget
-from samebits.codegen.operators.elements import has_element
+from samebits.codegen.program import groups_of
 from samebits.inputs.files import random_inputs
 from samebits.ir import DType
 from samebits.ir.floats import PORTABLE, portable_floats
@@ -18,8 +17,7 @@ from tests.support.random_graphs import RandomGraph
 
 def with_every_tensor_an_output(graph):
     """Each then has a buffer of its own size, so no stray access can hide in the arena."""
-    target = OpenClTarget(Capability.NONE)
-    groups = fuse(graph, has_element, target.absorbs, target.own_groups(graph))
+    groups = groups_of(graph, OpenClTarget(Capability.NONE))
     stored = [*graph.outputs.values(), *(y for group in groups for y in group.root.outputs)]
     return replace(graph, outputs={str(at): y for at, y in enumerate(dict.fromkeys(stored))})
 

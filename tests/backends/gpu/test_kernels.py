@@ -141,3 +141,12 @@ def test_loops_branches_and_state(device):
 def test_python_and_c_number_the_capabilities_alike():
     defined = re.findall(r"#define SB_(\w+) (0x\w+)", (DIRECTORY / "capabilities.h").read_text())
     assert {name: int(bits, 16) for name, bits in defined} == {c.name: c for c in Capability}
+
+
+@pytest.mark.parametrize("offset", [-(2**33), pytest.param(2**33, marks=pytest.mark.slow)])
+def test_sums_that_leave_32_bits_at_either_end(device, offset):
+    x, ones = tensor(DType.INT16, 1, 1, 1, 4), np.ones((4, 1, 1, 4), np.int8)
+    bias = constant([offset, 0, 1, -1], DType.INT48)
+    outputs = [tosa.Conv()(x, constant(ones), bias)]
+    outputs.append(tosa.DepthwiseConv()(x, constant(ones[0, ..., None]), bias))
+    run_on_gpu(Graph.of([x], outputs), [np.full(x.shape, -300, np.int16)])

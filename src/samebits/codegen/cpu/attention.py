@@ -19,15 +19,14 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.tiling import ceil_div
+from samebits.codegen.cpu.sweep import vectors_for
 from samebits.codegen.cpu.transpose import transposed
 from samebits.codegen.loop_ir.index import Atom, Counter, Index
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel, aligned
 from samebits.codegen.loop_ir.partials import Combine, Partials
-from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
-from samebits.codegen.operators.attention import AttentionGroup, Read, loads
+from samebits.codegen.operators.attention import AttentionGroup, AttentionSchedule, loads
 from samebits.ir import DType, sizes
-from samebits.ir.sizes import surely_le, typical, varies
+from samebits.ir.sizes import ceil_div, surely_le, typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select
 from samebits.passes.attention import HIDING
 from samebits.tosa.reduction import PARTIALS
@@ -37,33 +36,28 @@ _LINE = ALIGNMENT // _F32.size
 _TALL = 6  # rows in a tile
 _ROWS, _PANEL = 48, 64  # in a block, and keys in a panel, which then stays in the L1 cache
 _SCALAR_ROWS, _SCALAR_PANEL = 6, 8  # a microcontroller has little memory
-_SOFTMAX_ROWS = 4
+_SOFTMAX_ROWS = 4  # whose chains of dependent operations overlap
 _SOFTMAX_CYCLES = 12  # for a vector of scores
 
 
-class AttentionKernel:
-    image: Index  # the block's number among the sets of keys
+class AttentionKernel(AttentionSchedule):
+    key_set: Index  # of the current block
     first_row: Index
     count: Index  # of rows in the block
     start: Index  # the first key that the block reads
     length: Index  # and how many
     in_doubt: Expr  # whether the block must start again
-    packed: list[Expr]  # the image, the start and the length of what the panels hold
+    packed: list[Expr]  # the set of keys, the start and the length of what the panels hold
 
     def __init__(self, group: AttentionGroup, isa: Isa):
-        self.group, self.found, self.lanes = group, group.found, isa.lanes
-        b = self.builder = Builder()
-        self.vectors = (Vectors if isa.lanes > 1 else Scalars)(b, 4 * isa.lanes, isa.intrinsics)
-        self.is_masked = group.is_masked
-        self.sharing, (batches, rows, self.keys) = group.sharing(), group.shape
-        self.images, self.rows = batches // self.sharing, rows * self.sharing
-        self.depth, self.channels = int(group.depth), int(group.results[0].shape[2])
+        super().__init__(b := Builder(), group)
+        self.vectors, self.lanes = vectors_for(b, isa), isa.lanes
         most, self.panel_keys = (_ROWS, _PANEL) if isa.lanes > 1 else (_SCALAR_ROWS, _SCALAR_PANEL)
         self.most = sizes.minimum(most, self.rows)
         # A low tile is slow, so one should take all that the tall ones leave.
         left = 0 if varies(self.rows) else int(self.rows) % _TALL
         self.heights = _TALL, left if left > 1 else _TALL // 2, 1
-        self.tile_width = isa.lanes * (isa.registers // 8)
+        self.tile_width = isa.lanes * (isa.registers // (_TALL + 2))  # two rows hold the operands
         spare = self.tile_width // 2 if self.tile_width >= 4 * isa.lanes else 0
         is_ragged = varies(self.keys) or 0 < self.keys % self.tile_width <= spare
         self.few_keys = spare if is_ragged else 0  # a tall tile takes so few a vector at a time
@@ -73,8 +67,10 @@ class AttentionKernel:
         self.queries = b.scratch(_F32, self.most * self.depth)
         self.sums = b.scratch(_F32, self.most * self.padded)
         self.scores = b.scratch(_F32, self.most * self.pitch)
+        # 1 where a set of keys has several blocks, which then share its panels, and elsewhere 0.
         self.keeps = sizes.at_least(self.rows, most + 1) if isa.lanes > 1 else 0
-        self.key_panels, self.value_panels = _Panels(self, self.depth), _Panels(self, self.padded)
+        self.key_panels = _PanelBuffer(self, self.depth)
+        self.value_panels = _PanelBuffer(self, self.padded)
 
     def build(self) -> Kernel:
         b = self.builder
@@ -82,30 +78,29 @@ class AttentionKernel:
         if self.padded > self.channels:
             self.value_panels.clear(Index())
         self.packed = [b.let(const(0, DType.INT32)) for _ in range(3)]
-        with b.work_in_row_blocks(self.images, self.rows, self.most) as block:
-            self.image = b.named(block.image.expr, 0, self.images - 1)
+        with b.work_in_row_blocks(self.key_sets, self.rows, self.most) as block:
+            self.key_set = b.named(block.image.expr, 0, self.key_sets - 1)
             self.first_row, self.count = block.first, b.named(block.size.expr, 1, self.most)
-            for slot, batch, row in self.each_row():
-                for channel in self.each_channel(self.depth):
-                    query = self.group.query(b, batch, row, channel)
-                    b.store(self.queries, slot * self.depth + channel, query)
-            keys, following = (
-                _Heads(self, self.group.key, image, self.depth, as_columns=True)
-                for image in (self.image, (self.image + 1).at_most(self.images - 1))
-            )
-            values = _Heads(self, self.group.value, self.image, self.channels, as_columns=False)
-            self.in_doubt = b.let(const(True, DType.BOOL))
-            with b.loop(1 + self.is_masked, unroll=False) as attempt, b.when(self.in_doubt):
-                b.assign(self.in_doubt, const(False, DType.BOOL))
-                self.find_keys(is_careful := attempt.expr.eq(1))
-                ready = self.claim_panels()
-                self.multiply_keys(keys, values, ready)
-                self.softmax()
-                self.weigh_values(values, following, ready, is_careful)
-                self.store_results()
+            self.pack_queries()
+            self.attend()
         cycles = (self.depth + self.padded) / 2 + _SOFTMAX_CYCLES
         b.kernel.cost = typical(self.group.size) * cycles / self.lanes
         return b.kernel
+
+    def attend(self) -> None:
+        """The three steps for the current block, and all of them again if it is in doubt."""
+        b, next_set = self.builder, (self.key_set + 1).at_most(self.key_sets - 1)
+        keys, next_keys = (_HeadOperand(self, x, is_keys=True) for x in (self.key_set, next_set))
+        values = _HeadOperand(self, self.key_set, is_keys=False)
+        self.in_doubt = b.let(const(True, DType.BOOL))
+        with b.loop(1 + self.group.is_masked, unroll=False) as attempt, b.when(self.in_doubt):
+            b.assign(self.in_doubt, const(False, DType.BOOL))
+            self.find_keys(is_careful := attempt.expr.eq(1))
+            ready = self.claim_panels()
+            self.multiply_keys(keys, values, ready)
+            self.softmax()
+            self.weigh_values(values, next_keys, ready, is_careful)
+            self.store_results()
 
     # Loops
 
@@ -115,10 +110,10 @@ class AttentionKernel:
     def each_row(
         self, start: Index | int = 0, stop: Index | None = None
     ) -> Iterator[tuple[Index, Index, Index]]:
-        """Each row's place in the block, its batch and its number in that batch."""
+        """Each row's slot in the block, its batch and its number in that batch."""
         b = self.builder
         with b.loop(stop or self.count, start, unroll=False) as slot:
-            yield slot, *self.group.shared_row(b, self.image, self.first_row + slot, self.sharing)
+            yield slot, *self.batch_and_row(self.key_set, self.first_row + slot)
 
     def each_channel(self, count: int) -> Iterator[Index]:
         whole, rest = divmod(count, width := 4 * self.lanes)
@@ -142,7 +137,7 @@ class AttentionKernel:
         """A key that is known to start a run of `count`."""
         return self.builder.named(key, 0, self.keys - count)
 
-    def each_panel(self, heads: _Heads, ready: Expr) -> Iterator[tuple[Index, Index]]:
+    def each_panel(self, heads: _HeadOperand, ready: Expr) -> Iterator[tuple[Index, Index]]:
         """Pack each panel, and give its distance from the first key and its count of keys."""
         b, size = self.builder, self.panel_keys
         with b.loop(self.length, unroll=False, step=size) as at:
@@ -175,46 +170,48 @@ class AttentionKernel:
 
     # Steps
 
+    def pack_queries(self) -> None:
+        for slot, batch, row in self.each_row():
+            for channel in self.each_channel(self.depth):
+                query = self.group.query(self.builder, batch, row, channel)
+                self.builder.store(self.queries, slot * self.depth + channel, query)
+
     def find_keys(self, takes_all: Expr) -> None:
-        """A score that is low even if the product is NaN does not depend on its key."""
+        """Set `start` and `length` to the range of keys that any row of the block sees."""
         b, keys = self.builder, Index.of(self.keys)
         self.start, self.length = Index(), keys
-        if not self.is_masked:
+        if not self.group.is_masked:
             return
         end = keys.expr
         start, stop = b.let(select(takes_all, 0, end)), b.let(select(takes_all, end, 0))
         for _, batch, row in self.each_row():
             with b.when((start > 0) | (stop < end)):
-                firsts, lasts = (
-                    _Partials(self, end, minimum),
-                    _Partials(self, end.like(-1), maximum),
-                )
+                firsts = _RaggedPartials(self, end, minimum)
+                lasts = _RaggedPartials(self, end.like(-1), maximum)
                 for at, key, lane in self.each_key(Index(), keys):
-                    is_hidden = (
-                        self.group.score(b, batch, row, key, const(math.nan, _F32)) <= HIDING
-                    )
+                    is_hidden = self.group.blind_score(b, batch, row, key) <= HIDING
                     firsts.add(select(is_hidden, end, at.expr), lane)
                     lasts.add(select(is_hidden, -1, at.expr), lane)
                 first, last = firsts.result(), lasts.result()
-                is_blind = last < 0  # its softmax is that of the mask
-                b.assign(start, minimum(start, select(is_blind, 0, first)))
-                b.assign(stop, maximum(stop, select(is_blind, end, last + 1)))
+                sees_none = last < 0  # its softmax is that of the mask
+                b.assign(start, minimum(start, select(sees_none, 0, first)))
+                b.assign(stop, maximum(stop, select(sees_none, end, last + 1)))
         self.start = b.named(start, 0, self.keys - 1)
         self.length = b.named(stop - start, 1, self.keys)
 
     def claim_panels(self) -> Expr:
         """How many of the block's keys an earlier block has left in the panels."""
-        b, (image, start, length) = self.builder, self.packed
+        b, (key_set, start, length) = self.builder, self.packed
         if surely_le(self.keeps, 0):
             return const(0, DType.INT32)
-        is_same = image.eq(self.image.expr) & start.eq(self.start.expr)
+        is_same = key_set.eq(self.key_set.expr) & start.eq(self.start.expr)
         ready = b.let(select(is_same, length * Index.of(self.keeps).expr, 0))
-        b.assign(image, self.image.expr)
+        b.assign(key_set, self.key_set.expr)
         b.assign(start, self.start.expr)
         b.assign(length, maximum(ready, self.length.expr))
         return ready
 
-    def multiply_keys(self, keys: _Heads, following: _Heads, ready: Expr) -> None:
+    def multiply_keys(self, keys: _HeadOperand, following: _HeadOperand, ready: Expr) -> None:
         b, size = self.builder, self.panel_keys
 
         def multiply(rows: list[Index], at: Index, column: Index, width: int) -> None:
@@ -254,7 +251,7 @@ class AttentionKernel:
             for slot, *row in self.each_row(first, stop):
                 offset = b.let(largest.load(slot))
                 b.store(totals, slot, total := self.sum_of_powers(offset, slot * self.pitch, *row))
-                if self.is_masked:
+                if self.group.is_masked:
                     is_unusual = total.is_nan() | (offset <= HIDING / 2)
                     self.doubt(is_unusual & self.length.below(self.keys))
             for slot, *row in self.each_row(first, stop):
@@ -266,10 +263,10 @@ class AttentionKernel:
     def largest_score(self, origin: Index, batch: Index, row: Index) -> Expr:
         """It may take any order and ignore NaN, which reaches every weight through the sum."""
         b = self.builder
-        largest = _Partials(self, const(-math.inf, _F32), lambda a, x: select(a < x, x, a))
+        largest = _RaggedPartials(self, const(-math.inf, _F32), lambda a, x: select(a < x, x, a))
         for at, key, lane in self.each_key(self.start, self.length):
             score = b.let(self.group.score(b, batch, row, key, self.scores.load(origin + at)))
-            if len(self.found.scores) > 1:
+            if len(self.group.found.scores) > 1:
                 b.store(self.scores, origin + at, score)
             largest.add(score, lane)
         self.fill(self.scores, origin + self.length, PARTIALS, -math.inf)
@@ -277,7 +274,7 @@ class AttentionKernel:
 
     def sum_of_powers(self, largest: Expr, origin: Index, batch: Index, row: Index) -> Expr:
         """Starting at another key only rotates the partial sums, and their tree pairs the same."""
-        b, total = self.builder, _Partials(self, const(0, _F32), Expr.__add__)
+        b, total = self.builder, _RaggedPartials(self, const(0, _F32), Expr.__add__)
         width = max(4 * self.lanes, PARTIALS)
         whole = self.length // width * width if width > PARTIALS else Index()
         for start, stop, count in ((0, whole, width), (whole, self.length, PARTIALS)):
@@ -297,14 +294,14 @@ class AttentionKernel:
             b.store(self.scores, origin + at, weight)
 
     def weigh_values(
-        self, values: _Heads, following: _Heads, ready: Expr, is_careful: Expr
+        self, values: _HeadOperand, following: _HeadOperand, ready: Expr, is_careful: Expr
     ) -> None:
         """A tile of one row leaves out the weights that are zero, as `WeightedSum` does."""
         b, padded = self.builder, self.padded
         self.fill(self.sums, Index(), self.count * padded, 0)
         for at, count in self.each_panel(values, ready):
             for rows, column, width in self.each_tile(padded, is_careful):
-                skips = self.is_masked and len(rows) == 1
+                skips = self.group.is_masked and len(rows) == 1
                 with self.over(width) as lane:
                     totals = [b.let(self.sums.load(row * padded + column + lane)) for row in rows]
                     with b.loop(count, unroll=False) as key:
@@ -323,18 +320,16 @@ class AttentionKernel:
             for channel in self.each_channel(self.channels):
                 total = self.sums.load(slot * self.padded + channel)
                 self.group.store(b, batch, row, channel, total)
-        if self.is_masked:
-            magnitude, count = (
-                _Partials(self, const(0, _F32), Expr.__add__),
-                self.count * self.padded,
-            )
+        if self.group.is_masked:
+            magnitude = _RaggedPartials(self, const(0, _F32), Expr.__add__)
+            count = self.count * self.padded
             self.fill(self.sums, count, PARTIALS, 0)
             with b.loop(count, unroll=False, step=PARTIALS) as first, self.over(PARTIALS) as lane:
                 magnitude.add(abs(self.sums.load(first + lane)), lane)
             self.doubt(magnitude.result().is_nan())
 
 
-class _Panels:
+class _PanelBuffer:
     """Room for one panel, or for all of a head's if its rows take several blocks."""
 
     def __init__(self, kernel: AttentionKernel, channels: int):
@@ -348,37 +343,33 @@ class _Panels:
         self.kernel.fill(self.buffer, first * self.stride, self.each, 0)
 
 
-class _Heads:
-    """The keys or the values of one block. A panel has each of them as a column, or as a row."""
+class _HeadOperand:
+    """The keys or the values of one set. A panel has each key as a column, or value as a row."""
 
-    def __init__(
-        self,
-        kernel: AttentionKernel,
-        read: Read,
-        image: Index,
-        channels: int,
-        as_columns: bool,
-    ):
-        self.kernel, self.builder = kernel, kernel.builder
-        self.read = partial(read, kernel.builder, image * kernel.sharing)
-        self.channels, self.as_columns = channels, as_columns
-        self.panels = kernel.key_panels if as_columns else kernel.value_panels
-        self.key, self.channel = Counter(0, kernel.keys - 1), Counter(0, channels - 1)
+    def __init__(self, kernel: AttentionKernel, key_set: Index, is_keys: bool):
+        self.kernel, self.builder, self.as_columns = kernel, kernel.builder, is_keys
+        read = kernel.group.key if is_keys else kernel.group.value
+        self.read = partial(read, kernel.builder, key_set * kernel.sharing)
+        self.channels = kernel.depth if is_keys else kernel.channels
+        self.panels = kernel.key_panels if is_keys else kernel.value_panels
+        self.key, self.channel = Counter(0, kernel.keys - 1), Counter(0, self.channels - 1)
         found = loads(self.read(Index.of(self.key), Index.of(self.channel)))
         self.loads = [x for x in found if self.key in x.index.atoms]
         self.is_transposed = kernel.group.has_adjacent_keys(read)
 
-    def place(self, first: Index, at: Index, channel: Index) -> Index:
-        """Of key number `at` in the panel that starts at `first`."""
+    def index_of(self, first: Index, at: Index, channel: Index) -> Index:
+        """Where key number `at` lies, in the panel that starts at `first`."""
         kernel, start = self.kernel, first * self.panels.stride
         if self.as_columns:
             return start + channel * kernel.panel_keys + at
         return start + at * kernel.padded + channel
 
     def load(self, first: Index, at: Index, channel: Index) -> Expr:
-        return self.panels.buffer.load(self.place(first, at, channel))
+        return self.panels.buffer.load(self.index_of(first, at, channel))
 
-    def fetch(self, at: Index, step: Index, steps: int, following: _Heads | None = None) -> None:
+    def fetch(
+        self, at: Index, step: Index, steps: int, following: _HeadOperand | None = None
+    ) -> None:
         """Prefetch one of `steps` shares of the panel at `at`. After the last come `following`."""
         b, kernel = self.builder, self.kernel
         if kernel.lanes == 1:
@@ -407,7 +398,7 @@ class _Heads:
             self.builder.prefetch(load.buffer, load.index.substitute(position), is_near=True)
 
     def fetch_during(
-        self, height: int, at: Index, column: Index, step: Index, following: _Heads
+        self, height: int, at: Index, column: Index, step: Index, following: _HeadOperand
     ) -> None:
         """With few rows the kernel waits for memory, so a low tile fetches the next panel."""
         kernel, sides = self.kernel, (self.kernel.panel_keys, self.channels)
@@ -434,7 +425,9 @@ class _Heads:
             if is_copy:
                 self.fetch(first + kernel.panel_keys // 2, at, kernel.panel_keys)
             for channel in kernel.each_channel(self.channels) if is_copy else self.each_channel():
-                b.store(self.panels.buffer, self.place(first, at, channel), self.read(key, channel))
+                b.store(
+                    self.panels.buffer, self.index_of(first, at, channel), self.read(key, channel)
+                )
 
     def each_channel(self) -> Iterator[Index]:
         with self.builder.loop(self.channels, unroll=False) as channel:
@@ -461,10 +454,10 @@ class _Heads:
                 lines = transposed(b, lines)
             for n, vector in enumerate(lines):
                 corner = (at, channel + n) if self.as_columns else (at + n, channel)
-                b.store(self.panels.buffer, self.place(first, *corner), vector)
+                b.store(self.panels.buffer, self.index_of(first, *corner), vector)
 
 
-class _Partials(Partials):
+class _RaggedPartials(Partials):
     """A reduction of values that come by lanes, and then one by one."""
 
     def __init__(self, kernel: AttentionKernel, identity: Expr, combine: Combine):

@@ -19,28 +19,31 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from samebits.codegen.constants.packing import Constant, Packing, gathered, padded, transposed
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.lanes import PAIR_REGISTERS, spans_groups
 from samebits.codegen.cpu.microkernels import Microkernel
-from samebits.codegen.cpu.tiling import Filter, PackInput, TiledKernel, ceil_div
+from samebits.codegen.cpu.tiling import PackInput, TiledKernel
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.cover import cover, halvings
 from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Buffer, Builder, RowBlock, aligned
 from samebits.ir import Array, DType, Node
-from samebits.ir.sizes import surely_le, typical, varies
+from samebits.ir.sizes import ceil_div, surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 from samebits.tosa.elementwise import unsigned
 
 _ROW_BLOCK_BYTES = 16 << 10  # of packed input, which then stays in the L1 cache
 _LARGE_ROW_BLOCK_BYTES = 160 << 10  # the same for L2, when the weights do not stay cached
-CACHED_WEIGHTS = 64 << 10
+CACHED_WEIGHTS = 64 << 10  # bytes; larger weights do not stay cached, and so are prefetched
 _MANY_ROWS = 840  # stands for a count that varies; every likely tile divides it
-_MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
-_FEW_ROWS, _MOST_VECTORS = 4, 8
+MOST_ROWS = 12  # in a tile for such a count, since each smaller height needs its own code
+_FEW_ROWS = 4  # up to so many, each count has a tile of its own
+_MOST_VECTORS = 8  # across a tile
 _FEW_TILES = 8  # that share a block of weights, which must then arrive quickly
 _L1_BYTES, _L2_SHARE = 32 << 10, 320 << 10  # for a block of weights; L2 also holds the next one
 _L2_RATE, _L3_RATE = 32, 16  # bytes in a cycle
+_ENTRY_CYCLES = 10  # to enter and leave a tile's loops
 _SECOND_COPY = 1.03  # a short last block doubles the code, so it must gain this much
 _DEEP = 192  # lanes; beside such a sum, the epilogue takes no time
 _ROOMY = 16  # sums; more leave no registers for the constants of a requantisation
@@ -74,22 +77,25 @@ def choose_tile(
     """
     needed = ceil_div(channels, isa.lanes)
 
-    def tile(rows: int, vectors: int) -> TileShape:
-        def block(n: int) -> float:
-            widening = n / 4 * (widens + (ukernel.weight_type.size < ukernel.input_type.size))
-            step = n * isa.lanes * 4  # bytes of weights, which each tile of rows reads again
-            rate = _L2_RATE if depth * step <= _L2_SHARE else _L3_RATE
-            fetch = step / rate if rows < row_count * lines and depth * step > _L1_BYTES else 0
-            cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY)
-            cycles += (rows + n + fetch) / 16  # loads are never quite hidden
-            ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
-            epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
-            if isa.is_x86 and ukernel.group == 4 and not fetch:
-                epilogue += 3 * max(rows * n - _ROOMY, 0)
-            return depth * cycles + epilogue + 10 if n else 0
+    def block(rows: int, n: int) -> float:
+        """The cycles for `n` vectors, if each cycle can start two multiply-adds and two loads."""
+        widening = n / 4 * (widens + (ukernel.weight_type.size < ukernel.input_type.size))
+        step = n * isa.lanes * 4  # bytes of weights, which each tile of rows reads again
+        rate = _L2_RATE if depth * step <= _L2_SHARE else _L3_RATE
+        fetch = step / rate if rows < row_count * lines and depth * step > _L1_BYTES else 0
+        cycles = max(rows * n / 2 + widening, (rows + n) / 2, fetch, _LATENCY)
+        cycles += (rows + n + fetch) / 16  # loads are never quite hidden
+        # A vector takes about three cycles to finish, and each four take two more to be stored.
+        ragged = n.bit_count() > 1 and not ukernel.input_type.is_float  # slow to narrow to int8
+        epilogue = rows * (3 * n + 2 * ceil_div(n, 4) + 8 * ragged)
+        if isa.is_x86 and ukernel.group == 4 and not fetch:
+            epilogue += 3 * max(rows * n - _ROOMY, 0)
+        return depth * cycles + epilogue + _ENTRY_CYCLES if n else 0
 
-        blocks = needed // vectors * block(vectors) + block(needed % vectors)
-        blocks *= _SECOND_COPY if needed > vectors and needed % vectors else 1
+    def tile(rows: int, vectors: int) -> TileShape:
+        whole, rest = divmod(needed, vectors)
+        blocks = whole * block(rows, vectors) + block(rows, rest)
+        blocks *= _SECOND_COPY if whole and rest else 1
         return TileShape(ceil_div(row_count, rows) * blocks, rows, vectors)
 
     sizes = itertools.product(range(least_rows, min(row_count, most_rows) + 1), vectors)
@@ -156,10 +162,10 @@ class DenseKernel(TiledKernel):
         if varies(self.outputs):  # the last block is computed whole, so keep it narrow
             limits = {"vectors": [2]} | limits
         elif self.filter.is_shared:
-            widest = best(_MANY_ROWS, *sizes, self.tile_widths, _MOST_ROWS)
+            widest = best(_MANY_ROWS, *sizes, self.tile_widths, MOST_ROWS)
             limits = {"vectors": [widest.vectors]} | limits
         if varies(row_count):
-            row_count, limits = _MANY_ROWS, {"most_rows": _MOST_ROWS} | limits
+            row_count, limits = _MANY_ROWS, {"most_rows": MOST_ROWS} | limits
         limits.setdefault("vectors", self.tile_widths)
         return best(int(row_count), *sizes, **limits)
 
@@ -192,6 +198,7 @@ class DenseKernel(TiledKernel):
             yield number, (number * self.tile_rows).at_most(length - self.tile_rows), self.tile_rows
 
     def use(self, tile: TileShape, row_count: int) -> None:
+        """Settle on this tile, and pack the weights for it."""
         self.ukernel = self._for_tiles(row_count)
         self.tile_rows, self.block_size = tile.rows, tile.vectors * self.isa.lanes
         # A tile of one row waits for its own sums, so where rows are few, one tile takes them all.
@@ -214,7 +221,10 @@ class DenseKernel(TiledKernel):
         return filter.packing.stored_as(dtype).then(self.in_reading_order)
 
     def refills(self) -> dict[Buffer, Callable[[Node], Constant]]:
-        """For `Kernel`. `identify` covers all that a float schedule asks of these values."""
+        """For `Kernel.refills`.
+
+        Whatever a float schedule asks about the values of its weights is in the key of `identify`.
+        """
 
         def filter_of(node: Node) -> Filter:
             filter = cast(Filter, Filter.of(node))
@@ -252,7 +262,7 @@ class DenseKernel(TiledKernel):
         starts = itertools.product(groups, range(0, self.outputs, self.block_size))
         return gathered((packed(x[at : at + self.block_size]) for x, at in starts), weights)
 
-    def place(self, block: ChannelBlock, k: Index, lane: Index) -> Index:
+    def index_of(self, block: ChannelBlock, k: Index, lane: Index) -> Index:
         """Where a stored weight lies."""
         channels_before = block.group * aligned(self.outputs, self.isa.lanes) + block.first
         return channels_before * self.stored_depth + k * aligned(block.size, self.isa.lanes) + lane
@@ -261,8 +271,8 @@ class DenseKernel(TiledKernel):
         """One lane of weights, as the microkernel packs it."""
         dtype = self.ukernel.packed_type
         if self.filter.stored is not DType.INT4:
-            return self.packed.load(self.place(block, k, lane)).cast(dtype)
-        pairs = self.packed.load(self.place(block, k // 2, lane), dtype=unsigned(dtype))
+            return self.packed.load(self.index_of(block, k, lane)).cast(dtype)
+        pairs = self.packed.load(self.index_of(block, k // 2, lane), dtype=unsigned(dtype))
         ones = pairs.dtype.max // 0xFF  # in each byte
         nibbles = pairs >> (k % 2 * 4).expr.cast(pairs.dtype) & 0x0F * ones
         return (nibbles + 0x78 * ones ^ 0x80 * ones).bitcast(dtype)  # less 8, without a borrow
@@ -293,7 +303,7 @@ class DenseKernel(TiledKernel):
         width = aligned(block.size, self.isa.lanes)
         if self.streams and not surely_le(iterations, 1):  # fetch a share of the next block
             size = self.stored_depth * width
-            following = self.place(block, Index(), Index()) + size
+            following = self.index_of(block, Index(), Index()) + size
             step, steps = iteration * self.total_depth + k, iterations * self.total_depth
             # Only near fetches make Zen's own prefetcher run ahead, which a quick stream needs.
             is_near = typical(iterations) <= _FEW_TILES

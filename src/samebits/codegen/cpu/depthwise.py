@@ -17,25 +17,27 @@ import numpy as np
 
 from samebits.codegen.constants.packing import padded, transposed
 from samebits.codegen.cpu.dense import ChannelBlock
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.pointwise import FusedProducerKernel
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
+from samebits.codegen.cpu.tiling import TiledKernel
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.cover import cover
 from samebits.codegen.loop_ir.index import Index, Position, flatten
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Kernel, RowBlock, aligned
-from samebits.codegen.loop_ir.vectorize import Vectors, call
+from samebits.codegen.loop_ir.vector_ops import call
+from samebits.codegen.loop_ir.vectorize import Vectors
 from samebits.codegen.operators.elements import ignores_zeros, read_padded
 from samebits.ir import Array, DType
-from samebits.ir.sizes import maximum, typical, varies
+from samebits.ir.sizes import ceil_div, maximum, typical, varies
 from samebits.numerics.scalar import Expr, const
 
 _ROW_BLOCK_BYTES = 96 << 10  # of input, which every block of channels reads again
 _MIN_BLOCK_ROWS = 14  # since the rows at the edge of a row block are packed twice
 _RING_BYTES = 24 << 10  # so that the ring stays in the first-level cache
-_UNROLLED_TAPS = 10
+_UNROLLED_TAPS = 10  # lanes in a sum; a longer one loops down the filter
 _MOST_RECOMPUTED = 16  # one channel in so many, to save the code for a shorter block
 _PACKING_COST = 4  # of a vector of lanes, in dot products
 _MOST_PADDING = 3  # columns; more would reach beyond the tile at the end of a row
@@ -47,7 +49,7 @@ _Read = Callable[[Index], Expr | None]
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _FilterAxis:
     """One axis of the filter, along which a lane holds `group` neighbouring taps.
 
     Only the positions at which some group of taps starts are packed. If the groups have room to
@@ -62,7 +64,7 @@ class _Axis:
     group: int = 1
     phases: int = 1
 
-    def with_phases(self) -> _Axis:
+    def with_phases(self) -> _FilterAxis:
         has_room = self.dilation == 1 and -self.size % self.group >= self.stride
         return replace(self, phases=2) if has_room else self
 
@@ -96,13 +98,13 @@ class _Axis:
         return output // self.phases * self.per_output + group * per_group
 
 
-def _axes(filter: Filter, group: int) -> tuple[_Axis, _Axis]:
+def _axes(filter: Filter, group: int) -> tuple[_FilterAxis, _FilterAxis]:
     """Lanes run down the filter, so that packing only interleaves whole rows, or else across it."""
     window = filter.window
     paddings = (before for before, _ in window.padding)
-    down, across = map(_Axis, filter.size, window.stride, window.dilation, paddings)
+    down, across = map(_FilterAxis, filter.size, window.stride, window.dilation, paddings)
 
-    def cost(axes: tuple[_Axis, _Axis]) -> float:
+    def cost(axes: tuple[_FilterAxis, _FilterAxis]) -> float:
         packed = math.prod(axis.per_output / axis.phases for axis in axes)
         return math.prod(axis.groups for axis in axes) + _PACKING_COST * packed
 
@@ -181,8 +183,9 @@ class DepthwiseKernel(TiledKernel):
         sums = isa.registers // 2 + (isa.registers // 8 if of_bytes else 0)
         fitting = min(sums // vectors, typical(self.width) // self.fold)
         if varies(self.width):
-            return min(fitting, 4)
+            return min(fitting, 4)  # a row may be narrow, and a tile must fit inside it
         choices = range(1, min(fitting, 8) + 1)
+        # A tile costs its rows, and about half a row more for loading the weights.
         return min(choices, key=lambda n: ceil_div(self.width, n * self.fold) * (n + 0.5))
 
     def _in_reading_order(self, weights: Array) -> Array:

@@ -36,6 +36,10 @@ class Isa:
         """Its products take their input from a broadcast load, where Arm's take it from a lane."""
         return self.architecture == "x86_64"
 
+    def has(self, intrinsic: str) -> bool:
+        """Whether the header has a function, such as `fma_f32`, for whole registers."""
+        return f"sb_{intrinsic}x{self.lanes}" in self.intrinsics
+
     @property
     def main_header(self) -> str:
         """The one that its kernels include."""

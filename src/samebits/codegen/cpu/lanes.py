@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
-from samebits.codegen.cpu.tiling import Filter, ceil_div
-from samebits.ir.sizes import varies
+from samebits.ir.sizes import ceil_div, varies
 
 PAIR_REGISTERS = 2  # for the second pixel's input, and for its blend with the first one's
-_FEWEST_PAIRS = 4  # in a tile
+_FEWEST_PAIRS = 4  # in a tile, which would otherwise wait for its own sums
 _COLUMN_LOOP = 2  # what the loop for each masked column costs, in channels
 
 
@@ -19,7 +19,7 @@ def folded(filter: Filter, width: int, isa: Isa, ukernel: Microkernel) -> Filter
     that can leave those lanes out, with AVX-512's masks.
     """
     is_float = ukernel.input_type.is_float
-    if varies(width) or (is_float and f"sb_blend_f32x{isa.lanes}" not in isa.intrinsics):
+    if varies(width) or (is_float and not isa.has("blend_f32")):
         return filter
     if filter.groups > 1 or filter.window.dilation[-1] > 1:
         return filter

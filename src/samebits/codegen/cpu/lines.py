@@ -7,8 +7,7 @@ from functools import partial
 
 from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import ceil_div
+from samebits.codegen.cpu.sweep import sweep, vectors_for
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import unflatten
 from samebits.codegen.loop_ir.loops import Builder, Kernel
@@ -22,7 +21,7 @@ from samebits.codegen.operators.scans import (
     other_axes,
 )
 from samebits.ir import DType, Node
-from samebits.ir.sizes import typical, varies
+from samebits.ir.sizes import ceil_div, typical, varies
 from samebits.numerics.scalar import Expr, const, select
 from samebits.tosa.elementwise import widened
 
@@ -31,11 +30,11 @@ _SELDOM = 256  # a heap is quicker if it takes fewer than one in so many element
 
 
 def line_kernel(group: Group, isa: Isa) -> Kernel | None:
-    """None where the portable kernel is as good."""
+    """None where the plain kernel is as good."""
     node, b = group.root, Builder()
     if not isinstance(node.op, tosa.CumSum | tosa.TopK) or isa.lanes == 1:
         return None
-    vectors, x, axis = Vectors(b, 4 * isa.lanes, isa.intrinsics), node.inputs[0], node.op.axis
+    vectors, x, axis = vectors_for(b, isa), node.inputs[0], node.op.axis
     others = other_axes(x.shape, axis)
     b.kernel.cost = operations(group) / isa.lanes
     if isinstance(node.op, tosa.CumSum):
@@ -54,14 +53,12 @@ def line_kernel(group: Group, isa: Isa) -> Kernel | None:
 
 def _insertion_sort(vectors: Vectors, node: Node, op: tosa.TopK) -> None:
     """Each element goes down the list of the best so far, and pushes those that it beats along."""
-    b, (x,), lanes = vectors.builder, node.inputs, vectors.register_bytes // 4
+    b, (x,), lanes = vectors.builder, node.inputs, vectors.lanes
     others, zero = other_axes(x.shape, op.axis), const(0, DType.INT32)
     lines, step = math.prod(others), math.prod(x.shape[op.axis + 1 :])
     blank = widened(const(0, x.dtype))
-    starts, lists = (
-        b.local(DType.INT32, lanes),
-        [b.local(n.dtype, op.k * lanes) for n in (blank, zero)],
-    )
+    starts = b.local(DType.INT32, lanes)
+    lists = [b.local(n.dtype, op.k * lanes) for n in (blank, zero)]  # of values, and of positions
     with b.work(ceil_div(lines, lanes)) as item:
         with b.loop(lanes, unroll=False) as lane:
             at = unflatten((item * lanes + lane).at_most(lines - 1), others)

@@ -30,7 +30,7 @@ PANEL = 16  # rows: the lanes of the widest vector
 def stored_type(weights: Array, isa: Isa) -> DType:
     """float16 is widened in advance if the vectors have no instruction for that."""
     dtype = narrowest(weights)
-    widens = isa.lanes == 1 or f"sb_cast_f16_to_f32x{isa.lanes}" in isa.intrinsics
+    widens = isa.lanes == 1 or isa.has("cast_f16_to_f32")
     return DType.FLOAT32 if dtype is DType.FLOAT16 and not widens else dtype
 
 
@@ -56,8 +56,8 @@ def in_panels(matrix: Array) -> Array:
 
 
 @dataclass
-class _Stored:
-    """A matrix as a portable kernel reads it. `axes` are its own two, among those of `tensor`."""
+class _StoredMatrix:
+    """A matrix as a plain kernel reads it. `axes` are its own two, among those of `tensor`."""
 
     tensor: Array
     axes: tuple[int, int]
@@ -86,10 +86,10 @@ def lay_out(groups: Sequence[Group], isa: Isa, has_panels: bool) -> None:
     for group, node in ((each, node) for each in groups for node in each.nodes):
         if matrix_of(node) is not None:
             x, axes = node.inputs[1], (2, 1) if isinstance(node.op, tosa.MatMul) else (0, 3)
-            group.layouts[x] = _Stored(np.asarray(x.literal), axes, isa, has_panels)
+            group.layouts[x] = _StoredMatrix(np.asarray(x.literal), axes, isa, has_panels)
         elif (table := _table_of(node)) is not None:
             is_tied = has_panels and any(_are_equal(table, other) for other in weights)
-            group.layouts[node.inputs[0]] = _Stored(table[None], (1, 2), isa, is_tied)
+            group.layouts[node.inputs[0]] = _StoredMatrix(table[None], (1, 2), isa, is_tied)
 
 
 def _table_of(node: Node) -> Array | None:

@@ -17,7 +17,7 @@ from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.loop_ir.index import Index
 from samebits.codegen.loop_ir.loops import Buffer, Builder, Load
 from samebits.codegen.loop_ir.printer import short_name
-from samebits.codegen.loop_ir.vectorize import call
+from samebits.codegen.loop_ir.vector_ops import call
 from samebits.ir import Array, DType
 from samebits.ir.floats import is_portable
 from samebits.ir.sizes import surely_le, varies
@@ -35,7 +35,7 @@ class Microkernel:
     input_type: DType
     weight_type: DType
     input_offset: int = 0
-    UNROLLED_DEPTH: ClassVar = 5
+    UNROLLED_DEPTH: ClassVar = 5  # lanes; a longer run stays a loop
     RUN: ClassVar = 4  # lanes that `add_run` takes well, for a caller that unrolls them itself
 
     @property
@@ -89,13 +89,13 @@ class Microkernel:
 
     def for_tiles(self, isa: Isa, depth: int, rows: int) -> Microkernel:
         """The best variant of this microkernel for runs of `depth` lanes, and `rows` rows."""
-        if "sb_matrix_i32x4" in isa.intrinsics and self.group == 4 and rows > 1 and depth % 2 == 0:
+        if isa.has("matrix_i32") and self.group == 4 and rows > 1 and depth % 2 == 0:
             return MatrixMicrokernel(self.input_type, self.weight_type, self.input_offset)
         if self.input_type.is_float and is_portable():  # Arm's product by lane is fused
             return self
-        if f"sb_{self.by_lane(0)}_{short_name(self.lane, isa.lanes)}" in isa.intrinsics:
+        if isa.has(f"{self.by_lane(0)}_{short_name(self.lane)}"):
             return ByLaneMicrokernel(self.input_type, self.weight_type, self.input_offset)
-        if self.group == 2 and f"sb_pairs_i32x{isa.lanes}" in isa.intrinsics:
+        if self.group == 2 and isa.has("pairs_i32"):
             return SplitMicrokernel(self.input_type, self.weight_type, self.input_offset)
         return self
 
@@ -262,7 +262,7 @@ class MatrixMicrokernel(ByLaneMicrokernel):
     ) -> None:
         pairs = zip(inputs[::2], inputs[1::2])
         halves = [
-            [b.let(Expr("call", self.lane, pair, f"sb_{half}_halves_i32x4", 4)) for half in _HALVES]
+            [b.let(call(f"{half}_halves_i32x4", self.lane, *pair, lanes=4)) for half in _HALVES]
             for pair in pairs
         ]
         for k, weight in enumerate(weights):
@@ -306,12 +306,12 @@ def microkernel_for_packed(isa: Isa, bits: int) -> Microkernel:
         return Microkernel(DType.INT8, DType.INT8)
     if isa.dot_bytes:
         return UnsignedWeightsMicrokernel(DType.INT8, DType.UINT8)
-    if bits <= 4 and f"sb_short_dot4_i32x{isa.lanes}" in isa.intrinsics:
+    if bits <= 4 and isa.has("short_dot4_i32"):
         return ShortSumsMicrokernel(DType.INT8, DType.UINT8)
     return _plain_integers(isa)
 
 
 def _plain_integers(isa: Isa) -> Microkernel:
     """int16 pairs, except on NEON, whose pairwise product needs one input for all lanes."""
-    wide = DType.INT32 if "sb_dot2_lane0_i32x4" in isa.intrinsics else DType.INT16
+    wide = DType.INT32 if isa.has("dot2_lane0_i32") else DType.INT16
     return Microkernel(wide, wide)

@@ -23,19 +23,19 @@ from samebits.codegen.cpu.microkernels import (
     Microkernel,
     microkernel_for_packed,
 )
-from samebits.codegen.cpu.panels import WHOLE_BLOCK, Panels
-from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import ceil_div
+from samebits.codegen.cpu.panels import Panels
+from samebits.codegen.cpu.sweep import sweep, vectors_for
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.cover import cover, halvings
 from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel
-from samebits.codegen.loop_ir.vectorize import Scalars, Vectors, call
+from samebits.codegen.loop_ir.vector_ops import call, shuffle
 from samebits.codegen.operators import packed as rule
 from samebits.codegen.operators.elements import Elements, read_padded
 from samebits.ir import Array, DType, Node
-from samebits.ir.sizes import minimum, surely_le, typical, varies
+from samebits.ir.sizes import ceil_div, minimum, surely_le, typical, varies
 from samebits.numerics.scalar import Expr, const, maximum
+from samebits.tosa.packed import WHOLE_BLOCK
 
 _ROW_BLOCK_BYTES = 256 << 10  # of packed activations, which then stay in the L2 cache
 _ROW_BLOCK_TILES = 4, 11  # at least enough to pay for fetching the weights, and at most this many
@@ -77,7 +77,7 @@ class _PackedKernel:
         self.isa, self.panels, self.ukernel, self.node = isa, panels, ukernel, group.anchor
         b = self.builder = Builder()
         self.tensors = Elements(b, group)
-        self.vectors = (Vectors if isa.lanes > 1 else Scalars)(b, 4 * isa.lanes, isa.intrinsics)
+        self.vectors = vectors_for(b, isa)
         self.x, self.output = self.node.inputs[0], group.root.output
         self.depth, self.rows = panels.blocks * panels.block_size, math.prod(self.x.shape[:-1])
         self.planes = 32 // panels.bits // ukernel.group
@@ -91,6 +91,7 @@ class _PackedKernel:
         self.totals = b.scratch(DType.FLOAT32, self.most * panels.width)
 
     def tallest_tile(self) -> int:
+        """The most rows whose sums fit in the registers, beside the operands."""
         raise NotImplementedError
 
     def pack_row(self, row: Index, position: Position) -> None:
@@ -165,6 +166,7 @@ class _PackedKernel:
                 store(Index.of(whole), rest)
 
     def for_rows(self, rows: int) -> Microkernel:
+        """Every run has an even depth. i8mm also needs an even count of rows."""
         return self.ukernel.for_tiles(self.isa, 4, 1 if rows % 2 else rows)
 
     def plane(self, start: Index, lane: Index, number: Index) -> Expr:
@@ -303,6 +305,7 @@ class _IntegerKernel(_PackedKernel):
             self.quantize(row, block)
 
     def quantize(self, row: Index, block: Index) -> None:
+        """Store a block's int8 activations, the size of their step, and their sum."""
         b, lanes, size = self.builder, self.isa.lanes, self.panels.block_size
         bits, total = (b.let(const(0, DType.INT32, lanes)) for _ in range(2))
         with b.loop(size // lanes) as at:
@@ -325,7 +328,7 @@ class _IntegerKernel(_PackedKernel):
         """All the lanes combined, in every lane."""
         for bit in range(x.lanes.bit_length() - 1):
             partners = [lane ^ 1 << bit for lane in range(x.lanes)]
-            x = self.builder.let(combine(x, Expr("shuffle", x.dtype, (x,), partners, x.lanes)))
+            x = self.builder.let(combine(x, shuffle(partners, x)))
         return x
 
     def add_products(self, totals: list[Expr], first: Index, at: _Pass) -> None:

@@ -20,9 +20,9 @@ from samebits.codegen.loop_ir.loops import Buffer, aligned
 from samebits.codegen.operators.elements import sole_value
 from samebits.ir import Array, DType, Node
 from samebits.numerics.scalar import Expr, const
+from samebits.tosa.packed import WHOLE_BLOCK
 
-WHOLE_BLOCK = 16  # weights; a multiple of this fills whole words, and whole vectors of activations
-_WORD = 4
+_WORD = 4  # bytes
 # Channels. Under the float rule, one row needs four of the widest vectors to hide their latency.
 _INTEGER_WIDTH, _FLOAT_WIDTH = 32, 64
 
@@ -49,10 +49,8 @@ class Panels:
         if blocks > 1 and size % WHOLE_BLOCK:
             return None
         types = narrowest(scales, large=0), node.inputs[3].dtype
-        width, size = (
-            _INTEGER_WIDTH if node.op.integer else _FLOAT_WIDTH,
-            aligned(size, WHOLE_BLOCK),
-        )
+        width = _INTEGER_WIDTH if node.op.integer else _FLOAT_WIDTH
+        size = aligned(size, WHOLE_BLOCK)
         return Panels(width, node.op.bits, blocks, size, *types, sole_value(zero_points))
 
     @property

@@ -9,19 +9,22 @@ from functools import partial
 
 from samebits import tosa
 from samebits.codegen.cpu.dense import ChannelBlock, DenseKernel
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.matrices import PANEL, in_panels
 from samebits.codegen.cpu.microkernels import Microkernel
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, PackInput, ceil_div
+from samebits.codegen.cpu.tiling import PackInput
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.cover import items_span
 from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Buffer, Builder, Kernel, RowBlock
 from samebits.codegen.operators.elements import read_padded
 from samebits.ir import Array
-from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, varies
+from samebits.ir.sizes import ceil_div, exact_quotient, maximum, minimum, surely_le, varies
 from samebits.numerics.scalar import Expr
+
+_FEWEST_TILES = 4  # in a row block, which share one fetch of the weights
 
 
 class PointwiseKernel(DenseKernel):
@@ -36,7 +39,7 @@ class PointwiseKernel(DenseKernel):
         tile_rows, (whole, rest) = self.tile_rows * fold, divmod(row_count, self.tile_rows * fold)
         if varies(row_count):
             whole, rest = maximum(whole, 1), tile_rows - 1
-        most = minimum(maximum(self.budget // tile_rows, 4), whole)
+        most = minimum(maximum(self.budget // tile_rows, _FEWEST_TILES), whole)
         in_place = self.x_is_stored and self.x.dtype is self.ukernel.input_type
         in_place = in_place and exact_quotient(self.run_length, self.ukernel.group) is not None
         room = (most * tile_rows + rest) * channels
@@ -84,7 +87,7 @@ class PointwiseKernel(DenseKernel):
 
 
 class MatrixKernel(PointwiseKernel):
-    """A product with a large float matrix, in the panels of `matrices.py`."""
+    """A product with a large float matrix, in the panels of `matrices`."""
 
     @property
     def tile_widths(self) -> Iterable[int]:
@@ -94,7 +97,7 @@ class MatrixKernel(PointwiseKernel):
     def in_reading_order(self, weights: Array) -> Array:
         return in_panels(weights[:, 0, 0])
 
-    def place(self, block: ChannelBlock, k: Index, lane: Index) -> Index:
+    def index_of(self, block: ChannelBlock, k: Index, lane: Index) -> Index:
         (panel, first), (more, lane) = divmod(block.first, PANEL), divmod(lane, PANEL)
         return ((panel + more) * self.depth + k) * PANEL + first + lane
 
@@ -102,7 +105,7 @@ class MatrixKernel(PointwiseKernel):
         self, block: ChannelBlock, k: Index, lane: Index, iteration: Index, iterations: int
     ) -> Expr:
         if surely_le(iterations, 1):  # the only tile waits for memory, so it fetches the next block
-            ahead = self.place(block, Index(), Index()) + (self.depth + k) * block.size
+            ahead = self.index_of(block, Index(), Index()) + (self.depth + k) * block.size
             for offset in range(0, block.size, ALIGNMENT // self.packed.dtype.size):
                 self.builder.prefetch(self.packed, ahead + offset, is_near=True)
         return super().weight(block, k, lane, iteration, iterations)

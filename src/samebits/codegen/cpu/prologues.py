@@ -1,7 +1,8 @@
-"""A light pass that only a convolution reads, computed as that packs its input.
+"""Groups that only a convolution reads, and that it computes as it packs its input.
 
-Such a prologue is a concatenation, a scaling, an activation or a change of layout. Its result goes
-straight to the cache from which the tiles read, and never to memory.
+Their results go straight to the cache from which the tiles read, and never to memory. A *prologue*
+is a light pass: a concatenation, a scaling, an activation or a change of layout. A *fused producer*
+is a whole pointwise convolution before a depthwise one.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from samebits import tosa
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.sweep import MAX_CUTS
-from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.graph.fusion import Group, is_loop_free
 from samebits.codegen.loop_ir.index import Counter, Index
 from samebits.codegen.loop_ir.loops import Builder, expressions, indices
@@ -22,9 +23,45 @@ from samebits.ir import DType, Node, Value
 from samebits.ir.sizes import is_zero, surely_equal, typical, varies
 from samebits.numerics.scalar import postorder
 
+_UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
 _LEAST_BYTES = 32 << 10  # a smaller tensor stays in the first-level cache anyway
 _MOST_OPERATIONS = 8  # since neighbouring row blocks both pack the rows between them
 _MOST_CHOICES = 3  # operands of a CONCAT of pixels, all of which each pixel loads
+
+
+def with_fused_producers(groups: Sequence[Group], isa: Isa) -> list[Group]:
+    producers = {group.root.outputs[0]: group for group in groups}
+    for group in groups:
+        producer = producers.get(group.anchor.inputs[0]) if group.anchor else None
+        if producer and _can_fuse_producer(producer, group, isa):
+            group.fused_producer = producer
+    absorbed = {group.fused_producer for group in groups}
+    return [group for group in groups if group not in absorbed]
+
+
+def _can_fuse_producer(producer: Group, group: Group, isa: Isa) -> bool:
+    """Whether a pointwise convolution has a large result that only a depthwise one reads."""
+    first, second = producer.anchor, group.anchor
+    if not (first and second and producer.sole_reader is second):
+        return False
+    if not (isinstance(first.op, tosa.Conv) and isinstance(second.op, tosa.DepthwiseConv)):
+        return False
+    (x, weights, _), between = first.inputs, second.inputs[0]
+    has_bytes = isa.dot_bytes and weights.dtype is second.inputs[1].dtype is x.dtype is DType.INT8
+    least = _UNCACHED_BYTES * (2 if has_bytes else 1)  # bytes are still packed, so they gain less
+    return (
+        x.dtype is between.dtype
+        and (x.dtype is DType.FLOAT32 or bool(has_bytes and second.op.window.dilation[0] == 1))
+        and typical(between.type.nbytes) >= least
+        and first.op == tosa.Conv(input_zp=first.op.input_zp)
+        and not second.op.weight_zp
+        and weights.shape[1:3] == (1, 1)
+        and x.node not in producer.nodes
+        and second.op.window.dilation[1] == second.inputs[1].shape[3] == 1
+        and second.inputs[1].shape[1] > 1
+        and between.shape[3] > 1
+        and all(Filter.of(node) for node in (first, second))
+    )
 
 
 def with_prologues(groups: Sequence[Group], isa: Isa) -> list[Group]:

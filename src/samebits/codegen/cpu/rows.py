@@ -14,11 +14,10 @@ from functools import partial
 
 from samebits import tosa
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.sweep import sweep
+from samebits.codegen.cpu.sweep import sweep, vectors_for
 from samebits.codegen.graph.fusion import Group, Layout
 from samebits.codegen.loop_ir.index import Index, Position, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Buffer, Builder, Kernel
-from samebits.codegen.loop_ir.vectorize import Vectors
 from samebits.codegen.operators.elements import Elements
 from samebits.codegen.operators.plain import operations
 from samebits.ir import Node, Shape, Value
@@ -26,17 +25,17 @@ from samebits.ir.sizes import surely_equal, surely_same, typical, varies
 from samebits.numerics.scalar import Expr
 from samebits.tosa.reduction import PARTIALS
 
-_BLOCK_BYTES = 12 << 10  # of each tensor
+_BLOCK_BYTES = 12 << 10  # of each tensor, so that a few fit in the first-level cache
 _LEAST_BYTES = 512 << 10  # the passes over a smaller tensor stay in the second-level cache
 _LEAST_ROWS, _LEAST_LENGTH = 8, 64  # to share between threads, and to fill vectors
-_MOST_STAGES = 8
+_MOST_PASSES = 8  # keeps the search linear, and the kernel short
 
 
 @dataclass(eq=False, kw_only=True)
 class RowGroup(Group):
-    """The leading axes of each stage's result make `rows` rows. Only the last result is stored."""
+    """The leading axes of each pass's result make `rows` rows. Only the last result is stored."""
 
-    stages: list[Group]
+    passes: list[Group]
     rows: int
 
 
@@ -53,41 +52,41 @@ def with_row_groups(groups: Sequence[Group]) -> list[Group]:
     for group in groups:
         for x in (x for node in group.all_nodes for x in node.inputs):
             readers[x].append(group)
-    producers = {x.root.output: x for x in groups if _is_stage(x) and not x.is_result}
+    producers = {x.root.output: x for x in groups if _is_pass(x) and not x.is_result}
 
-    def stages_before(last: Group, rows: int | None) -> list[Group]:
-        stages, pending = [last], set(last.operands)
-        while len(stages) < _MOST_STAGES and (pending := {x for x in pending if x in producers}):
+    def passes_before(last: Group, rows: int | None) -> list[Group]:
+        passes, pending = [last], set(last.operands)
+        while len(passes) < _MOST_PASSES and (pending := {x for x in pending if x in producers}):
             pending.remove(x := max(pending, key=lambda x: x.serial))
-            if all(y in stages and (rows is None or _keeps_rows(y, x, rows)) for y in readers[x]):
-                stages.insert(0, producers[x])
+            if all(y in passes and (rows is None or _keeps_rows(y, x, rows)) for y in readers[x]):
+                passes.insert(0, producers[x])
                 pending |= set(producers[x].operands)
-        return stages
+        return passes
 
     merged: dict[Group, Group | None] = {}
-    for last in filter(_is_stage, reversed(groups)):
+    for last in filter(_is_pass, reversed(groups)):
         if last in merged or isinstance(last.root.op, tosa.Reshape):
             continue
-        if (rows := _rows_of(stages_before(last, None))) is not None:
-            stages = stages_before(last, rows)
-            if len(stages) > 1 and _rows_of(stages) is not None:
-                nodes = [node for stage in stages for node in stage.nodes]
-                merged |= dict.fromkeys(stages)
-                merged[last] = RowGroup(last.root, nodes, stages=stages, rows=rows)
+        if (rows := _rows_of(passes_before(last, None))) is not None:
+            passes = passes_before(last, rows)
+            if len(passes) > 1 and _rows_of(passes) is not None:
+                nodes = [node for part in passes for node in part.nodes]
+                merged |= dict.fromkeys(passes)
+                merged[last] = RowGroup(last.root, nodes, passes=passes, rows=rows)
     return list(filter(None, (merged.get(group, group) for group in groups)))
 
 
-def _is_stage(group: Group) -> bool:
-    """A RESHAPE by itself costs nothing, but as a stage it is a copy."""
+def _is_pass(group: Group) -> bool:
+    """A RESHAPE by itself costs nothing, but as a pass it is a copy."""
     if isinstance(group.root.op, tosa.Reshape) and typical(group.size) > _BLOCK_BYTES:
         return False
     kinds = tosa.Elementwise | tosa.Reshape | tosa.Reduce
     return all(isinstance(node.op, kinds) for node in group.nodes)
 
 
-def _rows_of(stages: Iterable[Group]) -> int | None:
+def _rows_of(passes: Iterable[Group]) -> int | None:
     """Those of the first reduction that is worth it."""
-    for node in (stage.anchor for stage in stages if stage.anchor):
+    for node in (part.anchor for part in passes if part.anchor):
         assert isinstance(node.op, tosa.Reduce)
         x, axis = node.inputs[0], node.op.axis
         rows, length = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
@@ -120,12 +119,12 @@ def _keeps_rows(group: Group, x: Value, rows: int) -> bool:
 
 
 def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
-    b, layouts, (*earlier, last) = Builder(), dict[Value, Layout](), group.stages
-    vectors, result = Vectors(b, 4 * isa.lanes, isa.intrinsics), group.root.output
+    b, layouts, (*earlier, last) = Builder(), dict[Value, Layout](), group.passes
+    vectors, result = vectors_for(b, isa), group.root.output
     largest = max(typical(x.type.size) for node in group.nodes for x in node.inputs)
     widest = largest // max(typical(group.rows), 1)
     most = max(_BLOCK_BYTES // 4 // max(widest, _LEAST_LENGTH), 1)
-    # One stage can wait where the result will go, whose cache misses then overlap its arithmetic.
+    # One pass may keep its result in the output's memory. Its arithmetic then hides those misses.
     in_result = [x for x in earlier if not last.anchor and _same_bytes(x.root.output, result)][-1:]
 
     def store(tensors: Elements, buffer: Buffer, start: Index, row: Position, at: Position) -> None:
@@ -133,17 +132,17 @@ def row_kernel(group: RowGroup, isa: Isa) -> Kernel:
         b.store(buffer, offset - start, tensors.result((*row, *at)))
 
     with b.work_in_row_blocks(1, group.rows, most) as block:
-        for stage in group.stages:
-            y, tensors = stage.root.output, Elements(b, replace(stage, layouts=dict(layouts)))
+        for part in group.passes:
+            y, tensors = part.root.output, Elements(b, replace(part, layouts=dict(layouts)))
             outer = _leading(y, group.rows) or ()
             buffer, start, inner = b.tensor(result), Index(), y.shape[len(outer) :]
-            if stage is not last and stage not in in_result:
+            if part is not last and part not in in_result:
                 length = math.prod(inner)
                 buffer, start = b.scratch(y.dtype, most * length), block.first * length
             with b.loop(block.size, unroll=False) as slot:
                 row = b.named((block.first + slot).expr, 0, group.rows - 1)
                 visit = partial(store, tensors, buffer, start, unflatten(row, outer))
-                if reduces_last_axis(stage.anchor):
+                if reduces_last_axis(part.anchor):
                     tensors.along_reduction = vectors
                     with tensors.loops(inner) as at:
                         visit(at)

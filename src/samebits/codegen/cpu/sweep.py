@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
+from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.loop_ir.cover import cover, items_span
 from samebits.codegen.loop_ir.index import Computed, Counter, Derived, Index, Position, unflatten
-from samebits.codegen.loop_ir.loops import Statement, expressions, indices
-from samebits.codegen.loop_ir.vectorize import Vectors
+from samebits.codegen.loop_ir.loops import Builder, Statement, expressions, indices
+from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
 from samebits.ir.sizes import (
+    ceil_div,
     exact_quotient,
     maximum,
     structure,
@@ -27,7 +29,12 @@ Visit = Callable[[Position], None]
 
 _ITEM_ELEMENTS = 4096  # a longer run is split into several work items
 _HEAVY_BODY = 40  # operations; such a body is unrolled over two registers, not four
-MAX_CUTS = 16
+_SHORT_AXIS = 4  # with half a register more; a longer last axis fills enough of a vector
+MAX_CUTS = 16  # of one loop, since each part has its own code
+
+
+def vectors_for(builder: Builder, isa: Isa) -> Vectors:
+    return (Vectors if isa.lanes > 1 else Scalars)(builder, 4 * isa.lanes, isa.intrinsics)
 
 
 def sweep(
@@ -37,72 +44,77 @@ def sweep(
 
     An iteration takes up to `unrolled` registers.
     """
-    builder, lanes = vectors.builder, vectors.register_bytes // 4
     if not structure(math.prod(shape)):
         return
-    counters = [Counter(0, size - 1) for size in shape]
-    with builder.aside() as probe:
-        visit(tuple(map(Index.of, counters)))
-    runs = Runs(counters, probe)
-    sizes = runs.sizes
-    stride = lanes * min(2 if len(postorder(expressions(probe))) > _HEAVY_BODY else 4, unrolled)
-
-    # A short last axis cannot fill a vector, so a vector also spans the axis before it.
-    is_short = not varies(sizes[-1]) and sizes[-1] < lanes and sizes[-1] <= 4 + lanes // 2
-    is_narrow = not varies(sizes[-1]) and sizes[-1] in (lanes, 2 * lanes)
-    spans = len(sizes) > 1 and (is_short or (is_narrow and _pads_pixels(runs, counters, probe)))
-    inner = int(sizes[-1]) if spans else 0
-    along = len(sizes) - 1 - bool(inner)
-    if inner:
-        unit = lanes // math.gcd(lanes, inner)
-        stride = max(stride // inner // unit, 1) * unit
-    elif runs.axes[-1]:  # where it is divided, as by a pixel shuffle, take whole periods
-        unit = math.lcm(lanes, *runs.periods[counters[runs.axes[-1][-1]]])
-        stride = max(stride // unit, 1) * unit if 0 < unit <= lanes * unrolled else stride
-    length = sizes[along]
-    edges = cuts(counters[runs.axes[along][0]], probe) if len(runs.axes[along]) == 1 else []
+    b, lanes = vectors.builder, vectors.lanes
+    runs = Runs(b, shape, visit)
+    inner, stride = _iteration_shape(runs, lanes, unrolled)
+    along = len(runs.sizes) - 1 - bool(inner)
+    outer_sizes, length = runs.sizes[:along], runs.sizes[along]
+    edges = cuts(runs.innermost(along), runs.probe) if len(runs.axes[along]) == 1 else []
     chunk = _ITEM_ELEMENTS // stride * stride
     is_split = as_work and not edges and (typical(length) >= chunk or not along)
     chunks = maximum(length // chunk, 1) if is_split else 1
 
-    def lanes_from(outer: Position, start: Index, count: int) -> None:
+    def iteration(start: Index, count: int) -> None:
         with vectors.over(count * (inner or 1)) as lane:
-            if inner:
-                visit(runs.position(*outer, start + lane // inner, lane % inner))
-            else:
-                visit(runs.position(*outer, start + lane))
+            within = (start + lane // inner, lane % inner) if inner else (start + lane,)
+            visit(runs.position(*outer, *within))
 
     with ExitStack() as stack:
         if as_work:
-            item = stack.enter_context(builder.work(math.prod(sizes[:along]) * chunks))
-            *outer, number = unflatten(item, [*sizes[:along], chunks])
+            item = stack.enter_context(b.work(math.prod(outer_sizes) * chunks))
+            *outer, number = unflatten(item, [*outer_sizes, chunks])
         else:
-            outer, number = [stack.enter_context(builder.loop(n)) for n in sizes[:along]], Index()
+            outer, number = [stack.enter_context(b.loop(n)) for n in outer_sizes], Index()
         for low, high in itertools.pairwise([0, *edges, length]):
             if varies(high - low):
                 first, stop = Index.of(low), Index.of(high)
                 if is_split:
                     first, stop = items_span(number, 1, chunks, chunk, length)
                 widths = [stride, max(lanes // inner, 1), 1] if inner else [stride, lanes, 4, 1]
-                for start, count in cover(
-                    builder, first, stop, _up_to_a_divisor(widths, high - low)
-                ):
-                    lanes_from(tuple(outer), start, count)
-                continue
-            iterations, rest = divmod(int(high - low), stride)
-            each = -(-iterations // chunks)
-            stop = ((number + 1) * each).at_most(iterations)
-            with builder.loop(stop, number * each, unroll=False) as at:
-                start = (at * stride + low).at_most(maximum(high - stride, low))
-                lanes_from(tuple(outer), start, stride)
-            if rest:
-                with builder.when(number.expr.eq(chunks - 1)):
-                    lanes_from(tuple(outer), Index.of(high - rest), rest)
+                tiles = cover(b, first, stop, _up_to_a_divisor(widths, high - low))
+            else:
+                tiles = _fixed_tiles(b, low, high, stride, number, chunks)
+            for start, count in tiles:
+                iteration(start, count)
 
 
-def _pads_pixels(runs: Runs, counters: Sequence[Counter], probe: list[Statement]) -> bool:
+def _iteration_shape(runs: Runs, lanes: int, unrolled: int) -> tuple[int, int]:
+    """What one iteration takes: the size of the last run or 0, and a count along the swept run.
+
+    A short last run cannot fill a vector. An iteration then takes all of it, and the run before it
+    is the one that is swept.
+    """
+    last, is_heavy = runs.sizes[-1], len(postorder(expressions(runs.probe))) > _HEAVY_BODY
+    stride = lanes * min(2 if is_heavy else 4, unrolled)
+    if len(runs.sizes) > 1 and not varies(last):
+        is_short = last < lanes and last <= _SHORT_AXIS + lanes // 2
+        if is_short or (last in (lanes, 2 * lanes) and _pads_pixels(runs)):
+            unit = lanes // math.gcd(lanes, inner := int(last))
+            return inner, max(stride // inner // unit, 1) * unit
+    if runs.axes[-1]:  # where it is divided, as by a pixel shuffle, take whole periods
+        unit = math.lcm(lanes, *runs.periods[runs.innermost(-1)])
+        stride = max(stride // unit, 1) * unit if 0 < unit <= lanes * unrolled else stride
+    return 0, stride
+
+
+def _fixed_tiles(
+    b: Builder, low: int, high: int, stride: int, number: Index, chunks: int
+) -> Iterator[tuple[Index, int]]:
+    """Like `cover`, for chunk `number` of a fixed length. The last chunk takes what is left."""
+    iterations, rest = divmod(int(high - low), stride)
+    each = ceil_div(iterations, chunks)
+    with b.loop(((number + 1) * each).at_most(iterations), number * each, unroll=False) as at:
+        yield (at * stride + low).at_most(maximum(high - stride, low)), stride
+    if rest:
+        with b.when(number.expr.eq(chunks - 1)):
+            yield Index.of(high - rest), rest
+
+
+def _pads_pixels(runs: Runs) -> bool:
     """Whether a loop along the run before the last reads in order, and can be cut at its tests."""
-    before, last = (counters[run[-1]] for run in runs.axes[-2:])
+    before, last, probe = runs.innermost(-2), runs.innermost(-1), runs.probe
     gathers = any(isinstance(atom, Computed) for index in indices(probe) for atom in index.atoms)
     is_in_order = not (gathers or runs.periods[before] or runs.periods[last])
     return is_in_order and bool(cuts(before, probe)) and not cuts(last, probe)
@@ -114,10 +126,17 @@ def _up_to_a_divisor(widths: Sequence[int], length: int) -> Sequence[int]:
 
 
 class Runs:
-    """The axes longer than one, merged into runs where every access is contiguous across them."""
+    """The axes longer than one, merged into runs where every access is contiguous across them.
 
-    def __init__(self, counters: Sequence[Counter], probe: list[Statement]):
-        used = indices(probe)
+    `probe` has the statements for one position, in terms of a counter for each axis. `periods` has
+    the numbers by which those statements divide each counter.
+    """
+
+    def __init__(self, builder: Builder, shape: Sequence[int], visit: Visit):
+        counters = self._counters = [Counter(0, size - 1) for size in shape]
+        with builder.aside() as self.probe:
+            visit(tuple(map(Index.of, counters)))
+        used = indices(self.probe)
         derived = [atom for index in used for atom, _ in index.terms if isinstance(atom, Derived)]
         tangled = {counter for atom in derived for counter in atom.operand.atoms}
         fixed = [atom for atom in derived if atom.op in ("div", "mod") and not varies(atom.amount)]
@@ -131,13 +150,17 @@ class Runs:
             contiguous = (surely_equal(x.factor(outer), x.factor(inner) * size) for x in used)
             return tangled.isdisjoint((outer, inner)) and all(contiguous)
 
-        self.shape = [counter.high + 1 for counter in counters]
+        self.shape = shape
         self.axes: list[list[int]] = [[]]
         for axis in (axis for axis, size in enumerate(self.shape) if not surely_equal(size, 1)):
             if self.axes[-1] and not continues(counters[self.axes[-1][-1]], counters[axis]):
                 self.axes.append([])
             self.axes[-1].append(axis)
         self.sizes = [math.prod(self.shape[axis] for axis in run) for run in self.axes]
+
+    def innermost(self, run: int) -> Counter:
+        """The counter of a run's last axis."""
+        return self._counters[self.axes[run][-1]]
 
     def position(self, *at: Index) -> Position:
         """From an index into each run to one into each axis."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from samebits import tosa
@@ -11,42 +11,45 @@ from samebits.codegen.constants.narrow import LARGE
 from samebits.codegen.cpu import winograd
 from samebits.codegen.cpu.attention import AttentionKernel
 from samebits.codegen.cpu.depthwise import DepthwiseKernel, DirectKernel
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.lanes import paired
 from samebits.codegen.cpu.lines import line_kernel
 from samebits.codegen.cpu.matrices import lay_out, matrix_of, stored_type
-from samebits.codegen.cpu.microkernels import choose_microkernel, microkernel_for_computed
+from samebits.codegen.cpu.microkernels import (
+    Microkernel,
+    choose_microkernel,
+    microkernel_for_computed,
+)
 from samebits.codegen.cpu.packed import packed_kernel
 from samebits.codegen.cpu.pointwise import MatrixKernel, PointwiseKernel, ProductKernel
-from samebits.codegen.cpu.prologues import with_prologues
-from samebits.codegen.cpu.rows import RowGroup, reduces_last_axis, row_kernel, with_row_groups
-from samebits.codegen.cpu.sweep import MAX_CUTS, sweep
+from samebits.codegen.cpu.prologues import with_fused_producers, with_prologues
+from samebits.codegen.cpu.rows import RowGroup, row_kernel, with_row_groups
 from samebits.codegen.cpu.tied import lay_out_tied
-from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.cpu.transpose import transposing_kernel
+from samebits.codegen.cpu.vectorized import vectorized_kernels
 from samebits.codegen.cpu.windows import WindowKernel
 from samebits.codegen.graph.fusion import Group
-from samebits.codegen.loop_ir.index import Position, flatten, unflatten
-from samebits.codegen.loop_ir.loops import Builder, Kernel
-from samebits.codegen.loop_ir.printer import Printer
-from samebits.codegen.loop_ir.vectorize import Vectors
-from samebits.codegen.operators.attention import AttentionGroup, attention_groups
-from samebits.codegen.operators.elements import Elements, has_element
-from samebits.codegen.operators.plain import element_kernel, operations, whole_kernels
+from samebits.codegen.loop_ir.loops import Kernel
+from samebits.codegen.loop_ir.printer import CPrinter
+from samebits.codegen.operators.attention import AttentionGroup
+from samebits.codegen.operators.elements import has_element
+from samebits.codegen.operators.plain import Contraction, element_kernel, whole_kernels
 from samebits.codegen.program import Target
-from samebits.ir import DType, Graph, Node, Shape
-from samebits.ir.sizes import is_zero, surely_equal, surely_same, typical, varies
+from samebits.ir import DType, Node
+from samebits.ir.sizes import surely_equal, typical, varies
 
-_UNCACHED_BYTES = 256 << 10  # a tensor this large would leave the second-level cache
-_BYTES_PER_CYCLE = 8
 _REUSED = 100  # rows; weights that serve fewer are quicker to widen than to store wide
 
 
 class CpuTarget(Target):
-    """With `shares_weights`, they are packed in layouts that depend on no size of an input.
+    """Gives each group the best schedule that suits it, or else its plain form in vectors.
 
-    Scalar code that `is_fallback` for vectors, in the same library, reads their large matrices.
-    With `expands_weights`, speed counts for more than their size, as it does outside a library.
+    Args:
+        shares_weights: pack the weights in layouts that depend on no size of an input.
+        is_fallback: this scalar code is in a library beside vector code, and reads its matrices.
+        expands_weights: some weights may be stored in a larger form that is quicker, as they are
+            outside a library. Such a target serves one program.
     """
 
     repeats_kernels = True
@@ -58,8 +61,9 @@ class CpuTarget(Target):
         is_fallback: bool = False,
         expands_weights: bool = False,
     ):
-        self.isa, self.shares_weights, self.expands_weights = isa, shares_weights, expands_weights
+        self.isa, self.shares_weights = isa, shares_weights
         self.has_panels = is_fallback or isa.lanes > 1
+        self._room = winograd.MOST_STORED if expands_weights else 0  # bytes that are left for that
 
     @property
     def headers(self) -> list[str]:
@@ -75,21 +79,13 @@ class CpuTarget(Target):
             return x is producer.output and x.shape[-1] < self.isa.lanes and weights.shape[1] > 1
         return isinstance(anchor.op, tosa.Reduce) or isinstance(producer.op, tosa.Slice)
 
-    def ordered(self, groups: list[Group]) -> list[Group]:
+    def regroup(self, groups: list[Group]) -> list[Group]:
         lay_out(groups, self.isa, self.has_panels)
         lay_out_tied(groups)
-        producers = {group.root.outputs[0]: group for group in groups}
-        has_float_vectors = f"sb_fma_f32x{self.isa.lanes}" in self.isa.intrinsics
-        for group in groups if has_float_vectors else ():
-            producer = producers.get(group.anchor.inputs[0]) if group.anchor else None
-            if producer and _can_fuse_producer(producer, group, self.isa):
-                group.fused_producer = producer
-        absorbed = {group.fused_producer for group in groups}
-        groups = [group for group in groups if group not in absorbed]
-        return with_prologues(with_row_groups(groups), self.isa) if has_float_vectors else groups
-
-    def own_groups(self, graph: Graph) -> Iterable[Group]:
-        return attention_groups(graph)
+        if not self.isa.has("fma_f32"):  # the merged groups have only schedules with such vectors
+            return groups
+        groups = with_row_groups(with_fused_producers(groups, self.isa))
+        return with_prologues(groups, self.isa)
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
         if isinstance(group, AttentionGroup):
@@ -112,121 +108,52 @@ class CpuTarget(Target):
             small = element_kernel(group, inner_axes=1)  # a launch without work is skipped
             squares.work, small.work = squares.work * fits, small.work * (1 - fits)
             return [squares, small]
-        return self.swept(group)
-
-    def swept(self, group: Group) -> list[Kernel]:
-        return [self._vectorized(group, *box) for box in _boxes(group)]
+        return vectorized_kernels(group, self.isa)
 
     def code(self, kernel: Kernel) -> str:
-        return Printer(kernel, self.isa.intrinsics).body()
+        return CPrinter(kernel, self.isa.intrinsics).body()
 
     def _tiled(self, group: Group) -> Kernel | None:
-        node = group.anchor
-        if node is None or not isinstance(node.op, tosa.Conv | tosa.DepthwiseConv | tosa.MatMul):
-            return None
-        if (filter := Filter.of(node)) is None:
+        node, isa = group.anchor, self.isa
+        if not (node and isinstance(node.op, Contraction) and (filter := Filter.of(node))):
             return None
         x = node.inputs[0].dtype
-        is_shared = self.shares_weights and filter.weights is not None
-        filter = replace(filter, is_shared=is_shared, may_expand=self.expands_weights)
         if filter.weights is None:
-            ukernel = microkernel_for_computed(self.isa, x)
-            return ProductKernel(group, self.isa, filter, ukernel).build() if ukernel else None
-        depthwise = filter.is_depthwise
-        *rows, _ = node.output.shape
-        if filter.is_shared:  # only an image is sure to have many rows, whatever the batch
-            rows = [] if len(rows) < 3 or surely_equal(rows[1], 1) else rows[1:]
-        reused = typical(math.prod(rows)) >= _REUSED
-        stored = None if depthwise else stored_type(filter.weights, self.isa)
+            ukernel = microkernel_for_computed(isa, x)
+            return ProductKernel(group, isa, filter, ukernel).build() if ukernel else None
+        weights, depthwise = filter.weights, filter.is_depthwise
+        filter, reused = replace(filter, is_shared=self.shares_weights), self._is_reused(node)
+        stored = None if depthwise else stored_type(weights, isa)
         widened = reused and stored is not DType.INT4
-        ukernel = choose_microkernel(self.isa, x, filter.weights, depthwise, widened)
+        ukernel = choose_microkernel(isa, x, weights, depthwise, widened)
         if ukernel is None or (node.output.dtype is DType.INT48 and not filter.fits_32_bits(x)):
             return None
-        if winograd.suits(node, filter, self.isa, ukernel):
-            return winograd.WinogradKernel(group, self.isa, filter).build()
         if depthwise:
-            schedule = (
-                DirectKernel if DirectKernel.suits(group, self.isa, filter) else DepthwiseKernel
-            )
-            return schedule(group, self.isa, filter, ukernel).build()
-        is_large = filter.weights.size >= LARGE
-        if stored and is_large and (stored.is_half or stored is DType.INT4):
+            is_direct = DirectKernel.suits(group, isa, filter)
+            schedule = DirectKernel if is_direct else DepthwiseKernel
+            return schedule(group, isa, filter, ukernel).build()
+        transformed = winograd.stored_bytes(filter, self._room)
+        if winograd.suits(node, filter, isa, ukernel, ahead=transformed > 0):
+            self._room -= transformed
+            return winograd.WinogradKernel(group, isa, filter, ahead=transformed > 0).build()
+        if stored and weights.size >= LARGE and (stored.is_half or stored is DType.INT4):
             filter = replace(filter, stored=stored, is_reused=reused)
-        pointwise = PointwiseKernel if matrix_of(node) is None else MatrixKernel
-        kind = pointwise if filter.is_pointwise else WindowKernel
-        if kind is PointwiseKernel:
-            filter = paired(filter, math.prod(node.output.shape[:-1]), self.isa, ukernel)
-        dense = kind(group, self.isa, filter, ukernel)
-        return replace(dense.build(), refills=dense.refills())
+        return self._dense(group, node, filter, ukernel)
 
-    def _vectorized(self, group: Group, origin: Shape, shape: Shape) -> Kernel:
-        """The portable form, with lanes across outputs, or else along a reduced last axis."""
-        builder, output, anchor = Builder(), group.root.output, group.anchor
-        tensors = Elements(builder, group, self.isa.intrinsics)
-        vectors = Vectors(builder, 4 * self.isa.lanes, self.isa.intrinsics)
+    def _is_reused(self, node: Node) -> bool:
+        """Whether the weights serve many rows."""
+        *rows, _ = node.output.shape
+        if self.shares_weights:  # only an image is sure to have many rows, whatever the batch
+            rows = [] if len(rows) < 3 or surely_equal(rows[1], 1) else rows[1:]
+        return typical(math.prod(rows)) >= _REUSED
 
-        def store(inside: Position) -> None:
-            at = tuple(index + start for index, start in zip(inside, origin))
-            builder.store(builder.tensor(output), flatten(at, output.shape), tensors.result(at))
-
-        if reduces_last_axis(anchor):
-            tensors.along_reduction = vectors
-            with builder.work(math.prod(shape)) as item:
-                store(unflatten(item, shape))
+    def _dense(self, group: Group, node: Node, filter: Filter, ukernel: Microkernel) -> Kernel:
+        schedule: WindowKernel | PointwiseKernel
+        if not filter.is_pointwise:
+            schedule = WindowKernel(group, self.isa, filter, ukernel)
+        elif matrix_of(node) is not None:
+            schedule = MatrixKernel(group, self.isa, filter, ukernel)
         else:
-            sweep(vectors, shape, store, as_work=True)
-        # Even a light pass is worth sharing, if each thread then keeps its part in its own cache.
-        largest = max(
-            typical(x.type.nbytes) for x in (output, *(anchor.inputs[:1] if anchor else ()))
-        )
-        cycles = operations(group) / self.isa.lanes + largest / _BYTES_PER_CYCLE
-        builder.kernel.cost = cycles * typical(math.prod(shape)) / typical(output.type.size)
-        return builder.kernel
-
-
-def _can_fuse_producer(producer: Group, group: Group, isa: Isa) -> bool:
-    """Whether a pointwise convolution has a large result that only a depthwise one reads."""
-    first, second = producer.anchor, group.anchor
-    if not (first and second and producer.sole_reader is second):
-        return False
-    if not (isinstance(first.op, tosa.Conv) and isinstance(second.op, tosa.DepthwiseConv)):
-        return False
-    (x, weights, _), between = first.inputs, second.inputs[0]
-    has_bytes = isa.dot_bytes and weights.dtype is second.inputs[1].dtype is x.dtype is DType.INT8
-    least = _UNCACHED_BYTES * (2 if has_bytes else 1)  # bytes are still packed, so they gain less
-    return (
-        x.dtype is between.dtype
-        and (x.dtype is DType.FLOAT32 or bool(has_bytes and second.op.window.dilation[0] == 1))
-        and typical(between.type.nbytes) >= least
-        and first.op == tosa.Conv(input_zp=first.op.input_zp)
-        and not second.op.weight_zp
-        and weights.shape[1:3] == (1, 1)
-        and x.node not in producer.nodes
-        and second.op.window.dilation[1] == second.inputs[1].shape[3] == 1
-        and second.inputs[1].shape[1] > 1
-        and between.shape[3] > 1
-        and all(Filter.of(node) for node in (first, second))
-    )
-
-
-def _boxes(group: Group) -> Iterator[tuple[Shape, Shape]]:
-    """The origin and shape of each part of the result that gets a kernel of its own.
-
-    Where a CONCAT joins whole rows, the parts need no test for which operand to read.
-    """
-    shape = group.root.output.shape
-    for node in group.nodes:
-        if (
-            isinstance(node.op, tosa.Concat)
-            and surely_same(node.output.shape, shape)
-            and not group.anchor
-        ):
-            has_rows = typical(math.prod(shape[(axis := node.op.axis) + 1 :])) > 1
-            if has_rows or len(node.inputs) > MAX_CUTS:
-                origin = [0] * len(shape)
-                for part in node.inputs:
-                    if not is_zero(part.type.size):
-                        yield tuple(origin), part.shape
-                    origin[axis] += part.shape[axis]
-                return
-    yield (0,) * len(shape), shape
+            filter = paired(filter, math.prod(node.output.shape[:-1]), self.isa, ukernel)
+            schedule = PointwiseKernel(group, self.isa, filter, ukernel)
+        return replace(schedule.build(), refills=schedule.refills())

@@ -1,4 +1,4 @@
-"""What the convolution schedules share: their operands, and how a tile of sums is finished."""
+"""What the convolution schedules share: their outer loops, and how a tile of sums is finished."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from samebits import tosa
-from samebits.codegen.constants.packing import Packing
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import Microkernel
-from samebits.codegen.cpu.sweep import cuts, sweep
+from samebits.codegen.cpu.sweep import cuts, sweep, vectors_for
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Counter, Index, Position, flatten
 from samebits.codegen.loop_ir.loops import (
@@ -26,133 +23,23 @@ from samebits.codegen.loop_ir.loops import (
     aligned,
     expressions,
 )
-from samebits.codegen.loop_ir.vectorize import Vectors
 from samebits.codegen.operators.elements import Elements, accumulator_bounds
-from samebits.ir import Array, DType, Node, Shape
-from samebits.ir.sizes import hint, surely_le, typical, varies
-from samebits.numerics.ranges import dot_product_ranges
+from samebits.ir import DType
+from samebits.ir.sizes import ceil_div, hint, typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, postorder
 
 PackInput = Callable[[RowBlock], None]
 
-_MAX_BORDER = 1 << 16  # pixels; packing stores the padding, which dilation can make vast
 _FEW_ROWS, _FEW_ITEMS = 100, 4  # too few to share evenly between threads
 _UNROLLED_EPILOGUE = 24  # operations; a longer one loops over the tile, to keep the code small
 _LOOPED_EPILOGUE = 48  # a longer one also loops over the channels of a wide tile
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _channels_first(depthwise: Array) -> Array:
-    return depthwise.reshape(*depthwise.shape[:2], -1, 1).transpose(2, 0, 1, 3)
-
-
-@dataclass(frozen=True)
-class Filter:
-    """A convolution or a matrix product, as `weights[O, *size, C / groups]` less their zero point.
-
-    A product of two computed matrices has no `weights`. If `fold` is above one, the `O` output
-    channels are those of `fold` neighbouring pixels together, each of which reads the input `apart`
-    pixels after the one before. If `is_shared`, other programs use
-    the same packed weights, so their layout must depend on no size of the input.
-    `stored` is their type in memory, if it is narrower than the microkernel's. If it `may_expand`,
-    a schedule may store a larger form of the weights, which no layout of them can make.
-    """
-
-    packing: Packing | None  # which makes `weights`
-    bias: Array | None
-    window: tosa.Window
-    groups: int
-    input_zp: int
-    fold: int = 1
-    apart: int = 0
-    is_shared: bool = False
-    stored: DType | None = None
-    is_reused: bool = False  # by so many rows that it pays to widen the weights ahead of the tiles
-    may_expand: bool = False
-
-    @staticmethod
-    def of(node: Node) -> Filter | None:
-        op, (x, weights, *bias) = node.op, node.inputs
-        data = weights.data
-        if isinstance(op, tosa.WeightedSum):
-            return None
-        if isinstance(op, tosa.MatMul) and (data is None or len(data) > 1):
-            return Filter(None, None, tosa.Window(), 1, op.a_zp) if x.type.size else None
-        if data is None or not data.size or not x.type.size or any(b.data is None for b in bias):
-            return None
-
-        match op:
-            case tosa.MatMul():
-                matrix = Packing.of(data, op.b_zp).then(lambda w: w[0].T[:, None, None])
-                return Filter(matrix, None, tosa.Window(), 1, op.a_zp)
-            case tosa.Conv():
-                packing, groups = Packing.of(data, op.weight_zp), op.groups
-            case tosa.DepthwiseConv():
-                packing, groups = Packing.of(data, op.weight_zp).then(_channels_first), x.shape[3]
-                data = _channels_first(data)
-            case _:
-                return None
-        (*spans, _), width = op.window.spans(data.shape[1:-1]), x.shape[-2]
-        under_a_row = math.prod(spans) * (width + sum(op.window.padding[-1]))
-        if under_a_row > 4 * math.prod(x.shape[1:-1]) + _MAX_BORDER:
-            return None
-        offsets = np.broadcast_to(np.asarray(bias[0].data), len(data))
-        return Filter(packing, offsets, op.window, groups, op.input_zp)
-
-    @cached_property
-    def weights(self) -> Array | None:
-        return self.packing.values() if self.packing else None
-
-    @property
-    def size(self) -> Shape:
-        return (1, 1) if self.weights is None else self.weights.shape[1:-1]
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.weights is not None and self.groups > 1 and self.weights.shape[3:] == (1,)
-
-    @property
-    def is_pointwise(self) -> bool:
-        is_padded = not surely_le(sum(map(sum, self.window.padding)), 0)
-        return {*self.size, *self.window.stride} == {1} and not is_padded
-
-    def folded(self, fold: int) -> Filter:
-        """A wider filter that computes `fold` pixels at once, from shifted copies of this one."""
-        assert self.packing and self.bias is not None
-        *strides, across = self.window.stride
-        before, channels = [(0, 0)] * len(self.size), (0, 0)
-        shifts = [(at * across, (fold - 1 - at) * across) for at in range(fold)]
-        packing = self.packing.then(
-            lambda w: np.concatenate([np.pad(w, (*before, n, channels)) for n in shifts])
-        )
-        window = replace(self.window, stride=(*strides, across * fold))
-        bias = np.tile(self.bias, fold)
-        return replace(self, packing=packing, bias=bias, window=window, fold=fold)
-
-    def paired(self) -> Filter:
-        """Two copies of this filter, for two pixels that each have their own input."""
-        assert self.packing
-        *strides, across = self.window.stride
-        packing = self.packing.then(lambda w: np.concatenate([w, w]))
-        window = replace(self.window, stride=(*strides, across * 2))
-        bias = None if self.bias is None else np.tile(self.bias, 2)
-        return replace(self, packing=packing, bias=bias, window=window, fold=2, apart=across)
-
-    def fits_32_bits(self, x: DType) -> bool:
-        """Whether no sum can overflow, which matters where the true accumulator is wider."""
-        assert self.weights is not None
-        largest = abs(self.input_zp) - x.min
-        return int(dot_product_ranges(self.weights, -largest, largest)[1].max()) < 2**31
 
 
 class TiledKernel:
     """A kernel whose anchor's sums are built a tile at a time in registers."""
 
     block_size: int  # of channels
-    weight_growth = 1  # how much larger the weights are, as the tiles read them
+    weight_growth = 1  # how many times larger the weights are, as the tiles read them
 
     def __init__(
         self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel, b: Builder | None = None
@@ -161,9 +48,8 @@ class TiledKernel:
         self.isa, self.filter, self.ukernel, self.node = isa, filter, ukernel, group.anchor
         self.builder = b or Builder()
         self.tensors = Elements(self.builder, group, isa.intrinsics)
-        self.vectors = Vectors(self.builder, 4 * isa.lanes, isa.intrinsics)
+        self.vectors = vectors_for(self.builder, isa)
         self.x, self.output = self.node.inputs[0], group.root.output
-        self.padding = ukernel.pack_input(const(filter.input_zp, self.x.dtype))
         self.x_is_stored = self.x.node not in group.nodes  # and not computed where it is read
         self.zero = const(0, ukernel.lane)
 

@@ -6,9 +6,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import astuple
+from functools import partial
+from typing import NamedTuple
 
 from samebits import tosa
-from samebits.codegen.cpu.dense import DenseKernel, Run, TileShape
+from samebits.codegen.cpu.dense import MOST_ROWS, ChannelBlock, DenseKernel, Run, TileShape
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.lanes import folded, paired, tap_masks
 from samebits.codegen.cpu.microkernels import (
@@ -18,13 +21,13 @@ from samebits.codegen.cpu.microkernels import (
     SlidingMicrokernel,
 )
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, Position, flatten, inside, unflatten
 from samebits.codegen.loop_ir.loops import Buffer, Kernel, Load, RowBlock
 from samebits.codegen.operators.elements import ignores_zeros, under_window
-from samebits.ir.sizes import exact_quotient, maximum, minimum, surely_le, typical, varies
-from samebits.numerics.scalar import postorder
+from samebits.ir import Shape
+from samebits.ir.sizes import ceil_div, exact_quotient, maximum, minimum, surely_le, typical, varies
+from samebits.numerics.scalar import const, postorder
 
 _ADDRESSING = 3  # cycles to address a pixel whose image row is not known in advance
 _LONGEST_JOINED = 128  # pixels; a longer line leaves too few to share between threads
@@ -36,6 +39,16 @@ _LONG_TAP = 8  # lanes; a shorter one does not repay a loop of its own
 _WORTH_SKIPPING = 0.98  # padding is skipped if no more than this share of the products is left
 
 
+class _InputLayout(NamedTuple):
+    """How the input of a row block lies in scratch memory. The sizes are in pixels."""
+
+    planes: Shape  # the filter's axes whose taps each have their own plane
+    span: int  # the rows of a plane that are under one row of the result
+    pitch: int  # of a row, with its padding
+    plane_size: int
+    lines: int  # of the result, in a row block
+
+
 class WindowKernel(DenseKernel):
     """Tiles run along a line: one image row of the result, or several if that fills them better.
 
@@ -43,6 +56,10 @@ class WindowKernel(DenseKernel):
     filter is packed for it. Filter rows that a dilation puts far apart are packed as separate
     planes too, which leaves out the rows between them.
     """
+
+    rows: int  # of the result, in a line
+    line: int  # its pixels
+    lines: int  # in an image
 
     def __init__(self, group: Group, isa: Isa, filter: Filter, ukernel: Microkernel):
         *_, width, _ = group.root.output.shape
@@ -67,67 +84,84 @@ class WindowKernel(DenseKernel):
 
     def build(self) -> Kernel:
         b, window, (*images, height, _, _) = self.builder, self.filter.window, self.output.shape
-        width = self.width
-        (*_, down, across), span = window.stride, window.spans(self.filter.size)[-2]
-        planes, pitch = self.filter.size[:-2], self.x.shape[-2] + sum(window.padding[-1])
-        if window.dilation[-2] > 1 and typical(span * pitch) > self.budget:
-            planes, span = self.filter.size[:-1], 1
-        rows, tile = self._best_line(may_join=down <= span)
-        self.line = line = rows * width
-        lines = height // rows
-        self.use(tile, line)
+        planes, span, pitch = self._planes()
+        self.rows, tile = self._best_line(may_join=window.stride[-2] <= span)
+        self.line, self.lines = self.rows * self.width, height // self.rows
+        self.use(tile, self.line)
         self.ukernel = self._for_columns()
+        layout = self._input_layout(planes, span, pitch)
+        self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
+        for axis in range(len(planes)):
+            self.tap_pitches[axis] = layout.plane_size * math.prod(planes[axis + 1 :])
+        size = math.prod(planes) * layout.plane_size * self.channels
+        source = b.scratch(self.ukernel.input_type, size)
+        pack = partial(self._pack_input, source, layout)
+        blocks = self.row_and_channel_blocks(math.prod(images), self.lines, layout.lines, pack)
+        for row_block, block in blocks:
+            self._compute(source, layout, row_block, block)
+        return b.kernel
+
+    def _planes(self) -> tuple[Shape, int, int]:
+        """The first three fields of the `_InputLayout`, which do not depend on the tile."""
+        window, size = self.filter.window, self.filter.size
+        span, pitch = window.spans(size)[-2], self.x.shape[-2] + sum(window.padding[-1])
+        if window.dilation[-2] > 1 and typical(span * pitch) > self.budget:
+            return size[:-1], 1, pitch
+        return size[:-2], span, pitch
+
+    def _input_layout(self, planes: Shape, span: int, pitch: int) -> _InputLayout:
+        down = self.filter.window.stride[-2]
         is_wide = span > down and typical(span * pitch) > self.budget  # it is in L2 anyway
         budget = self.pixels_in(2) if is_wide else self.budget
         fitting = (budget // math.prod(planes) // pitch - span) // down + 1
         # Neighbouring row blocks both pack the rows between them. A transpose makes that costly.
         fewest = (ceil_div(span, down) - 1) * (4 if self.is_transposed else 1)
-        most = minimum(ceil_div(maximum(fitting, max(fewest, 1)), rows), lines)
-        plane_size = ((most * rows - 1) * down + span) * pitch
-        self.tap_pitches[-2:] = pitch * window.dilation[-2], window.dilation[-1]
-        for axis in range(len(planes)):
-            self.tap_pitches[axis] = plane_size * math.prod(planes[axis + 1 :])
-        source = b.scratch(self.ukernel.input_type, math.prod(planes) * plane_size * self.channels)
+        lines = minimum(ceil_div(maximum(fitting, max(fewest, 1)), self.rows), self.lines)
+        plane_size = ((lines * self.rows - 1) * down + span) * pitch
+        return _InputLayout(planes, span, pitch, plane_size, lines)
 
-        def pack_input(row_block: RowBlock) -> None:
-            corner = *unflatten(row_block.image, images), row_block.first * rows, Index(), Index()
-            with (
-                self.tensors.loops(planes, unroll=False) as plane,
-                b.loop((row_block.size * rows - 1) * down + span, unroll=False) as row,
-            ):
-                *depth, top, _ = under_window(window, corner, (*plane, 0, 0))
-                start = flatten(plane, planes) * plane_size + row * pitch
-                self._pack_row(source, start, (corner[0], *depth, top + row))
+    def _pack_input(self, source: Buffer, layout: _InputLayout, row_block: RowBlock) -> None:
+        window, (image, first, size) = self.filter.window, row_block
+        corner = *unflatten(image, self.output.shape[:-3]), first * self.rows, Index(), Index()
+        rows = (size * self.rows - 1) * window.stride[-2] + layout.span
+        with (
+            self.tensors.loops(layout.planes, unroll=False) as plane,
+            self.builder.loop(rows, unroll=False) as row,
+        ):
+            *depth, top, _ = under_window(window, corner, (*plane, 0, 0))
+            start = flatten(plane, layout.planes) * layout.plane_size + row * layout.pitch
+            self._pack_row(source, start, (corner[0], *depth, top + row))
 
+    def _compute(
+        self, source: Buffer, layout: _InputLayout, row_block: RowBlock, block: ChannelBlock
+    ) -> None:
+        """All the tiles of one row block, for one block of channels."""
+        b, window, (image, first, size) = self.builder, self.filter.window, row_block
+        (*_, down, across), line, lines = window.stride, self.line, self.lines
         tiles = ceil_div(line, self.tile_rows)
-        iterations = ceil_div(lines, ceil_div(lines, most)) * tiles
-        blocks = self.row_and_channel_blocks(math.prod(images), lines, most, pack_input)
+        iterations = ceil_div(lines, ceil_div(lines, layout.lines)) * tiles
 
-        def tile_at(pixel: Index, count: int) -> list[Index]:
-            pixels = (divmod(pixel + at, width) for at in range(count))
-            return [y * down * pitch + x * across for y, x in pixels]
+        def windows_at(pixel: Index, count: int) -> list[Index]:
+            pixels = (divmod(pixel + at, self.width) for at in range(count))
+            return [y * down * layout.pitch + x * across for y, x in pixels]
 
-        for (image, first, size), block in blocks:
-            if self.joins_all:
-                origin = (image * lines + first) * line
-                for along, start, count in self.row_tiles(0, size * line):
-                    starts = [b.named(x.expr, x.low, x.high) for x in tile_at(start, count)]
-                    self.tile(source, starts, origin + start, block, along, iterations)
-                continue
-            with b.loop(size, unroll=False) as number:
-                origin = (image * lines + (first + number).at_most(lines - 1)) * line
-                for along, start, count in self.line_tiles(line):
-                    starts, iteration = (
-                        tile_at(number * line + start, count),
-                        number * tiles + along,
-                    )
-                    if not planes and not surely_le(lines, most):
-                        below = (first + size) * rows * down + span - down - window.padding[0][0]
-                        self._fetch_image(image, below, most * rows * down, iteration, iterations)
-                    runs = self._runs_inside(first + number) if rows == 1 else None
-                    pixel = (origin + start) * self.filter.fold
-                    self.tile(source, starts, pixel, block, iteration, iterations, runs)
-        return b.kernel
+        if self.joins_all:
+            origin = (image * lines + first) * line
+            for along, start, count in self.row_tiles(0, size * line):
+                starts = [b.named(x.expr, x.low, x.high) for x in windows_at(start, count)]
+                self.tile(source, starts, origin + start, block, along, iterations)
+            return
+        with b.loop(size, unroll=False) as number:
+            origin = (image * lines + (first + number).at_most(lines - 1)) * line
+            for along, start, count in self.line_tiles(line):
+                starts, iteration = windows_at(number * line + start, count), number * tiles + along
+                if not layout.planes and not surely_le(lines, layout.lines):
+                    step = self.rows * down  # rows of the input for each line
+                    below = (first + size) * step + layout.span - down - window.padding[0][0]
+                    self._fetch_image(image, below, layout.lines * step, iteration, iterations)
+                runs = self._runs_inside(first + number) if self.rows == 1 else None
+                pixel = (origin + start) * self.filter.fold
+                self.tile(source, starts, pixel, block, iteration, iterations, runs)
 
     def _fetch_image(self, image: Index, y: Index, rows: int, step: Index, steps: int) -> None:
         """With few channels, packing is mostly a wait for memory, so the tiles fetch rows ahead."""
@@ -207,9 +241,10 @@ class WindowKernel(DenseKernel):
                 done += depth
 
     def _best_line(self, may_join: bool) -> tuple[int, TileShape]:
+        """How many rows of the result make a line, and the tile for such a line."""
         height, width = self.grid
         if varies(height, width):
-            return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else 12)
+            return 1, self.best_tile(width, most_rows=_POINTERS if self.joins_all else MOST_ROWS)
         single = self.best_tile(width, lines=height)
         if self._may_skip_columns:
             whole = self.best_tile(width, least_rows=width, lines=height)
@@ -226,9 +261,10 @@ class WindowKernel(DenseKernel):
     def _pack_row(self, source: Buffer, start: Index, row: Position) -> None:
         b, (*outer, width, channels) = self.builder, self.x.shape
         left, right = self.filter.window.padding[-1]
+        padding = self.ukernel.pack_input(const(self.filter.input_zp, self.x.dtype))
 
         def fill(first: int, pixels: int) -> None:
-            self.fill(source, (start + first) * channels, pixels * channels, self.padding)
+            self.fill(source, (start + first) * channels, pixels * channels, padding)
 
         def copy(at: Position) -> None:
             value = self.packed_input((*map(Index.clamped, row, outer), *at))

@@ -5,8 +5,8 @@ A 4x4 square of the result takes 36 products for each pair of channels, where th
 
 The transforms evaluate polynomials at 0, 1, -1, 2, -2 and infinity, and interpolate. They are
 scaled to whole numbers, so a sum comes out 576 times too large, modulo 2^32. Transformed weights
-take eight times the memory, so only small ones are stored that way. The rest are transformed as
-they are needed.
+take eight times the memory, so only small ones are stored that way, and only up to a total for the
+program. The rest are transformed as they are needed.
 """
 
 from __future__ import annotations
@@ -20,16 +20,17 @@ import numpy as np
 
 from samebits.codegen.constants.packing import padded
 from samebits.codegen.cpu.dense import CACHED_WEIGHTS, choose_tile
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import ByLaneMicrokernel, Microkernel
 from samebits.codegen.cpu.sweep import sweep
-from samebits.codegen.cpu.tiling import Filter, TiledKernel, ceil_div
+from samebits.codegen.cpu.tiling import TiledKernel
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, Position, unflatten
 from samebits.codegen.loop_ir.loops import ALIGNMENT, Kernel, RowBlock, aligned
 from samebits.codegen.operators.elements import read_padded
 from samebits.ir import Array, DType, Node
-from samebits.ir.sizes import surely_le, typical, varies
+from samebits.ir.sizes import ceil_div, surely_le, typical, varies
 from samebits.numerics.scalar import Expr
 
 _SIDE, _POINTS = 4, 6  # of a square of the result, and of the input under it
@@ -40,7 +41,9 @@ _ROW_BLOCK_BYTES = 224 << 10  # of transformed input and sums, which stay in the
 # In a row block, which shares one transform of the weights. Thrice as many with the widest vectors,
 # whose processors have a larger cache, and quicker products beside that transform.
 _FEWEST_SQUARES = 16
-_SMALL_WEIGHTS = 96 * 96  # pairs of channels; transformed, they take 650 KB
+_GROWTH = 8  # 9 bytes of weights become 36 int16
+_LARGEST_STORED = 9 * 96 * 96 * _GROWTH  # bytes of one layer's transformed weights
+MOST_STORED = 16 << 20  # of all the layers together; more would not stay in the last cache
 _MARGIN = 0.75  # the direct form runs closer to its count of products
 _PAIRS = Microkernel(DType.INT16, DType.INT16)
 _Term = TypeVar("_Term", Expr, Array)
@@ -64,13 +67,17 @@ def _transform_sums(m: Sequence[Expr]) -> list[Expr]:
     return [first, (odd2 - (odd1 << 1)) << 1, (even2 - even1) << 2, last]
 
 
-def _transforms_ahead(filter: Filter) -> bool:
-    assert filter.weights is not None
-    return filter.may_expand and filter.weights.size <= 9 * _SMALL_WEIGHTS
+def stored_bytes(filter: Filter, room: int) -> int:
+    """The bytes of the transformed weights if they are to be stored in that `room`, or else 0."""
+    size = 0 if filter.weights is None else filter.weights.size * _GROWTH
+    return size if size <= min(room, _LARGEST_STORED) else 0
 
 
-def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
-    """Whether the form is exact for this convolution, and clearly the quicker one."""
+def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel, ahead: bool = False) -> bool:
+    """Whether the form is exact for this convolution, and clearly the quicker one.
+
+    `ahead` says that its weights would be stored transformed.
+    """
     weights, x = filter.weights, node.inputs[0]
     if weights is None or filter.size != (3, 3) or x.dtype is not DType.INT8:
         return False
@@ -87,7 +94,7 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
     # Costs are in products of int16. Transforming the weights costs as much as a few more squares,
     # and those that come transformed take the time of several to arrive.
     direct = 9 * batch * height * width * channels * outputs * 2 / ukernel.group
-    ahead, outputs = _transforms_ahead(filter), aligned(outputs, isa.lanes)
+    outputs = aligned(outputs, isa.lanes)
     passes = max(squares, isa.lanes * 3 / 8) if ahead else squares + ukernel.group
     transforms = squares * (4 * max(channels, 16, 2 * isa.lanes) + 6 * outputs)
     return _POINTS**2 * (passes * channels * outputs + transforms) < direct * _MARGIN
@@ -96,15 +103,15 @@ def suits(node: Node, filter: Filter, isa: Isa, ukernel: Microkernel) -> bool:
 class WinogradKernel(TiledKernel):
     """A "row" of a row block is one 4x4 square here, and a block may span several images."""
 
-    weight_growth = 8
+    weight_growth = _GROWTH
 
-    def __init__(self, group: Group, isa: Isa, filter: Filter):
+    def __init__(self, group: Group, isa: Isa, filter: Filter, ahead: bool):
         super().__init__(group, isa, filter, _PAIRS.for_tiles(isa, 1, 1))
         batch, self.height, self.width, self.outputs = self.output.shape
         self.grid = batch, ceil_div(self.height, _SIDE), ceil_div(self.width, _SIDE)
         self.squares, self.channels = math.prod(self.grid), aligned(self.x.shape[3], 2)
         self.depth = self.channels // 2
-        self.is_transformed = _transforms_ahead(filter)
+        self.is_transformed = ahead
 
         square_bytes = _POINTS**2 * (2 * self.channels + 4 * 2 * isa.lanes)
         fewest = _FEWEST_SQUARES * (1 if self.is_transformed or isa.lanes < 16 else 3)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from samebits import tosa
 from samebits.codegen.graph.fusion import Group
 from samebits.ir import Graph, Node, Value
-from samebits.ir.regions import all_nodes, regions_of
+from samebits.ir.regions import contains
 from samebits.passes.state import Append
 
 Chain = list[Node]
@@ -40,10 +40,11 @@ def chains_in_place(
         return list(groups), chains
     early: set[Group] = set()
     if outlives_run and any(overwrites(node) for chain in chains for node in chain or ()):
-        early = _needed_by([x for x in groups if _may_stop(x.root)], groups)
+        may_stop = [x for x in groups if contains(x.root, tosa.Check | tosa.WhileLoop)]
+        early = _needed_by(may_stop, groups)
     groups = sorted(groups, key=lambda group: group not in early)
 
-    place = {group.root: at for at, group in enumerate(groups)}
+    position = {group.root: at for at, group in enumerate(groups)}
     reads: defaultdict[Value, list[int]] = defaultdict(list)
     for at, group in enumerate(groups):
         if group.root.outputs[0] not in aliases or isinstance(group.root.op, tosa.Check):
@@ -53,7 +54,7 @@ def chains_in_place(
         reads[aliases.get(y, y)].append(len(groups))
 
     def is_safe(node: Node) -> bool:
-        at, old = place[node], aliases.get(node.inputs[0], node.inputs[0])
+        at, old = position[node], aliases.get(node.inputs[0], node.inputs[0])
         is_last = [read for read in reads[old] if read >= at] == [at]
         return not overwrites(node) or (is_last and at >= len(early))
 
@@ -68,11 +69,6 @@ def _chain(before: Value, after: Value, aliases: Mapping[Value, Value]) -> Chain
         chain.insert(0, after.node)
         after = after.operands[0]
     return chain
-
-
-def _may_stop(node: Node) -> bool:
-    inner = (x for region in regions_of(node.op).values() for x in all_nodes(region))
-    return any(isinstance(x.op, tosa.Check | tosa.WhileLoop) for x in (node, *inner))
 
 
 def _needed_by(last: Sequence[Group], groups: Sequence[Group]) -> set[Group]:

@@ -15,9 +15,9 @@ def cover(
 ) -> Iterator[tuple[Index, int]]:
     """For each of the descending `widths`, a loop over tiles: where one starts, and its width.
 
-    What a width leaves over goes to the next, unless that is more than half a tile. Then one more
-    tile overlaps the one before it, so computing a position twice must do no harm. The last width
-    must divide the length.
+    If more than half a tile is left over, one more tile is moved back to end at `stop`. It overlaps
+    the tile before it, so computing a position twice must do no harm. A smaller rest is left to the
+    next width. The last width must divide the length.
     """
     start, stop = Index.of(start), Index.of(stop)
     done, length = b.let(start.expr), stop - start

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from samebits.codegen.constants.packing import Constant, data_of
 from samebits.codegen.loop_ir.index import Computed, Counter, Index
 from samebits.ir import Array, DType, Node, Value
-from samebits.ir.sizes import minimum, surely_equal, surely_le, typical
+from samebits.ir.sizes import ceil_div, minimum, surely_equal, surely_le, typical
 from samebits.numerics.scalar import Expr, leaf, postorder
 
 ALIGNMENT = 64  # of every buffer: one cache line, and the widest vector
@@ -18,7 +18,7 @@ PARALLEL_COST = 10_000  # cycles; a cheaper kernel ends before other threads cou
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
+    return ceil_div(size, alignment) * alignment
 
 
 @dataclass(eq=False)
@@ -155,8 +155,10 @@ class Kernel:
     """A loop over `work` independent items, any range of which one thread may run.
 
     `cost` estimates the cycles that all the items take together, at typical sizes. `sizes` are
-    those that a launch passes after the operands, and printing finds them. If the code suits any
-    weights and bias of its anchor, `refills` make the constants that hold those of another.
+    those that a launch passes after the operands, and printing finds them.
+
+    The code may suit any weights and bias of its anchor. Then `refills` has, for each constant that
+    holds those, a function that makes the same constant for another anchor.
 
     On a GPU, each of the `candidates` stores the same bytes as the body, and may run in its place.
     """

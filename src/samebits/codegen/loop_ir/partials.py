@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from samebits.codegen.loop_ir.index import Index
+from samebits.codegen.loop_ir.vector_ops import shuffle
 from samebits.codegen.loop_ir.vectorize import Scalars, Vectors
 from samebits.numerics.scalar import Expr
 from samebits.tosa.reduction import PARTIALS, join_partials
@@ -13,6 +14,8 @@ Combine = Callable[[Expr, Expr], Expr]
 
 
 class Partials:
+    """The `PARTIALS` running results that `tosa.Reduce` defines."""
+
     def __init__(self, vectors: Vectors, identity: Expr, combine: Combine):
         b = self.builder = vectors.builder
         self.vectors, self.combine = vectors, combine
@@ -32,7 +35,7 @@ class Partials:
         registers = [lanes.load(n, width) for n in range(0, PARTIALS, width)]
         total = b.let(join_partials(registers, self.combine))
         for half in (width >> n for n in range(1, width.bit_length())):
-            upper = Expr("shuffle", total.dtype, (total,), [n ^ half for n in range(width)], width)
+            upper = shuffle([n ^ half for n in range(width)], total)
             b.assign(total, self.combine(total, upper))
         b.store(first := b.local(lanes.dtype, width), 0, total)
         return b.let(first.load(0))

@@ -35,7 +35,7 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 _INFIX |= {"shl": "<<", "shr": ">>", "eq": "==", "lt": "<", "le": "<="}
 _MAY_OVERFLOW = ("add", "sub", "mul", "shl")
 _MAX_INLINE = 72  # characters; a longer subexpression gets a name
-_LONG_BODY = 8  # statements
+_LONG_BODY = 8  # statements; a shorter loop compiles quickly without opaque bases
 
 
 def comment(text: str) -> str:
@@ -76,7 +76,7 @@ def _is_long_innermost(loop: Loop) -> bool:
     return is_innermost and len(list(walk(loop.body))) >= _LONG_BODY
 
 
-class Printer:
+class CPrinter:
     """Prints one kernel. Equal kernels print equally, whatever tensors they are given.
 
     `intrinsics` are the functions in the target's header, such as `sb_fma_f32x8`. A vector
@@ -283,6 +283,10 @@ class Printer:
         text = f"({text})" if number < 0 else text
         return text if dtype is DType.INT32 else f"({self.type(dtype)}){text}"
 
+    def lane_literal(self, x: Expr) -> str:
+        """One lane of a constant vector. In a mask, true has all its bits set."""
+        return str(-int(x.value)) if x.dtype is DType.BOOL else self.literal(x.value, x.dtype)
+
     def temporary(self, expr: Expr, text: str) -> str:
         if text.isidentifier() and expr.op != "constant":
             return text
@@ -308,9 +312,7 @@ class Printer:
             case "constant":
                 if expr.lanes == 1:
                     return self.literal(expr.value, expr.dtype)
-                mask = expr.dtype is DType.BOOL
-                lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
-                return f"SB_SPLAT({kind}, {expr.lanes}, {lane})"
+                return f"SB_SPLAT({kind}, {expr.lanes}, {self.lane_literal(expr)})"
             case "leaf" if expr.dtype is DType.BOOL and isinstance(expr.value, Load):
                 return f"({self.leaf(expr)} != 0)"  # a caller may pass any nonzero byte as true
             case "leaf":
@@ -332,6 +334,10 @@ class Printer:
                 return f"({args[0]} ? {args[1]} : {args[2]})"
             case "call":
                 return f"{expr.value}({', '.join(args)})"
+        return self.arithmetic(expr, args)
+
+    def arithmetic(self, expr: Expr, args: list[str]) -> str:
+        """By an intrinsic, or else by an operator of C, or else lane by lane."""
         is_ordering = expr.op in ("lt", "le") and all(map(self.may_be_float_zero, expr.args))
         if is_ordering and not all(x.dtype is DType.FLOAT32 and is_flushed(x) for x in expr.args):
             args = self.with_hidden_zero(expr, args)
@@ -350,7 +356,8 @@ class Printer:
         if self.function(expr) not in self.intrinsics and (text := self.vector(expr, named)):
             return text
         by_lane = ([self.lane(x, at) for x in named] for at in range(expr.lanes))
-        return self.pack(kind, (self.scalar(expr, operands) for operands in by_lane))
+        lanes = (self.scalar(expr, operands) for operands in by_lane)
+        return self.pack(self.type(expr.dtype, expr.lanes), lanes)
 
     def may_be_float_zero(self, x: Expr) -> bool:
         return x.dtype.is_float and (x.op != "constant" or x.value == 0)

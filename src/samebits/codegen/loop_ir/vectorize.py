@@ -7,12 +7,13 @@ exactly that, so vectorising can never change a bit.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
 from samebits.codegen.loop_ir.index import Computed, Counter, Derived, Index
+from samebits.codegen.loop_ir.lane_indices import LaneIndices, plane_of
 from samebits.codegen.loop_ir.loops import (
     Assign,
     Buffer,
@@ -29,28 +30,18 @@ from samebits.codegen.loop_ir.loops import (
 )
 from samebits.codegen.loop_ir.printer import short_name
 from samebits.codegen.loop_ir.ranges import Ranges
+from samebits.codegen.loop_ir.vector_ops import call, shuffle
 from samebits.ir import DType
-from samebits.ir.sizes import polynomial_of, structure, varies
 from samebits.numerics.functions import as_ldexp
 from samebits.numerics.scalar import Expr, clamp, const, leaf, postorder
 
 _MAX_WINDOWS = 4  # loads shuffled into one vector; beyond this, scalar loads are faster
-_FAR = 1 << 48  # beyond any fixed distance between two lanes
-_LONG_CHAIN = 6  # multiply-adds
+_LONG_CHAIN = 6  # multiply-adds; several registers take turns along a polynomial of so many
 _LIGHT_BODY = 12  # operations; a shorter body that needs scalar loads stays scalar
 
 
 class _NoVectorFormError(Exception):
     pass
-
-
-def call(name: str, dtype: DType, *args: Expr) -> Expr:
-    """A function of the target's header that works on each lane alone: `sb_NAME_i32x8`."""
-    return Expr("call", dtype, args, f"sb_{name}")
-
-
-def _plane_of(offset: int) -> int:
-    return (offset + _FAR // 2) // _FAR
 
 
 def _lanes_of(vector: Expr, start: int, count: int) -> Expr:
@@ -59,7 +50,7 @@ def _lanes_of(vector: Expr, start: int, count: int) -> Expr:
     picks = [min(start + at, vector.lanes - 1) for at in range(lanes)]
     if lanes == vector.lanes and not start:
         return vector
-    return Expr("shuffle", vector.dtype, (vector,), picks, lanes)
+    return shuffle(picks, vector)
 
 
 class Vectors:
@@ -67,6 +58,7 @@ class Vectors:
 
     def __init__(self, builder: Builder, register_bytes: int, intrinsics: Collection[str] = ()):
         self.builder, self.register_bytes, self.intrinsics = builder, register_bytes, intrinsics
+        self.lanes = register_bytes // 4  # of 32 bits
 
     @contextmanager
     def over(self, count: int) -> Iterator[Index]:
@@ -75,7 +67,7 @@ class Vectors:
         with self.builder.aside() as body:
             yield Index.of(lane)
         try:
-            self.builder.extend(_Widening(self, lane, count, body).block(body))
+            self.builder.extend(_Vectorizer(self, lane, count, body).block(body))
         except _NoVectorFormError:
             self.builder.extend([Loop(lane, Index.of(0), Index.of(count), body)])
 
@@ -89,13 +81,14 @@ class Scalars(Vectors):
             yield lane
 
 
-class _Widening:
+class _Vectorizer:
+    """Rewrites one block. Its `count` lanes are cut into `pieces`, which each fill a register."""
+
     def __init__(self, target: Vectors, lane: Counter, count: int, body: list[Statement]):
         self.target, self.lane, self.count, self.ranges = target, lane, count, Ranges()
         self.varying: set[object] = set()  # variables and local buffers that differ between lanes
         self._varies: dict[Expr, bool] = {}
-        self._planes: dict[Hashable, tuple[int, int]] = {0: (0, 0)}
-        self._at: dict[tuple[Index, int], Index] = {}
+        self.indices = LaneIndices(lane)
         while self._find_varying(body):
             self._varies.clear()
         for expr in expressions(body):
@@ -125,7 +118,8 @@ class _Widening:
 
     def is_scattered(self, index: Index) -> bool:
         """Whether it depends on data that differs between lanes."""
-        return any(isinstance(atom, Computed) and self.varies(atom.expr) for atom in index.atoms)
+        # It asks about every atom. Their order is arbitrary, and `light` counts what was asked.
+        return True in [self.varies(x.expr) for x in index.atoms if isinstance(x, Computed)]
 
     def in_arithmetic(self, index: Index) -> Expr:
         """A scattered index as an expression of that data."""
@@ -155,34 +149,6 @@ class _Widening:
                     found = any(self._varies[arg] for arg in expr.args)
             self._varies[expr] = found
         return self._varies[root]
-
-    def at(self, index: Index, lane: int) -> Index:
-        if (index, lane) not in self._at:
-            self._at[index, lane] = index.substitute({self.lane: Index.of(lane)})
-        return self._at[index, lane]
-
-    def offsets(self, index: Index, lanes: range) -> list[int] | None:
-        """How far each of the lanes' indices lies from that of lane 0, if no counter changes that.
-
-        Where a distance varies with the sizes, as between the planes of an image, a multiple of
-        `_FAR` stands for the part that varies. `distance` undoes that.
-        """
-        if (found := index.distances(self.lane, lanes)) is None:
-            found = []
-            for lane in lanes:
-                if (distance := self.at(index, lane) - self.at(index, 0)).terms:
-                    return None
-                found.append(distance.offset)
-        return [n if type(n) is int else self.stand_in(n) if varies(n) else int(n) for n in found]
-
-    def stand_in(self, distance: int) -> int:
-        fixed = polynomial_of(distance).constant
-        key, varying = structure(distance - fixed), distance - fixed
-        return self._planes.setdefault(key, (len(self._planes), varying))[0] * _FAR + fixed
-
-    def distance(self, offset: int) -> int:
-        number, varying = list(self._planes.values())[_plane_of(offset)]
-        return varying + offset - number * _FAR
 
     # Statements
 
@@ -241,7 +207,7 @@ class _Widening:
                 wide = self.widen(value, piece)
                 yield Store(self.private(buffer, piece), index * self.width, wide, self.width)
             return
-        offsets = self.offsets(index, range(self.count))
+        offsets = self.indices.offsets(index, range(self.count))
         if offsets is None:
             raise _NoVectorFormError
         breaks = [at for at in range(1, self.count) if offsets[at] != offsets[at - 1] + 1]
@@ -259,54 +225,55 @@ class _Widening:
                 yield Assign(stored, whole, declares=True)
             for low, high in itertools.pairwise(edges):
                 lanes = _lanes_of(stored, low - first, high - low)
-                yield Store(buffer, self.at(index, low), lanes, high - low)
+                yield Store(buffer, self.indices.at(index, low), lanes, high - low)
             del pieces[:taken]
 
     def narrowed(self, value: Expr, pieces: list[range]) -> Expr | None:
         """An int8 result of 32-bit lanes, with several registers narrowed into one."""
-        registers = 1 << (len(pieces) - 1).bit_length()
-        lanes = registers * self.width
-        if value.dtype is not DType.INT8 or 4 * self.width != self.target.register_bytes:
+        if value.dtype is not DType.INT8 or self.width != self.target.lanes:
             return None
-        if value.op == "lookup" and (table := f"sb_table_i8x{lanes}") in self.target.intrinsics:
-            (position,) = value.args
-            if value.value.size != 256 or not self.ranges[position].fits(DType.UINT8):
-                return None
-            is_raised = position.op == "add" and self.ranges[position.args[1]][:2] == (128, 128)
-            signed = position.args[0] if is_raised else position - 128
-            operand = self.narrowed(signed.cast(DType.INT8), pieces)
-            if operand is None:
-                return None
-            return Expr("call", value.dtype, (operand,), (table, value.value), lanes)
+        lanes = self.width << (len(pieces) - 1).bit_length()
+        if value.op == "lookup" and f"sb_table_i8x{lanes}" in self.target.intrinsics:
+            return self.looked_up(value, pieces, lanes)
         if value.op != "cast" or value.args[0].dtype is not DType.INT32:
             return None
-        (inner,), pack = value.args, f"sb_pack_i8x{lanes}"
-        bounds = self.ranges[inner]
-        if pack not in self.target.intrinsics or not bounds.fits(DType.INT8):
+        has_pack = f"sb_pack_i8x{lanes}" in self.target.intrinsics
+        fits = has_pack and self.ranges[value.args[0]].fits(DType.INT8)
+        return self.packed(value.args[0], pieces, lanes) if fits else None
+
+    def looked_up(self, lookup: Expr, pieces: list[range], lanes: int) -> Expr | None:
+        """The intrinsic for a table of 256 bytes takes each position 128 lower, as an int8."""
+        (position,) = lookup.args
+        if lookup.value.size != 256 or not self.ranges[position].fits(DType.UINT8):
             return None
-        # The pack intrinsic saturates, so the clamps can follow it, on fewer registers.
-        # x86 can also add a zero point on the way.
-        offset, offset_pack = 0, f"sb_offset_pack_i8x{lanes}"
-        while inner.op in ("min", "max", "add") and inner.args[1].op == "constant":
-            if inner.op == "add":
-                term, may_wrap = int(inner.args[1].value), self.ranges[inner].magnitude >= 2**30
-                if (
-                    offset
-                    or may_wrap
-                    or abs(term) > 255
-                    or offset_pack not in self.target.intrinsics
-                ):
+        is_raised = position.op == "add" and self.ranges[position.args[1]][:2] == (128, 128)
+        signed = position.args[0] if is_raised else position - 128
+        if (operand := self.narrowed(signed.cast(DType.INT8), pieces)) is None:
+            return None
+        return Expr("call", DType.INT8, (operand,), (f"sb_table_i8x{lanes}", lookup.value), lanes)
+
+    def packed(self, x: Expr, pieces: list[range], lanes: int) -> Expr:
+        """An int32 that fits int8, by a saturating intrinsic.
+
+        So the clamps can follow it, on fewer registers. x86 can also add a zero point on the way.
+        """
+        bounds, offset = self.ranges[x], 0
+        can_add = f"sb_offset_pack_i8x{lanes}" in self.target.intrinsics
+        while x.op in ("min", "max", "add") and x.args[1].op == "constant":
+            if x.op == "add":
+                term, may_wrap = int(x.args[1].value), self.ranges[x].magnitude >= 2**30
+                if offset or may_wrap or abs(term) > 255 or not can_add:
                     break
                 offset = term
-            inner = inner.args[0]
-        parts = [self.widen(inner, piece) for piece in pieces]
-        parts += parts[-1:] * (registers - len(parts))
-        if offset:
-            parts, pack = [*parts, const(offset, DType.INT16)], offset_pack
-        reach = self.ranges[inner]
+            x = x.args[0]
+        parts = [self.widen(x, piece) for piece in pieces]
+        parts += parts[-1:] * (lanes // self.width - len(parts))
+        name = "offset_pack" if offset else "pack"
+        parts += [const(offset, DType.INT16)] if offset else []
+        reach = self.ranges[x]
         low = bounds.low if bounds.low > max(reach.low + offset, DType.INT8.min) else None
         high = bounds.high if bounds.high < min(reach.high + offset, DType.INT8.max) else None
-        return clamp(Expr("call", DType.INT8, tuple(parts), pack, lanes), low, high)
+        return clamp(call(f"{name}_i8x{lanes}", DType.INT8, *parts, lanes=lanes), low, high)
 
     # Expressions
 
@@ -326,10 +293,10 @@ class _Widening:
             case Index() as index if self.is_scattered(index):
                 return self.widen(self.in_arithmetic(index), piece)
             case Index() as index:
-                steps = self.offsets(index, piece)
-                if steps is None or any(map(_plane_of, steps)):
-                    return self.vector_of([self.at(index, lane).expr for lane in piece])
-                first = self.vector_of([self.at(index, 0).expr])
+                steps = self.indices.offsets(index, piece)
+                if steps is None or any(map(plane_of, steps)):
+                    return self.vector_of([self.indices.at(index, lane).expr for lane in piece])
+                first = self.vector_of([self.indices.at(index, 0).expr])
                 return first + self.vector_of([const(n, DType.INT32) for n in steps])
             case Load() as load if expr.dtype is DType.BOOL:
                 return ~self.load(load, DType.UINT8, piece).eq(0)
@@ -361,7 +328,7 @@ class _Widening:
         if len(piece) == self.width:
             return x
         picks = [min(at, len(piece) - 1) for at in range(self.width)]
-        return Expr("shuffle", x.dtype, (x,), picks, self.width)
+        return shuffle(picks, x)
 
     def vector_of(self, scalars: Sequence[Expr]) -> Expr:
         """One scalar fills every lane. Otherwise, missing lanes repeat the last."""
@@ -384,66 +351,82 @@ class _Widening:
             mask = const(sum(bit << at for at, bit in enumerate(choices)), DType.INT32, width)
             return Expr("call", dtype, (*vectors, mask), name, width)
         picks = [at + width * choice for at, choice in enumerate(choices)]
-        return Expr("shuffle", dtype, vectors, picks, width)
+        return shuffle(picks, *vectors)
+
+    # Loads
 
     def load(self, load: Load, dtype: DType, piece: range) -> Expr:
-        buffer, width = load.buffer, self.width
+        """The cheapest of one load, two broadcasts, a few loads shuffled, and one for each lane."""
+        buffer, width, indices = load.buffer, self.width, self.indices
         if self.is_scattered(load.index):
-            if self.bare or buffer in self.varying or dtype is not buffer.dtype:
-                raise _NoVectorFormError
-            moving = Index(tuple(x for x in load.index.terms if self.index_varies(Index((x,)))))
-            offsets = self.without_spare_lanes(self.widen(moving.expr, piece), piece)
-            return Expr("gather", dtype, (offsets,), Load(buffer, load.index - moving, 1), width)
+            return self.gathered(load, dtype, piece)
         if buffer in self.varying:
             return self.private(buffer, piece).load(load.index * width, width, dtype)
-
-        def window(start: Index, count: int) -> Expr:
-            if buffer.kind in ("tensor", "local"):  # constants and scratch are padded
-                loaded = count
-            elif dtype.size == 1 and count < len(piece):
-                # LLVM 22 may never end if it must cut a load of 64 bytes down to those that repeat.
-                loaded = 1 << (count - 1).bit_length()
-            else:  # half a load splits fewer cache lines
-                loaded = width >> (dtype.size == 4 and count <= width // 2 < len(piece))
-            return leaf(Load(buffer, start, loaded), dtype, width)
-
-        base, wanted = self.at(load.index, 0), self.offsets(load.index, piece)
+        base, wanted = indices.at(load.index, 0), indices.offsets(load.index, piece)
         stride = dtype.size // buffer.dtype.size
         if wanted and wanted == list(range(wanted[0], wanted[0] + len(piece) * stride, stride)):
-            return window(base + self.distance(wanted[0]), len(piece))
-        everything = self.offsets(load.index, range(self.count)) if stride else None
+            start = base + indices.distance(wanted[0])
+            return self.window(Load(buffer, start, len(piece)), dtype, piece)
+        everything = indices.offsets(load.index, range(self.count)) if stride else None
         if wanted and len(ends := sorted(set(wanted))) <= 2:
             is_far = ends[-1] - ends[0] >= width * stride // 2
             if is_far or (self.count > width and len(set(everything or ())) == 2):
-                scalars = [buffer.load(base + self.distance(end), 1, dtype) for end in ends]
-                return self.blend(scalars, [ends.index(o) for o in wanted])
-        # Cover what all the pieces read with whole vectors, which they share, and shuffle those.
-        if wanted and everything and stride > 1:  # count in lanes, and not in the buffer's elements
-            is_whole = all(o % stride == 0 and not _plane_of(o) for o in everything)
-            wanted, everything = (
-                [o // stride for o in x if is_whole] for x in (wanted, everything)
-            )
-        starts: list[int] = []
-        for offset in sorted(everything or ()):
-            if not starts or offset >= starts[-1] + width:
-                starts.append(offset)
-        homes = [max(start for start in starts if start <= o) for o in wanted or () if starts]
-        if wanted and everything and len(set(homes)) <= min(_MAX_WINDOWS, len(piece) - 1):
-            result = None
-            for home in dict.fromkeys(homes):
-                used = max(o for o in everything if o < home + width) - home + 1
-                lowest = min(o for o in everything if _plane_of(o) == _plane_of(home))
-                start = max(home + used - width, lowest)
-                vector = window(base + self.distance(start) * stride, home + used - start)
-                picks = [
-                    width + o - start if h == home else at
-                    for at, (o, h) in enumerate(zip(wanted, homes))
-                ]
-                picks += range(len(picks), width)
-                sources = vector if result is None else result, vector
-                result = Expr("shuffle", dtype, sources, picks, width)
-            assert result is not None
-            return result
+                scalars = [buffer.load(base + indices.distance(end), 1, dtype) for end in ends]
+                return self.blend(scalars, [ends.index(offset) for offset in wanted])
+        if everything and (found := self.from_windows(load, dtype, piece, everything)) is not None:
+            return found
         if self.light and len(piece) > 1:
             raise _NoVectorFormError
-        return self.vector_of([buffer.load(self.at(load.index, lane), 1, dtype) for lane in piece])
+        return self.vector_of([buffer.load(indices.at(load.index, n), 1, dtype) for n in piece])
+
+    def gathered(self, load: Load, dtype: DType, piece: range) -> Expr:
+        buffer, index = load.buffer, load.index
+        if self.bare or buffer in self.varying or dtype is not buffer.dtype:
+            raise _NoVectorFormError
+        moving = Index(tuple(term for term in index.terms if self.index_varies(Index((term,)))))
+        offsets = self.without_spare_lanes(self.widen(moving.expr, piece), piece)
+        return Expr("gather", dtype, (offsets,), Load(buffer, index - moving, 1), self.width)
+
+    def window(self, needed: Load, dtype: DType, piece: range) -> Expr:
+        """A vector that starts with the `needed` elements. It reads more where that is cheaper."""
+        count, width = needed.count, self.width
+        if needed.buffer.kind in ("tensor", "local"):  # constants and scratch are padded
+            loaded = count
+        elif dtype.size == 1 and count < len(piece):
+            # LLVM 22 may never end if it must cut a load of 64 bytes down to those that repeat.
+            loaded = 1 << (count - 1).bit_length()
+        else:  # half a load splits fewer cache lines
+            loaded = width >> (dtype.size == 4 and count <= width // 2 < len(piece))
+        return leaf(replace(needed, count=loaded), dtype, width)
+
+    def from_windows(
+        self, load: Load, dtype: DType, piece: range, offsets: list[int]
+    ) -> Expr | None:
+        """Cover the `offsets` of all the pieces with whole vectors, and shuffle this piece's lanes.
+
+        The pieces then share those loads. None if this piece would need too many of them.
+        """
+        width, stride = self.width, dtype.size // load.buffer.dtype.size
+        if stride > 1:  # count in lanes, and not in the buffer's elements
+            if any(offset % stride or plane_of(offset) for offset in offsets):
+                return None
+            offsets = [offset // stride for offset in offsets]
+        starts: list[int] = []
+        for offset in sorted(offsets):
+            if not starts or offset >= starts[-1] + width:
+                starts.append(offset)
+        wanted = offsets[piece.start : piece.stop]
+        homes = [max(start for start in starts if start <= offset) for offset in wanted]
+        if len(set(homes)) > min(_MAX_WINDOWS, len(piece) - 1):
+            return None
+        result = None
+        for home in dict.fromkeys(homes):
+            stop = max(offset for offset in offsets if offset < home + width) + 1
+            lowest = min(offset for offset in offsets if plane_of(offset) == plane_of(home))
+            start = max(stop - width, lowest)
+            first = self.indices.at(load.index, 0) + self.indices.distance(start) * stride
+            vector = self.window(Load(load.buffer, first, stop - start), dtype, piece)
+            picks = [width + wanted[n] - start if h == home else n for n, h in enumerate(homes)]
+            picks += range(len(picks), width)
+            result = shuffle(picks, vector if result is None else result, vector)
+        return result

@@ -1,4 +1,4 @@
-"""The memory plan: where each tensor lives. Where sizes vary, `binding.py` builds on this."""
+"""The memory plan: where each tensor lives. Where sizes vary, `binding` builds on this."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ WEIGHTS, ARENA, STATE, FIRST_TENSOR = range(4)
 REPACKED = -1  # a library's constants that it makes at start-up. They need no pointer
 
 _CACHED_BYTES = 1 << 20  # for the largest tensor of a pass
-_MAX_SLOTS, _CENTRED_GROWTH = 64, 1.25
+_MAX_SLOTS = 64  # centres; looking for a free one among more would take quadratic time
+_CENTRED_GROWTH = 1.25  # the most by which centring may enlarge the arena
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Which bytes of the arena are taken during which instructions, for the planner in `memory.py`."""
+"""Which bytes of the arena are taken during which instructions, for `plan_arena`."""
 
 from __future__ import annotations
 

@@ -12,16 +12,17 @@ from functools import partial
 
 import numpy as np
 
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.tiling import Filter, ceil_div
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Buffer, Kernel, aligned
 from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
+from samebits.ir.sizes import ceil_div
 from samebits.numerics.scalar import Expr, add_term, const
 
-_UNROLLED_ITERATIONS = 4
+_UNROLLED_ITERATIONS = 4  # a longer loop stays one, to save flash
 _HALVES = ("even", "odd")
 
 
@@ -29,6 +30,7 @@ class MicroDenseKernel(MicroTiledKernel):
     def __init__(self, group: Group, isa: Isa, filter: Filter):
         super().__init__(group, isa, filter)
         self.is_float, self.length = self.x.dtype.is_float, math.prod(self.weights.shape[1:])
+        # One load has a float, a word of bytes, or a vector of them.
         # MVE would store zeros for most of a very short run.
         self.terms = 1 if self.is_float else 16 if isa.lanes > 1 and self.length > 4 else 4
         self.run = aligned(self.length, self.terms)

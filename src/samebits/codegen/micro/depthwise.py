@@ -9,16 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.tiling import Filter
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Kernel
+from samebits.codegen.loop_ir.vector_ops import shuffle
 from samebits.codegen.micro.tiling import MicroTiledKernel, intrinsic
 from samebits.ir import DType
 from samebits.numerics.scalar import Expr, const
 
-_UNROLLED_TAPS = 9
+_UNROLLED_TAPS = 9  # a larger filter loops, to save flash
 
 
 class MicroDepthwiseKernel(MicroTiledKernel):
@@ -81,4 +82,4 @@ class MicroDepthwiseKernel(MicroTiledKernel):
     def _in_order(self, totals: list[Expr]) -> list[Expr]:
         if self.block == 4:
             return [totals[at] for at in (0, 2, 1, 3)]
-        return [Expr("shuffle", DType.INT32, tuple(totals), [0, 4, 1, 5, 2, 6, 3, 7], 8)]
+        return [shuffle([0, 4, 1, 5, 2, 6, 3, 7], *totals)]

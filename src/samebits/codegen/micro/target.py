@@ -5,40 +5,43 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samebits import tosa
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import DSP, GENERIC, Isa
 from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.cpu.tiling import Filter
+from samebits.codegen.cpu.vectorized import vectorized_kernels
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.loops import Kernel
 from samebits.codegen.memory.tight_plan import TrailingKernel
 from samebits.codegen.micro.dense import MicroDenseKernel
 from samebits.codegen.micro.depthwise import MicroDepthwiseKernel
 from samebits.codegen.operators.attention import AttentionGroup
+from samebits.codegen.operators.plain import Contraction
 from samebits.ir import DType, Node
 from samebits.ir.floats import is_portable
 
-_Product = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
-
 
 class MicroTarget(CpuTarget):
+    """Only convolutions and matrix products have schedules of their own here."""
+
     def __init__(self, isa: Isa):
         super().__init__(isa)
         self.alignment = 16 if isa.lanes > 1 else 8
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
-        return not isinstance(anchor.op, _Product) and super().absorbs(anchor, producer)
+        return not isinstance(anchor.op, Contraction) and super().absorbs(anchor, producer)
 
     def kernels(self, group: Group) -> Sequence[Kernel]:
         isa = self.isa if _suits_vectors(group) else DSP
-        if not (group.anchor and isinstance(group.anchor.op, _Product)):
+        if not (group.anchor and isinstance(group.anchor.op, Contraction)):
             return CpuTarget(isa).kernels(group)
         if kernel := _product_kernel(group, group.anchor, isa):
             return [kernel]
         if isa.lanes > 1 and group.anchor.output.dtype.is_float:
-            return CpuTarget(isa).swept(group)
+            return vectorized_kernels(group, isa)
         return CpuTarget(GENERIC).kernels(group)
 
     def code(self, kernel: Kernel) -> str:
+        """The result of a trailing kernel may overlap its operand, so neither is `restrict`."""
         text = super().code(kernel)
         return text.replace("*restrict ", "*") if isinstance(kernel, TrailingKernel) else text
 

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from samebits.codegen.cpu.filters import Filter
 from samebits.codegen.cpu.isa import Isa
 from samebits.codegen.cpu.microkernels import FLOATS, Microkernel
-from samebits.codegen.cpu.tiling import Filter, TiledKernel
+from samebits.codegen.cpu.tiling import TiledKernel
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Buffer, Kernel
+from samebits.codegen.loop_ir.vector_ops import call
 from samebits.codegen.memory.tight_plan import TrailingKernel
 from samebits.codegen.operators.elements import under_window
 from samebits.ir import DType
@@ -20,7 +22,7 @@ from samebits.numerics.scalar import Expr, add_term
 
 def intrinsic(name: str, *operands: Expr, lanes: int = 1) -> Expr:
     """A function of `runtime/kernels/cortex_m.h`."""
-    return Expr("call", DType.INT32, operands, f"sb_{name}", lanes)
+    return call(name, DType.INT32, *operands, lanes=lanes)
 
 
 class MicroTiledKernel(TiledKernel):

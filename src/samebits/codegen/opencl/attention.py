@@ -18,25 +18,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from samebits.codegen.cpu.tiling import ceil_div
 from samebits.codegen.loop_ir.index import Index
 from samebits.codegen.loop_ir.loops import Buffer, Builder, Kernel, aligned
-from samebits.codegen.opencl.tiles import CHANNELS, ROWS, RUN, side_by_side, spread
+from samebits.codegen.loop_ir.vector_ops import splat
+from samebits.codegen.opencl.tiles import CHANNELS, ROWS, RUN, side_by_side
 from samebits.codegen.opencl.work_groups import SKEW, WorkGroup
-from samebits.codegen.operators.attention import AttentionGroup, Read
+from samebits.codegen.operators.attention import AttentionGroup, AttentionSchedule, Read
 from samebits.ir import DType
-from samebits.ir.sizes import typical, varies
+from samebits.ir.sizes import ceil_div, typical, varies
 from samebits.numerics.scalar import Expr, add_term, const, maximum, minimum, select
 from samebits.passes.attention import HIDING
 from samebits.tosa.reduction import PARTIALS, join_partials
 
 _F32, _I32 = DType.FLOAT32, DType.INT32
 _LARGEST, _TOTAL, _WEIGHTS = _PASSES = range(3)
-_NARROWEST_PANEL = 8
+_NARROWEST_PANEL = 8  # keys
+_SPARE_WORDS = 64  # compilers add a little to a kernel's group memory
 
 
 @dataclass(frozen=True)
-class Block:
+class _BlockShape:
     """A group of `items` takes `rows`, stages `panel` keys at once, and has `kilobytes`."""
 
     items: int
@@ -45,11 +46,11 @@ class Block:
     kilobytes: int
 
     def words(self, depth: int, channels: int) -> int:
-        """All that the group holds, but for its scores."""
+        """All that `allocate` takes, but for the scores."""
         for_a_row = depth + channels + 3 * PARTIALS + SKEW + 5
         return self.rows * for_a_row + max(depth * (self.panel + SKEW), channels * self.panel)
 
-    def fitted(self, rows: int, depth: int, channels: int) -> Block:
+    def fitted(self, rows: int, depth: int, channels: int) -> _BlockShape:
         """With no more rows than there are, and with room for some scores however large a head."""
         most = self.rows if varies(rows) else min(self.rows, 1 << (int(rows) - 1).bit_length())
         block = replace(self, rows=most)
@@ -63,25 +64,30 @@ class Block:
         return block
 
     def room(self, depth: int, channels: int) -> int:
-        """For how many scores of each row. Compilers add a little to a kernel's group memory."""
-        unit, words = max(self.panel, PARTIALS), (self.kilobytes << 8) - 64
+        """For how many scores of each row there is room."""
+        unit, words = max(self.panel, PARTIALS), self.kilobytes * 1024 // _F32.size - _SPARE_WORDS
         return (words - self.words(depth, channels)) // self.rows // unit * unit
 
 
 # OpenCL's full profile promises 32 KB. Few rows leave room for long ones, as a decoder's are.
-_BLOCKS = Block(64, 16, 32, 32), Block(64, 4, 64, 32), Block(128, 32, 32, 48), Block(32, 8, 16, 16)
-_ALONE = Block(1, 16, 16, 64)
+_BLOCKS = (
+    _BlockShape(64, 16, 32, 32),
+    _BlockShape(64, 4, 64, 32),
+    _BlockShape(128, 32, 32, 48),
+    _BlockShape(32, 8, 16, 16),
+)
+_ALONE = _BlockShape(1, 16, 16, 64)
 
 
 def attention_kernel(group: AttentionGroup) -> Kernel:
     b, (_, rows, _) = Builder(), group.shape
-    sizes = rows * group.sharing(), int(group.depth), int(group.results[0].shape[2])
-    alone = _Attention(b, group, _ALONE.fitted(*sizes))
+    sizes = rows * group.sharing(), group.depth, group.channels
+    alone = _BlockKernel(b, group, _ALONE.fitted(*sizes))
     with b.work(alone.count) as number:
         alone.build(WorkGroup(b, 1, Index()), number)
     for block in dict.fromkeys(x.fitted(*sizes) for x in _BLOCKS):
         if block.room(*sizes[1:]) > 0:
-            form = _Attention(b, group, block)
+            form = _BlockKernel(b, group, block)
             name = f"{block.rows}x{form.room} by {block.items}"
             with b.work_groups(name, form.count, block.items) as (number, item):
                 form.build(WorkGroup(b, block.items, item), number)
@@ -90,18 +96,14 @@ def attention_kernel(group: AttentionGroup) -> Kernel:
     return b.kernel
 
 
-class _Attention:
+class _BlockKernel(AttentionSchedule):
     start: Expr  # the first key that the block reads
     stop: Expr
 
-    def __init__(self, builder: Builder, group: AttentionGroup, block: Block):
-        self.builder, self.group, self.found, self.block = builder, group, group.found, block
-        self.is_masked = group.is_masked
-        self.sharing, (batches, rows, self.keys) = group.sharing(), group.shape
-        self.depth, self.channels = int(group.depth), int(group.results[0].shape[2])
-        self.rows = rows * self.sharing
-        self.blocks = ceil_div(self.rows, block.rows)
-        self.count = batches // self.sharing * self.blocks
+    def __init__(self, builder: Builder, group: AttentionGroup, block: _BlockShape):
+        super().__init__(builder, group)
+        self.block, self.blocks = block, ceil_div(self.rows, block.rows)
+        self.count = self.key_sets * self.blocks  # of work groups
         self.room = block.room(self.depth, self.channels)
         if not varies(self.keys):
             self.room = min(self.room, aligned(int(self.keys), max(block.panel, PARTIALS)))
@@ -122,7 +124,7 @@ class _Attention:
             self.fill(self.partials, select(is_pass[_LARGEST], const(-math.inf, _F32), 0))
             team.barrier()
             length = b.let(self.stop - self.start)
-            with team.turns(length, self.keys, self.room) as done:
+            with team.barrier_loop(length, self.keys, self.room) as done:
                 first = b.named(self.start + done.expr, 0, self.keys)
                 count = b.named(minimum(length - done.expr, self.room), 0, self.room)
                 self.multiply_keys(first, select(are_kept, 0, count.expr))
@@ -130,7 +132,7 @@ class _Attention:
                 self.weigh_values(first, select(is_pass[_WEIGHTS], count.expr, 0))
             self.join(is_pass)
             b.assign(are_kept, length <= self.room)
-            if self.is_masked:
+            if self.group.is_masked:
                 with b.when(is_pass[_LARGEST]):
                     self.widen_if_in_doubt(are_kept)
         self.store_results()
@@ -148,8 +150,8 @@ class _Attention:
     def prepare(self, number: Index) -> None:
         """The slots of a block's last tile that have no row repeat the last row."""
         b, most, height = self.builder, self.block.rows, self.height
-        image, block = divmod(number, self.blocks)
-        self.image = b.named(image.expr, 0, image.high)
+        key_set, block = divmod(number, self.blocks)
+        self.key_set = b.named(key_set.expr, 0, key_set.high)
         self.first_row = b.named((block * most).expr, 0, self.rows - 1)
         self.own_rows = b.named(minimum((self.rows - self.first_row).expr, most), 1, most)
         self.tiles = (self.own_rows + height - 1) // height
@@ -161,7 +163,7 @@ class _Attention:
 
     def row_in(self, slot: Index) -> tuple[Index, Index]:
         number = (self.first_row + slot).at_most(self.rows - 1)
-        return self.group.shared_row(self.builder, self.image, number, self.sharing)
+        return self.batch_and_row(self.key_set, number)
 
     def fill(self, buffer: Buffer, value: Expr, columns: int = PARTIALS) -> None:
         with self.team.share(self.slots, columns) as (slot, column):
@@ -175,11 +177,9 @@ class _Attention:
     def each_key(self, slot: Index, part: Index, count: Index, write: _Write) -> None:
         """`write(partial, at)` for the keys of some of a row's partial results, in order."""
         b, lanes = self.builder, self.lanes_for(self.block.rows, PARTIALS)
-        with b.loop((count + PARTIALS - 1) // PARTIALS, unroll=False) as turn:
-            first = part * lanes
-            side_by_side(
-                b, lanes, lambda n: write(slot * PARTIALS + first + n, turn * PARTIALS + first + n)
-            )
+        with b.loop((count + PARTIALS - 1) // PARTIALS, unroll=False) as iteration:
+            result, at = (n * PARTIALS + part * lanes for n in (slot, iteration))
+            side_by_side(b, lanes, lambda lane: write(result + lane, at + lane))
 
     def each_part(self) -> Iterator[tuple[Index, Index]]:
         parts = PARTIALS // self.lanes_for(self.block.rows, PARTIALS)
@@ -193,10 +193,10 @@ class _Attention:
     # The range of keys
 
     def find_keys(self) -> None:
-        """A score that is low even if the product is NaN does not depend on its key."""
+        """Set `start` and `stop` to the range of keys that any row of the block sees."""
         b, team, end, most = self.builder, self.team, Index.of(self.keys), self.block.rows
         self.start, self.stop = b.let(const(0, _I32)), b.let(end.expr)
-        if not self.is_masked:
+        if not self.group.is_masked:
             return
         firsts, lasts, hidden = self.firsts, self.lasts, self.partials
         self.fill(firsts, end.expr)
@@ -206,7 +206,7 @@ class _Attention:
 
         def look(row: tuple[Index, Index], partial: Index, at: Index) -> None:
             key = at.at_most(self.keys - 1)
-            score = b.let(self.group.score(b, *row, key, const(math.nan, _F32)))
+            score = b.let(self.group.blind_score(b, *row, key))
             is_hidden, high = score <= HIDING, hidden.load(partial)
             first, last = firsts.load(partial), lasts.load(partial)
             b.store(firsts, partial, select(is_hidden, first, minimum(first, key.expr)))
@@ -242,9 +242,9 @@ class _Attention:
     # The steps of a pass
 
     def each_panel(self, count: Expr, stage: Callable[[Index], None]) -> Iterator[Index]:
-        """Stage each panel of `count` keys, which may be none, and give its place in the chunk."""
+        """Stage each panel of `count` keys, which may be none, and give its start in the chunk."""
         b, team = self.builder, self.team
-        with team.turns(count, self.room, self.block.panel) as at:
+        with team.barrier_loop(count, self.room, self.block.panel) as at:
             with b.when(count > 0):
                 stage(at)
             team.barrier()
@@ -256,7 +256,7 @@ class _Attention:
         self, read: Read, channels: int, steps: tuple[int, int], first: Index, panel: Index
     ) -> None:
         """Copy a panel in the order that it lies in. Keys past the range repeat the last."""
-        b, size, batch = self.builder, self.block.panel, self.image * self.sharing
+        b, size, batch = self.builder, self.block.panel, self.key_set * self.sharing
 
         def copy(at: Index, key: Index, channel: Index) -> None:
             b.store(self.panel, at * steps[0] + channel * steps[1], read(b, batch, key, channel))
@@ -284,7 +284,7 @@ class _Attention:
                 with b.loop(self.depth) as channel:
                     keys = b.let(self.panel.load(channel * (size + SKEW) + column * lanes, lanes))
                     for slot, total in zip(slots, totals):
-                        query = spread(self.queries.load(channel * most + slot), 0, lanes)
+                        query = splat(self.queries.load(channel * most + slot), lanes)
                         b.assign(total, add_term(total, query, keys))
                 for slot, total in zip(slots, totals):
                     b.store(self.scores, slot * self.pitch + at + column * lanes, total)
@@ -311,7 +311,8 @@ class _Attention:
         with self.team.share(self.slots, 1) as (slot, _):
             with b.when(is_pass[_LARGEST]):
                 largest = self.joined(self.partials, slot, maximum)
-                largest = maximum(largest, self.hidden.load(slot)) if self.is_masked else largest
+                if self.group.is_masked:
+                    largest = maximum(largest, self.hidden.load(slot))
                 b.store(self.largest, slot, largest)
             with b.when(is_pass[_TOTAL]):
                 b.store(self.total, slot, self.joined(self.partials, slot, Expr.__add__))
@@ -331,8 +332,8 @@ class _Attention:
                     values = b.let(self.panel.load(key * channels + column * lanes, lanes))
                     for slot, total in zip(slots, totals):
                         weight = b.let(self.scores.load(slot * self.pitch + at + key))
-                        longer = add_term(total, spread(weight, 0, lanes), values)
-                        skips = weight.eq(0) if self.is_masked else const(False, DType.BOOL)
+                        longer = add_term(total, splat(weight, lanes), values)
+                        skips = weight.eq(0) if self.group.is_masked else const(False, DType.BOOL)
                         b.assign(total, select(skips, total, longer))
                 for place, total in zip(places, totals):
                     b.store(self.sums, place, total)
@@ -347,9 +348,9 @@ _Write = Callable[[Index, Index], None]
 
 
 class _Row:
-    """The softmax of a row, for the key `at` some place in a chunk, and its `partial` result."""
+    """The softmax of a row, for the key `at` some position in a chunk, and its `partial` result."""
 
-    def __init__(self, kernel: _Attention, slot: Index, first: Index, count: Index):
+    def __init__(self, kernel: _BlockKernel, slot: Index, first: Index, count: Index):
         self.kernel, self.builder, self.group = kernel, kernel.builder, kernel.group
         self.slot, self.first, self.count, self.row = slot, first, count, kernel.row_in(slot)
 

@@ -17,9 +17,9 @@ from samebits.codegen.loop_ir.ranges import Ranges
 from samebits.ir import Array, DType, Value
 from samebits.numerics.scalar import Expr, postorder
 
-_LOWEST, _NORMAL, _HIGHEST = -149, -126, 128
-_DIGITS = 24
-_FLOAT16 = -24
+_LOWEST, _NORMAL, _HIGHEST = -149, -126, 128  # the least denormal and normal, and infinity
+_DIGITS = 24  # binary ones, in a float32
+_FLOAT16 = -24  # its least denormal
 _MAX_ROUNDS = 3  # a variable whose exponent still falls after these rounds gets the lowest
 
 
@@ -46,10 +46,8 @@ class LeastExponents:
             self._known.clear()
             for target, value in writes:
                 if (exponent := self[value]) < self._held.get(target, _HIGHEST):
-                    self._held[target], changed = (
-                        exponent if rounds <= _MAX_ROUNDS else _LOWEST,
-                        True,
-                    )
+                    self._held[target] = exponent if rounds <= _MAX_ROUNDS else _LOWEST
+                    changed = True
 
     @property
     def stored(self) -> dict[Value, int]:

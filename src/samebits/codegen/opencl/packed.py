@@ -1,4 +1,4 @@
-"""Products with packed weights. A work item sums a tile, as in `tiles.py`, and unpacks as it goes.
+"""Products with packed weights. A work item sums a tile, as in `products`, and unpacks as it goes.
 
 The weights lie a 32-bit word of each channel at a time, so that neighbouring work items' loads
 coalesce. Under the integer rule, a kernel before it quantises each block of the input once.
@@ -18,11 +18,12 @@ from samebits.codegen.constants.packing import Packing, padded, transposed
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.index import Index, flatten, unflatten
 from samebits.codegen.loop_ir.loops import Builder, Kernel
-from samebits.codegen.opencl.tiles import ROWS, RUN, TiledAxis, WorkItemTile, channel_axis, spread
+from samebits.codegen.loop_ir.vector_ops import call, splat
+from samebits.codegen.opencl.tiles import ROWS, RUN, TiledAxis, WorkItemTile, channel_axis
 from samebits.codegen.operators import packed as rule
 from samebits.codegen.operators.elements import Elements, read_padded, sole_value
 from samebits.ir import Array, DType, Node, TensorType, Value
-from samebits.ir.sizes import minimum, typical, varies
+from samebits.ir.sizes import ceil_div, minimum, typical, varies
 from samebits.numerics.scalar import Expr, const, maximum, select
 
 _WORD = 4  # bytes
@@ -41,7 +42,7 @@ class PackedKernels:
         self.x = self.node.inputs[0]
         weights, scales, zero_points = (np.asarray(x.literal) for x in self.node.inputs[1:4])
         self.outputs, self.blocks, length = weights.shape
-        self.size, self.words = self.op.block_size(weights), -(-length // _WORD)
+        self.size, self.words = self.op.block_size(weights), ceil_div(length, _WORD)
         self.rows, self.planes = math.prod(self.x.shape[:-1]), 8 // self.op.bits
 
         # The dot product takes signed bytes, so whole ones are stored 128 lower.
@@ -141,7 +142,7 @@ class PackedKernels:
                     stored = word >> (first + n) * bits & (1 << bits) - 1
                     weight = b.let(rule.real_weight(stored, zero, scale, self.x.dtype))
                     for total, x in zip(totals, inputs):
-                        tile.add(total, spread(x, n, tile.lanes), weight)
+                        tile.add(total, splat(x, tile.lanes, n), weight)
 
         with b.loop(terms // per_word, unroll=False) as number:
             add_word(number, per_word)
@@ -154,7 +155,7 @@ class PackedKernels:
         places = [row * self.blocks + block for row in rows]
 
         def of_row(tensor: Value, at: Index) -> Expr:
-            return spread(b.let(b.tensor(tensor).load(at)), 0, lanes)
+            return splat(b.let(b.tensor(tensor).load(at)), lanes)
 
         offset = self.lowered_by - self._load(tile, self.zero_points, block, DType.INT32)
         dots = [b.let(offset * of_row(self.step_sums, at)) for at in places]
@@ -166,7 +167,7 @@ class PackedKernels:
                 for dot, at in zip(dots, places):
                     place = (at * self.words + number) * self.planes + plane
                     quads = b.let(b.tensor(self.steps).load(place)), weights
-                    b.assign(dot, dot + Expr("call", DType.INT32, quads, f"sb_dot{lanes}", lanes))
+                    b.assign(dot, dot + call(f"dot{lanes}", DType.INT32, *quads, lanes=lanes))
         scale = self._load(tile, self.scales, block, DType.FLOAT32)
         for total, dot, at in zip(totals, dots, places):
             b.assign(total, rule.add_block(total, dot, scale, of_row(self.step_sizes, at)))

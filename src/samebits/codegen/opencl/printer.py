@@ -18,7 +18,7 @@ from samebits.codegen.loop_ir.loops import (
     Store,
     WorkGroups,
 )
-from samebits.codegen.loop_ir.printer import Printer, lane_type, short_name
+from samebits.codegen.loop_ir.printer import CPrinter, lane_type, short_name
 from samebits.codegen.opencl.capabilities import (
     Capability,
     is_wide_integer,
@@ -41,7 +41,7 @@ _SIGN_BLIND = ("add", "sub", "mul", "neg", "shl", "eq", "clz")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PrintedCandidate:
     """One way to run a kernel: an `sb_gpu_candidate`, which describes the fields."""
 
     name: str
@@ -52,7 +52,7 @@ class Candidate:
     groups_size: int = -1
 
 
-class OpenClPrinter(Printer):
+class OpenClPrinter(CPrinter):
     """Prints a kernel as `candidates`, the default first, and finds the capabilities it `needs`.
 
     They all take the same arguments. The kernel's first `size_count` sizes are among those.
@@ -73,16 +73,14 @@ class OpenClPrinter(Printer):
             texts.append(f"({', '.join(parameters)}) {{\n{self.after_declarations(lines)}\n}}")
             memory.append(sum(x.size * x.dtype.size for x in self._used if x.kind == "group"))
         found = [
-            Candidate(x.name, text, x.size, size, *self._count(x.count))
+            PrintedCandidate(x.name, text, x.size, size, *self._count(x.count))
             for x, text, size in zip(kernel.candidates, texts[1:], memory[1:])
         ]
         if kernel.is_last_resort:
-            self.candidates = [
-                *found,
-                Candidate("plain", texts[0], 1, 0, *self._count(kernel.work)),
-            ]
+            alone = PrintedCandidate("plain", texts[0], 1, 0, *self._count(kernel.work))
+            self.candidates = [*found, alone]
         else:
-            self.candidates = [Candidate("plain", texts[0]), *found]
+            self.candidates = [PrintedCandidate("plain", texts[0]), *found]
         self.needs |= needs_of_call(len(kernel.operands), self.size_count)
 
     def _statements(self, groups: WorkGroups | None) -> tuple[list[str], set[Buffer]]:
@@ -191,9 +189,7 @@ class OpenClPrinter(Printer):
         kind = self.type(expr.dtype, expr.lanes)
         match expr.op:
             case "constant" if expr.lanes > 1:
-                mask = expr.dtype is DType.BOOL
-                lane = str(-int(expr.value)) if mask else self.literal(expr.value, expr.dtype)
-                return self.pack(kind, [lane])
+                return self.pack(kind, [self.lane_literal(expr)])
             case "vector":
                 return self.pack(kind, args)
             case "shuffle":

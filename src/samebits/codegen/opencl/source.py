@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from samebits.codegen.binding import Binding
 from samebits.codegen.cpu.isa import Isa
-from samebits.codegen.cpu.target import CpuTarget
-from samebits.codegen.loop_ir.literals import c_string
+from samebits.codegen.loop_ir.literals import c_array, c_string
 from samebits.codegen.loop_ir.printer import comment
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, STATE, WEIGHTS, MemoryBlock
 from samebits.codegen.opencl.capabilities import Capability
-from samebits.codegen.opencl.printer import Candidate
+from samebits.codegen.opencl.printer import PrintedCandidate
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
 from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
@@ -22,12 +21,12 @@ from samebits.ir.sizes import hint, varies
 from samebits.ir.symbols import Symbols
 
 _MAX_LITERAL = 4000  # characters; C99 promises no more in one string
-_MAX_REGION = 2**32 - 1
+_MAX_REGION = 2**32 - 1  # bytes; kernels take 32-bit offsets
 
 
 def _array(declaration: str, rows: Iterable[object], last: str) -> str:
     """`last` keeps the array from being empty."""
-    return "\n  ".join([f"\n{declaration}[] = {{", *(f"{row}," for row in rows), last]) + "\n};"
+    return c_array(declaration, [*(f"{row}," for row in rows), last])
 
 
 def text_array(declaration: str, text: str) -> str:
@@ -55,7 +54,7 @@ class DeviceProgram:
         largest = max(known if varies(self.region_sizes) else self.region_sizes)
         support(largest <= _MAX_REGION, "more than 4 GB in one buffer on a GPU")
         self._numbers: dict[str, int] = {}  # of each distinct kernel's first candidate
-        self._candidates: list[tuple[Candidate, Launch]] = []
+        self._candidates: list[tuple[PrintedCandidate, Launch]] = []
         for launch in program.launches:
             if launch.code not in self._numbers:
                 self._numbers[launch.code] = len(self._candidates)
@@ -92,7 +91,7 @@ class DeviceProgram:
 
     def add_cpu_kernels(self, isa: Isa | None = None) -> None:
         """Print each kernel as C too, so that it can run on either side."""
-        headers, intrinsics = (CpuTarget(isa).headers, isa.intrinsics) if isa else ([], frozenset())
+        headers, intrinsics = ([isa.main_header], isa.intrinsics) if isa else ([], frozenset())
         self._cpu_headers = ["gpu_kernels.h", *headers]
         for launch in self._on_cpu.launches:
             launch.kernel, launch.code = self.target.on_cpu(launch.kernel, intrinsics)

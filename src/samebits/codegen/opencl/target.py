@@ -5,23 +5,23 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from samebits import tosa
 from samebits.codegen.graph.fusion import Group
 from samebits.codegen.loop_ir.loops import Kernel
-from samebits.codegen.loop_ir.printer import Printer
-from samebits.codegen.opencl import packed, products, tiles
+from samebits.codegen.loop_ir.printer import CPrinter
+from samebits.codegen.opencl import candidates, packed, products, tiles
 from samebits.codegen.opencl.attention import attention_kernel
 from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.denormals import LeastExponents
 from samebits.codegen.opencl.printer import OpenClPrinter
-from samebits.codegen.operators.attention import AttentionGroup, attention_groups
+from samebits.codegen.operators.attention import AttentionGroup
 from samebits.codegen.operators.elements import has_element
 from samebits.codegen.operators.plain import whole_kernels
 from samebits.codegen.program import Target
-from samebits.ir import Graph, Node, Value
+from samebits.ir import Node, Value
 
 
 def only_moves(group: Group) -> bool:
@@ -36,9 +36,6 @@ class OpenClTarget(Target):
         self.printers: dict[Kernel, OpenClPrinter] = {}
         self._kernels: dict[tuple[Group, bool], Sequence[Kernel]] = {}
         self._exponents: dict[Value, int] = {}
-
-    def own_groups(self, graph: Graph) -> Iterable[Group]:
-        return attention_groups(graph)
 
     def absorbs(self, anchor: Node, producer: Node) -> bool:
         reduces = isinstance(anchor.op, tosa.Reduce | tosa.ArgMax)
@@ -60,13 +57,13 @@ class OpenClTarget(Target):
 
     def on_cpu(self, kernel: Kernel, intrinsics: Collection[str]) -> tuple[Kernel, str]:
         """The kernel and its C, with the same operands. The device's sizes follow its own."""
-        printer = Printer(copy := replace(kernel, sizes=[]), intrinsics)
+        printer = CPrinter(copy := replace(kernel, sizes=[]), intrinsics)
         printer.tables = self.printers[kernel].tables
         code = printer.body()
         copy.sizes += kernel.sizes
         return copy, code
 
-    def ordered(self, groups: list[Group]) -> list[Group]:
+    def regroup(self, groups: list[Group]) -> list[Group]:
         sides = {group: self._runs_on_device(group) for group in groups}
         if False not in sides.values():
             return groups
@@ -89,14 +86,14 @@ def _scheduled(group: Group) -> Sequence[Kernel]:
         return [attention_kernel(group)]
     if not has_element(group.root):
         return whole_kernels(group.root.op, group)
-    if group.anchor and tiles.has_tiles(group.anchor):
-        kernel, product = tiles.tiled(group)
+    if group.anchor and products.has_tiles(group.anchor):
+        kernel, product = products.tiled(group)
         if product:
-            products.add_candidates(product)
+            candidates.add_candidates(product)
         return [kernel]
     if group.anchor and packed.has_tiles(group.anchor):
         return packed.PackedKernels(group).kernels()
-    return [tiles.elements(group)]
+    return [tiles.plain_kernel(group)]
 
 
 def _alternating(sides: Mapping[Group, bool | None], side: bool) -> tuple[int, list[Group]]:

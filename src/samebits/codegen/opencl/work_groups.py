@@ -31,8 +31,8 @@ class WorkGroup:
             self.builder.barrier()
 
     @contextmanager
-    def turns(self, stop: Expr, most: int, step: int) -> Iterator[Index]:
-        """A loop that may hold barriers. It always has a turn, even if `stop` is 0.
+    def barrier_loop(self, stop: Expr, most: int, step: int) -> Iterator[Index]:
+        """A loop that may hold barriers. It runs at least once, even if `stop` is 0.
 
         PoCL copies all the code after a barrier that may be skipped, and takes seconds over it.
         """
@@ -48,8 +48,8 @@ class WorkGroup:
             with b.loop(outer, unroll=False) as first, b.loop(inner, unroll=False) as second:
                 yield first, second
         elif isinstance(outer, int) and outer * inner % self.size == 0:
-            with b.loop(outer * inner // self.size) as turn:
-                yield unflatten(turn * self.size + self.item, (outer, inner))
+            with b.loop(outer * inner // self.size) as iteration:
+                yield unflatten(iteration * self.size + self.item, (outer, inner))
         else:
             with b.loop(tasks, self.item, unroll=False, step=self.size) as task:
                 yield divmod(task, inner)

@@ -7,6 +7,7 @@ mask, even where other groups need them too. So it reads each head where the hea
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from samebits.codegen.operators.elements import Elements
 from samebits.ir import DType, Graph, Node, Value
 from samebits.ir.graph import readers_of
 from samebits.ir.sizes import exact_quotient, surely_equal, surely_same, varies
-from samebits.numerics.scalar import Expr, postorder
+from samebits.numerics.scalar import Expr, const, postorder
 from samebits.passes.attention import Attention
 from samebits.tosa.products import accumulator_dtype, as_factor
 
@@ -59,13 +60,20 @@ class AttentionGroup(Group):
 
     @property
     def depth(self) -> int:
-        return self.found.scores[0].operands[0].shape[2]
+        """The channels of a query and of a key."""
+        return int(self.found.scores[0].operands[0].shape[2])
+
+    @property
+    def channels(self) -> int:
+        """Those of a value."""
+        return int(self.results[0].shape[2])
 
     @property
     def is_masked(self) -> bool:
         return isinstance(self.results[0].op, tosa.WeightedSum)
 
     def read(self, b: Builder, x: Value, at: Position, given: Iterable[tuple[Value, Expr]]) -> Expr:
+        """An element of `x`, computed from the `given` elements of other tensors."""
         tensors = Elements(b, self)
         tensors.given.update(given)
         return tensors.ranges.simplify(tensors.read(x, at))
@@ -96,6 +104,10 @@ class AttentionGroup(Group):
         given = [(first, product.cast(first.dtype))]
         return self.read(b, last, self.in_scores(batch, row, key), given)
 
+    def blind_score(self, b: Builder, batch: Index, row: Index, key: Index) -> Expr:
+        """The score if the product were NaN. Where even this is low, the mask hides the key."""
+        return self.score(b, batch, row, key, const(math.nan, DType.FLOAT32))
+
     def power(self, b: Builder, batch: Index, row: Index, score: Expr, largest: Expr) -> Expr:
         given = (self.found.scores[-1], score), (self.found.largest, largest)
         return self.read(b, self.found.powers, self.in_scores(batch, row, Index()), given)
@@ -113,19 +125,6 @@ class AttentionGroup(Group):
         at = moved((*self.in_weights(batch, row, Index())[:-1], channel), self.results)
         given = [(first, (total + 0 if self.is_masked else total).cast(first.dtype))]
         b.store(b.tensor(last), flatten(at, last.shape), self.read(b, last, at, given))
-
-    def shared_row(
-        self, b: Builder, image: Index, number: Index, sharing: int
-    ) -> tuple[Index, Index]:
-        """The batch and the row of one of those that share the keys of `image`.
-
-        Heads take turns, so that a block has few positions, and a causal mask hides the most keys.
-        """
-        heads = self.stacked_heads()
-        length = self.shape[1] // heads
-        number = b.named(number.expr, 0, self.shape[1] * sharing - 1)
-        position, head, member = unflatten(number, (length, heads, sharing))
-        return image * sharing + member, head * length + b.named(position.expr, 0, length - 1)
 
     def in_scores(self, batch: Index, row: Index, key: Index) -> Position:
         return moved((batch, key, row) if self.keys_first else (batch, row, key), self.found.scores)
@@ -167,6 +166,31 @@ class AttentionGroup(Group):
                 if all(member.atoms.isdisjoint(x.index.atoms) for y in reads for x in loads(y)):
                     return count
         return 1
+
+
+class AttentionSchedule:
+    """What the schedules for CPUs and GPUs share: the work, as sets of keys that each have `rows`.
+
+    With grouped queries, the rows of several batches read the same set of keys and values.
+    """
+
+    def __init__(self, builder: Builder, group: AttentionGroup):
+        self.builder, self.group, self.sharing = builder, group, group.sharing()
+        batches, rows, self.keys = group.shape
+        self.key_sets, self.rows = batches // self.sharing, rows * self.sharing
+        self.depth, self.channels = group.depth, group.channels
+
+    def batch_and_row(self, key_set: Index, number: Index) -> tuple[Index, Index]:
+        """Where row `number` of a set of keys is in the first product.
+
+        Heads alternate, so that a block has few positions, and a causal mask hides the most keys.
+        """
+        b, heads = self.builder, self.group.stacked_heads()
+        length = self.group.shape[1] // heads
+        number = b.named(number.expr, 0, self.rows - 1)
+        position, head, member = unflatten(number, (length, heads, self.sharing))
+        row = head * length + b.named(position.expr, 0, length - 1)
+        return key_set * self.sharing + member, row
 
 
 def loads(x: Expr) -> list[Load]:

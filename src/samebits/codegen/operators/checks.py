@@ -11,7 +11,7 @@ from samebits.codegen.loop_ir.index import Index
 from samebits.codegen.loop_ir.loops import Builder, Kernel
 from samebits.codegen.operators.plain import whole_kernels
 from samebits.ir import DType, TensorType, Value
-from samebits.ir.sizes import may_be_zero, typical, varies
+from samebits.ir.sizes import ceil_div, may_be_zero, typical, varies
 from samebits.numerics.scalar import Expr, const, minimum, select
 
 _VERDICT = TensorType(DType.INT32, (3,))  # an `sb_verdict`
@@ -47,7 +47,7 @@ def _search(
 ) -> Kernel:
     """Finds each block's first element that fails the check, or else one that passes."""
     b, size = Builder(), tested.type.size
-    elements, length = b.tensor(tested), -(-size // blocks)
+    elements, length = b.tensor(tested), ceil_div(size, blocks)
     with b.work(blocks) as block:
         found = b.let(const(0, elements.dtype))
         with b.when(Index.of(size).expr > 0):

@@ -1,6 +1,6 @@
 """What each operator computes at one position of its result, as loop IR.
 
-This is the portable form of every kernel. It is written apart from the operators' NumPy
+This is the plain form of every kernel. It is written apart from the operators' NumPy
 evaluation, so that each tests the other.
 """
 
@@ -33,8 +33,8 @@ from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
 from samebits.tosa.reduction import PARTIALS
 
-_UNROLLED_TAPS = 9  # their tests for padding are then shared
-_KEYED = 1 << 22  # positions that fit in an int32 beside a byte
+_UNROLLED_TAPS = 9  # of a pool; unrolled, they share their tests for padding
+_KEYED = 1 << 22  # so many positions fit in one int32 beside a byte
 _LONG_ROW = 64  # integers; one pass over fewer is quicker than two in vectors
 
 
@@ -325,6 +325,7 @@ def _max_pool(op: tosa.MaxPool, tensors: Elements, node: Node, at: Position) -> 
 def _in_partials(
     tensors: Elements, op: tosa.Reduce, dtype: DType, length: int, term: Callable[[Index], Expr]
 ) -> Expr:
+    """Reduce `length` terms, in the order that `tosa.Reduce` defines."""
     b, vectors = tensors.builder, tensors.along_reduction
     partials = Partials(vectors, const(op.identity(dtype), dtype), op.combine)
     is_extreme, together = op.kind in ("MAX", "MIN"), 1

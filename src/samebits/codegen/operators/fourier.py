@@ -11,10 +11,10 @@ from samebits.codegen.loop_ir.loops import Builder, Kernel
 from samebits.codegen.operators.plain import whole_kernels
 from samebits.ir import Value
 from samebits.ir.sizes import typical
-from samebits.tosa.fourier import Stage, butterfly
+from samebits.tosa.fourier import FftStage, butterfly
 
 
-def _stage(op: tosa.Fft, stage: Stage, old: Sequence[Value], new: Sequence[Value]) -> Kernel:
+def _stage(op: tosa.Fft, stage: FftStage, old: Sequence[Value], new: Sequence[Value]) -> Kernel:
     b, (outer, length, inner) = Builder(), stage
     with b.work(outer * 2 * length) as item, b.loop(inner) as column:
         row, half, k = unflatten(item, (outer, 2, length))

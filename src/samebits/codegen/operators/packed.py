@@ -1,4 +1,4 @@
-"""The portable kernel of a product with packed weights, and the arithmetic that schedules share."""
+"""The plain kernel of a product with packed weights, and the arithmetic that schedules share."""
 
 from __future__ import annotations
 

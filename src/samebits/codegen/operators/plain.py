@@ -14,6 +14,9 @@ from samebits.errors import UnsupportedError
 from samebits.ir import Node, Op, Shape
 from samebits.ir.sizes import typical
 
+Contraction = tosa.Conv | tosa.DepthwiseConv | tosa.MatMul
+"""The dot products that every target computes in tiles, if their operands suit it."""
+
 
 def multiply_adds(node: Node) -> int:
     """How many multiply-adds a node takes, which is zero unless it is made of dot products."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits import tosa
-from samebits.codegen.loop_ir.vectorize import call
+from samebits.codegen.loop_ir.vector_ops import call
 from samebits.ir import Array, DType, Node
 from samebits.numerics.ranges import Range
 from samebits.numerics.rounding import MAX_SHIFT, saturate
@@ -140,8 +140,8 @@ class FloatRescale:
             return None
         # A negative tie should round up, and would round away from zero.
         may_tie = is_signed & ~dead & (m > 0) & (needed * (m & -m) >= half & -half)
-        suspects = zip(*(x[may_tie].tolist() for x in (m, half, s, needed)))
-        if any(_first_tie(m, half, s) <= needed for m, half, s, needed in suspects):
+        doubtful = zip(*(x[may_tie].tolist() for x in (m, half, s, needed)))
+        if any(_first_tie(m, half, s) <= needed for m, half, s, needed in doubtful):
             return None
         coarse, fine, rounding = (np.asarray(x, np.float32) for x in parts)
         return FloatRescale(op, coarse, fine, rounding, is_signed)

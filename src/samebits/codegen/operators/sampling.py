@@ -6,6 +6,7 @@ from samebits import tosa
 from samebits.codegen.loop_ir.index import Index, Position
 from samebits.codegen.operators.elements import Elements, element, multiply_add, read_padded
 from samebits.ir import DType, Node
+from samebits.ir.sizes import ceil_div
 from samebits.numerics.scalar import Expr, add_term, const
 from samebits.tosa.products import accumulator_dtype
 
@@ -32,7 +33,7 @@ def _resize(op: tosa.Resize, tensors: Elements, node: Node, at: Position) -> Exp
 def _transpose_conv(op: tosa.TransposeConv, tensors: Elements, node: Node, at: Position) -> Expr:
     (x, weights, bias), b, channel = node.inputs, tensors.builder, at[-1]
     outputs, *kernel, inputs = weights.shape
-    counts = [-(-size // stride) for size, stride in zip(kernel, op.stride)]
+    counts = list(map(ceil_div, kernel, op.stride))
     total = b.let(const(0, accumulator_dtype(node.output.dtype)))
     with tensors.loops(counts) as counters:
         source, tap, in_kernel = [], [], const(True, DType.BOOL)

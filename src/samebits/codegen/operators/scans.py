@@ -19,8 +19,9 @@ from samebits.tosa.elementwise import widened
 from samebits.tosa.products import accumulator_dtype
 
 _LAST = DType.INT32.max
+_SINK_CYCLES = 8  # for each level of a heap
 
-Entry = list[Expr]
+_Entry = list[Expr]
 """A value and its position, or the rank that stands for both."""
 Offset = Callable[[Value, Index | int], Index]
 """The offset in a tensor of a position on the current line."""
@@ -81,70 +82,109 @@ def _top_k(op: tosa.TopK, group: Group) -> list[Kernel]:
 def heap_kernel(op: tosa.TopK, group: Group, of_ranks: bool) -> Kernel:
     """The best so far are a heap with the worst of them on top, which is sorted at the end.
 
-    It lies in the results. A heap `of_ranks` is quicker, but needs int64 and scratch memory.
+    A heap `of_ranks` is quicker, but needs int64 and scratch memory.
     """
     (x,), (y, _), b = group.root.inputs, group.root.outputs, Builder()
-    results = [b.tensor(result) for result in group.root.outputs]
-    heap = [b.scratch(DType.INT64, op.k)] if of_ranks else results
-
-    def beats(entry: Entry, other: Entry) -> Expr:
-        if of_ranks:
-            return entry[0] > other[0]
-        is_first = ~exceeds(op, other[0], entry[0]) & (entry[1] < other[1])
-        return exceeds(op, entry[0], other[0]) | is_first
-
-    def get(slot: Index) -> Entry:
-        return [b.let(each.load(slot if of_ranks else offset(y, slot))) for each in heap]
-
-    def put(slot: Index, entry: Entry) -> None:
-        for each, part in zip(heap, entry):
-            b.store(each, slot if of_ranks else offset(y, slot), part)
-
-    def read(index: Index) -> Entry:
-        value = b.let(b.tensor(x).load(offset(x, index)))
-        return [b.let(_rank(op, value, index.expr))] if of_ranks else [value, index.expr]
-
-    def result_at(slot: Index) -> Entry:
-        if not of_ranks:
-            return get(slot)
-        index = b.named(~get(slot)[0].cast(DType.INT32) & _LAST, 0, x.shape[op.axis] - 1)
-        return [b.let(b.tensor(x).load(offset(x, index))), index.expr]
-
-    def sink(entry: Entry, start: Index, size: Index) -> None:
-        """Put `entry` in its place, at or below `start`, among the first `size` slots."""
-        hole, moving = b.let(start.expr), b.let(const(True, DType.BOOL))
-        levels = bounds(op.k)[1].bit_length() - 1
-        with b.loop(levels, unroll=False), b.when(moving & (hole < (size // 2).expr)):
-            left = b.named(hole * 2 + 1, 0, op.k - 1)
-            right = b.named(minimum(left.expr + 1, size.expr - 1), 0, op.k - 1)
-            first, second = get(left), get(right)
-            goes_right = b.let(beats(first, second))
-            worse = [b.let(select(goes_right, *parts)) for parts in zip(second, first)]
-            b.assign(moving, beats(entry, worse))
-            with b.when(moving):
-                put(b.named(hole, 0, op.k - 1), worse)
-                b.assign(hole, left.expr + goes_right.cast(DType.INT32))
-        put(b.named(hole, 0, op.k - 1), entry)
-
     top, k = Index(), Index.of(op.k)
     with each_line(b, x.shape, op.axis) as offset:
+        heap = (_HeapOfRanks if of_ranks else _Heap)(b, op, group.root, offset)
         with b.loop(op.k) as slot:
-            put(slot, read(slot))
+            heap.put(slot, heap.entry_for(slot))
         with b.loop(op.k // 2) as iteration:
-            sink(get(parent := op.k // 2 - 1 - iteration), parent, k)
-        worst = result_at(top)[0]
+            heap.sink(heap.get(parent := op.k // 2 - 1 - iteration), parent, k)
+        worst = heap.result_at(top)[0]
         with b.loop(x.shape[op.axis], op.k) as index:
-            value = b.tensor(x).load(offset(x, index))
+            value = heap.element(index)
             low, high = map(widened, (value, worst) if op.largest else (worst, value))
-            with b.when(~(low <= high)), b.when(beats(new := read(index), get(top))):
-                sink(new, top, k)
-                b.assign(worst, result_at(top)[0])
+            with (
+                b.when(~(low <= high)),  # which spares most elements the full comparison
+                b.when(heap.beats(new := heap.entry_for(index), heap.get(top))),
+            ):
+                heap.sink(new, top, k)
+                b.assign(worst, heap.result_at(top)[0])
         with b.loop(op.k - 1) as iteration:
-            displaced = get(last := k - 1 - iteration)
-            put(last, get(top))
-            sink(displaced, top, last)
-        with b.loop(op.k if of_ranks else 0) as slot:
-            for result, part in zip(results, result_at(slot)):
-                b.store(result, offset(y, slot), part)
-    b.kernel.cost = operations(group) + 8 * typical(y.type.size) * typical(op.k).bit_length()
+            displaced = heap.get(last := k - 1 - iteration)
+            heap.put(last, heap.get(top))
+            heap.sink(displaced, top, last)
+        heap.store_results()
+    levels = typical(op.k).bit_length()
+    b.kernel.cost = operations(group) + _SINK_CYCLES * typical(y.type.size) * levels
     return b.kernel
+
+
+class _Heap:
+    """The values and the positions of one line. It lies in the results themselves."""
+
+    def __init__(self, builder: Builder, op: tosa.TopK, node: Node, offset: Offset):
+        self.builder, self.op, self.offset = builder, op, offset
+        self.x, self.y = node.inputs[0], node.outputs[0]
+        self.results = [builder.tensor(y) for y in node.outputs]
+
+    def element(self, index: Index) -> Expr:
+        return self.builder.tensor(self.x).load(self.offset(self.x, index))
+
+    def entry_for(self, index: Index) -> _Entry:
+        return [self.builder.let(self.element(index)), index.expr]
+
+    def beats(self, entry: _Entry, other: _Entry) -> Expr:
+        is_first = ~exceeds(self.op, other[0], entry[0]) & (entry[1] < other[1])
+        return exceeds(self.op, entry[0], other[0]) | is_first
+
+    def get(self, slot: Index) -> _Entry:
+        return [self.builder.let(each.load(self.offset(self.y, slot))) for each in self.results]
+
+    def put(self, slot: Index, entry: _Entry) -> None:
+        for each, part in zip(self.results, entry):
+            self.builder.store(each, self.offset(self.y, slot), part)
+
+    def result_at(self, slot: Index) -> _Entry:
+        """A value and its position."""
+        return self.get(slot)
+
+    def store_results(self) -> None:
+        """They are there already."""
+
+    def sink(self, entry: _Entry, start: Index, size: Index) -> None:
+        """Put `entry` in its place, at or below `start`, among the first `size` slots."""
+        b, last = self.builder, self.op.k - 1
+        hole, moving = b.let(start.expr), b.let(const(True, DType.BOOL))
+        levels = bounds(self.op.k)[1].bit_length() - 1
+        with b.loop(levels, unroll=False), b.when(moving & (hole < (size // 2).expr)):
+            left = b.named(hole * 2 + 1, 0, last)
+            right = b.named(minimum(left.expr + 1, size.expr - 1), 0, last)
+            first, second = self.get(left), self.get(right)
+            goes_right = b.let(self.beats(first, second))
+            worse = [b.let(select(goes_right, *parts)) for parts in zip(second, first)]
+            b.assign(moving, self.beats(entry, worse))
+            with b.when(moving):
+                self.put(b.named(hole, 0, last), worse)
+                b.assign(hole, left.expr + goes_right.cast(DType.INT32))
+        self.put(b.named(hole, 0, last), entry)
+
+
+class _HeapOfRanks(_Heap):
+    """Each entry is one `_rank`, in scratch memory."""
+
+    def __init__(self, builder: Builder, op: tosa.TopK, node: Node, offset: Offset):
+        super().__init__(builder, op, node, offset)
+        self.ranks = builder.scratch(DType.INT64, op.k)
+
+    def entry_for(self, index: Index) -> _Entry:
+        return [self.builder.let(_rank(self.op, *super().entry_for(index)))]
+
+    def beats(self, entry: _Entry, other: _Entry) -> Expr:
+        return entry[0] > other[0]
+
+    def get(self, slot: Index) -> _Entry:
+        return [self.builder.let(self.ranks.load(slot))]
+
+    def put(self, slot: Index, entry: _Entry) -> None:
+        self.builder.store(self.ranks, slot, entry[0])
+
+    def result_at(self, slot: Index) -> _Entry:
+        position = ~self.get(slot)[0].cast(DType.INT32) & _LAST
+        return super().entry_for(self.builder.named(position, 0, self.x.shape[self.op.axis] - 1))
+
+    def store_results(self) -> None:
+        with self.builder.loop(self.op.k) as slot:
+            super().put(slot, self.result_at(slot))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.ir import Value
-from samebits.tosa.fourier import Stage
+from samebits.tosa.fourier import FftStage
 
 
-def _even_and_odd(x: Value, stage: Stage) -> list[Value]:
+def _even_and_odd(x: Value, stage: FftStage) -> list[Value]:
     outer, length, inner = stage
     pairs = tosa.reshape(x, (outer, length, 2, inner))
     halves = (tosa.slice_axis(pairs, 2, at, at + 1) for at in (0, 1))
