@@ -78,7 +78,7 @@ random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back en
 conversions: $(TEST) $(TOSA_TOOLS) ## The corpus to every format, and integer models to ONNX and back
 	$(RUN) pytest -n auto -m slow tests/tools/convert/test_matrix.py
 
-fuzz: $(TEST) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
+fuzz: $(TEST) $(TORCH) $(JAX) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
 	$(RUN) tests.fuzz $(FUZZ)
 
 pairs: $(BASE) pairs-build ## `diff` on files from other people's tools. PAIRS="'mnist.*'" SCORE="--run failed"

@@ -41,11 +41,13 @@ from samebits.runners.runtime import import_runtime
 from samebits.tosa import WhileLoop, without_checks
 from tests.fuzz.kind import ModelKind
 from tests.fuzz.onnx_files import ONNX
+from tests.fuzz.pt2_files import PT2
+from tests.fuzz.stablehlo_files import BYTECODE, STABLEHLO
 from tests.fuzz.tflite_files import TFLITE
-from tests.fuzz.tosa_files import TOSA
+from tests.fuzz.tosa_files import TOSA, TOSA_TEXT
 from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
-KINDS = {kind.name: kind for kind in (ONNX, TFLITE, TOSA)}
+KINDS = {kind.name: kind for kind in (ONNX, TFLITE, TOSA, TOSA_TEXT, PT2, STABLEHLO, BYTECODE)}
 MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
 LOOK_SECONDS = 0.2
@@ -257,7 +259,7 @@ def main():
     alone = options.cases == 1
     kinds = [KINDS[name] for name in options.kinds]
     campaign = Campaign(kinds, 1 if alone else options.compile_every, options.keep)
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     for number in range(options.first, options.first + options.cases):
         campaign.attempt(number)
     campaign.compile(*campaign.targets[: None if alone else 1])

@@ -1,11 +1,31 @@
 """What the fuzzer needs to know about a kind of file. `KINDS` in `__main__` lists them."""
 
 import functools
+import multiprocessing
+import resource
+import warnings
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 
 from tests.fuzz.damage import damage_bytes
 
 VARIANTS = 12  # of each family that is made at random
+
+
+def _start_helper():
+    warnings.simplefilter("ignore")
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+
+
+@functools.cache
+def _helper():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_helper)
+
+
+def in_helper(function, *arguments):
+    """PyTorch and JAX export in another process. Here they would use up the cases' memory."""
+    return _helper().submit(function, *arguments).result()
 
 
 class Kind:

@@ -2,18 +2,23 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
 
 from samebits import SamebitsError
+from samebits.formats.mlir.writer import write_mlir
 from samebits.formats.tosa import flatbuffer, tables
 from samebits.formats.tosa.export import export_module
+from samebits.formats.tosa.specification import ENUMERATIONS, SIGNATURES
 from samebits.ir import DType, Graph, TensorType, Value
 from samebits.loader import Source
+from tests.formats.mlir import test_reader as printed
 from tests.formats.tosa import test_round_trip as tosa_chains
 from tests.fuzz.damage import Editor, edit_elements, other_number, tables_with
 from tests.fuzz.kind import VARIANTS, ModelKind
+from tests.fuzz.mlir_text import MlirText
 from tests.fuzz.onnx_files import ONNX
 from tests.fuzz.tflite_files import TFLITE
 
@@ -70,3 +75,26 @@ class Tosa(Editor):
 
 
 TOSA = ModelKind("tosa", 2, tosa_families, Tosa())
+
+
+def as_text(make):
+    return write_mlir(Source(make()).model.module).encode()
+
+
+def text_families():
+    for name, variants in TOSA.families.items():
+        yield from ((name, partial(as_text, make)) for make in variants)
+    for copy in range(4):  # LLVM prints these in forms that samebits does not write
+        yield f"control flow {copy}", printed.CONTROL_FLOW.encode
+        yield f"quantised {copy}", printed.QUANTIZED.encode
+
+
+def synonyms():
+    """Operators with the same attributes, and the members of each enumeration."""
+    operators = defaultdict(list)
+    for name, signature in SIGNATURES.items():
+        operators[tuple(signature.attributes)].append(f"tosa.{name.lower()}")
+    return [*operators.values(), *map(list, ENUMERATIONS.values())]
+
+
+TOSA_TEXT = ModelKind("mlir", 1, text_families, MlirText(synonyms()))

@@ -7,6 +7,7 @@ import multiprocessing
 import tempfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from samebits.backends import native
@@ -14,7 +15,7 @@ from samebits.backends.cpu_programs import library_builder
 from samebits.codegen.binding import Binding
 from samebits.codegen.memory import ARENA, FIRST_TENSOR, WEIGHTS
 from samebits.codegen.program import build_program
-from samebits.ir import Graph
+from samebits.ir import Graph, kind_of
 from tests.support.checks import assert_same_bits
 
 GUARD = 1 << 20  # bytes on each side
@@ -132,8 +133,8 @@ class GuardedProgram:
 
 def hostile_values(shape, dtype, rng):
     """Ordinary values, among extremes and what would be indices just out of range."""
-    if dtype.kind == "f":
-        limits = np.finfo(dtype)
+    if kind_of(dtype) == "f":
+        limits = ml_dtypes.finfo(dtype)
         extremes = [np.nan, np.inf, -np.inf, limits.max, limits.min, limits.tiny / 4, -0.0, 6e4]
         ordinary = rng.standard_normal(shape) * 2
     elif dtype.kind in "iu":

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from samebits.content import Content
-from samebits.errors import InputError, InvalidModelError
+from samebits.errors import OUT_OF_MEMORY, BackendError, InputError, InvalidModelError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input, write_file, write_with_data
 from samebits.formats.model import Model, fits_one_message, name_of
@@ -70,7 +70,10 @@ _INPUT_DATA = {
 
 def parse(content: Content, path: Path | None = None) -> Model:
     """The model in `content`, whose format is recognised by its bytes and never by its name."""
-    model: Model = pkgutil.resolve_name(_reader_of(content, name_of(path)))(content, path)
+    try:
+        model: Model = pkgutil.resolve_name(_reader_of(content, name_of(path)))(content, path)
+    except MemoryError:  # a few bytes can stand for a large constant
+        raise BackendError(OUT_OF_MEMORY) from None
     return model
 
 

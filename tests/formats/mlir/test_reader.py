@@ -153,6 +153,8 @@ def test_everything_unsupported_is_named_with_its_line():
         (constant("dense<[1, 2, 3]>", "2xi8"), "it has 3 values"),
         (constant("dense<300>", "2xi8"), "300 does not fit int8"),
         (constant("dense<0>", "99999x99999x999xi8"), "elements"),
+        (function("%y = tosa.reverse %x {axis = 4294967296} : () -> tensor<2xf32>"), "int32"),
+        (function("%y = tosa.abs %x : () -> tensor<4294967296xf32>"), "beyond int32"),
         (function("%y = tosa.abs %w : (tensor<2xf32>) -> tensor<2xf32>"), "computes %w"),
         (CONTROL_FLOW.encode().replace(b"@run", b"@a() { return }\nfunc.func @b"), "2 public"),
     ],
@@ -160,18 +162,6 @@ def test_everything_unsupported_is_named_with_its_line():
 def test_bad_files_get_the_cause(content, message):
     with pytest.raises(samebits.SamebitsError, match=message):
         parse(content)
-
-
-def test_no_damage_gives_a_traceback():
-    rng, refused = np.random.default_rng(0), 0
-    for text in [CONTROL_FLOW, QUANTIZED] * 150:
-        start, source = rng.integers(len(text), size=2)
-        removed, added = rng.integers(12, size=2)
-        try:
-            parse((text[:start] + text[source:][:added] + text[start + removed :]).encode()).read()
-        except samebits.SamebitsError:
-            refused += 1
-    assert 150 < refused < 300
 
 
 @needs_tosa_tools

@@ -141,18 +141,71 @@ def special_functions(jax, jnp, lax):
     return function, normal(20)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        integer_edges,
-        bits_of_floats,
-        indices_outside,
-        sorting,
-        any_body,
-        control_flow,
-        integer_products,
-    ],
-)
+def layers(jax, jnp, lax):
+    weights, channel, heads = normal(3, 3, 4, 4), normal(4), normal(4, 2, 3)
+
+    def function(x):
+        x = lax.conv_general_dilated(x, weights, (1, 1), "SAME", dimension_numbers=NHWC) + channel
+        x = jax.nn.relu6((x - channel) * lax.rsqrt(channel**2 + 1) + channel)
+        pool = partial(lax.reduce_window, window_dimensions=(1, 3, 3, 1), padding="SAME")
+        pool = partial(pool, window_strides=(1, 2, 2, 1))
+        x = pool(jax.nn.hard_swish(x), 0.0, lax.add) / pool(jnp.ones_like(x), 0.0, lax.add)
+        x = pool(jax.nn.gelu(x, approximate=False), -np.inf, lax.max)
+        x = jax.nn.leaky_relu(jax.nn.elu(jax.nn.gelu(x))).mean(1)
+        x = jnp.einsum("btc,chd->bthd", jax.nn.sigmoid(x), heads) + heads[0]
+        x = jax.nn.dot_product_attention(x, x, x, is_causal=True)
+        return jax.nn.dot_product_attention(x, x[:, :, :1], x[:, :, 1:])
+
+    return function, IMAGE
+
+
+def recurrence(jax, jnp, lax):
+    inward, onward = normal(4, 6), normal(6, 6)
+
+    def function(x):
+        def step(h, row):
+            return (jnp.tanh(row @ inward + h @ onward),) * 2
+
+        return lax.scan(step, jnp.zeros((2, 6)), x, reverse=True)
+
+    return function, normal(5, 2, 4)
+
+
+def gates(jax, jnp, lax):
+    root = float(np.sqrt(2 / np.pi))
+
+    def function(x):
+        return (
+            0.5 * x * (1 + lax.erf(x / 2**0.5)),
+            0.5 * x * (1 + jnp.tanh(root * (x + 0.044715 * lax.pow(x, 3.0)))),
+            x * 0.5 * (1 + jnp.tanh(x * root * (1 + 0.044715 * x * x))),
+            x * lax.clamp(0.0, x / 6 + 0.5, 1.0),
+            x * (jax.nn.relu6(x + 3) * (1 / 6)),
+        )
+
+    return function, np.linspace(-9, 9, 99, dtype=np.float32)
+
+
+def symbolic(jax, jnp, lax):
+    weights = normal(4, 4)
+
+    def function(x, y):
+        _, steps = lax.scan(lambda h, row: (jnp.tanh(h @ weights + row),) * 2, y, x.swapaxes(0, 1))
+        scores = jax.nn.softmax(jnp.tril(x @ x.swapaxes(1, 2)))
+        joined = jnp.concatenate([scores @ x, jnp.cumsum(x, 1)], 1)
+        pooled = lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME")
+        return steps, pooled, joined.mean(1) + y, jnp.pad(x[:, 1:], 1).reshape(-1, 6)
+
+    return function, normal(2, 5, 4), normal(2, 4)
+
+
+SYMBOLIC_SHAPES = {"symbolic": ["b, t, 4", "b, 4"]}
+EXACT = [integer_edges, bits_of_floats, indices_outside, sorting, any_body, control_flow]
+EXACT += [integer_products]
+EVERY_CASE = [*EXACT, convolutions, special_functions, layers, recurrence, gates, symbolic]
+
+
+@pytest.mark.parametrize("case", EXACT)
 def test_exact_operators_give_jax_s_bits(case):
     function, *arrays = case(*jax_modules())
     session = Session(serialized(function, *arrays), backend="reference")
@@ -169,13 +222,7 @@ def test_operators_that_round_agree_with_jax(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case",
-    [
-        *(integer_edges, bits_of_floats, indices_outside, sorting, any_body, control_flow),
-        *(integer_products, convolutions, special_functions),
-    ],
-)
+@pytest.mark.parametrize("case", [*EXACT, convolutions, special_functions])
 def test_cpu_has_the_bytes_of_reference(case):
     function, *arrays = case(*jax_modules())
     model = serialized(function, *arrays)
@@ -188,21 +235,7 @@ def layers_of(model):
 
 
 def test_layers_are_recovered():
-    jax, jnp, lax = jax_modules()
-    weights, channel, heads = normal(3, 3, 4, 4), normal(4), normal(4, 2, 3)
-
-    def function(x):
-        x = lax.conv_general_dilated(x, weights, (1, 1), "SAME", dimension_numbers=NHWC) + channel
-        x = jax.nn.relu6((x - channel) * lax.rsqrt(channel**2 + 1) + channel)
-        pool = partial(lax.reduce_window, window_dimensions=(1, 3, 3, 1), padding="SAME")
-        pool = partial(pool, window_strides=(1, 2, 2, 1))
-        x = pool(jax.nn.hard_swish(x), 0.0, lax.add) / pool(jnp.ones_like(x), 0.0, lax.add)
-        x = pool(jax.nn.gelu(x, approximate=False), -np.inf, lax.max)
-        x = jax.nn.leaky_relu(jax.nn.elu(jax.nn.gelu(x))).mean(1)
-        x = jnp.einsum("btc,chd->bthd", jax.nn.sigmoid(x), heads) + heads[0]
-        x = jax.nn.dot_product_attention(x, x, x, is_causal=True)
-        return jax.nn.dot_product_attention(x, x[:, :, :1], x[:, :, 1:])
-
+    function, _ = layers(*jax_modules())
     model = serialized(function, IMAGE)
     assert layers_of(model) == [
         *("Convolution", "HardSwish", "AveragePooling", "Gelu", "MaxPooling", "GeluTanh", "Elu"),
@@ -215,35 +248,15 @@ def test_layers_are_recovered():
 
 
 def test_a_scan_projects_its_inputs_ahead_of_the_loop():
-    _, jnp, lax = jax_modules()
-    inward, onward = normal(4, 6), normal(6, 6)
-
-    def function(x):
-        def step(h, row):
-            return (jnp.tanh(row @ inward + h @ onward),) * 2
-
-        return lax.scan(step, jnp.zeros((2, 6)), x, reverse=True)
-
-    model = serialized(function, x := normal(5, 2, 4))
+    function, x = recurrence(*jax_modules())
+    model = serialized(function, x)
     assert layers_of(model)[:2] == ["FullyConnected", "WHILE_LOOP"]
     assert layers_of(model).count("FullyConnected") == 2
     assert_floats_agree(run(Session(model, backend="reference"), x), in_jax(function, x), 1e-6)
 
 
 def test_every_spelling_of_a_gate_is_recovered():
-    jax, jnp, lax = jax_modules()
-    root = float(np.sqrt(2 / np.pi))
-
-    def function(x):
-        return (
-            0.5 * x * (1 + lax.erf(x / 2**0.5)),
-            0.5 * x * (1 + jnp.tanh(root * (x + 0.044715 * lax.pow(x, 3.0)))),
-            x * 0.5 * (1 + jnp.tanh(x * root * (1 + 0.044715 * x * x))),
-            x * lax.clamp(0.0, x / 6 + 0.5, 1.0),
-            x * (jax.nn.relu6(x + 3) * (1 / 6)),
-        )
-
-    x = np.linspace(-9, 9, 99, dtype=np.float32)
+    function, x = gates(*jax_modules())
     model = serialized(function, x)
     assert {"Gelu", "GeluTanh", "HardSwish"} <= {*layers_of(model)}
     assert not {"Tanh", "Clip", "MAXIMUM", "Maximum"} & {*layers_of(model)}
@@ -303,19 +316,10 @@ def test_what_only_resembles_a_layer_stays_as_it_is():
 
 @pytest.mark.slow
 def test_symbolic_dimensions_share_one_program(caplog):
-    jax, jnp, lax = jax_modules()
-    weights = normal(4, 4)
-
-    def function(x, y):
-        _, steps = lax.scan(lambda h, row: (jnp.tanh(h @ weights + row),) * 2, y, x.swapaxes(0, 1))
-        scores = jax.nn.softmax(jnp.tril(x @ x.swapaxes(1, 2)))
-        joined = jnp.concatenate([scores @ x, jnp.cumsum(x, 1)], 1)
-        pooled = lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME")
-        return steps, pooled, joined.mean(1) + y, jnp.pad(x[:, 1:], 1).reshape(-1, 6)
-
+    function, *_ = symbolic(*jax_modules())
     sizes = [(2, 5), (3, 8), (5, 3)]
     calls = [(normal(batch, length, 4), normal(batch, 4)) for batch, length in sizes]
-    session = Session(serialized(function, *calls[0], shapes=["b, t, 4", "b, 4"]))
+    session = Session(serialized(function, *calls[0], shapes=SYMBOLIC_SHAPES["symbolic"]))
     assert [x.shape for x in session.inputs] == [("b", "t", 4), ("b", 4)]
     for arrays in calls[:1]:
         assert_floats_agree(run(session, *arrays), in_jax(function, *arrays), 1e-6)

@@ -35,12 +35,12 @@ def element_type(text: str) -> str:
 
 def tensor_of(name: str, type_: str) -> TosaTensor:
     if sizes := re.fullmatch(r"!tosa\.shape<(\d+)>", type_):
-        return TosaTensor(name, SHAPE, (int(sizes[1]),))
+        return TosaTensor(name, SHAPE, (_int32(sizes[1]),))
     found = re.fullmatch(r"tensor<((?:[\d?*]+x)*)(.+)>", type_, re.DOTALL)
     if found is None:
         raise UnsupportedError(f"the type {type_}")
     support(not {"?", "*"} & set(found[1]), f"{type_}, which is no static shape")
-    shape, is_unsigned = tuple(map(int, found[1].split("x")[:-1])), re.match(_UNSIGNED, found[2])
+    shape, is_unsigned = tuple(map(_int32, found[1].split("x")[:-1])), re.match(_UNSIGNED, found[2])
     return TosaTensor(name, element_type(found[2]), shape, is_unsigned=bool(is_unsigned))
 
 
@@ -90,11 +90,17 @@ def _number(text: str, dtype: DType) -> Any:
     return value - span * (value > dtype.max)
 
 
+def _int32(text: str) -> int:
+    """MLIR has 64 bits for sizes and most attributes, and the specification 32."""
+    require(DType.INT32.min <= (value := int(text)) <= DType.INT32.max, f"{value} is beyond int32")
+    return value
+
+
 def attribute_of(name: str, text: str, dtype: str) -> Any:
     """As `TosaOperator` holds it. `dtype` is that of the operator's first input."""
     untyped = text.partition(":")[0].strip()
     if name in INTEGER_ARRAYS:
-        return tuple(map(int, re.findall(r"(?<!\w)-?\d+", text)))
+        return tuple(map(_int32, re.findall(r"(?<!\w)-?\d+", text)))
     if name in ENUMERATIONS:
         words = re.findall(r"\w+", text)[-1:]
         for member in ENUMERATIONS[name]:
@@ -107,4 +113,4 @@ def attribute_of(name: str, text: str, dtype: str) -> Any:
         return element_type(text)
     if name in ("operator_name", "domain_name"):
         return text.strip('"')
-    return int(untyped) if name == "axis" else _number(untyped, DType.BOOL)
+    return _int32(untyped) if name == "axis" else _number(untyped, DType.BOOL)

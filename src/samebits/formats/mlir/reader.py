@@ -136,7 +136,7 @@ class _Reader:
             variable = literals.tensor_of(name, op.result_types[0])
         else:
             sizes = literals.tensor_of(name, given.get("var_shape", "").rpartition(":")[2].strip())
-            shape = literals.elements_of(given.get("var_shape", ""), sizes, {}).tolist()
+            shape = literals.elements_of(given.get("var_shape", ""), sizes, {}).ravel().tolist()
             variable = TosaTensor(name, literals.element_type(given.get("type", "")), tuple(shape))
         if initial := given.get("initial_value"):
             variable.data = literals.elements_of(initial, variable, self.text.resources)

@@ -102,8 +102,10 @@ class Archive:
     def _read(self, name: str) -> memoryview | bytes:
         """PyTorch stores entries uncompressed, so they need no copy."""
         entry = self._entries[name]
-        if entry.compress_type != zipfile.ZIP_STORED:
+        if entry.compress_type == zipfile.ZIP_DEFLATED:  # the archive was zipped again
             return self._zip.read(entry)
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"{name} has a compression that PyTorch does not read")
         lengths = _LOCAL_HEADER.unpack_from(self._content, entry.header_offset)
         start = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
         stored = memoryview(self._content)[start : start + entry.file_size]

@@ -17,6 +17,12 @@ from samebits.ir.sizes import as_size, maximum, minimum, varies
 Path = tuple[str | int, ...]
 """The keys that lead from a call's arguments to one tensor."""
 
+# Python's parser gives up on deep nesting with a MemoryError or a RecursionError.
+_NO_VALUE = (
+    *(SyntaxError, MemoryError, RecursionError),
+    *(ArithmeticError, LookupError, TypeError, ValueError),
+)
+
 
 def _power(base: Any, exponent: Any) -> Any:
     require(abs(exponent) <= 64, "an exponent is too large")
@@ -132,5 +138,7 @@ def evaluate(
 
     try:
         return visit(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
-        raise InvalidModelError(f"the expression {text[:200]!r} has no value") from None
+    except _NO_VALUE:
+        raise InvalidModelError(
+            f"the size or guard {text[:200]!r} has no value. Export the model again."
+        ) from None

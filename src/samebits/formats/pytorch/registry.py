@@ -28,6 +28,7 @@ Operand = Value | float
 Sizes = Sequence[int]
 Aliasing = Literal["never", "always", "if_viewable", "if_unchanged", "each", "if_not_summed"]
 
+MAX_UNROLLED = 1 << 16
 # These say where and how PyTorch keeps a tensor, or concern only its gradient.
 IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
 IGNORED |= {"cudnn_enable", "cudnn_enabled", "implicit", "scale_grad_by_freq", "sparse_grad"}
@@ -122,3 +123,9 @@ def computing_type(dtype: DType) -> DType:
 def axis_of(x: Value, dim: int) -> int:
     """A tensor of rank 0 counts as having one axis."""
     return normalized_axis(dim, max(x.rank, 1))
+
+
+def unrolled(count: int) -> range:
+    """The positions of results or windows that each get nodes of their own."""
+    support(count <= MAX_UNROLLED, f"more than {MAX_UNROLLED:,} results or windows")
+    return range(count)

@@ -43,6 +43,23 @@ def parse(content: bytes, name: str) -> Module:
 
 
 def in_child(content: bytes) -> Module:
+    status, printed, log = run_parser(content)
+    if status:
+        last = "".join(log.decode(errors="replace").splitlines()[-1:])[:300]
+        if last.startswith(("ImportError", "ModuleNotFoundError", "AttributeError: module")):
+            raise BackendError(f"this jaxlib cannot read StableHLO ({last}). {_INSTALL}")
+        if -status == getattr(signal, "SIGVTALRM", None):
+            raise InvalidModelError("MLIR's parser never comes to its end")
+        ending = signal.strsignal(-status) if status < 0 else last
+        raise InvalidModelError(f"MLIR's parser died on it ({ending})")
+    answer: Module | Exception = pickle.loads(printed)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def run_parser(content: bytes) -> tuple[int, bytes, bytes]:
+    """The child's exit status, its answer and its log."""
     timeout = _SECONDS + len(content) // _BYTES_PER_SECOND
     try:
         done = subprocess.run(
@@ -55,13 +72,4 @@ def in_child(content: bytes) -> Module:
         )
     except subprocess.TimeoutExpired:
         raise InvalidModelError(f"MLIR's parser did not finish within {timeout} s") from None
-    if done.returncode:
-        last = "".join(done.stderr.decode(errors="replace").splitlines()[-1:])[:300]
-        if last.startswith(("ImportError", "ModuleNotFoundError", "AttributeError: module")):
-            raise BackendError(f"this jaxlib cannot read StableHLO ({last}). {_INSTALL}")
-        ending = signal.strsignal(-done.returncode) if done.returncode < 0 else last
-        raise InvalidModelError(f"MLIR's parser died on it ({ending})")
-    answer: Module | Exception = pickle.loads(done.stdout)
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    return done.returncode, done.stdout, done.stderr

@@ -6,8 +6,11 @@ MLIR may crash on a damaged file, so only child processes import this module.
 from __future__ import annotations
 
 import re
+import signal
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -20,6 +23,7 @@ from samebits.formats.stablehlo.exported import unwrap
 from samebits.ir import Shape
 
 MAX_OPERATIONS = 1 << 20  # after inlining, by which a small file can multiply them without end
+_PARSING_SECONDS, _PARSED_PER_SECOND = 2, 100_000  # of CPU time, and bytes
 _BYTECODE = b"ML\xefR"
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 # The passes that turn each of the neighbouring dialects into StableHLO.
@@ -77,6 +81,18 @@ def _briefly(messages: list[str]) -> str:
     return textwrap.shorten(first[:1000], 300) or "MLIR gives no reason"
 
 
+@contextmanager
+def _killed_after(cpu_seconds: float) -> Iterator[None]:
+    """Damaged bytecode can send MLIR into a loop. Windows has only the parent's time limit."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds)
+    try:
+        yield
+    finally:
+        if sys.platform != "win32":
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
 def _parse(content: bytes, context: Any) -> Any:
     messages: list[str] = []
 
@@ -87,9 +103,10 @@ def _parse(content: bytes, context: Any) -> Any:
     producer = re.match(rb"(?s)%b.StableHLO_v(\d+\.\d+\.\d+)\0" % _BYTECODE, content)
     handler = context.attach_diagnostic_handler(record)
     try:
-        if producer:
-            return _stablehlo.deserialize_portable_artifact(context, content)
-        return ir.Module.parse(content.removeprefix(b"\xef\xbb\xbf"), context)
+        with _killed_after(_PARSING_SECONDS + len(content) / _PARSED_PER_SECOND):
+            if producer:
+                return _stablehlo.deserialize_portable_artifact(context, content)
+            return ir.Module.parse(content.removeprefix(b"\xef\xbb\xbf"), context)
     except ir.MLIRError as error:
         messages[:0] = (line for line in str(error).splitlines() if line.startswith("error"))
     except ValueError:  # also if a message is not UTF-8
@@ -221,7 +238,7 @@ class Program:
             (op, op.attributes[_CALLEES[op.name]].value) for op in found if op.name in _CALLEES
         ]
         size = len(found) + sum(self._inline_calls(callee) for _, callee in calls)
-        support(size <= MAX_OPERATIONS, f"its calls make over {MAX_OPERATIONS} operations.")
+        support(size <= MAX_OPERATIONS, f"its calls make over {MAX_OPERATIONS:,} operations.")
         for call, callee in calls:
             _inline(call, self.functions[callee])
         self._sizes[name] = size

@@ -20,6 +20,7 @@ from samebits.formats.pytorch.registry import (
     axis_of,
     computing_type,
     reads,
+    unrolled,
 )
 from samebits.ir import DType, Shape, Value
 from samebits.tosa.reduction import Reduction
@@ -187,7 +188,7 @@ def diff(
     append: Value | None = None,
 ) -> Value:
     y = shapes.cat([part for part in (prepend, x, append) if part], dtype, dim)
-    for _ in range(min(n, y.shape[dim])):
+    for _ in unrolled(min(n, y.shape[dim])):
         later, earlier = shapes.sliced(y, dim, 1), shapes.sliced(y, dim, 0, -1)
         y = tosa.logical_xor(later, earlier) if dtype is DType.BOOL else sub(later, earlier)
     return y

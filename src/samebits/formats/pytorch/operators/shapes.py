@@ -21,7 +21,15 @@ from samebits.formats.ops.operands import (
 )
 from samebits.formats.ops.padding import pad as pad_axes
 from samebits.formats.pytorch.aliasing import written_through
-from samebits.formats.pytorch.registry import Context, Operand, Sizes, as_type, axis_of, reads
+from samebits.formats.pytorch.registry import (
+    Context,
+    Operand,
+    Sizes,
+    as_type,
+    axis_of,
+    reads,
+    unrolled,
+)
 from samebits.ir import DType, Value, constant
 from samebits.layers.arranging import positions_along, repeated
 
@@ -175,7 +183,8 @@ def split(x: Value, /, split_size: int | Sizes, dim: int = 0) -> list[Value]:
     if isinstance(split_size, Sequence):
         return split_with_sizes(x, split_size, dim)
     whole = max((x.shape[dim] - 1) // split_size, 0) if split_size else 0
-    return split_with_sizes(x, [split_size] * whole + [x.shape[dim] - split_size * whole], dim)
+    last = x.shape[dim] - split_size * whole
+    return split_with_sizes(x, [*(split_size for _ in unrolled(whole)), last], dim)
 
 
 @reads("chunk unsafe_chunk", "always")
@@ -186,7 +195,7 @@ def chunk(x: Value, /, chunks: int, dim: int = 0) -> list[Value]:
 @reads("tensor_split.sections", "always")
 def split_evenly(x: Value, /, sections: int, dim: int = 0) -> list[Value]:
     each, rest = divmod(x.shape[dim], sections)
-    return split_with_sizes(x, [each + (at < rest) for at in range(sections)], dim)
+    return split_with_sizes(x, [each + (at < rest) for at in unrolled(sections)], dim)
 
 
 @reads("tensor_split.indices", "always")
@@ -196,7 +205,7 @@ def split_at(x: Value, /, indices: Sizes, dim: int = 0) -> list[Value]:
 
 @reads("unbind", "always")
 def unbind(x: Value, /, dim: int = 0) -> list[Value]:
-    return [select(x, dim, index) for index in range(x.shape[dim])]
+    return [select(x, dim, index) for index in unrolled(x.shape[dim])]
 
 
 @reads("diagonal", "always")

@@ -15,7 +15,7 @@ from samebits.formats.ops.arithmetic import widened
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.ops.resize import F32, Interpolation, ResizedAxis, resize
 from samebits.formats.pytorch.operators import indexing, shapes
-from samebits.formats.pytorch.registry import Context, Sizes, reads
+from samebits.formats.pytorch.registry import Context, Sizes, reads, unrolled
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.sizes import varies
 from samebits.layers.arranging import positions_along, take
@@ -124,7 +124,7 @@ def _adaptive(is_max: bool, axes: int, x: Value, /, output_size: Sizes) -> Value
     y = widened(x)
     for axis, count in zip(spatial, counts):
         size = y.shape[axis]
-        ends = ((at * size // count, -(-(at + 1) * size // count)) for at in range(count))
+        ends = ((at * size // count, -(-(at + 1) * size // count)) for at in unrolled(count))
         y = tosa.concat([reduce(tosa.slice_axis(y, axis, *end), (axis,)) for end in ends], axis)
     return y
 
