@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from samebits.cli import COMMANDS, command_group
 from samebits.errors.advice import OPTION, SESSION
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
+from tests.support.paths import ROOT
 from tests.support.tflite_models import op, tensor, tflite_model
 
 SOURCE = Path(package.__file__).parent
@@ -84,6 +86,21 @@ def test_no_message_names_an_option_that_its_command_lacks():
         for option in wrong_options(file, code)
     ]
     assert not wrong, wrong
+
+
+def test_the_commands_extras_and_variables_that_messages_name_exist():
+    code = "".join(path.read_text("utf-8") for path in SOURCE.rglob("*.py"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(re.findall(r"`samebits ([a-z]+)", code)) <= set(COMMANDS)
+    assert set(re.findall(r"samebits\[(\w+)\]", code)) == project["optional-dependencies"].keys()
+    read = re.findall(r'environ(?:\.get\(|\[)"(SAMEBITS_\w+)', code)
+    assert set(re.findall(r"(SAMEBITS_\w+) (?:is|has|to) ", code)) <= set(read)
+
+
+def test_an_option_in_a_functions_error_is_given_as_its_keyword():
+    with pytest.raises(package.InputError, match="--io-type cannot be") as raised:
+        package.convert("standard.onnx", "out.tflite", io_type="int4")
+    assert raised.value.__notes__ == ["In Python, --io-type is `io_type=...`."]
 
 
 def test_that_check_finds_wrong_advice():

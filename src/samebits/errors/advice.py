@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, ParamSpec, TypeVar
+
+from samebits.errors import SamebitsError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,12 +38,14 @@ _VALUES = {
     "constants": "{NAME: VALUE}",
     "fallback": "True",
     "inputs": "{NAME: ARRAY}",
+    "keep_failed": "True",
     "raw": "True",
     "shapes": "{NAME: (1, 2, 3)}",
     "state": "{INPUT: OUTPUT}",
     "tensors": "[NAME, ...]",
     "weights": '"int8"',
 }
+_IN_PYTHON = "In Python,"
 _PLUGIN = "--plugin"  # Python needs no keyword for it, since a program defines operators itself
 
 
@@ -55,6 +59,11 @@ def _in_python(option: str) -> str:
     if (keyword := keyword_of(option)) == "preprocessing":
         return f"preprocessing=Preprocessing({option.removeprefix('--')}=...)"
     return f"{keyword}={_VALUES.get(keyword, '...')}"
+
+
+def _keywords_for(options: Iterable[str]) -> str:
+    spellings = (f"{option} is `{_in_python(option)}`" for option in dict.fromkeys(options))
+    return f"{_IN_PYTHON} {', and '.join(spellings)}."
 
 
 class Caller(NamedTuple):
@@ -93,12 +102,19 @@ def called_by(caller: Caller) -> Iterator[None]:
 
 
 def offers_its_keywords(function: Callable[P, T]) -> Callable[P, T]:
+    """Its errors advise only keywords that it has, and say which keyword each option is."""
     caller = Caller(frozenset(inspect.signature(function).parameters), is_python=True)
 
     @functools.wraps(function)
     def declared(*arguments: P.args, **keywords: P.kwargs) -> T:
         with called_by(caller):
-            return function(*arguments, **keywords)
+            try:
+                return function(*arguments, **keywords)
+            except SamebitsError as error:
+                options = list(filter(caller.offers, OPTION.findall(message := str(error))))
+                if options and current_caller() is caller and _IN_PYTHON not in message:
+                    error.add_note(_keywords_for(options))
+                raise
 
     return declared
 
@@ -113,7 +129,6 @@ def advice(*steps: str | None) -> str:
     if not (sentence := ", or ".join(possible)):
         return ""
     sentence = f"{sentence[0].upper()}{sentence[1:]}."
-    if caller.is_python and (options := dict.fromkeys(OPTION.findall(sentence))):
-        spellings = ", and ".join(f"{option} is `{_in_python(option)}`" for option in options)
-        return f"{sentence} In Python, {spellings}."
+    if caller.is_python and (options := OPTION.findall(sentence)):
+        return f"{sentence} {_keywords_for(options)}"
     return sentence

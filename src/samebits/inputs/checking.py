@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
+from samebits.errors.advice import advice
 from samebits.formats.interface import ModelInterface
 from samebits.ir import Array, Shape, TensorInfo, kind_of
 from samebits.ir.types import as_array
@@ -102,8 +103,7 @@ def _shape_advice(sizes: Shape, fits: Callable[[Shape], bool], can_resize: bool)
             if fits(batch + tuple(sizes[axis] for axis in perm)):
                 fix = f"x.transpose{perm}" + "[None]" * len(batch)
                 return f"The array is {have}, but the model wants {want}: use {fix}."
-    resize = ", or resize the input with `shapes=` or --shape"
-    return f"Pass an array of that shape{resize * can_resize}."
+    return advice("pass an array of that shape", "resize the input with --shape" * can_resize)
 
 
 def unfrozen_inputs(
@@ -117,6 +117,21 @@ def unfrozen_inputs(
         else x
         for x in model.inputs
         if x.name not in frozen
+    )
+
+
+def sharing_sizes(model: ModelInterface, inputs: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """`inputs`, where an open axis takes the size that another of them has for the same name.
+
+    This is for made-up data. A user's arrays need not agree in that way.
+    """
+    declared = {x.name: x.shape or () for x in model.inputs}
+    pairs = (pair for x in inputs for pair in zip(declared[x.name], x.shape or ()))
+    sizes: dict[int | str, int | str] = {
+        name: size for name, size in pairs if isinstance(name, str) and name not in ("?", size)
+    }
+    return tuple(
+        replace(x, shape=x.shape and tuple(sizes.get(n, n) for n in x.shape)) for x in inputs
     )
 
 
@@ -165,7 +180,7 @@ def checked_type(info: TensorInfo, given: ArrayLike) -> Array:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"input {info.name!r} is not an array: {error}") from None
+        raise InputError(f"input {info.name!r} is not an array: {error}. Pass one.") from None
     have, want = array.dtype, info.dtype
     if have.name == "void16" and want.name == "bfloat16":  # as it comes back from an .npy file
         return array.view(want)
@@ -175,7 +190,7 @@ def checked_type(info: TensorInfo, given: ArrayLike) -> Array:
     if not isinstance(given, np.ndarray | np.generic) and have.kind in "biu":
         if np.array_equal(converted := array.astype(want), array):
             return converted
-    advice = f"Convert it with x.astype('{want}')."
+    step = f"Convert it with x.astype('{want}')."
     if (q := info.quantization) and q.axis is None and kind_of(have) == "f":
-        advice = f"Quantise it first: round(x / {q.scale:.6g}) + {q.zero_point}, clipped to {want}."
-    raise InputError(f"input {info.name!r} is {info}, but was given {have.name} values. {advice}")
+        step = f"Quantise it first: round(x / {q.scale:.6g}) + {q.zero_point}, clipped to {want}."
+    raise InputError(f"input {info.name!r} is {info}, but was given {have.name} values. {step}")

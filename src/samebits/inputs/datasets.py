@@ -63,7 +63,7 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
     if isinstance(data, Mapping):
         found = _Arrays("data", {key: np.asarray(x) for key, x in data.items()}, inputs, labels)
     elif not isinstance(data, str | os.PathLike):
-        raise InputError(f"data is a path or a dict of arrays, not {type(data).__name__}")
+        raise InputError(f"the data is a {type(data).__name__}. Pass a path, or a dict of arrays.")
     elif Path(data).is_dir():
         found = _Folder(Path(data), labels)
     else:
@@ -238,7 +238,10 @@ class _Arrays(DataSet):
         count = counts[used[0]]
         if count is None or set(counts.values()) != {count}:
             lengths = ", ".join(f"{key!r} has {n or 'none'}" for key, n in counts.items())
-            raise InputError(f"each array in {name} needs one row for each sample, but {lengths}.")
+            raise InputError(
+                f"the arrays in {name} differ in their rows: {lengths}. "
+                "Give each one row for each sample."
+            )
         self.count = count
         self.notices = []
         if unused := [key for key in columns if key not in self._columns]:

@@ -51,7 +51,9 @@ class Preprocessing:
             object.__setattr__(self, name, tuple(numbers))
         factors = *self.std, 1 if self.scale is None else self.scale
         if 0 in factors or not all(map(math.isfinite, (*self.mean, *factors))):
-            raise InputError("mean, std and scale must be finite, and std and scale not zero.")
+            raise InputError(
+                "mean, std and scale must be finite, and std and scale not zero. Correct them."
+            )
         if self.layout not in (None, *get_args(ImageLayout)):
             raise InputError(f"the layout cannot be {self.layout!r}. Use nchw or nhwc.")
         if self.fit not in get_args(Fit):

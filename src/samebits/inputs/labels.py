@@ -74,5 +74,5 @@ class ClassNames:
 
 
 def _composed(text: str) -> str:
-    """macOS stores an accented letter in a file's name as two characters."""
-    return unicodedata.normalize("NFC", text)
+    """macOS stores an accented letter as two characters, and a web page's space may not break."""
+    return unicodedata.normalize("NFKC", text)

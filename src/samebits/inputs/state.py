@@ -50,9 +50,7 @@ def state_pairs(
     model: ModelInterface, given: Mapping[str, str], frozen: Container[str] = ()
 ) -> list[StatePair]:
     """In the order of the model's inputs."""
-    is_dict = isinstance(given, Mapping)
-    if not (is_dict and all(isinstance(name, str) for pair in given.items() for name in pair)):
-        raise InputError("pass `state` as a dict from an input's name to an output's.")
+    _check_names(given)
     found: dict[str, StatePair] = {}
     for pair in (pair for names in given.items() for pair in _matching(model, *names)):
         if pair.input.name in found:
@@ -67,10 +65,17 @@ def state_pairs(
 def state_pairs_of(
     models: Sequence[ModelInterface], given: Mapping[str, str], frozen: Container[str]
 ) -> list[list[StatePair]]:
-    """For each model, the pairs whose inputs it has. The first explains a pair that none has."""
-    own = [{key: y for key, y in given.items() if _names_input(x, key)} for x in models]
+    """For each model, the pairs that it has. The first explains a pair that none has."""
+    _check_names(given)
+    own = [{key: y for key, y in given.items() if _is_meant_for(x, key, y)} for x in models]
     own[0] |= {key: y for key, y in given.items() if not any(key in x for x in own)}
     return [state_pairs(model, each, frozen) for model, each in zip(models, own)]
+
+
+def _check_names(given: Mapping[str, str]) -> None:
+    is_dict = isinstance(given, Mapping)
+    if not (is_dict and all(isinstance(name, str) for pair in given.items() for name in pair)):
+        raise InputError("pass `state` as a dict from an input's name to an output's.")
 
 
 def _by_name(model: ModelInterface, side: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
@@ -78,12 +83,19 @@ def _by_name(model: ModelInterface, side: Sequence[TensorInfo]) -> dict[str, Ten
     return {key: own[name] for key, name in model.aliases.items() if name in own} | own
 
 
-def _pattern(name: str) -> re.Pattern[str]:
-    return re.compile("(.*)".join(map(re.escape, name.split("*"))), re.DOTALL)
+def _by_pattern(model: ModelInterface, name: str, output: str) -> list[StatePair]:
+    """The pairs in whose two names the one `*` of each pattern stands for the same text."""
+    if name.count("*") != 1 or output.count("*") != 1:
+        raise InputError(f"the state has {name!r} and {output!r}. Put one * in each.")
+    inputs, outputs = _by_name(model, model.inputs), _by_name(model, model.outputs)
+    pattern = re.compile("(.*)".join(map(re.escape, name.split("*"))), re.DOTALL)
+    named = {x: output.replace("*", part[1]) for x in inputs if (part := pattern.fullmatch(x))}
+    pairs = (StatePair(inputs[x], outputs[y]) for x, y in named.items() if y in outputs)
+    return list({pair.input.name: pair for pair in pairs}.values())  # an alias may match too
 
 
-def _names_input(model: ModelInterface, name: str) -> bool:
-    return any(map(_pattern(name).fullmatch, model.input_names))
+def _is_meant_for(model: ModelInterface, name: str, output: str) -> bool:
+    return name in model.input_names or ("*" in name and bool(_by_pattern(model, name, output)))
 
 
 def zero_state(info: TensorInfo, shape: Shape) -> Array:
@@ -93,7 +105,6 @@ def zero_state(info: TensorInfo, shape: Shape) -> Array:
 
 
 def _matching(model: ModelInterface, name: str, output: str) -> Iterator[StatePair]:
-    """A `*` in both names stands for the same text."""
     inputs, outputs = _by_name(model, model.inputs), _by_name(model, model.outputs)
     if name in inputs or "*" not in name:
         for key, side, known in ((name, "input", inputs), (output, "output", outputs)):
@@ -105,19 +116,12 @@ def _matching(model: ModelInterface, name: str, output: str) -> Iterator[StatePa
                 )
         yield StatePair(inputs[name], outputs[output])
         return
-    if name.count("*") != 1 or output.count("*") != 1:
-        raise InputError(f"the state has {name!r} and {output!r}. Put one * in each.")
-    pattern = _pattern(name)
-    named = {x: output.replace("*", part[1]) for x in inputs if (part := pattern.fullmatch(x))}
-    pairs = {
-        inputs[x].name: StatePair(inputs[x], outputs[y]) for x, y in named.items() if y in outputs
-    }
-    if not pairs:
+    if not (pairs := _by_pattern(model, name, output)):
         raise InputError(
             f"no input and output match {name!r} and {output!r}. "
             f"The inputs are {listed(model.inputs)}. The outputs are {listed(model.outputs)}."
         )
-    yield from pairs.values()
+    yield from pairs
 
 
 def fits(declared: TensorInfo, shape: Sequence[int | str] | None) -> bool:

@@ -16,7 +16,7 @@ from samebits.backends.toolchain.cache import cached
 from samebits.errors import InputError, InvalidModelError, UnsupportedError
 from samebits.errors.advice import advice
 from samebits.formats.ops.operands import NeedsValuesError
-from samebits.inputs.checking import by_input_name
+from samebits.inputs.checking import by_input_name, sharing_sizes
 from samebits.inputs.files import default_shape
 from samebits.inputs.state import StatePair
 from samebits.ir import Array, Shape, TensorInfo
@@ -69,7 +69,8 @@ def first_shapes_for(
     fixed = {name: tuple(shape) for name, shape in known.items() if shape is not None}
     if len(fixed) == len(pairs):
         return fixed
-    arrays = stand_ins(inputs, {x.name: default_shape(x) for x in inputs})
+    usual = {x.name: default_shape(x) for x in sharing_sizes(source.interface, inputs)}
+    arrays = stand_ins(inputs, usual)
     return first_shapes(source, pairs, inputs, arrays, constants, fixed)
 
 

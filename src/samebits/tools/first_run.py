@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.inputs.accepted import run_on_accepted
-from samebits.inputs.checking import by_input_name, checked_inputs, unfrozen_inputs
+from samebits.inputs.checking import by_input_name, checked_inputs, sharing_sizes, unfrozen_inputs
 from samebits.inputs.files import random_inputs
 from samebits.inputs.state import state_pairs
 from samebits.ir import Array
@@ -41,7 +41,10 @@ def first_run(
     frozen = by_input_name(model, constants)
     held = [x.name for x, _ in state_pairs(model, state, frozen)]
     free = unfrozen_inputs(model, shapes, {*frozen, *held})
-    arrays = random_inputs(free) if inputs is None else checked_inputs(model, free, inputs, held)
+    if inputs is None:
+        arrays = random_inputs(sharing_sizes(model, free))
+    else:
+        arrays = checked_inputs(model, free, inputs, held)
     sizes = {name: x.shape for name, x in arrays.items() if isinstance(x, np.ndarray)}
     fixed = by_input_name(model, shapes) | sizes
     session = Session(source, shapes=fixed, constants=constants, state=state, **options)

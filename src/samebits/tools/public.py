@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
+from samebits.errors import OUT_OF_MEMORY, BackendError
 from samebits.errors.advice import offers_its_keywords
 from samebits.numerics.float_mode import ieee_mode
 from samebits.progress import Progress, activity, reporting_progress
@@ -28,7 +29,10 @@ def public_function(doing: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         def entered(*arguments: P.args, **keywords: P.kwargs) -> T:
             progress = cast("Progress | None", keywords.get("progress"))
             with ieee_mode(), reporting_progress(progress), activity(doing):
-                return declared(*arguments, **keywords)
+                try:
+                    return declared(*arguments, **keywords)
+                except MemoryError:
+                    raise BackendError(OUT_OF_MEMORY) from None
 
         return entered
 

@@ -74,7 +74,7 @@ def test_a_batch_needs_no_mark(tmp_path):
 
 
 def test_other_axes_are_resized_on_request():
-    with pytest.raises(InputError, match="resize the input with `shapes=`"):
+    with pytest.raises(InputError, match=r"resize the input with --shape.*`shapes="):
         Session(model := pooled()).run({"x": whole_numbers(1, 7, 6, 2)})
     assert_as_in_litert(Session(model, shapes={"x": [1, 7, 6, 2]}), model, 1, 7, 6, 2)
     with pytest.raises(InputError, match=r"larger than.*'x' \[1, 1, 6, 2\]"):

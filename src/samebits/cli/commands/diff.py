@@ -57,8 +57,9 @@ def diff(
 ) -> None:
     """Find where two models or runtimes disagree, name the cause, and prove it.
 
-    Runners: reference, cpu, gpu, onnxruntime, litert, litert-opt, litert-ref, micro, torch, jax
-    and dump:DIR. With --data, the worst samples are diagnosed.
+    Runners: reference, cpu, gpu, auto, onnxruntime, onnxruntime-exact, onnxruntime-plain, litert,
+    litert-opt, litert-ref, micro, torch, jax, tosa-ref and dump:DIR. With --data, the worst samples
+    are diagnosed.
     """
     from samebits.tools.diagnose.capture.sides import RunSpec
     from samebits.tools.diagnose.compare.signatures import for_signature

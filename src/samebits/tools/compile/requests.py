@@ -14,7 +14,13 @@ from samebits.errors import InputError, UnsupportedError
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import NeedsValuesError
 from samebits.formats.refusals import NeedsSessionError
-from samebits.inputs.checking import by_input_name, checked_constants, listed, unfrozen_inputs
+from samebits.inputs.checking import (
+    by_input_name,
+    checked_constants,
+    listed,
+    sharing_sizes,
+    unfrozen_inputs,
+)
 from samebits.inputs.files import default_shape
 from samebits.inputs.state import StatePair, state_pairs_of
 from samebits.ir import Array, Shape
@@ -91,7 +97,8 @@ def _prepared(
             ) from None
         return prepare_ranged(name, ranged)
     sizes = {}
-    for info in unfrozen_inputs(source.model, at_end(fixed, 0), frozen):
+    free = unfrozen_inputs(source.model, at_end(fixed, 0), frozen)
+    for info in sharing_sizes(source.model, free):
         with suppress(InputError):  # reading the model says which shape is missing
             sizes[info.name] = default_shape(info)
     return _with_fixed_inputs(name, source, sizes, frozen, trace)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from samebits.errors import SamebitsError
+from samebits.errors.advice import advice
 from samebits.formats.writing.state import StatePair
 from samebits.ir import Array, Graph, TensorInfo, kind_of
 from samebits.numerics.agreement import coarseness, magnitudes
@@ -199,6 +200,8 @@ class VerificationError(SamebitsError):
     """The converted model was not shown to agree with its source. `report` has the details."""
 
     def __init__(self, report: ConversionReport):
-        kept = "It was written all the same." if report.written else "Nothing was written."
-        super().__init__(f"verification failed: {report.verification.failure}. {kept}")
+        kept = "It was written all the same."
+        if not report.written:
+            kept = f"Nothing was written. {advice('keep it for `diff` with --keep-failed')}"
+        super().__init__(f"verification failed: {report.verification.failure}. {kept}".rstrip())
         self.report = report

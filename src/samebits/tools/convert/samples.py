@@ -11,7 +11,12 @@ from numpy.typing import ArrayLike
 from samebits import layers
 from samebits.formats.model import Model
 from samebits.inputs.accepted import accepted, check_given
-from samebits.inputs.checking import checked_constants, checked_inputs, unfrozen_inputs
+from samebits.inputs.checking import (
+    checked_constants,
+    checked_inputs,
+    sharing_sizes,
+    unfrozen_inputs,
+)
 from samebits.inputs.files import default_shape, random_inputs
 from samebits.ir import Array, Graph, kind_of
 from samebits.numerics.profiles import profile_named
@@ -34,7 +39,7 @@ class Samples:
         self.free_dimensions = free_dimensions(model, infos, shapes)
         self._given = None if inputs is None else checked_inputs(model, infos, inputs)
         if self._given is None:
-            self.shapes = {info.name: default_shape(info) for info in infos}
+            self.shapes = {info.name: default_shape(info) for info in sharing_sizes(model, infos)}
         else:
             self.shapes = {name: x.shape for name, x in self._given.items()}
         self._infos = [replace(info, shape=self.shapes[info.name]) for info in infos]

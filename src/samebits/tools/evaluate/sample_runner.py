@@ -89,5 +89,8 @@ class SampleRunner:
     def _run_outside(self, runs: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
         outcome = execute(self._runner, self._job, runs, TIMEOUT * len(runs))
         if isinstance(outcome, RunFailure):
-            raise BackendError(f"{self._runner.title} cannot run the model: {outcome.message}")
+            raise BackendError(
+                f"{self._runner.title} cannot run the model: {outcome.message}\n"
+                "Choose another runner, as in MODEL@cpu."
+            )
         return [result.outputs for result in outcome]

@@ -20,7 +20,7 @@ from samebits.formats.refusals import NeedsSessionError
 from samebits.formats.tosa.export import export_module
 from samebits.formats.tosa.reader import TosaModel
 from samebits.formats.tosa.validator import Requirements, validate
-from samebits.inputs.checking import checked_constants, unfrozen_inputs
+from samebits.inputs.checking import checked_constants, sharing_sizes, unfrozen_inputs
 from samebits.inputs.files import default_shape
 from samebits.inputs.state import state_pairs
 from samebits.ir import Graph, format_graph
@@ -75,7 +75,7 @@ def inspect(
         source_operators=_by_frequency(file.operator_names()),
     )
     try:
-        sizes = {info.name: default_shape(info) for info in report.inputs}
+        sizes = {info.name: default_shape(info) for info in sharing_sizes(file, report.inputs)}
         sizes |= first_shapes_for(source, pairs, report.inputs, shapes, frozen)
         graph = file.read(sizes, frozen)
         lowered = source.to_tosa(graph)

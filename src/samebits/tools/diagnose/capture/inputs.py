@@ -73,7 +73,7 @@ class TestInput:
         elif dumped:
             self.feed = self._completed(self._from_dump(dumped, specs[0]))
         else:
-            self.feed = self._completed(random_inputs(self._free))
+            self.feed = self._completed(random_inputs(checking.sharing_sizes(file, self._free)))
 
     def _completed(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if missing := [info for info in self._free if info.name not in given]:
