@@ -15,7 +15,7 @@ import samebits
 from samebits import InputError, Session, content, files, formats
 from samebits.content import DistinctPieces, Mapped, chunks_of, joined
 from samebits.formats import model
-from samebits.formats.onnx import surgery
+from samebits.formats.onnx import for_onnxruntime
 from samebits.formats.onnx.writer import onnx_file
 from samebits.formats.tflite.schema import unpack
 from samebits.formats.tflite.writer import write_tflite
@@ -143,7 +143,7 @@ def test_a_runtime_is_given_each_weight_just_before_its_layer():
     early = onnx_model(
         f"(float[2,129] x) => (float[2,133] y, float[131,133] w) {{{nodes}}}", a=A, b=B
     )
-    late = onnx.load_from_string(surgery.with_late_weights(early))
+    late = onnx.load_from_string(for_onnxruntime.with_late_weights(early))
     assert [node.output[0] for node in late.graph.node] == list("uhvyw")
     y, w = OnnxRuntime(joined([early]), level="ORT_DISABLE_ALL").run({"x": X})
     assert np.array_equal(y, Y) and np.array_equal(w, abs(B))

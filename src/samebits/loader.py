@@ -25,13 +25,13 @@ from samebits.errors import InputError, SamebitsError
 from samebits.files import StrPath
 from samebits.formats.interface import ModelInterface
 from samebits.formats.model import Model
-from samebits.formats.snapshot import ModelFile, Snapshot
 from samebits.formats.staging import staged
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.floats import PORTABLE, contract_named, portable_floats
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
 from samebits.progress import activity
+from samebits.snapshot import ModelFile, Snapshot
 
 
 @runtime_checkable

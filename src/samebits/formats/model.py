@@ -17,17 +17,16 @@ from samebits.formats.hosted import HostedFile
 from samebits.formats.interface import ModelInterface
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
 from samebits.formats.refusals import NeedsSessionError, RefusedError
-from samebits.formats.snapshot import Snapshot
 from samebits.formats.staging import ONLY_SESSIONS, is_staged
 from samebits.ir import Array, DType, Graph, Label, Shape, TensorInfo, TensorType, Value, constant
 from samebits.ir.floats import portable_floats
 from samebits.progress import activity
+from samebits.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from samebits.formats.batch_norm import BatchNorm
     from samebits.formats.partitions import Partitioner
     from samebits.formats.rounded_weights import Rounder
-    from samebits.formats.stored_bias import StoredBias
+    from samebits.formats.stored import BatchNorm, StoredBias
 
 
 class SignatureKeys(NamedTuple):

@@ -61,7 +61,7 @@ def _session(
 def _as_files(content: Content) -> Iterator[Path]:
     """ONNX Runtime maps external data, but holds any other weights twice as it loads them."""
     from samebits.formats.onnx.embedded import with_external_data
-    from samebits.formats.onnx.surgery import with_late_weights
+    from samebits.formats.onnx.for_onnxruntime import with_late_weights
 
     with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as folder:
         outline, data = with_external_data(content, "data")
@@ -122,7 +122,7 @@ class WatchedOnnxRuntime(Runtime):
     """
 
     def __init__(self, job: Job, config: Mapping[str, str] | None = None):
-        from samebits.formats.onnx import surgery
+        from samebits.formats.onnx import for_onnxruntime
 
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -131,9 +131,11 @@ class WatchedOnnxRuntime(Runtime):
             basic, fused = Path(folder, "basic.onnx"), Path(folder, "fused.onnx")
             # The first level moves transposes past nodes, which keep their names all the same.
             _session(given, 1, config, "ORT_ENABLE_BASIC", basic)
-            basic.write_bytes(named := surgery.with_named_nodes(basic.read_bytes()))
+            basic.write_bytes(named := for_onnxruntime.with_named_nodes(basic.read_bytes()))
             self._outputs = _output_names(_session(basic, 1, config, "ORT_ENABLE_EXTENDED", fused))
-            exposed, self._names = surgery.expose_optimized(named, fused.read_bytes(), {*job.watch})
+            exposed, self._names = for_onnxruntime.expose_optimized(
+                named, fused.read_bytes(), {*job.watch}
+            )
             fused.write_bytes(exposed)
             self._session = _session(fused, 1, config, "ORT_DISABLE_ALL", has_arena=False)
         self._last: dict[str, Array] = {}

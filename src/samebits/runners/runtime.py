@@ -12,10 +12,10 @@ from typing import Any
 
 from samebits.content import Content
 from samebits.errors import BackendError
-from samebits.formats.snapshot import changed
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.numerics.float_mode import ieee_mode
+from samebits.snapshot import changed
 
 _REQUIREMENTS = {
     "tflite_micro": '"samebits[micro]"',

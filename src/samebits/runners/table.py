@@ -85,7 +85,7 @@ def _load_ort_exact(job: Job) -> Runtime:
             return _load_ort(onnxruntime.FLOAT_PRODUCTS, job)
         if "replace the existing tensor" not in str(error):
             raise
-    from samebits.formats.onnx.surgery import with_private_weights
+    from samebits.formats.onnx.for_onnxruntime import with_private_weights
 
     private = Job(with_private_weights(job.content, job.path), watch=job.watch)
     return _load_ort(config, private)

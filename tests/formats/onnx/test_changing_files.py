@@ -9,9 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from samebits import BackendError, InputError, Session, content, files, formats
+from samebits import BackendError, InputError, Session, content, files, formats, snapshot
 from samebits.backends.toolchain import digests
-from samebits.formats import snapshot
 from samebits.loader import Source
 from samebits.runners.runtime import Job
 from tests.support.onnx_models import onnx_model

@@ -179,6 +179,15 @@ def test_a_long_chain_in_reverse_order():
     )
 
 
+def test_a_layer_is_cut_out_of_unsorted_nodes_with_a_sparse_constant():
+    nodes = "z = Neg(y) y = Add(s, w) s = Abs(t) t = Exp(x)"
+    model = proto(f"(float[4] x) => (z) {{ {nodes} }}", unused=0)
+    parts = numpy_helper.from_array(W[1::2], "w"), numpy_helper.from_array(np.array([1, 3]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [4]))
+    layer = Source(model).model.extract({"t": X}, {"z": X})
+    assert assert_agrees(layer, {"t": -W})[0].tolist() == [0, -2, -2, -6]
+
+
 def test_integer_edges_carry_their_scales():
     graph = """(int8[1,4] x) => (uint8[4] y, int32[1,4] z) {
         t = Transpose(x)  real = DequantizeLinear(t, a, b)  r = Relu(real)

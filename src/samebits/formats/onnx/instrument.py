@@ -66,8 +66,6 @@ def with_outputs(source: Model, declared: Sequence[ValueInfoProto], folder: Path
         )
     if all(entry.key != OWN_OUTPUTS for entry in model.metadata_props):
         model.metadata_props.add(key=OWN_OUTPUTS, value=str(len(source.outputs)))
-    names = {x.name for x in declared}
-    for listed in [x for x in model.graph.value_info if x.name in names]:
-        model.graph.value_info.remove(listed)
+    surgery.remove_named(model.graph.value_info, {x.name for x in declared}.__contains__)
     model.graph.output.extend(declared)
     return surgery.serialized(model, tensors) if fits else model.SerializeToString()

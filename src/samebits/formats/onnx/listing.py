@@ -1,4 +1,4 @@
-"""The biases of an ONNX file's QDQ layers as they are stored. The reader requantises them."""
+"""An ONNX file's parameters as they are stored, which the reader folds away or requantises."""
 
 from __future__ import annotations
 
@@ -10,15 +10,37 @@ import onnx
 from onnx import numpy_helper
 
 from samebits.content import Content
-from samebits.formats.onnx.structure import dense_constants
+from samebits.formats.names import Names
+from samebits.formats.onnx.structure import all_nodes, dense_constants, node_name
 from samebits.formats.onnx.surgery import opened, serialized, set_nodes
-from samebits.formats.stored_bias import StoredBias
+from samebits.formats.onnx.tensors import Tensors
+from samebits.formats.stored import BatchNorm, StoredBias
 from samebits.ir import Array
 
 
-def stored_biases(content: Content, path: Path | None) -> Iterator[StoredBias]:
-    model, tensors = opened(content, path)
-    graph = model.graph
+def batch_norms(graph: onnx.GraphProto, tensors: Tensors) -> dict[str, BatchNorm]:
+    constants, found = dense_constants(graph), {}
+    for node in graph.node:
+        names = [*node.input[1:3], *node.input[4:]]
+        if node.op_type == "BatchNormalization" and constants.keys() >= {*names}:
+            scale, offset, variance = (tensors.array(constants[x]).astype("f4") for x in names)
+            epsilon = next((x.f for x in node.attribute if x.name == "epsilon"), 1e-5)
+            found[node_name(node)] = BatchNorm(scale, offset, variance, epsilon)
+    return found
+
+
+def channel_factors(graph: onnx.GraphProto, tensors: Tensors) -> dict[str, Array]:
+    constants = dense_constants(graph)
+    return {
+        node_name(node): tensors.array(constants[name]).ravel()
+        for node in graph.node
+        for name in node.input
+        if node.op_type == "Mul" and name in constants
+        if sum(size > 1 for size in constants[name].dims) == 1
+    }
+
+
+def stored_biases(graph: onnx.GraphProto, tensors: Tensors) -> Iterator[StoredBias]:
     constants = dense_constants(graph)
     dequantized = {x.output[0]: x for x in graph.node if x.op_type == "DequantizeLinear"}
     quantizers = {x.input[0]: x for x in graph.node if x.op_type == "QuantizeLinear"}
@@ -55,19 +77,18 @@ def with_biases(content: Content, path: Path | None, counts: Mapping[StoredBias,
     model, tensors = opened(content, path)
     graph, nodes = model.graph, []
     changed = {bias.position[1]: (bias, integer) for bias, integer in counts.items()}
-    taken = {name for node in graph.node for name in (*node.input, *node.output)}
+    names = Names(name for node in all_nodes(model) for name in (*node.input, *node.output))
     for position, node in enumerate(graph.node):
         if position in changed:
-            (bias, integer), stem = changed[position], f"{node.input[2]}_requantized_{position}"
-            while any(name.startswith(stem) for name in taken):
-                stem += "_"
+            bias, integer = changed[position]
+            stem = names.unique(f"{node.input[2]}_requantized_{position}")
             scales = bias.steps.astype(np.float32).squeeze()
             operands = {"q": integer, "scale": scales, "zero": np.zeros(scales.shape, np.int32)}
-            names = [f"{stem}_{role}" for role in operands]
-            graph.initializer.extend(map(numpy_helper.from_array, operands.values(), names))
+            parts = [names.unique(f"{stem}_{role}") for role in operands]
+            graph.initializer.extend(map(numpy_helper.from_array, operands.values(), parts))
             nodes.append(
                 onnx.helper.make_node(
-                    "DequantizeLinear", names, [stem], axis=0 if scales.ndim else None
+                    "DequantizeLinear", parts, [stem], axis=0 if scales.ndim else None
                 )
             )
             node.input[2] = stem

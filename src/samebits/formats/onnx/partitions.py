@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
 from samebits.content import Content
 from samebits.errors import UnsupportedError, require
 from samebits.formats.onnx import structure
 from samebits.formats.onnx.structure import node_name, operands_of, qualified
-from samebits.formats.onnx.surgery import serialized
+from samebits.formats.onnx.surgery import serialized, submodel
 from samebits.formats.onnx.tensors import Tensors, check_type
 from samebits.formats.partitions import Branch, Choice, Partitioner, SourceNode
 from samebits.ir import kind_of
@@ -93,21 +93,11 @@ class OnnxPartitioner(Partitioner):
     def extract(
         self, nodes: Sequence[SourceNode], inputs: Mapping[str, Any], outputs: Sequence[str]
     ) -> Content:
-        whole = self._proto
-        part = onnx.ModelProto(
-            ir_version=max(whole.ir_version, 4),  # from 4 on, constants need not be inputs
-            opset_import=whole.opset_import,
-            functions=whole.functions,
+        part = submodel(
+            self._proto,
+            [self._nodes[node.position] for node in nodes],
+            [helper.make_value_info(name, self._type(name, x)) for name, x in inputs.items()],
+            list(map(helper.make_empty_tensor_value_info, outputs)),
+            self._constants,
         )
-        graph = part.graph
-        graph.name = "part"
-        graph.node.extend(self._nodes[node.position] for node in nodes)
-        graph.input.extend(helper.make_value_info(x, self._type(x, inputs[x])) for x in inputs)
-        graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
-        used = dict.fromkeys([*outputs, *(x for node in graph.node for x in operands_of(node))])
-        for tensor in (self._constants[name] for name in used if name in self._constants):
-            if isinstance(tensor, TensorProto):
-                graph.initializer.append(tensor)
-            else:
-                graph.sparse_initializer.append(tensor)
         return serialized(part, self._tensors)

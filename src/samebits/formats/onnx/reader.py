@@ -16,7 +16,6 @@ from samebits import tosa
 from samebits.content import Content
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.errors.advice import advice
-from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.hosted import HostedFile
 from samebits.formats.model import (
     OWN_OUTPUTS,
@@ -39,7 +38,7 @@ from samebits.formats.onnx.tensors import Tensors, check_type, tensor_info
 from samebits.formats.ops.counted import Counted, as_outputs
 from samebits.formats.refusals import Refusals
 from samebits.formats.rounded_weights import Rounder
-from samebits.formats.stored_bias import StoredBias
+from samebits.formats.stored import BatchNorm, StoredBias
 from samebits.ir import Array, Graph, Shape, TensorType, Value
 from samebits.passes import canonicalize
 
@@ -213,7 +212,7 @@ class OnnxModel(Model):
     def extract(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Content:
         from samebits.formats.onnx import surgery
 
-        return surgery.extract(self.content, self.path, inputs, outputs)
+        return surgery.extract(self.proto, self.tensors, inputs, outputs)
 
     def _types(
         self, shapes: Mapping[str, Shape], constants: Mapping[str, Array], names: Sequence[str]
@@ -237,30 +236,19 @@ class OnnxModel(Model):
         return instrument.with_outputs(self, declared, request.folder)
 
     def batch_norms(self) -> dict[str, BatchNorm]:
-        constants, found = structure.dense_constants(self.proto.graph), {}
-        for node in self.proto.graph.node:
-            names = [*node.input[1:3], *node.input[4:]]
-            if node.op_type == "BatchNormalization" and constants.keys() >= {*names}:
-                arrays = (self.tensors.array(constants[name]).astype("f4") for name in names)
-                scale, offset, variance = arrays
-                epsilon = next((x.f for x in node.attribute if x.name == "epsilon"), 1e-5)
-                found[structure.node_name(node)] = BatchNorm(scale, offset, variance, epsilon)
-        return found
+        from samebits.formats.onnx import listing
+
+        return listing.batch_norms(self.proto.graph, self.tensors)
 
     def channel_factors(self) -> dict[str, Array]:
-        constants = structure.dense_constants(self.proto.graph)
-        return {
-            structure.node_name(node): self.tensors.array(constants[name]).ravel()
-            for node in self.proto.graph.node
-            for name in node.input
-            if node.op_type == "Mul" and name in constants
-            if sum(size > 1 for size in constants[name].dims) == 1
-        }
+        from samebits.formats.onnx import listing
+
+        return listing.channel_factors(self.proto.graph, self.tensors)
 
     def stored_biases(self) -> Iterable[StoredBias]:
         from samebits.formats.onnx import listing
 
-        return listing.stored_biases(self.content, self.path)
+        return listing.stored_biases(self.proto.graph, self.tensors)
 
     def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         from samebits.formats.onnx.rounded_weights import with_rounded_weights

@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
-from samebits.content import Content, Piece
+from samebits.content import Content
 from samebits.errors import require
 from samebits.formats.names import Names
-from samebits.formats.onnx import embedded, surgery
+from samebits.formats.onnx import surgery
+from samebits.formats.onnx.new_tensors import NewTensors
 from samebits.formats.onnx.structure import (
     all_nodes,
     dense_constants,
@@ -30,7 +31,6 @@ from samebits.layers.blocks import pack_bits
 from samebits.layers.packed import INT8_ACTIVATIONS
 
 _MICROSOFT = "com.microsoft"
-_NEW_DATA = "\1"  # the location of tensors that are not yet in any file
 _ROUNDED_TYPES = TensorProto.FLOAT, TensorProto.FLOAT16
 _OTHER_FLOATS: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
 # For each operator, the positions of its weights, and the axes that their channels lie along.
@@ -69,7 +69,7 @@ class _Editor:
     def __init__(self, content: Content, path: Path | None, bits: int, rounder: Rounder):
         self.model, self.tensors = surgery.opened(content, path)
         self.bits, self.rounder = bits, rounder
-        self.added, self.data = GraphProto(), list[Piece]()
+        self.added, self.new = GraphProto(), NewTensors()
         self.names = Names(x for y in all_nodes(self.model) for x in (y.name, *y.input, *y.output))
 
     def edited(self) -> Content:
@@ -81,11 +81,9 @@ class _Editor:
         if all(x.domain != _MICROSOFT for x in model.opset_import):
             if any(node.domain == _MICROSOFT for node in all_nodes(model)):
                 model.opset_import.add(domain=_MICROSOFT, version=1)
-        if model.ir_version < surgery.FREE_INITIALIZERS:  # it lists its constants as inputs
-            model.ir_version, constants = surgery.FREE_INITIALIZERS, dense_constants(graph)
-            for listed in [x for x in graph.input if x.name in constants]:
-                graph.input.remove(listed)
-        return embedded.serialized(model, self._data_of)
+        if model.ir_version < surgery.FREE_INITIALIZERS:
+            surgery.unlist_constants(model)
+        return self.new.serialized(model, self.tensors)
 
     def _report_floats(self) -> None:
         nodes = list(all_nodes(self.model))
@@ -97,11 +95,6 @@ class _Editor:
             if x.data_type in _OTHER_FLOATS and readers.get(name) != "Cast":
                 reason = f"it is {_OTHER_FLOATS[x.data_type]}"
             self.rounder.remains(name, x.dims, reason)
-
-    def _data_of(self, tensor: TensorProto) -> Piece:
-        if (entries := embedded.entries_of(tensor)).get("location") == _NEW_DATA:
-            return self.data[int(entries["offset"])]
-        return self.tensors.external_data(tensor)
 
     def _edit(self, graph: GraphProto, outer: ChainMap[str, _View | None]) -> None:
         views = outer.new_child(dict.fromkeys(x.name for x in graph.input))
@@ -119,7 +112,7 @@ class _Editor:
         self._prune(graph, nodes, views)
 
     def _prune(self, graph: GraphProto, nodes: list[NodeProto], views: Mapping[str, Any]) -> None:
-        """Keep the nodes, but for the float constants that nothing reads any more."""
+        """Give the graph these nodes, without the float constants that nothing reads any more."""
         read, kept = {y.name for y in graph.output}, []
         for node in reversed(nodes):
             if node.output[0] in read or not views.get(node.output[0]):
@@ -127,9 +120,7 @@ class _Editor:
                 read.update(operands_of(node))
         surgery.set_nodes(graph, kept[::-1])
         for listing in (graph.initializer, graph.input, graph.value_info):
-            for at in reversed(range(len(listing))):
-                if views.get(listing[at].name) and listing[at].name not in read:
-                    del listing[at]
+            surgery.remove_named(listing, lambda name: views.get(name) and name not in read)
 
     def _with_blocks(self, node: NodeProto, views: Mapping[str, _View | None]) -> list[NodeProto]:
         """The nodes that do this one's work on packed weights, if there are such."""
@@ -234,13 +225,8 @@ class _Editor:
         return name if is_ready else self._shared("Cast", f"{name}/cast", name, to=kind)
 
     def _constant(self, name: str, data: Array) -> str:
-        kind = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
-        tensor = self.added.initializer.add(
-            name=self.names.unique(name), data_type=kind, dims=data.shape
-        )
-        embedded.place(tensor, _NEW_DATA, len(self.data), data.nbytes)
-        self.data.append(data)
-        return str(tensor.name)
+        self.added.initializer.append(self.new.tensor(data, name := self.names.unique(name)))
+        return name
 
     def _shared(self, operator: str, name: str, *operands: str, **attributes: Any) -> str:
         """A node on constants. It goes first in the main graph, so every graph can read it."""

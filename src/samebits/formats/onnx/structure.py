@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from samebits.errors import require
 from samebits.formats.onnx.protos import (
@@ -56,13 +56,19 @@ def operands_of(node: NodeProto) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def ordered(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
-    """The nodes that `outputs` depend on, in topological order, else in the file's."""
+def ordered(
+    nodes: Sequence[NodeProto], outputs: Iterable[str], given: Container[str] = ()
+) -> list[NodeProto]:
+    """The nodes that compute `outputs` from the `given` tensors, the inputs and the constants.
+
+    They come in topological order, and in the file's where that leaves a choice.
+    """
     producer: dict[str, int] = {}
     for at, node in enumerate(nodes):
         for name in filter(None, node.output):
             require(name not in producer, f"two nodes compute the tensor {name!r}")
             producer[name] = at
+    producer = {name: at for name, at in producer.items() if name not in given}
 
     needs: dict[int, list[int]] = {}
     pending = [producer[name] for name in outputs if name in producer]

@@ -1,27 +1,31 @@
-"""Edits to an ONNX file that keep its operators: for running it, or parts of it, elsewhere."""
+"""Opening an ONNX file to edit it, and cutting it so that its parts can run on their own."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from samebits.content import Content
 from samebits.errors import support
 from samebits.formats.onnx import embedded
-from samebits.formats.onnx.structure import all_nodes, all_tensors, operands_of
+from samebits.formats.onnx.structure import (
+    all_nodes,
+    all_tensors,
+    initializers,
+    operands_of,
+    ordered,
+)
 from samebits.formats.onnx.tensors import Tensors
 from samebits.ir import Array
 
 FREE_INITIALIZERS = 4  # the first IR version in which an initialiser need not be an input
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul")
 _ESTABLISHED_OPSET = 21  # every release of ONNX Runtime that we use takes it
-_MERGED_ROUNDINGS = "DoubleQDQRemoved"
-_FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
 
 
 def opened(content: Content, path: Path | None) -> tuple[onnx.ModelProto, Tensors]:
@@ -42,84 +46,52 @@ def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
     graph.node.extend(copies.node)
 
 
-def with_named_nodes(content: bytes) -> bytes:
-    """Each node is named by its position. ONNX Runtime passes a name on to the fused node."""
-    model = onnx.ModelProto.FromString(content)
-    for position, node in enumerate(model.graph.node):
-        node.name = f"#{position}"
-    # Old files list their constants as inputs, and those that were folded away would be missed.
-    read = {name for node in model.graph.node for name in operands_of(node)}
-    read.update(output.name for output in model.graph.output)
-    constants = {tensor.name for tensor in model.graph.initializer}
-    for listed in [x for x in model.graph.input if x.name in constants or x.name not in read]:
-        model.graph.input.remove(listed)
+def remove_named(listing: MutableSequence[Any], is_removed: Callable[[str], object]) -> None:
+    """Remove entries from a graph's inputs, initialisers or `value_info`, by their names."""
+    for at in reversed(range(len(listing))):
+        if is_removed(listing[at].name):
+            del listing[at]
+
+
+def unlist_constants(model: onnx.ModelProto) -> None:
+    """Old files must list each initialiser as an input too. After this, `model` lists none."""
+    remove_named(model.graph.input, initializers(model.graph).__contains__)
     model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
-    return bytes(model.SerializeToString())
 
 
-def with_late_weights(content: bytes) -> bytes:
-    """A node that reads only constants comes just before its reader, so its result is short-lived.
-
-    Quantisers put all the weights' DequantizeLinear first, and their results are four times as big.
-    """
-    model = onnx.ModelProto.FromString(content)
-    constants = {"", *(tensor.name for tensor in model.graph.initializer)}
-    nodes, waiting = list[onnx.NodeProto](), dict[str, onnx.NodeProto]()
-    for node in model.graph.node:
-        operands = list(operands_of(node))
-        if operands and len(node.output) == 1 and constants.issuperset(operands):
-            waiting[node.output[0]] = node
+def submodel(
+    whole: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Iterable[onnx.ValueInfoProto],
+    outputs: Sequence[onnx.ValueInfoProto],
+    constants: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto],
+) -> onnx.ModelProto:
+    """A model of some nodes of `whole`, with those of the `constants` that it needs."""
+    part = onnx.ModelProto(
+        ir_version=max(whole.ir_version, FREE_INITIALIZERS),
+        opset_import=whole.opset_import,
+        functions=whole.functions,
+        graph=onnx.GraphProto(name="part", node=nodes, input=inputs, output=outputs),
+    )
+    used = dict.fromkeys([*(y.name for y in outputs), *(x for y in nodes for x in operands_of(y))])
+    for tensor in (constants[name] for name in used if name in constants):
+        if isinstance(tensor, onnx.TensorProto):
+            part.graph.initializer.append(tensor)
         else:
-            nodes += *(waiting.pop(name) for name in operands if name in waiting), node
-    set_nodes(model.graph, [*nodes, *waiting.values()])
-    return bytes(model.SerializeToString())
-
-
-def expose_optimized(
-    original: bytes, optimized: bytes, watch: Collection[str]
-) -> tuple[bytes, dict[str, str]]:
-    """ONNX Runtime's optimised model, with the surviving tensors of `watch` as extra outputs.
-
-    Also returns the name that each watched tensor has there. One that has a new name is the uint8
-    form of an int8 tensor.
-    """
-    nodes = {node.name: node for node in onnx.ModelProto.FromString(original).graph.node}
-    readers = {name: node for node in nodes.values() for name in node.input}
-    model, found = onnx.ModelProto.FromString(optimized), dict[str, str]()
-    for node in model.graph.node:
-        # A node that stands for two roundings in a row keeps its name, but has another scale.
-        if not any(name.startswith(_MERGED_ROUNDINGS) for name in node.input):
-            found |= {name: name for name in node.output if name in watch}
-        elif node.op_type == "QuantizeLinear":
-            continue
-        if "s8_to_u8" not in node.output[0] or (source := nodes.get(node.name)) is None:
-            continue
-        while source.op_type != "QuantizeLinear":
-            following = readers.get(source.output[0])
-            if following is None or following.op_type not in _FUSED_INTO_A_LAYER:
-                break
-            source = following
-        if source.op_type == "QuantizeLinear" and source.output[0] in watch:
-            found.setdefault(source.output[0], node.output[0])
-    outputs = {output.name for output in model.graph.output}
-    for name in dict.fromkeys(found.values()):
-        if name not in outputs:
-            model.graph.output.add(name=name)
-    return model.SerializeToString(), found
+            part.graph.sparse_initializer.append(tensor)
+    return part
 
 
 def extract(
-    content: Content, path: Path | None, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+    model: onnx.ModelProto,
+    tensors: Tensors,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
 ) -> Content:
     """The nodes between these tensors, as a model. The arrays give their shapes and types."""
-    model, tensors = opened(content, path)
-    old, needed, nodes = model.graph, set(outputs), []
-    for node in reversed(old.node):
-        if not (needed - inputs.keys()).isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(operands_of(node))
-    kept = [tensor for tensor in old.initializer if tensor.name in needed]
-    others = {x.name for x in old.input} - inputs.keys() - {tensor.name for tensor in kept}
+    nodes, constants = ordered(model.graph.node, outputs, inputs), initializers(model.graph)
+    needed = {*outputs, *(name for node in nodes for name in operands_of(node))}
+    others = {x.name for x in model.graph.input} - inputs.keys() - constants.keys()
     support(needed.isdisjoint(others), "cutting out a layer that needs another input")
 
     def declared(arrays: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
@@ -127,69 +99,9 @@ def extract(
         shapes = (x.shape for x in arrays.values())
         return list(map(onnx.helper.make_tensor_value_info, arrays, kinds, shapes))
 
-    part = onnx.helper.make_graph(nodes[::-1], old.name, declared(inputs), declared(outputs), kept)
-    model.graph.CopyFrom(part)
-    model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
-    return serialized(model, tensors)
-
-
-def with_private_weights(content: Content, path: Path | None) -> Content:
-    """A copy in which no two nodes share an int8 constant, or its DequantizeLinear."""
-    model, tensors = opened(content, path)
-    graph = model.graph
-    weights = {x.name: x for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
-    dequantized = {
-        node.output[0]: node
-        for node in graph.node
-        if node.op_type == "DequantizeLinear" and node.input[0] in weights
-    }
-    originals = {name: list(node.input) for name, node in dequantized.items()}
-    nodes: list[onnx.NodeProto] = []
-    read: set[str] = set()
-
-    def add(node: onnx.NodeProto) -> None:
-        for position, name in enumerate(node.input):
-            private = f"{name}#{len(nodes)}.{position}"
-            if name in read and name in weights:
-                graph.initializer.append(weights[name])
-                graph.initializer[-1].name = node.input[position] = private
-            elif name in read and name in dequantized:
-                twin = onnx.helper.make_node(
-                    "DequantizeLinear", originals[name], [private], domain=dequantized[name].domain
-                )
-                twin.attribute.extend(dequantized[name].attribute)
-                add(twin)
-                node.input[position] = private
-            read.add(name)
-        nodes.append(node)
-
-    for node in graph.node:
-        add(node)
-    set_nodes(graph, nodes)
-    return serialized(model, tensors)
-
-
-def with_unsigned_activations(content: Content) -> Content | None:
-    """A QDQ model with uint8 activations, which ONNX Runtime runs fastest. None if impossible."""
-    model = onnx.ModelProto.FromString(content[:])
-    graph = model.graph
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    activations = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    users = [node for node in graph.node if not activations.isdisjoint([*node.input, *node.output])]
-    if not users or any(y.name in activations for y in graph.output):
-        return None
-    for node in users:
-        if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or len(node.input) < 3:
-            return None
-        if (zero := stored.get(node.input[2])) is None or zero.data_type != onnx.TensorProto.INT8:
-            return None
-    for name in dict.fromkeys(node.input[2] for node in users):
-        raised = (numpy_helper.to_array(stored[name]).astype(np.int16) + 128).astype(np.uint8)
-        graph.initializer.append(numpy_helper.from_array(np.asarray(raised), f"{name}/unsigned"))
-    for node in users:
-        node.input[2] += "/unsigned"
-    del graph.value_info[:]
-    return bytes(model.SerializeToString())
+    return serialized(
+        submodel(model, nodes, declared(inputs), declared(outputs), constants), tensors
+    )
 
 
 @dataclass(frozen=True)

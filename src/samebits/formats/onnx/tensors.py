@@ -22,8 +22,8 @@ from samebits.errors import (
 from samebits.formats.onnx.embedded import OWN_FILE, entries_of
 from samebits.formats.onnx.operands import Narrow
 from samebits.formats.onnx.protos import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto
-from samebits.formats.snapshot import Snapshot
 from samebits.ir import Array, DType, TensorInfo, TensorType, Value, constant
+from samebits.snapshot import Snapshot
 
 _CODE_NAMES = {DType.FLOAT32: "FLOAT", DType.FLOAT64: "DOUBLE"}
 _NATIVE: dict[int, DType] = {

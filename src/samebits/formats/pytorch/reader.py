@@ -13,7 +13,6 @@ import samebits.formats.pytorch.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.content import Content
 from samebits.errors import require, support
-from samebits.formats.batch_norm import BatchNorm
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import constant_integer
 from samebits.formats.pytorch.aliasing import Tensor
@@ -22,6 +21,7 @@ from samebits.formats.pytorch.constraints import check_sizes, dimension
 from samebits.formats.pytorch.interpreter import Interpreter, dtype_of, written_roots
 from samebits.formats.pytorch.program import Program, Reference, number_type
 from samebits.formats.refusals import Refusals
+from samebits.formats.stored import BatchNorm
 from samebits.ir import Array, DType, Graph, Label, State, TensorInfo, Value, constant
 from samebits.passes import canonicalize
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from samebits.content import Content
-from samebits.formats.stored_bias import StoredBias
+from samebits.formats.stored import StoredBias
 from samebits.formats.tflite.listing import LINEAR_OPERANDS, operators_of
 from samebits.formats.tflite.schema import integers, item, operator_name, schema, text
 from samebits.formats.tflite.serialization import AlignedBuffer, opened, pack

@@ -20,7 +20,7 @@ from samebits.formats.model import (
 )
 from samebits.formats.ops.counted import Counted, as_outputs
 from samebits.formats.rounded_weights import Rounder
-from samebits.formats.stored_bias import StoredBias
+from samebits.formats.stored import StoredBias
 from samebits.formats.tflite import instrument, listing, metadata, micro, signatures, surgery
 from samebits.formats.tflite.anchor import anchors_of
 from samebits.formats.tflite.biases import stored_biases, with_biases

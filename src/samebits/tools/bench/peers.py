@@ -29,7 +29,7 @@ def peers(
     if in_litert := RUNNERS["litert"].reads(source.model):
         yield "XNNPACK", functools.partial(LiteRt, source.content, threads)
     if in_onnxruntime := RUNNERS["onnxruntime"].reads(source.model):
-        from samebits.formats.onnx.surgery import with_unsigned_activations
+        from samebits.formats.onnx.for_onnxruntime import with_unsigned_activations
 
         yield "ONNX Runtime", functools.partial(OnnxRuntime, Job.of(source).path or path, threads)
         if unsigned := with_unsigned_activations(source.content):

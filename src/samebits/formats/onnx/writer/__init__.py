@@ -14,7 +14,7 @@ import onnx
 
 from samebits.__about__ import __version__
 from samebits.content import Content
-from samebits.formats.onnx.structure import all_nodes
+from samebits.formats.onnx.structure import all_nodes, ordered
 from samebits.formats.onnx.writer import (  # noqa: F401  (they register rules)
     control,
     elementwise,
@@ -23,7 +23,7 @@ from samebits.formats.onnx.writer import (  # noqa: F401  (they register rules)
     reductions,
     windows,
 )
-from samebits.formats.onnx.writer.file import OnnxBuilder, declared, needed_for
+from samebits.formats.onnx.writer.file import OnnxBuilder, declared
 from samebits.formats.onnx.writer.forms import in_onnx_forms
 from samebits.formats.onnx.writer.layout import with_channels_first
 from samebits.formats.onnx.writer.qdq import write_blocks
@@ -77,7 +77,8 @@ def onnx_file(
 
     renamed = _final_names(file, graph, outputs)
     main = onnx.helper.make_graph(
-        needed_for([x for x, name in renamed.items() if name in outputs], file.nodes),
+        # A rule may look through an operand, and so leave the nodes of that operand unused.
+        ordered(file.nodes, [x for x, name in renamed.items() if name in outputs]),
         "main",
         [declared(name, x.type) for name, x in graph.inputs.items()],
         [declared(name, y.type) for name, y in graph.outputs.items()],

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import onnx
 
 from samebits import tosa
-from samebits.formats.onnx.writer.file import OnnxBuilder, Operand, declared, needed_for
+from samebits.formats.onnx.structure import ordered
+from samebits.formats.onnx.writer.file import OnnxBuilder, Operand, declared
 from samebits.formats.onnx.writer.rules import write
 from samebits.ir import DType, TensorType, Value
 from samebits.ir.rewrite import inline
@@ -23,7 +24,7 @@ def _subgraph(
         results = body(*map(file.value, inputs, types))
         outputs = [file.add("Identity", y) for y in results]  # each must be a tensor of its own
     return onnx.helper.make_graph(
-        needed_for(outputs, nodes),
+        ordered(nodes, outputs),
         file.names.unique("region"),
         list(map(declared, inputs, types)),
         [declared(name, y.type) for name, y in zip(outputs, results)],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,8 @@ import onnx
 from numpy.typing import ArrayLike
 
 from samebits.formats.names import Names
-from samebits.formats.onnx.structure import operands_of
+from samebits.formats.onnx.new_tensors import NewTensors
 from samebits.formats.onnx.writer.sizes import OnnxSizes, dimensions
-from samebits.formats.onnx.writer.weights import Weights
 from samebits.formats.refusals import Refusals
 from samebits.formats.writing.sizes import with_wildcard
 from samebits.ir import Array, DType, Graph, Node, Shape, TensorType, Value
@@ -38,16 +37,6 @@ def declared(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, kind, dimensions(tensor.shape))
 
 
-def needed_for(outputs: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """A rule may look through an operand, and so leave the nodes of that operand unused."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.output):
-            kept.append(node)
-            needed.update(operands_of(node))
-    return kept[::-1]
-
-
 class OnnxBuilder:
     """`tensors` maps each value to the tensor that stores it. New nodes are named after `source`.
 
@@ -64,7 +53,7 @@ class OnnxBuilder:
         self._write_node, self._write_blocks = write_node, write_blocks
         self.nodes = self._main = list[onnx.NodeProto]()
         self.initializers: list[onnx.TensorProto] = []
-        self.weights, self.refusals = Weights(), Refusals()
+        self.weights, self.refusals = NewTensors(), Refusals()
         self.sizes = OnnxSizes(graph.inputs, self._add_to_main, self.integers)
         self.opsets, self.source = {"": _OLDEST_OPSET}, ""
         self.tensors = {x: name for name, x in graph.inputs.items()}

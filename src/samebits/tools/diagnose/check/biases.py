@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.content import Content
-from samebits.formats.stored_bias import StoredBias
+from samebits.formats.stored import StoredBias
 from samebits.ir import Array, kind_of
 from samebits.loader import Source
 from samebits.tools.diagnose.check.hazard import Hazard

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.formats.batch_norm import BatchNorm
+from samebits.formats.stored import BatchNorm
 from samebits.ir import Array, DType, Node, Op, Value
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.quantize import QuantizationChange
