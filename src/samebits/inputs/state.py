@@ -58,7 +58,7 @@ def state_pairs(
         if pair.input.name in frozen:
             raise InputError(f"input {pair.input.name!r} is a constant and state. Leave one out.")
         _check_types(*pair)
-        found[pair.input.name] = pair
+        found[pair.input.name] = _opened(pair, model.resizable.get(pair.input.name, ()))
     return [found[x.name] for x in model.inputs if x.name in found]
 
 
@@ -76,6 +76,14 @@ def _check_names(given: Mapping[str, str]) -> None:
     is_dict = isinstance(given, Mapping)
     if not (is_dict and all(isinstance(name, str) for pair in given.items() for name in pair)):
         raise InputError("pass `state` as a dict from an input's name to an output's.")
+
+
+def _opened(pair: StatePair, axes: Container[int]) -> StatePair:
+    """A TFLite file gives a size even to the axes that it lets vary."""
+    shapes = (
+        x.shape and tuple("?" if at in axes else n for at, n in enumerate(x.shape)) for x in pair
+    )
+    return StatePair(*(replace(x, shape=shape) for x, shape in zip(pair, shapes)))
 
 
 def _by_name(model: ModelInterface, side: Sequence[TensorInfo]) -> dict[str, TensorInfo]:

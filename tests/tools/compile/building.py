@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from samebits.codegen.cpu.isa import ISAS
-from samebits.tools.compile.sources import library_sources, tflite_header_aliases
+from samebits.tools.compile.package import write_files
+from samebits.tools.compile.sources import library_sources
 from tests.tools.compile.machines import execute
 
 STRICT = "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror"
@@ -23,11 +24,7 @@ def declared_functions(folder):
 
 
 def write_sources(models, platform, folder):
-    files = library_sources(models, platform, "models").files
-    for path, content in (files | tflite_header_aliases(files)).items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        pieces = [content.encode()] if isinstance(content, str) else content
-        (folder / path).write_bytes(b"".join(pieces))
+    write_files(library_sources(models, platform, "models").files, folder)
     return folder
 
 

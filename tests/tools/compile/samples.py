@@ -35,7 +35,7 @@ class Sample:
     @staticmethod
     def of_graph(name, graph, inputs):
         found, expected = GraphSignature.of(graph), record_self_test(graph, secrets.token_hex())
-        model = LibraryModel(name, graph, found.inputs, found.outputs, None, bytes(32), expected)
+        model = LibraryModel(name, graph, found.inputs, found.outputs, None, expected)
         return Sample(model, inputs)
 
     @cached_property

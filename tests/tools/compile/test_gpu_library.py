@@ -13,8 +13,10 @@ from samebits.tools.compile.sources import library_sources
 from tests.backends.gpu import models
 from tests.backends.gpu.devices import faulty_driver
 from tests.support.command import samebits
+from tests.support.fed_back_models import CASES
 from tests.support.requests import requested_models
 from tests.support.stateful_models import running_total
+from tests.tools.compile import test_state
 from tests.tools.compile.machines import PROGRAMS
 
 WARNINGS = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
@@ -61,11 +63,22 @@ def test_foreign_and_deleted_delegates_are_reported(library):
 
 def test_state_on_the_device_outlasts_a_resize(pocl, tmp_path):
     (model := tmp_path / "total.tflite").write_bytes(running_total())
-    options = "--shape", "x=2", "--shape", "x=3", "--gpu", "--isa", "generic", "--name", "net"
+    options = "--shape", "x=1..2", "--shape", "x=3", "--gpu", "--isa", "generic", "--name", "net"
     assert samebits("compile", model, *options, "-o", tmp_path).status == 0
     app = built(tmp_path, "tflite_resizing", "-DWITH_GPU")
-    said = subprocess.check_output([app, model, "2", "3", "2"], text=True)
-    assert said.splitlines() == ["1 1", "3 3 3", "6 6"]
+    said = subprocess.check_output([app, model, "2", "3", "2", "1"], text=True)
+    assert said.splitlines() == ["1 1", "3 3 3", "6 6", "8"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["concat", *test_state.SHAPES])
+def test_ranges_and_a_state_that_grows(name, pocl, tmp_path):
+    case, shapes = CASES[name], test_state.SHAPES.get(name, test_state.TOKENS)
+    options = [f"--state={x}" for x in test_state.pairs(case)] + [f"--shape={x}" for x in shapes]
+    options += "--gpu", "--isa", "generic", "--name", "net"
+    done = samebits("compile", test_state.saved(case, tmp_path), *options, "-o", tmp_path)
+    assert done.status == 0, done.stderr
+    test_state.check_batches(case, [built(tmp_path, "steps", "-DWITH_GPU")], tmp_path)
 
 
 def test_the_c_api_explains_a_device_that_flushes(library, flushing_driver, tmp_path):

@@ -1,6 +1,7 @@
 """A library as LiteRT's delegate and as ONNX Runtime's provider, against `reference`."""
 
 import mmap
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -28,6 +29,7 @@ from tests.support.tflite_models import edited, op, subgraph, tensor, tflite_mod
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.standard_normal((8, 8), np.float32)
 UNKNOWN = "samebits: this model was not compiled into the library"
+WIDER = r'has the shape 10x8, .* again with --shape "x=1\.\.10x8"'
 NAME = "SameBits"
 
 
@@ -164,9 +166,16 @@ class TestLiteRt:
         for x in map(rows, (1, 9, 2)):
             assert as_bytes(invoke(litert, x)) == expected(path, x)
         assert as_bytes(invoke(Interpreter(str(path)), x)) != expected(path, x)
-        with pytest.raises(RuntimeError, match=r"input 'x' got 10, but .* from 1 to 9"):
+        with pytest.raises(RuntimeError, match=WIDER):
             invoke(litert, rows(10))
         assert as_bytes(invoke(litert, x)) == expected(path, x)
+
+    def test_the_delegate_says_once_what_it_runs(self, library, folder, capfd):
+        delegates = [load_delegate(library)]
+        for name in ("dense", "dense", "signatures"):
+            Interpreter(str(folder / f"{name}.tflite"), None, delegates, num_threads=2)
+        said = re.findall(r"runs all of (\w+), with \w+ on 2 threads", capfd.readouterr().err)
+        assert said == ["dense", "signatures"]
 
     @pytest.mark.parametrize("name", ["weightless", "nameless", "positives"])
     def test_from_memory(self, name, library, folder):
@@ -274,7 +283,7 @@ class TestOnnxRuntime:
             assert as_bytes(session.run(None, inputs)) == expected(path, *inputs.values())
         own = onnxruntime.InferenceSession(path).run(None, inputs)
         assert as_bytes(own) != expected(path, *inputs.values())
-        with self.declined(r"input 'x' got 10, but .* from 1 to 9"):
+        with self.declined(WIDER):
             session.run(None, {"x": rows(10), "unused": rows(10)})
 
     @pytest.mark.parametrize("name", ["nonzero", "external1/model", "external2/model"])

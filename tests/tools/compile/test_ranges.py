@@ -68,7 +68,7 @@ def test_tensorflow_lite_resizes_and_keeps_the_state(tmp_path):
     results = (session.run({"x": np.ones(n, "i4")}).popitem()[1] for n in lengths)
     assert execute(app, path, *lengths).splitlines() == [" ".join(map(str, y)) for y in results]
     refused = execute(app, path, 7)
-    assert "input 'x' got 7" in refused
+    assert refused.endswith('--shape "x=1..9"\n')
 
 
 def test_the_javascript_wrapper(tmp_path):
@@ -113,7 +113,6 @@ def test_a_guard_from_code_generation_gets_another_program(tmp_path):
         (["x=1x1x1..4"], "Give ranges of sizes that it takes"),
         (["x=1x1x5..9", "--target", "cortex-m4"], "takes no ranges"),
         (["x=1x1x5..9", "--trace"], "does not take ranges"),
-        (["x=1x1x5..9", "--gpu"], "takes no ranges"),
     ],
 )
 def test_refusals(options, message, tmp_path):

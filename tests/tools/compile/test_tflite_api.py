@@ -102,6 +102,22 @@ def test_errors_and_resizing(classifier, tmp_path):
     execute(tmp_path / "app", classifier)
 
 
+def history():
+    """Adds to its input the sum of every input so far, if `present` is fed back to `past`."""
+    x, past, present, y = (
+        tensor("int32", [1], name=name, shapeSignature=[-1])
+        for name in ("x", "past", "present", "y")
+    )
+    total = tensor("int32", [])
+    return tflite_model(
+        op("CONCATENATION", [past, x], present),
+        op("SUM", [present, np.int32([0])], total),
+        op("ADD", [x, total], y),
+        inputs=[x, past],
+        outputs=[y, present],
+    )
+
+
 def endless():
     """Counts for ever if its input is 123456789, which the self-test does not draw."""
 
@@ -125,6 +141,9 @@ def apps(tmp_path_factory):
     (folder / "part").write_bytes(accumulator(UNSUPPORTED))
     models = requested_models([folder / "endless", folder / "all"])
     models += requested_models([folder / "part"], signatures=["add"])
+    (folder / "history").write_bytes(history())
+    shapes = "x=1..3", "x=5", "past=0..12"
+    models += requested_models([folder / "history"], shapes, state=["past=present"])
     for name, (content, shape) in STATEFUL.items():
         (folder / name).write_bytes(content)
         models += requested_models([folder / name], [f"x={shape.format(n)}" for n in (2, 3)])
@@ -179,5 +198,13 @@ def test_resizing_treats_state_as_litert_does(name, resizing):
 
 def test_a_variable_that_cannot_be_resized_is_reported(resizing):
     first, refused, again, _, after_a_reset = resizing("shaped", 3, 2, 3, 2, "reset", 2)
-    assert "the variable last int32[3] cannot carry over" in refused
+    assert "the variable 'last' is int32[3], and cannot carry over" in refused
     assert [first, again, after_a_reset] == ["2 2 2", "2 2 2", "2 2"]
+
+
+def test_a_state_that_grows_starts_empty_and_outlasts_a_resize(resizing):
+    *sums, other_shape, _, _, full = resizing("history", 1, 1, 3, 2, 5, 3, 2, 1)
+    assert sums == ["2", "3", "6 6 6", "8 8"]
+    assert "one range that holds both" in other_shape
+    assert "at most 12 positions" in full
+    assert resizing("history", 2, "reset", 5) == ["3 3", "6 6 6 6 6"]

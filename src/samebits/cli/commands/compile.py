@@ -72,6 +72,8 @@ def _show(report: CompilationReport) -> None:
         if path.endswith((".so", ".dylib", ".dll", ".a", ".wasm")):
             display.say(f"  {folder / path}: {display.size(size)}")
     display.say(f"  headers, sources, CMake files and an example are in {folder}")
+    if report.plugin_for:
+        display.say(f"  the shared library also plugs into {' and '.join(report.plugin_for)}")
     if "AndroidManifest.xml" in report.files:
         display.say(f"  to reach the GPU, an app needs the lines in {folder}/AndroidManifest.xml")
     if footprint := report.footprint:

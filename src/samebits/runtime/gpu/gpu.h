@@ -54,15 +54,6 @@ typedef struct {
   const uint32_t *size_slots; /* if sizes vary: of the bytes of each tensor, then of each region */
 } sb_gpu_program;
 
-/* A library has one of these for each of its models. */
-typedef struct {
-  const sb_gpu_program *program;
-  const uint8_t *initial_state;
-  uint32_t first_block, block_count; /* of `sb_repacked_blocks`, which make its weights */
-  uint8_t has_constant_condition;    /* which the host reads among the weights */
-} sb_gpu_model;
-extern const sb_gpu_model sb_gpu_models[];
-
 /* arithmetic.cl and probe.cl, in the same form. */
 extern const char *const sb_gpu_arithmetic_source[], *const sb_gpu_probe_source[];
 
@@ -162,6 +153,8 @@ int sb_gpu_fetch_outputs(sb_gpu_traffic *traffic);
 /* A program on a device, with its own memory and state. One thread may use it at a time. */
 
 typedef struct sb_gpu sb_gpu;
+
+enum { SB_GPU_ALIGNMENT = 64 }; /* of the host's memory regions */
 
 /* Nanoseconds. Each kernel is waited for, so the run as a whole is slower than an untimed one. */
 typedef struct {

@@ -8,8 +8,6 @@
 #include "gpu_launch.h"
 #include "threads.h"
 
-enum { ALIGNMENT = 64 };
-
 struct sb_gpu {
   sb_run run;
   const sb_gpu_device *device;
@@ -141,8 +139,8 @@ static int prepare_host(sb_gpu *gpu, const uint8_t *weights, int threads) {
   const uint32_t *sizes = program->region_sizes;
   if (!gpu->regions || !gpu->buffers || !gpu->traffic.sides || !gpu->pool ||
       !gpu->tensors || !sizes ||
-      !(gpu->regions[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], ALIGNMENT)) ||
-      !(gpu->regions[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], ALIGNMENT))) {
+      !(gpu->regions[SB_ARENA] = sb_aligned_allocate(sizes[SB_ARENA], SB_GPU_ALIGNMENT)) ||
+      !(gpu->regions[SB_STATE] = sb_aligned_allocate(sizes[SB_STATE], SB_GPU_ALIGNMENT))) {
     return sb_gpu_check(gpu->error, CL_OUT_OF_HOST_MEMORY, "preparing the CPU's side");
   }
   gpu->regions[SB_WEIGHTS] = (uint8_t *)weights;
@@ -225,7 +223,7 @@ static int reserve(sb_gpu *gpu, uint32_t region, int64_t needed) {
   gpu->region_sizes[region] = 0;
   if (region == SB_ARENA) {
     sb_aligned_free(gpu->regions[region]);
-    if (!(gpu->regions[region] = sb_aligned_allocate(size, ALIGNMENT)))
+    if (!(gpu->regions[region] = sb_aligned_allocate(size, SB_GPU_ALIGNMENT)))
       code = CL_OUT_OF_HOST_MEMORY;
   }
   if (!code && sb_gpu_uses_side(gpu->plan, 1)) code = allocate_buffer(gpu, region, size);

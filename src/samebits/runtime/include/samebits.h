@@ -155,7 +155,8 @@ typedef struct samebits_failure {
   int64_t value;    /* the first that broke it */
 } samebits_failure;
 
-/* Why the last run returned SAMEBITS_INVALID_INPUT. If it did not, the strings are null. */
+/* Why the last run returned SAMEBITS_INVALID_INPUT or SAMEBITS_BAD_SHAPE. After any other status
+ * the strings are null. */
 SAMEBITS_API samebits_status samebits_last_failure(const samebits_instance *instance,
                                                    samebits_failure *failure);
 
@@ -180,8 +181,8 @@ SAMEBITS_API const samebits_tensor *samebits_current_input(const samebits_instan
 SAMEBITS_API const samebits_tensor *samebits_current_output(const samebits_instance *instance,
                                                             int index);
 
-/* Stops the run in progress before its next kernel, from any thread. Reset a stateful model then.
- */
+/* Stops the run in progress before its next kernel, from any thread. A stateful model must then be
+ * reset. */
 SAMEBITS_API samebits_status samebits_cancel(samebits_instance *instance);
 
 /* Returns a stateful model to its initial state. */

@@ -48,7 +48,8 @@ typedef struct samebits_gpu_report {
   int part_count;
 } samebits_gpu_report;
 
-/* What would run where, and why. Neither builds any kernel, and neither needs an instance. */
+/* What would run where, and why. Neither builds any kernel, and neither needs an instance. For a
+ * model with ranges, they describe the program for the largest sizes. */
 SAMEBITS_API samebits_status samebits_gpu_explain(const samebits_delegate *delegate,
                                                   const samebits_model *model,
                                                   samebits_gpu_report *report);

@@ -18,18 +18,20 @@ typedef struct {
   size_t size;
 } sb_constant;
 
-/* A TFLite variable tensor, and its place in the state. */
-typedef struct {
-  int index; /* negative ends a list */
-  size_t offset, size;
-} sb_variable_tensor;
+typedef enum {
+  SB_RESOURCE,        /* keeps its value when the inputs' shapes change */
+  SB_SHARED_RESOURCE, /* likewise, and other signatures may use it */
+  SB_VARIABLE_TENSOR  /* starts again when the shapes change */
+} sb_variable_kind;
 
-/* A resource variable that several signatures may use, and its place in the state. */
+/* A tensor of the model's state. */
 typedef struct {
   const char *name; /* null ends a list */
-  const char *type;
+  const char *type; /* with its shape */
+  sb_variable_kind kind;
+  int index; /* of a variable tensor in the model's own subgraph, or else negative */
   size_t offset, size;
-} sb_shared_variable;
+} sb_variable;
 
 typedef struct {
   const char *key; /* null ends a list */
@@ -47,7 +49,7 @@ typedef struct {
   uint8_t hash[SB_HASH_SIZE];
 } sb_external_file;
 
-/* A place in a TFLite file to which a tensor of the first subgraph points: its data or its name. */
+/* An offset in a TFLite file to which a tensor of the first subgraph points, by data or name. */
 typedef struct {
   int tensor; /* negative ends a list */
   int is_name;
@@ -59,15 +61,14 @@ typedef struct {
   const char *obstacle; /* why no plug-in can take the file's graph, or null */
   const samebits_model *first_sibling;
   const sb_constant *frozen; /* the inputs that --const replaced */
+  const sb_variable *variables;
 
   /* TFLite */
   size_t file_size;
   const sb_anchor *anchors;
   int subgraph;
   const sb_signature *signatures; /* those of the subgraph */
-  const sb_shared_variable *shared;
-  const int *indices; /* of the inputs, and then of the outputs */
-  const sb_variable_tensor *variables;
+  const int *indices;             /* of the inputs, and then of the outputs */
 
   /* ONNX */
   const sb_external_file *external;

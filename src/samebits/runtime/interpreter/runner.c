@@ -1,51 +1,10 @@
 #include "runner.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #if SB_RANGES
 #include "ranges.h"
 #endif
-
-#if defined(__ANDROID__)
-int __android_log_vprint(int priority, const char *tag, const char *format, va_list arguments);
-enum { ANDROID_LOG_ERROR = 6 };
-#endif
-
-bool sb_report(sb_reporter to, const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  if (to.function) {
-    to.function(to.user_data, format, arguments);
-  } else {
-#if defined(__ANDROID__)
-    __android_log_vprint(ANDROID_LOG_ERROR, "samebits", format, arguments);
-#else
-    fputs("samebits: ", stderr);
-    vfprintf(stderr, format, arguments);
-    fputs("\n", stderr);
-#endif
-  }
-  va_end(arguments);
-  return false;
-}
-
-bool sb_report_status(sb_reporter to, samebits_status status) {
-  return sb_report(to, "%s", samebits_status_text(status));
-}
-
-bool sb_report_unknown_model(sb_reporter to) {
-  return sb_report(to,
-                   "this model was not compiled into the library, which holds %s%s. "
-                   "Run `samebits compile` on it, and use that library.",
-                   sb_models[0].name, sb_model_count > 1 ? " and others" : "");
-}
-
-static bool report_shape(sb_reporter to, const char *problem, const samebits_failure *why) {
-  return sb_report(
-      to, "%s: input '%s' got %lld, but %s. `samebits compile --shape` adds shapes and ranges.",
-      problem, why->node, (long long)why->value, why->rule);
-}
 
 void sb_hash_file(FILE *file, uint8_t digest[SB_HASH_SIZE]) {
   uint8_t chunk[4096];
@@ -57,62 +16,88 @@ void sb_hash_file(FILE *file, uint8_t digest[SB_HASH_SIZE]) {
   sb_sha256_finish(&hash, digest);
 }
 
-/* State */
+/* Variables */
 
-/* The first of one model's resource variables that the other does not have in the same form. */
-static const char *unshared_resource(const samebits_model *from, const samebits_model *to) {
-  const sb_resource *theirs = to->resources;
-  for (const sb_resource *own = from->resources; own && own->description; ++own, ++theirs) {
-    if (!theirs || !theirs->description || strcmp(own->description, theirs->description) != 0)
-      return own->description;
+static bool fetch_state(const samebits_instance *instance, sb_reporter errors) {
+  const samebits_status status =
+      sb_is_on_gpu(instance) ? sb_delegate_fetch_state(instance) : SAMEBITS_OK;
+  return status == SAMEBITS_OK || sb_report_status(errors, status);
+}
+
+static void send_state(const samebits_instance *instance) {
+  if (sb_is_on_gpu(instance)) sb_delegate_send_state(instance);
+}
+
+static const sb_variable *resource_named(const samebits_model *model, const char *name) {
+  for (const sb_variable *x = sb_origin_of(model)->variables; x->name; ++x) {
+    if (x->kind != SB_VARIABLE_TENSOR && strcmp(x->name, name) == 0) return x;
   }
   return NULL;
 }
 
-static samebits_status pass_state(samebits_instance *from, samebits_instance *to) {
-  const sb_resource *own = from->model->resources, *theirs = to->model->resources;
-  if (!own || !own->description) return SAMEBITS_OK;
-  uint8_t *before = from->regions[SB_STATE], *after = to->regions[SB_STATE];
-  if (from->delegate) {
-    const samebits_status status = from->delegate->get_state(from->session, before);
-    if (status != SAMEBITS_OK) return status;
+/* A sibling must take every resource variable. Another signature takes those that it shares. */
+static bool copy_resources(const samebits_instance *from, const samebits_instance *to,
+                           sb_reporter errors) {
+  const sb_origin *origin = sb_origin_of(from->model);
+  const bool is_sibling = origin->first_sibling == sb_origin_of(to->model)->first_sibling;
+  bool has_copied = false;
+  for (const sb_variable *x = origin->variables; x->name; ++x) {
+    if (x->kind == SB_VARIABLE_TENSOR) continue;
+    const sb_variable *theirs = resource_named(to->model, x->name);
+    if (!is_sibling && !(theirs && x->kind == SB_SHARED_RESOURCE)) continue;
+    if (!theirs || strcmp(theirs->type, x->type) != 0) {
+      return sb_report(errors,
+                       "the variable '%s' is %s, and cannot carry over to inputs of these shapes. "
+                       "Use shapes that keep it the same, or start a new interpreter or session.",
+                       x->name, x->type);
+    }
+    if (!has_copied && !(fetch_state(from, errors) && fetch_state(to, errors))) return false;
+    has_copied = true;
+    memcpy(to->regions[SB_STATE] + theirs->offset, from->regions[SB_STATE] + x->offset, x->size);
   }
-  memcpy(after, to->model->initial_state, to->model->state_size);
-  for (; own->description; ++own, ++theirs)
-    memcpy(after + theirs->offset, before + own->offset, own->size);
-  if (to->delegate) to->delegate->set_state(to->session, after);
-  return SAMEBITS_OK;
+  if (has_copied) send_state(to);
+  return true;
+}
+
+bool sb_runner_clear_variable_tensors(sb_runner *self) {
+  const samebits_instance *instance = self->instance;
+  const samebits_model *model = instance->model;
+  bool has_cleared = false;
+  for (const sb_variable *x = sb_origin_of(model)->variables; x->name; ++x) {
+    if (x->kind != SB_VARIABLE_TENSOR || !x->size) continue;
+    if (!has_cleared && !fetch_state(instance, self->errors)) return false;
+    has_cleared = true;
+    memcpy(instance->regions[SB_STATE] + x->offset, model->initial_state + x->offset, x->size);
+  }
+  if (has_cleared) send_state(instance);
+  return true;
+}
+
+/* Instances */
+
+/* Null on failure. */
+static samebits_instance *create(const sb_runner *self, const samebits_model *model) {
+  const samebits_delegate *delegate = self->options.delegate;
+  if (delegate && !(SB_GPU && sb_is_our_delegate(delegate))) {
+    sb_report(self->errors,
+              "the delegate was made by another library, or has been deleted. Leave it out, or use "
+              "TfLiteGpuDelegateV2Create from a library made by `samebits compile --gpu`.");
+    return NULL;
+  }
+  samebits_instance *instance;
+  const samebits_status status = samebits_create(model, &self->options, &instance);
+  const char *message = SB_GPU && delegate ? sb_delegate_message(delegate) : NULL;
+  if (!message && status != SAMEBITS_OK) message = samebits_status_text(status);
+  if (message) sb_report(self->errors, "%s", message);
+  return instance;
 }
 
 bool sb_runner_start(sb_runner *self, const samebits_model *model) {
-  const samebits_delegate *delegate = self->options.delegate;
-  if (delegate && !sb_is_our_delegate(delegate)) {
-    return sb_report(
-        self->errors,
-        "the delegate was made by another library, or has been deleted. Leave it out, or use "
-        "TfLiteGpuDelegateV2Create from a library made by `samebits compile --gpu`.");
-  }
-  const char *lost = self->last_run ? unshared_resource(self->instance->model, model) : NULL;
-  if (lost) {
-    return sb_report(self->errors,
-                     "the variable %s cannot carry over to inputs of these shapes. Keep the shapes "
-                     "the same, or call TfLiteInterpreterResetVariableTensors first.",
-                     lost);
-  }
-  samebits_instance *instance;
-  samebits_status status = samebits_create(model, &self->options, &instance);
-  if (status == SAMEBITS_OK && self->last_run) status = pass_state(self->instance, instance);
-  const char *message = delegate ? delegate->message : NULL;
-  if (!message && status != SAMEBITS_OK) message = samebits_status_text(status);
-  if (message) sb_report(self->errors, "%s", message);
-  if (status != SAMEBITS_OK) {
-    samebits_destroy(instance);
-    return false;
-  }
-  samebits_destroy(self->instance);
-  self->instance = instance;
-  if (!self->next) self->next = self;
-  return true;
+  const size_t count = (size_t)model->input_count;
+  self->next = self;
+  return (self->shapes = sb_allocate(self->errors, 2 * count, sizeof *self->shapes)) &&
+         (self->sizes = sb_allocate(self->errors, count, SB_MAX_RANK * sizeof *self->sizes)) &&
+         (self->instance = create(self, model));
 }
 
 void sb_runner_stop(sb_runner *self) {
@@ -120,7 +105,33 @@ void sb_runner_stop(sb_runner *self) {
   while (before->next && before->next != self) before = before->next;
   before->next = self->next;
   samebits_destroy(self->instance);
+  free(self->shapes);
+  free(self->sizes);
 }
+
+/* Whether only the instance knows how much of its state is in use: a cache's length, or a batch. */
+static bool has_sized_state(SB_UNUSED const samebits_model *model) {
+#if SB_RANGES
+  if (model->ranges) return model->ranges->length_count || model->ranges->pinned;
+#endif
+  return false;
+}
+
+static bool move_to(sb_runner *self, const samebits_model *sibling) {
+  if (self->last_run && (has_sized_state(self->instance->model) || has_sized_state(sibling))) {
+    return sb_report(self->errors,
+                     "a state whose size varies cannot carry over from one --shape to another. "
+                     "Compile the model with one range that holds both.");
+  }
+  samebits_instance *instance = create(self, sibling);
+  const bool is_ready =
+      instance && (!self->last_run || copy_resources(self->instance, instance, self->errors));
+  samebits_destroy(is_ready ? self->instance : instance);
+  if (is_ready) self->instance = instance;
+  return is_ready;
+}
+
+/* Signatures */
 
 void sb_runner_join(sb_runner *self, sb_runner *other) {
   self->next = other->next;
@@ -136,38 +147,6 @@ bool sb_runner_reset(sb_runner *self) {
   return done;
 }
 
-/* Brings the state from a delegate's device, if that has it. */
-static bool fetch_state(const sb_runner *self) {
-  const samebits_instance *instance = self->instance;
-  if (!instance->delegate) return true;
-  const samebits_status status =
-      instance->delegate->get_state(instance->session, instance->regions[SB_STATE]);
-  return status == SAMEBITS_OK || sb_report_status(self->errors, status);
-}
-
-static bool copy_variables(const sb_runner *from, sb_runner *to) {
-  const sb_shared_variable *all = sb_origin_of(from->instance->model)->shared;
-  samebits_instance *instance = to->instance;
-  if (!all->name || !sb_origin_of(instance->model)->shared->name) return true;
-  if (!fetch_state(from) || !fetch_state(to)) return false;
-  for (const sb_shared_variable *own = sb_origin_of(instance->model)->shared; own->name; ++own) {
-    const sb_shared_variable *theirs = all;
-    while (theirs->name && strcmp(theirs->name, own->name) != 0) ++theirs;
-    if (!theirs->name) continue;
-    if (strcmp(theirs->type, own->type) != 0) {
-      return sb_report(to->errors,
-                       "the variable '%s' is %s, and here would have to be %s. Give every "
-                       "signature shapes that keep it the same.",
-                       own->name, theirs->type, own->type);
-    }
-    memcpy(instance->regions[SB_STATE] + own->offset,
-           from->instance->regions[SB_STATE] + theirs->offset, own->size);
-  }
-  if (instance->delegate)
-    instance->delegate->set_state(instance->session, instance->regions[SB_STATE]);
-  return true;
-}
-
 /* From each signature that has run since this one did, in the order of their runs. */
 static bool take_variables(sb_runner *self) {
   for (uint64_t seen = self->last_run;;) {
@@ -179,7 +158,7 @@ static bool take_variables(sb_runner *self) {
       self->last_run = seen + 1;
       return true;
     }
-    if (!copy_variables(following, self)) return false;
+    if (!copy_resources(following->instance, self->instance, self->errors)) return false;
     seen = following->last_run;
   }
 }
@@ -190,13 +169,58 @@ static const samebits_model *first_sibling(const sb_runner *self) {
   return sb_origin_of(self->instance->model)->first_sibling;
 }
 
-const samebits_model *sb_runner_find(const sb_runner *self, int input, samebits_shape shape) {
-  samebits_failure why = {NULL, NULL, 0};
-  for (const samebits_model *model = first_sibling(self); model; model = sb_next_sibling(model)) {
-    if (sb_takes_shape(model, input, shape, &why)) return model;
+/* As --shape spells it, as in 1..4x224x224x3. */
+typedef struct {
+  char text[SB_MAX_RANK * sizeof "x-2147483648..2147483647"];
+} shape_text;
+
+static shape_text text_of(int rank, const int *low, const int *high) {
+  shape_text made = {""};
+  size_t length = 0;
+  for (int axis = 0; axis < rank && axis < SB_MAX_RANK; ++axis) {
+    char *end = made.text + length;
+    const size_t room = sizeof made.text - length;
+    const char *before = axis ? "x" : "";
+    length += (size_t)(low[axis] == high[axis]
+                           ? snprintf(end, room, "%s%d", before, low[axis])
+                           : snprintf(end, room, "%s%d..%d", before, low[axis], high[axis]));
   }
-  report_shape(self->errors, "the model was not compiled for that shape", &why);
-  return NULL;
+  return made;
+}
+
+/* Suggests the smallest ranges that hold both the shape and all that were compiled. */
+static bool report_shape(const sb_runner *self, int input, samebits_shape shape) {
+  const samebits_tensor *first = &first_sibling(self)->tensors[input];
+  if (shape.rank != first->rank) {
+    return sb_report(self->errors, "input '%s' was given %d axes. Give it %d.", first->name,
+                     shape.rank, first->rank);
+  }
+  int low[SB_MAX_RANK] = {0}, high[SB_MAX_RANK] = {0};
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    if (shape.sizes[axis] < 0)
+      return sb_report(self->errors, "input '%s' was given a negative size", first->name);
+    low[axis] = high[axis] = shape.sizes[axis];
+    for (const samebits_model *x = first_sibling(self); x; x = sb_next_sibling(x)) {
+      if (x->tensors[input].rank != shape.rank) continue;
+      const int least = samebits_smallest_shape(x, input)[axis];
+      const int most = x->tensors[input].shape[axis];
+      if (least < low[axis]) low[axis] = least;
+      if (most > high[axis]) high[axis] = most;
+    }
+  }
+  const shape_text given = text_of(shape.rank, shape.sizes, shape.sizes);
+  const shape_text wider = text_of(shape.rank, low, high);
+  return sb_report(self->errors,
+                   "input '%s' has the shape %s, which was not compiled into the library. "
+                   "Run `samebits compile` again with --shape \"%s=%s\"",
+                   first->name, given.text, first->name, wider.text);
+}
+
+bool sb_runner_takes(const sb_runner *self, int input, samebits_shape shape) {
+  for (const samebits_model *model = first_sibling(self); model; model = sb_next_sibling(model)) {
+    if (sb_takes_shape(model, input, shape, NULL)) return true;
+  }
+  return report_shape(self, input, shape);
 }
 
 static bool has_shapes(const samebits_instance *instance, const samebits_shape *shapes) {
@@ -247,42 +271,34 @@ static bool report_misfit(const sb_runner *self, const samebits_shape *shapes) {
   for (int at = 0; at < self->instance->model->input_count; ++at) {
     bool is_given = true;
     for (int axis = 0; axis < shapes[at].rank; ++axis) is_given &= shapes[at].sizes[axis] >= 0;
-    if (is_given && !sb_runner_find(self, at, shapes[at])) return false;
+    if (is_given && !sb_runner_takes(self, at, shapes[at])) return false;
   }
   return sb_report(self->errors,
                    "the inputs' shapes were not compiled in this combination. "
-                   "Add it with `samebits compile --shape`.");
+                   "Run `samebits compile` again with one more --shape for each input.");
 }
 
-static bool resize(sb_runner *self, const samebits_shape *shapes, samebits_shape *filled,
-                   int *sizes) {
+bool sb_runner_resize(sb_runner *self) {
+  const samebits_shape *shapes = self->shapes;
+  if (has_shapes(self->instance, shapes)) return true;
   const samebits_model *model = first_sibling(self);
-  while (model && !takes_shapes(model, shapes, filled, sizes)) model = sb_next_sibling(model);
+  samebits_shape *filled = self->shapes + model->input_count;
+  while (model && !takes_shapes(model, shapes, filled, self->sizes)) model = sb_next_sibling(model);
   if (!model) return report_misfit(self, shapes);
-  if (model != self->instance->model && !sb_runner_start(self, model)) return false;
+  if (model != self->instance->model && !move_to(self, model)) return false;
   samebits_failure why;
   return samebits_resize(self->instance, filled, model->input_count, &why) == SAMEBITS_OK ||
-         report_shape(self->errors, "the shapes do not fit", &why);
-}
-
-bool sb_runner_resize(sb_runner *self, const samebits_shape *shapes) {
-  if (has_shapes(self->instance, shapes)) return true;
-  const size_t count = (size_t)self->instance->model->input_count;
-  samebits_shape *filled = calloc(count, sizeof *filled);
-  int *sizes = calloc(count, SB_MAX_RANK * sizeof *sizes);
-  const bool done = filled && sizes ? resize(self, shapes, filled, sizes)
-                                    : sb_report_status(self->errors, SAMEBITS_OUT_OF_MEMORY);
-  free(filled);
-  free(sizes);
-  return done;
+         sb_report(self->errors, "input '%s' got %lld, but %s", why.node, (long long)why.value,
+                   why.rule);
 }
 
 samebits_status sb_runner_run(sb_runner *self) {
   if (!take_variables(self)) return SAMEBITS_BAD_SHAPE;
   const samebits_status status = samebits_run(self->instance);
   const sb_failure *failure = &self->instance->run.failure;
-  if (status == SAMEBITS_INVALID_INPUT) {
-    sb_report(self->errors, "node '%s' got %lld, but %s", failure->check->node,
+  if (status == SAMEBITS_INVALID_INPUT || status == SAMEBITS_BAD_SHAPE) {
+    sb_report(self->errors, "%s '%s' got %lld, but %s",
+              status == SAMEBITS_BAD_SHAPE ? "input" : "node", failure->check->node,
               (long long)failure->value, failure->check->rule);
   } else if (status != SAMEBITS_OK) {
     sb_report_status(self->errors, status);

@@ -3,34 +3,22 @@
 #ifndef SAMEBITS_RUNNER_H
 #define SAMEBITS_RUNNER_H
 
-#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "origin.h"
+#include "report.h"
 
-enum { SB_MAX_RANK = 12, SB_MAX_THREADS = SB_THREADS ? 256 : 1 };
+enum { SB_MAX_RANK = 12 };
 
 static inline int sb_usable_threads(int wanted) {
-  return wanted < 1 ? 1 : wanted < SB_MAX_THREADS ? wanted : SB_MAX_THREADS;
+  return wanted < 1 || !SB_THREADS ? 1 : wanted < SB_MAX_THREADS ? wanted : SB_MAX_THREADS;
 }
 
 static inline bool sb_same_shape(samebits_shape a, samebits_shape b) {
   return a.rank == b.rank && (!a.rank || !memcmp(a.sizes, b.sizes, (size_t)a.rank * sizeof(int)));
 }
-
-/* Without a function, messages go to standard error, or to Android's log. */
-typedef struct {
-  void (*function)(void *user_data, const char *format, va_list arguments);
-  void *user_data;
-} sb_reporter;
-
-/* Returns false, for the caller to pass on. */
-SB_HIDDEN bool sb_report(sb_reporter to, const char *format, ...)
-    __attribute__((format(printf, 2, 3)));
-SB_HIDDEN bool sb_report_status(sb_reporter to, samebits_status status);
-SB_HIDDEN bool sb_report_unknown_model(sb_reporter to);
 
 /* Closes the file. */
 SB_HIDDEN void sb_hash_file(FILE *file, uint8_t digest[SB_HASH_SIZE]);
@@ -40,12 +28,13 @@ struct sb_runner {
   samebits_options options;
   sb_reporter errors;
   samebits_instance *instance; /* of the sibling that has the latest shapes */
+  samebits_shape *shapes;      /* one for each input, which the owner sets before resizing */
+  int *sizes;                  /* room for those that resizing fills in */
   sb_runner *next;             /* in a ring of signatures that share resource variables */
   uint64_t last_run;           /* numbered within the ring. Zero if none came after a reset */
 };
 
-/* Replaces the instance. As in TensorFlow Lite, resource variables keep their values, and variable
- * tensors start again. */
+/* The caller has set `options` and `errors`, and zeroed the rest. Stop it even if this fails. */
 SB_HIDDEN bool sb_runner_start(sb_runner *self, const samebits_model *model);
 SB_HIDDEN void sb_runner_stop(sb_runner *self);
 
@@ -53,13 +42,14 @@ SB_HIDDEN void sb_runner_stop(sb_runner *self);
 SB_HIDDEN void sb_runner_join(sb_runner *self, sb_runner *other);
 /* Resets the state of the whole ring. */
 SB_HIDDEN bool sb_runner_reset(sb_runner *self);
+SB_HIDDEN bool sb_runner_clear_variable_tensors(sb_runner *self);
 
-/* The first sibling that takes this shape for the input, whatever those of the others, or null. */
-SB_HIDDEN const samebits_model *sb_runner_find(const sb_runner *self, int input,
-                                               samebits_shape shape);
+/* Whether some sibling takes this shape for the input, whatever those of the others. */
+SB_HIDDEN bool sb_runner_takes(const sb_runner *self, int input, samebits_shape shape);
 
-/* Moves to the first sibling that takes these shapes. A negative size stands for any that fits. */
-SB_HIDDEN bool sb_runner_resize(sb_runner *self, const samebits_shape *shapes);
+/* Moves to the first sibling that takes `shapes`, in which a negative size stands for any that
+ * fits. As in TensorFlow Lite, resource variables keep their values. */
+SB_HIDDEN bool sb_runner_resize(sb_runner *self);
 
 SB_HIDDEN samebits_status sb_runner_run(sb_runner *self);
 

@@ -15,7 +15,7 @@ int TfLiteSchemaVersion(void) { return 3; }
 static TfLiteModel *recognise(const uint8_t *digest, sb_reporter errors) {
   for (int at = 0; at < sb_model_count; ++at) {
     if (memcmp(digest, sb_models[at].file_hash, SB_HASH_SIZE) == 0) {
-      TfLiteModel *model = malloc(sizeof *model);
+      TfLiteModel *model = sb_allocate(errors, 1, sizeof *model);
       if (model) *model = (TfLiteModel){&sb_models[at], errors};
       return model;
     }
@@ -66,7 +66,7 @@ void TfLiteModelDelete(TfLiteModel *model) { free(model); }
 
 TfLiteInterpreter *TfLiteInterpreterCreate(const TfLiteModel *model,
                                            const TfLiteInterpreterOptions *options) {
-  TfLiteInterpreter *self = model ? calloc(1, sizeof *self) : NULL;
+  TfLiteInterpreter *self = model ? sb_allocate(model->errors, 1, sizeof *self) : NULL;
   if (!self) return NULL;
   self->file = model->compiled;
   self->errors = model->errors;

@@ -3,6 +3,8 @@
 #ifndef SAMEBITS_TFLITE_H
 #define SAMEBITS_TFLITE_H
 
+#include <stdlib.h>
+
 #include "runner.h"
 #include "tensorflow/lite/c/c_api.h"
 

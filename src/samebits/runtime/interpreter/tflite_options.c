@@ -20,7 +20,7 @@ struct TfLiteInterpreterOptions {
 };
 
 /* Delegates that do nothing are known by their addresses. XNNPACK's gives its thread count. */
-static TfLiteDelegate nnapi, absent_gpu, xnnpack[SB_MAX_THREADS];
+static TfLiteDelegate nnapi, absent_gpu, xnnpack[SB_THREADS ? SB_MAX_THREADS : 1];
 
 /* Options */
 

@@ -40,11 +40,14 @@ TfLiteSignatureRunner *TfLiteInterpreterGetSignatureRunner(const TfLiteInterpret
     if (key ? strcmp(signature->key, key) == 0 : sb_origin_of(model)->subgraph == 0) break;
   }
   if (!signature) {
-    sb_report(net->errors, "the library has no signature '%s' for this model", key ? key : "");
+    sb_report(net->errors,
+              "the library has no signature '%s' for this model. "
+              "TfLiteInterpreterGetSignatureKey lists those that were compiled.",
+              key ? key : "");
     return NULL;
   }
   sb_subgraph *subgraph = sb_subgraph_for(net, model);
-  TfLiteSignatureRunner *self = subgraph ? malloc(sizeof *self) : NULL;
+  TfLiteSignatureRunner *self = subgraph ? sb_allocate(net->errors, 1, sizeof *self) : NULL;
   if (self) *self = (TfLiteSignatureRunner){net, subgraph, signature};
   return self;
 }

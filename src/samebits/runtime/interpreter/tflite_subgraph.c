@@ -11,19 +11,24 @@ static void set_shape(TfLiteTensor *tensor, const samebits_tensor *like) {
   for (int axis = 0; axis < like->rank; ++axis) tensor->dims->data[axis] = like->shape[axis];
 }
 
+static const samebits_tensor *current(const sb_subgraph *self, int position) {
+  const samebits_instance *instance = self->runner.instance;
+  return sb_current(instance, &instance->model->tensors[position]);
+}
+
 static samebits_shape shape_of(const TfLiteTensor *tensor) {
   return (samebits_shape){tensor->dims->size, tensor->dims->data};
 }
 
-/* False if there is no memory. */
-static bool describe(sb_io_tensor *into, const samebits_tensor *from) {
+static bool describe(sb_io_tensor *into, const samebits_tensor *from, sb_reporter errors) {
   TfLiteTensor *tensor = &into->tensor;
   TfLiteAffineQuantization *affine = &into->affine;
   const size_t scales = (size_t)from->scale_count;
   tensor->dims = malloc(sizeof *tensor->dims + SB_MAX_RANK * sizeof(int));
   affine->scale = malloc(sizeof *affine->scale + scales * sizeof(float));
   affine->zero_point = malloc(sizeof *affine->zero_point + scales * sizeof(int));
-  if (!tensor->dims || !affine->scale || !affine->zero_point) return false;
+  if (!tensor->dims || !affine->scale || !affine->zero_point)
+    return sb_report_status(errors, SAMEBITS_OUT_OF_MEMORY);
   tensor->name = from->name;
   tensor->type = (TfLiteType)from->type;
   tensor->allocation_type = kTfLiteArenaRw;
@@ -46,7 +51,8 @@ sb_subgraph *sb_subgraph_for(TfLiteInterpreter *net, const samebits_model *model
     if (sb_origin_of(x->instance->model)->first_sibling == model) return (sb_subgraph *)x;
   }
   const int io_count = model->input_count + model->output_count;
-  sb_subgraph *self = calloc(1, sizeof *self + (size_t)io_count * sizeof *self->io);
+  sb_subgraph *self =
+      sb_allocate(net->errors, 1, sizeof *self + (size_t)io_count * sizeof *self->io);
   if (!self) return NULL;
   self->runner = (sb_runner){.options = net->options, .errors = net->errors};
   self->input_count = model->input_count;
@@ -56,7 +62,7 @@ sb_subgraph *sb_subgraph_for(TfLiteInterpreter *net, const samebits_model *model
   if (ready && model->ranges) sb_set_symbols(self->runner.instance, model->ranges->initial);
 #endif
   for (int at = 0; ready && at < io_count; ++at)
-    ready = describe(&self->io[at], sb_current(self->runner.instance, &model->tensors[at]));
+    ready = describe(&self->io[at], current(self, at), net->errors);
   if (!ready) {
     sb_subgraph_destroy(self);
     return NULL;
@@ -82,10 +88,10 @@ void sb_subgraph_destroy(sb_subgraph *self) {
 bool sb_subgraph_resize(sb_subgraph *self, int input, const int *dims, int rank) {
   if (rank && !dims) return sb_report(self->runner.errors, "the new shape is a null pointer");
   const samebits_shape shape = {rank, dims};
-  const samebits_model *model = sb_runner_find(&self->runner, input, shape);
-  if (!model) return false;
+  if (!sb_runner_takes(&self->runner, input, shape)) return false;
   if (sb_same_shape(shape_of(&self->io[input].tensor), shape)) return true;
-  samebits_tensor resized = model->tensors[input];
+  samebits_tensor resized = *current(self, input);
+  resized.rank = rank;
   resized.shape = dims;
   resized.byte_size = resized.element_size;
   for (int axis = 0; axis < rank; ++axis) resized.byte_size *= (size_t)dims[axis];
@@ -97,18 +103,13 @@ bool sb_subgraph_resize(sb_subgraph *self, int input, const int *dims, int rank)
 
 bool sb_subgraph_allocate(sb_subgraph *self) {
   sb_runner *runner = &self->runner;
-  const samebits_model *model = runner->instance->model;
-  samebits_shape *shapes = calloc((size_t)self->input_count + 1, sizeof *shapes);
-  if (!shapes) return sb_report_status(runner->errors, SAMEBITS_OUT_OF_MEMORY);
-  for (int at = 0; at < self->input_count; ++at) shapes[at] = shape_of(&self->io[at].tensor);
-  const bool restarts = !self->allocated && runner->last_run && model->state_size;
+  for (int at = 0; at < self->input_count; ++at)
+    runner->shapes[at] = shape_of(&self->io[at].tensor);
   self->allocated =
-      (!restarts || sb_runner_start(runner, model)) && sb_runner_resize(runner, shapes);
-  free(shapes);
-  model = runner->instance->model;
+      (self->allocated || sb_runner_clear_variable_tensors(runner)) && sb_runner_resize(runner);
   for (int at = 0; self->allocated && at < self->io_count; ++at) {
-    set_shape(&self->io[at].tensor, sb_current(runner->instance, &model->tensors[at]));
-    self->io[at].tensor.data.data = sb_data_of(runner->instance, &model->tensors[at]);
+    set_shape(&self->io[at].tensor, current(self, at));
+    self->io[at].tensor.data.data = runner->instance->regions[SB_FIRST_TENSOR + at];
   }
   return self->allocated;
 }
@@ -137,11 +138,11 @@ TfLiteStatus TfLiteInterpreterCancel(const TfLiteInterpreter *interpreter) {
 TfLiteStatus sb_subgraph_invoke(sb_subgraph *self, TfLiteInterpreter *net) {
   if (!self->allocated)
     return sb_tflite_status(sb_report(net->errors, "call AllocateTensors first"));
-  samebits_instance *instance = self->runner.instance;
-  set_running(net, instance);
+  set_running(net, self->runner.instance);
   const samebits_status status = sb_runner_run(&self->runner);
   set_running(net, NULL);
-  for (int at = self->input_count; sb_has_stages(instance->model) && at < self->io_count; ++at)
-    set_shape(&self->io[at].tensor, sb_current(instance, &instance->model->tensors[at]));
+  /* The data, or the length of a state, may have decided an output's size. */
+  for (int at = self->input_count; at < self->io_count; ++at)
+    set_shape(&self->io[at].tensor, current(self, at));
   return status == SAMEBITS_CANCELLED ? kTfLiteCancelled : sb_tflite_status(status == SAMEBITS_OK);
 }

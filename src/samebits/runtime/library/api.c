@@ -1,6 +1,5 @@
-/* Models and instances. SB_THREADS comes from the generated config.h. */
+/* Models and instances. The generated config.h says which parts this library has. */
 #include "arithmetic.h"
-#include "config.h"
 #include "model.h"
 
 #if __STDC_HOSTED__
@@ -15,8 +14,6 @@
 #if SB_THREADS
 #include "threads.h"
 #endif
-
-enum { MAX_THREADS = 256 };
 
 const char *samebits_status_text(samebits_status status) {
   static const char *const texts[] = {
@@ -36,7 +33,7 @@ const char *samebits_status_text(samebits_status status) {
       "the delegate's device failed: run without it",
       "an input leads to a value that the model rejects: see samebits_last_failure()",
       "a tensor was overwritten: set every input, then run, then get the outputs",
-      "the model does not take that shape",
+      "the model does not take that shape: see the failure's rule",
   };
   const int known = status >= 0 && status < (int)(sizeof texts / sizeof *texts);
   return known ? texts[status] : "unknown status";
@@ -110,19 +107,17 @@ static samebits_instance *lay_out(const samebits_model *model, const sb_variant 
 
 static samebits_status start(samebits_instance *instance, const samebits_options *options) {
   const int threads = options->threads ? options->threads : 1;
-  samebits_delegate *delegate = options->delegate;
-  if (delegate) {
-    if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
-    const samebits_status status =
-        delegate->attach(delegate, instance->model, threads, &instance->session);
+  if (options->delegate) {
+    samebits_status status = SAMEBITS_BAD_OPTION;
+    if (SB_GPU && sb_is_our_delegate(options->delegate))
+      status = sb_delegate_attach(options->delegate, instance, threads);
     if (status != SAMEBITS_OK) return status;
-    if (instance->session) instance->delegate = delegate;
   }
 #if SB_REPACKS
-  if (!instance->delegate)
+  if (!sb_is_on_gpu(instance))
     sb_repack_once(instance->variant->repacked, instance->variant->repacked_count);
 #endif
-  if (!instance->delegate && threads > 1) {
+  if (!sb_is_on_gpu(instance) && threads > 1) {
 #if SB_THREADS
     instance->run.launcher = sb_pool_create(threads, instance->variant->scratch_size);
     instance->run.launch = sb_pool_launch;
@@ -140,7 +135,7 @@ samebits_status samebits_create(const samebits_model *model, const samebits_opti
   if (!model) return SAMEBITS_NULL_POINTER;
   if (!options) options = &defaults;
   const sb_variant *variant = choose_variant(model, options->isa);
-  if (!variant || options->threads < 0 || options->threads > MAX_THREADS)
+  if (!variant || options->threads < 0 || options->threads > SB_MAX_THREADS)
     return SAMEBITS_BAD_OPTION;
 
   void *arena = options->arena, *allocation = NULL;
@@ -168,7 +163,7 @@ samebits_status samebits_create(const samebits_model *model, const samebits_opti
 
 void samebits_destroy(samebits_instance *instance) {
   if (!instance) return;
-  if (instance->delegate) instance->delegate->detach(instance->delegate, instance->session);
+  if (sb_is_on_gpu(instance)) sb_delegate_detach(instance);
 #if SB_THREADS
   sb_pool_destroy((sb_pool *)instance->run.launcher);
 #endif
@@ -249,11 +244,6 @@ samebits_status sb_run_model(samebits_instance *instance) {
     *flags = 0;
   }
   __atomic_store_n(&instance->run.cancel, 0, __ATOMIC_RELAXED);
-  if (instance->delegate) {
-    uint8_t *const *tensors = instance->regions + SB_FIRST_TENSOR;
-    return instance->delegate->run(instance->session, tensors, &instance->run.cancel,
-                                   &instance->run.failure);
-  }
 #if SB_RANGES
   const sb_ranges *ranges = instance->model->ranges;
   if (ranges && ranges->has_fed_back) return sb_run_fed_back(instance);
@@ -261,7 +251,7 @@ samebits_status sb_run_model(samebits_instance *instance) {
 #if SB_STAGES
   if (instance->model->stages) return sb_run_stages(instance);
 #endif
-  return sb_status_of(sb_execute(&instance->run, 0));
+  return sb_run_program(instance);
 }
 
 samebits_status samebits_last_failure(const samebits_instance *instance,
@@ -282,15 +272,14 @@ samebits_status samebits_cancel(samebits_instance *instance) {
 
 samebits_status samebits_reset(samebits_instance *instance) {
   if (!instance) return SAMEBITS_NULL_POINTER;
-  if (instance->delegate) return instance->delegate->reset(instance->session);
   const samebits_model *model = instance->model;
-  if (model->state_size) {
+  if (model->state_size)
     __builtin_memcpy(instance->regions[SB_STATE], model->initial_state, model->state_size);
-  }
   if (model->state_zeros)
     __builtin_memset(instance->regions[SB_STATE] + model->state_size, 0, model->state_zeros);
 #if SB_RANGES
   if (model->ranges && model->ranges->has_fed_back) sb_reset_lengths(instance);
 #endif
+  if (sb_is_on_gpu(instance)) sb_delegate_send_state(instance);
   return SAMEBITS_OK;
 }

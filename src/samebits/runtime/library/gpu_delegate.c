@@ -6,32 +6,41 @@
 #include <string.h>
 
 #include "float_mode.h"
-#include "gpu.h"
-#include "model.h"
+#include "gpu_delegate.h"
+#include "ranges.h"
 #include "repack.h"
 #include "samebits_gpu.h"
 
-typedef struct gpu_delegate gpu_delegate;
-struct gpu_delegate {
-  samebits_delegate base;
-  gpu_delegate *next; /* in `living` */
-  int users;          /* the app until it destroys the delegate, and each session */
-  samebits_status status; /* of opening the device and planning */
+struct samebits_delegate {
+  samebits_delegate *next; /* in `living` */
+  int users;               /* the app until it destroys the delegate, and each instance */
+  samebits_status status;  /* of opening the device and planning */
+  const char *message;     /* null, or that of `error` */
   sb_gpu_error error;
   char *cache_directory;
   sb_gpu_device *device;
-  sb_gpu_plan *plans[]; /* for each model */
+  sb_gpu_plan *plans[]; /* for each of `sb_gpu_pieces` */
 };
 
-enum { ALIGNMENT = 64 };
-
+/* One of `sb_gpu_pieces` on the device, with its own memory and its own copy of the state. */
 typedef struct {
+  const sb_gpu_piece *piece;
   sb_gpu *gpu;
-  uint8_t *weights; /* in the device's layouts. Null once the device alone needs them */
-} gpu_session;
+  uint8_t *weights;  /* in the device's layouts. Null once the device alone needs them */
+  int64_t *slots;    /* these two are for `sb_bind` */
+  sb_program *bound;
+} loaded_piece;
+
+struct sb_gpu_instance {
+  samebits_delegate *delegate;
+  loaded_piece *current;           /* which has the latest state */
+  int64_t symbols[SB_MAX_SYMBOLS]; /* that it is bound to, if `is_bound` */
+  int is_bound, count;
+  loaded_piece pieces[];
+};
 
 /* Every delegate that the app holds. The lock is only ever held for a walk along the list. */
-static gpu_delegate *living;
+static samebits_delegate *living;
 static char is_locked;
 
 static void lock(void) {
@@ -41,9 +50,9 @@ static void lock(void) {
 static void unlock(void) { __atomic_clear(&is_locked, __ATOMIC_RELEASE); }
 
 /* The link that points at `delegate`, or else the null one at the end. */
-static gpu_delegate **link_to(const samebits_delegate *delegate) {
-  gpu_delegate **link = &living;
-  while (*link && &(*link)->base != delegate) link = &(*link)->next;
+static samebits_delegate **link_to(const samebits_delegate *delegate) {
+  samebits_delegate **link = &living;
+  while (*link && *link != delegate) link = &(*link)->next;
   return link;
 }
 
@@ -54,22 +63,30 @@ int sb_is_our_delegate(const samebits_delegate *delegate) {
   return is_ours;
 }
 
-static void release(gpu_delegate *self) {
+static int piece_count(void) { return sb_gpu_first_pieces[sb_model_count]; }
+
+static void release(samebits_delegate *self) {
   if (__atomic_sub_fetch(&self->users, 1, __ATOMIC_ACQ_REL)) return;
-  for (int at = 0; at < sb_model_count; ++at) sb_gpu_plan_destroy(self->plans[at]);
+  for (int at = 0; at < piece_count(); ++at) sb_gpu_plan_destroy(self->plans[at]);
   sb_gpu_close(self->device);
   free(self->cache_directory);
   free(self);
 }
 
-static samebits_status failed(gpu_delegate *self) {
-  self->base.message = self->error.message;
-  if (self->error.failure == SB_GPU_NO_DEVICE) return SAMEBITS_NO_DEVICE;
-  return self->error.failure == SB_GPU_NO_MEMORY ? SAMEBITS_OUT_OF_MEMORY : SAMEBITS_DEVICE_FAILED;
+static samebits_status status_of(const sb_gpu_error *error) {
+  if (error->failure == SB_GPU_NO_DEVICE) return SAMEBITS_NO_DEVICE;
+  return error->failure == SB_GPU_NO_MEMORY ? SAMEBITS_OUT_OF_MEMORY : SAMEBITS_DEVICE_FAILED;
 }
 
+static samebits_status failed(samebits_delegate *self) {
+  self->message = self->error.message;
+  return status_of(&self->error);
+}
+
+const char *sb_delegate_message(const samebits_delegate *delegate) { return delegate->message; }
+
 /* Leaves a message about whatever an app that asked for the GPU would not expect. */
-static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
+static void give_notice(samebits_delegate *self, const sb_gpu_plan *plan) {
   const sb_gpu_partition *first_left = NULL;
   unsigned left = 0, total = 0;
   for (uint32_t at = 0; at < plan->partition_count; ++at) {
@@ -83,103 +100,155 @@ static void give_notice(gpu_delegate *self, const sb_gpu_plan *plan) {
              "%u of %u kernels run on the CPU and not on %s: %s.", left, total, self->device->name,
              first_left->reason);
   }
-  self->base.message = first_left ? self->error.message : NULL;
+  self->message = first_left ? self->error.message : NULL;
 }
 
-static gpu_session *start_session(gpu_delegate *self, int index, int threads) {
-  const sb_gpu_model *model = &sb_gpu_models[index];
-  const sb_gpu_plan *plan = self->plans[index];
-  gpu_session *session = calloc(1, sizeof *session);
-  const size_t size = model->program->region_sizes[SB_WEIGHTS];
-  uint8_t *weights = sb_aligned_allocate(size, ALIGNMENT);
-  if (session && weights) {
-    memset(weights, 0, size);
-    for (uint32_t at = 0; at < model->block_count; ++at)
-      sb_repack(model->first_block + at, weights);
-    session->gpu = sb_gpu_create(self->device, model->program, plan, weights, model->initial_state,
-                                 threads, &self->error);
-    if (session->gpu && !sb_gpu_prepare(session->gpu, self->cache_directory, SB_GPU_USUAL,
-                                        SB_GPU_USUAL, &self->error)) {
-      sb_gpu_destroy(session->gpu);
-      session->gpu = NULL;
-    }
-  } else {
-    sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "packing the weights");
-  }
-  if (!session || !session->gpu) {
-    free(session);
-    session = NULL;
-  } else if (sb_gpu_uses_side(plan, 0) || model->has_constant_condition) {
-    session->weights = weights;
-    return session;
-  }
-  sb_aligned_free(weights);
-  return session;
+/* Instances */
+
+static int out_of_memory(samebits_delegate *self, const char *doing) {
+  return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, doing);
 }
 
-static sb_gpu *gpu_of(void *session) { return ((gpu_session *)session)->gpu; }
+#if SB_RANGES
+static int takes_symbols(loaded_piece *own, const int64_t *symbols) {
+  const sb_sized_program *sized = own->piece->sized;
+  return sb_bind(sized, symbols, own->slots, own->bound) == sized->row_count;
+}
+
+static int bind_first(samebits_delegate *self, loaded_piece *own) {
+  const sb_sized_program *sized = own->piece->sized;
+  own->slots = calloc(sized->row_count, sizeof *own->slots);
+  own->bound = malloc(sb_bound_size(sized));
+  if (!own->slots || !own->bound) return out_of_memory(self, "binding the sizes");
+  takes_symbols(own, own->piece->symbols);
+  return sb_gpu_bind(own->gpu, own->bound, own->slots, &self->error);
+}
+
+/* Follows the instance to its sizes. It has accepted them, so some piece takes them. */
+static samebits_status follow_sizes(samebits_instance *instance) {
+  sb_gpu_instance *self = instance->gpu;
+  int64_t symbols[SB_MAX_SYMBOLS] = {0};
+  sb_get_symbols(instance, symbols);
+  if (self->is_bound && memcmp(symbols, self->symbols, sizeof symbols) == 0) return SAMEBITS_OK;
+  memcpy(self->symbols, symbols, sizeof symbols);
+  self->is_bound = 0;
+  loaded_piece *own = self->pieces;
+  while (!takes_symbols(own, symbols)) {
+    if (++own == self->pieces + self->count) return SAMEBITS_DEVICE_FAILED;
+  }
+  if (own != self->current) {
+    const samebits_status status = sb_delegate_fetch_state(instance);
+    if (status != SAMEBITS_OK) return status;
+    self->current = own;
+    sb_delegate_send_state(instance);
+  }
+  sb_gpu_error error;
+  self->is_bound = sb_gpu_bind(own->gpu, own->bound, own->slots, &error);
+  return self->is_bound ? SAMEBITS_OK : status_of(&error);
+}
+#endif
+
+static int load(samebits_delegate *self, int number, const samebits_instance *instance, int threads,
+                loaded_piece *into) {
+  const sb_gpu_piece *piece = into->piece = &sb_gpu_pieces[number];
+  const sb_gpu_plan *plan = self->plans[number];
+  const size_t size = piece->program->region_sizes[SB_WEIGHTS];
+  if (!(into->weights = sb_aligned_allocate(size, SB_GPU_ALIGNMENT)))
+    return out_of_memory(self, "packing the weights");
+  memset(into->weights, 0, size);
+  for (uint32_t at = 0; at < piece->block_count; ++at)
+    sb_repack(piece->first_block + at, into->weights);
+  into->gpu = sb_gpu_create(self->device, piece->program, plan, into->weights,
+                            instance->regions[SB_STATE], threads, &self->error);
+  if (!into->gpu) return 0;
+  if (!sb_gpu_uses_side(plan, 0) && !piece->has_constant_condition) {
+    sb_aligned_free(into->weights);
+    into->weights = NULL;
+  }
+#if SB_RANGES
+  if (piece->sized && !bind_first(self, into)) return 0;
+#endif
+  return sb_gpu_prepare(into->gpu, self->cache_directory, SB_GPU_USUAL, SB_GPU_USUAL, &self->error);
+}
 
 /* A model with no kernel for the device is declined, and so keeps its tuned CPU kernels. */
-static samebits_status attach(samebits_delegate *delegate, const samebits_model *model, int threads,
-                              void **session) {
-  gpu_delegate *self = (gpu_delegate *)delegate;
+samebits_status sb_delegate_attach(samebits_delegate *self, samebits_instance *instance,
+                                   int threads) {
   if (self->status != SAMEBITS_OK) return self->status;
-  const sb_gpu_plan *plan = self->plans[model->index];
-  if (sb_gpu_uses_side(plan, 1)) {
+  const int first = sb_gpu_first_pieces[instance->model->index];
+  const int count = sb_gpu_first_pieces[instance->model->index + 1] - first;
+  if (sb_gpu_uses_side(self->plans[first], 1)) {
+    sb_gpu_instance *made = calloc(1, sizeof *made + (size_t)count * sizeof *made->pieces);
+    int is_loaded = made || out_of_memory(self, "starting");
+    if (made) { /* from here on, destroying the instance detaches it */
+      __atomic_add_fetch(&self->users, 1, __ATOMIC_RELAXED);
+      made->delegate = self;
+      made->current = made->pieces;
+      made->count = count;
+      instance->gpu = made;
+    }
     const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* for the driver's compiler */
-    *session = start_session(self, model->index, threads);
+    for (int at = 0; is_loaded && at < count; ++at)
+      is_loaded = load(self, first + at, instance, threads, &made->pieces[at]);
     sb_swap_float_mode(callers);
-    if (!*session) return failed(self);
-    __atomic_add_fetch(&self->users, 1, __ATOMIC_RELAXED);
+    if (!is_loaded) return failed(self);
   }
-  give_notice(self, plan);
+  give_notice(self, self->plans[first]);
   return SAMEBITS_OK;
 }
 
-static samebits_status run(void *session, uint8_t *const *tensors, const int *cancel,
-                           sb_failure *failure) {
+void sb_delegate_detach(samebits_instance *instance) {
+  sb_gpu_instance *self = instance->gpu;
+  for (loaded_piece *own = self->pieces; own < self->pieces + self->count; ++own) {
+    sb_gpu_destroy(own->gpu);
+    sb_aligned_free(own->weights);
+    free(own->slots);
+    free(own->bound);
+  }
+  release(self->delegate);
+  free(self);
+}
+
+samebits_status sb_delegate_run(samebits_instance *instance) {
+  instance->run.failure.check = NULL;
+#if SB_RANGES
+  const samebits_status status = instance->model->ranges ? follow_sizes(instance) : SAMEBITS_OK;
+  if (status != SAMEBITS_OK) return status;
+#endif
+  sb_gpu *gpu = instance->gpu->current->gpu;
   sb_gpu_error error;
-  sb_gpu_start(gpu_of(session), tensors, cancel, NULL);
-  const sb_progress progress = sb_gpu_execute(gpu_of(session), 0, &error);
-  *failure = *sb_gpu_last_failure(gpu_of(session));
+  sb_gpu_start(gpu, instance->regions + SB_FIRST_TENSOR, &instance->run.cancel, NULL);
+  const sb_progress progress = sb_gpu_execute(gpu, 0, &error);
+  instance->run.failure = *sb_gpu_last_failure(gpu);
   return progress == SB_LAUNCH_FAILED ? SAMEBITS_DEVICE_FAILED : sb_status_of(progress);
 }
 
-static samebits_status reset(void *session) {
-  sb_gpu_reset(gpu_of(session));
-  return SAMEBITS_OK;
-}
-
-static samebits_status get_state(void *session, uint8_t *state) {
+samebits_status sb_delegate_fetch_state(const samebits_instance *instance) {
   sb_gpu_error error;
-  return sb_gpu_get_state(gpu_of(session), state, &error) ? SAMEBITS_OK : SAMEBITS_DEVICE_FAILED;
+  sb_gpu *gpu = instance->gpu->current->gpu;
+  return sb_gpu_get_state(gpu, instance->regions[SB_STATE], &error) ? SAMEBITS_OK
+                                                                    : SAMEBITS_DEVICE_FAILED;
 }
 
-static void set_state(void *session, const uint8_t *state) {
-  sb_gpu_set_state(gpu_of(session), state);
+void sb_delegate_send_state(const samebits_instance *instance) {
+  sb_gpu_set_state(instance->gpu->current->gpu, instance->regions[SB_STATE]);
 }
 
-static void detach(samebits_delegate *delegate, void *session) {
-  sb_gpu_destroy(gpu_of(session));
-  sb_aligned_free(((gpu_session *)session)->weights);
-  free(session);
-  release((gpu_delegate *)delegate);
-}
+/* The public functions */
 
-static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
+static int prepare(samebits_delegate *self, const samebits_gpu_options *options) {
   if (options->cache_directory) {
     const size_t size = strlen(options->cache_directory) + 1;
     self->cache_directory = malloc(size);
-    if (!self->cache_directory)
-      return sb_gpu_check(&self->error, CL_OUT_OF_HOST_MEMORY, "starting");
+    if (!self->cache_directory) return out_of_memory(self, "starting");
     memcpy(self->cache_directory, options->cache_directory, size);
   }
   const sb_float_mode callers = sb_swap_float_mode(SB_IEEE_MODE); /* which new threads inherit */
   self->device =
       sb_gpu_open(options->library, options->device, 0, self->cache_directory, &self->error);
   sb_swap_float_mode(callers);
-  for (int at = 0; self->device && at < sb_model_count; ++at) {
-    self->plans[at] = sb_gpu_plan_create(sb_gpu_models[at].program, self->device->capabilities,
+  for (int at = 0; self->device && at < piece_count(); ++at) {
+    self->plans[at] = sb_gpu_plan_create(sb_gpu_pieces[at].program, self->device->capabilities,
                                          &self->error);
     if (!self->plans[at]) return 0;
   }
@@ -188,21 +257,20 @@ static int prepare(gpu_delegate *self, const samebits_gpu_options *options) {
 
 samebits_delegate *samebits_gpu_create(const samebits_gpu_options *options) {
   static const samebits_gpu_options defaults = {NULL, NULL, NULL};
-  gpu_delegate *self = calloc(1, sizeof *self + (size_t)sb_model_count * sizeof *self->plans);
+  samebits_delegate *self = calloc(1, sizeof *self + (size_t)piece_count() * sizeof *self->plans);
   if (!self) return NULL;
-  self->base = (samebits_delegate){attach, run, reset, get_state, set_state, detach, NULL};
   self->users = 1;
   self->status = prepare(self, options ? options : &defaults) ? SAMEBITS_OK : failed(self);
   lock();
   self->next = living;
   living = self;
   unlock();
-  return &self->base;
+  return self;
 }
 
 void samebits_gpu_destroy(samebits_delegate *delegate) {
   lock();
-  gpu_delegate **link = link_to(delegate), *self = *link;
+  samebits_delegate **link = link_to(delegate), *self = *link;
   if (self) *link = self->next;
   unlock();
   if (self) release(self);
@@ -214,13 +282,11 @@ const char *samebits_gpu_message(const samebits_delegate *delegate) {
 
 samebits_status samebits_gpu_explain(const samebits_delegate *delegate, const samebits_model *model,
                                      samebits_gpu_report *report) {
-  const gpu_delegate *self = (const gpu_delegate *)delegate;
-  if (!self || !model || !report) return SAMEBITS_NULL_POINTER;
+  if (!delegate || !model || !report) return SAMEBITS_NULL_POINTER;
   if (!sb_is_our_delegate(delegate)) return SAMEBITS_BAD_OPTION;
-  if (self->status != SAMEBITS_OK) return self->status;
-  const sb_gpu_plan *plan = self->plans[model->index];
-  const int count = (int)plan->partition_count;
-  *report = (samebits_gpu_report){self->device->name, count};
+  if (delegate->status != SAMEBITS_OK) return delegate->status;
+  const sb_gpu_plan *plan = delegate->plans[sb_gpu_first_pieces[model->index]];
+  *report = (samebits_gpu_report){delegate->device->name, (int)plan->partition_count};
   return SAMEBITS_OK;
 }
 
@@ -232,9 +298,9 @@ samebits_status samebits_gpu_explain_part(const samebits_delegate *delegate,
       part ? samebits_gpu_explain(delegate, model, &report) : SAMEBITS_NULL_POINTER;
   if (status != SAMEBITS_OK) return status;
   if (index < 0 || index >= report.part_count) return SAMEBITS_BAD_INDEX;
-  const sb_gpu_plan *plan = ((const gpu_delegate *)delegate)->plans[model->index];
-  const sb_gpu_partition *found = &plan->partitions[index];
-  const sb_gpu_program *program = sb_gpu_models[model->index].program;
+  const int number = sb_gpu_first_pieces[model->index];
+  const sb_gpu_partition *found = &delegate->plans[number]->partitions[index];
+  const sb_gpu_program *program = sb_gpu_pieces[number].program;
   const sb_gpu_instruction *first = &program->instructions[found->first_instruction];
   *part = (samebits_gpu_part){found->on_device, (int)found->kernel_count, first->layer,
                               first->operators, found->reason, found->bytes_to_device,

@@ -7,6 +7,8 @@
 #include "samebits.h"
 #include "sha256.h"
 
+enum { SB_MAX_THREADS = 256 };
+
 /* A tensor for samebits_run_traced, which is complete once `done_after` instructions have run. */
 typedef struct {
   uint32_t done_after, tensor;
@@ -39,12 +41,6 @@ typedef struct {
 #endif
 } sb_variant;
 
-/* A resource variable: state that keeps its value when the inputs' shapes change. */
-typedef struct {
-  const char *description; /* its name and type. Null ends a list */
-  size_t offset, size;
-} sb_resource;
-
 struct samebits_model {
   const char *name;
   int index;
@@ -54,7 +50,6 @@ struct samebits_model {
   const sb_variant *variants;     /* each is preferred to those before it */
   const sb_input_range *self_test_ranges; /* one for each input, or null */
   const uint8_t *weights, *initial_state;
-  const sb_resource *resources; /* null if there is no state */
   size_t state_size, state_zeros; /* the bytes of `initial_state`, and the zeros that follow them */
   size_t alignment, arena_size;
   uint8_t file_hash[SB_HASH_SIZE], self_test_hash[SB_HASH_SIZE];
@@ -70,38 +65,37 @@ struct samebits_model {
 SB_HIDDEN extern const samebits_model sb_models[];
 SB_HIDDEN extern const int sb_model_count;
 
-/* Takes over the runs of an instance. `tensors` points at the inputs, then the outputs.
- * `attach` may leave `session` null, and the instance then runs as if it had no delegate. */
-struct samebits_delegate {
-  samebits_status (*attach)(samebits_delegate *self, const samebits_model *model, int threads,
-                            void **session);
-  samebits_status (*run)(void *session, uint8_t *const *tensors, const int *cancel,
-                         sb_failure *failure);
-  samebits_status (*reset)(void *session);
-  samebits_status (*get_state)(void *session, uint8_t *state);
-  void (*set_state)(void *session, const uint8_t *state);
-  void (*detach)(samebits_delegate *self, void *session);
-  const char *message; /* from `attach`: why it failed, or what the user should know. May be null */
-};
-
-/* Whether this library made the delegate, and has yet to destroy it. Nothing is read through the
- * pointer, since another library's delegate has another layout. */
-#if SB_GPU
-SB_HIDDEN int sb_is_our_delegate(const samebits_delegate *delegate);
-#else
-#define sb_is_our_delegate(delegate) 0
-#endif
+typedef struct sb_gpu_instance sb_gpu_instance;
 
 /* Lies at the start of its own arena. tools/compile/layout.py leaves room for it. */
 struct samebits_instance {
   const samebits_model *model;
   const sb_variant *variant;
   sb_run run;
-  void *allocation; /* null if the caller owns the arena */
-  samebits_delegate *delegate;
-  void *session;
+  void *allocation;     /* null if the caller owns the arena */
+  sb_gpu_instance *gpu; /* null unless the delegate has taken over the runs */
   uint8_t *regions[];
 };
+
+/* The GPU delegate. Without SB_GPU these are not defined, and every call is dead code. */
+
+#define sb_is_on_gpu(instance) (SB_GPU && (instance)->gpu)
+
+/* Whether this library made the delegate, and has yet to destroy it. Nothing is read through the
+ * pointer, since another library's delegate has another layout. */
+SB_HIDDEN int sb_is_our_delegate(const samebits_delegate *delegate);
+/* Why the latest attaching failed, or what the user should know about it, or null. */
+SB_HIDDEN const char *sb_delegate_message(const samebits_delegate *delegate);
+
+/* Sets `instance->gpu`, unless the model has no kernel for the device. */
+SB_HIDDEN samebits_status sb_delegate_attach(samebits_delegate *delegate,
+                                             samebits_instance *instance, int threads);
+SB_HIDDEN void sb_delegate_detach(samebits_instance *instance);
+SB_HIDDEN samebits_status sb_delegate_run(samebits_instance *instance);
+
+/* The delegate has its own copy of the state. These copy it to the instance's, and back. */
+SB_HIDDEN samebits_status sb_delegate_fetch_state(const samebits_instance *instance);
+SB_HIDDEN void sb_delegate_send_state(const samebits_instance *instance);
 
 static inline uint8_t *sb_data_of(const samebits_instance *instance,
                                   const samebits_tensor *tensor) {
@@ -116,7 +110,7 @@ SB_HIDDEN const samebits_tensor *sb_current(const samebits_instance *instance,
 #define sb_current(instance, tensor) (tensor)
 #endif
 
-/* Whether the input was compiled for this shape, whatever those of the others. `why` may be null. */
+/* Whether the input was compiled for this shape, whatever the others have. `why` may be null. */
 SB_HIDDEN int sb_takes_shape(const samebits_model *model, int input, samebits_shape shape,
                              samebits_failure *why);
 
@@ -124,6 +118,12 @@ SB_HIDDEN int sb_takes_shape(const samebits_model *model, int input, samebits_sh
 static inline samebits_status sb_status_of(sb_progress progress) {
   if (progress == SB_CHECK_FAILED) return SAMEBITS_INVALID_INPUT;
   return progress == SB_FINISHED ? SAMEBITS_OK : SAMEBITS_CANCELLED;
+}
+
+/* Runs the instance's program, at the sizes that it is bound to. */
+static inline samebits_status sb_run_program(samebits_instance *instance) {
+  if (sb_is_on_gpu(instance)) return sb_delegate_run(instance);
+  return sb_status_of(sb_execute(&instance->run, 0));
 }
 
 #if SB_STAGES

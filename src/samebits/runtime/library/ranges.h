@@ -1,4 +1,4 @@
-/* What a model that was compiled for ranges or stages has besides. models.c defines the constants. */
+/* The tables of a model whose sizes vary, with its inputs or its data. models.c defines them. */
 #ifndef SAMEBITS_RANGES_H
 #define SAMEBITS_RANGES_H
 
@@ -46,13 +46,13 @@ struct sb_ranges {
 /* The size of axis `at` of a tensor, or else its element `at`, an int32 or an int64. */
 typedef struct {
   int tensor, at, is_element;
-} sb_place;
+} sb_size_source;
 
 /* Part of a model whose data decides a size. Its outputs are padded. The last of them has two
  * int32 for each of the others: the axis to cut, or else -1, and the count to cut it to. */
 struct sb_stage {
-  const int *tensors;      /* among the model's: its inputs, then its outputs */
-  const sb_place *symbols; /* where to find each */
+  const int *tensors;            /* among the model's: its inputs, then its outputs */
+  const sb_size_source *symbols; /* where to find each */
   int input_count, tensor_count, symbol_count;
   sb_check misfit; /* for sizes that no piece takes */
 };
@@ -66,7 +66,7 @@ typedef struct {
   int is_stale; /* the program was bound for other lengths */
 } sb_lengths;
 
-/* A place in the instance's memory. */
+/* A pointer into the instance's memory. */
 #define SB_AT(type, instance, offset) ((type *)(void *)((uint8_t *)(instance) + (offset)))
 
 /* Makes the first piece that takes these values the instance's program. Null if there is none. */

@@ -97,11 +97,11 @@ samebits_status sb_run_fed_back(samebits_instance *instance) {
     int64_t symbols[SB_MAX_SYMBOLS];
     sb_get_symbols(instance, symbols);
     if (!sb_set_symbols(instance, symbols)) {
-      instance->run.failure = (sb_failure){&ranges->misfit, lengths->held[0]};
+      instance->run.failure = (sb_failure){&ranges->misfit, symbols[0]};
       return SAMEBITS_BAD_SHAPE;
     }
   }
-  const samebits_status status = sb_status_of(sb_execute(&instance->run, 0));
+  const samebits_status status = sb_run_program(instance);
   if (status != SAMEBITS_OK) return status;
   for (int at = 0; at < ranges->length_count; ++at) lengths->held[at] = lengths->next[at];
   lengths->has_run = 1;
@@ -158,7 +158,7 @@ int sb_takes_shape(const samebits_model *model, int input, samebits_shape shape,
     }
 #endif
     if (size != tensor->shape[at])
-      return refuse(why, tensor, "its shape is fixed. Give `samebits compile` a range", size);
+      return refuse(why, tensor, "its shape is fixed. Compile the model for a range", size);
   }
   return 1;
 }

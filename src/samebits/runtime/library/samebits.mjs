@@ -92,9 +92,9 @@ export async function load(bytes) {
           view(ArrayType, api.samebits_input_data(net, at), length).set(given);
         });
         const status = api.samebits_run(net);
-        if (status === INVALID_INPUT) {
+        if (status === INVALID_INPUT || status === BAD_SHAPE) {
           check(api.samebits_last_failure(net, start));
-          throw failure("node");
+          throw failure(status === BAD_SHAPE ? "input" : "node");
         }
         check(status);
         instance.outputs = current(outputs, api.samebits_current_output); // the data may decide a size

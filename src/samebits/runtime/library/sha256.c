@@ -1,5 +1,14 @@
-/* As FIPS 180-4 defines it, written for size. */
+/* As FIPS 180-4 defines it. It is written for size on a microcontroller, and for speed where there
+ * is a C library, since a model's whole file is hashed there each time that it is opened. */
 #include "sha256.h"
+
+#include "arithmetic.h"
+
+#if __STDC_HOSTED__
+#define EACH_ROUND SB_UNROLL
+#else
+#define EACH_ROUND
+#endif
 
 /* The fractions of the first primes' square roots, and of their cube roots. */
 static const uint32_t INITIAL[8] = {
@@ -21,6 +30,7 @@ static uint32_t rotate(uint32_t x, int by) { return x >> by | x << (32 - by); }
 static void compress(sb_sha256 *hash) {
   uint32_t words[16], v[8];
   for (int at = 0; at < 8; ++at) v[at] = hash->state[at];
+  EACH_ROUND
   for (int round = 0; round < 64; ++round) {
     uint32_t *word = &words[round % 16];
     if (round < 16) {
@@ -47,8 +57,15 @@ void sb_sha256_start(sb_sha256 *hash) {
 }
 
 void sb_sha256_add(sb_sha256 *hash, const void *data, size_t size) {
-  for (size_t at = 0; at < size; ++at) {
-    hash->block[hash->length++ % 64] = ((const uint8_t *)data)[at];
+  for (size_t at = 0; at < size;) {
+    const size_t count = __STDC_HOSTED__ && hash->length % 64 == 0 && size - at >= 64 ? 64 : 1;
+    if (count == 64) {
+      __builtin_memcpy(hash->block, (const uint8_t *)data + at, 64);
+    } else {
+      hash->block[hash->length % 64] = ((const uint8_t *)data)[at];
+    }
+    at += count;
+    hash->length += count;
     if (hash->length % 64 == 0) compress(hash);
   }
 }

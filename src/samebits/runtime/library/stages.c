@@ -36,12 +36,12 @@ static void cut(samebits_tensor *tensor, uint8_t *data, int axis, int count) {
   }
 }
 
-static int64_t find(samebits_instance *instance, sb_place place) {
-  const samebits_tensor *tensor = current(instance, place.tensor);
-  const void *data = instance->regions[SB_FIRST_TENSOR + place.tensor];
-  if (!place.is_element) return tensor->shape[place.at];
-  if (tensor->type == SAMEBITS_INT32) return ((const int32_t *)data)[place.at];
-  return ((const int64_t *)data)[place.at];
+static int64_t find(samebits_instance *instance, sb_size_source source) {
+  const samebits_tensor *tensor = current(instance, source.tensor);
+  const void *data = instance->regions[SB_FIRST_TENSOR + source.tensor];
+  if (!source.is_element) return tensor->shape[source.at];
+  if (tensor->type == SAMEBITS_INT32) return ((const int32_t *)data)[source.at];
+  return ((const int64_t *)data)[source.at];
 }
 
 static samebits_status run_stage(samebits_instance *instance, const sb_stage *stage,
@@ -56,7 +56,7 @@ static samebits_status run_stage(samebits_instance *instance, const sb_stage *st
   uint8_t **data = regions + SB_FIRST_TENSOR;
   for (int at = 0; at < stage->tensor_count; ++at)
     data[at] = instance->regions[SB_FIRST_TENSOR + stage->tensors[at]];
-  const samebits_status status = sb_status_of(sb_execute(&instance->run, 0));
+  const samebits_status status = sb_run_program(instance);
   if (status != SAMEBITS_OK) return status;
 
   const int64_t *slots = SB_AT(int64_t, instance, own->slots_offset);

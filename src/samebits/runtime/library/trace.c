@@ -34,7 +34,7 @@ static int launch(sb_run *run, const sb_instruction *instruction) {
 }
 
 static samebits_status run_with(tracer *self, samebits_instance *instance) {
-  if (!instance->variant->traces || instance->delegate) return SAMEBITS_NOT_TRACED;
+  if (!instance->variant->traces || sb_is_on_gpu(instance)) return SAMEBITS_NOT_TRACED;
   int (*const usual_launch)(sb_run *, const sb_instruction *) = instance->run.launch;
   void *const usual_launcher = instance->run.launcher;
   self->instance = instance;

@@ -86,25 +86,15 @@ static const samebits_model *recognise(const TfLiteContext *context, sb_reporter
 
 /* The node */
 
-typedef struct {
-  sb_runner runner;
-  char message[SB_MESSAGE_SIZE];
-  samebits_shape *shapes; /* of the inputs */
-  sb_view *tensors;       /* the inputs, then the outputs */
-} kernel;
-
-static void destroy_kernel(TfLiteContext *context, void *data) {
-  kernel *self = data;
+static void destroy_node(TfLiteContext *context, void *self) {
   (void)context;
-  if (!self) return;
-  sb_runner_stop(&self->runner);
-  free(self->shapes);
-  free(self->tensors);
+  if (self) sb_node_stop(self);
   free(self);
 }
 
+/* LiteRT's Python package joins messages with nothing between them, so ours ends its line. */
 static TfLiteStatus finish(TfLiteContext *context, bool succeeded, const char *message) {
-  if (!succeeded) context->ReportError(context, "samebits: %s", message);
+  if (!succeeded) context->ReportError(context, "samebits: %s\n", message);
   return succeeded ? kTfLiteOk : kTfLiteError;
 }
 
@@ -119,7 +109,7 @@ static bool contains(const int *items, int count, int wanted) {
 
 /* Null for an output that LiteRT holds already: an input, a constant or an earlier output. */
 static TfLiteTensor *output_of(TfLiteContext *context, const TfLiteNode *node, int output) {
-  const samebits_model *model = ((kernel *)node->user_data)->runner.instance->model;
+  const samebits_model *model = ((sb_node *)node->user_data)->runner.instance->model;
   const int *indices = sb_origin_of(model)->indices + model->input_count, index = indices[output];
   const bool is_ours = contains(node->outputs->data, node->outputs->size, index);
   return is_ours && !contains(indices, output, index) ? &context->tensors[index] : NULL;
@@ -133,17 +123,15 @@ static bool resize(TfLiteContext *context, TfLiteTensor *tensor, const samebits_
   return context->ResizeTensor(context, tensor, dims) == kTfLiteOk;
 }
 
-static bool follow_inputs(kernel *self, const TfLiteContext *context) {
+static bool follow_inputs(sb_node *self, const TfLiteContext *context) {
   const samebits_model *model = self->runner.instance->model;
-  for (int at = 0; at < model->input_count; ++at) {
-    self->tensors[at] = view_of(&context->tensors[sb_origin_of(model)->indices[at]]);
-    self->shapes[at] = self->tensors[at].shape;
-  }
-  return sb_runner_resize(&self->runner, self->shapes);
+  for (int at = 0; at < model->input_count; ++at)
+    sb_node_set_input(self, at, view_of(&context->tensors[sb_origin_of(model)->indices[at]]));
+  return sb_runner_resize(&self->runner);
 }
 
 static TfLiteStatus prepare(TfLiteContext *context, TfLiteNode *node) {
-  kernel *self = node->user_data;
+  sb_node *self = node->user_data;
   if (!follow_inputs(self, context)) return finish(context, false, self->message);
   const samebits_instance *instance = self->runner.instance;
   for (int at = 0; at < instance->model->output_count; ++at) {
@@ -160,9 +148,10 @@ static TfLiteStatus prepare(TfLiteContext *context, TfLiteNode *node) {
 }
 
 /* LiteRT's copy is the true one, since apps read, write and reset it without telling a delegate. */
-static bool exchange_variables(kernel *self, const TfLiteContext *context, bool inwards) {
+static bool exchange_variables(sb_node *self, const TfLiteContext *context, bool inwards) {
   const samebits_instance *instance = self->runner.instance;
-  for (const sb_variable_tensor *x = sb_origin_of(instance->model)->variables; x->index >= 0; ++x) {
+  for (const sb_variable *x = sb_origin_of(instance->model)->variables; x->name; ++x) {
+    if (x->index < 0) continue;
     const TfLiteTensor *tensor = &context->tensors[x->index];
     if (tensor->bytes != x->size || !tensor->data.data) {
       return sb_report(self->runner.errors, "variable tensor %d must keep the shape in the file",
@@ -174,7 +163,7 @@ static bool exchange_variables(kernel *self, const TfLiteContext *context, bool 
   return true;
 }
 
-static bool run(kernel *self, TfLiteContext *context, const TfLiteNode *node) {
+static bool run(sb_node *self, TfLiteContext *context, const TfLiteNode *node) {
   if (!follow_inputs(self, context)) return false;
   const samebits_instance *instance = self->runner.instance;
   const samebits_model *model = instance->model;
@@ -187,8 +176,7 @@ static bool run(kernel *self, TfLiteContext *context, const TfLiteNode *node) {
     const bool is_ready = tensor && tensor->allocation_type != kTfLiteDynamic;
     self->tensors[model->input_count + at] = is_ready ? view_of(tensor) : (sb_view){.data = NULL};
   }
-  if (!exchange_variables(self, context, true) || !sb_run_on(&self->runner, self->tensors))
-    return false;
+  if (!exchange_variables(self, context, true) || !sb_node_run(self)) return false;
   for (int at = 0; at < model->output_count; ++at) {
     TfLiteTensor *tensor = output_of(context, node, at);
     if (!tensor || tensor->allocation_type != kTfLiteDynamic) continue;
@@ -200,33 +188,25 @@ static bool run(kernel *self, TfLiteContext *context, const TfLiteNode *node) {
 }
 
 static TfLiteStatus invoke(TfLiteContext *context, TfLiteNode *node) {
-  kernel *self = node->user_data;
+  sb_node *self = node->user_data;
   return finish(context, run(self, context, node), self->message);
 }
 
-/* The delegate, which many interpreters may use at once, and so never changes */
+/* The delegate, which many interpreters may use at once */
 
 typedef struct {
   TfLiteDelegate base;
   sb_plugin_options options;
+  const samebits_model *announced;
 } delegate;
 
-static kernel *create_kernel(const samebits_model *model, int threads, sb_reporter errors) {
-  kernel *self = calloc(1, sizeof *self);
-  if (self) {
-    self->runner.options.threads = sb_usable_threads(threads);
-    self->runner.errors = errors;
-    self->shapes = calloc((size_t)model->input_count + 1, sizeof *self->shapes);
-    self->tensors = calloc((size_t)model->tensor_count + 1, sizeof *self->tensors);
-  }
-  const bool allocated = self && self->shapes && self->tensors;
-  if (allocated && sb_runner_start(&self->runner, model)) {
-    self->runner.errors = sb_reporter_into(self->message);
-    return self;
-  }
-  if (!allocated) sb_report_status(errors, SAMEBITS_OUT_OF_MEMORY);
-  destroy_kernel(NULL, self);
-  return NULL;
+/* Like LiteRT's own delegates, it says that it is in use, but not again for the same model. */
+static void announce(delegate *self, const sb_runner *runner) {
+  const samebits_model *model = runner->instance->model;
+  const int threads = runner->options.threads;
+  if (__atomic_exchange_n(&self->announced, model, __ATOMIC_RELAXED) == model) return;
+  sb_inform("the delegate runs all of %s, with %s on %d thread%s.", model->name,
+            samebits_isa(runner->instance), threads, threads == 1 ? "" : "s");
 }
 
 static TfLiteNode *node_at(TfLiteContext *context, int index) {
@@ -251,16 +231,20 @@ static bool is_whole_graph(TfLiteContext *context, const TfLiteIntArray *plan,
   const int *outputs = sb_origin_of(model)->indices + model->input_count;
   for (int at = 0; at < parts->output_tensors->size; ++at) {
     const int index = parts->output_tensors->data[at];
-    if (!contains(outputs, model->output_count, index))
-      return sb_report(errors, "tensor %d is not an output in the model's file", index);
+    if (!contains(outputs, model->output_count, index)) {
+      return sb_report(errors,
+                       "the app has made tensor %d an output, and compiled code does not keep it. "
+                       "`samebits instrument` makes it an output of the file. Compile that.",
+                       index);
+    }
   }
   return true;
 }
 
 static bool replace_graph(TfLiteContext *context, delegate *self, const samebits_model *model,
-                          kernel *first, sb_reporter errors) {
+                          sb_node *first, sb_reporter errors) {
   const TfLiteRegistration registration = {
-      .free = destroy_kernel, .prepare = prepare, .invoke = invoke, .custom_name = "samebits"};
+      .free = destroy_node, .prepare = prepare, .invoke = invoke, .custom_name = "samebits"};
   TfLiteIntArray *plan;
   if (sb_origin_of(model)->obstacle) return sb_report(errors, "%s", sb_origin_of(model)->obstacle);
   if (context->GetExecutionPlan(context, &plan) != kTfLiteOk) return false;
@@ -270,15 +254,20 @@ static bool replace_graph(TfLiteContext *context, delegate *self, const samebits
   }
   if (!is_whole_graph(context, plan, model, errors)) return false;
   const int threads = self->options.threads;
-  kernel *made = create_kernel(model, threads ? threads : context->recommended_num_threads, errors);
-  if (!made) return false;
-  if (context->ReplaceNodeSubsetsWithDelegateKernels(context, registration, plan, &self->base) ||
+  sb_node *made = sb_allocate(errors, 1, sizeof *made);
+  if (!made ||
+      !sb_node_start(made, model, threads ? threads : context->recommended_num_threads, errors) ||
+      context->ReplaceNodeSubsetsWithDelegateKernels(context, registration, plan, &self->base) ||
       context->GetExecutionPlan(context, &plan)) {
-    destroy_kernel(context, made);
+    destroy_node(context, made);
     return false;
   }
   node_at(context, plan->data[0])->user_data = made;
-  if (first) sb_runner_join(&made->runner, &first->runner);
+  if (first) {
+    sb_runner_join(&made->runner, &first->runner);
+  } else {
+    announce(self, &made->runner);
+  }
   return true;
 }
 
@@ -290,7 +279,7 @@ static bool is_subgraph(TfLiteContext *context, int index) {
 }
 
 /* The node that has replaced the interpreter's first subgraph, if this delegate made it. */
-static kernel *first_kernel(TfLiteContext *context, const delegate *self) {
+static sb_node *first_node(TfLiteContext *context, const delegate *self) {
   TfLiteContext *first;
   TfLiteIntArray *plan;
   if (context->AcquireSubgraphContext(context, 0, &first) != kTfLiteOk) return NULL;
@@ -302,7 +291,7 @@ static kernel *first_kernel(TfLiteContext *context, const delegate *self) {
 
 /* Branches and loop bodies are offered too, but are part of the graphs that call them. */
 static bool take_if_signature(TfLiteContext *context, delegate *self, sb_reporter errors) {
-  kernel *first = first_kernel(context, self);
+  sb_node *first = first_node(context, self);
   for (const samebits_model *model = first ? first->runner.instance->model : NULL;
        model && (model = sb_next_subgraph(model));) {
     if (is_subgraph(context, sb_origin_of(model)->subgraph))
@@ -329,8 +318,8 @@ TfLiteDelegate *tflite_plugin_create_delegate(const char *const *keys, const cha
                                               size_t count, void (*report_error)(const char *)) {
   char message[SB_MESSAGE_SIZE];
   const sb_reporter errors = report_error ? sb_reporter_into(message) : (sb_reporter){NULL, NULL};
-  delegate *self = calloc(1, sizeof *self);
-  bool is_ready = self || sb_report_status(errors, SAMEBITS_OUT_OF_MEMORY);
+  delegate *self = sb_allocate(errors, 1, sizeof *self);
+  bool is_ready = self != NULL;
   for (size_t at = 0; is_ready && at < count; ++at)
     is_ready = sb_set_option(&self->options, keys[at], values[at], errors);
   if (!is_ready) {

@@ -18,27 +18,18 @@ typedef struct {
    * initializer that a run could override. For an output it is what ONNX Runtime folded it to. */
   sb_constant expected;
   void *copy; /* of an initializer */
-} port;
+} io_value;
 
 struct sb_ort_node {
   OrtNodeComputeInfo base;
   sb_ort ort;
   sb_monitor monitor; /* a session may be run from several threads */
-  sb_runner runner;
-  char message[SB_MESSAGE_SIZE];
-  port *ports;
-  size_t port_count;
-  samebits_shape *shapes; /* of the model's inputs */
-  sb_view *tensors;       /* its inputs, then its outputs */
+  sb_node node;
+  io_value *values;
+  size_t value_count;
 };
 
-static void *allocate(sb_ort ort, size_t count, size_t size) {
-  void *memory = calloc(count + 1, size);
-  if (!memory) sb_report_status(ort.errors, SAMEBITS_OUT_OF_MEMORY);
-  return memory;
-}
-
-static bool read_shape(sb_ort ort, const OrtTensorInfo *info, port *into) {
+static bool read_shape(sb_ort ort, const OrtTensorInfo *info, io_value *into) {
   size_t rank;
   int64_t sizes[SB_MAX_RANK];
   if (!SB_CALL(ort, GetDimensionsCount, info, &rank)) return false;
@@ -60,7 +51,7 @@ static bool read_data(sb_ort ort, const OrtValue *value, sb_view *into) {
   return done;
 }
 
-static bool read_value(sb_ort ort, const OrtValue *value, port *of, sb_view *into) {
+static bool read_value(sb_ort ort, const OrtValue *value, io_value *of, sb_view *into) {
   OrtTensorInfo *info = NULL;
   const bool done = SB_CALL(ort, GetTensorTypeAndShape, value, &info) && read_shape(ort, info, of);
   ort.api->ReleaseTensorTypeAndShapeInfo(info);
@@ -70,10 +61,10 @@ static bool read_value(sb_ort ort, const OrtValue *value, port *of, sb_view *int
 
 /* Creating and binding */
 
-static bool expect_initializer(sb_ort ort, const OrtValue *value, port *own) {
+static bool expect_initializer(sb_ort ort, const OrtValue *value, io_value *own) {
   sb_view view;
   if (!read_value(ort, value, own, &view)) return false;
-  int *sizes = own->copy = allocate(ort, sizeof own->sizes + view.size, 1);
+  int *sizes = own->copy = sb_allocate(ort.errors, sizeof own->sizes + view.size, 1);
   if (!sizes) return false;
   memcpy(sizes, own->sizes, sizeof own->sizes);
   if (view.size) memcpy(sizes + SB_MAX_RANK, view.data, view.size);
@@ -83,7 +74,7 @@ static bool expect_initializer(sb_ort ort, const OrtValue *value, port *own) {
 
 /* The fused node lacks an input that is unused, or whose shape alone was used and has been folded.
  * Its declared shape then says what it was folded to. */
-static bool read_declared_shape(sb_ort ort, const OrtValueInfo *info, int rank, port *own) {
+static bool read_declared_shape(sb_ort ort, const OrtValueInfo *info, int rank, io_value *own) {
   const OrtTypeInfo *type;
   const OrtTensorInfo *tensor;
   if (!SB_CALL(ort, GetValueInfoTypeInfo, info, &type) ||
@@ -95,10 +86,11 @@ static bool read_declared_shape(sb_ort ort, const OrtValueInfo *info, int rank, 
   return true;
 }
 
-static bool describe(sb_ort ort, const OrtValueInfo *info, const samebits_model *model, port *own) {
+static bool describe(sb_ort ort, const OrtValueInfo *info, const samebits_model *model,
+                     io_value *own) {
   const char *name;
   if (!SB_CALL(ort, GetValueInfoName, info, &name)) return false;
-  if (!(own->name = allocate(ort, strlen(name), 1))) return false;
+  if (!(own->name = sb_allocate(ort.errors, strlen(name) + 1, 1))) return false;
   memcpy(own->name, name, strlen(name));
   own->tensor = own->position = -1;
   const int first = own->is_output ? model->input_count : 0;
@@ -125,16 +117,16 @@ static bool describe_graph(sb_ort_node *self, const OrtGraph *graph, const sameb
   if (!SB_CALL(ort, Graph_GetNumInputs, graph, &inputs) ||
       !SB_CALL(ort, Graph_GetNumOutputs, graph, &outputs))
     return false;
-  const OrtValueInfo **infos = allocate(ort, inputs + outputs, sizeof *infos);
-  self->ports = allocate(ort, inputs + outputs, sizeof *self->ports);
-  bool done = infos && self->ports && SB_CALL(ort, Graph_GetInputs, graph, infos, inputs) &&
+  const OrtValueInfo **infos = sb_allocate(ort.errors, inputs + outputs, sizeof *infos);
+  self->values = sb_allocate(ort.errors, inputs + outputs, sizeof *self->values);
+  bool done = infos && self->values && SB_CALL(ort, Graph_GetInputs, graph, infos, inputs) &&
               SB_CALL(ort, Graph_GetOutputs, graph, infos + inputs, outputs);
   for (size_t at = 0; done && at < inputs + outputs; ++at) {
-    port *own = &self->ports[self->port_count++];
+    io_value *own = &self->values[self->value_count++];
     own->is_output = at >= inputs;
     done = describe(ort, infos[at], model, own);
     if (done && !own->is_output && own->tensor >= 0)
-      self->shapes[own->tensor] = (samebits_shape){own->rank, own->sizes};
+      self->node.runner.shapes[own->tensor] = (samebits_shape){own->rank, own->sizes};
   }
   free(infos);
   return done;
@@ -142,15 +134,11 @@ static bool describe_graph(sb_ort_node *self, const OrtGraph *graph, const sameb
 
 sb_ort_node *sb_ort_node_create(sb_ort ort, const OrtGraph *graph, const samebits_model *model,
                                 int threads) {
-  sb_ort_node *self = allocate(ort, 0, sizeof *self);
+  sb_ort_node *self = sb_allocate(ort.errors, 1, sizeof *self);
   if (!self) return NULL;
   sb_monitor_create(&self->monitor);
   self->ort = ort;
-  self->runner = (sb_runner){.options.threads = threads, .errors = ort.errors};
-  self->shapes = allocate(ort, (size_t)model->input_count, sizeof *self->shapes);
-  self->tensors = allocate(ort, (size_t)model->tensor_count, sizeof *self->tensors);
-  if (self->shapes && self->tensors && describe_graph(self, graph, model) &&
-      sb_runner_start(&self->runner, model))
+  if (sb_node_start(&self->node, model, threads, ort.errors) && describe_graph(self, graph, model))
     return self;
   sb_ort_node_destroy(self);
   return NULL;
@@ -158,22 +146,20 @@ sb_ort_node *sb_ort_node_create(sb_ort ort, const OrtGraph *graph, const samebit
 
 void sb_ort_node_destroy(sb_ort_node *self) {
   if (!self) return;
-  for (size_t at = 0; at < self->port_count; ++at) {
-    free(self->ports[at].name);
-    free(self->ports[at].copy);
+  for (size_t at = 0; at < self->value_count; ++at) {
+    free(self->values[at].name);
+    free(self->values[at].copy);
   }
-  sb_runner_stop(&self->runner);
+  sb_node_stop(&self->node);
   sb_monitor_destroy(&self->monitor);
-  free(self->ports);
-  free(self->shapes);
-  free(self->tensors);
+  free(self->values);
   free(self);
 }
 
-static bool bind_port(sb_ort_node *self, const OrtValueInfo *info, bool is_output, int position) {
+static bool bind_value(sb_ort_node *self, const OrtValueInfo *info, bool is_output, int position) {
   const char *name;
   if (!SB_CALL(self->ort, GetValueInfoName, info, &name)) return false;
-  for (port *own = self->ports; own < self->ports + self->port_count; ++own) {
+  for (io_value *own = self->values; own < self->values + self->value_count; ++own) {
     const bool is_known = own->tensor >= 0 || own->expected.name;
     if (is_known && own->is_output == is_output && strcmp(own->name, name) == 0) {
       own->position = position;
@@ -185,9 +171,9 @@ static bool bind_port(sb_ort_node *self, const OrtValueInfo *info, bool is_outpu
 
 /* Running */
 
-static bool get_output(sb_ort_node *self, OrtKernelContext *context, const port *own,
+static bool get_output(sb_ort_node *self, OrtKernelContext *context, const io_value *own,
                        sb_view *into) {
-  const samebits_instance *instance = self->runner.instance;
+  const samebits_instance *instance = self->node.runner.instance;
   const samebits_tensor *tensor = sb_current(instance, &instance->model->tensors[own->tensor]);
   int64_t sizes[SB_MAX_RANK];
   for (int axis = 0; axis < tensor->rank; ++axis) sizes[axis] = tensor->shape[axis];
@@ -197,21 +183,20 @@ static bool get_output(sb_ort_node *self, OrtKernelContext *context, const port 
          read_data(self->ort, value, into);
 }
 
-static bool take_input(sb_ort_node *self, const OrtKernelContext *context, port *own) {
+static bool take_input(sb_ort_node *self, const OrtKernelContext *context, io_value *own) {
   const OrtValue *value;
   sb_view view;
   if (!SB_CALL(self->ort, KernelContext_GetInput, context, (size_t)own->position, &value) ||
       !read_value(self->ort, value, own, &view))
     return false;
   if (own->tensor < 0) return sb_check_frozen(&own->expected, &view, self->ort.errors);
-  self->tensors[own->tensor] = view;
-  self->shapes[own->tensor] = view.shape;
+  sb_node_set_input(&self->node, own->tensor, view);
   return true;
 }
 
 /* For an output that the run left in the instance. */
-static bool hand_over(sb_ort_node *self, OrtKernelContext *context, const port *own) {
-  const samebits_instance *instance = self->runner.instance;
+static bool hand_over(sb_ort_node *self, OrtKernelContext *context, const io_value *own) {
+  const samebits_instance *instance = self->node.runner.instance;
   const samebits_tensor *top = &instance->model->tensors[own->tensor];
   const samebits_tensor *tensor = sb_current(instance, top);
   const samebits_shape shape = {tensor->rank, tensor->shape};
@@ -230,17 +215,18 @@ static bool hand_over(sb_ort_node *self, OrtKernelContext *context, const port *
 }
 
 static bool run(sb_ort_node *self, OrtKernelContext *context) {
-  port *const end = self->ports + self->port_count;
-  for (port *own = self->ports; own < end; ++own) {
+  io_value *const end = self->values + self->value_count;
+  for (io_value *own = self->values; own < end; ++own) {
     if (!own->is_output && own->position >= 0 && !take_input(self, context, own)) return false;
   }
-  if (!sb_runner_resize(&self->runner, self->shapes)) return false;
-  for (port *own = self->ports; own < end && !sb_has_stages(self->runner.instance->model); ++own) {
+  if (!sb_runner_resize(&self->node.runner)) return false;
+  const bool has_output_sizes = !sb_has_stages(self->node.runner.instance->model);
+  for (io_value *own = self->values; has_output_sizes && own < end; ++own) {
     if (!own->is_output || own->position < 0) continue;
-    if (!get_output(self, context, own, &self->tensors[own->tensor])) return false;
+    if (!get_output(self, context, own, &self->node.tensors[own->tensor])) return false;
   }
-  if (!sb_run_on(&self->runner, self->tensors)) return false;
-  for (port *own = self->ports; own < end; ++own) {
+  if (!sb_node_run(&self->node)) return false;
+  for (io_value *own = self->values; own < end; ++own) {
     if (own->is_output && own->tensor >= 0 && !hand_over(self, context, own)) return false;
   }
   return true;
@@ -250,7 +236,7 @@ static OrtStatus *compute(OrtNodeComputeInfo *base, void *state, OrtKernelContex
   sb_ort_node *self = (sb_ort_node *)base;
   (void)state;
   sb_monitor_enter(&self->monitor);
-  OrtStatus *status = sb_ort_status(self->ort.api, run(self, context), self->message);
+  OrtStatus *status = sb_ort_status(self->ort.api, run(self, context), self->node.message);
   sb_monitor_leave(&self->monitor);
   return status;
 }
@@ -269,13 +255,13 @@ OrtNodeComputeInfo *sb_ort_node_bind(sb_ort_node *self, const OrtNode *fused) {
   if (!SB_CALL(ort, Node_GetNumInputs, fused, &inputs) ||
       !SB_CALL(ort, Node_GetNumOutputs, fused, &outputs))
     return NULL;
-  const OrtValueInfo **infos = allocate(ort, inputs + outputs, sizeof *infos);
+  const OrtValueInfo **infos = sb_allocate(ort.errors, inputs + outputs, sizeof *infos);
   bool done = infos && SB_CALL(ort, Node_GetInputs, fused, infos, inputs) &&
               SB_CALL(ort, Node_GetOutputs, fused, infos + inputs, outputs);
   for (size_t at = 0; done && at < inputs + outputs; ++at)
-    done = bind_port(self, infos[at], at >= inputs, (int)(at < inputs ? at : at - inputs));
+    done = bind_value(self, infos[at], at >= inputs, (int)(at < inputs ? at : at - inputs));
   free(infos);
-  self->runner.errors = self->ort.errors = sb_reporter_into(self->message);
+  self->ort.errors = self->node.runner.errors;
   self->base = (OrtNodeComputeInfo){ORT_API_VERSION, create_state, compute, release_state};
   return done ? &self->base : NULL;
 }

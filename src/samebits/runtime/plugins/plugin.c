@@ -1,12 +1,6 @@
 #include "plugin.h"
 
-#include <string.h>
-
-static void keep_message(void *text, const char *format, va_list arguments) {
-  vsnprintf(text, SB_MESSAGE_SIZE, format, arguments);
-}
-
-sb_reporter sb_reporter_into(char *text) { return (sb_reporter){keep_message, text}; }
+#include <stdlib.h>
 
 static bool parse(const char *text, int low, int high, int *number) {
   const char *digit = text;
@@ -49,7 +43,25 @@ bool sb_check_frozen(const sb_constant *frozen, const sb_view *given, sb_reporte
                    frozen->name);
 }
 
-/* Kernels need only each element's alignment, but take it that no output overlaps an input. */
+bool sb_node_start(sb_node *self, const samebits_model *model, int threads, sb_reporter errors) {
+  self->runner = (sb_runner){.options.threads = sb_usable_threads(threads), .errors = errors};
+  self->tensors = sb_allocate(errors, (size_t)model->tensor_count, sizeof *self->tensors);
+  const bool has_started = self->tensors && sb_runner_start(&self->runner, model);
+  self->runner.errors = sb_reporter_into(self->message);
+  return has_started;
+}
+
+void sb_node_stop(sb_node *self) {
+  sb_runner_stop(&self->runner);
+  free(self->tensors);
+}
+
+void sb_node_set_input(sb_node *self, int input, sb_view tensor) {
+  self->tensors[input] = tensor;
+  self->runner.shapes[input] = tensor.shape;
+}
+
+/* Kernels need only each element's alignment, but assume that no output overlaps an input. */
 static bool can_use_in_place(const samebits_model *model, const sb_view *tensors, int index) {
   const uintptr_t start = (uintptr_t)tensors[index].data, end = start + tensors[index].size;
   if (start % model->tensors[index].element_size) return false;
@@ -60,7 +72,7 @@ static bool can_use_in_place(const samebits_model *model, const sb_view *tensors
   return true;
 }
 
-bool sb_run_on(sb_runner *runner, const sb_view *tensors) {
+static bool run_on(sb_runner *runner, const sb_view *tensors) {
   samebits_instance *instance = runner->instance;
   const samebits_model *model = instance->model;
   const int count = model->input_count + model->output_count;
@@ -86,4 +98,12 @@ bool sb_run_on(sb_runner *runner, const sb_view *tensors) {
       memcpy(tensor->data, regions[at], tensor->size);
   }
   return true;
+}
+
+bool sb_node_run(sb_node *self) {
+  const samebits_model *model = self->runner.instance->model;
+  const bool has_run = run_on(&self->runner, self->tensors);
+  for (int at = 0; at < model->input_count + model->output_count; ++at)
+    self->tensors[at].data = NULL;
+  return has_run;
 }

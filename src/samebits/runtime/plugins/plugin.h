@@ -5,11 +5,6 @@
 #include "runner.h"
 #include "samebits_plugins.h"
 
-enum { SB_MESSAGE_SIZE = 1024 };
-
-/* A reporter that keeps the latest message in `text`, which has SB_MESSAGE_SIZE bytes. */
-SB_HIDDEN sb_reporter sb_reporter_into(char *text);
-
 typedef struct {
   int threads;   /* zero unless it was given */
   bool fallback; /* leaves a declined model to the runtime, where that is otherwise an error */
@@ -31,8 +26,22 @@ typedef struct {
 SB_HIDDEN bool sb_equals(const sb_constant *constant, const sb_view *tensor);
 SB_HIDDEN bool sb_check_frozen(const sb_constant *frozen, const sb_view *given, sb_reporter errors);
 
-/* Runs on `tensors`: the inputs and then the outputs, at their current sizes. Where `data` is null
+/* The one node that replaces a runtime's whole graph. */
+typedef struct {
+  sb_runner runner;
+  sb_view *tensors;              /* the inputs and then the outputs, for the next run */
+  char message[SB_MESSAGE_SIZE]; /* the runner reports here once it has started */
+} sb_node;
+
+/* `self` starts as zeros. Stop it even if this fails. */
+SB_HIDDEN bool sb_node_start(sb_node *self, const samebits_model *model, int threads,
+                             sb_reporter errors);
+SB_HIDDEN void sb_node_stop(sb_node *self);
+
+SB_HIDDEN void sb_node_set_input(sb_node *self, int input, sb_view tensor);
+
+/* Runs on `tensors`, which have their current sizes, and then forgets them. Where `data` is null
  * the instance's own memory is used, as it must be for outputs whose size the data decides. */
-SB_HIDDEN bool sb_run_on(sb_runner *runner, const sb_view *tensors);
+SB_HIDDEN bool sb_node_run(sb_node *self);
 
 #endif

@@ -42,7 +42,7 @@ class Toolchain:
         self.flags = [*platform.flags, *EXACT_FLAGS, "-g0", "-fvisibility=hidden"]
         self.flags += ["-ffunction-sections", "-fdata-sections"]
         self.flags += ["-fPIC"] if platform.has_threads else ["-ffreestanding", "-fno-PIC"]
-        if platform.system == "cortex-m":
+        if platform.is_microcontroller:
             self.flags += ["-fomit-frame-pointer", "-fno-unwind-tables"]
         if platform.system == "android":
             self.flags += android.FLAGS
@@ -57,7 +57,7 @@ class Toolchain:
         def compile_one(source: Path) -> Path:
             target = self.work / f"{source.parent.name}_{source.stem}.o"
             flags = [*further.get(source.parent.name, ()), f"-I{source.parent}"]
-            if self.platform.system == "cortex-m":
+            if self.platform.is_microcontroller:
                 flags += ["-Xclang", "-stack-usage-file", "-Xclang", f"{target}.su"]
             zig([*common, *flags, "-c", source, "-o", target], self.work)
             return target
@@ -137,7 +137,7 @@ def build_binaries(root: Path, platform: Platform, name: str) -> Footprint | Non
             tools.link_shared(objects, archive.with_name(platform.shared_library(name)))
         elif platform.system == "wasm":
             tools.link([*objects, "-Wl,--no-entry", "-rdynamic"], root / f"lib/{name}.wasm")
-        elif platform.system == "cortex-m":
+        elif platform.is_microcontroller:
             sources = sorted((root / "examples").glob("*.c"))
             return tools.link_firmware(sources, archive, root / "examples/firmware.elf")
     return None

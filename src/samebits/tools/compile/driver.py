@@ -62,6 +62,7 @@ def compile(
     keys = [signature] if isinstance(signature, str) else signature or ()
     found = requested_models(sources, shapes or {}, constants or {}, state or {}, keys, trace)
     package = write_package(found, platform, name, Path(output), gpu)
+    runtimes = (x.origin.runtime for x in found if platform.has_threads)
     return CompilationReport(
         name,
         Path(output),
@@ -72,5 +73,6 @@ def compile(
         package.weights_size,
         package.files,
         package.footprint,
+        tuple(dict.fromkeys(filter(None, runtimes))),
         tuple(dict.fromkeys(notice for model in found for notice in model.notices)),
     )

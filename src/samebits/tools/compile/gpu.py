@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from samebits import runtime
@@ -11,9 +12,12 @@ from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.source import DeviceProgram
 from samebits.codegen.program import Launch
 from samebits.errors import InputError
+from samebits.ir import Graph
+from samebits.ir.symbols import Symbols
+from samebits.progress import activity
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import PLATFORMS, Platform
-from samebits.tools.compile.text import Files, embedded
+from samebits.tools.compile.text import Files, render
 from samebits.tools.compile.weights import LibraryWeights
 
 # The device is unknown, so the instructions are put in the order that suits a phone's GPU.
@@ -22,35 +26,48 @@ _SOURCES = ("gpu_delegate.c", "gpu_kernels.h")
 _PUBLIC_HEADER = "include/samebits_gpu.h"
 
 
-def check_gpu(models: Sequence[LibraryModel], platform: Platform) -> None:
+def check_gpu(model: LibraryModel, platform: Platform) -> None:
     if not platform.has_threads:
         able = ", ".join(name for name, other in PLATFORMS.items() if other.has_threads)
         raise InputError(f"--gpu does not work with --target {platform.name}. Use host, {able}.")
-    if any(model.ranged for model in models):
-        raise InputError("--gpu takes no ranges. Repeat --shape for each size.")
-    if staged := [model.name for model in models if model.staged]:
-        raise InputError(f"the data decides a size in {staged[0]}. Leave out --gpu.")
+    if model.staged:
+        raise InputError(f"the data decides a size in {model.name}. Leave out --gpu.")
 
 
-def gpu_files(models: Sequence[LibraryModel], platform: Platform, weights: LibraryWeights) -> Files:
+class GpuProgram:
+    """An `sb_gpu_piece`. With `symbols`, it serves the sizes that pass their guards."""
+
+    def __init__(self, name: str, graph: Graph, symbols: Symbols | None = None):
+        self.name, self.symbols = f"gpu_{name}", symbols
+        with activity("building kernels for the GPU"):
+            self._device = DeviceProgram(graph, _EXPECTED)
+            self._device.add_cpu_kernels()
+        self.program = self._device.program
+
+    @property
+    def has_constant_condition(self) -> bool:
+        tests = (x for x in self.program.instructions if not isinstance(x, Launch))
+        return any(x.region == WEIGHTS for test in tests for x in test.operands)
+
+    def source(self) -> str:
+        if self.symbols:
+            self._device.bind(self.symbols)
+        return self._device.c_source(f"sb_{self.name}")
+
+
+def gpu_files(
+    models: Sequence[Sequence[GpuProgram]], platform: Platform, weights: LibraryWeights
+) -> Files:
+    """Call this once `weights` has those of the CPU, whose layouts are the ones to store."""
     sources = host_files() | runtime.files(*_SOURCES)
     files: Files = {f"src/{name}": text for name, text in sources.items()}
     files[_PUBLIC_HEADER] = runtime.text_of(_PUBLIC_HEADER)
     if platform.system == "android":
         files["AndroidManifest.xml"] = runtime.text_of("AndroidManifest.xml")
-    declarations, rows = [], []
-    for index, model in enumerate(models):
-        compiled, name = DeviceProgram(model.untraced, _EXPECTED), f"sb_gpu_model{index}"
-        compiled.add_cpu_kernels()
-        files[f"src/gpu_model{index}.c"] = compiled.c_source(name)
-        program, state = compiled.program, f"{name}_state"
-        files |= embedded(state, program.state.pieces())
-        declarations.append(f"SB_HIDDEN extern const uint8_t {state}[];\n")
-        declarations.append(f"extern const sb_gpu_program {name};\n")
-        blocks = weights.add_for_device(program)
-        tests = (x for x in program.instructions if not isinstance(x, Launch))
-        tests_weights = any(x.region == WEIGHTS for test in tests for x in test.operands)
-        rows.append(f"  {{&{name}, {state}, {blocks.start}, {len(blocks)}, {tests_weights:d}}},\n")
-    table = f"const sb_gpu_model sb_gpu_models[] = {{\n{''.join(rows)}}};\n"
-    files["src/gpu_models.c"] = "\n".join(['#include "gpu.h"\n', "".join(declarations), table])
+    pieces = []
+    for piece in itertools.chain(*models):
+        files[f"src/{piece.name}.c"] = piece.source()
+        pieces.append((piece, weights.add_for_device(piece.program)))
+    starts = itertools.accumulate(map(len, models), initial=0)
+    files["src/gpu_models.c"] = render("gpu_models.c", pieces=pieces, starts=starts)
     return files

@@ -17,7 +17,7 @@ from samebits.tools.compile.boxes import upper_bounds
 from samebits.tools.compile.models import LibraryModel
 
 _POINTER = 8  # bytes, at most
-INSTANCE_SIZE = 13 * _POINTER  # of `samebits_instance` without `regions`; models.c checks this
+INSTANCE_SIZE = 12 * _POINTER  # of `samebits_instance` without `regions`; models.c checks this
 STRUCT_SIZES = {  # at most; models.c checks these too
     "samebits_tensor": 64,
     "sb_program": 64,

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from samebits import tosa
-from samebits.content import sha256_of
 from samebits.ir import Array, Graph, Shape, TensorInfo
 from samebits.loader import Source, to_tosa
 from samebits.session import Session
@@ -36,12 +35,12 @@ class LibraryModel:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     inner: tuple[TensorInfo, ...] | None  # None if the model is not traced
-    file_hash: bytes
     self_test: SelfTest
     ranged: RangedModel | None = None
     sized_tests: tuple[tuple[Sizes, SelfTest], ...] = ()  # they take the place of `self_test`
     staged: StagedPrograms | None = None
     origin: Origin = field(default_factory=Origin)
+    file_hash: bytes = bytes(32)
 
     @property
     def file_key(self) -> object:
@@ -51,8 +50,7 @@ class LibraryModel:
     def read_from(self, source: Source, frozen: Mapping[str, Array]) -> LibraryModel:
         inputs = {x.name for x in self.inputs}
         origin = Origin.of(source.model, self.graph, inputs, frozen)
-        file_hash = source.file_digest if origin.hosted.graph else self.file_hash
-        return replace(self, origin=origin, file_hash=file_hash)
+        return replace(self, origin=origin, file_hash=source.file_digest)
 
     @property
     def coverings(self) -> Sequence[Covering]:
@@ -104,9 +102,8 @@ def prepare(
         declared = _with_inner_tensors(declared)
         graph = to_tosa(declared, source.profile)
     inputs, results = _interface(declared)
-    file_hash = sha256_of(source.content)
     inner = results[count:] if trace else None
-    return LibraryModel(name, graph, inputs, results[:count], inner, file_hash, expected)
+    return LibraryModel(name, graph, inputs, results[:count], inner, expected)
 
 
 def prepare_ranged(name: str, ranged: RangedModel) -> LibraryModel:
@@ -116,9 +113,8 @@ def prepare_ranged(name: str, ranged: RangedModel) -> LibraryModel:
         recipe = source.recipe(ranged.shapes_at(sizes), ranged.constants)
         tests.append((sizes, record_self_test(recipe.lower(), recipe.key)))
     inputs, outputs = _interface(source.model.read(ranged.shapes_at(ranged.top), ranged.constants))
-    graph, file_hash = ranged.pieces[0].graph, sha256_of(source.content)
-    first = tests[0][1]
-    return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, ranged, tuple(tests))
+    graph, first = ranged.pieces[0].graph, tests[0][1]
+    return LibraryModel(name, graph, inputs, outputs, None, first, ranged, tuple(tests))
 
 
 def prepare_stateful(name: str, model: StatefulModel) -> LibraryModel:
@@ -137,8 +133,7 @@ def prepare_stateful(name: str, model: StatefulModel) -> LibraryModel:
     fullest = source.model.read(model.shapes_at(model.fullest), model.constants)
     (inputs, outputs), top = _interface(model.state(fullest)), at_end(model.inputs, -1)
     inputs = tuple(replace(x, shape=top[x.name]) for x in inputs)
-    file_hash, first = sha256_of(source.content), tests[0][1]
-    return LibraryModel(name, graph, inputs, outputs, None, file_hash, first, model, tuple(tests))
+    return LibraryModel(name, graph, inputs, outputs, None, tests[0][1], model, tuple(tests))
 
 
 def prepare_staged(
@@ -149,9 +144,8 @@ def prepare_staged(
     graphs = [stage.pieces[0].graph for stage in staged.stages]
     session = Session(source, backend=quickest_backend(graphs), shapes=shapes, constants=constants)
     inputs, rest = staged.tensors[: len(shapes)], staged.tensors[len(shapes) :]
-    outputs, file_hash = rest[: len(session.outputs)], sha256_of(source.content)
-    expected = record_staged_self_test(session)
-    return LibraryModel(name, graphs[0], inputs, outputs, None, file_hash, expected, staged=staged)
+    outputs, expected = rest[: len(session.outputs)], record_staged_self_test(session)
+    return LibraryModel(name, graphs[0], inputs, outputs, None, expected, staged=staged)
 
 
 def _interface(graph: Graph) -> list[tuple[TensorInfo, ...]]:

@@ -9,6 +9,8 @@ from samebits.formats.hosted import HostedFile
 from samebits.formats.model import Model, SignatureKeys, repeated
 from samebits.ir import Array, Graph
 
+_RUNTIMES = {"tflite": "LiteRT", "onnx": "ONNX Runtime"}
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -20,6 +22,11 @@ class Origin:
     obstacle: str = ""
     signatures: Sequence[SignatureKeys] = ()
     shared_variables: frozenset[str] = frozenset()
+
+    @property
+    def runtime(self) -> str | None:
+        """The one that can run the file with the library as its plug-in."""
+        return None if self.obstacle else _RUNTIMES.get(self.format)
 
     @staticmethod
     def of(file: Model, graph: Graph, inputs: set[str], frozen: Mapping[str, Array]) -> Origin:

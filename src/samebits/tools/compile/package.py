@@ -18,8 +18,8 @@ from samebits.ir.floats import DEFAULT, PORTABLE
 from samebits.tools.compile.binaries import Footprint, build_binaries
 from samebits.tools.compile.models import LibraryModel
 from samebits.tools.compile.platforms import Platform
-from samebits.tools.compile.sources import library_sources, tflite_header_aliases
-from samebits.tools.compile.text import identifier
+from samebits.tools.compile.sources import library_sources
+from samebits.tools.compile.text import Files, identifier
 
 _MANIFEST = "samebits.json"  # lists our files, so that the next build replaces those alone
 _TAKEN_NAMES = ("c", "m", "dl", "log", "pthread", "rt", "z", "gcc", "android", "static", "system")
@@ -55,17 +55,12 @@ def write_package(
     floats = PORTABLE if all(model.graph.is_portable for model in models) else DEFAULT
     platform = platform.with_flushing_vectors() if floats == PORTABLE else platform
     sources = library_sources(models, platform, name, gpu)
-    files = sources.files | tflite_header_aliases(sources.files)
     try:
-        _check_replaceable(folder, list(files))  # before the slow part, and again after it
+        _check_replaceable(folder, list(sources.files))  # before the slow part, and again after it
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         with tempfile.TemporaryDirectory(prefix=".samebits-", dir=nearest) as temporary:
             built = Path(temporary).absolute()
-            for path, content in files.items():
-                (built / path).parent.mkdir(parents=True, exist_ok=True)
-                with (built / path).open("wb") as file:
-                    for piece in [content.encode()] if isinstance(content, str) else content:
-                        file.writelines(chunks_of(piece))
+            write_files(sources.files, built)
             footprint = build_binaries(built, platform, name)
             sizes = {x: (built / x).stat().st_size for x in _files_under(built)}
             manifest = {"target": platform.name, "floats": floats, "files": sizes}
@@ -74,6 +69,14 @@ def write_package(
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}. Choose another path.") from None
     return Package(sizes, sources.arena_sizes, sources.weights_size, footprint, floats)
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / path).open("wb") as file:
+            for piece in [content.encode()] if isinstance(content, str) else content:
+                file.writelines(chunks_of(piece))
 
 
 def _files_under(folder: Path) -> list[str]:

@@ -73,6 +73,15 @@ class Platform:
         return {"linux": linux, "android": android}.get(self.system, ())
 
     @property
+    def is_microcontroller(self) -> bool:
+        """Memory is so scarce there that inputs and outputs share it with other tensors."""
+        return self.system == "cortex-m"
+
+    @property
+    def is_32_bit(self) -> bool:
+        return self.system in ("cortex-m", "wasm", "bare")
+
+    @property
     def has_libc(self) -> bool:
         return self.has_threads or self.system == "any"
 

@@ -71,6 +71,7 @@ class CompilationReport:
         weights: their bytes, for all the models together.
         files: the size of each file that was written, by its path from the folder `path`.
         footprint: that of the example firmware, for a microcontroller.
+        plugin_for: the runtimes that can load the shared library, to run these models with it.
     """
 
     name: str
@@ -82,6 +83,7 @@ class CompilationReport:
     weights: int
     files: Mapping[str, int]
     footprint: Footprint | None
+    plugin_for: tuple[str, ...]
     warnings: tuple[str, ...]
 
     def to_json(self) -> dict[str, Any]:

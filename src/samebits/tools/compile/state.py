@@ -253,6 +253,11 @@ class StatefulModel(RangedModel):
         return self._with_derived(self.top)
 
     @property
+    def initial(self) -> Sizes:
+        given = super().initial[: self._given_count]
+        return self._with_derived([*given, *[0] * len(self.lengths)])
+
+    @property
     def fullest(self) -> Sizes:
         """The inputs at their tops, and the longest state that leaves room for them."""
         count, served = self._given_count, self._served

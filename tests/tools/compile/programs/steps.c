@@ -6,6 +6,9 @@
 
 #include "check.h"
 #include "samebits.h"
+#ifdef WITH_GPU
+#include "samebits_gpu.h"
+#endif
 
 enum { MAX_INPUTS = 4, MAX_RANK = 4, MAX_BYTES = 1 << 14 };
 
@@ -45,7 +48,14 @@ int main(int count, char **arguments) {
   const samebits_model *model = samebits_model_at(0);
   FILE *file = count == 2 ? fopen(arguments[1], "r") : NULL;
   samebits_instance *net;
-  CHECK(file && !samebits_create(model, NULL, &net));
+  samebits_options options = {0};
+#ifdef WITH_GPU
+  options.delegate = samebits_gpu_create(NULL);
+#endif
+  CHECK(file && !samebits_create(model, &options, &net));
+#ifdef WITH_GPU
+  CHECK(!*samebits_gpu_message(options.delegate)); /* so every kernel is on the device */
+#endif
   for (char word[8]; fscanf(file, "%7s", word) == 1;) {
     if (strcmp(word, "reset") == 0) {
       CHECK(!samebits_reset(net));

@@ -19,7 +19,7 @@ static void run(TfLiteInterpreter *net, int length) {
     return;
   if (TfLiteInterpreterAllocateTensors(net) != kTfLiteOk) return;
   for (int at = 0; at < length; ++at) is_float ? (x->data.f[at] = 1) : (x->data.i32[at] = 1);
-  CHECK(TfLiteInterpreterInvoke(net) == kTfLiteOk);
+  if (TfLiteInterpreterInvoke(net) != kTfLiteOk) return;
   for (int at = 0; at < length; ++at)
     printf("%s%d", at ? " " : "", is_float ? (int)y->data.f[at] : y->data.i32[at]);
 }
