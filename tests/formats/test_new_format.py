@@ -97,6 +97,9 @@ def test_what_needs_more_than_a_graph_is_refused(model, tmp_path):
         run(written(tmp_path / "nan.tiny", WEIGHTS * np.nan), fallback=True)
     with pytest.raises(samebits.InputError, match="onnxruntime does not run tiny files"):
         samebits.diff(f"{model}@onnxruntime")
+
+
+def test_a_faulty_layer_is_written_as_onnx(model, tmp_path):
     report = samebits.diff(model, written(tmp_path / "other.tiny", WEIGHTS[::-1] * 2))
-    with pytest.raises(samebits.UnsupportedError, match="does not support cutting a tiny file"):
-        report.write_repro(tmp_path / "repro")
+    a, b, _ = report.write_repro(tmp_path / "repro")
+    assert (a.name, b.name) == ("a.onnx", "b.onnx") and samebits.diff(a, b).faults

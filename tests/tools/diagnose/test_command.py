@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from samebits import convert, diff
 from samebits.runners.litert import LiteRt
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
@@ -53,6 +54,16 @@ def test_the_repro_is_one_layer_with_the_same_fault(faulty, tmp_path):
     document = samebits("diff", *files, "--input", folder / "input.npz", "--json").json
     assert [x["cause"] for x in document["findings"]] == ["bias-missing"]
     assert [x["operator"] for x in document["layers"]] == ["Convolution", "TRANSPOSE"]
+
+
+def test_the_repro_of_a_format_that_cannot_be_cut_is_onnx(saved, tmp_path):
+    convert(networks.as_onnx(), tmp_path / "a.tosa")
+    spoiled = networks.as_onnx().replace(networks.BIASES["mix"].tobytes(), bytes(32))
+    report = diff(tmp_path / "a.tosa", saved("b.onnx", spoiled))
+    a, b, inputs = report.write_repro(tmp_path / "repro")
+    alone = diff(a, b, inputs=dict(np.load(inputs)))
+    assert a.name == "a.onnx" and alone.layers[0].b_tensor == "mix"
+    assert [x.cause for x in alone.faults] == ["bias-missing"]
 
 
 def test_outputs_never_replace_inputs(faulty, tmp_path):

@@ -1,6 +1,7 @@
 """`samebits instrument`, and the rounds that `diff` advises with it."""
 
 import io
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -137,3 +138,12 @@ def test_a_bad_request_writes_nothing(tensor, output, message):
     with pytest.raises(InputError, match=message):
         instrument(networks.as_tflite(), output, tensors=[tensor])
     assert not Path(output).exists()
+
+
+def test_the_step_for_a_format_without_added_outputs_works():
+    Path("plain.onnx").write_bytes(deep_model(1))
+    assert samebits("convert", "plain.onnx", "-o", "my model.tosa").status == 0
+    refusal = samebits("instrument", "my model.tosa", "-o", "traced.onnx").stderr
+    _, *command = shlex.split(" ".join(refusal.split()).split("`")[1])
+    assert samebits(*command).status == 0
+    assert samebits("instrument", command[-1], "-o", "traced.onnx").status == 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from samebits import __version__, diff
-from samebits.tools.diagnose.compare.differences import measure
+from samebits.tools.diagnose.measures import error_stats
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.tools.diagnose import networks
@@ -33,14 +33,14 @@ NAN, INF = np.nan, np.inf
     ],
 )
 def test_signal_to_noise_ratio_and_cosine(a, b, snr, cosine):
-    error = measure(np.float32(a), np.float32(b))
+    error = error_stats(np.float32(a), np.float32(b))
     assert (error.snr, error.cosine) == pytest.approx((snr, cosine), abs=1e-4)
 
 
 def test_the_last_bits_of_floats_are_not_counted():
     x = np.float32([1, 1.25, 1.5, 1.75])
-    assert str(measure(x, np.nextafter(x, 2))) == "the values are up to 1.19e-07 apart"
-    assert str(measure(x, x * [1, 1, 1, 0])) == "25% of the values differ, by up to 1.75"
+    assert str(error_stats(x, np.nextafter(x, 2))) == "the values are up to 1.19e-07 apart"
+    assert str(error_stats(x, x * [1, 1, 1, 0])) == "25% of the values differ, by up to 1.75"
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +88,14 @@ def test_a_quantised_faults_figures_keep_the_sign_of_its_error(tmp_path):
         onnx_model(graph, s=np.float32(0.1), z=np.int8(0)), f"@dump:{tmp_path}/dump.npz"
     ).faults
     assert (fault.error.snr, fault.error.cosine) == pytest.approx((-3.0103, 0), abs=1e-4)
+
+
+def test_float16_is_not_put_down_to_the_order_of_operations():
+    ends, w = (
+        "(float[4, 16] x) => (float[4, 16] y)",
+        np.linspace(-1, 1, 256, dtype="f4").reshape(16, 16),
+    )
+    a = onnx_model(f"{ends} {{ y = MatMul(x, w) }}", w=w)
+    halved = "h = Cast<to = 10>(x) p = MatMul(h, w) y = Cast<to = 1>(p)"
+    text = str(diff(a, onnx_model(f"{ends} {{ {halved} }}", w=w.astype("f2"))))
+    assert "rounding to 16-bit floats" in text and "order of operations" not in text

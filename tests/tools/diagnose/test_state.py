@@ -115,3 +115,10 @@ def test_a_sequence_operator_is_reset_against_a_file_without_state():
     }"""
     report = diff(onnx_model(graph, w=w[None], r=r[None], one=[1]), fused)
     assert report.verdict in ("identical", "rounding") and "reset before each" in str(report)
+
+
+def test_state_under_portable_floats(saved):
+    sound, stuck = saved("a.tflite", streaming()), saved("b.tflite", streaming(updates=False))
+    assert not diff(f"{sound}@reference", "@litert", floats="portable").faults
+    report = diff(f"{sound}@reference", f"{stuck}@reference", floats="portable")
+    assert causes(report) == [("state", True)]

@@ -25,7 +25,7 @@ _KEEP_THE_RANGE = tosa.Movement | layers.Pooling | layers.ImageResize
 
 
 @dataclass(frozen=True)
-class Style:
+class Distribution:
     """A kind of data: a standard normal signal, `smooth` or not, times `gain` plus `offset`.
 
     `extreme` data is meant to reach clamps and branches, and may be unlike anything real.
@@ -40,21 +40,21 @@ class Style:
 
 
 ORDINARY = (
-    Style("noise", False),
-    Style("smooth data", True),
-    Style("smooth positive data", True, 0.25, 0.5, positive=True),
-    Style("quiet smooth data", True, 0.4),
-    Style("smooth data below zero", True, 0.7, -0.5),
-    Style("smooth data above zero", True, 0.7, 0.5),
-    Style("positive noise", False, 0.25, 0.5, positive=True),
+    Distribution("noise", False),
+    Distribution("smooth data", True),
+    Distribution("smooth positive data", True, 0.25, 0.5, positive=True),
+    Distribution("quiet smooth data", True, 0.4),
+    Distribution("smooth data below zero", True, 0.7, -0.5),
+    Distribution("smooth data above zero", True, 0.7, 0.5),
+    Distribution("positive noise", False, 0.25, 0.5, positive=True),
 )
 EXTREME = (
-    Style("loud data", True, 8, extreme=True),
-    Style("data from 0 to 255", True, 64, 128, positive=True, extreme=True),
-    Style("faint data", True, 0.02, extreme=True),
+    Distribution("loud data", True, 8, extreme=True),
+    Distribution("data from 0 to 255", True, 64, 128, positive=True, extreme=True),
+    Distribution("faint data", True, 0.02, extreme=True),
 )
 SEARCHING = tuple(
-    Style(f"data around {offset * gain:g}", offset == 0, gain, offset * gain, extreme=True)
+    Distribution(f"data around {offset * gain:g}", offset == 0, gain, offset * gain, extreme=True)
     for gain in (1, 4, 30, 0.1, 1000)
     for offset in (0, 2, -2)
 )
@@ -70,11 +70,11 @@ def _passes_values_on(node: EditableNode) -> bool:
 
 @dataclass(frozen=True)
 class QuantizedInput:
-    """The `tensor` that an input is first quantised to, and the `steps` that lead to it."""
+    """The `tensor` that an input is first quantised to, and the `path` that leads to it."""
 
     source: Value
     tensor: Value
-    steps: Subgraph
+    path: Subgraph
 
     @staticmethod
     def of(network: EditableNetwork | None, name: str) -> QuantizedInput | None:
@@ -87,15 +87,15 @@ class QuantizedInput:
                 break
             if not reached.isdisjoint(node.inputs) and _passes_values_on(node):
                 reached.add(tensor := node.output)
-        steps = network.subgraph(tensor, network.readers.keys() - reached)
-        return QuantizedInput(source, tensor, steps) if tensor.quantization else None
+        path = network.subgraph(tensor, network.readers.keys() - reached)
+        return QuantizedInput(source, tensor, path) if tensor.quantization else None
 
     @property
     def bounds(self) -> Bounds:
         """The values of the input that saturate no part of the tensor."""
-        steps = self.steps.unclamped(self.steps.nodes)
+        path = self.path.unclamped(self.path.nodes)
         shift, one = (
-            steps.evaluate([np.full(x.shape, at * (x is self.source), "f4") for x in steps.inputs])
+            path.evaluate([np.full(x.shape, at * (x is self.source), "f4") for x in path.inputs])
             for at in (0, 1)
         )
         moved = one != shift
@@ -167,7 +167,7 @@ class InputRole:
         named = re.search(r"ids|token", self.info.name, re.IGNORECASE)
         return bool(named) and self.indices is None and not is_numeric(self.info)
 
-    def draw(self, style: Style, rng: np.random.Generator, beside_ids: bool) -> Array:
+    def draw(self, distribution: Distribution, rng: np.random.Generator, beside_ids: bool) -> Array:
         """An integer input of unknown use is taken for a mask if it is `beside_ids`."""
         info, shape = self.info, self.shape
         is_unknown = self.indices is None and not is_numeric(info)
@@ -179,23 +179,29 @@ class InputRole:
         elif self.indices:
             values = rng.integers(self.indices.start, self.indices.stop, shape)
         elif is_unknown:
-            wide = style.extreme and info.dtype.kind != "b"
+            wide = distribution.extreme and info.dtype.kind != "b"
             values = rng.integers(0, _SMALL_INTEGERS if wide else 2, shape)
         else:
             tensor = tensor_type(info, shape)
-            return quantize(self._measurements(style, rng, tensor), tensor)
+            return quantize(self._measurements(distribution, rng, tensor), tensor)
         return np.array(values, info.dtype)
 
-    def _measurements(self, style: Style, rng: np.random.Generator, tensor: TensorType) -> Array:
+    def _measurements(
+        self, distribution: Distribution, rng: np.random.Generator, tensor: TensorType
+    ) -> Array:
         low, high = self.bounds
         if tensor.dtype.is_integer and tensor.quantization is None:
             low, high = tensor.dtype.min, tensor.dtype.max
-        signal = _smooth(self.shape, rng) if style.smooth else rng.standard_normal(self.shape, "f4")
-        values = style.gain * signal + style.offset
+        signal = (
+            _smooth(self.shape, rng)
+            if distribution.smooth
+            else rng.standard_normal(self.shape, "f4")
+        )
+        values = distribution.gain * signal + distribution.offset
         if not (low < high and np.isfinite(high - low)):
-            return np.asarray(abs(values) if style.positive else values)
+            return np.asarray(abs(values) if distribution.positive else values)
         # The range says what the model was calibrated on, and beyond it one side would saturate.
-        if style.positive:
+        if distribution.positive:
             values = (low + high) / 2 + signal * (high - low) / (2 * _SIGMAS)
         else:
             centre = 0 if min(-low, high) > (high - low) / 8 else (low + high) / 2

@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
+from samebits.formats.interface import ModelInterface
 from samebits.inputs import checking
 from samebits.inputs.accepted import accepted
 from samebits.inputs.datasets import Data, open_data
 from samebits.inputs.files import random_inputs
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Unreadable
-from samebits.ir import Array, kind_of
+from samebits.ir import Array, Shape, kind_of
 from samebits.runners import RunResult
 from samebits.tools.diagnose.capture.dumps.reading import read_inputs
-from samebits.tools.diagnose.capture.generated import InputRole, Style
-from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec
-from samebits.tools.diagnose.graph import input_mapping
-from samebits.tools.diagnose.graph.input_mapping import InputMapping, is_numeric
+from samebits.tools.diagnose.capture.generated import Distribution, InputRole
+from samebits.tools.diagnose.capture.sides import Feed, RunSpec, Side
+from samebits.tools.diagnose.capture.sizes import OTHER_SIZES, any_shapes, guessed_shapes
+from samebits.tools.diagnose.graph.input_mapping import (
+    InputMapping,
+    input_mappings,
+    is_numeric,
+    map_inputs,
+    shapes_of,
+)
+from samebits.tools.diagnose.report.text import capitalized
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class TestInput:
     """One input for A. `results` keeps what each side gave for it, so that none runs twice."""
 
     feed: Feed
     name: str
     generated: bool = False
     extreme: bool = False
-    results: dict[ModelRun, RunResult] = field(default_factory=dict, repr=False)
+    results: dict[Side, RunResult] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -47,15 +56,21 @@ class InputRequest:
     steps: int | None = None
 
 
-class TestInput:
-    """`feed` has an array for each input of A, including those `frozen` into constants."""
+class InputSource:
+    """Where A's inputs come from.
+
+    Attributes:
+        feed: an array for each input of A, including those `frozen` into constants.
+        guessed: the shapes in it that neither the files nor the user gave.
+    """
 
     def __init__(self, specs: Sequence[RunSpec], request: InputRequest):
         file, self._model = specs[0].source.model, specs[0].interface
-        self.steps = request.steps
+        self.steps, self._shapes = request.steps, request.shapes
+        self.guessed: dict[str, Shape] = {}
         self.frozen = checking.checked_constants(file, request.constants)
-        kept = {*self.frozen, *(x.input for x in specs[0].feedback)}
-        self._free = checking.unfrozen_inputs(file, request.shapes, kept)
+        self._file, self._kept = file, {*self.frozen, *(x.input for x in specs[0].feedback)}
+        self._free = checking.unfrozen_inputs(file, request.shapes, self._kept)
         self._builder = InputBuilder(file, self._free, request.preprocessing)
         self.dataset = None if request.data is None else open_data(request.data, file.input_names)
         self.unreadable: dict[int, Unreadable] = {}
@@ -63,17 +78,52 @@ class TestInput:
         dumped = next((spec for spec in specs if spec.dump), None)
         self.is_generated = request.inputs is None and dumped is None and self.dataset is None
         if self.dataset:
-            if (first := next(self.data_probes(), None)) is None:
+            if (first := next(self.data_inputs(), None)) is None:
                 raise min(self.unreadable.values()).no_sample_error()
             self.feed = dict(first.feed)
             notices = [*self.dataset.notices, *self._builder.notices(self.dataset.samples())]
-            self.notes += (notice[0].upper() + notice[1:] for notice in notices)
+            self.notes += map(capitalized, notices)
         elif request.inputs is not None:
             self.feed = self._completed(checking.by_input_name(file, request.inputs))
         elif dumped:
             self.feed = self._completed(self._from_dump(dumped, specs[0]))
         else:
-            self.feed = self._completed(random_inputs(checking.sharing_sizes(file, self._free)))
+            shapes = self._shapes_for(specs[-1].interface)
+            self.feed, self.guessed = self._random(shapes), guessed_shapes(self._free, shapes)
+
+    def _shapes_for(self, other: ModelInterface) -> dict[str, Shape]:
+        """Shapes for A's inputs. If the `other` model does not take those, it gives the sizes."""
+        shapes = any_shapes(self._file, self._shapes, self._kept)
+        theirs, free = any_shapes(other, {}, ()), copy.copy(self._model)
+        free.inputs = self._free
+        if len(shapes) < len(free.inputs) or len(theirs) < len(other.inputs):  # a rank is unknown
+            return shapes
+        if input_mappings(self._model, other, shapes | shapes_of(self.frozen), self.frozen):
+            return shapes
+        mappings = input_mappings(other, free, theirs, theirs)
+        return {x.b.name: x.layout.b_shape for x in mappings[0]} if mappings else shapes
+
+    def _random(self, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+        inputs = [replace(x, shape=shapes.get(x.name, x.shape)) for x in self._free]
+        return self._completed(random_inputs(inputs))
+
+    def at_other_sizes(self) -> Iterator[InputSource]:
+        """Generated inputs with another batch, and with other lengths, where those are free."""
+        first = any_shapes(self._file, self._shapes, self._kept)
+        for sizes in OTHER_SIZES if self.is_generated else ():
+            shapes = any_shapes(self._file, self._shapes, self._kept, sizes)
+            # An axis that these `sizes` leave alone keeps what it has, which may be B's size.
+            shapes = {
+                name: tuple(
+                    now if new == old else new
+                    for now, old, new in zip(self.feed[name].shape, first[name], shape)
+                )
+                for name, shape in shapes.items()
+            }
+            if any(shape != self.feed[name].shape for name, shape in shapes.items()):
+                other = copy.copy(self)
+                other.feed = self._random(shapes)
+                yield other
 
     def _completed(self, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if missing := [info for info in self._free if info.name not in given]:
@@ -84,7 +134,7 @@ class TestInput:
 
     def _from_dump(self, dumped: RunSpec, first: RunSpec) -> Feed:
         dump, model = dumped.open_dump(), dumped.source.model
-        is_first = dumped.source.content == first.source.content
+        is_first = dumped.has_file_of(first)
         free = self._free if is_first else checking.unfrozen_inputs(model, {}, self.frozen)
         if missing := [info for info in free if info.name not in dump.files]:
             raise InputError(
@@ -96,14 +146,14 @@ class TestInput:
         self.notes += doubts
         if is_first:
             return feed
-        mappings = input_mapping.input_mappings(model, self._model, feed, ())
-        return input_mapping.map_inputs(mappings[0], feed) if mappings else {}
+        mappings = input_mappings(model, self._model, shapes_of(feed), ())
+        return map_inputs(mappings[0], feed) if mappings else {}
 
-    def data_probes(self) -> Iterator[Probe]:
+    def data_inputs(self) -> Iterator[TestInput]:
         """Each sample of the data set that can be used. The others are added to `unreadable`."""
         for sample in self.dataset.samples() if self.dataset else ():
             try:
-                yield Probe(self._completed(self._builder(sample)), sample.name)
+                yield TestInput(self._completed(self._builder(sample)), sample.name)
             except InputError as error:
                 self.unreadable[sample.index] = Unreadable.of(sample, error)
 
@@ -111,7 +161,7 @@ class TestInput:
 class InputGenerator:
     """Makes inputs with the shapes of `like`, which suit both sides."""
 
-    def __init__(self, a: ModelRun, b: ModelRun, matches: InputMapping, like: Feed):
+    def __init__(self, a: Side, b: Side, matches: InputMapping, like: Feed):
         self._a, self._like = a, like
         self._matches = {match.a.name: match for match in matches}
         self.roles: dict[str, InputRole] = {}
@@ -125,24 +175,26 @@ class InputGenerator:
                 self.roles[info.name] = InputRole.of(info, like[info.name].shape, uses)
         self._seed = 0
 
-    def probes(self, styles: Iterable[Style]) -> list[Probe]:
-        return [Probe(self.feed(x), f"generated {x.name}", True, x.extreme) for x in styles]
+    def drawn(self, distributions: Iterable[Distribution]) -> list[TestInput]:
+        return [
+            TestInput(self.feed(x), f"generated {x.name}", True, x.extreme) for x in distributions
+        ]
 
-    def blended(self, style: Style, share: float) -> Probe:
+    def blended(self, distribution: Distribution, share: float) -> TestInput:
         """`like`, with this share of generated data mixed into its measurements."""
-        feed, other = dict(self._like), self.feed(style)
+        feed, other = dict(self._like), self.feed(distribution)
         for name, role in self.roles.items():
             if is_numeric(role.info) and not (role.is_mask or role.indices):
                 mixed = (1 - share) * feed[name] + share * other[name]
                 feed[name] = np.asarray(mixed, role.info.dtype)
-        return Probe(feed, f"your input mixed with {style.name}", generated=True)
+        return TestInput(feed, f"your input mixed with {distribution.name}", generated=True)
 
-    def feed(self, style: Style) -> dict[str, Array]:
+    def feed(self, distribution: Distribution) -> dict[str, Array]:
         self._seed += 1
         feed, rng = dict(self._like), np.random.default_rng(self._seed)
         has_ids = any(role.indices for role in self.roles.values())
         for name, role in self.roles.items():
-            x, match = role.draw(style, rng, has_ids), self._matches.get(name)
+            x, match = role.draw(distribution, rng, has_ids), self._matches.get(name)
             feed[name] = match.reversed(match(x)) if match and match.b.quantization else x
         network = self._a.network
         return accepted(network.checked, network.profile, feed, self._seed) if network else feed

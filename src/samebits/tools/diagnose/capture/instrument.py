@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,16 +15,13 @@ from samebits.errors import InputError, UnsupportedError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.formats.model import AddedOutputs, Model
-from samebits.inputs.checking import checked_constants, unfrozen_inputs
-from samebits.ir import Array, Shape
 from samebits.loader import ModelSource, Source
 from samebits.progress import Progress
+from samebits.tools.diagnose.capture.sizes import SizedModel
 from samebits.tools.diagnose.capture.spread import capturable, spread
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.public import public_function
 from samebits.tools.reports import json_object
-
-_ANY_SIZE = 64  # for a symbolic dimension other than the batch
 
 
 @dataclass(frozen=True)
@@ -61,34 +59,24 @@ def instrument(
     source = Source.of(model).with_signature_first(signature)
     file = source.model
     check_not_an_input(output, source.files)
+    if not file.can_add_outputs:
+        command = shlex.join(["samebits", "convert", str(source.path or "MODEL"), "-o", "m.onnx"])
+        raise UnsupportedError(
+            f"outputs can be added to ONNX and TFLite files, and this is {file.format}. Instrument "
+            f"the file that the device runs. `{command}` writes one, and so does m.tflite."
+        )
     if (suffix := Path(output).suffix.lower()[1:]) in {"onnx", "tflite", "tosa"} - {file.format}:
         raise InputError(f"the copy is {file.format}, and not {suffix}. Name it *.{file.format}.")
-    frozen = checked_constants(file, constants or {})
-    sizes = any_shapes(file, shapes or {}, frozen)
+    sized = SizedModel.of(file, shapes, constants)
     if tensors:
         names = _named(file, [tensors] if isinstance(tensors, str) else tensors)
     else:
-        names = _spread_over(source, sizes, frozen)
+        names = _spread_over(source, sized)
     ends = {info.name for info in (*file.inputs, *file.outputs)}
     added = [name for name in dict.fromkeys(names) if name not in ends]
-    write_file(
-        output, file.with_added_outputs(AddedOutputs(added, Path(output).parent, sizes, frozen))
-    )
+    request = AddedOutputs(added, Path(output).parent, sized.shapes, sized.frozen)
+    write_file(output, file.with_added_outputs(request))
     return InstrumentationReport(Path(output), added, len(file.outputs))
-
-
-def any_shapes(
-    model: Model, shapes: Mapping[str, Sequence[int]], frozen: Mapping[str, Array]
-) -> dict[str, Shape]:
-    """Shapes for reading a model's layers, where it hardly matters which."""
-    return {
-        info.name: tuple(
-            size if isinstance(size, int) else _ANY_SIZE if axis else 1
-            for axis, size in enumerate(info.shape)
-        )
-        for info in unfrozen_inputs(model, shapes, frozen)
-        if info.shape is not None
-    }
 
 
 def _named(model: Model, tensors: Sequence[str]) -> list[str]:
@@ -104,11 +92,9 @@ def _named(model: Model, tensors: Sequence[str]) -> list[str]:
     return [spellings[given] for given in tensors]
 
 
-def _spread_over(
-    source: Source, shapes: Mapping[str, Shape], frozen: Mapping[str, Array]
-) -> list[str]:
+def _spread_over(source: Source, sized: SizedModel) -> list[str]:
     try:
-        graph = source.model.read(shapes, frozen)
+        graph = sized.read()
     except UnsupportedError as error:
         raise UnsupportedError(
             f"samebits cannot choose the tensors of a model that it cannot read. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from samebits.content import using
 from samebits.errors import InvalidModelError, UnsupportedError
 from samebits.formats.interface import ModelInterface
 from samebits.formats.refusals import NeedsSessionError
-from samebits.ir import Array, Graph, Node, State, Value, kind_of
+from samebits.ir import Array, Graph, Node, State, Value
 from samebits.layers.lstm import Lstm
 from samebits.loader import ModelSource, Source
 from samebits.numerics.profiles import Profile, profile_named
@@ -33,7 +33,7 @@ from samebits.runners.own import read_for
 from samebits.runners.runtime import Feedback
 from samebits.runners.table import DUMP
 from samebits.tools.diagnose.capture.dumps.files import TENSOR_SUFFIXES, Dump
-from samebits.tools.diagnose.capture.dumps.forms import Precision
+from samebits.tools.diagnose.capture.dumps.forms import DumpPrecision
 from samebits.tools.diagnose.capture.dumps.reading import read_dump
 from samebits.tools.diagnose.capture.staged import in_stages
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
@@ -102,20 +102,25 @@ class RunSpec:
         """The model graph for inputs like these, in which `feedback` is state."""
         initial = {x.input: x.initial for x in self.feedback}
         graph = read_for(self.source.model, {**feed, **initial}, frozen)
+        if not (self.feedback or self.source.model.added_outputs):
+            return graph
         states = (
             State(x.output, x.initial, graph.inputs[x.input], graph.outputs[x.output])
             for x in self.feedback
         )
-        return (
-            replace(
-                graph,
-                inputs={name: x for name, x in graph.inputs.items() if name not in initial},
-                outputs={info.name: graph.outputs[info.name] for info in self.interface.outputs},
-                states=(*graph.states, *states),
-            )
-            if self.feedback or self.source.model.added_outputs
-            else graph
+        return replace(
+            graph,
+            inputs={name: x for name, x in graph.inputs.items() if name not in initial},
+            outputs={info.name: graph.outputs[info.name] for info in self.interface.outputs},
+            states=(*graph.states, *states),
         )
+
+    def job(self, frozen: Collection[str], watch: Sequence[str] = ()) -> Job:
+        job = Job.of(self.source, watch, tuple(frozen))
+        return replace(job, feedback=self.feedback, resets=self.resets)
+
+    def has_file_of(self, other: RunSpec) -> bool:
+        return self.source.content == other.source.content
 
     @property
     def runner_name(self) -> str:
@@ -142,12 +147,8 @@ class RunSpec:
         return f"{self.file}@{self.runner_name}"
 
 
-def same_bits(a: Iterable[Array], b: Iterable[Array]) -> bool:
-    return all(np.array_equal(x, y, kind_of(np.asarray(x).dtype) == "f") for x, y in zip(a, b))
-
-
 @dataclass(eq=False)
-class Trace:
+class RunTrace:
     """The tensors of one run. Any that was not `observed` is computed from those that were.
 
     `rules` has the profile that reproduced each node's bits. `previous` is the preceding run.
@@ -157,8 +158,8 @@ class Trace:
     network: EditableNetwork
     observed: dict[Value, Array]
     rules: dict[Node, Profile]
-    previous: Trace | None = None
-    precision: dict[Value, Precision] = field(default_factory=dict)
+    previous: RunTrace | None = None
+    precision: dict[Value, DumpPrecision] = field(default_factory=dict)
     reproduced: set[Value] = field(default_factory=set)  # bit for bit, by a rounding rule
     _filled: dict[Value, Array] = field(default_factory=dict)
 
@@ -203,26 +204,31 @@ class Trace:
         return subgraph.run_exact(stored, next(seen, None))
 
 
-class ModelRun:
+class Side:
     """A model, read for the shapes of `feed`, and what running it gave.
 
-    If samebits cannot read the file as one graph, `network` is None and `read_error` says why.
     The `frozen` inputs count as constants. `like` is a side with the same file, to share its graph.
+
+    Attributes:
+        network: None if samebits cannot read the file as one graph. `read_error` then says why.
+        outputs: those of each call, when it is run as a user would run it.
+        traces: the tensors of each call, when they are watched.
+        shows: what is taken from the runner. The other tensors are computed from the file.
     """
 
     def __init__(
-        self, spec: RunSpec, feed: Feed, frozen: Collection[str] = (), like: ModelRun | None = None
+        self, spec: RunSpec, feed: Feed, frozen: Collection[str] = (), like: Side | None = None
     ):
         self.spec, self.frozen = spec, tuple(name for name in frozen if name in feed)
         self.network: EditableNetwork | None = None
         self.read_error: str | None = None
         self.has_stages = False
         self.outputs: list[dict[str, Array]] = []
-        self.traces: list[Trace] = []
+        self.traces: list[RunTrace] = []
         self.failure: RunFailure | None = None
         self.notes: list[str] = []
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the file's tensors that were observed
-        self.shows: Literal["tensors", "outputs", "nothing"] = "tensors"  # the rest is replayed
+        self.shows: Literal["tensors", "outputs", "nothing"] = "tensors"
 
         # A runtime that saturates an LSTM's gates has a fault, so the replay must not copy it.
         profile = replace(spec.profile, lstm_sum="wide")
@@ -248,15 +254,11 @@ class ModelRun:
 
     @property
     def is_stateful(self) -> bool:
-        if self.spec.resets:
-            return False
-        return (
-            bool(self.network.graph.states)
-            if self.network
-            else self.spec.source.model.may_have_state
-        )
+        if self.network is None:
+            return self.spec.source.model.may_have_state
+        return bool(self.network.graph.states) and not self.spec.resets
 
-    def again(self) -> ModelRun:
+    def again(self) -> Side:
         """The same side, yet to be run."""
         other = copy.copy(self)
         other.outputs, other.traces, other.failure, other.shapes = [], [], None, {}
@@ -264,8 +266,7 @@ class ModelRun:
         return other
 
     def job(self, watch: Sequence[str] = ()) -> Job:
-        job = Job.of(self.spec.source, watch, self.frozen)
-        return replace(job, feedback=self.spec.feedback, resets=self.spec.resets)
+        return self.spec.job(self.frozen, watch)
 
     def execute(self, feeds: Sequence[Feed], timeout: float) -> list[RunResult] | RunFailure:
         """Runs as a user would, and keeps nothing."""
@@ -286,17 +287,17 @@ class ModelRun:
         `plain` is what the first of those runs gave, if it has been made already.
         """
         runner, graph = self.spec.runner, self.network and self.network.graph
-        watch = self.shows == "tensors"
-        names = list(labelled(graph)) if graph and watch else []
-        if graph and watch:  # an LSTM's state is a tensor that a runtime can show
-            names += [state.name for state in graph.states if isinstance(state.update.op, Lstm)]
         if runner is None:
             self._load_dump(feeds[0])
             return
+        names = []
+        if graph and self.shows == "tensors":  # a runtime can show an LSTM's state too
+            states = (state.name for state in graph.states if isinstance(state.update.op, Lstm))
+            names = [*labelled(graph), *states]
         plain = plain or self.execute(feeds, timeout)
         if isinstance(plain, RunFailure):
             self.failure = plain
-            self.record(feeds, [RunResult([])] * len(feeds))
+            self._record(feeds, [RunResult([])] * len(feeds))
             return
         self.outputs = list(map(self.by_name, plain))
         if graph and sum(y.type.nbytes for x in graph.nodes for y in x.outputs) > _MANY_BYTES:
@@ -308,7 +309,7 @@ class ModelRun:
                 "outputs were judged."
             )
             watched = plain
-        self.record(feeds, [RunResult([])] * len(feeds) if self.shows == "nothing" else watched)
+        self._record(feeds, [RunResult([])] * len(feeds) if self.shows == "nothing" else watched)
 
     def _load_dump(self, feed: Feed) -> None:
         if self.network is None:
@@ -319,12 +320,12 @@ class ModelRun:
         tensors = dump.tensors
         tensors |= {name: tensors[name].reshape(x.shape) for name, x in ends if name in tensors}
         self.outputs = [{name: tensors[name] for name in graph.outputs if name in tensors}]
-        self.record([{**feed, **tensors}], [RunResult([], tensors)])
+        self._record([{**feed, **tensors}], [RunResult([], tensors)])
         self.traces[-1].precision = dump.precision
         self.notes += [*dump.notes, *dump.doubts]
 
-    def record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
-        """Appends a `Trace` for each run, from the tensors that the runner returned."""
+    def _record(self, feeds: Sequence[Feed], results: Sequence[RunResult]) -> None:
+        """Appends a `RunTrace` for each run, from the tensors that the runner returned."""
         if self.network is None:
             return
         graph, rules = self.network.graph, dict[Node, Profile]()
@@ -346,4 +347,4 @@ class ModelRun:
             previous = self.traces[-1] if self.traces else None
             if previous:
                 previous.settle()
-            self.traces.append(Trace(self.network, observed, rules, previous))
+            self.traces.append(RunTrace(self.network, observed, rules, previous))

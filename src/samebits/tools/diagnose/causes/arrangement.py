@@ -14,6 +14,7 @@ from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis, 
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap, transposes
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.measures import is_permutation
 
 Rearrange = Callable[[Array], Array]
 _MAX_JOINED = 4  # operands whose every order is tried
@@ -144,10 +145,8 @@ def _only_moves(subgraph: Subgraph) -> bool:
     return all(isinstance(x.op, tosa.Movement) or not x.computes for x in subgraph.nodes)
 
 
-def _is_permutation(mine: Array, theirs: Array, step: float) -> bool:
-    if mine.size != theirs.size or kind_of(mine.dtype) != "f":
-        return False
-    return np.allclose(np.sort(mine, None), np.sort(theirs, None), 1e-3, step)
+def _is_rearranged(mine: Array, theirs: Array, step: float) -> bool:
+    return kind_of(mine.dtype) == "f" and is_permutation(mine, theirs, step, 1e-3)
 
 
 def rearranged(c: CandidateNode) -> Iterator[Hypothesis]:
@@ -161,7 +160,7 @@ def rearranged(c: CandidateNode) -> Iterator[Hypothesis]:
     if c.node is c.subgraph.main and _only_moves(c.subgraph) and _only_moves(other):
         found = replay.evaluate(c.subgraph)
         step = max(scale_of(c.subgraph.output), scale_of(other.output))
-        if found.shape == replay.target.shape and _is_permutation(found, replay.target, step):
+        if found.shape == replay.target.shape and _is_rearranged(found, replay.target, step):
             claim = "gives the same values in another order"
             yield c.edit(claim, after=lambda *_: replay.target)
     if not c.node.computes or c.match is None or c.match not in other.nodes:
@@ -171,7 +170,7 @@ def rearranged(c: CandidateNode) -> Iterator[Hypothesis]:
         if not all(map(_only_moves, sides)) or not any(x.nodes for x in sides):
             continue
         mine, theirs = sides[0].evaluate(replay.inputs), sides[1].evaluate(replay.other_inputs)
-        if _is_permutation(mine, theirs, max(scale_of(own), scale_of(their))):
+        if _is_rearranged(mine, theirs, max(scale_of(own), scale_of(their))):
             claim = f"gives the {c.node.op.name} the same values in another order"
             for moved in (layout(theirs) for layout in transposes(theirs.shape, mine.shape)):
                 yield c.edit(claim, before=lambda _, x=moved: x, before_at=c.node.inputs.index(own))

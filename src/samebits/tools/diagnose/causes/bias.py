@@ -11,8 +11,9 @@ from samebits.ir import Array
 from samebits.layers import UNBOUNDED
 from samebits.numerics.agreement import outliers
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import Constant, scale_of
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand, scale_of
 from samebits.tools.diagnose.graph.node_matching import same_values
+from samebits.tools.diagnose.measures import is_permutation, row_gains
 
 
 def _could_be(c: CandidateNode, values: Array) -> bool:
@@ -49,12 +50,11 @@ def wrong_type(c: CandidateNode) -> Iterator[Hypothesis]:
                 yield c.with_bias(claim, theirs.values)
 
 
-def is_shuffle(mine: Constant, theirs: Constant) -> bool:
+def is_shuffle(mine: ConstantOperand, theirs: ConstantOperand) -> bool:
     """Whether the dequantised values, or else the stored integers, are a permutation."""
 
     def moved(a: Array, b: Array, slack: float) -> bool:
-        same_set = np.all(abs(np.sort(a, None) - np.sort(b, None)) <= slack)
-        return bool(same_set and np.any(abs(a.ravel() - b.ravel()) > slack))
+        return is_permutation(a, b, slack) and bool(np.any(abs(a.ravel() - b.ravel()) > slack))
 
     slack = mine.scale.max() + theirs.scale.max() + 1e-6 * abs(mine.values).max()
     if moved(mine.values, theirs.values, slack):
@@ -116,7 +116,7 @@ def wrong_scale(c: CandidateNode) -> Iterator[Hypothesis]:
         return
     mine, theirs = c.bias, c.other_bias
     if theirs is not None and theirs.quantized:
-        declared = Constant.of(theirs.origin, c.subgraph.profile)
+        declared = ConstantOperand.of(theirs.origin, c.subgraph.profile)
         if declared.values.shape == mine.values.shape and same_values(mine, declared):
             ratio = np.median(declared.scale / theirs.scale)
             claim = (
@@ -128,7 +128,7 @@ def wrong_scale(c: CandidateNode) -> Iterator[Hypothesis]:
             claim = "has the bias's integers, but counts them in other steps"
             yield c.with_bias(claim, theirs.values)
     if mine.quantized and c.same_file:
-        own = Constant.of(mine.origin, c.subgraph.profile).values
+        own = ConstantOperand.of(mine.origin, c.subgraph.profile).values
         if own.shape == mine.values.shape and not np.allclose(own, mine.values, 1e-3, 0):
             yield c.with_bias("honours the scale that the bias declares", own)
 
@@ -138,8 +138,7 @@ def wrong_scale(c: CandidateNode) -> Iterator[Hypothesis]:
         shapes[" and divided by each channel's weight scale"] = mine.values / scales * scales[0]
     for detail, shape in shapes.items():
         if theirs is not None:
-            wide = shape.astype(np.float64)
-            factor = float(wide @ theirs.values / (wide @ wide))
+            factor = float(row_gains(shape[None], theirs.values[None])[0])
         else:
             zeroed = c.assuming(c.with_bias("", 0 * shape))
             factor = zeroed.fit(zeroed.with_bias("", shape)) or 0.0

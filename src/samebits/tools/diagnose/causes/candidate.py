@@ -15,7 +15,7 @@ from samebits import layers
 from samebits.ir import Array, kind_of
 from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.replay import Replay
-from samebits.tools.diagnose.graph.dequantized import Constant, rms, scale_of
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand, scale_of
 from samebits.tools.diagnose.graph.node_matching import (
     changed_attributes,
     matching_node,
@@ -23,6 +23,7 @@ from samebits.tools.diagnose.graph.node_matching import (
 )
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.measures import rms
 
 _FEWEST_TO_FIT = 3  # with fewer values than this, some number would fit them by chance
 _VALUES_PER_NUMBER = 5  # that are needed to fit several numbers at once
@@ -84,10 +85,10 @@ def _bias_terms(subgraph: Subgraph, first: EditableNode) -> list[tuple[EditableN
     return terms
 
 
-def _total_bias(subgraph: Subgraph, first: EditableNode) -> Constant:
+def _total_bias(subgraph: Subgraph, first: EditableNode) -> ConstantOperand:
     terms = [node.constants[at] for node, at in _bias_terms(subgraph, first)]
     values, scale = sum(x.values.ravel() for x in terms), sum(np.ravel(x.scale) for x in terms)
-    return Constant(np.asarray(values), np.asarray(scale), terms[-1].origin, terms[-1].error)
+    return ConstantOperand(np.asarray(values), np.asarray(scale), terms[-1].origin, terms[-1].error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +127,7 @@ class CandidateNode:
         return list({_kind(x): x for x in theirs if _kind(x) in extra}.values())
 
     @cached_property
-    def others_have_other_operators(self) -> bool:
+    def operators_differ(self) -> bool:
         sides = self.subgraph, self.replay.other or self.subgraph
         mine, theirs = (Counter(_kind(x) for x in side.all_nodes if x.computes) for side in sides)
         return mine != theirs
@@ -145,19 +146,21 @@ class CandidateNode:
         return list(once.values())[:_COUNTERPARTS]
 
     @cached_property
-    def is_fed_otherwise(self) -> bool:
+    def has_other_producers(self) -> bool:
         """Whether the other file has this node, but computes its operands by other operators."""
         if self.match is None or self.replay.other is None:
             return False
-        return self.subgraph.feeders(self.node) != self.replay.other.feeders(self.match)
+        return self.subgraph.producer_names(self.node) != self.replay.other.producer_names(
+            self.match
+        )
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether the other file has this very node, with nothing that could be connected amiss."""
+        """Whether the other file has the same node, with no operands that could be exchanged."""
         node, match = self.node, self.match
         if match is None or node.is_view or node.body or changed_attributes(node.op, match.op):
             return False
-        if self.is_fed_otherwise or (node.variables[1:] and node.op.name not in ("Add", "Mul")):
+        if self.has_other_producers or (node.variables[1:] and node.op.name not in ("Add", "Mul")):
             return False
         pairs = zip(node.constants.values(), match.constants.values())
         mine, theirs = (
@@ -186,11 +189,11 @@ class CandidateNode:
         return scale_of(self.node.inputs[0]) or scale_of((self.match or self.node).inputs[0])
 
     @property
-    def weights(self) -> Constant:
+    def weights(self) -> ConstantOperand:
         return self.node.weights
 
     @cached_property
-    def other_weights(self) -> Constant | None:
+    def other_weights(self) -> ConstantOperand | None:
         if self.match is None or self.match.weights.values.size != self.weights.values.size:
             return None
         return self.match.weights.reshaped(self.weights.values.shape)
@@ -213,11 +216,11 @@ class CandidateNode:
         return self.edit(claim, self.node.with_constant(1, values))
 
     @cached_property
-    def bias(self) -> Constant:
+    def bias(self) -> ConstantOperand:
         return _total_bias(self.subgraph, self.node)
 
     @cached_property
-    def other_bias(self) -> Constant | None:
+    def other_bias(self) -> ConstantOperand | None:
         other = self.replay.other
         if self.match is None or other is None or not _bias_terms(other, self.match):
             return None
@@ -252,9 +255,8 @@ class CandidateNode:
     def fit_all(self, units: Sequence[Hypothesis]) -> Array | None:
         """As `fit`, for several edits whose effects add up."""
         where = np.flatnonzero(self.replay.inside_range)
-        if (baseline := self._baseline) is None or len(where) < _VALUES_PER_NUMBER * (
-            len(units) - 1
-        ):
+        needed = _VALUES_PER_NUMBER * (len(units) - 1)
+        if (baseline := self._baseline) is None or len(where) < needed:
             return None
         if len(where) > _MAX_FITTED:
             where = np.random.default_rng(0).choice(where, _MAX_FITTED)
@@ -282,9 +284,8 @@ class CandidateNode:
         number, apart = start, residual(start)
         first = rms(apart)
         for _ in range(_NEWTON_STEPS):
-            nudge = (
-                0.01 * number if abs(number) > 1e-5 else 1e-5
-            )  # an epsilon may be too small to show
+            # A share of an epsilon may be too small to show.
+            nudge = 0.01 * number if abs(number) > 1e-5 else 1e-5
             if not (slope := (residual(number + nudge) - apart) / nudge).any():
                 break
             step = float(slope @ apart / (slope @ slope))

@@ -103,7 +103,7 @@ def _of_recurrent_layer(c: CandidateNode) -> Iterator[Hypothesis]:
     for order in sorted(set().union(*(seen(*part) for part in parts))):
         yield from (edit(order, *group) for group in groups.items())
     # A cell that is spelled out has an order of its own, which is no fault, so all are tried.
-    if c.match is None or not named or c.others_have_other_operators:
+    if c.match is None or not named or c.operators_differ:
         for order in itertools.islice(itertools.permutations(range(gates)), 1, None):
             yield edit(order, "weights and biases", parts)
 
@@ -155,7 +155,7 @@ def cell_constants(c: CandidateNode) -> Iterator[Hypothesis]:
     if not (c.node.body and c.node in c.subgraph.nodes and c.replay.other):
         return
     stacks, gates = _stacks(c.subgraph, c.node)
-    if not gates or not c.others_have_other_operators:
+    if not gates or not c.operators_differ:
         return
     nodes = (x for x in c.replay.other.all_nodes if x.is_linear or x.is_affine)
     constants = (constant for x in nodes for constant in x.constants.values())

@@ -12,9 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from samebits import layers, tosa
-from samebits.ir import Array, Shape, Value
+from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.graph.dequantized import HypotheticalOp
+from samebits.tools.diagnose.graph.views import behind
 
 _WINDOWED = layers.Convolution | layers.Pooling
 _FILLS = ("edge", "reflect", "symmetric")
@@ -31,14 +32,10 @@ def explicitly_padded(c: CandidateNode, claim: str, **how: Any) -> Hypothesis:
 
 def _mirrored_padding(c: CandidateNode, along: int) -> Iterator[Hypothesis]:
     """Padding from the image is read as the image, joined to slices of itself."""
-
-    def source(x: Value) -> Value:
-        return source(x.operands[0]) if isinstance(x.op, tosa.Slice | tosa.Reverse) else x
-
     parts = c.node.inputs
     sizes = [x.shape[along] for x in parts]
     at = int(np.argmax(sizes))
-    if len({source(x) for x in parts}) > 1 or source(parts[at]) is not parts[at]:
+    if {behind(x, tosa.Slice | tosa.Reverse) for x in parts} != {parts[at]}:
         return
     widths = [(0, 0)] * parts[at].rank
     widths[along] = sum(sizes[:at]), sum(sizes[at + 1 :])
@@ -71,7 +68,7 @@ def padding(c: CandidateNode) -> Iterator[Hypothesis]:
     is_shown = choices and not any(
         x.is_view and x.op.name in ("PAD", "SLICE", "CONCAT") for x in nodes
     )
-    if is_shown and not c.others_have_other_operators and choices == [own]:
+    if is_shown and not c.operators_differ and choices == [own]:
         return
     for shifts in itertools.product(range(-2, 3), repeat=len(own)):
         if len({shift for shift in shifts if shift}) == 1:

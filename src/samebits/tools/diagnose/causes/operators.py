@@ -68,7 +68,7 @@ def activation_function(c: CandidateNode) -> Iterator[Hypothesis]:
     telling = [x for x in nodes if _is_curved(x) or (x.op.name == "Mul" and not x.constants)]
     if not telling or not c.node.computes or not (is_last or _is_curved(c.node)):
         return
-    if not c.same_file and not c.others_have_other_operators:
+    if not c.same_file and not c.operators_differ:
         return
     names = [x.op.name for x in nodes if x.computes]
     own = names[0] if len(names) == 1 else f"activation function ({', '.join(names)})"
@@ -130,16 +130,17 @@ def _left_out(c: CandidateNode) -> Iterator[Hypothesis]:
     node = c.node
     if node.is_affine and all(x.values.size == 1 for x in node.constants.values()):
         return  # that is a parameter of 0 or 1
+    if isinstance(node.op, tosa.Reshape | tosa.Annotate):
+        return
     for x in dict.fromkeys(node.variables):
-        if x.type.size == node.output.type.size and not isinstance(
-            node.op, tosa.Reshape | tosa.Annotate
-        ):
-            lost = [str(tensor_name(other)) for other in node.variables if other is not x]
-            claim = f"leaves out the {node.op.name}" + f" with {', '.join(lost)}" * bool(lost)
+        if x.type.size == node.output.type.size:
+            claim = f"leaves out the {node.op.name}"
+            if lost := [str(tensor_name(other)) for other in node.variables if other is not x]:
+                claim += f" with {', '.join(lost)}"
             yield c.edit(claim, node.as_function(layers.Clip(), x))
 
 
-def folded_step(c: CandidateNode) -> Iterator[Hypothesis]:
+def folded_operator(c: CandidateNode) -> Iterator[Hypothesis]:
     """The other file has lost a normalisation or a factor that this side has folded in."""
     if not c.weights_may_differ or (theirs := c.other_weights) is None:
         return
@@ -165,7 +166,7 @@ def _exchanged(c: CandidateNode) -> Iterator[Hypothesis]:
 def _rewired(c: CandidateNode) -> Iterator[Hypothesis]:
     """A wrong connection, or a lost block of several nodes such as a normalisation."""
     node = c.node
-    if not (node.computes and node in c.subgraph.nodes and c.is_fed_otherwise):
+    if not (node.computes and node in c.subgraph.nodes and c.has_other_producers):
         return
     sources = dict.fromkeys([*c.subgraph.inputs[:_MAX_EXCHANGED], *node.variables])
     for (at, x), source in itertools.product(enumerate(node.inputs), sources):

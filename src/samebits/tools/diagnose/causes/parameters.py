@@ -17,16 +17,12 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Array, Shape, kind_of
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import Constant
-from samebits.tools.diagnose.graph.node_matching import (
-    changed_attributes,
-    differing,
-    same_values,
-    typical_size,
-)
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand
+from samebits.tools.diagnose.graph.node_matching import changed_attributes, differing, same_values
 from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.measures import row_gains, typical_size
+from samebits.tools.diagnose.report.text import first_numbers
 
-_LISTED = 4  # rows
 _LAST_BITS = 1e-5
 _PARAMETER_NAMES = ("alpha", "beta")  # of an activation function, as ONNX calls them
 _NEUTRAL = {"add": 0.0, "sub": 0.0, "mul": 1.0, "div": 1.0}
@@ -81,11 +77,9 @@ def _role(c: CandidateNode, at: int) -> str:
     return _ROLES.get(node.op.function, "constant") + "s" * (not is_scalar)
 
 
-def row_factors(mine: Constant, theirs: Constant, rows: int) -> Array | None:
+def row_factors(mine: ConstantOperand, theirs: ConstantOperand, rows: int) -> Array | None:
     """If each of `rows` equal parts of `theirs` is a multiple of that of `mine`, the factors."""
-    a, b = (x.values.reshape(rows, -1) for x in (mine, theirs))
-    energy, products = (np.einsum("ij,ij->i", a, x, dtype=np.float64) for x in (a, b))
-    factors = np.divide(products, energy, np.ones(rows), where=energy > 0).astype(np.float32)
+    factors = row_gains(*(x.values.reshape(rows, -1) for x in (mine, theirs))).astype(np.float32)
     column = factors.reshape(-1, *[1] * (mine.values.ndim - 1))
     scaled = mine.values * column
     # The factors have an error of their own, so a whole step is allowed on each side.
@@ -96,7 +90,7 @@ def row_factors(mine: Constant, theirs: Constant, rows: int) -> Array | None:
     return factors if np.all(abs(scaled - theirs.values) <= slack) else None
 
 
-def difference(role: str, mine: Constant, theirs: Constant) -> str:
+def difference(role: str, mine: ConstantOperand, theirs: ConstantOperand) -> str:
     """How two constants of one shape differ, with both values."""
     a, b = mine.values, theirs.values
     if a.size == 1:
@@ -109,13 +103,12 @@ def difference(role: str, mine: Constant, theirs: Constant) -> str:
     worst = np.unravel_index(np.argmax(np.where(apart, abs(a - 1.0 * b), -1)), a.shape)
     rows, where = np.flatnonzero(apart.reshape(len(a), -1).any(axis=1)), ""
     if a.ndim > 1 and len(rows) < len(a):
-        listed = ", ".join(map(str, rows[:_LISTED])) + ", ..." * (len(rows) > _LISTED)
-        where = f", in {len(rows):,} of {len(a):,} rows ({listed})"
+        where = f", in {len(rows):,} of {len(a):,} rows ({first_numbers(rows)})"
     example = f"{list(map(int, worst))} is {_shown(b[worst])}, not {_shown(a[worst])}"
     return f"differs in {apart.sum():,} of the {a.size:,} values of the {role}{where}: {example}"
 
 
-def _as_for(node: EditableNode, other: EditableNode, at: int) -> Constant | None:
+def _as_for(node: EditableNode, other: EditableNode, at: int) -> ConstantOperand | None:
     """The constant of `other` that takes the place of the node's at position `at`."""
     mine, theirs = node.constants[at], other.constants.get(at)
     if isinstance(node.op, layers.Binary) and isinstance(other.op, layers.Binary):
@@ -139,14 +132,14 @@ def _as_for(node: EditableNode, other: EditableNode, at: int) -> Constant | None
     return theirs if other.output.shape == node.output.shape else None
 
 
-def _spread(constant: Constant, shape: Shape) -> Constant:
+def _spread(constant: ConstantOperand, shape: Shape) -> ConstantOperand:
     if constant.values.shape == shape:
         return constant
     values, scale = (np.full(shape, x.flat[0]) for x in (constant.values, constant.scale))
     return replace(constant, values=values, scale=scale)
 
 
-def substituted_constants(c: CandidateNode) -> Iterator[tuple[str, int, Constant]]:
+def substituted_constants(c: CandidateNode) -> Iterator[tuple[str, int, ConstantOperand]]:
     """The claim, the operand's position and the other file's value, for each that differs."""
     for other in (x for x in c.counterparts if x.constants):
         for at, mine in c.node.constants.items():
@@ -287,10 +280,9 @@ def _batch_norm_epsilon(c: CandidateNode) -> Iterator[Hypothesis]:
 
 def _relabelled_scale(c: CandidateNode) -> Iterator[Hypothesis]:
     """Integers that one node writes with one scale, and the next reads with another."""
-    for node in c.replay.other.nodes if c.replay.other and c.node.computes else ():
-        before, after = node.inputs[0].quantization, node.output.quantization
-        if not (isinstance(node.op, tosa.Annotate) and before and after):
-            continue
+    if c.replay.other is None or not c.node.computes:
+        return
+    for before, after in c.replay.other.relabellings:
         written, read = before.scales[0], after.scales[0]
         if not math.isclose(written, read, rel_tol=1e-5):
             factor = np.float32(read / written)

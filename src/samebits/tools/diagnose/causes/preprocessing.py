@@ -14,6 +14,7 @@ from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.parameters import substituted_constants
 from samebits.tools.diagnose.graph.nodes import AFFINE, EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.report.text import first_numbers
 
 _MAX_CHANNELS = 4  # that each get a scale and a shift of their own
 _NEGLIGIBLE = 0.01  # a change of scale, or a shift as a share of the input's spread
@@ -34,21 +35,21 @@ def _is_input(x: Value) -> bool:
     return x.label is not None  # a state has none
 
 
-def _steps(subgraph: Subgraph | None) -> list[EditableNode]:
+def _scalings(subgraph: Subgraph | None) -> list[EditableNode]:
     """The nodes that scale or shift an input."""
     return [x for x in (subgraph.nodes if subgraph else ()) if x.is_affine and _is_input(x.output)]
 
 
-def _with_other_steps(c: CandidateNode) -> Iterator[Hypothesis]:
-    """All of this side's steps at once, with the other file's constants or else left out."""
+def _with_other_scalings(c: CandidateNode) -> Iterator[Hypothesis]:
+    """All of this side's scalings at once, with the other file's constants or else left out."""
     subgraph, claims = c.subgraph, []
-    for node in _steps(subgraph):
-        step = CandidateNode(c.replay, subgraph, node)
-        if step.match is None:
+    for node in _scalings(subgraph):
+        scaling = CandidateNode(c.replay, subgraph, node)
+        if scaling.match is None:
             subgraph = subgraph.edited(node, node.as_function(layers.Clip(), *node.variables))
             (constant,) = node.constants.values()
             claims.append(f"has no {node.op.name} with {_listed(constant.values.ravel())}")
-        for claim, at, theirs in substituted_constants(step) if step.match else ():
+        for claim, at, theirs in substituted_constants(scaling) if scaling.match else ():
             subgraph = subgraph.edited(node, node.with_constant(at, theirs.values))
             claims.append(claim)
     if claims:
@@ -56,9 +57,7 @@ def _with_other_steps(c: CandidateNode) -> Iterator[Hypothesis]:
 
 
 def _listed(numbers: Array) -> str:
-    shown = ", ".join(f"{x:.4g}" for x in numbers[:_MAX_CHANNELS])
-    shown += ", ..." * (len(numbers) > _MAX_CHANNELS)
-    return f"[{shown}]" if len(numbers) > 1 else shown
+    return f"[{first_numbers(numbers)}]" if len(numbers) > 1 else first_numbers(numbers)
 
 
 def _transformed(
@@ -72,7 +71,7 @@ def _transformed(
     if is_shifted:
         negative = bool(np.all(shifts < 0))
         formula += f" {'+-'[negative]} {_listed(-shifts if negative else shifts)}"
-    given = "x, the input as it has prepared it" if _steps(c.subgraph) else "the input x"
+    given = "x, the input as it has prepared it" if _scalings(c.subgraph) else "the input x"
     claim = "" if formula == "x" else f"computes on {formula} where the other has {given}"
     if not folded:
         return c.edit(claim, before=lambda x: x * factor + offset)
@@ -97,9 +96,9 @@ def preprocessing(c: CandidateNode) -> Iterator[Hypothesis]:
         return
     if not _is_input(c.node.inputs[0]) or kind_of(c.x.dtype) != "f" or not c.x.ndim:
         return
-    steps = _steps(c.subgraph), _steps(c.replay.other)
-    if not c.same_file and steps[0] and not steps[1]:  # says it more plainly than their inverse
-        yield from _with_other_steps(c)
+    scalings = _scalings(c.subgraph), _scalings(c.replay.other)
+    if not c.same_file and scalings[0] and not scalings[1]:  # plainer than the inverse formula
+        yield from _with_other_scalings(c)
     few = [at for at, size in enumerate(c.x.shape) if 1 < size <= _MAX_CHANNELS]
     axis = c.x.ndim - 1 if c.node.is_linear or not few else few[-1]
     op = c.node.op
@@ -107,7 +106,7 @@ def preprocessing(c: CandidateNode) -> Iterator[Hypothesis]:
     for count in (1, c.x.shape[axis]) if axis in few else (1,):
         for folded in (False, True) if is_padded and c.node.is_linear else (False,):
             for found in _fitted(c, axis, count, folded):
-                # Steps that only one file has are evidence, and not just numbers that fit.
-                yield found._replace(fitted=c.same_file or len(steps[0]) == len(steps[1]))
-    if not c.same_file and steps[1]:
-        yield from _with_other_steps(c)
+                # Operators that only one file has are evidence, and not just numbers that fit.
+                yield found._replace(fitted=c.same_file or len(scalings[0]) == len(scalings[1]))
+    if not c.same_file and scalings[1]:
+        yield from _with_other_scalings(c)

@@ -13,7 +13,13 @@ from samebits.ir import Array, Value
 from samebits.layers import UNBOUNDED
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
 from samebits.tools.diagnose.causes.geometry import explicitly_padded
-from samebits.tools.diagnose.graph.dequantized import Constant, dequantize, quantize, scale_of
+from samebits.tools.diagnose.graph.dequantized import (
+    ConstantOperand,
+    dequantize,
+    quantize,
+    scale_of,
+)
+from samebits.tools.diagnose.measures import row_gains
 
 Shifted = Callable[[int], Hypothesis]
 
@@ -28,20 +34,17 @@ def _offsets(c: CandidateNode, shifted: Shifted, *usual: int) -> Iterator[Hypoth
 
 def _zero_point_changes(c: CandidateNode) -> Iterator[int]:
     """By how much either file changes a zero point while leaving the integers as they are."""
-    for node in (*c.subgraph.nodes, *(c.replay.other.nodes if c.replay.other else ())):
-        before, after = node.inputs[0].quantization, node.output.quantization
-        if isinstance(node.op, tosa.Annotate) and before and after:
-            yield from (sign * (before.zero_points[0] - after.zero_points[0]) for sign in (1, -1))
+    for subgraph in filter(None, (c.subgraph, c.replay.other)):
+        for written, read in subgraph.relabellings:
+            yield from (sign * (written.zero_points[0] - read.zero_points[0]) for sign in (1, -1))
 
 
 def _relabelled(c: CandidateNode) -> Iterator[Hypothesis]:
     """Integers that the other file writes with one zero point, and reads with another."""
     if (other := c.replay.other) is None or not c.node.computes:
         return
-    for node in other.nodes:
-        written, read = node.inputs[0].quantization, node.output.quantization
-        if node.relabels and written and read and written.zero_points[0] != read.zero_points[0]:
-            old, new = written.zero_points[0], read.zero_points[0]
+    for written, read in other.relabellings:
+        if (old := written.zero_points[0]) != (new := read.zero_points[0]):
             shift = np.float32((old - new) * read.scales[0])
             claim = f"reads with the zero point {new} integers that have the zero point {old}"
             yield from c.with_each_operand(claim, partial(np.add, shift))
@@ -97,7 +100,7 @@ def zero_point(c: CandidateNode) -> Iterator[Hypothesis]:
 
 
 def _weights_of_other_sign(c: CandidateNode) -> Iterator[Hypothesis]:
-    def misread(weights: Constant) -> Array | None:
+    def misread(weights: ConstantOperand) -> Array | None:
         origin = weights.origin
         if origin.dtype.bits != 8 or not weights.quantized or origin.shape != weights.values.shape:
             return None
@@ -165,9 +168,7 @@ def _wrong_scales(c: CandidateNode) -> Iterator[tuple[str, Array, Array]]:
         usual = {} if c.channel_scales is None else _usual_scale_errors(c.channel_scales)
         yield from ((name, x, mine.values * x.reshape(column)) for name, x in usual.items())
     elif mine.quantized or theirs.quantized:
-        a, b = (x.values.reshape(len(x.values), -1).astype(np.float64) for x in (mine, theirs))
-        energy = np.sum(a * a, axis=1)
-        factors = np.divide(np.sum(a * b, axis=1), energy, np.ones(len(a)), where=energy > 0)
+        factors = row_gains(*(x.values.reshape(len(x.values), -1) for x in (mine, theirs)))
         if factors.min() <= 0 or np.ptp(factors) <= 0.02 * factors.max():
             return
         values, scale = (x * factors.reshape(column) for x in (mine.values, mine.scale))

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samebits.tools.diagnose.causes.candidate import CandidateNode, Cause
+from samebits.tools.diagnose.causes.candidate import CandidateNode, Cause, Hypothesis
 from samebits.tools.diagnose.causes.replay import SHAPE_ERRORS, Replay
 from samebits.tools.diagnose.causes.table import CAUSES
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
 
-MAX_FAULTS = 3  # in one subgraph
+_MAX_FAULTS = 3  # in one subgraph
 _BEAM_WIDTH = 3  # how many partial explanations are extended by another fault
 _MAX_CANDIDATES = 12  # nodes: a larger subgraph needs more observed tensors, not more guesses
 _MAX_COMPARED = 64  # nodes, if the other file shows which of them differ
@@ -24,7 +24,8 @@ _FITTING = 0.1  # added to the score of a fitted hypothesis, which gains that by
 _GENERAL = 0.15  # added for a general cause, so that a specific one that fits as well is preferred
 _PROGRESS = 0.95  # each added fault must cut the score to this share of what it was
 _WORK = 5.0  # the `Subgraph.work` that all searches of one comparison share
-_COMBINING = 1.5  # the part of it that one search may spend on combining causes
+_LIKELY_WORK = 12.5  # up to which the general causes, and those already proved, are still tried
+_COMBINING = 1.5  # the part of `_WORK` that one search may spend on combining causes
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,40 @@ class Explanation:
     def rank(self) -> float:
         return self.score + _FITTING * self.fitted + _GENERAL * self.is_general
 
+    def extended(self, cause: Cause, c: CandidateNode, edit: Hypothesis) -> Explanation | None:
+        """With one more fault, if its `edit` matches the target or comes closer to it."""
+        if edit.fitted and self.fitted:  # enough free numbers would fit anything
+            return None
+        matches, score = c.replay.score(edit.subgraph)
+        if not (matches or score + _FITTING * edit.fitted < _PROGRESS * self.score):
+            return None
+        faults = (*self.faults, AttributedFault(cause, c.node, edit.claim))
+        return Explanation(faults, edit.subgraph, score, matches, edit.fitted or self.fitted)
+
+
+@dataclass(frozen=True, eq=False)
+class FailedReplay:
+    """`explanation` has the proved causes, if the search found any."""
+
+    replay: Replay
+    explanation: Explanation | None
+
+    @property
+    def faults(self) -> tuple[AttributedFault, ...]:
+        return self.explanation.faults if self.explanation else ()
+
+
+def _has_same_kinds_of_layer(replay: Replay) -> bool:
+    subgraphs = replay.subgraph, replay.other or replay.subgraph
+    mine, theirs = ([x.is_linear or x.op.name for x in subgraph.anchors] for subgraph in subgraphs)
+    return mine == theirs
+
 
 def _candidates(replay: Replay, subgraph: Subgraph) -> list[CandidateNode]:
     """In a large subgraph, the nodes that the other file has too are left out."""
     outer = {*subgraph.nodes}
     # An edit of a loop's counter could make it endless.
-    nodes = (x for x in subgraph.all_nodes if x in outer or x.is_real_arithmetic)
+    nodes = (x for x in subgraph.all_nodes if x in outer or x.is_float_arithmetic)
     found = [CandidateNode(replay, subgraph, node) for node in nodes]
     if sum(x.node.computes for x in found) <= _MAX_CANDIDATES // 2:
         return found
@@ -65,7 +94,7 @@ def _candidates(replay: Replay, subgraph: Subgraph) -> list[CandidateNode]:
     return [x for x in found if x.node in ends or not x.is_unchanged]
 
 
-class Search:
+class CauseSearch:
     """Explains the failed replays of one comparison, with a limit on the work for them all.
 
     Once that is spent, it tries only the causes that it has proved before, and the general ones.
@@ -75,39 +104,43 @@ class Search:
         self._spent = 0.0
         self._proved: set[Cause] = set()
 
+    def check(self, replay: Replay) -> FailedReplay | None:
+        """None if the replay passes. Otherwise its causes are searched for."""
+        if replay.passes():
+            return None
+        if replay.agrees_as_floats():
+            explanation = self.explain(replay, 1, lambda cause: cause.name == "fp16")
+            return FailedReplay(replay, explanation) if explanation else None
+        # Pair saturation goes first: it hits many layers, and no other cause looks like it.
+        explanation = self.explain(replay, 1, lambda cause: cause.name == "pair-saturation")
+        # If the layers are of different kinds, several wrong causes together could fit by chance.
+        most = _MAX_FAULTS if _has_same_kinds_of_layer(replay) else 1
+        return FailedReplay(replay, explanation or self.explain(replay, most))
+
     def _extensions(
         self, replay: Replay, start: Explanation, causes: Sequence[Cause], limit: float
     ) -> Iterator[Explanation]:
-        """`start` plus one more fault, wherever that matches the target or comes closer to it."""
+        """`start` plus one more fault, for each that helps, until the work reaches `limit`."""
         used = {(fault.cause, fault.node.original) for fault in start.faults}
         for cause, candidate in itertools.product(causes, _candidates(replay, start.subgraph)):
             if (cause, candidate.node.original) in used and not cause.general:
                 continue
+            is_likely = not start.faults and (cause.general or cause in self._proved)
             with contextlib.suppress(*SHAPE_ERRORS):
                 hypotheses = iter(cause.rule(candidate))
-                while self._spent < limit or (not start.faults and self._is_kept(cause)):
-                    before = replay.work
-                    if (hypothesis := next(hypotheses, None)) and not (
-                        hypothesis.fitted and start.fitted
-                    ):
-                        claim, subgraph, fitted = hypothesis  # enough free numbers fit anything
-                        matches, score = replay.score(subgraph)
-                        faults = (*start.faults, AttributedFault(cause, candidate.node, claim))
-                        longer = Explanation(
-                            faults, subgraph, score, matches, fitted or start.fitted
-                        )
-                        if matches or score + _FITTING * fitted < _PROGRESS * start.score:
-                            yield longer
+                while self._spent < (_LIKELY_WORK if is_likely else limit):
+                    before = replay.work  # a rule may evaluate the layer too, to fit a number
+                    hypothesis = next(hypotheses, None)
+                    longer = start.extended(cause, candidate, hypothesis) if hypothesis else None
                     self._spent += replay.work - before
                     if hypothesis is None:
                         break
-
-    def _is_kept(self, cause: Cause) -> bool:
-        return (cause.general or cause in self._proved) and self._spent < 2.5 * _WORK
+                    if longer:
+                        yield longer
 
     @np.errstate(all="ignore")
     def explain(
-        self, replay: Replay, most: int = MAX_FAULTS, tried: Callable[[Cause], bool] = bool
+        self, replay: Replay, most: int = _MAX_FAULTS, tried: Callable[[Cause], bool] = bool
     ) -> Explanation | None:
         """The fewest faults, up to `most`, that reproduce the target, of the causes `tried`."""
         size = sum(not node.is_view for node in replay.subgraph.nodes)
@@ -117,9 +150,8 @@ class Search:
         beam, general = [Explanation((), replay.subgraph, replay.score()[1])], None
         for count in range(most):
             found = []
-            for longer in (
-                x for start in beam for x in self._extensions(replay, start, causes, limit)
-            ):
+            extensions = (self._extensions(replay, start, causes, limit) for start in beam)
+            for longer in itertools.chain.from_iterable(extensions):
                 found.append(longer)
                 if longer.matches and longer.rank <= _AS_GOOD:  # nothing later could be preferred
                     break

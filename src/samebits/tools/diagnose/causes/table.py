@@ -30,7 +30,7 @@ CAUSES = (
     ),
     Cause("parameter", parameters.known_parameter, _SAME_VALUE),
     Cause("parameter", gates.reset_gate, _SAME_VALUE),
-    Cause("operator", operators.folded_step, _SAME_OPERATOR),
+    Cause("operator", operators.folded_operator, _SAME_OPERATOR),
     Cause("bias-missing", bias.missing, "Carry the bias over to this layer."),
     Cause(
         "bias-type",

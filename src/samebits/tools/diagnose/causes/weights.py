@@ -11,7 +11,7 @@ from samebits import tosa
 from samebits.ir import Array, Shape
 from samebits.tools.diagnose.causes.arrangement import Rearrange
 from samebits.tools.diagnose.causes.candidate import CandidateNode, Hypothesis
-from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand
 from samebits.tools.diagnose.graph.node_matching import (
     block_rounding,
     differing,
@@ -19,6 +19,7 @@ from samebits.tools.diagnose.graph.node_matching import (
     same_values,
 )
 from samebits.tools.diagnose.graph.subgraphs import tensor_name
+from samebits.tools.diagnose.measures import is_permutation, rms
 
 _MISFIT = 0.02  # the share of the weights' RMS that rearranged ones may be off by, beyond rounding
 _FEWEST_FOR_A_GAIN, _SAMPLED = 4, 32  # weights of a channel
@@ -125,11 +126,11 @@ def weight_layout(c: CandidateNode) -> Iterator[Hypothesis]:
 
 def shuffled(c: CandidateNode) -> Iterator[Hypothesis]:
     """Any other order. It also fits a wrong order of the inputs, and so is a general cause."""
-    if c.weights_may_differ and (theirs := c.other_weights) and _is_permutation(c.weights, theirs):
+    if c.weights_may_differ and (theirs := c.other_weights) and _are_reordered(c.weights, theirs):
         yield c.with_weights("has the right weights in the wrong order", theirs.values)
 
 
-def _is_permutation(mine: Constant, theirs: Constant) -> bool:
+def _are_reordered(mine: ConstantOperand, theirs: ConstantOperand) -> bool:
     """Whether the values are the same but for their order, or else the stored integers are."""
     views = [(mine.values, theirs.values, 0.0)]
     if differing(mine, theirs).mean() > _MOVED:  # a few changed weights could hide in the rounding
@@ -137,10 +138,7 @@ def _is_permutation(mine: Constant, theirs: Constant) -> bool:
         views = [(mine.values, theirs.values, 0.501 * (mine.scale + theirs.scale).max() + share)]
     if mine.quantized and theirs.quantized:
         views.append((mine.integers, theirs.integers, 0.0))
-    return any(
-        not np.array_equal(a, b) and np.all(abs(np.sort(a, None) - np.sort(b, None)) <= slack)
-        for a, b, slack in views
-    )
+    return any(not np.array_equal(a, b) and is_permutation(a, b, slack) for a, b, slack in views)
 
 
 def _exchanged_weights(c: CandidateNode) -> Iterator[Hypothesis]:

@@ -17,6 +17,7 @@ from samebits.formats.model import Model
 from samebits.ir import Array, Graph, Node, Shape
 from samebits.layers.sums import Sum
 from samebits.tools.diagnose.check.hazard import Hazard
+from samebits.tools.diagnose.graph.nodes import summed_terms
 from samebits.tools.diagnose.graph.subgraphs import tensor_name
 
 _NOT_A_BATCH = re.compile("seq|time|len|frame|step|token|sample|node|point", re.IGNORECASE)
@@ -35,7 +36,7 @@ def _mixed(node: Node) -> int:
     """How many values of its operand the node combines into one result."""
     op, x = node.op, node.inputs[0]
     if isinstance(op, tosa.Reduce | layers.Mean | Sum):
-        return x.type.size // max(node.output.type.size, 1)
+        return summed_terms(node)
     return x.shape[op.axis] if isinstance(op, layers.Softmax) else 1
 
 
@@ -52,7 +53,7 @@ def _batch_axes(model: Model, name: str) -> list[int]:
     shape = next(x.shape or () for x in model.inputs if x.name == name)
     axes = [at for at, size in enumerate(shape) if size == symbol != "?" and isinstance(size, str)]
     is_open = shape and (isinstance(shape[0], str) or 0 in model.resizable.get(name, ()))
-    return axes or [0] * bool(is_open)
+    return axes or ([0] if is_open else [])
 
 
 def _unused_prime(graph: Graph) -> int:

@@ -10,12 +10,11 @@ from samebits.content import Content
 from samebits.errors import InputError, UnsupportedError
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.formats import write_model
-from samebits.inputs.checking import checked_constants
 from samebits.ir import Graph
 from samebits.loader import ModelSource, Source
 from samebits.progress import Progress
 from samebits.runners import RUNNERS, Job, RunFailure, Runner, execute, runner_named
-from samebits.tools.diagnose.capture.instrument import any_shapes
+from samebits.tools.diagnose.capture.sizes import SizedModel, guess_note
 from samebits.tools.diagnose.check import ranges
 from samebits.tools.diagnose.check.batches import batch_hazards
 from samebits.tools.diagnose.check.biases import bias_hazards, repaired
@@ -60,13 +59,12 @@ def check(
     biases = bias_hazards(source)
     hazards = [found.hazard for found in biases]
     try:
-        frozen = checked_constants(source.model, constants or {})
-        sizes = any_shapes(source.model, shapes or {}, frozen)
-        graph = source.model.read(sizes, frozen)
+        sized = SizedModel.of(source.model, shapes, constants)
+        graph = sized.read()
     except (UnsupportedError, InputError) as error:
         if converting or shapes or constants:
             raise
-        notes.append(f"Overflow and scales were not checked, since the layers are unread: {error}")
+        notes.append(f"The layers could not be read, so their ranges were not checked: {error}")
         if runner and runner.package is None and isinstance(error, UnsupportedError):
             hazards.append(Hazard("missing-operator", None, str(error), ""))
     else:
@@ -76,7 +74,9 @@ def check(
             for x in _range_hazards(source, graph, float16)
             if x.tensor not in misread or x.cause != "accumulator-overflow"
         )
-        hazards += batch_hazards(source.model, graph, sizes, frozen)
+        hazards += batch_hazards(source.model, graph, sized.shapes, sized.frozen)
+        if sized.guessed:  # a sum over a free axis overflows only from some length on
+            notes.append(guess_note(sized.guessed))
     job = Job.of(source)
     if converting:
         from samebits.formats.tflite.writer import write_tflite

@@ -20,8 +20,9 @@ from samebits.numerics.ranges import Range, dot_product_ranges
 from samebits.tools.diagnose.check.hazard import Hazard
 from samebits.tools.diagnose.graph.dequantized import limits_of
 from samebits.tools.diagnose.graph.network import EditableNetwork
-from samebits.tools.diagnose.graph.nodes import EditableNode
+from samebits.tools.diagnose.graph.nodes import EditableNode, summed_terms
 from samebits.tools.diagnose.graph.subgraphs import tensor_name
+from samebits.tools.diagnose.graph.views import behind
 
 _LARGEST = float(np.finfo(np.float16).max)
 _ORDINARY = 8.0  # any activation may be this large, on average
@@ -62,10 +63,8 @@ _TEXTS = {
 
 def _terms(node: EditableNode) -> int:
     """How many values a sum, a mean or an average pool adds up. Zero for other nodes."""
-    if isinstance(node.op, layers.AveragePooling):
-        return math.prod(node.op.kernel)
-    is_sum = _is_sum(node) or isinstance(node.op, layers.Mean)
-    return node.inputs[0].type.size // max(node.output.type.size, 1) * is_sum
+    adds_up = _is_sum(node) or isinstance(node.op, layers.Mean | layers.AveragePooling)
+    return summed_terms(node.original) if adds_up else 0
 
 
 def _is_sum(node: EditableNode) -> bool:
@@ -150,9 +149,7 @@ class _Analysis:
         if terms and _LARGEST < terms * x.magnitude < math.inf:
             return "sum", f"{terms:,} values of up to {x.magnitude:.4g}"
         if terms and math.isinf(x.magnitude):
-            square = node.inputs[0]
-            while isinstance(square.op, tosa.Reshape | tosa.Transpose):
-                square = square.operands[0]
+            square = behind(node.inputs[0])
             is_stored = _is_sum(node) and self._narrows(node.output)
             if _is_square(square) and (is_stored or self._narrows(square)):
                 return "square", f"from ±{math.sqrt(_LARGEST / (terms if is_stored else 1)):.3g}"

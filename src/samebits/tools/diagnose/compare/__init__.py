@@ -1,8 +1,7 @@
-"""`diff`: comparing two sides. Start reading at `driver`, and find the rule in `verdict`.
+"""The course of a `diff`. Start reading at `driver`.
 
-`two_sides` sets up A and B, and `all_runners` one model under every runner. Both start an
-`investigation`, which screens the inputs of `planning` or `data_set` by their outputs, and has
-`layer_by_layer` examine a few. That gets the failed replays from `faults`, and puts them into words
-with `findings`. `reach`, `signal_loss`, `state`, `unexercised` and `blind_outputs` supply the
-evidence that `verdict` weighs.
+`two_sides` sets up A and B, with `matching`, and `all_runners` one model under every runner. Each
+screens the outputs and then starts an `investigation`. `other_sizes` repeats that where both files
+leave a size free, and `signatures` for each entry point. `failures`, `surroundings`, `next_round`
+and `repro` add to the finished report.
 """

@@ -2,48 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args
 
 from samebits.errors import BackendError
 from samebits.progress import tracked
 from samebits.runners import RUNNERS, RunFailure, Runner, runners_for
-from samebits.tools.diagnose.capture.inputs import TestInput
-from samebits.tools.diagnose.capture.sides import ModelRun, RunSpec
-from samebits.tools.diagnose.compare.context import versions
-from samebits.tools.diagnose.compare.investigation import Investigation
-from samebits.tools.diagnose.compare.planning import Plan
-from samebits.tools.diagnose.compare.screening import Screen
-from samebits.tools.diagnose.report.diff_report import DiffReport
-from samebits.tools.diagnose.report.records import RunnerOutcome, Verdict
+from samebits.tools.diagnose.capture.inputs import InputSource
+from samebits.tools.diagnose.capture.sides import RunSpec, Side
+from samebits.tools.diagnose.compare.investigation import Investigation, versions
+from samebits.tools.diagnose.outputs.planning import InputPlan
+from samebits.tools.diagnose.outputs.screening import Screening
+from samebits.tools.diagnose.outputs.side_pair import SidePair
+from samebits.tools.diagnose.report.diff_report import DiffReport, merged
+from samebits.tools.diagnose.report.records import RunnerOutcome
 
 ON_REQUEST = ("onnxruntime-plain",)
 _LARGE_FOR_NUMPY = 50_000_000  # float multiply-adds that the reference back end takes seconds over
 
 
-def compare_all_runners(spec: RunSpec, test_input: TestInput, timeout: float) -> DiffReport:
-    feed, notes = test_input.feed, []
-    read = ModelRun(spec, feed, test_input.frozen)
+def compare_all_runners(spec: RunSpec, source: InputSource, timeout: float) -> DiffReport:
+    feed, notes = source.feed, []
+    read = Side(spec, feed, source.frozen)
     runners = [x for x in runners_for(spec.source.model.format) if x.name not in ON_REQUEST]
-    samples = test_input.dataset.count if test_input.dataset else 1
+    samples = source.dataset.count if source.dataset else 1
     if samples * _float_products(read) > _LARGE_FOR_NUMPY:
         runners.remove(RUNNERS["reference"])
         notes.append("The reference back end is slow on this model, and was left out.")
-    sides = [ModelRun(replace(spec, runner=x), feed, test_input.frozen, like=read) for x in runners]
-    probes = Plan(Screen(sides[0], sides[-1], None, timeout), test_input, feed).probes()
-    first: ModelRun | None = None
+    sides = [Side(replace(spec, runner=x), feed, source.frozen, like=read) for x in runners]
+    test_inputs = InputPlan(
+        SidePair(sides[0], sides[-1], None, timeout), source, feed
+    ).test_inputs()
+    first: Side | None = None
     groups: dict[bytes, int] = {}
     outcomes, reports = [], []
     for runner, side in tracked("trying each runner", list(zip(runners, sides))):
         if runner.package is None:  # our bits define the file, so replays can stand in for tensors
             side.shows = "outputs" if first else "nothing"
-        investigation = Investigation(Screen(first or side, side, None, timeout), test_input)
-        investigation.screen_inputs(probes)
-        if failure := next(iter(investigation.screen.failures.values()), None):
+        screening = Screening(SidePair(first or side, side, None, timeout), source, test_inputs)
+        if failure := next(iter(screening.sides.failures.values()), None):
             outcomes.append(RunnerOutcome(runner.name, failure=_summary(failure)))
             continue
-        group = groups.setdefault(investigation.digest(), len(groups))
+        group = groups.setdefault(screening.digest(), len(groups))
         if first is None or (runner.package is None and not group):
             first = first or side
             outcomes.append(RunnerOutcome(runner.name, group, "identical"))
@@ -53,16 +52,25 @@ def compare_all_runners(spec: RunSpec, test_input: TestInput, timeout: float) ->
         if same := next((x for x in alike if x.group == group), None):
             outcomes.append(replace(same, runner=runner.name))
             continue
-        reports.append(report := investigation.report())
+        reports.append(report := Investigation(screening).report())
         errors = [output.error for output in report.outputs]
         worst = max(errors, key=lambda error: error.relative, default=None)
         outcomes.append(RunnerOutcome(runner.name, group, report.verdict, worst))
     if len(ran := [x for x in outcomes if not x.failure]) < 2:
         reasons = "".join(f"\n  {x.runner}: {x.failure}" for x in outcomes if x.failure)
         raise BackendError(f"{len(ran)} runner(s) ran {spec.file}, too few to compare.{reasons}")
-    merged = _merged(reports, spec.file)
-    merged = replace(merged, versions=versions(RUNNERS[x.runner] for x in ran))
-    return replace(merged, notes=(*merged.notes, *notes), runners=tuple(outcomes))
+    whole = merged(reports or [DiffReport("identical", spec.file, spec.file)])
+    positions = {row.a_tensor: at for report in reports for at, row in enumerate(report.layers)}
+    faults = sorted(whole.faults, key=lambda x: positions.get(x.a_tensor, 0))
+    return replace(
+        whole,
+        a=spec.file,
+        findings=(*faults, *(x for x in whole.findings if not x.fault)),
+        outputs=(),
+        notes=(*whole.notes, *notes),
+        runners=tuple(outcomes),
+        versions=versions(RUNNERS[x.runner] for x in ran),
+    )
 
 
 def _kernels(runner: Runner) -> tuple[str | None, str | None]:
@@ -73,17 +81,6 @@ def _summary(failure: RunFailure) -> str:
     return f"{failure.kind}: {failure.message.splitlines()[0]}"
 
 
-def _merged(reports: Sequence[DiffReport], name: str) -> DiffReport:
-    order = get_args(Verdict)
-    worst = max(reports or [DiffReport("identical", "", "")], key=lambda x: order.index(x.verdict))
-    positions = {row.a_tensor: at for report in reports for at, row in enumerate(report.layers)}
-    findings = dict.fromkeys(finding for report in reports for finding in report.findings)
-    found = sorted(findings, key=lambda x: (not x.fault, positions.get(x.a_tensor, 0) * x.fault))
-    notes = tuple(note for report in reports for note in report.notes)
-    return replace(worst, a=name, b=worst.b or name, findings=tuple(found), outputs=(), notes=notes)
-
-
-def _float_products(side: ModelRun) -> int:
+def _float_products(side: Side) -> int:
     nodes = side.network.nodes.values() if side.network else ()
-    linear = (node for node in nodes if node.is_linear and node.inputs[1].dtype.is_float)
-    return sum(node.output.type.size * node.weights.values[0].size for node in linear)
+    return sum(x.multiply_adds for x in nodes if x.is_linear and x.inputs[1].dtype.is_float)

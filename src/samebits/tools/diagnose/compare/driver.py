@@ -16,15 +16,16 @@ from samebits.inputs.images import Preprocessing
 from samebits.ir.floats import PORTABLE
 from samebits.loader import ModelSource
 from samebits.progress import Progress
-from samebits.runners import runner_named
+from samebits.runners import RunFailure, execute, runner_named
 from samebits.runners.isolation import TIMEOUT
 from samebits.tools.diagnose.capture.feedback import with_state_kept
-from samebits.tools.diagnose.capture.inputs import InputRequest, TestInput
+from samebits.tools.diagnose.capture.inputs import InputRequest, InputSource
 from samebits.tools.diagnose.capture.sides import RunSpec
+from samebits.tools.diagnose.capture.sizes import guess_note, wrong_guess
 from samebits.tools.diagnose.compare import signatures
 from samebits.tools.diagnose.compare.all_runners import compare_all_runners
 from samebits.tools.diagnose.compare.two_sides import compare_two_sides
-from samebits.tools.diagnose.report.diff_report import DiffReport
+from samebits.tools.diagnose.report.diff_report import DiffReport, merged
 from samebits.tools.public import public_function
 
 
@@ -56,7 +57,7 @@ def diff(
         preprocessing: how the images and pixels in `data` become inputs.
         steps: how many calls a stateful model gets. By default 32, or fewer for a slow one.
         signature: the one signature to compare. By default, all are.
-        shapes: sizes for the inputs of `a` that have symbolic dimensions.
+        shapes: sizes for the symbolic dimensions of the inputs of `a`. By default a few are tried.
         constants: values for inputs of `a`, which then stop being inputs.
         numerics, floats: as for `Session`, for samebits' own runners.
         dump_form: how the device's tools write tensors, if a dump does not show that.
@@ -78,7 +79,7 @@ def diff(
         reference = runner_named("reference", first.source.model.format)
         specs.insert(0, replace(first, runner=reference, dump=None))
     specs = [replace(spec, dump_form=dump_form) for spec in specs]
-    if specs[0].source.content != specs[-1].source.content:
+    if not specs[0].has_file_of(specs[-1]):
         specs = [replace(spec, in_normal_form=spec.dump is None) for spec in specs]
     for spec in specs:
         if spec.runner and len(specs) > 1:
@@ -103,7 +104,7 @@ def diff(
             step = advice("compare it alone with --signature KEY")
             report = DiffReport("inconclusive", "", "", lacking=(f"{error} {step}",))
         reports.append(signatures.labelled(report, key) if keys[1:] else report)
-    report = signatures.merged([*reports, *unpaired]) if reports[1:] or unpaired else reports[0]
+    report = merged([*reports, *unpaired]) if reports[1:] or unpaired else reports[0]
     files = (path for spec in specs for path in spec.files)
     return replace(report, _sources=(*reports[0]._sources, *files))
 
@@ -112,11 +113,13 @@ def _compare(specs: Sequence[RunSpec], request: InputRequest, timeout: float) ->
     if specs[1:]:
         a, b = specs
         specs = [with_state_kept(a, b, request), with_state_kept(b, a, InputRequest())]
-    test_input = TestInput(specs, request)
+    source = InputSource(specs, request)
+    if source.guessed:
+        _check_guess(specs[0], source, timeout)
     if specs[1:]:
-        report = compare_two_sides(specs[0], specs[1], test_input, timeout)
+        report = compare_two_sides(specs[0], specs[1], source, timeout)
     else:
-        report = compare_all_runners(specs[0], test_input, timeout)
+        report = compare_all_runners(specs[0], source, timeout)
     kept = (
         f"{letter}'s output {x.output} was fed back to its input {x.input}, starting from zero."
         for letter, spec in zip("AB", specs)
@@ -125,9 +128,18 @@ def _compare(specs: Sequence[RunSpec], request: InputRequest, timeout: float) ->
     contracts = _unlike_contracts(specs) if report.verdict == "diverged" else []
     return replace(
         report,
-        notes=tuple(dict.fromkeys([*report.notes, *kept, *contracts, *test_input.notes])),
-        _sources=tuple(test_input.dataset.files if test_input.dataset else ()),
+        notes=tuple(dict.fromkeys([*report.notes, *kept, *contracts, *source.notes])),
+        _sources=tuple(source.dataset.files if source.dataset else ()),
     )
+
+
+def _check_guess(spec: RunSpec, source: InputSource, timeout: float) -> None:
+    """Sizes may depend on each other in ways that a file does not declare. That is no fault."""
+    assert spec.runner is not None
+    outcome = execute(spec.runner, spec.job(source.frozen), [source.feed], timeout)
+    if isinstance(outcome, RunFailure) and outcome.kind == "refused":
+        raise wrong_guess(source.guessed, outcome.message)
+    source.notes.append(guess_note(source.guessed))
 
 
 def _unlike_contracts(specs: Sequence[RunSpec]) -> list[str]:

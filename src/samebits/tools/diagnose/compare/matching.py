@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,46 +11,27 @@ from samebits import tosa
 from samebits.ir import State
 from samebits.layers.lstm import Lstm
 from samebits.runners import RUNNERS, execute
-from samebits.tools.diagnose.capture.inputs import Probe
-from samebits.tools.diagnose.capture.sides import Feed, ModelRun, RunSpec, same_bits
-from samebits.tools.diagnose.compare.number_formats import NumberFormat
-from samebits.tools.diagnose.compare.outputs import CLEARLY, io_order
-from samebits.tools.diagnose.compare.screening import Screen
+from samebits.tools.diagnose.capture.inputs import TestInput
+from samebits.tools.diagnose.capture.sides import Feed, Side
 from samebits.tools.diagnose.graph.alignment import Alignment
-from samebits.tools.diagnose.graph.input_mapping import InputMapping, map_inputs, refitted
+from samebits.tools.diagnose.graph.input_mapping import InputMapping
 from samebits.tools.diagnose.graph.naming import input_namesakes
 from samebits.tools.diagnose.graph.packed_products import block_length
 from samebits.tools.diagnose.graph.pairs import Link
+from samebits.tools.diagnose.graph.views import behind
+from samebits.tools.diagnose.measures import CLEARLY, same_bits
+from samebits.tools.diagnose.outputs.number_formats import NumberFormat
+from samebits.tools.diagnose.outputs.pairing import io_order
+from samebits.tools.diagnose.outputs.side_pair import SidePair, read_with
 from samebits.tools.diagnose.report.records import Finding
 
-# Departures at which no other way to match the inputs is worth a try.
+# NRMSEs at which no other way to match the inputs is worth a try.
 _NEAR_IF_LOSSY, _NEAR = 0.02, 1e-4
 _UNLIKELY = 1.5  # a faulty first layer mismatches in every way, so near ties go to the likeliest
-_MAX_TRIED, _TRIAL_INPUTS = 16, 3
+_MAX_TRIED, _INPUTS_TRIED = 16, 3
 
 
-def read_with(
-    spec: RunSpec, mapping: InputMapping, feed: Feed, frozen: Collection[str]
-) -> ModelRun:
-    """B, read for the input that it gets when A gets `feed`."""
-    theirs = [match.b.name for match in mapping if match.a.name in frozen]
-    return ModelRun(spec, map_inputs(mapping, feed), theirs)
-
-
-def for_shapes_of(screen: Screen, feed: Feed) -> Screen:
-    """The same sides, read again for an input of other sizes."""
-    a = ModelRun(screen.a.spec, feed, screen.a.frozen)
-    mapping = screen.mapping and refitted(screen.mapping, screen.b.spec.interface, feed)
-    if mapping is None:
-        b = ModelRun(screen.b.spec, feed, a.frozen, like=a)
-    else:
-        b = read_with(screen.b.spec, mapping, feed, a.frozen)
-    for new, old in ((a, screen.a), (b, screen.b)):
-        new.notes, new.shows = old.notes, old.shows
-    return Screen(a, b, mapping, screen.timeout)
-
-
-def reset_between_sequences(a: ModelRun, b: ModelRun) -> None:
+def reset_between_sequences(a: Side, b: Side) -> None:
     """Clears the state of TFLite's sequence operators before each call, if only one side has any.
 
     Those keep their last state whether or not the model is meant to, and their callers reset it.
@@ -66,14 +47,12 @@ def reset_between_sequences(a: ModelRun, b: ModelRun) -> None:
 
 
 def _ends_a_sequence(state: State) -> bool:
-    value = state.update
-    while isinstance(value.op, tosa.Movement):
-        value = value.operands[0]
+    value = behind(state.update, tosa.Movement)
     has_steps = isinstance(value.op, Lstm) and value.operands[0].shape[0] > 1
     return state.is_variable_tensor and (has_steps or isinstance(value.op, tosa.WhileLoop))
 
 
-def without_pair_saturation(side: ModelRun, feed: Feed, timeout: float) -> None:
+def without_pair_saturation(side: Side, feed: Feed, timeout: float) -> None:
     """Switches off ONNX Runtime's pair saturation, which would hide how two files differ."""
     spec = side.spec
     if spec.runner_name == "onnxruntime" and not spec.explicit_runner and _has_int8(side):
@@ -91,13 +70,13 @@ def without_pair_saturation(side: ModelRun, feed: Feed, timeout: float) -> None:
                 )
 
 
-def _has_int8(side: ModelRun) -> bool:
+def _has_int8(side: Side) -> bool:
     nodes = side.network.graph.nodes if side.network else []
     operands = (x for node in nodes for x in node.inputs)
     return side.network is None or any(x.dtype.bits == 8 or block_length(x) for x in operands)
 
 
-def align(a: ModelRun, b: ModelRun, mapping: InputMapping) -> Alignment:
+def align(a: Side, b: Side, mapping: InputMapping) -> Alignment:
     """`a` has been run, and both have a network."""
     assert a.network and b.network
     mine, theirs = a.network.graph.inputs, b.network.graph.inputs
@@ -110,44 +89,40 @@ def align(a: ModelRun, b: ModelRun, mapping: InputMapping) -> Alignment:
 
 
 def best_match(
-    first: Screen, mappings: Sequence[InputMapping], probes: Sequence[Probe]
-) -> tuple[Screen, list[Finding]]:
+    first: SidePair, mappings: Sequence[InputMapping], test_inputs: Sequence[TestInput]
+) -> tuple[SidePair, list[Finding]]:
     """The way to feed B that brings the outputs nearest. `first` has the likeliest, by the names.
 
     If the outputs are apart in every way, the layers decide among those that the names allow.
     """
-    a, b, probes = first.a, first.b, probes[:_TRIAL_INPUTS]
+    a, b, test_inputs = first.a, first.b, test_inputs[:_INPUTS_TRIED]
     namesakes = input_namesakes(a.spec.interface, b.spec.interface)
 
     def misnamed(mapping: InputMapping) -> list[tuple[str, str]]:
         pairs = ((match.a.name, match.b.name) for match in mapping)
         return [(x, y) for x, y in pairs if namesakes.get(x, y) != y]
 
-    def screen_for(mapping: InputMapping) -> Screen:
+    def sides_for(mapping: InputMapping) -> SidePair:
         shapes = [[match.layout.b_shape for match in x] for x in (mapping, mappings[0])]
         side = (
             b.again()
             if shapes[0] == shapes[1]
-            else read_with(b.spec, mapping, probes[0].feed, a.frozen)
+            else read_with(b.spec, mapping, test_inputs[0].feed, a.frozen)
         )
-        return Screen(a, side, mapping, first.timeout)
+        return SidePair(a, side, mapping, first.timeout)
 
-    def apart(screen: Screen) -> float:
-        trials = [] if a.spec.dump or b.spec.dump else screen.run(probes)
-        return (
-            float(np.mean([x.departure for x in trials]))
-            if trials and trials[0].outputs
-            else np.inf
-        )
+    def apart(sides: SidePair) -> float:
+        runs = [] if sides.has_dump else sides.run(test_inputs)
+        return float(np.mean([x.nrmse for x in runs])) if runs and runs[0].outputs else np.inf
 
     near = _NEAR_IF_LOSSY if NumberFormat.coarsest((a, b)).is_lossy else _NEAR
     if not mappings[1:] or (own := apart(first)) < near:
         return first, []
-    others = list(map(screen_for, mappings[1:_MAX_TRIED]))
+    others = list(map(sides_for, mappings[1:_MAX_TRIED]))
     best = min(others, key=apart)
     if not CLEARLY * apart(best) < own:
         allowed = [first, *(x for x in others if not misnamed(x.mapping or ()))]
-        best = _by_layers(allowed, probes[0]) if allowed[1:] and a.network else first
+        best = _by_layers(allowed, test_inputs[0]) if allowed[1:] and a.network else first
     mapping = best.mapping or ()
     if (wrong := misnamed(mapping)) and not misnamed(mappings[0]):
         return best, [io_order("input", wrong)]
@@ -159,13 +134,13 @@ def best_match(
     return best, []
 
 
-def _by_layers(screens: Sequence[Screen], probe: Probe) -> Screen:
+def _by_layers(choices: Sequence[SidePair], test_input: TestInput) -> SidePair:
     """The one whose alignment has the fewest mismatches."""
-    a, found = screens[0].a.again(), list[tuple[float, Screen]]()
-    a.run([probe.feed], screens[0].timeout)
-    for screen in (x for x in screens if x.b.network):
-        mismatches = align(a, screen.b, screen.mapping or ()).mismatches
-        found.append((mismatches * (_UNLIKELY if found else 1), screen))
+    a, found = choices[0].a.again(), list[tuple[float, SidePair]]()
+    a.run([test_input.feed], choices[0].timeout)
+    for sides in (x for x in choices if x.b.network):
+        mismatches = align(a, sides.b, sides.mapping or ()).mismatches
+        found.append((mismatches * (_UNLIKELY if found else 1), sides))
         if not found[-1][0]:
             break
-    return min(found, key=lambda entry: entry[0])[1] if found else screens[0]
+    return min(found, key=lambda entry: entry[0])[1] if found else choices[0]

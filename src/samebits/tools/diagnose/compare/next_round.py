@@ -13,10 +13,10 @@ import numpy as np
 from samebits.ir import Array, Value
 from samebits.tools.diagnose.capture.dumps.files import RAW_SUFFIXES, DumpFile
 from samebits.tools.diagnose.capture.dumps.recognition import TELLING_LEVELS
-from samebits.tools.diagnose.capture.sides import ModelRun, Trace
+from samebits.tools.diagnose.capture.sides import RunTrace, Side
 from samebits.tools.diagnose.capture.spread import capturable, spread
-from samebits.tools.diagnose.compare.faults import observed_subgraphs
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
+from samebits.tools.diagnose.layerwise.conformance import observed_subgraphs
 from samebits.tools.diagnose.report.diff_report import DiffReport
 from samebits.tools.diagnose.report.next_round import NextRound, Purpose
 from samebits.tools.diagnose.report.records import Finding
@@ -25,26 +25,29 @@ _LONGEST_NAME = 60  # in a command. A longer one is given by its index
 _ROUND = re.compile(r"\.round\d+$")
 
 
-def next_round(report: DiffReport, a: ModelRun, b: ModelRun) -> NextRound | None:
+def next_round(report: DiffReport, a: Side, b: Side) -> NextRound | None:
     for side in (b, a):
         if side.traces and side.spec.source.model.can_add_outputs and not side.failure:
             findings = [x for x in report.faults if x.runner == side.spec.runner_name]
-            for purpose, suspects in _suspects(
-                side, findings, side is b, report.verdict == "identical"
-            ):
-                if found := _next_round(side, suspects, purpose):
-                    return replace(found, is_a=side.spec.source.content == a.spec.source.content)
+            is_identical = report.verdict == "identical"
+            for purpose, subgraphs in _worth_capturing(side, findings, side is b, is_identical):
+                if found := _next_round(side, subgraphs, purpose):
+                    return replace(found, is_a=side.spec.has_file_of(a.spec))
     return None
 
 
-def _suspects(
-    side: ModelRun, findings: Sequence[Finding], is_b: bool, is_identical: bool
+def _worth_capturing(
+    side: Side, findings: Sequence[Finding], is_b: bool, is_identical: bool
 ) -> Iterator[tuple[Purpose, list[Subgraph]]]:
-    """Stretches between captured tensors that deserve a closer look, the most urgent first."""
+    """Subgraphs between captured tensors that deserve a closer look, the most urgent first."""
 
     def containing(some: Iterable[Finding]) -> list[Subgraph]:
         tensors = {x.b_tensor if is_b else x.a_tensor for x in some}
-        return [x for x in _stretches(side.traces[0]) if _names(x) & tensors] if tensors else []
+        return (
+            [x for x in _uncaptured_subgraphs(side.traces[0]) if _names(x) & tensors]
+            if tensors
+            else []
+        )
 
     yield "narrow", containing(x for x in findings if not x.proved)
     if side.spec.dump and findings:
@@ -53,44 +56,46 @@ def _suspects(
         yield "rule out", _unverified(side.traces[0], is_identical)
 
 
-def _stretches(trace: Trace) -> list[Subgraph]:
+def _uncaptured_subgraphs(trace: RunTrace) -> list[Subgraph]:
     return [x for x in observed_subgraphs(trace) if len(x.nodes) > 1]
 
 
-def _names(stretch: Subgraph) -> set[str | None]:
-    return {tensor_name(node.output, stretch) for node in stretch.nodes}
+def _names(subgraph: Subgraph) -> set[str | None]:
+    return {tensor_name(node.output, subgraph) for node in subgraph.nodes}
 
 
-def _unverified(trace: Trace, is_identical: bool) -> list[Subgraph]:
-    """The stretches in which coarse rounding adds up, so that a small fault could pass for it."""
+def _unverified(trace: RunTrace, is_identical: bool) -> list[Subgraph]:
+    """The subgraphs in which coarse rounding adds up, so that a small fault could pass for it."""
 
     def is_verified(output: Value) -> bool:
         """One of the many rounding rules may give a few saturated scores by chance."""
         is_telling = is_identical or len(np.unique(trace.stored(output))) >= TELLING_LEVELS
         return output in trace.reproduced and is_telling
 
-    inexact = (x for x in _stretches(trace) if not is_verified(x.output))
+    inexact = (x for x in _uncaptured_subgraphs(trace) if not is_verified(x.output))
     coarse = (
         x
         for x in inexact
         if x.output in trace.precision or any(y.dtype.bits in (8, 16) for y in x.results)
     )
-    return [stretch for stretch in coarse if len(stretch.anchors) > 1]
+    return [subgraph for subgraph in coarse if len(subgraph.anchors) > 1]
 
 
-def _next_round(side: ModelRun, suspects: Sequence[Subgraph], purpose: Purpose) -> NextRound | None:
-    if not suspects:
+def _next_round(side: Side, subgraphs: Sequence[Subgraph], purpose: Purpose) -> NextRound | None:
+    if not subgraphs:
         return None
     model, trace = side.spec.source.model, side.traces[0]
     every = model.tensor_names(None)
     names = capturable(trace.network, {*every})
     seen = {x.label.name for x in trace.observed if x.label}
-    inside = {y for stretch in suspects for y in stretch.results}
+    inside = {y for subgraph in subgraphs for y in subgraph.results}
     candidates = [x for x in names if x in inside and names[x] not in seen]
     if not (chosen := [names[x] for x in spread(trace.network, candidates, trace.observed.keys())]):
         return None
-    # The next dump is read alone, so it needs the ends of each stretch as well.
-    ends = (x.label for stretch in suspects for x in (*stretch.inputs, stretch.output) if x.node)
+    # The next dump is read alone, so it needs the ends of each subgraph as well.
+    ends = (
+        x.label for subgraph in subgraphs for x in (*subgraph.inputs, subgraph.output) if x.node
+    )
     known = {*every} - {info.name for info in (*model.inputs, *model.outputs)}
     tensors = [*dict.fromkeys([*chosen, *(x.name for x in ends if x and x.name in known)])]
     typed = [x if _is_easy_to_type(x) else f"#{every.index(x)}" for x in tensors]
@@ -120,7 +125,7 @@ def _new_paths(model: Path, dump: Path | None, format: str) -> tuple[Path, Path]
     return next(pair for pair in pairs if not any(x.exists() or x.is_symlink() for x in pair))
 
 
-def _input_options(side: ModelRun) -> tuple[str, ...] | None:
+def _input_options(side: Side) -> tuple[str, ...] | None:
     """The options that read the inputs from this dump again. None if `--input` cannot."""
     trace = side.traces[0]
     files = side.spec.open_dump(trace.network.graph).files

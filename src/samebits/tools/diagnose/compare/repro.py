@@ -1,4 +1,4 @@
-"""Cutting a few layers out of a file, for `--repro` or to run them alone."""
+"""Writing a faulty layer of each side as a model of its own, for `--repro`."""
 
 from __future__ import annotations
 
@@ -8,67 +8,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from samebits.content import Content
-from samebits.errors import SamebitsError, UnsupportedError, support
+from samebits.errors import UnsupportedError, support
 from samebits.files import check_not_an_input, write_into
 from samebits.formats.model import fits_one_message
 from samebits.inputs.files import npz_bytes
-from samebits.ir import Array, Value
-from samebits.runners import Job, RunFailure, execute
-from samebits.tools.diagnose.capture.sides import Feed, ModelRun
-from samebits.tools.diagnose.compare.findings import LocatedFault
-from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
-from samebits.tools.diagnose.graph.file_tensors import as_value
-from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.capture.cutting import cut_out, written_as_onnx
+from samebits.tools.diagnose.capture.sides import Side
+from samebits.tools.diagnose.layerwise.mismatch import Mismatch
 
 _INPUT = "input.npz"
 _MARK = b"samebits repro of"  # that archive's comment is this, and then the models' hashes
 
 
-def _in_file(side: ModelRun, value: Value, stored: Array) -> tuple[str, Array]:
-    """The name and the contents of the file's tensor that `value` holds."""
-    support(value.label, "cutting out a layer whose input or output has no name in the file")
-    assert value.label is not None
-    tensor = stored.transpose(value.label.perm) if value.label.perm else stored
-    known = side.shapes.get(value.label.name, ())
-    return value.label.name, tensor.reshape(known) if len(known) > 1 else tensor
-
-
-def _cut(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> tuple[Content, Feed]:
-    """The subgraph as a model in the side's own format, and its inputs by name."""
-    source, trace = side.spec.source, side.traces[0]
-    states = {state.value for state in trace.network.graph.states}
-    inputs = dict(
-        _in_file(side, value, quantize(x, value.type))
-        for value, x in zip(subgraph.inputs, arrays)
-        if value not in states
-    )
-    output = subgraph.output
-    while output.label is None and (readers := trace.network.readers.get(output)):
-        output = readers[0].output
-    outputs = dict([_in_file(side, output, np.empty(output.shape, output.dtype.numpy))])
-    return source.model.extract(inputs, outputs), inputs
-
-
-def rerun(side: ModelRun, subgraph: Subgraph, arrays: Sequence[Array]) -> Array | None:
-    """Runs the subgraph alone under the side's own runner. None if that cannot be done."""
-    if side.spec.runner is None or subgraph.output.label is None:
-        return None
-    try:
-        content, inputs = _cut(side, subgraph, arrays)
-    except SamebitsError:
-        return None
-    job = Job(content, numerics=side.spec.source.numerics, floats=side.spec.source.floats)
-    outcome = execute(side.spec.runner, job, [inputs])
-    if isinstance(outcome, RunFailure):
-        return None
-    return dequantize(as_value(outcome[0].outputs[0], subgraph.output), subgraph.output.type)
-
-
-def write(
-    sides: Sequence[ModelRun], fault: LocatedFault, folder: Path, sources: Sequence[Path]
+def write_repro(
+    sides: Sequence[Side], fault: Mismatch, folder: Path, sources: Sequence[Path]
 ) -> list[Path]:
     """Writes both sides of a faulty layer as models, and A's input. Never replaces `sources`."""
     pair, replay = fault.pair, fault.replay
@@ -83,11 +37,16 @@ def write(
     models = {}
     try:
         for letter, side, subgraph in reversed(halves):  # A is last, so `inputs` are A's
-            content, inputs = _cut(side, subgraph, [arrays[x] for x in subgraph.inputs])
+            model, given = side.spec.source.model, [arrays[x] for x in subgraph.inputs]
+            if model.can_add_outputs:
+                format, (content, inputs) = model.format, cut_out(side, subgraph, given)
+            else:
+                format, (content, inputs) = "onnx", written_as_onnx(subgraph, given)
             support(fits_one_message(len(content)), "a layer with 2 GB of weights")
-            models[f"{letter}.{side.spec.source.model.format}"] = content
+            models[f"{letter}.{format}"] = content
     except UnsupportedError as error:
-        raise UnsupportedError(f"--repro does not support {error}.") from None
+        step = "--html shows the layer's parameters in both files."
+        raise UnsupportedError(f"--repro does not support {error}. {step}") from None
     comment = b" ".join([_MARK, *map(_digest, models.values())])
     files = dict(sorted(models.items())) | {_INPUT: npz_bytes(inputs, comment)}
     for name in files:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, get_args
 
 from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.tools.diagnose.capture.sides import RunSpec
 from samebits.tools.diagnose.report.diff_report import DiffReport
-from samebits.tools.diagnose.report.records import Finding, Verdict
+from samebits.tools.diagnose.report.records import Finding
 
 
 def _keys(spec: RunSpec) -> list[str]:
@@ -71,19 +70,4 @@ def labelled(report: DiffReport, key: str) -> DiffReport:
         findings=tuple(replace(x, explanation=marked(x.explanation)) for x in report.findings),
         unaligned=tuple(map(marked, report.unaligned)),
         lacking=tuple(map(marked, report.lacking)),
-    )
-
-
-def merged(reports: Sequence[DiffReport]) -> DiffReport:
-    """One report with the worst verdict, and the layers of the first report that has it."""
-    worst = max(reports, key=lambda report: get_args(Verdict).index(report.verdict))
-
-    def joined(name: str) -> Any:
-        return tuple(dict.fromkeys(x for report in reports for x in getattr(report, name)))
-
-    return replace(
-        worst if worst.layers else reports[0],
-        verdict=worst.verdict,
-        findings=tuple(sorted(joined("findings"), key=lambda finding: not finding.fault)),
-        **{name: joined(name) for name in ("outputs", "unaligned", "notes", "lacking")},
     )

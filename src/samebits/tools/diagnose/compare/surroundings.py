@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from samebits.ir import Value
-from samebits.tools.diagnose.capture.sides import ModelRun
+from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.graph.file_tensors import labelled, nearest_before, type_in_file
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.diagnose.report.records import Finding, GraphTensor
@@ -63,7 +63,7 @@ def _nearby(name: str, neighbours: Mapping[str, Sequence[str]]) -> list[str]:
     return found
 
 
-def with_surroundings(findings: Sequence[Finding], a: ModelRun, b: ModelRun) -> tuple[Finding, ...]:
+def with_surroundings(findings: Sequence[Finding], a: Side, b: Side) -> tuple[Finding, ...]:
     """One file under two runners is drawn once."""
     if not (a.network and b.network and any(x.fault for x in findings)):
         return tuple(findings)

@@ -23,12 +23,13 @@ from samebits.ir import Array, Value
 from samebits.ir.graph import nodes_between
 from samebits.numerics.agreement import outliers
 from samebits.tools.diagnose.graph import layouts
-from samebits.tools.diagnose.graph.dequantized import quantize, rms, scale_of
+from samebits.tools.diagnose.graph.dequantized import quantize, scale_of
 from samebits.tools.diagnose.graph.layouts import LayoutMap
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.pairs import LayerPair, Link, Links, pair_up
-from samebits.tools.diagnose.graph.twins import twins
+from samebits.tools.diagnose.graph.weight_matching import match_by_weights
+from samebits.tools.diagnose.measures import rms, row_gains
 
 Lookup = Callable[[Value], Array]
 _CHANNELS_LAST = layers.Linear | layers.Pooling | layers.ImageResize
@@ -129,7 +130,6 @@ class Alignment:
 
     Attributes:
         links: all the links that were found, and `inputs`.
-        outputs: for the name of each output of A, the name of B's and their link.
         mismatches: the sum of how unlike their partners the linked tensors of B were.
     """
 
@@ -141,15 +141,15 @@ class Alignment:
         self.mismatches = 0.0
         ends = a.boundaries(), (boundaries := b.boundaries())
         self._unlinked, self._boundaries = dict.fromkeys(ends[0]), {*ends[0], *boundaries}
-        self._twins = twins(a, b, ends)
-        self._reserved = set(self._twins.values())
+        self._by_weights = match_by_weights(a, b, ends)
+        self._reserved = set(self._by_weights.values())
         self._magnitudes: dict[Value, float] = {}
         self._linked = {link.b: link for link in inputs}
         self._computed = {state.value: state.initial for state in b.graph.states}
         for position, value in enumerate(boundaries):
             if value not in self._linked:
                 self._link(value, boundaries[position + 1 :])
-        self.outputs = self._pair_outputs()
+        self._link_outputs()
 
     def _value(self, value: Value) -> Array | None:
         """A tensor of B, computed from A's values. None if a link before it has unequal sizes."""
@@ -170,8 +170,12 @@ class Alignment:
 
     def _candidates_for(self, value: Value) -> list[Value]:
         fitting = (x for x in self._unlinked if x.type.size == value.type.size)
-        found, twin = list(islice(fitting, _CANDIDATES)), self._twins.get(value)
-        return [*found, twin] if twin and twin in self._unlinked and twin not in found else found
+        found, partner = list(islice(fitting, _CANDIDATES)), self._by_weights.get(value)
+        return (
+            [*found, partner]
+            if partner and partner in self._unlinked and partner not in found
+            else found
+        )
 
     def _link(self, value: Value, later: Sequence[Value]) -> None:
         # Files mask with different large numbers, so such tensors are compared after their softmax.
@@ -183,10 +187,10 @@ class Alignment:
         for sibling in self._siblings(value, later):
             if (theirs := self._value(sibling)) is not None:
                 self._link_by_values(sibling, theirs)
-        if pair := self._match_by_structure(value, array) or self._match_twin(value, array):
+        if pair := self._match_by_structure(value, array) or self._match_by_weights(value, array):
             if self._is_equalized(pair.output, array, later):
                 return
-            unlike = self._unlikeness(pair.output, array)
+            unlike = self._dissimilarity_of(pair.output, array)
             # Proportional values may come from a folded scale, so leave it to the next layer.
             if array.size <= 8 or unlike >= _PROPORTIONAL:
                 self._link_operands(pair)
@@ -201,8 +205,7 @@ class Alignment:
             np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0).reshape(-1, array.shape[-1])
             for x in (link.layout(self._a_values(link.a)), array)
         )
-        powers = np.square(theirs).sum(axis=0)
-        factors = (theirs * mine).sum(axis=0) / np.where(powers, powers, 1)
+        factors = row_gains(theirs.T, mine.T)
         if factors.min() < 0 or not rms(theirs * factors - mine) < rms(theirs - mine) / 4:
             return False
         known, reached = dict(self._computed), {link.b}
@@ -216,7 +219,7 @@ class Alignment:
 
     @staticmethod
     def _ends_early(pair: LayerPair, network: EditableNetwork) -> bool:
-        """Whether one side has a clamp where the first has an activation function to come."""
+        """Whether `pair.a` has its activation function yet to come, while `pair.b` has a clamp."""
         mine, theirs = (side.final_clamp(saturating=False) for side in (pair.a, pair.b))
         readers = network.readers[pair.a.output]
         follows = any(isinstance(x.op, layers.Unary) or x.op.name == "Prelu" for x in readers) or (
@@ -224,7 +227,7 @@ class Alignment:
         )
         return follows and mine == layers.UNBOUNDED != theirs
 
-    def _unlikeness(self, link: Link, array: Array) -> float:
+    def _dissimilarity_of(self, link: Link, array: Array) -> float:
         if link.layout is None:
             return 1.0
         return _dissimilarity(
@@ -305,11 +308,11 @@ class Alignment:
         is_fixed = a.shape == b.shape and isinstance(b.op, _CHANNELS_LAST)
         return self._best_layout(a, b, array, maps[:1] if is_fixed else maps)
 
-    def _match_twin(self, value: Value, array: Array) -> LayerPair | None:
+    def _match_by_weights(self, value: Value, array: Array) -> LayerPair | None:
         """Pairs B's layer with the one of A that has its weights, with all that precedes them."""
-        if (twin := self._twins.get(value)) is None or twin not in self._unlinked:
+        if (partner := self._by_weights.get(value)) is None or partner not in self._unlinked:
             return None
-        _, link = self._likeliest_link(twin, value, array)
+        _, link = self._likeliest_link(partner, value, array)
         return pair_up(self._a, self._b, link, self.links, loose=True)
 
     def _match_by_structure(self, value: Value, array: Array) -> LayerPair | None:
@@ -320,7 +323,7 @@ class Alignment:
         def may_match(candidate: Value) -> bool:
             if (node := self._a.anchor_of(candidate)) is None:
                 return False
-            if candidate in self._reserved and own.is_linear and value not in self._twins:
+            if candidate in self._reserved and own.is_linear and value not in self._by_weights:
                 return False
             if _have_other_heads(node, own):
                 return False
@@ -370,8 +373,8 @@ class Alignment:
                 if pair_up(self._a, self._b, link, self.links, loose=True):
                     self._add(link, score)
 
-    def _pair_outputs(self) -> dict[str, tuple[str, Link]]:
-        """Pairs the outputs by their links and values, and only then by name or order."""
+    def _link_outputs(self) -> None:
+        """Links the outputs by earlier links and by values, and only then by name or order."""
         ranked: list[tuple[tuple[float, ...], str, str, Link]] = []
         linked, scores = {(link.a, link.b) for link in self.links}, {}
         for at, (mine, a) in enumerate(self._a.graph.outputs.items()):
@@ -385,15 +388,14 @@ class Alignment:
                 depth = len(pair.a.anchors) + len(pair.b.anchors) if pair else math.inf
                 order = (a, b) not in linked, depth, round(score, 2), mine != theirs
                 ranked.append(((*order, abs(at - position), len(ranked)), mine, theirs, link))
-        outputs: dict[str, tuple[str, Link]] = {}
+        partners: dict[str, str] = {}
         for _, mine, theirs, link in sorted(ranked):
-            if mine not in outputs and all(theirs != name for name, _ in outputs.values()):
-                outputs[mine] = theirs, link
+            if mine not in partners and theirs not in partners.values():
+                partners[mine] = theirs
                 same = [x for x in self.links.by_a.get(link.a, ()) if x.b is link.b]
                 stale = [x for x in same if x.a.node or x.b.node]
                 self.links = Links([*(x for x in self.links if x not in stale), link])
                 self.mismatches += scores[link] if not same and scores[link] > _MISMATCH else 0
-        return outputs
 
     def pairs(self) -> list[LayerPair]:
         """The two subgraphs that end at each link, other than the inputs', in A's order."""

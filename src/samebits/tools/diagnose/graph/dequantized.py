@@ -7,7 +7,6 @@ sums may run in any order, because these results are never compared bit for bit.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,11 +89,6 @@ def limits_of(tensor: TensorType) -> Bounds:
     return Bounds(*((end - q.zero_point) * q.scale for end in (q.dtype.min, q.dtype.max)))
 
 
-def rms(x: Array) -> float:
-    flat = np.ravel(x, "K")
-    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / x.size) if x.size else 0.0
-
-
 class _OnFirstUse:
     """A field that may be given as a function, which is called when the field is first read."""
 
@@ -110,7 +104,7 @@ class _OnFirstUse:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
+class ConstantOperand:
     """A dequantised constant. `scale` is zero for floats, and `origin` is the stored tensor.
 
     `error` is the share of each value that it may have lost by being stored as float16.
@@ -122,12 +116,12 @@ class Constant:
     error: float = 0.0
 
     @staticmethod
-    def of(value: Value, profile: Profile) -> Constant:
+    def of(value: Value, profile: Profile) -> ConstantOperand:
         """Evaluates a value that depends on no input."""
         if isinstance(value.op, layers.Dequantize):
-            return Constant.of(value.operands[0], profile)
+            return ConstantOperand.of(value.operands[0], profile)
         if isinstance(value.op, tosa.Reshape | tosa.Transpose):
-            op, inner = value.op, Constant.of(value.operands[0], profile)
+            op, inner = value.op, ConstantOperand.of(value.operands[0], profile)
 
             def moved() -> Array:
                 values = op.run(inner.values)[0]
@@ -135,11 +129,11 @@ class Constant:
                 return values
 
             scale = np.broadcast_to(inner.scale, value.operands[0].shape)
-            return Constant(moved, op.run(scale)[0], inner.origin)
+            return ConstantOperand(moved, op.run(scale)[0], inner.origin)
         if (stored := value.data) is None:
             (stored,) = interpret(layers.lower(Graph.of([], [value]), profile), [])
         scale = value.quantization.arrays(value.rank)[0] if value.quantization else np.zeros(())
-        return Constant(lambda: dequantize(stored, value.type), scale, value)
+        return ConstantOperand(lambda: dequantize(stored, value.type), scale, value)
 
     def release(self) -> None:
         """Frees the values, if they can be computed again."""
@@ -155,7 +149,7 @@ class Constant:
     def quantized(self) -> bool:
         return self.origin.quantization is not None
 
-    def reshaped(self, shape: Sequence[int]) -> Constant:
+    def reshaped(self, shape: Sequence[int]) -> ConstantOperand:
         if tuple(shape) == self.values.shape:
             return self
         scale = np.broadcast_to(self.scale, self.values.shape)

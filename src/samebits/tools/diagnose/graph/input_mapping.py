@@ -15,7 +15,7 @@ from samebits.formats.interface import ModelInterface
 from samebits.inputs.checking import checked_shape
 from samebits.ir import Array, DType, Shape, TensorInfo, TensorType, kind_of
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
-from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
+from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts, with_channels_moved
 from samebits.tools.diagnose.graph.naming import input_namesakes
 
 _MAX_MAPPINGS = 720  # every order of six inputs
@@ -57,8 +57,7 @@ def _layouts(shape: Shape, model: ModelInterface, info: TensorInfo) -> list[Layo
     """The ways to feed an array of `shape` to an input, whose sizes may be symbolic."""
     if (static := info.static_shape) is not None and math.prod(static) == math.prod(shape):
         return interface_layouts(shape, static)
-    moved = [(*shape[:1], *shape[2:], *shape[1:2]), (*shape[:1], *shape[-1:], *shape[1:-1])]
-    for sizes in (shape, *(moved if len(shape) > 2 else ())):
+    for sizes in (shape, *with_channels_moved(shape)):
         try:
             return interface_layouts(shape, checked_shape(model, info, sizes))
         except InputError:
@@ -72,10 +71,9 @@ def is_numeric(info: TensorInfo) -> bool:
 
 
 def input_mappings(
-    a: ModelInterface, b: ModelInterface, feed: Mapping[str, Array], optional: Collection[str]
+    a: ModelInterface, b: ModelInterface, shapes: Mapping[str, Shape], optional: Collection[str]
 ) -> list[InputMapping]:
     """Every way to feed B from A's inputs, the likeliest first. B may lack those in `optional`."""
-
     namesakes = input_namesakes(a, b)
 
     def matches(theirs: TensorInfo) -> list[InputMatch]:
@@ -83,7 +81,7 @@ def input_mappings(
             InputMatch(mine, theirs, layout)
             for mine in a.inputs
             if is_numeric(mine) == is_numeric(theirs)
-            for layout in _layouts(feed[mine.name].shape, b, theirs)
+            for layout in _layouts(shapes[mine.name], b, theirs)
         ]
         return sorted(
             fitting,
@@ -133,3 +131,7 @@ def refitted(mapping: InputMapping, b: ModelInterface, feed: Mapping[str, Array]
 
 def map_inputs(mapping: InputMapping, feed: Mapping[str, Array]) -> dict[str, Array]:
     return {match.b.name: match(feed[match.a.name]) for match in mapping}
+
+
+def shapes_of(feed: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: np.shape(x) for name, x in feed.items()}

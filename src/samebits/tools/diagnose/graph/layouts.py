@@ -43,12 +43,18 @@ class LayoutMap:
         return self.transposed(a).reshape(self.b_shape)
 
 
-def _squeezed(shape: Shape) -> Shape:
+def with_channels_moved(shape: Shape) -> list[Shape]:
+    """The shape with its second axis last, and with its last axis second."""
+    batch, rest = shape[:1], shape[1:]
+    return [(*batch, *rest[1:], *rest[:1]), (*batch, *rest[-1:], *rest[:-1])]
+
+
+def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
 def _orders(a: Shape, b: Shape) -> Iterator[LayoutMap]:
-    view = _squeezed(a)
+    view = squeezed(a)
     if 1 < len(view) <= _MAX_RANK:
         for perm in itertools.islice(itertools.permutations(range(len(view))), 1, None):
             yield LayoutMap(a, b, view, perm)
@@ -58,10 +64,11 @@ def transposes(a: Shape, b: Shape) -> list[LayoutMap]:
     """The maps that keep each axis whole, likeliest first. If none fits, the plain reshape."""
     if math.prod(a) != math.prod(b):
         return []
-    found = [x for x in _orders(a, b) if x.inverse.view == _squeezed(b)]
+    found = [x for x in _orders(a, b) if x.inverse.view == squeezed(b)]
     found.sort(key=lambda layout: not _moves_channels(layout))
-    plain = _squeezed(a) == _squeezed(b) or not found
-    return [LayoutMap.same_order(a, b)] * plain + found
+    if squeezed(a) == squeezed(b) or not found:
+        found.insert(0, LayoutMap.same_order(a, b))
+    return found
 
 
 def _moves_channels(layout: LayoutMap) -> bool:

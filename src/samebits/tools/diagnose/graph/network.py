@@ -19,11 +19,12 @@ from samebits.layers.quantize import QuantizationChange
 from samebits.numerics.agreement import coarseness
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph.cells import spelled_out
-from samebits.tools.diagnose.graph.dequantized import Constant, limits_of
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand, limits_of
 from samebits.tools.diagnose.graph.nodes import Body, EditableNode, with_inner
 from samebits.tools.diagnose.graph.subgraphs import Lowerings, Subgraph
 
 _HALF_ERROR = 2.0**-9  # four roundings to float16, as a share of the value
+_ELEMENT_COST = 10  # of each value that a node writes, in multiply-adds
 _SAMPLE = 256  # values of a constant that show whether it was float16
 
 
@@ -62,6 +63,12 @@ class EditableNetwork:
         nodes = with_inner([node.expansion or node for node in self.nodes.values()])
         return [node for node in nodes if node.is_linear]
 
+    @cached_property
+    def cost(self) -> int:
+        """About how many multiply-adds one call takes in a runtime."""
+        nodes = self.nodes.values()
+        return sum(x.multiply_adds + _ELEMENT_COST * x.output.type.size for x in nodes)
+
     def release(self) -> None:
         """Frees the dequantised constants until they are next used."""
         for node in self.nodes.values():
@@ -97,8 +104,8 @@ class EditableNetwork:
         expansion = replace(editable, rewired=operands, constants=states, body=self._body(cell))
         return replace(editable, expansion=expansion)
 
-    def _constant(self, value: Value) -> Constant:
-        found = Constant.of(value, self.profile)
+    def _constant(self, value: Value) -> ConstantOperand:
+        found = ConstantOperand.of(value, self.profile)
         coarse = max(self._coarseness, coarseness([value.dtype]))
         rounded = coarse and value.dtype.is_float and not found.quantized
         return replace(found, error=coarse * _HALF_ERROR) if rounded else found
@@ -220,11 +227,11 @@ def _gated(graph: Graph) -> set[Node]:
     return found
 
 
-def _effective_bias(node: Node, weights: Constant, bias: Constant) -> Constant:
+def _effective_bias(node: Node, weights: ConstantOperand, bias: ConstantOperand) -> ConstantOperand:
     """Integer kernels add the bias's integers to the accumulator, whatever scale it declares."""
     x, _, value = node.inputs
     assert x.quantization is not None
     scale = np.broadcast_to(x.quantization.scale * weights.scale.ravel(), value.shape)
     if value.data is None:
         return replace(bias, scale=np.maximum(scale, bias.scale.ravel()))
-    return Constant((value.data * scale).astype(np.float32), scale, value)
+    return ConstantOperand((value.data * scale).astype(np.float32), scale, value)

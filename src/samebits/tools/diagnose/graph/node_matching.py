@@ -10,10 +10,11 @@ import numpy as np
 
 from samebits import layers
 from samebits.ir import Array, Graph, Op, kind_of
-from samebits.numerics.agreement import magnitudes, value_range
-from samebits.tools.diagnose.graph.dequantized import Constant, rms
+from samebits.numerics.agreement import magnitudes
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.measures import rms, typical_size
 
 _ONE_ROUNDING = 0.004  # as a share of the largest value: half a quantisation step of int8
 _FEW_ROUNDINGS = 0.02  # for a constant folded from several, such as a normalisation's gain
@@ -21,7 +22,6 @@ _CORRECTION_SIGMAS = 4
 _CHUNK = 1 << 16  # values that are compared at a time
 # A clamp has a cause of its own, and a reshape's sizes follow from its operand's.
 _NOT_COMPARED = {"activation", "shape", "output", "quantization", "asymmetric", "intermediates"}
-_LARGE = 100
 _REPEATS = 0.15, 0.7  # the share of a block of 4-bit weights that repeats another of them
 _BLOCK, _LEVELS = 16, 7  # the fewest weights that share a scale, and 4 bits' steps above zero
 _FLOAT16_TINY = 2.0**-24
@@ -55,13 +55,7 @@ def changed_attributes(mine: Op, theirs: Op) -> dict[str, Any]:
     return dict(sorted(found.items()))
 
 
-def typical_size(values: Array) -> float:
-    """The RMS, unless outliers such as a mask's make it far larger than the other values."""
-    size = rms(values)
-    return size if size < _LARGE else min(size, value_range(values))
-
-
-def _slack(a: Constant, b: Constant) -> Callable[[Array, Array, Array], Array]:
+def _slack(a: ConstantOperand, b: ConstantOperand) -> Callable[[Array, Array, Array], Array]:
     """How far rounding may put `b` from `a`, given some of its values and both their scales."""
     share = a.error + b.error
     floor = (1e-6 + share / 4) * typical_size(a.values) + _FLOAT16_TINY * bool(share)
@@ -70,14 +64,14 @@ def _slack(a: Constant, b: Constant) -> Callable[[Array, Array, Array], Array]:
     return lambda x, mine, theirs: steps * (mine + theirs) + (1e-6 + share) * abs(x) + floor
 
 
-def differing(a: Constant, b: Constant) -> Array:
+def differing(a: ConstantOperand, b: ConstantOperand) -> Array:
     """Which values of two constants of one shape are further apart than rounding puts them."""
     with np.errstate(invalid="ignore"):
         x, y = (c.values.astype(np.float32) if c.values.dtype == bool else c.values for c in (a, b))
         return np.asarray((x != y) & ~(abs(x - y) <= _slack(a, b)(x, a.scale, b.scale)))
 
 
-def same_values(a: Constant, b: Constant) -> bool:
+def same_values(a: ConstantOperand, b: ConstantOperand) -> bool:
     """Whether both could be roundings of the same real numbers."""
     if a.values.size != b.values.size or a.values.shape[:1] != b.values.shape[:1]:
         return False
@@ -93,7 +87,7 @@ def same_values(a: Constant, b: Constant) -> bool:
 
 def equivalent_constants(
     mine: Subgraph, inputs: Sequence[Array], theirs: Subgraph
-) -> Iterator[tuple[EditableNode, int, Constant]]:
+) -> Iterator[tuple[EditableNode, int, ConstantOperand]]:
     """Each (node, operand position, constant of `theirs`) that differs only by quantisation."""
     rounds = not (mine.is_float and theirs.is_float)
     for node in mine.all_nodes:
@@ -168,7 +162,7 @@ def block_rounding(weights: Array) -> Array:
     return np.asarray(abs(weights).max(axis=1, keepdims=True) / _LEVELS)
 
 
-def _is_rounded_in_blocks(fine: Constant, coarse: Constant) -> bool:
+def _is_rounded_in_blocks(fine: ConstantOperand, coarse: ConstantOperand) -> bool:
     a, b = fine.values, coarse.values
     if a.shape != b.shape or coarse.quantized:
         return False
@@ -185,7 +179,7 @@ def _is_rounded_in_blocks(fine: Constant, coarse: Constant) -> bool:
     return bool(abs(factor - 1) < 0.03 and np.all(apart.max(-1) <= most))
 
 
-def _are_near(a: Constant, b: Constant, share: float) -> bool:
+def _are_near(a: ConstantOperand, b: ConstantOperand, share: float) -> bool:
     """For floats that were dequantised earlier: they have been rounded, but declare no scale."""
     if (
         a.quantized

@@ -14,8 +14,9 @@ from samebits.formats.stored import BatchNorm
 from samebits.ir import Array, DType, Node, Op, Value
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.layers.quantize import QuantizationChange
+from samebits.layers.sums import Sum
 from samebits.numerics.profiles import Profile
-from samebits.tools.diagnose.graph.dequantized import Constant, compute, limits_of
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand, compute, limits_of
 from samebits.tools.diagnose.graph.packed_products import (
     PackedDense,
     block_length,
@@ -24,6 +25,7 @@ from samebits.tools.diagnose.graph.packed_products import (
 )
 
 AFFINE = ("add", "sub", "mul", "div")
+PRODUCTS = layers.Linear | layers.BatchMatMul
 _FLOAT16_OVERFLOW = 65520
 
 Observer = Callable[[Value, Array], Array]  # gets each result, and returns the array to go on with
@@ -50,7 +52,7 @@ class EditableNode:
 
     original: Node
     op: Op
-    constants: Mapping[int, Constant]
+    constants: Mapping[int, ConstantOperand]
     activation: Bounds
     limits: Bounds
     before: Callable[[Array], Array] | None = None
@@ -80,11 +82,11 @@ class EditableNode:
         return self.original.outputs[0]
 
     @property
-    def weights(self) -> Constant:
+    def weights(self) -> ConstantOperand:
         return self.constants[1]
 
     @property
-    def bias(self) -> Constant:
+    def bias(self) -> ConstantOperand:
         return self.constants[2]
 
     @cached_property
@@ -145,7 +147,7 @@ class EditableNode:
         return x.dtype.is_float and not self.is_view and is_quantized
 
     @property
-    def is_real_arithmetic(self) -> bool:
+    def is_float_arithmetic(self) -> bool:
         return isinstance(self.op, layers.Layer | tosa.Slice) and self.output.dtype.is_float
 
     @property
@@ -153,15 +155,21 @@ class EditableNode:
         return bool(self.body or self.expansion)
 
     @property
+    def multiply_adds(self) -> int:
+        is_product = isinstance(self.original.op, PRODUCTS)
+        return self.output.type.size * summed_terms(self.original) if is_product else 0
+
+    @property
     def work(self) -> float:
-        """About the seconds that it takes: for the call, each value, each weight and product."""
+        """An estimate of the seconds that `run` takes in NumPy."""
         if body := self.body or (self.expansion and self.expansion.body):
             return body.repeats * (sum(node.work for node in body.nodes) + 1e-4)
         size, weights = self.output.type.size, self.inputs[1].type.size if self.is_linear else 0
         taps = math.prod(
             self.inputs[1].shape[1:-1] if self.is_linear else getattr(self.op, "kernel", ())
         )
-        products = size * weights / max(self.output.shape[-1], 1) if weights else 0
+        products = self.multiply_adds if weights else 0
+        # The terms are the costs of each NumPy call, each value in memory, and each product.
         return 3e-5 * taps + 2e-9 * (size * (2 + taps) + weights) + 4e-11 * products
 
     def clamp(self, saturating: bool) -> Bounds:
@@ -207,6 +215,20 @@ class EditableNode:
         if (bounds := self.clamp(saturating)) != UNBOUNDED:
             first = np.clip(first, *bounds).astype(first.dtype, copy=False)
         return [first, *others]
+
+
+def summed_terms(node: Node) -> int:
+    """How many numbers a product, an average pool or a reduction combines into one result."""
+    op, x = node.op, node.inputs[0]
+    if isinstance(op, layers.Linear):
+        return math.prod(node.inputs[1].shape[1:])
+    if isinstance(op, layers.BatchMatMul | tosa.MatMul):
+        return x.shape[-1]
+    if isinstance(op, layers.AveragePooling):
+        return math.prod(op.kernel)
+    if isinstance(op, layers.Mean | Sum | tosa.Reduce):
+        return x.type.size // max(node.output.type.size, 1)
+    return 1
 
 
 def _keeps_sign(node: Node) -> bool:

@@ -11,7 +11,7 @@ from samebits import layers, tosa
 from samebits.ir import Array, DType, Graph, Node, Op, Value, interpret
 from samebits.layers.packed import INT8_ACTIVATIONS
 from samebits.numerics.profiles import ONNX
-from samebits.tools.diagnose.graph.integer_products import behind
+from samebits.tools.diagnose.graph.views import behind
 from samebits.tosa.packed import quantized_blocks
 
 
@@ -38,18 +38,18 @@ def join_rounded_input(node: Node) -> Value | None:
     if type(op) is not layers.FullyConnected or not (length := block_length(weights)):
         return None
     x = rounded
-    for step in (layers.Binary("mul"), layers.Unary("round"), layers.Binary("mul")):
-        if (x := behind(x, tosa.Reshape | tosa.Slice)[0]).op != step:
+    for expected in (layers.Binary("mul"), layers.Unary("round"), layers.Binary("mul")):
+        if (x := behind(x, tosa.Reshape | tosa.Slice)).op != expected:
             return None
         x = x.operands[0]
-    x = behind(x, tosa.Reshape | tosa.Pad)[0]
+    x = behind(x, tosa.Reshape | tosa.Pad)
     graph = Graph.of([x], [rounded])
     free = {y for each in graph.nodes for y in each.inputs if not (y.node or y.is_constant)}
     if x.type.size != rounded.type.size or x.dtype is not DType.FLOAT32 or free - {x}:
         return None
-    probe = np.random.default_rng(0).standard_normal(x.shape, np.float32)
-    (found,) = interpret(layers.lower(graph, ONNX), [probe])
-    if not np.array_equal(found, rounded_in_blocks(probe.reshape(found.shape), length)):
+    noise = np.random.default_rng(0).standard_normal(x.shape, np.float32)
+    (found,) = interpret(layers.lower(graph, ONNX), [noise])
+    if not np.array_equal(found, rounded_in_blocks(noise.reshape(found.shape), length)):
         return None
     layer = PackedDense(accuracy_level=INT8_ACTIVATIONS, activation=op.activation)
     return layer(tosa.reshape(x, rounded.shape), weights, bias)
@@ -70,9 +70,9 @@ def block_length(weights: Value) -> int | None:
 
 
 def rounded_in_blocks(x: Array, length: int) -> Array:
-    """The real numbers that `accuracy_level=4` multiplies in place of `x`."""
+    """The values that `accuracy_level=4` multiplies in place of `x`."""
     rows = np.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, -x.shape[-1] % length)))
     with np.errstate(all="ignore"):
         steps, step_sizes = quantized_blocks(rows, length)
-    real = np.reshape(steps * step_sizes, rows.shape)
-    return real[:, : x.shape[-1]].reshape(x.shape)
+    values = np.reshape(steps * step_sizes, rows.shape)
+    return values[:, : x.shape[-1]].reshape(x.shape)

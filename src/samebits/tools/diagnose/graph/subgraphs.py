@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from samebits import layers, tosa
-from samebits.ir import Array, Graph, Node, Value, interpret
+from samebits.ir import Array, Graph, Node, Quantization, Value, interpret
 from samebits.ir.regions import regions_of
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.numerics.profiles import Profile
 from samebits.tools.diagnose.graph import dequantized
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand
 from samebits.tools.diagnose.graph.integer_products import IntegerProduct
 from samebits.tools.diagnose.graph.nodes import (
     EditableNode,
@@ -85,6 +86,12 @@ class Subgraph:
         relabelled = (node.output for node in self.nodes if isinstance(node.op, tosa.Annotate))
         return any(y.quantization is None for y in relabelled)
 
+    @property
+    def relabellings(self) -> list[tuple[Quantization, Quantization]]:
+        """For integers that are read with other parameters: those written, and those read."""
+        ends = ((x.inputs[0].quantization, x.output.quantization) for x in self.nodes if x.relabels)
+        return [(written, read) for written, read in ends if written and read]
+
     @functools.cached_property
     def quantizes_dynamically(self) -> bool:
         """Whether floats are cast to unscaled bytes, where one ulp can change the result."""
@@ -131,7 +138,20 @@ class Subgraph:
         nodes = with_edit(self.nodes, node.original, lambda x: replace(new or x, **edits))
         return replace(self, nodes=nodes)
 
-    def feeders(self, node: EditableNode) -> list[str]:
+    def with_constants(
+        self, change: Callable[[EditableNode, ConstantOperand], Array | None]
+    ) -> Subgraph:
+        """A copy with other values in each constant for which `change` returns some."""
+        subgraph = self
+        for node in self.all_nodes:
+            new = node
+            for at, constant in node.constants.items():
+                if (values := change(node, constant)) is not None:
+                    new = new.with_constant(at, values)
+            subgraph = subgraph if new is node else subgraph.edited(node, new)
+        return subgraph
+
+    def producer_names(self, node: EditableNode) -> list[str]:
         """The operators that compute the node's variable operands, sorted. "" for an input."""
         producers = {y: x for x in self.all_nodes for y in x.original.outputs}
 

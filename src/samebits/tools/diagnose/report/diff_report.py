@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import shlex
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from samebits.files import StrPath, check_not_an_input, write_file
 from samebits.numerics.float_mode import ieee_mode
@@ -116,18 +118,11 @@ class DiffReport:
         if more := self.faults[_LISTED_FAULTS:]:
             causes = ", ".join(dict.fromkeys(finding.cause for finding in more))
             yield f"\n{len(more)} more ({causes}). --html and --json list them all.", "text"
-        if self.lacking:
-            yield "\nLacking evidence", "heading"
-            yield from ((f"  {reason}", "text") for reason in self.lacking)
-        yield from self._rounding()
-        if self.verdict != "identical" and self.outputs:
-            yield "\nOutputs", "heading"
-            for output in self.outputs:
-                yield f"  {output}", "text"
+        yield from _section("Lacking evidence", self.lacking)
+        yield from _section("Rounding", self.rounding_summary())
+        yield from _section("Outputs", self.outputs if self.verdict != "identical" else ())
         yield from self._layers(all_layers)
-        if self.unaligned:
-            yield "\nNot compared", "heading"
-            yield from ((f"  {part}", "text") for part in self.unaligned)
+        yield from _section("Not compared", self.unaligned)
         yield from self.next_round.lines() if self.next_round else ()
         yield from note_lines(self.notes)
         if footer := [x for x in (self.made_by, self.command and f"$ {self.command}") if x]:
@@ -167,22 +162,41 @@ class DiffReport:
         for outcome in failed:
             yield f"  {outcome.runner}: {outcome.failure}", "aside"
 
-    def rounding_groups(self) -> dict[tuple[str | None, str], list[Finding]]:
-        groups: dict[tuple[str | None, str], list[Finding]] = {}
+    def rounding_summary(self) -> list[str]:
+        """Each explanation of a harmless difference once, with the operators that it is about."""
+        groups: dict[str, Counter[str | None]] = {}
         for finding in self.findings:
             if not finding.fault:
-                groups.setdefault((finding.operator, finding.explanation), []).append(finding)
-        return groups
-
-    def _rounding(self) -> Iterator[Line]:
-        if groups := self.rounding_groups():
-            yield "\nRounding", "heading"
-        for (operator, explanation), members in groups.items():
-            count = f"{len(members)} × " * (len(members) > 1)
-            yield f"  {count}{operator}: {explanation}", "text"
+                groups.setdefault(finding.explanation, Counter())[finding.operator] += 1
+        return [
+            ", ".join(f"{n} × {name}" if n > 1 else str(name) for name, n in operators.items())
+            + f": {explanation}"
+            for explanation, operators in groups.items()
+        ]
 
     def __str__(self) -> str:
         return "\n".join(line for line, _ in self.lines())
+
+
+def merged(reports: Sequence[DiffReport]) -> DiffReport:
+    """One report with the worst verdict, and the layers of the first report that has it."""
+    worst = max(reports, key=lambda report: get_args(records.Verdict).index(report.verdict))
+
+    def joined(name: str) -> Any:
+        return tuple(dict.fromkeys(x for report in reports for x in getattr(report, name)))
+
+    return replace(
+        worst if worst.layers else reports[0],
+        verdict=worst.verdict,
+        findings=tuple(sorted(joined("findings"), key=lambda finding: not finding.fault)),
+        **{name: joined(name) for name in ("outputs", "unaligned", "notes", "lacking")},
+    )
+
+
+def _section(heading: str, entries: Sequence[object]) -> Iterator[Line]:
+    if entries:
+        yield f"\n{heading}", "heading"
+    yield from ((textwrap.indent(str(entry), "  "), "text") for entry in entries)
 
 
 def _snr_alone(row: records.LayerError) -> float:

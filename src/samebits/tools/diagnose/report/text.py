@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from samebits.ir import kind_of
+
 Line = tuple[str, Literal["verdict", "heading", "text", "aside"]]
-_LISTED_NAMES = 6
+_LISTED_NAMES, _LISTED_NUMBERS = 6, 4
 
 
 def percent(share: float) -> str:
@@ -35,6 +40,16 @@ def note_lines(notes: Sequence[str]) -> Iterator[Line]:
         yield "\n" * (position == 0) + f"note: {note}", "aside"
 
 
-def some_of(names: list[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     rest = len(names) - _LISTED_NAMES
     return ", ".join(names[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def first_numbers(numbers: ArrayLike) -> str:
+    flat = np.ravel(numbers)
+    shown = [f"{x:.4g}" if kind_of(flat.dtype) == "f" else str(x) for x in flat[:_LISTED_NUMBERS]]
+    return ", ".join([*shown, "..."] if flat.size > _LISTED_NUMBERS else shown)
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]

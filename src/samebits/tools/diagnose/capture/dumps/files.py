@@ -71,7 +71,7 @@ def _sanitized(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]", "_", name)
 
 
-class _Names:
+class _TensorNames:
     """The model's tensors, by each way in which a file's name may spell one."""
 
     def __init__(self, model: Model, names: Sequence[str]):
@@ -104,7 +104,7 @@ class Dump:
         self.files: dict[str, DumpFile] = {}
         self._left = list(_files_in(folder))
         names = model.tensor_names(graph)
-        self._names = known = _Names(model, names)
+        self._names = known = _TensorNames(model, names)
         inputs, outputs = ([info.name for info in side] for side in (model.inputs, model.outputs))
 
         def by_index(stem: str) -> str | None:
@@ -169,19 +169,16 @@ class Dump:
         """Unless it `is_sure`, a way of naming gives way to those that were tried before it."""
         taken, left = set() if is_sure else {*self.files}, []
         for file in self._left:
-            tensor = tensor_for(file)
-            if (
-                tensor is None
-                or tensor in taken
-                or (file.member is not None and tensor in self.files)
-            ):
+            if (tensor := tensor_for(file)) is None or tensor in taken:
                 left.append(file)
-            elif (
-                other := self.files.setdefault(tensor, file)
-            ).member is not None and other != file:
+            elif (other := self.files.setdefault(tensor, file)) is file:
+                continue
+            elif file.member is not None:  # an array in an archive gives way to any other
+                left.append(file)
+            elif other.member is not None:
                 self.files[tensor] = file
                 left.append(other)
-            elif other != file:
+            else:
                 raise InputError(f"{file} and {other} hold one tensor. Remove one.")
         self._left = left
 

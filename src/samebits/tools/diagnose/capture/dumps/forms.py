@@ -14,6 +14,7 @@ from samebits.ir import Array, Shape, TensorType, kind_of
 from samebits.tools.diagnose.capture.dumps import text
 from samebits.tools.diagnose.capture.dumps.files import RAW_SUFFIXES, TEXT_SUFFIXES, DumpFile
 from samebits.tools.diagnose.graph.dequantized import quantize
+from samebits.tools.diagnose.graph.layouts import squeezed
 
 MODEL_LAYOUT, MODEL_TYPE = "model-layout", "model-type"
 _MULTIPLES = (4, 8, 16, 32, 64)
@@ -21,7 +22,7 @@ _RAW_TYPES = ("float32", "float16", "uint8", "int8", "uint16", "int16", "int32",
 
 
 @dataclass(frozen=True)
-class Precision:
+class DumpPrecision:
     """How far a dump's values may be from the device's. `half` means that they are float16."""
 
     relative: float = 0.0
@@ -32,12 +33,12 @@ class Precision:
         sizes = abs(np.nan_to_num(values, posinf=0, neginf=0))
         return np.asarray(self.relative * sizes + self.absolute)
 
-    def __add__(self, other: Precision) -> Precision:
+    def __add__(self, other: DumpPrecision) -> DumpPrecision:
         errors = self.relative + other.relative, self.absolute + other.absolute
-        return Precision(*errors, self.half or other.half)
+        return DumpPrecision(*errors, self.half or other.half)
 
 
-EXACT, HALF = Precision(), Precision(2.0**-11, 2.0**-25, half=True)
+EXACT, HALF = DumpPrecision(), DumpPrecision(2.0**-11, 2.0**-25, half=True)
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class Layout:
     def __str__(self) -> str:
         if self.place == "blocks":
             return f"blocks-of-{self.multiple}"
-        words = [f"channels-{self.place}"] * self.moves
-        return (
-            ",".join(words + [f"padded-to-{self.multiple}"] * (self.multiple > 1)) or MODEL_LAYOUT
-        )
+        words = [f"channels-{self.place}"] if self.moves else []
+        if self.multiple > 1:
+            words.append(f"padded-to-{self.multiple}")
+        return ",".join(words) or MODEL_LAYOUT
 
     def _split(self, shape: Shape) -> tuple[int, int, Shape]:
         """The batch, the channels and the other sizes."""
@@ -102,7 +103,7 @@ NUMBERS = (MODEL_TYPE, "dequantised", *_RAW_TYPES)
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class FileReading:
     """One way to take a file's flat `array` as a tensor.
 
     `number` is the model's type at any width, "dequantised", the float type that stands in for the
@@ -113,7 +114,7 @@ class Reading:
     array: Array
     layout: Layout
     number: str
-    precision: Precision = EXACT
+    precision: DumpPrecision = EXACT
 
     @property
     def words(self) -> tuple[str, str]:
@@ -123,7 +124,7 @@ class Reading:
     def is_plain(self) -> bool:
         return self.words == (MODEL_LAYOUT, MODEL_TYPE)
 
-    def could_undo_a_fault(self, usual: Reading) -> bool:
+    def could_undo_a_fault(self, usual: FileReading) -> bool:
         """Whether it moves or shifts the values in a way that the `usual` reading does not."""
         shifts = "int" in self.number and self.number != usual.number
         return shifts or (self.layout.moves and self.layout != usual.layout)
@@ -178,17 +179,13 @@ def _numbers(values: Array, tensor: TensorType) -> Iterator[str]:
             yield MODEL_TYPE  # the same bytes, under the other signedness
 
 
-def _squeezed(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def _layouts(size: int, tensor: TensorType) -> list[Layout]:
     return [x for x in LAYOUTS if math.prod(x.stored_shape(tensor.shape)) == size]
 
 
 def _readings(
-    array: Array, tensor: TensorType, layouts: list[Layout], precision: Precision = EXACT
-) -> Iterator[Reading]:
+    array: Array, tensor: TensorType, layouts: list[Layout], precision: DumpPrecision = EXACT
+) -> Iterator[FileReading]:
     flat = array.ravel()
     if flat.dtype == np.float16 and tensor.dtype.numpy != np.float16:
         precision = HALF
@@ -201,17 +198,13 @@ def _readings(
             numbers = list(_numbers(flat, tensor))
         for number in numbers:
             is_rounded = number == "dequantised" or tensor.dtype.is_float
-            yield Reading(tensor, flat, layout, number, precision if is_rounded else EXACT)
+            yield FileReading(tensor, flat, layout, number, precision if is_rounded else EXACT)
 
 
-def _from_array(array: Array, tensor: TensorType, file: DumpFile) -> list[Reading]:
-    layouts, sizes = _layouts(array.size, tensor), _squeezed(array.shape)
-    shaped = [x for x in layouts if _squeezed(x.stored_shape(tensor.shape)) == sizes]
-    if (
-        not shaped
-        and array.ndim == tensor.rank
-        and sorted(sizes) == sorted(_squeezed(tensor.shape))
-    ):
+def _from_array(array: Array, tensor: TensorType, file: DumpFile) -> list[FileReading]:
+    layouts, sizes = _layouts(array.size, tensor), squeezed(array.shape)
+    shaped = [x for x in layouts if squeezed(x.stored_shape(tensor.shape)) == sizes]
+    if not shaped and array.ndim == tensor.rank and sorted(sizes) == sorted(squeezed(tensor.shape)):
         raise InputError(
             f"{file} has the shape {list(array.shape)}, but in the model's file its tensor is "
             f"{tensor.plain}. Transpose it to that order."
@@ -220,14 +213,14 @@ def _from_array(array: Array, tensor: TensorType, file: DumpFile) -> list[Readin
     return list(_readings(native, tensor, shaped or layouts))
 
 
-def _from_raw(content: bytes, tensor: TensorType) -> Iterator[Reading]:
+def _from_raw(content: bytes, tensor: TensorType) -> Iterator[FileReading]:
     for dtype in dict.fromkeys([tensor.dtype.numpy, *map(np.dtype, _RAW_TYPES)]):
         if len(content) % dtype.itemsize == 0:
             array = np.frombuffer(content, dtype)
             yield from _readings(array, tensor, _layouts(array.size, tensor))
 
 
-def _from_text(content: bytes, tensor: TensorType) -> list[Reading]:
+def _from_text(content: bytes, tensor: TensorType) -> list[FileReading]:
     tokens: list[str] = []
     for found in text.token_lists(content):
         if len(found) == tensor.size:
@@ -235,7 +228,7 @@ def _from_text(content: bytes, tensor: TensorType) -> list[Reading]:
             break
         tokens = found if not tokens and _layouts(len(found), tensor) else tokens
     values, layouts = text.numbers(tokens), _layouts(len(tokens), tensor)
-    precision = Precision(*text.rounding_of(tokens))
+    precision = DumpPrecision(*text.rounding_of(tokens))
     if tensor.dtype.is_float:
         with np.errstate(over="ignore"):
             return list(_readings(values.astype(tensor.dtype.numpy), tensor, layouts, precision))
@@ -244,7 +237,7 @@ def _from_text(content: bytes, tensor: TensorType) -> list[Reading]:
     return [x for array in arrays for x in _readings(array, tensor, layouts, precision)]
 
 
-def readings(file: DumpFile, tensor: TensorType) -> list[Reading]:
+def readings(file: DumpFile, tensor: TensorType) -> list[FileReading]:
     """Every way to read the file that fits its size, the plainest first."""
     content, suffix = file.content(), file.path.suffix.lower()
     if isinstance(content, np.ndarray):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +13,13 @@ from samebits.ir import Array, Shape, TensorInfo, Value
 from samebits.loader import Source
 from samebits.runners.own import read_for
 from samebits.tools.diagnose.capture.dumps import forms
-from samebits.tools.diagnose.capture.dumps.files import Dump
-from samebits.tools.diagnose.capture.dumps.forms import EXACT, HALF, Precision
+from samebits.tools.diagnose.capture.dumps.files import RAW_SUFFIXES, Dump, DumpFile
+from samebits.tools.diagnose.capture.dumps.forms import EXACT, HALF, DumpPrecision
 from samebits.tools.diagnose.capture.dumps.recognition import Recognizer
 from samebits.tools.diagnose.capture.dumps.tensor import LARGEST_HALF, DumpedTensor
 from samebits.tools.diagnose.graph import file_tensors
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
+from samebits.tools.diagnose.graph.layouts import with_channels_moved
 from samebits.tools.diagnose.graph.network import EditableNetwork
 from samebits.tools.diagnose.report.text import some_of
 
@@ -27,7 +29,7 @@ class DumpContents:
     """The tensors as the model stores them, by name. `precision` has those that are not exact."""
 
     tensors: dict[str, Array]
-    precision: dict[Value, Precision]
+    precision: dict[Value, DumpPrecision]
     notes: list[str]
     doubts: list[str]
 
@@ -46,7 +48,7 @@ def _entries(network: EditableNetwork, dump: Dump) -> Iterator[DumpedTensor]:
             )
 
 
-def _holds_halves(floats: Sequence[tuple[Array, Precision]]) -> bool:
+def _holds_halves(floats: Sequence[tuple[Array, DumpPrecision]]) -> bool:
     """Whether the values were all float16 once, and have too many bits to be so by chance."""
     long = 0
     for values, precision in floats:
@@ -105,7 +107,8 @@ def read_dump(
                 expected = expected.reshape(found.shape)
                 lost = np.isinf(found) & (np.sign(found) * expected > LARGEST_HALF)
                 tensors[entry.name] = np.where(lost, expected, found)
-                notes += [f"{entry.name} has values too large for float16."] * bool(lost.any())
+                if lost.any():
+                    notes.append(f"{entry.name} has values too large for float16.")
     used = {*feed, *tensors}
     if unused := [str(file) for name, file in dump.files.items() if name not in used]:
         notes.append(f"Only whole layers are compared, which leaves out {some_of(unused)}.")
@@ -127,13 +130,8 @@ def read_inputs(
     """The dump's inputs, and any doubts about them. The model is read only if need be."""
     entries = []
     for info in wanted:
-        content = (file := dump.files[info.name]).content()
-        is_shaped = isinstance(content, np.ndarray) and info.static_shape is None
-        if is_shaped and np.ndim(content) == len(info.shape or np.shape(content)):
-            shape = _filled(info, np.shape(content))
-        else:
-            shape = default_shape(info)
-        entries.append(DumpedTensor(info.name, file, (), tensor_type(info, shape)))
+        file = dump.files[info.name]
+        entries.append(DumpedTensor(info.name, file, (), tensor_type(info, _shape_in(file, info))))
     feed = {entry.name: entry.chosen.stored() for entry in entries}
     if all(entry.is_settled for entry in entries):
         return feed, []
@@ -142,11 +140,20 @@ def read_inputs(
     return {name: found.tensors.get(name, x) for name, x in feed.items()}, found.doubts
 
 
-def _filled(info: TensorInfo, sizes: Shape) -> Shape:
-    """The input's shape, with its open sizes from an array that may have its channels moved."""
-    declared = info.shape or sizes
-    batch, rest = sizes[:1], sizes[1:]
-    for shape in (sizes, (*batch, *rest[1:], *rest[:1]), (*batch, *rest[-1:], *rest[:-1])):
-        if all(isinstance(a, str) or a == b for a, b in zip(declared, shape)):
-            return shape
+def _shape_in(file: DumpFile, info: TensorInfo) -> Shape:
+    """The input's shape, with its open sizes taken from its file."""
+    if info.static_shape is not None:
+        return info.static_shape
+    content = file.content()
+    if isinstance(content, np.ndarray) and content.ndim == len(info.shape or content.shape):
+        for shape in (content.shape, *with_channels_moved(content.shape)):
+            if all(isinstance(a, str) or a == b for a, b in zip(info.shape or (), shape)):
+                return shape
+    fixed = [size for size in info.shape or () if isinstance(size, int)]
+    # A narrow type may have been written as a wider one, so its file's size says less.
+    is_raw = file.path.suffix.lower() in RAW_SUFFIXES and info.dtype.itemsize >= 4
+    if is_raw and info.shape and len(fixed) == len(info.shape) - 1 and all(fixed):
+        count, rest = divmod(len(content), math.prod(fixed) * info.dtype.itemsize)
+        if count and not rest:
+            return tuple(size if isinstance(size, int) else count for size in info.shape)
     return default_shape(info)

@@ -16,22 +16,23 @@ from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.ir import Array, kind_of
 from samebits.tools.diagnose.capture.dumps import forms
-from samebits.tools.diagnose.capture.dumps.forms import Reading
+from samebits.tools.diagnose.capture.dumps.forms import FileReading
 from samebits.tools.diagnose.capture.dumps.tensor import DumpedTensor
 from samebits.tools.diagnose.graph import file_tensors
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.report.text import capitalized
 
 # Errors are RMS, as a share of the expected values' spread. A wrong form gives about 1.4.
 _FITS = 0.5
 _CLOSE = 0.01  # errors below this are all as good
-_MAX_TRIALS = 6  # readings of one file that are run through the layers after it
+_MAX_TRIED = 6  # readings of one file that are run through the layers after it
 _MAX_READERS, _MAX_SKIPPED = 2, 16
 TELLING_LEVELS = 8  # a tensor with fewer distinct values may agree by chance
 _GIVEN = 1 << 30  # the weight of the user's word, against that of one file
 
 
-def _best(errors: Mapping[Reading, float]) -> list[Reading]:
+def _best(errors: Mapping[FileReading, float]) -> list[FileReading]:
     limit = min(2 * min(errors.values(), default=0) + _CLOSE, _FITS)
     return [reading for reading, error in errors.items() if error <= limit]
 
@@ -60,7 +61,7 @@ class Recognizer:
                 for before in {holders[x] for x in entry.source.inputs if x in holders}:
                     self._readers[before].append(entry)
 
-    def _choose(self, entry: DumpedTensor, reading: Reading) -> None:
+    def _choose(self, entry: DumpedTensor, reading: FileReading) -> None:
         entry.chosen, stored = reading, reading.stored()
         self._stored |= {value: file_tensors.as_value(stored, value) for value in entry.values}
 
@@ -77,22 +78,22 @@ class Recognizer:
 
     def _errors(
         self, entry: DumpedTensor, skipped: Sequence[DumpedTensor] = ()
-    ) -> dict[Reading, float]:
+    ) -> dict[FileReading, float]:
         expected = self.expected(entry, skipped)
         return {} if expected is None or not entry.samples else entry.errors(expected)
 
-    def _error_after(self, entry: DumpedTensor, reading: Reading) -> float:
+    def _error_after(self, entry: DumpedTensor, reading: FileReading) -> float:
         """How well this reading explains the next tensors, as those are read now."""
         self._choose(entry, reading)
         readers = self._readers[entry][:_MAX_READERS]
         return min(self._errors(x).get(x.chosen, np.inf) for x in readers)
 
-    def _support(self, entry: DumpedTensor, reading: Reading) -> int:
+    def _support(self, entry: DumpedTensor, reading: FileReading) -> int:
         """How many other files have this reading's layout or type."""
         votes = sum(self._votes[x] - (x in entry.votes) for x in entry.traits(reading))
         return votes + _GIVEN * sum(a == b for a, b in zip(reading.words, self._given))
 
-    def _ranked(self, entry: DumpedTensor, readings: Sequence[Reading]) -> list[Reading]:
+    def _ranked(self, entry: DumpedTensor, readings: Sequence[FileReading]) -> list[FileReading]:
         return sorted(readings, key=lambda reading: -self._support(entry, reading))
 
     def _explaining(
@@ -100,10 +101,10 @@ class Recognizer:
         entry: DumpedTensor,
         readers: Sequence[DumpedTensor],
         skipped: Sequence[DumpedTensor] = (),
-    ) -> list[Reading]:
+    ) -> list[FileReading]:
         """The readings from which the layers after it compute any reading of `readers`."""
-        errors, before = dict[Reading, float](), entry.chosen
-        for _ in range(_MAX_TRIALS * bool(readers)):
+        errors, before = dict[FileReading, float](), entry.chosen
+        for _ in range(_MAX_TRIED * bool(readers)):
             untried = self._ranked(entry, [x for x in entry.readings if x not in errors])
             if not untried or min(errors.values(), default=1) < _CLOSE:
                 break
@@ -115,7 +116,7 @@ class Recognizer:
         best = _best(errors)
         return [x for x in entry.readings if x in best]
 
-    def _accept(self, entry: DumpedTensor, fitting: list[Reading]) -> None:
+    def _accept(self, entry: DumpedTensor, fitting: list[FileReading]) -> None:
         self._votes.subtract(entry.votes)
         entry.fitting, entry.votes = fitting, set()
         # An input in the model's own form may be the user's file, and not the tool's.
@@ -124,7 +125,7 @@ class Recognizer:
         self._votes.update(entry.votes)
         self._choose(entry, self._ranked(entry, fitting or entry.readings)[0])
 
-    def _fit(self, entry: DumpedTensor) -> list[Reading]:
+    def _fit(self, entry: DumpedTensor) -> list[FileReading]:
         """The readings that agree with the layers before it or, failing that, with those after."""
         if entry.is_settled:
             return entry.readings
@@ -138,9 +139,11 @@ class Recognizer:
                 if any(self._support(earlier, x) >= needed for x in revised):
                     self._accept(earlier, revised)
                     return _best(self._errors(entry))
-        return self._explaining(entry, *self._witnesses(entry))
+        return self._explaining(entry, *self._deciding_readers(entry))
 
-    def _witnesses(self, entry: DumpedTensor) -> tuple[list[DumpedTensor], list[DumpedTensor]]:
+    def _deciding_readers(
+        self, entry: DumpedTensor
+    ) -> tuple[list[DumpedTensor], list[DumpedTensor]]:
         """The next tensors that can tell a file's form, and those to skip on the way to them.
 
         A reshape or an activation function turns any form into the same one, so it tells nothing.
@@ -160,14 +163,14 @@ class Recognizer:
         for entry in reversed(self._entries):
             self._choose(entry, self._settle(entry))
 
-    def _is_telling(self, entry: DumpedTensor, reading: Reading) -> bool:
+    def _is_telling(self, entry: DumpedTensor, reading: FileReading) -> bool:
         """Whether its agreement is more than the chance that a few or saturated scores leave."""
         if entry.source and self._errors(entry)[reading] < _CLOSE:
             return True
-        witnesses = [entry] if entry.source else self._readers[entry]
-        return any(len(np.unique(x.samples.get(x.chosen, ()))) >= TELLING_LEVELS for x in witnesses)
+        deciding = [entry] if entry.source else self._readers[entry]
+        return any(len(np.unique(x.samples.get(x.chosen, ()))) >= TELLING_LEVELS for x in deciding)
 
-    def _settle(self, entry: DumpedTensor) -> Reading:
+    def _settle(self, entry: DumpedTensor) -> FileReading:
         """The reading that fits, unless what makes it fit is a fault of the device."""
         best = self._ranked(entry, entry.fitting or entry.readings)[0]
         width = best.array.itemsize, kind_of(best.array.dtype) == "f"
@@ -184,14 +187,14 @@ class Recognizer:
             return best
         if lead := self._support(entry, best) - self._support(entry, usual):
             return best if lead > 0 else usual
-        if self._is_telling(entry, best):
-            raise InputError(_question(entry, best, usual))
         question = _question(entry, best, usual)
-        self.doubts.append(question[0].upper() + question[1:])
+        if self._is_telling(entry, best):
+            raise InputError(question)
+        self.doubts.append(capitalized(question))
         return usual
 
 
-def _question(entry: DumpedTensor, best: Reading, usual: Reading) -> str:
+def _question(entry: DumpedTensor, best: FileReading, usual: FileReading) -> str:
     differing = [(a, b) for a, b in zip(best.words, usual.words) if a != b]
     form, other = (",".join(words) for words in zip(*differing or zip(best.words, usual.words)))
     return (

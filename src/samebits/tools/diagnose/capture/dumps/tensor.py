@@ -10,9 +10,9 @@ import numpy as np
 from samebits.ir import Array, TensorType, Value
 from samebits.tools.diagnose.capture.dumps import forms
 from samebits.tools.diagnose.capture.dumps.files import DumpFile
-from samebits.tools.diagnose.capture.dumps.forms import Reading
-from samebits.tools.diagnose.graph.dequantized import rms
+from samebits.tools.diagnose.capture.dumps.forms import FileReading
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.measures import rms
 
 _SAMPLES = 1024
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -27,7 +27,7 @@ class DumpedTensor:
     values: Sequence[Value]
     tensor: TensorType
     source: Subgraph | None = None
-    fitting: list[Reading] = field(default_factory=list)
+    fitting: list[FileReading] = field(default_factory=list)
     votes: set[object] = field(default_factory=set)  # the traits of those, for the other files
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class DumpedTensor:
         self.positions = positions
         self.samples = {x: x.stored(positions) for x in self.readings} if size else {}
 
-    def alike(self, reading: Reading) -> list[Reading]:
+    def alike(self, reading: FileReading) -> list[FileReading]:
         sample = self.samples[reading].tobytes()
         return [x for x in self.readings if self.samples[x].tobytes() == sample]
 
@@ -47,12 +47,12 @@ class DumpedTensor:
         """Whether there is nothing to choose."""
         return not self.samples or len(self.alike(self.chosen)) == len(self.readings)
 
-    def errors(self, expected: Array) -> dict[Reading, float]:
+    def errors(self, expected: Array) -> dict[FileReading, float]:
         wanted = _bounded(expected.flat[self.positions])
         spread = float(wanted.std()) or rms(wanted) or 1
         return {x: rms(_bounded(found) - wanted) / spread for x, found in self.samples.items()}
 
-    def traits(self, reading: Reading) -> tuple[object, object]:
+    def traits(self, reading: FileReading) -> tuple[object, object]:
         return reading.layout, (self.tensor.dtype, reading.number)
 
 

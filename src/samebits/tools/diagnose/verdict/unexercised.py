@@ -12,27 +12,27 @@ from samebits import layers, tosa
 from samebits.ir import Array, kind_of
 from samebits.layers import UNBOUNDED, Bounds
 from samebits.tools.diagnose.capture.generated import index_readers
-from samebits.tools.diagnose.capture.inputs import Probe
-from samebits.tools.diagnose.capture.sides import Feed, ModelRun, Trace
-from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT
-from samebits.tools.diagnose.compare.findings import located
-from samebits.tools.diagnose.compare.layer_by_layer import Examination
-from samebits.tools.diagnose.compare.outputs import MASKED, departure
-from samebits.tools.diagnose.compare.screening import Screen
-from samebits.tools.diagnose.graph.dequantized import Constant, rms, scale_of
+from samebits.tools.diagnose.capture.inputs import TestInput
+from samebits.tools.diagnose.capture.sides import Feed, RunTrace, Side
+from samebits.tools.diagnose.graph.dequantized import ConstantOperand, scale_of
 from samebits.tools.diagnose.graph.node_matching import same_values
 from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.layerwise.examination import Examination
+from samebits.tools.diagnose.layerwise.locating import located
+from samebits.tools.diagnose.measures import FLOAT_AGREEMENT, MASKED, is_permutation, nrmse, rms
+from samebits.tools.diagnose.outputs.side_pair import SidePair
 from samebits.tools.diagnose.report.records import Finding
+from samebits.tools.diagnose.report.text import first_numbers
 
 _CHUNK = 1 << 20  # values that are compared at a time
 _STANDS_OUT = 6  # times the error of a table's median row, which is what its rounding gives
 _ROW_ROUNDING = 0.2  # of a row's size: more than even four bits lose
 _HALF_ROUNDING = 0.01  # a relative error that storing a number in 16 bits stays below
-_BRANCH_ROUNDING = 0.1, 1e-3  # departures, with and without lossy rounding
+_BRANCH_ROUNDING = 0.1, 1e-3  # NRMSEs, with and without lossy rounding
 
 
-def _tables(side: ModelRun, name: str) -> list[Array]:
+def _tables(side: Side, name: str) -> list[Array]:
     """The constant tables whose rows an input picks."""
     if side.network is None:
         return []
@@ -59,11 +59,11 @@ def _differing_rows(x: Array, y: Array) -> Array:
     return np.asarray(order[errors[order] > least])
 
 
-def table_probes(screen: Screen, like: Probe) -> Iterator[Probe]:
+def table_inputs(sides: SidePair, like: TestInput) -> Iterator[TestInput]:
     """`like`, with the ids of the rows in which the two files' tables differ."""
-    for match in screen.mapping or ():
-        theirs = _tables(screen.b, match.b.name)
-        for table in _tables(screen.a, match.a.name):
+    for match in sides.mapping or ():
+        theirs = _tables(sides.b, match.b.name)
+        for table in _tables(sides.a, match.a.name):
             other = next((x for x in theirs if x.shape == table.shape), None)
             theirs = [x for x in theirs if x is not other]
             if other is not None and table.size and (rows := _differing_rows(table, other)).size:
@@ -72,26 +72,24 @@ def table_probes(screen: Screen, like: Probe) -> Iterator[Probe]:
                     **like.feed,
                     match.a.name: np.resize(rows, ids.shape).astype(ids.dtype),
                 }
-                shown = ", ".join(map(str, rows[:3])) + ", ..." * (len(rows) > 3)
-                yield Probe(feed, f"the ids of the {len(rows)} row(s) that differ ({shown})", True)
+                shown = first_numbers(rows)
+                yield TestInput(
+                    feed, f"the ids of the {len(rows)} row(s) that differ ({shown})", True
+                )
 
 
-def _differs_in_places(a: Constant, b: Constant) -> bool:
+def _differs_in_places(a: ConstantOperand, b: ConstantOperand) -> bool:
     """Whether most values are the same, and some are not.
 
     Converters reorder and rescale whole constants, which replaying the layer already covers.
     """
-    if a.values.shape != b.values.shape or {kind_of(a.values.dtype), kind_of(b.values.dtype)} != {
-        "f"
-    }:
-        return False
     x, y = a.values, b.values
-    if same_values(a, b):
+    if x.shape != y.shape or not kind_of(x.dtype) == kind_of(y.dtype) == "f" or same_values(a, b):
         return False
     with np.errstate(all="ignore"):
         slack = a.scale + b.scale + _HALF_ROUNDING * (abs(x) + rms(np.clip(x, -MASKED, MASKED)))
         differing = np.mean((abs(x - y) > slack) & (np.minimum(abs(x), abs(y)) < MASKED))
-    return bool(0 < differing <= 0.5) and not np.array_equal(np.sort(x, None), np.sort(y, None))
+    return bool(0 < differing <= 0.5) and not is_permutation(x, y)
 
 
 def _constant_doubts(pair: LayerPair) -> Iterator[str]:
@@ -136,7 +134,7 @@ def _clamp_doubts(pair: LayerPair, exam: Examination) -> Iterator[str]:
             yield "A clamps this layer to {} and B to {}".format(*clamps)
 
 
-def _branches(subgraph: Subgraph, trace: Trace) -> list[Array]:
+def _branches(subgraph: Subgraph, trace: RunTrace) -> list[Array]:
     """The subgraph's result if its one branch is taken, and if it is not."""
     nodes = [node for node in subgraph.nodes if isinstance(node.op, tosa.CondIf)]
     if len(nodes) != 1:
@@ -150,14 +148,14 @@ def _branch_doubts(pair: LayerPair, exam: Examination, lossy: bool) -> Iterator[
     mine, theirs = _branches(pair.a, exam.traces[0]), _branches(pair.b, exam.traces[1])
     if mine and theirs and pair.output.layout:
         theirs = list(map(pair.output.layout.inverse, theirs))
-        apart = min(max(map(departure, mine, order)) for order in (theirs, theirs[::-1]))
+        apart = min(max(map(nrmse, mine, order)) for order in (theirs, theirs[::-1]))
         if apart > _BRANCH_ROUNDING[not lossy]:
             yield "The branch that was not taken computes something else in each file"
 
 
 def unexercised(exam: Examination, lossy: bool) -> Iterator[Finding]:
     """What differs in the pairs of layers whose replays passed."""
-    failed = {x.located.pair for x in exam.suspects if x.located}
+    failed = {x.pair for x in exam.mismatches}
     for pair, row in zip(exam.pairs, exam.rows):
         # Layers whose differences undo each other have no fault, and do not agree either.
         agrees = row.alone and (row.alone.steps or row.alone.relative <= _HALF_ROUNDING)

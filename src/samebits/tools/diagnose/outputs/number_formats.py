@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from samebits.ir import DType, Value
 from samebits.ir.regions import all_nodes
 from samebits.layers import BlockQuantized
-from samebits.tools.diagnose.capture.sides import ModelRun
+from samebits.tools.diagnose.capture.sides import Side
 from samebits.tools.diagnose.graph.node_matching import is_blockwise
 
 _SAMPLED_WEIGHTS = 64
@@ -23,7 +24,7 @@ class NumberFormat(enum.IntEnum):
     INTEGERS = enum.auto()
 
     @staticmethod
-    def coarsest(sides: Sequence[ModelRun]) -> NumberFormat:
+    def coarsest(sides: Sequence[Side]) -> NumberFormat:
         if any(map(_is_quantized, sides)):
             return NumberFormat.INTEGERS
         if any(x.dtype is DType.BFLOAT16 for side in sides for x in _operands(side)):
@@ -34,13 +35,36 @@ class NumberFormat(enum.IntEnum):
     def is_lossy(self) -> bool:
         return self is not NumberFormat.FLOAT32
 
+    @property
+    def limits(self) -> RoundingLimits:
+        return _LIMITS[self]
 
-def _operands(side: ModelRun) -> Iterator[Value]:
+
+class RoundingLimits(NamedTuple):
+    """The NRMSE that rounding may give one `layer`, and the `outputs` on the median input.
+
+    `cause` is what a report calls outputs that are further apart, though each layer only rounds.
+    """
+
+    layer: float
+    outputs: float
+    cause: str
+
+
+_LIMITS = {
+    NumberFormat.FLOAT32: RoundingLimits(0, 1e-3, "unknown"),
+    NumberFormat.FLOAT16: RoundingLimits(0.005, 0.05, "fp16"),
+    NumberFormat.BFLOAT16: RoundingLimits(0.04, 0.15, "fp16"),
+    NumberFormat.INTEGERS: RoundingLimits(0.05, 0.15, "calibration"),  # a healthy model has 0.05
+}
+
+
+def _operands(side: Side) -> Iterator[Value]:
     nodes = all_nodes(side.network.graph) if side.network else []
     return (x for node in nodes for x in node.inputs)
 
 
-def _is_quantized(side: ModelRun) -> bool:
+def _is_quantized(side: Side) -> bool:
     narrow = (DType.INT8, DType.UINT8)
     return any(
         x.quantization
@@ -51,7 +75,7 @@ def _is_quantized(side: ModelRun) -> bool:
     )
 
 
-def _has_float16(side: ModelRun) -> bool:
+def _has_float16(side: Side) -> bool:
     """Whether it computes in float16, or has weights that were once stored so."""
     for x in _operands(side):
         if x.dtype is DType.FLOAT16:

@@ -1,37 +1,21 @@
-"""Turning faults into the findings of a report, with each file's names for the layer."""
+"""Finding each file's names for a layer, even if one file has lost it or spells it otherwise."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import replace
 
 from samebits import layers, tosa
-from samebits.ir import Node, Value
-from samebits.tools.diagnose.causes.replay import Replay
-from samebits.tools.diagnose.compare import differences
-from samebits.tools.diagnose.compare.faults import LayerFault
-from samebits.tools.diagnose.graph.dequantized import scale_of
+from samebits.ir import Value
 from samebits.tools.diagnose.graph.node_matching import matching_node
 from samebits.tools.diagnose.graph.nodes import EditableNode
 from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph, tensor_name
+from samebits.tools.diagnose.layerwise.parameter_table import side_by_side
 from samebits.tools.diagnose.report.records import Finding
 
 _RELAYOUT = tosa.Reshape | tosa.Transpose | tosa.Annotate
 _MAX_INSTEAD = 4  # nodes that one file has in place of one of the other's
-
-
-@dataclass(frozen=True, eq=False)
-class LocatedFault:
-    """A failed replay, the layers that contain it, and its subgraph's side: 0 for A, 1 for B."""
-
-    replay: Replay
-    pair: LayerPair
-    side: int
-    findings: list[Finding]
-    blamed: frozenset[tuple[str, Node]]
 
 
 def _own_nodes(mine: Subgraph, theirs: Subgraph) -> list[EditableNode]:
@@ -151,7 +135,7 @@ def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None)
     (a_tensor, a_layer), (b_tensor, b_layer) = map(_names, (pair.a, pair.b), places, more)
     a_node, b_node = (x if isinstance(x, EditableNode) else None for x in places)
     named = a_node or b_node
-    table = differences.side_by_side(pair.a, a_node, pair.b, b_node) if finding.fault else ()
+    table = side_by_side(pair.a, a_node, pair.b, b_node) if finding.fault else ()
     return replace(
         finding,
         a_tensor=a_tensor,
@@ -163,47 +147,3 @@ def located(finding: Finding, pair: LayerPair, node: EditableNode | None = None)
         operator=named.op.name if named else None,
         parameters=table,
     )
-
-
-def fault_findings(
-    fault: LayerFault, pair: LayerPair, who: str, runner: str | None
-) -> Iterator[Finding]:
-    """One finding for each cause. `who` produced the target, and `runner` is set if at fault."""
-    replay = fault.replay
-    found = replay.subgraph.evaluate(replay.inputs)
-    scale = max(scale_of(x.output) for x in (replay.subgraph, replay.other) if x)
-    if scale and (gap := replay.gap()) is not None:
-        # Ignore half a step, since `found` is unrounded, and any saturation that is no fault.
-        found = replay.target + np.copysign(
-            np.where(gap <= scale / 2, 0, gap), found - replay.target
-        )
-    error = differences.measure(found, replay.target, scale)
-    by_channel = differences.channel_errors(found, replay.target)
-    blank = Finding("unknown", False, "", runner=runner, error=error, channel_errors=by_channel)
-    if fault.explanation is None:
-        yield _unexplained(blank, replay, pair, who)
-        return
-    for attributed in fault.explanation.faults:
-        cause, text = attributed.cause, f"{who} {attributed.claim}."
-        proved = replace(blank, cause=cause.name, proved=True, explanation=text, fix=cause.fix)
-        yield located(proved, pair, attributed.node)
-
-
-def _unexplained(blank: Finding, replay: Replay, pair: LayerPair, who: str) -> Finding:
-    subgraph = replay.subgraph
-    fix = "From ONNX and TFLite files, --repro writes the first faulty layer alone, with its input."
-    if replay.other is not None:
-        node, seen = differences.first_difference(pair.a, pair.b)
-        text = "The layers disagree, and no known cause reproduces the values."
-        text += f" They differ in {', '.join(seen)}." if seen else ""
-        return located(replace(blank, explanation=text, fix=fix), pair, node)
-    text = f"{who} does not compute what the file says, and no known cause reproduces its values."
-    # One node of the file may be many layers, with no tensor between them to capture.
-    names = list(dict.fromkeys(tensor_name(x.output, subgraph) for x in subgraph.anchors))
-    if len(names) > 1:
-        start = ", ".join(str(tensor_name(x)) for x in subgraph.inputs)
-        text += f" The fault lies in the {len(names)} layers after {start}."
-        fix = "Capture the tensors in between. `samebits instrument` makes them outputs."
-        finding = located(replace(blank, explanation=text, fix=fix), pair, subgraph.main)
-        return replace(finding, layers=len(names), parameters=())
-    return located(replace(blank, explanation=text, fix=fix), pair, subgraph.main)

@@ -35,7 +35,7 @@ def _by_kind(network: EditableNetwork, boundaries: list[Value]) -> dict[Kind, di
     return found
 
 
-def twins(
+def match_by_weights(
     a: EditableNetwork, b: EditableNetwork, ends: tuple[list[Value], list[Value]]
 ) -> dict[Value, Value]:
     """For the `ends` of B's layers, those of A with the same weights, or the only ones left."""

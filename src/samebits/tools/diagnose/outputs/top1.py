@@ -21,7 +21,7 @@ def class_axis(network: EditableNetwork, name: str) -> int | None:
     """The axis along which an output scores classes, if it looks like probabilities or logits."""
     output = value = network.graph.outputs[name]
     while (node := value.node and network.nodes.get(value.node)) and _keeps_order(node):
-        value = next(x for x in node.inputs if x in network.readers)
+        value = node.variables[0]
     op, shape = value.op, output.shape
     if isinstance(op, layers.Softmax | LogSoftmax):
         classes = value.shape[op.axis if isinstance(op, layers.Softmax) else -1]

@@ -11,41 +11,38 @@ from samebits import layers
 from samebits.ir import Array, Value, kind_of
 from samebits.layers.lstm import Lstm
 from samebits.numerics.agreement import value_range
-from samebits.tools.diagnose.capture.sides import Trace
-from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, Replay
-from samebits.tools.diagnose.compare.layer_by_layer import Examination, Suspect
-from samebits.tools.diagnose.compare.number_formats import NumberFormat
-from samebits.tools.diagnose.compare.outputs import CLEARLY, agree, departure
-from samebits.tools.diagnose.compare.screening import Trial
+from samebits.tools.diagnose.capture.sides import RunTrace
+from samebits.tools.diagnose.causes.replay import Replay
 from samebits.tools.diagnose.graph.dequantized import scale_of
 from samebits.tools.diagnose.graph.pairs import LayerPair
 from samebits.tools.diagnose.graph.subgraphs import Subgraph
+from samebits.tools.diagnose.layerwise.examination import Examination
+from samebits.tools.diagnose.layerwise.mismatch import Mismatch
+from samebits.tools.diagnose.measures import CLEARLY, FLOAT_AGREEMENT, agree, nrmse
+from samebits.tools.diagnose.outputs.number_formats import NumberFormat
+from samebits.tools.diagnose.outputs.side_pair import PairedRun
 from samebits.tosa.control import ControlFlow
 
 _MARGINAL = 3  # tolerances. They are estimates, which rounding may pass by a little
-_LAYER_ROUNDING = {
-    NumberFormat.FLOAT32: 0,
-    NumberFormat.FLOAT16: 0.005,
-    NumberFormat.BFLOAT16: 0.04,
-    NumberFormat.INTEGERS: 0.05,
-}
-"""The most that rounding takes from one layer's signal, as a share of it."""
-_NOISE = 0.01  # a departure that evaluating a quantised network without its roundings may add
+_NOISE = 0.01  # an NRMSE that evaluating a quantised network without its roundings may add
 _CLIPPED = 0.002  # a share of values at the top of a range that calibration does not leave there
 _CHECKPOINTS, _CHECKPOINT_SIZE = 8, 32  # the later tensors at which a prediction is tested
 
 
-class Reach(enum.Enum):
+class Effect(enum.Enum):
+    """What a mismatch does. Each value is the reason that a report gives."""
+
     OUTPUTS = "it explains a difference in the outputs"
     HIDDEN = "it does not show in the outputs on this input"
     STATE = "it changes the state, and has not shown in the outputs"
     REFUTED = "later tensors would be much further apart, so the layers were matched wrongly"
+    UNTESTED = "no cause explains it, and the model is too large to follow every such difference"
     ROUNDING = "it is no larger than rounding in such a layer can be"
     SATURATED = "generated data goes beyond the ranges inside it, which a real input may keep to"
 
 
-def downstream(
-    trace: Trace, value: Value, array: Array, wanted: Iterable[Value]
+def _downstream(
+    trace: RunTrace, value: Value, array: Array, wanted: Iterable[Value]
 ) -> dict[Value, Array]:
     """Those of the `wanted` tensors that depend on `value`, given that it is `array`."""
     network, changed, nodes = trace.network, {value}, []
@@ -70,15 +67,15 @@ def downstream(
 
 
 def _visible(x: Array, y: Array, step: float) -> float:
-    """The departure of unrounded values, without what rounding them to `step` might hide."""
-    return departure(x, np.clip(x, y - step, y + step) if step else y)
+    """The NRMSE of unrounded values, without what rounding them to `step` might hide."""
+    return nrmse(x, np.clip(x, y - step, y + step) if step else y)
 
 
-def _traces(exam: Examination, suspect: Suspect) -> tuple[Trace, Trace]:
-    return suspect.call or (exam.sides[0].traces[0], exam.sides[1].traces[0])
+def _traces(exam: Examination, mismatch: Mismatch) -> tuple[RunTrace, RunTrace]:
+    return mismatch.later_call or (exam.sides[0].traces[0], exam.sides[1].traces[0])
 
 
-def _saturates_inside(pair: LayerPair, traces: tuple[Trace, Trace]) -> bool:
+def _saturates_inside(pair: LayerPair, traces: tuple[RunTrace, RunTrace]) -> bool:
     """Whether one side clips a tensor that the other side has no counterpart of."""
     for subgraph, trace in zip((pair.a, pair.b), traces):
         for y in subgraph.results[:-1]:
@@ -88,18 +85,17 @@ def _saturates_inside(pair: LayerPair, traces: tuple[Trace, Trace]) -> bool:
     return False
 
 
-def _checkpoints(exam: Examination, suspect: Suspect) -> dict[Value, float]:
-    """The suspect's result and the next aligned tensors, with the departure that each has."""
-    assert suspect.located is not None
-    if suspect.located.replay.other is None:  # a runner against its own file needs no alignment
+def _checkpoints(exam: Examination, mismatch: Mismatch) -> dict[Value, float]:
+    """The mismatch's result and the next aligned tensors, with the NRMSE that each has."""
+    if mismatch.replay.other is None:  # a runner against its own file needs no alignment
         return {}
-    side, start = suspect.located.side, suspect.located.replay.subgraph.output
-    mine, theirs = _traces(exam, suspect)
+    side, start = mismatch.side, mismatch.replay.subgraph.output
+    mine, theirs = _traces(exam, mismatch)
     mine, theirs = (theirs, mine) if side else (mine, theirs)
     links = [pair.output.swapped if side else pair.output for pair in exam.pairs]
     later = [x for x in links if x.a.serial >= start.serial and x.a.type.size >= _CHECKPOINT_SIZE]
     return {
-        x.a: departure(mine.dequantized(x.a), x.layout.inverse(theirs.dequantized(x.b)))
+        x.a: nrmse(mine.dequantized(x.a), x.layout.inverse(theirs.dequantized(x.b)))
         for x in sorted(later, key=lambda x: x.a.serial)[:_CHECKPOINTS]
         if x.layout
     }
@@ -124,34 +120,34 @@ def _may_be_rounding(
         return True
     if _is_modelled(replay) and not (is_outweighed and replay.other is None):
         return False
-    share, target = _LAYER_ROUNDING[numbers], replay.target
+    share, target = numbers.limits.layer, replay.target
     is_even = gap.max() <= 2 * share * value_range(target)
-    return bool(is_even and departure(target, target + gap) <= share)
+    return bool(is_even and nrmse(target, target + gap) <= share)
 
 
-def reach_of(
-    exam: Examination, suspect: Suspect, trials: Sequence[Trial], numbers: NumberFormat
-) -> Reach:
-    """Adds the suspect's error to its own side's tensor, and computes the rest of that side.
+def effect_of(
+    exam: Examination, mismatch: Mismatch, runs: Sequence[PairedRun], numbers: NumberFormat
+) -> Effect:
+    """Adds the mismatch's error to its own side's tensor, and computes the rest of that side.
 
-    `trials` are the runs in which the error may show.
+    `runs` are the runs in which the error may show.
     """
-    shown = Reach.HIDDEN if all(x.agrees for x in trials) else Reach.OUTPUTS
-    if suspect.located is None or (gap := (replay := suspect.located.replay).gap()) is None:
+    shown = Effect.HIDDEN if all(x.agrees for x in runs) else Effect.OUTPUTS
+    if (gap := (replay := mismatch.replay).gap()) is None:
         return shown
-    trace, value = suspect.trace, replay.subgraph.output
+    trace, value = mismatch.trace, replay.subgraph.output
     own, spoiled, graph = trace.dequantized(value), replay.target, trace.network.graph
     if not np.isfinite(gap).all():
         return shown
     if kind_of(own.dtype) == "f":
         found = replay.subgraph.evaluate(replay.inputs)
         spoiled = own + np.where(spoiled > found, gap, -gap)
-    observed = max(x.departure for x in trials)
+    observed = max(x.nrmse for x in runs)
     # Quantised outputs that are equal may just be saturated, and refute nothing.
-    refuting = (y for y in graph.outputs.values() if shown is Reach.OUTPUTS or not scale_of(y))
-    seen = _checkpoints(exam, suspect) | dict.fromkeys(refuting, observed)
+    refuting = (y for y in graph.outputs.values() if shown is Effect.OUTPUTS or not scale_of(y))
+    seen = _checkpoints(exam, mismatch) | dict.fromkeys(refuting, observed)
     before, after = (
-        downstream(trace, value, np.asarray(x, own.dtype), [*seen, *graph.results])
+        _downstream(trace, value, np.asarray(x, own.dtype), [*seen, *graph.results])
         for x in (own, spoiled)
     )
     moved = {
@@ -161,24 +157,24 @@ def reach_of(
     }
     noise = _NOISE if numbers.is_lossy else FLOAT_AGREEMENT
     if any(moved[y] > CLEARLY * seen[y] + noise for y in moved.keys() & seen.keys()):
-        return Reach.REFUTED
+        return Effect.REFUTED
     predicted = [moved[y] for y in graph.outputs.values() if y in moved]
-    is_proved = any(x.proved for x in suspect.findings)
+    is_proved = bool(mismatch.faults)
     is_outweighed = max(predicted, default=0) <= observed / 2
     if numbers.is_lossy and not is_proved and _may_be_rounding(replay, gap, numbers, is_outweighed):
-        return Reach.ROUNDING
+        return Effect.ROUNDING
     # A runtime may round more than its file says. Against another file, that is one more rounding.
     is_between_files = len({x.spec.source.content for x in exam.sides if not x.spec.dump}) > 1
     if is_between_files and replay.other is None and not is_proved:
-        if departure(replay.target, replay.target + gap) < _LAYER_ROUNDING[numbers] / CLEARLY:
-            return Reach.ROUNDING
-    if trials[0].probe.generated and not (is_proved or _is_modelled(replay)):
-        if _saturates_inside(suspect.located.pair, _traces(exam, suspect)):
-            return Reach.SATURATED
+        if nrmse(replay.target, replay.target + gap) < numbers.limits.layer / CLEARLY:
+            return Effect.ROUNDING
+    if runs[0].test_input.generated and not (is_proved or _is_modelled(replay)):
+        if _saturates_inside(mismatch.pair, _traces(exam, mismatch)):
+            return Effect.SATURATED
     if predicted:
         return shown
     if any(state.update in moved for state in graph.states):
-        return Reach.STATE if shown is Reach.HIDDEN else shown
+        return Effect.STATE if shown is Effect.HIDDEN else shown
     # A quantised output may magnify what the unrounded network barely feels.
     is_felt = any(not np.array_equal(before[y], after[y]) for y in graph.results if y in before)
-    return shown if numbers.is_lossy and is_proved and is_felt else Reach.HIDDEN
+    return shown if numbers.is_lossy and is_proved and is_felt else Effect.HIDDEN

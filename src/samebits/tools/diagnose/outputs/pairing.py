@@ -12,63 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits.ir import Array, kind_of
-from samebits.tools.diagnose.capture.sides import ModelRun
-from samebits.tools.diagnose.causes.replay import FLOAT_AGREEMENT, distance
-from samebits.tools.diagnose.compare.top1 import class_axis
-from samebits.tools.diagnose.graph.dequantized import dequantize, rms, scale_of
+from samebits.tools.diagnose.capture.sides import Side
+from samebits.tools.diagnose.graph.dequantized import dequantize, scale_of
 from samebits.tools.diagnose.graph.input_mapping import tensor_type
 from samebits.tools.diagnose.graph.layouts import LayoutMap, interface_layouts
 from samebits.tools.diagnose.graph.naming import output_namesakes
-from samebits.tools.diagnose.report.records import ErrorStats, Finding
+from samebits.tools.diagnose.measures import CLEARLY, FLOAT_AGREEMENT, distance, nrmse
+from samebits.tools.diagnose.outputs.top1 import class_axis
+from samebits.tools.diagnose.report.records import Finding
 
 Outputs = Mapping[str, Array]
 
-CLEARLY = 4
-"""One departure is clearly larger than another if it is this many times as large."""
 
-_FEW = 8  # fewer values than this have no telling standard deviation
-MASKED = 1e4  # the mildest number that models use to mask a score
-_COARSEST_STEP = 0.1  # of the signal
-_LEAST_SPREAD = 0.2  # of the RMS, since rounding follows the values' size and not their spread
-
-
-def floats_agree(error: ErrorStats) -> bool:
-    return error.relative <= FLOAT_AGREEMENT or error.largest <= 1e-6
-
-
-def agree(x: Array, y: Array) -> bool:
-    """Whether only float32 rounding can lie between them. Large values do not excuse small ones."""
-    if x.shape != y.shape or "f" not in (kind_of(x.dtype), kind_of(y.dtype)):
-        return np.array_equal(x, y)
-    sizes = np.nan_to_num(abs(x.astype(np.float64)), posinf=0)
-    usual = 3 * np.quantile(sizes, 0.25) if x.size else 0
-    return bool(np.all(distance(x, y) <= FLOAT_AGREEMENT * (sizes + usual) + 1e-6))
-
-
-def departure(x: Array, y: Array, step: float = 0.0) -> float:
-    """The RMS error as a share of the signal: 0 for equal tensors, and about 1 for unrelated ones.
-
-    One quantisation `step` of each error is forgiven, unless it is so coarse that it would hide the
-    signal itself. Values that both sides mask are no signal.
-    """
-    if x.shape != y.shape:
-        return 1.0
-    with np.errstate(all="ignore"):
-        x, y = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
-        apart, masked = distance(x, y), (x <= -MASKED) & (y <= -MASKED)
-        kept = np.isfinite(x) & np.isfinite(y) & (~masked | masked.all())
-        if not np.isfinite(apart[~masked]).all():
-            return 1.0
-        if not apart[kept].any():
-            return 0.0
-        x, y = x[kept], y[kept]
-        size = max(rms(x), rms(y))
-        spread = max(x.std(), y.std(), _LEAST_SPREAD * size) if x.size >= _FEW else size
-        error = rms(np.maximum(apart[kept] - min(1.001 * step, _COARSEST_STEP * spread), 0))
-        return float(error / spread) if math.isfinite(error) and spread else 1.0
-
-
-def real_outputs(side: ModelRun, stored: Outputs) -> dict[str, Array]:
+def dequantized_outputs(side: Side, stored: Outputs) -> dict[str, Array]:
     """Those of one run's outputs that are tensors of numbers, dequantised."""
     found = {}
     for info in side.spec.interface.outputs:
@@ -79,7 +35,7 @@ def real_outputs(side: ModelRun, stored: Outputs) -> dict[str, Array]:
     return found
 
 
-def _step(side: ModelRun, name: str) -> float:
+def _step(side: Side, name: str) -> float:
     if side.network:
         return scale_of(side.network.graph.outputs[name])
     info = next(x for x in side.spec.interface.outputs if x.name == name)
@@ -97,11 +53,11 @@ class OutputPair:
     class_axis: int | None = None
     has_one_step: bool = False
 
-    def departure(self, x: Array, y: Array) -> float:
+    def nrmse(self, x: Array, y: Array) -> float:
         """Two sides that share a step may round one step apart, however coarse it is."""
         if self.has_one_step and x.shape == y.shape and np.all(distance(x, y) <= 1.001 * self.step):
             return 0.0
-        return departure(x, y, self.step)
+        return nrmse(x, y, self.step)
 
     def of(self, mine: Outputs, theirs: Outputs) -> tuple[Array, Array]:
         """Both outputs in A's layout. Their shapes may depend on the data."""
@@ -119,18 +75,18 @@ class OutputPairing:
     partner, and those whose values go with another name.
     """
 
-    def __init__(self, a: ModelRun, b: ModelRun, runs: Sequence[tuple[Outputs, Outputs]]):
+    def __init__(self, a: Side, b: Side, runs: Sequence[tuple[Outputs, Outputs]]):
         self._a, self._b, self._runs = a, b, runs
         mine, theirs = runs[0]
         namesakes = output_namesakes(a.spec.interface, b.spec.interface)
         self._namesakes = {x: y for x, y in namesakes.items() if x in mine and y in theirs}
         self.findings: list[Finding] = []
-        if a.spec.source.content == b.spec.source.content and not (a.spec.dump or b.spec.dump):
+        if a.spec.has_file_of(b.spec) and not (a.spec.dump or b.spec.dump):
             self.pairs = [self._pair(x, x, None) for x in mine if x in theirs]
             return
         found = self._by_values(self._expected())
         self.pairs = [found[name] for name in mine if name in found]
-        if a.spec.source.content != b.spec.source.content:
+        if not a.spec.has_file_of(b.spec):
             self.findings += self._lone()
 
     def _pair(self, mine: str, theirs: str, layout: LayoutMap | None) -> OutputPair:
@@ -141,7 +97,7 @@ class OutputPairing:
         )
 
     def _apart(self, pair: OutputPair) -> float:
-        return float(np.mean([departure(*pair.of(*run), pair.step) for run in self._runs]))
+        return float(np.mean([nrmse(*pair.of(*run), pair.step) for run in self._runs]))
 
     def _fitting(self, mine: str, theirs: str) -> OutputPair | None:
         """The two as a pair if their sizes fit, in the usual layout unless another is better."""
