@@ -92,7 +92,7 @@ class Samebits:
         self.model = LanguageModel(files.folder, threads=threads)
 
     def held_bytes(self) -> int:
-        executable = self.model._session._last_run
+        executable = self.model._session.plan.last_run
         return executable.entry.weights.nbytes + executable._shared.memory.nbytes
 
     def start(self, tokens: list[int]) -> None:

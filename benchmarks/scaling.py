@@ -27,7 +27,7 @@ import numpy
 sessions = [samebits.Session(sys.argv[1]) for _ in range(4)]
 for each in sessions:
     each.run({x.name: numpy.zeros(x.shape, x.dtype) for x in each.inputs})
-print((resident() - before) / 4, session._current._arena.size)
+print((resident() - before) / 4, sessions[0].plan.last_run.arena_size)
 """
 
 

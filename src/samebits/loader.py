@@ -13,6 +13,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -20,18 +21,18 @@ from samebits import formats
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.digests import recalled_digest
-from samebits.content import Content, Mapped, sha256_of
-from samebits.errors import InputError, SamebitsError
+from samebits.content import Content, Mapped, joined, sha256_of, stays_in_memory
+from samebits.errors import BackendError, InputError, SamebitsError
 from samebits.files import StrPath
 from samebits.formats.interface import ModelInterface
-from samebits.formats.model import Model
+from samebits.formats.model import Model, name_of
 from samebits.formats.staging import staged
 from samebits.ir import Array, Graph, Shape
 from samebits.ir.floats import PORTABLE, contract_named, portable_floats
 from samebits.ir.symbols import Symbols
 from samebits.numerics.profiles import Profile, profile_named
 from samebits.progress import activity
-from samebits.snapshot import ModelFile, Snapshot
+from samebits.snapshot import ModelFile, Snapshot, changed
 
 
 @runtime_checkable
@@ -94,22 +95,60 @@ def _content_of(model: ModelSource) -> Content:
 class Source:
     """A model, its profile and its float contract. With the input shapes, they decide the bits."""
 
-    is_stage = False
-    """Whether a session cut it from a larger model, and so will cut it further if need be."""
     _entry: tuple[str | None, bool] | None = None  # the arguments of `for_signature`
+    _operators: Mapping[str, Any] | None = None  # the custom ones, as they were when it was opened
 
     def __init__(self, model: ModelSource, numerics: str | None = None, floats: str | None = None):
         self.numerics, self.floats = numerics, contract_named(floats)
+        self._open(model)
+        self._read_interface()
+
+    def _open(self, model: ModelSource) -> None:
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
         self._file = self.path and ModelFile(self.path, recalled_digest)
         self._content = self._file.claim() if self._file else _content_of(model)
         self.file_digest = self._file.digest if self._file else sha256_of(self._content or b"")
         self._absolute = self.path and self.path.absolute()  # the process may change its folder
         self._external: Snapshot | None = None
+
+    def _read_interface(self) -> None:
         # Parsing, and importing the parser, take longer than the rest of a cached start.
         self._cached = self._cached_interface() if self.path else None
         self.interface: ModelInterface = self._cached or self.model
-        self.profile: Profile = profile_named(numerics or self.interface.default_numerics)
+        self.profile: Profile = profile_named(self.numerics or self.interface.default_numerics)
+
+    def __getstate__(self) -> Any:
+        """A model that has a file is pickled as its path and its digest, and not its contents."""
+        options = self.numerics, self.floats, self._entry, self._operators
+        return self._absolute or self._content, self.file_digest, self.digest(), options
+
+    def __setstate__(self, state: Any) -> None:
+        model, file_digest, digest, options = state
+        self.numerics, self.floats, self._entry, self._operators = options
+        if isinstance(model, Path) and not model.is_file():
+            raise InputError(
+                f"the model was opened from {model}, and this process finds no such file. "
+                "Put it there, or open the model from its bytes, which are then sent along."
+            )
+        self._open(model)
+        if self.file_digest != file_digest:
+            raise changed(model)
+        self._read_interface()
+        if self.digest() != digest:
+            raise changed(f"the external data of {name_of(self.path)}")
+
+    def __copy__(self) -> Source:
+        """Unlike a pickle, this shares the open files."""
+        source = object.__new__(type(self))
+        vars(source).update(vars(self))
+        return source
+
+    def part(self, content: Content) -> Source:
+        """A model that was cut from this one, and is read in the same way."""
+        source = Source(content, self.profile.name, self.floats)
+        source.model.operator_definitions = self._operators or {}
+        source._operators = source.model.custom_operators
+        return source
 
     @staticmethod
     def of(
@@ -130,6 +169,9 @@ class Source:
         self._external = self._external or Snapshot(model.dependencies)
         model.external.follow(self._external)
         model = model.for_signature(*self._entry) if self._entry else model
+        if self._operators is None:
+            self._operators = model.custom_operators
+        model.operator_definitions = self._operators
         model.is_portable = self.floats == PORTABLE
         return model
 
@@ -143,8 +185,7 @@ class Source:
         source = copy.copy(self)
         source._entry = key, shares_variables
         vars(source).pop("model", None)
-        source._cached = source._cached_interface() if self.path else None
-        source.interface = source._cached or source.model
+        source._read_interface()
         return source
 
     def with_signature_first(self, key: str | None) -> Source:
@@ -171,13 +212,15 @@ class Source:
         if self._cached is None:
             self.model.check_interface()
 
-    def release(self) -> ModelInterface:
+    def release(self) -> None:
         """Free the file and its parsed form. If it is needed after all, it is read again."""
         self.interface = ModelInterface.from_json(self.interface.to_json())
-        if self.path or not self.interface.can_resize:
-            self._content = None
         vars(self).pop("model", None)
-        return self.interface
+        if self._file:
+            self._content = None
+        elif isinstance(self._content, bytes) and not stays_in_memory(len(self._content)):
+            with suppress(BackendError):  # there is no room for it in a temporary file
+                self._content = joined([self._content])
 
     def _cached_interface(self) -> ModelInterface | None:
         """None if the model is refused, or its interface may depend on other files or plugins."""

@@ -36,7 +36,7 @@ Recall = Callable[[IO[bytes], Callable[[], bytes]], tuple[bytes, Stamp | None]]
 """Gives an open file's `Hashed` from an earlier process, or else from the function."""
 
 
-def changed(path: Path) -> InputError:
+def changed(path: Path | str) -> InputError:
     return InputError(f"{path} has changed since the model was opened. Open it again.")
 
 

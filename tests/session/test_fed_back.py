@@ -138,7 +138,7 @@ def test_a_cache_is_updated_in_place_and_seldom_moves(name):
     buffers = []  # which keeps them alive, so that each has its own id
     for inputs in case.runs(2, counts):
         ours.run(inputs)
-        buffers.append(ours._held.contents.buffers[0])
+        buffers.append(ours._planner.held.contents.buffers[0])
     assert len(set(map(id, buffers[1:]))) == (1 if case is SCATTER else 3)
 
 
@@ -163,13 +163,13 @@ def test_an_interruption_never_leaves_half_a_step(name, signal):
         last["mask"][0, 2:] = 0  # so this sequence goes back, and loses its later rows
     for inputs in earlier:
         ours.run(inputs)
-    execute = ours._current.execute
+    execute = ours.plan.last_run.execute
 
     def interrupted(*arguments):
         execute(*arguments)
         raise signal
 
-    ours._current.execute = interrupted
+    ours.plan.last_run.execute = interrupted
     with pytest.raises(signal):
         ours.run(last)
     other = Session(case.model, backend="reference", state=case.state)
@@ -252,13 +252,16 @@ def test_a_loop_that_is_interrupted_comes_before_the_scatter():
     )
     ours = Session(model, state={"s": "t"})
     ours.run({"at": [[0]], "n": 1})
-    execute = ours._current.execute
+    execute = ours.plan.last_run.execute
 
     def interrupted(*arguments):
         assert execute(*arguments) == native.PAUSED
         raise KeyboardInterrupt
 
-    with mock.patch.object(ours._current, "execute", interrupted), pytest.raises(KeyboardInterrupt):
+    with (
+        mock.patch.object(ours.plan.last_run, "execute", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
         ours.run({"at": [[1]], "n": 1000})
     assert ours.run({"at": [[2]], "n": 4})["y"] == 10
     assert ours.state["s"].tolist() == [1, 0, 1, 0]
@@ -315,5 +318,7 @@ def test_other_ways_to_grow():
     )
     ours = Session(model, state={"*": "*2"})
     check_against_hand(case, ours, 2, (2, 1, 40, 30, 1))
-    in_place = [ours._current.state_forms[at].in_place for at in ours._current.state_form_of]
+    in_place = [
+        ours.plan.last_run.state_forms[at].in_place for at in ours.plan.last_run.state_form_of
+    ]
     assert [x.name for x, kept in zip(inputs, in_place) if not kept] == ["front"]

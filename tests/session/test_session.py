@@ -14,7 +14,7 @@ import samebits
 from samebits import InputError, Session
 from samebits.backends import cpu
 from samebits.inputs.files import random_inputs
-from samebits.session import MAX_SPECIALIZATIONS
+from samebits.session.executables import MAX_SPECIALIZATIONS
 from tests.support.checks import assert_same_bits
 from tests.support.onnx_models import onnx_model
 

@@ -79,7 +79,7 @@ def test_programs_share_their_weights_and_are_found_without_reading_the_model(
         for length, rows in [(9, 4), (8, 7), (5, 1), (30, 23), (8, 1)]:
             x = np.ones((length, 96), "f4")
             assert session.run({"x": x, "rows": [rows]})["y"].shape == (rows, 80)
-        return {id(executable._shared.memory) for executable in session._executables}
+        return {id(executable._shared.memory) for executable in session.plan.cache.executables}
 
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
     assert len(run_all(Session(CHOICE))) == 1 and compilations() == 2
@@ -297,7 +297,7 @@ def test_large_shared_weights_are_mapped_and_outlive_the_cache(monkeypatch, tmp_
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path))
     monkeypatch.setattr("samebits.backends.weights._READ_SHARED_BYTES", 0)
     check(session := Session(ENCODER), ENCODER, x=floats(2, 5, 96))
-    assert not session._current._shared.memory.flags.writeable  # it is mapped
+    assert not session.plan.last_run._shared.memory.flags.writeable  # it is mapped
     shutil.rmtree(cache.directory(), ignore_errors=True)
     check(session, ENCODER, x=floats(3, 9, 96))
 
@@ -337,7 +337,7 @@ def test_a_large_file_leaves_memory_and_still_compiles_once_it_is_deleted(monkey
     path.unlink()
     for rows in (4, 1):
         check(session, CHOICE, x=floats(6, 96), rows=np.array([rows]))
-        assert not isinstance(session._source._content, bytes)
+        assert not isinstance(session._planner.model.source._content, bytes)
 
 
 @pytest.mark.parametrize("shape", ["n,32,10,13", "n,32,h,w"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from samebits import InputError, Session, UnsupportedError, session
+from samebits import InputError, Session, UnsupportedError
 from samebits.formats.tflite.call import READERS
 from samebits.runners.litert import LiteRt
 from tests.support.stateful_models import last_input, running_total, sequence, summing_rnn
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:LiteRT runs these nodes")
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_state_follows_the_shapes_even_of_code_that_was_dropped(backend, monkeypatch):
-    monkeypatch.setattr(session, "MAX_SPECIALIZATIONS", 2)
+    monkeypatch.setattr("samebits.session.executables.MAX_SPECIALIZATIONS", 2)
     ours = Session(running_total(), backend=backend)
     for _ in range(2):
         litert = LiteRt(running_total(), 1, "reference")

@@ -53,10 +53,10 @@ class CpuExecutable(Executable):
         self.arena_size = self.scratch_size = 0
         self.reset()
         self._pool: _Pool | None = None
-        self.process: int | None = None  # in which the run has been given the pool
+        self._process: int | None = None  # in which the run has been given the pool
         self.execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
         self.sb_run = native.SbRun(entry.address)
-        self.run_address, self._passes = ctypes.byref(self.sb_run), range(entry.passes)
+        self._run_address, self._passes = ctypes.byref(self.sb_run), range(entry.passes)
         self._sizes: Sequence[int] | None = None
         self.threads = 1
         self.state_form_of: list[int] = entry.lent["form_of"]
@@ -104,7 +104,7 @@ class CpuExecutable(Executable):
         threads = self._most_threads if cost >= THREADED_COST else 1
         if threads != self.threads or self._pool is None:
             self.threads, self.sb_run.launch, self.sb_run.launcher = threads, None, None
-            self.process = None
+            self._process = None
 
         # A small tensor is copied to a fixed buffer. A large one is used where the caller has it.
         limit, io = _COPIED_BYTES if len(self._passes) == 1 else -1, list[_Tensor]()
@@ -127,15 +127,23 @@ class CpuExecutable(Executable):
         """That of a lent state before a run. The next one is for its value afterwards."""
         return self._first_lent + 2 * state
 
-    def start_threads(self) -> None:
+    def _start_threads(self) -> None:
         if self._pool is None or self._pool.process != os.getpid():
             self._pool = _Pool(self.threads, self._scratch.size)
         self.sb_run.launch = native.address_of(native.runtime_library().sb_pool_launch)
-        self.sb_run.launcher, self.process = self._pool.address, os.getpid()
+        self.sb_run.launcher, self._process = self._pool.address, os.getpid()
+
+    def launch(self) -> bool:
+        """Run the program once on the tensors in `regions`. False if a check failed."""
+        if self.threads > 1 and self._process != os.getpid():
+            self._start_threads()
+        self.sb_run.next_instruction = 0  # Ctrl-C or a fork may have cut the last run short
+        while progress := self.execute(self._run_address, JUMPS_BETWEEN_SIGNALS):
+            if progress == native.CHECK_FAILED:
+                return False
+        return True
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        if self.threads > 1 and (self.process != os.getpid()):
-            self.start_threads()
         lent = {}
         for (region, buffer, _, _), x in zip(self._inputs, inputs):
             if buffer is None:
@@ -145,25 +153,24 @@ class CpuExecutable(Executable):
         for region, buffer, shape, dtype in self._outputs:
             if buffer is None:
                 lent[region] = np.empty(shape, dtype)
-        self.sb_run.next_instruction = 0  # Ctrl-C or a fork may have cut the last run short
         for piece in self._passes:
             for region, x in lent.items():
                 self.regions[region] = (
                     native.data_address(x) + x.nbytes // len(self._passes) * piece
                 )
-            while progress := self.execute(self.run_address, JUMPS_BETWEEN_SIGNALS):
-                if progress == native.CHECK_FAILED:
-                    raise self.entry.error_for(self.sb_run.failure)
+            if not self.launch():
+                raise self.entry.error_for(self.sb_run.failure)
         return [lent[region] if y is None else y.copy() for region, y, _, _ in self._outputs]
 
     def reset(self) -> None:
-        self.set_state([self.entry.state])
+        self._state[:] = self.entry.state
 
     def get_state(self) -> list[Array]:
-        return [self._state.copy()]
+        return self.entry.states_in(self._state.copy())
 
     def set_state(self, state: Sequence[Array]) -> None:
-        (self._state[:],) = state
+        for view, value in zip(self.entry.states_in(self._state), state, strict=True):
+            view[...] = value
 
     def instruction_seconds(self, call: Callable[[], object], runs: int) -> Array:
         """The median time of each instruction, where `call` runs this program once."""

@@ -12,14 +12,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from samebits.backends.binding import BoundProgram
 from samebits.backends.executable import GraphSignature
 from samebits.backends.fed_back import lent_facts
 from samebits.backends.native import SbFailure, load_library
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.weights import read_blob
+from samebits.codegen.memory import STATE
 from samebits.errors import CheckError, Requirement
-from samebits.ir import Graph
+from samebits.ir import Array, Graph
 from samebits.ir.sizes import hint, varies
 
 if TYPE_CHECKING:
@@ -49,6 +52,7 @@ def write_entry(
         blob.save(folder / name)
     facts = {
         "signature": GraphSignature.of(graph).to_json(),
+        "state_offsets": [x.offset for x in program.state_blocks if x.region == STATE],
         "arena": 0 if sizes else program.arena_size,
         "scratch": 0 if sizes else program.scratch_size,
         "sizes": sizes,
@@ -95,6 +99,7 @@ class Entry:
         self._requirements = [Requirement(*fields) for fields in facts["requirements"]]
         self.weights = read_blob(folder / "weights", is_mapped=maps_weights)
         self.state = read_blob(folder / "state")
+        self._state_offsets = facts["state_offsets"]
         library = load_library(folder / "program.so")
         self.unbound = self.address = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
         self.sizes, self.bound = facts["sizes"], None
@@ -104,6 +109,13 @@ class Entry:
             self.address = self.bound.address
         if unload := getattr(_ctypes, "dlclose", None) or getattr(_ctypes, "FreeLibrary", None):
             weakref.finalize(self, unload, library._handle).atexit = False
+
+    def states_in(self, memory: Array) -> list[Array]:
+        """Views of the signature's `states`, in `memory` that is laid out as `state` is."""
+        return [
+            np.ndarray(x.static_shape or (), x.dtype, memory, offset)
+            for x, offset in zip(self.signature.states, self._state_offsets, strict=True)
+        ]
 
     def error_for(self, failure: SbFailure) -> CheckError:
         requirement = self._requirements[number := failure.check[0]]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -94,24 +92,13 @@ class Executable(ABC):
     def set_seed(self, seed: int, runs: int = 0) -> None:
         """Choose the random numbers, as if `runs` had drawn theirs, until the next `reset`."""
         if self.signature.is_random:
-            first, *others = map(np.array, self.get_state())
-            first.view(np.uint8)[:16] = np.array([seed, runs], np.uint64).view(np.uint8)
-            self.set_state([first, *others])
+            generator = np.array([seed, runs], np.uint64).view(np.int64)
+            self.set_state([generator, *self.get_state()[1:]])
 
     @abstractmethod
     def get_state(self) -> list[Array]:
-        """The state as it is now. `cpu` and `gpu` both give it as one array of bytes."""
-
-    def split_state(self, state: Sequence[Array]) -> list[Array]:
-        """Views of the bytes of each of the signature's `states`, in what `get_state` gave."""
-        from samebits.codegen.loop_ir.loops import aligned
-
-        sizes = [math.prod(x.static_shape or ()) * x.dtype.itemsize for x in self.signature.states]
-        flat = [x.reshape(-1).view(np.uint8) for x in state]
-        if len(flat) != len(sizes):
-            flat = [flat[0][at:] for at in itertools.accumulate(map(aligned, sizes), initial=0)]
-        return [x[:size] for x, size in zip(flat, sizes)]
+        """The value of each of the signature's `states`. Later runs do not change these arrays."""
 
     @abstractmethod
     def set_state(self, state: Sequence[Array]) -> None:
-        """Restore what `get_state` gave, on a back end of the same kind with the same `states`."""
+        """Restore what `get_state` gave, on any back end."""

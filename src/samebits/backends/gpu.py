@@ -209,11 +209,12 @@ class GpuExecutable(Executable):
         state = np.zeros_like(self.placement.entry.state)
         if not self._host.sb_gpu_get_state(self._address, state.ctypes.data, self._error):
             self._error.throw()
-        return [state]
+        return self.placement.entry.states_in(state)
 
     def set_state(self, state: Sequence[Array]) -> None:
-        (blob,) = state
-        assert blob.size == self.placement.entry.state.size
+        blob = np.zeros_like(self.placement.entry.state)
+        for view, value in zip(self.placement.entry.states_in(blob), state, strict=True):
+            view[...] = value
         self._host.sb_gpu_set_state(self._address, blob.ctypes.data)
 
     def _timed(self, inputs: Sequence[Array], runs: int) -> tuple[Array, float]:

@@ -34,7 +34,7 @@ class ReferenceExecutable(Executable):
         self._state = [state.initial for state in self._graph.states]
 
     def get_state(self) -> list[Array]:
-        return self._state  # a run replaces these arrays, and never writes to them
+        return list(self._state)  # a run replaces these arrays, and never writes to them
 
     def set_state(self, state: Sequence[Array]) -> None:
         self._state = list(state)

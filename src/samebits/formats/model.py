@@ -100,6 +100,8 @@ class Model(ModelInterface, ABC):
     """Other files that hold part of the model."""
     external_names: Sequence[str] = ()
     """Their paths from the model's folder, as the model spells them."""
+    operator_definitions: Mapping[str, Any] = {}
+    """The custom operators by name, as plugins had defined them when the model was opened."""
     source_lines: Mapping[str, str] = {}
     """For the name of a node, the line of the program that it was traced from, as `file.py:12`."""
 

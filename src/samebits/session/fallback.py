@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,24 +20,13 @@ from samebits.content import Content
 from samebits.errors import BackendError, InputError, SamebitsError, StateLostError, support
 from samebits.formats.partitions import Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
+from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import RUNNERS, Job, Runtime
+from samebits.session.configuration import ConfiguredModel
+from samebits.session.plan import Fallback, GraphState, Plan
 
-
-class Fallback(NamedTuple):
-    """A node that runs in another runtime, which is outside the promise of the same bits."""
-
-    node: str
-    operator: str
-    reason: str
-    runtime: str
-
-
-class Runnable(Protocol):
-    def run(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]: ...
-
-    def _checkpoint(self) -> Callable[[], None]: ...
-
-    def _holds_state(self) -> bool: ...
+if TYPE_CHECKING:
+    from samebits.session.planner import Planner
 
 
 @dataclass
@@ -49,7 +38,7 @@ class _Partition:
     outputs: Sequence[str] = ()
     content: Content = b""
     shapes: object = None
-    runner: Runnable | Runtime | None = None
+    runner: Planner | Runtime | None = None
     has_run: bool = False
 
     @cached_property
@@ -66,32 +55,25 @@ class _Partition:
             raise StateLostError("LiteRT holds it, and clears it when an input is resized")
 
 
-def _has_state(part: _Partition) -> bool:
-    """Random operators have state too, though the file shows no variable."""
-    assert part.runner and not isinstance(part.runner, Runtime)
-    return bool(part.variables) or part.runner._holds_state()
-
-
-class SplitModel:
-    """`open_session` is `Session` with the user's options, for the partitions that we run."""
+class SplitModel(Plan):
+    """Each partition that samebits runs gets a planner of its own, since it may need stages."""
 
     def __init__(
         self,
+        model: ConfiguredModel,
         file: Partitioner,
-        outputs: Sequence[str],
         refusal: RefusedError,
-        open_session: Callable[..., Runnable],
-        threads: int,
+        make_planner: Callable[[ConfiguredModel], Planner],
     ):
-        self._file, self._outputs = file, outputs
-        self._open_session, self._threads = open_session, threads
+        self._model, self._file, self._make_planner = model, file, make_planner
+        self._outputs = [y.name for y in model.interface.outputs]
         self._last_shapes: object = None
         self._needs_reset = False
         self.fallbacks: list[Fallback] = []
         self._partitions = self._split(_Partition(self._file.nodes, False, self._outputs), refusal)
+        model.warn_once([self._notice()])
 
-    @property
-    def notice(self) -> str:
+    def _notice(self) -> str:
         locations = defaultdict(list)
         for node in self.fallbacks:
             locations[node.operator].append(repr(node.node))
@@ -154,34 +136,38 @@ class SplitModel:
             support(count == 1, f"two parts would need the state {name!r}. Run it all in LiteRT.")
         return parts[::-1]
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    @ieee_mode()
+    def run(self, inputs: Mapping[str, Any], runs: int) -> dict[str, Any]:
         """If a partition fails, those before it go back to the state that they had."""
+        arrays = {**self._model.checked(inputs), **self._model.constants}
         if self._needs_reset:
             raise InputError(
                 "a run failed after LiteRT had advanced its part of the model's state, "
                 "which cannot be undone. Call reset()."
             )
         with ExitStack() as undo:
-            outputs = self._run(inputs, undo)
+            outputs = self._run(arrays, runs, undo)
             undo.pop_all()
+        self._model.warn_once([self._notice()])
         return outputs
 
     def _undo_for(self, part: _Partition) -> Callable[[], None]:
         """A function that undoes the next run of a stateful partition."""
         runner, had_run = part.runner, part.has_run
-        restore = None if runner is None or isinstance(runner, Runtime) else runner._checkpoint()
+        own = None if runner is None or isinstance(runner, Runtime) else runner.plan
+        state = own.get_state() if own else ()
 
         def undo() -> None:
             if not had_run:
                 part.runner, part.has_run = None, False
-            elif restore:
-                restore()
+            elif own:
+                own.reset(state)
             else:
                 self._needs_reset = True
 
         return undo
 
-    def _run(self, inputs: Mapping[str, Any], undo: ExitStack) -> dict[str, Any]:
+    def _run(self, inputs: Mapping[str, Any], runs: int, undo: ExitStack) -> dict[str, Any]:
         shapes = [getattr(x, "shape", None) for x in inputs.values()]
         if shapes != self._last_shapes:  # refuse before any partition has advanced its state
             for part in self._partitions:
@@ -193,9 +179,10 @@ class SplitModel:
             part.content = part.content or self._file.extract(part.nodes, given, part.outputs)
             undo_run = self._undo_for(part) if part.variables else None
             try:
-                values |= (
-                    self._run_foreign(part, given) if part.foreign else self._run_own(part, given)
-                )
+                if part.foreign:
+                    values |= self._run_foreign(part, given)
+                else:
+                    values |= self._run_own(part, given, runs)
             except RefusedError as refusal:
                 if part.variables and part.has_run:
                     raise StateLostError(
@@ -208,18 +195,22 @@ class SplitModel:
                     undo.callback(undo_run)
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
 
-    def _run_own(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        part.runner = part.runner or self._open_session(part.content)
+    def _run_own(self, part: _Partition, inputs: Mapping[str, Any], runs: int) -> dict[str, Any]:
+        if part.runner is None:
+            source = self._model.source.part(part.content)
+            part.runner = self._make_planner(self._model.part(source, {}))
+            part.runner.release_source()
         assert not isinstance(part.runner, Runtime)
-        return dict(part.runner.run(inputs))
+        return part.runner.run(inputs, runs)
 
     def _run_foreign(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if part.variables and (shapes := [x.shape for x in inputs.values()]) != part.shapes:
             part.check_resizable()
             part.shapes = shapes
         try:
-            job = Job(part.content, threads=self._threads)
+            job = Job(part.content, threads=self._model.options.thread_count)
             part.runner = part.runner or RUNNERS[self._file.runner].load(job)
+            assert isinstance(part.runner, Runtime)
             return dict(zip(part.outputs, part.runner.run(inputs), strict=True))
         except SamebitsError:
             raise
@@ -229,7 +220,17 @@ class SplitModel:
                 f"{self._file.runtime} cannot run {operators} either: {error}"
             ) from None
 
-    def reset(self) -> None:
+    def get_state(self) -> GraphState:
+        if any(part.variables and part.has_run for part in self._partitions):
+            raise InputError(
+                f"the model's state cannot be copied, since {self._file.runtime} runs some of its "
+                "nodes. Copy the session before its first run, or call reset() first."
+            )
+        return ()
+
+    def reset(self, state: GraphState = ()) -> None:
+        super().reset(state)
         self._needs_reset = False
         for part in self._partitions:
-            part.runner, part.has_run = None, False
+            if part.foreign or part.variables:
+                part.runner, part.has_run = None, False

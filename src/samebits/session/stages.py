@@ -8,21 +8,21 @@ with symbols as any model does, and its guards are checked before it starts.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from samebits.errors import SizeLimitError, require
 from samebits.formats.partitions import Choice, Partitioner, SourceNode
 from samebits.formats.refusals import RefusedError
 from samebits.ir import Array
-from samebits.loader import Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.session.configuration import ConfiguredModel
+from samebits.session.plan import Plan
 from samebits.session.specialization import MAY_BE_EMPTY
-
-if TYPE_CHECKING:
-    from samebits.session import Session
+from samebits.session.whole import WholeModel
 
 Axes = tuple[int | str, ...] | str
 """The axes of a tensor, as a stage declares them. A string stands for each of any number."""
@@ -30,12 +30,12 @@ Axes = tuple[int | str, ...] | str
 
 @dataclass
 class Stage:
-    """It has a session for each way that its inputs are declared: a branch may change a rank."""
+    """It has a model for each way that its inputs are declared: a branch may change a rank."""
 
     nodes: Sequence[SourceNode]
     outputs: Sequence[str]
     inputs: Sequence[str] = ()
-    sessions: dict[tuple[int, ...], Session] = field(default_factory=dict)
+    models: dict[tuple[int, ...], WholeModel] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         own = {name for node in self.nodes for name in node.outputs}
@@ -44,35 +44,43 @@ class Stage:
 
 @dataclass
 class _Branches:
-    """An If that runs between two stages. A branch is planned when it is first taken."""
+    """An If that runs between two stages. A branch is cut into stages when it is first taken."""
 
     node: SourceNode
     choice: Choice
-    plans: dict[bool, StagedModel] = field(default_factory=dict)
+    stages: dict[bool, _Stages] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class StageOptions:
-    """`open_session` is `Session` with the user's options."""
+class StagedModel(Plan):
+    """It has no state besides its random numbers, since a model with state cannot be staged."""
 
-    open_session: Callable[..., Session]
-    numerics: str
-    floats: str
+    def __init__(self, model: ConfiguredModel, file: Partitioner, waiting: Collection[str]):
+        """`waiting` are the locations of nodes that are already known to need a later stage."""
+        axes: dict[str, Axes] = {x.name: x.shape or "?" for x in model.inputs}
+        axes |= {name: x.shape for name, x in model.constants.items()}
+        outputs = [y.name for y in model.interface.outputs]
+        self._model = model
+        self._stages = _Stages(model, file, axes, outputs, model.constants, waiting)
+
+    @ieee_mode()
+    def run(self, inputs: Mapping[str, ArrayLike], runs: int) -> dict[str, Array]:
+        return self._stages.run({**self._model.checked(inputs), **self._model.constants}, runs)
 
 
-class StagedModel:
+class _Stages:
+    """Those of the main graph of the `whole` model, or of a branch in it."""
+
     def __init__(
         self,
+        whole: ConfiguredModel,
         file: Partitioner,
         inputs: Mapping[str, Axes],
         outputs: Sequence[str],
-        options: StageOptions,
         frozen: Container[str] = (),
         waiting: Collection[str] = (),
     ):
-        """`waiting` are the locations of nodes that are already known to need a later stage."""
-        self._file, self._axes, self._outputs = file, dict(inputs), outputs
-        self._options, self._frozen = options, frozen
+        self._whole, self._file, self._axes = whole, file, dict(inputs)
+        self._outputs, self._frozen = outputs, frozen
         defined = {*inputs, *(name for node in file.nodes for name in node.outputs)}
         for name in (name for node in file.nodes for name in node.inputs):
             require(name in defined, f"nothing computes the tensor {name!r}")
@@ -80,7 +88,6 @@ class StagedModel:
         self._steps = split(file, file.nodes, inputs, computed, waiting)
 
     def run(self, inputs: Mapping[str, Array], runs: int) -> dict[str, Array]:
-        """The number of earlier `runs` chooses the random numbers. There is no other state."""
         values, at = dict(inputs), 0
         while at < len(self._steps):
             if isinstance(step := self._steps[at], _Branches):
@@ -109,31 +116,32 @@ class StagedModel:
 
     def _run_stage(self, stage: Stage, values: Mapping[str, Array], runs: int) -> dict[str, Array]:
         given = {name: values[name] for name in stage.inputs}
-        if (ranks := tuple([x.ndim for x in given.values()])) not in stage.sessions:
-            stage.sessions[ranks] = self._open(stage, given)
+        if (ranks := tuple([x.ndim for x in given.values()])) not in stage.models:
+            stage.models[ranks] = self._open(stage, given)
         unfrozen = {name: x for name, x in given.items() if name not in self._frozen}
-        return stage.sessions[ranks]._run_whole(unfrozen, runs)
+        return stage.models[ranks].run(unfrozen, runs)
 
-    def _open(self, stage: Stage, given: Mapping[str, Array]) -> Session:
-        content = self._file.extract(stage.nodes, given, stage.outputs)
-        source = Source(content, self._options.numerics, self._options.floats)
+    def _open(self, stage: Stage, given: Mapping[str, Array]) -> WholeModel:
+        source = self._whole.source.part(self._file.extract(stage.nodes, given, stage.outputs))
         axes = {name: self._axes[name] for name in given}
         shapes = {n: (x,) * given[n].ndim if isinstance(x, str) else x for n, x in axes.items()}
-        source.is_stage, model = True, source.model
+        model = source.model
         model.inputs = [replace(x, shape=shapes[x.name]) for x in model.inputs]
         if model.can_resize:  # even sizes that an earlier stage fixed may then change
             model.resizable = {name: frozenset(range(x.ndim)) for name, x in given.items()}
         constants = {name: x for name, x in given.items() if name in self._frozen}
-        session = self._options.open_session(source, constants=constants)
+        source.check_interface()
+        opened = WholeModel(self._whole.part(source, constants, is_stage=True))
+        static_outputs = opened.compile_if_static()
 
         counted = {name for node in stage.nodes if node.counts for name in node.outputs}
         follows_counts = any(MAY_BE_EMPTY in shape for shape in shapes.values())
-        for y in session.outputs:
-            if session._has_fixed_shapes:
+        for y in static_outputs or model.outputs:
+            if static_outputs:
                 self._axes[y.name] = tuple(MAY_BE_EMPTY if n == "?" else n for n in y.shape or ())
             else:
                 self._axes[y.name] = MAY_BE_EMPTY if follows_counts or y.name in counted else "?"
-        return session
+        return opened
 
     def _run_branch(
         self, step: _Branches, values: Mapping[str, Array], runs: int
@@ -144,12 +152,12 @@ class StagedModel:
             f"the condition of node {step.node.locations[0]!r} must be one bool value",
         )
         branch = step.choice.branches[taken := bool(condition.item())]
-        if taken not in step.plans:
+        if taken not in step.stages:
             axes = {inner: self._axes[outer] for inner, outer in branch.inputs.items()}
-            step.plans[taken] = StagedModel(branch.file, axes, branch.outputs, self._options)
+            step.stages[taken] = _Stages(self._whole, branch.file, axes, branch.outputs)
             self._axes |= dict.fromkeys(step.node.outputs, MAY_BE_EMPTY)
         given = {inner: values[outer] for inner, outer in branch.inputs.items()}
-        found = step.plans[taken].run(given, runs)
+        found = step.stages[taken].run(given, runs)
         return {outer: found[y].copy() for outer, y in zip(step.choice.results, branch.outputs)}
 
 

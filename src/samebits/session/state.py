@@ -17,12 +17,14 @@ from numpy.typing import ArrayLike
 
 from samebits.backends.fed_back import Contents, corner
 from samebits.errors import InputError, StateLostError
-from samebits.inputs.checking import by_input_name, checked_shape, checked_value
+from samebits.inputs.checking import by_input_name, checked_inputs, checked_shape, checked_value
 from samebits.inputs.state import StatePair, fits, misfit, zero_state
-from samebits.ir import Array, Shape, TensorInfo
+from samebits.ir import Array, Shape
 from samebits.ir.state import is_placeholder
-from samebits.loader import Source
+from samebits.numerics.float_mode import ieee_mode
+from samebits.session.configuration import ConfiguredModel
 from samebits.session.first_state import batch_sizes, first_shapes
+from samebits.session.plan import Plan
 
 if TYPE_CHECKING:
     from samebits.backends.cpu import CpuExecutable
@@ -37,22 +39,26 @@ class HeldState:
 
     def __init__(
         self,
-        source: Source,
+        model: ConfiguredModel,
         pairs: Sequence[StatePair],
         shapes: Mapping[str, Sequence[int]],
-        constants: Mapping[str, Array],
+        values: Mapping[str, Array] | None = None,
     ):
-        self._source, self.pairs, self._constants = source, pairs, constants
-        self.inputs = {x.name: x for x, _ in pairs}
+        self._model, self.pairs = model, pairs
+        self.inputs, self.outputs = {x.name: x for x, _ in pairs}, {y.name for _, y in pairs}
+        self.other_inputs = tuple(x for x in model.inputs if x.name not in self.inputs)
         self._first_shapes = {
-            name: checked_shape(source.interface, self.inputs[name], shape)
-            for name, shape in by_input_name(source.interface, shapes).items()
+            name: checked_shape(model.interface, self.inputs[name], shape)
+            for name, shape in by_input_name(model.interface, shapes).items()
             if name in self.inputs
         }
-        self.reset({})
+        self.reset(values or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldState, (self._model, self.pairs, self._first_shapes, self.values())
 
     def reset(self, values: Mapping[str, ArrayLike]) -> None:
-        interface = self._source.interface
+        interface = self._model.interface
         given = by_input_name(interface, values)
         if others := [name for name in given if name not in self.inputs]:
             raise InputError(f"input {others[0]!r} is not in the state. Pass it to run().")
@@ -67,25 +73,30 @@ class HeldState:
             return {name: self._given[name] for name in self.inputs if name in self._given}
         return {name: self.contents.value(at) for at, name in enumerate(self.inputs)}
 
-    def for_run(
-        self, inputs: Sequence[TensorInfo], arrays: Mapping[str, Array]
-    ) -> dict[str, Array]:
-        """The whole state, for a run in which the other `inputs` are `arrays`."""
-        held, batches = self.values(), batch_sizes(inputs, arrays)
+    def for_run(self, inputs: Mapping[str, ArrayLike]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The caller's `inputs` once they are checked, and the whole state for a run on them."""
+        model, others = self._model, self.other_inputs
+        arrays = checked_inputs(model.interface, others, inputs, self.inputs)
+        held, batches = self.values(), batch_sizes(others, arrays)
         for name, x in held.items():
             for axis, size in zip(self.inputs[name].shape or (), x.shape):
                 if isinstance(axis, str) and batches.get(axis, size) != size:
                     raise StateLostError(f"{axis} is {size} in {name!r}, and not {batches[axis]}")
         if len(held) == len(self.inputs):
-            return held
+            return arrays, held
         known: dict[str, Shape] = self._first_shapes | {n: x.shape for n, x in held.items()}
-        shapes = first_shapes(self._source, self.pairs, inputs, arrays, self._constants, known)
-        return {
+        shapes = first_shapes(model.source, self.pairs, others, arrays, model.constants, known)
+        return arrays, {
             n: held[n] if n in held else zero_state(x, shapes[n]) for n, x in self.inputs.items()
         }
 
-    def take(self, before: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
-        """Take the next state from the outputs of a run that was passed `before`."""
+    def pass_through(
+        self, plan: Plan, inputs: Mapping[str, ArrayLike], runs: int
+    ) -> dict[str, Array]:
+        """Run with the state as further inputs, and take the next state from the outputs."""
+        with ieee_mode():
+            arrays, before = self.for_run(inputs)
+        outputs = plan.run(arrays | before, runs)
         after = []
         for x, y in self.pairs:
             new = outputs[y.name]
@@ -95,9 +106,10 @@ class HeldState:
                 raise misfit(x, replace(y, shape=new.shape))
             after.append(new)
         self.contents = Contents.of(after)
+        return {name: y for name, y in outputs.items() if name not in self.outputs}
 
-    def is_outgrown_by(self, program: CpuExecutable) -> bool:
-        """If so, the capacity grows, and the program must be bound again."""
+    def grow_for(self, program: CpuExecutable) -> bool:
+        """Raise the capacity if the run needs more. If so, the program must be bound again."""
         rooms = [x.before[x.axis] for x in program.state_forms if x.axis is not None]
         if (needed := max(rooms, default=0)) <= self.capacity:
             return False

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import threading
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 from samebits.backends.executable import Executable
 from samebits.errors import InputError, UnsupportedError
 from samebits.ir import Array, TensorInfo
 from samebits.loader import Source
+from samebits.session.locking import LockOwner
 
 
-class Variables:
+class Variables(LockOwner):
     """Sessions of one TFLite file that are given the same `Variables` share its resource variables.
 
     Such sessions take turns. The values are copied only when the signature changes.
     """
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        super().__init__()
         self._file: bytes | None = None
         self._names: frozenset[str] = frozenset()
         self._types: dict[str, TensorInfo] = {}
@@ -26,14 +28,24 @@ class Variables:
         self._values: dict[str, Array] = {}
         self._holder: Executable | None = None  # its own are newer than `_values`
 
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            self._take_back()
+            own = {name: x for name, x in vars(self).items() if name != "_lock"}
+            return {name: copy.copy(x) for name, x in own.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        vars(self).update(state)
+
     def admit(self, source: Source) -> None:
-        with self.lock:
+        with self._lock:
             if self._file not in (None, source.file_digest):
                 raise InputError("these variables belong to another model. Pass new Variables().")
             self._file, self._names = source.file_digest, source.model.shared_variables
 
     def run(self, executable: Executable, inputs: Sequence[Array]) -> list[Array]:
-        with self.lock:
+        with self._lock:
             if executable is not self._holder:
                 self._take_back()
                 self._lend_to(executable)
@@ -42,18 +54,18 @@ class Variables:
             return outputs
 
     def reset(self) -> None:
-        with self.lock:
+        with self._lock:
             self._values, self._holder = dict(self._initial), None
 
     def _take_back(self) -> None:
         if holder := self._holder:
-            found = zip(holder.signature.states, holder.split_state(holder.get_state()))
+            found = zip(holder.signature.states, holder.get_state())
             self._values |= {x.name: data for x, data in found if x.name in self._names}
         self._holder = None
 
     def _lend_to(self, executable: Executable) -> None:
-        state = [x.copy() for x in executable.get_state()]
-        for info, data in zip(executable.signature.states, executable.split_state(state)):
+        state = executable.get_state()
+        for at, info in enumerate(executable.signature.states):
             if info.name not in self._names:
                 continue
             known = self._types.setdefault(info.name, info)
@@ -63,6 +75,6 @@ class Variables:
                     "Give every signature shapes that keep it the same."
                 )
             if info.name not in self._values:  # so no signature has written it
-                self._initial[info.name] = self._values[info.name] = data.copy()
-            data[:] = self._values[info.name]
+                self._initial[info.name] = self._values[info.name] = state[at]
+            state[at] = self._values[info.name]
         executable.set_state(state)

@@ -77,6 +77,7 @@ class OnnxModel(Model):
 
     def __init__(self, content: Content, path: Path | None):
         super().__init__(content, path)
+        self.operator_definitions = dict(CUSTOM_OPERATORS)
         self.proto = proto = parse_proto(content, self.name)
         graph = proto.graph
         require(
@@ -117,7 +118,8 @@ class OnnxModel(Model):
             "or change it with onnx.version_converter.",
         )
         functions = local_functions(self.proto.functions, opsets[""])
-        return Scope(Environment(self.tensors, opsets, functions), values, self.proto.graph)
+        environment = Environment(self.tensors, opsets, functions, self.operator_definitions)
+        return Scope(environment, values, self.proto.graph)
 
     def check_interface(self) -> None:
         scope = self.scope({})
@@ -170,8 +172,10 @@ class OnnxModel(Model):
 
     @property
     def custom_operators(self) -> dict[str, CustomOperator]:
+        if not (defined := self.operator_definitions):
+            return {}
         used = (structure.qualified(*operator) for operator in self._operators())
-        return {name: CUSTOM_OPERATORS[name] for name in sorted(CUSTOM_OPERATORS.keys() & used)}
+        return {name: defined[name] for name in sorted(defined.keys() & used)}
 
     def nodes(self) -> list[NodeProto]:
         return structure.ordered(self.proto.graph.node, [info.name for info in self.outputs])

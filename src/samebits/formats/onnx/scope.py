@@ -12,7 +12,7 @@ import samebits.formats.onnx.operators  # noqa: F401  (fills the registry)
 from samebits import tosa
 from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.onnx import functions, registry, structure
-from samebits.formats.onnx.custom import CUSTOM_OPERATORS, CustomOperator
+from samebits.formats.onnx.custom import CustomOperator
 from samebits.formats.onnx.functions import MAX_NESTED_NODES, TOO_MANY_NODES, Functions
 from samebits.formats.onnx.operands import Operand, optional_tensors, tensor_of
 from samebits.formats.onnx.protos import (
@@ -51,6 +51,7 @@ class Environment:
     tensors: Tensors
     opsets: Mapping[str, int]
     functions: Functions
+    custom: Mapping[str, CustomOperator]
     expansions: hashlib._Hash = field(default_factory=hashlib.sha256)
     budget: NodeBudget = field(default_factory=lambda: NodeBudget(MAX_NESTED_NODES, TOO_MANY_NODES))
     attributes: Mapping[str, AttributeProto | OnnxGraph] = field(default_factory=dict)
@@ -137,7 +138,7 @@ class Scope:
     def _reader(self, kind: str, node: NodeProto) -> Definition | None:
         opset = self._opset(node)
         return (
-            CUSTOM_OPERATORS.get(kind)
+            self._environment.custom.get(kind)
             or self._environment.functions.get((kind, node.overload))
             or registry.find_reader(kind, opset)
             or functions.standard_function(structure.domain_of(node.domain), node.op_type, opset)

@@ -22,6 +22,7 @@ from samebits.loader import ModelSource, Source
 from samebits.progress import Progress, activity
 from samebits.runners.isolation import Loader, RunFailure, try_out
 from samebits.session import Session
+from samebits.session.whole import WholeModel
 from samebits.tools.bench.peak import peak_rates
 from samebits.tools.bench.peers import peers
 from samebits.tools.bench.report import BenchmarkReport, KernelTime, PeerTime
@@ -114,16 +115,16 @@ def _loaded(
 def _with_kernels(
     report: BenchmarkReport, session: Session, inputs: Mapping[str, Array], runs: int
 ) -> BenchmarkReport:
-    if session._stages:
+    if not isinstance(plan := session.plan, WholeModel):
         return report
-    executable = session._last_run
+    executable = plan.last_run
     if isinstance(executable, CpuExecutable):
         limits = {kind: rate * report.threads for kind, rate in peak_rates(executable.isa).items()}
         times = executable.instruction_seconds(functools.partial(session.run, inputs), runs)
         kernels = _kernel_times(executable, times, limits)
         return replace(report, kernels=kernels, isa=executable.isa.name)
     if isinstance(executable, GpuExecutable):
-        _, arguments = session._prepare({**inputs, **session.state})
+        _, arguments = plan.prepare({**inputs, **session.state})
         kernels = _kernel_times(executable, executable.instruction_seconds(arguments, runs), {})
         return replace(report, kernels=kernels, gpu=executable.times(arguments, runs))
     return report

@@ -21,6 +21,18 @@ class DecoderSource(Source):
     def __init__(self, path: StrPath, tokens: str, floats: str | None = None):
         super().__init__(path, floats=floats)
         self._tokens, self._logits = tokens, ""
+        self._fix_batch()
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self._tokens, self._logits
+
+    def __setstate__(self, state: Any) -> None:
+        source, self._tokens, self._logits = state
+        super().__setstate__(source)
+        self._fix_batch()
+
+    def _fix_batch(self) -> None:
+        tokens = self._tokens
         batch = next((x.shape[0] for x in self.interface.inputs if x.name == tokens and x.shape), 1)
 
         def for_one(x: TensorInfo) -> TensorInfo:

@@ -7,19 +7,16 @@ once, into tables for `itemgetter`.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
 
-from samebits.backends import native
 from samebits.backends.cpu import THREADED_COST, CpuExecutable
-from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS
 from samebits.backends.fed_back import Contents, StateForm, spans_of
+from samebits.backends.native import data_address
 from samebits.codegen.memory import FIRST_TENSOR
 from samebits.errors import CheckError
 from samebits.ir import Array, Shape
@@ -33,14 +30,7 @@ def _getter(positions: Iterable[int]) -> _Getter:
     return itemgetter(*at) if len(at) > 1 else lambda items: tuple([items[n] for n in at])
 
 
-def _address(x: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(x))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # it is empty, read-only or of a type that buffers lack
-        return x.ctypes.data  # which is slower
-
-
-class Steps:
+class InPlaceRunner:
     """For a program that is bound to a first call, and has been lent buffers for it.
 
     `patterns` has the shape of each input and then of each state, in which -1, -2 and so on stand
@@ -130,24 +120,24 @@ class Steps:
         """The outputs, and the next state. `buffers` stay valid for the present one."""
         program, regions, slots = self.program, self._regions, self._slots
         self.overwritten, inputs, outputs = None, [], {}
-        if program.threads > 1 and program.process != os.getpid():
-            program.start_threads()
         for region, x in enumerate(arguments, FIRST_TENSOR):
             inputs.append(x if x.flags.c_contiguous and x.flags.aligned else x.copy())
-            regions[region] = _address(inputs[-1])
+            regions[region] = data_address(inputs[-1])
         for name, region, shape, dtype in self._outputs:
             outputs[name] = y = np.empty(shape(slots), dtype)
-            regions[region] = _address(y)
+            regions[region] = data_address(y)
         after = buffers.copy() if self._moved else buffers
         for at, region, shape in self._moved:
             after[at] = np.empty(shape(slots), buffers[at].dtype)
-            regions[region], regions[region + 1] = _address(buffers[at]), _address(after[at])
+            regions[region], regions[region + 1] = (
+                data_address(buffers[at]),
+                data_address(after[at]),
+            )
         contents, run = Contents(after, self._sizes_after(slots), self._spans), program.sb_run
-        run.next_instruction = 0
+        run.next_instruction = 1  # so that it is 0 only once the program has run to its end
         try:
-            while progress := program.execute(program.run_address, JUMPS_BETWEEN_SIGNALS):
-                if progress == native.CHECK_FAILED:
-                    raise self._failure()
+            if not program.launch():
+                raise self._failure()
         finally:
             if self._overwrites and not (run.next_instruction or run.failure.check):
                 self.overwritten = contents
