@@ -3,7 +3,14 @@ import warnings
 import numpy as np
 import pytest
 
-from samebits import BackendError, SamebitsWarning, Session, UnsupportedError, onnx_backend
+from samebits import (
+    BackendError,
+    InputError,
+    SamebitsWarning,
+    Session,
+    UnsupportedError,
+    onnx_backend,
+)
 from samebits.formats.onnx import registry
 from samebits.formats.onnx.reader import parse_proto
 from samebits.formats.tflite.call import READERS
@@ -40,6 +47,19 @@ def _without_selection(monkeypatch):
 
 def operators(session):
     return [node.operator for node in session.fallbacks]
+
+
+def test_a_failed_run_draws_no_random_numbers():
+    model = onnx_model(
+        """(float[3] x, int64 at) => (float[3] noise, int64[1] y) {
+            noise = RandomUniformLike(x)  found = NonZero(noise)  y = Gather<axis = 1>(found, at)
+        }"""
+    )
+    failing, other = (Session(model, backend="reference", fallback=True) for _ in range(2))
+    inputs = {"x": floats(3), "at": 0}
+    with pytest.raises(InputError, match="got 7"):
+        failing.run(inputs | {"at": 7})
+    assert failing.run(inputs)["noise"].tolist() == other.run(inputs)["noise"].tolist()
 
 
 def test_nothing_falls_back_unless_asked():

@@ -5,7 +5,7 @@ from PIL import Image
 
 import samebits
 from samebits.cli.demo.story import Story
-from tests.support.decoders import write_decoder
+from tests.support.decoders import VOCABULARY, byte_tokenizer, write_decoder
 from tests.support.onnx_models import onnx_model
 from tests.support.signature_models import accumulator
 from tests.support.tflite_models import const, op, tensor, tflite_model
@@ -23,6 +23,8 @@ EMBEDDER = """(int64[B,N] input_ids, int64[B,N] attention_mask, int64[B,N] token
     => (float[B,N,4] hidden) {
     kept = Mul(input_ids, attention_mask)  rows = Add(kept, token_type_ids)
     hidden = Gather(table, rows) }"""
+ENCODER = """(int64[B,N] input_ids) => (float[B,N,4] last_hidden_state) {
+    last_hidden_state = Gather(table, input_ids) }"""
 PROJECTION = "(float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }"
 FINDER = """(float[300,6] boxes, bool[300] sure) => (float[N,6] found) {
     found = Compress<axis = 0>(boxes, sure) }"""
@@ -53,8 +55,12 @@ def write_example_files(folder):
         "minilm.onnx": onnx_model(EMBEDDER, table=floats(10, 4)),
         "finder.onnx": onnx_model(FINDER),
         "decoder.onnx": onnx_model(PROJECTION, w=np.eye(32, dtype=np.float32)),
+        "e5/model.onnx": onnx_model(ENCODER, table=np.eye(VOCABULARY, 4, dtype=np.float32)),
+        "e5/tokenizer.json": byte_tokenizer().to_str().encode(),
+        "sentences.txt": "A cat.\nUne phrase un peu plus longue, très claire.\n".encode(),
         "labels.txt": "\n".join(CLASSES).encode(),
     }
+    (folder / "e5").mkdir()
     for name, content in files.items():
         (folder / name).write_bytes(content)
     pictures = (f"{part}/{name}/1.png" for part in ("calibration", "test") for name in CLASSES)

@@ -143,7 +143,7 @@ class Session(LockOwner):
                 raise InputError("this session holds no inputs as state. Open it with `state=`.")
             if self._variables:
                 self._variables.reset()
-            planner.plan.reset()
+            planner.reset()
             self._runs = 0
 
     def __getstate__(self) -> tuple[bytes, Variables | None, int]:
@@ -153,7 +153,7 @@ class Session(LockOwner):
         with self._lock:
             if (planner := self._planner) is None:
                 return self._pickled, self._variables, self._runs
-            parts = planner.model, planner.held, planner.plan.get_state()
+            parts = planner.model, planner.held, planner.get_state()
             try:
                 return cloudpickle.dumps(parts), self._variables, self._runs
             except (pickle.PicklingError, TypeError) as error:
@@ -173,7 +173,7 @@ class Session(LockOwner):
                 if self._planner is None:  # or another thread has opened it meanwhile
                     model, held, state = pickle.loads(self._pickled)
                     planner = Planner(model, held, self._variables)
-                    planner.plan.reset(state)
+                    planner.reset(state)
                     planner.release_source()
                     self._planner, self._pickled = planner, b""
         return self._planner

@@ -31,7 +31,7 @@ MAX_SPECIALIZATIONS = 16  # executables that a session keeps; the least recently
 
 
 class _Served(NamedTuple):
-    """The calls with this `Specialization.key`, and with just these `sizes` unless they are None."""
+    """The calls with this `Specialization.key`. If there are `sizes`, it serves no others."""
 
     key: object
     sizes: Sequence[int] | None

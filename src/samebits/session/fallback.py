@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +25,6 @@ from samebits.runners import RUNNERS, Job, Runtime
 from samebits.session.configuration import ConfiguredModel
 from samebits.session.plan import Fallback, GraphState, Plan
 
-if TYPE_CHECKING:
-    from samebits.session.planner import Planner
-
 
 @dataclass
 class _Partition:
@@ -38,7 +35,7 @@ class _Partition:
     outputs: Sequence[str] = ()
     content: Content = b""
     shapes: object = None
-    runner: Planner | Runtime | None = None
+    runner: Plan | Runtime | None = None
     has_run: bool = False
 
     @cached_property
@@ -56,16 +53,16 @@ class _Partition:
 
 
 class SplitModel(Plan):
-    """Each partition that samebits runs gets a planner of its own, since it may need stages."""
+    """`plan_for` opens each partition that samebits runs, which may itself need stages."""
 
     def __init__(
         self,
         model: ConfiguredModel,
         file: Partitioner,
         refusal: RefusedError,
-        make_planner: Callable[[ConfiguredModel], Planner],
+        plan_for: Callable[[ConfiguredModel], Plan],
     ):
-        self._model, self._file, self._make_planner = model, file, make_planner
+        self._model, self._file, self._plan_for = model, file, plan_for
         self._outputs = [y.name for y in model.interface.outputs]
         self._last_shapes: object = None
         self._needs_reset = False
@@ -154,7 +151,7 @@ class SplitModel(Plan):
     def _undo_for(self, part: _Partition) -> Callable[[], None]:
         """A function that undoes the next run of a stateful partition."""
         runner, had_run = part.runner, part.has_run
-        own = None if runner is None or isinstance(runner, Runtime) else runner.plan
+        own = runner if isinstance(runner, Plan) else None
         state = own.get_state() if own else ()
 
         def undo() -> None:
@@ -198,9 +195,8 @@ class SplitModel(Plan):
     def _run_own(self, part: _Partition, inputs: Mapping[str, Any], runs: int) -> dict[str, Any]:
         if part.runner is None:
             source = self._model.source.part(part.content)
-            part.runner = self._make_planner(self._model.part(source, {}))
-            part.runner.release_source()
-        assert not isinstance(part.runner, Runtime)
+            part.runner = self._plan_for(self._model.part(source, {}))
+        assert isinstance(part.runner, Plan)
         return part.runner.run(inputs, runs)
 
     def _run_foreign(self, part: _Partition, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class InPlaceModel(WholeModel):
     def __init__(self, model: ConfiguredModel, held: HeldState):
         super().__init__(model)
         self._held, self._input_count = held, len(held.other_inputs)
+        self._runner: InPlaceRunner | None = None  # for runs like the last one
 
     def run(self, inputs: Mapping[str, ArrayLike], runs: int) -> dict[str, Array]:
         held, runner, arguments = self._held, self._runner, None
@@ -70,4 +71,4 @@ class InPlaceModel(WholeModel):
 
     def reset(self, state: GraphState = ()) -> None:
         super().reset(state)
-        self._runner: InPlaceRunner | None = None  # for runs like the last one
+        self._runner = None

@@ -23,7 +23,7 @@ from samebits.session.variables import Variables
 from samebits.session.whole import WholeModel
 
 
-class Planner:
+class Planner(Plan):
     """Runs a model by its present `plan`.
 
     Attributes:
@@ -79,9 +79,15 @@ class Planner:
             except NotInPlaceError:
                 self._stop_lending()
 
+    def get_state(self) -> GraphState:
+        return self.plan.get_state()
+
+    def reset(self, state: GraphState = ()) -> None:
+        self.plan.reset(state)
+
     def _stop_lending(self) -> None:
         assert self._is_in_place
-        state: GraphState = self.plan.get_state()
+        state = self.get_state()
         self.plan, self._is_in_place = WholeModel(self.model), False
         self.plan.reset(state)
 
@@ -114,4 +120,10 @@ class Planner:
             raise StateLostError("some nodes would have to run in another runtime")
         from samebits.session.fallback import SplitModel
 
-        return SplitModel(self.model, file, refusal, Planner)
+        return SplitModel(self.model, file, refusal, _planned_part)
+
+
+def _planned_part(model: ConfiguredModel) -> Plan:
+    planner = Planner(model)
+    planner.release_source()
+    return planner

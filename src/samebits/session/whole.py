@@ -37,8 +37,9 @@ class WholeModel(Plan):
         self._shape_inputs: list[str] = []  # those whose values decide a shape
         self._bound: Executable | None = None  # to the sizes of the last call
         self._frozen: dict[str, Array] = {}  # that call's values of `_shape_inputs`
+        self.last_run: Executable | None = None
         self._next_run: int | None = None  # whose random numbers `last_run` would draw
-        self.reset()
+        self._first_state: GraphState = ()  # while there is no `last_run`
 
     def compile_if_static(self) -> tuple[TensorInfo, ...] | None:
         """If the declared shapes are enough to compile it, the outputs with their actual shapes."""
@@ -134,8 +135,7 @@ class WholeModel(Plan):
         return list(zip(signature.states, holder.get_state()))[signature.is_random :]
 
     def reset(self, state: GraphState = ()) -> None:
-        self.last_run: Executable | None = None
-        self._first_state = state
+        self.last_run, self._first_state = None, state
 
 
 def _set_graph_state(executable: Executable, state: GraphState) -> None:

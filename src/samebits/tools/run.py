@@ -22,7 +22,7 @@ from samebits.tools.public import public_function
 from samebits.tools.reports import json_object
 
 if TYPE_CHECKING:
-    from samebits.session.fallback import Fallback
+    from samebits.session.plan import Fallback
 
 _TOP = 5
 

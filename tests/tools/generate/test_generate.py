@@ -1,6 +1,7 @@
 """The command and the function, on folders as the exporters write them."""
 
 import json
+import pickle
 import shutil
 import sys
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 
 import samebits as package
 from samebits import InputError, LanguageModel, generate
+from samebits.backends.native import chosen_isa
 from samebits.numerics.hashing import tensor_hash
 from samebits.tools.generate import language_model
 from samebits.tools.generate.folder import ModelFolder
@@ -55,6 +57,7 @@ def test_the_command_gives_onnx_runtimes_tokens(exporter, request):
     assert found["tokens"] == peer.greedy(found["prompt_tokens"], 6)
     assert found["text"] == byte_tokenizer().decode(found["tokens"])
     assert found["stop"] == "max_tokens"
+    assert found["isa"] == (chosen_isa().name if exporter == "genai" else None)
     assert min(found["tokens_per_second"], found["prompt_tokens_per_second"]) > 0
 
 
@@ -68,6 +71,18 @@ def test_one_seed_gives_one_text(genai):
     again = LanguageModel(genai, backend="reference", all_logits=True)
     rows = again.read(first.prompt_tokens + first.tokens[:-1])[-8:]
     assert first.logits_hash == tensor_hash(rows)
+
+
+def test_a_copy_goes_on_from_the_same_tokens_and_settings(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    model = LanguageModel(".", backend="reference")
+    monkeypatch.chdir(folder.parent)
+    model.read([5, 9, 2])
+    copy = pickle.loads(pickle.dumps(model))
+    assert_same_bits([copy.read([7, 1])], [model.read([7, 1])])
+    assert copy.tokens == [5, 9, 2, 7, 1]
+    (folder / "chat_template.jinja").write_text("another")
+    assert generate(copy, "a", max_tokens=1).prompt_tokens == encoded("<s>user: a<turn>assistant: ")
 
 
 def test_the_text_cannot_command_the_terminal(genai):

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from samebits import LanguageModel, Session
+from samebits import LanguageModel, Session, generate
 from samebits.backends.native import host_isas
 from samebits.tools.generate.folder import ModelFolder
 from tests.support import corpus, decoders
@@ -69,14 +69,19 @@ def test_the_reference_agrees_with_onnx_runtime(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["genai-int4", "optimum-fp32"])
-def test_portable_floats(folder):
-    reference, cpu = (
-        LanguageModel(folder, backend=backend, floats="portable", all_logits=True)
-        for backend in ("reference", "cpu")
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_portable_floats(folder, backend, request):
+    if backend == "gpu":
+        request.getfixturevalue("like_a_phone")
+    reference, compiled = (
+        LanguageModel(folder, backend=name, floats="portable", all_logits=True)
+        for name in ("reference", backend)
     )
     expected = logits_of(reference, AT_ONCE)
     assert (expected != reference_logits(folder)).any()
-    assert_same_bits([logits_of(cpu, IN_CHUNKS)], [expected])
+    assert_same_bits([logits_of(compiled, IN_CHUNKS)], [expected])
+    texts = (generate(x, "Once", max_tokens=5, seed=3, raw=True) for x in (reference, compiled))
+    assert len({(x.text, x.logits_hash) for x in texts}) == 1
 
 
 @models("genai-int4", "optimum-fp32")

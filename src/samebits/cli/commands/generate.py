@@ -36,7 +36,10 @@ def generate(
     floats: options.Floats = None,
     json: options.Json = False,
 ) -> None:
-    """Write text with a language model."""
+    """Write text with a language model.
+
+    The text is the same on every machine. To try another instruction set, set SAMEBITS_ISA=generic.
+    """
 
     def show(piece: str) -> None:
         context.obj.progress.hide()
@@ -68,4 +71,5 @@ def _summary(result: Generation) -> str:
     times = f"the first after {display.duration(result.first_token_seconds)}"
     if result.tokens_per_second:
         times += f", then {result.tokens_per_second:.1f} a second"
-    return f"{count}; {times}; logits {result.logits_hash}"
+    where = f" with {result.isa}" if result.isa else ""
+    return f"{count}; {times}; logits {result.logits_hash}{where}"

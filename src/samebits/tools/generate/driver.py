@@ -28,7 +28,7 @@ MAX_TOKENS = 256
 
 @dataclass(frozen=True)
 class Generation:
-    """What `generate` wrote. All but the times are the same on every machine."""
+    """What `generate` wrote. All but `isa` and the times are the same on every machine."""
 
     text: str
     tokens: list[int]
@@ -37,6 +37,8 @@ class Generation:
     logits_hash: str
     """The hash of a float32 tensor with a row of logits for each of `tokens`."""
     stop: Literal["end", "max_tokens", "context"]
+    isa: str | None
+    """The instruction set that ran, on the `cpu` back end."""
     first_token_seconds: float
     """From the call, so with opening the model and any compiling."""
     prompt_tokens_per_second: float
@@ -123,6 +125,7 @@ def generate(
         prompt_tokens=prompt_tokens,
         logits_hash=digest.hexdigest()[:HASH_DIGITS],
         stop="end" if tokens[-1] in ends else "max_tokens" if room == max_tokens else "context",
+        isa=model.isa,
         first_token_seconds=first - called,
         prompt_tokens_per_second=len(prompt_tokens) / (first - started),
         tokens_per_second=(len(tokens) - 1) / (time.perf_counter() - first) or None,

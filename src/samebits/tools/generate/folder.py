@@ -16,21 +16,35 @@ _GENAI, _CONFIG, _TOKENIZER_CONFIG = "genai_config.json", "config.json", "tokeni
 # In the order of preference. Other names are variants, such as model_q4.onnx.
 _MODEL_NAMES = "model", "decoder_model_merged", "decoder_with_past_model", "decoder_model"
 _CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length"
-_EXPORT = "Export the model with onnxruntime-genai's builder or with Optimum."
+_OTHER_FILES = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_EXPORT = (
+    "Make one from a Hugging Face model's name or folder with `pip install optimum-onnx` and "
+    "`optimum-cli export onnx --task text-generation-with-past -m MODEL FOLDER`."
+)
 
 
 class ModelFolder:
-    """`path` is the folder, or one of the models in it or in its subfolder `onnx`."""
+    """`path` is the folder, or one of the models in it or in its subfolder `onnx`.
+
+    The settings are read at once, so a later change to their files changes no text.
+    """
 
     def __init__(self, path: StrPath):
         given = Path(path)
         if not given.exists():
-            raise InputError(f"there is no folder {given}. Check the path.")
+            raise InputError(f"there is no folder {given} with an exported model. {_EXPORT}")
         self.path = given if given.is_dir() else given.parent
         if not self._has_config() and self.path.absolute().name == "onnx":
             self.path = self.path.absolute().parent
         if not self._has_config():
             raise InputError(f"{self.path} has neither {_GENAI} nor {_CONFIG}. {_EXPORT}")
+        names = _GENAI, _CONFIG, _TOKENIZER_CONFIG, *_OTHER_FILES
+        self._contents = {name: self._read(name) for name in names}
         self._documents: dict[str, Any] = {}
         if self._setting(bool, _CONFIG, "is_encoder_decoder") or self._genai(dict, "encoder"):
             raise UnsupportedError(
@@ -42,15 +56,21 @@ class ModelFolder:
     def _has_config(self) -> bool:
         return any((self.path / name).exists() for name in (_GENAI, _CONFIG))
 
-    def text(self, name: str) -> str | None:
-        """The contents of a file, or None if the folder lacks it."""
+    def _read(self, name: str) -> bytes | None:
         if not (path := self.path / name).exists():
             return None
         require(path.is_file(), f"{path} is not a file. Copy or download it again.")
+        return read_file(path)
+
+    def text(self, name: str) -> str | None:
+        """The contents of a file, or None if the folder lacks it."""
+        content = self._contents[name] if name in self._contents else self._read(name)
         try:
-            return read_file(path).decode("utf-8-sig")
+            return None if content is None else content.decode("utf-8-sig")
         except UnicodeDecodeError:
-            raise InvalidModelError(f"{path} is not UTF-8. Copy or download it again.") from None
+            raise InvalidModelError(
+                f"{self.path / name} is not UTF-8. Copy or download it again."
+            ) from None
 
     def _value(self, name: str, *keys: str) -> object:
         if name not in self._documents:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from samebits.backends.cpu import CpuExecutable
 from samebits.errors import InputError, UnsupportedError, support
 from samebits.errors.advice import offers_its_keywords
 from samebits.files import StrPath
 from samebits.ir import Array, TensorInfo
 from samebits.progress import tracked
 from samebits.session import Session
+from samebits.session.whole import WholeModel
 from samebits.tools.generate import sampling
 from samebits.tools.generate.decoder_source import DecoderSource
 from samebits.tools.generate.folder import ModelFolder
@@ -37,6 +39,7 @@ class LanguageModel:
     """A model that reads tokens and gives the logits of the next one.
 
     The logits' bits do not depend on how the tokens are divided between calls of `read`.
+    It can be pickled or copied as a `Session` can, with the tokens that it has read.
 
     Args:
         folder: as onnxruntime-genai's builder or Optimum exports it, or one of its .onnx files.
@@ -71,9 +74,9 @@ class LanguageModel:
         support(
             ids in inputs and self._logits in outputs,
             f"{files.model} does not take {ids!r} and give {self._logits!r}. "
-            "Export the model for text generation.",
+            "Export the model for text generation, or run it in a Session.",
         )
-        feeds = {files.tensor_name("inputs", usual): feed for usual, feed in _FEEDS.items()}
+        feeds = {files.tensor_name("inputs", usual): usual for usual in _FEEDS}
         self._feeds = [(x, feeds[name]) for name, x in inputs.items() if name in feeds]
         constants = {
             name: np.full(x.static_shape or (), _CONSTANTS[name], x.dtype)
@@ -101,6 +104,13 @@ class LanguageModel:
         self._session = Session(
             source, backend=backend, threads=threads, constants=constants, state=state
         )
+
+    @property
+    def isa(self) -> str | None:
+        """The instruction set that computed the last logits, if the `cpu` back end did."""
+        plan = self._session.plan
+        executable = plan.last_run if isinstance(plan, WholeModel) else None
+        return executable.isa.name if isinstance(executable, CpuExecutable) else None
 
     def encode(self, text: str) -> list[int]:
         """The tokens of the text alone, with no chat template and no token to mark its start."""
@@ -145,7 +155,7 @@ class LanguageModel:
     def _run(self, read: list[int], start: int) -> Array:
         """The logits of the tokens from `start` on, or just of the last."""
         first = start if self._has_cache else 0
-        inputs = {x.name: feed(read, first).astype(x.dtype) for x, feed in self._feeds}
+        inputs = {x.name: _FEEDS[usual](read, first).astype(x.dtype) for x, usual in self._feeds}
         logits = self._session.run(inputs)[self._logits]
         rows = logits.reshape(-1, logits.shape[-1])[start - len(read) if self._all_logits else -1 :]
         return rows.astype(np.float32, copy=False)
