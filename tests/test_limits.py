@@ -149,7 +149,7 @@ def test_so_are_subgraphs_that_multiply(monkeypatch):
 )
 def test_loops_that_would_pass_the_limit_are_refused_long_before_it(make, monkeypatch):
     spend, read = loops.NodeBudget.spend, []
-    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 500)
+    monkeypatch.setattr(loops, "EXTRAPOLATE_AFTER", 500)
     monkeypatch.setattr(loops.NodeBudget, "spend", lambda *x: (spend(*x), read.append(x[1])))
     with pytest.raises(UnsupportedError, match="expand to more than"):
         Source(make()).model.read()
@@ -159,8 +159,8 @@ def test_loops_that_would_pass_the_limit_are_refused_long_before_it(make, monkey
 @pytest.mark.parametrize("make", [growing_until, lambda n, nodes: growing_while(n, nodes=nodes)])
 def test_a_counter_that_ends_a_loop_is_run_ahead_of_the_body(make, monkeypatch):
     spend, read = loops.NodeBudget.spend, []
-    monkeypatch.setattr(loops, "REHEARSE_AFTER", 100)
-    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 100)
+    monkeypatch.setattr(loops, "COUNT_TRIPS_AFTER", 100)
+    monkeypatch.setattr(loops, "EXTRAPOLATE_AFTER", 100)
     monkeypatch.setattr(loops.NodeBudget, "spend", lambda *x: (spend(*x), read.append(x[1])))
     for control in (onnx_control, tflite_control):
         monkeypatch.setattr(control, "MAX_UNROLLED", 30)
@@ -184,7 +184,7 @@ def test_a_list_of_sizes_is_held_to_the_limit_on_items():
 
 @pytest.mark.parametrize("make", [growing_loops, growing_while])
 def test_nested_loops_inside_the_limit_are_read(make, monkeypatch):
-    monkeypatch.setattr(loops, "FORESIGHT_AFTER", 100)
+    monkeypatch.setattr(loops, "EXTRAPOLATE_AFTER", 100)
     assert Source(make(12, depth=2)).model.read().results[0].shape == (145,)
 
 

@@ -311,9 +311,9 @@ class Source:
 @activity("lowering to TOSA")
 def to_tosa(graph: Graph, profile: Profile) -> Graph:
     """The TOSA graph that a model graph means under `profile`, without legalising it first."""
-    from samebits.formats.ops.checks import without_needless_checks
     from samebits.layers import lower
     from samebits.passes.attention import hide_masked_keys
+    from samebits.passes.checks import without_needless_checks
 
     with graph.contract():
         return hide_masked_keys(without_needless_checks(lower(graph, profile)))

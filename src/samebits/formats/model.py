@@ -230,7 +230,7 @@ class Model(ModelInterface, ABC):
 
     def with_added_outputs(self, request: AddedOutputs) -> Content:
         """For `instrument`: the model with more outputs after its own."""
-        raise UnsupportedError(f"samebits cannot add outputs to {self.format} files. Convert it.")
+        raise self._cannot("add outputs to")
 
     def with_signature_first(self, key: str) -> Content:
         """For `diff`: the model as a file whose first graph is one of `other_signatures`."""
@@ -250,15 +250,21 @@ class Model(ModelInterface, ABC):
 
     def with_biases(self, biases: Mapping[StoredBias, Array]) -> Content:
         """For `check --fix`: the model as a single file, with these biases replaced."""
-        raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
+        raise self._cannot("edit")
 
     def with_rounded_weights(self, bits: int, rounder: Rounder) -> Content:
         """For `quantize --weights`: the model as a single file, with its weights in integers."""
-        raise UnsupportedError(f"samebits cannot write {self.format} files. Convert it first.")
+        raise self._cannot("edit")
 
     def may_saturate_pairs(self) -> bool:
         """For `check`: whether its runtime could clip sums of pairs of int8 products, on x86."""
         return False
+
+    def _cannot(self, action: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"samebits cannot {action} {self.format} files. Use the .onnx or .tflite file that "
+            "`samebits convert` makes of it."
+        )
 
 
 def _frozen(values: Array, info: TensorInfo) -> Value:

@@ -32,8 +32,8 @@ class StoredBias:
         position: the layer's subgraph and node index in its file, for replacing its bias.
         tensor: the name of the layer's output.
         declared: the scales that the bias declares, if it does.
-        steps: input scale times weight scale, the scale that integer kernels assume for the bias.
-        output_step: the output's scale, or zero if it is not known.
+        accumulator_scales: input scale times weight scale, which kernels assume for the bias.
+        output_scale: the output's scale, or zero if it is not known.
         wide: whether the layer's accumulator may be int64.
     """
 
@@ -41,6 +41,6 @@ class StoredBias:
     tensor: str
     stored: Array
     declared: Array | None
-    steps: Array
-    output_step: float
+    accumulator_scales: Array
+    output_scale: float
     wide: bool = False

@@ -17,6 +17,7 @@ from samebits import (
     onnx_backend,
 )
 from samebits.formats.onnx import surgery
+from samebits.formats.onnx.for_onnxruntime import with_unsigned_activations
 from samebits.loader import Source
 from tests.formats.onnx.nodes import assert_agrees
 from tests.support.onnx_models import onnx_model
@@ -172,6 +173,12 @@ def test_everything_unsupported_is_in_one_message():
         run(proto(opset=99, w=W))
 
 
+def test_a_file_that_was_optimised_for_one_processor():
+    model = proto("(float[4] x) => (float[4] y) { y = com.microsoft.nchwc.ReorderInput(x) }")
+    with pytest.raises(UnsupportedError, match="Use the original file, or one that ONNX Runtime"):
+        run(model)
+
+
 def test_a_long_chain_in_reverse_order():
     nodes = " ".join(f"t{n + 1} = Identity(t{n})" for n in reversed(range(3000)))
     assert (
@@ -204,3 +211,13 @@ def test_onnx_backend_runs_a_node():
     outputs = onnx_backend.run_node(helper.make_node("Sub", ["a", "b"], ["c"]), [X, W])
     assert outputs["c"].tolist() == outputs[0].tolist() == (-W).tolist()
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA")
+
+
+def test_the_uint8_form_has_the_external_data_inside_it(tmp_path):
+    nodes = "q = QuantizeLinear(x, s, z) r = DequantizeLinear(q, s, z) y = Add(r, w)"
+    model = proto(f"(float[4] x) => (float[4] y) {{ {nodes} }}", s=W[2], z=np.int8(-3), w=W)
+    for tensor in model.graph.initializer:  # only raw data can be external
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    unsigned = with_unsigned_activations(path.read_bytes(), path)
+    assert assert_agrees(unsigned, {"x": -2 * W})[0].tolist() == (-W).tolist()

@@ -1,4 +1,4 @@
-"""MatMulNBits against ONNX Runtime, and against the product with its weights as floats."""
+"""Products with packed weights against ONNX Runtime, and against those with float weights."""
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +9,7 @@ from samebits import InvalidModelError, Session
 from samebits.backends.native import host_isas
 from samebits.codegen.cpu.isa import AVX2, AVX512
 from samebits.loader import Source
+from samebits.runners.onnxruntime import OnnxRuntime
 from tests.formats.onnx.nodes import assert_agrees, fixed, floats, integers, node
 from tests.support.checks import assert_same_bits
 
@@ -95,3 +96,12 @@ def test_sizes_that_do_not_fit(wrong):
     sizes = {"K": 32, "N": 5, "block_size": 16} | wrong
     with pytest.raises(InvalidModelError, match="MatMulNBits"):
         run(node("com.microsoft.MatMulNBits", *operands, **sizes))
+
+
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_bitsandbytes_weights_are_those_of_onnx_runtime(quant_type):
+    """A product with the identity shows each weight. The last block and byte are not full."""
+    x, codes = np.eye(27, dtype=np.float32), integers(np.uint8, 122)
+    sizes = {"K": 27, "N": 9, "block_size": 16, "quant_type": quant_type}
+    case = node("com.microsoft.MatMulBnb4", x, fixed(codes), fixed(floats(16)), **sizes)
+    assert np.array_equal(run(case), OnnxRuntime(case.model).run(case.inputs))

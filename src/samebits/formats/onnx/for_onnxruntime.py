@@ -123,9 +123,9 @@ def with_private_weights(content: Content, path: Path | None) -> Content:
     return serialized(model, tensors)
 
 
-def with_unsigned_activations(content: Content) -> Content | None:
+def with_unsigned_activations(content: Content, path: Path | None) -> Content | None:
     """A QDQ model with uint8 activations, which ONNX Runtime runs fastest. None if impossible."""
-    model = onnx.ModelProto.FromString(content[:])
+    model, tensors = opened(content, path)
     graph = model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     activations = {node.output[0] for node in graph.node if node.op_type == "QuantizeLinear"}
@@ -138,9 +138,9 @@ def with_unsigned_activations(content: Content) -> Content | None:
         if (zero := stored.get(node.input[2])) is None or zero.data_type != onnx.TensorProto.INT8:
             return None
     for name in dict.fromkeys(node.input[2] for node in users):
-        raised = (numpy_helper.to_array(stored[name]).astype(np.int16) + 128).astype(np.uint8)
+        raised = (tensors.array(stored[name]).astype(np.int16) + 128).astype(np.uint8)
         graph.initializer.append(numpy_helper.from_array(np.asarray(raised), f"{name}/unsigned"))
     for node in users:
         node.input[2] += "/unsigned"
     del graph.value_info[:]
-    return bytes(model.SerializeToString())
+    return serialized(model, tensors)

@@ -82,7 +82,7 @@ def with_biases(content: Content, path: Path | None, counts: Mapping[StoredBias,
         if position in changed:
             bias, integer = changed[position]
             stem = names.unique(f"{node.input[2]}_requantized_{position}")
-            scales = bias.steps.astype(np.float32).squeeze()
+            scales = bias.accumulator_scales.astype(np.float32).squeeze()
             operands = {"q": integer, "scale": scales, "zero": np.zeros(scales.shape, np.int32)}
             parts = [names.unique(f"{stem}_{role}") for role in operands]
             graph.initializer.extend(map(numpy_helper.from_array, operands.values(), parts))

@@ -49,6 +49,9 @@ OPSETS = range(7, 30)
 
 # The domains whose operators ONNX Runtime has.
 _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
+# What only its last level of optimisation writes, for the processor that it ran on.
+_FOR_ONE_PROCESSOR = tuple(f"com.microsoft.{x}" for x in ("nchwc.", "Nhwc", "QLinearConv"))
+_LESS_OPTIMISED = "use the original file, or one that ONNX Runtime saved at ORT_ENABLE_EXTENDED"
 _TEXT = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+<\s*[a-z_]+\s*:")
 
 
@@ -140,11 +143,13 @@ class OnnxModel(Model):
         refused = [x for x in self._operators() if structure.qualified(*x) in refusals.operators]
         can_fall_back = all(domain in _RUNTIME_DOMAINS for domain, _ in refused)
         can_define = any(is_definable(*x) for x in refused)
+        is_tuned = any(structure.qualified(*x).startswith(_FOR_ONE_PROCESSOR) for x in refused)
         refusals.check(
             advice(
+                _LESS_OPTIMISED if is_tuned else None,
                 "run them in ONNX Runtime with --fallback" if can_fall_back else None,
-                "define your own with --plugin" if can_define else None,
-                "export the model without them",
+                "define your own with --plugin" if can_define and not is_tuned else None,
+                None if is_tuned else "export the model without them",
             )
         )
 

@@ -45,7 +45,7 @@ class OnnxGraph:
     outputs: int
     stream: Stream
     budget: NodeBudget
-    steering_part: Callable[[], OnnxGraph | None]  # of a loop's body
+    condition_slice: Callable[[], OnnxGraph | None]  # of a loop's body
 
     def at(self, iteration: Value) -> OnnxGraph:
         """The graph in one iteration of a loop, which has random numbers of its own."""

@@ -217,12 +217,12 @@ class Scope:
         return found
 
     def _graph(self, graph: GraphProto, stream: Stream) -> OnnxGraph:
-        def steering_part() -> OnnxGraph | None:
-            part = structure.steering_part(graph)
+        def condition_slice() -> OnnxGraph | None:
+            part = structure.condition_slice(graph)
             return None if part is None else self._graph(part, stream)
 
         read, budget = partial(self._subgraph, graph), self._environment.budget
-        return OnnxGraph(read, len(graph.output), stream, budget, steering_part)
+        return OnnxGraph(read, len(graph.output), stream, budget, condition_slice)
 
     def _decoded(self, attribute: AttributeProto | OnnxGraph) -> Any:
         def decoded(item: Any) -> Any:

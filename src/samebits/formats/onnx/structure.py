@@ -91,7 +91,7 @@ def ordered(
     return list(done.values())
 
 
-def steering_part(body: GraphProto) -> GraphProto | None:
+def condition_slice(body: GraphProto) -> GraphProto | None:
     """A loop's body, cut down to what decides its condition, unless that is most of it.
 
     The other carried values pass through unchanged, and there are no scan outputs.

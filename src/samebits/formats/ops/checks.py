@@ -7,11 +7,9 @@ from __future__ import annotations
 
 from samebits import tosa
 from samebits.errors import Requirement, require
-from samebits.ir import DType, Graph, Node, Shape, Value
+from samebits.ir import DType, Shape, Value
 from samebits.ir.graph import current_sources
-from samebits.ir.rewrite import rewrite
 from samebits.ir.sizes import is_zero, surely_equal, surely_le
-from samebits.passes.tensor_ranges import range_of
 
 
 def _checked(
@@ -78,18 +76,3 @@ def divisor(x: Value) -> Value:
 def integer_divisor(x: Value) -> Value:
     """Floats may be zero."""
     return divisor(x) if x.dtype.is_integer else x
-
-
-def without_needless_checks(graph: Graph) -> Graph:
-    """A TOSA graph without the checks that no input can fail, as on an ARGMAX or a CLAMP."""
-    if not any(map(tosa.may_fail, graph.nodes)):
-        return graph
-
-    def always_passes(node: Node) -> Value | None:
-        assert isinstance(node.op, tosa.Check)
-        *_, low, high, excluded = node.op.requirement
-        found = range_of(node.inputs[1])
-        avoids = excluded is None or not found.low <= excluded <= found.high
-        return node.inputs[0] if avoids and found.within(low, high) else None
-
-    return rewrite(graph, {tosa.Check: [always_passes]})

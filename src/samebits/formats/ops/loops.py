@@ -13,15 +13,15 @@ T = TypeVar("T")
 Iteration = Callable[[int, T], T | None]
 """Takes its number and what the loop carries, and gives None if the loop has ended."""
 
-FORESIGHT_AFTER = 10_000  # nodes, which take about a second to read
-REHEARSE_AFTER = 2_000  # nodes of one loop
+EXTRAPOLATE_AFTER = 10_000  # nodes, which take about a second to read
+COUNT_TRIPS_AFTER = 2_000  # nodes of one loop
 
 
 class NodeBudget:
     """Limits the nodes read inside subgraphs, which a small file can multiply without end.
 
-    Reading up to the limit takes long. So after `FORESIGHT_AFTER` nodes, it also counts those that
-    the loops being read are going to need.
+    Reading up to the limit takes long. So after `EXTRAPOLATE_AFTER` nodes, it also counts those
+    that the remaining iterations of the open loops will need, and refuses early.
     """
 
     def __init__(self, limit: int, refusal: str):
@@ -33,9 +33,9 @@ class NodeBudget:
     def spend(self, nodes: int) -> None:
         self.spent += nodes + 1  # an empty subgraph takes time too
         self.expect(self.spent)
-        if self._unrolling > 1 and self.spent > FORESIGHT_AFTER:
-            # Each loop is first read once, to see if it can stay rolled. Suppose that none can,
-            # but that it has a single iteration unless more are certain.
+        if self._unrolling > 1 and self.spent > EXTRAPOLATE_AFTER:
+            # Each loop is read once to see if it can stay rolled, and then once for each
+            # iteration. One whose trip count is not known yet counts as having one iteration.
             self.expect(nodes * math.prod(trips + 1 for trips in self._trips))
 
     def expect(self, nodes: int) -> None:
@@ -60,13 +60,14 @@ class NodeBudget:
         carried: T,
         most: int,
         trips: int | None,
-        rehearsal: Callable[[], Iteration[T] | None],
+        condition_only: Callable[[], Iteration[T] | None],
     ) -> T:
         """Call `iteration` until it gives None. `trips` is how often, if that is known.
 
-        If not, `rehearsal` may give an iteration that reads only what the condition depends on.
+        If it is not, and the loop proves long, its trips are counted ahead with the iteration that
+        `condition_only` gives. That reads only the nodes on which the condition depends.
         """
-        cheapest, start, may_rehearse = self.limit, self.spent, trips is None
+        cheapest, start, may_count = self.limit, self.spent, trips is None
         too_many = f"more than {most} iterations to unroll"
         with self.within_loop(1 if trips is None else trips, is_unrolled=True):
             for count in range(most + 1):
@@ -74,16 +75,20 @@ class NodeBudget:
                 if (following := iteration(count, carried)) is None:
                     return carried
                 carried, cheapest = following, min(cheapest, self.spent - before)
-                if may_rehearse and self.spent - start > REHEARSE_AFTER:
-                    may_rehearse, trips = False, self._trips_of(rehearsal(), carried, count, most)
+                if may_count and self.spent - start > COUNT_TRIPS_AFTER:
+                    may_count = False
+                    trips = self._trips_of(condition_only(), carried, count, most)
                     support(trips is None or trips <= most, too_many)
                     self._trips[-1] = trips or 1
-                if trips and count and self.spent > FORESIGHT_AFTER:
+                if trips and count and self.spent > EXTRAPOLATE_AFTER:
                     self.expect(self.spent + cheapest * (trips - count - 1))
         raise UnsupportedError(too_many)
 
     def _trips_of(self, brief: Iteration[T] | None, carried: T, last: int, most: int) -> int | None:
-        """Run on from iteration `last`, at no cost to the budget, up to one more than `most`."""
+        """The loop's trip count, or `most + 1`, from running `brief` on after iteration `last`.
+
+        This costs the budget nothing.
+        """
         if brief is None:
             return None
         spent = self.spent

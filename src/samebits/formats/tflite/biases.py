@@ -56,7 +56,10 @@ def with_biases(content: Content, counts: Mapping[StoredBias, Array]) -> Content
         tensor.type = getattr(schema.TensorType, integer.dtype.name.upper())
         tensor.buffer = len(model.buffers)
         tensor.quantization = q = schema.QuantizationParametersT()
-        q.scale, q.zeroPoint = bias.steps.astype(np.float32), np.zeros(len(bias.steps), np.int64)
+        q.scale, q.zeroPoint = (
+            bias.accumulator_scales.astype(np.float32),
+            np.zeros(len(bias.accumulator_scales), np.int64),
+        )
         model.buffers.append(AlignedBuffer(integer.view(np.uint8)))
         if sum(integers(other.inputs).count(old) for other in graph.operators) == 1:
             graph.tensors[old] = tensor

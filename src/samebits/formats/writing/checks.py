@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from samebits import tosa
-from samebits.formats.ops.checks import without_needless_checks
 from samebits.ir import DType, Graph, Node, Op, TensorType, Value
 from samebits.ir.rewrite import rewrite
+from samebits.passes.checks import without_needless_checks
 
 
 @dataclass(frozen=True)

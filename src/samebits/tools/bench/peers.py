@@ -32,7 +32,7 @@ def peers(
         from samebits.formats.onnx.for_onnxruntime import with_unsigned_activations
 
         yield "ONNX Runtime", functools.partial(OnnxRuntime, Job.of(source).path or path, threads)
-        if unsigned := with_unsigned_activations(source.content):
+        if unsigned := with_unsigned_activations(source.content, source.path):
             yield "ONNX Runtime, as uint8", functools.partial(OnnxRuntime, unsigned, threads)
     if in_onnxruntime or oracle_of(source.model):
         yield "XNNPACK, on our conversion", _converted(path, shapes, threads, folder)

@@ -159,14 +159,14 @@ def _unrolled(
         rows.append([tosa.reshape(y, (1, *y.shape)) for y in items])
         return results[: len(carried)]
 
-    def rehearsal() -> Iteration[Sequence[Operand]] | None:
-        part = body.steering_part()
+    def condition_only() -> Iteration[Sequence[Operand]] | None:
+        part = body.condition_slice()
         return partial(iteration, part, []) if part else None
 
     start: Sequence[Operand] = [condition or constant(True), *initial]
     known = trips if trips is not None and trips <= MAX_UNROLLED else None
     whole = partial(iteration, body, rows)
-    _, *carried = body.budget.unroll(whole, start, MAX_UNROLLED, known, rehearsal)
+    _, *carried = body.budget.unroll(whole, start, MAX_UNROLLED, known, condition_only)
     support(rows or body.outputs == 1 + len(initial), "no iteration")
     return [*carried, *(tosa.concat(column, 0) for column in zip(*rows))]
 

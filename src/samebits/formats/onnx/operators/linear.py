@@ -48,7 +48,7 @@ def conv_transpose(
         sizes, spans = at_least_2d(x.shape[2:]), window.spans(at_least_2d(weights.shape[2:]))
         wanted = at_least_2d(output_shape[2 - x.rank :])
         for axis, (size, stride, span) in enumerate(zip(sizes, window.stride, spans)):
-            extra = window.padding[axis][1] - crop[axis][1]
+            extra = window.padding[axis][1] - crop[axis][1]  # this axis's output_padding
             total = (size - 1) * stride + span + extra
             total -= wanted[axis] if wanted else min(size * stride, total)
             before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)

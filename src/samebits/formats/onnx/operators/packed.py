@@ -9,13 +9,24 @@ from samebits.errors import require, support
 from samebits.formats.onnx.operands import Narrow, numbers_of
 from samebits.formats.onnx.registry import reads
 from samebits.formats.ops import arrays
+from samebits.formats.ops.arithmetic import matmul
 from samebits.formats.ops.operands import normalized_axis
 from samebits.formats.ops.quantization import dequantize
 from samebits.ir import DType, Value, constant
+from samebits.layers.arranging import look_up
 from samebits.layers.packed import INT8_ACTIVATIONS
 
-# For each width of weights, the block sizes at which ONNX Runtime honours that level.
+# For each width of weights, the block sizes at which ONNX Runtime quantises the activations.
 _INT8_BLOCK_SIZES = {2: (32, 64, 128), 4: (16, 32, 64, 128, 256), 8: (16, 32, 64, 128, 256)}
+
+
+# What each of the 16 codes stands for in the FP4 and NF4 of bitsandbytes.
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = (
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+_CODEBOOKS = {0: (*_FP4, *-_FP4), 1: _NF4}
 
 
 @reads("com.microsoft.MatMulNBits")
@@ -51,6 +62,34 @@ def matmul_n_bits(
     weights = tosa.reshape(b, (N, blocks, block_size * bits // 8))
     operands = weights, tosa.reshape(scales, (N, blocks)), zeros, bias or layers.zero_bias(a, N)
     return layers.PackedFullyConnected(bits, integer)(a, *operands)
+
+
+@reads("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    a: Value,
+    b: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,  # concerns only the gradient
+    transB: int = 1,
+) -> Value:
+    """The codes are not evenly spaced, so no packed kernel takes them, and they become floats."""
+    support(quant_type in _CODEBOOKS, f"quant_type {quant_type}")
+    support(transB, "transB 0, which only training uses")
+    require(block_size > 0 and b.dtype is DType.UINT8, "it needs blocks of bytes")
+    count, blocks = N * K, -(-N * K // block_size)
+    require(b.type.size == -(-count // 2) and scales.type.size == blocks, "the blocks do not fit")
+    pairs = tosa.Reverse(1)(tosa.unpack(tosa.reshape(b, (-1, 1)), 4))  # the high half comes first
+    codes = arrays.with_length(tosa.reshape(pairs, (-1,)), 0, blocks * block_size)
+    levels = look_up(np.array(_CODEBOOKS[quant_type], np.float32), tosa.cast(codes, DType.INT32))
+    factors = tosa.cast(tosa.reshape(scales, (blocks, 1)), DType.FLOAT32)
+    real = tosa.reshape(tosa.mul(tosa.reshape(levels, (blocks, block_size)), factors), (-1,))
+    weights = tosa.cast(tosa.reshape(tosa.slice_axis(real, 0, 0, count), (N, K)), a.dtype)
+    return matmul(a, arrays.swap_last_axes(weights))
 
 
 def _gather_narrow(table: Value, indices: Value, axis: int) -> Value:

@@ -180,16 +180,16 @@ def _unrolled(call: Call, test: int, body: int, operands: Sequence[Operand]) -> 
         constant_value(condition, "shapes that change in each iteration, and a trip count")
         return following
 
-    def rehearsal() -> Iteration[Sequence[Operand]] | None:
+    def condition_only() -> Iteration[Sequence[Operand]] | None:
         subgraphs = list(call.reading.subgraphs)
         if any(map(_has_variables, subgraphs)):  # they carry values out of sight
             return None
-        subgraphs[body] = part = _steering_part(subgraphs[body], subgraphs[test])
+        subgraphs[body] = part = _condition_slice(subgraphs[body], subgraphs[test])
         is_brief = 2 * len(part.operators) <= len(call.reading.subgraph(body).operators)
         return partial(iteration, replace(call.reading, subgraphs=subgraphs)) if is_brief else None
 
     whole = partial(iteration, call.reading)
-    return call.reading.budget.unroll(whole, operands, MAX_UNROLLED, None, rehearsal)
+    return call.reading.budget.unroll(whole, operands, MAX_UNROLLED, None, condition_only)
 
 
 def _has_variables(subgraph: StoredSubgraph) -> bool:
@@ -197,7 +197,7 @@ def _has_variables(subgraph: StoredSubgraph) -> bool:
     return "VAR_HANDLE" in map(subgraph.kind_of, subgraph.operators) or any(tensors)
 
 
-def _steering_part(body: StoredSubgraph, test: StoredSubgraph) -> StoredSubgraph:
+def _condition_slice(body: StoredSubgraph, test: StoredSubgraph) -> StoredSubgraph:
     """The body, cut down to what decides the test. Other operands pass through unchanged."""
     tested = {*test.outputs, *(at for table in test.operators for at in integers(table.inputs))}
     carried = dict(zip(body.inputs, body.outputs))

@@ -43,7 +43,8 @@ def _holds_floats(bias: StoredBias) -> bool:
         return False
     floats = abs(nonzero.view(np.float32))
     return bool(
-        np.all(floats < _PLAUSIBLE_STEPS * bias.output_step) and floats.max() > bias.steps.min()
+        np.all(floats < _PLAUSIBLE_STEPS * bias.output_scale)
+        and floats.max() > bias.accumulator_scales.min()
     )
 
 
@@ -52,18 +53,20 @@ def _diagnose(bias: StoredBias) -> tuple[str, str, str, Array] | None:
     stored = bias.stored
     if kind_of(stored.dtype) == "f":
         return "bias-type", _WRONG_TYPE, f"{stored.dtype}", stored.astype(np.float64)
-    intended = stored * (bias.steps if bias.declared is None else bias.declared)
+    intended = stored * (bias.accumulator_scales if bias.declared is None else bias.declared)
     if stored.dtype != np.int32 and not (bias.wide and stored.dtype == np.int64):
         return "bias-type", _WRONG_TYPE, f"{stored.dtype}", intended
     if stored.dtype == np.int32 and _holds_floats(bias):
         return "bias-type", _FLOAT_BYTES, "", stored.view(np.float32).astype(np.float64)
-    error = abs(intended - stored * bias.steps)
-    wrong = (error > _SAME_SCALE * abs(intended)) & (error > _NOTICEABLE * bias.output_step)
+    error = abs(intended - stored * bias.accumulator_scales)
+    wrong = (error > _SAME_SCALE * abs(intended)) & (error > _NOTICEABLE * bias.output_scale)
     if not wrong.any():
         return None
     worst = int(np.argmax(error * wrong))
-    ratio = intended[worst] / (stored * bias.steps)[worst]
-    size = f", up to {error[worst] / bias.output_step:.2g} output steps" if bias.output_step else ""
+    ratio = intended[worst] / (stored * bias.accumulator_scales)[worst]
+    size = (
+        f", up to {error[worst] / bias.output_scale:.2g} output steps" if bias.output_scale else ""
+    )
     return "bias-scale", _WRONG_SCALE, f"{ratio:.3g} times the product{size}", intended
 
 
@@ -75,7 +78,7 @@ def bias_hazards(source: Source) -> list[BiasHazard]:
         cause, explanation, detail, intended = diagnosis
         dtype = np.int64 if bias.wide and bias.stored.dtype != np.int32 else np.int32
         with np.errstate(all="ignore"):
-            integers = np.rint(intended / bias.steps)
+            integers = np.rint(intended / bias.accumulator_scales)
         fits = bool(np.all(abs(integers) < np.iinfo(dtype).max))
         fix = (
             "`--fix -o OUT` stores it in steps of input scale × weight scale."
