@@ -70,6 +70,10 @@ ONNX_CASES = {
         "(float[2, 64] x) => (float[2, 48] y) { c = Cast<to = 1>(w) y = MatMul(x, c) }",
         *({"w": normal(64, 48, dtype=np.float16)}, {"x": normal(2, 64)}, 1),
     ),
+    "nodes out of order": (
+        "(float[2, 96] x) => (float[2, 40] y) { y = MatMul(x, t) t = Transpose(w) }",
+        *({"w": normal(40, 96)}, {"x": normal(2, 96)}, 1),
+    ),
     "names that are taken": (
         '(float[2, 96] x) => (float[2, 40] y) { h = Gemm(x, w, b) ["h/bias"] y = Neg(h) }',
         *({"w": normal(96, 40), "b": normal(40)}, {"x": normal(2, 96)}, 1),

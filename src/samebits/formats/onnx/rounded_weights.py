@@ -22,6 +22,7 @@ from samebits.formats.onnx.structure import (
     dense_constants,
     node_name,
     operands_of,
+    ordered,
     qualified,
     subgraphs,
 )
@@ -101,26 +102,22 @@ class _Editor:
         for name, tensor in _float_constants(graph).items():
             if (rank := len(tensor.dims)) > 1:
                 views[name] = _Constant(name, tensor, tensor.data_type), tuple(range(rank))
-        nodes: list[NodeProto] = []
-        for node in graph.node:
+        nodes, outputs = list[NodeProto](), [y.name for y in graph.output]
+        for node in ordered(graph.node, outputs):
             for inner in subgraphs(node):
                 self._edit(inner, views)
-            require(node.output, f"node {node_name(node)!r} has no output")
             if view := _operand(node, 0, views):
                 views[node.output[0]] = _seen_through(node, *view)
             nodes += self._with_blocks(node, views) or [self._with_channels(node, views)]
-        self._prune(graph, nodes, views)
-
-    def _prune(self, graph: GraphProto, nodes: list[NodeProto], views: Mapping[str, Any]) -> None:
-        """Give the graph these nodes, without the float constants that nothing reads any more."""
-        read, kept = {y.name for y in graph.output}, []
-        for node in reversed(nodes):
-            if node.output[0] in read or not views.get(node.output[0]):
-                kept.append(node)
-                read.update(operands_of(node))
-        surgery.set_nodes(graph, kept[::-1])
+        # Drop the float constants that nothing reads any more, and the nodes that only moved them.
+        unread = {*dense_constants(graph), *(name for node in graph.node for name in node.output)}
+        surgery.set_nodes(graph, ordered(nodes, outputs))
+        unread -= {
+            *outputs,
+            *(x for node in graph.node for x in (*operands_of(node), *node.output)),
+        }
         for listing in (graph.initializer, graph.input, graph.value_info):
-            surgery.remove_named(listing, lambda name: views.get(name) and name not in read)
+            surgery.remove_named(listing, unread.__contains__)
 
     def _with_blocks(self, node: NodeProto, views: Mapping[str, _View | None]) -> list[NodeProto]:
         """The nodes that do this one's work on packed weights, if there are such."""
