@@ -48,6 +48,8 @@ class AddedOutputs(NamedTuple):
 
 OWN_OUTPUTS = "samebits.own_outputs"
 """The key, in an instrumented file's metadata, of the number of outputs that it had before."""
+SOURCE_FORMAT = "samebits.source_format"
+"""The key, in a converted ONNX file's metadata, of the format that it was first made from."""
 MESSAGE_BYTES = 2**31 - 2**24  # Protobuf's sizes and FlatBuffers' offsets have 31 bits
 
 
@@ -55,11 +57,8 @@ def fits_one_message(size: int) -> bool:
     return size < MESSAGE_BYTES
 
 
-SOURCE_FORMAT = "samebits.source_format"
-"""The key, in a converted ONNX file's metadata, of the format that it was first made from."""
-
-
 def after_own_outputs(names: Sequence[str], recorded: str) -> Sequence[str]:
+    """The outputs that `instrument` added, given the text stored under `OWN_OUTPUTS`."""
     return names[int(recorded) :] if recorded.isdecimal() and len(recorded) < 9 else ()
 
 
@@ -77,9 +76,11 @@ class Model(ModelInterface, ABC):
     is_from_tflite: bool = False
     """Whether `convert` made it from a TFLite file, to whose kernels its layers can go back."""
     may_have_state: bool = True
+    """False if the format has no variables that last from one run to the next."""
     has_tensor_indices: ClassVar[bool] = False
     """Whether a dump may identify a tensor by its position in `tensor_names`."""
     can_add_outputs: ClassVar[bool] = False
+    """Whether it implements `with_added_outputs`."""
 
     is_portable: bool = False
     """Whether it is read under the portable float contract. Its `Source` says."""
@@ -268,7 +269,7 @@ class Model(ModelInterface, ABC):
 
 
 def _frozen(values: Array, info: TensorInfo) -> Value:
-    """An array of objects holds sizes that vary."""
+    """An input as a constant. An array of objects holds sizes that vary, and becomes a formula."""
     from samebits.tosa import sized  # a cached program starts without the operators
 
     if np.asarray(values).dtype == object:

@@ -15,8 +15,8 @@ class SourceNode:
     """`inputs` leaves out the file's constants, and its `variables`, which hold state between runs.
 
     `locations` are the names under which `Refusals` reports this node and those nested in it.
-    If it `counts`, the data decides the shape of a result. If it `is_repeated`, each stage that
-    reads its results computes them again.
+    `counts` says that the data decides the shape of a result, as it does for NonZero. `is_repeated`
+    says that its results are never passed between stages: each that needs them computes them again.
     """
 
     position: int

@@ -13,8 +13,9 @@ from samebits.ir import sources
 class RefusedError(UnsupportedError):
     """Everything unsupported in a graph: `locations` lists the source nodes for each feature.
 
-    `waiting` lists the nodes too, if all of them need only a size that the data decides.
-    `too_large` are the features that are a tensor past the limit.
+    If every refused node lacks only a size that the data decides, `waiting` lists those nodes, and
+    a session can cut the model before them. `too_large` has the features that were refused because
+    a tensor exceeds the size limit.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Refusals:
     def __init__(self, source_lines: Mapping[str, str] | None = None) -> None:
         self._source_lines = source_lines or {}
         self.locations: dict[str, list[str]] = {}
-        self._waiting: set[str] = set()  # features, as are these:
+        self._waiting: set[str] = set()  # the features that a later stage could read
         self._too_large: list[str] = []
 
     def add(self, feature: str, location: str) -> None:
@@ -78,6 +79,7 @@ class Refusals:
     ) -> None:
         if not self.locations:
             return
+        # In a session, stages will resolve the waiting nodes, so only the others are worth naming.
         lasting = {x: at for x, at in self.locations.items() if x not in self._waiting}
         found = lasting if lasting and is_staged() else self.locations
         lines = [

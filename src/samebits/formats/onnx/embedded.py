@@ -47,7 +47,7 @@ def parse_in_place(content: Content) -> ModelProto:
         if len(data) == 1 and len(payload := data[0][2]) >= LARGE_BYTES:
             others = (content[x[1].start : x[1].stop] for x in fields if x is not data[0])
             tensor = TensorProto.FromString(b"".join(others))
-            is_raw = data[0][0] == _RAW or tensor.data_type == tensor.FLOAT  # packed, they are
+            is_raw = data[0][0] == _RAW or tensor.data_type == tensor.FLOAT  # packed floats are raw
             if is_raw and tensor.data_location != tensor.EXTERNAL:
                 place(tensor, OWN_FILE, payload.start, len(payload))
                 return [tensor.SerializeToString()]

@@ -87,7 +87,7 @@ def standard_body(
             content = schema.get_function_with_opset_version(
                 version(schema.function_opset_versions)
             )
-        else:  # most need no sizes, and then serve them all
+        else:  # most bodies depend on no size, so ask first without sizes, which would be fixed
             content = b""
             with suppress(*schema_errors):
                 content = for_shapes(lambda size: None)

@@ -23,7 +23,8 @@ from samebits.ir import kind_of
 
 _COUNTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _REPEATED = (
-    *("Shape", "Size", "DequantizeLinear"),  # the last must stay with the layer that it feeds
+    *("Shape", "Size"),  # their results stay sizes
+    "DequantizeLinear",  # it must stay with the layer that it feeds
     *("SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"),  # not tensors
 )
 

@@ -147,7 +147,9 @@ def gather(x: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
     batch = x.shape[:batch_dims]
     require(batch_dims <= axis and indices.shape[:batch_dims] == batch, "the batch axes differ")
     positions, count = _positions(indices, x.shape[axis]), indices.type.size
-    # Layouts pass through a slice, so its choice matters unless the result is a constant anyway.
+    # Consecutive indices become a slice. The layout pass moves transposes past a slice but not past
+    # a GATHER, which can change bits. So indices that vary must be tested too, at the cost of a
+    # guard, unless the result is a constant or no layout matters.
     matters = not (x.is_constant or tosa.form_is_free())
     may_slice = positions.is_constant and (matters or not positions.formula)
     start = _run_start(indices, x.shape[axis]) if may_slice and count and not batch_dims else None
@@ -236,7 +238,10 @@ def scatter_elements(
 
 
 def _scatter(rows: Value, offsets: Value, updates: Value, reduction: Reduction | None) -> Value:
-    """Without updates the result is `rows`, which may then merge with a layer."""
+    """A SCATTER without updates is left out, so that `rows` can merge with the next layer.
+
+    Where nothing could merge, the count of updates is tested without a guard.
+    """
     source = rows.operands[0] if isinstance(rows.op, tosa.Reshape) else rows
     may_stay = rows.literal is None and (
         tosa.is_settled(rows) or isinstance(source.op, tosa.Scatter)

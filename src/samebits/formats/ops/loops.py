@@ -84,17 +84,19 @@ class NodeBudget:
                     self.expect(self.spent + cheapest * (trips - count - 1))
         raise UnsupportedError(too_many)
 
-    def _trips_of(self, brief: Iteration[T] | None, carried: T, last: int, most: int) -> int | None:
-        """The loop's trip count, or `most + 1`, from running `brief` on after iteration `last`.
+    def _trips_of(
+        self, iteration: Iteration[T] | None, carried: T, last: int, most: int
+    ) -> int | None:
+        """The loop's trip count, or `most + 1`, from running `iteration` on after iteration `last`.
 
         This costs the budget nothing.
         """
-        if brief is None:
+        if iteration is None:
             return None
         spent = self.spent
         try:
             for count in range(last + 1, most + 1):
-                if (following := brief(count, carried)) is None:
+                if (following := iteration(count, carried)) is None:
                     return count
                 carried = following
         except SamebitsError:  # the whole body will report it

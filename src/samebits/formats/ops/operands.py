@@ -55,8 +55,8 @@ def constant_value(value: Value, role: str) -> Array:
 def size_value(value: Value, role: str) -> Array:
     """Like `constant_value`, for numbers that may be sizes that vary.
 
-    Freezing small inputs suits only what symbols can follow: integers, and arithmetic on them.
-    Anything else is left to an earlier stage, whose results are then such inputs.
+    If they follow from small inputs by integer arithmetic, a session makes symbols of those inputs.
+    Symbols cannot follow any other computation, so that must run in an earlier stage.
     """
     # A cached program starts without the operators.
     from samebits.numerics.on_sizes import Ratio

@@ -14,6 +14,7 @@ from functools import reduce
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.ops.arrays import expand_dims, without_axis
+from samebits.formats.ops.reductions import for_type
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.sizes import surely_equal, surely_le
 from samebits.layers.arranging import positions_along
@@ -150,7 +151,7 @@ class Slices:
         return tosa.transpose(moved, tosa.inverse(self._order))
 
     def scatter(self, rows: Value, updates: Value, reduction: Reduction | None = None) -> Value:
-        """`rows` after the updates that lie inside. The others become ones without an effect."""
+        """`rows` after the updates. Any that lies outside becomes one that changes nothing."""
         if self.inside is None:
             return tosa.Scatter(reduction)(rows, self.offsets, updates)
         offsets = self.offsets
@@ -169,7 +170,7 @@ class Slices:
 
 def _identity(reduction: Reduction, dtype: DType) -> float:
     if dtype is DType.BOOL:
-        return reduction in ("ALL", "PRODUCT", "MIN")
+        return for_type(reduction, dtype) == "ALL"
     if reduction == "SUM" and dtype.is_float:
         return -0.0  # adding +0 would change a -0
     return tosa.Reduce(reduction, 0).identity(dtype)

@@ -37,7 +37,7 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _copied(size: int, old: Shape) -> int:
-    """A size of 0 stands for the old one. That changes nothing if they are 0 together."""
+    """A size of 0 stands for the old one. If both are 0 together, this needs no guard."""
     return size if not old or (may_be_zero(size) and size >= minimum(old[0], 1)) else size or old[0]
 
 

@@ -106,7 +106,11 @@ def _inputs_first(weights: Value, groups: int) -> Value:
 
 
 def _pooled(node: Node) -> Value | None:
-    """Runtimes fuse only a pool. With one scale it would come back to TFLite as another kernel."""
+    """A mean over an image as a pool, since runtimes have no quantised kernel for a mean.
+
+    A quantised mean that keeps its scale stays one. Converted back to TFLite, that pool would get
+    another kernel, with other rounding.
+    """
     op, (x,) = node.op, node.inputs
     assert isinstance(op, layers.Mean)
     if x.rank != 4 or op.axes != (2, 3) or not (x.dtype.is_float or x.quantization != op.output):

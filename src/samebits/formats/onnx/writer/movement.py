@@ -11,6 +11,7 @@ from samebits.formats.onnx.writer.file import OnnxBuilder, Operand
 from samebits.formats.onnx.writer.layout import Take, shared_positions
 from samebits.formats.onnx.writer.rules import Written, write
 from samebits.formats.ops.arrays import clamped_positions
+from samebits.formats.ops.reductions import for_type
 from samebits.formats.writing.checks import StopUnlessZero
 from samebits.formats.writing.primitives import widest
 from samebits.ir import DType, Value, constant
@@ -138,7 +139,7 @@ def _combined(
     dtype, kind = values.dtype, op.reduction
     wide = DType.FLOAT32 if dtype.is_half else widest(dtype)
     if dtype is DType.BOOL:
-        wide, kind = DType.INT32, "MIN" if kind in ("ALL", "PRODUCT", "MIN") else "MAX"
+        wide, kind = DType.INT32, "MIN" if kind and for_type(kind, dtype) == "ALL" else "MAX"
     if wide is not dtype.storage:
         old, new = (tosa.cast(x, wide) for x in (values, updates))
         return tosa.cast(tosa.Scatter(kind)(old, indices, new), dtype)

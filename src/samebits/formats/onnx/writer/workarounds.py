@@ -42,7 +42,10 @@ def with_safe_conversions(graph: Graph) -> Graph:
 
 
 def _keep_weights_in_floats(node: Node) -> Value | None:
-    """It quantises the weights of a float layer that lies directly between conversions."""
+    """ONNX Runtime quantises the weights of a float layer that lies directly between conversions.
+
+    A Sum of one operand keeps them apart.
+    """
     layer = _before_moves(node.inputs[0])
     op = layer.op.layer if isinstance(layer.op, ChannelsFirst) else layer.op
     if not isinstance(op, layers.Linear) or not layer.operands[1].is_constant:
