@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import re
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -101,6 +102,21 @@ def test_an_option_in_a_functions_error_is_given_as_its_keyword():
     with pytest.raises(package.InputError, match="--io-type cannot be") as raised:
         package.convert("standard.onnx", "out.tflite", io_type="int4")
     assert raised.value.__notes__ == ["In Python, --io-type is `io_type=...`."]
+
+
+def test_an_open_shape_is_answered_with_the_option_to_pass():
+    graph = '(float[B, 3, W] "in put") => (float[B, 3, W] y) {y = Relu("in put")}'
+    Path("open.onnx").write_bytes(onnx_model(graph))
+    option = re.search("(--shape .*) with", samebits("run", "open.onnx").stderr)[1]
+    assert option == "--shape 'in put=Nx3xN'"
+    assert samebits("inspect", "open.onnx", *shlex.split(option.replace("N", "2")), "--json").json[
+        "kernels"
+    ]
+
+
+def test_ragged_data_is_refused():
+    with pytest.raises(package.InputError, match="pass a folder"):
+        package.evaluate("standard.onnx", {"x": [[1.0], [1.0, 2.0]]})
 
 
 def test_that_check_finds_wrong_advice():

@@ -35,7 +35,7 @@ def say(text: object = "", style: str | None = None) -> None:
 
 def note(text: object) -> None:
     """For everything that is not the command's result."""
-    console(errors=True).print(printable(text), soft_wrap=True)
+    print(printable(text), file=sys.stderr)  # during progress, this stream prints above its lines
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -14,10 +14,14 @@ Model = Annotated[
     Path, Argument(metavar="MODEL", help="An ONNX, TFLite, TOSA, StableHLO or .pt2 file.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead.")]
-Backend = Annotated[str, Option(help="cpu, gpu, auto or reference.")]
+Backend = Annotated[str, Option(metavar="cpu|gpu|auto|reference", help="What runs the model.")]
 Threads = Annotated[int | None, Option(help="Threads for work on the CPU.")]
 Numerics = Annotated[
-    str | None, Option(help="The arithmetic that samebits follows. By default, the format's own.")
+    str | None,
+    Option(
+        metavar="PROFILE",
+        help="The arithmetic that samebits follows. By default, the format's own.",
+    ),
 ]
 Floats = Annotated[
     str | None,

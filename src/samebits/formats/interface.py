@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from samebits.errors import InputError
+from samebits.errors.advice import advice
 from samebits.ir import TensorInfo
 
 
@@ -40,3 +43,12 @@ class ModelInterface:
         interface.outputs = list(map(TensorInfo.from_json, outputs))
         interface.resizable = {name: frozenset(axes) for name, axes in resizable.items()}
         return interface
+
+
+def open_shape_error(info: TensorInfo) -> InputError:
+    """It shows the option to pass, with a letter for each size that is the user's to choose."""
+    letters = (n if isinstance(n, int) else "N" for n in info.shape or ())
+    example = shlex.quote(f"{info.name}={'x'.join(map(str, letters)) or 'NxN'}")
+    step = advice("pass --shape EXAMPLE with a size for each N", "pass --input")
+    step = step.replace("EXAMPLE", example, 1)  # advice must not see the user's text
+    return InputError(f"input {info.name!r} is {info}, which leaves its shape open. {step}")

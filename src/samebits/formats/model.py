@@ -12,9 +12,8 @@ import numpy as np
 
 from samebits.content import Content
 from samebits.errors import InputError, UnsupportedError, support
-from samebits.errors.advice import advice
 from samebits.formats.hosted import HostedFile
-from samebits.formats.interface import ModelInterface
+from samebits.formats.interface import ModelInterface, open_shape_error
 from samebits.formats.ops.operands import NeedsValuesError, refuse_failing_constants
 from samebits.formats.refusals import NeedsSessionError, RefusedError
 from samebits.formats.staging import ONLY_SESSIONS, is_staged
@@ -197,10 +196,7 @@ class Model(ModelInterface, ABC):
             elif (shape := (shapes or {}).get(info.name, info.static_shape)) is not None:
                 value = Value(TensorType(DType.of(info.dtype), shape, info.quantization))
             else:
-                raise InputError(
-                    f"input {info.name!r} is {info}, which leaves its shape open. "
-                    + advice("give it with --shape NAME=1x2x3")
-                )
+                raise open_shape_error(info)
             value.set_label(Label(info.name))
             inputs[info.name] = value
         return inputs

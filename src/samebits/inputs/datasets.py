@@ -61,7 +61,7 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
     """`inputs` are the names that the models take. `labels` number the classes that have names."""
     found: DataSet
     if isinstance(data, Mapping):
-        found = _Arrays("data", {key: np.asarray(x) for key, x in data.items()}, inputs, labels)
+        found = _Arrays("data", {key: _column(key, x) for key, x in data.items()}, inputs, labels)
     elif not isinstance(data, str | os.PathLike):
         raise InputError(f"the data is a {type(data).__name__}. Pass a path, or a dict of arrays.")
     elif Path(data).is_dir():
@@ -73,6 +73,16 @@ def open_data(data: Data, inputs: Container[str], labels: Sequence[str] = ()) ->
         name = "the data" if isinstance(data, Mapping) else data
         raise InputError(f"{name} holds no samples. Pass an .npz, or a folder of images or .npy.")
     return found
+
+
+def _column(key: str, rows: ArrayLike) -> Array:
+    try:
+        return np.asarray(rows)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{key!r} in the data is not an array: {error}. "
+            "For samples of several shapes, pass a folder of .npy or .npz files."
+        ) from None
 
 
 class _Folder(DataSet):

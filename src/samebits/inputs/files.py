@@ -15,7 +15,7 @@ import numpy as np
 from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, read_file
-from samebits.formats.interface import ModelInterface
+from samebits.formats.interface import ModelInterface, open_shape_error
 from samebits.inputs.checking import by_input_name, listed
 from samebits.inputs.decoding import ImageFile
 from samebits.ir import Array, Shape, TensorInfo, kind_of
@@ -134,10 +134,7 @@ def default_shape(info: TensorInfo) -> Shape:
     """The declared shape, with a free batch size taken as one."""
     sizes = [1 if at == 0 and isinstance(n, str) else n for at, n in enumerate(info.shape or ())]
     if info.shape is None or any(isinstance(size, str) for size in sizes):
-        raise InputError(
-            f"input {info.name!r} is {info}, which leaves its shape open. "
-            + advice("give it with --shape NAME=1x2x3", "pass --input")
-        )
+        raise open_shape_error(info)
     return tuple(map(int, sizes))
 
 

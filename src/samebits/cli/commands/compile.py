@@ -22,7 +22,7 @@ _TARGETS = (
 
 @with_option_groups
 def compile(
-    models: Annotated[list[Path], Argument(metavar="MODEL...", help="Model files, of any format.")],
+    models: Annotated[list[Path], Argument(metavar="MODEL", help="Model files, of any format.")],
     output: Annotated[Path, options.output("The library's folder.")],
     fixed: ModelOptions,
     target: Annotated[str, options.target(_TARGETS)] = "host",
@@ -40,7 +40,10 @@ def compile(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Build a C library of the models. A size in --shape may be a range, as in ids=1x1..512."""
+    """Build a C library of the models.
+
+    A size in --shape may be a range, as in ids=1x1..512.
+    """
     report = samebits.compile(
         models,
         output,

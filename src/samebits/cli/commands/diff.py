@@ -35,7 +35,7 @@ def diff(
     inputs: DiffInputOptions,
     b: Annotated[
         str | None,
-        Argument(metavar="[B[@RUNNER]]", help="Without it, every runner of A is compared."),
+        Argument(metavar="B[@RUNNER]", help="Without it, every runner of A is compared."),
     ] = None,
     steps: Annotated[
         int | None, Option(metavar="N", help="Calls of a stateful model. By default, up to 32.")

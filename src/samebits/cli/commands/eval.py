@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @with_option_groups
 def eval(
     models: Annotated[
-        list[str], Argument(metavar="MODEL[@RUNNER]...", help="Each is compared with the first.")
+        list[str], Argument(metavar="MODEL[@RUNNER]", help="Each is compared with the first.")
     ],
     data: Annotated[Path, options.DATA],
     given: DataOptions,

@@ -34,7 +34,10 @@ def run(
     output: Annotated[Path | None, options.output("An .npz file for the outputs.")] = None,
     json: options.Json = False,
 ) -> None:
-    """Run a model, and print a summary and a hash of each output. --labels adds the top five."""
+    """Run a model, and print a summary and a hash of each output.
+
+    With --labels, it also shows the top five classes.
+    """
     source, fed_back = Source(model, numerics, floats).for_signature(signature), parse_state(state)
     if output:
         check_not_an_input(output, inputs.files)

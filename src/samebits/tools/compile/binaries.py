@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +63,13 @@ class Toolchain:
             return target
 
         with ThreadPoolExecutor(usable_cores()) as pool:
-            return list(tracked("compiling code", pool.map(compile_one, sources), len(sources)))
+            started = [pool.submit(compile_one, source) for source in sources]
+            try:
+                for ended in tracked("compiling code", as_completed(started), len(started)):
+                    ended.result()
+            finally:  # after an error or Ctrl-C, no further compiler starts
+                pool.shutdown(cancel_futures=True)
+        return [future.result() for future in started]
 
     @activity("linking")
     def link(self, inputs: Sequence[str | Path], output: Path) -> None:
