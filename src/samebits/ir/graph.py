@@ -227,7 +227,7 @@ class Op:
 
     NAME: ClassVar[str] = ""
     OPAQUE: ClassVar[bool] = False
-    """Whether no pass that decides bits moves a transpose past it, or merges it with another."""
+    """Whether the passes that decide bits stop at it: they merge nothing across it."""
     SERVES_EMPTY: ClassVar[bool] = False
     """Whether one node may serve sizes of 0 and others. No kernel runs if its result is empty."""
 
@@ -289,7 +289,8 @@ class Op:
         if self._serves_empty([value.type for value in inputs], results):
             folded = self.fold(inputs, results) if all(x.is_constant for x in inputs) else None
             return Node(self, inputs, results).outputs if folded is None else tuple(folded)
-        # Asking of every axis leaves guards which tell code generation that none is 0.
+        # These are lists so that every tensor's sizes are compared with 0. The guards that this
+        # leaves tell code generation that no tensor is empty.
         if False not in [0 in result.shape for result in results]:
             return tuple(Empty(result).value() for result in results)
         if False not in [0 in value.shape or value.is_constant for value in inputs]:
@@ -303,7 +304,10 @@ class Op:
         return operands
 
     def _serves_empty(self, operands: Sequence[TensorType], results: Sequence[TensorType]) -> bool:
-        """Where a size may be 0, this guards only what `required` says."""
+        """Whether one node can serve calls in which a size is 0, as well as this call.
+
+        The only guards that this adds are that the `required` operands have elements.
+        """
         sizes = [x.size for x in (*operands, *results)]
         if not (self.SERVES_EMPTY and any(map(may_be_zero, sizes)) and all(map(hint, sizes))):
             return False

@@ -117,7 +117,7 @@ class Symbolic:
         return value
 
     def __hash__(self) -> int:
-        """A set or a dict takes keys with unequal hashes to differ, and never compares them."""
+        """Guards the value, since a dict would take two sizes with unequal hashes to differ."""
         return hash(int(self))
 
     def __getattr__(self, name: str) -> Any:
@@ -202,7 +202,7 @@ def structure(size: Any) -> Hashable:
 
 
 def check_once(check: Callable[[tuple[int, ...]], None], sizes: tuple[int, ...]) -> None:
-    """Sizes that vary and have passed a check will pass it again, since guards see to that."""
+    """Run `check` unless these sizes vary and have passed it, which their guards keep true."""
     given: Sequence[object] = sizes
     known = next((size.symbols.results for size in given if isinstance(size, Symbolic)), None)
     if known is None:

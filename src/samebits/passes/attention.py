@@ -19,7 +19,7 @@ from samebits.ir.sizes import surely_same
 from samebits.tosa.products import as_factor
 
 HIDING = -(2.0**96)
-"""A mask at or below this hides its key. Adding any score below 2^72 would not change it."""
+"""A mask at or below this hides its key. Adding any score below 2^71 would not change it."""
 
 _MOVES = tosa.Reshape | tosa.Transpose
 _LONGEST_PATH = 32  # nodes from the first product to the softmax
@@ -82,8 +82,8 @@ def hide_masked_keys(graph: Graph) -> Graph:
         return rebuild(graph, translate) if any(map(any, products.values())) else graph
 
 
-def is_same(a: Value, b: Value) -> bool:
-    """Aligning ranks makes a RESHAPE again for each of its readers."""
+def _is_same(a: Value, b: Value) -> bool:
+    """Whether two values are one tensor. Aligning ranks makes a new RESHAPE for each reader."""
     if isinstance(a.op, tosa.Reshape) and isinstance(b.op, tosa.Reshape):
         return a.operands == b.operands and surely_same(a.shape, b.shape)
     return a is b
@@ -139,12 +139,15 @@ def _reduction(y: Value, kind: str, x: Value) -> Value | None:
         if len(kept) != 1:
             return None
         (y,) = kept
-    is_found = isinstance(y.op, tosa.Reduce) and y.op.kind == kind and is_same(y.operands[0], x)
+    is_found = isinstance(y.op, tosa.Reduce) and y.op.kind == kind and _is_same(y.operands[0], x)
     return y if is_found and surely_same(y.shape, shape) else None
 
 
 def _path_from_product(y: Value, seen: set[Value], room: int) -> tuple[Value, ...]:
-    """The tensors that scale, cap and mask a product. Each keeps a NaN, unless it selects."""
+    """The tensors from a product to `y`, if they only scale, cap and mask it.
+
+    Each of them keeps a NaN, unless it selects. At most `room` nodes are searched.
+    """
     op = y.op
     if isinstance(op, tosa.MatMul) and y.dtype.is_float:
         return (y,)

@@ -23,7 +23,7 @@ def _equal(a: int, b: int) -> bool:
 
 
 def _weight(size: int) -> tuple[int, int]:
-    """Orders sizes. Where any layout will do, a guess serves, and adds no guard."""
+    """A key that orders sizes. Under `in_any_form` it is a guess, which adds no guard."""
     return (typical(size), degree(size)) if tosa.form_is_free() else (size, 0)
 
 
@@ -82,7 +82,10 @@ def sink_transposes(node: Node) -> Sequence[Value] | None:
 
 
 def is_constant(x: Value) -> bool:
-    """Also true just after a constant, since a quantised layer only folds when it is lowered."""
+    """Whether `x` is a constant, or is a few unary nodes after one.
+
+    A quantised layer of a constant stays a node until it is lowered.
+    """
     for _ in range(_CONSTANT_CHAIN):
         if len(x.operands) == 1:
             (x,) = x.operands

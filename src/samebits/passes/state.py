@@ -59,6 +59,15 @@ class _Growth(NamedTuple):
     axis: int
 
 
+class _Buffer(NamedTuple):
+    """A state with spare room along `axis`. Without `growth`, each run writes all of it again."""
+
+    value: Value
+    in_use: Value  # the SLICE that stands for the model's input
+    axis: int
+    growth: _Growth | None
+
+
 def with_state(
     graph: Graph, pairs: Mapping[str, str], capacity: int, rooms: Mapping[str, tuple[int, int]]
 ) -> Graph:
@@ -67,20 +76,14 @@ def with_state(
     A state that is appended to gets room for `capacity` positions, or as many as it needs. One in
     `rooms` gets the axis and the capacity that are given there, however it changes.
     """
-    stored, axes = {name: graph.inputs[name] for name in pairs}, dict[str, int]()
-    arguments, growing, appends = {x: x for x in graph.parameters}, {}, {}
-    for name, past in list(stored.items()):
-        present = graph.outputs[pairs[name]]
-        if not (growth := _growth(past, present)) and name not in rooms:
-            continue
-        axis, room = rooms.get(name, (growth.axis if growth else 0, capacity))
-        shape = list(past.shape)
-        shape[axis], axes[name] = maximum(room, present.shape[axis]), axis
-        stored[name] = buffer = Value(past.type.with_shape(shape))
-        arguments[past] = _start_of(buffer, past.shape)
-        if growth and growth.axis == axis:
-            growing[growth.node], appends[name] = (growth, buffer), growth.node
-    updates: dict[Node, Value] = {}
+    buffers: dict[str, _Buffer] = {}
+    for name, output in pairs.items():
+        past, present = graph.inputs[name], graph.outputs[output]
+        if buffer := _buffer_for(past, present, capacity, rooms.get(name)):
+            buffers[name] = buffer
+    growing = {x.growth.node: (x.growth, x.value) for x in buffers.values() if x.growth}
+    in_use = {graph.inputs[name]: x.in_use for name, x in buffers.items()}
+    appended: dict[Node, Value] = {}
 
     def translate(node: Node, inputs: list[Value]) -> Sequence[Value]:
         if node not in growing:
@@ -89,34 +92,56 @@ def with_state(
         if isinstance(node.op, tosa.Concat):
             rest = [tosa.transpose(tosa.concat(rest, node.op.axis), perm)]
         shape = tuple(node.output.shape[at] for at in perm)
-        updates[node] = Append(axis, past.shape[perm[axis]], shape[axis])(buffer, *rest)
-        return [tosa.transpose(_start_of(updates[node], shape), tosa.inverse(perm))]
+        appended[node] = Append(axis, past.shape[perm[axis]], shape[axis])(buffer, *rest)
+        return [tosa.transpose(_start_of(appended[node], shape), tosa.inverse(perm))]
 
     with tosa.in_any_form():
-        parameters = list(arguments.values())
+        parameters = [in_use.get(x, x) for x in graph.parameters]
         graph = with_values(graph, parameters, inline(graph, parameters, translate))
-    states = []
-    for name, output in pairs.items():
-        before, past, after = stored[name], graph.inputs[name], graph.outputs[output]
-        if name in appends:
-            update = updates[appends[name]]
-        elif after is past or is_placeholder(past.shape, after.shape):
-            update, after = before, past
-        elif name in axes:
-            replaces = not surely_equal(past.shape[axes[name]], 0)
-            update = Append(axes[name], 0, after.shape[axes[name]], replaces)(before, after)
-        else:
-            update = after
-        states.append(
-            FedBack(name, np.empty(0), before, update, shape=after.shape, axis=axes.get(name))
-        )
+    states = (
+        _state(name, graph.inputs[name], graph.outputs[output], buffers.get(name), appended)
+        for name, output in pairs.items()
+    )
     inputs = {name: x for name, x in graph.inputs.items() if name not in pairs}
     outputs = {name: y for name, y in graph.outputs.items() if name not in pairs.values()}
     return Graph(inputs, outputs, (*graph.states, *states), graph.notices, graph.is_portable)
 
 
+def _buffer_for(
+    past: Value, present: Value, capacity: int, room: tuple[int, int] | None
+) -> _Buffer | None:
+    growth = _growth(past, present)
+    if (room := room or (growth and (growth.axis, capacity))) is None:
+        return None
+    (axis, least), shape = room, list(past.shape)
+    shape[axis] = maximum(least, present.shape[axis])
+    value = Value(past.type.with_shape(shape))
+    growth = growth if growth and growth.axis == axis else None
+    return _Buffer(value, _start_of(value, past.shape), axis, growth)
+
+
+def _state(
+    name: str, past: Value, present: Value, buffer: _Buffer | None, appended: Mapping[Node, Value]
+) -> FedBack:
+    before, axis = (buffer.value, buffer.axis) if buffer else (past, None)
+    if buffer and buffer.growth:
+        update = appended[buffer.growth.node]
+    elif present is past or is_placeholder(past.shape, present.shape):
+        update, present = before, past
+    elif axis is not None:
+        replaces = not surely_equal(past.shape[axis], 0)
+        update = Append(axis, 0, present.shape[axis], replaces)(before, present)
+    else:
+        update = present
+    return FedBack(name, np.empty(0), before, update, shape=present.shape, axis=axis)
+
+
 def _start_of(buffer: Value, shape: Shape) -> Value:
-    """Applying the operator would ask whether the result is empty, even if nothing reads it."""
+    """The corner of a buffer that has `shape`.
+
+    The node is made directly. Applying the operator would guard against an empty result, even if
+    nothing reads it.
+    """
     return Node(
         tosa.Slice((0,) * len(shape), shape), [buffer], [buffer.type.with_shape(shape)]
     ).output
@@ -129,7 +154,10 @@ def _untransposed(x: Value) -> tuple[Value, Shape]:
 
 
 def _growth(past: Value, present: Value) -> _Growth | None:
-    """The layout pass may have put a pair of transposes around a CONCAT."""
+    """How `present` appends to `past`, if it does.
+
+    The layout pass may have put a pair of transposes around a CONCAT.
+    """
     joined, perm = _untransposed(present)
     if joined.node is None or not isinstance(joined.op, tosa.Concat | layers.Appended):
         return None

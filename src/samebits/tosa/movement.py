@@ -63,7 +63,10 @@ def same_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
 
 
 def is_settled(x: Value) -> bool:
-    """Whether `x` is a part of an input or of an opaque result, so that nothing merges with it."""
+    """Whether `x` is a reshaped or sliced input, or such a result of an `OPAQUE` operator.
+
+    No layer can be merged with it, so a needless move of it changes no bits.
+    """
     while isinstance(x.op, Reshape | Slice):
         x = x.operands[0]
     return x.op is None or x.op.OPAQUE

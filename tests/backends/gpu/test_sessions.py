@@ -10,11 +10,13 @@ from samebits import BackendError, InputError, SamebitsWarning, Session
 from samebits.backends import opencl
 from samebits.backends.cpu import CpuExecutable
 from samebits.backends.gpu import GpuExecutable
+from samebits.codegen.opencl import source
 from samebits.inputs.files import random_inputs
 from tests.backends.gpu.devices import faulty_driver
 from tests.backends.gpu.models import integer_model, mixed_model
 from tests.support.checks import assert_same_bits
 from tests.support.command import samebits
+from tests.support.onnx_models import onnx_model
 from tests.support.stateful_models import running_total
 
 
@@ -61,6 +63,14 @@ def test_auto_keeps_the_faster(device, slowed, winner, monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "samebits"):
         assert_runs_like_the_reference(integer_model(), backend="auto")
     assert f"auto uses {winner}" in caplog.text
+
+
+def test_a_model_that_is_too_large_for_a_gpu_is_left_to_the_cpu(device, monkeypatch):
+    model = onnx_model("(float[77] x) => (float[77] y) { y = Neg(x) }")
+    monkeypatch.setattr(source, "_MAX_REGION", 100)
+    with pytest.raises(BackendError, match=r"over 4 GiB\. Use --backend cpu\."):
+        Session(model, backend="gpu")
+    assert_runs_like_the_reference(model, backend="auto")
 
 
 def test_wrong_settings_are_refused(monkeypatch):

@@ -261,7 +261,10 @@ class AttentionKernel(AttentionSchedule):
         self.builder.assign(self.in_doubt, self.in_doubt | condition)
 
     def largest_score(self, origin: Index, batch: Index, row: Index) -> Expr:
-        """It may take any order and ignore NaN, which reaches every weight through the sum."""
+        """Turn a row's products into scores, and find the largest.
+
+        This may take any order and ignore NaN, which reaches every weight through the sum.
+        """
         b = self.builder
         largest = _RaggedPartials(self, const(-math.inf, _F32), lambda a, x: select(a < x, x, a))
         for at, key, lane in self.each_key(self.start, self.length):
@@ -273,7 +276,10 @@ class AttentionKernel(AttentionSchedule):
         return largest.result()
 
     def sum_of_powers(self, largest: Expr, origin: Index, batch: Index, row: Index) -> Expr:
-        """Starting at another key only rotates the partial sums, and their tree pairs the same."""
+        """Turn a row's scores into their exponentials, and add those up.
+
+        Starting at another key only rotates the partial sums, and their tree pairs the same ones.
+        """
         b, total = self.builder, _RaggedPartials(self, const(0, _F32), Expr.__add__)
         width = max(4 * self.lanes, PARTIALS)
         whole = self.length // width * width if width > PARTIALS else Index()
@@ -296,7 +302,11 @@ class AttentionKernel(AttentionSchedule):
     def weigh_values(
         self, values: _HeadOperand, following: _HeadOperand, ready: Expr, is_careful: Expr
     ) -> None:
-        """A tile of one row leaves out the weights that are zero, as `WeightedSum` does."""
+        """Add up the weighted values.
+
+        A tile of one row leaves out the weights that are zero, as `WeightedSum` does. A block that
+        `is_careful` has only such tiles.
+        """
         b, padded = self.builder, self.padded
         self.fill(self.sums, Index(), self.count * padded, 0)
         for at, count in self.each_panel(values, ready):

@@ -148,12 +148,13 @@ class DenseKernel(TiledKernel):
         self.budget = self.pixels_in(2 if self.streams else 1)
 
     def pixels_in(self, cache_level: int) -> int:
-        """The size of a row block that stays there. Processors with AVX-512 have a larger L2."""
+        """How many packed pixels stay in that cache. Processors with AVX-512 have a larger L2."""
         large = _LARGE_ROW_BLOCK_BYTES * ceil_div(self.isa.lanes, 8)
         room = _ROW_BLOCK_BYTES if cache_level == 1 else large
         return room // self.ukernel.input_type.size // self.channels
 
     def best_tile(self, row_count: int, **limits: Any) -> TileShape:
+        """`choose_tile` for this filter, within what its layout of the weights allows."""
         sizes = typical(self.outputs), typical(self.total_depth)
         widens = bool(self.filter.stored) and not self.widens_ahead
         spare = PAIR_REGISTERS if self.filter.apart else 0

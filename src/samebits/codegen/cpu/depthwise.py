@@ -158,7 +158,7 @@ class DepthwiseKernel(TiledKernel):
         return self.builder.scratch(self.ukernel.lane, self.ring_size)
 
     def _choose_block(self) -> None:
-        """A row of a tile has lanes for `fold` pixels by `block_size` channels."""
+        """Set `fold` and `block_size`, the pixels and the channels in a row of a tile."""
         isa, ukernel, width = self.isa, self.ukernel, typical(self.width)
         ring = width * self.across.per_output * self.down.span
         crowded = ring * 4 * isa.lanes * ukernel.lane.size > _RING_BYTES
@@ -169,7 +169,10 @@ class DepthwiseKernel(TiledKernel):
         self.fold = max((n for n in fitting if n * self.block_size % isa.lanes == 0), default=1)
 
     def _last_block_size(self, may_overlap: bool) -> int:
-        """Bytes fill registers best in powers of two, so this block may overlap the one before."""
+        """The channels of the short last block, or 0 if there is none.
+
+        Bytes fill registers best in powers of two, so it may overlap the block before.
+        """
         size, rest = self.block_size, self.channels % self.block_size
         if not (rest and may_overlap and self.ukernel.group == 4):
             return rest
@@ -177,7 +180,10 @@ class DepthwiseKernel(TiledKernel):
         return size if is_negligible else max(1 << (rest - 1).bit_length(), self.isa.lanes)
 
     def _tile_rows(self, channels: int) -> int:
-        """Bytes need few products, so they gain from sharing the weights among more sums."""
+        """The rows of a tile for a block of so many channels.
+
+        Bytes need few products, so they gain from sharing the weights among more sums.
+        """
         isa, of_bytes = self.isa, self.ukernel.group == 4
         vectors = ceil_div(self.fold * (channels if of_bytes else self.block_size), isa.lanes)
         sums = isa.registers // 2 + (isa.registers // 8 if of_bytes else 0)
@@ -228,7 +234,7 @@ class DepthwiseKernel(TiledKernel):
                 yield here, ChannelBlock(Index(), (here * size).at_most(channels - count), count)
 
     def _pack_rows(self, image: Index, row: Index, y: Index, block: ChannelBlock) -> None:
-        """Those that output row `y`, which is `row` of its block, is the first to need."""
+        """Pack the input rows that output row `y`, number `row` of its block, first needs."""
         down = self.down
         with self.builder.loop(down.span, self._kept(row, y), unroll=False) as new:
             packed_row = down.packed(y, 0) + new
@@ -362,7 +368,10 @@ class DepthwiseKernel(TiledKernel):
             )
 
     def _hidden(self, index: Index) -> Index:
-        """So that the compiler does not load every constant ahead of the tiles, and spill it."""
+        """The same index, which the compiler cannot see through.
+
+        It would otherwise load every constant ahead of the tiles, and spill them.
+        """
         if not index.terms or self.ukernel.input_type.is_float:
             return index
         return self.builder.named(call("opaque", DType.INT32, index.expr), index.low, index.high)

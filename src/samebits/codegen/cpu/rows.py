@@ -40,7 +40,7 @@ class RowGroup(Group):
 
 
 def reduces_last_axis(anchor: Node | None) -> bool:
-    """And one that is long enough for lanes."""
+    """Whether the anchor reduces the last axis, and that is long enough to fill the lanes."""
     if not (anchor and isinstance(anchor.op, tosa.Reduce | tosa.ArgMax)):
         return False
     length, *others = anchor.inputs[0].shape[anchor.op.axis :]
@@ -77,7 +77,10 @@ def with_row_groups(groups: Sequence[Group]) -> list[Group]:
 
 
 def _is_pass(group: Group) -> bool:
-    """A RESHAPE by itself costs nothing, but as a pass it is a copy."""
+    """Whether a `RowGroup` can take the group.
+
+    A large RESHAPE stays out. By itself it costs nothing, but as a pass it would be a copy.
+    """
     if isinstance(group.root.op, tosa.Reshape) and typical(group.size) > _BLOCK_BYTES:
         return False
     kinds = tosa.Elementwise | tosa.Reshape | tosa.Reduce
@@ -85,7 +88,7 @@ def _is_pass(group: Group) -> bool:
 
 
 def _rows_of(passes: Iterable[Group]) -> int | None:
-    """Those of the first reduction that is worth it."""
+    """The count of rows of the first reduction that is large enough to gain from merging."""
     for node in (part.anchor for part in passes if part.anchor):
         assert isinstance(node.op, tosa.Reduce)
         x, axis = node.inputs[0], node.op.axis

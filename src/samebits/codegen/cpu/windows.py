@@ -74,6 +74,7 @@ class WindowKernel(DenseKernel):
         self.skips_padding = self._may_skip_padding()
 
     def _may_skip_padding(self) -> bool:
+        """Whether leaving out the products with padding keeps the bits, and could pay."""
         if varies(*self.x.shape[-3:-1], *self.grid, *itertools.chain(*self.filter.window.padding)):
             return False
         if self.grid[0] > 1 and math.prod(self.grid) <= _FEW_PIXELS:
@@ -164,7 +165,10 @@ class WindowKernel(DenseKernel):
                 self.tile(source, starts, pixel, block, iteration, iterations, runs)
 
     def _fetch_image(self, image: Index, y: Index, rows: int, step: Index, steps: int) -> None:
-        """With few channels, packing is mostly a wait for memory, so the tiles fetch rows ahead."""
+        """Prefetch a share of the next `rows` of an image with few channels.
+
+        Packing such an image is mostly a wait for memory.
+        """
         if self.channels >= self.isa.lanes or varies(rows, steps, self.x.shape[2]):
             return
         planes = self.channels if self.is_transposed else 1
@@ -191,7 +195,10 @@ class WindowKernel(DenseKernel):
 
     @property
     def _may_skip_columns(self) -> bool:
-        """Each tap then has its own loop, for a tile that is a whole row of the image."""
+        """Whether tiles could skip the padding at the ends of a row.
+
+        Each tap then has its own loop, and a tile must be a whole row of the image.
+        """
         if self.filter.fold > 1 or isinstance(self._for_tiles(2), MatrixMicrokernel):
             return False  # these take several pixels at a time
         each, rest = divmod(self.channels, self.ukernel.group)

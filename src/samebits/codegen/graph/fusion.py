@@ -64,7 +64,10 @@ class Group:
 
 
 def may_join_nothing(node: Node) -> bool:
-    """Such a CONCAT has a kernel for each operand, since no load from an empty one is safe."""
+    """Whether the node is a CONCAT with an operand that may be empty.
+
+    It then has a kernel for each operand, since no load from an empty one is safe.
+    """
     axis = node.op.axis if isinstance(node.op, tosa.Concat) else None
     return axis is not None and any(may_be_zero(x.shape[axis]) for x in node.inputs)
 
@@ -195,11 +198,15 @@ def _same_positions(reader: Node, x: Value) -> bool:
 
 
 def _repeats(reader: Node, x: Value) -> bool:
+    """Whether the reader takes each element of `x` several times."""
     broadcasts = isinstance(reader.op, tosa.Elementwise | tosa.Tile | tosa.Gather)
     return broadcasts and typical(reader.output.type.size) > typical(x.type.size)
 
 
 def _only_widens(node: Node) -> bool:
-    """Such a node is cheap to recompute, and fusing it shows range analysis the narrow type."""
+    """Whether the node converts to a wider type.
+
+    That is cheap to recompute, and fusing it shows range analysis the narrow type.
+    """
     converts = isinstance(node.op, tosa.Cast | tosa.Rescale)
     return converts and node.output.dtype.size > node.inputs[0].dtype.size

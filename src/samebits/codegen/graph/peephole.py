@@ -37,9 +37,10 @@ def apply_peepholes(graph: Graph) -> Graph:
 
 
 def _with_deviations_repeated(graph: Graph) -> Graph:
-    """Each reader of such a tensor as `x - mean` gets its own, which is then never stored.
+    """Give each reader of a tensor such as `x - mean` its own copy of that node.
 
-    `x` is stored in any case, since its mean reads it too.
+    Each copy is then fused, and the tensor is never stored. `x` is stored in any case, since its
+    mean reads it too.
     """
     readers, cheap = readers_of(graph), set[Value]()
     for node in (each for each in graph.nodes if each.op in (tosa.sub, tosa.equal)):
@@ -102,7 +103,10 @@ def before_reshape(node: Node) -> Value | None:
 
 
 def _follows_product(y: Value) -> bool:
-    """One of integers. Beside one of floats, a pass over its result costs next to nothing."""
+    """Whether `y` is in the epilogue of an integer fully connected layer.
+
+    A float one is so slow that a further pass over its result costs next to nothing.
+    """
     found = [y] if y.rank == 4 and surely_same(y.shape[:2], (1, 1)) else []
     for x in itertools.islice(found, _LONGEST_FORMULA):
         if isinstance(x.op, tosa.Conv):

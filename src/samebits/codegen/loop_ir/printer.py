@@ -70,7 +70,7 @@ def _is_movable(atom: Atom, moving: Collection[Counter] = ()) -> bool:
 
 
 def _is_long_innermost(loop: Loop) -> bool:
-    """Only loops that are left to the compiler, which are short, may be inside it."""
+    """Whether the loop has a long body, and no loops inside but short ones that may be unrolled."""
     inner = (x for x in walk(loop.body) if isinstance(x, Loop))
     is_innermost = loop.unroll is False and all(x.unroll is None for x in inner)
     return is_innermost and len(list(walk(loop.body))) >= _LONG_BODY

@@ -156,7 +156,10 @@ class _Vectorizer:
         return [new for statement in statements for new in self.interleaved(statement)]
 
     def interleaved(self, statement: Statement) -> Iterator[Statement]:
-        """The pieces take turns along a polynomial, or its latency would fill the scheduler."""
+        """Vectorise a statement. Along a polynomial, the pieces alternate at each multiply-add.
+
+        Otherwise one piece's chain of dependent instructions would fill the processor's scheduler.
+        """
         parts = postorder([statement.value]) if isinstance(statement, Assign | Store) else []
         steps = [x for x in parts if x.op == "fma" and self.varies(x)]
         if len(steps) < _LONG_CHAIN or len(self.pieces) == 1:

@@ -229,7 +229,10 @@ class _BlockKernel(AttentionSchedule):
         b.assign(self.start, minimum(self.start, self.stop))
 
     def widen_if_in_doubt(self, are_kept: Expr) -> None:
-        """A hidden key's weight is zero only beside a finite score that is far above its own."""
+        """Take all the keys from now on, if a hidden one might have some weight.
+
+        Its weight is zero only beside a finite score that is far above its own.
+        """
         b, end = self.builder, Index.of(self.keys).expr
         with b.loop(self.slots, unroll=False) as slot:
             largest = b.let(self.largest.load(slot))
@@ -306,7 +309,10 @@ class _BlockKernel(AttentionSchedule):
         self.team.barrier()
 
     def join(self, is_pass: list[Expr]) -> None:
-        """Starting at another key only rotates the partial sums, and their tree pairs the same."""
+        """Join each row's partial results.
+
+        Starting at another key only rotates the partial sums, and their tree pairs the same ones.
+        """
         b = self.builder
         with self.team.share(self.slots, 1) as (slot, _):
             with b.when(is_pass[_LARGEST]):

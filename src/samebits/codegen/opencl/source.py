@@ -15,7 +15,8 @@ from samebits.codegen.opencl.printer import PrintedCandidate
 from samebits.codegen.opencl.target import OpenClTarget, only_moves
 from samebits.codegen.program import Launch, build_program
 from samebits.codegen.source import program_source
-from samebits.errors import support
+from samebits.errors import BackendError
+from samebits.errors.advice import advice
 from samebits.ir import Graph
 from samebits.ir.sizes import hint, varies
 from samebits.ir.symbols import Symbols
@@ -52,7 +53,9 @@ class DeviceProgram:
         assert len(self.region_sizes) == FIRST_TENSOR + sum(self._io_counts)
         known = self.region_sizes[WEIGHTS], self.region_sizes[STATE]
         largest = max(known if varies(self.region_sizes) else self.region_sizes)
-        support(largest <= _MAX_REGION, "more than 4 GB in one buffer on a GPU")
+        if largest > _MAX_REGION:
+            step = advice("use --backend cpu", "leave out --gpu")
+            raise BackendError(f"on a GPU, the model would need a buffer of over 4 GiB. {step}")
         self._numbers: dict[str, int] = {}  # of each distinct kernel's first candidate
         self._candidates: list[tuple[PrintedCandidate, Launch]] = []
         for launch in program.launches:

@@ -160,7 +160,10 @@ class WorkItemTile:
         return (*self.leading, *unflatten(row, self._inner), self.channel)
 
     def store(self, totals: Sequence[Expr], finish: Callable[[Expr, Index], Expr]) -> None:
-        """A loop keeps the text short. Compilers unroll it, unless the epilogue is long."""
+        """Apply the epilogue, and store the elements that this tile owns.
+
+        A loop over the rows keeps the text short. Compilers unroll it, unless the epilogue is long.
+        """
         b, output = self.builder, self.group.root.output
         sums = b.local(self.dtype, len(totals) * self.lanes)
         for number, total in enumerate(totals):

@@ -237,6 +237,7 @@ def attention_groups(graph: Graph) -> Iterator[AttentionGroup]:
 
 
 def _suits(found: Attention, product: Node) -> bool:
+    """Whether the schedules take this attention: float32 sums, and heads of a fixed size."""
     sizes = found.scores[0].operands[0].shape[2], product.output.shape[2]
     dtypes = {accumulator_dtype(y.dtype) for y in (found.scores[0], product.output)}
     pairs = itertools.pairwise((*found.scores, found.powers, *found.weights))
@@ -277,6 +278,7 @@ def _compares_with_itself(condition: Value, x: Value) -> bool:
 
 
 def _producers(values: list[Value], absorbs: Callable[[Node], bool]) -> set[Node]:
+    """The nodes behind `values` that `absorbs` accepts, as far back as they go."""
     found: set[Node] = set()
     for x in values:
         if x.node and x.node not in found and len(found) < _MOST_ABSORBED and absorbs(x.node):
@@ -286,14 +288,17 @@ def _producers(values: list[Value], absorbs: Callable[[Node], bool]) -> set[Node
 
 
 def _rearranges(node: Node) -> bool:
-    """Or converts, or scales by one number. Any of these is cheap beside the products."""
+    """Whether the node moves, converts, or scales by one number: all cheap beside the products."""
     scales = node.op == tosa.mul and any(surely_equal(x.type.size, 1) for x in node.inputs)
     kinds = tosa.Reshape | tosa.Transpose | tosa.Slice | tosa.Tile | tosa.Cast
     return scales or node.op == as_factor or isinstance(node.op, kinds)
 
 
 def _builds_mask(node: Node) -> bool:
-    """Only a matrix is worth recomputing for each head."""
+    """Whether the node is a cheap step towards a mask.
+
+    Only a matrix is worth recomputing for each head. A vector is small enough to store.
+    """
     if not (
         isinstance(node.op, tosa.Reshape | tosa.Slice | tosa.Tile | tosa.Cast) or node.op in _CHEAP
     ):

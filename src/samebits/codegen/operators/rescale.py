@@ -50,7 +50,10 @@ def plan_rescale(
 
 
 class _Channels(NamedTuple):
-    """Each one's parameters. `reach` bounds the operand, and `base` is the result if `dead`."""
+    """The parameters of each channel.
+
+    `reach` bounds the magnitude of its operand. If it is `dead`, its result is always `base`.
+    """
 
     multiplier: Array
     shift: Array

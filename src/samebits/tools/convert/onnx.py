@@ -12,7 +12,7 @@ from samebits.formats.writing.state import StatePair, with_state_as_pairs
 from samebits.ir import DType, Node
 from samebits.layers.linear import Product
 from samebits.numerics.profiles import LITERT_REF
-from samebits.passes.kernel_errors import report_kernel_errors
+from samebits.passes.legalize.kernel_errors import report_kernel_errors
 from samebits.progress import activity
 from samebits.tools.convert.exporting import ExportRequest, ExportResult
 from samebits.tools.convert.verification.onnx import verify

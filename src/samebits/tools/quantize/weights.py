@@ -10,7 +10,7 @@ import numpy as np
 from samebits import layers
 from samebits.ir import Array, DType, Node, Quantization
 from samebits.layers.arranging import along
-from samebits.passes.symmetric_weights import WEIGHT_LIMIT
+from samebits.passes.legalize.symmetric_weights import WEIGHT_LIMIT
 from samebits.tools.quantize.moments import LEVELS, Moments, from_blocks, in_blocks
 
 _BIAS_LIMIT = 2**30  # leaves half of the int32 range for the sum of products

@@ -10,8 +10,8 @@ from samebits.ir.graph import readers_of
 from samebits.ir.rewrite import Rule, rewrite
 from samebits.layers.linear import Product
 from samebits.passes import share_views
+from samebits.passes.legalize.signedness import with_uint8_activations
 from samebits.passes.qdq import sink_dequantize
-from samebits.passes.signedness import with_uint8_activations
 
 
 def with_fusable_activations(graph: Graph) -> Graph:

@@ -16,7 +16,7 @@ from samebits.formats.writing import decompositions
 from samebits.ir import Shape, Value, constant
 from samebits.ir.sizes import surely_same, varies
 from samebits.layers.layer import data_of
-from samebits.passes.pool_pieces import in_unpadded_pieces
+from samebits.passes.legalize.pool_pieces import in_unpadded_pieces
 from samebits.tosa import Window
 
 

@@ -20,12 +20,12 @@ from samebits.layers.quantize import dequantize, through_float
 from samebits.numerics.profiles import LITERT_REF, ONNX
 from samebits.numerics.ranges import dot_product_ranges
 from samebits.passes.approximations import approximated
-from samebits.passes.from_tflite import has_kernel, was_int8, with_int16_layers
-from samebits.passes.int8_patterns import IN_INT8, as_int8
-from samebits.passes.kernel_errors import report_kernel_errors, resize_error
-from samebits.passes.pool_pieces import in_unpadded_pieces
-from samebits.passes.signedness import in_int8, join_requantizations, signed, with_storage
-from samebits.passes.symmetric_weights import with_symmetric_weights
+from samebits.passes.legalize.from_tflite import has_kernel, was_int8, with_int16_layers
+from samebits.passes.legalize.int8_patterns import IN_INT8, as_int8
+from samebits.passes.legalize.kernel_errors import report_kernel_errors, resize_error
+from samebits.passes.legalize.pool_pieces import in_unpadded_pieces
+from samebits.passes.legalize.signedness import in_int8, join_requantizations, signed, with_storage
+from samebits.passes.legalize.symmetric_weights import with_symmetric_weights
 
 _PROBABILITY = Quantization.of(DType.INT8, 1 / 256, -128)
 _FIXED_OUTPUTS = {"sigmoid": _PROBABILITY, "tanh": Quantization.of(DType.INT8, 1 / 128, 0)}

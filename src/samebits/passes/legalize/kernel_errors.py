@@ -52,7 +52,7 @@ def _error(op: layers.Layer, node: Node, profile: Profile) -> int:
 
 
 def _measured(op: layers.Unary, node: Node, profile: Profile) -> int:
-    """On every value of the operand."""
+    """The kernel's largest error, over every value of its operand."""
     q = quantization_of(node.inputs[0]).signed
     values = constant(np.arange(q.dtype.min, q.dtype.max + 1), quantization=q)
     if op.function in ("log", "rsqrt", "sqrt"):

@@ -20,13 +20,16 @@ _SCALE_TOLERANCE = 1e-3  # of a kernel whose output has a fixed scale
 
 
 def was_int8(graph: Graph) -> bool:
-    """Whether its activations became uint8 for ONNX. TFLite has no layer of uint8 and int8."""
+    """Whether an int8 model's activations became uint8 on its way to ONNX.
+
+    If so, a product has uint8 input and int8 weights, which no TFLite layer has.
+    """
     products = (node.inputs for node in graph.nodes if isinstance(node.op, Product))
     return any((x.dtype, w.dtype) == (DType.UINT8, DType.INT8) for x, w, *_ in products)
 
 
 def with_int16_layers(graph: Graph) -> Graph:
-    """Reading leaves them in floats, between conversions."""
+    """Fuse the int16 layers too, which reading leaves in floats between conversions."""
 
     def wide(rule: Rule) -> Rule:
         return update_wrapper(partial(rule, bits=16), rule)  # type: ignore[call-arg]
@@ -40,7 +43,7 @@ def with_int16_layers(graph: Graph) -> Graph:
 
 
 def _with_int64_bias(node: Node) -> Value | None:
-    """Its type is that of the sums, and TFLite's converter gives int16 layers 64 bits."""
+    """Widen an int16 layer's bias, as TFLite's converter does. The sums have the bias's type."""
     x, weights, bias = node.inputs
     if x.dtype is not DType.INT16 or bias.dtype is not DType.INT32 or bias.literal is None:
         return None
