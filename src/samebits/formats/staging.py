@@ -11,8 +11,9 @@ from samebits.errors import UnsupportedError
 from samebits.ir import Array, TensorInfo
 
 ONLY_SESSIONS = (
-    "A size that the data decides needs stages, so this model has no single graph. "
-    "To convert, quantise or check it, or to compare its layers, export it up to these nodes."
+    "The data decides a size there. samebits can run and compile such a model, but cannot convert, "
+    "quantise or check it, or compare its layers. For that, export it only up to these nodes, or "
+    "with fixed sizes: `x[mask] = f(x[mask])` can be written as `x = where(mask, f(x), x)`."
 )
 _staged = ContextVar("staged", default=False)
 _COUNT = "\0count "  # no format has this character in a name

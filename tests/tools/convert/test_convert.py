@@ -190,6 +190,35 @@ def test_a_model_that_only_micro_runs_converts(name, out):
     assert "Micro" in report.verification.method
 
 
+def test_a_source_that_literts_reference_kernel_runs_wrongly_converts(out):
+    x, y = (tensor("float32", [1, 2, 2, 8]) for _ in "xy")
+    options = {"radius": 2, "bias": 1.0, "alpha": 0.5, "beta": 0.75}
+    report = convert(tflite_model(op("LOCAL_RESPONSE_NORMALIZATION", [x], y, **options)), out)
+    assert "XNNPACK" in report.verification.method
+
+
+def test_a_masked_assignment_converts_in_the_form_that_its_refusal_advises(out):
+    def model(body):
+        text = f"(float[9] x) => (float[9] y) {{ mask = Greater(x, zero) {body} }}"
+        return onnx_model(text, zero=np.float32(0))
+
+    masked = model("""n = NonZero(mask) at = Transpose(n) picked = GatherND(x, at)
+        new = Log(picked) y = ScatterND(x, at, new)""")
+    with pytest.raises(UnsupportedError, match=r"where\(mask, f\(x\), x\)"):
+        convert(masked, out)
+    convert(model("new = Log(x) y = Where(mask, new, x)"), out)
+    inputs = {"x": np.arange(-4, 5, dtype=np.float32)}
+    found, expected = (Session(x, backend="reference").run(inputs)["y"] for x in (out, masked))
+    assert_same_bits([found], [expected])
+
+
+def test_what_tosa_refuses_converts_to_the_format_that_it_advises(out):
+    model = onnx_model("(float[400] x) => (y, at) { y, at = TopK(x, k) }", k=np.int64([300]))
+    with pytest.raises(UnsupportedError, match=r"top 300.*Write a \.tflite"):
+        convert(model, out.with_suffix(".tosa"))
+    assert convert(model, out).operators["TOPK_V2"] == 1
+
+
 def test_a_tflite_models_signature_keys_survive(out):
     convert(source := corpus.model("mnist_lstm_float"), out)
     before, after = (Interpreter(str(path)).get_signature_list() for path in (source, out))

@@ -18,7 +18,8 @@ from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.inspect.output_sizes import output_sizes
 from tests.support.onnx_models import onnx_model
 from tests.support.random_sized import RandomSized
-from tests.support.stateful_models import last_input, running_total
+from tests.support.stateful_models import last_input, running_total, sequence, summing_rnn
+from tests.support.tflite_models import tflite_model
 
 
 def floats(*shape):
@@ -183,6 +184,11 @@ def test_sizes_stay_free_beside_state(suffix, tmp_path):
     runs = [{"x": np.int32(x)} for x in ([1, 2, 3], [10], [0, 1, 2, 3, 4])]
     results = execute(runner, Job(path.read_bytes(), feedback=feedback), runs)
     assert [x.outputs[0].tolist() for x in results] == [[1, 2, 3], [16], [16, 17, 18, 19, 20]]
+
+
+def test_sizes_stay_free_beside_state_that_litert_resets_on_a_resize(tmp_path):
+    model = tflite_model(summing_rnn(sequence("x"), sequence("y")))
+    assert "stay free: 'x.shape[1]'" in convert(model, tmp_path / "a.onnx").notices[0]
 
 
 def test_a_size_that_the_state_has_is_fixed(tmp_path):

@@ -47,7 +47,7 @@ def test_signatures_keep_their_keys_their_free_sizes_and_one_copy_of_the_weights
 def test_a_note_on_another_signature_says_how_options_reach_it(tmp_path):
     report = convert(two_signatures(), tmp_path / "out.tflite", shapes={"x": (2, 100)})
     (note,) = (x for x in report.notices if "stay free" in x)
-    assert note.startswith("in the signature 'decode'") and "--signature decode" in note
+    assert note.startswith("in the signature 'decode'") and "alone with --signature" in note
 
 
 def test_signatures_share_their_variables(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError, SamebitsError, support
+from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input
 from samebits.formats import write_model
 from samebits.formats.ops.random import without_randomness
@@ -123,7 +124,7 @@ def convert(
     elif others:
         left_out = [
             f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
-            "--signature gives it a file of its own."
+            + advice("give it a file of its own with --signature")
             for key in source.model.other_signatures
         ]
     notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
@@ -213,8 +214,8 @@ def _converted(source: Source, samples: Samples, options: _Options) -> _Part:
         for name in source.model.repeated_outputs
     ]
     if exported.verification.met_nan:
-        data = "real data with --input" if samples.are_random else "other data too"
-        notices.append(f"the source gives NaN, which hides errors. Verify on {data}.")
+        step = advice("verify on data that gives none with --input")
+        notices.append(f"the source gives NaN, which hides errors. {step}".strip())
     return _Part(request, exported, approximations, notices)
 
 
@@ -225,7 +226,8 @@ def _converted_signature(whole: Source, key: str, options: _Options) -> _Part:
         source = whole.for_signature(key, shares_variables=True)
         part = _converted(source, Samples(source.model, None, {}, {}), options)
     except SamebitsError as error:
-        error.args = (f"{where}: {error}\n--signature converts one signature alone.",)
+        step = advice("convert one signature alone with --signature")
+        error.args = (f"{where}: {error}\n{step}".strip(),)
         raise
-    alone = f"--input and --shape reach it only with --signature {key}."
-    return replace(part, notices=[f"{where}: {notice} {alone}" for notice in part.notices])
+    alone = advice("for such options to reach it, convert it alone with --signature")
+    return replace(part, notices=[f"{where}: {x} {alone}".strip() for x in part.notices])

@@ -49,16 +49,18 @@ class ExportRequest:
     def free_shapes(self) -> FreeShapes | None:
         return self.free.in_file(self.interface) if self.free else None
 
-    def with_other_sizes(self, results: Iterable[Value]) -> ExportRequest:
-        """With further samples, at other values of the free sizes. Write the file first.
+    def at_all_sizes(self, results: Iterable[Value]) -> list[ExportRequest]:
+        """What to verify: these samples, and more at other values of the free sizes.
 
-        `results` are those of the graph that was written.
+        Call it once the file is written, with the `results` of the graph that was written.
         """
         if (free := self.free) is None:
-            return self
+            return [self]
         shapes = map(free.shapes_at, free.points_to_verify(results))
-        others = (resized(self.samples[0], each) for each in shapes)
-        return replace(self, samples=[*self.samples, *others])
+        others = [resized(self.samples[0], each) for each in shapes]
+        if self.graph.states:  # runtimes differ in whether state survives a resize
+            return [self, *(replace(self, samples=[x, x]) for x in others)]
+        return [replace(self, samples=[*self.samples, *others])]
 
     def declared(self, values: Mapping[str, Value]) -> tuple[TensorInfo, ...]:
         """The inputs or the outputs of a written graph, with free sizes at their nominal values."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from samebits import tosa
 from samebits.errors import SamebitsError
+from samebits.errors.advice import advice
 from samebits.formats.model import Model
 from samebits.formats.writing.sizes import Axis, Conditions, FreeShapes, shape_at
 from samebits.inputs.checking import by_input_name
@@ -178,7 +179,7 @@ def notices_of_fixed(
         where = "" if name == _unnamed(x, axis) else f" (axis {axis} of {x!r})"
         by_reason.setdefault(why, []).append(f"{name!r} is now {size}{where}")
     return [
-        f"the size {' and '.join(sizes)}, since {why}. --shape sets another."
+        f"the size {' and '.join(sizes)}, since {why}. {advice('set another with --shape')}".strip()
         for why, sizes in by_reason.items()
     ]
 
@@ -186,4 +187,5 @@ def notices_of_fixed(
 def _notice_of_free(names: Iterable[str], conditions: Conditions) -> str:
     texts = conditions.texts()
     needs = f" A run fails unless {' and '.join(texts)}." if texts else ""
-    return f"these sizes stay free: {', '.join(map(repr, names))}.{needs} --shape fixes them."
+    step = advice("fix them with --shape if you need static shapes")
+    return f"these sizes stay free: {', '.join(map(repr, names))}.{needs} {step}".strip()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -141,6 +141,11 @@ class Verification:
     @property
     def passed(self) -> bool:
         return self.failure is None
+
+
+def first_failure(verifications: Sequence[Verification]) -> Verification:
+    """The first that failed, or the first of all if none did."""
+    return next((x for x in verifications if not x.passed), verifications[0])
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def export(request: ExportRequest) -> ExportResult:
         request.declared(graph.inputs),
         request.declared(graph.outputs),
         file.operator_counts,
-        verify(request.with_other_sizes(graph.results), replace(file, content=content), runners),
+        verify(request.at_all_sizes(graph.results), replace(file, content=content), runners),
         [source for node in floats if node.op.name not in _CONVERSIONS for source in node.sources],
         [*notices, *oracle_notices(model)],
     )

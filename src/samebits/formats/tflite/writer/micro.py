@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from samebits import layers, tosa
+from samebits.errors.advice import advice
 from samebits.formats.refusals import Refusals
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import StoredOperator
@@ -85,4 +86,4 @@ def check_for_micro(nodes: Iterable[Node]) -> None:
         if lacking := micro_lacks(node):
             for source in node.sources or ("the model's interface",):
                 refusals.add(f"{lacking}, which TFLite Micro lacks", source)
-    refusals.check("Export the model without them, or write the file for LiteRT instead.")
+    refusals.check(advice("export the model without them", "leave out --for, for a LiteRT file"))

@@ -21,6 +21,8 @@ from samebits.ir.regions import all_nodes
 from samebits.ir.rewrite import Rule, rewrite
 from samebits.passes.tensor_ranges import AssumeRange
 
+NEXT_STEP = "Write a .tflite or an .onnx file, which have more operators, or change the model."
+
 _PRODUCTS: Mapping[type[Op], Sequence[Rule]] = {
     tosa.PackedMatMul: [extensions.expand_packed_product],
     tosa.WeightedSum: [extensions.keep_all_terms],
@@ -87,5 +89,5 @@ def legalize(graph: Graph) -> Graph:
                 has_wide_values = True
     if has_wide_values:
         refusals.check(advice(*_FOR_WIDE_VALUES))
-    refusals.check()
+    refusals.check(NEXT_STEP)
     return rewrite(add_guards(graph), _RULES)

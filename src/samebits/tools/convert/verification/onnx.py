@@ -22,7 +22,7 @@ from samebits.progress import activity
 from samebits.runners import RUNNERS, Job, RunResult
 from samebits.runners.runtime import Feedback
 from samebits.tools.convert.exporting import ExportRequest
-from samebits.tools.convert.report import Verification, worst
+from samebits.tools.convert.report import Verification, first_failure, worst
 from samebits.tools.convert.verification.layers import Cut, LayerVerifier
 from samebits.tools.convert.verification.rounding_error import FloatJudge
 from samebits.tools.convert.verification.runtimes import (
@@ -49,7 +49,6 @@ def verify(request: ExportRequest, file: OnnxFile) -> tuple[Verification, list[s
     if file.state:
         samples = itertools.islice(itertools.cycle(request.samples), _RUNS_WITH_STATE)
         request = replace(request, samples=list(samples))
-    request = request.with_other_sizes(request.graph.results)
     oracle, remark = usable_oracle(request), ""
     choices: list[Sequence[str]] = [[oracle.name if oracle else "reference"]]
     if request.source_is_tflite:
@@ -61,12 +60,14 @@ def verify(request: ExportRequest, file: OnnxFile) -> tuple[Verification, list[s
             content = without_hybrid_operators(request.source.content)
             request = replace(request, source=Source(content, floats=request.source.floats))
             remark = ", with the source's weights dequantised"
+    requests = request.at_all_sizes(request.graph.results)
 
     def compared(runner: str, oracles: Sequence[str]) -> Verification:
         try:
-            found = _OnnxVerifier(request, file, oracles).against_oracle(runner)
+            each = [_OnnxVerifier(x, file, oracles).against_oracle(runner) for x in requests]
         except CannotRun as problem:
             return Verification.impossible(problem)
+        found = first_failure(each)
         return replace(found, method=found.method + remark)
 
     if (fused := compared(_FUSED, choices[0])).passed:

@@ -18,7 +18,7 @@ from samebits.passes.approximations import recorded
 from samebits.progress import activity
 from samebits.runners import RUNNERS, Job, RunResult
 from samebits.tools.convert.exporting import ExportRequest
-from samebits.tools.convert.report import TensorDifference, Verification, worst
+from samebits.tools.convert.report import TensorDifference, Verification, first_failure, worst
 from samebits.tools.convert.verification.layers import Cut, LayerVerifier
 from samebits.tools.convert.verification.rounding_error import FloatJudge
 from samebits.tools.convert.verification.runtimes import (
@@ -49,21 +49,27 @@ class _CutSource:
 
 
 @activity("verifying")
-def verify(request: ExportRequest, file: TfliteFile, runners: Sequence[str]) -> Verification:
+def verify(
+    requests: Sequence[ExportRequest], file: TfliteFile, runners: Sequence[str]
+) -> Verification:
     """Compare the file with its source in each of `runners`: LiteRT, then any target."""
-    if problem := _misdeclared(request, file.content):
+    if problem := _misdeclared(requests[0], file.content):
         return Verification.impossible(problem)
-    verifier = _TfliteVerifier(request, file)
     try:
-        if verifier.oracle is None:
-            return verifier.end_to_end(runners)
-        found = [verifier.against_oracle(runner) for runner in runners]
+        found = [_compared(_TfliteVerifier(request, file), runners) for request in requests]
     except CannotRun as problem:
         return Verification.impossible(problem)
+    return first_failure(found)
+
+
+def _compared(verifier: _TfliteVerifier, runners: Sequence[str]) -> Verification:
+    if verifier.oracle is None:
+        return verifier.without_oracle(runners)
+    found = [verifier.against_oracle(runner) for runner in runners]
     comparisons = tuple(c for verification in found for c in verification.comparisons)
     result = Verification("; ".join(verification.method for verification in found), comparisons)
     with contextlib.suppress(CannotRun):
-        if not result.passed and verifier.end_to_end(runners).passed:
+        if not result.passed and verifier.end_to_end(["reference"], runners).passed:
             return disputed(result, verifier.oracle)
     return result
 
@@ -174,19 +180,32 @@ class _TfliteVerifier(LayerVerifier):
         job = Job(self.file.content, watch=watch)
         return run_in(runner, job, self.file_runs)
 
-    def end_to_end(self, runners: Sequence[str]) -> Verification:
-        """Run both files in the first runtime that runs a TFLite source. Integers must be equal.
+    def without_oracle(self, runners: Sequence[str]) -> Verification:
+        """Run both files in the first runtime that runs a TFLite source.
 
         For a source with no outside runtime at hand, our reference back end stands in.
         """
-        candidates, steps = ["reference"], 0
-        if self.request.source_is_tflite:
-            candidates = [*runners[1:], *TFLITE_RUNNERS]
-            if any(map(micro.faults, listing.operators(self.source.content))):
-                candidates = [*(x for x in candidates if x != "micro"), "reference"]
-            steps = sum(x.steps or 0 for x in recorded())  # from working round those faults
+        if not self.request.source_is_tflite:
+            return self.end_to_end(["reference"], runners)
+        oracles = [*runners[1:], *TFLITE_RUNNERS]
+        if any(map(micro.faults, listing.operators(self.source.content))):
+            oracles = [*(x for x in oracles if x != "micro"), "reference"]
+        if (first := self.end_to_end(oracles, runners)).passed:
+            return first
+        # That runtime may run the source wrongly, as LiteRT's reference kernel does a local
+        # response normalisation. XNNPACK and samebits together can overrule it.
+        with contextlib.suppress(CannotRun):
+            second = self.end_to_end(["litert"], runners)
+            if second.passed and self.end_to_end(["reference"], runners).passed:
+                return second
+        return first
+
+    def end_to_end(self, oracles: Sequence[str], runners: Sequence[str]) -> Verification:
+        """Against the source in the first of `oracles` that runs it. Integers must be equal."""
+        # Only a way round one of Micro's faults may change a TFLite source's integers.
+        steps = sum(x.steps or 0 for x in recorded()) if self.request.source_is_tflite else 0
         source = Job(self.source.content, self.source.path, floats=self.source.floats)
-        oracle, expected = run_source(candidates, source, self.source_runs)
+        oracle, expected = run_source(oracles, source, self.source_runs)
         runner = oracle if oracle in TFLITE_RUNNERS else "litert-ref"
         if runner != "micro":
             self._run_file("litert")  # it must at least be able to run the file
