@@ -56,6 +56,11 @@ def test_signatures_share_their_variables(tmp_path):
     assert signature_models.told_by(litert) == signature_models.told_by()
 
 
+def test_a_signature_without_outputs_is_not_passed_off_as_compared(tmp_path):
+    report = convert(signature_models.accumulator(), tmp_path / "out.tflite", signature="double")
+    assert "only that the file runs" in report.notices[-1]
+
+
 def test_variables_that_are_no_longer_shared_fail_verification(monkeypatch, tmp_path):
     def rename(model):
         for at, graph in enumerate(model.subgraphs[:2]):

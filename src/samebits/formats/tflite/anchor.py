@@ -26,7 +26,7 @@ def anchors_of(content: Content) -> list[Anchor]:
             constants.append(Anchor(index, False, data))
         if field := tensor._tab.Offset(_TENSOR_NAME):
             names.append(Anchor(index, True, tensor._tab.Vector(field)))
-    # A constant's name is never replaced. The best constant has the most trailing zeros.
+    # The best name is a constant's, which is never replaced. The best constant is the most aligned.
     weights = {x.tensor for x in constants}
     names.sort(key=lambda x: x.tensor in weights)
     constants.sort(key=lambda x: x.offset & -x.offset)

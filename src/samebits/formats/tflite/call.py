@@ -16,6 +16,7 @@ from samebits.formats.tflite.schema import ACTIVATIONS, integers, item
 from samebits.formats.tflite.tensors import StoredSubgraph
 from samebits.formats.tflite.variables import StateVariable, VariableTable
 from samebits.ir import Quantization, TensorType, Value
+from samebits.layers import lstm
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class OpenSlice:
 
 
 Operand = Value | StateVariable | Complex | OpenSlice
+
+BEFORE_LSTM_STATE = lstm.PARAMETERS.index("norm input")
+"""How many of an LSTM's parameters come before its two state operands."""
 
 BOUNDS = {
     "NONE": layers.UNBOUNDED,

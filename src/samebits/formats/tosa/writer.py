@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from samebits import tosa
 from samebits.content import DistinctPieces
 from samebits.errors import support
+from samebits.formats.names import Names
 from samebits.formats.tosa.module import (
     SHAPE,
     Module,
@@ -27,11 +28,10 @@ from samebits.ir.regions import regions_of
 
 def write_module(graph: Graph) -> Module:
     """`graph` must have been through `legalize`."""
-    names = _Names()
     shared = [name for name in graph.outputs if name in graph.inputs]
     for name in shared:
         support(graph.outputs[name] is graph.inputs[name], f"an input and an output named {name!r}")
-    names.taken |= {*graph.inputs, *graph.outputs}
+    names = Names(["main", *graph.inputs, *graph.outputs])
     writer = _BlockWriter(names)
     inputs = [writer.declare(x, name) for name, x in graph.inputs.items()]
     variables = []
@@ -46,19 +46,6 @@ def write_module(graph: Graph) -> Module:
     return Module(writer.finish("main", inputs, outputs), variables, graph.notices)
 
 
-class _Names:
-    def __init__(self) -> None:
-        self.taken = {"main"}
-        self._numbers = itertools.count()
-
-    def unique(self, preferred: str) -> str:
-        name = preferred
-        while name in self.taken:
-            name = f"{preferred}_{next(self._numbers)}"
-        self.taken.add(name)
-        return name
-
-
 def _only_changes_sign(node: Node) -> bool:
     if not isinstance(node.op, tosa.Cast):
         return False
@@ -68,7 +55,7 @@ def _only_changes_sign(node: Node) -> bool:
 class _BlockWriter:
     """Tensors are named last, so that an output's name can go to the tensor that holds it."""
 
-    def __init__(self, names: _Names):
+    def __init__(self, names: Names):
         self.names = names
         self.operators: list[TosaOperator] = []
         self.tensors: dict[Value, TosaTensor] = {}

@@ -24,7 +24,7 @@ Axis = tuple[str, int]  # an input's name, and a position in its shape
 
 _OPERATIONS = OPERATIONS | {"min": minimum, "max": maximum}
 _LIMIT = 1 << 30  # a guard with so large a constant only keeps a count within int32
-_MILLIONS = 2_000_000
+_MILLIONS = 2_000_000  # a bound above this is checked, but not worth telling users
 
 
 def evaluator(symbols: Symbols, values: Sequence[int]) -> Callable[[Polynomial], int]:
@@ -149,7 +149,10 @@ class SizeWriter(ABC, Generic[T]):
         return self.number(size)
 
     def write_check(self, free: FreeShapes, outputs: Iterable[Value]) -> T | None:
-        """A 1 that cannot be computed where a guard fails, if any can. Write no size after it."""
+        """A tensor that holds 1, and whose computation fails at sizes that break a guard.
+
+        None if there is no guard. No size may be written after it, since it uses other symbols.
+        """
         conditions = Conditions.of(free.symbols, outputs)
         if not conditions.guards:
             return None

@@ -128,6 +128,8 @@ def convert(
             for key in source.model.other_signatures
         ]
     notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
+    if exported.verification.passed and not exported.verification.comparisons:
+        notices.append("the source has no outputs, so verification shows only that the file runs.")
     is_quantized = any(x.request.is_quantized for x in parts)
     report = ConversionReport(
         path,

@@ -30,7 +30,10 @@ _REACH = 256  # how far above its hint to look for another value of a size
 def free_dimensions(
     model: Model, inputs: Iterable[TensorInfo], fixed: Mapping[str, object]
 ) -> dict[str, list[Axis]]:
-    """The axes of `inputs` that have each free size. Those in `fixed` fix theirs everywhere."""
+    """The axes of `inputs` that have each free size.
+
+    A size is not free if any input that has it is named in `fixed`.
+    """
     found: dict[str, list[Axis]] = {}
     for info in model.inputs:
         for axis, size in enumerate(info.shape or ()):
@@ -105,16 +108,19 @@ class FreeSizes:
         """
         self.conditions, names = Conditions.of(self.symbols, outputs), list(self._dimensions)
         if pinned := [name for name, size in zip(names, self._sizes) if not varies(size)]:
-            raise _NotFreeError(pinned, "an operator would be written for one value")
+            raise _NotFreeError(pinned, "an operator can be written only for a fixed size")
         if not self.conditions.hold_at(self.nominal):
             ones = [name for name, size in zip(names, self.nominal) if size == 1]
-            raise _NotFreeError(ones, "the model is read differently where it is 1")
+            raise _NotFreeError(ones, "the model needs other operators for 1 than for larger sizes")
         near = [3 if size < 3 else size * 3 // 4 for size in self.nominal]
         points = self._nearest(near, avoid=self.nominal), self._nearest([1] * len(names))
         return [point for point in dict.fromkeys(points) if point != self.nominal]
 
     def _nearest(self, wanted: Sequence[int], avoid: Sequence[int] = ()) -> Point:
-        """Move one size at a time, along with those that must follow it, within the conditions."""
+        """The sizes nearest to `wanted` that the conditions allow, each other than in `avoid`.
+
+        One size moves at a time, along with those that a guard has tied to it.
+        """
         point = self.nominal
         for at, size in enumerate(self._sizes):
             if structure(size) == Polynomial.variable(at):
@@ -175,17 +181,24 @@ def notices_of_fixed(
     """`reasons` says why each of some `dimensions` has been fixed at its nominal value."""
     by_reason: dict[str, list[str]] = {}
     for name, why in reasons.items():
-        size, x, axis = max((nominal[x][axis], x, axis) for x, axis in dimensions[name])
-        where = "" if name == _unnamed(x, axis) else f" (axis {axis} of {x!r})"
-        by_reason.setdefault(why, []).append(f"{name!r} is now {size}{where}")
+        size = max(nominal[x][axis] for x, axis in dimensions[name])
+        text = f"{name!r} is now {size}{_where(name, dimensions[name])}"
+        by_reason.setdefault(why, []).append(text)
     return [
         f"the size {' and '.join(sizes)}, since {why}. {advice('set another with --shape')}".strip()
         for why, sizes in by_reason.items()
     ]
 
 
-def _notice_of_free(names: Iterable[str], conditions: Conditions) -> str:
+def _where(name: str, axes: Sequence[Axis]) -> str:
+    """Exporters give sizes names such as `s72`, which tell a user nothing."""
+    x, axis = axes[0]
+    return "" if name == _unnamed(x, axis) else f" (axis {axis} of {x!r})"
+
+
+def _notice_of_free(dimensions: Mapping[str, Sequence[Axis]], conditions: Conditions) -> str:
+    names = (f"{name!r}{_where(name, axes)}" for name, axes in dimensions.items())
     texts = conditions.texts()
     needs = f" A run fails unless {' and '.join(texts)}." if texts else ""
     step = advice("fix them with --shape if you need static shapes")
-    return f"these sizes stay free: {', '.join(map(repr, names))}.{needs} {step}".strip()
+    return f"these sizes stay free: {', '.join(names)}.{needs} {step}".strip()

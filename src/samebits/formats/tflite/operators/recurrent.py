@@ -7,14 +7,12 @@ from dataclasses import replace
 
 from samebits import layers, tosa
 from samebits.errors import require, support
-from samebits.formats.tflite.call import Call, reads
+from samebits.formats.tflite.call import BEFORE_LSTM_STATE, Call, reads
 from samebits.formats.tflite.operators.linear import weights_for
 from samebits.ir import Value
 from samebits.layers.lstm import PARAMETERS, Lstm
 from samebits.layers.scanning import scan
 from samebits.layers.svdf import Svdf
-
-BEFORE_STATE = PARAMETERS.index("norm input")  # the two state operands come just before it
 
 
 def _time_first(call: Call, x: Value) -> Value:
@@ -55,8 +53,8 @@ def _lstm(
 
 def _one_way(call: Call, x: Value, others: Sequence[Value | None], sequence: bool) -> Value:
     require(len(others) + 1 in (20, 24), f"it cannot have {len(others) + 1} operands")
-    parameters = [*others[:BEFORE_STATE], *others[BEFORE_STATE + 2 :]]
-    return _lstm(call, x, parameters, [x, *others], BEFORE_STATE + 1, sequence)
+    parameters = [*others[:BEFORE_LSTM_STATE], *others[BEFORE_LSTM_STATE + 2 :]]
+    return _lstm(call, x, parameters, [x, *others], BEFORE_LSTM_STATE + 1, sequence)
 
 
 @reads("UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -89,7 +87,7 @@ def _backward_input(call: Call, x: Value, auxiliary: Sequence[Value | None]) -> 
 @reads("BIDIRECTIONAL_SEQUENCE_LSTM")
 def bidirectional_lstm(call: Call, x: Value, *others: Value | None) -> list[Value]:
     require(len(others) == 47, f"it cannot have {len(others) + 1} operands")
-    operands, count = [x, *others], BEFORE_STATE
+    operands, count = [x, *others], BEFORE_LSTM_STATE
     reversed_x = _backward_input(call, x, others[2 * count + 4 :])
     forward = _lstm(call, _time_first(call, x), others[:count], operands, 2 * count + 1)
     backward = _lstm(call, reversed_x, others[count : 2 * count], operands, 2 * count + 3)

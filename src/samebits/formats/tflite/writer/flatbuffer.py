@@ -136,7 +136,10 @@ class _SubgraphBuilder:
         self.sizes = TfliteSizes(inputs, self._tensor, self._emit_on_sizes)
 
     def declare_outputs(self, outputs: Mapping[str, Value], carries: bool = False) -> None:
-        """Each output gets a tensor of its own, unless a loop's body just `carries` it along."""
+        """Each output gets a tensor of its own.
+
+        With `carries`, for a loop's body, an input that is returned unchanged needs no copy.
+        """
         for position, (name, y) in enumerate(outputs.items()):
             index = self._tensor(y)
             passed_on = carries and self.table.inputs[position : position + 1] == [index]

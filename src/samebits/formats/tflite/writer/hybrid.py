@@ -21,7 +21,7 @@ _BYTE = Bounds(0, 255)
 _MOST_TERMS = 1 << 15  # beyond it, a sum could wrap
 
 
-def _real(x: Value) -> Value:
+def _cast(x: Value) -> Value:
     return tosa.cast(x, DType.FLOAT32)
 
 
@@ -44,7 +44,7 @@ def _bytes(x: Value) -> Value:
         if multiplier is not None and shift is not None and np.all(multiplier == 2.0**shift):
             return _bytes(x.operands[0])
     if op != tosa.Cast(DType.UINT8) or (real := x.operands[0]).dtype is not DType.FLOAT32:
-        return _real(x) if x.dtype is DType.UINT8 else tosa.add(_real(x), 128)
+        return _cast(x) if x.dtype is DType.UINT8 else tosa.add(_cast(x), 128)
     if real.op == tosa.add and _is_whole(real):
         terms = map(_as_floats, real.operands)
         y = layers.Binary("add", activation=_BYTE)(*terms)
@@ -80,7 +80,7 @@ def _product(op: tosa.Conv, x: Value, weights: Value, bias: Value) -> Value:
 
 
 def _has_product(x: Value) -> bool:
-    """The reader subtracts a computed zero point's share from the product."""
+    """Whether `x` is such a product, perhaps less the term for a computed zero point."""
     if isinstance(x.op, _MOVES) or x.op == tosa.sub:
         return _has_product(x.operands[0])
     return _is_product(x)
@@ -100,7 +100,7 @@ def _as_floats(x: Value) -> Value:
         return _as_floats(operands[0])
     if op and (op == tosa.mul or _has_product(x)) and x.dtype is DType.INT32:
         return op(*map(_as_floats, operands))
-    return _real(x)
+    return _cast(x)
 
 
 def hybrid_product(node: Node) -> Value | None:

@@ -86,4 +86,6 @@ def check_for_micro(nodes: Iterable[Node]) -> None:
         if lacking := micro_lacks(node):
             for source in node.sources or ("the model's interface",):
                 refusals.add(f"{lacking}, which TFLite Micro lacks", source)
-    refusals.check(advice("export the model without them", "leave out --for, for a LiteRT file"))
+    refusals.check(
+        advice("export the model without them", "write it for LiteRT by leaving out --for")
+    )

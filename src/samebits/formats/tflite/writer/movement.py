@@ -145,8 +145,8 @@ def _within(indices: Value, count: int) -> Value:
 def gather(op: tosa.Gather, y: Value, values: Value, indices: Value) -> Value:
     batches, rows, width = values.shape
     indices = _within(indices, rows)
-    if (known := indices.literal) is not None and (known == known[0]).all():
-        first, *others = positions = known[0].tolist()
+    if (fixed := indices.literal) is not None and (fixed == fixed[0]).all():
+        first, *others = positions = fixed[0].tolist()
         stride = others[0] - first if others else 1
         if stride > 0 and positions == list(range(first, positions[-1] + 1, stride)):
             if stride == 1:

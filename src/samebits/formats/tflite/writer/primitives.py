@@ -19,7 +19,8 @@ from samebits.formats.writing.primitives import Primitives, negated, times, wide
 from samebits.ir import Array, DType, TensorType, Value, constant
 
 _INT32, _INT64 = DType.INT32, DType.INT64
-_DIGIT_BITS = 19  # leading bits of a quotient that survive four float32 roundings, less a margin
+# The leading bits of a quotient that are still right after four float32 roundings, less a margin.
+_DIGIT_BITS = 19
 
 
 def raw_cast(x: Value, dtype: DType) -> Value:

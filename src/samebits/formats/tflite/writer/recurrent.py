@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from samebits.formats.tflite.operators.recurrent import BEFORE_STATE
+from samebits.formats.tflite.call import BEFORE_LSTM_STATE
 from samebits.formats.tflite.writer.activations import FUSED
 from samebits.formats.tflite.writer.builtin import ABSENT, Builtin
 from samebits.ir import Graph, Node, Value
@@ -39,7 +39,7 @@ def fuse_lstms(graph: Graph, only_tanh: bool) -> Graph:
             "asymmetricQuantizeInputs": op.asymmetric,
         }
         fused = Builtin(LSTM, [node.outputs[0].type], options, op.intermediates)
-        y = fused(x, *parameters[:BEFORE_STATE], hidden, cell, *parameters[BEFORE_STATE:])
+        y = fused(x, *parameters[:BEFORE_LSTM_STATE], hidden, cell, *parameters[BEFORE_LSTM_STATE:])
         return [y, hidden, cell]
 
     return rebuild(graph, translate) if private else graph

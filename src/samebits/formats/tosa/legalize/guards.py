@@ -131,7 +131,8 @@ def _guarded_rescale(node: Node, x: Value, *factors: Value) -> Value:
         return op(x, *factors)
     x, op = centred(x, op.input_zp), replace(op, input_zp=0)
     y = op(clip(x, -limit, limit - 1), *factors)
-    # At the limit the result is half the multiplier, which saturates a narrow type already.
+    # A clipped operand gives half the multiplier, which saturates a narrow type just as the true
+    # result would. Only where it does not is a wider product needed.
     falls_short = (multiplier.astype(np.int64) >> op.dtype.bits + 2 == 0) & (limit < largest_input)
     for count in np.unique(shift[falls_short]):
         product = _multiplied(x, multiplier.astype(np.int64), int(count))
