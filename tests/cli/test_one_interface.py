@@ -44,8 +44,8 @@ def options_of(name):
     return {x.opts[0]: x for x in command(name).params if x.param_type_name == "option"}
 
 
-def keywords_of(name):
-    return inspect.signature(getattr(package, {"eval": "evaluate"}.get(name, name))).parameters
+def signature_of(name):
+    return inspect.signature(getattr(package, {"eval": "evaluate"}.get(name, name)))
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +59,7 @@ def files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", WITH_FUNCTIONS)
 def test_a_function_takes_the_options_of_its_command(name):
-    keywords, options = keywords_of(name), options_of(name)
+    keywords, options = signature_of(name).parameters, options_of(name)
     wanted = {keyword_of(x) for x in options.keys() - ONLY_IN_COMMANDS}
     wanted |= {x.name for x in command(name).params if x.param_type_name == "argument"}
     wanted -= set() if "data" in wanted else {"preprocessing"}  # `inputs` are arrays already
@@ -70,6 +70,12 @@ def test_a_function_takes_the_options_of_its_command(name):
         if keyword and keyword.default is not keyword.empty and keyword.name != "preprocessing":
             is_same = (declared.default or None) == (keyword.default or None)
             assert is_same or (name, keyword.name) in DEFAULTS_THAT_DIFFER, option
+
+
+@pytest.mark.parametrize("name", WITH_FUNCTIONS)
+def test_a_function_returns_a_public_report(name):
+    report = getattr(package, signature_of(name).return_annotation)
+    assert report.__name__ in package.__all__ and callable(report.to_json)
 
 
 def test_an_option_is_spelled_and_explained_in_one_way():
