@@ -25,8 +25,6 @@ import onnx
 
 from samebits import LanguageModel
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-
 PROMPT, DECODED, LONG = 128, 32, 2048
 TOKENS = np.random.default_rng(0).integers(1000, 20000, LONG).tolist()
 # A bfloat16 checkpoint exported as float32 takes samebits half the bytes. "full" is that file with

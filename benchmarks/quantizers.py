@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
+from onnxruntime import quantization
 from PIL import Image
 
 from samebits import AccuracyError
@@ -101,9 +102,6 @@ def model_and_data(name, count):
 
 def quantize_with_onnxruntime(source, output, data, method="MinMax"):
     """As its documentation advises: preprocessed first, QDQ, int8 and per channel."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    from onnxruntime import quantization
-
     model = onnx.load(source)
     if model.opset_import[0].version < 13:
         model = onnx.version_converter.convert_version(model, 13)

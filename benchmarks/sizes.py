@@ -15,13 +15,13 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from samebits import Session
 from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
 from tests.support.corpus import SHARED
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 RANDOM = np.random.default_rng(0)
 
 # In a new process: import a runtime, open MiniLM, and run 40 sentences of 26 lengths.
@@ -132,8 +132,6 @@ def sentences(model: Path, rounds: int) -> None:
 
 
 def unseen_sizes(name: str, model: Path, seconds: float, records: BufferingHandler) -> None:
-    import onnxruntime
-
     (options := onnxruntime.SessionOptions()).intra_op_num_threads = 1
     options.log_severity_level = 3
     peer, session = onnxruntime.InferenceSession(model, options), Session(model, threads=1)

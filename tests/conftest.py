@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.backends.gpu.fixtures"]
 

@@ -75,7 +75,7 @@ def test_an_input_may_come_from_an_npy_file(tmp_path):
 def test_tflite_computes_in_float32(tmp_path):
     samebits.convert(NETWORK, path := tmp_path / "model.tflite")
     found, expected = (samebits.Session(x).run({"x": X})["y"] for x in (path, NETWORK))
-    assert_floats_agree([found], [expected], 8e-2)
+    assert_floats_agree([found], [expected], 8e-2)  # the bound of docs/numerics.md for bfloat16
 
 
 @pytest.mark.parametrize(

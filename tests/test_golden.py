@@ -16,6 +16,7 @@ from samebits.backends import cpu, native
 from samebits.inputs.files import default_shape
 from samebits.numerics.hashing import tensor_hash
 from tests.support import corpus, isas
+from tests.support.marks import slow_except
 
 GOLDEN_FILE = Path(__file__).with_name("golden.json")
 GOLDEN = json.loads(GOLDEN_FILE.read_text())
@@ -39,16 +40,12 @@ def output_hash(name, **options):
     return "".join(tensor_hash(y)[: max(16 // len(outputs), 4)] for y in outputs.values())
 
 
-def cases():
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in GOLDEN]
-
-
-@pytest.mark.parametrize("name", cases())
+@pytest.mark.parametrize("name", slow_except(QUICK, GOLDEN))
 def test_reference(name):
     assert output_hash(name, backend="reference") == GOLDEN[name]
 
 
-@pytest.mark.parametrize("name", cases())
+@pytest.mark.parametrize("name", slow_except(QUICK, GOLDEN))
 def test_cpu_with_every_instruction_set_and_thread_count(name, monkeypatch):
     monkeypatch.setattr(cpu, "THREADED_COST", 0)  # or small models would keep to one thread
     for isa in native.host_isas():

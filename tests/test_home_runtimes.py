@@ -12,13 +12,10 @@ from samebits.runners.runtime import import_runtime
 from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
+from tests.support.marks import slow_case
 from tests.support.onnx_models import FUSE_INT8
 
 IMAGENET = ["--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225"]
-
-
-def slow(name):
-    return pytest.param(name, marks=pytest.mark.slow)
 
 
 def compare(session, runtime, check, seeds=range(3)):
@@ -31,7 +28,11 @@ def compare(session, runtime, check, seeds=range(3)):
     "name",
     [
         *("kws_int8", "resnet8_int8", "ad_int8", "micro_speech_int8"),
-        *(slow("vww_int8"), slow("person_detect_int8"), slow("mobilenet_v2_224_torch_int8")),
+        *(
+            slow_case("vww_int8"),
+            slow_case("person_detect_int8"),
+            slow_case("mobilenet_v2_224_torch_int8"),
+        ),
     ],
 )
 def test_int8_tflite_gives_the_bytes_of_tflite_micro(name):
@@ -62,7 +63,7 @@ def test_uint8_edges_give_the_bytes_of_the_reference_kernels():
     "name",
     [
         *("micro_kws_qdq_int8", "micro_kws_qop_int8"),
-        *(slow("mobilenet_v2_224_qdq_int8"), slow("resnet18_224_qdq_int8")),
+        *map(slow_case, ["mobilenet_v2_224_qdq_int8", "resnet18_224_qdq_int8"]),
     ],
 )
 def test_int8_onnx_gives_the_bytes_of_the_fused_kernels(name, tmp_path):
@@ -103,7 +104,7 @@ def test_shufflenet_does_too_on_both_sides_of_its_float_mean():
     "name",
     [
         *("mnist_opset8", "micro_kws_float", "resnet8_float", "ad_float"),
-        *(slow("vww_float"), slow("mobilenet_v2_224_float")),
+        *map(slow_case, ["vww_float", "mobilenet_v2_224_float"]),
     ],
 )
 def test_floats_agree(name):

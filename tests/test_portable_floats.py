@@ -25,6 +25,7 @@ from tests.backends.gpu.devices import run_on_gpu, sides, tensor
 from tests.support import corpus
 from tests.support.checks import assert_floats_agree, assert_same_bits, run_everywhere
 from tests.support.command import samebits
+from tests.support.marks import slow_except
 from tests.support.random_values import Draws
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -180,9 +181,7 @@ def home_runtime(path, source):
     return LiteRt(source.content, kernels="xnnpack" if "selfie" in path.name else "reference")
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "mnist_opset8" else pytest.param(x, marks=pytest.mark.slow) for x in FACTORS]
-)
+@pytest.mark.parametrize("name", slow_except(["mnist_opset8"], FACTORS))
 def test_a_model_runs_wholly_on_the_device_and_agrees(name, like_a_phone):
     path = corpus.exported(name) if name == "minilm" else corpus.model(name)
     source, constants = Source(path, floats="portable"), corpus.CONSTANTS.get(name, {})

@@ -12,14 +12,14 @@ import samebits
 from samebits.inputs.files import random_inputs
 from samebits.runners.onnxruntime import OnnxRuntime
 from tests.support.checks import assert_floats_agree, assert_same_bits
+from tests.support.marks import slow_except
 from tests.support.onnx_models import onnx_model
 from tests.support.random_onnx import RandomOnnx
 
 
 def seeds(quick, long, first=0, step=1):
     numbers = range(first, first + long * step, step)
-    slow = (pytest.param(seed, marks=pytest.mark.slow) for seed in numbers[quick:])
-    return pytest.mark.parametrize("seed", [*numbers[:quick], *slow])
+    return pytest.mark.parametrize("seed", slow_except(numbers[:quick], numbers))
 
 
 @functools.cache

@@ -133,7 +133,7 @@ def test_an_image_is_resized_and_normalised(options):
         "out.npz",
         *REFERENCE,
     )
-    np.testing.assert_allclose(np.load("out.npz")["y"][0, :, 1, 1], [2, 1, 0], atol=1e-6)
+    np.testing.assert_allclose(np.load("out.npz")["y"][0, :, 1, 1], [2, 1, 0], atol=1e-6)  # float32
 
 
 def test_raw_bytes_may_start_like_an_archive(folder):
@@ -166,7 +166,7 @@ def test_an_archive_may_use_the_signature_key(folder):
 def test_a_16_bit_image_is_scaled_and_not_clipped(name):
     Image.fromarray(np.full((2, 4), 51 << 8, "u2")).save(name)
     samebits("run", "relu.onnx", "--input", name, "--layout", "nchw", "-o", "out.npz", *REFERENCE)
-    np.testing.assert_allclose(np.load("out.npz")["y"], 0.2, rtol=1e-6)
+    np.testing.assert_allclose(np.load("out.npz")["y"], 0.2, rtol=1e-6)  # float32 rounds it
 
 
 def test_an_image_of_floats_is_not_taken_for_bytes():

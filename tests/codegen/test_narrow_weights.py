@@ -10,6 +10,7 @@ from samebits.codegen.program import build_program
 from samebits.ir import DType
 from tests.support import isas
 from tests.support.checks import run_everywhere
+from tests.support.marks import slow_except
 from tests.support.narrow_weights import NarrowWeights
 
 F32, F16, BF16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
@@ -49,9 +50,7 @@ def test_one_number_that_does_not_fit_keeps_all_wide():
         assert narrowest(weights) is expected
 
 
-@pytest.mark.parametrize(
-    "isa", [x if x == "avx2" else pytest.param(x, marks=pytest.mark.slow) for x in isas.NAMES]
-)
+@pytest.mark.parametrize("isa", slow_except(["avx2"], isas.NAMES))
 def test_same_bits(isa):
     case, outputs = NarrowWeights(), []
     for number, (stored, dtype) in enumerate(FORMS):

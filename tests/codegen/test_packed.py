@@ -18,6 +18,7 @@ from tests.backends.gpu.devices import run_on_gpu, sides
 from tests.support import isas
 from tests.support.checks import assert_same_bits, run_everywhere
 from tests.support.guarded import GuardedProgram
+from tests.support.marks import skip_if_missing
 from tests.support.onnx_models import onnx_model
 from tests.support.packed_products import PackedProducts
 from tests.tools.compile import table
@@ -69,8 +70,7 @@ def test_same_bits_under_portable_floats(target, request):
 @pytest.mark.parametrize("target", ["linux-arm64", "riscv64", "wasm", "cortex-m4"])
 def test_same_bits_on_emulated_processors(target):
     machines, draws = usual_machines(target), PackedProducts()
-    if missing := machines[0].missing:
-        pytest.skip(f"{missing} is not installed")
+    skip_if_missing(machines[0].missing)
     graph = draws.graph([*every_microkernel(draws), *(draws.random_product() for _ in range(4))])
     sample = Sample.of_graph("packed", graph, draws.inputs)
     for _, _, result, _ in table.run(machines, platform_named(target), [sample]):

@@ -9,6 +9,7 @@ from samebits.codegen.program import build_program
 from samebits.ir import DType, Graph, TensorType, Value, constant
 from tests.support import isas
 from tests.support.checks import run_everywhere
+from tests.support.marks import slow_except
 from tests.support.random_graphs import RandomGraph
 
 DTYPES = [
@@ -20,7 +21,7 @@ DTYPES = [
     DType.INT8,
     DType.BFLOAT16,
 ]
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 140))]
+SEEDS = slow_except(range(4), range(140))
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)
@@ -34,9 +35,7 @@ def test_same_bits(seed, isa):
     ("isa", "dtype"),
     [*((isa, DType.FLOAT32) for isa in isas.X86), ("avx512vnni", DType.INT8)],
 )
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 6, 8, 9, 11))]
-)
+@pytest.mark.parametrize("seed", slow_except([0], [0, 5, 6, 8, 9, 11]))
 def test_a_pointwise_layer_may_feed_a_depthwise_one(seed, isa, dtype, monkeypatch):
     monkeypatch.setattr(prologues, "_UNCACHED_BYTES", 0)
     monkeypatch.setattr(RandomGraph, "STEPS", [lambda self, x: self.depthwise(self.pointwise(x))])

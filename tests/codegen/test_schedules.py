@@ -26,6 +26,7 @@ from tests.generated.targets import differences, missing
 from tests.support import isas, schedules
 from tests.support.checks import assert_same_bits, run_everywhere
 from tests.support.guarded import GuardedProgram
+from tests.support.marks import skip_if_missing, slow_except
 from tests.support.random_values import GraphDraws
 from tests.tools.compile import table
 from tests.tools.compile.machines import MACHINES, usual_machines
@@ -46,9 +47,7 @@ def test_same_bits(name, isa):
     run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 3))
 
 
-@pytest.mark.parametrize(
-    "isa", [pytest.param(x, marks=[pytest.mark.slow] * (x != "avx2")) for x in isas.NAMES]
-)
+@pytest.mark.parametrize("isa", slow_except(["avx2"], isas.NAMES))
 @pytest.mark.parametrize("name", schedules.FURTHER_NAMES)
 def test_same_bits_in_further_cases(name, isa):
     test_same_bits(name, isa)
@@ -71,8 +70,7 @@ def test_same_bits_between_guard_pages(isa, contract):
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", ["gcc-avx2", "gcc-avx512vnni", "gcc-arm64"])
 def test_same_bits_from_gcc(machine):
-    if lack := missing(machine):
-        pytest.skip(f"{lack} is not installed")
+    skip_if_missing(missing(machine))
     if (isa := MACHINES[machine].isa) in isas.X86 and isas.X86[isa] not in host_isas():
         pytest.skip(f"the processor lacks {isa}")
     assert differences(CASES, [machine]) == []
@@ -114,8 +112,7 @@ def test_the_passes_over_rows_share_a_kernel():
 @pytest.mark.parametrize("name", [*schedules.NAMES, *schedules.FURTHER_NAMES])
 def test_same_bits_on_emulated_processors(name, target):
     machines = usual_machines(target)
-    if missing := machines[0].missing:
-        pytest.skip(f"{missing} is not installed")
+    skip_if_missing(machines[0].missing)
     case = schedules.Case(name)
     sample = Sample.of_graph(name, case.graph, case.inputs)
     for _, _, result, _ in table.run(machines, platform_named(target), [sample]):

@@ -12,6 +12,7 @@ from samebits.codegen.cpu.target import CpuTarget
 from samebits.loader import Source
 from samebits.session.specialization import MAY_BE_EMPTY, Specialization
 from tests.support.guarded import GuardedProgram
+from tests.support.marks import slow_except
 from tests.support.onnx_models import onnx_model
 
 CONSTANTS = {
@@ -49,7 +50,6 @@ STEPS = [
     "Y, I = TopK(X, n4)",
 ]
 COUNTS = [(5, 7), (0, 3), (3, 0), (0, 0), (1, 1), (17, 0), (0, 33), (65, 16)]
-SLOW = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))
 
 
 def generated(seed):
@@ -61,7 +61,7 @@ def generated(seed):
     return onnx_model(graph, **CONSTANTS)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *SLOW])
+@pytest.mark.parametrize("seed", slow_except([0, 1], range(30)))
 def test_one_program_serves_every_count(seed):
     source, rng = Source(model := generated(seed)), np.random.default_rng(seed)
     reference, isa = Session(model, backend="reference"), host_isas()[seed % len(host_isas())]

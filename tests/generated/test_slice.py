@@ -10,19 +10,18 @@ from samebits.ir.regions import all_nodes
 from tests.generated import pinned
 from tests.generated.cases import chain, layers
 from tests.generated.targets import differences, missing
+from tests.support.marks import skip_if_missing, slow_case
 from tests.support.random_chains import FUNCTIONS
 from tests.support.random_values import ELEMENT_TYPES
 
 QUICK = ["cortex-a53", "cortex-m55", "wasm", "gpu", "clang", "avx2"]
 OTHERS = ["i8mm", "cortex-m4", "riscv64", "hexagon", "gcc", "gcc-avx2", "clang-avx2", "avx512vnni"]
 OTHERS += ["gpu-candidates"]
-TARGETS = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*QUICK, *map(slow_case, OTHERS)])
 def test_same_bytes(target):
-    if lack := missing(target):
-        pytest.skip(f"{lack} is not installed")
+    skip_if_missing(missing(target))
     first = 100 * [*QUICK, *OTHERS].index(target)  # other seeds on each, to cover more in all
     names = [f"pinned:{name}" for name in pinned.CASES]
     names += [f"chain:{first + n}" for n in range(24)] + [f"layers:{first + n}" for n in range(2)]
@@ -32,13 +31,9 @@ def test_same_bytes(target):
 _SLOWLY = ["avx2", "cortex-a53", "wasm", "cortex-m4", "gcc", "avx512vnni"]
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["cortex-m55", "gpu", *(pytest.param(name, marks=pytest.mark.slow) for name in _SLOWLY)],
-)
+@pytest.mark.parametrize("target", ["cortex-m55", "gpu", *map(slow_case, _SLOWLY)])
 def test_same_bytes_under_portable_floats(target, request):
-    if lack := missing(target):
-        pytest.skip(f"{lack} is not installed")
+    skip_if_missing(missing(target))
     if target == "gpu":
         request.getfixturevalue("like_a_phone")
     first = 100 * [*QUICK, *OTHERS].index(target)

@@ -56,6 +56,7 @@ def test_float_functions_of_two(function, oracle):
     a, b = (np.array(x, np.float32) for x in np.meshgrid(SPECIAL, SPECIAL))
     with np.errstate(all="ignore"):
         expected = oracle(a, b)
+    # NumPy's functions come from the C library, and differ from ours in the last bits.
     np.testing.assert_allclose(run_layer(layers.Binary(function), a, b), expected, rtol=1e-6)
 
 

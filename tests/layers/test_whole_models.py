@@ -11,6 +11,7 @@ from samebits.tosa import Rescale
 from tests.layers.test_tflite_kernels import PROFILES, runtime
 from tests.support import corpus
 from tests.support.checks import assert_same_bits
+from tests.support.marks import slow_case
 
 SMALL = ["ad_int8", "kws_int8", "resnet8_int8", "ds_cnn_s_int16x8", "mobilenet_v1_025_128_uint8"]
 LARGE = [
@@ -22,7 +23,7 @@ LARGE = [
 
 
 @pytest.mark.parametrize("numerics", PROFILES)
-@pytest.mark.parametrize("name", SMALL + [pytest.param(n, marks=pytest.mark.slow) for n in LARGE])
+@pytest.mark.parametrize("name", [*SMALL, *map(slow_case, LARGE)])
 def test_same_bits_as_the_runtime(name, numerics):
     model = corpus.model(name).read_bytes()
     session = samebits.Session(model, backend="reference", numerics=numerics)

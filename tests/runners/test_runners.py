@@ -56,7 +56,7 @@ def test_watching_keeps_onnx_runtime_fused():
     (plain,) = execute(RUNNERS["onnxruntime"], Job(model), runs)
     (watched,) = execute(RUNNERS["onnxruntime"], Job(model, watch=["q", "r"]), runs)
     np.testing.assert_array_equal(watched.outputs[0], plain.outputs[0])
-    np.testing.assert_allclose(watched.tensors["r"] * 0.1, plain.outputs[0], 1e-6)
+    np.testing.assert_allclose(watched.tensors["r"] * 0.1, plain.outputs[0], 1e-6)  # in float32
 
 
 def test_exact_onnx_runtime_takes_weights_that_are_shared():

@@ -17,6 +17,7 @@ from samebits.formats.onnx import registry
 from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.formats.tflite.call import READERS
 from tests.support.checks import assert_same_bits
+from tests.support.clusters import loopback_cluster
 from tests.support.fed_back_models import CASES, floats
 from tests.support.onnx_models import onnx_model
 from tests.support.signature_models import KEYS, STORY, accumulator, arguments
@@ -207,9 +208,8 @@ def test_in_a_spawned_worker(define, tmp_path):
 
 @pytest.mark.slow
 def test_on_dask():
-    distributed = pytest.importorskip("distributed")
     session, inputs = Session(NOISY_PICKS, seed=1), {"x": floats(9)}
     session.run(inputs)
-    with distributed.Client(n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+    with loopback_cluster(workers=1) as cluster, cluster.get_client() as client:
         found = client.submit(Session.run, client.scatter(session), inputs).result()
     assert_same_bits(found.values(), session.run(inputs).values())

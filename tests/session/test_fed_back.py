@@ -12,13 +12,10 @@ from samebits.backends import native
 from tests.support import corpus
 from tests.support.command import samebits
 from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT, SCATTER, floats
+from tests.support.marks import slow_case
 from tests.support.onnx_models import onnx_model
 
 COUNTS = (3, 1, 1, 1, 1)
-
-
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def contents(tensors):
@@ -32,7 +29,7 @@ def check_against_hand(case, ours, batch, counts=COUNTS):
     assert contents(ours.state) == contents(state)
 
 
-@pytest.mark.parametrize("backend", ["reference", slow("cpu"), slow("gpu")])
+@pytest.mark.parametrize("backend", ["reference", slow_case("cpu"), slow_case("gpu")])
 @pytest.mark.parametrize("name", CASES)
 def test_the_bytes_are_those_of_passing_the_tensors_by_hand(name, backend, request):
     if backend == "gpu":
@@ -152,7 +149,7 @@ def test_sequences_of_a_batch_may_differ_in_length():
     check_against_hand(case, Session(case.model, state=case.state), 2)
 
 
-@pytest.mark.parametrize("name", ["group query", "concat", slow("window"), "scatter"])
+@pytest.mark.parametrize("name", ["group query", "concat", slow_case("window"), "scatter"])
 @pytest.mark.parametrize("signal", [KeyboardInterrupt, TimeoutError])
 def test_an_interruption_never_leaves_half_a_step(name, signal):
     """A signal is noticed when compiled code returns. What was overwritten is lost by then."""

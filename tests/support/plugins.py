@@ -1,15 +1,12 @@
 """Loading a compiled library into the unmodified LiteRT and ONNX Runtime packages."""
 
-import os
 from pathlib import Path
 
+import onnxruntime
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
 
 
 def library_of(models, folder, platform=None):

@@ -14,6 +14,7 @@ from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 from samebits.tools.evaluate import evaluate
 from samebits.tools.quantize import quantize
 from samebits.tools.workers import open_workers
+from tests.support.clusters import loopback_cluster
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
 from tests.tools.quantize.models import classifier, images, saved
@@ -83,15 +84,7 @@ def test_without_dask_the_message_says_how_to_install_it(monkeypatch):
 
 @pytest.fixture
 def cluster():
-    distributed = pytest.importorskip("distributed")
-    private = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs=private,
-    ) as started:
+    with loopback_cluster(workers=2) as started:
         yield started
 
 

@@ -11,10 +11,11 @@ from samebits.codegen.opencl.capabilities import Capability
 from samebits.codegen.opencl.source import DeviceProgram
 from samebits.ir import DType, Graph, State, constant
 from tests.backends.gpu.devices import faulty_driver, run_on_gpu, sides, tensor
+from tests.support.marks import slow_except
 from tests.support.random_graphs import RandomGraph
 
 DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16, DType.BFLOAT16]
-SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 40))]
+SEEDS = slow_except([0, 1], range(40))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

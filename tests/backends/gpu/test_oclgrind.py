@@ -9,6 +9,7 @@ import pytest
 
 from tests.backends.gpu.devices import CANDIDATES
 from tests.support import corpus
+from tests.support.marks import slow_except
 from tests.support.paths import ROOT
 
 DRIVER = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
@@ -42,9 +43,7 @@ def assert_clean(what, folder, candidate=0):
     assert done.stdout.splitlines() == ["Oclgrind Simulator gpu"] * 2
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
-)
+@pytest.mark.parametrize("seed", slow_except([0], range(12)))
 def test_random_graphs(seed, tmp_path):
     assert_clean(seed, tmp_path)
 

@@ -11,6 +11,7 @@ from samebits.codegen.program import build_program
 from samebits.loader import Source
 from samebits.tosa import elementwise
 from tests.support.checks import assert_floats_agree, assert_same_bits
+from tests.support.marks import slow_except
 from tests.support.onnx_models import onnx_model
 
 HEADS, GROUPS, SIZE, LENGTH = 4, 2, 16, 83
@@ -103,9 +104,7 @@ def test_chunks_and_single_tokens_give_the_bytes_of_the_whole_prompt(session):
     assert_same_bits([in_chunks(session, [30, 31, 70])], [in_chunks(session, [])])
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "PyTorch" else pytest.param(x, marks=pytest.mark.slow) for x in SPELLINGS]
-)
+@pytest.mark.parametrize("name", slow_except(["PyTorch"], SPELLINGS))
 def test_so_do_they_when_compiled(name):
     whole = in_chunks(Session(model(name), backend="reference"), [])
     chunks = in_chunks(Session(model(name), backend="cpu"), [3, 20, *range(60, LENGTH)])

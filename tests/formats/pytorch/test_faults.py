@@ -9,6 +9,7 @@ import pytest
 
 import samebits
 from tests.formats.pytorch.programs import exported, randn, torch
+from tests.support.marks import slow_except
 
 F, nn = torch.nn.functional, torch.nn
 X = randn(1, 3, 12, 12)
@@ -184,9 +185,7 @@ IN_TFLITE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["clamp", *(pytest.param(x, marks=pytest.mark.slow) for x in list(IN_TFLITE)[1:])]
-)
+@pytest.mark.parametrize("name", slow_except(["clamp"], IN_TFLITE))
 def test_in_tflite(model, pt2, tmp_path, name):
     plant, *place = IN_TFLITE[name]
     plant(twin := copy.deepcopy(model))

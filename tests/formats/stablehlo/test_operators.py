@@ -283,6 +283,7 @@ def test_a_gate_that_departs_anywhere_stays_as_it_is():
     session = Session(model := serialized(function, x), backend="reference")
     assert not {"GeluTanh", "HardSwish"} & {*layers_of(model)}
     notch, bump, floor, raised, far, rounded = run(session, x)
+    # The first three are rounded to float32, and 0.5435 is written to four digits.
     assert (notch[0], far[2], rounded[3]) == pytest.approx((0, 0, 2.25 * 5 / 6))
     assert (bump[0], floor[1], raised[1]) == pytest.approx((0.5435, -100, -100), 1e-3)
 

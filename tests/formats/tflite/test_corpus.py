@@ -8,6 +8,7 @@ from samebits import Session
 from tests.formats.tflite.oracles import assert_agree, feeds, ours, theirs
 from tests.support import corpus
 from tests.support.checks import assert_same_bits
+from tests.support.marks import slow_except
 
 SMALL = {
     "ad_float": "micro",
@@ -50,10 +51,7 @@ def picture(info):
     return (pixels.transpose(0, 3, 1, 2) if planar else pixels).astype(info.dtype)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in HOMES],
-)
+@pytest.mark.parametrize("name", slow_except(QUICK, HOMES))
 def test_model_agrees_with_its_home_runtime(name):
     model = corpus.model(name).read_bytes()
     runs = feeds(model, 4 if name in SMALL else 1)

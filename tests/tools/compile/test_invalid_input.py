@@ -14,6 +14,7 @@ from samebits.tools.compile.package import write_package
 from samebits.tools.compile.platforms import platform_named
 from tests.support.checked_models import accumulator, i32, i64
 from tests.support.checks import assert_same_bits
+from tests.support.marks import skip_if_missing
 from tests.support.requests import requested_models
 from tests.support.tflite_models import op, tensor, tflite_model
 from tests.tools.compile import table
@@ -108,8 +109,7 @@ def test_javascript_throws(sample, tmp_path):
 )
 def test_the_self_test_passes_with_or_without_valid_inputs(name, sample):
     """No generated input suits the second model, so its test is of the value that fails."""
-    if missing := MACHINES[name].missing:
-        pytest.skip(f"{missing} is not installed")
+    skip_if_missing(MACHINES[name].missing)
     x = Value(TensorType(DType.INT64, (2000,)))
     graph = Graph.of([x], [checks.within(tosa.sub(x, 2**40), 77, 77, "a password")])
     locked = Sample.of_graph("locked", graph, [np.full(2000, 2**40 + 77)])

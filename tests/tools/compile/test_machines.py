@@ -5,6 +5,7 @@ import pytest
 from samebits.ir import DType
 from samebits.tools.compile.platforms import platform_named
 from tests.support.checks import assert_same_bits
+from tests.support.marks import skip_if_missing
 from tests.tools.compile import samples, table
 from tests.tools.compile.machines import usual_machines
 
@@ -16,8 +17,7 @@ DTYPES = DType.INT8, DType.FLOAT32, DType.INT8, DType.UINT8, DType.INT8, DType.F
 @pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
 def test_random_layers(target, first_seed):
     machines = usual_machines(target)
-    if missing := machines[0].missing:
-        pytest.skip(f"{missing} is not installed")
+    skip_if_missing(machines[0].missing)
     group = [samples.random_layers(*case, chains=2) for case in enumerate(DTYPES, first_seed)]
     groups = [[sample] for sample in group] if target == "cortex-m55" else [group]  # for room
     for part in groups:

@@ -16,6 +16,7 @@ from samebits.tools.compile.sources import library_sources
 from tests.support import corpus
 from tests.support.checks import assert_same_bits
 from tests.support.command import samebits
+from tests.support.marks import skip_if_missing
 from tests.support.onnx_models import onnx_model
 from tests.support.requests import requested_models
 from tests.support.stateful_models import running_total
@@ -144,8 +145,7 @@ def test_boxes_agree_with_enumeration():
 @pytest.mark.slow
 def test_one_minilm_embeds_sentences_of_several_lengths_on_arm64(tmp_path):
     machine, path = MACHINES["cortex-a53"], corpus.exported("minilm")
-    if machine.missing:
-        pytest.skip(f"{machine.missing} is not installed")
+    skip_if_missing(machine.missing)
     options = "--shape", "input_ids=1x1..512", "--target", "linux-arm64", "--isa", "neon"
     assert samebits("compile", path, *options, "-o", tmp_path).status == 0
     words = [7592, 2088, 1010, 2023, 2003, 1037, 3231, 6251, 1012]

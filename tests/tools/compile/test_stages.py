@@ -8,6 +8,7 @@ import pytest
 from samebits import Session
 from tests.session.test_stages import ABOVE, CONSTANTS, COUNT, PICKED, with_positives
 from tests.support.command import samebits
+from tests.support.marks import skip_if_missing
 from tests.support.onnx_models import onnx_model
 from tests.support.requests import requested_models
 from tests.support.tflite_models import op, tensor, tflite_model
@@ -93,8 +94,7 @@ def test_tensorflow_lite_has_the_output_sizes_after_each_run(tmp_path):
 )
 def test_a_detector(name, tmp_path):
     machine, path = MACHINES[name], saved(DETECTOR, tmp_path)
-    if machine.missing:
-        pytest.skip(f"{machine.missing} is not installed")
+    skip_if_missing(machine.missing)
     isa = ["--isa", machine.isa] if machine.isa else []
     outcome = samebits("compile", path, "--target", machine.target, *isa, "-o", tmp_path)
     assert "y, float32[0..15,6]" in outcome.stdout, outcome.stderr

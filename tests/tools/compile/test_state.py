@@ -7,6 +7,7 @@ from samebits import Session
 from samebits.tools.compile.platforms import platform_named
 from tests.support.command import samebits
 from tests.support.fed_back_models import CASES, CONCAT, GROUP_QUERY, RECURRENT
+from tests.support.marks import skip_if_missing
 from tests.support.requests import requested_models
 from tests.tools.compile.building import MEMORY_SANITIZERS, STRICT, tool, write_sources
 from tests.tools.compile.machines import MACHINES, PROGRAMS, execute, linux_example
@@ -97,8 +98,7 @@ def test_fixed_shapes_need_no_resizing(tmp_path):
 @pytest.mark.slow
 def test_a_decoder_on_arm64(tmp_path):
     machine = MACHINES["cortex-a53"]
-    if machine.missing:
-        pytest.skip(f"{machine.missing} is not installed")
+    skip_if_missing(machine.missing)
     options = ["--state", "past.*=present.*", "--target", "linux-arm64", "--isa", "neon"]
     options += (word for shape in TOKENS for word in ("--shape", shape))
     outcome = samebits("compile", saved(GROUP_QUERY, tmp_path), *options, "-o", tmp_path / "out")

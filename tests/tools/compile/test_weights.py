@@ -21,6 +21,7 @@ from samebits.tools.compile.repacking import Stored, copies
 from samebits.tools.compile.sources import library_sources
 from samebits.tools.compile.text import embedded, render
 from samebits.tools.compile.weights import LibraryWeights
+from tests.support.marks import skip_if_missing
 from tests.support.packed_products import PackedProducts
 from tests.tools.compile.building import MEMORY_SANITIZERS, STRICT, tool
 from tests.tools.compile.machines import MACHINES, PROGRAMS, execute, linux_example
@@ -143,8 +144,7 @@ def test_one_instruction_set_reads_its_weights_in_place(target):
 @pytest.mark.parametrize("name", ["host", "android-arm64"])
 def test_a_library_is_little_larger_than_its_weights(name, tmp_path):
     machine, layers = MACHINES[name], Layers(scale=16)
-    if machine.missing:
-        pytest.skip(f"{machine.missing} is not installed")
+    skip_if_missing(machine.missing)
     model = Sample.of_graph("layers", layers.graph(layers.outputs), layers.inputs).model
     package = write_package([model], machine.platform, "net", tmp_path, gpu=True)
     assert package.files["lib/libnet.so"] <= 1.2 * layers.size + 2e6

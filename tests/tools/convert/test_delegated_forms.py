@@ -147,6 +147,7 @@ def test_zeros_that_random_samples_lack(formula, expected, tmp_path):
     )
     convert(model, tmp_path / "out.tflite")
     run = Interpreter(str(tmp_path / "out.tflite")).get_signature_runner()
+    # LiteRT rounds to float32 at every operator.
     np.testing.assert_allclose(run(x=np.float32([[1, 0], [0, 0]]))["y"], expected, rtol=1e-6)
 
 

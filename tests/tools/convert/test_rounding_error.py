@@ -40,7 +40,7 @@ def test_a_sound_file_of_a_sensitive_model_passes(tmp_path):
 
 def test_nothing_is_evaluated_if_the_usual_bound_holds(monkeypatch, tmp_path):
     monkeypatch.delattr(rounding_error, "with_arithmetic")
-    convert(float_network(), tmp_path / "out.tflite")
+    assert convert(float_network(), tmp_path / "out.tflite").verification.passed
 
 
 def _tilted(weights):
@@ -122,4 +122,5 @@ def test_the_evaluation_has_the_digits_of_float64():
     graph = with_arithmetic(source.to_tosa(read_for(source.model, inputs)), Arithmetic.FLOAT64)
     powers = np.exp(inputs["x"].astype(np.float64) @ w)
     (y,) = interpret(graph, list(inputs.values()))
+    # Two float64 computations differ by their rounding. Any float32 in ours would give 1e-8.
     np.testing.assert_allclose(y, np.tanh(powers / powers.sum(1, keepdims=True)), rtol=1e-13)

@@ -124,6 +124,7 @@ def test_rounding_names_both_rules(saved):
         assert report.verdict != "diverged"
         for finding in report.findings:
             if finding.operator == "Convolution":
+                # The error is measured between dequantised values, which are rounded.
                 assert finding.proved and finding.error.steps == pytest.approx(1, abs=0.01)
                 assert "double rounding" in finding.explanation and "fp32" in finding.explanation
                 return

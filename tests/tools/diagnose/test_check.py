@@ -58,7 +58,7 @@ def test_a_bias_scale_in_onnx_is_repaired_to_the_same_meaning(tmp_path):
     assert causes(tmp_path / "fixed.onnx") == []
     job, inputs = Job((tmp_path / "fixed.onnx").read_bytes()), {"x": np.zeros((1, 4), np.float32)}
     (result,) = execute(RUNNERS["onnxruntime"], job, [inputs])
-    np.testing.assert_allclose(result.outputs[0], [[1.6, -2.8]], 1e-6)
+    np.testing.assert_allclose(result.outputs[0], [[1.6, -2.8]], 1e-6)  # float32 rounds them
 
 
 def test_accumulator_overflow_is_found_at_its_exact_bound():

@@ -34,7 +34,7 @@ NAN, INF = np.nan, np.inf
 )
 def test_signal_to_noise_ratio_and_cosine(a, b, snr, cosine):
     error = error_stats(np.float32(a), np.float32(b))
-    assert (error.snr, error.cosine) == pytest.approx((snr, cosine), abs=1e-4)
+    assert (error.snr, error.cosine) == pytest.approx((snr, cosine), abs=1e-4)  # four decimals
 
 
 def test_the_last_bits_of_floats_are_not_counted():
@@ -87,7 +87,9 @@ def test_a_quantised_faults_figures_keep_the_sign_of_its_error(tmp_path):
     (fault,) = diff(
         onnx_model(graph, s=np.float32(0.1), z=np.int8(0)), f"@dump:{tmp_path}/dump.npz"
     ).faults
-    assert (fault.error.snr, fault.error.cosine) == pytest.approx((-3.0103, 0), abs=1e-4)
+    assert (fault.error.snr, fault.error.cosine) == pytest.approx(
+        (-3.0103, 0), abs=1e-4
+    )  # likewise
 
 
 def test_float16_is_not_put_down_to_the_order_of_operations():

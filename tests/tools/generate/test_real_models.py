@@ -15,6 +15,8 @@ from tests.support.corpus import exported_folder
 from tests.tools.generate.peer import PeerDecoder, open_peer
 
 pytestmark = pytest.mark.slow
+# ONNX Runtime sums in another order, which moves the activations that a model quantises as it runs.
+PERPLEXITY_TOLERANCE = 0.01
 
 HEAD_SIZE = 64  # in all of these
 WINDOW, WINDOWS, CHUNK = 1024, 3, 256
@@ -44,7 +46,7 @@ def test_perplexity(name):
     peer = PeerDecoder(folder / "model.onnx", HEAD_SIZE)
     found, expected = perplexity(model, tokens), perplexity(peer, tokens)
     print(f"{name}: {found:.4f}, and {expected:.4f} in ONNX Runtime")
-    assert found < 100 and found == pytest.approx(expected, rel=0.01)
+    assert found < 100 and found == pytest.approx(expected, rel=PERPLEXITY_TOLERANCE)
 
 
 def test_perplexity_with_our_int4_weights(tmp_path):
@@ -57,7 +59,7 @@ def test_perplexity_with_our_int4_weights(tmp_path):
     peers = (PeerDecoder(x / "model.onnx", HEAD_SIZE) for x in (ours, theirs))
     found, in_peer, builders = (perplexity(x, tokens) for x in (model, *peers))
     print(f"{found:.4f}, and {in_peer:.4f} in ONNX Runtime. The builder's has {builders:.4f}")
-    assert in_peer <= builders and found == pytest.approx(in_peer, rel=0.01)
+    assert in_peer <= builders and found == pytest.approx(in_peer, rel=PERPLEXITY_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "smol_fp32"])

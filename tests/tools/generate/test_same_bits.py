@@ -12,6 +12,7 @@ from samebits.tools.generate.folder import ModelFolder
 from tests.support import corpus, decoders
 from tests.support.checks import assert_floats_agree, assert_same_bits
 from tests.support.command import samebits
+from tests.support.marks import skip_if_missing
 from tests.tools.compile.machines import MACHINES, PROGRAMS, linux_example
 from tests.tools.compile.test_state import answers, line
 from tests.tools.generate.peer import PeerDecoder
@@ -148,8 +149,7 @@ def test_on_the_gpu(folder, device):
 def test_in_an_arm64_library_under_qemu(folder, tmp_path):
     """One library has kernels for NEON, the dot product and i8mm, and each processor picks one."""
     machines = [MACHINES[name] for name in ("cortex-a53", "cortex-a76", "i8mm")]
-    if machines[0].missing:
-        pytest.skip(f"{machines[0].missing} is not installed")
+    skip_if_missing(machines[0].missing)
     model, lines = ModelFolder(folder).model, []
     names = [x.name for x in Session(model, state=STATE).inputs]
     for start, end in pairwise(IN_CHUNKS):

@@ -192,6 +192,7 @@ def test_another_format_is_converted_and_data_measures_the_file(tmp_path):
     )
     report = samebits.quantize(content, tmp_path / "m.tflite", {"x": normal(5, 64)}, weights="int4")
     assert report.samples == 5 and report.runner == "litert"
+    # A product has the relative noise of its weights, but five samples only estimate it.
     assert report.errors[0].sqnr == pytest.approx(report.weights[0].sqnr, abs=2)
 
 
