@@ -9,6 +9,7 @@ import pytest
 from samebits import InputError, SamebitsWarning, Session
 from samebits.backends.cpu import CpuExecutable
 from samebits.backends.gpu import GpuExecutable
+from tests.support import corpus
 from tests.support.checks import assert_same_bits
 from tests.support.fed_back_models import CASES
 from tests.support.onnx_models import onnx_model
@@ -91,3 +92,31 @@ def test_a_growing_cache_is_not_compiled_for_each_length(device, name, backend, 
     for inputs, outputs in zip(runs, expected):
         assert_same_bits(session.run(inputs).values(), outputs.values())
     assert caplog.text.count("kernels for OpenCL") <= 2  # for an empty cache, and for any other
+
+
+def _sentences():
+    for batch, length in (1, 9), (1, 5), (3, 17), (2, 2), (1, 1), (2, 70):
+        ids = RANDOM.integers(1000, 9000, (batch, length))
+        mask = np.arange(length) <= RANDOM.integers(length, size=(batch, 1))
+        yield {"input_ids": ids, "attention_mask": mask.astype("i8"), "token_type_ids": ids * 0}
+
+
+def _images():
+    for batch, *sides in (1, 96, 128), (1, 160, 64), (2, 64, 64), (1, 32, 32), (1, 224, 192):
+        yield {"input": 255 * RANDOM.random((batch, 3, *sides), "f4")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("floats", ["default", "portable"])
+@pytest.mark.parametrize(
+    ("find", "name", "calls"),
+    [(corpus.exported, "minilm", _sentences), (corpus.model, "yunet_n_dynamic", _images)],
+)
+def test_a_real_model_is_compiled_once(device, find, name, calls, floats, caplog):
+    caplog.set_level(logging.INFO, "samebits")
+    cpu, *others = (Session(find(name), backend=x, floats=floats) for x in ("cpu", "gpu", "auto"))
+    for inputs in calls():
+        expected = cpu.run(inputs)
+        for session in others:
+            assert_same_bits(session.run(inputs).values(), expected.values())
+    assert "specialising" not in caplog.text
