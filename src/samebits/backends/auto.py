@@ -37,7 +37,7 @@ class AutoExecutable(Executable):
             log.info("auto uses cpu, since %s", error)
 
     def _note_sizes(self, sizes: Sequence[int] | None) -> None:
-        """Those that `cpu` is bound to. In a class, counts of elements differ by under 4 times."""
+        """Record the sizes that `cpu` is bound to. Each class spans a factor of 4 in elements."""
         self.signature, self._sizes = self._candidates["cpu"].signature, sizes
         elements = sum(math.prod(x.static_shape or ()) for x in self.signature.inputs)
         self._size_class = elements.bit_length() // 2

@@ -59,7 +59,7 @@ class _Growth(NamedTuple):
     axis: int
 
 
-class _Buffer(NamedTuple):
+class _StateBuffer(NamedTuple):
     """A state with spare room along `axis`. Without `growth`, each run writes all of it again."""
 
     value: Value
@@ -76,7 +76,7 @@ def with_state(
     A state that is appended to gets room for `capacity` positions, or as many as it needs. One in
     `rooms` gets the axis and the capacity that are given there, however it changes.
     """
-    buffers: dict[str, _Buffer] = {}
+    buffers: dict[str, _StateBuffer] = {}
     for name, output in pairs.items():
         past, present = graph.inputs[name], graph.outputs[output]
         if buffer := _buffer_for(past, present, capacity, rooms.get(name)):
@@ -109,7 +109,7 @@ def with_state(
 
 def _buffer_for(
     past: Value, present: Value, capacity: int, room: tuple[int, int] | None
-) -> _Buffer | None:
+) -> _StateBuffer | None:
     growth = _growth(past, present)
     if (room := room or (growth and (growth.axis, capacity))) is None:
         return None
@@ -117,11 +117,15 @@ def _buffer_for(
     shape[axis] = maximum(least, present.shape[axis])
     value = Value(past.type.with_shape(shape))
     growth = growth if growth and growth.axis == axis else None
-    return _Buffer(value, _start_of(value, past.shape), axis, growth)
+    return _StateBuffer(value, _start_of(value, past.shape), axis, growth)
 
 
 def _state(
-    name: str, past: Value, present: Value, buffer: _Buffer | None, appended: Mapping[Node, Value]
+    name: str,
+    past: Value,
+    present: Value,
+    buffer: _StateBuffer | None,
+    appended: Mapping[Node, Value],
 ) -> FedBack:
     before, axis = (buffer.value, buffer.axis) if buffer else (past, None)
     if buffer and buffer.growth:

@@ -29,7 +29,7 @@ Visit = Callable[[Position], None]
 
 _ITEM_ELEMENTS = 4096  # a longer run is split into several work items
 _HEAVY_BODY = 40  # operations; such a body is unrolled over two registers, not four
-_SHORT_AXIS = 4  # with half a register more; a longer last axis fills enough of a vector
+_SHORT_AXIS = 4  # a last axis that exceeds half a register by more than this fills enough of it
 MAX_CUTS = 16  # of one loop, since each part has its own code
 
 

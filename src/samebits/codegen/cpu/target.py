@@ -63,7 +63,7 @@ class CpuTarget(Target):
     ):
         self.isa, self.shares_weights = isa, shares_weights
         self.has_panels = is_fallback or isa.lanes > 1
-        self._room = winograd.MOST_STORED if expands_weights else 0  # bytes that are left for that
+        self._room = winograd.MOST_STORED if expands_weights else 0  # bytes left for larger forms
 
     @property
     def headers(self) -> list[str]:
@@ -82,7 +82,7 @@ class CpuTarget(Target):
     def regroup(self, groups: list[Group]) -> list[Group]:
         lay_out(groups, self.isa, self.has_panels)
         lay_out_tied(groups)
-        if not self.isa.has("fma_f32"):  # the merged groups have only schedules with such vectors
+        if not self.isa.has("fma_f32"):  # the schedules of merged groups need float vectors
             return groups
         groups = with_row_groups(with_fused_producers(groups, self.isa))
         return with_prologues(groups, self.isa)
@@ -118,11 +118,11 @@ class CpuTarget(Target):
         if not (node and isinstance(node.op, Contraction) and (filter := Filter.of(node))):
             return None
         x = node.inputs[0].dtype
-        if filter.weights is None:
+        filter = replace(filter, is_shared=self.shares_weights and filter.packing is not None)
+        if (weights := filter.weights) is None:
             ukernel = microkernel_for_computed(isa, x)
             return ProductKernel(group, isa, filter, ukernel).build() if ukernel else None
-        weights, depthwise = filter.weights, filter.is_depthwise
-        filter, reused = replace(filter, is_shared=self.shares_weights), self._is_reused(node)
+        depthwise, reused = filter.is_depthwise, self._is_reused(node)
         stored = None if depthwise else stored_type(weights, isa)
         widened = reused and stored is not DType.INT4
         ukernel = choose_microkernel(isa, x, weights, depthwise, widened)
