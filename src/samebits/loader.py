@@ -10,7 +10,6 @@ import functools
 import hashlib
 import importlib
 import io
-import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from samebits import formats
 from samebits.backends.executable import Recipe
-from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.cache import cached_json
 from samebits.backends.toolchain.digests import recalled_digest
 from samebits.content import Content, Mapped, joined, sha256_of, stays_in_memory
 from samebits.errors import BackendError, InputError, SamebitsError
@@ -113,7 +112,7 @@ class Source:
 
     def _read_interface(self) -> None:
         # Parsing, and importing the parser, take longer than the rest of a cached start.
-        self._cached = self._cached_interface() if self.path else None
+        self._cached = self._cached_interface()
         self.interface: ModelInterface = self._cached or self.model
         self.profile: Profile = profile_named(self.numerics or self.interface.default_numerics)
 
@@ -223,31 +222,29 @@ class Source:
                 self._content = joined([self._content])
 
     def _cached_interface(self) -> ModelInterface | None:
-        """None if the model is refused, or its interface may depend on other files or plugins."""
+        """None without a file, or if the interface is refused or depends on more than the file."""
 
-        def write(folder: Path) -> None:
+        def read() -> object:
             model = self.model
             try:
                 model.check_interface()
-                complete = not (model.external.was_read or model.extensible)
             except SamebitsError:
-                complete = False
-            facts = [model.to_json(), model.external_names] if complete else None
-            (folder / "interface.json").write_text(json.dumps(facts))
+                return None
+            is_complete = not (model.external.was_read or model.extensible)
+            return [model.to_json(), model.external_names] if is_complete else None
 
-        def load(folder: Path) -> Any:
-            return json.loads((folder / "interface.json").read_text())
-
+        if self._absolute is None:
+            return None
         if (
-            facts := cached(f"interface {self.file_digest.hex()} {self._entry}", write, load)
+            facts := cached_json(f"interface {self.file_digest.hex()} {self._entry}", read)
         ) is None:
             return None
-        assert self.path
-        paths = [Path(os.path.realpath(self.path.parent / name)) for name in facts[1]]
+        interface, external_names = facts
+        paths = [Path(os.path.realpath(self._absolute.parent / name)) for name in external_names]
         if not all(map(os.path.isfile, paths)):  # the reader says what is wrong
             return None
         self._external = self._external or Snapshot(paths)
-        return ModelInterface.from_json(facts[0])
+        return ModelInterface.from_json(interface)
 
     def digest(self) -> bytes:
         """Identifies the model's files. From now on, no other contents will be read from them."""

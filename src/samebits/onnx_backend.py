@@ -18,7 +18,7 @@ from samebits.formats.onnx.reader import OPSETS
 from samebits.ir import Array
 from samebits.session import Session
 
-_SESSION_KEYWORDS = ("backend", "threads", "numerics", "floats", "shapes", "constants")
+_SESSION_KEYWORDS = ("backend", "threads", "numerics", "floats", "shapes", "constants", "seed")
 
 
 class PreparedModel(base.BackendRep):

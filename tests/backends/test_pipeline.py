@@ -1,12 +1,13 @@
 """Kernels are compiled side by side, against a header that is parsed once."""
 
 import ctypes
+import os
 import tempfile
 
 import numpy as np
 import pytest
 
-from samebits import BackendError, Session
+from samebits import BackendError, InputError, Session
 from samebits.backends import native
 from samebits.backends.toolchain import pipeline, zig
 from tests.support.onnx_models import onnx_model
@@ -25,8 +26,8 @@ def build(folder, functions):
 def processes(monkeypatch):
     started, start = [], zig.Process.__init__
 
-    def recorded(self, arguments, *rest):
-        start(self, arguments, *rest)
+    def recorded(self, arguments, *rest, **keywords):
+        start(self, arguments, *rest, **keywords)
         started.append((self, arguments))
 
     monkeypatch.setattr(zig.Process, "__init__", recorded)
@@ -66,6 +67,38 @@ def test_nor_are_those_in_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "cache"))
     session = Session(onnx_model("(float[1] x) => (float[1] y) { y = Neg(x) }"))
     assert session.run({"x": np.ones(1, np.float32)})["y"] == -1
+
+
+def test_a_compiler_in_a_folder_with_a_double_quote(tmp_path, monkeypatch):
+    (folder := tmp_path / 'a "b').symlink_to(zig.zig_directory())
+    monkeypatch.setattr(zig, "zig_directory", lambda: folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMEBITS_CACHE", 'relative "cache')
+    session = Session(onnx_model("(float[1] x) => (float[1] y) { y = Neg(x) }"))
+    assert session.run({"x": np.ones(1, np.float32)})["y"] == -1
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_compiler_that_hangs_is_stopped(processes, tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "silent.h")  # reading it never ends
+    build(tmp_path / "first", ["int f;"])  # so that the header is in the cache
+    monkeypatch.setenv("SAMEBITS_COMPILER_TIMEOUT", "0.2")
+    with pytest.raises(BackendError, match=r"did not finish in 0.2 s.*SAMEBITS_COMPILER_TIMEOUT"):
+        build(tmp_path / "hanging", [f'#include "{tmp_path}/silent.h"'])
+    assert all(process.has_ended() for process, _ in processes)
+    monkeypatch.setenv("SAMEBITS_COMPILER_TIMEOUT", "soon")
+    with pytest.raises(InputError, match="is 'soon'"):
+        build(tmp_path / "unstarted", ["int f;"])
+
+
+def test_without_a_cache_the_runtime_is_compiled_once(processes, tmp_path, monkeypatch):
+    (file := tmp_path / "file").touch()
+    monkeypatch.setenv("SAMEBITS_CACHE", str(file))
+    native.runtime_library.cache_clear()
+    with native.building_runtime():
+        pass
+    native.runtime_library()
+    assert sum("-c" in arguments for _, arguments in processes) == 1
 
 
 def test_a_first_start_without_any_folder_says_so(tmp_path, monkeypatch):

@@ -84,6 +84,14 @@ def test_a_failed_check_leaves_the_state(case, name, backend):
         ours.run(inputs)
 
 
+def test_group_query_attention_says_that_it_needs_a_new_token():
+    ours = Session(GROUP_QUERY.model, backend="reference", state=GROUP_QUERY.state)
+    for past in (0, 3):
+        with pytest.raises(InputError, match="no new tokens"):
+            ours.run(GROUP_QUERY.step(1, past, 0))
+        ours.run(GROUP_QUERY.step(1, past, 3))
+
+
 def test_another_batch_needs_a_reset():
     ours = Session(CONCAT.model, backend="reference", state=CONCAT.state)
     ours.run(CONCAT.step(2, 0, 1))

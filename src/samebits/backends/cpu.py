@@ -27,7 +27,7 @@ _COPY_STRIDE = _COPIED_BYTES + 64  # so that the copies do not compete for one s
 _Tensor = tuple[int, Array | None, Shape, np.dtype[Any]]  # its region, and its fixed buffer
 
 
-class _Pool:
+class _ThreadPool:
     """Worker threads. They do not survive `fork`, so a pool knows which process it belongs to."""
 
     def __init__(self, threads: int, scratch_size: int):
@@ -52,7 +52,7 @@ class CpuExecutable(Executable):
         self._arena = self._scratch = native.aligned_bytes(0)
         self.arena_size = self.scratch_size = 0
         self.reset()
-        self._pool: _Pool | None = None
+        self._pool: _ThreadPool | None = None
         self._process: int | None = None  # in which the run has been given the pool
         self.execute = native.runtime_library()["sb_execute"]  # without `argtypes`, which are slow
         self.sb_run = native.SbRun(entry.address)
@@ -129,7 +129,7 @@ class CpuExecutable(Executable):
 
     def _start_threads(self) -> None:
         if self._pool is None or self._pool.process != os.getpid():
-            self._pool = _Pool(self.threads, self._scratch.size)
+            self._pool = _ThreadPool(self.threads, self._scratch.size)
         self.sb_run.launch = native.address_of(native.runtime_library().sb_pool_launch)
         self.sb_run.launcher, self._process = self._pool.address, os.getpid()
 

@@ -90,10 +90,13 @@ def runtime_files() -> dict[str, str]:
 
 @contextmanager
 def building_runtime() -> Iterator[None]:
-    """If the cache lacks the runtime library, compile it while the block runs."""
+    """If the cache lacks the runtime library, compile it while the block runs.
+
+    If the cache could not keep the result, that is left to `runtime_library`.
+    """
     key, compiler = _library_key("runtime", ()), None
     with ExitStack() as stack:
-        if not (runtime_library.cache_info().currsize or cache.has(key)):
+        if not (runtime_library.cache_info().currsize or cache.has(key)) and cache.is_writable():
             with suppress(OSError):  # `runtime_library` will try again, and say what is wrong
                 folder = tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)
                 _write_files(runtime_files(), work := Path(stack.enter_context(folder)))

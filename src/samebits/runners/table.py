@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -87,8 +87,8 @@ def _load_ort_exact(job: Job) -> Runtime:
             raise
     from samebits.formats.onnx.for_onnxruntime import with_private_weights
 
-    private = Job(with_private_weights(job.content, job.path), watch=job.watch)
-    return _load_ort(config, private)
+    content = with_private_weights(job.content, job.path)
+    return _load_ort(config, replace(job, content=content, path=None))
 
 
 def _load_ort_plain(job: Job) -> Runtime:

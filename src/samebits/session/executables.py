@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -137,11 +136,11 @@ class ExecutableCache:
         if not self._takes_symbols:
             return self._backend(recipe, threads)
         key = f"needed values {recipe.key}"
-        if found := cache.find(key, lambda folder: json.loads((folder / "needs").read_text())):
+        if found := cache.find_json(key):
             raise NeedsValuesError(found["names"]) if "names" in found else RefusedError(**found)
 
         def remember(**needs: object) -> None:
-            cache.cached(key, lambda folder: (folder / "needs").write_text(json.dumps(needs)), str)
+            cache.cached_json(key, lambda: needs)
 
         try:
             return self._backend(recipe, threads)

@@ -24,6 +24,7 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.runners import RUNNERS, Job, Runtime
 from samebits.session.configuration import ConfiguredModel
 from samebits.session.plan import Fallback, GraphState, Plan
+from samebits.session.subgraphs import inputs_of, with_copies
 
 
 @dataclass
@@ -40,8 +41,7 @@ class _Partition:
 
     @cached_property
     def inputs(self) -> list[str]:
-        own = {name for node in self.nodes for name in node.outputs}
-        return list(dict.fromkeys(x for node in self.nodes for x in node.inputs if x not in own))
+        return inputs_of(self.nodes)
 
     @cached_property
     def variables(self) -> set[str]:
@@ -119,14 +119,8 @@ class SplitModel(Plan):
         for phase in sorted(phases, reverse=True):
             outputs = [name for node in phases[phase] for name in node.outputs if name in wanted]
             outputs += [] if parts else [name for name in whole.outputs if name not in available]
-            nodes = set(phases[phase])
-            pending = [*outputs, *(name for node in nodes for name in node.inputs)]
-            for name in pending:
-                if name in constants and constants[name] not in nodes:
-                    nodes.add(constants[name])
-                    pending += constants[name].inputs
             if outputs:
-                ordered = sorted(nodes, key=lambda node: node.position)
+                ordered = with_copies(phases[phase], outputs, constants)
                 parts.append(_Partition(ordered, phase % 2 == 1, outputs))
                 wanted.update(parts[-1].inputs)
         for name, count in Counter(name for part in parts for name in part.variables).items():

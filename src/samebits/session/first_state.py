@@ -6,13 +6,11 @@ guess, and the shape of the output decides.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.cache import cached_json
 from samebits.errors import InputError, InvalidModelError, UnsupportedError
 from samebits.errors.advice import advice
 from samebits.formats.ops.operands import NeedsValuesError
@@ -39,21 +37,20 @@ def first_shapes(
     if not doubtful:
         return shapes
 
-    def write(folder: Path) -> None:
+    def tested_shapes() -> dict[str, Shape]:
         settled: dict[tuple[Shape, ...], Shape] = {}  # a decoder's layers are all alike
         for pair in doubtful:
             if (own := guesses[pair.input.name]) not in settled:
                 alike = [name for name, found in guesses.items() if found == own]
                 settled[own] = guesser.tested(pair, own, alike, shapes)
                 shapes.update(dict.fromkeys(alike, settled[own]))
-        (folder / "shapes.json").write_text(json.dumps(shapes))
+        return shapes
 
     # The length of a prompt decides no size of an empty cache, and should not cost a reading.
     features = [x.shape for x in arrays.values() if x.dtype.kind == "f"]
     names = [(x.name, y.name) for x, y in pairs]
     key = f"first state {source.recipe({}, constants).key} {names} {guesses} {known} {features}"
-    found = cached(key, write, lambda folder: json.loads((folder / "shapes.json").read_text()))
-    return {name: tuple(shape) for name, shape in found.items()}
+    return {name: tuple(shape) for name, shape in cached_json(key, tested_shapes).items()}
 
 
 def first_shapes_for(
@@ -98,9 +95,12 @@ def _output_names(pair: StatePair) -> Sequence[int | str]:
 
 
 def _needs_shape(x: TensorInfo, reason: str = "") -> InputError:
+    steps = advice(
+        "check the shapes of the other inputs" if reason else None,
+        "give it with --shape NAME=1x2x0x4, where 0 is the axis that grows",
+    )
     return InputError(
-        f"cannot tell the shape that the state {x.name!r} {x} starts with{reason}. "
-        + advice("give it with --shape NAME=1x2x0x4, where 0 is the axis that grows")
+        f"cannot tell the shape that the state {x.name!r} {x} starts with{reason}. {steps}"
     )
 
 

@@ -22,6 +22,7 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.session.configuration import ConfiguredModel
 from samebits.session.plan import Plan
 from samebits.session.specialization import MAY_BE_EMPTY
+from samebits.session.subgraphs import inputs_of, with_copies
 from samebits.session.whole import WholeModel
 
 Axes = tuple[int | str, ...] | str
@@ -38,8 +39,7 @@ class Stage:
     models: dict[tuple[int, ...], WholeModel] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        own = {name for node in self.nodes for name in node.outputs}
-        self.inputs = list(dict.fromkeys(x for n in self.nodes for x in n.inputs if x not in own))
+        self.inputs = inputs_of(self.nodes)
 
 
 @dataclass
@@ -208,17 +208,6 @@ def split(
             and ready.get(name, 0) == number
         )
         if results:
-            steps.append(stage := Stage(_with_copies(members[number], results, copied), results))
+            steps.append(stage := Stage(with_copies(members[number], results, copied), results))
             wanted |= dict.fromkeys(stage.inputs)
     return steps[::-1]
-
-
-def _with_copies(
-    nodes: Sequence[SourceNode], outputs: Sequence[str], copied: Mapping[str, SourceNode]
-) -> list[SourceNode]:
-    found, pending = set(nodes), [*outputs, *(name for node in nodes for name in node.inputs)]
-    for name in pending:
-        if name in copied and copied[name] not in found:
-            found.add(copied[name])
-            pending += copied[name].inputs
-    return sorted(found, key=lambda node: node.position)

@@ -31,7 +31,7 @@ SWEEP_INTERVAL = 20  # seconds between sweeps for small entries; a sweep looks a
 _PACKAGE = Path(sys.modules["samebits"].__path__[0])  # not relative to this file, which may move
 _SMALL_BYTES = 1 << 20
 _REREAD_BYTES = 128 << 20  # a larger file is checked by its times, and read only if those differ
-_CHECKSUMS = "checksums.json"
+_CHECKSUMS, _VALUE = "checksums.json", "value.json"
 _UNFINISHED = "samebits-unfinished-"
 _ABANDONED_AFTER = 3 * 3600  # seconds; an unfinished entry this old belongs to a dead process
 _ENTRY_NAME = re.compile("[0-9a-f]{40}")
@@ -70,9 +70,7 @@ def cached(key: str, write: Callable[[Path], object], load: Callable[[Path], T])
     """
     root, entry = directory(), _folder_of(key)
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not is_private(root):
-            raise PermissionError("other users can write to it")
+        _prepare(root)
         if entry.exists():
             with suppress(OSError, ValueError):
                 return _load_checked(entry, load)
@@ -84,6 +82,34 @@ def cached(key: str, write: Callable[[Path], object], load: Callable[[Path], T])
         return _build(write, load, keep_as=None)
     except OSError as error:
         raise BackendError(f"cannot store compiled code: {error}. Check TMPDIR.") from None
+
+
+def cached_json(key: str, compute: Callable[[], object]) -> Any:
+    """`compute()`, from now or from an earlier process, after a round trip through JSON."""
+    return cached(key, lambda entry: (entry / _VALUE).write_text(json.dumps(compute())), _value_in)
+
+
+def find_json(key: str) -> Any:
+    """What `cached_json` stored under `key`, or None."""
+    return find(key, _value_in)
+
+
+def _value_in(entry: Path) -> Any:
+    return json.loads((entry / _VALUE).read_bytes())
+
+
+def _prepare(root: Path) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not is_private(root):
+        raise PermissionError("other users can write to it")
+
+
+def is_writable() -> bool:
+    try:
+        _prepare(directory())
+    except OSError:
+        return False
+    return os.access(directory(), os.W_OK)
 
 
 def find(key: str, load: Callable[[Path], T]) -> T | None:

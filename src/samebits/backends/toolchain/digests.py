@@ -17,8 +17,8 @@ def recalled_digest(file: IO[bytes], compute: Callable[[], bytes]) -> tuple[byte
     """`compute()`, from now or from when the file last had these contents, and their stamp."""
     if (stamp := stamp_of(file)) is None or stays_in_memory(stamp.size):
         return compute(), None
-    if found := cache.find(key := f"digest {stamp}", lambda x: (x / "digest").read_bytes()):
-        return found, stamp
+    if found := cache.find_json(key := f"digest {stamp}"):
+        return bytes.fromhex(found), stamp
     try:  # writing through a map advances the time only if the page is clean, as all are after this
         os.fsync(file.fileno())
     except OSError:
@@ -27,5 +27,5 @@ def recalled_digest(file: IO[bytes], compute: Callable[[], bytes]) -> tuple[byte
     if stamp_of(file) != stamp:
         return digest, None
     with suppress(BackendError):
-        cache.cached(key, lambda folder: (folder / "digest").write_bytes(digest), str)
+        cache.cached_json(key, digest.hex)
     return digest, stamp

@@ -32,7 +32,7 @@ class Pipeline:
     """
 
     def __init__(self, command: Sequence[str], header: str, folder: Path, work: Path):
-        self._folder, self._work, self._cores = folder, work, zig.usable_cores()
+        self._folder, self._work, self._cores = folder.absolute(), work, zig.usable_cores()
         self._include, self._command = f'#include "{header}"\n', [*command, *_QUICKER]
         self._pending: list[str] = []
         self._running: dict[zig.Process, int] = {}  # each with the number of its functions
@@ -67,7 +67,7 @@ class Pipeline:
             process.close()
 
     def _start(self, *arguments: str | Path, functions: int = 0) -> zig.Process:
-        process = zig.Process([*self._command, *arguments], self._work)
+        process = zig.Process([*self._command, *arguments], self._work, cwd=self._work)
         self._running[process] = functions
         return process
 
@@ -106,7 +106,7 @@ class Pipeline:
 def pipeline(command: Sequence[str], header: str, folder: Path) -> Iterator[Pipeline]:
     """No compiler outlives the block."""
     with tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True) as work:
-        found = Pipeline(command, header, folder, Path(work))
+        found = Pipeline(command, header, folder, Path(work).absolute())
         try:
             yield found
         finally:

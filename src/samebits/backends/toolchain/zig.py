@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import os
 import platform
 import shlex
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,12 +21,12 @@ from pathlib import Path
 from samebits import runtime
 from samebits.backends.toolchain import windows
 from samebits.backends.toolchain.cache import directory, is_private
-from samebits.errors import BackendError
+from samebits.errors import BackendError, InputError
 
 EXACT_FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 """What every build of generated code needs."""
 
-
+_TIME_LIMIT = 1800  # seconds for one command. Most take a few, but LLVM has hung for ever
 _OPERATING_SYSTEMS = {"linux": "linux-gnu", "macos": "macos.11.0", "windows": "windows-gnu"}
 _CLANG_SYSTEMS = _OPERATING_SYSTEMS | {"macos": "apple-macos11"}
 _ARCHITECTURES = ("x86_64", "aarch64")
@@ -68,26 +70,60 @@ def lasting_cache() -> Path | None:
     return None
 
 
+def _time_limit() -> float:
+    if not (text := os.environ.get("SAMEBITS_COMPILER_TIMEOUT")):
+        return _TIME_LIMIT
+    with suppress(ValueError):
+        if 0 < (seconds := float(text)) <= threading.TIMEOUT_MAX:
+            return seconds
+    raise InputError(f"SAMEBITS_COMPILER_TIMEOUT is {text!r}. Set it to a number of seconds.")
+
+
+def _limit_processor_time(process: int, seconds: float) -> None:
+    """`zig cc` runs clang in a child, which killing zig would leave running. It inherits this."""
+    if sys.platform == "linux":
+        import resource
+
+        with suppress(OSError, ValueError):  # it has ended, or has a lower limit already
+            resource.prlimit(process, resource.RLIMIT_CPU, (math.ceil(seconds),) * 2)
+
+
 class Process:
     """A zig command, which keeps its own intermediate files in `cache`.
 
     A target's support libraries take seconds to build, and go to `lasting` if there is one.
     """
 
-    def __init__(self, arguments: Sequence[str | Path], cache: Path, lasting: Path | None = None):
+    def __init__(
+        self,
+        arguments: Sequence[str | Path],
+        cache: Path,
+        lasting: Path | None = None,
+        cwd: Path | None = None,
+    ):
+        self._limit, self._is_overdue = _time_limit(), False
         caches = {"ZIG_LOCAL_CACHE_DIR": str(cache), "ZIG_GLOBAL_CACHE_DIR": str(lasting or cache)}
         command, environment = [zig_directory() / "zig", *arguments], os.environ | caches
         environment.pop("CPATH", None)  # its headers would come before the compiler's own
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115  (a pipe could fill, and block it)
         try:
             self._process = subprocess.Popen(
-                command, env=environment, stdout=self._messages, stderr=self._messages
+                command, cwd=cwd, env=environment, stdout=self._messages, stderr=self._messages
             )
         except OSError as error:
             self._messages.close()
             raise BackendError(
                 f"cannot start the C compiler: {error}. Reinstall ziglang."
             ) from None
+        _limit_processor_time(self._process.pid, self._limit * usable_cores())
+        # `wait` with a timeout would poll, and so add up to 50 ms to each command.
+        self._timer = threading.Timer(self._limit, self._give_up)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _give_up(self) -> None:
+        self._is_overdue = True
+        self._process.kill()
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -96,6 +132,13 @@ class Process:
         """Wait for it, and raise if it failed."""
         try:
             if status := self._process.wait():
+                if self._is_overdue:
+                    raise BackendError(
+                        f"the C compiler did not finish in {self._limit:g} s. If the model is huge "
+                        "or the machine slow, set SAMEBITS_COMPILER_TIMEOUT to more seconds. If it "
+                        "hangs, another instruction set gives other code and the same bits: "
+                        "set SAMEBITS_ISA=generic, or for a library pass --isa generic."
+                    )
                 self._messages.seek(0)
                 messages = self._messages.read().decode(errors="replace")
                 silent = f"it ended with status {status}. Check that enough memory is free."
@@ -105,6 +148,7 @@ class Process:
 
     def close(self) -> None:
         """Stop it, if it still runs."""
+        self._timer.cancel()
         self._process.kill()
         self._process.wait()
         self._messages.close()
@@ -161,10 +205,10 @@ def kernel_compiler(flags: Sequence[str], clang_flags: str) -> list[str]:
 def only_intrinsics(extensions: Sequence[str]) -> list[str]:
     """Flags to read only these parts of `immintrin.h`, since all of it takes thrice as long.
 
-    The paths are absolute, because `-include` looks in the working directory first.
+    `-include` takes no path with a double quote in it, so these are bare names. It looks for them
+    in the working directory first, so run the compiler in a folder of our own.
     """
-    headers = (zig_directory() / "lib" / "include" / f"{x}intrin.h" for x in extensions)
-    parts = [flag for header in headers for flag in ("-include", str(header))]
+    parts = [flag for x in extensions for flag in ("-include", f"{x}intrin.h")]
     return ["-D__IMMINTRIN_H", *parts] if parts else []
 
 

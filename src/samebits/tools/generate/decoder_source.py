@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from samebits.backends.executable import Recipe
-from samebits.backends.toolchain.cache import cached
+from samebits.backends.toolchain.cache import cached_json
 from samebits.files import StrPath
 from samebits.formats.interface import ModelInterface
 from samebits.ir import Graph, TensorInfo
@@ -49,12 +48,10 @@ class DecoderSource(Source):
         The answer is cached, since a warm start does not parse the file.
         """
 
-        def write(folder: Path) -> None:
-            if any("DynamicQuantize" in name for name in self.model.operator_names()):
-                (folder / "yes").touch()
+        def search() -> bool:
+            return any("DynamicQuantize" in name for name in self.model.operator_names())
 
-        key = f"mixes tokens {self.file_digest.hex()}"
-        return cached(key, write, lambda folder: (folder / "yes").exists())
+        return bool(cached_json(f"mixes tokens {self.file_digest.hex()}", search))
 
     def keep_last(self, logits: str) -> None:
         self._logits = logits

@@ -263,6 +263,7 @@ def group_query_attention(
         heads = num_heads, kv_num_heads, kv_num_heads
         q, k, v = arrays.split(split_heads(query, sum(heads)), 1, heads)
     count, total = q.shape[2], constant_integer(total_length, "a length")
+    require(count > 0, "there are no new tokens, and it needs at least one")
     # Only the first prompt may be padded, so that its last valid key precedes its last query.
     has_past = minimum(abs(total - count), 1)  # as a size, so that one program serves both cases
     earliest = (1 if sliding_window_cache else has_past) * maximum(count - 1, 0)
