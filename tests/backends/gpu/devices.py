@@ -43,11 +43,11 @@ def sides(executable):
     return [part.where for part in executable.placement.partitions]
 
 
-def faulty_driver(folder, prelude="", options="", extension="", group_bytes=0, fastest=0):
+def faulty_driver(folder, prelude="", options="", extension="", group_bytes=0, fastest=0, skips=0):
     """The path of an OpenCL library with the faults that driver.c describes."""
     faults = {"PRELUDE": prelude, "OPTIONS": options, "EXTENSION": extension}
     flags = [f"-D{name}={c_string(text)}" for name, text in faults.items()]
-    flags += [f"-DGROUP_BYTES={group_bytes}", f"-DFASTEST={fastest}"]
+    flags += [f"-DGROUP_BYTES={group_bytes}", f"-DFASTEST={fastest}", f"-DSKIPS={skips}"]
     library = folder / "driver.so"
     build_host_library([Path(__file__).with_name("driver.c")], [*flags, f"-I{DIRECTORY}"], library)
     return library

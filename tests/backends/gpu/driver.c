@@ -5,7 +5,8 @@
  * device's. `countdown` makes one later call fail, and `live` counts unreleased objects.
  *
  * With GROUP_BYTES it is a GPU with that much local memory. By its clock a kernel takes 1 ms, or half
- * that in work groups of FASTEST items, and `timed` counts the kernels that were timed. */
+ * that in work groups of FASTEST items, and `timed` counts the kernels that were timed. With
+ * SKIPS, a kernel in groups of that many items leaves out its last group. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
@@ -37,6 +38,7 @@ static word forward(const char *name, word *x) {
     return 0;
   }
   char options[512];
+  size_t items;
   const char *pieces[1024] = {PRELUDE};
   if (!strcmp(name, "clBuildProgram")) {
     snprintf(options, sizeof options, "%s %s", (const char *)x[3], OPTIONS);
@@ -58,6 +60,8 @@ static word forward(const char *name, word *x) {
     return 0;
   } else if (!strcmp(name, "clEnqueueNDRangeKernel") && x[5]) {
     group_size = *(size_t *)x[5];
+    items = *(size_t *)x[4] - (group_size == SKIPS ? group_size : 0);
+    x[4] = (word)&items;
   } else if (GROUP_BYTES && !strcmp(name, "clGetEventProfilingInfo")) {
     const int is_end = (uint32_t)x[1] == CL_PROFILING_COMMAND_END;
     *(uint64_t *)x[3] = is_end * (group_size == FASTEST ? 500000 : 1000000);

@@ -26,16 +26,14 @@ def slow_after(count, cases):
     return [pytest.param(x, marks=[SLOW] * (at >= count)) for at, x in enumerate(cases)]
 
 
-def names_of(graph):
-    """Of the candidates of the graph's last kernel."""
+def candidates_of(graph):
+    """Those of the graph's last kernel."""
     compiled = DeviceProgram(graph, ~Capability.NONE)
-    return [
-        x.name for x in compiled.target.printers[compiled.program.launches[-1].kernel].candidates
-    ]
+    return compiled.target.printers[compiled.program.launches[-1].kernel].candidates
 
 
 def assert_each_has_the_same_bits(graph, inputs):
-    names = names_of(graph)
+    names = [x.name for x in candidates_of(graph)]
     assert 1 < len(names) <= len(CANDIDATES)
     for number, name in enumerate(names):
         assert run_on_gpu(graph, inputs, candidate=number).choices[-1] == name
@@ -99,8 +97,8 @@ def test_sizes_that_vary(pocl, candidate):
 def gpu_with(pocl, tmp_path, monkeypatch):
     """Makes the device a GPU whose clock is `driver.c`'s. Gives its count of timed kernels."""
 
-    def use(group_bytes, fastest):
-        driver = faulty_driver(tmp_path, group_bytes=group_bytes, fastest=fastest)
+    def use(group_bytes, **faults):
+        driver = faulty_driver(tmp_path, group_bytes=group_bytes, **faults)
         monkeypatch.setenv("SAMEBITS_OPENCL", str(driver))
         monkeypatch.setenv("SAMEBITS_GPU_TUNING", "1000")
         return ctypes.c_int.in_dll(ctypes.CDLL(str(driver)), "timed")
@@ -121,6 +119,21 @@ def test_the_fastest_is_chosen_once(gpu_with, monkeypatch):
     untuned = GpuExecutable(recipe)
     assert (untuned.choices, timed.value) == (["plain"], 0)
     assert_same_bits([*first.run(inputs), *second.run(inputs)], untuned.run(inputs) * 2)
+
+
+def test_a_faster_candidate_that_stores_other_bytes_is_not_chosen(gpu_with):
+    gpu_with(32768, fastest=128, skips=128)
+    assert run_on_gpu(*products(["float pointwise"])).choices == ["plain"]
+
+
+@SLOW
+@pytest.mark.parametrize("name", [*PRODUCTS, "attention"])
+def test_a_sound_candidate_passes_that_comparison(gpu_with, name):
+    graph, inputs = products([name]) if name in PRODUCTS else attention(6, (37, 900, 16, 20))
+    default, *others = candidates_of(graph)
+    rival = next(x for x in others if x.group_size not in (0, 1, default.group_size or 64))
+    gpu_with(65536, fastest=rival.group_size)
+    assert run_on_gpu(graph, inputs).choices[-1] == rival.name
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
-/* Chooses among each kernel's candidates by timing them. They all store the same bytes, so a wrong
- * choice, or a candidate that the device cannot run, costs only time.
+/* Chooses among each kernel's candidates by timing them. They should all store the same bytes, but a
+ * driver may miscompile one, so a faster candidate is taken only once it has shown that it does.
  *
  * Instructions that have the same kernel share a choice, which is made for the first of them. */
 #include "system.h"
@@ -13,7 +13,7 @@ enum {
   ROUNDS = 5,
   NEGLIGIBLE_NANOSECONDS = 100000, /* in a run, for all the instructions of a kernel */
   MARGIN_PERCENT = 10,             /* a smaller gain may be noise */
-  ZEROS = 1 << 20
+  PIECE = 1 << 20                  /* bytes that are copied at a time */
 };
 
 typedef struct {
@@ -79,12 +79,12 @@ static int load_choices(tuner *self, sb_gpu_error *error) {
 static int clear_memory(const sb_gpu_kernels *kernels) {
   const sb_gpu_program *program = kernels->program;
   const uint32_t regions = SB_FIRST_TENSOR + program->input_count + program->output_count;
-  uint8_t *zeros = calloc(ZEROS, 1);
+  uint8_t *zeros = calloc(PIECE, 1);
   int32_t code = zeros ? 0 : CL_OUT_OF_HOST_MEMORY;
   for (uint32_t region = 0; region < regions; ++region) {
     const size_t size = region == SB_WEIGHTS ? 0 : program->region_sizes[region];
-    for (size_t at = 0; !code && at < size; at += ZEROS) {
-      const size_t piece = size - at < ZEROS ? size - at : ZEROS;
+    for (size_t at = 0; !code && at < size; at += PIECE) {
+      const size_t piece = size - at < PIECE ? size - at : PIECE;
       code = kernels->device->cl.EnqueueWriteBuffer(kernels->queue, kernels->buffers[region], 1, at,
                                                     piece, zeros, 0, NULL, NULL);
     }
@@ -114,6 +114,65 @@ static int is_faster(const tuner *self, const sb_gpu_launch *rival, const sb_gpu
   return rivals < holders - holders / 100 * MARGIN_PERCENT;
 }
 
+/* Writes the same test data each time. The high byte of every 16 bits is the top of a number of
+ * moderate size in each float type. Any bytes are safe, since a kernel clamps its indices. */
+static int fill_tensor(const sb_gpu_kernels *kernels, const sb_gpu_tensor *tensor, uint32_t seed,
+                       uint8_t *piece) {
+  for (size_t at = 0; at < tensor->size; at += PIECE) {
+    const size_t size = tensor->size - at < PIECE ? tensor->size - at : PIECE;
+    for (size_t n = 0; n < size; ++n) {
+      seed = seed * 1664525u + 1013904223u;
+      piece[n] = (uint8_t)(n % 2 ? (seed >> 24 & 0x83) | 0x3c : seed >> 24);
+    }
+    if (kernels->device->cl.EnqueueWriteBuffer(kernels->queue, kernels->buffers[tensor->region], 1,
+                                               tensor->offset + at, size, piece, 0, NULL, NULL))
+      return 0;
+  }
+  return 1;
+}
+
+/* Adds the tensor's bytes to an FNV-1a hash. */
+static int hash_tensor(const sb_gpu_kernels *kernels, const sb_gpu_tensor *tensor, uint8_t *piece,
+                       uint64_t *hash) {
+  for (size_t at = 0; at < tensor->size; at += PIECE) {
+    const size_t size = tensor->size - at < PIECE ? tensor->size - at : PIECE;
+    if (kernels->device->cl.EnqueueReadBuffer(kernels->queue, kernels->buffers[tensor->region], 1,
+                                              tensor->offset + at, size, piece, 0, NULL, NULL))
+      return 0;
+    for (size_t n = 0; n < size; ++n) *hash = (*hash ^ piece[n]) * 0x100000001b3u;
+  }
+  return 1;
+}
+
+/* Runs the launch on test data, and hashes what it stores. */
+static int hash_results(const sb_gpu_kernels *kernels, uint32_t at, const sb_gpu_launch *launch,
+                        uint64_t *hash) {
+  const sb_gpu_program *program = kernels->program;
+  const sb_gpu_instruction *own = &program->instructions[at];
+  const sb_gpu_operand *operands = &program->operands[own->first_operand];
+  uint8_t *piece = malloc(PIECE);
+  int succeeded = piece != NULL;
+  for (uint32_t n = 0; succeeded && n < own->operand_count; ++n) {
+    const sb_gpu_tensor *tensor = &program->tensors[operands[n].tensor];
+    if (tensor->region != SB_WEIGHTS) succeeded = fill_tensor(kernels, tensor, n, piece);
+  }
+  succeeded = succeeded && !sb_gpu_enqueue(kernels, launch, NULL);
+  *hash = 0xcbf29ce484222325u;
+  for (uint32_t n = 0; succeeded && n < own->operand_count; ++n) {
+    if (operands[n].is_written)
+      succeeded = hash_tensor(kernels, &program->tensors[operands[n].tensor], piece, hash);
+  }
+  free(piece);
+  return succeeded;
+}
+
+static int stores_the_same(const sb_gpu_kernels *kernels, uint32_t at, const sb_gpu_launch *rival,
+                           const sb_gpu_launch *holder) {
+  uint64_t rivals, holders;
+  return hash_results(kernels, at, rival, &rivals) && hash_results(kernels, at, holder, &holders) &&
+         rivals == holders;
+}
+
 static void hold_contest(tuner *self, uint32_t at) {
   sb_gpu_kernels *kernels = self->kernels;
   const sb_gpu_candidate *candidates = kernels->program->candidates;
@@ -125,7 +184,7 @@ static void hold_contest(tuner *self, uint32_t at) {
     sb_gpu_launch rival;
     sb_gpu_error ignored;
     if (!sb_gpu_load(kernels, at, next, NULL, &rival, &ignored)) continue;
-    if (is_faster(self, &rival, holder)) {
+    if (is_faster(self, &rival, holder) && stores_the_same(kernels, at, &rival, holder)) {
       const sb_gpu_launch loser = *holder;
       *holder = rival;
       rival = loser;
