@@ -49,7 +49,7 @@ class ExportedProgram(Protocol):
 
 
 @runtime_checkable
-class Exported(Protocol):
+class JaxExported(Protocol):
     """A `jax.export.Exported`, likewise."""
 
     def mlir_module(self) -> str: ...
@@ -57,7 +57,7 @@ class Exported(Protocol):
     def serialize(self) -> bytearray: ...
 
 
-ModelSource = StrPath | Content | Message | ExportedProgram | Exported
+ModelSource = StrPath | Content | Message | ExportedProgram | JaxExported
 
 
 def _content_of(model: ModelSource) -> Content:
@@ -72,7 +72,7 @@ def _content_of(model: ModelSource) -> Content:
         except Exception as error:  # PyTorch raises many kinds
             raise InputError(f"torch.export.save fails on this program: {error}") from error
         return saved.getvalue()
-    if isinstance(model, Exported):
+    if isinstance(model, JaxExported):
         try:
             return bytes(model.serialize())
         except (ValueError, NotImplementedError) as error:

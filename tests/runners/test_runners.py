@@ -96,3 +96,10 @@ def test_litert_prints_no_banner():
 def test_splitting_a_runner_from_its_model(text, parts):
     path, runner = split_runner(text)
     assert (str(path), runner) == parts
+
+
+def test_our_runners_follow_an_input_whose_value_decides_a_shape():
+    model = onnx_model("(float[1] x, int64[1] n) => (float[m] y) { y = Expand(x, n) }")
+    runs = [{"x": np.ones(1, "f4"), "n": np.array([n])} for n in (2, 3, 2)]
+    results = execute(RUNNERS["reference"], Job(model), runs)
+    assert [result.outputs[0].shape for result in results] == [(2,), (3,), (2,)]

@@ -91,10 +91,12 @@ def test_wrong_inputs_say_what_to_do(inputs, message):
         {"threads": 0},
         {"threads": "2"},
         {"shapes": {"a": "2"}},
+        {"shapes": [2]},
+        {"constants": [2]},
     ],
 )
 def test_wrong_options_are_named(option):
-    with pytest.raises(samebits.SamebitsError, match=r"'tpu'|'fast'|threads is|is '2'"):
+    with pytest.raises(samebits.SamebitsError, match=r"'tpu'|'fast'|threads is|is '2'|a dict"):
         Session(PAIR, **option)
 
 

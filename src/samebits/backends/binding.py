@@ -42,9 +42,14 @@ def binding_facts(binding: Binding, graph: Graph) -> dict[str, Any]:
 
 
 class BoundProgram:
-    """`address` is that of an `sb_program` for the last sizes that passed the guards.
+    """Fills in an `sb_program` for the sizes of a call.
 
-    One run of it computes one of `passes` equal pieces of the batch.
+    Attributes:
+        address: of that `sb_program`, for the last sizes that passed the guards.
+        slots: the value of each size expression in the program, for the last sizes that were tried.
+        values: the same for the whole batch of the last `bind`.
+        passes: the equal pieces that the batch is cut into. One run of the program computes one.
+        needs: the bytes of the arena and of the scratch, and the cycles that threads could share.
     """
 
     def __init__(self, sized_program: int, facts: dict[str, Any]):
@@ -54,12 +59,11 @@ class BoundProgram:
         self.slots: Sequence[int] = self._slots.data
         self._symbols = (ctypes.c_int64 * len(facts["symbols"]))()
         self.slots_address: int = self._slots.ctypes.data
-        """That of the slots, which hold the last sizes that were tried."""
         self.address: int = self._memory.ctypes.data
         self.sizes: Sequence[int] | None = None
-        self.values: Sequence[int] = []  # of the slots, for the whole batch
+        self._end = 0  # the slot at which the last try stopped, which names its failed guard
+        self.values: Sequence[int] = []
         self.passes, self.needs = 1, (0, 0, 0)
-        """The bytes of the arena and of the scratch, and the cycles that threads could share."""
 
     def bind(self, sizes: Sequence[int]) -> str | None:
         """None, or else what the program assumes and these sizes break."""

@@ -124,7 +124,7 @@ class CpuExecutable(Executable):
         self.regions[ARENA] = self._arena.ctypes.data
 
     def lent_region(self, state: int) -> int:
-        """That of a lent state before a run. The next one is for its value afterwards."""
+        """The region of a lent state before a run. The next region has its value afterwards."""
         return self._first_lent + 2 * state
 
     def _start_threads(self) -> None:

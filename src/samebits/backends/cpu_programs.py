@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from samebits.backends import native
 from samebits.backends.binding import binding_facts
-from samebits.backends.entry import Entry, entry_for, write_entry
+from samebits.backends.entry import ProgramEntry, entry_for, write_entry
 from samebits.backends.executable import Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.pipeline import Pipeline, pipeline
@@ -33,7 +33,7 @@ _COLLECTED_AFTER = 50_000  # new objects
 _NEW_WEIGHTS = "new_weights"  # in a program's entry, until they move to their own
 
 
-def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]:
+def load_program(recipe: Recipe, isa: Isa) -> tuple[ProgramEntry, SharedWeights | None]:
     """A program for the recipe's sizes or hints, and the weights that it shares with others."""
     machine = f"{native.host_key()} {isa.name} {isa.flags}"
 
@@ -41,7 +41,7 @@ def load_program(recipe: Recipe, isa: Isa) -> tuple[Entry, SharedWeights | None]
         release_compilers_memory(_compile(recipe, isa, folder))
 
     if recipe.symbols is None:
-        load = partial(Entry, maps_weights=recipe.maps_weights)
+        load = partial(ProgramEntry, maps_weights=recipe.maps_weights)
         return cached(f"{recipe.key} {machine}", compile, load), None
     family = _Family(recipe, recipe.symbols, isa, machine)
     entry = entry_for(f"{recipe.key} {machine}", recipe.symbols.hints, family.compile, family.load)
@@ -72,8 +72,8 @@ class _Family:
         self.weights_key = f"weights {recipe.model_key or recipe.key} {machine}"
         self.weights = SharedWeights.find(self.weights_key)
 
-    def load(self, folder: Path) -> Entry:
-        entry = Entry(folder)
+    def load(self, folder: Path) -> ProgramEntry:
+        entry = ProgramEntry(folder)
         self.weights = self.weights or SharedWeights.find(self.weights_key)
         if self.weights is None or self.weights.identity != entry.sizes["weights"]:
             raise ValueError("its weights have left the cache")

@@ -83,7 +83,7 @@ def _kernel_facts(launch: Launch, passes: int) -> dict[str, object]:
     }
 
 
-class Entry:
+class ProgramEntry:
     """A loaded cache entry. `address` is that of its `program`, valid while this object lives.
 
     If its sizes vary, that is the address of `bound`.
@@ -125,9 +125,12 @@ class Entry:
 
 
 def entry_for(
-    key: str, sizes: Sequence[int], write: Callable[[Path], None], load: Callable[[Path], Entry]
-) -> Entry:
-    """The first of the programs numbered under `key` whose guards pass, bound to the sizes."""
+    key: str,
+    sizes: Sequence[int],
+    write: Callable[[Path], None],
+    load: Callable[[Path], ProgramEntry],
+) -> ProgramEntry:
+    """The first program under `key` whose guards pass, or else a new one, bound to the sizes."""
     written = False
 
     def write_new(folder: Path) -> None:

@@ -58,7 +58,10 @@ def spans_of(ranks: Iterable[int]) -> list[slice]:
 
 
 def lent_facts(graph: Graph, program: Program, number: Callable[[int], int] = int) -> Any:
-    """The distinct forms, with the `number` of each size, and the form of each state."""
+    """For the cache: the distinct `StateForm`s, and which of them each lent state has.
+
+    `number` gives what to store for a size: the size itself, or its slot if sizes vary.
+    """
     from samebits.codegen.graph.in_place import overwrites
 
     forms: dict[StateForm, int] = {}

@@ -17,7 +17,7 @@ import numpy as np
 
 from samebits.backends import native, opencl
 from samebits.backends.binding import binding_facts
-from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, Entry, entry_for, write_entry
+from samebits.backends.entry import JUMPS_BETWEEN_SIGNALS, ProgramEntry, entry_for, write_entry
 from samebits.backends.executable import Executable, Recipe
 from samebits.backends.toolchain.cache import cached
 from samebits.backends.toolchain.zig import build_host_library
@@ -80,10 +80,10 @@ class Placement:
         self.key = f"opencl {recipe.key} {expected:d} {native.host_key()} {isa.name} {isa.flags}"
         write = partial(_compile, recipe, expected, isa)
         if recipe.symbols:
-            self.entry = entry_for(self.key, recipe.symbols.hints, write, Entry)
+            self.entry = entry_for(self.key, recipe.symbols.hints, write, ProgramEntry)
             self.key += f" {self.entry.sizes['guards']}"
         else:
-            self.entry = cached(self.key, write, Entry)
+            self.entry = cached(self.key, write, ProgramEntry)
         host, error = opencl.host(), opencl.SbGpuError()
         self.plan = host.sb_gpu_plan_create(self.entry.unbound, expected, error)
         if not self.plan:

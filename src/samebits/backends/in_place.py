@@ -1,8 +1,8 @@
 """Runs of a program on state that a session lends it, with as little Python as they allow.
 
-A token streams all the weights through the caches, so the next call finds none of the interpreter
-in them, and takes eight times as long as it would in a loop. So whatever can be is worked out here
-once, into tables for `itemgetter`.
+Decoding a token streams all the weights through the processor's caches. The Python code of the next
+call then misses in those caches, and takes eight times as long as it would in a loop. So all that
+can be known in advance is worked out once, into tables for `itemgetter`.
 """
 
 from __future__ import annotations
@@ -31,10 +31,13 @@ def _getter(positions: Iterable[int]) -> _Getter:
 
 
 class InPlaceRunner:
-    """For a program that is bound to a first call, and has been lent buffers for it.
+    """Repeats a first call, which `program` is bound to and has buffers for, with other sizes.
 
-    `patterns` has the shape of each input and then of each state, in which -1, -2 and so on stand
-    for the symbols before the `others`, from the last. Without it, no later call can be bound.
+    Args:
+        patterns: the shape of each input and then of each state, with a negative number for each
+            axis that is a symbol. If None, the program serves only the first call.
+        others: the values of the remaining symbols, which stay the same in every call.
+        capacity: the positions for which a growing state has room.
     """
 
     def __init__(
@@ -78,7 +81,12 @@ class InPlaceRunner:
             self._match(patterns, others, sum(len(form.shape) for form in forms))
 
     def _match(self, patterns: Sequence[Shape], others: Sequence[int], state_sizes: int) -> None:
-        """A call has one row of numbers: those that are known, the state's sizes, the inputs'."""
+        """Prepare the getters with which `bind` checks a call against the patterns.
+
+        They index one row of numbers: the constants, the state's sizes, and the inputs' sizes. A
+        call matches if each size that is `_found` equals the constant or the symbol that is
+        `_wanted` there.
+        """
         count = len(self._inputs)
         self._known = known = (*others, *{n for shape in patterns for n in shape if n >= 0})
         given = enumerate(itertools.chain(*patterns[:count]), len(known) + state_sizes)

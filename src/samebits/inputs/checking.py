@@ -47,6 +47,11 @@ def checked_suffix(path: Path, suffixes: Collection[str]) -> str:
 
 def by_input_name(model: ModelInterface, given: Mapping[str, T]) -> dict[str, T]:
     """`given`, with signature keys replaced by the names of their tensors."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"{given!r:.60} does not say which input it is for. "
+            f"Pass a dict by the inputs' names, which are {listed(model.inputs)}."
+        )
     names, found = {info.name for info in model.inputs}, {}
     for key, item in given.items():
         name = key if key in names else model.aliases.get(key)

@@ -29,13 +29,17 @@ def read_for(model: Model, inputs: Mapping[str, Array], constants: Collection[st
 
 
 class BackendRuntime(Runtime):
-    """It compiles the model for a run's input shapes, and again whenever those change."""
+    """It compiles the model for a run's input shapes, and again whenever those change.
+
+    So it does for the values of inputs that decide a shape, which are compiled in.
+    """
 
     def __init__(self, job: Job, backend: str):
         self._job, self._backend = job, backend_named(backend)
         self._source = job.open()
         self._executable: Executable | None = None
         self._shapes: list[Shape] = []
+        self._frozen: dict[str, bytes] = {}
         self._has_state = False
         self._watched: list[str] = []
         self._last: list[Array] = []
@@ -53,14 +57,17 @@ class BackendRuntime(Runtime):
         results = [*graph.outputs.values(), *exposed.values()]
         graph = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
         frozen = {name: x for name, x in inputs.items() if name not in graph.inputs}
+        self._frozen = {name: x.tobytes() for name, x in frozen.items()}
         key = self._source.recipe({name: x.shape for name, x in inputs.items()}, frozen).key
         digest = hashlib.sha256(repr((key, self._watched)).encode()).hexdigest()
         return self._backend(Recipe(digest, lambda: self._source.to_tosa(graph)), 1)
 
     def run(self, inputs: Mapping[str, Array]) -> list[Array]:
         shapes = [x.shape for x in inputs.values()]
-        if self._executable is None or shapes != self._shapes:
+        has_new_values = any(inputs[name].tobytes() != x for name, x in self._frozen.items())
+        if self._executable is None or shapes != self._shapes or has_new_values:
             support(not self._has_state, "a model with state cannot change its input shapes here")
+            self._executable = None  # in case building fails
             self._executable, self._shapes = self._build(inputs), shapes
         executable = self._executable
         results = executable.run([inputs[x.name] for x in executable.signature.inputs])

@@ -18,7 +18,7 @@ from samebits.numerics.float_mode import ieee_mode
 from samebits.session.configuration import ConfiguredModel, SessionOptions
 from samebits.session.locking import LockOwner
 from samebits.session.plan import Fallback, Plan
-from samebits.session.planner import Planner
+from samebits.session.planner import RunPlanner
 from samebits.session.state import HeldState
 from samebits.session.variables import Variables
 
@@ -83,7 +83,7 @@ class Session(LockOwner):
         configured = ConfiguredModel(source, options, inputs, frozen)
         held = HeldState(configured, pairs, shapes or {}) if pairs else None
         self._variables, self._runs = variables, 0
-        self._planner: Planner | None = Planner(configured, held, variables)
+        self._planner: RunPlanner | None = RunPlanner(configured, held, variables)
         self._pickled = b""  # what a copy makes its planner from
         if source is not model:
             self._planner.release_source()
@@ -167,12 +167,12 @@ class Session(LockOwner):
         super().__init__()
         self._planner, (self._pickled, self._variables, self._runs) = None, state
 
-    def _opened(self) -> Planner:
+    def _opened(self) -> RunPlanner:
         if self._planner is None:
             with self._lock, ieee_mode():
                 if self._planner is None:  # or another thread has opened it meanwhile
                     model, held, state = pickle.loads(self._pickled)
-                    planner = Planner(model, held, self._variables)
+                    planner = RunPlanner(model, held, self._variables)
                     planner.reset(state)
                     planner.release_source()
                     self._planner, self._pickled = planner, b""

@@ -29,13 +29,13 @@ from samebits.session.subgraphs import inputs_of, with_copies
 
 @dataclass
 class _Partition:
-    """If `foreign`, it runs in the other runtime. `shapes` are then those of its last inputs."""
+    """Nodes that run together: in the other runtime if `foreign`, and otherwise in samebits."""
 
     nodes: Sequence[SourceNode]
     foreign: bool
     outputs: Sequence[str] = ()
     content: Content = b""
-    shapes: object = None
+    shapes: object = None  # of its last inputs, if the other runtime holds its state
     runner: Plan | Runtime | None = None
     has_run: bool = False
 

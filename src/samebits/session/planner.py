@@ -23,7 +23,7 @@ from samebits.session.variables import Variables
 from samebits.session.whole import WholeModel
 
 
-class Planner(Plan):
+class RunPlanner(Plan):
     """Runs a model by its present `plan`.
 
     Attributes:
@@ -124,6 +124,6 @@ class Planner(Plan):
 
 
 def _planned_part(model: ConfiguredModel) -> Plan:
-    planner = Planner(model)
+    planner = RunPlanner(model)
     planner.release_source()
     return planner

@@ -25,10 +25,17 @@ MAY_BE_EMPTY = "0 or more"
 class Specialization:
     """The shapes of one call, and the values of its `frozen` inputs, which decide a shape.
 
-    With `free`, each open axis of `inputs` is a symbol unless it is empty, and so is each integer
-    in `frozen`. `sizes` are the symbols' values, and calls with one `key` differ only in those.
-    With `zeros_vary`, an axis that is declared as `MAY_BE_EMPTY` is a symbol even if it is empty.
-    So is each open axis of the `state`, whose capacity is then the last symbol.
+    Args:
+        inputs: as the model declares them. An axis that has a name in place of a size is *open*.
+        free: whether the back end takes symbols. If so, each open axis that is not empty becomes
+            a symbol, and so does each integer in `frozen`.
+        zeros_vary: make an axis that is declared as `MAY_BE_EMPTY` a symbol even if it is empty.
+        state: what the session lends. Its axes that may grow are symbols even if they are empty,
+            and its capacity is the last symbol.
+
+    Attributes:
+        sizes: the symbols' values in this call.
+        key: equal for calls that differ only in `sizes`, and so may share a program.
     """
 
     def __init__(
@@ -60,7 +67,7 @@ class Specialization:
         self.key = self._shapes_with(range(-len(self._axes), 0)), values, bool(state)
 
     def _add_axes(self, info: TensorInfo) -> None:
-        """Axes share a symbol if they have one name and one size. The name alone binds nobody."""
+        """Axes share a symbol if they have one name and one size. Files often reuse a name."""
         for axis, size in enumerate(self.shapes[info.name]):
             declared = "?" if info.shape is None else info.shape[axis]
             if declared == MAY_BE_EMPTY and (size or self._zeros_vary):
@@ -86,7 +93,7 @@ class Specialization:
         return symbol(symbols, f"{name}.shape[{axis}]", size, low, MAX_ELEMENTS, typical)
 
     def without_zeros(self) -> dict[str, Shape]:
-        """The shapes of a like call with no empty count. Code for it may serve this call too."""
+        """The call's shapes, with a small size in place of each count that is 0."""
         return self._shapes_with(size or _STAND_IN for size in self.sizes)
 
     def recipe(self, source: Source, constants: Mapping[str, Array]) -> Recipe:
@@ -111,12 +118,12 @@ class Specialization:
 
     @property
     def patterns(self) -> Mapping[str, Shape]:
-        """The shapes, in which the numbers up to -1 stand for the symbols of axes, in order."""
+        """The shapes, with a negative number for each axis that is a symbol. The last is -1."""
         return self.key[0]
 
     @property
     def other_sizes(self) -> Sequence[int]:
-        """Those of the symbols that are not axes."""
+        """The values of the symbols that are not axes: frozen integers, and the capacity."""
         return self.sizes[len(self._axes) :]
 
     def __str__(self) -> str:

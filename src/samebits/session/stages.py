@@ -31,7 +31,7 @@ Axes = tuple[int | str, ...] | str
 
 @dataclass
 class Stage:
-    """It has a model for each way that its inputs are declared: a branch may change a rank."""
+    """It has a model for each set of ranks of its inputs, since a branch may change a rank."""
 
     nodes: Sequence[SourceNode]
     outputs: Sequence[str]
@@ -85,18 +85,18 @@ class _Stages:
         for name in (name for node in file.nodes for name in node.inputs):
             require(name in defined, f"nothing computes the tensor {name!r}")
         computed = [name for name in outputs if name not in inputs]
-        self._steps = split(file, file.nodes, inputs, computed, waiting)
+        self._parts = split(file, file.nodes, inputs, computed, waiting)
 
     def run(self, inputs: Mapping[str, Array], runs: int) -> dict[str, Array]:
         values, at = dict(inputs), 0
-        while at < len(self._steps):
-            if isinstance(step := self._steps[at], _Branches):
-                values |= self._run_branch(step, values, runs)
+        while at < len(self._parts):
+            if isinstance(part := self._parts[at], _Branches):
+                values |= self._run_branch(part, values, runs)
             else:
                 try:
-                    values |= self._run_stage(step, values, runs)
+                    values |= self._run_stage(part, values, runs)
                 except RefusedError as refusal:
-                    self._steps[at : at + 1] = self._cut(step, refusal)
+                    self._parts[at : at + 1] = self._cut(part, refusal)
                     continue
             at += 1
         return {y: np.copy(values[y]) if y in inputs else values[y] for y in self._outputs}
@@ -109,10 +109,10 @@ class _Stages:
             ) from None
         if not refusal.waiting:
             raise refusal
-        steps = split(self._file, stage.nodes, self._axes, stage.outputs, refusal.waiting)
-        if all(isinstance(x, Stage) for x in steps) and len(steps) < 2:
+        parts = split(self._file, stage.nodes, self._axes, stage.outputs, refusal.waiting)
+        if all(isinstance(x, Stage) for x in parts) and len(parts) < 2:
             raise refusal
-        return steps
+        return parts
 
     def _run_stage(self, stage: Stage, values: Mapping[str, Array], runs: int) -> dict[str, Array]:
         given = {name: values[name] for name in stage.inputs}
@@ -144,21 +144,21 @@ class _Stages:
         return opened
 
     def _run_branch(
-        self, step: _Branches, values: Mapping[str, Array], runs: int
+        self, branches: _Branches, values: Mapping[str, Array], runs: int
     ) -> dict[str, Array]:
-        condition = values[step.choice.operands[0]]
+        condition = values[branches.choice.operands[0]]
         require(
             condition.dtype == bool and condition.size == 1,
-            f"the condition of node {step.node.locations[0]!r} must be one bool value",
+            f"the condition of node {branches.node.locations[0]!r} must be one bool value",
         )
-        branch = step.choice.branches[taken := bool(condition.item())]
-        if taken not in step.stages:
+        branch = branches.choice.branches[taken := bool(condition.item())]
+        if taken not in branches.stages:
             axes = {inner: self._axes[outer] for inner, outer in branch.inputs.items()}
-            step.stages[taken] = _Stages(self._whole, branch.file, axes, branch.outputs)
-            self._axes |= dict.fromkeys(step.node.outputs, MAY_BE_EMPTY)
+            branches.stages[taken] = _Stages(self._whole, branch.file, axes, branch.outputs)
+            self._axes |= dict.fromkeys(branches.node.outputs, MAY_BE_EMPTY)
         given = {inner: values[outer] for inner, outer in branch.inputs.items()}
-        found = step.stages[taken].run(given, runs)
-        return {outer: found[y].copy() for outer, y in zip(step.choice.results, branch.outputs)}
+        found = branches.stages[taken].run(given, runs)
+        return {outer: found[y].copy() for outer, y in zip(branches.choice.results, branch.outputs)}
 
 
 def split(
@@ -194,12 +194,12 @@ def split(
         known |= dict.fromkeys(node.outputs, after)
 
     given = {x for node in nodes for x in node.inputs if x not in ready} | set(inputs)
-    steps, wanted = list[Stage | _Branches](), dict.fromkeys(outputs)
+    parts, wanted = list[Stage | _Branches](), dict.fromkeys(outputs)
     last = max([*members, *branches, *(ready.get(name, 0) for name in outputs)], default=0)
     for number in range(last, -1, -1):
-        for step in reversed(branches[number]):
-            steps.append(step)
-            wanted |= dict.fromkeys(step.choice.operands)
+        for part in reversed(branches[number]):
+            parts.append(part)
+            wanted |= dict.fromkeys(part.choice.operands)
         results = [name for node in members[number] for name in node.outputs if name in wanted]
         results += (
             name
@@ -208,6 +208,6 @@ def split(
             and ready.get(name, 0) == number
         )
         if results:
-            steps.append(stage := Stage(with_copies(members[number], results, copied), results))
+            parts.append(stage := Stage(with_copies(members[number], results, copied), results))
             wanted |= dict.fromkeys(stage.inputs)
-    return steps[::-1]
+    return parts[::-1]

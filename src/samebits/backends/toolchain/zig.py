@@ -149,6 +149,7 @@ class Process:
     def close(self) -> None:
         """Stop it, if it still runs."""
         self._timer.cancel()
+        self._timer.join()
         self._process.kill()
         self._process.wait()
         self._messages.close()
