@@ -224,7 +224,7 @@ def test_a_command_runs_them_or_says_what_does(line, status, tmp_path, monkeypat
     np.save("x.npy", np.stack([with_positives(count) for count in COUNTS]))
     done = samebits(*line.replace("MODEL", "m.onnx").split())
     assert done.status == status, done.stderr
-    assert ("needs stages" in done.stderr) == bool(status)
+    assert ("can run and compile such a model" in done.stderr) == bool(status)
 
 
 def test_diff_compares_the_outputs(tmp_path):
