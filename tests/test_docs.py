@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from contextlib import ExitStack
 from unittest import mock
 
@@ -42,10 +43,15 @@ def run_command(line, shown=""):
         done = samebits(*arguments)
         finds_a_fault = arguments[0] in ("diff", "check") and "careless" in line
         assert done.status == (finds_a_fault and "--fix" not in line), done.stdout + done.stderr
-        pieces = (r"\s*".join(map(re.escape, piece.split())) for piece in shown.split("..."))
-        assert re.search(".*".join(pieces), done.stderr + done.stdout, re.S), done.stdout
+        assert_shows(done.stderr + done.stdout, shown)
     else:
-        execute(program, *arguments)
+        printed = execute(sys.executable if program == "python" else program, *arguments)
+        assert_shows(printed, shown)
+
+
+def assert_shows(printed, shown):
+    pieces = (r"\s*".join(map(re.escape, piece.split())) for piece in shown.split("..."))
+    assert re.search(".*".join(pieces), printed, re.S), printed
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from samebits.tools.workers import open_workers
 from tests.support.clusters import loopback_cluster
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
-from tests.tools.quantize.models import classifier, images, saved
+from tests.tools.quantize.models import classifier, images, normal, saved
 
 DATA = {"x": images(100), "y": [0, 1, 2, 3] * 25}
 
@@ -94,6 +95,31 @@ def test_a_dask_cluster_whole_and_with_a_worker_killed(tmp_path, alone, cluster)
     killer = Killer(lambda: [nannies.pop().pid], "calibrating", "running the samples")
     assert outcome(tmp_path, scheduler=cluster.scheduler_address, progress=killer) == alone
     assert not killer.pending
+
+
+@pytest.mark.slow
+def test_a_pt2_with_free_sizes_on_workers_in_another_folder(tmp_path, cluster, monkeypatch):
+    from tests.formats.pytorch.programs import saved, torch
+
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    free = ({1: torch.export.Dim("length")},)
+    program = torch.export.export(layers.eval(), (torch.zeros(1, 4, 8),), dynamic_shapes=free)
+    monkeypatch.chdir(tmp_path)  # the cluster has started already
+    Path("model.pt2").write_bytes(saved(program))
+    Path("data").mkdir()
+    for length in range(2, 14):
+        np.save(f"data/{length}.npy", normal(length, 8))
+
+    def results(model, **options):
+        report = quantize(model, "q.tflite", "data", **options)
+        figures = evaluate([model, "@cpu", "q.tflite"], "data", **options)
+        assert report.samples == figures.samples == 12
+        return report.path.read_bytes(), [x.agreement for x in figures.results]
+
+    expected = results("model.pt2")
+    assert results("model.pt2", scheduler=cluster.scheduler_address) == expected
+    assert results(program, jobs=2) == expected
 
 
 @dataclass

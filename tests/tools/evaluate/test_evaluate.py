@@ -2,6 +2,7 @@ import shlex
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -201,6 +202,14 @@ def test_labels_number_names_in_y_and_leave_numbered_folders_alone(tmp_path):
     for data in ({"x": np.eye(3), "y": ["yes", "no", "up"]}, class_folders(tmp_path / "d", *"012")):
         assert evaluate(model, data, labels=labels).results[0].correct == 3
     assert "were not used" in evaluate(model, {"x": SCORES}, labels=labels).notices[0]
+
+
+def test_models_in_memory_and_a_bare_runner():
+    model = onnx.ModelProto.FromString(identity(3))
+    report = evaluate([model, "@reference", identity(3)], {"x": SCORES, "y": [0, 1, 2, 1]})
+    assert [x.runner for x in report.results] == ["onnxruntime", "reference", "onnxruntime"]
+    assert {(x.model, x.correct) for x in report.results} == {("the onnx model", 3)}
+    assert evaluate(identity(3), {"x": SCORES}).samples == 4
 
 
 def test_one_model_has_no_worst_samples_to_save(tmp_path):

@@ -227,6 +227,12 @@ def test_weights_make_up_for_each_other_on_inputs_that_they_have_not_seen():
     assert noise(InputMoments(np.zeros(200), peaks, second)) < noise(None) / 4
 
 
+def spec_of(source):
+    shapes = {x.name: x.static_shape for x in source.model.inputs}
+    model = PortableModel.of(source)
+    return NetworkSpec(model, source.model.inputs, shapes, {}, {}, Preprocessing(), 8)
+
+
 def test_gradients_agree_with_finite_differences_in_onnx_runtime():
     content = onnx_model(
         """(float[1, 4, 7, 6] x) => (float[1, 4, ?, ?] y) {
@@ -252,25 +258,55 @@ def test_gradients_agree_with_finite_differences_in_onnx_runtime():
         ten=np.float32(10),
         masked=np.float32(1),
     )
+    assert_gradient_agrees(content)
+
+
+@slow
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = AveragePool<kernel_shape = [3, 3], pads = [1, 2, 1, 0], strides = [2, 1]>(x)",
+        "y = MaxPool<kernel_shape = [2, 3], dilations = [2, 1], pads = [1, 1, 0, 1]>(x)",
+        "a = LogSoftmax<axis = 1>(x) b = ReduceMax(a, axes) y = Add(b, x)",
+        'a = Pad<mode = "reflect">(x, pads) b = Tile(a, twice) y = Pad(b, pads, gain)',
+        "a = Exp(x) b = Pow(a, x) c = Div(x, b) y = Max(c, x)",
+        "a = Gelu(x) b = PRelu(a, gain) c = HardSwish(b) y = Mul(c, c)",
+        "a = LayerNormalization<axis = 2>(x, gain) b = ReduceL2(x, axes) y = Sub(b, a)",
+        "a = ConvTranspose<dilations = [2, 1], output_padding = [1, 0], strides = [2, 1]>(x, w)"
+        "y = Relu(a)",
+        "a = ReduceMean<keepdims = 0>(x, axes) b = Gather<axis = 1>(a, twice)"
+        "t = Transpose<perm = [0, 2, 1]>(b) y = MatMul(x, t)",
+    ],
+)
+def test_each_derivative(body):
+    constants = {"axes": [1], "pads": [0, 0, 1, 0, 0, 1, 0, 2], "twice": [1, 1, 2, 1]}
+    constants |= {"gain": np.float32([-0.5]), "w": normal(4, 2, 3, 2)}
+    assert_gradient_agrees(
+        onnx_model(f"(float[1, 4, 7, 6] x) => (y) {{ {body} }}", opset=20, **constants)
+    )
+
+
+def assert_gradient_agrees(content):
     source, x = Source(content), normal(1, 4, 7, 6)
-    spec = NetworkSpec(PortableModel.of(source), source.model.inputs, {}, Preprocessing(), 8)
+    spec = spec_of(source)
     network = FloatNetwork(spec)
     trace = network.observe({"x": x})
     (y,) = network.outputs_in(trace)
     seeds = {network.graph.outputs["y"]: (projection := normal(*y.shape, seed=1))}
-    *_, (_, _, first) = backpropagate(network.graph, trace, seeds)
+    start = network.graph.inputs["x"]
+    found = sum(parts.get(start, 0) for *_, parts in backpropagate(network.graph, trace, seeds))
     runtime, step = OnnxRuntime(content), 1e-3
     expected = [
         np.vdot(projection, runtime.run({"x": x + dx})[0] - runtime.run({"x": x - dx})[0])
         for dx in np.eye(x.size, dtype=np.float32).reshape(-1, *x.shape) * step
     ]
     # Slopes of elementwise functions are differences over about 1%, which is 40 dB.
-    assert Deviation.of(first[network.graph.inputs["x"]], np.array(expected) / 2 / step).sqnr > 30
+    assert Deviation.of(found, np.array(expected) / 2 / step).sqnr > 30
 
 
 def test_a_run_in_stages_gives_the_same_tensors_in_either_order(monkeypatch):
     source = Source(models.transformer())
-    spec = NetworkSpec(PortableModel.of(source), source.model.inputs, {}, Preprocessing(), 8)
+    spec = spec_of(source)
     feed = {x.name: abs(normal(*x.shape)).astype(x.dtype) for x in spec.inputs}
     expected = [x.tobytes() for x in FloatNetwork(spec).observe(feed).values()]
     monkeypatch.setattr(stages, "_STAGE_BYTES", 0)

@@ -4,6 +4,8 @@ from collections import Counter
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import SignatureDefT, TensorMapT
 
 from samebits import InputError, Session, UnsupportedError, convert
 from samebits.ir import DType
@@ -11,12 +13,14 @@ from samebits.layers import Bounds
 from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.tools.evaluate import evaluate
+from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize import quantize
 from samebits.tools.quantize.ranges import chosen_range
 from samebits.tools.quantize.statistics import Statistics
 from tests.support import corpus
 from tests.support.command import samebits
 from tests.support.onnx_models import onnx_model
+from tests.support.tflite_models import edited, op, subgraph, tensor, tflite_model
 from tests.tools.quantize import models
 from tests.tools.quantize.models import images, normal, saved
 
@@ -216,6 +220,47 @@ def test_samples_with_nan_are_named_and_a_quantised_model_is_refused(tmp_path):
     assert report.samples == 3 and [x.name for x in report.unreadable] == ["data[2]"]
     with pytest.raises(InputError, match="quantised already"):
         quantize(report.path, tmp_path / "again.onnx", {"x": x})
+
+
+@pytest.mark.parametrize("suffix", ["onnx", pytest.param("tflite", marks=pytest.mark.slow)])
+def test_packed_weights_stay_packed_unless_all_must_be_integers(tmp_path, suffix):
+    source = onnx_model(
+        "(float[1, 64] x) => (float[1, 8] y) { [packed] a = MatMul(x, w) [head] y = MatMul(a, v) }",
+        w=normal(64, 128),
+        v=normal(128, 8),
+    )
+    packed = quantize(source, tmp_path / f"int4.{suffix}", weights="int4", keep_float=["y"]).path
+    data, path = {"x": normal(8, 64)}, tmp_path / f"q.{suffix}"
+    report = quantize(packed, path, data)
+    assert [x.reason and "packed" in x.reason for x in report.layers] == [True, None]
+    assert report.size < packed.stat().st_size and report.errors[0].sqnr > GOOD
+    assert quantize(packed, path, data, activations="int8").integer_share == 1
+
+
+def test_the_other_signatures_stay_in_the_file(tmp_path):
+    def dense(name, weights):
+        x, y = (tensor("float32", [1, 8], name=f"{name}_{end}") for end in "xy")
+        return op("FULLY_CONNECTED", [x, weights, None], y)
+
+    def sign(model):
+        model.signatureDefs = [
+            SignatureDefT(
+                [TensorMapT("x", graph.inputs[0])], [TensorMapT("y", graph.outputs[0])], key, at
+            )
+            for at, (key, graph) in enumerate(zip(("encode", "decode"), model.subgraphs))
+        ]
+
+    weights, x = normal(2, 8, 8), normal(1, 8)
+    others = [subgraph(dense("decode", weights[1]))]
+    source = edited(tflite_model(dense("encode", weights[0]), subgraphs=others), sign)
+    report = quantize(source, tmp_path / "q.tflite", {"x": x})
+    assert "('decode') stay in float" in report.notices[-1]
+    litert = Interpreter(str(report.path))
+    encoded, decoded = (litert.get_signature_runner(key)(x=x)["y"] for key in ("encode", "decode"))
+    assert GOOD < Deviation.of(encoded, x @ weights[0].T).sqnr < 60
+    assert Deviation.of(decoded, x @ weights[1].T).sqnr > 100
+    quantize(source, report.path, {"x": x}, signature="decode")
+    assert list(Interpreter(str(report.path)).get_signature_list()) == ["decode"]
 
 
 def test_a_tosa_program_is_refused_for_what_it_is(tmp_path):

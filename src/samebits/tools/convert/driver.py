@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from samebits.content import Content
 from samebits.errors import InputError, SamebitsError, support
 from samebits.errors.advice import advice
 from samebits.files import StrPath, check_not_an_input
@@ -110,49 +111,20 @@ def convert(
     format.check_options(target, numerics)
     source = Source.of(model, numerics, floats)
     check_not_an_input(path, source.files)
-    options = _Options(format, io_layout, io_type is not None, target)
-    # One key for each other graph, since several signatures may run the same one.
-    others = {} if signature else {at: key for key, at in source.model.other_signatures.items()}
-    first = source
-    if signature or others:  # a variable that another signature assigns must stay one
-        first = source.for_signature(signature, shares_variables=True)
-    part = _converted(first, Samples(first.model, inputs, shapes or {}, constants or {}), options)
-    parts, exported, left_out = [part], part.exported, []
-    if others and format.joiner:
-        parts += (_converted_signature(source, key, options) for key in others.values())
-        exported = _resolve(format.joiner)([x.request for x in parts], [x.exported for x in parts])
-    elif others:
-        left_out = [
-            f"the signature {key!r} was left out, since a file in {format.title} has one graph. "
-            + advice("give it a file of its own with --signature")
-            for key in source.model.other_signatures
-        ]
-    notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
-    if exported.verification.passed and not exported.verification.comparisons:
-        notices.append("the source has no outputs, so verification shows only that the file runs.")
-    is_quantized = any(x.request.is_quantized for x in parts)
-    report = ConversionReport(
-        path,
-        written=exported.verification.passed or keep_failed,
-        size=len(exported.content),
-        inputs=exported.inputs,
-        outputs=exported.outputs,
-        operators=exported.operators,
-        approximations=tuple(x for part in parts for x in part.approximations),
-        float_parts=tuple(dict.fromkeys(exported.float_parts)) if is_quantized else (),
-        notices=tuple(dict.fromkeys(notices)),
-        verification=exported.verification,
-        state=exported.state,
+    options = ConversionOptions(format, io_layout, io_type is not None, target)
+    report, content = convert_in_memory(
+        source, path, options, inputs, shapes or {}, constants or {}, signature
     )
+    report = replace(report, written=report.verification.passed or keep_failed)
     if report.written:
-        write_model(path, exported.content, source.files)
+        write_model(path, content, source.files)
     if not report.verification.passed:
         raise VerificationError(report)
     return report
 
 
 @dataclass(frozen=True)
-class _Options:
+class ConversionOptions:
     format: OutputFormat
     io_layout: str | None
     io_int8: bool
@@ -163,6 +135,54 @@ class _Options:
         if not self.format.has_free_sizes:
             return f"{self.format.title} has static shapes"
         return "TFLite Micro has static shapes" if self.target else None
+
+
+def convert_in_memory(
+    source: Source,
+    path: Path,
+    options: ConversionOptions,
+    inputs: Mapping[str, ArrayLike] | None,
+    shapes: Mapping[str, Sequence[int]],
+    constants: Mapping[str, ArrayLike],
+    signature: str | None,
+) -> tuple[ConversionReport, Content]:
+    """The file for `path`, which is not written, whether or not it passed its verification."""
+    # One key for each other graph, since several signatures may run the same one.
+    others = {} if signature else {at: key for key, at in source.model.other_signatures.items()}
+    first = source
+    if signature or others:  # a variable that another signature assigns must stay one
+        first = source.for_signature(signature, shares_variables=True)
+    part = _converted(first, Samples(first.model, inputs, shapes, constants), options)
+    parts, exported, left_out = [part], part.exported, []
+    if others and options.format.joiner:
+        parts += (_converted_signature(source, key, options) for key in others.values())
+        exported = _resolve(options.format.joiner)(
+            [x.request for x in parts], [x.exported for x in parts]
+        )
+    elif others:
+        left_out = [
+            f"the signature {key!r} was left out, since a file in {options.format.title} has one "
+            "graph. " + advice("give it a file of its own with --signature")
+            for key in source.model.other_signatures
+        ]
+    notices = [*(x for part in parts for x in part.notices), *exported.notices, *left_out]
+    if exported.verification.passed and not exported.verification.comparisons:
+        notices.append("the source has no outputs, so verification shows only that the file runs.")
+    is_quantized = any(x.request.is_quantized for x in parts)
+    report = ConversionReport(
+        path,
+        written=False,
+        size=len(exported.content),
+        inputs=exported.inputs,
+        outputs=exported.outputs,
+        operators=exported.operators,
+        approximations=tuple(x for part in parts for x in part.approximations),
+        float_parts=tuple(dict.fromkeys(exported.float_parts)) if is_quantized else (),
+        notices=tuple(dict.fromkeys(notices)),
+        verification=exported.verification,
+        state=exported.state,
+    )
+    return report, exported.content
 
 
 @dataclass(frozen=True)
@@ -179,7 +199,7 @@ def _resolve(name: str) -> Any:
     return pkgutil.resolve_name(f"{__package__}.{name}")
 
 
-def _converted(source: Source, samples: Samples, options: _Options) -> _Part:
+def _converted(source: Source, samples: Samples, options: ConversionOptions) -> _Part:
     export: Exporter = _resolve(options.format.exporter)
     changes, dimensions = (options.io_layout, options.io_int8), samples.free_dimensions
 
@@ -221,7 +241,7 @@ def _converted(source: Source, samples: Samples, options: _Options) -> _Part:
     return _Part(request, exported, approximations, notices)
 
 
-def _converted_signature(whole: Source, key: str, options: _Options) -> _Part:
+def _converted_signature(whole: Source, key: str, options: ConversionOptions) -> _Part:
     """A signature other than the first, which the options about inputs do not reach."""
     where = f"in the signature {key!r}"
     try:

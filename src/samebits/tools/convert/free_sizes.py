@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ T = TypeVar("T")
 Point = tuple[int, ...]  # a value for each symbol
 
 _HINT_FOR_ONE = 11  # 1 broadcasts, and this is unlikely to equal another size by chance
+_FIRST_HINT, _HINT_STEP = 64, 32  # image models often need multiples of 32
 _REACH = 256  # how far above its hint to look for another value of a size
 
 
@@ -52,6 +53,32 @@ def _unnamed(name: str, axis: int) -> str:
 
 def is_batch(axes: Sequence[Axis]) -> bool:
     return any(axis == 0 for _, axis in axes)
+
+
+def trial_shapes(
+    inputs: Sequence[TensorInfo], dimensions: Mapping[str, Sequence[Axis]]
+) -> Iterator[dict[str, Shape]]:
+    """Shapes that a model may well take, for when its free sizes could have any value."""
+    if not dimensions or any(info.shape is None for info in inputs):
+        return
+    for lengths in _trial_lengths(sum(not is_batch(axes) for axes in dimensions.values())):
+        trial = {info.name: list(info.shape or ()) for info in inputs}
+        for axes in dimensions.values():
+            length = 1 if is_batch(axes) else lengths.pop(0)
+            for name, axis in axes:
+                trial[name][axis] = length
+        if any(isinstance(size, str) for shape in trial.values() for size in shape):
+            return  # --shape has fixed it in another input only
+        yield {name: tuple(map(int, shape)) for name, shape in trial.items()}
+
+
+def _trial_lengths(count: int) -> Iterator[list[int]]:
+    """Unlike ones first, so that none is equated by chance."""
+    unlike = [_FIRST_HINT + _HINT_STEP * at for at in range(count)]
+    yield unlike.copy()
+    yield [_FIRST_HINT] * count
+    for at in range(count) if 3 <= count <= 4 else ():  # a decoder's mask also covers its cache
+        yield [*unlike[:at], unlike[0] + unlike[1], *unlike[at:-1]]
 
 
 class _NotFreeError(SamebitsError):
@@ -87,6 +114,11 @@ class FreeSizes:
 
     def point_of(self, shapes: Mapping[str, Shape]) -> Point:
         return tuple(shapes[name][axis] for (name, axis), *_ in self._dimensions.values())
+
+    def takes(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether the file takes these, once `points_to_verify` has found its conditions."""
+        point = self.point_of(shapes)
+        return self.shapes_at(point) == shapes and self.conditions.hold_at(point)
 
     def shapes_at(self, point: Sequence[int]) -> dict[str, Shape]:
         return with_sizes(self._nominal, self._dimensions.values(), point)

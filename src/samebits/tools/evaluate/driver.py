@@ -6,15 +6,17 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
 from samebits.errors import InputError
 from samebits.errors.advice import advice
 from samebits.files import StrPath, make_folder, write_file
+from samebits.formats.model import Model
 from samebits.inputs.checking import by_input_name, checked_constants, unfrozen_inputs
 from samebits.inputs.datasets import Data, DataSet, open_data
 from samebits.inputs.files import npz_bytes
@@ -22,7 +24,7 @@ from samebits.inputs.images import Preprocessing
 from samebits.inputs.labels import Labels, fitted_labels
 from samebits.inputs.samples import InputBuilder, Unreadable
 from samebits.inputs.state import StatePair, state_pairs_of, zero_state
-from samebits.loader import Source
+from samebits.loader import ModelSource, Source
 from samebits.progress import Progress, activity
 from samebits.runners import runner_named, split_runner
 from samebits.session.first_state import first_shapes_for
@@ -39,7 +41,7 @@ _SHOWN_CLASSES = 20
 
 @public_function("evaluating")
 def evaluate(
-    models: StrPath | Sequence[StrPath],
+    models: ModelSource | Sequence[ModelSource],
     data: Data,
     *,
     preprocessing: Preprocessing | None = None,
@@ -58,7 +60,8 @@ def evaluate(
     """Run each of `models` on `data`, and compare the others with the first.
 
     Args:
-        models: paths, each of which may end in `@RUNNER`.
+        models: paths, each of which may end in `@RUNNER`, or models in memory, as for `Session`.
+            A bare `@RUNNER` stands for the model before it.
         data: an .npz, a folder, or a dict of arrays with one row for each sample.
         preprocessing: how images and arrays of pixels become inputs.
         labels: the classes in order, or a file that has one on each line. They number the classes
@@ -74,11 +77,12 @@ def evaluate(
         scheduler: the address of a Dask scheduler, whose workers then do the work.
         progress: called as `progress(activity, done, total)` while the work goes on.
     """
-    arguments = [models] if isinstance(models, str | os.PathLike) else list(models)
+    is_one = isinstance(models, str | bytes | bytearray | memoryview)
+    arguments: list[Any] = list(models) if isinstance(models, Sequence) and not is_one else [models]
     if not arguments:
         raise InputError("there is no model to evaluate. Pass at least one.")
-    named = [split_runner(argument) for argument in arguments]
-    sources = _for_signature([Source(path, numerics, floats) for path, _ in named], signature)
+    opened, runners = zip(*_opened(arguments, numerics, floats))
+    sources = _for_signature(opened, signature)
     names = {name for x in sources for name in x.model.input_names}
     shapes, constants = shapes or {}, constants or {}
     preprocessing = preprocessing or Preprocessing()
@@ -87,8 +91,10 @@ def evaluate(
     pairs = state_pairs_of([x.model for x in sources], state or {}, constants)
     evaluated = [
         evaluated_model(source, runner, shapes, constants, own)
-        for source, (_, runner), own in zip(sources, named, pairs)
+        for source, runner, own in zip(sources, runners, pairs)
     ]
+    if any(isinstance(n, str) for x in evaluated for y in x.inputs for n in (y.shape or ())[1:]):
+        evaluated = [_taking_any_size(x, y.model, shapes) for x, y in zip(evaluated, sources)]
     if isinstance(labels, str | os.PathLike):
         declared = sources[0].model.outputs[0].shape or ()
         classes = math.prod(size for size in declared if isinstance(size, int))
@@ -134,6 +140,22 @@ def evaluate(
     return EvaluationReport(samples, results, left_out, tuple(notices), folders, tuple(options))
 
 
+def _opened(
+    models: Sequence[ModelSource], numerics: str | None, floats: str | None
+) -> Iterator[tuple[Source, str | None]]:
+    """Each model, with the runner that it names."""
+    source: Source | None = None
+    for model in models:
+        runner = None
+        if source and isinstance(model, str) and model[:1] == "@" and not Path(model).exists():
+            runner = model[1:]
+        else:
+            if isinstance(model, str | os.PathLike):
+                model, runner = split_runner(model)
+            source = Source.of(model, numerics, floats)
+        yield source, runner
+
+
 def _for_signature(sources: Sequence[Source], key: str | None) -> list[Source]:
     """A file with a single graph may stand for any signature of the others."""
     several = [x for x in sources if x.model.other_signatures] or sources[:1]
@@ -173,7 +195,7 @@ def evaluated_model(
     inputs = unfrozen_inputs(model, own(shapes), {*frozen, *(x.name for x, _ in pairs)})
     sizes = first_shapes_for(source, pairs, inputs, own(shapes), frozen)
     return EvaluatedModel(
-        str(source.path),
+        str(source.path or f"the {model.format} model"),
         PortableModel.of(source),
         runner.name,
         inputs,
@@ -181,6 +203,22 @@ def evaluated_model(
         {x.name: zero_state(x, sizes[x.name]) for x, _ in pairs},
         {y.name for _, y in pairs},
     )
+
+
+def _taking_any_size(
+    evaluated: EvaluatedModel, model: Model, shapes: Mapping[str, Sequence[int]]
+) -> EvaluatedModel:
+    """Another model takes images at their own size, so this one must not resize them either.
+
+    A TFLite file declares a size even for the axes that it marks as resizable.
+    """
+    fixed = {model.aliases.get(key, key) for key in shapes}
+    inputs = []
+    for info in evaluated.inputs:
+        free = () if info.name in fixed else model.resizable.get(info.name, ())
+        shape = info.shape and tuple("?" if at in free else n for at, n in enumerate(info.shape))
+        inputs.append(replace(info, shape=shape))
+    return replace(evaluated, inputs=inputs)
 
 
 def _save(

@@ -20,7 +20,10 @@ from samebits.session import Session
 
 @dataclass(frozen=True)
 class PortableModel:
-    """A model, with the definitions of those of its operators that the user wrote."""
+    """A model, with the definitions of those of its operators that the user wrote.
+
+    A `Source` is pickled as its path. This holds the contents, so a worker needs no shared disk.
+    """
 
     job: Job
     operators: Mapping[str, Any] = field(default_factory=dict)

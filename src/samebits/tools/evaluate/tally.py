@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from samebits.errors import BackendError, InputError
+from samebits.errors.advice import advice
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample, Unreadable
 from samebits.ir import Array, TensorInfo, kind_of
@@ -139,7 +140,11 @@ class _Prediction:
         if shapes[0] != shapes[1]:
             raise InputError(
                 f"{model} has outputs of shapes {shapes[0]}, and the first model {shapes[1]}. "
-                "Evaluate each alone, or compare them with `samebits diff`."
+                + advice(
+                    "give both the same input sizes with --shape",
+                    "evaluate each alone",
+                    "compare them with `samebits diff`",
+                )
             )
         deviations = dict(zip(expected.outputs, map(Deviation.of, found, wanted)))
         identical = all(map(_identical, found, wanted))

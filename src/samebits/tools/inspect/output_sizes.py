@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from samebits import tosa
@@ -12,9 +12,7 @@ from samebits.formats.model import Model
 from samebits.formats.writing.sizes import Conditions
 from samebits.ir import Array, TensorInfo
 from samebits.ir.sizes import polynomial_of, varies
-from samebits.tools.convert.free_sizes import FreeSizes, free_dimensions, is_batch
-
-_FIRST_HINT, _HINT_STEP = 64, 32  # image models often need multiples of 32
+from samebits.tools.convert.free_sizes import FreeSizes, free_dimensions, trial_shapes
 
 
 @dataclass(frozen=True)
@@ -33,29 +31,10 @@ def output_sizes(
 ) -> OutputSizes | None:
     """None if no size is free, or if the model takes none of the sizes that are tried."""
     dimensions = free_dimensions(model, inputs, shapes)
-    if not dimensions or any(info.shape is None for info in inputs):
-        return None
-    for lengths in _trial_lengths(sum(not is_batch(axes) for axes in dimensions.values())):
-        trial = {info.name: list(info.shape or ()) for info in inputs}
-        for axes in dimensions.values():
-            length = 1 if is_batch(axes) else lengths.pop(0)
-            for name, axis in axes:
-                trial[name][axis] = length
-        if any(isinstance(size, str) for shape in trial.values() for size in shape):
-            return None  # --shape has fixed it in another input only
-        nominal = {name: tuple(map(int, shape)) for name, shape in trial.items()}
+    for nominal in trial_shapes(inputs, dimensions):
         with contextlib.suppress(SamebitsError):
             return _output_sizes(FreeSizes(model, constants, nominal, dimensions))
     return None
-
-
-def _trial_lengths(count: int) -> Iterator[list[int]]:
-    """Unlike ones first, so that none is equated by chance."""
-    unlike = [_FIRST_HINT + _HINT_STEP * at for at in range(count)]
-    yield unlike.copy()
-    yield [_FIRST_HINT] * count
-    for at in range(count) if 3 <= count <= 4 else ():  # a decoder's mask also covers its cache
-        yield [*unlike[:at], unlike[0] + unlike[1], *unlike[at:-1]]
 
 
 def _output_sizes(free: FreeSizes) -> OutputSizes:

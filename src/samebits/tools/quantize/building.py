@@ -83,7 +83,7 @@ def _integer_layer(
 
     if isinstance(op, layers.Linear):
         x, weights, bias = stored(operands[0]), operands[1], data_of(operands[2])
-        is_wide = output.dtype is DType.INT16 and plan.settings.format != "onnx"
+        is_wide = output.dtype is DType.INT16 and plan.settings.format.has_tflite_kernels
         steps = np.float32(quantization_of(x).scale) * quantization_of(weights).arrays(1)[0]
         bias_type = Quantization.of(DType.INT64 if is_wide else DType.INT32, steps, axis=0)
         counts = np.rint(bias.astype(np.float64) / steps)

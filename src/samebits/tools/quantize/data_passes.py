@@ -10,10 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from samebits.content import release_heap, release_pages
-from samebits.errors import InputError
 from samebits.inputs.datasets import DataSet
-from samebits.inputs.samples import InputBuilder, Sample, Unreadable
-from samebits.ir import Array, Node, Value
+from samebits.inputs.samples import Sample, Unreadable
+from samebits.ir import Array, Node, Shape, Value
 from samebits.progress import activity
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.judging import judged_tensors
@@ -44,17 +43,6 @@ def _spread(indices: Collection[int], count: int) -> set[int]:
     return set(sorted(indices, key=lambda index: (index + 1) * _GOLDEN_RATIO % 1)[:count])
 
 
-def first_inputs(dataset: DataSet, builder: InputBuilder) -> dict[str, Array]:
-    first: Unreadable | None = None
-    for sample in dataset.samples():
-        try:
-            return builder(sample)
-        except InputError as error:
-            first = first or Unreadable.of(sample, error)
-    assert first is not None
-    raise first.no_sample_error()
-
-
 @dataclass
 class DataPasses:
     """The runs over the data. The first finds the `unreadable` samples, which the rest skip.
@@ -68,6 +56,12 @@ class DataPasses:
     unreadable: list[Unreadable] = field(default_factory=list)
     fitted: set[int] = field(default_factory=set)
     judging: set[int] = field(default_factory=set)
+    _other_shapes: set[tuple[tuple[str, Shape], ...]] = field(default_factory=set)
+
+    @property
+    def other_shapes(self) -> list[dict[str, Shape]]:
+        """Those of the samples that differ from the first in their sizes."""
+        return list(map(dict, self._other_shapes))
 
     def _over(
         self, doing: str, task: Task[Sequence[Sample], tuple[int, T]], wanted: Collection[int]
@@ -83,9 +77,10 @@ class DataPasses:
     def _observe(self, doing: str, wanted: set[int]) -> list[Statistics]:
         """Unreadable samples are taken out of `wanted`."""
         totals, task = list[Statistics](), CalibrationTask(self.network)
-        for part, unreadable in self._over(doing, task, wanted) if wanted else ():
+        for part, unreadable, shapes in self._over(doing, task, wanted) if wanted else ():
             totals = added(totals, part)
             self.unreadable += unreadable
+            self._other_shapes |= {tuple(x.items()) for x in shapes}
         wanted.difference_update(x.index for x in self.unreadable)
         return totals
 
@@ -139,7 +134,7 @@ class DataPasses:
 
     def sensitivity(self, plan: QuantizationPlan, stats: TensorStats) -> Sensitivity:
         network = self.network
-        power = {x: stats[x].power() * x.type.size for x in judged_tensors(network)}
+        power = {x: stats[x].power() for x in judged_tensors(network)}
         task = SensitivityTask(
             network, plan, {network.positions[x]: p for x, p in power.items() if p}
         )

@@ -8,7 +8,7 @@ takes the factor, it smooths outliers into the weights.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,12 +34,21 @@ class ChannelGroup:
 
 
 def channel_groups(
-    network: FloatNetwork, stats: TensorStats, chosen: Collection[Node], rounded: Collection[Value]
+    network: FloatNetwork,
+    stats: TensorStats,
+    chosen: Collection[Node],
+    rounded: Collection[Value],
+    untouched: Iterable[Node],
 ) -> list[ChannelGroup]:
-    """`chosen` are the integer layers, and `rounded` the tensors that they read and write."""
+    """`chosen` are the integer layers, and `rounded` the tensors that they read and write.
+
+    The constants of `untouched` layers take no factors.
+    """
     groups = {x: [x] for x in network.tensors}
     fixed = {*network.graph.parameters, *network.graph.results}
     fixed |= {x for x in groups if x.dtype is not DType.FLOAT32 or stats[x].peaks() is None}
+    fixed |= {x for x in groups if x.rank and len(stats[x].lows) != x.shape[-1]}  # it varies
+    fixed |= {x for node in untouched for x in (*node.inputs, *node.outputs)}
     for node in network.graph.nodes:
         free, tied = _roles(node, node in chosen)
         fixed |= {*node.inputs, *node.outputs} - {*free, *tied}

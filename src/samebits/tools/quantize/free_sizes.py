@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from samebits import layers, tosa
 from samebits.content import release_heap
-from samebits.errors import UnsupportedError, support
-from samebits.ir import Array, Graph, Quantization, Shape, Value
+from samebits.errors import SamebitsError, UnsupportedError, support
+from samebits.ir import Array, Graph, Node, Quantization, Shape, Value
 from samebits.layers.layer import data_of
 from samebits.runners import RUNNERS, Job, RunFailure, execute
-from samebits.tools.convert.free_sizes import FreeSizes, resized
+from samebits.tools.convert.free_sizes import (
+    FreeSizes,
+    keeping_sizes_free,
+    notices_of_fixed,
+    resized,
+)
 from samebits.tools.convert.report import TensorDifference
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.network import FloatNetwork
@@ -25,7 +30,63 @@ from samebits.tools.quantize.writing import QuantizedFile, write
 _VIEWS = tosa.Reshape | tosa.Transpose
 
 
-def with_free_sizes(
+class FixedSizesError(Exception):
+    """The file cannot take the sizes of all samples. `notices` say why."""
+
+    def __init__(self, notices: Sequence[str]):
+        self.notices = notices
+
+
+def layers_with_varying_constants(network: FloatNetwork) -> list[Node]:
+    """Those that read a float constant which follows the sizes, such as a rotary embedding's.
+
+    Rounding such a constant to integers would fix the sizes.
+    """
+    spec = network.spec
+    if not spec.dimensions or any(0 in shape for shape in spec.shapes.values()):
+        return []
+    free = FreeSizes(network.source.model, spec.constants, spec.shapes, spec.dimensions)
+    try:
+        with tosa.in_any_form():
+            varying = _families(FloatNetwork(spec, free.shapes))
+    except SamebitsError:  # `freed` meets the same error, and reports it
+        return []
+    families = _families(network)
+    return [
+        root.node
+        for key, (root, *_) in (families.items() if families.keys() == varying.keys() else ())
+        if root.node and any(x.formula and x.dtype.is_float for x in varying[key][0].operands)
+    ]
+
+
+def freed(
+    network: FloatNetwork,
+    plan: QuantizationPlan,
+    fixed: QuantizedFile,
+    sample: Mapping[str, Array],
+    required: Sequence[Mapping[str, Shape]] = (),
+) -> QuantizedFile:
+    """The file with as many free sizes as it can have. It must take the `required` shapes."""
+    spec = network.spec
+    found, notices = keeping_sizes_free(
+        network.source.model,
+        spec.constants,
+        spec.shapes,
+        spec.dimensions,
+        lambda free: (_with_free_sizes(network, plan, fixed, sample, free), free),
+    )
+    if required and not (found and all(map(found[1].takes, required))):
+        reasons = dict.fromkeys(spec.dimensions, "no one file takes the sizes of all samples")
+        if found and len(notices) == 1:  # all sizes are free, but under conditions
+            notices = notices_of_fixed(reasons, spec.shapes, spec.dimensions)
+        elif found:
+            notices.pop()  # which lists the sizes that could have stayed free
+        raise FixedSizesError(notices)
+    file = found[0] if found else fixed
+    return replace(file, notices=(*notices, *file.notices))
+
+
+def _with_free_sizes(
     network: FloatNetwork,
     plan: QuantizationPlan,
     fixed: QuantizedFile,
@@ -34,13 +95,14 @@ def with_free_sizes(
 ) -> QuantizedFile:
     """It must compute what `fixed` does, and at other sizes what a file for those would."""
     support(not network.graph.states, "the model's state could not be kept")
+    signatures = network.source.model.signatures
     graph = _quantized_for(free.shapes, network, plan)
-    file = write(graph, plan.settings, network.signatures, sample, fixed.interface, free)
+    file = write(graph, plan.settings, signatures, sample, fixed.interface, free)
     points = free.points_to_verify(graph.results)
     samples = [sample, *(resized(sample, free.shapes_at(point)) for point in points)]
     graphs = (_quantized_for(free.shapes_at(point), network, plan) for point in points)
     others = [
-        write(other, plan.settings, network.signatures, x, fixed.interface)
+        write(other, plan.settings, signatures, x, fixed.interface)
         for other, x in zip(graphs, samples[1:])
     ]
     # LiteRT's other kernels round differently, and the shapes decide which of them run.

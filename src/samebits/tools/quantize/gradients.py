@@ -89,6 +89,8 @@ def pull_back(op: Op, at: int, g: Array, y: Array, *operands: Array) -> Array | 
             return -g
         case "mul", _:
             return np.asarray(g * operands[1 - at])
+        case "maximum" | "minimum", _:  # a finite difference would step over to the other operand
+            return np.asarray(g * (y == operands[at]))
     if len(operands) > 1:
         return np.asarray(g * _slope(op, at, operands))
     bins = np.ascontiguousarray(operands[0], np.float32).view(np.uint32) >> 16
@@ -164,8 +166,10 @@ def _transposed(op: layers.TransposeConvolution, at: int, g: Array, *arrays: Arr
 def _pooling(op: layers.Pooling, at: int, g: Array, y: Array, x: Array) -> Array:
     total, seen = padded(np.zeros(x.shape, np.float32), op.window), padded(x, op.window, np.nan)
     views = (taps(array, op.window, op.kernel, y.shape[1:-1]) for array in (total, seen))
+    if not (is_max := isinstance(op, layers.MaxPooling)):  # an average leaves the padding out
+        g = g / np.maximum(op.window.counts(x.shape[1:-1], op.kernel), 1).astype(np.float32)
     for met, values in zip(*views):
-        met += g * (values == y) if isinstance(op, layers.MaxPooling) else g / math.prod(op.kernel)
+        met += g * (values == y) if is_max else g
     return unpadded(total, op.window)
 
 

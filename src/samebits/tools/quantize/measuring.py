@@ -10,16 +10,16 @@ import numpy as np
 
 from samebits.content import release_heap, row_slices
 from samebits.inputs.samples import Sample
-from samebits.ir import Array
+from samebits.ir import Array, Graph
 from samebits.runners import Job
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.evaluate.sample_runner import PortableModel, SampleRunner
 from samebits.tools.quantize.building import quantized_graph
-from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.network import FloatNetwork, numbered
 from samebits.tools.quantize.planning import QuantizationPlan
-from samebits.tools.quantize.stages import Trace
+from samebits.tools.quantize.stages import LazyTensors
 from samebits.tools.quantize.statistics import added
-from samebits.tools.quantize.writing import QuantizedFile, profile_for
+from samebits.tools.quantize.writing import QuantizedFile
 
 Feed = Mapping[str, Array]
 
@@ -48,20 +48,24 @@ class ErrorTask:
 
         return work
 
-    def _inner(self) -> Callable[[Feed, Trace], Iterator[Deviation]]:
+    def _inner(self) -> Callable[[Feed, LazyTensors], Iterator[Deviation]]:
         if not self.watched:
             return lambda *_: iter(())
-        plan = self.plan
-        graph, values = quantized_graph(self.network, plan, self.watched)
-        identity = _digest(plan), self.watched
-        run = self.network.compile(graph, values, identity, profile_for(plan.settings))
+        network, plan = self.network, self.plan
 
-        def deviations(feed: Feed, trace: Trace) -> Iterator[Deviation]:
-            for x, value, at in zip(run(feed), values, self.watched):
-                expected = trace[self.network.tensors[at]]
+        def exposing(resized: FloatNetwork) -> Graph:
+            graph, values = quantized_graph(resized, plan, self.watched)
+            return replace(graph, outputs=numbered(values))
+
+        program = network.program(exposing, (_digest(plan), self.watched), plan.settings.profile)
+        integer = set(plan.layers)
+
+        def deviations(feed: Feed, trace: LazyTensors) -> Iterator[Deviation]:
+            for x, at in zip(program.run(feed, network.shapes_of(feed)), self.watched):
+                expected = trace[network.tensors[at]]
                 expected = expected * plan.factors[at] if at in plan.factors else expected
                 found, expected = x.ravel(), expected.ravel()
-                total, q = Deviation(), value.quantization
+                total, q = Deviation(), plan.scales[at] if at in integer else None
                 for part in row_slices(found):  # since errors are taken in float64
                     exact = expected[part]
                     exact = np.clip(exact, *plan.useful[at]) if at in plan.useful else exact

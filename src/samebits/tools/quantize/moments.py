@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits import layers
-from samebits.ir import Array, Node
+from samebits.ir import Array, Node, Shape
 from samebits.tools.quantize.windows import padded, taps
 
 MAX_SAMPLES = 256
@@ -33,7 +33,10 @@ class Moments:
     @staticmethod
     def of(node: Node, x: Array, peaks: Array, width: int, seed: int) -> Moments:
         """`peaks` has the largest magnitude of each channel of the layer's input `x`."""
-        op, weights, places = node.op, node.inputs[1], node.output.shape[:-1]
+        op, weights = node.op, node.inputs[1]
+        places: Shape = (x.size // weights.shape[-1],)
+        if isinstance(op, layers.Convolution):  # `x` may have other sizes than the node's operand
+            places = len(x), *op.window.output_sizes(x.shape[1:-1], weights.shape[1:-1])
         count = math.prod(places)
         picked = np.random.default_rng(seed).choice(count, min(count, _ROWS), replace=False)
         if isinstance(op, layers.Convolution):

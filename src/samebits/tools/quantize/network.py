@@ -2,72 +2,118 @@
 
 from __future__ import annotations
 
-import gc
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
-from samebits.backends.cpu import CpuExecutable
-from samebits.backends.executable import Recipe
-from samebits.content import release_heap, release_pages
-from samebits.errors import InputError
+from samebits.errors import InputError, InvalidModelError, UnsupportedError
 from samebits.formats.ops.random import without_randomness
+from samebits.formats.writing.sizes import Axis
 from samebits.inputs.images import Preprocessing
 from samebits.inputs.samples import InputBuilder, Sample
-from samebits.ir import Array, Graph, Node, Shape, TensorInfo, Value, kind_of
+from samebits.ir import Array, Graph, Node, TensorInfo, Value, kind_of
+from samebits.ir.sizes import with_sizes
 from samebits.loader import to_tosa
 from samebits.numerics.profiles import ONNX, Profile
 from samebits.tools.evaluate.sample_runner import PortableModel
-from samebits.tools.quantize.preparation import prepare
-from samebits.tools.quantize.stages import Stage, Trace, stages_of
+from samebits.tools.quantize.preparation import has_narrow_weights, prepare
+from samebits.tools.quantize.programs import NetworkProgram, Shapes
+from samebits.tools.quantize.stages import LazyTensors, StageOfRun, stages_of
 
-Run = Callable[[Mapping[str, Array]], list[Array]]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """What a worker needs to build a `FloatNetwork`. `inputs` are those that the data fills."""
+    """What a worker needs to build a `FloatNetwork`.
+
+    Attributes:
+        inputs: those that the data fills, as they are declared.
+        shapes: the nominal ones, which are the first sample's. The plan is made for them.
+        dimensions: the free sizes in which other samples may differ.
+        keeps_packed: whether weights of fewer than 8 bits may stay as they are.
+    """
 
     model: PortableModel
     inputs: Sequence[TensorInfo]
+    shapes: Shapes
+    dimensions: Mapping[str, Sequence[Axis]]
     constants: Mapping[str, Array]
     preprocessing: Preprocessing
     bits: int
+    keeps_packed: bool = False
 
 
 class FloatNetwork:
-    """`tensors` lists the float tensors. Processes refer to one by its position in that list."""
+    """`tensors` lists the float tensors. Processes refer to one by its position in that list.
 
-    def __init__(self, spec: NetworkSpec, shapes: Mapping[str, Shape] | None = None):
-        self.spec, source = spec, spec.model.open()
-        shapes = shapes or {x.name: x.static_shape or () for x in spec.inputs}
+    `packed` are the layers whose weights stay in fewer than 8 bits.
+    """
+
+    def __init__(self, spec: NetworkSpec, shapes: Shapes | None = None):
+        self.spec, self.shapes = spec, shapes or spec.shapes
+        self.source = source = spec.model.open()
         first = source.model.for_signature(None, shares_variables=False)
-        graph = without_randomness(first.read(shapes, spec.constants))
-        self.graph, self.signatures = prepare(graph, spec.bits), source.model.signatures
-        values = [*self.graph.parameters, *(y for node in self.graph.nodes for y in node.outputs)]
-        self.tensors = [x for x in values if x.dtype.is_float and x.type.size]
+        graph = without_randomness(first.read(self.shapes, spec.constants))
+        self.graph = prepare(graph, spec.bits, spec.keeps_packed)
+        self.packed = list(filter(has_narrow_weights, self.graph.nodes))
+        self.values = [*self.graph.parameters, *(y for x in self.graph.nodes for y in x.outputs)]
+        self.tensors = [x for x in self.values if x.dtype.is_float and x.type.size]
         self.positions = {x: position for position, x in enumerate(self.tensors)}
         self.readers: dict[Value, list[Node]] = {x: [] for x in self.tensors}
         for node in self.graph.nodes:
             for x in self.readers.keys() & node.inputs:
                 self.readers[x].append(node)
-        self._builder = InputBuilder(source.model, spec.inputs, spec.preprocessing)
-        self._key = source.recipe(shapes, spec.constants).key, spec.bits
-        self._programs: dict[Stage, Run] = {}
+        self._programs: dict[StageOfRun, NetworkProgram] = {}
 
     def __reduce__(self) -> tuple[type[FloatNetwork], tuple[NetworkSpec]]:
         return FloatNetwork, (self.spec,)
 
+    def resized(self, shapes: Shapes) -> FloatNetwork:
+        """The network for other shapes, whose values correspond to these one by one."""
+        if shapes is self.shapes:
+            return self
+        try:
+            other = FloatNetwork(self.spec, shapes)
+        except (InvalidModelError, UnsupportedError) as error:
+            raise InputError(f"the model does not take its sizes: {error}") from None
+        layouts = (
+            [(x.op and x.op.name, x.rank, x in network.positions) for x in network.values]
+            for network in (self, other)
+        )
+        if next(layouts) != next(layouts) or any(y.formula for y in other.graph.results):
+            raise InputError("at its sizes, the model has other layers than at the first sample's.")
+        return other
+
+    def shapes_of(self, inputs: Mapping[str, Array]) -> Shapes:
+        """The object `shapes` itself, if they are those."""
+        found = {name: inputs[name].shape for name in self.shapes}
+        return self.shapes if found == self.shapes else found
+
+    @cached_property
+    def _builder(self) -> InputBuilder:
+        """Along an axis that is not free, it resizes an image to the nominal size."""
+        free = {axis for axes in self.spec.dimensions.values() for axis in axes}
+        inputs = []
+        for info in self.spec.inputs:
+            sizes = enumerate(zip(info.shape or self.shapes[info.name], self.shapes[info.name]))
+            shape = (own if (info.name, at) in free else size for at, (own, size) in sizes)
+            inputs.append(replace(info, shape=tuple(shape)))
+        return InputBuilder(self.source.model, inputs, self.spec.preprocessing)
+
     def feed(self, sample: Sample) -> dict[str, Array]:
         arrays = self._builder(sample)
-        for info in self.spec.inputs:
-            if arrays[info.name].shape != info.shape:  # the model may take other sizes
-                raise InputError(f"its shape differs from {info}, which is being quantised.")
-            if kind_of(info.dtype) == "f" and np.isnan(arrays[info.name]).any():
-                raise InputError(f"its {info.name!r} holds NaN.")
+        groups = self.spec.dimensions.values()
+        sizes = [arrays[name].shape[axis] for (name, axis), *_ in groups]
+        for name, shape in with_sizes(self.shapes, groups, sizes).items():
+            if (x := arrays[name]).shape != shape or (not x.size and shape != self.shapes[name]):
+                wanted = list(shape if x.size else self.shapes[name])
+                raise InputError(f"its {name!r} has the shape {list(x.shape)}, and not {wanted}.")
+            if kind_of(x.dtype) == "f" and np.isnan(x).any():
+                raise InputError(f"its {name!r} holds NaN.")
         return arrays
 
     def feed_again(self, sample: Sample) -> dict[str, Array]:
@@ -76,58 +122,61 @@ class FloatNetwork:
         except InputError as error:
             raise InputError(f"the data changed while it was in use: {error} Run again.") from None
 
-    def compile(
-        self, graph: Graph, results: Sequence[Value], identity: object, profile: Profile = ONNX
-    ) -> Run:
-        """A function that gives `results`, starting from the initial state each time.
+    def program(
+        self, derive: Callable[[FloatNetwork], Graph], identity: object, profile: Profile = ONNX
+    ) -> NetworkProgram:
+        """`derive` makes a graph from this network, or from a resized one.
 
-        `graph` is derived from this network. The `repr` of `identity` tells it apart in the cache.
+        The `repr` of `identity` tells that graph apart in the cache.
         """
-        exposed = replace(graph, outputs={str(at): y for at, y in enumerate(results)})
-        key = hashlib.sha256(repr((self._key, identity, profile.name)).encode()).hexdigest()
-        is_large = len(self._stages) > 1
-        recipe = Recipe(key, lambda: to_tosa(exposed, profile), maps_weights=is_large)
-        executable = CpuExecutable(recipe)
-        if is_large:
-            gc.collect()  # the lowered graph has cycles, and holds weights
-            release_heap()
-
-        def run(inputs: Mapping[str, Array]) -> list[Array]:
-            executable.reset()
-            found = executable.run([inputs[x.name] for x in executable.signature.inputs])
-            if is_large:
-                executable.release_arena()
-                release_pages()
-            return found
-
-        return run
+        spec = self.spec
+        model = self.source.recipe(self.shapes, spec.constants).key
+        return NetworkProgram(
+            lambda shapes: to_tosa(derive(self.resized(shapes)), profile),
+            repr((model, spec.bits, spec.keeps_packed, identity, profile.name)),
+            self.shapes,
+            spec.dimensions,
+            is_large=len(self._stages) > 1,
+        )
 
     def observe(
-        self, inputs: Mapping[str, Array], convert: Callable[[Array], Array] = np.asarray
-    ) -> Trace:
-        """All `tensors` of a run from the initial state."""
+        self,
+        inputs: Mapping[str, Array],
+        convert: Callable[[Array], Array] = np.asarray,
+        keys: Sequence[Value] = (),
+    ) -> LazyTensors:
+        """All `tensors` of a run from the initial state. `keys` may be a resized network's."""
         parameters = {x: inputs[name] for name, x in self.graph.inputs.items()}
         parameters |= {state.value: state.initial for state in self.graph.states}
-        return Trace(self.positions, parameters, self._stage_of, self._run_stage, convert)
+        tensors = dict(zip(keys or self.tensors, self.tensors))
+        run = partial(self._run_stage, self.shapes_of(inputs))
+        return LazyTensors(tensors, parameters, self._stage_of, run, convert)
 
-    def outputs_in(self, trace: Trace) -> list[Array]:
-        return list(map(trace.computed, self.graph.outputs.values()))
+    def outputs_in(self, tensors: LazyTensors) -> list[Array]:
+        return list(map(tensors.computed, self.graph.outputs.values()))
 
     @cached_property
-    def _stages(self) -> list[Stage]:
+    def _stages(self) -> list[StageOfRun]:
         return stages_of(self.graph)
 
     @cached_property
-    def _stage_of(self) -> dict[Value, Stage]:
+    def _stage_of(self) -> dict[Value, StageOfRun]:
         return {y: stage for stage in self._stages for y in stage.results}
 
-    def _run_stage(self, stage: Stage, inputs: Sequence[Array]) -> list[Array]:
-        names = list(map(str, range(len(inputs))))
+    def _run_stage(self, shapes: Shapes, stage: StageOfRun, inputs: Sequence[Array]) -> list[Array]:
+        def graph_in(network: FloatNetwork) -> Graph:
+            own = dict(zip(self.values, network.values))
+            ends = (numbered(own[x] for x in side) for side in (stage.inputs, stage.results))
+            return replace(network.graph, inputs=next(ends), outputs=next(ends), states=())
+
         if stage not in self._programs:
-            graph = replace(self.graph, inputs=dict(zip(names, stage.inputs)), states=())
             identity = [len(x.results) for x in self._stages], self._stages.index(stage)
-            self._programs[stage] = self.compile(graph, stage.results, identity)
-        return self._programs[stage](dict(zip(names, inputs)))
+            self._programs[stage] = self.program(graph_in, identity)
+        return self._programs[stage].run(numbered(inputs), shapes)
+
+
+def numbered(items: Iterable[T]) -> dict[str, T]:
+    return {str(at): x for at, x in enumerate(items)}
 
 
 def name_of(x: Value) -> str:

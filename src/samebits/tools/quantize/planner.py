@@ -11,6 +11,7 @@ import numpy as np
 from samebits import layers
 from samebits.content import using
 from samebits.ir import Array, Node, Quantization, Value
+from samebits.progress import tracked
 from samebits.tools.quantize.data_passes import DataPasses
 from samebits.tools.quantize.equalization import channel_groups, equalized
 from samebits.tools.quantize.moments import has_moments
@@ -38,10 +39,18 @@ from samebits.tools.quantize.weights import (
 class Planner:
     """Calibrates once. Ranges and rounded weights then serve every plan that they fit.
 
-    `base` has every layer in integers that can be, except for those `named` by the user.
+    `base` has every layer in integers that can be, except for those `named` by the user
+    and the `untouched` ones, whose constants may not change at all. Both come with their reasons.
     """
 
-    def __init__(self, passes: DataPasses, settings: Settings, named: Mapping[Node, str]):
+    def __init__(
+        self,
+        passes: DataPasses,
+        settings: Settings,
+        named: Mapping[Node, str],
+        untouched: Mapping[Node, str],
+    ):
+        named = {**untouched, **named}
         self.network = network = passes.network
         self.settings = settings
         self.stats = stats = passes.calibrate(holds_out=settings.method != "minmax")
@@ -52,7 +61,9 @@ class Planner:
         self.base = Precision(self._with_uneven_outputs(named), frozenset(tables).difference(named))
 
         chosen = select(network, stats, self.base.kept)[0]
-        self._groups = channel_groups(network, stats, set(chosen), rounded_tensors(chosen))
+        self._groups = channel_groups(
+            network, stats, set(chosen), rounded_tensors(chosen), untouched
+        )
         factors = {x: group.factors for group in self._groups for x in group.tensors}
         dense = list(filter(has_moments, chosen)) if settings.bias_correction else []
         self._equalized, self._moments = passes.refine(stats, factors, dense)
@@ -81,7 +92,7 @@ class Planner:
         stats = {**self.stats, **{x: self._equalized[x] for x in factors}}
         plan = choose_scales(network, stats, chosen, self.settings, self._choose)
         integer, constants = set(chosen), {}
-        for node in network.graph.nodes:
+        for node in tracked("rounding weights", network.graph.nodes):
             if isinstance(node.op, layers.Linear) and node in integer:
                 x = node.inputs[0]
                 q = plan.scales[at[x]] if x in at else constant_scale(x, self.settings.dtype)

@@ -135,7 +135,7 @@ def _fixed_output(y: Value, settings: Settings) -> Quantization | None:
         return None
     if settings.dtype is DType.INT16:
         return Quantization.of(DType.INT16, 2.0**-15)
-    if settings.format == "onnx":
+    if not settings.format.has_tflite_kernels:
         return None if function else covering(DType.INT8, 0, 1)
     return Quantization.of(DType.INT8, *((1 / 128, 0) if function == "tanh" else (1 / 256, -128)))
 

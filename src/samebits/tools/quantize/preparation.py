@@ -10,22 +10,32 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.ir import Graph, Node, Op, Value, constant, sources
 from samebits.ir.rewrite import Rule, rewrite
+from samebits.layers.layer import data_of
 from samebits.passes.merging import MERGE, real_constant
 
 _GATE = (1 / 6, 0.5)  # the slope and the offset of the hard sigmoid in a hard swish
 _REPACKED = "the model's packed weights were rounded again, to int8, so the file may be larger."
 
 
-def prepare(graph: Graph, bits: int) -> Graph:
-    """No runtime has a 16-bit hard swish, nor an integer hard sigmoid or division."""
+def prepare(graph: Graph, bits: int, keeps_packed: bool) -> Graph:
+    """No runtime has a 16-bit hard swish, nor an integer hard sigmoid or division.
+
+    Weights of fewer than 8 bits stay packed if they may, unless that leaves nothing to quantise.
+    """
     rules: dict[type[Op], list[Rule]] = {
         layers.Binary: [_divide_by_constant],
         layers.Dequantize: [_fold_weights],
-        layers.PackedFullyConnected: [_unpack_weights],
-        layers.BlockwiseFullyConnected: [_keep_input_in_floats],
         layers.AveragePooling: [_global_pool_as_mean],
     }
-    if any(map(_reads_packed_weights, graph.nodes)):
+    narrow = set(filter(has_narrow_weights, graph.nodes))
+    others = {node for node in graph.nodes if isinstance(node.op, layers.Linear)} - narrow
+    stays_packed = keeps_packed and bool(others)
+
+    def unpack(node: Node) -> Value | None:
+        return None if stays_packed and has_narrow_weights(node) else _unpacked(node)
+
+    rules |= {op: [unpack] for op in (layers.PackedFullyConnected, layers.Linear, tosa.Gather)}
+    if narrow and not stays_packed:
         graph = replace(graph, notices=(*graph.notices, _REPACKED))
     graph = rewrite(graph, rules)
     graph = rewrite(graph, {layers.Binary: [_fuse_hard_swish]})
@@ -33,22 +43,29 @@ def prepare(graph: Graph, bits: int) -> Graph:
     return rewrite(graph, MERGE | {layers.Unary: unary})
 
 
-def _reads_packed_weights(node: Node) -> bool:
-    in_blocks = any(isinstance(x, layers.BlockQuantized) for x in node.inputs)
-    return in_blocks or isinstance(node.op, layers.PackedFullyConnected)
+def has_narrow_weights(node: Node) -> bool:
+    """Whether it is a product or a lookup whose weights have fewer than 8 bits."""
+    if isinstance(node.op, layers.PackedFullyConnected):
+        return node.op.bits < 8
+    return isinstance(node.op, layers.Linear | tosa.Gather) and any(
+        isinstance(x, layers.BlockQuantized) and int(x.stored.max()) - int(x.stored.min()) < 16
+        for x in node.inputs
+    )
 
 
-def _unpack_weights(node: Node) -> Value | None:
-    """Integer kernels have one scale for each channel, so blocks are quantised again."""
-    assert isinstance(node.op, layers.PackedFullyConnected)
-    x, *_, bias = node.inputs
-    weights = layers.BlockQuantized.of_product(node.op.product, *node.inputs)
-    return weights and layers.FullyConnected()(x, weights, bias)
-
-
-def _keep_input_in_floats(node: Node) -> Value:
-    assert isinstance(node.op, layers.BlockwiseFullyConnected)
-    return layers.FullyConnected(activation=node.op.activation)(*node.inputs)
+def _unpacked(node: Node) -> Value | None:
+    """The layer with float weights. Integer kernels have one scale for each channel, not block."""
+    op, operands = node.op, list(node.inputs)
+    if isinstance(op, layers.PackedFullyConnected):
+        weights = layers.BlockQuantized.of_product(op.product, *operands)
+        return weights and layers.FullyConnected()(operands[0], weights, operands[-1])
+    if not any(isinstance(x, layers.BlockQuantized) for x in operands):
+        return None
+    if isinstance(op, layers.BlockwiseFullyConnected):  # which would also round its input
+        op = layers.FullyConnected(activation=op.activation)
+    return op(
+        *(constant(data_of(x)) if isinstance(x, layers.BlockQuantized) else x for x in operands)
+    )
 
 
 def _scalar(x: Value) -> float:
@@ -79,11 +96,13 @@ def _fold_weights(node: Node) -> Value | None:
 def _divide_by_constant(node: Node) -> Value | None:
     assert isinstance(node.op, layers.Binary)
     x, divisor = node.inputs
-    if node.op.function != "div" or not x.dtype.is_float or divisor.data is None:
+    if node.op.function != "div" or not x.dtype.is_float or not divisor.is_constant:
         return None
+    if divisor.formula:  # asking for its values would fix the sizes that they follow
+        return replace(node.op, function="mul")(x, tosa.divide(1, divisor))
     with np.errstate(all="ignore"):
-        factor = constant(1 / divisor.data, x.dtype)
-    if factor.data is None or not np.isfinite(factor.data).all():
+        factor = constant(1 / data_of(divisor), x.dtype)
+    if not np.isfinite(data_of(factor)).all():
         return None
     return replace(node.op, function="mul")(x, factor)
 

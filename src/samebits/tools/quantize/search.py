@@ -12,6 +12,7 @@ from samebits.ir import Array, Value
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.building import quantized_graph
 from samebits.tools.quantize.data_passes import DataPasses
+from samebits.tools.quantize.free_sizes import freed
 from samebits.tools.quantize.judging import judged_tensors
 from samebits.tools.quantize.measuring import ErrorTask
 from samebits.tools.quantize.network import name_of
@@ -92,9 +93,10 @@ class Search:
 
     def _measured(self, precision: Precision) -> Candidate:
         network, plan = self.planner.network, self.planner.plan(precision)
-        file = write(
-            quantized_graph(network, plan)[0], plan.settings, network.signatures, self.sample
-        )
+        graph, _ = quantized_graph(network, plan)
+        file = write(graph, plan.settings, network.source.model.signatures, self.sample)
+        if others := self.passes.other_shapes:  # only a file with free sizes can be measured
+            file = freed(network, plan, file, self.sample, others)
         outputs, judged = list(network.graph.outputs.values()), judged_tensors(network)
         inner = [x for x in judged if x not in outputs]
         task = ErrorTask(network, plan, tuple(network.positions[x] for x in inner), file)

@@ -72,7 +72,7 @@ def touched(x: Value, reader: Node | None) -> list[Node]:
 
 @dataclass(frozen=True)
 class SensitivityTask:
-    """`power` is the mean sum of squares of each tensor that the model is judged by."""
+    """`power` is the mean square of each tensor that the model is judged by."""
 
     network: FloatNetwork
     plan: QuantizationPlan
@@ -83,13 +83,14 @@ class SensitivityTask:
 
     @np.errstate(all="ignore")
     def _terms(self, sample: Sample) -> Terms:
-        network, at = self.network, self.network.positions
-        arrays = network.observe(network.feed_again(sample), widened)
-        seeds = {
-            y: signs(y.shape, [sample.index, at[y]]) / np.float32(math.sqrt(self.power[at[y]]))
-            for y in network.tensors
-            if at[y] in self.power
-        }
+        feed = self.network.feed_again(sample)
+        network = self.network.resized(self.network.shapes_of(feed))
+        arrays, at = self.network.observe(feed, widened, network.tensors), network.positions
+        seeds = {}
+        for position, power in self.power.items():
+            judged = network.tensors[position]
+            norm = np.float32(math.sqrt(power * judged.type.size))
+            seeds[judged] = signs(judged.shape, [sample.index, position]) / norm
         terms: Terms = {
             (None, at[y]): self._rounding(at[y], arrays[y], g)
             for y, g in seeds.items()
@@ -98,7 +99,7 @@ class SensitivityTask:
         for node, g, parts in backpropagate(network.graph, arrays, seeds):
             if (y := at.get(node.outputs[0])) is None:
                 continue
-            if noise := self._weights(node, arrays, g):
+            if noise := self._weights(node, at, arrays, g):
                 terms[y, None] = noise, noise
             if not isinstance(node.op, tosa.Movement):  # whose readers see the same error
                 rounded = (x for x in parts if at[x] in self.plan.scales)
@@ -115,8 +116,10 @@ class SensitivityTask:
         error *= step
         return float(np.vdot(error, error)), float(error.sum()) ** 2
 
-    def _weights(self, node: Node, arrays: Mapping[Value, Array], g: Array) -> float:
-        at, y = self.network.positions, node.outputs[0]
+    def _weights(
+        self, node: Node, at: Mapping[Value, int], arrays: Mapping[Value, Array], g: Array
+    ) -> float:
+        y = node.outputs[0]
         stored = self.plan.constants.get(at[y], {})
         if not (q := next((x.quantization for x in stored.values() if x.quantization), None)):
             return 0

@@ -15,7 +15,7 @@ _KEPT_SHARE = 1 / 8  # of a stage's bytes, that later stages may read
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class StageOfRun:
     """Consecutive nodes. Those `results` that are `kept` are outputs, or read by later stages."""
 
     inputs: Sequence[Value]
@@ -27,12 +27,12 @@ def _bytes(values: Sequence[Value]) -> int:
     return sum(x.type.size * x.dtype.numpy.itemsize for x in values)
 
 
-def stages_of(graph: Graph) -> list[Stage]:
+def stages_of(graph: Graph) -> list[StageOfRun]:
     """A stage that is large enough ends at the next place where little has to be kept."""
     last_read = {x: readers[-1].serial for x, readers in readers_of(graph).items()}
     total = _bytes([y for node in graph.nodes for y in node.outputs])
     enough, outputs = max(_STAGE_BYTES, total // _MOST_STAGES), set(graph.outputs.values())
-    stages, nodes, live, size = list[Stage](), list[Node](), list[Value](), 0
+    stages, nodes, live, size = list[StageOfRun](), list[Node](), list[Value](), 0
     for node in graph.nodes:
         nodes.append(node)
         size += _bytes(node.outputs)
@@ -43,23 +43,24 @@ def stages_of(graph: Graph) -> list[Stage]:
             inputs = [x for x in read if x not in made and not x.is_constant]
             kept = dict.fromkeys([*live, *(y for y in made if y in outputs)])
             results = [y for y in made if y.dtype.is_float or y in kept]
-            stages.append(Stage(inputs, results, list(kept)))
+            stages.append(StageOfRun(inputs, results, list(kept)))
             nodes, live, size = [], [], 0
     return stages
 
 
-class Trace(Mapping[Value, Array]):
+class LazyTensors(Mapping[Value, Array]):
     """The `tensors` of one run. Reading one runs its stage, and forgets the stage before.
 
-    So read them in order, forwards or backwards. Each passes through `convert`.
+    So read them in order, forwards or backwards. `tensors` has the value of the graph for each key,
+    and each array passes through `convert`.
     """
 
     def __init__(
         self,
-        tensors: Mapping[Value, object],
+        tensors: Mapping[Value, Value],
         parameters: Mapping[Value, Array],
-        stages: Mapping[Value, Stage],
-        run: Callable[[Stage, list[Array]], list[Array]],
+        stages: Mapping[Value, StageOfRun],
+        run: Callable[[StageOfRun, list[Array]], list[Array]],
         convert: Callable[[Array], Array],
     ):
         self._tensors, self._stages, self._run, self._convert = tensors, stages, run, convert
@@ -78,9 +79,7 @@ class Trace(Mapping[Value, Array]):
         return self._kept[x] if x in self._kept else self._latest[x]
 
     def __getitem__(self, x: Value) -> Array:
-        if x not in self._tensors:
-            raise KeyError(x)
-        return self._convert(self.computed(x))
+        return self._convert(self.computed(self._tensors[x]))
 
     def __contains__(self, x: object) -> bool:
         return x in self._tensors

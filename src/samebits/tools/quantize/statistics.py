@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from samebits.ir import Array, Value
 from samebits.tools.evaluate.deviation import Deviation
 from samebits.tools.quantize.moments import Moments
 from samebits.tools.quantize.network import FloatNetwork
+from samebits.tools.quantize.programs import Shapes
 
 _DROPPED_BITS = 16  # of a float32, which leaves 128 bins for each power of two
 _FRACTION_BITS = 64  # of a channel's total
@@ -28,6 +29,7 @@ class Statistics:
 
     Attributes:
         lows, highs: the extremes of each channel, with zero among the values. NaN if any was.
+            If the number of channels differs between samples, they all count as one.
         bins, counts: the bins that are not empty, in order of their bits.
         totals: for each channel, the sum of the values in fixed point, as Python integers.
     """
@@ -59,13 +61,11 @@ class Statistics:
         counts[self.bins] = self.counts
         counts[other.bins] += other.counts
         bins = np.flatnonzero(counts != 0)
-        return Statistics(
-            np.minimum(self.lows, other.lows),
-            np.maximum(self.highs, other.highs),
-            bins.astype(np.uint16),
-            counts[bins],
-            None if self.totals is None or other.totals is None else self.totals + other.totals,
-        )
+        totals = None
+        if self.totals is not None and other.totals is not None:
+            totals = self.totals + other.totals  # a layer's input has a fixed number of channels
+        joined = Statistics(self.lows, self.highs, bins.astype(np.uint16), counts[bins], totals)
+        return joined.with_extremes(other.lows, other.highs)
 
     @property
     def low(self) -> float:
@@ -84,6 +84,9 @@ class Statistics:
         return np.maximum(self.highs, -self.lows) if math.isfinite(self.high - self.low) else None
 
     def with_extremes(self, lows: Array, highs: Array) -> Statistics:
+        if len(lows) != len(self.lows):
+            lowest, highest = np.append(self.lows, lows).min(), np.append(self.highs, highs).max()
+            return replace(self, lows=lowest[None], highs=highest[None])
         return replace(self, lows=np.minimum(self.lows, lows), highs=np.maximum(self.highs, highs))
 
     def power(self) -> float:
@@ -107,7 +110,14 @@ class Statistics:
 
 TensorStats = Mapping[Value, Statistics]
 Sum = TypeVar("Sum", Statistics, Moments, Deviation)
-Calibration = tuple[list[Statistics], list[Unreadable]]
+
+
+class Calibration(NamedTuple):
+    """What a chunk showed. `shapes` has those of each sample that is not of the nominal ones."""
+
+    statistics: list[Statistics]
+    unreadable: list[Unreadable]
+    shapes: list[Shapes]
 
 
 def added(totals: Sequence[Sum], parts: Sequence[Sum]) -> list[Sum]:
@@ -119,7 +129,7 @@ def added(totals: Sequence[Sum], parts: Sequence[Sum]) -> list[Sum]:
 
 @dataclass(frozen=True)
 class CalibrationTask:
-    """Gives the statistics of every float tensor over a chunk, and its unreadable samples."""
+    """Gives the statistics of every float tensor over a chunk."""
 
     network: FloatNetwork
 
@@ -131,17 +141,19 @@ class CalibrationTask:
         ]
 
         def work(chunk: Sequence[Sample]) -> tuple[int, Calibration]:
-            totals, unreadable = list[Statistics](), []
+            totals, unreadable, others = list[Statistics](), [], []
             for sample in chunk:
                 try:
-                    trace = network.observe(network.feed(sample))
+                    trace = network.observe(feed := network.feed(sample))
                     parts = list(map(Statistics.of, trace.values(), with_totals))
                     network.outputs_in(trace)  # a check may follow the last float tensor
                 except InputError as error:
                     unreadable.append(Unreadable.of(sample, error))
                 else:
                     totals = added(totals, parts)
-            return len(chunk), (totals, unreadable)
+                    if (shapes := network.shapes_of(feed)) != network.shapes:
+                        others.append(shapes)
+            return len(chunk), Calibration(totals, unreadable, others)
 
         return work
 

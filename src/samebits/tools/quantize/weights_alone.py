@@ -5,47 +5,49 @@ from __future__ import annotations
 import fnmatch
 import math
 import re
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
-from numpy.typing import ArrayLike
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from samebits.content import Content
-from samebits.errors import BackendError, InputError
-from samebits.files import check_not_an_input
-from samebits.formats import write_model
+from samebits.errors import BackendError, InputError, InvalidModelError
 from samebits.formats.rounded_weights import BLOCK, Grid, Rounded
-from samebits.inputs.checking import check_choice, checked_constants, unfrozen_inputs
-from samebits.inputs.datasets import Data, open_data
-from samebits.inputs.images import Preprocessing
-from samebits.inputs.samples import InputBuilder, Unreadable
+from samebits.inputs.checking import sharing_sizes
+from samebits.inputs.datasets import DataSet
+from samebits.inputs.files import random_inputs
+from samebits.inputs.samples import Unreadable
 from samebits.ir import Array
 from samebits.loader import Source
+from samebits.progress import activity
 from samebits.runners import Job, RunFailure, Runner, execute, runner_named
-from samebits.tools.convert import convert
+from samebits.tools.convert.driver import convert_in_memory
+from samebits.tools.convert.free_sizes import free_dimensions, trial_shapes
+from samebits.tools.convert.report import VerificationError
 from samebits.tools.evaluate.driver import evaluated_model, tallied
 from samebits.tools.evaluate.tally import EvaluationTask
 from samebits.tools.quantize.blocks import round_rows
-from samebits.tools.quantize.data_passes import first_inputs
 from samebits.tools.quantize.report import OutputReport, QuantizationReport, WeightReport
-from samebits.tools.quantize.settings import format_for
+from samebits.tools.quantize.request import QuantizeRequest
 from samebits.tools.workers import open_workers
 
-_BITS = {"int4": 4, "int8": 8}
+BITS = {"int4": 4, "int8": 8}
 _NO_KERNEL = re.compile("unresolved custom op|not a registered function/op|NOT_IMPLEMENTED")
 _FEWEST = 1024  # weights. Rounding fewer saves less than the further nodes cost
 _FEWEST_IN_A_VECTOR = 1 << 16  # to be reported. A shorter one is a bias or the like
 
 
 class _Rounder:
-    def __init__(self, keep_float: Sequence[str]):
+    """With `by_layer`, the report names each weight after the first layer that reads it."""
+
+    def __init__(self, keep_float: Sequence[str], by_layer: bool):
+        self._by_layer, self._shown = by_layer, dict[str, str]()
         self.patterns, self.matched = keep_float, set[str]()
         self.reports: list[WeightReport] = []
         self._reasons: dict[str, str] = {}
 
     def keeps(self, name: str, reader: Sequence[str]) -> bool:
+        if self._by_layer:
+            self._shown.setdefault(name, reader[0])
         names = name, *reader
         matches = {
             x for x in self.patterns if any(x == y or fnmatch.fnmatchcase(y, x) for y in names)
@@ -59,7 +61,7 @@ class _Rounder:
         if rows.size < _FEWEST or rows.shape[1] < BLOCK:
             self._reasons.setdefault(name, f"a channel has fewer than {BLOCK} weights")
         elif found := round_rows(rows, grid):
-            self.reports.append(WeightReport(name, rows.size, str(grid), found[1].sqnr))
+            self._report(name, rows.size, str(grid), found[1].sqnr)
             return found[0]
         else:
             self._reasons[name] = "its weights are not finite, or too large"
@@ -68,51 +70,30 @@ class _Rounder:
     def remains(self, name: str, shape: Sequence[int], reason: str) -> None:
         count = math.prod(shape)
         if count >= (_FEWEST_IN_A_VECTOR if count in shape else _FEWEST):
-            form = f"float: {self._reasons.get(name, reason)}"
-            self.reports.append(WeightReport(name, count, form, None))
+            self._report(name, count, f"float: {self._reasons.get(name, reason)}", None)
+
+    def _report(self, name: str, count: int, form: str, sqnr: float | None) -> None:
+        self.reports.append(WeightReport(self._shown.get(name, name), count, form, sqnr))
 
 
 def quantize_weights(
-    source: Source,
-    path: Path,
-    data: Data | None,
-    *,
-    weights: str,
-    keep_float: Sequence[str],
-    io_layout: str | None,
-    preprocessing: Preprocessing | None,
-    shapes: Mapping[str, Sequence[int]],
-    constants: Mapping[str, ArrayLike],
-    jobs: int,
-    scheduler: str | None,
-) -> QuantizationReport:
-    """The arguments are those of `quantize`. The data only measures the result."""
-    check_choice("--weights", weights, *_BITS)
-    if (format := format_for(path)) == "tosa":
-        raise InputError("TOSA has no weights in blocks. Write an .onnx or a .tflite file.")
-    if io_layout and data is not None:
+    request: QuantizeRequest, dataset: DataSet | None, bits: int
+) -> tuple[QuantizationReport, Content]:
+    """The data only measures the result."""
+    source, format, io_layout = request.source, request.settings.format, request.settings.io_layout
+    if not format.has_weights_in_blocks:
+        raise InputError(
+            f"{format.conversion.title} has no weights in blocks. Write an .onnx or a .tflite file."
+        )
+    if io_layout and dataset:
         raise InputError("the data would not fit the new layout. Leave it out, and use `eval`.")
-    dataset = None if data is None else open_data(data, source.model.input_names)
-    check_not_an_input(path, files := [*source.files, *(dataset.files if dataset else ())])
-
-    notices = list[str]()
-    if source.model.format != format or io_layout or shapes or constants:
-        inputs = unfrozen_inputs(source.model, shapes, checked_constants(source.model, constants))
-        builder = InputBuilder(source.model, inputs, preprocessing or Preprocessing())
-        options: dict[str, Any] = {"shapes": shapes, "constants": constants, "io_layout": io_layout}
-        first = first_inputs(dataset, builder) if dataset else None
-        with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
-            floats = Path(folder, f"floats.{format}")
-            converted = convert(source, floats, inputs=first, **options)
-            if converted.state and dataset:
-                raise InputError(
-                    "the data lacks the state, which ONNX takes as inputs. Leave it out."
-                )
-            notices += converted.notices
-            content, reports = _rounded(Source(floats), _BITS[weights], keep_float)
-    else:
-        content, reports = _rounded(source, _BITS[weights], keep_float)
-    runner, file = runner_named(None, format), Source(content)
+    is_changed = io_layout or request.shapes or request.constants or request.signature is not None
+    floats, notices = source, list[str]()
+    if source.model.format != format.name or is_changed:
+        floats, notices = _converted(request, dataset)
+    content, reports = _rounded(floats, bits, _Rounder(request.keep_float, floats is not source))
+    del floats
+    runner, file = runner_named(None, format.name), Source(content)
     if isinstance(failure := execute(runner, Job(content), []), RunFailure):
         if failure.kind != "missing" and not _needs_more_kernels(source, runner):
             raise BackendError(f"{runner.title} cannot load the file: {failure.message}")
@@ -121,17 +102,16 @@ def quantize_weights(
     errors, unreadable = list[OutputReport](), list[Unreadable]()
     if dataset:
         sides = (
-            evaluated_model(source, "cpu", shapes, constants),
+            evaluated_model(source, "cpu", request.shapes, request.constants),
             evaluated_model(file, None, {}, {}),
         )
-        task = EvaluationTask(sides, preprocessing or Preprocessing())
-        with open_workers(jobs, scheduler) as workers:
+        task = EvaluationTask(sides, request.preprocessing)
+        with open_workers(request.jobs, request.scheduler) as workers:
             (_, tally), unreadable = tallied(task, dataset, workers)
         errors = [OutputReport(name, x.sqnr, x.largest) for name, x in tally.deviations.items()]
         notices += dataset.notices
-    write_model(path, content, files)
-    return QuantizationReport(
-        path=path,
+    report = QuantizationReport(
+        path=request.path,
         size=len(content),
         inputs=tuple(file.model.inputs),
         outputs=tuple(file.model.outputs),
@@ -144,6 +124,37 @@ def quantize_weights(
         notices=tuple(notices),
         weights=tuple(reports),
     )
+    return report, content
+
+
+def _converted(request: QuantizeRequest, dataset: DataSet | None) -> tuple[Source, list[str]]:
+    """The float model in the output's format, with the conversion's notices."""
+    report, content = convert_in_memory(
+        request.source,
+        request.path,
+        request.settings.conversion,
+        request.first_inputs(dataset) if dataset else _made_up_inputs(request),
+        request.shapes,
+        request.constants,
+        request.signature,
+    )
+    if not report.verification.passed:
+        raise VerificationError(report)
+    if report.state and dataset:
+        raise InputError("the data lacks the state, which ONNX takes as inputs. Leave it out.")
+    return Source(content), list(report.notices)
+
+
+def _made_up_inputs(request: QuantizeRequest) -> dict[str, Array] | None:
+    """To verify the conversion at some sizes that the model takes. None leaves it to `convert`."""
+    model, inputs = request.source.model, sharing_sizes(request.source.model, request.inputs)
+    if not any(isinstance(size, str) for info in inputs for size in (info.shape or ())[1:]):
+        return None
+    for shapes in trial_shapes(inputs, free_dimensions(model, inputs, request.shapes)):
+        with suppress(InputError, InvalidModelError):  # it does not take these
+            model.read(shapes, request.frozen)
+            return random_inputs([replace(info, shape=shapes[info.name]) for info in inputs])
+    return None
 
 
 def _needs_more_kernels(source: Source, runner: Runner) -> bool:
@@ -152,11 +163,10 @@ def _needs_more_kernels(source: Source, runner: Runner) -> bool:
     return isinstance(outcome, RunFailure) and bool(_NO_KERNEL.search(outcome.message))
 
 
-def _rounded(
-    source: Source, bits: int, keep_float: Sequence[str]
-) -> tuple[Content, list[WeightReport]]:
-    content = source.model.with_rounded_weights(bits, rounder := _Rounder(keep_float))
-    if unknown := [x for x in keep_float if x not in rounder.matched]:
+@activity("rounding weights")
+def _rounded(source: Source, bits: int, rounder: _Rounder) -> tuple[Content, list[WeightReport]]:
+    content = source.model.with_rounded_weights(bits, rounder)
+    if unknown := [x for x in rounder.patterns if x not in rounder.matched]:
         raise InputError(
             f"no weight or layer with weights is called {unknown[0]!r}. "
             "Run without --keep-float to see their names."

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from samebits.backends.executable import GraphSignature
 from samebits.content import Content
 from samebits.formats.model import SignatureKeys
 from samebits.formats.tflite.writer import write_tflite
+from samebits.formats.writing.sizes import FreeShapes
 from samebits.ir import Array, DType, Graph
-from samebits.numerics.profiles import MICRO, ONNX, TOSA, Profile
+from samebits.loader import Source
+from samebits.numerics.profiles import TOSA
 from samebits.passes.legalize import legalize
+from samebits.progress import activity
 from samebits.runners import RUNNERS
-from samebits.tools.convert import convert
+from samebits.tools.convert.driver import ConversionOptions, convert_in_memory
 from samebits.tools.convert.free_sizes import FreeSizes
 from samebits.tools.convert.interface import InterfaceChange, change_interface
+from samebits.tools.convert.report import VerificationError
 from samebits.tools.quantize.settings import Settings
 
 
@@ -32,13 +36,7 @@ class QuantizedFile:
     notices: tuple[str, ...]
 
 
-def profile_for(settings: Settings) -> Profile:
-    """The arithmetic in which the error of each layer is measured."""
-    if settings.format == "onnx" and settings.dtype is DType.INT8:
-        return ONNX
-    return TOSA if settings.format == "tosa" else MICRO
-
-
+@activity("writing the file")
 def write(
     graph: Graph,
     settings: Settings,
@@ -48,26 +46,54 @@ def write(
     free: FreeSizes | None = None,
 ) -> QuantizedFile:
     """`known` is as for `change_interface`. `free` is needed if sizes vary."""
-    for_micro = settings.target == "micro"
     changes = settings.io_layout, bool(settings.io_type)
     graph, interface = change_interface(graph, *changes, known)
-    signature, shapes = GraphSignature.of(graph), free.in_file(interface) if free else None
-    if settings.format == "onnx":
-        from samebits.formats.onnx.writer import onnx_file
-        from samebits.tools.convert.onnx import PAIR_SATURATION
+    shapes = free.in_file(interface) if free else None
+    request = _Writing(graph, settings, signatures, interface.feeds(sample)[1], shapes)
+    content, runner, notices = _WRITERS[settings.format.name](request)
+    signature = GraphSignature.of(graph)
+    return QuantizedFile(content, runner, interface, signature, (*graph.notices, *notices))
 
-        # Without its optimisations ONNX Runtime follows the specification on every processor.
-        notices = (*graph.notices, *[PAIR_SATURATION] * (settings.dtype is DType.INT8))
-        content = onnx_file(graph, shapes, may_use_uint8=True).content
-        return QuantizedFile(content, "onnxruntime-plain", interface, signature, notices)
-    legal = legalize(graph, all_integer=True) if settings.dtype is DType.INT8 else graph
-    file = write_tflite(legal, for_micro=for_micro, signatures=signatures, free=shapes)
-    content, runner = file.content, "litert"
-    if for_micro and RUNNERS["micro"].installed:
-        runner = "micro"
-    if settings.format == "tosa":
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.tosa")
-            convert(content, path, inputs=interface.feeds(sample)[1], numerics=TOSA.name)
-            content, runner = path.read_bytes(), "cpu"
-    return QuantizedFile(content, runner, interface, signature, graph.notices)
+
+class _Writing(NamedTuple):
+    graph: Graph
+    settings: Settings
+    signatures: Sequence[SignatureKeys]
+    sample: Mapping[str, Array]
+    free: FreeShapes | None
+
+
+_Written = tuple[Content, str, Sequence[str]]  # with the runner, and notices
+
+
+def _as_onnx(request: _Writing) -> _Written:
+    from samebits.formats.onnx.writer import onnx_file
+    from samebits.tools.convert.onnx import PAIR_SATURATION
+
+    content = onnx_file(request.graph, request.free, may_use_uint8=True).content
+    notices = [PAIR_SATURATION] if request.settings.dtype is DType.INT8 else []
+    # Without its optimisations ONNX Runtime follows the specification on every processor.
+    return content, "onnxruntime-plain", notices
+
+
+def _as_tflite(request: _Writing) -> _Written:
+    graph, for_micro = request.graph, request.settings.target == "micro"
+    if request.settings.dtype is DType.INT8:
+        graph = legalize(graph, all_integer=True)
+    file = write_tflite(
+        graph, for_micro=for_micro, signatures=request.signatures, free=request.free
+    )
+    return file.content, "micro" if for_micro and RUNNERS["micro"].installed else "litert", ()
+
+
+def _as_tosa(request: _Writing) -> _Written:
+    """By way of TFLite, whose integer layers TOSA's are made for."""
+    source = Source(_as_tflite(request)[0], TOSA.name)
+    options = ConversionOptions(request.settings.format.conversion, None, False, None)
+    report, content = convert_in_memory(source, Path(), options, request.sample, {}, {}, None)
+    if not report.verification.passed:
+        raise VerificationError(report)
+    return content, "cpu", ()
+
+
+_WRITERS = {"onnx": _as_onnx, "tflite": _as_tflite, "tosa": _as_tosa}
