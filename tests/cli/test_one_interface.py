@@ -63,7 +63,8 @@ def test_a_function_takes_the_options_of_its_command(name):
     wanted = {keyword_of(x) for x in options.keys() - ONLY_IN_COMMANDS}
     wanted |= {x.name for x in command(name).params if x.param_type_name == "argument"}
     wanted -= set() if "data" in wanted else {"preprocessing"}  # `inputs` are arrays already
-    wanted -= {"output"} if "fix" in wanted else set()
+    if name == "check":  # the released manual shows `check(model, runner, fix=path)`
+        wanted = wanted - {"output", "target"} | {"runner"}
     assert wanted == keywords.keys() - ONLY_IN_FUNCTIONS and "progress" in keywords
     for option, declared in options.items():
         keyword = keywords.get(keyword_of(option))
@@ -136,7 +137,7 @@ def test_the_help_lists_every_runner_and_platform():
         ),
         (
             "check counter.tflite --target reference --signature add",
-            lambda: package.check("counter.tflite", target="reference", signature="add"),
+            lambda: package.check("counter.tflite", runner="reference", signature="add"),
         ),
         ("instrument text.onnx -o out.onnx", lambda: package.instrument("text.onnx", "out.onnx")),
     ],

@@ -27,7 +27,7 @@ from samebits.tools.public import public_function
 @public_function("checking")
 def check(
     model: ModelSource | Source,
-    target: str | None = None,
+    runner: str | None = None,
     *,
     float16: bool = False,
     fix: StrPath | None = None,
@@ -39,7 +39,7 @@ def check(
     """Find the portability hazards of a model.
 
     Args:
-        target: keep to what affects this runner, and add what it lacks. An ONNX model is checked
+        runner: keep to what affects this runner, and add what it lacks. An ONNX model is checked
             for a TFLite runner in the form that `convert` would give it.
         float16: its float32 layers are to run in float16, as GPUs and NPUs often run them.
         fix: where to write a copy without the hazards whose repair is certain.
@@ -51,9 +51,9 @@ def check(
     if fix is not None:
         check_not_an_input(fix, source.files)
     is_tflite = RUNNERS["litert"].reads(source.model)
-    converting = target in RUNNERS and RUNNERS[target].format == "tflite" and not is_tflite
+    converting = runner in RUNNERS and RUNNERS[runner].format == "tflite" and not is_tflite
     format = "tflite" if converting else source.model.format
-    runner = runner_named(target, format) if target else None
+    target = runner_named(runner, format) if runner else None
 
     notes: list[str] = []
     biases = bias_hazards(source)
@@ -65,7 +65,7 @@ def check(
         if converting or shapes or constants:
             raise
         notes.append(f"The layers could not be read, so their ranges were not checked: {error}")
-        if runner and runner.package is None and isinstance(error, UnsupportedError):
+        if target and target.package is None and isinstance(error, UnsupportedError):
             hazards.append(Hazard("missing-operator", None, str(error), ""))
     else:
         misread = {hazard.tensor for hazard in hazards}
@@ -84,23 +84,23 @@ def check(
         job = Job(write_tflite(source.legalized(graph)).content)
         notes.append("The operators were checked as `samebits convert` would write them.")
     if converting or is_tflite:
-        hazards += _kernel_hazards(job.content, target)
-    if runner:
-        hazards = [x for x in hazards if not x.runners or runner.name in x.runners]
+        hazards += _kernel_hazards(job.content, runner)
+    if target:
+        hazards = [x for x in hazards if not x.runners or target.name in x.runners]
         if not any(x.cause in ("missing-operator", "bias-type") for x in hazards):
-            hazards += _refusal(runner, job, notes)
+            hazards += _refusal(target, job, notes)
 
     name = str(source.path or "the model")
     cured = tuple(found.hazard for found in biases if found.hazard.repairable)
     if fix is None:
-        return CheckReport(name, target, tuple(hazards), notes=tuple(notes))
+        return CheckReport(name, runner, tuple(hazards), notes=tuple(notes))
     if cured or source.model.dependencies:
         write_model(fix, repaired(source, biases), source.files)
     elif source.path and source.path.is_file():  # text is held in binary form
         write_file(fix, source.path.read_bytes())
     else:  # a pipe can be read only once
         write_file(fix, source.content)
-    return CheckReport(name, target, tuple(hazards), cured, str(fix), tuple(notes))
+    return CheckReport(name, runner, tuple(hazards), cured, str(fix), tuple(notes))
 
 
 def _range_hazards(source: Source, graph: Graph, float16: bool) -> Iterator[Hazard]:
