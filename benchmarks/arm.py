@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tables import Table
 from samebits import layers, runtime
 from samebits.backends.toolchain.zig import EXACT_FLAGS, zig
 from samebits.codegen.cpu.isa import DOTPROD, I8MM, Isa
@@ -72,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mca", default="llvm-mca-19", help="version 19 or later")
     mca = parser.parse_args().mca
-    print(f"| Layer | {' | '.join(CORES)} |\n|---|{'--:|' * len(CORES)}")
+    table = Table("Layer", *(f">{core}" for core in CORES))
     for dtype in (DType.INT8, DType.FLOAT32):
         for name, sizes in LAYERS.items():
             cells = []
@@ -83,7 +84,7 @@ def main() -> None:
                 products = list(filter(MULTIPLY_ADD.match, loop))
                 cycles = modelled(loop, core, mca, "Total Cycles:") / ITERATIONS
                 cells.append(f"{modelled(products, core, mca, 'RThroughput:') / cycles:.0%}")
-            print(f"| {dtype} {name} | {' | '.join(cells)} |", flush=True)
+            table.row(f"{dtype} {name}", *cells)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,16 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import samebits
+from benchmarks.models import model_path
+from benchmarks.tables import Table
 from samebits.inputs.files import random_inputs
 from samebits.ir import Array
 from samebits.loader import Source
 from samebits.runners import RUNNERS, Job, RunFailure, execute
 from samebits.runners.litert import LiteRt
 from samebits.tools.convert.report import TensorDifference
-from tests.support.corpus import SHARED
 
+GOOGLES = "mobilenet_v2_224_int8"
 ROUNDS = 200
 SECONDS = 0.4  # for each file, after which a slow one gets no more than LEAST_ROUNDS
 LEAST_ROUNDS = 5
@@ -46,8 +48,8 @@ def best_times(files: dict[str, bytes], inputs: dict[str, Inputs]) -> dict[str, 
     for name, runtime in runtimes.items():
         runtime.run(inputs[name])
     best, end = dict.fromkeys(files, math.inf), time.thread_time() + SECONDS * len(files)
-    for turn in range(ROUNDS):
-        if turn >= LEAST_ROUNDS and time.thread_time() > end:
+    for rounds in range(ROUNDS):
+        if rounds >= LEAST_ROUNDS and time.thread_time() > end:
             break
         for name, runtime in runtimes.items():
             start = time.thread_time()
@@ -57,12 +59,8 @@ def best_times(files: dict[str, bytes], inputs: dict[str, Inputs]) -> dict[str, 
 
 
 def beside_google() -> None:
-    source = SHARED / "models/onnx/mobilenet_v2_224_qdq_int8.onnx"
-    files = {
-        "mobilenet_v2_224_int8": (
-            SHARED / "models/tflite/mobilenet_v2_224_int8.tflite"
-        ).read_bytes()
-    }
+    source = model_path("mobilenet_v2_224_qdq_int8")
+    files = {GOOGLES: model_path(GOOGLES).read_bytes()}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "converted.tflite")
         for options in ([], ["--io-layout", "nhwc", "--io-type", "int8"]):
@@ -77,7 +75,7 @@ def beside_google() -> None:
     inputs = {name: random_inputs(Source(content).model.inputs) for name, content in files.items()}
     best = best_times(files, inputs)
     for name, seconds in best.items():
-        ratio = seconds / best["mobilenet_v2_224_int8"]
+        ratio = seconds / best[GOOGLES]
         print(f"XNNPACK, one thread, {name}: {seconds * 1e3:.2f} ms ({ratio:.2f}×)")
 
 
@@ -147,7 +145,7 @@ def is_right(content: bytes, source: Source, inputs: Inputs) -> bool:
 
 
 def beside_onnx2tf(models: list[Path], kept: Path) -> None:
-    print("| Model | Ours | onnx2tf's | Ours / theirs |\n|---|--:|--:|--:|")
+    table = Table("Model", ">Ours", ">onnx2tf's", ">Ours / theirs")
     kept.mkdir(parents=True, exist_ok=True)
     verified, ratios = 0, []
     for path in models:
@@ -159,7 +157,7 @@ def beside_onnx2tf(models: list[Path], kept: Path) -> None:
         try:
             samebits.convert(source, ours, inputs=inputs, shapes=shapes, io_layout="nhwc")
         except samebits.SamebitsError as error:
-            print(f"| `{path.stem}` | {' '.join(str(error).split())} | | |", flush=True)
+            table.row(f"`{path.stem}`", " ".join(str(error).split()))
             continue
         verified += 1
         if not theirs.exists():
@@ -171,10 +169,10 @@ def beside_onnx2tf(models: list[Path], kept: Path) -> None:
         cells = [f"{seconds * 1e3:.3g} ms" for seconds in best.values()]
         if "theirs" in best:
             ratios.append(best["ours"] / best["theirs"])
-        cells += (
-            [f"{ratios[-1]:.2f}"] if "theirs" in best else ["wrong" if content else "fails", ""]
-        )
-        print(f"| `{path.stem}` | {' | '.join(cells)} |", flush=True)
+            cells.append(f"{ratios[-1]:.2f}")
+        else:
+            cells.append("wrong" if content else "fails")
+        table.row(f"`{path.stem}`", *cells)
     print(f"\n{verified} of {len(models)} are verified. onnx2tf gets {len(ratios)} of those right.")
     if ratios:
         mean, slower = statistics.geometric_mean(ratios), sum(ratio > 1.05 for ratio in ratios)

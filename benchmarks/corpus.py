@@ -8,51 +8,22 @@ import statistics
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.chart import chart
+from benchmarks.models import HEADLINE, SETS, corpus_models, model_path, prepared
+from benchmarks.tables import Table, first_line
 from samebits import SamebitsError
 from samebits.cli.display import duration
-from samebits.inputs.checking import unfrozen_inputs
-from samebits.inputs.files import random_inputs
-from samebits.loader import Source
 from samebits.tools.bench.driver import bench
-from tests.support.corpus import CONSTANTS, SHAPES, SHARED
 
-SETS = {
-    "int8": [
-        *("kws_int8", "vww_int8", "resnet8_int8", "mobilenet_v2_224_int8"),
-        *("ssd_mobilenet_v3_int8", "mobilenet_v2_224_qdq_int8", "resnet18_224_qdq_int8"),
-    ],
-    "float": [
-        *("vww_float", "resnet8_float", "blazeface_short_fp16", "mobilenet_v2_224_float"),
-        *("yunet_n_320", "ultraface_rfb_320_opset9"),
-    ],
-}
 SUFFIXES = ".onnx", ".tflite"
-TOKENS = 128  # for a model from outside the corpus whose inputs are [batch, sequence]
 
 
-def corpus_models() -> dict[str, Path]:
-    return {
-        path.stem: path
-        for path in sorted(SHARED.glob("models/*/*"))
-        if path.parent.name != "inputs"
-    }
-
-
-def prepared(name: str, path: Path, floats: str | None = None) -> tuple[Source, dict, dict]:
-    """The model, inputs for it, and its frozen inputs. An .npz of its name may give the inputs."""
-    source, constants = Source(path, floats=floats), CONSTANTS.get(name, {})
-    if (given := path.with_suffix(".npz")).exists():
-        names = {x.name for x in source.model.inputs}
-        return source, {key: x for key, x in np.load(given).items() if key in names}, constants
-    sequences = [x for x in source.model.inputs if x.dtype == np.int64 and len(x.shape) == 2]
-    shapes = SHAPES.get(name) or {
-        x.name: tuple(n if isinstance(n, int) else m for n, m in zip(x.shape, (1, TOKENS)))
-        for x in sequences
-    }
-    return source, random_inputs(unfrozen_inputs(source.model, shapes, constants)), constants
+def members(wanted: str) -> list[str]:
+    """The models of a set or a folder. Anything else is one model."""
+    if wanted == "others":
+        return [name for name in corpus_models() if name not in HEADLINE]
+    in_folder = [str(x) for x in sorted(Path(wanted).glob("*")) if x.suffix in SUFFIXES]
+    return SETS.get(wanted) or in_folder or [wanted]
 
 
 def main() -> None:
@@ -66,19 +37,14 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the int8 and float sets here, as SVG")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    paths = corpus_models()
-    if not paths:
-        parser.error(f"there are no models in {SHARED}; set SAMEBITS_CORPUS")
-    sets = SETS | {"others": [name for name in paths if not any(name in s for s in SETS.values())]}
-
-    print("| Model | samebits | Fastest peer | Its time | Ratio |\n|---|--:|---|--:|--:|")
+    table = Table("Model", ">samebits", "Fastest peer", ">Its time", ">Ratio")
     results, charted = {}, {}
-    for wanted in arguments.models or sets:
+    for wanted in arguments.models or [*SETS, "others"]:
         ratios = {}
-        in_folder = [str(x) for x in sorted(Path(wanted).glob("*")) if x.suffix in SUFFIXES]
-        for name in sets.get(wanted, in_folder or [wanted]):
+        for name in members(wanted):
+            path = model_path(name)
             try:
-                source, inputs, constants = prepared(name, paths.get(name, Path(name)))
+                source, inputs, constants = prepared(path)
                 found = bench(
                     source,
                     shapes={name: x.shape for name, x in inputs.items()},
@@ -88,19 +54,15 @@ def main() -> None:
                     seconds=arguments.seconds,
                 )
             except SamebitsError as error:
-                print(f"| `{Path(name).stem}` | {str(error).splitlines()[0]} | | | |", flush=True)
+                table.row(f"`{path.stem}`", first_line(error))
                 continue
             peer, results[name] = found.fastest_peer, found.to_json()
-            rival = (
-                f"{peer.name} | {duration(peer.seconds)} | {peer.ratio:.2f}×"
-                if peer
-                else "none | |"
-            )
-            print(f"| `{Path(name).stem}` | {duration(found.seconds)} | {rival} |", flush=True)
+            rival = [peer.name, duration(peer.seconds), f"{peer.ratio:.2f}×"] if peer else ["none"]
+            table.row(f"`{path.stem}`", duration(found.seconds), *rival)
             ratios |= {name: peer.ratio} if peer else {}
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios.values())
-            print(f"| **{Path(wanted).name}, geometric mean** | | | | **{mean:.2f}×** |")
+            table.summary(f"{Path(wanted).name}, geometric mean", f"{mean:.2f}×")
         charted |= {wanted: ratios} if wanted in SETS else {}
     if arguments.chart:
         arguments.chart.write_text(chart(charted))

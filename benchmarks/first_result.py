@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import samebits
-from benchmarks.corpus import SETS, corpus_models, prepared
+from benchmarks.models import HEADLINE, model_path, prepared
+from benchmarks.tables import Table
 from samebits.cli.display import duration
 
 LARGE_BYTES = 1_000_000
@@ -44,13 +45,13 @@ def seconds(script: str, model: Path, inputs: Path, **environment: Path) -> floa
     return float(subprocess.check_output(command, env=variables).split()[-1])
 
 
-def medians(name: str, path: Path, ours: Path, other: Path | None, runs: int) -> dict[str, float]:
+def medians(path: Path, ours: Path, other: Path | None, runs: int) -> dict[str, float]:
     """The contenders take turns. Each cold start of samebits gets a new, empty cache."""
     found = defaultdict(list)
     for _ in range(runs):
         with tempfile.TemporaryDirectory() as folder:
             inputs, cache = Path(folder, "inputs.npz"), Path(folder, "cache")
-            np.savez(inputs, **prepared(name, path)[1])
+            np.savez(inputs, **prepared(path)[1])
             for kind in ("cold", "cached"):
                 variables = {"PYTHONPATH": ours, "SAMEBITS_CACHE": cache}
                 found[kind].append(seconds(SAMEBITS, path, inputs, **variables))
@@ -66,11 +67,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help="names or paths")
     parser.add_argument("--against", type=Path, help="the root of another checkout")
     parser.add_argument("--runs", type=int, default=5)
-    arguments, paths = parser.parse_args(), corpus_models()
-    headline = (name for names in SETS.values() for name in names if name in paths)
-    names = arguments.models or [x for x in headline if paths[x].stat().st_size > LARGE_BYTES]
-    if not names:
-        parser.error("there are no models; set SAMEBITS_CORPUS")
+    arguments = parser.parse_args()
+    large = (x for x in map(model_path, HEADLINE) if x.stat().st_size > LARGE_BYTES)
+    paths = list(map(model_path, arguments.models)) or list(large)
     ours, other = Path(samebits.__path__[0]).parent, arguments.against and arguments.against / "src"
     if other and not (other / "samebits").is_dir():
         parser.error(f"{arguments.against} is not a checkout of samebits")
@@ -79,14 +78,14 @@ def main() -> None:
 
     columns = ["From the cache", "From an empty cache", "OpenVINO", "Ours over that"]
     columns += ["The other checkout", "That over ours"] if other else []
-    print("| Model |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
-    for name in names:
-        times = medians(name, paths.get(name, Path(name)), ours, other, arguments.runs)
+    table = Table("Model", *(f">{column}" for column in columns))
+    for path in paths:
+        times = medians(path, ours, other, arguments.runs)
         cold = times["cold"]
         cells = [duration(times[kind]) for kind in ("cached", "cold", "openvino")]
         cells.append(f"{cold / times['openvino']:.1f}×")
         cells += [duration(times["other"]), f"{times['other'] / cold:.1f}×"] if other else []
-        print(f"| `{Path(name).stem}` |", " | ".join(cells), "|", flush=True)
+        table.row(f"`{path.stem}`", *cells)
 
 
 if __name__ == "__main__":

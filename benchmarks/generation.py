@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from benchmarks.tables import Table
 from samebits import LanguageModel
 
 PROMPT, DECODED, LONG = 128, 32, 2048
@@ -159,7 +160,9 @@ def bandwidth(threads: int) -> float:
     return sum(x.nbytes for x in blocks) / min(seconds)
 
 
-def compare(name: str, files: Files, threads: int, arguments: argparse.Namespace) -> None:
+def compare(
+    table: Table, name: str, files: Files, threads: int, arguments: argparse.Namespace
+) -> None:
     ours, genai = runtimes = Samebits(files, threads), Genai(files, threads)
     llama = functools.partial(llama_rate, arguments.llama_bench, files, threads)
     for runtime in runtimes:
@@ -172,7 +175,7 @@ def compare(name: str, files: Files, threads: int, arguments: argparse.Namespace
         if depth is not None:
             read = weights + files.cache_bytes(depth + DECODED // 2)
             cells[-1] = f"{own * read / bandwidth(threads):.0%}"
-        print(f"| {name} | {threads} | {test} | {' | '.join(cells)} |", flush=True)
+        table.row(name, threads, test, *cells)
 
     if "speed" in arguments.parts:
         prompts, steps = [], []
@@ -191,7 +194,7 @@ def compare(name: str, files: Files, threads: int, arguments: argparse.Namespace
         row(f"Decoding after {LONG:,}", steps, LONG)
 
 
-def start(name: str, files: Files, threads: int, cache: Path) -> None:
+def start(table: Table, name: str, files: Files, threads: int, cache: Path) -> None:
     """From the start of the command's process to its first text. The first run has to compile."""
     command = [sys.executable, "-c", WATCHED, "generate", files.folder, "--threads", str(threads)]
     command += "--prompt", "Why is the sky blue?", "--max-tokens", str(DECODED)
@@ -204,8 +207,10 @@ def start(name: str, files: Files, threads: int, cache: Path) -> None:
 
     cold, warm = run(), map(statistics.median, zip(*(run() for _ in range(3))))
     size = sum(path.stat().st_size for path in files.folder.glob("model.onnx*"))
-    cells = [f"{seconds:.2f} s | {peak / 1e6:.0f} MB" for seconds, peak in (cold, warm)]
-    print(f"| {name} | {size / 1e6:.0f} MB | {' | '.join(cells)} |", flush=True)
+    cells = [name, f"{size / 1e6:.0f} MB"]
+    for seconds, peak in (cold, warm):
+        cells += f"{seconds:.2f} s", f"{peak / 1e6:.0f} MB"
+    table.row(*cells)
 
 
 def main() -> None:
@@ -220,19 +225,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         models = {x: files_of(arguments.folder, x, Path(temporary)) for x in arguments.precisions}
         if "start" in arguments.parts:
-            print("| Weights | File | First text, empty cache | Peak | From the cache | Peak |")
-            print("|---|--:|--:|--:|--:|--:|")
+            starts = ">First text, empty cache", ">Peak", ">From the cache", ">Peak"
+            table = Table("Weights", ">File", *starts)
             for name, files in models.items():
-                start(name, files, max(arguments.threads), Path(temporary, f"cache-{name}"))
+                start(table, name, files, max(arguments.threads), Path(temporary, f"cache-{name}"))
             print()
         if {"speed", "context"} & {*arguments.parts}:
-            print(
-                "| Weights | Threads | Tokens a second | samebits | llama.cpp | genai | Bandwidth |"
-            )
-            print("|---|--:|---|--:|--:|--:|--:|")
+            runtimes = ">samebits", ">llama.cpp", ">genai"
+            table = Table("Weights", ">Threads", "Tokens a second", *runtimes, ">Bandwidth")
             for name, files in models.items():
                 for threads in arguments.threads:
-                    compare(name, files, threads, arguments)
+                    compare(table, name, files, threads, arguments)
             speeds = (f"{bandwidth(n) / 1e9:.1f} GB/s on {n}" for n in arguments.threads)
             print(f"\nThreads read memory at {', '.join(speeds)}.")
 

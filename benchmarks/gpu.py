@@ -7,9 +7,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
-from benchmarks.corpus import corpus_models, prepared
+from benchmarks.models import corpus_models, model_path, prepared
+from benchmarks.tables import Table, first_line
 from samebits import SamebitsError
 from samebits.backends.cpu import CpuExecutable
 from samebits.backends.executable import Recipe
@@ -20,21 +20,11 @@ from samebits.ir import Array, DType
 from samebits.ir.floats import CONTRACTS, DEFAULT, PORTABLE, portable_floats
 from samebits.numerics.hashing import canonical_bytes
 from samebits.tools.bench.timing import interleaved_medians
+from tests.support.corpus import SHARED
 from tests.support.random_graphs import RandomGraph
 
 DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16]
-COLUMNS = [
-    "Model",
-    "Bits",
-    "Kernels on gpu",
-    "Start",
-    "cpu",
-    "gpu",
-    "Ratio",
-    "Copy",
-    "Launch",
-    "Compute",
-]
+TIMES = ">Start", ">cpu", ">gpu", ">Ratio", ">Copy", ">Launch", ">Compute"
 
 Case = tuple[str, Recipe, list[Array]]
 
@@ -49,9 +39,8 @@ def generated_cases(count: int, floats: str) -> Iterator[Case]:
 
 
 def model_cases(names: list[str], floats: str) -> Iterator[Case]:
-    paths = corpus_models()
-    for name in names or paths:
-        source, inputs, constants = prepared(name, paths.get(name, Path(name)), floats)
+    for name in names or (corpus_models() if SHARED.is_dir() else []):
+        source, inputs, constants = prepared(model_path(name), floats)
         shapes = {key: x.shape for key, x in inputs.items()}
         yield f"`{name}`", source.recipe(shapes, constants), list(inputs.values())
 
@@ -95,16 +84,16 @@ def main() -> int:
     device, failures = chosen_device(), 0
     print(f"{device.name} (driver {device.driver}), {'a' if device.is_gpu else 'not a'} GPU")
     print(f"It lacks: {', '.join(device.lacks) or 'nothing'}\n")
-    print(f"| {' | '.join(COLUMNS)} |\n|---|---|{'--:|' * (len(COLUMNS) - 2)}")
+    table = Table("Model", "Bits", ">Kernels on gpu", *TIMES)
     generated = generated_cases(arguments.generated, arguments.floats)
     for cases in (generated, model_cases(arguments.models, arguments.floats)):
         for name, recipe, inputs in cases:
             try:
                 row = check(recipe, inputs, arguments)
             except SamebitsError as error:
-                row = [str(error).splitlines()[0]]
+                row = [first_line(error)]
             failures += row[0] != "same"
-            print(f"| {name} | {' | '.join(row)} |", flush=True)
+            table.row(name, *row)
     return int(failures > 0)
 
 

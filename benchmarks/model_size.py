@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from benchmarks.tables import Table
 from samebits.files import SETTLED_NS
 from samebits.formats import write_model
 from samebits.formats.onnx import surgery
@@ -96,8 +97,7 @@ def measured(command: str, model: Path) -> Cost:
 
 
 def long_graphs(options: argparse.Namespace) -> None:
-    counts = " | ".join(f"{count:,} nodes" for count in options.nodes)
-    print(f"| Format | Shape | Command | {counts} |\n|---|---|---|{'--:|' * len(options.nodes)}")
+    table = Table("Format", "Shape", "Command", *(f">{count:,} nodes" for count in options.nodes))
     for format in options.formats:
         for shape in options.shapes:
             models = [long_model(format, shape, count) for count in options.nodes]
@@ -108,7 +108,7 @@ def long_graphs(options: argparse.Namespace) -> None:
                         (model := Path(folder, f"{shape}.{format}")).write_bytes(content)
                         cost = measured(command, model)
                     cells.append(f"{cost.seconds:.1f} s, {cost.resident} MiB")
-                print(f"| {format} | {shape} | {command} | {' | '.join(cells)} |", flush=True)
+                table.row(format, shape, command, *cells)
 
 
 def large_graph(width: int, layers: int, dtype: str) -> onnx.ModelProto:
@@ -145,9 +145,8 @@ def write_large_model(folder: Path, form: str, width: int, layers: int, dtype: s
                 if dtype == "int8":
                     random.integers(-127, 128, (rows, width), np.int8).tofile(file)
                 else:
-                    ((random.random((rows, width), np.float32) - 0.5) * (12 / width) ** 0.5).tofile(
-                        file
-                    )
+                    centred = random.random((rows, width), np.float32) - 0.5
+                    (centred * (12 / width) ** 0.5).tofile(file)
     (path := folder / "large.onnx").write_bytes(model.SerializeToString())
     np.savez(folder / "data.npz", x0=random.standard_normal((8, 1, width), np.float32))
     if form == "onnx-external":
@@ -164,8 +163,8 @@ def write_large_model(folder: Path, form: str, width: int, layers: int, dtype: s
 
 
 def large_weights(options: argparse.Namespace) -> None:
-    print("| Model | MiB | Command | CPU time | Peak MiB | Anonymous | Peak ÷ size |")
-    print("|---|--:|---|--:|--:|--:|--:|")
+    costs = ">CPU time", ">Peak MiB", ">Anonymous", ">Peak ÷ size"
+    table = Table("Model", ">MiB", "Command", *costs)
     for size, form in itertools.product(options.mebibytes, options.forms):
         elements = (size << 20) // np.dtype(options.dtype).itemsize
         layers = options.layers or max(elements // WIDTH**2, 1)
@@ -177,15 +176,12 @@ def large_weights(options: argparse.Namespace) -> None:
             for command in options.commands or ["cpu", "open", "cpu"]:
                 cost = measured(command, model)
                 note = f", in {cost.printed.strip()}" * (command == "open")
-                print(
-                    f"| {form}, {layers} × {width}² {options.dtype} | {size:,} | {command}{note} "
-                    f"| {cost.seconds:.1f} s | {cost.resident:,} | {cost.anonymous:,} "
-                    f"| {cost.resident / size:.2f} |",
-                    flush=True,
-                )
+                title = f"{form}, {layers} × {width}² {options.dtype}"
+                peaks = f"{cost.resident:,}", f"{cost.anonymous:,}", f"{cost.resident / size:.2f}"
+                table.row(title, f"{size:,}", command + note, f"{cost.seconds:.1f} s", *peaks)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parts = {"graphs": long_graphs, "weights": large_weights}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
@@ -200,3 +196,7 @@ if __name__ == "__main__":
     chosen = parser.parse_args()
     for part in chosen.parts or parts:
         parts[part](chosen)
+
+
+if __name__ == "__main__":
+    main()

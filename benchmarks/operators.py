@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper, numpy_helper, shape_inference
 
+from benchmarks.tables import Table
 from samebits import Session
 from samebits.cli.display import duration
 from samebits.runners.onnxruntime import OnnxRuntime
@@ -187,7 +188,7 @@ def main() -> None:
     if unknown := set(arguments.operators) - {each.operator for each in everything}:
         parser.error(f"there is no case for {', '.join(sorted(unknown))}")
 
-    print("| Operator | Operands | samebits | ONNX Runtime | Ratio |\n|---|---|--:|--:|--:|")
+    table = Table("Operator", "Operands", ">samebits", ">ONNX Runtime", ">Ratio")
     ratios = []
     for each in everything:
         if each.operator in (arguments.operators or [each.operator]):
@@ -196,10 +197,9 @@ def main() -> None:
             calls = [functools.partial(runtime.run, inputs) for runtime in runtimes]
             ours, theirs = interleaved_medians(calls, arguments.seconds)
             ratios.append(theirs / ours)
-            times = f"{duration(ours)} | {duration(theirs)} | {ratios[-1]:.2f}×"
-            print(f"| {each.operator} | {each} | {times} |", flush=True)
-    print(f"| **Geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}×** |")
-    print(f"| **Lowest** | | | | **{min(ratios):.2f}×** |")
+            table.row(each.operator, each, duration(ours), duration(theirs), f"{ratios[-1]:.2f}×")
+    table.summary("Geometric mean", f"{statistics.geometric_mean(ratios):.2f}×")
+    table.summary("Lowest", f"{min(ratios):.2f}×")
 
 
 if __name__ == "__main__":

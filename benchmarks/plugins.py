@@ -15,9 +15,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
-from benchmarks.corpus import corpus_models, prepared
+from benchmarks.models import corpus_models, model_path, prepared
+from benchmarks.tables import Table, first_line
 from samebits import SamebitsError, Session
 from samebits.backends.native import chosen_isa
 from samebits.cli.display import duration
@@ -26,8 +28,7 @@ from samebits.loader import Source
 from samebits.tools.bench.timing import interleaved_medians
 from samebits.tools.compile.platforms import platform_named
 from samebits.tools.compile.requests import requested_models
-from tests.support.corpus import SHARED
-from tests.support.plugins import as_bytes, interpreter, library_of, onnxruntime, provider_options
+from tests.support.plugins import as_bytes, interpreter, library_of, provider_options
 
 RUNS = 3  # that are compared, so that state counts
 
@@ -64,14 +65,14 @@ def plugged(path: Path, library: str, inputs: Mapping[str, Array], threads: int)
 def refusal_of_runtime(path: Path) -> str | None:
     try:
         onnxruntime.InferenceSession(path) if path.suffix == ".onnx" else Interpreter(str(path))
-    except Exception as error:
-        return str(error).splitlines()[0]
+    except Exception as error:  # each runtime has its own exception classes
+        return first_line(error)
     return None
 
 
 def compare(path: Path, library: str, threads: int, seconds: float) -> tuple[bool, list[float]]:
     """Whether the bytes are the same, and the times of a session and of the plug-in."""
-    source, inputs, frozen = prepared(path.stem, path)
+    source, inputs, frozen = prepared(path)
     session = Session(source, constants=frozen, threads=threads)
     calls = lambda: session.run(inputs), plugged(path, library, inputs | frozen, threads)
     is_same = all(as_bytes(calls[0]().values()) == as_bytes(calls[1]()) for _ in range(RUNS))
@@ -80,35 +81,32 @@ def compare(path: Path, library: str, threads: int, seconds: float) -> tuple[boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="names in the corpus")
+    parser.add_argument("models", nargs="*", help="names or paths; by default the whole corpus")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=1)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(3)
-    if not (paths := corpus_models()):
-        parser.error(f"there are no models in {SHARED}; set SAMEBITS_CORPUS")
-
-    print("| Model | Bytes | Session | Plug-in | Ratio |\n|---|---|--:|--:|--:|")
+    table = Table("Model", "Bytes", ">Session", ">Plug-in", ">Ratio")
     ratios, failed = [], []
-    for path in (paths[name] for name in arguments.models or paths):
+    for path in map(model_path, arguments.models or corpus_models()):
         if refusal := refusal_of_runtime(path):
-            print(f"| `{path.name}` | Its runtime does not open it: {refusal} | | | |")
+            table.row(f"`{path.name}`", f"Its runtime does not open it: {refusal}")
             continue
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:
-                library = build(path, *prepared(path.stem, path)[1:], Path(folder))
+                library = build(path, *prepared(path)[1:], Path(folder))
             except SamebitsError as error:
-                print(f"| `{path.name}` | {str(error).splitlines()[0]} | | | |")
+                table.row(f"`{path.name}`", first_line(error))
                 failed.append(path.name)
                 continue
             is_same, times = compare(path, library, arguments.threads, arguments.seconds)
         ratios.append(times[1] / times[0])
         failed += [path.name] * (not is_same)
         cells = "same" if is_same else "DIFFERENT", *map(duration, times), f"{ratios[-1]:.2f}"
-        print(f"| `{path.name}` | {' | '.join(cells)} |", flush=True)
+        table.row(f"`{path.name}`", *cells)
     if ratios:
-        print(f"| **Geometric mean** | | | | **{statistics.geometric_mean(ratios):.2f}** |")
+        table.summary("Geometric mean", f"{statistics.geometric_mean(ratios):.2f}")
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -18,10 +18,8 @@ import onnx
 from onnxruntime import quantization
 from PIL import Image
 
-from samebits import AccuracyError
+from samebits import AccuracyError, evaluate, quantize
 from samebits.loader import Source
-from samebits.tools.evaluate import evaluate
-from samebits.tools.quantize import quantize
 from tests.support import corpus
 
 PHOTOS = ("astronaut.png", "coffee.png"), ("chelsea.png", "rocket.jpg")

@@ -11,7 +11,8 @@ import warnings
 
 import numpy as np
 
-from benchmarks.corpus import SETS, corpus_models, prepared
+from benchmarks.models import HEADLINE, model_path, prepared
+from benchmarks.tables import Table
 from samebits import Session
 from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
@@ -32,12 +33,12 @@ print((resident() - before) / 4, sessions[0].plan.last_run.arena_size)
 
 
 def threads() -> None:
-    print("| Model | One thread | Two | Speed-up |\n|---|--:|--:|--:|")
-    for name in (name for names in SETS.values() for name in names):
-        source, inputs, constants = prepared(name, corpus_models()[name])
+    table = Table("Model", ">One thread", ">Two", ">Speed-up")
+    for name in HEADLINE:
+        source, inputs, constants = prepared(model_path(name))
         sessions = [Session(source, threads=n, constants=constants) for n in (1, 2)]
         one, two = interleaved_medians([functools.partial(s.run, inputs) for s in sessions], 2)
-        print(f"| `{name}` | {duration(one)} | {duration(two)} | {one / two:.2f}× |", flush=True)
+        table.row(f"`{name}`", duration(one), duration(two), f"{one / two:.2f}×")
     time.sleep(0.01)
     before = time.process_time()
     time.sleep(1)
@@ -46,7 +47,7 @@ def threads() -> None:
 
 def batches() -> None:
     for name in ("kws_int8", "vww_int8", "resnet8_float", "yunet_n_dynamic"):
-        source, inputs, _ = prepared(name, corpus_models()[name])
+        source, inputs, _ = prepared(model_path(name))
         batch = {key: np.repeat(x, 10, axis=0) for key, x in inputs.items()}
         calls = [functools.partial(Session(source, threads=1).run, x) for x in (inputs, batch)]
         one, ten = interleaved_medians(calls, 2)
@@ -55,17 +56,21 @@ def batches() -> None:
 
 def memory() -> None:
     for name in ("mobilenet_v2_224_int8", "mobilenet_v2_224_qdq_int8", "mobilenet_v2_224_float"):
-        Session(path := corpus_models()[name])  # so that the process finds it in the cache
+        Session(path := model_path(name))  # so that the process finds it in the cache
         report = subprocess.check_output([sys.executable, "-c", SESSIONS, path])
         each, arena = map(float, report.split())
         held = (each - arena) / path.stat().st_size
         print(f"{name}: a session holds its arena and {held:.2f} times its file")
 
 
-if __name__ == "__main__":
+def main() -> None:
     parts = {"threads": threads, "batches": batches, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     warnings.simplefilter("ignore")
     for part in parser.parse_args().parts or parts:
         parts[part]()
+
+
+if __name__ == "__main__":
+    main()

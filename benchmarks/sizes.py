@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from benchmarks.tables import Table
 from samebits import Session
 from samebits.cli.display import duration
 from samebits.tools.bench.timing import interleaved_medians
@@ -113,7 +114,7 @@ MODELS = {
 
 
 def sentences(model: Path, rounds: int) -> None:
-    print("| 40 sentences | Time | Peak memory | Compilations |\n|---|--:|--:|--:|")
+    table = Table("40 sentences", ">Time", ">Peak memory", ">Compilations")
     with tempfile.TemporaryDirectory() as cache:
 
         def run(runtime: str) -> list[float]:
@@ -126,12 +127,14 @@ def sentences(model: Path, rounds: int) -> None:
         rows = {"From an empty cache": cold, "From the cache": warm, "ONNX Runtime": peer}
         for title, runs in rows.items():
             seconds, peak, compilations = map(statistics.median, zip(*runs))
-            print(f"| {title} | {duration(seconds)} | {peak / 1e6:.0f} MB | {compilations:.0f} |")
+            table.row(title, duration(seconds), f"{peak / 1e6:.0f} MB", f"{compilations:.0f}")
         stored = sum(x.stat().st_size for x in Path(cache).rglob("*") if x.is_file())
     print(f"\nThe cache is {stored / model.stat().st_size:.2f}× the file.\n", flush=True)
 
 
-def unseen_sizes(name: str, model: Path, seconds: float, records: BufferingHandler) -> None:
+def unseen_sizes(
+    table: Table, name: str, model: Path, seconds: float, records: BufferingHandler
+) -> None:
     (options := onnxruntime.SessionOptions()).intra_op_num_threads = 1
     options.log_severity_level = 3
     peer, session = onnxruntime.InferenceSession(model, options), Session(model, threads=1)
@@ -153,9 +156,8 @@ def unseen_sizes(name: str, model: Path, seconds: float, records: BufferingHandl
             partial(peer.run, None, feed),
         )
         ours, *others = interleaved_medians(calls, seconds)
-        ratios = " | ".join(f"{ours / other:.2f}×" for other in others)
-        cells = f"{compilations} | {'yes' if same else 'NO'} | {duration(ours)} | {ratios}"
-        print(f"| `{name}` | {'×'.join(map(str, sizes))} | {cells} |", flush=True)
+        cells = "×".join(map(str, sizes)), compilations, "yes" if same else "NO", duration(ours)
+        table.row(f"`{name}`", *cells, *(f"{ours / other:.2f}×" for other in others))
 
 
 def main() -> None:
@@ -172,14 +174,14 @@ def main() -> None:
         return
     logging.getLogger("samebits").addHandler(records := BufferingHandler(1000))
     logging.getLogger("samebits").setLevel(logging.INFO)
-    print("| Model | New size | Compilations | Same bytes | Time | Of fixed | Of ONNX Runtime |")
-    print("|---|---|--:|---|--:|--:|--:|")
+    times = ">Time", ">Of fixed", ">Of ONNX Runtime"
+    table = Table("Model", "New size", ">Compilations", "Same bytes", *times)
     for name in (name for name in MODELS if name in names):
         paths = [folder / f"{name}.onnx" for folder in (arguments.folder, SHARED / "models/onnx")]
         if model := next(filter(Path.exists, paths), None):
-            unseen_sizes(name, model, arguments.seconds, records)
+            unseen_sizes(table, name, model, arguments.seconds, records)
         else:
-            print(f"| `{name}` | not found | | | | | |")
+            table.row(f"`{name}`", "not found")
 
 
 if __name__ == "__main__":

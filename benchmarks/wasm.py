@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.corpus import corpus_models, prepared
+from benchmarks.models import model_path, prepared
+from benchmarks.tables import Table
 from samebits.cli.display import duration
 from samebits.ir.floats import CONTRACTS, PORTABLE
 
 MODELS = ["mobilenet_v2_224_float", "mobilenet_v2_224_qdq_int8"]
 
 
-def row(name: str, path: Path, work: Path, options: argparse.Namespace) -> str:
-    _, inputs, _ = prepared(name, path)
+def measured(path: Path, work: Path, options: argparse.Namespace) -> list[str]:
+    _, inputs, _ = prepared(path)
     shapes = [f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in inputs.items()]
     build = ["--target=wasm", "--name=net", f"--floats={options.floats}", f"--output={work}"]
     command = [sys.executable, "-m", "samebits", "compile", path, *shapes, *build]
@@ -34,7 +35,7 @@ def row(name: str, path: Path, work: Path, options: argparse.Namespace) -> str:
     ours, theirs = medians.pop("samebits"), min(medians.values())
     a, b = np.array(found["outputs"])
     cells = duration(ours), f"{duration(theirs)} ({found['version']})", f"{theirs / ours:.2f}×"
-    return f"| `{name}` | {' | '.join(cells)} | {abs(a - b).max() / np.ptp(b):.1e} |"
+    return [*cells, f"{abs(a - b).max() / np.ptp(b):.1e}"]
 
 
 def main() -> None:
@@ -43,12 +44,13 @@ def main() -> None:
     parser.add_argument("--packages", type=Path, required=True, help="has npm's node_modules")
     parser.add_argument("--floats", choices=CONTRACTS, default=PORTABLE)
     parser.add_argument("--seconds", type=float, default=3)
-    options, paths = parser.parse_args(), corpus_models()
-    print("| Model | samebits | onnxruntime-web | Speed-up | Difference, of the range |")
-    print("|---|--:|--:|--:|--:|")
-    for name in options.models:
+    options = parser.parse_args()
+    table = Table(
+        "Model", ">samebits", ">onnxruntime-web", ">Speed-up", ">Difference, of the range"
+    )
+    for path in map(model_path, options.models):
         with tempfile.TemporaryDirectory() as work:
-            print(row(name, paths.get(name, Path(name)), Path(work), options), flush=True)
+            table.row(f"`{path.stem}`", *measured(path, Path(work), options))
 
 
 if __name__ == "__main__":
