@@ -16,6 +16,7 @@ TORCH := $(VENV)/torch.installed
 MODEL_ZOOS := $(TORCH) $(VENV)/architectures.installed $(VENV)/architectures.no-deps.installed
 JAX := $(VENV)/jax.installed
 TOSA_TOOLS := $(VENV)/tosa.installed $(VENV)/tosa.no-deps.installed
+TOSA_COMPILERS := $(VENV)/tosa-compilers.no-deps.installed
 # The last release that ships the node tests as files. Only those files are used.
 ONNX_1_21 := $(VENV)/onnx-1.21
 ORT_WEB := $(VENV)/onnxruntime-web
@@ -57,7 +58,7 @@ operators-page: $(BASE) ## Write docs/operators.md from the readers
 
 ##@ Long checks
 
-test-slow: $(TEST) $(MODEL_ZOOS) $(JAX) $(VENV)/jax-models.installed $(CLUSTER) $(TOSA_TOOLS) $(VENV)/conversion.no-deps.installed ## The tests that `make test` leaves out
+test-slow: $(TEST) $(MODEL_ZOOS) $(JAX) $(VENV)/jax-models.installed $(CLUSTER) $(TOSA_TOOLS) $(TOSA_COMPILERS) ## The tests that `make test` leaves out
 	$(RUN) pytest -n auto -m slow
 
 generated: $(TEST) emulators ## Generated graphs on every target. GENERATED="--chains 500 --on wasm gpu"
@@ -71,12 +72,6 @@ generated-sizes-elsewhere: $(TEST) emulators ## The same on Arm64, wasm and the 
 
 targets: $(TEST) emulators ## Real models on every target. TARGETS="--small --on cortex-m4", or TARGETS=--costs
 	$(RUN) tests.tools.compile.table $(TARGETS)
-
-random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back end and export
-	$(RUN) pytest -n auto -m "slow or not slow" tests/test_random_models.py
-
-conversions: $(TEST) $(TOSA_TOOLS) ## The corpus to every format, and integer models to ONNX and back
-	$(RUN) pytest -n auto -m slow tests/tools/convert/test_matrix.py
 
 fuzz: $(TEST) $(TORCH) $(JAX) $(ONNX_1_21) ## Damaged model files. FUZZ="--first 1234 --cases 1"
 	$(RUN) tests.fuzz $(FUZZ)
@@ -106,9 +101,6 @@ conformance-sample: $(SUITE)/sample/generated ## A few of its tests for each ope
 	$(RUN) tests.conformance run $(<D)
 	$(RUN) tests.conformance run $(<D) --backend $(BACKEND)
 
-test-exports: $(TEST) $(TOSA_TOOLS) $(VENV)/tosa-compilers.no-deps.installed ## The corpus through Arm's reference model, IREE and Vela
-	$(RUN) pytest -n auto -m slow tests/formats/tosa/test_corpus.py
-
 gpu-check: $(BASE) ## Bits and speed on this machine's GPU. GPU_CHECK="--floats portable kws_int8"
 	$(RUN) benchmarks.gpu $(GPU_CHECK)
 
@@ -129,6 +121,17 @@ install-check: $(TEST) ## The same from git, with extras, and with the oldest de
 	$(RUN) tests.install git --versions newest --extras $(INSTALL_CHECK)
 	$(RUN) tests.install wheel --extras
 	$(RUN) tests.install wheel --versions oldest
+
+##@ Parts of test-slow, which runs them too
+
+random-models: $(TEST) $(TOSA_TOOLS) ## Random ONNX models through every back end and export
+	$(RUN) pytest -n auto -m "slow or not slow" tests/test_random_models.py
+
+conversions: $(TEST) $(TOSA_TOOLS) ## The corpus to every format, and integer models to ONNX and back
+	$(RUN) pytest -n auto -m slow tests/tools/convert/test_matrix.py
+
+test-exports: $(TEST) $(TOSA_TOOLS) $(TOSA_COMPILERS) ## The corpus through Arm's reference model, IREE and Vela
+	$(RUN) pytest -n auto -m slow tests/formats/tosa/test_corpus.py
 
 ##@ Benchmarks, which take options in BENCH
 
