@@ -57,7 +57,9 @@ def test_cpu_with_every_instruction_set_and_thread_count(name, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("isa", ["avxvnni", "avx512", "avx512vnni"])
 @pytest.mark.parametrize("name", GOLDEN)
-def test_newer_x86_even_where_it_must_be_emulated(name, isa, monkeypatch):
+def test_newer_x86_under_emulation(name, isa, monkeypatch):
+    if isas.is_native(isa):
+        pytest.skip(f"the processor has {isa}, so the test above runs it")
     runnable = isas.runnable(isa)
     monkeypatch.setattr(native, "chosen_isa", lambda: runnable)
     assert output_hash(name, threads=2) == GOLDEN[name]

@@ -59,10 +59,11 @@ def test_gpu_gives_the_bits_of_the_reference(seed, device):
 
 
 @seeds(10, 250)
-def test_the_tflite_export_is_verified_and_reads_back(seed, tmp_path):
+def test_the_tflite_export_is_verified_reads_back_and_converts_to_onnx(seed, tmp_path):
     report = samebits.convert(model(seed), path := tmp_path / "model.tflite")
     assert report.verification.comparisons
     assert_alike(outputs(path), outputs(model(seed), numerics="micro"), seed, report)
+    check_onnx_export(path, seed, tmp_path)
 
 
 @seeds(4, 60)
@@ -73,14 +74,16 @@ def test_the_tosa_export_is_verified_and_reads_back(seed, tmp_path):
 
 
 @seeds(6, 250)
-def test_the_onnx_export_is_verified_directly_and_through_tflite(seed, tmp_path):
-    samebits.convert(model(seed), through := tmp_path / "model.tflite")
-    for source in (model(seed), through):
-        report = samebits.convert(source, path := tmp_path / "model.onnx")
-        assert report.verification.comparisons
-        assert not any("cannot run" in notice for notice in report.notices)
-        if seed % 2 == 0:
-            assert_floats_agree(outputs(path), outputs(model(seed)))
+def test_the_onnx_export_is_verified(seed, tmp_path):
+    check_onnx_export(model(seed), seed, tmp_path)
+
+
+def check_onnx_export(source, seed, folder):
+    report = samebits.convert(source, path := folder / "model.onnx")
+    assert report.verification.comparisons
+    assert not any("cannot run" in notice for notice in report.notices)
+    if seed % 2 == 0:
+        assert_floats_agree(outputs(path), outputs(model(seed)))
 
 
 def assert_alike(exported, original, seed, report):

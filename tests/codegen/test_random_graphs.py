@@ -21,14 +21,24 @@ DTYPES = [
     DType.INT8,
     DType.BFLOAT16,
 ]
-SEEDS = slow_except(range(4), range(140))
+
+
+def check(seed, names):
+    case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
+    run_everywhere(case.graph, case.inputs, list(map(isas.runnable, names)), threads=(1, 2, 7))
 
 
 @pytest.mark.parametrize("isa", isas.NAMES)
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(4))
 def test_same_bits(seed, isa):
-    case = RandomGraph(seed, DTYPES[seed % len(DTYPES)])
-    run_everywhere(case.graph, case.inputs, [isas.runnable(isa)], threads=(1, 2, 7))
+    check(seed, [isa])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4, 140))
+def test_same_bits_in_further_graphs(seed):
+    """The sets share one run of the reference. The test above says which cannot run here."""
+    check(seed, filter(isas.can_run, isas.NAMES))
 
 
 @pytest.mark.parametrize(

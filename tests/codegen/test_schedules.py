@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from samebits import tosa
-from samebits.backends.native import host_isas
 from samebits.codegen.cpu import prologues, winograd
 from samebits.codegen.cpu.dense import DenseKernel, choose_tile
 from samebits.codegen.cpu.filters import Filter
@@ -32,7 +31,8 @@ from tests.tools.compile import table
 from tests.tools.compile.machines import MACHINES, usual_machines
 from tests.tools.compile.samples import Sample
 
-CASES = [f"schedule:{name}" for name in (*schedules.NAMES, *schedules.FURTHER_NAMES)]
+ALL_NAMES = [*schedules.NAMES, *schedules.FURTHER_NAMES]
+CASES = [f"schedule:{name}" for name in ALL_NAMES]
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_same_bits_between_guard_pages(isa, contract):
 @pytest.mark.parametrize("machine", ["gcc-avx2", "gcc-avx512vnni", "gcc-arm64"])
 def test_same_bits_from_gcc(machine):
     skip_if_missing(missing(machine))
-    if (isa := MACHINES[machine].isa) in isas.X86 and isas.X86[isa] not in host_isas():
+    if (isa := MACHINES[machine].isa) in isas.X86 and not isas.is_native(isa):
         pytest.skip(f"the processor lacks {isa}")
     assert differences(CASES, [machine]) == []
 
@@ -107,16 +107,31 @@ def test_the_passes_over_rows_share_a_kernel():
     assert len(build_program(schedules.Case("row_passes").graph, CpuTarget(AVX2)).launches) == 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["linux-arm64", "wasm", "cortex-m4", "cortex-m55"])
-@pytest.mark.parametrize("name", [*schedules.NAMES, *schedules.FURTHER_NAMES])
-def test_same_bits_on_emulated_processors(name, target):
+def check_under_emulation(names, target):
+    """Each case is a model of one library."""
     machines = usual_machines(target)
     skip_if_missing(machines[0].missing)
-    case = schedules.Case(name)
-    sample = Sample.of_graph(name, case.graph, case.inputs)
-    for _, _, result, _ in table.run(machines, platform_named(target), [sample]):
-        assert_same_bits(result.outputs, sample.expected)
+    cases = {name: schedules.Case(name) for name in names}
+    samples = [Sample.of_graph(name, case.graph, case.inputs) for name, case in cases.items()]
+    for machine, sample, result, _ in table.run(machines, platform_named(target), samples):
+        try:
+            assert_same_bits(result.outputs, sample.expected)
+        except AssertionError as error:
+            error.add_note(f"in {sample.model.name} on {machine.name}")
+            raise
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["linux-arm64", "wasm"])
+def test_same_bits_on_emulated_processors(target):
+    check_under_emulation(ALL_NAMES, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("name", ALL_NAMES)
+def test_same_bits_on_boards_with_room_for_one_case(name, target):
+    check_under_emulation([name], target)
 
 
 @pytest.mark.parametrize(

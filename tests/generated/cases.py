@@ -6,7 +6,7 @@ from samebits.ir import DType, Graph
 from samebits.ir.floats import portable_floats
 from samebits.passes.attention import hide_masked_keys
 from tests.generated import pinned
-from tests.support import schedules
+from tests.support import guarded, schedules
 from tests.support.random_attention import RandomAttention
 from tests.support.random_chains import RandomChain
 from tests.support.random_graphs import RandomGraph
@@ -66,9 +66,6 @@ def case_named(name):
 
 def joined(cases):
     """One model, since starting a compiler costs more than a case does."""
-    graph = Graph.of(
-        (x for case in cases for x in case.graph.parameters),
-        (y for case in cases for y in case.graph.results),
-    )
+    graph = guarded.joined([case.graph for case in cases])
     graph = replace(graph, is_portable=cases[0].graph.is_portable)
     return Sample.of_graph("generated", graph, [x for case in cases for x in case.inputs])

@@ -59,15 +59,21 @@ def _difference(found, expected):
 
 
 def _differences(run, title, cases, sample):
-    """A batch that cannot be built or run is halved until the case at fault is alone."""
+    """A batch that cannot be built or run is halved until the case at fault is alone.
+
+    If both halves pass, the batch is at fault, unless it was only too large for a board's memory.
+    """
     try:
         results = run(sample)
     except (AssertionError, BackendError) as error:
         if len(cases) == 1:
             yield f"{cases[0].name} on {title}: {error}"
             return
-        for half in (cases[: len(cases) // 2], cases[len(cases) // 2 :]):
-            yield from _differences(run, title, half, joined(half))
+        halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+        lines = [line for half in halves for line in _differences(run, title, half, joined(half))]
+        if not lines and not title.startswith("cortex-m"):
+            yield f"{cases[0].name} to {cases[-1].name}, only together, on {title}: {error}"
+        yield from lines
         return
     for target, outputs, passed_self_test in results:
         pairs = zip(outputs, sample.expected, strict=True)

@@ -26,7 +26,8 @@ def assert_floats_agree(found, expected, factor=1e-4):
     for a, b in zip(found, expected, strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         b = b.astype(np.float64)
-        reach = max(np.ptp(b), abs(b).max()) if b.size else 0
+        finite = b[np.isfinite(b)]  # an infinite bound would accept anything
+        reach = max(np.ptp(finite), abs(finite).max()) if finite.size else 0
         np.testing.assert_allclose(a, b, rtol=0, atol=factor * reach + 1e-6, equal_nan=False)
 
 
@@ -46,5 +47,9 @@ def run_everywhere(graph, inputs, isas=None, threads=(1,)):
     expected = ReferenceExecutable(recipe).run(inputs)
     for isa in isas or host_isas():
         for count in threads:
-            assert_same_bits(CpuExecutable(recipe, count, isa).run(inputs), expected)
+            try:
+                assert_same_bits(CpuExecutable(recipe, count, isa).run(inputs), expected)
+            except AssertionError as error:
+                error.add_note(f"with {isa.name} on {count} threads")
+                raise
     return expected

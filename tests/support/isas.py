@@ -14,12 +14,19 @@ NAMES = ["generic", *X86]
 _SIMDE = Path("/usr/include/simde")
 
 
+def is_native(name):
+    return name in {isa.name for isa in host_isas()}
+
+
+def can_run(name):
+    return is_native(name) or (is_native("avx2") and _SIMDE.is_dir())
+
+
 def runnable(name):
     """The named set. One that the processor lacks is emulated by SIMDe, or else skipped."""
-    native = {isa.name: isa for isa in host_isas()}
-    if name in native:
-        return native[name]
-    if "avx2" not in native or not _SIMDE.is_dir():
+    if is_native(name):
+        return ISAS[name]
+    if not can_run(name):
         pytest.skip(f"{name} needs a processor that has it, or AVX2 and Debian's libsimde-dev")
     here = Path(__file__).parent
     shim = ("-include", here / "dpbusd.h") if name == AVX_VNNI.name else ("-I", here / "simde")

@@ -1,7 +1,11 @@
 """The table of what TFLite Micro runs, against the real one, and the default that it decides."""
 
 import copy
+import faulthandler
+import multiprocessing
+import signal
 import warnings
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +14,7 @@ from samebits import SamebitsError, Session
 from samebits.formats.tflite import micro
 from samebits.formats.tflite.listing import operators
 from samebits.loader import Source
-from samebits.runners import Job, RunFailure, execute, runner_named
+from samebits.runners import Job, runner_named
 from tests.formats.tflite import test_operators, test_recurrent
 from tests.formats.tflite.oracles import Case, assert_agree, feeds, noise, ours, theirs
 from tests.formats.tflite.test_operators import FORMS, f, t
@@ -142,13 +146,28 @@ def further_cases():
                 yield f"{name}-as-{form}", twin
 
 
-def outputs_in(runtime, model, runs):
-    results = execute(runner_named(runtime, "tflite"), Job(model), runs)
-    if isinstance(results, RunFailure):
-        if results.kind == "missing":
-            pytest.skip(results.message)
+def outputs_unless_refused(runtime, model, runs):
+    faulthandler.disable()
+    signal.alarm(60)  # which ends a kernel that never would
+    try:
+        loaded = runner_named(runtime, "tflite").load(Job(model))
+        return [y for inputs in runs for y in loaded.run(inputs)]
+    except (RuntimeError, ValueError):
         return None
-    return [y for result in results for y in result.outputs]
+
+
+def outputs_in(runtime, model, runs):
+    """None if the runtime refuses the model or dies of it.
+
+    Many cases end so, and `execute` would start a new Python after each. A fork has its imports.
+    """
+    pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    pytest.importorskip("ai_edge_litert.interpreter")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        try:
+            return child.submit(outputs_unless_refused, runtime, model, runs).result()
+        except BrokenProcessPool:
+            return None
 
 
 def gives(runtime, model, runs, factor):
@@ -169,7 +188,7 @@ def check(case):
         runs = feeds(model, case.runs, case.given)
         ours(model, runs)
     except (SamebitsError, OverflowError):
-        return  # samebits refuses this type, or the case's values do not fit it
+        pytest.skip("samebits refuses this type, or the case's values do not fit it")
     listed = not any(micro.lacks(x) or micro.faults(x) for x in operators(model))
     if gives("micro", model, runs, case.factor):
         assert listed, "Micro runs it"
@@ -180,6 +199,16 @@ def check(case):
 @pytest.mark.parametrize("name", FORM_CASES)
 def test_the_table_knows_this_form(name):
     check(FORM_CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "lacks", "message"),
+    [("ten-joined", True, "Micro runs it"), ("eleven-joined", False, "only LiteRT runs it")],
+)
+def test_a_wrong_table_is_noticed(name, lacks, message, monkeypatch):
+    monkeypatch.setattr(micro, "lacks", lambda operator: lacks)
+    with pytest.raises(AssertionError, match=message):
+        check(FORM_CASES[name])
 
 
 @pytest.mark.slow
