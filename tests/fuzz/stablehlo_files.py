@@ -9,6 +9,7 @@ from functools import partial
 
 from samebits import SamebitsError
 from samebits.formats.stablehlo import parsing
+from samebits.formats.stablehlo.module import CUSTOM_CALLS
 from tests.formats.stablehlo import test_operators as cases
 from tests.formats.stablehlo.exports import exported, jax_modules
 from tests.formats.stablehlo.test_files import QUANTIZED
@@ -27,9 +28,38 @@ ALIKE = [
 ]
 SYNONYMS = [
     *([f"stablehlo.{name}" for name in names.split()] for names in ALIKE),
+    sorted(CUSTOM_CALLS),
     ["EQ", "NE", "LT", "LE", "GT", "GE"],
     ["FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED"],
 ]
+
+# MLIR checks nothing about a custom call.
+UNVERIFIED = b"""
+func.func @main(%x: tensor<4xf32>) -> (tensor<2xf32>, tensor<2xi32>, tensor<3xf32>) {
+  %true = stablehlo.constant dense<true> : tensor<i1>
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %k = stablehlo.constant dense<2> : tensor<i32>
+  %two = stablehlo.constant dense<[2]> : tensor<1xi32>
+  %one = stablehlo.constant dense<[1]> : tensor<1xi32>
+  %none = stablehlo.constant dense<[[0, 0]]> : tensor<1x2xi32>
+  stablehlo.custom_call @shape_assertion(%true, %k) {error_message = "{0}"}
+    : (tensor<i1>, tensor<i32>) -> ()
+  %a = stablehlo.custom_call @mhlo.erf(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %b = stablehlo.custom_call @Sharding(%a) : (tensor<4xf32>) -> tensor<4xf32>
+  %c, %d = stablehlo.custom_call @mhlo.topk(%b) {mhlo.attributes = {k = 2, largest = true}}
+    : (tensor<4xf32>) -> (tensor<2xf32>, tensor<2xi32>)
+  %e, %f = stablehlo.custom_call @stablehlo.dynamic_top_k(%x, %k)
+    : (tensor<4xf32>, tensor<i32>) -> (tensor<2xf32>, tensor<2xi32>)
+  %g = stablehlo.custom_call @stablehlo.dynamic_reduce_window(
+    %x, %zero, %two, %one, %one, %one, %none) {called_computations = [@sum]}
+    : (tensor<4xf32>, tensor<f32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>,
+       tensor<1x2xi32>) -> tensor<3xf32>
+  return %c, %f, %g : tensor<2xf32>, tensor<2xi32>, tensor<3xf32>
+}
+func.func private @sum(%a: tensor<f32>, %b: tensor<f32>) -> tensor<f32> {
+  %c = stablehlo.add %a, %b : tensor<f32>
+  return %c : tensor<f32>
+}"""
 
 
 def export_result(name, position, as_text):
@@ -55,6 +85,7 @@ def stablehlo_families(as_text):
             yield case.__name__, partial(in_helper, export_result, case.__name__, position, as_text)
     if as_text:
         yield "quantised", lambda: QUANTIZED
+        yield "custom calls", lambda: UNVERIFIED
 
 
 def run_parser_in_a_fork(content):

@@ -18,11 +18,11 @@ from samebits.formats.pytorch import expressions
 from samebits.formats.pytorch.constraints import check_sizes
 from samebits.formats.pytorch.interpreter import ANNOTATIONS, ASSERTIONS, scalar_function
 from samebits.formats.pytorch.program import (
-    Block,
-    Call,
+    AtenBlock,
+    AtenCall,
+    AtenProgram,
     Enumerated,
     Opaque,
-    Program,
     Reference,
     number_type,
 )
@@ -36,7 +36,7 @@ class PyTorch(Runtime):
     def __init__(self, job: Job):
         self._torch = torch = import_runtime("torch")
         torch.set_num_threads(job.threads)
-        self._program = program = Program(job.content, "the model")
+        self._program = program = AtenProgram(job.content, "the model")
         self._operators = {
             call: self._operator(call)
             for call in program.main.all_calls()
@@ -49,7 +49,7 @@ class PyTorch(Runtime):
         }
         self._watch, self._last = set(job.watch), dict[str, Array]()
 
-    def _operator(self, call: Call) -> Callable[..., Any]:
+    def _operator(self, call: AtenCall) -> Callable[..., Any]:
         """A file names what it calls, and some of PyTorch's operators read or write files."""
         if function := scalar_function(call):
             return partial(expressions.apply, function)
@@ -98,7 +98,9 @@ class PyTorch(Runtime):
     def watched(self) -> dict[str, Array]:
         return self._last
 
-    def _run(self, block: Block, values: dict[str, Any], given: Mapping[str, Array]) -> list[Any]:
+    def _run(
+        self, block: AtenBlock, values: dict[str, Any], given: Mapping[str, Array]
+    ) -> list[Any]:
         last_uses = {x: call for call in block.calls for x in call.operands}
         for call in (call for call in block.calls if call in self._operators):
             arguments = [(name, self._argument(x, values)) for name, x in call.arguments]
@@ -132,7 +134,7 @@ class PyTorch(Runtime):
                 return self._torch.device(name) if name == "cpu" else getattr(self._torch, name)
             case Opaque(kind):
                 raise UnsupportedError(f"samebits does not load an argument of the kind {kind}")
-            case Block(parameters):
+            case AtenBlock(parameters):
                 names = [parameter.name for parameter in parameters]
                 return lambda *operands: self._run(x, dict(zip(names, operands)), {})
             case list():
@@ -140,7 +142,7 @@ class PyTorch(Runtime):
         return x
 
 
-def _has_text(call: Call) -> bool:
+def _has_text(call: AtenCall) -> bool:
     return any(isinstance(x, str) for _, x in call.arguments)
 
 

@@ -28,9 +28,9 @@ class Xla(Runtime):
         os.environ["JAX_PLATFORMS"] = "cpu"
         self._jax = import_runtime("jax")
         self._jax.config.update("jax_enable_x64", True)  # or it would narrow the inputs
-        from samebits.formats.stablehlo.program import Program
+        from samebits.formats.stablehlo.program import InlinedProgram
 
-        self._inputs = Program(job.content[:]).inputs
+        self._inputs = InlinedProgram(job.content[:]).inputs
         self._job, self._executables = job, dict[object, tuple[Any, list[str]]]()
         self._last: dict[str, Array] = {}
 
@@ -61,9 +61,9 @@ class Xla(Runtime):
 
         from samebits.formats.stablehlo.extraction import Extraction
         from samebits.formats.stablehlo.module import CUSTOM_CALLS
-        from samebits.formats.stablehlo.program import Program, run_passes
+        from samebits.formats.stablehlo.program import InlinedProgram, run_passes
 
-        program = Program(self._job.content[:])
+        program = InlinedProgram(self._job.content[:])
         extraction = Extraction(program)
         for op in extraction.module.main.walk():
             is_call = op.kind.startswith("@") and op.kind[1:] not in CUSTOM_CALLS

@@ -92,6 +92,18 @@ def test_all_refusals_come_in_one_message_with_their_lines(in_process):
             UnsupportedError,
             "values of type f8E5M2, at 'arg0'",
         ),
+        *(
+            (
+                function_of(f"%y = stablehlo.custom_call {call} -> tensor<2xf32>"),
+                InvalidModelError,
+                "do not fit",
+            )
+            for call in (
+                "@mhlo.erf(%x, %x) : (tensor<2xf32>, tensor<2xf32>)",
+                '@mhlo.topk(%x) {mhlo.attributes = {k = "two"}} : (tensor<2xf32>)',
+                "@shape_assertion() : ()",
+            )
+        ),
         (b"module {}", InvalidModelError, "no function called main"),
     ],
 )

@@ -16,12 +16,12 @@ from samebits.ir.graph import nodes_between
 View = Callable[[Value], Value]
 
 
-class Tensor:
-    def __init__(self, value: Value, base: Tensor | None = None, view: View = lambda x: x):
+class MutableTensor:
+    def __init__(self, value: Value, base: MutableTensor | None = None, view: View = lambda x: x):
         self._value, self._base, self._view = value, base, view
         self._seen = base and base.read()
 
-    def _chain(self) -> list[Tensor]:
+    def _chain(self) -> list[MutableTensor]:
         chain = [self]
         while chain[-1]._base:
             chain.append(chain[-1]._base)

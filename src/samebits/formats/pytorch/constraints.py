@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits.errors import SizesError, UnsupportedError
 from samebits.formats.pytorch.expressions import Path, evaluate
-from samebits.formats.pytorch.program import Program
+from samebits.formats.pytorch.program import AtenProgram
 from samebits.ir.sizes import hint
 
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
@@ -26,7 +26,7 @@ def _size_for(declared: str, symbol: int) -> Any:
     return evaluate(declared, lambda _: symbol)
 
 
-def check_sizes(program: Program, shapes: Mapping[Path, Any]) -> None:
+def check_sizes(program: AtenProgram, shapes: Mapping[Path, Any]) -> None:
     """Raises where PyTorch would. `shapes` has each input's shape, or a number's value."""
     axes = [
         (f"axis {axis} of {x.name!r}", declared, size)

@@ -20,7 +20,7 @@ Path = tuple[str | int, ...]
 # Python's parser gives up on deep nesting with a MemoryError or a RecursionError.
 _NO_VALUE = (
     *(SyntaxError, MemoryError, RecursionError),
-    *(ArithmeticError, LookupError, TypeError, ValueError),
+    *(InvalidModelError, ArithmeticError, LookupError, TypeError, ValueError),
 )
 
 

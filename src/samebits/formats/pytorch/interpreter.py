@@ -13,26 +13,27 @@ from samebits.errors import InvalidModelError, SizesError, UnsupportedError, req
 from samebits.formats.ops import checks
 from samebits.formats.ops.operands import size_value
 from samebits.formats.pytorch import expressions
-from samebits.formats.pytorch.aliasing import Tensor
+from samebits.formats.pytorch.aliasing import MutableTensor
 from samebits.formats.pytorch.archive import numpy_type
-from samebits.formats.pytorch.operators.complex_numbers import Complex, as_pairs, from_pairs
+from samebits.formats.pytorch.operators.complex_numbers import ComplexPair, as_pairs, from_pairs
 from samebits.formats.pytorch.operators.pointwise import on_scalars
 from samebits.formats.pytorch.program import (
-    Block,
-    Call,
+    AtenBlock,
+    AtenCall,
+    AtenProgram,
     Opaque,
-    Program,
-    Recorded,
     Reference,
+    TensorMeta,
     references,
 )
 from samebits.formats.pytorch.registry import (
     IGNORED,
-    Context,
+    CallContext,
     Reader,
     as_type,
     check_arguments,
     find_reader,
+    number_dtype,
     parameters_of,
 )
 from samebits.formats.refusals import Refusals
@@ -47,26 +48,23 @@ ANNOTATIONS = (
 CONTROL_FLOW = ("higher_order.cond", "higher_order.while_loop")
 
 
-def scalar_function(call: Call) -> str | None:
+def scalar_function(call: AtenCall) -> str | None:
     """The name of the function on numbers that `call` applies, if it is one."""
     module, _, name = call.operator.rpartition(".")
     is_python = module in ("_operator", "builtins", "math", "torch")
     return name if is_python and name in expressions.FUNCTIONS else None
 
 
-def dtype_of(recorded: Recorded) -> DType:
+def dtype_of(recorded: TensorMeta) -> DType:
     support(not numpy_type(recorded.dtype).hasobject, f"tensors of type {recorded.dtype}")
     return DType.of(recorded.dtype)
 
 
 def as_tensor(x: Value | float) -> Value:
-    if isinstance(x, Value):
-        return x
-    kinds = {bool: DType.BOOL, float: DType.FLOAT32}
-    return as_type(x, kinds.get(type(x), DType.INT64))
+    return x if isinstance(x, Value) else as_type(x, number_dtype(x))
 
 
-def viewed(program: Program, call: Call, reader: Reader) -> list[Reference]:
+def viewed(program: AtenProgram, call: AtenCall, reader: Reader) -> list[Reference]:
     """For each result, the tensor whose memory it shares. Empty if the results are new."""
     if reader.aliasing == "each":
         return call.operands
@@ -80,7 +78,7 @@ def viewed(program: Program, call: Call, reader: Reader) -> list[Reference]:
     return [call.first] * len(call.results) if _is_view(program, call, reader) else []
 
 
-def _is_view(program: Program, call: Call, reader: Reader) -> bool:
+def _is_view(program: AtenProgram, call: AtenCall, reader: Reader) -> bool:
     """Whether the results share memory with the first argument, as they did during tracing."""
     names = [x.name for x in (call.first, *call.results[:1]) if isinstance(x, Reference)]
     if reader.aliasing == "never" or len(names) < 2 or not {*names} <= program.tensors.keys():
@@ -98,7 +96,7 @@ def _is_view(program: Program, call: Call, reader: Reader) -> bool:
     return True
 
 
-def written_roots(program: Program) -> set[str]:
+def written_roots(program: AtenProgram) -> set[str]:
     """The tensors that the program writes to, directly or through a view."""
     roots, written = dict[str, str](), set[str]()
     for call in program.main.calls:
@@ -111,7 +109,7 @@ def written_roots(program: Program) -> set[str]:
     return written
 
 
-def _needed(block: Block) -> list[Call]:
+def _needed(block: AtenBlock) -> list[AtenCall]:
     """Tracing keeps calls whose results nothing reads."""
     live, calls = {y.name for y in block.results if isinstance(y, Reference)}, []
     for call in reversed(block.calls):
@@ -121,7 +119,7 @@ def _needed(block: Block) -> list[Call]:
     return calls[::-1]
 
 
-def _has_effect(call: Call) -> bool:
+def _has_effect(call: AtenCall) -> bool:
     """An unknown operator from another library might write to its arguments."""
     is_foreign = not (call.operator.startswith("aten.") or scalar_function(call))
     is_training = call.operator.endswith("_norm") and dict(call.arguments).get("training") is True
@@ -131,14 +129,17 @@ def _has_effect(call: Call) -> bool:
 
 
 class Interpreter:
-    """`values` holds a `Tensor` or a number for each name. A number from the data is a `Value`."""
+    """`values` holds a `MutableTensor` or a number for each name.
 
-    def __init__(self, program: Program, refusals: Refusals, is_nested: bool = False):
+    A number that the data decides is a `Value`.
+    """
+
+    def __init__(self, program: AtenProgram, refusals: Refusals, is_nested: bool = False):
         self._program, self._refusals, self._is_nested = program, refusals, is_nested
         self.values: dict[str, Any] = {}
         self._assertions: list[tuple[Value, str]] = []
 
-    def run(self, block: Block) -> list[Value]:
+    def run(self, block: AtenBlock) -> list[Value]:
         """The block's results. Reading goes on after a refusal, so that all are reported."""
         for call in _needed(block):
             if self._refuse_if_unknown(call):
@@ -149,7 +150,7 @@ class Interpreter:
                 if all(x.name in self.values for x in call.operands):
                     self._read(call, reader)
                 else:
-                    for inner in Block(calls=[call]).all_calls():
+                    for inner in AtenBlock(calls=[call]).all_calls():
                         self._refuse_if_unknown(inner)
         self._refusals.check(
             "Call `model.eval()` before exporting."
@@ -163,7 +164,7 @@ class Interpreter:
             results[0] = checks.holds(results[0], condition, rule)
         return results
 
-    def _refuse_if_unknown(self, call: Call) -> bool:
+    def _refuse_if_unknown(self, call: AtenCall) -> bool:
         is_special = call.operator in (*ASSERTIONS, *ANNOTATIONS, *CONTROL_FLOW)
         if (is_special and not call.is_complex) or scalar_function(call) or find_reader(call):
             return False
@@ -177,20 +178,20 @@ class Interpreter:
             raise UnsupportedError(f"an argument of the kind {argument.kind}")
         if not isinstance(argument, Reference):
             return argument
-        if isinstance(x := self.values[argument.name], Tensor):
+        if isinstance(x := self.values[argument.name], MutableTensor):
             return self._unpacked(tosa.annotate(x.read(), None), argument)
         return size_value(x, "a size").item() if isinstance(x, Value) and not takes_scalars else x
 
-    def _unpacked(self, x: Value, name: object) -> Value | Complex:
+    def _unpacked(self, x: Value, name: object) -> Value | ComplexPair:
         return from_pairs(x) if self._program.is_complex(name) else x
 
-    def _packed(self, y: Value | Complex, name: object) -> Value:
+    def _packed(self, y: Value | ComplexPair, name: object) -> Value:
         """A complex tensor is kept with a last axis of two, so views and writes work as for any."""
         if self._program.is_complex(name):
-            return as_pairs(Complex.of(y))
-        return y.real if isinstance(y, Complex) else y
+            return as_pairs(ComplexPair.of(y))
+        return y.real if isinstance(y, ComplexPair) else y
 
-    def _read(self, call: Call, reader: Reader | None) -> None:
+    def _read(self, call: AtenCall, reader: Reader | None) -> None:
         try:
             results = self._apply(call, reader) if reader else self._special(call)
             for y, value in zip(call.results, results):
@@ -205,7 +206,7 @@ class Interpreter:
         if not y.is_tensor:
             self.values[y.name] = value
             return
-        tensor = value if isinstance(value, Tensor) else Tensor(value)
+        tensor = value if isinstance(value, MutableTensor) else MutableTensor(value)
         found, recorded = tensor.read(), self._program.tensors[y.name]
         shape = recorded.shape + (2,) * (is_complex := self._program.is_complex(y))
         require(
@@ -217,7 +218,7 @@ class Interpreter:
             found.set_label(Label(y.name, shape=found.shape))
         self.values[y.name] = tensor
 
-    def _recorded(self, x: object) -> Recorded | None:
+    def _recorded(self, x: object) -> TensorMeta | None:
         return self._program.tensors.get(x.name) if isinstance(x, Reference) else None
 
     def _dtype(self, y: object) -> DType | None:
@@ -225,7 +226,7 @@ class Interpreter:
             return None
         return DType.FLOAT32 if self._program.is_complex(y) else dtype_of(recorded)
 
-    def _keywords(self, call: Call, reader: Reader, dtype: DType | None) -> dict[str, Any]:
+    def _keywords(self, call: AtenCall, reader: Reader, dtype: DType | None) -> dict[str, Any]:
         wanted = parameters_of(reader.function)
         keywords = {
             name: self._resolved(x, reader.takes_scalars)
@@ -236,10 +237,10 @@ class Interpreter:
             keywords["dtype"] = dtype
         if "context" in wanted:
             used = (at for at, y in enumerate(call.results) if y and y.name in self._program.used)
-            keywords["context"] = Context(max(used, default=0) + 1, self._recorded(call.first))
+            keywords["context"] = CallContext(max(used, default=0) + 1, self._recorded(call.first))
         return keywords
 
-    def _apply(self, call: Call, reader: Reader) -> Sequence[Any]:
+    def _apply(self, call: AtenCall, reader: Reader) -> Sequence[Any]:
         dtypes = list(map(self._dtype, names := call.results or [call.first]))
         keywords = self._keywords(call, reader, dtypes[0])
 
@@ -258,7 +259,9 @@ class Interpreter:
         results = [as_type(y, dtype) if dtype else y for y, dtype in zip(found, dtypes)]
         if bases := viewed(self._program, call, reader):
             pairs = enumerate(zip(results, bases))
-            return [Tensor(y, self.values[x.name], partial(view, at)) for at, (y, x) in pairs]
+            return [
+                MutableTensor(y, self.values[x.name], partial(view, at)) for at, (y, x) in pairs
+            ]
         if not call.is_in_place:
             return results
         target = self.values[call.first.name]
@@ -266,7 +269,7 @@ class Interpreter:
         target.write(results[0])
         return [target]
 
-    def _special(self, call: Call) -> Sequence[Any]:
+    def _special(self, call: AtenCall) -> Sequence[Any]:
         arguments = [self._resolved(x, True) for _, x in call.arguments if not isinstance(x, list)]
         if name := scalar_function(call):
             if any(isinstance(x, Value) for x in arguments):
@@ -289,10 +292,10 @@ class Interpreter:
         test, body = (partial(self._nested, x, after=captured) for x in arguments)
         return tosa.while_loop(test, body, list(map(as_tensor, carried)))
 
-    def _nested(self, block: Block, *operands: Any, after: Sequence[Any] = ()) -> list[Value]:
+    def _nested(self, block: AtenBlock, *operands: Any, after: Sequence[Any] = ()) -> list[Value]:
         inner = Interpreter(self._program, Refusals(), is_nested=True)
         pairs = list(zip(block.parameters, [*operands, *after], strict=True))
-        inner.values = {p.name: Tensor(x) if p.is_tensor else x for p, x in pairs}
+        inner.values = {p.name: MutableTensor(x) if p.is_tensor else x for p, x in pairs}
         results = inner.run(block)
         are_intact = all(inner.values[p.name].read() is x for p, x in pairs if p.is_tensor)
         support(are_intact, "a branch or a loop that writes to its operands")

@@ -59,7 +59,7 @@ _ENUMERATIONS: dict[str, Mapping[int, str]] = {
 
 
 @dataclass(frozen=True)
-class Recorded:
+class TensorMeta:
     """A tensor as tracing saw it. In `shape`, a size that varies is an expression."""
 
     dtype: str
@@ -70,7 +70,7 @@ class Recorded:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class AtenCall:
     """`operator` is as in `aten.add`. `arguments` has a name for each, which may be empty."""
 
     name: str
@@ -95,18 +95,18 @@ class Call:
 
 
 @dataclass(eq=False)
-class Block:
+class AtenBlock:
     """A graph. `results` are arguments, so they may be numbers or None."""
 
     parameters: list[Reference] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[AtenCall] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
 
-    def all_calls(self) -> Iterator[Call]:
+    def all_calls(self) -> Iterator[AtenCall]:
         for call in self.calls:
             yield call
             for _, value in call.arguments:
-                yield from value.all_calls() if isinstance(value, Block) else ()
+                yield from value.all_calls() if isinstance(value, AtenBlock) else ()
 
 
 def references(argument: Any) -> Iterator[Reference]:
@@ -139,13 +139,13 @@ def _example(size: Mapping[str, Any]) -> int:
     return int(value if kind == "as_int" else (value.get("hint") or {}).get("as_int", 2))
 
 
-def _recorded(meta: Mapping[str, Any]) -> Recorded:
+def _recorded(meta: Mapping[str, Any]) -> TensorMeta:
     dtype = SCALAR_TYPES.get(meta["dtype"], "unknown") if meta["layout"] == STRIDED else "sparse"
     shape = (
         _text(x["as_expr"]["expr_str"]) if "as_expr" in x else _example(x) for x in meta["sizes"]
     )
     sizes, strides = (tuple(map(_example, meta[key])) for key in ("sizes", "strides"))
-    return Recorded(dtype, tuple(shape), sizes, strides, _example(meta["storage_offset"]))
+    return TensorMeta(dtype, tuple(shape), sizes, strides, _example(meta["storage_offset"]))
 
 
 def _source_line(metadata: Mapping[str, str]) -> str:
@@ -173,7 +173,7 @@ def _leaves(tree: Mapping[str, Any], fields: Mapping[str, Any], path: Path = ())
         yield from _leaves(child, fields, (*path, key))
 
 
-class Program:
+class AtenProgram:
     """Blocks that only switch gradients or autocast off are inlined into `main`.
 
     Attributes:
@@ -187,13 +187,13 @@ class Program:
 
     def __init__(self, content: Content, name: str):
         self.archive = Archive(content, name)
-        self.tensors: dict[str, Recorded] = {}
+        self.tensors: dict[str, TensorMeta] = {}
         self.source_lines: dict[str, str] = {}
         self.inputs: dict[Path, Reference] = {}
         self.flat_positions: dict[Path, int] = {}
         self.outputs: dict[str, Any] = {}
         self.weights: dict[str, str] = {}
-        self.main, self._taken = Block(), set[str]()
+        self.main, self._taken = AtenBlock(), set[str]()
         with self.archive.parsing():
             whole = self.archive.program
             self.guards = list(map(_text, whole.get("guards_code") or ()))
@@ -208,7 +208,9 @@ class Program:
     @cached_property
     def used(self) -> set[str]:
         operands = (x for call in self.main.all_calls() for x in call.operands)
-        blocks = (x for c in self.main.all_calls() for _, x in c.arguments if isinstance(x, Block))
+        blocks = (
+            x for c in self.main.all_calls() for _, x in c.arguments if isinstance(x, AtenBlock)
+        )
         results = references([block.results for block in (self.main, *blocks)])
         return {x.name for x in (*operands, *results)}
 
@@ -259,7 +261,9 @@ class Program:
             elif kind.endswith("_mutation"):  # a functional program returns what it would write
                 target = targets[details[f"{kind.removesuffix('_mutation')}_name"]]
                 arguments = [("self", target), ("src", y)]
-                self.main.calls.append(Call(target.name, "aten.copy_", "default", arguments, []))
+                self.main.calls.append(
+                    AtenCall(target.name, "aten.copy_", "default", arguments, [])
+                )
             elif kind != "token":
                 raise UnsupportedError(
                     f"{self.archive.name} has an output of the kind {kind!r}. "
@@ -275,7 +279,7 @@ def _joined(path: Path, unnamed: str) -> str:
 class _Scope:
     """The names of one graph in the file, and what they stand for."""
 
-    def __init__(self, program: Program, graph: Mapping[str, Any]):
+    def __init__(self, program: AtenProgram, graph: Mapping[str, Any]):
         self._program, self._graph = program, graph
         self._values: dict[str, Any] = {}
 
@@ -293,7 +297,7 @@ class _Scope:
         slots = [name for x in given for name in [raw for raw, _ in _names(x)] or [""]]
         self._values.update(zip(slots, values, strict=True))
 
-    def parse_into(self, block: Block) -> list[Any]:
+    def parse_into(self, block: AtenBlock) -> list[Any]:
         """Appends the graph's calls to `block`, and returns its results."""
         for node in self._graph["nodes"]:
             operator, overload = _operator(_text(node["target"]))
@@ -313,7 +317,7 @@ class _Scope:
             name = results[0].name if results and results[0] else f"{module}/{own}".lstrip("/")
             tensors = references([*results, *(x for _, x in arguments)])
             is_complex = any(map(self._program.is_complex, tensors))
-            block.calls.append(Call(name, operator, overload, arguments, results, is_complex))
+            block.calls.append(AtenCall(name, operator, overload, arguments, results, is_complex))
             if line := _source_line(metadata):
                 self._program.source_lines[name] = line
         return list(map(self._argument, self._graph["outputs"]))
@@ -336,7 +340,7 @@ class _Scope:
             case "as_device":
                 return Enumerated("cpu")
             case "as_graph":
-                scope, block = _Scope(self._program, value["graph"]), Block()
+                scope, block = _Scope(self._program, value["graph"]), AtenBlock()
                 block.parameters = [x for p in value["graph"]["inputs"] for x in scope.define(p)]
                 block.results = scope.parse_into(block)
                 return block

@@ -15,11 +15,11 @@ from samebits.content import Content
 from samebits.errors import require, support
 from samebits.formats.model import Model
 from samebits.formats.ops.operands import constant_integer
-from samebits.formats.pytorch.aliasing import Tensor
+from samebits.formats.pytorch.aliasing import MutableTensor
 from samebits.formats.pytorch.archive import numpy_type
 from samebits.formats.pytorch.constraints import check_sizes, dimension
 from samebits.formats.pytorch.interpreter import Interpreter, dtype_of, written_roots
-from samebits.formats.pytorch.program import Program, Reference, number_type
+from samebits.formats.pytorch.program import AtenProgram, Reference, number_type
 from samebits.formats.refusals import Refusals
 from samebits.formats.stored import BatchNorm
 from samebits.ir import Array, DType, Graph, Label, State, TensorInfo, Value, constant
@@ -32,7 +32,7 @@ class Pt2Model(Model):
 
     def __init__(self, content: Content, path: Path | None):
         super().__init__(content, path)
-        self.program = program = Program(content, self.name)
+        self.program = program = AtenProgram(content, self.name)
         require(program.outputs, f"{self.name} returns no tensor. Export a model that does.")
         self.inputs = [self._info(x.name, x) for x in program.inputs.values()]
         self.outputs = [self._info(name, y) for name, y in program.outputs.items()]
@@ -65,7 +65,7 @@ class Pt2Model(Model):
         for path, x in program.inputs.items():
             given = inputs[x.name]
             sizes[path] = given.shape if x.is_tensor else constant_integer(given, "a size")
-            interpreter.values[x.name] = Tensor(given) if x.is_tensor else sizes[path]
+            interpreter.values[x.name] = MutableTensor(given) if x.is_tensor else sizes[path]
         check_sizes(program, sizes)
 
         used = {name: key for name, key in program.weights.items() if name in program.used}
@@ -82,7 +82,7 @@ class Pt2Model(Model):
                     support(is_alone, "writes to memory that another weight shares")
                     variables[name] = array, (value := Value(value.type))
                     value.set_label(Label(name))
-                interpreter.values[name] = Tensor(value)
+                interpreter.values[name] = MutableTensor(value)
 
         outputs = dict(zip(program.outputs, interpreter.run(program.main)))
         for info in self.outputs:

@@ -19,7 +19,7 @@ from samebits import tosa
 from samebits.errors import support
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
-from samebits.formats.pytorch.program import Call, Recorded
+from samebits.formats.pytorch.program import AtenCall, TensorMeta
 from samebits.ir import DType, Value, constant
 from samebits.ir.sizes import varies
 
@@ -49,11 +49,11 @@ class Reader(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class CallContext:
     """`outputs` counts the results up to the last that is used. `first` is the first argument."""
 
     outputs: int
-    first: Recorded | None
+    first: TensorMeta | None
 
 
 READERS: dict[str, Reader] = {}
@@ -79,7 +79,7 @@ def reads(
     return register
 
 
-def find_reader(call: Call) -> Reader | None:
+def find_reader(call: AtenCall) -> Reader | None:
     """`add_` is read as `add`, and `view_copy` as `view`."""
     name, table = call.operator, COMPLEX_READERS if call.is_complex else READERS
     if call.is_in_place:
@@ -95,13 +95,18 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
     return inspect.signature(function).parameters
 
 
-def check_arguments(reader: Reader, call: Call) -> None:
+def check_arguments(reader: Reader, call: AtenCall) -> None:
     known = parameters_of(reader.function)
     for name, _ in call.arguments[1:]:
         support(name in known or name in IGNORED or name == "dtype", f"the argument {name}")
     given = {"dtype", "context", *(name for name, _ in call.arguments[1:])}
     required = (name for name, p in list(known.items())[1:] if p.default is p.empty)
     support(given.issuperset(required), f"the overload {call.overload}")
+
+
+def number_dtype(x: float) -> DType:
+    """The type that PyTorch gives a Python number, or a size."""
+    return {bool: DType.BOOL, float: DType.FLOAT32}.get(type(x), DType.INT64)
 
 
 def as_type(x: Operand, dtype: DType) -> Value:

@@ -19,13 +19,13 @@ from samebits.formats.stablehlo import naming
 from samebits.formats.stablehlo.module import (
     ELEMENTS,
     NARROW,
-    Block,
-    Module,
-    Operation,
+    HloBlock,
+    HloModule,
+    HloOperation,
     Uniform,
     Variable,
 )
-from samebits.formats.stablehlo.program import Program, body_of
+from samebits.formats.stablehlo.program import InlinedProgram, body_of
 from samebits.ir import Array
 
 _STRUCTURES = {
@@ -115,7 +115,7 @@ def _attribute(found: Any) -> Any:
 class Extraction:
     """`variables` has the plain form of each of the program's values, and so its name."""
 
-    def __init__(self, program: Program):
+    def __init__(self, program: InlinedProgram):
         self._program, self._lines = program, dict[str, str]()
         self._names = Names([*program.inputs, *program.outputs])
         self._line_of = naming.SourceLines()
@@ -134,7 +134,7 @@ class Extraction:
             main = self._block(block)
         main = replace(main, results=[self.variables[y] for y in program.results])
         outputs = [replace(y, name=name) for y, name in zip(main.results, program.outputs)]
-        self.module = Module(main, outputs, self._lines)
+        self.module = HloModule(main, outputs, self._lines)
 
     def _typed(self, type: Any, name: str) -> Variable:
         if type not in self._types:
@@ -146,7 +146,7 @@ class Extraction:
         known = self._types[type]
         return Variable(name, known.element, known.shape, known.uniform)
 
-    def _block(self, block: Any) -> Block:
+    def _block(self, block: Any) -> HloBlock:
         parameters = [
             self.variables.setdefault(x, self._typed(x.type, "")) for x in block.arguments
         ]
@@ -154,9 +154,9 @@ class Extraction:
         found = [self._operation(op) for op in inner]
         # A tuple that matters is refused where it is used.
         used = [op for op in found if op.kind != "tuple"]
-        return Block(parameters, used, [self.variables[y] for y in end.operands])
+        return HloBlock(parameters, used, [self.variables[y] for y in end.operands])
 
-    def _operation(self, op: Any) -> Operation:
+    def _operation(self, op: Any) -> HloOperation:
         kind, given = op.name.removeprefix("stablehlo."), op.attributes
         regions = [block for region in op.regions for block in region.blocks]
         if kind == "constant":
@@ -182,12 +182,12 @@ class Extraction:
             label = self._returned.get(y) or (self._names.unique(f"{name}:{at}") if at else name)
             results.append(self.variables.setdefault(y, self._typed(y.type, label)))
         operands = [self.variables[x] for x in op.operands]
-        return Operation(kind, name, operands, results, attributes, [*map(self._block, regions)])
+        return HloOperation(kind, name, operands, results, attributes, [*map(self._block, regions)])
 
 
-def extract(content: bytes) -> Module:
+def extract(content: bytes) -> HloModule:
     try:
-        return Extraction(Program(content)).module
+        return Extraction(InlinedProgram(content)).module
     except RecursionError:
         raise InvalidModelError("its calls or regions are nested too deeply") from None
     except UnicodeDecodeError:
@@ -195,7 +195,7 @@ def extract(content: bytes) -> Module:
 
 
 def serve() -> None:
-    answer: Module | SamebitsError
+    answer: HloModule | SamebitsError
     try:
         answer = extract(sys.stdin.buffer.read())
     except SamebitsError as error:

@@ -86,7 +86,7 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class HloOperation:
     """`kind` is the operator, and `@TARGET` for a custom call. `name` is unique in the module."""
 
     kind: str
@@ -94,7 +94,7 @@ class Operation:
     operands: Sequence[Variable]
     results: Sequence[Variable]
     attributes: Mapping[str, Any]
-    regions: Sequence[Block] = ()
+    regions: Sequence[HloBlock] = ()
 
     @property
     def title(self) -> str:
@@ -103,19 +103,19 @@ class Operation:
             return f"stablehlo.custom_call {self.kind}"
         return self.kind if "." in self.kind else f"stablehlo.{self.kind}"
 
-    def walk(self) -> Iterator[Operation]:
+    def walk(self) -> Iterator[HloOperation]:
         yield self
         for region in self.regions:
             yield from region.walk()
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class HloBlock:
     parameters: Sequence[Variable]
-    operations: Sequence[Operation]
+    operations: Sequence[HloOperation]
     results: Sequence[Variable]
 
-    def walk(self) -> Iterator[Operation]:
+    def walk(self) -> Iterator[HloOperation]:
         for operation in self.operations:
             yield from operation.walk()
 
@@ -134,9 +134,9 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
-class Module:
+class HloModule:
     """`outputs` has the names of the results of `main`, and `lines` the source of operations."""
 
-    main: Block
+    main: HloBlock
     outputs: Sequence[Variable]
     lines: Mapping[str, str] = field(default_factory=dict)

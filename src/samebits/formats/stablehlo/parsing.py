@@ -12,7 +12,7 @@ import sys
 import weakref
 
 from samebits.errors import BackendError, InvalidModelError, UnsupportedError
-from samebits.formats.stablehlo.module import Module
+from samebits.formats.stablehlo.module import HloModule
 
 _INSTALL = 'Run `pip install "samebits[jax]"`.'
 _SERVE = (
@@ -22,10 +22,10 @@ _SERVE = (
 _SECONDS, _BYTES_PER_SECOND = 120, 1 << 20
 
 # Commands open one file several times.
-_in_use: weakref.WeakValueDictionary[bytes, Module] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[bytes, HloModule] = weakref.WeakValueDictionary()
 
 
-def parse(content: bytes, name: str) -> Module:
+def parse(content: bytes, name: str) -> HloModule:
     key = hashlib.sha256(content).digest()
     if (module := _in_use.get(key)) is not None:
         return module
@@ -42,7 +42,7 @@ def parse(content: bytes, name: str) -> Module:
     return module
 
 
-def in_child(content: bytes) -> Module:
+def in_child(content: bytes) -> HloModule:
     status, printed, log = run_parser(content)
     if status:
         last = "".join(log.decode(errors="replace").splitlines()[-1:])[:300]
@@ -52,7 +52,7 @@ def in_child(content: bytes) -> Module:
             raise InvalidModelError("MLIR's parser never comes to its end")
         ending = signal.strsignal(-status) if status < 0 else last
         raise InvalidModelError(f"MLIR's parser died on it ({ending})")
-    answer: Module | Exception = pickle.loads(printed)
+    answer: HloModule | Exception = pickle.loads(printed)
     if isinstance(answer, Exception):
         raise answer
     return answer

@@ -135,7 +135,7 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in text.split(".")]
 
 
-class Program:
+class InlinedProgram:
     """`main` has no calls, composites or CHLO, and returns `results`, which hold no tuple.
 
     `inputs` and `outputs` are names, and `dimensions` those of the sizes that are not fixed.

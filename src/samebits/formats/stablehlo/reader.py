@@ -12,7 +12,7 @@ from samebits.formats.model import Model, name_of
 from samebits.formats.refusals import Refusals
 from samebits.formats.stablehlo import parsing
 from samebits.formats.stablehlo.module import NARROW
-from samebits.formats.stablehlo.reading import NEXT_STEP, Reading, list_refusals
+from samebits.formats.stablehlo.reading import NEXT_STEP, BlockReader, list_refusals
 from samebits.formats.stablehlo.scans import hoist_projection
 from samebits.formats.stablehlo.tensor import Tensor
 from samebits.ir import Graph, Value
@@ -49,7 +49,7 @@ class StablehloModel(Model):
 
     def build(self, inputs: Mapping[str, Value]) -> Graph:
         main, arguments = self.module.main, [Tensor.of(inputs[x.name]) for x in self.inputs]
-        results = Reading(self.source_lines).run(main, arguments)
+        results = BlockReader(self.source_lines).run(main, arguments)
         graph = Graph(
             {name: x for name, x in inputs.items() if not x.is_constant},
             {info.name: y.value for info, y in zip(self.outputs, results)},

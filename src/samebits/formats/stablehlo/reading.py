@@ -10,14 +10,14 @@ from functools import cache
 from typing import Any
 
 from samebits import tosa
-from samebits.errors import UnsupportedError, require, support
+from samebits.errors import InvalidModelError, UnsupportedError, require, support
 from samebits.formats.ops.arrays import broadcast_shapes, zeros
 from samebits.formats.refusals import Refusals
 from samebits.formats.stablehlo import operators  # noqa: F401  (it fills the table)
-from samebits.formats.stablehlo.module import NARROW, Block, Operation, Variable
+from samebits.formats.stablehlo.module import NARROW, HloBlock, HloOperation, Variable
 from samebits.formats.stablehlo.operators.quantization import dequantized, quantized
 from samebits.formats.stablehlo.recovery import recovered
-from samebits.formats.stablehlo.tensor import ELEMENTWISE, READERS, Reader, Tensor
+from samebits.formats.stablehlo.tensor import ELEMENTWISE, READERS, HloCall, Reader, Tensor
 from samebits.ir import Label, TensorType, Value
 
 NEXT_STEP = "Export the model without them."
@@ -44,7 +44,7 @@ def _keywords(reader: Reader) -> set[str]:
     return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY}
 
 
-def _attributes(op: Operation) -> dict[str, Any]:
+def _attributes(op: HloOperation) -> dict[str, Any]:
     """Those for the reader. This refuses whatever is unsupported for all shapes."""
     for x in (*op.operands, *op.results):
         is_weight = (
@@ -54,14 +54,26 @@ def _attributes(op: Operation) -> dict[str, Any]:
             x.real_dtype and (is_weight or x.element not in NARROW), f"values of type {x.element}"
         )
     given = {name: x for name, x in op.attributes.items() if name not in _HINTS}
-    if "TOLERANCE" not in given.get("result_accuracy", ""):
+    if "TOLERANCE" not in str(given.get("result_accuracy")):
         given.pop("result_accuracy", None)
     for name in given.keys() - _keywords(READERS[op.kind]):
         raise UnsupportedError(f"the attribute {name}")
     return given
 
 
-def list_refusals(operations: Sequence[Operation], refusals: Refusals) -> None:
+def _called(
+    op: HloOperation, call: HloCall, operands: Sequence[Tensor], attributes: Mapping[str, Any]
+) -> Tensor | Value | Sequence[Tensor | Value]:
+    """MLIR has verified every operation except a custom call, which may be given anything."""
+    try:
+        return READERS[op.kind](call, *operands, **attributes)
+    except (LookupError, TypeError, ValueError) as error:
+        if not op.kind.startswith("@"):
+            raise
+        raise InvalidModelError(f"its operands or attributes do not fit ({error})") from error
+
+
+def list_refusals(operations: Sequence[HloOperation], refusals: Refusals) -> None:
     """Add what is unsupported in operations that cannot be read for lack of their operands."""
     for op in (inner for outer in operations for inner in outer.walk()):
         if op.kind not in READERS:
@@ -72,17 +84,17 @@ def list_refusals(operations: Sequence[Operation], refusals: Refusals) -> None:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Implements `Call`. `owner` is the operation whose region of scalars is being mapped."""
+class BlockReader:
+    """Implements `HloCall`. `owner` is the operation whose region of scalars is being mapped."""
 
     lines: Mapping[str, str]
     tensors: dict[Variable, Tensor] = field(default_factory=dict)
     results: Sequence[Variable] = ()
-    regions: Sequence[Block] = ()
+    regions: Sequence[HloBlock] = ()
     name: str = ""
     owner: str = ""
 
-    def run(self, region: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, region: HloBlock, arguments: Sequence[Tensor]) -> list[Tensor]:
         require(len(arguments) == len(region.parameters), "a region takes other operands")
         self.tensors.update(zip(region.parameters, arguments))
         refusals = Refusals(self.lines)
@@ -101,7 +113,7 @@ class Reading:
         support(all(y in self.tensors for y in region.results), "an operand that was refused")
         return [self.tensors[y] for y in region.results]
 
-    def mapped(self, region: Block, arguments: Sequence[Value]) -> list[Value]:
+    def mapped(self, region: HloBlock, arguments: Sequence[Value]) -> list[Value]:
         variables = [*region.parameters, *region.results]
         support(not any(x.uniform for x in variables), "a body of quantised values")
         shape = broadcast_shapes(*(x.shape for x in arguments))
@@ -119,7 +131,7 @@ class Reading:
                 if (shape := y.info.static_shape) is not None:
                     self.tensors[y] = Tensor.of(Value(TensorType(y.dtype, shape, y.quantization)))
 
-    def _read(self, op: Operation) -> list[Tensor]:
+    def _read(self, op: HloOperation) -> list[Tensor]:
         attributes, operands = _attributes(op), [self.tensors[x] for x in op.operands]
         if self.owner:
             is_scalar = all(x.shape == () for x in (*op.operands, *op.results))
@@ -134,7 +146,7 @@ class Reading:
         on_stored = op.kind in _ON_STORED
         operands = operands if on_stored else list(map(dequantized, operands))
         call = replace(self, results=op.results, regions=op.regions, name=op.name)
-        found = recovered(op.kind, operands) or READERS[op.kind](call, *operands, **attributes)
+        found = recovered(op.kind, operands) or _called(op, call, operands, attributes)
         results = [
             Tensor.of(y) if isinstance(y, Value) else y
             for y in (found if isinstance(found, Sequence) else [found])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from samebits import tosa
 from samebits.errors import require
 from samebits.formats.ops.operands import constant_integers
-from samebits.formats.stablehlo.module import Block, Variable
+from samebits.formats.stablehlo.module import HloBlock, Variable
 from samebits.ir import DType, Shape, Value
 from samebits.ir.sizes import surely_equal, surely_same
 from samebits.tosa.reduction import Reduction
@@ -149,7 +149,7 @@ class Tensor:
         return tosa.reshape(moved, [math.prod(shape[at] for at in group) for group in groups])
 
 
-class Call(Protocol):
+class HloCall(Protocol):
     """The operation that is being read."""
 
     @property
@@ -157,16 +157,16 @@ class Call(Protocol):
         """The declared types."""
 
     @property
-    def regions(self) -> Sequence[Block]: ...
+    def regions(self) -> Sequence[HloBlock]: ...
 
-    def run(self, region: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, region: HloBlock, arguments: Sequence[Tensor]) -> list[Tensor]:
         """The results of a region, which may use outer values."""
 
-    def mapped(self, region: Block, arguments: Sequence[Value]) -> list[Value]:
+    def mapped(self, region: HloBlock, arguments: Sequence[Value]) -> list[Value]:
         """The results of a region of scalars, at each position of tensors that broadcast."""
 
 
-def declared_shape(call: Call) -> Shape:
+def declared_shape(call: HloCall) -> Shape:
     shape = call.results[0].info.static_shape
     require(shape is not None, "its result must have a fixed shape")
     return shape or ()

@@ -33,6 +33,11 @@ class PortableModel:
         return PortableModel(Job.of(source), source.model.custom_operators)
 
     def open(self) -> Source:
+        if (path := self.job.path) and not path.is_file():
+            raise InputError(
+                f"{path} keeps its weights in other files, so it is not sent to the workers, and "
+                "one of them does not find it. Put its files on a disk that they all share."
+            )
         if self.operators:
             from samebits.formats.onnx.custom import CUSTOM_OPERATORS
 

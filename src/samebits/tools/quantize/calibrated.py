@@ -18,7 +18,7 @@ from samebits.tools.evaluate.sample_runner import PortableModel
 from samebits.tools.quantize.data_passes import DataPasses
 from samebits.tools.quantize.free_sizes import FixedSizesError, freed, layers_with_varying_constants
 from samebits.tools.quantize.measuring import ErrorTask
-from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, name_of
+from samebits.tools.quantize.network import FloatNetwork, NetworkSpec, layer_name
 from samebits.tools.quantize.planner import Planner
 from samebits.tools.quantize.precision import multiply_adds
 from samebits.tools.quantize.report import (
@@ -159,5 +159,11 @@ def _layer_reports(
         q, sqnr = (plan.scales[at], measured[at].sqnr) if at in measured else (None, None)
         is_narrow = any(x.quantization for x in plan.constants.get(at, {}).values())
         yield LayerReport(
-            name_of(y), node.op.name, q, sqnr, sensitivities.get(node), reasons.get(node), is_narrow
+            layer_name(y),
+            node.op.name,
+            q,
+            sqnr,
+            sensitivities.get(node),
+            reasons.get(node),
+            is_narrow,
         )

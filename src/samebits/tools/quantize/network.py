@@ -179,7 +179,7 @@ def numbered(items: Iterable[T]) -> dict[str, T]:
     return {str(at): x for at, x in enumerate(items)}
 
 
-def name_of(x: Value) -> str:
+def layer_name(x: Value) -> str:
     """What the user can call the layer that makes `x`, or the input `x`."""
     if x.node and x.node.sources:
         first = x.node.sources[0]  # TensorFlow's converter joins the names of all that it fused

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from samebits import layers, tosa
 from samebits.ir import Array, DType, Node, Quantization, Value
 from samebits.layers import Bounds
-from samebits.tools.quantize.network import FloatNetwork, name_of
+from samebits.tools.quantize.network import FloatNetwork, layer_name
 from samebits.tools.quantize.ranges import covering
 from samebits.tools.quantize.selection import data_operands, value_range
 from samebits.tools.quantize.settings import Settings
@@ -165,7 +165,7 @@ def uneven_concats(
         steps = math.ceil((ranges[narrow][1] - ranges[narrow][0]) / plan.scales[position].scale)
         if steps <= _FEW_STEPS and narrow is not wide:
             first, second = (
-                f"{x.label.name if x.label else name_of(x)!r} "
+                f"{x.label.name if x.label else layer_name(x)!r} "
                 f"({ranges[x][0]:.3g} to {ranges[x][1]:.3g})"
                 for x in (narrow, wide)
             )

@@ -15,7 +15,7 @@ from samebits.tools.quantize.data_passes import DataPasses
 from samebits.tools.quantize.free_sizes import freed
 from samebits.tools.quantize.judging import judged_tensors
 from samebits.tools.quantize.measuring import ErrorTask
-from samebits.tools.quantize.network import name_of
+from samebits.tools.quantize.network import layer_name
 from samebits.tools.quantize.planner import Planner
 from samebits.tools.quantize.planning import QuantizationPlan
 from samebits.tools.quantize.precision import SENSITIVE, Precision, Widening
@@ -87,7 +87,7 @@ class Search:
         if not chosen:
             node = next(node for node in reasons if isinstance(node.op, PRODUCTS))
             raise InputError(
-                f"no layer is left to quantise: {name_of(node.output)!r} stays in float because "
+                f"no layer is left to quantise: {layer_name(node.output)!r} stays in float because "
                 f"{reasons[node]}. Check the data and the options."
             )
 

@@ -12,7 +12,7 @@ import numpy as np
 from samebits import layers, tosa
 from samebits.errors import InputError
 from samebits.ir import Node, Value
-from samebits.tools.quantize.network import FloatNetwork, name_of
+from samebits.tools.quantize.network import FloatNetwork, layer_name
 from samebits.tools.quantize.statistics import TensorStats
 
 PRODUCTS = (layers.Linear, layers.BatchMatMul)
@@ -49,7 +49,7 @@ def named_layers(network: FloatNetwork, patterns: Sequence[str]) -> list[Node]:
     """The layers that match `patterns`, by the name of a source node or of their result."""
     names = {
         node: [
-            name_of(node.outputs[0]),
+            layer_name(node.outputs[0]),
             *node.sources,
             *(y.label.name for y in node.outputs if y.label),
         ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from samebits.ir import Node
-from samebits.tools.quantize.network import FloatNetwork, name_of
+from samebits.tools.quantize.network import FloatNetwork, layer_name
 from samebits.tools.quantize.planner import Planner
 from samebits.tools.quantize.planning import uneven_concats
 from samebits.tools.quantize.precision import SENSITIVE
@@ -26,7 +26,7 @@ _NOT_FINITE = (
 
 def _worst(network: FloatNetwork, found: Candidate) -> str:
     y = min(found.judged, key=found.judged.__getitem__)
-    name = next((name for name, x in network.graph.outputs.items() if x is y), name_of(y))
+    name = next((name for name, x in network.graph.outputs.items() if x is y), layer_name(y))
     return f"the SQNR of {name!r} is {found.sqnr:.1f} dB"
 
 
@@ -46,7 +46,7 @@ def _ways_to_widen(network: FloatNetwork, found: Candidate) -> str:
 def warnings_for(planner: Planner, found: Candidate) -> Iterator[str]:
     network, settings = planner.network, planner.settings
     for y, fault in uneven_concats(network, planner.stats, found.plan):
-        name = repr(name_of(y))
+        name = repr(layer_name(y))
         yield f"{name} {fault}. Make them separate outputs, or pass --keep-float {name}."
     if settings.min_sqnr is None and settings.required_sqnr <= found.sqnr < GOOD_SQNR:
         ways = _ways_to_widen(network, found)
@@ -57,7 +57,7 @@ def shortfall(network: FloatNetwork, found: Candidate, sensitivities: Mapping[No
     settings, integer = found.plan.settings, {network.tensors[at] for at in found.plan.layers}
     ways = "" if settings.may_widen else _ways_to_widen(network, found)
     worst = [(x, sqnr) for x, sqnr in sensitivities.items() if x.outputs[0] in integer][:_NAMED]
-    named = ", ".join(f"{name_of(x.output)!r} ({sqnr:.1f} dB alone)" for x, sqnr in worst)
+    named = ", ".join(f"{layer_name(x.output)!r} ({sqnr:.1f} dB alone)" for x, sqnr in worst)
     return (
         f"{_worst(network, found)}, and {settings.required_sqnr:g} dB is required. "
         + f"The layers that cost most are {named}. " * bool(named)

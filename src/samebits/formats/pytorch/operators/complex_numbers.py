@@ -36,35 +36,41 @@ reads_complex = partial(reads, table=COMPLEX_READERS)
 
 
 @dataclass(frozen=True)
-class Complex:
+class ComplexPair:
     real: Value
     imag: Value
 
     @staticmethod
-    def of(x: Complex | Operand) -> Complex:
-        if isinstance(x, Complex):
+    def of(x: ComplexPair | Operand) -> ComplexPair:
+        if isinstance(x, ComplexPair):
             return x
         real = as_type(x, DType.FLOAT32)
-        return Complex(real, arrays.zeros(real.shape, real.dtype))
+        return ComplexPair(real, arrays.zeros(real.shape, real.dtype))
 
     @property
     def shape(self) -> Shape:
         return self.real.shape
 
-    def map(self, function: Callable[[Value], Value]) -> Complex:
-        return Complex(function(self.real), function(self.imag))
+    def map(self, function: Callable[[Value], Value]) -> ComplexPair:
+        return ComplexPair(function(self.real), function(self.imag))
 
 
 def _part_by_part(function: Callable[..., Any]) -> Callable[..., Any]:
     """For an operator that is linear in its first argument, and takes no other complex one."""
 
     def part(x: Any, name: str) -> Any:
-        return [part(y, name) for y in x] if isinstance(x, list) else getattr(Complex.of(x), name)
+        return (
+            [part(y, name) for y in x] if isinstance(x, list) else getattr(ComplexPair.of(x), name)
+        )
 
     @wraps(function)
     def reader(x: Any, /, **keywords: Any) -> Any:
         real, imag = (function(part(x, name), **keywords) for name in ("real", "imag"))
-        return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
+        return (
+            list(map(ComplexPair, real, imag))
+            if isinstance(real, list)
+            else ComplexPair(real, imag)
+        )
 
     return reader
 
@@ -80,30 +86,30 @@ for _name in ("to", "_to_copy", "type_as", "sym_size.int", "zeros"):
 
 
 @reads_complex("view_as_complex", "always")
-def from_pairs(x: Value, /) -> Complex:
-    return Complex(*shapes.unbind(x, -1))
+def from_pairs(x: Value, /) -> ComplexPair:
+    return ComplexPair(*shapes.unbind(x, -1))
 
 
 @reads_complex("view_as_real", "always")
-def as_pairs(x: Complex, /) -> Value:
+def as_pairs(x: ComplexPair, /) -> Value:
     return shapes.stack([x.real, x.imag], x.real.dtype, -1)
 
 
-def _squared(x: Complex) -> Value:
+def _squared(x: ComplexPair) -> Value:
     return add(unary("square", x.real), unary("square", x.imag))
 
 
-def _conjugate(x: Complex) -> Complex:
-    return Complex(x.real, unary("neg", x.imag))
+def _conjugate(x: ComplexPair) -> ComplexPair:
+    return ComplexPair(x.real, unary("neg", x.imag))
 
 
 @reads_complex("polar")
-def polar(size: Value, /, angle: Value) -> Complex:
-    return Complex(mul(size, unary("cos", angle)), mul(size, unary("sin", angle)))
+def polar(size: Value, /, angle: Value) -> ComplexPair:
+    return ComplexPair(mul(size, unary("cos", angle)), mul(size, unary("sin", angle)))
 
 
-reads_complex("copy")(lambda x, src: Complex.of(src).map(partial(shapes.copy, x.real)))
-reads_complex("complex")(lambda x, imag: Complex(*shapes.broadcast_tensors([x, imag])))
+reads_complex("copy")(lambda x, src: ComplexPair.of(src).map(partial(shapes.copy, x.real)))
+reads_complex("complex")(lambda x, imag: ComplexPair(*shapes.broadcast_tensors([x, imag])))
 reads_complex("real", "always")(lambda x: x.real)
 reads_complex("imag", "always")(lambda x: x.imag)
 reads_complex("conj _conj")(_conjugate)
@@ -112,9 +118,9 @@ reads_complex("angle")(lambda x: binary("atan2", x.imag, x.real))
 reads_complex("exp")(lambda x: polar(unary("exp", x.real), x.imag))
 
 
-def _sum(function: Callable[..., Value], x: Complex | Value, /, other: Any) -> Complex:
-    a, b = Complex.of(x), Complex.of(other)
-    return Complex(function(a.real, b.real), function(a.imag, b.imag))
+def _sum(function: Callable[..., Value], x: ComplexPair | Value, /, other: Any) -> ComplexPair:
+    a, b = ComplexPair.of(x), ComplexPair.of(other)
+    return ComplexPair(function(a.real, b.real), function(a.imag, b.imag))
 
 
 reads_complex("add")(partial(_sum, add))
@@ -122,33 +128,37 @@ reads_complex("sub")(partial(_sum, sub))
 
 
 @reads_complex("mul")
-def product(x: Complex | Value, /, other: Complex | Operand) -> Complex:
-    a, b = Complex.of(x), Complex.of(other)
-    if not isinstance(other, Complex):
+def product(x: ComplexPair | Value, /, other: ComplexPair | Operand) -> ComplexPair:
+    a, b = ComplexPair.of(x), ComplexPair.of(other)
+    if not isinstance(other, ComplexPair):
         return a.map(lambda part: mul(part, b.real))
     real = sub(mul(a.real, b.real), mul(a.imag, b.imag))
-    return Complex(real, add(mul(a.real, b.imag), mul(a.imag, b.real)))
+    return ComplexPair(real, add(mul(a.real, b.imag), mul(a.imag, b.real)))
 
 
 @reads_complex("div")
-def quotient(x: Complex | Value, /, other: Complex | Operand) -> Complex:
-    if isinstance(other, Complex):
+def quotient(x: ComplexPair | Value, /, other: ComplexPair | Operand) -> ComplexPair:
+    if isinstance(other, ComplexPair):
         x, other = product(x, _conjugate(other)), _squared(other)
     divisor = as_type(other, DType.FLOAT32)
-    return Complex.of(x).map(lambda part: div(part, divisor))
+    return ComplexPair.of(x).map(lambda part: div(part, divisor))
 
 
 def _fourier(
     inverse: bool,
     onesided: bool,
-    x: Complex | Value,
+    x: ComplexPair | Value,
     /,
     s: Sizes | None = None,
     dim: Sizes | None = None,
     norm: str | None = None,
-) -> Complex | Value:
+) -> ComplexPair | Value:
     """Only the last of the axes is one-sided."""
-    y = as_pairs(x) if isinstance(x, Complex) else shapes.unsqueeze(as_type(x, DType.FLOAT32), -1)
+    y = (
+        as_pairs(x)
+        if isinstance(x, ComplexPair)
+        else shapes.unsqueeze(as_type(x, DType.FLOAT32), -1)
+    )
     rank = y.rank - 1
     axes = [normalized_axis(at, rank) for at in dim or range(-len(s) if s else -rank, 0)]
     steps = list(zip(axes, s or [-1] * len(axes), strict=True))
@@ -188,7 +198,7 @@ def stft(
     onesided: bool | None = None,
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
-) -> Complex | Value:
+) -> ComplexPair | Value:
     """`torch.stft` has padded the signal already, if it centres the frames."""
     support(isinstance(x, Value) and not align_to_window, "a complex signal, or align_to_window")
     width = win_length or n_fft

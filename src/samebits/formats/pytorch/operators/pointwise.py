@@ -21,6 +21,7 @@ from samebits.formats.pytorch.registry import (
     Operand,
     as_type,
     computing_type,
+    number_dtype,
     reads,
 )
 from samebits.ir import DType, Value
@@ -44,11 +45,10 @@ def _common(a: DType, b: DType) -> DType:
 def promoted(*operands: Operand) -> list[Value]:
     """`torch.result_type`: a number or a tensor of rank 0 counts only if its kind is higher."""
     tensors = [x for x in operands if isinstance(x, Value)]
-    numbers = {bool: DType.BOOL, float: DType.FLOAT32}
     tiers = (
         [x.dtype for x in tensors if x.rank],
         [x.dtype for x in tensors if not x.rank],
-        [numbers.get(type(x), DType.INT64) for x in operands if not isinstance(x, Value)],
+        [number_dtype(x) for x in operands if not isinstance(x, Value)],
     )
     dtype = max((functools.reduce(_common, tier) for tier in tiers if tier), key=_category)
     return [as_type(x, dtype) for x in operands]

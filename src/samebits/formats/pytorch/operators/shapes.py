@@ -22,7 +22,7 @@ from samebits.formats.ops.operands import (
 from samebits.formats.ops.padding import pad as pad_axes
 from samebits.formats.pytorch.aliasing import written_through
 from samebits.formats.pytorch.registry import (
-    Context,
+    CallContext,
     Operand,
     Sizes,
     as_type,
@@ -73,7 +73,7 @@ def unflatten(x: Value, /, dim: int, sizes: Sizes) -> Value:
 
 
 @reads("squeeze", "always")
-def squeeze(x: Value, /, context: Context, dim: int | Sizes | None = None) -> Value:
+def squeeze(x: Value, /, context: CallContext, dim: int | Sizes | None = None) -> Value:
     """An axis whose size varies was traced as longer than 1, and so stays."""
     dims = range(x.rank) if dim is None else dim if isinstance(dim, Sequence) else [dim]
     traced = context.first.shape if context.first else x.shape
@@ -226,7 +226,7 @@ def unfold(x: Value, /, dimension: int, size: int, step: int) -> Value:
 
 @reads("as_strided", "always")
 def as_strided(
-    x: Value, /, size: Sizes, stride: Sizes, context: Context, storage_offset: int | None = None
+    x: Value, /, size: Sizes, stride: Sizes, context: CallContext, storage_offset: int | None = None
 ) -> Value:
     """The strides count elements in the memory that `x` had during tracing."""
     assert context.first

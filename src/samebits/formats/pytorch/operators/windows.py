@@ -15,7 +15,7 @@ from samebits.formats.ops.arithmetic import widened
 from samebits.formats.ops.operands import constant_value
 from samebits.formats.ops.resize import F32, Interpolation, ResizedAxis, resize
 from samebits.formats.pytorch.operators import indexing, shapes
-from samebits.formats.pytorch.registry import Context, Sizes, reads, unrolled
+from samebits.formats.pytorch.registry import CallContext, Sizes, reads, unrolled
 from samebits.ir import DType, Shape, Value, constant
 from samebits.ir.sizes import varies
 from samebits.layers.arranging import positions_along, take
@@ -74,7 +74,7 @@ def _max_pool(
     x: Value,
     /,
     kernel_size: Sizes,
-    context: Context,
+    context: CallContext,
     stride: Sizes = (),
     padding: int | Sizes = 0,
     dilation: int | Sizes = 1,
@@ -119,7 +119,7 @@ def _adaptive(is_max: bool, axes: int, x: Value, /, output_size: Sizes) -> Value
     if all(x.shape[axis] % count == 0 for axis, count in zip(spatial, counts)):
         kernel = [x.shape[axis] // count for axis, count in zip(spatial, counts)]
         if is_max:
-            return _max_pool(axes, x, kernel, Context(1, None))[0]
+            return _max_pool(axes, x, kernel, CallContext(1, None))[0]
         return _average_pool(axes, x, kernel)
     y = widened(x)
     for axis, count in zip(spatial, counts):

@@ -9,8 +9,8 @@ from functools import partial
 from samebits import tosa
 from samebits.errors import SizesError, require
 from samebits.formats.ops.operands import size_value
-from samebits.formats.stablehlo.module import Block
-from samebits.formats.stablehlo.tensor import Call, Tensor, reads
+from samebits.formats.stablehlo.module import HloBlock
+from samebits.formats.stablehlo.tensor import HloCall, Tensor, reads
 from samebits.ir import Value
 from samebits.ir.sizes import hint
 
@@ -22,13 +22,13 @@ from samebits.ir.sizes import hint
     "@Sharding",
     "@annotate_device_placement",
 )
-def identity(call: Call, *operands: Tensor) -> Sequence[Tensor]:
+def identity(call: HloCall, *operands: Tensor) -> Sequence[Tensor]:
     return operands
 
 
 @reads("@shape_assertion")
 def shape_assertion(
-    call: Call, holds: Tensor, *sizes: Tensor, error_message: str = "an assertion fails"
+    call: HloCall, holds: Tensor, *sizes: Tensor, error_message: str = "an assertion fails"
 ) -> list[Value]:
     if not all(size_value(holds.value, "an assertion").flat):
         numbers = {str(at): hint(size.integers("a size")[0]) for at, size in enumerate(sizes)}
@@ -37,17 +37,17 @@ def shape_assertion(
     return []
 
 
-def _branch(call: Call, region: Block) -> list[Value]:
+def _branch(call: HloCall, region: HloBlock) -> list[Value]:
     return [y.value for y in call.run(region, [])]
 
 
 @reads("if")
-def if_(call: Call, condition: Tensor) -> Sequence[Value]:
+def if_(call: HloCall, condition: Tensor) -> Sequence[Value]:
     return tosa.cond_if(condition.value, *(partial(_branch, call, x) for x in call.regions))
 
 
 @reads("case")
-def case(call: Call, index: Tensor) -> Sequence[Value]:
+def case(call: HloCall, index: Tensor) -> Sequence[Value]:
     """An index that is out of range chooses the last branch."""
 
     def chosen(first: int, end: int) -> Sequence[Value]:
@@ -62,7 +62,7 @@ def case(call: Call, index: Tensor) -> Sequence[Value]:
 
 
 @reads("while")
-def while_(call: Call, *operands: Tensor) -> list[Tensor]:
+def while_(call: HloCall, *operands: Tensor) -> list[Tensor]:
     test, body = call.regions
     # Operands that the body returns unchanged, like weights, are not carried, so stay constant.
     carried = [at for at, x in enumerate(body.parameters) if x is not body.results[at]]

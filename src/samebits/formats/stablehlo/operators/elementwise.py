@@ -14,7 +14,7 @@ from samebits.formats.ops import arithmetic, bits, checks
 from samebits.formats.ops.arithmetic import binary, in_floats, unary
 from samebits.formats.ops.arrays import broadcast_shapes, truncating_cast
 from samebits.formats.ops.trigonometry import TRIGONOMETRY
-from samebits.formats.stablehlo.tensor import ELEMENTWISE, Call, Grouped, Tensor, reads
+from samebits.formats.stablehlo.tensor import ELEMENTWISE, Grouped, HloCall, Tensor, reads
 from samebits.ir import DType, Value
 from samebits.ir.sizes import surely_same
 from samebits.layers.binary import RELATIONS
@@ -111,12 +111,17 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _read(function: Callable[..., Value], call: Call, *operands: Tensor) -> Tensor:
+def _read(function: Callable[..., Value], call: HloCall, *operands: Tensor) -> Tensor:
     return pointwise(function, *operands)
 
 
+def _read_custom_call(function: Callable[..., Value], call: HloCall, x: Tensor) -> Tensor:
+    """MLIR has not counted its operands."""
+    return pointwise(function, x)
+
+
 for _kind, _function in _FUNCTIONS.items():
-    reads(_kind)(partial(_read, _function))
+    reads(_kind)(partial(_read_custom_call if _kind[0] == "@" else _read, _function))
 ELEMENTWISE.update(_FUNCTIONS, ["bitcast_convert", "compare", "convert", "reduce_precision"])
 
 
@@ -168,7 +173,7 @@ def _in_total_order(direction: str, a: Value, b: Value) -> Value:
 
 @reads("compare")
 def compare(
-    call: Call, a: Tensor, b: Tensor, *, comparison_direction: str, compare_type: str = ""
+    call: HloCall, a: Tensor, b: Tensor, *, comparison_direction: str, compare_type: str = ""
 ) -> Tensor:
     def relation(*pair: Value) -> Value:
         numbers: Sequence[Value] = pair
@@ -182,22 +187,22 @@ def compare(
 
 
 @reads("convert")
-def convert(call: Call, x: Tensor) -> Tensor:
+def convert(call: HloCall, x: Tensor) -> Tensor:
     dtype = call.results[0].real_dtype
     return x if x.dtype is dtype else pointwise(lambda x: truncating_cast(x, dtype), x)
 
 
 @reads("bitcast_convert")
-def bitcast_convert(call: Call, x: Tensor) -> Value:
+def bitcast_convert(call: HloCall, x: Tensor) -> Value:
     (y,) = call.results
     return tosa.annotate(bits.bitcast(tosa.annotate(x.value, None), y.dtype), y.quantization)
 
 
 @reads("reduce_precision")
-def reduce_precision(call: Call, x: Tensor, *, exponent_bits: int, mantissa_bits: int) -> Tensor:
+def reduce_precision(call: HloCall, x: Tensor, *, exponent_bits: int, mantissa_bits: int) -> Tensor:
     return pointwise(lambda x: bits.reduce_precision(x, exponent_bits, mantissa_bits), x)
 
 
 @reads("map")
-def map_(call: Call, *operands: Tensor, dimensions: Sequence[int]) -> list[Value]:
+def map_(call: HloCall, *operands: Tensor, dimensions: Sequence[int]) -> list[Value]:
     return call.mapped(call.regions[0], [x.value for x in operands])

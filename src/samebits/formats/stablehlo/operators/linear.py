@@ -10,7 +10,7 @@ from samebits.errors import require, support
 from samebits.formats.ops import arithmetic, arrays
 from samebits.formats.ops.normalization import batch_norm
 from samebits.formats.ops.windows import Padding, padded
-from samebits.formats.stablehlo.tensor import Call, Grouped, Tensor, reads
+from samebits.formats.stablehlo.tensor import Grouped, HloCall, Tensor, reads
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.layers.linear import convolve
 from samebits.passes.layout import is_constant
@@ -42,7 +42,7 @@ def _product(a: Value, b: Value) -> Value:
 
 
 def _dot(
-    call: Call, operands: Sequence[Tensor], batch: Sequence[Shape], inner: Sequence[Shape]
+    call: HloCall, operands: Sequence[Tensor], batch: Sequence[Shape], inner: Sequence[Shape]
 ) -> Tensor:
     """The result has the batch axes, and then the other axes of each operand."""
     sizes = [[x.shape[at] for at in (*b, *i)] for x, b, i in zip(operands, batch, inner)]
@@ -74,7 +74,9 @@ def _dot(
 
 
 @reads("dot_general")
-def dot_general(call: Call, *operands: Tensor, dot_dimension_numbers: Mapping[str, Any]) -> Tensor:
+def dot_general(
+    call: HloCall, *operands: Tensor, dot_dimension_numbers: Mapping[str, Any]
+) -> Tensor:
     batch, inner = (
         [dot_dimension_numbers[f"{side}_{role}_dimensions"] for side in ("lhs", "rhs")]
         for role in ("batching", "contracting")
@@ -83,7 +85,7 @@ def dot_general(call: Call, *operands: Tensor, dot_dimension_numbers: Mapping[st
 
 
 @reads("dot")
-def dot(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def dot(call: HloCall, a: Tensor, b: Tensor) -> Tensor:
     return _dot(call, [a, b], [(), ()], [(a.rank - 1,), (0,)])
 
 
@@ -117,7 +119,7 @@ def _convolved(
 
 @reads("convolution", "dynamic_conv")
 def convolution(
-    call: Call,
+    call: HloCall,
     lhs: Tensor,
     rhs: Tensor,
     edges: Tensor | None = None,
@@ -164,7 +166,7 @@ def convolution(
 
 @reads("batch_norm_inference")
 def batch_norm_inference(
-    call: Call, x: Tensor, *parameters: Tensor, epsilon: float, feature_index: int
+    call: HloCall, x: Tensor, *parameters: Tensor, epsilon: float, feature_index: int
 ) -> Value:
     scale, offset, mean, variance = (each.value for each in parameters)
     rows = x.value if feature_index else arrays.expand_dims(x.value, 0)

@@ -14,14 +14,14 @@ from samebits.formats.ops import arrays, slices
 from samebits.formats.ops.slices import SliceAxes
 from samebits.formats.ops.windows import padded
 from samebits.formats.stablehlo.operators.sorting import Sorted
-from samebits.formats.stablehlo.tensor import Call, Tensor, declared_shape, reads
+from samebits.formats.stablehlo.tensor import HloCall, Tensor, declared_shape, reads
 from samebits.ir import Array, DType, Shape, TensorType, Value, constant
 from samebits.ir.sizes import surely_equal, surely_same
 from samebits.layers.arranging import positions_along
 
 
 @reads("constant")
-def constant_(call: Call, *, value: Array | None) -> Tensor | Value:
+def constant_(call: HloCall, *, value: Array | None) -> Tensor | Value:
     support(value is not None, "a value that is sparse, or is kept outside the operation")
     (y,), shape, data = call.results, declared_shape(call), np.asarray(value)
     TensorType(y.dtype, shape)  # checks the size
@@ -31,26 +31,26 @@ def constant_(call: Call, *, value: Array | None) -> Tensor | Value:
 
 
 @reads("iota", "dynamic_iota")
-def iota(call: Call, sizes: Tensor | None = None, *, iota_dimension: int) -> Tensor:
+def iota(call: HloCall, sizes: Tensor | None = None, *, iota_dimension: int) -> Tensor:
     shape = sizes.integers("a shape") if sizes else declared_shape(call)
     steps = positions_along(iota_dimension, len(shape), shape[iota_dimension])
     return Tensor(tosa.cast(steps, call.results[0].real_dtype), shape)
 
 
 @reads("get_dimension_size")
-def get_dimension_size(call: Call, x: Tensor, *, dimension: int) -> Value:
+def get_dimension_size(call: HloCall, x: Tensor, *, dimension: int) -> Value:
     return tosa.sized(x.shape[dimension], DType.INT32)
 
 
 @reads("set_dimension_size")
-def set_dimension_size(call: Call, x: Tensor, size: Tensor, *, dimension: int) -> Tensor | Value:
+def set_dimension_size(call: HloCall, x: Tensor, size: Tensor, *, dimension: int) -> Tensor | Value:
     (length,) = size.integers("a size")
     return x if length == x.shape[dimension] else tosa.slice_axis(x.value, dimension, 0, length)
 
 
 @reads("broadcast_in_dim", "dynamic_broadcast_in_dim")
 def broadcast_in_dim(
-    call: Call, x: Tensor, sizes: Tensor | None = None, *, broadcast_dimensions: Shape
+    call: HloCall, x: Tensor, sizes: Tensor | None = None, *, broadcast_dimensions: Shape
 ) -> Tensor:
     shape = sizes.integers("a shape") if sizes else declared_shape(call)
     TensorType(x.dtype, shape)  # checks the sizes
@@ -60,13 +60,13 @@ def broadcast_in_dim(
 
 
 @reads("broadcast")
-def broadcast(call: Call, x: Tensor, *, broadcast_sizes: Shape) -> Tensor:
+def broadcast(call: HloCall, x: Tensor, *, broadcast_sizes: Shape) -> Tensor:
     axes = dict(enumerate(range(len(broadcast_sizes), len(broadcast_sizes) + x.rank)))
     return x.expanded(axes, broadcast_sizes + x.shape)
 
 
 @reads("reshape", "dynamic_reshape")
-def reshape(call: Call, x: Tensor, sizes: Tensor | None = None) -> Tensor | Value:
+def reshape(call: HloCall, x: Tensor, sizes: Tensor | None = None) -> Tensor | Value:
     shape = sizes.integers("a shape") if sizes else declared_shape(call)
     require(TensorType(x.dtype, shape).size == math.prod(x.shape), "the element count changes")
     if surely_same(x.shape, shape):
@@ -81,7 +81,7 @@ def reshape(call: Call, x: Tensor, sizes: Tensor | None = None) -> Tensor | Valu
 
 
 @reads("transpose")
-def transpose(call: Call, x: Tensor, *, permutation: Shape) -> Tensor:
+def transpose(call: HloCall, x: Tensor, *, permutation: Shape) -> Tensor:
     if permutation == tuple(range(x.rank)):
         return x
     axes = {old: new for new, old in enumerate(permutation)}
@@ -89,7 +89,7 @@ def transpose(call: Call, x: Tensor, *, permutation: Shape) -> Tensor:
 
 
 @reads("reverse")
-def reverse(call: Call, x: Tensor, *, dimensions: Shape) -> Tensor:
+def reverse(call: HloCall, x: Tensor, *, dimensions: Shape) -> Tensor:
     y = x.compact
     for axis in dimensions:
         y = tosa.Reverse(axis)(y)
@@ -97,13 +97,13 @@ def reverse(call: Call, x: Tensor, *, dimensions: Shape) -> Tensor:
 
 
 @reads("concatenate")
-def concatenate(call: Call, *parts: Tensor, dimension: int) -> Value:
+def concatenate(call: HloCall, *parts: Tensor, dimension: int) -> Value:
     return tosa.concat([x.value for x in parts], dimension)
 
 
 @reads("pad")
 def pad(
-    call: Call,
+    call: HloCall,
     x: Tensor,
     fill: Tensor,
     *,
@@ -116,14 +116,14 @@ def pad(
 
 
 @reads("dynamic_pad")
-def dynamic_pad(call: Call, x: Tensor, fill: Tensor, *amounts: Tensor) -> Value:
+def dynamic_pad(call: HloCall, x: Tensor, fill: Tensor, *amounts: Tensor) -> Value:
     low, high, interior = (each.integers("padding") for each in amounts)
     return padded(x.value, fill.value, tuple(zip(low, high)), interior)
 
 
 @reads("slice")
 def slice_(
-    call: Call, x: Tensor, *, start_indices: Shape, limit_indices: Shape, strides: Shape
+    call: HloCall, x: Tensor, *, start_indices: Shape, limit_indices: Shape, strides: Shape
 ) -> Value:
     note = x.note
     if isinstance(note, Sorted) and set(strides) == {1} and not any(start_indices):
@@ -139,7 +139,9 @@ def slice_(
 
 
 @reads("real_dynamic_slice")
-def real_dynamic_slice(call: Call, x: Tensor, start: Tensor, limit: Tensor, step: Tensor) -> Value:
+def real_dynamic_slice(
+    call: HloCall, x: Tensor, start: Tensor, limit: Tensor, step: Tensor
+) -> Value:
     strides = step.integers("a stride")
     if not start.compact.is_constant and limit.kind == "add" and limit.operands[0] is start:
         support(all(n == 1 for n in strides), "strides from a computed start")
@@ -158,7 +160,7 @@ def _starts(indices: Sequence[Tensor]) -> Value:
 
 
 @reads("dynamic_slice")
-def dynamic_slice(call: Call, x: Tensor, *indices: Tensor, slice_sizes: Shape) -> Value:
+def dynamic_slice(call: HloCall, x: Tensor, *indices: Tensor, slice_sizes: Shape) -> Value:
     if not indices:
         return x.value
     starts = _starts(indices)
@@ -169,13 +171,13 @@ def dynamic_slice(call: Call, x: Tensor, *indices: Tensor, slice_sizes: Shape) -
 
 
 @reads("dynamic_update_slice")
-def dynamic_update_slice(call: Call, x: Tensor, update: Tensor, *indices: Tensor) -> Value:
+def dynamic_update_slice(call: HloCall, x: Tensor, update: Tensor, *indices: Tensor) -> Value:
     return slices.update_slice(x.value, update.value, _starts(indices)) if indices else update.value
 
 
 @reads("gather", "dynamic_gather")
 def gather(
-    call: Call,
+    call: HloCall,
     x: Tensor,
     indices: Tensor,
     sizes: Tensor | None = None,

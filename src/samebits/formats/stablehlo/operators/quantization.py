@@ -8,7 +8,7 @@ from samebits import layers, tosa
 from samebits.errors import support
 from samebits.formats.ops import arithmetic
 from samebits.formats.stablehlo.module import Variable
-from samebits.formats.stablehlo.tensor import Call, Tensor, reads
+from samebits.formats.stablehlo.tensor import HloCall, Tensor, reads
 from samebits.ir import DType
 from samebits.numerics.profiles import STABLEHLO
 from samebits.passes.qdq import quantized_constant
@@ -34,6 +34,6 @@ def quantized(x: Tensor, declared: Variable) -> Tensor:
 
 
 @reads("uniform_quantize", "uniform_dequantize")
-def convert(call: Call, x: Tensor) -> Tensor:
+def convert(call: HloCall, x: Tensor) -> Tensor:
     """The conversions are those that surround any operator."""
     return Tensor.of(tosa.cast(x.value, call.results[0].real_dtype))

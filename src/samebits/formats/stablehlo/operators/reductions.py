@@ -14,8 +14,8 @@ from samebits.errors import require
 from samebits.formats.ops import arrays, reductions, windows
 from samebits.formats.ops.slices import SliceAxes, Slices
 from samebits.formats.ops.windows import Combine, Windows, fold, identity
-from samebits.formats.stablehlo.module import Block
-from samebits.formats.stablehlo.tensor import Call, Reduced, Tensor, reads
+from samebits.formats.stablehlo.module import HloBlock
+from samebits.formats.stablehlo.tensor import HloCall, Reduced, Tensor, reads
 from samebits.ir import Array, DType, Shape, Value, constant
 from samebits.tosa.reduction import Reduction
 
@@ -38,7 +38,7 @@ class Summed(NamedTuple):
     windows: Windows
 
 
-def _kind(body: Block) -> Reduction | None:
+def _kind(body: HloBlock) -> Reduction | None:
     """The name of what the body does, if it has one."""
     names = _ON_BOOLS if body.parameters[0].dtype is DType.BOOL else _ON_NUMBERS
     match body.expressions(body.results):
@@ -47,22 +47,22 @@ def _kind(body: Block) -> Reduction | None:
     return None
 
 
-def _combine(call: Call, body: Block) -> Combine:
+def _combine(call: HloCall, body: HloBlock) -> Combine:
     return lambda earlier, later: call.mapped(body, [*earlier, *later])
 
 
-def _promoted(tensors: Sequence[Tensor], body: Block) -> list[Value]:
+def _promoted(tensors: Sequence[Tensor], body: HloBlock) -> list[Value]:
     """A body may compute in a wider type than its operands have."""
     return [tosa.cast(x.value, y.real_dtype) for x, y in zip(tensors, body.results, strict=True)]
 
 
-def _halves(operands: Sequence[Tensor], body: Block) -> tuple[list[Value], list[Value]]:
+def _halves(operands: Sequence[Tensor], body: HloBlock) -> tuple[list[Value], list[Value]]:
     count = len(body.results)
     require(len(operands) == 2 * count, "each operand needs an initial value")
     return _promoted(operands[:count], body), _promoted(operands[count:], body)
 
 
-def _arg_extreme(body: Block) -> Reduction | None:
+def _arg_extreme(body: HloBlock) -> Reduction | None:
     """Recognises the bodies with which JAX and TensorFlow find the first extreme element."""
     found = body.expressions(body.results)
     extremes: list[tuple[Reduction, str, str]] = [("MAX", "GT", "GE"), ("MIN", "LT", "LE")]
@@ -80,7 +80,7 @@ def _arg_extreme(body: Block) -> Reduction | None:
 
 
 @reads("reduce")
-def reduce(call: Call, *operands: Tensor, dimensions: Shape) -> Sequence[Tensor | Value]:
+def reduce(call: HloCall, *operands: Tensor, dimensions: Shape) -> Sequence[Tensor | Value]:
     (body,), axes = call.regions, tuple(sorted(dimensions))
     tensors, initial = _halves(operands, body)
     x, start = tensors[0], operands[len(tensors)].number
@@ -110,7 +110,7 @@ def _windows(kernel: Shape, *steps: Shape | None, padding: Array | Sequence[int]
     return Windows(kernel, stride, dilation, base, tuple(zip(flat[::2], flat[1::2])))
 
 
-def _reduce_window(call: Call, operands: Sequence[Tensor], sliding: Windows) -> list[Tensor]:
+def _reduce_window(call: HloCall, operands: Sequence[Tensor], sliding: Windows) -> list[Tensor]:
     (body,), x = call.regions, operands[0]
     require(len(sliding.kernel) == x.rank, "each axis needs a window")
     kind = _kind(body)
@@ -127,7 +127,7 @@ def _reduce_window(call: Call, operands: Sequence[Tensor], sliding: Windows) -> 
 
 @reads("reduce_window")
 def reduce_window(
-    call: Call,
+    call: HloCall,
     *operands: Tensor,
     window_dimensions: Shape,
     window_strides: Shape | None = None,
@@ -140,7 +140,7 @@ def reduce_window(
 
 
 @reads("@stablehlo.dynamic_reduce_window")
-def dynamic_reduce_window(call: Call, *operands: Tensor) -> list[Tensor]:
+def dynamic_reduce_window(call: HloCall, *operands: Tensor) -> list[Tensor]:
     require(len(operands) >= 7 and len(call.regions) == 1, "it needs a window and a body")
     kernel, stride, base, dilation, padding = (x.integers("a window") for x in operands[-5:])
     sliding = _windows(kernel, stride, dilation, base, padding=padding)
@@ -148,8 +148,8 @@ def dynamic_reduce_window(call: Call, *operands: Tensor) -> list[Tensor]:
 
 
 def _scattered(
-    call: Call,
-    body: Block,
+    call: HloCall,
+    body: HloBlock,
     tensors: Sequence[Value],
     indices: Value,
     updates: Sequence[Value],
@@ -196,7 +196,7 @@ def _one_at_a_time(
 
 @reads("scatter")
 def scatter(
-    call: Call,
+    call: HloCall,
     *operands: Tensor,
     scatter_dimension_numbers: Mapping[str, Any],
     unique_indices: bool = False,
@@ -216,7 +216,7 @@ def scatter(
 
 @reads("select_and_scatter")
 def select_and_scatter(
-    call: Call,
+    call: HloCall,
     x: Tensor,
     source: Tensor,
     initial: Tensor,

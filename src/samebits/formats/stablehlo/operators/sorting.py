@@ -12,9 +12,9 @@ import numpy as np
 from samebits import tosa
 from samebits.formats.ops import arrays
 from samebits.formats.ops.operands import normalized_axis
-from samebits.formats.stablehlo.module import Block
+from samebits.formats.stablehlo.module import HloBlock
 from samebits.formats.stablehlo.operators.elementwise import is_negative_zero, orderable
-from samebits.formats.stablehlo.tensor import Call, Tensor, reads
+from samebits.formats.stablehlo.tensor import HloCall, Tensor, reads
 from samebits.ir import DType, Value, constant
 from samebits.ir.sizes import structure
 from samebits.layers.arranging import take
@@ -36,7 +36,9 @@ def _total_key(x: Value) -> Value:
     return tosa.select(is_negative_zero(wide), -np.finfo(wide.dtype.numpy).smallest_subnormal, wide)
 
 
-def _key(call: Call, comparator: Block, operands: Sequence[Value]) -> tuple[Value, bool] | None:
+def _key(
+    call: HloCall, comparator: HloBlock, operands: Sequence[Value]
+) -> tuple[Value, bool] | None:
     """What to sort by, and whether it descends, if the comparator compares one key of each side."""
     last = next((op for op in comparator.operations if op.results == comparator.results), None)
     if last is None or last.attributes.get("comparison_direction") not in ("LT", "GT"):
@@ -58,7 +60,7 @@ def _reads_only_even(expression: object) -> bool:
     return expression % 2 == 0 if isinstance(expression, int) else True
 
 
-def _network(call: Call, comparator: Block, operands: Sequence[Value], axis: int) -> Value:
+def _network(call: HloCall, comparator: HloBlock, operands: Sequence[Value], axis: int) -> Value:
     """The sorted order under any comparator, from a bitonic network with a loop over its stages.
 
     Each stage pairs a position with its exclusive or by a mask. In this form of the network, the
@@ -90,7 +92,7 @@ def _network(call: Call, comparator: Block, operands: Sequence[Value], axis: int
 
 
 @reads("sort")
-def sort(call: Call, *operands: Tensor, dimension: int = -1) -> Sequence[Tensor | Value]:
+def sort(call: HloCall, *operands: Tensor, dimension: int = -1) -> Sequence[Tensor | Value]:
     (comparator,), values = call.regions, [x.value for x in operands]
     axis = normalized_axis(dimension, operands[0].rank)
 
@@ -116,7 +118,7 @@ def sort(call: Call, *operands: Tensor, dimension: int = -1) -> Sequence[Tensor 
 
 @reads("@mhlo.topk", "@stablehlo.dynamic_top_k")
 def top_k(
-    call: Call, x: Tensor, count: Tensor | None = None, *, k: int = 0, largest: bool = True
+    call: HloCall, x: Tensor, count: Tensor | None = None, *, k: int = 0, largest: bool = True
 ) -> list[Value]:
     k, axis = count.integers("a count")[0] if count else k, x.rank - 1
     _, order = tosa.TopK(k, axis, largest).apply(_total_key(x.value))
