@@ -233,7 +233,8 @@ def test_diff_compares_the_outputs(tmp_path):
         (tmp_path / f"{name}.onnx").write_bytes(model)
     ours = f"{tmp_path}/Neg.onnx@reference"
     same = samebits("diff", ours, "@onnxruntime")
-    assert same.status == 0 and "IDENTICAL" in same.stdout and "needs stages" in same.stdout
+    assert same.status == 0 and "IDENTICAL" in same.stdout
+    assert "The data decides a size" in " ".join(same.stdout.split())
     other = samebits("diff", tmp_path / "Abs.onnx", ours)
     assert other.status == 1 and "DIVERGED" in other.stdout
 
