@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tests.conformance.judge import describe
 from tests.conformance.run import BATCH, failures, sample
-from tests.support.precompiled import precompile_intrinsics_in
 
 
 def run(arguments):
@@ -25,7 +24,6 @@ def run(arguments):
         ProcessPoolExecutor(arguments.jobs) as pool,
     ):
         os.environ["SAMEBITS_CACHE"] = scratch
-        precompile_intrinsics_in(scratch)
         record.seek(0)
         passed = set(record.read().split())
         pending = sorted((test for test in tests if test.name not in passed), key=size)

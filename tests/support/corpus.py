@@ -46,7 +46,12 @@ def exported_folder(name):
     return path
 
 
+def model_names(format):
+    """For parametrising a test. Without the corpus there is one name, whose test then skips."""
+    return sorted(path.stem for path in SHARED.glob(f"models/{format}/*.{format}")) or ["absent"]
+
+
 def onnx_cases(but):
-    """The names of the folders. Without the corpus there is one, whose test then skips."""
+    """The names of the folders, likewise."""
     names = {path.parent.name for path in SHARED.glob("cases/*/model.onnx")}
     return sorted(names - but) or ["absent"]

@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-OPSETS = [
-    helper.make_opsetid("", 20)
-]  # from 21 on, ONNX Runtime breaks int8 models as it optimises
+# From opset 21 on, ONNX Runtime breaks int8 models as it optimises.
+OPSETS = [helper.make_opsetid("", 20)]
 LARGEST = 1500  # elements in a step's result
 
 

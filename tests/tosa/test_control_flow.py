@@ -25,9 +25,7 @@ def test_a_loop_may_swap_what_it_carries(count, expected):
     assert run_everywhere(Graph.of([limit], [fibonacci]), [np.array(count, "i4")]) == [expected]
 
 
-def test_a_branch_inside_a_loop_counts_collatz_steps():
-    start = integers()
-
+def collatz_steps(start, counted):
     def step(n, steps):
         (following,) = tosa.cond_if(
             tosa.equal(tosa.bitwise_and(n, 1), 0),
@@ -36,8 +34,11 @@ def test_a_branch_inside_a_loop_counts_collatz_steps():
         )
         return [following, tosa.add(steps, 1)]
 
-    initial = [start, constant(0, DType.INT32)]
-    _, steps = tosa.while_loop(lambda n, _: [tosa.greater(n, 1)], step, initial)
+    return tosa.while_loop(lambda n, _: [tosa.greater(n, 1)], step, [start, counted])[1]
+
+
+def test_a_branch_inside_a_loop_counts_collatz_steps():
+    steps = collatz_steps(start := integers(), constant(0, DType.INT32))
     assert run_everywhere(Graph.of([start], [steps]), [np.array(27, "i4")]) == [111]
 
 

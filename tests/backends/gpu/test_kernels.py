@@ -13,6 +13,7 @@ from samebits.ir import DType, Graph, State, constant
 from tests.backends.gpu.devices import faulty_driver, run_on_gpu, sides, tensor
 from tests.support.marks import slow_except
 from tests.support.random_graphs import RandomGraph
+from tests.tosa.test_control_flow import collatz_steps
 
 DTYPES = [DType.INT8, DType.FLOAT32, DType.UINT8, DType.FLOAT16, DType.BFLOAT16]
 SEEDS = slow_except([0, 1], range(40))
@@ -122,16 +123,7 @@ def test_dot_product_extensions(pocl, extension, tmp_path, monkeypatch):
 
 def test_loops_branches_and_state(device):
     start, total = tensor(DType.INT32), tensor(DType.INT32)
-
-    def step(n, steps):
-        (following,) = tosa.cond_if(
-            tosa.equal(tosa.bitwise_and(n, 1), 0),
-            lambda: [tosa.intdiv(n, 2)],
-            lambda: [tosa.add(tosa.mul(n, 3), 1)],
-        )
-        return [following, tosa.add(steps, 1)]
-
-    _, steps = tosa.while_loop(lambda n, _: [tosa.greater(n, 1)], step, [start, total])
+    steps = collatz_steps(start, total)
     state = State("total", np.array(1000, "i4"), total, steps)
     graph = Graph({"start": start}, {"total": steps}, (state,))
     executable = run_on_gpu(graph, *([np.array(n, "i4")] for n in (27, 1, 6)))

@@ -6,7 +6,11 @@ import pytest
 from samebits import Session
 from samebits.runners import Job, RunFailure, execute, runner_named
 from tests.support.checks import assert_floats_agree, assert_same_bits
-from tests.support.tflite_models import tflite_model
+from tests.support.tflite_models import tensor, tflite_model
+
+
+def f(*shape, **fields):
+    return tensor("float32", shape, **fields)
 
 
 def noise(shape, dtype="float32", seed=0):

@@ -8,13 +8,9 @@ from samebits.codegen.cpu.isa import GENERIC
 from samebits.codegen.cpu.target import CpuTarget
 from samebits.codegen.program import build_program
 from samebits.loader import Source
-from tests.formats.tflite.oracles import assert_like_home, feeds, ours
+from tests.formats.tflite.oracles import assert_like_home, f, feeds, ours
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import op, subgraph, tensor, tflite_model
-
-
-def f(*shape):
-    return tensor("float32", shape)
 
 
 def combiner(kind):

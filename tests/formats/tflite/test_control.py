@@ -6,13 +6,9 @@ import pytest
 from samebits import InvalidModelError, SamebitsWarning, Session, UnsupportedError, tosa
 from samebits.formats.tflite.subgraph import READERS
 from samebits.loader import Source
-from tests.formats.tflite.oracles import assert_like_home, feeds, noise, ours
+from tests.formats.tflite.oracles import assert_like_home, f, feeds, noise, ours
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import const, op, subgraph, tensor, tflite_model
-
-
-def f(*shape):
-    return tensor("float32", shape)
 
 
 def i(*shape):

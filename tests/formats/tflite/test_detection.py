@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.formats.tflite.oracles import Case, assert_agree, feeds, noise, ours, theirs
+from tests.formats.tflite.oracles import Case, assert_agree, f, feeds, noise, ours, theirs
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import const, op, tensor, tflite_model
 
 BOXES, CLASSES, MOST = 120, 4, 12
-
-
-def f(*shape):
-    return tensor("float32", shape)
 
 
 def detector(form, per_box=1, background=1, **options):

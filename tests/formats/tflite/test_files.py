@@ -16,14 +16,10 @@ from samebits import (
 )
 from samebits.loader import Source
 from tests.formats.tflite import test_operators, test_recurrent
-from tests.formats.tflite.oracles import Case, assert_like_home, feeds, noise, ours, theirs
+from tests.formats.tflite.oracles import Case, assert_like_home, f, feeds, noise, ours, theirs
 from tests.formats.tflite.test_control import tensor_list_model
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import const, edited, op, tensor, tflite_model
-
-
-def f(*shape):
-    return tensor("float32", shape)
 
 
 def dense_layer(weights, bias=None):

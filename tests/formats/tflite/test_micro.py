@@ -16,8 +16,8 @@ from samebits.formats.tflite.listing import operators
 from samebits.loader import Source
 from samebits.runners import Job, runner_named
 from tests.formats.tflite import test_operators, test_recurrent
-from tests.formats.tflite.oracles import Case, assert_agree, feeds, noise, ours, theirs
-from tests.formats.tflite.test_operators import FORMS, f, t
+from tests.formats.tflite.oracles import Case, assert_agree, f, feeds, noise, ours, theirs
+from tests.formats.tflite.test_operators import FORMS, t
 from tests.support.checks import assert_same_bits
 from tests.support.command import samebits
 from tests.support.tflite_models import const, op, subgraph, tensor, tflite_model

@@ -10,6 +10,7 @@ from tests.formats.tflite.oracles import (
     Case,
     assert_agree,
     assert_compiled_like_reference,
+    f,
     feeds,
     noise,
     ours,
@@ -32,10 +33,6 @@ CASES = {}
 
 def t(form, *shape):
     return tensor(form, shape, *FORMS[form])
-
-
-def f(*shape):
-    return t("float32", *shape)
 
 
 def weights(*shape):

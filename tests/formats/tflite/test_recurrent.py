@@ -10,7 +10,14 @@ from samebits.ir import interpret
 from samebits.layers.lstm import PARAMETERS
 from samebits.loader import Source
 from samebits.numerics.profiles import LITERT_REF
-from tests.formats.tflite.oracles import Case, assert_compiled_like_reference, feeds, noise, theirs
+from tests.formats.tflite.oracles import (
+    Case,
+    assert_compiled_like_reference,
+    f,
+    feeds,
+    noise,
+    theirs,
+)
 from tests.support.checks import assert_same_bits
 from tests.support.tflite_models import const, op, tensor, tflite_model
 
@@ -86,10 +93,6 @@ def lstm(
         **{"fusedActivationFunction": "TANH"} | options,
     )
     return Case(home, operator, runs=3, factor=HYBRID if form == "hybrid" else 1e-4)
-
-
-def f(*shape, **fields):
-    return tensor("float32", shape, **fields)
 
 
 def bidirectional_lstm(merge):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.formats.tflite.oracles import assert_like_home, feeds
-from tests.formats.tflite.test_cache_updates import combiner, f
+from tests.formats.tflite.oracles import assert_like_home, f, feeds
+from tests.formats.tflite.test_cache_updates import combiner
 from tests.support.tflite_models import op, tensor, tflite_model
 
 

@@ -261,12 +261,8 @@ SHAPES = {
 }
 
 
-def corpus_models(format):
-    return sorted(path.stem for path in corpus.SHARED.glob(f"models/{format}/*.{format}"))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", corpus_models("onnx"))
+@pytest.mark.parametrize("name", corpus.model_names("onnx"))
 def test_no_false_alarm_on_a_conversion(name):
     source, shapes = Source(corpus.model(name)), SHAPES.get(name, {})
     constants = {"sr": np.array(16000)} if name == "silero_vad" else {}
@@ -277,7 +273,7 @@ def test_no_false_alarm_on_a_conversion(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [x for x in corpus_models("tflite") if x != "dtln_lstm_int8"])
+@pytest.mark.parametrize("name", [x for x in corpus.model_names("tflite") if x != "dtln_lstm_int8"])
 def test_no_false_alarm_across_runners(name, monkeypatch):
     monkeypatch.setattr(all_runners, "ON_REQUEST", ("gpu",))  # one runs only in XNNPACK and ours
     report = diff(corpus.model(name))
