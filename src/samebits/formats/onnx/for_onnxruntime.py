@@ -21,6 +21,7 @@ from samebits.formats.onnx.surgery import (
 
 _MERGED_ROUNDINGS = "DoubleQDQRemoved"
 _FUSED_INTO_A_LAYER = ("Relu", "Clip", "Add", "QuantizeLinear")
+_GEMM_SHAPES = "gemm_input_shape", "gemm_output_shape"  # which ONNX Runtime's MatMulAddFusion adds
 
 
 def with_named_nodes(content: bytes) -> bytes:
@@ -28,6 +29,12 @@ def with_named_nodes(content: bytes) -> bytes:
     model = onnx.ModelProto.FromString(content)
     for position, node in enumerate(model.graph.node):
         node.name = f"#{position}"
+    # Optimising again would make these names a second time, and then fail on the clash.
+    made = {x.name for x in model.graph.initializer if x.name.startswith(_GEMM_SHAPES)}
+    for tensor in model.graph.initializer:
+        tensor.name = f"#{tensor.name}" if tensor.name in made else tensor.name
+    for node in model.graph.node:
+        node.input[:] = [f"#{name}" if name in made else name for name in node.input]
     # Old files list their constants as inputs, and those that were folded away would be missed.
     read = {name for node in model.graph.node for name in operands_of(node)}
     read.update(output.name for output in model.graph.output)
