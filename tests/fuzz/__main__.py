@@ -39,6 +39,7 @@ from samebits.loader import Source
 from samebits.runners.onnxruntime import OnnxRuntime
 from samebits.runners.runtime import import_runtime
 from samebits.tosa import WhileLoop, without_checks
+from tests.fuzz.dumps import DUMPS
 from tests.fuzz.kind import ModelKind
 from tests.fuzz.onnx_files import ONNX
 from tests.fuzz.pt2_files import PT2
@@ -47,7 +48,9 @@ from tests.fuzz.tflite_files import TFLITE
 from tests.fuzz.tosa_files import TOSA, TOSA_TEXT
 from tests.support.guarded import GuardedProgram, exit_code_of, hostile_values, joined
 
-KINDS = {kind.name: kind for kind in (ONNX, TFLITE, TOSA, TOSA_TEXT, PT2, STABLEHLO, BYTECODE)}
+KINDS = {
+    kind.name: kind for kind in (ONNX, TFLITE, TOSA, TOSA_TEXT, PT2, STABLEHLO, BYTECODE, DUMPS)
+}
 MEMORY = 1 << 30  # bytes
 CPU_SECONDS = 20
 LOOK_SECONDS = 0.2

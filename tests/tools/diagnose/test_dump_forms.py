@@ -270,3 +270,11 @@ def test_scores_near_zero_agree(judged):
     x = np.linspace(13, 16, 16, dtype="f4")
     y = np.float32(1 / (1 + np.exp(x)) + 1e-7)
     assert judged(onnx_model(graph), {"y": y}, raw, {"x": x}).verdict == "rounding"
+
+
+@pytest.mark.parametrize("name", ["t_image", "t_dw"])
+def test_half_of_a_float32_file_is_not_taken_for_float16(judged, name):
+    tensors = tensors_of(model("float")) | {"t_image": networks.PIXELS}
+    tensors[name] = tensors[name].ravel()[: tensors[name].size // 2]
+    with pytest.raises(InputError, match=f"{name}.bin has .* cut short"):
+        judged(model("float"), tensors, x=None)

@@ -101,3 +101,7 @@ def test_float16_is_not_put_down_to_the_order_of_operations():
     halved = "h = Cast<to = 10>(x) p = MatMul(h, w) y = Cast<to = 1>(p)"
     text = str(diff(a, onnx_model(f"{ends} {{ {halved} }}", w=w.astype("f2"))))
     assert "rounding to 16-bit floats" in text and "order of operations" not in text
+
+
+def test_an_infinite_error_of_a_quantised_tensor_is_printed():
+    assert "up to inf" in error_stats(np.float32([np.nan, 1]), np.float32([0, 1]), 0.5).in_full

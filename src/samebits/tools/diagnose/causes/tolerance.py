@@ -46,7 +46,8 @@ def _noise_bound(errors: Iterable[Array], shape: Shape) -> Array:
 
 def _with_noise(x: Array, width: Array | float, generator: np.random.Generator) -> Array:
     """Uniform noise of this width is what rounding to steps of that width adds."""
-    return np.asarray(x + (generator.random(x.shape, np.float32) - 0.5) * width, x.dtype)
+    with np.errstate(invalid="ignore"):  # an infinity has an infinite width
+        return np.asarray(x + (generator.random(x.shape, np.float32) - 0.5) * width, x.dtype)
 
 
 def float_coarseness(subgraph: Subgraph) -> int:

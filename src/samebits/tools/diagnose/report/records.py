@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,7 +39,7 @@ class ErrorStats:
         if not self.differing:
             return "no value differs"
         size = f"{self.largest:.3g}"
-        if self.steps is not None:
+        if self.steps is not None and math.isfinite(self.steps):
             steps = round(self.steps) if self.steps > 0.95 else round(self.steps, 2)
             size = f"{steps} step{'s' * (steps != 1)}"
         elif self.differing > 0.5 or self.relative < _FLOAT_ROUNDING:

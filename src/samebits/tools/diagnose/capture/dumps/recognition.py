@@ -21,6 +21,7 @@ from samebits.tools.diagnose.capture.dumps.tensor import DumpedTensor
 from samebits.tools.diagnose.graph import file_tensors
 from samebits.tools.diagnose.graph.dequantized import dequantize, quantize
 from samebits.tools.diagnose.graph.network import EditableNetwork
+from samebits.tools.diagnose.measures import nrmse
 from samebits.tools.diagnose.report.text import capitalized
 
 # Errors are RMS, as a share of the expected values' spread. A wrong form gives about 1.4.
@@ -160,8 +161,28 @@ class Recognizer:
     def recognize(self) -> None:
         for entry in self._entries:
             self._accept(entry, self._fit(entry))
+        if short := next(filter(self._is_cut_short, self._entries), None):
+            raise InputError(
+                f"{short.file} has {short.chosen.array.nbytes} of its tensor's "
+                f"{short.tensor.nbytes} bytes, and seems to be cut short. "
+                + advice("capture it again", "give the type that it holds with --dump-form")
+            )
         for entry in reversed(self._entries):
             self._choose(entry, self._settle(entry))
+
+    def _is_cut_short(self, entry: DumpedTensor) -> bool:
+        """Whether a raw file only has the size of a narrower type, as half of a float32 one has."""
+        if self._given[1] or not entry.is_narrow:
+            return False
+        if not isinstance(content := entry.file.content(), bytes):
+            return False
+        if entry.source and (expected := self.expected(entry)) is not None:
+            start = np.frombuffer(content, expected.dtype, len(content) // expected.itemsize)
+            return start.size > 1 and nrmse(expected.ravel()[: start.size], start) < _FITS
+        # An input is doubted if no other file is narrow, and it does not explain the next ones.
+        if any(x.source and x.is_narrow for x in self._entries) or not self._readers[entry]:
+            return False
+        return not self._explaining(entry, self._readers[entry])
 
     def _is_telling(self, entry: DumpedTensor, reading: FileReading) -> bool:
         """Whether its agreement is more than the chance that a few or saturated scores leave."""

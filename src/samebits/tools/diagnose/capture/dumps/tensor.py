@@ -47,6 +47,11 @@ class DumpedTensor:
         """Whether there is nothing to choose."""
         return not self.samples or len(self.alike(self.chosen)) == len(self.readings)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has fewer bytes than the model's type needs."""
+        return self.chosen.array.nbytes < self.tensor.nbytes
+
     def errors(self, expected: Array) -> dict[FileReading, float]:
         wanted = _bounded(expected.flat[self.positions])
         spread = float(wanted.std()) or rms(wanted) or 1
